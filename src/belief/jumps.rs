@@ -1,0 +1,125 @@
+//! Notices a jump in mid-episode, by comparing the means of nearby blocks of rows. What the other
+//! columns did at the same time is allowed for, so a change of load is no jump.
+
+use serde::{Deserialize, Serialize};
+
+use super::screen::Screen;
+use crate::numeric::{Matrix, add_columns, add_scaled, dot, dots};
+
+/// Rows in the smallest block, and blocks of one size in a block of the next.
+pub const BLOCK: usize = 4;
+/// A jump is found at most this many blocks after it happened.
+pub const DELAY: usize = 4;
+
+/// The test for one block size and one group.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct JumpTest {
+    /// Of the healthy changes between blocks, over the group's columns.
+    pub precision: Matrix,
+    /// For each channel, the largest healthy score, with a margin.
+    pub limits: Vec<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Jump {
+    /// The channel's place in its group.
+    pub channel: usize,
+    /// In sigmas, with its standard error.
+    pub size: f64,
+    pub error: f64,
+}
+
+impl JumpTest {
+    /// Each channel's change that the other columns do not explain, in standard errors.
+    pub fn scores(&self, change: &[f64], scores: &mut Vec<f64>) {
+        scores.clear();
+        scores.resize(change.len(), 0.0);
+        add_columns(scores, self.precision.as_slice(), change);
+        scores.truncate(self.limits.len());
+        for (j, score) in scores.iter_mut().enumerate() {
+            *score /= self.precision[(j, j)].sqrt();
+        }
+    }
+
+    /// The one channel whose jump explains the change, if there is one. Several columns that move
+    /// at once are more likely the process. Columns in `ignored` are no evidence.
+    pub fn explain(&self, change: &[f64], ignored: &[usize]) -> Option<Jump> {
+        let mut precision = self.precision.clone();
+        for &j in ignored {
+            let column = precision.column(j).into_owned();
+            precision.ger(-1.0 / column[j], &column, &column, 1.0);
+        }
+        let pull = dots(&precision, change);
+        let score = |j: usize| pull[j].abs() / precision[(j, j)].sqrt();
+        let channel = (0..self.limits.len()).filter(|j| !ignored.contains(j)).max_by(|&a, &b| score(a).total_cmp(&score(b)))?;
+        let rest = dot(&pull, change) - score(channel).powi(2);
+        let (size, error) = (pull[channel] / precision[(channel, channel)], precision[(channel, channel)].sqrt().recip());
+        let alone = rest < crate::tune("REST", 4.0) * change.len() as f64;
+        (score(channel) > self.limits[channel] && size.abs() > crate::tune("MINJ", 0.5) && alone).then_some(Jump { channel, size, error })
+    }
+}
+
+/// The means of the last blocks of each size. A stale column's mean is NaN.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Blocks {
+    sizes: Vec<BlockSize>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct BlockSize {
+    sum: Vec<f64>,
+    filled: usize,
+    /// The newest first.
+    means: [Vec<f64>; DELAY],
+    finished: usize,
+}
+
+impl Blocks {
+    pub fn restart(&mut self, columns: usize, sizes: usize) {
+        let empty = || vec![0.0; columns];
+        let size = || BlockSize { sum: empty(), filled: 0, means: std::array::from_fn(|_| empty()), finished: 0 };
+        self.sizes.resize_with(sizes, size);
+        for size in &mut self.sizes {
+            size.sum.fill(0.0);
+            (size.filled, size.finished) = (0, 0);
+        }
+    }
+
+    /// Returns how many sizes, from the smallest up, finished a block with this row.
+    #[inline(always)]
+    pub fn add(&mut self, screen: &Screen) -> usize {
+        let mut part = &screen.value;
+        for (index, size) in self.sizes.iter_mut().enumerate() {
+            add_scaled(&mut size.sum, 1.0 / BLOCK as f64, part);
+            if index == 0 && !screen.settled {
+                for (sum, _) in size.sum.iter_mut().zip(&screen.stale).filter(|(_, stale)| **stale > 0.0) {
+                    *sum = f64::NAN;
+                }
+            }
+            size.filled += 1;
+            if size.filled < BLOCK {
+                return index;
+            }
+            size.means.rotate_right(1);
+            std::mem::swap(&mut size.means[0], &mut size.sum);
+            size.sum.fill(0.0);
+            (size.filled, size.finished) = (0, size.finished + 1);
+            part = &size.means[0];
+        }
+        self.sizes.len()
+    }
+
+    /// The change across a block, `back` blocks ago, in true sigmas. A jump shows whole in one of
+    /// the last two and in part in the other, wherever in a block it fell; a blip shows in one.
+    pub fn change(&self, size: usize, back: usize, columns: &[usize], gain: &[f64], change: &mut Vec<f64>) -> bool {
+        let BlockSize { means, finished, .. } = &self.sizes[size];
+        change.clear();
+        change.extend(columns.iter().map(|&j| (means[back][j] - means[back + 2][j]) / gain[j]));
+        *finished >= DELAY
+    }
+}
+
+/// The size of two consecutive scores as far as they agree.
+pub fn held(now: f64, before: f64) -> f64 {
+    if now * before > 0.0 { now.abs().min(before.abs()) } else { 0.0 }
+}

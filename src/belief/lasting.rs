@@ -1,0 +1,44 @@
+//! Model error that lasts for many episodes: wear, season, a unit's own normal. More episodes do
+//! not average it away, so it bounds how small a drift can ever be told from the process.
+
+use serde::{Deserialize, Serialize};
+
+use crate::calibration::Drift;
+use crate::numeric::Matrix;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Lasting {
+    /// Of the error, seen as a drift: each channel's bias, then each one's log gain.
+    pub precision: Matrix,
+    /// How alike the errors of consecutive episodes are, from zero to one.
+    pub persistence: f64,
+    /// The smallest drift that each channel shows in one episode, as a standard error.
+    pub one_episode: Vec<Drift>,
+    /// How many standard errors a drift must measure before it is blamed on the sensors.
+    pub bar: f64,
+    /// For each channel, the false drift that validation kept finding, in sigmas. A drift of that
+    /// channel alone must be clearly larger.
+    pub phantom: Vec<f64>,
+}
+
+impl Lasting {
+    /// The standard error of one channel's drift while the others are healthy.
+    pub fn error(&self, channel: usize) -> Drift {
+        let of = |index: usize| self.precision[(index, index)].max(1e-12).sqrt().recip();
+        Drift { bias: of(channel), log_gain: of(self.precision.nrows() / 2 + channel) }
+    }
+
+    /// The smallest bias, and the smallest gain error, that is reliably found within a few episodes.
+    pub fn detectable(&self, channel: usize) -> Drift {
+        let (error, one, phantom) = (self.error(channel), self.one_episode[channel], self.phantom[channel]);
+        let least = |lasting: f64, one: f64| (crate::tune("BAR", 2.5) * self.bar * lasting + 2.0 * lasting).max(2.0 * one).max(1.5 * phantom);
+        Drift { bias: least(error.bias, one.bias), log_gain: least(error.log_gain, one.log_gain) }
+    }
+
+    /// The squared distance of a drift of some channels, in standard errors.
+    pub fn distance(&self, drifts: &[(usize, Drift)]) -> f64 {
+        let half = self.precision.nrows() / 2;
+        let parts = || drifts.iter().flat_map(|&(j, drift)| [(j, drift.bias), (half + j, drift.log_gain)]);
+        parts().map(|(a, left)| left * parts().map(|(b, right)| self.precision[(b, a)] * right).sum::<f64>()).sum()
+    }
+}

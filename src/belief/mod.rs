@@ -1,0 +1,108 @@
+//! What healthy behaviour looks like.
+//!
+//! Rows are [screened](screen) and folded into a [summary] of the stretch so far. At a few
+//! lengths, the [stages](Stage), that summary is one measurement of the calibration: healthy
+//! summaries obey [relations](relation) whose error was measured on held-out reference data. So
+//! the evidence never grows as if rows were independent.
+//!
+//! Columns are numbered with the channels first, then the actions and trusted channels, which
+//! are both called inputs here.
+
+pub mod features;
+pub mod jumps;
+pub mod lasting;
+pub mod norms;
+pub mod novelty;
+pub mod relation;
+pub mod screen;
+pub mod summary;
+
+use serde::{Deserialize, Serialize};
+
+use crate::calibration::Drift;
+use crate::numeric::{Matrix, Vector};
+use features::Layout;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Belief {
+    pub norms: norms::Norms,
+    pub channels: usize,
+    pub openings: Schedule,
+    pub windows: Schedule,
+    /// The reference's episodes were cut into many segments, so any segment is like an opening.
+    pub seamless: bool,
+    pub groups: Vec<Group>,
+}
+
+/// The lengths, in rows, at which a segment is measured. The last one ends it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Schedule {
+    pub lengths: Vec<usize>,
+    pub novelty: Vec<novelty::Novelty>,
+}
+
+/// Machines often start an episode in a set way, which only an opening can rely on.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Start {
+    /// The segment starts with its episode.
+    Opening,
+    /// The segment starts anywhere: after a jump, a pause or a full segment.
+    Window,
+}
+
+impl Belief {
+    /// The length of a whole opening, in rows.
+    pub fn whole_episode(&self) -> f64 {
+        self.openings.lengths.last().map_or(1.0, |&length| length as f64)
+    }
+
+    pub fn schedule(&self, start: Start) -> &Schedule {
+        match start {
+            Start::Opening => &self.openings,
+            Start::Window => &self.windows,
+        }
+    }
+}
+
+/// Channels that are judged jointly. Groups are small, so cost grows linearly with channels.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Group {
+    /// The group's channels, then the inputs.
+    pub columns: Vec<usize>,
+    pub layout: Layout,
+    /// For each channel, whether its gain may differ from one.
+    pub free_gain: Vec<bool>,
+    /// Each channel's level as guessed from steps and inputs, as weights on the features.
+    pub hint: Matrix,
+    pub openings: Vec<Stage>,
+    pub windows: Vec<Stage>,
+    pub lasting: lasting::Lasting,
+    pub jumps: Vec<jumps::JumpTest>,
+}
+
+impl Group {
+    pub fn channels(&self) -> &[usize] {
+        &self.columns[..self.layout.channels]
+    }
+
+    pub fn stages(&self, start: Start) -> &[Stage] {
+        match start {
+            Start::Opening => &self.openings,
+            Start::Window => &self.windows,
+        }
+    }
+}
+
+/// What is known about healthy segments of one length.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Stage {
+    /// The share of a whole opening that this length is.
+    pub share: f64,
+    /// Rival descriptions of the summary. The last uses neither memory nor modes.
+    pub relations: Vec<relation::Relation>,
+    /// Each feature's reference mean and deviation, which stand in for it when it is missing.
+    pub usual: Vector,
+    pub spread: Vector,
+    /// The size of the passing oddities that each channel shows by itself.
+    pub oddity: Vec<Drift>,
+}

@@ -1,0 +1,95 @@
+//! The test for a changed process. It looks only at statistics that no gain or offset can move,
+//! since drift could explain any other.
+
+use serde::{Deserialize, Serialize};
+
+use super::summary::Shape;
+use crate::numeric::Moments;
+
+/// An input within this many deviations is familiar even if the reference never went so far.
+const NEAR: f64 = 2.5;
+/// No statistic is taken to be steadier than this.
+const LEAST_SPREAD: f64 = 0.05;
+/// Keeps the logarithm of a still input's roughness finite, in sigmas.
+const STILL: f64 = 0.01;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Novelty {
+    /// The columns looked at: channels, then inputs.
+    channels: Vec<usize>,
+    inputs: Vec<usize>,
+    usual: Vec<Usual>,
+    /// The largest mean squared distance in the reference.
+    farthest: f64,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Usual {
+    centre: f64,
+    spread: f64,
+    /// The largest squared distance in the reference.
+    farthest: f64,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Strangeness {
+    /// The mean squared distance, as a share of the limit: above one, the process has changed.
+    pub overall: f64,
+    /// The inputs' squared distance beyond anything in the reference.
+    pub extrapolation: f64,
+}
+
+impl Novelty {
+    /// One test for each stage's segments. All share the limit, which the stages set together.
+    pub fn fit_all<'a>(stages: impl Iterator<Item = Vec<&'a [Shape]>>, channels: &[usize], inputs: &[usize]) -> Vec<Self> {
+        let mut tests: Vec<Self> = stages.map(|segments| Self::fit(&segments, channels, inputs)).collect();
+        let farthest = tests.iter().map(|test| test.farthest).fold(0.0, f64::max);
+        tests.iter_mut().for_each(|test| test.farthest = farthest);
+        tests
+    }
+
+    fn fit(segments: &[&[Shape]], channels: &[usize], inputs: &[usize]) -> Self {
+        let mut novelty = Self { channels: channels.to_vec(), inputs: inputs.to_vec(), usual: Vec::new(), farthest: 0.0 };
+        let table: Vec<Vec<f64>> = segments.iter().map(|shapes| novelty.invariants(shapes).collect()).collect();
+        for index in 0..2 * channels.len() + 3 * inputs.len() {
+            let moments: Moments = table.iter().map(|row| row[index]).collect();
+            let (centre, spread) = (moments.mean, moments.deviation() + LEAST_SPREAD);
+            let distances = table.iter().map(|row| ((row[index] - centre) / spread).powi(2));
+            let spread = if moments.count < 2.0 { f64::MAX } else { spread };
+            novelty.usual.push(Usual { centre, spread, farthest: distances.fold(NEAR * NEAR, f64::max) });
+        }
+        novelty.farthest = segments.iter().map(|shapes| novelty.distances(shapes).0).fold(0.0, f64::max);
+        novelty
+    }
+
+    /// Each channel's range in steps, then each input's level, roughness and spread. NaN where missing.
+    fn invariants<'a>(&'a self, shapes: &'a [Shape]) -> impl Iterator<Item = f64> + 'a {
+        let rough = |shape: &Shape| shape.rough.filter(|_| shape.present).unwrap_or(f64::NAN);
+        let reach = self.channels.iter().flat_map(move |&column| {
+            let (shape, step) = (&shapes[column], rough(&shapes[column]));
+            [shape.marks[3] - shape.marks[2], shape.spread].map(|size| if step == 0.0 { 0.0 } else { (size / step).ln_1p() })
+        });
+        reach.chain(self.inputs.iter().flat_map(move |&column| {
+            let shape = &shapes[column];
+            let known = |value: f64| if shape.present { value } else { f64::NAN };
+            [known(shape.level), (rough(shape) + STILL).ln(), known((shape.spread + STILL).ln())]
+        }))
+    }
+
+    fn distances(&self, shapes: &[Shape]) -> (f64, f64) {
+        let (mut total, mut beyond) = (0.0, 0.0);
+        for (index, (value, usual)) in self.invariants(shapes).zip(&self.usual).enumerate() {
+            let distance = if value.is_nan() { 1.0 } else { ((value - usual.centre) / usual.spread).powi(2) };
+            total += distance.min(crate::tune("ONE", 1000.0));
+            // One sensor that turns noisy or quiet is not a changed process.
+            let most = if index < 2 * self.channels.len() { crate::tune("TEX", 5.0) } else { f64::MAX };
+            beyond += (distance - usual.farthest).clamp(0.0, most);
+        }
+        (total / self.usual.len().max(1) as f64, beyond)
+    }
+
+    pub fn judge(&self, shapes: &[Shape]) -> Strangeness {
+        let (distance, extrapolation) = self.distances(shapes);
+        Strangeness { overall: (distance / (crate::tune("NOV", 2.0) * self.farthest + 1.0)).max(extrapolation / crate::tune("FAR", 50.0)), extrapolation }
+    }
+}

@@ -1,0 +1,104 @@
+//! Decides which values are evidence. Missing, spiked and flat ones are not, and the column's
+//! last good value is held in their place.
+
+use serde::{Deserialize, Serialize};
+
+use super::norms::{Norms, Tick};
+
+/// A wild value that outlasts this many rows is a new level and no spike.
+const SPIKE_ROWS: f64 = 2.0;
+/// Rows that a value may be held, beyond three times the column's usual gap.
+pub const HOLD_ROWS: f64 = 4.0;
+/// Values further from the mean than this many sigmas are never evidence: squares must stay exact.
+const WILDEST: f64 = 1e6;
+/// The age of a column that has had no good value in this episode.
+const NEVER: f64 = f64::MAX;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Screen {
+    /// The last good value of each column, in sigmas from the reference mean.
+    pub value: Vec<f64>,
+    /// One where the step to `value` is a real one between two neighbouring rows, else zero.
+    pub stepped: Vec<f64>,
+    /// One where `value` is too old to be used, else zero.
+    pub stale: Vec<f64>,
+    /// How many times in a row the reading has repeated.
+    pub flat: Vec<f64>,
+    /// Every column's value was good on the last row and the one before.
+    pub settled: bool,
+    /// The estimated gain, by which the limits on steps grow.
+    pub gain: Vec<f64>,
+    reading: Vec<f64>,
+    age: Vec<f64>,
+    doubted: Vec<f64>,
+}
+
+impl Screen {
+    pub fn new(columns: usize) -> Self {
+        Self {
+            value: vec![0.0; columns],
+            stepped: vec![0.0; columns],
+            stale: vec![1.0; columns],
+            flat: vec![0.0; columns],
+            settled: false,
+            gain: vec![1.0; columns],
+            reading: vec![f64::MAX; columns],
+            age: vec![NEVER; columns],
+            doubted: vec![0.0; columns],
+        }
+    }
+
+    /// The next row does not follow on from the last.
+    pub fn interrupt(&mut self) {
+        self.age.fill(NEVER);
+        self.doubted.fill(0.0);
+        self.settled = false;
+    }
+
+    #[inline(always)]
+    pub fn take(&mut self, norms: &Norms, row: &[f64], tick: Tick) {
+        let count = row.len();
+        let (mean, sigma) = (&norms.mean[..count], &norms.sigma[..count]);
+        let (step_limit, flat_limit) = (&norms.step_limit[..count], &norms.flat_limit[..count]);
+        let (value, gain) = (&self.value[..count], &self.gain[..count]);
+        let (reading, flat) = (&mut self.reading[..count], &mut self.flat[..count]);
+        let mut ordinary = self.settled & tick.regular;
+        for j in 0..count {
+            let scaled = (row[j] - mean[j]) / sigma[j];
+            let present = scaled.abs() < f64::INFINITY;
+            let repeats = if scaled == reading[j] { flat[j] + 1.0 } else { 0.0 };
+            flat[j] = if present { repeats } else { flat[j] };
+            reading[j] = if present { scaled } else { reading[j] };
+            ordinary &= ((scaled - value[j]).abs() <= step_limit[j] * gain[j].max(1.0)) & (repeats <= flat_limit[j]);
+        }
+        if ordinary {
+            self.value.copy_from_slice(&self.reading);
+        } else {
+            self.take_with_care(norms, row, tick);
+        }
+    }
+
+    fn take_with_care(&mut self, norms: &Norms, row: &[f64], tick: Tick) {
+        self.settled = true;
+        for (j, raw) in row.iter().enumerate() {
+            let (scaled, age) = (self.reading[j], self.age[j]);
+            let usable = raw.is_finite() && scaled.abs() < WILDEST && self.flat[j] <= norms.flat_limit[j];
+            let skipped = (age - norms.usual_gap[j]).max(0.0) + tick.weight.max(1.0);
+            let limit = (norms.step_limit[j] * skipped).min(norms.reach[j]) * self.gain[j].max(1.0);
+            let calm = (scaled - self.value[j]).abs() <= limit;
+            // With nothing to follow on from, any ordinary value will do, and two wild ones too.
+            let opens = age == NEVER && (scaled.abs() <= norms.reach[j] || self.doubted[j] > 0.0);
+            let good = usable && (calm || opens || self.doubted[j] >= SPIKE_ROWS);
+            let stepped = good && calm && tick.regular && age <= norms.usual_gap[j];
+            if good {
+                (self.value[j], self.age[j], self.doubted[j]) = (scaled, 0.0, 0.0);
+            } else {
+                self.age[j] += 1.0;
+                self.doubted[j] += f64::from(usable);
+            }
+            self.stepped[j] = f64::from(stepped);
+            self.stale[j] = f64::from(self.age[j] > 3.0 * norms.usual_gap[j] + HOLD_ROWS);
+            self.settled &= stepped;
+        }
+    }
+}

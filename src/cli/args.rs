@@ -1,0 +1,213 @@
+//! The commands and their flags.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, value_parser};
+
+use crate::error::Result;
+use crate::pipeline::{Layers, Pipeline};
+use crate::simulate::Fleet;
+
+/// Estimates and corrects sensor drift across a fleet, from healthy logs alone.
+#[derive(Parser)]
+#[command(name = "undrift", version, after_help = "Start with `undrift demo`, which needs no data.")]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Simulate a fleet, train, run, and show the error before and after
+    Demo {
+        /// Keep the data, the model and the results in this folder
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+        /// Replace files of the same names that are not a demo's
+        #[arg(long)]
+        overwrite: bool,
+    },
+    /// Learn healthy behaviour from logs, and write a model
+    Train(Train),
+    /// Correct logs, and write posteriors and alarms
+    Run(Run),
+    /// Write a fleet with known drift, and its truth
+    Simulate(Simulate),
+    /// Print the JSON Schema of pipeline files
+    Schema,
+}
+
+#[derive(Args)]
+pub struct Train {
+    /// Healthy logs in Parquet, Arrow IPC or CSV: files, folders, globs, or - for standard input
+    #[arg(value_name = "INPUT")]
+    reference: Vec<String>,
+    /// The model file to write
+    #[arg(long, value_name = "FILE")]
+    model: Option<String>,
+    /// The sensors that may drift [default: every numeric column that has no other role]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    channels: Vec<String>,
+    /// Commands and set points, which are known exactly
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    actions: Vec<String>,
+    /// Sensors that are evidence, and are never corrected
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    trusted: Vec<String>,
+    /// Channels that a controller holds at a set point
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    regulated: Vec<String>,
+    /// Channels whose gain is known to be one
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    offset_only: Vec<String>,
+    /// Channels that measure the same quantity; repeat the flag for each such set
+    #[arg(long, value_name = "A,B")]
+    redundant: Vec<String>,
+    /// A pipeline file with settings
+    #[arg(long, value_name = "FILE")]
+    pipeline: Option<PathBuf>,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// A file with settings; flags beat it
+    #[arg(value_name = "PIPELINE.toml")]
+    pipeline: Option<PathBuf>,
+    /// Logs to correct: a file, a folder, a glob, or - for standard input; may be repeated
+    #[arg(long, value_name = "INPUT")]
+    input: Vec<String>,
+    /// The file that `undrift train` wrote
+    #[arg(long, value_name = "FILE")]
+    model: Option<String>,
+    /// The folder for the results
+    #[arg(long, value_name = "DIR")]
+    out: Option<String>,
+    /// Replace the results that the folder holds
+    #[arg(long)]
+    overwrite: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Args)]
+struct Common {
+    /// The column that names the machine, or '' for none [default: device, or the model's]
+    #[arg(long, value_name = "COLUMN")]
+    device: Option<String>,
+    /// The column that names the episode, or '' for none [default: episode, or the model's]
+    #[arg(long, value_name = "COLUMN")]
+    episode: Option<String>,
+    /// The column that holds the time [default: time, or the model's]
+    #[arg(long, value_name = "COLUMN")]
+    time: Option<String>,
+    /// Read only rows at or after this time
+    #[arg(long, value_name = "TIME", allow_negative_numbers = true)]
+    from: Option<String>,
+    /// Read only rows before this time
+    #[arg(long, value_name = "TIME", allow_negative_numbers = true)]
+    until: Option<String>,
+    /// Read only these devices
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    devices: Vec<String>,
+    /// The number of threads [default: one for each core]
+    #[arg(long, value_name = "N")]
+    workers: Option<usize>,
+    /// Any setting of a pipeline file, such as channels.flow.tolerance=2.5; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Simulate {
+    /// The folder to write to
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    /// Pumping stations in the field
+    #[arg(long, value_name = "N", default_value_t = Fleet::DEMO.devices as u32, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    devices: u32,
+    /// Episodes of each station
+    #[arg(long, value_name = "N", default_value_t = Fleet::DEMO.episodes as u32, value_parser = value_parser!(u32).range(1..=100_000))]
+    episodes: u32,
+    /// Rows in each episode
+    #[arg(long, value_name = "N", default_value_t = Fleet::DEMO.rows as u32, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    rows: u32,
+    /// Pumps in each station; each has 8 channels and 2 actions
+    #[arg(long, value_name = "N", default_value_t = Fleet::DEMO.pumps as u32, value_parser = value_parser!(u32).range(1..=31))]
+    pumps: u32,
+    /// The share of the stations whose sensors drift
+    #[arg(long, value_name = "SHARE", default_value_t = Fleet::DEMO.drifted, value_parser = share)]
+    drifted: f64,
+    /// The same seed gives the same fleet
+    #[arg(long, value_name = "N", default_value_t = Fleet::DEMO.seed)]
+    seed: u64,
+    /// Replace the files that the folder holds
+    #[arg(long)]
+    pub overwrite: bool,
+}
+
+fn share(text: &str) -> std::result::Result<f64, &'static str> {
+    text.parse().ok().filter(|share| (0.0..=1.0).contains(share)).ok_or("it must be a number from 0 to 1")
+}
+
+fn set_list(layers: &mut Layers, path: &[&str], list: &[String]) {
+    if !list.is_empty() {
+        layers.set(path, list.iter().map(|name| name.trim()).filter(|name| !name.is_empty()).collect::<Vec<_>>());
+    }
+}
+
+fn set_given(layers: &mut Layers, path: &[&str], value: Option<impl Into<serde_json::Value>>) {
+    value.into_iter().for_each(|value| layers.set(path, value));
+}
+
+impl Common {
+    fn layers(&self, pipeline: Option<&PathBuf>, model: Option<&String>) -> Result<Layers> {
+        let mut layers = Layers::load(pipeline.map(PathBuf::as_path))?;
+        self.set.iter().try_for_each(|assignment| layers.assign(assignment))?;
+        for (key, value) in [("device", &self.device), ("episode", &self.episode), ("time", &self.time), ("from", &self.from), ("until", &self.until)] {
+            set_given(&mut layers, &["input", key], value.clone());
+        }
+        set_list(&mut layers, &["input", "devices"], &self.devices);
+        set_given(&mut layers, &["run", "workers"], self.workers);
+        set_given(&mut layers, &["model"], model.cloned());
+        Ok(layers)
+    }
+}
+
+impl Train {
+    pub fn pipeline(&self) -> Result<Pipeline> {
+        let mut layers = self.common.layers(self.pipeline.as_ref(), self.model.as_ref())?;
+        for (key, list) in [("reference", &self.reference), ("channels", &self.channels), ("actions", &self.actions), ("trusted", &self.trusted)] {
+            set_list(&mut layers, &["train", key], list);
+        }
+        for (key, names) in [("regulated", &self.regulated), ("offset_only", &self.offset_only)] {
+            names.iter().for_each(|name| layers.set(&["channels", name.trim(), key], true));
+        }
+        for set in &self.redundant {
+            let names: Vec<&str> = set.split(',').map(str::trim).collect();
+            names[1..].iter().for_each(|name| layers.set(&["channels", name, "redundant_with"], vec![names[0]]));
+        }
+        layers.resolve()
+    }
+}
+
+impl Run {
+    pub fn pipeline(&self) -> Result<Pipeline> {
+        let mut layers = self.common.layers(self.pipeline.as_ref(), self.model.as_ref())?;
+        set_list(&mut layers, &["input", "paths"], &self.input);
+        set_given(&mut layers, &["output", "dir"], self.out.clone());
+        set_given(&mut layers, &["output", "overwrite"], self.overwrite.then_some(true));
+        layers.resolve()
+    }
+}
+
+impl Simulate {
+    pub fn fleet(&self) -> Fleet {
+        let [devices, episodes, rows, pumps] = [self.devices, self.episodes, self.rows, self.pumps].map(|count| count as usize);
+        Fleet { devices, episodes, rows, pumps, drifted: self.drifted, seed: self.seed }
+    }
+}

@@ -1,0 +1,41 @@
+//! The demo: the other commands in turn, on a simulated fleet.
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use crate::dataflow::RunSummary;
+use crate::error::{Error, Result};
+use crate::model::Model;
+use crate::pipeline::Layers;
+use crate::progress::Progress;
+use crate::simulate::{Fleet, PIPELINE, Score, score};
+use crate::train::TrainReport;
+
+/// Marks a folder whose files a later demo may replace.
+const MARK: &str = ".undrift-demo";
+
+#[derive(Serialize)]
+pub struct Demo {
+    pub fleet: Fleet,
+    pub train: TrainReport,
+    pub run: RunSummary,
+    pub score: Score,
+    /// Where the files were kept, if they were.
+    pub folder: Option<String>,
+}
+
+pub fn demo(out: Option<&Path>, overwrite: bool, progress: &Progress) -> Result<Demo> {
+    let scratch = tempfile::tempdir().map_err(|cause| Error::writing(&std::env::temp_dir(), cause))?;
+    let (folder, fleet) = (out.unwrap_or(scratch.path()), Fleet::DEMO);
+    let overwrite = overwrite || folder.join(MARK).exists();
+    fleet.write(folder, overwrite, progress)?;
+    let mut pipeline = Layers::read(&folder.join(PIPELINE))?.resolve()?;
+    pipeline.output.overwrite = overwrite;
+    let train = crate::train::train(&pipeline, progress)?;
+    let run = crate::dataflow::run(&pipeline, progress)?;
+    crate::files::replace(&folder.join(MARK), |_| Ok(()))?;
+    let (_, model, results) = pipeline.for_run()?;
+    let score = score(folder, &results.join("corrected"), &Model::load(model)?)?;
+    Ok(Demo { fleet, train, run, score, folder: out.map(|folder| folder.display().to_string()) })
+}

@@ -1,0 +1,97 @@
+//! A parcel's columns on their way through the devices: read a row at a time, and copied only
+//! where something is corrected.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, Int64Array, RecordBatch, StringArray};
+use arrow::buffer::ScalarBuffer;
+use arrow::compute::{cast, filter_record_batch};
+use arrow::datatypes::Int64Type;
+
+use crate::calibration::Status;
+use crate::device::{Device, Setup};
+use crate::error::Result;
+use crate::io::columns::{DEVICE, EPISODE, FIRST_CARRIED, NON_FINITE, STAMP};
+use crate::io::episode_id::EpisodeIds;
+use crate::io::floats;
+use crate::io::write::tables::{Schemas, Table};
+
+pub struct Rows {
+    batch: RecordBatch,
+    pub stamps: Int64Array,
+    /// `None` where undrift cuts the episodes itself.
+    pub episodes: Option<EpisodeIds>,
+    values: Vec<ScalarBuffer<f64>>,
+    learn: Option<ScalarBuffer<f64>>,
+    /// For each channel; empty until one of its values is corrected.
+    corrected: Vec<Vec<f64>>,
+    standard_errors: Vec<Vec<f64>>,
+    statuses: Vec<Status>,
+    /// The numbers of the episodes that undrift cut.
+    pub numbers: Vec<i64>,
+    pub skipped: Vec<usize>,
+}
+
+impl Rows {
+    pub fn new(batch: RecordBatch, schemas: &Schemas) -> Result<Self> {
+        let (columns, count, channels) = (&schemas.columns, batch.num_rows(), schemas.model.channels().len());
+        let cut = columns.roles.episode.is_none();
+        Ok(Self {
+            stamps: batch.column(STAMP).as_primitive::<Int64Type>().clone(),
+            episodes: (!cut).then(|| EpisodeIds::new(batch.column(EPISODE))).transpose()?,
+            values: columns.values.iter().map(|&index| floats(batch.column(index))).collect::<Result<_>>()?,
+            learn: columns.learn.map(|index| floats(batch.column(index))).transpose()?,
+            corrected: vec![Vec::new(); channels],
+            standard_errors: vec![vec![0.0; count]; if schemas.settings.standard_errors { channels } else { 0 }],
+            statuses: vec![Status::Unchanged; count],
+            numbers: vec![0; if cut { count } else { 0 }],
+            skipped: Vec::new(),
+            batch,
+        })
+    }
+
+    pub fn device(&self, row: usize) -> &str {
+        self.batch.column(DEVICE).as_string::<i32>().value(row)
+    }
+
+    /// Fills `values`, and returns whether the row may be learned from.
+    #[inline(always)]
+    pub fn read(&self, row: usize, values: &mut [f64]) -> bool {
+        values.iter_mut().zip(&self.values).for_each(|(value, column)| *value = column[row]);
+        self.learn.as_ref().is_none_or(|learn| learn[row] != 0.0)
+    }
+
+    #[inline(always)]
+    pub fn correct(&mut self, row: usize, values: &[f64], device: &Device, setup: &Setup) {
+        for &(channel, calibration) in device.corrections().iter().filter(|(channel, _)| !values[*channel].is_nan()) {
+            if self.corrected[channel].is_empty() {
+                self.corrected[channel].extend_from_slice(&self.values[channel]);
+            }
+            self.corrected[channel][row] = calibration.correct(values[channel]);
+            self.statuses[row] = Status::Corrected;
+        }
+        for (channel, errors) in self.standard_errors.iter_mut().enumerate() {
+            errors[row] = device.standard_error(setup, channel, values[channel]);
+        }
+    }
+
+    /// The batch for the `corrected` table, and how many of its rows were changed.
+    pub fn finish(self, schemas: &Schemas) -> Result<(RecordBatch, u64)> {
+        let (input, places) = (self.batch.columns(), &schemas.columns.values[..self.corrected.len()]);
+        let like = |values: Vec<f64>, place: usize| Arc::new(Float64Array::new(values.into(), input[place].nulls().cloned())) as ArrayRef;
+        let mut carried = input[FIRST_CARRIED..].to_vec();
+        for (values, &place) in self.corrected.into_iter().zip(places).filter(|(values, _)| !values.is_empty()) {
+            carried[place - FIRST_CARRIED] = cast(&like(values, place), input[place].data_type())?;
+        }
+        let episodes = if self.episodes.is_some() { input[EPISODE].clone() } else { Arc::new(Int64Array::from(self.numbers)) };
+        let statuses = Arc::new(StringArray::from_iter_values(self.statuses.iter().map(|status| status.name())));
+        let mut columns = vec![input[DEVICE].clone(), episodes, schemas.columns.clock.column(self.stamps)?];
+        columns.extend(carried.into_iter().chain([statuses, input[NON_FINITE].clone()]));
+        columns.extend(places.iter().filter(|_| schemas.settings.raw).map(|&place| input[place].clone()));
+        columns.extend(self.standard_errors.into_iter().zip(places).map(|(errors, &place)| like(errors, place)));
+        let mut keep = vec![true; self.statuses.len()];
+        self.skipped.iter().for_each(|&row| keep[row] = false);
+        let batch = filter_record_batch(&RecordBatch::try_new(schemas.of(Table::Corrected), columns)?, &BooleanArray::from(keep))?;
+        Ok((batch, self.statuses.iter().filter(|&&status| status == Status::Corrected).count() as u64))
+    }
+}

@@ -1,0 +1,88 @@
+//! Incidents: one alarm when each begins and one when it ends, however long it lasts.
+
+use serde::{Deserialize, Serialize};
+
+use crate::calibration::Interval;
+
+/// What an alarm is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum AlarmKind {
+    /// A channel's bias is past its tolerance.
+    Drift,
+    /// A sensor has repeated one value for far longer than it ever did in the reference.
+    Stuck,
+    /// The machine does something that the reference never did.
+    ProcessChange,
+}
+
+impl AlarmKind {
+    /// The word used in the `alarms` table.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Drift => "drift",
+            Self::Stuck => "stuck",
+            Self::ProcessChange => "process_change",
+        }
+    }
+}
+
+/// The beginning or the end of an incident.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Alarm {
+    /// What it is about.
+    pub kind: AlarmKind,
+    /// The sensor, unless it concerns the whole device.
+    pub channel: Option<String>,
+    /// True when the incident begins, false when it clears.
+    pub raised: bool,
+    /// The device's row, counted from zero, at which the incident was raised.
+    pub since_row: u64,
+    /// The channel's bias, in its own units.
+    pub bias: Option<Interval>,
+    /// The channel's gain.
+    pub gain: Option<Interval>,
+    /// What happened, in plain words.
+    pub message: String,
+}
+
+/// One kind of trouble on one sensor. It is raised at once, but clears only after a calm spell, so
+/// it does not flap.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Incident {
+    since_row: Option<u64>,
+    calm_since: Option<u64>,
+}
+
+/// What the evidence says at one row.
+#[derive(Clone, Copy)]
+pub enum Sign {
+    Trouble,
+    Unclear,
+    Calm,
+}
+
+impl Incident {
+    pub fn is_open(self) -> bool {
+        self.since_row.is_some()
+    }
+
+    /// If the state changes: whether it is now raised, and the row at which it was.
+    pub fn update(&mut self, sign: Sign, row: u64, calm_rows: u64) -> Option<(bool, u64)> {
+        match (sign, self.since_row) {
+            (Sign::Trouble, None) => {
+                self.since_row = Some(row);
+                Some((true, row))
+            }
+            (Sign::Calm, Some(since_row)) => (row - *self.calm_since.get_or_insert(row) >= calm_rows).then(|| {
+                *self = Self::default();
+                (false, since_row)
+            }),
+            _ => {
+                self.calm_since = None;
+                None
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! The decision of what to apply to one channel, given its posterior and the user's bounds.
+
+use serde::{Deserialize, Serialize};
+
+use super::settings::Policy;
+use crate::calibration::Drift;
+use crate::estimate::Marginal;
+
+/// Past even odds, applying the posterior mean should do more good than harm.
+pub const LIKELY: f64 = 0.5;
+
+/// Why what is applied changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reason {
+    Drift,
+    Forecast,
+    Bounded,
+    Cleared,
+}
+
+impl Reason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Drift => "drift",
+            Self::Forecast => "forecast",
+            Self::Bounded => "bounded",
+            Self::Cleared => "cleared",
+        }
+    }
+}
+
+/// `true = observed + shift + stretch × observed`, in sigmas. Bounds are linear in this form.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Applied {
+    shift: f64,
+    stretch: f64,
+}
+
+impl Applied {
+    fn undoing(drift: Drift) -> Self {
+        let shrink = (-drift.log_gain).exp();
+        Self { shift: -drift.bias * shrink, stretch: shrink - 1.0 }
+    }
+
+    pub fn drift(self) -> Drift {
+        Drift { bias: -self.shift / (1.0 + self.stretch), log_gain: -self.stretch.ln_1p() }
+    }
+
+    /// The most that it moves a reading within `range` sigmas of the mean.
+    fn largest(self, range: f64) -> f64 {
+        self.shift.abs() + self.stretch.abs() * range
+    }
+
+    /// What to apply next, and whether a bound held it back. The bounds hold for every reading
+    /// within `reach` of the mean; the bias has the first claim on them.
+    pub fn next(self, marginal: &Marginal, policy: &Policy, reach: f64) -> (Self, bool) {
+        let wanted = if policy.corrects && marginal.p_drift() > LIKELY { Self::undoing(marginal.mean()) } else { Self::default() };
+        let shift = wanted.shift.clamp(-policy.max_correction, policy.max_correction);
+        let range = reach + if policy.max_correction.is_finite() { policy.max_correction } else { shift.abs() };
+        let spare = (policy.max_correction - shift.abs()) / range;
+        let mut next = Self { shift, stretch: wanted.stretch.clamp(-spare, spare) };
+        let step = Self { shift: next.shift - self.shift, stretch: next.stretch - self.stretch };
+        let share = policy.max_step / step.largest(range);
+        if share < 1.0 {
+            next = Self { shift: self.shift + share * step.shift, stretch: self.stretch + share * step.stretch };
+        }
+        (next, next != wanted)
+    }
+
+    /// What to apply to one reading: without its gain, if that would take it past the bound.
+    pub fn for_reading(self, scaled: f64, policy: &Policy) -> Self {
+        if (self.shift + self.stretch * scaled).abs() > policy.max_correction { Self { stretch: 0.0, ..self } } else { self }
+    }
+}

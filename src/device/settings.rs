@@ -1,0 +1,123 @@
+//! What the user decides about applying corrections and raising alarms.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+
+/// Whether an estimate is applied to the data.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// Correct, unless `train` found that correcting this channel does harm.
+    #[default]
+    Auto,
+    /// Correct whenever the evidence is strong enough.
+    Correct,
+    /// Estimate and alarm, but pass the values through.
+    Monitor,
+}
+
+/// When what is applied may change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Apply {
+    /// Whenever the posterior is refreshed.
+    #[default]
+    Immediately,
+    /// Only between episodes.
+    EpisodeStart,
+}
+
+/// The defaults for all channels.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct CorrectionSettings {
+    /// Whether estimates are applied.
+    pub mode: Mode,
+    /// When what is applied may change.
+    pub apply: Apply,
+    /// The bias beyond which a sensor needs attention, in sigmas.
+    pub tolerance_sigmas: f64,
+    /// The most that one change of the correction may move a value, in sigmas.
+    pub max_step_sigmas: Option<f64>,
+    /// The most that the correction may move a value, in sigmas.
+    pub max_correction_sigmas: Option<f64>,
+    /// The probability that the reported intervals hold.
+    pub interval: f64,
+}
+
+impl Default for CorrectionSettings {
+    fn default() -> Self {
+        Self { mode: Mode::Auto, apply: Apply::Immediately, tolerance_sigmas: 0.5, max_step_sigmas: None, max_correction_sigmas: None, interval: 0.9 }
+    }
+}
+
+/// One channel's own settings. Sizes are in the channel's units.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ChannelSettings {
+    /// Whether estimates are applied.
+    pub mode: Option<Mode>,
+    /// When what is applied may change.
+    pub apply: Option<Apply>,
+    /// The bias beyond which the sensor needs attention.
+    pub tolerance: Option<f64>,
+    /// The most that one change of the correction may move a value.
+    pub max_step: Option<f64>,
+    /// The most that the correction may move a value.
+    pub max_correction: Option<f64>,
+    /// For `train`: a controller holds this reading at a set point, so its level is no evidence.
+    pub regulated: bool,
+    /// For `train`: the gain is known to be one.
+    pub offset_only: bool,
+    /// For `train`: other channels that measure the same quantity.
+    pub redundant_with: Vec<String>,
+}
+
+pub type ByChannel = BTreeMap<String, ChannelSettings>;
+
+/// One channel's settings, resolved, with sizes in sigmas.
+#[derive(Clone, Copy)]
+pub struct Policy {
+    pub corrects: bool,
+    pub apply: Apply,
+    pub tolerance: f64,
+    /// Infinite where there is no bound.
+    pub max_step: f64,
+    pub max_correction: f64,
+}
+
+impl Policy {
+    /// `allowed` is what validation decided for the mode `auto`.
+    pub fn new(all: &CorrectionSettings, own: &ChannelSettings, sigma: f64, allowed: bool) -> Self {
+        let size = |own: Option<f64>, all: Option<f64>| own.map(|size| size / sigma).or(all).unwrap_or(f64::INFINITY);
+        Self {
+            corrects: match own.mode.unwrap_or(all.mode) {
+                Mode::Auto => allowed,
+                Mode::Correct => true,
+                Mode::Monitor => false,
+            },
+            apply: own.apply.unwrap_or(all.apply),
+            tolerance: size(own.tolerance, Some(all.tolerance_sigmas)),
+            max_step: size(own.max_step, all.max_step_sigmas),
+            max_correction: size(own.max_correction, all.max_correction_sigmas),
+        }
+    }
+}
+
+pub fn check(all: &CorrectionSettings, by_channel: &ByChannel) -> Result<()> {
+    if !(all.interval > 0.0 && all.interval < 1.0) {
+        return Err(Error::usage("the setting `correction.interval` must be between 0 and 1, such as 0.9."));
+    }
+    let sizes = |section: &str, ending: &str, sizes: [Option<f64>; 3]| {
+        match ["tolerance", "max_step", "max_correction"].iter().zip(sizes).find(|(_, size)| size.is_some_and(|size| size <= 0.0)) {
+            Some((key, _)) => Err(Error::usage(format!("the setting `{section}.{key}{ending}` must be above zero."))),
+            None => Ok(()),
+        }
+    };
+    sizes("correction", "_sigmas", [Some(all.tolerance_sigmas), all.max_step_sigmas, all.max_correction_sigmas])?;
+    by_channel.iter().try_for_each(|(name, own)| sizes(&format!("channels.{name}"), "", [own.tolerance, own.max_step, own.max_correction]))
+}

@@ -1,0 +1,258 @@
+//! Turns one device's rows into segments, and keeps the posterior up to date as they grow.
+
+use serde::{Deserialize, Serialize};
+
+use crate::belief::jumps::{BLOCK, Blocks, DELAY, Jump, held};
+use crate::belief::norms::Tick;
+use crate::belief::novelty::Strangeness;
+use crate::belief::screen::Screen;
+use crate::belief::summary::{Shape, Summary};
+use crate::belief::{Belief, Start};
+use crate::estimate::{Boundary, Filter, Marginal, Reading};
+use crate::numeric::{Matrix, Vector};
+use crate::tune;
+
+/// A strange start says little. From this share of a whole episode on, strangeness is a change.
+const TELLING_SHARE: f64 = 0.25;
+/// The share by which one segment moves the running measure of extrapolation.
+const EXTRAPOLATION_RATE: f64 = 0.25;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Tracker {
+    pub screen: Screen,
+    /// The posterior of each channel; empty for one that is in no group.
+    pub marginals: Vec<Option<Marginal>>,
+    /// The process has changed, so nothing is learned.
+    pub process_changed: bool,
+    /// The last measurement, if only a first glimpse, was too strange to use.
+    pub abstaining: bool,
+    /// The variance of the last residual, as a multiple of the reference's.
+    pub misfit: f64,
+    pub strangeness: Strangeness,
+    filters: Vec<Filter>,
+    summary: Summary,
+    blocks: Blocks,
+    segment: Option<Segment>,
+    /// Typical rows since the calibration was last given a chance to move.
+    since_prediction: f64,
+    /// How far beyond the reference the inputs have been of late.
+    extrapolation: Option<f64>,
+    #[serde(skip)]
+    scratch: [Vec<f64>; 3],
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Segment {
+    start: Start,
+    /// The next stage to reach.
+    stage: usize,
+    /// The shapes at the last two stages, since a jump is noticed late and may spoil the newest.
+    measured: Vec<(usize, Vec<Shape>)>,
+}
+
+impl Tracker {
+    pub fn new(belief: &Belief) -> Self {
+        Self {
+            screen: Screen::new(belief.norms.mean.len()),
+            marginals: vec![None; belief.channels],
+            process_changed: false,
+            abstaining: false,
+            misfit: 1.0,
+            strangeness: Strangeness::default(),
+            filters: belief.groups.iter().map(|group| Filter::new(group.layout.channels)).collect(),
+            summary: Summary::default(),
+            blocks: Blocks::default(),
+            segment: None,
+            since_prediction: 0.0,
+            extrapolation: None,
+            scratch: Default::default(),
+        }
+    }
+
+    /// Leaves the forecast in `marginals`.
+    pub fn begin_episode(&mut self, belief: &Belief) {
+        self.pause(belief);
+        self.predict(belief, |_| Boundary::Episode);
+        self.since_prediction = 0.0;
+        self.open(belief, Start::Opening);
+        self.adopt_belief(belief);
+    }
+
+    /// Learns what the open segment showed. The next row will not follow on from the last.
+    pub fn pause(&mut self, belief: &Belief) {
+        self.close(belief, 0.0);
+        self.screen.interrupt();
+        self.restart_blocks(belief);
+    }
+
+    /// Returns whether the posterior was refreshed.
+    #[inline(always)]
+    pub fn observe(&mut self, belief: &Belief, row: &[f64], tick: Tick) -> bool {
+        self.screen.take(&belief.norms, row, tick);
+        let finished = self.blocks.add(&self.screen);
+        let jumped = finished > 0 && self.watch_for_jumps(belief, finished);
+        if self.segment.is_none() {
+            self.go_on(belief);
+        }
+        self.summary.add(&self.screen, tick);
+        self.since_prediction += tick.weight;
+        let due = self.segment.as_ref().is_some_and(|segment| {
+            belief.schedule(segment.start).lengths.get(segment.stage).is_some_and(|&length| self.summary.length >= length as f64)
+        });
+        if due {
+            self.reach_stage(belief);
+        }
+        due || jumped
+    }
+
+    /// The covariance of each channel's bias, in its own units, and then each one's log gain. It
+    /// is for between episodes. Groups are independent of one another.
+    pub fn covariance(&self, belief: &Belief) -> Vec<f64> {
+        let (channels, sigma) = (belief.channels, &belief.norms.sigma);
+        let unknown = Marginal::ignorant().unseen;
+        let mut whole = Matrix::from_diagonal(&Vector::from_fn(2 * channels, |k, _| if k < channels { unknown.bias } else { unknown.log_gain }.powi(2)));
+        for (filter, group) in self.filters.iter().zip(&belief.groups) {
+            let places: Vec<usize> = group.channels().iter().copied().chain(group.channels().iter().map(|channel| channels + channel)).collect();
+            for (column, &to) in filter.covariance(group, self.doubt()).column_iter().zip(&places) {
+                places.iter().zip(&column).for_each(|(&row, value)| whole[(row, to)] = *value);
+            }
+        }
+        let unit = |k: usize| sigma[..channels].get(k).copied().unwrap_or(1.0);
+        whole.map_with_location(|row, column, value| value * (unit(row) * unit(column))).as_slice().to_vec()
+    }
+
+    /// Starts a segment in mid-episode. An episode that outlasts the reference's is given the
+    /// same chances to drift as a run of ordinary ones.
+    fn go_on(&mut self, belief: &Belief) {
+        let whole = belief.whole_episode();
+        let overdue = self.since_prediction >= if belief.seamless { whole } else { 2.0 * whole };
+        self.predict(belief, |_| if overdue { Boundary::Episode } else { Boundary::Jump(&[]) });
+        if overdue {
+            self.since_prediction = 0.0;
+        }
+        self.open(belief, if belief.seamless { Start::Opening } else { Start::Window });
+    }
+
+    fn predict<'a>(&mut self, belief: &Belief, boundary: impl Fn(usize) -> Boundary<'a>) {
+        for (index, (filter, group)) in self.filters.iter_mut().zip(&belief.groups).enumerate() {
+            filter.predict(group, &boundary(index));
+        }
+    }
+
+    fn open(&mut self, belief: &Belief, start: Start) {
+        self.summary.restart(belief.norms.mean.len());
+        self.segment = Some(Segment { start, stage: 0, measured: Vec::new() });
+    }
+
+    fn restart_blocks(&mut self, belief: &Belief) {
+        let sizes = belief.groups.iter().map(|group| group.jumps.len()).max().unwrap_or(0);
+        self.blocks.restart(belief.norms.mean.len(), sizes);
+    }
+
+    fn reach_stage(&mut self, belief: &Belief) {
+        let Some(mut segment) = self.segment.take() else { return };
+        let lengths = &belief.schedule(segment.start).lengths;
+        segment.stage = lengths.partition_point(|&length| length as f64 <= self.summary.length);
+        let (shapes, last) = (self.summary.shapes(&belief.norms), segment.stage == lengths.len());
+        self.measure(belief, segment.start, segment.stage - 1, &shapes, last);
+        if !last {
+            segment.measured.truncate(1);
+            segment.measured.insert(0, (segment.stage - 1, shapes));
+            self.segment = Some(segment);
+        }
+    }
+
+    /// Ends the segment with its last stage that lies at least `spoiled` rows back.
+    fn close(&mut self, belief: &Belief, spoiled: f64) {
+        let Some(Segment { start, measured, .. }) = self.segment.take() else { return };
+        let sound = |stage: usize| belief.schedule(start).lengths[stage] as f64 <= self.summary.length - spoiled;
+        if let Some((stage, shapes)) = measured.into_iter().find(|(stage, _)| sound(*stage)) {
+            self.measure(belief, start, stage, &shapes, true);
+        }
+    }
+
+    fn measure(&mut self, belief: &Belief, start: Start, stage: usize, shapes: &[Shape], last: bool) {
+        let schedule = belief.schedule(start);
+        self.strangeness = schedule.novelty[stage].judge(shapes);
+        let strange = self.strangeness.overall > 1.0;
+        if schedule.lengths[stage] as f64 >= TELLING_SHARE * belief.whole_episode() {
+            self.process_changed = strange;
+        }
+        self.abstaining = strange || self.process_changed;
+        if self.abstaining {
+            self.adopt_belief(belief);
+        } else {
+            let doubt = self.doubt();
+            self.misfit = 0.0;
+            for (filter, group) in self.filters.iter_mut().zip(&belief.groups) {
+                let reading = Reading { stage: &group.stages(start)[stage], norms: &belief.norms, shapes, doubt };
+                let (marginals, misfit) = filter.measure(group, &reading, last);
+                self.misfit = self.misfit.max(misfit);
+                adopt(&mut self.marginals, &mut self.screen, group.channels(), marginals);
+            }
+        }
+        if last {
+            let lately = self.extrapolation.get_or_insert(self.strangeness.extrapolation);
+            *lately += EXTRAPOLATION_RATE * (self.strangeness.extrapolation - *lately);
+        }
+    }
+
+    /// The variance of the model error that comes of running beyond the reference. One odd
+    /// segment is let off.
+    fn doubt(&self) -> f64 {
+        let now = self.strangeness.extrapolation;
+        tune("EXTRA", 0.2).powi(2) * now.min(self.extrapolation.unwrap_or(now)).max(now * tune("NOW", 0.25))
+    }
+
+    fn adopt_belief(&mut self, belief: &Belief) {
+        let doubt = self.doubt();
+        for (filter, group) in self.filters.iter().zip(&belief.groups) {
+            adopt(&mut self.marginals, &mut self.screen, group.channels(), filter.belief(group, doubt));
+        }
+    }
+
+    fn watch_for_jumps(&mut self, belief: &Belief, finished: usize) -> bool {
+        if tune("NOJUMP", 0.0) > 0.0 {
+            return false;
+        }
+        for size in 0..finished {
+            let jumps: Vec<(usize, Vec<Jump>)> = (0..belief.groups.len()).filter_map(|group| Some((group, self.find_jumps(belief, group, size)?))).collect();
+            if jumps.is_empty() {
+                continue;
+            }
+            self.close(belief, (DELAY * BLOCK.pow(size as u32 + 1)) as f64);
+            self.predict(belief, |group| Boundary::Jump(jumps.iter().find(|found| found.0 == group).map_or(&[], |found| &found.1)));
+            self.open(belief, Start::Window);
+            self.restart_blocks(belief);
+            return true;
+        }
+        false
+    }
+
+    #[inline(always)]
+    fn find_jumps(&mut self, belief: &Belief, group: usize, size: usize) -> Option<Vec<Jump>> {
+        let (columns, test) = (&belief.groups[group].columns, belief.groups[group].jumps.get(size)?);
+        let [change, now, before] = &mut self.scratch;
+        if !self.blocks.change(size, 0, columns, &self.screen.gain, change) {
+            return None;
+        }
+        test.scores(change, now);
+        // A stale column makes the scores NaN, which must go on to the careful test.
+        if now.iter().zip(&test.limits).all(|(score, limit)| score.abs() <= *limit) {
+            return None;
+        }
+        self.blocks.change(size, 1, columns, &self.screen.gain, before);
+        let ignored: Vec<usize> = (0..columns.len()).filter(|&j| change[j].is_nan() || before[j].is_nan()).collect();
+        ignored.iter().for_each(|&j| (change[j], before[j]) = (0.0, 0.0));
+        let (first, second) = (test.explain(before, &ignored)?, test.explain(change, &ignored)?);
+        let agree = first.channel == second.channel && held(first.size, second.size) > 0.0;
+        agree.then_some(vec![if first.size.abs() > second.size.abs() { first } else { second }])
+    }
+}
+
+fn adopt(all: &mut [Option<Marginal>], screen: &mut Screen, channels: &[usize], marginals: Vec<Marginal>) {
+    for (&channel, marginal) in channels.iter().zip(marginals) {
+        screen.gain[channel] = marginal.mean().log_gain.exp();
+        all[channel] = Some(marginal);
+    }
+}

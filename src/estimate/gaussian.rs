@@ -1,0 +1,91 @@
+//! A Gaussian over a long vector of which only a few entries are uncertain.
+
+use serde::{Deserialize, Serialize};
+
+use crate::numeric::{Matrix, Vector, add_scaled};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Gaussian {
+    pub mean: Vec<f64>,
+    /// The uncertain entries, in rising order; the others are known exactly.
+    pub free: Vec<usize>,
+    /// Over `free`.
+    pub covariance: Matrix,
+}
+
+impl Gaussian {
+    pub fn certain(mean: Vec<f64>) -> Self {
+        Self { mean, free: Vec::new(), covariance: Matrix::zeros(0, 0) }
+    }
+
+    pub fn place(&self, entry: usize) -> Option<usize> {
+        self.free.binary_search(&entry).ok()
+    }
+
+    /// Makes room for these entries to be uncertain.
+    pub fn release(&mut self, entries: impl IntoIterator<Item = usize>) {
+        let mut free: Vec<usize> = entries.into_iter().filter(|&entry| self.place(entry).is_none()).collect();
+        if free.is_empty() {
+            return;
+        }
+        free.extend(&self.free);
+        free.sort_unstable();
+        free.dedup();
+        let mut covariance = Matrix::zeros(free.len(), free.len());
+        self.add_covariance_to(&mut covariance, &free, 1.0);
+        (self.free, self.covariance) = (free, covariance);
+    }
+
+    fn add_covariance_to(&self, target: &mut Matrix, free: &[usize], weight: f64) {
+        if free.len() == self.free.len() {
+            return add_scaled(target.as_mut_slice(), weight, self.covariance.as_slice());
+        }
+        let places: Vec<usize> = self.free.iter().map(|entry| free.partition_point(|other| other < entry)).collect();
+        for (column, &to) in self.covariance.column_iter().zip(&places) {
+            for (value, &row) in column.iter().zip(&places) {
+                target[(row, to)] += weight * value;
+            }
+        }
+    }
+
+    /// Takes these entries as known from now on, at their means.
+    pub fn pin(&mut self, pinned: impl Fn(usize) -> bool) {
+        let kept: Vec<usize> = (0..self.free.len()).filter(|&place| !pinned(self.free[place])).collect();
+        if kept.len() < self.free.len() {
+            self.covariance = Matrix::from_fn(kept.len(), kept.len(), |a, b| self.covariance[(kept[a], kept[b])]);
+            self.free.retain(|&entry| !pinned(entry));
+        }
+    }
+
+    /// Adds to the covariance of two entries, in that order only. Known entries stay known.
+    pub fn widen(&mut self, first: usize, second: usize, by: f64) {
+        if let (Some(row), Some(column)) = (self.place(first), self.place(second)) {
+            self.covariance[(row, column)] += by;
+        }
+    }
+
+    /// `target ← kept × target + Σ weight × source`, in the covariance only.
+    pub fn mix_covariance(&mut self, target: usize, kept: f64, sources: &[(usize, f64)]) {
+        let Some(to) = self.place(target) else { return };
+        let mut column = kept * self.covariance.column(to);
+        let sources = || sources.iter().filter_map(|&(entry, weight)| Some((self.place(entry)?, weight)));
+        sources().for_each(|(from, weight)| column.axpy(weight, &self.covariance.column(from), 1.0));
+        column[to] = kept * column[to] + sources().map(|(from, weight)| weight * column[from]).sum::<f64>();
+        self.covariance.set_column(to, &column);
+        self.covariance.row_mut(to).tr_copy_from(&column);
+    }
+
+    /// The Gaussian with the mean and covariance of a mixture, whose shares sum to one.
+    pub fn merge(parts: &[(f64, &Gaussian)]) -> Self {
+        let mut merged = Self::certain(vec![0.0; parts[0].1.mean.len()]);
+        merged.release(parts.iter().flat_map(|(_, part)| part.free.iter().copied()));
+        parts.iter().for_each(|(share, part)| add_scaled(&mut merged.mean, *share, &part.mean));
+        for &(share, part) in parts {
+            part.add_covariance_to(&mut merged.covariance, &merged.free, share);
+            let apart = merged.free.iter().map(|&entry| part.mean[entry] - merged.mean[entry]);
+            let apart = Vector::from_iterator(merged.free.len(), apart);
+            merged.covariance.ger(share, &apart, &apart, 1.0);
+        }
+        merged
+    }
+}

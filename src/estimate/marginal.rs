@@ -1,0 +1,98 @@
+//! The posterior as it is reported: for each channel by itself.
+
+use serde::{Deserialize, Serialize};
+
+use crate::calibration::{Drift, Interval};
+use crate::numeric::normal_cdf;
+
+/// One channel's posterior: exactly healthy, or a mixture of Gaussians.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Marginal {
+    pub parts: Vec<Part>,
+    /// The standard deviation of a drift that would have gone unseen, given that none was seen.
+    pub unseen: Drift,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Part {
+    pub weight: f64,
+    /// The chance that the sensor, and not the process, is to blame.
+    pub blame: f64,
+    pub mean: Drift,
+    pub deviation: Drift,
+}
+
+impl Marginal {
+    /// For a channel about which nothing can be learned.
+    pub fn ignorant() -> Self {
+        Self { parts: Vec::new(), unseen: crate::forecast::FRESH_SIZE }
+    }
+
+    pub fn p_drift(&self) -> f64 {
+        self.parts.iter().map(|part| part.weight * part.blame).sum::<f64>().clamp(0.0, 1.0)
+    }
+
+    pub fn mean(&self) -> Drift {
+        let of = |pick: fn(Drift) -> f64| self.parts.iter().map(|part| part.weight * part.blame * pick(part.mean)).sum::<f64>() + 0.0;
+        Drift { bias: of(|drift| drift.bias), log_gain: of(|drift| drift.log_gain) }
+    }
+
+    /// The root mean square distance from [`Marginal::mean`].
+    pub fn deviation(&self) -> Drift {
+        let centre = self.mean();
+        let of = |pick: fn(Drift) -> f64| self.bumps(pick).iter().map(|(weight, mean, deviation)| weight * ((mean - pick(centre)).powi(2) + deviation * deviation)).sum::<f64>().sqrt();
+        Drift { bias: of(|drift| drift.bias), log_gain: of(|drift| drift.log_gain) }
+    }
+
+    /// The chance that the sensor's bias is further from zero than `tolerance`.
+    pub fn beyond(&self, tolerance: f64) -> f64 {
+        self.parts.iter().map(|part| part.weight * part.blame * tails(part.mean.bias, part.deviation.bias, tolerance)).sum()
+    }
+
+    /// As [`Marginal::beyond`], counting also the drift that cannot be ruled out.
+    pub fn may_be_beyond(&self, tolerance: f64) -> f64 {
+        self.bumps(|drift| drift.bias).iter().map(|&(weight, mean, deviation)| weight * tails(mean, deviation, tolerance)).sum()
+    }
+
+    /// The central interval that holds `level` of the mass, widened to hold the mean.
+    pub fn interval(&self, level: f64, pick: fn(Drift) -> f64) -> Interval {
+        let (bumps, mean, tail) = (self.bumps(pick), pick(self.mean()), 0.5 * (1.0 - level));
+        Interval { mean, low: quantile(&bumps, tail).min(mean), high: quantile(&bumps, 1.0 - tail).max(mean) }
+    }
+
+    /// The mixture as (weight, mean, deviation). What may be the process's doing may also be the
+    /// sensor's, so it keeps at least half its weight.
+    fn bumps(&self, pick: fn(Drift) -> f64) -> Vec<(f64, f64, f64)> {
+        let drifted = self.parts.iter().map(|part| (part.weight * part.blame.max(0.5), pick(part.mean), pick(part.deviation)));
+        let mut bumps: Vec<(f64, f64, f64)> = drifted.collect();
+        bumps.push(((1.0 - bumps.iter().map(|bump| bump.0).sum::<f64>()).max(0.0), 0.0, pick(self.unseen)));
+        bumps
+    }
+}
+
+fn tails(mean: f64, deviation: f64, bound: f64) -> f64 {
+    normal_cdf((mean - bound) / deviation) + normal_cdf((-mean - bound) / deviation)
+}
+
+/// Of a mixture of (weight, mean, deviation), by Newton's method inside a shrinking bracket.
+fn quantile(bumps: &[(f64, f64, f64)], share: f64) -> f64 {
+    let ends = |side: f64| bumps.iter().map(move |&(_, mean, deviation)| mean + side * deviation);
+    let (mut low, mut high) = (ends(-6.0).fold(f64::MAX, f64::min), ends(6.0).fold(f64::MIN, f64::max));
+    let heaviest = bumps.iter().fold(bumps[0], |best, &bump| if bump.0 > best.0 { bump } else { best });
+    let mut value = heaviest.1 + (share - 0.5) * 3.6 * heaviest.2;
+    for _ in 0..60 {
+        let (mut excess, mut density) = (-share, 0.0);
+        for &(weight, mean, deviation) in bumps {
+            let score = (value - mean) / deviation.max(1e-300);
+            excess += weight * normal_cdf(score);
+            density += weight * (-0.5 * score * score).exp() / (deviation.max(1e-300) * std::f64::consts::TAU.sqrt());
+        }
+        if excess.abs() < 1e-6 || high == low {
+            break;
+        }
+        *(if excess < 0.0 { &mut low } else { &mut high }) = value;
+        let step = value - excess / density;
+        value = if step > low && step < high { step } else { 0.5 * (low + high) };
+    }
+    value
+}

@@ -1,0 +1,110 @@
+//! A segment's summary, made ready for any number of stories to be weighed against it.
+
+use std::borrow::Cow;
+
+use super::story::{MEMORY, entry};
+use crate::belief::features::{LEAST_SEEN, LEVEL, LOG_ROUGH, LOG_SPREAD, MEMORIES, Observed, Undone, VIEWS};
+use crate::belief::norms::Norms;
+use crate::belief::relation::Relation;
+use crate::belief::summary::Shape;
+use crate::belief::{Group, Stage};
+use crate::calibration::Drift;
+use crate::numeric::{Vector, add_columns, add_scaled};
+
+/// A missing channel's level and size may be this many times further out than in the reference.
+const MISSING_SPREAD: f64 = 30.0;
+
+pub struct Measurement<'a> {
+    pub group: &'a Group,
+    pub stage: &'a Stage,
+    /// For each of the group's columns: as seen, and with no drift undone.
+    pub observed: Vec<Observed>,
+    pub raw: Vec<Undone>,
+    pub rivals: Vec<Rival<'a>>,
+    /// Some features are missing.
+    pub incomplete: bool,
+}
+
+/// One of the stage's relations, fitted to what is missing.
+pub struct Rival<'a> {
+    pub relation: Cow<'a, Relation>,
+    pub log_chance: f64,
+    /// The weights times the views as seen.
+    base: Vector,
+}
+
+impl<'a> Measurement<'a> {
+    /// `seen` is how many episodes' worth of rows each channel's memories rest on.
+    pub fn new(group: &'a Group, stage: &'a Stage, norms: &Norms, shapes: &[Shape], seen: &[f64]) -> Self {
+        let layout = group.layout;
+        let observed: Vec<Observed> = group.columns.iter().map(|&column| Observed::new(shapes, norms, column)).collect();
+        let raw: Vec<Undone> = observed.iter().map(|column| column.undo(Drift::NONE)).collect();
+        let views: Vec<f64> = raw.iter().flat_map(|column| column.views).collect();
+        let remembers = seen.iter().any(|&seen| seen >= LEAST_SEEN);
+        let mut missing: Vec<usize> = (0..layout.views()).filter(|at| !observed[at / VIEWS].has(at % VIEWS)).collect();
+        for channel in (0..layout.channels).filter(|&channel| remembers && seen[channel] < LEAST_SEEN) {
+            missing.extend(layout.memory(channel, 0)..layout.memory(channel, MEMORIES));
+        }
+        let usable = || stage.relations.iter().filter(|relation| remembers || !relation.remembers);
+        let total: f64 = usable().map(|relation| relation.chance).sum();
+        let spread = (!missing.is_empty()).then(|| Self::missing_spread(group, stage, &observed));
+        let rival = |relation: &'a Relation| {
+            let relation = match &spread {
+                Some(spread) => Cow::Owned(relation.without(&missing, &stage.usual, spread)),
+                None => Cow::Borrowed(relation),
+            };
+            let mut base = Vector::zeros(relation.weights.nrows());
+            add_columns(base.as_mut_slice(), relation.columns(0, layout.views()), &views);
+            Rival { log_chance: (relation.chance / total).ln(), relation, base }
+        };
+        let rivals = usable().map(rival).collect();
+        Self { group, stage, observed, raw, rivals, incomplete: spread.is_some() }
+    }
+
+    fn missing_spread(group: &Group, stage: &Stage, observed: &[Observed]) -> Vector {
+        let mut spread = stage.spread.clone();
+        for channel in (0..group.layout.channels).filter(|&channel| !observed[channel].has(LOG_ROUGH)) {
+            for view in [LEVEL, LOG_ROUGH, LOG_SPREAD] {
+                let at = group.layout.view(channel, view);
+                spread[at] = MISSING_SPREAD * spread[at].max(0.1);
+            }
+        }
+        spread
+    }
+
+    /// A rival's residual, before any centre, given a story's memories and its corrected channels.
+    pub fn residual(&self, rival: &Rival<'_>, mean: &[f64], undone: &[(usize, Undone)]) -> Vector {
+        let (layout, relation) = (self.group.layout, &rival.relation);
+        let mut residual = rival.base.clone();
+        if relation.remembers {
+            let memories: Vec<f64> =
+                (0..layout.channels).flat_map(|channel| &mean[entry(channel, MEMORY)..][..MEMORIES]).copied().collect();
+            add_columns(residual.as_mut_slice(), relation.columns(layout.views(), memories.len()), &memories);
+        }
+        for (channel, undone) in undone {
+            let moved: [f64; VIEWS] = std::array::from_fn(|view| undone.views[view] - self.raw[*channel].views[view]);
+            add_columns(residual.as_mut_slice(), relation.columns(layout.view(*channel, 0), VIEWS), &moved);
+        }
+        residual
+    }
+
+    /// Adds how the residual varies with a channel's bias to `slope`.
+    pub fn by_bias(&self, relation: &Relation, channel: usize, undone: &Undone, slope: &mut [f64]) {
+        add_scaled(slope, undone.level_by_bias, relation.columns(self.group.layout.view(channel, LEVEL), 1));
+    }
+
+    /// Adds how the residual varies with a channel's log gain to `slope`.
+    pub fn by_log_gain(&self, relation: &Relation, channel: usize, undone: &Undone, slope: &mut [f64]) {
+        add_columns(slope, relation.columns(self.group.layout.view(channel, 0), VIEWS), &undone.by_log_gain);
+    }
+
+    /// The variance that missing features add to a channel's bias.
+    pub fn blindness(&self, channel: usize) -> f64 {
+        let (true, Some(now), Some(whole)) = (self.incomplete, self.rivals.last(), self.stage.relations.last()) else {
+            return 0.0;
+        };
+        let level = self.group.layout.view(channel, LEVEL);
+        let variance = |relation: &Relation| relation.weights.column(level).norm_squared().max(1e-12).recip();
+        (variance(&now.relation) - variance(whole)).max(0.0)
+    }
+}

@@ -1,0 +1,167 @@
+//! Weighs one story against a measurement: an iterated Kalman update under each rival relation.
+
+use super::gaussian::Gaussian;
+use super::measurement::{Measurement, Rival};
+use super::solve::{Slope, Solved, solve};
+use super::story::{BIAS, LOG_GAIN, MEMORY, SLOTS, drift_in};
+use crate::belief::features::Undone;
+use crate::numeric::{Matrix, Vector, add_columns, add_scaled, column, softmax};
+
+const MOST_ROUNDS: usize = 6;
+/// The rounds end once no log gain moves by more than this.
+const SETTLED_GAIN: f64 = 0.2;
+const LONGEST_STRIDE: f64 = 0.6;
+/// No log gain goes beyond this, a factor of twenty.
+const WILDEST_LOG_GAIN: f64 = 3.0;
+/// A relation with a smaller share is left out of the covariance.
+const NEGLIGIBLE: f64 = 1e-3;
+
+pub struct Update {
+    pub log_evidence: f64,
+    /// The posterior mean of the whole state.
+    pub mean: Vec<f64>,
+    pub fits: Vec<Fit>,
+    /// The mean of the fits' means.
+    moved: Vector,
+}
+
+/// The update under one rival.
+pub struct Fit {
+    pub rival: usize,
+    pub share: f64,
+    pub log_evidence: f64,
+    /// The residual at the posterior mean, in the likeliest mode.
+    pub leftover: Vector,
+    pub solved: Solved,
+}
+
+impl Update {
+    /// Only the rivals that `consider` accepts are tried; it must accept one.
+    pub fn new(prior: &Gaussian, seen: &Measurement<'_>, consider: impl Fn(usize) -> bool) -> Self {
+        let (centre, log_jacobian) = tilt(prior, seen);
+        let mut point = centre.clone();
+        let rivals = seen.rivals.iter().enumerate().filter(|(index, _)| consider(*index));
+        let mut fits: Vec<Fit> = rivals
+            .map(|(index, rival)| {
+                let (solved, leftover) = iterate(prior, &centre, &mut point, seen, rival);
+                let log_evidence = solved.log_evidence + rival.log_chance + log_jacobian;
+                Fit { rival: index, share: 0.0, log_evidence, leftover, solved }
+            })
+            .collect();
+        let mut shares: Vec<f64> = fits.iter().map(|fit| fit.log_evidence).collect();
+        let log_evidence = softmax(&mut shares);
+        let mut moved = Vector::zeros(prior.free.len());
+        for (fit, share) in fits.iter_mut().zip(shares) {
+            fit.share = share;
+            moved.axpy(share, &fit.solved.mean, 1.0);
+        }
+        place(&mut point, &centre, &prior.free, &moved);
+        Self { log_evidence, mean: point, fits, moved }
+    }
+
+    fn likely(&self) -> impl Iterator<Item = &Fit> {
+        self.fits.iter().filter(|fit| fit.share > NEGLIGIBLE)
+    }
+
+    /// The log evidence that a story with this one's uncertainty would get from an ordinary
+    /// residual. No rival story is likely to do much better.
+    pub fn hope(&self, seen: &Measurement<'_>) -> f64 {
+        let ordinary = |fit: &Fit| seen.rivals[fit.rival].log_chance + fit.solved.ordinary;
+        self.fits.iter().map(ordinary).fold(self.log_evidence, f64::max)
+    }
+
+    pub fn best(&self) -> &Fit {
+        self.fits.iter().fold(&self.fits[0], |best, fit| if fit.share > best.share { fit } else { best })
+    }
+
+    pub fn variance(&self, prior: &Gaussian, entry: usize) -> f64 {
+        let Some(at) = prior.place(entry) else { return 0.0 };
+        let change = |fit: &Fit| fit.share * (fit.solved.variance_change(at) + (fit.solved.mean[at] - self.moved[at]).powi(2));
+        let total: f64 = self.likely().map(|fit| fit.share).sum();
+        (prior.covariance[(at, at)] + self.likely().map(change).sum::<f64>() / total).max(0.0)
+    }
+
+    /// Turns the prior into the posterior.
+    pub fn apply(&self, state: &mut Gaussian) {
+        state.mean.copy_from_slice(&self.mean);
+        let total: f64 = self.likely().map(|fit| fit.share).sum();
+        for fit in self.likely() {
+            fit.solved.add_covariance_change(fit.share / total, &mut state.covariance);
+            let apart = &fit.solved.mean - &self.moved;
+            state.covariance.ger(fit.share / total, &apart, &apart, 1.0);
+        }
+        state.covariance.fill_upper_triangle_with_lower_triangle();
+    }
+}
+
+/// The density of an observed level is that of the true one times `exp(−log_gain)`. Without that
+/// factor, squashing the residuals would pay. It shifts the prior's mean and scales its mass.
+fn tilt(prior: &Gaussian, seen: &Measurement<'_>) -> (Vec<f64>, f64) {
+    let counts = |entry: usize| entry % SLOTS == LOG_GAIN && seen.observed[entry / SLOTS].shape.present;
+    let gains = || prior.free.iter().enumerate().filter(|(_, entry)| counts(**entry));
+    let mut centre = prior.mean.clone();
+    for (at, _) in gains() {
+        prior.free.iter().zip(prior.covariance.column(at).iter()).for_each(|(&entry, by)| centre[entry] -= by);
+    }
+    let log_mass = gains().map(|(_, &entry)| -0.5 * (prior.mean[entry] + centre[entry])).sum();
+    (centre, log_mass)
+}
+
+fn place(point: &mut [f64], centre: &[f64], free: &[usize], moved: &Vector) {
+    for (&entry, by) in free.iter().zip(moved.iter()) {
+        point[entry] = centre[entry] + by;
+        if entry % SLOTS == LOG_GAIN {
+            point[entry] = point[entry].clamp(-WILDEST_LOG_GAIN, WILDEST_LOG_GAIN);
+        }
+    }
+}
+
+/// Linearises at `point`, solves, and moves `point` there, until the gains have settled.
+fn iterate(prior: &Gaussian, centre: &[f64], point: &mut [f64], seen: &Measurement<'_>, rival: &Rival<'_>) -> (Solved, Vector) {
+    let mut round = 0;
+    loop {
+        let (mut residual, slope) = linearise(&prior.free, point, seen, rival);
+        let back: Vec<f64> = slope.places.iter().map(|&at| centre[prior.free[at]] - point[prior.free[at]]).collect();
+        add_columns(residual.as_mut_slice(), slope.columns.as_slice(), &back);
+        let mut solved = solve(&rival.relation, residual.as_slice(), &slope, &prior.covariance);
+        let gains = prior.free.iter().enumerate().filter(|(_, entry)| *entry % SLOTS == LOG_GAIN);
+        let stride = gains.map(|(at, &entry)| (centre[entry] + solved.mean[at] - point[entry]).abs()).fold(0.0, f64::max);
+        // A long stride would overshoot, since gains act through an exponential.
+        let share = (LONGEST_STRIDE / stride).min(1.0);
+        for (&entry, moved) in prior.free.iter().zip(&solved.mean) {
+            point[entry] += share * (centre[entry] + moved - point[entry]);
+        }
+        round += 1;
+        if round == MOST_ROUNDS || stride < SETTLED_GAIN {
+            // A line that was followed far from where it touches vouches for nothing.
+            solved.log_evidence -= (stride / SETTLED_GAIN).powi(2).max(1.0) - 1.0;
+            let moved: Vec<f64> = slope.places.iter().map(|&at| solved.mean[at]).collect();
+            add_columns(residual.as_mut_slice(), slope.columns.as_slice(), &moved);
+            add_scaled(residual.as_mut_slice(), -1.0, column(&rival.relation.centres, solved.mode));
+            return (solved, residual);
+        }
+    }
+}
+
+/// The residual at `point`, and how it varies with the free entries.
+fn linearise(free: &[usize], point: &[f64], seen: &Measurement<'_>, rival: &Rival<'_>) -> (Vector, Slope) {
+    let relation = &*rival.relation;
+    let rows = relation.weights.nrows();
+    let matters = |entry: usize| entry % SLOTS <= LOG_GAIN || entry % SLOTS >= MEMORY && relation.remembers;
+    let places: Vec<usize> = (0..free.len()).filter(|&at| matters(free[at])).collect();
+    let mut columns = Matrix::zeros(rows, places.len());
+    let mut undone: Vec<(usize, Undone)> = Vec::new();
+    for (&at, column) in places.iter().zip(columns.as_mut_slice().chunks_exact_mut(rows)) {
+        let (channel, slot) = (free[at] / SLOTS, free[at] % SLOTS);
+        if slot == BIAS {
+            undone.push((channel, seen.observed[channel].undo(drift_in(point, channel))));
+        }
+        match (slot, undone.last()) {
+            (BIAS, Some((_, undone))) => seen.by_bias(relation, channel, undone, column),
+            (LOG_GAIN, Some((_, undone))) => seen.by_log_gain(relation, channel, undone, column),
+            (MEMORY.., _) => column.copy_from_slice(relation.columns(seen.group.layout.memory(channel, slot - MEMORY), 1)),
+            _ => {}
+        }
+    }
+    (seen.residual(rival, point, &undone), Slope { columns, places })
+}

@@ -1,0 +1,39 @@
+//! Formats and connectors.
+//!
+//! [`source`] is the way in: it [finds](listing) the files, [reads](read) each in its own format,
+//! [normalises](normalise) them to one [schema](columns), and merges them into time [order].
+//! [`write`] is the way out.
+
+pub mod columns;
+pub mod episode_id;
+pub mod listing;
+mod normalise;
+mod order;
+mod read;
+pub mod rejects;
+pub mod settings;
+mod sort;
+pub mod source;
+mod text_values;
+pub mod time;
+pub mod write;
+
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::buffer::ScalarBuffer;
+use arrow::datatypes::{DataType, Float64Type};
+use arrow::error::ArrowError;
+
+use crate::error::{Error, Result};
+
+impl From<ArrowError> for Error {
+    fn from(cause: ArrowError) -> Self {
+        Self::failure(format!("a table could not be transformed: {cause}. Check the types of the input's columns."))
+    }
+}
+
+/// A numeric column as floats, with NaN where it is null. Shares the column's memory if it can.
+pub fn floats(column: &ArrayRef) -> Result<ScalarBuffer<f64>> {
+    let column = arrow::compute::cast(column, &DataType::Float64)?;
+    let column = column.as_primitive::<Float64Type>();
+    Ok(if column.null_count() == 0 { column.values().clone() } else { column.iter().map(|value| value.unwrap_or(f64::NAN)).collect() })
+}

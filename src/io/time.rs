@@ -1,0 +1,131 @@
+//! The time column. Whatever its type, each time becomes a *stamp*: an integer in the same order.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, Float64Array, Int64Array};
+use arrow::compute::cast;
+use arrow::compute::kernels::cast_utils::string_to_timestamp_nanos;
+use arrow::datatypes::{DataType, Float64Type, Int64Type, TimeUnit};
+use chrono::{DateTime, NaiveDate, NaiveDateTime};
+
+use super::settings::Moment;
+use super::text_values;
+use crate::error::{Error, Result};
+
+pub fn utc(unit: TimeUnit) -> DataType {
+    DataType::Timestamp(unit, Some("UTC".into()))
+}
+
+/// The type that a time column has in the output, if it can be one.
+pub fn output_type(input: &DataType) -> Option<DataType> {
+    match input {
+        // Parquet has no timestamps in seconds.
+        DataType::Timestamp(TimeUnit::Second, _) | DataType::Date32 | DataType::Date64 => Some(utc(TimeUnit::Millisecond)),
+        DataType::Timestamp(unit, _) => Some(utc(*unit)),
+        DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View | DataType::Null => Some(utc(TimeUnit::Nanosecond)),
+        DataType::Dictionary(_, values) => output_type(values),
+        other if other.is_integer() || other.is_floating() => Some(other.clone()),
+        other => other.is_numeric().then_some(DataType::Float64),
+    }
+}
+
+#[derive(Clone)]
+pub struct Clock {
+    /// In the output.
+    pub data_type: DataType,
+    pub format: Option<String>,
+}
+
+/// Turns a float's bits into an integer in the same order, and back.
+fn ordered(bits: i64) -> i64 {
+    bits ^ ((bits >> 63) as u64 >> 1) as i64
+}
+
+fn float_stamp(value: f64) -> Option<i64> {
+    value.is_finite().then(|| ordered(value.to_bits() as i64))
+}
+
+impl Clock {
+    pub fn is_numeric(&self) -> bool {
+        self.data_type.is_numeric()
+    }
+
+    fn ticks_per_second(&self) -> i64 {
+        match self.data_type {
+            DataType::Timestamp(TimeUnit::Millisecond, _) => 1_000,
+            DataType::Timestamp(TimeUnit::Microsecond, _) => 1_000_000,
+            DataType::Timestamp(TimeUnit::Nanosecond, _) => 1_000_000_000,
+            _ => 1,
+        }
+    }
+
+    /// Seconds since 1970, or the value of a numeric time. The same instant gives the same float
+    /// in every unit.
+    pub fn to_seconds(&self) -> impl Fn(i64) -> f64 + use<> {
+        let (floating, ticks) = (self.data_type.is_floating(), self.ticks_per_second());
+        move |stamp| if floating { f64::from_bits(ordered(stamp) as u64) } else { (stamp / ticks) as f64 + (stamp % ticks) as f64 / ticks as f64 }
+    }
+
+    /// Null where the time is missing or cannot be read. A time without a zone is taken as UTC.
+    pub fn stamps(&self, column: &ArrayRef, decimal_comma: bool) -> Result<Int64Array> {
+        let column = match column.data_type() {
+            DataType::Dictionary(_, values) => cast(column, values)?,
+            _ => column.clone(),
+        };
+        if column.data_type().is_string() {
+            let texts = cast(&column, &DataType::Utf8)?;
+            return Ok(texts.as_string::<i32>().iter().map(|text| self.parse(text?.trim(), self.format.as_deref(), decimal_comma)).collect());
+        }
+        if self.data_type.is_floating() {
+            return Ok(cast(&column, &DataType::Float64)?.as_primitive::<Float64Type>().unary_opt(float_stamp));
+        }
+        let column = match &self.data_type {
+            DataType::Timestamp(unit, _) => cast(&column, &DataType::Timestamp(*unit, None))?,
+            _ => column,
+        };
+        Ok(cast(&column, &DataType::Int64)?.as_primitive::<Int64Type>().clone())
+    }
+
+    fn parse(&self, text: &str, format: Option<&str>, decimal_comma: bool) -> Option<i64> {
+        if self.data_type.is_floating() {
+            return text_values::number(text, decimal_comma).and_then(float_stamp);
+        }
+        if self.is_numeric() {
+            return text.parse().ok();
+        }
+        let nanoseconds = match format {
+            None => string_to_timestamp_nanos(text).ok()?,
+            Some(format) => {
+                let zoned = DateTime::parse_from_str(text, format).map(|time| time.naive_utc());
+                let time = zoned.or_else(|_| NaiveDateTime::parse_from_str(text, format));
+                time.or_else(|_| NaiveDate::parse_from_str(text, format).map(Into::into)).ok()?.and_utc().timestamp_nanos_opt()?
+            }
+        };
+        Some(nanoseconds.div_euclid(1_000_000_000 / self.ticks_per_second()))
+    }
+
+    /// The stamp of `--from` or `--until`.
+    pub fn bound(&self, moment: &Moment, flag: &str) -> Result<i64> {
+        let text = match moment {
+            Moment::Step(step) => step.to_string(),
+            Moment::Number(number) => number.to_string(),
+            Moment::Text(text) => text.clone(),
+        };
+        let rounded_up = || text.parse::<f64>().ok().filter(|number| self.is_numeric() && number.is_finite()).map(|number| number.ceil() as i64);
+        self.parse(&text, None, false).or_else(rounded_up).ok_or_else(|| {
+            let example = if self.is_numeric() { "a number, as the time column holds" } else { "a time such as 2026-03-01 or 2026-03-01T08:00:00Z" };
+            Error::usage(format!("{flag} `{text}` cannot be read. Give {example}."))
+        })
+    }
+
+    /// The times behind some stamps, in the output's type.
+    pub fn column(&self, stamps: Int64Array) -> Result<ArrayRef> {
+        let values: ArrayRef = if self.data_type.is_floating() {
+            let floats: Float64Array = stamps.unary(|stamp| f64::from_bits(ordered(stamp) as u64));
+            Arc::new(floats)
+        } else {
+            Arc::new(stamps)
+        };
+        Ok(cast(&values, &self.data_type)?)
+    }
+}

@@ -1,0 +1,5 @@
+//! The six output tables, and the folder that holds them.
+
+pub mod folder;
+pub mod parquet;
+pub mod tables;

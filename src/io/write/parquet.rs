@@ -1,0 +1,49 @@
+//! One Parquet file, written the way that is fastest for noisy floats.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use parquet::arrow::ArrowWriter;
+use parquet::basic::Compression;
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::WriterProperties;
+use parquet::schema::types::ColumnPath;
+
+use crate::error::{Error, Result};
+
+/// The version of the output tables, stored in each file under `undrift.format`.
+const FORMAT: u32 = 1;
+/// A writer holds a whole row group in memory.
+const ROW_GROUP_BYTES: usize = 24 << 20;
+
+pub struct ParquetFile {
+    writer: ArrowWriter<File>,
+    path: PathBuf,
+}
+
+impl ParquetFile {
+    pub fn create(path: &Path, schema: SchemaRef) -> Result<Self> {
+        let mut properties = WriterProperties::builder()
+            .set_compression(Compression::SNAPPY)
+            .set_max_row_group_bytes(Some(ROW_GROUP_BYTES))
+            .set_key_value_metadata(Some(vec![KeyValue::new("undrift.format".to_owned(), FORMAT.to_string())]));
+        for field in schema.fields().iter().filter(|field| field.data_type().is_floating()) {
+            properties = properties.set_column_dictionary_enabled(ColumnPath::new(vec![field.name().clone()]), false);
+        }
+        let file = File::create(path).map_err(|cause| Error::writing(path, cause))?;
+        let writer = ArrowWriter::try_new(file, schema, Some(properties.build())).map_err(|cause| Error::writing(path, cause))?;
+        Ok(Self { writer, path: path.to_owned() })
+    }
+
+    pub fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+        self.writer.write(batch).map_err(|cause| Error::writing(&self.path, cause))
+    }
+
+    /// Returns once the file is on disk.
+    pub fn close(self) -> Result<()> {
+        let file = self.writer.into_inner().map_err(|cause| Error::writing(&self.path, cause))?;
+        file.sync_all().map_err(|cause| Error::writing(&self.path, cause))
+    }
+}

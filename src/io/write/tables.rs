@@ -1,0 +1,230 @@
+//! The columns of the output tables, and how records become Arrow batches.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BinaryArray, BooleanArray, Float64Array, Float64Builder, Int64Array, ListBuilder, RecordBatch, StringArray};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+
+use crate::calibration::{Calibration, Interval, Posterior};
+use crate::device::{Alarm, EpisodeReport, Reason};
+use crate::error::Result;
+use crate::io::columns::{Columns, DEVICE, EPISODE, FIRST_CARRIED, NON_FINITE, STAMP, free_name};
+use crate::io::episode_id::{self, EpisodeId};
+use crate::io::rejects::Reject;
+use crate::io::settings::OutputSettings;
+use crate::model::Model;
+use crate::text::hex;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Table {
+    Corrected,
+    Corrections,
+    Posteriors,
+    Episodes,
+    Alarms,
+    Rejected,
+}
+
+pub const TABLES: [Table; 6] = [Table::Corrected, Table::Corrections, Table::Posteriors, Table::Episodes, Table::Alarms, Table::Rejected];
+
+impl Table {
+    pub fn name(self) -> &'static str {
+        ["corrected", "corrections", "posteriors", "episodes", "alarms", "rejected"][self as usize]
+    }
+}
+
+pub struct CorrectionRecord {
+    pub device: Arc<str>,
+    pub channel: usize,
+    pub stamp: i64,
+    pub from_row: u64,
+    pub calibration: Calibration,
+    pub reason: Reason,
+}
+
+pub struct EpisodeRecord {
+    pub device: Arc<str>,
+    pub id: EpisodeId,
+    pub part: u32,
+    /// The stamps of its first and its last row.
+    pub span: [i64; 2],
+    pub report: Box<EpisodeReport>,
+}
+
+pub struct AlarmRecord {
+    pub device: Arc<str>,
+    pub episode: EpisodeId,
+    pub stamp: i64,
+    pub alarm: Alarm,
+}
+
+/// Everything that decides the tables' columns.
+pub struct Schemas {
+    pub columns: Arc<Columns>,
+    pub model: Model,
+    pub settings: OutputSettings,
+    schemas: Vec<SchemaRef>,
+}
+
+type Named = (&'static str, ArrayRef);
+
+fn batch(columns: impl IntoIterator<Item = Named>) -> Result<RecordBatch> {
+    Ok(RecordBatch::try_from_iter_with_nullable(columns.into_iter().map(|(name, column)| (name, column, true)))?)
+}
+
+fn texts<'a, Row, Text: AsRef<str>>(rows: &'a [Row], of: impl Fn(&'a Row) -> Text) -> ArrayRef {
+    Arc::new(StringArray::from_iter_values(rows.iter().map(of)))
+}
+
+fn floats<Row, Value: Into<Option<f64>>>(rows: &[Row], of: impl Fn(&Row) -> Value) -> ArrayRef {
+    Arc::new(rows.iter().map(|row| of(row).into()).collect::<Float64Array>())
+}
+
+fn counts<Row>(rows: &[Row], of: impl Fn(&Row) -> u64) -> ArrayRef {
+    Arc::new(Int64Array::from_iter_values(rows.iter().map(|row| of(row) as i64)))
+}
+
+fn flags<Row>(rows: &[Row], of: impl Fn(&Row) -> Option<bool>) -> ArrayRef {
+    Arc::new(rows.iter().map(of).collect::<BooleanArray>())
+}
+
+fn lists<Row>(rows: &[Row], of: impl Fn(&Row) -> Option<Vec<f64>>) -> ArrayRef {
+    let mut lists = ListBuilder::new(Float64Builder::new());
+    rows.iter().for_each(|row| lists.append_option(of(row).map(|values| values.into_iter().map(Some))));
+    Arc::new(lists.finish())
+}
+
+fn intervals<Row>(names: [&'static str; 3], rows: &[Row], of: impl Fn(&Row) -> Option<Interval>) -> [Named; 3] {
+    let picks: [fn(Interval) -> f64; 3] = [|interval| interval.mean, |interval| interval.low, |interval| interval.high];
+    std::array::from_fn(|end| (names[end], floats(rows, |row| of(row).map(picks[end]))))
+}
+
+const BIAS: [&str; 3] = ["bias", "bias_lo", "bias_hi"];
+const GAIN: [&str; 3] = ["gain", "gain_lo", "gain_hi"];
+
+impl Schemas {
+    pub fn new(columns: Arc<Columns>, model: &Model, settings: &OutputSettings) -> Result<Self> {
+        let mut this = Self { columns, model: model.clone(), settings: settings.clone(), schemas: Vec::new() };
+        let empty = [this.corrections(&[])?, this.posteriors(&[])?, this.episodes(&[])?, this.alarms(&[])?, rejected("", &[])?];
+        this.schemas = [this.corrected_schema()].into_iter().chain(empty.iter().map(RecordBatch::schema)).collect();
+        Ok(this)
+    }
+
+    pub fn of(&self, table: Table) -> SchemaRef {
+        self.schemas[table as usize].clone()
+    }
+
+    fn corrected_schema(&self) -> SchemaRef {
+        let input = &self.columns.schema;
+        let kept = |index: usize| input.field(index).clone();
+        let mut fields = vec![kept(DEVICE), kept(EPISODE), kept(STAMP).with_data_type(self.columns.clock.data_type.clone())];
+        fields.extend((FIRST_CARRIED..input.fields().len()).map(kept));
+        fields.extend([Field::new("status", DataType::Utf8, true), kept(NON_FINITE)]);
+        let mut taken: HashSet<String> = fields.iter().map(|field| field.name().to_lowercase()).collect();
+        let channels = || self.columns.values[..self.model.channels().len()].iter().map(|&index| kept(index));
+        for field in channels().filter(|_| self.settings.raw) {
+            fields.push(Field::new(free_name(field.name().clone(), "_raw", &mut taken), field.data_type().clone(), true));
+        }
+        for field in channels().filter(|_| self.settings.standard_errors) {
+            fields.push(Field::new(free_name(field.name().clone(), "_se", &mut taken), DataType::Float64, true));
+        }
+        Arc::new(Schema::new(fields))
+    }
+
+    fn times<Row>(&self, rows: &[Row], of: impl Fn(&Row) -> i64) -> Result<ArrayRef> {
+        self.columns.clock.column(Int64Array::from_iter_values(rows.iter().map(of)))
+    }
+
+    fn episode_ids<'a>(&self, ids: impl Iterator<Item = &'a EpisodeId>) -> Result<ArrayRef> {
+        episode_id::column(ids, self.columns.schema.field(EPISODE).data_type())
+    }
+
+    pub fn corrections(&self, rows: &[CorrectionRecord]) -> Result<RecordBatch> {
+        batch([
+            ("device", texts(rows, |row| &row.device)),
+            ("channel", texts(rows, |row| &self.model.channels()[row.channel])),
+            ("valid_from", self.times(rows, |row| row.stamp)?),
+            ("from_row", counts(rows, |row| row.from_row)),
+            ("gain", floats(rows, |row| row.calibration.gain)),
+            ("offset", floats(rows, |row| row.calibration.offset)),
+            ("reason", texts(rows, |row| row.reason.name())),
+            ("model", texts(rows, |_| self.model.hash())),
+        ])
+    }
+
+    fn which_episode(&self, rows: &[&EpisodeRecord]) -> Result<Vec<Named>> {
+        Ok(vec![
+            ("device", texts(rows, |row| &row.device)),
+            ("episode", self.episode_ids(rows.iter().map(|row| &row.id))?),
+            ("part", counts(rows, |row| row.part.into())),
+            ("start", self.times(rows, |row| row.span[0])?),
+            ("end", self.times(rows, |row| row.span[1])?),
+            ("rows", counts(rows, |row| row.report.rows)),
+        ])
+    }
+
+    pub fn posteriors(&self, episodes: &[EpisodeRecord]) -> Result<RecordBatch> {
+        let channels = self.model.channels();
+        let owners: Vec<&EpisodeRecord> = episodes.iter().flat_map(|episode| std::iter::repeat_n(episode, channels.len())).collect();
+        let rows: Vec<(&String, &Posterior)> = episodes.iter().flat_map(|episode| channels.iter().zip(&episode.report.posteriors)).collect();
+        let mut columns = self.which_episode(&owners)?;
+        columns.insert(2, ("channel", texts(&rows, |row| row.0)));
+        columns.extend(intervals(GAIN, &rows, |row| Some(row.1.gain)));
+        columns.push(("offset", floats(&rows, |row| row.1.offset)));
+        columns.extend(intervals(BIAS, &rows, |row| Some(row.1.bias)));
+        columns.push(("p_drift", floats(&rows, |row| row.1.p_drift)));
+        columns.push(("verdict", texts(&rows, |row| row.1.verdict.name())));
+        columns.push(("alarm", flags(&rows, |row| Some(row.1.alarm))));
+        columns.extend(intervals(["forecast_bias", "forecast_lo", "forecast_hi"], &rows, |row| Some(row.1.forecast)));
+        batch(columns)
+    }
+
+    pub fn episodes(&self, rows: &[EpisodeRecord]) -> Result<RecordBatch> {
+        let mut columns = self.which_episode(&rows.iter().collect::<Vec<_>>())?;
+        let mut names = ListBuilder::new(arrow::array::StringBuilder::new());
+        rows.iter().for_each(|_| names.append_value(self.model.channels().iter().map(Some)));
+        let means = |of: fn(&Posterior) -> f64| lists(rows, |row| Some(row.report.posteriors.iter().map(of).collect()));
+        columns.extend([
+            ("channels", Arc::new(names.finish()) as ArrayRef),
+            ("bias", means(|posterior| posterior.bias.mean)),
+            ("log_gain", means(|posterior| posterior.gain.mean.ln())),
+            ("covariance", lists(rows, |row| row.report.covariance.clone())),
+            ("method", texts(rows, |_| "linear")),
+            ("misfit", floats(rows, |row| row.report.misfit)),
+            ("novelty", floats(rows, |row| row.report.novelty)),
+            ("process_change", flags(rows, |row| Some(row.report.process_changed))),
+            ("in_conformal_set", flags(rows, |_| None)),
+        ]);
+        batch(columns)
+    }
+
+    pub fn alarms(&self, rows: &[AlarmRecord]) -> Result<RecordBatch> {
+        let id = |AlarmRecord { device, alarm, .. }: &AlarmRecord| {
+            let incident = serde_json::json!([&**device, alarm.channel, alarm.kind.name(), alarm.since_row]).to_string();
+            hex(&crate::numeric::stable_hash(incident.as_bytes(), 0).to_be_bytes())
+        };
+        let mut columns = vec![
+            ("id", texts(rows, id)),
+            ("device", texts(rows, |row| &row.device)),
+            ("channel", Arc::new(rows.iter().map(|row| row.alarm.channel.as_ref()).collect::<StringArray>())),
+            ("kind", texts(rows, |row| row.alarm.kind.name())),
+            ("state", texts(rows, |row| if row.alarm.raised { "raised" } else { "cleared" })),
+            ("time", self.times(rows, |row| row.stamp)?),
+            ("episode", self.episode_ids(rows.iter().map(|row| &row.episode))?),
+        ];
+        columns.extend(intervals(BIAS, rows, |row| row.alarm.bias));
+        columns.extend(intervals(GAIN, rows, |row| row.alarm.gain));
+        columns.push(("message", texts(rows, |row| &row.alarm.message)));
+        batch(columns)
+    }
+}
+
+pub fn rejected(source: &str, rows: &[Reject]) -> Result<RecordBatch> {
+    batch([
+        ("source", texts(rows, |_| source)),
+        ("position", counts(rows, |row| row.position)),
+        ("reason", texts(rows, |row| row.flaw.reason())),
+        ("original", Arc::new(BinaryArray::from_iter_values(rows.iter().map(|row| &row.original)))),
+    ])
+}

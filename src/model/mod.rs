@@ -1,0 +1,115 @@
+//! What `train` saves and `run` loads.
+
+mod file;
+mod roles;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+pub use roles::{Cuts, Roles};
+
+use crate::belief::Belief;
+use crate::error::Error;
+
+/// What was learned from healthy logs. Clones share their contents.
+#[derive(Clone)]
+pub struct Model {
+    contents: Arc<Contents>,
+    hash: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Contents {
+    pub roles: Roles,
+    /// Where episodes end in logs that have no episode column.
+    pub cuts: Cuts,
+    pub cards: Vec<Card>,
+    pub belief: Belief,
+}
+
+/// What `train` found out about one channel.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Card {
+    pub regulated: bool,
+    pub offset_only: bool,
+    pub redundant: bool,
+    /// Whether the mode `auto` corrects it.
+    pub corrects: bool,
+    /// The error that validation put on its healthy values, in sigmas, if it could be validated.
+    pub harm: Option<f64>,
+    pub caveat: Option<Caveat>,
+}
+
+/// Why a channel cannot be vouched for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Caveat {
+    Constant,
+    CopyOf(String),
+    Unrelated,
+    TooLittleData,
+}
+
+impl Model {
+    /// Reads a file that `undrift train` wrote.
+    ///
+    /// # Errors
+    /// If the file is missing, damaged, no model, or from a newer release.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let (contents, hash) = file::read(path.as_ref())?;
+        Ok(Self { contents: Arc::new(contents), hash })
+    }
+
+    /// The values that a row holds, in order: the channels, the actions, the trusted channels.
+    pub fn columns(&self) -> Vec<&str> {
+        self.roles().values().map(String::as_str).collect()
+    }
+
+    /// The sensors that may drift. They are the first of [`Model::columns`].
+    pub fn channels(&self) -> &[String] {
+        &self.roles().channels
+    }
+
+    /// Identifies the file's contents; the `corrections` table repeats it.
+    pub fn hash(&self) -> &str {
+        &self.hash
+    }
+
+    /// A model that has no file, and so no hash.
+    pub(crate) fn unsaved(contents: Contents) -> Self {
+        Self { contents: Arc::new(contents), hash: String::new() }
+    }
+
+    pub(crate) fn save(contents: Contents, path: &Path) -> Result<Self, Error> {
+        let hash = file::write(&contents, path)?;
+        Ok(Self { contents: Arc::new(contents), hash })
+    }
+
+    pub(crate) fn roles(&self) -> &Roles {
+        &self.contents.roles
+    }
+
+    pub(crate) fn cuts(&self) -> Cuts {
+        self.contents.cuts
+    }
+
+    pub(crate) fn cards(&self) -> &[Card] {
+        &self.contents.cards
+    }
+
+    #[inline(always)]
+    pub(crate) fn belief(&self) -> &Belief {
+        &self.contents.belief
+    }
+
+    pub(crate) fn name(&self, column: usize) -> &str {
+        self.roles().values().nth(column).map_or("", String::as_str)
+    }
+}
+
+impl std::fmt::Debug for Model {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Model").field("hash", &self.hash).field("columns", &self.columns()).finish()
+    }
+}

@@ -1,0 +1,43 @@
+//! What each column of the logs means.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Roles {
+    /// Without one, the input is one device.
+    pub device: Option<String>,
+    /// Without one, episodes are cut by [`Cuts`].
+    pub episode: Option<String>,
+    pub time: String,
+    pub channels: Vec<String>,
+    pub actions: Vec<String>,
+    pub trusted: Vec<String>,
+}
+
+impl Roles {
+    /// The numeric columns, in the order of a row.
+    pub fn values(&self) -> impl Iterator<Item = &String> {
+        self.channels.iter().chain(&self.actions).chain(&self.trusted)
+    }
+
+    /// The places in a row of the channels and the trusted channels.
+    pub fn sensors(&self) -> impl Iterator<Item = usize> {
+        let trusted_from = self.channels.len() + self.actions.len();
+        (0..self.channels.len()).chain(trusted_from..trusted_from + self.trusted.len())
+    }
+}
+
+/// Where episodes end, if no column says so.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cuts {
+    /// In seconds, or in the units of a numeric time column.
+    pub gap: f64,
+    pub max_rows: u64,
+}
+
+impl Cuts {
+    /// Whether an episode of `rows` rows ends before a row that comes `elapsed` after its last.
+    pub fn ends_episode(self, elapsed: f64, rows: u64) -> bool {
+        elapsed > self.gap || rows >= self.max_rows
+    }
+}

@@ -1,0 +1,100 @@
+//! From reference episodes to a model's contents.
+
+use rayon::prelude::*;
+
+use super::group::{self, Members};
+use super::grouping::{Correlations, Survey, twins};
+use super::plan::{Plan, plan};
+use super::replay::{Episode, Replayed, replay};
+use super::{norms, validate};
+use crate::belief::norms::Norms;
+use crate::belief::novelty::Novelty;
+use crate::belief::summary::Shape;
+use crate::belief::{Belief, Schedule};
+use crate::device::settings::ByChannel;
+use crate::model::{Card, Caveat, Contents, Cuts, Roles};
+use crate::numeric::{Moments, stable_hash};
+
+/// More segments than this add little to regressions of a dozen weights.
+const MOST_SEGMENTS: usize = 900;
+/// Segments times columns are kept below this, to bound memory.
+const MOST_SHAPES: usize = 80_000;
+/// Segments are left out in runs of this many, so that those kept have their predecessors.
+const RUN: usize = 30;
+
+/// A long episode is worth one more for each so many rows.
+const ROWS_PER_EPISODE: usize = 100;
+
+/// Everything that fitting a belief needs, apart from which segments to use.
+pub struct Recipe<'a> {
+    pub roles: &'a Roles,
+    pub norms: Norms,
+    pub plan: Plan<'a>,
+    pub replayed: Vec<Replayed>,
+    pub groups: Vec<Members>,
+}
+
+/// `moments` are each column's, over the whole reference.
+pub fn fit(episodes: &[Episode<'_>], moments: &[Moments], roles: &Roles, cuts: Cuts, settings: &ByChannel) -> Contents {
+    let norms = norms::measure(episodes, moments);
+    let mut plan = plan(episodes);
+    plan.segments = thinned(&plan.segments, MOST_SEGMENTS.min(MOST_SHAPES / moments.len()));
+    let replayed: Vec<Replayed> = plan.segments.par_iter().map(|&segment| replay(segment, &norms, &plan.lengths)).collect();
+    let survey = Survey { roles, moments, correlations: Correlations::new(&plan.segments, &norms), twins: twins(roles, settings) };
+    let mut cards = survey.cards(settings, &replayed, plan.lengths.openings.len());
+    let recipe = Recipe { roles, norms, plan, replayed, groups: survey.groups(&cards) };
+    distrust_if_scarce(&recipe, episodes, &mut cards);
+    let every: Vec<usize> = (0..recipe.replayed.len()).collect();
+    let (mut belief, trials) = rayon::join(|| recipe.belief(&every), || validate::trials(&recipe, &cards, cuts));
+    validate::conclude(&trials, &mut belief, &mut cards);
+    Contents { roles: roles.clone(), cuts, cards, belief }
+}
+
+/// With fewer episodes than a group has channels, there are directions in which the reference never
+/// showed the process move. Such channels are still estimated, but not corrected.
+fn distrust_if_scarce(recipe: &Recipe<'_>, episodes: &[Episode<'_>], cards: &mut [Card]) {
+    let worth: usize = episodes.iter().map(|episode| (episode.seconds.len() / ROWS_PER_EPISODE).max(1)).sum();
+    for members in recipe.groups.iter().filter(|members| worth < members.free_gain.len()) {
+        for &channel in &members.columns[..members.free_gain.len()] {
+            (cards[channel].caveat, cards[channel].corrects) = (Some(Caveat::TooLittleData), false);
+        }
+    }
+}
+
+impl Recipe<'_> {
+    pub fn belief(&self, chosen: &[usize]) -> Belief {
+        let (channels, lengths) = (self.roles.channels.len(), &self.plan.lengths);
+        let episodes: Vec<&Replayed> = chosen.iter().map(|&index| &self.replayed[index]).collect();
+        let groups = self.groups.par_iter().map(|members| group::fit(&episodes, members, &self.norms, lengths)).collect();
+        let judged: Vec<usize> = self.groups.iter().flat_map(|members| &members.columns[..members.free_gain.len()]).copied().collect();
+        let inputs: Vec<usize> = (channels..self.norms.mean.len()).collect();
+        let schedule = |lengths: &[usize], pick: fn(&Replayed) -> &[Vec<Shape>]| {
+            let reached = |stage: usize| episodes.iter().filter_map(|episode| Some(pick(episode).get(stage)?.as_slice())).collect::<Vec<_>>();
+            Schedule { lengths: lengths.to_vec(), novelty: Novelty::fit_all((0..lengths.len()).map(reached), &judged, &inputs) }
+        };
+        Belief {
+            norms: self.norms.clone(),
+            channels,
+            openings: schedule(&lengths.openings, |episode| &episode.openings),
+            windows: schedule(&lengths.windows, |episode| &episode.windows),
+            seamless: self.plan.seamless,
+            groups,
+        }
+    }
+}
+
+/// At most about `most` segments, in runs chosen at random.
+fn thinned<'a>(segments: &[Episode<'a>], most: usize) -> Vec<Episode<'a>> {
+    let mut runs: Vec<usize> = (0..segments.len().div_ceil(RUN)).collect();
+    runs.sort_by_key(|run| stable_hash(&(*run as u64).to_le_bytes(), 0));
+    runs.truncate(most.div_ceil(RUN));
+    runs.sort_unstable();
+    let mut kept = Vec::new();
+    for (rank, &run) in runs.iter().enumerate() {
+        let first = kept.len();
+        kept.extend(segments.iter().skip(run * RUN).take(RUN).copied());
+        let first: &mut Episode<'a> = &mut kept[first];
+        first.follows &= rank > 0 && runs[rank - 1] + 1 == run;
+    }
+    kept
+}

@@ -1,0 +1,85 @@
+//! Passes the reference through the same screen and summary that a run uses, and keeps what they
+//! give at each stage.
+
+use crate::belief::jumps::Blocks;
+use crate::belief::norms::{Norms, Tick};
+use crate::belief::screen::Screen;
+use crate::belief::summary::{Shape, Summary};
+use crate::numeric::stable_hash;
+
+/// Consecutive rows of one device.
+#[derive(Clone, Copy)]
+pub struct Episode<'a> {
+    pub device: usize,
+    /// The episode before it in the list is the device's previous one.
+    pub follows: bool,
+    /// Each row's place in the whole reference, which orders the rows of all devices in time.
+    pub places: &'a [f64],
+    pub seconds: &'a [f64],
+    /// Row after row, NaN where missing.
+    pub values: &'a [f64],
+}
+
+impl<'a> Episode<'a> {
+    pub fn rows(self) -> impl Iterator<Item = &'a [f64]> {
+        self.values.chunks_exact(self.values.len() / self.seconds.len())
+    }
+}
+
+/// One episode, summarised.
+pub struct Replayed {
+    pub device: usize,
+    pub follows: bool,
+    pub began: f64,
+    /// The shapes at each opening length that it reached.
+    pub openings: Vec<Vec<Shape>>,
+    /// The shapes of one window of each length that fits, placed at random.
+    pub windows: Vec<Vec<Shape>>,
+    /// The screened rows, NaN where stale.
+    pub screened: Vec<f64>,
+    /// For each block size, the last two changes between blocks, at every block.
+    pub changes: Vec<Vec<[Vec<f64>; 2]>>,
+}
+
+pub struct Lengths {
+    pub openings: Vec<usize>,
+    pub windows: Vec<usize>,
+    pub block_sizes: usize,
+}
+
+pub fn replay(episode: Episode<'_>, norms: &Norms, lengths: &Lengths) -> Replayed {
+    let (columns, rows) = (norms.mean.len(), episode.seconds.len());
+    let every: Vec<usize> = (0..columns).collect();
+    let mut screen = Screen::new(columns);
+    let fresh = || {
+        let mut summary = Summary::default();
+        summary.restart(columns);
+        summary
+    };
+    let place = |length: usize| stable_hash(&episode.places[0].to_le_bytes(), (length + episode.device) as u64) as usize % (rows - length + 1);
+    let fitting = lengths.windows.iter().filter(|&&length| length <= rows);
+    let mut windows: Vec<_> = fitting.map(|&length| (place(length), length as f64, fresh())).collect();
+    let (mut opening, mut blocks) = (fresh(), Blocks::default());
+    blocks.restart(columns, lengths.block_sizes);
+    let (mut openings, mut screened, mut changes) = (Vec::new(), Vec::new(), vec![Vec::new(); lengths.block_sizes]);
+    for (index, row) in episode.rows().enumerate() {
+        let tick = if index == 0 { Tick::REGULAR } else { norms.pace.tick(episode.seconds[index] - episode.seconds[index - 1]) };
+        screen.take(norms, row, tick);
+        screened.extend(screen.value.iter().zip(&screen.stale).map(|(&value, &stale)| if stale > 0.0 { f64::NAN } else { value }));
+        opening.add(&screen, tick);
+        while lengths.openings.get(openings.len()).is_some_and(|&length| opening.length >= length as f64) {
+            openings.push(opening.shapes(norms));
+        }
+        for (_, _, summary) in windows.iter_mut().filter(|(from, length, summary)| index >= *from && summary.length < *length) {
+            summary.add(&screen, tick);
+        }
+        for (size, changes) in changes.iter_mut().enumerate().take(blocks.add(&screen)) {
+            let [mut now, mut before] = [Vec::new(), Vec::new()];
+            if blocks.change(size, 0, &every, &screen.gain, &mut now) && blocks.change(size, 1, &every, &screen.gain, &mut before) {
+                changes.push([now, before]);
+            }
+        }
+    }
+    let windows = windows.iter().map(|(_, _, summary)| summary.shapes(norms)).collect();
+    Replayed { device: episode.device, follows: episode.follows, began: episode.places[0], openings, windows, screened, changes }
+}

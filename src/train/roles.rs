@@ -1,0 +1,76 @@
+//! Gives each column of the reference its role.
+
+use std::collections::HashSet;
+
+use arrow::datatypes::DataType;
+
+use crate::error::{Error, Result};
+use crate::io::columns::learn_column;
+use crate::io::source::Column;
+use crate::model::Roles;
+use crate::pipeline::Pipeline;
+use crate::progress::Progress;
+use crate::text::{listed, unknown_name};
+
+const MOST_CHANNELS: usize = 512;
+/// Actions and trusted channels together.
+const MOST_INPUTS: usize = 64;
+
+pub fn choose(columns: &[Column], pipeline: &Pipeline, progress: &Progress) -> Result<Roles> {
+    let (input, train) = (&pipeline.input, &pipeline.train);
+    let named: Vec<&String> = train.channels.iter().chain(&train.actions).chain(&train.trusted).collect();
+    let optional = |asked: &Option<String>, usual: &str, otherwise: &str| match asked {
+        Some(name) => (!name.is_empty()).then(|| name.clone()),
+        None if columns.iter().any(|column| column.name == usual && !named.contains(&&column.name)) => Some(usual.to_owned()),
+        None => {
+            progress.note(&format!("There is no column `{usual}`, so {otherwise}. If it has another name, give --{usual}."));
+            None
+        }
+    };
+    let mut roles = Roles {
+        device: optional(&input.device, "device", "the input is one device"),
+        episode: optional(&input.episode, "episode", "episodes are cut at gaps in time"),
+        time: input.time.clone().unwrap_or_else(|| "time".to_owned()),
+        channels: train.channels.clone(),
+        actions: train.actions.clone(),
+        trusted: train.trusted.clone(),
+    };
+    let mut taken: HashSet<&str> = HashSet::new();
+    if let Some(name) = roles.device.iter().chain(&roles.episode).chain([&roles.time]).chain(roles.values()).find(|name| !taken.insert(name)) {
+        return Err(Error::usage(format!("column `{name}` is named twice among the device, episode, time, channels, actions and trusted channels. Give it one role.")));
+    }
+    if roles.channels.is_empty() {
+        let free = columns.iter().filter(|column| !taken.contains(column.name.as_str()) && column.name != learn_column(input) && !is_row_label(&column.name));
+        let (numeric, other): (Vec<&Column>, Vec<&Column>) = free.partition(|column| column.mostly.is_numeric());
+        let other: Vec<&String> = other.iter().filter(|column| column.mostly != DataType::Boolean).map(|column| &column.name).collect();
+        if !other.is_empty() {
+            progress.note(&format!("Not taken as channels, since they hold no numbers: {}.", listed(&other)));
+        }
+        roles.channels = numeric.iter().map(|column| column.name.clone()).collect();
+    }
+    check(&roles, pipeline)?;
+    Ok(roles)
+}
+
+/// The unnamed index that pandas and R write beside a table.
+fn is_row_label(name: &str) -> bool {
+    name == "column_1" || name.starts_with("__index_level_") || name.starts_with("Unnamed: ")
+}
+
+fn check(roles: &Roles, pipeline: &Pipeline) -> Result<()> {
+    let (channels, inputs) = (roles.channels.len(), roles.actions.len() + roles.trusted.len());
+    if channels == 0 {
+        return Err(Error::failure("the reference has no numeric column that could be a channel. Check how its numbers are written, or name the channels with --channels."));
+    }
+    if channels > MOST_CHANNELS {
+        return Err(Error::failure(format!("there are {channels} channels, and the limit is {MOST_CHANNELS}. Train several models, each with some --channels.")));
+    }
+    if inputs > MOST_INPUTS {
+        return Err(Error::failure(format!("there are {inputs} actions and trusted channels, and the limit is {MOST_INPUTS}. Name those that matter most.")));
+    }
+    let mut declared = pipeline.channels.iter().flat_map(|(name, own)| own.redundant_with.iter().chain([name]));
+    match declared.find(|name| !roles.channels.contains(name)) {
+        Some(name) => Err(Error::usage(format!("settings under `channels`: {}", unknown_name("channel", name, &roles.channels)))),
+        None => Ok(()),
+    }
+}

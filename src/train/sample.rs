@@ -1,0 +1,155 @@
+//! A bounded sample of the reference, taken in one pass.
+//!
+//! Each device's rows are cut into long stretches, and each stretch gets a random rank. Whenever
+//! the sample is too large, the last in rank is dropped. So every stretch has the same chance,
+//! and episodes stay whole and beside their neighbours.
+
+use std::collections::BTreeMap;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::Int64Type;
+use rustc_hash::FxHashMap;
+
+use super::plan::{ENOUGH_EPISODES, whole_when_cut};
+use super::replay::Episode;
+use crate::error::Result;
+use crate::io::columns::{Columns, DEVICE, EPISODE, STAMP};
+use crate::io::episode_id::{EpisodeId, EpisodeIds};
+use crate::io::floats;
+use crate::model::Cuts;
+use crate::numeric::{Moments, quantile, stable_hash};
+
+/// 96 MiB of them.
+pub const MOST_VALUES: usize = 12 << 20;
+/// A full sample holds at least this many stretches.
+const STRETCHES: usize = 16;
+/// A pause ends an episode if it is this many times longer than nearly all steps.
+const GAP_FACTOR: f64 = 20.0;
+
+pub struct Sample {
+    /// Each column's, over all rows.
+    pub moments: Vec<Moments>,
+    pub rows: u64,
+    devices: FxHashMap<String, Seen>,
+    /// By rank, device and number.
+    stretches: BTreeMap<(u64, usize, u64), Stretch>,
+    /// No stretch of this rank or a later one is kept.
+    cutoff: u64,
+    kept_rows: usize,
+    most_rows: usize,
+}
+
+struct Seen {
+    index: usize,
+    rows: u64,
+    /// `None` after a row that may not be learned from.
+    episode: Option<EpisodeId>,
+}
+
+#[derive(Default)]
+struct Stretch {
+    places: Vec<f64>,
+    seconds: Vec<f64>,
+    values: Vec<f64>,
+    /// The rows at which episodes begin.
+    starts: Vec<usize>,
+}
+
+impl Sample {
+    pub fn new(columns: usize, most_values: usize) -> Self {
+        let (moments, most_rows) = (vec![Moments::default(); columns], most_values / (columns + 2));
+        Self { moments, rows: 0, devices: FxHashMap::default(), stretches: BTreeMap::new(), cutoff: u64::MAX, kept_rows: 0, most_rows }
+    }
+
+    pub fn devices(&self) -> usize {
+        self.devices.len()
+    }
+
+    pub fn kept_rows(&self) -> usize {
+        self.kept_rows
+    }
+
+    pub fn add(&mut self, batch: &RecordBatch, columns: &Columns) -> Result<()> {
+        let values = columns.values.iter().map(|&index| floats(batch.column(index))).collect::<Result<Vec<_>>>()?;
+        let learn = columns.learn.map(|index| floats(batch.column(index))).transpose()?;
+        let (names, stamps) = (batch.column(DEVICE).as_string::<i32>(), batch.column(STAMP).as_primitive::<Int64Type>());
+        let ids = columns.roles.episode.as_ref().map(|_| EpisodeIds::new(batch.column(EPISODE))).transpose()?;
+        let to_seconds = columns.clock.to_seconds();
+        for row in 0..batch.num_rows() {
+            let (name, index) = (names.value(row), self.devices.len());
+            if !self.devices.contains_key(name) {
+                self.devices.insert(name.to_owned(), Seen { index, rows: 0, episode: None });
+            }
+            let Some(seen) = self.devices.get_mut(name) else { continue };
+            if learn.as_ref().is_some_and(|learn| learn[row] == 0.0) {
+                seen.episode = None;
+                continue;
+            }
+            let begins = !seen.episode.as_ref().is_some_and(|id| ids.as_ref().is_none_or(|ids| ids.is(row, id)));
+            if begins {
+                seen.episode = Some(ids.as_ref().map_or(EpisodeId::Number(0), |ids| ids.get(row)));
+            }
+            self.moments.iter_mut().zip(&values).for_each(|(moments, column)| moments.add(column[row]));
+            let number = seen.rows / (self.most_rows / STRETCHES) as u64;
+            let rank = stable_hash(name.as_bytes(), number);
+            (seen.rows, self.rows) = (seen.rows + 1, self.rows + 1);
+            if rank < self.cutoff {
+                let stretch = self.stretches.entry((rank, seen.index, number)).or_default();
+                stretch.starts.extend(begins.then_some(stretch.seconds.len()));
+                stretch.places.push(self.rows as f64);
+                stretch.seconds.push(to_seconds(stamps.value(row)));
+                stretch.values.extend(values.iter().map(|column| column[row]));
+                self.kept_rows += 1;
+                self.trim();
+            }
+        }
+        Ok(())
+    }
+
+    fn trim(&mut self) {
+        while self.kept_rows > self.most_rows {
+            let Some(((rank, ..), stretch)) = self.stretches.pop_last() else { return };
+            (self.cutoff, self.kept_rows) = (rank, self.kept_rows - stretch.seconds.len());
+        }
+    }
+
+    /// Device by device, in time order. With `cuts`, episodes also end where those say.
+    pub fn episodes(&self, cuts: Option<Cuts>) -> Vec<Episode<'_>> {
+        let mut stretches: Vec<_> = self.stretches.iter().map(|(&(_, device, number), stretch)| ((device, number), stretch)).collect();
+        stretches.sort_by_key(|(place, _)| *place);
+        let (mut episodes, width) = (Vec::new(), self.moments.len());
+        for ((device, _), stretch) in stretches {
+            let (mut starts, mut marked) = (Vec::new(), stretch.starts.iter().peekable());
+            for row in 0..stretch.seconds.len() {
+                let length = (row - starts.last().unwrap_or(&0)) as u64;
+                if marked.next_if_eq(&&row).is_some() || row > 0 && cuts.is_some_and(|cuts| cuts.ends_episode(stretch.seconds[row] - stretch.seconds[row - 1], length)) {
+                    starts.push(row);
+                }
+            }
+            // The tail of an episode that began earlier is no opening, unless it is most of the stretch.
+            if starts.first().is_none_or(|&first| 2 * first > stretch.seconds.len()) {
+                starts.insert(0, 0);
+            }
+            starts.push(stretch.seconds.len());
+            episodes.extend(starts.windows(2).enumerate().map(|(index, span)| Episode {
+                device,
+                follows: index > 0,
+                places: &stretch.places[span[0]..span[1]],
+                seconds: &stretch.seconds[span[0]..span[1]],
+                values: &stretch.values[span[0] * width..span[1] * width],
+            }));
+        }
+        episodes
+    }
+
+    /// `marked` says that a column marks the reference's episodes.
+    pub fn propose_cuts(&self, marked: bool) -> Cuts {
+        let steps = |episode: &Episode<'_>| episode.seconds.windows(2).map(|pair| pair[1] - pair[0]).filter(|&step| step > 0.0).collect::<Vec<_>>();
+        let mut steps: Vec<f64> = self.episodes(None).iter().flat_map(steps).collect();
+        let gap = quantile(&mut steps, 0.75).map_or(f64::MAX, |step| GAP_FACTOR * step);
+        let episodes = self.episodes((!marked).then_some(Cuts { gap, max_rows: u64::MAX }));
+        let mut lengths: Vec<f64> = episodes.iter().map(|episode| episode.seconds.len() as f64).collect();
+        let natural = quantile(&mut lengths, 0.9).filter(|_| marked || episodes.len() >= ENOUGH_EPISODES);
+        Cuts { gap, max_rows: natural.map_or(whole_when_cut(self.kept_rows) as u64, |long| 2 * long as u64) }
+    }
+}
