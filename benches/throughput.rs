@@ -31,7 +31,8 @@ fn rewrite(from: &Path, to: &Path, first: usize, stride: usize) -> Result<()> {
     let columns = ProjectionMask::roots(builder.parquet_schema(), kept.map(|(index, _)| index));
     let groups = (first..builder.metadata().num_row_groups()).step_by(stride).collect();
     let reader = builder.with_projection(columns).with_row_groups(groups).with_batch_size(8192).build()?;
-    let mut properties = WriterProperties::builder().set_compression(Compression::SNAPPY).set_max_row_group_bytes(Some(24 << 20));
+    let mut properties =
+        WriterProperties::builder().set_compression(Compression::SNAPPY).set_max_row_group_bytes(Some(24 << 20));
     for field in reader.schema().fields().iter().filter(|field| field.data_type().is_floating()) {
         properties = properties.set_column_dictionary_enabled(field.name().as_str().into(), false);
     }
@@ -47,8 +48,13 @@ fn copy(from: &Path, folder: &Path, cores: usize) -> Result<f64> {
     fs::create_dir(folder)?;
     let start = Instant::now();
     thread::scope(|scope| {
-        let part = |core: usize| scope.spawn(move || rewrite(from, &folder.join(format!("{core}.parquet")), core, cores));
-        (0..cores).map(part).collect::<Vec<_>>().into_iter().try_for_each(|thread| thread.join().map_err(|_| "a thread panicked")?)
+        let part =
+            |core: usize| scope.spawn(move || rewrite(from, &folder.join(format!("{core}.parquet")), core, cores));
+        (0..cores)
+            .map(part)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .try_for_each(|thread| thread.join().map_err(|_| "a thread panicked")?)
     })?;
     Ok(start.elapsed().as_secs_f64())
 }
@@ -56,7 +62,11 @@ fn copy(from: &Path, folder: &Path, cores: usize) -> Result<f64> {
 /// Returns the seconds taken, and the peak memory in MiB where the system tells it.
 fn undrift(folder: &Path, arguments: &str) -> Result<(f64, Option<u64>)> {
     let start = Instant::now();
-    let mut child = Command::new(env!("CARGO_BIN_EXE_undrift")).current_dir(folder).args(arguments.split(' ')).stdout(Stdio::null()).spawn()?;
+    let mut child = Command::new(env!("CARGO_BIN_EXE_undrift"))
+        .current_dir(folder)
+        .args(arguments.split(' '))
+        .stdout(Stdio::null())
+        .spawn()?;
     let peak = |id: u32| {
         let status = fs::read_to_string(format!("/proc/{id}/status")).ok()?;
         status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<u64>().ok())
@@ -65,7 +75,9 @@ fn undrift(folder: &Path, arguments: &str) -> Result<(f64, Option<u64>)> {
     loop {
         kilobytes = kilobytes.max(peak(child.id()));
         match child.try_wait()? {
-            Some(status) if status.success() => return Ok((start.elapsed().as_secs_f64(), kilobytes.map(|size| size >> 10))),
+            Some(status) if status.success() => {
+                return Ok((start.elapsed().as_secs_f64(), kilobytes.map(|size| size >> 10)));
+            }
             Some(status) => return Err(format!("undrift {arguments}: {status}").into()),
             None => thread::sleep(Duration::from_millis(10)),
         }
@@ -76,10 +88,14 @@ fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1).filter(|argument| !argument.starts_with("--"));
     let drifted = arguments.next().unwrap_or_else(|| "0.2".to_owned());
     let in_memory = Some(PathBuf::from("/dev/shm")).filter(|folder| folder.is_dir());
-    let scratch = tempfile::tempdir_in(arguments.next().map(PathBuf::from).or(in_memory).unwrap_or_else(std::env::temp_dir))?;
+    let scratch =
+        tempfile::tempdir_in(arguments.next().map(PathBuf::from).or(in_memory).unwrap_or_else(std::env::temp_dir))?;
     let (folder, cores) = (scratch.path(), thread::available_parallelism()?.get());
 
-    undrift(folder, &format!("simulate --out fleet --devices 200 --episodes 50 --rows 1000 --pumps 2 --drifted {drifted}"))?;
+    undrift(
+        folder,
+        &format!("simulate --out fleet --devices 200 --episodes 50 --rows 1000 --pumps 2 --drifted {drifted}"),
+    )?;
     for name in ["reference.parquet", "field.parquet"] {
         rewrite(&folder.join("fleet").join(name), &folder.join(name), 0, 1)?;
     }

@@ -60,7 +60,15 @@ impl Corrector {
     }
 
     fn from_setup(setup: Setup) -> Self {
-        Self { device: Device::new(&setup), setup, frozen: false, row: Vec::new(), events: Vec::new(), alarms: Vec::new(), ended: None }
+        Self {
+            device: Device::new(&setup),
+            setup,
+            frozen: false,
+            row: Vec::new(),
+            events: Vec::new(),
+            alarms: Vec::new(),
+            ended: None,
+        }
     }
 
     /// Takes the next row and returns it corrected.
@@ -74,7 +82,11 @@ impl Corrector {
     pub fn push(&mut self, time: f64, row: &[f64]) -> Result<Corrected<'_>, Error> {
         let columns = self.setup.belief().norms.mean.len();
         if row.len() != columns {
-            return Err(Error::usage(format!("the row has {} values, but the model needs {columns}: {}.", row.len(), crate::text::listed(&self.setup.model.columns()))));
+            return Err(Error::usage(format!(
+                "the row has {} values, but the model needs {columns}: {}.",
+                row.len(),
+                crate::text::listed(&self.setup.model.columns())
+            )));
         }
         if !time.is_finite() {
             return Err(Error::usage(format!("the row's time is {time}. Give a finite number of seconds.")));
@@ -91,7 +103,8 @@ impl Corrector {
         self.row.clear();
         self.row.extend_from_slice(row);
         let mut status = Status::Unchanged;
-        for &(channel, calibration) in self.device.corrections().iter().filter(|(channel, _)| row[*channel].is_finite()) {
+        for &(channel, calibration) in self.device.corrections().iter().filter(|(channel, _)| row[*channel].is_finite())
+        {
             (self.row[channel], status) = (calibration.correct(row[channel]), Status::Corrected);
         }
         Ok(Corrected { values: &self.row, status: if late { Status::Late } else { status } })
@@ -136,6 +149,10 @@ impl Corrector {
 
 impl std::fmt::Debug for Corrector {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("Corrector").field("model", &self.setup.model).field("frozen", &self.frozen).finish_non_exhaustive()
+        formatter
+            .debug_struct("Corrector")
+            .field("model", &self.setup.model)
+            .field("frozen", &self.frozen)
+            .finish_non_exhaustive()
     }
 }

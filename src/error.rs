@@ -27,12 +27,19 @@ impl Error {
     }
 
     pub(crate) fn writing(path: &Path, cause: impl Display) -> Self {
-        Self::failure(format!("cannot write {}: {cause}. Choose a folder that you may write to and that has space.", path.display()))
+        Self::failure(format!(
+            "cannot write {}: {cause}. Choose a folder that you may write to and that has space.",
+            path.display()
+        ))
     }
 
     pub(crate) fn from_panic(panic: &(dyn std::any::Any + Send)) -> Self {
-        let cause = panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
-        Self::failure(format!("internal error: {}. This is a fault in undrift; please report it with the command that you ran.", cause.unwrap_or("unknown")))
+        let cause =
+            panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
+        Self::failure(format!(
+            "internal error: {}. This is a fault in undrift; please report it with the command that you ran.",
+            cause.unwrap_or("unknown")
+        ))
     }
 
     /// Whether the settings or arguments are at fault, and not the data or the machine.

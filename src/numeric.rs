@@ -200,3 +200,39 @@ pub fn stable_hash(bytes: &[u8], seed: u64) -> u64 {
     let hash = (hash ^ (hash >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     hash ^ (hash >> 31)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn scrambled(rows: usize, columns: usize) -> Matrix {
+        Matrix::from_fn(rows, columns, |row, column| {
+            (stable_hash(&[row as u8, column as u8], 0) % 2001) as f64 / 1000.0 - 1.0
+        })
+    }
+
+    #[test]
+    fn the_kernels_agree_with_nalgebra_at_every_size() {
+        for (rows, inner, columns) in
+            (1..12).flat_map(|rows| (1..11).map(move |inner| (rows, inner, (rows + inner) % 5 + 1)))
+        {
+            let (left, right) = (scrambled(rows, inner), scrambled(inner, columns));
+            assert!((product(&left, &right) - &left * &right).amax() < 1e-12);
+            assert!(
+                (Matrix::from_vec(rows, columns, dots(&left.transpose(), right.as_slice())) - &left * &right).amax()
+                    < 1e-12
+            );
+            let covariance = &left * left.transpose() + Matrix::identity(rows, rows);
+            let whitener = Whitener::new(covariance.clone());
+            assert!((whitener.log_volume - 0.5 * covariance.determinant().ln()).abs() < 1e-10);
+            assert!((whitener.precision() - covariance.try_inverse().unwrap()).amax() < 1e-10);
+        }
+    }
+
+    #[test]
+    fn a_singular_covariance_gives_no_nan() {
+        for covariance in [Matrix::zeros(3, 3), Matrix::repeat(3, 3, 1.0)] {
+            assert!(Whitener::new(covariance).precision().iter().all(|value| value.is_finite()));
+        }
+    }
+}

@@ -17,7 +17,11 @@ impl Default for Progress {
 impl Progress {
     /// `rows` is the total, if it is known.
     pub fn begin(&self, what: &'static str, rows: Option<u64>) {
-        let template = if rows.is_some() { "{msg} {wide_bar} {human_pos}/{human_len} rows, {eta} left" } else { "{spinner} {msg} {elapsed}" };
+        let template = if rows.is_some() {
+            "{msg} {wide_bar} {human_pos}/{human_len} rows, {eta} left"
+        } else {
+            "{spinner} {msg} {elapsed}"
+        };
         self.0.set_style(ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()));
         self.0.reset();
         self.0.set_length(rows.unwrap_or(0));

@@ -9,8 +9,13 @@ use crate::text::unknown_name;
 /// `place` says where the text came from.
 pub fn from_toml(text: &str, place: &str) -> Result<Value> {
     let table: toml::Table = text.parse().map_err(|cause: toml::de::Error| {
-        let line = cause.span().map_or(1, |span| text.as_bytes().iter().take(span.start).filter(|&&byte| byte == b'\n').count() + 1);
-        Error::usage(format!("{place}:{line}: this is not valid TOML: {}. Mend that line; text needs quotes.", cause.message().trim()))
+        let line = cause
+            .span()
+            .map_or(1, |span| text.as_bytes().iter().take(span.start).filter(|&&byte| byte == b'\n').count() + 1);
+        Error::usage(format!(
+            "{place}:{line}: this is not valid TOML: {}. Mend that line; text needs quotes.",
+            cause.message().trim()
+        ))
     })?;
     Ok(plain(toml::Value::Table(table)))
 }
@@ -35,8 +40,12 @@ pub fn typed<Settings: DeserializeOwned>(settings: &Value, place: &str) -> Resul
         // serde writes: unknown field `given`, expected one of `first`, `second`
         let quoted: Vec<&str> = cause.split('`').skip(1).step_by(2).collect();
         Error::usage(match quoted.split_first() {
-            Some((given, known)) if cause.starts_with("unknown field") => format!("{place}: at `{key}`, {}", unknown_name("setting", given, known)),
-            Some((given, known)) if cause.starts_with("unknown variant") => format!("{place}: at `{key}`, {}", unknown_name("choice", given, known)),
+            Some((given, known)) if cause.starts_with("unknown field") => {
+                format!("{place}: at `{key}`, {}", unknown_name("setting", given, known))
+            }
+            Some((given, known)) if cause.starts_with("unknown variant") => {
+                format!("{place}: at `{key}`, {}", unknown_name("choice", given, known))
+            }
             _ => format!("{place}: the setting `{key}` is wrong: {cause}."),
         })
     })

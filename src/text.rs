@@ -3,13 +3,21 @@
 /// A number to three significant digits.
 pub fn short(value: f64) -> String {
     let magnitude = if value == 0.0 { 0.0 } else { value.abs().log10().floor() };
-    if (-4.0..9.0).contains(&magnitude) { format!("{value:.*}", (2.0 - magnitude).max(0.0) as usize) } else { format!("{value:.2e}") }
+    if (-4.0..9.0).contains(&magnitude) {
+        format!("{value:.*}", (2.0 - magnitude).max(0.0) as usize)
+    } else {
+        format!("{value:.2e}")
+    }
 }
 
 /// The known name that `name` most likely misspells.
 pub fn nearest<'a>(name: &str, known: &'a [impl AsRef<str>]) -> Option<&'a str> {
     let likeness = |other: &str| strsim::jaro_winkler(&name.to_lowercase(), &other.to_lowercase());
-    known.iter().map(AsRef::as_ref).filter(|other| likeness(other) > 0.75).max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    known
+        .iter()
+        .map(AsRef::as_ref)
+        .filter(|other| likeness(other) > 0.75)
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
 /// Says that there is no such thing, and what there is.
@@ -33,5 +41,7 @@ pub fn hex(bytes: &[u8]) -> String {
 
 /// Users' text with its control characters spelled out, so that it cannot steer a terminal.
 pub fn printable(text: &str) -> String {
-    text.chars().flat_map(|c| if c.is_control() && c != '\n' { c.escape_default().collect() } else { vec![c] }).collect()
+    text.chars()
+        .flat_map(|c| if c.is_control() && c != '\n' { c.escape_default().collect() } else { vec![c] })
+        .collect()
 }

@@ -10,6 +10,10 @@ use crate::numeric::{Matrix, add_columns, add_scaled, dot, dots};
 pub const BLOCK: usize = 4;
 /// A jump is found at most this many blocks after it happened.
 pub const DELAY: usize = 4;
+/// The other columns kept still if their mean squared score is below this.
+const ORDINARY_REST: f64 = 4.0;
+/// A smaller step, in sigmas, is left to the ordinary evidence.
+const SMALLEST_JUMP: f64 = 0.5;
 
 /// The test for one block size and one group.
 #[derive(Clone, Serialize, Deserialize)]
@@ -51,11 +55,17 @@ impl JumpTest {
         }
         let pull = dots(&precision, change);
         let score = |j: usize| pull[j].abs() / precision[(j, j)].sqrt();
-        let channel = (0..self.limits.len()).filter(|j| !ignored.contains(j)).max_by(|&a, &b| score(a).total_cmp(&score(b)))?;
+        let channel =
+            (0..self.limits.len()).filter(|j| !ignored.contains(j)).max_by(|&a, &b| score(a).total_cmp(&score(b)))?;
         let rest = dot(&pull, change) - score(channel).powi(2);
-        let (size, error) = (pull[channel] / precision[(channel, channel)], precision[(channel, channel)].sqrt().recip());
-        let alone = rest < crate::tune("REST", 4.0) * change.len() as f64;
-        (score(channel) > self.limits[channel] && size.abs() > crate::tune("MINJ", 0.5) && alone).then_some(Jump { channel, size, error })
+        let (size, error) =
+            (pull[channel] / precision[(channel, channel)], precision[(channel, channel)].sqrt().recip());
+        let alone = rest < ORDINARY_REST * change.len() as f64;
+        (score(channel) > self.limits[channel] && size.abs() > SMALLEST_JUMP && alone).then_some(Jump {
+            channel,
+            size,
+            error,
+        })
     }
 }
 

@@ -6,12 +6,13 @@ use serde::{Deserialize, Serialize};
 use crate::calibration::Drift;
 use crate::numeric::Matrix;
 
+/// A drift is as likely real as not when it is this many times the channel's phantom.
+pub const PHANTOM_MARGIN: f64 = 1.3;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Lasting {
     /// Of the error, seen as a drift: each channel's bias, then each one's log gain.
     pub precision: Matrix,
-    /// How alike the errors of consecutive episodes are, from zero to one.
-    pub persistence: f64,
     /// The smallest drift that each channel shows in one episode, as a standard error.
     pub one_episode: Vec<Drift>,
     /// How many standard errors a drift must measure before it is blamed on the sensors.
@@ -31,7 +32,9 @@ impl Lasting {
     /// The smallest bias, and the smallest gain error, that is reliably found within a few episodes.
     pub fn detectable(&self, channel: usize) -> Drift {
         let (error, one, phantom) = (self.error(channel), self.one_episode[channel], self.phantom[channel]);
-        let least = |lasting: f64, one: f64| (crate::tune("BAR", 2.5) * self.bar * lasting + 2.0 * lasting).max(2.0 * one).max(1.5 * phantom);
+        // It must clear the bar with room for its own error, and show within single episodes.
+        let least =
+            |lasting: f64, one: f64| ((self.bar + 2.0) * lasting).max(2.0 * one).max(1.3 * PHANTOM_MARGIN * phantom);
         Drift { bias: least(error.bias, one.bias), log_gain: least(error.log_gain, one.log_gain) }
     }
 

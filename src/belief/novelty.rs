@@ -12,6 +12,14 @@ const NEAR: f64 = 2.5;
 const LEAST_SPREAD: f64 = 0.05;
 /// Keeps the logarithm of a still input's roughness finite, in sigmas.
 const STILL: f64 = 0.01;
+/// No one statistic adds more than this to the mean squared distance.
+const MOST_OF_ONE: f64 = 25.0;
+/// Nor does one of a channel add more than this to the extrapolation.
+const MOST_OF_A_CHANNEL: f64 = 5.0;
+/// The process has changed beyond this multiple of the reference's largest mean squared distance,
+const MARGIN: f64 = 2.0;
+/// or beyond this extrapolation, which is one input about seven deviations out.
+const FARTHEST_EXTRAPOLATION: f64 = 50.0;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Novelty {
@@ -35,13 +43,17 @@ struct Usual {
 pub struct Strangeness {
     /// The mean squared distance, as a share of the limit: above one, the process has changed.
     pub overall: f64,
-    /// The inputs' squared distance beyond anything in the reference.
+    /// The squared distance beyond anything in the reference.
     pub extrapolation: f64,
 }
 
 impl Novelty {
     /// One test for each stage's segments. All share the limit, which the stages set together.
-    pub fn fit_all<'a>(stages: impl Iterator<Item = Vec<&'a [Shape]>>, channels: &[usize], inputs: &[usize]) -> Vec<Self> {
+    pub fn fit_all<'a>(
+        stages: impl Iterator<Item = Vec<&'a [Shape]>>,
+        channels: &[usize],
+        inputs: &[usize],
+    ) -> Vec<Self> {
         let mut tests: Vec<Self> = stages.map(|segments| Self::fit(&segments, channels, inputs)).collect();
         let farthest = tests.iter().map(|test| test.farthest).fold(0.0, f64::max);
         tests.iter_mut().for_each(|test| test.farthest = farthest);
@@ -49,7 +61,8 @@ impl Novelty {
     }
 
     fn fit(segments: &[&[Shape]], channels: &[usize], inputs: &[usize]) -> Self {
-        let mut novelty = Self { channels: channels.to_vec(), inputs: inputs.to_vec(), usual: Vec::new(), farthest: 0.0 };
+        let mut novelty =
+            Self { channels: channels.to_vec(), inputs: inputs.to_vec(), usual: Vec::new(), farthest: 0.0 };
         let table: Vec<Vec<f64>> = segments.iter().map(|shapes| novelty.invariants(shapes).collect()).collect();
         for index in 0..2 * channels.len() + 3 * inputs.len() {
             let moments: Moments = table.iter().map(|row| row[index]).collect();
@@ -62,12 +75,13 @@ impl Novelty {
         novelty
     }
 
-    /// Each channel's range in steps, then each input's level, roughness and spread. NaN where missing.
+    /// Each channel's range and spread in steps, then each input's level, roughness and spread. NaN where missing.
     fn invariants<'a>(&'a self, shapes: &'a [Shape]) -> impl Iterator<Item = f64> + 'a {
         let rough = |shape: &Shape| shape.rough.filter(|_| shape.present).unwrap_or(f64::NAN);
         let reach = self.channels.iter().flat_map(move |&column| {
             let (shape, step) = (&shapes[column], rough(&shapes[column]));
-            [shape.marks[3] - shape.marks[2], shape.spread].map(|size| if step == 0.0 { 0.0 } else { (size / step).ln_1p() })
+            [shape.marks[3] - shape.marks[2], shape.spread]
+                .map(|size| if step == 0.0 { 0.0 } else { (size / step).ln_1p() })
         });
         reach.chain(self.inputs.iter().flat_map(move |&column| {
             let shape = &shapes[column];
@@ -80,9 +94,9 @@ impl Novelty {
         let (mut total, mut beyond) = (0.0, 0.0);
         for (index, (value, usual)) in self.invariants(shapes).zip(&self.usual).enumerate() {
             let distance = if value.is_nan() { 1.0 } else { ((value - usual.centre) / usual.spread).powi(2) };
-            total += distance.min(crate::tune("ONE", 1000.0));
+            total += distance.min(MOST_OF_ONE);
             // One sensor that turns noisy or quiet is not a changed process.
-            let most = if index < 2 * self.channels.len() { crate::tune("TEX", 5.0) } else { f64::MAX };
+            let most = if index < 2 * self.channels.len() { MOST_OF_A_CHANNEL } else { f64::MAX };
             beyond += (distance - usual.farthest).clamp(0.0, most);
         }
         (total / self.usual.len().max(1) as f64, beyond)
@@ -90,6 +104,9 @@ impl Novelty {
 
     pub fn judge(&self, shapes: &[Shape]) -> Strangeness {
         let (distance, extrapolation) = self.distances(shapes);
-        Strangeness { overall: (distance / (crate::tune("NOV", 2.0) * self.farthest + 1.0)).max(extrapolation / crate::tune("FAR", 50.0)), extrapolation }
+        Strangeness {
+            overall: (distance / (MARGIN * self.farthest + 1.0)).max(extrapolation / FARTHEST_EXTRAPOLATION),
+            extrapolation,
+        }
     }
 }

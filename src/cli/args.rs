@@ -168,7 +168,13 @@ impl Common {
     fn layers(&self, pipeline: Option<&PathBuf>, model: Option<&String>) -> Result<Layers> {
         let mut layers = Layers::load(pipeline.map(PathBuf::as_path))?;
         self.set.iter().try_for_each(|assignment| layers.assign(assignment))?;
-        for (key, value) in [("device", &self.device), ("episode", &self.episode), ("time", &self.time), ("from", &self.from), ("until", &self.until)] {
+        for (key, value) in [
+            ("device", &self.device),
+            ("episode", &self.episode),
+            ("time", &self.time),
+            ("from", &self.from),
+            ("until", &self.until),
+        ] {
             set_given(&mut layers, &["input", key], value.clone());
         }
         set_list(&mut layers, &["input", "devices"], &self.devices);
@@ -181,7 +187,12 @@ impl Common {
 impl Train {
     pub fn pipeline(&self) -> Result<Pipeline> {
         let mut layers = self.common.layers(self.pipeline.as_ref(), self.model.as_ref())?;
-        for (key, list) in [("reference", &self.reference), ("channels", &self.channels), ("actions", &self.actions), ("trusted", &self.trusted)] {
+        for (key, list) in [
+            ("reference", &self.reference),
+            ("channels", &self.channels),
+            ("actions", &self.actions),
+            ("trusted", &self.trusted),
+        ] {
             set_list(&mut layers, &["train", key], list);
         }
         for (key, names) in [("regulated", &self.regulated), ("offset_only", &self.offset_only)] {
@@ -207,7 +218,8 @@ impl Run {
 
 impl Simulate {
     pub fn fleet(&self) -> Fleet {
-        let [devices, episodes, rows, pumps] = [self.devices, self.episodes, self.rows, self.pumps].map(|count| count as usize);
+        let [devices, episodes, rows, pumps] =
+            [self.devices, self.episodes, self.rows, self.pumps].map(|count| count as usize);
         Fleet { devices, episodes, rows, pumps, drifted: self.drifted, seed: self.seed }
     }
 }

@@ -21,8 +21,12 @@ fn count(count: u64, thing: &str) -> String {
 fn table<const COLUMNS: usize>(header: [&str; COLUMNS], rows: impl Iterator<Item = [String; COLUMNS]>) -> String {
     let one_line = |row: [String; COLUMNS]| row.map(|cell| cell.replace('\n', "\\n"));
     let rows: Vec<[String; COLUMNS]> = [header.map(str::to_owned)].into_iter().chain(rows.map(one_line)).collect();
-    let widths: [usize; COLUMNS] = std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count().min(60)).max().unwrap_or(0));
-    let line = |row: &[String; COLUMNS]| row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}")).collect::<String>().trim_end().to_owned() + "\n";
+    let widths: [usize; COLUMNS] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count().min(60)).max().unwrap_or(0));
+    let line = |row: &[String; COLUMNS]| {
+        row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}")).collect::<String>().trim_end().to_owned()
+            + "\n"
+    };
     rows.iter().map(line).collect()
 }
 
@@ -31,14 +35,22 @@ fn rejections(reasons: &[String]) -> String {
 }
 
 pub fn train(report: &TrainReport) -> String {
-    let (rows, devices, episodes) = (count(report.rows, "row"), count(report.devices as u64, "device"), count(report.episodes_sampled as u64, "episode"));
+    let (rows, devices, episodes) = (
+        count(report.rows, "row"),
+        count(report.devices as u64, "device"),
+        count(report.episodes_sampled as u64, "episode"),
+    );
     let mut text = match report.rows == report.rows_sampled as u64 {
         true => format!("Learned from {rows} of {devices}, in {episodes}.\n"),
         false => format!("Read {rows} of {devices}, and learned from a sample of {episodes}.\n"),
     };
     text += &rejections(&report.rejections);
     if let Some((gap, rows)) = report.gap.zip(report.max_rows) {
-        text += &format!("Episodes end after a gap of {} or at {}; change that with episodes.gap and episodes.max_rows.\n", short(gap), count(rows, "row"));
+        text += &format!(
+            "Episodes end after a gap of {} or at {}; change that with episodes.gap and episodes.max_rows.\n",
+            short(gap),
+            count(rows, "row")
+        );
     }
     let row = |channel: &ChannelReport| {
         let bias = channel.detectable_bias.map(|bias| format!("{} ({:.2} sigma)", short(bias), bias / channel.sigma));
@@ -47,8 +59,15 @@ pub fn train(report: &TrainReport) -> String {
         [channel.name.clone(), short(channel.mean), short(channel.sigma), bias, gain, channel.mode.to_owned()]
     };
     text += "\n";
-    text += &table(["channel", "mean", "sigma", "smallest detectable bias", "gain error", "mode"], report.channels.iter().map(row));
-    let caveats: String = report.channels.iter().filter_map(|channel| Some(format!("  {}: {}\n", channel.name, channel.caveat.as_ref()?))).collect();
+    text += &table(
+        ["channel", "mean", "sigma", "smallest detectable bias", "gain error", "mode"],
+        report.channels.iter().map(row),
+    );
+    let caveats: String = report
+        .channels
+        .iter()
+        .filter_map(|channel| Some(format!("  {}: {}\n", channel.name, channel.caveat.as_ref()?)))
+        .collect();
     if !caveats.is_empty() {
         text += &format!("\nCannot vouch for:\n{caveats}");
     }
@@ -56,10 +75,23 @@ pub fn train(report: &TrainReport) -> String {
 }
 
 pub fn run(summary: &RunSummary) -> String {
-    let mut text = if summary.up_to_date { "Nothing new: the folder already holds these results.\n".to_owned() } else { String::new() };
-    let [taken, out, rejected, skipped, changed] = [summary.rows_in, summary.rows_out, summary.rows_rejected, summary.rows_skipped, summary.rows_changed].map(HumanCount);
-    text += &format!("Rows: {taken} in, {out} out, {rejected} rejected, {skipped} skipped.\n{}", rejections(&summary.rejections));
-    text += &format!("Corrected {changed} of them, over {} and {}.\n", count(summary.devices, "device"), count(summary.episodes, "episode"));
+    let mut text = if summary.up_to_date {
+        "Nothing new: the folder already holds these results.\n".to_owned()
+    } else {
+        String::new()
+    };
+    let [taken, out, rejected, skipped, changed] =
+        [summary.rows_in, summary.rows_out, summary.rows_rejected, summary.rows_skipped, summary.rows_changed]
+            .map(HumanCount);
+    text += &format!(
+        "Rows: {taken} in, {out} out, {rejected} rejected, {skipped} skipped.\n{}",
+        rejections(&summary.rejections)
+    );
+    text += &format!(
+        "Corrected {changed} of them, over {} and {}.\n",
+        count(summary.devices, "device"),
+        count(summary.episodes, "episode")
+    );
     if summary.rows_unselected > 0 {
         text += &format!("Left out by the selection: {}.\n", count(summary.rows_unselected, "row"));
     }
@@ -67,21 +99,31 @@ pub fn run(summary: &RunSummary) -> String {
         text += &format!("Made null for being NaN or infinite: {}.\n", count(summary.non_finite_values, "value"));
     }
     if summary.unknown_share > MOSTLY_UNKNOWN {
-        text += &format!("In {:.0}% of the verdicts the data could not tell; see `unknown` in the posteriors table.\n", 100.0 * summary.unknown_share);
+        text += &format!(
+            "In {:.0}% of the verdicts the data could not tell; see `unknown` in the posteriors table.\n",
+            100.0 * summary.unknown_share
+        );
     }
     text + &attention(summary)
 }
 
 fn attention(summary: &RunSummary) -> String {
     let cleared = summary.alarms_raised - summary.attention.len() as u64;
-    let history = if cleared > 0 { format!("{} raised and cleared again; see the alarms table.\n", count(cleared, "alarm")) } else { String::new() };
+    let history = if cleared > 0 {
+        format!("{} raised and cleared again; see the alarms table.\n", count(cleared, "alarm"))
+    } else {
+        String::new()
+    };
     if summary.attention.is_empty() {
         return format!("\nNo alarm is open.\n{history}");
     }
     let row = |item: &Attention| {
         let problem = match (item.bias.zip(item.tolerance), &item.channel) {
             (Some((bias, tolerance)), _) => {
-                let (side, handling) = (if bias > 0.0 { "high" } else { "low" }, if item.corrected { "being corrected" } else { "not corrected" });
+                let (side, handling) = (
+                    if bias > 0.0 { "high" } else { "low" },
+                    if item.corrected { "being corrected" } else { "not corrected" },
+                );
                 format!("reads {} too {side} (tolerance {}), {handling}", short(bias.abs()), short(tolerance))
             }
             (None, Some(_)) => "repeats one value".to_owned(),
@@ -90,7 +132,12 @@ fn attention(summary: &RunSummary) -> String {
         [item.device.clone(), item.channel.clone().unwrap_or_else(|| "-".to_owned()), item.kind.clone(), problem]
     };
     let listed = table(["device", "channel", "alarm", "problem"], summary.attention.iter().take(MOST_LISTED).map(row));
-    let more = summary.attention.len().checked_sub(MOST_LISTED).filter(|&more| more > 0).map(|more| format!("  and {more} more; --json lists all.\n"));
+    let more = summary
+        .attention
+        .len()
+        .checked_sub(MOST_LISTED)
+        .filter(|&more| more > 0)
+        .map(|more| format!("  and {more} more; --json lists all.\n"));
     format!("\nNeeds attention:\n{listed}{}{history}", more.unwrap_or_default())
 }
 
@@ -104,12 +151,23 @@ pub fn simulate(fleet: &Fleet, folder: &Path) -> String {
     ];
     let files = table(["file", "holds"], files.into_iter().map(|(name, holds)| [name.to_owned(), holds.to_owned()]));
     let (rows, pipeline) = (count((fleet.devices * fleet.episodes * fleet.rows) as u64, "row"), folder.join(PIPELINE));
-    format!("Wrote {rows} of {} to {}.\n\n{files}\nNext:\n  undrift train --pipeline {2}\n  undrift run {2}\n", count(fleet.devices as u64, "pumping station"), folder.display(), pipeline.display())
+    format!(
+        "Wrote {rows} of {} to {}.\n\n{files}\nNext:\n  undrift train --pipeline {2}\n  undrift run {2}\n",
+        count(fleet.devices as u64, "pumping station"),
+        folder.display(),
+        pipeline.display()
+    )
 }
 
 pub fn demo(demo: &Demo) -> String {
     let rows = [("drifted", demo.score.drifted), ("healthy", demo.score.healthy)].map(|(kind, errors)| {
-        [kind.to_owned(), HumanCount(errors.values).to_string(), format!("{:.3}", errors.before), format!("{:.3}", errors.after), HumanCount(errors.changed).to_string()]
+        [
+            kind.to_owned(),
+            HumanCount(errors.values).to_string(),
+            format!("{:.3}", errors.before),
+            format!("{:.3}", errors.after),
+            HumanCount(errors.changed).to_string(),
+        ]
     });
     let errors = table(["sensors", "values", "error before", "error after", "values changed"], rows.into_iter());
     let kept = match &demo.folder {

@@ -25,7 +25,11 @@ pub fn run(pipeline: &Pipeline, progress: &Progress) -> Result<RunSummary> {
     let identity = Identity { model: model.hash().to_owned(), settings: pipeline.deciding_settings(), inputs };
     let roles = roles_in(&files, &model, pipeline, progress)?;
     let cuts = roles.episode.is_none().then(|| pipeline.episodes.or(model.cuts()));
-    let setup = Setup { cuts, covariance: pipeline.output.covariance, ..Setup::new(&model, &pipeline.correction, &pipeline.channels)? };
+    let setup = Setup {
+        cuts,
+        covariance: pipeline.output.covariance,
+        ..Setup::new(&model, &pipeline.correction, &pipeline.channels)?
+    };
     let source = files.with_roles(roles, &pipeline.input)?;
     source.notes.iter().for_each(|note| progress.note(note));
 
@@ -47,13 +51,20 @@ pub fn run(pipeline: &Pipeline, progress: &Progress) -> Result<RunSummary> {
     let outcomes = execute(shared, Epochs::new(batches, epoch_rows), folder.staging(), progress)?;
     progress.end();
 
-    let (findings, files): (Vec<_>, Vec<_>) = outcomes.into_iter().map(|outcome| (outcome.findings, outcome.files)).unzip();
+    let (findings, files): (Vec<_>, Vec<_>) =
+        outcomes.into_iter().map(|outcome| (outcome.findings, outcome.files)).unzip();
     let files = [files.concat(), rejects.lock().unwrap_or_else(PoisonError::into_inner).close()?].concat();
-    let publish = |table: Table| folder.publish(table, &files.iter().filter(|file| file.0 == table).map(|file| file.1.clone()).collect::<Vec<_>>());
+    let publish = |table: Table| {
+        folder
+            .publish(table, &files.iter().filter(|file| file.0 == table).map(|file| file.1.clone()).collect::<Vec<_>>())
+    };
     let tally = tally.get();
     if let Some(why) = tally.failure() {
         publish(Table::Rejected)?;
-        return Err(Error::failure(format!("{why} They are listed in {}; nothing else was written.", out.join("rejected").display())));
+        return Err(Error::failure(format!(
+            "{why} They are listed in {}; nothing else was written.",
+            out.join("rejected").display()
+        )));
     }
     TABLES.into_iter().try_for_each(publish)?;
     let summary = RunSummary::new(&findings, &tally, model.hash());
@@ -64,7 +75,15 @@ pub fn run(pipeline: &Pipeline, progress: &Progress) -> Result<RunSummary> {
 fn execute(shared: Arc<Shared>, epochs: Epochs, staging: PathBuf, progress: &Progress) -> Result<Vec<Outcome>> {
     let config = timely::Config::process(shared.workers);
     let (taken, exhausted, failure) = Default::default();
-    let job = Arc::new(Job { shared, epochs: Mutex::new(epochs), staging, progress: progress.clone(), taken, exhausted, failure });
+    let job = Arc::new(Job {
+        shared,
+        epochs: Mutex::new(epochs),
+        staging,
+        progress: progress.clone(),
+        taken,
+        exhausted,
+        failure,
+    });
     let for_workers = job.clone();
     let stopped = |cause: String| Error::failure(format!("the workers could not run: {cause}. Try fewer --workers."));
     let outcomes = timely::execute(config, move |worker| work(worker, &for_workers)).map_err(stopped)?.join();
@@ -78,9 +97,17 @@ fn roles_in(files: &Files, model: &Model, pipeline: &Pipeline, progress: &Progre
     let (input, trained, columns) = (&pipeline.input, model.roles(), files.columns()?);
     let time = input.time.clone().unwrap_or_else(|| trained.time.clone());
     let has = |name: &str| columns.iter().any(|column| column.name == name);
-    let explained = |name: &String| *name == time || [&trained.device, &trained.episode, &input.device, &input.episode].into_iter().flatten().chain(trained.values()).any(|known| known == name);
+    let explained = |name: &String| {
+        *name == time
+            || [&trained.device, &trained.episode, &input.device, &input.episode]
+                .into_iter()
+                .flatten()
+                .chain(trained.values())
+                .any(|known| known == name)
+    };
     let has_strangers = columns.iter().any(|column| !explained(&column.name) && !column.data_type.is_floating());
-    let choose = |asked: &Option<String>, trained: &Option<String>, usual: &str, otherwise: &str| match (asked, trained) {
+    let choose = |asked: &Option<String>, trained: &Option<String>, usual: &str, otherwise: &str| match (asked, trained)
+    {
         (Some(name), _) => (!name.is_empty()).then(|| name.clone()),
         (None, Some(name)) if has(name) || has_strangers => Some(name.clone()),
         (None, None) if has(usual) && !explained(&usual.to_owned()) => Some(usual.to_owned()),
@@ -95,6 +122,8 @@ fn roles_in(files: &Files, model: &Model, pipeline: &Pipeline, progress: &Progre
 }
 
 fn finished(summary: serde_json::Value, out: &std::path::Path) -> Result<RunSummary> {
-    let damaged = |_| Error::failure(format!("{} is damaged. Replace the results with --overwrite.", out.join("run.json").display()));
+    let damaged = |_| {
+        Error::failure(format!("{} is damaged. Replace the results with --overwrite.", out.join("run.json").display()))
+    };
     Ok(RunSummary { up_to_date: true, ..serde_json::from_value(summary).map_err(damaged)? })
 }

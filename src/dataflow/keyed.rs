@@ -73,7 +73,10 @@ impl Devices {
         let shared = self.shared.clone();
         let (mut rows, mut start) = (Rows::new(parcel.rows, &shared.schemas)?, 0);
         for (index, end) in parcel.ends.into_iter().enumerate() {
-            let name = self.states.get_key_value(rows.device(start)).map_or_else(|| rows.device(start).into(), |(name, _)| name.clone());
+            let name = self
+                .states
+                .get_key_value(rows.device(start))
+                .map_or_else(|| rows.device(start).into(), |(name, _)| name.clone());
             let state = self.states.entry(name.clone()).or_insert_with(|| Keyed::new(&shared.setup));
             take_rows(state, &name, &mut rows, start..end, &shared, &mut self.records);
             start = end;
@@ -101,7 +104,8 @@ impl Devices {
     }
 
     fn flush(&mut self, emit: Emit<'_>) -> Result<()> {
-        let (Records { corrections, episodes, alarms, .. }, schemas) = (std::mem::take(&mut self.records), &self.shared.schemas);
+        let (Records { corrections, episodes, alarms, .. }, schemas) =
+            (std::mem::take(&mut self.records), &self.shared.schemas);
         self.findings.add_records(&episodes, &alarms);
         emit(Table::Corrections, schemas.corrections(&corrections)?);
         emit(Table::Posteriors, schemas.posteriors(&episodes)?);
@@ -113,7 +117,14 @@ impl Devices {
 
 /// The hot loop. The per-row code is inlined here, so that it is compiled for the widest vectors.
 #[multiversion::multiversion(targets("x86_64+avx2"))]
-fn take_rows(state: &mut Keyed, name: &Arc<str>, rows: &mut Rows, range: Range<usize>, shared: &Shared, records: &mut Records) {
+fn take_rows(
+    state: &mut Keyed,
+    name: &Arc<str>,
+    rows: &mut Rows,
+    range: Range<usize>,
+    shared: &Shared,
+    records: &mut Records,
+) {
     let (setup, to_seconds) = (&shared.setup, shared.schemas.columns.clock.to_seconds());
     let mut values = vec![0.0; shared.schemas.columns.values.len()];
     for row in range {
@@ -149,7 +160,13 @@ fn take_rows(state: &mut Keyed, name: &Arc<str>, rows: &mut Rows, range: Range<u
 
 impl Keyed {
     fn new(setup: &Setup) -> Self {
-        Self { device: Device::new(setup), episode: None, parts: Parts::default(), opened: 0, latest: (0, HashSet::new()) }
+        Self {
+            device: Device::new(setup),
+            episode: None,
+            parts: Parts::default(),
+            opened: 0,
+            latest: (0, HashSet::new()),
+        }
     }
 
     fn close(&mut self, name: &Arc<str>, setup: &Setup, records: &mut Records) {
@@ -178,7 +195,13 @@ impl Records {
                 }
                 Event::Alarm(alarm) => self.alarms.push(AlarmRecord { device, episode: open.id.clone(), stamp, alarm }),
                 Event::Episode(report) => {
-                    self.episodes.push(EpisodeRecord { device, id: open.id.clone(), part: open.part, span: open.span, report });
+                    self.episodes.push(EpisodeRecord {
+                        device,
+                        id: open.id.clone(),
+                        part: open.part,
+                        span: open.span,
+                        report,
+                    });
                 }
             }
         }

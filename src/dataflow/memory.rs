@@ -17,7 +17,8 @@ impl MemoryLimit {
         let free = || {
             let Ok(mut system) = System::new() else { return u64::MAX };
             system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-            let in_container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+            let in_container =
+                system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
             match system.available_memory().min(in_container) {
                 0 => u64::MAX,
                 free => used().saturating_add((SHARE * free as f64) as u64),
@@ -45,6 +46,10 @@ impl MemoryLimit {
 /// This process's resident bytes, or zero where the system does not say.
 fn used() -> u64 {
     let (Ok(this), Ok(mut system)) = (sysinfo::get_current_pid(), System::new()) else { return 0 };
-    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[this]), false, ProcessRefreshKind::nothing().with_memory());
+    system.refresh_processes_specifics(
+        ProcessesToUpdate::Some(&[this]),
+        false,
+        ProcessRefreshKind::nothing().with_memory(),
+    );
     system.process(this).map_or(0, sysinfo::Process::memory)
 }

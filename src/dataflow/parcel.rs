@@ -65,5 +65,25 @@ fn encode<S: Serializer>(rows: &RecordBatch, serializer: S) -> std::result::Resu
 fn decode<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<RecordBatch, D::Error> {
     let bytes = Vec::<u8>::deserialize(deserializer)?;
     let empty = || Err(ArrowError::IpcError("a parcel holds no batch".to_owned()));
-    StreamReader::try_new(bytes.as_slice(), None).and_then(|mut reader| reader.next().unwrap_or_else(empty)).map_err(serde::de::Error::custom)
+    StreamReader::try_new(bytes.as_slice(), None)
+        .and_then(|mut reader| reader.next().unwrap_or_else(empty))
+        .map_err(serde::de::Error::custom)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::{ArrayRef, StringArray};
+
+    use super::*;
+
+    #[test]
+    fn a_parcel_survives_the_trip_between_processes() {
+        let devices = Arc::new(StringArray::from(vec!["b", "a", "b"])) as ArrayRef;
+        let parcel = Parcel::split(&[RecordBatch::try_from_iter([("device", devices)]).unwrap()], 1).unwrap().remove(0);
+        let back: Parcel = postcard::from_bytes(&postcard::to_stdvec(&parcel).unwrap()).unwrap();
+        assert_eq!(back.rows.column(DEVICE).as_string::<i32>(), &StringArray::from(vec!["b", "b", "a"]));
+        assert_eq!(back.ends, [2, 3]);
+    }
 }

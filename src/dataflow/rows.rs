@@ -78,12 +78,15 @@ impl Rows {
     /// The batch for the `corrected` table, and how many of its rows were changed.
     pub fn finish(self, schemas: &Schemas) -> Result<(RecordBatch, u64)> {
         let (input, places) = (self.batch.columns(), &schemas.columns.values[..self.corrected.len()]);
-        let like = |values: Vec<f64>, place: usize| Arc::new(Float64Array::new(values.into(), input[place].nulls().cloned())) as ArrayRef;
+        let like = |values: Vec<f64>, place: usize| {
+            Arc::new(Float64Array::new(values.into(), input[place].nulls().cloned())) as ArrayRef
+        };
         let mut carried = input[FIRST_CARRIED..].to_vec();
         for (values, &place) in self.corrected.into_iter().zip(places).filter(|(values, _)| !values.is_empty()) {
             carried[place - FIRST_CARRIED] = cast(&like(values, place), input[place].data_type())?;
         }
-        let episodes = if self.episodes.is_some() { input[EPISODE].clone() } else { Arc::new(Int64Array::from(self.numbers)) };
+        let episodes =
+            if self.episodes.is_some() { input[EPISODE].clone() } else { Arc::new(Int64Array::from(self.numbers)) };
         let statuses = Arc::new(StringArray::from_iter_values(self.statuses.iter().map(|status| status.name())));
         let mut columns = vec![input[DEVICE].clone(), episodes, schemas.columns.clock.column(self.stamps)?];
         columns.extend(carried.into_iter().chain([statuses, input[NON_FINITE].clone()]));
@@ -91,7 +94,10 @@ impl Rows {
         columns.extend(self.standard_errors.into_iter().zip(places).map(|(errors, &place)| like(errors, place)));
         let mut keep = vec![true; self.statuses.len()];
         self.skipped.iter().for_each(|&row| keep[row] = false);
-        let batch = filter_record_batch(&RecordBatch::try_new(schemas.of(Table::Corrected), columns)?, &BooleanArray::from(keep))?;
+        let batch = filter_record_batch(
+            &RecordBatch::try_new(schemas.of(Table::Corrected), columns)?,
+            &BooleanArray::from(keep),
+        )?;
         Ok((batch, self.statuses.iter().filter(|&&status| status == Status::Corrected).count() as u64))
     }
 }

@@ -89,8 +89,12 @@ impl RunSummary {
     pub(super) fn new(findings: &[Findings], tally: &Tally, model: &str) -> Self {
         let total = |of: fn(&Findings) -> u64| findings.iter().map(of).sum::<u64>();
         let mut attention: Vec<Attention> = findings.iter().flat_map(|part| part.attention.clone()).collect();
-        let urgency = |item: &Attention| item.bias.zip(item.tolerance).map_or(f64::MAX, |(bias, tolerance)| bias.abs() / tolerance);
-        attention.sort_by(|a, b| urgency(b).total_cmp(&urgency(a)).then_with(|| (&a.device, &a.channel).cmp(&(&b.device, &b.channel))));
+        let urgency = |item: &Attention| {
+            item.bias.zip(item.tolerance).map_or(f64::MAX, |(bias, tolerance)| bias.abs() / tolerance)
+        };
+        attention.sort_by(|a, b| {
+            urgency(b).total_cmp(&urgency(a)).then_with(|| (&a.device, &a.channel).cmp(&(&b.device, &b.channel)))
+        });
         Self {
             rows_in: tally.accepted + tally.rejected,
             rows_out: total(|part| part.rows),

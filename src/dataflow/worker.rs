@@ -125,7 +125,11 @@ fn estimate<'scope>(parcels: Parcels<'scope>, devices: Rc<RefCell<Devices>>, job
             let mut emit = |table: Table, batch: RecordBatch| session.give((table, batch));
             // One step at a time, so that the sink and the source get their turns.
             let more = match waiting.first_entry().filter(|ready| !frontier.less_equal(ready.key())) {
-                Some(ready) => ready.remove().into_iter().try_for_each(|parcel| devices.borrow_mut().process(parcel, &mut emit)).map(|()| true),
+                Some(ready) => ready
+                    .remove()
+                    .into_iter()
+                    .try_for_each(|parcel| devices.borrow_mut().process(parcel, &mut emit))
+                    .map(|()| true),
                 None if earliest.is_none() && !job.has_failed() => devices.borrow_mut().close_some(&mut emit),
                 None => Ok(false),
             };

@@ -6,8 +6,11 @@ use super::settings::Policy;
 use crate::calibration::Drift;
 use crate::estimate::Marginal;
 
-/// Past even odds, applying the posterior mean should do more good than harm.
+/// A channel is called drifted above this chance.
 pub const LIKELY: f64 = 0.5;
+/// Healthy data comes first, so a correction only begins above this chance. It lasts while the
+/// drift is likely.
+const CONVINCING: f64 = 0.8;
 
 /// Why what is applied changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,7 +57,12 @@ impl Applied {
     /// What to apply next, and whether a bound held it back. The bounds hold for every reading
     /// within `reach` of the mean; the bias has the first claim on them.
     pub fn next(self, marginal: &Marginal, policy: &Policy, reach: f64) -> (Self, bool) {
-        let wanted = if policy.corrects && marginal.p_drift() > LIKELY { Self::undoing(marginal.mean()) } else { Self::default() };
+        let (chance, mean) = (marginal.p_drift(), marginal.mean());
+        let needed = if self == Self::default() { CONVINCING } else { LIKELY };
+        // Once a drift is as good as certain, the small chance of a repair no longer shrinks it.
+        let whole = 1.0 / chance.max(CONVINCING);
+        let drift = Drift { bias: whole * mean.bias, log_gain: whole * mean.log_gain };
+        let wanted = if policy.corrects && chance > needed { Self::undoing(drift) } else { Self::default() };
         let shift = wanted.shift.clamp(-policy.max_correction, policy.max_correction);
         let range = reach + if policy.max_correction.is_finite() { policy.max_correction } else { shift.abs() };
         let spare = (policy.max_correction - shift.abs()) / range;
@@ -69,6 +77,10 @@ impl Applied {
 
     /// What to apply to one reading: without its gain, if that would take it past the bound.
     pub fn for_reading(self, scaled: f64, policy: &Policy) -> Self {
-        if (self.shift + self.stretch * scaled).abs() > policy.max_correction { Self { stretch: 0.0, ..self } } else { self }
+        if (self.shift + self.stretch * scaled).abs() > policy.max_correction {
+            Self { stretch: 0.0, ..self }
+        } else {
+            self
+        }
     }
 }

@@ -31,7 +31,12 @@ const RULED_OUT: f64 = 0.2;
 #[derive(Clone)]
 pub enum Event {
     /// From the device's row `from_row` on, this is applied to the channel.
-    Applied { channel: usize, from_row: u64, calibration: Calibration, reason: Reason },
+    Applied {
+        channel: usize,
+        from_row: u64,
+        calibration: Calibration,
+        reason: Reason,
+    },
     Alarm(Alarm),
     Episode(Box<EpisodeReport>),
 }
@@ -113,7 +118,9 @@ impl Device {
     /// Whether the open episode must end before a row at this time, where no column marks them.
     #[inline(always)]
     pub fn is_cut(&self, setup: &Setup, seconds: f64) -> bool {
-        let (Some(cuts), Some(episode), Some(last)) = (setup.cuts, &self.episode, self.last_seconds) else { return false };
+        let (Some(cuts), Some(episode), Some(last)) = (setup.cuts, &self.episode, self.last_seconds) else {
+            return false;
+        };
         cuts.ends_episode(seconds - last, episode.rows)
     }
 
@@ -220,7 +227,9 @@ impl Device {
     }
 
     pub fn marginal(&self, channel: usize) -> std::borrow::Cow<'_, Marginal> {
-        self.tracker.marginals[channel].as_ref().map_or_else(|| std::borrow::Cow::Owned(Marginal::ignorant()), std::borrow::Cow::Borrowed)
+        self.tracker.marginals[channel]
+            .as_ref()
+            .map_or_else(|| std::borrow::Cow::Owned(Marginal::ignorant()), std::borrow::Cow::Borrowed)
     }
 
     pub fn posteriors(&self, setup: &Setup) -> Vec<Posterior> {

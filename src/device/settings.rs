@@ -51,7 +51,14 @@ pub struct CorrectionSettings {
 
 impl Default for CorrectionSettings {
     fn default() -> Self {
-        Self { mode: Mode::Auto, apply: Apply::Immediately, tolerance_sigmas: 0.5, max_step_sigmas: None, max_correction_sigmas: None, interval: 0.9 }
+        Self {
+            mode: Mode::Auto,
+            apply: Apply::Immediately,
+            tolerance_sigmas: 0.5,
+            max_step_sigmas: None,
+            max_correction_sigmas: None,
+            interval: 0.9,
+        }
     }
 }
 
@@ -112,12 +119,16 @@ pub fn check(all: &CorrectionSettings, by_channel: &ByChannel) -> Result<()> {
     if !(all.interval > 0.0 && all.interval < 1.0) {
         return Err(Error::usage("the setting `correction.interval` must be between 0 and 1, such as 0.9."));
     }
-    let sizes = |section: &str, ending: &str, sizes: [Option<f64>; 3]| {
-        match ["tolerance", "max_step", "max_correction"].iter().zip(sizes).find(|(_, size)| size.is_some_and(|size| size <= 0.0)) {
-            Some((key, _)) => Err(Error::usage(format!("the setting `{section}.{key}{ending}` must be above zero."))),
-            None => Ok(()),
-        }
+    let sizes = |section: &str, ending: &str, sizes: [Option<f64>; 3]| match ["tolerance", "max_step", "max_correction"]
+        .iter()
+        .zip(sizes)
+        .find(|(_, size)| size.is_some_and(|size| size <= 0.0))
+    {
+        Some((key, _)) => Err(Error::usage(format!("the setting `{section}.{key}{ending}` must be above zero."))),
+        None => Ok(()),
     };
     sizes("correction", "_sigmas", [Some(all.tolerance_sigmas), all.max_step_sigmas, all.max_correction_sigmas])?;
-    by_channel.iter().try_for_each(|(name, own)| sizes(&format!("channels.{name}"), "", [own.tolerance, own.max_step, own.max_correction]))
+    by_channel.iter().try_for_each(|(name, own)| {
+        sizes(&format!("channels.{name}"), "", [own.tolerance, own.max_step, own.max_correction])
+    })
 }

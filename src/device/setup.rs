@@ -26,10 +26,16 @@ impl Setup {
     pub fn new(model: &Model, all: &CorrectionSettings, by_channel: &ByChannel) -> Result<Self> {
         for (name, own) in by_channel {
             let Some(channel) = model.channels().iter().position(|channel| channel == name) else {
-                return Err(Error::usage(format!("settings under `channels`: {}", unknown_name("channel", name, model.channels()))));
+                return Err(Error::usage(format!(
+                    "settings under `channels`: {}",
+                    unknown_name("channel", name, model.channels())
+                )));
             };
             let card = &model.cards()[channel];
-            if own.regulated && !card.regulated || own.offset_only && !card.offset_only || !own.redundant_with.is_empty() && !card.redundant {
+            if own.regulated && !card.regulated
+                || own.offset_only && !card.offset_only
+                || !own.redundant_with.is_empty() && !card.redundant
+            {
                 return Err(Error::usage(format!(
                     "channel `{name}` is declared regulated, offset-only or redundant, but the model was trained without that. Give the same setting to `undrift train`."
                 )));
@@ -45,7 +51,12 @@ impl Setup {
     fn resolve(model: &Model, all: &CorrectionSettings, by_channel: &ByChannel) -> Self {
         let plain = ChannelSettings::default();
         let policy = |(channel, name): (usize, &String)| {
-            Policy::new(all, by_channel.get(name).unwrap_or(&plain), model.belief().norms.sigma[channel], model.cards()[channel].corrects)
+            Policy::new(
+                all,
+                by_channel.get(name).unwrap_or(&plain),
+                model.belief().norms.sigma[channel],
+                model.cards()[channel].corrects,
+            )
         };
         let policies: Vec<Policy> = model.channels().iter().enumerate().map(policy).collect();
         let bounded = (0..policies.len()).filter(|&channel| policies[channel].max_correction.is_finite()).collect();

@@ -10,12 +10,15 @@ use crate::belief::summary::{Shape, Summary};
 use crate::belief::{Belief, Start};
 use crate::estimate::{Boundary, Filter, Marginal, Reading};
 use crate::numeric::{Matrix, Vector};
-use crate::tune;
 
 /// A strange start says little. From this share of a whole episode on, strangeness is a change.
 const TELLING_SHARE: f64 = 0.25;
 /// The share by which one segment moves the running measure of extrapolation.
 const EXTRAPOLATION_RATE: f64 = 0.25;
+/// The model error, in sigmas, for each deviation that the machine runs beyond the reference.
+const EXTRAPOLATION_ERROR: f64 = 0.15;
+/// The share of that which counts if the segments before were familiar.
+const ODD_SEGMENT_SHARE: f64 = 0.2;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Tracker {
@@ -37,6 +40,8 @@ pub struct Tracker {
     since_prediction: f64,
     /// How far beyond the reference the inputs have been of late.
     extrapolation: Option<f64>,
+    /// The model error that this adds, as a variance, as of the last measurement used.
+    doubt: f64,
     #[serde(skip)]
     scratch: [Vec<f64>; 3],
 }
@@ -65,6 +70,7 @@ impl Tracker {
             segment: None,
             since_prediction: 0.0,
             extrapolation: None,
+            doubt: 0.0,
             scratch: Default::default(),
         }
     }
@@ -97,7 +103,11 @@ impl Tracker {
         self.summary.add(&self.screen, tick);
         self.since_prediction += tick.weight;
         let due = self.segment.as_ref().is_some_and(|segment| {
-            belief.schedule(segment.start).lengths.get(segment.stage).is_some_and(|&length| self.summary.length >= length as f64)
+            belief
+                .schedule(segment.start)
+                .lengths
+                .get(segment.stage)
+                .is_some_and(|&length| self.summary.length >= length as f64)
         });
         if due {
             self.reach_stage(belief);
@@ -110,10 +120,17 @@ impl Tracker {
     pub fn covariance(&self, belief: &Belief) -> Vec<f64> {
         let (channels, sigma) = (belief.channels, &belief.norms.sigma);
         let unknown = Marginal::ignorant().unseen;
-        let mut whole = Matrix::from_diagonal(&Vector::from_fn(2 * channels, |k, _| if k < channels { unknown.bias } else { unknown.log_gain }.powi(2)));
+        let mut whole = Matrix::from_diagonal(&Vector::from_fn(2 * channels, |k, _| {
+            if k < channels { unknown.bias } else { unknown.log_gain }.powi(2)
+        }));
         for (filter, group) in self.filters.iter().zip(&belief.groups) {
-            let places: Vec<usize> = group.channels().iter().copied().chain(group.channels().iter().map(|channel| channels + channel)).collect();
-            for (column, &to) in filter.covariance(group, self.doubt()).column_iter().zip(&places) {
+            let places: Vec<usize> = group
+                .channels()
+                .iter()
+                .copied()
+                .chain(group.channels().iter().map(|channel| channels + channel))
+                .collect();
+            for (column, &to) in filter.covariance(group, self.doubt).column_iter().zip(&places) {
                 places.iter().zip(&column).for_each(|(&row, value)| whole[(row, to)] = *value);
             }
         }
@@ -126,16 +143,16 @@ impl Tracker {
     fn go_on(&mut self, belief: &Belief) {
         let whole = belief.whole_episode();
         let overdue = self.since_prediction >= if belief.seamless { whole } else { 2.0 * whole };
-        self.predict(belief, |_| if overdue { Boundary::Episode } else { Boundary::Jump(&[]) });
+        self.predict(belief, |_| if overdue { Boundary::Episode } else { Boundary::Seam });
         if overdue {
             self.since_prediction = 0.0;
         }
         self.open(belief, if belief.seamless { Start::Opening } else { Start::Window });
     }
 
-    fn predict<'a>(&mut self, belief: &Belief, boundary: impl Fn(usize) -> Boundary<'a>) {
+    fn predict(&mut self, belief: &Belief, boundary: impl Fn(usize) -> Boundary) {
         for (index, (filter, group)) in self.filters.iter_mut().zip(&belief.groups).enumerate() {
-            filter.predict(group, &boundary(index));
+            filter.predict(group, boundary(index));
         }
     }
 
@@ -182,10 +199,10 @@ impl Tracker {
         if self.abstaining {
             self.adopt_belief(belief);
         } else {
-            let doubt = self.doubt();
-            self.misfit = 0.0;
+            (self.doubt, self.misfit) = (self.extrapolation_error(), 0.0);
             for (filter, group) in self.filters.iter_mut().zip(&belief.groups) {
-                let reading = Reading { stage: &group.stages(start)[stage], norms: &belief.norms, shapes, doubt };
+                let reading =
+                    Reading { stage: &group.stages(start)[stage], norms: &belief.norms, shapes, doubt: self.doubt };
                 let (marginals, misfit) = filter.measure(group, &reading, last);
                 self.misfit = self.misfit.max(misfit);
                 adopt(&mut self.marginals, &mut self.screen, group.channels(), marginals);
@@ -198,39 +215,34 @@ impl Tracker {
     }
 
     /// The variance of the model error that comes of running beyond the reference. One odd
-    /// segment is let off.
-    fn doubt(&self) -> f64 {
+    /// segment is mostly let off.
+    fn extrapolation_error(&self) -> f64 {
         let now = self.strangeness.extrapolation;
-        tune("EXTRA", 0.2).powi(2) * now.min(self.extrapolation.unwrap_or(now)).max(now * tune("NOW", 0.25))
+        EXTRAPOLATION_ERROR.powi(2) * now.min(self.extrapolation.unwrap_or(now)).max(now * ODD_SEGMENT_SHARE)
     }
 
     fn adopt_belief(&mut self, belief: &Belief) {
-        let doubt = self.doubt();
         for (filter, group) in self.filters.iter().zip(&belief.groups) {
-            adopt(&mut self.marginals, &mut self.screen, group.channels(), filter.belief(group, doubt));
+            adopt(&mut self.marginals, &mut self.screen, group.channels(), filter.belief(group, self.doubt));
         }
     }
 
     fn watch_for_jumps(&mut self, belief: &Belief, finished: usize) -> bool {
-        if tune("NOJUMP", 0.0) > 0.0 {
+        let mut tests = (0..finished).flat_map(|size| (0..belief.groups.len()).map(move |group| (size, group)));
+        let Some((size, group, jump)) =
+            tests.find_map(|(size, group)| Some((size, group, self.find_jump(belief, group, size)?)))
+        else {
             return false;
-        }
-        for size in 0..finished {
-            let jumps: Vec<(usize, Vec<Jump>)> = (0..belief.groups.len()).filter_map(|group| Some((group, self.find_jumps(belief, group, size)?))).collect();
-            if jumps.is_empty() {
-                continue;
-            }
-            self.close(belief, (DELAY * BLOCK.pow(size as u32 + 1)) as f64);
-            self.predict(belief, |group| Boundary::Jump(jumps.iter().find(|found| found.0 == group).map_or(&[], |found| &found.1)));
-            self.open(belief, Start::Window);
-            self.restart_blocks(belief);
-            return true;
-        }
-        false
+        };
+        self.close(belief, (DELAY * BLOCK.pow(size as u32 + 1)) as f64);
+        self.predict(belief, |other| if other == group { Boundary::Jump(jump) } else { Boundary::Seam });
+        self.open(belief, Start::Window);
+        self.restart_blocks(belief);
+        true
     }
 
     #[inline(always)]
-    fn find_jumps(&mut self, belief: &Belief, group: usize, size: usize) -> Option<Vec<Jump>> {
+    fn find_jump(&mut self, belief: &Belief, group: usize, size: usize) -> Option<Jump> {
         let (columns, test) = (&belief.groups[group].columns, belief.groups[group].jumps.get(size)?);
         let [change, now, before] = &mut self.scratch;
         if !self.blocks.change(size, 0, columns, &self.screen.gain, change) {
@@ -246,7 +258,7 @@ impl Tracker {
         ignored.iter().for_each(|&j| (change[j], before[j]) = (0.0, 0.0));
         let (first, second) = (test.explain(before, &ignored)?, test.explain(change, &ignored)?);
         let agree = first.channel == second.channel && held(first.size, second.size) > 0.0;
-        agree.then_some(vec![if first.size.abs() > second.size.abs() { first } else { second }])
+        agree.then_some(if first.size.abs() > second.size.abs() { first } else { second })
     }
 }
 

@@ -6,12 +6,14 @@ use super::alarms::{Alarm, AlarmKind, Incident, Sign};
 use super::tracker::Tracker;
 use super::{Event, Setup};
 use crate::text::short;
-use crate::tune;
 
 /// A drift alarm clears once the bias is likely back within this share of the tolerance.
 const WELL_WITHIN: f64 = 0.7;
 /// A sensor is stuck after twice the flatness that the reference allows, and this many rows.
 const LEAST_STUCK_ROWS: f64 = 20.0;
+/// A drift alarm is raised above this chance, and cleared below that one.
+const RAISED_AT: f64 = 0.7;
+const CLEARED_AT: f64 = 0.25;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Watch {
@@ -24,7 +26,12 @@ pub struct Watch {
 
 impl Watch {
     pub fn new(channels: usize, columns: usize) -> Self {
-        Self { drift: vec![Incident::default(); channels], stuck: vec![Incident::default(); columns], any_stuck: false, process: Incident::default() }
+        Self {
+            drift: vec![Incident::default(); channels],
+            stuck: vec![Incident::default(); columns],
+            any_stuck: false,
+            process: Incident::default(),
+        }
     }
 
     pub fn has_drifted(&self, channel: usize) -> bool {
@@ -33,7 +40,12 @@ impl Watch {
 
     /// Each open incident's kind, and its column if it has one.
     pub fn open(&self) -> Vec<(AlarmKind, Option<usize>)> {
-        let of = |kind: AlarmKind, incidents: &[Incident]| (0..incidents.len()).filter(|&column| incidents[column].is_open()).map(|column| (kind, Some(column))).collect();
+        let of = |kind: AlarmKind, incidents: &[Incident]| {
+            (0..incidents.len())
+                .filter(|&column| incidents[column].is_open())
+                .map(|column| (kind, Some(column)))
+                .collect()
+        };
         let process = self.process.is_open().then_some((AlarmKind::ProcessChange, None));
         [of(AlarmKind::Drift, &self.drift), of(AlarmKind::Stuck, &self.stuck), Vec::from_iter(process)].concat()
     }
@@ -48,7 +60,15 @@ impl Watch {
                 "The machine behaves like the reference again."
             };
             let (kind, message) = (AlarmKind::ProcessChange, message.to_owned());
-            events.push(Event::Alarm(Alarm { kind, channel: None, raised, since_row, bias: None, gain: None, message }));
+            events.push(Event::Alarm(Alarm {
+                kind,
+                channel: None,
+                raised,
+                since_row,
+                bias: None,
+                gain: None,
+                message,
+            }));
         }
         if tracker.abstaining {
             return;
@@ -56,9 +76,9 @@ impl Watch {
         for (channel, marginal) in tracker.marginals.iter().enumerate() {
             let (Some(marginal), incident) = (marginal, &mut self.drift[channel]) else { continue };
             let tolerance = setup.policies[channel].tolerance;
-            let sign = if marginal.beyond(tolerance) > tune("RAISE", 0.7) {
+            let sign = if marginal.beyond(tolerance) > RAISED_AT {
                 Sign::Trouble
-            } else if marginal.beyond(WELL_WITHIN * tolerance) < tune("CLEAR", 0.25) {
+            } else if marginal.beyond(WELL_WITHIN * tolerance) < CLEARED_AT {
                 Sign::Calm
             } else {
                 Sign::Unclear
@@ -68,12 +88,23 @@ impl Watch {
             let tolerance = short(setup.tolerance(channel));
             let message = if raised {
                 let side = if bias.mean > 0.0 { "high" } else { "low" };
-                format!("{name} reads {} too {side}, past its tolerance of {tolerance}. Recalibrate or replace the sensor.", short(bias.mean.abs()))
+                format!(
+                    "{name} reads {} too {side}, past its tolerance of {tolerance}. Recalibrate or replace the sensor.",
+                    short(bias.mean.abs())
+                )
             } else {
                 format!("{name} no longer shows a bias past its tolerance of {tolerance}.")
             };
             let channel = Some(name.to_owned());
-            events.push(Event::Alarm(Alarm { kind: AlarmKind::Drift, channel, raised, since_row, bias: Some(bias), gain: Some(gain), message }));
+            events.push(Event::Alarm(Alarm {
+                kind: AlarmKind::Drift,
+                channel,
+                raised,
+                since_row,
+                bias: Some(bias),
+                gain: Some(gain),
+                message,
+            }));
         }
     }
 
@@ -96,12 +127,23 @@ impl Watch {
             if let Some((raised, since_row)) = self.stuck[column].update(sign, row, LEAST_STUCK_ROWS as u64) {
                 let name = setup.model.name(column);
                 let message = if raised {
-                    format!("{name} has given the same value {} times in a row, far more than in the reference. Check the sensor and its wiring.", repeats + 1.0)
+                    format!(
+                        "{name} has given the same value {} times in a row, far more than in the reference. Check the sensor and its wiring.",
+                        repeats + 1.0
+                    )
                 } else {
                     format!("{name} is moving again.")
                 };
                 let channel = Some(name.to_owned());
-                events.push(Event::Alarm(Alarm { kind: AlarmKind::Stuck, channel, raised, since_row, bias: None, gain: None, message }));
+                events.push(Event::Alarm(Alarm {
+                    kind: AlarmKind::Stuck,
+                    channel,
+                    raised,
+                    since_row,
+                    bias: None,
+                    gain: None,
+                    message,
+                }));
             }
             self.any_stuck |= self.stuck[column].is_open();
         }

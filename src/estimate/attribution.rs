@@ -2,9 +2,16 @@
 //! of any drift. Here all episodes count as one: a drift is blamed on the sensors only as far as
 //! it stands out from the model error that lasted through whole spells of the reference.
 
-use crate::belief::lasting::Lasting;
+use crate::belief::lasting::{Lasting, PHANTOM_MARGIN};
 use crate::calibration::Drift;
-use crate::tune;
+
+/// A process may trend without limit, so a slow drift counts as no larger than this, in sigmas.
+const LARGEST_SLOW: f64 = 1.5;
+/// Chance alone adds about one to the squared distance for each further channel, so the bar's
+/// square rises by this share of itself.
+const FOR_EACH_MORE: f64 = 0.2;
+/// The odds grow as this power of the squared distance, as between two heavy-tailed laws.
+const STEEPNESS: i32 = 3;
 
 /// The chance that `drifts` are the sensors' doing, judged together. `doubt` is extra variance of
 /// each one's model error, as when the machine runs beyond what the reference saw.
@@ -16,11 +23,10 @@ pub fn blame(lasting: &Lasting, drifts: &[(usize, Drift)], sudden: bool, doubt: 
     }
     let count = drifts.len() as f64;
     let doubt = drifts.iter().map(|&(channel, _)| doubt(channel)).fold(f64::MAX, f64::min);
-    let distance = 1.0 / (1.0 / distance + doubt / size);
-    // A process may trend without limit, so a slow drift gains nothing by being huge.
-    let distance = if sudden { distance } else { distance * (count * tune("CAP", 1.5).powi(2) / size).min(1.0) };
-    // Chance alone gives each further channel a distance of about one.
-    let needed = (tune("BAR", 2.5) * lasting.bar).powi(2) * (1.0 + tune("EACH", 0.5) * (count - 1.0));
-    let phantom = if let [(channel, _)] = drifts { (tune("PH", 1.3) * lasting.phantom[*channel]).powi(2) / size } else { 0.0 };
-    1.0 / (1.0 + (needed / distance).max(phantom).powf(tune("SHARP", 3.0)))
+    let counted = if sudden { 1.0 } else { (count * LARGEST_SLOW.powi(2) / size).min(1.0) };
+    let distance = counted / (1.0 / distance + doubt / size);
+    let needed = lasting.bar.powi(2) * (1.0 + FOR_EACH_MORE * (count - 1.0));
+    let phantom =
+        if let [(channel, _)] = drifts { (PHANTOM_MARGIN * lasting.phantom[*channel]).powi(2) / size } else { 0.0 };
+    1.0 / (1.0 + (needed / distance).max(phantom).powi(STEEPNESS))
 }

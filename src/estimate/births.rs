@@ -1,34 +1,79 @@
-//! Proposes the single-channel jumps that would explain what a story leaves unexplained. There are
-//! too many to carry them all, so each is first scored by a two-parameter regression.
+//! Proposes the single-channel faults that would explain what a story leaves unexplained. There
+//! are too many to carry them all, so each is first scored by a two-parameter regression.
 
 use serde::{Deserialize, Serialize};
 
 use super::measurement::Measurement;
+use super::sequels::begin_creeping;
 use super::story::{BIAS, Fault, Story};
-use super::update::{Fit, Update};
+use super::update::{Fit, Rivals, Update};
+use crate::belief::Group;
 use crate::calibration::Drift;
 use crate::numeric::dot;
-use crate::tune;
 
 /// The standard deviation of an ordinary jump.
-const JUMP_SIZE: Drift = Drift { bias: 1.5, log_gain: 0.15 };
-/// Jumps have a power-law tail: each class is this much larger than the last, and this much rarer.
+pub const JUMP_SIZE: Drift = Drift { bias: 1.5, log_gain: 0.15 };
+/// Sizes have a power-law tail: each class is this much larger than the last, and this much rarer.
 const LARGER: f64 = 4.0;
 const RARER: f64 = 8.0;
+/// The largest standard deviation of a new log gain; beyond it, linearising fails.
+const WIDEST_LOG_GAIN: f64 = 1.0;
 /// At most this many channels are tried per story.
 const CANDIDATES: usize = 2;
-/// The largest standard deviation of a jump's log gain; beyond it, linearising fails.
-const WIDEST_LOG_GAIN: f64 = 1.0;
-
 /// A rival whose rough log evidence is this far below the best one's is not tried.
 const OUTDONE: f64 = 3.0;
+/// The chance that some channel jumps in an episode, and that one is off in a device's first.
+const JUMP_CHANCE: f64 = 0.03;
+const FIRST_JUMP_CHANCE: f64 = 0.1;
+/// The chance per episode of a passing oddity in some channel.
+const ODDITY_CHANCE: f64 = 0.15;
+/// The chance per episode that some channel begins to creep, and that a jumped one does.
+const CREEP_CHANCE: f64 = 0.03;
+const CREEP_AFTER_JUMP: f64 = 0.03;
+/// A creep is proposed for a channel that is off by this many standard errors.
+const LEAST_LEAN: f64 = 1.0;
+/// A size is ordinary for its class within this many standard deviations.
+const ORDINARY: f64 = 2.5;
+/// A stage leaves room for a drift this many standard errors beyond what it showed.
+const ROOM: f64 = 4.0;
+/// The factor on the chance of a jump for which there is no such room.
+const LATE_JUMP: f64 = 0.05;
 
 /// A rough fit of one channel's jump under one rival.
+#[derive(Clone, Copy)]
 struct Rough {
     rival: usize,
     log_evidence: f64,
     size: Drift,
     error: Drift,
+}
+
+/// Every channel's rough fit under every rival that a story was weighed with.
+pub struct Screened {
+    /// Channel by channel.
+    fits: Vec<Rough>,
+    rivals: usize,
+    /// Which of a channel's fits is under the story's own best rival.
+    best: usize,
+}
+
+impl Screened {
+    pub fn new(update: &Update, seen: &Measurement<'_>) -> Self {
+        let channels = seen.group.layout.channels;
+        let (mut slopes, mut fits) = (vec![0.0; 4 * channels], Vec::with_capacity(channels * update.fits.len()));
+        for channel in 0..channels {
+            fits.extend(update.fits.iter().map(|fit| screen(fit, seen, channel, &mut slopes)));
+        }
+        Self {
+            fits,
+            rivals: update.fits.len(),
+            best: update.fits.iter().position(|fit| fit.rival == update.best().rival).unwrap_or(0),
+        }
+    }
+
+    fn by_channel(&self) -> impl Iterator<Item = (usize, &[Rough])> {
+        self.fits.chunks_exact(self.rivals).enumerate()
+    }
 }
 
 /// For each channel, the largest new drift that the segment's earlier stages leave room for.
@@ -37,71 +82,110 @@ struct Rough {
 pub struct Ceilings(Vec<Drift>);
 
 impl Ceilings {
-    pub fn lower(&mut self, update: &Update, seen: &Measurement<'_>) {
-        let channels = seen.group.layout.channels;
-        self.0.resize(channels, Drift { bias: f64::MAX, log_gain: f64::MAX });
-        let mut slopes = vec![0.0; 4 * channels];
-        for (channel, ceiling) in self.0.iter_mut().enumerate() {
-            let Rough { size, error, .. } = screen(update.best(), seen, channel, &mut slopes);
-            let room = tune("ROOM", 4.0);
-            ceiling.bias = ceiling.bias.min(1.5 * size.bias.abs() + room * error.bias);
-            ceiling.log_gain = ceiling.log_gain.min(1.5 * size.log_gain.abs() + room * error.log_gain);
+    pub fn lower(&mut self, screened: &Screened) {
+        self.0.resize(screened.fits.len() / screened.rivals, Drift { bias: f64::MAX, log_gain: f64::MAX });
+        for (ceiling, (_, fits)) in self.0.iter_mut().zip(screened.by_channel()) {
+            let Rough { size, error, .. } = fits[screened.best];
+            let room = |size: f64, error: f64| 1.5 * size.abs() + ROOM * error;
+            *ceiling = Drift {
+                bias: ceiling.bias.min(room(size.bias, error.bias)),
+                log_gain: ceiling.log_gain.min(room(size.log_gain, error.log_gain)),
+            };
         }
     }
 
     fn rule_out(&self, channel: usize, size: Drift) -> bool {
-        self.0.get(channel).is_some_and(|ceiling| size.bias.abs() > ceiling.bias || size.log_gain.abs() > ceiling.log_gain)
+        self.0
+            .get(channel)
+            .is_some_and(|ceiling| size.bias.abs() > ceiling.bias || size.log_gain.abs() > ceiling.log_gain)
     }
 }
 
-/// New stories that might reach a log weight of `worthwhile`, each with the rivals that suit it.
-pub fn propose(parent: &Story, update: &Update, seen: &Measurement<'_>, ceilings: &Ceilings, first: bool, worthwhile: f64) -> Vec<(Story, Vec<usize>)> {
-    let channels = parent.channels();
-    let jump_chance = if first { tune("JUMP0", 0.1) } else { tune("JUMP", 0.03) } / channels as f64;
-    let oddity_chance = tune("ODD", 0.15) / channels as f64;
+/// Jumps that might reach a log weight of `worthwhile`, and the oddities that would look the same;
+/// each with the rivals that suit it.
+pub fn jumps(
+    parent: &Story,
+    screened: &Screened,
+    seen: &Measurement<'_>,
+    ceilings: &Ceilings,
+    first: bool,
+    worthwhile: f64,
+) -> Vec<(Story, Rivals)> {
+    let channels = parent.channels() as f64;
+    let (jump_chance, oddity_chance) =
+        (if first { FIRST_JUMP_CHANCE } else { JUMP_CHANCE } / channels, ODDITY_CHANCE / channels);
+    let likeliest = |fits: &[Rough]| {
+        fits.iter().fold(fits[0], |best, &fit| if fit.log_evidence > best.log_evidence { fit } else { best })
+    };
+    let open = screened.by_channel().filter(|(channel, _)| parent.fault(*channel).is_none_or(Fault::is_drift));
     let needed = worthwhile - (parent.weight * jump_chance).ln();
-    let mut slopes = vec![0.0; 4 * channels];
-    let mut candidates: Vec<(usize, Vec<Rough>)> = Vec::new();
-    for channel in (0..channels).filter(|&channel| parent.fault(channel).is_none_or(Fault::is_drift)) {
-        let fits = update.fits.iter().map(|fit| screen(fit, seen, channel, &mut slopes));
-        let mut fits: Vec<Rough> = fits.filter(|fit| fit.log_evidence > needed - OUTDONE).collect();
-        fits.sort_by(|a, b| b.log_evidence.total_cmp(&a.log_evidence));
-        if fits.first().is_some_and(|best| best.log_evidence > needed) {
-            candidates.push((channel, fits));
-        }
-    }
-    candidates.sort_by(|a, b| b.1[0].log_evidence.total_cmp(&a.1[0].log_evidence));
+    let mut candidates: Vec<_> = open
+        .map(|(channel, fits)| (channel, fits, likeliest(fits)))
+        .filter(|(.., best)| best.log_evidence > needed)
+        .collect();
+    candidates.sort_by(|a, b| b.2.log_evidence.total_cmp(&a.2.log_evidence));
     let mut born = Vec::new();
-    for (channel, fits) in candidates.iter().take(CANDIDATES) {
-        let (channel, size) = (*channel, fits[0].size);
-        if fits[0].log_evidence < candidates[0].1[0].log_evidence - 2.0 * OUTDONE {
-            break;
-        }
-        let suited: Vec<usize> = fits.iter().filter(|fit| fit.log_evidence > fits[0].log_evidence - OUTDONE).map(|fit| fit.rival).collect();
+    for &(channel, fits, best) in candidates
+        .iter()
+        .take(CANDIDATES)
+        .filter(|(.., best)| best.log_evidence > candidates[0].2.log_evidence - 2.0 * OUTDONE)
+    {
         let mut add = |fault: Fault, chance: f64, size: Drift| {
             let mut story = Story { weight: parent.weight * chance, ..parent.clone() };
             story.set_fault(channel, fault);
             story.loosen(seen.group, channel, BIAS, size);
-            born.push((story, suited.clone()));
+            born.push((
+                story,
+                Rivals::Only(
+                    fits.iter()
+                        .filter(|fit| fit.log_evidence > best.log_evidence - OUTDONE)
+                        .map(|fit| fit.rival)
+                        .collect(),
+                ),
+            ));
         };
-        let (late, (jump, rarity)) = (ceilings.rule_out(channel, size), widened(JUMP_SIZE, size));
-        add(parent.fault(channel).unwrap_or(Fault::Jumped), jump_chance / rarity * if late { tune("LATE", 0.05) } else { 1.0 }, jump);
+        let (late, (jump, class)) = (ceilings.rule_out(channel, best.size), widened(JUMP_SIZE, best.size));
+        let rarity = RARER.powf(class);
+        add(
+            parent.fault(channel).unwrap_or(Fault::Jumped),
+            jump_chance / rarity * if late { LATE_JUMP } else { 1.0 },
+            jump,
+        );
         if parent.fault(channel).is_none() {
-            let (oddity, odd_rarity) = widened(seen.stage.oddity[channel], size);
-            let late_chance = if late { jump_chance / rarity } else { 0.0 };
-            add(Fault::Oddity, (oddity_chance / odd_rarity).max(late_chance), oddity);
+            let (oddity, class) = widened(seen.stage.oddity[channel], best.size);
+            // Sensors do fail grossly, but a process seldom goes far beyond its own record.
+            let odd_rarity = RARER.powf(class * class);
+            add(Fault::Oddity, (oddity_chance / odd_rarity).max(if late { jump_chance / rarity } else { 0.0 }), oddity);
         }
     }
     born
 }
 
-/// The smallest class of sizes that makes `found` ordinary, and how much rarer that class is.
+/// A creep never surprises, so it is begun for the channels that lean furthest in this episode.
+pub fn creeps(parent: &Story, screened: &Screened, group: &Group, first: bool) -> Vec<Story> {
+    let lean = |Rough { size, error, .. }: Rough| (size.bias / error.bias).hypot(size.log_gain / error.log_gain);
+    let open =
+        screened.by_channel().filter(|(channel, _)| parent.fault(*channel).is_none_or(|fault| fault == Fault::Jumped));
+    let mut leaning: Vec<(usize, f64)> = open
+        .map(|(channel, fits)| (channel, lean(fits[screened.best])))
+        .filter(|(_, lean)| *lean > LEAST_LEAN)
+        .collect();
+    leaning.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let creep = |&(channel, _): &(usize, f64)| {
+        // A sensor that seemed to have jumped may well be creeping.
+        let chance =
+            if parent.fault(channel).is_some() { CREEP_AFTER_JUMP } else { CREEP_CHANCE / parent.channels() as f64 };
+        begin_creeping(Story { weight: parent.weight * chance, ..parent.clone() }, group, channel, first)
+    };
+    leaning.iter().take(CANDIDATES).map(creep).collect()
+}
+
+/// The smallest class of sizes that makes `found` ordinary, and its number.
 fn widened(usual: Drift, found: Drift) -> (Drift, f64) {
-    let class = |found: f64, usual: f64| (found.abs() / usual / tune("APART", 2.5)).log(LARGER).ceil().max(0.0);
-    let (bias, log_gain) = (class(found.bias, usual.bias), class(found.log_gain, usual.log_gain));
-    let class = bias.max(log_gain);
+    let apart = (found.bias / usual.bias).abs().max((found.log_gain / usual.log_gain).abs());
+    let class = (apart / ORDINARY).log(LARGER).ceil().max(0.0);
     let wider = LARGER.powf(class);
-    (Drift { bias: usual.bias * wider, log_gain: (usual.log_gain * wider).min(WIDEST_LOG_GAIN) }, RARER.powf(class))
+    (Drift { bias: usual.bias * wider, log_gain: (usual.log_gain * wider).min(WIDEST_LOG_GAIN) }, class)
 }
 
 /// Regresses a fit's leftover on the channel's two slopes. `slopes` is room for them.
@@ -114,15 +198,21 @@ fn screen(fit: &Fit, seen: &Measurement<'_>, channel: usize, slopes: &mut [f64])
         seen.by_log_gain(relation, channel, &seen.raw[channel], by_gain);
     }
     let ridge = Drift { bias: (LARGER * JUMP_SIZE.bias).powi(-2), log_gain: (LARGER * JUMP_SIZE.log_gain).powi(-2) };
-    let (bias, gain, both) = (dot(by_bias, by_bias) + ridge.bias, dot(by_gain, by_gain) + ridge.log_gain, dot(by_bias, by_gain));
+    let (bias, gain, both) =
+        (dot(by_bias, by_bias) + ridge.bias, dot(by_gain, by_gain) + ridge.log_gain, dot(by_bias, by_gain));
     let (pull_bias, pull_gain) = (-dot(by_bias, leftover), -dot(by_gain, leftover));
-    let volume = bias * gain - both * both;
-    let size = Drift { bias: (gain * pull_bias - both * pull_gain) / volume, log_gain: (bias * pull_gain - both * pull_bias) / volume };
-    let before = relation.degrees_of_freedom + dot(leftover, leftover);
+    let volume = (bias * gain - both * both).max(ridge.bias * ridge.log_gain);
+    let size = Drift {
+        bias: (gain * pull_bias - both * pull_gain) / volume,
+        log_gain: (bias * pull_gain - both * pull_bias) / volume,
+    };
+    let (before, count) =
+        (relation.degrees_of_freedom + dot(leftover, leftover), relation.degrees_of_freedom + leftover.len() as f64);
     let after = (before - size.bias * pull_bias - size.log_gain * pull_gain).max(relation.degrees_of_freedom);
-    let occam = 0.5 * (volume * (JUMP_SIZE.bias * JUMP_SIZE.log_gain).powi(2)).max(1.0).ln();
-    let gained = 0.5 * (relation.degrees_of_freedom + leftover.len() as f64) * (before / after).ln();
-    let noise = (after / (relation.degrees_of_freedom + leftover.len() as f64 - 2.0)).max(1.0);
+    // The fit gained, less the price of two more parameters.
+    let gained = 0.5 * count * (before / after).ln()
+        - 0.5 * (volume * (JUMP_SIZE.bias * JUMP_SIZE.log_gain).powi(2)).max(1.0).ln();
+    let noise = (after / (count - 2.0)).max(1.0);
     let error = Drift { bias: (noise * gain / volume).sqrt(), log_gain: (noise * bias / volume).sqrt() };
-    Rough { rival: fit.rival, log_evidence: fit.log_evidence + gained - occam, size, error }
+    Rough { rival: fit.rival, log_evidence: fit.log_evidence + gained, size, error }
 }

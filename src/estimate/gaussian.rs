@@ -22,6 +22,10 @@ impl Gaussian {
         self.free.binary_search(&entry).ok()
     }
 
+    pub fn covariance_of(&self, first: usize, second: usize) -> f64 {
+        self.place(first).zip(self.place(second)).map_or(0.0, |at| self.covariance[at])
+    }
+
     /// Makes room for these entries to be uncertain.
     pub fn release(&mut self, entries: impl IntoIterator<Item = usize>) {
         let mut free: Vec<usize> = entries.into_iter().filter(|&entry| self.place(entry).is_none()).collect();

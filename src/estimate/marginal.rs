@@ -33,25 +33,39 @@ impl Marginal {
     }
 
     pub fn mean(&self) -> Drift {
-        let of = |pick: fn(Drift) -> f64| self.parts.iter().map(|part| part.weight * part.blame * pick(part.mean)).sum::<f64>() + 0.0;
+        let of = |pick: fn(Drift) -> f64| {
+            self.parts.iter().map(|part| part.weight * part.blame * pick(part.mean)).sum::<f64>() + 0.0
+        };
         Drift { bias: of(|drift| drift.bias), log_gain: of(|drift| drift.log_gain) }
     }
 
     /// The root mean square distance from [`Marginal::mean`].
     pub fn deviation(&self) -> Drift {
         let centre = self.mean();
-        let of = |pick: fn(Drift) -> f64| self.bumps(pick).iter().map(|(weight, mean, deviation)| weight * ((mean - pick(centre)).powi(2) + deviation * deviation)).sum::<f64>().sqrt();
+        let of = |pick: fn(Drift) -> f64| {
+            self.bumps(pick)
+                .iter()
+                .map(|(weight, mean, deviation)| weight * ((mean - pick(centre)).powi(2) + deviation * deviation))
+                .sum::<f64>()
+                .sqrt()
+        };
         Drift { bias: of(|drift| drift.bias), log_gain: of(|drift| drift.log_gain) }
     }
 
     /// The chance that the sensor's bias is further from zero than `tolerance`.
     pub fn beyond(&self, tolerance: f64) -> f64 {
-        self.parts.iter().map(|part| part.weight * part.blame * tails(part.mean.bias, part.deviation.bias, tolerance)).sum()
+        self.parts
+            .iter()
+            .map(|part| part.weight * part.blame * tails(part.mean.bias, part.deviation.bias, tolerance))
+            .sum()
     }
 
     /// As [`Marginal::beyond`], counting also the drift that cannot be ruled out.
     pub fn may_be_beyond(&self, tolerance: f64) -> f64 {
-        self.bumps(|drift| drift.bias).iter().map(|&(weight, mean, deviation)| weight * tails(mean, deviation, tolerance)).sum()
+        self.bumps(|drift| drift.bias)
+            .iter()
+            .map(|&(weight, mean, deviation)| weight * tails(mean, deviation, tolerance))
+            .sum()
     }
 
     /// The central interval that holds `level` of the mass, widened to hold the mean.
@@ -63,7 +77,8 @@ impl Marginal {
     /// The mixture as (weight, mean, deviation). What may be the process's doing may also be the
     /// sensor's, so it keeps at least half its weight.
     fn bumps(&self, pick: fn(Drift) -> f64) -> Vec<(f64, f64, f64)> {
-        let drifted = self.parts.iter().map(|part| (part.weight * part.blame.max(0.5), pick(part.mean), pick(part.deviation)));
+        let drifted =
+            self.parts.iter().map(|part| (part.weight * part.blame.max(0.5), pick(part.mean), pick(part.deviation)));
         let mut bumps: Vec<(f64, f64, f64)> = drifted.collect();
         bumps.push(((1.0 - bumps.iter().map(|bump| bump.0).sum::<f64>()).max(0.0), 0.0, pick(self.unseen)));
         bumps

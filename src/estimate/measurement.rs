@@ -1,6 +1,7 @@
 //! A segment's summary, made ready for any number of stories to be weighed against it.
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
 
 use super::story::{MEMORY, entry};
 use crate::belief::features::{LEAST_SEEN, LEVEL, LOG_ROUGH, LOG_SPREAD, MEMORIES, Observed, Undone, VIEWS};
@@ -20,6 +21,8 @@ pub struct Measurement<'a> {
     /// For each of the group's columns: as seen, and with no drift undone.
     pub observed: Vec<Observed>,
     pub raw: Vec<Undone>,
+    /// The views of `raw`, one column after another.
+    pub views: Vec<f64>,
     pub rivals: Vec<Rival<'a>>,
     /// Some features are missing.
     pub incomplete: bool,
@@ -30,16 +33,17 @@ pub struct Rival<'a> {
     pub relation: Cow<'a, Relation>,
     pub log_chance: f64,
     /// The weights times the views as seen.
-    base: Vector,
+    base: OnceCell<Vector>,
 }
 
 impl<'a> Measurement<'a> {
     /// `seen` is how many episodes' worth of rows each channel's memories rest on.
     pub fn new(group: &'a Group, stage: &'a Stage, norms: &Norms, shapes: &[Shape], seen: &[f64]) -> Self {
         let layout = group.layout;
-        let observed: Vec<Observed> = group.columns.iter().map(|&column| Observed::new(shapes, norms, column)).collect();
+        let observed: Vec<Observed> =
+            group.columns.iter().map(|&column| Observed::new(shapes, norms, column)).collect();
         let raw: Vec<Undone> = observed.iter().map(|column| column.undo(Drift::NONE)).collect();
-        let views: Vec<f64> = raw.iter().flat_map(|column| column.views).collect();
+        let views = raw.iter().map(|column| column.views).collect::<Vec<_>>().into_flattened();
         let remembers = seen.iter().any(|&seen| seen >= LEAST_SEEN);
         let mut missing: Vec<usize> = (0..layout.views()).filter(|at| !observed[at / VIEWS].has(at % VIEWS)).collect();
         for channel in (0..layout.channels).filter(|&channel| remembers && seen[channel] < LEAST_SEEN) {
@@ -53,12 +57,10 @@ impl<'a> Measurement<'a> {
                 Some(spread) => Cow::Owned(relation.without(&missing, &stage.usual, spread)),
                 None => Cow::Borrowed(relation),
             };
-            let mut base = Vector::zeros(relation.weights.nrows());
-            add_columns(base.as_mut_slice(), relation.columns(0, layout.views()), &views);
-            Rival { log_chance: (relation.chance / total).ln(), relation, base }
+            Rival { log_chance: (relation.chance / total).ln(), relation, base: OnceCell::new() }
         };
         let rivals = usable().map(rival).collect();
-        Self { group, stage, observed, raw, rivals, incomplete: spread.is_some() }
+        Self { group, stage, observed, raw, views, rivals, incomplete: spread.is_some() }
     }
 
     fn missing_spread(group: &Group, stage: &Stage, observed: &[Observed]) -> Vector {
@@ -75,10 +77,16 @@ impl<'a> Measurement<'a> {
     /// A rival's residual, before any centre, given a story's memories and its corrected channels.
     pub fn residual(&self, rival: &Rival<'_>, mean: &[f64], undone: &[(usize, Undone)]) -> Vector {
         let (layout, relation) = (self.group.layout, &rival.relation);
-        let mut residual = rival.base.clone();
+        let base = rival.base.get_or_init(|| {
+            let mut base = Vector::zeros(relation.weights.nrows());
+            add_columns(base.as_mut_slice(), relation.columns(0, layout.views()), &self.views);
+            base
+        });
+        let mut residual = base.clone();
         if relation.remembers {
-            let memories: Vec<f64> =
-                (0..layout.channels).flat_map(|channel| &mean[entry(channel, MEMORY)..][..MEMORIES]).copied().collect();
+            let mut memories = Vec::with_capacity(layout.channels * MEMORIES);
+            (0..layout.channels)
+                .for_each(|channel| memories.extend_from_slice(&mean[entry(channel, MEMORY)..][..MEMORIES]));
             add_columns(residual.as_mut_slice(), relation.columns(layout.views(), memories.len()), &memories);
         }
         for (channel, undone) in undone {

@@ -2,9 +2,10 @@
 //!
 //! The posterior over a group of channels is a mixture of [stories](story), each a Gaussian over
 //! the few numbers that it leaves open. The [filter] carries them from segment to segment:
-//! [sequels] predicts, [update] weighs each against a [measurement], and [births] proposes the
-//! jumps that would explain a surprise. [attribution] then asks whether the sensors or the
-//! process are to blame, and [marginal] gives the answer channel by channel.
+//! [sequels] predicts, [update] weighs a story against a [measurement], [births] proposes the
+//! faults that would explain a surprise, and [search] decides which are worth weighing.
+//! [attribution] then asks whether the sensors or the process are to blame, and [readout] gives
+//! the answer.
 
 mod attribution;
 mod births;
@@ -12,6 +13,9 @@ mod filter;
 mod gaussian;
 mod marginal;
 mod measurement;
+mod memory;
+mod readout;
+mod search;
 mod sequels;
 mod solve;
 mod story;
@@ -19,3 +23,6 @@ mod update;
 
 pub use filter::{Boundary, Filter, Reading};
 pub use marginal::Marginal;
+
+#[cfg(all(test, feature = "cli"))]
+mod tests;

@@ -2,7 +2,8 @@
 //! several centres, and `x` has a Gaussian prior with mean zero.
 //!
 //! A Student-t is a Gaussian whose variance is scaled by an inverse gamma factor. That factor is
-//! iterated to its likeliest value, and integrated out around it.
+//! iterated to its likeliest value, and integrated out around it. It is never taken below one: a
+//! residual that happens to be small must not make the evidence sharper than it was measured to be.
 
 use crate::belief::relation::Relation;
 use crate::numeric::{Matrix, Vector, Whitener, add_columns, add_scaled, column, dot, dots, gram, product, softmax};
@@ -55,7 +56,8 @@ impl Reduced {
         let basis = orthonormal(slope);
         let project = |of: &Matrix| Matrix::from_vec(basis.ncols(), of.ncols(), dots(&basis, of.as_slice()));
         let inside = project(&errors);
-        let beyond = (0..modes).map(|mode| (square(column(&errors, mode)) - square(column(&inside, mode))).max(0.0)).collect();
+        let beyond =
+            (0..modes).map(|mode| (square(column(&errors, mode)) - square(column(&inside, mode))).max(0.0)).collect();
         Self { slope: project(slope), errors: inside, beyond }
     }
 }
@@ -103,21 +105,21 @@ pub fn solve(relation: &Relation, residual: &[f64], slope: &Slope, prior: &Matri
     };
     let freedom = relation.degrees_of_freedom;
     let least = beyond.iter().copied().fold(f64::MAX, f64::min);
-    let floor = crate::tune("FLOOR", 1.0);
-    let (mut noise, mut round) = (((freedom + least) / (freedom + outside)).max(floor), 0);
+    let (mut noise, mut round) = (((freedom + least) / (freedom + outside)).max(1.0), 0);
     loop {
         let mut spread = signal.clone();
         (0..inside).for_each(|k| spread[(k, k)] += noise);
         let Whitener { inverse_root, log_volume } = Whitener::new(spread);
         let whitened = product(&inverse_root, &errors);
         let misfit = |mode: usize| square(column(&whitened, mode)) + beyond[mode] / noise;
-        let mut shares: Vec<f64> = relation.log_mode_shares.iter().enumerate().map(|(mode, share)| share - 0.5 * misfit(mode)).collect();
+        let mut shares: Vec<f64> =
+            relation.log_mode_shares.iter().enumerate().map(|(mode, share)| share - 0.5 * misfit(mode)).collect();
         let log_fit = softmax(&mut shares);
         let mode = (0..shares.len()).max_by(|&a, &b| shares[a].total_cmp(&shares[b])).unwrap_or(0);
         let pull_of = |whitened: &[f64]| if inside == 0 { Vec::new() } else { dots(&inverse_root, whitened) };
         let unexplained = freedom + noise * noise * square(&pull_of(column(&whitened, mode))) + beyond[mode];
         let count = freedom + outside + noise * square(inverse_root.as_slice());
-        let unexplained = unexplained.max(floor * count);
+        let unexplained = unexplained.max(count);
         let better = unexplained / count;
         round += 1;
         if round < MOST_ROUNDS && !(noise / SETTLED..noise * SETTLED).contains(&better) {
@@ -125,20 +127,36 @@ pub fn solve(relation: &Relation, residual: &[f64], slope: &Slope, prior: &Matri
             continue;
         }
         // p(data) = p(data | noise) × p(noise) / p(noise | data); exact if all of it is noise.
-        let log_gamma = |count: f64, squares: f64| 0.5 * count * (0.5 * squares / noise).ln() - libm::lgamma(0.5 * count) - 0.5 * squares / noise;
+        let log_gamma = |count: f64, squares: f64| {
+            0.5 * count * (0.5 * squares / noise).ln() - libm::lgamma(0.5 * count) - 0.5 * squares / noise
+        };
         let volume = log_volume + 0.5 * outside * noise.ln() + relation.log_volume;
         let log_evidence = log_fit - volume + log_gamma(freedom, freedom) - log_gamma(count, unexplained);
-        let ordinary = relation.log_mode_shares[mode] - volume + 0.5 * (count - freedom) * noise.ln() - 0.5 * residual.len() as f64 - 0.5 * (count / freedom).ln();
+        let ordinary = relation.log_mode_shares[mode] - volume + 0.5 * (count - freedom) * noise.ln()
+            - 0.5 * residual.len() as f64
+            - 0.5 * (count / freedom).ln();
 
         let mut average = vec![0.0; inside];
         add_columns(&mut average, whitened.as_slice(), &shares);
         let pull = pull_of(&average);
         let mean = -Vector::from_vec(dots(&cross, &pull));
-        let likely = shares.iter().enumerate().filter(|(_, share)| (NEGLIGIBLE..1.0 - NEGLIGIBLE * NEGLIGIBLE).contains(*share));
+        let likely =
+            shares.iter().enumerate().filter(|(_, share)| (NEGLIGIBLE..1.0 - NEGLIGIBLE * NEGLIGIBLE).contains(*share));
         let apart = |mode: usize| Vector::from_vec(dots(&cross, &pull_of(column(&whitened, mode)))) + &mean;
         let disagreement = likely.map(|(mode, share)| apart(mode) * share.sqrt()).collect();
         let slope = Slope { columns, places: slope.places.clone() };
-        return Solved { log_evidence, ordinary, mean, mode, noise: better, cross, inverse_root, disagreement, slope, pull };
+        return Solved {
+            log_evidence,
+            ordinary,
+            mean,
+            mode,
+            noise: better,
+            cross,
+            inverse_root,
+            disagreement,
+            slope,
+            pull,
+        };
     }
 }
 

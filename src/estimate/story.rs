@@ -101,7 +101,8 @@ pub fn drift_in(mean: &[f64], channel: usize) -> Drift {
 /// Joins stories that differ only in their past; the likeliest comes first.
 pub fn merge(mut stories: Vec<Story>) -> Vec<Story> {
     stories.retain(|story| story.weight > 0.0);
-    let order = |a: &Story, b: &Story| (a.regime, &a.faults).cmp(&(b.regime, &b.faults)).then(a.stride.total_cmp(&b.stride));
+    let order =
+        |a: &Story, b: &Story| (a.regime, &a.faults).cmp(&(b.regime, &b.faults)).then(a.stride.total_cmp(&b.stride));
     stories.sort_by(order);
     let mut merged = Vec::new();
     while let Some(mut story) = stories.pop() {

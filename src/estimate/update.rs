@@ -15,6 +15,17 @@ const LONGEST_STRIDE: f64 = 0.6;
 const WILDEST_LOG_GAIN: f64 = 3.0;
 /// A relation with a smaller share is left out of the covariance.
 const NEGLIGIBLE: f64 = 1e-3;
+/// A residual is of ordinary size up to this multiple of the reference's variance.
+const ORDINARY_NOISE: f64 = 1.3;
+
+/// Which of a measurement's rivals to try.
+pub enum Rivals {
+    All,
+    /// In order, until one leaves a residual of ordinary size.
+    UntilOneFits,
+    /// All, if the list is empty.
+    Only(Vec<usize>),
+}
 
 pub struct Update {
     pub log_evidence: f64,
@@ -36,18 +47,21 @@ pub struct Fit {
 }
 
 impl Update {
-    /// Only the rivals that `consider` accepts are tried; it must accept one.
-    pub fn new(prior: &Gaussian, seen: &Measurement<'_>, consider: impl Fn(usize) -> bool) -> Self {
+    pub fn new(prior: &Gaussian, seen: &Measurement<'_>, rivals: &Rivals) -> Self {
         let (centre, log_jacobian) = tilt(prior, seen);
-        let mut point = centre.clone();
-        let rivals = seen.rivals.iter().enumerate().filter(|(index, _)| consider(*index));
-        let mut fits: Vec<Fit> = rivals
-            .map(|(index, rival)| {
-                let (solved, leftover) = iterate(prior, &centre, &mut point, seen, rival);
-                let log_evidence = solved.log_evidence + rival.log_chance + log_jacobian;
-                Fit { rival: index, share: 0.0, log_evidence, leftover, solved }
-            })
-            .collect();
+        let (mut point, mut fits) = (centre.clone(), Vec::with_capacity(seen.rivals.len()));
+        for (index, rival) in seen.rivals.iter().enumerate() {
+            if matches!(rivals, Rivals::Only(only) if !only.is_empty() && !only.contains(&index)) {
+                continue;
+            }
+            let (solved, leftover) = iterate(prior, &centre, &mut point, seen, rival);
+            let fits_well = solved.noise < ORDINARY_NOISE;
+            let log_evidence = solved.log_evidence + rival.log_chance + log_jacobian;
+            fits.push(Fit { rival: index, share: 0.0, log_evidence, leftover, solved });
+            if fits_well && matches!(rivals, Rivals::UntilOneFits) {
+                break;
+            }
+        }
         let mut shares: Vec<f64> = fits.iter().map(|fit| fit.log_evidence).collect();
         let log_evidence = softmax(&mut shares);
         let mut moved = Vector::zeros(prior.free.len());
@@ -76,7 +90,8 @@ impl Update {
 
     pub fn variance(&self, prior: &Gaussian, entry: usize) -> f64 {
         let Some(at) = prior.place(entry) else { return 0.0 };
-        let change = |fit: &Fit| fit.share * (fit.solved.variance_change(at) + (fit.solved.mean[at] - self.moved[at]).powi(2));
+        let change =
+            |fit: &Fit| fit.share * (fit.solved.variance_change(at) + (fit.solved.mean[at] - self.moved[at]).powi(2));
         let total: f64 = self.likely().map(|fit| fit.share).sum();
         (prior.covariance[(at, at)] + self.likely().map(change).sum::<f64>() / total).max(0.0)
     }
@@ -117,7 +132,13 @@ fn place(point: &mut [f64], centre: &[f64], free: &[usize], moved: &Vector) {
 }
 
 /// Linearises at `point`, solves, and moves `point` there, until the gains have settled.
-fn iterate(prior: &Gaussian, centre: &[f64], point: &mut [f64], seen: &Measurement<'_>, rival: &Rival<'_>) -> (Solved, Vector) {
+fn iterate(
+    prior: &Gaussian,
+    centre: &[f64],
+    point: &mut [f64],
+    seen: &Measurement<'_>,
+    rival: &Rival<'_>,
+) -> (Solved, Vector) {
     let mut round = 0;
     loop {
         let (mut residual, slope) = linearise(&prior.free, point, seen, rival);
@@ -125,7 +146,8 @@ fn iterate(prior: &Gaussian, centre: &[f64], point: &mut [f64], seen: &Measureme
         add_columns(residual.as_mut_slice(), slope.columns.as_slice(), &back);
         let mut solved = solve(&rival.relation, residual.as_slice(), &slope, &prior.covariance);
         let gains = prior.free.iter().enumerate().filter(|(_, entry)| *entry % SLOTS == LOG_GAIN);
-        let stride = gains.map(|(at, &entry)| (centre[entry] + solved.mean[at] - point[entry]).abs()).fold(0.0, f64::max);
+        let stride =
+            gains.map(|(at, &entry)| (centre[entry] + solved.mean[at] - point[entry]).abs()).fold(0.0, f64::max);
         // A long stride would overshoot, since gains act through an exponential.
         let share = (LONGEST_STRIDE / stride).min(1.0);
         for (&entry, moved) in prior.free.iter().zip(&solved.mean) {
@@ -159,7 +181,9 @@ fn linearise(free: &[usize], point: &[f64], seen: &Measurement<'_>, rival: &Riva
         match (slot, undone.last()) {
             (BIAS, Some((_, undone))) => seen.by_bias(relation, channel, undone, column),
             (LOG_GAIN, Some((_, undone))) => seen.by_log_gain(relation, channel, undone, column),
-            (MEMORY.., _) => column.copy_from_slice(relation.columns(seen.group.layout.memory(channel, slot - MEMORY), 1)),
+            (MEMORY.., _) => {
+                column.copy_from_slice(relation.columns(seen.group.layout.memory(channel, slot - MEMORY), 1))
+            }
             _ => {}
         }
     }

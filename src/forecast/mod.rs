@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::calibration::Drift;
 use crate::numeric::Matrix;
-use crate::tune;
 
 /// The standard deviation of a new miscalibration of every channel at once.
 pub const FRESH_SIZE: Drift = Drift { bias: 1.1, log_gain: 0.15 };
@@ -37,6 +36,9 @@ const IMAGINED_MOVES: [ByRegime; 4] =
 /// The step of a wandering sensor before any was seen, as a share of [`FRESH_SIZE`].
 const FIRST_STEP: Drift = Drift { bias: 0.35, log_gain: 0.2 };
 
+/// How many steps that guess is worth.
+const IMAGINED_STEPS: f64 = 2.0;
+
 /// What is learned fades by this share per episode, so that a device may change its ways.
 const FORGETTING: f64 = 0.01;
 
@@ -66,7 +68,8 @@ impl History {
     /// The chance of each regime after `from`, or in a device's first episode.
     pub fn chances(&self, from: Option<Regime>) -> ByRegime {
         let Some(from) = from else { return FIRST_EPISODE };
-        let counts: ByRegime = std::array::from_fn(|to| IMAGINED_MOVES[from as usize][to] + self.moves[from as usize][to]);
+        let counts: ByRegime =
+            std::array::from_fn(|to| IMAGINED_MOVES[from as usize][to] + self.moves[from as usize][to]);
         let total: f64 = counts.iter().sum();
         counts.map(|count| count / total)
     }
@@ -89,9 +92,8 @@ impl History {
     }
 
     pub fn wander(&self, channels: usize) -> Wander {
-        let imagined = tune("IMAG", 2.0);
-        let total = self.steps + imagined;
-        let first = |share: f64, size: f64| imagined * (share * size).powi(2) / total;
+        let total = self.steps + IMAGINED_STEPS;
+        let first = |share: f64, size: f64| IMAGINED_STEPS * (share * size).powi(2) / total;
         let mut bias_step = Matrix::identity(channels, channels) * first(FIRST_STEP.bias, FRESH_SIZE.bias);
         if !self.bias_steps.is_empty() {
             bias_step += &self.bias_steps / total;

@@ -56,8 +56,16 @@ pub fn union(tables: &[Table]) -> Result<Vec<Column>> {
             all.push(column.clone());
             continue;
         };
-        let clash = || Error::failure(format!("{}: column `{}` holds {}, but {} in an earlier file. Make them alike, or run the files apart.", table.file.name, column.name, column.data_type, known.data_type));
-        let types = (common(&known.data_type, &column.data_type).ok_or_else(clash)?, common(&known.mostly, &column.mostly).ok_or_else(clash)?);
+        let clash = || {
+            Error::failure(format!(
+                "{}: column `{}` holds {}, but {} in an earlier file. Make them alike, or run the files apart.",
+                table.file.name, column.name, column.data_type, known.data_type
+            ))
+        };
+        let types = (
+            common(&known.data_type, &column.data_type).ok_or_else(clash)?,
+            common(&known.mostly, &column.mostly).ok_or_else(clash)?,
+        );
         (known.data_type, known.mostly) = types;
     }
     Ok(all)
@@ -82,30 +90,47 @@ pub fn learn_column(settings: &InputSettings) -> &str {
 impl Columns {
     pub fn new(tables: &[Table], roles: Roles, settings: &InputSettings) -> Result<Self> {
         let all = union(tables)?;
-        let required = [&roles.device, &roles.episode, &settings.learn].into_iter().flatten().chain([&roles.time]).chain(roles.values());
+        let required = [&roles.device, &roles.episode, &settings.learn]
+            .into_iter()
+            .flatten()
+            .chain([&roles.time])
+            .chain(roles.values());
         for name in required.filter(|name| !name.is_empty()) {
             if let Some(table) = tables.iter().find(|table| table.column(name).is_none()) {
                 return Err(missing(table, name, &roles));
             }
         }
-        let unfit = |column: &Column, need: &str| Error::failure(format!("column `{}` of {} holds {}, and {need}. Convert it, or name another column.", column.name, tables[0].file.name, column.data_type));
-        let (mut episode_type, mut clock) = (DataType::Int64, Clock { data_type: DataType::Null, format: settings.time_format.clone() });
+        let unfit = |column: &Column, need: &str| {
+            Error::failure(format!(
+                "column `{}` of {} holds {}, and {need}. Convert it, or name another column.",
+                column.name, tables[0].file.name, column.data_type
+            ))
+        };
+        let (mut episode_type, mut clock) =
+            (DataType::Int64, Clock { data_type: DataType::Null, format: settings.time_format.clone() });
         let (mut carried, mut types) = (Vec::new(), Vec::new());
         for column in &all {
             let is = |role: &Option<String>| role.as_ref() == Some(&column.name);
-            let plain = if let DataType::Dictionary(_, values) = &column.data_type { values } else { &column.data_type };
-            if (is(&roles.device) || is(&roles.episode)) && (plain.is_nested() || !can_cast_types(plain, &DataType::Utf8)) {
+            let plain =
+                if let DataType::Dictionary(_, values) = &column.data_type { values } else { &column.data_type };
+            if (is(&roles.device) || is(&roles.episode))
+                && (plain.is_nested() || !can_cast_types(plain, &DataType::Utf8))
+            {
                 return Err(unfit(column, "a name must be text or a number"));
             }
             if is(&roles.episode) {
                 episode_type = if *plain == DataType::Null { DataType::Int64 } else { plain.clone() };
             } else if column.name == roles.time {
-                let kind = if clock.format.is_some() && column.mostly.is_numeric() { &DataType::Utf8 } else { &column.mostly };
-                clock.data_type = time::output_type(kind).ok_or_else(|| unfit(column, "a time must be a timestamp, a number or text"))?;
+                let kind =
+                    if clock.format.is_some() && column.mostly.is_numeric() { &DataType::Utf8 } else { &column.mostly };
+                clock.data_type = time::output_type(kind)
+                    .ok_or_else(|| unfit(column, "a time must be a timestamp, a number or text"))?;
             } else if !is(&roles.device) {
                 let used = match () {
                     () if roles.channels.contains(&column.name) => Use::Channel,
-                    () if roles.values().any(|name| *name == column.name) || column.name == learn_column(settings) => Use::Number,
+                    () if roles.values().any(|name| *name == column.name) || column.name == learn_column(settings) => {
+                        Use::Number
+                    }
                     () => Use::Unused,
                 };
                 types.push(carried_type(column, used).ok_or_else(|| unfit(column, "its role needs numbers"))?);
@@ -114,28 +139,48 @@ impl Columns {
         }
         let own = [DataType::Utf8, episode_type, DataType::Int64, DataType::Utf8];
         let names = RESERVED[..FIRST_CARRIED].iter().map(|&name| name.to_owned()).chain(output_names(&carried));
-        let fields: Vec<Field> = names.zip(own.into_iter().chain(types)).map(|(name, data_type)| Field::new(name, data_type, true)).collect();
+        let fields: Vec<Field> = names
+            .zip(own.into_iter().chain(types))
+            .map(|(name, data_type)| Field::new(name, data_type, true))
+            .collect();
         let place = |name: &str| carried.iter().position(|(other, _)| other == name).map(|index| FIRST_CARRIED + index);
         let twice = |name: &String| Error::usage(format!("column `{name}` has two roles. Give it one."));
         let values = roles.values().map(|name| place(name).ok_or_else(|| twice(name))).collect::<Result<_>>()?;
-        Ok(Self { schema: Arc::new(Schema::new(fields)), values, learn: place(learn_column(settings)), roles, clock, carried })
+        Ok(Self {
+            schema: Arc::new(Schema::new(fields)),
+            values,
+            learn: place(learn_column(settings)),
+            roles,
+            clock,
+            carried,
+        })
     }
 }
 
 fn carried_type(column: &Column, used: Use) -> Option<DataType> {
     let kept = match used {
-        Use::Unused => return Some(if column.data_type == DataType::Null { DataType::Utf8 } else { column.data_type.clone() }),
+        Use::Unused => {
+            return Some(if column.data_type == DataType::Null { DataType::Utf8 } else { column.data_type.clone() });
+        }
         Use::Channel => column.mostly == DataType::Float32,
         Use::Number => column.mostly.is_numeric() || column.mostly == DataType::Boolean,
     };
-    let converts = !column.mostly.is_temporal() && !column.mostly.is_nested() && can_cast_types(&column.mostly, &DataType::Float64);
+    let converts = !column.mostly.is_temporal()
+        && !column.mostly.is_nested()
+        && can_cast_types(&column.mostly, &DataType::Float64);
     if kept { Some(column.mostly.clone()) } else { converts.then_some(DataType::Float64) }
 }
 
 /// A name that we use, in any case, gets `_input` added until it is free.
 fn output_names(carried: &[(String, Use)]) -> Vec<String> {
     let mut taken: HashSet<String> = carried.iter().map(|(name, _)| name.to_lowercase()).collect();
-    let rename = |(name, _): &(String, Use)| if RESERVED.contains(&name.to_lowercase().as_str()) { free_name(name.clone(), "_input", &mut taken) } else { name.clone() };
+    let rename = |(name, _): &(String, Use)| {
+        if RESERVED.contains(&name.to_lowercase().as_str()) {
+            free_name(name.clone(), "_input", &mut taken)
+        } else {
+            name.clone()
+        }
+    };
     carried.iter().map(rename).collect()
 }
 
@@ -152,9 +197,15 @@ pub fn free_name(mut name: String, suffix: &str, taken: &mut HashSet<String>) ->
 fn missing(table: &Table, name: &str, roles: &Roles) -> Error {
     let remedy = match () {
         () if roles.time == name => "Name the time column with --time.",
-        () if roles.device.as_deref() == Some(name) => "Name the device column with --device, or give --device '' for one device.",
-        () if roles.episode.as_deref() == Some(name) => "Name the episode column with --episode, or give --episode '' to cut episodes at gaps.",
-        () => "Every file needs each channel, action and trusted channel of the model, though its values may be missing.",
+        () if roles.device.as_deref() == Some(name) => {
+            "Name the device column with --device, or give --device '' for one device."
+        }
+        () if roles.episode.as_deref() == Some(name) => {
+            "Name the episode column with --episode, or give --episode '' to cut episodes at gaps."
+        }
+        () => {
+            "Every file needs each channel, action and trusted channel of the model, though its values may be missing."
+        }
     };
     let names: Vec<&str> = table.columns.iter().map(|column| column.name.as_str()).collect();
     Error::failure(format!("{}: {} {remedy}", table.file.name, unknown_name("column", name, &names)))

@@ -23,7 +23,8 @@ pub enum EpisodeIds {
 
 /// Whether the type survives a trip through a signed integer.
 pub fn is_numbered(data_type: &DataType) -> bool {
-    data_type.is_integer() && *data_type != DataType::UInt64 || matches!(data_type, DataType::Timestamp(..) | DataType::Date32 | DataType::Date64)
+    data_type.is_integer() && *data_type != DataType::UInt64
+        || matches!(data_type, DataType::Timestamp(..) | DataType::Date32 | DataType::Date64)
 }
 
 impl EpisodeIds {
@@ -54,8 +55,12 @@ impl EpisodeIds {
 /// A column of the input's type.
 pub fn column<'a>(ids: impl Iterator<Item = &'a EpisodeId>, data_type: &DataType) -> Result<ArrayRef> {
     let plain: ArrayRef = match is_numbered(data_type) {
-        true => Arc::new(ids.map(|id| if let EpisodeId::Number(number) = id { Some(*number) } else { None }).collect::<Int64Array>()),
-        false => Arc::new(ids.map(|id| if let EpisodeId::Text(text) = id { Some(text) } else { None }).collect::<StringArray>()),
+        true => Arc::new(
+            ids.map(|id| if let EpisodeId::Number(number) = id { Some(*number) } else { None }).collect::<Int64Array>(),
+        ),
+        false => Arc::new(
+            ids.map(|id| if let EpisodeId::Text(text) = id { Some(text) } else { None }).collect::<StringArray>(),
+        ),
     };
     Ok(cast(&plain, data_type)?)
 }

@@ -39,8 +39,14 @@ impl Listing {
                 listing.add(&path)?;
             }
             if listing.files.is_empty() && listing.seen.len() >= before {
-                let others = if listing.ignored.is_empty() { String::new() } else { format!(" It holds {}.", listed(&listing.ignored)) };
-                return Err(Error::failure(format!("{input} holds no Parquet, Arrow IPC or CSV file.{others} Name the files, or a folder that has some.")));
+                let others = if listing.ignored.is_empty() {
+                    String::new()
+                } else {
+                    format!(" It holds {}.", listed(&listing.ignored))
+                };
+                return Err(Error::failure(format!(
+                    "{input} holds no Parquet, Arrow IPC or CSV file.{others} Name the files, or a folder that has some."
+                )));
             }
         }
         Ok(listing)
@@ -66,7 +72,10 @@ impl Listing {
         let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
         let mut entries: Vec<PathBuf> = entries.map_err(unreadable)?;
         entries.sort();
-        for entry in entries.iter().filter(|entry| !entry.file_name().is_some_and(|name| name.to_string_lossy().starts_with(['.', '_']))) {
+        for entry in entries
+            .iter()
+            .filter(|entry| !entry.file_name().is_some_and(|name| name.to_string_lossy().starts_with(['.', '_'])))
+        {
             let ending = entry.extension().unwrap_or_default().to_string_lossy().to_lowercase();
             if entry.is_dir() || ENDINGS.contains(&ending.as_str()) {
                 self.add(entry)?;
@@ -91,11 +100,16 @@ fn expand(input: &str) -> Result<Vec<PathBuf>> {
         return Ok(vec![input.into()]);
     }
     if let Some((scheme, _)) = input.split_once("://") {
-        return Err(Error::usage(format!("{scheme}:// inputs are not supported. Give a file, a folder, a glob, or - for standard input.")));
+        return Err(Error::usage(format!(
+            "{scheme}:// inputs are not supported. Give a file, a folder, a glob, or - for standard input."
+        )));
     }
     let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
-    let found = glob::glob_with(input, options).map_err(|cause| Error::usage(format!("{input} is no file, and no valid glob: {}.", cause.msg)))?;
-    let paths = found.map(|path| path.map_err(|cause| Error::reading(cause.path(), cause.error()))).collect::<Result<Vec<_>>>()?;
+    let found = glob::glob_with(input, options)
+        .map_err(|cause| Error::usage(format!("{input} is no file, and no valid glob: {}.", cause.msg)))?;
+    let paths = found
+        .map(|path| path.map_err(|cause| Error::reading(cause.path(), cause.error())))
+        .collect::<Result<Vec<_>>>()?;
     if paths.is_empty() {
         return Err(Error::failure(format!("no file matches {input}. Check the pattern.")));
     }

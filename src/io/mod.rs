@@ -35,5 +35,9 @@ impl From<ArrowError> for Error {
 pub fn floats(column: &ArrayRef) -> Result<ScalarBuffer<f64>> {
     let column = arrow::compute::cast(column, &DataType::Float64)?;
     let column = column.as_primitive::<Float64Type>();
-    Ok(if column.null_count() == 0 { column.values().clone() } else { column.iter().map(|value| value.unwrap_or(f64::NAN)).collect() })
+    Ok(if column.null_count() == 0 {
+        column.values().clone()
+    } else {
+        column.iter().map(|value| value.unwrap_or(f64::NAN)).collect()
+    })
 }

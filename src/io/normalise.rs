@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, Int64Array, RecordBatch, StringArray, new_null_array};
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, Float64Array, Int64Array, RecordBatch, StringArray, new_null_array,
+};
 use arrow::compute::{cast, filter_record_batch, nullif};
 use arrow::datatypes::DataType;
 use arrow::util::display::array_value_to_string;
@@ -37,7 +39,8 @@ impl Selection {
 
     /// A row that may be wanted, but whose time or device is unreadable, is wanted.
     fn wants(&self, device: Option<&str>, stamp: Option<i64>) -> bool {
-        let timely = |stamp: i64| self.from.is_none_or(|from| stamp >= from) && self.until.is_none_or(|until| stamp < until);
+        let timely =
+            |stamp: i64| self.from.is_none_or(|from| stamp >= from) && self.until.is_none_or(|until| stamp < until);
         stamp.is_none_or(timely) && device.is_none_or(|device| self.devices.is_empty() || self.devices.contains(device))
     }
 }
@@ -72,17 +75,32 @@ pub fn stamps(batch: &RecordBatch, table: &Table, columns: &Columns) -> Result<I
     }
 }
 
-pub fn normalise(chunk: Chunk, table: &Table, columns: &Columns, selection: &Selection, tally: &mut Tally) -> Result<(RecordBatch, Vec<Reject>)> {
+pub fn normalise(
+    chunk: Chunk,
+    table: &Table,
+    columns: &Columns,
+    selection: &Selection,
+    tally: &mut Tally,
+) -> Result<(RecordBatch, Vec<Reject>)> {
     let Chunk { batch, origin, malformed: mut rejects } = chunk;
     let (rows, roles) = (batch.num_rows(), &columns.roles);
     let Keys { devices, episodes, stamps } = keys(&batch, table, columns)?;
     let mut flaws: BTreeMap<usize, Flaw> = BTreeMap::new();
-    let needed: [(Option<&String>, &dyn Array, &str); 3] = [(Some(&roles.time), &stamps, "time"), (roles.device.as_ref(), &devices, "device"), (roles.episode.as_ref(), &episodes, "episode")];
+    let needed: [(Option<&String>, &dyn Array, &str); 3] = [
+        (Some(&roles.time), &stamps, "time"),
+        (roles.device.as_ref(), &devices, "device"),
+        (roles.episode.as_ref(), &episodes, "episode"),
+    ];
     for (name, converted, role) in needed {
-        let Some(original) = name.and_then(|name| batch.column_by_name(name)).filter(|_| converted.null_count() > 0) else { continue };
+        let Some(original) = name.and_then(|name| batch.column_by_name(name)).filter(|_| converted.null_count() > 0)
+        else {
+            continue;
+        };
         let nulls = original.logical_nulls();
         for row in (0..rows).filter(|&row| converted.is_null(row)) {
-            let value = array_value_to_string(original, row).ok().filter(|_| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)));
+            let value = array_value_to_string(original, row)
+                .ok()
+                .filter(|_| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)));
             let kind = format!("the {role} {}", if value.is_some() { "cannot be read" } else { "is missing" });
             flaws.entry(row).or_insert(Flaw { kind, value });
         }
@@ -90,7 +108,9 @@ pub fn normalise(chunk: Chunk, table: &Table, columns: &Columns, selection: &Sel
     let (mut carried, mut non_finite) = (Vec::new(), BTreeMap::new());
     for ((name, used), field) in columns.carried.iter().zip(&columns.schema.fields()[FIRST_CARRIED..]) {
         let flawed = |row: usize, text: &str| {
-            flaws.entry(row).or_insert_with(|| Flaw { kind: format!("`{name}` is not a number"), value: Some(text.to_owned()) });
+            flaws
+                .entry(row)
+                .or_insert_with(|| Flaw { kind: format!("`{name}` is not a number"), value: Some(text.to_owned()) });
         };
         let column = match batch.column_by_name(name) {
             Some(column) => convert(column, field.data_type(), table, flawed)?,
@@ -100,7 +120,12 @@ pub fn normalise(chunk: Chunk, table: &Table, columns: &Columns, selection: &Sel
     }
     let mut keep = vec![true; rows];
     if !selection.is_everything() {
-        keep = devices.as_string::<i32>().iter().zip(&stamps).map(|(device, stamp)| selection.wants(device, stamp)).collect();
+        keep = devices
+            .as_string::<i32>()
+            .iter()
+            .zip(&stamps)
+            .map(|(device, stamp)| selection.wants(device, stamp))
+            .collect();
         tally.unselected += keep.iter().filter(|wanted| !**wanted).count() as u64;
     }
     for (row, flaw) in flaws {
@@ -108,10 +133,13 @@ pub fn normalise(chunk: Chunk, table: &Table, columns: &Columns, selection: &Sel
             rejects.push(reject(&batch, &origin, row, flaw));
         }
     }
-    tally.non_finite += non_finite.iter().filter(|(row, _)| keep[**row]).map(|(_, marks)| marks.len() as u64).sum::<u64>();
+    tally.non_finite +=
+        non_finite.iter().filter(|(row, _)| keep[**row]).map(|(_, marks)| marks.len() as u64).sum::<u64>();
     let marks: ArrayRef = match non_finite.is_empty() {
         true => new_null_array(&DataType::Utf8, rows),
-        false => Arc::new((0..rows).map(|row| non_finite.get(&row).map(|marks| marks.join(", "))).collect::<StringArray>()),
+        false => {
+            Arc::new((0..rows).map(|row| non_finite.get(&row).map(|marks| marks.join(", "))).collect::<StringArray>())
+        }
     };
     let all = [devices, episodes, Arc::new(stamps), marks].into_iter().chain(carried).collect();
     let accepted = filter_record_batch(&RecordBatch::try_new(columns.schema.clone(), all)?, &BooleanArray::from(keep))?;
@@ -131,10 +159,17 @@ fn convert(column: &ArrayRef, to: &DataType, table: &Table, mut flawed: impl FnM
         return Ok(cast(&column, to)?);
     }
     let texts = cast(&column, &DataType::Utf8)?;
-    let cells = texts.as_string::<i32>().iter().map(|cell| cell.map(str::trim).filter(|cell| !is_missing(cell))).enumerate();
-    let mut checked = |row: usize, cell: &str, ok: bool| if !ok { flawed(row, cell) };
+    let cells =
+        texts.as_string::<i32>().iter().map(|cell| cell.map(str::trim).filter(|cell| !is_missing(cell))).enumerate();
+    let mut checked = |row: usize, cell: &str, ok: bool| {
+        if !ok {
+            flawed(row, cell)
+        }
+    };
     let parsed: ArrayRef = if to.is_integer() {
-        let parse = |(row, cell): (usize, Option<&str>)| cell?.parse::<i64>().inspect_err(|_| checked(row, cell.unwrap_or(""), false)).ok();
+        let parse = |(row, cell): (usize, Option<&str>)| {
+            cell?.parse::<i64>().inspect_err(|_| checked(row, cell.unwrap_or(""), false)).ok()
+        };
         Arc::new(cells.map(parse).collect::<Int64Array>())
     } else {
         let parse = |(row, cell): (usize, Option<&str>)| {
@@ -153,7 +188,8 @@ fn finite_only(column: ArrayRef, name: &str, marks: &mut BTreeMap<usize, Vec<Str
     if values.iter().fold(true, |finite, value| finite & value.is_finite()) {
         return Ok(column);
     }
-    let bad: BooleanArray = (0..values.len()).map(|row| Some(column.is_valid(row) && !values[row].is_finite())).collect();
+    let bad: BooleanArray =
+        (0..values.len()).map(|row| Some(column.is_valid(row) && !values[row].is_finite())).collect();
     bad.values().set_indices().for_each(|row| marks.entry(row).or_default().push(format!("{name}={}", values[row])));
     Ok(nullif(&column, &bad)?)
 }
@@ -161,11 +197,23 @@ fn finite_only(column: ArrayRef, name: &str, marks: &mut BTreeMap<usize, Vec<Str
 /// A row of a binary file has no bytes of its own, so it is spelled as a JSON object of texts.
 fn reject(batch: &RecordBatch, origin: &Origin, row: usize, flaw: Flaw) -> Reject {
     match origin {
-        Origin::Lines { lines, text } => Reject { position: lines[row].0, flaw, original: text[lines[row].1.clone()].to_vec() },
+        Origin::Lines { lines, text } => {
+            Reject { position: lines[row].0, flaw, original: text[lines[row].1.clone()].to_vec() }
+        }
         Origin::Rows(before) => {
-            let cell = |column: &ArrayRef| array_value_to_string(column, row).ok().filter(|_| column.is_valid(row)).into();
-            let cells = batch.schema_ref().fields().iter().zip(batch.columns()).map(|(field, column)| (field.name().clone(), cell(column)));
-            Reject { position: before + row as u64 + 1, flaw, original: serde_json::Value::Object(cells.collect()).to_string().into_bytes() }
+            let cell =
+                |column: &ArrayRef| array_value_to_string(column, row).ok().filter(|_| column.is_valid(row)).into();
+            let cells = batch
+                .schema_ref()
+                .fields()
+                .iter()
+                .zip(batch.columns())
+                .map(|(field, column)| (field.name().clone(), cell(column)));
+            Reject {
+                position: before + row as u64 + 1,
+                flaw,
+                original: serde_json::Value::Object(cells.collect()).to_string().into_bytes(),
+            }
         }
     }
 }

@@ -20,6 +20,7 @@ const SAMPLED_EPISODES: usize = 4096;
 /// The episode's rank where that matters, then the stamp.
 pub type Key = (i64, i64);
 
+#[derive(Default)]
 pub struct Order {
     by_episode: bool,
     /// Episodes whose names are no numbers rank as they first appear.
@@ -28,7 +29,8 @@ pub struct Order {
 
 impl Order {
     pub fn choose(tables: &[Table], columns: &Columns) -> Result<Self> {
-        let by_episode = columns.clock.is_numeric() && columns.roles.episode.is_some() && time_starts_again(tables, columns)?;
+        let by_episode =
+            columns.clock.is_numeric() && columns.roles.episode.is_some() && time_starts_again(tables, columns)?;
         Ok(Self { by_episode, ranks: HashMap::new() })
     }
 
@@ -60,8 +62,11 @@ impl Order {
             for chunk in table.read(Some(&only), SCAN_ROWS)? {
                 let batch = chunk?.batch;
                 let stamps = stamps(&batch, table, columns)?;
-                let episodes = if self.by_episode { keys(&batch, table, columns)?.episodes } else { batch.column(0).clone() };
-                for (_, key) in self.keys(&episodes, &stamps)?.into_iter().enumerate().filter(|(row, _)| stamps.is_valid(*row)) {
+                let episodes =
+                    if self.by_episode { keys(&batch, table, columns)?.episodes } else { batch.column(0).clone() };
+                for (_, key) in
+                    self.keys(&episodes, &stamps)?.into_iter().enumerate().filter(|(row, _)| stamps.is_valid(*row))
+                {
                     if key < std::mem::replace(&mut last, key) {
                         return Ok(false);
                     }
@@ -105,7 +110,8 @@ fn time_starts_again(tables: &[Table], columns: &Columns) -> Result<bool> {
     for of_device in spans.values() {
         let mut spans: Vec<(f64, f64)> = of_device.values().copied().collect();
         spans.sort_by(|a, b| a.0.total_cmp(&b.0).then(b.1.total_cmp(&a.1)));
-        votes += spans.windows(2).map(|pair| if pair[1].0 <= 0.5 * (pair[0].0 + pair[0].1) { 1 } else { -1 }).sum::<i64>();
+        votes +=
+            spans.windows(2).map(|pair| if pair[1].0 <= 0.5 * (pair[0].0 + pair[0].1) { 1 } else { -1 }).sum::<i64>();
     }
     Ok(votes > 0)
 }

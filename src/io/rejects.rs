@@ -15,7 +15,10 @@ pub struct Flaw {
 impl Flaw {
     pub fn reason(&self) -> String {
         const SHOWN: usize = 60;
-        self.value.as_ref().map_or_else(|| self.kind.clone(), |value| format!("{}: {:?}", self.kind, value.chars().take(SHOWN).collect::<String>()))
+        self.value.as_ref().map_or_else(
+            || self.kind.clone(),
+            |value| format!("{}: {:?}", self.kind, value.chars().take(SHOWN).collect::<String>()),
+        )
     }
 }
 

@@ -38,14 +38,19 @@ impl Sorter {
         let (mut held, mut bytes) = (Vec::new(), 0);
         for batch in unsorted {
             let batch = batch?;
-            let size = |column: &arrow::array::ArrayRef| column.to_data().get_slice_memory_size().unwrap_or(column.get_array_memory_size());
-            bytes += batch.columns().iter().map(size).sum::<usize>() + batch.num_rows() * size_of::<(Key, usize, usize)>();
+            let size = |column: &arrow::array::ArrayRef| {
+                column.to_data().get_slice_memory_size().unwrap_or(column.get_array_memory_size())
+            };
+            bytes +=
+                batch.columns().iter().map(size).sum::<usize>() + batch.num_rows() * size_of::<(Key, usize, usize)>();
             held.push(batch);
             if bytes >= self.run_bytes {
                 runs.push((0, self.spill(self.sort_in_memory(std::mem::take(&mut held))?)?));
                 bytes = 0;
             }
-            while let Some(first) = runs.len().checked_sub(FAN_IN).filter(|&first| runs[first].0 == runs[runs.len() - 1].0) {
+            while let Some(first) =
+                runs.len().checked_sub(FAN_IN).filter(|&first| runs[first].0 == runs[runs.len() - 1].0)
+            {
                 let depth = runs[first].0 + 1;
                 let merged = self.merge(runs.split_off(first), None)?;
                 runs.push((depth, self.spill(merged)?));
@@ -69,7 +74,8 @@ impl Sorter {
         // Small batches, since a merge holds one of every run.
         let batch_rows = self.batch_rows.div_ceil(8);
         Ok(Box::new((0..places.len()).step_by(batch_rows).map(move |from| {
-            let picks: Vec<(usize, usize)> = places[from..].iter().take(batch_rows).map(|&(_, batch, row)| (batch, row)).collect();
+            let picks: Vec<(usize, usize)> =
+                places[from..].iter().take(batch_rows).map(|&(_, batch, row)| (batch, row)).collect();
             Ok(interleave_record_batch(&batches.iter().collect::<Vec<_>>(), &picks)?)
         })))
     }
@@ -92,8 +98,15 @@ impl Sorter {
     }
 
     fn merge(&self, runs: Vec<(usize, File)>, last: Option<Batches>) -> Result<Batches> {
-        let mut merge = Merge { order: self.order.clone(), runs: Vec::new(), heads: BinaryHeap::new(), batch_rows: self.batch_rows };
-        let reopen = |(_, file): (usize, File)| -> Result<Batches> { Ok(Box::new(StreamReader::try_new_buffered(file, None)?.map(|batch| Ok(batch?)))) };
+        let mut merge = Merge {
+            order: self.order.clone(),
+            runs: Vec::new(),
+            heads: BinaryHeap::new(),
+            batch_rows: self.batch_rows,
+        };
+        let reopen = |(_, file): (usize, File)| -> Result<Batches> {
+            Ok(Box::new(StreamReader::try_new_buffered(file, None)?.map(|batch| Ok(batch?))))
+        };
         for batches in runs.into_iter().map(reopen).chain(last.map(Ok)) {
             merge.runs.push(Run { batches: batches?, batch: None, keys: Vec::new(), row: 0 });
             merge.refill(merge.runs.len() - 1)?;
@@ -103,7 +116,10 @@ impl Sorter {
 }
 
 fn scratch_error(folder: &Path, cause: &dyn std::fmt::Display) -> Error {
-    Error::failure(format!("cannot sort the input in {}: {cause}. Make room there, or give the rows in time order.", folder.display()))
+    Error::failure(format!(
+        "cannot sort the input in {}: {cause}. Make room there, or give the rows in time order.",
+        folder.display()
+    ))
 }
 
 struct Run {
@@ -152,6 +168,43 @@ impl Merge {
                 }
             }
         }
-        Ok(if picks.is_empty() { None } else { Some(interleave_record_batch(&sources.iter().collect::<Vec<_>>(), &picks)?) })
+        Ok(if picks.is_empty() {
+            None
+        } else {
+            Some(interleave_record_batch(&sources.iter().collect::<Vec<_>>(), &picks)?)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::{ArrayRef, Int64Array};
+
+    use super::*;
+    use crate::numeric::stable_hash;
+
+    #[test]
+    fn sorting_through_disk_is_a_stable_sort() {
+        let stamps: Vec<i64> = (0..30_000u64).map(|row| (stable_hash(&row.to_le_bytes(), 0) % 5000) as i64).collect();
+        let mut expected: Vec<i64> = (0..30_000).collect();
+        expected.sort_by_key(|&row| stamps[row as usize]);
+        let numbers = |values: Vec<i64>| Arc::new(Int64Array::from(values)) as ArrayRef;
+        let columns = [("row", (0..30_000).collect()), ("episode", vec![0; 30_000]), ("time", stamps)];
+        let all = RecordBatch::try_from_iter(columns.map(|(name, values)| (name, numbers(values)))).unwrap();
+        // In memory; a few runs; and so many that they are merged in stages.
+        for run_bytes in [usize::MAX, 300_000, 10_000] {
+            let (scratch, all) = (tempfile::tempdir().unwrap(), all.clone());
+            let sorter =
+                Sorter { order: Arc::default(), scratch: scratch.path().to_owned(), run_bytes, batch_rows: 700 };
+            let sorted =
+                sorter.sort(Box::new((0..30_000).step_by(250).map(move |from| Ok(all.slice(from, 250))))).unwrap();
+            let rows: Vec<i64> = sorted
+                .flat_map(|batch| batch.unwrap().column(0).as_primitive::<Int64Type>().values().to_vec())
+                .collect();
+            assert_eq!(rows, expected);
+            assert_eq!(scratch.path().read_dir().unwrap().count(), 0);
+        }
     }
 }

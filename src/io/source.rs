@@ -7,8 +7,8 @@ use super::columns::{Columns, union};
 use super::listing::Listing;
 use super::normalise::{Selection, normalise};
 use super::order::Order;
-use super::read::Table;
 pub use super::read::Column;
+use super::read::Table;
 use super::rejects::{Reject, Tally};
 use super::settings::InputSettings;
 pub use super::sort::Batches;
@@ -69,10 +69,20 @@ impl Files {
         let selection = Selection::new(settings, &columns)?;
         let mut order = Order::choose(&self.tables, &columns)?;
         if order.is_by_episode() {
-            self.notes.push(format!("`{}` starts again in each episode, so rows are ordered by episode first.", columns.roles.time));
+            self.notes.push(format!(
+                "`{}` starts again in each episode, so rows are ordered by episode first.",
+                columns.roles.time
+            ));
         }
         let in_order = order.holds_in(&self.tables, &columns)?;
-        Ok(Source { tables: Arc::new(self.tables), columns: Arc::new(columns), notes: self.notes, selection, order, in_order })
+        Ok(Source {
+            tables: Arc::new(self.tables),
+            columns: Arc::new(columns),
+            notes: self.notes,
+            selection,
+            order,
+            in_order,
+        })
     }
 }
 
@@ -88,12 +98,18 @@ impl Source {
 
     /// Rows out of order are sorted first, `sort_bytes` at a time, with the overflow in `scratch`.
     /// `on_rejects` gets a file's name and some of its rejected rows.
-    pub fn read(self, scratch: &Path, sort_bytes: usize, mut on_rejects: impl FnMut(&str, Vec<Reject>) -> Result<()> + Send + 'static) -> Result<(Batches, SharedTally)> {
+    pub fn read(
+        self,
+        scratch: &Path,
+        sort_bytes: usize,
+        mut on_rejects: impl FnMut(&str, Vec<Reject>) -> Result<()> + Send + 'static,
+    ) -> Result<(Batches, SharedTally)> {
         let (batch_rows, tally) = (self.batch_rows(), SharedTally::default());
         let (Self { tables, columns, selection, order, in_order, .. }, counts) = (self, tally.clone());
         let opened = tables.clone();
         let chunks = (0..tables.len()).flat_map(move |index| {
-            let chunks = opened[index].read(None, batch_rows).unwrap_or_else(|error| Box::new(std::iter::once(Err(error))));
+            let chunks =
+                opened[index].read(None, batch_rows).unwrap_or_else(|error| Box::new(std::iter::once(Err(error))));
             chunks.map(move |chunk| (index, chunk))
         });
         let batches = chunks.map(move |(index, chunk)| {
@@ -104,8 +120,14 @@ impl Source {
             }
             Ok(batch)
         });
-        let batches: Batches = Box::new(batches.filter(|batch| !batch.as_ref().is_ok_and(|batch| batch.num_rows() == 0)));
-        let sorter = Sorter { order: Arc::new(Mutex::new(order)), scratch: scratch.to_owned(), run_bytes: sort_bytes, batch_rows };
+        let batches: Batches =
+            Box::new(batches.filter(|batch| !batch.as_ref().is_ok_and(|batch| batch.num_rows() == 0)));
+        let sorter = Sorter {
+            order: Arc::new(Mutex::new(order)),
+            scratch: scratch.to_owned(),
+            run_bytes: sort_bytes,
+            batch_rows,
+        };
         Ok((if in_order { batches } else { sorter.sort(batches)? }, tally))
     }
 }

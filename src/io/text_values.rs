@@ -9,7 +9,10 @@ pub fn is_missing(text: &str) -> bool {
 }
 
 pub fn boolean(text: &str) -> Option<bool> {
-    [("true", true), ("false", false)].into_iter().find(|(word, _)| text.eq_ignore_ascii_case(word)).map(|(_, value)| value)
+    [("true", true), ("false", false)]
+        .into_iter()
+        .find(|(word, _)| text.eq_ignore_ascii_case(word))
+        .map(|(_, value)| value)
 }
 
 /// Where the decimal mark is a comma, a point may group thousands, so it is no number.

@@ -20,7 +20,9 @@ pub fn utc(unit: TimeUnit) -> DataType {
 pub fn output_type(input: &DataType) -> Option<DataType> {
     match input {
         // Parquet has no timestamps in seconds.
-        DataType::Timestamp(TimeUnit::Second, _) | DataType::Date32 | DataType::Date64 => Some(utc(TimeUnit::Millisecond)),
+        DataType::Timestamp(TimeUnit::Second, _) | DataType::Date32 | DataType::Date64 => {
+            Some(utc(TimeUnit::Millisecond))
+        }
         DataType::Timestamp(unit, _) => Some(utc(*unit)),
         DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View | DataType::Null => Some(utc(TimeUnit::Nanosecond)),
         DataType::Dictionary(_, values) => output_type(values),
@@ -63,7 +65,13 @@ impl Clock {
     /// in every unit.
     pub fn to_seconds(&self) -> impl Fn(i64) -> f64 + use<> {
         let (floating, ticks) = (self.data_type.is_floating(), self.ticks_per_second());
-        move |stamp| if floating { f64::from_bits(ordered(stamp) as u64) } else { (stamp / ticks) as f64 + (stamp % ticks) as f64 / ticks as f64 }
+        move |stamp| {
+            if floating {
+                f64::from_bits(ordered(stamp) as u64)
+            } else {
+                (stamp / ticks) as f64 + (stamp % ticks) as f64 / ticks as f64
+            }
+        }
     }
 
     /// Null where the time is missing or cannot be read. A time without a zone is taken as UTC.
@@ -74,7 +82,11 @@ impl Clock {
         };
         if column.data_type().is_string() {
             let texts = cast(&column, &DataType::Utf8)?;
-            return Ok(texts.as_string::<i32>().iter().map(|text| self.parse(text?.trim(), self.format.as_deref(), decimal_comma)).collect());
+            return Ok(texts
+                .as_string::<i32>()
+                .iter()
+                .map(|text| self.parse(text?.trim(), self.format.as_deref(), decimal_comma))
+                .collect());
         }
         if self.data_type.is_floating() {
             return Ok(cast(&column, &DataType::Float64)?.as_primitive::<Float64Type>().unary_opt(float_stamp));
@@ -98,7 +110,10 @@ impl Clock {
             Some(format) => {
                 let zoned = DateTime::parse_from_str(text, format).map(|time| time.naive_utc());
                 let time = zoned.or_else(|_| NaiveDateTime::parse_from_str(text, format));
-                time.or_else(|_| NaiveDate::parse_from_str(text, format).map(Into::into)).ok()?.and_utc().timestamp_nanos_opt()?
+                time.or_else(|_| NaiveDate::parse_from_str(text, format).map(Into::into))
+                    .ok()?
+                    .and_utc()
+                    .timestamp_nanos_opt()?
             }
         };
         Some(nanoseconds.div_euclid(1_000_000_000 / self.ticks_per_second()))
@@ -111,9 +126,18 @@ impl Clock {
             Moment::Number(number) => number.to_string(),
             Moment::Text(text) => text.clone(),
         };
-        let rounded_up = || text.parse::<f64>().ok().filter(|number| self.is_numeric() && number.is_finite()).map(|number| number.ceil() as i64);
+        let rounded_up = || {
+            text.parse::<f64>()
+                .ok()
+                .filter(|number| self.is_numeric() && number.is_finite())
+                .map(|number| number.ceil() as i64)
+        };
         self.parse(&text, None, false).or_else(rounded_up).ok_or_else(|| {
-            let example = if self.is_numeric() { "a number, as the time column holds" } else { "a time such as 2026-03-01 or 2026-03-01T08:00:00Z" };
+            let example = if self.is_numeric() {
+                "a number, as the time column holds"
+            } else {
+                "a time such as 2026-03-01 or 2026-03-01T08:00:00Z"
+            };
             Error::usage(format!("{flag} `{text}` cannot be read. Give {example}."))
         })
     }

@@ -18,13 +18,17 @@ impl Layers {
     /// The file, if there is one, and then the environment.
     pub fn load(file: Option<&Path>) -> Result<Self> {
         let mut layers = file.map_or_else(|| Ok(Self(Value::Object(Map::new()))), Self::read)?;
-        let mut variables: Vec<(String, String)> = std::env::vars_os().map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into())).collect();
+        let mut variables: Vec<(String, String)> = std::env::vars_os()
+            .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()))
+            .collect();
         variables.sort();
         for (name, value) in &variables {
             let Some(key) = name.strip_prefix(PREFIX) else { continue };
             let path = split(key, "__");
             // A channel's name keeps its case.
-            let word = |(place, word): (usize, &&str)| if path.len() == 3 && place == 1 { (*word).to_owned() } else { word.to_lowercase() };
+            let word = |(place, word): (usize, &&str)| {
+                if path.len() == 3 && place == 1 { (*word).to_owned() } else { word.to_lowercase() }
+            };
             layers.set_text(&path.iter().enumerate().map(word).collect::<Vec<_>>(), value, name)?;
         }
         Ok(layers)
@@ -33,10 +37,16 @@ impl Layers {
     /// Paths in a file are taken from the file's own folder.
     pub fn read(path: &Path) -> Result<Self> {
         let mut bytes = Vec::new();
-        let decoded = |file| encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
-        std::fs::File::open(path).and_then(|file| decoded(file).take(LARGEST_FILE + 1).read_to_end(&mut bytes)).map_err(|cause| Error::reading(path, cause))?;
+        let decoded =
+            |file| encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
+        std::fs::File::open(path)
+            .and_then(|file| decoded(file).take(LARGEST_FILE + 1).read_to_end(&mut bytes))
+            .map_err(|cause| Error::reading(path, cause))?;
         let text = String::from_utf8(bytes).ok().filter(|text| text.len() as u64 <= LARGEST_FILE).ok_or_else(|| {
-            Error::usage(format!("{} is no pipeline file, which is UTF-8 text of at most 1 MiB. Logs are given with --input.", path.display()))
+            Error::usage(format!(
+                "{} is no pipeline file, which is UTF-8 text of at most 1 MiB. Logs are given with --input.",
+                path.display()
+            ))
         })?;
         let place = path.display().to_string();
         let mut settings = from_toml(&text, &place)?;
@@ -66,7 +76,9 @@ impl Layers {
 
     /// Takes the text as a TOML value if the setting accepts that, and else as a string or a list.
     fn set_text(&mut self, path: &[impl AsRef<str>], text: &str, place: &str) -> Result<()> {
-        let literal = from_toml(&format!("value = {text}"), place).ok().and_then(|mut table| table.get_mut("value").map(Value::take));
+        let literal = from_toml(&format!("value = {text}"), place)
+            .ok()
+            .and_then(|mut table| table.get_mut("value").map(Value::take));
         let mut first_error = None;
         for value in literal.into_iter().chain([text.into(), text.split(',').map(str::trim).collect()]) {
             let mut trial = Self(self.0.clone());

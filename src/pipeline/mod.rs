@@ -107,7 +107,9 @@ impl Pipeline {
     }
 
     pub fn reference(&self) -> Result<&[String]> {
-        Some(self.train.reference.as_slice()).filter(|paths| !paths.is_empty()).ok_or_else(|| needed("healthy log", "an INPUT", "train.reference"))
+        Some(self.train.reference.as_slice())
+            .filter(|paths| !paths.is_empty())
+            .ok_or_else(|| needed("healthy log", "an INPUT", "train.reference"))
     }
 
     /// The inputs, the model and the output folder.
@@ -115,7 +117,11 @@ impl Pipeline {
         if self.input.paths.is_empty() {
             return Err(needed("input", "--input INPUT", "input.paths"));
         }
-        Ok((&self.input.paths, self.model()?, self.output.dir.as_deref().ok_or_else(|| needed("output folder", "--out DIR", "output.dir"))?))
+        Ok((
+            &self.input.paths,
+            self.model()?,
+            self.output.dir.as_deref().ok_or_else(|| needed("output folder", "--out DIR", "output.dir"))?,
+        ))
     }
 
     /// The settings that bear on a run's results.
@@ -127,12 +133,24 @@ impl Pipeline {
 
     fn check(&self) -> Result<()> {
         let rules = [
-            (self.version.is_none_or(|version| version == VERSION), "version", "1 for this undrift; a later one needs a newer release"),
-            (self.run.workers.is_none_or(|workers| (1..=MOST_WORKERS).contains(&workers)), "run.workers", "from 1 to 256"),
+            (
+                self.version.is_none_or(|version| version == VERSION),
+                "version",
+                "1 for this undrift; a later one needs a newer release",
+            ),
+            (
+                self.run.workers.is_none_or(|workers| (1..=MOST_WORKERS).contains(&workers)),
+                "run.workers",
+                "from 1 to 256",
+            ),
             (self.run.memory_mb != Some(0), "run.memory_mb", "above zero"),
             (self.episodes.gap.is_none_or(|gap| gap > 0.0), "episodes.gap", "above zero"),
             (self.episodes.max_rows != Some(0), "episodes.max_rows", "above zero"),
-            (self.input.separator.is_none_or(|mark| mark.is_ascii() && !"\"\r\n".contains(mark)), "input.separator", "one ASCII character, and no quote"),
+            (
+                self.input.separator.is_none_or(|mark| mark.is_ascii() && !"\"\r\n".contains(mark)),
+                "input.separator",
+                "one ASCII character, and no quote",
+            ),
             (self.input.decimal.is_none_or(|mark| ".,".contains(mark)), "input.decimal", "\".\" or \",\""),
         ];
         match rules.into_iter().find(|(holds, ..)| !holds) {

@@ -53,7 +53,10 @@ impl Schedule {
 
     /// Must be asked for every row in turn.
     pub fn at(&mut self, episode: usize, row: usize) -> &[Calibration] {
-        let Some(fault) = self.fault.filter(|_| episode >= self.onset.0 && (row == 0 || (episode, row) == self.onset)) else { return &self.calibrations };
+        let Some(fault) = self.fault.filter(|_| episode >= self.onset.0 && (row == 0 || (episode, row) == self.onset))
+        else {
+            return &self.calibrations;
+        };
         let age = (episode + 1 - self.onset.0) as f64 / (self.episodes - self.onset.0) as f64;
         let own = &mut self.drifts[self.channel];
         match fault {
@@ -68,7 +71,9 @@ impl Schedule {
             }
             Fault::Jump | Fault::AllWander => {}
         }
-        for ((calibration, drift), (_, usual, variation, _)) in self.calibrations.iter_mut().zip(&self.drifts).zip(SENSORS.iter().cycle()) {
+        for ((calibration, drift), (_, usual, variation, _)) in
+            self.calibrations.iter_mut().zip(&self.drifts).zip(SENSORS.iter().cycle())
+        {
             *calibration = drift.in_units(*usual, *variation);
         }
         &self.calibrations

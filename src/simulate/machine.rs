@@ -31,10 +31,18 @@ pub struct Names {
 impl Names {
     pub fn new(pumps: usize) -> Self {
         let of_each = |names: &[&str]| {
-            let numbered = |pump: usize| names.iter().map(move |name| if pumps == 1 { (*name).to_owned() } else { format!("p{}_{name}", pump + 1) });
+            let numbered = |pump: usize| {
+                names
+                    .iter()
+                    .map(move |name| if pumps == 1 { (*name).to_owned() } else { format!("p{}_{name}", pump + 1) })
+            };
             (0..pumps).flat_map(numbered).collect()
         };
-        Self { channels: of_each(&SENSORS.map(|sensor| sensor.0)), actions: of_each(&COMMANDS), trusted: vec!["ambient_c".to_owned()] }
+        Self {
+            channels: of_each(&SENSORS.map(|sensor| sensor.0)),
+            actions: of_each(&COMMANDS),
+            trusted: vec!["ambient_c".to_owned()],
+        }
     }
 }
 
@@ -65,7 +73,9 @@ struct Pump {
 
 impl Station {
     pub fn new(pumps: usize, mut random: ChaCha8Rng) -> Self {
-        let pumps = (0..pumps).map(|_| Pump { build: std::array::from_fn(|_| 1.0 + TOLERANCE * normal(&mut random)), ..Pump::default() }).collect();
+        let pumps = (0..pumps)
+            .map(|_| Pump { build: std::array::from_fn(|_| 1.0 + TOLERANCE * normal(&mut random)), ..Pump::default() })
+            .collect();
         Self { pumps, climate: 18.0 + 2.0 * normal(&mut random), ambient: 0.0, supply: 0.0, random }
     }
 
@@ -75,7 +85,8 @@ impl Station {
         self.supply = 2.0 + 0.02 * normal(&mut self.random);
         for pump in &mut self.pumps {
             let warmth = self.random.random_range(8.0..20.0);
-            (pump.speed, pump.valve, pump.motor, pump.bearing) = (0.5, 0.5, self.ambient + warmth, self.ambient + 0.7 * warmth);
+            (pump.speed, pump.valve, pump.motor, pump.bearing) =
+                (0.5, 0.5, self.ambient + warmth, self.ambient + 0.7 * warmth);
             pump.choose_duty(&mut self.random);
         }
     }
@@ -87,7 +98,9 @@ impl Station {
         self.supply += 0.05 * (2.0 - self.supply) + 0.006 * normal(&mut self.random);
         for pump in &mut self.pumps {
             let readings = pump.step(self.ambient, self.supply);
-            row.extend(readings.iter().zip(SENSORS).map(|(reading, (.., noise))| reading + noise * normal(&mut self.random)));
+            row.extend(
+                readings.iter().zip(SENSORS).map(|(reading, (.., noise))| reading + noise * normal(&mut self.random)),
+            );
             if self.random.random_bool(1.0 / DUTY_SECONDS) {
                 pump.choose_duty(&mut self.random);
             }
@@ -115,6 +128,15 @@ impl Pump {
         self.bearing += (0.5 * (ambient + self.motor) + 9.0 * self.speed * self.speed - self.bearing) / 70.0;
         // A pump shakes more the further it runs from its best point.
         let vibration = imbalance * (0.6 + 3.0 * self.speed * self.speed) + 6.0 * (flow - 0.9 * self.speed).powi(2);
-        [2950.0 * self.speed * (1.0 - 0.02 * power), 85.0 * flow, inlet, inlet + rise, 4.0 + 32.0 * power, self.motor, self.bearing, vibration]
+        [
+            2950.0 * self.speed * (1.0 - 0.02 * power),
+            85.0 * flow,
+            inlet,
+            inlet + rise,
+            4.0 + 32.0 * power,
+            self.motor,
+            self.bearing,
+            vibration,
+        ]
     }
 }

@@ -15,8 +15,8 @@ use crate::error::{Error, Result};
 use crate::numeric::stable_hash;
 use crate::progress::Progress;
 use drift::Schedule;
-use machine::Station;
 use machine::Names;
+use machine::Station;
 pub use score::{Score, score};
 use writer::{DriftTable, LogTable};
 
@@ -54,24 +54,38 @@ impl Fleet {
     }
 
     pub fn write(&self, folder: &Path, overwrite: bool, progress: &Progress) -> Result<()> {
-        if let Some(taken) = [REFERENCE, FIELD, TRUTH, DRIFT, PIPELINE].map(|name| folder.join(name)).into_iter().find(|path| path.exists() && !overwrite) {
-            return Err(Error::failure(format!("{} exists already. Choose another --out, or replace it with --overwrite.", taken.display())));
+        if let Some(taken) = [REFERENCE, FIELD, TRUTH, DRIFT, PIPELINE]
+            .map(|name| folder.join(name))
+            .into_iter()
+            .find(|path| path.exists() && !overwrite)
+        {
+            return Err(Error::failure(format!(
+                "{} exists already. Choose another --out, or replace it with --overwrite.",
+                taken.display()
+            )));
         }
         std::fs::create_dir_all(folder).map_err(|cause| Error::writing(folder, cause))?;
         let names = Names::new(self.pumps);
         let reference = Self { devices: REFERENCE_DEVICES, episodes: REFERENCE_EPISODES, drifted: 0.0, ..*self };
-        progress.begin("Simulating", Some(((reference.devices * reference.episodes + self.devices * self.episodes) * self.rows) as u64));
+        progress.begin(
+            "Simulating",
+            Some(((reference.devices * reference.episodes + self.devices * self.episodes) * self.rows) as u64),
+        );
 
         let mut healthy = LogTable::create(&folder.join(REFERENCE), &names)?;
         reference.operate("reference", 0, progress, |row| healthy.add(row, row.truth))?;
         healthy.close()?;
 
-        let (mut field, mut truth) = (LogTable::create(&folder.join(FIELD), &names)?, LogTable::create(&folder.join(TRUTH), &names)?);
+        let (mut field, mut truth) =
+            (LogTable::create(&folder.join(FIELD), &names)?, LogTable::create(&folder.join(TRUTH), &names)?);
         let (mut drift, mut observed) = (DriftTable::create(&folder.join(DRIFT), &names)?, Vec::new());
         self.operate("station", REFERENCE_EPISODES, progress, |row| {
             observed.clear();
             observed.extend_from_slice(row.truth);
-            observed.iter_mut().zip(row.calibrations).for_each(|(value, calibration)| *value = calibration.gain * *value + calibration.offset);
+            observed
+                .iter_mut()
+                .zip(row.calibrations)
+                .for_each(|(value, calibration)| *value = calibration.gain * *value + calibration.offset);
             if row.is_last {
                 drift.add(row)?;
             }
@@ -84,13 +98,23 @@ impl Fleet {
     }
 
     /// Gives every row of every device, in time order.
-    fn operate(&self, kind: &str, first_shift: usize, progress: &Progress, mut take: impl FnMut(&Row<'_>) -> Result<()>) -> Result<()> {
+    fn operate(
+        &self,
+        kind: &str,
+        first_shift: usize,
+        progress: &Progress,
+        mut take: impl FnMut(&Row<'_>) -> Result<()>,
+    ) -> Result<()> {
         let digits = self.devices.to_string().len();
         let drifted_before = |device: usize| (device as f64 * self.drifted).round() as usize;
         let unit = |device: usize| {
             let name = format!("{kind}-{:0digits$}", device + 1);
             let story = (drifted_before(device + 1) > drifted_before(device)).then(|| drifted_before(device));
-            (Station::new(self.pumps, self.random("machine", &name)), Schedule::new(story, self, self.random("drift", &name)), name)
+            (
+                Station::new(self.pumps, self.random("machine", &name)),
+                Schedule::new(story, self, self.random("drift", &name)),
+                name,
+            )
         };
         let (mut units, mut truth): (Vec<_>, _) = ((0..self.devices).map(unit).collect(), Vec::new());
         for episode in 0..self.episodes {
@@ -102,7 +126,14 @@ impl Fleet {
                     }
                     station.step(&mut truth);
                     let calibrations = schedule.at(episode, row);
-                    take(&Row { device, episode, millisecond: began + 1000 * row as i64, is_last: row + 1 == self.rows, truth: &truth, calibrations })?;
+                    take(&Row {
+                        device,
+                        episode,
+                        millisecond: began + 1000 * row as i64,
+                        is_last: row + 1 == self.rows,
+                        truth: &truth,
+                        calibrations,
+                    })?;
                 }
                 progress.advance(self.devices);
             }

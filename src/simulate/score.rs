@@ -47,19 +47,25 @@ pub fn score(folder: &Path, corrected: &Path, model: &Model) -> Result<Score> {
         }
     }
     let root_mean = |squares: f64, values: u64| (squares / values.max(1) as f64).sqrt();
-    let [drifted, healthy] = sums.map(|sum| Errors { before: root_mean(sum.before, sum.values), after: root_mean(sum.after, sum.values), ..sum });
+    let [drifted, healthy] = sums.map(|sum| Errors {
+        before: root_mean(sum.before, sum.values),
+        after: root_mean(sum.after, sum.values),
+        ..sum
+    });
     Ok(Score { drifted, healthy })
 }
 
 /// The channels' values by device and time.
 fn load(path: &Path, model: &Model) -> Result<HashMap<(String, i64), Vec<f64>>> {
     let settings = InputSettings::default();
-    let source = Files::open(&[path.display().to_string()], &settings, None)?.with_roles(model.roles().clone(), &settings)?;
+    let source =
+        Files::open(&[path.display().to_string()], &settings, None)?.with_roles(model.roles().clone(), &settings)?;
     let (places, mut rows) = (source.columns.values[..model.channels().len()].to_vec(), HashMap::new());
     for batch in source.read(&std::env::temp_dir(), usize::MAX, |_, _| Ok(()))?.0 {
         let batch = batch?;
         let columns = places.iter().map(|&place| floats(batch.column(place))).collect::<Result<Vec<_>>>()?;
-        let (devices, stamps) = (batch.column(DEVICE).as_string::<i32>(), batch.column(STAMP).as_primitive::<Int64Type>());
+        let (devices, stamps) =
+            (batch.column(DEVICE).as_string::<i32>(), batch.column(STAMP).as_primitive::<Int64Type>());
         let values = |row: usize| columns.iter().map(|column| column[row]).collect();
         rows.extend((0..batch.num_rows()).map(|row| ((devices.value(row).to_owned(), stamps.value(row)), values(row))));
     }

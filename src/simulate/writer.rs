@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow::array::{ArrayBuilder, ArrayRef, Float64Builder, Int64Builder, RecordBatch, StringBuilder, TimestampMillisecondBuilder};
+use arrow::array::{
+    ArrayBuilder, ArrayRef, Float64Builder, Int64Builder, RecordBatch, StringBuilder, TimestampMillisecondBuilder,
+};
 
 use super::{Names, Row};
 use crate::error::Result;
@@ -25,7 +27,14 @@ impl<Key: ArrayBuilder> Table<Key> {
     fn create(path: &Path, key: &str, keys: Key, values: Vec<String>) -> Result<Self> {
         let builders = values.iter().map(|_| Float64Builder::new()).collect();
         let names = ["device", "episode", key].map(str::to_owned).into_iter().chain(values).collect();
-        let mut table = Self { file: None, names, devices: StringBuilder::new(), episodes: Int64Builder::new(), keys, values: builders };
+        let mut table = Self {
+            file: None,
+            names,
+            devices: StringBuilder::new(),
+            episodes: Int64Builder::new(),
+            keys,
+            values: builders,
+        };
         table.file = Some(ParquetFile::create(path, table.batch()?.schema())?);
         Ok(table)
     }
@@ -78,7 +87,10 @@ pub struct DriftTable(Table<StringBuilder>, Vec<String>);
 
 impl DriftTable {
     pub fn create(path: &Path, names: &Names) -> Result<Self> {
-        Ok(Self(Table::create(path, "channel", StringBuilder::new(), vec!["gain".to_owned(), "offset".to_owned()])?, names.channels.clone()))
+        Ok(Self(
+            Table::create(path, "channel", StringBuilder::new(), vec!["gain".to_owned(), "offset".to_owned()])?,
+            names.channels.clone(),
+        ))
     }
 
     pub fn add(&mut self, row: &Row<'_>) -> Result<()> {

@@ -1,7 +1,9 @@
 //! Which features may predict which: the targets and candidates of a group's regressions, each
 //! as weights on the features.
 
-use crate::belief::features::{LAST_HINT, LAST_LEVEL, LEVEL, LOG_ROUGH, LOG_SPREAD, Layout, MARKS, TREND, USUAL_HINT, USUAL_LEVEL, USUAL_ROUGH};
+use crate::belief::features::{
+    LAST_HINT, LAST_LEVEL, LEVEL, LOG_ROUGH, LOG_SPREAD, Layout, TREND, USUAL_HINT, USUAL_LEVEL, USUAL_ROUGH,
+};
 use crate::numeric::{Matrix, Vector};
 
 /// What the user declared about a group's channels, by their places in it.
@@ -23,7 +25,9 @@ pub struct Design {
 pub fn designs(layout: Layout, hint: &Matrix, declared: &Declared, remembers: bool) -> [Design; 2] {
     let unit = |feature: usize| Vector::from_fn(layout.size(), |row, _| f64::from(row == feature));
     let view = |column: usize, view: usize| unit(layout.view(column, view));
-    let memories = |channel: usize, which: &[usize]| which.iter().filter(|_| remembers).map(|&memory| unit(layout.memory(channel, memory))).collect::<Vec<_>>();
+    let memories = |channel: usize, which: &[usize]| {
+        which.iter().filter(|_| remembers).map(|&memory| unit(layout.memory(channel, memory))).collect::<Vec<_>>()
+    };
     // The first of each list is the target.
     let level = |channel: usize| {
         let mut list: Vec<Vector> = (LEVEL..TREND).map(|which| view(channel, which)).collect();
@@ -40,7 +44,6 @@ pub fn designs(layout: Layout, hint: &Matrix, declared: &Declared, remembers: bo
     };
     let inputs = (layout.channels..layout.columns).flat_map(|input| [view(input, LEVEL), view(input, LOG_ROUGH)]);
     let shared = as_columns(layout, inputs.collect());
-    let _ = MARKS;
     [&level as &dyn Fn(usize) -> Vec<Vector>, &roughness].map(|list_of| {
         let (mut targets, mut own) = (Vec::new(), Vec::new());
         for channel in 0..layout.channels {

@@ -39,8 +39,14 @@ pub fn fit(episodes: &[Episode<'_>], moments: &[Moments], roles: &Roles, cuts: C
     let norms = norms::measure(episodes, moments);
     let mut plan = plan(episodes);
     plan.segments = thinned(&plan.segments, MOST_SEGMENTS.min(MOST_SHAPES / moments.len()));
-    let replayed: Vec<Replayed> = plan.segments.par_iter().map(|&segment| replay(segment, &norms, &plan.lengths)).collect();
-    let survey = Survey { roles, moments, correlations: Correlations::new(&plan.segments, &norms), twins: twins(roles, settings) };
+    let replayed: Vec<Replayed> =
+        plan.segments.par_iter().map(|&segment| replay(segment, &norms, &plan.lengths)).collect();
+    let survey = Survey {
+        roles,
+        moments,
+        correlations: Correlations::new(&plan.segments, &norms),
+        twins: twins(roles, settings),
+    };
     let mut cards = survey.cards(settings, &replayed, plan.lengths.openings.len());
     let recipe = Recipe { roles, norms, plan, replayed, groups: survey.groups(&cards) };
     distrust_if_scarce(&recipe, episodes, &mut cards);
@@ -65,12 +71,19 @@ impl Recipe<'_> {
     pub fn belief(&self, chosen: &[usize]) -> Belief {
         let (channels, lengths) = (self.roles.channels.len(), &self.plan.lengths);
         let episodes: Vec<&Replayed> = chosen.iter().map(|&index| &self.replayed[index]).collect();
-        let groups = self.groups.par_iter().map(|members| group::fit(&episodes, members, &self.norms, lengths)).collect();
-        let judged: Vec<usize> = self.groups.iter().flat_map(|members| &members.columns[..members.free_gain.len()]).copied().collect();
+        let groups =
+            self.groups.par_iter().map(|members| group::fit(&episodes, members, &self.norms, lengths)).collect();
+        let judged: Vec<usize> =
+            self.groups.iter().flat_map(|members| &members.columns[..members.free_gain.len()]).copied().collect();
         let inputs: Vec<usize> = (channels..self.norms.mean.len()).collect();
         let schedule = |lengths: &[usize], pick: fn(&Replayed) -> &[Vec<Shape>]| {
-            let reached = |stage: usize| episodes.iter().filter_map(|episode| Some(pick(episode).get(stage)?.as_slice())).collect::<Vec<_>>();
-            Schedule { lengths: lengths.to_vec(), novelty: Novelty::fit_all((0..lengths.len()).map(reached), &judged, &inputs) }
+            let reached = |stage: usize| {
+                episodes.iter().filter_map(|episode| Some(pick(episode).get(stage)?.as_slice())).collect::<Vec<_>>()
+            };
+            Schedule {
+                lengths: lengths.to_vec(),
+                novelty: Novelty::fit_all((0..lengths.len()).map(reached), &judged, &inputs),
+            }
         };
         Belief {
             norms: self.norms.clone(),

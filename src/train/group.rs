@@ -6,17 +6,24 @@ use super::design::Declared;
 use super::relations::{Fitter, Table, in_runs};
 use super::replay::{Lengths, Replayed};
 use super::{row_models, scatter};
-use crate::belief::features::{LEAST_SEEN, LEVEL, LOG_ROUGH, Layout, MEMORIES, Observed, USUAL_ROUGH, VIEWS, memorable, memory_rates};
+use crate::belief::features::{
+    LEAST_SEEN, LEVEL, LOG_ROUGH, LOG_SPREAD, Layout, MEMORIES, Observed, USUAL_ROUGH, VIEWS, memorable, memory_rates,
+};
 use crate::belief::lasting::Lasting;
 use crate::belief::norms::Norms;
 use crate::belief::summary::Shape;
 use crate::belief::{Group, Stage};
 use crate::calibration::Drift;
 use crate::numeric::{Matrix, Vector, Whitener, gram, stable_hash};
-use crate::tune;
 
 /// Model error counts as lasting if it survives averaging over this many episodes.
 const SPELL: usize = 8;
+
+/// The standard errors by which a drift must stand out where errors do not persist.
+const LEAST_BAR: f64 = 2.5;
+/// Few spells cannot fill a covariance, so this share of what independent episodes would give is
+/// added to it.
+const SINGLE_SHARE: f64 = 0.5;
 
 /// Which columns make a group.
 pub struct Members {
@@ -46,14 +53,21 @@ pub fn fit(episodes: &[&Replayed], members: &Members, norms: &Norms, lengths: &L
         });
         complete(rows.collect(), layout)
     };
-    let mut openings: Vec<Stage> = (0..lengths.openings.len()).into_par_iter().map(|stage| fitter.stage(&table(stage, true), lengths.openings[stage] as f64 / whole)).collect();
-    let mut windows: Vec<Stage> = (0..lengths.windows.len()).into_par_iter().map(|stage| fitter.stage(&table(stage, false), 0.0)).collect();
+    let mut openings: Vec<Stage> = (0..lengths.openings.len())
+        .into_par_iter()
+        .map(|stage| fitter.stage(&table(stage, true), lengths.openings[stage] as f64 / whole))
+        .collect();
+    let mut windows: Vec<Stage> =
+        (0..lengths.windows.len()).into_par_iter().map(|stage| fitter.stage(&table(stage, false), 0.0)).collect();
     share_oddities(&mut openings, &lengths.openings);
     share_oddities(&mut windows, &lengths.windows);
     let last = lengths.openings.len() - 1;
-    let whole_episodes: Vec<&Replayed> = episodes.iter().copied().filter(|episode| episode.openings.len() > last).collect();
+    let whole_episodes: Vec<&Replayed> =
+        episodes.iter().copied().filter(|episode| episode.openings.len() > last).collect();
     let lasting = lasting(&fitter, &table(last, true), &whole_episodes, &openings[last]);
-    let jumps = (0..lengths.block_sizes).map_while(|size| row_models::fit_jump_test(episodes, size, columns, layout.channels)).collect();
+    let jumps = (0..lengths.block_sizes)
+        .map_while(|size| row_models::fit_jump_test(episodes, size, columns, layout.channels))
+        .collect();
     Group { columns: columns.clone(), layout, free_gain: free_gain.clone(), hint, openings, windows, lasting, jumps }
 }
 
@@ -65,7 +79,10 @@ fn share_oddities(stages: &mut [Stage], lengths: &[usize]) {
         for (sizes, &found_at) in found.iter().zip(lengths) {
             let dilution = (found_at as f64 / length as f64).min(1.0);
             for (own, size) in stage.oddity.iter_mut().zip(sizes) {
-                *own = Drift { bias: own.bias.max(dilution * size.bias), log_gain: own.log_gain.max(dilution * size.log_gain) };
+                *own = Drift {
+                    bias: own.bias.max(dilution * size.bias),
+                    log_gain: own.log_gain.max(dilution * size.log_gain),
+                };
             }
         }
     }
@@ -82,7 +99,12 @@ fn views(shapes: &[Shape], columns: &[usize], norms: &Norms) -> Vec<f64> {
 }
 
 /// What a healthy device would remember at the start of each episode, if anything.
-fn memories(episodes: &[&Replayed], layout: Layout, hint: &Matrix, ending: impl Fn(&Replayed) -> (Vec<f64>, f64)) -> Vec<Option<Vec<f64>>> {
+fn memories(
+    episodes: &[&Replayed],
+    layout: Layout,
+    hint: &Matrix,
+    ending: impl Fn(&Replayed) -> (Vec<f64>, f64),
+) -> Vec<Option<Vec<f64>>> {
     let (mut held, mut seen) = (vec![0.0; layout.channels * MEMORIES], vec![0.0; layout.channels]);
     let mut remembered = Vec::new();
     for episode in episodes {
@@ -92,11 +114,16 @@ fn memories(episodes: &[&Replayed], layout: Layout, hint: &Matrix, ending: impl 
         let known = |at: usize| if seen[at / MEMORIES] >= LEAST_SEEN { held[at] } else { f64::NAN };
         remembered.push(seen.iter().any(|&seen| seen >= LEAST_SEEN).then(|| (0..held.len()).map(known).collect()));
         let (views, share) = ending(episode);
-        let hints = hint * Vector::from_iterator(views.len(), views.iter().map(|view| if view.is_nan() { 0.0 } else { *view }));
+        let hints =
+            hint * Vector::from_iterator(views.len(), views.iter().map(|view| if view.is_nan() { 0.0 } else { *view }));
         for channel in (0..layout.channels).filter(|&channel| !views[layout.view(channel, LEVEL)].is_nan()) {
-            let (rates, targets) = (memory_rates(seen[channel], share), memorable(&views[channel * VIEWS..], hints[channel]));
-            for memory in (0..MEMORIES).filter(|&memory| memory != USUAL_ROUGH || !views[layout.view(channel, LOG_ROUGH)].is_nan()) {
-                held[channel * MEMORIES + memory] += rates[memory] * (targets[memory] - held[channel * MEMORIES + memory]);
+            let (rates, targets) =
+                (memory_rates(seen[channel], share), memorable(&views[channel * VIEWS..], hints[channel]));
+            for memory in (0..MEMORIES)
+                .filter(|&memory| memory != USUAL_ROUGH || !views[layout.view(channel, LOG_ROUGH)].is_nan())
+            {
+                held[channel * MEMORIES + memory] +=
+                    rates[memory] * (targets[memory] - held[channel * MEMORIES + memory]);
             }
             seen[channel] += share;
         }
@@ -129,14 +156,20 @@ fn lasting(fitter: &Fitter<'_>, table: &Table, episodes: &[&Replayed], stage: &S
     let (mut persistence, mut weights) = (0.0, Matrix::zeros(0, 0));
     for folds in [device_folds, time_folds] {
         let (linear, errors) = fitter.validated(&table.features, &folds, false, false);
-        let each = scatter::fit(&errors, &fitter.floors(), 1000.0).matrix;
+        let each = scatter::fit(&errors, &fitter.floors(), scatter::WHOLE).matrix;
         let spell = |first: usize| {
-            let length = (first..count.min(first + SPELL)).take_while(|&row| episodes[row].device == episodes[first].device).count();
+            let length = (first..count.min(first + SPELL))
+                .take_while(|&row| episodes[row].device == episodes[first].device)
+                .count();
             errors.rows(first, length).row_sum() / length as f64
         };
-        let starts = (0..count).filter(|&row| row == 0 || episodes[row - 1].device != episodes[row].device || episodes.get(row + SPELL - 1).is_some_and(|last| last.device == episodes[row].device));
+        let starts = (0..count).filter(|&row| {
+            row == 0
+                || episodes[row - 1].device != episodes[row].device
+                || episodes.get(row + SPELL - 1).is_some_and(|last| last.device == episodes[row].device)
+        });
         let spells = Matrix::from_rows(&starts.map(spell).collect::<Vec<_>>());
-        covariance += 0.5 * (gram(&spells) / spells.nrows() as f64 + tune("FULL", 0.5) * &each / SPELL as f64);
+        covariance += 0.5 * (gram(&spells) / spells.nrows() as f64 + SINGLE_SHARE * &each / SPELL as f64);
         let levels = errors.columns(0, channels);
         let pulls = levels * Whitener::new(each.view((0, 0), (channels, channels)).into_owned()).precision();
         persistence += 0.5 * (pulls.rows(1, count - 1).dot(&levels.rows(0, count - 1)) / pulls.dot(&levels)).max(0.0);
@@ -145,16 +178,18 @@ fn lasting(fitter: &Fitter<'_>, table: &Table, episodes: &[&Replayed], stage: &S
     // How the errors move with each channel's bias and log gain, at the reference's mean.
     let by_drift = |weights: &Matrix, k: usize| {
         let column = |view: usize| weights.column(fitter.layout.view(k % channels, view));
-        if k < channels { column(LEVEL).into_owned() } else { column(LOG_ROUGH) + column(LOG_ROUGH + 1) }
+        if k < channels { column(LEVEL).into_owned() } else { column(LOG_ROUGH) + column(LOG_SPREAD) }
     };
     let slope = Matrix::from_columns(&(0..2 * channels).map(|k| by_drift(&weights, k)).collect::<Vec<_>>());
     let plain = stage.relations.iter().find(|relation| relation.centres.ncols() == 1);
     let error = |k: usize| plain.map_or(f64::MAX, |relation| by_drift(&relation.weights, k).norm().recip());
     Lasting {
         precision: gram(&(Whitener::new(covariance).inverse_root * slope)),
-        persistence,
-        one_episode: (0..channels).map(|channel| Drift { bias: error(channel), log_gain: error(channels + channel) }).collect(),
-        bar: ((1.0 + persistence) / (1.0 - persistence).max(0.02)).sqrt(),
+        one_episode: (0..channels)
+            .map(|channel| Drift { bias: error(channel), log_gain: error(channels + channel) })
+            .collect(),
+        // Errors that persist leave the reference fewer independent spells than it seems to have.
+        bar: LEAST_BAR * ((1.0 + persistence) / (1.0 - persistence).max(0.02)).sqrt(),
         phantom: vec![0.0; channels],
     }
 }

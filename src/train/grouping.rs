@@ -32,7 +32,8 @@ impl Correlations {
     pub fn new(segments: &[Episode<'_>], norms: &Norms) -> Self {
         let width = norms.mean.len();
         let total: usize = segments.iter().map(|segment| segment.seconds.len()).sum();
-        let pairs = segments.iter().flat_map(|segment| segment.rows().zip(segment.rows().take(1).chain(segment.rows())));
+        let pairs =
+            segments.iter().flat_map(|segment| segment.rows().zip(segment.rows().take(1).chain(segment.rows())));
         let mut table = Vec::new();
         for (now, before) in pairs.step_by((total / MOST_ROWS) | 1) {
             let scaled = |row: &[f64], j: usize| (row[j] - norms.mean[j]) / norms.sigma[j];
@@ -47,8 +48,12 @@ impl Correlations {
             column /= column.norm().max(f64::MIN_POSITIVE);
         }
         let all = crate::numeric::gram(&table);
-        let strongest = |a: usize, b: usize| (0..9).map(|k| all[(a + k / 3 * width, b + k % 3 * width)].abs()).fold(0.0, f64::max);
-        Self { values: all.view((0, 0), (width, width)).into_owned(), strongest: Matrix::from_fn(width, width, |a, b| if a == b { 0.0 } else { strongest(a, b) }) }
+        let strongest =
+            |a: usize, b: usize| (0..9).map(|k| all[(a + k / 3 * width, b + k % 3 * width)].abs()).fold(0.0, f64::max);
+        Self {
+            values: all.view((0, 0), (width, width)).into_owned(),
+            strongest: Matrix::from_fn(width, width, |a, b| if a == b { 0.0 } else { strongest(a, b) }),
+        }
     }
 }
 
@@ -77,24 +82,41 @@ impl Survey<'_> {
         let channels = self.roles.channels.len();
         let mut cards: Vec<Card> = Vec::new();
         for (channel, name) in self.roles.channels.iter().enumerate() {
-            let present = replayed.iter().filter(|episode| episode.openings.get(stages - 1).is_some_and(|shapes| shapes[channel].present));
+            let present = replayed
+                .iter()
+                .filter(|episode| episode.openings.get(stages - 1).is_some_and(|shapes| shapes[channel].present));
             // Of two copies, the earlier channel is the original; an input always is.
-            let copies = |&other: &usize| 1.0 - self.correlations.values[(channel, other)].abs() < COPY && (other >= channels || self.twins[other] != self.twins[channel]);
+            let copies = |&other: &usize| {
+                1.0 - self.correlations.values[(channel, other)].abs() < COPY
+                    && (other >= channels || self.twins[other] != self.twins[channel])
+            };
             let original = (0..channel).chain(channels..self.moments.len()).find(copies);
             let caveat = match original {
-                _ if self.moments[channel].count > 1.0 && self.moments[channel].deviation() == 0.0 => Some(Caveat::Constant),
+                _ if self.moments[channel].count > 1.0 && self.moments[channel].deviation() == 0.0 => {
+                    Some(Caveat::Constant)
+                }
                 _ if present.count() < FEWEST_SEGMENTS => Some(Caveat::TooLittleData),
                 Some(other) => self.roles.values().nth(other).cloned().map(Caveat::CopyOf),
                 None => None,
             };
             let own = settings.get(name).cloned().unwrap_or_default();
             let redundant = self.twins.iter().filter(|&&first| first == self.twins[channel]).count() > 1;
-            cards.push(Card { regulated: own.regulated, offset_only: own.offset_only, redundant, corrects: caveat.is_none(), harm: None, caveat });
+            cards.push(Card {
+                regulated: own.regulated,
+                offset_only: own.offset_only,
+                redundant,
+                corrects: caveat.is_none(),
+                harm: None,
+                caveat,
+            });
         }
-        let copied: Vec<bool> = (0..self.moments.len()).map(|column| cards.get(column).is_some_and(|card| card.caveat.is_some())).collect();
+        let copied: Vec<bool> =
+            (0..self.moments.len()).map(|column| cards.get(column).is_some_and(|card| card.caveat.is_some())).collect();
         let rows = self.moments.iter().map(|moments| moments.count).fold(1.0, f64::max).min(MOST_ROWS as f64);
         for (channel, card) in cards.iter_mut().enumerate().filter(|(_, card)| card.caveat.is_none()) {
-            let related = |other: usize| !copied[other] && self.correlations.strongest[(channel, other)] > RELATED.max(4.0 / rows.sqrt());
+            let related = |other: usize| {
+                !copied[other] && self.correlations.strongest[(channel, other)] > RELATED.max(4.0 / rows.sqrt())
+            };
             if !(0..self.moments.len()).any(related) {
                 card.caveat = Some(Caveat::Unrelated);
             }
@@ -105,9 +127,13 @@ impl Survey<'_> {
     /// Joins the most strongly related channels first, as long as their group stays small enough.
     pub fn groups(&self, cards: &[Card]) -> Vec<Members> {
         let channels = cards.len();
-        let judged: Vec<usize> = (0..channels).filter(|&channel| matches!(cards[channel].caveat, None | Some(Caveat::Unrelated))).collect();
-        let tie = |(a, b): (usize, usize)| if self.twins[a] == self.twins[b] { 2.0 } else { self.correlations.strongest[(a, b)] };
-        let mut pairs: Vec<(usize, usize)> = judged.iter().flat_map(|&a| judged.iter().take_while(move |&&b| b < a).map(move |&b| (a, b))).collect();
+        let judged: Vec<usize> =
+            (0..channels).filter(|&channel| matches!(cards[channel].caveat, None | Some(Caveat::Unrelated))).collect();
+        let tie = |(a, b): (usize, usize)| {
+            if self.twins[a] == self.twins[b] { 2.0 } else { self.correlations.strongest[(a, b)] }
+        };
+        let mut pairs: Vec<(usize, usize)> =
+            judged.iter().flat_map(|&a| judged.iter().take_while(move |&&b| b < a).map(move |&b| (a, b))).collect();
         pairs.sort_by(|&left, &right| tie(right).total_cmp(&tie(left)));
         let mut group_of: Vec<usize> = (0..channels).collect();
         let mut sizes = vec![1; channels];
@@ -119,7 +145,11 @@ impl Survey<'_> {
             }
         }
         let leaders = judged.iter().filter(|&&channel| group_of[channel] == channel);
-        leaders.map(|&leader| self.members(judged.iter().copied().filter(|&channel| group_of[channel] == leader).collect(), cards)).collect()
+        leaders
+            .map(|&leader| {
+                self.members(judged.iter().copied().filter(|&channel| group_of[channel] == leader).collect(), cards)
+            })
+            .collect()
     }
 
     fn members(&self, mut columns: Vec<usize>, cards: &[Card]) -> Members {
@@ -127,11 +157,14 @@ impl Survey<'_> {
         let first_twin = |channel: usize| columns.iter().position(|&other| self.twins[other] == self.twins[channel]);
         let declared = Declared {
             regulated: places().filter(|&(_, channel)| cards[channel].regulated).map(|(place, _)| place).collect(),
-            twins: places().filter_map(|(place, channel)| Some((place, first_twin(channel).filter(|&first| first != place)?))).collect(),
+            twins: places()
+                .filter_map(|(place, channel)| Some((place, first_twin(channel).filter(|&first| first != place)?)))
+                .collect(),
         };
         let free_gain = columns.iter().map(|&channel| !cards[channel].offset_only).collect();
         let regulated: Vec<usize> = declared.regulated.iter().map(|&place| columns[place]).collect();
-        columns.extend(self.inputs().filter(|&input| !regulated.iter().any(|&channel| self.is_set_point(input, channel))));
+        columns
+            .extend(self.inputs().filter(|&input| !regulated.iter().any(|&channel| self.is_set_point(input, channel))));
         Members { columns, free_gain, declared }
     }
 
@@ -144,7 +177,8 @@ impl Survey<'_> {
     fn is_set_point(&self, input: usize, channel: usize) -> bool {
         let (theirs, mine) = (self.moments[input], self.moments[channel]);
         let together = 2.0 * self.correlations.values[(input, channel)] * theirs.deviation() * mine.deviation();
-        let apart = (theirs.mean - mine.mean).powi(2) + theirs.deviation().powi(2) + mine.deviation().powi(2) - together;
+        let apart =
+            (theirs.mean - mine.mean).powi(2) + theirs.deviation().powi(2) + mine.deviation().powi(2) - together;
         apart < (SET_POINT * mine.deviation()).powi(2)
     }
 }

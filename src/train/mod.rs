@@ -35,8 +35,16 @@ const SORT_BYTES: usize = 128 << 20;
 pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     let (reference, path) = (pipeline.reference()?, pipeline.model()?);
     let files = Files::open(reference, &pipeline.input, None)?;
-    if files.paths().into_iter().flatten().any(|input| input.canonicalize().is_ok_and(|input| path.canonicalize().is_ok_and(|model| model == input))) {
-        return Err(Error::usage(format!("--model {} is one of the inputs, and would be overwritten. Name another file.", path.display())));
+    if files
+        .paths()
+        .into_iter()
+        .flatten()
+        .any(|input| input.canonicalize().is_ok_and(|input| path.canonicalize().is_ok_and(|model| model == input)))
+    {
+        return Err(Error::usage(format!(
+            "--model {} is one of the inputs, and would be overwritten. Name another file.",
+            path.display()
+        )));
     }
     let roles = roles::choose(&files.columns()?, pipeline, progress)?;
     let source = files.with_roles(roles.clone(), &pipeline.input)?;
@@ -54,7 +62,9 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     let tally = tally.get();
     tally.failure().map_or(Ok(()), |why| Err(Error::failure(why)))?;
     if sample.rows == 0 {
-        return Err(Error::failure("the reference has no rows to learn from. Check the input, and --from, --until and --devices if you gave them."));
+        return Err(Error::failure(
+            "the reference has no rows to learn from. Check the input, and --from, --until and --devices if you gave them.",
+        ));
     }
 
     progress.begin("Learning", None);
@@ -62,7 +72,9 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     let episodes = sample.episodes(roles.episode.is_none().then_some(cuts));
     let fit = || fit::fit(&episodes, &sample.moments, &roles, cuts, &pipeline.channels);
     let threads = rayon::ThreadPoolBuilder::new().num_threads(pipeline.run.workers()).build();
-    let contents = threads.map_err(|cause| Error::failure(format!("threads could not be started: {cause}. Lower run.workers.")))?.install(fit);
+    let contents = threads
+        .map_err(|cause| Error::failure(format!("threads could not be started: {cause}. Lower run.workers.")))?
+        .install(fit);
     let model = Model::save(contents, path)?;
     progress.end();
     Ok(TrainReport::new(&model, path, &sample, episodes.len(), &tally))

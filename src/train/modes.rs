@@ -2,9 +2,10 @@
 
 use super::regress::cluster_means;
 use crate::numeric::{Matrix, Vector};
-use crate::tune;
 
 const ROUNDS: usize = 12;
+/// There are √episodes / this many modes.
+const SPARSENESS: f64 = 1.6;
 
 pub struct Modes {
     /// A row per mode.
@@ -19,7 +20,7 @@ impl Modes {
     /// The number of modes grows as the root of the episodes, so that each is well measured. They
     /// are split off one by one from the widest, which needs no random start.
     pub fn find(levels: &Matrix) -> Self {
-        let wanted = ((levels.nrows() as f64).sqrt() / tune("MODEDIV", 1.6)).round() as usize;
+        let wanted = ((levels.nrows() as f64).sqrt() / SPARSENESS).round() as usize;
         let even = Vector::repeat(levels.nrows(), 1.0);
         let mut modes = Self::single(levels.ncols());
         let mut mode = vec![0; levels.nrows()];

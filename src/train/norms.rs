@@ -54,7 +54,8 @@ pub fn measure(episodes: &[Episode<'_>], moments: &[Moments]) -> Norms {
 }
 
 fn pace(episodes: &[Episode<'_>]) -> Pace {
-    let mut steps: Vec<f64> = episodes.iter().flat_map(|episode| episode.seconds.windows(2).map(|pair| pair[1] - pair[0])).collect();
+    let mut steps: Vec<f64> =
+        episodes.iter().flat_map(|episode| episode.seconds.windows(2).map(|pair| pair[1] - pair[0])).collect();
     let mut at = |share: f64| quantile(&mut steps, share).unwrap_or(0.0);
     Pace { typical: at(0.5), shortest: at(0.02) / PACE_MARGIN, longest: at(0.98) * PACE_MARGIN }
 }

@@ -4,7 +4,6 @@
 use super::replay::{Episode, Lengths};
 use crate::belief::jumps::{BLOCK, DELAY};
 use crate::numeric::quantile;
-use crate::tune;
 
 /// With fewer episodes than this, they are cut into about `WHEN_CUT` segments.
 pub const ENOUGH_EPISODES: usize = 20;
@@ -12,6 +11,7 @@ const WHEN_CUT: usize = 60;
 /// Longer episodes are cut, so that the reference that fits in memory still holds many segments.
 const LONGEST_SEGMENT: usize = 4096;
 /// Each length is about this many times the last.
+const OPENING_GROWTH: f64 = 2.0;
 const WINDOW_GROWTH: f64 = 2.5;
 const MOST_BLOCK_SIZES: usize = 3;
 
@@ -29,9 +29,14 @@ pub fn plan<'a>(episodes: &[Episode<'a>]) -> Plan<'a> {
     let scarce = episodes.len() < ENOUGH_EPISODES;
     let pieces = median.div_ceil(if scarce { whole_when_cut(rows) } else { LONGEST_SEGMENT });
     let (whole, seamless) = (median / pieces, pieces > 1);
-    let segments = if seamless { episodes.iter().flat_map(|&episode| cut(episode, whole)).collect() } else { episodes.to_vec() };
+    let segments =
+        if seamless { episodes.iter().flat_map(|&episode| cut(episode, whole)).collect() } else { episodes.to_vec() };
     let block_sizes = (1..=MOST_BLOCK_SIZES).take_while(|&size| (DELAY + 1) * BLOCK.pow(size as u32) <= whole).count();
-    let lengths = Lengths { openings: ladder(whole, tune("GROWTH", 2.0)), windows: ladder(whole.div_ceil(2), WINDOW_GROWTH), block_sizes };
+    let lengths = Lengths {
+        openings: ladder(whole, OPENING_GROWTH),
+        windows: ladder(whole.div_ceil(2), WINDOW_GROWTH),
+        block_sizes,
+    };
     Plan { lengths, seamless, segments }
 }
 
@@ -43,13 +48,20 @@ pub fn whole_when_cut(rows: usize) -> usize {
 fn cut(episode: Episode<'_>, rows: usize) -> impl Iterator<Item = Episode<'_>> {
     let width = episode.values.len() / episode.seconds.len();
     let pieces = episode.seconds.chunks(rows).zip(episode.values.chunks(rows * width)).enumerate();
-    pieces.map(move |(piece, (seconds, values))| Episode { follows: episode.follows || piece > 0, places: &episode.places[piece * rows..], seconds, values, ..episode })
+    pieces.map(move |(piece, (seconds, values))| Episode {
+        follows: episode.follows || piece > 0,
+        places: &episode.places[piece * rows..],
+        seconds,
+        values,
+        ..episode
+    })
 }
 
 /// Lengths from one to `top`, evenly spaced in their logarithms.
 fn ladder(top: usize, growth: f64) -> Vec<usize> {
     let steps = (top as f64).log(growth).ceil().max(1.0);
-    let mut lengths: Vec<usize> = (0..=steps as usize).map(|step| (top as f64).powf(step as f64 / steps).round() as usize).collect();
+    let mut lengths: Vec<usize> =
+        (0..=steps as usize).map(|step| (top as f64).powf(step as f64 / steps).round() as usize).collect();
     lengths.dedup();
     lengths
 }

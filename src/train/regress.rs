@@ -5,7 +5,6 @@
 //! (automatic relevance). What is left is then regressed on the shared candidates by ridge.
 
 use crate::numeric::{Matrix, Vector, Whitener, gram};
-use crate::tune;
 
 const ROUNDS: usize = 5;
 /// No relation is trusted beyond this many sigmas.
@@ -25,7 +24,9 @@ pub struct Regression {
 pub fn regress(targets: &Matrix, own: &Matrix, shared: &Matrix, cluster: &[usize]) -> Regression {
     let (count, size) = targets.shape();
     let (width, each) = (own.ncols(), own.ncols() / size);
-    let scale = |of: &Matrix| Vector::from_iterator(of.ncols(), of.column_iter().map(|column| column.variance().sqrt() + FINEST));
+    let scale = |of: &Matrix| {
+        Vector::from_iterator(of.ncols(), of.column_iter().map(|column| column.variance().sqrt() + FINEST))
+    };
     let (own_scale, shared_scale, target_scale) = (scale(own), scale(shared), scale(targets));
     let mut penalty = Vector::from_fn(width, |k, _| (own_scale[k] / target_scale[k / each]).powi(2));
     let mut weights = Matrix::zeros(width + shared.ncols(), size);
@@ -49,7 +50,8 @@ pub fn regress(targets: &Matrix, own: &Matrix, shared: &Matrix, cluster: &[usize
         }
         let pulls = weighted(&y, &trust) * &precision;
         let root = Whitener::new(information).inverse_root;
-        let fitted = root.tr_mul(&(&root * Vector::from_fn(width, |k, _| rooted.column(k).dot(&pulls.column(k / each)))));
+        let fitted =
+            root.tr_mul(&(&root * Vector::from_fn(width, |k, _| rooted.column(k).dot(&pulls.column(k / each)))));
         left = y;
         for k in 0..width {
             // MacKay's update: the weight's share that the data determined, over its square.
@@ -66,7 +68,6 @@ pub fn regress(targets: &Matrix, own: &Matrix, shared: &Matrix, cluster: &[usize
         fitted.row_iter_mut().zip(&shared_scale).for_each(|(mut row, scale)| row /= *scale);
         weights.rows_mut(width, shared.ncols()).copy_from(&fitted);
     }
-    let _ = tune;
     Regression { weights, trust }
 }
 
@@ -86,7 +87,10 @@ fn ridge(x: &Matrix, y: &Matrix) -> Matrix {
         // Picking the best of many strengths flatters the freer ones, so they pay a little more.
         let price = 1.0 + leverage.sum() / count;
         for (k, errors) in (&turned - &x * &trial).column_iter().enumerate() {
-            let left_out = errors.iter().zip(&leverage).map(|(error, leverage)| (error / (1.0 - leverage - 1.0 / count).max(1e-3)).powi(2));
+            let left_out = errors
+                .iter()
+                .zip(&leverage)
+                .map(|(error, leverage)| (error / (1.0 - leverage - 1.0 / count).max(1e-3)).powi(2));
             let score = price * left_out.sum::<f64>();
             if score < best[k] {
                 best[k] = score;

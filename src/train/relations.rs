@@ -9,8 +9,13 @@ use crate::belief::features::{LEVEL, Layout};
 use crate::belief::relation::Relation;
 use crate::calibration::Drift;
 use crate::numeric::{Matrix, Moments, Vector, Whitener, gram};
-use crate::tune;
 
+/// Whether each relation uses the device's memories, whether it uses operating modes, and its
+/// chance. Those with modes describe the usual episode tightly; those without cover the odd ones.
+const RIVALS: [(bool, bool, f64); 4] =
+    [(true, true, 0.6), (true, false, 0.3), (false, true, 0.06), (false, false, 0.04)];
+/// The factor on the variance of the relations without modes.
+const WIDER: f64 = 1.5;
 const FOLDS: usize = 6;
 /// No relation between log sizes is trusted beyond this.
 const FINEST_LOG: f64 = 0.02;
@@ -58,19 +63,19 @@ impl Fitter<'_> {
         let remembering = table.features.select_rows(&table.remembering);
         let mut relations = Vec::new();
         let mut oddity = Vec::new();
-        let plan = [(true, true, tune("C0", 0.6)), (true, false, tune("C1", 0.3)), (false, true, tune("C2", 0.06)), (false, false, tune("C3", 0.04))];
-        for (remembers, modal, chance) in plan {
+        for (remembers, modal, chance) in RIVALS {
             let features = if remembers { &remembering } else { &table.features };
             let count = features.nrows();
             // Modes would bring back the usual level of a regulated channel.
-            if (remembers || modal) && count < ENOUGH || modal && !self.declared.regulated.is_empty() || chance == 0.0 {
+            if (remembers || modal) && count < ENOUGH || modal && !self.declared.regulated.is_empty() {
                 continue;
             }
             // A mode may have been visited only once, so its folds are short runs dealt in turn.
-            let folds = if modal { (0..count).map(|row| row / (1 + count / 60) % FOLDS).collect() } else { in_runs(count) };
+            let folds =
+                if modal { (0..count).map(|row| row / (1 + count / 60) % FOLDS).collect() } else { in_runs(count) };
             let (linear, errors) = self.validated(features, &folds, remembers, modal);
-            let law = scatter::fit(&errors, &self.floors(), if modal { tune("ROBM", 4.0) } else { tune("ROBP", 1000.0) });
-            let whitener = Whitener::new(law.matrix * if modal { tune("INFM", 1.0) } else { tune("INFP", 1.5) });
+            let law = scatter::fit(&errors, &self.floors(), if modal { scatter::CORE } else { scatter::WHOLE });
+            let whitener = Whitener::new(law.matrix * if modal { 1.0 } else { WIDER });
             if !modal && oddity.is_empty() {
                 oddity = self.oddities(&errors);
             }
@@ -84,7 +89,8 @@ impl Fitter<'_> {
                 remembers,
             });
         }
-        let moments: Vec<Moments> = table.features.column_iter().map(|column| column.iter().copied().collect()).collect();
+        let moments: Vec<Moments> =
+            table.features.column_iter().map(|column| column.iter().copied().collect()).collect();
         let of_each = |pick: fn(&Moments) -> f64| Vector::from_iterator(moments.len(), moments.iter().map(pick));
         Stage { share, relations, usual: of_each(|moments| moments.mean), spread: of_each(Moments::deviation), oddity }
     }
@@ -95,9 +101,14 @@ impl Fitter<'_> {
 
     /// The fit on all rows, and each row's error under the fit that left its fold out.
     pub fn validated(&self, features: &Matrix, folds: &[usize], remembers: bool, modal: bool) -> (Linear, Matrix) {
-        let evaluate = |design: Design| Evaluated { values: [&design.targets, &design.own, &design.shared].map(|columns| features * columns), design };
+        let evaluate = |design: Design| Evaluated {
+            values: [&design.targets, &design.own, &design.shared].map(|columns| features * columns),
+            design,
+        };
         let designs = designs(self.layout, self.hint, self.declared, remembers).map(evaluate);
-        let levels = features.select_columns(&(0..self.layout.channels).map(|channel| self.layout.view(channel, LEVEL)).collect::<Vec<_>>());
+        let levels = features.select_columns(
+            &(0..self.layout.channels).map(|channel| self.layout.view(channel, LEVEL)).collect::<Vec<_>>(),
+        );
         let mut errors = Matrix::zeros(features.nrows(), 2 * self.layout.channels);
         let every: Vec<usize> = (0..features.nrows()).collect();
         for fold in 0..FOLDS {
@@ -115,7 +126,14 @@ impl Fitter<'_> {
         (linear, errors)
     }
 
-    fn linear(&self, features: &Matrix, designs: &[Evaluated; 2], levels: &Matrix, rows: &[usize], modal: bool) -> Linear {
+    fn linear(
+        &self,
+        features: &Matrix,
+        designs: &[Evaluated; 2],
+        levels: &Matrix,
+        rows: &[usize],
+        modal: bool,
+    ) -> Linear {
         let channels = self.layout.channels;
         let levels = levels.select_rows(rows);
         let modes = if modal { Modes::find(&levels) } else { Modes::single(channels) };
@@ -128,7 +146,9 @@ impl Fitter<'_> {
         for (half, Evaluated { design, values }) in designs.iter().enumerate() {
             let [targets, own, shared] = values.each_ref().map(|values| values.select_rows(rows));
             let fit = regress(&targets, &own, &shared, &mode);
-            let errors = &design.targets - &design.own * fit.weights.rows(0, own.ncols()) - &design.shared * fit.weights.rows(own.ncols(), shared.ncols());
+            let errors = &design.targets
+                - &design.own * fit.weights.rows(0, own.ncols())
+                - &design.shared * fit.weights.rows(own.ncols(), shared.ncols());
             let means = cluster_means(&(&features * &errors), &mode, &fit.trust);
             centres.view_mut((0, half * channels), means.shape()).copy_from(&means);
             weights.rows_mut(half * channels, channels).tr_copy_from(&errors);
@@ -156,7 +176,7 @@ impl Fitter<'_> {
 
     fn oddities(&self, errors: &Matrix) -> Vec<Drift> {
         let (floors, channels) = (self.floors(), self.layout.channels);
-        let precision = Whitener::new(scatter::fit(errors, &floors, 1000.0).matrix).precision();
+        let precision = Whitener::new(scatter::fit(errors, &floors, scatter::WHOLE).matrix).precision();
         let pulls = errors * &precision;
         let size = |k: usize| {
             let mut alone: Vec<f64> = pulls.column(k).iter().map(|pull| (pull / precision[(k, k)]).powi(2)).collect();
@@ -164,6 +184,8 @@ impl Fitter<'_> {
             let worst = &alone[..=(alone.len() as f64 * ODD_SHARE) as usize];
             (worst.iter().sum::<f64>() / worst.len() as f64 + floors[k] * floors[k]).sqrt()
         };
-        (0..channels).map(|channel| Drift { bias: size(channel), log_gain: size(channels + channel).min(1.0) }).collect()
+        (0..channels)
+            .map(|channel| Drift { bias: size(channel), log_gain: size(channels + channel).min(1.0) })
+            .collect()
     }
 }

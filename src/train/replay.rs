@@ -56,30 +56,50 @@ pub fn replay(episode: Episode<'_>, norms: &Norms, lengths: &Lengths) -> Replaye
         summary.restart(columns);
         summary
     };
-    let place = |length: usize| stable_hash(&episode.places[0].to_le_bytes(), (length + episode.device) as u64) as usize % (rows - length + 1);
+    let place = |length: usize| {
+        stable_hash(&episode.places[0].to_le_bytes(), (length + episode.device) as u64) as usize % (rows - length + 1)
+    };
     let fitting = lengths.windows.iter().filter(|&&length| length <= rows);
     let mut windows: Vec<_> = fitting.map(|&length| (place(length), length as f64, fresh())).collect();
     let (mut opening, mut blocks) = (fresh(), Blocks::default());
     blocks.restart(columns, lengths.block_sizes);
     let (mut openings, mut screened, mut changes) = (Vec::new(), Vec::new(), vec![Vec::new(); lengths.block_sizes]);
     for (index, row) in episode.rows().enumerate() {
-        let tick = if index == 0 { Tick::REGULAR } else { norms.pace.tick(episode.seconds[index] - episode.seconds[index - 1]) };
+        let tick = if index == 0 {
+            Tick::REGULAR
+        } else {
+            norms.pace.tick(episode.seconds[index] - episode.seconds[index - 1])
+        };
         screen.take(norms, row, tick);
-        screened.extend(screen.value.iter().zip(&screen.stale).map(|(&value, &stale)| if stale > 0.0 { f64::NAN } else { value }));
+        screened.extend(
+            screen.value.iter().zip(&screen.stale).map(|(&value, &stale)| if stale > 0.0 { f64::NAN } else { value }),
+        );
         opening.add(&screen, tick);
         while lengths.openings.get(openings.len()).is_some_and(|&length| opening.length >= length as f64) {
             openings.push(opening.shapes(norms));
         }
-        for (_, _, summary) in windows.iter_mut().filter(|(from, length, summary)| index >= *from && summary.length < *length) {
+        for (_, _, summary) in
+            windows.iter_mut().filter(|(from, length, summary)| index >= *from && summary.length < *length)
+        {
             summary.add(&screen, tick);
         }
         for (size, changes) in changes.iter_mut().enumerate().take(blocks.add(&screen)) {
             let [mut now, mut before] = [Vec::new(), Vec::new()];
-            if blocks.change(size, 0, &every, &screen.gain, &mut now) && blocks.change(size, 1, &every, &screen.gain, &mut before) {
+            if blocks.change(size, 0, &every, &screen.gain, &mut now)
+                && blocks.change(size, 1, &every, &screen.gain, &mut before)
+            {
                 changes.push([now, before]);
             }
         }
     }
     let windows = windows.iter().map(|(_, _, summary)| summary.shapes(norms)).collect();
-    Replayed { device: episode.device, follows: episode.follows, began: episode.places[0], openings, windows, screened, changes }
+    Replayed {
+        device: episode.device,
+        follows: episode.follows,
+        began: episode.places[0],
+        openings,
+        windows,
+        screened,
+        changes,
+    }
 }

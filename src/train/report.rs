@@ -48,7 +48,11 @@ impl TrainReport {
     pub(super) fn new(model: &Model, path: &Path, sample: &Sample, episodes: usize, tally: &Tally) -> Self {
         let mut detectable: Vec<Option<Drift>> = vec![None; model.channels().len()];
         for group in &model.belief().groups {
-            group.channels().iter().enumerate().for_each(|(place, &channel)| detectable[channel] = Some(group.lasting.detectable(place)));
+            group
+                .channels()
+                .iter()
+                .enumerate()
+                .for_each(|(place, &channel)| detectable[channel] = Some(group.lasting.detectable(place)));
         }
         let channel = |(index, card): (usize, &Card)| {
             let moments = sample.moments[index];
@@ -58,7 +62,9 @@ impl TrainReport {
                 sigma: moments.deviation(),
                 detectable_bias: detectable[index].map(|drift| drift.bias * moments.deviation()),
                 // No sensor is worth a gain error that must be over tenfold to show.
-                detectable_gain: detectable[index].map(|drift| drift.log_gain.exp_m1()).filter(|&gain| !card.offset_only && gain < 10.0),
+                detectable_gain: detectable[index]
+                    .map(|drift| drift.log_gain.exp_m1())
+                    .filter(|&gain| !card.offset_only && gain < 10.0),
                 mode: if card.corrects { "correct" } else { "monitor" },
                 validation_harm: card.harm,
                 caveat: caveat(card),
@@ -85,8 +91,13 @@ fn caveat(card: &Card) -> Option<String> {
     Some(match &card.caveat {
         Some(Caveat::Constant) => "constant in the reference, so it is passed through".to_owned(),
         Some(Caveat::CopyOf(original)) => format!("a copy of {original}, so it is passed through"),
-        Some(Caveat::TooLittleData) => "too little data, so it is passed through; train on more healthy episodes".to_owned(),
-        Some(Caveat::Unrelated) => "related to nothing, so only its own usual level is evidence, and a real change of level looks like drift".to_owned(),
+        Some(Caveat::TooLittleData) => {
+            "too little data, so it is passed through; train on more healthy episodes".to_owned()
+        }
+        Some(Caveat::Unrelated) => {
+            "related to nothing, so only its own usual level is evidence, and a real change of level looks like drift"
+                .to_owned()
+        }
         None if !card.corrects => "correcting it did harm on held-out healthy logs, so it is only monitored".to_owned(),
         None => return None,
     })

@@ -21,9 +21,13 @@ pub fn choose(columns: &[Column], pipeline: &Pipeline, progress: &Progress) -> R
     let named: Vec<&String> = train.channels.iter().chain(&train.actions).chain(&train.trusted).collect();
     let optional = |asked: &Option<String>, usual: &str, otherwise: &str| match asked {
         Some(name) => (!name.is_empty()).then(|| name.clone()),
-        None if columns.iter().any(|column| column.name == usual && !named.contains(&&column.name)) => Some(usual.to_owned()),
+        None if columns.iter().any(|column| column.name == usual && !named.contains(&&column.name)) => {
+            Some(usual.to_owned())
+        }
         None => {
-            progress.note(&format!("There is no column `{usual}`, so {otherwise}. If it has another name, give --{usual}."));
+            progress.note(&format!(
+                "There is no column `{usual}`, so {otherwise}. If it has another name, give --{usual}."
+            ));
             None
         }
     };
@@ -36,13 +40,25 @@ pub fn choose(columns: &[Column], pipeline: &Pipeline, progress: &Progress) -> R
         trusted: train.trusted.clone(),
     };
     let mut taken: HashSet<&str> = HashSet::new();
-    if let Some(name) = roles.device.iter().chain(&roles.episode).chain([&roles.time]).chain(roles.values()).find(|name| !taken.insert(name)) {
-        return Err(Error::usage(format!("column `{name}` is named twice among the device, episode, time, channels, actions and trusted channels. Give it one role.")));
+    if let Some(name) = roles
+        .device
+        .iter()
+        .chain(&roles.episode)
+        .chain([&roles.time])
+        .chain(roles.values())
+        .find(|name| !taken.insert(name))
+    {
+        return Err(Error::usage(format!(
+            "column `{name}` is named twice among the device, episode, time, channels, actions and trusted channels. Give it one role."
+        )));
     }
     if roles.channels.is_empty() {
-        let free = columns.iter().filter(|column| !taken.contains(column.name.as_str()) && column.name != learn_column(input) && !is_row_label(&column.name));
+        let free = columns.iter().filter(|column| {
+            !taken.contains(column.name.as_str()) && column.name != learn_column(input) && !is_row_label(&column.name)
+        });
         let (numeric, other): (Vec<&Column>, Vec<&Column>) = free.partition(|column| column.mostly.is_numeric());
-        let other: Vec<&String> = other.iter().filter(|column| column.mostly != DataType::Boolean).map(|column| &column.name).collect();
+        let other: Vec<&String> =
+            other.iter().filter(|column| column.mostly != DataType::Boolean).map(|column| &column.name).collect();
         if !other.is_empty() {
             progress.note(&format!("Not taken as channels, since they hold no numbers: {}.", listed(&other)));
         }
@@ -60,17 +76,25 @@ fn is_row_label(name: &str) -> bool {
 fn check(roles: &Roles, pipeline: &Pipeline) -> Result<()> {
     let (channels, inputs) = (roles.channels.len(), roles.actions.len() + roles.trusted.len());
     if channels == 0 {
-        return Err(Error::failure("the reference has no numeric column that could be a channel. Check how its numbers are written, or name the channels with --channels."));
+        return Err(Error::failure(
+            "the reference has no numeric column that could be a channel. Check how its numbers are written, or name the channels with --channels.",
+        ));
     }
     if channels > MOST_CHANNELS {
-        return Err(Error::failure(format!("there are {channels} channels, and the limit is {MOST_CHANNELS}. Train several models, each with some --channels.")));
+        return Err(Error::failure(format!(
+            "there are {channels} channels, and the limit is {MOST_CHANNELS}. Train several models, each with some --channels."
+        )));
     }
     if inputs > MOST_INPUTS {
-        return Err(Error::failure(format!("there are {inputs} actions and trusted channels, and the limit is {MOST_INPUTS}. Name those that matter most.")));
+        return Err(Error::failure(format!(
+            "there are {inputs} actions and trusted channels, and the limit is {MOST_INPUTS}. Name those that matter most."
+        )));
     }
     let mut declared = pipeline.channels.iter().flat_map(|(name, own)| own.redundant_with.iter().chain([name]));
     match declared.find(|name| !roles.channels.contains(name)) {
-        Some(name) => Err(Error::usage(format!("settings under `channels`: {}", unknown_name("channel", name, &roles.channels)))),
+        Some(name) => {
+            Err(Error::usage(format!("settings under `channels`: {}", unknown_name("channel", name, &roles.channels))))
+        }
         None => Ok(()),
     }
 }

@@ -58,7 +58,15 @@ struct Stretch {
 impl Sample {
     pub fn new(columns: usize, most_values: usize) -> Self {
         let (moments, most_rows) = (vec![Moments::default(); columns], most_values / (columns + 2));
-        Self { moments, rows: 0, devices: FxHashMap::default(), stretches: BTreeMap::new(), cutoff: u64::MAX, kept_rows: 0, most_rows }
+        Self {
+            moments,
+            rows: 0,
+            devices: FxHashMap::default(),
+            stretches: BTreeMap::new(),
+            cutoff: u64::MAX,
+            kept_rows: 0,
+            most_rows,
+        }
     }
 
     pub fn devices(&self) -> usize {
@@ -72,7 +80,8 @@ impl Sample {
     pub fn add(&mut self, batch: &RecordBatch, columns: &Columns) -> Result<()> {
         let values = columns.values.iter().map(|&index| floats(batch.column(index))).collect::<Result<Vec<_>>>()?;
         let learn = columns.learn.map(|index| floats(batch.column(index))).transpose()?;
-        let (names, stamps) = (batch.column(DEVICE).as_string::<i32>(), batch.column(STAMP).as_primitive::<Int64Type>());
+        let (names, stamps) =
+            (batch.column(DEVICE).as_string::<i32>(), batch.column(STAMP).as_primitive::<Int64Type>());
         let ids = columns.roles.episode.as_ref().map(|_| EpisodeIds::new(batch.column(EPISODE))).transpose()?;
         let to_seconds = columns.clock.to_seconds();
         for row in 0..batch.num_rows() {
@@ -115,14 +124,20 @@ impl Sample {
 
     /// Device by device, in time order. With `cuts`, episodes also end where those say.
     pub fn episodes(&self, cuts: Option<Cuts>) -> Vec<Episode<'_>> {
-        let mut stretches: Vec<_> = self.stretches.iter().map(|(&(_, device, number), stretch)| ((device, number), stretch)).collect();
+        let mut stretches: Vec<_> =
+            self.stretches.iter().map(|(&(_, device, number), stretch)| ((device, number), stretch)).collect();
         stretches.sort_by_key(|(place, _)| *place);
         let (mut episodes, width) = (Vec::new(), self.moments.len());
         for ((device, _), stretch) in stretches {
             let (mut starts, mut marked) = (Vec::new(), stretch.starts.iter().peekable());
             for row in 0..stretch.seconds.len() {
                 let length = (row - starts.last().unwrap_or(&0)) as u64;
-                if marked.next_if_eq(&&row).is_some() || row > 0 && cuts.is_some_and(|cuts| cuts.ends_episode(stretch.seconds[row] - stretch.seconds[row - 1], length)) {
+                if marked.next_if_eq(&&row).is_some()
+                    || row > 0
+                        && cuts.is_some_and(|cuts| {
+                            cuts.ends_episode(stretch.seconds[row] - stretch.seconds[row - 1], length)
+                        })
+                {
                     starts.push(row);
                 }
             }
@@ -144,7 +159,9 @@ impl Sample {
 
     /// `marked` says that a column marks the reference's episodes.
     pub fn propose_cuts(&self, marked: bool) -> Cuts {
-        let steps = |episode: &Episode<'_>| episode.seconds.windows(2).map(|pair| pair[1] - pair[0]).filter(|&step| step > 0.0).collect::<Vec<_>>();
+        let steps = |episode: &Episode<'_>| {
+            episode.seconds.windows(2).map(|pair| pair[1] - pair[0]).filter(|&step| step > 0.0).collect::<Vec<_>>()
+        };
         let mut steps: Vec<f64> = self.episodes(None).iter().flat_map(steps).collect();
         let gap = quantile(&mut steps, 0.75).map_or(f64::MAX, |step| GAP_FACTOR * step);
         let episodes = self.episodes((!marked).then_some(Cuts { gap, max_rows: u64::MAX }));

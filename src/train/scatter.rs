@@ -2,13 +2,16 @@
 
 use super::regress::weighted;
 use crate::numeric::{Matrix, Vector, Whitener, gram, quantile};
-use crate::tune;
 
 /// The shares of the way to its diagonal by which a scatter may be shrunk.
 const SHRINKAGES: [f64; 9] = [0.0003, 0.001, 0.004, 0.015, 0.05, 0.12, 0.25, 0.5, 0.9];
 /// Tails are never taken to be lighter than the last of these: the field holds more surprises
 /// than any reference.
 const FREEDOMS: [f64; 5] = [2.0, 3.0, 5.0, 8.0, 14.0];
+
+/// For `robustness`: odd episodes count little, or in full.
+pub const CORE: f64 = 4.0;
+pub const WHOLE: f64 = 1000.0;
 
 pub struct Scatter {
     pub matrix: Matrix,
@@ -30,7 +33,8 @@ pub fn fit(errors: &Matrix, floor: &[f64], robustness: f64) -> Scatter {
             let whitener = Whitener::new(trial.clone());
             let inside = (errors * whitener.inverse_root.transpose()).map(|error| error * error).column_sum();
             // Sherman and Morrison: the distance and the volume with that episode left out.
-            let rest = inside.zip_map(&trust, |inside, trust| (1.0 - (1.0 - shrink) * trust * inside / count).max(1e-9));
+            let rest =
+                inside.zip_map(&trust, |inside, trust| (1.0 - (1.0 - shrink) * trust * inside / count).max(1e-9));
             let left_out = inside.component_div(&rest);
             let misfit = left_out.map(|distance| (distance / robustness).ln_1p()).mean();
             let fit = -2.0 * whitener.log_volume - rest.map(f64::ln).mean() - (robustness + size) * misfit;
@@ -42,13 +46,16 @@ pub fn fit(errors: &Matrix, floor: &[f64], robustness: f64) -> Scatter {
         trust /= trust.mean();
     }
     let typical = quantile(distances.clone().as_mut_slice(), 0.5).unwrap_or(size);
-    let scale = if robustness > 100.0 { distances.mean() / size } else { typical / size };
+    let scale = if robustness == WHOLE { distances.mean() / size } else { typical / size };
     matrix *= scale;
     (0..floor.len()).for_each(|k| matrix[(k, k)] += (1.0 - scale).max(0.0) * floor[k] * floor[k]);
     let fit = |freedom: &f64| {
         let misfit = distances.map(|distance| (distance / scale.max(1e-12) / freedom).ln_1p()).mean();
-        libm::lgamma(0.5 * (freedom + size)) - libm::lgamma(0.5 * freedom) - 0.5 * size * freedom.ln() - 0.5 * (freedom + size) * misfit
+        libm::lgamma(0.5 * (freedom + size))
+            - libm::lgamma(0.5 * freedom)
+            - 0.5 * size * freedom.ln()
+            - 0.5 * (freedom + size) * misfit
     };
-    let degrees_of_freedom = FREEDOMS.into_iter().max_by(|a, b| fit(a).total_cmp(&fit(b))).unwrap_or(FREEDOMS[0]).min(tune("NUMAX", 20.0));
+    let degrees_of_freedom = FREEDOMS.into_iter().max_by(|a, b| fit(a).total_cmp(&fit(b))).unwrap_or(FREEDOMS[0]);
     Scatter { matrix, degrees_of_freedom }
 }

@@ -12,12 +12,14 @@ use crate::belief::Belief;
 use crate::device::{Device, Setup};
 use crate::model::{Card, Contents, Cuts, Model};
 use crate::numeric::quantile;
-use crate::tune;
 
 /// The share of the reference that is held out.
 const HELD_OUT: f64 = 0.25;
 /// A false drift counts as recurring if it shows in this share of the episodes.
 const RECURRING: f64 = 0.1;
+/// A channel is only monitored if its healthy values were moved by more than this, in sigmas. It
+/// is half the default tolerance.
+const MOST_HARM: f64 = 0.25;
 
 /// One way of holding out. Both lists are by channel, in sigmas.
 pub struct Trial {
@@ -41,7 +43,8 @@ pub fn trials(recipe: &Recipe<'_>, cards: &[Card], cuts: Cuts) -> Vec<Trial> {
 /// `None` if nothing is held out, or too little is left.
 fn trial(recipe: &Recipe<'_>, cards: &[Card], cuts: Cuts, held_out: &[bool]) -> Option<Trial> {
     let (tried, kept): (Vec<usize>, Vec<usize>) = (0..held_out.len()).partition(|&index| held_out[index]);
-    let whole = kept.iter().filter(|&&index| recipe.replayed[index].openings.len() == recipe.plan.lengths.openings.len());
+    let whole =
+        kept.iter().filter(|&&index| recipe.replayed[index].openings.len() == recipe.plan.lengths.openings.len());
     if tried.is_empty() || whole.count() < FEWEST_SEGMENTS {
         return None;
     }
@@ -67,7 +70,9 @@ fn run(recipe: &Recipe<'_>, setup: &Setup, tried: &[usize]) -> Trial {
         for segment in run.iter().map(|&index| recipe.plan.segments[index]) {
             for (row, &seconds) in segment.rows().zip(segment.seconds) {
                 device.push(setup, seconds, row, true, &mut events);
-                for &(channel, calibration) in device.corrections().iter().filter(|(channel, _)| row[*channel].is_finite()) {
+                for &(channel, calibration) in
+                    device.corrections().iter().filter(|(channel, _)| row[*channel].is_finite())
+                {
                     squares[channel] += ((calibration.correct(row[channel]) - row[channel]) / sigma[channel]).powi(2);
                 }
                 rows += 1.0;
@@ -75,7 +80,8 @@ fn run(recipe: &Recipe<'_>, setup: &Setup, tried: &[usize]) -> Trial {
             device.end_episode(setup, &mut events);
             events.clear();
             for (channel, found) in found.iter_mut().enumerate() {
-                let (drift, corrected) = (device.marginal(channel).mean(), device.corrections().iter().any(|(other, _)| *other == channel));
+                let (drift, corrected) =
+                    (device.marginal(channel).mean(), device.corrections().iter().any(|(other, _)| *other == channel));
                 found.push(if corrected { drift.bias.hypot(drift.log_gain) } else { 0.0 });
             }
         }
@@ -98,6 +104,6 @@ pub fn conclude(trials: &[Trial], belief: &mut Belief, cards: &mut [Card]) {
     trials.iter().for_each(|trial| allow_for(&trial.phantom, belief));
     for (channel, card) in cards.iter_mut().enumerate().filter(|(_, card)| card.corrects) {
         card.harm = trials.iter().map(|trial| trial.harm[channel]).reduce(f64::max);
-        card.corrects = card.harm.is_none_or(|harm| harm <= tune("HARM", 0.25));
+        card.corrects = card.harm.is_none_or(|harm| harm <= MOST_HARM);
     }
 }

@@ -29,7 +29,9 @@ struct Tee<R> {
 impl<R: Read> Read for Tee<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.kept.len() - self.row_start > LONGEST_ROW {
-            return Err(io::Error::other("the row is longer than the limit of 1 MiB, or has a quote that is never closed"));
+            return Err(io::Error::other(
+                "the row is longer than the limit of 1 MiB, or has a quote that is never closed",
+            ));
         }
         let count = self.inner.read(buffer)?;
         self.kept.extend_from_slice(&buffer[..count]);
@@ -48,14 +50,22 @@ struct Rows<R> {
 
 pub fn read(file: &InputFile, dialect: &Dialect, batch_rows: usize) -> Result<Chunks> {
     let tee = Tee { inner: dialect.text(file)?, kept: Vec::new(), dropped: 0, row_start: 0 };
-    let mut rows = Rows { reader: records(tee, dialect.separator), name: file.name.clone(), dialect: dialect.clone(), records: 0, line: 1 };
+    let mut rows = Rows {
+        reader: records(tee, dialect.separator),
+        name: file.name.clone(),
+        dialect: dialect.clone(),
+        records: 0,
+        line: 1,
+    };
     Ok(Box::new(std::iter::from_fn(move || rows.chunk(batch_rows).transpose())))
 }
 
 impl<R: Read> Rows<R> {
     /// The next record's line, and its bytes' place, without line ends.
     fn next(&mut self, record: &mut ByteRecord) -> Result<Option<(u64, std::ops::Range<usize>)>> {
-        let broken = |line: u64, cause: &dyn std::fmt::Display| Error::failure(format!("{}:{line}: {cause}. Mend that line.", self.name));
+        let broken = |line: u64, cause: &dyn std::fmt::Display| {
+            Error::failure(format!("{}:{line}: {cause}. Mend that line.", self.name))
+        };
         if !self.reader.read_byte_record(record).map_err(|cause| broken(self.line, &cause))? {
             return Ok(None);
         }
@@ -84,19 +94,27 @@ impl<R: Read> Rows<R> {
             if self.records <= self.dialect.preamble || filled(&record) == 0 {
                 continue;
             }
-            let cells: std::result::Result<Vec<&str>, _> = record.iter().take(width).map(|cell| str::from_utf8(cell).map(str::trim)).collect();
+            let cells: std::result::Result<Vec<&str>, _> =
+                record.iter().take(width).map(|cell| str::from_utf8(cell).map(str::trim)).collect();
             let flaw = match cells {
                 Err(_) => "the line is not UTF-8 text (see input.encoding)".to_owned(),
                 Ok(_) if record.len() < width => format!("the line has fewer than the header's {width} fields"),
                 Ok(_) if filled(&record) > width => format!("the line has more than the header's {width} fields"),
                 Ok(cells) if cells == self.dialect.names => "the line repeats the header".to_owned(),
                 Ok(cells) => {
-                    columns.iter_mut().zip(cells).for_each(|(column, cell)| column.append_option((!cell.is_empty()).then_some(cell)));
+                    columns
+                        .iter_mut()
+                        .zip(cells)
+                        .for_each(|(column, cell)| column.append_option((!cell.is_empty()).then_some(cell)));
                     lines.push((line, place));
                     continue;
                 }
             };
-            malformed.push(Reject { position: line, flaw: Flaw { kind: flaw, value: None }, original: self.reader.get_ref().kept[place].to_vec() });
+            malformed.push(Reject {
+                position: line,
+                flaw: Flaw { kind: flaw, value: None },
+                original: self.reader.get_ref().kept[place].to_vec(),
+            });
         }
         let tee = self.reader.get_mut();
         if tee.row_start == 0 {
@@ -105,7 +123,16 @@ impl<R: Read> Rows<R> {
         let ahead = tee.kept.split_off(tee.row_start);
         let text = std::mem::replace(&mut tee.kept, ahead);
         (tee.dropped, tee.row_start) = (tee.dropped + text.len() as u64, 0);
-        let columns = self.dialect.names.iter().zip(columns).map(|(name, mut column)| (name, Arc::new(column.finish()) as ArrayRef));
-        Ok(Some(Chunk { batch: RecordBatch::try_from_iter(columns)?, origin: Origin::Lines { lines, text }, malformed }))
+        let columns = self
+            .dialect
+            .names
+            .iter()
+            .zip(columns)
+            .map(|(name, mut column)| (name, Arc::new(column.finish()) as ArrayRef));
+        Ok(Some(Chunk {
+            batch: RecordBatch::try_from_iter(columns)?,
+            origin: Origin::Lines { lines, text },
+            malformed,
+        }))
     }
 }

@@ -40,18 +40,42 @@ impl Dialect {
     /// The file's bytes as UTF-8, without a byte-order mark.
     pub fn text(&self, file: &InputFile) -> Result<impl Read + Send + use<>> {
         let opened = File::open(&file.path).map_err(|cause| Error::reading(&file.path, cause))?;
-        Ok(DecodeReaderBytesBuilder::new().encoding(self.encoding).bom_override(true).utf8_passthru(true).strip_bom(true).build(opened))
+        Ok(DecodeReaderBytesBuilder::new()
+            .encoding(self.encoding)
+            .bom_override(true)
+            .utf8_passthru(true)
+            .strip_bom(true)
+            .build(opened))
     }
 
     pub fn detect(file: &InputFile, settings: &InputSettings) -> Result<Self> {
-        let unknown = |label: &String| Error::usage(format!("input.encoding `{label}` is not known. Give a name such as windows-1252 or utf-16le."));
-        let encoding = settings.encoding.as_ref().map(|label| Encoding::for_label(label.as_bytes()).ok_or_else(|| unknown(label))).transpose()?;
+        let unknown = |label: &String| {
+            Error::usage(format!(
+                "input.encoding `{label}` is not known. Give a name such as windows-1252 or utf-16le."
+            ))
+        };
+        let encoding = settings
+            .encoding
+            .as_ref()
+            .map(|label| Encoding::for_label(label.as_bytes()).ok_or_else(|| unknown(label)))
+            .transpose()?;
         let mut dialect = Self { separator: b',', decimal_comma: false, names: Vec::new(), preamble: 0, encoding };
         let mut sample = Vec::new();
-        dialect.text(file)?.take(SAMPLE_BYTES).read_to_end(&mut sample).map_err(|cause| Error::reading(&file.path, cause))?;
-        let split = |separator: u8| -> Vec<ByteRecord> { records(sample.as_slice(), separator).into_byte_records().map_while(|record| record.ok()).take(SAMPLE_RECORDS).collect() };
+        dialect
+            .text(file)?
+            .take(SAMPLE_BYTES)
+            .read_to_end(&mut sample)
+            .map_err(|cause| Error::reading(&file.path, cause))?;
+        let split = |separator: u8| -> Vec<ByteRecord> {
+            records(sample.as_slice(), separator)
+                .into_byte_records()
+                .map_while(|record| record.ok())
+                .take(SAMPLE_RECORDS)
+                .collect()
+        };
         let separators = settings.separator.map_or(SEPARATORS.to_vec(), |separator| vec![separator as u8]);
-        let tables = separators.into_iter().rev().filter_map(|separator| Some((separator, Shape::of(split(separator))?)));
+        let tables =
+            separators.into_iter().rev().filter_map(|separator| Some((separator, Shape::of(split(separator))?)));
         let Some((separator, shape)) = tables.max_by_key(|(_, shape)| shape.regular) else {
             return Err(Error::failure(format!(
                 "{} holds no table with a header line. undrift reads Parquet, Arrow IPC and CSV; for an unusual separator, set input.separator.",
@@ -62,7 +86,10 @@ impl Dialect {
         super::check_width(file, shape.width)?;
         for (index, name) in header.iter().take(shape.width).enumerate() {
             let name = str::from_utf8(name).ok().filter(|name| !name.contains('\0')).ok_or_else(|| {
-                Error::failure(format!("{}: the header is not UTF-8 text. Set input.encoding, to windows-1252 or utf-16le for example.", file.name))
+                Error::failure(format!(
+                    "{}: the header is not UTF-8 text. Set input.encoding, to windows-1252 or utf-16le for example.",
+                    file.name
+                ))
             })?;
             let name = name.trim().trim_matches('"');
             dialect.names.push(if name.is_empty() { format!("column_{}", index + 1) } else { name.to_owned() });
@@ -95,7 +122,8 @@ impl Shape {
         let named = |record: &ByteRecord| record.iter().filter(|field| !field.trim_ascii().is_empty()).count();
         let header = records.iter().position(|record| filled(record) >= usual && 2 * named(record) > filled(record))?;
         let width = filled(&records[header]);
-        let regular = records[header..].iter().filter(|record| record.len() >= width && filled(record) <= width).count();
+        let regular =
+            records[header..].iter().filter(|record| record.len() >= width && filled(record) <= width).count();
         Some(Self { records, header, width, regular })
     }
 }
@@ -104,7 +132,9 @@ fn has_decimal_commas(rows: &[ByteRecord], separator: u8, file: &InputFile) -> R
     let cells = || rows.iter().flatten().filter_map(|cell| str::from_utf8(cell).ok()).map(str::trim);
     let with = |mark: char| cells().filter(move |cell| cell.contains(mark) && number(cell, mark == ',').is_some());
     let groups_thousands = |cell: &str, mark: char| {
-        cell.trim_start_matches('-').split_once(mark).is_some_and(|(whole, rest)| rest.len() == 3 && (1..=3).contains(&whole.len()) && !whole.starts_with('0'))
+        cell.trim_start_matches('-')
+            .split_once(mark)
+            .is_some_and(|(whole, rest)| rest.len() == 3 && (1..=3).contains(&whole.len()) && !whole.starts_with('0'))
     };
     let decimals = |mark: char| with(mark).filter(|cell| !groups_thousands(cell, mark)).count();
     match (decimals(','), decimals('.'), with(',').next()) {

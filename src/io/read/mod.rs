@@ -61,7 +61,9 @@ pub type Chunks = Box<dyn Iterator<Item = Result<Chunk>> + Send>;
 impl Table {
     pub fn open(file: InputFile, settings: &InputSettings) -> Result<Self> {
         let mut head = Vec::new();
-        File::open(&file.path).and_then(|opened| opened.take(8).read_to_end(&mut head)).map_err(|cause| Error::reading(&file.path, cause))?;
+        File::open(&file.path)
+            .and_then(|opened| opened.take(8).read_to_end(&mut head))
+            .map_err(|cause| Error::reading(&file.path, cause))?;
         let (format, (columns, rows)) = match binary::Format::detect(&file, &head)? {
             Some(format) => (Format::Binary(format), guarded(&file.name, || binary::describe(&file, format))?),
             None => {
@@ -99,7 +101,10 @@ impl Table {
 
 fn check_width(file: &InputFile, columns: usize) -> Result<()> {
     if columns > MOST_COLUMNS {
-        return Err(Error::failure(format!("{} has {columns} columns, and the limit is {MOST_COLUMNS}. Leave out those that are not needed.", file.name)));
+        return Err(Error::failure(format!(
+            "{} has {columns} columns, and the limit is {MOST_COLUMNS}. Leave out those that are not needed.",
+            file.name
+        )));
     }
     Ok(())
 }

@@ -71,24 +71,44 @@ impl Folder {
         fs::create_dir_all(root).map_err(unwritable)?;
         let lock = File::create(root.join(".lock")).map_err(unwritable)?;
         if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
-            return Err(Error::failure(format!("another run is writing to {}. Wait for it, or choose another --out.", root.display())));
+            return Err(Error::failure(format!(
+                "another run is writing to {}. Wait for it, or choose another --out.",
+                root.display()
+            )));
         }
         let folder = Self { root: root.to_owned(), identity, _lock: lock };
         folder.protect_inputs()?;
-        let refuse = |what: &str| Err(Error::failure(format!("{} holds {what}. Choose another --out, or replace them with --overwrite.", root.display())));
-        let manifest = fs::read(root.join(MANIFEST)).ok().and_then(|bytes| serde_json::from_slice::<Manifest>(&bytes).ok());
-        let filled = |table: &Table| fs::read_dir(root.join(table.name())).is_ok_and(|mut entries| entries.next().is_some());
+        let refuse = |what: &str| {
+            Err(Error::failure(format!(
+                "{} holds {what}. Choose another --out, or replace them with --overwrite.",
+                root.display()
+            )))
+        };
+        let manifest =
+            fs::read(root.join(MANIFEST)).ok().and_then(|bytes| serde_json::from_slice::<Manifest>(&bytes).ok());
+        let filled =
+            |table: &Table| fs::read_dir(root.join(table.name())).is_ok_and(|mut entries| entries.next().is_some());
         match manifest.filter(|manifest| manifest.version == MANIFEST_VERSION) {
             _ if overwrite => {}
             Some(Manifest { summary: None, .. }) => {}
-            Some(Manifest { identity, .. }) if identity.model != folder.identity.model => return refuse("the results of another model"),
-            Some(Manifest { identity, .. }) if identity.settings != folder.identity.settings => return refuse("results made with other settings"),
-            Some(Manifest { identity, .. }) if identity.inputs != folder.identity.inputs || identity.inputs.contains(&None) => {
+            Some(Manifest { identity, .. }) if identity.model != folder.identity.model => {
+                return refuse("the results of another model");
+            }
+            Some(Manifest { identity, .. }) if identity.settings != folder.identity.settings => {
+                return refuse("results made with other settings");
+            }
+            Some(Manifest { identity, .. })
+                if identity.inputs != folder.identity.inputs || identity.inputs.contains(&None) =>
+            {
                 return refuse("the results of other input files, or of files that have changed since");
             }
-            Some(Manifest { summary: Some(summary), .. }) if TABLES.iter().all(filled) => return Ok(Claim::Finished(summary)),
+            Some(Manifest { summary: Some(summary), .. }) if TABLES.iter().all(filled) => {
+                return Ok(Claim::Finished(summary));
+            }
             Some(_) => return refuse("results of which a table has been removed"),
-            None if TABLES.iter().any(filled) || root.join(MANIFEST).exists() => return refuse("files that this undrift did not write"),
+            None if TABLES.iter().any(filled) || root.join(MANIFEST).exists() => {
+                return refuse("files that this undrift did not write");
+            }
             None => {}
         }
         Ok(Claim::Ready(folder))
@@ -96,9 +116,14 @@ impl Folder {
 
     fn protect_inputs(&self) -> Result<()> {
         let root = self.root.canonicalize().map_err(|cause| Error::writing(&self.root, cause))?;
-        let inside = |input: &&FileIdentity| TABLES.iter().any(|table| Path::new(&input.path).starts_with(root.join(table.name())));
+        let inside = |input: &&FileIdentity| {
+            TABLES.iter().any(|table| Path::new(&input.path).starts_with(root.join(table.name())))
+        };
         match self.identity.inputs.iter().flatten().find(inside) {
-            Some(input) => Err(Error::usage(format!("the input {} lies where the results would go. Choose another --out.", input.path))),
+            Some(input) => Err(Error::usage(format!(
+                "the input {} lies where the results would go. Choose another --out.",
+                input.path
+            ))),
             None => Ok(()),
         }
     }
@@ -126,7 +151,8 @@ impl Folder {
     pub fn publish(&self, table: Table, staged: &[PathBuf]) -> Result<()> {
         let folder = self.root.join(table.name());
         for (part, draft) in staged.iter().enumerate() {
-            fs::rename(draft, folder.join(format!("part-{part:05}.parquet"))).map_err(|cause| Error::writing(&folder, cause))?;
+            fs::rename(draft, folder.join(format!("part-{part:05}.parquet")))
+                .map_err(|cause| Error::writing(&folder, cause))?;
         }
         // Makes the renames outlast a power cut, where the system lets a folder be opened.
         let _ = File::open(&folder).and_then(|folder| folder.sync_all());
@@ -175,6 +201,9 @@ impl Sink {
     }
 
     pub fn close(&mut self) -> Result<Vec<(Table, PathBuf)>> {
-        self.files.drain(..).map(|(table, file)| file.close().map(|()| (table, staged_path(&self.staging, table, self.writer)))).collect()
+        self.files
+            .drain(..)
+            .map(|(table, file)| file.close().map(|()| (table, staged_path(&self.staging, table, self.writer))))
+            .collect()
     }
 }

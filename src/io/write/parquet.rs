@@ -33,7 +33,8 @@ impl ParquetFile {
             properties = properties.set_column_dictionary_enabled(ColumnPath::new(vec![field.name().clone()]), false);
         }
         let file = File::create(path).map_err(|cause| Error::writing(path, cause))?;
-        let writer = ArrowWriter::try_new(file, schema, Some(properties.build())).map_err(|cause| Error::writing(path, cause))?;
+        let writer = ArrowWriter::try_new(file, schema, Some(properties.build()))
+            .map_err(|cause| Error::writing(path, cause))?;
         Ok(Self { writer, path: path.to_owned() })
     }
 

@@ -3,7 +3,10 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BinaryArray, BooleanArray, Float64Array, Float64Builder, Int64Array, ListBuilder, RecordBatch, StringArray};
+use arrow::array::{
+    ArrayRef, BinaryArray, BooleanArray, Float64Array, Float64Builder, Int64Array, ListBuilder, RecordBatch,
+    StringArray,
+};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 
 use crate::calibration::{Calibration, Interval, Posterior};
@@ -26,7 +29,8 @@ pub enum Table {
     Rejected,
 }
 
-pub const TABLES: [Table; 6] = [Table::Corrected, Table::Corrections, Table::Posteriors, Table::Episodes, Table::Alarms, Table::Rejected];
+pub const TABLES: [Table; 6] =
+    [Table::Corrected, Table::Corrections, Table::Posteriors, Table::Episodes, Table::Alarms, Table::Rejected];
 
 impl Table {
     pub fn name(self) -> &'static str {
@@ -106,7 +110,8 @@ const GAIN: [&str; 3] = ["gain", "gain_lo", "gain_hi"];
 impl Schemas {
     pub fn new(columns: Arc<Columns>, model: &Model, settings: &OutputSettings) -> Result<Self> {
         let mut this = Self { columns, model: model.clone(), settings: settings.clone(), schemas: Vec::new() };
-        let empty = [this.corrections(&[])?, this.posteriors(&[])?, this.episodes(&[])?, this.alarms(&[])?, rejected("", &[])?];
+        let empty =
+            [this.corrections(&[])?, this.posteriors(&[])?, this.episodes(&[])?, this.alarms(&[])?, rejected("", &[])?];
         this.schemas = [this.corrected_schema()].into_iter().chain(empty.iter().map(RecordBatch::schema)).collect();
         Ok(this)
     }
@@ -118,13 +123,18 @@ impl Schemas {
     fn corrected_schema(&self) -> SchemaRef {
         let input = &self.columns.schema;
         let kept = |index: usize| input.field(index).clone();
-        let mut fields = vec![kept(DEVICE), kept(EPISODE), kept(STAMP).with_data_type(self.columns.clock.data_type.clone())];
+        let mut fields =
+            vec![kept(DEVICE), kept(EPISODE), kept(STAMP).with_data_type(self.columns.clock.data_type.clone())];
         fields.extend((FIRST_CARRIED..input.fields().len()).map(kept));
         fields.extend([Field::new("status", DataType::Utf8, true), kept(NON_FINITE)]);
         let mut taken: HashSet<String> = fields.iter().map(|field| field.name().to_lowercase()).collect();
         let channels = || self.columns.values[..self.model.channels().len()].iter().map(|&index| kept(index));
         for field in channels().filter(|_| self.settings.raw) {
-            fields.push(Field::new(free_name(field.name().clone(), "_raw", &mut taken), field.data_type().clone(), true));
+            fields.push(Field::new(
+                free_name(field.name().clone(), "_raw", &mut taken),
+                field.data_type().clone(),
+                true,
+            ));
         }
         for field in channels().filter(|_| self.settings.standard_errors) {
             fields.push(Field::new(free_name(field.name().clone(), "_se", &mut taken), DataType::Float64, true));
@@ -166,8 +176,10 @@ impl Schemas {
 
     pub fn posteriors(&self, episodes: &[EpisodeRecord]) -> Result<RecordBatch> {
         let channels = self.model.channels();
-        let owners: Vec<&EpisodeRecord> = episodes.iter().flat_map(|episode| std::iter::repeat_n(episode, channels.len())).collect();
-        let rows: Vec<(&String, &Posterior)> = episodes.iter().flat_map(|episode| channels.iter().zip(&episode.report.posteriors)).collect();
+        let owners: Vec<&EpisodeRecord> =
+            episodes.iter().flat_map(|episode| std::iter::repeat_n(episode, channels.len())).collect();
+        let rows: Vec<(&String, &Posterior)> =
+            episodes.iter().flat_map(|episode| channels.iter().zip(&episode.report.posteriors)).collect();
         let mut columns = self.which_episode(&owners)?;
         columns.insert(2, ("channel", texts(&rows, |row| row.0)));
         columns.extend(intervals(GAIN, &rows, |row| Some(row.1.gain)));
@@ -201,7 +213,8 @@ impl Schemas {
 
     pub fn alarms(&self, rows: &[AlarmRecord]) -> Result<RecordBatch> {
         let id = |AlarmRecord { device, alarm, .. }: &AlarmRecord| {
-            let incident = serde_json::json!([&**device, alarm.channel, alarm.kind.name(), alarm.since_row]).to_string();
+            let incident =
+                serde_json::json!([&**device, alarm.channel, alarm.kind.name(), alarm.since_row]).to_string();
             hex(&crate::numeric::stable_hash(incident.as_bytes(), 0).to_be_bytes())
         };
         let mut columns = vec![

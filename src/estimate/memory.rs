@@ -1,0 +1,68 @@
+//! What a story remembers of a finished segment.
+
+use super::measurement::Measurement;
+use super::story::{BIAS, LOG_GAIN, MEMORY, Story, drift_in, entry};
+use crate::belief::features::{
+    LAST_LEVEL, LEVEL, LOG_ROUGH, MEMORIES, USUAL_LEVEL, USUAL_ROUGH, VIEWS, Views, memorable, memory_rates,
+};
+use crate::numeric::add_columns;
+
+/// The memories whose uncertainty is tracked, and the view that each follows.
+const UNCERTAIN: [(usize, usize); 3] = [(LAST_LEVEL, LEVEL), (USUAL_LEVEL, LEVEL), (USUAL_ROUGH, LOG_ROUGH)];
+
+pub struct Remembering<'a> {
+    seen: &'a Measurement<'a>,
+    /// By channel; zero for what is missing.
+    rates: Vec<[f64; MEMORIES]>,
+    /// With no drift undone.
+    hints: Vec<f64>,
+}
+
+impl<'a> Remembering<'a> {
+    /// `so_far` is how many episodes' worth of rows each channel's memories rest on.
+    pub fn new(seen: &'a Measurement<'a>, so_far: &[f64]) -> Self {
+        let rates = |(so_far, observed): (&f64, &crate::belief::features::Observed)| {
+            let mut rates = if observed.shape.present && seen.stage.share > 0.0 {
+                memory_rates(*so_far, seen.stage.share)
+            } else {
+                [0.0; MEMORIES]
+            };
+            rates[USUAL_ROUGH] *= f64::from(observed.has(LOG_ROUGH));
+            rates
+        };
+        let mut hints = vec![0.0; so_far.len()];
+        add_columns(&mut hints, seen.group.hint.as_slice(), &seen.views);
+        Self { seen, rates: so_far.iter().zip(&seen.observed).map(rates).collect(), hints }
+    }
+
+    /// Moves a story's memories toward the segment's true values, as the story sees them.
+    pub fn update(&self, story: &mut Story) {
+        let (channels, drifted) = (story.channels(), story.drifted().collect::<Vec<_>>());
+        let mut views: Vec<Views> = self.seen.raw[..channels].iter().map(|raw| raw.views).collect();
+        let mut hints = self.hints.clone();
+        story
+            .state
+            .release(drifted.iter().flat_map(|&channel| UNCERTAIN.map(|(memory, _)| entry(channel, MEMORY + memory))));
+        for channel in drifted {
+            let undone = self.seen.observed[channel].undo(drift_in(&story.state.mean, channel));
+            let moved: Views = std::array::from_fn(|view| undone.views[view] - views[channel][view]);
+            add_columns(&mut hints, &self.seen.group.hint.as_slice()[channel * VIEWS * channels..], &moved);
+            views[channel] = undone.views;
+            for (memory, view) in UNCERTAIN {
+                let (rate, by_bias) =
+                    (self.rates[channel][memory], if view == LEVEL { undone.level_by_bias } else { 0.0 });
+                let sources = [
+                    (entry(channel, BIAS), rate * by_bias),
+                    (entry(channel, LOG_GAIN), rate * undone.by_log_gain[view]),
+                ];
+                story.state.mix_covariance(entry(channel, MEMORY + memory), 1.0 - rate, &sources);
+            }
+        }
+        for (channel, rates) in self.rates.iter().enumerate() {
+            let held = &mut story.state.mean[entry(channel, MEMORY)..][..MEMORIES];
+            for ((held, rate), target) in held.iter_mut().zip(rates).zip(memorable(&views[channel], hints[channel])) {
+                *held += rate * (target - *held);
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Decides which stories a measurement is weighed against. Most segments hold no surprise, and
+//! then the leading story alone is enough.
+
+use super::births::{self, Ceilings, Screened};
+use super::measurement::Measurement;
+use super::story::{SLOTS, Story};
+use super::update::{Rivals, Update};
+use crate::forecast::Regime;
+
+/// How many channels may jump at one moment in a sparse story.
+const JUMPS_AT_ONCE: usize = 3;
+/// At a segment's end, stories are weighed even if they can only come this near to the best, in
+/// log weight. Before that, only those that might lead.
+const LAST_MARGIN: f64 = 3.0;
+/// The leader is unsurprised if its log evidence is this near to an ordinary one.
+const CALM: f64 = 4.0;
+/// Its near relatives then try only the rivals to which it gave this share.
+const SUITED: f64 = 0.15;
+/// A jump that raises its parent's log weight by this much is always weighed.
+const STEP_UP: f64 = 5.0;
+
+/// A story, carried or newly born, and what the measurement makes of it.
+pub struct Weighed {
+    pub story: usize,
+    pub update: Update,
+    pub log_weight: f64,
+}
+
+pub struct Search<'a> {
+    /// The likeliest first. New ones are appended.
+    pub stories: &'a mut Vec<Story>,
+    pub seen: &'a Measurement<'a>,
+    pub ceilings: &'a mut Ceilings,
+    /// This is the device's first segment.
+    pub first: bool,
+    /// The segment ends here, so a story that is passed over is lost.
+    pub last: bool,
+}
+
+impl Search<'_> {
+    pub fn run(mut self) -> Vec<Weighed> {
+        let usual = if self.last { Rivals::All } else { Rivals::UntilOneFits };
+        let mut weighed = vec![self.weigh(0, &usual)];
+        let lead = &weighed[0].update;
+        let (hope, margin) = (lead.hope(self.seen), if self.last { LAST_MARGIN } else { 0.0 });
+        let suited = Rivals::Only(lead.fits.iter().filter(|fit| fit.share > SUITED).map(|fit| fit.rival).collect());
+        let calm = hope - lead.log_evidence < CALM;
+        for index in 1..self.stories.len() {
+            let story = &self.stories[index];
+            // It differs from the leader in a channel or two, so it is cheap to weigh.
+            let few = story.regime == Regime::Sparse
+                && story.state.free.len() <= self.stories[0].state.free.len() + 2 * SLOTS;
+            // A slow creep gathers its evidence over many episodes, from a small start.
+            if self.last && few || story.weight.ln() + hope + margin > heaviest(&weighed) {
+                weighed.push(self.weigh(index, if calm && few { &suited } else { &usual }));
+            }
+        }
+        self.breed(&mut weighed, hope, margin, &suited);
+        weighed
+    }
+
+    fn weigh(&self, story: usize, rivals: &Rivals) -> Weighed {
+        let update = Update::new(&self.stories[story].state, self.seen, rivals);
+        Weighed { story, log_weight: self.stories[story].weight.ln() + update.log_evidence, update }
+    }
+
+    /// Jumps are tried on the sparse stories that led before and after the measurement, and then
+    /// on whichever new story beat its parents.
+    fn breed(&mut self, weighed: &mut Vec<Weighed>, hope: f64, margin: f64, suited: &Rivals) {
+        let sparse: Vec<usize> =
+            (0..weighed.len()).filter(|&at| self.stories[weighed[at].story].regime == Regime::Sparse).collect();
+        let mut parents: Vec<usize> =
+            sparse.first().copied().into_iter().chain(best_of(sparse.iter().copied(), weighed)).collect();
+        parents.dedup();
+        let mut lead_screen = None;
+        for _ in 0..JUMPS_AT_ONCE {
+            let (worthwhile, born_from) = (heaviest(weighed) - margin, weighed.len());
+            for &parent in &parents {
+                let Weighed { story, update, log_weight } = &weighed[parent];
+                let story = &self.stories[*story];
+                if parent > 0 && story.weight.ln() + hope + margin < worthwhile {
+                    continue;
+                }
+                let screened = Screened::new(update, self.seen);
+                // A jump that explains much is worth having, though it takes another to catch up.
+                let bar = worthwhile.min(log_weight + STEP_UP);
+                for (born, rivals) in births::jumps(story, &screened, self.seen, self.ceilings, self.first, bar) {
+                    self.stories.push(born);
+                    weighed.push(self.weigh(self.stories.len() - 1, &rivals));
+                }
+                lead_screen = lead_screen.or((parent == 0).then_some(screened));
+            }
+            let improved =
+                |&at: &usize| parents.iter().all(|&parent| weighed[at].log_weight > weighed[parent].log_weight);
+            parents = best_of(born_from..weighed.len(), weighed).filter(improved).into_iter().collect();
+        }
+        let Some(screened) = lead_screen else { return };
+        self.ceilings.lower(&screened);
+        for born in if self.last {
+            births::creeps(&self.stories[0], &screened, self.seen.group, self.first)
+        } else {
+            Vec::new()
+        } {
+            self.stories.push(born);
+            weighed.push(self.weigh(self.stories.len() - 1, suited));
+        }
+    }
+}
+
+fn heaviest(weighed: &[Weighed]) -> f64 {
+    weighed.iter().map(|one| one.log_weight).fold(f64::MIN, f64::max)
+}
+
+fn best_of(among: impl Iterator<Item = usize>, weighed: &[Weighed]) -> Option<usize> {
+    among.max_by(|&a, &b| weighed[a].log_weight.total_cmp(&weighed[b].log_weight))
+}

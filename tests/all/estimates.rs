@@ -1,0 +1,206 @@
+//! The estimator follows each kind of drift, and is not fooled by each kind of mess.
+
+use rand::RngExt;
+
+use crate::support::*;
+
+const EPISODES: usize = 20;
+const END: usize = EPISODES * ROWS;
+
+fn truth(seed: u64) -> Log {
+    Log::healthy(1, EPISODES, seed)
+}
+
+#[track_caller]
+fn assert_untouched(folder: &Folder, log: &Log, except: &[&str]) {
+    for channel in CHANNELS.iter().filter(|channel| !except.contains(channel)) {
+        assert_eq!(bits(&folder.corrected(channel)), bits(log.column(channel)), "{channel}");
+    }
+}
+
+#[test]
+fn a_jump_of_gain_and_offset_is_followed_and_a_silent_repair_too() {
+    let (folder, truth, wrong) = (Folder::with_model(), truth(10), 4 * ROWS..14 * ROWS);
+    let log = truth.clone().edited("flow", wrong.clone(), |_, value| 1.3 * value - 1.5);
+    folder.run(&log, "");
+    let (flow, posteriors) = (folder.corrected("flow"), folder.posteriors("flow"));
+    assert!(rms(&flow[wrong.clone()], &truth.column("flow")[wrong]) < 0.15);
+    let [gain, offset] = ["gain", "offset"].map(|name| posteriors.floats(name)[13]);
+    assert!((gain - 1.3).abs() < 0.05 && (offset + 1.5).abs() < 0.5, "{gain} {offset}");
+    assert!((posteriors.floats("forecast_bias")[13] - 1.5).abs() < 0.3);
+    assert_eq!(posteriors.texts("verdict"), [["healthy"; 4].as_slice(), &["drifted"; 10], &["healthy"; 6]].concat());
+    assert_eq!(bits(&flow[14 * ROWS + 4..]), bits(&log.column("flow")[14 * ROWS + 4..]));
+    assert_untouched(&folder, &log, &["flow"]);
+}
+
+#[test]
+fn a_jump_in_mid_episode_is_followed_within_that_episode() {
+    let (folder, truth) = (Folder::with_model(), truth(11));
+    for channel in CHANNELS {
+        for (onset, repair) in [(5 * ROWS + 41, 9 * ROWS + 62), (5 * ROWS + 70, 9 * ROWS + 35)] {
+            let log = truth.clone().biased(channel, onset..repair, 2.0);
+            folder.run(&log, "");
+            let (corrected, truth) = (folder.corrected(channel), truth.column(channel));
+            assert_eq!(bits(&corrected[..onset]), bits(&truth[..onset]));
+            assert!(rms(&corrected[onset + 20..6 * ROWS], &truth[onset + 20..6 * ROWS]) < 0.35, "{channel} {onset}");
+            assert!(rms(&corrected[repair + 20..], &truth[repair + 20..]) < 0.02, "{channel} {repair}");
+            assert_untouched(&folder, &log, &[channel]);
+        }
+    }
+}
+
+#[test]
+fn slow_ageing_is_followed() {
+    let (folder, truth) = (Folder::with_model(), Log::healthy(1, 60, 12));
+    let log = truth.clone().edited("heat", 0..60 * ROWS, |row, value| value + 0.02 * (row / ROWS) as f64);
+    folder.run(&log, "");
+    assert!(rms(&folder.corrected("heat"), truth.column("heat")) < 0.1 * rms(log.column("heat"), truth.column("heat")));
+    assert_untouched(&folder, &log, &["heat"]);
+}
+
+#[test]
+fn intervals_cover_when_all_sensors_move_in_every_episode() {
+    let (folder, truth, mut random) = (Folder::with_model(), Log::healthy(12, EPISODES, 13), seeded(0));
+    let (mut log, mut drawn) = (truth.clone(), Vec::new());
+    for channel in CHANNELS {
+        let mean = Log::reference().column(channel).iter().sum::<f64>() / Log::reference().len() as f64;
+        let drifts: Vec<(f64, f64)> =
+            (0..12 * EPISODES).map(|_| (normal(&mut random), (0.15 * normal(&mut random)).exp())).collect();
+        log = log.edited(channel, 0..truth.len(), |row, value| {
+            mean + drifts[row / ROWS].1 * (value - mean) + drifts[row / ROWS].0
+        });
+        drawn.push(drifts);
+    }
+    for (level, least, most) in [(0.9, 0.85, 0.98), (0.5, 0.42, 0.68)] {
+        folder.run(&log, &format!("--set correction.interval={level}"));
+        let mut held = [0, 0];
+        for (channel, drifts) in CHANNELS.iter().zip(&drawn) {
+            assert!(rms(&folder.corrected(channel), truth.column(channel)) < 0.3, "{channel}");
+            let [bias_lo, bias_hi, gain_lo, gain_hi] =
+                ["bias_lo", "bias_hi", "gain_lo", "gain_hi"].map(|name| folder.posteriors(channel).floats(name));
+            for (at, (bias, gain)) in drifts.iter().enumerate() {
+                held[0] += usize::from((bias_lo[at]..=bias_hi[at]).contains(bias));
+                held[1] += usize::from((gain_lo[at]..=gain_hi[at]).contains(gain));
+            }
+        }
+        let coverage = held.map(|count| count as f64 / (12 * EPISODES * CHANNELS.len()) as f64);
+        assert!(coverage.iter().all(|share| (least..most).contains(share)), "{level}: {coverage:?}");
+    }
+}
+
+#[test]
+fn the_bias_that_train_calls_detectable_is_detected() {
+    let folder = Folder::new();
+    let report = folder.train(&Log::reference(), "");
+    for (place, channel) in CHANNELS.iter().enumerate() {
+        let smallest = report["channels"][place]["detectable_bias"].as_f64().unwrap();
+        assert!(smallest < 0.3, "{channel}: {smallest}");
+        folder.run(&Log::healthy(1, 30, 14).biased(channel, 5 * ROWS..30 * ROWS, smallest), "");
+        let found =
+            folder.posteriors(channel).texts("verdict")[15..].iter().filter(|verdict| *verdict == "drifted").count();
+        assert!(found >= 10, "{channel}: {found} of 15 at {smallest}");
+    }
+}
+
+#[test]
+fn spikes_and_holes_are_no_evidence_and_stay_in_the_data() {
+    let (folder, truth, mut random) = (Folder::with_model(), truth(15), seeded(1));
+    let mut mess = |row: usize, value: f64| match random.random_range(0..100) {
+        0 => value + 60.0,
+        1..10 => f64::NAN,
+        _ if row.is_multiple_of(3 * ROWS) => -1e300,
+        _ => value,
+    };
+    let messy = CHANNELS.iter().fold(truth, |log, name| log.edited(name, 0..END, &mut mess));
+    folder.run(&messy, "");
+    assert_untouched(&folder, &messy, &[]);
+    assert_eq!(folder.table("alarms").len(), 0);
+
+    folder.run(&messy.clone().biased("power", 5 * ROWS..END, 1.5), "");
+    assert!((folder.posteriors("power").floats("bias")[EPISODES - 1] - 1.5).abs() < 0.1);
+    assert_untouched(&folder, &messy, &["power"]);
+}
+
+#[test]
+fn a_column_absent_for_whole_episodes_is_unknown_and_harms_nothing() {
+    let folder = Folder::with_model();
+    for absent in ["speed", "load"] {
+        let log =
+            truth(16).edited(absent, 0..3 * ROWS, |_, _| f64::NAN).edited(absent, 8 * ROWS..14 * ROWS, |_, _| f64::NAN);
+        folder.run(&log.clone().biased("heat", 6 * ROWS..END, 1.5), "");
+        assert_untouched(&folder, &log, &["heat"]);
+        assert!(folder.posteriors("heat").floats("bias")[6..].iter().all(|bias| (bias - 1.5).abs() < 0.3), "{absent}");
+        let (verdicts, widths) =
+            (folder.posteriors("speed").texts("verdict"), folder.posteriors("speed").floats("bias_hi"));
+        assert_eq!(verdicts[19], "healthy");
+        assert!(absent == "load" || verdicts[10] == "unknown" && widths[10] > 5.0 * widths[19]);
+    }
+}
+
+#[test]
+fn uneven_sampling_is_not_drift() {
+    let (folder, whole, mut random) = (Folder::with_model(), truth(17), seeded(2));
+    let thinned = whole.picked((0..END).filter(|_| random.random_bool(0.6)));
+    for log in [thinned, whole.picked((0..END).step_by(3))] {
+        folder.run(&log, "");
+        assert_untouched(&folder, &log, &[]);
+        folder.run(&log.clone().biased("flow", log.len() / 2..log.len(), -1.5), "");
+        assert!((folder.posteriors("flow").floats("bias")[EPISODES - 1] + 1.5).abs() < 0.15);
+    }
+}
+
+#[test]
+fn one_row_episodes_and_an_endless_one_are_followed() {
+    let (folder, truth) = (Folder::with_model(), truth(18));
+    let mut endless =
+        truth.clone().edited("power", END / 4..END, |row, value| value + 2.0 * (row - END / 4) as f64 / END as f64);
+    endless.episodes.fill(0);
+    folder.run(&endless, "");
+    assert!(
+        rms(&folder.corrected("power"), truth.column("power"))
+            < 0.25 * rms(endless.column("power"), truth.column("power"))
+    );
+    assert_eq!(folder.table("alarms").only("kind", "drift").texts("channel"), ["power"]);
+
+    let single = truth.picked((0..END).step_by(ROWS)).biased("flow", 8..EPISODES, 3.0);
+    folder.run(&single, "");
+    let posteriors = folder.posteriors("flow");
+    assert_eq!(posteriors.floats("rows"), [1.0; EPISODES]);
+    assert!(posteriors.floats("bias")[7].abs() < 0.05 && (posteriors.floats("bias")[EPISODES - 1] - 3.0).abs() < 0.4);
+}
+
+#[test]
+fn logs_without_device_or_episode_columns_are_cut_at_gaps() {
+    let folder = Folder::new();
+    let bare = |log: &Log| log.batch().project(&[2, 3, 4, 5, 6, 7]).unwrap();
+    write_parquet(&folder.path("reference.parquet"), &bare(&Log::healthy(1, 60, 19)));
+    write_parquet(&folder.path("field.parquet"), &bare(&truth(20).biased("heat", 10 * ROWS..END, 1.5)));
+    let report = folder.undrift("train reference.parquet --model model --actions load --json").ok().json();
+    assert_eq!((report["gap"].as_f64(), report["episodes_sampled"].as_u64()), (Some(20.0), Some(60)));
+    folder.run_on("field.parquet", "").ok();
+    assert_eq!(
+        folder.table("corrected").floats("episode"),
+        (0..END).map(|row| (row / ROWS) as f64).collect::<Vec<_>>()
+    );
+    assert!((folder.posteriors("heat").floats("bias")[EPISODES - 1] - 1.5).abs() < 0.1);
+    folder.run_on("field.parquet", "--set episodes.max_rows=50").ok();
+    assert_eq!(folder.table("episodes").floats("rows")[..4], [50.0, 50.0, 20.0, 50.0]);
+}
+
+#[test]
+fn a_wide_machine_is_split_into_groups_and_still_corrected() {
+    let widened = |log: Log, seed: u64| {
+        let (mut random, base) = (seeded(seed), log.clone());
+        (0..26).fold(log, |log, extra| {
+            let values =
+                base.column(CHANNELS[extra % 4]).iter().map(|value| value + 0.1 * normal(&mut random)).collect();
+            log.with(&format!("extra_{extra}"), values)
+        })
+    };
+    let (folder, truth) = (Folder::new(), widened(truth(21), 1));
+    folder.train(&widened(Log::healthy(4, 12, 22), 2), "");
+    folder.run(&truth.clone().biased("extra_3", 5 * ROWS..END, 1.5).biased("extra_24", 9 * ROWS..END, -1.5), "");
+    for (name, values) in &truth.columns {
+        assert!(rms(&folder.corrected(name), values) < 0.1, "{name}");
+    }
+}

@@ -1,0 +1,11 @@
+//! The integration tests, in one binary since each would link the whole tree.
+
+mod alarms;
+mod bad_input;
+mod commands;
+mod declared;
+mod estimates;
+mod formats;
+mod guarantees;
+mod policies;
+mod support;
