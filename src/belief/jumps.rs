@@ -9,7 +9,7 @@ use crate::numeric::{Matrix, add_columns, add_scaled, dot, dots};
 /// Rows in the smallest block, and blocks of one size in a block of the next.
 pub const BLOCK: usize = 4;
 /// A jump is found at most this many blocks after it happened.
-pub const DELAY: usize = 4;
+pub const DELAY: usize = 5;
 /// The other columns kept still if their mean squared score is below this.
 const ORDINARY_REST: f64 = 4.0;
 /// A smaller step, in sigmas, is left to the ordinary evidence.
@@ -119,12 +119,12 @@ impl Blocks {
         self.sizes.len()
     }
 
-    /// The change across a block, `back` blocks ago, in true sigmas. A jump shows whole in one of
-    /// the last two and in part in the other, wherever in a block it fell; a blip shows in one.
+    /// The change across two blocks, `back` blocks ago, in true sigmas. A jump shows whole twice
+    /// in a row, wherever in a block it fell; a blip shows once.
     pub fn change(&self, size: usize, back: usize, columns: &[usize], gain: &[f64], change: &mut Vec<f64>) -> bool {
         let BlockSize { means, finished, .. } = &self.sizes[size];
         change.clear();
-        change.extend(columns.iter().map(|&j| (means[back][j] - means[back + 2][j]) / gain[j]));
+        change.extend(columns.iter().map(|&j| (means[back][j] - means[back + DELAY - 2][j]) / gain[j]));
         *finished >= DELAY
     }
 }

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 pub struct Norms {
     pub mean: Vec<f64>,
     pub sigma: Vec<f64>,
+    /// The root mean square step between rows, in sigmas.
+    pub step: Vec<f64>,
     /// The largest believable step between rows, in sigmas.
     pub step_limit: Vec<f64>,
     /// The largest believable move when the last value is old, in sigmas.

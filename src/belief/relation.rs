@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::numeric::{Matrix, Vector, Whitener};
+use crate::numeric::{Matrix, Whitener};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Relation {
@@ -28,25 +28,27 @@ impl Relation {
         &self.weights.as_slice()[first * rows..(first + count) * rows]
     }
 
-    /// The relation when some features are missing: each becomes noise with its reference mean
-    /// and deviation.
-    pub fn without(&self, missing: &[usize], usual: &Vector, spread: &Vector) -> Self {
-        let mut noise = self.weights.select_columns(missing);
-        let stand_in = &noise * usual.select_rows(missing);
-        for (mut column, &feature) in noise.column_iter_mut().zip(missing) {
-            column *= spread[feature];
-        }
-        let rows = noise.nrows();
+    /// The relation when some features are not known exactly.
+    pub fn allowing_for(&self, flaws: &[Flawed]) -> Self {
+        let rows = self.weights.nrows();
+        let noise = Matrix::from_fn(rows, flaws.len(), |row, k| self.weights[(row, flaws[k].feature)] * flaws[k].error);
         let whitener = Whitener::new(Matrix::identity(rows, rows) + &noise * noise.transpose());
-        let (mut weights, mut centres) = (&whitener.inverse_root * &self.weights, self.centres.clone());
-        missing.iter().for_each(|&feature| weights.column_mut(feature).fill(0.0));
-        centres.column_iter_mut().for_each(|mut centre| centre -= &stand_in);
-        Self {
-            weights,
-            centres: &whitener.inverse_root * centres,
-            log_mode_shares: self.log_mode_shares.clone(),
-            log_volume: self.log_volume + whitener.log_volume,
-            ..*self
+        let (mut weights, mut centres) =
+            (&whitener.inverse_root * &self.weights, &whitener.inverse_root * &self.centres);
+        for (feature, value) in flaws.iter().filter_map(|flaw| Some((flaw.feature, flaw.stand_in?))) {
+            centres.column_iter_mut().for_each(|mut centre| centre.axpy(-value, &weights.column(feature), 1.0));
+            weights.column_mut(feature).fill(0.0);
         }
+        let log_volume = self.log_volume + whitener.log_volume;
+        Self { weights, centres, log_mode_shares: self.log_mode_shares.clone(), log_volume, ..*self }
     }
+}
+
+/// A feature that is blurred by missed rows, or missing altogether.
+pub struct Flawed {
+    pub feature: usize,
+    /// A standard error.
+    pub error: f64,
+    /// What a missing one is taken to be.
+    pub stand_in: Option<f64>,
 }

@@ -22,6 +22,8 @@ pub struct Screen {
     pub stepped: Vec<f64>,
     /// One where `value` is too old to be used, else zero.
     pub stale: Vec<f64>,
+    /// What the rows that were missed up to this one add to the variance of a sum of the values.
+    pub guessed: Vec<f64>,
     /// How many times in a row the reading has repeated.
     pub flat: Vec<f64>,
     /// Every column's value was good on the last row and the one before.
@@ -39,6 +41,7 @@ impl Screen {
             value: vec![0.0; columns],
             stepped: vec![0.0; columns],
             stale: vec![1.0; columns],
+            guessed: vec![0.0; columns],
             flat: vec![0.0; columns],
             settled: false,
             gain: vec![1.0; columns],
@@ -97,7 +100,13 @@ impl Screen {
                 self.doubted[j] += f64::from(usable);
             }
             self.stepped[j] = f64::from(stepped);
-            self.stale[j] = f64::from(self.age[j] > 3.0 * norms.usual_gap[j] + HOLD_ROWS);
+            let too_flat = self.flat[j] > norms.flat_limit[j];
+            self.stale[j] = f64::from(too_flat || self.age[j] > 3.0 * norms.usual_gap[j] + HOLD_ROWS);
+            // A value held for n rows strays like a random walk, by at most a sigma.
+            let strayed = |rows: f64| rows * rows * (rows * norms.step[j].powi(2)).min(1.0);
+            let held = if self.age[j] == NEVER { 0.0 } else { self.age[j] - norms.usual_gap[j] };
+            let in_hole = if held > 0.0 { strayed(held) - strayed(held - 1.0) } else { 0.0 };
+            self.guessed[j] = in_hole + strayed((tick.weight - 1.0).max(0.0));
             self.settled &= stepped;
         }
     }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::norms::{Norms, Tick};
 use super::screen::{HOLD_ROWS, Screen};
+use crate::numeric::add_scaled;
 
 /// How many past rows the dynamics may look at.
 pub const LAGS: usize = 3;
@@ -25,6 +26,7 @@ pub struct Summary {
     travel: Vec<f64>,
     steps: Vec<f64>,
     stale: Vec<f64>,
+    guessed: Vec<f64>,
     low: Vec<f64>,
     high: Vec<f64>,
     /// The last rows' values; row `n` is at `n % LAGS`.
@@ -38,6 +40,8 @@ pub struct Shape {
     pub level: f64,
     /// The mean size of a step, unless too few steps could be measured.
     pub rough: Option<f64>,
+    /// The standard errors that missed rows add to the level and to the log of the roughness.
+    pub blur: [f64; 2],
     /// The standard deviation.
     pub spread: f64,
     /// The first, last, lowest and highest value, less the level.
@@ -48,7 +52,8 @@ pub struct Shape {
 
 impl Summary {
     pub fn restart(&mut self, columns: usize) {
-        let sums = [&mut self.sum, &mut self.squares, &mut self.travel, &mut self.steps, &mut self.stale];
+        let sums =
+            [&mut self.sum, &mut self.squares, &mut self.travel, &mut self.steps, &mut self.stale, &mut self.guessed];
         let marks = [&mut self.first, &mut self.low, &mut self.high];
         for values in sums.into_iter().chain(marks).chain(&mut self.recent) {
             values.clear();
@@ -60,9 +65,9 @@ impl Summary {
     }
 
     #[inline(always)]
-    pub fn add(&mut self, screen: &Screen, tick: Tick) {
+    pub fn add(&mut self, norms: &Norms, screen: &Screen, tick: Tick) {
         if !self.awaited.is_empty() {
-            self.welcome(screen);
+            self.welcome(screen, &norms.step);
         }
         let count = screen.value.len();
         let (weight, follows) = if self.rows == 0 { (1.0, 0.0) } else { (tick.weight, 1.0) };
@@ -84,7 +89,8 @@ impl Summary {
             high[j] = if value[j] > high[j] { value[j] } else { high[j] };
         }
         if !screen.settled {
-            crate::numeric::add_scaled(&mut self.stale, weight, &screen.stale);
+            add_scaled(&mut self.stale, weight, &screen.stale);
+            add_scaled(&mut self.guessed, follows, &screen.guessed);
         }
         self.rows += 1;
         self.length += weight;
@@ -92,7 +98,7 @@ impl Summary {
     }
 
     /// A column's first value also stands for the rows before it.
-    fn welcome(&mut self, screen: &Screen) {
+    fn welcome(&mut self, screen: &Screen, step: &[f64]) {
         self.awaited.retain(|&j| {
             let value = screen.value[j];
             (self.first[j], self.low[j], self.high[j]) = (value, value, value);
@@ -100,7 +106,8 @@ impl Summary {
             self.recent.iter_mut().for_each(|row| row[j] = value);
             let awaited = screen.stale[j] > 0.0;
             if !awaited && self.length <= HOLD_ROWS {
-                self.stale[j] = 0.0;
+                // The first value stands for the rows before it, which it may be far from.
+                (self.stale[j], self.guessed[j]) = (0.0, (self.length * step[j]).powi(2) * self.length);
             }
             awaited
         });
@@ -119,6 +126,10 @@ impl Summary {
             present: self.stale[j] <= MOST_STALE * self.length + usual_gap && !self.awaited.contains(&j),
             level,
             rough: (self.steps[j] >= LEAST_STEPS * expected_steps).then(|| self.travel[j] / self.steps[j].max(1.0)),
+            blur: [
+                self.guessed[j].sqrt() / self.length,
+                (1.0 / self.steps[j].max(1.0) - 1.0 / expected_steps.max(1.0)).max(0.0).sqrt(),
+            ],
             spread: if moved { (self.squares[j] / self.length - level * level).max(0.0).sqrt() } else { 0.0 },
             marks: [self.first[j], back(0), self.low[j], self.high[j]].map(|value| value - level),
             trend: std::array::from_fn(|lag| (back(lag) - self.first[j]) / self.length),

@@ -11,6 +11,8 @@ pub const LIKELY: f64 = 0.5;
 /// Healthy data comes first, so a correction only begins above this chance. It lasts while the
 /// drift is likely.
 const CONVINCING: f64 = 0.8;
+/// Nor does it begin for a drift below this many sigmas, or a fifth of the tolerance if less.
+const WORTHWHILE: f64 = 0.1;
 
 /// Why what is applied changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,11 +60,12 @@ impl Applied {
     /// within `reach` of the mean; the bias has the first claim on them.
     pub fn next(self, marginal: &Marginal, policy: &Policy, reach: f64) -> (Self, bool) {
         let (chance, mean) = (marginal.p_drift(), marginal.mean());
-        let needed = if self == Self::default() { CONVINCING } else { LIKELY };
+        let begins = chance > CONVINCING && mean.bias.hypot(mean.log_gain) > WORTHWHILE.min(0.2 * policy.tolerance);
+        let applies = policy.corrects && if self == Self::default() { begins } else { chance > LIKELY };
         // Once a drift is as good as certain, the small chance of a repair no longer shrinks it.
         let whole = 1.0 / chance.max(CONVINCING);
         let drift = Drift { bias: whole * mean.bias, log_gain: whole * mean.log_gain };
-        let wanted = if policy.corrects && chance > needed { Self::undoing(drift) } else { Self::default() };
+        let wanted = if applies { Self::undoing(drift) } else { Self::default() };
         let shift = wanted.shift.clamp(-policy.max_correction, policy.max_correction);
         let range = reach + if policy.max_correction.is_finite() { policy.max_correction } else { shift.abs() };
         let spare = (policy.max_correction - shift.abs()) / range;

@@ -181,7 +181,9 @@ impl Device {
     fn decide(&mut self, setup: &Setup, occasion: Reason, events: &mut Vec<Event>) {
         for (channel, policy) in setup.policies.iter().enumerate() {
             let Some(marginal) = &self.tracker.marginals[channel] else { continue };
-            if policy.apply == Apply::EpisodeStart && occasion != Reason::Forecast {
+            // The forecast has taken this row's step already.
+            let stepped = policy.max_step.is_finite() && self.episode.as_ref().is_some_and(|episode| episode.rows == 0);
+            if occasion != Reason::Forecast && (policy.apply == Apply::EpisodeStart || stepped) {
                 continue;
             }
             let (applied, bounded) = self.decided[channel].next(marginal, policy, setup.belief().norms.reach[channel]);

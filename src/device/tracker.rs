@@ -13,6 +13,8 @@ use crate::numeric::{Matrix, Vector};
 
 /// A strange start says little. From this share of a whole episode on, strangeness is a change.
 const TELLING_SHARE: f64 = 0.25;
+/// But a start is cheap to do without, so it is not used beyond this extrapolation.
+const SUSPECT_START: f64 = 15.0;
 /// The share by which one segment moves the running measure of extrapolation.
 const EXTRAPOLATION_RATE: f64 = 0.25;
 /// The model error, in sigmas, for each deviation that the machine runs beyond the reference.
@@ -100,7 +102,7 @@ impl Tracker {
         if self.segment.is_none() {
             self.go_on(belief);
         }
-        self.summary.add(&self.screen, tick);
+        self.summary.add(&belief.norms, &self.screen, tick);
         self.since_prediction += tick.weight;
         let due = self.segment.as_ref().is_some_and(|segment| {
             belief
@@ -113,6 +115,11 @@ impl Tracker {
             self.reach_stage(belief);
         }
         due || jumped
+    }
+
+    /// Whether the posterior rests on more than a segment's first glimpse.
+    pub fn has_looked_twice(&self) -> bool {
+        !self.abstaining && self.segment.as_ref().is_none_or(|segment| segment.measured.len() > 1)
     }
 
     /// The covariance of each channel's bias, in its own units, and then each one's log gain. It
@@ -192,10 +199,12 @@ impl Tracker {
         let schedule = belief.schedule(start);
         self.strangeness = schedule.novelty[stage].judge(shapes);
         let strange = self.strangeness.overall > 1.0;
-        if schedule.lengths[stage] as f64 >= TELLING_SHARE * belief.whole_episode() {
+        let telling = schedule.lengths[stage] as f64 >= TELLING_SHARE * belief.whole_episode();
+        if telling {
             self.process_changed = strange;
         }
-        self.abstaining = strange || self.process_changed;
+        let suspect = !telling && self.strangeness.extrapolation > SUSPECT_START;
+        self.abstaining = strange || suspect || self.process_changed;
         if self.abstaining {
             self.adopt_belief(belief);
         } else {
@@ -258,7 +267,9 @@ impl Tracker {
         ignored.iter().for_each(|&j| (change[j], before[j]) = (0.0, 0.0));
         let (first, second) = (test.explain(before, &ignored)?, test.explain(change, &ignored)?);
         let agree = first.channel == second.channel && held(first.size, second.size) > 0.0;
-        agree.then_some(if first.size.abs() > second.size.abs() { first } else { second })
+        // A step to a value that then stays put is more likely a sensor getting stuck.
+        let moves = self.screen.flat[columns[first.channel]] < BLOCK.pow(size as u32 + 1) as f64;
+        (agree && moves).then_some(if first.size.abs() > second.size.abs() { first } else { second })
     }
 }
 

@@ -70,14 +70,12 @@ impl Watch {
                 message,
             }));
         }
-        if tracker.abstaining {
-            return;
-        }
         for (channel, marginal) in tracker.marginals.iter().enumerate() {
             let (Some(marginal), incident) = (marginal, &mut self.drift[channel]) else { continue };
             let tolerance = setup.policies[channel].tolerance;
             let sign = if marginal.beyond(tolerance) > RAISED_AT {
-                Sign::Trouble
+                // A first glimpse may be a spike, and without evidence this is only the forecast.
+                if tracker.has_looked_twice() { Sign::Trouble } else { Sign::Unclear }
             } else if marginal.beyond(WELL_WITHIN * tolerance) < CLEARED_AT {
                 Sign::Calm
             } else {

@@ -29,7 +29,7 @@ impl Marginal {
     }
 
     pub fn p_drift(&self) -> f64 {
-        self.parts.iter().map(|part| part.weight * part.blame).sum::<f64>().clamp(0.0, 1.0)
+        self.parts.iter().map(|part| part.weight * part.blame).sum::<f64>().clamp(0.0, 1.0).abs()
     }
 
     pub fn mean(&self) -> Drift {

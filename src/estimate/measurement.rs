@@ -6,7 +6,7 @@ use std::cell::OnceCell;
 use super::story::{MEMORY, entry};
 use crate::belief::features::{LEAST_SEEN, LEVEL, LOG_ROUGH, LOG_SPREAD, MEMORIES, Observed, Undone, VIEWS};
 use crate::belief::norms::Norms;
-use crate::belief::relation::Relation;
+use crate::belief::relation::{Flawed, Relation};
 use crate::belief::summary::Shape;
 use crate::belief::{Group, Stage};
 use crate::calibration::Drift;
@@ -24,7 +24,7 @@ pub struct Measurement<'a> {
     /// The views of `raw`, one column after another.
     pub views: Vec<f64>,
     pub rivals: Vec<Rival<'a>>,
-    /// Some features are missing.
+    /// Some features are missing or blurred.
     pub incomplete: bool,
 }
 
@@ -39,39 +39,25 @@ pub struct Rival<'a> {
 impl<'a> Measurement<'a> {
     /// `seen` is how many episodes' worth of rows each channel's memories rest on.
     pub fn new(group: &'a Group, stage: &'a Stage, norms: &Norms, shapes: &[Shape], seen: &[f64]) -> Self {
-        let layout = group.layout;
         let observed: Vec<Observed> =
             group.columns.iter().map(|&column| Observed::new(shapes, norms, column)).collect();
         let raw: Vec<Undone> = observed.iter().map(|column| column.undo(Drift::NONE)).collect();
         let views = raw.iter().map(|column| column.views).collect::<Vec<_>>().into_flattened();
         let remembers = seen.iter().any(|&seen| seen >= LEAST_SEEN);
-        let mut missing: Vec<usize> = (0..layout.views()).filter(|at| !observed[at / VIEWS].has(at % VIEWS)).collect();
-        for channel in (0..layout.channels).filter(|&channel| remembers && seen[channel] < LEAST_SEEN) {
-            missing.extend(layout.memory(channel, 0)..layout.memory(channel, MEMORIES));
-        }
+        let flaws = flaws(group, stage, &observed, |channel| remembers && seen[channel] < LEAST_SEEN);
         let usable = || stage.relations.iter().filter(|relation| remembers || !relation.remembers);
         let total: f64 = usable().map(|relation| relation.chance).sum();
-        let spread = (!missing.is_empty()).then(|| Self::missing_spread(group, stage, &observed));
-        let rival = |relation: &'a Relation| {
-            let relation = match &spread {
-                Some(spread) => Cow::Owned(relation.without(&missing, &stage.usual, spread)),
-                None => Cow::Borrowed(relation),
-            };
-            Rival { log_chance: (relation.chance / total).ln(), relation, base: OnceCell::new() }
+        let rival = |relation: &'a Relation| Rival {
+            relation: if flaws.is_empty() {
+                Cow::Borrowed(relation)
+            } else {
+                Cow::Owned(relation.allowing_for(&flaws))
+            },
+            log_chance: (relation.chance / total).ln(),
+            base: OnceCell::new(),
         };
         let rivals = usable().map(rival).collect();
-        Self { group, stage, observed, raw, views, rivals, incomplete: spread.is_some() }
-    }
-
-    fn missing_spread(group: &Group, stage: &Stage, observed: &[Observed]) -> Vector {
-        let mut spread = stage.spread.clone();
-        for channel in (0..group.layout.channels).filter(|&channel| !observed[channel].has(LOG_ROUGH)) {
-            for view in [LEVEL, LOG_ROUGH, LOG_SPREAD] {
-                let at = group.layout.view(channel, view);
-                spread[at] = MISSING_SPREAD * spread[at].max(0.1);
-            }
-        }
-        spread
+        Self { group, stage, observed, raw, views, rivals, incomplete: !flaws.is_empty() }
     }
 
     /// A rival's residual, before any centre, given a story's memories and its corrected channels.
@@ -106,7 +92,7 @@ impl<'a> Measurement<'a> {
         add_columns(slope, relation.columns(self.group.layout.view(channel, 0), VIEWS), &undone.by_log_gain);
     }
 
-    /// The variance that missing features add to a channel's bias.
+    /// The variance that missing and blurred features add to a channel's bias.
     pub fn blindness(&self, channel: usize) -> f64 {
         let (true, Some(now), Some(whole)) = (self.incomplete, self.rivals.last(), self.stage.relations.last()) else {
             return 0.0;
@@ -115,4 +101,28 @@ impl<'a> Measurement<'a> {
         let variance = |relation: &Relation| relation.weights.column(level).norm_squared().max(1e-12).recip();
         (variance(&now.relation) - variance(whole)).max(0.0)
     }
+}
+
+/// A missing feature is noise with its reference mean and deviation. `unmet` says which channels'
+/// memories are missing.
+fn flaws(group: &Group, stage: &Stage, observed: &[Observed], unmet: impl Fn(usize) -> bool) -> Vec<Flawed> {
+    let (layout, mut flaws) = (group.layout, Vec::new());
+    let missing = |feature: usize, error: f64| Flawed { feature, error, stand_in: Some(stage.usual[feature]) };
+    for (column, observed) in observed.iter().enumerate() {
+        for view in (0..VIEWS).filter(|&view| !observed.has(view)) {
+            let (feature, may_drift) = (layout.view(column, view), column < layout.channels && view <= LOG_SPREAD);
+            let spread = stage.spread[feature];
+            flaws.push(missing(feature, if may_drift { MISSING_SPREAD * spread.max(0.1) } else { spread }));
+        }
+        let blurred = [LEVEL, LOG_ROUGH]
+            .into_iter()
+            .zip(observed.shape.blur)
+            .filter(|&(view, error)| error > 0.0 && observed.has(view));
+        flaws.extend(blurred.map(|(view, error)| Flawed { feature: layout.view(column, view), error, stand_in: None }));
+    }
+    for channel in (0..layout.channels).filter(|&channel| unmet(channel)) {
+        let memories = layout.memory(channel, 0)..layout.memory(channel, MEMORIES);
+        flaws.extend(memories.map(|feature| missing(feature, stage.spread[feature])));
+    }
+    flaws
 }

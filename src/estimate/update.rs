@@ -10,6 +10,8 @@ use crate::numeric::{Matrix, Vector, add_columns, add_scaled, column, softmax};
 const MOST_ROUNDS: usize = 6;
 /// The rounds end once no log gain moves by more than this.
 const SETTLED_GAIN: f64 = 0.2;
+/// The line also errs by the bias's move times the log gain's, which must be below this.
+const SETTLED_PRODUCT: f64 = 0.03;
 const LONGEST_STRIDE: f64 = 0.6;
 /// No log gain goes beyond this, a factor of twenty.
 const WILDEST_LOG_GAIN: f64 = 3.0;
@@ -145,16 +147,18 @@ fn iterate(
         let back: Vec<f64> = slope.places.iter().map(|&at| centre[prior.free[at]] - point[prior.free[at]]).collect();
         add_columns(residual.as_mut_slice(), slope.columns.as_slice(), &back);
         let mut solved = solve(&rival.relation, residual.as_slice(), &slope, &prior.covariance);
-        let gains = prior.free.iter().enumerate().filter(|(_, entry)| *entry % SLOTS == LOG_GAIN);
-        let stride =
-            gains.map(|(at, &entry)| (centre[entry] + solved.mean[at] - point[entry]).abs()).fold(0.0, f64::max);
+        let moved = |at: usize| (centre[prior.free[at]] + solved.mean[at] - point[prior.free[at]]).abs();
+        // A free log gain comes right after its bias.
+        let gains = || (0..prior.free.len()).filter(|&at| prior.free[at] % SLOTS == LOG_GAIN);
+        let stride = gains().map(moved).fold(0.0, f64::max);
+        let settled = stride < SETTLED_GAIN && gains().all(|at| moved(at) * moved(at - 1) < SETTLED_PRODUCT);
         // A long stride would overshoot, since gains act through an exponential.
         let share = (LONGEST_STRIDE / stride).min(1.0);
         for (&entry, moved) in prior.free.iter().zip(&solved.mean) {
             point[entry] += share * (centre[entry] + moved - point[entry]);
         }
         round += 1;
-        if round == MOST_ROUNDS || stride < SETTLED_GAIN {
+        if round == MOST_ROUNDS || settled {
             // A line that was followed far from where it touches vouches for nothing.
             solved.log_evidence -= (stride / SETTLED_GAIN).powi(2).max(1.0) - 1.0;
             let moved: Vec<f64> = slope.places.iter().map(|&at| solved.mean[at]).collect();

@@ -43,6 +43,9 @@ pub fn measure(episodes: &[Episode<'_>], moments: &[Moments]) -> Norms {
         let step_limit = extreme(&mut steps).max(LEAST_STEP_LIMIT);
         norms.mean.push(moments.mean);
         norms.sigma.push(sigma);
+        norms.step.push(
+            (steps.iter().map(|step| step.min(step_limit).powi(2)).sum::<f64>() / steps.len().max(1) as f64).sqrt(),
+        );
         norms.step_limit.push(step_limit);
         norms.reach.push(extreme(&mut sizes).max(LEAST_REACH).max(step_limit));
         norms.flat_limit.push(MARGIN * longest_flat + 2.0);

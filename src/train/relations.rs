@@ -16,6 +16,8 @@ const RIVALS: [(bool, bool, f64); 4] =
     [(true, true, 0.6), (true, false, 0.3), (false, true, 0.06), (false, false, 0.04)];
 /// The factor on the variance of the relations without modes.
 const WIDER: f64 = 1.5;
+/// A regulated level must vary between segments by this many sigmas to be learned about.
+const LEAST_EXCITED: f64 = 0.3;
 const FOLDS: usize = 6;
 /// No relation between log sizes is trusted beyond this.
 const FINEST_LOG: f64 = 0.02;
@@ -166,7 +168,17 @@ impl Fitter<'_> {
         let mut hidden = levels.select_columns(&self.declared.regulated);
         let mean = hidden.row_mean();
         hidden.row_iter_mut().for_each(|mut row| row -= &mean);
-        let slopes = Whitener::new(gram(&hidden)).precision() * hidden.tr_mul(errors);
+        let mut slopes = Whitener::new(gram(&hidden)).precision() * hidden.tr_mul(errors);
+        // If the set point never moved, the reference cannot show what another level would do.
+        for (k, &channel) in self
+            .declared
+            .regulated
+            .iter()
+            .enumerate()
+            .filter(|(k, _)| hidden.column(*k).variance() < LEAST_EXCITED.powi(2))
+        {
+            slopes.row_mut(k).tr_copy_from(&linear.weights.column(self.layout.view(channel, LEVEL)));
+        }
         *errors -= &hidden * &slopes;
         linear.centres -= mean * &slopes;
         for (&channel, slope) in self.declared.regulated.iter().zip(slopes.row_iter()) {

@@ -74,14 +74,14 @@ pub fn replay(episode: Episode<'_>, norms: &Norms, lengths: &Lengths) -> Replaye
         screened.extend(
             screen.value.iter().zip(&screen.stale).map(|(&value, &stale)| if stale > 0.0 { f64::NAN } else { value }),
         );
-        opening.add(&screen, tick);
+        opening.add(norms, &screen, tick);
         while lengths.openings.get(openings.len()).is_some_and(|&length| opening.length >= length as f64) {
             openings.push(opening.shapes(norms));
         }
         for (_, _, summary) in
             windows.iter_mut().filter(|(from, length, summary)| index >= *from && summary.length < *length)
         {
-            summary.add(&screen, tick);
+            summary.add(norms, &screen, tick);
         }
         for (size, changes) in changes.iter_mut().enumerate().take(blocks.add(&screen)) {
             let [mut now, mut before] = [Vec::new(), Vec::new()];
