@@ -13,6 +13,9 @@ const LONGEST_SEGMENT: usize = 4096;
 /// Each length is about this many times the last.
 const OPENING_GROWTH: f64 = 2.0;
 const WINDOW_GROWTH: f64 = 2.5;
+/// A process steps too, but often steps back. So a window is first measured after one part in so
+/// many of an episode, and a jump that is over by then is never corrected.
+const PATIENCE: usize = 40;
 const MOST_BLOCK_SIZES: usize = 3;
 
 pub struct Plan<'a> {
@@ -32,11 +35,9 @@ pub fn plan<'a>(episodes: &[Episode<'a>]) -> Plan<'a> {
     let segments =
         if seamless { episodes.iter().flat_map(|&episode| cut(episode, whole)).collect() } else { episodes.to_vec() };
     let block_sizes = (1..=MOST_BLOCK_SIZES).take_while(|&size| (DELAY + 1) * BLOCK.pow(size as u32) <= whole).count();
-    let lengths = Lengths {
-        openings: ladder(whole, OPENING_GROWTH),
-        windows: ladder(whole.div_ceil(2), WINDOW_GROWTH),
-        block_sizes,
-    };
+    let mut windows = ladder(whole.div_ceil(2), WINDOW_GROWTH);
+    windows.retain(|&length| length >= whole / PATIENCE);
+    let lengths = Lengths { openings: ladder(whole, OPENING_GROWTH), windows, block_sizes };
     Plan { lengths, seamless, segments }
 }
 
