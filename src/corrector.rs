@@ -9,6 +9,9 @@ use crate::error::Error;
 use crate::model::Model;
 use crate::settings_text::{from_toml, typed};
 
+/// After this many late rows on end, the clock is taken to have been set back.
+const MOST_LATE_ROWS: usize = 20;
+
 /// Corrects one device's rows as they arrive. It gives the same values as `undrift run`.
 ///
 /// An episode begins with the first row after [`Corrector::end_episode`]. If the model was trained
@@ -18,6 +21,7 @@ pub struct Corrector {
     setup: Setup,
     device: Device,
     frozen: bool,
+    late_rows: usize,
     row: Vec<f64>,
     events: Vec<Event>,
     alarms: Vec<Alarm>,
@@ -64,6 +68,7 @@ impl Corrector {
             device: Device::new(&setup),
             setup,
             frozen: false,
+            late_rows: 0,
             row: Vec::new(),
             events: Vec::new(),
             alarms: Vec::new(),
@@ -75,7 +80,8 @@ impl Corrector {
     ///
     /// `row` is in the order of [`Model::columns`], with NaN for a missing value. `time` is in
     /// seconds, or in the units of the numeric time column that the model was trained on. A row
-    /// earlier than the last of its episode is [late](Status::Late).
+    /// earlier than the last of its episode is [late](Status::Late); after 20 of those on end, the
+    /// clock is taken to have been set back.
     ///
     /// # Errors
     /// If the row has the wrong length or the time is not finite. The row is then not taken.
@@ -91,15 +97,21 @@ impl Corrector {
         if !time.is_finite() {
             return Err(Error::usage(format!("the row's time is {time}. Give a finite number of seconds.")));
         }
+        if self.late_rows == MOST_LATE_ROWS {
+            self.device.forget_clock(&self.setup);
+        }
         let late = self.device.is_late(time);
-        if !late {
+        self.late_rows = if late { self.late_rows + 1 } else { 0 };
+        if late {
+            self.device.bound(&self.setup, row, &mut self.events);
+        } else {
             if self.device.is_cut(&self.setup, time) {
                 self.end_episode();
             }
             self.device.push(&self.setup, time, row, !self.frozen, &mut self.events);
             self.ended = None;
-            self.file_events();
         }
+        self.file_events();
         self.row.clear();
         self.row.extend_from_slice(row);
         let mut status = Status::Unchanged;

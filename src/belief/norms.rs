@@ -44,17 +44,28 @@ impl Tick {
     pub const REGULAR: Self = Self { weight: 1.0, regular: true };
 }
 
-impl Pace {
-    /// A row after a hole stands for no more than this many rows.
-    const HEAVIEST: f64 = 8.0;
-    /// A stalled clock must not stall the estimate.
-    const LIGHTEST: f64 = 0.01;
+/// Follows one episode's clock.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Metronome {
+    /// Rows that shared their time with the row before, and that the clock has yet to catch up on.
+    ahead: f64,
+}
 
-    pub fn tick(self, elapsed: f64) -> Tick {
-        if self.typical <= 0.0 || (self.shortest..=self.longest).contains(&elapsed) {
-            return Tick::REGULAR;
+impl Metronome {
+    /// A longer hole, in typical rows, is not bridged.
+    const HEAVIEST: f64 = 8.0;
+    const LIGHTEST: f64 = 0.001;
+
+    /// `None` after a hole.
+    #[inline(always)]
+    pub fn tick(&mut self, pace: Pace, elapsed: f64) -> Option<Tick> {
+        if pace.typical <= 0.0 || self.ahead == 0.0 && (pace.shortest..=pace.longest).contains(&elapsed) {
+            return Some(Tick::REGULAR);
         }
-        let weight = (elapsed / self.typical).clamp(Self::LIGHTEST, Self::HEAVIEST);
-        Tick { weight, regular: false }
+        // A clock too coarse for its rows stands still, and then leaps.
+        let weight = if elapsed == 0.0 { 1.0 } else { elapsed / pace.typical - self.ahead };
+        self.ahead = if elapsed == 0.0 { self.ahead + 1.0 } else { 0.0 };
+        let bridged = weight <= Self::HEAVIEST.max(2.0 * pace.longest / pace.typical);
+        bridged.then_some(Tick { weight: weight.max(Self::LIGHTEST), regular: false })
     }
 }

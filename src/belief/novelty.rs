@@ -102,6 +102,20 @@ impl Novelty {
         (total / self.usual.len().max(1) as f64, beyond)
     }
 
+    /// A gain scales a channel's steps and its spread alike. Where they have parted, as when a
+    /// sensor turns noisy, the steps say nothing about the gain.
+    pub fn without_odd_roughness(&self, shapes: &[Shape]) -> Vec<Shape> {
+        let mut kept = shapes.to_vec();
+        for (index, (value, usual)) in
+            self.invariants(shapes).zip(&self.usual).enumerate().take(2 * self.channels.len())
+        {
+            if ((value - usual.centre) / usual.spread).powi(2) > MARGIN * usual.farthest {
+                kept[self.channels[index / 2]].rough = None;
+            }
+        }
+        kept
+    }
+
     pub fn judge(&self, shapes: &[Shape]) -> Strangeness {
         let (distance, extrapolation) = self.distances(shapes);
         Strangeness {

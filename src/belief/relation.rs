@@ -19,6 +19,8 @@ pub struct Relation {
     pub chance: f64,
     /// Whether the weights use the device's memories.
     pub remembers: bool,
+    /// It stands among an opening's relations for the chance that logging began late.
+    pub began_late: bool,
 }
 
 impl Relation {

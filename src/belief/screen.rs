@@ -28,6 +28,9 @@ pub struct Screen {
     pub flat: Vec<f64>,
     /// Every column's value was good on the last row and the one before.
     pub settled: bool,
+    /// The value is the first, and no second has confirmed it. If the next is far off, that one
+    /// takes its place as the first.
+    pub alone: Vec<bool>,
     /// The estimated gain, by which the limits on steps grow.
     pub gain: Vec<f64>,
     reading: Vec<f64>,
@@ -44,6 +47,7 @@ impl Screen {
             guessed: vec![0.0; columns],
             flat: vec![0.0; columns],
             settled: false,
+            alone: vec![false; columns],
             gain: vec![1.0; columns],
             reading: vec![f64::MAX; columns],
             age: vec![NEVER; columns],
@@ -90,11 +94,15 @@ impl Screen {
             let limit = (norms.step_limit[j] * skipped).min(norms.reach[j]) * self.gain[j].max(1.0);
             let calm = (scaled - self.value[j]).abs() <= limit;
             // With nothing to follow on from, any ordinary value will do, and two wild ones too.
-            let opens = age == NEVER && (scaled.abs() <= norms.reach[j] || self.doubted[j] > 0.0);
+            let starts = age == NEVER || self.alone[j] && !calm;
+            let opens = starts && (scaled.abs() <= norms.reach[j] || self.doubted[j] > 0.0);
             let good = usable && (calm || opens || self.doubted[j] >= SPIKE_ROWS);
             let stepped = good && calm && tick.regular && age <= norms.usual_gap[j];
             if good {
+                let confirmed = self.doubted[j] > 0.0 && scaled.abs() > norms.reach[j];
                 (self.value[j], self.age[j], self.doubted[j]) = (scaled, 0.0, 0.0);
+                // Two wild values in a row confirm one another.
+                self.alone[j] = starts && !(age == NEVER && confirmed);
             } else {
                 self.age[j] += 1.0;
                 self.doubted[j] += f64::from(usable);

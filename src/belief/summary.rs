@@ -66,6 +66,12 @@ impl Summary {
 
     #[inline(always)]
     pub fn add(&mut self, norms: &Norms, screen: &Screen, tick: Tick) {
+        if !screen.settled {
+            self.awaited.extend(
+                (0..screen.alone.len())
+                    .filter(|&j| screen.alone[j] && self.rows > 0 && screen.value[j] != self.first[j]),
+            );
+        }
         if !self.awaited.is_empty() {
             self.welcome(screen, &norms.step);
         }

@@ -13,6 +13,9 @@ use crate::train::{ChannelReport, TrainReport};
 const MOST_LISTED: usize = 25;
 /// Beyond this share of `unknown` verdicts, having no alarms is little comfort.
 const MOSTLY_UNKNOWN: f64 = 0.1;
+const MOSTLY_OFF_PACE: f64 = 0.4;
+/// With fewer episodes, the reference has not shown how one differs from the next.
+const FEW_EPISODES: usize = 20;
 
 fn count(count: u64, thing: &str) -> String {
     format!("{} {thing}{}", HumanCount(count), if count == 1 { "" } else { "s" })
@@ -45,9 +48,14 @@ pub fn train(report: &TrainReport) -> String {
         false => format!("Read {rows} of {devices}, and learned from a sample of {episodes}.\n"),
     };
     text += &rejections(&report.rejections);
+    if report.episodes_sampled < FEW_EPISODES {
+        text += &format!(
+            "With fewer than {FEW_EPISODES} episodes, the sizes below may flatter and healthy data is less safe. Add logs if you can.\n"
+        );
+    }
     if let Some((gap, rows)) = report.gap.zip(report.max_rows) {
         text += &format!(
-            "Episodes end after a gap of {} or at {}; change that with episodes.gap and episodes.max_rows.\n",
+            "Episodes end after a gap of {} (seconds, or the time column's units) or at {}; change that with episodes.gap and episodes.max_rows.\n",
             short(gap),
             count(rows, "row")
         );
@@ -97,6 +105,12 @@ pub fn run(summary: &RunSummary) -> String {
     }
     if summary.non_finite_values > 0 {
         text += &format!("Made null for being NaN or infinite: {}.\n", count(summary.non_finite_values, "value"));
+    }
+    if summary.off_pace_share > MOSTLY_OFF_PACE {
+        text += &format!(
+            "{:.0}% of the rows came at another pace than the reference's, which weakens the evidence. Check the units of the time; if rows are repeated, set input.dedupe.\n",
+            100.0 * summary.off_pace_share
+        );
     }
     if summary.unknown_share > MOSTLY_UNKNOWN {
         text += &format!(

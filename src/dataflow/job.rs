@@ -33,7 +33,7 @@ pub fn run(pipeline: &Pipeline, progress: &Progress) -> Result<RunSummary> {
     let source = files.with_roles(roles, &pipeline.input)?;
     source.notes.iter().for_each(|note| progress.note(note));
 
-    let folder = match Folder::claim(out, identity, pipeline.output.overwrite)? {
+    let mut folder = match Folder::claim(out, identity, pipeline.output.overwrite)? {
         Claim::Ready(folder) => folder,
         Claim::Finished(summary) => return finished(summary, out),
     };
@@ -59,6 +59,7 @@ pub fn run(pipeline: &Pipeline, progress: &Progress) -> Result<RunSummary> {
             .publish(table, &files.iter().filter(|file| file.0 == table).map(|file| file.1.clone()).collect::<Vec<_>>())
     };
     let tally = tally.get();
+    tally.absentees(&pipeline.input.devices).inspect(|note| progress.note(note));
     if let Some(why) = tally.failure() {
         publish(Table::Rejected)?;
         return Err(Error::failure(format!(
@@ -68,7 +69,7 @@ pub fn run(pipeline: &Pipeline, progress: &Progress) -> Result<RunSummary> {
     }
     TABLES.into_iter().try_for_each(publish)?;
     let summary = RunSummary::new(&findings, &tally, model.hash());
-    folder.record(serde_json::to_value(&summary).ok())?;
+    folder.finish(serde_json::json!(summary))?;
     Ok(summary)
 }
 

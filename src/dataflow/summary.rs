@@ -24,6 +24,8 @@ pub struct RunSummary {
     pub alarms_raised: u64,
     /// The share of the verdicts that were `unknown`.
     pub unknown_share: f64,
+    /// The share of the rows that did not follow the last at the reference's pace.
+    pub off_pace_share: f64,
     /// The commonest reasons for rejection.
     pub rejections: Vec<String>,
     /// The alarms that are still open, the most urgent first.
@@ -54,6 +56,7 @@ pub struct Findings {
     devices: u64,
     episodes: u64,
     raised: u64,
+    off_pace: u64,
     verdicts: u64,
     unknown: u64,
     attention: Vec<Attention>,
@@ -63,6 +66,7 @@ impl Findings {
     pub fn add_records(&mut self, episodes: &[EpisodeRecord], alarms: &[AlarmRecord]) {
         let posteriors = || episodes.iter().flat_map(|episode| &episode.report.posteriors);
         self.episodes += episodes.len() as u64;
+        self.off_pace += episodes.iter().map(|episode| episode.report.off_pace).sum::<u64>();
         self.verdicts += posteriors().count() as u64;
         self.unknown += posteriors().filter(|posterior| posterior.verdict == Verdict::Unknown).count() as u64;
         self.raised += alarms.iter().filter(|record| record.alarm.raised).count() as u64;
@@ -107,6 +111,7 @@ impl RunSummary {
             episodes: total(|part| part.episodes),
             alarms_raised: total(|part| part.raised),
             unknown_share: total(|part| part.unknown) as f64 / total(|part| part.verdicts).max(1) as f64,
+            off_pace_share: total(|part| part.off_pace) as f64 / total(|part| part.rows).max(1) as f64,
             rejections: tally.explanation(),
             attention,
             model: model.to_owned(),

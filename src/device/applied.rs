@@ -14,6 +14,9 @@ const CONVINCING: f64 = 0.8;
 /// Nor does it begin for a drift below this many sigmas, or a fifth of the tolerance if less.
 const WORTHWHILE: f64 = 0.1;
 
+/// A sensor with less gain than this is dead, and correcting it would pass off its noise as data.
+const WEAKEST_GAIN: f64 = 0.2;
+
 /// Why what is applied changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reason {
@@ -61,7 +64,9 @@ impl Applied {
     pub fn next(self, marginal: &Marginal, policy: &Policy, reach: f64) -> (Self, bool) {
         let (chance, mean) = (marginal.p_drift(), marginal.mean());
         let begins = chance > CONVINCING && mean.bias.hypot(mean.log_gain) > WORTHWHILE.min(0.2 * policy.tolerance);
-        let applies = policy.corrects && if self == Self::default() { begins } else { chance > LIKELY };
+        let applies = policy.corrects
+            && mean.log_gain > WEAKEST_GAIN.ln()
+            && if self == Self::default() { begins } else { chance > LIKELY };
         // Once a drift is as good as certain, the small chance of a repair no longer shrinks it.
         let whole = 1.0 / chance.max(CONVINCING);
         let drift = Drift { bias: whole * mean.bias, log_gain: whole * mean.log_gain };

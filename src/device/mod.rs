@@ -16,7 +16,7 @@ pub use alarms::{Alarm, AlarmKind};
 pub use applied::Reason;
 pub use setup::Setup;
 
-use crate::belief::norms::Tick;
+use crate::belief::norms::{Metronome, Tick};
 use crate::calibration::{Calibration, Interval, Posterior, Verdict};
 use crate::estimate::Marginal;
 use applied::{Applied, LIKELY};
@@ -25,7 +25,7 @@ use tracker::Tracker;
 use watch::Watch;
 
 /// A channel is called healthy only if a bias past its tolerance is less likely than this.
-const RULED_OUT: f64 = 0.2;
+const RULED_OUT: f64 = 0.05;
 
 /// What a row or the end of an episode gave rise to.
 #[derive(Clone)]
@@ -44,6 +44,8 @@ pub enum Event {
 #[derive(Clone)]
 pub struct EpisodeReport {
     pub rows: u64,
+    /// The rows that did not follow the last at the reference's pace.
+    pub off_pace: u64,
     pub posteriors: Vec<Posterior>,
     /// Row by row, over each channel's bias in its own units and then each one's log gain.
     pub covariance: Option<Vec<f64>>,
@@ -72,6 +74,10 @@ pub struct Device {
 #[derive(Clone, Serialize, Deserialize)]
 struct OpenEpisode {
     rows: u64,
+    off_pace: u64,
+    metronome: Metronome,
+    /// The channels that were being corrected when it began.
+    suspected: Vec<bool>,
     forecasts: Vec<Interval>,
     /// The channels that have given evidence.
     heard: Vec<bool>,
@@ -128,37 +134,52 @@ impl Device {
     #[inline(always)]
     pub fn push(&mut self, setup: &Setup, seconds: f64, row: &[f64], learn: bool, events: &mut Vec<Event>) {
         let belief = setup.belief();
-        let tick = match (&self.episode, self.last_seconds) {
-            (Some(_), Some(last)) if self.learning => belief.norms.pace.tick(seconds - last),
-            _ => Tick::REGULAR,
+        let tick = match (&mut self.episode, self.last_seconds) {
+            (Some(episode), Some(last)) if self.learning => episode.metronome.tick(belief.norms.pace, seconds - last),
+            _ => Some(Tick::REGULAR),
         };
-        if self.episode.is_none() || learn != self.learning {
+        if self.episode.is_none() || learn != self.learning || tick.is_none() {
             self.change_course(setup, learn, events);
         }
         if learn {
-            if self.tracker.observe(belief, row, tick) {
+            if self.tracker.observe(belief, row, tick.unwrap_or(Tick::REGULAR)) {
                 self.refreshed(setup, events);
             }
             self.watch.after_row(setup, &self.tracker, self.rows, events);
         }
-        for &channel in &setup.bounded {
-            let scaled = (row[channel] - belief.norms.mean[channel]) / belief.norms.sigma[channel];
-            let applied = self.decided[channel].for_reading(scaled, &setup.policies[channel]);
-            self.enforce(setup, channel, applied, Reason::Bounded, events);
-        }
+        self.bound(setup, row, events);
         if let Some(episode) = &mut self.episode {
             episode.rows += 1;
+            episode.off_pace += u64::from(!tick.is_some_and(|tick| tick.regular));
         }
         (self.rows, self.last_seconds) = (self.rows + 1, Some(seconds));
     }
 
-    /// Begins an episode, or stops or resumes learning. While learning is stopped, nothing moves.
+    /// Keeps [`Device::corrections`] within their bounds for this row.
+    #[inline(always)]
+    pub fn bound(&mut self, setup: &Setup, row: &[f64], events: &mut Vec<Event>) {
+        let norms = &setup.belief().norms;
+        for &channel in &setup.bounded {
+            let scaled = (row[channel] - norms.mean[channel]) / norms.sigma[channel];
+            let applied = self.decided[channel].for_reading(scaled, &setup.policies[channel]);
+            self.enforce(setup, channel, applied, Reason::Bounded, events);
+        }
+    }
+
+    /// Takes the next row's time as it comes, since the clock has been set back.
+    pub fn forget_clock(&mut self, setup: &Setup) {
+        self.tracker.pause(setup.belief());
+        self.last_seconds = None;
+    }
+
+    /// Begins an episode, crosses a hole, or stops or resumes learning. While learning is stopped, nothing moves.
     fn change_course(&mut self, setup: &Setup, learn: bool, events: &mut Vec<Event>) {
         let belief = setup.belief();
         self.learning = learn;
         if self.episode.is_some() {
             return self.tracker.pause(belief);
         }
+        let suspected = self.decided.iter().map(|&applied| applied != Applied::default()).collect();
         if learn || self.rows == 0 {
             self.tracker.begin_episode(belief);
             self.decide(setup, Reason::Forecast, events);
@@ -167,7 +188,14 @@ impl Device {
             self.tracker.pause(belief);
         }
         let forecasts = (0..belief.channels).map(|channel| setup.bias(channel, &self.marginal(channel))).collect();
-        self.episode = Some(OpenEpisode { rows: 0, forecasts, heard: vec![false; belief.channels] });
+        self.episode = Some(OpenEpisode {
+            rows: 0,
+            off_pace: 0,
+            metronome: Metronome::default(),
+            suspected,
+            forecasts,
+            heard: vec![false; belief.channels],
+        });
     }
 
     fn refreshed(&mut self, setup: &Setup, events: &mut Vec<Event>) {
@@ -183,7 +211,10 @@ impl Device {
             let Some(marginal) = &self.tracker.marginals[channel] else { continue };
             // The forecast has taken this row's step already.
             let stepped = policy.max_step.is_finite() && self.episode.as_ref().is_some_and(|episode| episode.rows == 0);
-            if occasion != Reason::Forecast && (policy.apply == Apply::EpisodeStart || stepped) {
+            // One value alone may be a spike, so it does not start a correction of a healthy channel.
+            let hasty = self.tracker.screen.alone[channel]
+                && self.episode.as_ref().is_some_and(|episode| !episode.suspected[channel]);
+            if occasion != Reason::Forecast && (policy.apply == Apply::EpisodeStart || stepped || hasty) {
                 continue;
             }
             let (applied, bounded) = self.decided[channel].next(marginal, policy, setup.belief().norms.reach[channel]);
@@ -214,11 +245,12 @@ impl Device {
     }
 
     pub fn end_episode(&mut self, setup: &Setup, events: &mut Vec<Event>) {
-        let Some(rows) = self.episode.as_ref().map(|episode| episode.rows) else { return };
+        let Some(&OpenEpisode { rows, off_pace, .. }) = self.episode.as_ref() else { return };
         self.tracker.pause(setup.belief());
         self.watch.after_refresh(setup, &self.tracker, self.rows - 1, events);
         events.push(Event::Episode(Box::new(EpisodeReport {
             rows,
+            off_pace,
             posteriors: self.posteriors(setup),
             covariance: setup.covariance.then(|| self.tracker.covariance(setup.belief())),
             process_changed: self.tracker.abstaining,

@@ -15,6 +15,12 @@ use crate::numeric::{Matrix, Vector};
 const TELLING_SHARE: f64 = 0.25;
 /// But a start is cheap to do without, so it is not used beyond this extrapolation.
 const SUSPECT_START: f64 = 15.0;
+/// An opening goes on as a window if, within so many stages, it is so likely to have begun late.
+const FIRST_STAGES: usize = 3;
+const LIKELY_LATE: f64 = 0.7;
+/// A process steps too, but often steps back. So a window is first measured after one part in so
+/// many of an episode, and a jump that is over by then is never corrected.
+const PATIENCE: f64 = 40.0;
 /// The share by which one segment moves the running measure of extrapolation.
 const EXTRAPOLATION_RATE: f64 = 0.25;
 /// The model error, in sigmas, for each deviation that the machine runs beyond the reference.
@@ -34,6 +40,9 @@ pub struct Tracker {
     /// The variance of the last residual, as a multiple of the reference's.
     pub misfit: f64,
     pub strangeness: Strangeness,
+    /// How many measurements there have been, and whether the last was more than a glimpse.
+    pub looks: u64,
+    pub telling: bool,
     filters: Vec<Filter>,
     summary: Summary,
     blocks: Blocks,
@@ -66,6 +75,8 @@ impl Tracker {
             abstaining: false,
             misfit: 1.0,
             strangeness: Strangeness::default(),
+            looks: 0,
+            telling: false,
             filters: belief.groups.iter().map(|group| Filter::new(group.layout.channels)).collect(),
             summary: Summary::default(),
             blocks: Blocks::default(),
@@ -117,11 +128,6 @@ impl Tracker {
         due || jumped
     }
 
-    /// Whether the posterior rests on more than a segment's first glimpse.
-    pub fn has_looked_twice(&self) -> bool {
-        !self.abstaining && self.segment.as_ref().is_none_or(|segment| segment.measured.len() > 1)
-    }
-
     /// The covariance of each channel's bias, in its own units, and then each one's log gain. It
     /// is for between episodes. Groups are independent of one another.
     pub fn covariance(&self, belief: &Belief) -> Vec<f64> {
@@ -165,7 +171,9 @@ impl Tracker {
 
     fn open(&mut self, belief: &Belief, start: Start) {
         self.summary.restart(belief.norms.mean.len());
-        self.segment = Some(Segment { start, stage: 0, measured: Vec::new() });
+        let too_soon = |&length: &usize| start == Start::Window && (length as f64) < belief.whole_episode() / PATIENCE;
+        let stage = belief.schedule(start).lengths.partition_point(too_soon);
+        self.segment = Some(Segment { start, stage, measured: Vec::new() });
     }
 
     fn restart_blocks(&mut self, belief: &Belief) {
@@ -176,12 +184,22 @@ impl Tracker {
     fn reach_stage(&mut self, belief: &Belief) {
         let Some(mut segment) = self.segment.take() else { return };
         let lengths = &belief.schedule(segment.start).lengths;
-        segment.stage = lengths.partition_point(|&length| length as f64 <= self.summary.length);
-        let (shapes, last) = (self.summary.shapes(&belief.norms), segment.stage == lengths.len());
-        self.measure(belief, segment.start, segment.stage - 1, &shapes, last);
+        let stage = lengths.partition_point(|&length| length as f64 <= self.summary.length) - 1;
+        let (shapes, last) = (self.summary.shapes(&belief.norms), stage + 1 == lengths.len());
+        // Only the first rows can show that logging began late, and windows share their lengths.
+        let may_be_late = segment.start == Start::Opening && stage < FIRST_STAGES.min(belief.windows.lengths.len() - 1);
+        let is_suspect = |start: Start| is_suspect(belief.schedule(start).novelty[stage].judge(&shapes));
+        if may_be_late && is_suspect(Start::Opening) && !is_suspect(Start::Window) {
+            segment.start = Start::Window;
+        }
+        if self.measure(belief, segment.start, stage, &shapes, last) > LIKELY_LATE && may_be_late {
+            segment.start = Start::Window;
+        }
+        self.looks += 1;
         if !last {
+            segment.stage = stage + 1;
             segment.measured.truncate(1);
-            segment.measured.insert(0, (segment.stage - 1, shapes));
+            segment.measured.insert(0, (stage, shapes));
             self.segment = Some(segment);
         }
     }
@@ -195,32 +213,34 @@ impl Tracker {
         }
     }
 
-    fn measure(&mut self, belief: &Belief, start: Start, stage: usize, shapes: &[Shape], last: bool) {
+    /// Returns the chance that an opening began late.
+    fn measure(&mut self, belief: &Belief, start: Start, stage: usize, shapes: &[Shape], last: bool) -> f64 {
         let schedule = belief.schedule(start);
         self.strangeness = schedule.novelty[stage].judge(shapes);
-        let strange = self.strangeness.overall > 1.0;
-        let telling = schedule.lengths[stage] as f64 >= TELLING_SHARE * belief.whole_episode();
-        if telling {
-            self.process_changed = strange;
+        self.telling = schedule.lengths[stage] as f64 >= TELLING_SHARE * belief.whole_episode();
+        if self.telling {
+            self.process_changed = self.strangeness.overall > 1.0;
         }
-        let suspect = !telling && self.strangeness.extrapolation > SUSPECT_START;
-        self.abstaining = strange || suspect || self.process_changed;
+        self.abstaining = self.process_changed || !self.telling && is_suspect(self.strangeness);
+        let mut began_late = 0f64;
         if self.abstaining {
             self.adopt_belief(belief);
         } else {
             (self.doubt, self.misfit) = (self.extrapolation_error(), 0.0);
+            let shapes = &schedule.novelty[stage].without_odd_roughness(shapes);
             for (filter, group) in self.filters.iter_mut().zip(&belief.groups) {
                 let reading =
                     Reading { stage: &group.stages(start)[stage], norms: &belief.norms, shapes, doubt: self.doubt };
-                let (marginals, misfit) = filter.measure(group, &reading, last);
-                self.misfit = self.misfit.max(misfit);
-                adopt(&mut self.marginals, &mut self.screen, group.channels(), marginals);
+                let measured = filter.measure(group, &reading, last);
+                (self.misfit, began_late) = (self.misfit.max(measured.misfit), began_late.max(measured.began_late));
+                adopt(&mut self.marginals, &mut self.screen, group.channels(), measured.marginals);
             }
         }
         if last {
             let lately = self.extrapolation.get_or_insert(self.strangeness.extrapolation);
             *lately += EXTRAPOLATION_RATE * (self.strangeness.extrapolation - *lately);
         }
+        began_late
     }
 
     /// The variance of the model error that comes of running beyond the reference. One odd
@@ -271,6 +291,10 @@ impl Tracker {
         let moves = self.screen.flat[columns[first.channel]] < BLOCK.pow(size as u32 + 1) as f64;
         (agree && moves).then_some(if first.size.abs() > second.size.abs() { first } else { second })
     }
+}
+
+fn is_suspect(strangeness: Strangeness) -> bool {
+    strangeness.overall > 1.0 || strangeness.extrapolation > SUSPECT_START
 }
 
 fn adopt(all: &mut [Option<Marginal>], screen: &mut Screen, channels: &[usize], marginals: Vec<Marginal>) {

@@ -18,6 +18,8 @@ const CLEARED_AT: f64 = 0.25;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Watch {
     drift: Vec<Incident>,
+    /// For each channel, the first of the latest run of looks that found it past its tolerance.
+    beyond_since: Vec<Option<u64>>,
     /// For each column; an action's is never used.
     stuck: Vec<Incident>,
     any_stuck: bool,
@@ -28,6 +30,7 @@ impl Watch {
     pub fn new(channels: usize, columns: usize) -> Self {
         Self {
             drift: vec![Incident::default(); channels],
+            beyond_since: vec![None; channels],
             stuck: vec![Incident::default(); columns],
             any_stuck: false,
             process: Incident::default(),
@@ -73,9 +76,12 @@ impl Watch {
         for (channel, marginal) in tracker.marginals.iter().enumerate() {
             let (Some(marginal), incident) = (marginal, &mut self.drift[channel]) else { continue };
             let tolerance = setup.policies[channel].tolerance;
-            let sign = if marginal.beyond(tolerance) > RAISED_AT {
-                // A first glimpse may be a spike, and without evidence this is only the forecast.
-                if tracker.has_looked_twice() { Sign::Trouble } else { Sign::Unclear }
+            let beyond = marginal.beyond(tolerance) > RAISED_AT && !tracker.abstaining;
+            let since = &mut self.beyond_since[channel];
+            *since = since.or(Some(tracker.looks)).filter(|_| beyond);
+            // One glimpse may be a spike, so it takes two, or a good look.
+            let sign = if since.is_some_and(|look| look < tracker.looks || tracker.telling) {
+                Sign::Trouble
             } else if marginal.beyond(WELL_WITHIN * tolerance) < CLEARED_AT {
                 Sign::Calm
             } else {

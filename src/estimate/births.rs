@@ -182,10 +182,12 @@ pub fn creeps(parent: &Story, screened: &Screened, group: &Group, first: bool) -
 
 /// The smallest class of sizes that makes `found` ordinary, and its number.
 fn widened(usual: Drift, found: Drift) -> (Drift, f64) {
-    let apart = (found.bias / usual.bias).abs().max((found.log_gain / usual.log_gain).abs());
-    let class = (apart / ORDINARY).log(LARGER).ceil().max(0.0);
-    let wider = LARGER.powf(class);
-    (Drift { bias: usual.bias * wider, log_gain: (usual.log_gain * wider).min(WIDEST_LOG_GAIN) }, class)
+    let class = |found: f64, usual: f64| (found.abs() / usual / ORDINARY).log(LARGER).ceil().max(0.0);
+    let (of_bias, of_gain) = (class(found.bias, usual.bias), class(found.log_gain, usual.log_gain));
+    let class = of_bias.max(of_gain);
+    // A gross bias often comes with a gross gain, but a still grosser one does not make it wilder.
+    let log_gain = (usual.log_gain * LARGER.powf(of_gain.max(class.min(1.0)))).min(WIDEST_LOG_GAIN);
+    (Drift { bias: usual.bias * LARGER.powf(class), log_gain }, class)
 }
 
 /// Regresses a fit's leftover on the channel's two slopes. `slopes` is room for them.
@@ -197,7 +199,10 @@ fn screen(fit: &Fit, seen: &Measurement<'_>, channel: usize, slopes: &mut [f64])
     if seen.group.free_gain[channel] {
         seen.by_log_gain(relation, channel, &seen.raw[channel], by_gain);
     }
-    let ridge = Drift { bias: (LARGER * JUMP_SIZE.bias).powi(-2), log_gain: (LARGER * JUMP_SIZE.log_gain).powi(-2) };
+    let ridge = Drift {
+        bias: (LARGER * JUMP_SIZE.bias + seen.observed[channel].shape.level.abs()).powi(-2),
+        log_gain: (LARGER * JUMP_SIZE.log_gain).powi(-2),
+    };
     let (bias, gain, both) =
         (dot(by_bias, by_bias) + ridge.bias, dot(by_gain, by_gain) + ridge.log_gain, dot(by_bias, by_gain));
     let (pull_bias, pull_gain) = (-dot(by_bias, leftover), -dot(by_gain, leftover));

@@ -56,6 +56,14 @@ pub struct Reading<'a> {
     pub doubt: f64,
 }
 
+pub struct Measured {
+    pub marginals: Vec<Marginal>,
+    /// The variance left unexplained, as a multiple of the reference's.
+    pub misfit: f64,
+    /// The chance that the segment is no opening after all.
+    pub began_late: f64,
+}
+
 impl Filter {
     pub fn new(channels: usize) -> Self {
         Self {
@@ -116,9 +124,8 @@ impl Filter {
         readout::covariance(&self.stories, group, doubt)
     }
 
-    /// The posterior given the segment so far, and the variance that it leaves unexplained, as a
-    /// multiple of the reference's. With `last`, the segment ends here and is learned.
-    pub fn measure(&mut self, group: &Group, reading: &Reading<'_>, last: bool) -> (Vec<Marginal>, f64) {
+    /// The posterior given the segment so far. With `last`, the segment ends here and is learned.
+    pub fn measure(&mut self, group: &Group, reading: &Reading<'_>, last: bool) -> Measured {
         let seen = Measurement::new(group, reading.stage, reading.norms, reading.shapes, &self.seen);
         let carried = self.stories.len();
         let search = Search {
@@ -133,18 +140,21 @@ impl Filter {
         weighed.retain(|one| one.log_weight.is_finite() && one.update.mean.iter().all(|value| value.is_finite()));
         if weighed.is_empty() {
             self.stories.truncate(carried);
-            return (self.belief(group, reading.doubt), f64::MAX);
+            return Measured { marginals: self.belief(group, reading.doubt), misfit: f64::MAX, began_late: 0.0 };
         }
         let mut shares: Vec<f64> = weighed.iter().map(|one| one.log_weight).collect();
         softmax(&mut shares);
         let doubts: Vec<f64> = (0..self.seen.len()).map(|channel| reading.doubt + seen.blindness(channel)).collect();
         // A channel that is absent now is still known from before.
         let doubt = |channel: usize| if seen.observed[channel].shape.present { doubts[channel] } else { reading.doubt };
-        let (mut marginals, mut misfit) = (readout::healthy(group, |channel| doubts[channel]), 0.0);
+        let mut marginals = readout::healthy(group, |channel| doubts[channel]);
+        let (mut misfit, mut began_late) = (0.0, 0.0);
         for (Weighed { story, update, .. }, &weight) in weighed.iter().zip(&shares) {
             let story = &self.stories[*story];
             Account { story, weight, mean: &update.mean, variance: &|entry| update.variance(&story.state, entry) }
                 .add_to(&mut marginals, group, doubt);
+            let late = update.fits.iter().filter(|fit| seen.rivals[fit.rival].relation.began_late);
+            began_late += weight * late.map(|fit| fit.share).sum::<f64>();
             misfit += weight * update.best().solved.noise;
         }
         if last {
@@ -152,7 +162,7 @@ impl Filter {
         } else {
             self.stories.truncate(carried);
         }
-        (marginals, misfit)
+        Measured { marginals, misfit, began_late }
     }
 
     fn learn(&mut self, seen: &Measurement<'_>, weighed: &[Weighed], shares: &[f64]) {

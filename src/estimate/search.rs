@@ -50,9 +50,11 @@ impl Search<'_> {
             // It differs from the leader in a channel or two, so it is cheap to weigh.
             let few = story.regime == Regime::Sparse
                 && story.state.free.len() <= self.stories[0].state.free.len() + 2 * SLOTS;
+            let alike =
+                story.regime != Regime::Sparse && self.stories[0].regime != Regime::Sparse && story.weight < 0.1;
             // A slow creep gathers its evidence over many episodes, from a small start.
             if self.last && few || story.weight.ln() + hope + margin > heaviest(&weighed) {
-                weighed.push(self.weigh(index, if calm && few { &suited } else { &usual }));
+                weighed.push(self.weigh(index, if calm && (few || alike) { &suited } else { &usual }));
             }
         }
         self.breed(&mut weighed, hope, margin, &suited);

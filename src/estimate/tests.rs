@@ -31,7 +31,16 @@ fn random_matrix(rows: usize, columns: usize, random: &mut ChaCha8Rng) -> Matrix
 
 fn relation(weights: Matrix, centres: Matrix, degrees_of_freedom: f64) -> Relation {
     let log_mode_shares = vec![-(centres.ncols() as f64).ln(); centres.ncols()];
-    Relation { weights, centres, log_mode_shares, log_volume: 0.0, degrees_of_freedom, chance: 1.0, remembers: false }
+    Relation {
+        weights,
+        centres,
+        log_mode_shares,
+        log_volume: 0.0,
+        degrees_of_freedom,
+        chance: 1.0,
+        remembers: false,
+        began_late: false,
+    }
 }
 
 #[test]
@@ -202,7 +211,7 @@ fn intervals_are_calibrated_on_data_drawn_from_the_model() {
             let reading = Reading { stage: &world.group.openings[0], norms: &world.norms, shapes: &shapes, doubt: 0.0 };
             // The first episodes teach the filter that this device's sensors change every time.
             for (marginal, drift) in
-                filter.measure(&world.group, &reading, true).0.iter().zip(drifts).filter(|_| episode >= 5)
+                filter.measure(&world.group, &reading, true).marginals.iter().zip(drifts).filter(|_| episode >= 5)
             {
                 trials += 1.0;
                 for (held, level) in held.iter_mut().zip([0.5, 0.9]) {

@@ -100,6 +100,16 @@ impl Columns {
                 return Err(missing(table, name, &roles));
             }
         }
+        let is_count = |table: &&Table| table.column(&roles.time).is_some_and(|time| time.mostly.is_numeric());
+        let is_dated = |table: &&Table| {
+            table.column(&roles.time).is_some_and(|time| !time.mostly.is_numeric() && !time.mostly.is_null())
+        };
+        if let (Some(counted), Some(dated)) = (tables.iter().find(is_count), tables.iter().find(is_dated)) {
+            return Err(Error::failure(format!(
+                "`{}` is a number in {} but a date in {}. Write it the same way in all files.",
+                roles.time, counted.file.name, dated.file.name
+            )));
+        }
         let unfit = |column: &Column, need: &str| {
             Error::failure(format!(
                 "column `{}` of {} holds {}, and {need}. Convert it, or name another column.",
@@ -160,7 +170,12 @@ impl Columns {
 fn carried_type(column: &Column, used: Use) -> Option<DataType> {
     let kept = match used {
         Use::Unused => {
-            return Some(if column.data_type == DataType::Null { DataType::Utf8 } else { column.data_type.clone() });
+            return Some(match &column.data_type {
+                DataType::Null => DataType::Utf8,
+                // Several files' labels together may need wider keys than each file's did.
+                DataType::Dictionary(_, labels) => DataType::Dictionary(Box::new(DataType::Int32), labels.clone()),
+                other => other.clone(),
+            });
         }
         Use::Channel => column.mostly == DataType::Float32,
         Use::Number => column.mostly.is_numeric() || column.mostly == DataType::Boolean,

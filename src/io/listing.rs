@@ -23,22 +23,30 @@ pub struct InputFile {
 #[derive(Default)]
 pub struct Listing {
     pub files: Vec<InputFile>,
-    /// Files in folders that were left out for their ending.
+    /// Files in folders that were left out for their ending, or as empty text.
     pub ignored: Vec<String>,
     seen: HashSet<PathBuf>,
+    /// How many files have been reached, counting repeats.
+    reached: usize,
 }
 
 impl Listing {
     /// A file that is reached twice is listed once. Nothing inside `output` is found in a folder.
     pub fn new(inputs: &[String], output: Option<&Path>) -> Result<Self> {
         let mut listing = Self::default();
-        listing.seen.extend(output.and_then(|folder| folder.canonicalize().ok()));
+        let output = output.and_then(|folder| folder.canonicalize().ok());
+        if let Some(input) =
+            inputs.iter().find(|input| output.is_some() && Path::new(input).canonicalize().ok() == output)
+        {
+            return Err(Error::usage(format!("{input} is both an input and the output folder. Choose another --out.")));
+        }
+        listing.seen.extend(output);
         for input in inputs {
-            let before = listing.seen.len();
+            let before = listing.reached;
             for path in expand(input)? {
                 listing.add(&path)?;
             }
-            if listing.files.is_empty() && listing.seen.len() >= before {
+            if listing.reached == before {
                 let others = if listing.ignored.is_empty() {
                     String::new()
                 } else {
@@ -62,7 +70,9 @@ impl Listing {
         if !kind.is_file() && !kind.is_dir() {
             return self.spool(name, &mut fs::File::open(path).map_err(unreadable)?);
         }
-        if !self.seen.insert(path.canonicalize().map_err(unreadable)?) {
+        let is_new = self.seen.insert(path.canonicalize().map_err(unreadable)?);
+        self.reached += usize::from(kind.is_file() || !is_new && !self.files.is_empty());
+        if !is_new {
             return Ok(());
         }
         if kind.is_file() {
@@ -77,7 +87,8 @@ impl Listing {
             .filter(|entry| !entry.file_name().is_some_and(|name| name.to_string_lossy().starts_with(['.', '_'])))
         {
             let ending = entry.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-            if entry.is_dir() || ENDINGS.contains(&ending.as_str()) {
+            let is_blank = ending.ends_with("sv") && entry.metadata().is_ok_and(|facts| facts.len() == 0);
+            if entry.is_dir() || ENDINGS.contains(&ending.as_str()) && !is_blank {
                 self.add(entry)?;
             } else {
                 self.ignored.push(entry.display().to_string());
@@ -89,6 +100,7 @@ impl Listing {
     fn spool(&mut self, name: String, from: &mut dyn std::io::Read) -> Result<()> {
         let unwritable = |cause| Error::writing(&std::env::temp_dir(), cause);
         let mut copy = tempfile::NamedTempFile::new().map_err(unwritable)?;
+        self.reached += 1;
         std::io::copy(from, &mut copy).map_err(unwritable)?;
         self.files.push(InputFile { path: copy.path().to_owned(), name, spooled: Some(copy.into_temp_path()) });
         Ok(())

@@ -57,18 +57,27 @@ pub fn keys(batch: &RecordBatch, table: &Table, columns: &Columns) -> Result<Key
     let episode_type = columns.schema.field(EPISODE).data_type();
     Ok(Keys {
         devices: match named(&columns.roles.device) {
-            Some(column) => cast(column, &DataType::Utf8)?,
+            Some(column) => cast(&without_nan(column)?, &DataType::Utf8)?,
             None => Arc::new(StringArray::new_repeated(ONLY_DEVICE, batch.num_rows())),
         },
         episodes: match named(&columns.roles.episode) {
-            Some(column) => convert(column, episode_type, table, |_, _| {})?,
+            Some(column) => convert(&without_nan(column)?, episode_type, table, |_, _| {})?,
             None => new_null_array(episode_type, batch.num_rows()),
         },
         stamps: stamps(batch, table, columns)?,
     })
 }
 
-pub fn stamps(batch: &RecordBatch, table: &Table, columns: &Columns) -> Result<Int64Array> {
+/// pandas writes a missing number as NaN, which is no name.
+fn without_nan(column: &ArrayRef) -> Result<ArrayRef> {
+    if column.data_type().is_floating() {
+        finite_only(column.clone(), "", &mut BTreeMap::new())
+    } else {
+        Ok(column.clone())
+    }
+}
+
+fn stamps(batch: &RecordBatch, table: &Table, columns: &Columns) -> Result<Int64Array> {
     match batch.column_by_name(&columns.roles.time) {
         Some(column) => columns.clock.stamps(column, table.decimal_comma()),
         None => Ok(Int64Array::new_null(batch.num_rows())),
@@ -126,6 +135,9 @@ pub fn normalise(
             .zip(&stamps)
             .map(|(device, stamp)| selection.wants(device, stamp))
             .collect();
+        let present: HashSet<&str> =
+            devices.as_string::<i32>().iter().flatten().filter(|name| selection.devices.contains(*name)).collect();
+        tally.asked_for.extend(present.into_iter().map(str::to_owned));
         tally.unselected += keep.iter().filter(|wanted| !**wanted).count() as u64;
     }
     for (row, flaw) in flaws {

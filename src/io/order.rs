@@ -9,7 +9,7 @@ use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
 
 use super::columns::Columns;
 use super::episode_id::{EpisodeId, EpisodeIds};
-use super::normalise::{keys, stamps};
+use super::normalise::{Keys, keys};
 use super::read::Table;
 use crate::error::Result;
 
@@ -23,8 +23,8 @@ pub type Key = (i64, i64);
 #[derive(Default)]
 pub struct Order {
     by_episode: bool,
-    /// Episodes whose names are no numbers rank as they first appear.
-    ranks: HashMap<EpisodeId, i64>,
+    /// Episodes whose names are no numbers rank as they first appear on their device.
+    ranks: HashMap<(String, EpisodeId), i64>,
 }
 
 impl Order {
@@ -38,35 +38,32 @@ impl Order {
         self.by_episode
     }
 
-    pub fn keys(&mut self, episodes: &ArrayRef, stamps: &Int64Array) -> Result<Vec<Key>> {
+    pub fn keys(&mut self, devices: &ArrayRef, episodes: &ArrayRef, stamps: &Int64Array) -> Result<Vec<Key>> {
         if !self.by_episode {
             return Ok(stamps.values().iter().map(|&stamp| (0, stamp)).collect());
         }
         let episodes = EpisodeIds::new(episodes)?;
-        let mut rank = |id: EpisodeId| match id {
+        let mut rank = |row: usize| match episodes.get(row) {
             EpisodeId::Number(number) => number,
             text => {
                 let next = self.ranks.len() as i64;
-                *self.ranks.entry(text).or_insert(next)
+                *self.ranks.entry((devices.as_string::<i32>().value(row).to_owned(), text)).or_insert(next)
             }
         };
-        Ok(stamps.values().iter().enumerate().map(|(row, &stamp)| (rank(episodes.get(row)), stamp)).collect())
+        Ok(stamps.values().iter().enumerate().map(|(row, &stamp)| (rank(row), stamp)).collect())
     }
 
     /// Reads no more columns than it must, and stops at the first row out of order.
     pub fn holds_in(&mut self, tables: &[Table], columns: &Columns) -> Result<bool> {
-        let episode = columns.roles.episode.iter().filter(|_| self.by_episode);
-        let only: Vec<&str> = episode.chain([&columns.roles.time]).map(String::as_str).collect();
+        let roles = &columns.roles;
+        let names = roles.device.iter().chain(&roles.episode).filter(|_| self.by_episode);
+        let only: Vec<&str> = names.chain([&roles.time]).map(String::as_str).collect();
         let mut last = (i64::MIN, i64::MIN);
         for table in tables {
             for chunk in table.read(Some(&only), SCAN_ROWS)? {
-                let batch = chunk?.batch;
-                let stamps = stamps(&batch, table, columns)?;
-                let episodes =
-                    if self.by_episode { keys(&batch, table, columns)?.episodes } else { batch.column(0).clone() };
-                for (_, key) in
-                    self.keys(&episodes, &stamps)?.into_iter().enumerate().filter(|(row, _)| stamps.is_valid(*row))
-                {
+                let Keys { devices, episodes, stamps } = keys(&chunk?.batch, table, columns)?;
+                let keys = self.keys(&devices, &episodes, &stamps)?.into_iter().enumerate();
+                for (_, key) in keys.filter(|(row, _)| stamps.is_valid(*row)) {
                     if key < std::mem::replace(&mut last, key) {
                         return Ok(false);
                     }

@@ -1,8 +1,6 @@
 //! Rows that cannot be used, and why.
 
-use std::collections::BTreeMap;
-
-use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
 
 /// What is wrong with a row.
 pub struct Flaw {
@@ -30,12 +28,14 @@ pub struct Reject {
 }
 
 /// What became of the rows that were read.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default)]
 pub struct Tally {
     pub accepted: u64,
     pub rejected: u64,
     /// Left out by `from`, `until` or `devices`.
     pub unselected: u64,
+    /// The devices of `devices` that the input has.
+    pub asked_for: BTreeSet<String>,
     /// Channel values that were NaN or infinite.
     pub non_finite: u64,
     /// For each kind of flaw: how many rows had it, and the first.
@@ -51,6 +51,13 @@ impl Tally {
         }
     }
 
+    /// Says which of the devices that the user asked for have no rows.
+    pub fn absentees(&self, devices: &[String]) -> Option<String> {
+        let absent: Vec<&String> = devices.iter().filter(|name| !self.asked_for.contains(*name)).collect();
+        (!absent.is_empty())
+            .then(|| format!("The input has no device named {}. Check --devices.", crate::text::listed(&absent)))
+    }
+
     /// The commonest flaws, a line each.
     pub fn explanation(&self) -> Vec<String> {
         let mut flaws: Vec<&(u64, String)> = self.flaws.values().collect();
@@ -63,7 +70,7 @@ impl Tally {
         (self.rejected > self.accepted + self.unselected).then(|| {
             let total = self.rejected + self.accepted + self.unselected;
             format!(
-                "{} of {total} rows were rejected: {}. Mend the input, or say how it is written with the settings input.time_format, input.decimal or input.separator.",
+                "{} of {total} rows were rejected: {}. Mend the input, or say how it is written with the settings input.time_format (such as '%d.%m.%Y %H:%M:%S'), input.decimal or input.separator.",
                 self.rejected,
                 self.explanation().join("; ")
             )

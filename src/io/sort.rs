@@ -12,7 +12,7 @@ use arrow::datatypes::Int64Type;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 
-use super::columns::{EPISODE, STAMP};
+use super::columns::{DEVICE, EPISODE, STAMP};
 use super::order::{Key, Order};
 use crate::error::{Error, Result};
 
@@ -62,7 +62,7 @@ impl Sorter {
 
     fn keys(order: &std::sync::Mutex<Order>, batch: &RecordBatch) -> Result<Vec<Key>> {
         let mut order = order.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-        order.keys(batch.column(EPISODE), batch.column(STAMP).as_primitive::<Int64Type>())
+        order.keys(batch.column(DEVICE), batch.column(EPISODE), batch.column(STAMP).as_primitive::<Int64Type>())
     }
 
     fn sort_in_memory(&self, batches: Vec<RecordBatch>) -> Result<Batches> {

@@ -51,7 +51,8 @@ impl Files {
     pub fn open(inputs: &[String], settings: &InputSettings, output: Option<&Path>) -> Result<Self> {
         let Listing { files, ignored, .. } = Listing::new(inputs, output)?;
         let tables = files.into_iter().map(|file| Table::open(file, settings)).collect::<Result<_>>()?;
-        let notes = (!ignored.is_empty()).then(|| format!("Not read, for their endings: {}.", listed(&ignored)));
+        let notes =
+            (!ignored.is_empty()).then(|| format!("Not read, being empty or of other kinds: {}.", listed(&ignored)));
         Ok(Self { tables, notes: notes.into_iter().collect() })
     }
 

@@ -98,7 +98,9 @@ impl RunSettings {
 }
 
 fn needed(what: &str, flag: &str, key: &str) -> Error {
-    Error::usage(format!("no {what} is named. Give {flag}, or set `{key}` in a pipeline file."))
+    Error::usage(format!(
+        "no {what} is named. Give {flag}, or set `{key}` in a pipeline file (`run FILE`, `train --pipeline FILE`)."
+    ))
 }
 
 impl Pipeline {

@@ -11,6 +11,7 @@ use crate::belief::features::{
 };
 use crate::belief::lasting::Lasting;
 use crate::belief::norms::Norms;
+use crate::belief::relation::Relation;
 use crate::belief::summary::Shape;
 use crate::belief::{Group, Stage};
 use crate::calibration::Drift;
@@ -24,6 +25,9 @@ const LEAST_BAR: f64 = 2.5;
 /// Few spells cannot fill a covariance, so this share of what independent episodes would give is
 /// added to it.
 const SINGLE_SHARE: f64 = 0.5;
+
+/// The chance that an episode's first rows were not logged.
+const LATE_START: f64 = 0.02;
 
 /// Which columns make a group.
 pub struct Members {
@@ -62,6 +66,10 @@ pub fn fit(episodes: &[&Replayed], members: &Members, norms: &Norms, lengths: &L
     share_oddities(&mut openings, &lengths.openings);
     share_oddities(&mut windows, &lengths.windows);
     let last = lengths.openings.len() - 1;
+    for (opening, window) in openings[..last].iter_mut().zip(&windows) {
+        let late = |plain: &Relation| Relation { chance: LATE_START, began_late: true, ..plain.clone() };
+        opening.relations.extend(window.relations.last().map(late));
+    }
     let whole_episodes: Vec<&Replayed> =
         episodes.iter().copied().filter(|episode| episode.openings.len() > last).collect();
     let lasting = lasting(&fitter, &table(last, true), &whole_episodes, &openings[last]);

@@ -10,6 +10,7 @@ mod group;
 mod grouping;
 mod modes;
 mod norms;
+mod outliers;
 mod plan;
 mod regress;
 mod relations;
@@ -60,6 +61,7 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
         progress.advance(batch.num_rows());
     }
     let tally = tally.get();
+    tally.absentees(&pipeline.input.devices).inspect(|note| progress.note(note));
     tally.failure().map_or(Ok(()), |why| Err(Error::failure(why)))?;
     if sample.rows == 0 {
         return Err(Error::failure(
@@ -68,6 +70,9 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     }
 
     progress.begin("Learning", None);
+    for (name, removed) in roles.values().zip(sample.remove_outliers()).filter(|(_, removed)| *removed > 0) {
+        progress.note(&format!("`{name}` has {removed} values far beyond all its others. They were left out; if they mean \"missing\", empty them in the field logs too."));
+    }
     let cuts = pipeline.episodes.or(sample.propose_cuts(roles.episode.is_some()));
     let episodes = sample.episodes(roles.episode.is_none().then_some(cuts));
     let fit = || fit::fit(&episodes, &sample.moments, &roles, cuts, &pipeline.channels);

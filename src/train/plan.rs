@@ -10,12 +10,6 @@ pub const ENOUGH_EPISODES: usize = 20;
 const WHEN_CUT: usize = 60;
 /// Longer episodes are cut, so that the reference that fits in memory still holds many segments.
 const LONGEST_SEGMENT: usize = 4096;
-/// Each length is about this many times the last.
-const OPENING_GROWTH: f64 = 2.0;
-const WINDOW_GROWTH: f64 = 2.5;
-/// A process steps too, but often steps back. So a window is first measured after one part in so
-/// many of an episode, and a jump that is over by then is never corrected.
-const PATIENCE: usize = 40;
 const MOST_BLOCK_SIZES: usize = 3;
 
 pub struct Plan<'a> {
@@ -35,9 +29,10 @@ pub fn plan<'a>(episodes: &[Episode<'a>]) -> Plan<'a> {
     let segments =
         if seamless { episodes.iter().flat_map(|&episode| cut(episode, whole)).collect() } else { episodes.to_vec() };
     let block_sizes = (1..=MOST_BLOCK_SIZES).take_while(|&size| (DELAY + 1) * BLOCK.pow(size as u32) <= whole).count();
-    let mut windows = ladder(whole.div_ceil(2), WINDOW_GROWTH);
-    windows.retain(|&length| length >= whole / PATIENCE);
-    let lengths = Lengths { openings: ladder(whole, OPENING_GROWTH), windows, block_sizes };
+    let openings = ladder(whole);
+    // A window nearly as long as an episode could only start where openings do.
+    let windows = openings.iter().copied().filter(|&length| length == 1 || 5 * length <= 3 * whole).collect();
+    let lengths = Lengths { openings, windows, block_sizes };
     Plan { lengths, seamless, segments }
 }
 
@@ -58,9 +53,9 @@ fn cut(episode: Episode<'_>, rows: usize) -> impl Iterator<Item = Episode<'_>> {
     })
 }
 
-/// Lengths from one to `top`, evenly spaced in their logarithms.
-fn ladder(top: usize, growth: f64) -> Vec<usize> {
-    let steps = (top as f64).log(growth).ceil().max(1.0);
+/// Lengths from one to `top`, each about twice the last.
+fn ladder(top: usize) -> Vec<usize> {
+    let steps = (top as f64).log2().ceil().max(1.0);
     let mut lengths: Vec<usize> =
         (0..=steps as usize).map(|step| (top as f64).powf(step as f64 / steps).round() as usize).collect();
     lengths.dedup();

@@ -89,6 +89,7 @@ impl Fitter<'_> {
                 degrees_of_freedom: law.degrees_of_freedom,
                 chance,
                 remembers,
+                began_late: false,
             });
         }
         let moments: Vec<Moments> =

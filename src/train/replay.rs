@@ -2,7 +2,7 @@
 //! give at each stage.
 
 use crate::belief::jumps::Blocks;
-use crate::belief::norms::{Norms, Tick};
+use crate::belief::norms::{Metronome, Norms, Tick};
 use crate::belief::screen::Screen;
 use crate::belief::summary::{Shape, Summary};
 use crate::numeric::stable_hash;
@@ -50,7 +50,7 @@ pub struct Lengths {
 pub fn replay(episode: Episode<'_>, norms: &Norms, lengths: &Lengths) -> Replayed {
     let (columns, rows) = (norms.mean.len(), episode.seconds.len());
     let every: Vec<usize> = (0..columns).collect();
-    let mut screen = Screen::new(columns);
+    let (mut screen, mut metronome) = (Screen::new(columns), Metronome::default());
     let fresh = || {
         let mut summary = Summary::default();
         summary.restart(columns);
@@ -65,11 +65,10 @@ pub fn replay(episode: Episode<'_>, norms: &Norms, lengths: &Lengths) -> Replaye
     blocks.restart(columns, lengths.block_sizes);
     let (mut openings, mut screened, mut changes) = (Vec::new(), Vec::new(), vec![Vec::new(); lengths.block_sizes]);
     for (index, row) in episode.rows().enumerate() {
-        let tick = if index == 0 {
-            Tick::REGULAR
-        } else {
-            norms.pace.tick(episode.seconds[index] - episode.seconds[index - 1])
-        };
+        let elapsed = index.checked_sub(1).map(|before| episode.seconds[index] - episode.seconds[before]);
+        let tick = elapsed.map_or(Some(Tick::REGULAR), |elapsed| metronome.tick(norms.pace, elapsed));
+        // A hole in the reference is taken as it comes, which only widens the errors measured.
+        let tick = tick.unwrap_or(Tick { weight: 1.0, regular: false });
         screen.take(norms, row, tick);
         screened.extend(
             screen.value.iter().zip(&screen.stale).map(|(&value, &stale)| if stale > 0.0 { f64::NAN } else { value }),

@@ -10,6 +10,7 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::Int64Type;
 use rustc_hash::FxHashMap;
 
+use super::outliers::{fence, sound_moments};
 use super::plan::{ENOUGH_EPISODES, whole_when_cut};
 use super::replay::Episode;
 use crate::error::Result;
@@ -120,6 +121,26 @@ impl Sample {
             let Some(((rank, ..), stretch)) = self.stretches.pop_last() else { return };
             (self.cutoff, self.kept_rows) = (rank, self.kept_rows - stretch.seconds.len());
         }
+    }
+
+    /// Returns how many values each column lost.
+    pub fn remove_outliers(&mut self) -> Vec<usize> {
+        let width = self.moments.len();
+        let mut clean = |column: usize| {
+            let mut values: Vec<&mut f64> = self
+                .stretches
+                .values_mut()
+                .flat_map(|stretch| stretch.values.iter_mut().skip(column).step_by(width))
+                .collect();
+            let Some(fence) = fence(values.iter().map(|value| **value).collect()) else { return 0 };
+            let impossible = values.iter_mut().filter(|value| value.is_finite() && !fence.contains(**value));
+            let mut removed = 0;
+            impossible.for_each(|value| (**value, removed) = (f64::NAN, removed + 1));
+            self.moments[column] =
+                sound_moments(self.moments[column], values.iter().map(|value| **value).collect(), removed);
+            removed
+        };
+        (0..width).map(&mut clean).collect()
     }
 
     /// Device by device, in time order. With `cuts`, episodes also end where those say.

@@ -97,6 +97,7 @@ fn ambiguous_or_broken_csv_gets_a_message() {
         (format!("{header}{}", row.replace(",5,", ",\"1,234\",")), vec!["`1,234`", "input.decimal"]),
         (format!("{header}{row}{}\n", "x".repeat(3 << 20)), vec!["field.csv:2", "1 MiB"]),
         (header.replace("note", "flow"), vec!["two columns named `flow`"]),
+        (format!("{header}{row}\"see log\n{row}x\n{row}\"see log\n{row}x\n"), vec!["field.csv:2", "never closed"]),
         (String::new(), vec!["holds no table"]),
     ];
     for (text, words) in cases {
@@ -145,4 +146,16 @@ fn wrong_settings_exit_with_2_and_suggest_the_right_ones() {
     folder.write("typo.toml", "[outptu]\ndir = 'out'\n");
     folder.undrift("run typo.toml").refused(2, &["typo.toml", "Did you mean `output`"]);
     folder.undrift("run --model model --out out").refused(2, &["--input"]);
+}
+
+#[test]
+fn inputs_that_do_not_fit_together_or_hold_nothing_are_named() {
+    let folder = ready();
+    folder.write("steps.csv", "device,episode,time,speed,flow,heat,power,load\na,1,5,1,2,3,4,5\n");
+    folder
+        .run_on("field.parquet --input steps.csv", "")
+        .refused(1, &["a number in steps.csv", "a date in field.parquet"]);
+    folder.write("empty/notes.txt", "");
+    folder.run_on("field.parquet --input empty", "").refused(1, &["empty holds no", "notes.txt"]);
+    assert!(folder.run_on("field.parquet", "--devices unit-000,unit-9").ok().err.contains("no device named unit-9."));
 }

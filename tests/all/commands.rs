@@ -52,7 +52,9 @@ fn a_run_never_overwrites_or_mixes_results() {
     assert_eq!(Table::read(&folder.path("logs/out/corrected")).len(), ROWS);
 
     folder.write("mine/alarms/notes.txt", "keep");
-    folder.undrift("run --input logs/a.parquet --model model --out mine").refused(1, &["--overwrite"]);
+    folder
+        .undrift("run --input logs/a.parquet --model model --out mine --overwrite")
+        .refused(1, &["notes.txt", "not undrift's"]);
     folder
         .undrift("run --input logs/out/corrected --model model --out logs/out --overwrite")
         .refused(2, &["where the results would go"]);

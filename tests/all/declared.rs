@@ -129,3 +129,11 @@ fn a_regulated_reading_does_not_vouch_for_itself() {
         assert_eq!(folder.posteriors("heat").texts("verdict"), ["unknown"; 15], "{set_points}");
     }
 }
+
+#[test]
+fn a_sentinel_in_the_reference_does_not_inflate_sigma() {
+    let sigma = |reference: &Log| Folder::new().train(reference, "")["channels"][1]["sigma"].as_f64().unwrap();
+    assert!(
+        (sigma(&Log::reference().edited("flow", 700..702, |_, _| -9999.0)) - sigma(&Log::reference())).abs() < 1e-3
+    );
+}

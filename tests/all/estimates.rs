@@ -204,3 +204,64 @@ fn a_wide_machine_is_split_into_groups_and_still_corrected() {
         assert!(rms(&folder.corrected(name), values) < 0.1, "{name}");
     }
 }
+
+#[test]
+fn logging_that_begins_late_or_has_holes_is_not_drift() {
+    // This machine starts cold and at rest, so its openings are unlike the rest of an episode.
+    let folder = Folder::new();
+    folder.undrift("simulate --out . --devices 4 --episodes 12 --rows 200 --drifted 0").ok();
+    folder.undrift("train --pipeline pipeline.toml --model model").ok();
+    let field = Table::read(&folder.path("field.parquet")).0;
+    let keeps: [fn(usize) -> bool; 4] =
+        [|row| row >= 20, |row| row >= 120, |row| row == 90, |row| !(50..110).contains(&row)];
+    for (case, keep) in keeps.into_iter().enumerate() {
+        let mask = (0..field.num_rows()).map(|row| Some(keep(row % 200))).collect();
+        write_parquet(&folder.path("cut.parquet"), &arrow::compute::filter_record_batch(&field, &mask).unwrap());
+        let summary = folder.run_on("cut.parquet", "").ok().json();
+        assert_eq!([&summary["rows_changed"], &summary["alarms_raised"]], [0, 0], "{case}");
+    }
+}
+
+#[test]
+fn a_spike_in_an_episodes_first_rows_is_no_evidence() {
+    let folder = Folder::with_model();
+    for (place, size) in [(0, 2.5), (1, 2.5), (0, -40.0)] {
+        let log =
+            truth(23).edited("heat", 0..END, |row, value| value + if row % (2 * ROWS) == place { size } else { 0.0 });
+        assert_eq!(folder.run(&log, "")["alarms_raised"], 0, "{place} {size}");
+        assert_untouched(&folder, &log, &[]);
+    }
+}
+
+#[test]
+fn a_huge_bias_is_followed_from_its_first_episode() {
+    let (folder, truth) = (Folder::with_model(), truth(24));
+    for bias in [30.0, -400.0] {
+        folder.run(&truth.clone().biased("flow", 5 * ROWS..END, bias), "");
+        assert!(rms(&folder.corrected("flow")[5 * ROWS + 4..], &truth.column("flow")[5 * ROWS + 4..]) < 0.3, "{bias}");
+    }
+}
+
+#[test]
+fn a_dead_sensor_is_not_amplified_and_a_noisy_one_is_not_drift() {
+    let (folder, mut random) = (Folder::with_model(), seeded(3));
+    let dead = truth(25).edited("power", 5 * ROWS..END, |_, _| 3.0 + 0.01 * normal(&mut random));
+    folder.run(&dead, "");
+    assert!(folder.table("corrections").floats("gain").iter().all(|&gain| gain > 0.15));
+    assert_eq!(bits(&folder.corrected("power")[7 * ROWS..]), bits(&dead.column("power")[7 * ROWS..]));
+
+    let noisy = truth(25).edited("heat", 5 * ROWS..END, |_, value| value + 0.3 * normal(&mut random));
+    assert_eq!(folder.run(&noisy, "")["alarms_raised"], 0);
+    assert!(rms(&folder.corrected("heat"), noisy.column("heat")) < 0.1);
+}
+
+#[test]
+fn a_coarse_clock_or_one_in_other_units_does_no_harm() {
+    let (folder, log) = (Folder::with_model(), truth(26));
+    let clocks: [fn(i64) -> i64; 2] = [|time| time / 60_000 * 60_000, |time| (time - 1_800_000_000_000) * 1000];
+    for clock in clocks {
+        let log = Log { milliseconds: log.milliseconds.iter().copied().map(clock).collect(), ..log.clone() };
+        assert!(folder.run(&log, "")["off_pace_share"].as_f64().unwrap() > 0.9);
+        assert_untouched(&folder, &log, &[]);
+    }
+}

@@ -154,3 +154,30 @@ fn from_until_and_devices_select_rows() {
     assert_eq!((summary["rows_out"].as_u64(), summary["rows_unselected"].as_u64()), (Some(180), Some(780)));
     assert_eq!(folder.table("episodes").floats("episode"), [1.0, 2.0]);
 }
+
+#[test]
+fn partition_folders_are_columns_and_their_labels_may_differ() {
+    let folder = Folder::with_model();
+    let (expected, batch) = (expected(&folder), log().batch().project(&[1, 2, 3, 4, 5, 6, 7]).unwrap());
+    for (device, name) in ["unit%2F0", "unit%2F1"].iter().enumerate() {
+        let labels = StringArray::from_iter_values((0..4 * ROWS).map(|row| format!("{device}-{}", row % 100)));
+        let labels = cast(&labels, &DataType::Dictionary(Box::new(DataType::Int8), Box::new(DataType::Utf8))).unwrap();
+        let part = with(&batch.slice(device * 4 * ROWS, 4 * ROWS), vec![("label", labels)]);
+        write_parquet(&folder.path(&format!("fleet/device={name}/part.parquet")), &part);
+    }
+    folder.run_on("fleet", "").ok();
+    assert_eq!(values(&folder), expected);
+    let last = |name: &str| folder.table("corrected").texts(name).pop().unwrap();
+    assert_eq!([last("device"), last("label")], ["unit/1", "1-79"]);
+}
+
+#[test]
+fn an_episode_that_is_nan_is_missing() {
+    let (folder, log) = (Folder::with_model(), log());
+    let episodes = Float64Array::from_iter_values(
+        (0..log.len()).map(|row| if row == 7 { f64::NAN } else { log.episodes[row] as f64 }),
+    );
+    write_parquet(&folder.path("field.parquet"), &with(&log.batch(), vec![("episode", Arc::new(episodes))]));
+    assert_eq!(folder.run_on("field.parquet", "").ok().json()["episodes"], 8);
+    assert_eq!(folder.table("rejected").floats("position"), [8.0]);
+}

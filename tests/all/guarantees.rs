@@ -117,6 +117,10 @@ fn the_library_marks_a_late_row_and_refuses_a_wrong_one() {
     assert!(corrector.push(51.0, &[0.0; 3]).unwrap_err().to_string().contains("needs 5"));
     assert!(corrector.push(f64::NAN, &log.row(51)).is_err());
     assert_eq!(corrector.posterior(), before);
+    // One wild time must not make every later row late.
+    corrector.push(1e12, &log.row(50)).unwrap();
+    let late = (51..ROWS).filter(|&row| corrector.push(row as f64, &log.row(row)).unwrap().status == Status::Late);
+    assert_eq!(late.count(), 20);
     assert!(
         Corrector::with_settings(&model, "[channels.flwo]\nmode = 'monitor'")
             .unwrap_err()

@@ -60,6 +60,14 @@ pub fn read(file: &InputFile, dialect: &Dialect, batch_rows: usize) -> Result<Ch
     Ok(Box::new(std::iter::from_fn(move || rows.chunk(batch_rows).transpose())))
 }
 
+/// The csv crate forgives stray quotes, and so joins all the lines between two of them. A field
+/// that truly spans lines has its closing quote just before a separator or the row's end.
+fn is_well_quoted(row: &[u8], separator: u8) -> bool {
+    let pieces: Vec<&[u8]> = row.split(|&byte| byte == b'"').collect();
+    let mut after_closing = pieces.iter().skip(2).step_by(2);
+    pieces.len() % 2 == 1 && after_closing.all(|piece| piece.first().is_none_or(|&byte| byte == separator))
+}
+
 impl<R: Read> Rows<R> {
     /// The next record's line, and its bytes' place, without line ends.
     fn next(&mut self, record: &mut ByteRecord) -> Result<Option<(u64, std::ops::Range<usize>)>> {
@@ -77,7 +85,7 @@ impl<R: Read> Rows<R> {
         let bytes = &tee.kept[start..end];
         let (before, after) = (bytes.iter().take_while(is_end).count(), bytes.iter().rev().take_while(is_end).count());
         let (line, inside) = (self.line + breaks(&bytes[..before]), &bytes[before..bytes.len() - after]);
-        if breaks(inside) > 0 && inside.iter().filter(|&&byte| byte == b'"').count() % 2 == 1 {
+        if breaks(inside) > 0 && !is_well_quoted(inside, self.dialect.separator) {
             return Err(broken(line, &"a quote is opened and never closed"));
         }
         self.line += breaks(bytes);

@@ -28,6 +28,7 @@ impl Census {
             _ if is_missing(cell) => &mut self.missing_words,
             Some(_) if plain_integer(cell).is_some() => &mut self.integers,
             Some(_) if cell.bytes().all(|byte| byte.is_ascii_digit() || byte == b'+') => &mut self.codes,
+            Some(_) if matches!(cell.trim_start_matches('-').as_bytes(), [b'0', b'0'..=b'9', ..]) => &mut self.codes,
             Some(_) => &mut self.floats,
             None if boolean(cell).is_some() => &mut self.booleans,
             None => &mut self.words,
@@ -42,7 +43,7 @@ impl Census {
             () if numbers + self.booleans + self.words == 0 => (DataType::Null, self.missing_words),
             () if self.booleans > numbers + self.words => (DataType::Boolean, numbers + self.words),
             () if numbers < self.words => (DataType::Utf8, 0),
-            () if self.floats == 0 => (DataType::Int64, self.codes + self.booleans + self.words),
+            () if self.floats + self.codes == 0 => (DataType::Int64, self.codes + self.booleans + self.words),
             () => (DataType::Float64, self.codes + self.booleans + self.words),
         };
         (if others == 0 { mostly.clone() } else { DataType::Utf8 }, mostly)

@@ -4,10 +4,12 @@ mod binary;
 mod csv;
 mod dialect;
 mod infer;
+mod partitions;
 
 use std::fs::File;
 use std::io::Read;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::DataType;
@@ -16,6 +18,7 @@ use super::listing::InputFile;
 use super::rejects::Reject;
 use super::settings::InputSettings;
 use crate::error::{Error, Result};
+use partitions::Partitions;
 
 /// The most columns that an input may have.
 pub const MOST_COLUMNS: usize = 4096;
@@ -25,6 +28,7 @@ pub struct Table {
     pub columns: Vec<Column>,
     pub rows: Option<u64>,
     format: Format,
+    partitions: Partitions,
 }
 
 #[derive(Clone)]
@@ -64,7 +68,7 @@ impl Table {
         File::open(&file.path)
             .and_then(|opened| opened.take(8).read_to_end(&mut head))
             .map_err(|cause| Error::reading(&file.path, cause))?;
-        let (format, (columns, rows)) = match binary::Format::detect(&file, &head)? {
+        let (format, (mut columns, rows)) = match binary::Format::detect(&file, &head)? {
             Some(format) => (Format::Binary(format), guarded(&file.name, || binary::describe(&file, format))?),
             None => {
                 let dialect = dialect::Dialect::detect(&file, settings)?;
@@ -77,7 +81,9 @@ impl Table {
             return Err(Error::failure(format!("{} has two columns named `{name}`. Rename one of them.", file.name)));
         }
         check_width(&file, columns.len())?;
-        Ok(Self { file, columns, rows, format })
+        let partitions = Partitions::of(Path::new(&file.name), &columns);
+        columns.extend(partitions.columns());
+        Ok(Self { file, columns, rows, format, partitions })
     }
 
     pub fn column(&self, name: &str) -> Option<&Column> {
@@ -94,8 +100,13 @@ impl Table {
             Format::Binary(format) => guarded(&self.file.name, || binary::read(&self.file, *format, only, batch_rows))?,
             Format::Csv(dialect) => csv::read(&self.file, dialect, batch_rows)?,
         };
-        let name = self.file.name.clone();
-        Ok(Box::new(std::iter::from_fn(move || guarded(&name, || chunks.next().transpose()).transpose())))
+        let (name, partitions) = (self.file.name.clone(), self.partitions.clone());
+        let chunks = std::iter::from_fn(move || guarded(&name, || chunks.next().transpose()).transpose());
+        Ok(Box::new(
+            chunks.map(move |chunk| {
+                chunk.and_then(|chunk| Ok(Chunk { batch: partitions.add_to(chunk.batch)?, ..chunk }))
+            }),
+        ))
     }
 }
 

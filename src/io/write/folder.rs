@@ -23,6 +23,8 @@ struct Manifest {
     identity: Identity,
     /// Null until all results are in place.
     summary: Option<Value>,
+    /// The run stopped with an error, so there is nothing to keep or resume.
+    failed: bool,
 }
 
 /// What decides a run's results.
@@ -56,6 +58,8 @@ impl FileIdentity {
 pub struct Folder {
     root: PathBuf,
     identity: Identity,
+    /// The tables have been emptied, and not yet filled.
+    under_way: bool,
     _lock: File,
 }
 
@@ -76,8 +80,9 @@ impl Folder {
                 root.display()
             )));
         }
-        let folder = Self { root: root.to_owned(), identity, _lock: lock };
+        let folder = Self { root: root.to_owned(), identity, under_way: false, _lock: lock };
         folder.protect_inputs()?;
+        folder.protect_strangers()?;
         let refuse = |what: &str| {
             Err(Error::failure(format!(
                 "{} holds {what}. Choose another --out, or replace them with --overwrite.",
@@ -90,7 +95,9 @@ impl Folder {
             |table: &Table| fs::read_dir(root.join(table.name())).is_ok_and(|mut entries| entries.next().is_some());
         match manifest.filter(|manifest| manifest.version == MANIFEST_VERSION) {
             _ if overwrite => {}
-            Some(Manifest { summary: None, .. }) => {}
+            Some(Manifest { failed: true, .. }) => {}
+            Some(Manifest { identity, summary: None, .. }) if identity == folder.identity => {}
+            Some(Manifest { summary: None, .. }) => return refuse("an unfinished run with other inputs or settings"),
             Some(Manifest { identity, .. }) if identity.model != folder.identity.model => {
                 return refuse("the results of another model");
             }
@@ -128,13 +135,33 @@ impl Folder {
         }
     }
 
+    /// Not even `--overwrite` removes a file that undrift did not write.
+    fn protect_strangers(&self) -> Result<()> {
+        let entries = TABLES.iter().flat_map(|table| fs::read_dir(self.root.join(table.name()))).flatten().flatten();
+        let is_ours = |name: &str| {
+            name.starts_with('.')
+                || name
+                    .strip_prefix("part-")
+                    .and_then(|rest| rest.strip_suffix(".parquet"))
+                    .is_some_and(|number| number.parse::<u32>().is_ok())
+        };
+        match entries.into_iter().find(|entry| !is_ours(&entry.file_name().to_string_lossy())) {
+            Some(entry) => Err(Error::failure(format!(
+                "{} is not undrift's, and lies where the results would go, so --overwrite does not replace it. Move it, or choose another --out.",
+                entry.path().display()
+            ))),
+            None => Ok(()),
+        }
+    }
+
     pub fn staging(&self) -> PathBuf {
         self.root.join(STAGING)
     }
 
     /// Leaves each table with one file of no rows, so that readers find its schema at once.
-    pub fn begin(&self, schemas: &Schemas) -> Result<()> {
-        self.record(None)?;
+    pub fn begin(&mut self, schemas: &Schemas) -> Result<()> {
+        self.record(None, false)?;
+        self.under_way = true;
         for folder in TABLES.iter().map(|table| self.root.join(table.name())).chain([self.staging()]) {
             let emptied = if folder.exists() { fs::remove_dir_all(&folder) } else { Ok(()) };
             emptied.and_then(|()| fs::create_dir(&folder)).map_err(|cause| Error::writing(&folder, cause))?;
@@ -159,8 +186,14 @@ impl Folder {
         Ok(())
     }
 
-    pub fn record(&self, summary: Option<Value>) -> Result<()> {
-        let manifest = Manifest { version: MANIFEST_VERSION, identity: self.identity.clone(), summary };
+    pub fn finish(mut self, summary: Value) -> Result<()> {
+        self.record(Some(summary), false)?;
+        self.under_way = false;
+        Ok(())
+    }
+
+    fn record(&self, summary: Option<Value>, failed: bool) -> Result<()> {
+        let manifest = Manifest { version: MANIFEST_VERSION, identity: self.identity.clone(), summary, failed };
         crate::files::replace(&self.root.join(MANIFEST), |file| file.write_all(&serde_json::to_vec_pretty(&manifest)?))
     }
 }
@@ -168,6 +201,9 @@ impl Folder {
 impl Drop for Folder {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(self.staging());
+        if self.under_way {
+            let _ = self.record(None, true);
+        }
     }
 }
 
