@@ -12,6 +12,10 @@ pub const BLOCK: usize = 4;
 pub const DELAY: usize = 5;
 /// The other columns kept still if their mean squared score is below this.
 const ORDINARY_REST: f64 = 4.0;
+/// Or if they moved by no more than this share of the channel's own squared score.
+const DWARFED: f64 = 0.1;
+/// Channels whose squared scores are this close cannot be told apart.
+const TIED: f64 = 25.0;
 /// A smaller step, in sigmas, is left to the ordinary evidence.
 const SMALLEST_JUMP: f64 = 0.5;
 
@@ -45,27 +49,27 @@ impl JumpTest {
         }
     }
 
-    /// The one channel whose jump explains the change, if there is one. Several columns that move
-    /// at once are more likely the process. Columns in `ignored` are no evidence.
-    pub fn explain(&self, change: &[f64], ignored: &[usize]) -> Option<Jump> {
+    /// The channels whose jump alone would explain the change; several, if it cannot tell which.
+    /// Columns that move together are more likely the process. Those in `ignored` are no evidence.
+    pub fn explain(&self, change: &[f64], ignored: &[usize]) -> Vec<Jump> {
         let mut precision = self.precision.clone();
         for &j in ignored {
             let column = precision.column(j).into_owned();
             precision.ger(-1.0 / column[j], &column, &column, 1.0);
         }
         let pull = dots(&precision, change);
-        let score = |j: usize| pull[j].abs() / precision[(j, j)].sqrt();
-        let channel =
-            (0..self.limits.len()).filter(|j| !ignored.contains(j)).max_by(|&a, &b| score(a).total_cmp(&score(b)))?;
-        let rest = dot(&pull, change) - score(channel).powi(2);
-        let (size, error) =
-            (pull[channel] / precision[(channel, channel)], precision[(channel, channel)].sqrt().recip());
-        let alone = rest < ORDINARY_REST * change.len() as f64;
-        (score(channel) > self.limits[channel] && size.abs() > SMALLEST_JUMP && alone).then_some(Jump {
-            channel,
-            size,
-            error,
-        })
+        let whole = dot(&pull, change);
+        let squared_score = |j: usize| pull[j] * pull[j] / precision[(j, j)];
+        let channels = || (0..self.limits.len()).filter(|j| !ignored.contains(j));
+        let best = channels().map(squared_score).fold(0.0, f64::max);
+        let jump = |channel: usize| {
+            let (squared, information) = (squared_score(channel), precision[(channel, channel)]);
+            let alone = whole - squared < ORDINARY_REST * change.len() as f64 + DWARFED * squared;
+            let jump = Jump { channel, size: pull[channel] / information, error: information.sqrt().recip() };
+            let clear = squared > self.limits[channel].powi(2) && jump.size.abs() > SMALLEST_JUMP;
+            (alone && clear && squared > best - TIED).then_some(jump)
+        };
+        channels().filter_map(jump).collect()
     }
 }
 

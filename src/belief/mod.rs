@@ -96,7 +96,7 @@ impl Group {
 /// What is known about healthy segments of one length.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Stage {
-    /// The share of a whole opening that this length is.
+    /// The share of a whole opening that this length is; zero for a window, which is not remembered.
     pub share: f64,
     /// Rival descriptions of the summary. The last uses neither memory nor modes.
     pub relations: Vec<relation::Relation>,

@@ -8,6 +8,8 @@ use crate::numeric::Moments;
 
 /// An input within this many deviations is familiar even if the reference never went so far.
 const NEAR: f64 = 2.5;
+/// A noisy channel is quiet again within this many.
+const QUIET: f64 = 1.5;
 /// No statistic is taken to be steadier than this.
 const LEAST_SPREAD: f64 = 0.05;
 /// Keeps the logarithm of a still input's roughness finite, in sigmas.
@@ -102,18 +104,19 @@ impl Novelty {
         (total / self.usual.len().max(1) as f64, beyond)
     }
 
-    /// A gain scales a channel's steps and its spread alike. Where they have parted, as when a
-    /// sensor turns noisy, the steps say nothing about the gain.
-    pub fn without_odd_roughness(&self, shapes: &[Shape]) -> Vec<Shape> {
-        let mut kept = shapes.to_vec();
-        for (index, (value, usual)) in
-            self.invariants(shapes).zip(&self.usual).enumerate().take(2 * self.channels.len())
-        {
-            if ((value - usual.centre) / usual.spread).powi(2) > MARGIN * usual.farthest {
-                kept[self.channels[index / 2]].rough = None;
-            }
+    /// A gain scales a channel's steps and its spread alike, and noise does not. A channel is marked
+    /// when they part further than in the reference, and stays so until they are clearly together.
+    pub fn mark_noisy(&self, shapes: &[Shape], noisy: &mut [u32]) {
+        let distances: Vec<f64> = self
+            .invariants(shapes)
+            .zip(&self.usual)
+            .map(|(value, usual)| ((value - usual.centre) / usual.spread).powi(2))
+            .collect();
+        for (place, &column) in self.channels.iter().enumerate() {
+            let limit = |index: usize| if noisy[column] > 0 { QUIET * QUIET } else { self.usual[index].farthest };
+            let parted = [2 * place, 2 * place + 1].into_iter().any(|index| distances[index] > limit(index));
+            noisy[column] = if parted { noisy[column].saturating_add(1) } else { 0 };
         }
-        kept
     }
 
     pub fn judge(&self, shapes: &[Shape]) -> Strangeness {

@@ -20,7 +20,7 @@ use crate::belief::norms::{Metronome, Tick};
 use crate::calibration::{Calibration, Interval, Posterior, Verdict};
 use crate::estimate::Marginal;
 use applied::{Applied, LIKELY};
-use settings::Apply;
+use settings::{Apply, Policy};
 use tracker::Tracker;
 use watch::Watch;
 
@@ -217,6 +217,7 @@ impl Device {
             if occasion != Reason::Forecast && (policy.apply == Apply::EpisodeStart || stepped || hasty) {
                 continue;
             }
+            let policy = &Policy { corrects: policy.corrects && !self.tracker.is_broken(channel), ..*policy };
             let (applied, bounded) = self.decided[channel].next(marginal, policy, setup.belief().norms.reach[channel]);
             let reason = match applied {
                 _ if bounded => Reason::Bounded,
@@ -273,7 +274,9 @@ impl Device {
             let heard = self.learning && self.episode.as_ref().is_some_and(|episode| episode.heard[channel]);
             let verdict = match () {
                 () if self.tracker.abstaining => Verdict::ProcessChange,
-                () if !heard || self.tracker.marginals[channel].is_none() => Verdict::Unknown,
+                () if !heard || self.tracker.is_broken(channel) || self.tracker.marginals[channel].is_none() => {
+                    Verdict::Unknown
+                }
                 () if p_drift > LIKELY => Verdict::Drifted,
                 () if marginal.may_be_beyond(setup.policies[channel].tolerance) < RULED_OUT => Verdict::Healthy,
                 () => Verdict::Unknown,

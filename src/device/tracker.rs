@@ -21,6 +21,8 @@ const LIKELY_LATE: f64 = 0.7;
 /// A process steps too, but often steps back. So a window is first measured after one part in so
 /// many of an episode, and a jump that is over by then is never corrected.
 const PATIENCE: f64 = 40.0;
+/// About two episodes' worth of telling looks.
+const BROKEN_LOOKS: u32 = 6;
 /// The share by which one segment moves the running measure of extrapolation.
 const EXTRAPOLATION_RATE: f64 = 0.25;
 /// The model error, in sigmas, for each deviation that the machine runs beyond the reference.
@@ -43,6 +45,8 @@ pub struct Tracker {
     /// How many measurements there have been, and whether the last was more than a glimpse.
     pub looks: u64,
     pub telling: bool,
+    /// For how many looks each column's roughness has said nothing about its gain.
+    noisy: Vec<u32>,
     filters: Vec<Filter>,
     summary: Summary,
     blocks: Blocks,
@@ -75,6 +79,7 @@ impl Tracker {
             abstaining: false,
             misfit: 1.0,
             strangeness: Strangeness::default(),
+            noisy: vec![0; belief.norms.mean.len()],
             looks: 0,
             telling: false,
             filters: belief.groups.iter().map(|group| Filter::new(group.layout.channels)).collect(),
@@ -128,6 +133,11 @@ impl Tracker {
         due || jumped
     }
 
+    /// Whether a channel has long been unlike itself in a way that no gain and offset undo.
+    pub fn is_broken(&self, channel: usize) -> bool {
+        self.noisy[channel] >= BROKEN_LOOKS
+    }
+
     /// The covariance of each channel's bias, in its own units, and then each one's log gain. It
     /// is for between episodes. Groups are independent of one another.
     pub fn covariance(&self, belief: &Belief) -> Vec<f64> {
@@ -163,7 +173,7 @@ impl Tracker {
         self.open(belief, if belief.seamless { Start::Opening } else { Start::Window });
     }
 
-    fn predict(&mut self, belief: &Belief, boundary: impl Fn(usize) -> Boundary) {
+    fn predict<'a>(&mut self, belief: &Belief, boundary: impl Fn(usize) -> Boundary<'a>) {
         for (index, (filter, group)) in self.filters.iter_mut().zip(&belief.groups).enumerate() {
             filter.predict(group, boundary(index));
         }
@@ -220,6 +230,7 @@ impl Tracker {
         self.telling = schedule.lengths[stage] as f64 >= TELLING_SHARE * belief.whole_episode();
         if self.telling {
             self.process_changed = self.strangeness.overall > 1.0;
+            schedule.novelty[stage].mark_noisy(shapes, &mut self.noisy);
         }
         self.abstaining = self.process_changed || !self.telling && is_suspect(self.strangeness);
         let mut began_late = 0f64;
@@ -227,7 +238,8 @@ impl Tracker {
             self.adopt_belief(belief);
         } else {
             (self.doubt, self.misfit) = (self.extrapolation_error(), 0.0);
-            let shapes = &schedule.novelty[stage].without_odd_roughness(shapes);
+            let heard = |(shape, &noisy): (&Shape, &u32)| Shape { rough: shape.rough.filter(|_| noisy == 0), ..*shape };
+            let shapes = &shapes.iter().zip(&self.noisy).map(heard).collect::<Vec<_>>();
             for (filter, group) in self.filters.iter_mut().zip(&belief.groups) {
                 let reading =
                     Reading { stage: &group.stages(start)[stage], norms: &belief.norms, shapes, doubt: self.doubt };
@@ -258,20 +270,20 @@ impl Tracker {
 
     fn watch_for_jumps(&mut self, belief: &Belief, finished: usize) -> bool {
         let mut tests = (0..finished).flat_map(|size| (0..belief.groups.len()).map(move |group| (size, group)));
-        let Some((size, group, jump)) =
+        let Some((size, group, jumps)) =
             tests.find_map(|(size, group)| Some((size, group, self.find_jump(belief, group, size)?)))
         else {
             return false;
         };
         self.close(belief, (DELAY * BLOCK.pow(size as u32 + 1)) as f64);
-        self.predict(belief, |other| if other == group { Boundary::Jump(jump) } else { Boundary::Seam });
+        self.predict(belief, |other| if other == group { Boundary::Jump(&jumps) } else { Boundary::Seam });
         self.open(belief, Start::Window);
         self.restart_blocks(belief);
         true
     }
 
     #[inline(always)]
-    fn find_jump(&mut self, belief: &Belief, group: usize, size: usize) -> Option<Jump> {
+    fn find_jump(&mut self, belief: &Belief, group: usize, size: usize) -> Option<Vec<Jump>> {
         let (columns, test) = (&belief.groups[group].columns, belief.groups[group].jumps.get(size)?);
         let [change, now, before] = &mut self.scratch;
         if !self.blocks.change(size, 0, columns, &self.screen.gain, change) {
@@ -285,11 +297,16 @@ impl Tracker {
         self.blocks.change(size, 1, columns, &self.screen.gain, before);
         let ignored: Vec<usize> = (0..columns.len()).filter(|&j| change[j].is_nan() || before[j].is_nan()).collect();
         ignored.iter().for_each(|&j| (change[j], before[j]) = (0.0, 0.0));
-        let (first, second) = (test.explain(before, &ignored)?, test.explain(change, &ignored)?);
-        let agree = first.channel == second.channel && held(first.size, second.size) > 0.0;
-        // A step to a value that then stays put is more likely a sensor getting stuck.
-        let moves = self.screen.flat[columns[first.channel]] < BLOCK.pow(size as u32 + 1) as f64;
-        (agree && moves).then_some(if first.size.abs() > second.size.abs() { first } else { second })
+        let earlier = test.explain(before, &ignored);
+        let confirm = |second: Jump| {
+            let first =
+                earlier.iter().find(|first| first.channel == second.channel && held(first.size, second.size) > 0.0)?;
+            // A step to a value that then stays put is more likely a sensor getting stuck.
+            let moves = self.screen.flat[columns[first.channel]] < BLOCK.pow(size as u32 + 1) as f64;
+            moves.then_some(if first.size.abs() > second.size.abs() { *first } else { second })
+        };
+        Some(test.explain(change, &ignored).into_iter().filter_map(confirm).collect::<Vec<_>>())
+            .filter(|jumps| !jumps.is_empty())
     }
 }
 

@@ -86,6 +86,10 @@ impl Ceilings {
         self.0.resize(screened.fits.len() / screened.rivals, Drift { bias: f64::MAX, log_gain: f64::MAX });
         for (ceiling, (_, fits)) in self.0.iter_mut().zip(screened.by_channel()) {
             let Rough { size, error, .. } = fits[screened.best];
+            // Such an error is mostly the prior's: the stage did not see this channel.
+            if error.bias > JUMP_SIZE.bias {
+                continue;
+            }
             let room = |size: f64, error: f64| 1.5 * size.abs() + ROOM * error;
             *ceiling = Drift {
                 bias: ceiling.bias.min(room(size.bias, error.bias)),

@@ -38,13 +38,13 @@ pub struct Filter {
 
 /// What lies between two segments.
 #[derive(Clone, Copy)]
-pub enum Boundary {
+pub enum Boundary<'a> {
     /// A new episode, or a whole episode's worth of an endless one.
     Episode,
     /// Nothing: the episode goes on.
     Seam,
-    /// A step in mid-episode.
-    Jump(Jump),
+    /// A step in mid-episode, of one of these channels.
+    Jump(&'a [Jump]),
 }
 
 /// A segment so far.
@@ -75,12 +75,14 @@ impl Filter {
         }
     }
 
-    pub fn predict(&mut self, group: &Group, boundary: Boundary) {
+    pub fn predict(&mut self, group: &Group, boundary: Boundary<'_>) {
         let stories = self.settled_stories();
         self.stories = match boundary {
             Boundary::Episode => sequels::next_episode(stories, group, &self.history, self.segments == 0),
             Boundary::Seam => stories,
-            Boundary::Jump(jump) => sequels::after_jump(stories, group, jump),
+            Boundary::Jump(jumps) => {
+                merge(jumps.iter().flat_map(|&jump| sequels::after_jump(&stories, group, jump)).collect())
+            }
         };
         let total: f64 = self.stories.iter().map(|story| story.weight).sum();
         self.stories.iter_mut().for_each(|story| story.weight /= total);

@@ -92,14 +92,17 @@ impl<'a> Measurement<'a> {
         add_columns(slope, relation.columns(self.group.layout.view(channel, 0), VIEWS), &undone.by_log_gain);
     }
 
-    /// The variance that missing and blurred features add to a channel's bias.
+    /// What this measurement adds to the variance of a channel's lasting error: the cost of missing
+    /// and blurred features; and all of a window's error, since it has no memory to take out what lasts.
     pub fn blindness(&self, channel: usize) -> f64 {
-        let (true, Some(now), Some(whole)) = (self.incomplete, self.rivals.last(), self.stage.relations.last()) else {
-            return 0.0;
-        };
+        let (Some(now), Some(whole)) = (self.rivals.last(), self.stage.relations.last()) else { return 0.0 };
         let level = self.group.layout.view(channel, LEVEL);
         let variance = |relation: &Relation| relation.weights.column(level).norm_squared().max(1e-12).recip();
-        (variance(&now.relation) - variance(whole)).max(0.0)
+        match (self.stage.share == 0.0, self.incomplete) {
+            (true, _) => variance(&now.relation),
+            (false, true) => (variance(&now.relation) - variance(whole)).max(0.0),
+            (false, false) => 0.0,
+        }
     }
 }
 

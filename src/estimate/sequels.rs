@@ -59,7 +59,7 @@ pub fn next_episode(stories: Vec<Story>, group: &Group, history: &History, first
 
 /// The stories after a step was seen in mid-episode: the process did it, the sensor jumped, it was
 /// put right, or all took a new calibration. A jump is less likely than not until rows confirm it.
-pub fn after_jump(stories: Vec<Story>, group: &Group, jump: Jump) -> Vec<Story> {
+pub fn after_jump(stories: &[Story], group: &Group, jump: Jump) -> Vec<Story> {
     let (mut sequels, channel) = (Vec::new(), jump.channel);
     for story in stories {
         let with_chance = |chance: f64| Story { weight: story.weight * chance, ..story.clone() };
@@ -82,7 +82,7 @@ pub fn after_jump(stories: Vec<Story>, group: &Group, jump: Jump) -> Vec<Story> 
             sequels.push(repaired(with_chance(2.0), channel));
         }
     }
-    merge(sequels)
+    sequels
 }
 
 fn repaired(mut story: Story, channel: usize) -> Story {

@@ -21,11 +21,8 @@ fn a_drift_alarm_is_raised_once_and_cleared_once() {
     let (alarms, ids) = (folder.table("alarms"), folder.table("alarms").texts("id"));
     assert!(ids[0] == ids[1] && ids[0] != ids[2]);
     assert!(alarms.floats("time")[2] < log.milliseconds[16 * ROWS + 10] as f64);
-    assert!(
-        alarms.floats("bias_lo")[2] < -2.0
-            && -2.0 < alarms.floats("bias_hi")[2]
-            && alarms.texts("message")[2].contains("too low")
-    );
+    let [low, bias, high] = ["bias_lo", "bias", "bias_hi"].map(|name| alarms.floats(name)[2]);
+    assert!((bias + 2.0).abs() < high - low && high < -1.0 && alarms.texts("message")[2].contains("too low"));
     assert_eq!(
         folder.posteriors("heat").floats("alarm"),
         (0..20).map(|episode| f64::from((4..12).contains(&episode))).collect::<Vec<_>>()

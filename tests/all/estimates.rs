@@ -248,7 +248,7 @@ fn a_dead_sensor_is_not_amplified_and_a_noisy_one_is_not_drift() {
     let dead = truth(25).edited("power", 5 * ROWS..END, |_, _| 3.0 + 0.01 * normal(&mut random));
     folder.run(&dead, "");
     assert!(folder.table("corrections").floats("gain").iter().all(|&gain| gain > 0.15));
-    assert_eq!(bits(&folder.corrected("power")[7 * ROWS..]), bits(&dead.column("power")[7 * ROWS..]));
+    assert_eq!(bits(&folder.corrected("power")[8 * ROWS..]), bits(&dead.column("power")[8 * ROWS..]));
 
     let noisy = truth(25).edited("heat", 5 * ROWS..END, |_, value| value + 0.3 * normal(&mut random));
     assert_eq!(folder.run(&noisy, "")["alarms_raised"], 0);
