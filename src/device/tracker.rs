@@ -21,6 +21,8 @@ const LIKELY_LATE: f64 = 0.7;
 /// A process steps too, but often steps back. So a window is first measured after one part in so
 /// many of an episode, and a jump that is over by then is never corrected.
 const PATIENCE: f64 = 40.0;
+/// A sensor may jump and be put right in one episode. More steps than that are no calibration's.
+const MOST_JUMPS: u32 = 2;
 /// About two episodes' worth of telling looks.
 const BROKEN_LOOKS: u32 = 6;
 /// The share by which one segment moves the running measure of extrapolation.
@@ -53,6 +55,8 @@ pub struct Tracker {
     segment: Option<Segment>,
     /// Typical rows since the calibration was last given a chance to move.
     since_prediction: f64,
+    /// The steps seen in that time.
+    jumps: u32,
     /// How far beyond the reference the inputs have been of late.
     extrapolation: Option<f64>,
     /// The model error that this adds, as a variance, as of the last measurement used.
@@ -87,6 +91,7 @@ impl Tracker {
             blocks: Blocks::default(),
             segment: None,
             since_prediction: 0.0,
+            jumps: 0,
             extrapolation: None,
             doubt: 0.0,
             scratch: Default::default(),
@@ -97,7 +102,7 @@ impl Tracker {
     pub fn begin_episode(&mut self, belief: &Belief) {
         self.pause(belief);
         self.predict(belief, |_| Boundary::Episode);
-        self.since_prediction = 0.0;
+        (self.since_prediction, self.jumps) = (0.0, 0);
         self.open(belief, Start::Opening);
         self.adopt_belief(belief);
     }
@@ -114,7 +119,7 @@ impl Tracker {
     pub fn observe(&mut self, belief: &Belief, row: &[f64], tick: Tick) -> bool {
         self.screen.take(&belief.norms, row, tick);
         let finished = self.blocks.add(&self.screen);
-        let jumped = finished > 0 && self.watch_for_jumps(belief, finished);
+        let jumped = finished > 0 && self.jumps < MOST_JUMPS && self.watch_for_jumps(belief, finished);
         if self.segment.is_none() {
             self.go_on(belief);
         }
@@ -168,7 +173,7 @@ impl Tracker {
         let overdue = self.since_prediction >= if belief.seamless { whole } else { 2.0 * whole };
         self.predict(belief, |_| if overdue { Boundary::Episode } else { Boundary::Seam });
         if overdue {
-            self.since_prediction = 0.0;
+            (self.since_prediction, self.jumps) = (0.0, 0);
         }
         self.open(belief, if belief.seamless { Start::Opening } else { Start::Window });
     }
@@ -238,7 +243,11 @@ impl Tracker {
             self.adopt_belief(belief);
         } else {
             (self.doubt, self.misfit) = (self.extrapolation_error(), 0.0);
-            let heard = |(shape, &noisy): (&Shape, &u32)| Shape { rough: shape.rough.filter(|_| noisy == 0), ..*shape };
+            let heard = |(shape, &noisy): (&Shape, &u32)| Shape {
+                present: shape.present && noisy < BROKEN_LOOKS,
+                rough: shape.rough.filter(|_| noisy == 0),
+                ..*shape
+            };
             let shapes = &shapes.iter().zip(&self.noisy).map(heard).collect::<Vec<_>>();
             for (filter, group) in self.filters.iter_mut().zip(&belief.groups) {
                 let reading =
@@ -279,6 +288,7 @@ impl Tracker {
         self.predict(belief, |other| if other == group { Boundary::Jump(&jumps) } else { Boundary::Seam });
         self.open(belief, Start::Window);
         self.restart_blocks(belief);
+        self.jumps += 1;
         true
     }
 
@@ -295,7 +305,9 @@ impl Tracker {
             return None;
         }
         self.blocks.change(size, 1, columns, &self.screen.gain, before);
-        let ignored: Vec<usize> = (0..columns.len()).filter(|&j| change[j].is_nan() || before[j].is_nan()).collect();
+        let ignored: Vec<usize> = (0..columns.len())
+            .filter(|&j| change[j].is_nan() || before[j].is_nan() || self.noisy[columns[j]] > 0)
+            .collect();
         ignored.iter().for_each(|&j| (change[j], before[j]) = (0.0, 0.0));
         let earlier = test.explain(before, &ignored);
         let confirm = |second: Jump| {

@@ -82,6 +82,9 @@ impl Watch {
             // One glimpse may be a spike, so it takes two, or a good look.
             let sign = if since.is_some_and(|look| look < tracker.looks || tracker.telling) {
                 Sign::Trouble
+            } else if tracker.screen.stale[channel] > 0.0 || tracker.is_broken(channel) {
+                // Silence is no sign of a repair.
+                Sign::Unclear
             } else if marginal.beyond(WELL_WITHIN * tolerance) < CLEARED_AT {
                 Sign::Calm
             } else {

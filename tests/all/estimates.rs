@@ -34,18 +34,27 @@ fn a_jump_of_gain_and_offset_is_followed_and_a_silent_repair_too() {
 }
 
 #[test]
-fn a_jump_in_mid_episode_is_followed_within_that_episode() {
-    let (folder, truth) = (Folder::with_model(), truth(11));
+fn a_jump_in_mid_episode_is_nearly_always_followed_at_once_and_its_repair_too() {
+    const EACH: usize = 8 * ROWS;
+    let (folder, truth) = (Folder::with_model(), Log::healthy(16, 8, 11));
+    let wrong = |device: usize| device * EACH + 3 * ROWS + 25 + 3 * device..device * EACH + 6 * ROWS + 75 - 3 * device;
     for channel in CHANNELS {
-        for (onset, repair) in [(5 * ROWS + 41, 9 * ROWS + 62), (5 * ROWS + 70, 9 * ROWS + 35)] {
-            let log = truth.clone().biased(channel, onset..repair, 2.0);
-            folder.run(&log, "");
-            let (corrected, truth) = (folder.corrected(channel), truth.column(channel));
-            assert_eq!(bits(&corrected[..onset]), bits(&truth[..onset]));
-            assert!(rms(&corrected[onset + 20..6 * ROWS], &truth[onset + 20..6 * ROWS]) < 0.35, "{channel} {onset}");
-            assert!(rms(&corrected[repair + 20..], &truth[repair + 20..]) < 0.02, "{channel} {repair}");
-            assert_untouched(&folder, &log, &[channel]);
+        let log = (0..16).fold(truth.clone(), |log, device| log.biased(channel, wrong(device), 2.0));
+        folder.run(&log, "");
+        let (corrected, mut prompt) = (folder.corrected(channel), 0);
+        let error = |rows: std::ops::Range<usize>| rms(&corrected[rows.clone()], &truth.column(channel)[rows]);
+        for device in 0..16 {
+            let (first, wrong) = (device * EACH, wrong(device));
+            prompt += usize::from(error(wrong.start + 20..first + 4 * ROWS) < 0.35);
+            prompt += usize::from(error(wrong.end + 20..first + 7 * ROWS) == 0.0);
+            // A step that is lost among the machine's own is followed from the next episode.
+            assert_eq!(error(first..wrong.start), 0.0);
+            assert!(
+                error(first + 4 * ROWS + 8..wrong.end) < 0.15 && error(first + 7 * ROWS + 8..first + EACH) < 0.05,
+                "{channel} {device}"
+            );
         }
+        assert!(prompt >= 28, "{channel}: {prompt} of 32");
     }
 }
 
@@ -247,6 +256,8 @@ fn a_dead_sensor_is_not_amplified_and_a_noisy_one_is_not_drift() {
     let (folder, mut random) = (Folder::with_model(), seeded(3));
     let dead = truth(25).edited("power", 5 * ROWS..END, |_, _| 3.0 + 0.01 * normal(&mut random));
     folder.run(&dead, "");
+    assert!(rms(&folder.corrected("heat"), dead.column("heat")) < 0.05);
+    assert_eq!(folder.posteriors("power").floats("alarm")[6..], [1.0; 14]);
     assert!(folder.table("corrections").floats("gain").iter().all(|&gain| gain > 0.15));
     assert_eq!(bits(&folder.corrected("power")[8 * ROWS..]), bits(&dead.column("power")[8 * ROWS..]));
 
