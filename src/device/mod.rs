@@ -7,6 +7,7 @@ mod alarms;
 mod applied;
 pub mod settings;
 mod setup;
+mod steps;
 mod tracker;
 mod watch;
 

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::belief::jumps::{BLOCK, Blocks, DELAY, Jump, held};
+use super::steps::Steps;
+use crate::belief::jumps::{BLOCK, DELAY};
 use crate::belief::norms::Tick;
 use crate::belief::novelty::Strangeness;
 use crate::belief::screen::Screen;
@@ -51,7 +52,7 @@ pub struct Tracker {
     noisy: Vec<u32>,
     filters: Vec<Filter>,
     summary: Summary,
-    blocks: Blocks,
+    steps: Steps,
     segment: Option<Segment>,
     /// Typical rows since the calibration was last given a chance to move.
     since_prediction: f64,
@@ -61,8 +62,6 @@ pub struct Tracker {
     extrapolation: Option<f64>,
     /// The model error that this adds, as a variance, as of the last measurement used.
     doubt: f64,
-    #[serde(skip)]
-    scratch: [Vec<f64>; 3],
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -88,13 +87,12 @@ impl Tracker {
             telling: false,
             filters: belief.groups.iter().map(|group| Filter::new(group.layout.channels)).collect(),
             summary: Summary::default(),
-            blocks: Blocks::default(),
+            steps: Steps::default(),
             segment: None,
             since_prediction: 0.0,
             jumps: 0,
             extrapolation: None,
             doubt: 0.0,
-            scratch: Default::default(),
         }
     }
 
@@ -118,7 +116,7 @@ impl Tracker {
     #[inline(always)]
     pub fn observe(&mut self, belief: &Belief, row: &[f64], tick: Tick) -> bool {
         self.screen.take(&belief.norms, row, tick);
-        let finished = self.blocks.add(&self.screen);
+        let finished = self.steps.blocks.add(&self.screen);
         let jumped = finished > 0 && self.jumps < MOST_JUMPS && self.watch_for_jumps(belief, finished);
         if self.segment.is_none() {
             self.go_on(belief);
@@ -193,7 +191,7 @@ impl Tracker {
 
     fn restart_blocks(&mut self, belief: &Belief) {
         let sizes = belief.groups.iter().map(|group| group.jumps.len()).max().unwrap_or(0);
-        self.blocks.restart(belief.norms.mean.len(), sizes);
+        self.steps.blocks.restart(belief.norms.mean.len(), sizes);
     }
 
     fn reach_stage(&mut self, belief: &Belief) {
@@ -279,9 +277,9 @@ impl Tracker {
 
     fn watch_for_jumps(&mut self, belief: &Belief, finished: usize) -> bool {
         let mut tests = (0..finished).flat_map(|size| (0..belief.groups.len()).map(move |group| (size, group)));
-        let Some((size, group, jumps)) =
-            tests.find_map(|(size, group)| Some((size, group, self.find_jump(belief, group, size)?)))
-        else {
+        let Some((size, group, jumps)) = tests.find_map(|(size, group)| {
+            Some((size, group, self.steps.find(&belief.groups[group], size, &self.screen, &self.noisy)?))
+        }) else {
             return false;
         };
         self.close(belief, (DELAY * BLOCK.pow(size as u32 + 1)) as f64);
@@ -290,35 +288,6 @@ impl Tracker {
         self.restart_blocks(belief);
         self.jumps += 1;
         true
-    }
-
-    #[inline(always)]
-    fn find_jump(&mut self, belief: &Belief, group: usize, size: usize) -> Option<Vec<Jump>> {
-        let (columns, test) = (&belief.groups[group].columns, belief.groups[group].jumps.get(size)?);
-        let [change, now, before] = &mut self.scratch;
-        if !self.blocks.change(size, 0, columns, &self.screen.gain, change) {
-            return None;
-        }
-        test.scores(change, now);
-        // A stale column makes the scores NaN, which must go on to the careful test.
-        if now.iter().zip(&test.limits).all(|(score, limit)| score.abs() <= *limit) {
-            return None;
-        }
-        self.blocks.change(size, 1, columns, &self.screen.gain, before);
-        let ignored: Vec<usize> = (0..columns.len())
-            .filter(|&j| change[j].is_nan() || before[j].is_nan() || self.noisy[columns[j]] > 0)
-            .collect();
-        ignored.iter().for_each(|&j| (change[j], before[j]) = (0.0, 0.0));
-        let earlier = test.explain(before, &ignored);
-        let confirm = |second: Jump| {
-            let first =
-                earlier.iter().find(|first| first.channel == second.channel && held(first.size, second.size) > 0.0)?;
-            // A step to a value that then stays put is more likely a sensor getting stuck.
-            let moves = self.screen.flat[columns[first.channel]] < BLOCK.pow(size as u32 + 1) as f64;
-            moves.then_some(if first.size.abs() > second.size.abs() { *first } else { second })
-        };
-        Some(test.explain(change, &ignored).into_iter().filter_map(confirm).collect::<Vec<_>>())
-            .filter(|jumps| !jumps.is_empty())
     }
 }
 
