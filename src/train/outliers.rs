@@ -10,7 +10,7 @@ const FENCE: f64 = 20.0;
 pub fn fence(mut values: Vec<f64>) -> Option<std::ops::RangeInclusive<f64>> {
     values.retain(|value| value.is_finite());
     let (low, high) = (quantile(&mut values, 0.01)?, quantile(&mut values, 0.99)?);
-    (high > low).then(|| low - FENCE * (high - low)..=high + FENCE * (high - low))
+    (high > low).then_some(low - FENCE * (high - low)..=high + FENCE * (high - low))
 }
 
 /// The whole reference's moments, unless impossible values have spoiled them; then the sample's.
