@@ -7,7 +7,7 @@ use super::screen::Screen;
 use crate::numeric::{Matrix, add_columns, add_scaled, dot, dots};
 
 /// Rows in the smallest block, and blocks of one size in a block of the next.
-pub const BLOCK: usize = 4;
+const BLOCK: usize = 4;
 /// A jump is found at most this many blocks after it happened.
 pub const DELAY: usize = 5;
 /// The other columns kept still if their mean squared score is below this.
@@ -131,6 +131,11 @@ impl Blocks {
         change.extend(columns.iter().map(|&j| (means[back][j] - means[back + DELAY - 2][j]) / gain[j]));
         *finished >= DELAY
     }
+}
+
+/// The rows in a block of the `size`th size, counted from zero.
+pub fn block_rows(size: usize) -> usize {
+    BLOCK.pow(size as u32 + 1)
 }
 
 /// The size of two consecutive scores as far as they agree.

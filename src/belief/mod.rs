@@ -106,3 +106,9 @@ pub struct Stage {
     /// The size of the passing oddities that each channel shows by itself.
     pub oddity: Vec<Drift>,
 }
+
+impl Stage {
+    pub fn is_window(&self) -> bool {
+        self.share == 0.0
+    }
+}

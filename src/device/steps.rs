@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::belief::Group;
-use crate::belief::jumps::{BLOCK, Blocks, Jump, held};
+use crate::belief::jumps::{Blocks, Jump, block_rows, held};
 use crate::belief::screen::Screen;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -37,7 +37,7 @@ impl Steps {
             let first =
                 earlier.iter().find(|first| first.channel == second.channel && held(first.size, second.size) > 0.0)?;
             // A step to a value that then stays put is more likely a sensor getting stuck.
-            let moves = screen.flat[columns[first.channel]] < BLOCK.pow(size as u32 + 1) as f64;
+            let moves = screen.flat[columns[first.channel]] < block_rows(size) as f64;
             moves.then_some(if first.size.abs() > second.size.abs() { *first } else { second })
         };
         Some(test.explain(change, &ignored).into_iter().filter_map(confirm).collect::<Vec<_>>())

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::steps::Steps;
-use crate::belief::jumps::{BLOCK, DELAY};
+use crate::belief::jumps::{DELAY, block_rows};
 use crate::belief::norms::Tick;
 use crate::belief::novelty::Strangeness;
 use crate::belief::screen::Screen;
@@ -282,7 +282,7 @@ impl Tracker {
         }) else {
             return false;
         };
-        self.close(belief, (DELAY * BLOCK.pow(size as u32 + 1)) as f64);
+        self.close(belief, (DELAY * block_rows(size)) as f64);
         self.predict(belief, |other| if other == group { Boundary::Jump(&jumps) } else { Boundary::Seam });
         self.open(belief, Start::Window);
         self.restart_blocks(belief);

@@ -98,7 +98,7 @@ impl<'a> Measurement<'a> {
         let (Some(now), Some(whole)) = (self.rivals.last(), self.stage.relations.last()) else { return 0.0 };
         let level = self.group.layout.view(channel, LEVEL);
         let variance = |relation: &Relation| relation.weights.column(level).norm_squared().max(1e-12).recip();
-        match (self.stage.share == 0.0, self.incomplete) {
+        match (self.stage.is_window(), self.incomplete) {
             (true, _) => variance(&now.relation),
             (false, true) => (variance(&now.relation) - variance(whole)).max(0.0),
             (false, false) => 0.0,

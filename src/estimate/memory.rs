@@ -22,7 +22,7 @@ impl<'a> Remembering<'a> {
     /// `so_far` is how many episodes' worth of rows each channel's memories rest on.
     pub fn new(seen: &'a Measurement<'a>, so_far: &[f64]) -> Self {
         let rates = |(so_far, observed): (&f64, &crate::belief::features::Observed)| {
-            let mut rates = if observed.shape.present && seen.stage.share > 0.0 {
+            let mut rates = if observed.shape.present && !seen.stage.is_window() {
                 memory_rates(*so_far, seen.stage.share)
             } else {
                 [0.0; MEMORIES]

@@ -2,7 +2,7 @@
 //! lengths it is measured.
 
 use super::replay::{Episode, Lengths};
-use crate::belief::jumps::{BLOCK, DELAY};
+use crate::belief::jumps::{DELAY, block_rows};
 use crate::numeric::quantile;
 
 /// With fewer episodes than this, they are cut into about `WHEN_CUT` segments.
@@ -28,7 +28,7 @@ pub fn plan<'a>(episodes: &[Episode<'a>]) -> Plan<'a> {
     let (whole, seamless) = (median / pieces, pieces > 1);
     let segments =
         if seamless { episodes.iter().flat_map(|&episode| cut(episode, whole)).collect() } else { episodes.to_vec() };
-    let block_sizes = (1..=MOST_BLOCK_SIZES).take_while(|&size| (DELAY + 1) * BLOCK.pow(size as u32) <= whole).count();
+    let block_sizes = (0..MOST_BLOCK_SIZES).take_while(|&size| (DELAY + 1) * block_rows(size) <= whole).count();
     let openings = ladder(whole);
     // A window nearly as long as an episode could only start where openings do.
     let windows = openings.iter().copied().filter(|&length| length == 1 || 5 * length <= 3 * whole).collect();
