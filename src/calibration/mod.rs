@@ -1,5 +1,7 @@
 //! The words that every part shares: a sensor's calibration, and what is concluded about it.
 
+pub mod anchor;
+
 use serde::{Deserialize, Serialize};
 
 /// How a sensor errs, in its own units: `observed = gain × true + offset`.

@@ -1,5 +1,7 @@
 //! The prior for a device's next episode, learned from that device's own past.
 
+pub mod supplied;
+
 use serde::{Deserialize, Serialize};
 
 use crate::calibration::Drift;
