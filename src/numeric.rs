@@ -155,6 +155,11 @@ pub fn normal_cdf(value: f64) -> f64 {
     0.5 * libm::erfc(-value * std::f64::consts::FRAC_1_SQRT_2)
 }
 
+/// The log density of a Gaussian with mean zero.
+pub fn log_normal(value: f64, variance: f64) -> f64 {
+    -0.5 * (value * value / variance + (std::f64::consts::TAU * variance).ln())
+}
+
 /// The value below which `share` of `values` lie; reorders them. `None` if there are none.
 pub fn quantile(values: &mut [f64], share: f64) -> Option<f64> {
     let rank = (values.len().checked_sub(1)? as f64 * share).round() as usize;

@@ -8,6 +8,7 @@
 //! Columns are numbered with the channels first, then the actions and trusted channels, which
 //! are both called inputs here.
 
+pub mod breaks;
 pub mod features;
 pub mod jumps;
 pub mod lasting;
@@ -32,6 +33,9 @@ pub struct Belief {
     /// The reference's episodes were cut into many segments, so any segment is like an opening.
     pub seamless: bool,
     pub groups: Vec<Group>,
+    /// The usual time from the start of one episode to the start of the next.
+    pub spacing: f64,
+    pub breaks: breaks::Breaks,
 }
 
 /// The lengths, in rows, at which a segment is measured. The last one ends it.

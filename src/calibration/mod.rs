@@ -34,12 +34,48 @@ pub struct Drift {
 impl Drift {
     pub const NONE: Self = Self { bias: 0.0, log_gain: 0.0 };
 
+    pub fn map(self, change: impl Fn(f64) -> f64) -> Self {
+        Self { bias: change(self.bias), log_gain: change(self.log_gain) }
+    }
+
+    pub fn zip(self, other: Self, join: impl Fn(f64, f64) -> f64) -> Self {
+        Self { bias: join(self.bias, other.bias), log_gain: join(self.log_gain, other.log_gain) }
+    }
+
+    pub fn size(self) -> f64 {
+        self.bias.hypot(self.log_gain)
+    }
+
     pub fn in_units(self, mean: f64, sigma: f64) -> Calibration {
         if self == Self::NONE {
             return Calibration::EXACT;
         }
         let gain = self.log_gain.exp();
         Calibration { gain, offset: self.bias * sigma - (gain - 1.0) * mean }
+    }
+}
+
+impl std::ops::Add for Drift {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.zip(other, |a, b| a + b)
+    }
+}
+
+impl std::ops::Sub for Drift {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        self.zip(other, |a, b| a - b)
+    }
+}
+
+impl std::ops::Mul<f64> for Drift {
+    type Output = Self;
+
+    fn mul(self, by: f64) -> Self {
+        self.map(|part| part * by)
     }
 }
 
@@ -128,4 +164,6 @@ pub struct Posterior {
     pub alarm: bool,
     /// The bias that was predicted before the episode began.
     pub forecast: Interval,
+    /// The conformal interval round that prediction; `None` while it is unbounded for want of scores.
+    pub conformal: Option<Interval>,
 }

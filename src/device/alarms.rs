@@ -14,6 +14,12 @@ pub enum AlarmKind {
     Stuck,
     /// The machine does something that the reference never did.
     ProcessChange,
+    /// A channel's bias is creeping, and is forecast to pass its tolerance.
+    Due,
+    /// An episode's estimate lies outside the conformal set round its forecast.
+    ForecastMiss,
+    /// Many devices have the same new trouble at once.
+    FleetShift,
 }
 
 impl AlarmKind {
@@ -23,6 +29,9 @@ impl AlarmKind {
             Self::Drift => "drift",
             Self::Stuck => "stuck",
             Self::ProcessChange => "process_change",
+            Self::Due => "due",
+            Self::ForecastMiss => "forecast_miss",
+            Self::FleetShift => "fleet_shift",
         }
     }
 }
@@ -43,8 +52,18 @@ pub struct Alarm {
     pub bias: Option<Interval>,
     /// The channel's gain.
     pub gain: Option<Interval>,
+    /// For [`AlarmKind::Due`]: the time until the tolerance is passed, in the units of the rows' time.
+    pub due_in: Option<f64>,
     /// What happened, in plain words.
     pub message: String,
+}
+
+impl Alarm {
+    /// One without an estimate. `change` is whether it is now raised, and the row at which it was.
+    pub(crate) fn new(kind: AlarmKind, channel: Option<&str>, (raised, since_row): (bool, u64), message: impl Into<String>) -> Self {
+        let (channel, message) = (channel.map(str::to_owned), message.into());
+        Self { kind, channel, raised, since_row, bias: None, gain: None, due_in: None, message }
+    }
 }
 
 /// One kind of trouble on one sensor. It is raised at once, but clears only after a calm spell, so

@@ -24,6 +24,8 @@ pub enum Reason {
     Forecast,
     Bounded,
     Cleared,
+    Anchor,
+    Hindsight,
 }
 
 impl Reason {
@@ -33,6 +35,8 @@ impl Reason {
             Self::Forecast => "forecast",
             Self::Bounded => "bounded",
             Self::Cleared => "cleared",
+            Self::Anchor => "anchor",
+            Self::Hindsight => "hindsight",
         }
     }
 }
@@ -59,14 +63,16 @@ impl Applied {
         self.shift.abs() + self.stretch.abs() * range
     }
 
-    /// What to apply next, and whether a bound held it back. The bounds hold for every reading
+    /// What to apply next, and why. The bounds hold for every reading
     /// within `reach` of the mean; the bias has the first claim on them.
-    pub fn next(self, marginal: &Marginal, policy: &Policy, reach: f64) -> (Self, bool) {
+    pub fn next(self, marginal: &Marginal, policy: &Policy, reach: f64, occasion: Reason) -> (Self, Reason) {
         let (chance, mean) = (marginal.p_drift(), marginal.mean());
-        let begins = chance > CONVINCING && mean.bias.hypot(mean.log_gain) > WORTHWHILE.min(0.2 * policy.tolerance);
+        let convincing = CONVINCING / (CONVINCING + (1.0 - CONVINCING) * marginal.suspicion.powf(crate::tune("CPOW", 1.0)));
+        let least = if marginal.vouched { 0.0 } else { crate::tune("WORTH", WORTHWHILE).min(0.2 * policy.tolerance) };
+        let begins = chance > convincing && mean.size() > least;
         let applies = policy.corrects
             && mean.log_gain > WEAKEST_GAIN.ln()
-            && if self == Self::default() { begins } else { chance > LIKELY };
+            && if self == Self::default() { begins } else { chance > LIKELY.min(convincing) };
         // Once a drift is as good as certain, the small chance of a repair no longer shrinks it.
         let whole = 1.0 / chance.max(CONVINCING);
         let drift = Drift { bias: whole * mean.bias, log_gain: whole * mean.log_gain };
@@ -80,7 +86,12 @@ impl Applied {
         if share < 1.0 {
             next = Self { shift: self.shift + share * step.shift, stretch: self.stretch + share * step.stretch };
         }
-        (next, next != wanted)
+        let reason = match next {
+            _ if next != wanted => Reason::Bounded,
+            _ if next == Self::default() => Reason::Cleared,
+            _ => occasion,
+        };
+        (next, reason)
     }
 
     /// What to apply to one reading: without its gain, if that would take it past the bound.

@@ -4,29 +4,50 @@
 //! timely, so a file, a stream and the library give the same values.
 
 mod alarms;
+mod anchoring;
+mod anchors;
 mod applied;
+mod applier;
+mod crossing;
+mod estimator;
+mod follower;
+mod hindsight;
+mod journal;
+mod report;
 pub mod settings;
 mod setup;
 mod steps;
 mod tracker;
+mod warm;
 mod watch;
+
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 pub use alarms::{Alarm, AlarmKind};
+pub use anchors::Notice;
 pub use applied::Reason;
+pub use hindsight::Backfill;
+pub use report::EpisodeReport;
 pub use setup::Setup;
 
+use crate::belief::breaks::Kind;
 use crate::belief::norms::{Metronome, Tick};
-use crate::calibration::{Calibration, Interval, Posterior, Verdict};
+use crate::calibration::{Calibration, Drift, Interval, Posterior};
 use crate::estimate::Marginal;
-use applied::{Applied, LIKELY};
+use crate::forecast::lesson::Lesson;
+use crate::forecast::prior::Prior;
+use crate::forecast::supplied::Supplied;
+use crate::model::Standing;
+use crate::numeric::stable_hash;
+use anchors::Anchors;
+use applied::Applied;
+use applier::Applier;
+use report::Circumstances;
 use settings::{Apply, Policy};
 use tracker::Tracker;
 use watch::Watch;
-
-/// A channel is called healthy only if a bias past its tolerance is less likely than this.
-const RULED_OUT: f64 = 0.05;
 
 /// What a row or the end of an episode gave rise to.
 #[derive(Clone)]
@@ -40,33 +61,28 @@ pub enum Event {
     },
     Alarm(Alarm),
     Episode(Box<EpisodeReport>),
-}
-
-#[derive(Clone)]
-pub struct EpisodeReport {
-    pub rows: u64,
-    /// The rows that did not follow the last at the reference's pace.
-    pub off_pace: u64,
-    pub posteriors: Vec<Posterior>,
-    /// Row by row, over each channel's bias in its own units and then each one's log gain.
-    pub covariance: Option<Vec<f64>>,
-    pub process_changed: bool,
-    /// The residual's variance as a multiple of the reference's.
-    pub misfit: f64,
-    /// Above one, the episode is unlike the reference.
-    pub novelty: f64,
+    Lesson(Lesson),
+    /// The [notice](Notice) of this number cannot be used.
+    Refused {
+        number: usize,
+        why: String,
+    },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Device {
     tracker: Tracker,
     watch: Watch,
+    applier: Applier,
+    anchors: Anchors,
+    /// Anchors have been given or may be, so the steps across breaks are worth measuring.
+    anchored: bool,
+    /// An anchor has been used since the last decision on what to apply.
+    anchor_is_news: bool,
     episode: Option<OpenEpisode>,
-    /// What was decided for each channel, and what is in force; a wild reading can part them.
-    decided: Vec<Applied>,
-    in_force: Vec<Applied>,
-    /// The channels that are being corrected, and how.
-    corrections: Vec<(usize, Calibration)>,
+    /// How an earlier run left it, and a forecast from outside; each is for the next episode.
+    standing: Option<Standing>,
+    supplied: Option<Supplied>,
     rows: u64,
     last_seconds: Option<f64>,
     learning: bool,
@@ -79,42 +95,54 @@ struct OpenEpisode {
     metronome: Metronome,
     /// The channels that were being corrected when it began.
     suspected: Vec<bool>,
-    forecasts: Vec<Interval>,
+    /// Of each channel's bias, with the conformal interval.
+    forecasts: Vec<(Interval, Option<Interval>)>,
     /// The channels that have given evidence.
     heard: Vec<bool>,
 }
 
 impl Device {
-    pub fn new(setup: &Setup) -> Self {
+    /// A device whose name the model knows starts as an earlier run left it.
+    pub fn new(setup: &Setup, name: &str) -> Self {
         let belief = setup.belief();
         Self {
-            tracker: Tracker::new(belief),
+            tracker: Tracker::new(setup, stable_hash(name.as_bytes(), 0)),
             watch: Watch::new(belief.channels, belief.norms.mean.len()),
+            applier: Applier::new(belief.channels),
+            anchors: Anchors::default(),
+            anchored: false,
+            anchor_is_news: false,
             episode: None,
-            decided: vec![Applied::default(); belief.channels],
-            in_force: vec![Applied::default(); belief.channels],
-            corrections: Vec::new(),
+            standing: setup.model.experience().devices.get(name).cloned(),
+            supplied: None,
             rows: 0,
             last_seconds: None,
             learning: true,
         }
     }
 
+    /// The episodes that begin from now on start from this.
+    pub fn advise(&mut self, prior: Arc<Prior>) {
+        self.tracker.follower.prior = Some(prior);
+    }
+
+    /// The next episode starts from this.
+    pub fn supply(&mut self, forecast: Supplied) {
+        self.supplied = Some(forecast);
+    }
+
+    pub fn standing(&self, setup: &Setup) -> Standing {
+        warm::standing(setup, &self.tracker)
+    }
+
     pub fn corrections(&self) -> &[(usize, Calibration)] {
-        &self.corrections
+        &self.applier.corrections
     }
 
-    pub fn open_alarms(&self) -> Vec<(AlarmKind, Option<usize>)> {
-        self.watch.open()
-    }
-
-    /// The error that the uncertain calibration leaves in one reading, in the channel's units.
-    pub fn standard_error(&self, setup: &Setup, channel: usize, reading: f64) -> f64 {
-        let (norms, marginal) = (&setup.belief().norms, self.marginal(channel));
-        let (mean, deviation) = (marginal.mean(), marginal.deviation());
-        let shrink = (-mean.log_gain).exp();
-        let true_value = ((reading - norms.mean[channel]) / norms.sigma[channel] - mean.bias) * shrink;
-        (deviation.bias * shrink).hypot(deviation.log_gain * true_value) * norms.sigma[channel]
+    /// The mean and the standard deviation of a channel's drift.
+    pub fn drift(&self, channel: usize) -> (Drift, Drift) {
+        let marginal = self.marginal(channel);
+        (marginal.mean(), marginal.deviation())
     }
 
     /// Whether a row at this time comes after a later one of its episode.
@@ -134,16 +162,30 @@ impl Device {
     /// Takes the next row, which is not late. Afterwards [`Device::corrections`] are for that row.
     #[inline(always)]
     pub fn push(&mut self, setup: &Setup, seconds: f64, row: &[f64], learn: bool, events: &mut Vec<Event>) {
-        let belief = setup.belief();
-        let tick = match (&mut self.episode, self.last_seconds) {
-            (Some(episode), Some(last)) if self.learning => episode.metronome.tick(belief.norms.pace, seconds - last),
+        let (belief, elapsed, earlier) = (setup.belief(), self.last_seconds.map(|last| seconds - last), events.len());
+        let tick = match (&mut self.episode, elapsed) {
+            (Some(episode), Some(elapsed)) if self.learning => episode.metronome.tick(belief.norms.pace, elapsed),
             _ => Some(Tick::REGULAR),
         };
-        if self.episode.is_none() || learn != self.learning || tick.is_none() {
-            self.change_course(setup, learn, events);
+        if self.episode.is_some() && (learn != self.learning || tick.is_none()) {
+            self.tracker.pause(setup);
+        }
+        self.learning = learn;
+        let now = &mut self.tracker.follower.now;
+        (now.row, now.seconds) = (self.rows, seconds);
+        now.moment.age += elapsed.map_or(0.0, |elapsed| elapsed.max(0.0) / belief.spacing);
+        let after_break = |&elapsed: &f64| self.episode.is_none() || elapsed > belief.norms.pace.longest;
+        if let Some(elapsed) = elapsed.filter(|_| self.anchored && learn).filter(after_break) {
+            self.tracker.cross(belief, Kind::new(self.episode.is_none(), elapsed / belief.norms.pace.typical));
+        }
+        let due = if self.anchors.is_idle() { Vec::new() } else { self.anchors_due(setup, seconds, Some(row), events) };
+        if self.episode.is_none() {
+            self.begin_episode(setup, due, events);
+        } else if !due.is_empty() {
+            self.use_anchors(setup, due, events);
         }
         if learn {
-            if self.tracker.observe(belief, row, tick.unwrap_or(Tick::REGULAR)) {
+            if self.tracker.observe(setup, row, tick.unwrap_or(Tick::REGULAR)) {
                 self.refreshed(setup, events);
             }
             self.watch.after_row(setup, &self.tracker, self.rows, events);
@@ -153,50 +195,60 @@ impl Device {
             episode.rows += 1;
             episode.off_pace += u64::from(!tick.is_some_and(|tick| tick.regular));
         }
+        if events.len() > earlier || !self.tracker.follower.lessons.is_empty() {
+            self.hand_on(events, earlier, self.rows);
+        }
         (self.rows, self.last_seconds) = (self.rows + 1, Some(seconds));
+    }
+
+    /// Adds the lessons to the events, and keeps those from `earlier` on for hindsight.
+    fn hand_on(&mut self, events: &mut Vec<Event>, earlier: usize, row: u64) {
+        let follower = &mut self.tracker.follower;
+        follower.recorder.iter_mut().for_each(|recorder| recorder.keep(events.iter().skip(earlier), row));
+        events.extend(follower.lessons.drain(..).map(Event::Lesson));
     }
 
     /// Keeps [`Device::corrections`] within their bounds for this row.
     #[inline(always)]
     pub fn bound(&mut self, setup: &Setup, row: &[f64], events: &mut Vec<Event>) {
-        let norms = &setup.belief().norms;
-        for &channel in &setup.bounded {
-            let scaled = (row[channel] - norms.mean[channel]) / norms.sigma[channel];
-            let applied = self.decided[channel].for_reading(scaled, &setup.policies[channel]);
-            self.enforce(setup, channel, applied, Reason::Bounded, events);
-        }
+        self.applier.bound(setup, row, self.rows, events);
     }
 
     /// Takes the next row's time as it comes, since the clock has been set back.
     pub fn forget_clock(&mut self, setup: &Setup) {
-        self.tracker.pause(setup.belief());
+        self.tracker.pause(setup);
         self.last_seconds = None;
     }
 
-    /// Begins an episode, crosses a hole, or stops or resumes learning. While learning is stopped, nothing moves.
-    fn change_course(&mut self, setup: &Setup, learn: bool, events: &mut Vec<Event>) {
-        let belief = setup.belief();
-        self.learning = learn;
-        if self.episode.is_some() {
-            return self.tracker.pause(belief);
+    /// While learning is stopped, nothing moves but by an anchor.
+    fn begin_episode(&mut self, setup: &Setup, mut due: Vec<anchors::Placed>, events: &mut Vec<Event>) {
+        let (belief, seconds) = (setup.belief(), self.tracker.follower.now.seconds);
+        let suspected = self.applier.decided.iter().map(|&applied| applied != Applied::default()).collect();
+        // Rows from before the earlier run's end must not start from their own future.
+        let standing = self.standing.take().filter(|standing| standing.seconds < seconds);
+        let resumed = standing.and_then(|standing| warm::resume(setup, &mut self.tracker, &standing));
+        let before = due.extract_if(.., |placed| self.is_of_the_past(setup, placed)).collect();
+        self.use_anchors(setup, before, events);
+        let supplied = self.supplied.take().or(resumed);
+        if self.learning || self.rows == 0 {
+            self.tracker.begin_episode(setup, supplied);
         }
-        let suspected = self.decided.iter().map(|&applied| applied != Applied::default()).collect();
-        if learn || self.rows == 0 {
-            self.tracker.begin_episode(belief);
-            self.decide(setup, Reason::Forecast, events);
+        let resets = due.extract_if(.., |placed| placed.resets()).collect();
+        self.use_anchors(setup, resets, events);
+        let forecast = |channel: usize| {
+            let interval = |(mean, half): (f64, f64)| Interval { mean, low: mean - half, high: mean + half };
+            let conformal = self.tracker.follower.estimator.conformal(setup, channel).map(interval);
+            (setup.bias(channel, &self.marginal(channel)), conformal.map(|bias| bias.map(|bias| bias * belief.norms.sigma[channel])))
+        };
+        let (forecasts, heard) = ((0..belief.channels).map(forecast).collect(), vec![false; belief.channels]);
+        self.use_anchors(setup, due, events);
+        if self.learning || self.rows == 0 || self.anchor_is_news {
+            self.decide(setup, if self.anchor_is_news { Reason::Anchor } else { Reason::Forecast }, events);
         }
-        if !learn {
-            self.tracker.pause(belief);
+        if !self.learning {
+            self.tracker.pause(setup);
         }
-        let forecasts = (0..belief.channels).map(|channel| setup.bias(channel, &self.marginal(channel))).collect();
-        self.episode = Some(OpenEpisode {
-            rows: 0,
-            off_pace: 0,
-            metronome: Metronome::default(),
-            suspected,
-            forecasts,
-            heard: vec![false; belief.channels],
-        });
+        self.episode = Some(OpenEpisode { rows: 0, off_pace: 0, metronome: Metronome::default(), suspected, forecasts, heard });
     }
 
     fn refreshed(&mut self, setup: &Setup, events: &mut Vec<Event>) {
@@ -204,61 +256,51 @@ impl Device {
             episode.heard.iter_mut().zip(&self.tracker.screen.stale).for_each(|(heard, stale)| *heard = *stale == 0.0);
         }
         self.decide(setup, Reason::Drift, events);
-        self.watch.after_refresh(setup, &self.tracker, self.rows, events);
+        self.watch.after_refresh(setup, &self.tracker, self.rows, &[], events);
     }
 
+    /// Without an open episode, it decides for the one that is beginning.
     fn decide(&mut self, setup: &Setup, occasion: Reason, events: &mut Vec<Event>) {
+        self.anchor_is_news = false;
         for (channel, policy) in setup.policies.iter().enumerate() {
             let Some(marginal) = &self.tracker.marginals[channel] else { continue };
-            // The forecast has taken this row's step already.
-            let stepped = policy.max_step.is_finite() && self.episode.as_ref().is_some_and(|episode| episode.rows == 0);
-            // One value alone may be a spike, so it does not start a correction of a healthy channel.
-            let hasty = self.tracker.screen.alone[channel]
-                && self.episode.as_ref().is_some_and(|episode| !episode.suspected[channel]);
-            if occasion != Reason::Forecast && (policy.apply == Apply::EpisodeStart || stepped || hasty) {
-                continue;
+            if let Some(episode) = &self.episode {
+                // This row's step may have been taken already.
+                let is_this = |event: &Event| matches!(event, Event::Applied { channel: other, from_row, .. } if (*other, *from_row) == (channel, self.rows));
+                let stepped = policy.max_step.is_finite() && (episode.rows == 0 || events.iter().any(is_this));
+                // One value alone may be a spike, so it does not start a correction of a healthy channel.
+                let hasty = occasion == Reason::Drift && self.tracker.screen.alone[channel] && !episode.suspected[channel];
+                if policy.apply == Apply::EpisodeStart || stepped || hasty {
+                    continue;
+                }
             }
             let policy = &Policy { corrects: policy.corrects && !self.tracker.is_broken(channel), ..*policy };
-            let (applied, bounded) = self.decided[channel].next(marginal, policy, setup.belief().norms.reach[channel]);
-            let reason = match applied {
-                _ if bounded => Reason::Bounded,
-                _ if applied == Applied::default() => Reason::Cleared,
-                _ => occasion,
-            };
-            self.decided[channel] = applied;
-            self.enforce(setup, channel, applied, reason, events);
+            let next = self.applier.decided[channel].next(marginal, policy, setup.belief().norms.reach[channel], occasion);
+            self.applier.decide(setup, channel, next, self.rows, events);
         }
-    }
-
-    fn enforce(&mut self, setup: &Setup, channel: usize, applied: Applied, reason: Reason, events: &mut Vec<Event>) {
-        if std::mem::replace(&mut self.in_force[channel], applied) == applied {
-            return;
-        }
-        let norms = &setup.belief().norms;
-        let calibration = applied.drift().in_units(norms.mean[channel], norms.sigma[channel]);
-        self.corrections.retain(|(corrected, _)| *corrected != channel);
-        if calibration != Calibration::EXACT {
-            self.corrections.push((channel, calibration));
-        }
-        // The audit trail has one row for a channel and a row, however often it changed there.
-        let is_this = |event: &Event| matches!(event, Event::Applied { channel: other, from_row, .. } if (*other, *from_row) == (channel, self.rows));
-        events.retain(|event| !is_this(event));
-        events.push(Event::Applied { channel, from_row: self.rows, calibration, reason });
     }
 
     pub fn end_episode(&mut self, setup: &Setup, events: &mut Vec<Event>) {
         let Some(&OpenEpisode { rows, off_pace, .. }) = self.episode.as_ref() else { return };
-        self.tracker.pause(setup.belief());
-        self.watch.after_refresh(setup, &self.tracker, self.rows - 1, events);
-        events.push(Event::Episode(Box::new(EpisodeReport {
+        let (earlier, last_row) = (events.len(), self.rows - 1);
+        self.tracker.pause(setup);
+        self.watch.after_refresh(setup, &self.tracker, last_row, &[], events);
+        let follower = &self.tracker.follower;
+        let spreads = follower.estimator.spreads(setup, follower.now.moment);
+        let report = EpisodeReport {
             rows,
             off_pace,
             posteriors: self.posteriors(setup),
-            covariance: setup.covariance.then(|| self.tracker.covariance(setup.belief())),
+            heard: (0..setup.places.len()).map(|channel| self.has_heard(channel)).collect(),
+            covariance: setup.covariance.then(|| report::covariance(setup, &spreads)),
             process_changed: self.tracker.abstaining,
             misfit: self.tracker.misfit,
             novelty: self.tracker.strangeness.overall,
-        })));
+            fit: follower.estimator.fit(&spreads),
+        };
+        self.watch.after_episode(setup, report.in_conformal_set(), last_row, events);
+        events.push(Event::Episode(Box::new(report)));
+        self.hand_on(events, earlier, last_row);
         self.episode = None;
     }
 
@@ -268,23 +310,17 @@ impl Device {
             .map_or_else(|| std::borrow::Cow::Owned(Marginal::ignorant()), std::borrow::Cow::Borrowed)
     }
 
+    fn has_heard(&self, channel: usize) -> bool {
+        let heard = self.learning && self.episode.as_ref().is_some_and(|episode| episode.heard[channel]);
+        heard && !self.tracker.is_broken(channel) && self.tracker.marginals[channel].is_some()
+    }
+
     pub fn posteriors(&self, setup: &Setup) -> Vec<Posterior> {
         let posterior = |channel: usize| {
-            let marginal = self.marginal(channel);
-            let ((bias, gain), p_drift) = (setup.intervals(channel, &marginal), marginal.p_drift());
-            let heard = self.learning && self.episode.as_ref().is_some_and(|episode| episode.heard[channel]);
-            let verdict = match () {
-                () if self.tracker.abstaining => Verdict::ProcessChange,
-                () if !heard || self.tracker.is_broken(channel) || self.tracker.marginals[channel].is_none() => {
-                    Verdict::Unknown
-                }
-                () if p_drift > LIKELY => Verdict::Drifted,
-                () if marginal.may_be_beyond(setup.policies[channel].tolerance) < RULED_OUT => Verdict::Healthy,
-                () => Verdict::Unknown,
-            };
-            let offset = bias.mean - (gain.mean - 1.0) * setup.belief().norms.mean[channel];
-            let forecast = self.episode.as_ref().map_or(bias, |episode| episode.forecasts[channel]);
-            Posterior { gain, offset, bias, p_drift, verdict, alarm: self.watch.has_drifted(channel), forecast }
+            let (forecast, conformal) = self.episode.as_ref().map(|episode| episode.forecasts[channel]).unzip();
+            let (abstaining, heard, alarm) = (self.tracker.abstaining, self.has_heard(channel), self.watch.has_drifted(channel));
+            let known = Circumstances { abstaining, heard, alarm, forecast, conformal: conformal.flatten() };
+            report::posterior(setup, channel, &self.marginal(channel), known)
         };
         (0..setup.belief().channels).map(posterior).collect()
     }

@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
+use crate::forecast::settings::FleetSettings;
 
 /// Whether an estimate is applied to the data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -84,6 +85,43 @@ pub struct ChannelSettings {
     pub redundant_with: Vec<String>,
 }
 
+/// The alarms that can be tuned.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct AlarmSettings {
+    /// Raise `forecast_miss` when an episode's estimate lies outside the conformal set.
+    pub forecast_miss: bool,
+    /// Raise `due` when a sensor is forecast to pass its tolerance within this many episodes; 0 for never.
+    pub due_episodes: u32,
+}
+
+impl Default for AlarmSettings {
+    fn default() -> Self {
+        Self { forecast_miss: false, due_episodes: 20 }
+    }
+}
+
+/// Outside facts about sensors.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct AnchorSettings {
+    /// Tables of anchors: files, folders or globs.
+    pub paths: Vec<String>,
+    /// A `reading` is of the nearest row within this many seconds, or units of a numeric time; by default, five rows' time.
+    pub within: Option<f64>,
+}
+
+/// All the settings that bear on one device.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DeviceSettings {
+    pub correction: CorrectionSettings,
+    pub channels: ByChannel,
+    pub alarms: AlarmSettings,
+    pub anchors: AnchorSettings,
+    pub fleet: FleetSettings,
+}
+
 pub type ByChannel = BTreeMap<String, ChannelSettings>;
 
 /// One channel's settings, resolved, with sizes in sigmas.
@@ -115,7 +153,15 @@ impl Policy {
     }
 }
 
-pub fn check(all: &CorrectionSettings, by_channel: &ByChannel) -> Result<()> {
+pub fn check(settings: &DeviceSettings) -> Result<()> {
+    let DeviceSettings { correction: all, channels: by_channel, alarms, anchors, fleet } = settings;
+    fleet.check()?;
+    if anchors.within.is_some_and(|within| within < 0.0) {
+        return Err(Error::usage("the setting `anchors.within` must be zero or more."));
+    }
+    if alarms.due_episodes > 10_000 {
+        return Err(Error::usage("the setting `alarms.due_episodes` must be at most 10000."));
+    }
     if !(all.interval > 0.0 && all.interval < 1.0) {
         return Err(Error::usage("the setting `correction.interval` must be between 0 and 1, such as 0.9."));
     }

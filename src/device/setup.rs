@@ -1,12 +1,20 @@
 //! What all devices of a run share: the model, and the user's settings resolved against it.
 
-use super::settings::{ByChannel, ChannelSettings, CorrectionSettings, Policy};
+use std::sync::Arc;
+
+use super::settings::{AlarmSettings, ChannelSettings, DeviceSettings, Policy};
 use crate::belief::Belief;
-use crate::calibration::Interval;
+use crate::calibration::{Drift, Interval};
 use crate::error::{Error, Result};
 use crate::estimate::Marginal;
+use crate::forecast::knowledge::Knowledge;
+use crate::forecast::prior::Prior;
+use crate::forecast::settings::FleetSettings;
 use crate::model::{Cuts, Model};
 use crate::text::unknown_name;
+
+/// A reading is of a row this many typical rows away at most, unless the user says otherwise.
+const READING_ROWS: f64 = 5.0;
 
 #[derive(Clone)]
 pub struct Setup {
@@ -20,11 +28,21 @@ pub struct Setup {
     pub covariance: bool,
     /// The channels that have a `max_correction`.
     pub bounded: Vec<usize>,
+    /// Each channel's group and its place there, unless it is not estimated.
+    pub places: Vec<Option<(usize, usize)>>,
+    pub alarms: AlarmSettings,
+    pub reading_within: f64,
+    pub fleet: FleetSettings,
+    /// The model's own, for a device that is told no other.
+    pub prior: Arc<Prior>,
+    /// Whether devices give lessons, and whether they keep what hindsight needs.
+    pub teaches: bool,
+    pub hindsight: bool,
 }
 
 impl Setup {
-    pub fn new(model: &Model, all: &CorrectionSettings, by_channel: &ByChannel) -> Result<Self> {
-        for (name, own) in by_channel {
+    pub fn new(model: &Model, settings: &DeviceSettings) -> Result<Self> {
+        for (name, own) in &settings.channels {
             let Some(channel) = model.channels().iter().position(|channel| channel == name) else {
                 return Err(Error::usage(format!(
                     "settings under `channels`: {}",
@@ -41,14 +59,15 @@ impl Setup {
                 )));
             }
         }
-        Ok(Self::resolve(model, all, by_channel))
+        Ok(Self::resolve(model, settings))
     }
 
     pub fn with_defaults(model: &Model) -> Self {
-        Self::resolve(model, &CorrectionSettings::default(), &ByChannel::new())
+        Self::resolve(model, &DeviceSettings::default())
     }
 
-    fn resolve(model: &Model, all: &CorrectionSettings, by_channel: &ByChannel) -> Self {
+    fn resolve(model: &Model, settings: &DeviceSettings) -> Self {
+        let (all, by_channel, belief) = (&settings.correction, &settings.channels, model.belief());
         let plain = ChannelSettings::default();
         let policy = |(channel, name): (usize, &String)| {
             Policy::new(
@@ -61,7 +80,37 @@ impl Setup {
         let policies: Vec<Policy> = model.channels().iter().enumerate().map(policy).collect();
         let bounded = (0..policies.len()).filter(|&channel| policies[channel].max_correction.is_finite()).collect();
         let cuts = model.roles().episode.is_none().then(|| model.cuts());
-        Self { model: model.clone(), policies, cuts, level: all.interval, covariance: false, bounded }
+        let mut places = vec![None; belief.channels];
+        for (index, group) in belief.groups.iter().enumerate() {
+            group.channels().iter().enumerate().for_each(|(place, &channel)| places[channel] = Some((index, place)));
+        }
+        Self {
+            model: model.clone(),
+            policies,
+            cuts,
+            level: all.interval,
+            covariance: false,
+            bounded,
+            places,
+            alarms: settings.alarms.clone(),
+            reading_within: settings.anchors.within.unwrap_or(READING_ROWS * belief.norms.pace.typical),
+            fleet: settings.fleet.clone(),
+            prior: knowledge(model, &settings.fleet).prior(""),
+            teaches: false,
+            hindsight: false,
+        }
+    }
+
+    /// What the model knows of the fleet.
+    pub fn knowledge(&self) -> Knowledge {
+        knowledge(&self.model, &self.fleet)
+    }
+
+    /// The error that an uncertain calibration, given by its mean and deviation, leaves in one
+    /// reading, in the channel's units.
+    pub fn standard_error(&self, channel: usize, drift: (Drift, Drift), reading: f64) -> f64 {
+        let norms = &self.belief().norms;
+        Marginal::standard_error(drift, (reading - norms.mean[channel]) / norms.sigma[channel]) * norms.sigma[channel]
     }
 
     /// In the channel's units.
@@ -83,4 +132,9 @@ impl Setup {
     pub fn intervals(&self, channel: usize, marginal: &Marginal) -> (Interval, Interval) {
         (self.bias(channel, marginal), marginal.interval(self.level, |drift| drift.log_gain).map(f64::exp))
     }
+}
+
+fn knowledge(model: &Model, settings: &FleetSettings) -> Knowledge {
+    let groups = model.belief().groups.iter().map(|group| group.layout.channels).collect();
+    Knowledge::new(settings, groups, model.channels().len(), &model.experience().fleet)
 }

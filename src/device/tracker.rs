@@ -2,15 +2,20 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Setup;
+use super::crossing::Crossing;
+use super::estimator::Move;
+use super::follower::Follower;
 use super::steps::Steps;
+use crate::belief::breaks::Kind;
 use crate::belief::jumps::{DELAY, block_rows};
 use crate::belief::norms::Tick;
 use crate::belief::novelty::Strangeness;
 use crate::belief::screen::Screen;
 use crate::belief::summary::{Shape, Summary};
 use crate::belief::{Belief, Start};
-use crate::estimate::{Boundary, Filter, Marginal, Reading};
-use crate::numeric::{Matrix, Vector};
+use crate::estimate::Marginal;
+use crate::forecast::supplied::Supplied;
 
 /// A strange start says little. From this share of a whole episode on, strangeness is a change.
 const TELLING_SHARE: f64 = 0.25;
@@ -50,7 +55,8 @@ pub struct Tracker {
     pub telling: bool,
     /// For how many looks each column's roughness has said nothing about its gain.
     noisy: Vec<u32>,
-    filters: Vec<Filter>,
+    pub follower: Follower,
+    pub crossing: Option<Crossing>,
     summary: Summary,
     steps: Steps,
     segment: Option<Segment>,
@@ -60,8 +66,6 @@ pub struct Tracker {
     jumps: u32,
     /// How far beyond the reference the inputs have been of late.
     extrapolation: Option<f64>,
-    /// The model error that this adds, as a variance, as of the last measurement used.
-    doubt: f64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -74,7 +78,8 @@ struct Segment {
 }
 
 impl Tracker {
-    pub fn new(belief: &Belief) -> Self {
+    pub fn new(setup: &Setup, seed: u64) -> Self {
+        let belief = setup.belief();
         Self {
             screen: Screen::new(belief.norms.mean.len()),
             marginals: vec![None; belief.channels],
@@ -85,42 +90,70 @@ impl Tracker {
             noisy: vec![0; belief.norms.mean.len()],
             looks: 0,
             telling: false,
-            filters: belief.groups.iter().map(|group| Filter::new(group.layout.channels)).collect(),
+            follower: Follower::new(setup, seed),
+            crossing: None,
             summary: Summary::default(),
             steps: Steps::default(),
             segment: None,
             since_prediction: 0.0,
             jumps: 0,
             extrapolation: None,
-            doubt: 0.0,
         }
     }
 
     /// Leaves the forecast in `marginals`.
-    pub fn begin_episode(&mut self, belief: &Belief) {
-        self.pause(belief);
-        self.predict(belief, |_| Boundary::Episode);
+    pub fn begin_episode(&mut self, setup: &Setup, supplied: Option<Supplied>) {
+        self.pause(setup);
+        self.follower.make(setup, Move::Round(supplied));
         (self.since_prediction, self.jumps) = (0.0, 0);
-        self.open(belief, Start::Opening);
-        self.adopt_belief(belief);
+        self.open(setup.belief(), Start::Opening);
+        self.adopt_belief(setup.belief());
+    }
+
+    /// The next row comes after a break of this kind.
+    pub fn cross(&mut self, belief: &Belief, kind: Kind) {
+        let now = self.follower.now;
+        self.crossing = Crossing::new(belief, kind, &self.screen, now.row, now.seconds);
+    }
+
+    /// A sensor is about to be reset, so the rows so far are of another calibration than the next.
+    pub fn break_segment(&mut self, setup: &Setup) {
+        if self.segment.is_none() || self.summary.length > 0.0 {
+            self.pause(setup);
+            self.go_on(setup);
+        }
+    }
+
+    /// Reads the posterior again after an anchor.
+    pub fn reconsider(&mut self, setup: &Setup) {
+        let latest = self.segment.as_ref().and_then(|segment| Some((segment.start, segment.measured.first()?.clone())));
+        match latest {
+            Some((start, (stage, shapes))) => drop(self.measure(setup, start, stage, &shapes, false)),
+            None => self.adopt_belief(setup.belief()),
+        }
     }
 
     /// Learns what the open segment showed. The next row will not follow on from the last.
-    pub fn pause(&mut self, belief: &Belief) {
-        self.close(belief, 0.0);
+    pub fn pause(&mut self, setup: &Setup) {
+        self.close(setup, 0.0);
         self.screen.interrupt();
-        self.restart_blocks(belief);
+        self.restart_blocks(setup.belief());
     }
 
     /// Returns whether the posterior was refreshed.
     #[inline(always)]
-    pub fn observe(&mut self, belief: &Belief, row: &[f64], tick: Tick) -> bool {
+    pub fn observe(&mut self, setup: &Setup, row: &[f64], tick: Tick) -> bool {
+        let belief = setup.belief();
         self.screen.take(&belief.norms, row, tick);
         let finished = self.steps.blocks.add(&self.screen);
-        let jumped = finished > 0 && self.jumps < MOST_JUMPS && self.watch_for_jumps(belief, finished);
+        let jumped = finished > 0 && self.jumps < MOST_JUMPS && self.watch_for_jumps(setup, finished);
         if self.segment.is_none() {
-            self.go_on(belief);
+            self.go_on(setup);
         }
+        if let Some(recorder) = &mut self.follower.recorder {
+            recorder.see(belief, &self.screen, &self.steps.blocks, finished, self.follower.now);
+        }
+        let crossed = self.crossing.is_some() && self.finish_crossing(setup);
         self.summary.add(&belief.norms, &self.screen, tick);
         self.since_prediction += tick.weight;
         let due = self.segment.as_ref().is_some_and(|segment| {
@@ -131,9 +164,9 @@ impl Tracker {
                 .is_some_and(|&length| self.summary.length >= length as f64)
         });
         if due {
-            self.reach_stage(belief);
+            self.reach_stage(setup);
         }
-        due || jumped
+        due || jumped || crossed
     }
 
     /// Whether a channel has long been unlike itself in a way that no gain and offset undo.
@@ -141,45 +174,17 @@ impl Tracker {
         self.noisy[channel] >= BROKEN_LOOKS
     }
 
-    /// The covariance of each channel's bias, in its own units, and then each one's log gain. It
-    /// is for between episodes. Groups are independent of one another.
-    pub fn covariance(&self, belief: &Belief) -> Vec<f64> {
-        let (channels, sigma) = (belief.channels, &belief.norms.sigma);
-        let unknown = Marginal::ignorant().unseen;
-        let mut whole = Matrix::from_diagonal(&Vector::from_fn(2 * channels, |k, _| {
-            if k < channels { unknown.bias } else { unknown.log_gain }.powi(2)
-        }));
-        for (filter, group) in self.filters.iter().zip(&belief.groups) {
-            let places: Vec<usize> = group
-                .channels()
-                .iter()
-                .copied()
-                .chain(group.channels().iter().map(|channel| channels + channel))
-                .collect();
-            for (column, &to) in filter.covariance(group, self.doubt).column_iter().zip(&places) {
-                places.iter().zip(&column).for_each(|(&row, value)| whole[(row, to)] = *value);
-            }
-        }
-        let unit = |k: usize| sigma[..channels].get(k).copied().unwrap_or(1.0);
-        whole.map_with_location(|row, column, value| value * (unit(row) * unit(column))).as_slice().to_vec()
-    }
-
     /// Starts a segment in mid-episode. An episode that outlasts the reference's is given the
     /// same chances to drift as a run of ordinary ones.
-    fn go_on(&mut self, belief: &Belief) {
+    fn go_on(&mut self, setup: &Setup) {
+        let belief = setup.belief();
         let whole = belief.whole_episode();
         let overdue = self.since_prediction >= if belief.seamless { whole } else { 2.0 * whole };
-        self.predict(belief, |_| if overdue { Boundary::Episode } else { Boundary::Seam });
+        self.follower.make(setup, if overdue { Move::Round(None) } else { Move::Seam });
         if overdue {
             (self.since_prediction, self.jumps) = (0.0, 0);
         }
         self.open(belief, if belief.seamless { Start::Opening } else { Start::Window });
-    }
-
-    fn predict<'a>(&mut self, belief: &Belief, boundary: impl Fn(usize) -> Boundary<'a>) {
-        for (index, (filter, group)) in self.filters.iter_mut().zip(&belief.groups).enumerate() {
-            filter.predict(group, boundary(index));
-        }
     }
 
     fn open(&mut self, belief: &Belief, start: Start) {
@@ -194,7 +199,8 @@ impl Tracker {
         self.steps.blocks.restart(belief.norms.mean.len(), sizes);
     }
 
-    fn reach_stage(&mut self, belief: &Belief) {
+    fn reach_stage(&mut self, setup: &Setup) {
+        let belief = setup.belief();
         let Some(mut segment) = self.segment.take() else { return };
         let lengths = &belief.schedule(segment.start).lengths;
         let stage = lengths.partition_point(|&length| length as f64 <= self.summary.length) - 1;
@@ -205,7 +211,7 @@ impl Tracker {
         if may_be_late && is_suspect(Start::Opening) && !is_suspect(Start::Window) {
             segment.start = Start::Window;
         }
-        if self.measure(belief, segment.start, stage, &shapes, last) > LIKELY_LATE && may_be_late {
+        if self.measure(setup, segment.start, stage, &shapes, last) > LIKELY_LATE && may_be_late {
             segment.start = Start::Window;
         }
         self.looks += 1;
@@ -218,16 +224,18 @@ impl Tracker {
     }
 
     /// Ends the segment with its last stage that lies at least `spoiled` rows back.
-    fn close(&mut self, belief: &Belief, spoiled: f64) {
+    fn close(&mut self, setup: &Setup, spoiled: f64) {
+        let belief = setup.belief();
         let Some(Segment { start, measured, .. }) = self.segment.take() else { return };
         let sound = |stage: usize| belief.schedule(start).lengths[stage] as f64 <= self.summary.length - spoiled;
         if let Some((stage, shapes)) = measured.into_iter().find(|(stage, _)| sound(*stage)) {
-            self.measure(belief, start, stage, &shapes, true);
+            self.measure(setup, start, stage, &shapes, true);
         }
     }
 
     /// Returns the chance that an opening began late.
-    fn measure(&mut self, belief: &Belief, start: Start, stage: usize, shapes: &[Shape], last: bool) -> f64 {
+    fn measure(&mut self, setup: &Setup, start: Start, stage: usize, shapes: &[Shape], last: bool) -> f64 {
+        let belief = setup.belief();
         let schedule = belief.schedule(start);
         self.strangeness = schedule.novelty[stage].judge(shapes);
         self.telling = schedule.lengths[stage] as f64 >= TELLING_SHARE * belief.whole_episode();
@@ -240,17 +248,18 @@ impl Tracker {
         if self.abstaining {
             self.adopt_belief(belief);
         } else {
-            (self.doubt, self.misfit) = (self.extrapolation_error(), 0.0);
+            (self.follower.now.moment.doubt, self.misfit) = (self.extrapolation_error(), 0.0);
             let heard = |(shape, &noisy): (&Shape, &u32)| Shape {
                 present: shape.present && noisy < BROKEN_LOOKS,
                 rough: shape.rough.filter(|_| noisy == 0),
                 ..*shape
             };
-            let shapes = &shapes.iter().zip(&self.noisy).map(heard).collect::<Vec<_>>();
-            for (filter, group) in self.filters.iter_mut().zip(&belief.groups) {
-                let reading =
-                    Reading { stage: &group.stages(start)[stage], norms: &belief.norms, shapes, doubt: self.doubt };
-                let measured = filter.measure(group, &reading, last);
+            let shapes: Vec<Shape> = shapes.iter().zip(&self.noisy).map(heard).collect();
+            let measured = match last {
+                true => self.follower.make(setup, Move::Learn { start, stage, shapes }),
+                false => self.follower.estimator.measure(setup, start, stage, &shapes, self.follower.now.moment, false),
+            };
+            for (measured, group) in measured.into_iter().zip(&belief.groups) {
                 (self.misfit, began_late) = (self.misfit.max(measured.misfit), began_late.max(measured.began_late));
                 adopt(&mut self.marginals, &mut self.screen, group.channels(), measured.marginals);
             }
@@ -266,24 +275,45 @@ impl Tracker {
     /// segment is mostly let off.
     fn extrapolation_error(&self) -> f64 {
         let now = self.strangeness.extrapolation;
-        EXTRAPOLATION_ERROR.powi(2) * now.min(self.extrapolation.unwrap_or(now)).max(now * ODD_SEGMENT_SHARE)
+        crate::tune("EXTRA", EXTRAPOLATION_ERROR).powi(2) * now.min(self.extrapolation.unwrap_or(now)).max(now * crate::tune("ODDSEG", ODD_SEGMENT_SHARE))
     }
 
     fn adopt_belief(&mut self, belief: &Belief) {
-        for (filter, group) in self.filters.iter().zip(&belief.groups) {
-            adopt(&mut self.marginals, &mut self.screen, group.channels(), filter.belief(group, self.doubt));
+        for (filter, group) in self.follower.estimator.filters.iter().zip(&belief.groups) {
+            adopt(&mut self.marginals, &mut self.screen, group.channels(), filter.belief(group, self.follower.now.moment));
         }
     }
 
-    fn watch_for_jumps(&mut self, belief: &Belief, finished: usize) -> bool {
+    /// Returns whether the posterior was refreshed.
+    fn finish_crossing(&mut self, setup: &Setup) -> bool {
+        let now = self.follower.now;
+        let Some(crossing) = self.crossing.take_if(|crossing| crossing.is_over(now.row)) else { return false };
+        let mut steps = crossing.steps(setup.belief(), &self.screen);
+        self.follower.recorder.iter_mut().for_each(|recorder| recorder.cross(&steps, crossing.row, now.moment.age));
+        steps.retain(|(channel, _)| !crossing.settled.contains(channel));
+        let vouched = |estimator: &super::estimator::Estimator| -> Vec<_> {
+            let of = |&(group, place): &(usize, usize)| estimator.filters[group].track(place).map(|track| track.drift());
+            setup.places.iter().flatten().map(of).collect()
+        };
+        let before = vouched(&self.follower.estimator);
+        self.follower.make(setup, Move::Cross(steps));
+        let moved = vouched(&self.follower.estimator) != before;
+        if moved {
+            self.reconsider(setup);
+        }
+        moved
+    }
+
+    fn watch_for_jumps(&mut self, setup: &Setup, finished: usize) -> bool {
+        let belief = setup.belief();
         let mut tests = (0..finished).flat_map(|size| (0..belief.groups.len()).map(move |group| (size, group)));
         let Some((size, group, jumps)) = tests.find_map(|(size, group)| {
             Some((size, group, self.steps.find(&belief.groups[group], size, &self.screen, &self.noisy)?))
         }) else {
             return false;
         };
-        self.close(belief, (DELAY * block_rows(size)) as f64);
-        self.predict(belief, |other| if other == group { Boundary::Jump(&jumps) } else { Boundary::Seam });
+        self.close(setup, (DELAY * block_rows(size)) as f64);
+        self.follower.make(setup, Move::Jump { group, jumps });
         self.open(belief, Start::Window);
         self.restart_blocks(belief);
         self.jumps += 1;

@@ -24,6 +24,8 @@ pub struct Watch {
     stuck: Vec<Incident>,
     any_stuck: bool,
     process: Incident,
+    due: Vec<Incident>,
+    missed: Incident,
 }
 
 impl Watch {
@@ -34,6 +36,8 @@ impl Watch {
             stuck: vec![Incident::default(); columns],
             any_stuck: false,
             process: Incident::default(),
+            due: vec![Incident::default(); channels],
+            missed: Incident::default(),
         }
     }
 
@@ -41,19 +45,15 @@ impl Watch {
         self.drift[channel].is_open()
     }
 
-    /// Each open incident's kind, and its column if it has one.
-    pub fn open(&self) -> Vec<(AlarmKind, Option<usize>)> {
-        let of = |kind: AlarmKind, incidents: &[Incident]| {
-            (0..incidents.len())
-                .filter(|&column| incidents[column].is_open())
-                .map(|column| (kind, Some(column)))
-                .collect()
-        };
-        let process = self.process.is_open().then_some((AlarmKind::ProcessChange, None));
-        [of(AlarmKind::Drift, &self.drift), of(AlarmKind::Stuck, &self.stuck), Vec::from_iter(process)].concat()
+    /// An anchor has just been used for the channels in `anchored`, and needs no confirming.
+    pub fn after_refresh(&mut self, setup: &Setup, tracker: &Tracker, row: u64, anchored: &[usize], events: &mut Vec<Event>) {
+        self.look_at_drift(setup, tracker, row, anchored, events);
+        for channel in (0..self.due.len()).filter(|_| tracker.telling || !anchored.is_empty()) {
+            events.extend(self.look_ahead(setup, tracker, channel, row, anchored.contains(&channel)).map(Event::Alarm));
+        }
     }
 
-    pub fn after_refresh(&mut self, setup: &Setup, tracker: &Tracker, row: u64, events: &mut Vec<Event>) {
+    fn look_at_drift(&mut self, setup: &Setup, tracker: &Tracker, row: u64, anchored: &[usize], events: &mut Vec<Event>) {
         let whole = setup.belief().whole_episode() as u64;
         let sign = if tracker.process_changed { Sign::Trouble } else { Sign::Calm };
         if let Some((raised, since_row)) = self.process.update(sign, row, 2 * whole) {
@@ -62,27 +62,19 @@ impl Watch {
             } else {
                 "The machine behaves like the reference again."
             };
-            let (kind, message) = (AlarmKind::ProcessChange, message.to_owned());
-            events.push(Event::Alarm(Alarm {
-                kind,
-                channel: None,
-                raised,
-                since_row,
-                bias: None,
-                gain: None,
-                message,
-            }));
+            events.push(Event::Alarm(Alarm::new(AlarmKind::ProcessChange, None, (raised, since_row), message)));
         }
         for (channel, marginal) in tracker.marginals.iter().enumerate() {
             let (Some(marginal), incident) = (marginal, &mut self.drift[channel]) else { continue };
             let tolerance = setup.policies[channel].tolerance;
-            let beyond = marginal.beyond(tolerance) > RAISED_AT && !tracker.abstaining;
+            let anchored = anchored.contains(&channel);
+            let beyond = marginal.beyond(tolerance) > RAISED_AT && (anchored || !tracker.abstaining);
             let since = &mut self.beyond_since[channel];
             *since = since.or(Some(tracker.looks)).filter(|_| beyond);
             // One glimpse may be a spike, so it takes two, or a good look.
-            let sign = if since.is_some_and(|look| look < tracker.looks || tracker.telling) {
+            let sign = if since.is_some_and(|look| look < tracker.looks || tracker.telling || anchored) {
                 Sign::Trouble
-            } else if tracker.screen.stale[channel] > 0.0 || tracker.is_broken(channel) {
+            } else if !anchored && (tracker.screen.stale[channel] > 0.0 || tracker.is_broken(channel)) {
                 // Silence is no sign of a repair.
                 Sign::Unclear
             } else if marginal.beyond(WELL_WITHIN * tolerance) < CLEARED_AT {
@@ -90,7 +82,7 @@ impl Watch {
             } else {
                 Sign::Unclear
             };
-            let Some((raised, since_row)) = incident.update(sign, row, whole / 2) else { continue };
+            let Some((raised, since_row)) = incident.update(sign, row, if anchored { 0 } else { whole / 2 }) else { continue };
             let (name, (bias, gain)) = (setup.model.name(channel), setup.intervals(channel, marginal));
             let tolerance = short(setup.tolerance(channel));
             let message = if raised {
@@ -102,17 +94,51 @@ impl Watch {
             } else {
                 format!("{name} no longer shows a bias past its tolerance of {tolerance}.")
             };
-            let channel = Some(name.to_owned());
-            events.push(Event::Alarm(Alarm {
-                kind: AlarmKind::Drift,
-                channel,
-                raised,
-                since_row,
-                bias: Some(bias),
-                gain: Some(gain),
-                message,
-            }));
+            let alarm = Alarm::new(AlarmKind::Drift, Some(name), (raised, since_row), message);
+            events.push(Event::Alarm(Alarm { bias: Some(bias), gain: Some(gain), ..alarm }));
         }
+    }
+
+    /// `inside` says whether the episode's estimate lay in the conformal set, if that was bounded.
+    pub fn after_episode(&mut self, setup: &Setup, inside: Option<bool>, row: u64, events: &mut Vec<Event>) {
+        let sign = match inside.filter(|_| setup.alarms.forecast_miss) {
+            Some(true) => Sign::Calm,
+            Some(false) => Sign::Trouble,
+            None => Sign::Unclear,
+        };
+        if let Some(change @ (raised, _)) = self.missed.update(sign, row, 1) {
+            let message = if raised {
+                "The sensors moved further in this episode than was forecast. Check them; by chance alone, some episodes do."
+            } else {
+                "The sensors move as forecast again."
+            };
+            events.push(Event::Alarm(Alarm::new(AlarmKind::ForecastMiss, None, change, message)));
+        }
+    }
+
+    /// Looks ahead for a channel that is creeping toward its tolerance.
+    fn look_ahead(&mut self, setup: &Setup, tracker: &Tracker, channel: usize, row: u64, anchored: bool) -> Option<Alarm> {
+        let (marginal, tolerance) = (tracker.marginals[channel].as_ref()?, setup.policies[channel].tolerance);
+        let (horizon, drifted) = (setup.alarms.due_episodes as f64, self.drift[channel].is_open());
+        let (now, later) = (marginal.beyond(tolerance), marginal.beyond_after(tolerance, horizon));
+        let sign = match () {
+            () if drifted || marginal.beyond_after(tolerance, 2.0 * horizon) < CLEARED_AT => Sign::Calm,
+            () if later > RAISED_AT && now < 0.5 && (tracker.telling || anchored) && !tracker.abstaining => Sign::Trouble,
+            () => Sign::Unclear,
+        };
+        let calm_rows = if drifted || anchored { 0 } else { 2 * setup.belief().whole_episode() as u64 };
+        let change @ (raised, _) = self.due[channel].update(sign, row, calm_rows)?;
+        let (name, limit, (bias, gain)) = (setup.model.name(channel), short(setup.tolerance(channel)), setup.intervals(channel, marginal));
+        let passes = |episodes: &u32| marginal.beyond_after(tolerance, f64::from(*episodes)) > 0.5;
+        let episodes = (1..=setup.alarms.due_episodes).find(passes).filter(|_| raised);
+        let message = match episodes {
+            Some(episodes) => format!("{name} is creeping, and is due to pass its tolerance of {limit} in about {episodes} more episodes. Plan to recalibrate it."),
+            None if drifted => format!("{name} has now passed its tolerance of {limit}."),
+            None => format!("{name} is no longer due to pass its tolerance of {limit}."),
+        };
+        let spacing = tracker.follower.estimator.usual_gap() * setup.belief().spacing;
+        let due_in = episodes.map(|episodes| f64::from(episodes) * spacing);
+        Some(Alarm { bias: Some(bias), gain: Some(gain), due_in, ..Alarm::new(AlarmKind::Due, Some(name), change, message) })
     }
 
     #[inline(always)]
@@ -141,16 +167,7 @@ impl Watch {
                 } else {
                     format!("{name} is moving again.")
                 };
-                let channel = Some(name.to_owned());
-                events.push(Event::Alarm(Alarm {
-                    kind: AlarmKind::Stuck,
-                    channel,
-                    raised,
-                    since_row,
-                    bias: None,
-                    gain: None,
-                    message,
-                }));
+                events.push(Event::Alarm(Alarm::new(AlarmKind::Stuck, Some(name), (raised, since_row), message)));
             }
             self.any_stuck |= self.stuck[column].is_open();
         }

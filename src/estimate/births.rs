@@ -5,14 +5,14 @@ use serde::{Deserialize, Serialize};
 
 use super::measurement::Measurement;
 use super::sequels::begin_creeping;
-use super::story::{BIAS, Fault, Story};
+use super::story::{BIAS, Fault, NORMAL_BIAS, Story, Turn};
 use super::update::{Fit, Rivals, Update};
 use crate::belief::Group;
 use crate::calibration::Drift;
+use crate::forecast::JUMP_SIZE;
+use crate::forecast::habits::{Expected, Habit};
 use crate::numeric::dot;
 
-/// The standard deviation of an ordinary jump.
-pub const JUMP_SIZE: Drift = Drift { bias: 1.5, log_gain: 0.15 };
 /// Sizes have a power-law tail: each class is this much larger than the last, and this much rarer.
 const LARGER: f64 = 4.0;
 const RARER: f64 = 8.0;
@@ -22,13 +22,11 @@ const WIDEST_LOG_GAIN: f64 = 1.0;
 const CANDIDATES: usize = 2;
 /// A rival whose rough log evidence is this far below the best one's is not tried.
 const OUTDONE: f64 = 3.0;
-/// The chance that some channel jumps in an episode, and that one is off in a device's first.
-const JUMP_CHANCE: f64 = 0.03;
+/// The chance that some channel is off in a device's first episode.
 const FIRST_JUMP_CHANCE: f64 = 0.1;
 /// The chance per episode of a passing oddity in some channel.
 const ODDITY_CHANCE: f64 = 0.15;
-/// The chance per episode that some channel begins to creep, and that a jumped one does.
-const CREEP_CHANCE: f64 = 0.03;
+/// The chance per episode that a jumped channel begins to creep.
 const CREEP_AFTER_JUMP: f64 = 0.03;
 /// A creep is proposed for a channel that is off by this many standard errors.
 const LEAST_LEAN: f64 = 1.0;
@@ -38,6 +36,16 @@ const ORDINARY: f64 = 2.5;
 const ROOM: f64 = 4.0;
 /// The factor on the chance of a jump for which there is no such room.
 const LATE_JUMP: f64 = 0.05;
+
+/// What is expected of the segment.
+#[derive(Clone, Copy)]
+pub struct Odds<'a> {
+    pub expected: &'a Expected,
+    /// This is the device's first segment.
+    pub first: bool,
+    /// An anchor has settled these channels' drift for this segment.
+    pub anchored: &'a [bool],
+}
 
 /// A rough fit of one channel's jump under one rival.
 #[derive(Clone, Copy)]
@@ -112,20 +120,22 @@ pub fn jumps(
     screened: &Screened,
     seen: &Measurement<'_>,
     ceilings: &Ceilings,
-    first: bool,
+    odds: Odds<'_>,
     worthwhile: f64,
 ) -> Vec<(Story, Rivals)> {
     let channels = parent.channels() as f64;
-    let (jump_chance, oddity_chance) =
-        (if first { FIRST_JUMP_CHANCE } else { JUMP_CHANCE } / channels, ODDITY_CHANCE / channels);
+    let some_jump = if odds.first { FIRST_JUMP_CHANCE } else { odds.expected.chance(Habit::Jump) };
+    let (jump_chance, oddity_chance) = (|channel: usize| some_jump * odds.expected.jump_shares[channel], if crate::tune("LODD", 1.0) > 0.0 { odds.expected.chance(Habit::Oddity) } else { ODDITY_CHANCE } * crate::tune("ODD", 1.0) / channels);
+    // A fleet of small jumps still has ordinary ones.
+    let usual = odds.expected.size(Habit::JumpBias).zip(JUMP_SIZE * 0.5, f64::max);
     let likeliest = |fits: &[Rough]| {
         fits.iter().fold(fits[0], |best, &fit| if fit.log_evidence > best.log_evidence { fit } else { best })
     };
     let open = screened.by_channel().filter(|(channel, _)| parent.fault(*channel).is_none_or(Fault::is_drift));
-    let needed = worthwhile - (parent.weight * jump_chance).ln();
+    let needed = |channel: usize| worthwhile - (parent.weight * jump_chance(channel)).ln();
     let mut candidates: Vec<_> = open
         .map(|(channel, fits)| (channel, fits, likeliest(fits)))
-        .filter(|(.., best)| best.log_evidence > needed)
+        .filter(|(channel, _, best)| best.log_evidence > needed(*channel))
         .collect();
     candidates.sort_by(|a, b| b.2.log_evidence.total_cmp(&a.2.log_evidence));
     let mut born = Vec::new();
@@ -136,8 +146,14 @@ pub fn jumps(
     {
         let mut add = |fault: Fault, chance: f64, size: Drift| {
             let mut story = Story { weight: parent.weight * chance, ..parent.clone() };
-            story.set_fault(channel, fault);
-            story.loosen(seen.group, channel, BIAS, size);
+            if fault.is_drift() && odds.anchored[channel] {
+                // The sensor is known not to have moved, so it is the unit that differs.
+                story.loosen(seen.group, channel, NORMAL_BIAS, size);
+            } else {
+                story.set_fault(channel, fault);
+                story.loosen(seen.group, channel, BIAS, size);
+                story.turn = if fault.is_drift() { Turn::Jump(channel) } else { story.turn };
+            }
             born.push((
                 story,
                 Rivals::Only(
@@ -148,8 +164,8 @@ pub fn jumps(
                 ),
             ));
         };
-        let (late, (jump, class)) = (ceilings.rule_out(channel, best.size), widened(JUMP_SIZE, best.size));
-        let rarity = RARER.powf(class);
+        let (late, (jump, class)) = (ceilings.rule_out(channel, best.size), widened(usual, best.size));
+        let (jump_chance, rarity) = (jump_chance(channel), RARER.powf(class));
         add(
             parent.fault(channel).unwrap_or(Fault::Jumped),
             jump_chance / rarity * if late { LATE_JUMP } else { 1.0 },
@@ -166,20 +182,20 @@ pub fn jumps(
 }
 
 /// A creep never surprises, so it is begun for the channels that lean furthest in this episode.
-pub fn creeps(parent: &Story, screened: &Screened, group: &Group, first: bool) -> Vec<Story> {
+pub fn creeps(parent: &Story, screened: &Screened, group: &Group, odds: Odds<'_>) -> Vec<Story> {
     let lean = |Rough { size, error, .. }: Rough| (size.bias / error.bias).hypot(size.log_gain / error.log_gain);
     let open =
         screened.by_channel().filter(|(channel, _)| parent.fault(*channel).is_none_or(|fault| fault == Fault::Jumped));
     let mut leaning: Vec<(usize, f64)> = open
         .map(|(channel, fits)| (channel, lean(fits[screened.best])))
-        .filter(|(_, lean)| *lean > LEAST_LEAN)
+        .filter(|&(channel, lean)| lean > LEAST_LEAN && !odds.anchored[channel])
         .collect();
     leaning.sort_by(|a, b| b.1.total_cmp(&a.1));
     let creep = |&(channel, _): &(usize, f64)| {
         // A sensor that seemed to have jumped may well be creeping.
         let chance =
-            if parent.fault(channel).is_some() { CREEP_AFTER_JUMP } else { CREEP_CHANCE / parent.channels() as f64 };
-        begin_creeping(Story { weight: parent.weight * chance, ..parent.clone() }, group, channel, first)
+            if parent.fault(channel).is_some() { CREEP_AFTER_JUMP } else { odds.expected.chance(Habit::Creep) / parent.channels() as f64 };
+        begin_creeping(Story { weight: parent.weight * chance, ..parent.clone() }, group, channel, odds)
     };
     leaning.iter().take(CANDIDATES).map(creep).collect()
 }

@@ -2,21 +2,28 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::births::Ceilings;
+use super::anchoring::{Anchoring, Sighting};
+use super::births::{Ceilings, Odds};
+use super::links::{Link, links};
 use super::marginal::Marginal;
 use super::measurement::Measurement;
 use super::memory::Remembering;
-use super::readout::{self, Account, REPORTED};
+use super::outlook::{Forecasting, Outlook};
+use super::readout::{Readout, Vouch, healthy};
 use super::search::{Search, Weighed};
 use super::sequels;
-use super::story::{BIAS, LOG_GAIN, SLOTS, Story, entry, merge};
-use super::update::Update;
+use super::story::{BIAS, LAST_BIAS, LAST_GAIN, MEMORY, NORMAL_BIAS, SLOTS, Story, Turn, entries, entry, merge, pair_in};
+use super::track::Track;
+use crate::belief::breaks::Step;
 use crate::belief::jumps::Jump;
 use crate::belief::norms::Norms;
 use crate::belief::summary::Shape;
 use crate::belief::{Group, Stage};
-use crate::forecast::History;
-use crate::numeric::{Matrix, softmax};
+use crate::calibration::Drift;
+use crate::forecast::Regime;
+use crate::forecast::conformal::Spread;
+use crate::forecast::history::History;
+use crate::numeric::softmax;
 
 /// A story with less of the weight than this is dropped.
 const FORGOTTEN: f64 = 1e-6;
@@ -29,22 +36,37 @@ const BEAM: usize = 10;
 pub struct Filter {
     /// The prior for the current segment, likeliest first; or between segments, the posterior.
     stories: Vec<Story>,
-    history: History,
+    forecasting: Forecasting,
     /// How many episodes' worth of rows each channel's memories rest on.
     seen: Vec<f64>,
     segments: u64,
     ceilings: Ceilings,
+    tracks: Vec<Option<Track>>,
+    /// The channels whose drift an anchor has settled for this segment, and those that it found healthy.
+    anchored: Vec<bool>,
+    cleared: Vec<bool>,
+    /// Every story keeps the drift of the segment before, for hindsight.
+    linked: bool,
 }
 
 /// What lies between two segments.
 #[derive(Clone, Copy)]
 pub enum Boundary<'a> {
     /// A new episode, or a whole episode's worth of an endless one.
-    Episode,
+    Episode(Outlook<'a>),
     /// Nothing: the episode goes on.
     Seam,
     /// A step in mid-episode, of one of these channels.
     Jump(&'a [Jump]),
+}
+
+/// When a posterior is read, and how far the model can be trusted then.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Moment {
+    /// In usual episodes since the device's first row.
+    pub age: f64,
+    /// Extra variance of the lasting model error.
+    pub doubt: f64,
 }
 
 /// A segment so far.
@@ -52,8 +74,7 @@ pub struct Reading<'a> {
     pub stage: &'a Stage,
     pub norms: &'a Norms,
     pub shapes: &'a [Shape],
-    /// Extra variance of the lasting model error.
-    pub doubt: f64,
+    pub moment: Moment,
 }
 
 pub struct Measured {
@@ -65,20 +86,24 @@ pub struct Measured {
 }
 
 impl Filter {
-    pub fn new(channels: usize) -> Self {
+    pub fn new(channels: usize, linked: bool) -> Self {
         Self {
             stories: vec![Story::healthy(channels)],
-            history: History::default(),
+            forecasting: Forecasting::new(channels),
             seen: vec![0.0; channels],
             segments: 0,
             ceilings: Ceilings::default(),
+            tracks: vec![None; channels],
+            anchored: vec![false; channels],
+            cleared: vec![false; channels],
+            linked,
         }
     }
 
     pub fn predict(&mut self, group: &Group, boundary: Boundary<'_>) {
         let stories = self.settled_stories();
         self.stories = match boundary {
-            Boundary::Episode => sequels::next_episode(stories, group, &self.history, self.segments == 0),
+            Boundary::Episode(outlook) => self.forecasting.predict(stories, group, outlook, self.segments == 0, self.linked),
             Boundary::Seam => stories,
             Boundary::Jump(jumps) => {
                 merge(jumps.iter().flat_map(|&jump| sequels::after_jump(&stories, group, jump)).collect())
@@ -87,6 +112,33 @@ impl Filter {
         let total: f64 = self.stories.iter().map(|story| story.weight).sum();
         self.stories.iter_mut().for_each(|story| story.weight /= total);
         (self.segments, self.ceilings) = (self.segments + 1, Ceilings::default());
+        if !matches!(boundary, Boundary::Seam) {
+            self.anchored.fill(false);
+            self.cleared.fill(false);
+        }
+    }
+
+    /// Truncates the prior, which leaves this share of its variance. Shocks, fresh calibrations and
+    /// new jumps are the safety component, and stay whole.
+    pub fn confine(&mut self, variance_left: f64) {
+        for story in self.stories.iter_mut().filter(|story| story.turn != Turn::Shock && story.regime != Regime::Fresh) {
+            for entry in entries(story.channels(), BIAS) {
+                story.state.mix_covariance(entry, variance_left.sqrt(), &[]);
+            }
+        }
+    }
+
+    /// How the unit itself differs from the reference's in a channel, as far as anchors have shown.
+    pub fn normal(&self, channel: usize) -> Drift {
+        self.stories.iter().fold(Drift::NONE, |sum, story| sum + pair_in(&story.state.mean, channel, NORMAL_BIAS) * story.weight)
+    }
+
+    /// Takes up a normal that an earlier run learned.
+    pub fn set_normal(&mut self, group: &Group, channel: usize, normal: Drift) {
+        for story in &mut self.stories {
+            story.loosen(group, channel, NORMAL_BIAS, healthy(group, channel, 0.0, None).unseen);
+            story.state.mean[entry(channel, NORMAL_BIAS)..][..2].copy_from_slice(&[normal.bias, normal.log_gain]);
+        }
     }
 
     /// Takes the stories, less what mattered in the last segment only, and the unlikely ones.
@@ -97,70 +149,109 @@ impl Filter {
                 story.faults.iter().filter(|(_, fault)| !fault.is_drift()).map(|&(channel, _)| channel).collect();
             if !passed.is_empty() {
                 story.heal(|channel| passed.contains(&channel));
-                story.state.pin(|entry| passed.contains(&(entry / SLOTS)));
+                story.state.pin(|entry| entry % SLOTS >= MEMORY && passed.contains(&(entry / SLOTS)));
                 story.faults.retain(|(_, fault)| fault.is_drift());
             }
-            (story.stride, story.origin) = (0.0, [0.0; 4]);
+            story.state.clear(|entry| matches!(entry % SLOTS, LAST_BIAS | LAST_GAIN));
+            (story.turn, story.origin) = (Turn::Plain, [0.0; 4]);
         }
-        let mut stories = merge(stories);
-        stories.retain(|story| story.weight > if story.faults.is_empty() { FORGOTTEN } else { FORGOTTEN_FAULT });
-        stories.truncate(BEAM);
+        let mut stories = likeliest(merge(stories), BEAM);
+        stories.iter_mut().filter(|_| self.linked).for_each(Story::keep_last);
         stories
     }
 
-    /// What is believed without a new measurement.
-    pub fn belief(&self, group: &Group, doubt: f64) -> Vec<Marginal> {
-        let mut marginals = readout::healthy(group, |_| doubt);
-        for story in &self.stories {
-            let variance = &|entry: usize| story.state.covariance_of(entry, entry).max(0.0);
-            Account { story, weight: story.weight, mean: &story.state.mean, variance }.add_to(
-                &mut marginals,
-                group,
-                |_| doubt,
-            );
+    pub fn anchor(&mut self, group: &Group, channel: usize, sighting: Sighting, moment: Moment) {
+        let known = self.tracks[channel].as_ref().map(|track| track.vouch(moment.age));
+        // The lasting error may have moved the unit's normal since the last anchor, unless that was just now.
+        let normal = healthy(group, channel, moment.doubt, known).unseen * crate::tune("NORMAL", 1.0);
+        self.tracks[channel].get_or_insert_with(|| Track::new(moment.age)).anchor(moment.age, sighting);
+        (self.anchored[channel], self.cleared[channel]) = (true, sighting.finds_healthy());
+        if sighting.resets() {
+            self.forecasting.forget(channel, sighting == Sighting::Reset { replaced: true });
         }
-        marginals
+        let (stories, all_healthy) = (std::mem::take(&mut self.stories), !self.cleared.contains(&false));
+        let odds = Odds { expected: &self.forecasting.expected, first: self.segments <= 1, anchored: &self.anchored };
+        self.stories = likeliest(Anchoring { group, odds, channel, sighting, normal, all_healthy }.apply(stories), 3 * BEAM);
     }
 
-    pub fn covariance(&self, group: &Group, doubt: f64) -> Matrix {
-        readout::covariance(&self.stories, group, doubt)
+    /// Takes one channel's step across a break in the rows.
+    pub fn cross(&mut self, channel: usize, age: f64, step: Step) {
+        self.tracks[channel].iter_mut().for_each(|track| track.cross(age, step));
+    }
+
+    pub fn track(&self, channel: usize) -> Option<&Track> {
+        self.tracks[channel].as_ref()
+    }
+
+    /// Takes what the segments since the last call have taught.
+    pub fn take_lesson(&mut self) -> History {
+        self.forecasting.take_lesson()
+    }
+
+    fn vouches(&self, age: f64) -> Vec<Option<Vouch>> {
+        let of = |channel: usize| {
+            let anchors = self.tracks[channel].as_ref().map(|track| track.vouch(age));
+            self.forecasting.supplied(channel).filter(|_| !self.anchored[channel]).or(anchors)
+        };
+        (0..self.tracks.len()).map(of).collect()
+    }
+
+    fn read<T>(&self, group: &Group, moment: Moment, read: impl FnOnce(Readout<'_>) -> T) -> T {
+        read(Readout { group, doubts: &vec![[moment.doubt; 2]; self.seen.len()], vouches: &self.vouches(moment.age), suspicion: self.forecasting.expected.suspicion(), presumed: self.forecasting.presumed() })
+    }
+
+    /// What is believed without a new measurement.
+    pub fn belief(&self, group: &Group, moment: Moment) -> Vec<Marginal> {
+        self.read(group, moment, |readout| {
+            let mut marginals = readout.healthy();
+            for story @ Story { weight, state, .. } in &self.stories {
+                readout.add(&mut marginals, story, *weight, &state.mean, |entry| state.covariance_of(entry, entry).max(0.0));
+            }
+            marginals
+        })
+    }
+
+    pub fn spread(&self, group: &Group, moment: Moment) -> Spread {
+        self.read(group, moment, |readout| readout.spread(&self.stories))
+    }
+
+    pub fn links(&self, group: &Group, moment: Moment) -> Vec<(usize, Link)> {
+        self.read(group, moment, |readout| links(&self.stories, readout))
     }
 
     /// The posterior given the segment so far. With `last`, the segment ends here and is learned.
     pub fn measure(&mut self, group: &Group, reading: &Reading<'_>, last: bool) -> Measured {
         let seen = Measurement::new(group, reading.stage, reading.norms, reading.shapes, &self.seen);
-        let carried = self.stories.len();
-        let search = Search {
-            stories: &mut self.stories,
-            seen: &seen,
-            ceilings: &mut self.ceilings,
-            first: self.segments == 1,
-            last,
-        };
-        let mut weighed = search.run();
+        let (carried, Moment { age, doubt }) = (self.stories.len(), reading.moment);
+        let odds = Odds { expected: &self.forecasting.expected, first: self.segments == 1, anchored: &self.anchored };
+        let mut weighed = Search { stories: &mut self.stories, seen: &seen, ceilings: &mut self.ceilings, odds, last }.run();
         // A story whose arithmetic has broken down is no evidence, and must not spoil the others.
         weighed.retain(|one| one.log_weight.is_finite() && one.update.mean.iter().all(|value| value.is_finite()));
         if weighed.is_empty() {
             self.stories.truncate(carried);
-            return Measured { marginals: self.belief(group, reading.doubt), misfit: f64::MAX, began_late: 0.0 };
+            return Measured { marginals: self.belief(group, reading.moment), misfit: f64::MAX, began_late: 0.0 };
         }
         let mut shares: Vec<f64> = weighed.iter().map(|one| one.log_weight).collect();
         softmax(&mut shares);
-        let doubts: Vec<f64> = (0..self.seen.len()).map(|channel| reading.doubt + seen.blindness(channel)).collect();
-        // A channel that is absent now is still known from before.
-        let doubt = |channel: usize| if seen.observed[channel].shape.present { doubts[channel] } else { reading.doubt };
-        let mut marginals = readout::healthy(group, |channel| doubts[channel]);
-        let (mut misfit, mut began_late) = (0.0, 0.0);
+        let doubts = |channel: usize| {
+            let blind = doubt + seen.blindness(channel);
+            // A channel that is absent now is still known from before.
+            [if seen.observed[channel].shape.present { blind } else { doubt }, blind]
+        };
+        let (doubts, vouches) = ((0..self.seen.len()).map(doubts).collect::<Vec<_>>(), self.vouches(age));
+        let readout = Readout { group, doubts: &doubts, vouches: &vouches, suspicion: self.forecasting.expected.suspicion(), presumed: 0.0 };
+        let (mut marginals, mut misfit, mut began_late) = (readout.healthy(), 0.0, 0.0);
         for (Weighed { story, update, .. }, &weight) in weighed.iter().zip(&shares) {
             let story = &self.stories[*story];
-            Account { story, weight, mean: &update.mean, variance: &|entry| update.variance(&story.state, entry) }
-                .add_to(&mut marginals, group, doubt);
+            readout.add(&mut marginals, story, weight, &update.mean, |entry| update.variance(&story.state, entry));
             let late = update.fits.iter().filter(|fit| seen.rivals[fit.rival].relation.began_late);
             began_late += weight * late.map(|fit| fit.share).sum::<f64>();
             misfit += weight * update.best().solved.noise;
         }
         if last {
             self.learn(&seen, &weighed, &shares);
+            self.forecasting.learn(&self.stories, Readout { suspicion: 1.0, ..readout });
+            self.anchored.fill(false);
         } else {
             self.stories.truncate(carried);
         }
@@ -169,35 +260,23 @@ impl Filter {
 
     fn learn(&mut self, seen: &Measurement<'_>, weighed: &[Weighed], shares: &[f64]) {
         let mut priors: Vec<Option<Story>> = std::mem::take(&mut self.stories).into_iter().map(Some).collect();
-        let (remembering, before) = (Remembering::new(seen, &self.seen), self.history.clone());
-        let mut moves = [[0.0; 4]; 4];
+        let remembering = Remembering::new(seen, &self.seen);
         for (Weighed { story, update, .. }, &share) in weighed.iter().zip(shares) {
             let Some(mut story) = priors[*story].take().filter(|_| share > FORGOTTEN) else { continue };
-            (0..4).for_each(|from| moves[from][story.regime as usize] += share * story.origin[from]);
-            if story.stride > 0.0 && share > REPORTED {
-                let (bias, log_gain) = squared_step(&story, update, &before);
-                self.history.count_step(share, &bias, log_gain);
-            }
             update.apply(&mut story.state);
             story.weight = share;
             remembering.update(&mut story);
             self.stories.push(story);
         }
-        self.history.count_moves(&moves);
         for (so_far, observed) in self.seen.iter_mut().zip(&seen.observed) {
             *so_far += if observed.shape.present { seen.stage.share } else { 0.0 };
         }
     }
 }
 
-/// The posterior second moments of the step by which a wandering story got here.
-fn squared_step(story: &Story, update: &Update, history: &History) -> (Matrix, f64) {
-    let places = |slot: usize| {
-        (0..story.channels()).filter_map(|channel| story.state.place(entry(channel, slot))).collect::<Vec<_>>()
-    };
-    let (wander, solved, gains) = (history.wander(story.channels()), &update.best().solved, places(LOG_GAIN));
-    let bias = solved.second_moment_of_step(&places(BIAS), &(wander.bias_step * story.stride)) / story.stride;
-    let log_gain =
-        solved.second_moment_of_step(&gains, &(Matrix::identity(gains.len(), gains.len()) * wander.gain_step));
-    (bias, log_gain.trace() / gains.len().max(1) as f64)
+/// `stories` are the likeliest first.
+fn likeliest(mut stories: Vec<Story>, most: usize) -> Vec<Story> {
+    stories.retain(|story| story.weight > if story.faults.is_empty() { FORGOTTEN } else { FORGOTTEN_FAULT });
+    stories.truncate(most);
+    stories
 }

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::numeric::{Matrix, Vector, add_scaled};
+use crate::forecast::conformal::Spread;
+use crate::numeric::{Matrix, Vector, add_scaled, column, dot, product};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Gaussian {
@@ -59,6 +60,71 @@ impl Gaussian {
             self.covariance = Matrix::from_fn(kept.len(), kept.len(), |a, b| self.covariance[(kept[a], kept[b])]);
             self.free.retain(|&entry| !pinned(entry));
         }
+    }
+
+    /// Makes these entries exactly zero.
+    pub fn clear(&mut self, cleared: impl Fn(usize) -> bool) {
+        self.free.iter().filter(|&&entry| cleared(entry)).for_each(|&entry| self.mean[entry] = 0.0);
+        self.pin(cleared);
+    }
+
+    /// Over these entries.
+    pub fn block(&self, entries: &[usize]) -> Spread {
+        let places: Vec<Option<usize>> = entries.iter().map(|&entry| self.place(entry)).collect();
+        let of = |a: usize, b: usize| places[a].zip(places[b]).map_or(0.0, |at| self.covariance[at]);
+        Spread {
+            mean: Vector::from_iterator(entries.len(), entries.iter().map(|&entry| self.mean[entry])),
+            covariance: Matrix::from_fn(entries.len(), entries.len(), of),
+        }
+    }
+
+    /// Adds independent noise to these entries. Known entries stay known.
+    pub fn add(&mut self, entries: &[usize], mean: &Vector, covariance: &Matrix, scale: f64) {
+        let places = self.places(entries);
+        for &(column, to) in &places {
+            self.mean[entries[column]] += mean[column];
+            places.iter().for_each(|&(row, at)| self.covariance[(at, to)] += scale * covariance[(row, column)]);
+        }
+    }
+
+    /// For each of these entries that is uncertain: its index among them, and its place.
+    fn places(&self, entries: &[usize]) -> Vec<(usize, usize)> {
+        entries.iter().enumerate().filter_map(|(index, &entry)| Some((index, self.place(entry)?))).collect()
+    }
+
+    /// `entries ← weights × entries`. Known entries must be zero, and stay so.
+    pub fn transform(&mut self, entries: &[usize], weights: &Matrix) {
+        let (indices, places): (Vec<usize>, Vec<usize>) = self.places(entries).into_iter().unzip();
+        let weights = Matrix::from_fn(places.len(), places.len(), |a, b| weights[(indices[b], indices[a])]);
+        let before: Vec<f64> = indices.iter().map(|&index| self.mean[entries[index]]).collect();
+        let columns = product(&self.covariance.select_columns(&places), &weights);
+        let inner = product(&weights.transpose(), &columns.select_rows(&places));
+        for (k, &place) in places.iter().enumerate() {
+            self.mean[self.free[place]] = dot(column(&weights, k), &before);
+            self.covariance.set_column(place, &columns.column(k));
+            self.covariance.row_mut(place).tr_copy_from(&columns.column(k));
+        }
+        for (k, &place) in places.iter().enumerate() {
+            places.iter().enumerate().for_each(|(j, &row)| self.covariance[(row, place)] = inner[(j, k)]);
+        }
+    }
+
+    /// The variance of a weighted sum of entries.
+    pub fn variance_of(&self, terms: &[(usize, f64)]) -> f64 {
+        let with = |&(first, by): &(usize, f64)| {
+            by * terms.iter().map(|&(second, weight)| weight * self.covariance_of(first, second)).sum::<f64>()
+        };
+        terms.iter().map(with).sum::<f64>().max(0.0)
+    }
+
+    /// Learns that a weighted sum of entries is `surprise` above its mean, up to noise of this variance.
+    pub fn condition(&mut self, terms: &[(usize, f64)], surprise: f64, noise: f64) {
+        let (spread, mut cross) = (self.variance_of(terms) + noise, Vector::zeros(self.free.len()));
+        for &(entry, weight) in terms {
+            self.place(entry).inspect(|&at| cross.axpy(weight, &self.covariance.column(at), 1.0));
+        }
+        self.free.iter().zip(&cross).for_each(|(&entry, by)| self.mean[entry] += by * surprise / spread);
+        self.covariance.ger(-1.0 / spread, &cross, &cross, 1.0);
     }
 
     /// Adds to the covariance of two entries, in that order only. Known entries stay known.

@@ -11,6 +11,10 @@ pub struct Marginal {
     pub parts: Vec<Part>,
     /// The standard deviation of a drift that would have gone unseen, given that none was seen.
     pub unseen: Drift,
+    /// It rests on an outside fact, so even a small drift is worth correcting.
+    pub vouched: bool,
+    /// How much likelier a fault is than in a fleet that has had none.
+    pub suspicion: f64,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -20,12 +24,14 @@ pub struct Part {
     pub blame: f64,
     pub mean: Drift,
     pub deviation: Drift,
+    /// How fast the bias creeps per episode, and the standard deviation of that.
+    pub rate: [f64; 2],
 }
 
 impl Marginal {
     /// For a channel about which nothing can be learned.
     pub fn ignorant() -> Self {
-        Self { parts: Vec::new(), unseen: crate::forecast::FRESH_SIZE }
+        Self { parts: Vec::new(), unseen: crate::forecast::FRESH_SIZE, vouched: false, suspicion: 1.0 }
     }
 
     pub fn p_drift(&self) -> f64 {
@@ -52,12 +58,27 @@ impl Marginal {
         Drift { bias: of(|drift| drift.bias), log_gain: of(|drift| drift.log_gain) }
     }
 
+    /// The error that the uncertain calibration leaves in a reading; all in sigmas.
+    pub fn standard_error((mean, deviation): (Drift, Drift), reading: f64) -> f64 {
+        let shrink = (-mean.log_gain).exp();
+        (deviation.bias * shrink).hypot(deviation.log_gain * (reading - mean.bias) * shrink)
+    }
+
     /// The chance that the sensor's bias is further from zero than `tolerance`.
     pub fn beyond(&self, tolerance: f64) -> f64 {
         self.parts
             .iter()
             .map(|part| part.weight * part.blame * tails(part.mean.bias, part.deviation.bias, tolerance))
             .sum()
+    }
+
+    /// The chance that creep has taken the bias past `tolerance` so many episodes from now.
+    pub fn beyond_after(&self, tolerance: f64, episodes: f64) -> f64 {
+        let of = |part: &Part| {
+            let (mean, deviation) = (part.mean.bias + episodes * part.rate[0], part.deviation.bias.hypot(episodes * part.rate[1]));
+            part.weight * part.blame * tails(mean, deviation, tolerance)
+        };
+        self.parts.iter().map(of).sum()
     }
 
     /// As [`Marginal::beyond`], counting also the drift that cannot be ruled out.

@@ -1,7 +1,7 @@
 //! What a story remembers of a finished segment.
 
 use super::measurement::Measurement;
-use super::story::{BIAS, LOG_GAIN, MEMORY, Story, drift_in, entry};
+use super::story::{BIAS, LOG_GAIN, MEMORY, NORMAL_BIAS, NORMAL_GAIN, Story, apparent_in, entry};
 use crate::belief::features::{
     LAST_LEVEL, LEVEL, LOG_ROUGH, MEMORIES, USUAL_LEVEL, USUAL_ROUGH, VIEWS, Views, memorable, memory_rates,
 };
@@ -37,14 +37,18 @@ impl<'a> Remembering<'a> {
 
     /// Moves a story's memories toward the segment's true values, as the story sees them.
     pub fn update(&self, story: &mut Story) {
-        let (channels, drifted) = (story.channels(), story.drifted().collect::<Vec<_>>());
+        let channels = story.channels();
+        let mut drifted: Vec<usize> = story.drifted().collect();
+        drifted.extend((0..channels).filter(|&channel| story.state.place(entry(channel, NORMAL_BIAS)).is_some()));
+        drifted.sort_unstable();
+        drifted.dedup();
         let mut views: Vec<Views> = self.seen.raw[..channels].iter().map(|raw| raw.views).collect();
         let mut hints = self.hints.clone();
         story
             .state
             .release(drifted.iter().flat_map(|&channel| UNCERTAIN.map(|(memory, _)| entry(channel, MEMORY + memory))));
         for channel in drifted {
-            let undone = self.seen.observed[channel].undo(drift_in(&story.state.mean, channel));
+            let undone = self.seen.observed[channel].undo(apparent_in(&story.state.mean, channel));
             let moved: Views = std::array::from_fn(|view| undone.views[view] - views[channel][view]);
             add_columns(&mut hints, &self.seen.group.hint.as_slice()[channel * VIEWS * channels..], &moved);
             views[channel] = undone.views;
@@ -54,6 +58,8 @@ impl<'a> Remembering<'a> {
                 let sources = [
                     (entry(channel, BIAS), rate * by_bias),
                     (entry(channel, LOG_GAIN), rate * undone.by_log_gain[view]),
+                    (entry(channel, NORMAL_BIAS), rate * by_bias),
+                    (entry(channel, NORMAL_GAIN), rate * undone.by_log_gain[view]),
                 ];
                 story.state.mix_covariance(entry(channel, MEMORY + memory), 1.0 - rate, &sources);
             }

@@ -5,24 +5,36 @@
 //! [sequels] predicts, [update] weighs a story against a [measurement], [births] proposes the
 //! faults that would explain a surprise, and [search] decides which are worth weighing.
 //! [attribution] then asks whether the sensors or the process are to blame, and [readout] gives
-//! the answer.
+//! the answer. Outside facts revise the stories by [anchoring], and each channel's [track] of them
+//! stands wherever the rows are not convincing. [teaching] says what a segment adds to the
+//! forecast, and [links] keeps what hindsight needs.
 
+mod anchoring;
 mod attribution;
 mod births;
 mod filter;
 mod gaussian;
+pub mod links;
 mod marginal;
 mod measurement;
 mod memory;
+mod outlook;
 mod readout;
 mod search;
 mod sequels;
 mod solve;
 mod story;
+mod teaching;
+pub mod track;
 mod update;
+mod wander;
 
-pub use filter::{Boundary, Filter, Reading};
+pub use anchoring::Sighting;
+pub use attribution::blame;
+pub use filter::{Boundary, Filter, Measured, Moment, Reading};
+pub use outlook::Outlook;
 pub use marginal::Marginal;
+pub use readout::{Vouch, healthy};
 
 #[cfg(all(test, feature = "cli"))]
 mod tests;

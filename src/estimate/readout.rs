@@ -2,9 +2,10 @@
 
 use super::attribution::blame;
 use super::marginal::{Marginal, Part};
-use super::story::{BIAS, Fault, LOG_GAIN, Story, drift_in, entry};
+use super::story::{BIAS, BIAS_RATE, Fault, LOG_GAIN, Story, drift_in, entry};
 use crate::belief::Group;
 use crate::calibration::Drift;
+use crate::forecast::conformal::Spread;
 use crate::forecast::{FRESH_SIZE, Regime};
 use crate::numeric::{Matrix, Vector};
 
@@ -13,79 +14,120 @@ pub const REPORTED: f64 = 1e-3;
 /// The share of the lasting error's variance that a story's own variance does not already hold.
 const UNCOUNTED: f64 = 0.7;
 
-/// Each channel's posterior before any story is added: healthy, as far as could be seen. `doubt`
-/// is extra variance of a channel's lasting error.
-pub fn healthy(group: &Group, doubt: impl Fn(usize) -> f64) -> Vec<Marginal> {
-    let marginal = |channel: usize| {
-        let error = group.lasting.error(channel);
-        let hidden =
-            |error: f64, prior: f64| (1.0 / (error * error + doubt(channel)) + 1.0 / (prior * prior)).sqrt().recip();
-        let log_gain = if group.free_gain[channel] { hidden(error.log_gain, FRESH_SIZE.log_gain) } else { 0.0 };
-        Marginal { parts: Vec::new(), unseen: Drift { bias: hidden(error.bias, FRESH_SIZE.bias), log_gain } }
-    };
-    (0..group.layout.channels).map(marginal).collect()
+/// What is known of a channel from outside its rows. It takes the place of "healthy" as what stands
+/// unless the rows are convincing.
+#[derive(Clone, Copy)]
+pub struct Vouch {
+    /// `None` if the sensor is right.
+    pub mean: Option<Drift>,
+    pub deviation: Drift,
+    /// Of the bias per episode, with its standard deviation.
+    pub rate: [f64; 2],
 }
 
-/// A story's state, before or after an update.
-pub struct Account<'a> {
-    pub story: &'a Story,
-    pub weight: f64,
-    pub mean: &'a [f64],
-    pub variance: &'a dyn Fn(usize) -> f64,
+/// A channel's posterior before any story is added: healthy, as far as could be seen. `doubt` is
+/// extra variance of its lasting error.
+pub fn healthy(group: &Group, channel: usize, doubt: f64, vouch: Option<Vouch>) -> Marginal {
+    let hidden = |error: f64, prior: f64| (1.0 / (error * error + doubt) + 1.0 / (prior * prior)).sqrt().recip();
+    let mut unseen = group.lasting.error(channel).zip(FRESH_SIZE, hidden);
+    unseen.log_gain *= f64::from(group.free_gain[channel]);
+    unseen = vouch.map_or(unseen, |vouch| unseen.zip(vouch.deviation, f64::min));
+    Marginal { parts: Vec::new(), unseen, vouched: vouch.is_some(), suspicion: 1.0 }
 }
 
-impl Account<'_> {
-    pub fn add_to(&self, marginals: &mut [Marginal], group: &Group, doubt: impl Fn(usize) -> f64) {
-        if self.weight < REPORTED {
+impl Marginal {
+    /// Adds what a story says: `None` for healthy, else the drift and its own variance. As far as
+    /// that is not blamed on the sensor, what is vouched for stands.
+    pub fn add(&mut self, weight: f64, blame: f64, told: Option<(Drift, Drift)>, rate: [f64; 2], vouch: Option<Vouch>) {
+        let deviation = |variance: Drift| variance.zip(self.unseen, |own, lasting| (own + UNCOUNTED * crate::tune("UNC", 1.0) * lasting * lasting).sqrt());
+        let part = told.map(|(mean, variance)| Part { weight, blame, mean, deviation: deviation(variance), rate });
+        let Some(Vouch { mean: Some(mean), deviation, rate }) = vouch else { return self.parts.extend(part) };
+        self.parts.extend(part.map(|part| Part { weight: weight * blame, blame: 1.0, ..part }));
+        // A story that agrees with it says how well.
+        let agreed = part.map_or(deviation, |part| deviation.zip(part.deviation.zip(part.mean - mean, f64::hypot), f64::min));
+        self.parts.push(Part { weight: weight * (1.0 - blame), blame: 1.0, mean, deviation: agreed, rate });
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Readout<'a> {
+    pub group: &'a Group,
+    /// By channel: extra variance of the lasting error, for blame and for what may have gone unseen.
+    pub doubts: &'a [[f64; 2]],
+    pub vouches: &'a [Option<Vouch>],
+    pub suspicion: f64,
+    /// The least blame on a story in which all channels are off. Before its rows are seen, such a
+    /// story has no drift to show, and is believed as far as the fleet has borne out others.
+    pub presumed: f64,
+}
+
+impl Readout<'_> {
+    pub fn healthy(&self) -> Vec<Marginal> {
+        let of = |channel: usize| Marginal { suspicion: self.suspicion, ..healthy(self.group, channel, self.doubts[channel][1], self.vouches[channel]) };
+        (0..self.vouches.len()).map(of).collect()
+    }
+
+    /// Adds a story, whose state may have been updated to `mean` and `variance`.
+    pub fn add(&self, marginals: &mut [Marginal], story: &Story, weight: f64, mean: &[f64], variance: impl Fn(usize) -> f64) {
+        if weight < REPORTED {
             return;
         }
-        for (channel, blame) in blames(group, self.story, self.mean, doubt) {
-            let Marginal { parts, unseen } = &mut marginals[channel];
-            let deviation = |slot: usize, lasting: f64| {
-                ((self.variance)(entry(channel, slot)) + UNCOUNTED * lasting * lasting).sqrt()
-            };
-            let deviation =
-                Drift { bias: deviation(BIAS, unseen.bias), log_gain: deviation(LOG_GAIN, unseen.log_gain) };
-            parts.push(Part { weight: self.weight, blame, mean: drift_in(self.mean, channel), deviation });
+        for (channel, blame) in self.blames(story, mean, |channel| self.vouches[channel].and_then(|vouch| vouch.mean)) {
+            let of = |slot: usize| variance(entry(channel, slot));
+            let told = story.holds_off(channel).then(|| (drift_in(mean, channel), Drift { bias: of(BIAS), log_gain: of(LOG_GAIN) }));
+            let rate = [mean[entry(channel, BIAS_RATE)], of(BIAS_RATE).sqrt()];
+            marginals[channel].add(weight, blame, told, rate, self.vouches[channel]);
         }
     }
-}
 
-/// Of the mixture, over each channel's bias and then each one's log gain. A story's drift counts
-/// as far as it is blamed on the sensors.
-pub fn covariance(stories: &[Story], group: &Group, doubt: f64) -> Matrix {
-    let channels = group.layout.channels;
-    let (mut mean, mut second) = (Vector::zeros(2 * channels), Matrix::zeros(2 * channels, 2 * channels));
-    for story in stories.iter().filter(|story| story.weight > REPORTED) {
-        let (state, blamed) = (&story.state, blames(group, story, &story.state.mean, |_| doubt));
-        let both = |&(channel, blame): &(usize, f64)| {
-            [(channel, entry(channel, BIAS), blame), (channels + channel, entry(channel, LOG_GAIN), blame)]
-        };
-        for (row, first, blame) in blamed.iter().flat_map(both) {
-            mean[row] += story.weight * blame * state.mean[first];
-            for (column, other, other_blame) in blamed.iter().flat_map(both) {
-                let product = state.mean[first] * state.mean[other] + state.covariance_of(first, other);
-                second[(row, column)] += story.weight * blame.min(other_blame) * product;
+    /// For each channel that a story holds to be off, the chance that it is; an anchored one is believed.
+    pub fn own_blames(&self, story: &Story) -> Vec<(usize, f64)> {
+        let mut blames = self.blames(story, &story.state.mean, |_| None);
+        let is_off = |channel: usize| self.vouches[channel].is_some_and(|vouch| vouch.mean.is_some());
+        blames.iter_mut().filter(|(channel, _)| is_off(*channel)).for_each(|(_, blame)| *blame = 1.0);
+        blames
+    }
+
+    /// Of the mixture. A story's drift counts as far as it is blamed on the sensors.
+    pub fn spread(&self, stories: &[Story]) -> Spread {
+        let channels = self.vouches.len();
+        let (mut mean, mut second) = (Vector::zeros(2 * channels), Matrix::zeros(2 * channels, 2 * channels));
+        for story in stories.iter().filter(|story| story.weight > REPORTED) {
+            let state = &story.state;
+            let both = |&(channel, blame): &(usize, f64)| {
+                [(channel, entry(channel, BIAS), blame), (channels + channel, entry(channel, LOG_GAIN), blame)]
+            };
+            let placed = |(row, entry, blame): (usize, usize, f64)| Some((row, state.mean[entry], state.place(entry)?, blame));
+            let blamed: Vec<_> = self.own_blames(story).iter().flat_map(both).filter_map(placed).collect();
+            for &(column, value, at, blame) in &blamed {
+                mean[column] += story.weight * blame * value;
+                for &(row, other, other_at, other_blame) in &blamed {
+                    second[(row, column)] += story.weight * blame.min(other_blame) * (value * other + state.covariance[(other_at, at)]);
+                }
             }
         }
+        second.ger(-1.0, &mean, &mean, 1.0);
+        for (channel, Marginal { unseen, .. }) in self.healthy().into_iter().enumerate() {
+            second[(channel, channel)] += unseen.bias.powi(2);
+            second[(channels + channel, channels + channel)] += unseen.log_gain.powi(2);
+        }
+        second.fill_upper_triangle_with_lower_triangle();
+        Spread { mean, covariance: second }
     }
-    second.ger(-1.0, &mean, &mean, 1.0);
-    for (channel, Marginal { unseen, .. }) in healthy(group, |_| doubt).into_iter().enumerate() {
-        second[(channel, channel)] += unseen.bias.powi(2);
-        second[(channels + channel, channels + channel)] += unseen.log_gain.powi(2);
-    }
-    second.fill_upper_triangle_with_lower_triangle();
-    second
-}
 
-/// For each channel that a story holds to be off, the chance that the sensor is to blame. In a
-/// sparse story, each fault must also stand by itself.
-fn blames(group: &Group, story: &Story, mean: &[f64], doubt: impl Fn(usize) -> f64) -> Vec<(usize, f64)> {
-    let drifts: Vec<(usize, Drift)> = story.drifted().map(|channel| (channel, drift_in(mean, channel))).collect();
-    let sudden = |one: &(usize, Drift)| story.fault(one.0) == Some(Fault::Jumped);
-    let together = blame(&group.lasting, &drifts, drifts.iter().any(sudden), &doubt);
-    let alone = |one: &(usize, Drift)| {
-        if story.regime == Regime::Sparse { blame(&group.lasting, &[*one], sudden(one), &doubt) } else { 1.0 }
-    };
-    drifts.iter().map(|one| (one.0, together.min(alone(one)))).collect()
+    /// For each channel on which a story parts from what would otherwise stand, the chance that the
+    /// sensor is to blame. In a sparse story, each fault must also stand by itself.
+    fn blames(&self, story: &Story, mean: &[f64], standing: impl Fn(usize) -> Option<Drift>) -> Vec<(usize, f64)> {
+        let apart = |channel: usize| match (story.holds_off(channel), standing(channel)) {
+            (false, None) => None,
+            (off, standing) => Some((channel, drift_in(mean, channel) * f64::from(off) - standing.unwrap_or_default())),
+        };
+        let drifts: Vec<(usize, Drift)> = (0..self.vouches.len()).filter_map(apart).collect();
+        let (lasting, doubt) = (&self.group.lasting, |channel: usize| self.doubts[channel][0]);
+        let sparse = story.regime == Regime::Sparse;
+        let sudden = |one: &(usize, Drift)| sparse && story.fault(one.0) != Some(Fault::Creeping);
+        let together = blame(lasting, &drifts, drifts.iter().any(sudden), doubt, self.suspicion);
+        let alone = |one: &(usize, Drift)| if sparse { blame(lasting, &[*one], sudden(one), doubt, self.suspicion) } else { 1.0 };
+        drifts.iter().map(|one| (one.0, together.min(alone(one)).max(if sparse { 0.0 } else { self.presumed }))).collect()
+    }
 }

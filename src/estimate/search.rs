@@ -1,9 +1,9 @@
 //! Decides which stories a measurement is weighed against. Most segments hold no surprise, and
 //! then the leading story alone is enough.
 
-use super::births::{self, Ceilings, Screened};
+use super::births::{self, Ceilings, Odds, Screened};
 use super::measurement::Measurement;
-use super::story::{SLOTS, Story};
+use super::story::Story;
 use super::update::{Rivals, Update};
 use crate::forecast::Regime;
 
@@ -19,6 +19,9 @@ const SUITED: f64 = 0.15;
 /// A jump that raises its parent's log weight by this much is always weighed.
 const STEP_UP: f64 = 5.0;
 
+/// The most uncertain entries that two faults add to a story.
+const TWO_FAULTS: usize = 18;
+
 /// A story, carried or newly born, and what the measurement makes of it.
 pub struct Weighed {
     pub story: usize,
@@ -31,8 +34,7 @@ pub struct Search<'a> {
     pub stories: &'a mut Vec<Story>,
     pub seen: &'a Measurement<'a>,
     pub ceilings: &'a mut Ceilings,
-    /// This is the device's first segment.
-    pub first: bool,
+    pub odds: Odds<'a>,
     /// The segment ends here, so a story that is passed over is lost.
     pub last: bool,
 }
@@ -49,7 +51,7 @@ impl Search<'_> {
             let story = &self.stories[index];
             // It differs from the leader in a channel or two, so it is cheap to weigh.
             let few = story.regime == Regime::Sparse
-                && story.state.free.len() <= self.stories[0].state.free.len() + 2 * SLOTS;
+                && story.state.free.len() <= self.stories[0].state.free.len() + TWO_FAULTS;
             let alike =
                 story.regime != Regime::Sparse && self.stories[0].regime != Regime::Sparse && story.weight < 0.1;
             // A slow creep gathers its evidence over many episodes, from a small start.
@@ -86,7 +88,7 @@ impl Search<'_> {
                 let screened = Screened::new(update, self.seen);
                 // A jump that explains much is worth having, though it takes another to catch up.
                 let bar = worthwhile.min(log_weight + STEP_UP);
-                for (born, rivals) in births::jumps(story, &screened, self.seen, self.ceilings, self.first, bar) {
+                for (born, rivals) in births::jumps(story, &screened, self.seen, self.ceilings, self.odds, bar) {
                     self.stories.push(born);
                     weighed.push(self.weigh(self.stories.len() - 1, &rivals));
                 }
@@ -99,7 +101,7 @@ impl Search<'_> {
         let Some(screened) = lead_screen else { return };
         self.ceilings.lower(&screened);
         for born in if self.last {
-            births::creeps(&self.stories[0], &screened, self.seen.group, self.first)
+            births::creeps(&self.stories[0], &screened, self.seen.group, self.odds)
         } else {
             Vec::new()
         } {

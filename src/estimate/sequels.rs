@@ -1,58 +1,157 @@
 //! How each story may go on into the next segment, before anything of it is seen.
 
-use super::story::{BIAS, BIAS_RATE, Fault, GAIN_RATE, LOG_GAIN, MEMORY, SLOTS, Story, drift_in, entry, merge};
+use super::births::Odds;
+use super::story::{
+    BIAS, BIAS_RATE, Fault, GAIN_RATE, LAST_BIAS, LAST_GAIN, LOG_GAIN, MEMORY, SLOTS, Story, Turn, drift_in, entries, entry, merge,
+};
+use super::wander::Wander;
 use crate::belief::Group;
 use crate::belief::features::{LAST_LEVEL, USUAL_LEVEL, USUAL_ROUGH};
 use crate::belief::jumps::Jump;
 use crate::calibration::Drift;
-use crate::forecast::{FRESH_SIZE, History, REGIMES, Regime, Wander};
+use crate::forecast::conformal::Spread;
+use crate::forecast::habits::{Arrival, Expected, Habit};
+use crate::forecast::supplied::Supplied;
+use crate::forecast::{FRESH_SIZE, REGIMES, Regime};
 
 /// A story less likely than this only goes on as it was.
 const BRANCHING: f64 = 0.02;
-/// Wander steps have heavy tails: a factor on their variance, and its chance.
-const STRIDES: [(f64, f64); 2] = [(0.7, 0.9), (6.0, 0.1)];
-
-/// The standard deviation of a creep's step per episode.
-const CREEP_RATE: Drift = scaled(FRESH_SIZE, 0.06);
-/// The share of that by which the rate itself moves per episode.
+/// The share of a creep's usual rate by which the rate itself moves per episode.
 const BEND: f64 = 0.05;
 /// How much a faulty channel, and a steady device, move per episode, as shares of a fresh
 /// calibration. It lets a wrong first estimate be undone.
 const SETTLING: f64 = 0.02;
 const STEADY_SETTLING: f64 = 0.01;
-/// The chance per episode that a jump, and that a creep, is put right without notice.
-const REPAIR: f64 = 0.08;
-const CREEP_REPAIR: f64 = 0.02;
 /// How many episodes a creep may have gone on before it is proposed.
 const UNDER_WAY: f64 = 2.0;
+/// A new device is given stories for at most this many channels that its cohort's have had off.
+const MOST_ARRIVALS: usize = 3;
+/// The chance that a forecast from outside is wrong altogether.
+const MISLED: f64 = 0.1;
 
-/// The stories at the start of a new episode. `first` is for a device's first.
-pub fn next_episode(stories: Vec<Story>, group: &Group, history: &History, first: bool) -> Vec<Story> {
-    let channels = group.layout.channels;
-    let wander = history.wander(channels);
-    let lead_sparse = stories.iter().position(|story| story.regime == Regime::Sparse);
-    let mut sequels = Vec::new();
-    for (rank, mut story) in stories.into_iter().enumerate() {
-        let chances = history.chances((!first).then_some(story.regime));
-        story.origin = REGIMES.map(|regime| f64::from(!first && regime == story.regime));
-        let (from, branches) = (story.regime, story.weight > BRANCHING);
-        let leaves = |to: Regime| to != from && branches && (from != Regime::Sparse || Some(rank) == lead_sparse);
-        let mut go_on = |to: Regime, mut sequel: Story| {
-            sequel.weight *= chances[to as usize];
-            match to {
-                _ if sequel.weight == 0.0 => {}
-                Regime::Sparse if from == to => sparse(sequel, group, &mut sequels),
-                Regime::Sparse => sequels.push(all_repaired(sequel)),
-                Regime::Steady => sequels.push(steady(sequel, group)),
-                Regime::Wander if first => sequels.push(Story { regime: to, ..fresh(sequel, group) }),
-                Regime::Wander => {
-                    sequels.extend(STRIDES.map(|stride| wandered(sequel.clone(), group, &wander, stride)))
+/// All that decides how the stories go on into a new episode.
+pub struct Sequels<'a> {
+    pub group: &'a Group,
+    pub expected: &'a Expected,
+    pub wander: Wander<'a>,
+    /// The time since the last episode began, as a multiple of the usual; one, unless it is unusual.
+    pub gap: f64,
+    /// The calibrations that the device has had, other than its present one.
+    pub earlier: Vec<(usize, &'a Spread)>,
+    /// For a device's first episode.
+    pub arrivals: Option<Vec<Arrival>>,
+}
+
+impl Sequels<'_> {
+    pub fn of(&self, stories: Vec<Story>) -> Vec<Story> {
+        let (first, mut sequels) = (self.arrivals.is_some(), Vec::new());
+        let lead_sparse = stories.iter().position(|story| story.regime == Regime::Sparse);
+        for (rank, mut story) in stories.into_iter().enumerate() {
+            let chances = self.expected.regimes((!first).then_some(story.regime));
+            story.origin = REGIMES.map(|regime| f64::from(!first && regime == story.regime));
+            let (from, branches) = (story.regime, story.weight > crate::tune("BRANCH", BRANCHING));
+            let leaves = |to: Regime| to != from && branches && (from != Regime::Sparse || Some(rank) == lead_sparse);
+            let mut go_on = |to: Regime, mut sequel: Story| {
+                sequel.weight *= chances[to as usize];
+                match to {
+                    _ if sequel.weight == 0.0 => {}
+                    Regime::Sparse if first => self.arrive(sequel, &mut sequels),
+                    Regime::Sparse if from == to => self.sparse(sequel, &mut sequels),
+                    Regime::Sparse => sequels.push(all_repaired(sequel)),
+                    Regime::Steady => sequels.push(loosen_all(sequel, self.group, to, FRESH_SIZE * crate::tune("STEADY", STEADY_SETTLING))),
+                    Regime::Wander if first => sequels.push(anew(sequel, self.group, to, &self.wander.usual())),
+                    Regime::Wander => self.wander.on(sequel, self.group, self.gap, self.by_clock(), &mut sequels),
+                    Regime::Fresh => self.change(sequel, &mut sequels),
                 }
-                Regime::Fresh => sequels.push(fresh(sequel, group)),
+            };
+            REGIMES.into_iter().filter(|&to| leaves(to)).for_each(|to| go_on(to, story.clone()));
+            go_on(from, story);
+        }
+        merge(sequels)
+    }
+
+    fn by_clock(&self) -> f64 {
+        if self.gap == 1.0 { 0.0 } else { self.expected.chance(Habit::ByClock) }
+    }
+
+    fn arrive(&self, story: Story, sequels: &mut Vec<Story>) {
+        let mut stories = vec![story];
+        for arrival in self.arrivals.iter().flatten().take(MOST_ARRIVALS) {
+            for at in 0..stories.len() {
+                let mut off = Story { weight: stories[at].weight * arrival.chance, ..stories[at].clone() };
+                stories[at].weight -= off.weight;
+                off.set_fault(arrival.channel, Fault::Jumped);
+                off.loosen(self.group, arrival.channel, BIAS, arrival.deviation);
+                off.state.mean[entry(arrival.channel, BIAS)] = arrival.mean.bias;
+                off.state.mean[entry(arrival.channel, LOG_GAIN)] = arrival.mean.log_gain;
+                stories.push(off);
             }
-        };
-        REGIMES.into_iter().filter(|&to| leaves(to)).for_each(|to| go_on(to, story.clone()));
-        go_on(from, story);
+        }
+        sequels.extend(stories);
+    }
+
+    fn change(&self, story: Story, sequels: &mut Vec<Story>) {
+        let returns = if self.earlier.is_empty() || story.regime == Regime::Sparse { 0.0 } else { self.expected.chance(Habit::Return) };
+        for &(number, calibration) in self.earlier.iter().filter(|_| returns > 0.0) {
+            let weight = story.weight * returns / self.earlier.len() as f64;
+            let back = anew(Story { weight, turn: Turn::Return(number), ..story.clone() }, self.group, Regime::Fresh, calibration);
+            sequels.push(loosen_all(back, self.group, Regime::Fresh, FRESH_SIZE * crate::tune("BACK", SETTLING)));
+        }
+        let size = self.expected.size(Habit::FreshBias);
+        sequels.push(fresh(Story { weight: story.weight * (1.0 - returns), ..story }, self.group, size));
+    }
+
+    fn sparse(&self, story: Story, sequels: &mut Vec<Story>) {
+        let creeps = story.faults.iter().any(|(_, fault)| *fault == Fault::Creeping);
+        let by_clock = if creeps { self.by_clock() } else { 0.0 };
+        if by_clock > 0.0 {
+            let story = Story { weight: story.weight * by_clock, turn: Turn::ByClock, ..story.clone() };
+            sequels.push(self.crept(story, self.gap));
+        }
+        let mut story = self.crept(Story { weight: story.weight * (1.0 - by_clock), ..story }, 1.0);
+        let mut stays = 1.0;
+        for &(channel, fault) in story.faults.iter().filter(|_| story.weight > BRANCHING) {
+            let chance = self.expected.chance(if fault == Fault::Creeping { Habit::CreepRepair } else { Habit::Repair });
+            sequels.push(repaired(Story { weight: story.weight * chance, ..story.clone() }, channel));
+            stays *= 1.0 - chance;
+        }
+        story.weight *= stays;
+        sequels.push(story);
+    }
+
+    fn crept(&self, mut story: Story, episodes: f64) -> Story {
+        for (channel, fault) in story.faults.clone() {
+            if fault == Fault::Creeping {
+                for (slot, rate) in [(BIAS, BIAS_RATE), (LOG_GAIN, GAIN_RATE)] {
+                    story.state.mean[entry(channel, slot)] += episodes * story.state.mean[entry(channel, rate)];
+                    story.state.mix_covariance(entry(channel, slot), 1.0, &[(entry(channel, rate), episodes)]);
+                }
+                story.loosen(self.group, channel, BIAS_RATE, self.expected.size(Habit::CreepBias) * (crate::tune("BEND", BEND) * episodes.sqrt()));
+            }
+            story.loosen(self.group, channel, BIAS, FRESH_SIZE * (crate::tune(if fault == Fault::Creeping {"CSET"} else {"SET"}, SETTLING) * episodes.sqrt()));
+        }
+        story
+    }
+}
+
+/// Each story with an outside forecast in place of its own, and as it was in case that misleads.
+pub fn supplied(stories: Vec<Story>, group: &Group, forecast: &Supplied) -> Vec<Story> {
+    let (mut sequels, channels) = (Vec::new(), &forecast.channels);
+    let places: Vec<usize> = [BIAS, LOG_GAIN].iter().flat_map(|&slot| channels.iter().map(move |&channel| entry(channel, slot))).collect();
+    for story in stories {
+        let mut told = Story { weight: story.weight * (1.0 - MISLED), turn: Turn::Supplied, ..story.clone() };
+        told.heal(|channel| channels.contains(&channel));
+        if channels.len() == told.channels() {
+            told = loosen_all(told, group, Regime::Wander, Drift::NONE);
+        }
+        for &channel in channels {
+            told.loosen(group, channel, BIAS, Drift::NONE);
+            if told.regime == Regime::Sparse {
+                told.set_fault(channel, Fault::Jumped);
+            }
+        }
+        told.state.add(&places, &forecast.mean, &forecast.covariance, 1.0);
+        sequels.extend([told, Story { weight: story.weight * MISLED, ..story }]);
     }
     merge(sequels)
 }
@@ -75,8 +174,9 @@ pub fn after_jump(stories: &[Story], group: &Group, jump: Jump) -> Vec<Story> {
         jumped.loosen(group, channel, BIAS, Drift { bias: gain * doubt, ..FRESH_SIZE });
         if sparse && story.fault(channel).is_none() {
             jumped.set_fault(channel, Fault::Jumped);
+            jumped.turn = Turn::Jump(channel);
         }
-        sequels.extend([jumped, fresh(with_chance(0.01), group)]);
+        sequels.extend([jumped, fresh(with_chance(0.01), group, FRESH_SIZE)]);
         // A step that cancels a known bias is no coincidence, so it outweighs the other accounts.
         if sparse && (before.bias + jump.size).abs() < 0.5 * before.bias.abs() {
             sequels.push(repaired(with_chance(2.0), channel));
@@ -85,46 +185,28 @@ pub fn after_jump(stories: &[Story], group: &Group, jump: Jump) -> Vec<Story> {
     sequels
 }
 
-fn repaired(mut story: Story, channel: usize) -> Story {
+pub fn repaired(mut story: Story, channel: usize) -> Story {
+    story.turn = story.fault(channel).filter(|fault| fault.is_drift()).map_or(story.turn, Turn::Repair);
     story.heal(|healed| healed == channel);
     story.set_fault(channel, Fault::Repaired);
     story
 }
 
-fn sparse(mut story: Story, group: &Group, sequels: &mut Vec<Story>) {
-    for (channel, fault) in story.faults.clone() {
-        if fault == Fault::Creeping {
-            for (slot, rate) in [(BIAS, BIAS_RATE), (LOG_GAIN, GAIN_RATE)] {
-                story.state.mean[entry(channel, slot)] += story.state.mean[entry(channel, rate)];
-                story.state.mix_covariance(entry(channel, slot), 1.0, &[(entry(channel, rate), 1.0)]);
-            }
-            story.loosen(group, channel, BIAS_RATE, scaled(CREEP_RATE, BEND));
-        }
-        story.loosen(group, channel, BIAS, scaled(FRESH_SIZE, SETTLING));
-    }
-    let mut stays = 1.0;
-    if story.weight > BRANCHING {
-        for &(channel, fault) in &story.faults {
-            let chance = if fault == Fault::Creeping { CREEP_REPAIR } else { REPAIR };
-            sequels.push(repaired(Story { weight: story.weight * chance, ..story.clone() }, channel));
-            stays *= 1.0 - chance;
-        }
-    }
-    story.weight *= stays;
-    sequels.push(story);
-}
-
 /// Creep shows only after some episodes, so it may have been under way, memories included.
-pub fn begin_creeping(mut story: Story, group: &Group, channel: usize, first: bool) -> Story {
-    let under_way = if first || story.fault(channel).is_some() { 0.0 } else { UNDER_WAY };
+pub fn begin_creeping(mut story: Story, group: &Group, channel: usize, odds: Odds<'_>) -> Story {
+    story.turn = Turn::Creep;
+    let under_way = if odds.first || story.fault(channel).is_some() { 0.0 } else { crate::tune("UNDER", UNDER_WAY) };
     story.set_fault(channel, Fault::Creeping);
     story.loosen(group, channel, BIAS, Drift::NONE);
-    story.loosen(group, channel, BIAS_RATE, CREEP_RATE);
+    story.loosen(group, channel, BIAS_RATE, odds.expected.size(Habit::CreepBias));
+    story.loosen(group, channel, LAST_BIAS, Drift::NONE);
     story.state.release([LAST_LEVEL, USUAL_LEVEL, USUAL_ROUGH].map(|memory| entry(channel, MEMORY + memory)));
     // How many episodes' worth of the rate each has moved by; the memories lag behind.
     let follows = [
         (BIAS, BIAS_RATE, under_way + 0.5),
         (LOG_GAIN, GAIN_RATE, under_way + 0.5),
+        (LAST_BIAS, BIAS_RATE, (under_way - 0.5).max(0.0)),
+        (LAST_GAIN, GAIN_RATE, (under_way - 0.5).max(0.0)),
         (MEMORY + LAST_LEVEL, BIAS_RATE, -under_way * 0.75),
         (MEMORY + USUAL_LEVEL, BIAS_RATE, -under_way * 0.25),
         (MEMORY + USUAL_ROUGH, GAIN_RATE, -under_way * 0.25),
@@ -135,51 +217,30 @@ pub fn begin_creeping(mut story: Story, group: &Group, channel: usize, first: bo
     story
 }
 
-const fn scaled(size: Drift, by: f64) -> Drift {
-    Drift { bias: size.bias * by, log_gain: size.log_gain * by }
-}
-
-fn all_repaired(mut story: Story) -> Story {
+pub fn all_repaired(mut story: Story) -> Story {
     story.heal(|_| true);
     story.faults = (0..story.channels()).map(|channel| (channel, Fault::Repaired)).collect();
     Story { regime: Regime::Sparse, ..story }
 }
 
 /// Opens every channel's drift, adds independent steps of this size, and forgets any rates.
-fn loosen_all(mut story: Story, group: &Group, regime: Regime, size: Drift) -> Story {
+pub fn loosen_all(mut story: Story, group: &Group, regime: Regime, size: Drift) -> Story {
     let channels = story.channels();
-    let is_rate = |entry: usize| (BIAS_RATE..MEMORY).contains(&(entry % SLOTS));
-    story.state.pin(is_rate);
-    story.state.mean.iter_mut().enumerate().filter(|(entry, _)| is_rate(*entry)).for_each(|(_, rate)| *rate = 0.0);
+    story.state.clear(|entry| matches!(entry % SLOTS, BIAS_RATE | GAIN_RATE));
     let gains = (0..channels).filter(|&channel| group.free_gain[channel]).map(|channel| entry(channel, LOG_GAIN));
     story.state.release((0..channels).map(|channel| entry(channel, BIAS)).chain(gains));
-    (0..channels).for_each(|channel| story.loosen(group, channel, BIAS, size));
+    (0..channels).filter(|_| size != Drift::NONE).for_each(|channel| story.loosen(group, channel, BIAS, size));
     Story { regime, faults: Vec::new(), ..story }
 }
 
-fn steady(story: Story, group: &Group) -> Story {
-    loosen_all(story, group, Regime::Steady, scaled(FRESH_SIZE, STEADY_SETTLING))
-}
-
-fn fresh(mut story: Story, group: &Group) -> Story {
+fn fresh(mut story: Story, group: &Group, size: Drift) -> Story {
     story.heal(|_| true);
-    loosen_all(story, group, Regime::Fresh, FRESH_SIZE)
+    loosen_all(story, group, Regime::Fresh, size)
 }
 
-fn wandered(story: Story, group: &Group, wander: &Wander, (stride, chance): (f64, f64)) -> Story {
-    let mut story = loosen_all(story, group, Regime::Wander, Drift::NONE);
-    let channels = story.channels();
-    for channel in 0..channels {
-        for (slot, kept) in [(BIAS, wander.kept.bias), (LOG_GAIN, wander.kept.log_gain)] {
-            story.state.mean[entry(channel, slot)] *= kept;
-            story.state.mix_covariance(entry(channel, slot), kept, &[]);
-        }
-    }
-    for channel in 0..channels {
-        story.state.widen(entry(channel, LOG_GAIN), entry(channel, LOG_GAIN), wander.gain_step);
-        for other in 0..channels {
-            story.state.widen(entry(channel, BIAS), entry(other, BIAS), stride * wander.bias_step[(channel, other)]);
-        }
-    }
-    Story { weight: story.weight * chance, stride, ..story }
+/// Every channel takes a calibration from this law, whatever it had.
+fn anew(story: Story, group: &Group, regime: Regime, law: &Spread) -> Story {
+    let mut story = Story { regime, ..fresh(story, group, Drift::NONE) };
+    story.state.add(&entries(story.channels(), BIAS), &law.mean, &law.covariance, 1.0);
+    story
 }

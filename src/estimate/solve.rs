@@ -6,7 +6,7 @@
 //! residual that happens to be small must not make the evidence sharper than it was measured to be.
 
 use crate::belief::relation::Relation;
-use crate::numeric::{Matrix, Vector, Whitener, add_columns, add_scaled, column, dot, dots, gram, product, softmax};
+use crate::numeric::{Matrix, Vector, Whitener, add_columns, add_scaled, column, dot, dots, product, softmax};
 
 const MOST_ROUNDS: usize = 6;
 /// The rounds end once the noise factor moves by less than this ratio.
@@ -34,9 +34,6 @@ pub struct Solved {
     inverse_root: Matrix,
     /// For each likely mode, its move less the mean, times the root of its share.
     disagreement: Vec<Vector>,
-    slope: Slope,
-    /// The residual's precision times the residual.
-    pull: Vec<f64>,
 }
 
 /// The problem in as few dimensions as the slope has independent columns.
@@ -144,7 +141,6 @@ pub fn solve(relation: &Relation, residual: &[f64], slope: &Slope, prior: &Matri
             shares.iter().enumerate().filter(|(_, share)| (NEGLIGIBLE..1.0 - NEGLIGIBLE * NEGLIGIBLE).contains(*share));
         let apart = |mode: usize| Vector::from_vec(dots(&cross, &pull_of(column(&whitened, mode)))) + &mean;
         let disagreement = likely.map(|(mode, share)| apart(mode) * share.sqrt()).collect();
-        let slope = Slope { columns, places: slope.places.clone() };
         return Solved {
             log_evidence,
             ordinary,
@@ -154,8 +150,6 @@ pub fn solve(relation: &Relation, residual: &[f64], slope: &Slope, prior: &Matri
             cross,
             inverse_root,
             disagreement,
-            slope,
-            pull,
         };
     }
 }
@@ -173,13 +167,5 @@ impl Solved {
         let learned = product(&self.inverse_root, &self.cross);
         add_scaled(covariance.as_mut_slice(), -share, product(&learned.transpose(), &learned).as_slice());
         self.disagreement.iter().for_each(|apart| covariance.ger(share, apart, apart, 1.0));
-    }
-
-    /// `E[w wᵀ]` for a part `w` of the prior of the entries `at`, which had covariance `step`.
-    pub fn second_moment_of_step(&self, at: &[usize], step: &Matrix) -> Matrix {
-        let columns: Vec<usize> = at.iter().map(|at| self.slope.places.partition_point(|place| place < at)).collect();
-        let cross = self.slope.columns.select_columns(&columns) * step;
-        let mean = Vector::from_vec(dots(&cross, &self.pull));
-        step - gram(&(&self.inverse_root * cross)) + &mean * mean.transpose()
     }
 }

@@ -12,13 +12,47 @@ use crate::forecast::{ByRegime, Regime};
 // each story reconstructs in its own way.
 pub const BIAS: usize = 0;
 pub const LOG_GAIN: usize = 1;
-pub const BIAS_RATE: usize = 2;
-pub const GAIN_RATE: usize = 3;
-pub const MEMORY: usize = 4;
+/// How the unit itself differs from the reference's, in a way that looks like drift. Only an anchor
+/// can tell the two apart.
+pub const NORMAL_BIAS: usize = 2;
+pub const NORMAL_GAIN: usize = 3;
+pub const BIAS_RATE: usize = 4;
+pub const GAIN_RATE: usize = 5;
+/// The drift of the segment before, where something needs it.
+pub const LAST_BIAS: usize = 6;
+pub const LAST_GAIN: usize = 7;
+pub const MEMORY: usize = 8;
 pub const SLOTS: usize = MEMORY + MEMORIES;
 
 pub fn entry(channel: usize, slot: usize) -> usize {
     channel * SLOTS + slot
+}
+
+/// The entries of a pair of slots: each channel's first, and then each one's second.
+pub fn entries(channels: usize, slot: usize) -> Vec<usize> {
+    (0..2 * channels).map(|k| entry(k % channels, slot + k / channels)).collect()
+}
+
+pub fn is_log_gain(entry: usize) -> bool {
+    matches!(entry % SLOTS, LOG_GAIN | NORMAL_GAIN)
+}
+
+/// How a story got from the last segment to this one, where that teaches something.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Turn {
+    Plain,
+    /// It wandered by an ordinary step, or by a much larger one.
+    Step,
+    Shock,
+    /// It wandered or crept for as long as the clock says, and not for one episode.
+    ByClock,
+    /// It took up one of the calibrations that the device has had.
+    Return(usize),
+    /// It follows a forecast from outside.
+    Supplied,
+    Jump(usize),
+    Creep,
+    Repair(Fault),
 }
 
 /// What is the matter with one channel in a sparse story.
@@ -47,14 +81,13 @@ pub struct Story {
     pub state: Gaussian,
     /// The chance that it came from each regime.
     pub origin: ByRegime,
-    /// The factor on the variance of the step by which a wandering story got here, else zero.
-    pub stride: f64,
+    pub turn: Turn,
 }
 
 impl Story {
     pub fn healthy(channels: usize) -> Self {
         let state = Gaussian::certain(vec![0.0; channels * SLOTS]);
-        Self { regime: Regime::Sparse, faults: Vec::new(), weight: 1.0, state, origin: [0.0; 4], stride: 0.0 }
+        Self { regime: Regime::Sparse, faults: Vec::new(), weight: 1.0, state, origin: [0.0; 4], turn: Turn::Plain }
     }
 
     pub fn channels(&self) -> usize {
@@ -77,7 +110,17 @@ impl Story {
         (0..all).chain(self.faults.iter().filter(|(_, fault)| fault.is_drift()).map(|&(channel, _)| channel))
     }
 
-    /// Adds independent variance to a channel's drift, or with `slot` at [`BIAS_RATE`] to its rate.
+    pub fn holds_off(&self, channel: usize) -> bool {
+        self.regime != Regime::Sparse || self.fault(channel).is_some_and(Fault::is_drift)
+    }
+
+    /// Of a channel's pair of slots from `slot` on.
+    pub fn variance(&self, channel: usize, slot: usize) -> Drift {
+        let of = |slot: usize| self.state.covariance_of(entry(channel, slot), entry(channel, slot)).max(0.0);
+        Drift { bias: of(slot), log_gain: of(slot + 1) }
+    }
+
+    /// Adds independent variance to a channel's drift, or to the pair of slots from `slot` on.
     pub fn loosen(&mut self, group: &Group, channel: usize, slot: usize, size: Drift) {
         let (bias, log_gain) = (entry(channel, slot), entry(channel, slot + 1));
         self.state.release([bias].into_iter().chain(group.free_gain[channel].then_some(log_gain)));
@@ -85,24 +128,40 @@ impl Story {
         self.state.widen(log_gain, log_gain, size.log_gain * size.log_gain);
     }
 
-    /// Makes these channels exactly healthy. Their memories stay as they are.
+    /// Makes these channels exactly healthy. Their memories and their normal stay as they are.
     pub fn heal(&mut self, healed: impl Fn(usize) -> bool) {
-        self.state.pin(|entry| healed(entry / SLOTS) && entry % SLOTS < MEMORY);
-        for channel in (0..self.channels()).filter(|&channel| healed(channel)) {
-            self.state.mean[entry(channel, BIAS)..entry(channel, MEMORY)].fill(0.0);
+        self.state.clear(|entry| matches!(entry % SLOTS, BIAS | LOG_GAIN | BIAS_RATE | GAIN_RATE) && healed(entry / SLOTS));
+    }
+
+    /// Copies the drift to the slots of the segment before.
+    pub fn keep_last(&mut self) {
+        let drifts: Vec<usize> = self.state.free.iter().copied().filter(|entry| entry % SLOTS <= LOG_GAIN).collect();
+        self.state.release(drifts.iter().map(|entry| entry + LAST_BIAS));
+        for entry in drifts {
+            self.state.mean[entry + LAST_BIAS] = self.state.mean[entry];
+            self.state.mix_covariance(entry + LAST_BIAS, 0.0, &[(entry, 1.0)]);
         }
     }
 }
 
 pub fn drift_in(mean: &[f64], channel: usize) -> Drift {
-    Drift { bias: mean[entry(channel, BIAS)], log_gain: mean[entry(channel, LOG_GAIN)] }
+    pair_in(mean, channel, BIAS)
+}
+
+pub fn pair_in(mean: &[f64], channel: usize, slot: usize) -> Drift {
+    Drift { bias: mean[entry(channel, slot)], log_gain: mean[entry(channel, slot + 1)] }
+}
+
+/// What the rows seem to show: the sensor's drift and the unit's own normal together.
+pub fn apparent_in(mean: &[f64], channel: usize) -> Drift {
+    drift_in(mean, channel) + pair_in(mean, channel, NORMAL_BIAS)
 }
 
 /// Joins stories that differ only in their past; the likeliest comes first.
 pub fn merge(mut stories: Vec<Story>) -> Vec<Story> {
     stories.retain(|story| story.weight > 0.0);
     let order =
-        |a: &Story, b: &Story| (a.regime, &a.faults).cmp(&(b.regime, &b.faults)).then(a.stride.total_cmp(&b.stride));
+        |a: &Story, b: &Story| (a.regime, &a.faults, a.turn).cmp(&(b.regime, &b.faults, b.turn));
     stories.sort_by(order);
     let mut merged = Vec::new();
     while let Some(mut story) = stories.pop() {

@@ -3,7 +3,7 @@
 use super::gaussian::Gaussian;
 use super::measurement::{Measurement, Rival};
 use super::solve::{Slope, Solved, solve};
-use super::story::{BIAS, LOG_GAIN, MEMORY, SLOTS, drift_in};
+use super::story::{MEMORY, NORMAL_GAIN, SLOTS, apparent_in, is_log_gain};
 use crate::belief::features::Undone;
 use crate::numeric::{Matrix, Vector, add_columns, add_scaled, column, softmax};
 
@@ -14,7 +14,7 @@ const SETTLED_GAIN: f64 = 0.2;
 const SETTLED_PRODUCT: f64 = 0.03;
 const LONGEST_STRIDE: f64 = 0.6;
 /// No log gain goes beyond this, a factor of twenty.
-const WILDEST_LOG_GAIN: f64 = 3.0;
+pub const WILDEST_LOG_GAIN: f64 = 3.0;
 /// A relation with a smaller share is left out of the covariance.
 const NEGLIGIBLE: f64 = 1e-3;
 /// A residual is of ordinary size up to this multiple of the reference's variance.
@@ -114,7 +114,7 @@ impl Update {
 /// The density of an observed level is that of the true one times `exp(−log_gain)`. Without that
 /// factor, squashing the residuals would pay. It shifts the prior's mean and scales its mass.
 fn tilt(prior: &Gaussian, seen: &Measurement<'_>) -> (Vec<f64>, f64) {
-    let counts = |entry: usize| entry % SLOTS == LOG_GAIN && seen.observed[entry / SLOTS].shape.present;
+    let counts = |entry: usize| is_log_gain(entry) && seen.observed[entry / SLOTS].shape.present;
     let gains = || prior.free.iter().enumerate().filter(|(_, entry)| counts(**entry));
     let mut centre = prior.mean.clone();
     for (at, _) in gains() {
@@ -127,7 +127,7 @@ fn tilt(prior: &Gaussian, seen: &Measurement<'_>) -> (Vec<f64>, f64) {
 fn place(point: &mut [f64], centre: &[f64], free: &[usize], moved: &Vector) {
     for (&entry, by) in free.iter().zip(moved.iter()) {
         point[entry] = centre[entry] + by;
-        if entry % SLOTS == LOG_GAIN {
+        if is_log_gain(entry) {
             point[entry] = point[entry].clamp(-WILDEST_LOG_GAIN, WILDEST_LOG_GAIN);
         }
     }
@@ -149,7 +149,7 @@ fn iterate(
         let mut solved = solve(&rival.relation, residual.as_slice(), &slope, &prior.covariance);
         let moved = |at: usize| (centre[prior.free[at]] + solved.mean[at] - point[prior.free[at]]).abs();
         // A free log gain comes right after its bias.
-        let gains = || (0..prior.free.len()).filter(|&at| prior.free[at] % SLOTS == LOG_GAIN);
+        let gains = || (0..prior.free.len()).filter(|&at| is_log_gain(prior.free[at]));
         let stride = gains().map(moved).fold(0.0, f64::max);
         let settled = stride < SETTLED_GAIN && gains().all(|at| moved(at) * moved(at - 1) < SETTLED_PRODUCT);
         // A long stride would overshoot, since gains act through an exponential.
@@ -173,22 +173,22 @@ fn iterate(
 fn linearise(free: &[usize], point: &[f64], seen: &Measurement<'_>, rival: &Rival<'_>) -> (Vector, Slope) {
     let relation = &*rival.relation;
     let rows = relation.weights.nrows();
-    let matters = |entry: usize| entry % SLOTS <= LOG_GAIN || entry % SLOTS >= MEMORY && relation.remembers;
+    let matters = |entry: usize| entry % SLOTS <= NORMAL_GAIN || entry % SLOTS >= MEMORY && relation.remembers;
     let places: Vec<usize> = (0..free.len()).filter(|&at| matters(free[at])).collect();
     let mut columns = Matrix::zeros(rows, places.len());
     let mut undone: Vec<(usize, Undone)> = Vec::new();
     for (&at, column) in places.iter().zip(columns.as_mut_slice().chunks_exact_mut(rows)) {
         let (channel, slot) = (free[at] / SLOTS, free[at] % SLOTS);
-        if slot == BIAS {
-            undone.push((channel, seen.observed[channel].undo(drift_in(point, channel))));
+        if slot < MEMORY && undone.last().is_none_or(|(last, _)| *last != channel) {
+            undone.push((channel, seen.observed[channel].undo(apparent_in(point, channel))));
         }
         match (slot, undone.last()) {
-            (BIAS, Some((_, undone))) => seen.by_bias(relation, channel, undone, column),
-            (LOG_GAIN, Some((_, undone))) => seen.by_log_gain(relation, channel, undone, column),
             (MEMORY.., _) => {
                 column.copy_from_slice(relation.columns(seen.group.layout.memory(channel, slot - MEMORY), 1))
             }
-            _ => {}
+            (_, Some((_, undone))) if is_log_gain(free[at]) => seen.by_log_gain(relation, channel, undone, column),
+            (_, Some((_, undone))) => seen.by_bias(relation, channel, undone, column),
+            (_, None) => {}
         }
     }
     (seen.residual(rival, point, &undone), Slope { columns, places })

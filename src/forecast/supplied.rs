@@ -14,3 +14,14 @@ pub struct Supplied {
     /// Positive semidefinite.
     pub covariance: Matrix,
 }
+
+impl Supplied {
+    /// The part about some channels, by their places among `members`, if there is any.
+    pub fn within(&self, members: &[usize]) -> Option<Self> {
+        let place = |(at, channel): (usize, &usize)| Some((at, members.iter().position(|member| member == channel)?));
+        let (kept, channels): (Vec<usize>, Vec<usize>) = self.channels.iter().enumerate().filter_map(place).unzip();
+        let both: Vec<usize> = kept.iter().copied().chain(kept.iter().map(|at| self.channels.len() + at)).collect();
+        let covariance = self.covariance.select_rows(&both).select_columns(&both);
+        (!channels.is_empty()).then(|| Self { channels, mean: self.mean.select_rows(&both), covariance })
+    }
+}

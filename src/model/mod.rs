@@ -1,5 +1,6 @@
 //! What `train` saves and `run` loads.
 
+mod experience;
 mod file;
 mod roles;
 
@@ -8,6 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use experience::{Experience, Standing, StandingChannel};
 pub use roles::{Cuts, Roles};
 
 use crate::belief::Belief;
@@ -20,13 +22,14 @@ pub struct Model {
     hash: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Contents {
     pub roles: Roles,
     /// Where episodes end in logs that have no episode column.
     pub cuts: Cuts,
     pub cards: Vec<Card>,
     pub belief: Belief,
+    pub experience: Experience,
 }
 
 /// What `train` found out about one channel.
@@ -84,6 +87,15 @@ impl Model {
     pub(crate) fn save(contents: Contents, path: &Path) -> Result<Self, Error> {
         let hash = file::write(&contents, path)?;
         Ok(Self { contents: Arc::new(contents), hash })
+    }
+
+    /// Writes a copy that holds this experience in place of its own.
+    pub(crate) fn save_with(&self, experience: Experience, path: &Path) -> Result<Self, Error> {
+        Self::save(Contents { experience, ..Contents::clone(&self.contents) }, path)
+    }
+
+    pub(crate) fn experience(&self) -> &Experience {
+        &self.contents.experience
     }
 
     pub(crate) fn roles(&self) -> &Roles {

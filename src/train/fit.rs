@@ -6,7 +6,7 @@ use super::group::{self, Members};
 use super::grouping::{Correlations, Survey, twins};
 use super::plan::{Plan, plan};
 use super::replay::{Episode, Replayed, replay};
-use super::{norms, validate};
+use super::{breaks, norms, validate};
 use crate::belief::norms::Norms;
 use crate::belief::novelty::Novelty;
 use crate::belief::summary::Shape;
@@ -53,7 +53,7 @@ pub fn fit(episodes: &[Episode<'_>], moments: &[Moments], roles: &Roles, cuts: C
     let every: Vec<usize> = (0..recipe.replayed.len()).collect();
     let (mut belief, trials) = rayon::join(|| recipe.belief(&every), || validate::trials(&recipe, &cards, cuts));
     validate::conclude(&trials, &mut belief, &mut cards);
-    Contents { roles: roles.clone(), cuts, cards, belief }
+    Contents { roles: roles.clone(), cuts, cards, belief, experience: Default::default() }
 }
 
 /// With fewer episodes than a group has channels, there are directions in which the reference never
@@ -92,6 +92,8 @@ impl Recipe<'_> {
             windows: schedule(&lengths.windows, |episode| &episode.windows),
             seamless: self.plan.seamless,
             groups,
+            spacing: breaks::spacing(&self.plan.segments),
+            breaks: breaks::measure(&self.plan.segments, &self.norms, channels),
         }
     }
 }

@@ -4,6 +4,7 @@
 //! its channels are [grouped](grouping), each [group] is fitted and its errors measured out of
 //! fold, and the whole estimator is [validated](validate) on later time and other devices.
 
+mod breaks;
 mod design;
 mod fit;
 mod group;

@@ -49,7 +49,7 @@ fn trial(recipe: &Recipe<'_>, cards: &[Card], cuts: Cuts, held_out: &[bool]) -> 
         return None;
     }
     let run = |belief: Belief| {
-        let model = Model::unsaved(Contents { roles: recipe.roles.clone(), cuts, cards: cards.to_vec(), belief });
+        let model = Model::unsaved(Contents { roles: recipe.roles.clone(), cuts, cards: cards.to_vec(), belief, experience: Default::default() });
         run(recipe, &Setup::with_defaults(&model), &tried)
     };
     let mut belief = recipe.belief(&kept);
@@ -66,7 +66,7 @@ fn run(recipe: &Recipe<'_>, setup: &Setup, tried: &[usize]) -> Trial {
     let (mut squares, mut rows, mut events) = (vec![0.0; channels], 0.0, Vec::new());
     let mut found = vec![Vec::new(); channels];
     for run in tried.chunk_by(|&before, &next| before + 1 == next && recipe.replayed[next].follows) {
-        let mut device = Device::new(setup);
+        let mut device = Device::new(setup, "");
         for segment in run.iter().map(|&index| recipe.plan.segments[index]) {
             for (row, &seconds) in segment.rows().zip(segment.seconds) {
                 device.push(setup, seconds, row, true, &mut events);

@@ -1,0 +1,67 @@
+//! How far a healthy channel moves across a break in the rows: a hole, or the end of an episode.
+//! Sensors are serviced and swapped in such breaks, and a process seldom leaps in a short one.
+
+use serde::{Deserialize, Serialize};
+
+use crate::forecast::JUMP_SIZE;
+use crate::numeric::log_normal;
+
+/// A step is measured to the last of so many rows after the break, which lets a sensor settle.
+pub const SETTLING_ROWS: usize = 4;
+/// A sensor that has been handled errs by this share of its step until it has settled.
+const UNSETTLED: f64 = 0.25;
+/// A jump is this many times the largest healthy step.
+const MARGIN: f64 = 1.25;
+
+/// Which breaks are alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Kind {
+    pub between_episodes: bool,
+    /// The break lasts up to this power of four typical rows.
+    pub length: u8,
+}
+
+impl Kind {
+    pub fn new(between_episodes: bool, rows: f64) -> Self {
+        Self { between_episodes, length: (0.5 * (rows - 0.5).log2()).ceil().clamp(0.0, 30.0) as u8 }
+    }
+}
+
+/// In sigmas.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Law {
+    /// Of a Student-t with three degrees of freedom.
+    pub scale: f64,
+    pub largest: f64,
+}
+
+/// Each channel's law, for the kinds of break that the reference had enough of.
+pub type Breaks = std::collections::BTreeMap<Kind, Vec<Law>>;
+
+/// One channel's step across one break.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Step {
+    pub size: f64,
+    pub law: Law,
+}
+
+impl Step {
+    /// How far the step may be from a change of bias of this size.
+    pub fn doubt(self, change: f64) -> f64 {
+        self.law.scale.hypot(crate::tune("UNSETTLED", UNSETTLED) * change)
+    }
+
+    /// Were the bias to have changed by `change`, give or take this variance.
+    pub fn log_density(self, change: f64, variance: f64) -> f64 {
+        let scale = (self.doubt(change).powi(2) + variance).sqrt();
+        (2.0 / (std::f64::consts::PI * 3f64.sqrt() * scale)).ln() - 2.0 * (((self.size - change) / scale).powi(2) / 3.0).ln_1p()
+    }
+
+    /// Were the sensor to have jumped. A step like the reference's own is never taken for that.
+    pub fn log_jump_density(self) -> f64 {
+        if self.size.abs() < crate::tune("BMARGIN", MARGIN) * self.law.largest {
+            return f64::MIN;
+        }
+        log_normal(self.size, JUMP_SIZE.bias.powi(2) + 0.25 * self.size * self.size)
+    }
+}

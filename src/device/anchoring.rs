@@ -1,0 +1,109 @@
+//! How a device takes anchors: in time, late, in place of an earlier one, or withdrawn.
+
+use super::anchors::{Notice, Placed};
+use super::journal::{EPISODES_KEPT, Journal};
+use super::{Device, Event, Reason, Setup};
+
+/// A reset so many episodes before a device's first row no longer vouches for that row.
+const STALE_EPISODES: f64 = 10.0;
+
+impl Device {
+    /// Gives a device that has had no row all the anchors that it will get, in any order.
+    pub fn expect(&mut self, notices: &[Notice]) {
+        let mut ids = std::collections::HashSet::new();
+        let mut revises = |Notice { anchor, received, .. }: &Notice| {
+            anchor.id.as_ref().is_some_and(|id| !ids.insert(id.clone())) || *received > anchor.seconds
+        };
+        if notices.iter().any(&mut revises) {
+            self.tracker.follower.journal = Some(Journal::new(&self.tracker.follower.estimator));
+        }
+        notices.iter().for_each(|notice| self.anchors.add(notice.clone()));
+        self.anchored = !notices.is_empty();
+    }
+
+    /// Readies a device that has had no row for anchors that come unannounced, with readings of up
+    /// to so many rows back.
+    pub fn listen(&mut self, rows: usize) {
+        self.tracker.follower.journal = Some(Journal::new(&self.tracker.follower.estimator));
+        (self.anchors.rows_kept, self.anchored) = (rows, true);
+    }
+
+    /// Takes an anchor now. One whose time the rows have not reached waits for them.
+    pub fn tell(&mut self, setup: &Setup, notice: Notice, events: &mut Vec<Event>) {
+        notice.anchor.id.iter().for_each(|id| self.anchors.cancel(id));
+        self.anchors.add(notice);
+        let due = self.anchors_due(setup, self.last_seconds.unwrap_or(f64::MIN), None, events);
+        self.use_anchors(setup, due, events);
+    }
+
+    pub fn anchors_waiting(&self) -> usize {
+        self.anchors.waiting()
+    }
+
+    pub(super) fn anchors_due(&mut self, setup: &Setup, seconds: f64, row: Option<&[f64]>, events: &mut Vec<Event>) -> Vec<Placed> {
+        row.inspect(|row| self.anchors.see(seconds, &row[..setup.places.len()]));
+        let refuse = |(number, why)| events.push(Event::Refused { number, why });
+        let (due, refused): (Vec<_>, Vec<_>) = self.anchors.due(setup, seconds).into_iter().partition(Result::is_ok);
+        refused.into_iter().filter_map(Result::err).for_each(refuse);
+        due.into_iter().flatten().collect()
+    }
+
+    /// Whether an anchor that is due as an episode begins is about the time before it. A reset is
+    /// about the rows that follow it.
+    pub(super) fn is_of_the_past(&self, setup: &Setup, placed: &Placed) -> bool {
+        let before = (self.tracker.follower.now.seconds - placed.seconds) / setup.belief().spacing;
+        match placed.resets() {
+            true => self.rows == 0 && before > STALE_EPISODES,
+            false => before > 0.0,
+        }
+    }
+
+    pub(super) fn use_anchors(&mut self, setup: &Setup, due: Vec<Placed>, events: &mut Vec<Event>) {
+        if due.is_empty() {
+            return;
+        }
+        let mut channels = Vec::new();
+        for placed in due {
+            match self.use_anchor(setup, &placed) {
+                Ok(()) if placed.sightings.is_empty() => channels.extend(0..setup.places.len()),
+                Ok(()) => channels.extend(placed.sightings.iter().map(|(channel, _)| *channel)),
+                Err(why) => events.push(Event::Refused { number: placed.notice.number, why }),
+            }
+        }
+        self.tracker.follower.revise(setup);
+        self.tracker.follower.journal.iter_mut().for_each(|journal| journal.needed_from = self.anchors.revises_from());
+        self.tracker.reconsider(setup);
+        self.anchor_is_news = true;
+        if self.episode.is_some() {
+            self.decide(setup, Reason::Anchor, events);
+        }
+        self.watch.after_refresh(setup, &self.tracker, self.rows, &channels, events);
+    }
+
+    fn use_anchor(&mut self, setup: &Setup, placed: &Placed) -> Result<(), String> {
+        let too_old = |what: &str| Err(format!("{what} is more than {EPISODES_KEPT} episodes old, and the device's state no longer goes back so far"));
+        let (journal, id) = (&mut self.tracker.follower.journal, placed.notice.anchor.id.as_ref());
+        let late = journal.as_ref().is_some_and(|journal| journal.has_passed(placed.seconds)) && !placed.sightings.is_empty();
+        if late && journal.as_ref().is_some_and(|journal| !journal.reaches(placed.seconds)) {
+            return too_old("the anchor");
+        }
+        if let Some(id) = id.filter(|id| self.anchors.in_use.contains_key(*id)) {
+            if !journal.as_mut().is_some_and(|journal| journal.remove(id)) {
+                return too_old("the anchor that it replaces");
+            }
+            self.anchors.in_use.remove(id);
+            self.tracker.follower.revise(setup);
+        }
+        self.anchors.in_use.extend(id.filter(|_| !placed.sightings.is_empty()).map(|id| (id.clone(), placed.seconds)));
+        // A reset just before an episode is used just after its forecast, and is not late for that.
+        let late = late && !(placed.resets() && self.episode.is_none() && self.last_seconds.is_none_or(|last| last < placed.seconds));
+        if placed.resets() && !late && self.episode.is_some() {
+            self.tracker.break_segment(setup);
+        }
+        if let Some(crossing) = self.tracker.crossing.as_mut().filter(|crossing| placed.resets() || placed.seconds >= crossing.seconds) {
+            crossing.settled.extend(placed.sightings.iter().map(|(channel, _)| *channel));
+        }
+        self.tracker.follower.anchor(setup, placed, late);
+        Ok(())
+    }
+}

@@ -1,0 +1,185 @@
+//! All of a device's filters, and the moves that advance them. Nothing else changes them, so a list
+//! of moves can be played again with an anchor added or taken out.
+
+use serde::{Deserialize, Serialize};
+
+use super::Setup;
+use crate::belief::Start;
+use crate::belief::breaks::Step;
+use crate::belief::jumps::Jump;
+use crate::belief::summary::Shape;
+use crate::calibration::Drift;
+use crate::estimate::{Boundary, Filter, Measured, Moment, Outlook, Reading, Sighting};
+use crate::forecast::conformal::{Scores, Spread, truncated_variance};
+use crate::forecast::lesson::Lesson;
+use crate::forecast::prior::Prior;
+use crate::forecast::supplied::Supplied;
+
+/// The time between episodes is unusual beyond this factor, and counts as no more than that one.
+const UNUSUAL_GAP: f64 = 2.0;
+const LONGEST_GAP: f64 = 64.0;
+/// The least share by which one gap moves the device's usual one.
+const GAP_RATE: f64 = 0.1;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Move {
+    /// An episode begins, or an endless one has lasted for another's worth.
+    Round(Option<Supplied>),
+    Seam,
+    Jump { group: usize, jumps: Vec<Jump> },
+    /// A segment has ended.
+    Learn { start: Start, stage: usize, shapes: Vec<Shape> },
+    /// Some channels' steps across a break.
+    Cross(Vec<(usize, Step)>),
+    Anchor { id: Option<String>, channel: usize, sighting: Sighting },
+    /// A unit's own normal, as an earlier run learned it.
+    Normal { group: usize, place: usize, normal: Drift },
+}
+
+/// How an episode's estimate stands to the forecast that was made before it.
+#[derive(Clone, Copy, Default)]
+pub struct Fit {
+    /// Mahalanobis's distance of the estimate, and the conformal set's; that may be infinite.
+    pub score: f64,
+    pub radius: f64,
+    /// The geometric mean of the set's half axes, in sigmas.
+    pub size: f64,
+    pub log_density: f64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Estimator {
+    pub filters: Vec<Filter>,
+    pub round: u64,
+    seed: u64,
+    /// When this round began, and the logarithm of the usual time between rounds.
+    began: f64,
+    log_gap: f64,
+    /// This round's, by group, and the radii of the sets round it.
+    forecast: Vec<Spread>,
+    radii: Vec<Option<f64>>,
+    /// Someone has reset a sensor in this round, which no forecast could know.
+    disturbed: bool,
+    taught: bool,
+}
+
+impl Estimator {
+    pub fn new(setup: &Setup, seed: u64) -> Self {
+        let filters = setup.belief().groups.iter().map(|group| Filter::new(group.layout.channels, setup.hindsight)).collect();
+        let (forecast, radii) = Default::default();
+        Self { filters, round: 0, seed, began: 0.0, log_gap: 0.0, forecast, radii, disturbed: false, taught: true }
+    }
+
+    /// The device's usual time between episodes, as a multiple of the reference's.
+    pub fn usual_gap(&self) -> f64 {
+        self.log_gap.exp()
+    }
+
+    /// Returns what each group measured, if the move is to learn.
+    pub fn make(&mut self, setup: &Setup, prior: &Prior, made: &Move, moment: Moment, lessons: &mut Vec<Lesson>) -> Vec<Measured> {
+        let groups = &setup.belief().groups;
+        match made {
+            Move::Round(supplied) => self.begin_round(setup, prior, supplied.as_ref(), moment, lessons),
+            Move::Seam | Move::Jump { .. } => {
+                for (index, (filter, members)) in self.filters.iter_mut().zip(groups).enumerate() {
+                    let boundary = match made {
+                        Move::Jump { group, jumps } if *group == index => Boundary::Jump(jumps),
+                        _ => Boundary::Seam,
+                    };
+                    filter.predict(members, boundary);
+                }
+            }
+            Move::Learn { start, stage, shapes } => {
+                let measured = self.measure(setup, *start, *stage, shapes, moment, true);
+                // What later segments of the round teach goes with the next one's lesson.
+                if !std::mem::replace(&mut self.taught, true) {
+                    let mut taught: Vec<_> = self.filters.iter_mut().map(Filter::take_lesson).collect();
+                    lessons.extend(setup.teaches.then(|| Lesson::of_moves(self.round, &mut taught)));
+                }
+                return measured;
+            }
+            Move::Cross(steps) => {
+                for ((group, place), step) in steps.iter().filter_map(|&(channel, step)| Some((setup.places[channel]?, step))) {
+                    self.filters[group].cross(place, moment.age, step);
+                }
+            }
+            &Move::Normal { group, place, normal } => self.filters[group].set_normal(&groups[group], place, normal),
+            &Move::Anchor { channel, sighting, .. } => {
+                self.disturbed |= sighting.resets();
+                setup.places[channel].inspect(|&(group, place)| self.filters[group].anchor(&groups[group], place, sighting, moment));
+            }
+        }
+        Vec::new()
+    }
+
+    pub fn measure(&mut self, setup: &Setup, start: Start, stage: usize, shapes: &[Shape], moment: Moment, last: bool) -> Vec<Measured> {
+        let belief = setup.belief();
+        let measure = |(filter, group): (&mut Filter, &crate::belief::Group)| {
+            filter.measure(group, &Reading { stage: &group.stages(start)[stage], norms: &belief.norms, shapes, moment }, last)
+        };
+        self.filters.iter_mut().zip(&belief.groups).map(measure).collect()
+    }
+
+    fn begin_round(&mut self, setup: &Setup, prior: &Prior, supplied: Option<&Supplied>, moment: Moment, lessons: &mut Vec<Lesson>) {
+        let mut gap = 1.0;
+        if self.round > 0 {
+            let passed = (moment.age - self.began).max(1e-9).ln() - self.log_gap;
+            // One long stop does not change what is usual, but the reference's pace is only a guess.
+            let limit = if self.round == 1 { f64::MAX } else { UNUSUAL_GAP.ln() };
+            self.log_gap += GAP_RATE.max(1.0 / self.round as f64) * passed.clamp(-limit, limit);
+            if passed.abs() > UNUSUAL_GAP.ln() && self.round > 1 {
+                gap = passed.exp().clamp(LONGEST_GAP.recip(), LONGEST_GAP);
+            }
+            if setup.teaches {
+                let scores = (self.taught && !self.disturbed).then(|| self.scores(setup, moment));
+                lessons.push(Lesson::of_scores(self.round, scores.as_ref()));
+            }
+        }
+        let (groups, settings) = (&setup.belief().groups, &setup.fleet);
+        let judged = groups.iter().map(|group| group.layout.channels).sum();
+        let truncation = if settings.truncate { truncated_variance(judged, prior.radii[0]) } else { 1.0 };
+        for ((filter, group), prior) in self.filters.iter_mut().zip(groups).zip(&prior.groups) {
+            filter.predict(group, Boundary::Episode(Outlook { prior, settings, gap, supplied }));
+        }
+        self.forecast = self.spreads(setup, moment);
+        self.filters.iter_mut().filter(|_| truncation < 1.0).for_each(|filter| filter.confine(truncation));
+        self.radii = prior.radii.iter().map(|&radius| radius.is_finite().then_some(radius)).collect();
+        (self.round, self.began, self.disturbed, self.taught) = (self.round + 1, moment.age, false, false);
+    }
+
+    /// The posterior of each group.
+    pub fn spreads(&self, setup: &Setup, moment: Moment) -> Vec<Spread> {
+        self.filters.iter().zip(&setup.belief().groups).map(|(filter, group)| filter.spread(group, moment)).collect()
+    }
+
+    /// `moment` is when the next round begins.
+    fn scores(&self, setup: &Setup, moment: Moment) -> Scores {
+        let (mut joint, mut channels) = (0.0, vec![None; setup.places.len()]);
+        let posteriors = self.spreads(setup, Moment { age: self.began, ..moment });
+        for ((forecast, posterior), group) in self.forecast.iter().zip(posteriors).zip(&setup.belief().groups) {
+            let truth = posterior.draw(self.seed ^ (self.round << 16) ^ group.columns[0] as u64);
+            joint += forecast.distance(&truth).0;
+            for (place, &channel) in group.channels().iter().enumerate() {
+                channels[channel] = Some((truth[place] - forecast.mean[place]).abs() / forecast.deviation(place));
+            }
+        }
+        Scores { joint: joint.sqrt(), channels }
+    }
+
+    pub fn fit(&self, posteriors: &[Spread]) -> Fit {
+        let (mut squares, mut log_volume, mut size) = (0.0, 0.0, 0.0);
+        for (forecast, posterior) in self.forecast.iter().zip(posteriors) {
+            let (distance, volume) = forecast.distance(&posterior.mean);
+            (squares, log_volume, size) = (squares + distance, log_volume + volume, size + forecast.mean.len() as f64);
+        }
+        let radius = self.radii.first().copied().flatten().unwrap_or(f64::INFINITY);
+        let log_density = -0.5 * (squares + size * std::f64::consts::TAU.ln()) - log_volume;
+        Fit { score: squares.sqrt(), radius, size: radius * (log_volume / size.max(1.0)).exp(), log_density }
+    }
+
+    /// The centre and half the width of a channel's conformal interval, if it is bounded.
+    pub fn conformal(&self, setup: &Setup, channel: usize) -> Option<(f64, f64)> {
+        let ((group, place), radius) = (setup.places[channel]?, (*self.radii.get(channel + 1)?)?);
+        Some((self.forecast[group].mean[place], radius * self.forecast[group].deviation(place)))
+    }
+}

@@ -1,0 +1,89 @@
+//! Makes the estimator's moves, and keeps whatever record of them is wanted: a journal for late
+//! anchors, the makings of hindsight, and lessons for the fleet.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Setup;
+use super::anchors::Placed;
+use super::estimator::{Estimator, Move};
+use super::hindsight::Recorder;
+use super::journal::{Entry, Journal};
+use crate::estimate::{Measured, Moment};
+use crate::forecast::lesson::Lesson;
+use crate::forecast::prior::Prior;
+
+/// Where a device's rows have got to.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Now {
+    pub row: u64,
+    pub seconds: f64,
+    pub moment: Moment,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Follower {
+    pub estimator: Estimator,
+    pub now: Now,
+    pub journal: Option<Journal>,
+    /// Not yet handed on.
+    pub lessons: Vec<Lesson>,
+    /// The fleet's latest, which is told again after a restart.
+    #[serde(skip)]
+    pub prior: Option<Arc<Prior>>,
+    #[serde(skip)]
+    pub recorder: Option<Box<Recorder>>,
+}
+
+impl Follower {
+    pub fn new(setup: &Setup, seed: u64) -> Self {
+        Self {
+            estimator: Estimator::new(setup, seed),
+            now: Now::default(),
+            journal: None,
+            lessons: Vec::new(),
+            prior: None,
+            recorder: setup.hindsight.then(|| Box::new(Recorder::new(setup))),
+        }
+    }
+
+    pub fn make(&mut self, setup: &Setup, made: Move) -> Vec<Measured> {
+        self.enter(setup, Entry { seconds: self.now.seconds, moment: self.now.moment, made })
+    }
+
+    fn enter(&mut self, setup: &Setup, entry: Entry) -> Vec<Measured> {
+        self.journal.iter_mut().for_each(|journal| journal.note(entry.clone(), &self.estimator));
+        if let (Some(recorder), Move::Round(_) | Move::Seam | Move::Jump { .. }) = (&mut self.recorder, &entry.made) {
+            recorder.end_stretch(setup, &self.estimator, self.now, matches!(entry.made, Move::Jump { .. }));
+        }
+        let prior = self.prior.as_deref().unwrap_or(&setup.prior);
+        let measured = self.estimator.make(setup, prior, &entry.made, entry.moment, &mut self.lessons);
+        if let (Some(recorder), &Move::Anchor { channel, sighting, .. }) = (&mut self.recorder, &entry.made) {
+            let row = self.now.row - u64::from(entry.seconds < self.now.seconds && !sighting.resets() && self.now.row > 0);
+            recorder.visit(setup, &self.estimator, channel, sighting, row, entry.moment.age);
+        }
+        measured
+    }
+
+    /// Uses an anchor now, or with `late` at its own place among the earlier moves.
+    pub fn anchor(&mut self, setup: &Setup, placed: &Placed, late: bool) {
+        let age = self.now.moment.age + (placed.seconds - self.now.seconds) / setup.belief().spacing;
+        for &(channel, sighting) in &placed.sightings {
+            let made = Move::Anchor { id: placed.notice.anchor.id.clone(), channel, sighting };
+            let entry = Entry { seconds: placed.seconds, moment: Moment { age, ..self.now.moment }, made };
+            match &mut self.journal {
+                Some(journal) if late => journal.insert(entry),
+                _ => drop(self.enter(setup, entry)),
+            }
+        }
+    }
+
+    /// Brings the estimator up to date with anchors that came late or were taken out.
+    pub fn revise(&mut self, setup: &Setup) {
+        let prior = self.prior.as_deref().unwrap_or(&setup.prior);
+        if let Some(revised) = self.journal.as_mut().and_then(|journal| journal.replay(setup, prior, &mut self.lessons)) {
+            self.estimator = revised;
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! The second pass over a device's rows, which applies what hindsight has planned.
+
+use std::collections::VecDeque;
+
+use super::plan::pieces;
+use crate::calibration::{Calibration, Drift};
+use crate::device::applied::Applied;
+use crate::device::applier::Applier;
+use crate::device::follower::Now;
+use crate::device::report::{Circumstances, posterior};
+use crate::device::settings::Apply;
+use crate::device::{Alarm, Device, EpisodeReport, Event, Reason, Setup};
+use crate::estimate::Marginal;
+
+struct Change {
+    row: u64,
+    channel: usize,
+    applied: (Applied, Reason),
+    /// The mean and the standard deviation.
+    drift: (Drift, Drift),
+}
+
+pub struct Backfill {
+    /// Each by rising row.
+    changes: VecDeque<Change>,
+    alarms: VecDeque<(u64, Alarm)>,
+    episodes: VecDeque<EpisodeReport>,
+    /// What is planned for each channel now.
+    planned: Vec<(Applied, Reason)>,
+    drifts: Vec<(Drift, Drift)>,
+    applier: Applier,
+    rows: u64,
+    rows_in_episode: u64,
+    /// The rows of the period that is being written, which the audit trail counts.
+    rows_written: u64,
+    is_behind: bool,
+}
+
+impl Device {
+    /// For a device whose rows have all been taken, and whose last episode has ended.
+    pub fn into_backfill(mut self, setup: &Setup) -> Option<Backfill> {
+        let mut record = self.tracker.follower.recorder.take()?;
+        let follower = &self.tracker.follower;
+        record.end_stretch(setup, &follower.estimator, Now { row: self.rows, ..follower.now }, false);
+        self.tracker.follower.recorder = Some(record);
+        // What a check found after the log had ended still speaks of its last rows.
+        for placed in self.anchors_due(setup, f64::MAX, None, &mut Vec::new()).into_iter().take_while(|placed| !placed.resets()) {
+            self.tracker.follower.anchor(setup, &placed, false);
+        }
+        let mut record = self.tracker.follower.recorder.take()?;
+        let ends: Vec<u64> = record.episodes.iter().scan(0, |rows, episode| { *rows += episode.rows; Some(*rows) }).collect();
+        let mut changes = Vec::new();
+        for (channel, policy) in setup.policies.iter().enumerate() {
+            let Some(pieces) = pieces(setup, &record, channel) else { continue };
+            let (mut applied, mut last) = (Applied::default(), None);
+            for (row, marginal) in &pieces {
+                if policy.apply == Apply::Immediately || *row == 0 || ends.binary_search(row).is_ok() {
+                    let next = applied.next(marginal, policy, setup.belief().norms.reach[channel], Reason::Hindsight);
+                    let drift = (marginal.mean(), marginal.deviation());
+                    if last.replace((next.0, drift)) != Some((next.0, drift)) {
+                        changes.push(Change { row: *row, channel, applied: next, drift });
+                    }
+                    applied = next.0;
+                }
+            }
+            for (episode, &end) in record.episodes.iter_mut().zip(&ends) {
+                let (marginal, causal) = (&pieces[pieces.partition_point(|piece| piece.0 < end).max(1) - 1].1, episode.posteriors[channel]);
+                let (abstaining, heard, forecast) = (episode.process_changed, episode.heard[channel], Some(causal.forecast));
+                let known = Circumstances { abstaining, heard, alarm: causal.alarm, forecast, conformal: causal.conformal };
+                episode.posteriors[channel] = posterior(setup, channel, marginal, known);
+            }
+        }
+        changes.sort_by_key(|change| change.row);
+        let channels = setup.places.len();
+        Some(Backfill {
+            changes: changes.into(),
+            alarms: record.alarms.into(),
+            episodes: record.episodes.into(),
+            planned: vec![(Applied::default(), Reason::Hindsight); channels],
+            drifts: vec![(Drift::NONE, Marginal::ignorant().unseen); channels],
+            applier: Applier::new(channels),
+            rows: 0,
+            rows_in_episode: 0,
+            rows_written: 0,
+            is_behind: false,
+        })
+    }
+}
+
+impl Backfill {
+    pub fn corrections(&self) -> &[(usize, Calibration)] {
+        &self.applier.corrections
+    }
+
+    pub fn drift(&self, channel: usize) -> (Drift, Drift) {
+        self.drifts[channel]
+    }
+
+    /// Whether the open episode had no more rows in the first pass.
+    pub fn is_cut(&self) -> bool {
+        self.episodes.front().is_none_or(|episode| episode.rows <= self.rows_in_episode)
+    }
+
+    /// Takes the same row as the first pass did. Only if it is `written` is anything applied.
+    #[inline(always)]
+    pub fn push(&mut self, setup: &Setup, row: &[f64], written: bool, events: &mut Vec<Event>) {
+        while let Some(change) = self.changes.pop_front_if(|change| change.row <= self.rows) {
+            (self.planned[change.channel], self.drifts[change.channel], self.is_behind) = (change.applied, change.drift, true);
+        }
+        if written {
+            for (channel, &planned) in self.planned.iter().enumerate().filter(|_| self.is_behind) {
+                self.applier.decide(setup, channel, planned, self.rows_written, events);
+            }
+            self.applier.bound(setup, row, self.rows_written, events);
+            (self.rows_written, self.is_behind) = (self.rows_written + 1, false);
+        }
+        events.extend(std::iter::from_fn(|| self.alarms.pop_front_if(|(row, _)| *row <= self.rows)).map(|(_, alarm)| Event::Alarm(alarm)));
+        (self.rows, self.rows_in_episode) = (self.rows + 1, self.rows_in_episode + 1);
+    }
+
+    pub fn end_episode(&mut self, events: &mut Vec<Event>) {
+        self.rows_in_episode = 0;
+        events.extend(self.episodes.pop_front().map(|report| Event::Episode(Box::new(report))));
+    }
+}

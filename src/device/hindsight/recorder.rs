@@ -1,0 +1,87 @@
+//! What the causal pass keeps of one device for hindsight.
+
+use super::locator::{Located, Locator};
+use super::visits::{Leap, Visit};
+use crate::belief::Belief;
+use crate::belief::breaks::Step;
+use crate::belief::jumps::Blocks;
+use crate::belief::screen::Screen;
+use crate::device::estimator::Estimator;
+use crate::device::follower::Now;
+use crate::device::{Alarm, EpisodeReport, Event, Setup};
+use crate::estimate::Sighting;
+use crate::estimate::links::Link;
+
+/// The rows from one prediction to the next.
+#[derive(Clone)]
+pub struct Stretch {
+    pub rows: std::ops::Range<u64>,
+    /// At its first row and at its last.
+    pub ages: [f64; 2],
+    pub doubt: f64,
+    /// Both by rising channel.
+    pub links: Vec<(usize, Link)>,
+    pub steps: Vec<(usize, Located)>,
+    /// It was ended by a step, so its estimate is of the rows before that.
+    pub cut_short: bool,
+}
+
+#[derive(Clone)]
+pub struct Recorder {
+    pub stretches: Vec<Stretch>,
+    /// By channel.
+    pub visits: Vec<Vec<Visit>>,
+    pub breaks: Vec<Vec<Leap>>,
+    /// Each with its row.
+    pub alarms: Vec<(u64, Alarm)>,
+    pub episodes: Vec<EpisodeReport>,
+    locator: Locator,
+    began: Option<Now>,
+    last_age: f64,
+}
+
+impl Recorder {
+    pub fn new(setup: &Setup) -> Self {
+        let channels = setup.places.len();
+        let (stretches, alarms, episodes) = Default::default();
+        let (visits, breaks) = (vec![Vec::new(); channels], vec![Vec::new(); channels]);
+        Self { stretches, visits, breaks, alarms, episodes, locator: Locator::new(channels), began: None, last_age: 0.0 }
+    }
+
+    pub fn see(&mut self, belief: &Belief, screen: &Screen, blocks: &Blocks, finished: usize, now: Now) {
+        self.last_age = now.moment.age;
+        self.locator.see(belief, screen, blocks, finished, now.row, now.moment.age);
+    }
+
+    /// The row at `now` is the next stretch's first.
+    pub fn end_stretch(&mut self, setup: &Setup, estimator: &Estimator, now: Now, cut_short: bool) {
+        let Some(began) = self.began.replace(now) else { return };
+        let mut links = Vec::new();
+        for (filter, group) in estimator.filters.iter().zip(&setup.belief().groups) {
+            links.extend(filter.links(group, now.moment).into_iter().map(|(place, link)| (group.columns[place], link)));
+        }
+        links.sort_by_key(|(channel, _)| *channel);
+        let (ages, steps) = ([began.moment.age, self.last_age.max(began.moment.age)], self.locator.take());
+        self.stretches.push(Stretch { rows: began.row..now.row, ages, doubt: now.moment.doubt, links, steps, cut_short });
+    }
+
+    pub fn cross(&mut self, steps: &[(usize, Step)], row: u64, age: f64) {
+        steps.iter().for_each(|&(channel, step)| self.breaks[channel].push(Leap { row, age, step, at_break: true }));
+    }
+
+    /// `estimator` has just used the anchor.
+    pub fn visit(&mut self, setup: &Setup, estimator: &Estimator, channel: usize, sighting: Sighting, row: u64, age: f64) {
+        let track = setup.places[channel].and_then(|(group, place)| estimator.filters[group].track(place));
+        self.visits[channel].extend(track.map(|track| Visit { row, age, found: track.vouch(age), resets: sighting.resets() }));
+    }
+
+    pub fn keep<'a>(&mut self, events: impl Iterator<Item = &'a Event>, row: u64) {
+        for event in events {
+            match event {
+                Event::Alarm(alarm) => self.alarms.push((row, alarm.clone())),
+                Event::Episode(report) => self.episodes.push(EpisodeReport::clone(report)),
+                _ => {}
+            }
+        }
+    }
+}

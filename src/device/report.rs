@@ -1,0 +1,78 @@
+//! What is said of an episode at its end.
+
+use super::Setup;
+use super::applied::LIKELY;
+use super::estimator::Fit;
+use crate::calibration::{Interval, Posterior, Verdict};
+use crate::estimate::Marginal;
+use crate::forecast::conformal::Spread;
+use crate::numeric::{Matrix, Vector};
+
+/// A channel is called healthy only if a bias past its tolerance is less likely than this.
+const RULED_OUT: f64 = 0.05;
+
+#[derive(Clone)]
+pub struct EpisodeReport {
+    pub rows: u64,
+    /// The rows that did not follow the last at the reference's pace.
+    pub off_pace: u64,
+    pub posteriors: Vec<Posterior>,
+    /// Which channels the episode's rows were evidence about.
+    pub heard: Vec<bool>,
+    /// Row by row, over each channel's bias in its own units and then each one's log gain.
+    pub covariance: Option<Vec<f64>>,
+    pub process_changed: bool,
+    /// The residual's variance as a multiple of the reference's.
+    pub misfit: f64,
+    /// Above one, the episode is unlike the reference.
+    pub novelty: f64,
+    pub fit: Fit,
+}
+
+impl EpisodeReport {
+    /// `None` while the set is unbounded.
+    pub fn in_conformal_set(&self) -> Option<bool> {
+        self.fit.radius.is_finite().then_some(self.fit.score <= self.fit.radius)
+    }
+}
+
+/// All of a posterior that does not follow from its marginal.
+#[derive(Clone, Copy)]
+pub struct Circumstances {
+    pub abstaining: bool,
+    pub heard: bool,
+    pub alarm: bool,
+    pub forecast: Option<Interval>,
+    pub conformal: Option<Interval>,
+}
+
+pub fn posterior(setup: &Setup, channel: usize, marginal: &Marginal, known: Circumstances) -> Posterior {
+    let ((bias, gain), p_drift) = (setup.intervals(channel, marginal), marginal.p_drift());
+    let verdict = match () {
+        () if known.abstaining => Verdict::ProcessChange,
+        () if !known.heard => Verdict::Unknown,
+        () if p_drift > LIKELY => Verdict::Drifted,
+        () if marginal.may_be_beyond(setup.policies[channel].tolerance) < RULED_OUT => Verdict::Healthy,
+        () => Verdict::Unknown,
+    };
+    let offset = bias.mean - (gain.mean - 1.0) * setup.belief().norms.mean[channel];
+    let Circumstances { alarm, forecast, conformal, .. } = known;
+    Posterior { gain, offset, bias, p_drift, verdict, alarm, forecast: forecast.unwrap_or(bias), conformal }
+}
+
+/// The covariance of each channel's bias, in its own units, and then each one's log gain. Groups
+/// are independent of one another.
+pub fn covariance(setup: &Setup, spreads: &[Spread]) -> Vec<f64> {
+    let (channels, belief, unknown) = (setup.places.len(), setup.belief(), Marginal::ignorant().unseen);
+    let variance = |k: usize, _| if k < channels { unknown.bias } else { unknown.log_gain }.powi(2);
+    let mut whole = Matrix::from_diagonal(&Vector::from_fn(2 * channels, variance));
+    for (spread, group) in spreads.iter().zip(&belief.groups) {
+        let gains = group.channels().iter().map(|channel| channels + channel);
+        let places: Vec<usize> = group.channels().iter().copied().chain(gains).collect();
+        for (column, &to) in spread.covariance.column_iter().zip(&places) {
+            places.iter().zip(&column).for_each(|(&row, value)| whole[(row, to)] = *value);
+        }
+    }
+    let unit = |k: usize| belief.norms.sigma[..channels].get(k).copied().unwrap_or(1.0);
+    whole.map_with_location(|row, column, value| value * (unit(row) * unit(column))).as_slice().to_vec()
+}

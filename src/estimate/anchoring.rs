@@ -1,0 +1,181 @@
+//! Revises the stories by an outside fact about one channel.
+
+use serde::{Deserialize, Serialize};
+
+use super::births::Odds;
+use super::sequels::{all_repaired, begin_creeping, repaired};
+use super::story::{BIAS, Fault, LOG_GAIN, NORMAL_BIAS, NORMAL_GAIN, Story, Turn, drift_in, entry, merge};
+use super::update::WILDEST_LOG_GAIN;
+use crate::belief::Group;
+use crate::calibration::Drift;
+use crate::forecast::{JUMP_SIZE, Regime};
+use crate::numeric::log_normal;
+
+/// An anchor within this many standard errors of healthy agrees with it.
+pub const AGREES: f64 = 3.0;
+/// The chance that an anchor finds what a story did not foresee.
+const UNFORESEEN: f64 = 0.02;
+/// No anchor is taken to be surer than this, in sigmas.
+const FINEST: f64 = 1e-3;
+/// Nor is any believed beyond this.
+const WILDEST: f64 = 1e4;
+
+/// An anchor in sigmas, for one channel.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Sighting {
+    /// The sensor read `observed` when the truth was `truth`.
+    Reading { observed: f64, truth: f64, error: f64 },
+    Measured { drift: Drift, error: f64 },
+    /// The sensor was made right.
+    Reset { replaced: bool },
+}
+
+/// One number that an anchor gives: `slopes · drift` is `surprise` above what was expected.
+pub struct Check {
+    pub slopes: Drift,
+    pub surprise: f64,
+    pub noise: f64,
+}
+
+impl Sighting {
+    /// The `index`th number that it gives, were the drift `expected`.
+    pub fn check(self, index: usize, expected: Drift) -> Option<Check> {
+        let check = |bias: f64, log_gain: f64, surprise: f64, error: f64| {
+            Some(Check { slopes: Drift { bias, log_gain }, surprise, noise: error.clamp(FINEST, WILDEST).powi(2) })
+        };
+        match (self, index) {
+            (Self::Reading { observed, truth, error }, 0) => {
+                let scaled = expected.log_gain.exp() * truth;
+                check(1.0, scaled, observed - scaled - expected.bias, error)
+            }
+            (Self::Measured { drift, error }, 0) => check(1.0, 0.0, drift.bias - expected.bias, error),
+            (Self::Measured { drift, error }, 1) => check(0.0, 1.0, drift.log_gain - expected.log_gain, error),
+            (Self::Reset { .. }, _) => Self::Measured { drift: Drift::NONE, error: 0.0 }.check(index, expected),
+            _ => None,
+        }
+    }
+
+    fn checks(self, expected: Drift) -> impl Iterator<Item = Check> {
+        (0..2).filter_map(move |index| self.check(index, expected))
+    }
+
+    pub fn resets(self) -> bool {
+        matches!(self, Self::Reset { .. })
+    }
+
+    /// Why it is beyond belief, if it is.
+    pub fn flaw(self) -> Option<&'static str> {
+        match self {
+            Self::Reading { observed, truth, .. } if observed.abs().max(truth.abs()) > WILDEST => Some("over 10,000 sigmas out"),
+            Self::Measured { drift, .. } if drift.bias.abs() > WILDEST => Some("over 10,000 sigmas out"),
+            Self::Measured { drift, .. } if drift.log_gain.abs() > WILDEST_LOG_GAIN => Some("err more than twentyfold"),
+            _ => None,
+        }
+    }
+
+    pub fn finds_healthy(self) -> bool {
+        self.checks(Drift::NONE).all(|check| check.surprise.powi(2) <= AGREES * AGREES * check.noise)
+    }
+}
+
+pub struct Anchoring<'a> {
+    pub group: &'a Group,
+    pub odds: Odds<'a>,
+    pub channel: usize,
+    pub sighting: Sighting,
+    /// The standard deviation of the unit's own normal, before the anchor.
+    pub normal: Drift,
+    /// With this one, anchors have just found every channel healthy.
+    pub all_healthy: bool,
+}
+
+impl Anchoring<'_> {
+    pub fn apply(&self, stories: Vec<Story>) -> Vec<Story> {
+        let mut revised = Vec::new();
+        for mut story in stories {
+            if self.sighting.resets() {
+                story.loosen(self.group, self.channel, NORMAL_BIAS, self.normal);
+                revised.push(self.healed(story));
+            } else {
+                self.revise(story, &mut revised);
+            }
+        }
+        if self.all_healthy {
+            let dense = revised.extract_if(.., |story| story.regime != Regime::Sparse).map(all_repaired).collect::<Vec<_>>();
+            revised.extend(dense);
+        }
+        let total: f64 = revised.iter().map(|story| story.weight).sum();
+        revised.iter_mut().for_each(|story| story.weight /= total);
+        merge(revised)
+    }
+
+    fn healed(&self, mut story: Story) -> Story {
+        if story.regime != Regime::Sparse {
+            story.heal(|channel| channel == self.channel);
+            story.loosen(self.group, self.channel, BIAS, Drift::NONE);
+            story
+        } else if story.fault(self.channel).is_some() {
+            // A repair with notice says nothing about how often there are others.
+            Story { turn: story.turn, ..repaired(story.clone(), self.channel) }
+        } else {
+            story
+        }
+    }
+
+    fn revise(&self, mut story: Story, revised: &mut Vec<Story>) {
+        let (channel, before) = (self.channel, drift_in(&story.state.mean, self.channel));
+        if story.fault(channel) == Some(Fault::Oddity) {
+            story = repaired(story, channel);
+        }
+        let is_off = story.holds_off(channel);
+        story.loosen(self.group, channel, NORMAL_BIAS, self.normal);
+        // What the rows have shown is the drift and the normal together, so doubt about one is doubt
+        // about the other.
+        for (slot, normal, size) in [(BIAS, NORMAL_BIAS, self.normal.bias), (LOG_GAIN, NORMAL_GAIN, self.normal.log_gain)] {
+            let (drift, normal) = (entry(channel, slot), entry(channel, normal));
+            for (first, second, sign) in [(drift, drift, 1.0), (drift, normal, -1.0), (normal, drift, -1.0)] {
+                story.state.widen(first, second, sign * size * size);
+            }
+        }
+        let (mut foreseen, mut unforeseen) = (0.0, UNFORESEEN.ln());
+        let mut surprises = Drift::NONE;
+        for check in self.sighting.checks(drift_in(&story.state.mean, channel)) {
+            let spread = story.state.variance_of(&self.terms(&check)) + check.noise;
+            let jump = check.slopes.zip(JUMP_SIZE, |slope, size| slope * size).size();
+            foreseen += log_normal(check.surprise, spread);
+            unforeseen += log_normal(check.surprise, spread + jump * jump + 0.25 * check.surprise.powi(2));
+            *(if check.slopes.bias == 0.0 { &mut surprises.log_gain } else { &mut surprises.bias }) = check.surprise;
+        }
+        story.weight *= (foreseen.exp() + unforeseen.exp()).max(1e-100);
+        let healthy = self.sighting.finds_healthy();
+        if foreseen < unforeseen && (is_off || !healthy) {
+            // Either the sensor has just moved, or the story has mistaken the unit's normal.
+            story.loosen(self.group, channel, BIAS, JUMP_SIZE.zip(surprises, f64::hypot));
+            let mistaken = if healthy { before * -1.0 } else { surprises };
+            story.loosen(self.group, channel, NORMAL_BIAS, mistaken.map(|size| 0.7 * size.abs()));
+            story.state.mean[entry(channel, NORMAL_BIAS)] -= 0.5 * mistaken.bias;
+        }
+        if story.regime == Regime::Sparse && !is_off && !healthy {
+            story.set_fault(channel, Fault::Jumped);
+            story.loosen(self.group, channel, BIAS, JUMP_SIZE * 0.1);
+            (story.weight, story.turn) = (0.5 * story.weight, Turn::Jump(channel));
+            let mut creeping = begin_creeping(story.clone(), self.group, channel, self.odds);
+            self.condition(&mut creeping);
+            revised.push(creeping);
+        }
+        self.condition(&mut story);
+        revised.push(if healthy && story.regime == Regime::Sparse { self.healed(story) } else { story });
+    }
+
+    fn terms(&self, check: &Check) -> [(usize, f64); 2] {
+        [(entry(self.channel, BIAS), check.slopes.bias), (entry(self.channel, LOG_GAIN), check.slopes.log_gain)]
+    }
+
+    fn condition(&self, story: &mut Story) {
+        for index in 0..2 {
+            if let Some(check) = self.sighting.check(index, drift_in(&story.state.mean, self.channel)) {
+                story.state.condition(&self.terms(&check), check.surprise, check.noise);
+            }
+        }
+    }
+}

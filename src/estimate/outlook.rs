@@ -1,0 +1,153 @@
+//! One group's side of forecasting: what it expects of an episode, and what it keeps of each.
+
+use serde::{Deserialize, Serialize};
+
+use super::readout::{Readout, Vouch};
+use super::sequels::{self, Sequels};
+use super::story::{BIAS, LAST_BIAS, Story, Turn, entries};
+use super::teaching::Teaching;
+use super::wander::Wander;
+use crate::belief::Group;
+use crate::calibration::Drift;
+use crate::forecast::Regime;
+use crate::forecast::conformal::Spread;
+use crate::forecast::habits::{Expected, Habit};
+use crate::forecast::history::History;
+use crate::forecast::prior::GroupPrior;
+use crate::forecast::settings::{FleetSettings, Forecaster};
+use crate::forecast::supplied::Supplied;
+use crate::numeric::Vector;
+
+/// How many earlier calibrations a device may return to.
+const REMEMBERED: usize = 4;
+
+/// What is known of an episode before it begins.
+#[derive(Clone, Copy)]
+pub struct Outlook<'a> {
+    pub prior: &'a GroupPrior,
+    pub settings: &'a FleetSettings,
+    /// The time since the last episode began, as a multiple of the usual; one, unless it is unusual.
+    pub gap: f64,
+    /// For the model's channels.
+    pub supplied: Option<&'a Supplied>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Forecasting {
+    pub expected: Expected,
+    history: History,
+    lesson: History,
+    /// The calibrations that all channels have held for a while, the latest last.
+    held: Vec<Spread>,
+    /// The latest of them is the present one.
+    holding: bool,
+    /// The drifts before the latest, one after another, and a one.
+    rest: Vector,
+    supplied: Option<Supplied>,
+    /// Nothing of this episode has been learned yet.
+    opens: bool,
+    first: bool,
+    uneven: bool,
+}
+
+impl Forecasting {
+    pub fn new(channels: usize) -> Self {
+        let none = History::none(channels);
+        Self {
+            expected: Expected::new(&none.habits, &none.habits),
+            history: none.clone(),
+            lesson: none,
+            held: Vec::new(),
+            holding: false,
+            rest: Vector::zeros(0),
+            supplied: None,
+            opens: false,
+            first: true,
+            uneven: false,
+        }
+    }
+
+    fn earlier(&self) -> &[Spread] {
+        &self.held[..self.held.len() - usize::from(self.holding)]
+    }
+
+    pub fn predict(&mut self, stories: Vec<Story>, group: &Group, outlook: Outlook<'_>, first: bool, has_last: bool) -> Vec<Story> {
+        let Outlook { prior, settings, gap, .. } = outlook;
+        let (var, drifts) = (prior.var(settings), entries(group.layout.channels, BIAS));
+        if self.rest.is_empty() {
+            self.rest = Vector::zeros(drifts.len() * (settings.order - 1)).push(1.0);
+        }
+        self.expected = Expected::new(&prior.habits, &self.history.habits);
+        self.expected.allow_for(gap);
+        (self.opens, self.first, self.uneven) = (true, first, gap != 1.0);
+        let step = self.history.step(var, settings.forecaster != Forecaster::Ar);
+        let sequels = Sequels {
+            group,
+            expected: &self.expected,
+            wander: Wander { var, step, rest: self.rest.clone(), has_last },
+            gap,
+            earlier: self.earlier().iter().enumerate().collect(),
+            arrivals: first.then(|| prior.habits.arrivals()),
+        };
+        let mut stories = sequels.of(stories);
+        self.supplied = outlook.supplied.and_then(|supplied| supplied.within(group.channels()));
+        if let Some(supplied) = &self.supplied {
+            stories = sequels::supplied(stories, group, supplied);
+        }
+        stories
+    }
+
+    /// How far a drift of all channels is believed before the episode's rows have been learned.
+    pub fn presumed(&self) -> f64 {
+        if self.opens { self.expected.chance(Habit::Faulty) } else { 0.0 }
+    }
+
+    /// What a forecast from outside says of a channel in this episode.
+    pub fn supplied(&self, channel: usize) -> Option<Vouch> {
+        let Supplied { channels, mean, covariance } = self.supplied.as_ref()?;
+        let at = channels.iter().position(|&other| other == channel)?;
+        let pair = |of: &dyn Fn(usize) -> f64| Drift { bias: of(at), log_gain: of(channels.len() + at) };
+        let mean = Some(pair(&|k| mean[k])).filter(|&mean| mean != Drift::NONE)?;
+        Some(Vouch { mean: Some(mean), deviation: pair(&|k| covariance[(k, k)].max(1e-12).sqrt()), rate: [0.0; 2] })
+    }
+
+    /// `stories` are a finished segment's posterior.
+    pub fn learn(&mut self, stories: &[Story], readout: Readout<'_>) {
+        let Self { opens, uneven, .. } = *self;
+        let (first, could_return) = (self.first && opens, !self.earlier().is_empty() && !self.first);
+        let teaching = Teaching { readout, opens, first, uneven, could_return, rest: &self.rest };
+        stories.iter().for_each(|story| teaching.count(story, &mut self.lesson));
+        self.opens = false;
+        let Some(lead) = stories.iter().max_by(|a, b| a.weight.total_cmp(&b.weight)) else { return };
+        if opens && self.rest.len() > 1 {
+            let (last, lags) = (lead.state.block(&entries(lead.channels(), LAST_BIAS)).mean, self.rest.len() - 1);
+            self.rest.as_mut_slice()[..lags].rotate_right(last.len());
+            self.rest.rows_mut(0, last.len()).copy_from(&last);
+        }
+        let holds = lead.regime == Regime::Steady || matches!(lead.turn, Turn::Return(_));
+        match lead.turn {
+            Turn::Return(number) if number < self.held.len() => drop(self.held.remove(number)),
+            _ if holds && self.holding => drop(self.held.pop()),
+            _ => {}
+        }
+        if holds {
+            self.held.drain(..self.held.len().saturating_sub(REMEMBERED));
+            self.held.push(lead.state.block(&entries(lead.channels(), BIAS)));
+        }
+        self.holding = holds;
+    }
+
+    pub fn take_lesson(&mut self) -> History {
+        let mut lesson = std::mem::replace(&mut self.lesson, History::none(self.expected.jump_shares.len()));
+        self.history.add(&mut lesson);
+        lesson
+    }
+
+    /// A sensor was made right, so there is no going back to an earlier calibration.
+    pub fn forget(&mut self, channel: usize, replaced: bool) {
+        (self.held, self.holding) = (Vec::new(), false);
+        if replaced {
+            self.history.forget(channel);
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! How often sensors jump, creep, get repaired or return to an earlier calibration, and by how
+//! much. Each is a ratio of two sums, so what devices have seen can be added up.
+
+use serde::{Deserialize, Serialize};
+
+use super::{ByRegime, FRESH_SIZE, JUMP_SIZE, Regime};
+use crate::calibration::Drift;
+
+#[derive(Clone, Copy)]
+pub enum Habit {
+    /// The chance per episode that some channel jumps, and that one begins to creep.
+    Jump,
+    Creep,
+    /// The chance per episode that a jump, and that a creep, is put right without notice.
+    Repair,
+    CreepRepair,
+    /// The chance that another calibration is one that the device has had before.
+    Return,
+    /// The chance that drift goes by the clock, and not by the episode.
+    ByClock,
+    /// The share of the episodes in which some sensor is clearly off.
+    Faulty,
+    /// The chance per episode that the process mimics a fault of some channel, and then stops.
+    Oddity,
+    /// Mean squares; each of a bias is followed by that of its log gain.
+    JumpBias,
+    JumpGain,
+    FreshBias,
+    FreshGain,
+    CreepBias,
+    CreepGain,
+}
+
+const HABITS: usize = 14;
+
+/// Each habit before anything was seen, and how many observations that guess is worth.
+const IMAGINED: [(f64, f64); HABITS] = [
+    (0.03, 60.0),
+    (0.03, 60.0),
+    (0.08, 25.0),
+    (0.02, 50.0),
+    (0.3, 2.0),
+    (0.5, 2.0),
+    (0.0, 10.0),
+    (0.15, 30.0),
+    (JUMP_SIZE.bias * JUMP_SIZE.bias, 3.0),
+    (JUMP_SIZE.log_gain * JUMP_SIZE.log_gain, 3.0),
+    (FRESH_SIZE.bias * FRESH_SIZE.bias, 3.0),
+    (FRESH_SIZE.log_gain * FRESH_SIZE.log_gain, 3.0),
+    (0.0036 * FRESH_SIZE.bias * FRESH_SIZE.bias, 30.0),
+    (0.0036 * FRESH_SIZE.log_gain * FRESH_SIZE.log_gain, 30.0),
+];
+
+/// Imagined counts of moves from one regime (row) to the next (column), and of first episodes.
+/// Health is sticky, so that leaving it takes evidence.
+const IMAGINED_MOVES: [ByRegime; 5] = [
+    [20.0, 0.0, 0.01, 0.01],
+    [0.05, 3.0, 0.05, 0.4],
+    [0.05, 0.05, 6.0, 0.1],
+    [0.03, 0.7, 0.3, 0.7],
+    [2.7, 0.0, 0.15, 0.15],
+];
+/// The fleet counts for at most this many times a guess, so that a device can differ from it.
+const FLEET_WORTH: f64 = 30.0;
+/// No move or habit becomes rarer than this share of its guess. That is the safety component: a
+/// fleet that has long been quiet is still followed when it stops being so.
+const SAFETY: f64 = 0.1;
+/// The most that a fleet's faults raise the odds against a sensor.
+const SUSPICION: f64 = 10.0;
+/// The guess that all channels jump equally often is worth this many jumps for each.
+const EVEN_JUMPS: f64 = 2.0;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Habits {
+    /// From each regime, and then from nothing.
+    moves: [ByRegime; 5],
+    ratios: [[f64; 2]; HABITS],
+    channels: Vec<ChannelHabits>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct ChannelHabits {
+    jumps: f64,
+    /// Over devices that arrived with this channel alone or among few off: their number, and the
+    /// sums of the bias, its square, the log gain and its square.
+    arrivals: [f64; 5],
+}
+
+/// How one channel of a new device is apt to be off.
+pub struct Arrival {
+    pub channel: usize,
+    pub chance: f64,
+    pub mean: Drift,
+    pub deviation: Drift,
+}
+
+impl Habits {
+    pub fn none(channels: usize) -> Self {
+        Self { moves: [[0.0; 4]; 5], ratios: [[0.0; 2]; HABITS], channels: vec![ChannelHabits::default(); channels] }
+    }
+
+    /// Every sum, in the order in which models store them.
+    pub fn sums(&mut self) -> impl Iterator<Item = &mut f64> {
+        let by_channel = self.channels.iter_mut().flat_map(|own| [&mut own.jumps].into_iter().chain(&mut own.arrivals));
+        self.moves.as_flattened_mut().iter_mut().chain(self.ratios.as_flattened_mut()).chain(by_channel)
+    }
+
+    pub fn count(&mut self, habit: Habit, sum: f64, weight: f64) {
+        let ratio = &mut self.ratios[habit as usize];
+        *ratio = [ratio[0] + sum, ratio[1] + weight];
+    }
+
+    /// `of_bias` is the first of a pair of mean squares. One wild size counts as fourfold.
+    pub fn count_size(&mut self, of_bias: Habit, squares: Drift, weight: f64) {
+        for (at, square) in [(of_bias as usize, squares.bias), (of_bias as usize + 1, squares.log_gain)] {
+            self.ratios[at][0] += weight * square.min(16.0 * IMAGINED[at].0);
+            self.ratios[at][1] += weight;
+        }
+    }
+
+    pub fn count_move(&mut self, from: Option<Regime>, to: Regime, weight: f64) {
+        self.moves[from.map_or(4, |from| from as usize)][to as usize] += weight;
+    }
+
+    pub fn count_jump(&mut self, channel: usize, weight: f64) {
+        self.count(Habit::Jump, weight, 0.0);
+        self.channels[channel].jumps += weight;
+    }
+
+    pub fn forget(&mut self, channel: usize) {
+        self.channels[channel] = ChannelHabits::default();
+    }
+
+    pub fn count_arrival(&mut self, channel: usize, Drift { bias, log_gain }: Drift, weight: f64) {
+        let seen = [1.0, bias, bias * bias, log_gain, log_gain * log_gain];
+        self.channels[channel].arrivals.iter_mut().zip(seen).for_each(|(sum, value)| *sum += weight * value);
+    }
+
+    /// The channels that new devices have had off more often than not by chance, commonest first.
+    pub fn arrivals(&self) -> Vec<Arrival> {
+        let devices = self.moves[4][Regime::Sparse as usize] + 1.0;
+        let arrival = |(channel, own): (usize, &ChannelHabits)| {
+            let [count, bias, bias_square, gain, gain_square] = own.arrivals;
+            let deviation = |sum: f64, square: f64, usual: f64| {
+                (((square - sum * sum / count).max(0.0) + 0.25 * usual * usual) / count).sqrt()
+            };
+            (count > 1.5).then(|| Arrival {
+                channel,
+                chance: (count / devices).min(0.95),
+                mean: Drift { bias: bias / count, log_gain: gain / count },
+                deviation: Drift {
+                    bias: deviation(bias, bias_square, JUMP_SIZE.bias),
+                    log_gain: deviation(gain, gain_square, JUMP_SIZE.log_gain),
+                },
+            })
+        };
+        let mut arrivals: Vec<Arrival> = self.channels.iter().enumerate().filter_map(arrival).collect();
+        arrivals.sort_by(|a, b| b.chance.total_cmp(&a.chance));
+        arrivals
+    }
+}
+
+/// What one device expects of its next episode: the guess, the fleet and its own past together.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Expected {
+    moves: [ByRegime; 5],
+    habits: [f64; HABITS],
+    /// Each channel's share of the jumps.
+    pub jump_shares: Vec<f64>,
+}
+
+impl Expected {
+    pub fn new(fleet: &Habits, own: &Habits) -> Self {
+        let trust = |imagined: f64, seen: f64| (FLEET_WORTH * imagined / seen).min(1.0);
+        let moves = std::array::from_fn(|from| {
+            let (imagined, seen) = (IMAGINED_MOVES[from], fleet.moves[from]);
+            let worth: f64 = imagined.iter().sum();
+            let trust = trust(worth, seen.iter().sum::<f64>().max(1e-9));
+            let counts: ByRegime = std::array::from_fn(|to| imagined[to] + trust * seen[to] + own.moves[from][to]);
+            let total: f64 = counts.iter().sum();
+            std::array::from_fn(|to| (counts[to] / total).max(SAFETY * imagined[to] / worth))
+        });
+        let habits = std::array::from_fn(|habit| {
+            let ((guess, worth), seen, own) = (IMAGINED[habit], fleet.ratios[habit], own.ratios[habit]);
+            let trust = trust(worth, seen[1].max(1e-9));
+            let value = (guess * worth + trust * seen[0] + own[0]) / (worth + trust * seen[1] + own[1]);
+            let is_chance = habit < Habit::JumpBias as usize;
+            value.max(SAFETY * guess).min(if is_chance { 0.98 } else { f64::MAX })
+        });
+        let jumps = |(fleet, own): (&ChannelHabits, &ChannelHabits)| EVEN_JUMPS + fleet.jumps + own.jumps;
+        let mut jump_shares: Vec<f64> = fleet.channels.iter().zip(&own.channels).map(jumps).collect();
+        let (total, least) = (jump_shares.iter().sum::<f64>(), SAFETY / jump_shares.len() as f64);
+        jump_shares.iter_mut().for_each(|share| *share = (*share / total).max(least));
+        Self { moves, habits, jump_shares }
+    }
+
+    /// The chance of each regime after `from`, or in a device's first episode.
+    pub fn regimes(&self, from: Option<Regime>) -> ByRegime {
+        self.moves[from.map_or(4, |from| from as usize)]
+    }
+
+    pub fn show(&self) -> String { format!("{:.2?} {:.3?}", self.moves, self.habits) } // LAB
+
+    pub fn chance(&self, habit: Habit) -> f64 {
+        self.habits[habit as usize]
+    }
+
+    /// The factor on the odds that a drift is a sensor's and not the process's. Where sensors are
+    /// often clearly off, an unclear case is likelier to be one too.
+    pub fn suspicion(&self) -> f64 {
+        (crate::tune("SUS", SUSPICION).ln() * self.chance(Habit::Faulty).min(0.5) / 0.5).exp()
+    }
+
+    /// `of_bias` is the first of a pair of mean squares.
+    pub fn size(&self, of_bias: Habit) -> Drift {
+        Drift { bias: self.habits[of_bias as usize].sqrt(), log_gain: self.habits[of_bias as usize + 1].sqrt() }
+    }
+
+    /// Makes a jump likelier as far as drift goes by the clock and `gap` is longer than usual.
+    pub fn allow_for(&mut self, gap: f64) {
+        let exposure = 1.0 + self.chance(Habit::ByClock) * (gap - 1.0);
+        let jump = &mut self.habits[Habit::Jump as usize];
+        *jump = (1.0 - (1.0 - *jump).powf(exposure)).min(jump.max(0.3));
+    }
+}

@@ -1,0 +1,52 @@
+//! What one device has learned from its own past.
+
+use serde::{Deserialize, Serialize};
+
+use super::habits::Habits;
+use super::moments::Moments;
+use super::var::{Var, scatter};
+use crate::numeric::Matrix;
+
+/// What is learned fades by this share per episode, so that a device may change its ways.
+const FORGETTING: f64 = 0.01;
+/// The fleet's steps count as no more than this many of the device's own.
+const MOST_FLEET_STEPS: f64 = 300.0;
+
+/// What some segments showed about one group of channels.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct History {
+    pub habits: Habits,
+    pub moments: Moments,
+}
+
+impl History {
+    pub fn none(channels: usize) -> Self {
+        Self { habits: Habits::none(channels), moments: Moments::default() }
+    }
+
+    pub fn add(&mut self, episode: &mut Self) {
+        self.habits.sums().zip(episode.habits.sums()).for_each(|(sum, new)| *sum = (1.0 - FORGETTING) * *sum + *new);
+        if episode.moments.steps() > 0.0 {
+            self.moments.0 *= 1.0 - FORGETTING * episode.moments.steps();
+            self.moments.add(1.0, &episode.moments.0);
+        }
+    }
+
+    /// Leaves out what a sensor that has since been replaced did.
+    pub fn forget(&mut self, channel: usize) {
+        self.habits.forget(channel);
+        self.moments = Moments::default();
+    }
+
+    /// The covariance of this device's next step. A device has too few steps to show all of it, so
+    /// `coupled` false keeps only each channel's own variance from them.
+    pub fn step(&self, fleet: &Var, coupled: bool) -> Matrix {
+        if self.moments.steps() == 0.0 {
+            return fleet.step.clone();
+        }
+        let (own, trust) = (scatter(&self.moments, &fleet.weights), fleet.steps.min(MOST_FLEET_STEPS));
+        let channels = own.nrows() / 2;
+        let own = own.map_with_location(|a, b, value| if a == b || coupled && a.max(b) < channels { value } else { 0.0 });
+        (trust * &fleet.step + own) / (trust + self.moments.steps())
+    }
+}

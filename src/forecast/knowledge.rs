@@ -1,0 +1,152 @@
+//! The sums of the fleet's lessons, by cohort, and the priors that follow from them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::conformal::{Adaptation, radius};
+use super::habits::Habits;
+use super::lesson::{ONE, Slot};
+use super::moments::Moments;
+use super::prior::{GroupPrior, Prior};
+use super::settings::FleetSettings;
+use crate::numeric::add_scaled;
+
+/// The rest of the fleet counts as at most this many of a cohort's own episodes. A small cohort is
+/// then pooled with the others, and a large one stands alone.
+const POOLED_EPISODES: f64 = 30.0;
+
+type Sums<Value> = BTreeMap<Slot, Vec<Value>>;
+
+/// What a run has learned, as a model stores it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Learned {
+    /// The column that named the cohorts.
+    pub cohort: Option<String>,
+    pub order: usize,
+    cohorts: BTreeMap<String, (Sums<f64>, Vec<Adaptation>)>,
+}
+
+pub struct Knowledge {
+    settings: FleetSettings,
+    /// The channels in each group, and in all.
+    groups: Vec<usize>,
+    channels: usize,
+    /// What the model brought. It gives way as the window fills.
+    inherited: BTreeMap<String, Sums<f64>>,
+    inherited_pool: Sums<f64>,
+    cohorts: BTreeMap<String, Sums<i64>>,
+    pool: Sums<i64>,
+    adaptations: BTreeMap<String, Vec<Adaptation>>,
+    priors: HashMap<String, Arc<Prior>>,
+}
+
+fn episodes(sums: &Sums<f64>) -> f64 {
+    sums.get(&Slot::Episodes).map_or(0.0, |count| count[0])
+}
+
+fn add(to: &mut Sums<f64>, scale: f64, sums: &Sums<f64>) {
+    for (slot, values) in sums.iter().filter(|_| scale != 0.0) {
+        add_scaled(to.entry(*slot).or_insert_with(|| vec![0.0; values.len()]), scale, values);
+    }
+}
+
+impl Knowledge {
+    pub fn new(settings: &FleetSettings, groups: Vec<usize>, channels: usize, learned: &Learned) -> Self {
+        let usable = |(slot, _): &(&Slot, _)| learned.order == settings.order || !matches!(slot, Slot::Moments(_));
+        let (mut inherited, mut inherited_pool) = (BTreeMap::new(), Sums::new());
+        for (cohort, (sums, _)) in &learned.cohorts {
+            let sums: Sums<f64> = sums.iter().filter(usable).map(|(slot, values)| (*slot, values.clone())).collect();
+            add(&mut inherited_pool, 1.0, &sums);
+            inherited.insert(cohort.clone(), sums);
+        }
+        let adaptations = learned.cohorts.iter().map(|(cohort, (_, own))| (cohort.clone(), own.clone())).collect();
+        let (cohorts, pool, priors) = Default::default();
+        let settings = settings.clone();
+        Self { settings, groups, channels, inherited, inherited_pool, cohorts, pool, adaptations, priors }
+    }
+
+    /// Adds a sum, or with a negative `times` takes it back.
+    pub fn change(&mut self, cohort: &str, slot: Slot, values: &[i64], times: i64) {
+        for sums in [self.cohorts.entry(cohort.to_owned()).or_default(), &mut self.pool] {
+            let held = sums.entry(slot).or_insert_with(|| vec![0; values.len()]);
+            held.iter_mut().zip(values).for_each(|(held, value)| *held += times * value);
+            if held.iter().all(|&value| value == 0) {
+                sums.remove(&slot);
+            }
+        }
+        self.priors.clear();
+    }
+
+    /// Lets a cohort's radii follow some new scores, given in order as (set, bin).
+    pub fn adapt(&mut self, cohort: &str, scores: &[(u32, u16)]) {
+        if !self.settings.adaptive || scores.is_empty() {
+            return;
+        }
+        let radii = self.radii(&self.pooled(cohort, |slot| matches!(slot, Slot::Scores { .. })));
+        let own = self.adaptations.entry(cohort.to_owned()).or_default();
+        own.resize(radii.len(), Adaptation::default());
+        scores.iter().for_each(|&(set, bin)| own[set as usize].follow(radii[set as usize], bin, self.settings.coverage));
+        self.priors.remove(cohort);
+    }
+
+    pub fn prior(&mut self, cohort: &str) -> Arc<Prior> {
+        if let Some(prior) = self.priors.get(cohort) {
+            return prior.clone();
+        }
+        let sums = self.pooled(cohort, |_| true);
+        let group = |(group, &channels): (u32, &usize)| {
+            let (mut habits, of) = (Habits::none(channels), |slot: Slot| sums.get(&slot).map_or(&[][..], Vec::as_slice));
+            habits.sums().zip(of(Slot::Habits(group))).for_each(|(sum, value)| *sum = *value);
+            let size = Moments::size(channels, self.settings.order);
+            GroupPrior::new(habits, Moments::unpack(of(Slot::Moments(group)), size), channels)
+        };
+        let mut radii = self.radii(&sums);
+        let adaptations = self.adaptations.get(cohort).into_iter().flatten().filter(|_| self.settings.adaptive);
+        radii.iter_mut().zip(adaptations).for_each(|(radius, own)| *radius = own.applied_to(*radius));
+        let prior = Arc::new(Prior { groups: (0..).zip(&self.groups).map(group).collect(), radii });
+        self.priors.insert(cohort.to_owned(), prior.clone());
+        prior
+    }
+
+    pub fn learned(&self) -> Learned {
+        let of = |cohort: &String| {
+            let sums = self.with_inherited(self.cohorts.get(cohort), self.inherited.get(cohort), &|_| true);
+            (cohort.clone(), (sums, self.adaptations.get(cohort).cloned().unwrap_or_default()))
+        };
+        let cohorts = self.cohorts.keys().chain(self.inherited.keys()).map(of).collect();
+        Learned { cohort: self.settings.cohort.clone(), order: self.settings.order, cohorts }
+    }
+
+    fn with_inherited(&self, new: Option<&Sums<i64>>, old: Option<&Sums<f64>>, wanted: &dyn Fn(Slot) -> bool) -> Sums<f64> {
+        let kept = new.into_iter().flatten().filter(|(slot, _)| **slot == Slot::Episodes || wanted(**slot));
+        let mut sums = kept.map(|(slot, values)| (*slot, values.iter().map(|&value| value as f64 / ONE).collect())).collect();
+        if let Some(old) = old {
+            let room = (self.settings.window as f64 - episodes(&sums)).max(0.0);
+            add(&mut sums, (room / episodes(old).max(1.0)).min(1.0), old);
+        }
+        sums
+    }
+
+    /// The cohort's sums, and a share of the whole fleet's.
+    fn pooled(&self, cohort: &str, wanted: impl Fn(Slot) -> bool) -> Sums<f64> {
+        let mut own = self.with_inherited(self.cohorts.get(cohort), self.inherited.get(cohort), &wanted);
+        if self.cohorts.keys().chain(self.inherited.keys()).any(|other| other != cohort) {
+            let all = self.with_inherited(Some(&self.pool), Some(&self.inherited_pool), &wanted);
+            let share = (POOLED_EPISODES / (episodes(&all) - episodes(&own)).max(1.0)).min(1.0);
+            own.values_mut().flatten().for_each(|value| *value *= 1.0 - share);
+            add(&mut own, share, &all);
+        }
+        own
+    }
+
+    fn radii(&self, sums: &Sums<f64>) -> Vec<f64> {
+        let of = |set: u32| {
+            let bins = sums.range(Slot::Scores { set, bin: 0 }..=Slot::Scores { set, bin: u16::MAX });
+            let count = |(slot, count): (&Slot, &Vec<f64>)| if let Slot::Scores { bin, .. } = *slot { Some((bin, count[0])) } else { None };
+            radius(&bins.filter_map(count).collect::<Vec<_>>(), self.settings.coverage)
+        };
+        (0..=self.channels as u32).map(of).collect()
+    }
+}

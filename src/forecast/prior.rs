@@ -1,0 +1,32 @@
+//! What a cohort's devices are told before an episode.
+
+use std::sync::OnceLock;
+
+use super::habits::Habits;
+use super::moments::Moments;
+use super::settings::FleetSettings;
+use super::var::Var;
+
+pub struct Prior {
+    pub groups: Vec<GroupPrior>,
+    /// Of the joint conformal set, and then of each channel's; infinite while scores are too few.
+    pub radii: Vec<f64>,
+}
+
+pub struct GroupPrior {
+    pub habits: Habits,
+    moments: Moments,
+    channels: usize,
+    /// Fitted when first needed: many priors are replaced before any episode begins.
+    var: OnceLock<Var>,
+}
+
+impl GroupPrior {
+    pub fn new(habits: Habits, moments: Moments, channels: usize) -> Self {
+        Self { habits, moments, channels, var: OnceLock::new() }
+    }
+
+    pub fn var(&self, settings: &FleetSettings) -> &Var {
+        self.var.get_or_init(|| Var::fit(&self.moments, self.channels, settings))
+    }
+}

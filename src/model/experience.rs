@@ -1,0 +1,34 @@
+//! What runs have learned, kept in a model so that the next one starts warm.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::calibration::Drift;
+use crate::forecast::knowledge::Learned;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Experience {
+    pub fleet: Learned,
+    pub devices: BTreeMap<String, Standing>,
+}
+
+/// How a device stood after its last row. It holds conclusions, and none of the estimator's own
+/// state, so that it stays readable when the estimator changes.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Standing {
+    pub seconds: f64,
+    /// Healthy channels of a unit like the reference's are left out.
+    pub channels: Vec<StandingChannel>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StandingChannel {
+    pub channel: usize,
+    /// The mean and the standard deviation, unless the sensor is healthy.
+    pub drift: Option<(Drift, Drift)>,
+    /// The drift rests on anchors.
+    pub vouched: bool,
+    /// How the unit itself differs from the reference's.
+    pub normal: Drift,
+}
