@@ -4,12 +4,15 @@
 //! [normalises](normalise) them to one [schema](columns), and merges them into time [order].
 //! [`write`] is the way out.
 
+pub mod anchors;
 pub mod columns;
 pub mod episode_id;
+pub mod forecasts;
 pub mod listing;
 mod normalise;
 mod order;
 mod read;
+mod records;
 pub mod rejects;
 pub mod settings;
 mod sort;

@@ -207,7 +207,7 @@ fn finite_only(column: ArrayRef, name: &str, marks: &mut BTreeMap<usize, Vec<Str
 }
 
 /// A row of a binary file has no bytes of its own, so it is spelled as a JSON object of texts.
-fn reject(batch: &RecordBatch, origin: &Origin, row: usize, flaw: Flaw) -> Reject {
+pub fn reject(batch: &RecordBatch, origin: &Origin, row: usize, flaw: Flaw) -> Reject {
     match origin {
         Origin::Lines { lines, text } => {
             Reject { position: lines[row].0, flaw, original: text[lines[row].1.clone()].to_vec() }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 /// What is wrong with a row.
+#[derive(Clone)]
 pub struct Flaw {
     /// The same for all rows with this kind of flaw, so that they can be counted.
     pub kind: String,
@@ -20,6 +21,7 @@ impl Flaw {
     }
 }
 
+#[derive(Clone)]
 pub struct Reject {
     /// The line of a text file, or else the row; both count from one.
     pub position: u64,

@@ -119,6 +119,19 @@ impl Clock {
         Some(nanoseconds.div_euclid(1_000_000_000 / self.ticks_per_second()))
     }
 
+    /// A time from another table, on the scale of [`Clock::to_seconds`]. It may be finer than the
+    /// logs' times, and in ISO 8601 whatever their format.
+    pub fn seconds_in(&self, text: &str, decimal_comma: bool) -> Option<f64> {
+        if self.is_numeric() {
+            let value = text_values::number(text, decimal_comma)?;
+            let rounded = if self.data_type == DataType::Float32 { f64::from(value as f32) } else { value };
+            return rounded.is_finite().then_some(rounded);
+        }
+        let finest = Self { data_type: utc(TimeUnit::Nanosecond), format: None };
+        let stamp = finest.parse(text, self.format.as_deref(), false).or_else(|| finest.parse(text, None, false));
+        stamp.map(finest.to_seconds())
+    }
+
     /// The stamp of `--from` or `--until`.
     pub fn bound(&self, moment: &Moment, flag: &str) -> Result<i64> {
         let text = match moment {

@@ -1,0 +1,160 @@
+//! Reads tables of anchors.
+
+mod ids;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+
+use arrow::datatypes::{DataType, TimeUnit};
+
+use super::records::{File, Parsed, Record, Records, Rejects, flaw, flaw_in};
+use super::time::{Clock, utc};
+use crate::calibration::anchor::{Anchor, Fact};
+use crate::error::{Error, Result};
+use crate::text::unknown_name;
+use ids::Ids;
+
+const KINDS: [&str; 6] = ["reading", "measured", "calibrated", "replaced", "not_drift", "withdrawn"];
+
+#[derive(Default)]
+pub struct Anchors {
+    /// In file order. A device's notices with one id are received in that order too.
+    pub notices: Vec<Notice>,
+    pub rejects: Rejects,
+    /// Each file's path, unless it is a pipe.
+    pub paths: Vec<Option<PathBuf>>,
+}
+
+/// An anchor, whose it is, and when it became known.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Notice {
+    pub device: String,
+    /// On the rows' clock, and never before the anchor's own time.
+    pub received: f64,
+    pub anchor: Anchor,
+}
+
+/// A row that is sound by itself.
+enum Entry {
+    Fact(Notice),
+    Withdrawal(Withdrawal),
+}
+
+/// What is `None` comes from the anchor that is withdrawn.
+struct Withdrawal {
+    id: String,
+    device: Option<String>,
+    seconds: Option<f64>,
+    received: Option<f64>,
+}
+
+/// `clock` is the logs', and `has_devices` says whether they have a device column.
+pub fn read(inputs: &[String], channels: &[String], clock: &Clock, has_devices: bool) -> Result<Anchors> {
+    let records = Records::read(inputs)?;
+    for file in &records.files {
+        check_columns(file, channels, has_devices)?;
+        check_times(file, clock)?;
+    }
+    if !has_devices {
+        records.check_one_device()?;
+    }
+    let entries: Vec<_> = records.rows().map(|record| (record, entry(record, channels, clock, has_devices))).collect();
+    let mut ids = Ids::new(entries.iter().filter_map(|(_, entry)| match entry {
+        Ok(Entry::Fact(notice)) => Some(notice),
+        _ => None,
+    }));
+    let (mut notices, mut flawed) = (Vec::new(), Vec::new());
+    for (record, entry) in entries {
+        match entry.and_then(|entry| ids.resolve(entry)) {
+            Ok(resolved) => notices.extend(resolved),
+            Err(flaw) => flawed.push((record, flaw)),
+        }
+    }
+    Ok(Anchors { notices, rejects: records.rejects(flawed), paths: records.paths() })
+}
+
+fn kind(record: Record<'_>) -> Option<String> {
+    record.value("kind").map(|kind| kind.to_lowercase().replace([' ', '-'], "_"))
+}
+
+fn check_columns(file: &File, channels: &[String], has_devices: bool) -> Result<()> {
+    file.require("kind", &format!("A table of anchors needs it, to hold one of: {}.", KINDS.join(", ")))?;
+    if file.rows().all(|record| kind(record).as_deref() == Some("withdrawn")) {
+        return Ok(());
+    }
+    let needed = [
+        ("time", true, "A table of anchors needs it, to say when each fact held."),
+        ("device", has_devices, "A table of anchors needs it under that name, whatever the logs call it."),
+        ("channel", channels.len() > 1, "A table of anchors needs it; leave it empty where a row is about all."),
+    ];
+    needed.iter().filter(|(_, applies, _)| *applies).try_for_each(|(column, _, remedy)| file.require(column, remedy))
+}
+
+/// A column of dates for logs that count their time, or the reverse, is one mistake and not many.
+fn check_times(file: &File, clock: &Clock) -> Result<()> {
+    let (other_type, found, needed) = match clock.is_numeric() {
+        true => (utc(TimeUnit::Nanosecond), "dates", "numbers"),
+        false => (DataType::Float64, "numbers", "dates"),
+    };
+    let other = Clock { data_type: other_type, format: None };
+    for column in ["time", "received"] {
+        let fits = |clock: &Clock| file.rows().any(|record| matches!(time(record, column, clock), Ok(Some(_))));
+        if !fits(clock) && fits(&other) {
+            return Err(Error::failure(format!(
+                "{}: column `{column}` holds {found}, but the logs' times are {needed}. Write the anchors' times as the logs' are.",
+                file.name()
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn time(record: Record<'_>, column: &str, clock: &Clock) -> Parsed<Option<f64>> {
+    let read = |text: &str| {
+        clock
+            .seconds_in(text, record.decimal_comma())
+            .ok_or_else(|| flaw_in(format!("`{column}` cannot be read"), text))
+    };
+    record.value(column).map(read).transpose()
+}
+
+fn fact(record: Record<'_>) -> Parsed<Fact> {
+    Ok(match kind(record).ok_or_else(|| flaw("the kind is missing"))?.as_str() {
+        "reading" => Fact::Reading(record.number("reference")?.ok_or_else(|| flaw("a `reading` needs a `reference`"))?),
+        "measured" => match (record.number("gain")?, record.number("offset")?) {
+            (None, None) => return Err(flaw("`measured` needs a `gain`, an `offset` or both")),
+            (gain, offset) => Fact::Measured { gain: gain.unwrap_or(1.0), offset: offset.unwrap_or(0.0) },
+        },
+        "calibrated" => Fact::Calibrated,
+        "replaced" => Fact::Replaced,
+        "not_drift" => Fact::NotDrift,
+        "withdrawn" => Fact::Withdrawn,
+        other => return Err(flaw(unknown_name("kind", other, &KINDS))),
+    })
+}
+
+fn entry(record: Record<'_>, channels: &[String], clock: &Clock, has_devices: bool) -> Parsed<Entry> {
+    let (fact, id) = (fact(record)?, record.value("id").map(str::to_owned));
+    let (seconds, received) = (time(record, "time", clock)?, time(record, "received", clock)?);
+    let device = record.device(has_devices).map(str::to_owned);
+    if fact == Fact::Withdrawn {
+        let id = id.ok_or_else(|| flaw("`withdrawn` needs the `id` of the anchor to forget"))?;
+        return Ok(Entry::Withdrawal(Withdrawal { id, device, seconds, received }));
+    }
+    // `Na` is an empty cell, unless it is sodium.
+    let named = record.text("channel").filter(|name| channels.iter().any(|channel| channel == name));
+    let anchor = Anchor {
+        id,
+        channel: named.or(record.value("channel")).map(str::to_owned),
+        seconds: seconds.ok_or_else(|| flaw("the time is missing"))?,
+        fact,
+        uncertainty: record.number("uncertainty")?,
+    };
+    anchor.check(channels).map_err(flaw)?;
+    Ok(Entry::Fact(Notice {
+        device: device.ok_or_else(|| flaw("the device is missing"))?,
+        received: received.map_or(anchor.seconds, |received| received.max(anchor.seconds)),
+        anchor,
+    }))
+}

@@ -1,0 +1,262 @@
+//! The small tables that go with the logs, such as anchors: held whole, and read a row at a time.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+
+use arrow::array::{Array, ArrayRef, AsArray, StringArray};
+use arrow::compute::cast;
+use arrow::datatypes::DataType;
+
+use super::columns::ONLY_DEVICE;
+use super::listing::Listing;
+use super::normalise::reject;
+use super::read::{Chunk, Table};
+use super::rejects::{Flaw, Reject};
+use super::settings::InputSettings;
+use super::text_values::{is_missing, number, plain_integer};
+use crate::error::{Error, Result};
+use crate::text::{listed, unknown_name};
+
+const CHUNK_ROWS: usize = 65_536;
+
+/// Each file's name, and its rows that cannot be used.
+pub type Rejects = Vec<(String, Vec<Reject>)>;
+
+/// A row's contents, or why it cannot be used.
+pub type Parsed<T> = std::result::Result<T, Flaw>;
+
+pub struct Records {
+    pub files: Vec<File>,
+}
+
+pub struct File {
+    table: Table,
+    place: usize,
+    sheets: Vec<Sheet>,
+}
+
+struct Sheet {
+    chunk: Chunk,
+    /// Every column that holds no lists, spelled as the logs' names are.
+    texts: HashMap<String, StringArray>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Record<'a> {
+    file: &'a File,
+    sheet: &'a Sheet,
+    row: usize,
+}
+
+pub fn flaw(kind: impl Into<String>) -> Flaw {
+    Flaw { kind: kind.into(), value: None }
+}
+
+pub fn flaw_in(kind: impl Into<String>, value: &str) -> Flaw {
+    Flaw { kind: kind.into(), value: Some(value.to_owned()) }
+}
+
+/// `7.0` as `7`.
+pub fn without_point(text: &str) -> Option<&str> {
+    text.strip_suffix(".0").filter(|whole| plain_integer(whole).is_some())
+}
+
+/// pandas turns whole numbers into floats where their column has holes. That is undone.
+fn as_text(column: &ArrayRef) -> Option<StringArray> {
+    let texts = cast(column, &DataType::Utf8).ok().filter(|_| !column.data_type().is_nested())?;
+    let is_nan = |text: &str| column.data_type().is_floating() && text == "NaN";
+    let cells = || texts.as_string::<i32>().iter().map(|cell| cell.filter(|text| !is_nan(text)));
+    let widened = cells().any(|cell| cell.is_none()) && cells().flatten().all(|text| without_point(text).is_some());
+    Some(cells().map(|cell| if widened { without_point(cell?) } else { cell }).collect())
+}
+
+impl Records {
+    pub fn read(inputs: &[String]) -> Result<Self> {
+        let sheet = |chunk: Chunk| {
+            let columns = chunk.batch.schema_ref().fields().iter().zip(chunk.batch.columns());
+            let texts = columns.filter_map(|(field, column)| Some((field.name().clone(), as_text(column)?))).collect();
+            Sheet { chunk, texts }
+        };
+        let open = |(place, file)| {
+            let table = Table::open(file, &InputSettings::default())?;
+            let sheets = table.read(None, CHUNK_ROWS)?.map(|chunk| chunk.map(sheet)).collect::<Result<_>>()?;
+            Ok(File { table, place, sheets })
+        };
+        Ok(Self { files: Listing::new(inputs, None)?.files.into_iter().enumerate().map(open).collect::<Result<_>>()? })
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = Record<'_>> {
+        self.files.iter().flat_map(File::rows)
+    }
+
+    /// Each file's path, unless it is a pipe.
+    pub fn paths(&self) -> Vec<Option<PathBuf>> {
+        let path = |File { table, .. }: &File| table.file.spooled.is_none().then(|| table.file.path.clone());
+        self.files.iter().map(path).collect()
+    }
+
+    /// For logs without a device column: rows about several devices cannot all be about that one.
+    pub fn check_one_device(&self) -> Result<()> {
+        let mut names: Vec<&str> = Vec::new();
+        for record in self.rows() {
+            names.extend(record.text("device").filter(|name| !names.contains(name)));
+            if names.len() > 1 {
+                return Err(Error::failure(format!(
+                    "{} names several devices ({}), but the logs have no device column. Name that column with --device, or keep one device's rows.",
+                    record.file.name(),
+                    listed(&names)
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// The flawed rows and the lines that are no rows, in order, for each file that has any.
+    pub fn rejects(&self, flawed: Vec<(Record<'_>, Flaw)>) -> Rejects {
+        let mut by_file: BTreeMap<usize, Vec<Reject>> = BTreeMap::new();
+        for file in &self.files {
+            for line in file.sheets.iter().flat_map(|sheet| &sheet.chunk.malformed) {
+                by_file.entry(file.place).or_default().push(line.clone());
+            }
+        }
+        for (Record { file, sheet, row }, flaw) in flawed {
+            by_file.entry(file.place).or_default().push(reject(&sheet.chunk.batch, &sheet.chunk.origin, row, flaw));
+        }
+        by_file.values_mut().for_each(|rejects| rejects.sort_by_key(|reject| reject.position));
+        by_file.into_iter().map(|(place, rejects)| (self.files[place].name().to_owned(), rejects)).collect()
+    }
+}
+
+impl File {
+    pub fn name(&self) -> &str {
+        &self.table.file.name
+    }
+
+    pub fn has(&self, column: &str) -> bool {
+        self.table.column(column).is_some()
+    }
+
+    pub fn require(&self, column: &str, remedy: &str) -> Result<()> {
+        if self.has(column) {
+            return Ok(());
+        }
+        let names: Vec<&str> = self.table.columns.iter().map(|column| column.name.as_str()).collect();
+        Err(Error::failure(format!("{}: {} {remedy}", self.name(), unknown_name("column", column, &names))))
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = Record<'_>> {
+        self.sheets
+            .iter()
+            .flat_map(move |sheet| (0..sheet.chunk.batch.num_rows()).map(move |row| Record { file: self, sheet, row }))
+    }
+}
+
+impl<'a> Record<'a> {
+    pub fn decimal_comma(self) -> bool {
+        self.file.table.decimal_comma()
+    }
+
+    /// `None` if the cell is empty or the column absent.
+    pub fn text(self, column: &str) -> Option<&'a str> {
+        let texts = self.sheet.texts.get(column).filter(|texts| texts.is_valid(self.row))?;
+        Some(texts.value(self.row)).filter(|text| !text.trim().is_empty())
+    }
+
+    /// As [`Record::text`], but words such as `NA` are empty too.
+    pub fn value(self, column: &str) -> Option<&'a str> {
+        self.text(column).map(str::trim).filter(|text| !is_missing(text))
+    }
+
+    pub fn device(self, has_devices: bool) -> Option<&'a str> {
+        if has_devices { self.text("device") } else { Some(ONLY_DEVICE) }
+    }
+
+    pub fn number(self, column: &str) -> Parsed<Option<f64>> {
+        match self.numbers(column)?.as_deref() {
+            None => Ok(None),
+            Some(&[number]) => Ok(Some(number)),
+            Some(_) => Err(flaw(format!("`{column}` is a list, and not one number"))),
+        }
+    }
+
+    /// A list, a list of lists, text such as `[1, 2]`, or one number. A hole in a list is NaN.
+    pub fn numbers(self, column: &str) -> Parsed<Option<Vec<f64>>> {
+        if let Some(items) = self.items(column) {
+            let values = super::floats(&items).map_err(|_| flaw(format!("`{column}` is not a list of numbers")))?;
+            return Ok(Some(values.to_vec()));
+        }
+        let Some(text) = self.value(column) else { return Ok(None) };
+        let values = match text.starts_with('[') {
+            true => {
+                let words = text.split(|mark: char| "[],".contains(mark) || mark.is_whitespace());
+                words.filter(|word| !word.is_empty()).map(|word| number(word, false)).collect()
+            }
+            false => number(text, self.decimal_comma()).map(|value| vec![value]),
+        };
+        values.map(Some).ok_or_else(|| flaw_in(format!("`{column}` is not a number"), text))
+    }
+
+    /// A list, or text such as `["a", "b"]`.
+    pub fn names(self, column: &str) -> Option<Vec<String>> {
+        if let Some(items) = self.items(column) {
+            return Some(as_text(&items)?.iter().map(|name| name.unwrap_or("").to_owned()).collect());
+        }
+        let names = self.text(column)?.trim_matches(['[', ']']).split(',');
+        Some(names.map(|name| name.trim().trim_matches(['"', '\'']).to_owned()).collect())
+    }
+
+    /// The innermost items of a cell that is a list.
+    fn items(self, column: &str) -> Option<ArrayRef> {
+        let lists = self.sheet.chunk.batch.column_by_name(column).filter(|lists| lists.is_valid(self.row))?;
+        let mut items = list_at(lists, self.row)?;
+        while let Some(rows) = (0..items.len()).map(|row| list_at(&items, row)).collect::<Option<Vec<_>>>() {
+            items = arrow::compute::concat(&rows.iter().map(AsRef::as_ref).collect::<Vec<_>>()).ok()?;
+        }
+        Some(items)
+    }
+}
+
+fn list_at(lists: &ArrayRef, row: usize) -> Option<ArrayRef> {
+    match lists.data_type() {
+        DataType::List(_) => Some(lists.as_list::<i32>().value(row)),
+        DataType::LargeList(_) => Some(lists.as_list::<i64>().value(row)),
+        DataType::FixedSizeList(..) => Some(lists.as_fixed_size_list().value(row)),
+        _ => None,
+    }
+}
+
+/// Files for the readers' tests.
+#[cfg(test)]
+pub mod fixtures {
+    use arrow::array::{ArrayRef, RecordBatch};
+    use tempfile::NamedTempFile;
+
+    use super::Rejects;
+
+    pub fn csv(text: &str) -> NamedTempFile {
+        let file = NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        file
+    }
+
+    pub fn parquet(columns: Vec<(&str, ArrayRef)>) -> NamedTempFile {
+        let (file, batch) = (NamedTempFile::new().unwrap(), RecordBatch::try_from_iter(columns).unwrap());
+        let mut writer = parquet::arrow::ArrowWriter::try_new(file.reopen().unwrap(), batch.schema(), None).unwrap();
+        writer.write(&batch).unwrap();
+        writer.close().unwrap();
+        file
+    }
+
+    pub fn inputs(file: &NamedTempFile) -> [String; 1] {
+        [file.path().display().to_string()]
+    }
+
+    /// The rejects are at these positions, and their reasons hold these words.
+    #[track_caller]
+    pub fn assert_rejected(rejects: &Rejects, expected: &[(u64, &str)]) {
+        let found: Vec<(u64, String)> =
+            rejects.iter().flat_map(|file| &file.1).map(|reject| (reject.position, reject.flaw.reason())).collect();
+        let agree = found.iter().zip(expected).all(|(found, meant)| found.0 == meant.0 && found.1.contains(meant.1));
+        assert!(agree && found.len() == expected.len(), "{found:#?}");
+    }
+}
