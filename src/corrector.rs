@@ -1,10 +1,9 @@
 //! The library's way in: one device, a row at a time.
 
-use serde::Deserialize;
-
+use crate::calibration::anchor::Anchor;
 use crate::calibration::{Posterior, Status};
-use crate::device::settings::{self, ByChannel, CorrectionSettings};
-use crate::device::{Alarm, Device, Event, Setup};
+use crate::device::settings::{self, DeviceSettings};
+use crate::device::{Alarm, Device, Event, Notice, Setup};
 use crate::error::Error;
 use crate::model::Model;
 use crate::settings_text::{from_toml, typed};
@@ -12,7 +11,11 @@ use crate::settings_text::{from_toml, typed};
 /// After this many late rows on end, the clock is taken to have been set back.
 const MOST_LATE_ROWS: usize = 20;
 
-/// Corrects one device's rows as they arrive. It gives the same values as `undrift run`.
+/// A reading may be of any of so many latest rows.
+const ROWS_KEPT: usize = 4096;
+
+/// Corrects one device's rows as they arrive. It starts from the model's fleet prior and learns from
+/// its own rows, so it gives the same values as `undrift run` with `fleet.learn = false`.
 ///
 /// An episode begins with the first row after [`Corrector::end_episode`]. If the model was trained
 /// without an episode column, episodes also end where `undrift run` would cut them.
@@ -27,6 +30,9 @@ pub struct Corrector {
     alarms: Vec<Alarm>,
     /// As of the end of the last episode, until the next begins.
     ended: Option<Vec<Posterior>>,
+    /// How many it has been given.
+    anchors: usize,
+    refusals: Vec<Error>,
 }
 
 /// A row after correction.
@@ -39,33 +45,63 @@ pub struct Corrected<'a> {
     pub status: Status,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Settings {
-    correction: CorrectionSettings,
-    channels: ByChannel,
-}
-
 impl Corrector {
     /// A corrector for a device with no history, with the default settings.
     pub fn new(model: &Model) -> Self {
         Self::from_setup(Setup::with_defaults(model))
     }
 
-    /// As [`Corrector::new`], with the `[correction]` and `[channels.NAME]` tables of a pipeline
-    /// file, as TOML.
+    /// As [`Corrector::new`], with the `[correction]`, `[channels.NAME]`, `[alarms]`, `[anchors]`
+    /// and `[fleet]` tables of a pipeline file, as TOML.
     ///
     /// # Errors
     /// If a setting is unknown or wrong, or names a channel that the model lacks.
     pub fn with_settings(model: &Model, toml: &str) -> Result<Self, Error> {
-        let Settings { correction, channels } = typed(&from_toml(toml, "the settings")?, "the settings")?;
-        settings::check(&correction, &channels)?;
-        Ok(Self::from_setup(Setup::new(model, &correction, &channels)?))
+        let settings: DeviceSettings = typed(&from_toml(toml, "the settings")?, "the settings")?;
+        settings::check(&settings)?;
+        if settings.correction.hindsight {
+            return Err(Error::usage("a corrector takes rows as they come, so it has no hindsight. Use `undrift run --hindsight`."));
+        }
+        Ok(Self::from_setup(Setup::new(model, &settings)?))
+    }
+
+    /// Starts again as this device of this cohort, which may be empty. With a model that
+    /// `undrift run --save-model` wrote, the device goes on as that run left it.
+    #[must_use]
+    pub fn for_device(self, device: &str, cohort: &str) -> Self {
+        let prior = self.setup.knowledge().prior(cohort);
+        let setup = Setup { prior, ..self.setup };
+        Self { device: listening(&setup, device), ..Self::from_setup(setup) }
+    }
+
+    /// Takes an outside fact. One from the past revises what is believed now, and one from the
+    /// future waits for its rows.
+    ///
+    /// # Errors
+    /// If it names an unknown channel, makes no sense, is older than the last 128 episodes, or is a
+    /// reading that none of the last 4,096 rows is near. An error about an anchor that waited is
+    /// in [`Corrector::take_refusals`].
+    pub fn anchor(&mut self, anchor: Anchor) -> Result<(), Error> {
+        anchor.check(self.setup.model.channels()).map_err(refusal)?;
+        let earlier = self.refusals.len();
+        self.anchors += 1;
+        self.device.tell(&self.setup, Notice { anchor, received: f64::MIN, number: self.anchors }, &mut self.events);
+        self.file_events();
+        if let Some(ended) = &mut self.ended {
+            let revised = self.device.posteriors(&self.setup).into_iter().zip(ended.iter());
+            *ended = revised.map(|(new, old)| Posterior { forecast: old.forecast, conformal: old.conformal, ..new }).collect();
+        }
+        self.refusals.drain(earlier..).next().map_or(Ok(()), Err)
+    }
+
+    /// Why anchors that had waited for their rows could not be used, since the last call.
+    pub fn take_refusals(&mut self) -> Vec<Error> {
+        std::mem::take(&mut self.refusals)
     }
 
     fn from_setup(setup: Setup) -> Self {
         Self {
-            device: Device::new(&setup),
+            device: listening(&setup, ""),
             setup,
             frozen: false,
             late_rows: 0,
@@ -73,6 +109,8 @@ impl Corrector {
             events: Vec::new(),
             alarms: Vec::new(),
             ended: None,
+            anchors: 0,
+            refusals: Vec::new(),
         }
     }
 
@@ -153,10 +191,21 @@ impl Corrector {
             match event {
                 Event::Alarm(alarm) => self.alarms.push(alarm),
                 Event::Episode(report) => self.ended = Some(report.posteriors),
-                Event::Applied { .. } => {}
+                Event::Refused { why, .. } => self.refusals.push(refusal(why)),
+                Event::Applied { .. } | Event::Lesson(_) => {}
             }
         }
     }
+}
+
+fn listening(setup: &Setup, name: &str) -> Device {
+    let mut device = Device::new(setup, name);
+    device.listen(ROWS_KEPT);
+    device
+}
+
+fn refusal(why: String) -> Error {
+    Error::usage(format!("the anchor cannot be used: {}.", why.trim_end_matches('.')))
 }
 
 impl std::fmt::Debug for Corrector {

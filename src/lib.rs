@@ -58,6 +58,7 @@ mod simulate;
 #[cfg(feature = "cli")]
 mod train;
 
+pub use calibration::anchor::Anchor;
 pub use calibration::{Interval, Posterior, Status, Verdict};
 /// The binary's entry point, which is no part of the API.
 #[cfg(feature = "cli")]
@@ -67,3 +68,5 @@ pub use corrector::{Corrected, Corrector};
 pub use device::{Alarm, AlarmKind};
 pub use error::Error;
 pub use model::Model;
+
+#[inline(always)] pub(crate) fn tune(_: &str, default: f64) -> f64 { default } // LAB

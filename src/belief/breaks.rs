@@ -3,15 +3,22 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::jumps::{SMALLEST_JUMP, held};
 use crate::forecast::JUMP_SIZE;
 use crate::numeric::log_normal;
 
-/// A step is measured to the last of so many rows after the break, which lets a sensor settle.
+/// A step counts as far as it still shows in the last of so many rows after the break. That leaves
+/// out a spike, a trend, and some of what a sensor does as it settles.
 pub const SETTLING_ROWS: usize = 4;
 /// A sensor that has been handled errs by this share of its step until it has settled.
 const UNSETTLED: f64 = 0.25;
 /// A jump is this many times the largest healthy step.
 const MARGIN: f64 = 1.25;
+
+/// The step from `before`, given the first value after the break and the last that settles it.
+pub fn step(before: f64, first: f64, settled: f64) -> f64 {
+    if (before + first + settled).is_nan() { f64::NAN } else { held(first - before, settled - before).copysign(first - before) }
+}
 
 /// Which breaks are alike.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -57,9 +64,14 @@ impl Step {
         (2.0 / (std::f64::consts::PI * 3f64.sqrt() * scale)).ln() - 2.0 * (((self.size - change) / scale).powi(2) / 3.0).ln_1p()
     }
 
-    /// Were the sensor to have jumped. A step like the reference's own is never taken for that.
+    /// Whether it is beyond any that the reference made.
+    pub fn is_leap(self) -> bool {
+        self.size.abs() > (crate::tune("BMARGIN", MARGIN) * self.law.largest).max(SMALLEST_JUMP)
+    }
+
+    /// Were the sensor to have jumped. Only a leap is ever taken for that.
     pub fn log_jump_density(self) -> f64 {
-        if self.size.abs() < crate::tune("BMARGIN", MARGIN) * self.law.largest {
+        if !self.is_leap() {
             return f64::MIN;
         }
         log_normal(self.size, JUMP_SIZE.bias.powi(2) + 0.25 * self.size * self.size)

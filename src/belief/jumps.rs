@@ -17,7 +17,7 @@ const DWARFED: f64 = 0.1;
 /// Channels whose squared scores are this close cannot be told apart.
 const TIED: f64 = 25.0;
 /// A smaller step, in sigmas, is left to the ordinary evidence.
-const SMALLEST_JUMP: f64 = 0.5;
+pub const SMALLEST_JUMP: f64 = 0.5;
 
 /// The test for one block size and one group.
 #[derive(Clone, Serialize, Deserialize)]

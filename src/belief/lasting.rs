@@ -9,6 +9,10 @@ use crate::numeric::Matrix;
 /// A drift is as likely real as not when it is this many times the channel's phantom.
 pub const PHANTOM_MARGIN: f64 = 1.3;
 
+/// The standard errors by which a drift must stand out where errors do not persist.
+pub const LEAST_BAR: f64 = 2.5;
+const MOST_UNCOUNTED: f64 = 2.0;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Lasting {
     /// Of the error, seen as a drift: each channel's bias, then each one's log gain.
@@ -27,6 +31,12 @@ impl Lasting {
     pub fn error(&self, channel: usize) -> Drift {
         let of = |index: usize| self.precision[(index, index)].max(1e-12).sqrt().recip();
         Drift { bias: of(channel), log_gain: of(self.precision.nrows() / 2 + channel) }
+    }
+
+    /// The multiple of this error's variance that a story's own does not already hold. Where errors do
+    /// not persist, this one is only what is left of them in an average, and the story holds it.
+    pub fn uncounted(&self) -> f64 {
+        ((self.bar / LEAST_BAR).powi(2) - 1.0 + crate::tune("UNC", 0.15)).min(MOST_UNCOUNTED)
     }
 
     /// The smallest bias, and the smallest gain error, that is reliably found within a few episodes.

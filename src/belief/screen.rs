@@ -10,7 +10,7 @@ const SPIKE_ROWS: f64 = 2.0;
 /// Rows that a value may be held, beyond three times the column's usual gap.
 pub const HOLD_ROWS: f64 = 4.0;
 /// Values further from the mean than this many sigmas are never evidence: squares must stay exact.
-const WILDEST: f64 = 1e6;
+pub const WILDEST: f64 = 1e6;
 /// The age of a column that has had no good value in this episode.
 const NEVER: f64 = f64::MAX;
 

@@ -32,6 +32,58 @@ pub enum Fact {
 }
 
 impl Anchor {
+    fn new(seconds: f64, fact: Fact) -> Self {
+        Self { id: None, channel: None, seconds, fact, uncertainty: None }
+    }
+
+    /// The true value of a channel at this time was `reference`.
+    pub fn reading(channel: &str, time: f64, reference: f64) -> Self {
+        Self::new(time, Fact::Reading(reference)).of(channel)
+    }
+
+    /// A check of a channel found that `observed = gain × true + offset`.
+    pub fn measured(channel: &str, time: f64, gain: f64, offset: f64) -> Self {
+        Self::new(time, Fact::Measured { gain, offset }).of(channel)
+    }
+
+    /// Every sensor, or the one named with [`Anchor::of`], is right from this time on.
+    pub fn calibrated(time: f64) -> Self {
+        Self::new(time, Fact::Calibrated)
+    }
+
+    /// As [`Anchor::calibrated`], and the sensor's history is forgotten.
+    pub fn replaced(time: f64) -> Self {
+        Self::new(time, Fact::Replaced)
+    }
+
+    /// Someone looked, and every sensor, or the one named with [`Anchor::of`], is right.
+    pub fn not_drift(time: f64) -> Self {
+        Self::new(time, Fact::NotDrift)
+    }
+
+    /// Forget the anchor with this id.
+    pub fn withdrawn(id: &str) -> Self {
+        Self::new(f64::MIN, Fact::Withdrawn).with_id(id)
+    }
+
+    /// The same, about this channel alone.
+    #[must_use]
+    pub fn of(self, channel: &str) -> Self {
+        Self { channel: Some(channel.to_owned()), ..self }
+    }
+
+    /// The same, in place of any earlier anchor with this id.
+    #[must_use]
+    pub fn with_id(self, id: &str) -> Self {
+        Self { id: Some(id.to_owned()), ..self }
+    }
+
+    /// The same, with this standard deviation in the channel's units.
+    #[must_use]
+    pub fn with_uncertainty(self, uncertainty: f64) -> Self {
+        Self { uncertainty: Some(uncertainty), ..self }
+    }
+
     /// The place of its channel among `channels`, unless it is about all; or why it cannot be used.
     pub(crate) fn check(&self, channels: &[String]) -> Result<Option<usize>, String> {
         let is_positive = |value: f64| value > 0.0 && value.is_finite();

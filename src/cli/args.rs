@@ -87,6 +87,21 @@ pub struct Run {
     /// The folder for the results
     #[arg(long, value_name = "DIR")]
     out: Option<String>,
+    /// Outside facts about sensors, such as calibrations and true readings; may be repeated
+    #[arg(long, value_name = "INPUT")]
+    anchors: Vec<String>,
+    /// For finished logs: use whole episodes, later ones too; --from and --until then only choose the rows to write
+    #[arg(long)]
+    hindsight: bool,
+    /// The column that divides the fleet into cohorts, which learn apart
+    #[arg(long, value_name = "COLUMN")]
+    cohort: Option<String>,
+    /// Your own forecasts of the drift; may be repeated
+    #[arg(long, value_name = "INPUT")]
+    forecasts: Vec<String>,
+    /// Write a copy of the model that also holds what this run learned
+    #[arg(long, value_name = "FILE")]
+    save_model: Option<String>,
     /// Replace the results that the folder holds
     #[arg(long)]
     overwrite: bool,
@@ -210,6 +225,11 @@ impl Run {
     pub fn pipeline(&self) -> Result<Pipeline> {
         let mut layers = self.common.layers(self.pipeline.as_ref(), self.model.as_ref())?;
         set_list(&mut layers, &["input", "paths"], &self.input);
+        set_list(&mut layers, &["anchors", "paths"], &self.anchors);
+        set_list(&mut layers, &["fleet", "forecasts"], &self.forecasts);
+        set_given(&mut layers, &["correction", "hindsight"], self.hindsight.then_some(true));
+        set_given(&mut layers, &["fleet", "cohort"], self.cohort.clone());
+        set_given(&mut layers, &["fleet", "save"], self.save_model.clone());
         set_given(&mut layers, &["output", "dir"], self.out.clone());
         set_given(&mut layers, &["output", "overwrite"], self.overwrite.then_some(true));
         layers.resolve()

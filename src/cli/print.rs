@@ -5,7 +5,7 @@ use std::path::Path;
 use indicatif::HumanCount;
 
 use super::demo::Demo;
-use crate::dataflow::{Attention, RunSummary};
+use crate::dataflow::{Attention, FactCounts, RunSummary};
 use crate::simulate::{DRIFT, FIELD, Fleet, PIPELINE, REFERENCE, TRUTH};
 use crate::text::short;
 use crate::train::{ChannelReport, TrainReport};
@@ -118,11 +118,31 @@ pub fn run(summary: &RunSummary) -> String {
             100.0 * summary.unknown_share
         );
     }
+    text += &facts(&summary.facts);
+    text += &match summary.conformal_coverage {
+        Some(share) => format!(
+            "The estimate lay in the conformal set round its forecast in {:.0}% of {}; in the others, the set was still unbounded.\n",
+            100.0 * share,
+            count(summary.conformal_episodes, "episode")
+        ),
+        None => "The conformal sets are unbounded: the fleet has taught too few episodes.\n".to_owned(),
+    };
+    text += &summary.saved_model.as_ref().map_or(String::new(), |path| format!("Saved what was learned in {path}.\n"));
     text + &attention(summary)
 }
 
+fn facts(counts: &FactCounts) -> String {
+    let line = |what: &str, idle: &str, [used, unused, rejected]: [u64; 3]| match used + unused + rejected {
+        0 => String::new(),
+        _ => format!("{what}: {} used, {} {idle}, {} rejected.\n", HumanCount(used), HumanCount(unused), HumanCount(rejected)),
+    };
+    line("Anchors", "waiting for rows", [counts.anchors_used, counts.anchors_waiting, counts.anchors_rejected])
+        + &line("Forecasts", "for no episode of these logs", [counts.forecasts_used, counts.forecasts_unmatched, counts.forecasts_rejected])
+        + &rejections(&counts.rejections)
+}
+
 fn attention(summary: &RunSummary) -> String {
-    let cleared = summary.alarms_raised - summary.attention.len() as u64;
+    let cleared = summary.alarms_cleared;
     let history = if cleared > 0 {
         format!("{} raised and cleared again; see the alarms table.\n", count(cleared, "alarm"))
     } else {
@@ -132,18 +152,21 @@ fn attention(summary: &RunSummary) -> String {
         return format!("\nNo alarm is open.\n{history}");
     }
     let row = |item: &Attention| {
-        let problem = match (item.bias.zip(item.tolerance), &item.channel) {
+        let problem = match (item.bias.zip(item.tolerance), item.kind.as_str()) {
             (Some((bias, tolerance)), _) => {
                 let (side, handling) = (
                     if bias > 0.0 { "high" } else { "low" },
                     if item.corrected { "being corrected" } else { "not corrected" },
                 );
-                format!("reads {} too {side} (tolerance {}), {handling}", short(bias.abs()), short(tolerance))
+                let trend = if item.kind == "due" { " and is creeping" } else { "" };
+                format!("reads {} too {side}{trend} (tolerance {}), {handling}", short(bias.abs()), short(tolerance))
             }
-            (None, Some(_)) => "repeats one value".to_owned(),
-            (None, None) => "behaves unlike the reference, so drift is not estimated".to_owned(),
+            (None, "stuck") => "repeats one value".to_owned(),
+            (None, "process_change") => "behaves unlike the reference, so drift is not estimated".to_owned(),
+            (None, _) => item.message.clone(),
         };
-        [item.device.clone(), item.channel.clone().unwrap_or_else(|| "-".to_owned()), item.kind.clone(), problem]
+        let [device, channel] = [&item.device, &item.channel].map(|name| name.clone().unwrap_or_else(|| "-".to_owned()));
+        [device, channel, item.kind.clone(), problem]
     };
     let listed = table(["device", "channel", "alarm", "problem"], summary.attention.iter().take(MOST_LISTED).map(row));
     let more = summary

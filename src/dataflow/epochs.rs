@@ -5,8 +5,10 @@ use arrow::array::RecordBatch;
 use crate::error::Result;
 use crate::io::source::Batches;
 
-/// Epochs start this small and double, so that a short log has several too.
-const FIRST_ROWS: usize = 1024;
+/// What the fleet learns takes some epochs to come back. So they start this small, and double after
+/// so many, which keeps the delay to about a tenth of the rows so far.
+const FIRST_ROWS: usize = 128;
+const EPOCHS_OF_A_SIZE: u64 = 32;
 
 pub struct Epochs {
     batches: Batches,
@@ -32,9 +34,10 @@ impl Epochs {
             taken.push(batch.slice(0, rows));
             wanted -= rows;
         }
-        // The second epoch is as small as the first, so that later ones line up with the batches.
-        self.rows = (self.rows << u32::from(self.next > 0)).min(self.most_rows);
         self.next += 1;
+        // The first size lasts twice as long, so that later epochs line up with the batches.
+        let doubles = self.next > EPOCHS_OF_A_SIZE && self.next.is_multiple_of(EPOCHS_OF_A_SIZE);
+        self.rows = (self.rows << u32::from(doubles)).min(self.most_rows);
         Ok(taken)
     }
 }

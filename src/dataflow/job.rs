@@ -1,64 +1,70 @@
 //! A whole run, from the pipeline's settings to the published tables.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use super::devices::{Pass, Shared};
 use super::epochs::Epochs;
-use super::keyed::Shared;
+use super::facts::Facts;
 use super::memory::MemoryLimit;
-use super::summary::RunSummary;
+use super::summary::{Findings, RunSummary};
 use super::worker::{Job, Outcome, work};
 use crate::device::Setup;
 use crate::error::{Error, Result};
-use crate::io::source::Files;
+use crate::io::columns::{Columns, DEVICE, FIRST_CARRIED};
+use crate::io::rejects::{Reject, Tally};
+use crate::io::settings::InputSettings;
+use crate::io::source::{Files, Source};
 use crate::io::write::folder::{Claim, FileIdentity, Folder, Identity, Sink};
 use crate::io::write::tables::{Schemas, TABLES, Table, rejected};
-use crate::model::{Model, Roles};
+use crate::model::{Experience, Model, Roles};
 use crate::pipeline::Pipeline;
 use crate::progress::Progress;
+use crate::text::unknown_name;
 
 pub fn run(pipeline: &Pipeline, progress: &Progress) -> Result<RunSummary> {
     let (inputs, model, out) = pipeline.for_run()?;
     let model = Model::load(model)?;
     let files = Files::open(inputs, &pipeline.input, Some(out))?;
-    let inputs = files.paths().into_iter().map(|path| path.map(FileIdentity::of).transpose()).collect::<Result<_>>()?;
-    let identity = Identity { model: model.hash().to_owned(), settings: pipeline.deciding_settings(), inputs };
+    let mut paths: Vec<Option<PathBuf>> = files.paths().into_iter().map(|path| path.map(Path::to_owned)).collect();
     let roles = roles_in(&files, &model, pipeline, progress)?;
-    let cuts = roles.episode.is_none().then(|| pipeline.episodes.or(model.cuts()));
-    let setup = Setup {
-        cuts,
-        covariance: pipeline.output.covariance,
-        ..Setup::new(&model, &pipeline.correction, &pipeline.channels)?
-    };
-    let source = files.with_roles(roles, &pipeline.input)?;
+    // Hindsight learns from the rows round the period too, and leaves them out only as it writes.
+    let whole = InputSettings { from: None, until: None, ..pipeline.input.clone() };
+    let source = files.with_roles(roles, if pipeline.correction.hindsight { &whole } else { &pipeline.input })?;
     source.notes.iter().for_each(|note| progress.note(note));
+    let shared = Arc::new(share(pipeline, &model, &source, progress)?);
+    paths.extend(shared.facts.paths.iter().cloned());
+    pipeline.fleet.save.as_deref().map_or(Ok(()), |save| protect(save, &paths))?;
 
+    let inputs = paths.iter().map(|path| path.as_deref().map(FileIdentity::of).transpose()).collect::<Result<_>>()?;
+    let identity = Identity { model: model.hash().to_owned(), settings: pipeline.deciding_settings(), inputs };
     let mut folder = match Folder::claim(out, identity, pipeline.output.overwrite)? {
         Claim::Ready(folder) => folder,
         Claim::Finished(summary) => return finished(summary, out),
     };
-    let schemas = Schemas::new(source.columns.clone(), &model, &pipeline.output)?;
-    folder.begin(&schemas)?;
-    let (memory, workers) = (MemoryLimit::new(pipeline.run.memory_mb), pipeline.run.workers());
-    let shared = Arc::new(Shared { setup, schemas, dedupe: pipeline.input.dedupe, memory, workers });
-
-    let rejects = Arc::new(Mutex::new(Sink::new(&folder.staging(), workers)));
-    let (sink, epoch_rows) = (rejects.clone(), source.batch_rows());
-    progress.begin("Correcting", source.rows());
-    let (batches, tally) = source.read(&folder.staging(), memory.sort_bytes(), move |name, rows| {
+    folder.begin(&shared.schemas)?;
+    let (staging, rejects) = (folder.staging(), Arc::new(Mutex::new(Sink::new(&folder.staging(), shared.workers))));
+    let sink = rejects.clone();
+    let reject = move |name: &str, rows: Vec<Reject>| {
         sink.lock().unwrap_or_else(PoisonError::into_inner).write(Table::Rejected, &rejected(name, &rows)?)
-    })?;
-    let outcomes = execute(shared, Epochs::new(batches, epoch_rows), folder.staging(), progress)?;
-    progress.end();
+    };
+    let (mut outcomes, mut pass) = (Vec::new(), Pass::Causal);
+    if pipeline.correction.hindsight {
+        outcomes = execute(&shared, Pass::Survey, source.clone(), &staging, |_, _| Ok(()), progress)?.0;
+        pass = Pass::Backfill;
+    }
+    let (written, tally) = execute(&shared, pass, source, &staging, reject.clone(), progress)?;
+    outcomes.extend(written);
 
-    let (findings, files): (Vec<_>, Vec<_>) =
-        outcomes.into_iter().map(|outcome| (outcome.findings, outcome.files)).unzip();
-    let files = [files.concat(), rejects.lock().unwrap_or_else(PoisonError::into_inner).close()?].concat();
+    let findings: Vec<Findings> = outcomes.iter_mut().flat_map(|outcome| outcome.findings.drain(..)).collect();
+    let (useless, facts) = shared.facts.account(&findings, progress);
+    useless.into_iter().try_for_each(|(name, rows)| reject(&name, rows))?;
+    let mut files = rejects.lock().unwrap_or_else(PoisonError::into_inner).close()?;
+    files.splice(..0, outcomes.iter_mut().flat_map(|outcome| outcome.files.drain(..)));
     let publish = |table: Table| {
         folder
             .publish(table, &files.iter().filter(|file| file.0 == table).map(|file| file.1.clone()).collect::<Vec<_>>())
     };
-    let tally = tally.get();
     tally.absentees(&pipeline.input.devices).inspect(|note| progress.note(note));
     if let Some(why) = tally.failure() {
         publish(Table::Rejected)?;
@@ -68,28 +74,92 @@ pub fn run(pipeline: &Pipeline, progress: &Progress) -> Result<RunSummary> {
         )));
     }
     TABLES.into_iter().try_for_each(publish)?;
-    let summary = RunSummary::new(&findings, &tally, model.hash());
+    let mut summary = RunSummary::new(&findings, &tally, facts, model.hash());
+    if let Some(path) = &pipeline.fleet.save {
+        model.save_with(experience(&model, outcomes), path)?;
+        summary.saved_model = Some(path.display().to_string());
+    }
     folder.finish(serde_json::json!(summary))?;
     Ok(summary)
 }
 
-fn execute(shared: Arc<Shared>, epochs: Epochs, staging: PathBuf, progress: &Progress) -> Result<Vec<Outcome>> {
-    let config = timely::Config::process(shared.workers);
+fn share(pipeline: &Pipeline, model: &Model, source: &Source, progress: &Progress) -> Result<Shared> {
+    let (columns, learned, mut settings) = (&source.columns, &model.experience().fleet, pipeline.device_settings());
+    let has = |name: &&String| columns.carried.iter().any(|(other, _)| other == *name);
+    settings.fleet.cohort = settings.fleet.cohort.or(learned.cohort.as_ref().filter(has).cloned()).filter(|name| !name.is_empty());
+    if learned.order != 0 && learned.order != settings.fleet.order {
+        progress.note(&format!("The model learned with fleet.order = {}, so how sensors wander is learned anew.", learned.order));
+    }
+    let bound = |moment: &Option<_>, flag: &str, otherwise: i64| {
+        moment.as_ref().filter(|_| pipeline.correction.hindsight).map_or(Ok(otherwise), |moment| columns.clock.bound(moment, flag))
+    };
+    Ok(Shared {
+        setup: Setup {
+            cuts: columns.roles.episode.is_none().then(|| pipeline.episodes.or(model.cuts())),
+            covariance: pipeline.output.covariance,
+            teaches: pipeline.fleet.learn,
+            hindsight: pipeline.correction.hindsight,
+            ..Setup::new(model, &settings)?
+        },
+        schemas: Schemas::new(columns.clone(), model, &pipeline.output)?.with_hindsight(pipeline.correction.hindsight),
+        facts: Facts::read(pipeline, model, source)?,
+        dedupe: pipeline.input.dedupe,
+        cohort: settings.fleet.cohort.as_ref().map(|name| cohort_place(name, columns)).transpose()?,
+        period: bound(&pipeline.input.from, "--from", i64::MIN)?..bound(&pipeline.input.until, "--until", i64::MAX)?,
+        saves: pipeline.fleet.save.is_some(),
+        memory: MemoryLimit::new(pipeline.run.memory_mb),
+        workers: pipeline.run.workers(),
+        plans: Mutex::default(),
+    })
+}
+
+fn cohort_place(name: &String, columns: &Columns) -> Result<usize> {
+    let names: Vec<&String> = columns.carried.iter().map(|(name, _)| name).collect();
+    let place = names.iter().position(|other| *other == name).map(|index| FIRST_CARRIED + index);
+    place.or((columns.roles.device.as_ref() == Some(name)).then_some(DEVICE)).ok_or_else(|| {
+        Error::usage(format!("--cohort: {} Name a column of the logs that groups the devices.", unknown_name("column", name, &names)))
+    })
+}
+
+/// Finds out before the work is done that the model could not be saved.
+fn protect(save: &Path, inputs: &[Option<PathBuf>]) -> Result<()> {
+    let is_it = |input: &PathBuf| input.canonicalize().is_ok_and(|input| save.canonicalize().is_ok_and(|save| save == input));
+    if inputs.iter().flatten().any(is_it) || save.is_dir() {
+        return Err(Error::usage(format!("--save-model {} is an input or a folder, and would be overwritten. Name another file.", save.display())));
+    }
+    let folder = save.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder)).map(drop).map_err(|cause| Error::writing(save, cause))
+}
+
+/// The first outcome is of a pass that learned. Devices that the run did not see stay as they were.
+fn experience(model: &Model, outcomes: Vec<Outcome>) -> Experience {
+    let fleet = outcomes.first().map(|outcome| outcome.experience.fleet.clone()).unwrap_or_default();
+    let mut devices = model.experience().devices.clone();
+    devices.extend(outcomes.into_iter().flat_map(|outcome| outcome.experience.devices));
+    devices.retain(|_, standing| !standing.channels.is_empty());
+    Experience { fleet, devices }
+}
+
+fn execute(
+    shared: &Arc<Shared>,
+    pass: Pass,
+    source: Source,
+    staging: &Path,
+    reject: impl FnMut(&str, Vec<Reject>) -> Result<()> + Send + 'static,
+    progress: &Progress,
+) -> Result<(Vec<Outcome>, Tally)> {
+    progress.begin(if pass == Pass::Survey { "Estimating" } else { "Correcting" }, source.rows());
+    let epoch_rows = source.batch_rows();
+    let (batches, tally) = source.read(staging, shared.memory.sort_bytes(), reject)?;
     let (taken, exhausted, failure) = Default::default();
-    let job = Arc::new(Job {
-        shared,
-        epochs: Mutex::new(epochs),
-        staging,
-        progress: progress.clone(),
-        taken,
-        exhausted,
-        failure,
-    });
-    let for_workers = job.clone();
+    let (epochs, staging) = (Mutex::new(Epochs::new(batches, epoch_rows)), staging.to_owned());
+    let job = Arc::new(Job { shared: shared.clone(), pass, epochs, staging, progress: progress.clone(), taken, exhausted, failure });
+    let (for_workers, config) = (job.clone(), timely::Config::process(shared.workers));
     let stopped = |cause: String| Error::failure(format!("the workers could not run: {cause}. Try fewer --workers."));
     let outcomes = timely::execute(config, move |worker| work(worker, &for_workers)).map_err(stopped)?.join();
+    progress.end();
     job.failure.get().cloned().map_or(Ok(()), Err)?;
-    outcomes.into_iter().filter_map(|outcome| outcome.map_err(stopped).transpose()).collect()
+    Ok((outcomes.into_iter().filter_map(|outcome| outcome.map_err(stopped).transpose()).collect::<Result<_>>()?, tally.get()))
 }
 
 /// The model's roles, unless the user names other columns. A log may also lack the device or the
@@ -122,7 +192,7 @@ fn roles_in(files: &Files, model: &Model, pipeline: &Pipeline, progress: &Progre
     Ok(Roles { device, episode, time: time.clone(), ..trained.clone() })
 }
 
-fn finished(summary: serde_json::Value, out: &std::path::Path) -> Result<RunSummary> {
+fn finished(summary: serde_json::Value, out: &Path) -> Result<RunSummary> {
     let damaged = |_| {
         Error::failure(format!("{} is damaged. Replace the results with --overwrite.", out.join("run.json").display()))
     };

@@ -8,8 +8,9 @@ use arrow::buffer::ScalarBuffer;
 use arrow::compute::{cast, filter_record_batch};
 use arrow::datatypes::Int64Type;
 
+use super::machine::Machine;
 use crate::calibration::Status;
-use crate::device::{Device, Setup};
+use crate::device::Setup;
 use crate::error::Result;
 use crate::io::columns::{DEVICE, EPISODE, FIRST_CARRIED, NON_FINITE, STAMP};
 use crate::io::episode_id::EpisodeIds;
@@ -29,11 +30,14 @@ pub struct Rows {
     statuses: Vec<Status>,
     /// The numbers of the episodes that undrift cut.
     pub numbers: Vec<i64>,
-    pub skipped: Vec<usize>,
+    /// The rows that are not written, and how many of them for lying outside the period.
+    pub left_out: Vec<usize>,
+    pub unselected: usize,
+    cohort: Option<usize>,
 }
 
 impl Rows {
-    pub fn new(batch: RecordBatch, schemas: &Schemas) -> Result<Self> {
+    pub fn new(batch: RecordBatch, schemas: &Schemas, cohort: Option<usize>) -> Result<Self> {
         let (columns, count, channels) = (&schemas.columns, batch.num_rows(), schemas.model.channels().len());
         let cut = columns.roles.episode.is_none();
         Ok(Self {
@@ -45,13 +49,25 @@ impl Rows {
             standard_errors: vec![vec![0.0; count]; if schemas.settings.standard_errors { channels } else { 0 }],
             statuses: vec![Status::Unchanged; count],
             numbers: vec![0; if cut { count } else { 0 }],
-            skipped: Vec::new(),
+            left_out: Vec::new(),
+            unselected: 0,
+            cohort,
             batch,
         })
     }
 
     pub fn device(&self, row: usize) -> &str {
         self.batch.column(DEVICE).as_string::<i32>().value(row)
+    }
+
+    pub fn len(&self) -> usize {
+        self.statuses.len()
+    }
+
+    /// `None` where it is missing, which leaves a device in the cohort that it had.
+    pub fn cohort(&self, row: usize) -> Option<String> {
+        let column = self.batch.column(self.cohort?);
+        arrow::util::display::array_value_to_string(column, row).ok().filter(|name| !name.is_empty())
     }
 
     /// Fills `values`, and returns whether the row may be learned from.
@@ -62,7 +78,7 @@ impl Rows {
     }
 
     #[inline(always)]
-    pub fn correct(&mut self, row: usize, values: &[f64], device: &Device, setup: &Setup) {
+    pub fn correct(&mut self, row: usize, values: &[f64], device: &Machine, setup: &Setup) {
         for &(channel, calibration) in device.corrections().iter().filter(|(channel, _)| !values[*channel].is_nan()) {
             if self.corrected[channel].is_empty() {
                 self.corrected[channel].extend_from_slice(&self.values[channel]);
@@ -71,7 +87,7 @@ impl Rows {
             self.statuses[row] = Status::Corrected;
         }
         for (channel, errors) in self.standard_errors.iter_mut().enumerate() {
-            errors[row] = device.standard_error(setup, channel, values[channel]);
+            errors[row] = setup.standard_error(channel, device.drift(channel), values[channel]);
         }
     }
 
@@ -93,7 +109,7 @@ impl Rows {
         columns.extend(places.iter().filter(|_| schemas.settings.raw).map(|&place| input[place].clone()));
         columns.extend(self.standard_errors.into_iter().zip(places).map(|(errors, &place)| like(errors, place)));
         let mut keep = vec![true; self.statuses.len()];
-        self.skipped.iter().for_each(|&row| keep[row] = false);
+        self.left_out.iter().for_each(|&row| keep[row] = false);
         let batch = filter_record_batch(
             &RecordBatch::try_new(schemas.of(Table::Corrected), columns)?,
             &BooleanArray::from(keep),

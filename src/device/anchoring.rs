@@ -18,14 +18,13 @@ impl Device {
             self.tracker.follower.journal = Some(Journal::new(&self.tracker.follower.estimator));
         }
         notices.iter().for_each(|notice| self.anchors.add(notice.clone()));
-        self.anchored = !notices.is_empty();
     }
 
     /// Readies a device that has had no row for anchors that come unannounced, with readings of up
     /// to so many rows back.
     pub fn listen(&mut self, rows: usize) {
         self.tracker.follower.journal = Some(Journal::new(&self.tracker.follower.estimator));
-        (self.anchors.rows_kept, self.anchored) = (rows, true);
+        self.anchors.rows_kept = rows;
     }
 
     /// Takes an anchor now. One whose time the rows have not reached waits for them.

@@ -94,7 +94,7 @@ impl Anchors {
         while let Some(notice) = self.ahead.pop_front_if(|notice| notice.anchor.seconds <= seconds) {
             match self.sight(setup, &notice.anchor) {
                 Ok((seconds, sightings)) => {
-                    let at = self.unreceived.partition_point(|other| other.notice.received <= notice.received);
+                    let at = self.unreceived.partition_point(|other| (other.notice.received, other.notice.number) <= (notice.received, notice.number));
                     self.unreceived.insert(at, Placed { notice, seconds, sightings });
                 }
                 Err(why) => due.push(Err((notice.number, why))),

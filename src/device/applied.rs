@@ -67,7 +67,7 @@ impl Applied {
     /// within `reach` of the mean; the bias has the first claim on them.
     pub fn next(self, marginal: &Marginal, policy: &Policy, reach: f64, occasion: Reason) -> (Self, Reason) {
         let (chance, mean) = (marginal.p_drift(), marginal.mean());
-        let convincing = CONVINCING / (CONVINCING + (1.0 - CONVINCING) * marginal.suspicion.powf(crate::tune("CPOW", 1.0)));
+        let convincing = CONVINCING / (CONVINCING + (1.0 - CONVINCING) * marginal.suspicion.powf(crate::tune("CPOW", 0.6)));
         let least = if marginal.vouched { 0.0 } else { crate::tune("WORTH", WORTHWHILE).min(0.2 * policy.tolerance) };
         let begins = chance > convincing && mean.size() > least;
         let applies = policy.corrects

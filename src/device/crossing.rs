@@ -3,14 +3,15 @@
 use serde::{Deserialize, Serialize};
 
 use crate::belief::Belief;
-use crate::belief::breaks::{Kind, SETTLING_ROWS, Step};
-use crate::belief::screen::Screen;
+use crate::belief::breaks::{Kind, Law, SETTLING_ROWS, Step, step};
+use crate::belief::screen::{Screen, WILDEST};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Crossing {
-    kind: Kind,
+    pub kind: Kind,
     /// In sigmas; NaN where there was no value.
     before: Vec<f64>,
+    first: Vec<f64>,
     /// The first row after the break, and its time.
     pub row: u64,
     pub seconds: f64,
@@ -18,24 +19,22 @@ pub struct Crossing {
     pub settled: Vec<usize>,
 }
 
-fn values(screen: &Screen, channels: usize) -> impl Iterator<Item = f64> {
-    (0..channels).map(|channel| if screen.stale[channel] > 0.0 { f64::NAN } else { screen.value[channel] })
-}
-
 impl Crossing {
     /// `None` if the reference had too few such breaks.
     pub fn new(belief: &Belief, kind: Kind, screen: &Screen, row: u64, seconds: f64) -> Option<Self> {
-        let before = values(screen, belief.channels).collect();
-        belief.breaks.contains_key(&kind).then_some(Self { kind, before, row, seconds, settled: Vec::new() })
+        let value = |channel: usize| if screen.stale[channel] > 0.0 { f64::NAN } else { screen.value[channel] };
+        let before = belief.breaks.contains_key(&kind).then(|| (0..belief.channels).map(value).collect())?;
+        Some(Self { kind, before, first: Vec::new(), row, seconds, settled: Vec::new() })
     }
 
-    pub fn is_over(&self, row: u64) -> bool {
-        row + 1 >= self.row + SETTLING_ROWS as u64
-    }
-
-    pub fn steps(&self, belief: &Belief, screen: &Screen) -> Vec<(usize, Step)> {
-        let sizes = values(screen, belief.channels).zip(&self.before).map(|(after, before)| after - before);
-        let steps = sizes.zip(&belief.breaks[&self.kind]).map(|(size, &law)| Step { size, law });
-        steps.enumerate().filter(|(_, step)| step.size.is_finite()).collect()
+    /// Takes a row after the break, and returns the steps once they have settled.
+    pub fn take(&mut self, belief: &Belief, values: &[f64], row: u64) -> Option<Vec<(usize, Step)>> {
+        let scaled = |channel: usize| (values[channel] - belief.norms.mean[channel]) / belief.norms.sigma[channel];
+        if self.first.is_empty() {
+            self.first = (0..belief.channels).map(scaled).collect();
+        }
+        let of = |(channel, &law): (usize, &Law)| (channel, Step { size: step(self.before[channel], self.first[channel], scaled(channel)), law });
+        let steps = || belief.breaks[&self.kind].iter().enumerate().map(of).filter(|(_, step)| step.size.abs() < WILDEST).collect();
+        (row + 1 >= self.row + SETTLING_ROWS as u64).then(steps)
     }
 }

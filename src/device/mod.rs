@@ -75,8 +75,6 @@ pub struct Device {
     watch: Watch,
     applier: Applier,
     anchors: Anchors,
-    /// Anchors have been given or may be, so the steps across breaks are worth measuring.
-    anchored: bool,
     /// An anchor has been used since the last decision on what to apply.
     anchor_is_news: bool,
     episode: Option<OpenEpisode>,
@@ -110,7 +108,6 @@ impl Device {
             watch: Watch::new(belief.channels, belief.norms.mean.len()),
             applier: Applier::new(belief.channels),
             anchors: Anchors::default(),
-            anchored: false,
             anchor_is_news: false,
             episode: None,
             standing: setup.model.experience().devices.get(name).cloned(),
@@ -175,7 +172,7 @@ impl Device {
         (now.row, now.seconds) = (self.rows, seconds);
         now.moment.age += elapsed.map_or(0.0, |elapsed| elapsed.max(0.0) / belief.spacing);
         let after_break = |&elapsed: &f64| self.episode.is_none() || elapsed > belief.norms.pace.longest;
-        if let Some(elapsed) = elapsed.filter(|_| self.anchored && learn).filter(after_break) {
+        if let Some(elapsed) = elapsed.filter(|_| learn).filter(after_break) {
             self.tracker.cross(belief, Kind::new(self.episode.is_none(), elapsed / belief.norms.pace.typical));
         }
         let due = if self.anchors.is_idle() { Vec::new() } else { self.anchors_due(setup, seconds, Some(row), events) };
@@ -312,6 +309,7 @@ impl Device {
 
     fn has_heard(&self, channel: usize) -> bool {
         let heard = self.learning && self.episode.as_ref().is_some_and(|episode| episode.heard[channel]);
+        let heard = heard || self.episode.is_none() && self.anchor_is_news;
         heard && !self.tracker.is_broken(channel) && self.tracker.marginals[channel].is_some()
     }
 

@@ -48,6 +48,8 @@ pub struct CorrectionSettings {
     pub max_correction_sigmas: Option<f64>,
     /// The probability that the reported intervals hold.
     pub interval: f64,
+    /// For `run` on finished logs: correct each row with whole episodes, later ones too.
+    pub hindsight: bool,
 }
 
 impl Default for CorrectionSettings {
@@ -59,6 +61,7 @@ impl Default for CorrectionSettings {
             max_step_sigmas: None,
             max_correction_sigmas: None,
             interval: 0.9,
+            hindsight: false,
         }
     }
 }

@@ -4,11 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Setup;
 use super::crossing::Crossing;
-use super::estimator::Move;
+use super::estimator::{Estimator, Move};
 use super::follower::Follower;
 use super::steps::Steps;
-use crate::belief::breaks::Kind;
-use crate::belief::jumps::{DELAY, block_rows};
+use crate::belief::breaks::{Kind, SETTLING_ROWS, Step};
+use crate::belief::jumps::{DELAY, Jump, block_rows};
 use crate::belief::norms::Tick;
 use crate::belief::novelty::Strangeness;
 use crate::belief::screen::Screen;
@@ -153,7 +153,7 @@ impl Tracker {
         if let Some(recorder) = &mut self.follower.recorder {
             recorder.see(belief, &self.screen, &self.steps.blocks, finished, self.follower.now);
         }
-        let crossed = self.crossing.is_some() && self.finish_crossing(setup);
+        let crossed = self.crossing.is_some() && self.finish_crossing(setup, row);
         self.summary.add(&belief.norms, &self.screen, tick);
         self.since_prediction += tick.weight;
         let due = self.segment.as_ref().is_some_and(|segment| {
@@ -285,23 +285,46 @@ impl Tracker {
     }
 
     /// Returns whether the posterior was refreshed.
-    fn finish_crossing(&mut self, setup: &Setup) -> bool {
+    fn finish_crossing(&mut self, setup: &Setup, row: &[f64]) -> bool {
         let now = self.follower.now;
-        let Some(crossing) = self.crossing.take_if(|crossing| crossing.is_over(now.row)) else { return false };
-        let mut steps = crossing.steps(setup.belief(), &self.screen);
+        let Some(mut steps) = self.crossing.as_mut().and_then(|crossing| crossing.take(setup.belief(), row, now.row)) else { return false };
+        let Some(crossing) = self.crossing.take() else { return false };
         self.follower.recorder.iter_mut().for_each(|recorder| recorder.cross(&steps, crossing.row, now.moment.age));
         steps.retain(|(channel, _)| !crossing.settled.contains(channel));
-        let vouched = |estimator: &super::estimator::Estimator| -> Vec<_> {
+        let leapt = !crossing.kind.between_episodes && self.jumps < MOST_JUMPS && self.cut_at_leap(setup, &steps);
+        let vouched = |estimator: &Estimator| -> Vec<_> {
             let of = |&(group, place): &(usize, usize)| estimator.filters[group].track(place).map(|track| track.drift());
             setup.places.iter().flatten().map(of).collect()
         };
         let before = vouched(&self.follower.estimator);
         self.follower.make(setup, Move::Cross(steps));
-        let moved = vouched(&self.follower.estimator) != before;
+        let moved = leapt || vouched(&self.follower.estimator) != before;
         if moved {
             self.reconsider(setup);
         }
         moved
+    }
+
+    /// Begins a new segment if a channel leapt across a hole, and returns whether one did.
+    fn cut_at_leap(&mut self, setup: &Setup, steps: &[(usize, Step)]) -> bool {
+        let jump = |&(channel, step): &(usize, Step)| {
+            let (group, place) = setup.places[channel].filter(|_| step.is_leap())?;
+            Some((group, Jump { channel: place, size: step.size / self.screen.gain[channel], error: step.law.scale }))
+        };
+        let leaps: Vec<(usize, Jump)> = steps.iter().filter_map(jump).collect();
+        let Some(&(group, _)) = leaps.first() else { return false };
+        let jumps = leaps.into_iter().filter(|leap| leap.0 == group).map(|leap| leap.1).collect();
+        self.cut(setup, SETTLING_ROWS, Move::Jump { group, jumps });
+        true
+    }
+
+    /// Ends the segment at a step that was `spoiled` rows ago at most.
+    fn cut(&mut self, setup: &Setup, spoiled: usize, jump: Move) {
+        self.close(setup, spoiled as f64);
+        self.follower.make(setup, jump);
+        self.open(setup.belief(), Start::Window);
+        self.restart_blocks(setup.belief());
+        self.jumps += 1;
     }
 
     fn watch_for_jumps(&mut self, setup: &Setup, finished: usize) -> bool {
@@ -312,11 +335,7 @@ impl Tracker {
         }) else {
             return false;
         };
-        self.close(setup, (DELAY * block_rows(size)) as f64);
-        self.follower.make(setup, Move::Jump { group, jumps });
-        self.open(belief, Start::Window);
-        self.restart_blocks(belief);
-        self.jumps += 1;
+        self.cut(setup, DELAY * block_rows(size), Move::Jump { group, jumps });
         true
     }
 }

@@ -9,6 +9,7 @@ use super::marginal::Marginal;
 use super::measurement::Measurement;
 use super::memory::Remembering;
 use super::outlook::{Forecasting, Outlook};
+use super::outside::Outside;
 use super::readout::{Readout, Vouch, healthy};
 use super::search::{Search, Weighed};
 use super::sequels;
@@ -41,7 +42,7 @@ pub struct Filter {
     seen: Vec<f64>,
     segments: u64,
     ceilings: Ceilings,
-    tracks: Vec<Option<Track>>,
+    outside: Vec<Outside>,
     /// The channels whose drift an anchor has settled for this segment, and those that it found healthy.
     anchored: Vec<bool>,
     cleared: Vec<bool>,
@@ -93,7 +94,7 @@ impl Filter {
             seen: vec![0.0; channels],
             segments: 0,
             ceilings: Ceilings::default(),
-            tracks: vec![None; channels],
+            outside: vec![Outside::default(); channels],
             anchored: vec![false; channels],
             cleared: vec![false; channels],
             linked,
@@ -161,10 +162,10 @@ impl Filter {
     }
 
     pub fn anchor(&mut self, group: &Group, channel: usize, sighting: Sighting, moment: Moment) {
-        let known = self.tracks[channel].as_ref().map(|track| track.vouch(moment.age));
+        let known = self.outside[channel].vouch(moment.age);
         // The lasting error may have moved the unit's normal since the last anchor, unless that was just now.
         let normal = healthy(group, channel, moment.doubt, known).unseen * crate::tune("NORMAL", 1.0);
-        self.tracks[channel].get_or_insert_with(|| Track::new(moment.age)).anchor(moment.age, sighting);
+        self.outside[channel].anchor(moment.age, sighting);
         (self.anchored[channel], self.cleared[channel]) = (true, sighting.finds_healthy());
         if sighting.resets() {
             self.forecasting.forget(channel, sighting == Sighting::Reset { replaced: true });
@@ -176,11 +177,11 @@ impl Filter {
 
     /// Takes one channel's step across a break in the rows.
     pub fn cross(&mut self, channel: usize, age: f64, step: Step) {
-        self.tracks[channel].iter_mut().for_each(|track| track.cross(age, step));
+        self.outside[channel].cross(age, step);
     }
 
     pub fn track(&self, channel: usize) -> Option<&Track> {
-        self.tracks[channel].as_ref()
+        self.outside[channel].track()
     }
 
     /// Takes what the segments since the last call have taught.
@@ -190,10 +191,10 @@ impl Filter {
 
     fn vouches(&self, age: f64) -> Vec<Option<Vouch>> {
         let of = |channel: usize| {
-            let anchors = self.tracks[channel].as_ref().map(|track| track.vouch(age));
+            let anchors = self.outside[channel].vouch(age);
             self.forecasting.supplied(channel).filter(|_| !self.anchored[channel]).or(anchors)
         };
-        (0..self.tracks.len()).map(of).collect()
+        (0..self.outside.len()).map(of).collect()
     }
 
     fn read<T>(&self, group: &Group, moment: Moment, read: impl FnOnce(Readout<'_>) -> T) -> T {
@@ -238,6 +239,9 @@ impl Filter {
             // A channel that is absent now is still known from before.
             [if seen.observed[channel].shape.present { blind } else { doubt }, blind]
         };
+        if last {
+            self.judge_leaps(&seen, reading.moment);
+        }
         let (doubts, vouches) = ((0..self.seen.len()).map(doubts).collect::<Vec<_>>(), self.vouches(age));
         let readout = Readout { group, doubts: &doubts, vouches: &vouches, suspicion: self.forecasting.expected.suspicion(), presumed: 0.0 };
         let (mut marginals, mut misfit, mut began_late) = (readout.healthy(), 0.0, 0.0);
@@ -250,12 +254,26 @@ impl Filter {
         }
         if last {
             self.learn(&seen, &weighed, &shares);
+            if crate::tune("DBG", 0.0) > 0.0 { let mut s: Vec<&Story> = self.stories.iter().collect(); s.sort_by(|a, b| b.weight.total_cmp(&a.weight)); println!("   S {:?}", s.iter().take(2).map(|s| format!("{:.2} {:?} {:?}", s.weight, s.regime, (0..s.channels()).filter(|&c| s.holds_off(c)).map(|c| format!("{c}{:?} {:.2}", s.fault(c), s.state.mean[entry(c, BIAS)])).collect::<Vec<_>>())).collect::<Vec<_>>()); } // LAB
             self.forecasting.learn(&self.stories, Readout { suspicion: 1.0, ..readout });
             self.anchored.fill(false);
         } else {
             self.stories.truncate(carried);
         }
         Measured { marginals, misfit, began_late }
+    }
+
+    fn judge_leaps(&mut self, seen: &Measurement<'_>, Moment { age, doubt }: Moment) {
+        if !self.outside.iter().any(Outside::needs_level) {
+            return;
+        }
+        let bias = |(channel, outside): (usize, &Outside)| Some((channel, outside.vouch(age)?.mean?.bias));
+        let known: Vec<(usize, f64)> = self.outside.iter().enumerate().filter_map(bias).collect();
+        for (channel, outside) in self.outside.iter_mut().enumerate().filter(|(_, outside)| outside.needs_level()) {
+            let lasting = &seen.group.lasting;
+            let error = (lasting.error(channel).bias.powi(2) + doubt + seen.blindness(channel)).sqrt().max(lasting.phantom[channel]);
+            seen.level(channel, &known).inspect(|&level| outside.judge(age, level, error));
+        }
     }
 
     fn learn(&mut self, seen: &Measurement<'_>, weighed: &[Weighed], shares: &[f64]) {

@@ -11,6 +11,8 @@ pub struct Marginal {
     pub parts: Vec<Part>,
     /// The standard deviation of a drift that would have gone unseen, given that none was seen.
     pub unseen: Drift,
+    /// The variance that lasting model error adds to a drift that was seen.
+    pub lasting: Drift,
     /// It rests on an outside fact, so even a small drift is worth correcting.
     pub vouched: bool,
     /// How much likelier a fault is than in a fleet that has had none.
@@ -31,7 +33,7 @@ pub struct Part {
 impl Marginal {
     /// For a channel about which nothing can be learned.
     pub fn ignorant() -> Self {
-        Self { parts: Vec::new(), unseen: crate::forecast::FRESH_SIZE, vouched: false, suspicion: 1.0 }
+        Self { parts: Vec::new(), unseen: crate::forecast::FRESH_SIZE, lasting: Drift::NONE, vouched: false, suspicion: 1.0 }
     }
 
     pub fn p_drift(&self) -> f64 {

@@ -92,6 +92,17 @@ impl<'a> Measurement<'a> {
         add_columns(slope, relation.columns(self.group.layout.view(channel, 0), VIEWS), &undone.by_log_gain);
     }
 
+    /// The bias that a channel shows by itself, without memory or modes, once the others have been
+    /// relieved of the biases in `known`.
+    pub fn level(&self, channel: usize, known: &[(usize, f64)]) -> Option<f64> {
+        let plain = self.rivals.iter().rfind(|rival| !rival.relation.began_late).filter(|_| self.observed[channel].shape.present)?;
+        let undo = |&(other, bias): &(usize, f64)| (other, self.observed[other].undo(Drift { bias, log_gain: 0.0 }));
+        let undone: Vec<(usize, Undone)> = known.iter().filter(|(other, _)| *other != channel).map(undo).collect();
+        let residual = self.residual(plain, &[], &undone) - plain.relation.centres.column(0);
+        let slope = plain.relation.weights.column(self.group.layout.view(channel, LEVEL));
+        Some(slope.dot(&residual) / slope.norm_squared().max(1e-12))
+    }
+
     /// What this measurement adds to the variance of a channel's lasting error: the cost of missing
     /// and blurred features; and all of a window's error, since it has no memory to take out what lasts.
     pub fn blindness(&self, channel: usize) -> f64 {

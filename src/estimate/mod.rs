@@ -19,6 +19,7 @@ mod marginal;
 mod measurement;
 mod memory;
 mod outlook;
+mod outside;
 mod readout;
 mod search;
 mod sequels;

@@ -11,8 +11,6 @@ use crate::numeric::{Matrix, Vector};
 
 /// A story with less of the weight than this is left out.
 pub const REPORTED: f64 = 1e-3;
-/// The share of the lasting error's variance that a story's own variance does not already hold.
-const UNCOUNTED: f64 = 0.7;
 
 /// What is known of a channel from outside its rows. It takes the place of "healthy" as what stands
 /// unless the rows are convincing.
@@ -32,14 +30,15 @@ pub fn healthy(group: &Group, channel: usize, doubt: f64, vouch: Option<Vouch>) 
     let mut unseen = group.lasting.error(channel).zip(FRESH_SIZE, hidden);
     unseen.log_gain *= f64::from(group.free_gain[channel]);
     unseen = vouch.map_or(unseen, |vouch| unseen.zip(vouch.deviation, f64::min));
-    Marginal { parts: Vec::new(), unseen, vouched: vouch.is_some(), suspicion: 1.0 }
+    let lasting = unseen.map(|error| error * error) * group.lasting.uncounted();
+    Marginal { parts: Vec::new(), unseen, lasting, vouched: vouch.is_some(), suspicion: 1.0 }
 }
 
 impl Marginal {
     /// Adds what a story says: `None` for healthy, else the drift and its own variance. As far as
     /// that is not blamed on the sensor, what is vouched for stands.
     pub fn add(&mut self, weight: f64, blame: f64, told: Option<(Drift, Drift)>, rate: [f64; 2], vouch: Option<Vouch>) {
-        let deviation = |variance: Drift| variance.zip(self.unseen, |own, lasting| (own + UNCOUNTED * crate::tune("UNC", 1.0) * lasting * lasting).sqrt());
+        let deviation = |variance: Drift| (variance + self.lasting).map(f64::sqrt);
         let part = told.map(|(mean, variance)| Part { weight, blame, mean, deviation: deviation(variance), rate });
         let Some(Vouch { mean: Some(mean), deviation, rate }) = vouch else { return self.parts.extend(part) };
         self.parts.extend(part.map(|part| Part { weight: weight * blame, blame: 1.0, ..part }));
@@ -63,7 +62,13 @@ pub struct Readout<'a> {
 
 impl Readout<'_> {
     pub fn healthy(&self) -> Vec<Marginal> {
-        let of = |channel: usize| Marginal { suspicion: self.suspicion, ..healthy(self.group, channel, self.doubts[channel][1], self.vouches[channel]) };
+        let of = |channel: usize| {
+            let mut marginal = healthy(self.group, channel, self.doubts[channel][1], self.vouches[channel]);
+            // Where sensors often creep, one may have begun to and not yet shown it.
+            let unshown = self.group.lasting.one_episode[channel].zip(FRESH_SIZE, f64::min) * (self.suspicion.ln() * crate::tune("UNSHOWN", 0.1)).sqrt();
+            marginal.unseen = marginal.unseen.zip(unshown * f64::from(self.vouches[channel].is_none()), f64::hypot);
+            Marginal { suspicion: self.suspicion, ..marginal }
+        };
         (0..self.vouches.len()).map(of).collect()
     }
 

@@ -17,13 +17,16 @@ use crate::forecast::{FRESH_SIZE, REGIMES, Regime};
 /// A story less likely than this only goes on as it was.
 const BRANCHING: f64 = 0.02;
 /// The share of a creep's usual rate by which the rate itself moves per episode.
-const BEND: f64 = 0.05;
+const BEND: f64 = 0.12;
 /// How much a faulty channel, and a steady device, move per episode, as shares of a fresh
 /// calibration. It lets a wrong first estimate be undone.
 const SETTLING: f64 = 0.02;
 const STEADY_SETTLING: f64 = 0.01;
 /// How many episodes a creep may have gone on before it is proposed.
 const UNDER_WAY: f64 = 2.0;
+/// The share of what was known of a calibration that still counts when the device returns to it.
+/// Were it all, each return would confirm the first estimate, errors and all.
+const RECALLED: f64 = 0.5;
 /// A new device is given stories for at most this many channels that its cohort's have had off.
 const MOST_ARRIVALS: usize = 3;
 /// The chance that a forecast from outside is wrong altogether.
@@ -92,12 +95,18 @@ impl Sequels<'_> {
 
     fn change(&self, story: Story, sequels: &mut Vec<Story>) {
         let returns = if self.earlier.is_empty() || story.regime == Regime::Sparse { 0.0 } else { self.expected.chance(Habit::Return) };
+        let size = self.expected.size(Habit::FreshBias);
         for &(number, calibration) in self.earlier.iter().filter(|_| returns > 0.0) {
             let weight = story.weight * returns / self.earlier.len() as f64;
-            let back = anew(Story { weight, turn: Turn::Return(number), ..story.clone() }, self.group, Regime::Fresh, calibration);
+            let faded = Spread { mean: calibration.mean.clone(), covariance: &calibration.covariance / crate::tune("HELD", RECALLED) };
+            let mut back = anew(Story { weight, turn: Turn::Return(number), ..story.clone() }, self.group, Regime::Fresh, &faded);
+            // What is forgotten of it is made up by the law of any calibration, which is centred on zero.
+            for entry in entries(story.channels(), BIAS) {
+                let usual = if entry % SLOTS == BIAS { size.bias } else { size.log_gain };
+                back.state.condition(&[(entry, 1.0)], -back.state.mean[entry], usual * usual / (1.0 - crate::tune("HELD", RECALLED)));
+            }
             sequels.push(loosen_all(back, self.group, Regime::Fresh, FRESH_SIZE * crate::tune("BACK", SETTLING)));
         }
-        let size = self.expected.size(Habit::FreshBias);
         sequels.push(fresh(Story { weight: story.weight * (1.0 - returns), ..story }, self.group, size));
     }
 

@@ -75,7 +75,7 @@ impl Teaching<'_> {
             habits.count_size(Habit::CreepBias, squares(channel, BIAS_RATE), weight);
             // A creep is never seen beginning. One that has gone on for n episodes is an nth of a start.
             let pace = (pair_in(mean, channel, BIAS_RATE).size() / drift_in(mean, channel).size().max(1e-9)).min(0.5);
-            habits.count(Habit::Creep, weight * pace * crate::tune("PACE", 0.5), 0.0);
+            habits.count(Habit::Creep, weight * pace * crate::tune("PACE", 1.0), 0.0);
         }
         if regime_weight < TELLING || story.turn == Turn::Supplied {
             return;

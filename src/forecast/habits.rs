@@ -66,7 +66,7 @@ const FLEET_WORTH: f64 = 30.0;
 /// fleet that has long been quiet is still followed when it stops being so.
 const SAFETY: f64 = 0.1;
 /// The most that a fleet's faults raise the odds against a sensor.
-const SUSPICION: f64 = 10.0;
+const SUSPICION: f64 = 50.0;
 /// The guess that all channels jump equally often is worth this many jumps for each.
 const EVEN_JUMPS: f64 = 2.0;
 

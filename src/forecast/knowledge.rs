@@ -110,6 +110,10 @@ impl Knowledge {
         prior
     }
 
+    pub fn cohorts(&self) -> usize {
+        self.cohorts.len()
+    }
+
     pub fn learned(&self) -> Learned {
         let of = |cohort: &String| {
             let sums = self.with_inherited(self.cohorts.get(cohort), self.inherited.get(cohort), &|_| true);

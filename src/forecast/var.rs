@@ -113,8 +113,8 @@ fn weights(moments: &Moments, shared: &Matrix, spread: &Matrix, settings: &Fleet
         move |row: usize, column: usize| {
             let square = moments.0[(size + column, size + column)] / moments.steps();
             match () {
-                () if column == past - 1 || column % size == row => square / OWN_WEIGHT.powi(2),
-                () if crossing => square / OTHER_WEIGHT.powi(2),
+                () if column == past - 1 || column % size == row => square / crate::tune("OWN", OWN_WEIGHT).powi(2),
+                () if crossing => square / crate::tune("OTHER", OTHER_WEIGHT).powi(2),
                 () => f64::INFINITY,
             }
         }
@@ -166,7 +166,7 @@ fn principal(covariance: &Matrix) -> (Vector, Vec<f64>, Matrix) {
 fn shaped(covariance: &Matrix, count: f64, settings: &FleetSettings) -> Matrix {
     let (size, (scales, values, axes)) = (covariance.nrows(), principal(covariance));
     // Noise alone gives eigenvalues up to this multiple of one (Marchenko and Pastur).
-    let edge = (1.0 + (0.5 * size as f64 / count).sqrt()).powi(2);
+    let edge = (1.0 + (crate::tune("EDGE", 0.5) * size as f64 / count).sqrt()).powi(2);
     let factors = match settings.forecaster {
         Forecaster::Ar => 0,
         Forecaster::Factor => settings.factors.min(size - 1),
@@ -188,7 +188,7 @@ fn shaped(covariance: &Matrix, count: f64, settings: &FleetSettings) -> Matrix {
     let mut shaped = &loadings * loadings.transpose() + Matrix::from_diagonal(&unique);
     if settings.forecaster == Forecaster::Var {
         // With many observations, the sample speaks for itself.
-        let trust = count / (count + 10.0 * size as f64);
+        let trust = count / (count + crate::tune("TRUST", 10.0) * size as f64);
         shaped = (1.0 - trust) * shaped + trust * sample;
     }
     shaped.map_with_location(|a, b, value| value * scales[a] * scales[b])

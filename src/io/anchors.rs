@@ -21,6 +21,8 @@ const KINDS: [&str; 6] = ["reading", "measured", "calibrated", "replaced", "not_
 pub struct Anchors {
     /// In file order. A device's notices with one id are received in that order too.
     pub notices: Vec<Notice>,
+    /// Each notice's file, and its position there.
+    pub places: Vec<(String, u64)>,
     pub rejects: Rejects,
     /// Each file's path, unless it is a pipe.
     pub paths: Vec<Option<PathBuf>>,
@@ -64,14 +66,15 @@ pub fn read(inputs: &[String], channels: &[String], clock: &Clock, has_devices: 
         Ok(Entry::Fact(notice)) => Some(notice),
         _ => None,
     }));
-    let (mut notices, mut flawed) = (Vec::new(), Vec::new());
+    let (mut notices, mut places, mut flawed) = (Vec::new(), Vec::new(), Vec::new());
     for (record, entry) in entries {
         match entry.and_then(|entry| ids.resolve(entry)) {
             Ok(resolved) => notices.extend(resolved),
             Err(flaw) => flawed.push((record, flaw)),
         }
+        places.resize(notices.len(), record.place());
     }
-    Ok(Anchors { notices, rejects: records.rejects(flawed), paths: records.paths() })
+    Ok(Anchors { notices, places, rejects: records.rejects(flawed), paths: records.paths() })
 }
 
 fn kind(record: Record<'_>) -> Option<String> {

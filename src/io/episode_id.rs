@@ -53,13 +53,13 @@ impl EpisodeIds {
 }
 
 /// A column of the input's type.
-pub fn column<'a>(ids: impl Iterator<Item = &'a EpisodeId>, data_type: &DataType) -> Result<ArrayRef> {
+pub fn column<'a>(ids: impl Iterator<Item = Option<&'a EpisodeId>>, data_type: &DataType) -> Result<ArrayRef> {
     let plain: ArrayRef = match is_numbered(data_type) {
         true => Arc::new(
-            ids.map(|id| if let EpisodeId::Number(number) = id { Some(*number) } else { None }).collect::<Int64Array>(),
+            ids.map(|id| if let Some(EpisodeId::Number(number)) = id { Some(*number) } else { None }).collect::<Int64Array>(),
         ),
         false => Arc::new(
-            ids.map(|id| if let EpisodeId::Text(text) = id { Some(text) } else { None }).collect::<StringArray>(),
+            ids.map(|id| if let Some(EpisodeId::Text(text)) = id { Some(text) } else { None }).collect::<StringArray>(),
         ),
     };
     Ok(cast(&plain, data_type)?)

@@ -12,7 +12,7 @@ pub mod listing;
 mod normalise;
 mod order;
 mod read;
-mod records;
+pub mod records;
 pub mod rejects;
 pub mod settings;
 mod sort;

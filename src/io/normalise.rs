@@ -18,6 +18,7 @@ use super::text_values::{boolean, is_missing, number};
 use crate::error::Result;
 
 /// Which rows the user asked for.
+#[derive(Clone)]
 pub struct Selection {
     from: Option<i64>,
     until: Option<i64>,
@@ -210,9 +211,9 @@ fn finite_only(column: ArrayRef, name: &str, marks: &mut BTreeMap<usize, Vec<Str
 pub fn reject(batch: &RecordBatch, origin: &Origin, row: usize, flaw: Flaw) -> Reject {
     match origin {
         Origin::Lines { lines, text } => {
-            Reject { position: lines[row].0, flaw, original: text[lines[row].1.clone()].to_vec() }
+            Reject { position: origin.position(row), flaw, original: text[lines[row].1.clone()].to_vec() }
         }
-        Origin::Rows(before) => {
+        Origin::Rows(_) => {
             let cell =
                 |column: &ArrayRef| array_value_to_string(column, row).ok().filter(|_| column.is_valid(row)).into();
             let cells = batch
@@ -222,7 +223,7 @@ pub fn reject(batch: &RecordBatch, origin: &Origin, row: usize, flaw: Flaw) -> R
                 .zip(batch.columns())
                 .map(|(field, column)| (field.name().clone(), cell(column)));
             Reject {
-                position: before + row as u64 + 1,
+                position: origin.position(row),
                 flaw,
                 original: serde_json::Value::Object(cells.collect()).to_string().into_bytes(),
             }

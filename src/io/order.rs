@@ -20,7 +20,7 @@ const SAMPLED_EPISODES: usize = 4096;
 /// The episode's rank where that matters, then the stamp.
 pub type Key = (i64, i64);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Order {
     by_episode: bool,
     /// Episodes whose names are no numbers rank as they first appear on their device.

@@ -152,6 +152,11 @@ impl File {
 }
 
 impl<'a> Record<'a> {
+    /// The file's name, and the line or row in it.
+    pub fn place(self) -> (String, u64) {
+        (self.file.name().to_owned(), self.sheet.chunk.origin.position(self.row))
+    }
+
     pub fn decimal_comma(self) -> bool {
         self.file.table.decimal_comma()
     }

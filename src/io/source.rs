@@ -28,6 +28,7 @@ pub struct Files {
     pub notes: Vec<String>,
 }
 
+#[derive(Clone)]
 pub struct Source {
     tables: Arc<Vec<Table>>,
     pub columns: Arc<Columns>,
@@ -91,6 +92,10 @@ impl Source {
     /// The number of rows, if every file states it.
     pub fn rows(&self) -> Option<u64> {
         self.tables.iter().map(|table| table.rows).sum()
+    }
+
+    pub fn time_starts_again(&self) -> bool {
+        self.order.is_by_episode()
     }
 
     pub fn batch_rows(&self) -> usize {

@@ -155,6 +155,14 @@ impl Clock {
         })
     }
 
+    /// The stamp of so many seconds after this one.
+    pub fn later(&self, stamp: i64, seconds: f64) -> i64 {
+        match self.data_type.is_floating() {
+            true => float_stamp(self.to_seconds()(stamp) + seconds).unwrap_or(stamp),
+            false => stamp.saturating_add((seconds * self.ticks_per_second() as f64) as i64),
+        }
+    }
+
     /// The times behind some stamps, in the output's type.
     pub fn column(&self, stamps: Int64Array) -> Result<ArrayRef> {
         let values: ArrayRef = if self.data_type.is_floating() {

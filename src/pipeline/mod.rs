@@ -10,8 +10,9 @@ use serde_json::{Value, json};
 
 pub use layers::Layers;
 
-use crate::device::settings::{ByChannel, CorrectionSettings};
+use crate::device::settings::{AlarmSettings, AnchorSettings, ByChannel, CorrectionSettings, DeviceSettings};
 use crate::error::{Error, Result};
+use crate::forecast::settings::FleetSettings;
 use crate::io::settings::{InputSettings, OutputSettings};
 use crate::model::Cuts;
 
@@ -32,6 +33,8 @@ pub struct Pipeline {
     pub correction: CorrectionSettings,
     /// Settings for single channels, by name.
     pub channels: ByChannel,
+    pub alarms: AlarmSettings,
+    pub anchors: AnchorSettings,
     pub fleet: FleetSettings,
     pub output: OutputSettings,
     pub run: RunSettings,
@@ -61,14 +64,6 @@ pub struct EpisodeSettings {
     pub max_rows: Option<u64>,
 }
 
-/// What devices learn from one another.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct FleetSettings {
-    /// False guarantees that a device's output depends on its own rows alone. So far, it always does.
-    pub learn: bool,
-}
-
 /// What a run may use of the machine. These never change its results.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -77,12 +72,6 @@ pub struct RunSettings {
     pub workers: Option<usize>,
     /// The run stops with a message beyond this many megabytes; by default, 80% of what is free.
     pub memory_mb: Option<u64>,
-}
-
-impl Default for FleetSettings {
-    fn default() -> Self {
-        Self { learn: true }
-    }
 }
 
 impl EpisodeSettings {
@@ -126,11 +115,18 @@ impl Pipeline {
         ))
     }
 
+    pub fn device_settings(&self) -> DeviceSettings {
+        let Self { correction, channels, alarms, anchors, fleet, .. } = self.clone();
+        DeviceSettings { correction, channels, alarms, anchors, fleet }
+    }
+
     /// The settings that bear on a run's results.
     pub fn deciding_settings(&self) -> Value {
         let input = InputSettings { paths: Vec::new(), ..self.input.clone() };
         let output = OutputSettings { dir: None, overwrite: false, ..self.output.clone() };
-        json!({"input": input, "episodes": self.episodes, "correction": self.correction, "channels": self.channels, "fleet": self.fleet, "output": output})
+        let anchors = self.anchors.within;
+        let fleet = FleetSettings { forecasts: Vec::new(), ..self.fleet.clone() };
+        json!({"input": input, "episodes": self.episodes, "correction": self.correction, "channels": self.channels, "alarms": self.alarms, "anchors": anchors, "fleet": fleet, "output": output})
     }
 
     fn check(&self) -> Result<()> {
@@ -157,7 +153,7 @@ impl Pipeline {
         ];
         match rules.into_iter().find(|(holds, ..)| !holds) {
             Some((_, key, rule)) => Err(Error::usage(format!("the setting `{key}` must be {rule}."))),
-            None => crate::device::settings::check(&self.correction, &self.channels),
+            None => crate::device::settings::check(&self.device_settings()),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::replay::Episode;
-use crate::belief::breaks::{Breaks, Kind, Law, SETTLING_ROWS};
+use crate::belief::breaks::{Breaks, Kind, Law, SETTLING_ROWS, step};
 use crate::belief::norms::Norms;
 use crate::numeric::quantile;
 
@@ -17,21 +17,23 @@ const FINEST: f64 = 0.01;
 
 pub fn measure(episodes: &[Episode<'_>], norms: &Norms, channels: usize) -> Breaks {
     let width = norms.mean.len();
-    let row = |episode: &Episode<'_>, row: usize| episode.values[row * width..][..channels].to_vec();
-    let step = |before: Vec<f64>, after: Vec<f64>| -> Vec<f64> {
-        (0..channels).map(|channel| ((after[channel] - before[channel]) / norms.sigma[channel]).abs()).collect()
+    // `after` begins with the first row after the break.
+    let sizes = |before: &[f64], after: &[f64]| -> Vec<f64> {
+        let of = |channel: usize| step(before[channel], after[channel], after[(SETTLING_ROWS - 1) * width + channel]);
+        (0..channels).map(|channel| of(channel).abs() / norms.sigma[channel]).collect()
     };
     let mut steps: BTreeMap<Kind, Vec<Vec<f64>>> = BTreeMap::new();
     for pair in episodes.windows(2).filter(|pair| pair[1].follows && pair[1].seconds.len() >= SETTLING_ROWS) {
         let last = pair[0].seconds.len() - 1;
         let kind = Kind::new(true, (pair[1].seconds[0] - pair[0].seconds[last]) / norms.pace.typical);
-        steps.entry(kind).or_default().push(step(row(&pair[0], last), row(&pair[1], SETTLING_ROWS - 1)));
+        steps.entry(kind).or_default().push(sizes(&pair[0].values[last * width..], pair[1].values));
     }
     // A hole could have come anywhere, so any rows so far apart will do.
     let stride = episodes.iter().map(|episode| episode.seconds.len()).sum::<usize>().div_ceil(MOST_STEPS).max(1);
     for (episode, length) in episodes.iter().flat_map(|episode| (1..=4).map(move |length| (episode, length))) {
-        let lag = 4usize.pow(length.into()) + SETTLING_ROWS - 1;
-        let found = (lag..episode.seconds.len()).step_by(stride).map(|at| step(row(episode, at - lag), row(episode, at)));
+        let lag = 4usize.pow(length.into());
+        let found = (lag..episode.seconds.len().saturating_sub(SETTLING_ROWS - 1)).step_by(stride);
+        let found = found.map(|at| sizes(&episode.values[(at - lag) * width..], &episode.values[at * width..]));
         steps.entry(Kind { between_episodes: false, length }).or_default().extend(found);
     }
     let laws = |steps: &[Vec<f64>]| {

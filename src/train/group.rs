@@ -9,7 +9,7 @@ use super::{row_models, scatter};
 use crate::belief::features::{
     LEAST_SEEN, LEVEL, LOG_ROUGH, LOG_SPREAD, Layout, MEMORIES, Observed, USUAL_ROUGH, VIEWS, memorable, memory_rates,
 };
-use crate::belief::lasting::Lasting;
+use crate::belief::lasting::{LEAST_BAR, Lasting};
 use crate::belief::norms::Norms;
 use crate::belief::relation::Relation;
 use crate::belief::summary::Shape;
@@ -20,8 +20,6 @@ use crate::numeric::{Matrix, Vector, Whitener, gram, stable_hash};
 /// Model error counts as lasting if it survives averaging over this many episodes.
 const SPELL: usize = 8;
 
-/// The standard errors by which a drift must stand out where errors do not persist.
-const LEAST_BAR: f64 = 2.5;
 /// Few spells cannot fill a covariance, so this share of what independent episodes would give is
 /// added to it.
 const SINGLE_SHARE: f64 = 0.5;

@@ -66,7 +66,8 @@ impl Recorder {
     }
 
     pub fn cross(&mut self, steps: &[(usize, Step)], row: u64, age: f64) {
-        steps.iter().for_each(|&(channel, step)| self.breaks[channel].push(Leap { row, age, step, at_break: true }));
+        // A step well within the process's own places nothing.
+        steps.iter().filter(|(_, step)| step.size.abs() > 2.0 * step.law.scale).for_each(|&(channel, step)| self.breaks[channel].push(Leap { row, age, step, at_break: true }));
     }
 
     /// `estimator` has just used the anchor.

@@ -60,6 +60,16 @@ pub enum Origin {
     Lines { lines: Vec<(u64, std::ops::Range<usize>)>, text: Vec<u8> },
 }
 
+impl Origin {
+    /// The line of a text file, or else the row; both count from one.
+    pub fn position(&self, row: usize) -> u64 {
+        match self {
+            Self::Rows(before) => before + row as u64 + 1,
+            Self::Lines { lines, .. } => lines[row].0,
+        }
+    }
+}
+
 pub type Chunks = Box<dyn Iterator<Item = Result<Chunk>> + Send>;
 
 impl Table {

@@ -56,10 +56,14 @@ pub struct EpisodeRecord {
     pub report: Box<EpisodeReport>,
 }
 
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct AlarmRecord {
-    pub device: Arc<str>,
-    pub episode: EpisodeId,
+    /// Both `None` for a shift of the fleet.
+    pub device: Option<String>,
+    pub episode: Option<EpisodeId>,
     pub stamp: i64,
+    /// When the tolerance is forecast to be passed.
+    pub due: Option<i64>,
     pub alarm: Alarm,
 }
 
@@ -68,6 +72,7 @@ pub struct Schemas {
     pub columns: Arc<Columns>,
     pub model: Model,
     pub settings: OutputSettings,
+    method: &'static str,
     schemas: Vec<SchemaRef>,
 }
 
@@ -109,11 +114,15 @@ const GAIN: [&str; 3] = ["gain", "gain_lo", "gain_hi"];
 
 impl Schemas {
     pub fn new(columns: Arc<Columns>, model: &Model, settings: &OutputSettings) -> Result<Self> {
-        let mut this = Self { columns, model: model.clone(), settings: settings.clone(), schemas: Vec::new() };
+        let mut this = Self { columns, model: model.clone(), settings: settings.clone(), method: "linear", schemas: Vec::new() };
         let empty =
             [this.corrections(&[])?, this.posteriors(&[])?, this.episodes(&[])?, this.alarms(&[])?, rejected("", &[])?];
         this.schemas = [this.corrected_schema()].into_iter().chain(empty.iter().map(RecordBatch::schema)).collect();
         Ok(this)
+    }
+
+    pub fn with_hindsight(self, hindsight: bool) -> Self {
+        Self { method: if hindsight { "linear_hindsight" } else { self.method }, ..self }
     }
 
     pub fn of(&self, table: Table) -> SchemaRef {
@@ -146,7 +155,7 @@ impl Schemas {
         self.columns.clock.column(Int64Array::from_iter_values(rows.iter().map(of)))
     }
 
-    fn episode_ids<'a>(&self, ids: impl Iterator<Item = &'a EpisodeId>) -> Result<ArrayRef> {
+    fn episode_ids<'a>(&self, ids: impl Iterator<Item = Option<&'a EpisodeId>>) -> Result<ArrayRef> {
         episode_id::column(ids, self.columns.schema.field(EPISODE).data_type())
     }
 
@@ -166,7 +175,7 @@ impl Schemas {
     fn which_episode(&self, rows: &[&EpisodeRecord]) -> Result<Vec<Named>> {
         Ok(vec![
             ("device", texts(rows, |row| &row.device)),
-            ("episode", self.episode_ids(rows.iter().map(|row| &row.id))?),
+            ("episode", self.episode_ids(rows.iter().map(|row| Some(&row.id)))?),
             ("part", counts(rows, |row| row.part.into())),
             ("start", self.times(rows, |row| row.span[0])?),
             ("end", self.times(rows, |row| row.span[1])?),
@@ -189,6 +198,8 @@ impl Schemas {
         columns.push(("verdict", texts(&rows, |row| row.1.verdict.name())));
         columns.push(("alarm", flags(&rows, |row| Some(row.1.alarm))));
         columns.extend(intervals(["forecast_bias", "forecast_lo", "forecast_hi"], &rows, |row| Some(row.1.forecast)));
+        columns.push(("conformal_lo", floats(&rows, |row| row.1.conformal.map_or(f64::NEG_INFINITY, |set| set.low))));
+        columns.push(("conformal_hi", floats(&rows, |row| row.1.conformal.map_or(f64::INFINITY, |set| set.high))));
         batch(columns)
     }
 
@@ -202,11 +213,15 @@ impl Schemas {
             ("bias", means(|posterior| posterior.bias.mean)),
             ("log_gain", means(|posterior| posterior.gain.mean.ln())),
             ("covariance", lists(rows, |row| row.report.covariance.clone())),
-            ("method", texts(rows, |_| "linear")),
+            ("method", texts(rows, |_| self.method)),
             ("misfit", floats(rows, |row| row.report.misfit)),
             ("novelty", floats(rows, |row| row.report.novelty)),
             ("process_change", flags(rows, |row| Some(row.report.process_changed))),
-            ("in_conformal_set", flags(rows, |_| None)),
+            ("in_conformal_set", flags(rows, |row| row.report.in_conformal_set())),
+            ("conformal_score", floats(rows, |row| row.report.fit.score)),
+            ("conformal_radius", floats(rows, |row| row.report.fit.radius)),
+            ("conformal_size", floats(rows, |row| row.report.fit.size)),
+            ("forecast_log_likelihood", floats(rows, |row| row.report.fit.log_density)),
         ]);
         batch(columns)
     }
@@ -214,20 +229,21 @@ impl Schemas {
     pub fn alarms(&self, rows: &[AlarmRecord]) -> Result<RecordBatch> {
         let id = |AlarmRecord { device, alarm, .. }: &AlarmRecord| {
             let incident =
-                serde_json::json!([&**device, alarm.channel, alarm.kind.name(), alarm.since_row]).to_string();
+                serde_json::json!([device, alarm.channel, alarm.kind.name(), alarm.since_row]).to_string();
             hex(&crate::numeric::stable_hash(incident.as_bytes(), 0).to_be_bytes())
         };
         let mut columns = vec![
             ("id", texts(rows, id)),
-            ("device", texts(rows, |row| &row.device)),
+            ("device", Arc::new(rows.iter().map(|row| row.device.as_ref()).collect::<StringArray>())),
             ("channel", Arc::new(rows.iter().map(|row| row.alarm.channel.as_ref()).collect::<StringArray>())),
             ("kind", texts(rows, |row| row.alarm.kind.name())),
             ("state", texts(rows, |row| if row.alarm.raised { "raised" } else { "cleared" })),
             ("time", self.times(rows, |row| row.stamp)?),
-            ("episode", self.episode_ids(rows.iter().map(|row| &row.episode))?),
+            ("episode", self.episode_ids(rows.iter().map(|row| row.episode.as_ref()))?),
         ];
         columns.extend(intervals(BIAS, rows, |row| row.alarm.bias));
         columns.extend(intervals(GAIN, rows, |row| row.alarm.gain));
+        columns.push(("due", self.columns.clock.column(rows.iter().map(|row| row.due).collect())?));
         columns.push(("message", texts(rows, |row| &row.alarm.message)));
         batch(columns)
     }

@@ -1,0 +1,66 @@
+//! The fleet's collection, on differential dataflow. Each lesson that enters or leaves a window is
+//! a difference; the sums by cohort are kept up to date from those alone.
+
+use std::collections::BTreeMap;
+
+use differential_dataflow::AsCollection;
+use differential_dataflow::operators::CountTotal;
+use serde::{Deserialize, Serialize};
+use timely::dataflow::Stream;
+use timely::dataflow::operators::vec::Map;
+
+use crate::forecast::knowledge::Knowledge;
+use crate::forecast::lesson::Slot;
+use crate::forecast::window::Change;
+
+/// What devices taught in one epoch is used from this many epochs later. Workers may be so far apart.
+pub const LAG: u64 = 3;
+
+/// What every worker is told about one epoch.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum News {
+    /// A cohort's sum now has this value, or with `times` of −1 no longer has it.
+    Sum { cohort: String, slot: Slot, values: Vec<i64>, times: i64 },
+    /// A cohort's new scores in order, which its adaptive sets follow.
+    Scores { cohort: String, scores: Vec<(u32, u16)> },
+}
+
+/// Both streams carry each record's epoch.
+pub fn sums<'scope>(changes: Stream<'scope, u64, Vec<(u64, Change)>>) -> Stream<'scope, u64, Vec<(u64, News)>> {
+    let differences = changes.map(|(epoch, (key, values))| (key, epoch, values)).as_collection();
+    let totals = differences.count_total().inner;
+    totals.map(|(((cohort, slot), values), epoch, times)| (epoch, News::Sum { cohort, slot, values, times: times as i64 }))
+}
+
+/// One worker's copy of what the fleet knows.
+pub struct Replica {
+    pub knowledge: Knowledge,
+    waiting: BTreeMap<u64, Vec<News>>,
+}
+
+impl Replica {
+    pub fn new(knowledge: Knowledge) -> Self {
+        Self { knowledge, waiting: BTreeMap::new() }
+    }
+
+    pub fn hear(&mut self, epoch: u64, news: News) {
+        self.waiting.entry(epoch).or_default().push(news);
+    }
+
+    /// Takes in all that is to be known in this epoch, which must have been heard by now.
+    pub fn catch_up(&mut self, epoch: u64) {
+        while let Some(due) = self.waiting.first_entry().filter(|due| due.key() + LAG <= epoch) {
+            let (sums, scores): (Vec<News>, Vec<News>) = due.remove().into_iter().partition(|news| matches!(news, News::Sum { .. }));
+            for news in sums.into_iter().chain(scores) {
+                match news {
+                    News::Sum { cohort, slot, values, times } => self.knowledge.change(&cohort, slot, &values, times),
+                    News::Scores { cohort, scores } => self.knowledge.adapt(&cohort, &scores),
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+#[path = "fleet_tests.rs"]
+mod tests;

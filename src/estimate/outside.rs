@@ -1,0 +1,69 @@
+//! What is known of one channel from outside the stories: its anchors, and a leap across a break.
+//!
+//! Model error that lasts cannot make a leap. But a leap alone does not say whether the sensor went
+//! wrong or was put right, so it is believed only while the channel's level bears it out.
+
+use serde::{Deserialize, Serialize};
+
+use super::anchoring::Sighting;
+use super::readout::Vouch;
+use super::track::Track;
+use crate::belief::breaks::Step;
+use crate::belief::lasting::LEAST_BAR;
+use crate::calibration::Drift;
+
+/// A level bears a leap out if each is this share of the other, and belies it below that share.
+const BORNE_OUT: f64 = 0.5;
+const BELIED: f64 = 0.35;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Outside {
+    track: Option<Track>,
+    /// The track rests on a leap, and on no anchor.
+    unanchored: bool,
+    /// A leap that the next segment is to judge.
+    leap: Option<Step>,
+}
+
+impl Outside {
+    pub fn track(&self) -> Option<&Track> {
+        self.track.as_ref()
+    }
+
+    pub fn vouch(&self, age: f64) -> Option<Vouch> {
+        self.track.as_ref().map(|track| track.vouch(age))
+    }
+
+    pub fn anchor(&mut self, age: f64, sighting: Sighting) {
+        self.track.take_if(|_| self.unanchored);
+        self.track.get_or_insert_with(|| Track::new(age)).anchor(age, sighting);
+        (self.unanchored, self.leap) = (false, None);
+    }
+
+    pub fn cross(&mut self, age: f64, step: Step) {
+        match &mut self.track {
+            Some(track) => track.cross(age, step),
+            None => self.leap = Some(step).filter(|step| step.is_leap()).or(self.leap),
+        }
+        self.track.take_if(|track| self.unanchored && track.vouch(age).mean.is_none());
+    }
+
+    pub fn needs_level(&self) -> bool {
+        self.leap.is_some() || self.unanchored && self.track.is_some()
+    }
+
+    /// `level` is the bias that a segment shows without any memory, and `error` that of its error
+    /// which lasts.
+    pub fn judge(&mut self, age: f64, level: f64, error: f64) {
+        if crate::tune("DBG", 0.0) != 0.0 { println!("LEAP {age:.1} {:?} level {level:.2} err {error:.2} {:?}", self.leap.map(|l| (l.size, l.law.largest)), self.track.as_ref().map(|t| t.drift().bias)); } // LAB
+        self.track.take_if(|track| level / track.drift().bias < BELIED);
+        let Some(leap) = self.leap.take() else { return };
+        let (less, more) = (level.abs().min(leap.size.abs()), level.abs().max(leap.size.abs()));
+        if level * leap.size > 0.0 && less > (BORNE_OUT * more).max(LEAST_BAR * error) {
+            let doubt = leap.doubt(leap.size);
+            let bias = leap.size + (level - leap.size) * doubt * doubt / (doubt * doubt + (LEAST_BAR * error).powi(2));
+            self.anchor(age, Sighting::Measured { drift: Drift { bias, log_gain: 0.0 }, error: 0.5 * doubt });
+            self.unanchored = true;
+        }
+    }
+}
