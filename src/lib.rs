@@ -48,6 +48,8 @@ mod cli;
 #[cfg(feature = "cli")]
 mod dataflow;
 #[cfg(feature = "cli")]
+mod evaluate;
+#[cfg(feature = "cli")]
 mod io;
 #[cfg(feature = "cli")]
 mod pipeline;

@@ -6,15 +6,26 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressStyle};
 
 #[derive(Clone)]
-pub struct Progress(ProgressBar);
+pub struct Progress(ProgressBar, Notes);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Notes {
+    Shown,
+    Dropped,
+}
 
 impl Default for Progress {
     fn default() -> Self {
-        Self(ProgressBar::no_length())
+        Self(ProgressBar::no_length(), Notes::Shown)
     }
 }
 
 impl Progress {
+    /// For work on temporary files, of which the user should hear nothing.
+    pub fn silent() -> Self {
+        Self(ProgressBar::hidden(), Notes::Dropped)
+    }
+
     /// `rows` is the total, if it is known.
     pub fn begin(&self, what: &'static str, rows: Option<u64>) {
         let template = if rows.is_some() {
@@ -34,7 +45,9 @@ impl Progress {
     }
 
     pub fn note(&self, note: &str) {
-        self.0.suspend(|| eprintln!("note: {}", crate::text::printable(note)));
+        if self.1 == Notes::Shown {
+            self.0.suspend(|| eprintln!("note: {}", crate::text::printable(note)));
+        }
     }
 
     pub fn end(&self) {

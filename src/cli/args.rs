@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, value_parser};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pipeline::{Layers, Pipeline};
 use crate::simulate::Fleet;
 
@@ -34,6 +34,8 @@ pub enum Command {
     Train(Train),
     /// Correct logs, and write posteriors and alarms
     Run(Run),
+    /// Put known drift on healthy logs, and say how much of it is recovered
+    Evaluate(Evaluate),
     /// Write a fleet with known drift, and its truth
     Simulate(Simulate),
     /// Print the JSON Schema of pipeline files
@@ -66,6 +68,15 @@ pub struct Train {
     /// Channels that measure the same quantity; repeat the flag for each such set
     #[arg(long, value_name = "A,B")]
     redundant: Vec<String>,
+    /// A table of anchors, for --healthy-for; may be repeated
+    #[arg(long, value_name = "INPUT")]
+    anchors: Vec<String>,
+    /// Learn only from this long after each calibration in --anchors, such as 14d
+    #[arg(long, value_name = "LENGTH")]
+    healthy_for: Option<String>,
+    /// Leave out no episode for drift or spikes
+    #[arg(long)]
+    keep_all: bool,
     /// A pipeline file with settings
     #[arg(long, value_name = "FILE")]
     pipeline: Option<PathBuf>,
@@ -95,6 +106,30 @@ pub struct Run {
 }
 
 #[derive(Args)]
+pub struct Evaluate {
+    /// Healthy logs that the model was not trained on: files, folders, globs, or - for standard input
+    #[arg(value_name = "INPUT", required = true)]
+    pub logs: Vec<String>,
+    /// The file that `undrift train` wrote
+    #[arg(long, value_name = "FILE")]
+    model: Option<String>,
+    /// The same seed gives the same drift
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    /// A pipeline file with the settings to try
+    #[arg(long, value_name = "FILE")]
+    pipeline: Option<PathBuf>,
+    #[command(flatten)]
+    common: Common,
+}
+
+impl Evaluate {
+    pub fn pipeline(&self) -> Result<Pipeline> {
+        self.common.layers(self.pipeline.as_ref(), self.model.as_ref())?.resolve()
+    }
+}
+
+#[derive(Args)]
 struct Common {
     /// The column that names the machine, or '' for none [default: device, or the model's]
     #[arg(long, value_name = "COLUMN")]
@@ -105,6 +140,9 @@ struct Common {
     /// The column that holds the time [default: time, or the model's]
     #[arg(long, value_name = "COLUMN")]
     time: Option<String>,
+    /// Devices that share this column's value, such as a site, are evidence for one another [default: the model's]
+    #[arg(long, value_name = "COLUMN")]
+    peers: Option<String>,
     /// Read only rows at or after this time
     #[arg(long, value_name = "TIME", allow_negative_numbers = true)]
     from: Option<String>,
@@ -172,6 +210,7 @@ impl Common {
             ("device", &self.device),
             ("episode", &self.episode),
             ("time", &self.time),
+            ("peers", &self.peers),
             ("from", &self.from),
             ("until", &self.until),
         ] {
@@ -202,7 +241,16 @@ impl Train {
             let names: Vec<&str> = set.split(',').map(str::trim).collect();
             names[1..].iter().for_each(|name| layers.set(&["channels", name, "redundant_with"], vec![names[0]]));
         }
-        layers.resolve()
+        set_list(&mut layers, &["anchors", "paths"], &self.anchors);
+        set_given(&mut layers, &["train", "healthy_for"], self.healthy_for.clone());
+        set_given(&mut layers, &["train", "keep_all"], self.keep_all.then_some(true));
+        let pipeline = layers.resolve()?;
+        if !self.anchors.is_empty() && pipeline.train.healthy_for.is_none() {
+            return Err(Error::usage(
+                "--anchors does not say how long a sensor stays right after a calibration. Give --healthy-for, such as 14d.",
+            ));
+        }
+        Ok(pipeline)
     }
 }
 

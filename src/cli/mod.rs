@@ -2,6 +2,7 @@
 
 mod args;
 mod demo;
+mod evaluation;
 mod print;
 
 use std::io::Write;
@@ -44,6 +45,10 @@ fn execute(arguments: &Arguments, progress: &Progress) -> Result<String> {
         Command::Demo { out, overwrite } => show(json, &demo::demo(out.as_deref(), *overwrite, progress)?, print::demo),
         Command::Train(train) => show(json, &crate::train::train(&train.pipeline()?, progress)?, print::train),
         Command::Run(run) => show(json, &crate::dataflow::run(&run.pipeline()?, progress)?, print::run),
+        Command::Evaluate(evaluate) => {
+            let report = crate::evaluate::evaluate(&evaluate.logs, &evaluate.pipeline()?, evaluate.seed, progress)?;
+            show(json, &report, evaluation::in_words)
+        }
         Command::Simulate(simulate) => {
             let fleet = simulate.fleet();
             fleet.write(&simulate.out, simulate.overwrite, progress)?;

@@ -8,20 +8,20 @@ use super::demo::Demo;
 use crate::dataflow::{Attention, RunSummary};
 use crate::simulate::{DRIFT, FIELD, Fleet, PIPELINE, REFERENCE, TRUTH};
 use crate::text::short;
-use crate::train::{ChannelReport, TrainReport};
+use crate::train::{ChannelReport, LeftOut, TrainReport};
 
-const MOST_LISTED: usize = 25;
+pub const MOST_LISTED: usize = 25;
 /// Beyond this share of `unknown` verdicts, having no alarms is little comfort.
 const MOSTLY_UNKNOWN: f64 = 0.1;
 const MOSTLY_OFF_PACE: f64 = 0.4;
 /// With fewer episodes, the reference has not shown how one differs from the next.
 const FEW_EPISODES: usize = 20;
 
-fn count(count: u64, thing: &str) -> String {
+pub fn count(count: u64, thing: &str) -> String {
     format!("{} {thing}{}", HumanCount(count), if count == 1 { "" } else { "s" })
 }
 
-fn table<const COLUMNS: usize>(header: [&str; COLUMNS], rows: impl Iterator<Item = [String; COLUMNS]>) -> String {
+pub fn table<const COLUMNS: usize>(header: [&str; COLUMNS], rows: impl Iterator<Item = [String; COLUMNS]>) -> String {
     let one_line = |row: [String; COLUMNS]| row.map(|cell| cell.replace('\n', "\\n"));
     let rows: Vec<[String; COLUMNS]> = [header.map(str::to_owned)].into_iter().chain(rows.map(one_line)).collect();
     let widths: [usize; COLUMNS] =
@@ -79,7 +79,29 @@ pub fn train(report: &TrainReport) -> String {
     if !caveats.is_empty() {
         text += &format!("\nCannot vouch for:\n{caveats}");
     }
-    text + &format!("\nWrote {} (model {}).\n", report.model, report.hash)
+    text += &left_out(report);
+    text + &format!("\n{}\nWrote {} (model {}).\n", report.baseline, report.model, report.hash)
+}
+
+fn left_out(report: &TrainReport) -> String {
+    if report.left_out.is_empty() {
+        return String::new();
+    }
+    let row = |item: &LeftOut| {
+        let episode = item.episode.as_str().map_or_else(|| item.episode.to_string(), str::to_owned);
+        let episode = if item.episode.is_null() { "-".to_owned() } else { episode };
+        [item.device.clone(), episode, item.start.clone(), item.channel.clone(), item.why.clone()]
+    };
+    let listed =
+        table(["device", "episode", "from", "channel", "why"], report.left_out.iter().take(MOST_LISTED).map(row));
+    let more = match report.left_out.len().saturating_sub(MOST_LISTED) {
+        0 => String::new(),
+        more => format!("  and {more} more; --json lists all.\n"),
+    };
+    format!(
+        "\nLeft out {} with drift or spikes; if they are healthy, give --keep-all:\n{listed}{more}",
+        count(report.episodes_left_out as u64, "episode")
+    )
 }
 
 pub fn run(summary: &RunSummary) -> String {

@@ -94,12 +94,13 @@ fn execute(shared: Arc<Shared>, epochs: Epochs, staging: PathBuf, progress: &Pro
 
 /// The model's roles, unless the user names other columns. A log may also lack the device or the
 /// episode column, but only if it has no other column that could be it under another name.
-fn roles_in(files: &Files, model: &Model, pipeline: &Pipeline, progress: &Progress) -> Result<Roles> {
+pub fn roles_in(files: &Files, model: &Model, pipeline: &Pipeline, progress: &Progress) -> Result<Roles> {
     let (input, trained, columns) = (&pipeline.input, model.roles(), files.columns()?);
     let time = input.time.clone().unwrap_or_else(|| trained.time.clone());
     let has = |name: &str| columns.iter().any(|column| column.name == name);
     let explained = |name: &String| {
         *name == time
+            || input.peers.as_deref().or(trained.peers()) == Some(name)
             || [&trained.device, &trained.episode, &input.device, &input.episode]
                 .into_iter()
                 .flatten()
@@ -119,7 +120,15 @@ fn roles_in(files: &Files, model: &Model, pipeline: &Pipeline, progress: &Progre
     };
     let device = choose(&input.device, &trained.device, "device", "the input is one device");
     let episode = choose(&input.episode, &trained.episode, "episode", "episodes are cut at gaps in time");
-    Ok(Roles { device, episode, time: time.clone(), ..trained.clone() })
+    let roles = Roles { device, episode, time: time.clone(), ..trained.clone() };
+    match (input.peers.as_deref(), trained.peers()) {
+        (None, _) | (Some(""), None) => Ok(roles),
+        (Some(""), Some(column)) => Err(Error::usage(format!(
+            "the model was trained with peers by `{column}`, so --peers cannot be empty. Name that column, or train without it."
+        ))),
+        (Some(column), Some(_)) => Ok(roles.with_peers(column)),
+        (Some(_), None) => Err(Error::usage("the model was trained without peers. Give --peers to `undrift train`.")),
+    }
 }
 
 fn finished(summary: serde_json::Value, out: &std::path::Path) -> Result<RunSummary> {

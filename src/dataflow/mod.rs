@@ -19,5 +19,5 @@ mod rows;
 mod summary;
 mod worker;
 
-pub use job::run;
+pub use job::{roles_in, run};
 pub use summary::{Attention, RunSummary};

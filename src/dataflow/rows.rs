@@ -81,7 +81,7 @@ impl Rows {
         let like = |values: Vec<f64>, place: usize| {
             Arc::new(Float64Array::new(values.into(), input[place].nulls().cloned())) as ArrayRef
         };
-        let mut carried = input[FIRST_CARRIED..].to_vec();
+        let mut carried = input[schemas.columns.carried_places()].to_vec();
         for (values, &place) in self.corrected.into_iter().zip(places).filter(|(values, _)| !values.is_empty()) {
             carried[place - FIRST_CARRIED] = cast(&like(values, place), input[place].data_type())?;
         }

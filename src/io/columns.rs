@@ -46,6 +46,9 @@ pub struct Columns {
     /// The places in the schema of a row's values, and of the `learn` column.
     pub values: Vec<usize>,
     pub learn: Option<usize>,
+    /// The place of the column that says who is a peer, unless the input brings the peers' centres
+    /// or none are needed. Those that we compute follow the carried columns.
+    pub site: Option<usize>,
 }
 
 /// Every column of any table, with a type that holds all its versions.
@@ -90,11 +93,15 @@ pub fn learn_column(settings: &InputSettings) -> &str {
 impl Columns {
     pub fn new(tables: &[Table], roles: Roles, settings: &InputSettings) -> Result<Self> {
         let all = union(tables)?;
-        let required = [&roles.device, &roles.episode, &settings.learn]
+        let brought = |name: &String| all.iter().any(|column| column.name == *name);
+        let site = roles.peers().filter(|_| !roles.peer_columns().iter().any(brought)).map(str::to_owned);
+        let computed = if site.is_some() { roles.peer_columns() } else { &[] };
+        let given = || roles.values().take(roles.values().count() - computed.len());
+        let required = [&roles.device, &roles.episode, &settings.learn, &site]
             .into_iter()
             .flatten()
             .chain([&roles.time])
-            .chain(roles.values());
+            .chain(given());
         for name in required.filter(|name| !name.is_empty()) {
             if let Some(table) = tables.iter().find(|table| table.column(name).is_none()) {
                 return Err(missing(table, name, &roles));
@@ -123,7 +130,7 @@ impl Columns {
             let is = |role: &Option<String>| role.as_ref() == Some(&column.name);
             let plain =
                 if let DataType::Dictionary(_, values) = &column.data_type { values } else { &column.data_type };
-            if (is(&roles.device) || is(&roles.episode))
+            if (is(&roles.device) || is(&roles.episode) || is(&site))
                 && (plain.is_nested() || !can_cast_types(plain, &DataType::Utf8))
             {
                 return Err(unfit(column, "a name must be text or a number"));
@@ -151,19 +158,29 @@ impl Columns {
         let names = RESERVED[..FIRST_CARRIED].iter().map(|&name| name.to_owned()).chain(output_names(&carried));
         let fields: Vec<Field> = names
             .zip(own.into_iter().chain(types))
+            .chain(computed.iter().map(|name| (name.clone(), DataType::Float64)))
             .map(|(name, data_type)| Field::new(name, data_type, true))
             .collect();
         let place = |name: &str| carried.iter().position(|(other, _)| other == name).map(|index| FIRST_CARRIED + index);
         let twice = |name: &String| Error::usage(format!("column `{name}` has two roles. Give it one."));
-        let values = roles.values().map(|name| place(name).ok_or_else(|| twice(name))).collect::<Result<_>>()?;
+        let only_place = |name: &String| place(name).ok_or_else(|| twice(name));
+        let mut values: Vec<usize> = given().map(only_place).collect::<Result<_>>()?;
+        values.extend(fields.len() - computed.len()..fields.len());
+        let site = site.map(|name| if roles.episode.as_ref() == Some(&name) { Ok(EPISODE) } else { only_place(&name) });
         Ok(Self {
             schema: Arc::new(Schema::new(fields)),
             values,
             learn: place(learn_column(settings)),
+            site: site.transpose()?,
             roles,
             clock,
             carried,
         })
+    }
+
+    /// The places in the schema of the input's own columns, other than the keys.
+    pub fn carried_places(&self) -> std::ops::Range<usize> {
+        FIRST_CARRIED..FIRST_CARRIED + self.carried.len()
     }
 }
 
@@ -218,6 +235,7 @@ fn missing(table: &Table, name: &str, roles: &Roles) -> Error {
         () if roles.episode.as_deref() == Some(name) => {
             "Name the episode column with --episode, or give --episode '' to cut episodes at gaps."
         }
+        () if roles.peers() == Some(name) => "Name the column that peers share, such as their site, with --peers.",
         () => {
             "Every file needs each channel, action and trusted channel of the model, though its values may be missing."
         }

@@ -11,6 +11,7 @@ pub mod forecasts;
 pub mod listing;
 mod normalise;
 mod order;
+mod peers;
 mod read;
 mod records;
 pub mod rejects;

@@ -33,6 +33,11 @@ impl Selection {
         })
     }
 
+    /// Empty for all.
+    pub fn devices(&self) -> &HashSet<String> {
+        &self.devices
+    }
+
     fn is_everything(&self) -> bool {
         self.from.is_none() && self.until.is_none() && self.devices.is_empty()
     }
@@ -140,6 +145,9 @@ pub fn normalise(
         tally.asked_for.extend(present.into_iter().map(str::to_owned));
         tally.unselected += keep.iter().filter(|wanted| !**wanted).count() as u64;
     }
+    // Other devices' rows go on as peers, and are dropped once they have served.
+    let serves = |row: usize| !flaws.contains_key(&row) && selection.wants(None, Some(stamps.value(row)));
+    let serving: Option<Vec<bool>> = columns.site.map(|_| (0..rows).map(serves).collect());
     for (row, flaw) in flaws {
         if std::mem::take(&mut keep[row]) {
             rejects.push(reject(&batch, &origin, row, flaw));
@@ -153,9 +161,11 @@ pub fn normalise(
             Arc::new((0..rows).map(|row| non_finite.get(&row).map(|marks| marks.join(", "))).collect::<StringArray>())
         }
     };
-    let all = [devices, episodes, Arc::new(stamps), marks].into_iter().chain(carried).collect();
-    let accepted = filter_record_batch(&RecordBatch::try_new(columns.schema.clone(), all)?, &BooleanArray::from(keep))?;
-    tally.accepted += accepted.num_rows() as u64;
+    let mut all: Vec<ArrayRef> = [devices, episodes, Arc::new(stamps), marks].into_iter().chain(carried).collect();
+    all.resize_with(columns.schema.fields().len(), || new_null_array(&DataType::Float64, rows));
+    tally.accepted += keep.iter().filter(|wanted| **wanted).count() as u64;
+    let keep = BooleanArray::from(serving.unwrap_or(keep));
+    let accepted = filter_record_batch(&RecordBatch::try_new(columns.schema.clone(), all)?, &keep)?;
     rejects.sort_by_key(|reject| reject.position);
     tally.count(&table.file.name, &rejects);
     Ok((accepted, rejects))

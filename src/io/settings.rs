@@ -19,6 +19,11 @@ pub struct InputSettings {
     pub time: Option<String>,
     /// The column that is false or 0 on rows that must not be learned from; `learn` by default.
     pub learn: Option<String>,
+    /// Devices with the same value in this column, such as a site, are evidence for one another.
+    /// The model remembers it.
+    pub peers: Option<String>,
+    /// How old a peer's value may be; by default, three of that peer's usual steps between values.
+    pub peers_within: Option<Span>,
     /// How times are spelled, if not as in ISO 8601: `%d.%m.%Y %H:%M:%S`, say.
     pub time_format: Option<String>,
     /// A CSV file's separator, if it is not to be detected.
@@ -46,6 +51,16 @@ pub enum Moment {
     /// Any other number.
     Number(f64),
     /// A date, with or without a time of day.
+    Text(String),
+}
+
+/// A length of time, such as `90s`, `15min`, `12h`, `14d` or `2w`; or a number where the time column is numeric.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Span {
+    /// In the units of a numeric time column.
+    Number(f64),
+    /// A number and its unit.
     Text(String),
 }
 

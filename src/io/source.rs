@@ -7,6 +7,7 @@ use super::columns::{Columns, union};
 use super::listing::Listing;
 use super::normalise::{Selection, normalise};
 use super::order::Order;
+use super::peers::Peers;
 pub use super::read::Column;
 use super::read::Table;
 use super::rejects::{Reject, Tally};
@@ -35,6 +36,7 @@ pub struct Source {
     selection: Selection,
     order: Order,
     in_order: bool,
+    peers: Option<Peers>,
 }
 
 /// The counts so far; they are final once the batches have ended.
@@ -66,7 +68,7 @@ impl Files {
     }
 
     pub fn with_roles(mut self, roles: Roles, settings: &InputSettings) -> Result<Source> {
-        let columns = Columns::new(&self.tables, roles, settings)?;
+        let columns = Arc::new(Columns::new(&self.tables, roles, settings)?);
         let selection = Selection::new(settings, &columns)?;
         let mut order = Order::choose(&self.tables, &columns)?;
         if order.is_by_episode() {
@@ -78,7 +80,8 @@ impl Files {
         let in_order = order.holds_in(&self.tables, &columns)?;
         Ok(Source {
             tables: Arc::new(self.tables),
-            columns: Arc::new(columns),
+            peers: Peers::new(&columns, settings.peers_within.as_ref(), selection.devices())?,
+            columns,
             notes: self.notes,
             selection,
             order,
@@ -106,7 +109,7 @@ impl Source {
         mut on_rejects: impl FnMut(&str, Vec<Reject>) -> Result<()> + Send + 'static,
     ) -> Result<(Batches, SharedTally)> {
         let (batch_rows, tally) = (self.batch_rows(), SharedTally::default());
-        let (Self { tables, columns, selection, order, in_order, .. }, counts) = (self, tally.clone());
+        let (Self { tables, columns, selection, order, in_order, peers, .. }, counts) = (self, tally.clone());
         let opened = tables.clone();
         let chunks = (0..tables.len()).flat_map(move |index| {
             let chunks =
@@ -129,6 +132,7 @@ impl Source {
             run_bytes: sort_bytes,
             batch_rows,
         };
-        Ok((if in_order { batches } else { sorter.sort(batches)? }, tally))
+        let batches = if in_order { batches } else { sorter.sort(batches)? };
+        Ok((if let Some(peers) = peers { peers.fill(batches) } else { batches }, tally))
     }
 }

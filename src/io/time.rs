@@ -8,7 +8,7 @@ use arrow::compute::kernels::cast_utils::string_to_timestamp_nanos;
 use arrow::datatypes::{DataType, Float64Type, Int64Type, TimeUnit};
 use chrono::{DateTime, NaiveDate, NaiveDateTime};
 
-use super::settings::Moment;
+use super::settings::{Moment, Span};
 use super::text_values;
 use crate::error::{Error, Result};
 
@@ -39,7 +39,7 @@ pub struct Clock {
 }
 
 /// Turns a float's bits into an integer in the same order, and back.
-fn ordered(bits: i64) -> i64 {
+pub fn ordered(bits: i64) -> i64 {
     bits ^ ((bits >> 63) as u64 >> 1) as i64
 }
 
@@ -153,6 +153,33 @@ impl Clock {
             };
             Error::usage(format!("{flag} `{text}` cannot be read. Give {example}."))
         })
+    }
+
+    /// A length of time on the scale of [`Clock::to_seconds`]. With a unit, a numeric time is taken
+    /// to count seconds.
+    pub fn length(&self, span: &Span, setting: &str) -> Result<f64> {
+        const UNITS: [(&str, f64); 6] =
+            [("ms", 0.001), ("s", 1.0), ("min", 60.0), ("h", 3600.0), ("d", 86_400.0), ("w", 604_800.0)];
+        let text = match span {
+            Span::Number(number) => number.to_string(),
+            Span::Text(text) => text.clone(),
+        };
+        let mut units = UNITS.into_iter().chain(self.is_numeric().then_some(("", 1.0)));
+        let length = units.find_map(|(unit, size)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * size));
+        length.filter(|length| *length > 0.0 && length.is_finite()).ok_or_else(|| {
+            let example = if self.is_numeric() {
+                "a number above zero, in the units of the time column"
+            } else {
+                "a number above zero and its unit, such as 90s, 15min, 12h, 14d or 2w"
+            };
+            Error::usage(format!("{setting} `{text}` is no length of time. Give {example}."))
+        })
+    }
+
+    /// A time from [`Clock::to_seconds`], for people.
+    pub fn spell(&self, seconds: f64) -> String {
+        let date = DateTime::from_timestamp_millis((1000.0 * seconds).round() as i64).filter(|_| !self.is_numeric());
+        date.map_or_else(|| seconds.to_string(), |date| date.to_rfc3339_opts(chrono::SecondsFormat::AutoSi, true))
     }
 
     /// The times behind some stamps, in the output's type.

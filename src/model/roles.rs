@@ -11,8 +11,12 @@ pub struct Roles {
     pub time: String,
     pub channels: Vec<String>,
     pub actions: Vec<String>,
+    /// With peers, it ends in a column for each channel, which holds the peers' centre.
     pub trusted: Vec<String>,
 }
+
+/// A peer column's name is the channel's, this, and that of the column that says who is a peer.
+const OF_PEERS: &str = " of peers by ";
 
 impl Roles {
     /// The numeric columns, in the order of a row.
@@ -23,7 +27,24 @@ impl Roles {
     /// The places in a row of the channels and the trusted channels.
     pub fn sensors(&self) -> impl Iterator<Item = usize> {
         let trusted_from = self.channels.len() + self.actions.len();
-        (0..self.channels.len()).chain(trusted_from..trusted_from + self.trusted.len())
+        (0..self.channels.len()).chain(trusted_from..trusted_from + self.trusted.len() - self.peer_columns().len())
+    }
+
+    /// The column whose value devices share with their peers, if peers are evidence.
+    pub fn peers(&self) -> Option<&str> {
+        let first = self.trusted.get(self.trusted.len().checked_sub(self.channels.len())?)?;
+        first.strip_prefix(self.channels.first()?.as_str())?.strip_prefix(OF_PEERS)
+    }
+
+    /// The last of a row's values.
+    pub fn peer_columns(&self) -> &[String] {
+        self.peers().map_or(&[], |_| &self.trusted[self.trusted.len() - self.channels.len()..])
+    }
+
+    pub fn with_peers(mut self, column: &str) -> Self {
+        self.trusted.truncate(self.trusted.len() - self.peer_columns().len());
+        self.trusted.extend(self.channels.iter().map(|channel| format!("{channel}{OF_PEERS}{column}")));
+        self
     }
 }
 

@@ -12,7 +12,7 @@ pub use layers::Layers;
 
 use crate::device::settings::{ByChannel, CorrectionSettings};
 use crate::error::{Error, Result};
-use crate::io::settings::{InputSettings, OutputSettings};
+use crate::io::settings::{InputSettings, OutputSettings, Span};
 use crate::model::Cuts;
 
 const VERSION: u32 = 1;
@@ -27,6 +27,7 @@ pub struct Pipeline {
     /// The model file: `train` writes it, and `run` reads it.
     pub model: Option<PathBuf>,
     pub input: InputSettings,
+    pub anchors: AnchorSettings,
     pub train: TrainSettings,
     pub episodes: EpisodeSettings,
     pub correction: CorrectionSettings,
@@ -49,6 +50,18 @@ pub struct TrainSettings {
     pub actions: Vec<String>,
     /// Sensors that are evidence, and are never corrected.
     pub trusted: Vec<String>,
+    /// Learn only from this long after each `calibrated`, `replaced` or `not_drift` anchor.
+    pub healthy_for: Option<Span>,
+    /// The reference is known to be healthy, so no episode is left out for drift or spikes.
+    pub keep_all: bool,
+}
+
+/// Outside facts about the sensors.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct AnchorSettings {
+    /// Tables of anchors: files, folders or globs.
+    pub paths: Vec<String>,
 }
 
 /// Where episodes end in logs that have no episode column. `train` proposes both.

@@ -6,7 +6,8 @@ use super::group::{self, Members};
 use super::grouping::{Correlations, Survey, twins};
 use super::plan::{Plan, plan};
 use super::replay::{Episode, Replayed, replay};
-use super::{norms, validate};
+use super::suspects::Cleaning;
+use super::{drifted, norms, spikes, validate};
 use crate::belief::norms::Norms;
 use crate::belief::novelty::Novelty;
 use crate::belief::summary::Shape;
@@ -14,6 +15,7 @@ use crate::belief::{Belief, Schedule};
 use crate::device::settings::ByChannel;
 use crate::model::{Card, Caveat, Contents, Cuts, Roles};
 use crate::numeric::{Moments, stable_hash};
+use crate::pipeline::Pipeline;
 
 /// More segments than this add little to regressions of a dozen weights.
 const MOST_SEGMENTS: usize = 900;
@@ -35,10 +37,35 @@ pub struct Recipe<'a> {
 }
 
 /// `moments` are each column's, over the whole reference.
-pub fn fit(episodes: &[Episode<'_>], moments: &[Moments], roles: &Roles, cuts: Cuts, settings: &ByChannel) -> Contents {
-    let norms = norms::measure(episodes, moments);
+pub fn fit<'a>(
+    episodes: &[Episode<'a>],
+    moments: &[Moments],
+    roles: &'a Roles,
+    cuts: Cuts,
+    pipeline: &Pipeline,
+) -> (Contents, Cleaning<'a>) {
     let mut plan = plan(episodes);
     plan.segments = thinned(&plan.segments, MOST_SEGMENTS.min(MOST_SHAPES / moments.len()));
+    let mut cleaning = Cleaning::new(episodes, plan, moments);
+    let prepared = |cleaning: &Cleaning<'a>| prepare(cleaning, roles, &pipeline.channels);
+    if !pipeline.train.keep_all {
+        cleaning.leave_out(spikes::find(&cleaning.plan.segments, roles));
+    }
+    let (mut recipe, mut cards) = prepared(&cleaning);
+    if !pipeline.train.keep_all && cleaning.leave_out(drifted::find(&recipe)) {
+        drop(recipe);
+        (recipe, cards) = prepared(&cleaning);
+    }
+    distrust_if_scarce(&recipe, episodes, &mut cards);
+    let every: Vec<usize> = (0..recipe.replayed.len()).collect();
+    let (mut belief, trials) = rayon::join(|| recipe.belief(&every), || validate::trials(&recipe, &cards, cuts));
+    validate::conclude(&trials, &mut belief, &mut cards);
+    (Contents { roles: roles.clone(), cuts, cards, belief }, cleaning)
+}
+
+fn prepare<'a>(cleaning: &Cleaning<'a>, roles: &'a Roles, settings: &ByChannel) -> (Recipe<'a>, Vec<Card>) {
+    let Cleaning { episodes, moments, plan, .. } = cleaning;
+    let norms = norms::measure(episodes, moments);
     let replayed: Vec<Replayed> =
         plan.segments.par_iter().map(|&segment| replay(segment, &norms, &plan.lengths)).collect();
     let survey = Survey {
@@ -47,13 +74,8 @@ pub fn fit(episodes: &[Episode<'_>], moments: &[Moments], roles: &Roles, cuts: C
         correlations: Correlations::new(&plan.segments, &norms),
         twins: twins(roles, settings),
     };
-    let mut cards = survey.cards(settings, &replayed, plan.lengths.openings.len());
-    let recipe = Recipe { roles, norms, plan, replayed, groups: survey.groups(&cards) };
-    distrust_if_scarce(&recipe, episodes, &mut cards);
-    let every: Vec<usize> = (0..recipe.replayed.len()).collect();
-    let (mut belief, trials) = rayon::join(|| recipe.belief(&every), || validate::trials(&recipe, &cards, cuts));
-    validate::conclude(&trials, &mut belief, &mut cards);
-    Contents { roles: roles.clone(), cuts, cards, belief }
+    let cards = survey.cards(settings, &replayed, plan.lengths.openings.len());
+    (Recipe { roles, norms, plan: plan.clone(), replayed, groups: survey.groups(&cards) }, cards)
 }
 
 /// With fewer episodes than a group has channels, there are directions in which the reference never

@@ -97,7 +97,7 @@ fn share_oddities(stages: &mut [Stage], lengths: &[usize]) {
 }
 
 /// NaN where a view is missing.
-fn views(shapes: &[Shape], columns: &[usize], norms: &Norms) -> Vec<f64> {
+pub fn views(shapes: &[Shape], columns: &[usize], norms: &Norms) -> Vec<f64> {
     let of_column = |&column: &usize| {
         let observed = Observed::new(shapes, norms, column);
         let views = observed.undo(Drift::NONE).views;
@@ -141,7 +141,7 @@ fn memories(
 
 /// Fills each hole from another segment. That keeps a feature's spread and weakens its relations,
 /// so holes make the belief more cautious and never less.
-fn complete(rows: Vec<(Vec<f64>, bool)>, layout: Layout) -> Table {
+pub fn complete(rows: Vec<(Vec<f64>, bool)>, layout: Layout) -> Table {
     let mut features = Matrix::from_fn(rows.len(), layout.size(), |row, feature| rows[row].0[feature]);
     for (feature, mut column) in features.column_iter_mut().enumerate() {
         let donors: Vec<f64> = column.iter().copied().filter(|value| !value.is_nan()).collect();

@@ -12,6 +12,7 @@ const WHEN_CUT: usize = 60;
 const LONGEST_SEGMENT: usize = 4096;
 const MOST_BLOCK_SIZES: usize = 3;
 
+#[derive(Clone)]
 pub struct Plan<'a> {
     pub lengths: Lengths,
     pub seamless: bool,

@@ -44,7 +44,7 @@ pub struct Fitter<'a> {
 pub struct Linear {
     pub weights: Matrix,
     /// A row per mode.
-    centres: Matrix,
+    pub centres: Matrix,
     shares: Vec<f64>,
     modes: Modes,
 }

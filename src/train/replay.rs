@@ -41,6 +41,7 @@ pub struct Replayed {
     pub changes: Vec<Vec<[Vec<f64>; 2]>>,
 }
 
+#[derive(Clone)]
 pub struct Lengths {
     pub openings: Vec<usize>,
     pub windows: Vec<usize>,

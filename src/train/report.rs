@@ -2,12 +2,23 @@
 
 use std::path::Path;
 
+use arrow::util::display::array_value_to_string;
 use serde::Serialize;
+use serde_json::Value;
 
+use super::calibrated::Calibrated;
 use super::sample::Sample;
+use super::suspects::{Fault, Suspect};
 use crate::calibration::Drift;
+use crate::error::Result;
+use crate::io::columns::{Columns, EPISODE};
+use crate::io::episode_id::{self, EpisodeId};
 use crate::io::rejects::Tally;
 use crate::model::{Card, Caveat, Model};
+use crate::numeric::Moments;
+use crate::text::short;
+
+const RELATIVE: &str = "Results are relative to the reference period: a bias that a sensor had throughout it counts as healthy. If you know when sensors were calibrated, give --anchors and --healthy-for.";
 
 #[derive(Serialize)]
 pub struct TrainReport {
@@ -25,6 +36,26 @@ pub struct TrainReport {
     pub gap: Option<f64>,
     pub max_rows: Option<u64>,
     pub channels: Vec<ChannelReport>,
+    /// What counts as healthy, in words.
+    pub baseline: String,
+    pub anchors_rejected: u64,
+    /// Of `episodes_sampled`, those that were not learned from, or not in full.
+    pub episodes_left_out: usize,
+    pub left_out: Vec<LeftOut>,
+}
+
+/// One channel's fault in an episode, or in a piece of a long one.
+#[derive(Serialize)]
+pub struct LeftOut {
+    pub device: String,
+    /// Null if the reference has no episode column.
+    pub episode: Value,
+    pub start: String,
+    pub end: String,
+    pub channel: String,
+    /// `drift` or `spikes`.
+    pub kind: &'static str,
+    pub why: String,
 }
 
 #[derive(Serialize)]
@@ -45,7 +76,14 @@ pub struct ChannelReport {
 }
 
 impl TrainReport {
-    pub(super) fn new(model: &Model, path: &Path, sample: &Sample, episodes: usize, tally: &Tally) -> Self {
+    pub(super) fn new(
+        model: &Model,
+        path: &Path,
+        sample: &Sample,
+        moments: &[Moments],
+        episodes: usize,
+        tally: &Tally,
+    ) -> Self {
         let mut detectable: Vec<Option<Drift>> = vec![None; model.channels().len()];
         for group in &model.belief().groups {
             group
@@ -55,7 +93,7 @@ impl TrainReport {
                 .for_each(|(place, &channel)| detectable[channel] = Some(group.lasting.detectable(place)));
         }
         let channel = |(index, card): (usize, &Card)| {
-            let moments = sample.moments[index];
+            let moments = moments[index];
             ChannelReport {
                 name: model.channels()[index].clone(),
                 mean: moments.mean,
@@ -83,7 +121,46 @@ impl TrainReport {
             gap: cuts.map(|cuts| cuts.gap),
             max_rows: cuts.map(|cuts| cuts.max_rows),
             channels: model.cards().iter().enumerate().map(channel).collect(),
+            baseline: RELATIVE.to_owned(),
+            anchors_rejected: 0,
+            episodes_left_out: 0,
+            left_out: Vec::new(),
         }
+    }
+
+    /// Adds which rows were taken as healthy, and which were not.
+    pub(super) fn with_provenance(
+        mut self,
+        suspects: &[Suspect<'_>],
+        sample: &Sample,
+        columns: &Columns,
+        calibrated: Option<&Calibrated>,
+    ) -> Result<Self> {
+        if let Some(calibrated) = calibrated {
+            (self.baseline, self.anchors_rejected) = (calibrated.baseline(), calibrated.rejected);
+        }
+        for Suspect { segment, column, fault } in suspects {
+            let Some((device, id)) = sample.identify(segment) else { continue };
+            let episode = match (id, columns.schema.field(EPISODE).data_type()) {
+                _ if columns.roles.episode.is_none() => Value::Null,
+                (EpisodeId::Number(number), data_type) if data_type.is_integer() => (*number).into(),
+                (_, data_type) => array_value_to_string(&episode_id::column([id].into_iter(), data_type)?, 0)?.into(),
+            };
+            let [start, end] = [0, segment.seconds.len() - 1].map(|row| columns.clock.spell(segment.seconds[row]));
+            let (kind, why) = match *fault {
+                Fault::Spike(height) => ("spikes", format!("a spike of {}", short(height))),
+                Fault::Drift { bias, gain } => {
+                    ("drift", format!("a bias of {} and a gain of {}", short(bias), short(gain)))
+                }
+            };
+            let channel = columns.roles.values().nth(*column).cloned().unwrap_or_default();
+            self.left_out.push(LeftOut { device: device.to_owned(), episode, start, end, channel, kind, why });
+        }
+        let same = |a: &LeftOut, b: &LeftOut| {
+            a.device == b.device && a.episode == b.episode && (!a.episode.is_null() || a.start == b.start)
+        };
+        self.episodes_left_out = self.left_out.chunk_by(same).count();
+        Ok(self)
     }
 }
 

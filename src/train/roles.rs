@@ -39,6 +39,7 @@ pub fn choose(columns: &[Column], pipeline: &Pipeline, progress: &Progress) -> R
         actions: train.actions.clone(),
         trusted: train.trusted.clone(),
     };
+    let peers = input.peers.as_ref().filter(|name| !name.is_empty());
     let mut taken: HashSet<&str> = HashSet::new();
     if let Some(name) = roles
         .device
@@ -46,10 +47,11 @@ pub fn choose(columns: &[Column], pipeline: &Pipeline, progress: &Progress) -> R
         .chain(&roles.episode)
         .chain([&roles.time])
         .chain(roles.values())
+        .chain(peers.filter(|&name| roles.episode.as_ref() != Some(name)))
         .find(|name| !taken.insert(name))
     {
         return Err(Error::usage(format!(
-            "column `{name}` is named twice among the device, episode, time, channels, actions and trusted channels. Give it one role."
+            "column `{name}` is named twice among the device, episode, time, peers, channels, actions and trusted channels. Give it one role."
         )));
     }
     if roles.channels.is_empty() {
@@ -63,6 +65,12 @@ pub fn choose(columns: &[Column], pipeline: &Pipeline, progress: &Progress) -> R
             progress.note(&format!("Not taken as channels, since they hold no numbers: {}.", listed(&other)));
         }
         roles.channels = numeric.iter().map(|column| column.name.clone()).collect();
+    }
+    if let Some(column) = peers {
+        if roles.device.is_none() {
+            return Err(Error::usage("--peers needs several devices. Name their column with --device."));
+        }
+        roles = roles.with_peers(column);
     }
     check(&roles, pipeline)?;
     Ok(roles)
@@ -83,6 +91,11 @@ fn check(roles: &Roles, pipeline: &Pipeline) -> Result<()> {
     if channels > MOST_CHANNELS {
         return Err(Error::failure(format!(
             "there are {channels} channels, and the limit is {MOST_CHANNELS}. Train several models, each with some --channels."
+        )));
+    }
+    if inputs > MOST_INPUTS && roles.peers().is_some() {
+        return Err(Error::failure(format!(
+            "--peers adds a trusted channel for each channel, which makes {inputs} actions and trusted channels, and the limit is {MOST_INPUTS}. Train several models, each with some --channels."
         )));
     }
     if inputs > MOST_INPUTS {

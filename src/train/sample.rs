@@ -10,6 +10,7 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::Int64Type;
 use rustc_hash::FxHashMap;
 
+use super::calibrated::Calibrated;
 use super::outliers::{fence, sound_moments};
 use super::plan::{ENOUGH_EPISODES, whole_when_cut};
 use super::replay::Episode;
@@ -54,6 +55,8 @@ struct Stretch {
     values: Vec<f64>,
     /// The rows at which episodes begin.
     starts: Vec<usize>,
+    /// Each episode's name, after the place of its first row here.
+    names: Vec<(f64, EpisodeId)>,
 }
 
 impl Sample {
@@ -71,27 +74,45 @@ impl Sample {
     }
 
     pub fn devices(&self) -> usize {
-        self.devices.len()
+        self.devices.values().filter(|seen| seen.rows > 0).count()
     }
 
     pub fn kept_rows(&self) -> usize {
         self.kept_rows
     }
 
-    pub fn add(&mut self, batch: &RecordBatch, columns: &Columns) -> Result<()> {
+    /// Whether so many of the last columns never had a value.
+    pub fn lacks(&self, columns: usize) -> bool {
+        self.moments.iter().rev().take(columns).all(|moments| moments.count == 0.0)
+    }
+
+    /// The names of the device and the episode that some of the sample's rows belong to.
+    pub fn identify(&self, episode: &Episode<'_>) -> Option<(&str, &EpisodeId)> {
+        let (device, _) = self.devices.iter().find(|(_, seen)| seen.index == episode.device)?;
+        let own = self.stretches.iter().filter(|((_, device, _), _)| *device == episode.device);
+        let begun = own.flat_map(|(_, stretch)| &stretch.names).filter(|(place, _)| *place <= episode.places[0]);
+        Some((device, &begun.max_by(|a, b| a.0.total_cmp(&b.0))?.1))
+    }
+
+    /// With `calibrated`, a channel's values count only where that vouches for them.
+    pub fn add(&mut self, batch: &RecordBatch, columns: &Columns, calibrated: Option<&Calibrated>) -> Result<()> {
         let values = columns.values.iter().map(|&index| floats(batch.column(index))).collect::<Result<Vec<_>>>()?;
         let learn = columns.learn.map(|index| floats(batch.column(index))).transpose()?;
         let (names, stamps) =
             (batch.column(DEVICE).as_string::<i32>(), batch.column(STAMP).as_primitive::<Int64Type>());
         let ids = columns.roles.episode.as_ref().map(|_| EpisodeIds::new(batch.column(EPISODE))).transpose()?;
         let to_seconds = columns.clock.to_seconds();
+        let mut taken = vec![0.0; values.len()];
         for row in 0..batch.num_rows() {
             let (name, index) = (names.value(row), self.devices.len());
             if !self.devices.contains_key(name) {
                 self.devices.insert(name.to_owned(), Seen { index, rows: 0, episode: None });
             }
             let Some(seen) = self.devices.get_mut(name) else { continue };
-            if learn.as_ref().is_some_and(|learn| learn[row] == 0.0) {
+            let seconds = to_seconds(stamps.value(row));
+            taken.iter_mut().zip(&values).for_each(|(value, column)| *value = column[row]);
+            let vouched = calibrated.is_none_or(|calibrated| calibrated.blank_others(name, seconds, &mut taken));
+            if !vouched || learn.as_ref().is_some_and(|learn| learn[row] == 0.0) {
                 seen.episode = None;
                 continue;
             }
@@ -99,16 +120,19 @@ impl Sample {
             if begins {
                 seen.episode = Some(ids.as_ref().map_or(EpisodeId::Number(0), |ids| ids.get(row)));
             }
-            self.moments.iter_mut().zip(&values).for_each(|(moments, column)| moments.add(column[row]));
+            self.moments.iter_mut().zip(&taken).for_each(|(moments, &value)| moments.add(value));
             let number = seen.rows / (self.most_rows / STRETCHES) as u64;
             let rank = stable_hash(name.as_bytes(), number);
             (seen.rows, self.rows) = (seen.rows + 1, self.rows + 1);
             if rank < self.cutoff {
                 let stretch = self.stretches.entry((rank, seen.index, number)).or_default();
                 stretch.starts.extend(begins.then_some(stretch.seconds.len()));
+                if begins || stretch.names.is_empty() {
+                    stretch.names.extend(seen.episode.clone().map(|id| (self.rows as f64, id)));
+                }
                 stretch.places.push(self.rows as f64);
-                stretch.seconds.push(to_seconds(stamps.value(row)));
-                stretch.values.extend(values.iter().map(|column| column[row]));
+                stretch.seconds.push(seconds);
+                stretch.values.extend_from_slice(&taken);
                 self.kept_rows += 1;
                 self.trim();
             }

@@ -12,7 +12,7 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use crate::calibration::{Calibration, Interval, Posterior};
 use crate::device::{Alarm, EpisodeReport, Reason};
 use crate::error::Result;
-use crate::io::columns::{Columns, DEVICE, EPISODE, FIRST_CARRIED, NON_FINITE, STAMP, free_name};
+use crate::io::columns::{Columns, DEVICE, EPISODE, NON_FINITE, STAMP, free_name};
 use crate::io::episode_id::{self, EpisodeId};
 use crate::io::rejects::Reject;
 use crate::io::settings::OutputSettings;
@@ -125,7 +125,7 @@ impl Schemas {
         let kept = |index: usize| input.field(index).clone();
         let mut fields =
             vec![kept(DEVICE), kept(EPISODE), kept(STAMP).with_data_type(self.columns.clock.data_type.clone())];
-        fields.extend((FIRST_CARRIED..input.fields().len()).map(kept));
+        fields.extend(self.columns.carried_places().map(kept));
         fields.extend([Field::new("status", DataType::Utf8, true), kept(NON_FINITE)]);
         let mut taken: HashSet<String> = fields.iter().map(|field| field.name().to_lowercase()).collect();
         let channels = || self.columns.values[..self.model.channels().len()].iter().map(|&index| kept(index));

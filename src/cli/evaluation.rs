@@ -1,0 +1,57 @@
+//! An evaluation in words.
+
+use super::print::{MOST_LISTED, count, table};
+use crate::evaluate::{Evaluation, Figures};
+
+const HEADER: [&str; 8] = ["channel", "drift", "error removed", "harm", "coverage", "false alarms", "caught", "delay"];
+
+fn row(channel: &str, family: &str, figures: &Figures) -> [String; 8] {
+    let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
+    let percent =
+        |share: Option<f64>, digits: usize| or_dash(share.map(|share| format!("{:.digits$}%", 100.0 * share)));
+    let delay = figures.delay_episodes.zip(figures.delay_rows);
+    [
+        channel.to_owned(),
+        family.replace('_', " "),
+        percent(figures.error_removed, 0),
+        or_dash(figures.harm.map(|harm| format!("{harm:.3}"))),
+        percent(figures.coverage, 0),
+        percent(figures.false_alarms, 1),
+        or_dash(
+            figures.caught.map(|share| format!("{:.0} of {}", share * figures.incidents as f64, figures.incidents)),
+        ),
+        or_dash(delay.map(|(episodes, rows)| format!("{episodes:.1} episodes ({})", count(rows as u64, "row")))),
+    ]
+}
+
+pub fn in_words(report: &Evaluation) -> String {
+    let used = format!(
+        "{} of {}, in {}",
+        count(report.rows_used as u64, "row"),
+        count(report.devices_used as u64, "device"),
+        count(report.episodes_used as u64, "episode")
+    );
+    let mut text = match report.rows == report.rows_used as u64 {
+        true => format!("Put drift on {used}"),
+        false => {
+            let (rows, devices) = (count(report.rows, "row"), count(report.devices as u64, "device"));
+            format!("Read {rows} of {devices}, and put drift on a sample: {used}")
+        }
+    };
+    text += &if report.copies > 1 { format!(", {} times over.\n\n", report.copies) } else { ".\n\n".to_owned() };
+    let own = report.channels.iter().take(MOST_LISTED).map(|channel| (channel.name.as_str(), &channel.families));
+    let rows = own.chain([("all channels", &report.families)]).flat_map(|(name, families)| {
+        let named = std::iter::once(name).chain(std::iter::repeat("")).zip(families);
+        named.map(|(name, each)| row(name, each.family.into(), &each.figures))
+    });
+    text += &table(HEADER, rows);
+    if report.channels.len() > MOST_LISTED {
+        text += &format!("  The first {MOST_LISTED} channels are shown; --json lists all.\n");
+    }
+    text += &format!(
+        "\nHarm is the error put on healthy values, in sigmas. Coverage should be near {:.0}%. False alarms are a share of the healthy episodes. The delay is the median, from passing the tolerance to the alarm.\n\n",
+        100.0 * report.interval
+    );
+    report.warnings.iter().for_each(|warning| text += &format!("Warning: {warning}\n"));
+    text + &format!("\nVerdict: {}\n", report.verdict)
+}

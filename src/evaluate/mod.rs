@@ -1,0 +1,39 @@
+//! Answers "will this work on my fleet?".
+//!
+//! A bounded sample of healthy [logs] gets each [family](families) of drift in turn. A [trial] runs
+//! the real pipeline on a temporary copy, its tables are [scored](scores) against the drift that was
+//! put in, and the [report] says what that comes to.
+
+mod families;
+mod logs;
+mod report;
+mod scores;
+mod trial;
+
+pub use report::Evaluation;
+pub use scores::Figures;
+
+use crate::device::Setup;
+use crate::error::Result;
+use crate::model::Model;
+use crate::pipeline::Pipeline;
+use crate::progress::Progress;
+use families::FAMILIES;
+use logs::Logs;
+use trial::Trial;
+
+pub fn evaluate(inputs: &[String], pipeline: &Pipeline, seed: u64, progress: &Progress) -> Result<Evaluation> {
+    let model = Model::load(pipeline.model()?)?;
+    let setup = Setup::new(&model, &pipeline.correction, &pipeline.channels)?;
+    let tolerances: Vec<f64> = (0..model.channels().len()).map(|channel| setup.tolerance(channel)).collect();
+    let logs = Logs::read(inputs, &model, pipeline, progress)?;
+
+    progress.begin("Trying drift", Some((FAMILIES.len() * logs.kept_rows()) as u64));
+    let mut counts = Vec::new();
+    for family in FAMILIES {
+        counts.push(Trial::new(&logs, &model, family, seed).run(pipeline, &tolerances)?);
+        progress.advance(logs.kept_rows());
+    }
+    progress.end();
+    Ok(Evaluation::new(&model, &logs, &counts, pipeline.correction.interval, seed))
+}
