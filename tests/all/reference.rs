@@ -62,7 +62,7 @@ fn scattered_biases_gains_and_spikes_are_each_named() {
         expected.insert(format!("unit-00{device} {episode} {channel} drift"));
     }
     for (device, episode) in [(5, 5), (6, 2)] {
-        dirty = dirty.edited("power", rows(device, episode..episode + 1), |_, value| 1.6 * value);
+        dirty = dirty.edited("power", rows(device, episode..episode + 1), |_, value| 2.0 * value);
         expected.insert(format!("unit-00{device} {episode} power drift"));
     }
     for (device, episode, row, width) in [(0, 9, 0, 1), (2, 4, 50, 2), (7, 1, 119, 1), (7, 2, 30, 3)] {

@@ -4,8 +4,9 @@ use crate::belief::features::{LEVEL, Observed, VIEWS};
 use crate::calibration::Drift;
 use crate::numeric::{Matrix, Moments, Vector, Whitener};
 
-/// With the drift undone, the segment's misfit must be within this many times the usual.
-const MOST_MISFIT: f64 = 3.0;
+/// A healthy segment's misfit is within this many times the usual. What is left beyond that, with
+/// the drift undone, speaks for the process.
+const MOST_MISFIT: f64 = 2.5;
 /// One more channel may have drifted for every so many that are left to vouch for them.
 const WITNESSES: usize = 3;
 const MOST_SINGLED_OUT: usize = 2;
@@ -79,7 +80,7 @@ impl Case<'_> {
             .iter()
             .map(|&(place, drift)| (drift.bias / self.sigmas[place]).hypot(drift.log_gain / LARGE_LOG_GAIN));
         let strength = score * sizes.collect::<Moments>().mean.min(1.0);
-        (drifts, if misfit < MOST_MISFIT { strength } else { 0.0 })
+        (drifts, strength * (MOST_MISFIT / misfit).min(1.0))
     }
 
     /// The errors with the drifts undone, followed by the prior's; and how they move with each

@@ -5,6 +5,7 @@ use rayon::prelude::*;
 use super::explain::{Case, Explanation};
 use crate::belief::features::{LEVEL, LOG_ROUGH, Layout, Observed, VIEWS};
 use crate::belief::summary::Shape;
+use crate::calibration::Drift;
 use crate::numeric::{Matrix, Moments, Vector, Whitener, gram};
 use crate::train::fit::Recipe;
 use crate::train::group::{Members, complete, views};
@@ -18,6 +19,9 @@ const FITTED_RANGE: f64 = 3.0;
 /// Drift of all channels can mimic any kind of episode, so it is an explanation only where this
 /// many segments have shown the kinds that there are.
 const PLENTY: usize = 50;
+/// Each further look finds more of a large gain; a slight one moves no feature out of its range.
+const SECOND_LOOKS: usize = 2;
+const SLIGHT_LOG_GAIN: f64 = 0.2;
 
 /// What all of a group's judges share.
 pub struct Examiner<'a> {
@@ -100,7 +104,7 @@ impl Judge<'_> {
 
     /// The `count` segments in which a drift of one channel would explain most, in order.
     pub fn most_drifted(&self, place: usize, segments: &[usize], count: usize) -> Vec<usize> {
-        let relief = |&segment: &usize| (self.with_case(segment, |case| case.relief(place)), segment);
+        let relief = |&segment: &usize| (self.with_case(segment, &[], |case| case.relief(place)), segment);
         let mut ranked: Vec<(f64, usize)> = segments.par_iter().map(relief).collect();
         ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
         let mut chosen: Vec<usize> = ranked.iter().take(count).map(|(_, segment)| *segment).collect();
@@ -109,7 +113,14 @@ impl Judge<'_> {
     }
 
     pub fn explain(&self, segment: usize) -> Explanation {
-        let (drifts, strength) = self.with_case(segment, |case| case.best());
+        let (mut drifts, mut strength) = self.with_case(segment, &[], |case| case.best());
+        // A gain itself takes a channel's features out of their range, so it is undone before they are doubted.
+        for _ in 0..SECOND_LOOKS {
+            if drifts.iter().all(|(_, drift)| drift.log_gain.abs() < SLIGHT_LOG_GAIN) {
+                break;
+            }
+            (drifts, strength) = self.with_case(segment, &drifts, |case| case.best());
+        }
         let drifts = drifts.into_iter().map(|(place, drift)| (self.examiner.channels()[place], drift)).collect();
         Explanation { segment, drifts, strength }
     }
@@ -127,13 +138,21 @@ impl Judge<'_> {
         }
     }
 
-    fn with_case<T>(&self, segment: usize, look: impl Fn(&Case<'_>) -> T) -> T {
+    fn with_case<T>(&self, segment: usize, supposed: &[(usize, Drift)], look: impl Fn(&Case<'_>) -> T) -> T {
         let examiner = self.examiner;
         let mut features = Vector::from_vec(examiner.features(self.stage, segment));
-        let doubts: Vec<(usize, f64)> = (0..features.len())
-            .map(|at| (at, self.doubt(at, features[at])))
-            .filter(|(_, doubt)| *doubt > 0.0)
-            .collect();
+        let observe =
+            |&column: &usize| Observed::new(examiner.shapes(self.stage, segment), &examiner.recipe.norms, column);
+        let observed: Vec<Observed> = examiner.channels().iter().map(observe).collect();
+        let mut undone = features.clone();
+        for &(place, drift) in supposed {
+            let views = observed[place].undo(drift).views.into_iter().enumerate();
+            views
+                .filter(|(view, _)| observed[place].has(*view))
+                .for_each(|(view, value)| undone[place * VIEWS + view] = value);
+        }
+        let doubts: Vec<(usize, f64)> =
+            (0..features.len()).map(|at| (at, self.doubt(at, undone[at]))).filter(|(_, doubt)| *doubt > 0.0).collect();
         let is_whole = features.iter().all(|value| !value.is_nan());
         features
             .iter_mut()
@@ -151,12 +170,10 @@ impl Judge<'_> {
             errors = &root * &errors;
             root * &self.weights
         });
-        let observed =
-            |&column: &usize| Observed::new(examiner.shapes(self.stage, segment), &examiner.recipe.norms, column);
         look(&Case {
             errors,
             weights: widened.as_ref().unwrap_or(&self.weights),
-            observed: examiner.channels().iter().map(observed).collect(),
+            observed,
             free_gain: &examiner.members.free_gain,
             sigmas: &self.sigmas,
             all_may_drift: self.core.len() >= PLENTY,
