@@ -31,5 +31,5 @@ mod shift;
 mod summary;
 mod worker;
 
-pub use job::run;
+pub use job::{roles_in, run};
 pub use summary::{Attention, FactCounts, RunSummary};

@@ -13,7 +13,7 @@ pub use layers::Layers;
 use crate::device::settings::{AlarmSettings, AnchorSettings, ByChannel, CorrectionSettings, DeviceSettings};
 use crate::error::{Error, Result};
 use crate::forecast::settings::FleetSettings;
-use crate::io::settings::{InputSettings, OutputSettings};
+use crate::io::settings::{InputSettings, OutputSettings, Span};
 use crate::model::Cuts;
 
 const VERSION: u32 = 1;
@@ -28,13 +28,13 @@ pub struct Pipeline {
     /// The model file: `train` writes it, and `run` reads it.
     pub model: Option<PathBuf>,
     pub input: InputSettings,
+    pub anchors: AnchorSettings,
     pub train: TrainSettings,
     pub episodes: EpisodeSettings,
     pub correction: CorrectionSettings,
     /// Settings for single channels, by name.
     pub channels: ByChannel,
     pub alarms: AlarmSettings,
-    pub anchors: AnchorSettings,
     pub fleet: FleetSettings,
     pub output: OutputSettings,
     pub run: RunSettings,
@@ -52,6 +52,10 @@ pub struct TrainSettings {
     pub actions: Vec<String>,
     /// Sensors that are evidence, and are never corrected.
     pub trusted: Vec<String>,
+    /// Learn only from this long after each `calibrated`, `replaced` or `not_drift` anchor.
+    pub healthy_for: Option<Span>,
+    /// The reference is known to be healthy, so no episode is left out for drift or spikes.
+    pub keep_all: bool,
 }
 
 /// Where episodes end in logs that have no episode column. `train` proposes both.
