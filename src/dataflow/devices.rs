@@ -22,6 +22,8 @@ use crate::model::Standing;
 
 /// Memory is checked, and finished episodes are handed on, after this many devices.
 const CHECK_EVERY: usize = 256;
+/// It is also checked after this many rows.
+const CHECKED_ROWS: usize = 1 << 16;
 const MOST_COHORTS: usize = 1000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -60,6 +62,8 @@ pub struct Devices {
     pass: Pass,
     states: BTreeMap<Arc<str>, Keyed>,
     records: Records,
+    /// The rows since memory was checked.
+    unchecked: usize,
     pub replica: Replica,
     pub findings: Findings,
     /// How each device ended, if that is to be saved.
@@ -71,7 +75,7 @@ pub type Emit<'a> = &'a mut dyn FnMut(Output);
 impl Devices {
     pub fn new(shared: Arc<Shared>, pass: Pass) -> Self {
         let (replica, (states, records, findings, standings)) = (Replica::new(shared.setup.knowledge()), Default::default());
-        Self { shared, pass, states, records, replica, findings, standings }
+        Self { shared, pass, states, records, unchecked: CHECKED_ROWS, replica, findings, standings }
     }
 
     fn machine(&mut self, name: &str) -> Result<Machine> {
@@ -92,7 +96,7 @@ impl Devices {
     pub fn process(&mut self, parcel: Parcel, emit: Emit<'_>) -> Result<()> {
         let shared = self.shared.clone();
         let (mut rows, mut start) = (Rows::new(parcel.rows, &shared.schemas, shared.cohort)?, 0);
-        for (index, end) in parcel.ends.into_iter().enumerate() {
+        for end in parcel.ends {
             let known = self.states.get_key_value(rows.device(start)).map(|(name, _)| name.clone());
             let name = known.clone().unwrap_or_else(|| rows.device(start).into());
             if known.is_none() {
@@ -102,9 +106,11 @@ impl Devices {
             let Some(state) = self.states.get_mut(&name) else { continue };
             state.take(&mut rows, start..end, &shared, &mut self.replica.knowledge, &mut self.records);
             state.bulletin().into_iter().for_each(|bulletin| emit(Output::Bulletin(bulletin)));
-            start = end;
-            // Small epochs come often, and asking the system is not free.
-            if index % CHECK_EVERY == CHECK_EVERY - 1 || known.is_none() && self.states.len() % CHECK_EVERY == 1 || index == 0 && rows.len() > 4096 {
+            (self.unchecked, start) = (self.unchecked + end - start, end);
+            // A device's first row is what takes the memory.
+            self.unchecked += if known.is_none() { CHECKED_ROWS / CHECK_EVERY } else { 0 };
+            if self.unchecked >= CHECKED_ROWS {
+                self.unchecked = 0;
                 shared.memory.check(self.states.len() * shared.workers)?;
             }
         }

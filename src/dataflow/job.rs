@@ -149,10 +149,11 @@ fn execute(
     progress: &Progress,
 ) -> Result<(Vec<Outcome>, Tally)> {
     progress.begin(if pass == Pass::Survey { "Estimating" } else { "Correcting" }, source.rows());
-    let epoch_rows = source.batch_rows();
+    let (setup, batch_rows) = (&shared.setup, source.batch_rows());
+    let episode_rows = setup.teaches.then(|| setup.belief().whole_episode() as usize);
     let (batches, tally) = source.read(staging, shared.memory.sort_bytes(), reject)?;
     let (taken, exhausted, failure) = Default::default();
-    let (epochs, staging) = (Mutex::new(Epochs::new(batches, epoch_rows)), staging.to_owned());
+    let (epochs, staging) = (Mutex::new(Epochs::new(batches, batch_rows, episode_rows)), staging.to_owned());
     let job = Arc::new(Job { shared: shared.clone(), pass, epochs, staging, progress: progress.clone(), taken, exhausted, failure });
     let (for_workers, config) = (job.clone(), timely::Config::process(shared.workers));
     let stopped = |cause: String| Error::failure(format!("the workers could not run: {cause}. Try fewer --workers."));

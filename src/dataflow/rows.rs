@@ -60,10 +60,6 @@ impl Rows {
         self.batch.column(DEVICE).as_string::<i32>().value(row)
     }
 
-    pub fn len(&self) -> usize {
-        self.statuses.len()
-    }
-
     /// `None` where it is missing, which leaves a device in the cohort that it had.
     pub fn cohort(&self, row: usize) -> Option<String> {
         let column = self.batch.column(self.cohort?);

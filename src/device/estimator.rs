@@ -56,7 +56,7 @@ pub struct Estimator {
     began: f64,
     log_gap: f64,
     /// This round's, by group, and the radii of the sets round it.
-    forecast: Vec<Spread>,
+    pub forecast: Vec<Spread>,
     radii: Vec<Option<f64>>,
     /// Someone has reset a sensor in this round, which no forecast could know.
     disturbed: bool,

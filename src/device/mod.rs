@@ -289,7 +289,7 @@ impl Device {
             off_pace,
             posteriors: self.posteriors(setup),
             heard: (0..setup.places.len()).map(|channel| self.has_heard(channel)).collect(),
-            covariance: setup.covariance.then(|| report::covariance(setup, &spreads)),
+            joints: setup.covariance.then(|| [&spreads, &follower.estimator.forecast].map(|of| report::joint(setup, of))),
             process_changed: self.tracker.abstaining,
             misfit: self.tracker.misfit,
             novelty: self.tracker.strangeness.overall,

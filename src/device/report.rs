@@ -19,8 +19,8 @@ pub struct EpisodeReport {
     pub posteriors: Vec<Posterior>,
     /// Which channels the episode's rows were evidence about.
     pub heard: Vec<bool>,
-    /// Row by row, over each channel's bias in its own units and then each one's log gain.
-    pub covariance: Option<Vec<f64>>,
+    /// The posterior and the forecast, if covariances are asked for.
+    pub joints: Option<[Joint; 2]>,
     pub process_changed: bool,
     /// The residual's variance as a multiple of the reference's.
     pub misfit: f64,
@@ -60,19 +60,28 @@ pub fn posterior(setup: &Setup, channel: usize, marginal: &Marginal, known: Circ
     Posterior { gain, offset, bias, p_drift, verdict, alarm, forecast: forecast.unwrap_or(bias), conformal }
 }
 
-/// The covariance of each channel's bias, in its own units, and then each one's log gain. Groups
-/// are independent of one another.
-pub fn covariance(setup: &Setup, spreads: &[Spread]) -> Vec<f64> {
+/// Over each channel's bias, in its own units, and then each one's log gain.
+#[derive(Clone)]
+pub struct Joint {
+    pub mean: Vec<f64>,
+    /// Row by row.
+    pub covariance: Vec<f64>,
+}
+
+/// Groups are independent of one another.
+pub fn joint(setup: &Setup, spreads: &[Spread]) -> Joint {
     let (channels, belief, unknown) = (setup.places.len(), setup.belief(), Marginal::ignorant().unseen);
     let variance = |k: usize, _| if k < channels { unknown.bias } else { unknown.log_gain }.powi(2);
-    let mut whole = Matrix::from_diagonal(&Vector::from_fn(2 * channels, variance));
+    let (mut mean, mut whole) = (vec![0.0; 2 * channels], Matrix::from_diagonal(&Vector::from_fn(2 * channels, variance)));
+    let unit = |k: usize| belief.norms.sigma[..channels].get(k).copied().unwrap_or(1.0);
     for (spread, group) in spreads.iter().zip(&belief.groups) {
         let gains = group.channels().iter().map(|channel| channels + channel);
         let places: Vec<usize> = group.channels().iter().copied().chain(gains).collect();
-        for (column, &to) in spread.covariance.column_iter().zip(&places) {
+        for ((column, &to), centre) in spread.padded().column_iter().zip(&places).zip(&spread.mean) {
+            mean[to] = centre * unit(to);
             places.iter().zip(&column).for_each(|(&row, value)| whole[(row, to)] = *value);
         }
     }
-    let unit = |k: usize| belief.norms.sigma[..channels].get(k).copied().unwrap_or(1.0);
-    whole.map_with_location(|row, column, value| value * (unit(row) * unit(column))).as_slice().to_vec()
+    let covariance = whole.map_with_location(|row, column, value| value * (unit(row) * unit(column)));
+    Joint { mean, covariance: covariance.as_slice().to_vec() }
 }

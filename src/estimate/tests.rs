@@ -10,7 +10,7 @@ use super::measurement::Measurement;
 use super::solve::{Slope, solve};
 use super::story::{BIAS, LOG_GAIN, Story, entry};
 use super::update::{Rivals, Update};
-use super::{Boundary, Filter, Marginal, Reading};
+use super::{Boundary, Filter, Marginal, Moment, Outlook, Reading};
 use crate::belief::features::{LEVEL, LOG_ROUGH, Layout};
 use crate::belief::lasting::Lasting;
 use crate::belief::norms::Norms;
@@ -19,6 +19,9 @@ use crate::belief::summary::Shape;
 use crate::belief::{Group, Stage};
 use crate::calibration::Drift;
 use crate::forecast::FRESH_SIZE;
+use crate::forecast::habits::Habits;
+use crate::forecast::prior::GroupPrior;
+use crate::forecast::settings::FleetSettings;
 use crate::numeric::{Matrix, Vector, Whitener};
 
 fn normal(random: &mut ChaCha8Rng) -> f64 {
@@ -197,9 +200,10 @@ fn the_posterior_of_a_bias_and_a_gain_matches_a_grid() {
 #[test]
 fn intervals_are_calibrated_on_data_drawn_from_the_model() {
     let (world, mut random) = (World::new(4, 14.0), ChaCha8Rng::seed_from_u64(2));
+    let (prior, settings) = (GroupPrior::new(Habits::none(4), Default::default(), 4), FleetSettings::default());
     let (mut held, mut trials) = ([[0.0; 2]; 2], 0.0);
     for _ in 0..60 {
-        let mut filter = Filter::new(4);
+        let mut filter = Filter::new(4, false);
         for episode in 0..25 {
             let mut draw = || Drift {
                 bias: FRESH_SIZE.bias * normal(&mut random),
@@ -207,8 +211,9 @@ fn intervals_are_calibrated_on_data_drawn_from_the_model() {
             };
             let drifts = [draw(), draw(), draw(), draw()];
             let shapes = world.observe(&drifts, &mut random);
-            filter.predict(&world.group, Boundary::Episode);
-            let reading = Reading { stage: &world.group.openings[0], norms: &world.norms, shapes: &shapes, doubt: 0.0 };
+            filter.take_lesson();
+            filter.predict(&world.group, Boundary::Episode(Outlook { prior: &prior, settings: &settings, gap: 1.0, supplied: None }));
+            let reading = Reading { stage: &world.group.openings[0], norms: &world.norms, shapes: &shapes, moment: Moment::default() };
             // The first episodes teach the filter that this device's sensors change every time.
             for (marginal, drift) in
                 filter.measure(&world.group, &reading, true).marginals.iter().zip(drifts).filter(|_| episode >= 5)

@@ -32,7 +32,8 @@ pub struct Scores {
 }
 
 impl Spread {
-    fn padded(&self) -> Matrix {
+    /// The covariance as distances use it.
+    pub fn padded(&self) -> Matrix {
         let size = self.mean.len();
         &self.covariance + Matrix::identity(size, size) * FINEST * FINEST
     }

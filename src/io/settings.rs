@@ -76,6 +76,6 @@ pub struct OutputSettings {
     pub raw: bool,
     /// Add the standard error of each channel's calibration to `corrected`, as `NAME_se`.
     pub standard_errors: bool,
-    /// Fill the `covariance` column of `episodes`.
+    /// Fill the columns `covariance`, `forecast_mean` and `forecast_covariance` of `episodes`.
     pub covariance: bool,
 }

@@ -77,7 +77,7 @@ fn any_number_of_workers_and_any_order_of_rows_give_the_same_tables() {
 #[test]
 fn the_library_agrees_with_the_command() {
     let (folder, log) = (Folder::with_model(), troubled());
-    folder.run(&log, "");
+    folder.run(&log, "--set fleet.learn=false");
     let model = Model::load(folder.path("model")).unwrap();
     assert_eq!(model.columns(), ["speed", "flow", "heat", "power", "load"]);
     let (mut rows, mut statuses, mut posteriors, mut alarms) = (Vec::new(), Vec::new(), Vec::new(), 0);

@@ -212,7 +212,7 @@ impl Schemas {
             ("channels", Arc::new(names.finish()) as ArrayRef),
             ("bias", means(|posterior| posterior.bias.mean)),
             ("log_gain", means(|posterior| posterior.gain.mean.ln())),
-            ("covariance", lists(rows, |row| row.report.covariance.clone())),
+            ("covariance", lists(rows, |row| Some(row.report.joints.as_ref()?[0].covariance.clone()))),
             ("method", texts(rows, |_| self.method)),
             ("misfit", floats(rows, |row| row.report.misfit)),
             ("novelty", floats(rows, |row| row.report.novelty)),
@@ -221,6 +221,8 @@ impl Schemas {
             ("conformal_score", floats(rows, |row| row.report.fit.score)),
             ("conformal_radius", floats(rows, |row| row.report.fit.radius)),
             ("conformal_size", floats(rows, |row| row.report.fit.size)),
+            ("forecast_mean", lists(rows, |row| Some(row.report.joints.as_ref()?[1].mean.clone()))),
+            ("forecast_covariance", lists(rows, |row| Some(row.report.joints.as_ref()?[1].covariance.clone()))),
             ("forecast_log_likelihood", floats(rows, |row| row.report.fit.log_density)),
         ]);
         batch(columns)

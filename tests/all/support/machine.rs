@@ -100,6 +100,11 @@ impl Log {
         self.edited(name, rows, |_, value| value + bias)
     }
 
+    /// A row's time, as the files spell it.
+    pub fn time(&self, row: usize) -> String {
+        chrono::DateTime::from_timestamp_millis(self.milliseconds[row]).unwrap().format("%Y-%m-%d %H:%M:%S").to_string()
+    }
+
     pub fn with(mut self, name: &str, values: Vec<f64>) -> Self {
         self.columns.push((name.to_owned(), values));
         self
@@ -147,8 +152,7 @@ impl Log {
             .collect::<Vec<_>>()
             .join(",");
         let line = |row: usize| {
-            let time =
-                chrono::DateTime::from_timestamp_millis(self.milliseconds[row]).unwrap().format("%Y-%m-%d %H:%M:%S");
+            let time = self.time(row);
             let values: Vec<String> = self
                 .row(row)
                 .iter()

@@ -2,6 +2,7 @@
 
 mod machine;
 mod tables;
+pub mod wandering;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -60,6 +60,11 @@ impl Table {
             .collect()
     }
 
+    pub fn lists(&self, name: &str) -> Vec<Vec<f64>> {
+        let lists = self.0[name].as_list::<i32>().iter();
+        lists.map(|list| list.unwrap().as_primitive::<Float64Type>().values().to_vec()).collect()
+    }
+
     /// Empty where null.
     pub fn texts(&self, name: &str) -> Vec<String> {
         cast(&self.0[name], &DataType::Utf8)
