@@ -1,10 +1,9 @@
 //! Cuts the ordered rows into epochs, at places that do not depend on how the files are laid out.
 
-use arrow::array::{AsArray, RecordBatch};
-use arrow::datatypes::Int64Type;
+use arrow::array::RecordBatch;
 
 use crate::error::Result;
-use crate::io::columns::STAMP;
+use crate::io::columns::stamps;
 use crate::io::source::Batches;
 
 /// What the fleet learns takes some epochs to come back. So they start this small, and double after
@@ -24,10 +23,6 @@ pub struct Epochs {
     most_tied: usize,
     /// The number of the epoch that [`Epochs::take`] gives next.
     pub next: u64,
-}
-
-fn stamps(batch: &RecordBatch) -> &[i64] {
-    batch.column(STAMP).as_primitive::<Int64Type>().values()
 }
 
 impl Epochs {

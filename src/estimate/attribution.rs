@@ -14,7 +14,8 @@ const FOR_EACH_MORE: f64 = 0.2;
 const STEEPNESS: i32 = 3;
 
 /// The chance that `drifts` are the sensors' doing, judged together. `doubt` is extra variance of
-/// each one's model error, as when the machine runs beyond what the reference saw.
+/// each one's model error, as when the machine runs beyond what the reference saw. `suspicion` raises
+/// the odds, but not against a false drift that validation has met.
 pub fn blame(lasting: &Lasting, drifts: &[(usize, Drift)], sudden: bool, doubt: impl Fn(usize) -> f64, suspicion: f64) -> f64 {
     let distance = lasting.distance(drifts);
     let size: f64 = drifts.iter().map(|(_, drift)| drift.bias.powi(2) + drift.log_gain.powi(2)).sum();
@@ -25,9 +26,8 @@ pub fn blame(lasting: &Lasting, drifts: &[(usize, Drift)], sudden: bool, doubt: 
     let doubt = drifts.iter().map(|&(channel, _)| doubt(channel)).fold(f64::MAX, f64::min);
     let counted = if sudden { 1.0 } else { (count * LARGEST_SLOW.powi(2) / size).min(1.0) };
     let distance = counted / (1.0 / distance + doubt / size);
-    let bar = if sudden { lasting.bar.powf(crate::tune("SUDDEN", 1.0)) * 2.5f64.powf(1.0 - crate::tune("SUDDEN", 1.0)) } else { lasting.bar };
-    let needed = bar.powi(2) * (1.0 + FOR_EACH_MORE * (count - 1.0));
+    let needed = lasting.bar.powi(2) * (1.0 + FOR_EACH_MORE * (count - 1.0));
     let phantom =
         if let [(channel, _)] = drifts { (PHANTOM_MARGIN * lasting.phantom[*channel]).powi(2) / size } else { 0.0 };
-    1.0 / (1.0 + (needed / distance).max(phantom).powi(STEEPNESS) / suspicion)
+    1.0 / (1.0 + ((needed / distance).powi(STEEPNESS) / suspicion).max(phantom.powi(STEEPNESS)))
 }

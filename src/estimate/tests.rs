@@ -244,10 +244,10 @@ fn a_mixture_has_the_interval_and_the_moments_of_its_samples() {
     let mut random = ChaCha8Rng::seed_from_u64(3);
     let drift = |bias: f64| Drift { bias, log_gain: 0.0 };
     let parts = vec![
-        Part { weight: 0.5, blame: 1.0, mean: drift(2.0), deviation: drift(0.3) },
-        Part { weight: 0.2, blame: 1.0, mean: drift(-1.0), deviation: drift(1.0) },
+        Part { weight: 0.5, blame: 1.0, mean: drift(2.0), deviation: drift(0.3), rate: [0.0; 2] },
+        Part { weight: 0.2, blame: 1.0, mean: drift(-1.0), deviation: drift(1.0), rate: [0.0; 2] },
     ];
-    let marginal = Marginal { parts, unseen: drift(0.05) };
+    let marginal = Marginal { parts, unseen: drift(0.05), ..Marginal::ignorant() };
     let draw = |_| match random.random_range(0..10) {
         0..5 => 2.0 + 0.3 * normal(&mut random),
         5..7 => -1.0 + normal(&mut random),

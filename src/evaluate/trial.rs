@@ -17,7 +17,9 @@ use crate::io::floats;
 use crate::io::settings::{InputSettings, OutputSettings};
 use crate::io::write::parquet::ParquetFile;
 use crate::model::Model;
-use crate::pipeline::{AnchorSettings, Pipeline};
+use crate::device::settings::AnchorSettings;
+use crate::forecast::settings::FleetSettings;
+use crate::pipeline::Pipeline;
 use crate::progress::Progress;
 
 /// The copy's own columns, under names that no channel has. The model's columns follow.
@@ -78,6 +80,7 @@ impl<'a> Trial<'a> {
             output: OutputSettings { dir: Some(out.clone()), ..OutputSettings::default() },
             // They tell of the real sensors, and would contradict the drift.
             anchors: AnchorSettings::default(),
+            fleet: FleetSettings { cohort: None, forecasts: Vec::new(), save: None, ..settings.fleet.clone() },
             ..settings.clone()
         };
         crate::dataflow::run(&pipeline, &Progress::silent())?;

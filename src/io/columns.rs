@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::can_cast_types;
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef};
 
 use super::read::{Column, Table};
 use super::settings::InputSettings;
@@ -49,6 +50,10 @@ pub struct Columns {
     /// The place of the column that says who is a peer, unless the input brings the peers' centres
     /// or none are needed. Those that we compute follow the carried columns.
     pub site: Option<usize>,
+}
+
+pub fn stamps(batch: &RecordBatch) -> &[i64] {
+    batch.column(STAMP).as_primitive::<Int64Type>().values()
 }
 
 /// Every column of any table, with a type that holds all its versions.

@@ -10,16 +10,17 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, RecordBatch};
 use arrow::compute::{cast, concat_batches, filter_record_batch};
-use arrow::datatypes::{DataType, Int64Type};
+use arrow::datatypes::DataType;
 use rustc_hash::FxHashMap;
 
-use super::columns::{Columns, DEVICE, STAMP};
+use super::columns::{Columns, DEVICE, stamps};
 use super::floats;
 use super::settings::Span;
 use super::sort::Batches;
 use crate::error::Result;
 use pool::Pool;
 
+#[derive(Clone)]
 pub struct Peers {
     columns: Arc<Columns>,
     site_column: usize,
@@ -31,14 +32,11 @@ pub struct Peers {
     last_stamp: i64,
 }
 
+#[derive(Clone)]
 struct Site {
     members: FxHashMap<String, usize>,
     /// One for each channel.
     pools: Vec<Pool>,
-}
-
-fn stamps(batch: &RecordBatch) -> &[i64] {
-    batch.column(STAMP).as_primitive::<Int64Type>().values()
 }
 
 /// Numbers names as they first appear.
