@@ -10,7 +10,7 @@ use crate::numeric::{Matrix, Moments, Vector, Whitener, gram};
 use crate::train::fit::Recipe;
 use crate::train::group::{Members, complete, views};
 use crate::train::relations::{Fitter, in_runs};
-use crate::train::replay::Replayed;
+use crate::train::replay::{Episode, Replayed};
 use crate::train::row_models::fit_hint;
 use crate::train::scatter;
 
@@ -22,6 +22,9 @@ const PLENTY: usize = 50;
 /// Each further look finds more of a large gain; a slight one moves no feature out of its range.
 const SECOND_LOOKS: usize = 2;
 const SLIGHT_LOG_GAIN: f64 = 0.2;
+/// A channel that rests this many times as long as in any fitted segment only looks as if its gain
+/// had fallen: no drift makes values repeat.
+const REST_MARGIN: usize = 4;
 
 /// What all of a group's judges share.
 pub struct Examiner<'a> {
@@ -29,6 +32,8 @@ pub struct Examiner<'a> {
     members: &'a Members,
     layout: Layout,
     hint: Matrix,
+    /// By segment and channel, the most rows on end that held one value.
+    rests: Vec<Vec<usize>>,
 }
 
 pub struct Judge<'a> {
@@ -43,13 +48,23 @@ pub struct Judge<'a> {
     /// Each feature's moments, and each channel's sigma, over the core.
     usual: Vec<Moments>,
     sigmas: Vec<f64>,
+    longest_rests: Vec<usize>,
+}
+
+fn longest_rest(segment: Episode<'_>, column: usize) -> usize {
+    let values: Vec<f64> = segment.rows().map(|row| row[column]).filter(|value| value.is_finite()).collect();
+    values.chunk_by(f64::eq).map(<[f64]>::len).max().unwrap_or(0)
 }
 
 impl<'a> Examiner<'a> {
     pub fn new(recipe: &'a Recipe<'a>, members: &'a Members) -> Self {
         let layout = Layout { channels: members.free_gain.len(), columns: members.columns.len() };
         let every: Vec<&Replayed> = recipe.replayed.iter().collect();
-        Self { recipe, members, layout, hint: fit_hint(&every, &members.columns, layout, recipe.norms.mean.len()) }
+        let hint = fit_hint(&every, &members.columns, layout, recipe.norms.mean.len());
+        let rests = |&segment: &Episode<'_>| {
+            members.columns[..layout.channels].iter().map(|&column| longest_rest(segment, column)).collect()
+        };
+        Self { recipe, members, layout, hint, rests: recipe.plan.segments.par_iter().map(rests).collect() }
     }
 
     fn channels(&self) -> &[usize] {
@@ -78,7 +93,9 @@ impl<'a> Examiner<'a> {
             let within: Moments = shapes.clone().map(|shape| shape.spread.powi(2)).collect();
             (shapes.map(|shape| shape.level).collect::<Moments>().deviation().powi(2) + within.mean).sqrt()
         };
+        let rest = |place: usize| core.iter().map(|&segment| self.rests[segment][place]).max().unwrap_or(0);
         Judge {
+            longest_rests: (0..self.layout.channels).map(rest).collect(),
             examiner: self,
             stage,
             held_out: &root * held_out.transpose(),
@@ -120,6 +137,10 @@ impl Judge<'_> {
                 break;
             }
             (drifts, strength) = self.with_case(segment, &drifts, |case| case.best());
+        }
+        let rests = &self.examiner.rests[segment];
+        if drifts.iter().any(|&(place, _)| rests[place] > REST_MARGIN * self.longest_rests[place]) {
+            strength = 0.0;
         }
         let drifts = drifts.into_iter().map(|(place, drift)| (self.examiner.channels()[place], drift)).collect();
         Explanation { segment, drifts, strength }
