@@ -18,7 +18,9 @@ fn main() {
     let (folder, steady) = (Folder::with_model(), Wandering::new(DEVICES, EPISODES, seed, |_| 1.0));
     println!("{DEVICES} devices of {EPISODES} episodes, seed {seed}");
     println!("anchors  forecaster  bounded  set covers  intervals cover  size   log likelihood  first ten rows");
-    for (anchors, forecaster) in [ANCHORS, ""].into_iter().flat_map(|anchors| ["var", "factor", "ar"].map(|form| (anchors, form))) {
+    for (anchors, forecaster) in
+        [ANCHORS, ""].into_iter().flat_map(|anchors| ["var", "factor", "ar"].map(|form| (anchors, form)))
+    {
         let sets = steady.sets(&folder, &format!("{anchors} --set fleet.forecaster={forecaster}"));
         println!(
             "{:7}  {forecaster:10}  {:7}  {:10.3}  {:15.3}  {:5.3}  {:14.2}  {:14.4}",
@@ -36,7 +38,12 @@ fn main() {
     let doubling = Wandering::new(DEVICES, EPISODES + 24, seed, |episode| if episode < EPISODES { 1.0 } else { 2.0 });
     for adaptive in [true, false] {
         let sets = doubling.sets(&folder, &format!("{ANCHORS} --set fleet.adaptive={adaptive}"));
-        let over = |from: usize, until: usize| coverage(sets.iter().filter(|set| (from..until).contains(&(set.episode.wrapping_sub(EPISODES).saturating_mul(DEVICES)))));
+        let over =
+            |from: usize, until: usize| {
+                coverage(sets.iter().filter(|set| {
+                    (from..until).contains(&(set.episode.wrapping_sub(EPISODES).saturating_mul(DEVICES)))
+                }))
+            };
         println!(
             "after the steps double, adaptive = {adaptive}: episodes 0-200 {:.3}, 200-700 {:.3}, 700-1200 {:.3}",
             over(0, 200),

@@ -60,7 +60,9 @@ impl Corrector {
         let settings: DeviceSettings = typed(&from_toml(toml, "the settings")?, "the settings")?;
         settings::check(&settings)?;
         if settings.correction.hindsight {
-            return Err(Error::usage("a corrector takes rows as they come, so it has no hindsight. Use `undrift run --hindsight`."));
+            return Err(Error::usage(
+                "a corrector takes rows as they come, so it has no hindsight. Use `undrift run --hindsight`.",
+            ));
         }
         Ok(Self::from_setup(Setup::new(model, &settings)?))
     }
@@ -89,7 +91,9 @@ impl Corrector {
         self.file_events();
         if let Some(ended) = &mut self.ended {
             let revised = self.device.posteriors(&self.setup).into_iter().zip(ended.iter());
-            *ended = revised.map(|(new, old)| Posterior { forecast: old.forecast, conformal: old.conformal, ..new }).collect();
+            *ended = revised
+                .map(|(new, old)| Posterior { forecast: old.forecast, conformal: old.conformal, ..new })
+                .collect();
         }
         self.refusals.drain(earlier..).next().map_or(Ok(()), Err)
     }

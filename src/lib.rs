@@ -70,5 +70,3 @@ pub use corrector::{Corrected, Corrector};
 pub use device::{Alarm, AlarmKind};
 pub use error::Error;
 pub use model::Model;
-
-#[inline(always)] pub(crate) fn tune(_: &str, default: f64) -> f64 { default } // LAB

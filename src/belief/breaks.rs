@@ -17,7 +17,11 @@ const MARGIN: f64 = 1.25;
 
 /// The step from `before`, given the first value after the break and the last that settles it.
 pub fn step(before: f64, first: f64, settled: f64) -> f64 {
-    if (before + first + settled).is_nan() { f64::NAN } else { held(first - before, settled - before).copysign(first - before) }
+    if (before + first + settled).is_nan() {
+        f64::NAN
+    } else {
+        held(first - before, settled - before).copysign(first - before)
+    }
 }
 
 /// Which breaks are alike.
@@ -55,18 +59,19 @@ pub struct Step {
 impl Step {
     /// How far the step may be from a change of bias of this size.
     pub fn doubt(self, change: f64) -> f64 {
-        self.law.scale.hypot(crate::tune("UNSETTLED", UNSETTLED) * change)
+        self.law.scale.hypot(UNSETTLED * change)
     }
 
     /// Were the bias to have changed by `change`, give or take this variance.
     pub fn log_density(self, change: f64, variance: f64) -> f64 {
         let scale = (self.doubt(change).powi(2) + variance).sqrt();
-        (2.0 / (std::f64::consts::PI * 3f64.sqrt() * scale)).ln() - 2.0 * (((self.size - change) / scale).powi(2) / 3.0).ln_1p()
+        (2.0 / (std::f64::consts::PI * 3f64.sqrt() * scale)).ln()
+            - 2.0 * (((self.size - change) / scale).powi(2) / 3.0).ln_1p()
     }
 
     /// Whether it is beyond any that the reference made.
     pub fn is_leap(self) -> bool {
-        self.size.abs() > (crate::tune("BMARGIN", MARGIN) * self.law.largest).max(SMALLEST_JUMP)
+        self.size.abs() > (MARGIN * self.law.largest).max(SMALLEST_JUMP)
     }
 
     /// Were the sensor to have jumped. Only a leap is ever taken for that.

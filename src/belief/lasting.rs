@@ -11,7 +11,8 @@ pub const PHANTOM_MARGIN: f64 = 1.3;
 
 /// The standard errors by which a drift must stand out where errors do not persist.
 pub const LEAST_BAR: f64 = 2.5;
-const MOST_UNCOUNTED: f64 = 2.0;
+/// The bar rises without limit as errors persist, but they were measured only so far.
+const MOST_UNCOUNTED: f64 = 1.5;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Lasting {
@@ -19,6 +20,8 @@ pub struct Lasting {
     pub precision: Matrix,
     /// The smallest drift that each channel shows in one episode, as a standard error.
     pub one_episode: Vec<Drift>,
+    /// The variance of this error in each channel's drift when all channels are off.
+    pub together: Vec<Drift>,
     /// How many standard errors a drift must measure before it is blamed on the sensors.
     pub bar: f64,
     /// For each channel, the false drift that validation kept finding, in sigmas. A drift of that
@@ -36,7 +39,7 @@ impl Lasting {
     /// The multiple of this error's variance that a story's own does not already hold. Where errors do
     /// not persist, this one is only what is left of them in an average, and the story holds it.
     pub fn uncounted(&self) -> f64 {
-        ((self.bar / LEAST_BAR).powi(2) - 1.0 + crate::tune("UNC", 0.15)).min(MOST_UNCOUNTED)
+        ((self.bar / LEAST_BAR).powi(2) - 1.0).min(MOST_UNCOUNTED)
     }
 
     /// The smallest bias, and the smallest gain error, that is reliably found within a few episodes.

@@ -81,6 +81,9 @@ pub struct Group {
     pub openings: Vec<Stage>,
     pub windows: Vec<Stage>,
     pub lasting: lasting::Lasting,
+    /// The relations' errors are padded, to be safe in deciding. Intervals take this share of the
+    /// variance that follows from them.
+    pub unpadded: f64,
     pub jumps: Vec<jumps::JumpTest>,
 }
 

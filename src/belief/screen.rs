@@ -33,7 +33,8 @@ pub struct Screen {
     pub alone: Vec<bool>,
     /// The estimated gain, by which the limits on steps grow.
     pub gain: Vec<f64>,
-    reading: Vec<f64>,
+    /// The last value of each column, good or not.
+    pub reading: Vec<f64>,
     age: Vec<f64>,
     doubted: Vec<f64>,
 }

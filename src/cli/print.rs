@@ -156,10 +156,19 @@ pub fn run(summary: &RunSummary) -> String {
 fn facts(counts: &FactCounts) -> String {
     let line = |what: &str, idle: &str, [used, unused, rejected]: [u64; 3]| match used + unused + rejected {
         0 => String::new(),
-        _ => format!("{what}: {} used, {} {idle}, {} rejected.\n", HumanCount(used), HumanCount(unused), HumanCount(rejected)),
+        _ => format!(
+            "{what}: {} used, {} {idle}, {} rejected.\n",
+            HumanCount(used),
+            HumanCount(unused),
+            HumanCount(rejected)
+        ),
     };
     line("Anchors", "waiting for rows", [counts.anchors_used, counts.anchors_waiting, counts.anchors_rejected])
-        + &line("Forecasts", "for no episode of these logs", [counts.forecasts_used, counts.forecasts_unmatched, counts.forecasts_rejected])
+        + &line(
+            "Forecasts",
+            "for no episode of these logs",
+            [counts.forecasts_used, counts.forecasts_unmatched, counts.forecasts_rejected],
+        )
         + &rejections(&counts.rejections)
 }
 
@@ -187,7 +196,8 @@ fn attention(summary: &RunSummary) -> String {
             (None, "process_change") => "behaves unlike the reference, so drift is not estimated".to_owned(),
             (None, _) => item.message.clone(),
         };
-        let [device, channel] = [&item.device, &item.channel].map(|name| name.clone().unwrap_or_else(|| "-".to_owned()));
+        let [device, channel] =
+            [&item.device, &item.channel].map(|name| name.clone().unwrap_or_else(|| "-".to_owned()));
         [device, channel, item.kind.clone(), problem]
     };
     let listed = table(["device", "channel", "alarm", "problem"], summary.attention.iter().take(MOST_LISTED).map(row));

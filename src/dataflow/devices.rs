@@ -74,7 +74,8 @@ pub type Emit<'a> = &'a mut dyn FnMut(Output);
 
 impl Devices {
     pub fn new(shared: Arc<Shared>, pass: Pass) -> Self {
-        let (replica, (states, records, findings, standings)) = (Replica::new(shared.setup.knowledge()), Default::default());
+        let (replica, (states, records, findings, standings)) =
+            (Replica::new(shared.setup.knowledge()), Default::default());
         Self { shared, pass, states, records, unchecked: CHECKED_ROWS, replica, findings, standings }
     }
 
@@ -115,7 +116,9 @@ impl Devices {
             }
         }
         if self.replica.knowledge.cohorts() > MOST_COHORTS {
-            return Err(Error::usage(format!("the column of `fleet.cohort` has over {MOST_COHORTS} values. Name one that groups devices, such as their model or site.")));
+            return Err(Error::usage(format!(
+                "the column of `fleet.cohort` has over {MOST_COHORTS} values. Name one that groups devices, such as their model or site."
+            )));
         }
         if self.pass != Pass::Survey {
             self.findings.unselected += rows.unselected as u64;
@@ -149,7 +152,8 @@ impl Devices {
     }
 
     fn flush(&mut self, emit: Emit<'_>) -> Result<()> {
-        let (Records { corrections, episodes, refused, forecasts_used, .. }, schemas) = (std::mem::take(&mut self.records), &self.shared.schemas);
+        let (Records { corrections, episodes, refused, forecasts_used, .. }, schemas) =
+            (std::mem::take(&mut self.records), &self.shared.schemas);
         self.findings.refused.extend(refused);
         self.findings.forecasts_used += forecasts_used;
         if self.pass == Pass::Survey {

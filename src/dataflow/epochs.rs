@@ -28,8 +28,16 @@ pub struct Epochs {
 impl Epochs {
     /// `episode_rows` is the usual length of an episode, if the fleet is learned from.
     pub fn new(batches: Batches, batch_rows: usize, episode_rows: Option<usize>) -> Self {
-        let most_rows = episode_rows.map_or(batch_rows, |rows| (MOST_EPISODES * rows).max(4 * FIRST_ROWS).min(batch_rows));
-        Self { batches, rest: None, rows: FIRST_ROWS.min(most_rows), most_rows, most_tied: MOST_TIED_BATCHES * batch_rows, next: 0 }
+        let most_rows =
+            episode_rows.map_or(batch_rows, |rows| (MOST_EPISODES * rows).max(4 * FIRST_ROWS).min(batch_rows));
+        Self {
+            batches,
+            rest: None,
+            rows: FIRST_ROWS.min(most_rows),
+            most_rows,
+            most_tied: MOST_TIED_BATCHES * batch_rows,
+            next: 0,
+        }
     }
 
     /// The next epoch's rows; none at the end of the input.

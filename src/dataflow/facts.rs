@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use super::summary::{FactCounts, Findings};
 use crate::device::Notice;
 use crate::error::{Error, Result};
+use crate::io::anchors;
 use crate::io::forecasts::{self, Forecasts};
 use crate::io::records::Rejects;
 use crate::io::rejects::{Flaw, Reject, Tally};
 use crate::io::source::Source;
-use crate::io::anchors;
 use crate::model::Model;
 use crate::pipeline::Pipeline;
 use crate::progress::Progress;
@@ -54,20 +54,28 @@ impl Facts {
     pub fn account(&self, findings: &[Findings], progress: &Progress) -> (Rejects, FactCounts) {
         let mut refused: Vec<&(usize, String)> = findings.iter().flat_map(|part| &part.refused).collect();
         refused.sort();
-        let mut notices: Vec<(&String, &Notice)> = self.notices.iter().flat_map(|(device, own)| own.iter().map(move |notice| (device, notice))).collect();
+        let mut notices: Vec<(&String, &Notice)> =
+            self.notices.iter().flat_map(|(device, own)| own.iter().map(move |notice| (device, notice))).collect();
         notices.sort_by_key(|(_, notice)| notice.number);
         let mut rejects = self.rejects.clone();
         for &(number, why) in &refused.iter().map(|(number, why)| (*number, why)).collect::<Vec<_>>() {
             let ((file, position), (device, Notice { anchor, .. })) = (&self.places[number], notices[number]);
             let original = serde_json::json!({"device": device, "anchor": anchor}).to_string().into_bytes();
-            rejects.push((file.clone(), vec![Reject { position: *position, flaw: Flaw { kind: why.clone(), value: None }, original }]));
+            rejects.push((
+                file.clone(),
+                vec![Reject { position: *position, flaw: Flaw { kind: why.clone(), value: None }, original }],
+            ));
         }
         let seen: HashSet<&String> = findings.iter().flat_map(|part| &part.anchored).collect();
         let unseen: Vec<&String> = self.notices.keys().filter(|device| !seen.contains(device)).collect();
         if !unseen.is_empty() {
-            progress.note(&format!("There are anchors but no rows for {}. They wait; check the spelling if that is a surprise.", crate::text::listed(&unseen)));
+            progress.note(&format!(
+                "There are anchors but no rows for {}. They wait; check the spelling if that is a surprise.",
+                crate::text::listed(&unseen)
+            ));
         }
-        let waiting = findings.iter().map(|part| part.anchors_waiting).sum::<usize>() + unseen.iter().map(|device| self.notices[*device].len()).sum::<usize>();
+        let waiting = findings.iter().map(|part| part.anchors_waiting).sum::<usize>()
+            + unseen.iter().map(|device| self.notices[*device].len()).sum::<usize>();
         let mut tally = Tally::default();
         rejects.iter().for_each(|(file, rows)| tally.count(file, rows));
         let anchors_rejected = tally.rejected;

@@ -29,7 +29,9 @@ pub enum News {
 pub fn sums<'scope>(changes: Stream<'scope, u64, Vec<(u64, Change)>>) -> Stream<'scope, u64, Vec<(u64, News)>> {
     let differences = changes.map(|(epoch, (key, values))| (key, epoch, values)).as_collection();
     let totals = differences.count_total().inner;
-    totals.map(|(((cohort, slot), values), epoch, times)| (epoch, News::Sum { cohort, slot, values, times: times as i64 }))
+    totals.map(|(((cohort, slot), values), epoch, times)| {
+        (epoch, News::Sum { cohort, slot, values, times: times as i64 })
+    })
 }
 
 /// One worker's copy of what the fleet knows.
@@ -50,7 +52,8 @@ impl Replica {
     /// Takes in all that is to be known in this epoch, which must have been heard by now.
     pub fn catch_up(&mut self, epoch: u64) {
         while let Some(due) = self.waiting.first_entry().filter(|due| due.key() + LAG <= epoch) {
-            let (sums, scores): (Vec<News>, Vec<News>) = due.remove().into_iter().partition(|news| matches!(news, News::Sum { .. }));
+            let (sums, scores): (Vec<News>, Vec<News>) =
+                due.remove().into_iter().partition(|news| matches!(news, News::Sum { .. }));
             for news in sums.into_iter().chain(scores) {
                 match news {
                     News::Sum { cohort, slot, values, times } => self.knowledge.change(&cohort, slot, &values, times),

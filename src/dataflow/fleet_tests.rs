@@ -32,8 +32,15 @@ fn lessons(seed: u64) -> Vec<Vec<(String, String, Lesson)>> {
         let revised = numbers[device] > 0 && random.random_bool(0.4);
         numbers[device] += u64::from(!revised);
         let number = numbers[device] - if revised { random.random_range(0..numbers[device].min(12)) } else { 0 };
-        let mut sums = vec![(Slot::Episodes, vec![1 << 24]), (Slot::Scores { set: 0, bin: random.random_range(0..5) }, vec![1 << 24])];
-        sums.extend(random.random_bool(0.3).then(|| (Slot::Moments(0), (0..15).map(|_| random.random_range(-1i64 << 40..1 << 40)).collect())));
+        let mut sums = vec![
+            (Slot::Episodes, vec![1 << 24]),
+            (Slot::Scores { set: 0, bin: random.random_range(0..5) }, vec![1 << 24]),
+        ];
+        sums.extend(
+            random
+                .random_bool(0.3)
+                .then(|| (Slot::Moments(0), (0..15).map(|_| random.random_range(-1i64 << 40..1 << 40)).collect())),
+        );
         (format!("cohort {}", device % 2), format!("device {device}"), Lesson { number, revised, sums })
     };
     (0..EPOCHS).map(|_| (0..random.random_range(0..6)).map(|_| lesson(&mut random)).collect()).collect()
@@ -64,7 +71,9 @@ fn the_incremental_sums_equal_a_fresh_computation_after_every_epoch() {
             });
             for (epoch, lessons) in (0..).zip(&epochs) {
                 let mut changes = Vec::new();
-                lessons.iter().for_each(|(cohort, device, lesson)| window.take(cohort, device, lesson.clone(), &mut changes));
+                lessons
+                    .iter()
+                    .for_each(|(cohort, device, lesson)| window.take(cohort, device, lesson.clone(), &mut changes));
                 changes.into_iter().filter(|_| worker.index() == 0).for_each(|change| input.send((epoch, change)));
                 input.advance_to(epoch + 1);
             }

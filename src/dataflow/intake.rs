@@ -49,7 +49,12 @@ pub struct Intake {
 
 impl Intake {
     pub fn new(settings: &FleetSettings, from: i64) -> Self {
-        Self { window: Window::new(settings.window), watches: settings.learn.then(BTreeMap::new), from, findings: Findings::default() }
+        Self {
+            window: Window::new(settings.window),
+            watches: settings.learn.then(BTreeMap::new),
+            from,
+            findings: Findings::default(),
+        }
     }
 
     /// Takes all of one epoch's bulletins.
@@ -59,7 +64,9 @@ impl Intake {
         for bulletins in bulletins.chunk_by_mut(|a, b| a.cohort == b.cohort) {
             let cohort = bulletins[0].cohort.clone();
             let Some(watch) = self.watches.as_mut().map(|watches| watches.entry(cohort.clone()).or_default()) else {
-                digest.alarms.extend(bulletins.iter_mut().flat_map(|bulletin| bulletin.alarms.drain(..)).map(|(alarm, _)| alarm));
+                digest.alarms.extend(
+                    bulletins.iter_mut().flat_map(|bulletin| bulletin.alarms.drain(..)).map(|(alarm, _)| alarm),
+                );
                 continue;
             };
             digest.alarms.extend(watch.take(&cohort, bulletins));

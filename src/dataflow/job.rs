@@ -86,12 +86,19 @@ pub fn run(pipeline: &Pipeline, progress: &Progress) -> Result<RunSummary> {
 fn share(pipeline: &Pipeline, model: &Model, source: &Source, progress: &Progress) -> Result<Shared> {
     let (columns, learned, mut settings) = (&source.columns, &model.experience().fleet, pipeline.device_settings());
     let has = |name: &&String| columns.carried.iter().any(|(other, _)| other == *name);
-    settings.fleet.cohort = settings.fleet.cohort.or(learned.cohort.as_ref().filter(has).cloned()).filter(|name| !name.is_empty());
+    settings.fleet.cohort =
+        settings.fleet.cohort.or(learned.cohort.as_ref().filter(has).cloned()).filter(|name| !name.is_empty());
     if learned.order != 0 && learned.order != settings.fleet.order {
-        progress.note(&format!("The model learned with fleet.order = {}, so how sensors wander is learned anew.", learned.order));
+        progress.note(&format!(
+            "The model learned with fleet.order = {}, so how sensors wander is learned anew.",
+            learned.order
+        ));
     }
     let bound = |moment: &Option<_>, flag: &str, otherwise: i64| {
-        moment.as_ref().filter(|_| pipeline.correction.hindsight).map_or(Ok(otherwise), |moment| columns.clock.bound(moment, flag))
+        moment
+            .as_ref()
+            .filter(|_| pipeline.correction.hindsight)
+            .map_or(Ok(otherwise), |moment| columns.clock.bound(moment, flag))
     };
     Ok(Shared {
         setup: Setup {
@@ -117,18 +124,28 @@ fn cohort_place(name: &String, columns: &Columns) -> Result<usize> {
     let names: Vec<&String> = columns.carried.iter().map(|(name, _)| name).collect();
     let place = names.iter().position(|other| *other == name).map(|index| FIRST_CARRIED + index);
     place.or((columns.roles.device.as_ref() == Some(name)).then_some(DEVICE)).ok_or_else(|| {
-        Error::usage(format!("--cohort: {} Name a column of the logs that groups the devices.", unknown_name("column", name, &names)))
+        Error::usage(format!(
+            "--cohort: {} Name a column of the logs that groups the devices.",
+            unknown_name("column", name, &names)
+        ))
     })
 }
 
 /// Finds out before the work is done that the model could not be saved.
 fn protect(save: &Path, inputs: &[Option<PathBuf>]) -> Result<()> {
-    let is_it = |input: &PathBuf| input.canonicalize().is_ok_and(|input| save.canonicalize().is_ok_and(|save| save == input));
+    let is_it =
+        |input: &PathBuf| input.canonicalize().is_ok_and(|input| save.canonicalize().is_ok_and(|save| save == input));
     if inputs.iter().flatten().any(is_it) || save.is_dir() {
-        return Err(Error::usage(format!("--save-model {} is an input or a folder, and would be overwritten. Name another file.", save.display())));
+        return Err(Error::usage(format!(
+            "--save-model {} is an input or a folder, and would be overwritten. Name another file.",
+            save.display()
+        )));
     }
     let folder = save.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder)).map(drop).map_err(|cause| Error::writing(save, cause))
+    std::fs::create_dir_all(folder)
+        .and_then(|()| tempfile::tempfile_in(folder))
+        .map(drop)
+        .map_err(|cause| Error::writing(save, cause))
 }
 
 /// The first outcome is of a pass that learned. Devices that the run did not see stay as they were.
@@ -154,13 +171,25 @@ fn execute(
     let (batches, tally) = source.read(staging, shared.memory.sort_bytes(), reject)?;
     let (taken, exhausted, failure) = Default::default();
     let (epochs, staging) = (Mutex::new(Epochs::new(batches, batch_rows, episode_rows)), staging.to_owned());
-    let job = Arc::new(Job { shared: shared.clone(), pass, epochs, staging, progress: progress.clone(), taken, exhausted, failure });
+    let job = Arc::new(Job {
+        shared: shared.clone(),
+        pass,
+        epochs,
+        staging,
+        progress: progress.clone(),
+        taken,
+        exhausted,
+        failure,
+    });
     let (for_workers, config) = (job.clone(), timely::Config::process(shared.workers));
     let stopped = |cause: String| Error::failure(format!("the workers could not run: {cause}. Try fewer --workers."));
     let outcomes = timely::execute(config, move |worker| work(worker, &for_workers)).map_err(stopped)?.join();
     progress.end();
     job.failure.get().cloned().map_or(Ok(()), Err)?;
-    Ok((outcomes.into_iter().filter_map(|outcome| outcome.map_err(stopped).transpose()).collect::<Result<_>>()?, tally.get()))
+    Ok((
+        outcomes.into_iter().filter_map(|outcome| outcome.map_err(stopped).transpose()).collect::<Result<_>>()?,
+        tally.get(),
+    ))
 }
 
 /// The model's roles, unless the user names other columns. A log may also lack the device or the

@@ -71,11 +71,22 @@ impl Keyed {
     /// Takes what the device has to tell the fleet, if anything.
     pub fn bulletin(&mut self) -> Option<Bulletin> {
         let Bulletin { device, cohort, .. } = &self.bulletin;
-        let next = (!self.bulletin.is_empty()).then(|| Bulletin { device: device.clone(), cohort: cohort.clone(), ..Bulletin::default() })?;
+        let next = (!self.bulletin.is_empty()).then(|| Bulletin {
+            device: device.clone(),
+            cohort: cohort.clone(),
+            ..Bulletin::default()
+        })?;
         Some(std::mem::replace(&mut self.bulletin, next))
     }
 
-    pub fn take(&mut self, rows: &mut Rows, range: Range<usize>, shared: &Shared, knowledge: &mut Knowledge, records: &mut Records) {
+    pub fn take(
+        &mut self,
+        rows: &mut Rows,
+        range: Range<usize>,
+        shared: &Shared,
+        knowledge: &mut Knowledge,
+        records: &mut Records,
+    ) {
         // An endless episode is given new priors too.
         if let Some(device) = self.machine.device().filter(|_| self.episode.is_some()) {
             device.advise(knowledge.prior(&self.bulletin.cohort));
@@ -120,12 +131,27 @@ impl Keyed {
         for event in records.events.drain(..) {
             match event {
                 Event::Applied { channel, from_row, calibration, reason } => {
-                    records.corrections.push(CorrectionRecord { device: device.clone(), channel, stamp, from_row, calibration, reason });
+                    records.corrections.push(CorrectionRecord {
+                        device: device.clone(),
+                        channel,
+                        stamp,
+                        from_row,
+                        calibration,
+                        reason,
+                    });
                 }
                 Event::Alarm(alarm) if stamp < shared.period.end => {
                     let due = alarm.due_in.map(|time| shared.schemas.columns.clock.later(stamp, time));
-                    let record = AlarmRecord { device: Some(device.to_string()), episode: Some(open.id.clone()), stamp, due, alarm };
-                    self.open_alarms.retain(|other| (other.alarm.kind, &other.alarm.channel) != (record.alarm.kind, &record.alarm.channel));
+                    let record = AlarmRecord {
+                        device: Some(device.to_string()),
+                        episode: Some(open.id.clone()),
+                        stamp,
+                        due,
+                        alarm,
+                    };
+                    self.open_alarms.retain(|other| {
+                        (other.alarm.kind, &other.alarm.channel) != (record.alarm.kind, &record.alarm.channel)
+                    });
                     self.open_alarms.extend(record.alarm.raised.then(|| record.clone()));
                     self.bulletin.alarms.push((record, self.opened <= YOUNG_EPISODES));
                 }
@@ -134,7 +160,13 @@ impl Keyed {
                     self.bulletin.episodes_ended += 1;
                     if open.written {
                         self.biases = report.posteriors.iter().map(|posterior| posterior.bias.mean).collect();
-                        records.episodes.push(EpisodeRecord { device: device.clone(), id: open.id.clone(), part: open.part, span: open.span, report });
+                        records.episodes.push(EpisodeRecord {
+                            device: device.clone(),
+                            id: open.id.clone(),
+                            part: open.part,
+                            span: open.span,
+                            report,
+                        });
                     }
                 }
                 Event::Lesson(lesson) => self.bulletin.lessons.push(lesson),
@@ -146,7 +178,14 @@ impl Keyed {
 
 /// The hot loop. The per-row code is inlined here, so that it is compiled for the widest vectors.
 #[multiversion::multiversion(targets("x86_64+avx2"))]
-fn take_rows(state: &mut Keyed, rows: &mut Rows, range: Range<usize>, shared: &Shared, knowledge: &mut Knowledge, records: &mut Records) {
+fn take_rows(
+    state: &mut Keyed,
+    rows: &mut Rows,
+    range: Range<usize>,
+    shared: &Shared,
+    knowledge: &mut Knowledge,
+    records: &mut Records,
+) {
     let (setup, to_seconds) = (&shared.setup, shared.schemas.columns.clock.to_seconds());
     let mut values = vec![0.0; shared.schemas.columns.values.len()];
     for row in range {

@@ -26,7 +26,15 @@ impl Machine {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, setup: &Setup, seconds: f64, row: &[f64], learn: bool, written: bool, events: &mut Vec<Event>) {
+    pub fn push(
+        &mut self,
+        setup: &Setup,
+        seconds: f64,
+        row: &[f64],
+        learn: bool,
+        written: bool,
+        events: &mut Vec<Event>,
+    ) {
         match self {
             Self::Causal(device) => device.push(setup, seconds, row, learn, events),
             Self::Backfill(plan) => plan.push(setup, row, written, events),

@@ -43,7 +43,8 @@ pub fn connect<'scope>(parcels: Of<'scope, Parcel>, state: &Rc<State>, job: &Arc
         Output::Table(table, batch) => Ok((table, batch)),
         Output::Bulletin(bulletin) => Err(bulletin),
     });
-    let (alarms, taught): (Of<'scope, Written>, Of<'scope, Taught>) = gather(bulletins, state.clone(), job.clone()).ok_err(|gathered| gathered);
+    let (alarms, taught): (Of<'scope, Written>, Of<'scope, Taught>) =
+        gather(bulletins, state.clone(), job.clone()).ok_err(|gathered| gathered);
     let (changes, scores): (_, Of<'scope, (u64, News)>) = taught.ok_err(|taught| taught);
     fleet::sums(changes).concat(scores).broadcast().connect_loop(back);
     write(alarms.concat(tables), state.clone(), job.clone())
@@ -51,7 +52,12 @@ pub fn connect<'scope>(parcels: Of<'scope, Parcel>, state: &Rc<State>, job: &Arc
 
 /// Exchanges parcels, and gives each epoch's to the devices once no earlier one can come and the
 /// fleet's news for it is in.
-fn estimate<'scope>(parcels: Of<'scope, Parcel>, news: Of<'scope, (u64, News)>, state: Rc<State>, job: Arc<Job>) -> Of<'scope, Output> {
+fn estimate<'scope>(
+    parcels: Of<'scope, Parcel>,
+    news: Of<'scope, (u64, News)>,
+    state: Rc<State>,
+    job: Arc<Job>,
+) -> Of<'scope, Output> {
     let scope = parcels.scope();
     let by_device = Exchange::new(|parcel: &Parcel| parcel.worker as u64);
     parcels.binary_frontier(news, by_device, Pipeline, "Devices", move |capability, info| {
@@ -75,11 +81,18 @@ fn estimate<'scope>(parcels: Of<'scope, Parcel>, news: Of<'scope, (u64, News)>, 
             let mut emit = |record: Output| session.give(record);
             let awaits_news = |epoch: &u64| job.teaches() && told.less_equal(epoch);
             // One step at a time, so that the sink and the source get their turns.
-            let more = match waiting.first_entry().filter(|ready| !frontier.less_equal(ready.key()) && !awaits_news(ready.key())) {
-                Some(ready) => ready.remove().into_iter().try_for_each(|parcel| {
-                    job.progress.advance(parcel.rows.num_rows());
-                    devices.process(parcel, &mut emit)
-                }).map(|()| true),
+            let more = match waiting
+                .first_entry()
+                .filter(|ready| !frontier.less_equal(ready.key()) && !awaits_news(ready.key()))
+            {
+                Some(ready) => ready
+                    .remove()
+                    .into_iter()
+                    .try_for_each(|parcel| {
+                        job.progress.advance(parcel.rows.num_rows());
+                        devices.process(parcel, &mut emit)
+                    })
+                    .map(|()| true),
                 None if earliest.is_none() && !job.has_failed() => devices.close_some(&mut emit),
                 None => Ok(false),
             };
@@ -87,7 +100,13 @@ fn estimate<'scope>(parcels: Of<'scope, Parcel>, news: Of<'scope, (u64, News)>, 
             if job.note(more) == Some(true) {
                 again.activate();
                 // Lets the other workers go on before this one's next epoch is done.
-                waiting.keys().next().into_iter().chain(frontier.frontier().iter()).min().inspect(|next| held.downgrade(next));
+                waiting
+                    .keys()
+                    .next()
+                    .into_iter()
+                    .chain(frontier.frontier().iter())
+                    .min()
+                    .inspect(|next| held.downgrade(next));
             } else if earliest.is_none() {
                 capability = None;
             }
@@ -98,13 +117,21 @@ fn estimate<'scope>(parcels: Of<'scope, Parcel>, news: Of<'scope, (u64, News)>, 
 type Taught = Result<(u64, Change), (u64, News)>;
 
 /// Brings all bulletins to one worker, and takes each epoch's when they are complete.
-fn gather<'scope>(bulletins: Of<'scope, Bulletin>, state: Rc<State>, job: Arc<Job>) -> Of<'scope, Result<Written, Taught>> {
+fn gather<'scope>(
+    bulletins: Of<'scope, Bulletin>,
+    state: Rc<State>,
+    job: Arc<Job>,
+) -> Of<'scope, Result<Written, Taught>> {
     bulletins.unary_frontier(Exchange::new(|_: &Bulletin| 0), "Intake", move |_, _| {
         let mut waiting = BTreeMap::new();
         move |(input, frontier), output| {
             input.for_each_stamp(|time, bulletins| {
                 let Some(capability) = time.retain_least(0) else { return };
-                waiting.entry(*capability.time()).or_insert((capability, Vec::new())).1.extend(bulletins.flat_map(std::mem::take));
+                waiting
+                    .entry(*capability.time())
+                    .or_insert((capability, Vec::new()))
+                    .1
+                    .extend(bulletins.flat_map(std::mem::take));
             });
             while let Some(ready) = waiting.first_entry().filter(|ready| !frontier.less_equal(ready.key())) {
                 let (epoch, (capability, bulletins)) = ready.remove_entry();
@@ -112,7 +139,11 @@ fn gather<'scope>(bulletins: Of<'scope, Bulletin>, state: Rc<State>, job: Arc<Jo
                 session.give_iterator(digest.changes.into_iter().map(|change| Err(Ok((epoch, change)))));
                 session.give_iterator(digest.scores.into_iter().map(|scores| Err(Err((epoch, scores)))));
                 if job.pass != Pass::Survey && !digest.alarms.is_empty() {
-                    session.give_iterator(job.note(job.shared.schemas.alarms(&digest.alarms)).into_iter().map(|batch| Ok((Table::Alarms, batch))));
+                    session.give_iterator(
+                        job.note(job.shared.schemas.alarms(&digest.alarms))
+                            .into_iter()
+                            .map(|batch| Ok((Table::Alarms, batch))),
+                    );
                 }
             }
         }

@@ -42,7 +42,8 @@ struct Shift {
 }
 
 fn sensor(record: &AlarmRecord) -> Option<Sensor> {
-    matches!(record.alarm.kind, AlarmKind::Drift | AlarmKind::ProcessChange).then(|| (record.device.clone(), record.alarm.channel.clone()))
+    matches!(record.alarm.kind, AlarmKind::Drift | AlarmKind::ProcessChange)
+        .then(|| (record.device.clone(), record.alarm.channel.clone()))
 }
 
 fn trouble(alarm: &Alarm) -> Trouble {
@@ -63,7 +64,8 @@ impl ShiftWatch {
         self.devices += bulletins.iter().filter(|bulletin| bulletin.arrives).count() as f64;
         let ended = bulletins.iter().map(|bulletin| bulletin.episodes_ended).sum::<u64>() as f64;
         (self.episodes, self.rounds) = (self.episodes + ended, self.rounds + ended / self.devices.max(1.0));
-        let alarms: Vec<(AlarmRecord, bool)> = bulletins.iter_mut().flat_map(|bulletin| bulletin.alarms.drain(..)).collect();
+        let alarms: Vec<(AlarmRecord, bool)> =
+            bulletins.iter_mut().flat_map(|bulletin| bulletin.alarms.drain(..)).collect();
         if alarms.is_empty() {
             return Vec::new();
         }
@@ -80,9 +82,15 @@ impl ShiftWatch {
         let stamp = alarms.iter().map(|(record, _)| record.stamp).max().unwrap_or(0);
         let mut written = Vec::from_iter(self.detect(cohort, stamp));
         written.extend(alarms.into_iter().filter_map(|(record, _)| self.fold(record)));
-        if let Some(Shift { raised, members, .. }) = self.shift.take_if(|shift| 2 * shift.members.len() < shift.most_members) {
+        if let Some(Shift { raised, members, .. }) =
+            self.shift.take_if(|shift| 2 * shift.members.len() < shift.most_members)
+        {
             let message = "Most of those devices are right again, and learning from the fleet goes on. The others now have alarms of their own.";
-            written.push(AlarmRecord { stamp, alarm: Alarm { raised: false, message: message.to_owned(), ..raised.alarm }, ..raised });
+            written.push(AlarmRecord {
+                stamp,
+                alarm: Alarm { raised: false, message: message.to_owned(), ..raised.alarm },
+                ..raised
+            });
             written.extend(members.into_values().flatten());
             self.recent.clear();
         }
@@ -96,20 +104,36 @@ impl ShiftWatch {
         let is_shift = |&(trouble, &count): &(&&Trouble, &f64)| {
             let opposite = trouble.as_ref().and_then(|(channel, high)| counts.get(&Some((channel.clone(), !high))));
             let usual = (self.begun[*trouble] - count) * AT_ONCE * self.devices / self.episodes.max(self.devices);
-            count >= FEWEST_DEVICES.max(LEAST_SHARE * self.devices) + BEYOND_CHANCE * usual.max(opposite.copied().unwrap_or(0.0))
+            count
+                >= FEWEST_DEVICES.max(LEAST_SHARE * self.devices)
+                    + BEYOND_CHANCE * usual.max(opposite.copied().unwrap_or(0.0))
         };
-        let found: Vec<(&Trouble, f64)> = counts.iter().filter(is_shift).map(|(&trouble, &count)| (trouble, count)).collect();
+        let found: Vec<(&Trouble, f64)> =
+            counts.iter().filter(is_shift).map(|(&trouble, &count)| (trouble, count)).collect();
         let &(first, count) = found.iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
-        let (begins, of_cohort) = (self.shift.is_none(), if cohort.is_empty() { String::new() } else { format!(" of cohort {cohort}") });
-        let what = first.as_ref().map_or("behave unlike the reference".to_owned(), |(channel, high)| format!("read {channel} too {}", if *high { "high" } else { "low" }));
+        let (begins, of_cohort) =
+            (self.shift.is_none(), if cohort.is_empty() { String::new() } else { format!(" of cohort {cohort}") });
+        let what = first.as_ref().map_or("behave unlike the reference".to_owned(), |(channel, high)| {
+            format!("read {channel} too {}", if *high { "high" } else { "low" })
+        });
         let message = format!(
             "{count} of {} devices{of_cohort} have begun to {what} at once. Look for a common cause, such as new firmware. This alarm stands for theirs, and learning from the fleet is paused.",
             self.devices
         );
         let shift = self.shift.get_or_insert_with(|| {
             let since = crate::numeric::stable_hash(cohort.as_bytes(), stamp as u64);
-            let alarm = Alarm::new(AlarmKind::FleetShift, first.as_ref().map(|(channel, _)| channel.as_str()), (true, since), message);
-            Shift { raised: AlarmRecord { device: None, episode: None, stamp, due: None, alarm }, troubles: BTreeSet::new(), members: BTreeMap::new(), most_members: 0 }
+            let alarm = Alarm::new(
+                AlarmKind::FleetShift,
+                first.as_ref().map(|(channel, _)| channel.as_str()),
+                (true, since),
+                message,
+            );
+            Shift {
+                raised: AlarmRecord { device: None, episode: None, stamp, due: None, alarm },
+                troubles: BTreeSet::new(),
+                members: BTreeMap::new(),
+                most_members: 0,
+            }
         });
         shift.troubles.extend(found.iter().map(|(trouble, _)| (*trouble).clone()));
         for (sensor, _) in self.recent.iter().filter(|(_, (trouble, _))| shift.troubles.contains(trouble)) {

@@ -154,7 +154,9 @@ impl RunSummary {
             item.bias.zip(item.tolerance).map_or(other, |(bias, tolerance)| bias.abs() / tolerance)
         };
         attention.sort_by(|a, b| {
-            urgency(b).total_cmp(&urgency(a)).then_with(|| (&a.device, &a.channel, &a.kind).cmp(&(&b.device, &b.channel, &b.kind)))
+            urgency(b)
+                .total_cmp(&urgency(a))
+                .then_with(|| (&a.device, &a.channel, &a.kind).cmp(&(&b.device, &b.channel, &b.kind)))
         });
         let bounded = total(|part| part.bounded);
         Self {

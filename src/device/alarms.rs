@@ -60,7 +60,12 @@ pub struct Alarm {
 
 impl Alarm {
     /// One without an estimate. `change` is whether it is now raised, and the row at which it was.
-    pub(crate) fn new(kind: AlarmKind, channel: Option<&str>, (raised, since_row): (bool, u64), message: impl Into<String>) -> Self {
+    pub(crate) fn new(
+        kind: AlarmKind,
+        channel: Option<&str>,
+        (raised, since_row): (bool, u64),
+        message: impl Into<String>,
+    ) -> Self {
         let (channel, message) = (channel.map(str::to_owned), message.into());
         Self { kind, channel, raised, since_row, bias: None, gain: None, due_in: None, message }
     }

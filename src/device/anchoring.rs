@@ -39,7 +39,13 @@ impl Device {
         self.anchors.waiting()
     }
 
-    pub(super) fn anchors_due(&mut self, setup: &Setup, seconds: f64, row: Option<&[f64]>, events: &mut Vec<Event>) -> Vec<Placed> {
+    pub(super) fn anchors_due(
+        &mut self,
+        setup: &Setup,
+        seconds: f64,
+        row: Option<&[f64]>,
+        events: &mut Vec<Event>,
+    ) -> Vec<Placed> {
         row.inspect(|row| self.anchors.see(seconds, &row[..setup.places.len()]));
         let refuse = |(number, why)| events.push(Event::Refused { number, why });
         let (due, refused): (Vec<_>, Vec<_>) = self.anchors.due(setup, seconds).into_iter().partition(Result::is_ok);
@@ -80,9 +86,14 @@ impl Device {
     }
 
     fn use_anchor(&mut self, setup: &Setup, placed: &Placed) -> Result<(), String> {
-        let too_old = |what: &str| Err(format!("{what} is more than {EPISODES_KEPT} episodes old, and the device's state no longer goes back so far"));
+        let too_old = |what: &str| {
+            Err(format!(
+                "{what} is more than {EPISODES_KEPT} episodes old, and the device's state no longer goes back so far"
+            ))
+        };
         let (journal, id) = (&mut self.tracker.follower.journal, placed.notice.anchor.id.as_ref());
-        let late = journal.as_ref().is_some_and(|journal| journal.has_passed(placed.seconds)) && !placed.sightings.is_empty();
+        let late =
+            journal.as_ref().is_some_and(|journal| journal.has_passed(placed.seconds)) && !placed.sightings.is_empty();
         if late && journal.as_ref().is_some_and(|journal| !journal.reaches(placed.seconds)) {
             return too_old("the anchor");
         }
@@ -95,11 +106,16 @@ impl Device {
         }
         self.anchors.in_use.extend(id.filter(|_| !placed.sightings.is_empty()).map(|id| (id.clone(), placed.seconds)));
         // A reset just before an episode is used just after its forecast, and is not late for that.
-        let late = late && !(placed.resets() && self.episode.is_none() && self.last_seconds.is_none_or(|last| last < placed.seconds));
+        let late = late
+            && !(placed.resets()
+                && self.episode.is_none()
+                && self.last_seconds.is_none_or(|last| last < placed.seconds));
         if placed.resets() && !late && self.episode.is_some() {
             self.tracker.break_segment(setup);
         }
-        if let Some(crossing) = self.tracker.crossing.as_mut().filter(|crossing| placed.resets() || placed.seconds >= crossing.seconds) {
+        if let Some(crossing) =
+            self.tracker.crossing.as_mut().filter(|crossing| placed.resets() || placed.seconds >= crossing.seconds)
+        {
             crossing.settled.extend(placed.sightings.iter().map(|(channel, _)| *channel));
         }
         self.tracker.follower.anchor(setup, placed, late);

@@ -78,7 +78,11 @@ impl Anchors {
             let replaced = anchor.id.as_ref().and_then(|id| self.in_use.get(id)).copied();
             replaced.into_iter().chain((*received > anchor.seconds).then_some(anchor.seconds)).fold(f64::MAX, f64::min)
         };
-        self.ahead.iter().chain(self.unreceived.iter().map(|placed| &placed.notice)).map(revised).fold(f64::MAX, f64::min)
+        self.ahead
+            .iter()
+            .chain(self.unreceived.iter().map(|placed| &placed.notice))
+            .map(revised)
+            .fold(f64::MAX, f64::min)
     }
 
     pub fn see(&mut self, seconds: f64, channels: &[f64]) {
@@ -94,23 +98,32 @@ impl Anchors {
         while let Some(notice) = self.ahead.pop_front_if(|notice| notice.anchor.seconds <= seconds) {
             match self.sight(setup, &notice.anchor) {
                 Ok((seconds, sightings)) => {
-                    let at = self.unreceived.partition_point(|other| (other.notice.received, other.notice.number) <= (notice.received, notice.number));
+                    let at = self.unreceived.partition_point(|other| {
+                        (other.notice.received, other.notice.number) <= (notice.received, notice.number)
+                    });
                     self.unreceived.insert(at, Placed { notice, seconds, sightings });
                 }
                 Err(why) => due.push(Err((notice.number, why))),
             }
         }
-        due.extend(std::iter::from_fn(|| self.unreceived.pop_front_if(|placed| placed.notice.received <= seconds)).map(Ok));
+        due.extend(
+            std::iter::from_fn(|| self.unreceived.pop_front_if(|placed| placed.notice.received <= seconds)).map(Ok),
+        );
         due
     }
 
     fn sight(&self, setup: &Setup, anchor: &Anchor) -> Result<(f64, Vec<(usize, Sighting)>), String> {
         let (norms, named) = (&setup.belief().norms, anchor.check(setup.model.channels())?);
         if let Some(channel) = named.filter(|&channel| setup.places[channel].is_none()) {
-            return Err(format!("`{}` is passed through and not estimated; see what `train` said of it", setup.model.name(channel)));
+            return Err(format!(
+                "`{}` is passed through and not estimated; see what `train` said of it",
+                setup.model.name(channel)
+            ));
         }
         let (mut seconds, mut sightings) = (anchor.seconds, Vec::new());
-        for channel in (0..setup.places.len()).filter(|&channel| named.map_or(setup.places[channel].is_some(), |named| named == channel)) {
+        for channel in (0..setup.places.len())
+            .filter(|&channel| named.map_or(setup.places[channel].is_some(), |named| named == channel))
+        {
             let (mean, sigma) = (norms.mean[channel], norms.sigma[channel]);
             let stated = anchor.uncertainty.map(|size| size / sigma);
             let sighting = match anchor.fact {
@@ -141,7 +154,9 @@ impl Anchors {
 
     /// The time and the value of the row nearest to `seconds` that has one.
     fn nearest(&self, setup: &Setup, channel: usize, seconds: f64) -> Result<(f64, f64), String> {
-        let rows = (0..self.recent.len()).step_by(setup.places.len() + 1).map(|at| (self.recent[at], self.recent[at + 1 + channel]));
+        let rows = (0..self.recent.len())
+            .step_by(setup.places.len() + 1)
+            .map(|at| (self.recent[at], self.recent[at + 1 + channel]));
         let apart = |row: &(f64, f64)| (row.0 - seconds).abs();
         let near = rows.filter(|row| row.1.is_finite() && apart(row) <= setup.reading_within);
         near.min_by(|a, b| apart(a).total_cmp(&apart(b))).ok_or_else(|| {

@@ -9,7 +9,7 @@ use crate::estimate::Marginal;
 /// A channel is called drifted above this chance.
 pub const LIKELY: f64 = 0.5;
 /// Healthy data comes first, so a correction only begins above this chance. It lasts while the
-/// drift is likely.
+/// drift is likely. Where sensors often fail, less will do, and the correction is scaled down to match.
 const CONVINCING: f64 = 0.8;
 /// Nor does it begin for a drift below this many sigmas, or a fifth of the tolerance if less.
 const WORTHWHILE: f64 = 0.1;
@@ -67,8 +67,8 @@ impl Applied {
     /// within `reach` of the mean; the bias has the first claim on them.
     pub fn next(self, marginal: &Marginal, policy: &Policy, reach: f64, occasion: Reason) -> (Self, Reason) {
         let (chance, mean) = (marginal.p_drift(), marginal.mean());
-        let convincing = CONVINCING / (CONVINCING + (1.0 - CONVINCING) * marginal.suspicion.powf(crate::tune("CPOW", 0.6)));
-        let least = if marginal.vouched { 0.0 } else { crate::tune("WORTH", WORTHWHILE).min(0.2 * policy.tolerance) };
+        let convincing = CONVINCING / (CONVINCING + (1.0 - CONVINCING) * marginal.suspicion.sqrt());
+        let least = if marginal.vouched { 0.0 } else { WORTHWHILE.min(0.2 * policy.tolerance) };
         let begins = chance > convincing && mean.size() > least;
         let applies = policy.corrects
             && mean.log_gain > WEAKEST_GAIN.ln()

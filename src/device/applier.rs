@@ -21,7 +21,14 @@ impl Applier {
         Self { decided: none.clone(), in_force: none, corrections: Vec::new() }
     }
 
-    pub fn decide(&mut self, setup: &Setup, channel: usize, (applied, reason): (Applied, Reason), row: u64, events: &mut Vec<Event>) {
+    pub fn decide(
+        &mut self,
+        setup: &Setup,
+        channel: usize,
+        (applied, reason): (Applied, Reason),
+        row: u64,
+        events: &mut Vec<Event>,
+    ) {
         self.decided[channel] = applied;
         self.enforce(setup, channel, (applied, reason), row, events);
     }
@@ -37,7 +44,14 @@ impl Applier {
         }
     }
 
-    fn enforce(&mut self, setup: &Setup, channel: usize, (applied, reason): (Applied, Reason), row: u64, events: &mut Vec<Event>) {
+    fn enforce(
+        &mut self,
+        setup: &Setup,
+        channel: usize,
+        (applied, reason): (Applied, Reason),
+        row: u64,
+        events: &mut Vec<Event>,
+    ) {
         if std::mem::replace(&mut self.in_force[channel], applied) == applied {
             return;
         }

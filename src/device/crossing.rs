@@ -33,8 +33,12 @@ impl Crossing {
         if self.first.is_empty() {
             self.first = (0..belief.channels).map(scaled).collect();
         }
-        let of = |(channel, &law): (usize, &Law)| (channel, Step { size: step(self.before[channel], self.first[channel], scaled(channel)), law });
-        let steps = || belief.breaks[&self.kind].iter().enumerate().map(of).filter(|(_, step)| step.size.abs() < WILDEST).collect();
+        let of = |(channel, &law): (usize, &Law)| {
+            (channel, Step { size: step(self.before[channel], self.first[channel], scaled(channel)), law })
+        };
+        let steps = || {
+            belief.breaks[&self.kind].iter().enumerate().map(of).filter(|(_, step)| step.size.abs() < WILDEST).collect()
+        };
         (row + 1 >= self.row + SETTLING_ROWS as u64).then(steps)
     }
 }

@@ -26,14 +26,29 @@ pub enum Move {
     /// An episode begins, or an endless one has lasted for another's worth.
     Round(Option<Supplied>),
     Seam,
-    Jump { group: usize, jumps: Vec<Jump> },
+    Jump {
+        group: usize,
+        jumps: Vec<Jump>,
+    },
     /// A segment has ended.
-    Learn { start: Start, stage: usize, shapes: Vec<Shape> },
+    Learn {
+        start: Start,
+        stage: usize,
+        shapes: Vec<Shape>,
+    },
     /// Some channels' steps across a break.
     Cross(Vec<(usize, Step)>),
-    Anchor { id: Option<String>, channel: usize, sighting: Sighting },
+    Anchor {
+        id: Option<String>,
+        channel: usize,
+        sighting: Sighting,
+    },
     /// A unit's own normal, as an earlier run learned it.
-    Normal { group: usize, place: usize, normal: Drift },
+    Normal {
+        group: usize,
+        place: usize,
+        normal: Drift,
+    },
 }
 
 /// How an episode's estimate stands to the forecast that was made before it.
@@ -65,7 +80,8 @@ pub struct Estimator {
 
 impl Estimator {
     pub fn new(setup: &Setup, seed: u64) -> Self {
-        let filters = setup.belief().groups.iter().map(|group| Filter::new(group.layout.channels, setup.hindsight)).collect();
+        let filters =
+            setup.belief().groups.iter().map(|group| Filter::new(group.layout.channels, setup.hindsight)).collect();
         let (forecast, radii) = Default::default();
         Self { filters, round: 0, seed, began: 0.0, log_gap: 0.0, forecast, radii, disturbed: false, taught: true }
     }
@@ -76,7 +92,14 @@ impl Estimator {
     }
 
     /// Returns what each group measured, if the move is to learn.
-    pub fn make(&mut self, setup: &Setup, prior: &Prior, made: &Move, moment: Moment, lessons: &mut Vec<Lesson>) -> Vec<Measured> {
+    pub fn make(
+        &mut self,
+        setup: &Setup,
+        prior: &Prior,
+        made: &Move,
+        moment: Moment,
+        lessons: &mut Vec<Lesson>,
+    ) -> Vec<Measured> {
         let groups = &setup.belief().groups;
         match made {
             Move::Round(supplied) => self.begin_round(setup, prior, supplied.as_ref(), moment, lessons),
@@ -99,28 +122,50 @@ impl Estimator {
                 return measured;
             }
             Move::Cross(steps) => {
-                for ((group, place), step) in steps.iter().filter_map(|&(channel, step)| Some((setup.places[channel]?, step))) {
+                for ((group, place), step) in
+                    steps.iter().filter_map(|&(channel, step)| Some((setup.places[channel]?, step)))
+                {
                     self.filters[group].cross(place, moment.age, step);
                 }
             }
             &Move::Normal { group, place, normal } => self.filters[group].set_normal(&groups[group], place, normal),
             &Move::Anchor { channel, sighting, .. } => {
                 self.disturbed |= sighting.resets();
-                setup.places[channel].inspect(|&(group, place)| self.filters[group].anchor(&groups[group], place, sighting, moment));
+                setup.places[channel]
+                    .inspect(|&(group, place)| self.filters[group].anchor(&groups[group], place, sighting, moment));
             }
         }
         Vec::new()
     }
 
-    pub fn measure(&mut self, setup: &Setup, start: Start, stage: usize, shapes: &[Shape], moment: Moment, last: bool) -> Vec<Measured> {
+    pub fn measure(
+        &mut self,
+        setup: &Setup,
+        start: Start,
+        stage: usize,
+        shapes: &[Shape],
+        moment: Moment,
+        last: bool,
+    ) -> Vec<Measured> {
         let belief = setup.belief();
         let measure = |(filter, group): (&mut Filter, &crate::belief::Group)| {
-            filter.measure(group, &Reading { stage: &group.stages(start)[stage], norms: &belief.norms, shapes, moment }, last)
+            filter.measure(
+                group,
+                &Reading { stage: &group.stages(start)[stage], norms: &belief.norms, shapes, moment },
+                last,
+            )
         };
         self.filters.iter_mut().zip(&belief.groups).map(measure).collect()
     }
 
-    fn begin_round(&mut self, setup: &Setup, prior: &Prior, supplied: Option<&Supplied>, moment: Moment, lessons: &mut Vec<Lesson>) {
+    fn begin_round(
+        &mut self,
+        setup: &Setup,
+        prior: &Prior,
+        supplied: Option<&Supplied>,
+        moment: Moment,
+        lessons: &mut Vec<Lesson>,
+    ) {
         let mut gap = 1.0;
         if self.round > 0 {
             let passed = (moment.age - self.began).max(1e-9).ln() - self.log_gap;

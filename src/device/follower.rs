@@ -60,7 +60,8 @@ impl Follower {
         let prior = self.prior.as_deref().unwrap_or(&setup.prior);
         let measured = self.estimator.make(setup, prior, &entry.made, entry.moment, &mut self.lessons);
         if let (Some(recorder), &Move::Anchor { channel, sighting, .. }) = (&mut self.recorder, &entry.made) {
-            let row = self.now.row - u64::from(entry.seconds < self.now.seconds && !sighting.resets() && self.now.row > 0);
+            let row =
+                self.now.row - u64::from(entry.seconds < self.now.seconds && !sighting.resets() && self.now.row > 0);
             recorder.visit(setup, &self.estimator, channel, sighting, row, entry.moment.age);
         }
         measured
@@ -82,7 +83,8 @@ impl Follower {
     /// Brings the estimator up to date with anchors that came late or were taken out.
     pub fn revise(&mut self, setup: &Setup) {
         let prior = self.prior.as_deref().unwrap_or(&setup.prior);
-        if let Some(revised) = self.journal.as_mut().and_then(|journal| journal.replay(setup, prior, &mut self.lessons)) {
+        if let Some(revised) = self.journal.as_mut().and_then(|journal| journal.replay(setup, prior, &mut self.lessons))
+        {
             self.estimator = revised;
         }
     }

@@ -89,7 +89,10 @@ impl Journal {
         let begins = |other: &Entry| matches!(other.made, Move::Round(_)) && (resets || other.seconds == entry.seconds);
         let opens = entries.get(at).is_some_and(begins);
         at += usize::from(opens);
-        at += entries[at..].iter().take_while(|other| other.seconds == entry.seconds && matches!(other.made, Move::Anchor { .. })).count();
+        at += entries[at..]
+            .iter()
+            .take_while(|other| other.seconds == entry.seconds && matches!(other.made, Move::Anchor { .. }))
+            .count();
         // A segment that a reset fell into is of two calibrations, and evidence of neither.
         let is_cut = |other: &Entry| matches!(other.made, Move::Learn { .. });
         if resets && !opens && entries.get(at).is_some_and(is_cut) {
@@ -106,7 +109,9 @@ impl Journal {
         let mut estimator = self.pages[first].estimator.clone();
         for page in self.pages.range_mut(first..) {
             page.estimator = estimator.clone();
-            page.entries.iter().for_each(|entry| drop(estimator.make(setup, prior, &entry.made, entry.moment, &mut revised)));
+            page.entries
+                .iter()
+                .for_each(|entry| drop(estimator.make(setup, prior, &entry.made, entry.moment, &mut revised)));
         }
         lessons.extend(revised.into_iter().map(|lesson| Lesson { revised: true, ..lesson }));
         Some(estimator)

@@ -235,7 +235,10 @@ impl Device {
         let forecast = |channel: usize| {
             let interval = |(mean, half): (f64, f64)| Interval { mean, low: mean - half, high: mean + half };
             let conformal = self.tracker.follower.estimator.conformal(setup, channel).map(interval);
-            (setup.bias(channel, &self.marginal(channel)), conformal.map(|bias| bias.map(|bias| bias * belief.norms.sigma[channel])))
+            (
+                setup.bias(channel, &self.marginal(channel)),
+                conformal.map(|bias| bias.map(|bias| bias * belief.norms.sigma[channel])),
+            )
         };
         let (forecasts, heard) = ((0..belief.channels).map(forecast).collect(), vec![false; belief.channels]);
         self.use_anchors(setup, due, events);
@@ -245,7 +248,8 @@ impl Device {
         if !self.learning {
             self.tracker.pause(setup);
         }
-        self.episode = Some(OpenEpisode { rows: 0, off_pace: 0, metronome: Metronome::default(), suspected, forecasts, heard });
+        self.episode =
+            Some(OpenEpisode { rows: 0, off_pace: 0, metronome: Metronome::default(), suspected, forecasts, heard });
     }
 
     fn refreshed(&mut self, setup: &Setup, events: &mut Vec<Event>) {
@@ -266,13 +270,15 @@ impl Device {
                 let is_this = |event: &Event| matches!(event, Event::Applied { channel: other, from_row, .. } if (*other, *from_row) == (channel, self.rows));
                 let stepped = policy.max_step.is_finite() && (episode.rows == 0 || events.iter().any(is_this));
                 // One value alone may be a spike, so it does not start a correction of a healthy channel.
-                let hasty = occasion == Reason::Drift && self.tracker.screen.alone[channel] && !episode.suspected[channel];
+                let hasty =
+                    occasion == Reason::Drift && self.tracker.screen.alone[channel] && !episode.suspected[channel];
                 if policy.apply == Apply::EpisodeStart || stepped || hasty {
                     continue;
                 }
             }
             let policy = &Policy { corrects: policy.corrects && !self.tracker.is_broken(channel), ..*policy };
-            let next = self.applier.decided[channel].next(marginal, policy, setup.belief().norms.reach[channel], occasion);
+            let next =
+                self.applier.decided[channel].next(marginal, policy, setup.belief().norms.reach[channel], occasion);
             self.applier.decide(setup, channel, next, self.rows, events);
         }
     }
@@ -289,7 +295,9 @@ impl Device {
             off_pace,
             posteriors: self.posteriors(setup),
             heard: (0..setup.places.len()).map(|channel| self.has_heard(channel)).collect(),
-            joints: setup.covariance.then(|| [&spreads, &follower.estimator.forecast].map(|of| report::joint(setup, of))),
+            joints: setup
+                .covariance
+                .then(|| [&spreads, &follower.estimator.forecast].map(|of| report::joint(setup, of))),
             process_changed: self.tracker.abstaining,
             misfit: self.tracker.misfit,
             novelty: self.tracker.strangeness.overall,
@@ -316,7 +324,8 @@ impl Device {
     pub fn posteriors(&self, setup: &Setup) -> Vec<Posterior> {
         let posterior = |channel: usize| {
             let (forecast, conformal) = self.episode.as_ref().map(|episode| episode.forecasts[channel]).unzip();
-            let (abstaining, heard, alarm) = (self.tracker.abstaining, self.has_heard(channel), self.watch.has_drifted(channel));
+            let (abstaining, heard, alarm) =
+                (self.tracker.abstaining, self.has_heard(channel), self.watch.has_drifted(channel));
             let known = Circumstances { abstaining, heard, alarm, forecast, conformal: conformal.flatten() };
             report::posterior(setup, channel, &self.marginal(channel), known)
         };

@@ -72,7 +72,8 @@ pub struct Joint {
 pub fn joint(setup: &Setup, spreads: &[Spread]) -> Joint {
     let (channels, belief, unknown) = (setup.places.len(), setup.belief(), Marginal::ignorant().unseen);
     let variance = |k: usize, _| if k < channels { unknown.bias } else { unknown.log_gain }.powi(2);
-    let (mut mean, mut whole) = (vec![0.0; 2 * channels], Matrix::from_diagonal(&Vector::from_fn(2 * channels, variance)));
+    let (mut mean, mut whole) =
+        (vec![0.0; 2 * channels], Matrix::from_diagonal(&Vector::from_fn(2 * channels, variance)));
     let unit = |k: usize| belief.norms.sigma[..channels].get(k).copied().unwrap_or(1.0);
     for (spread, group) in spreads.iter().zip(&belief.groups) {
         let gains = group.channels().iter().map(|channel| channels + channel);

@@ -146,12 +146,12 @@ impl Tracker {
         let belief = setup.belief();
         self.screen.take(&belief.norms, row, tick);
         let finished = self.steps.blocks.add(&self.screen);
+        if let Some(recorder) = &mut self.follower.recorder {
+            recorder.see(belief, &self.screen, &self.steps.blocks, finished, self.follower.now);
+        }
         let jumped = finished > 0 && self.jumps < MOST_JUMPS && self.watch_for_jumps(setup, finished);
         if self.segment.is_none() {
             self.go_on(setup);
-        }
-        if let Some(recorder) = &mut self.follower.recorder {
-            recorder.see(belief, &self.screen, &self.steps.blocks, finished, self.follower.now);
         }
         let crossed = self.crossing.is_some() && self.finish_crossing(setup, row);
         self.summary.add(&belief.norms, &self.screen, tick);
@@ -275,25 +275,34 @@ impl Tracker {
     /// segment is mostly let off.
     fn extrapolation_error(&self) -> f64 {
         let now = self.strangeness.extrapolation;
-        crate::tune("EXTRA", EXTRAPOLATION_ERROR).powi(2) * now.min(self.extrapolation.unwrap_or(now)).max(now * crate::tune("ODDSEG", ODD_SEGMENT_SHARE))
+        EXTRAPOLATION_ERROR.powi(2) * now.min(self.extrapolation.unwrap_or(now)).max(now * ODD_SEGMENT_SHARE)
     }
 
     fn adopt_belief(&mut self, belief: &Belief) {
         for (filter, group) in self.follower.estimator.filters.iter().zip(&belief.groups) {
-            adopt(&mut self.marginals, &mut self.screen, group.channels(), filter.belief(group, self.follower.now.moment));
+            adopt(
+                &mut self.marginals,
+                &mut self.screen,
+                group.channels(),
+                filter.belief(group, self.follower.now.moment),
+            );
         }
     }
 
     /// Returns whether the posterior was refreshed.
     fn finish_crossing(&mut self, setup: &Setup, row: &[f64]) -> bool {
         let now = self.follower.now;
-        let Some(mut steps) = self.crossing.as_mut().and_then(|crossing| crossing.take(setup.belief(), row, now.row)) else { return false };
+        let Some(mut steps) = self.crossing.as_mut().and_then(|crossing| crossing.take(setup.belief(), row, now.row))
+        else {
+            return false;
+        };
         let Some(crossing) = self.crossing.take() else { return false };
         self.follower.recorder.iter_mut().for_each(|recorder| recorder.cross(&steps, crossing.row, now.moment.age));
         steps.retain(|(channel, _)| !crossing.settled.contains(channel));
         let leapt = !crossing.kind.between_episodes && self.jumps < MOST_JUMPS && self.cut_at_leap(setup, &steps);
         let vouched = |estimator: &Estimator| -> Vec<_> {
-            let of = |&(group, place): &(usize, usize)| estimator.filters[group].track(place).map(|track| track.drift());
+            let of =
+                |&(group, place): &(usize, usize)| estimator.filters[group].track(place).map(|track| track.drift());
             setup.places.iter().flatten().map(of).collect()
         };
         let before = vouched(&self.follower.estimator);

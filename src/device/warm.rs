@@ -15,7 +15,12 @@ pub fn standing(setup: &Setup, tracker: &Tracker) -> Standing {
         let ((group, place), marginal) = (setup.places[channel]?, tracker.marginals[channel].as_ref()?);
         let drift = (marginal.p_drift() > LIKELY).then(|| (marginal.mean(), marginal.deviation()));
         let normal = tracker.follower.estimator.filters[group].normal(place);
-        (drift.is_some() || normal != Drift::NONE).then_some(StandingChannel { channel, drift, vouched: marginal.vouched, normal })
+        (drift.is_some() || normal != Drift::NONE).then_some(StandingChannel {
+            channel,
+            drift,
+            vouched: marginal.vouched,
+            normal,
+        })
     };
     Standing { seconds: tracker.follower.now.seconds, channels: (0..setup.places.len()).filter_map(of).collect() }
 }
@@ -38,7 +43,8 @@ pub fn resume(setup: &Setup, tracker: &mut Tracker, standing: &Standing) -> Opti
         }
     }
     let stacked = |of: fn(&(Drift, Drift)) -> Drift| {
-        let (biases, gains) = (drifted.iter().map(|one| of(&one.1).bias), drifted.iter().map(|one| of(&one.1).log_gain));
+        let (biases, gains) =
+            (drifted.iter().map(|one| of(&one.1).bias), drifted.iter().map(|one| of(&one.1).log_gain));
         Vector::from_iterator(2 * drifted.len(), biases.chain(gains))
     };
     (!drifted.is_empty()).then(|| Supplied {

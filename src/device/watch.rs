@@ -14,6 +14,8 @@ const LEAST_STUCK_ROWS: f64 = 20.0;
 /// A drift alarm is raised above this chance, and cleared below that one.
 const RAISED_AT: f64 = 0.7;
 const CLEARED_AT: f64 = 0.25;
+/// A small jump looks like the start of a creep, so a sensor is due only after so many more episodes.
+const CREEPING_EPISODES: u64 = 3;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Watch {
@@ -25,6 +27,8 @@ pub struct Watch {
     any_stuck: bool,
     process: Incident,
     due: Vec<Incident>,
+    /// For each channel, the first of the latest run of episodes in which it seemed due.
+    creeping_since: Vec<Option<u64>>,
     missed: Incident,
 }
 
@@ -37,6 +41,7 @@ impl Watch {
             any_stuck: false,
             process: Incident::default(),
             due: vec![Incident::default(); channels],
+            creeping_since: vec![None; channels],
             missed: Incident::default(),
         }
     }
@@ -46,14 +51,28 @@ impl Watch {
     }
 
     /// An anchor has just been used for the channels in `anchored`, and needs no confirming.
-    pub fn after_refresh(&mut self, setup: &Setup, tracker: &Tracker, row: u64, anchored: &[usize], events: &mut Vec<Event>) {
+    pub fn after_refresh(
+        &mut self,
+        setup: &Setup,
+        tracker: &Tracker,
+        row: u64,
+        anchored: &[usize],
+        events: &mut Vec<Event>,
+    ) {
         self.look_at_drift(setup, tracker, row, anchored, events);
         for channel in (0..self.due.len()).filter(|_| tracker.telling || !anchored.is_empty()) {
             events.extend(self.look_ahead(setup, tracker, channel, row, anchored.contains(&channel)).map(Event::Alarm));
         }
     }
 
-    fn look_at_drift(&mut self, setup: &Setup, tracker: &Tracker, row: u64, anchored: &[usize], events: &mut Vec<Event>) {
+    fn look_at_drift(
+        &mut self,
+        setup: &Setup,
+        tracker: &Tracker,
+        row: u64,
+        anchored: &[usize],
+        events: &mut Vec<Event>,
+    ) {
         let whole = setup.belief().whole_episode() as u64;
         let sign = if tracker.process_changed { Sign::Trouble } else { Sign::Calm };
         if let Some((raised, since_row)) = self.process.update(sign, row, 2 * whole) {
@@ -82,7 +101,9 @@ impl Watch {
             } else {
                 Sign::Unclear
             };
-            let Some((raised, since_row)) = incident.update(sign, row, if anchored { 0 } else { whole / 2 }) else { continue };
+            let Some((raised, since_row)) = incident.update(sign, row, if anchored { 0 } else { whole / 2 }) else {
+                continue;
+            };
             let (name, (bias, gain)) = (setup.model.name(channel), setup.intervals(channel, marginal));
             let tolerance = short(setup.tolerance(channel));
             let message = if raised {
@@ -117,28 +138,45 @@ impl Watch {
     }
 
     /// Looks ahead for a channel that is creeping toward its tolerance.
-    fn look_ahead(&mut self, setup: &Setup, tracker: &Tracker, channel: usize, row: u64, anchored: bool) -> Option<Alarm> {
+    fn look_ahead(
+        &mut self,
+        setup: &Setup,
+        tracker: &Tracker,
+        channel: usize,
+        row: u64,
+        anchored: bool,
+    ) -> Option<Alarm> {
         let (marginal, tolerance) = (tracker.marginals[channel].as_ref()?, setup.policies[channel].tolerance);
         let (horizon, drifted) = (setup.alarms.due_episodes as f64, self.drift[channel].is_open());
         let (now, later) = (marginal.beyond(tolerance), marginal.beyond_after(tolerance, horizon));
+        let (since, round) = (&mut self.creeping_since[channel], tracker.follower.estimator.round);
+        *since = since.or(Some(round)).filter(|_| later > RAISED_AT && now < 0.5 && !tracker.abstaining);
         let sign = match () {
             () if drifted || marginal.beyond_after(tolerance, 2.0 * horizon) < CLEARED_AT => Sign::Calm,
-            () if later > RAISED_AT && now < 0.5 && (tracker.telling || anchored) && !tracker.abstaining => Sign::Trouble,
+            () if since.is_some_and(|since| round >= since + CREEPING_EPISODES) => Sign::Trouble,
             () => Sign::Unclear,
         };
         let calm_rows = if drifted || anchored { 0 } else { 2 * setup.belief().whole_episode() as u64 };
         let change @ (raised, _) = self.due[channel].update(sign, row, calm_rows)?;
-        let (name, limit, (bias, gain)) = (setup.model.name(channel), short(setup.tolerance(channel)), setup.intervals(channel, marginal));
+        let (name, limit, (bias, gain)) =
+            (setup.model.name(channel), short(setup.tolerance(channel)), setup.intervals(channel, marginal));
         let passes = |episodes: &u32| marginal.beyond_after(tolerance, f64::from(*episodes)) > 0.5;
         let episodes = (1..=setup.alarms.due_episodes).find(passes).filter(|_| raised);
         let message = match episodes {
-            Some(episodes) => format!("{name} is creeping, and is due to pass its tolerance of {limit} in about {episodes} more episodes. Plan to recalibrate it."),
+            Some(episodes) => format!(
+                "{name} is creeping, and is due to pass its tolerance of {limit} in about {episodes} more episodes. Plan to recalibrate it."
+            ),
             None if drifted => format!("{name} has now passed its tolerance of {limit}."),
             None => format!("{name} is no longer due to pass its tolerance of {limit}."),
         };
         let spacing = tracker.follower.estimator.usual_gap() * setup.belief().spacing;
         let due_in = episodes.map(|episodes| f64::from(episodes) * spacing);
-        Some(Alarm { bias: Some(bias), gain: Some(gain), due_in, ..Alarm::new(AlarmKind::Due, Some(name), change, message) })
+        Some(Alarm {
+            bias: Some(bias),
+            gain: Some(gain),
+            due_in,
+            ..Alarm::new(AlarmKind::Due, Some(name), change, message)
+        })
     }
 
     #[inline(always)]

@@ -8,6 +8,7 @@ use super::story::{BIAS, Fault, LOG_GAIN, NORMAL_BIAS, NORMAL_GAIN, Story, Turn,
 use super::update::WILDEST_LOG_GAIN;
 use crate::belief::Group;
 use crate::calibration::Drift;
+use crate::forecast::habits::Habit;
 use crate::forecast::{JUMP_SIZE, Regime};
 use crate::numeric::log_normal;
 
@@ -24,10 +25,19 @@ const WILDEST: f64 = 1e4;
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Sighting {
     /// The sensor read `observed` when the truth was `truth`.
-    Reading { observed: f64, truth: f64, error: f64 },
-    Measured { drift: Drift, error: f64 },
+    Reading {
+        observed: f64,
+        truth: f64,
+        error: f64,
+    },
+    Measured {
+        drift: Drift,
+        error: f64,
+    },
     /// The sensor was made right.
-    Reset { replaced: bool },
+    Reset {
+        replaced: bool,
+    },
 }
 
 /// One number that an anchor gives: `slopes · drift` is `surprise` above what was expected.
@@ -66,7 +76,9 @@ impl Sighting {
     /// Why it is beyond belief, if it is.
     pub fn flaw(self) -> Option<&'static str> {
         match self {
-            Self::Reading { observed, truth, .. } if observed.abs().max(truth.abs()) > WILDEST => Some("over 10,000 sigmas out"),
+            Self::Reading { observed, truth, .. } if observed.abs().max(truth.abs()) > WILDEST => {
+                Some("over 10,000 sigmas out")
+            }
             Self::Measured { drift, .. } if drift.bias.abs() > WILDEST => Some("over 10,000 sigmas out"),
             Self::Measured { drift, .. } if drift.log_gain.abs() > WILDEST_LOG_GAIN => Some("err more than twentyfold"),
             _ => None,
@@ -101,7 +113,8 @@ impl Anchoring<'_> {
             }
         }
         if self.all_healthy {
-            let dense = revised.extract_if(.., |story| story.regime != Regime::Sparse).map(all_repaired).collect::<Vec<_>>();
+            let dense =
+                revised.extract_if(.., |story| story.regime != Regime::Sparse).map(all_repaired).collect::<Vec<_>>();
             revised.extend(dense);
         }
         let total: f64 = revised.iter().map(|story| story.weight).sum();
@@ -131,7 +144,9 @@ impl Anchoring<'_> {
         story.loosen(self.group, channel, NORMAL_BIAS, self.normal);
         // What the rows have shown is the drift and the normal together, so doubt about one is doubt
         // about the other.
-        for (slot, normal, size) in [(BIAS, NORMAL_BIAS, self.normal.bias), (LOG_GAIN, NORMAL_GAIN, self.normal.log_gain)] {
+        for (slot, normal, size) in
+            [(BIAS, NORMAL_BIAS, self.normal.bias), (LOG_GAIN, NORMAL_GAIN, self.normal.log_gain)]
+        {
             let (drift, normal) = (entry(channel, slot), entry(channel, normal));
             for (first, second, sign) in [(drift, drift, 1.0), (drift, normal, -1.0), (normal, drift, -1.0)] {
                 story.state.widen(first, second, sign * size * size);
@@ -159,7 +174,13 @@ impl Anchoring<'_> {
             story.set_fault(channel, Fault::Jumped);
             story.loosen(self.group, channel, BIAS, JUMP_SIZE * 0.1);
             (story.weight, story.turn) = (0.5 * story.weight, Turn::Jump(channel));
-            let mut creeping = begin_creeping(story.clone(), self.group, channel, self.odds);
+            let mut creeping = begin_creeping(
+                story.clone(),
+                self.group,
+                channel,
+                self.odds.expected.size(Habit::CreepRate),
+                self.odds.first,
+            );
             self.condition(&mut creeping);
             revised.push(creeping);
         }

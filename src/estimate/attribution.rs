@@ -16,7 +16,13 @@ const STEEPNESS: i32 = 3;
 /// The chance that `drifts` are the sensors' doing, judged together. `doubt` is extra variance of
 /// each one's model error, as when the machine runs beyond what the reference saw. `suspicion` raises
 /// the odds, but not against a false drift that validation has met.
-pub fn blame(lasting: &Lasting, drifts: &[(usize, Drift)], sudden: bool, doubt: impl Fn(usize) -> f64, suspicion: f64) -> f64 {
+pub fn blame(
+    lasting: &Lasting,
+    drifts: &[(usize, Drift)],
+    sudden: bool,
+    doubt: impl Fn(usize) -> f64,
+    suspicion: f64,
+) -> f64 {
     let distance = lasting.distance(drifts);
     let size: f64 = drifts.iter().map(|(_, drift)| drift.bias.powi(2) + drift.log_gain.powi(2)).sum();
     if size == 0.0 || distance <= 0.0 {

@@ -24,12 +24,12 @@ const CANDIDATES: usize = 2;
 const OUTDONE: f64 = 3.0;
 /// The chance that some channel is off in a device's first episode.
 const FIRST_JUMP_CHANCE: f64 = 0.1;
-/// The chance per episode of a passing oddity in some channel.
-const ODDITY_CHANCE: f64 = 0.15;
 /// The chance per episode that a jumped channel begins to creep.
-const CREEP_AFTER_JUMP: f64 = 0.03;
+const CREEP_AFTER_JUMP: f64 = 0.1;
 /// A creep is proposed for a channel that is off by this many standard errors.
 const LEAST_LEAN: f64 = 1.0;
+/// A fast one is proposed too beyond this many.
+const FAST_LEAN: f64 = 2.0;
 /// A size is ordinary for its class within this many standard deviations.
 const ORDINARY: f64 = 2.5;
 /// A stage leaves room for a drift this many standard errors beyond what it showed.
@@ -125,9 +125,12 @@ pub fn jumps(
 ) -> Vec<(Story, Rivals)> {
     let channels = parent.channels() as f64;
     let some_jump = if odds.first { FIRST_JUMP_CHANCE } else { odds.expected.chance(Habit::Jump) };
-    let (jump_chance, oddity_chance) = (|channel: usize| some_jump * odds.expected.jump_shares[channel], if crate::tune("LODD", 1.0) > 0.0 { odds.expected.chance(Habit::Oddity) } else { ODDITY_CHANCE } * crate::tune("ODD", 1.0) / channels);
+    let (jump_chance, oddity_chance) = (
+        |channel: usize| some_jump * odds.expected.jump_shares[channel],
+        odds.expected.chance(Habit::Oddity) / channels,
+    );
     // A fleet of small jumps still has ordinary ones.
-    let usual = odds.expected.size(Habit::JumpBias).zip(JUMP_SIZE * 0.5, f64::max);
+    let usual = odds.expected.size(Habit::JumpSize).zip(JUMP_SIZE * 0.5, f64::max);
     let likeliest = |fits: &[Rough]| {
         fits.iter().fold(fits[0], |best, &fit| if fit.log_evidence > best.log_evidence { fit } else { best })
     };
@@ -191,13 +194,21 @@ pub fn creeps(parent: &Story, screened: &Screened, group: &Group, odds: Odds<'_>
         .filter(|&(channel, lean)| lean > LEAST_LEAN && !odds.anchored[channel])
         .collect();
     leaning.sort_by(|a, b| b.1.total_cmp(&a.1));
-    let creep = |&(channel, _): &(usize, f64)| {
+    let mut born = Vec::new();
+    for &(channel, lean) in leaning.iter().take(CANDIDATES) {
         // A sensor that seemed to have jumped may well be creeping.
-        let chance =
-            if parent.fault(channel).is_some() { CREEP_AFTER_JUMP } else { odds.expected.chance(Habit::Creep) / parent.channels() as f64 };
-        begin_creeping(Story { weight: parent.weight * chance, ..parent.clone() }, group, channel, odds)
-    };
-    leaning.iter().take(CANDIDATES).map(creep).collect()
+        let chance = if parent.fault(channel).is_some() {
+            CREEP_AFTER_JUMP
+        } else {
+            odds.expected.chance(Habit::Creep) / parent.channels() as f64
+        };
+        // Rates have a power-law tail too.
+        for faster in [1.0, LARGER].into_iter().take(if lean > FAST_LEAN { 2 } else { 1 }) {
+            let story = Story { weight: parent.weight * chance / faster, ..parent.clone() };
+            born.push(begin_creeping(story, group, channel, odds.expected.size(Habit::CreepRate) * faster, odds.first));
+        }
+    }
+    born
 }
 
 /// The smallest class of sizes that makes `found` ordinary, and its number.

@@ -13,7 +13,9 @@ use super::outside::Outside;
 use super::readout::{Readout, Vouch, healthy};
 use super::search::{Search, Weighed};
 use super::sequels;
-use super::story::{BIAS, LAST_BIAS, LAST_GAIN, MEMORY, NORMAL_BIAS, SLOTS, Story, Turn, entries, entry, merge, pair_in};
+use super::story::{
+    BIAS, LAST_BIAS, LAST_GAIN, MEMORY, NORMAL_BIAS, SLOTS, Story, Turn, entries, entry, merge, pair_in,
+};
 use super::track::Track;
 use crate::belief::breaks::Step;
 use crate::belief::jumps::Jump;
@@ -104,7 +106,9 @@ impl Filter {
     pub fn predict(&mut self, group: &Group, boundary: Boundary<'_>) {
         let stories = self.settled_stories();
         self.stories = match boundary {
-            Boundary::Episode(outlook) => self.forecasting.predict(stories, group, outlook, self.segments == 0, self.linked),
+            Boundary::Episode(outlook) => {
+                self.forecasting.predict(stories, group, outlook, self.segments == 0, self.linked)
+            }
             Boundary::Seam => stories,
             Boundary::Jump(jumps) => {
                 merge(jumps.iter().flat_map(|&jump| sequels::after_jump(&stories, group, jump)).collect())
@@ -122,7 +126,8 @@ impl Filter {
     /// Truncates the prior, which leaves this share of its variance. Shocks, fresh calibrations and
     /// new jumps are the safety component, and stay whole.
     pub fn confine(&mut self, variance_left: f64) {
-        for story in self.stories.iter_mut().filter(|story| story.turn != Turn::Shock && story.regime != Regime::Fresh) {
+        for story in self.stories.iter_mut().filter(|story| story.turn != Turn::Shock && story.regime != Regime::Fresh)
+        {
             for entry in entries(story.channels(), BIAS) {
                 story.state.mix_covariance(entry, variance_left.sqrt(), &[]);
             }
@@ -131,7 +136,9 @@ impl Filter {
 
     /// How the unit itself differs from the reference's in a channel, as far as anchors have shown.
     pub fn normal(&self, channel: usize) -> Drift {
-        self.stories.iter().fold(Drift::NONE, |sum, story| sum + pair_in(&story.state.mean, channel, NORMAL_BIAS) * story.weight)
+        self.stories
+            .iter()
+            .fold(Drift::NONE, |sum, story| sum + pair_in(&story.state.mean, channel, NORMAL_BIAS) * story.weight)
     }
 
     /// Takes up a normal that an earlier run learned.
@@ -164,7 +171,7 @@ impl Filter {
     pub fn anchor(&mut self, group: &Group, channel: usize, sighting: Sighting, moment: Moment) {
         let known = self.outside[channel].vouch(moment.age);
         // The lasting error may have moved the unit's normal since the last anchor, unless that was just now.
-        let normal = healthy(group, channel, moment.doubt, known).unseen * crate::tune("NORMAL", 1.0);
+        let normal = healthy(group, channel, moment.doubt, known).unseen;
         self.outside[channel].anchor(moment.age, sighting);
         (self.anchored[channel], self.cleared[channel]) = (true, sighting.finds_healthy());
         if sighting.resets() {
@@ -172,7 +179,8 @@ impl Filter {
         }
         let (stories, all_healthy) = (std::mem::take(&mut self.stories), !self.cleared.contains(&false));
         let odds = Odds { expected: &self.forecasting.expected, first: self.segments <= 1, anchored: &self.anchored };
-        self.stories = likeliest(Anchoring { group, odds, channel, sighting, normal, all_healthy }.apply(stories), 3 * BEAM);
+        self.stories =
+            likeliest(Anchoring { group, odds, channel, sighting, normal, all_healthy }.apply(stories), 3 * BEAM);
     }
 
     /// Takes one channel's step across a break in the rows.
@@ -198,7 +206,14 @@ impl Filter {
     }
 
     fn read<T>(&self, group: &Group, moment: Moment, read: impl FnOnce(Readout<'_>) -> T) -> T {
-        read(Readout { group, doubts: &vec![[moment.doubt; 2]; self.seen.len()], vouches: &self.vouches(moment.age), suspicion: self.forecasting.expected.suspicion(), presumed: self.forecasting.presumed() })
+        read(Readout {
+            group,
+            doubts: &vec![[moment.doubt; 2]; self.seen.len()],
+            vouches: &self.vouches(moment.age),
+            seen: &self.seen,
+            suspicion: self.forecasting.expected.suspicion(),
+            presumed: self.forecasting.presumed(),
+        })
     }
 
     /// What is believed without a new measurement.
@@ -206,7 +221,9 @@ impl Filter {
         self.read(group, moment, |readout| {
             let mut marginals = readout.healthy();
             for story @ Story { weight, state, .. } in &self.stories {
-                readout.add(&mut marginals, story, *weight, &state.mean, |entry| state.covariance_of(entry, entry).max(0.0));
+                readout.add(&mut marginals, story, *weight, &state.mean, |entry| {
+                    state.covariance_of(entry, entry).max(0.0)
+                });
             }
             marginals
         })
@@ -225,7 +242,8 @@ impl Filter {
         let seen = Measurement::new(group, reading.stage, reading.norms, reading.shapes, &self.seen);
         let (carried, Moment { age, doubt }) = (self.stories.len(), reading.moment);
         let odds = Odds { expected: &self.forecasting.expected, first: self.segments == 1, anchored: &self.anchored };
-        let mut weighed = Search { stories: &mut self.stories, seen: &seen, ceilings: &mut self.ceilings, odds, last }.run();
+        let mut weighed =
+            Search { stories: &mut self.stories, seen: &seen, ceilings: &mut self.ceilings, odds, last }.run();
         // A story whose arithmetic has broken down is no evidence, and must not spoil the others.
         weighed.retain(|one| one.log_weight.is_finite() && one.update.mean.iter().all(|value| value.is_finite()));
         if weighed.is_empty() {
@@ -243,7 +261,15 @@ impl Filter {
             self.judge_leaps(&seen, reading.moment);
         }
         let (doubts, vouches) = ((0..self.seen.len()).map(doubts).collect::<Vec<_>>(), self.vouches(age));
-        let readout = Readout { group, doubts: &doubts, vouches: &vouches, suspicion: self.forecasting.expected.suspicion(), presumed: 0.0 };
+        let episodes = self.seen.clone();
+        let readout = Readout {
+            group,
+            doubts: &doubts,
+            vouches: &vouches,
+            seen: &episodes,
+            suspicion: self.forecasting.expected.suspicion(),
+            presumed: 0.0,
+        };
         let (mut marginals, mut misfit, mut began_late) = (readout.healthy(), 0.0, 0.0);
         for (Weighed { story, update, .. }, &weight) in weighed.iter().zip(&shares) {
             let story = &self.stories[*story];
@@ -254,7 +280,6 @@ impl Filter {
         }
         if last {
             self.learn(&seen, &weighed, &shares);
-            if crate::tune("DBG", 0.0) > 0.0 { let mut s: Vec<&Story> = self.stories.iter().collect(); s.sort_by(|a, b| b.weight.total_cmp(&a.weight)); println!("   S {:?}", s.iter().take(2).map(|s| format!("{:.2} {:?} {:?}", s.weight, s.regime, (0..s.channels()).filter(|&c| s.holds_off(c)).map(|c| format!("{c}{:?} {:.2}", s.fault(c), s.state.mean[entry(c, BIAS)])).collect::<Vec<_>>())).collect::<Vec<_>>()); } // LAB
             self.forecasting.learn(&self.stories, Readout { suspicion: 1.0, ..readout });
             self.anchored.fill(false);
         } else {
@@ -271,7 +296,9 @@ impl Filter {
         let known: Vec<(usize, f64)> = self.outside.iter().enumerate().filter_map(bias).collect();
         for (channel, outside) in self.outside.iter_mut().enumerate().filter(|(_, outside)| outside.needs_level()) {
             let lasting = &seen.group.lasting;
-            let error = (lasting.error(channel).bias.powi(2) + doubt + seen.blindness(channel)).sqrt().max(lasting.phantom[channel]);
+            let error = (lasting.error(channel).bias.powi(2) + doubt + seen.blindness(channel))
+                .sqrt()
+                .max(lasting.phantom[channel]);
             seen.level(channel, &known).inspect(|&level| outside.judge(age, level, error));
         }
     }

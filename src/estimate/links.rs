@@ -43,11 +43,15 @@ pub fn links(stories: &[Story], readout: Readout<'_>) -> Vec<(usize, Link)> {
     for story in stories.iter().filter(|story| story.weight > REPORTED) {
         let blames = readout.own_blames(story);
         for channel in 0..story.channels() {
-            let of = |slot: usize| Estimate { mean: pair_in(&story.state.mean, channel, slot), variance: story.variance(channel, slot) };
+            let of = |slot: usize| Estimate {
+                mean: pair_in(&story.state.mean, channel, slot),
+                variance: story.variance(channel, slot),
+            };
             let blame = blames.iter().find(|one| one.0 == channel).map(|one| one.1);
             let (now, before) = (blame.map(|_| of(BIAS)), Some(of(LAST_BIAS)).filter(|last| last.variance.bias > 0.0));
             let tie = |slot: usize| story.state.covariance_of(entry(channel, slot), entry(channel, LAST_BIAS + slot));
-            let (covariance, creeps) = (Drift { bias: tie(0), log_gain: tie(1) }, story.fault(channel) == Some(Fault::Creeping));
+            let (covariance, creeps) =
+                (Drift { bias: tie(0), log_gain: tie(1) }, story.fault(channel) == Some(Fault::Creeping));
             let link = Link { weight: story.weight, blame: blame.unwrap_or(0.0), creeps, now, before, covariance };
             links.extend(now.or(before).map(|_| (channel, link)));
         }
@@ -59,7 +63,9 @@ pub fn links(stories: &[Story], readout: Readout<'_>) -> Vec<(usize, Link)> {
 /// The Gaussian with a mixture's moments, and the mixture's weight.
 fn collapsed(parts: impl Iterator<Item = (f64, Estimate)> + Clone) -> (f64, Estimate) {
     let total: f64 = parts.clone().map(|(weight, _)| weight).sum();
-    let average = |of: &dyn Fn(Estimate) -> Drift| parts.clone().fold(Drift::NONE, |sum, (weight, part)| sum + of(part) * (weight / total.max(1e-300)));
+    let average = |of: &dyn Fn(Estimate) -> Drift| {
+        parts.clone().fold(Drift::NONE, |sum, (weight, part)| sum + of(part) * (weight / total.max(1e-300)))
+    };
     let mean = average(&|part| part.mean);
     (total, Estimate { mean, variance: average(&|part| part.variance + (part.mean - mean).map(|apart| apart * apart)) })
 }
@@ -72,7 +78,11 @@ pub fn smooth(links: &[Link], later: Option<Smoothed>) -> (Smoothed, Smoothed) {
     let mut this = later.unwrap_or(Smoothed { chance: filtered.min(1.0), estimate: own, ..Smoothed::default() });
     let Estimate { mean, variance } = this.estimate;
     // Each story that holds it off gets its share by how well it agrees with what is known now.
-    let agreement = |now: Estimate| later.map_or(1.0, |_| log_normal(mean.bias - now.mean.bias, now.variance.bias + variance.bias + 1e-9).exp() + 1e-9);
+    let agreement = |now: Estimate| {
+        later.map_or(1.0, |_| {
+            log_normal(mean.bias - now.mean.bias, now.variance.bias + variance.bias + 1e-9).exp() + 1e-9
+        })
+    };
     let mut shares: Vec<f64> = off().map(|(link, now)| link.weight * agreement(now)).collect();
     let total: f64 = shares.iter().sum();
     shares.iter_mut().for_each(|share| *share /= total);
@@ -100,5 +110,14 @@ pub fn smooth(links: &[Link], later: Option<Smoothed>) -> (Smoothed, Smoothed) {
     before.extend(repaired.filter_map(|link| Some(((1.0 - this.chance) * link.weight / healthy, link.before?))));
     let (chance, estimate) = collapsed(before.iter().copied());
     let kept = goes_on / chance.max(1e-300);
-    (this, Smoothed { chance: chance.min(1.0), blame: kept * this.blame, estimate, creeps: kept * this.creeps, rise: mean - estimate.mean })
+    (
+        this,
+        Smoothed {
+            chance: chance.min(1.0),
+            blame: kept * this.blame,
+            estimate,
+            creeps: kept * this.creeps,
+            rise: mean - estimate.mean,
+        },
+    )
 }

@@ -11,8 +11,12 @@ pub struct Marginal {
     pub parts: Vec<Part>,
     /// The standard deviation of a drift that would have gone unseen, given that none was seen.
     pub unseen: Drift,
+    /// See [`Group::unpadded`](crate::belief::Group::unpadded).
+    pub unpadded: f64,
     /// The variance that lasting model error adds to a drift that was seen.
     pub lasting: Drift,
+    /// The standard deviation that a device which has had few episodes adds to intervals.
+    pub unmet: Drift,
     /// It rests on an outside fact, so even a small drift is worth correcting.
     pub vouched: bool,
     /// How much likelier a fault is than in a fleet that has had none.
@@ -33,7 +37,15 @@ pub struct Part {
 impl Marginal {
     /// For a channel about which nothing can be learned.
     pub fn ignorant() -> Self {
-        Self { parts: Vec::new(), unseen: crate::forecast::FRESH_SIZE, lasting: Drift::NONE, vouched: false, suspicion: 1.0 }
+        Self {
+            parts: Vec::new(),
+            unseen: crate::forecast::FRESH_SIZE,
+            unpadded: 1.0,
+            lasting: Drift::NONE,
+            unmet: Drift::NONE,
+            vouched: false,
+            suspicion: 1.0,
+        }
     }
 
     pub fn p_drift(&self) -> f64 {
@@ -77,7 +89,8 @@ impl Marginal {
     /// The chance that creep has taken the bias past `tolerance` so many episodes from now.
     pub fn beyond_after(&self, tolerance: f64, episodes: f64) -> f64 {
         let of = |part: &Part| {
-            let (mean, deviation) = (part.mean.bias + episodes * part.rate[0], part.deviation.bias.hypot(episodes * part.rate[1]));
+            let (mean, deviation) =
+                (part.mean.bias + episodes * part.rate[0], part.deviation.bias.hypot(episodes * part.rate[1]));
             part.weight * part.blame * tails(mean, deviation, tolerance)
         };
         self.parts.iter().map(of).sum()
@@ -93,7 +106,8 @@ impl Marginal {
 
     /// The central interval that holds `level` of the mass, widened to hold the mean.
     pub fn interval(&self, level: f64, pick: fn(Drift) -> f64) -> Interval {
-        let (bumps, mean, tail) = (self.bumps(pick), pick(self.mean()), 0.5 * (1.0 - level));
+        let (mut bumps, mean, tail) = (self.bumps(pick), pick(self.mean()), 0.5 * (1.0 - level));
+        bumps.iter_mut().for_each(|bump| bump.2 = bump.2.hypot(pick(self.unmet)));
         Interval { mean, low: quantile(&bumps, tail).min(mean), high: quantile(&bumps, 1.0 - tail).max(mean) }
     }
 

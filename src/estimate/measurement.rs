@@ -95,7 +95,11 @@ impl<'a> Measurement<'a> {
     /// The bias that a channel shows by itself, without memory or modes, once the others have been
     /// relieved of the biases in `known`.
     pub fn level(&self, channel: usize, known: &[(usize, f64)]) -> Option<f64> {
-        let plain = self.rivals.iter().rfind(|rival| !rival.relation.began_late).filter(|_| self.observed[channel].shape.present)?;
+        let plain = self
+            .rivals
+            .iter()
+            .rfind(|rival| !rival.relation.began_late)
+            .filter(|_| self.observed[channel].shape.present)?;
         let undo = |&(other, bias): &(usize, f64)| (other, self.observed[other].undo(Drift { bias, log_gain: 0.0 }));
         let undone: Vec<(usize, Undone)> = known.iter().filter(|(other, _)| *other != channel).map(undo).collect();
         let residual = self.residual(plain, &[], &undone) - plain.relation.centres.column(0);

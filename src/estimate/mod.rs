@@ -33,8 +33,8 @@ mod wander;
 pub use anchoring::Sighting;
 pub use attribution::blame;
 pub use filter::{Boundary, Filter, Measured, Moment, Reading};
-pub use outlook::Outlook;
 pub use marginal::Marginal;
+pub use outlook::Outlook;
 pub use readout::{Vouch, healthy};
 
 #[cfg(all(test, feature = "cli"))]

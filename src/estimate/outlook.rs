@@ -71,7 +71,14 @@ impl Forecasting {
         &self.held[..self.held.len() - usize::from(self.holding)]
     }
 
-    pub fn predict(&mut self, stories: Vec<Story>, group: &Group, outlook: Outlook<'_>, first: bool, has_last: bool) -> Vec<Story> {
+    pub fn predict(
+        &mut self,
+        stories: Vec<Story>,
+        group: &Group,
+        outlook: Outlook<'_>,
+        first: bool,
+        has_last: bool,
+    ) -> Vec<Story> {
         let Outlook { prior, settings, gap, .. } = outlook;
         let (var, drifts) = (prior.var(settings), entries(group.layout.channels, BIAS));
         if self.rest.is_empty() {

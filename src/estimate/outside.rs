@@ -55,7 +55,6 @@ impl Outside {
     /// `level` is the bias that a segment shows without any memory, and `error` that of its error
     /// which lasts.
     pub fn judge(&mut self, age: f64, level: f64, error: f64) {
-        if crate::tune("DBG", 0.0) != 0.0 { println!("LEAP {age:.1} {:?} level {level:.2} err {error:.2} {:?}", self.leap.map(|l| (l.size, l.law.largest)), self.track.as_ref().map(|t| t.drift().bias)); } // LAB
         self.track.take_if(|track| level / track.drift().bias < BELIED);
         let Some(leap) = self.leap.take() else { return };
         let (less, more) = (level.abs().min(leap.size.abs()), level.abs().max(leap.size.abs()));

@@ -11,6 +11,9 @@ use crate::numeric::{Matrix, Vector};
 
 /// A story with less of the weight than this is left out.
 pub const REPORTED: f64 = 1e-3;
+/// A device's first episodes are taken for its normal, though they may hide a drift as large as one
+/// episode's error. This share of that error's variance, over the episodes seen, widens the intervals.
+const UNMET: f64 = 1.0;
 
 /// What is known of a channel from outside its rows. It takes the place of "healthy" as what stands
 /// unless the rows are convincing.
@@ -31,19 +34,28 @@ pub fn healthy(group: &Group, channel: usize, doubt: f64, vouch: Option<Vouch>) 
     unseen.log_gain *= f64::from(group.free_gain[channel]);
     unseen = vouch.map_or(unseen, |vouch| unseen.zip(vouch.deviation, f64::min));
     let lasting = unseen.map(|error| error * error) * group.lasting.uncounted();
-    Marginal { parts: Vec::new(), unseen, lasting, vouched: vouch.is_some(), suspicion: 1.0 }
+    Marginal {
+        parts: Vec::new(),
+        unseen,
+        unpadded: group.unpadded,
+        lasting,
+        unmet: Drift::NONE,
+        vouched: vouch.is_some(),
+        suspicion: 1.0,
+    }
 }
 
 impl Marginal {
     /// Adds what a story says: `None` for healthy, else the drift and its own variance. As far as
     /// that is not blamed on the sensor, what is vouched for stands.
     pub fn add(&mut self, weight: f64, blame: f64, told: Option<(Drift, Drift)>, rate: [f64; 2], vouch: Option<Vouch>) {
-        let deviation = |variance: Drift| (variance + self.lasting).map(f64::sqrt);
+        let deviation = |variance: Drift| (variance * self.unpadded + self.lasting).map(f64::sqrt);
         let part = told.map(|(mean, variance)| Part { weight, blame, mean, deviation: deviation(variance), rate });
         let Some(Vouch { mean: Some(mean), deviation, rate }) = vouch else { return self.parts.extend(part) };
         self.parts.extend(part.map(|part| Part { weight: weight * blame, blame: 1.0, ..part }));
         // A story that agrees with it says how well.
-        let agreed = part.map_or(deviation, |part| deviation.zip(part.deviation.zip(part.mean - mean, f64::hypot), f64::min));
+        let agreed =
+            part.map_or(deviation, |part| deviation.zip(part.deviation.zip(part.mean - mean, f64::hypot), f64::min));
         self.parts.push(Part { weight: weight * (1.0 - blame), blame: 1.0, mean, deviation: agreed, rate });
     }
 }
@@ -54,6 +66,8 @@ pub struct Readout<'a> {
     /// By channel: extra variance of the lasting error, for blame and for what may have gone unseen.
     pub doubts: &'a [[f64; 2]],
     pub vouches: &'a [Option<Vouch>],
+    /// How many episodes' worth of rows each channel has had.
+    pub seen: &'a [f64],
     pub suspicion: f64,
     /// The least blame on a story in which all channels are off. Before its rows are seen, such a
     /// story has no drift to show, and is believed as far as the fleet has borne out others.
@@ -64,22 +78,38 @@ impl Readout<'_> {
     pub fn healthy(&self) -> Vec<Marginal> {
         let of = |channel: usize| {
             let mut marginal = healthy(self.group, channel, self.doubts[channel][1], self.vouches[channel]);
-            // Where sensors often creep, one may have begun to and not yet shown it.
-            let unshown = self.group.lasting.one_episode[channel].zip(FRESH_SIZE, f64::min) * (self.suspicion.ln() * crate::tune("UNSHOWN", 0.1)).sqrt();
-            marginal.unseen = marginal.unseen.zip(unshown * f64::from(self.vouches[channel].is_none()), f64::hypot);
+            let one_episode = self.group.lasting.one_episode[channel].zip(FRESH_SIZE, f64::min);
+            let unmet = one_episode * (UNMET / (self.seen[channel] + 1.0)).sqrt();
+            marginal.unmet = Drift { log_gain: unmet.log_gain * f64::from(self.group.free_gain[channel]), ..unmet }
+                * f64::from(!marginal.vouched);
             Marginal { suspicion: self.suspicion, ..marginal }
         };
         (0..self.vouches.len()).map(of).collect()
     }
 
     /// Adds a story, whose state may have been updated to `mean` and `variance`.
-    pub fn add(&self, marginals: &mut [Marginal], story: &Story, weight: f64, mean: &[f64], variance: impl Fn(usize) -> f64) {
+    pub fn add(
+        &self,
+        marginals: &mut [Marginal],
+        story: &Story,
+        weight: f64,
+        mean: &[f64],
+        variance: impl Fn(usize) -> f64,
+    ) {
         if weight < REPORTED {
             return;
         }
         for (channel, blame) in self.blames(story, mean, |channel| self.vouches[channel].and_then(|vouch| vouch.mean)) {
             let of = |slot: usize| variance(entry(channel, slot));
-            let told = story.holds_off(channel).then(|| (drift_in(mean, channel), Drift { bias: of(BIAS), log_gain: of(LOG_GAIN) }));
+            // With no healthy channel to vouch for the others, more of the lasting error passes for drift.
+            let dense = story.regime != Regime::Sparse && self.vouches[channel].is_none();
+            let lasting =
+                self.group.lasting.together[channel] * (f64::from(dense) * self.group.lasting.uncounted().min(1.0));
+            let variance = Drift {
+                bias: of(BIAS) + lasting.bias,
+                log_gain: of(LOG_GAIN) + lasting.log_gain * f64::from(self.group.free_gain[channel]),
+            };
+            let told = story.holds_off(channel).then(|| (drift_in(mean, channel), variance));
             let rate = [mean[entry(channel, BIAS_RATE)], of(BIAS_RATE).sqrt()];
             marginals[channel].add(weight, blame, told, rate, self.vouches[channel]);
         }
@@ -102,12 +132,14 @@ impl Readout<'_> {
             let both = |&(channel, blame): &(usize, f64)| {
                 [(channel, entry(channel, BIAS), blame), (channels + channel, entry(channel, LOG_GAIN), blame)]
             };
-            let placed = |(row, entry, blame): (usize, usize, f64)| Some((row, state.mean[entry], state.place(entry)?, blame));
+            let placed =
+                |(row, entry, blame): (usize, usize, f64)| Some((row, state.mean[entry], state.place(entry)?, blame));
             let blamed: Vec<_> = self.own_blames(story).iter().flat_map(both).filter_map(placed).collect();
             for &(column, value, at, blame) in &blamed {
                 mean[column] += story.weight * blame * value;
                 for &(row, other, other_at, other_blame) in &blamed {
-                    second[(row, column)] += story.weight * blame.min(other_blame) * (value * other + state.covariance[(other_at, at)]);
+                    second[(row, column)] +=
+                        story.weight * blame.min(other_blame) * (value * other + state.covariance[(other_at, at)]);
                 }
             }
         }
@@ -132,7 +164,12 @@ impl Readout<'_> {
         let sparse = story.regime == Regime::Sparse;
         let sudden = |one: &(usize, Drift)| sparse && story.fault(one.0) != Some(Fault::Creeping);
         let together = blame(lasting, &drifts, drifts.iter().any(sudden), doubt, self.suspicion);
-        let alone = |one: &(usize, Drift)| if sparse { blame(lasting, &[*one], sudden(one), doubt, self.suspicion) } else { 1.0 };
-        drifts.iter().map(|one| (one.0, together.min(alone(one)).max(if sparse { 0.0 } else { self.presumed }))).collect()
+        let alone = |one: &(usize, Drift)| {
+            if sparse { blame(lasting, &[*one], sudden(one), doubt, self.suspicion) } else { 1.0 }
+        };
+        drifts
+            .iter()
+            .map(|one| (one.0, together.min(alone(one)).max(if sparse { 0.0 } else { self.presumed })))
+            .collect()
     }
 }

@@ -100,11 +100,9 @@ impl Search<'_> {
         }
         let Some(screened) = lead_screen else { return };
         self.ceilings.lower(&screened);
-        for born in if self.last {
-            births::creeps(&self.stories[0], &screened, self.seen.group, self.odds)
-        } else {
-            Vec::new()
-        } {
+        for born in
+            if self.last { births::creeps(&self.stories[0], &screened, self.seen.group, self.odds) } else { Vec::new() }
+        {
             self.stories.push(born);
             weighed.push(self.weigh(self.stories.len() - 1, suited));
         }

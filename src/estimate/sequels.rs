@@ -1,8 +1,8 @@
 //! How each story may go on into the next segment, before anything of it is seen.
 
-use super::births::Odds;
 use super::story::{
-    BIAS, BIAS_RATE, Fault, GAIN_RATE, LAST_BIAS, LAST_GAIN, LOG_GAIN, MEMORY, SLOTS, Story, Turn, drift_in, entries, entry, merge,
+    BIAS, BIAS_RATE, Fault, GAIN_RATE, LAST_BIAS, LAST_GAIN, LOG_GAIN, MEMORY, SLOTS, Story, Turn, drift_in, entries,
+    entry, merge,
 };
 use super::wander::Wander;
 use crate::belief::Group;
@@ -26,7 +26,7 @@ const STEADY_SETTLING: f64 = 0.01;
 const UNDER_WAY: f64 = 2.0;
 /// The share of what was known of a calibration that still counts when the device returns to it.
 /// Were it all, each return would confirm the first estimate, errors and all.
-const RECALLED: f64 = 0.5;
+const RECALLED: f64 = 0.3;
 /// A new device is given stories for at most this many channels that its cohort's have had off.
 const MOST_ARRIVALS: usize = 3;
 /// The chance that a forecast from outside is wrong altogether.
@@ -52,7 +52,7 @@ impl Sequels<'_> {
         for (rank, mut story) in stories.into_iter().enumerate() {
             let chances = self.expected.regimes((!first).then_some(story.regime));
             story.origin = REGIMES.map(|regime| f64::from(!first && regime == story.regime));
-            let (from, branches) = (story.regime, story.weight > crate::tune("BRANCH", BRANCHING));
+            let (from, branches) = (story.regime, story.weight > BRANCHING);
             let leaves = |to: Regime| to != from && branches && (from != Regime::Sparse || Some(rank) == lead_sparse);
             let mut go_on = |to: Regime, mut sequel: Story| {
                 sequel.weight *= chances[to as usize];
@@ -61,7 +61,7 @@ impl Sequels<'_> {
                     Regime::Sparse if first => self.arrive(sequel, &mut sequels),
                     Regime::Sparse if from == to => self.sparse(sequel, &mut sequels),
                     Regime::Sparse => sequels.push(all_repaired(sequel)),
-                    Regime::Steady => sequels.push(loosen_all(sequel, self.group, to, FRESH_SIZE * crate::tune("STEADY", STEADY_SETTLING))),
+                    Regime::Steady => sequels.push(loosen_all(sequel, self.group, to, FRESH_SIZE * STEADY_SETTLING)),
                     Regime::Wander if first => sequels.push(anew(sequel, self.group, to, &self.wander.usual())),
                     Regime::Wander => self.wander.on(sequel, self.group, self.gap, self.by_clock(), &mut sequels),
                     Regime::Fresh => self.change(sequel, &mut sequels),
@@ -94,18 +94,23 @@ impl Sequels<'_> {
     }
 
     fn change(&self, story: Story, sequels: &mut Vec<Story>) {
-        let returns = if self.earlier.is_empty() || story.regime == Regime::Sparse { 0.0 } else { self.expected.chance(Habit::Return) };
-        let size = self.expected.size(Habit::FreshBias);
+        let returns = if self.earlier.is_empty() || story.regime == Regime::Sparse {
+            0.0
+        } else {
+            self.expected.chance(Habit::Return)
+        };
+        let size = self.expected.size(Habit::FreshSize);
         for &(number, calibration) in self.earlier.iter().filter(|_| returns > 0.0) {
             let weight = story.weight * returns / self.earlier.len() as f64;
-            let faded = Spread { mean: calibration.mean.clone(), covariance: &calibration.covariance / crate::tune("HELD", RECALLED) };
-            let mut back = anew(Story { weight, turn: Turn::Return(number), ..story.clone() }, self.group, Regime::Fresh, &faded);
+            let faded = Spread { mean: calibration.mean.clone(), covariance: &calibration.covariance / RECALLED };
+            let mut back =
+                anew(Story { weight, turn: Turn::Return(number), ..story.clone() }, self.group, Regime::Fresh, &faded);
             // What is forgotten of it is made up by the law of any calibration, which is centred on zero.
             for entry in entries(story.channels(), BIAS) {
                 let usual = if entry % SLOTS == BIAS { size.bias } else { size.log_gain };
-                back.state.condition(&[(entry, 1.0)], -back.state.mean[entry], usual * usual / (1.0 - crate::tune("HELD", RECALLED)));
+                back.state.condition(&[(entry, 1.0)], -back.state.mean[entry], usual * usual / (1.0 - RECALLED));
             }
-            sequels.push(loosen_all(back, self.group, Regime::Fresh, FRESH_SIZE * crate::tune("BACK", SETTLING)));
+            sequels.push(loosen_all(back, self.group, Regime::Fresh, FRESH_SIZE * SETTLING));
         }
         sequels.push(fresh(Story { weight: story.weight * (1.0 - returns), ..story }, self.group, size));
     }
@@ -120,7 +125,8 @@ impl Sequels<'_> {
         let mut story = self.crept(Story { weight: story.weight * (1.0 - by_clock), ..story }, 1.0);
         let mut stays = 1.0;
         for &(channel, fault) in story.faults.iter().filter(|_| story.weight > BRANCHING) {
-            let chance = self.expected.chance(if fault == Fault::Creeping { Habit::CreepRepair } else { Habit::Repair });
+            let chance =
+                self.expected.chance(if fault == Fault::Creeping { Habit::CreepRepair } else { Habit::Repair });
             sequels.push(repaired(Story { weight: story.weight * chance, ..story.clone() }, channel));
             stays *= 1.0 - chance;
         }
@@ -135,9 +141,14 @@ impl Sequels<'_> {
                     story.state.mean[entry(channel, slot)] += episodes * story.state.mean[entry(channel, rate)];
                     story.state.mix_covariance(entry(channel, slot), 1.0, &[(entry(channel, rate), episodes)]);
                 }
-                story.loosen(self.group, channel, BIAS_RATE, self.expected.size(Habit::CreepBias) * (crate::tune("BEND", BEND) * episodes.sqrt()));
+                story.loosen(
+                    self.group,
+                    channel,
+                    BIAS_RATE,
+                    self.expected.size(Habit::CreepRate) * (BEND * episodes.sqrt()),
+                );
             }
-            story.loosen(self.group, channel, BIAS, FRESH_SIZE * (crate::tune(if fault == Fault::Creeping {"CSET"} else {"SET"}, SETTLING) * episodes.sqrt()));
+            story.loosen(self.group, channel, BIAS, FRESH_SIZE * (SETTLING * episodes.sqrt()));
         }
         story
     }
@@ -146,7 +157,8 @@ impl Sequels<'_> {
 /// Each story with an outside forecast in place of its own, and as it was in case that misleads.
 pub fn supplied(stories: Vec<Story>, group: &Group, forecast: &Supplied) -> Vec<Story> {
     let (mut sequels, channels) = (Vec::new(), &forecast.channels);
-    let places: Vec<usize> = [BIAS, LOG_GAIN].iter().flat_map(|&slot| channels.iter().map(move |&channel| entry(channel, slot))).collect();
+    let places: Vec<usize> =
+        [BIAS, LOG_GAIN].iter().flat_map(|&slot| channels.iter().map(move |&channel| entry(channel, slot))).collect();
     for story in stories {
         let mut told = Story { weight: story.weight * (1.0 - MISLED), turn: Turn::Supplied, ..story.clone() };
         told.heal(|channel| channels.contains(&channel));
@@ -202,12 +214,12 @@ pub fn repaired(mut story: Story, channel: usize) -> Story {
 }
 
 /// Creep shows only after some episodes, so it may have been under way, memories included.
-pub fn begin_creeping(mut story: Story, group: &Group, channel: usize, odds: Odds<'_>) -> Story {
+pub fn begin_creeping(mut story: Story, group: &Group, channel: usize, rate: Drift, first: bool) -> Story {
     story.turn = Turn::Creep;
-    let under_way = if odds.first || story.fault(channel).is_some() { 0.0 } else { crate::tune("UNDER", UNDER_WAY) };
+    let under_way = if first || story.fault(channel).is_some() { 0.0 } else { UNDER_WAY };
     story.set_fault(channel, Fault::Creeping);
     story.loosen(group, channel, BIAS, Drift::NONE);
-    story.loosen(group, channel, BIAS_RATE, odds.expected.size(Habit::CreepBias));
+    story.loosen(group, channel, BIAS_RATE, rate);
     story.loosen(group, channel, LAST_BIAS, Drift::NONE);
     story.state.release([LAST_LEVEL, USUAL_LEVEL, USUAL_ROUGH].map(|memory| entry(channel, MEMORY + memory)));
     // How many episodes' worth of the rate each has moved by; the memories lag behind.

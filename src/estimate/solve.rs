@@ -141,16 +141,7 @@ pub fn solve(relation: &Relation, residual: &[f64], slope: &Slope, prior: &Matri
             shares.iter().enumerate().filter(|(_, share)| (NEGLIGIBLE..1.0 - NEGLIGIBLE * NEGLIGIBLE).contains(*share));
         let apart = |mode: usize| Vector::from_vec(dots(&cross, &pull_of(column(&whitened, mode)))) + &mean;
         let disagreement = likely.map(|(mode, share)| apart(mode) * share.sqrt()).collect();
-        return Solved {
-            log_evidence,
-            ordinary,
-            mean,
-            mode,
-            noise: better,
-            cross,
-            inverse_root,
-            disagreement,
-        };
+        return Solved { log_evidence, ordinary, mean, mode, noise: better, cross, inverse_root, disagreement };
     }
 }
 

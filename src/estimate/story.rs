@@ -130,7 +130,8 @@ impl Story {
 
     /// Makes these channels exactly healthy. Their memories and their normal stay as they are.
     pub fn heal(&mut self, healed: impl Fn(usize) -> bool) {
-        self.state.clear(|entry| matches!(entry % SLOTS, BIAS | LOG_GAIN | BIAS_RATE | GAIN_RATE) && healed(entry / SLOTS));
+        self.state
+            .clear(|entry| matches!(entry % SLOTS, BIAS | LOG_GAIN | BIAS_RATE | GAIN_RATE) && healed(entry / SLOTS));
     }
 
     /// Copies the drift to the slots of the segment before.
@@ -160,8 +161,7 @@ pub fn apparent_in(mean: &[f64], channel: usize) -> Drift {
 /// Joins stories that differ only in their past; the likeliest comes first.
 pub fn merge(mut stories: Vec<Story>) -> Vec<Story> {
     stories.retain(|story| story.weight > 0.0);
-    let order =
-        |a: &Story, b: &Story| (a.regime, &a.faults, a.turn).cmp(&(b.regime, &b.faults, b.turn));
+    let order = |a: &Story, b: &Story| (a.regime, &a.faults, a.turn).cmp(&(b.regime, &b.faults, b.turn));
     stories.sort_by(order);
     let mut merged = Vec::new();
     while let Some(mut story) = stories.pop() {

@@ -44,14 +44,15 @@ impl Teaching<'_> {
         for from in REGIMES {
             habits.count_move(Some(from), story.regime, regime_weight * story.origin[from as usize]);
         }
-        let moves_on = story.regime == Regime::Wander || story.faults.iter().any(|(_, fault)| *fault == Fault::Creeping);
+        let moves_on =
+            story.regime == Regime::Wander || story.faults.iter().any(|(_, fault)| *fault == Fault::Creeping);
         if self.uneven && self.opens && moves_on {
             habits.count(Habit::ByClock, weight * f64::from(story.turn == Turn::ByClock), weight);
         }
         match story.turn {
             Turn::Jump(channel) if !self.first => {
                 habits.count_jump(channel, weight * blame(channel));
-                habits.count_size(Habit::JumpBias, squares(channel, BIAS), weight * blame(channel));
+                habits.count_size(Habit::JumpSize, squares(channel, BIAS), weight * blame(channel));
             }
             Turn::Repair(Fault::Creeping) => habits.count(Habit::CreepRepair, weight, weight),
             Turn::Repair(_) => habits.count(Habit::Repair, weight, weight),
@@ -60,7 +61,11 @@ impl Teaching<'_> {
         if story.regime == Regime::Sparse && self.opens {
             habits.count(Habit::Jump, 0.0, weight);
             habits.count(Habit::Creep, 0.0, weight);
-            habits.count(Habit::Oddity, weight * f64::from(story.faults.iter().any(|(_, fault)| *fault == Fault::Oddity)), weight);
+            habits.count(
+                Habit::Oddity,
+                weight * f64::from(story.faults.iter().any(|(_, fault)| *fault == Fault::Oddity)),
+                weight,
+            );
         }
         for &(channel, fault) in story.faults.iter().filter(|(_, fault)| self.opens && fault.is_drift()) {
             let weight = weight * blame(channel);
@@ -72,10 +77,10 @@ impl Teaching<'_> {
                 continue;
             }
             habits.count(Habit::CreepRepair, 0.0, weight);
-            habits.count_size(Habit::CreepBias, squares(channel, BIAS_RATE), weight);
+            habits.count_size(Habit::CreepRate, squares(channel, BIAS_RATE), weight);
             // A creep is never seen beginning. One that has gone on for n episodes is an nth of a start.
             let pace = (pair_in(mean, channel, BIAS_RATE).size() / drift_in(mean, channel).size().max(1e-9)).min(0.5);
-            habits.count(Habit::Creep, weight * pace * crate::tune("PACE", 1.0), 0.0);
+            habits.count(Habit::Creep, weight * pace, 0.0);
         }
         if regime_weight < TELLING || story.turn == Turn::Supplied {
             return;
@@ -86,12 +91,16 @@ impl Teaching<'_> {
                 habits.count(Habit::Return, regime_weight * f64::from(returned), regime_weight);
             }
             let total = (0..story.channels()).fold(Drift::NONE, |sum, channel| sum + squares(channel, BIAS));
-            habits.count_size(Habit::FreshBias, total * (1.0 / story.channels() as f64), regime_weight * f64::from(!returned));
+            habits.count_size(
+                Habit::FreshSize,
+                total * (1.0 / story.channels() as f64),
+                regime_weight * f64::from(!returned),
+            );
         }
         // A shock says as much about an ordinary step as its size allows, as in a Student-t fit.
         match story.turn {
             Turn::Step => lesson.moments.add(regime_weight, &self.moments(story)),
-            Turn::Shock => lesson.moments.add(regime_weight / crate::tune("SHOCK", SHOCK), &self.moments(story)),
+            Turn::Shock => lesson.moments.add(regime_weight / SHOCK, &self.moments(story)),
             _ => {}
         }
     }

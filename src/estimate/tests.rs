@@ -128,7 +128,8 @@ impl World {
         let lasting = Lasting {
             precision: 1e8 * Matrix::identity(2 * channels, 2 * channels),
             one_episode: tiny,
-            bar: 1.0,
+            bar: 2.5,
+            together: vec![Drift::NONE; channels],
             phantom: vec![0.0; channels],
         };
         let hint = Matrix::zeros(channels, layout.views());
@@ -140,6 +141,7 @@ impl World {
             openings: vec![stage],
             windows: Vec::new(),
             lasting,
+            unpadded: 1.0,
             jumps: Vec::new(),
         };
         let norms = Norms { rough_floor: vec![1e-12; channels], spread_floor: vec![1.0; channels], ..Norms::default() };
@@ -212,8 +214,16 @@ fn intervals_are_calibrated_on_data_drawn_from_the_model() {
             let drifts = [draw(), draw(), draw(), draw()];
             let shapes = world.observe(&drifts, &mut random);
             filter.take_lesson();
-            filter.predict(&world.group, Boundary::Episode(Outlook { prior: &prior, settings: &settings, gap: 1.0, supplied: None }));
-            let reading = Reading { stage: &world.group.openings[0], norms: &world.norms, shapes: &shapes, moment: Moment::default() };
+            filter.predict(
+                &world.group,
+                Boundary::Episode(Outlook { prior: &prior, settings: &settings, gap: 1.0, supplied: None }),
+            );
+            let reading = Reading {
+                stage: &world.group.openings[0],
+                norms: &world.norms,
+                shapes: &shapes,
+                moment: Moment::default(),
+            };
             // The first episodes teach the filter that this device's sensors change every time.
             for (marginal, drift) in
                 filter.measure(&world.group, &reading, true).marginals.iter().zip(drifts).filter(|_| episode >= 5)

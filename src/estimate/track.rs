@@ -20,7 +20,7 @@ const RATE_LASTS: f64 = 40.0;
 const GAIN: f64 = 0.03;
 /// The chance at a break in the rows that the sensor was put right, and that it jumped.
 pub const REPAIRED: f64 = 0.1;
-pub const JUMPED: f64 = 0.002;
+pub const JUMPED: f64 = 0.005;
 /// The chance per episode of either, unseen.
 pub const UNSEEN: f64 = 0.01;
 
@@ -38,16 +38,16 @@ pub struct Track {
 impl Track {
     /// Nothing is known yet.
     pub fn new(time: f64) -> Self {
-        let covariance = Matrix3::from_diagonal(&Vector3::new(100.0, crate::tune("TGAIN", GAIN), crate::tune("RATE", RATE)).map(|size| size * size));
+        let covariance = Matrix3::from_diagonal(&Vector3::new(100.0, GAIN, RATE).map(|size| size * size));
         Self { mean: Vector3::zeros(), covariance, time, anchored: time, off: false }
     }
 
     fn at(&self, time: f64) -> Self {
-        let (passed, lasts) = ((time - self.time).max(0.0), crate::tune("LASTS", RATE_LASTS));
-        let kept = (-passed / lasts).exp();
-        let moves = Matrix3::new(1.0, 0.0, lasts * (1.0 - kept), 0.0, 1.0, 0.0, 0.0, 0.0, kept);
-        let renewed = crate::tune("RATE", RATE).powi(2) * (1.0 - kept * kept);
-        let reach = Vector3::new(0.5 * passed.min(lasts), 0.0, 1.0);
+        let passed = (time - self.time).max(0.0);
+        let kept = (-passed / RATE_LASTS).exp();
+        let moves = Matrix3::new(1.0, 0.0, RATE_LASTS * (1.0 - kept), 0.0, 1.0, 0.0, 0.0, 0.0, kept);
+        let renewed = RATE.powi(2) * (1.0 - kept * kept);
+        let reach = Vector3::new(0.5 * passed.min(RATE_LASTS), 0.0, 1.0);
         let mut noise = renewed * reach * reach.transpose();
         noise[(0, 0)] *= 4.0 / 3.0;
         Self { mean: moves * self.mean, covariance: moves * self.covariance * moves.transpose() + noise, time, ..*self }
@@ -65,10 +65,15 @@ impl Track {
     pub fn vouch(&self, time: f64) -> Vouch {
         let now = self.at(time);
         let unseen = JUMP_SIZE * (UNSEEN * (time - self.anchored)).clamp(0.0, 1.0).sqrt() * 0.5;
-        let known = Drift { bias: now.covariance[(0, 0)], log_gain: now.covariance[(1, 1)] }.map(|variance| variance.max(0.0).sqrt());
+        let known = Drift { bias: now.covariance[(0, 0)], log_gain: now.covariance[(1, 1)] }
+            .map(|variance| variance.max(0.0).sqrt());
         // A sensor that was found right is left alone, unless it is known to creep.
-        let off = self.off || now.mean[0].powi(2) > crate::tune("KNOWN", 1.0) * now.covariance[(0, 0)] && time > self.time;
-        Vouch { mean: off.then(|| now.drift()), deviation: known.zip(unseen, f64::hypot), rate: [now.mean[2], now.rate().1.sqrt()] }
+        let off = self.off || now.mean[0].powi(2) > now.covariance[(0, 0)] && time > self.time;
+        Vouch {
+            mean: off.then(|| now.drift()),
+            deviation: known.zip(unseen, f64::hypot),
+            rate: [now.mean[2], now.rate().1.sqrt()],
+        }
     }
 
     /// Sets the bias, and forgets how it was related to the rest.
@@ -91,7 +96,7 @@ impl Track {
         jumped.restart(crept.mean[0], crept.covariance[(0, 0)] + JUMP_SIZE.bias.powi(2));
         let (rate, doubt) = crept.rate();
         repaired.restart(0.5 * passed * rate, passed * passed * (rate * rate / 12.0 + doubt / 3.0));
-        let unseen = (crate::tune("UNSEEN", UNSEEN) * passed).clamp(1e-3, 0.3);
+        let unseen = (UNSEEN * passed).clamp(1e-3, 0.3);
         let mut stories = [crept, jumped, repaired];
         let mut shares = [1.0 - 2.0 * unseen, unseen, unseen].map(f64::ln);
         if sighting.resets() {
@@ -127,8 +132,8 @@ impl Track {
         let mut now = self.at(time);
         let (bias, variance) = (now.mean[0], now.covariance[(0, 0)]);
         let process = step.log_density(0.0, 0.0);
-        let repaired = crate::tune("REPAIRED", REPAIRED).ln() + step.log_density(-bias, variance);
-        let jumped = step.log_jump_density() + crate::tune("JUMPED", JUMPED).ln();
+        let repaired = REPAIRED.ln() + step.log_density(-bias, variance);
+        let jumped = step.log_jump_density() + JUMPED.ln();
         if repaired > process.max(jumped) {
             now.restart(0.0, 0.0);
             (now.mean[1], now.off) = (0.0, false);

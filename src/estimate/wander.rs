@@ -36,10 +36,13 @@ impl Wander<'_> {
         let drifts = entries(story.channels(), BIAS);
         let moved = |mut story: Story, weights: &Matrix| {
             story.state.transform(&drifts, weights);
-            (loosen_all(story, group, Regime::Wander, Drift::NONE), weights.columns(drifts.len(), self.rest.len()) * &self.rest)
+            (
+                loosen_all(story, group, Regime::Wander, Drift::NONE),
+                weights.columns(drifts.len(), self.rest.len()) * &self.rest,
+            )
         };
         let mut add = |(mut story, shift): (Story, Vector), turn: Turn, chance: f64, step: &Matrix| {
-            story.state.add(&drifts, &shift, step, if turn == Turn::Shock { crate::tune("SHOCK", SHOCK) } else { 1.0 });
+            story.state.add(&drifts, &shift, step, if turn == Turn::Shock { SHOCK } else { 1.0 });
             sequels.push(Story { weight: story.weight * chance, turn, ..story });
         };
         if by_clock > 0.0 {

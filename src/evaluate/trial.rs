@@ -12,13 +12,13 @@ use super::families::{Family, Planned, Planner};
 use super::logs::{DeviceLog, Logs};
 use super::scores::Counts;
 use crate::calibration::Drift;
+use crate::device::settings::AnchorSettings;
 use crate::error::{Error, Result};
+use crate::forecast::settings::FleetSettings;
 use crate::io::floats;
 use crate::io::settings::{InputSettings, OutputSettings};
 use crate::io::write::parquet::ParquetFile;
 use crate::model::Model;
-use crate::device::settings::AnchorSettings;
-use crate::forecast::settings::FleetSettings;
 use crate::pipeline::Pipeline;
 use crate::progress::Progress;
 

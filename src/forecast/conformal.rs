@@ -51,8 +51,10 @@ impl Spread {
     /// One value that the truth might have, given this posterior. Scoring the mean would shrink the
     /// sets wherever the evidence is weak, since it has stayed near the forecast there.
     pub fn draw(&self, seed: u64) -> Vector {
-        let uniform = |k: usize| ((stable_hash(&(k as u64).to_le_bytes(), seed) >> 11) as f64 + 0.5) / (1u64 << 53) as f64;
-        let normal = |k: usize| (-2.0 * uniform(2 * k).ln()).sqrt() * (std::f64::consts::TAU * uniform(2 * k + 1)).cos();
+        let uniform =
+            |k: usize| ((stable_hash(&(k as u64).to_le_bytes(), seed) >> 11) as f64 + 0.5) / (1u64 << 53) as f64;
+        let normal =
+            |k: usize| (-2.0 * uniform(2 * k).ln()).sqrt() * (std::f64::consts::TAU * uniform(2 * k + 1)).cos();
         let noise = Vector::from_fn(self.mean.len(), |k, _| normal(k));
         self.padded().cholesky().map_or_else(|| self.mean.clone(), |root| &self.mean + root.l() * noise)
     }
@@ -62,7 +64,9 @@ impl Scores {
     /// Each set and its score's bin.
     pub fn bins(&self) -> impl Iterator<Item = (u32, u16)> + '_ {
         let bin = |score: f64| ((score / SMALLEST_SCORE).ln() / BIN).ceil().clamp(0.0, 3000.0) as u16;
-        (0..).zip([Some(self.joint)].into_iter().chain(self.channels.iter().copied())).filter_map(move |(set, score)| Some((set, bin(score?))))
+        (0..)
+            .zip([Some(self.joint)].into_iter().chain(self.channels.iter().copied()))
+            .filter_map(move |(set, score)| Some((set, bin(score?))))
     }
 }
 

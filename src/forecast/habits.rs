@@ -22,13 +22,10 @@ pub enum Habit {
     Faulty,
     /// The chance per episode that the process mimics a fault of some channel, and then stops.
     Oddity,
-    /// Mean squares; each of a bias is followed by that of its log gain.
-    JumpBias,
-    JumpGain,
-    FreshBias,
-    FreshGain,
-    CreepBias,
-    CreepGain,
+    /// Each size takes two places: the mean square of the bias, and of the log gain.
+    JumpSize = 8,
+    FreshSize = 10,
+    CreepRate = 12,
 }
 
 const HABITS: usize = 14;
@@ -47,8 +44,8 @@ const IMAGINED: [(f64, f64); HABITS] = [
     (JUMP_SIZE.log_gain * JUMP_SIZE.log_gain, 3.0),
     (FRESH_SIZE.bias * FRESH_SIZE.bias, 3.0),
     (FRESH_SIZE.log_gain * FRESH_SIZE.log_gain, 3.0),
-    (0.0036 * FRESH_SIZE.bias * FRESH_SIZE.bias, 30.0),
-    (0.0036 * FRESH_SIZE.log_gain * FRESH_SIZE.log_gain, 30.0),
+    (0.0036 * FRESH_SIZE.bias * FRESH_SIZE.bias, 10.0),
+    (0.0036 * FRESH_SIZE.log_gain * FRESH_SIZE.log_gain, 10.0),
 ];
 
 /// Imagined counts of moves from one regime (row) to the next (column), and of first episodes.
@@ -65,8 +62,9 @@ const FLEET_WORTH: f64 = 30.0;
 /// No move or habit becomes rarer than this share of its guess. That is the safety component: a
 /// fleet that has long been quiet is still followed when it stops being so.
 const SAFETY: f64 = 0.1;
-/// The most that a fleet's faults raise the odds against a sensor.
-const SUSPICION: f64 = 50.0;
+/// The most that a fleet's faults raise the odds against a sensor, as they do once half its episodes
+/// have one. It lowers the standard errors that a drift must measure to under half.
+const SUSPICION: f64 = 150.0;
 /// The guess that all channels jump equally often is worth this many jumps for each.
 const EVEN_JUMPS: f64 = 2.0;
 
@@ -110,9 +108,9 @@ impl Habits {
         *ratio = [ratio[0] + sum, ratio[1] + weight];
     }
 
-    /// `of_bias` is the first of a pair of mean squares. One wild size counts as fourfold.
-    pub fn count_size(&mut self, of_bias: Habit, squares: Drift, weight: f64) {
-        for (at, square) in [(of_bias as usize, squares.bias), (of_bias as usize + 1, squares.log_gain)] {
+    /// One wild size counts as fourfold.
+    pub fn count_size(&mut self, size: Habit, squares: Drift, weight: f64) {
+        for (at, square) in [(size as usize, squares.bias), (size as usize + 1, squares.log_gain)] {
             self.ratios[at][0] += weight * square.min(16.0 * IMAGINED[at].0);
             self.ratios[at][1] += weight;
         }
@@ -184,7 +182,7 @@ impl Expected {
             let ((guess, worth), seen, own) = (IMAGINED[habit], fleet.ratios[habit], own.ratios[habit]);
             let trust = trust(worth, seen[1].max(1e-9));
             let value = (guess * worth + trust * seen[0] + own[0]) / (worth + trust * seen[1] + own[1]);
-            let is_chance = habit < Habit::JumpBias as usize;
+            let is_chance = habit < Habit::JumpSize as usize;
             value.max(SAFETY * guess).min(if is_chance { 0.98 } else { f64::MAX })
         });
         let jumps = |(fleet, own): (&ChannelHabits, &ChannelHabits)| EVEN_JUMPS + fleet.jumps + own.jumps;
@@ -199,8 +197,6 @@ impl Expected {
         self.moves[from.map_or(4, |from| from as usize)]
     }
 
-    pub fn show(&self) -> String { format!("{:.2?} {:.3?}", self.moves, self.habits) } // LAB
-
     pub fn chance(&self, habit: Habit) -> f64 {
         self.habits[habit as usize]
     }
@@ -208,12 +204,11 @@ impl Expected {
     /// The factor on the odds that a drift is a sensor's and not the process's. Where sensors are
     /// often clearly off, an unclear case is likelier to be one too.
     pub fn suspicion(&self) -> f64 {
-        (crate::tune("SUS", SUSPICION).ln() * self.chance(Habit::Faulty).min(0.5) / 0.5).exp()
+        SUSPICION.powf((2.0 * self.chance(Habit::Faulty)).min(1.0))
     }
 
-    /// `of_bias` is the first of a pair of mean squares.
-    pub fn size(&self, of_bias: Habit) -> Drift {
-        Drift { bias: self.habits[of_bias as usize].sqrt(), log_gain: self.habits[of_bias as usize + 1].sqrt() }
+    pub fn size(&self, size: Habit) -> Drift {
+        Drift { bias: self.habits[size as usize].sqrt(), log_gain: self.habits[size as usize + 1].sqrt() }
     }
 
     /// Makes a jump likelier as far as drift goes by the clock and `gap` is longer than usual.

@@ -46,7 +46,8 @@ impl History {
         }
         let (own, trust) = (scatter(&self.moments, &fleet.weights), fleet.steps.min(MOST_FLEET_STEPS));
         let channels = own.nrows() / 2;
-        let own = own.map_with_location(|a, b, value| if a == b || coupled && a.max(b) < channels { value } else { 0.0 });
+        let own =
+            own.map_with_location(|a, b, value| if a == b || coupled && a.max(b) < channels { value } else { 0.0 });
         (trust * &fleet.step + own) / (trust + self.moments.steps())
     }
 }

@@ -13,8 +13,8 @@ use super::prior::{GroupPrior, Prior};
 use super::settings::FleetSettings;
 use crate::numeric::add_scaled;
 
-/// The rest of the fleet counts as at most this many of a cohort's own episodes. A small cohort is
-/// then pooled with the others, and a large one stands alone.
+/// The rest of the fleet counts as this many episodes of a new cohort, and as half that once the
+/// cohort has as many of its own. So a small one is pooled, and a large one stands alone.
 const POOLED_EPISODES: f64 = 30.0;
 
 type Sums<Value> = BTreeMap<Slot, Vec<Value>>;
@@ -87,7 +87,9 @@ impl Knowledge {
         let radii = self.radii(&self.pooled(cohort, |slot| matches!(slot, Slot::Scores { .. })));
         let own = self.adaptations.entry(cohort.to_owned()).or_default();
         own.resize(radii.len(), Adaptation::default());
-        scores.iter().for_each(|&(set, bin)| own[set as usize].follow(radii[set as usize], bin, self.settings.coverage));
+        scores
+            .iter()
+            .for_each(|&(set, bin)| own[set as usize].follow(radii[set as usize], bin, self.settings.coverage));
         self.priors.remove(cohort);
     }
 
@@ -97,7 +99,8 @@ impl Knowledge {
         }
         let sums = self.pooled(cohort, |_| true);
         let group = |(group, &channels): (u32, &usize)| {
-            let (mut habits, of) = (Habits::none(channels), |slot: Slot| sums.get(&slot).map_or(&[][..], Vec::as_slice));
+            let (mut habits, of) =
+                (Habits::none(channels), |slot: Slot| sums.get(&slot).map_or(&[][..], Vec::as_slice));
             habits.sums().zip(of(Slot::Habits(group))).for_each(|(sum, value)| *sum = *value);
             let size = Moments::size(channels, self.settings.order);
             GroupPrior::new(habits, Moments::unpack(of(Slot::Moments(group)), size), channels)
@@ -123,9 +126,15 @@ impl Knowledge {
         Learned { cohort: self.settings.cohort.clone(), order: self.settings.order, cohorts }
     }
 
-    fn with_inherited(&self, new: Option<&Sums<i64>>, old: Option<&Sums<f64>>, wanted: &dyn Fn(Slot) -> bool) -> Sums<f64> {
+    fn with_inherited(
+        &self,
+        new: Option<&Sums<i64>>,
+        old: Option<&Sums<f64>>,
+        wanted: &dyn Fn(Slot) -> bool,
+    ) -> Sums<f64> {
         let kept = new.into_iter().flatten().filter(|(slot, _)| **slot == Slot::Episodes || wanted(**slot));
-        let mut sums = kept.map(|(slot, values)| (*slot, values.iter().map(|&value| value as f64 / ONE).collect())).collect();
+        let mut sums =
+            kept.map(|(slot, values)| (*slot, values.iter().map(|&value| value as f64 / ONE).collect())).collect();
         if let Some(old) = old {
             let room = (self.settings.window as f64 - episodes(&sums)).max(0.0);
             add(&mut sums, (room / episodes(old).max(1.0)).min(1.0), old);
@@ -138,7 +147,8 @@ impl Knowledge {
         let mut own = self.with_inherited(self.cohorts.get(cohort), self.inherited.get(cohort), &wanted);
         if self.cohorts.keys().chain(self.inherited.keys()).any(|other| other != cohort) {
             let all = self.with_inherited(Some(&self.pool), Some(&self.inherited_pool), &wanted);
-            let share = (POOLED_EPISODES / (episodes(&all) - episodes(&own)).max(1.0)).min(1.0);
+            let borrowed = POOLED_EPISODES * POOLED_EPISODES / (POOLED_EPISODES + episodes(&own));
+            let share = (borrowed / (episodes(&all) - episodes(&own)).max(1.0)).min(1.0);
             own.values_mut().flatten().for_each(|value| *value *= 1.0 - share);
             add(&mut own, share, &all);
         }
@@ -148,7 +158,9 @@ impl Knowledge {
     fn radii(&self, sums: &Sums<f64>) -> Vec<f64> {
         let of = |set: u32| {
             let bins = sums.range(Slot::Scores { set, bin: 0 }..=Slot::Scores { set, bin: u16::MAX });
-            let count = |(slot, count): (&Slot, &Vec<f64>)| if let Slot::Scores { bin, .. } = *slot { Some((bin, count[0])) } else { None };
+            let count = |(slot, count): (&Slot, &Vec<f64>)| {
+                if let Slot::Scores { bin, .. } = *slot { Some((bin, count[0])) } else { None }
+            };
             radius(&bins.filter_map(count).collect::<Vec<_>>(), self.settings.coverage)
         };
         (0..=self.channels as u32).map(of).collect()

@@ -19,7 +19,10 @@ pub enum Slot {
     Habits(u32),
     Moments(u32),
     /// Set 0 is the joint one, and the channels' follow.
-    Scores { set: u32, bin: u16 },
+    Scores {
+        set: u32,
+        bin: u16,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,6 +60,8 @@ impl Lesson {
     }
 
     pub fn scores(&self) -> impl Iterator<Item = (u32, u16)> + '_ {
-        self.sums.iter().filter_map(|(slot, _)| if let Slot::Scores { set, bin } = *slot { Some((set, bin)) } else { None })
+        self.sums
+            .iter()
+            .filter_map(|(slot, _)| if let Slot::Scores { set, bin } = *slot { Some((set, bin)) } else { None })
     }
 }

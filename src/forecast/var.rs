@@ -11,10 +11,14 @@ const FIRST_STEP: [f64; 2] = [0.35, 0.2];
 const IMAGINED_STEPS: f64 = 2.0;
 /// Weights are shrunk toward one that all channels share. This is how far from it a channel's weight
 /// on its own past is expected to be, and any other, in steps for each deviation of what it weighs.
-const OWN_WEIGHT: f64 = 0.1;
-const OTHER_WEIGHT: f64 = 0.04;
+const OWN_WEIGHT: f64 = 0.2;
+const OTHER_WEIGHT: f64 = 0.02;
 /// No part of a drift is kept more than this from one episode to the next, so no forecast explodes.
 const MOST_KEPT: f64 = 0.995;
+/// Moments are expectations, which scatter less than draws do: as if this share were drawn.
+const SAMPLED_SHARE: f64 = 0.15;
+/// With so many steps for each dimension, a sample covariance counts as much as its factors.
+const STEPS_PER_DIMENSION: f64 = 10.0;
 /// The smallest step, as a share of the guess's variance: constant histories leave room to move.
 const LEAST_STEP: f64 = 1e-4;
 
@@ -113,8 +117,8 @@ fn weights(moments: &Moments, shared: &Matrix, spread: &Matrix, settings: &Fleet
         move |row: usize, column: usize| {
             let square = moments.0[(size + column, size + column)] / moments.steps();
             match () {
-                () if column == past - 1 || column % size == row => square / crate::tune("OWN", OWN_WEIGHT).powi(2),
-                () if crossing => square / crate::tune("OTHER", OTHER_WEIGHT).powi(2),
+                () if column == past - 1 || column % size == row => square / OWN_WEIGHT.powi(2),
+                () if crossing => square / OTHER_WEIGHT.powi(2),
                 () => f64::INFINITY,
             }
         }
@@ -150,7 +154,9 @@ pub fn scatter(moments: &Moments, weights: &Matrix) -> Matrix {
 /// The deviations of a covariance, and its correlations' eigenvalues and axes, the largest first.
 fn principal(covariance: &Matrix) -> (Vector, Vec<f64>, Matrix) {
     let size = covariance.nrows();
-    let least = |k: usize| LEAST_STEP * (FIRST_STEP[2 * k / size] * [FRESH_SIZE.bias, FRESH_SIZE.log_gain][2 * k / size]).powi(2);
+    let least = |k: usize| {
+        LEAST_STEP * (FIRST_STEP[2 * k / size] * [FRESH_SIZE.bias, FRESH_SIZE.log_gain][2 * k / size]).powi(2)
+    };
     let scales = Vector::from_fn(size, |k, _| covariance[(k, k)].max(least(k)).sqrt());
     let correlation =
         Matrix::from_fn(size, size, |a, b| if a == b { 1.0 } else { covariance[(a, b)] / (scales[a] * scales[b]) });
@@ -166,7 +172,7 @@ fn principal(covariance: &Matrix) -> (Vector, Vec<f64>, Matrix) {
 fn shaped(covariance: &Matrix, count: f64, settings: &FleetSettings) -> Matrix {
     let (size, (scales, values, axes)) = (covariance.nrows(), principal(covariance));
     // Noise alone gives eigenvalues up to this multiple of one (Marchenko and Pastur).
-    let edge = (1.0 + (crate::tune("EDGE", 0.5) * size as f64 / count).sqrt()).powi(2);
+    let edge = (1.0 + (SAMPLED_SHARE * size as f64 / count).sqrt()).powi(2);
     let factors = match settings.forecaster {
         Forecaster::Ar => 0,
         Forecaster::Factor => settings.factors.min(size - 1),
@@ -188,7 +194,7 @@ fn shaped(covariance: &Matrix, count: f64, settings: &FleetSettings) -> Matrix {
     let mut shaped = &loadings * loadings.transpose() + Matrix::from_diagonal(&unique);
     if settings.forecaster == Forecaster::Var {
         // With many observations, the sample speaks for itself.
-        let trust = count / (count + crate::tune("TRUST", 10.0) * size as f64);
+        let trust = count / (count + STEPS_PER_DIMENSION * size as f64);
         shaped = (1.0 - trust) * shaped + trust * sample;
     }
     shaped.map_with_location(|a, b, value| value * scales[a] * scales[b])
@@ -208,7 +214,8 @@ fn companion(weights: &Matrix) -> Matrix {
 fn stable(mut weights: Matrix, order: usize) -> Matrix {
     let (size, lags) = (weights.nrows(), weights.ncols() - 1);
     // The norms of high powers grow as the largest root does (Gelfand).
-    let (mut power, mut log_norm, mut log_root) = (companion(&weights).view((0, 0), (lags, lags)).into_owned(), 0.0, 0.0);
+    let (mut power, mut log_norm, mut log_root) =
+        (companion(&weights).view((0, 0), (lags, lags)).into_owned(), 0.0, 0.0);
     for squaring in 0..10 {
         let norm = power.norm().max(1e-300);
         log_root = (log_norm + norm.ln()) / f64::from(1 << squaring) * 2.0;

@@ -38,7 +38,10 @@ fn without_shrinkage_it_agrees_with_statsmodels() {
         [0.6857627864, 0.3864612040, -0.0143314814, -0.0573461036, 0.2595961209],
         [-0.5501433701, 0.0890109808, 0.0192290852, 0.4129044189, 0.0499943160],
     ];
-    let steps = [[0.0807443126, -0.0059282563, -0.0059282563, 0.0812936667], [0.0821235957, -0.0031176948, -0.0031176948, 0.0660559718]];
+    let steps = [
+        [0.0807443126, -0.0059282563, -0.0059282563, 0.0812936667],
+        [0.0821235957, -0.0031176948, -0.0031176948, 0.0660559718],
+    ];
     for (order, expected) in [(1, first.as_slice()), (2, second.as_flattened())] {
         let moments = moments(&series(), order);
         let weights = regress(&moments, &Matrix::repeat(2, 2 * order + 1, 0.3), |_, _| 0.0);
@@ -55,13 +58,25 @@ fn without_shrinkage_it_agrees_with_statsmodels() {
 #[test]
 fn constant_collinear_and_explosive_histories_give_a_stable_forecast() {
     let of = |value: fn(f64) -> [f64; 4]| (0..60).map(|step| value(f64::from(step))).collect::<Vec<_>>();
-    let histories = [of(|_| [0.0; 4]), of(|_| [2.0, 2.0, 0.1, 0.0]), of(|t| [t.sin(), -t.sin(), t.sin(), 0.0]), of(|t| [1.08f64.powf(t), t, 0.0, 0.0])];
-    for (history, forecaster, order) in histories.iter().flat_map(|history| FORECASTERS.into_iter().flat_map(move |form| [1, 3].map(|order| (history, form, order)))) {
+    let histories = [
+        of(|_| [0.0; 4]),
+        of(|_| [2.0, 2.0, 0.1, 0.0]),
+        of(|t| [t.sin(), -t.sin(), t.sin(), 0.0]),
+        of(|t| [1.08f64.powf(t), t, 0.0, 0.0]),
+    ];
+    for (history, forecaster, order) in histories
+        .iter()
+        .flat_map(|history| FORECASTERS.into_iter().flat_map(move |form| [1, 3].map(|order| (history, form, order))))
+    {
         let var = Var::fit(&Moments(1000.0 * moments(history, order).0), 2, &settings(forecaster, order));
         assert!(var.weights.iter().chain(&var.step).chain(&var.usual.1).all(|value| value.is_finite()));
         assert!(var.step.clone().cholesky().is_some() && var.usual.1.clone().cholesky().is_some());
         let lags = 4 * order;
-        let roots = companion(&var.weights).view((0, 0), (lags, lags)).into_owned().try_schur(1e-12, 100_000).map(|schur| schur.complex_eigenvalues());
+        let roots = companion(&var.weights)
+            .view((0, 0), (lags, lags))
+            .into_owned()
+            .try_schur(1e-12, 100_000)
+            .map(|schur| schur.complex_eigenvalues());
         assert!(roots.iter().flatten().all(|root| root.re.hypot(root.im) < 1.0), "{forecaster:?} {order}: {roots:?}");
         assert!(var.over(5000.0, &var.step).0.columns(0, lags).amax() < 0.01);
     }
@@ -70,8 +85,11 @@ fn constant_collinear_and_explosive_histories_give_a_stable_forecast() {
 #[test]
 fn each_form_has_the_couplings_that_it_promises() {
     let shared = series();
-    let history: Vec<[f64; 4]> = (0..37).map(|t| [shared[t][0], 0.2 * shared[t + 3][1] - shared[t][0], 0.1 * shared[t + 1][1], 0.1 * shared[39 - t][0]]).collect();
-    let [var, factor, ar] = FORECASTERS.map(|form| Var::fit(&Moments(20.0 * moments(&history, 1).0), 2, &settings(form, 1)));
+    let history: Vec<[f64; 4]> = (0..37)
+        .map(|t| [shared[t][0], 0.2 * shared[t + 3][1] - shared[t][0], 0.1 * shared[t + 1][1], 0.1 * shared[39 - t][0]])
+        .collect();
+    let [var, factor, ar] =
+        FORECASTERS.map(|form| Var::fit(&Moments(20.0 * moments(&history, 1).0), 2, &settings(form, 1)));
     let correlation = |var: &Var| var.step[(0, 1)] / (var.step[(0, 0)] * var.step[(1, 1)]).sqrt();
     assert!(correlation(&var) < -0.9 && correlation(&factor) < -0.9);
     assert_eq!((ar.step[(0, 1)], ar.weights[(0, 1)]), (0.0, 0.0));

@@ -56,7 +56,8 @@ impl EpisodeIds {
 pub fn column<'a>(ids: impl Iterator<Item = Option<&'a EpisodeId>>, data_type: &DataType) -> Result<ArrayRef> {
     let plain: ArrayRef = match is_numbered(data_type) {
         true => Arc::new(
-            ids.map(|id| if let Some(EpisodeId::Number(number)) = id { Some(*number) } else { None }).collect::<Int64Array>(),
+            ids.map(|id| if let Some(EpisodeId::Number(number)) = id { Some(*number) } else { None })
+                .collect::<Int64Array>(),
         ),
         false => Arc::new(
             ids.map(|id| if let Some(EpisodeId::Text(text)) = id { Some(text) } else { None }).collect::<StringArray>(),

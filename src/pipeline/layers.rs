@@ -52,7 +52,15 @@ impl Layers {
         let mut settings = from_toml(&text, &place)?;
         typed::<Pipeline>(&settings, &place)?;
         let folder = path.parent().unwrap_or(Path::new(""));
-        for pointer in ["/model", "/input/paths", "/train/reference", "/output/dir", "/anchors/paths", "/fleet/forecasts", "/fleet/save"] {
+        for pointer in [
+            "/model",
+            "/input/paths",
+            "/train/reference",
+            "/output/dir",
+            "/anchors/paths",
+            "/fleet/forecasts",
+            "/fleet/save",
+        ] {
             let paths = match settings.pointer_mut(pointer) {
                 Some(Value::Array(paths)) => paths.as_mut_slice(),
                 Some(path) => std::slice::from_mut(path),

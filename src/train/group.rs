@@ -15,6 +15,7 @@ use crate::belief::relation::Relation;
 use crate::belief::summary::Shape;
 use crate::belief::{Group, Stage};
 use crate::calibration::Drift;
+use crate::forecast::FRESH_SIZE;
 use crate::numeric::{Matrix, Vector, Whitener, gram, stable_hash};
 
 /// Model error counts as lasting if it survives averaging over this many episodes.
@@ -23,6 +24,9 @@ const SPELL: usize = 8;
 /// Few spells cannot fill a covariance, so this share of what independent episodes would give is
 /// added to it.
 const SINGLE_SHARE: f64 = 0.5;
+
+/// Padding makes a posterior's variance about a quarter too large, as measured on known drift.
+const UNPADDED: f64 = 0.8;
 
 /// The chance that an episode's first rows were not logged.
 const LATE_START: f64 = 0.02;
@@ -74,7 +78,17 @@ pub fn fit(episodes: &[&Replayed], members: &Members, norms: &Norms, lengths: &L
     let jumps = (0..lengths.block_sizes)
         .map_while(|size| row_models::fit_jump_test(episodes, size, columns, layout.channels))
         .collect();
-    Group { columns: columns.clone(), layout, free_gain: free_gain.clone(), hint, openings, windows, lasting, jumps }
+    Group {
+        columns: columns.clone(),
+        layout,
+        free_gain: free_gain.clone(),
+        hint,
+        openings,
+        windows,
+        lasting,
+        unpadded: UNPADDED,
+        jumps,
+    }
 }
 
 /// Oddities are too rare for each stage to meet its own, so the stages pool them. One that shows
@@ -189,8 +203,17 @@ fn lasting(fitter: &Fitter<'_>, table: &Table, episodes: &[&Replayed], stage: &S
     let slope = Matrix::from_columns(&(0..2 * channels).map(|k| by_drift(&weights, k)).collect::<Vec<_>>());
     let plain = stage.relations.iter().find(|relation| relation.centres.ncols() == 1);
     let error = |k: usize| plain.map_or(f64::MAX, |relation| by_drift(&relation.weights, k).norm().recip());
+    let precision = gram(&(Whitener::new(covariance).inverse_root * slope));
+    let fresh =
+        Vector::from_fn(2 * channels, |k, _| if k < channels { FRESH_SIZE.bias } else { FRESH_SIZE.log_gain }.powi(-2));
+    // An estimate follows the error only as far as the evidence outweighs the prior.
+    let posterior = Whitener::new(&precision + Matrix::from_diagonal(&fresh)).precision();
+    let together = (&posterior * &precision * &posterior).diagonal();
     Lasting {
-        precision: gram(&(Whitener::new(covariance).inverse_root * slope)),
+        precision,
+        together: (0..channels)
+            .map(|channel| Drift { bias: together[channel], log_gain: together[channels + channel] })
+            .collect(),
         one_episode: (0..channels)
             .map(|channel| Drift { bias: error(channel), log_gain: error(channels + channel) })
             .collect(),

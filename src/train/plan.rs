@@ -59,10 +59,6 @@ fn ladder(top: usize) -> Vec<usize> {
     let steps = (top as f64).log2().ceil().max(1.0);
     let mut lengths: Vec<usize> =
         (0..=steps as usize).map(|step| (top as f64).powf(step as f64 / steps).round() as usize).collect();
-    // Most rows come late in an episode, so it pays to look more often there.
-    let late = lengths.windows(2).rev().take(crate::tune("LATE", 0.0) as usize).map(|pair| (pair[0] * pair[1]).isqrt());
-    lengths.extend(late.collect::<Vec<_>>());
-    lengths.sort_unstable();
     lengths.dedup();
     lengths
 }

@@ -144,7 +144,9 @@ impl TrainReport {
             let episode = match (id, columns.schema.field(EPISODE).data_type()) {
                 _ if columns.roles.episode.is_none() => Value::Null,
                 (EpisodeId::Number(number), data_type) if data_type.is_integer() => (*number).into(),
-                (_, data_type) => array_value_to_string(&episode_id::column([Some(id)].into_iter(), data_type)?, 0)?.into(),
+                (_, data_type) => {
+                    array_value_to_string(&episode_id::column([Some(id)].into_iter(), data_type)?, 0)?.into()
+                }
             };
             let [start, end] = [0, segment.seconds.len() - 1].map(|row| columns.clock.spell(segment.seconds[row]));
             let (kind, why) = match *fault {

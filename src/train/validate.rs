@@ -49,7 +49,13 @@ fn trial(recipe: &Recipe<'_>, cards: &[Card], cuts: Cuts, held_out: &[bool]) -> 
         return None;
     }
     let run = |belief: Belief| {
-        let model = Model::unsaved(Contents { roles: recipe.roles.clone(), cuts, cards: cards.to_vec(), belief, experience: Default::default() });
+        let model = Model::unsaved(Contents {
+            roles: recipe.roles.clone(),
+            cuts,
+            cards: cards.to_vec(),
+            belief,
+            experience: Default::default(),
+        });
         run(recipe, &Setup::with_defaults(&model), &tried)
     };
     let mut belief = recipe.belief(&kept);

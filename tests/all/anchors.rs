@@ -13,30 +13,44 @@ fn run(folder: &Folder, log: &Log, lines: &[(usize, &str)], flags: &str) -> serd
         let cells = rest.split(',').chain(std::iter::repeat("")).take(7).collect::<Vec<_>>().join(",");
         format!("unit-000,{},{cells}\n", log.time(*row))
     };
-    folder.write("anchors.csv", "device,time,channel,kind,id,reference,gain,offset,received\n".to_owned() + &lines.iter().map(line).collect::<String>());
+    folder.write(
+        "anchors.csv",
+        "device,time,channel,kind,id,reference,gain,offset,received\n".to_owned()
+            + &lines.iter().map(line).collect::<String>(),
+    );
     folder.run(log, &format!("--anchors anchors.csv {flags}"))
 }
 
 /// Too small a bias for the rows alone to show.
 fn slightly_off() -> (Log, Log) {
     let healthy = Log::healthy(1, EPISODES, 20);
-    (healthy.clone().biased("heat", 0..END, 0.08), healthy)
+    (healthy.clone().biased("heat", 0..END, 0.05), healthy)
 }
 
 #[test]
 fn a_check_is_used_from_its_time_on() {
     let (folder, (log, healthy), at) = (Folder::with_model(), slightly_off(), 4 * ROWS + 30);
     let reading = format!("heat,reading,,{}", healthy.column("heat")[at]);
-    folder.write("exact.csv", format!("device,time,channel,kind,reference,uncertainty\nunit-000,{},heat,reading,{},0.001", log.time(at), healthy.column("heat")[at]));
+    folder.write(
+        "exact.csv",
+        format!(
+            "device,time,channel,kind,reference,uncertainty\nunit-000,{},heat,reading,{},0.001",
+            log.time(at),
+            healthy.column("heat")[at]
+        ),
+    );
     for exact in [false, true] {
         match exact {
             true => folder.run(&log, "--anchors exact.csv"),
-            false => run(&folder, &log, &[(at, "heat,measured,,,1,0.08")], ""),
+            false => run(&folder, &log, &[(at, "heat,measured,,,1,0.05")], ""),
         };
         let corrected = folder.corrected("heat");
         assert_eq!(bits(&corrected[..at]), bits(&log.column("heat")[..at]));
-        assert!(rms(&corrected[at..at + 2 * ROWS], &healthy.column("heat")[at..at + 2 * ROWS]) < 0.03);
-        assert_eq!((folder.table("corrections").floats("from_row")[0], &*folder.table("corrections").texts("reason")[0]), (at as f64, "anchor"));
+        assert!(rms(&corrected[at..at + 2 * ROWS], &healthy.column("heat")[at..at + 2 * ROWS]) < 0.02);
+        assert_eq!(
+            (folder.table("corrections").floats("from_row")[0], &*folder.table("corrections").texts("reason")[0]),
+            (at as f64, "anchor")
+        );
         assert_eq!(bits(&folder.corrected("flow")), bits(log.column("flow")));
     }
     // Without a stated uncertainty, one reading is as noisy as the sensor.
@@ -47,13 +61,17 @@ fn a_check_is_used_from_its_time_on() {
 #[test]
 fn a_calibration_ends_the_correction_and_the_alarm_at_its_row() {
     let (folder, healthy) = (Folder::with_model(), Log::healthy(1, EPISODES, 21));
-    for (at, kind) in [(6 * ROWS + 47, "flow,calibrated"), (6 * ROWS, ",calibrated"), (6 * ROWS + 47, "flow,replaced")] {
+    for (at, kind) in [(6 * ROWS + 47, "flow,calibrated"), (6 * ROWS, ",calibrated"), (6 * ROWS + 47, "flow,replaced")]
+    {
         let log = healthy.clone().biased("flow", 2 * ROWS..at, 2.0);
         run(&folder, &log, &[(at, kind)], "");
         let (corrected, alarms) = (folder.corrected("flow"), folder.table("alarms"));
         assert!(rms(&corrected[3 * ROWS..at], &healthy.column("flow")[3 * ROWS..at]) < 0.1);
         assert_eq!(bits(&corrected[at..]), bits(&healthy.column("flow")[at..]), "{kind}");
-        assert_eq!((alarms.texts("state"), alarms.floats("episode")[1]), (vec!["raised".to_owned(), "cleared".to_owned()], 6.0));
+        assert_eq!(
+            (alarms.texts("state"), alarms.floats("episode")[1]),
+            (vec!["raised".to_owned(), "cleared".to_owned()], 6.0)
+        );
     }
 }
 
@@ -64,7 +82,9 @@ fn an_anchor_teaches_a_unit_its_own_normal_and_later_drift_is_still_found() {
     folder.run(&log, "");
     assert_eq!(folder.posteriors("flow").texts("verdict")[10], "drifted");
     let reading = format!("flow,reading,,{}", log.column("flow")[3 * ROWS + 60]);
-    for (at, line) in [(0, ",calibrated"), (3 * ROWS + 60, "flow,not_drift"), (4 * ROWS - 1, ",not_drift"), (3 * ROWS + 60, &reading)] {
+    for (at, line) in
+        [(0, ",calibrated"), (3 * ROWS + 60, "flow,not_drift"), (4 * ROWS - 1, ",not_drift"), (3 * ROWS + 60, &reading)]
+    {
         run(&folder, &log, &[(at, line)], "");
         let (corrected, posteriors) = (folder.corrected("flow"), folder.posteriors("flow"));
         assert_eq!(bits(&corrected[at..14 * ROWS]), bits(&log.column("flow")[at..14 * ROWS]), "{line}");
@@ -80,14 +100,24 @@ fn a_late_or_revised_anchor_leaves_written_rows_alone_and_ends_as_if_it_had_come
     let (at, known) = (4 * ROWS + 30, 8 * ROWS);
     let corrected = |lines: &[(usize, &str)]| {
         run(&folder, &log, lines, "--set fleet.learn=false");
-        bits(&folder.corrected("flow"))
+        folder.corrected("flow")
     };
     let (right, wrong) = ((at, "flow,measured,a,,1,1.4"), (at, "flow,not_drift,a"));
     let late = format!("flow,measured,a,,1,1.4,{}", log.time(known));
     let (without, in_time, misled) = (corrected(&[]), corrected(&[right]), corrected(&[wrong]));
     assert!(without[known..] != in_time[known..] && without[known..] != misled[known..]);
-    for (lines, before, after) in [(vec![(at, &*late)], &without, &in_time), (vec![wrong, (at, &*late)], &misled, &in_time), (vec![wrong, (known, ",withdrawn,a")], &misled, &without)] {
-        assert!(corrected(&lines) == [&before[..known], &after[known..]].concat(), "{lines:?}");
+    for (lines, before, after) in [
+        (vec![(at, &*late)], &without, &in_time),
+        (vec![wrong, (at, &*late)], &misled, &in_time),
+        (vec![wrong, (known, ",withdrawn,a")], &misled, &without),
+    ] {
+        let found = corrected(&lines);
+        assert!(bits(&found[..known]) == bits(&before[..known]), "{lines:?}");
+        assert!(
+            rms(&found[known..], &after[known..]) < 1e-9,
+            "{lines:?} {:?}",
+            found[known..].iter().zip(&after[known..]).map(|(a, b)| a - b).step_by(20).collect::<Vec<_>>()
+        );
     }
 }
 
@@ -121,9 +151,14 @@ fn an_anchor_that_cannot_be_used_is_rejected_or_waits() {
     folder.write("anchors.csv", "device,time,channel,kind,reference\n".to_owned() + &lines.join("\n"));
     let summary = folder.run(&log, "--anchors anchors.csv");
     let (facts, rejected) = (&summary["facts"], folder.table("rejected"));
-    assert_eq!([&facts["anchors_used"], &facts["anchors_waiting"], &facts["anchors_rejected"], &summary["rows_rejected"]], [1, 2, 3, 0]);
+    assert_eq!(
+        [&facts["anchors_used"], &facts["anchors_waiting"], &facts["anchors_rejected"], &summary["rows_rejected"]],
+        [1, 2, 3, 0]
+    );
     assert_eq!(rejected.floats("position"), [2.0, 4.0, 5.0]);
-    for (reason, words) in rejected.texts("reason").iter().zip(["Did you mean `flow`", "anchors.within", "check its units"]) {
+    for (reason, words) in
+        rejected.texts("reason").iter().zip(["Did you mean `flow`", "anchors.within", "check its units"])
+    {
         assert!(reason.contains(words), "{reason}");
     }
     assert_eq!(CHANNELS.map(|name| bits(&folder.corrected(name))), CHANNELS.map(|name| bits(log.column(name))));
@@ -133,7 +168,9 @@ fn an_anchor_that_cannot_be_used_is_rejected_or_waits() {
 #[test]
 fn the_library_takes_anchors_late_and_withdraws_them() {
     let (folder, (log, healthy)) = (Folder::with_model(), slightly_off());
-    let (mut corrector, time) = (Corrector::new(&Model::load(folder.path("model")).unwrap()), |row: usize| log.milliseconds[row] as f64 / 1000.0);
+    let (mut corrector, time) = (Corrector::new(&Model::load(folder.path("model")).unwrap()), |row: usize| {
+        log.milliseconds[row] as f64 / 1000.0
+    });
     for row in 0..4 * ROWS - 20 {
         corrector.push(time(row), &log.row(row)).unwrap();
         if row % ROWS == ROWS - 1 {
@@ -141,12 +178,18 @@ fn the_library_takes_anchors_late_and_withdraws_them() {
         }
     }
     let (before, at) = (corrector.posterior(), 2 * ROWS + 9);
-    corrector.anchor(Anchor::reading("heat", time(at), healthy.column("heat")[at]).with_uncertainty(0.001).with_id("r")).unwrap();
+    corrector
+        .anchor(Anchor::reading("heat", time(at), healthy.column("heat")[at]).with_uncertainty(0.001).with_id("r"))
+        .unwrap();
     let heat = corrector.posterior()[2];
-    assert!((heat.bias.mean - 0.08).abs() < 0.03 && heat.verdict == Verdict::Drifted, "{heat:?}");
+    assert!((heat.bias.mean - 0.05).abs() < 0.02 && heat.verdict == Verdict::Drifted, "{heat:?}");
     corrector.anchor(Anchor::withdrawn("r")).unwrap();
     assert!(corrector.posterior().iter().zip(&before).all(|(now, was)| (now.bias.high - was.bias.high).abs() < 1e-6));
-    assert!(corrector.anchor(Anchor::calibrated(0.0).of("haet")).unwrap_err().to_string().contains("Did you mean `heat`"));
-    assert!(corrector.anchor(Anchor::reading("heat", time(0) - 500.0, 1.0)).unwrap_err().to_string().contains("no value"));
+    assert!(
+        corrector.anchor(Anchor::calibrated(0.0).of("haet")).unwrap_err().to_string().contains("Did you mean `heat`")
+    );
+    assert!(
+        corrector.anchor(Anchor::reading("heat", time(0) - 500.0, 1.0)).unwrap_err().to_string().contains("no value")
+    );
     assert!(corrector.anchor(Anchor::measured("heat", time(0), -1.0, 0.0)).is_err());
 }

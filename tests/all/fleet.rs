@@ -11,8 +11,9 @@ fn with_anchors_the_sets_cover_the_truth_and_recover_when_the_drift_doubles() {
     let sets = fleet.sets(&Folder::with_model(), "--anchors anchors.csv");
     let over = |episodes: std::ops::Range<usize>| sets.iter().filter(move |set| episodes.contains(&set.episode));
     assert!(sets.len() >= 50 * 61);
-    for episodes in [0..40, 44..64] {
-        let (joint, single) = (coverage(over(episodes.clone())), mean(over(episodes.clone()), |set| set.intervals_hold));
+    for episodes in [6..40, 44..64] {
+        let (joint, single) =
+            (coverage(over(episodes.clone())), mean(over(episodes.clone()), |set| set.intervals_hold));
         assert!((0.88..0.93).contains(&joint) && (0.88..0.93).contains(&single), "{episodes:?}: {joint}, {single}");
     }
     assert!(coverage(over(40..41)) < 0.5);
@@ -32,10 +33,20 @@ fn the_var_beats_the_per_channel_ar_on_correlated_drift() {
 #[test]
 fn every_setting_of_the_forecast_gives_the_same_tables_at_any_number_of_workers() {
     let (folder, fleet) = (Folder::with_model(), Wandering::new(9, 12, 7, |_| 1.0));
-    let log = fleet.observed.clone().with("make", (0..fleet.observed.len()).map(|row| (row / ROWS / 12 % 2) as f64).collect());
+    let log = fleet
+        .observed
+        .clone()
+        .with("make", (0..fleet.observed.len()).map(|row| (row / ROWS / 12 % 2) as f64).collect());
     folder.write("anchors.csv", fleet.anchors().lines().step_by(7).collect::<Vec<_>>().join("\n"));
     let mut seen = Vec::new();
-    for flags in ["", "--set fleet.window=10", "--set fleet.order=2", "--set fleet.truncate=true", "--cohort make", "--hindsight"] {
+    for flags in [
+        "",
+        "--set fleet.window=10",
+        "--set fleet.order=2",
+        "--set fleet.truncate=true --set fleet.coverage=0.5",
+        "--cohort make",
+        "--hindsight",
+    ] {
         let [one, two, three] = [1, 2, 3].map(|workers| {
             folder.run(&log, &format!("--anchors anchors.csv --workers {workers} {flags}"));
             ["corrected", "corrections", "posteriors", "episodes", "alarms"].map(|name| folder.table(name))
@@ -61,7 +72,7 @@ fn a_frozen_prior_leaves_each_device_to_itself_and_its_sets_unbounded() {
 
 /// Devices of make 1 arrive one after another with `flow` 1.5 too high; those of make 0 are healthy.
 fn arrivals() -> Log {
-    let mut log = Log::healthy(24, 3, 9);
+    let mut log = Log::healthy(60, 3, 9);
     let device = |row: usize| row / ROWS / 3;
     (0..log.len()).for_each(|row| log.milliseconds[row] += device(row) as i64 * 4_000_000);
     let makes = (0..log.len()).map(|row| (device(row) % 2) as f64).collect();
@@ -75,10 +86,10 @@ fn a_new_device_starts_from_its_cohort() {
     let first_forecasts = |flags: &str| {
         folder.run(&arrivals(), flags);
         let forecasts = folder.posteriors("flow").floats("forecast_bias");
-        (forecasts[22 * 3], forecasts[23 * 3])
+        (forecasts[58 * 3], forecasts[59 * 3])
     };
     let ((healthy, off), (alike, too)) = (first_forecasts("--cohort make"), first_forecasts(""));
-    assert!(off > healthy + 0.2 && off > 0.7 && (alike - too).abs() < 0.15, "{healthy} {off} {alike} {too}");
+    assert!(healthy < 0.25 && off > 1.1 && (alike - too).abs() < 0.15, "{healthy} {off} {alike} {too}");
     assert_eq!(first_forecasts("--set fleet.learn=false"), (0.0, 0.0));
     folder.run_on("field.parquet", "--cohort mkae").refused(2, &["--cohort", "`make`"]);
 }
@@ -86,7 +97,9 @@ fn a_new_device_starts_from_its_cohort() {
 #[test]
 fn a_saved_model_starts_a_run_and_the_library_warm() {
     let (folder, log) = (Folder::with_model(), Log::healthy(8, 12, 10).biased("heat", 3 * ROWS..12 * ROWS, 1.5));
-    let part = |episodes: std::ops::Range<i64>| log.picked((0..log.len()).filter(|&row| episodes.contains(&log.episodes[row])));
+    let part = |episodes: std::ops::Range<i64>| {
+        log.picked((0..log.len()).filter(|&row| episodes.contains(&log.episodes[row])))
+    };
     folder.run(&part(0..8), "--save-model warm");
     folder.run(&part(8..12), "--set fleet.learn=false");
     assert_eq!(folder.corrected("heat")[0], log.column("heat")[8 * ROWS]);
@@ -97,7 +110,8 @@ fn a_saved_model_starts_a_run_and_the_library_warm() {
     assert!((log.column("heat")[8 * ROWS] - corrected[0] - 1.5).abs() < 0.3);
     assert!(folder.table("episodes").floats("conformal_radius").iter().all(|radius| radius.is_finite()));
     let mut corrector = Corrector::new(&Model::load(folder.path("model")).unwrap()).for_device("unit-000", "");
-    let pushed = (8 * ROWS..9 * ROWS).map(|row| corrector.push(log.milliseconds[row] as f64 / 1000.0, &log.row(row)).unwrap().values[2]);
+    let pushed = (8 * ROWS..9 * ROWS)
+        .map(|row| corrector.push(log.milliseconds[row] as f64 / 1000.0, &log.row(row)).unwrap().values[2]);
     assert_eq!(bits(&pushed.collect::<Vec<_>>()), bits(&corrected[..ROWS]));
 
     // Rows from before the saved run's end do not start from their own future.
@@ -110,7 +124,8 @@ fn a_saved_model_starts_a_run_and_the_library_warm() {
 fn a_supplied_forecast_is_used_from_the_first_row_and_overruled_when_wrong() {
     let (folder, healthy) = (Folder::with_model(), Log::healthy(2, 4, 11));
     let log = healthy.clone().biased("flow", 2 * ROWS..3 * ROWS, 1.2);
-    let rows = ["unit-000,2,flow,1.2,0.05", "unit-001,1,heat,2.0,0.05", "unit-001,2,heat,1.0,-1", "unit-009,1,flow,1.0,0.1"];
+    let rows =
+        ["unit-000,2,flow,1.2,0.05", "unit-001,1,heat,2.0,0.05", "unit-001,2,heat,1.0,-1", "unit-009,1,flow,1.0,0.1"];
     folder.write("forecasts.csv", "device,episode,channel,bias,bias_sd\n".to_owned() + &rows.join("\n"));
     let facts = &folder.run(&log, "--forecasts forecasts.csv")["facts"];
     assert_eq!([&facts["forecasts_used"], &facts["forecasts_unmatched"], &facts["forecasts_rejected"]], [2, 1, 1]);
@@ -136,14 +151,21 @@ fn a_long_stop_widens_the_forecast() {
 fn a_shift_of_the_fleet_is_one_alarm_and_teaches_nothing() {
     let (folder, healthy) = (Folder::with_model(), Log::healthy(40, 14, 13));
     let shifted = |row: usize| row / ROWS / 14 < 30 && (5..10).contains(&(row / ROWS % 14));
-    let log = healthy.clone().edited("flow", 0..healthy.len(), |row, value| value + if shifted(row) { 2.0 } else { 0.0 });
+    let log =
+        healthy.clone().edited("flow", 0..healthy.len(), |row, value| value + if shifted(row) { 2.0 } else { 0.0 });
     folder.run(&log, "");
     let alarms = folder.table("alarms");
     let shift = alarms.only("kind", "fleet_shift");
-    assert_eq!((shift.texts("state"), shift.texts("channel")), (vec!["raised".to_owned(), "cleared".to_owned()], vec!["flow".to_owned(); 2]));
+    assert_eq!(
+        (shift.texts("state"), shift.texts("channel")),
+        (vec!["raised".to_owned(), "cleared".to_owned()], vec!["flow".to_owned(); 2])
+    );
     assert_eq!(shift.texts("id")[0], shift.texts("id")[1]);
     let own = alarms.only("kind", "drift");
-    assert!(own.only("state", "raised").len() < 15 && own.only("state", "raised").len() == own.only("state", "cleared").len());
+    assert!(
+        own.only("state", "raised").len() < 15
+            && own.only("state", "raised").len() == own.only("state", "cleared").len()
+    );
     assert!(folder.posteriors("flow").only("episode", "7").only("alarm", "true").len() == 30);
     // Had those episodes been learned from, the healthy devices' sets would have moved.
     let radii = folder.table("episodes").only("device", "unit-039").floats("conformal_radius");

@@ -6,7 +6,9 @@ use crate::support::{CHANNELS, Folder, Log, ROWS, bits, rms};
 #[test]
 fn a_jump_and_its_repair_are_placed_at_their_rows() {
     let (folder, healthy) = (Folder::with_model(), Log::healthy(1, 10, 30));
-    for (rows, size) in [(3 * ROWS + 53..7 * ROWS + 18, 2.0), (2 * ROWS..6 * ROWS, -1.0), (4 * ROWS + 71..10 * ROWS, 0.6)] {
+    for (rows, size) in
+        [(3 * ROWS + 53..7 * ROWS + 18, 2.0), (2 * ROWS..6 * ROWS, -1.0), (4 * ROWS + 71..10 * ROWS, 0.6)]
+    {
         folder.run(&healthy.clone().biased("flow", rows.clone(), size), "--hindsight");
         let statuses = folder.table("corrected").texts("status");
         let corrected: Vec<usize> = (0..healthy.len()).filter(|&row| statuses[row] == "corrected").collect();
@@ -20,10 +22,16 @@ fn a_jump_and_its_repair_are_placed_at_their_rows() {
 fn healthy_data_is_left_alone_and_wandering_drift_is_better_corrected() {
     let (folder, fleet) = (Folder::with_model(), Wandering::new(6, 15, 31, |_| 1.0));
     folder.run(&fleet.healthy, "--hindsight");
-    assert_eq!(CHANNELS.map(|name| bits(&folder.corrected(name))), CHANNELS.map(|name| bits(fleet.healthy.column(name))));
+    assert_eq!(
+        CHANNELS.map(|name| bits(&folder.corrected(name))),
+        CHANNELS.map(|name| bits(fleet.healthy.column(name)))
+    );
     let [causal, hindsight] = ["", "--hindsight"].map(|flags| {
         folder.run(&fleet.observed, flags);
-        rms(&CHANNELS.map(|name| folder.corrected(name)).concat(), &CHANNELS.map(|name| fleet.healthy.column(name)).concat())
+        rms(
+            &CHANNELS.map(|name| folder.corrected(name)).concat(),
+            &CHANNELS.map(|name| fleet.healthy.column(name)).concat(),
+        )
     });
     assert!(hindsight < 0.8 * causal, "{causal} {hindsight}");
 }
@@ -31,9 +39,13 @@ fn healthy_data_is_left_alone_and_wandering_drift_is_better_corrected() {
 #[test]
 fn a_creep_too_slight_to_see_is_ramped_from_a_calibration_to_the_next_check() {
     let (folder, healthy, found) = (Folder::with_model(), Log::healthy(1, 12, 32), 9 * ROWS + 60);
-    let share = |row: usize| (healthy.milliseconds[row] - healthy.milliseconds[ROWS]) as f64 / (healthy.milliseconds[found] - healthy.milliseconds[ROWS]) as f64;
+    let share = |row: usize| {
+        (healthy.milliseconds[row] - healthy.milliseconds[ROWS]) as f64
+            / (healthy.milliseconds[found] - healthy.milliseconds[ROWS]) as f64
+    };
     let log = healthy.clone().edited("heat", ROWS..found, |row, value| value + 0.1 * share(row));
-    let lines = [(ROWS, "calibrated,"), (found, "measured,0.1"), (found, "calibrated,")].map(|(row, rest)| format!("unit-000,heat,{},{rest}\n", log.time(row)));
+    let lines = [(ROWS, "calibrated,"), (found, "measured,0.1"), (found, "calibrated,")]
+        .map(|(row, rest)| format!("unit-000,heat,{},{rest}\n", log.time(row)));
     folder.write("anchors.csv", "device,channel,time,kind,offset\n".to_owned() + &lines.concat());
     folder.run(&log, "--hindsight --anchors anchors.csv");
     let (corrected, truth) = (folder.corrected("heat"), healthy.column("heat"));
@@ -49,7 +61,10 @@ fn a_backfill_is_that_period_of_the_whole_and_its_audit_trail_reproduces_it() {
     let [from, until] = [period.start, period.end].map(|row| log.time(row).replace(' ', "T"));
     let summary = folder.run(&log, &format!("--hindsight --from {from} --until {until}"));
     assert_eq!(bits(&folder.corrected("flow")), bits(&whole[period.clone()]));
-    assert_eq!([&summary["rows_in"], &summary["rows_out"], &summary["rows_unselected"]], [period.len(), period.len(), log.len() - period.len()]);
+    assert_eq!(
+        [&summary["rows_in"], &summary["rows_out"], &summary["rows_unselected"]],
+        [period.len(), period.len(), log.len() - period.len()]
+    );
     assert_eq!(folder.table("episodes").floats("episode"), [5.0, 6.0, 7.0]);
     assert_eq!(summary["attention"][0]["channel"], "flow");
 

@@ -63,7 +63,7 @@ fn weather_that_moves_a_whole_site_is_not_drift() {
 fn the_library_agrees_given_the_median_of_the_others() {
     let folder = trained(&stations(4, 4, 0, 86), "--peers site");
     let field = stations(1, 4, 0, 88).biased("wind", 3 * ROWS..DEVICE_ROWS, -1.0);
-    assert_ne!(folder.run(&field, "")["rows_changed"], 0);
+    assert_ne!(folder.run(&field, "--set fleet.learn=false")["rows_changed"], 0);
     let model = Model::load(folder.path("model")).unwrap();
     assert_eq!(model.columns(), ["air", "wind", "air of peers by site", "wind of peers by site"]);
     let (mut corrector, mut wind) = (Corrector::new(&model), Vec::new());
@@ -86,7 +86,7 @@ fn the_library_agrees_given_the_median_of_the_others() {
 fn results_do_not_depend_on_files_workers_selection_or_later_rows() {
     let folder = trained(&stations(4, 4, 0, 89), "--peers site");
     let field = stations(1, 4, 0, 91).biased("air", 2 * ROWS..DEVICE_ROWS, 1.0);
-    folder.run(&field, "--workers 1");
+    folder.run(&field, "--workers 1 --set fleet.learn=false");
     let (whole, air) = (folder.table("corrected"), folder.corrected("air"));
     let names: Vec<&String> = whole.0.schema_ref().fields().iter().map(|field| field.name()).collect();
     assert_eq!(names, ["device", "episode", "time", "air", "wind", "site", "status", "non_finite"]);
@@ -96,13 +96,13 @@ fn results_do_not_depend_on_files_workers_selection_or_later_rows() {
     for (number, rows) in in_time.chunks(501).enumerate() {
         write_parquet(&folder.path(&format!("parts/{number:02}.parquet")), &field.picked(rows.to_vec()).batch());
     }
-    folder.run_on("parts", "--workers 3").ok();
+    folder.run_on("parts", "--workers 3 --set fleet.learn=false").ok();
     assert_eq!(folder.table("corrected"), whole);
 
-    let summary = folder.run(&field, "--devices unit-000");
+    let summary = folder.run(&field, "--devices unit-000 --set fleet.learn=false");
     assert_eq!((&summary["rows_in"], &summary["rows_unselected"]), (&DEVICE_ROWS.into(), &(3 * DEVICE_ROWS).into()));
     assert_eq!(bits(&folder.corrected("air")), bits(&air[..DEVICE_ROWS]));
-    folder.run(&field.picked(in_time[..4 * 700].to_vec()), "--devices unit-000");
+    folder.run(&field.picked(in_time[..4 * 700].to_vec()), "--devices unit-000 --set fleet.learn=false");
     assert_eq!(bits(&folder.corrected("air")), bits(&air[..700]));
 }
 

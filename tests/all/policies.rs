@@ -65,7 +65,7 @@ fn nothing_is_learned_while_the_learn_column_is_zero() {
     let log = drifted()
         .biased("heat", paused.clone(), 3.0)
         .with("learn", (0..END).map(|row| f64::from(!paused.contains(&row))).collect());
-    folder.run(&log, "");
+    folder.run(&log, "--set fleet.learn=false");
     assert_eq!(bits(&folder.corrected("heat")), bits(log.column("heat")));
     assert!(folder.table("corrections").floats("from_row").iter().all(|&row| !paused.contains(&(row as usize))));
     assert!(moves(&folder, &log)[paused.clone()].iter().all(|&moved| moved < -0.5));

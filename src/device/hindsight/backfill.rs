@@ -44,11 +44,20 @@ impl Device {
         record.end_stretch(setup, &follower.estimator, Now { row: self.rows, ..follower.now }, false);
         self.tracker.follower.recorder = Some(record);
         // What a check found after the log had ended still speaks of its last rows.
-        for placed in self.anchors_due(setup, f64::MAX, None, &mut Vec::new()).into_iter().take_while(|placed| !placed.resets()) {
+        for placed in
+            self.anchors_due(setup, f64::MAX, None, &mut Vec::new()).into_iter().take_while(|placed| !placed.resets())
+        {
             self.tracker.follower.anchor(setup, &placed, false);
         }
         let mut record = self.tracker.follower.recorder.take()?;
-        let ends: Vec<u64> = record.episodes.iter().scan(0, |rows, episode| { *rows += episode.rows; Some(*rows) }).collect();
+        let ends: Vec<u64> = record
+            .episodes
+            .iter()
+            .scan(0, |rows, episode| {
+                *rows += episode.rows;
+                Some(*rows)
+            })
+            .collect();
         let mut changes = Vec::new();
         for (channel, policy) in setup.policies.iter().enumerate() {
             let Some(pieces) = pieces(setup, &record, channel) else { continue };
@@ -64,9 +73,12 @@ impl Device {
                 }
             }
             for (episode, &end) in record.episodes.iter_mut().zip(&ends) {
-                let (marginal, causal) = (&pieces[pieces.partition_point(|piece| piece.0 < end).max(1) - 1].1, episode.posteriors[channel]);
-                let (abstaining, heard, forecast) = (episode.process_changed, episode.heard[channel], Some(causal.forecast));
-                let known = Circumstances { abstaining, heard, alarm: causal.alarm, forecast, conformal: causal.conformal };
+                let (marginal, causal) =
+                    (&pieces[pieces.partition_point(|piece| piece.0 < end).max(1) - 1].1, episode.posteriors[channel]);
+                let (abstaining, heard, forecast) =
+                    (episode.process_changed, episode.heard[channel], Some(causal.forecast));
+                let known =
+                    Circumstances { abstaining, heard, alarm: causal.alarm, forecast, conformal: causal.conformal };
                 episode.posteriors[channel] = posterior(setup, channel, marginal, known);
             }
         }
@@ -105,7 +117,8 @@ impl Backfill {
     #[inline(always)]
     pub fn push(&mut self, setup: &Setup, row: &[f64], written: bool, events: &mut Vec<Event>) {
         while let Some(change) = self.changes.pop_front_if(|change| change.row <= self.rows) {
-            (self.planned[change.channel], self.drifts[change.channel], self.is_behind) = (change.applied, change.drift, true);
+            (self.planned[change.channel], self.drifts[change.channel], self.is_behind) =
+                (change.applied, change.drift, true);
         }
         if written {
             for (channel, &planned) in self.planned.iter().enumerate().filter(|_| self.is_behind) {
@@ -114,7 +127,10 @@ impl Backfill {
             self.applier.bound(setup, row, self.rows_written, events);
             (self.rows_written, self.is_behind) = (self.rows_written + 1, false);
         }
-        events.extend(std::iter::from_fn(|| self.alarms.pop_front_if(|(row, _)| *row <= self.rows)).map(|(_, alarm)| Event::Alarm(alarm)));
+        events.extend(
+            std::iter::from_fn(|| self.alarms.pop_front_if(|(row, _)| *row <= self.rows))
+                .map(|(_, alarm)| Event::Alarm(alarm)),
+        );
         (self.rows, self.rows_in_episode) = (self.rows + 1, self.rows_in_episode + 1);
     }
 

@@ -5,13 +5,14 @@ use std::collections::VecDeque;
 
 use crate::belief::breaks::{Law, Step};
 use crate::belief::jumps::{Blocks, DELAY, block_rows, held};
-use crate::belief::screen::Screen;
+use crate::belief::screen::{Screen, WILDEST};
 use crate::belief::{Belief, Group};
 use crate::numeric::column;
 
 /// A step is kept from this many standard errors, and this many sigmas.
 const LEAST_SCORE: f64 = 3.0;
 const LEAST_SIZE: f64 = 0.2;
+/// The process seldom steps by this many standard errors.
 const CLEAR_SCORE: f64 = 5.0;
 /// One row's step is the whole jump if it is this share of it.
 const SHARP: f64 = 0.6;
@@ -30,7 +31,7 @@ pub struct Located {
 impl Located {
     /// Whether the process seldom steps so.
     pub fn is_clear(&self) -> bool {
-        self.score > crate::tune("CLEAR", CLEAR_SCORE)
+        self.score > CLEAR_SCORE
     }
 }
 
@@ -52,7 +53,9 @@ impl Locator {
     /// Takes what was found since the last call.
     pub fn take(&mut self) -> Vec<(usize, Located)> {
         let found = self.best.iter_mut().enumerate();
-        found.flat_map(|(channel, both)| std::mem::take(both).into_iter().flatten().map(move |step| (channel, step))).collect()
+        found
+            .flat_map(|(channel, both)| std::mem::take(both).into_iter().flatten().map(move |step| (channel, step)))
+            .collect()
     }
 
     /// `finished` is how many sizes of block this row has finished.
@@ -62,8 +65,11 @@ impl Locator {
             self.values.drain(..screen.value.len());
         }
         self.rows.push_back(row);
-        self.values.extend(&screen.value);
-        for (group, size) in belief.groups.iter().flat_map(|group| (0..finished.min(group.jumps.len())).map(move |size| (group, size))) {
+        // The screen holds a wild value back for a row or two, which would put its step late.
+        self.values.extend(screen.reading.iter().map(|reading| reading.clamp(-WILDEST, WILDEST)));
+        for (group, size) in
+            belief.groups.iter().flat_map(|group| (0..finished.min(group.jumps.len())).map(move |size| (group, size)))
+        {
             let ([change, now, before], test) = (&mut self.scratch, &group.jumps[size]);
             if !blocks.change(size, 0, &group.columns, &screen.gain, change) {
                 continue;
@@ -76,9 +82,14 @@ impl Locator {
             test.scores(change, before);
             for (place, &channel) in group.channels().iter().enumerate() {
                 let (now, before) = (self.scratch[1][place], self.scratch[2][place]);
-                let (score, error, side) = (held(now, before), test.precision[(place, place)].sqrt().recip(), usize::from(now < 0.0));
-                if score > self.best[channel][side].map_or(LEAST_SCORE, |best| best.score) && score * error > LEAST_SIZE {
-                    let step = Step { size: (score * error).copysign(now) * screen.gain[channel], law: Law { scale: error, largest: 0.0 } };
+                let (score, error, side) =
+                    (held(now, before), test.precision[(place, place)].sqrt().recip(), usize::from(now < 0.0));
+                if score > self.best[channel][side].map_or(LEAST_SCORE, |best| best.score) && score * error > LEAST_SIZE
+                {
+                    let step = Step {
+                        size: (score * error).copysign(now) * screen.gain[channel],
+                        law: Law { scale: error, largest: 0.0 },
+                    };
                     let row = self.locate(group, size, place, screen, step.size / screen.gain[channel]);
                     self.best[channel][side] = Some(Located { row, age, step, score });
                 }
@@ -88,16 +99,25 @@ impl Locator {
 
     /// The row at which the part of a channel that the other columns do not explain stepped by `by`.
     fn locate(&self, group: &Group, size: usize, place: usize, screen: &Screen, by: f64) -> u64 {
-        let (weights, block, width) = (column(&group.jumps[size].precision, place), block_rows(size), screen.value.len());
+        let (weights, block, width) =
+            (column(&group.jumps[size].precision, place), block_rows(size), screen.value.len());
         let first = self.rows.len().saturating_sub(DELAY * block);
         let own = |row: usize| {
-            let terms = group.columns.iter().zip(weights).map(|(&j, weight)| weight * self.values[row * width + j] / screen.gain[j]);
+            let terms = group
+                .columns
+                .iter()
+                .zip(weights)
+                .map(|(&j, weight)| weight * self.values[row * width + j] / screen.gain[j]);
             terms.sum::<f64>() / weights[place] / by
         };
         let series: Vec<f64> = (first..self.rows.len()).map(own).collect();
         let steepest = |reach: usize| {
-            let rise = |at: usize| (series[at..at + reach].iter().sum::<f64>() - series[at - reach..at].iter().sum::<f64>()) / reach as f64;
-            (reach..=series.len() - reach).map(|at| (rise(at), at)).fold((f64::MIN, 0), |best, next| if next.0 > best.0 { next } else { best })
+            let rise = |at: usize| {
+                (series[at..at + reach].iter().sum::<f64>() - series[at - reach..at].iter().sum::<f64>()) / reach as f64
+            };
+            (reach..=series.len() - reach)
+                .map(|at| (rise(at), at))
+                .fold((f64::MIN, 0), |best, next| if next.0 > best.0 { next } else { best })
         };
         let (broad, sharp) = (steepest(block).1, steepest(1));
         self.rows[first + if sharp.0 > SHARP && sharp.1.abs_diff(broad) < block { sharp.1 } else { broad }]

@@ -12,6 +12,8 @@ const RAMP_STEP: f64 = 0.01;
 const MOST_RAMP_STEPS: f64 = 32.0;
 /// A step accounts for a change of drift if they differ by less than this factor.
 const MATCHES: f64 = 1.6;
+/// And if the stretch's own estimate is within this share of the change from the blend that it implies.
+const BLENDED: f64 = 0.6;
 
 /// Each piece's first row, and the channel's posterior from there on.
 pub type Pieces = Vec<(u64, Marginal)>;
@@ -26,23 +28,31 @@ pub fn pieces(setup: &Setup, record: &Recorder, channel: usize) -> Option<Pieces
     leaps.sort_unstable();
     let marginal = |known: Smoothed, doubt: f64, vouch: Option<Vouch>| {
         let (mut marginal, estimate) = (healthy(group, place, doubt, vouch), known.estimate);
-        let apart = |drift: Drift, standing: Drift| blame(&group.lasting, &[(place, drift - standing)], known.creeps < 0.5, |_| doubt, 1.0);
+        let apart = |drift: Drift, standing: Drift| {
+            blame(&group.lasting, &[(place, drift - standing)], known.creeps < 0.5, |_| doubt, 1.0)
+        };
         let standing = vouch.and_then(|vouch| vouch.mean);
         if known.chance > 1e-3 {
             let blame = standing.map_or(known.blame, |standing| apart(estimate.mean, standing));
             marginal.add(known.chance, blame, Some((estimate.mean, estimate.variance)), [0.0; 2], vouch);
         }
-        standing.inspect(|&standing| marginal.add(1.0 - known.chance, apart(Drift::NONE, standing), None, [0.0; 2], vouch));
+        standing
+            .inspect(|&standing| marginal.add(1.0 - known.chance, apart(Drift::NONE, standing), None, [0.0; 2], vouch));
         marginal
     };
     let mut pieces = Vec::new();
     for (index, stretch) in stretches.iter().enumerate().filter(|(_, stretch)| !stretch.rows.is_empty()) {
         let (rows, [first, last]) = (stretch.rows.clone(), stretch.ages);
-        let age = |row: f64| first + (last - first) * (row - rows.start as f64) / (rows.end - rows.start - 1).max(1) as f64;
+        let age =
+            |row: f64| first + (last - first) * (row - rows.start as f64) / (rows.end - rows.start - 1).max(1) as f64;
         let (split, before, after) = split(stretch, channel, &smoothed, index);
-        let bias = |row: f64| joined.at(rows.start, age(row)).and_then(|vouch| vouch.mean).map_or(0.0, |drift| drift.bias);
-        let steps = ((bias(rows.end as f64) - bias(rows.start as f64)).abs() / RAMP_STEP).ceil().clamp(1.0, MOST_RAMP_STEPS) as u64;
-        let mut cuts: Vec<u64> = (0..=steps).map(|step| rows.start + step * (rows.end - rows.start) / steps).chain([split]).collect();
+        let bias =
+            |row: f64| joined.at(rows.start, age(row)).and_then(|vouch| vouch.mean).map_or(0.0, |drift| drift.bias);
+        let steps = ((bias(rows.end as f64) - bias(rows.start as f64)).abs() / RAMP_STEP)
+            .ceil()
+            .clamp(1.0, MOST_RAMP_STEPS) as u64;
+        let mut cuts: Vec<u64> =
+            (0..=steps).map(|step| rows.start + step * (rows.end - rows.start) / steps).chain([split]).collect();
         cuts.extend(leaps[leaps.partition_point(|&row| row <= rows.start)..].iter().take_while(|&&row| row < rows.end));
         cuts.sort_unstable();
         cuts.dedup();
@@ -55,7 +65,10 @@ pub fn pieces(setup: &Setup, record: &Recorder, channel: usize) -> Option<Pieces
 }
 
 fn of_channel<T>(items: &[(usize, T)], channel: usize) -> impl Iterator<Item = &T> {
-    items[items.partition_point(|item| item.0 < channel)..].iter().take_while(move |item| item.0 == channel).map(|item| &item.1)
+    items[items.partition_point(|item| item.0 < channel)..]
+        .iter()
+        .take_while(move |item| item.0 == channel)
+        .map(|item| &item.1)
 }
 
 fn smoothed(stretches: &[Stretch], channel: usize) -> Vec<Smoothed> {
@@ -81,7 +94,12 @@ fn leaps(record: &Recorder, channel: usize) -> Vec<Leap> {
         let breaks = &record.breaks[channel];
         breaks.get(breaks.partition_point(|leap| leap.row + 4 < row)).is_some_and(|leap| leap.row <= row + 4)
     };
-    leaps.extend(located.filter(|step| !is_at_break(step.row)).map(|step| Leap { row: step.row, age: step.age, step: step.step, at_break: false }));
+    leaps.extend(located.filter(|step| !is_at_break(step.row)).map(|step| Leap {
+        row: step.row,
+        age: step.age,
+        step: step.step,
+        at_break: false,
+    }));
     leaps.sort_by_key(|leap| leap.row);
     leaps
 }
@@ -96,7 +114,12 @@ fn split(stretch: &Stretch, channel: usize, smoothed: &[Smoothed], index: usize)
     let (change, rows) = (bias(after) - bias(before), &stretch.rows);
     let matches = |size: f64| (MATCHES.recip()..MATCHES).contains(&(size / change));
     let blend = |row: u64| bias(before) + change * (rows.end - row) as f64 / (rows.end - rows.start) as f64;
-    let between = |row: u64| stretch.cut_short || (bias(this) - blend(row)).abs() < crate::tune("BLEND", 0.6) * change.abs();
-    let found = of_channel(&stretch.steps, channel).find(|step| rows.contains(&step.row) && matches(step.step.size) && between(step.row) && (stretch.cut_short || step.is_clear()));
+    let between = |row: u64| stretch.cut_short || (bias(this) - blend(row)).abs() < BLENDED * change.abs();
+    let found = of_channel(&stretch.steps, channel).find(|step| {
+        rows.contains(&step.row)
+            && matches(step.step.size)
+            && between(step.row)
+            && (stretch.cut_short || step.is_clear())
+    });
     found.map_or((rows.start, this, this), |step| (step.row, before, after))
 }

@@ -45,7 +45,16 @@ impl Recorder {
         let channels = setup.places.len();
         let (stretches, alarms, episodes) = Default::default();
         let (visits, breaks) = (vec![Vec::new(); channels], vec![Vec::new(); channels]);
-        Self { stretches, visits, breaks, alarms, episodes, locator: Locator::new(channels), began: None, last_age: 0.0 }
+        Self {
+            stretches,
+            visits,
+            breaks,
+            alarms,
+            episodes,
+            locator: Locator::new(channels),
+            began: None,
+            last_age: 0.0,
+        }
     }
 
     pub fn see(&mut self, belief: &Belief, screen: &Screen, blocks: &Blocks, finished: usize, now: Now) {
@@ -62,18 +71,41 @@ impl Recorder {
         }
         links.sort_by_key(|(channel, _)| *channel);
         let (ages, steps) = ([began.moment.age, self.last_age.max(began.moment.age)], self.locator.take());
-        self.stretches.push(Stretch { rows: began.row..now.row, ages, doubt: now.moment.doubt, links, steps, cut_short });
+        self.stretches.push(Stretch {
+            rows: began.row..now.row,
+            ages,
+            doubt: now.moment.doubt,
+            links,
+            steps,
+            cut_short,
+        });
     }
 
     pub fn cross(&mut self, steps: &[(usize, Step)], row: u64, age: f64) {
         // A step well within the process's own places nothing.
-        steps.iter().filter(|(_, step)| step.size.abs() > 2.0 * step.law.scale).for_each(|&(channel, step)| self.breaks[channel].push(Leap { row, age, step, at_break: true }));
+        steps
+            .iter()
+            .filter(|(_, step)| step.size.abs() > 2.0 * step.law.scale)
+            .for_each(|&(channel, step)| self.breaks[channel].push(Leap { row, age, step, at_break: true }));
     }
 
     /// `estimator` has just used the anchor.
-    pub fn visit(&mut self, setup: &Setup, estimator: &Estimator, channel: usize, sighting: Sighting, row: u64, age: f64) {
+    pub fn visit(
+        &mut self,
+        setup: &Setup,
+        estimator: &Estimator,
+        channel: usize,
+        sighting: Sighting,
+        row: u64,
+        age: f64,
+    ) {
         let track = setup.places[channel].and_then(|(group, place)| estimator.filters[group].track(place));
-        self.visits[channel].extend(track.map(|track| Visit { row, age, found: track.vouch(age), resets: sighting.resets() }));
+        self.visits[channel].extend(track.map(|track| Visit {
+            row,
+            age,
+            found: track.vouch(age),
+            resets: sighting.resets(),
+        }));
     }
 
     pub fn keep<'a>(&mut self, events: impl Iterator<Item = &'a Event>, row: u64) {

@@ -61,13 +61,21 @@ impl Joined {
     pub fn new(visits: &[Visit], leaps: &[Leap], end: f64) -> Self {
         // Before the first visit, the sensor is taken to have begun right.
         let unknown = Vouch { mean: None, deviation: JUMP_SIZE, rate: [0.0, RATE] };
-        let start = visits.first().filter(|first| first.row > 0 && !first.resets).map(|_| Visit { row: 0, age: 0.0, found: unknown, resets: true });
+        let start = visits.first().filter(|first| first.row > 0 && !first.resets).map(|_| Visit {
+            row: 0,
+            age: 0.0,
+            found: unknown,
+            resets: true,
+        });
         let visits: Vec<Visit> = start.into_iter().chain(visits.iter().copied()).collect();
         let span = |(index, &from): (usize, &Visit)| {
             let next = visits.get(index + 1);
             let up_to = |row: u64| leaps.partition_point(|leap| leap.row <= row);
             let leaps = &leaps[up_to(from.row)..up_to(next.map_or(u64::MAX, |next| next.row.max(from.row)))];
-            let (until, found) = (next.map_or(end, |next| next.age).max(from.age), next.filter(|next| !next.resets).map(|next| next.found));
+            let (until, found) = (
+                next.map_or(end, |next| next.age).max(from.age),
+                next.filter(|next| !next.resets).map(|next| next.found),
+            );
             let mut span = Span { from, until, found, courses: Vec::new() };
             span.weigh(leaps, next.filter(|next| next.resets).map(|next| next.row));
             span
@@ -77,7 +85,9 @@ impl Joined {
 
     /// The rows at which the bias may leap.
     pub fn cuts(&self) -> Vec<u64> {
-        let of = |span: &Span| span.courses.iter().filter_map(|course| Some(course.leap?.row)).chain([span.from.row]).collect::<Vec<_>>();
+        let of = |span: &Span| {
+            span.courses.iter().filter_map(|course| Some(course.leap?.row)).chain([span.from.row]).collect::<Vec<_>>()
+        };
         self.0.iter().flat_map(of).collect()
     }
 
@@ -91,7 +101,7 @@ impl Span {
     fn crept(&self, time: f64) -> (f64, f64) {
         let ([rate, doubt], time) = (self.from.found.rate, time.max(0.0));
         let crept = self.from.found.mean.map_or(0.0, |_| rate) * time.min(RATE.recip());
-        (crept, (doubt * doubt + crate::tune("HRATE", 1.0) * RATE * RATE) * time * time)
+        (crept, (doubt * doubt + RATE * RATE) * time * time)
     }
 
     /// `reset_row` is the row of the reset that ends the span, if one does.
@@ -103,7 +113,8 @@ impl Span {
         let arrive = |mean: f64, variance: f64| match self.found {
             Some(found) => {
                 let (apart, unseen) = (bias(found) - mean, (UNSEEN * time).clamp(1e-3, 0.3));
-                let density = (1.0 - unseen) * log_normal(apart, variance + noise).exp() + unseen * log_normal(apart, JUMP_SIZE.bias.powi(2) + apart * apart).exp();
+                let density = (1.0 - unseen) * log_normal(apart, variance + noise).exp()
+                    + unseen * log_normal(apart, JUMP_SIZE.bias.powi(2) + apart * apart).exp();
                 (density.ln(), bias(found))
             }
             None => (0.0, mean),
@@ -112,21 +123,38 @@ impl Span {
         let (share, end) = arrive(start + crept, start_variance + variance);
         self.courses.push(Course { share, leap: None, before: end, after: end, end });
         for &leap in leaps {
-            let (step, (early, early_variance), (late, late_variance)) = (leap.step, self.crept(leap.age - self.from.age), self.crept(self.until - leap.age));
-            let against = step.log_density(0.0, 0.0) - if leap.at_break { 0.0 } else { crate::tune("UNBROKEN", UNBROKEN).ln() };
+            let (step, (early, early_variance), (late, late_variance)) =
+                (leap.step, self.crept(leap.age - self.from.age), self.crept(self.until - leap.age));
+            let against = step.log_density(0.0, 0.0) - if leap.at_break { 0.0 } else { UNBROKEN.ln() };
             let (before, variance) = (start + early, start_variance + early_variance);
             let (share, end) = arrive(late, late_variance);
             let shown = variance / (variance + step.doubt(step.size).powi(2));
-            let chance = if reset_row == Some(leap.row) { 1e3 } else { crate::tune("REPAIRED", REPAIRED) };
+            let chance = if reset_row == Some(leap.row) { 1e3 } else { REPAIRED };
             let share = share + chance.ln() + step.log_density(-before, variance) - against;
-            self.courses.push(Course { share, leap: Some(leap), before: before - shown * (step.size + before), after: 0.0, end });
+            self.courses.push(Course {
+                share,
+                leap: Some(leap),
+                before: before - shown * (step.size + before),
+                after: 0.0,
+                end,
+            });
             let whole = variance + late_variance + step.doubt(step.size).powi(2);
             let (share, end) = arrive(before + step.size + late, whole);
             // A step needs to be beyond the process's own only if no visit bears it out.
-            let size = if self.found.is_some() { log_normal(step.size, JUMP_SIZE.bias.powi(2) + 0.25 * step.size.powi(2)) } else { step.log_jump_density() };
+            let size = if self.found.is_some() {
+                log_normal(step.size, JUMP_SIZE.bias.powi(2) + 0.25 * step.size.powi(2))
+            } else {
+                step.log_jump_density()
+            };
             let rest = (end - before - step.size - late) / whole;
             let (before, after) = (before + rest * variance, end - late - rest * late_variance);
-            self.courses.push(Course { share: share + crate::tune("HJUMP", 5.0 * JUMPED).ln() + size - against, leap: Some(leap), before, after, end });
+            self.courses.push(Course {
+                share: share + JUMPED.ln() + size - against,
+                leap: Some(leap),
+                before,
+                after,
+                end,
+            });
         }
         let mut shares: Vec<f64> = self.courses.iter().map(|course| course.share).collect();
         softmax(&mut shares);
@@ -138,7 +166,9 @@ impl Span {
 
     fn at(&self, row: u64, age: f64) -> Vouch {
         let (from, time) = (self.from, (self.until - self.from.age).max(1e-9));
-        let line = |(first, start): (f64, f64), (last, end): (f64, f64)| start + (end - start) * ((age - first) / (last - first).max(1e-9)).clamp(0.0, 1.0);
+        let line = |(first, start): (f64, f64), (last, end): (f64, f64)| {
+            start + (end - start) * ((age - first) / (last - first).max(1e-9)).clamp(0.0, 1.0)
+        };
         let of = |course: &Course| match course.leap {
             Some(leap) if row < leap.row => line((from.age, bias(from.found)), (leap.age, course.before)),
             Some(leap) => line((leap.age, course.after), (self.until, course.end)),
@@ -146,16 +176,19 @@ impl Span {
         };
         let mean: f64 = self.courses.iter().map(|course| course.share * of(course)).sum();
         let apart: f64 = self.courses.iter().map(|course| course.share * (of(course) - mean).powi(2)).sum();
-        let (gain, last) = (|vouch: Vouch| vouch.mean.map_or(0.0, |drift| drift.log_gain), self.found.unwrap_or(from.found));
+        let (gain, last) =
+            (|vouch: Vouch| vouch.mean.map_or(0.0, |drift| drift.log_gain), self.found.unwrap_or(from.found));
         let log_gain = line((from.age, gain(from.found)), (self.until, gain(last)));
         // The doubt of a bridge between the two visits, or of a walk from the first.
         let (gone, left) = ((age - from.age).clamp(0.0, time), (self.until - age).clamp(0.0, time));
         let free = if self.found.is_some() { gone * left / time } else { gone };
-        let moved = if self.found.is_some() { (bias(last) - bias(from.found)).powi(2) * free / time / 4.0 } else { 0.0 };
+        let moved =
+            if self.found.is_some() { (bias(last) - bias(from.found)).powi(2) * free / time / 4.0 } else { 0.0 };
         let ends = from.found.deviation.zip(last.deviation, |first, last| line((from.age, first), (self.until, last)));
         let deviation = Drift { bias: (ends.bias.powi(2) + apart + moved + (RATE * free).powi(2)).sqrt(), ..ends };
         // Between two visits that found it right, a sensor is left alone unless it surely leapt.
-        let off = from.found.mean.or(last.mean).is_some() && (mean != 0.0 || log_gain != 0.0) || mean * mean > 4.0 * apart + 0.01;
+        let off = from.found.mean.or(last.mean).is_some() && (mean != 0.0 || log_gain != 0.0)
+            || mean * mean > 4.0 * apart + 0.01;
         Vouch { mean: off.then_some(Drift { bias: mean, log_gain }), deviation, rate: [0.0; 2] }
     }
 }

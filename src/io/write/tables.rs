@@ -114,7 +114,8 @@ const GAIN: [&str; 3] = ["gain", "gain_lo", "gain_hi"];
 
 impl Schemas {
     pub fn new(columns: Arc<Columns>, model: &Model, settings: &OutputSettings) -> Result<Self> {
-        let mut this = Self { columns, model: model.clone(), settings: settings.clone(), method: "linear", schemas: Vec::new() };
+        let mut this =
+            Self { columns, model: model.clone(), settings: settings.clone(), method: "linear", schemas: Vec::new() };
         let empty =
             [this.corrections(&[])?, this.posteriors(&[])?, this.episodes(&[])?, this.alarms(&[])?, rejected("", &[])?];
         this.schemas = [this.corrected_schema()].into_iter().chain(empty.iter().map(RecordBatch::schema)).collect();
@@ -230,8 +231,7 @@ impl Schemas {
 
     pub fn alarms(&self, rows: &[AlarmRecord]) -> Result<RecordBatch> {
         let id = |AlarmRecord { device, alarm, .. }: &AlarmRecord| {
-            let incident =
-                serde_json::json!([device, alarm.channel, alarm.kind.name(), alarm.since_row]).to_string();
+            let incident = serde_json::json!([device, alarm.channel, alarm.kind.name(), alarm.since_row]).to_string();
             hex(&crate::numeric::stable_hash(incident.as_bytes(), 0).to_be_bytes())
         };
         let mut columns = vec![

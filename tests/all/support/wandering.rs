@@ -30,7 +30,8 @@ pub struct Set {
 impl Wandering {
     /// `scale` multiplies the steps of an episode.
     pub fn new(devices: usize, episodes: usize, seed: u64, scale: impl Fn(usize) -> f64) -> Self {
-        let (healthy, mut random, mut calibrations) = (Log::healthy(devices, episodes, seed), seeded(seed + 1), Vec::new());
+        let (healthy, mut random, mut calibrations) =
+            (Log::healthy(devices, episodes, seed), seeded(seed + 1), Vec::new());
         for _ in 0..devices {
             let (mut bias, mut log_gain) = ([0.0; 4], [0.0; 4]);
             for step in 0..episodes + 30 {
@@ -40,7 +41,9 @@ impl Wandering {
                     bias[channel] = 0.75 * last[channel] + 0.2 * last[(channel + 1) % 4] + size * step;
                     log_gain[channel] = 0.9 * log_gain[channel] + size * 0.03 * normal(&mut random);
                 }
-                let of = |channel: usize| (log_gain[channel].exp(), bias[channel] - log_gain[channel].exp_m1() * MEANS[channel]);
+                let of = |channel: usize| {
+                    (log_gain[channel].exp(), bias[channel] - log_gain[channel].exp_m1() * MEANS[channel])
+                };
                 calibrations.extend((step >= 30).then(|| std::array::from_fn(of)));
             }
         }
@@ -58,7 +61,12 @@ impl Wandering {
     pub fn anchors(&self) -> String {
         let line = |(at, channel): (usize, usize)| {
             let (row, (gain, offset)) = ((at + 1) * ROWS - 1, self.calibrations[at][channel]);
-            format!("{},{},{},measured,{gain},{offset},0.002\n", self.healthy.devices[row], CHANNELS[channel], self.healthy.time(row))
+            format!(
+                "{},{},{},measured,{gain},{offset},0.002\n",
+                self.healthy.devices[row],
+                CHANNELS[channel],
+                self.healthy.time(row)
+            )
         };
         let lines = (0..self.calibrations.len()).flat_map(|at| (0..4).map(move |channel| (at, channel))).map(line);
         "device,channel,time,kind,gain,offset,uncertainty\n".to_owned() + &lines.collect::<String>()
@@ -68,7 +76,9 @@ impl Wandering {
     fn truths(&self) -> Vec<DVector<f64>> {
         let reference = Log::reference();
         let means = CHANNELS.map(|name| reference.column(name).iter().sum::<f64>() / reference.len() as f64);
-        let of = |all: &[(f64, f64); 4]| DVector::from_fn(8, |k, _| if k < 4 { (all[k].0 - 1.0) * means[k] + all[k].1 } else { all[k - 4].0.ln() });
+        let of = |all: &[(f64, f64); 4]| {
+            DVector::from_fn(8, |k, _| if k < 4 { (all[k].0 - 1.0) * means[k] + all[k].1 } else { all[k - 4].0.ln() })
+        };
         self.calibrations.iter().map(of).collect()
     }
 
@@ -76,14 +86,23 @@ impl Wandering {
     pub fn sets(&self, folder: &Folder, flags: &str) -> Vec<Set> {
         folder.write("anchors.csv", self.anchors());
         folder.run(&self.observed, &format!("--set output.covariance=true {flags}"));
-        let (table, ends) = (folder.table("episodes"), CHANNELS.map(|name| ["conformal_lo", "conformal_hi"].map(|end| folder.posteriors(name).floats(end))));
-        let (means, covariances, radii) = (table.lists("forecast_mean"), table.lists("forecast_covariance"), table.floats("conformal_radius"));
+        let (table, ends) = (
+            folder.table("episodes"),
+            CHANNELS.map(|name| ["conformal_lo", "conformal_hi"].map(|end| folder.posteriors(name).floats(end))),
+        );
+        let (means, covariances, radii) =
+            (table.lists("forecast_mean"), table.lists("forecast_covariance"), table.floats("conformal_radius"));
         let set = |(at, truth): (usize, &DVector<f64>)| {
-            let (distance, log_volume) = distance(&(truth - DVector::from_vec(means[at].clone())), &DMatrix::from_vec(8, 8, covariances[at].clone()));
+            let (distance, log_volume) = distance(
+                &(truth - DVector::from_vec(means[at].clone())),
+                &DMatrix::from_vec(8, 8, covariances[at].clone()),
+            );
             radii[at].is_finite().then(|| Set {
                 episode: at % self.episodes,
                 holds_truth: distance <= radii[at],
-                intervals_hold: (0..4).filter(|&k| (ends[k][0][at]..=ends[k][1][at]).contains(&truth[k])).count() as f64 / 4.0,
+                intervals_hold: (0..4).filter(|&k| (ends[k][0][at]..=ends[k][1][at]).contains(&truth[k])).count()
+                    as f64
+                    / 4.0,
                 size: radii[at] * (log_volume / 8.0).exp(),
                 log_likelihood: -0.5 * distance * distance - log_volume - 4.0 * std::f64::consts::TAU.ln(),
             })
@@ -94,7 +113,8 @@ impl Wandering {
     /// The size of the ellipsoid that holds 90% of all the truths, which needs no forecast.
     pub fn size_without_forecast(&self) -> f64 {
         let truths = self.truths();
-        let covariance = truths.iter().map(|truth| truth * truth.transpose()).sum::<DMatrix<f64>>() / truths.len() as f64;
+        let covariance =
+            truths.iter().map(|truth| truth * truth.transpose()).sum::<DMatrix<f64>>() / truths.len() as f64;
         let mut distances: Vec<f64> = truths.iter().map(|truth| distance(truth, &covariance).0).collect();
         distances.sort_by(f64::total_cmp);
         distances[distances.len() * 9 / 10] * (distance(&truths[0], &covariance).1 / 8.0).exp()
@@ -102,9 +122,13 @@ impl Wandering {
 
     /// Of the last run, over each episode's first ten rows.
     pub fn early_error(&self, folder: &Folder) -> f64 {
-        let early = |values: &[f64]| values.chunks(ROWS).flat_map(|episode| episode[..10].to_vec()).collect::<Vec<f64>>();
+        let early =
+            |values: &[f64]| values.chunks(ROWS).flat_map(|episode| episode[..10].to_vec()).collect::<Vec<f64>>();
         let table = folder.table("corrected");
-        rms(&CHANNELS.map(|name| early(&table.floats(name))).concat(), &CHANNELS.map(|name| early(self.healthy.column(name))).concat())
+        rms(
+            &CHANNELS.map(|name| early(&table.floats(name))).concat(),
+            &CHANNELS.map(|name| early(self.healthy.column(name))).concat(),
+        )
     }
 }
 
