@@ -103,7 +103,12 @@ fn main() -> Result<()> {
     let (training, _) = undrift(folder, &format!("train reference.parquet --model model --actions {ACTIONS}"))?;
 
     let (mut copying, mut running, mut memory) = (f64::MAX, f64::MAX, None);
+    let (mut frozen, mut hindsight) = (f64::MAX, f64::MAX);
     for _ in 0..ROUNDS {
+        for (best, flag) in [(&mut frozen, "--set=fleet.learn=false"), (&mut hindsight, "--hindsight")] {
+            *best = best.min(undrift(folder, &format!("run --input field.parquet --model model --out out {flag}"))?.0);
+            fs::remove_dir_all(folder.join("out"))?;
+        }
         copying = copying.min(copy(&folder.join("field.parquet"), &folder.join("out"), cores)?);
         fs::remove_dir_all(folder.join("out"))?;
         let (seconds, peak) = undrift(folder, "run --input field.parquet --model model --out out")?;
@@ -115,6 +120,8 @@ fn main() -> Result<()> {
     println!("copy   {copying:6.2} s  {:5.2} million rows/s", ROWS / copying / 1e6);
     println!("run    {running:6.2} s  {:5.2} million rows/s", ROWS / running / 1e6);
     println!("run's speed against the copy's: {:.2}", copying / running);
+    println!("fleet learning's cost in speed: {:.1}%", 100.0 * (1.0 - frozen / running));
+    println!("hindsight's time against the causal run's: {:.2}", hindsight / running);
     memory.inspect(|mebibytes| println!("run's peak memory: {mebibytes} MiB"));
     Ok(())
 }

@@ -1,9 +1,10 @@
 //! What a run is told beside its rows: anchors, and the user's own forecasts.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::PathBuf;
 
 use super::summary::{FactCounts, Findings};
+use crate::calibration::anchor::Fact;
 use crate::device::Notice;
 use crate::error::{Error, Result};
 use crate::io::anchors;
@@ -26,6 +27,16 @@ pub struct Facts {
     rejects: Rejects,
 }
 
+/// Leaves the last word on each id, known from its own time on.
+fn settle(notices: &mut Vec<Notice>) {
+    let last: HashMap<String, usize> =
+        notices.iter().filter_map(|notice| Some((notice.anchor.id.clone()?, notice.number))).collect();
+    notices.retain(|Notice { anchor, number, .. }| {
+        anchor.fact != Fact::Withdrawn && anchor.id.as_ref().is_none_or(|id| last[id] == *number)
+    });
+    notices.iter_mut().for_each(|notice| notice.received = notice.anchor.seconds);
+}
+
 impl Facts {
     pub fn read(pipeline: &Pipeline, model: &Model, source: &Source) -> Result<Self> {
         let (mut facts, columns) = (Self::default(), &source.columns);
@@ -41,6 +52,7 @@ impl Facts {
             for (anchors::Notice { device, received, anchor }, number) in table.notices.into_iter().zip(0..) {
                 facts.notices.entry(device).or_default().push(Notice { anchor, received, number });
             }
+            facts.notices.values_mut().filter(|_| pipeline.correction.hindsight).for_each(settle);
             (facts.places, facts.rejects, facts.paths) = (table.places, table.rejects, table.paths);
         }
         if !pipeline.fleet.forecasts.is_empty() {
@@ -54,12 +66,14 @@ impl Facts {
     pub fn account(&self, findings: &[Findings], progress: &Progress) -> (Rejects, FactCounts) {
         let mut refused: Vec<&(usize, String)> = findings.iter().flat_map(|part| &part.refused).collect();
         refused.sort();
-        let mut notices: Vec<(&String, &Notice)> =
-            self.notices.iter().flat_map(|(device, own)| own.iter().map(move |notice| (device, notice))).collect();
-        notices.sort_by_key(|(_, notice)| notice.number);
+        let notices: HashMap<usize, (&String, &Notice)> = self
+            .notices
+            .iter()
+            .flat_map(|(device, own)| own.iter().map(move |notice| (notice.number, (device, notice))))
+            .collect();
         let mut rejects = self.rejects.clone();
-        for &(number, why) in &refused.iter().map(|(number, why)| (*number, why)).collect::<Vec<_>>() {
-            let ((file, position), (device, Notice { anchor, .. })) = (&self.places[number], notices[number]);
+        for &(number, why) in &refused {
+            let ((file, position), (device, Notice { anchor, .. })) = (&self.places[*number], notices[number]);
             let original = serde_json::json!({"device": device, "anchor": anchor}).to_string().into_bytes();
             rejects.push((
                 file.clone(),
@@ -83,7 +97,7 @@ impl Facts {
         rejects.extend(self.forecasts.rejects.iter().cloned());
         let forecasts_used = findings.iter().map(|part| part.forecasts_used).sum();
         let counts = FactCounts {
-            anchors_used: (notices.len() - waiting - refused.len()) as u64,
+            anchors_used: (self.places.len() - waiting - refused.len()) as u64,
             anchors_waiting: waiting as u64,
             anchors_rejected,
             forecasts_used,

@@ -2,13 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::births::Odds;
-use super::sequels::{all_repaired, begin_creeping, repaired};
+use super::sequels::{all_repaired, repaired};
 use super::story::{BIAS, Fault, LOG_GAIN, NORMAL_BIAS, NORMAL_GAIN, Story, Turn, drift_in, entry, merge};
 use super::update::WILDEST_LOG_GAIN;
 use crate::belief::Group;
 use crate::calibration::Drift;
-use crate::forecast::habits::Habit;
 use crate::forecast::{JUMP_SIZE, Regime};
 use crate::numeric::log_normal;
 
@@ -92,7 +90,6 @@ impl Sighting {
 
 pub struct Anchoring<'a> {
     pub group: &'a Group,
-    pub odds: Odds<'a>,
     pub channel: usize,
     pub sighting: Sighting,
     /// The standard deviation of the unit's own normal, before the anchor.
@@ -109,7 +106,7 @@ impl Anchoring<'_> {
                 story.loosen(self.group, self.channel, NORMAL_BIAS, self.normal);
                 revised.push(self.healed(story));
             } else {
-                self.revise(story, &mut revised);
+                revised.push(self.revised(story));
             }
         }
         if self.all_healthy {
@@ -135,7 +132,7 @@ impl Anchoring<'_> {
         }
     }
 
-    fn revise(&self, mut story: Story, revised: &mut Vec<Story>) {
+    fn revised(&self, mut story: Story) -> Story {
         let (channel, before) = (self.channel, drift_in(&story.state.mean, self.channel));
         if story.fault(channel) == Some(Fault::Oddity) {
             story = repaired(story, channel);
@@ -173,19 +170,10 @@ impl Anchoring<'_> {
         if story.regime == Regime::Sparse && !is_off && !healthy {
             story.set_fault(channel, Fault::Jumped);
             story.loosen(self.group, channel, BIAS, JUMP_SIZE * 0.1);
-            (story.weight, story.turn) = (0.5 * story.weight, Turn::Jump(channel));
-            let mut creeping = begin_creeping(
-                story.clone(),
-                self.group,
-                channel,
-                self.odds.expected.size(Habit::CreepRate),
-                self.odds.first,
-            );
-            self.condition(&mut creeping);
-            revised.push(creeping);
+            story.turn = Turn::Jump(channel);
         }
         self.condition(&mut story);
-        revised.push(if healthy && story.regime == Regime::Sparse { self.healed(story) } else { story });
+        if healthy && story.regime == Regime::Sparse { self.healed(story) } else { story }
     }
 
     fn terms(&self, check: &Check) -> [(usize, f64); 2] {

@@ -178,9 +178,7 @@ impl Filter {
             self.forecasting.forget(channel, sighting == Sighting::Reset { replaced: true });
         }
         let (stories, all_healthy) = (std::mem::take(&mut self.stories), !self.cleared.contains(&false));
-        let odds = Odds { expected: &self.forecasting.expected, first: self.segments <= 1, anchored: &self.anchored };
-        self.stories =
-            likeliest(Anchoring { group, odds, channel, sighting, normal, all_healthy }.apply(stories), 3 * BEAM);
+        self.stories = likeliest(Anchoring { group, channel, sighting, normal, all_healthy }.apply(stories), 3 * BEAM);
     }
 
     /// Takes one channel's step across a break in the rows.

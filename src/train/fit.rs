@@ -47,16 +47,14 @@ pub fn fit<'a>(
     let mut plan = plan(episodes);
     plan.segments = thinned(&plan.segments, MOST_SEGMENTS.min(MOST_SHAPES / moments.len()));
     let mut cleaning = Cleaning::new(episodes, plan, moments);
-    let prepared = |cleaning: &Cleaning<'a>, flat_limit| prepare(cleaning, flat_limit, roles, &pipeline.channels);
+    let prepared = |cleaning: &Cleaning<'a>| prepare(cleaning, roles, &pipeline.channels);
     if !pipeline.train.keep_all {
         cleaning.leave_out(spikes::find(&cleaning.plan.segments, roles));
     }
-    let (mut recipe, mut cards) = prepared(&cleaning, None);
+    let (mut recipe, mut cards) = prepared(&cleaning);
     if !pipeline.train.keep_all && cleaning.leave_out(drifted::find(&recipe)) {
-        // A channel that rests looks like a lost gain, but its rests are still no sign of a stuck sensor.
-        let flat_limit = std::mem::take(&mut recipe.norms.flat_limit);
         drop(recipe);
-        (recipe, cards) = prepared(&cleaning, Some(flat_limit));
+        (recipe, cards) = prepared(&cleaning);
     }
     distrust_if_scarce(&recipe, episodes, &mut cards);
     let every: Vec<usize> = (0..recipe.replayed.len()).collect();
@@ -65,15 +63,9 @@ pub fn fit<'a>(
     (Contents { roles: roles.clone(), cuts, cards, belief, experience: Default::default() }, cleaning)
 }
 
-fn prepare<'a>(
-    cleaning: &Cleaning<'a>,
-    flat_limit: Option<Vec<f64>>,
-    roles: &'a Roles,
-    settings: &ByChannel,
-) -> (Recipe<'a>, Vec<Card>) {
+fn prepare<'a>(cleaning: &Cleaning<'a>, roles: &'a Roles, settings: &ByChannel) -> (Recipe<'a>, Vec<Card>) {
     let Cleaning { episodes, moments, plan, .. } = cleaning;
     let norms = norms::measure(episodes, moments);
-    let norms = Norms { flat_limit: flat_limit.unwrap_or(norms.flat_limit), ..norms };
     let replayed: Vec<Replayed> =
         plan.segments.par_iter().map(|&segment| replay(segment, &norms, &plan.lengths)).collect();
     let survey = Survey {

@@ -113,26 +113,29 @@ fn a_late_or_revised_anchor_leaves_written_rows_alone_and_ends_as_if_it_had_come
     ] {
         let found = corrected(&lines);
         assert!(bits(&found[..known]) == bits(&before[..known]), "{lines:?}");
-        assert!(
-            rms(&found[known..], &after[known..]) < 1e-9,
-            "{lines:?} {:?}",
-            found[known..].iter().zip(&after[known..]).map(|(a, b)| a - b).step_by(20).collect::<Vec<_>>()
-        );
+        // A first row is not acted on alone, so it still depends on what was applied before.
+        assert!(rms(&found[known + 1..], &after[known + 1..]) < 1e-9, "{lines:?}");
     }
 }
 
 #[test]
 fn a_withdrawal_takes_back_what_the_fleet_learned() {
-    let (folder, log) = (Folder::with_model(), Log::healthy(1, EPISODES, 24));
-    let saved = |lines: &[(usize, &str)]| {
-        run(&folder, &log, lines, "--save-model warm");
+    let (folder, log) = (Folder::with_model(), Log::healthy(4, EPISODES, 24));
+    let wrong = |device: usize| format!("unit-00{device},{},flow,measured,{device},3\n", log.time(0));
+    let withdrawn = |device: usize| format!("unit-00{device},{},,withdrawn,{device},\n", log.time(9 * ROWS));
+    let [wrong, withdrawn]: [String; 2] = [(0..4).map(wrong).collect(), (0..4).map(withdrawn).collect()];
+    let new_device_forecast = |lines: &str, flags: &str| {
+        folder.write("anchors.csv", "device,time,channel,kind,id,offset\n".to_owned() + lines);
+        folder.run(&log, &format!("--anchors anchors.csv --save-model warm {flags}"));
         let mut corrector = Corrector::new(&Model::load(folder.path("warm")).unwrap());
         corrector.push(0.0, &log.row(0)).unwrap();
-        corrector.posterior()[1].forecast.high
+        corrector.posterior()[1].forecast.mean
     };
-    let wrong = (2 * ROWS, "flow,measured,a,,1,3");
-    let (without, misled, withdrawn) = (saved(&[]), saved(&[wrong]), saved(&[wrong, (11 * ROWS, ",withdrawn,a")]));
-    assert!((withdrawn - without).abs() < 0.05 * (misled - without).abs(), "{without} {misled} {withdrawn}");
+    assert!(new_device_forecast(&wrong, "") > 1.5);
+    for flags in ["", "--hindsight"] {
+        assert!(new_device_forecast(&(wrong.clone() + &withdrawn), flags).abs() < 0.01);
+    }
+    assert_eq!(bits(&folder.corrected("flow")), bits(log.column("flow")));
 }
 
 #[test]
