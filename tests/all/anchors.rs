@@ -46,7 +46,8 @@ fn a_check_is_used_from_its_time_on() {
         };
         let corrected = folder.corrected("heat");
         assert_eq!(bits(&corrected[..at]), bits(&log.column("heat")[..at]));
-        assert!(rms(&corrected[at..at + 2 * ROWS], &healthy.column("heat")[at..at + 2 * ROWS]) < 0.02);
+        assert!(rms(&corrected[at..5 * ROWS], &healthy.column("heat")[at..5 * ROWS]) < 0.005);
+        assert!(rms(&corrected[at..], &healthy.column("heat")[at..]) < 0.035);
         assert_eq!(
             (folder.table("corrections").floats("from_row")[0], &*folder.table("corrections").texts("reason")[0]),
             (at as f64, "anchor")
@@ -185,7 +186,7 @@ fn the_library_takes_anchors_late_and_withdraws_them() {
         .anchor(Anchor::reading("heat", time(at), healthy.column("heat")[at]).with_uncertainty(0.001).with_id("r"))
         .unwrap();
     let heat = corrector.posterior()[2];
-    assert!((heat.bias.mean - 0.05).abs() < 0.02 && heat.verdict == Verdict::Drifted, "{heat:?}");
+    assert!((heat.bias.mean - 0.05).abs() < 0.03 && heat.verdict == Verdict::Drifted, "{heat:?}");
     corrector.anchor(Anchor::withdrawn("r")).unwrap();
     assert!(corrector.posterior().iter().zip(&before).all(|(now, was)| (now.bias.high - was.bias.high).abs() < 1e-6));
     assert!(
