@@ -11,8 +11,6 @@ pub const PHANTOM_MARGIN: f64 = 1.3;
 
 /// The standard errors by which a drift must stand out where errors do not persist.
 pub const LEAST_BAR: f64 = 2.5;
-/// The bar rises without limit as errors persist, but they were measured only so far.
-const MOST_UNCOUNTED: f64 = 1.5;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Lasting {
@@ -36,10 +34,10 @@ impl Lasting {
         Drift { bias: of(channel), log_gain: of(self.precision.nrows() / 2 + channel) }
     }
 
-    /// The multiple of this error's variance that a story's own does not already hold. Where errors do
+    /// The share of this error's variance that a story's own does not already hold. Where errors do
     /// not persist, this one is only what is left of them in an average, and the story holds it.
     pub fn uncounted(&self) -> f64 {
-        ((self.bar / LEAST_BAR).powi(2) - 1.0).min(MOST_UNCOUNTED)
+        ((self.bar / LEAST_BAR).powi(2) - 1.0).min(1.0)
     }
 
     /// The smallest bias, and the smallest gain error, that is reliably found within a few episodes.

@@ -84,6 +84,19 @@ impl Anchor {
         Self { uncertainty: Some(uncertainty), ..self }
     }
 
+    /// The same for the same fact, in every release.
+    pub(crate) fn digest(&self) -> u64 {
+        let (kind, first, second) = match self.fact {
+            Fact::Reading(reference) => (0, reference, 0.0),
+            Fact::Measured { gain, offset } => (1, gain, offset),
+            Fact::Calibrated => (2, 0.0, 0.0),
+            Fact::Replaced => (3, 0.0, 0.0),
+            Fact::NotDrift | Fact::Withdrawn => (4, 0.0, 0.0),
+        };
+        let numbers = [self.seconds, first, second, self.uncertainty.unwrap_or(-1.0)];
+        crate::numeric::stable_hash(numbers.map(f64::to_le_bytes).as_flattened(), kind)
+    }
+
     /// The place of its channel among `channels`, unless it is about all; or why it cannot be used.
     pub(crate) fn check(&self, channels: &[String]) -> Result<Option<usize>, String> {
         let is_positive = |value: f64| value > 0.0 && value.is_finite();

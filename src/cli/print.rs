@@ -143,7 +143,7 @@ pub fn run(summary: &RunSummary) -> String {
     text += &facts(&summary.facts);
     text += &match summary.conformal_coverage {
         Some(share) => format!(
-            "The estimate lay in the conformal set round its forecast in {:.0}% of {}; in the others, the set was still unbounded.\n",
+            "The estimate lay in the conformal set round its forecast in {:.0}% of the {} with a bounded set.\n",
             100.0 * share,
             count(summary.conformal_episodes, "episode")
         ),

@@ -141,11 +141,13 @@ impl Devices {
                 self.findings.add_device(&state, setup);
             }
             let Machine::Causal(device) = state.machine else { continue };
-            self.findings.anchors_waiting += device.anchors_waiting();
+            let mut waiting = device.anchors_waiting();
             self.standings.extend(saves.then(|| (name.to_string(), device.standing(setup))));
             if let Some(plan) = device.into_backfill(setup) {
+                waiting = plan.anchors_unused;
                 plans.lock().unwrap_or_else(PoisonError::into_inner).insert(name, plan);
             }
+            self.findings.anchors_waiting += waiting;
         }
         self.flush(emit)?;
         Ok(!self.states.is_empty())

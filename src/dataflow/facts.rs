@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::PathBuf;
 
 use super::summary::{FactCounts, Findings};
-use crate::calibration::anchor::Fact;
-use crate::device::Notice;
+use crate::device::{Notice, settled};
 use crate::error::{Error, Result};
 use crate::io::anchors;
 use crate::io::forecasts::{self, Forecasts};
@@ -29,12 +28,8 @@ pub struct Facts {
 
 /// Leaves the last word on each id, known from its own time on.
 fn settle(notices: &mut Vec<Notice>) {
-    let last: HashMap<String, usize> =
-        notices.iter().filter_map(|notice| Some((notice.anchor.id.clone()?, notice.number))).collect();
-    notices.retain(|Notice { anchor, number, .. }| {
-        anchor.fact != Fact::Withdrawn && anchor.id.as_ref().is_none_or(|id| last[id] == *number)
-    });
-    notices.iter_mut().for_each(|notice| notice.received = notice.anchor.seconds);
+    let in_time = |notice: &Notice| Notice { received: notice.anchor.seconds, ..notice.clone() };
+    *notices = settled(notices.iter()).into_iter().map(in_time).collect();
 }
 
 impl Facts {

@@ -153,7 +153,6 @@ fn experience(model: &Model, outcomes: Vec<Outcome>) -> Experience {
     let fleet = outcomes.first().map(|outcome| outcome.experience.fleet.clone()).unwrap_or_default();
     let mut devices = model.experience().devices.clone();
     devices.extend(outcomes.into_iter().flat_map(|outcome| outcome.experience.devices));
-    devices.retain(|_, standing| !standing.channels.is_empty());
     Experience { fleet, devices }
 }
 

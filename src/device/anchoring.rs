@@ -3,27 +3,34 @@
 use super::anchors::{Notice, Placed};
 use super::journal::{EPISODES_KEPT, Journal};
 use super::{Device, Event, Reason, Setup};
-
-/// A reset so many episodes before a device's first row no longer vouches for that row.
-const STALE_EPISODES: f64 = 10.0;
+use crate::estimate::STALE_EPISODES;
 
 impl Device {
-    /// Gives a device that has had no row all the anchors that it will get, in any order.
+    /// Gives a device that has had no row all the anchors that it will get, in their table's order.
     pub fn expect(&mut self, notices: &[Notice]) {
-        let mut ids = std::collections::HashSet::new();
-        let mut revises = |Notice { anchor, received, .. }: &Notice| {
-            anchor.id.as_ref().is_some_and(|id| !ids.insert(id.clone())) || *received > anchor.seconds
-        };
-        if notices.iter().any(&mut revises) {
-            self.tracker.follower.journal = Some(Journal::new(&self.tracker.follower.estimator));
+        let (mut times, mut needs) = (std::collections::HashMap::new(), Vec::new());
+        for Notice { anchor, received, .. } in notices {
+            let replaced = anchor.id.as_ref().and_then(|id| times.insert(id, anchor.seconds));
+            needs.extend(
+                replaced
+                    .into_iter()
+                    .chain((*received > anchor.seconds).then_some(anchor.seconds))
+                    .map(|from| (from, *received)),
+            );
         }
-        notices.iter().for_each(|notice| self.anchors.add(notice.clone()));
+        if !needs.is_empty() {
+            self.tracker.follower.journal = Some(Journal::new(&self.tracker.follower.estimator, needs));
+        }
+        self.anchors.announced = notices.to_vec();
+        let mut by_time = notices.to_vec();
+        by_time.sort_by(|a, b| a.anchor.seconds.total_cmp(&b.anchor.seconds));
+        by_time.into_iter().for_each(|notice| self.anchors.add(notice));
     }
 
     /// Readies a device that has had no row for anchors that come unannounced, with readings of up
     /// to so many rows back.
     pub fn listen(&mut self, rows: usize) {
-        self.tracker.follower.journal = Some(Journal::new(&self.tracker.follower.estimator));
+        self.tracker.follower.journal = Some(Journal::new(&self.tracker.follower.estimator, Vec::new()));
         self.anchors.rows_kept = rows;
     }
 
@@ -76,7 +83,6 @@ impl Device {
             }
         }
         self.tracker.follower.revise(setup);
-        self.tracker.follower.journal.iter_mut().for_each(|journal| journal.needed_from = self.anchors.revises_from());
         self.tracker.reconsider(setup);
         self.anchor_is_news = true;
         if self.episode.is_some() {
@@ -97,19 +103,18 @@ impl Device {
         if late && journal.as_ref().is_some_and(|journal| !journal.reaches(placed.seconds)) {
             return too_old("the anchor");
         }
-        if let Some(id) = id.filter(|id| self.anchors.in_use.contains_key(*id)) {
+        if let Some(id) = id.filter(|id| self.anchors.in_use.contains(*id)) {
             if !journal.as_mut().is_some_and(|journal| journal.remove(id)) {
                 return too_old("the anchor that it replaces");
             }
             self.anchors.in_use.remove(id);
-            self.tracker.follower.revise(setup);
         }
-        self.anchors.in_use.extend(id.filter(|_| !placed.sightings.is_empty()).map(|id| (id.clone(), placed.seconds)));
-        // A reset just before an episode is used just after its forecast, and is not late for that.
+        self.anchors.in_use.extend(id.filter(|_| !placed.sightings.is_empty()).cloned());
+        // One from just before an episode may be used just after its forecast, and is not late for that.
         let late = late
-            && !(placed.resets()
-                && self.episode.is_none()
-                && self.last_seconds.is_none_or(|last| last < placed.seconds));
+            && !(self.episode.is_none()
+                && self.last_seconds.is_none_or(|last| last < placed.seconds)
+                && placed.notice.received <= placed.notice.anchor.seconds);
         if placed.resets() && !late && self.episode.is_some() {
             self.tracker.break_segment(setup);
         }

@@ -1,6 +1,6 @@
 //! Holds a device's anchors until their time, and finds the row that each reading is of.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
@@ -8,6 +8,7 @@ use super::Setup;
 use crate::calibration::Drift;
 use crate::calibration::anchor::{Anchor, Fact};
 use crate::estimate::Sighting;
+use crate::model::Standing;
 use crate::text::short;
 
 /// The standard deviation of a `measured` drift that states none, in sigmas.
@@ -31,6 +32,17 @@ pub struct Placed {
     pub sightings: Vec<(usize, Sighting)>,
 }
 
+/// The last word on each id among some notices in their table's order, less what was withdrawn.
+pub fn settled<'a>(notices: impl IntoIterator<Item = &'a Notice>) -> Vec<&'a Notice> {
+    let mut notices: Vec<&Notice> = notices.into_iter().collect();
+    let last: HashMap<&String, usize> =
+        notices.iter().filter_map(|notice| Some((notice.anchor.id.as_ref()?, notice.number))).collect();
+    notices.retain(|Notice { anchor, number, .. }| {
+        anchor.fact != Fact::Withdrawn && anchor.id.as_ref().is_none_or(|id| last[id] == *number)
+    });
+    notices
+}
+
 impl Placed {
     pub fn resets(&self) -> bool {
         self.sightings.iter().any(|(_, sighting)| sighting.resets())
@@ -39,11 +51,13 @@ impl Placed {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Anchors {
+    /// All that were announced before the first row.
+    pub announced: Vec<Notice>,
     /// By time; and once the rows have passed that, by when they become known.
     ahead: VecDeque<Notice>,
     unreceived: VecDeque<Placed>,
-    /// The time of each anchor with an id that is in use.
-    pub in_use: HashMap<String, f64>,
+    /// The ids of the anchors that are in use.
+    pub in_use: HashSet<String>,
     /// The latest rows: each one's time, and its channels.
     recent: VecDeque<f64>,
     /// How many are kept for readings that come unannounced.
@@ -63,6 +77,46 @@ impl Anchors {
         self.ahead.retain(|notice| notice.anchor.id.as_deref() != Some(id));
     }
 
+    /// Sums up, channel by channel, the anchors that were in force at this time; zero if there were none.
+    pub fn digests(&self, setup: &Setup, seconds: f64) -> Vec<u64> {
+        let known = settled(self.announced.iter().filter(|notice| notice.received <= seconds));
+        let digest = |name: &String| {
+            let own =
+                known.iter().filter(|notice| notice.anchor.channel.as_ref().is_none_or(|channel| channel == name));
+            own.map(|notice| notice.anchor.digest()).fold(0, u64::wrapping_add)
+        };
+        setup.model.channels().iter().map(digest).collect()
+    }
+
+    /// Drops the anchors that the run which left `standing` has used. Where a channel's have changed
+    /// since, or are about to, what that run concluded of it is dropped instead.
+    pub fn pass_over(&mut self, setup: &Setup, standing: &mut Standing) {
+        let (old, new): (Vec<&Notice>, Vec<&Notice>) =
+            self.announced.iter().partition(|notice| notice.received <= standing.seconds);
+        let revised: HashSet<&String> = new.iter().filter_map(|notice| notice.anchor.id.as_ref()).collect();
+        let (mut old, digests) = (settled(old), self.digests(setup, standing.seconds));
+        let is_about = |notice: &Notice, channel: usize| {
+            notice.anchor.channel.as_ref().is_none_or(|name| name == setup.model.name(channel))
+        };
+        let is_revised = |notice: &Notice| notice.anchor.id.as_ref().is_some_and(|id| revised.contains(id));
+        let has_changed = |&channel: &usize| {
+            digests[channel] != 0 && Some(&digests[channel]) != standing.anchors.get(channel)
+                || old.iter().any(|notice| is_revised(notice) && is_about(notice, channel))
+        };
+        // A table that has nothing but a withdrawal left of a channel's anchors has changed too.
+        let emptied = |&channel: &usize| {
+            digests[channel] == 0
+                && standing.anchors.get(channel).is_some_and(|&digest| digest != 0)
+                && self.announced.iter().any(|notice| notice.received <= standing.seconds && is_about(notice, channel))
+        };
+        let changed: Vec<usize> =
+            (0..digests.len()).filter(|channel| has_changed(channel) || emptied(channel)).collect();
+        standing.channels.retain(|own| !changed.contains(&own.channel));
+        old.retain(|notice| changed.iter().any(|&channel| is_about(notice, channel)));
+        let kept: HashSet<usize> = old.iter().map(|notice| notice.number).collect();
+        self.ahead.retain(|notice| notice.received > standing.seconds || kept.contains(&notice.number));
+    }
+
     #[inline(always)]
     pub fn is_idle(&self) -> bool {
         self.rows_kept == 0 && self.waiting() == 0
@@ -70,19 +124,6 @@ impl Anchors {
 
     pub fn waiting(&self) -> usize {
         self.ahead.len() + self.unreceived.len()
-    }
-
-    /// The earliest time that an anchor which is still to come will revise.
-    pub fn revises_from(&self) -> f64 {
-        let revised = |Notice { anchor, received, .. }: &Notice| {
-            let replaced = anchor.id.as_ref().and_then(|id| self.in_use.get(id)).copied();
-            replaced.into_iter().chain((*received > anchor.seconds).then_some(anchor.seconds)).fold(f64::MAX, f64::min)
-        };
-        self.ahead
-            .iter()
-            .chain(self.unreceived.iter().map(|placed| &placed.notice))
-            .map(revised)
-            .fold(f64::MAX, f64::min)
     }
 
     pub fn see(&mut self, seconds: f64, channels: &[f64]) {
@@ -154,14 +195,20 @@ impl Anchors {
 
     /// The time and the value of the row nearest to `seconds` that has one.
     fn nearest(&self, setup: &Setup, channel: usize, seconds: f64) -> Result<(f64, f64), String> {
-        let rows = (0..self.recent.len())
-            .step_by(setup.places.len() + 1)
-            .map(|at| (self.recent[at], self.recent[at + 1 + channel]));
+        let (norms, width) = (&setup.belief().norms, setup.places.len() + 1);
+        let row = |at: usize| (self.recent[at * width], self.recent[at * width + 1 + channel]);
+        // A spike says nothing about the calibration.
+        let leaps = |at: usize, back: usize| {
+            let ((time, value), (earlier, before)) = (row(at), row(at - back));
+            time - earlier <= back as f64 * norms.pace.longest
+                && (value - before).abs() > norms.step_limit[channel] * norms.sigma[channel]
+        };
+        let rows = (0..self.recent.len() / width).filter(|&at| at < 2 || !(leaps(at, 1) && leaps(at, 2))).map(row);
         let apart = |row: &(f64, f64)| (row.0 - seconds).abs();
         let near = rows.filter(|row| row.1.is_finite() && apart(row) <= setup.reading_within);
         near.min_by(|a, b| apart(a).total_cmp(&apart(b))).ok_or_else(|| {
             format!(
-                "the device has no value of `{}` within {} of the reading's time; check the time and its zone, or raise anchors.within",
+                "the device has no value of `{}` within {} (seconds, or the time column's units) of the reading; check that the logs cover its time, or raise anchors.within",
                 setup.model.name(channel),
                 short(setup.reading_within)
             )

@@ -10,7 +10,7 @@ use super::anchors::Placed;
 use super::estimator::{Estimator, Move};
 use super::hindsight::Recorder;
 use super::journal::{Entry, Journal};
-use crate::estimate::{Measured, Moment};
+use crate::estimate::{Measured, Moment, STALE_EPISODES, Sighting};
 use crate::forecast::lesson::Lesson;
 use crate::forecast::prior::Prior;
 
@@ -78,6 +78,16 @@ impl Follower {
                 _ => drop(self.enter(setup, entry)),
             }
         }
+    }
+
+    /// Uses what anchors had shown before the first row. The sensor may have been put right since, so
+    /// it counts as too old to say anything about the unit's normal.
+    pub fn recall(&mut self, setup: &Setup, channel: usize, sighting: Sighting) {
+        let moment = Moment { age: -2.0 * STALE_EPISODES, doubt: 0.0 };
+        self.enter(
+            setup,
+            Entry { seconds: self.now.seconds, moment, made: Move::Anchor { id: None, channel, sighting } },
+        );
     }
 
     /// Brings the estimator up to date with anchors that came late or were taken out.

@@ -35,22 +35,24 @@ pub struct Journal {
     pages: VecDeque<Page>,
     /// The first page that has changed since the moves were played.
     changed: Option<usize>,
-    /// No page with moves from this time on is dropped.
-    pub needed_from: f64,
+    /// For each revision that is known to come: the time that it goes back to, and when it comes.
+    needs: Vec<(f64, f64)>,
 }
 
 impl Journal {
-    pub fn new(estimator: &Estimator) -> Self {
+    pub fn new(estimator: &Estimator, needs: Vec<(f64, f64)>) -> Self {
         let first = Page { estimator: estimator.clone(), after: f64::MIN, entries: Vec::new() };
-        Self { pages: VecDeque::from([first]), changed: None, needed_from: f64::MAX }
+        Self { pages: VecDeque::from([first]), changed: None, needs }
     }
 
     /// `estimator` has yet to make the move.
     pub fn note(&mut self, entry: Entry, estimator: &Estimator) {
         let full = self.pages.back().filter(|page| estimator.round >= page.estimator.round + PAGE);
         if let (Some(last), Move::Round(_)) = (full.and_then(|page| page.entries.last()), &entry.made) {
+            self.needs.retain(|&(_, comes)| comes >= last.seconds);
+            let needed_from = self.needs.iter().map(|need| need.0).fold(f64::MAX, f64::min);
             self.pages.push_back(Page { estimator: estimator.clone(), after: last.seconds, entries: Vec::new() });
-            while self.pages.len() > PAGES + 1 && self.pages[1].after < self.needed_from && self.changed.is_none() {
+            while self.pages.len() > PAGES + 1 && self.pages[1].after < needed_from && self.changed.is_none() {
                 self.pages.pop_front();
             }
         }
@@ -63,8 +65,13 @@ impl Journal {
 
     /// Whether any move is later than this.
     pub fn has_passed(&self, seconds: f64) -> bool {
-        let latest = self.pages.iter().rev().flat_map(|page| page.entries.iter().rev());
-        latest.filter(|entry| !matches!(entry.made, Move::Anchor { .. })).take(1).any(|entry| entry.seconds > seconds)
+        for entry in self.pages.iter().rev().flat_map(|page| page.entries.iter().rev()) {
+            // Only anchors can be out of order.
+            if entry.seconds > seconds || !matches!(entry.made, Move::Anchor { .. }) {
+                return entry.seconds > seconds;
+            }
+        }
+        false
     }
 
     fn mark(&mut self, page: usize) {

@@ -26,7 +26,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use alarms::{Alarm, AlarmKind};
-pub use anchors::Notice;
+pub use anchors::{Notice, settled};
 pub use applied::Reason;
 pub use hindsight::Backfill;
 pub use report::EpisodeReport;
@@ -129,7 +129,7 @@ impl Device {
     }
 
     pub fn standing(&self, setup: &Setup) -> Standing {
-        warm::standing(setup, &self.tracker)
+        warm::standing(setup, &self.tracker, &self.anchors)
     }
 
     pub fn corrections(&self) -> &[(usize, Calibration)] {
@@ -175,6 +175,11 @@ impl Device {
         if let Some(elapsed) = elapsed.filter(|_| learn).filter(after_break) {
             self.tracker.cross(belief, Kind::new(self.episode.is_none(), elapsed / belief.norms.pace.typical));
         }
+        if self.rows == 0 {
+            // Rows from before the earlier run's end must not start from their own future.
+            self.standing.take_if(|standing| standing.seconds >= seconds);
+            self.standing.iter_mut().for_each(|standing| self.anchors.pass_over(setup, standing));
+        }
         let due = if self.anchors.is_idle() { Vec::new() } else { self.anchors_due(setup, seconds, Some(row), events) };
         if self.episode.is_none() {
             self.begin_episode(setup, due, events);
@@ -219,18 +224,17 @@ impl Device {
 
     /// While learning is stopped, nothing moves but by an anchor.
     fn begin_episode(&mut self, setup: &Setup, mut due: Vec<anchors::Placed>, events: &mut Vec<Event>) {
-        let (belief, seconds) = (setup.belief(), self.tracker.follower.now.seconds);
+        let belief = setup.belief();
         let suspected = self.applier.decided.iter().map(|&applied| applied != Applied::default()).collect();
-        // Rows from before the earlier run's end must not start from their own future.
-        let standing = self.standing.take().filter(|standing| standing.seconds < seconds);
-        let resumed = standing.and_then(|standing| warm::resume(setup, &mut self.tracker, &standing));
-        let before = due.extract_if(.., |placed| self.is_of_the_past(setup, placed)).collect();
+        let resumed = self.standing.take().and_then(|standing| warm::resume(setup, &mut self.tracker, &standing));
+        let past = due.iter().take_while(|placed| self.is_of_the_past(setup, placed)).count();
+        let before = due.drain(..past).collect();
         self.use_anchors(setup, before, events);
         let supplied = self.supplied.take().or(resumed);
         if self.learning || self.rows == 0 {
             self.tracker.begin_episode(setup, supplied);
         }
-        let resets = due.extract_if(.., |placed| placed.resets()).collect();
+        let resets = due.drain(..due.iter().rposition(anchors::Placed::resets).map_or(0, |last| last + 1)).collect();
         self.use_anchors(setup, resets, events);
         let forecast = |channel: usize| {
             let interval = |(mean, half): (f64, f64)| Interval { mean, low: mean - half, high: mean + half };

@@ -1,6 +1,7 @@
 //! Carries how a device stands from the end of one run to the start of another.
 
 use super::Setup;
+use super::anchors::Anchors;
 use super::applied::LIKELY;
 use super::estimator::Move;
 use super::tracker::Tracker;
@@ -10,7 +11,7 @@ use crate::forecast::supplied::Supplied;
 use crate::model::{Standing, StandingChannel};
 use crate::numeric::{Matrix, Vector};
 
-pub fn standing(setup: &Setup, tracker: &Tracker) -> Standing {
+pub fn standing(setup: &Setup, tracker: &Tracker, anchors: &Anchors) -> Standing {
     let of = |channel: usize| {
         let ((group, place), marginal) = (setup.places[channel]?, tracker.marginals[channel].as_ref()?);
         let drift = (marginal.p_drift() > LIKELY).then(|| (marginal.mean(), marginal.deviation()));
@@ -22,7 +23,12 @@ pub fn standing(setup: &Setup, tracker: &Tracker) -> Standing {
             normal,
         })
     };
-    Standing { seconds: tracker.follower.now.seconds, channels: (0..setup.places.len()).filter_map(of).collect() }
+    let seconds = tracker.follower.now.seconds;
+    Standing {
+        seconds,
+        anchors: anchors.digests(setup, seconds),
+        channels: (0..setup.places.len()).filter_map(of).collect(),
+    }
 }
 
 /// For a device that has had no row yet. Returns the forecast for its first episode.
@@ -30,13 +36,13 @@ pub fn resume(setup: &Setup, tracker: &mut Tracker, standing: &Standing) -> Opti
     let (follower, mut drifted) = (&mut tracker.follower, Vec::new());
     for &StandingChannel { channel, drift, vouched, normal } in &standing.channels {
         let Some((group, place)) = setup.places[channel] else { continue };
-        match drift {
-            Some((drift, deviation)) if vouched => {
-                let sighting = Sighting::Measured { drift, error: deviation.bias.min(drift.size() / 4.0) };
-                follower.make(setup, Move::Anchor { id: None, channel, sighting });
-            }
-            Some(drift) => drifted.push((channel, drift)),
-            None => {}
+        drifted.extend(drift.map(|drift| (channel, drift)));
+        if let Some((drift, deviation)) = drift.filter(|_| vouched) {
+            follower.recall(
+                setup,
+                channel,
+                Sighting::Measured { drift, error: deviation.bias.min(drift.size() / 4.0) },
+            );
         }
         if normal != Drift::NONE {
             follower.make(setup, Move::Normal { group, place, normal });

@@ -202,9 +202,12 @@ pub fn creeps(parent: &Story, screened: &Screened, group: &Group, odds: Odds<'_>
         } else {
             odds.expected.chance(Habit::Creep) / parent.channels() as f64
         };
-        // Rates have a power-law tail too.
-        for faster in [1.0, LARGER].into_iter().take(if lean > FAST_LEAN { 2 } else { 1 }) {
-            let story = Story { weight: parent.weight * chance / faster, ..parent.clone() };
+        // A fast creep is much like a change of the process, so it takes a fleet that has had faults.
+        let fast = (1.0 - odds.expected.suspicion().recip()) / LARGER;
+        for (faster, share) in
+            [(1.0, 1.0)].into_iter().chain((lean > FAST_LEAN && fast > 0.0).then_some((LARGER, fast)))
+        {
+            let story = Story { weight: parent.weight * chance * share, ..parent.clone() };
             born.push(begin_creeping(story, group, channel, odds.expected.size(Habit::CreepRate) * faster, odds.first));
         }
     }

@@ -34,6 +34,11 @@ const FORGOTTEN: f64 = 1e-6;
 const FORGOTTEN_FAULT: f64 = 1e-4;
 /// The most stories that outlive a segment.
 const BEAM: usize = 10;
+/// An anchor from so many episodes before a device's first row no longer vouches for that row: drift
+/// since then is likelier than a unit that differs.
+pub const STALE_EPISODES: f64 = 2.0;
+/// And one from so many says nothing at all: the sensor has likely been serviced since.
+const FORGOTTEN_EPISODES: f64 = 100.0;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Filter {
@@ -169,10 +174,16 @@ impl Filter {
     }
 
     pub fn anchor(&mut self, group: &Group, channel: usize, sighting: Sighting, moment: Moment) {
+        if moment.age < -FORGOTTEN_EPISODES {
+            return;
+        }
         let known = self.outside[channel].vouch(moment.age);
         // The lasting error may have moved the unit's normal since the last anchor, unless that was just now.
         let normal = healthy(group, channel, moment.doubt, known).unseen;
         self.outside[channel].anchor(moment.age, sighting);
+        if moment.age < -STALE_EPISODES {
+            return;
+        }
         (self.anchored[channel], self.cleared[channel]) = (true, sighting.finds_healthy());
         if sighting.resets() {
             self.forecasting.forget(channel, sighting == Sighting::Reset { replaced: true });

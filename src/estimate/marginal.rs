@@ -11,11 +11,11 @@ pub struct Marginal {
     pub parts: Vec<Part>,
     /// The standard deviation of a drift that would have gone unseen, given that none was seen.
     pub unseen: Drift,
-    /// See [`Group::unpadded`](crate::belief::Group::unpadded).
-    pub unpadded: f64,
+    /// The factor on a story's own variance.
+    pub scale: f64,
     /// The variance that lasting model error adds to a drift that was seen.
     pub lasting: Drift,
-    /// The standard deviation that a device which has had few episodes adds to intervals.
+    /// The standard deviation that a device which has had few episodes adds to the interval of "healthy".
     pub unmet: Drift,
     /// It rests on an outside fact, so even a small drift is worth correcting.
     pub vouched: bool,
@@ -40,7 +40,7 @@ impl Marginal {
         Self {
             parts: Vec::new(),
             unseen: crate::forecast::FRESH_SIZE,
-            unpadded: 1.0,
+            scale: 1.0,
             lasting: Drift::NONE,
             unmet: Drift::NONE,
             vouched: false,
@@ -107,7 +107,7 @@ impl Marginal {
     /// The central interval that holds `level` of the mass, widened to hold the mean.
     pub fn interval(&self, level: f64, pick: fn(Drift) -> f64) -> Interval {
         let (mut bumps, mean, tail) = (self.bumps(pick), pick(self.mean()), 0.5 * (1.0 - level));
-        bumps.iter_mut().for_each(|bump| bump.2 = bump.2.hypot(pick(self.unmet)));
+        bumps.last_mut().into_iter().for_each(|healthy| healthy.2 = healthy.2.hypot(pick(self.unmet)));
         Interval { mean, low: quantile(&bumps, tail).min(mean), high: quantile(&bumps, 1.0 - tail).max(mean) }
     }
 

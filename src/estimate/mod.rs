@@ -32,7 +32,7 @@ mod wander;
 
 pub use anchoring::Sighting;
 pub use attribution::blame;
-pub use filter::{Boundary, Filter, Measured, Moment, Reading};
+pub use filter::{Boundary, Filter, Measured, Moment, Reading, STALE_EPISODES};
 pub use marginal::Marginal;
 pub use outlook::Outlook;
 pub use readout::{Vouch, healthy};

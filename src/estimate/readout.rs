@@ -11,9 +11,6 @@ use crate::numeric::{Matrix, Vector};
 
 /// A story with less of the weight than this is left out.
 pub const REPORTED: f64 = 1e-3;
-/// A device's first episodes are taken for its normal, though they may hide a drift as large as one
-/// episode's error. This share of that error's variance, over the episodes seen, widens the intervals.
-const UNMET: f64 = 1.0;
 
 /// What is known of a channel from outside its rows. It takes the place of "healthy" as what stands
 /// unless the rows are convincing.
@@ -37,7 +34,7 @@ pub fn healthy(group: &Group, channel: usize, doubt: f64, vouch: Option<Vouch>) 
     Marginal {
         parts: Vec::new(),
         unseen,
-        unpadded: group.unpadded,
+        scale: group.unpadded,
         lasting,
         unmet: Drift::NONE,
         vouched: vouch.is_some(),
@@ -49,7 +46,7 @@ impl Marginal {
     /// Adds what a story says: `None` for healthy, else the drift and its own variance. As far as
     /// that is not blamed on the sensor, what is vouched for stands.
     pub fn add(&mut self, weight: f64, blame: f64, told: Option<(Drift, Drift)>, rate: [f64; 2], vouch: Option<Vouch>) {
-        let deviation = |variance: Drift| (variance * self.unpadded + self.lasting).map(f64::sqrt);
+        let deviation = |variance: Drift| (variance * self.scale + self.lasting).map(f64::sqrt);
         let part = told.map(|(mean, variance)| Part { weight, blame, mean, deviation: deviation(variance), rate });
         let Some(Vouch { mean: Some(mean), deviation, rate }) = vouch else { return self.parts.extend(part) };
         self.parts.extend(part.map(|part| Part { weight: weight * blame, blame: 1.0, ..part }));
@@ -79,7 +76,11 @@ impl Readout<'_> {
         let of = |channel: usize| {
             let mut marginal = healthy(self.group, channel, self.doubts[channel][1], self.vouches[channel]);
             let one_episode = self.group.lasting.one_episode[channel].zip(FRESH_SIZE, f64::min);
-            let unmet = one_episode * (UNMET / (self.seen[channel] + 1.0)).sqrt();
+            // A device's first episodes are taken for its normal, though they may hide a drift as large
+            // as one episode's error. That doubt fades as it is averaged over more.
+            let youth = (self.seen[channel] + 1.0).recip();
+            let unmet = one_episode * youth.sqrt();
+            marginal.scale += youth;
             marginal.unmet = Drift { log_gain: unmet.log_gain * f64::from(self.group.free_gain[channel]), ..unmet }
                 * f64::from(!marginal.vouched);
             Marginal { suspicion: self.suspicion, ..marginal }
@@ -103,8 +104,7 @@ impl Readout<'_> {
             let of = |slot: usize| variance(entry(channel, slot));
             // With no healthy channel to vouch for the others, more of the lasting error passes for drift.
             let dense = story.regime != Regime::Sparse && self.vouches[channel].is_none();
-            let lasting =
-                self.group.lasting.together[channel] * (f64::from(dense) * self.group.lasting.uncounted().min(1.0));
+            let lasting = self.group.lasting.together[channel] * (f64::from(dense) * self.group.lasting.uncounted());
             let variance = Drift {
                 bias: of(BIAS) + lasting.bias,
                 log_gain: of(LOG_GAIN) + lasting.log_gain * f64::from(self.group.free_gain[channel]),
@@ -113,6 +113,11 @@ impl Readout<'_> {
             let rate = [mean[entry(channel, BIAS_RATE)], of(BIAS_RATE).sqrt()];
             marginals[channel].add(weight, blame, told, rate, self.vouches[channel]);
         }
+    }
+
+    /// The chance that the rows alone show some sensor to be off, in this story.
+    pub fn clear_fault(&self, story: &Story) -> f64 {
+        self.blames(story, &story.state.mean, |_| None).iter().map(|one| one.1).fold(0.0, f64::max)
     }
 
     /// For each channel that a story holds to be off, the chance that it is; an anchored one is believed.

@@ -36,7 +36,7 @@ impl Teaching<'_> {
         };
         let regime_weight = weight * if story.regime == Regime::Sparse { 1.0 } else { blame(0) };
         if self.opens {
-            habits.count(Habit::Faulty, weight * blames.iter().map(|one| one.1).fold(0.0, f64::max), weight);
+            habits.count(Habit::Faulty, weight * self.readout.clear_fault(story), weight);
         }
         if self.first {
             habits.count_move(None, story.regime, regime_weight);

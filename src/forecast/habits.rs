@@ -18,7 +18,7 @@ pub enum Habit {
     Return,
     /// The chance that drift goes by the clock, and not by the episode.
     ByClock,
-    /// The share of the episodes in which some sensor is clearly off.
+    /// The share of the episodes in which the rows alone clearly show some sensor to be off.
     Faulty,
     /// The chance per episode that the process mimics a fault of some channel, and then stops.
     Oddity,
@@ -65,6 +65,8 @@ const SAFETY: f64 = 0.1;
 /// The most that a fleet's faults raise the odds against a sensor, as they do once half its episodes
 /// have one. It lowers the standard errors that a drift must measure to under half.
 const SUSPICION: f64 = 150.0;
+/// A device is half as suspect once it has been spared this many of the faulty episodes expected of it.
+const ALIKE: f64 = 5.0;
 /// The guess that all channels jump equally often is worth this many jumps for each.
 const EVEN_JUMPS: f64 = 2.0;
 
@@ -178,13 +180,17 @@ impl Expected {
             let total: f64 = counts.iter().sum();
             std::array::from_fn(|to| (counts[to] / total).max(SAFETY * imagined[to] / worth))
         });
-        let habits = std::array::from_fn(|habit| {
+        let mut habits: [f64; HABITS] = std::array::from_fn(|habit| {
             let ((guess, worth), seen, own) = (IMAGINED[habit], fleet.ratios[habit], own.ratios[habit]);
             let trust = trust(worth, seen[1].max(1e-9));
             let value = (guess * worth + trust * seen[0] + own[0]) / (worth + trust * seen[1] + own[1]);
             let is_chance = habit < Habit::JumpSize as usize;
             value.max(SAFETY * guess).min(if is_chance { 0.98 } else { f64::MAX })
         });
+        // Devices differ: one that has stayed healthy among faulty ones is less suspect than they are.
+        let [faulty, episodes] = own.ratios[Habit::Faulty as usize];
+        let share = &mut habits[Habit::Faulty as usize];
+        *share *= ((faulty + ALIKE) / (episodes * *share + ALIKE)).min(1.0);
         let jumps = |(fleet, own): (&ChannelHabits, &ChannelHabits)| EVEN_JUMPS + fleet.jumps + own.jumps;
         let mut jump_shares: Vec<f64> = fleet.channels.iter().zip(&own.channels).map(jumps).collect();
         let (total, least) = (jump_shares.iter().sum::<f64>(), SAFETY / jump_shares.len() as f64);
@@ -216,5 +222,21 @@ impl Expected {
         let exposure = 1.0 + self.chance(Habit::ByClock) * (gap - 1.0);
         let jump = &mut self.habits[Habit::Jump as usize];
         *jump = (1.0 - (1.0 - *jump).powf(exposure)).min(jump.max(0.3));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Models store these sums by position, so another layout needs a new format version.
+    #[test]
+    fn the_stored_layout_is_that_of_format_one() {
+        let mut habits = Habits::none(2);
+        habits.count(Habit::Oddity, 1.0, 0.0);
+        habits.count(Habit::CreepRate, 0.0, 2.0);
+        habits.count_jump(1, 3.0);
+        let stored: Vec<(usize, f64)> = habits.sums().map(|sum| *sum).enumerate().filter(|one| one.1 != 0.0).collect();
+        assert_eq!((habits.sums().count(), stored), (60, vec![(20, 3.0), (34, 1.0), (45, 2.0), (54, 3.0)]));
     }
 }

@@ -82,6 +82,7 @@ fn kind(record: Record<'_>) -> Option<String> {
 }
 
 fn check_columns(file: &File, channels: &[String], has_devices: bool) -> Result<()> {
+    file.check_spelling(&["reference", "gain", "offset", "uncertainty", "received"])?;
     file.require("kind", &format!("A table of anchors needs it, to hold one of: {}.", KINDS.join(", ")))?;
     if file.rows().all(|record| kind(record).as_deref() == Some("withdrawn")) {
         return Ok(());

@@ -110,6 +110,7 @@ fn read_for(inputs: &[String], channels: &[String], sigmas: &[f64], has_devices:
 
 fn check_columns(file: &File, has_devices: bool) -> Result<()> {
     let spread = if file.has("channel") { "bias_sd" } else { "covariance" };
+    file.check_spelling(&["channel", "channels", "log_gain", "log_gain_sd", "bias_sd", "covariance", "sample"])?;
     let needed = [
         ("device", has_devices, "A table of forecasts needs it under that name, whatever the logs call it."),
         ("episode", true, "A table of forecasts needs it, to say which episode each is for."),

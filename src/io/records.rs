@@ -70,11 +70,16 @@ fn as_text(column: &ArrayRef) -> Option<StringArray> {
     Some(cells().map(|cell| if widened { without_point(cell?) } else { cell }).collect())
 }
 
+/// Column names count in any case.
+fn plain(name: &str) -> String {
+    name.trim().to_lowercase()
+}
+
 impl Records {
     pub fn read(inputs: &[String]) -> Result<Self> {
         let sheet = |chunk: Chunk| {
             let columns = chunk.batch.schema_ref().fields().iter().zip(chunk.batch.columns());
-            let texts = columns.filter_map(|(field, column)| Some((field.name().clone(), as_text(column)?))).collect();
+            let texts = columns.filter_map(|(field, column)| Some((plain(field.name()), as_text(column)?))).collect();
             Sheet { chunk, texts }
         };
         let open = |(place, file)| {
@@ -133,7 +138,31 @@ impl File {
     }
 
     pub fn has(&self, column: &str) -> bool {
-        self.table.column(column).is_some()
+        self.table.columns.iter().any(|own| plain(&own.name) == column)
+    }
+
+    /// Other columns are ignored, so one that misspells an optional one would go unnoticed.
+    pub fn check_spelling(&self, known: &[&str]) -> Result<()> {
+        let mut seen = std::collections::HashSet::new();
+        for name in self.table.columns.iter().map(|column| &column.name) {
+            let is_meant = |other: &&&str| {
+                !self.has(other) && other.len() > 3 && strsim::damerau_levenshtein(&plain(name), other) == 1
+            };
+            if let Some(meant) = known.iter().find(is_meant).filter(|_| !known.contains(&plain(name).as_str())) {
+                return Err(Error::failure(format!(
+                    "{}: column `{name}` looks like `{meant}`, misspelt. Rename it, to that or to something else.",
+                    self.name()
+                )));
+            }
+            if known.contains(&plain(name).as_str()) && !seen.insert(plain(name)) {
+                return Err(Error::failure(format!(
+                    "{} has two columns named `{}`. Rename one of them.",
+                    self.name(),
+                    plain(name)
+                )));
+            }
+        }
+        Ok(())
     }
 
     pub fn require(&self, column: &str, remedy: &str) -> Result<()> {
@@ -212,7 +241,9 @@ impl<'a> Record<'a> {
 
     /// The innermost items of a cell that is a list.
     fn items(self, column: &str) -> Option<ArrayRef> {
-        let lists = self.sheet.chunk.batch.column_by_name(column).filter(|lists| lists.is_valid(self.row))?;
+        let batch = &self.sheet.chunk.batch;
+        let place = batch.schema_ref().fields().iter().position(|field| plain(field.name()) == column);
+        let lists = place.map(|place| batch.column(place)).filter(|lists| lists.is_valid(self.row))?;
         let mut items = list_at(lists, self.row)?;
         while let Some(rows) = (0..items.len()).map(|row| list_at(&items, row)).collect::<Option<Vec<_>>>() {
             items = arrow::compute::concat(&rows.iter().map(AsRef::as_ref).collect::<Vec<_>>()).ok()?;

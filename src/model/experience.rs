@@ -18,6 +18,8 @@ pub struct Experience {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Standing {
     pub seconds: f64,
+    /// For each channel, a digest of the anchors that had been used; zero for none.
+    pub anchors: Vec<u64>,
     /// Healthy channels of a unit like the reference's are left out.
     pub channels: Vec<StandingChannel>,
 }

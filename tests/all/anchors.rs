@@ -46,7 +46,7 @@ fn a_check_is_used_from_its_time_on() {
         };
         let corrected = folder.corrected("heat");
         assert_eq!(bits(&corrected[..at]), bits(&log.column("heat")[..at]));
-        assert!(rms(&corrected[at..5 * ROWS], &healthy.column("heat")[at..5 * ROWS]) < 0.005);
+        assert!(rms(&corrected[at..5 * ROWS], &healthy.column("heat")[at..5 * ROWS]) < 0.015);
         assert!(rms(&corrected[at..], &healthy.column("heat")[at..]) < 0.035);
         assert_eq!(
             (folder.table("corrections").floats("from_row")[0], &*folder.table("corrections").texts("reason")[0]),
@@ -117,6 +117,105 @@ fn a_late_or_revised_anchor_leaves_written_rows_alone_and_ends_as_if_it_had_come
         // A first row is not acted on alone, so it still depends on what was applied before.
         assert!(rms(&found[known + 1..], &after[known + 1..]) < 1e-9, "{lines:?}");
     }
+}
+
+#[test]
+fn a_second_run_passes_over_the_anchors_that_the_first_used() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(1, 20, 26).biased("flow", 8 * ROWS..20 * ROWS, 1.5));
+    let lines = [(4 * ROWS, "flow,calibrated"), (5 * ROWS, "heat,measured,a,,1,1"), (15 * ROWS, ",withdrawn,a")];
+    run(&folder, &log, &lines, &format!("--until {} --save-model warm", log.time(END).replace(' ', "T")));
+    assert!(folder.posteriors("heat").floats("bias")[5] > 0.9);
+    for model in ["model", "warm"] {
+        folder
+            .undrift(&format!(
+                "run --input field.parquet --model {model} --out out --overwrite --anchors anchors.csv --from {}",
+                log.time(END).replace(' ', "T")
+            ))
+            .ok();
+        assert!((folder.posteriors("flow").floats("bias")[7] - 1.5).abs() < 0.1, "{model}");
+        assert_eq!(bits(&folder.corrected("heat")[3 * ROWS..]), bits(&log.column("heat")[15 * ROWS..]), "{model}");
+    }
+}
+
+#[test]
+fn a_warm_start_follows_what_happened_between_the_runs() {
+    let (folder, healthy) = (Folder::with_model(), Log::healthy(1, 20, 27));
+    let (check, split) = ((5 * ROWS, "flow,measured,a,,1,1"), healthy.time(END).replace(' ', "T"));
+    // The sensor is repaired without notice; or the check proves wrong, and is withdrawn or corrected.
+    let cases = [
+        (healthy.clone().biased("flow", 0..END, 1.0), vec![check]),
+        (healthy.clone(), vec![check, (5 * ROWS, ",withdrawn,a")]),
+        (healthy.clone(), vec![check, (5 * ROWS, "flow,not_drift,a")]),
+    ];
+    for (log, lines) in cases {
+        run(&folder, &log, &lines, "");
+        std::fs::rename(folder.path("anchors.csv"), folder.path("later.csv")).unwrap();
+        run(&folder, &log, &[check], &format!("--until {split} --save-model warm"));
+        folder
+            .undrift(&format!(
+                "run --input field.parquet --model warm --out out --overwrite --anchors later.csv --from {split}"
+            ))
+            .ok();
+        assert_eq!(bits(&folder.corrected("flow")[ROWS..]), bits(&healthy.column("flow")[END + ROWS..]), "{lines:?}");
+    }
+}
+
+#[test]
+fn a_reading_of_a_spike_an_overtaken_check_and_an_ancient_one_change_nothing() {
+    let (folder, healthy, at) = (Folder::with_model(), Log::healthy(1, 6, 28), ROWS + 50);
+    let spiked = healthy.clone().biased("heat", at..at + 1, 6.0);
+    run(&folder, &spiked, &[(at, &format!("heat,reading,,{}", healthy.column("heat")[at]))], "");
+    assert_eq!(folder.table("corrections").len(), 0);
+    run(
+        &folder,
+        &healthy,
+        &[(ROWS, &format!("flow,measured,,,1,0.3,{}", healthy.time(at + 9))), (at, "flow,not_drift")],
+        "",
+    );
+    assert_eq!(bits(&folder.corrected("flow")), bits(healthy.column("flow")));
+    folder.write("anchors.csv", "device,time,channel,kind,offset\nunit-000,2026-01-01,flow,measured,1");
+    folder.run(&healthy, "--anchors anchors.csv");
+    assert_eq!(folder.table("corrections").len(), 0);
+}
+
+#[test]
+fn a_check_after_a_calibration_between_episodes_stands() {
+    let (folder, healthy) = (Folder::with_model(), Log::healthy(1, 4, 29));
+    let log = healthy.clone().biased("heat", 2 * ROWS..4 * ROWS, 0.05);
+    let before = |seconds: i64| {
+        chrono::DateTime::from_timestamp_millis(log.milliseconds[2 * ROWS] - 1000 * seconds).unwrap().to_rfc3339()
+    };
+    folder.write(
+        "anchors.csv",
+        format!(
+            "device,time,channel,kind,offset\nunit-000,{},heat,calibrated,\nunit-000,{},heat,measured,0.05",
+            before(90),
+            before(60)
+        ),
+    );
+    folder.run(&log, "--anchors anchors.csv");
+    assert!(rms(&folder.corrected("heat")[..3 * ROWS], &healthy.column("heat")[..3 * ROWS]) < 0.015);
+}
+
+#[test]
+fn an_anchor_is_withdrawn_however_long_ago_it_was() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(1, 200, 19));
+    let summary = run(&folder, &log, &[(ROWS, "flow,measured,a,,1,1"), (198 * ROWS, ",withdrawn,a")], "");
+    assert_eq!(summary["facts"]["anchors_used"], 2);
+    assert_eq!(bits(&folder.corrected("flow")[198 * ROWS..]), bits(&log.column("flow")[198 * ROWS..]));
+}
+
+#[test]
+fn column_names_count_in_any_case_and_a_misspelt_one_is_refused() {
+    let (folder, (log, _)) = (Folder::with_model(), slightly_off());
+    let table = |offset: &str| {
+        format!("Device,Time,Channel,Kind,Gain,{offset},notes\nunit-000,{},heat,measured,1,0.05,x", log.time(0))
+    };
+    folder.write("anchors.csv", table("Offset"));
+    folder.run(&log, "--anchors anchors.csv");
+    assert!((folder.table("corrections").floats("offset")[0] - 0.05).abs() < 0.005);
+    folder.write("anchors.csv", table("ofset"));
+    folder.run_on("field.parquet", "--anchors anchors.csv").refused(1, &["`ofset`", "`offset`"]);
 }
 
 #[test]

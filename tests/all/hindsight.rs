@@ -76,3 +76,27 @@ fn a_backfill_is_that_period_of_the_whole_and_its_audit_trail_reproduces_it() {
     });
     assert_eq!(bits(&reproduced.collect::<Vec<_>>()), bits(&whole[period]));
 }
+
+#[test]
+fn a_units_own_normal_holds_before_the_anchor_that_showed_it() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(1, 12, 34).biased("flow", 0..12 * ROWS, 1.5));
+    folder
+        .write("anchors.csv", format!("device,channel,time,kind\nunit-000,flow,{},not_drift", log.time(6 * ROWS + 20)));
+    folder.run(&log, "--hindsight --anchors anchors.csv");
+    assert_eq!(bits(&folder.corrected("flow")), bits(log.column("flow")));
+}
+
+#[test]
+fn a_check_after_the_last_row_counts_whatever_else_was_done_then() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(1, 6, 35).biased("heat", 0..6 * ROWS, 0.05));
+    let after = chrono::DateTime::from_timestamp_millis(log.milliseconds[6 * ROWS - 1] + 60_000).unwrap().to_rfc3339();
+    folder.write(
+        "anchors.csv",
+        format!(
+            "device,channel,time,kind,offset\nunit-000,flow,{after},calibrated,\nunit-000,heat,{after},measured,0.05"
+        ),
+    );
+    let facts = &folder.run(&log, "--hindsight --anchors anchors.csv")["facts"];
+    assert_eq!([&facts["anchors_used"], &facts["anchors_waiting"]], [1, 1]);
+    assert!((log.column("heat")[6 * ROWS - 1] - folder.corrected("heat")[6 * ROWS - 1] - 0.05).abs() < 0.01);
+}

@@ -21,6 +21,8 @@ struct Change {
 }
 
 pub struct Backfill {
+    /// Those from after the last row that said nothing of it.
+    pub anchors_unused: usize,
     /// Each by rising row.
     changes: VecDeque<Change>,
     alarms: VecDeque<(u64, Alarm)>,
@@ -44,9 +46,13 @@ impl Device {
         record.end_stretch(setup, &follower.estimator, Now { row: self.rows, ..follower.now }, false);
         self.tracker.follower.recorder = Some(record);
         // What a check found after the log had ended still speaks of its last rows.
-        for placed in
-            self.anchors_due(setup, f64::MAX, None, &mut Vec::new()).into_iter().take_while(|placed| !placed.resets())
-        {
+        let (mut anchors_unused, mut reset) = (self.anchors_waiting(), vec![false; setup.places.len()]);
+        for mut placed in self.anchors_due(setup, f64::MAX, None, &mut Vec::new()) {
+            placed.sightings.retain(|&(channel, sighting)| {
+                reset[channel] |= sighting.resets();
+                !reset[channel]
+            });
+            anchors_unused -= usize::from(!placed.sightings.is_empty());
             self.tracker.follower.anchor(setup, &placed, false);
         }
         let mut record = self.tracker.follower.recorder.take()?;
@@ -85,6 +91,7 @@ impl Device {
         changes.sort_by_key(|change| change.row);
         let channels = setup.places.len();
         Some(Backfill {
+            anchors_unused,
             changes: changes.into(),
             alarms: record.alarms.into(),
             episodes: record.episodes.into(),

@@ -14,6 +14,8 @@ const MOST_RAMP_STEPS: f64 = 32.0;
 const MATCHES: f64 = 1.6;
 /// And if the stretch's own estimate is within this share of the change from the blend that it implies.
 const BLENDED: f64 = 0.6;
+/// A drift is judged again if a later anchor put this share of it down to the unit's normal.
+const MISTAKEN: f64 = 0.2;
 
 /// Each piece's first row, and the channel's posterior from there on.
 pub type Pieces = Vec<(u64, Marginal)>;
@@ -22,7 +24,19 @@ pub type Pieces = Vec<(u64, Marginal)>;
 pub fn pieces(setup: &Setup, record: &Recorder, channel: usize) -> Option<Pieces> {
     let (group, place) = setup.places[channel]?;
     let (group, stretches) = (&setup.belief().groups[group], &record.stretches);
-    let smoothed = smoothed(stretches, channel);
+    let mut smoothed = smoothed(stretches, channel);
+    for (known, (stretch, shown)) in smoothed.iter_mut().zip(stretches.iter().zip(normals_to_come(record, channel))) {
+        if shown.size() > MISTAKEN * known.estimate.mean.size() {
+            known.estimate.mean = known.estimate.mean - shown;
+            known.blame = known.blame.min(blame(
+                &group.lasting,
+                &[(place, known.estimate.mean)],
+                true,
+                |_| stretch.doubt + (MISTAKEN * shown.size()).powi(2),
+                1.0,
+            ));
+        }
+    }
     let joined = Joined::new(&record.visits[channel], &leaps(record, channel), stretches.last()?.ages[1]);
     let mut leaps = joined.cuts();
     leaps.sort_unstable();
@@ -81,6 +95,20 @@ fn smoothed(stretches: &[Stretch], channel: usize) -> Vec<Smoothed> {
     }
     all.reverse();
     all
+}
+
+/// For each stretch, how much of what it took for drift the next anchor showed to be the unit's normal.
+fn normals_to_come(record: &Recorder, channel: usize) -> impl Iterator<Item = Drift> {
+    let (stretches, visits) = (&record.stretches, &record.visits[channel]);
+    let normal = move |stretch: &Stretch| of_channel(&stretch.normals, channel).next().copied().unwrap_or_default();
+    stretches.iter().map(move |stretch| {
+        let Some(visit) = visits.get(visits.partition_point(|visit| visit.row < stretch.rows.end)) else {
+            return Drift::NONE;
+        };
+        // It takes the rows after an anchor to tell a normal from a repair.
+        let settled = stretches.partition_point(|other| other.rows.end <= visit.row) + 1;
+        normal(&stretches[settled.min(stretches.len() - 1)]) - normal(stretch)
+    })
 }
 
 /// Every step that could be the sensor's, by rising row. One found at a break is listed once.

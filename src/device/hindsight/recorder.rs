@@ -6,6 +6,7 @@ use crate::belief::Belief;
 use crate::belief::breaks::Step;
 use crate::belief::jumps::Blocks;
 use crate::belief::screen::Screen;
+use crate::calibration::Drift;
 use crate::device::estimator::Estimator;
 use crate::device::follower::Now;
 use crate::device::{Alarm, EpisodeReport, Event, Setup};
@@ -19,9 +20,11 @@ pub struct Stretch {
     /// At its first row and at its last.
     pub ages: [f64; 2],
     pub doubt: f64,
-    /// Both by rising channel.
+    /// Each by rising channel.
     pub links: Vec<(usize, Link)>,
     pub steps: Vec<(usize, Located)>,
+    /// The unit's own normal, where anchors have shown one.
+    pub normals: Vec<(usize, Drift)>,
     /// It was ended by a step, so its estimate is of the rows before that.
     pub cut_short: bool,
 }
@@ -70,6 +73,11 @@ impl Recorder {
             links.extend(filter.links(group, now.moment).into_iter().map(|(place, link)| (group.columns[place], link)));
         }
         links.sort_by_key(|(channel, _)| *channel);
+        let normal = |(channel, place): (usize, &Option<(usize, usize)>)| {
+            let (group, place) = place.filter(|_| !self.visits[channel].is_empty())?;
+            Some((channel, estimator.filters[group].normal(place)))
+        };
+        let normals = setup.places.iter().enumerate().filter_map(normal).collect();
         let (ages, steps) = ([began.moment.age, self.last_age.max(began.moment.age)], self.locator.take());
         self.stretches.push(Stretch {
             rows: began.row..now.row,
@@ -77,6 +85,7 @@ impl Recorder {
             doubt: now.moment.doubt,
             links,
             steps,
+            normals,
             cut_short,
         });
     }

@@ -122,7 +122,8 @@ impl Span {
         let (crept, variance) = self.crept(time);
         let (share, end) = arrive(start + crept, start_variance + variance);
         self.courses.push(Course { share, leap: None, before: end, after: end, end });
-        for &leap in leaps {
+        // Regular rows step in many ways, so such a step is the sensor's only if a visit bears it out.
+        for &leap in leaps.iter().filter(|leap| leap.at_break || self.found.is_some() || reset_row == Some(leap.row)) {
             let (step, (early, early_variance), (late, late_variance)) =
                 (leap.step, self.crept(leap.age - self.from.age), self.crept(self.until - leap.age));
             let against = step.log_density(0.0, 0.0) - if leap.at_break { 0.0 } else { UNBROKEN.ln() };

@@ -1,14 +1,15 @@
 //! Turns one device's rows into segments, and keeps the posterior up to date as they grow.
 
+mod cutting;
+
 use serde::{Deserialize, Serialize};
 
 use super::Setup;
 use super::crossing::Crossing;
-use super::estimator::{Estimator, Move};
+use super::estimator::Move;
 use super::follower::Follower;
 use super::steps::Steps;
-use crate::belief::breaks::{Kind, SETTLING_ROWS, Step};
-use crate::belief::jumps::{DELAY, Jump, block_rows};
+use crate::belief::breaks::Kind;
 use crate::belief::norms::Tick;
 use crate::belief::novelty::Strangeness;
 use crate::belief::screen::Screen;
@@ -287,65 +288,6 @@ impl Tracker {
                 filter.belief(group, self.follower.now.moment),
             );
         }
-    }
-
-    /// Returns whether the posterior was refreshed.
-    fn finish_crossing(&mut self, setup: &Setup, row: &[f64]) -> bool {
-        let now = self.follower.now;
-        let Some(mut steps) = self.crossing.as_mut().and_then(|crossing| crossing.take(setup.belief(), row, now.row))
-        else {
-            return false;
-        };
-        let Some(crossing) = self.crossing.take() else { return false };
-        self.follower.recorder.iter_mut().for_each(|recorder| recorder.cross(&steps, crossing.row, now.moment.age));
-        steps.retain(|(channel, _)| !crossing.settled.contains(channel));
-        let leapt = !crossing.kind.between_episodes && self.jumps < MOST_JUMPS && self.cut_at_leap(setup, &steps);
-        let vouched = |estimator: &Estimator| -> Vec<_> {
-            let of =
-                |&(group, place): &(usize, usize)| estimator.filters[group].track(place).map(|track| track.drift());
-            setup.places.iter().flatten().map(of).collect()
-        };
-        let before = vouched(&self.follower.estimator);
-        self.follower.make(setup, Move::Cross(steps));
-        let moved = leapt || vouched(&self.follower.estimator) != before;
-        if moved {
-            self.reconsider(setup);
-        }
-        moved
-    }
-
-    /// Begins a new segment if a channel leapt across a hole, and returns whether one did.
-    fn cut_at_leap(&mut self, setup: &Setup, steps: &[(usize, Step)]) -> bool {
-        let jump = |&(channel, step): &(usize, Step)| {
-            let (group, place) = setup.places[channel].filter(|_| step.is_leap())?;
-            Some((group, Jump { channel: place, size: step.size / self.screen.gain[channel], error: step.law.scale }))
-        };
-        let leaps: Vec<(usize, Jump)> = steps.iter().filter_map(jump).collect();
-        let Some(&(group, _)) = leaps.first() else { return false };
-        let jumps = leaps.into_iter().filter(|leap| leap.0 == group).map(|leap| leap.1).collect();
-        self.cut(setup, SETTLING_ROWS, Move::Jump { group, jumps });
-        true
-    }
-
-    /// Ends the segment at a step that was `spoiled` rows ago at most.
-    fn cut(&mut self, setup: &Setup, spoiled: usize, jump: Move) {
-        self.close(setup, spoiled as f64);
-        self.follower.make(setup, jump);
-        self.open(setup.belief(), Start::Window);
-        self.restart_blocks(setup.belief());
-        self.jumps += 1;
-    }
-
-    fn watch_for_jumps(&mut self, setup: &Setup, finished: usize) -> bool {
-        let belief = setup.belief();
-        let mut tests = (0..finished).flat_map(|size| (0..belief.groups.len()).map(move |group| (size, group)));
-        let Some((size, group, jumps)) = tests.find_map(|(size, group)| {
-            Some((size, group, self.steps.find(&belief.groups[group], size, &self.screen, &self.noisy)?))
-        }) else {
-            return false;
-        };
-        self.cut(setup, DELAY * block_rows(size), Move::Jump { group, jumps });
-        true
     }
 }
 
