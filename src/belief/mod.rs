@@ -24,6 +24,9 @@ use crate::calibration::Drift;
 use crate::numeric::{Matrix, Vector};
 use features::Layout;
 
+/// A start says little. From this share of a whole episode on, a segment is telling.
+pub const TELLING_SHARE: f64 = 0.25;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Belief {
     pub norms: norms::Norms,

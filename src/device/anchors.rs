@@ -12,7 +12,7 @@ use crate::model::Standing;
 use crate::text::short;
 
 /// The standard deviation of a `measured` drift that states none, in sigmas.
-const MEASURED_ERROR: f64 = 0.02;
+const MEASURED_ERROR: f64 = 0.01;
 
 /// An anchor, and when it became known.
 #[derive(Clone, Serialize, Deserialize)]

@@ -63,6 +63,8 @@ impl Applier {
         }
         // The audit trail has one row for a channel and a row, however often it changed there.
         let is_this = |event: &Event| matches!(event, Event::Applied { channel: other, from_row, .. } if (*other, *from_row) == (channel, row));
+        let anchored = |event: &Event| is_this(event) && matches!(event, Event::Applied { reason: Reason::Anchor, .. });
+        let reason = if reason == Reason::Drift && events.iter().any(anchored) { Reason::Anchor } else { reason };
         events.retain(|event| !is_this(event));
         events.push(Event::Applied { channel, from_row: row, calibration, reason });
     }

@@ -134,7 +134,8 @@ pub fn jumps(
     let likeliest = |fits: &[Rough]| {
         fits.iter().fold(fits[0], |best, &fit| if fit.log_evidence > best.log_evidence { fit } else { best })
     };
-    let open = screened.by_channel().filter(|(channel, _)| parent.fault(*channel).is_none_or(Fault::is_drift));
+    let is_open = |channel: usize| odds.anchored[channel] || parent.fault(channel).is_none_or(Fault::is_drift);
+    let open = screened.by_channel().filter(|(channel, _)| is_open(*channel));
     let needed = |channel: usize| worthwhile - (parent.weight * jump_chance(channel)).ln();
     let mut candidates: Vec<_> = open
         .map(|(channel, fits)| (channel, fits, likeliest(fits)))
@@ -170,7 +171,7 @@ pub fn jumps(
         let (late, (jump, class)) = (ceilings.rule_out(channel, best.size), widened(usual, best.size));
         let (jump_chance, rarity) = (jump_chance(channel), RARER.powf(class));
         add(
-            parent.fault(channel).unwrap_or(Fault::Jumped),
+            parent.fault(channel).filter(|fault| fault.is_drift()).unwrap_or(Fault::Jumped),
             jump_chance / rarity * if late { LATE_JUMP } else { 1.0 },
             jump,
         );

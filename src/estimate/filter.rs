@@ -21,7 +21,7 @@ use crate::belief::breaks::Step;
 use crate::belief::jumps::Jump;
 use crate::belief::norms::Norms;
 use crate::belief::summary::Shape;
-use crate::belief::{Group, Stage};
+use crate::belief::{Group, Stage, TELLING_SHARE};
 use crate::calibration::Drift;
 use crate::forecast::Regime;
 use crate::forecast::conformal::Spread;
@@ -168,7 +168,9 @@ impl Filter {
             story.state.clear(|entry| matches!(entry % SLOTS, LAST_BIAS | LAST_GAIN));
             (story.turn, story.origin) = (Turn::Plain, [0.0; 4]);
         }
-        let mut stories = likeliest(merge(stories), BEAM);
+        let mut stories = merge(stories);
+        stories.retain(|story| story.weight > if story.faults.is_empty() { FORGOTTEN } else { FORGOTTEN_FAULT });
+        stories.truncate(BEAM);
         stories.iter_mut().filter(|_| self.linked).for_each(Story::keep_last);
         stories
     }
@@ -189,7 +191,7 @@ impl Filter {
             self.forecasting.forget(channel, sighting == Sighting::Reset { replaced: true });
         }
         let (stories, all_healthy) = (std::mem::take(&mut self.stories), !self.cleared.contains(&false));
-        self.stories = likeliest(Anchoring { group, channel, sighting, normal, all_healthy }.apply(stories), 3 * BEAM);
+        self.stories = Anchoring { group, channel, sighting, normal, all_healthy }.apply(stories);
     }
 
     /// Takes one channel's step across a break in the rows.
@@ -266,8 +268,8 @@ impl Filter {
             // A channel that is absent now is still known from before.
             [if seen.observed[channel].shape.present { blind } else { doubt }, blind]
         };
-        if last {
-            self.judge_leaps(&seen, reading.moment);
+        if last || reading.stage.share >= TELLING_SHARE {
+            self.judge_leaps(&seen, reading.moment, last);
         }
         let (doubts, vouches) = ((0..self.seen.len()).map(doubts).collect::<Vec<_>>(), self.vouches(age));
         let episodes = self.seen.clone();
@@ -297,7 +299,7 @@ impl Filter {
         Measured { marginals, misfit, began_late }
     }
 
-    fn judge_leaps(&mut self, seen: &Measurement<'_>, Moment { age, doubt }: Moment) {
+    fn judge_leaps(&mut self, seen: &Measurement<'_>, Moment { age, doubt }: Moment, last: bool) {
         if !self.outside.iter().any(Outside::needs_level) {
             return;
         }
@@ -308,7 +310,7 @@ impl Filter {
             let error = (lasting.error(channel).bias.powi(2) + doubt + seen.blindness(channel))
                 .sqrt()
                 .max(lasting.phantom[channel]);
-            seen.level(channel, &known).inspect(|&level| outside.judge(age, level, error));
+            seen.level(channel, &known).inspect(|&level| outside.judge(age, level, error, last));
         }
     }
 
@@ -326,11 +328,4 @@ impl Filter {
             *so_far += if observed.shape.present { seen.stage.share } else { 0.0 };
         }
     }
-}
-
-/// `stories` are the likeliest first.
-fn likeliest(mut stories: Vec<Story>, most: usize) -> Vec<Story> {
-    stories.retain(|story| story.weight > if story.faults.is_empty() { FORGOTTEN } else { FORGOTTEN_FAULT });
-    stories.truncate(most);
-    stories
 }

@@ -17,7 +17,7 @@ pub struct Marginal {
     pub lasting: Drift,
     /// The standard deviation that a device which has had few episodes adds to the interval of "healthy".
     pub unmet: Drift,
-    /// It rests on an outside fact, so even a small drift is worth correcting.
+    /// An outside fact shows a drift, so even a small one is worth correcting.
     pub vouched: bool,
     /// How much likelier a fault is than in a fleet that has had none.
     pub suspicion: f64,

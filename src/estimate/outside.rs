@@ -53,10 +53,10 @@ impl Outside {
     }
 
     /// `level` is the bias that a segment shows without any memory, and `error` that of its error
-    /// which lasts.
-    pub fn judge(&mut self, age: f64, level: f64, error: f64) {
-        self.track.take_if(|track| level / track.drift().bias < BELIED);
-        let Some(leap) = self.leap.take() else { return };
+    /// which lasts. Until the segment's `last` look, a leap can only be borne out.
+    pub fn judge(&mut self, age: f64, level: f64, error: f64, last: bool) {
+        self.track.take_if(|track| last && level / track.drift().bias < BELIED);
+        let Some(leap) = (if last { self.leap.take() } else { self.leap }) else { return };
         let (less, more) = (level.abs().min(leap.size.abs()), level.abs().max(leap.size.abs()));
         if level * leap.size > 0.0 && less > (BORNE_OUT * more).max(LEAST_BAR * error) {
             let doubt = leap.doubt(leap.size);

@@ -37,7 +37,7 @@ pub fn healthy(group: &Group, channel: usize, doubt: f64, vouch: Option<Vouch>) 
         scale: group.unpadded,
         lasting,
         unmet: Drift::NONE,
-        vouched: vouch.is_some(),
+        vouched: vouch.is_some_and(|vouch| vouch.mean.is_some()),
         suspicion: 1.0,
     }
 }
@@ -82,7 +82,7 @@ impl Readout<'_> {
             let unmet = one_episode * youth.sqrt();
             marginal.scale += youth;
             marginal.unmet = Drift { log_gain: unmet.log_gain * f64::from(self.group.free_gain[channel]), ..unmet }
-                * f64::from(!marginal.vouched);
+                * f64::from(self.vouches[channel].is_none());
             Marginal { suspicion: self.suspicion, ..marginal }
         };
         (0..self.vouches.len()).map(of).collect()
@@ -115,9 +115,9 @@ impl Readout<'_> {
         }
     }
 
-    /// The chance that the rows alone show some sensor to be off, in this story.
+    /// How clearly the rows alone show some sensor to be off in this story: from 0 at even odds to 1.
     pub fn clear_fault(&self, story: &Story) -> f64 {
-        self.blames(story, &story.state.mean, |_| None).iter().map(|one| one.1).fold(0.0, f64::max)
+        self.blames(story, &story.state.mean, |_| None).iter().map(|one| 2.0 * one.1 - 1.0).fold(0.0, f64::max)
     }
 
     /// For each channel that a story holds to be off, the chance that it is; an anchored one is believed.

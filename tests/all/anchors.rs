@@ -83,12 +83,17 @@ fn an_anchor_teaches_a_unit_its_own_normal_and_later_drift_is_still_found() {
     folder.run(&log, "");
     assert_eq!(folder.posteriors("flow").texts("verdict")[10], "drifted");
     let reading = format!("flow,reading,,{}", log.column("flow")[3 * ROWS + 60]);
-    for (at, line) in
-        [(0, ",calibrated"), (3 * ROWS + 60, "flow,not_drift"), (4 * ROWS - 1, ",not_drift"), (3 * ROWS + 60, &reading)]
-    {
+    for (at, line) in [
+        (0, ",calibrated"),
+        (3 * ROWS, "flow,calibrated"),
+        (2 * ROWS + 40, "flow,replaced"),
+        (3 * ROWS + 60, "flow,not_drift"),
+        (4 * ROWS - 1, ",not_drift"),
+        (3 * ROWS + 60, &reading),
+    ] {
         run(&folder, &log, &[(at, line)], "");
         let (corrected, posteriors) = (folder.corrected("flow"), folder.posteriors("flow"));
-        assert_eq!(bits(&corrected[at..14 * ROWS]), bits(&log.column("flow")[at..14 * ROWS]), "{line}");
+        assert!(bits(&corrected[at..14 * ROWS]) == bits(&log.column("flow")[at..14 * ROWS]), "{line}");
         assert!(posteriors.texts("alarm")[4..14].iter().all(|alarm| alarm == "false"), "{line}");
         assert!((posteriors.floats("bias")[18] + 1.2).abs() < 0.2, "{line}: {:?}", posteriors.floats("bias"));
         assert_eq!(bits(&folder.corrected("heat")), bits(log.column("heat")), "{line}");

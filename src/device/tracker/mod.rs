@@ -14,13 +14,11 @@ use crate::belief::norms::Tick;
 use crate::belief::novelty::Strangeness;
 use crate::belief::screen::Screen;
 use crate::belief::summary::{Shape, Summary};
-use crate::belief::{Belief, Start};
+use crate::belief::{Belief, Start, TELLING_SHARE};
 use crate::estimate::Marginal;
 use crate::forecast::supplied::Supplied;
 
-/// A strange start says little. From this share of a whole episode on, strangeness is a change.
-const TELLING_SHARE: f64 = 0.25;
-/// But a start is cheap to do without, so it is not used beyond this extrapolation.
+/// A strange start is no change of the process. But it is cheap to do without, so it is not used beyond this extrapolation.
 const SUSPECT_START: f64 = 15.0;
 /// An opening goes on as a window if, within so many stages, it is so likely to have begun late.
 const FIRST_STAGES: usize = 3;
