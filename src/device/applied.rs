@@ -71,7 +71,7 @@ impl Applied {
         let least = if marginal.vouched { 0.0 } else { WORTHWHILE.min(0.2 * policy.tolerance) };
         let begins = chance > convincing && mean.size() > least;
         let applies = policy.corrects
-            && mean.log_gain > WEAKEST_GAIN.ln()
+            && mean.log_gain > chance * WEAKEST_GAIN.ln()
             && if self == Self::default() { begins } else { chance > LIKELY.min(convincing) };
         // Once a drift is as good as certain, the small chance of a repair no longer shrinks it.
         let whole = 1.0 / chance.max(CONVINCING);
@@ -101,5 +101,22 @@ impl Applied {
         } else {
             self
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::device::settings::{ChannelSettings, CorrectionSettings};
+
+    #[test]
+    fn a_sensor_that_may_be_dead_is_not_corrected_in_part() {
+        let policy = Policy::new(&CorrectionSettings::default(), &ChannelSettings::default(), 1.0, true);
+        let is_corrected = |gain: f64| {
+            let mut marginal = Marginal { suspicion: 150.0, ..Marginal::ignorant() };
+            marginal.add(0.45, 1.0, Some((Drift { bias: 0.0, log_gain: gain.ln() }, Drift::NONE)), [0.0; 2], None);
+            Applied::default().next(&marginal, &policy, 4.0, Reason::Drift).0 != Applied::default()
+        };
+        assert_eq!([0.05, 0.5].map(is_corrected), [false, true]);
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::sequels::{all_repaired, repaired};
+use super::sequels::{all_repaired, loosen_all, repaired};
 use super::story::{BIAS, Fault, LOG_GAIN, NORMAL_BIAS, NORMAL_GAIN, Story, Turn, drift_in, entry, merge};
 use super::update::WILDEST_LOG_GAIN;
 use crate::belief::Group;
@@ -14,6 +14,8 @@ use crate::numeric::log_normal;
 pub const AGREES: f64 = 3.0;
 /// The chance that an anchor finds what a story did not foresee.
 const UNFORESEEN: f64 = 0.02;
+/// With more channels off than this, they are no longer a few, each with its own repairs to weigh.
+const MOST_FAULTS: usize = 6;
 /// No anchor is taken to be surer than this, in sigmas.
 const FINEST: f64 = 1e-3;
 /// Nor is any believed beyond this.
@@ -173,6 +175,9 @@ impl Anchoring<'_> {
             story.turn = Turn::Jump(channel);
         }
         self.condition(&mut story);
+        if story.faults.iter().filter(|(_, fault)| fault.is_drift()).count() > MOST_FAULTS {
+            return Story { turn: Turn::Plain, ..loosen_all(story, self.group, Regime::Steady, Drift::NONE) };
+        }
         if healthy && story.regime == Regime::Sparse { self.healed(story) } else { story }
     }
 
