@@ -17,17 +17,22 @@ fn main() {
     let seed = std::env::args().skip(1).find_map(|argument| argument.parse().ok()).unwrap_or(0);
     let (folder, steady) = (Folder::with_model(), Wandering::new(DEVICES, EPISODES, seed, |_| 1.0));
     println!("{DEVICES} devices of {EPISODES} episodes, seed {seed}");
-    println!("anchors  forecaster  bounded  set covers  intervals cover  size   log likelihood  first ten rows");
+    println!(
+        "anchors  forecaster  bounded  set covers  intervals cover  median size  mean size  log likelihood  first ten rows"
+    );
     for (anchors, forecaster) in
         [ANCHORS, ""].into_iter().flat_map(|anchors| ["var", "factor", "ar"].map(|form| (anchors, form)))
     {
         let sets = steady.sets(&folder, &format!("{anchors} --set fleet.forecaster={forecaster}"));
+        let mut sizes: Vec<f64> = sets.iter().map(|set| set.size).collect();
+        sizes.sort_by(f64::total_cmp);
         println!(
-            "{:7}  {forecaster:10}  {:7}  {:10.3}  {:15.3}  {:5.3}  {:14.2}  {:14.4}",
+            "{:7}  {forecaster:10}  {:7}  {:10.3}  {:15.3}  {:11.3}  {:9.3}  {:14.2}  {:14.4}",
             !anchors.is_empty(),
             sets.len(),
             coverage(&sets),
             mean(&sets, |set| set.intervals_hold),
+            sizes[sizes.len() / 2],
             mean(&sets, |set| set.size),
             mean(&sets, |set| set.log_likelihood),
             steady.early_error(&folder)
