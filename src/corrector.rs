@@ -3,13 +3,10 @@
 use crate::calibration::anchor::Anchor;
 use crate::calibration::{Posterior, Status};
 use crate::device::settings::{self, DeviceSettings};
-use crate::device::{Alarm, Device, Event, Notice, Setup};
+use crate::device::{Alarm, Device, Event, MOST_LATE_ROWS, Notice, Setup};
 use crate::error::Error;
 use crate::model::Model;
 use crate::settings_text::{from_toml, typed};
-
-/// After this many late rows on end, the clock is taken to have been set back.
-const MOST_LATE_ROWS: usize = 20;
 
 /// A reading may be of any of so many latest rows.
 const ROWS_KEPT: usize = 4096;

@@ -50,7 +50,11 @@ mod dataflow;
 #[cfg(feature = "cli")]
 mod evaluate;
 #[cfg(feature = "cli")]
+mod halt;
+#[cfg(feature = "cli")]
 mod io;
+#[cfg(feature = "cli")]
+mod monitor;
 #[cfg(feature = "cli")]
 mod pipeline;
 #[cfg(feature = "cli")]

@@ -1,56 +1,112 @@
 //! What long work tells the user meanwhile. It all goes to standard error, and the bar shows only
 //! on a terminal.
 
+use std::io::Write;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::{Value, json};
+
+use crate::text::printable;
+
+/// The work whose rows are counted even if their total is not known.
+pub const CORRECTING: &str = "Correcting";
 
 #[derive(Clone)]
-pub struct Progress(ProgressBar, Notes);
-
-#[derive(Clone, Copy, PartialEq)]
-enum Notes {
-    Shown,
-    Dropped,
+pub struct Progress {
+    bar: ProgressBar,
+    log: Option<Log>,
 }
 
-impl Default for Progress {
-    fn default() -> Self {
-        Self(ProgressBar::no_length(), Notes::Shown)
-    }
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Log {
+    /// Sentences
+    Text,
+    /// A JSON object on each line, with an event for each checkpoint too
+    Json,
 }
 
 impl Progress {
+    pub fn new(log: Log) -> Self {
+        Self { bar: if log == Log::Text { ProgressBar::no_length() } else { ProgressBar::hidden() }, log: Some(log) }
+    }
+
     /// For work on temporary files, of which the user should hear nothing.
     pub fn silent() -> Self {
-        Self(ProgressBar::hidden(), Notes::Dropped)
+        Self { bar: ProgressBar::hidden(), log: None }
     }
 
     /// `rows` is the total, if it is known.
     pub fn begin(&self, what: &'static str, rows: Option<u64>) {
         let template = if rows.is_some() {
             "{msg} {wide_bar} {human_pos}/{human_len} rows, {eta} left"
+        } else if what == CORRECTING {
+            "{spinner} {msg} {human_pos} rows, {elapsed}"
         } else {
             "{spinner} {msg} {elapsed}"
         };
-        self.0.set_style(ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()));
-        self.0.reset();
-        self.0.set_length(rows.unwrap_or(0));
-        self.0.set_message(what);
-        self.0.enable_steady_tick(Duration::from_millis(200));
+        self.bar.set_style(ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()));
+        self.bar.reset();
+        self.bar.set_length(rows.unwrap_or(0));
+        self.bar.set_message(what);
+        self.bar.enable_steady_tick(Duration::from_millis(200));
     }
 
     pub fn advance(&self, rows: usize) {
-        self.0.inc(rows as u64);
+        self.bar.inc(rows as u64);
+    }
+
+    /// For rows that go to the same terminal as the bar would.
+    pub fn hide(&self) {
+        self.bar.set_draw_target(indicatif::ProgressDrawTarget::hidden());
     }
 
     pub fn note(&self, note: &str) {
-        if self.1 == Notes::Shown {
-            self.0.suspend(|| eprintln!("note: {}", crate::text::printable(note)));
+        self.inform("note", note);
+    }
+
+    pub fn inform(&self, event: &str, message: &str) {
+        self.write(Some("note"), json!({"level": "info", "event": event, "message": message}));
+    }
+
+    pub fn warn(&self, event: &str, message: &str) {
+        self.write(Some("warning"), json!({"level": "warning", "event": event, "message": message}));
+    }
+
+    pub fn error(&self, message: &str) {
+        self.write(Some("error"), json!({"level": "error", "event": "failed", "message": message}));
+    }
+
+    /// Text for a person, which a log for programs has no use for.
+    pub fn say(&self, text: &str) {
+        if self.log == Some(Log::Text) {
+            let _ = writeln!(std::io::stderr(), "{}", printable(text));
         }
     }
 
+    /// An event that only programs want; `fields` is an object.
+    pub fn record(&self, event: &str, fields: Value) {
+        let mut line = json!({"level": "info", "event": event});
+        fields.as_object().into_iter().flatten().for_each(|(key, value)| line[key] = value.clone());
+        self.write(None, line);
+    }
+
+    fn write(&self, label: Option<&str>, mut event: Value) {
+        let line = match (self.log, label) {
+            (Some(Log::Text), Some(label)) => {
+                format!("{label}: {}\n", printable(event["message"].as_str().unwrap_or_default()))
+            }
+            (Some(Log::Json), _) => {
+                event["time"] = chrono::Utc::now().to_rfc3339_opts(chrono::SecondsFormat::Millis, true).into();
+                format!("{event}\n")
+            }
+            _ => return,
+        };
+        // A log reader that has gone away must not stop the work.
+        self.bar.suspend(|| _ = std::io::stderr().write_all(line.as_bytes()));
+    }
+
     pub fn end(&self) {
-        self.0.finish_and_clear();
+        self.bar.finish_and_clear();
     }
 }

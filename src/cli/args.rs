@@ -6,6 +6,7 @@ use clap::{Args, Parser, Subcommand, value_parser};
 
 use crate::error::{Error, Result};
 use crate::pipeline::{Layers, Pipeline};
+use crate::progress::Log;
 use crate::simulate::Fleet;
 
 /// Estimates and corrects sensor drift across a fleet, from healthy logs alone.
@@ -17,6 +18,9 @@ pub struct Arguments {
     /// Print the result as JSON
     #[arg(long, global = true)]
     pub json: bool,
+    /// The form of the notes, warnings and errors on standard error
+    #[arg(long, global = true, value_name = "FORM", default_value = "text")]
+    pub log: Log,
 }
 
 #[derive(Subcommand)]
@@ -32,8 +36,8 @@ pub enum Command {
     },
     /// Learn healthy behaviour from logs, and write a model
     Train(Train),
-    /// Correct logs, and write posteriors and alarms
-    Run(Run),
+    /// Correct logs or a live stream, and write posteriors and alarms
+    Run(Box<Run>),
     /// Put known drift on healthy logs, and say how much of it is recovered
     Evaluate(Evaluate),
     /// Write a fleet with known drift, and its truth
@@ -44,7 +48,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Train {
-    /// Healthy logs in Parquet, Arrow IPC or CSV: files, folders, globs, or - for standard input
+    /// Healthy logs in Parquet, Arrow IPC or CSV: files, folders, globs, kafka://HOST:PORT/TOPIC, or - for standard input
     #[arg(value_name = "INPUT")]
     reference: Vec<String>,
     /// The model file to write
@@ -89,15 +93,36 @@ pub struct Run {
     /// A file with settings; flags beat it
     #[arg(value_name = "PIPELINE.toml")]
     pipeline: Option<PathBuf>,
-    /// Logs to correct: a file, a folder, a glob, or - for standard input; may be repeated
+    /// Logs to correct: a file, a folder, a glob, kafka://HOST:PORT/TOPIC, or - for standard input; may be repeated
     #[arg(long, value_name = "INPUT")]
     input: Vec<String>,
     /// The file that `undrift train` wrote
     #[arg(long, value_name = "FILE")]
     model: Option<String>,
-    /// The folder for the results
+    /// The folder for the results and the checkpoints; or - for corrected rows on standard output, and no files
     #[arg(long, value_name = "DIR")]
     out: Option<String>,
+    /// Also send corrected rows to kafka://HOST:PORT/TOPIC, or with - to standard output
+    #[arg(long, value_name = "OUTPUT")]
+    to: Option<String>,
+    /// Stop at what the topics hold now
+    #[arg(long)]
+    until_end: bool,
+    /// Serve /metrics, /healthz and /readyz at PORT of 127.0.0.1, or at HOST:PORT
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<String>,
+    /// Start a new folder from a file in another's checkpoints folder, to roll back
+    #[arg(long, value_name = "FILE")]
+    from_checkpoint: Option<String>,
+    /// Run on this many processes, each started with the same settings and its own --process
+    #[arg(long, value_name = "N")]
+    processes: Option<usize>,
+    /// Which of the processes this is, from 0
+    #[arg(long, value_name = "N")]
+    process: Option<usize>,
+    /// Where each process listens, without authentication [default: 127.0.0.1, from port 2101]
+    #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
+    hosts: Vec<String>,
     /// Outside facts about sensors, such as calibrations and true readings; may be repeated
     #[arg(long, value_name = "INPUT")]
     anchors: Vec<String>,
@@ -164,6 +189,9 @@ struct Common {
     /// Read only rows before this time
     #[arg(long, value_name = "TIME", allow_negative_numbers = true)]
     until: Option<String>,
+    /// Where a topic is first read from: beginning, end or a time [default: beginning]
+    #[arg(long, value_name = "WHERE")]
+    start: Option<String>,
     /// Read only these devices
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     devices: Vec<String>,
@@ -178,8 +206,17 @@ struct Common {
 #[derive(Args)]
 pub struct Simulate {
     /// The folder to write to
-    #[arg(long, value_name = "DIR")]
-    pub out: PathBuf,
+    #[arg(long, value_name = "DIR", required_unless_present = "to")]
+    pub out: Option<PathBuf>,
+    /// Publish the field's rows as JSON to kafka://HOST:PORT/TOPIC, or with - to standard output
+    #[arg(long, value_name = "OUTPUT")]
+    pub to: Option<String>,
+    /// Publish this many rows a second [default: as fast as can be]
+    #[arg(long, value_name = "ROWS", requires = "to", value_parser = rate)]
+    pub rate: Option<f64>,
+    /// A setting for the connection, such as kafka.security.protocol=ssl; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", requires = "to")]
+    set: Vec<String>,
     /// Pumping stations in the field
     #[arg(long, value_name = "N", default_value_t = Fleet::DEMO.devices as u32, value_parser = value_parser!(u32).range(1..=1_000_000))]
     devices: u32,
@@ -207,6 +244,10 @@ fn share(text: &str) -> std::result::Result<f64, &'static str> {
     text.parse().ok().filter(|share| (0.0..=1.0).contains(share)).ok_or("it must be a number from 0 to 1")
 }
 
+fn rate(text: &str) -> std::result::Result<f64, &'static str> {
+    text.parse().ok().filter(|rate| *rate > 0.0).ok_or("it must be a number above zero")
+}
+
 fn set_list(layers: &mut Layers, path: &[&str], list: &[String]) {
     if !list.is_empty() {
         layers.set(path, list.iter().map(|name| name.trim()).filter(|name| !name.is_empty()).collect::<Vec<_>>());
@@ -232,6 +273,7 @@ impl Common {
             set_given(&mut layers, &["input", key], value.clone());
         }
         set_list(&mut layers, &["input", "devices"], &self.devices);
+        set_given(&mut layers, &["stream", "start"], self.start.clone());
         set_given(&mut layers, &["run", "workers"], self.workers);
         set_given(&mut layers, &["model"], model.cloned());
         Ok(layers)
@@ -278,13 +320,34 @@ impl Run {
         set_given(&mut layers, &["correction", "hindsight"], self.hindsight.then_some(true));
         set_given(&mut layers, &["fleet", "cohort"], self.cohort.clone());
         set_given(&mut layers, &["fleet", "save"], self.save_model.clone());
-        set_given(&mut layers, &["output", "dir"], self.out.clone());
+        set_given(&mut layers, &["output", "to"], self.to.clone());
+        match self.out.as_deref() {
+            Some("-") if self.to.as_deref().is_some_and(|to| to != "-") => {
+                return Err(Error::usage("--out - and --to both say where corrected rows go. Give --out a folder."));
+            }
+            Some("-") => [("to", Some("-")), ("dir", None)]
+                .into_iter()
+                .for_each(|(key, value)| layers.set(&["output", key], value)),
+            folder => set_given(&mut layers, &["output", "dir"], folder),
+        }
+        set_given(&mut layers, &["stream", "until_end"], self.until_end.then_some(true));
+        set_given(&mut layers, &["monitor", "listen"], self.listen.clone());
+        set_given(&mut layers, &["checkpoint", "from"], self.from_checkpoint.clone());
+        set_given(&mut layers, &["cluster", "processes"], self.processes);
+        set_given(&mut layers, &["cluster", "process"], self.process);
+        set_list(&mut layers, &["cluster", "hosts"], &self.hosts);
         set_given(&mut layers, &["output", "overwrite"], self.overwrite.then_some(true));
         layers.resolve()
     }
 }
 
 impl Simulate {
+    pub fn pipeline(&self) -> Result<Pipeline> {
+        let mut layers = Layers::load(None)?;
+        self.set.iter().try_for_each(|assignment| layers.assign(assignment))?;
+        layers.resolve()
+    }
+
     pub fn fleet(&self) -> Fleet {
         let [devices, episodes, rows, pumps] =
             [self.devices, self.episodes, self.rows, self.pumps].map(|count| count as usize);

@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::pipeline::Layers;
 use crate::progress::Progress;
-use crate::simulate::{Fleet, PIPELINE, Score, score};
+use crate::simulate::{Fleet, PIPELINE, RESULTS, Score, score};
 use crate::train::TrainReport;
 
 /// Marks a folder whose files a later demo may replace.
@@ -33,9 +33,8 @@ pub fn demo(out: Option<&Path>, overwrite: bool, progress: &Progress) -> Result<
     let mut pipeline = Layers::read(&folder.join(PIPELINE))?.resolve()?;
     pipeline.output.overwrite = overwrite;
     let train = crate::train::train(&pipeline, progress)?;
-    let run = crate::dataflow::run(&pipeline, progress)?;
+    let run = crate::dataflow::run(&pipeline, &Default::default(), progress)?;
     crate::files::replace(&folder.join(MARK), |_| Ok(()))?;
-    let (_, model, results) = pipeline.for_run()?;
-    let score = score(folder, &results.join("corrected"), &Model::load(model)?)?;
+    let score = score(folder, &folder.join(RESULTS).join("corrected"), &Model::load(pipeline.model()?)?)?;
     Ok(Demo { fleet, train, run, score, folder: out.map(|folder| folder.display().to_string()) })
 }

@@ -12,6 +12,8 @@ use clap::Parser;
 use serde::Serialize;
 
 use crate::error::{Error, Result};
+use crate::halt::Halt;
+use crate::io::write::outlets::Routes;
 use crate::progress::Progress;
 use crate::text::printable;
 use args::{Arguments, Command};
@@ -23,39 +25,56 @@ pub fn main() -> ExitCode {
     if std::env::var_os("UNDRIFT_BACKTRACE").is_none() {
         std::panic::set_hook(Box::new(|_| {}));
     }
-    let progress = Progress::default();
+    let progress = Progress::new(arguments.log);
     let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| execute(&arguments, &progress)));
     progress.end();
     match result.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))) {
         Ok(text) => {
             // A reader that has gone away, such as `head`, is no failure of the work.
-            let _ = writeln!(std::io::stdout(), "{}", printable(text.trim_end()));
+            let _ = text.map(|text| writeln!(std::io::stdout(), "{}", printable(text.trim_end())));
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("error: {}", printable(&error.to_string()));
+            progress.error(&error.to_string());
             ExitCode::from(if error.is_usage() { 2 } else { 1 })
         }
     }
 }
 
-fn execute(arguments: &Arguments, progress: &Progress) -> Result<String> {
+/// Returns what is to be printed, unless standard output has rows.
+fn execute(arguments: &Arguments, progress: &Progress) -> Result<Option<String>> {
     let json = arguments.json;
-    Ok(match &arguments.command {
+    Ok(Some(match &arguments.command {
         Command::Demo { out, overwrite } => show(json, &demo::demo(out.as_deref(), *overwrite, progress)?, print::demo),
         Command::Train(train) => show(json, &crate::train::train(&train.pipeline()?, progress)?, print::train),
-        Command::Run(run) => show(json, &crate::dataflow::run(&run.pipeline()?, progress)?, print::run),
+        Command::Run(run) => {
+            let pipeline = run.pipeline()?;
+            let summary = crate::dataflow::run(&pipeline, &Halt::on_signals()?, progress)?;
+            let text = show(json, &summary, print::run);
+            progress.record("finished", serde_json::json!({"summary": summary}));
+            if Routes::new(&pipeline.output)?.stdout.is_some() {
+                progress.say(text.trim_end());
+                return Ok(None);
+            }
+            text
+        }
         Command::Evaluate(evaluate) => {
             let report = crate::evaluate::evaluate(&evaluate.logs, &evaluate.pipeline()?, evaluate.seed, progress)?;
             show(json, &report, evaluation::in_words)
         }
         Command::Simulate(simulate) => {
             let fleet = simulate.fleet();
-            fleet.write(&simulate.out, simulate.overwrite, progress)?;
-            show(json, &fleet, |fleet| print::simulate(fleet, &simulate.out))
+            simulate.out.iter().try_for_each(|out| fleet.write(out, simulate.overwrite, progress))?;
+            if let Some(to) = &simulate.to {
+                fleet.publish(to, simulate.rate, &simulate.pipeline()?.connector(&Halt::default(), progress))?;
+                if to == "-" {
+                    return Ok(None);
+                }
+            }
+            show(json, &fleet, |fleet| print::simulate(fleet, simulate.out.as_deref(), simulate.to.as_deref()))
         }
         Command::Schema => show(true, &schemars::schema_for!(crate::pipeline::Pipeline), |_| String::new()),
-    })
+    }))
 }
 
 fn show<Report: Serialize>(json: bool, report: &Report, in_words: impl Fn(&Report) -> String) -> String {

@@ -107,6 +107,8 @@ fn left_out(report: &TrainReport) -> String {
 pub fn run(summary: &RunSummary) -> String {
     let mut text = if summary.up_to_date {
         "Nothing new: the folder already holds these results.\n".to_owned()
+    } else if summary.stopped {
+        "Stopped, with all work so far committed. The same command goes on from here.\n".to_owned()
     } else {
         String::new()
     };
@@ -122,6 +124,18 @@ pub fn run(summary: &RunSummary) -> String {
         count(summary.devices, "device"),
         count(summary.episodes, "episode")
     );
+    if summary.rows_earlier > 0 && !summary.up_to_date {
+        text += &format!(
+            "This start took {} of the rows; earlier ones the rest.\n",
+            HumanCount(summary.rows_in - summary.rows_earlier)
+        );
+    }
+    if summary.rows_late > 0 {
+        text += &format!(
+            "Late, and so not learned from: {}. On a stream, stream.reorder waits for such rows.\n",
+            count(summary.rows_late, "row")
+        );
+    }
     if summary.rows_unselected > 0 {
         text += &format!("Left out by the selection: {}.\n", count(summary.rows_unselected, "row"));
     }
@@ -210,7 +224,10 @@ fn attention(summary: &RunSummary) -> String {
     format!("\nNeeds attention:\n{listed}{}{history}", more.unwrap_or_default())
 }
 
-pub fn simulate(fleet: &Fleet, folder: &Path) -> String {
+pub fn simulate(fleet: &Fleet, folder: Option<&Path>, topic: Option<&str>) -> String {
+    let rows = count((fleet.devices * fleet.episodes * fleet.rows) as u64, "row");
+    let sent = topic.map_or(String::new(), |topic| format!("Sent {rows} to {topic}.\n"));
+    let Some(folder) = folder else { return sent };
     let files = [
         (REFERENCE, "healthy logs of other stations"),
         (FIELD, "the logs to correct"),
@@ -219,9 +236,9 @@ pub fn simulate(fleet: &Fleet, folder: &Path) -> String {
         (PIPELINE, "the settings for these files"),
     ];
     let files = table(["file", "holds"], files.into_iter().map(|(name, holds)| [name.to_owned(), holds.to_owned()]));
-    let (rows, pipeline) = (count((fleet.devices * fleet.episodes * fleet.rows) as u64, "row"), folder.join(PIPELINE));
+    let pipeline = folder.join(PIPELINE);
     format!(
-        "Wrote {rows} of {} to {}.\n\n{files}\nNext:\n  undrift train --pipeline {2}\n  undrift run {2}\n",
+        "{sent}Wrote {rows} of {} to {}.\n\n{files}\nNext:\n  undrift train --pipeline {2}\n  undrift run {2}\n",
         count(fleet.devices as u64, "pumping station"),
         folder.display(),
         pipeline.display()

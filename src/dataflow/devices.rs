@@ -1,118 +1,102 @@
-//! One worker's devices, and what they give: tables, bulletins for the fleet, and findings.
+//! One worker's devices, and what they give: tables, bulletins for the fleet, and counts.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 
-use super::facts::Facts;
+use super::checkpoint::{Blob, BlobWriter};
 use super::fleet::Replica;
 use super::intake::Bulletin;
 use super::keyed::{Keyed, Records};
-use super::machine::Machine;
-use super::memory::MemoryLimit;
-use super::parcel::Parcel;
+use super::parcel::{Share, owner, shard};
+use super::report::{Census, Report};
 use super::rows::Rows;
-use super::summary::Findings;
-use crate::device::{Backfill, Device, Setup};
+use super::shared::{Pass, Shared};
+use super::summary::Counts;
+use crate::device::Notice;
 use crate::error::{Error, Result};
-use crate::io::write::tables::{Schemas, Table};
-use crate::model::Standing;
+use crate::io::write::tables::Table;
 
-/// Memory is checked, and finished episodes are handed on, after this many devices.
-const CHECK_EVERY: usize = 256;
-/// It is also checked after this many rows.
+/// Memory is checked after this many new devices, or this many rows.
+const CHECKED_DEVICES: usize = 256;
 const CHECKED_ROWS: usize = 1 << 16;
 const MOST_COHORTS: usize = 1000;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Pass {
-    Causal,
-    /// Hindsight's first, which writes nothing, and its second.
-    Survey,
-    Backfill,
-}
-
-/// What all workers share.
-pub struct Shared {
-    pub setup: Setup,
-    pub schemas: Schemas,
-    pub facts: Facts,
-    pub dedupe: bool,
-    /// The place of the column that names the cohort.
-    pub cohort: Option<usize>,
-    /// The stamps of the rows to write; the others are only learned from.
-    pub period: Range<i64>,
-    pub saves: bool,
-    pub memory: MemoryLimit,
-    pub workers: usize,
-    /// What the survey leaves for the backfill, by device.
-    pub plans: Mutex<BTreeMap<Arc<str>, Backfill>>,
+#[derive(Clone)]
+pub enum Output {
+    Written(Written),
+    Bulletin(Bulletin),
+    Report(Box<Report>),
 }
 
 #[derive(Clone)]
-pub enum Output {
-    Table(Table, RecordBatch),
-    Bulletin(Bulletin),
+pub struct Written {
+    pub table: Table,
+    pub batch: RecordBatch,
+    /// For corrected rows: each one's place in its epoch.
+    pub places: Vec<u32>,
 }
 
 pub struct Devices {
     shared: Arc<Shared>,
-    pass: Pass,
-    states: BTreeMap<Arc<str>, Keyed>,
+    /// This worker's number, and how many there are.
+    seat: (usize, usize),
+    pub pass: Pass,
+    states: BTreeMap<Box<str>, Keyed>,
     records: Records,
     /// The rows since memory was checked.
     unchecked: usize,
     pub replica: Replica,
-    pub findings: Findings,
-    /// How each device ended, if that is to be saved.
-    pub standings: Vec<(String, Standing)>,
+    counts: Counts,
+    refused: Vec<(usize, String)>,
 }
 
 pub type Emit<'a> = &'a mut dyn FnMut(Output);
 
 impl Devices {
-    pub fn new(shared: Arc<Shared>, pass: Pass) -> Self {
-        let (replica, (states, records, findings, standings)) =
-            (Replica::new(shared.setup.knowledge()), Default::default());
-        Self { shared, pass, states, records, unchecked: CHECKED_ROWS, replica, findings, standings }
+    /// Starts with this worker's share of the checkpoint's devices, whoever saved them.
+    pub fn restore(shared: Arc<Shared>, seat: (usize, usize), replica: Replica) -> Result<Self> {
+        let mut states = BTreeMap::new();
+        for blob in shared.brief.devices.iter().rev().filter(|blob| blob.seat.1 != seat.1 || blob.seat == seat) {
+            blob.read(&shared.checkpoints, |name, entry| {
+                if owner(name, seat.1) == seat.0 && !states.contains_key(name) {
+                    states.insert(name.into(), entry.decode::<Keyed>()?.listening(&shared));
+                    if states.len().is_multiple_of(CHECKED_DEVICES) {
+                        shared.memory.check(states.len() * seat.1)?;
+                    }
+                }
+                Ok(())
+            })?;
+        }
+        let (pass, (records, counts, refused)) = (shared.brief.pass, Default::default());
+        Ok(Self { shared, seat, pass, states, records, unchecked: CHECKED_ROWS, replica, counts, refused })
     }
 
-    fn machine(&mut self, name: &str) -> Result<Machine> {
-        let Shared { setup, facts, plans, .. } = &*self.shared;
-        if self.pass == Pass::Backfill {
-            let plan = plans.lock().unwrap_or_else(PoisonError::into_inner).remove(name);
-            let changed = || Error::failure("the input changed while it was being read. Run again on finished logs.");
-            return plan.map(|plan| Machine::Backfill(Box::new(plan))).ok_or_else(changed);
-        }
-        let mut device = Device::new(setup, name);
-        if let Some(notices) = facts.notices.get(name) {
-            device.expect(notices);
-            self.findings.anchored.push(name.to_owned());
-        }
-        Ok(Machine::Causal(Box::new(device)))
-    }
-
-    pub fn process(&mut self, parcel: Parcel, emit: Emit<'_>) -> Result<()> {
+    pub fn process(&mut self, Share { rows, ends, mut places, read_at }: Share, emit: Emit<'_>) -> Result<()> {
         let shared = self.shared.clone();
-        let (mut rows, mut start) = (Rows::new(parcel.rows, &shared.schemas, shared.cohort)?, 0);
-        for end in parcel.ends {
-            let known = self.states.get_key_value(rows.device(start)).map(|(name, _)| name.clone());
-            let name = known.clone().unwrap_or_else(|| rows.device(start).into());
-            if known.is_none() {
-                let state = Keyed::new(&name, self.machine(&name)?);
-                self.states.insert(name.clone(), state);
-            }
-            let Some(state) = self.states.get_mut(&name) else { continue };
+        let (mut rows, mut start) = (Rows::new(rows.batch, &shared.schemas, shared.cohort)?, 0);
+        for end in ends {
+            let name = rows.device(start);
+            let state = match self.states.get_mut(name) {
+                Some(state) => state,
+                None if self.pass == Pass::Backfill => {
+                    return Err(Error::failure(
+                        "the input changed while it was being read. Run again on finished logs.",
+                    ));
+                }
+                None => {
+                    self.unchecked += CHECKED_ROWS / CHECKED_DEVICES;
+                    self.states.entry(name.into()).or_insert(Keyed::new(name, &shared))
+                }
+            };
+            state.heard_at = read_at;
             state.take(&mut rows, start..end, &shared, &mut self.replica.knowledge, &mut self.records);
             state.bulletin().into_iter().for_each(|bulletin| emit(Output::Bulletin(bulletin)));
             (self.unchecked, start) = (self.unchecked + end - start, end);
-            // A device's first row is what takes the memory.
-            self.unchecked += if known.is_none() { CHECKED_ROWS / CHECK_EVERY } else { 0 };
             if self.unchecked >= CHECKED_ROWS {
                 self.unchecked = 0;
-                shared.memory.check(self.states.len() * shared.workers)?;
+                shared.memory.check(self.states.len() * self.seat.1)?;
             }
         }
         if self.replica.knowledge.cohorts() > MOST_COHORTS {
@@ -121,54 +105,81 @@ impl Devices {
             )));
         }
         if self.pass != Pass::Survey {
-            self.findings.unselected += rows.unselected as u64;
-            self.findings.skipped += (rows.left_out.len() - rows.unselected) as u64;
-            let (batch, changed) = rows.finish(&shared.schemas)?;
-            self.findings.rows += batch.num_rows() as u64;
-            self.findings.changed += changed;
-            emit(Output::Table(Table::Corrected, batch));
+            let batch = rows.finish(&shared.schemas, &mut places, &mut self.counts)?;
+            emit(Output::Written(Written { table: Table::Corrected, batch, places }));
         }
         self.flush(emit)
     }
 
-    /// At the end of the input, closes some devices' last episodes. Returns whether any are left.
-    pub fn close_some(&mut self, emit: Emit<'_>) -> Result<bool> {
-        let Shared { setup, plans, saves, .. } = &*self.shared.clone();
-        for (name, mut state) in std::iter::from_fn(|| self.states.pop_first()).take(CHECK_EVERY) {
-            state.close(&self.shared, &mut self.records);
+    pub fn tell(&mut self, name: &str, notices: Vec<Notice>, emit: Emit<'_>) -> Result<()> {
+        let state = self.states.entry(name.into()).or_insert_with(|| Keyed::new(name, &self.shared));
+        state.tell(notices, &self.shared, &mut self.replica.knowledge, &mut self.records);
+        state.bulletin().into_iter().for_each(|bulletin| emit(Output::Bulletin(bulletin)));
+        self.flush(emit)
+    }
+
+    /// Does something to each device of a shard that `is_due`.
+    pub fn sweep(
+        &mut self,
+        which: u8,
+        is_due: impl Fn(&Keyed) -> bool,
+        act: fn(&mut Keyed, &Shared, &mut Records),
+        emit: Emit<'_>,
+    ) -> Result<()> {
+        for (_, state) in self.states.iter_mut().filter(|(name, state)| is_due(state) && shard(name) == which) {
+            act(state, &self.shared, &mut self.records);
             state.bulletin().into_iter().for_each(|bulletin| emit(Output::Bulletin(bulletin)));
-            if self.pass != Pass::Survey {
-                self.findings.add_device(&state, setup);
-            }
-            let Machine::Causal(device) = state.machine else { continue };
-            let mut waiting = device.anchors_waiting();
-            self.standings.extend(saves.then(|| (name.to_string(), device.standing(setup))));
-            if let Some(plan) = device.into_backfill(setup) {
-                waiting = plan.anchors_unused;
-                plans.lock().unwrap_or_else(PoisonError::into_inner).insert(name, plan);
-            }
-            self.findings.anchors_waiting += waiting;
         }
-        self.flush(emit)?;
-        Ok(!self.states.is_empty())
+        self.flush(emit)
+    }
+
+    /// From hindsight's first pass to its second.
+    pub fn turn(&mut self) {
+        let surveyed = std::mem::take(&mut self.states).into_iter();
+        self.states = surveyed.map(|(name, state)| (name, state.into_backfill(&self.shared))).collect();
+        self.pass = Pass::Backfill;
     }
 
     fn flush(&mut self, emit: Emit<'_>) -> Result<()> {
         let (Records { corrections, episodes, refused, forecasts_used, .. }, schemas) =
             (std::mem::take(&mut self.records), &self.shared.schemas);
-        self.findings.refused.extend(refused);
-        self.findings.forecasts_used += forecasts_used;
+        self.refused.extend(refused);
+        self.counts.forecasts_used += forecasts_used;
         if self.pass == Pass::Survey {
             return Ok(());
         }
-        self.findings.add_episodes(&episodes);
+        self.counts.add_episodes(&episodes);
+        let mut write =
+            |table: Table, batch: RecordBatch| emit(Output::Written(Written { table, batch, places: Vec::new() }));
         if !corrections.is_empty() {
-            emit(Output::Table(Table::Corrections, schemas.corrections(&corrections)?));
+            write(Table::Corrections, schemas.corrections(&corrections)?);
         }
         if !episodes.is_empty() {
-            emit(Output::Table(Table::Posteriors, schemas.posteriors(&episodes)?));
-            emit(Output::Table(Table::Episodes, schemas.episodes(&episodes)?));
+            write(Table::Posteriors, schemas.posteriors(&episodes)?);
+            write(Table::Episodes, schemas.episodes(&episodes)?);
         }
         Ok(())
+    }
+
+    /// Writes those that have changed, or with `whole` all.
+    pub fn save(&mut self, name: String, whole: bool) -> Result<Option<Blob>> {
+        let mut due = self.states.iter_mut().filter(|(_, state)| whole || state.has_changed).peekable();
+        if due.peek().is_none() {
+            return Ok(None);
+        }
+        let mut writer = BlobWriter::create(&self.shared.checkpoints, name, self.seat)?;
+        for (name, state) in due {
+            writer.add(name, state)?;
+            state.has_changed = false;
+        }
+        writer.finish().map(Some)
+    }
+
+    /// The devices' part, without their files.
+    pub fn report(&mut self, is_last: bool) -> Report {
+        let mut census = Census::default();
+        self.states.values().filter(|_| is_last).for_each(|state| state.count_in(&mut census, &self.shared));
+        let (counts, refused) = (std::mem::take(&mut self.counts), std::mem::take(&mut self.refused));
+        Report { worker: self.seat.0, held: self.states.len() as u64, counts, refused, census, ..Report::default() }
     }
 }

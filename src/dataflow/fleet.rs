@@ -25,7 +25,7 @@ pub enum News {
     Scores { cohort: String, scores: Vec<(u32, u16)> },
 }
 
-/// Both streams carry each record's epoch.
+/// Both streams carry each record's time.
 pub fn sums<'scope>(changes: Stream<'scope, u64, Vec<(u64, Change)>>) -> Stream<'scope, u64, Vec<(u64, News)>> {
     let differences = changes.map(|(epoch, (key, values))| (key, epoch, values)).as_collection();
     let totals = differences.count_total().inner;
@@ -35,6 +35,7 @@ pub fn sums<'scope>(changes: Stream<'scope, u64, Vec<(u64, Change)>>) -> Stream<
 }
 
 /// One worker's copy of what the fleet knows.
+#[derive(Serialize, Deserialize)]
 pub struct Replica {
     pub knowledge: Knowledge,
     waiting: BTreeMap<u64, Vec<News>>,
@@ -43,6 +44,11 @@ pub struct Replica {
 impl Replica {
     pub fn new(knowledge: Knowledge) -> Self {
         Self { knowledge, waiting: BTreeMap::new() }
+    }
+
+    pub fn restore(&mut self, saved: Self) {
+        self.knowledge.restore(saved.knowledge);
+        self.waiting = saved.waiting;
     }
 
     pub fn hear(&mut self, epoch: u64, news: News) {

@@ -5,12 +5,23 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::fleet::News;
+use super::report::Report;
 use super::shift::ShiftWatch;
-use super::summary::Findings;
+use super::summary::{Attention, Counts};
+use crate::device::AlarmKind;
 use crate::forecast::lesson::Lesson;
 use crate::forecast::settings::FleetSettings;
 use crate::forecast::window::{Change, Window};
 use crate::io::write::tables::AlarmRecord;
+
+const KINDS: [AlarmKind; 6] = [
+    AlarmKind::Drift,
+    AlarmKind::Stuck,
+    AlarmKind::ProcessChange,
+    AlarmKind::Due,
+    AlarmKind::ForecastMiss,
+    AlarmKind::FleetShift,
+];
 
 /// What one device has to tell the fleet after one epoch.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -20,9 +31,23 @@ pub struct Bulletin {
     /// This is its first.
     pub arrives: bool,
     pub episodes_ended: u64,
-    pub lessons: Vec<Lesson>,
+    pub lessons: Vec<Packed>,
     /// Each says too whether it is from the device's first episodes.
     pub alarms: Vec<(AlarmRecord, bool)>,
+}
+
+/// A whole fleet may end its episodes in one epoch, so lessons wait in postcard's short integers.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Packed(#[serde(with = "serde_bytes")] Box<[u8]>);
+
+impl Packed {
+    pub fn new(lesson: &Lesson) -> Self {
+        Self(postcard::to_stdvec(lesson).unwrap_or_default().into())
+    }
+
+    fn unpack(&self) -> Option<Lesson> {
+        postcard::from_bytes(&self.0).ok()
+    }
 }
 
 impl Bulletin {
@@ -38,13 +63,18 @@ pub struct Digest {
     pub alarms: Vec<AlarmRecord>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Intake {
     window: Window,
     /// By cohort; `None` where devices are to be independent of one another.
     watches: Option<BTreeMap<String, ShiftWatch>>,
     /// Alarms before this stamp are not written.
     from: i64,
-    findings: Findings,
+    /// How many of those written are open, by kind.
+    open: [i64; KINDS.len()],
+    /// Since the last report.
+    #[serde(skip)]
+    counts: Counts,
 }
 
 impl Intake {
@@ -53,13 +83,21 @@ impl Intake {
             window: Window::new(settings.window),
             watches: settings.learn.then(BTreeMap::new),
             from,
-            findings: Findings::default(),
+            open: Default::default(),
+            counts: Counts::default(),
+        }
+    }
+
+    pub fn restore(&mut self, saved: Self, keeps_lessons: bool) {
+        let fresh = std::mem::replace(self, saved);
+        if !keeps_lessons {
+            self.window = fresh.window;
         }
     }
 
     /// Takes all of one epoch's bulletins.
     pub fn take(&mut self, mut bulletins: Vec<Bulletin>) -> Digest {
-        let mut digest = Digest::default();
+        let (mut digest, mut changes, mut sums) = (Digest::default(), Vec::new(), BTreeMap::new());
         bulletins.sort_by(|a, b| (&a.cohort, &a.device).cmp(&(&b.cohort, &b.device)));
         for bulletins in bulletins.chunk_by_mut(|a, b| a.cohort == b.cohort) {
             let cohort = bulletins[0].cohort.clone();
@@ -73,21 +111,42 @@ impl Intake {
             let mut scores = Vec::new();
             for Bulletin { device, lessons, .. } in bulletins {
                 // A shift says nothing about how sensors usually drift, but a revision still holds.
-                for lesson in lessons.drain(..).filter(|lesson| lesson.revised || !watch.is_open()) {
+                for lesson in lessons
+                    .drain(..)
+                    .filter_map(|lesson| lesson.unpack())
+                    .filter(|lesson| lesson.revised || !watch.is_open())
+                {
                     scores.extend(lesson.scores().filter(|_| !lesson.revised));
-                    self.window.take(&cohort, device, lesson, &mut digest.changes);
+                    self.window.take(&cohort, device, lesson, &mut changes);
+                    for (key, values) in changes.drain(..) {
+                        let sum: &mut Vec<i64> = sums.entry(key).or_insert_with(|| vec![0; values.len()]);
+                        sum.iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
+                    }
                 }
             }
             digest.scores.extend((!scores.is_empty()).then_some(News::Scores { cohort, scores }));
         }
+        digest.changes.extend(sums);
         digest.alarms.retain(|record| record.stamp >= self.from);
-        self.findings.add_alarms(&digest.alarms);
+        for AlarmRecord { alarm, .. } in &digest.alarms {
+            self.open[alarm.kind as usize] += if alarm.raised { 1 } else { -1 };
+            *if alarm.raised { &mut self.counts.raised } else { &mut self.counts.cleared } += 1;
+        }
         digest
     }
 
-    pub fn findings(&self) -> Findings {
-        let mut findings = self.findings.clone();
-        self.watches.iter().flatten().filter_map(|(_, watch)| watch.open()).for_each(|alarm| findings.add_shift(alarm));
-        findings
+    pub fn open_alarms(&self) -> impl Iterator<Item = (AlarmKind, i64)> {
+        KINDS.into_iter().map(|kind| (kind, self.open[kind as usize]))
+    }
+
+    pub fn report(&mut self, report: &mut Report, were_written: bool) {
+        let counts = std::mem::take(&mut self.counts);
+        if were_written {
+            report.counts.add(&counts);
+            report
+                .census
+                .attention
+                .extend(self.watches.iter().flatten().filter_map(|(_, watch)| watch.open()).map(Attention::of));
+        }
     }
 }

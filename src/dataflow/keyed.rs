@@ -1,17 +1,19 @@
 //! All that is kept of one device, and how its rows become records.
 
-use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::devices::Shared;
-use super::intake::Bulletin;
+use super::arrival::{Arrival, Arrivals};
+use super::intake::{Bulletin, Packed};
 use super::machine::Machine;
 use super::parts::Parts;
+use super::report::Census;
 use super::rows::Rows;
-use crate::device::Event;
+use super::shared::Shared;
+use super::summary::Attention;
+use crate::device::{AlarmKind, Device, Event, Notice, Setup};
 use crate::forecast::knowledge::Knowledge;
 use crate::forecast::supplied::Supplied;
 use crate::io::episode_id::EpisodeId;
@@ -22,21 +24,27 @@ const YOUNG_EPISODES: i64 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub struct Keyed {
-    pub machine: Machine,
-    episode: Option<Open>,
+    machine: Machine,
+    /// The latest, which may have been closed.
+    episode: Option<Episode>,
     parts: Parts,
     opened: i64,
-    /// With `dedupe`: the bits of the rows seen at the latest time.
-    latest: (i64, HashSet<Vec<u64>>),
+    arrivals: Arrivals,
     /// Holds the device's name and cohort, and what it has yet to tell the fleet.
     bulletin: Bulletin,
-    pub open_alarms: Vec<AlarmRecord>,
+    open_alarms: Vec<AlarmRecord>,
     /// Each channel's, at the end of the last episode written; empty if none was.
-    pub biases: Vec<f64>,
+    biases: Vec<f64>,
+    /// When its last row was read, in milliseconds since 1970.
+    pub heard_at: i64,
+    /// Since the last checkpoint.
+    #[serde(skip)]
+    pub has_changed: bool,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Open {
+struct Episode {
+    is_open: bool,
     id: EpisodeId,
     part: u32,
     span: [i64; 2],
@@ -55,16 +63,105 @@ pub struct Records {
 }
 
 impl Keyed {
-    pub fn new(name: &str, machine: Machine) -> Self {
-        Self {
-            machine,
-            episode: None,
-            parts: Parts::default(),
-            opened: 0,
-            latest: (0, HashSet::new()),
-            bulletin: Bulletin { device: name.to_owned(), arrives: true, ..Bulletin::default() },
-            open_alarms: Vec::new(),
-            biases: Vec::new(),
+    pub fn new(name: &str, shared: &Shared) -> Self {
+        Self::with(name.to_owned(), Machine::Causal(Box::new(Device::new(&shared.setup, name)))).listening(shared)
+    }
+
+    fn with(device: String, machine: Machine) -> Self {
+        let (episode, parts, opened, arrivals, open_alarms, biases, heard_at) = Default::default();
+        let bulletin = Bulletin { device, ..Bulletin::default() };
+        Self { machine, episode, parts, opened, arrivals, bulletin, open_alarms, biases, heard_at, has_changed: true }
+    }
+
+    /// Makes it ready for anchors at any time, if the run has a topic of them.
+    pub fn listening(mut self, shared: &Shared) -> Self {
+        self.machine
+            .device()
+            .filter(|_| shared.rows_kept > 0)
+            .into_iter()
+            .for_each(|device| device.listen(shared.rows_kept));
+        self
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.episode.as_ref().is_some_and(|episode| episode.is_open)
+    }
+
+    pub fn tell(&mut self, notices: Vec<Notice>, shared: &Shared, knowledge: &mut Knowledge, records: &mut Records) {
+        self.has_changed = true;
+        let Some(device) = self.machine.device() else { return };
+        if self.episode.is_none() {
+            // Before its first row, a device is told all at once.
+            let all = [device.announced(), &notices].concat();
+            *self = Self::new(&self.bulletin.device, shared);
+            return self.machine.device().into_iter().for_each(|device| device.expect(&all));
+        }
+        device.advise(knowledge.prior(&self.bulletin.cohort));
+        notices.into_iter().for_each(|notice| device.tell(&shared.setup, notice, &mut records.events));
+        self.file(shared, records);
+    }
+
+    /// Ends the episode of a device that is silent, or whose input has ended.
+    pub fn rest(&mut self, shared: &Shared, records: &mut Records) {
+        self.close(&shared.setup, shared, records);
+        // Otherwise each silent device would keep one of the fleet's old priors alive.
+        self.machine.device().into_iter().for_each(|device| device.advise(shared.setup.prior.clone()));
+    }
+
+    /// Moves it from the earlier model to the run's.
+    pub fn adopt(&mut self, shared: &Shared, records: &mut Records) {
+        let Some(earlier) = &shared.earlier else { return };
+        self.has_changed = true;
+        self.close(earlier, shared, records);
+        self.bulletin.lessons.clear();
+        let Some(device) = self.machine.device() else { return };
+        if self.episode.is_some() {
+            device.adopt(&self.bulletin.device, earlier, &shared.setup, &mut records.events);
+            self.file(shared, records);
+        } else {
+            self.tell(Vec::new(), shared, &mut shared.setup.knowledge(), records);
+        }
+    }
+
+    /// Starts it again for hindsight's second pass, with the plan that the first has made.
+    pub fn into_backfill(self, shared: &Shared) -> Self {
+        let standing = self.machine.standing(&shared.setup);
+        let machine = match self.machine {
+            Machine::Causal(device) if self.episode.is_some() => {
+                Machine::Backfill(Box::new(device.into_backfill(&shared.setup)), standing)
+            }
+            unseen => unseen,
+        };
+        Self::with(self.bulletin.device, machine)
+    }
+
+    pub fn count_in(&self, census: &mut Census, Shared { setup, brief, .. }: &Shared) {
+        let name = &self.bulletin.device;
+        census.anchors_waiting += self.machine.anchors_waiting() as u64;
+        if self.episode.is_none() {
+            return census.unseen.extend(matches!(self.machine, Machine::Causal(_)).then(|| name.clone()));
+        }
+        census.experience.devices.extend(brief.saves_model.then(|| (name.clone(), self.machine.standing(setup))));
+        if self.biases.is_empty() && !self.episode.as_ref().is_some_and(|episode| episode.written) {
+            return;
+        }
+        census.devices += 1;
+        for record @ AlarmRecord { alarm, .. } in &self.open_alarms {
+            let channel = setup.model.channels().iter().position(|name| Some(name) == alarm.channel.as_ref());
+            let drifted = channel.filter(|_| matches!(alarm.kind, AlarmKind::Drift | AlarmKind::Due));
+            let bias = |channel: usize| {
+                self.biases
+                    .get(channel)
+                    .copied()
+                    .filter(|_| !self.is_open())
+                    .unwrap_or_else(|| self.machine.drift(channel).0.bias * setup.belief().norms.sigma[channel])
+            };
+            census.attention.push(Attention {
+                bias: drifted.map(bias),
+                tolerance: drifted.map(|channel| setup.tolerance(channel)),
+                corrected: self.machine.corrections().iter().any(|(other, _)| Some(*other) == channel),
+                ..Attention::of(record)
+            });
         }
     }
 
@@ -87,6 +184,7 @@ impl Keyed {
         knowledge: &mut Knowledge,
         records: &mut Records,
     ) {
+        (self.has_changed, self.bulletin.arrives) = (true, self.episode.is_none());
         // An endless episode is given new priors too.
         if let Some(device) = self.machine.device().filter(|_| self.episode.is_some()) {
             device.advise(knowledge.prior(&self.bulletin.cohort));
@@ -100,31 +198,32 @@ impl Keyed {
         rows.cohort(row).into_iter().for_each(|cohort| self.bulletin.cohort = cohort);
         if let Some(device) = self.machine.device() {
             device.advise(knowledge.prior(&self.bulletin.cohort));
-            if let Some(forecast) = shared.facts.forecasts.get(&self.bulletin.device, &id).filter(|_| part == 0) {
+            if let Some(forecast) = shared.forecasts.get(&self.bulletin.device, &id).filter(|_| part == 0) {
                 device.supply(Supplied::clone(&forecast));
                 records.forecasts_used += 1;
             }
         }
-        self.episode = Some(Open { id, part, span: [rows.stamps.value(row); 2], written: false });
+        self.episode = Some(Episode { is_open: true, id, part, span: [rows.stamps.value(row); 2], written: false });
         self.opened += 1;
     }
 
-    pub fn close(&mut self, shared: &Shared, records: &mut Records) {
-        if self.episode.is_some() {
-            self.machine.end_episode(&shared.setup, &mut records.events);
+    fn close(&mut self, setup: &Setup, shared: &Shared, records: &mut Records) {
+        if let Some(episode) = self.episode.as_mut().filter(|episode| episode.is_open) {
+            (episode.is_open, self.has_changed) = (false, true);
+            self.machine.end_episode(setup, &mut records.events);
             self.file(shared, records);
-            self.episode = None;
         }
     }
 
-    fn repeats(&mut self, stamp: i64, values: &[f64], same_episode: bool) -> bool {
-        if std::mem::replace(&mut self.latest.0, stamp) != stamp || !same_episode {
-            self.latest.1.clear();
-        }
-        !self.latest.1.insert(values.iter().map(|value| value.to_bits()).collect())
+    /// Corrects it with what is in force, and learns nothing from it.
+    #[cold]
+    fn take_late(&mut self, values: &[f64], shared: &Shared, records: &mut Records) {
+        self.machine.device().into_iter().for_each(|device| device.bound(&shared.setup, values, &mut records.events));
+        self.file(shared, records);
+        self.arrivals.late += 1;
     }
 
-    /// Turns the events of the open episode's latest row into records.
+    /// Turns the events of the episode's latest row into records.
     fn file(&mut self, shared: &Shared, records: &mut Records) {
         let Some(open) = &self.episode else { return };
         let (device, stamp): (Arc<str>, i64) = (self.bulletin.device.as_str().into(), open.span[1]);
@@ -135,7 +234,7 @@ impl Keyed {
                         device: device.clone(),
                         channel,
                         stamp,
-                        from_row,
+                        from_row: from_row + self.arrivals.late,
                         calibration,
                         reason,
                     });
@@ -169,7 +268,7 @@ impl Keyed {
                         });
                     }
                 }
-                Event::Lesson(lesson) => self.bulletin.lessons.push(lesson),
+                Event::Lesson(lesson) => self.bulletin.lessons.push(Packed::new(&lesson)),
                 Event::Refused { number, why } => records.refused.push((number, why)),
             }
         }
@@ -187,15 +286,18 @@ fn take_rows(
     records: &mut Records,
 ) {
     let (setup, to_seconds) = (&shared.setup, shared.schemas.columns.clock.to_seconds());
-    let mut values = vec![0.0; shared.schemas.columns.values.len()];
+    let (mut values, is_counted) =
+        (vec![0.0; shared.schemas.columns.values.len()], shared.schemas.columns.clock.is_numeric());
     for row in range {
         let (learn, stamp) = (rows.read(row, &mut values), rows.stamps.value(row));
         let (seconds, written) = (to_seconds(stamp), shared.period.contains(&stamp));
-        let goes_on = state.episode.as_ref().is_some_and(|open| match &rows.episodes {
-            Some(ids) => ids.is(row, &open.id),
-            None => !state.machine.is_cut(setup, seconds),
-        });
-        let repeats = shared.dedupe && state.repeats(stamp, &values, goes_on || rows.episodes.is_none());
+        let is_same =
+            state.episode.as_ref().is_some_and(|last| rows.episodes.as_ref().is_none_or(|ids| ids.is(row, &last.id)));
+        // A count may start again in each episode.
+        let starts_again =
+            || is_counted && !is_same && rows.episodes.as_ref().is_some_and(|ids| !state.parts.has(&ids.get(row)));
+        let is_behind = state.arrivals.is_behind(stamp) && !starts_again();
+        let repeats = shared.dedupe && state.arrivals.repeats(stamp, &values, is_behind, is_same);
         if repeats || !written {
             rows.left_out.push(row);
             rows.unselected += usize::from(!written);
@@ -203,22 +305,33 @@ fn take_rows(
         if repeats {
             continue;
         }
-        if !goes_on {
-            state.close(shared, records);
-            state.open(rows, row, shared, knowledge, records);
-        }
-        state.machine.push(setup, seconds, &values, learn, written, &mut records.events);
-        if let Some(open) = &mut state.episode {
-            (open.span[1], open.written) = (stamp, open.written || written);
-        }
-        if !records.events.is_empty() {
-            state.file(shared, records);
+        let arrival = state.arrivals.admit(stamp, is_behind);
+        if arrival == Arrival::Late {
+            state.take_late(&values, shared, records);
+        } else {
+            if let (Arrival::ClockReset, Some(device)) = (arrival, state.machine.device()) {
+                device.forget_clock(setup);
+            }
+            if !is_same || !state.is_open() || rows.episodes.is_none() && state.machine.is_cut(setup, seconds) {
+                state.close(setup, shared, records);
+                state.open(rows, row, shared, knowledge, records);
+            }
+            state.machine.push(setup, seconds, &values, learn, written, &mut records.events);
+            if let Some(open) = &mut state.episode {
+                (open.span, open.written) = ([open.span[0].min(stamp), stamp], open.written || written);
+            }
+            if !records.events.is_empty() {
+                state.file(shared, records);
+            }
         }
         if let Some(number) = rows.numbers.get_mut(row) {
             *number = state.opened - 1;
         }
         if written {
             rows.correct(row, &values, &state.machine, setup);
+        }
+        if arrival == Arrival::Late {
+            rows.mark_late(row);
         }
     }
 }

@@ -4,12 +4,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::calibration::{Calibration, Drift};
 use crate::device::{Backfill, Device, Event, Setup};
+use crate::model::Standing;
 
 #[derive(Serialize, Deserialize)]
 pub enum Machine {
     Causal(Box<Device>),
-    #[serde(skip)]
-    Backfill(Box<Backfill>),
+    /// With how the first pass left the device.
+    Backfill(Box<Backfill>, Standing),
 }
 
 impl Machine {
@@ -21,7 +22,7 @@ impl Machine {
     pub fn is_cut(&self, setup: &Setup, seconds: f64) -> bool {
         match self {
             Self::Causal(device) => device.is_cut(setup, seconds),
-            Self::Backfill(plan) => plan.is_cut(),
+            Self::Backfill(plan, _) => plan.is_cut(),
         }
     }
 
@@ -37,14 +38,14 @@ impl Machine {
     ) {
         match self {
             Self::Causal(device) => device.push(setup, seconds, row, learn, events),
-            Self::Backfill(plan) => plan.push(setup, row, written, events),
+            Self::Backfill(plan, _) => plan.push(setup, row, written, events),
         }
     }
 
     pub fn end_episode(&mut self, setup: &Setup, events: &mut Vec<Event>) {
         match self {
             Self::Causal(device) => device.end_episode(setup, events),
-            Self::Backfill(plan) => plan.end_episode(events),
+            Self::Backfill(plan, _) => plan.end_episode(events),
         }
     }
 
@@ -52,7 +53,22 @@ impl Machine {
     pub fn corrections(&self) -> &[(usize, Calibration)] {
         match self {
             Self::Causal(device) => device.corrections(),
-            Self::Backfill(plan) => plan.corrections(),
+            Self::Backfill(plan, _) => plan.corrections(),
+        }
+    }
+
+    pub fn standing(&self, setup: &Setup) -> Standing {
+        match self {
+            Self::Causal(device) => device.standing(setup),
+            Self::Backfill(_, standing) => standing.clone(),
+        }
+    }
+
+    /// Those that the device's rows have not reached.
+    pub fn anchors_waiting(&self) -> usize {
+        match self {
+            Self::Causal(device) => device.anchors_waiting(),
+            Self::Backfill(plan, _) => plan.anchors_unused,
         }
     }
 
@@ -60,7 +76,7 @@ impl Machine {
     pub fn drift(&self, channel: usize) -> (Drift, Drift) {
         match self {
             Self::Causal(device) => device.drift(channel),
-            Self::Backfill(plan) => plan.drift(channel),
+            Self::Backfill(plan, _) => plan.drift(channel),
         }
     }
 }

@@ -1,22 +1,26 @@
 //! The dataflow of a run.
 //!
 //! ```text
-//! source ─ epochs ─ exchange by device ─ devices ─┬─ tables ───────────────────┬─ sink
-//!                                           ▲     └─ bulletins ─ intake ─ alarms ┘
-//!                                           └─ news ◄─ differential ◄─┘
+//! feed ─ conductor ─ exchange by device ─ devices ─┬─ tables ───────────────────┬─ sink, outlets
+//!            ▲                               ▲     └─ bulletins ─ intake ─ alarms ┘
+//!        checkpoint ◄─ reports               └─ news ◄─ differential ◄─┘
 //! ```
 //!
-//! Logical time is position in the ordered input: an [epoch](epochs) is a range of rows. Any
-//! worker may read the next one, and sends each worker a [parcel] of its own devices' rows. A
-//! worker takes an epoch's parcels once its frontier has passed, so the [state of each
-//! device](keyed) sees its rows in order, whatever the number of workers.
+//! Logical time is position in the input: an epoch is a range of rows or of offsets, which a [feed]
+//! gives. Any worker may take a turn as the [conductor], and sends each worker a [parcel] of its own
+//! devices' rows. A worker takes an epoch's parcels once its frontier has passed, so the [state of
+//! each device](keyed) sees its rows in order, whatever the number of workers or [processes](cluster).
 //!
 //! What the devices learn goes through one [intake] into the [fleet]'s collection, and comes back
-//! to every worker a fixed number of epochs later, so no result depends on a race.
+//! to every worker a fixed number of epochs later, so no result depends on a race. Nothing is
+//! published but by a [checkpoint].
 
+mod arrival;
+mod checkpoint;
+mod cluster;
+mod conductor;
 mod devices;
-mod epochs;
-mod facts;
+mod feed;
 mod fleet;
 mod intake;
 mod job;
@@ -24,10 +28,14 @@ mod keyed;
 mod machine;
 mod memory;
 mod operators;
+mod outgoing;
 mod parcel;
 mod parts;
+mod report;
 mod rows;
+mod shared;
 mod shift;
+mod state;
 mod summary;
 mod worker;
 

@@ -1,73 +1,113 @@
-//! The rows of one epoch that go to one worker, sorted by device.
+//! What one worker is told at one time: mostly, its own devices' rows of an epoch.
 
 use arrow::array::{AsArray, RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
-use arrow::error::ArrowError;
-use arrow::ipc::reader::StreamReader;
-use arrow::ipc::writer::StreamWriter;
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
+use crate::device::Notice;
 use crate::error::Result;
 use crate::io::columns::DEVICE;
+use crate::io::wire::Wire;
 use crate::numeric::stable_hash;
+
+/// Devices are closed so many shards apart, which bounds what one epoch gives.
+pub const SHARDS: u8 = 32;
+/// The sink gets a turn after each parcel, so no more episodes than this wait to be written.
+const MOST_DEVICES: usize = 512;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Parcel {
     pub worker: usize,
-    /// Each device's rows are together and in order; these are where they end.
+    pub order: Order,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Order {
+    Rows(Share),
+    /// A device's new anchors.
+    Anchors(String, Vec<Notice>),
+    /// Ends the episodes of a shard's devices that were last heard before a moment.
+    Close {
+        shard: u8,
+        heard_before: i64,
+    },
+    /// Moves a shard's devices to the run's new model.
+    Adopt {
+        shard: u8,
+    },
+    /// Hindsight's first pass is over.
+    Turn,
+    Report(Request),
+}
+
+/// What a [report](super::report) is to hold.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Request {
+    /// Every device is saved, and not only those that have changed.
+    pub whole: bool,
+    pub is_last: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Share {
+    /// Each device's rows are together and in order.
+    pub rows: Wire,
+    /// Where each device's rows end.
     pub ends: Vec<usize>,
-    /// Threads share the batch. Only between processes is it encoded, as Arrow IPC.
-    #[serde(serialize_with = "encode", deserialize_with = "decode")]
-    pub rows: RecordBatch,
+    /// Each row's place in its epoch.
+    pub places: Vec<u32>,
+    /// In milliseconds since 1970.
+    pub read_at: i64,
+}
+
+pub fn owner(device: &str, workers: usize) -> usize {
+    (stable_hash(device.as_bytes(), 0) % workers as u64) as usize
+}
+
+pub fn shard(device: &str) -> u8 {
+    (stable_hash(device.as_bytes(), 1) % u64::from(SHARDS)) as u8
+}
+
+/// The rows of each device, in the order in which they and the devices come.
+pub fn by_device(rows: &RecordBatch) -> Vec<(&str, Vec<u32>)> {
+    let (names, mut places) = (rows.column(DEVICE).as_string::<i32>(), FxHashMap::<&str, usize>::default());
+    let mut devices: Vec<(&str, Vec<u32>)> = Vec::new();
+    for row in 0..rows.num_rows() {
+        let name = names.value(row);
+        let place = *places.entry(name).or_insert_with(|| {
+            devices.push((name, Vec::new()));
+            devices.len() - 1
+        });
+        devices[place].1.push(row as u32);
+    }
+    devices
 }
 
 impl Parcel {
-    pub fn split(epoch: &[RecordBatch], workers: usize) -> Result<Vec<Self>> {
+    pub fn for_all(order: &Order, workers: usize) -> Vec<Self> {
+        (0..workers).map(|worker| Self { worker, order: order.clone() }).collect()
+    }
+
+    pub fn split(epoch: &[RecordBatch], workers: usize, read_at: i64) -> Result<Vec<Self>> {
         let rows = match epoch {
             [] => return Ok(Vec::new()),
             [only] => only.clone(),
             [first, ..] => concat_batches(first.schema_ref(), epoch)?,
         };
-        let names = rows.column(DEVICE).as_string::<i32>();
-        let mut places: FxHashMap<&str, usize> = FxHashMap::default();
-        let mut devices: Vec<(usize, Vec<u32>)> = Vec::new();
-        for row in 0..rows.num_rows() {
-            let name = names.value(row);
-            let place = *places.entry(name).or_insert_with(|| {
-                devices.push(((stable_hash(name.as_bytes(), 0) % workers as u64) as usize, Vec::new()));
-                devices.len() - 1
-            });
-            devices[place].1.push(row as u32);
-        }
+        let mut devices = Vec::from_iter(by_device(&rows).into_iter().map(|(name, own)| (owner(name, workers), own)));
         devices.sort_by_key(|(worker, _)| *worker);
         let parcel = |devices: &[(usize, Vec<u32>)]| {
-            let (mut picks, mut ends) = (Vec::new(), Vec::new());
+            let (mut places, mut ends) = (Vec::new(), Vec::new());
             for (_, own) in devices {
-                picks.extend_from_slice(own);
-                ends.push(picks.len());
+                places.extend_from_slice(own);
+                ends.push(places.len());
             }
-            Ok(Self { worker: devices[0].0, ends, rows: take_record_batch(&rows, &UInt32Array::from(picks))? })
+            let rows = take_record_batch(&rows, &UInt32Array::from(places.clone()))?.into();
+            Ok(Self { worker: devices[0].0, order: Order::Rows(Share { rows, ends, places, read_at }) })
         };
-        devices.chunk_by(|a, b| a.0 == b.0).map(parcel).collect()
+        devices.chunk_by(|a, b| a.0 == b.0).flat_map(|own| own.chunks(MOST_DEVICES)).map(parcel).collect()
     }
-}
-
-fn encode<S: Serializer>(rows: &RecordBatch, serializer: S) -> std::result::Result<S::Ok, S::Error> {
-    let bytes = || {
-        let mut writer = StreamWriter::try_new(Vec::new(), rows.schema_ref())?;
-        writer.write(rows)?;
-        writer.into_inner()
-    };
-    bytes().map_err(serde::ser::Error::custom)?.serialize(serializer)
-}
-
-fn decode<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<RecordBatch, D::Error> {
-    let bytes = Vec::<u8>::deserialize(deserializer)?;
-    let empty = || Err(ArrowError::IpcError("a parcel holds no batch".to_owned()));
-    StreamReader::try_new(bytes.as_slice(), None)
-        .and_then(|mut reader| reader.next().unwrap_or_else(empty))
-        .map_err(serde::de::Error::custom)
 }
 
 #[cfg(test)]
@@ -81,9 +121,10 @@ mod tests {
     #[test]
     fn a_parcel_survives_the_trip_between_processes() {
         let devices = Arc::new(StringArray::from(vec!["b", "a", "b"])) as ArrayRef;
-        let parcel = Parcel::split(&[RecordBatch::try_from_iter([("device", devices)]).unwrap()], 1).unwrap().remove(0);
-        let back: Parcel = postcard::from_bytes(&postcard::to_stdvec(&parcel).unwrap()).unwrap();
-        assert_eq!(back.rows.column(DEVICE).as_string::<i32>(), &StringArray::from(vec!["b", "b", "a"]));
-        assert_eq!(back.ends, [2, 3]);
+        let parcels = Parcel::split(&[RecordBatch::try_from_iter([("device", devices)]).unwrap()], 1, 0).unwrap();
+        let back: Parcel = postcard::from_bytes(&postcard::to_stdvec(&parcels[0]).unwrap()).unwrap();
+        let Order::Rows(share) = back.order else { panic!("these are rows") };
+        assert_eq!(share.rows.batch.column(DEVICE).as_string::<i32>(), &StringArray::from(vec!["b", "b", "a"]));
+        assert_eq!((share.ends, share.places), (vec![2, 3], vec![0, 2, 1]));
     }
 }

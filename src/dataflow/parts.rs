@@ -16,6 +16,14 @@ pub struct Parts {
 }
 
 impl Parts {
+    pub fn has(&self, id: &EpisodeId) -> bool {
+        let is_counted = |number: i64| {
+            let run = self.counted.get(self.counted.partition_point(|&(_, last)| last < number));
+            run.is_some_and(|&(first, _)| first <= number)
+        };
+        matches!(*id, EpisodeId::Number(number) if is_counted(number)) || self.others.contains_key(id)
+    }
+
     /// The part that begins now.
     pub fn open(&mut self, id: &EpisodeId) -> u32 {
         let mut first = 0;

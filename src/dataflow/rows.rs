@@ -9,6 +9,7 @@ use arrow::compute::{cast, filter_record_batch};
 use arrow::datatypes::Int64Type;
 
 use super::machine::Machine;
+use super::summary::Counts;
 use crate::calibration::Status;
 use crate::device::Setup;
 use crate::error::Result;
@@ -33,6 +34,7 @@ pub struct Rows {
     /// The rows that are not written, and how many of them for lying outside the period.
     pub left_out: Vec<usize>,
     pub unselected: usize,
+    late_changed: u64,
     cohort: Option<usize>,
 }
 
@@ -51,6 +53,7 @@ impl Rows {
             numbers: vec![0; if cut { count } else { 0 }],
             left_out: Vec::new(),
             unselected: 0,
+            late_changed: 0,
             cohort,
             batch,
         })
@@ -87,8 +90,13 @@ impl Rows {
         }
     }
 
-    /// The batch for the `corrected` table, and how many of its rows were changed.
-    pub fn finish(self, schemas: &Schemas) -> Result<(RecordBatch, u64)> {
+    /// After [`Rows::correct`].
+    pub fn mark_late(&mut self, row: usize) {
+        self.late_changed += u64::from(std::mem::replace(&mut self.statuses[row], Status::Late) == Status::Corrected);
+    }
+
+    /// The batch for the `corrected` table. Of `labels`, one for each row, it keeps those of its rows.
+    pub fn finish(self, schemas: &Schemas, labels: &mut Vec<u32>, counts: &mut Counts) -> Result<RecordBatch> {
         let (input, places) = (self.batch.columns(), &schemas.columns.values[..self.corrected.len()]);
         let like = |values: Vec<f64>, place: usize| {
             Arc::new(Float64Array::new(values.into(), input[place].nulls().cloned())) as ArrayRef
@@ -106,10 +114,17 @@ impl Rows {
         columns.extend(self.standard_errors.into_iter().zip(places).map(|(errors, &place)| like(errors, place)));
         let mut keep = vec![true; self.statuses.len()];
         self.left_out.iter().for_each(|&row| keep[row] = false);
-        let batch = filter_record_batch(
+        let mut kept = keep.iter();
+        labels.retain(|_| kept.next() == Some(&true));
+        let with = |status: Status| self.statuses.iter().filter(|&&other| other == status).count() as u64;
+        counts.rows += labels.len() as u64;
+        counts.changed += with(Status::Corrected) + self.late_changed;
+        counts.late += with(Status::Late);
+        counts.unselected += self.unselected as u64;
+        counts.skipped += (self.left_out.len() - self.unselected) as u64;
+        Ok(filter_record_batch(
             &RecordBatch::try_new(schemas.of(Table::Corrected), columns)?,
             &BooleanArray::from(keep),
-        )?;
-        Ok((batch, self.statuses.iter().filter(|&&status| status == Status::Corrected).count() as u64))
+        )?)
     }
 }

@@ -4,6 +4,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::{Deserialize, Serialize};
+
 use super::intake::Bulletin;
 use crate::device::{Alarm, AlarmKind};
 use crate::io::write::tables::AlarmRecord;
@@ -21,7 +23,7 @@ type Trouble = Option<(String, bool)>;
 /// A device and a channel.
 type Sensor = (Option<String>, Option<String>);
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct ShiftWatch {
     devices: f64,
     episodes: f64,
@@ -33,6 +35,7 @@ pub struct ShiftWatch {
     shift: Option<Shift>,
 }
 
+#[derive(Serialize, Deserialize)]
 struct Shift {
     raised: AlarmRecord,
     troubles: BTreeSet<Trouble>,

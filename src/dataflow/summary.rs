@@ -2,13 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::keyed::Keyed;
+use super::checkpoint::Ledger;
+use super::report::Census;
 use crate::calibration::Verdict;
-use crate::device::{AlarmKind, Setup};
-use crate::io::rejects::Tally;
+use crate::device::AlarmKind;
 use crate::io::write::tables::{AlarmRecord, EpisodeRecord};
 
-#[derive(Serialize, Deserialize)]
+/// It counts all that the folder holds, from earlier starts too.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct RunSummary {
     /// Always `rows_out + rows_rejected + rows_skipped`.
     pub rows_in: u64,
@@ -17,6 +18,10 @@ pub struct RunSummary {
     pub rows_skipped: u64,
     /// Of `rows_out`, those in which a value was changed.
     pub rows_changed: u64,
+    /// Of `rows_out`, those that came after a later row of their device.
+    pub rows_late: u64,
+    /// Of `rows_in`, those that earlier starts had committed.
+    pub rows_earlier: u64,
     /// Left out by `from`, `until` or `devices`, and not among `rows_in`.
     pub rows_unselected: u64,
     pub non_finite_values: u64,
@@ -41,10 +46,12 @@ pub struct RunSummary {
     pub saved_model: Option<String>,
     /// The folder already held these results.
     pub up_to_date: bool,
+    /// A signal ended the run before its input did.
+    pub stopped: bool,
 }
 
 /// What became of the anchors and the supplied forecasts. They are not among `rows_in`.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct FactCounts {
     pub anchors_used: u64,
     /// Their device's rows never reached their time.
@@ -73,32 +80,26 @@ pub struct Attention {
     pub message: String,
 }
 
-/// One worker's part of the summary.
-#[derive(Clone, Default)]
-pub struct Findings {
+/// What the workers count.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Counts {
     pub rows: u64,
     pub changed: u64,
+    pub late: u64,
     pub skipped: u64,
     pub unselected: u64,
-    /// The number of each anchor that could not be used, and why.
-    pub refused: Vec<(usize, String)>,
-    /// The devices that have anchors, and how many of those their rows did not reach.
-    pub anchored: Vec<String>,
-    pub anchors_waiting: usize,
     pub forecasts_used: u64,
-    devices: u64,
+    pub raised: u64,
+    pub cleared: u64,
     episodes: u64,
     bounded: u64,
     covered: u64,
-    raised: u64,
-    cleared: u64,
     off_pace: u64,
     verdicts: u64,
     unknown: u64,
-    attention: Vec<Attention>,
 }
 
-impl Findings {
+impl Counts {
     pub fn add_episodes(&mut self, episodes: &[EpisodeRecord]) {
         let posteriors = || episodes.iter().flat_map(|episode| &episode.report.posteriors);
         self.episodes += episodes.len() as u64;
@@ -110,45 +111,61 @@ impl Findings {
         }
     }
 
-    pub fn add_alarms(&mut self, alarms: &[AlarmRecord]) {
-        let raised = alarms.iter().filter(|record| record.alarm.raised).count() as u64;
-        (self.raised, self.cleared) = (self.raised + raised, self.cleared + alarms.len() as u64 - raised);
+    fn each(&mut self) -> [&mut u64; 14] {
+        let Self {
+            rows,
+            changed,
+            late,
+            skipped,
+            unselected,
+            forecasts_used,
+            raised,
+            cleared,
+            episodes,
+            bounded,
+            covered,
+            off_pace,
+            verdicts,
+            unknown,
+        } = self;
+        [
+            rows,
+            changed,
+            late,
+            skipped,
+            unselected,
+            forecasts_used,
+            raised,
+            cleared,
+            episodes,
+            bounded,
+            covered,
+            off_pace,
+            verdicts,
+            unknown,
+        ]
     }
 
-    pub fn add_shift(&mut self, record: &AlarmRecord) {
-        self.attention.push(Attention::of(record));
+    pub fn add(&mut self, more: &Self) {
+        self.each().into_iter().zip(more.clone().each()).for_each(|(total, more)| *total += *more);
     }
 
-    /// For a device whose last episode has ended.
-    pub fn add_device(&mut self, state: &Keyed, setup: &Setup) {
-        if state.biases.is_empty() {
-            return;
-        }
-        self.devices += 1;
-        for record in &state.open_alarms {
-            let channel = setup.model.channels().iter().position(|name| Some(name) == record.alarm.channel.as_ref());
-            let drifted = channel.filter(|_| matches!(record.alarm.kind, AlarmKind::Drift | AlarmKind::Due));
-            self.attention.push(Attention {
-                bias: drifted.map(|channel| state.biases[channel]),
-                tolerance: drifted.map(|channel| setup.tolerance(channel)),
-                corrected: state.machine.corrections().iter().any(|(other, _)| Some(*other) == channel),
-                ..Attention::of(record)
-            });
-        }
+    pub fn conformal_coverage(&self) -> Option<f64> {
+        (self.bounded > 0).then(|| self.covered as f64 / self.bounded as f64)
     }
 }
 
 impl Attention {
-    fn of(AlarmRecord { device, alarm, .. }: &AlarmRecord) -> Self {
+    pub(super) fn of(AlarmRecord { device, alarm, .. }: &AlarmRecord) -> Self {
         let (channel, kind, message) = (alarm.channel.clone(), alarm.kind.name().to_owned(), alarm.message.clone());
         Self { device: device.clone(), channel, kind, bias: None, tolerance: None, corrected: false, message }
     }
 }
 
 impl RunSummary {
-    pub(super) fn new(findings: &[Findings], tally: &Tally, facts: FactCounts, model: &str) -> Self {
-        let total = |of: fn(&Findings) -> u64| findings.iter().map(of).sum::<u64>();
-        let mut attention: Vec<Attention> = findings.iter().flat_map(|part| part.attention.clone()).collect();
+    /// Of all that the ledger's folder holds.
+    pub(super) fn new(ledger: &Ledger, census: &Census, forecasts: usize) -> Self {
+        let (counts, tally, mut attention) = (&ledger.counts, ledger.reading.tally(), census.attention.clone());
         let urgency = |item: &Attention| {
             let other = if item.kind == AlarmKind::ForecastMiss.name() { 0.0 } else { f64::MAX };
             item.bias.zip(item.tolerance).map_or(other, |(bias, tolerance)| bias.abs() / tolerance)
@@ -158,29 +175,31 @@ impl RunSummary {
                 .total_cmp(&urgency(a))
                 .then_with(|| (&a.device, &a.channel, &a.kind).cmp(&(&b.device, &b.channel, &b.kind)))
         });
-        let bounded = total(|part| part.bounded);
         Self {
-            rows_in: tally.accepted + tally.rejected - total(|part| part.unselected),
-            rows_out: total(|part| part.rows),
+            rows_in: ledger.rows_in(),
+            rows_out: counts.rows,
             rows_rejected: tally.rejected,
-            rows_skipped: total(|part| part.skipped),
-            rows_changed: total(|part| part.changed),
-            rows_unselected: tally.unselected + total(|part| part.unselected),
+            rows_skipped: tally.skipped + counts.skipped,
+            rows_changed: counts.changed,
+            rows_late: counts.late,
+            rows_unselected: tally.unselected + counts.unselected,
+            rows_earlier: 0,
             non_finite_values: tally.non_finite,
-            devices: total(|part| part.devices),
-            episodes: total(|part| part.episodes),
-            alarms_raised: total(|part| part.raised),
-            alarms_cleared: total(|part| part.cleared),
-            conformal_episodes: bounded,
-            conformal_coverage: (bounded > 0).then(|| total(|part| part.covered) as f64 / bounded as f64),
-            facts,
+            devices: census.devices,
+            episodes: counts.episodes,
+            alarms_raised: counts.raised,
+            alarms_cleared: counts.cleared,
+            conformal_episodes: counts.bounded,
+            conformal_coverage: counts.conformal_coverage(),
+            facts: ledger.book.counts(census.anchors_waiting, counts.forecasts_used, forecasts),
             saved_model: None,
-            unknown_share: total(|part| part.unknown) as f64 / total(|part| part.verdicts).max(1) as f64,
-            off_pace_share: total(|part| part.off_pace) as f64 / total(|part| part.rows).max(1) as f64,
+            unknown_share: counts.unknown as f64 / counts.verdicts.max(1) as f64,
+            off_pace_share: counts.off_pace as f64 / counts.rows.max(1) as f64,
             rejections: tally.explanation(),
             attention,
-            model: model.to_owned(),
+            model: ledger.model.clone(),
             up_to_date: false,
+            stopped: false,
         }
     }
 }

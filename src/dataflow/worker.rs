@@ -1,11 +1,9 @@
-//! The loop in which each worker feeds and steps the dataflow.
+//! The workers of a process, and the loop in which each feeds and steps the dataflow.
 
-use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use timely::container::CapacityContainerBuilder;
@@ -13,104 +11,121 @@ use timely::dataflow::operators::Probe;
 use timely::dataflow::{InputHandle, ProbeHandle};
 use timely::worker::Worker;
 
-use super::devices::{Devices, Pass, Shared};
-use super::epochs::Epochs;
-use super::intake::Intake;
-use super::operators::{State, connect};
+use super::cluster::Cluster;
+use super::conductor::{Conductor, Step};
+use super::operators::connect;
 use super::parcel::Parcel;
-use super::summary::Findings;
+use super::report::Report;
+use super::shared::Shared;
+use super::state::State;
 use crate::error::{Error, Result};
-use crate::io::write::folder::Sink;
-use crate::io::write::tables::Table;
-use crate::model::Experience;
-use crate::progress::Progress;
+use crate::halt::Halt;
+use crate::io::connector::Connector;
+use crate::io::write::outlets::Outlets;
+use crate::monitor::Monitor;
 
-/// The source runs at most this many epochs ahead of the sinks, which bounds memory.
-const EPOCHS_IN_FLIGHT: u64 = 6;
-/// How long a worker with nothing to do sleeps before it looks at the source again.
-const NAP: Duration = Duration::from_millis(2);
+/// An epoch has this many of timely's times. Reports take those after the first, so that a checkpoint
+/// does not change how many epochs lie between a lesson and its use.
+pub const TICKS: u64 = 4;
+/// How long a worker sleeps if nobody wakes it.
+const NAP: Duration = Duration::from_millis(20);
+/// timely panics when a peer goes away. The cluster's own watch says why, within so long.
+const EXPLANATION: Duration = Duration::from_secs(2);
 
 pub struct Job {
     pub shared: Arc<Shared>,
-    pub pass: Pass,
-    pub epochs: Mutex<Epochs>,
-    pub staging: PathBuf,
-    pub progress: Progress,
-    /// Every epoch before this one has been taken by some worker.
-    pub taken: AtomicU64,
-    pub exhausted: AtomicBool,
-    /// The first error of any worker; it stops them all.
-    pub failure: OnceLock<Error>,
-}
-
-pub struct Outcome {
-    pub findings: Vec<Findings>,
-    /// The fleet's, and this worker's devices'.
-    pub experience: Experience,
-    pub files: Vec<(Table, PathBuf)>,
+    pub halt: Halt,
+    monitor: Arc<Monitor>,
+    /// Both are the first process's. Its workers take turns at conducting.
+    pub conductor: Mutex<Option<Conductor>>,
+    pub outlets: Option<Arc<Outlets>>,
+    pub reports: Mutex<Vec<Report>>,
+    /// Every time before this one has been given out.
+    time: AtomicU64,
+    is_over: AtomicBool,
 }
 
 type Input = InputHandle<u64, CapacityContainerBuilder<Vec<Parcel>>>;
 
 impl Job {
-    pub fn teaches(&self) -> bool {
-        self.shared.setup.teaches && self.pass != Pass::Backfill
+    pub fn new(shared: Arc<Shared>, conductor: Option<Conductor>, connector: &Connector) -> Self {
+        let (halt, monitor, (reports, time)) = (connector.halt.clone(), connector.monitor.clone(), Default::default());
+        let (outlets, is_over) = (conductor.as_ref().and_then(Conductor::outlets), conductor.is_none().into());
+        Self { shared, halt, monitor, conductor: conductor.into(), outlets, reports, time, is_over }
     }
 
-    pub fn note<T>(&self, result: Result<T>) -> Option<T> {
-        result.map_err(|error| self.failure.set(error)).ok()
-    }
-
-    pub fn has_failed(&self) -> bool {
-        self.failure.get().is_some()
-    }
-}
-
-pub fn work(worker: &mut Worker, job: &Arc<Job>) -> Option<Outcome> {
-    let outcome = catch_unwind(AssertUnwindSafe(|| build_and_drive(worker, job)));
-    let outcome = job.note(outcome.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))));
-    // A worker that has failed must not wait for the others' frontiers.
-    worker.installed_dataflows().into_iter().for_each(|dataflow| worker.drop_dataflow(dataflow));
-    outcome
-}
-
-fn build_and_drive(worker: &mut Worker, job: &Arc<Job>) -> Result<Outcome> {
-    let Shared { setup, period, saves, .. } = &*job.shared;
-    let state = Rc::new(State {
-        devices: RefCell::new(Devices::new(job.shared.clone(), job.pass)),
-        intake: RefCell::new(Intake::new(&setup.fleet, period.start)),
-        sink: RefCell::new(Sink::new(&job.staging, worker.index())),
-        heard_all: false.into(),
-    });
-    let (mut input, probe) = (Input::new(), ProbeHandle::new());
-    worker.dataflow(|scope| drop(connect(input.to_stream(scope), &state, job).probe_with(&probe)));
-    feed(worker, input, &probe, job)?;
-    worker.step_or_park_while(Some(NAP), || !(job.has_failed() || probe.done() && state.heard_all.get()));
-    let (files, mut devices) = (state.sink.borrow_mut().close()?, state.devices.borrow_mut());
-    let mut findings = vec![std::mem::take(&mut devices.findings)];
-    findings.extend((job.pass != Pass::Survey).then(|| state.intake.borrow().findings()));
-    let fleet = if *saves { devices.replica.knowledge.learned() } else { Default::default() };
-    Ok(Outcome { findings, files, experience: Experience { fleet, devices: devices.standings.drain(..).collect() } })
-}
-
-/// Takes turns with the other workers at reading epochs, until the input ends.
-fn feed(worker: &mut Worker, mut input: Input, probe: &ProbeHandle<u64>, job: &Job) -> Result<()> {
-    while !job.exhausted.load(Ordering::SeqCst) && !job.has_failed() {
-        let next = job.taken.load(Ordering::SeqCst);
-        input.advance_to(next);
-        let has_room = !probe.less_than(&next.saturating_sub(EPOCHS_IN_FLIGHT - 1));
-        let Some(mut epochs) = has_room.then(|| job.epochs.try_lock().ok()).flatten() else {
-            worker.step_or_park(Some(NAP));
-            continue;
+    /// Returns once the conductor has no more to give and all is done, or at the first failure.
+    pub fn execute(self: &Arc<Self>, cluster: Option<&Cluster>) -> Result<()> {
+        let stopped =
+            |cause: String| Error::failure(format!("the workers could not run: {cause}. Try fewer --workers."));
+        let workers = self.shared.brief.workers;
+        let (builders, network) = match cluster {
+            Some(cluster) => cluster.mesh(workers)?,
+            None => timely::CommunicationConfig::Process(workers).try_build().map_err(stopped)?,
         };
-        input.advance_to(epochs.next);
-        let rows = epochs.take()?;
-        job.taken.store(epochs.next, Ordering::SeqCst);
-        job.exhausted.fetch_or(rows.is_empty(), Ordering::SeqCst);
-        drop(epochs);
-        input.send_batch(&mut Parcel::split(&rows, worker.peers())?);
-        input.advance_to(job.taken.load(Ordering::SeqCst));
-        worker.step();
+        let (job, has_peers) = (self.clone(), cluster.is_some());
+        let work = move |worker: &mut Worker| job.work(worker, has_peers);
+        let guards = timely::execute::execute_from(builders, network, Default::default(), work).map_err(stopped)?;
+        while has_peers && !guards.guards().iter().all(|thread| thread.is_finished()) && !self.halt.has_failed() {
+            std::thread::sleep(NAP);
+        }
+        if has_peers {
+            // Its threads may be stuck on a peer's socket, and it would wait for them.
+            std::mem::forget(guards);
+        } else {
+            guards.join().into_iter().try_for_each(|outcome| outcome.map_err(stopped))?;
+        }
+        self.halt.check()
     }
-    Ok(())
+
+    fn work(self: &Arc<Self>, worker: &mut Worker, has_peers: bool) {
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.drive(worker)));
+        if outcome.is_err() && has_peers {
+            std::thread::sleep(EXPLANATION);
+        }
+        self.halt.note(outcome.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))));
+        // A worker that has failed must not wait for the others' frontiers.
+        worker.installed_dataflows().into_iter().for_each(|dataflow| worker.drop_dataflow(dataflow));
+    }
+
+    fn drive(self: &Arc<Self>, worker: &mut Worker) -> Result<()> {
+        self.halt.enlist();
+        let state = Rc::new(State::restore(&self.shared, (worker.index(), worker.peers()), &self.monitor)?);
+        let (mut input, probe) = (Input::new(), ProbeHandle::new());
+        worker.dataflow(|scope| drop(connect(input.to_stream(scope), &state, self).probe_with(&probe)));
+        self.monitor.started.store(true, Ordering::Relaxed);
+        while !self.is_over.load(Ordering::SeqCst) && !self.halt.has_failed() {
+            input.advance_to(self.time.load(Ordering::SeqCst));
+            let pause = self.conduct(&mut input, &probe, worker.peers())?;
+            worker.step_or_park(Some(pause.min(NAP)));
+        }
+        drop(input);
+        while worker.has_dataflows() && !self.halt.has_failed() {
+            worker.step_or_park(Some(NAP));
+        }
+        Ok(())
+    }
+
+    /// Takes a turn, unless another worker is having one. Returns how long this one may then sleep.
+    fn conduct(&self, input: &mut Input, probe: &ProbeHandle<u64>, workers: usize) -> Result<Duration> {
+        let Ok(mut turn) = self.conductor.try_lock() else { return Ok(NAP) };
+        let Some(conductor) = turn.as_mut() else { return Ok(NAP) };
+        let done_before = probe.with_frontier(|frontier| frontier.first().copied()).unwrap_or(u64::MAX);
+        match conductor.step(done_before, &self.reports)? {
+            Step::Wait(pause) => return Ok(pause),
+            Step::End => self.is_over.store(true, Ordering::SeqCst),
+            Step::Give(time, cue) => {
+                input.advance_to(time);
+                self.time.store(time + 1, Ordering::SeqCst);
+                drop(turn);
+                // The others may read the next epoch while this one is being split.
+                self.halt.wake();
+                input.send_batch(&mut cue.parcels(workers)?);
+                input.advance_to(self.time.load(Ordering::SeqCst));
+                return Ok(Duration::ZERO);
+            }
+        }
+        self.halt.wake();
+        Ok(Duration::ZERO)
+    }
 }

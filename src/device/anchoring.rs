@@ -6,8 +6,9 @@ use super::{Device, Event, Reason, Setup};
 use crate::estimate::STALE_EPISODES;
 
 impl Device {
-    /// Gives a device that has had no row all the anchors that it will get, in their table's order.
+    /// Gives a device that has had no row the anchors that are known so far, in their table's order.
     pub fn expect(&mut self, notices: &[Notice]) {
+        let hindsight = self.tracker.follower.recorder.is_some();
         let (mut times, mut needs) = (std::collections::HashMap::new(), Vec::new());
         for Notice { anchor, received, .. } in notices {
             let replaced = anchor.id.as_ref().and_then(|id| times.insert(id, anchor.seconds));
@@ -18,7 +19,8 @@ impl Device {
                     .map(|from| (from, *received)),
             );
         }
-        if !needs.is_empty() {
+        // One with an id may be replaced by a later run.
+        if !needs.is_empty() || !times.is_empty() && !hindsight {
             self.tracker.follower.journal = Some(Journal::new(&self.tracker.follower.estimator, needs));
         }
         self.anchors.announced = notices.to_vec();
@@ -30,16 +32,26 @@ impl Device {
     /// Readies a device that has had no row for anchors that come unannounced, with readings of up
     /// to so many rows back.
     pub fn listen(&mut self, rows: usize) {
-        self.tracker.follower.journal = Some(Journal::new(&self.tracker.follower.estimator, Vec::new()));
+        let follower = &mut self.tracker.follower;
+        follower.journal.get_or_insert_with(|| Journal::new(&follower.estimator, Vec::new()));
         self.anchors.rows_kept = rows;
+    }
+
+    /// All that it has been told to expect.
+    pub fn announced(&self) -> &[Notice] {
+        &self.anchors.announced
     }
 
     /// Takes an anchor now. One whose time the rows have not reached waits for them.
     pub fn tell(&mut self, setup: &Setup, notice: Notice, events: &mut Vec<Event>) {
+        let follower = &mut self.tracker.follower;
+        follower.journal.get_or_insert_with(|| Journal::new(&follower.estimator, Vec::new()));
         notice.anchor.id.iter().for_each(|id| self.anchors.cancel(id));
+        self.anchors.announced.push(notice.clone());
         self.anchors.add(notice);
         let due = self.anchors_due(setup, self.last_seconds.unwrap_or(f64::MIN), None, events);
         self.use_anchors(setup, due, events);
+        events.extend(self.tracker.follower.lessons.drain(..).map(Event::Lesson));
     }
 
     pub fn anchors_waiting(&self) -> usize {

@@ -51,7 +51,7 @@ impl Placed {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Anchors {
-    /// All that were announced before the first row.
+    /// All that it has been given.
     pub announced: Vec<Notice>,
     /// By time; and once the rows have passed that, by when they become known.
     ahead: VecDeque<Notice>,
@@ -75,6 +75,11 @@ impl Anchors {
     /// Forgets the anchors with this id that are still to be used.
     pub fn cancel(&mut self, id: &str) {
         self.ahead.retain(|notice| notice.anchor.id.as_deref() != Some(id));
+    }
+
+    /// Those that have been sighted but not used are sighted again, in another model's units.
+    pub fn unsight(&mut self) {
+        std::mem::take(&mut self.unreceived).into_iter().for_each(|placed| self.add(placed.notice));
     }
 
     /// Sums up, channel by channel, the anchors that were in force at this time; zero if there were none.

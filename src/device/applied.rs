@@ -49,7 +49,7 @@ pub struct Applied {
 }
 
 impl Applied {
-    fn undoing(drift: Drift) -> Self {
+    pub fn undoing(drift: Drift) -> Self {
         let shrink = (-drift.log_gain).exp();
         Self { shift: -drift.bias * shrink, stretch: shrink - 1.0 }
     }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::applied::{Applied, Reason};
 use super::{Event, Setup};
-use crate::calibration::Calibration;
+use crate::calibration::{Calibration, Drift};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Applier {
@@ -31,6 +31,16 @@ impl Applier {
     ) {
         self.decided[channel] = applied;
         self.enforce(setup, channel, (applied, reason), row, events);
+    }
+
+    /// Restates what is applied, which stays the same in the channels' own units.
+    pub fn convert(&mut self, convert: impl Fn(usize, Drift) -> Drift) {
+        for all in [&mut self.decided, &mut self.in_force] {
+            for (channel, applied) in all.iter_mut().enumerate().filter(|(_, applied)| **applied != Applied::default())
+            {
+                *applied = Applied::undoing(convert(channel, applied.drift()));
+            }
+        }
     }
 
     /// Keeps the corrections within their bounds for these values.

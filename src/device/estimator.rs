@@ -52,7 +52,7 @@ pub enum Move {
 }
 
 /// How an episode's estimate stands to the forecast that was made before it.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Fit {
     /// Mahalanobis's distance of the estimate, and the conformal set's; that may be infinite.
     pub score: f64,

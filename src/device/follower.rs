@@ -32,7 +32,6 @@ pub struct Follower {
     /// The fleet's latest, which is told again after a restart.
     #[serde(skip)]
     pub prior: Option<Arc<Prior>>,
-    #[serde(skip)]
     pub recorder: Option<Box<Recorder>>,
 }
 

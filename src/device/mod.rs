@@ -3,6 +3,7 @@
 //! A [`Device`] is a state machine that takes a row at a time. It knows nothing of Arrow or
 //! timely, so a file, a stream and the library give the same values.
 
+mod adoption;
 mod alarms;
 mod anchoring;
 mod anchors;
@@ -48,6 +49,9 @@ use report::Circumstances;
 use settings::{Apply, Policy};
 use tracker::Tracker;
 use watch::Watch;
+
+/// After this many late rows on end, the clock is taken to have been set back.
+pub const MOST_LATE_ROWS: usize = 20;
 
 /// What a row or the end of an episode gave rise to.
 #[derive(Clone)]
@@ -129,7 +133,8 @@ impl Device {
     }
 
     pub fn standing(&self, setup: &Setup) -> Standing {
-        warm::standing(setup, &self.tracker, &self.anchors)
+        // One that is still waiting for its episode is newer than all that the tracker knows.
+        self.standing.clone().unwrap_or_else(|| warm::standing(setup, &self.tracker, &self.anchors))
     }
 
     pub fn corrections(&self) -> &[(usize, Calibration)] {
@@ -231,7 +236,7 @@ impl Device {
         let before = due.drain(..past).collect();
         self.use_anchors(setup, before, events);
         let supplied = self.supplied.take().or(resumed);
-        if self.learning || self.rows == 0 {
+        if self.learning || self.tracker.follower.estimator.round == 0 {
             self.tracker.begin_episode(setup, supplied);
         }
         let resets = due.drain(..due.iter().rposition(anchors::Placed::resets).map_or(0, |last| last + 1)).collect();

@@ -1,5 +1,7 @@
 //! What is said of an episode at its end.
 
+use serde::{Deserialize, Serialize};
+
 use super::Setup;
 use super::applied::LIKELY;
 use super::estimator::Fit;
@@ -11,7 +13,7 @@ use crate::numeric::{Matrix, Vector};
 /// A channel is called healthy only if a bias past its tolerance is less likely than this.
 const RULED_OUT: f64 = 0.05;
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct EpisodeReport {
     pub rows: u64,
     /// The rows that did not follow the last at the reference's pace.
@@ -61,7 +63,7 @@ pub fn posterior(setup: &Setup, channel: usize, marginal: &Marginal, known: Circ
 }
 
 /// Over each channel's bias, in its own units, and then each one's log gain.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Joint {
     pub mean: Vec<f64>,
     /// Row by row.

@@ -108,10 +108,12 @@ impl Default for AlarmSettings {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct AnchorSettings {
-    /// Tables of anchors: files, folders or globs.
+    /// Anchors: files, folders, globs or `kafka://HOST:PORT/TOPIC`.
     pub paths: Vec<String>,
     /// A `reading` is of the nearest row within this many seconds, or units of a numeric time; by default, five rows' time.
     pub within: Option<f64>,
+    /// With a topic of anchors: how many of each device's latest rows a `reading` may be of; by default, 1,024.
+    pub rows_kept: Option<usize>,
 }
 
 /// All the settings that bear on one device.

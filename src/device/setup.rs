@@ -66,7 +66,8 @@ impl Setup {
         Self::resolve(model, &DeviceSettings::default())
     }
 
-    fn resolve(model: &Model, settings: &DeviceSettings) -> Self {
+    /// Without checking that the settings fit the model.
+    pub fn resolve(model: &Model, settings: &DeviceSettings) -> Self {
         let (all, by_channel, belief) = (&settings.correction, &settings.channels, model.belief());
         let plain = ChannelSettings::default();
         let policy = |(channel, name): (usize, &String)| {

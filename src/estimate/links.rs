@@ -7,14 +7,14 @@ use crate::calibration::Drift;
 use crate::numeric::log_normal;
 
 /// A Gaussian over a drift, with the bias and the log gain taken apart.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub struct Estimate {
     pub mean: Drift,
     pub variance: Drift,
 }
 
 /// What one story says of one channel. `None` is exactly healthy.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub struct Link {
     weight: f64,
     blame: f64,

@@ -14,7 +14,7 @@ pub const REPORTED: f64 = 1e-3;
 
 /// What is known of a channel from outside its rows. It takes the place of "healthy" as what stands
 /// unless the rows are convincing.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub struct Vouch {
     /// `None` if the sensor is right.
     pub mean: Option<Drift>,

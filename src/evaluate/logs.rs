@@ -123,8 +123,8 @@ impl Sampler {
 
 impl Logs {
     pub fn read(inputs: &[String], model: &Model, pipeline: &Pipeline, progress: &Progress) -> Result<Self> {
-        let files = Files::open(inputs, &pipeline.input, None)?;
-        let roles = roles_in(&files, model, pipeline, progress)?;
+        let files = Files::open(inputs, &pipeline.connector(&Default::default(), progress), Some(model))?;
+        let roles = roles_in(&files.columns()?, model, pipeline, progress)?;
         let source = files.with_roles(roles, &pipeline.input)?;
         source.notes.iter().for_each(|note| progress.note(note));
         let (columns, cuts) = (source.columns.clone(), pipeline.episodes.or(model.cuts()));

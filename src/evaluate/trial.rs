@@ -19,7 +19,7 @@ use crate::io::floats;
 use crate::io::settings::{InputSettings, OutputSettings};
 use crate::io::write::parquet::ParquetFile;
 use crate::model::Model;
-use crate::pipeline::Pipeline;
+use crate::pipeline::{CheckpointSettings, Pipeline};
 use crate::progress::Progress;
 
 /// The copy's own columns, under names that no channel has. The model's columns follow.
@@ -81,9 +81,13 @@ impl<'a> Trial<'a> {
             // They tell of the real sensors, and would contradict the drift.
             anchors: AnchorSettings::default(),
             fleet: FleetSettings { cohort: None, forecasts: Vec::new(), save: None, ..settings.fleet.clone() },
+            checkpoint: CheckpointSettings { enabled: false, ..CheckpointSettings::default() },
+            cluster: Default::default(),
+            monitor: Default::default(),
+            stream: Default::default(),
             ..settings.clone()
         };
-        crate::dataflow::run(&pipeline, &Progress::silent())?;
+        crate::dataflow::run(&pipeline, &Default::default(), &Progress::silent())?;
         let mut counts = vec![Counts::default(); tolerances.len()];
         self.score_values(&out, &mut counts)?;
         self.score_posteriors(&out, &mut counts)?;

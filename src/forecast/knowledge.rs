@@ -28,10 +28,15 @@ pub struct Learned {
     cohorts: BTreeMap<String, (Sums<f64>, Vec<Adaptation>)>,
 }
 
+/// A checkpoint holds the sums; the rest follows from the model and the settings.
+#[derive(Serialize, Deserialize)]
 pub struct Knowledge {
+    #[serde(skip)]
     settings: FleetSettings,
     /// The channels in each group, and in all.
+    #[serde(skip)]
     groups: Vec<usize>,
+    #[serde(skip)]
     channels: usize,
     /// What the model brought. It gives way as the window fills.
     inherited: BTreeMap<String, Sums<f64>>,
@@ -39,6 +44,7 @@ pub struct Knowledge {
     cohorts: BTreeMap<String, Sums<i64>>,
     pool: Sums<i64>,
     adaptations: BTreeMap<String, Vec<Adaptation>>,
+    #[serde(skip)]
     priors: HashMap<String, Arc<Prior>>,
 }
 
@@ -65,6 +71,12 @@ impl Knowledge {
         let (cohorts, pool, priors) = Default::default();
         let settings = settings.clone();
         Self { settings, groups, channels, inherited, inherited_pool, cohorts, pool, adaptations, priors }
+    }
+
+    /// Goes on from a checkpoint's sums.
+    pub fn restore(&mut self, saved: Self) {
+        let (settings, groups) = (self.settings.clone(), self.groups.clone());
+        *self = Self { settings, groups, channels: self.channels, ..saved };
     }
 
     /// Adds a sum, or with a negative `times` takes it back.

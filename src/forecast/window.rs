@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
+use serde::{Deserialize, Serialize};
+
 use super::lesson::{Lesson, Slot};
 
 type Name = (String, u64);
@@ -10,6 +12,7 @@ type Sums = Vec<(Slot, Vec<i64>)>;
 /// A sum to add; a retraction is negated.
 pub type Change = ((String, Slot), Vec<i64>);
 
+#[derive(Serialize, Deserialize)]
 pub struct Window {
     lessons: usize,
     /// By cohort, the oldest first.

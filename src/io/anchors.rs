@@ -1,19 +1,25 @@
-//! Reads tables of anchors.
+//! Reads anchors, from tables and from [topics](topic).
 
 mod ids;
 #[cfg(test)]
 mod tests;
+mod topic;
 
 use std::path::PathBuf;
 
 use arrow::datatypes::{DataType, TimeUnit};
 
+use super::connector::Connector;
+use super::kafka;
+use super::message::Stream;
 use super::records::{File, Parsed, Record, Records, Rejects, flaw, flaw_in};
+use super::rejects::Place;
 use super::time::{Clock, utc};
 use crate::calibration::anchor::{Anchor, Fact};
 use crate::error::{Error, Result};
 use crate::text::unknown_name;
 use ids::Ids;
+pub use topic::AnchorTopics;
 
 const KINDS: [&str; 6] = ["reading", "measured", "calibrated", "replaced", "not_drift", "withdrawn"];
 
@@ -21,15 +27,22 @@ const KINDS: [&str; 6] = ["reading", "measured", "calibrated", "replaced", "not_
 pub struct Anchors {
     /// In file order. A device's notices with one id are received in that order too.
     pub notices: Vec<Notice>,
-    /// Each notice's file, and its position there.
-    pub places: Vec<(String, u64)>,
+    /// Each notice's.
+    pub places: Vec<Place>,
     pub rejects: Rejects,
-    /// Each file's path, unless it is a pipe.
-    pub paths: Vec<Option<PathBuf>>,
+    pub paths: Vec<PathBuf>,
+}
+
+impl Anchors {
+    fn append(&mut self, mut later: Self) {
+        self.notices.append(&mut later.notices);
+        self.places.append(&mut later.places);
+        self.rejects.append(&mut later.rejects);
+    }
 }
 
 /// An anchor, whose it is, and when it became known.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Notice {
     pub device: String,
     /// On the rows' clock, and never before the anchor's own time.
@@ -51,8 +64,30 @@ struct Withdrawal {
     received: Option<f64>,
 }
 
-/// `clock` is the logs', and `has_devices` says whether they have a device column.
-pub fn read(inputs: &[String], channels: &[String], clock: &Clock, has_devices: bool) -> Result<Anchors> {
+/// `clock` is the logs', and `has_devices` says whether they have a device column. A topic is read
+/// from its beginning to its present end.
+pub fn read(
+    inputs: &[String],
+    channels: &[String],
+    clock: &Clock,
+    has_devices: bool,
+    connector: &Connector,
+) -> Result<Anchors> {
+    let (topics, tables): (Vec<String>, Vec<String>) =
+        inputs.iter().cloned().partition(|input| kafka::is_address(input));
+    let mut anchors = read_tables(&tables, channels, clock, has_devices)?;
+    if !topics.is_empty() {
+        let stream = AnchorTopics::connect(&topics, &Default::default(), true, connector)?;
+        let mut topics = AnchorTopics::new(&topics, stream, (channels, clock, has_devices), &[], connector)?;
+        while !topics.stream.has_ended() {
+            anchors.append(topics.poll()?);
+            connector.halt.wait_for("Kafka", std::time::Duration::from_millis(1))?;
+        }
+    }
+    Ok(anchors)
+}
+
+fn read_tables(inputs: &[String], channels: &[String], clock: &Clock, has_devices: bool) -> Result<Anchors> {
     let records = Records::read(inputs)?;
     for file in &records.files {
         check_columns(file, channels, has_devices)?;
@@ -66,6 +101,10 @@ pub fn read(inputs: &[String], channels: &[String], clock: &Clock, has_devices: 
         Ok(Entry::Fact(notice)) => Some(notice),
         _ => None,
     }));
+    Ok(resolve(&records, entries, &mut ids))
+}
+
+fn resolve(records: &Records, entries: Vec<(Record<'_>, Parsed<Entry>)>, ids: &mut Ids) -> Anchors {
     let (mut notices, mut places, mut flawed) = (Vec::new(), Vec::new(), Vec::new());
     for (record, entry) in entries {
         match entry.and_then(|entry| ids.resolve(entry)) {
@@ -74,7 +113,7 @@ pub fn read(inputs: &[String], channels: &[String], clock: &Clock, has_devices: 
         }
         places.resize(notices.len(), record.place());
     }
-    Ok(Anchors { notices, places, rejects: records.rejects(flawed), paths: records.paths() })
+    Anchors { notices, places, rejects: records.rejects(flawed), paths: records.paths() }
 }
 
 fn kind(record: Record<'_>) -> Option<String> {
@@ -139,6 +178,7 @@ fn fact(record: Record<'_>) -> Parsed<Fact> {
 }
 
 fn entry(record: Record<'_>, channels: &[String], clock: &Clock, has_devices: bool) -> Parsed<Entry> {
+    record.check()?;
     let (fact, id) = (fact(record)?, record.value("id").map(str::to_owned));
     let (seconds, received) = (time(record, "time", clock)?, time(record, "received", clock)?);
     let device = record.device(has_devices).map(str::to_owned);

@@ -7,7 +7,7 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::can_cast_types;
 use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef};
 
-use super::read::{Column, Table};
+use super::read::{Column, Header};
 use super::settings::InputSettings;
 use super::time::{self, Clock};
 use crate::error::{Error, Result};
@@ -57,7 +57,7 @@ pub fn stamps(batch: &RecordBatch) -> &[i64] {
 }
 
 /// Every column of any table, with a type that holds all its versions.
-pub fn union(tables: &[Table]) -> Result<Vec<Column>> {
+pub fn union(tables: &[Header]) -> Result<Vec<Column>> {
     let mut all: Vec<Column> = Vec::new();
     for (table, column) in tables.iter().flat_map(|table| table.columns.iter().map(move |column| (table, column))) {
         let Some(known) = all.iter_mut().find(|known| known.name == column.name) else {
@@ -67,7 +67,7 @@ pub fn union(tables: &[Table]) -> Result<Vec<Column>> {
         let clash = || {
             Error::failure(format!(
                 "{}: column `{}` holds {}, but {} in an earlier file. Make them alike, or run the files apart.",
-                table.file.name, column.name, column.data_type, known.data_type
+                table.name, column.name, column.data_type, known.data_type
             ))
         };
         let types = (
@@ -96,7 +96,7 @@ pub fn learn_column(settings: &InputSettings) -> &str {
 }
 
 impl Columns {
-    pub fn new(tables: &[Table], roles: Roles, settings: &InputSettings) -> Result<Self> {
+    pub fn new(tables: &[Header], roles: Roles, settings: &InputSettings) -> Result<Self> {
         let all = union(tables)?;
         let brought = |name: &String| all.iter().any(|column| column.name == *name);
         let site = roles.peers().filter(|_| !roles.peer_columns().iter().any(brought)).map(str::to_owned);
@@ -112,20 +112,20 @@ impl Columns {
                 return Err(missing(table, name, &roles));
             }
         }
-        let is_count = |table: &&Table| table.column(&roles.time).is_some_and(|time| time.mostly.is_numeric());
-        let is_dated = |table: &&Table| {
+        let is_count = |table: &&Header| table.column(&roles.time).is_some_and(|time| time.mostly.is_numeric());
+        let is_dated = |table: &&Header| {
             table.column(&roles.time).is_some_and(|time| !time.mostly.is_numeric() && !time.mostly.is_null())
         };
         if let (Some(counted), Some(dated)) = (tables.iter().find(is_count), tables.iter().find(is_dated)) {
             return Err(Error::failure(format!(
                 "`{}` is a number in {} but a date in {}. Write it the same way in all files.",
-                roles.time, counted.file.name, dated.file.name
+                roles.time, counted.name, dated.name
             )));
         }
         let unfit = |column: &Column, need: &str| {
             Error::failure(format!(
                 "column `{}` of {} holds {}, and {need}. Convert it, or name another column.",
-                column.name, tables[0].file.name, column.data_type
+                column.name, tables[0].name, column.data_type
             ))
         };
         let (mut episode_type, mut clock) =
@@ -231,7 +231,7 @@ pub fn free_name(mut name: String, suffix: &str, taken: &mut HashSet<String>) ->
     }
 }
 
-fn missing(table: &Table, name: &str, roles: &Roles) -> Error {
+fn missing(table: &Header, name: &str, roles: &Roles) -> Error {
     let remedy = match () {
         () if roles.time == name => "Name the time column with --time.",
         () if roles.device.as_deref() == Some(name) => {
@@ -246,5 +246,5 @@ fn missing(table: &Table, name: &str, roles: &Roles) -> Error {
         }
     };
     let names: Vec<&str> = table.columns.iter().map(|column| column.name.as_str()).collect();
-    Error::failure(format!("{}: {} {remedy}", table.file.name, unknown_name("column", name, &names)))
+    Error::failure(format!("{}: {} {remedy}", table.name, unknown_name("column", name, &names)))
 }

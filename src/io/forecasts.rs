@@ -25,8 +25,7 @@ const TIME_UNITS: [i64; 5] = [86_400_000_000_000, 1_000_000_000, 1_000_000, 1_00
 pub struct Forecasts {
     by_device: HashMap<String, HashMap<Episode, Arc<Supplied>>>,
     pub rejects: Rejects,
-    /// Each file's path, unless it is a pipe.
-    pub paths: Vec<Option<PathBuf>>,
+    pub paths: Vec<PathBuf>,
 }
 
 /// An episode's name, the same whichever type the logs and the table hold it in.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempPath;
 
+use super::message::layout::Layout;
 use crate::error::{Error, Result};
 use crate::text::listed;
 
@@ -18,6 +19,8 @@ pub struct InputFile {
     pub name: String,
     /// Holds standard input or a pipe, since every input is read more than once.
     pub spooled: Option<TempPath>,
+    /// If the file holds a stream's messages.
+    pub layout: Option<Layout>,
 }
 
 #[derive(Default)]
@@ -76,7 +79,7 @@ impl Listing {
             return Ok(());
         }
         if kind.is_file() {
-            self.files.push(InputFile { path: path.to_owned(), name, spooled: None });
+            self.files.push(InputFile { path: path.to_owned(), name, spooled: None, layout: None });
             return Ok(());
         }
         let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
@@ -102,7 +105,12 @@ impl Listing {
         let mut copy = tempfile::NamedTempFile::new().map_err(unwritable)?;
         self.reached += 1;
         std::io::copy(from, &mut copy).map_err(unwritable)?;
-        self.files.push(InputFile { path: copy.path().to_owned(), name, spooled: Some(copy.into_temp_path()) });
+        self.files.push(InputFile {
+            path: copy.path().to_owned(),
+            name,
+            spooled: Some(copy.into_temp_path()),
+            layout: None,
+        });
         Ok(())
     }
 }
@@ -113,7 +121,7 @@ fn expand(input: &str) -> Result<Vec<PathBuf>> {
     }
     if let Some((scheme, _)) = input.split_once("://") {
         return Err(Error::usage(format!(
-            "{scheme}:// inputs are not supported. Give a file, a folder, a glob, or - for standard input."
+            "{scheme}:// is not supported here. Give a file, a folder, a glob, - for standard input, or for logs and anchors kafka://HOST:PORT/TOPIC."
         )));
     }
     let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };

@@ -2,17 +2,23 @@
 //!
 //! [`source`] is the way in: it [finds](listing) the files, [reads](read) each in its own format,
 //! [normalises](normalise) them to one [schema](columns), and merges them into time [order].
-//! [`write`] is the way out.
+//! A stream, from [kafka] or of [lines], gives [messages](message), whose rows are normalised the same
+//! way. [`write`] is the way out.
 
 pub mod anchors;
 pub mod columns;
+pub mod connector;
+pub mod digest;
 pub mod episode_id;
 pub mod forecasts;
+pub mod kafka;
+pub mod lines;
 pub mod listing;
-mod normalise;
+pub mod message;
+pub mod normalise;
 mod order;
 mod peers;
-mod read;
+pub mod read;
 pub mod records;
 pub mod rejects;
 pub mod settings;
@@ -20,6 +26,7 @@ mod sort;
 pub mod source;
 mod text_values;
 pub mod time;
+pub mod wire;
 pub mod write;
 
 use arrow::array::{Array, ArrayRef, AsArray};

@@ -11,7 +11,7 @@ use arrow::datatypes::DataType;
 use arrow::util::display::array_value_to_string;
 
 use super::columns::{Columns, EPISODE, FIRST_CARRIED, ONLY_DEVICE, Use};
-use super::read::{Chunk, Origin, Table};
+use super::read::{Chunk, Header, Origin};
 use super::rejects::{Flaw, Reject, Tally};
 use super::settings::InputSettings;
 use super::text_values::{boolean, is_missing, number};
@@ -58,7 +58,7 @@ pub struct Keys {
     pub stamps: Int64Array,
 }
 
-pub fn keys(batch: &RecordBatch, table: &Table, columns: &Columns) -> Result<Keys> {
+pub fn keys(batch: &RecordBatch, table: &Header, columns: &Columns) -> Result<Keys> {
     let named = |role: &Option<String>| role.as_ref().and_then(|name| batch.column_by_name(name));
     let episode_type = columns.schema.field(EPISODE).data_type();
     Ok(Keys {
@@ -83,16 +83,16 @@ fn without_nan(column: &ArrayRef) -> Result<ArrayRef> {
     }
 }
 
-fn stamps(batch: &RecordBatch, table: &Table, columns: &Columns) -> Result<Int64Array> {
+fn stamps(batch: &RecordBatch, table: &Header, columns: &Columns) -> Result<Int64Array> {
     match batch.column_by_name(&columns.roles.time) {
-        Some(column) => columns.clock.stamps(column, table.decimal_comma()),
+        Some(column) => columns.clock.stamps(column, table.decimal_comma),
         None => Ok(Int64Array::new_null(batch.num_rows())),
     }
 }
 
 pub fn normalise(
     chunk: Chunk,
-    table: &Table,
+    table: &Header,
     columns: &Columns,
     selection: &Selection,
     tally: &mut Tally,
@@ -100,7 +100,10 @@ pub fn normalise(
     let Chunk { batch, origin, malformed: mut rejects } = chunk;
     let (rows, roles) = (batch.num_rows(), &columns.roles);
     let Keys { devices, episodes, stamps } = keys(&batch, table, columns)?;
-    let mut flaws: BTreeMap<usize, Flaw> = BTreeMap::new();
+    let mut flaws: BTreeMap<usize, Flaw> = origin.flaws().cloned().unwrap_or_default();
+    if let Origin::Messages { skipped, .. } = origin {
+        tally.skipped += skipped;
+    }
     let needed: [(Option<&String>, &dyn Array, &str); 3] = [
         (Some(&roles.time), &stamps, "time"),
         (roles.device.as_ref(), &devices, "device"),
@@ -168,12 +171,12 @@ pub fn normalise(
     let keep = BooleanArray::from(serving.unwrap_or(keep));
     let accepted = filter_record_batch(&RecordBatch::try_new(columns.schema.clone(), all)?, &keep)?;
     rejects.sort_by_key(|reject| reject.position);
-    tally.count(&table.file.name, &rejects);
+    tally.count(&table.name, &rejects);
     Ok((accepted, rejects))
 }
 
 /// Text that should be a number or a boolean and is neither becomes null, and goes to `flawed`.
-fn convert(column: &ArrayRef, to: &DataType, table: &Table, mut flawed: impl FnMut(usize, &str)) -> Result<ArrayRef> {
+fn convert(column: &ArrayRef, to: &DataType, table: &Header, mut flawed: impl FnMut(usize, &str)) -> Result<ArrayRef> {
     let column = match column.data_type() {
         DataType::Dictionary(_, values) if column.data_type() != to => cast(column, values)?,
         _ => column.clone(),
@@ -196,7 +199,7 @@ fn convert(column: &ArrayRef, to: &DataType, table: &Table, mut flawed: impl FnM
         Arc::new(cells.map(parse).collect::<Int64Array>())
     } else {
         let parse = |(row, cell): (usize, Option<&str>)| {
-            let value = number(cell?, table.decimal_comma()).or_else(|| boolean(cell?).map(f64::from));
+            let value = number(cell?, table.decimal_comma).or_else(|| boolean(cell?).map(f64::from));
             checked(row, cell?, value.is_some());
             value
         };
@@ -217,26 +220,12 @@ fn finite_only(column: ArrayRef, name: &str, marks: &mut BTreeMap<usize, Vec<Str
     Ok(nullif(&column, &bad)?)
 }
 
-/// A row of a binary file has no bytes of its own, so it is spelled as a JSON object of texts.
+/// A row that has no bytes of its own is spelled as a JSON object of texts.
 pub fn reject(batch: &RecordBatch, origin: &Origin, row: usize, flaw: Flaw) -> Reject {
-    match origin {
-        Origin::Lines { lines, text } => {
-            Reject { position: origin.position(row), flaw, original: text[lines[row].1.clone()].to_vec() }
-        }
-        Origin::Rows(_) => {
-            let cell =
-                |column: &ArrayRef| array_value_to_string(column, row).ok().filter(|_| column.is_valid(row)).into();
-            let cells = batch
-                .schema_ref()
-                .fields()
-                .iter()
-                .zip(batch.columns())
-                .map(|(field, column)| (field.name().clone(), cell(column)));
-            Reject {
-                position: origin.position(row),
-                flaw,
-                original: serde_json::Value::Object(cells.collect()).to_string().into_bytes(),
-            }
-        }
-    }
+    origin.reject(row, flaw, || {
+        let cell = |column: &ArrayRef| array_value_to_string(column, row).ok().filter(|_| column.is_valid(row)).into();
+        let columns = batch.schema_ref().fields().iter().zip(batch.columns());
+        let cells = columns.map(|(field, column)| (field.name().clone(), cell(column)));
+        serde_json::Value::Object(cells.collect()).to_string().into_bytes()
+    })
 }

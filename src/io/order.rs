@@ -61,7 +61,7 @@ impl Order {
         let mut last = (i64::MIN, i64::MIN);
         for table in tables {
             for chunk in table.read(Some(&only), SCAN_ROWS)? {
-                let Keys { devices, episodes, stamps } = keys(&chunk?.batch, table, columns)?;
+                let Keys { devices, episodes, stamps } = keys(&chunk?.batch, &table.header, columns)?;
                 let keys = self.keys(&devices, &episodes, &stamps)?.into_iter().enumerate();
                 for (_, key) in keys.filter(|(row, _)| stamps.is_valid(*row)) {
                     if key < std::mem::replace(&mut last, key) {
@@ -83,7 +83,7 @@ fn time_starts_again(tables: &[Table], columns: &Columns) -> Result<bool> {
     let mut sampled = 0;
     for table in tables {
         for chunk in table.read(Some(&only), SCAN_ROWS)? {
-            let keys = keys(&chunk?.batch, table, columns)?;
+            let keys = keys(&chunk?.batch, &table.header, columns)?;
             let (devices, episodes) = (keys.devices.as_string::<i32>(), EpisodeIds::new(&keys.episodes)?);
             for row in (0..devices.len()).filter(|&row| keys.stamps.is_valid(row) && keys.episodes.is_valid(row)) {
                 // Few devices are sampled, so that each has several episodes in the sample.

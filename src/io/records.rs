@@ -8,11 +8,11 @@ use arrow::compute::cast;
 use arrow::datatypes::DataType;
 
 use super::columns::ONLY_DEVICE;
+use super::connector::Connector;
 use super::listing::Listing;
 use super::normalise::reject;
-use super::read::{Chunk, Table};
-use super::rejects::{Flaw, Reject};
-use super::settings::InputSettings;
+use super::read::{Chunk, Header, Table};
+use super::rejects::{Flaw, Place, Reject};
 use super::text_values::{is_missing, number, plain_integer};
 use crate::error::{Error, Result};
 use crate::text::{listed, unknown_name};
@@ -30,7 +30,9 @@ pub struct Records {
 }
 
 pub struct File {
-    table: Table,
+    header: Header,
+    /// `None` for a pipe or a stream.
+    path: Option<PathBuf>,
     place: usize,
     sheets: Vec<Sheet>,
 }
@@ -75,29 +77,40 @@ fn plain(name: &str) -> String {
     name.trim().to_lowercase()
 }
 
+impl Sheet {
+    fn new(chunk: Chunk) -> Self {
+        let columns = chunk.batch.schema_ref().fields().iter().zip(chunk.batch.columns());
+        let texts = columns.filter_map(|(field, column)| Some((plain(field.name()), as_text(column)?))).collect();
+        Self { chunk, texts }
+    }
+}
+
 impl Records {
     pub fn read(inputs: &[String]) -> Result<Self> {
-        let sheet = |chunk: Chunk| {
-            let columns = chunk.batch.schema_ref().fields().iter().zip(chunk.batch.columns());
-            let texts = columns.filter_map(|(field, column)| Some((plain(field.name()), as_text(column)?))).collect();
-            Sheet { chunk, texts }
-        };
         let open = |(place, file)| {
-            let table = Table::open(file, &InputSettings::default())?;
-            let sheets = table.read(None, CHUNK_ROWS)?.map(|chunk| chunk.map(sheet)).collect::<Result<_>>()?;
-            Ok(File { table, place, sheets })
+            let table = Table::open(file, &Connector::plain())?;
+            let sheets = table.read(None, CHUNK_ROWS)?.map(|chunk| chunk.map(Sheet::new)).collect::<Result<_>>()?;
+            Ok(File {
+                header: table.header,
+                path: table.file.spooled.is_none().then_some(table.file.path),
+                place,
+                sheets,
+            })
         };
         Ok(Self { files: Listing::new(inputs, None)?.files.into_iter().enumerate().map(open).collect::<Result<_>>()? })
+    }
+
+    /// Some of a stream's messages.
+    pub fn of(header: Header, chunk: Chunk) -> Self {
+        Self { files: vec![File { header, path: None, place: 0, sheets: vec![Sheet::new(chunk)] }] }
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Record<'_>> {
         self.files.iter().flat_map(File::rows)
     }
 
-    /// Each file's path, unless it is a pipe.
-    pub fn paths(&self) -> Vec<Option<PathBuf>> {
-        let path = |File { table, .. }: &File| table.file.spooled.is_none().then(|| table.file.path.clone());
-        self.files.iter().map(path).collect()
+    pub fn paths(&self) -> Vec<PathBuf> {
+        self.files.iter().filter_map(|file| file.path.clone()).collect()
     }
 
     /// For logs without a device column: rows about several devices cannot all be about that one.
@@ -134,17 +147,17 @@ impl Records {
 
 impl File {
     pub fn name(&self) -> &str {
-        &self.table.file.name
+        &self.header.name
     }
 
     pub fn has(&self, column: &str) -> bool {
-        self.table.columns.iter().any(|own| plain(&own.name) == column)
+        self.header.columns.iter().any(|own| plain(&own.name) == column)
     }
 
     /// Other columns are ignored, so one that misspells an optional one would go unnoticed.
     pub fn check_spelling(&self, known: &[&str]) -> Result<()> {
         let mut seen = std::collections::HashSet::new();
-        for name in self.table.columns.iter().map(|column| &column.name) {
+        for name in self.header.columns.iter().map(|column| &column.name) {
             let is_meant = |other: &&&str| {
                 !self.has(other) && other.len() > 3 && strsim::damerau_levenshtein(&plain(name), other) == 1
             };
@@ -169,7 +182,7 @@ impl File {
         if self.has(column) {
             return Ok(());
         }
-        let names: Vec<&str> = self.table.columns.iter().map(|column| column.name.as_str()).collect();
+        let names: Vec<&str> = self.header.columns.iter().map(|column| column.name.as_str()).collect();
         Err(Error::failure(format!("{}: {} {remedy}", self.name(), unknown_name("column", column, &names))))
     }
 
@@ -181,13 +194,18 @@ impl File {
 }
 
 impl<'a> Record<'a> {
-    /// The file's name, and the line or row in it.
-    pub fn place(self) -> (String, u64) {
-        (self.file.name().to_owned(), self.sheet.chunk.origin.position(self.row))
+    pub fn place(self) -> Place {
+        let Reject { partition, position, .. } = self.sheet.chunk.origin.reject(self.row, flaw(""), Vec::new);
+        Place { source: self.file.name().to_owned(), partition, position }
+    }
+
+    /// Fails if a message's field did not fit its column.
+    pub fn check(self) -> Parsed<()> {
+        self.sheet.chunk.origin.flaws().and_then(|flaws| flaws.get(&self.row)).cloned().map_or(Ok(()), Err)
     }
 
     pub fn decimal_comma(self) -> bool {
-        self.file.table.decimal_comma()
+        self.file.header.decimal_comma
     }
 
     /// `None` if the cell is empty or the column absent.

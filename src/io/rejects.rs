@@ -1,6 +1,14 @@
 //! Rows that cannot be used, and why.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::message::Partition;
+
+/// A tally tells so many kinds of flaw apart, however long a stream runs.
+const MOST_KINDS: usize = 256;
 
 /// What is wrong with a row.
 #[derive(Clone)]
@@ -23,17 +31,36 @@ impl Flaw {
 
 #[derive(Clone)]
 pub struct Reject {
-    /// The line of a text file, or else the row; both count from one.
+    pub partition: Option<Arc<Partition>>,
+    /// A message's offset; or else the line of a text file or the row, which count from one.
     pub position: u64,
     pub flaw: Flaw,
     pub original: Vec<u8>,
 }
 
+impl Reject {
+    pub fn describe(&self, source: &str) -> String {
+        let place =
+            self.partition.as_ref().map_or_else(|| source.to_owned(), |from| format!("{}:{}", from.topic, from.number));
+        format!("{place}:{}: {}", self.position, self.flaw.reason())
+    }
+}
+
+/// Where a row is from, as a [`Reject`] would say it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Place {
+    pub source: String,
+    pub partition: Option<Arc<Partition>>,
+    pub position: u64,
+}
+
 /// What became of the rows that were read.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Tally {
     pub accepted: u64,
     pub rejected: u64,
+    /// Tombstones, empty messages, and those that were delivered again.
+    pub skipped: u64,
     /// Left out by `from`, `until` or `devices`.
     pub unselected: u64,
     /// The devices of `devices` that the input has.
@@ -48,8 +75,21 @@ impl Tally {
     pub fn count(&mut self, source: &str, rejects: &[Reject]) {
         self.rejected += rejects.len() as u64;
         for reject in rejects {
-            let first = || (0, format!("{source}:{}: {}", reject.position, reject.flaw.reason()));
-            self.flaws.entry(reject.flaw.kind.clone()).or_insert_with(first).0 += 1;
+            if self.flaws.len() < MOST_KINDS || self.flaws.contains_key(&reject.flaw.kind) {
+                self.flaws.entry(reject.flaw.kind.clone()).or_insert_with(|| (0, reject.describe(source))).0 += 1;
+            }
+        }
+    }
+
+    pub fn add(&mut self, later: &Self) {
+        self.accepted += later.accepted;
+        self.rejected += later.rejected;
+        self.skipped += later.skipped;
+        self.unselected += later.unselected;
+        self.non_finite += later.non_finite;
+        self.asked_for.extend(later.asked_for.iter().cloned());
+        for (kind, (count, first)) in &later.flaws {
+            self.flaws.entry(kind.clone()).or_insert_with(|| (0, first.clone())).0 += count;
         }
     }
 

@@ -4,27 +4,39 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::columns::{Columns, union};
-use super::listing::Listing;
+use super::connector::Connector;
+use super::kafka::source::{Start, Topics};
+use super::kafka::{self, Address};
+use super::lines::{self, Lines};
+use super::listing::{InputFile, Listing};
+use super::message::Position;
+use super::message::layout::Hints;
 use super::normalise::{Selection, normalise};
 use super::order::Order;
 use super::peers::Peers;
 pub use super::read::Column;
-use super::read::Table;
+use super::read::{Header, Table, spool};
 use super::rejects::{Reject, Tally};
 use super::settings::InputSettings;
 pub use super::sort::Batches;
 use super::sort::Sorter;
 use crate::error::Result;
-use crate::model::Roles;
+use crate::model::{Model, Roles};
 use crate::text::listed;
 
 /// A batch holds at most this many rows, and about this many values.
 const BATCH_ROWS: usize = 65_536;
 const BATCH_VALUES: usize = 2 << 20;
 
+pub fn batch_rows(columns: &Columns) -> usize {
+    (BATCH_VALUES / columns.schema.fields().len()).min(BATCH_ROWS)
+}
+
 /// Files whose columns are known, but not yet their roles.
 pub struct Files {
     tables: Vec<Table>,
+    /// The columns that the results have already, if these files add to some.
+    pub earlier: Option<Header>,
     /// What the user should know about how the input was understood.
     pub notes: Vec<String>,
 }
@@ -50,17 +62,52 @@ impl SharedTally {
     }
 }
 
+/// The files that the inputs name. A stream is read to its present end, and becomes one.
+pub fn list(
+    inputs: &[String],
+    connector: &Connector,
+    model: Option<&Model>,
+    output: Option<&Path>,
+) -> Result<Vec<InputFile>> {
+    let (topics, mut paths): (Vec<String>, Vec<String>) =
+        inputs.iter().cloned().partition(|input| kafka::is_address(input));
+    let has_lines = paths.iter().any(|path| path == "-") && lines::is_json();
+    paths.retain(|path| !has_lines || path != "-");
+    let (Listing { mut files, ignored, .. }, hints) =
+        (Listing::new(&paths, output)?, Hints::new(&connector.input, model));
+    if !ignored.is_empty() {
+        connector.progress.note(&format!("Not read, being empty or of other kinds: {}.", listed(&ignored)));
+    }
+    if has_lines {
+        let mut stream = Lines::open(&Position::default(), &connector.halt);
+        files.push(spool::write(lines::NAME.to_owned(), &mut stream, hints.clone(), connector)?);
+    }
+    if !topics.is_empty() {
+        let addresses: Vec<Address> = topics.iter().map(|topic| Address::parse(topic)).collect::<Result<_>>()?;
+        let start = Start::parse(connector.stream.start.as_deref())?;
+        let mut stream = Topics::open(&addresses, &Position::default(), start, true, connector)?;
+        files.push(spool::write(topics.join(", "), &mut stream, hints, connector)?);
+    }
+    Ok(files)
+}
+
 impl Files {
-    pub fn open(inputs: &[String], settings: &InputSettings, output: Option<&Path>) -> Result<Self> {
-        let Listing { files, ignored, .. } = Listing::new(inputs, output)?;
-        let tables = files.into_iter().map(|file| Table::open(file, settings)).collect::<Result<_>>()?;
-        let notes =
-            (!ignored.is_empty()).then(|| format!("Not read, being empty or of other kinds: {}.", listed(&ignored)));
-        Ok(Self { tables, notes: notes.into_iter().collect() })
+    /// `model` tells how a stream is to be understood, unless one is being trained.
+    pub fn open(inputs: &[String], connector: &Connector, model: Option<&Model>) -> Result<Self> {
+        Self::of(list(inputs, connector, model, None)?, connector)
+    }
+
+    pub fn of(files: Vec<InputFile>, connector: &Connector) -> Result<Self> {
+        let tables = files.into_iter().map(|file| Table::open(file, connector)).collect::<Result<_>>()?;
+        Ok(Self { tables, earlier: None, notes: Vec::new() })
+    }
+
+    fn headers(&self) -> Vec<Header> {
+        self.earlier.iter().chain(self.tables.iter().map(|table| &table.header)).cloned().collect()
     }
 
     pub fn columns(&self) -> Result<Vec<Column>> {
-        union(&self.tables)
+        union(&self.headers())
     }
 
     /// Each file's path, unless it is a pipe.
@@ -69,7 +116,7 @@ impl Files {
     }
 
     pub fn with_roles(mut self, roles: Roles, settings: &InputSettings) -> Result<Source> {
-        let columns = Arc::new(Columns::new(&self.tables, roles, settings)?);
+        let columns = Arc::new(Columns::new(&self.headers(), roles, settings)?);
         let selection = Selection::new(settings, &columns)?;
         let mut order = Order::choose(&self.tables, &columns)?;
         if order.is_by_episode() {
@@ -101,10 +148,6 @@ impl Source {
         self.order.is_by_episode()
     }
 
-    pub fn batch_rows(&self) -> usize {
-        (BATCH_VALUES / self.columns.schema.fields().len()).min(BATCH_ROWS)
-    }
-
     /// Rows out of order are sorted first, `sort_bytes` at a time, with the overflow in `scratch`.
     /// `on_rejects` gets a file's name and some of its rejected rows.
     pub fn read(
@@ -113,7 +156,7 @@ impl Source {
         sort_bytes: usize,
         mut on_rejects: impl FnMut(&str, Vec<Reject>) -> Result<()> + Send + 'static,
     ) -> Result<(Batches, SharedTally)> {
-        let (batch_rows, tally) = (self.batch_rows(), SharedTally::default());
+        let (batch_rows, tally) = (batch_rows(&self.columns), SharedTally::default());
         let (Self { tables, columns, selection, order, in_order, peers, .. }, counts) = (self, tally.clone());
         let opened = tables.clone();
         let chunks = (0..tables.len()).flat_map(move |index| {
@@ -123,7 +166,7 @@ impl Source {
         });
         let batches = chunks.map(move |(index, chunk)| {
             let mut counts = counts.0.lock().unwrap_or_else(PoisonError::into_inner);
-            let (batch, rejects) = normalise(chunk?, &tables[index], &columns, &selection, &mut counts)?;
+            let (batch, rejects) = normalise(chunk?, &tables[index].header, &columns, &selection, &mut counts)?;
             if !rejects.is_empty() {
                 on_rejects(&tables[index].file.name, rejects)?;
             }

@@ -11,9 +11,15 @@ use chrono::{DateTime, NaiveDate, NaiveDateTime};
 use super::settings::{Moment, Span};
 use super::text_values;
 use crate::error::{Error, Result};
+use crate::model::TimeKind;
 
 pub fn utc(unit: TimeUnit) -> DataType {
     DataType::Timestamp(unit, Some("UTC".into()))
+}
+
+/// The machine's clock, in milliseconds since 1970.
+pub fn now() -> i64 {
+    chrono::Utc::now().timestamp_millis()
 }
 
 /// The type that a time column has in the output, if it can be one.
@@ -50,6 +56,14 @@ fn float_stamp(value: f64) -> Option<i64> {
 impl Clock {
     pub fn is_numeric(&self) -> bool {
         self.data_type.is_numeric()
+    }
+
+    pub fn kind(&self) -> TimeKind {
+        match &self.data_type {
+            counted if counted.is_floating() => TimeKind::Real,
+            counted if counted.is_numeric() => TimeKind::Whole,
+            _ => TimeKind::Dated,
+        }
     }
 
     fn ticks_per_second(&self) -> i64 {
@@ -98,7 +112,7 @@ impl Clock {
         Ok(cast(&column, &DataType::Int64)?.as_primitive::<Int64Type>().clone())
     }
 
-    fn parse(&self, text: &str, format: Option<&str>, decimal_comma: bool) -> Option<i64> {
+    pub fn parse(&self, text: &str, format: Option<&str>, decimal_comma: bool) -> Option<i64> {
         if self.data_type.is_floating() {
             return text_values::number(text, decimal_comma).and_then(float_stamp);
         }
@@ -166,21 +180,13 @@ impl Clock {
     /// A length of time on the scale of [`Clock::to_seconds`]. With a unit, a numeric time is taken
     /// to count seconds.
     pub fn length(&self, span: &Span, setting: &str) -> Result<f64> {
-        const UNITS: [(&str, f64); 6] =
-            [("ms", 0.001), ("s", 1.0), ("min", 60.0), ("h", 3600.0), ("d", 86_400.0), ("w", 604_800.0)];
-        let text = match span {
-            Span::Number(number) => number.to_string(),
-            Span::Text(text) => text.clone(),
-        };
-        let mut units = UNITS.into_iter().chain(self.is_numeric().then_some(("", 1.0)));
-        let length = units.find_map(|(unit, size)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * size));
-        length.filter(|length| *length > 0.0 && length.is_finite()).ok_or_else(|| {
+        span.seconds(self.is_numeric()).filter(|length| *length > 0.0).ok_or_else(|| {
             let example = if self.is_numeric() {
                 "a number above zero, in the units of the time column"
             } else {
                 "a number above zero and its unit, such as 90s, 15min, 12h, 14d or 2w"
             };
-            Error::usage(format!("{setting} `{text}` is no length of time. Give {example}."))
+            Error::usage(format!("{setting} `{span}` is no length of time. Give {example}."))
         })
     }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use experience::{Experience, Standing, StandingChannel};
-pub use roles::{Cuts, Roles};
+pub use roles::{Cuts, Roles, TimeKind};
 
 use crate::belief::Belief;
 use crate::error::Error;
@@ -25,6 +25,7 @@ pub struct Model {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Contents {
     pub roles: Roles,
+    pub time_kind: TimeKind,
     /// Where episodes end in logs that have no episode column.
     pub cuts: Cuts,
     pub cards: Vec<Card>,
@@ -100,6 +101,23 @@ impl Model {
 
     pub(crate) fn roles(&self) -> &Roles {
         &self.contents.roles
+    }
+
+    pub(crate) fn time_kind(&self) -> TimeKind {
+        self.contents.time_kind
+    }
+
+    /// Whether the two differ at most in what runs have learned.
+    pub(crate) fn has_training_of(&self, other: &Self) -> bool {
+        let training = |model: &Self| {
+            let Contents { roles, time_kind, cuts, cards, belief, experience: _ } = &*model.contents;
+            postcard::to_stdvec(&(roles, time_kind, cuts, cards, belief)).ok()
+        };
+        self.hash == other.hash || training(self) == training(other)
+    }
+
+    pub(crate) fn copy_to(&self, path: &Path) -> Result<(), Error> {
+        file::write(&self.contents, path).map(drop)
     }
 
     pub(crate) fn cuts(&self) -> Cuts {

@@ -48,6 +48,15 @@ impl Roles {
     }
 }
 
+/// What the reference's times were. A stream's numbers are read accordingly.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum TimeKind {
+    #[default]
+    Dated,
+    Whole,
+    Real,
+}
+
 /// Where episodes end, if no column says so.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cuts {

@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::settings_text::{from_toml, typed};
 
 const PREFIX: &str = "UNDRIFT__";
+const KAFKA: [&str; 2] = ["kafka", "kafka_output"];
 const LARGEST_FILE: u64 = 1 << 20;
 
 pub struct Layers(Value);
@@ -25,6 +26,12 @@ impl Layers {
         for (name, value) in &variables {
             let Some(key) = name.strip_prefix(PREFIX) else { continue };
             let path = split(key, "__");
+            if let Some((section, property)) =
+                key.to_lowercase().split_once("__").filter(|(section, _)| KAFKA.contains(section))
+            {
+                layers.set_property(section, &property.replace("__", ".").replace('_', "."), value);
+                continue;
+            }
             // A channel's name keeps its case.
             let word = |(place, word): (usize, &&str)| {
                 if path.len() == 3 && place == 1 { (*word).to_owned() } else { word.to_lowercase() }
@@ -60,6 +67,8 @@ impl Layers {
             "/anchors/paths",
             "/fleet/forecasts",
             "/fleet/save",
+            "/stream/avro_schema",
+            "/checkpoint/from",
         ] {
             let paths = match settings.pointer_mut(pointer) {
                 Some(Value::Array(paths)) => paths.as_mut_slice(),
@@ -79,7 +88,18 @@ impl Layers {
     pub fn assign(&mut self, assignment: &str) -> Result<()> {
         let wrong = || Error::usage(format!("--set {assignment} has no value. Write it as --set KEY=VALUE."));
         let (key, value) = assignment.split_once('=').ok_or_else(wrong)?;
-        self.set_text(&split(key.trim(), "."), value.trim(), &format!("--set {key}"))
+        match key.trim().split_once('.').filter(|(section, _)| KAFKA.contains(section)) {
+            Some((section, property)) => self.set_property(section, property.trim_matches('"'), value),
+            None => self.set_text(&split(key.trim(), "."), value.trim(), &format!("--set {key}"))?,
+        }
+        Ok(())
+    }
+
+    /// librdkafka's are all text, so a password such as 007 stays as it is. It goes last, to beat the
+    /// same property in any other spelling.
+    fn set_property(&mut self, section: &str, property: &str, text: &str) {
+        self.0[section].as_object_mut().into_iter().for_each(|properties| _ = properties.shift_remove(property));
+        self.set(&[section, property], text);
     }
 
     /// Takes the text as a TOML value if the setting accepts that, and else as a string or a list.

@@ -1,7 +1,9 @@
 //! The pipeline file, which gathers every part's settings.
 
 mod layers;
+mod operation;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use schemars::JsonSchema;
@@ -9,15 +11,20 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub use layers::Layers;
+use operation::MOST_WORKERS;
+pub use operation::{CheckpointSettings, ClusterSettings, MonitorSettings, RunSettings};
 
 use crate::device::settings::{AlarmSettings, AnchorSettings, ByChannel, CorrectionSettings, DeviceSettings};
 use crate::error::{Error, Result};
 use crate::forecast::settings::FleetSettings;
-use crate::io::settings::{InputSettings, OutputSettings, Span};
+use crate::halt::Halt;
+use crate::io::connector::Connector;
+use crate::io::settings::{Delivery, InputSettings, KafkaSettings, OutputSettings, Span, StreamSettings};
+use crate::io::write::outlets::Routes;
 use crate::model::Cuts;
+use crate::progress::Progress;
 
 const VERSION: u32 = 1;
-const MOST_WORKERS: usize = 256;
 
 /// Every setting of `undrift train` and `undrift run`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -28,6 +35,11 @@ pub struct Pipeline {
     /// The model file: `train` writes it, and `run` reads it.
     pub model: Option<PathBuf>,
     pub input: InputSettings,
+    pub stream: StreamSettings,
+    /// For every connection to Kafka.
+    pub kafka: KafkaSettings,
+    /// For the topics that are written, over those of `kafka`.
+    pub kafka_output: KafkaSettings,
     pub anchors: AnchorSettings,
     pub train: TrainSettings,
     pub episodes: EpisodeSettings,
@@ -38,6 +50,9 @@ pub struct Pipeline {
     pub fleet: FleetSettings,
     pub output: OutputSettings,
     pub run: RunSettings,
+    pub checkpoint: CheckpointSettings,
+    pub cluster: ClusterSettings,
+    pub monitor: MonitorSettings,
 }
 
 /// What `train` learns from.
@@ -68,25 +83,9 @@ pub struct EpisodeSettings {
     pub max_rows: Option<u64>,
 }
 
-/// What a run may use of the machine. These never change its results.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct RunSettings {
-    /// The number of threads; by default, one for each core.
-    pub workers: Option<usize>,
-    /// The run stops with a message beyond this many megabytes; by default, 80% of what is free.
-    pub memory_mb: Option<u64>,
-}
-
 impl EpisodeSettings {
     pub fn or(self, proposed: Cuts) -> Cuts {
         Cuts { gap: self.gap.unwrap_or(proposed.gap), max_rows: self.max_rows.unwrap_or(proposed.max_rows) }
-    }
-}
-
-impl RunSettings {
-    pub fn workers(&self) -> usize {
-        self.workers.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from).min(MOST_WORKERS))
     }
 }
 
@@ -107,16 +106,29 @@ impl Pipeline {
             .ok_or_else(|| needed("healthy log", "an INPUT", "train.reference"))
     }
 
-    /// The inputs, the model and the output folder.
-    pub fn for_run(&self) -> Result<(&[String], &Path, &Path)> {
+    pub fn check_for_run(&self) -> Result<()> {
         if self.input.paths.is_empty() {
             return Err(needed("input", "--input INPUT", "input.paths"));
         }
-        Ok((
-            &self.input.paths,
-            self.model()?,
-            self.output.dir.as_deref().ok_or_else(|| needed("output folder", "--out DIR", "output.dir"))?,
-        ))
+        self.model()?;
+        let (routes, is_exact) = (Routes::new(&self.output)?, self.output.delivery == Delivery::ExactlyOnce);
+        // Only a filter between two pipes can do without checkpoints.
+        let is_filter =
+            routes.stdout.is_some() && !is_exact && self.checkpoint.from.is_none() && self.cluster.process.is_none();
+        if self.output.dir.is_none() && !is_filter {
+            return Err(needed("output folder", "--out DIR", "output.dir"));
+        }
+        if is_exact && !self.checkpoint.enabled {
+            return Err(Error::usage(
+                "a transaction is committed by a checkpoint, so checkpoint.enabled cannot be false. Leave it out.",
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn connector(&self, halt: &Halt, progress: &Progress) -> Connector {
+        let Self { input, stream, kafka, .. } = self.clone();
+        Connector { input, stream, kafka, halt: halt.clone(), progress: progress.clone(), monitor: Default::default() }
     }
 
     pub fn device_settings(&self) -> DeviceSettings {
@@ -124,16 +136,54 @@ impl Pipeline {
         DeviceSettings { correction, channels, alarms, anchors, fleet }
     }
 
-    /// The settings that bear on a run's results.
-    pub fn deciding_settings(&self) -> Value {
-        let input = InputSettings { paths: Vec::new(), ..self.input.clone() };
-        let output = OutputSettings { dir: None, overwrite: false, ..self.output.clone() };
-        let anchors = self.anchors.within;
-        let fleet = FleetSettings { forecasts: Vec::new(), ..self.fleet.clone() };
-        json!({"input": input, "episodes": self.episodes, "correction": self.correction, "channels": self.channels, "alarms": self.alarms, "anchors": anchors, "fleet": fleet, "output": output})
+    /// The settings that bear on a run's results, by key. Those at their default are left out, so
+    /// that a release which adds one can go on from an earlier one's checkpoint.
+    pub fn deciding_settings(&self) -> BTreeMap<String, String> {
+        let (mut own, usual) = (self.flattened(), Self::default().flattened());
+        own.retain(|key, value| {
+            usual.get(key) != Some(value)
+                && !(key.starts_with("channels.") && ["null", "false", "[]"].contains(&value.as_str()))
+        });
+        own
+    }
+
+    fn flattened(&self) -> BTreeMap<String, String> {
+        fn flatten(key: String, value: &Value, all: &mut BTreeMap<String, String>) {
+            match value.as_object() {
+                Some(table) => table.iter().for_each(|(name, value)| flatten(format!("{key}{name}."), value, all)),
+                None => _ = all.insert(key[..key.len() - 1].to_owned(), value.to_string()),
+            }
+        }
+        let (input, fleet) = (
+            InputSettings { paths: Vec::new(), ..self.input.clone() },
+            FleetSettings { forecasts: Vec::new(), save: None, ..self.fleet.clone() },
+        );
+        let OutputSettings { raw, standard_errors, covariance, files, by_date, .. } = &self.output;
+        let StreamSettings { path, fields, device_from_key, time_from_message, .. } = &self.stream;
+        let deciding = json!({
+            "input": input,
+            "stream": {"path": path, "fields": fields, "device_from_key": device_from_key, "time_from_message": time_from_message},
+            "episodes": self.episodes,
+            "correction": self.correction,
+            "channels": self.channels,
+            "alarms": self.alarms,
+            "anchors": {"within": self.anchors.within},
+            "fleet": fleet,
+            "output": {"raw": raw, "standard_errors": standard_errors, "covariance": covariance, "files": files, "by_date": by_date},
+        });
+        let mut all = BTreeMap::new();
+        flatten(String::new(), &deciding, &mut all);
+        all
     }
 
     fn check(&self) -> Result<()> {
+        for (span, key) in [
+            (&self.stream.reorder, "stream.reorder"),
+            (&self.stream.idle, "stream.idle"),
+            (&self.output.roll_after, "output.roll_after"),
+        ] {
+            span.iter().try_for_each(|span| span.duration(key).map(drop))?;
+        }
         let rules = [
             (
                 self.version.is_none_or(|version| version == VERSION),
@@ -145,6 +195,18 @@ impl Pipeline {
                 "run.workers",
                 "from 1 to 256",
             ),
+            (
+                self.cluster.processes.is_none_or(|count| (1..=MOST_WORKERS).contains(&count)),
+                "cluster.processes",
+                "from 1 to 256",
+            ),
+            (self.checkpoint.keep > 0, "checkpoint.keep", "above zero"),
+            (
+                self.checkpoint.interval()?.is_none_or(|interval| !interval.is_zero()),
+                "checkpoint.interval",
+                "above zero",
+            ),
+            (self.output.roll_mb != Some(0), "output.roll_mb", "above zero"),
             (self.run.memory_mb != Some(0), "run.memory_mb", "above zero"),
             (self.episodes.gap.is_none_or(|gap| gap > 0.0), "episodes.gap", "above zero"),
             (self.episodes.max_rows != Some(0), "episodes.max_rows", "above zero"),

@@ -2,6 +2,7 @@
 
 mod drift;
 mod machine;
+mod publisher;
 mod score;
 mod writer;
 
@@ -30,6 +31,7 @@ pub const FIELD: &str = "field.parquet";
 pub const TRUTH: &str = "truth.parquet";
 pub const DRIFT: &str = "drift.parquet";
 pub const PIPELINE: &str = "pipeline.toml";
+pub const RESULTS: &str = "results";
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Fleet {
@@ -80,12 +82,7 @@ impl Fleet {
             (LogTable::create(&folder.join(FIELD), &names)?, LogTable::create(&folder.join(TRUTH), &names)?);
         let (mut drift, mut observed) = (DriftTable::create(&folder.join(DRIFT), &names)?, Vec::new());
         self.operate("station", REFERENCE_EPISODES, progress, |row| {
-            observed.clear();
-            observed.extend_from_slice(row.truth);
-            observed
-                .iter_mut()
-                .zip(row.calibrations)
-                .for_each(|(value, calibration)| *value = calibration.gain * *value + calibration.offset);
+            row.observe(&mut observed);
             if row.is_last {
                 drift.add(row)?;
             }
@@ -152,9 +149,20 @@ struct Row<'a> {
     calibrations: &'a [crate::calibration::Calibration],
 }
 
+impl Row<'_> {
+    /// What the sensors do read.
+    fn observe(&self, observed: &mut Vec<f64>) {
+        self.truth.clone_into(observed);
+        observed
+            .iter_mut()
+            .zip(self.calibrations)
+            .for_each(|(value, calibration)| *value = calibration.gain * *value + calibration.offset);
+    }
+}
+
 fn pipeline_text(names: &Names) -> String {
     format!(
-        "# undrift train --pipeline {PIPELINE}\n# undrift run {PIPELINE}\nversion = 1\nmodel = \"fleet.model\"\n\n[train]\nreference = [\"{REFERENCE}\"]\nchannels = {:?}\nactions = {:?}\ntrusted = {:?}\n\n[input]\npaths = [\"{FIELD}\"]\n\n[output]\ndir = \"results\"\n",
+        "# undrift train --pipeline {PIPELINE}\n# undrift run {PIPELINE}\nversion = 1\nmodel = \"fleet.model\"\n\n[train]\nreference = [\"{REFERENCE}\"]\nchannels = {:?}\nactions = {:?}\ntrusted = {:?}\n\n[input]\npaths = [\"{FIELD}\"]\n\n[output]\ndir = \"{RESULTS}\"\n",
         names.channels, names.actions, names.trusted
     )
 }

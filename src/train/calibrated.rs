@@ -8,9 +8,9 @@ use crate::calibration::anchor::Fact;
 use crate::error::{Error, Result};
 use crate::io::anchors::{self, Notice};
 use crate::io::columns::Columns;
+use crate::io::connector::Connector;
 use crate::io::rejects::Tally;
 use crate::pipeline::Pipeline;
-use crate::progress::Progress;
 use crate::text::listed;
 
 pub struct Calibrated {
@@ -32,7 +32,7 @@ fn standing(notices: &[Notice]) -> impl Iterator<Item = &Notice> {
 
 impl Calibrated {
     /// `None` unless `train.healthy_for` is set.
-    pub fn read(pipeline: &Pipeline, columns: &Columns, progress: &Progress) -> Result<Option<Self>> {
+    pub fn read(pipeline: &Pipeline, columns: &Columns, connector: &Connector) -> Result<Option<Self>> {
         let Some(span) = &pipeline.train.healthy_for else { return Ok(None) };
         let (paths, roles) = (&pipeline.anchors.paths, &columns.roles);
         if paths.is_empty() {
@@ -41,10 +41,10 @@ impl Calibrated {
             ));
         }
         let length = columns.clock.length(span, "--healthy-for")?;
-        let table = anchors::read(paths, &roles.channels, &columns.clock, roles.device.is_some())?;
+        let table = anchors::read(paths, &roles.channels, &columns.clock, roles.device.is_some(), connector)?;
         let mut tally = Tally::default();
         table.rejects.iter().for_each(|(file, rejects)| tally.count(file, rejects));
-        tally.explanation().iter().for_each(|reason| progress.note(&format!("Anchors rejected: {reason}")));
+        tally.explanation().iter().for_each(|reason| connector.progress.note(&format!("Anchors rejected: {reason}")));
         let mut this = Self { times: FxHashMap::default(), length, anchors: 0, rejected: tally.rejected };
         let vouches =
             |notice: &&Notice| matches!(notice.anchor.fact, Fact::Calibrated | Fact::Replaced | Fact::NotDrift);
@@ -65,7 +65,7 @@ impl Calibrated {
         let never = |(channel, _): &(usize, &String)| this.times.values().all(|times| times[*channel].is_empty());
         let unvouched: Vec<&String> = roles.channels.iter().enumerate().filter(never).map(|(_, name)| name).collect();
         if !unvouched.is_empty() {
-            progress.note(&format!(
+            connector.progress.note(&format!(
                 "No anchor vouches for {}, so nothing is learned of them. Add anchors, or declare them --trusted.",
                 listed(&unvouched)
             ));

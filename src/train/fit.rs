@@ -60,7 +60,8 @@ pub fn fit<'a>(
     let every: Vec<usize> = (0..recipe.replayed.len()).collect();
     let (mut belief, trials) = rayon::join(|| recipe.belief(&every), || validate::trials(&recipe, &cards, cuts));
     validate::conclude(&trials, &mut belief, &mut cards);
-    (Contents { roles: roles.clone(), cuts, cards, belief, experience: Default::default() }, cleaning)
+    let (time_kind, experience) = Default::default();
+    (Contents { roles: roles.clone(), time_kind, cuts, cards, belief, experience }, cleaning)
 }
 
 fn prepare<'a>(cleaning: &Cleaning<'a>, roles: &'a Roles, settings: &ByChannel) -> (Recipe<'a>, Vec<Card>) {

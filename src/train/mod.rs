@@ -32,7 +32,7 @@ pub use report::{ChannelReport, LeftOut, TrainReport};
 
 use crate::error::{Error, Result};
 use crate::io::source::Files;
-use crate::model::Model;
+use crate::model::{Contents, Model};
 use crate::pipeline::Pipeline;
 use crate::progress::Progress;
 use calibrated::Calibrated;
@@ -42,7 +42,8 @@ const SORT_BYTES: usize = 128 << 20;
 
 pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     let (reference, path) = (pipeline.reference()?, pipeline.model()?);
-    let files = Files::open(reference, &pipeline.input, None)?;
+    let connector = pipeline.connector(&Default::default(), progress);
+    let files = Files::open(reference, &connector, None)?;
     if files
         .paths()
         .into_iter()
@@ -58,7 +59,7 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     let source = files.with_roles(roles.clone(), &pipeline.input)?;
     source.notes.iter().for_each(|note| progress.note(note));
     let columns = source.columns.clone();
-    let calibrated = Calibrated::read(pipeline, &columns, progress)?;
+    let calibrated = Calibrated::read(pipeline, &columns, &connector)?;
 
     progress.begin("Reading", source.rows());
     let (batches, tally) = source.read(&std::env::temp_dir(), SORT_BYTES, |_, _| Ok(()))?;
@@ -99,7 +100,7 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     let (contents, cleaning) = threads
         .map_err(|cause| Error::failure(format!("threads could not be started: {cause}. Lower run.workers.")))?
         .install(fit);
-    let model = Model::save(contents, path)?;
+    let model = Model::save(Contents { time_kind: columns.clock.kind(), ..contents }, path)?;
     progress.end();
     let report = TrainReport::new(&model, path, &sample, &cleaning.moments, episodes.len(), &tally);
     report.with_provenance(&cleaning.suspects, &sample, &columns, calibrated.as_ref())

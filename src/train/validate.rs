@@ -51,6 +51,7 @@ fn trial(recipe: &Recipe<'_>, cards: &[Card], cuts: Cuts, held_out: &[bool]) -> 
     let run = |belief: Belief| {
         let model = Model::unsaved(Contents {
             roles: recipe.roles.clone(),
+            time_kind: Default::default(),
             cuts,
             cards: cards.to_vec(),
             belief,

@@ -2,6 +2,9 @@
 
 use std::collections::VecDeque;
 
+use serde::{Deserialize, Serialize};
+
+use super::Recorder;
 use super::plan::pieces;
 use crate::calibration::{Calibration, Drift};
 use crate::device::applied::Applied;
@@ -12,6 +15,7 @@ use crate::device::settings::Apply;
 use crate::device::{Alarm, Device, EpisodeReport, Event, Reason, Setup};
 use crate::estimate::Marginal;
 
+#[derive(Serialize, Deserialize)]
 struct Change {
     row: u64,
     channel: usize,
@@ -20,6 +24,7 @@ struct Change {
     drift: (Drift, Drift),
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Backfill {
     /// Those from after the last row that said nothing of it.
     pub anchors_unused: usize,
@@ -40,8 +45,10 @@ pub struct Backfill {
 
 impl Device {
     /// For a device whose rows have all been taken, and whose last episode has ended.
-    pub fn into_backfill(mut self, setup: &Setup) -> Option<Backfill> {
-        let mut record = self.tracker.follower.recorder.take()?;
+    pub fn into_backfill(mut self, setup: &Setup) -> Backfill {
+        let recorded =
+            |device: &mut Self| device.tracker.follower.recorder.take().unwrap_or_else(|| Recorder::new(setup).into());
+        let mut record = recorded(&mut self);
         let follower = &self.tracker.follower;
         record.end_stretch(setup, &follower.estimator, Now { row: self.rows, ..follower.now }, false);
         self.tracker.follower.recorder = Some(record);
@@ -55,7 +62,7 @@ impl Device {
             anchors_unused -= usize::from(!placed.sightings.is_empty());
             self.tracker.follower.anchor(setup, &placed, false);
         }
-        let mut record = self.tracker.follower.recorder.take()?;
+        let mut record = recorded(&mut self);
         let ends: Vec<u64> = record
             .episodes
             .iter()
@@ -90,7 +97,7 @@ impl Device {
         }
         changes.sort_by_key(|change| change.row);
         let channels = setup.places.len();
-        Some(Backfill {
+        Backfill {
             anchors_unused,
             changes: changes.into(),
             alarms: record.alarms.into(),
@@ -102,7 +109,7 @@ impl Device {
             rows_in_episode: 0,
             rows_written: 0,
             is_behind: false,
-        })
+        }
     }
 }
 

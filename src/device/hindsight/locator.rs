@@ -3,6 +3,8 @@
 
 use std::collections::VecDeque;
 
+use serde::{Deserialize, Serialize};
+
 use crate::belief::breaks::{Law, Step};
 use crate::belief::jumps::{Blocks, DELAY, block_rows, held};
 use crate::belief::screen::{Screen, WILDEST};
@@ -19,7 +21,7 @@ const SHARP: f64 = 0.6;
 /// Enough rows for the largest blocks.
 const ROWS: usize = (DELAY + 1) * 64;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Located {
     /// The first row after the step.
     pub row: u64,
@@ -35,13 +37,14 @@ impl Located {
     }
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Locator {
     /// The latest rows' numbers, and their values one row after another.
     rows: VecDeque<u64>,
     values: VecDeque<f64>,
     /// By channel: the clearest step up, and the clearest down.
     best: Vec<[Option<Located>; 2]>,
+    #[serde(skip)]
     scratch: [Vec<f64>; 3],
 }
 

@@ -1,5 +1,7 @@
 //! What the causal pass keeps of one device for hindsight.
 
+use serde::{Deserialize, Serialize};
+
 use super::locator::{Located, Locator};
 use super::visits::{Leap, Visit};
 use crate::belief::Belief;
@@ -14,7 +16,7 @@ use crate::estimate::Sighting;
 use crate::estimate::links::Link;
 
 /// The rows from one prediction to the next.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Stretch {
     pub rows: std::ops::Range<u64>,
     /// At its first row and at its last.
@@ -29,7 +31,7 @@ pub struct Stretch {
     pub cut_short: bool,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Recorder {
     pub stretches: Vec<Stretch>,
     /// By channel.

@@ -1,6 +1,8 @@
 //! Joins one channel's anchors. Between two visits the bias crept evenly, or also leapt at one of
 //! the steps that the rows show: back to zero, or anywhere.
 
+use serde::{Deserialize, Serialize};
+
 use crate::belief::breaks::Step;
 use crate::calibration::Drift;
 use crate::estimate::Vouch;
@@ -13,7 +15,7 @@ const UNLIKELY: f64 = 0.02;
 /// A step in the middle of regular rows is this much less often a sensor's than one at a break.
 const UNBROKEN: f64 = 0.1;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Visit {
     pub row: u64,
     pub age: f64,
@@ -23,7 +25,7 @@ pub struct Visit {
     pub resets: bool,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Leap {
     pub row: u64,
     pub age: f64,

@@ -12,7 +12,8 @@ use crate::io::records::{Parsed, flaw_in};
 use crate::io::text_values::is_missing;
 
 pub struct Ids {
-    per_device: HashSet<String>,
+    /// `None` for all.
+    per_device: Option<HashSet<String>>,
     /// By id, then by device.
     latest: HashMap<String, BTreeMap<String, Times>>,
 }
@@ -37,7 +38,14 @@ impl Ids {
         let shared = users.values().filter(|devices| devices.len() > 1).count();
         let sharing_is_usual = shared > 1 && 2 * shared >= users.len();
         let per_device = users.iter().filter(|(_, devices)| sharing_is_usual || devices.len() > 2);
-        Self { per_device: per_device.map(|(&id, _)| id.clone()).collect(), latest: HashMap::new() }
+        Self { per_device: Some(per_device.map(|(&id, _)| id.clone()).collect()), latest: HashMap::new() }
+    }
+
+    /// A stream cannot be looked through first, so there every id belongs to its device.
+    pub fn of_stream<'a>(earlier: impl Iterator<Item = &'a Notice>) -> Self {
+        let mut ids = Self { per_device: None, latest: HashMap::new() };
+        earlier.filter(|notice| notice.anchor.id.is_some()).for_each(|notice| drop(ids.state(notice.clone())));
+        ids
     }
 
     /// The notices that the table's next row comes to.
@@ -51,8 +59,11 @@ impl Ids {
     fn state(&mut self, mut notice: Notice) -> Vec<Notice> {
         let Some(id) = notice.anchor.id.clone() else { return vec![notice] };
         let (holders, mut notices) = (self.latest.entry(id.clone()).or_default(), Vec::new());
-        let replaced =
-            if self.per_device.contains(&id) { holders.remove_entry(&notice.device) } else { holders.pop_first() };
+        let replaced = if self.per_device.as_ref().is_none_or(|ids| ids.contains(&id)) {
+            holders.remove_entry(&notice.device)
+        } else {
+            holders.pop_first()
+        };
         if let Some((device, earlier)) = replaced {
             // Otherwise the row that it replaces would arrive after it, and stand.
             notice.received = notice.received.max(earlier.received);

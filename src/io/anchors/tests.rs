@@ -18,7 +18,7 @@ fn counted() -> Clock {
 }
 
 fn from_csv(text: &str, clock: &Clock) -> Result<Anchors> {
-    read(&inputs(&csv(text)), &channels(), clock, true)
+    read_tables(&inputs(&csv(text)), &channels(), clock, true)
 }
 
 fn outline(anchors: &Anchors) -> Vec<(&str, f64, f64, Fact)> {
@@ -80,12 +80,12 @@ fn times_and_devices_come_out_as_the_logs_have_them() {
         ("id", Arc::new(StringArray::from(vec!["a", "a"]))),
     ]);
     let at = dated().to_seconds()(1_800_000_000_123);
-    let anchors = read(&inputs(&file), &channels(), &dated(), true).unwrap();
+    let anchors = read_tables(&inputs(&file), &channels(), &dated(), true).unwrap();
     assert_eq!(outline(&anchors), [("7", at, at, Fact::Replaced), ("7", at, at, Fact::Withdrawn)]);
 
     let clock = Clock { format: Some("%d.%m.%Y".to_owned()), ..dated() };
     let file = csv("channel,time,kind\nflow,02.01.1970,replaced\nflow,1970-01-03,replaced\n");
-    let anchors = read(&inputs(&file), &channels(), &clock, false).unwrap();
+    let anchors = read_tables(&inputs(&file), &channels(), &clock, false).unwrap();
     let day = |days: f64| ("device", days * 86_400.0, days * 86_400.0, Fact::Replaced);
     assert_eq!(outline(&anchors), [day(1.0), day(2.0)]);
 }
@@ -100,7 +100,13 @@ fn a_table_that_is_wrong_as_a_whole_is_an_error() {
     refused("device,channel,time,kind\na,flow,2026-01-01,replaced\n", counted(), "holds dates");
     refused("device,chanel,time,kind\na,flow,5,replaced\n", counted(), "Did you mean `chanel`");
     let two = csv("device,channel,time,kind\na,flow,5,replaced\nb,flow,5,replaced\n");
-    assert!(read(&inputs(&two), &channels(), &counted(), false).err().unwrap().to_string().contains("several devices"));
+    assert!(
+        read_tables(&inputs(&two), &channels(), &counted(), false)
+            .err()
+            .unwrap()
+            .to_string()
+            .contains("several devices")
+    );
 }
 
 #[test]

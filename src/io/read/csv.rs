@@ -119,6 +119,7 @@ impl<R: Read> Rows<R> {
                 }
             };
             malformed.push(Reject {
+                partition: None,
                 position: line,
                 flaw: Flaw { kind: flaw, value: None },
                 original: self.reader.get_ref().kept[place].to_vec(),

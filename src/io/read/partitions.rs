@@ -13,7 +13,7 @@ use crate::io::text_values::plain_integer;
 /// What Hive, Spark and pyarrow call a missing value.
 const MISSING: &str = "__HIVE_DEFAULT_PARTITION__";
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Partitions(Vec<(String, Option<String>)>);
 
 impl Partitions {

@@ -1,245 +1,205 @@
 //! The output folder. Files are written in a hidden staging folder and then renamed into their
 //! tables, so a reader never sees half of one. `run.json` says which run the results are of.
 
+use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::parquet::ParquetFile;
+use super::file::TableFile;
+use super::shelf::{Move, Shelf, part_name};
 use super::tables::{Schemas, TABLES, Table};
 use crate::error::{Error, Result};
+use crate::files::{replace, sync, sync_folder};
+use crate::io::settings::FileFormat;
 
-const MANIFEST: &str = "run.json";
-const MANIFEST_VERSION: u32 = 1;
+const RECORD: &str = "run.json";
+const RECORD_VERSION: u32 = 1;
 const STAGING: &str = ".staging";
+const LOCK: &str = ".lock";
+const FORMATS: [FileFormat; 2] = [FileFormat::Parquet, FileFormat::Arrow];
 
 #[derive(Serialize, Deserialize)]
-struct Manifest {
+struct Record {
     version: u32,
-    identity: Identity,
-    /// Null until all results are in place.
-    summary: Option<Value>,
-    /// The run stopped with an error, so there is nothing to keep or resume.
-    failed: bool,
+    /// A checkpoint accounts for the tables. Until then, they hold nothing that must be kept.
+    committed: bool,
+    /// For people and their scripts; a restart goes by the checkpoints.
+    #[serde(flatten)]
+    about: Value,
 }
 
-/// What decides a run's results.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Identity {
-    pub model: String,
-    pub settings: Value,
-    /// `None` for a pipe, which is never the same twice.
-    pub inputs: Vec<Option<FileIdentity>>,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct FileIdentity {
-    path: String,
-    bytes: u64,
-    modified: Option<std::time::SystemTime>,
-}
-
-impl FileIdentity {
-    pub fn of(path: &Path) -> Result<Self> {
-        let describe = || {
-            let facts = fs::metadata(path)?;
-            let modified = facts.modified().ok().filter(|time| *time >= std::time::UNIX_EPOCH);
-            Ok(Self { path: path.canonicalize()?.display().to_string(), bytes: facts.len(), modified })
-        };
-        describe().map_err(|cause: std::io::Error| Error::reading(path, cause))
-    }
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Contents {
+    Nothing,
+    Results,
+    Foreign,
 }
 
 /// Holds the folder's lock until it is dropped.
 pub struct Folder {
-    root: PathBuf,
-    identity: Identity,
-    /// The tables have been emptied, and not yet filled.
-    under_way: bool,
+    pub root: PathBuf,
+    is_new: bool,
     _lock: File,
 }
 
-pub enum Claim {
-    Ready(Folder),
-    /// The folder holds this very run's results, with this summary.
-    Finished(Value),
+pub fn staging(root: &Path) -> PathBuf {
+    root.join(STAGING)
+}
+
+/// Whether the folder is the very one that a run of this attempt has claimed.
+pub fn is_claimed_by(root: &Path, attempt: &str) -> bool {
+    fs::read_to_string(root.join(LOCK)).is_ok_and(|holder| holder == attempt)
+}
+
+fn part_number(path: &Path) -> Option<u64> {
+    let (name, ending) = path.file_name()?.to_str()?.strip_prefix("part-")?.split_once('.')?;
+    name.parse()
+        .ok()
+        .filter(|&number| FORMATS.iter().any(|&format| part_name(number, format) == format!("part-{name}.{ending}")))
 }
 
 impl Folder {
-    pub fn claim(root: &Path, identity: Identity, overwrite: bool) -> Result<Claim> {
-        let unwritable = |cause| Error::writing(root, cause);
+    pub fn claim(root: &Path, attempt: &str, inputs: &[PathBuf]) -> Result<Self> {
+        let (unwritable, is_new) = (|cause| Error::writing(root, cause), !root.exists());
         fs::create_dir_all(root).map_err(unwritable)?;
-        let lock = File::create(root.join(".lock")).map_err(unwritable)?;
+        let mut lock = File::options().create(true).append(true).open(root.join(LOCK)).map_err(unwritable)?;
         if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
             return Err(Error::failure(format!(
                 "another run is writing to {}. Wait for it, or choose another --out.",
                 root.display()
             )));
         }
-        let folder = Self { root: root.to_owned(), identity, under_way: false, _lock: lock };
-        folder.protect_inputs()?;
-        folder.protect_strangers()?;
-        let refuse = |what: &str| {
-            Err(Error::failure(format!(
-                "{} holds {what}. Choose another --out, or replace them with --overwrite.",
-                root.display()
-            )))
+        lock.set_len(0)
+            .and_then(|()| lock.write_all(attempt.as_bytes()))
+            .and_then(|()| lock.sync_all())
+            .map_err(unwritable)?;
+        let (folder, whole) =
+            (Self { root: root.to_owned(), is_new, _lock: lock }, root.canonicalize().map_err(unwritable)?);
+        let is_inside = |input: &&PathBuf| {
+            input
+                .canonicalize()
+                .is_ok_and(|input| TABLES.iter().any(|table| input.starts_with(whole.join(table.name()))))
         };
-        let manifest =
-            fs::read(root.join(MANIFEST)).ok().and_then(|bytes| serde_json::from_slice::<Manifest>(&bytes).ok());
-        let filled =
-            |table: &Table| fs::read_dir(root.join(table.name())).is_ok_and(|mut entries| entries.next().is_some());
-        match manifest.filter(|manifest| manifest.version == MANIFEST_VERSION) {
-            _ if overwrite => {}
-            Some(Manifest { failed: true, .. }) => {}
-            Some(Manifest { identity, summary: None, .. }) if identity == folder.identity => {}
-            Some(Manifest { summary: None, .. }) => return refuse("an unfinished run with other inputs or settings"),
-            Some(Manifest { identity, .. }) if identity.model != folder.identity.model => {
-                return refuse("the results of another model");
-            }
-            Some(Manifest { identity, .. }) if identity.settings != folder.identity.settings => {
-                return refuse("results made with other settings");
-            }
-            Some(Manifest { identity, .. })
-                if identity.inputs != folder.identity.inputs || identity.inputs.contains(&None) =>
-            {
-                return refuse("the results of other input files, or of files that have changed since");
-            }
-            Some(Manifest { summary: Some(summary), .. }) if TABLES.iter().all(filled) => {
-                return Ok(Claim::Finished(summary));
-            }
-            Some(_) => return refuse("results of which a table has been removed"),
-            None if TABLES.iter().any(filled) || root.join(MANIFEST).exists() => {
-                return refuse("files that this undrift did not write");
-            }
-            None => {}
-        }
-        Ok(Claim::Ready(folder))
-    }
-
-    fn protect_inputs(&self) -> Result<()> {
-        let root = self.root.canonicalize().map_err(|cause| Error::writing(&self.root, cause))?;
-        let inside = |input: &&FileIdentity| {
-            TABLES.iter().any(|table| Path::new(&input.path).starts_with(root.join(table.name())))
-        };
-        match self.identity.inputs.iter().flatten().find(inside) {
-            Some(input) => Err(Error::usage(format!(
+        if let Some(input) = inputs.iter().find(is_inside) {
+            return Err(Error::usage(format!(
                 "the input {} lies where the results would go. Choose another --out.",
-                input.path
-            ))),
-            None => Ok(()),
+                input.display()
+            )));
         }
-    }
-
-    /// Not even `--overwrite` removes a file that undrift did not write.
-    fn protect_strangers(&self) -> Result<()> {
-        let entries = TABLES.iter().flat_map(|table| fs::read_dir(self.root.join(table.name()))).flatten().flatten();
-        let is_ours = |name: &str| {
-            name.starts_with('.')
-                || name
-                    .strip_prefix("part-")
-                    .and_then(|rest| rest.strip_suffix(".parquet"))
-                    .is_some_and(|number| number.parse::<u32>().is_ok())
-        };
-        match entries.into_iter().find(|entry| !is_ours(&entry.file_name().to_string_lossy())) {
-            Some(entry) => Err(Error::failure(format!(
+        // Not even `--overwrite` removes a file that undrift did not write.
+        match TABLES.iter().flat_map(|&table| folder.files(table)).find(|path| part_number(path).is_none()) {
+            Some(path) => Err(Error::failure(format!(
                 "{} is not undrift's, and lies where the results would go, so --overwrite does not replace it. Move it, or choose another --out.",
-                entry.path().display()
+                path.display()
             ))),
-            None => Ok(()),
+            None => Ok(folder),
         }
     }
 
-    pub fn staging(&self) -> PathBuf {
-        self.root.join(STAGING)
+    /// What a table's folder and the folders in it hold, but for hidden files.
+    fn files(&self, table: Table) -> Vec<PathBuf> {
+        let entries = |folder: &Path| {
+            let found = fs::read_dir(folder).into_iter().flatten().flatten();
+            Vec::from_iter(
+                found.filter(|entry| !entry.file_name().to_string_lossy().starts_with('.')).map(|entry| entry.path()),
+            )
+        };
+        let within = |path: PathBuf| if path.is_dir() { entries(&path) } else { vec![path] };
+        entries(&self.root.join(table.name())).into_iter().flat_map(within).collect()
     }
 
-    /// Leaves each table with one file of no rows, so that readers find its schema at once.
-    pub fn begin(&mut self, schemas: &Schemas) -> Result<()> {
-        self.record(None, false)?;
-        self.under_way = true;
-        for folder in TABLES.iter().map(|table| self.root.join(table.name())).chain([self.staging()]) {
+    pub fn contents(&self) -> Contents {
+        let record = fs::read(self.root.join(RECORD)).map(|bytes| serde_json::from_slice::<Record>(&bytes));
+        match record {
+            Ok(Ok(Record { version: RECORD_VERSION, committed: false, .. })) => Contents::Nothing,
+            Ok(Ok(Record { version: RECORD_VERSION, .. })) => Contents::Results,
+            Err(_) if TABLES.iter().all(|&table| self.files(table).is_empty()) => Contents::Nothing,
+            _ => Contents::Foreign,
+        }
+    }
+
+    pub fn lacks_a_table(&self) -> bool {
+        TABLES.iter().any(|&table| self.files(table).is_empty())
+    }
+
+    /// A published file that this shelf knows nothing of, and which a later one must have made.
+    pub fn file_beyond(&self, shelf: &Shelf) -> Option<PathBuf> {
+        let is_beyond = |table: Table, path: &PathBuf| {
+            let is_placeholder = path.parent().is_some_and(|folder| folder.ends_with(table.name()));
+            part_number(path).is_some_and(|number| number >= shelf.parts[table as usize].max(is_placeholder.into()))
+        };
+        TABLES.iter().find_map(|&table| self.files(table).into_iter().find(|path| is_beyond(table, path)))
+    }
+
+    pub fn record(&self, committed: bool, about: Value) -> Result<()> {
+        let record = Record { version: RECORD_VERSION, committed, about };
+        replace(&self.root.join(RECORD), |file| file.write_all(&serde_json::to_vec_pretty(&record)?))
+    }
+
+    pub fn empty_tables(&self) -> Result<()> {
+        for folder in TABLES.iter().map(|table| self.root.join(table.name())).chain([staging(&self.root)]) {
             let emptied = if folder.exists() { fs::remove_dir_all(&folder) } else { Ok(()) };
             emptied.and_then(|()| fs::create_dir(&folder)).map_err(|cause| Error::writing(&folder, cause))?;
         }
-        for table in TABLES {
-            let draft = staged_path(&self.staging(), table, 0);
-            ParquetFile::create(&draft, schemas.of(table))?.close()?;
-            self.publish(table, &[draft])?;
+        Ok(())
+    }
+
+    /// Gives each table that has had no rows a file of none, so that readers find its schema.
+    pub fn show_schemas(&self, schemas: &Schemas, shelf: &Shelf) -> Result<()> {
+        let (format, staged) = (schemas.settings.files, "empty.tmp");
+        fs::create_dir_all(staging(&self.root)).map_err(|cause| Error::writing(&self.root, cause))?;
+        for table in TABLES.into_iter().filter(|&table| shelf.parts[table as usize] == 0) {
+            let draft = staging(&self.root).join(staged);
+            TableFile::create(&draft, schemas.of(table), format)?.close().and_then(|()| sync(&draft))?;
+            self.publish(&[Move { staged: staged.to_owned(), table, path: part_name(0, format) }])?;
         }
         Ok(())
     }
 
-    /// The first file takes the place of the empty one.
-    pub fn publish(&self, table: Table, staged: &[PathBuf]) -> Result<()> {
-        let folder = self.root.join(table.name());
-        for (part, draft) in staged.iter().enumerate() {
-            fs::rename(draft, folder.join(format!("part-{part:05}.parquet")))
-                .map_err(|cause| Error::writing(&folder, cause))?;
+    /// May be repeated: a file that is no longer staged has been published. A table's first file
+    /// takes the place of the empty one.
+    pub fn publish(&self, moves: &[Move]) -> Result<()> {
+        let mut touched = BTreeSet::new();
+        for Move { staged, table, path } in moves {
+            let (from, table) = (staging(&self.root).join(staged), self.root.join(table.name()));
+            let to = table.join(path);
+            let (folder, name) = (to.parent().unwrap_or(&table).to_owned(), to.file_name().unwrap_or_default());
+            if from.exists() {
+                fs::create_dir_all(&folder)
+                    .and_then(|()| fs::rename(&from, &to))
+                    .map_err(|cause| Error::writing(&folder, cause))?;
+            }
+            if folder != table && part_number(&to) == Some(0) {
+                let _ = fs::remove_file(table.join(name));
+            }
+            touched.extend([folder, table]);
         }
-        // Makes the renames outlast a power cut, where the system lets a folder be opened.
-        let _ = File::open(&folder).and_then(|folder| folder.sync_all());
+        touched.iter().for_each(|folder| sync_folder(folder));
         Ok(())
     }
 
-    pub fn finish(mut self, summary: Value) -> Result<()> {
-        self.record(Some(summary), false)?;
-        self.under_way = false;
-        Ok(())
-    }
-
-    fn record(&self, summary: Option<Value>, failed: bool) -> Result<()> {
-        let manifest = Manifest { version: MANIFEST_VERSION, identity: self.identity.clone(), summary, failed };
-        crate::files::replace(&self.root.join(MANIFEST), |file| file.write_all(&serde_json::to_vec_pretty(&manifest)?))
+    /// Removes every staged file that the shelf does not need. No sink may be writing.
+    pub fn sweep(&self, shelf: &Shelf) {
+        let waiting = shelf.waiting.iter().map(|segment| &segment.name);
+        let kept: HashSet<&str> =
+            waiting.chain(shelf.moves.iter().map(|one| &one.staged)).map(String::as_str).collect();
+        for entry in fs::read_dir(staging(&self.root)).into_iter().flatten().flatten() {
+            if !entry.file_name().to_str().is_some_and(|name| kept.contains(name)) {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
     }
 }
 
 impl Drop for Folder {
     fn drop(&mut self) {
-        let _ = fs::remove_dir_all(self.staging());
-        if self.under_way {
-            let _ = self.record(None, true);
+        let _ = fs::remove_dir(staging(&self.root));
+        if self.is_new && !self.root.join(RECORD).exists() {
+            let _ = fs::remove_file(self.root.join(LOCK)).and_then(|()| fs::remove_dir(&self.root));
         }
-    }
-}
-
-fn staged_path(staging: &Path, table: Table, writer: usize) -> PathBuf {
-    staging.join(format!("{}-{writer}.tmp", table.name()))
-}
-
-/// One writer's staged files. A table that gets no rows gets no file.
-pub struct Sink {
-    staging: PathBuf,
-    writer: usize,
-    files: Vec<(Table, ParquetFile)>,
-}
-
-impl Sink {
-    pub fn new(staging: &Path, writer: usize) -> Self {
-        Self { staging: staging.to_owned(), writer, files: Vec::new() }
-    }
-
-    pub fn write(&mut self, table: Table, batch: &RecordBatch) -> Result<()> {
-        if batch.num_rows() == 0 {
-            return Ok(());
-        }
-        if let Some((_, file)) = self.files.iter_mut().find(|(other, _)| *other == table) {
-            return file.write(batch);
-        }
-        let mut file = ParquetFile::create(&staged_path(&self.staging, table, self.writer), batch.schema())?;
-        file.write(batch)?;
-        self.files.push((table, file));
-        Ok(())
-    }
-
-    pub fn close(&mut self) -> Result<Vec<(Table, PathBuf)>> {
-        self.files
-            .drain(..)
-            .map(|(table, file)| file.close().map(|()| (table, staged_path(&self.staging, table, self.writer))))
-            .collect()
     }
 }

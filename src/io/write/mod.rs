@@ -1,5 +1,14 @@
-//! The six output tables, and the folder that holds them.
+//! The six output [tables], and where they go.
+//!
+//! A [sink] writes rows to staged [files](file). A checkpoint puts those on the [shelf], which
+//! decides when they are published in the output [folder]. [Outlets](outlets) send rows on at once.
 
+pub mod file;
 pub mod folder;
+pub mod json;
+pub mod outlets;
 pub mod parquet;
+pub mod shelf;
+pub mod sink;
 pub mod tables;
+mod webhook;

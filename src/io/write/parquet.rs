@@ -13,8 +13,9 @@ use parquet::schema::types::ColumnPath;
 
 use crate::error::{Error, Result};
 
-/// The version of the output tables, stored in each file under `undrift.format`.
-const FORMAT: u32 = 1;
+/// The version of the output tables, and the key under which each file stores it.
+pub const FORMAT: u32 = 1;
+pub const FORMAT_KEY: &str = "undrift.format";
 /// A writer holds a whole row group in memory.
 const ROW_GROUP_BYTES: usize = 24 << 20;
 
@@ -28,7 +29,7 @@ impl ParquetFile {
         let mut properties = WriterProperties::builder()
             .set_compression(Compression::SNAPPY)
             .set_max_row_group_bytes(Some(ROW_GROUP_BYTES))
-            .set_key_value_metadata(Some(vec![KeyValue::new("undrift.format".to_owned(), FORMAT.to_string())]));
+            .set_key_value_metadata(Some(vec![KeyValue::new(FORMAT_KEY.to_owned(), FORMAT.to_string())]));
         for field in schema.fields().iter().filter(|field| field.data_type().is_floating()) {
             properties = properties.set_column_dictionary_enabled(ColumnPath::new(vec![field.name().clone()]), false);
         }
@@ -42,9 +43,12 @@ impl ParquetFile {
         self.writer.write(batch).map_err(|cause| Error::writing(&self.path, cause))
     }
 
-    /// Returns once the file is on disk.
+    /// About how large it will be.
+    pub fn bytes(&self) -> u64 {
+        (self.writer.bytes_written() + self.writer.in_progress_size()) as u64
+    }
+
     pub fn close(self) -> Result<()> {
-        let file = self.writer.into_inner().map_err(|cause| Error::writing(&self.path, cause))?;
-        file.sync_all().map_err(|cause| Error::writing(&self.path, cause))
+        self.writer.close().map(drop).map_err(|cause| Error::writing(&self.path, cause))
     }
 }

@@ -19,7 +19,7 @@ use crate::io::settings::OutputSettings;
 use crate::model::Model;
 use crate::text::hex;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub enum Table {
     Corrected,
     Corrections,
@@ -35,6 +35,11 @@ pub const TABLES: [Table; 6] =
 impl Table {
     pub fn name(self) -> &'static str {
         ["corrected", "corrections", "posteriors", "episodes", "alarms", "rejected"][self as usize]
+    }
+
+    /// The column whose date a row is filed under.
+    pub fn time_column(self) -> Option<&'static str> {
+        [Some("time"), Some("valid_from"), Some("end"), Some("end"), Some("time"), None][self as usize]
     }
 }
 
@@ -252,9 +257,13 @@ impl Schemas {
 }
 
 pub fn rejected(source: &str, rows: &[Reject]) -> Result<RecordBatch> {
+    let of_kafka = |of: fn(&Reject) -> Option<i64>| Arc::new(rows.iter().map(of).collect::<Int64Array>()) as ArrayRef;
     batch([
         ("source", texts(rows, |_| source)),
         ("position", counts(rows, |row| row.position)),
+        ("topic", Arc::new(rows.iter().map(|row| Some(&row.partition.as_ref()?.topic)).collect::<StringArray>())),
+        ("partition", of_kafka(|row| Some(row.partition.as_ref()?.number.into()))),
+        ("offset", of_kafka(|row| row.partition.as_ref().map(|_| row.position as i64))),
         ("reason", texts(rows, |row| row.flaw.reason())),
         ("original", Arc::new(BinaryArray::from_iter_values(rows.iter().map(|row| &row.original)))),
     ])

@@ -1,0 +1,155 @@
+//! What a checkpoint says.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, Field, Schema};
+use serde::{Deserialize, Serialize};
+
+use super::Blob;
+use crate::dataflow::feed::book::Book;
+use crate::dataflow::feed::files::FilesRead;
+use crate::dataflow::feed::live::StreamRead;
+use crate::dataflow::report::Report;
+use crate::dataflow::summary::{Counts, RunSummary};
+use crate::error::Result;
+use crate::io::columns::Columns;
+use crate::io::read::{Column, Header};
+use crate::io::rejects::Tally;
+use crate::io::settings::InputSettings;
+use crate::io::wire::Wire;
+use crate::io::write::shelf::Shelf;
+use crate::model::Roles;
+use crate::monitor::Monitor;
+
+/// All devices are written anew once the blobs hold twice as many states as there are devices, or are so many.
+const MOST_BLOBS: usize = 512;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Ledger {
+    pub number: u64,
+    /// The same in all of a folder's checkpoints.
+    pub run: String,
+    /// In milliseconds since 1970.
+    pub begun: i64,
+    /// The checkpoint of another folder that this run was started from.
+    pub origin: Option<String>,
+    /// The last checkpoint from before the model or the settings were changed, which is kept.
+    pub before_change: Option<u64>,
+    /// Those that bear on the results and are not the default.
+    pub settings: BTreeMap<String, String>,
+    /// The hash of the run's model, and of the one that the states were made with.
+    pub model: String,
+    pub states_model: Option<String>,
+    /// `None` until the first row has come.
+    pub understanding: Option<Understanding>,
+    pub reading: Reading,
+    pub book: Book,
+    pub epoch: u64,
+    /// Whether the states are saved at all.
+    pub is_resumable: bool,
+    /// A device's state is in the last that holds it.
+    pub devices: Vec<Blob>,
+    pub held: u64,
+    pub fleet: Option<Blob>,
+    pub counts: Counts,
+    pub shelf: Shelf,
+    /// The alarms that the webhook has yet to accept.
+    pub webhook: Vec<String>,
+    /// If the run has ended.
+    pub summary: Option<RunSummary>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub enum Reading {
+    #[default]
+    Nothing,
+    Files(FilesRead),
+    Stream(StreamRead),
+}
+
+impl Reading {
+    pub fn tally(&self) -> Tally {
+        match self {
+            Self::Nothing => Tally::default(),
+            Self::Files(read) => read.tally(),
+            Self::Stream(read) => read.tally(),
+        }
+    }
+}
+
+/// The input's columns and their roles, which decide the tables' columns.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Understanding {
+    pub roles: Roles,
+    /// Batches of no rows, with the type that holds all of each column's values, and most.
+    types: [Wire; 2],
+}
+
+impl Understanding {
+    pub fn new(columns: &[Column], roles: Roles) -> Self {
+        let batch = |of: fn(&Column) -> &DataType| {
+            let fields =
+                Vec::from_iter(columns.iter().map(|column| Field::new(&column.name, of(column).clone(), true)));
+            RecordBatch::new_empty(Arc::new(Schema::new(fields))).into()
+        };
+        Self { roles, types: [batch(|column| &column.data_type), batch(|column| &column.mostly)] }
+    }
+
+    pub fn header(&self) -> Header {
+        let [all, most] = self.types.each_ref().map(|types| types.batch.schema_ref().fields());
+        let column = |(all, most): (&Arc<Field>, &Arc<Field>)| Column {
+            name: all.name().clone(),
+            data_type: all.data_type().clone(),
+            mostly: most.data_type().clone(),
+        };
+        Header::new("the input", all.iter().zip(most).map(column).collect())
+    }
+
+    pub fn columns(&self, settings: &InputSettings) -> Result<Columns> {
+        Columns::new(&[self.header()], self.roles.clone(), settings)
+    }
+}
+
+impl Ledger {
+    pub fn rows_in(&self) -> u64 {
+        let tally = self.reading.tally();
+        tally.accepted + tally.rejected + tally.skipped - self.counts.unselected
+    }
+
+    pub fn needs_compacting(&self) -> bool {
+        self.devices.len() > MOST_BLOBS || self.devices.iter().map(|blob| blob.entries).sum::<u64>() > 2 * self.held
+    }
+
+    pub fn blobs(&self) -> impl Iterator<Item = &Blob> {
+        self.devices.iter().chain(&self.fleet)
+    }
+
+    pub fn models(&self) -> impl Iterator<Item = &String> {
+        self.states_model.iter().chain([&self.model]).filter(|_| self.is_resumable)
+    }
+
+    /// Takes all workers' reports of one moment.
+    pub fn absorb(&mut self, reports: &mut [Report], whole: bool, monitor: &Monitor) {
+        self.held = reports.iter().map(|report| report.held).sum();
+        if whole || reports.iter().flat_map(|report| &report.devices).map(|blob| blob.entries).sum::<u64>() == self.held
+        {
+            self.devices.clear();
+        }
+        for report in reports {
+            self.devices.extend(report.devices.take());
+            self.fleet = report.fleet.take().or(self.fleet.take());
+            self.shelf.waiting.append(&mut report.segments);
+            self.counts.add(&report.counts);
+            monitor.rows_skipped.inc_by(report.counts.skipped);
+        }
+        self.states_model = Some(self.model.clone());
+        self.show(monitor);
+    }
+
+    pub fn show(&self, monitor: &Monitor) {
+        monitor.devices.set(self.held as i64);
+        monitor.conformal_coverage.set(self.counts.conformal_coverage().unwrap_or(f64::NAN));
+    }
+}

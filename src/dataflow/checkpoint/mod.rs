@@ -1,0 +1,33 @@
+//! Checkpoints: the one commit that makes a run's work count.
+//!
+//! A [ledger] says how far the input has been read, which [blobs](blob) hold the devices and the
+//! fleet, and which staged files belong to the results. Writing it to the [store] is the commit. Only
+//! then are files published, and [recovery] repeats that. The [keeper] does these in their order.
+
+mod blob;
+mod keeper;
+mod ledger;
+mod opening;
+mod recovery;
+mod store;
+
+pub use blob::{Blob, BlobWriter};
+pub use keeper::Keeper;
+pub use ledger::{Ledger, Reading, Understanding};
+pub use store::Store;
+
+use std::path::Path;
+
+use crate::error::Error;
+
+/// Every file of a checkpoint begins with these. Postcard has no field names, so any change to what
+/// is stored needs a new version, and a reader for the old one.
+const SIGNATURE: &[u8; 8] = b"UNDRIFTC";
+const VERSION: u32 = 1;
+
+fn damaged(path: &Path, why: impl std::fmt::Display) -> Error {
+    Error::failure(format!(
+        "the checkpoint's file {} is damaged: {why}. Restore it; or start from an earlier checkpoint into a new folder, with --from-checkpoint; or start again with --overwrite.",
+        path.display()
+    ))
+}

@@ -1,0 +1,169 @@
+//! The folder of checkpoints. A ledger's file is a signature, the format's version, a checksum of the
+//! rest, and the ledger in postcard's encoding.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use twox_hash::XxHash3_64;
+
+use super::{Ledger, SIGNATURE, VERSION, damaged};
+use crate::error::{Error, Result};
+use crate::files::{replace, sync_folder};
+use crate::io::digest;
+use crate::model::Model;
+use crate::progress::Progress;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    /// It counts if its Kafka transaction has committed.
+    Prepared,
+    Committed,
+}
+
+pub struct Store {
+    pub folder: PathBuf,
+    /// The files that each kept checkpoint needs.
+    needs: BTreeMap<u64, Vec<String>>,
+}
+
+fn file_name(number: u64, stage: Stage) -> String {
+    format!("{number:08}.{}", ["prepared", "checkpoint"][stage as usize])
+}
+
+fn model_name(hash: &str) -> String {
+    format!("model-{hash}.state")
+}
+
+fn needs(ledger: &Ledger) -> Vec<String> {
+    ledger.blobs().map(|blob| blob.name.clone()).chain(ledger.models().map(|hash| model_name(hash))).collect()
+}
+
+pub fn verify(path: &Path, checksum: Option<u64>) -> Result<()> {
+    match digest::of_file(path) {
+        Ok(found) if Some(found) == checksum => Ok(()),
+        Ok(_) => Err(damaged(path, "its checksum is wrong")),
+        Err(cause) => Err(damaged(path, cause)),
+    }
+}
+
+impl Store {
+    pub fn folder_in(root: &Path) -> PathBuf {
+        root.join("checkpoints")
+    }
+
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder, needs: BTreeMap::new() }
+    }
+
+    pub fn path(&self, number: u64, stage: Stage) -> PathBuf {
+        self.folder.join(file_name(number, stage))
+    }
+
+    fn names(&self) -> impl Iterator<Item = String> {
+        fs::read_dir(&self.folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok())
+    }
+
+    pub fn numbers(&self, stage: Stage) -> impl Iterator<Item = u64> {
+        self.names().filter_map(move |name| {
+            name.split('.').next()?.parse().ok().filter(|&number| file_name(number, stage) == name)
+        })
+    }
+
+    pub fn read(path: &Path) -> Result<Ledger> {
+        let bytes = fs::read(path).map_err(|cause| Error::reading(path, cause))?;
+        let rest =
+            bytes.strip_prefix(SIGNATURE).ok_or_else(|| damaged(path, "it does not begin as a checkpoint does"))?;
+        let parts = rest.split_first_chunk().and_then(|(version, rest)| Some((version, rest.split_first_chunk()?)));
+        let (version, (checksum, body)) = parts.ok_or_else(|| damaged(path, "it is cut short"))?;
+        let version = u32::from_le_bytes(*version);
+        if XxHash3_64::oneshot_with_seed(version.into(), body) != u64::from_le_bytes(*checksum) {
+            return Err(damaged(path, "its checksum is wrong"));
+        }
+        if version != VERSION {
+            return Err(Error::failure(format!(
+                "the checkpoint {} has format version {version}, and this undrift reads up to {VERSION}. It is from a newer release: upgrade undrift.",
+                path.display()
+            )));
+        }
+        postcard::from_bytes(body).map_err(|cause| damaged(path, cause))
+    }
+
+    pub fn write(&mut self, ledger: &Ledger, stage: Stage) -> Result<()> {
+        let path = self.path(ledger.number, stage);
+        let body = postcard::to_stdvec(ledger).map_err(|cause| Error::writing(&path, cause))?;
+        let checksum = XxHash3_64::oneshot_with_seed(VERSION.into(), &body).to_le_bytes();
+        sync_folder(&self.folder);
+        replace(&path, |file| {
+            [SIGNATURE.as_slice(), &VERSION.to_le_bytes(), &checksum, &body]
+                .iter()
+                .try_for_each(|part| file.write_all(part))
+        })?;
+        self.needs.insert(ledger.number, needs(ledger));
+        Ok(())
+    }
+
+    pub fn promote(&self, number: u64) -> Result<()> {
+        let to = self.path(number, Stage::Committed);
+        fs::rename(self.path(number, Stage::Prepared), &to).map_err(|cause| Error::writing(&to, cause))?;
+        sync_folder(&self.folder);
+        Ok(())
+    }
+
+    pub fn verify(&self, ledger: &Ledger) -> Result<()> {
+        ledger.blobs().try_for_each(|blob| verify(&self.folder.join(&blob.name), blob.checksum))
+    }
+
+    /// Finds out what the checkpoints there are need, so that pruning spares it.
+    pub fn take_stock(&mut self, progress: &Progress) {
+        for number in Vec::from_iter(self.numbers(Stage::Committed)) {
+            match Self::read(&self.path(number, Stage::Committed)) {
+                Ok(ledger) => _ = self.needs.insert(number, needs(&ledger)),
+                Err(_) => progress.warn(
+                    "checkpoint",
+                    &format!(
+                        "The earlier checkpoint {} is damaged, and is removed. The run does not need it.",
+                        self.path(number, Stage::Committed).display()
+                    ),
+                ),
+            }
+        }
+    }
+
+    pub fn model(folder: &Path, hash: &str) -> Result<Model> {
+        let path = folder.join(model_name(hash));
+        Model::load(&path)
+            .map_err(|_| damaged(&path, "it is not the copy of the model that the checkpoint was made with"))
+    }
+
+    pub fn keep_model(&self, model: &Model) -> Result<()> {
+        if Self::model(&self.folder, model.hash()).is_ok() {
+            Ok(())
+        } else {
+            model.copy_to(&self.folder.join(model_name(model.hash())))
+        }
+    }
+
+    /// Brings what a ledger needs from another store.
+    pub fn fetch(&self, ledger: &Ledger, from: &Self) -> Result<()> {
+        needs(ledger).iter().try_for_each(|name| crate::files::copy(&from.folder.join(name), &self.folder.join(name)))
+    }
+
+    /// Keeps the last `keep` checkpoints and one more, and removes all else that is ours. No worker may be saving.
+    pub fn prune(&mut self, keep: usize, also: Option<u64>) {
+        let oldest = self.needs.keys().rev().take(keep).next_back().copied().unwrap_or(u64::MAX);
+        self.needs.retain(|&number, _| number >= oldest || Some(number) == also);
+        let ledgers = self.needs.keys().map(|&number| file_name(number, Stage::Committed));
+        let kept: HashSet<String> = ledgers.chain(self.needs.values().flatten().cloned()).collect();
+        // Ledgers go first, so that none is ever left without its states.
+        for endings in [&[".checkpoint", ".prepared"], &[".state", ".tmp"]] {
+            let is_spent = |name: &String| !kept.contains(name) && endings.iter().any(|ending| name.ends_with(ending));
+            self.names().filter(is_spent).for_each(|name| _ = fs::remove_file(self.folder.join(name)));
+        }
+    }
+}

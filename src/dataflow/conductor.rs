@@ -1,0 +1,239 @@
+//! Decides what enters the dataflow next: the feed's next epoch, nothing until there is room, or a
+//! checkpoint.
+//!
+//! For a checkpoint it lets the dataflow drain, and asks each worker for a report. Those and the
+//! feed's position are then of one moment. Rows flow again while the commit goes to disk, unless a
+//! Kafka transaction has to be committed with it.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use super::checkpoint::{Keeper, Reading};
+use super::feed::{Cue, Desk, Feed, Next};
+use super::parcel::{Order, Request};
+use super::report::{Census, Report};
+use super::worker::TICKS;
+use crate::error::{Error, Result};
+use crate::halt::locked;
+use crate::io::connector::Connector;
+use crate::io::write::outlets::Outlets;
+
+/// The feed runs at most this many epochs ahead of the sinks, which bounds memory.
+const EPOCHS_IN_FLIGHT: usize = 6;
+/// An epoch of fewer rows is not followed until it is done. What comes meanwhile makes the next one.
+const FEW_ROWS: usize = 128;
+/// By default a checkpoint comes after this many times the pause that the last one caused, within these bounds.
+const WORK_PER_PAUSE: u32 = 200;
+const SHORTEST_INTERVAL: Duration = Duration::from_secs(10);
+pub const LONGEST_INTERVAL: Duration = Duration::from_secs(300);
+const UNTIL_WOKEN: Duration = Duration::MAX;
+
+pub enum Step {
+    Give(u64, Cue),
+    Wait(Duration),
+    End,
+}
+
+/// Why the dataflow ends.
+#[derive(Clone, PartialEq)]
+pub enum Ending {
+    Finished,
+    Stopped,
+    /// Most of the input was rejected.
+    Unusable(String),
+}
+
+enum Phase {
+    Flowing,
+    Draining,
+    Reporting(Instant),
+    Over,
+}
+
+pub struct Conductor {
+    feed: Box<dyn Feed>,
+    desk: Desk,
+    /// It is away while it commits.
+    keeper: Option<Keeper>,
+    commit: Option<JoinHandle<Keeper>>,
+    is_transactional: bool,
+    /// What must be given before anything else, a checkpoint too.
+    urgent: VecDeque<Cue>,
+    phase: Phase,
+    ending: Option<Ending>,
+    /// The last time given out, and each that is not done yet with its rows and when they were read.
+    time: u64,
+    in_flight: VecDeque<(u64, usize, Instant)>,
+    interval: Option<Duration>,
+    next_checkpoint: Instant,
+    whole: bool,
+    census: Census,
+    connector: Connector,
+}
+
+/// All that the last checkpoint needs. The keeper is gone only after a panic.
+pub struct Finale {
+    pub keeper: Option<Keeper>,
+    pub feed: Box<dyn Feed>,
+    pub ending: Option<Ending>,
+    pub census: Census,
+}
+
+impl Conductor {
+    pub fn new(
+        feed: Box<dyn Feed>,
+        desk: Desk,
+        keeper: Keeper,
+        urgent: Vec<Cue>,
+        interval: Option<Duration>,
+        connector: &Connector,
+    ) -> Self {
+        let (commit, ending, in_flight, whole, census) = Default::default();
+        Self {
+            time: TICKS * keeper.ledger.epoch,
+            is_transactional: keeper.outlets.transactions.is_some(),
+            keeper: Some(keeper),
+            urgent: urgent.into(),
+            phase: Phase::Flowing,
+            next_checkpoint: Instant::now() + interval.unwrap_or(SHORTEST_INTERVAL),
+            connector: connector.clone(),
+            feed,
+            desk,
+            commit,
+            ending,
+            in_flight,
+            interval,
+            whole,
+            census,
+        }
+    }
+
+    pub fn outlets(&self) -> Option<Arc<Outlets>> {
+        self.keeper.as_ref().map(|keeper| keeper.outlets.clone())
+    }
+
+    /// Every time before `done_before` has passed the sinks.
+    pub fn step(&mut self, done_before: u64, reports: &Mutex<Vec<Report>>) -> Result<Step> {
+        self.retire(done_before);
+        self.await_commit()?;
+        match self.phase {
+            Phase::Flowing => self.flow(),
+            Phase::Over => Ok(Step::End),
+            _ if !self.in_flight.is_empty() => Ok(Step::Wait(UNTIL_WOKEN)),
+            Phase::Draining => {
+                let Some(keeper) = &self.keeper else { return Ok(Step::Wait(UNTIL_WOKEN)) };
+                (self.whole, self.phase) = (keeper.ledger.needs_compacting(), Phase::Reporting(Instant::now()));
+                let request = Request { whole: self.whole, is_last: self.ending.is_some() };
+                Ok(self.give(self.time + 1, Cue::ForAll(Order::Report(request))))
+            }
+            Phase::Reporting(since) => {
+                self.checkpoint(std::mem::take(&mut locked(reports)))?;
+                let usual = (WORK_PER_PAUSE * since.elapsed()).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL);
+                self.next_checkpoint = Instant::now() + self.interval.unwrap_or(usual);
+                Ok(Step::Wait(Duration::ZERO))
+            }
+        }
+    }
+
+    fn retire(&mut self, done_before: u64) {
+        let Connector { monitor, progress, .. } = &self.connector;
+        while let Some((_, rows, read)) = self.in_flight.pop_front_if(|(time, ..)| *time < done_before) {
+            if rows > 0 {
+                monitor.latency.0.observe(read.elapsed().as_secs_f64());
+                monitor.rows_done.inc_by(rows as u64);
+                progress.advance(rows);
+            }
+        }
+    }
+
+    fn give(&mut self, time: u64, cue: Cue) -> Step {
+        self.time = time;
+        self.connector.monitor.rows_in.inc_by(cue.rows() as u64);
+        self.in_flight.push_back((time, cue.rows(), Instant::now()));
+        Step::Give(time, cue)
+    }
+
+    fn flow(&mut self) -> Result<Step> {
+        let is_drained = self.in_flight.is_empty();
+        let has_room = self.in_flight.len() < EPOCHS_IN_FLIGHT
+            && self.in_flight.back().is_none_or(|&(_, rows, _)| !(1..FEW_ROWS).contains(&rows));
+        if !has_room || self.is_transactional && self.keeper.is_none() {
+            return Ok(Step::Wait(UNTIL_WOKEN));
+        }
+        let epoch = TICKS * (self.time / TICKS + 1);
+        if !self.urgent.is_empty() {
+            // The intake starts again at the turn, and must have taken all that came before.
+            let next = self.urgent.pop_front_if(|cue| is_drained || !matches!(cue, Cue::ForAll(Order::Turn)));
+            return Ok(next.map_or(Step::Wait(UNTIL_WOKEN), |cue| self.give(epoch, cue)));
+        }
+        if self.connector.halt.is_asked() && self.feed.may_stop() {
+            return Ok(self.drain(Some(Ending::Stopped)));
+        }
+        let is_due = Instant::now() >= self.next_checkpoint
+            && self.keeper.as_ref().is_some_and(|keeper| keeper.ledger.is_resumable || !keeper.has_folder())
+            && self.feed.may_commit();
+        // An epoch has room for this report and the last one. A stream that gives nothing gets an empty epoch.
+        if is_due && self.time.is_multiple_of(TICKS) {
+            return Ok(self.drain(None));
+        }
+        Ok(match self.feed.next(&mut self.desk)? {
+            Next::Cue(turn @ Cue::ForAll(Order::Turn)) => {
+                self.urgent.push_back(turn);
+                Step::Wait(Duration::ZERO)
+            }
+            Next::Cue(cue) => self.give(epoch, cue),
+            Next::Nothing if is_due => self.give(epoch, Cue::Rows(Vec::new())),
+            Next::Nothing => Step::Wait(UNTIL_WOKEN),
+            Next::End(ending) => self.drain(Some(ending)),
+        })
+    }
+
+    fn drain(&mut self, ending: Option<Ending>) -> Step {
+        (self.phase, self.ending) = (Phase::Draining, ending);
+        Step::Wait(Duration::ZERO)
+    }
+
+    fn checkpoint(&mut self, mut reports: Vec<Report>) -> Result<()> {
+        let Some(keeper) = &mut self.keeper else { return Ok(()) };
+        reports.sort_by_key(|report| report.worker);
+        reports.iter().try_for_each(|report| self.desk.refuse(&report.refused))?;
+        let ledger = &mut keeper.ledger;
+        ledger.absorb(&mut reports, self.whole, &self.connector.monitor);
+        ledger.shelf.waiting.extend(self.desk.rejected.close()?);
+        ledger.webhook = keeper.outlets.flush(self.ending.is_some())?;
+        (ledger.epoch, ledger.reading, ledger.book) = (self.time / TICKS, self.feed.reading(), self.desk.book.clone());
+        self.connector.halt.check()?;
+        if self.ending.is_some() {
+            self.census = Census::total(reports.into_iter().map(|report| report.census));
+            self.phase = Phase::Over;
+            return Ok(());
+        }
+        let (Some(mut keeper), halt) = (self.keeper.take(), self.connector.halt.clone()) else { return Ok(()) };
+        self.commit = Some(std::thread::spawn(move || {
+            halt.note(keeper.commit(false));
+            halt.wake();
+            keeper
+        }));
+        self.phase = Phase::Flowing;
+        Ok(())
+    }
+
+    fn await_commit(&mut self) -> Result<()> {
+        if let Some(commit) = self.commit.take_if(|commit| commit.is_finished()) {
+            self.keeper = Some(commit.join().map_err(|panic| Error::from_panic(&*panic))?);
+            self.connector.halt.check()?;
+            if let Some(Reading::Stream(stream)) = self.keeper.as_ref().map(|keeper| &keeper.ledger.reading) {
+                self.feed.acknowledge(stream, false);
+            }
+        }
+        Ok(())
+    }
+
+    /// Once the workers have ended.
+    pub fn finish(self) -> Finale {
+        let keeper = self.keeper.or_else(|| self.commit?.join().ok());
+        Finale { keeper, feed: self.feed, ending: self.ending, census: self.census }
+    }
+}

@@ -1,0 +1,165 @@
+//! Finished files as a feed. They are read in the same order by every start, so a position is a
+//! count of rows, and a restart passes over that many.
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use serde::{Deserialize, Serialize};
+
+use super::epochs::{Cutting, Epochs, Sizes};
+use super::inventory::{Entry, Inventory};
+use super::{Cue, Desk, Feed, Next};
+use crate::dataflow::checkpoint::Reading;
+use crate::dataflow::conductor::Ending;
+use crate::dataflow::parcel::{Order, SHARDS};
+use crate::dataflow::shared::{Pass, Shared};
+use crate::error::Result;
+use crate::io::rejects::{Reject, Tally};
+use crate::io::source::{SharedTally, Source};
+use crate::progress::{CORRECTING, Progress};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct FilesRead {
+    pub inventory: Inventory,
+    pub pass: Pass,
+    cutting: Cutting,
+    /// Of the current files: the rows given in this pass, the rejected ones written, and the shards closed.
+    rows: u64,
+    rejects: u64,
+    closed: u8,
+    /// Of the files that are done, and of the current ones.
+    tallies: [Tally; 2],
+}
+
+impl FilesRead {
+    pub fn new(pass: Pass) -> Self {
+        Self { pass, ..Self::default() }
+    }
+
+    pub fn tally(&self) -> Tally {
+        let mut tally = self.tallies[0].clone();
+        tally.add(&self.tallies[1]);
+        tally
+    }
+}
+
+struct Open {
+    epochs: Epochs,
+    tally: SharedTally,
+    rejects: Arc<AtomicU64>,
+}
+
+pub struct FileFeed {
+    read: FilesRead,
+    /// The current files, and then those that the input has gained.
+    queue: VecDeque<(Vec<Entry>, Source)>,
+    open: Option<Open>,
+    /// Some of the current files' rows have been committed.
+    is_committed: bool,
+    sizes: Sizes,
+    scratch: PathBuf,
+    sort_bytes: usize,
+    progress: Progress,
+}
+
+impl FileFeed {
+    pub fn new(
+        read: FilesRead,
+        queue: Vec<(Vec<Entry>, Source)>,
+        shared: &Shared,
+        scratch: PathBuf,
+        progress: &Progress,
+    ) -> Self {
+        let (is_committed, sizes, sort_bytes) =
+            (!read.inventory.current.is_empty(), Sizes::new(shared), shared.memory.sort_bytes());
+        Self {
+            read,
+            queue: queue.into(),
+            open: None,
+            is_committed,
+            sizes,
+            scratch,
+            sort_bytes,
+            progress: progress.clone(),
+        }
+    }
+
+    fn failure(&self) -> Option<String> {
+        self.open.as_ref().filter(|_| !self.is_committed)?.tally.get().failure()
+    }
+
+    /// After the last shard of a pass. Returns whether there is another over the same files.
+    fn end_pass(&mut self) -> bool {
+        let (again, read) = (self.read.pass == Pass::Survey, &mut self.read);
+        let Some(Open { tally, rejects, .. }) = self.open.take() else { return false };
+        (read.rows, read.closed, read.rejects) = (0, 0, if again { rejects.load(Ordering::SeqCst) } else { 0 });
+        if again {
+            (read.pass, read.cutting, read.tallies[1]) =
+                (Pass::Backfill, Cutting::default(), Tally { accepted: 0, ..tally.get() });
+        } else {
+            tally.get().failure().inspect(|why| self.progress.warn("rejected", why));
+            read.tallies[0].add(&tally.get());
+            read.inventory.done.append(&mut read.inventory.current);
+            (read.tallies[1], self.is_committed) = Default::default();
+            self.queue.pop_front();
+        }
+        again
+    }
+}
+
+impl Feed for FileFeed {
+    fn prepare(&mut self, desk: &Desk) -> Result<()> {
+        let Some((entries, source)) = self.queue.front().filter(|_| self.open.is_none()) else { return Ok(()) };
+        self.progress.begin(if self.read.pass == Pass::Survey { "Estimating" } else { CORRECTING }, source.rows());
+        let (rejects, written, table) = (Arc::new(AtomicU64::new(0)), self.read.rejects, desk.rejected.clone());
+        let seen = rejects.clone();
+        let reject = move |name: &str, rows: Vec<Reject>| {
+            let old = written.saturating_sub(seen.fetch_add(rows.len() as u64, Ordering::SeqCst));
+            table.count(name, &rows[rows.len().min(old as usize)..])
+        };
+        let (batches, tally) = source.clone().read(&self.scratch, self.sort_bytes, reject)?;
+        let epochs = Epochs::after(self.read.rows, batches, self.sizes)?;
+        self.progress.advance(self.read.rows as usize);
+        (self.read.inventory.current, self.open) = (entries.clone(), Some(Open { epochs, tally, rejects }));
+        Ok(())
+    }
+
+    fn next(&mut self, desk: &mut Desk) -> Result<Next> {
+        self.prepare(desk)?;
+        let Some(open) = &mut self.open else { return Ok(Next::End(Ending::Finished)) };
+        let cue = Cue::Rows(open.epochs.take(&mut self.read.cutting)?);
+        self.read.rows += cue.rows() as u64;
+        if cue.rows() > 0 {
+            return Ok(Next::Cue(cue));
+        }
+        if let Some(why) = self.failure() {
+            return Ok(Next::End(Ending::Unusable(why)));
+        }
+        if self.read.closed < SHARDS {
+            self.read.closed += 1;
+            return Ok(Next::Cue(Cue::ForAll(Order::Close { shard: self.read.closed - 1, heard_before: i64::MAX })));
+        }
+        if self.end_pass() { Ok(Next::Cue(Cue::ForAll(Order::Turn))) } else { self.next(desk) }
+    }
+
+    /// An input that is mostly rejected fails as a whole, so none of it is committed while it looks so.
+    fn may_commit(&self) -> bool {
+        self.failure().is_none()
+    }
+
+    fn may_stop(&self) -> bool {
+        true
+    }
+
+    fn reading(&mut self) -> Reading {
+        if let Some(open) = &self.open {
+            let accepted = if self.read.pass == Pass::Survey { 0 } else { self.read.rows };
+            let rejects = self.read.rejects.max(open.rejects.load(Ordering::SeqCst));
+            (self.read.rejects, self.is_committed) = (rejects, true);
+            self.read.tallies[1] = Tally { accepted, rejected: rejects, ..open.tally.get() };
+        }
+        Reading::Files(self.read.clone())
+    }
+}

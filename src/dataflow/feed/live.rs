@@ -1,0 +1,214 @@
+//! A stream as a feed: an epoch is whatever has come since the last.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrow::array::RecordBatch;
+use serde::{Deserialize, Serialize};
+
+use super::arrange::{Held, merge_partitions};
+use super::epochs::{Cutting, Sizes};
+use super::{Cue, Desk, Feed, Next};
+use crate::dataflow::checkpoint::Reading;
+use crate::dataflow::conductor::Ending;
+use crate::dataflow::parcel::{Order, SHARDS};
+use crate::dataflow::shared::Shared;
+use crate::error::Result;
+use crate::io::anchors::AnchorTopics;
+use crate::io::columns::Columns;
+use crate::io::connector::Connector;
+use crate::io::message::decoder::Decoder;
+use crate::io::message::layout::Layout;
+use crate::io::message::{Messages, Position, Stream};
+use crate::io::normalise::{Selection, normalise};
+use crate::io::read::Header;
+use crate::io::rejects::Tally;
+use crate::io::time::now;
+use crate::progress::CORRECTING;
+
+/// A larger epoch would be no faster, and a stream's rows carry their messages with them.
+const MOST_MESSAGES: usize = 8192;
+const LEAST_IDLE: Duration = Duration::from_secs(600);
+/// One shard is looked at for silent devices at least this often.
+const SWEEP: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct StreamRead {
+    pub position: Position,
+    pub anchors: Position,
+    /// `None` until the first row has come.
+    pub layout: Option<Layout>,
+    cutting: Cutting,
+    tally: Tally,
+    held: Held,
+}
+
+impl StreamRead {
+    /// Rows that are held back are not counted yet.
+    pub fn tally(&self) -> Tally {
+        Tally { accepted: self.tally.accepted - self.held.rows() as u64, ..self.tally.clone() }
+    }
+}
+
+/// A stream whose layout is known.
+pub struct Tap {
+    pub name: String,
+    pub stream: Box<dyn Stream>,
+    pub layout: Layout,
+    /// The messages that it was taken from, which have yet to be given.
+    pub sample: Option<Messages>,
+}
+
+pub struct LiveFeed {
+    read: StreamRead,
+    tap: Tap,
+    anchors: Option<AnchorTopics>,
+    /// The anchors that were there at the start have all been given.
+    has_anchors: bool,
+    decoder: Decoder,
+    header: Header,
+    columns: Arc<Columns>,
+    selection: Selection,
+    sizes: Sizes,
+    /// In milliseconds.
+    reorder: i64,
+    idle: Duration,
+    next_sweep: Instant,
+    swept: u8,
+    /// The shards that have been closed since the stream ended.
+    closed: u8,
+    connector: Connector,
+}
+
+impl LiveFeed {
+    pub fn new(
+        read: StreamRead,
+        tap: Tap,
+        anchors: Option<AnchorTopics>,
+        shared: &Shared,
+        connector: &Connector,
+    ) -> Result<Self> {
+        let (columns, settings) = (shared.schemas.columns.clone(), &connector.stream);
+        let gap = shared.setup.cuts.unwrap_or(shared.setup.model.cuts()).gap;
+        let gap = Duration::try_from_secs_f64(gap).ok().filter(|_| !columns.clock.is_numeric()).unwrap_or_default();
+        let reorder = settings.reorder.as_ref().map_or(Ok(Duration::ZERO), |span| span.duration("stream.reorder"))?;
+        Ok(Self {
+            decoder: Decoder::new(tap.layout.clone(), connector)?,
+            header: Header::new(&tap.name, tap.layout.columns()),
+            selection: Selection::new(&connector.input, &columns)?,
+            sizes: Sizes::new(shared),
+            reorder: reorder.as_millis() as i64,
+            idle: settings.idle.as_ref().map_or(Ok(LEAST_IDLE.max(gap)), |span| span.duration("stream.idle"))?,
+            next_sweep: Instant::now(),
+            swept: 0,
+            closed: 0,
+            has_anchors: false,
+            connector: connector.clone(),
+            read,
+            tap,
+            anchors,
+            columns,
+        })
+    }
+
+    /// Rows wait until the anchors from before the start are in.
+    fn new_anchors(&mut self, desk: &mut Desk) -> Result<Option<Next>> {
+        let Some(topics) = &mut self.anchors else { return Ok(None) };
+        let (notices, rejects) = desk.book.enter(topics.poll()?);
+        desk.rejected.list(&rejects)?;
+        self.has_anchors |= topics.stream.lag() == 0;
+        Ok(if notices.is_empty() {
+            (!self.has_anchors).then_some(Next::Nothing)
+        } else {
+            Some(Next::Cue(Cue::Anchors(notices)))
+        })
+    }
+
+    /// A device counts as silent only up to the moment before which the stream has been read whole.
+    fn sweep(&mut self) -> Option<Cue> {
+        let complete =
+            self.tap.stream.complete_until().filter(|_| !self.idle.is_zero() && Instant::now() >= self.next_sweep)?;
+        self.next_sweep = Instant::now() + SWEEP.min(self.idle / (2 * u32::from(SHARDS)));
+        self.swept = (self.swept + 1) % SHARDS;
+        let heard_before = complete.saturating_sub(self.idle.as_millis() as i64).saturating_sub(2 * self.reorder);
+        Some(Cue::ForAll(Order::Close { shard: self.swept, heard_before }))
+    }
+
+    /// `None` if no message has come.
+    fn new_rows(&mut self, desk: &Desk) -> Result<Option<RecordBatch>> {
+        let mut messages = self.tap.sample.take().unwrap_or_default();
+        if messages.is_empty() {
+            self.tap.stream.poll(&mut messages, self.read.cutting.rows(self.sizes).min(MOST_MESSAGES))?;
+        }
+        let (Connector { monitor, progress, .. }, tally) = (&self.connector, &mut self.read.tally);
+        monitor.lag.set(self.tap.stream.lag());
+        if messages.is_empty() {
+            return Ok(None);
+        }
+        let (skipped, flaws) = (tally.skipped, tally.flaws.len());
+        let (rows, rejects) =
+            normalise(self.decoder.decode(messages)?, &self.header, &self.columns, &self.selection, tally)?;
+        [&monitor.rows_in, &monitor.rows_skipped]
+            .iter()
+            .for_each(|counter| _ = counter.inc_by(tally.skipped - skipped));
+        desk.rejected.count(&self.header.name, &rejects)?;
+        if let Some(reject) = rejects.last().filter(|_| tally.flaws.len() > flaws && desk.rejected.is_a_table()) {
+            progress.warn(
+                "rejected",
+                &format!(
+                    "Rejected {}. Any more like it are only in the rejected table.",
+                    reject.describe(&self.header.name)
+                ),
+            );
+        }
+        self.read.cutting.advance();
+        merge_partitions(rows, &self.columns).map(Some)
+    }
+}
+
+impl Feed for LiveFeed {
+    fn prepare(&mut self, _: &Desk) -> Result<()> {
+        self.connector.progress.begin(CORRECTING, None);
+        Ok(())
+    }
+
+    fn next(&mut self, desk: &mut Desk) -> Result<Next> {
+        if let Some(next) = self.new_anchors(desk)?.or_else(|| self.sweep().map(Next::Cue)) {
+            return Ok(next);
+        }
+        let mut rows = self.new_rows(desk)?;
+        let (has_read, has_ended) = (rows.is_some(), self.tap.stream.has_ended());
+        if self.reorder > 0 || self.read.held.rows() > 0 {
+            rows.into_iter().for_each(|rows| self.read.held.add(rows, now()));
+            rows = self.read.held.release(now(), if has_ended { 0 } else { self.reorder }, &self.columns)?;
+        }
+        Ok(match rows {
+            _ if has_read || rows.is_some() => Next::Cue(Cue::Rows(rows.into_iter().collect())),
+            _ if !has_ended || self.read.held.rows() > 0 => Next::Nothing,
+            _ if self.closed == SHARDS => Next::End(Ending::Finished),
+            _ => {
+                self.closed += 1;
+                Next::Cue(Cue::ForAll(Order::Close { shard: self.closed - 1, heard_before: i64::MAX }))
+            }
+        })
+    }
+
+    fn may_commit(&self) -> bool {
+        self.tap.sample.is_none()
+    }
+
+    fn may_stop(&self) -> bool {
+        self.may_commit() && !self.tap.stream.is_holding()
+    }
+
+    fn reading(&mut self) -> Reading {
+        self.read.position = self.tap.stream.position();
+        self.anchors.iter().for_each(|topics| self.read.anchors = topics.stream.position());
+        Reading::Stream(self.read.clone())
+    }
+
+    fn acknowledge(&self, read: &StreamRead, is_last: bool) {
+        self.tap.stream.acknowledge(&read.position, is_last);
+        self.anchors.iter().for_each(|topics| topics.stream.acknowledge(&read.anchors, is_last));
+    }
+}

@@ -1,0 +1,137 @@
+//! What the dataflow is fed: the epochs of some [files] or of a [live] stream, and the anchors in the
+//! [book]. A feed can say at any moment how far it has got, and go on from there in another process.
+
+mod arrange;
+pub mod book;
+mod epochs;
+pub mod files;
+pub mod inventory;
+pub mod live;
+
+use std::sync::{Arc, Mutex};
+
+use arrow::array::RecordBatch;
+
+use super::checkpoint::Reading;
+use super::conductor::Ending;
+use super::parcel::{Order, Parcel, owner};
+use crate::error::Result;
+use crate::halt::locked;
+use crate::io::connector::Connector;
+use crate::io::records::Rejects;
+use crate::io::rejects::Reject;
+use crate::io::time::now;
+use crate::io::write::shelf::Segment;
+use crate::io::write::sink::{Filing, Sink};
+use crate::io::write::tables::{Table, rejected};
+use book::{Book, ByDevice};
+use live::StreamRead;
+
+/// What one epoch holds.
+pub enum Cue {
+    Rows(Vec<RecordBatch>),
+    Anchors(ByDevice),
+    ForAll(Order),
+}
+
+pub enum Next {
+    Cue(Cue),
+    Nothing,
+    End(Ending),
+}
+
+pub trait Feed: Send {
+    /// Whatever may take long before the first epoch.
+    fn prepare(&mut self, _: &Desk) -> Result<()> {
+        Ok(())
+    }
+
+    fn next(&mut self, desk: &mut Desk) -> Result<Next>;
+
+    /// Whether a checkpoint would now be of use, and whether stopping now would lose nothing.
+    fn may_commit(&self) -> bool;
+    fn may_stop(&self) -> bool;
+
+    /// For a checkpoint.
+    fn reading(&mut self) -> Reading;
+
+    /// A checkpoint now holds this.
+    fn acknowledge(&self, _: &StreamRead, _is_last: bool) {}
+}
+
+impl Cue {
+    pub fn rows(&self) -> usize {
+        if let Self::Rows(batches) = self { batches.iter().map(RecordBatch::num_rows).sum() } else { 0 }
+    }
+
+    pub fn parcels(self, workers: usize) -> Result<Vec<Parcel>> {
+        let told = |(device, notices): (String, _)| Parcel {
+            worker: owner(&device, workers),
+            order: Order::Anchors(device, notices),
+        };
+        match self {
+            Self::Rows(batches) => Parcel::split(&batches, workers, now()),
+            Self::Anchors(by_device) => Ok(by_device.into_iter().map(told).collect()),
+            Self::ForAll(order) => Ok(Parcel::for_all(&order, workers)),
+        }
+    }
+}
+
+/// What a feed writes in.
+pub struct Desk {
+    pub book: Book,
+    pub rejected: Rejected,
+}
+
+impl Desk {
+    /// Lists the anchors that their devices could not use.
+    pub fn refuse(&mut self, refused: &[(usize, String)]) -> Result<()> {
+        self.rejected.list(&self.book.refuse(refused))
+    }
+}
+
+/// The `rejected` table, or standard error where the run has no folder. Clones share it.
+#[derive(Clone)]
+pub struct Rejected {
+    sink: Option<Arc<Mutex<Sink>>>,
+    connector: Connector,
+}
+
+impl Rejected {
+    pub fn new(filing: Option<Filing>, connector: &Connector) -> Self {
+        Self {
+            sink: filing.map(|filing| Arc::new(Sink::new(Some(filing), "feed").into())),
+            connector: connector.clone(),
+        }
+    }
+
+    pub fn is_a_table(&self) -> bool {
+        self.sink.is_some()
+    }
+
+    /// For rows of the input.
+    pub fn count(&self, source: &str, rows: &[Reject]) -> Result<()> {
+        let monitor = &self.connector.monitor;
+        [&monitor.rows_in, &monitor.rows_rejected].iter().for_each(|counter| _ = counter.inc_by(rows.len() as u64));
+        self.write(source, rows)
+    }
+
+    /// For anchors and forecasts.
+    pub fn list(&self, rejects: &Rejects) -> Result<()> {
+        rejects.iter().try_for_each(|(source, rows)| self.write(source, rows))
+    }
+
+    fn write(&self, source: &str, rows: &[Reject]) -> Result<()> {
+        match &self.sink {
+            Some(sink) if !rows.is_empty() => locked(sink).write(Table::Rejected, &rejected(source, rows)?)?,
+            _ => rows.iter().for_each(|row| {
+                self.connector.progress.warn("rejected", &format!("Rejected {}", row.describe(source)))
+            }),
+        }
+        Ok(())
+    }
+
+    pub fn close(&self) -> Result<Vec<Segment>> {
+        self.sink.as_ref().map_or(Ok(Vec::new()), |sink| locked(sink).close())
+    }
+}

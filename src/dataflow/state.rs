@@ -1,0 +1,134 @@
+//! One worker's state: it carries out the orders that reach it, and is saved and restored as a whole.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+
+use super::checkpoint::{Blob, BlobWriter};
+use super::devices::{Devices, Emit, Output, Written};
+use super::fleet::{News, Replica};
+use super::intake::{Bulletin, Digest, Intake};
+use super::keyed::Keyed;
+use super::parcel::{Order, Request};
+use super::report::Report;
+use super::shared::{Pass, Shared};
+use super::worker::TICKS;
+use crate::error::Result;
+use crate::io::write::sink::Sink;
+use crate::monitor::Monitor;
+
+pub struct State {
+    shared: Arc<Shared>,
+    monitor: Arc<Monitor>,
+    seat: (usize, usize),
+    devices: RefCell<Devices>,
+    /// Only the first worker's is used.
+    intake: RefCell<Intake>,
+    sink: RefCell<Sink>,
+    fleet_has_changed: Cell<bool>,
+}
+
+impl State {
+    pub fn restore(shared: &Arc<Shared>, seat: (usize, usize), monitor: &Arc<Monitor>) -> Result<Self> {
+        let (mut replica, mut intake) =
+            (Replica::new(shared.setup.knowledge()), Intake::new(&shared.setup.fleet, shared.period.start));
+        // Lessons are in their model's terms, so a new one starts from its own.
+        let keeps_lessons = shared.earlier.is_none();
+        if let Some(blob) = &shared.brief.fleet {
+            blob.read(&shared.checkpoints, |name, entry| {
+                match name {
+                    "replica" if keeps_lessons => replica.restore(entry.decode()?),
+                    "intake" if seat.0 == 0 => intake.restore(entry.decode()?, keeps_lessons),
+                    _ => {}
+                }
+                Ok(())
+            })?;
+        }
+        let state = Self {
+            devices: Devices::restore(shared.clone(), seat, replica)?.into(),
+            intake: intake.into(),
+            sink: Sink::new(shared.filing.clone(), seat.0).into(),
+            fleet_has_changed: (!keeps_lessons).into(),
+            shared: shared.clone(),
+            monitor: monitor.clone(),
+            seat,
+        };
+        state.show_alarms();
+        Ok(state)
+    }
+
+    pub fn pass(&self) -> Pass {
+        self.devices.borrow().pass
+    }
+
+    pub fn hear(&self, epoch: u64, news: News) {
+        self.devices.borrow_mut().replica.hear(epoch, news);
+    }
+
+    pub fn digest(&self, bulletins: Vec<Bulletin>) -> Digest {
+        self.fleet_has_changed.set(self.fleet_has_changed.get() || !bulletins.is_empty());
+        let digest = self.intake.borrow_mut().take(bulletins);
+        if !digest.alarms.is_empty() {
+            self.show_alarms();
+        }
+        digest
+    }
+
+    fn show_alarms(&self) {
+        for (kind, count) in self.intake.borrow().open_alarms().filter(|_| self.seat.0 == 0) {
+            self.monitor.open_alarms.get_or_create(&[("kind", kind.name().to_owned())]).set(count);
+        }
+    }
+
+    pub fn write(&self, written: &Written) -> Result<()> {
+        self.sink.borrow_mut().write(written.table, &written.batch)
+    }
+
+    pub fn carry_out(&self, order: Order, time: u64, emit: Emit<'_>) -> Result<()> {
+        let mut devices = self.devices.borrow_mut();
+        devices.replica.catch_up(time / TICKS);
+        match order {
+            Order::Rows(share) => devices.process(share, emit),
+            Order::Anchors(name, notices) => devices.tell(&name, notices, emit),
+            Order::Close { shard, heard_before } => {
+                devices.sweep(shard, |state| state.is_open() && state.heard_at < heard_before, Keyed::rest, emit)
+            }
+            Order::Adopt { shard } => devices.sweep(shard, |_| true, Keyed::adopt, emit),
+            Order::Turn => {
+                devices.turn();
+                self.intake.replace(Intake::new(&self.shared.setup.fleet, self.shared.period.start));
+                self.fleet_has_changed.set(true);
+                Ok(())
+            }
+            Order::Report(request) => {
+                self.report(&mut devices, request, time).map(|report| emit(Output::Report(report.into())))
+            }
+        }
+    }
+
+    fn report(&self, devices: &mut Devices, Request { whole, is_last }: Request, time: u64) -> Result<Report> {
+        let (brief, mut report) = (&self.shared.brief, devices.report(is_last));
+        let name = |kind: &str| format!("{kind}-{}-{time}-{}.state", brief.attempt, self.seat.0);
+        report.segments = self.sink.borrow_mut().close()?;
+        if brief.saves_state {
+            report.devices = devices.save(name("devices"), whole)?;
+        }
+        if self.seat.0 == 0 {
+            self.intake.borrow_mut().report(&mut report, devices.pass != Pass::Survey);
+            if brief.saves_state && self.fleet_has_changed.take() {
+                report.fleet = Some(self.save_fleet(name("fleet"), &devices.replica)?);
+            }
+            if is_last && brief.saves_model {
+                devices.replica.catch_up(u64::MAX);
+                report.census.experience.fleet = devices.replica.knowledge.learned();
+            }
+        }
+        Ok(report)
+    }
+
+    fn save_fleet(&self, name: String, replica: &Replica) -> Result<Blob> {
+        let mut writer = BlobWriter::create(&self.shared.checkpoints, name, self.seat)?;
+        writer.add("replica", replica)?;
+        writer.add("intake", &*self.intake.borrow())?;
+        writer.finish()
+    }
+}

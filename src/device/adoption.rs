@@ -1,0 +1,38 @@
+//! Moves a device to a newly trained model of the same channels. The estimator's state is in the old
+//! model's terms, so its conclusions go over instead, as between one run and the next.
+
+use super::applied::Applied;
+use super::journal::Journal;
+use super::tracker::Tracker;
+use super::{Device, Event, Reason, Setup};
+use crate::calibration::Drift;
+use crate::numeric::stable_hash;
+
+impl Device {
+    /// Its episode must have ended. Alarms, anchors, what is applied and the count of rows all go on.
+    pub fn adopt(&mut self, name: &str, old: &Setup, new: &Setup, events: &mut Vec<Event>) {
+        let (from, to) = (&old.belief().norms, &new.belief().norms);
+        let scale = |channel: usize| from.sigma[channel] / to.sigma[channel].max(f64::MIN_POSITIVE);
+        // The bias is the error at the reference's mean, which has moved too.
+        let convert = |channel: usize, drift: Drift| {
+            let moved = (to.mean[channel] - from.mean[channel]) / from.sigma[channel];
+            Drift { bias: (drift.bias + drift.log_gain.exp_m1() * moved) * scale(channel), ..drift }
+        };
+        let mut standing = self.standing(old);
+        for own in &mut standing.channels {
+            let widened = |deviation: Drift| Drift { bias: deviation.bias * scale(own.channel), ..deviation };
+            own.drift = own.drift.map(|(mean, deviation)| (convert(own.channel, mean), widened(deviation)));
+            own.normal = convert(own.channel, own.normal);
+        }
+        // A channel that the new model does not estimate would otherwise be corrected for ever.
+        for channel in (0..new.places.len()).filter(|&channel| new.places[channel].is_none()) {
+            self.applier.decide(old, channel, (Applied::default(), Reason::Cleared), self.rows, events);
+        }
+        self.applier.convert(convert);
+        self.anchors.unsight();
+        let earlier = std::mem::replace(&mut self.tracker, Tracker::new(new, stable_hash(name.as_bytes(), 0)));
+        let follower = &mut self.tracker.follower;
+        follower.journal = earlier.follower.journal.map(|_| Journal::new(&follower.estimator, Vec::new()));
+        (self.tracker.looks, self.standing) = (earlier.looks, Some(standing));
+    }
+}

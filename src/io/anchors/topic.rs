@@ -1,0 +1,82 @@
+//! Anchors that come as messages, with the fields that a table has as columns.
+
+use super::ids::Ids;
+use super::{Anchors, Notice, entry, resolve};
+use crate::error::Result;
+use crate::io::connector::Connector;
+use crate::io::kafka::Address;
+use crate::io::kafka::source::{Start, Topics};
+use crate::io::message::decoder::Decoder;
+use crate::io::message::layout::{Kind, Layout, Slot};
+use crate::io::message::{Messages, Position, Stream};
+use crate::io::read::Header;
+use crate::io::records::Records;
+use crate::io::settings::StreamSettings;
+use crate::io::time::Clock;
+
+const TEXTS: [&str; 8] = ["device", "channel", "kind", "id", "reference", "gain", "offset", "uncertainty"];
+const TIMES: [&str; 2] = ["time", "received"];
+const BATCH_MESSAGES: usize = 4096;
+
+pub struct AnchorTopics {
+    pub stream: Topics,
+    decoder: Decoder,
+    header: Header,
+    ids: Ids,
+    channels: Vec<String>,
+    clock: Clock,
+    has_devices: bool,
+}
+
+impl AnchorTopics {
+    /// An old anchor still says how a sensor stands, so they are read from the beginning.
+    pub fn connect(inputs: &[String], earlier: &Position, is_bounded: bool, connector: &Connector) -> Result<Topics> {
+        let addresses: Vec<Address> = inputs.iter().map(|input| Address::parse(input)).collect::<Result<_>>()?;
+        Topics::open(&addresses, earlier, Start::Beginning, is_bounded, connector)
+    }
+
+    /// `logs` are their channels, their clock, and whether they name devices. `earlier` anchors may be withdrawn.
+    pub fn new(
+        inputs: &[String],
+        stream: Topics,
+        logs: (&[String], &Clock, bool),
+        earlier: &[&Notice],
+        connector: &Connector,
+    ) -> Result<Self> {
+        let (channels, clock, has_devices) = logs;
+        let time = if clock.is_numeric() { Kind::Real } else { Kind::Instant(None) };
+        let kinds = TEXTS.map(|name| (name, Kind::Text)).into_iter().chain(TIMES.map(|name| (name, time)));
+        let slots =
+            kinds.map(|(name, kind)| Slot { name: name.to_owned(), kind, needed: kind != Kind::Text }).collect();
+        let layout = Layout { slots, key: Some(0), timestamp: None, as_fallback: true };
+        // The paths and the local schema are the telemetry's.
+        let schema_registry = connector.stream.schema_registry.clone();
+        let own = Connector {
+            stream: StreamSettings { schema_registry, ..Default::default() },
+            input: Default::default(),
+            ..connector.clone()
+        };
+        Ok(Self {
+            stream,
+            header: Header::new(&inputs.join(", "), layout.columns()),
+            decoder: Decoder::new(layout, &own)?,
+            ids: Ids::of_stream(earlier.iter().copied()),
+            channels: channels.to_vec(),
+            clock: clock.clone(),
+            has_devices,
+        })
+    }
+
+    /// Those that have come since the last call.
+    pub fn poll(&mut self) -> Result<Anchors> {
+        let mut messages = Messages::default();
+        self.stream.poll(&mut messages, BATCH_MESSAGES)?;
+        if messages.is_empty() {
+            return Ok(Anchors::default());
+        }
+        let records = Records::of(self.header.clone(), self.decoder.decode(messages)?);
+        let entries =
+            records.rows().map(|record| (record, entry(record, &self.channels, &self.clock, self.has_devices)));
+        Ok(resolve(&records, entries.collect(), &mut self.ids))
+    }
+}

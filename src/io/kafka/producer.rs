@@ -1,0 +1,101 @@
+//! Sends messages, and knows when the broker has them all. It never gives one up: a full queue and
+//! an outage are waited out.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::producer::{BaseRecord, Producer as _, ThreadedProducer};
+
+use super::Address;
+use super::client::{Context, Properties, create, first_contact, properties};
+use crate::error::{Error, Result};
+use crate::io::connector::Connector;
+use crate::io::settings::KafkaSettings;
+
+/// A wait this long is called an outage.
+const OUTAGE: Duration = Duration::from_secs(3);
+
+const DEFAULTS: [(&str, &str); 5] = [
+    ("enable.idempotence", "true"),
+    ("message.timeout.ms", "0"),
+    ("queue.buffering.max.kbytes", "65536"),
+    // The Java client's, so that a device keeps the partition that it has in other topics.
+    ("partitioner", "murmur2_random"),
+    // Without it, a small message waits for the last one's acknowledgement.
+    ("socket.nagle.disable", "true"),
+];
+
+pub struct Producer {
+    pub(super) inner: ThreadedProducer<Context>,
+    pub(super) given: Properties,
+    pub(super) connector: Connector,
+    sent: AtomicU64,
+}
+
+impl Producer {
+    /// `own` are properties that beat the connector's. With `transactional`, it has that id.
+    pub fn connect(
+        topics: &[Address],
+        own: &KafkaSettings,
+        transactional: Option<(&str, Duration)>,
+        connector: &Connector,
+    ) -> Result<Self> {
+        let (brokers, mut given) = (Address::common_brokers(topics, "output's topics")?, properties(&connector.kafka)?);
+        given.extend(properties(own)?);
+        let (mut defaults, mut fixed) = (DEFAULTS.to_vec(), vec![("delivery.report.only.error", "false")]);
+        let timeout = transactional.map(|(_, timeout)| timeout.as_millis().to_string());
+        // The user's own id is a prefix, as rights are granted by one.
+        let id = transactional
+            .map(|(run, _)| format!("{}-{run}", given.get("transactional.id").map_or("undrift", String::as_str)));
+        given.remove("transactional.id");
+        defaults.extend(timeout.as_deref().map(|timeout| ("transaction.timeout.ms", timeout)));
+        fixed.extend(id.as_deref().map(|id| ("transactional.id", id)));
+        let inner: ThreadedProducer<Context> = create(brokers, &defaults, &given, &fixed, connector)?;
+        topics.iter().try_for_each(|address| first_contact(inner.client(), &address.topic, || ()).map(drop))?;
+        Ok(Self { inner, given, connector: connector.clone(), sent: 0.into() })
+    }
+
+    pub(super) fn brokers(&self) -> &str {
+        &self.inner.context().brokers
+    }
+
+    pub fn send(&self, topic: &str, key: Option<&str>, payload: &[u8]) -> Result<()> {
+        self.until(|| {
+            let record = BaseRecord { key, ..BaseRecord::to(topic).payload(payload) };
+            match self.inner.send(record) {
+                Ok(()) => Ok(true),
+                Err((KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), _)) => Ok(false),
+                Err((cause, _)) => Err(Error::failure(format!(
+                    "cannot send to the topic `{topic}` at {}: {cause}. Mend that, and the same command goes on from the last checkpoint.",
+                    self.brokers()
+                ))),
+            }
+        })?;
+        self.sent.fetch_add(1, Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// Returns once the broker has acknowledged every message. Nothing may be sent meanwhile.
+    pub fn flush(&self) -> Result<()> {
+        self.until(|| Ok(self.inner.context().delivered.load(Ordering::SeqCst) >= self.sent.load(Ordering::SeqCst)))
+    }
+
+    pub(super) fn until(&self, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+        let (Connector { halt, progress, monitor, .. }, mut began) = (&self.connector, None);
+        while !is_done()? {
+            let what = format!("Kafka at {}", self.brokers());
+            if began.get_or_insert_with(Instant::now).elapsed() > OUTAGE
+                && !monitor.sink_is_away.swap(true, Ordering::Relaxed)
+            {
+                progress
+                    .warn("outage", &format!("{what} takes no messages: {}. Waiting.", self.inner.context().trouble()));
+            }
+            halt.wait_for(&what, Duration::from_millis(1))?;
+        }
+        if began.is_some() && monitor.sink_is_away.swap(false, Ordering::Relaxed) {
+            progress.inform("recovered", &format!("Kafka at {} takes messages again.", self.brokers()));
+        }
+        Ok(())
+    }
+}

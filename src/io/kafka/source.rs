@@ -1,0 +1,215 @@
+//! Some topics as one stream. Partitions that have a backlog are merged by their messages'
+//! timestamps, so that a device whose rows are spread over them keeps its order. An idle one is not
+//! waited for.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rdkafka::Offset;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+
+use super::Address;
+use super::client::{Context, create, first_contact, properties};
+use super::lane::{Lane, skip};
+use super::start::Loss;
+pub use super::start::Start;
+use super::survey::{Ends, Offsets, Survey, offsets};
+use crate::error::{Error, Result};
+use crate::io::connector::Connector;
+use crate::io::message::{BATCH_BYTES, Mark, Messages, Partition, Position, Stream};
+
+pub const GROUP: &str = "undrift";
+/// How long the other partitions wait for one whose backlog does not come.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// Messages with one timestamp have no order across partitions, so they stay in one batch, up to so many.
+const MOST_TIED: usize = 32_768;
+
+const DEFAULTS: [(&str, &str); 5] = [
+    ("group.id", GROUP),
+    // A broker gets one fetch at a time, so a long wait for an idle partition would hold up the rest.
+    ("fetch.wait.max.ms", "20"),
+    ("fetch.queue.backoff.ms", "2"),
+    // For each partition.
+    ("queued.max.messages.kbytes", "4096"),
+    ("fetch.max.bytes", "16777216"),
+];
+/// The checkpoint alone decides what is read, and nothing is passed over unnoticed.
+const FIXED: [(&str, &str); 3] =
+    [("enable.auto.commit", "false"), ("enable.partition.eof", "true"), ("auto.offset.reset", "error")];
+
+pub struct Topics {
+    consumer: Arc<BaseConsumer<Context>>,
+    lanes: Vec<Lane>,
+    survey: Survey,
+    connector: Connector,
+    is_bounded: bool,
+    /// The latest ends, and the oldest that have not been reached.
+    ends: Offsets,
+    goal: Option<Ends>,
+    complete_until: Option<i64>,
+    /// Topics that an earlier run read keep their marks.
+    earlier: Position,
+}
+
+impl Topics {
+    /// `start` is for topics that `earlier` does not know.
+    pub fn open(
+        addresses: &[Address],
+        earlier: &Position,
+        start: Start,
+        is_bounded: bool,
+        connector: &Connector,
+    ) -> Result<Self> {
+        let (brokers, given) = (Address::common_brokers(addresses, "input's topics")?, properties(&connector.kafka)?);
+        for (key, _) in FIXED.iter().filter(|(key, value)| given.get(*key).is_some_and(|asked| asked != value)) {
+            connector
+                .progress
+                .note(&format!("`kafka.{key}` is not used: the checkpoint and stream.start decide what is read."));
+        }
+        let consumer: Arc<BaseConsumer<Context>> = Arc::new(create(brokers, &DEFAULTS, &given, &FIXED, connector)?);
+        // Closing a consumer waits for its broker, and has nothing to save.
+        std::mem::forget(consumer.clone());
+        let mut topics = Vec::from_iter(addresses.iter().map(|address| address.topic.clone()));
+        topics.sort();
+        topics.dedup();
+        let mut partitions = Vec::new();
+        for topic in &topics {
+            let numbers = first_contact(consumer.client(), topic, || serve(&consumer))?;
+            let mut known = earlier.topics.get(topic).into_iter().flatten().filter(|_| !connector.stream.skip_lost);
+            if let Some((&number, &mark)) = known.find(|(number, _)| !numbers.contains(number)) {
+                return Err(Loss::Replaced.error(&Partition { topic: topic.clone(), number }, mark));
+            }
+            partitions.extend(numbers.into_iter().map(|number| (topic.clone(), number)));
+        }
+        partitions.sort();
+        let survey = Survey::begin(consumer.clone(), topics, connector.clone());
+        let (lanes, ends, goal, complete_until) = Default::default();
+        let (connector, earlier) = (connector.clone(), earlier.clone());
+        let mut this = Self { consumer, lanes, survey, connector, is_bounded, ends, goal, complete_until, earlier };
+        this.add(&partitions, start)?;
+        Ok(this)
+    }
+
+    fn offsets(&self, partitions: &[(String, i32)], at: Offset) -> Result<Offsets> {
+        let (began, brokers) = (Instant::now(), &self.consumer.context().brokers);
+        loop {
+            match offsets(&self.consumer, partitions, at) {
+                Ok(found) => return Ok(found),
+                Err(cause) if self.lanes.is_empty() && began.elapsed() > 2 * PATIENCE => {
+                    return Err(Error::failure(format!(
+                        "Kafka at {brokers} does not say what the topic `{}` holds: {cause}. Check that the addresses which its brokers advertise can be reached from here.",
+                        partitions[0].0
+                    )));
+                }
+                Err(_) => self.connector.halt.wait_for("Kafka", Duration::from_millis(200))?,
+            }
+        }
+    }
+
+    fn add(&mut self, partitions: &[(String, i32)], start: Start) -> Result<()> {
+        let (oldest, ends) = (self.offsets(partitions, Offset::Beginning)?, self.offsets(partitions, Offset::End)?);
+        let asked = match start {
+            Start::Beginning => oldest.clone(),
+            Start::End => ends.clone(),
+            Start::Time(time) => self.offsets(partitions, Offset::Offset(time))?,
+        };
+        for key @ (topic, number) in partitions {
+            let [oldest, end] = [&oldest, &ends].map(|offsets| offsets.get(key).copied().unwrap_or(0));
+            let partition = Partition { topic: topic.clone(), number: *number };
+            let mut mark = match self.earlier.topics.get(topic) {
+                // A partition that was added since is read whole.
+                Some(marks) => marks.get(number).copied().unwrap_or(Mark { next: oldest, last: None }),
+                None => Mark { next: asked.get(key).map_or(end, |&offset| offset.min(end)), last: None },
+            };
+            if let Some(loss) = Loss::of(mark, oldest, end) {
+                mark = skip(loss, &partition, mark, oldest, &self.connector)?;
+            }
+            let mut lane = Lane::open(&self.consumer, partition, mark, oldest, &self.connector)?;
+            lane.limit = self.is_bounded.then_some(end);
+            self.lanes.push(lane);
+        }
+        self.ends.extend(ends);
+        Ok(())
+    }
+
+    /// How many offsets lie between the lanes and these ends.
+    fn behind(&self, ends: &Offsets) -> i64 {
+        let of = |lane: &Lane| Some(ends.get(&(lane.partition.topic.clone(), lane.partition.number))? - lane.mark.next);
+        self.lanes.iter().filter_map(of).map(|count| count.max(0)).sum()
+    }
+
+    fn follow_survey(&mut self) -> Result<()> {
+        if let Some((asked, ends)) = self.survey.take() {
+            let added = Vec::from_iter(ends.keys().filter(|key| !self.ends.contains_key(key)).cloned());
+            if !added.is_empty() && !self.is_bounded {
+                self.add(&added, Start::Beginning)?;
+                self.connector.progress.inform("partitions", &format!("Now reading {} partitions.", self.lanes.len()));
+            }
+            self.goal.get_or_insert_with(|| (asked, ends.clone()));
+            self.ends.extend(ends);
+        }
+        if self.goal.as_ref().is_some_and(|(_, ends)| self.behind(ends) == 0) {
+            self.complete_until = self.goal.take().map(|(asked, _)| asked);
+        }
+        Ok(())
+    }
+}
+
+/// No message comes this way, only reports. Each poll takes one, and says nothing of those that it handled itself.
+fn serve(consumer: &BaseConsumer<Context>) {
+    (0..16).for_each(|_| drop(consumer.poll(Duration::ZERO)));
+}
+
+impl Stream for Topics {
+    fn poll(&mut self, into: &mut Messages, most: usize) -> Result<()> {
+        drop(self.consumer.poll(Duration::ZERO));
+        self.follow_survey()?;
+        // One partition has no other to keep in step with.
+        let deadline = (self.lanes.len() > 1).then(|| Instant::now() + PATIENCE);
+        self.lanes.iter_mut().try_for_each(|lane| lane.fill(deadline, into, &self.connector))?;
+        let timestamp = |lane: &Lane| lane.head.map(|(_, timestamp)| timestamp);
+        while let Some(earliest) = self.lanes.iter().filter_map(timestamp).min() {
+            if into.len() >= most || into.bytes() >= BATCH_BYTES {
+                break;
+            }
+            for lane in &mut self.lanes {
+                while timestamp(lane).is_some_and(|own| own <= earliest)
+                    && into.len() < most + MOST_TIED
+                    && into.bytes() < 8 * BATCH_BYTES
+                {
+                    lane.give(into);
+                    lane.fill(deadline, into, &self.connector)?;
+                }
+            }
+        }
+        self.lanes.iter_mut().for_each(|lane| lane.remember(into));
+        Ok(())
+    }
+
+    fn has_ended(&self) -> bool {
+        self.lanes.iter().all(Lane::has_ended)
+    }
+
+    fn lag(&self) -> i64 {
+        self.behind(&self.ends)
+    }
+
+    fn complete_until(&self) -> Option<i64> {
+        self.complete_until
+    }
+
+    fn position(&self) -> Position {
+        let mut position = self.earlier.clone();
+        self.lanes.iter().for_each(|lane| _ = position.topics.remove(&lane.partition.topic));
+        for Lane { partition, mark, .. } in &self.lanes {
+            position.topics.entry(partition.topic.clone()).or_default().insert(partition.number, *mark);
+        }
+        position
+    }
+
+    fn acknowledge(&self, position: &Position, is_last: bool) {
+        let mut own = position.clone();
+        own.topics.retain(|topic, _| self.lanes.iter().any(|lane| lane.partition.topic == *topic));
+        self.survey.commit(&own, is_last);
+    }
+}

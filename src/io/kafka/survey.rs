@@ -1,0 +1,122 @@
+//! A thread that asks the brokers each second where the topics end, and tells them how far we are.
+//! Those calls block during an outage, and the source must not.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
+use rdkafka::{Offset, TopicPartitionList};
+
+use super::client::{Context, REQUEST, partitions};
+use crate::error::Error;
+use crate::halt::locked;
+use crate::io::connector::Connector;
+use crate::io::message::Position;
+use crate::io::time::now;
+
+const EVERY: Duration = Duration::from_secs(1);
+/// A broker that is starting may not know its topics yet, so one is gone only after so long.
+const MISSING_FOR: Duration = Duration::from_secs(20);
+/// The last offsets are a courtesy to lag tools, and worth no longer a wait.
+const LAST_COMMIT: Duration = Duration::from_secs(5);
+
+/// By topic and partition.
+pub type Offsets = BTreeMap<(String, i32), i64>;
+
+/// Where the partitions ended at a moment, in milliseconds since 1970.
+pub type Ends = (i64, Offsets);
+
+pub struct Survey {
+    latest: Arc<Mutex<Option<Ends>>>,
+    commits: Sender<(Position, Sender<()>)>,
+}
+
+/// `at` is the beginning, the end, or a time; a time after the last message has no entry.
+pub fn offsets(consumer: &BaseConsumer<Context>, partitions: &[(String, i32)], at: Offset) -> KafkaResult<Offsets> {
+    let mut asked = TopicPartitionList::new();
+    partitions.iter().try_for_each(|(topic, number)| asked.add_partition_offset(topic, *number, at))?;
+    let (answer, mut found) = (consumer.offsets_for_times(asked, REQUEST)?, Offsets::new());
+    for partition in answer.elements() {
+        partition.error()?;
+        if let Offset::Offset(offset) = partition.offset() {
+            found.insert((partition.topic().to_owned(), partition.partition()), offset);
+        }
+    }
+    Ok(found)
+}
+
+impl Survey {
+    pub fn begin(consumer: Arc<BaseConsumer<Context>>, topics: Vec<String>, connector: Connector) -> Self {
+        let ((commits, requests), latest) = (channel::<(Position, Sender<()>)>(), Arc::new(Mutex::new(None)));
+        let found = latest.clone();
+        std::thread::spawn(move || {
+            let (mut answered, mut is_away, mut warned) = (Instant::now(), false, false);
+            let Connector { progress, monitor, halt, .. } = &connector;
+            let brokers = &consumer.context().brokers;
+            loop {
+                let request = match requests.recv_timeout(EVERY) {
+                    Err(RecvTimeoutError::Disconnected) => return,
+                    first => first.into_iter().chain(requests.try_iter()).last(),
+                };
+                if let Some((position, _done)) = request.filter(|_| !is_away) {
+                    let cause = commit(&consumer, &position).err().filter(|_| !std::mem::replace(&mut warned, true));
+                    cause.inspect(|cause| {
+                        progress.warn("group", &format!("Offsets could not be committed to the consumer group: {cause}. Only lag tools need them; give this run a kafka.group.id of its own."));
+                    });
+                }
+                let (asked, ends) = (now(), ends(&consumer, &topics));
+                let is_missing =
+                    matches!(&ends, Err((_, KafkaError::MetadataFetch(RDKafkaErrorCode::UnknownTopicOrPartition))));
+                match (&ends, is_away) {
+                    (Err((topic, _)), true) if is_missing && answered.elapsed() > MISSING_FOR => halt.fail(Error::failure(format!(
+                        "the topic `{topic}` has been deleted from {brokers}. Once it is there again, go on with stream.skip_lost=true."
+                    ))),
+                    (Err((_, cause)), false) => progress.warn("outage", &format!("Kafka at {brokers} does not answer: {cause}. Trying again.")),
+                    (Ok(_), true) => progress.inform("recovered", &format!("Kafka at {brokers} answers again.")),
+                    _ => {}
+                }
+                (answered, is_away) = (if is_missing { answered } else { Instant::now() }, ends.is_err());
+                monitor.source_is_away.store(is_away, Ordering::Relaxed);
+                ends.into_iter().for_each(|ends| *locked(&found) = Some((asked, ends)));
+            }
+        });
+        Self { latest, commits }
+    }
+
+    /// What has been found since the last call.
+    pub fn take(&self) -> Option<Ends> {
+        locked(&self.latest).take()
+    }
+
+    pub fn commit(&self, position: &Position, wait: bool) {
+        let (done, finished) = channel();
+        if self.commits.send((position.clone(), done)).is_ok() && wait {
+            let _ = finished.recv_timeout(LAST_COMMIT);
+        }
+    }
+}
+
+fn ends<'a>(consumer: &BaseConsumer<Context>, topics: &'a [String]) -> Result<Offsets, (&'a String, KafkaError)> {
+    let mut all = Offsets::new();
+    for topic in topics {
+        let found =
+            partitions(consumer.client(), topic, REQUEST).and_then(|found| found.map_err(KafkaError::MetadataFetch));
+        let named = found.map(|numbers| Vec::from_iter(numbers.into_iter().map(|number| (topic.clone(), number))));
+        all.extend(named.and_then(|named| offsets(consumer, &named, Offset::End)).map_err(|cause| (topic, cause))?);
+    }
+    Ok(all)
+}
+
+fn commit(consumer: &BaseConsumer<Context>, position: &Position) -> KafkaResult<()> {
+    let mut list = TopicPartitionList::new();
+    for (topic, marks) in &position.topics {
+        marks
+            .iter()
+            .try_for_each(|(&number, mark)| list.add_partition_offset(topic, number, Offset::Offset(mark.next)))?;
+    }
+    consumer.commit(&list, CommitMode::Sync)
+}

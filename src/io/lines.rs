@@ -1,0 +1,151 @@
+//! JSON Lines on standard input, as a stream.
+
+use std::io::{BufRead, Read};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, TryRecvError, sync_channel};
+
+use twox_hash::XxHash3_64;
+
+use super::message::{Envelope, LinesRead, MOST_BYTES, Messages, Position, Stream};
+use super::time::now;
+use crate::error::{Error, Result};
+use crate::halt::Halt;
+
+pub const NAME: &str = "standard input";
+const BLOCK_BYTES: usize = 1 << 18;
+
+/// Waits for the first bytes, which stay to be read.
+pub fn is_json() -> bool {
+    let is_object =
+        |head: &[u8]| head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head).trim_ascii_start().starts_with(b"{");
+    std::io::stdin().lock().fill_buf().is_ok_and(is_object)
+}
+
+pub struct Lines {
+    blocks: Receiver<std::io::Result<Vec<u8>>>,
+    /// The reader has a block that it has yet to hand over.
+    reading: Arc<AtomicBool>,
+    block: Vec<u8>,
+    used: usize,
+    line: Vec<u8>,
+    read: LinesRead,
+    /// What an earlier run took, until these lines have either passed it or proved to be others.
+    earlier: Option<LinesRead>,
+    ended: bool,
+    drained_at: Option<i64>,
+    halt: Halt,
+    /// The run is stopping, and all that was read has been given.
+    emptied: bool,
+}
+
+impl Lines {
+    pub fn open(earlier: &Position, halt: &Halt) -> Self {
+        let ((sender, blocks), reading) = (sync_channel(1), Arc::new(AtomicBool::new(false)));
+        let (busy, run) = (reading.clone(), halt.clone());
+        std::thread::spawn(move || {
+            let mut buffer = vec![0; BLOCK_BYTES];
+            while !run.is_asked() {
+                let block = std::io::stdin().read(&mut buffer).map(|length| buffer[..length].to_vec());
+                busy.store(true, Ordering::SeqCst);
+                let is_last = !block.as_ref().is_ok_and(|block| !block.is_empty());
+                let is_unwanted = sender.send(block).is_err();
+                busy.store(false, Ordering::SeqCst);
+                run.wake();
+                if is_last || is_unwanted {
+                    break;
+                }
+            }
+        });
+        let (block, used, line, read, ended, drained_at, emptied) = Default::default();
+        Self {
+            blocks,
+            reading,
+            block,
+            used,
+            line,
+            read,
+            earlier: earlier.lines,
+            ended,
+            drained_at,
+            halt: halt.clone(),
+            emptied,
+        }
+    }
+
+    fn end_line(&mut self, into: &mut Messages) -> Result<()> {
+        let line = self.line.strip_suffix(b"\r").unwrap_or(&self.line);
+        let all = XxHash3_64::oneshot_with_seed(self.read.all, line);
+        self.read = LinesRead {
+            count: self.read.count + 1,
+            first: if self.read.count == 0 { all } else { self.read.first },
+            all,
+        };
+        self.earlier.take_if(|earlier| earlier.first != self.read.first);
+        match self.earlier {
+            None => into.push(Envelope { partition: None, offset: self.read.count, timestamp: Some(now()) }, &[], line),
+            Some(earlier) if earlier.count > self.read.count => {}
+            Some(earlier) if earlier == self.read => self.earlier = None,
+            Some(_) => return Err(changed()),
+        }
+        self.line.clear();
+        Ok(())
+    }
+}
+
+fn changed() -> Error {
+    Error::failure(format!(
+        "{NAME} begins as in the last run, but does not go on with the same lines. Send only the new ones, or start again with --overwrite."
+    ))
+}
+
+impl Stream for Lines {
+    fn poll(&mut self, into: &mut Messages, most: usize) -> Result<()> {
+        while into.len() < most && into.bytes() < super::message::BATCH_BYTES && !self.ended {
+            let rest = &self.block[self.used..];
+            let length = rest.iter().position(|&byte| byte == b'\n');
+            let piece = &rest[..length.unwrap_or(rest.len())];
+            // One byte too many marks a line as too long, and the rest of it is not kept.
+            self.line.extend_from_slice(&piece[..piece.len().min(MOST_BYTES + 2 - self.line.len())]);
+            self.used += piece.len() + usize::from(length.is_some());
+            if length.is_some() {
+                self.end_line(into)?;
+                continue;
+            }
+            let is_quiet = self.halt.is_asked() && !self.reading.load(Ordering::SeqCst);
+            match self.blocks.try_recv() {
+                Ok(Ok(block)) => (self.ended, self.block, self.used) = (block.is_empty(), block, 0),
+                Ok(Err(cause)) => {
+                    return Err(Error::failure(format!("cannot read {NAME}: {cause}. Check what feeds it.")));
+                }
+                Err(TryRecvError::Empty | TryRecvError::Disconnected) => {
+                    (self.drained_at, self.emptied) = (Some(now()), is_quiet);
+                    break;
+                }
+            }
+            if self.ended && !self.line.is_empty() {
+                self.end_line(into)?;
+            }
+            if self.ended && self.earlier.is_some() && self.read.count > 0 {
+                return Err(changed());
+            }
+        }
+        Ok(())
+    }
+
+    fn has_ended(&self) -> bool {
+        self.ended
+    }
+
+    fn is_holding(&self) -> bool {
+        !self.ended && !self.emptied
+    }
+
+    fn complete_until(&self) -> Option<i64> {
+        self.drained_at
+    }
+
+    fn position(&self) -> Position {
+        Position { lines: self.earlier.or(Some(self.read).filter(|read| read.count > 0)), ..Position::default() }
+    }
+}

@@ -1,0 +1,266 @@
+//! Fits messages to their stream's layout, and gives them as a chunk like any file's.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt::Write;
+use std::sync::Arc;
+
+use arrow::array::{
+    ArrayRef, BooleanBuilder, Float64Builder, Int64Builder, RecordBatch, StringBuilder, TimestampNanosecondBuilder,
+};
+use arrow::datatypes::{Field, Schema, SchemaRef, TimeUnit};
+
+use super::fields::{Cell, Fields};
+use super::formats::Formats;
+use super::layout::{Kind, Layout, Naming, epoch_unit};
+use super::{Message, Messages};
+use crate::error::Result;
+use crate::io::connector::Connector;
+use crate::io::read::{Chunk, Origin};
+use crate::io::records::flaw_in;
+use crate::io::rejects::Flaw;
+use crate::io::text_values::{boolean, is_missing, number, plain_integer};
+use crate::io::time::{Clock, utc};
+
+pub struct Decoder {
+    formats: Formats,
+    fitter: Fitter,
+    schema: SchemaRef,
+}
+
+struct Fitter {
+    layout: Layout,
+    naming: Naming,
+    clock: Clock,
+    places: HashMap<String, usize>,
+    /// The path at each place of the last row, with its slot and rank; most rows repeat them.
+    recent: Vec<(String, Option<(usize, u8)>)>,
+    /// For each slot, the rank and the place of the field that fills it in this row.
+    chosen: Vec<Option<(u8, usize)>>,
+    /// The places of this row's fields that fill none.
+    spare: Vec<usize>,
+}
+
+enum Builder {
+    Flags(BooleanBuilder),
+    Wholes(Int64Builder),
+    Reals(Float64Builder),
+    Texts(StringBuilder),
+    Instants(TimestampNanosecondBuilder, Option<i64>),
+}
+
+impl Decoder {
+    pub fn new(layout: Layout, connector: &Connector) -> Result<Self> {
+        let fields = layout.columns().into_iter().map(|column| Field::new(column.name, column.data_type, true));
+        let fitter = Fitter {
+            naming: Naming::new(&connector.stream),
+            clock: Clock { data_type: utc(TimeUnit::Nanosecond), format: connector.input.time_format.clone() },
+            places: layout.slots.iter().enumerate().map(|(place, slot)| (slot.name.clone(), place)).collect(),
+            recent: Vec::new(),
+            chosen: vec![None; layout.slots.len()],
+            spare: Vec::new(),
+            layout,
+        };
+        Ok(Self { formats: Formats::new(connector)?, fitter, schema: Arc::new(Schema::new(Vec::from_iter(fields))) })
+    }
+
+    pub fn decode(&mut self, messages: Messages) -> Result<Chunk> {
+        let (fitter, count) = (&mut self.fitter, messages.len());
+        let mut builders: Vec<Builder> =
+            fitter.layout.slots.iter().map(|slot| Builder::new(slot.kind, count)).collect();
+        let [mut extras, mut ids] = [0, 12 * count].map(|bytes| StringBuilder::with_capacity(count, bytes));
+        let (mut rows, mut flaws, mut malformed, mut skipped) =
+            (Vec::new(), BTreeMap::new(), Vec::new(), messages.repeats);
+        for (index, message) in messages.iter().enumerate() {
+            if message.is_blank() {
+                skipped += 1;
+                continue;
+            }
+            let take = |fields: &mut Fields, in_batch: Option<usize>| {
+                flaws.extend(fitter.fit(message, fields, &mut builders).map(|flaw| (rows.len(), flaw)));
+                let spare = fitter.spare.iter().map(|&place| &fields.cells[place]);
+                extras.append_option((!fitter.spare.is_empty()).then(|| fields.object(spare)));
+                name(message, in_batch, &mut ids);
+                rows.push((index, in_batch.is_none()));
+            };
+            malformed.extend(self.formats.read(message.payload, take)?.err().map(|flaw| message.reject(flaw)));
+        }
+        let added = [extras, ids].map(|mut texts| Arc::new(texts.finish()) as ArrayRef);
+        let batch = RecordBatch::try_new(
+            self.schema.clone(),
+            builders.into_iter().map(Builder::finish).chain(added).collect(),
+        )?;
+        Ok(Chunk { batch, origin: Origin::Messages { messages, rows, flaws, skipped }, malformed })
+    }
+}
+
+/// `topic:partition:offset` or the line's number, and then `#row` within a batch.
+fn name(message: Message<'_>, in_batch: Option<usize>, ids: &mut StringBuilder) {
+    // Writing to a builder cannot fail.
+    message.envelope.partition.iter().for_each(|from| _ = write!(ids, "{}:{}:", from.topic, from.number));
+    let _ = write!(ids, "{}", message.envelope.offset);
+    in_batch.inspect(|row| _ = write!(ids, "#{row}"));
+    ids.append_value("");
+}
+
+impl Fitter {
+    /// Adds one value to each builder, and returns what spoils the row, if anything.
+    fn fit(&mut self, message: Message<'_>, fields: &mut Fields, builders: &mut [Builder]) -> Option<Flaw> {
+        self.choose(fields);
+        let (rank, own) = (if self.layout.as_fallback { 0 } else { u8::MAX }, fields.cells.len());
+        if let Some(slot) = self.layout.key {
+            let key = str::from_utf8(message.key).ok().filter(|key| !key.is_empty() && !key.starts_with('\0'));
+            // Connect's JSON converter writes a key with its quotes.
+            let key = key.map(|key| key.strip_prefix('"').and_then(|key| key.strip_suffix('"')).unwrap_or(key));
+            let cell = key.map_or(Cell::Null, |key| Cell::Text(fields.keep(key)));
+            fields.cells.push((0..0, cell));
+            self.claim(slot, rank, fields.cells.len() - 1);
+        }
+        if let Some(slot) = self.layout.timestamp {
+            let nanoseconds = message.envelope.timestamp.and_then(|milliseconds| milliseconds.checked_mul(1_000_000));
+            fields.cells.push((0..0, nanoseconds.map_or(Cell::Null, Cell::Instant)));
+            self.claim(slot, rank, fields.cells.len() - 1);
+        }
+        let mut flaw = None;
+        for ((slot, builder), chosen) in self.layout.slots.iter().zip(builders).zip(&self.chosen) {
+            let cell = chosen.map_or(&Cell::Null, |(_, place)| &fields.cells[place].1);
+            if !builder.add(cell, fields, slot.needed, &self.clock) {
+                self.spare.extend(chosen.map(|(_, place)| place));
+                let problem = if slot.kind == Kind::Real { "is not a number" } else { "cannot be read" };
+                flaw = flaw.or_else(|| {
+                    slot.needed.then(|| flaw_in(format!("`{}` {problem}", slot.name), &fields.spell(cell)))
+                });
+            }
+        }
+        self.spare.retain(|&place| place < own);
+        self.spare.sort_unstable();
+        flaw
+    }
+
+    fn choose(&mut self, fields: &Fields) {
+        self.chosen.fill(None);
+        self.spare.clear();
+        self.recent.resize(self.recent.len().max(fields.cells.len()), Default::default());
+        for (place, (path, cell)) in fields.cells.iter().enumerate() {
+            let (path, (known, column)) = (fields.at(path), &mut self.recent[place]);
+            if known != path {
+                let (name, rank) = self.naming.column(path);
+                path.clone_into(known);
+                *column = self.places.get(name).map(|&slot| (slot, rank));
+            }
+            match *column {
+                _ if matches!(cell, Cell::Null) => {}
+                Some((slot, rank)) => self.claim(slot, rank, place),
+                None => self.spare.push(place),
+            }
+        }
+    }
+
+    #[inline]
+    fn claim(&mut self, slot: usize, rank: u8, place: usize) {
+        match self.chosen[slot] {
+            Some((stronger, _)) if stronger > rank => self.spare.push(place),
+            _ => self.spare.extend(self.chosen[slot].replace((rank, place)).map(|(_, weaker)| weaker)),
+        }
+    }
+}
+
+/// The float, if it is exactly that whole number.
+fn exactly(number: i64) -> Option<f64> {
+    Some(number as f64).filter(|_| number.unsigned_abs() <= 1 << 53)
+}
+
+fn instant_of(count: f64, unit: Option<i64>) -> Option<i64> {
+    let unit = unit.unwrap_or_else(|| epoch_unit(count));
+    // Today's seconds in a float are good to a microsecond, and the digits beyond it are noise.
+    let fraction = (count.fract() * unit as f64 / 1e3).round() as i64 * 1000;
+    (count.abs() < 9e18).then(|| (count as i64).checked_mul(unit)?.checked_add(fraction)).flatten()
+}
+
+impl Builder {
+    fn new(kind: Kind, rows: usize) -> Self {
+        match kind {
+            Kind::Flag => Self::Flags(BooleanBuilder::with_capacity(rows)),
+            Kind::Whole => Self::Wholes(Int64Builder::with_capacity(rows)),
+            Kind::Real => Self::Reals(Float64Builder::with_capacity(rows)),
+            Kind::Text => Self::Texts(StringBuilder::with_capacity(rows, 12 * rows)),
+            Kind::Instant(unit) => {
+                Self::Instants(TimestampNanosecondBuilder::with_capacity(rows).with_timezone("UTC"), unit)
+            }
+        }
+    }
+
+    /// Adds the value or else a null, and returns whether it fitted. Only with `coerce` does text
+    /// become a number, since a column without a role is to come out as it went in.
+    #[inline]
+    fn add(&mut self, cell: &Cell, fields: &Fields, coerce: bool, clock: &Clock) -> bool {
+        let text = || {
+            if let (Cell::Text(text) | Cell::Json(text), true) = (cell, coerce) {
+                Some(fields.at(text).trim())
+            } else {
+                None
+            }
+        };
+        let filled = match self {
+            Self::Reals(reals) => {
+                let value = match *cell {
+                    Cell::Real(value) => Some(value),
+                    Cell::Whole(value) => exactly(value).or(coerce.then_some(value as f64)),
+                    Cell::Flag(flag) => coerce.then_some(flag.into()),
+                    _ => text().and_then(|text| number(text, false).or_else(|| boolean(text).map(f64::from))),
+                };
+                reals.append_option(value);
+                value.is_some()
+            }
+            Self::Wholes(wholes) => {
+                let value = match *cell {
+                    Cell::Whole(value) => Some(value),
+                    Cell::Real(value) => Some(value as i64).filter(|&whole| exactly(whole) == Some(value)),
+                    _ => text().and_then(plain_integer),
+                };
+                wholes.append_option(value);
+                value.is_some()
+            }
+            Self::Flags(flags) => {
+                let value = match *cell {
+                    Cell::Flag(flag) => Some(flag),
+                    Cell::Whole(value @ 0..=1) => Some(value == 1),
+                    _ => None,
+                };
+                flags.append_option(value);
+                value.is_some()
+            }
+            Self::Texts(texts) => {
+                let fits = !matches!(cell, Cell::Null)
+                    && !text().is_some_and(|text| matches!(cell, Cell::Json(_)) && text.starts_with('['));
+                texts.append_option(fits.then(|| fields.spell(cell)));
+                fits
+            }
+            Self::Instants(instants, unit) => {
+                let whole = |count: i64| count.checked_mul(unit.unwrap_or_else(|| epoch_unit(count as f64)));
+                let value = match *cell {
+                    Cell::Instant(nanoseconds) => Some(nanoseconds),
+                    Cell::Whole(count) if coerce && clock.format.is_none() => whole(count),
+                    Cell::Whole(count) if coerce => clock.parse(&count.to_string(), clock.format.as_deref(), false),
+                    Cell::Real(count) if coerce => instant_of(count, *unit),
+                    _ => text().and_then(|text| {
+                        let counted = || number(text, false).filter(|_| clock.format.is_none());
+                        clock.parse(text, clock.format.as_deref(), false).or_else(|| instant_of(counted()?, *unit))
+                    }),
+                };
+                instants.append_option(value);
+                value.is_some()
+            }
+        };
+        filled || matches!(cell, Cell::Null) || text().is_some_and(is_missing)
+    }
+
+    fn finish(self) -> ArrayRef {
+        match self {
+            Self::Flags(mut values) => Arc::new(values.finish()),
+            Self::Wholes(mut values) => Arc::new(values.finish()),
+            Self::Reals(mut values) => Arc::new(values.finish()),
+            Self::Texts(mut values) => Arc::new(values.finish()),
+            Self::Instants(mut values, _) => Arc::new(values.finish()),
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! One row of a message, whatever its format: a flat list of paths and values.
+
+use std::ops::Range;
+
+use crate::io::records::{Parsed, flaw};
+
+/// How deep objects and lists may lie in one another.
+pub const MOST_DEPTH: usize = 32;
+const MOST_FIELDS: usize = 4096;
+const MOST_PATH_BYTES: usize = 512;
+
+/// Ranges are of [`Fields::text`].
+#[derive(Clone, Debug)]
+pub enum Cell {
+    Null,
+    Flag(bool),
+    Whole(i64),
+    Real(f64),
+    /// In nanoseconds since 1970.
+    Instant(i64),
+    Text(Range<usize>),
+    /// A list, or a number too long for the others, as JSON spells it.
+    Json(Range<usize>),
+}
+
+#[derive(Default)]
+pub struct Fields {
+    pub text: String,
+    /// A path joins the names of the objects round a field, and its own, with dots.
+    pub cells: Vec<(Range<usize>, Cell)>,
+}
+
+pub fn too_deep<T>() -> Parsed<T> {
+    Err(flaw(format!("the message is nested more than {MOST_DEPTH} deep")))
+}
+
+impl Fields {
+    pub fn clear(&mut self) {
+        self.text.clear();
+        self.cells.clear();
+    }
+
+    pub fn keep(&mut self, text: &str) -> Range<usize> {
+        self.text.push_str(text);
+        self.text.len() - text.len()..self.text.len()
+    }
+
+    /// The path of the field `name` of the object at `parent`, which is empty for the message itself.
+    #[inline]
+    pub fn path(&mut self, parent: &Range<usize>, name: &str) -> Parsed<Range<usize>> {
+        if parent.len() + name.len() > MOST_PATH_BYTES {
+            return Err(flaw(format!("a field's path is longer than {MOST_PATH_BYTES} bytes")));
+        }
+        let start = self.text.len();
+        if !parent.is_empty() {
+            self.text.extend_from_within(parent.clone());
+            self.text.push('.');
+        }
+        Ok(start..self.keep(name).end)
+    }
+
+    #[inline]
+    pub fn add(&mut self, path: Range<usize>, cell: Cell) -> Parsed<()> {
+        if self.cells.len() == MOST_FIELDS {
+            return Err(flaw(format!("the message has more than {MOST_FIELDS} fields")));
+        }
+        self.cells.push((path, cell));
+        Ok(())
+    }
+
+    #[inline]
+    pub fn at(&self, range: &Range<usize>) -> &str {
+        &self.text[range.clone()]
+    }
+
+    /// The value as text, without quotes.
+    pub fn spell(&self, cell: &Cell) -> std::borrow::Cow<'_, str> {
+        match cell {
+            Cell::Null => "null".into(),
+            Cell::Flag(flag) => flag.to_string().into(),
+            Cell::Whole(number) => number.to_string().into(),
+            Cell::Real(number) => format!("{number:?}").into(),
+            &Cell::Instant(nanoseconds) => {
+                let time = chrono::DateTime::from_timestamp_nanos(nanoseconds);
+                time.to_rfc3339_opts(chrono::SecondsFormat::AutoSi, true).into()
+            }
+            Cell::Text(range) | Cell::Json(range) => self.at(range).into(),
+        }
+    }
+
+    /// These cells as one JSON object.
+    pub fn object<'a>(&self, cells: impl Iterator<Item = &'a (Range<usize>, Cell)>) -> String {
+        let quoted = |text: &str| serde_json::Value::from(text).to_string();
+        let member = |(path, cell): &(Range<usize>, Cell)| {
+            let is_text = matches!(cell, Cell::Text(_) | Cell::Instant(_))
+                || matches!(cell, Cell::Real(number) if !number.is_finite());
+            let value = self.spell(cell);
+            format!("{}:{}", quoted(self.at(path)), if is_text { quoted(&value).into() } else { value })
+        };
+        format!("{{{}}}", cells.map(member).collect::<Vec<_>>().join(","))
+    }
+}

@@ -1,0 +1,44 @@
+//! Reads a message in whichever format its first bytes announce.
+
+use super::fields::Fields;
+use super::registry::Schemas;
+use super::{MOST_BYTES, ipc, json};
+use crate::error::Result;
+use crate::io::connector::Connector;
+use crate::io::records::{Parsed, flaw};
+
+pub struct Formats {
+    schemas: Schemas,
+    fields: Fields,
+}
+
+impl Formats {
+    pub fn new(connector: &Connector) -> Result<Self> {
+        Ok(Self { schemas: Schemas::new(connector)?, fields: Fields::default() })
+    }
+
+    /// Gives `take` each row, with its number if the message is a batch; or none, if the message is flawed.
+    pub fn read(&mut self, payload: &[u8], mut take: impl FnMut(&mut Fields, Option<usize>)) -> Result<Parsed<()>> {
+        let fields = &mut self.fields;
+        fields.clear();
+        let single = match payload {
+            _ if payload.len() > MOST_BYTES => {
+                Err(flaw(format!("the message is larger than {} MiB", MOST_BYTES >> 20)))
+            }
+            _ if ipc::announces_itself(payload) => {
+                return Ok(ipc::read(payload).map(|batches| {
+                    let rows = batches.iter().flat_map(|batch| (0..batch.rows).map(move |row| (batch, row)));
+                    for (number, (batch, row)) in rows.enumerate() {
+                        batch.row(row, fields);
+                        take(fields, Some(number));
+                    }
+                }));
+            }
+            &[0, a, b, c, d, ref body @ ..] => {
+                self.schemas.find(u32::from_be_bytes([a, b, c, d]))?.and_then(|writer| writer.read(body, fields))
+            }
+            _ => json::read(payload, fields),
+        };
+        Ok(single.map(|()| take(fields, None)))
+    }
+}

@@ -1,0 +1,330 @@
+//! The columns of a stream, which its first messages decide.
+
+use std::collections::HashMap;
+
+use arrow::datatypes::{DataType, TimeUnit};
+use serde::{Deserialize, Serialize};
+
+use super::Messages;
+use super::fields::{Cell, Fields};
+use super::formats::Formats;
+use crate::error::{Error, Result};
+use crate::io::connector::Connector;
+use crate::io::read::{Column, MOST_COLUMNS};
+use crate::io::settings::{InputSettings, StreamSettings};
+use crate::io::text_values::number;
+use crate::io::time::utc;
+use crate::model::{Model, TimeKind};
+use crate::text::{listed, unknown_name};
+
+/// The columns that every stream gains: the fields that fit no other, and where the row is from.
+pub const EXTRA: &str = "extra_fields";
+pub const MESSAGE: &str = "message_id";
+/// So many messages are sampled, if they are there.
+pub const SAMPLE: usize = 1000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Kind {
+    Flag,
+    Whole,
+    Real,
+    Text,
+    /// With the nanoseconds in one unit of a number; without them, each number's size tells.
+    Instant(Option<i64>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Slot {
+    pub name: String,
+    pub kind: Kind,
+    /// A value that does not fit spoils the row, and is not just set aside.
+    pub needed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    pub slots: Vec<Slot>,
+    /// The slot that the message's key fills, and the one that its timestamp does.
+    pub key: Option<usize>,
+    pub timestamp: Option<usize>,
+    /// They fill it only where no field does.
+    pub as_fallback: bool,
+}
+
+/// Nanoseconds in the unit that makes this a time since 1970 within some thousand years.
+pub fn epoch_unit(count: f64) -> i64 {
+    [(1e11, 1_000_000_000), (1e14, 1_000_000), (1e17, 1_000)]
+        .iter()
+        .find(|(limit, _)| count.abs() < *limit)
+        .map_or(1, |unit| unit.1)
+}
+
+/// Which column a field is, and how strong its claim is against another's of the same name.
+#[derive(Clone, Default)]
+pub struct Naming {
+    prefix: Option<String>,
+    by_path: HashMap<String, String>,
+}
+
+impl Naming {
+    pub fn new(settings: &StreamSettings) -> Self {
+        let prefix = settings.path.as_ref().map(|path| format!("{}.", path.trim_start_matches("$.").trim_matches('.')));
+        let by_path =
+            settings.fields.iter().map(|(name, path)| (path.trim_start_matches("$.").to_owned(), name.clone()));
+        Self { prefix, by_path: by_path.collect() }
+    }
+
+    pub fn column<'a>(&'a self, path: &'a str) -> (&'a str, u8) {
+        let inner = || Some((path.strip_prefix(self.prefix.as_ref()?)?, 2));
+        self.by_path.get(path).map(|name| (name.as_str(), 3)).or_else(inner).unwrap_or((path, 1))
+    }
+}
+
+/// What is known of the columns before any message has come.
+#[derive(Clone)]
+pub struct Hints {
+    device: Option<String>,
+    episode: Option<String>,
+    time: String,
+    /// The model's, and the names of its values; `None` for `train`, which takes what it finds.
+    model: Option<(TimeKind, Vec<String>)>,
+}
+
+impl Hints {
+    pub fn new(input: &InputSettings, model: Option<&Model>) -> Self {
+        let name = |asked: &Option<String>, trained: Option<&Option<String>>, usual: &str| {
+            let name = asked.clone().or_else(|| trained.map_or_else(|| Some(usual.to_owned()), Clone::clone));
+            name.filter(|name| !name.is_empty())
+        };
+        let roles = model.map(Model::roles);
+        let given = |model: &Model| {
+            let roles = model.roles();
+            roles.values().filter(|name| !roles.peer_columns().contains(name)).cloned().collect()
+        };
+        Self {
+            device: name(&input.device, roles.map(|roles| &roles.device), "device"),
+            episode: name(&input.episode, roles.map(|roles| &roles.episode), "episode"),
+            time: input.time.clone().or(roles.map(|roles| roles.time.clone())).unwrap_or_else(|| "time".to_owned()),
+            model: model.map(|model| (model.time_kind(), given(model))),
+        }
+    }
+
+    fn values(&self) -> &[String] {
+        self.model.as_ref().map_or(&[], |(_, values)| values)
+    }
+}
+
+/// How many of a column's values were of each kind.
+#[derive(Default)]
+struct Census {
+    flags: usize,
+    wholes: usize,
+    reals: usize,
+    instants: usize,
+    texts: usize,
+    /// Its numbers, if it is the time.
+    numbers: Vec<f64>,
+}
+
+impl Census {
+    fn kind(&self) -> Kind {
+        let kinds = [
+            (self.texts, Kind::Text),
+            (self.flags, Kind::Flag),
+            (self.instants, Kind::Instant(None)),
+            (self.wholes + self.reals, if self.reals == 0 { Kind::Whole } else { Kind::Real }),
+        ];
+        kinds.into_iter().max_by_key(|(count, _)| *count).map_or(Kind::Text, |(_, kind)| kind)
+    }
+}
+
+/// Looks at messages until their layout is plain.
+pub struct Sampler {
+    formats: Formats,
+    findings: Findings,
+    looked_at: usize,
+}
+
+struct Findings {
+    hints: Hints,
+    settings: StreamSettings,
+    naming: Naming,
+    /// Of the rows that have all that a row needs, in the order of their first appearance.
+    columns: Vec<(String, Census)>,
+    places: HashMap<String, usize>,
+    /// What was wrong with the first message that was of no use.
+    complaint: Option<String>,
+}
+
+impl Sampler {
+    pub fn new(hints: Hints, connector: &Connector) -> Result<Self> {
+        let (settings, naming) = (connector.stream.clone(), Naming::new(&connector.stream));
+        let findings =
+            Findings { hints, settings, naming, columns: Vec::new(), places: HashMap::new(), complaint: None };
+        Ok(Self { formats: Formats::new(connector)?, findings, looked_at: 0 })
+    }
+
+    /// `messages` begins with those of the last call.
+    pub fn look_at(&mut self, messages: &Messages) -> Result<()> {
+        let findings = &mut self.findings;
+        for message in messages.iter().skip(self.looked_at).filter(|message| !message.is_blank()) {
+            let count = |fields: &mut Fields, row: Option<usize>| {
+                if row.is_none_or(|row| row < SAMPLE) {
+                    findings.count(fields, !message.key.is_empty());
+                }
+            };
+            if let Err(flaw) = self.formats.read(message.payload, count)? {
+                findings.complaint.get_or_insert(format!("{}.", flaw.reason()));
+            }
+        }
+        self.looked_at = messages.len();
+        Ok(())
+    }
+
+    pub fn complaint(&self) -> Option<&str> {
+        self.findings.complaint.as_deref().filter(|_| !self.has_rows())
+    }
+
+    pub fn has_rows(&self) -> bool {
+        !self.findings.columns.is_empty()
+    }
+
+    /// The error for a stream that has had enough messages, none of them of use.
+    pub fn failure(&self, stream: &str) -> Error {
+        Error::failure(match self.complaint() {
+            Some(why) => {
+                format!("none of the first {} messages of {stream} is a row. In the first, {why}", self.looked_at)
+            }
+            None => format!("{stream} holds no rows from where it is read. Check its name, and stream.start."),
+        })
+    }
+
+    /// With what the user should know about it. Without a sample, it holds what the model needs.
+    pub fn layout(&self) -> (Layout, Vec<String>) {
+        let Findings { hints, settings, columns, places, .. } = &self.findings;
+        let is_new = |name: &&String| !places.contains_key(*name);
+        let keys =
+            hints.device.iter().chain(hints.episode.iter().filter(|_| hints.model.is_some())).chain([&hints.time]);
+        let (none, mut notes) = (Census::default(), Vec::new());
+        let from_key = settings.device_from_key || hints.device.as_ref().is_some_and(|name| is_new(&name));
+        let has_keys = places.contains_key(KEYED) || hints.model.is_some();
+        let added = keys.filter(|name| has_keys || **name == hints.time).chain(hints.values()).filter(is_new);
+        let found = columns.iter().filter(|(name, _)| ![KEYED, EXTRA, MESSAGE].contains(&name.as_str()));
+        let all = found.map(|(name, census)| (name, census)).chain(added.map(|name| (name, &none)));
+        let slots: Vec<Slot> = all.map(|(name, census)| self.findings.slot(name, census)).collect();
+        let place = |name: &String| slots.iter().position(|slot| slot.name == *name);
+        let key = hints.device.as_ref().and_then(place).filter(|_| from_key);
+        if key.is_some() && !settings.device_from_key {
+            notes.push("The messages have no field for the device, so their keys name it.".to_owned());
+        }
+        let absent: Vec<&String> = hints.values().iter().filter(is_new).collect();
+        if !absent.is_empty() {
+            notes.push(format!("No message so far has {}; such values count as missing.", listed(&absent)));
+        }
+        let timestamp = place(&hints.time).filter(|_| settings.time_from_message);
+        (Layout { slots, key, timestamp, as_fallback: false }, notes)
+    }
+}
+
+/// Counts the messages that have a key, under a name that no field has.
+const KEYED: &str = "\0key";
+
+impl Findings {
+    fn count(&mut self, fields: &Fields, has_key: bool) {
+        let present = fields.cells.iter().filter(|(_, cell)| !matches!(cell, Cell::Null));
+        let named: Vec<(&str, &Cell)> =
+            present.map(|(path, cell)| (self.naming.column(fields.at(path)).0, cell)).collect();
+        if let Some(why) = self.lack(&named.iter().map(|(name, _)| *name).collect::<Vec<_>>(), has_key) {
+            self.complaint.get_or_insert(why);
+            return;
+        }
+        for (name, cell) in named.into_iter().chain(has_key.then_some((KEYED, &Cell::Null))) {
+            if !self.places.contains_key(name) && self.columns.len() < MOST_COLUMNS / 2 {
+                self.places.insert(name.to_owned(), self.columns.len());
+                self.columns.push((name.to_owned(), Census::default()));
+            }
+            let Some(census) = self.places.get(name).map(|&place| &mut self.columns[place].1) else { continue };
+            let (count, value) = match cell {
+                Cell::Flag(_) => (&mut census.flags, None),
+                &Cell::Whole(value) => (&mut census.wholes, Some(value as f64)),
+                &Cell::Real(value) => (&mut census.reals, Some(value)),
+                Cell::Instant(_) => (&mut census.instants, None),
+                Cell::Text(text) => (&mut census.texts, number(fields.at(text), false)),
+                Cell::Json(_) | Cell::Null => (&mut census.texts, None),
+            };
+            *count += 1;
+            census.numbers.extend(value.filter(|_| name == self.hints.time));
+        }
+    }
+
+    /// What a row with these columns lacks, and the remedy.
+    fn lack(&self, names: &[&str], has_key: bool) -> Option<String> {
+        let Hints { device, episode, time, model } = &self.hints;
+        let lacks = |name: &&String| !names.contains(&name.as_str());
+        let nested = "If it lies in an object, set stream.path or stream.fields.";
+        let keys = [
+            (
+                Some(time).filter(|_| !self.settings.time_from_message),
+                "Name it with --time, or set stream.time_from_message.",
+            ),
+            (
+                device.as_ref().filter(|_| !has_key && model.is_some()),
+                "Name it with --device, or give --device '' for one device.",
+            ),
+            (
+                episode.as_ref().filter(|_| model.is_some()),
+                "Name it with --episode, or give --episode '' to cut episodes at gaps.",
+            ),
+            (
+                self.hints.values().first().filter(|_| self.hints.values().iter().all(|name| lacks(&name))),
+                "A row needs some of the model's columns.",
+            ),
+        ];
+        let (name, remedy) = keys.into_iter().find_map(|(name, remedy)| Some((name.filter(lacks)?, remedy)))?;
+        Some(format!("{} {remedy} {nested}", unknown_name("field", name, names)))
+    }
+
+    fn slot(&self, name: &String, census: &Census) -> Slot {
+        let (hints, found) = (&self.hints, census.kind());
+        let is = |role: &Option<String>| role.as_ref() == Some(name);
+        let (kind, needed) = match () {
+            () if *name == hints.time => (self.time_kind(census), true),
+            () if is(&hints.device) => (Kind::Text, true),
+            () if is(&hints.episode) => (if census.texts > 0 { Kind::Text } else { found }, true),
+            () if hints.values().contains(name) => (Kind::Real, true),
+            // A sensor's first values may happen to be whole.
+            () if hints.model.is_none() && found == Kind::Whole => (Kind::Real, false),
+            () => (found, false),
+        };
+        Slot { name: name.clone(), kind, needed }
+    }
+
+    fn time_kind(&self, census: &Census) -> Kind {
+        let (mut numbers, trained) = (census.numbers.clone(), self.hints.model.as_ref().map(|(kind, _)| *kind));
+        numbers.sort_by(f64::total_cmp);
+        let is_dated = 2 * numbers.len() < census.texts + census.instants;
+        match trained {
+            _ if self.settings.time_from_message || is_dated => Kind::Instant(None),
+            Some(TimeKind::Dated) => Kind::Instant(numbers.get(numbers.len() / 2).map(|&count| epoch_unit(count))),
+            Some(TimeKind::Real) => Kind::Real,
+            _ if census.reals > 0 || numbers.iter().any(|number| number.fract() != 0.0) => Kind::Real,
+            _ => Kind::Whole,
+        }
+    }
+}
+
+impl Layout {
+    /// Those of the slots, and then [`EXTRA`] and [`MESSAGE`].
+    pub fn columns(&self) -> Vec<Column> {
+        let of = |slot: &Slot| match slot.kind {
+            Kind::Flag => DataType::Boolean,
+            Kind::Whole => DataType::Int64,
+            Kind::Real => DataType::Float64,
+            Kind::Text => DataType::Utf8,
+            Kind::Instant(_) => utc(TimeUnit::Nanosecond),
+        };
+        let own = self.slots.iter().map(|slot| (slot.name.as_str(), of(slot)));
+        let all = own.chain([(EXTRA, DataType::Utf8), (MESSAGE, DataType::Utf8)]);
+        all.map(|(name, data_type)| Column { name: name.to_owned(), mostly: data_type.clone(), data_type }).collect()
+    }
+}

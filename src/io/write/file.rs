@@ -1,0 +1,107 @@
+//! One file of a table, in either format.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::BufWriter;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, RecordBatchReader};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::ipc::reader::FileReader;
+use arrow::ipc::writer::FileWriter;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
+
+use super::parquet::{FORMAT, FORMAT_KEY, ParquetFile};
+use crate::error::{Error, Result};
+use crate::io::settings::FileFormat;
+
+const BATCH_ROWS: usize = 8192;
+
+pub enum TableFile {
+    Parquet(Box<ParquetFile>),
+    Arrow(Box<FileWriter<BufWriter<File>>>, PathBuf),
+}
+
+impl FileFormat {
+    pub fn ending(self) -> &'static str {
+        ["parquet", "arrow"][self as usize]
+    }
+}
+
+/// With the format's version, and without dictionaries, which may not change within an IPC file.
+pub fn ipc_schema(schema: &Schema) -> SchemaRef {
+    let plain = |field: &Arc<Field>| match field.data_type() {
+        DataType::Dictionary(_, values) => Field::clone(field).with_data_type(DataType::clone(values)),
+        _ => Field::clone(field),
+    };
+    let version = HashMap::from([(FORMAT_KEY.to_owned(), FORMAT.to_string())]);
+    Arc::new(Schema::new_with_metadata(Vec::from_iter(schema.fields().iter().map(plain)), version))
+}
+
+pub fn conformed(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+    let columns = batch.columns().iter().zip(schema.fields()).map(|(column, field)| cast(column, field.data_type()));
+    Ok(RecordBatch::try_new(schema.clone(), columns.collect::<std::result::Result<_, _>>()?)?)
+}
+
+impl TableFile {
+    pub fn create(path: &Path, schema: SchemaRef, format: FileFormat) -> Result<Self> {
+        if format == FileFormat::Parquet {
+            return ParquetFile::create(path, schema).map(|file| Self::Parquet(file.into()));
+        }
+        let file = File::create(path).map_err(|cause| Error::writing(path, cause))?;
+        let writer =
+            FileWriter::try_new_buffered(file, &ipc_schema(&schema)).map_err(|cause| Error::writing(path, cause))?;
+        Ok(Self::Arrow(writer.into(), path.to_owned()))
+    }
+
+    pub fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+        match self {
+            Self::Parquet(file) => file.write(batch),
+            Self::Arrow(writer, path) => {
+                writer.write(&conformed(batch, writer.schema())?).map_err(|cause| Error::writing(path, cause))
+            }
+        }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        match self {
+            Self::Parquet(file) => file.bytes(),
+            Self::Arrow(writer, _) => writer.get_ref().get_ref().metadata().map_or(0, |facts| facts.len()),
+        }
+    }
+
+    pub fn close(self) -> Result<()> {
+        match self {
+            Self::Parquet(file) => file.close(),
+            Self::Arrow(mut writer, path) => writer.finish().map_err(|cause| Error::writing(&path, cause)),
+        }
+    }
+}
+
+/// Writes the rows of some small files, in their order, as one.
+pub fn merge(parts: &[PathBuf], whole: &Path, format: FileFormat) -> Result<()> {
+    let mut batches = Vec::new();
+    for path in parts {
+        let unreadable = |cause: &dyn std::fmt::Display| Error::reading(path, cause);
+        let file = File::open(path).map_err(|cause| unreadable(&cause))?;
+        let reader: Box<dyn RecordBatchReader> = match format {
+            FileFormat::Parquet => {
+                Box::new(ParquetRecordBatchReader::try_new(file, BATCH_ROWS).map_err(|cause| unreadable(&cause))?)
+            }
+            FileFormat::Arrow => {
+                Box::new(FileReader::try_new_buffered(file, None).map_err(|cause| unreadable(&cause))?)
+            }
+        };
+        reader
+            .into_iter()
+            .try_for_each(|batch| batch.map(|batch| batches.push(batch)))
+            .map_err(|cause| unreadable(&cause))?;
+    }
+    let Some(first) = batches.first() else { return Err(Error::reading(&parts[0], "it has no rows")) };
+    let schema = Arc::new(Schema::new(first.schema_ref().fields().clone()));
+    let mut file = TableFile::create(whole, schema.clone(), format)?;
+    file.write(&arrow::compute::concat_batches(&schema, &batches)?)?;
+    file.close()
+}

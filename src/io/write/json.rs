@@ -1,0 +1,56 @@
+//! Rows as JSON objects, each with an id that is the same whenever the row is sent again.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field, Schema};
+use arrow::json::writer::{LineDelimited, WriterBuilder};
+
+use super::tables::Table;
+use crate::error::Result;
+use crate::io::message::layout::MESSAGE;
+
+pub const ID: &str = "undrift_id";
+
+/// A line for each row. Floats have the digits that read back bit for bit; NaN and infinity are null.
+pub fn lines(batch: &RecordBatch) -> Result<Vec<u8>> {
+    let mut writer = WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(Vec::new());
+    writer.write(batch).and_then(|()| writer.finish())?;
+    Ok(writer.into_inner())
+}
+
+/// The batch holds each device's rows of one epoch together.
+pub fn with_ids(table: Table, batch: &RecordBatch, epoch: u64) -> Result<RecordBatch> {
+    let names: &[&str] = match table {
+        // A line's number and an offset may both start again, but hardly at the same time.
+        Table::Corrected if batch.column_by_name(MESSAGE).is_some() => &[MESSAGE, "time"],
+        Table::Corrected => &["device"],
+        Table::Alarms => &["id", "state"],
+        _ => &["device", "episode", "part", "channel"],
+    };
+    let as_text = |column: &ArrayRef| match column.data_type() {
+        DataType::Timestamp(..) => cast(&cast(column, &DataType::Int64)?, &DataType::Utf8),
+        _ => cast(column, &DataType::Utf8),
+    };
+    let parts = names
+        .iter()
+        .filter_map(|name| batch.column_by_name(name))
+        .map(as_text)
+        .collect::<std::result::Result<Vec<_>, _>>()?;
+    let (part, mut first) = (|place: usize, row: usize| parts[place].as_string::<i32>().value(row), 0);
+    let id = |row: usize| {
+        let joined = Vec::from_iter((0..parts.len()).map(|place| part(place, row))).join("/");
+        first = if part(0, row) == part(0, first) { first } else { row };
+        // Files are cut into the same epochs by every run.
+        if parts.len() == 1 { format!("{joined}/{epoch}/{}", row - first) } else { joined }
+    };
+    let ids: ArrayRef = Arc::new(StringArray::from_iter_values((0..batch.num_rows()).map(id)));
+    let own = batch.schema_ref().fields().iter().zip(batch.columns()).map(|(field, column)| {
+        let name = if field.name() == ID { format!("{ID}_input") } else { field.name().clone() };
+        (Field::clone(field).with_name(name), column.clone())
+    });
+    let (fields, columns): (Vec<Field>, Vec<ArrayRef>) =
+        own.chain([(Field::new(ID, DataType::Utf8, false), ids)]).unzip();
+    Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?)
+}

@@ -1,0 +1,122 @@
+//! Decides which staged files are published, and under what names.
+//!
+//! Every checkpoint closes the files. If each were published, a slow stream would leave a flood of
+//! tiny ones. So small files wait here, as part of the checkpoint, and are published as one.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::tables::{TABLES, Table};
+use crate::io::settings::FileFormat;
+
+/// A file of this size is worth publishing, and too large to be written twice.
+const WORTHY_BYTES: u64 = 8 << 20;
+
+/// A closed file in the staging folder.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Segment {
+    pub table: Table,
+    /// Since 1970.
+    pub day: Option<i64>,
+    pub name: String,
+    pub bytes: u64,
+    /// In milliseconds since 1970.
+    pub begun: i64,
+    /// Once it is kept waiting.
+    pub checksum: Option<u64>,
+}
+
+/// From a name in the staging folder to a path in the output folder.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Move {
+    pub staged: String,
+    pub table: Table,
+    pub path: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Shelf {
+    /// The oldest first.
+    pub waiting: Vec<Segment>,
+    /// What this checkpoint publishes.
+    pub moves: Vec<Move>,
+    /// How many files each table has been given.
+    pub parts: [u64; TABLES.len()],
+}
+
+/// A file's path within its table.
+pub fn part_name(number: u64, format: FileFormat) -> String {
+    format!("part-{number:08}.{}", format.ending())
+}
+
+impl Shelf {
+    /// Takes what is due: a table's day that has enough bytes, or rows from `begun_by` or before.
+    /// Each list is to become one file.
+    pub fn take_due(&mut self, roll_bytes: u64, begun_by: i64) -> Vec<Vec<Segment>> {
+        let (worthy, mut files) = (WORTHY_BYTES.min(roll_bytes / 2), Vec::<Vec<Segment>>::new());
+        let mut queues: BTreeMap<(Table, Option<i64>), Vec<Segment>> = BTreeMap::new();
+        self.waiting
+            .drain(..)
+            .for_each(|segment| queues.entry((segment.table, segment.day)).or_default().push(segment));
+        let size = |segments: &[Segment]| segments.iter().map(|segment| segment.bytes).sum::<u64>();
+        for queue in queues.into_values() {
+            if size(&queue) < worthy && queue.iter().all(|segment| segment.begun > begun_by) {
+                self.waiting.extend(queue);
+                continue;
+            }
+            let mut filled = u64::MAX;
+            for segment in queue {
+                match files.last_mut().filter(|_| filled < worthy && segment.bytes < worthy) {
+                    Some(file) => file.push(segment),
+                    None => files.push(vec![segment]),
+                }
+                filled = files.last().map_or(0, |file| size(file));
+            }
+        }
+        files
+    }
+
+    /// Gives a staged file, which holds the rows of `first` and any that followed, its place.
+    pub fn place(&mut self, staged: String, first: &Segment, format: FileFormat) {
+        let number = &mut self.parts[first.table as usize];
+        let date = first.day.and_then(|day| chrono::DateTime::from_timestamp(day.checked_mul(86_400)?, 0));
+        let folder = date.map_or(String::new(), |date| format!("{}/", date.date_naive()));
+        self.moves.push(Move { staged, table: first.table, path: folder + &part_name(*number, format) });
+        *number += 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shelf(segments: &[(i64, u64, i64)]) -> Shelf {
+        let segment = |(number, &(day, bytes, begun)): (usize, &(i64, u64, i64))| Segment {
+            table: Table::Corrected,
+            day: Some(day),
+            name: number.to_string(),
+            bytes,
+            begun,
+            checksum: None,
+        };
+        Shelf { waiting: segments.iter().enumerate().map(segment).collect(), ..Shelf::default() }
+    }
+
+    fn names(files: Vec<Vec<Segment>>) -> Vec<String> {
+        files.iter().map(|file| file.iter().map(|segment| segment.name.as_str()).collect()).collect()
+    }
+
+    #[test]
+    fn small_files_wait_for_size_or_age_and_keep_their_order() {
+        let mut young = shelf(&[(0, 10, 5), (1, 10, 9), (0, 10, 9)]);
+        assert!(young.take_due(200, 4).is_empty());
+        assert_eq!(names(young.take_due(200, 5)), ["02"]);
+        assert_eq!(names(young.take_due(200, i64::MAX)), ["1"]);
+        let mut full = shelf(&[(0, 10, 9), (0, 10, 9), (0, 200, 9), (0, 60, 9), (0, 60, 9), (0, 60, 9), (1, 99, 9)]);
+        assert_eq!(names(full.take_due(200, 0)), ["01", "2", "34", "5"]);
+        let last = full.waiting[0].clone();
+        full.place("6".to_owned(), &last, FileFormat::Parquet);
+        assert_eq!(full.moves[0].path, "1970-01-02/part-00000000.parquet");
+    }
+}

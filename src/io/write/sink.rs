@@ -1,0 +1,133 @@
+//! Writes one worker's rows to staged files, by table and date. No rows, no file.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use arrow::array::{Array, AsArray, RecordBatch, UInt32Array};
+use arrow::compute::{cast, concat_batches, take_record_batch};
+use arrow::datatypes::{DataType, Int64Type, TimeUnit};
+
+use super::file::TableFile;
+use super::shelf::Segment;
+use super::tables::{TABLES, Table};
+use crate::error::{Error, Result};
+use crate::io::settings::FileFormat;
+use crate::io::time::now;
+
+/// A live stream's batches are tiny, and each write has its price. So they are gathered to so many rows or batches.
+const GATHERED_ROWS: usize = 2048;
+const GATHERED_BATCHES: usize = 64;
+/// Each open file holds a row group in memory.
+const MOST_OPEN: usize = 8;
+
+/// How a run's files are made.
+#[derive(Clone)]
+pub struct Filing {
+    pub staging: PathBuf,
+    /// Tells this start's files from those of a process that should have ended.
+    pub attempt: String,
+    pub format: FileFormat,
+    pub by_date: bool,
+    pub roll_bytes: u64,
+}
+
+pub struct Sink {
+    /// `None` where the run has no folder.
+    filing: Option<Filing>,
+    writer: String,
+    made: u64,
+    gathered: [Vec<RecordBatch>; TABLES.len()],
+    /// For each table, the one last written to last.
+    open: [Vec<(Segment, TableFile)>; TABLES.len()],
+    closed: Vec<Segment>,
+}
+
+impl Sink {
+    pub fn new(filing: Option<Filing>, writer: impl ToString) -> Self {
+        let (made, gathered, open, closed) = Default::default();
+        Self { filing, writer: writer.to_string(), made, gathered, open, closed }
+    }
+
+    pub fn write(&mut self, table: Table, batch: &RecordBatch) -> Result<()> {
+        if batch.num_rows() == 0 || self.filing.is_none() {
+            return Ok(());
+        }
+        if batch.num_rows() >= GATHERED_ROWS {
+            return self.flush(table).and_then(|()| self.file(table, batch));
+        }
+        let gathered = &mut self.gathered[table as usize];
+        gathered.push(batch.clone());
+        let is_enough = gathered.len() == GATHERED_BATCHES
+            || gathered.iter().map(RecordBatch::num_rows).sum::<usize>() >= GATHERED_ROWS;
+        if is_enough { self.flush(table) } else { Ok(()) }
+    }
+
+    fn flush(&mut self, table: Table) -> Result<()> {
+        let gathered = std::mem::take(&mut self.gathered[table as usize]);
+        gathered.first().map_or(Ok(()), |first| self.file(table, &concat_batches(first.schema_ref(), &gathered)?))
+    }
+
+    fn file(&mut self, table: Table, batch: &RecordBatch) -> Result<()> {
+        let Some(filing) = self.filing.clone() else { return Ok(()) };
+        for (day, rows) in by_day(batch, table.time_column().filter(|_| filing.by_date))? {
+            let open = &mut self.open[table as usize];
+            let (segment, mut file) = match open.iter().position(|(segment, _)| segment.day == day) {
+                Some(place) => open.remove(place),
+                None => {
+                    self.made += 1;
+                    let name = format!("{}-{}-{}.tmp", filing.attempt, self.writer, self.made);
+                    let file = TableFile::create(&filing.staging.join(&name), rows.schema(), filing.format)?;
+                    (Segment { table, day, name, bytes: 0, begun: now(), checksum: None }, file)
+                }
+            };
+            file.write(&rows)?;
+            let is_full = file.bytes() >= filing.roll_bytes;
+            open.push((segment, file));
+            if is_full || open.len() > MOST_OPEN {
+                let done = open.remove(if is_full { open.len() - 1 } else { 0 });
+                self.closed.push(finish(done, &filing)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// All files since the last call, which may not be on disk yet.
+    pub fn close(&mut self) -> Result<Vec<Segment>> {
+        TABLES.into_iter().try_for_each(|table| self.flush(table))?;
+        if let Some(filing) = &self.filing {
+            for file in self.open.iter_mut().flat_map(std::mem::take) {
+                self.closed.push(finish(file, filing)?);
+            }
+        }
+        Ok(std::mem::take(&mut self.closed))
+    }
+}
+
+fn finish((segment, file): (Segment, TableFile), filing: &Filing) -> Result<Segment> {
+    let path = filing.staging.join(&segment.name);
+    file.close()?;
+    Ok(Segment { bytes: path.metadata().map_err(|cause| Error::writing(&path, cause))?.len(), ..segment })
+}
+
+/// Days count from 1970. A numeric time has none.
+fn by_day(batch: &RecordBatch, column: Option<&str>) -> Result<Vec<(Option<i64>, RecordBatch)>> {
+    let times = column.and_then(|name| batch.column_by_name(name));
+    let Some((times, DataType::Timestamp(unit, _))) = times.map(|times| (times, times.data_type())) else {
+        return Ok(vec![(None, batch.clone())]);
+    };
+    let ticks: i64 = match unit {
+        TimeUnit::Second => 1,
+        TimeUnit::Millisecond => 1_000,
+        TimeUnit::Microsecond => 1_000_000,
+        TimeUnit::Nanosecond => 1_000_000_000,
+    };
+    let (stamps, day_of) = (cast(times, &DataType::Int64)?, |stamp: i64| stamp.div_euclid(86_400 * ticks));
+    let stamps = stamps.as_primitive::<Int64Type>();
+    let [first, last] = [arrow::compute::min(stamps), arrow::compute::max(stamps)].map(|stamp| stamp.map(day_of));
+    if first == last {
+        return Ok(vec![(first, batch.clone())]);
+    }
+    let mut days: BTreeMap<i64, Vec<u32>> = BTreeMap::new();
+    stamps.values().iter().zip(0..).for_each(|(&stamp, row)| days.entry(day_of(stamp)).or_default().push(row));
+    days.into_iter().map(|(day, rows)| Ok((Some(day), take_record_batch(batch, &UInt32Array::from(rows))?))).collect()
+}
