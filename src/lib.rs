@@ -32,6 +32,7 @@
 
 mod belief;
 mod calibration;
+mod compact;
 mod corrector;
 mod device;
 mod error;

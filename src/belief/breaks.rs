@@ -39,7 +39,7 @@ impl Kind {
 }
 
 /// In sigmas.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Law {
     /// Of a Student-t with three degrees of freedom.
     pub scale: f64,
@@ -50,7 +50,7 @@ pub struct Law {
 pub type Breaks = std::collections::BTreeMap<Kind, Vec<Law>>;
 
 /// One channel's step across one break.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Step {
     pub size: f64,
     pub law: Law,

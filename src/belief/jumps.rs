@@ -81,55 +81,64 @@ pub struct Blocks {
 
 #[derive(Clone, Serialize, Deserialize)]
 struct BlockSize {
-    sum: Vec<f64>,
+    sum: Box<[f64]>,
     filled: usize,
-    /// The newest first.
-    means: [Vec<f64>; DELAY],
+    /// Block after block, the newest first.
+    means: Box<[f32]>,
     finished: usize,
 }
 
 impl Blocks {
     pub fn restart(&mut self, columns: usize, sizes: usize) {
-        let empty = || vec![0.0; columns];
-        let size = || BlockSize { sum: empty(), filled: 0, means: std::array::from_fn(|_| empty()), finished: 0 };
-        self.sizes.resize_with(sizes, size);
-        for size in &mut self.sizes {
-            size.sum.fill(0.0);
-            (size.filled, size.finished) = (0, 0);
-        }
+        let (sum, means) = (vec![0.0; columns].into(), vec![0.0; DELAY * columns].into());
+        self.sizes = vec![BlockSize { sum, filled: 0, means, finished: 0 }; sizes];
     }
 
     /// Returns how many sizes, from the smallest up, finished a block with this row.
     #[inline(always)]
     pub fn add(&mut self, screen: &Screen) -> usize {
-        let mut part = &screen.value;
-        for (index, size) in self.sizes.iter_mut().enumerate() {
-            add_scaled(&mut size.sum, 1.0 / BLOCK as f64, part);
-            if index == 0 && !screen.settled {
-                for (sum, _) in size.sum.iter_mut().zip(&screen.stale).filter(|(_, stale)| **stale > 0.0) {
-                    *sum = f64::NAN;
-                }
+        let Some(smallest) = self.sizes.first_mut() else { return 0 };
+        smallest.add(&screen.value);
+        if !screen.settled {
+            for (sum, _) in smallest.sum.iter_mut().zip(&screen.stale).filter(|(_, stale)| **stale > 0.0) {
+                *sum = f64::NAN;
             }
-            size.filled += 1;
-            if size.filled < BLOCK {
-                return index;
-            }
-            size.means.rotate_right(1);
-            std::mem::swap(&mut size.means[0], &mut size.sum);
-            size.sum.fill(0.0);
-            (size.filled, size.finished) = (0, size.finished + 1);
-            part = &size.means[0];
         }
-        self.sizes.len()
+        let mut finished = 0;
+        while let Some((size, larger)) =
+            self.sizes[finished..].split_first_mut().filter(|(size, _)| size.filled == BLOCK)
+        {
+            larger.iter_mut().take(1).for_each(|next| next.add(&size.sum));
+            size.finish();
+            finished += 1;
+        }
+        finished
     }
 
     /// The change across two blocks, `back` blocks ago, in true sigmas. A jump shows whole twice
     /// in a row, wherever in a block it fell; a blip shows once.
     pub fn change(&self, size: usize, back: usize, columns: &[usize], gain: &[f64], change: &mut Vec<f64>) -> bool {
-        let BlockSize { means, finished, .. } = &self.sizes[size];
+        let BlockSize { sum, means, finished, .. } = &self.sizes[size];
+        let mean = |back: usize, column: usize| f64::from(means[back * sum.len() + column]);
         change.clear();
-        change.extend(columns.iter().map(|&j| (means[back][j] - means[back + DELAY - 2][j]) / gain[j]));
+        change.extend(columns.iter().map(|&j| (mean(back, j) - mean(back + DELAY - 2, j)) / gain[j]));
         *finished >= DELAY
+    }
+}
+
+impl BlockSize {
+    #[inline(always)]
+    fn add(&mut self, part: &[f64]) {
+        add_scaled(&mut self.sum, 1.0 / BLOCK as f64, part);
+        self.filled += 1;
+    }
+
+    #[inline(always)]
+    fn finish(&mut self) {
+        let columns = self.sum.len();
+        self.means.copy_within(..(DELAY - 1) * columns, columns);
+        self.means.iter_mut().zip(&mut self.sum).for_each(|(mean, sum)| *mean = std::mem::take(sum) as f32);
+        (self.filled, self.finished) = (0, self.finished + 1);
     }
 }
 

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::norms::{Norms, Tick};
 use super::screen::{HOLD_ROWS, Screen};
+use crate::compact::Packed;
 use crate::numeric::add_scaled;
 
 /// How many past rows the dynamics may look at.
@@ -12,6 +13,8 @@ pub const LAGS: usize = 3;
 const MOST_STALE: f64 = 0.2;
 /// Roughness needs at least this share of the steps that the reference would have had.
 const LEAST_STEPS: f64 = 0.2;
+/// How many numbers are kept for each column.
+const SUMS: usize = 9 + LAGS;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Summary {
@@ -20,17 +23,10 @@ pub struct Summary {
     rows: usize,
     /// Columns that have had no value yet.
     awaited: Vec<usize>,
-    first: Vec<f64>,
-    sum: Vec<f64>,
-    squares: Vec<f64>,
-    travel: Vec<f64>,
-    steps: Vec<f64>,
-    stale: Vec<f64>,
-    guessed: Vec<f64>,
-    low: Vec<f64>,
-    high: Vec<f64>,
-    /// The last rows' values; row `n` is at `n % LAGS`.
-    recent: [Vec<f64>; LAGS],
+    /// Every column's first value; then the sums of its values, their squares, its travel, its steps,
+    /// its stale rows and what was guessed; its lowest and highest value; and its last rows' values,
+    /// with row `n` at `n % LAGS`.
+    sums: Box<[f64]>,
 }
 
 /// One column over a segment, in sigmas.
@@ -50,95 +46,125 @@ pub struct Shape {
     pub trend: [f64; LAGS],
 }
 
+/// Each column's shape, as it is kept until the segment ends.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PackedShapes {
+    columns: usize,
+    numbers: Packed,
+}
+
+impl PackedShapes {
+    const NUMBERS: usize = 10 + LAGS;
+
+    pub fn new(shapes: &[Shape]) -> Self {
+        let mut numbers = Vec::with_capacity(Self::NUMBERS * shapes.len());
+        for &Shape { present, level, rough, blur, spread, marks, trend } in shapes {
+            numbers.extend([f64::from(!present), level, rough.unwrap_or(f64::NAN), spread]);
+            numbers.extend(blur.into_iter().chain(marks).chain(trend));
+        }
+        Self { columns: shapes.len(), numbers: Packed::new(&numbers) }
+    }
+
+    pub fn unpack(&self) -> Vec<Shape> {
+        let shape = |&numbers: &[f64; Self::NUMBERS]| {
+            let [absent, level, rough, spread, level_blur, rough_blur, first, last, low, high, trend @ ..] = numbers;
+            let (rough, blur) = ((!rough.is_nan()).then_some(rough), [level_blur, rough_blur]);
+            Shape { present: absent == 0.0, level, rough, blur, spread, marks: [first, last, low, high], trend }
+        };
+        self.numbers.unpack(Self::NUMBERS * self.columns).as_chunks().0.iter().map(shape).collect()
+    }
+}
+
+#[inline(always)]
+fn split(mut sums: &mut [f64], columns: usize) -> [&mut [f64]; SUMS] {
+    std::array::from_fn(|_| {
+        let (part, rest) = std::mem::take(&mut sums).split_at_mut(columns);
+        sums = rest;
+        part
+    })
+}
+
 impl Summary {
     pub fn restart(&mut self, columns: usize) {
-        let sums =
-            [&mut self.sum, &mut self.squares, &mut self.travel, &mut self.steps, &mut self.stale, &mut self.guessed];
-        let marks = [&mut self.first, &mut self.low, &mut self.high];
-        for values in sums.into_iter().chain(marks).chain(&mut self.recent) {
-            values.clear();
-            values.resize(columns, 0.0);
-        }
-        self.awaited.clear();
-        self.awaited.extend(0..columns);
-        (self.length, self.rows) = (0.0, 0);
+        *self = Self { length: 0.0, rows: 0, awaited: (0..columns).collect(), sums: vec![0.0; SUMS * columns].into() };
     }
 
     #[inline(always)]
     pub fn add(&mut self, norms: &Norms, screen: &Screen, tick: Tick) {
+        let count = screen.value.len();
         if !screen.settled {
-            self.awaited.extend(
-                (0..screen.alone.len())
-                    .filter(|&j| screen.alone[j] && self.rows > 0 && screen.value[j] != self.first[j]),
-            );
+            let first = &self.sums[..count];
+            self.awaited
+                .extend((0..count).filter(|&j| screen.alone[j] && self.rows > 0 && screen.value[j] != first[j]));
         }
         if !self.awaited.is_empty() {
             self.welcome(screen, &norms.step);
         }
-        let count = screen.value.len();
         let (weight, follows) = if self.rows == 0 { (1.0, 0.0) } else { (tick.weight, 1.0) };
         let (value, stepped) = (&screen.value[..count], &screen.stepped[..count]);
-        let before = &self.recent[self.rows % LAGS][..count];
-        let (sum, squares) = (&mut self.sum[..count], &mut self.squares[..count]);
+        let [_, sum, squares, travel, steps, stale, guessed, low, high, recent @ ..] = split(&mut self.sums, count);
         for j in 0..count {
             sum[j] += weight * value[j];
             squares[j] += weight * value[j] * value[j];
         }
-        let (travel, steps) = (&mut self.travel[..count], &mut self.steps[..count]);
+        let before = &recent[self.rows % LAGS][..count];
         for j in 0..count {
             travel[j] += stepped[j] * (value[j] - before[j]).abs();
             steps[j] += stepped[j] * follows;
         }
-        let (low, high) = (&mut self.low[..count], &mut self.high[..count]);
         for j in 0..count {
             low[j] = if value[j] < low[j] { value[j] } else { low[j] };
             high[j] = if value[j] > high[j] { value[j] } else { high[j] };
         }
         if !screen.settled {
-            add_scaled(&mut self.stale, weight, &screen.stale);
-            add_scaled(&mut self.guessed, follows, &screen.guessed);
+            add_scaled(stale, weight, &screen.stale);
+            add_scaled(guessed, follows, &screen.guessed);
         }
         self.rows += 1;
         self.length += weight;
-        self.recent[self.rows % LAGS].copy_from_slice(value);
+        recent[self.rows % LAGS].copy_from_slice(value);
     }
 
     /// A column's first value also stands for the rows before it.
     fn welcome(&mut self, screen: &Screen, step: &[f64]) {
+        let [first, sum, squares, _, _, stale, guessed, low, high, mut recent @ ..] =
+            split(&mut self.sums, screen.value.len());
         self.awaited.retain(|&j| {
             let value = screen.value[j];
-            (self.first[j], self.low[j], self.high[j]) = (value, value, value);
-            (self.sum[j], self.squares[j]) = (value * self.length, value * value * self.length);
-            self.recent.iter_mut().for_each(|row| row[j] = value);
+            (first[j], low[j], high[j]) = (value, value, value);
+            (sum[j], squares[j]) = (value * self.length, value * value * self.length);
+            recent.iter_mut().for_each(|row| row[j] = value);
             let awaited = screen.stale[j] > 0.0;
             if !awaited && self.length <= HOLD_ROWS {
                 // The first value stands for the rows before it, which it may be far from.
-                (self.stale[j], self.guessed[j]) = (0.0, (self.length * step[j]).powi(2) * self.length);
+                (stale[j], guessed[j]) = (0.0, (self.length * step[j]).powi(2) * self.length);
             }
             awaited
         });
+        self.awaited.shrink_to_fit();
     }
 
     pub fn shapes(&self, norms: &Norms) -> Vec<Shape> {
-        (0..self.sum.len()).map(|j| self.shape(j, norms.usual_gap[j])).collect()
+        (0..self.sums.len() / SUMS).map(|j| self.shape(j, norms.usual_gap[j])).collect()
     }
 
     fn shape(&self, j: usize, usual_gap: f64) -> Shape {
-        let level = self.sum[j] / self.length;
-        let back = |lag: usize| self.recent[(self.rows + LAGS - lag) % LAGS][j];
+        let [first, sum, squares, travel, steps, stale, guessed, low, high, recent @ ..]: [f64; SUMS] =
+            std::array::from_fn(|part| self.sums[part * (self.sums.len() / SUMS) + j]);
+        let level = sum / self.length;
+        let back = |lag: usize| recent[(self.rows + LAGS - lag) % LAGS];
         let expected_steps = ((self.length - 1.0) / (1.0 + usual_gap)).floor();
-        let moved = self.high[j] > self.low[j];
         Shape {
-            present: self.stale[j] <= MOST_STALE * self.length + usual_gap && !self.awaited.contains(&j),
+            present: stale <= MOST_STALE * self.length + usual_gap && !self.awaited.contains(&j),
             level,
-            rough: (self.steps[j] >= LEAST_STEPS * expected_steps).then(|| self.travel[j] / self.steps[j].max(1.0)),
+            rough: (steps >= LEAST_STEPS * expected_steps).then(|| travel / steps.max(1.0)),
             blur: [
-                self.guessed[j].sqrt() / self.length,
-                (1.0 / self.steps[j].max(1.0) - 1.0 / expected_steps.max(1.0)).max(0.0).sqrt(),
+                guessed.sqrt() / self.length,
+                (1.0 / steps.max(1.0) - 1.0 / expected_steps.max(1.0)).max(0.0).sqrt(),
             ],
-            spread: if moved { (self.squares[j] / self.length - level * level).max(0.0).sqrt() } else { 0.0 },
-            marks: [self.first[j], back(0), self.low[j], self.high[j]].map(|value| value - level),
-            trend: std::array::from_fn(|lag| (back(lag) - self.first[j]) / self.length),
+            spread: if high > low { (squares / self.length - level * level).max(0.0).sqrt() } else { 0.0 },
+            marks: [first, back(0), low, high].map(|value| value - level),
+            trend: std::array::from_fn(|lag| (back(lag) - first) / self.length),
         }
     }
 }

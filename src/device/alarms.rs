@@ -73,7 +73,7 @@ impl Alarm {
 
 /// One kind of trouble on one sensor. It is raised at once, but clears only after a calm spell, so
 /// it does not flap.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Incident {
     since_row: Option<u64>,
     calm_since: Option<u64>,

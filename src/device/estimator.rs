@@ -10,7 +10,7 @@ use crate::belief::jumps::Jump;
 use crate::belief::summary::Shape;
 use crate::calibration::Drift;
 use crate::estimate::{Boundary, Filter, Measured, Moment, Outlook, Reading, Sighting};
-use crate::forecast::conformal::{Scores, Spread, truncated_variance};
+use crate::forecast::conformal::{PackedSpread, Scores, Spread, truncated_variance};
 use crate::forecast::lesson::Lesson;
 use crate::forecast::prior::Prior;
 use crate::forecast::supplied::Supplied;
@@ -70,9 +70,9 @@ pub struct Estimator {
     /// When this round began, and the logarithm of the usual time between rounds.
     began: f64,
     log_gap: f64,
-    /// This round's, by group, and the radii of the sets round it.
-    pub forecast: Vec<Spread>,
-    radii: Vec<Option<f64>>,
+    /// This round's forecast, and the radii of the sets round it.
+    forecast: Vec<PackedSpread>,
+    radii: Vec<f64>,
     /// Someone has reset a sensor in this round, which no forecast could know.
     disturbed: bool,
     taught: bool,
@@ -186,10 +186,15 @@ impl Estimator {
         for ((filter, group), prior) in self.filters.iter_mut().zip(groups).zip(&prior.groups) {
             filter.predict(group, Boundary::Episode(Outlook { prior, settings, gap, supplied }));
         }
-        self.forecast = self.spreads(setup, moment);
+        self.forecast = self.spreads(setup, moment).iter().map(PackedSpread::new).collect();
         self.filters.iter_mut().filter(|_| truncation < 1.0).for_each(|filter| filter.confine(truncation));
-        self.radii = prior.radii.iter().map(|&radius| radius.is_finite().then_some(radius)).collect();
+        self.radii = prior.radii.clone();
         (self.round, self.began, self.disturbed, self.taught) = (self.round + 1, moment.age, false, false);
+    }
+
+    /// This round's, by group.
+    pub fn forecast(&self) -> Vec<Spread> {
+        self.forecast.iter().map(PackedSpread::unpack).collect()
     }
 
     /// The posterior of each group.
@@ -201,7 +206,7 @@ impl Estimator {
     fn scores(&self, setup: &Setup, moment: Moment) -> Scores {
         let (mut joint, mut channels) = (0.0, vec![None; setup.places.len()]);
         let posteriors = self.spreads(setup, Moment { age: self.began, ..moment });
-        for ((forecast, posterior), group) in self.forecast.iter().zip(posteriors).zip(&setup.belief().groups) {
+        for ((forecast, posterior), group) in self.forecast().iter().zip(posteriors).zip(&setup.belief().groups) {
             let truth = posterior.draw(self.seed ^ (self.round << 16) ^ group.columns[0] as u64);
             joint += forecast.distance(&truth).0;
             for (place, &channel) in group.channels().iter().enumerate() {
@@ -213,18 +218,23 @@ impl Estimator {
 
     pub fn fit(&self, posteriors: &[Spread]) -> Fit {
         let (mut squares, mut log_volume, mut size) = (0.0, 0.0, 0.0);
-        for (forecast, posterior) in self.forecast.iter().zip(posteriors) {
+        for (forecast, posterior) in self.forecast().iter().zip(posteriors) {
             let (distance, volume) = forecast.distance(&posterior.mean);
             (squares, log_volume, size) = (squares + distance, log_volume + volume, size + forecast.mean.len() as f64);
         }
-        let radius = self.radii.first().copied().flatten().unwrap_or(f64::INFINITY);
+        let radius = self.radii.first().copied().unwrap_or(f64::INFINITY);
         let log_density = -0.5 * (squares + size * std::f64::consts::TAU.ln()) - log_volume;
         Fit { score: squares.sqrt(), radius, size: radius * (log_volume / size.max(1.0)).exp(), log_density }
     }
 
-    /// The centre and half the width of a channel's conformal interval, if it is bounded.
-    pub fn conformal(&self, setup: &Setup, channel: usize) -> Option<(f64, f64)> {
-        let ((group, place), radius) = (setup.places[channel]?, (*self.radii.get(channel + 1)?)?);
-        Some((self.forecast[group].mean[place], radius * self.forecast[group].deviation(place)))
+    /// The centre and half the width of each channel's conformal interval, if it is bounded.
+    pub fn conformal(&self, setup: &Setup) -> Vec<Option<(f64, f64)>> {
+        let forecast = self.forecast();
+        let of = |channel: usize| {
+            let (group, place) = setup.places[channel]?;
+            let radius = self.radii.get(channel + 1).filter(|radius| radius.is_finite())?;
+            Some((forecast[group].mean[place], radius * forecast[group].deviation(place)))
+        };
+        (0..setup.places.len()).map(of).collect()
     }
 }

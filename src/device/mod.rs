@@ -105,7 +105,7 @@ impl Device {
         let belief = setup.belief();
         Self {
             tracker: Tracker::new(setup, stable_hash(name.as_bytes(), 0)),
-            watch: Watch::new(belief.channels, belief.norms.mean.len()),
+            watch: Watch::default(),
             applier: Applier::new(belief.channels),
             anchors: Anchors::default(),
             anchor_is_news: false,
@@ -236,9 +236,10 @@ impl Device {
         }
         let resets = due.drain(..due.iter().rposition(anchors::Placed::resets).map_or(0, |last| last + 1)).collect();
         self.use_anchors(setup, resets, events);
+        let conformal = self.tracker.follower.estimator.conformal(setup);
         let forecast = |channel: usize| {
             let interval = |(mean, half): (f64, f64)| Interval { mean, low: mean - half, high: mean + half };
-            let conformal = self.tracker.follower.estimator.conformal(setup, channel).map(interval);
+            let conformal = conformal[channel].map(interval);
             (
                 setup.bias(channel, &self.marginal(channel)),
                 conformal.map(|bias| bias.map(|bias| bias * belief.norms.sigma[channel])),
@@ -301,7 +302,7 @@ impl Device {
             heard: (0..setup.places.len()).map(|channel| self.has_heard(channel)).collect(),
             joints: setup
                 .covariance
-                .then(|| [&spreads, &follower.estimator.forecast].map(|of| report::joint(setup, of))),
+                .then(|| [&spreads, &follower.estimator.forecast()].map(|of| report::joint(setup, of))),
             process_changed: self.tracker.abstaining,
             misfit: self.tracker.misfit,
             novelty: self.tracker.strangeness.overall,

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::alarms::{Alarm, AlarmKind, Incident, Sign};
 use super::tracker::Tracker;
 use super::{Event, Setup};
+use crate::compact::ByChannel;
 use crate::text::short;
 
 /// A drift alarm clears once the bias is likely back within this share of the tolerance.
@@ -17,37 +18,24 @@ const CLEARED_AT: f64 = 0.25;
 /// A small jump looks like the start of a creep, so a sensor is due only after so many more episodes.
 const CREEPING_EPISODES: u64 = 3;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Watch {
-    drift: Vec<Incident>,
+    drift: ByChannel<Incident>,
     /// For each channel, the first of the latest run of looks that found it past its tolerance.
-    beyond_since: Vec<Option<u64>>,
+    beyond_since: ByChannel<Option<u64>>,
     /// For each column; an action's is never used.
-    stuck: Vec<Incident>,
+    stuck: ByChannel<Incident>,
     any_stuck: bool,
     process: Incident,
-    due: Vec<Incident>,
+    due: ByChannel<Incident>,
     /// For each channel, the first of the latest run of episodes in which it seemed due.
-    creeping_since: Vec<Option<u64>>,
+    creeping_since: ByChannel<Option<u64>>,
     missed: Incident,
 }
 
 impl Watch {
-    pub fn new(channels: usize, columns: usize) -> Self {
-        Self {
-            drift: vec![Incident::default(); channels],
-            beyond_since: vec![None; channels],
-            stuck: vec![Incident::default(); columns],
-            any_stuck: false,
-            process: Incident::default(),
-            due: vec![Incident::default(); channels],
-            creeping_since: vec![None; channels],
-            missed: Incident::default(),
-        }
-    }
-
     pub fn has_drifted(&self, channel: usize) -> bool {
-        self.drift[channel].is_open()
+        self.drift.get(channel).is_some_and(|incident| incident.is_open())
     }
 
     /// An anchor has just been used for the channels in `anchored`, and needs no confirming.
@@ -60,7 +48,7 @@ impl Watch {
         events: &mut Vec<Event>,
     ) {
         self.look_at_drift(setup, tracker, row, anchored, events);
-        for channel in (0..self.due.len()).filter(|_| tracker.telling || !anchored.is_empty()) {
+        for channel in (0..tracker.marginals.len()).filter(|_| tracker.telling || !anchored.is_empty()) {
             events.extend(self.look_ahead(setup, tracker, channel, row, anchored.contains(&channel)).map(Event::Alarm));
         }
     }
@@ -84,12 +72,11 @@ impl Watch {
             events.push(Event::Alarm(Alarm::new(AlarmKind::ProcessChange, None, (raised, since_row), message)));
         }
         for (channel, marginal) in tracker.marginals.iter().enumerate() {
-            let (Some(marginal), incident) = (marginal, &mut self.drift[channel]) else { continue };
+            let Some(marginal) = marginal else { continue };
             let tolerance = setup.policies[channel].tolerance;
             let anchored = anchored.contains(&channel);
             let beyond = marginal.beyond(tolerance) > RAISED_AT && (anchored || !tracker.abstaining);
-            let since = &mut self.beyond_since[channel];
-            *since = since.or(Some(tracker.looks)).filter(|_| beyond);
+            let since = run_since(&mut self.beyond_since, channel, tracker.looks, beyond);
             // One glimpse may be a spike, so it takes two, or a good look.
             let sign = if since.is_some_and(|look| look < tracker.looks || tracker.telling || anchored) {
                 Sign::Trouble
@@ -101,7 +88,10 @@ impl Watch {
             } else {
                 Sign::Unclear
             };
-            let Some((raised, since_row)) = incident.update(sign, row, if anchored { 0 } else { whole / 2 }) else {
+            let calm_rows = if anchored { 0 } else { whole / 2 };
+            let Some((raised, since_row)) =
+                self.drift.change(channel, |incident| incident.update(sign, row, calm_rows))
+            else {
                 continue;
             };
             let (name, (bias, gain)) = (setup.model.name(channel), setup.intervals(channel, marginal));
@@ -147,17 +137,17 @@ impl Watch {
         anchored: bool,
     ) -> Option<Alarm> {
         let (marginal, tolerance) = (tracker.marginals[channel].as_ref()?, setup.policies[channel].tolerance);
-        let (horizon, drifted) = (setup.alarms.due_episodes as f64, self.drift[channel].is_open());
+        let (horizon, drifted) = (setup.alarms.due_episodes as f64, self.has_drifted(channel));
         let (now, later) = (marginal.beyond(tolerance), marginal.beyond_after(tolerance, horizon));
-        let (since, round) = (&mut self.creeping_since[channel], tracker.follower.estimator.round);
-        *since = since.or(Some(round)).filter(|_| later > RAISED_AT && now < 0.5 && !tracker.abstaining);
+        let (creeps, round) = (later > RAISED_AT && now < 0.5 && !tracker.abstaining, tracker.follower.estimator.round);
+        let since = run_since(&mut self.creeping_since, channel, round, creeps);
         let sign = match () {
             () if drifted || marginal.beyond_after(tolerance, 2.0 * horizon) < CLEARED_AT => Sign::Calm,
             () if since.is_some_and(|since| round >= since + CREEPING_EPISODES) => Sign::Trouble,
             () => Sign::Unclear,
         };
         let calm_rows = if drifted || anchored { 0 } else { 2 * setup.belief().whole_episode() as u64 };
-        let change @ (raised, _) = self.due[channel].update(sign, row, calm_rows)?;
+        let change @ (raised, _) = self.due.change(channel, |incident| incident.update(sign, row, calm_rows))?;
         let (name, limit, (bias, gain)) =
             (setup.model.name(channel), short(setup.tolerance(channel)), setup.intervals(channel, marginal));
         let passes = |episodes: &u32| marginal.beyond_after(tolerance, f64::from(*episodes)) > 0.5;
@@ -187,7 +177,6 @@ impl Watch {
     }
 
     fn look_for_stuck(&mut self, setup: &Setup, tracker: &Tracker, row: u64, events: &mut Vec<Event>) {
-        self.any_stuck = false;
         for column in setup.model.roles().sensors() {
             let (repeats, limit) = (tracker.screen.flat[column], setup.belief().norms.flat_limit[column]);
             let sign = match repeats {
@@ -195,7 +184,8 @@ impl Watch {
                 _ if repeats > limit => Sign::Unclear,
                 _ => Sign::Calm,
             };
-            if let Some((raised, since_row)) = self.stuck[column].update(sign, row, LEAST_STUCK_ROWS as u64) {
+            let change = self.stuck.change(column, |incident| incident.update(sign, row, LEAST_STUCK_ROWS as u64));
+            if let Some((raised, since_row)) = change {
                 let name = setup.model.name(column);
                 let message = if raised {
                     format!(
@@ -207,7 +197,15 @@ impl Watch {
                 };
                 events.push(Event::Alarm(Alarm::new(AlarmKind::Stuck, Some(name), (raised, since_row), message)));
             }
-            self.any_stuck |= self.stuck[column].is_open();
         }
+        self.any_stuck = self.stuck.iter().any(|(_, incident)| incident.is_open());
     }
+}
+
+/// When a channel's latest run began, if it goes on now.
+fn run_since(runs: &mut ByChannel<Option<u64>>, channel: usize, now: u64, goes_on: bool) -> Option<u64> {
+    runs.change(channel, |since| {
+        *since = since.or(Some(now)).filter(|_| goes_on);
+        *since
+    })
 }

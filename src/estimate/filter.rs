@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::anchoring::{Anchoring, Sighting};
+use super::beam::Beam;
 use super::births::{Ceilings, Odds};
 use super::links::{Link, links};
 use super::marginal::Marginal;
@@ -23,6 +24,7 @@ use crate::belief::norms::Norms;
 use crate::belief::summary::Shape;
 use crate::belief::{Group, Stage, TELLING_SHARE};
 use crate::calibration::Drift;
+use crate::compact::ByChannel;
 use crate::forecast::Regime;
 use crate::forecast::conformal::Spread;
 use crate::forecast::history::History;
@@ -43,13 +45,13 @@ const FORGOTTEN_EPISODES: f64 = 100.0;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Filter {
     /// The prior for the current segment, likeliest first; or between segments, the posterior.
-    stories: Vec<Story>,
+    beam: Beam,
     forecasting: Forecasting,
     /// How many episodes' worth of rows each channel's memories rest on.
     seen: Vec<f64>,
     segments: u64,
     ceilings: Ceilings,
-    outside: Vec<Outside>,
+    outside: ByChannel<Outside>,
     /// The channels whose drift an anchor has settled for this segment, and those that it found healthy.
     anchored: Vec<bool>,
     cleared: Vec<bool>,
@@ -96,12 +98,12 @@ pub struct Measured {
 impl Filter {
     pub fn new(channels: usize, linked: bool) -> Self {
         Self {
-            stories: vec![Story::healthy(channels)],
+            beam: Beam::new(&[Story::healthy(channels)]),
             forecasting: Forecasting::new(channels),
             seen: vec![0.0; channels],
             segments: 0,
             ceilings: Ceilings::default(),
-            outside: vec![Outside::default(); channels],
+            outside: ByChannel::default(),
             anchored: vec![false; channels],
             cleared: vec![false; channels],
             linked,
@@ -110,17 +112,16 @@ impl Filter {
 
     pub fn predict(&mut self, group: &Group, boundary: Boundary<'_>) {
         let stories = self.settled_stories();
-        self.stories = match boundary {
+        let beam = match boundary {
             Boundary::Episode(outlook) => {
                 self.forecasting.predict(stories, group, outlook, self.segments == 0, self.linked)
             }
-            Boundary::Seam => stories,
+            Boundary::Seam => Beam::new(&stories),
             Boundary::Jump(jumps) => {
-                merge(jumps.iter().flat_map(|&jump| sequels::after_jump(&stories, group, jump)).collect())
+                Beam::new(&merge(jumps.iter().flat_map(|&jump| sequels::after_jump(&stories, group, jump)).collect()))
             }
         };
-        let total: f64 = self.stories.iter().map(|story| story.weight).sum();
-        self.stories.iter_mut().for_each(|story| story.weight /= total);
+        self.beam = beam.normalised();
         (self.segments, self.ceilings) = (self.segments + 1, Ceilings::default());
         if !matches!(boundary, Boundary::Seam) {
             self.anchored.fill(false);
@@ -131,32 +132,32 @@ impl Filter {
     /// Truncates the prior, which leaves this share of its variance. Shocks, fresh calibrations and
     /// new jumps are the safety component, and stay whole.
     pub fn confine(&mut self, variance_left: f64) {
-        for story in self.stories.iter_mut().filter(|story| story.turn != Turn::Shock && story.regime != Regime::Fresh)
-        {
-            for entry in entries(story.channels(), BIAS) {
-                story.state.mix_covariance(entry, variance_left.sqrt(), &[]);
+        self.beam.change_each(|story| {
+            if story.turn != Turn::Shock && story.regime != Regime::Fresh {
+                for entry in entries(story.channels(), BIAS) {
+                    story.state.mix_covariance(entry, variance_left.sqrt(), &[]);
+                }
             }
-        }
+        });
     }
 
     /// How the unit itself differs from the reference's in a channel, as far as anchors have shown.
     pub fn normal(&self, channel: usize) -> Drift {
-        self.stories
-            .iter()
-            .fold(Drift::NONE, |sum, story| sum + pair_in(&story.state.mean, channel, NORMAL_BIAS) * story.weight)
+        let share = |story: &Story<usize>| pair_in(&self.beam.mean(story), channel, NORMAL_BIAS) * story.weight;
+        self.beam.outlines().iter().fold(Drift::NONE, |sum, story| sum + share(story))
     }
 
     /// Takes up a normal that an earlier run learned.
     pub fn set_normal(&mut self, group: &Group, channel: usize, normal: Drift) {
-        for story in &mut self.stories {
+        self.beam.change_each(|story| {
             story.loosen(group, channel, NORMAL_BIAS, healthy(group, channel, 0.0, None).unseen);
             story.state.mean[entry(channel, NORMAL_BIAS)..][..2].copy_from_slice(&[normal.bias, normal.log_gain]);
-        }
+        });
     }
 
-    /// Takes the stories, less what mattered in the last segment only, and the unlikely ones.
-    fn settled_stories(&mut self) -> Vec<Story> {
-        let mut stories = std::mem::take(&mut self.stories);
+    /// The stories, less what mattered in the last segment only, and the unlikely ones.
+    fn settled_stories(&self) -> Vec<Story> {
+        let mut stories = self.beam.stories();
         for story in &mut stories {
             let passed: Vec<usize> =
                 story.faults.iter().filter(|(_, fault)| !fault.is_drift()).map(|&(channel, _)| channel).collect();
@@ -179,10 +180,10 @@ impl Filter {
         if moment.age < -FORGOTTEN_EPISODES {
             return;
         }
-        let known = self.outside[channel].vouch(moment.age);
+        let known = self.vouch_outside(channel, moment.age);
         // The lasting error may have moved the unit's normal since the last anchor, unless that was just now.
         let normal = healthy(group, channel, moment.doubt, known).unseen;
-        self.outside[channel].anchor(moment.age, sighting);
+        self.outside.change(channel, |outside| outside.anchor(moment.age, sighting));
         if moment.age < -STALE_EPISODES {
             return;
         }
@@ -190,17 +191,17 @@ impl Filter {
         if sighting.resets() {
             self.forecasting.forget(channel, sighting == Sighting::Reset { replaced: true });
         }
-        let (stories, all_healthy) = (std::mem::take(&mut self.stories), !self.cleared.contains(&false));
-        self.stories = Anchoring { group, channel, sighting, normal, all_healthy }.apply(stories);
+        let anchoring = Anchoring { group, channel, sighting, normal, all_healthy: !self.cleared.contains(&false) };
+        self.beam = Beam::new(&anchoring.apply(self.beam.stories()));
     }
 
     /// Takes one channel's step across a break in the rows.
     pub fn cross(&mut self, channel: usize, age: f64, step: Step) {
-        self.outside[channel].cross(age, step);
+        self.outside.change(channel, |outside| outside.cross(age, step));
     }
 
     pub fn track(&self, channel: usize) -> Option<&Track> {
-        self.outside[channel].track()
+        self.outside.get(channel)?.track()
     }
 
     /// Takes what the segments since the last call have taught.
@@ -208,12 +209,16 @@ impl Filter {
         self.forecasting.take_lesson()
     }
 
+    fn vouch_outside(&self, channel: usize, age: f64) -> Option<Vouch> {
+        self.outside.get(channel)?.vouch(age)
+    }
+
     fn vouches(&self, age: f64) -> Vec<Option<Vouch>> {
         let of = |channel: usize| {
-            let anchors = self.outside[channel].vouch(age);
+            let anchors = self.vouch_outside(channel, age);
             self.forecasting.supplied(channel).filter(|_| !self.anchored[channel]).or(anchors)
         };
-        (0..self.outside.len()).map(of).collect()
+        (0..self.seen.len()).map(of).collect()
     }
 
     fn read<T>(&self, group: &Group, moment: Moment, read: impl FnOnce(Readout<'_>) -> T) -> T {
@@ -231,7 +236,7 @@ impl Filter {
     pub fn belief(&self, group: &Group, moment: Moment) -> Vec<Marginal> {
         self.read(group, moment, |readout| {
             let mut marginals = readout.healthy();
-            for story @ Story { weight, state, .. } in &self.stories {
+            for story @ Story { weight, state, .. } in &self.beam.reported() {
                 readout.add(&mut marginals, story, *weight, &state.mean, |entry| {
                     state.covariance_of(entry, entry).max(0.0)
                 });
@@ -241,24 +246,22 @@ impl Filter {
     }
 
     pub fn spread(&self, group: &Group, moment: Moment) -> Spread {
-        self.read(group, moment, |readout| readout.spread(&self.stories))
+        self.read(group, moment, |readout| readout.spread(&self.beam.reported()))
     }
 
     pub fn links(&self, group: &Group, moment: Moment) -> Vec<(usize, Link)> {
-        self.read(group, moment, |readout| links(&self.stories, readout))
+        self.read(group, moment, |readout| links(&self.beam.reported(), readout))
     }
 
     /// The posterior given the segment so far. With `last`, the segment ends here and is learned.
     pub fn measure(&mut self, group: &Group, reading: &Reading<'_>, last: bool) -> Measured {
         let seen = Measurement::new(group, reading.stage, reading.norms, reading.shapes, &self.seen);
-        let (carried, Moment { age, doubt }) = (self.stories.len(), reading.moment);
+        let Moment { age, doubt } = reading.moment;
         let odds = Odds { expected: &self.forecasting.expected, first: self.segments == 1, anchored: &self.anchored };
-        let mut weighed =
-            Search { stories: &mut self.stories, seen: &seen, ceilings: &mut self.ceilings, odds, last }.run();
+        let mut weighed = Search { beam: &self.beam, seen: &seen, ceilings: &mut self.ceilings, odds, last }.run();
         // A story whose arithmetic has broken down is no evidence, and must not spoil the others.
         weighed.retain(|one| one.log_weight.is_finite() && one.update.mean.iter().all(|value| value.is_finite()));
         if weighed.is_empty() {
-            self.stories.truncate(carried);
             return Measured { marginals: self.belief(group, reading.moment), misfit: f64::MAX, began_late: 0.0 };
         }
         let mut shares: Vec<f64> = weighed.iter().map(|one| one.log_weight).collect();
@@ -283,49 +286,52 @@ impl Filter {
         };
         let (mut marginals, mut misfit, mut began_late) = (readout.healthy(), 0.0, 0.0);
         for (Weighed { story, update, .. }, &weight) in weighed.iter().zip(&shares) {
-            let story = &self.stories[*story];
             readout.add(&mut marginals, story, weight, &update.mean, |entry| update.variance(&story.state, entry));
             let late = update.fits.iter().filter(|fit| seen.rivals[fit.rival].relation.began_late);
             began_late += weight * late.map(|fit| fit.share).sum::<f64>();
             misfit += weight * update.best().solved.noise;
         }
         if last {
-            self.learn(&seen, &weighed, &shares);
-            self.forecasting.learn(&self.stories, Readout { suspicion: 1.0, ..readout });
+            let stories = self.learn(&seen, weighed, &shares);
+            self.forecasting.learn(&stories, Readout { suspicion: 1.0, ..readout });
+            self.beam = Beam::new(&stories);
             self.anchored.fill(false);
-        } else {
-            self.stories.truncate(carried);
         }
         Measured { marginals, misfit, began_late }
     }
 
     fn judge_leaps(&mut self, seen: &Measurement<'_>, Moment { age, doubt }: Moment, last: bool) {
-        if !self.outside.iter().any(Outside::needs_level) {
+        let leapt: Vec<usize> =
+            self.outside.iter().filter(|(_, outside)| outside.needs_level()).map(|(channel, _)| channel).collect();
+        if leapt.is_empty() {
             return;
         }
         let bias = |(channel, outside): (usize, &Outside)| Some((channel, outside.vouch(age)?.mean?.bias));
-        let known: Vec<(usize, f64)> = self.outside.iter().enumerate().filter_map(bias).collect();
-        for (channel, outside) in self.outside.iter_mut().enumerate().filter(|(_, outside)| outside.needs_level()) {
+        let known: Vec<(usize, f64)> = self.outside.iter().filter_map(bias).collect();
+        for channel in leapt {
             let lasting = &seen.group.lasting;
             let error = (lasting.error(channel).bias.powi(2) + doubt + seen.blindness(channel))
                 .sqrt()
                 .max(lasting.phantom[channel]);
-            seen.level(channel, &known).inspect(|&level| outside.judge(age, level, error, last));
+            if let Some(level) = seen.level(channel, &known) {
+                self.outside.change(channel, |outside| outside.judge(age, level, error, last));
+            }
         }
     }
 
-    fn learn(&mut self, seen: &Measurement<'_>, weighed: &[Weighed], shares: &[f64]) {
-        let mut priors: Vec<Option<Story>> = std::mem::take(&mut self.stories).into_iter().map(Some).collect();
+    /// Returns the posterior.
+    fn learn(&mut self, seen: &Measurement<'_>, weighed: Vec<Weighed>, shares: &[f64]) -> Vec<Story> {
         let remembering = Remembering::new(seen, &self.seen);
-        for (Weighed { story, update, .. }, &share) in weighed.iter().zip(shares) {
-            let Some(mut story) = priors[*story].take().filter(|_| share > FORGOTTEN) else { continue };
+        let posterior = |(Weighed { mut story, update, .. }, &share): (Weighed, &f64)| {
             update.apply(&mut story.state);
             story.weight = share;
             remembering.update(&mut story);
-            self.stories.push(story);
-        }
+            story
+        };
+        let stories = weighed.into_iter().zip(shares).filter(|(_, share)| **share > FORGOTTEN).map(posterior).collect();
         for (so_far, observed) in self.seen.iter_mut().zip(&seen.observed) {
             *so_far += if observed.shape.present { seen.stage.share } else { 0.0 };
         }
+        stories
     }
 }

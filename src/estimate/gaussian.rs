@@ -1,11 +1,9 @@
 //! A Gaussian over a long vector of which only a few entries are uncertain.
 
-use serde::{Deserialize, Serialize};
-
 use crate::forecast::conformal::Spread;
 use crate::numeric::{Matrix, Vector, add_scaled, column, dot, product};
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone)]
 pub struct Gaussian {
     pub mean: Vec<f64>,
     /// The uncertain entries, in rising order; the others are known exactly.
@@ -78,11 +76,21 @@ impl Gaussian {
         }
     }
 
-    /// Adds independent noise to these entries. Known entries stay known.
-    pub fn add(&mut self, entries: &[usize], mean: &Vector, covariance: &Matrix, scale: f64) {
+    /// Adds something independent to these entries. Known entries stay known.
+    pub fn add(&mut self, entries: &[usize], mean: &Vector, covariance: &Matrix) {
+        self.shift(entries, mean);
+        self.add_noise(entries, covariance, 1.0);
+    }
+
+    /// Known entries stay as they are.
+    pub fn shift(&mut self, entries: &[usize], by: &Vector) {
+        self.places(entries).into_iter().for_each(|(index, _)| self.mean[entries[index]] += by[index]);
+    }
+
+    /// Known entries stay known.
+    pub fn add_noise(&mut self, entries: &[usize], covariance: &Matrix, scale: f64) {
         let places = self.places(entries);
         for &(column, to) in &places {
-            self.mean[entries[column]] += mean[column];
             places.iter().for_each(|&(row, at)| self.covariance[(at, to)] += scale * covariance[(row, column)]);
         }
     }

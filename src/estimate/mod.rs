@@ -1,7 +1,7 @@
 //! Prior + belief + rows → posterior.
 //!
 //! The posterior over a group of channels is a mixture of [stories](story), each a Gaussian over
-//! the few numbers that it leaves open. The [filter] carries them from segment to segment:
+//! the few numbers that it leaves open. The [filter] carries a [beam] of them from segment to segment:
 //! [sequels] predicts, [update] weighs a story against a [measurement], [births] proposes the
 //! faults that would explain a surprise, and [search] decides which are worth weighing.
 //! [attribution] then asks whether the sensors or the process are to blame, and [readout] gives
@@ -11,6 +11,7 @@
 
 mod anchoring;
 mod attribution;
+mod beam;
 mod births;
 mod filter;
 mod gaussian;

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::beam::Beam;
 use super::readout::{Readout, Vouch};
 use super::sequels::{self, Sequels};
 use super::story::{BIAS, LAST_BIAS, Story, Turn, entries};
@@ -10,9 +11,9 @@ use super::wander::Wander;
 use crate::belief::Group;
 use crate::calibration::Drift;
 use crate::forecast::Regime;
-use crate::forecast::conformal::Spread;
+use crate::forecast::conformal::PackedSpread;
 use crate::forecast::habits::{Expected, Habit};
-use crate::forecast::history::History;
+use crate::forecast::history::{History, PackedHistory};
 use crate::forecast::prior::GroupPrior;
 use crate::forecast::settings::{FleetSettings, Forecaster};
 use crate::forecast::supplied::Supplied;
@@ -35,15 +36,16 @@ pub struct Outlook<'a> {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Forecasting {
     pub expected: Expected,
-    history: History,
-    lesson: History,
+    history: PackedHistory,
+    /// Most are taken as soon as they are learned.
+    lesson: Option<Box<History>>,
     /// The calibrations that all channels have held for a while, the latest last.
-    held: Vec<Spread>,
+    held: Vec<PackedSpread>,
     /// The latest of them is the present one.
     holding: bool,
     /// The drifts before the latest, one after another, and a one.
     rest: Vector,
-    supplied: Option<Supplied>,
+    supplied: Option<Box<Supplied>>,
     /// Nothing of this episode has been learned yet.
     opens: bool,
     first: bool,
@@ -55,8 +57,8 @@ impl Forecasting {
         let none = History::none(channels);
         Self {
             expected: Expected::new(&none.habits, &none.habits),
-            history: none.clone(),
-            lesson: none,
+            history: PackedHistory::new(none),
+            lesson: None,
             held: Vec::new(),
             holding: false,
             rest: Vector::zeros(0),
@@ -67,7 +69,11 @@ impl Forecasting {
         }
     }
 
-    fn earlier(&self) -> &[Spread] {
+    fn channels(&self) -> usize {
+        self.expected.jump_shares.len()
+    }
+
+    fn earlier(&self) -> &[PackedSpread] {
         &self.held[..self.held.len() - usize::from(self.holding)]
     }
 
@@ -78,30 +84,31 @@ impl Forecasting {
         outlook: Outlook<'_>,
         first: bool,
         has_last: bool,
-    ) -> Vec<Story> {
+    ) -> Beam {
         let Outlook { prior, settings, gap, .. } = outlook;
         let (var, drifts) = (prior.var(settings), entries(group.layout.channels, BIAS));
         if self.rest.is_empty() {
             self.rest = Vector::zeros(drifts.len() * (settings.order - 1)).push(1.0);
         }
-        self.expected = Expected::new(&prior.habits, &self.history.habits);
+        let history = self.history.unpack(self.channels());
+        self.expected = Expected::new(&prior.habits, &history.habits);
         self.expected.allow_for(gap);
         (self.opens, self.first, self.uneven) = (true, first, gap != 1.0);
-        let step = self.history.step(var, settings.forecaster != Forecaster::Ar);
+        let step = history.step(var, settings.forecaster != Forecaster::Ar);
         let sequels = Sequels {
             group,
             expected: &self.expected,
-            wander: Wander { var, step, rest: self.rest.clone(), has_last },
+            wander: Wander { var, step: &step, rest: self.rest.clone(), has_last },
             gap,
-            earlier: self.earlier().iter().enumerate().collect(),
+            earlier: self.earlier().iter().map(PackedSpread::unpack).collect(),
             arrivals: first.then(|| prior.habits.arrivals()),
         };
-        let mut stories = sequels.of(stories);
-        self.supplied = outlook.supplied.and_then(|supplied| supplied.within(group.channels()));
-        if let Some(supplied) = &self.supplied {
-            stories = sequels::supplied(stories, group, supplied);
+        let beam = Beam::new(&sequels.of(stories)).with_step(step);
+        self.supplied = outlook.supplied.and_then(|supplied| supplied.within(group.channels())).map(Box::new);
+        match &self.supplied {
+            Some(supplied) => Beam::new(&sequels::supplied(beam.stories(), group, supplied)),
+            None => beam,
         }
-        stories
     }
 
     /// How far a drift of all channels is believed before the episode's rows have been learned.
@@ -111,7 +118,7 @@ impl Forecasting {
 
     /// What a forecast from outside says of a channel in this episode.
     pub fn supplied(&self, channel: usize) -> Option<Vouch> {
-        let Supplied { channels, mean, covariance } = self.supplied.as_ref()?;
+        let Supplied { channels, mean, covariance } = self.supplied.as_deref()?;
         let at = channels.iter().position(|&other| other == channel)?;
         let pair = |of: &dyn Fn(usize) -> f64| Drift { bias: of(at), log_gain: of(channels.len() + at) };
         let mean = Some(pair(&|k| mean[k])).filter(|&mean| mean != Drift::NONE)?;
@@ -123,7 +130,9 @@ impl Forecasting {
         let Self { opens, uneven, .. } = *self;
         let (first, could_return) = (self.first && opens, !self.earlier().is_empty() && !self.first);
         let teaching = Teaching { readout, opens, first, uneven, could_return, rest: &self.rest };
-        stories.iter().for_each(|story| teaching.count(story, &mut self.lesson));
+        let channels = self.channels();
+        let lesson = self.lesson.get_or_insert_with(|| Box::new(History::none(channels)));
+        stories.iter().for_each(|story| teaching.count(story, lesson));
         self.opens = false;
         let Some(lead) = stories.iter().max_by(|a, b| a.weight.total_cmp(&b.weight)) else { return };
         if opens && self.rest.len() > 1 {
@@ -139,22 +148,28 @@ impl Forecasting {
         }
         if holds {
             self.held.drain(..self.held.len().saturating_sub(REMEMBERED));
-            self.held.push(lead.state.block(&entries(lead.channels(), BIAS)));
+            self.held.push(PackedSpread::new(&lead.state.block(&entries(channels, BIAS))));
         }
         self.holding = holds;
     }
 
     pub fn take_lesson(&mut self) -> History {
-        let mut lesson = std::mem::replace(&mut self.lesson, History::none(self.expected.jump_shares.len()));
-        self.history.add(&mut lesson);
+        let mut lesson = self.lesson.take().map_or_else(|| History::none(self.channels()), |lesson| *lesson);
+        self.change_history(|history| history.add(&mut lesson));
         lesson
+    }
+
+    fn change_history(&mut self, change: impl FnOnce(&mut History)) {
+        let mut history = self.history.unpack(self.channels());
+        change(&mut history);
+        self.history = PackedHistory::new(history);
     }
 
     /// A sensor was made right, so there is no going back to an earlier calibration.
     pub fn forget(&mut self, channel: usize, replaced: bool) {
         (self.held, self.holding) = (Vec::new(), false);
         if replaced {
-            self.history.forget(channel);
+            self.change_history(|history| history.forget(channel));
         }
     }
 }

@@ -16,7 +16,7 @@ use crate::calibration::Drift;
 const BORNE_OUT: f64 = 0.5;
 const BELIED: f64 = 0.35;
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Outside {
     track: Option<Track>,
     /// The track rests on a leap, and on no anchor.

@@ -1,6 +1,7 @@
 //! Decides which stories a measurement is weighed against. Most segments hold no surprise, and
 //! then the leading story alone is enough.
 
+use super::beam::Beam;
 use super::births::{self, Ceilings, Odds, Screened};
 use super::measurement::Measurement;
 use super::story::Story;
@@ -24,14 +25,14 @@ const TWO_FAULTS: usize = 18;
 
 /// A story, carried or newly born, and what the measurement makes of it.
 pub struct Weighed {
-    pub story: usize,
+    pub story: Story,
     pub update: Update,
     pub log_weight: f64,
 }
 
 pub struct Search<'a> {
-    /// The likeliest first. New ones are appended.
-    pub stories: &'a mut Vec<Story>,
+    /// The likeliest first.
+    pub beam: &'a Beam,
     pub seen: &'a Measurement<'a>,
     pub ceilings: &'a mut Ceilings,
     pub odds: Odds<'a>,
@@ -42,37 +43,35 @@ pub struct Search<'a> {
 impl Search<'_> {
     pub fn run(mut self) -> Vec<Weighed> {
         let usual = if self.last { Rivals::All } else { Rivals::UntilOneFits };
-        let mut weighed = vec![self.weigh(0, &usual)];
+        let Some((leader, others)) = self.beam.outlines().split_first() else { return Vec::new() };
+        let mut weighed = vec![self.weigh(self.beam.story(leader), &usual)];
         let lead = &weighed[0].update;
         let (hope, margin) = (lead.hope(self.seen), if self.last { LAST_MARGIN } else { 0.0 });
         let suited = Rivals::Only(lead.fits.iter().filter(|fit| fit.share > SUITED).map(|fit| fit.rival).collect());
         let calm = hope - lead.log_evidence < CALM;
-        for index in 1..self.stories.len() {
-            let story = &self.stories[index];
+        for story in others {
             // It differs from the leader in a channel or two, so it is cheap to weigh.
             let few = story.regime == Regime::Sparse
-                && story.state.free.len() <= self.stories[0].state.free.len() + TWO_FAULTS;
-            let alike =
-                story.regime != Regime::Sparse && self.stories[0].regime != Regime::Sparse && story.weight < 0.1;
+                && self.beam.uncertain(story) <= self.beam.uncertain(leader) + TWO_FAULTS;
+            let alike = story.regime != Regime::Sparse && leader.regime != Regime::Sparse && story.weight < 0.1;
             // A slow creep gathers its evidence over many episodes, from a small start.
             if self.last && few || story.weight.ln() + hope + margin > heaviest(&weighed) {
-                weighed.push(self.weigh(index, if calm && (few || alike) { &suited } else { &usual }));
+                weighed.push(self.weigh(self.beam.story(story), if calm && (few || alike) { &suited } else { &usual }));
             }
         }
         self.breed(&mut weighed, hope, margin, &suited);
         weighed
     }
 
-    fn weigh(&self, story: usize, rivals: &Rivals) -> Weighed {
-        let update = Update::new(&self.stories[story].state, self.seen, rivals);
-        Weighed { story, log_weight: self.stories[story].weight.ln() + update.log_evidence, update }
+    fn weigh(&self, story: Story, rivals: &Rivals) -> Weighed {
+        let update = Update::new(&story.state, self.seen, rivals);
+        Weighed { log_weight: story.weight.ln() + update.log_evidence, story, update }
     }
 
     /// Jumps are tried on the sparse stories that led before and after the measurement, and then
     /// on whichever new story beat its parents.
     fn breed(&mut self, weighed: &mut Vec<Weighed>, hope: f64, margin: f64, suited: &Rivals) {
-        let sparse: Vec<usize> =
-            (0..weighed.len()).filter(|&at| self.stories[weighed[at].story].regime == Regime::Sparse).collect();
+        let sparse: Vec<usize> = (0..weighed.len()).filter(|&at| weighed[at].story.regime == Regime::Sparse).collect();
         let mut parents: Vec<usize> =
             sparse.first().copied().into_iter().chain(best_of(sparse.iter().copied(), weighed)).collect();
         parents.dedup();
@@ -81,7 +80,6 @@ impl Search<'_> {
             let (worthwhile, born_from) = (heaviest(weighed) - margin, weighed.len());
             for &parent in &parents {
                 let Weighed { story, update, log_weight } = &weighed[parent];
-                let story = &self.stories[*story];
                 if parent > 0 && story.weight.ln() + hope + margin < worthwhile {
                     continue;
                 }
@@ -89,8 +87,7 @@ impl Search<'_> {
                 // A jump that explains much is worth having, though it takes another to catch up.
                 let bar = worthwhile.min(log_weight + STEP_UP);
                 for (born, rivals) in births::jumps(story, &screened, self.seen, self.ceilings, self.odds, bar) {
-                    self.stories.push(born);
-                    weighed.push(self.weigh(self.stories.len() - 1, &rivals));
+                    weighed.push(self.weigh(born, &rivals));
                 }
                 lead_screen = lead_screen.or((parent == 0).then_some(screened));
             }
@@ -100,11 +97,12 @@ impl Search<'_> {
         }
         let Some(screened) = lead_screen else { return };
         self.ceilings.lower(&screened);
-        for born in
-            if self.last { births::creeps(&self.stories[0], &screened, self.seen.group, self.odds) } else { Vec::new() }
-        {
-            self.stories.push(born);
-            weighed.push(self.weigh(self.stories.len() - 1, suited));
+        for born in if self.last {
+            births::creeps(&weighed[0].story, &screened, self.seen.group, self.odds)
+        } else {
+            Vec::new()
+        } {
+            weighed.push(self.weigh(born, suited));
         }
     }
 }

@@ -40,12 +40,13 @@ pub struct Sequels<'a> {
     /// The time since the last episode began, as a multiple of the usual; one, unless it is unusual.
     pub gap: f64,
     /// The calibrations that the device has had, other than its present one.
-    pub earlier: Vec<(usize, &'a Spread)>,
+    pub earlier: Vec<Spread>,
     /// For a device's first episode.
     pub arrivals: Option<Vec<Arrival>>,
 }
 
 impl Sequels<'_> {
+    /// A sequel whose turn is [`Turn::Step`] has yet to take the step's noise.
     pub fn of(&self, stories: Vec<Story>) -> Vec<Story> {
         let (first, mut sequels) = (self.arrivals.is_some(), Vec::new());
         let lead_sparse = stories.iter().position(|story| story.regime == Regime::Sparse);
@@ -100,7 +101,7 @@ impl Sequels<'_> {
             self.expected.chance(Habit::Return)
         };
         let size = self.expected.size(Habit::FreshSize);
-        for &(number, calibration) in self.earlier.iter().filter(|_| returns > 0.0) {
+        for (number, calibration) in self.earlier.iter().enumerate().filter(|_| returns > 0.0) {
             let weight = story.weight * returns / self.earlier.len() as f64;
             let faded = Spread { mean: calibration.mean.clone(), covariance: &calibration.covariance / RECALLED };
             let mut back =
@@ -171,7 +172,7 @@ pub fn supplied(stories: Vec<Story>, group: &Group, forecast: &Supplied) -> Vec<
                 told.set_fault(channel, Fault::Jumped);
             }
         }
-        told.state.add(&places, &forecast.mean, &forecast.covariance, 1.0);
+        told.state.add(&places, &forecast.mean, &forecast.covariance);
         sequels.extend([told, Story { weight: story.weight * MISLED, ..story }]);
     }
     merge(sequels)
@@ -262,6 +263,6 @@ fn fresh(mut story: Story, group: &Group, size: Drift) -> Story {
 /// Every channel takes a calibration from this law, whatever it had.
 fn anew(story: Story, group: &Group, regime: Regime, law: &Spread) -> Story {
     let mut story = Story { regime, ..fresh(story, group, Drift::NONE) };
-    story.state.add(&entries(story.channels(), BIAS), &law.mean, &law.covariance, 1.0);
+    story.state.add(&entries(story.channels(), BIAS), &law.mean, &law.covariance);
     story
 }

@@ -73,15 +73,22 @@ impl Fault {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Story {
+pub struct Story<State = Gaussian> {
     pub regime: Regime,
     /// By rising channel. Empty unless the regime is sparse.
     pub faults: Vec<(usize, Fault)>,
     pub weight: f64,
-    pub state: Gaussian,
+    pub state: State,
     /// The chance that it came from each regime.
     pub origin: ByRegime,
     pub turn: Turn,
+}
+
+impl<State> Story<State> {
+    pub fn with_state<Other>(&self, state: Other) -> Story<Other> {
+        let Self { regime, weight, origin, turn, .. } = *self;
+        Story { regime, faults: self.faults.clone(), weight, state, origin, turn }
+    }
 }
 
 impl Story {

@@ -24,7 +24,7 @@ pub const JUMPED: f64 = 0.005;
 /// The chance per episode of either, unseen.
 pub const UNSEEN: f64 = 0.01;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Track {
     /// The bias, the log gain and the bias's rate, as of `time`.
     mean: Vector3<f64>,

@@ -4,6 +4,7 @@ use super::sequels::loosen_all;
 use super::story::{BIAS, Story, Turn, entries};
 use crate::belief::Group;
 use crate::calibration::Drift;
+use crate::compact::PackedCovariance;
 use crate::forecast::Regime;
 use crate::forecast::conformal::Spread;
 use crate::forecast::var::Var;
@@ -12,11 +13,13 @@ use crate::numeric::{Matrix, Vector};
 /// Steps have heavy tails: one in so many has this many times the variance.
 const SHOCK_CHANCE: f64 = 0.1;
 pub const SHOCK: f64 = 8.0;
+/// Each size of step, its chance, and the factor on its variance.
+pub const STEPS: [(Turn, f64, f64); 2] = [(Turn::Step, 1.0 - SHOCK_CHANCE, 1.0), (Turn::Shock, SHOCK_CHANCE, SHOCK)];
 
 pub struct Wander<'a> {
     pub var: &'a Var,
     /// The covariance of this device's steps.
-    pub step: Matrix,
+    pub step: &'a PackedCovariance,
     /// What the weights act on beside the latest drift: earlier ones, and a one.
     pub rest: Vector,
     /// The story has its drift in the slots of the segment before already.
@@ -29,28 +32,24 @@ impl Wander<'_> {
     }
 
     /// With the chance `by_clock`, it wanders for `gap` episodes' worth of time instead of one.
+    /// The noise of one episode's step is left to the beam, which keeps one state for all sizes of step.
     pub fn on(&self, mut story: Story, group: &Group, gap: f64, by_clock: f64, sequels: &mut Vec<Story>) {
         if !self.has_last {
             story.keep_last();
         }
         let drifts = entries(story.channels(), BIAS);
-        let moved = |mut story: Story, weights: &Matrix| {
+        let moved = |mut story: Story, weights: &Matrix, turn: Turn, chance: f64| {
             story.state.transform(&drifts, weights);
-            (
-                loosen_all(story, group, Regime::Wander, Drift::NONE),
-                weights.columns(drifts.len(), self.rest.len()) * &self.rest,
-            )
-        };
-        let mut add = |(mut story, shift): (Story, Vector), turn: Turn, chance: f64, step: &Matrix| {
-            story.state.add(&drifts, &shift, step, if turn == Turn::Shock { SHOCK } else { 1.0 });
-            sequels.push(Story { weight: story.weight * chance, turn, ..story });
+            story = loosen_all(story, group, Regime::Wander, Drift::NONE);
+            story.state.shift(&drifts, &(weights.columns(drifts.len(), self.rest.len()) * &self.rest));
+            Story { weight: story.weight * chance, turn, ..story }
         };
         if by_clock > 0.0 {
-            let (weights, step) = self.var.over(gap, &self.step);
-            add(moved(story.clone(), &weights), Turn::ByClock, by_clock, &step);
+            let (weights, step) = self.var.over(gap, &self.step.unpack());
+            let mut story = moved(story.clone(), &weights, Turn::ByClock, by_clock);
+            story.state.add_noise(&drifts, &step, 1.0);
+            sequels.push(story);
         }
-        let story = moved(story, &self.var.weights);
-        add(story.clone(), Turn::Shock, (1.0 - by_clock) * SHOCK_CHANCE, &self.step);
-        add(story, Turn::Step, (1.0 - by_clock) * (1.0 - SHOCK_CHANCE), &self.step);
+        sequels.push(moved(story, &self.var.weights, Turn::Step, 1.0 - by_clock));
     }
 }

@@ -5,6 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::compact::PackedCovariance;
 use crate::numeric::{Matrix, Vector, Whitener, stable_hash};
 
 /// Bins are this wide in the logarithm of a score, and a score is rounded up.
@@ -17,10 +18,27 @@ const ADAPTING: f64 = 0.04;
 const FINEST: f64 = 1e-3;
 
 /// A mean and a covariance, over one group's biases and then its log gains.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone)]
 pub struct Spread {
     pub mean: Vector,
     pub covariance: Matrix,
+}
+
+/// A spread as it is kept from one row to another.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PackedSpread {
+    mean: Vector,
+    covariance: PackedCovariance,
+}
+
+impl PackedSpread {
+    pub fn new(spread: &Spread) -> Self {
+        Self { mean: spread.mean.clone(), covariance: PackedCovariance::new(&spread.covariance) }
+    }
+
+    pub fn unpack(&self) -> Spread {
+        Spread { mean: self.mean.clone(), covariance: self.covariance.unpack() }
+    }
 }
 
 /// Distances from a forecast, in its standard deviations.

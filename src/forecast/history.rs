@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::habits::Habits;
 use super::moments::Moments;
 use super::var::{Var, scatter};
-use crate::numeric::Matrix;
+use crate::compact::{Packed, PackedCovariance};
 
 /// What is learned fades by this share per episode, so that a device may change its ways.
 const FORGETTING: f64 = 0.01;
@@ -40,14 +40,40 @@ impl History {
 
     /// The covariance of this device's next step. A device has too few steps to show all of it, so
     /// `coupled` false keeps only each channel's own variance from them.
-    pub fn step(&self, fleet: &Var, coupled: bool) -> Matrix {
+    pub fn step(&self, fleet: &Var, coupled: bool) -> PackedCovariance {
         if self.moments.steps() == 0.0 {
-            return fleet.step.clone();
+            return fleet.packed_step.clone();
         }
         let (own, trust) = (scatter(&self.moments, &fleet.weights), fleet.steps.min(MOST_FLEET_STEPS));
         let channels = own.nrows() / 2;
         let own =
             own.map_with_location(|a, b, value| if a == b || coupled && a.max(b) < channels { value } else { 0.0 });
-        (trust * &fleet.step + own) / (trust + self.moments.steps())
+        PackedCovariance::new(&((trust * &fleet.step + own) / (trust + self.moments.steps())))
+    }
+}
+
+/// A history as it is kept between episodes.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PackedHistory {
+    habits: Packed,
+    /// Not rounded, since a step is a small difference between these sums.
+    moments: Box<[f64]>,
+    size: usize,
+}
+
+impl PackedHistory {
+    pub fn new(History { mut habits, moments }: History) -> Self {
+        let sums: Vec<f64> = habits.sums().map(|sum| *sum).collect();
+        let size = moments.0.nrows();
+        let mut triangle = Vec::with_capacity(size * (size + 1) / 2);
+        triangle.extend(moments.packed());
+        Self { habits: Packed::new(&sums), moments: triangle.into(), size }
+    }
+
+    pub fn unpack(&self, channels: usize) -> History {
+        let mut habits = Habits::none(channels);
+        let sums = self.habits.unpack(habits.sums().count());
+        habits.sums().zip(sums).for_each(|(sum, value)| *sum = value);
+        History { habits, moments: Moments::unpack(&self.moments, self.size) }
     }
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::compact::symmetric;
 use crate::numeric::Matrix;
 
 /// `Σ weight × E[z zᵀ]`, where `z` is a drift (each bias, then each log gain), the drifts of the
@@ -46,10 +47,6 @@ impl Moments {
         if packed.len() != size * (size + 1) / 2 {
             return Self::default();
         }
-        let mut matrix = Matrix::zeros(size, size);
-        let places = (0..size).flat_map(|column| (column..size).map(move |row| (row, column)));
-        places.zip(packed).for_each(|(place, value)| matrix[place] = *value);
-        matrix.fill_upper_triangle_with_lower_triangle();
-        Self(matrix)
+        Self(symmetric(packed, size))
     }
 }

@@ -3,6 +3,7 @@
 use super::FRESH_SIZE;
 use super::moments::Moments;
 use super::settings::{FleetSettings, Forecaster};
+use crate::compact::PackedCovariance;
 use crate::numeric::{Matrix, Vector, Whitener};
 
 /// A step before any was seen, as a share of [`FRESH_SIZE`]: of a bias, and of a log gain.
@@ -27,6 +28,8 @@ pub struct Var {
     pub weights: Matrix,
     /// The covariance of a step.
     pub step: Matrix,
+    /// The same, for devices to share.
+    pub packed_step: PackedCovariance,
     /// The mean and covariance of a drift whose past is unknown.
     pub usual: (Vector, Matrix),
     /// How many steps it rests on, imagined ones included.
@@ -34,6 +37,10 @@ pub struct Var {
 }
 
 impl Var {
+    fn new(weights: Matrix, step: Matrix, usual: (Vector, Matrix), steps: f64) -> Self {
+        Self { weights, packed_step: PackedCovariance::new(&step), step, usual, steps }
+    }
+
     pub fn fit(seen: &Moments, channels: usize, settings: &FleetSettings) -> Self {
         let (size, steps) = (2 * channels, seen.steps() + IMAGINED_STEPS);
         let mut moments = imagined(channels, settings.order);
@@ -43,12 +50,14 @@ impl Var {
         let spread = moments.0.view((0, 0), (size, size)) / steps - &mean * mean.transpose();
         let shared = shared_weights(&moments, channels);
         if seen.steps() == 0.0 {
-            return Self { step: scatter(&moments, &shared) / steps, weights: shared, usual: (mean, spread), steps };
+            let step = scatter(&moments, &shared) / steps;
+            return Self::new(shared, step, (mean, spread), steps);
         }
         // A chain of steps shows fewer independent levels than it has steps.
         let usual = (mean, shaped(&spread, 0.25 * steps, settings));
         let weights = stable(weights(&moments, &shared, &usual.1, settings), settings.order);
-        Self { step: shaped(&(scatter(&moments, &weights) / steps), steps, settings), weights, usual, steps }
+        let step = shaped(&(scatter(&moments, &weights) / steps), steps, settings);
+        Self::new(weights, step, usual, steps)
     }
 
     /// The weights and the step's covariance over `gap` episodes' worth of time.

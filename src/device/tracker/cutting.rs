@@ -4,8 +4,8 @@ use super::{MOST_JUMPS, Tracker};
 use crate::belief::Start;
 use crate::belief::breaks::{SETTLING_ROWS, Step};
 use crate::belief::jumps::{DELAY, Jump, block_rows};
-use crate::device::Setup;
 use crate::device::estimator::{Estimator, Move};
+use crate::device::{Setup, steps};
 
 impl Tracker {
     /// Returns whether the posterior was refreshed.
@@ -59,7 +59,7 @@ impl Tracker {
         let belief = setup.belief();
         let mut tests = (0..finished).flat_map(|size| (0..belief.groups.len()).map(move |group| (size, group)));
         let Some((size, group, jumps)) = tests.find_map(|(size, group)| {
-            Some((size, group, self.steps.find(&belief.groups[group], size, &self.screen, &self.noisy)?))
+            Some((size, group, steps::find(&self.blocks, &belief.groups[group], size, &self.screen, &self.noisy)?))
         }) else {
             return false;
         };

@@ -8,12 +8,12 @@ use super::Setup;
 use super::crossing::Crossing;
 use super::estimator::Move;
 use super::follower::Follower;
-use super::steps::Steps;
 use crate::belief::breaks::Kind;
+use crate::belief::jumps::Blocks;
 use crate::belief::norms::Tick;
 use crate::belief::novelty::Strangeness;
 use crate::belief::screen::Screen;
-use crate::belief::summary::{Shape, Summary};
+use crate::belief::summary::{PackedShapes, Shape, Summary};
 use crate::belief::{Belief, Start, TELLING_SHARE};
 use crate::estimate::Marginal;
 use crate::forecast::supplied::Supplied;
@@ -57,7 +57,7 @@ pub struct Tracker {
     pub follower: Follower,
     pub crossing: Option<Crossing>,
     summary: Summary,
-    steps: Steps,
+    blocks: Blocks,
     segment: Option<Segment>,
     /// Typical rows since the calibration was last given a chance to move.
     since_prediction: f64,
@@ -73,7 +73,7 @@ struct Segment {
     /// The next stage to reach.
     stage: usize,
     /// The shapes at the last two stages, since a jump is noticed late and may spoil the newest.
-    measured: Vec<(usize, Vec<Shape>)>,
+    measured: Vec<(usize, PackedShapes)>,
 }
 
 impl Tracker {
@@ -92,7 +92,7 @@ impl Tracker {
             follower: Follower::new(setup, seed),
             crossing: None,
             summary: Summary::default(),
-            steps: Steps::default(),
+            blocks: Blocks::default(),
             segment: None,
             since_prediction: 0.0,
             jumps: 0,
@@ -127,7 +127,7 @@ impl Tracker {
     pub fn reconsider(&mut self, setup: &Setup) {
         let latest = self.segment.as_ref().and_then(|segment| Some((segment.start, segment.measured.first()?.clone())));
         match latest {
-            Some((start, (stage, shapes))) => drop(self.measure(setup, start, stage, &shapes, false)),
+            Some((start, (stage, shapes))) => drop(self.measure(setup, start, stage, &shapes.unpack(), false)),
             None => self.adopt_belief(setup.belief()),
         }
     }
@@ -144,9 +144,9 @@ impl Tracker {
     pub fn observe(&mut self, setup: &Setup, row: &[f64], tick: Tick) -> bool {
         let belief = setup.belief();
         self.screen.take(&belief.norms, row, tick);
-        let finished = self.steps.blocks.add(&self.screen);
+        let finished = self.blocks.add(&self.screen);
         if let Some(recorder) = &mut self.follower.recorder {
-            recorder.see(belief, &self.screen, &self.steps.blocks, finished, self.follower.now);
+            recorder.see(belief, &self.screen, &self.blocks, finished, self.follower.now);
         }
         let jumped = finished > 0 && self.jumps < MOST_JUMPS && self.watch_for_jumps(setup, finished);
         if self.segment.is_none() {
@@ -190,12 +190,12 @@ impl Tracker {
         self.summary.restart(belief.norms.mean.len());
         let too_soon = |&length: &usize| start == Start::Window && (length as f64) < belief.whole_episode() / PATIENCE;
         let stage = belief.schedule(start).lengths.partition_point(too_soon);
-        self.segment = Some(Segment { start, stage, measured: Vec::new() });
+        self.segment = Some(Segment { start, stage, measured: Vec::with_capacity(2) });
     }
 
     fn restart_blocks(&mut self, belief: &Belief) {
         let sizes = belief.groups.iter().map(|group| group.jumps.len()).max().unwrap_or(0);
-        self.steps.blocks.restart(belief.norms.mean.len(), sizes);
+        self.blocks.restart(belief.norms.mean.len(), sizes);
     }
 
     fn reach_stage(&mut self, setup: &Setup) {
@@ -217,7 +217,7 @@ impl Tracker {
         if !last {
             segment.stage = stage + 1;
             segment.measured.truncate(1);
-            segment.measured.insert(0, (stage, shapes));
+            segment.measured.insert(0, (stage, PackedShapes::new(&shapes)));
             self.segment = Some(segment);
         }
     }
@@ -228,7 +228,7 @@ impl Tracker {
         let Some(Segment { start, measured, .. }) = self.segment.take() else { return };
         let sound = |stage: usize| belief.schedule(start).lengths[stage] as f64 <= self.summary.length - spoiled;
         if let Some((stage, shapes)) = measured.into_iter().find(|(stage, _)| sound(*stage)) {
-            self.measure(setup, start, stage, &shapes, true);
+            self.measure(setup, start, stage, &shapes.unpack(), true);
         }
     }
 
@@ -294,7 +294,8 @@ fn is_suspect(strangeness: Strangeness) -> bool {
 }
 
 fn adopt(all: &mut [Option<Marginal>], screen: &mut Screen, channels: &[usize], marginals: Vec<Marginal>) {
-    for (&channel, marginal) in channels.iter().zip(marginals) {
+    for (&channel, mut marginal) in channels.iter().zip(marginals) {
+        marginal.parts.shrink_to_fit();
         screen.gain[channel] = marginal.mean().log_gain.exp();
         all[channel] = Some(marginal);
     }
