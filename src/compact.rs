@@ -28,17 +28,17 @@ impl Packed {
     }
 
     fn of_runs<'a>(values: &[f64], bases: impl Iterator<Item = &'a [f64]>) -> Self {
+        let word = |&value: &f64| (value as f32).clamp(f32::MIN, f32::MAX).to_le_bytes();
         let mut words = Vec::with_capacity(values.len() + values.len().div_ceil(RUN));
         for (run, base) in values.chunks(RUN).zip(bases) {
-            let (start, mut mask) = (words.len(), 0u32);
-            words.push([0; 4]);
-            for (at, (&value, &base)) in run.iter().zip(base).enumerate() {
-                if value as f32 != base as f32 {
-                    mask |= 1 << at;
-                    words.push((value as f32).clamp(f32::MIN, f32::MAX).to_le_bytes());
-                }
+            let differs = run.iter().zip(base).map(|(&value, &base)| u32::from(value as f32 != base as f32));
+            let mask = differs.rfold(0, |mask, differs| mask << 1 | differs);
+            words.push(mask.to_le_bytes());
+            if mask.count_ones() as usize == run.len() {
+                words.extend(run.iter().map(word));
+            } else {
+                words.extend(places(mask).map(|at| word(&run[at])));
             }
-            words[start] = mask.to_le_bytes();
         }
         Self(words.as_flattened().into())
     }
@@ -52,21 +52,27 @@ impl Packed {
         let mut words = self.0.as_chunks::<4>().0;
         for run in base.chunks_mut(RUN) {
             let Some((mask, rest)) = words.split_first() else { break };
-            let mut mask = u32::from_le_bytes(*mask);
+            let mask = u32::from_le_bytes(*mask);
             let (changed, rest) = rest.split_at(mask.count_ones() as usize);
             let values = changed.iter().map(|&word| f64::from(f32::from_le_bytes(word)));
             if changed.len() == run.len() {
                 run.iter_mut().zip(values).for_each(|(to, value)| *to = value);
             } else {
-                for value in values {
-                    run[mask.trailing_zeros() as usize] = value;
-                    mask &= mask - 1;
-                }
+                places(mask).zip(values).for_each(|(at, value)| run[at] = value);
             }
             words = rest;
         }
         base
     }
+}
+
+/// Of the ones in a mask, rising.
+fn places(mut mask: u32) -> impl Iterator<Item = usize> {
+    (0..mask.count_ones()).map(move |_| {
+        let place = mask.trailing_zeros();
+        mask &= mask - 1;
+        place as usize
+    })
 }
 
 impl Serialize for Packed {

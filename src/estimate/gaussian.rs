@@ -89,9 +89,10 @@ impl Gaussian {
 
     /// Known entries stay known.
     pub fn add_noise(&mut self, entries: &[usize], covariance: &Matrix, scale: f64) {
-        let places = self.places(entries);
-        for &(column, to) in &places {
-            places.iter().for_each(|&(row, at)| self.covariance[(at, to)] += scale * covariance[(row, column)]);
+        let (places, size) = (self.places(entries), self.free.len());
+        for &(index, place) in &places {
+            let (to, from) = (&mut self.covariance.as_mut_slice()[place * size..][..size], column(covariance, index));
+            places.iter().for_each(|&(index, place)| to[place] += scale * from[index]);
         }
     }
 
