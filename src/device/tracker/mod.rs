@@ -1,6 +1,8 @@
 //! Turns one device's rows into segments, and keeps the posterior up to date as they grow.
 
 mod cutting;
+#[cfg(all(test, feature = "cli"))]
+mod tests;
 
 use serde::{Deserialize, Serialize};
 

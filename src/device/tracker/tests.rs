@@ -1,0 +1,99 @@
+//! Packing must not show in a device that is saved, and must keep it small.
+
+use std::fs::File;
+use std::path::Path;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::{Float64Type, TimestampMillisecondType};
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+
+use crate::device::{Device, Event, Notice, Setup};
+use crate::pipeline::Pipeline;
+use crate::progress::Progress;
+use crate::simulate::{FIELD, Fleet, REFERENCE};
+use crate::{Anchor, Model};
+
+/// A fifth drift, which is one device in each of the simulator's ways.
+const FLEET: Fleet = Fleet { devices: 20, episodes: 6, rows: 60, pumps: 2, drifted: 0.2, seed: 0 };
+
+/// Each row's time and values.
+type Log = Vec<(f64, Vec<f64>)>;
+
+fn trained(folder: &Path) -> Model {
+    let mut pipeline = Pipeline { model: Some(folder.join("model")), ..Pipeline::default() };
+    let text = std::fs::read_to_string(folder.join(crate::simulate::PIPELINE)).unwrap();
+    pipeline.train = toml::from_str::<Pipeline>(&text).unwrap().train;
+    pipeline.train.reference = vec![folder.join(REFERENCE).display().to_string()];
+    crate::train::train(&pipeline, &Progress::silent()).unwrap();
+    Model::load(folder.join("model")).unwrap()
+}
+
+fn simulated() -> (Setup, Vec<Log>) {
+    let folder = tempfile::tempdir().unwrap();
+    FLEET.write(folder.path(), false, &Progress::silent()).unwrap();
+    let model = trained(folder.path());
+    let reader = ParquetRecordBatchReaderBuilder::try_new(File::open(folder.path().join(FIELD)).unwrap()).unwrap();
+    let field: RecordBatch = reader.with_batch_size(1 << 20).build().unwrap().next().unwrap().unwrap();
+    let row = |row: usize| {
+        let value = |name: &String| field[name].as_primitive::<Float64Type>().value(row);
+        let milliseconds = field["time"].as_primitive::<TimestampMillisecondType>().value(row);
+        (milliseconds as f64 / 1000.0, model.roles().values().map(value).collect())
+    };
+    let log = |device: usize| (device..field.num_rows()).step_by(FLEET.devices).map(row).collect();
+    (Setup { teaches: true, ..Setup::with_defaults(&model) }, (0..FLEET.devices).map(log).collect())
+}
+
+fn saved(value: &impl serde::Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).unwrap()
+}
+
+/// Takes a row, and returns the bits of what came of it.
+fn advance(device: &mut Device, setup: &Setup, log: &Log, row: usize) -> Vec<Vec<u8>> {
+    let mut events = Vec::new();
+    device.push(setup, log[row].0, &log[row].1, true, &mut events);
+    if (row + 1).is_multiple_of(FLEET.rows) {
+        device.end_episode(setup, &mut events);
+    }
+    let bits = |event: &Event| match event {
+        Event::Applied { channel, from_row, calibration, .. } => saved(&(channel, from_row, calibration)),
+        Event::Alarm(alarm) => saved(alarm),
+        Event::Episode(report) => saved(&(&report.posteriors, report.fit.score)),
+        Event::Lesson(lesson) => saved(lesson),
+        Event::Refused { why, .. } => panic!("{why}"),
+    };
+    events.iter().map(bits).chain([saved(device)]).collect()
+}
+
+#[test]
+fn a_device_that_is_restored_before_every_row_goes_on_bit_for_bit() {
+    let (setup, logs) = simulated();
+    let mut corrected = 0;
+    for (number, log) in logs.iter().enumerate() {
+        let mut original = Device::new(&setup, "");
+        if number % 2 == 1 {
+            // It comes an episode late, so the journal is replayed.
+            let anchor = Anchor::calibrated(log[3 * FLEET.rows + 10].0).of(&setup.model.channels()[0]);
+            original.expect(&[Notice { anchor, received: log[4 * FLEET.rows + 10].0, number: 0 }]);
+        }
+        let mut restored = original.clone();
+        for row in 0..log.len() {
+            restored = postcard::from_bytes(&saved(&restored)).unwrap();
+            let same = advance(&mut original, &setup, log, row) == advance(&mut restored, &setup, log, row);
+            assert!(same, "device {number}, row {row}");
+        }
+        corrected += usize::from(!original.corrections().is_empty());
+    }
+    assert!(corrected >= 2);
+}
+
+#[test]
+fn a_device_of_sixteen_channels_is_small_in_mid_episode() {
+    let (setup, logs) = simulated();
+    let size = |log: &Log| {
+        let mut device = Device::new(&setup, "");
+        (0..log.len() - FLEET.rows / 2).for_each(|row| drop(advance(&mut device, &setup, log, row)));
+        saved(&device).len()
+    };
+    let mean = logs.iter().map(size).sum::<usize>() / logs.len();
+    assert!(mean < 22_000, "{mean} bytes");
+}
