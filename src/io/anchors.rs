@@ -140,7 +140,7 @@ fn check_times(file: &File, clock: &Clock) -> Result<()> {
         true => (utc(TimeUnit::Nanosecond), "dates", "numbers"),
         false => (DataType::Float64, "numbers", "dates"),
     };
-    let other = Clock { data_type: other_type, format: None };
+    let other = Clock::plain(other_type);
     for column in ["time", "received"] {
         let fits = |clock: &Clock| file.rows().any(|record| matches!(time(record, column, clock), Ok(Some(_))));
         if !fits(clock) && fits(&other) {

@@ -128,8 +128,9 @@ impl Columns {
                 column.name, tables[0].name, column.data_type
             ))
         };
+        let zone = settings.zone.as_deref().map(super::zone::parse).transpose()?;
         let (mut episode_type, mut clock) =
-            (DataType::Int64, Clock { data_type: DataType::Null, format: settings.time_format.clone() });
+            (DataType::Int64, Clock { data_type: DataType::Null, format: settings.time_format.clone(), zone });
         let (mut carried, mut types) = (Vec::new(), Vec::new());
         for column in &all {
             let is = |role: &Option<String>| role.as_ref() == Some(&column.name);

@@ -28,6 +28,7 @@ mod text_values;
 pub mod time;
 pub mod wire;
 pub mod write;
+pub mod zone;
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::buffer::ScalarBuffer;

@@ -15,6 +15,7 @@ use super::read::{Chunk, Header, Origin};
 use super::rejects::{Flaw, Reject, Tally};
 use super::settings::InputSettings;
 use super::text_values::{boolean, is_missing, number};
+use super::zone::Paces;
 use crate::error::Result;
 
 /// Which rows the user asked for.
@@ -95,12 +96,15 @@ pub fn normalise(
     table: &Header,
     columns: &Columns,
     selection: &Selection,
-    tally: &mut Tally,
+    (tally, paces): (&mut Tally, &mut Paces),
 ) -> Result<(RecordBatch, Vec<Reject>)> {
     let Chunk { batch, origin, malformed: mut rejects } = chunk;
     let (rows, roles) = (batch.num_rows(), &columns.roles);
-    let Keys { devices, episodes, stamps } = keys(&batch, table, columns)?;
+    let Keys { devices, episodes, mut stamps } = keys(&batch, table, columns)?;
     let mut flaws: BTreeMap<usize, Flaw> = origin.flaws().cloned().unwrap_or_default();
+    if let Some(times) = batch.column_by_name(&roles.time) {
+        stamps = paces.localise(stamps, times, &devices, &columns.clock, &mut flaws)?;
+    }
     if let Origin::Messages { skipped, .. } = origin {
         tally.skipped += skipped;
     }

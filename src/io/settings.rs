@@ -30,6 +30,8 @@ pub struct InputSettings {
     pub peers_within: Option<Span>,
     /// How times are spelled, if not as in ISO 8601: `%d.%m.%Y %H:%M:%S`, say.
     pub time_format: Option<String>,
+    /// The zone of times that name none, such as `Europe/Berlin` or `+02:00`; by default, UTC.
+    pub zone: Option<String>,
     /// A CSV file's separator, if it is not to be detected.
     pub separator: Option<char>,
     /// A CSV file's decimal mark, `.` or `,`, if it is not to be detected.

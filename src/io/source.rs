@@ -20,6 +20,7 @@ use super::rejects::{Reject, Tally};
 use super::settings::InputSettings;
 pub use super::sort::Batches;
 use super::sort::Sorter;
+use super::zone::Paces;
 use crate::error::Result;
 use crate::model::{Model, Roles};
 use crate::text::listed;
@@ -125,7 +126,8 @@ impl Files {
                 columns.roles.time
             ));
         }
-        let in_order = order.holds_in(&self.tables, &columns)?;
+        // Local times are in order only once they have been placed.
+        let in_order = columns.clock.zone.is_none() && order.holds_in(&self.tables, &columns)?;
         Ok(Source {
             tables: Arc::new(self.tables),
             peers: Peers::new(&columns, settings.peers_within.as_ref(), selection.devices())?,
@@ -158,7 +160,7 @@ impl Source {
     ) -> Result<(Batches, SharedTally)> {
         let (batch_rows, tally) = (batch_rows(&self.columns), SharedTally::default());
         let (Self { tables, columns, selection, order, in_order, peers, .. }, counts) = (self, tally.clone());
-        let opened = tables.clone();
+        let (opened, mut paces) = (tables.clone(), Paces::default());
         let chunks = (0..tables.len()).flat_map(move |index| {
             let chunks =
                 opened[index].read(None, batch_rows).unwrap_or_else(|error| Box::new(std::iter::once(Err(error))));
@@ -166,7 +168,8 @@ impl Source {
         });
         let batches = chunks.map(move |(index, chunk)| {
             let mut counts = counts.0.lock().unwrap_or_else(PoisonError::into_inner);
-            let (batch, rejects) = normalise(chunk?, &tables[index].header, &columns, &selection, &mut counts)?;
+            let (batch, rejects) =
+                normalise(chunk?, &tables[index].header, &columns, &selection, (&mut counts, &mut paces))?;
             if !rejects.is_empty() {
                 on_rejects(&tables[index].file.name, rejects)?;
             }

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use arrow::array::timezone::Tz;
 use arrow::array::{Array, ArrayRef, AsArray, Float64Array, Int64Array};
 use arrow::compute::cast;
-use arrow::compute::kernels::cast_utils::string_to_timestamp_nanos;
+use arrow::compute::kernels::cast_utils::{string_to_datetime, string_to_timestamp_nanos};
 use arrow::datatypes::{DataType, Float64Type, Int64Type, TimeUnit};
-use chrono::{DateTime, NaiveDate, NaiveDateTime};
+use chrono::{DateTime, FixedOffset, NaiveDate, NaiveDateTime};
 
 use super::settings::{Moment, Span};
-use super::text_values;
+use super::{text_values, zone};
 use crate::error::{Error, Result};
 use crate::model::TimeKind;
 
@@ -42,6 +43,8 @@ pub struct Clock {
     /// In the output.
     pub data_type: DataType,
     pub format: Option<String>,
+    /// Of times that name none, if not UTC. [`Clock::stamps`] and [`Clock::parse`] leave it to their callers.
+    pub zone: Option<Tz>,
 }
 
 /// Turns a float's bits into an integer in the same order, and back.
@@ -54,6 +57,28 @@ fn float_stamp(value: f64) -> Option<i64> {
 }
 
 impl Clock {
+    /// For ISO 8601 in UTC, or for numbers.
+    pub fn plain(data_type: DataType) -> Self {
+        Self { data_type, format: None, zone: None }
+    }
+
+    pub fn lacks_zone(text: &str, format: Option<&str>) -> bool {
+        let read_in = |seconds: i32| string_to_datetime(&FixedOffset::east_opt(seconds)?, text).ok();
+        format.map_or_else(
+            || read_in(0) != read_in(3600),
+            |format| !format.contains("%s") && DateTime::parse_from_str(text, format).is_err(),
+        )
+    }
+
+    /// For a time that has no rows round it, and so must be unambiguous by itself.
+    fn parse_alone(&self, text: &str, format: Option<&str>) -> Option<i64> {
+        let (stamp, zone) = (
+            self.parse(text, format, false)?,
+            self.zone.filter(|_| !self.is_numeric() && Self::lacks_zone(text, format)),
+        );
+        zone.map_or(Some(stamp), |zone| zone::instants(&zone, stamp, self.ticks_per_second()).single())
+    }
+
     pub fn is_numeric(&self) -> bool {
         self.data_type.is_numeric()
     }
@@ -66,7 +91,7 @@ impl Clock {
         }
     }
 
-    fn ticks_per_second(&self) -> i64 {
+    pub fn ticks_per_second(&self) -> i64 {
         match self.data_type {
             DataType::Timestamp(TimeUnit::Millisecond, _) => 1_000,
             DataType::Timestamp(TimeUnit::Microsecond, _) => 1_000_000,
@@ -141,8 +166,8 @@ impl Clock {
             let rounded = if self.data_type == DataType::Float32 { f64::from(value as f32) } else { value };
             return rounded.is_finite().then_some(rounded);
         }
-        let finest = Self { data_type: utc(TimeUnit::Nanosecond), format: None };
-        let stamp = finest.parse(text, self.format.as_deref(), false).or_else(|| finest.parse(text, None, false));
+        let finest = Self { data_type: utc(TimeUnit::Nanosecond), ..self.clone() };
+        let stamp = finest.parse_alone(text, self.format.as_deref()).or_else(|| finest.parse_alone(text, None));
         stamp.map(finest.to_seconds())
     }
 
@@ -159,7 +184,7 @@ impl Clock {
                 .filter(|number| self.is_numeric() && number.is_finite())
                 .map(|number| number.ceil() as i64)
         };
-        self.parse(&text, None, false).or_else(rounded_up).ok_or_else(|| {
+        self.parse_alone(&text, None).or_else(rounded_up).ok_or_else(|| {
             let example = if self.is_numeric() {
                 "a number, as the time column holds"
             } else {

@@ -184,6 +184,7 @@ impl Pipeline {
         ] {
             span.iter().try_for_each(|span| span.duration(key).map(drop))?;
         }
+        self.input.zone.iter().try_for_each(|name| crate::io::zone::parse(name).map(drop))?;
         let rules = [
             (
                 self.version.is_none_or(|version| version == VERSION),

@@ -40,7 +40,7 @@ fn a_run_never_overwrites_or_mixes_results() {
     let folder = Folder::with_model();
     write_parquet(&folder.path("logs/a.parquet"), &Log::healthy(2, 2, 90).batch());
     let run = |flags: &str| folder.undrift(&format!("run --input logs --model model --out logs/out --json {flags}"));
-    let stamp = || fs::metadata(folder.path("logs/out/corrected/part-00000.parquet")).unwrap().modified().unwrap();
+    let stamp = || fs::metadata(folder.path("logs/out/corrected/part-00000000.parquet")).unwrap().modified().unwrap();
     assert_eq!(run("").ok().json()["up_to_date"], false);
     let written = stamp();
     assert_eq!(run("--workers 3").ok().json()["up_to_date"], true);
@@ -66,7 +66,7 @@ fn a_killed_run_shows_readable_tables_and_the_same_command_finishes_it() {
     write_parquet(&folder.path("field.parquet"), &log.batch());
     let line = "run --input field.parquet --model model --out out --json";
     let mut child = folder.command(line).stdout(std::process::Stdio::null()).spawn().unwrap();
-    while !folder.path("out/rejected/part-00000.parquet").exists() && child.try_wait().unwrap().is_none() {
+    while !folder.path("out/rejected/part-00000000.parquet").exists() && child.try_wait().unwrap().is_none() {
         std::thread::yield_now();
     }
     child.kill().and_then(|()| child.wait()).unwrap();
@@ -97,13 +97,22 @@ fn flags_beat_variables_which_beat_the_file() {
 
 #[test]
 fn every_example_pipeline_works_on_a_simulated_fleet() {
-    let folder = Folder::new();
-    folder.undrift("simulate --out fleet --devices 4 --episodes 8 --rows 60").ok();
+    let (folder, kafka) = (Folder::new(), Kafka::mock());
+    folder
+        .undrift(&format!(
+            "simulate --out fleet --to {} --devices 4 --episodes 8 --rows 60",
+            kafka.topic("telemetry", 3).url
+        ))
+        .ok();
     for entry in fs::read_dir(project("pipelines")).unwrap().map(Result::unwrap) {
         let name = format!("pipelines/{}", entry.file_name().to_string_lossy());
-        folder.write(&name, fs::read(entry.path()).unwrap());
+        folder.write(&name, fs::read_to_string(entry.path()).unwrap().replace("127.0.0.1:9092", &kafka.address));
         folder.undrift(&format!("train --pipeline {name}")).ok();
-        assert_eq!(folder.undrift(&format!("run {name} --json")).ok().json()["rows_out"], 4 * 8 * 60, "{name}");
+        assert_eq!(
+            folder.undrift(&format!("run {name} --until-end --json")).ok().json()["rows_out"],
+            4 * 8 * 60,
+            "{name}"
+        );
     }
 }
 

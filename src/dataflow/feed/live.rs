@@ -24,6 +24,7 @@ use crate::io::normalise::{Selection, normalise};
 use crate::io::read::Header;
 use crate::io::rejects::Tally;
 use crate::io::time::now;
+use crate::io::zone::Paces;
 use crate::progress::CORRECTING;
 
 /// A larger epoch would be no faster, and a stream's rows carry their messages with them.
@@ -40,6 +41,7 @@ pub struct StreamRead {
     pub layout: Option<Layout>,
     cutting: Cutting,
     tally: Tally,
+    paces: Paces,
     held: Held,
 }
 
@@ -146,8 +148,13 @@ impl LiveFeed {
             return Ok(None);
         }
         let (skipped, flaws) = (tally.skipped, tally.flaws.len());
-        let (rows, rejects) =
-            normalise(self.decoder.decode(messages)?, &self.header, &self.columns, &self.selection, tally)?;
+        let (rows, rejects) = normalise(
+            self.decoder.decode(messages)?,
+            &self.header,
+            &self.columns,
+            &self.selection,
+            (tally, &mut self.read.paces),
+        )?;
         [&monitor.rows_in, &monitor.rows_skipped]
             .iter()
             .for_each(|counter| _ = counter.inc_by(tally.skipped - skipped));

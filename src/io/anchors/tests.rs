@@ -10,11 +10,11 @@ fn channels() -> Vec<String> {
 }
 
 fn dated() -> Clock {
-    Clock { data_type: utc(TimeUnit::Millisecond), format: None }
+    Clock::plain(utc(TimeUnit::Millisecond))
 }
 
 fn counted() -> Clock {
-    Clock { data_type: DataType::Int64, format: None }
+    Clock::plain(DataType::Int64)
 }
 
 fn from_csv(text: &str, clock: &Clock) -> Result<Anchors> {

@@ -44,7 +44,13 @@ impl AnchorTopics {
         connector: &Connector,
     ) -> Result<Self> {
         let (channels, clock, has_devices) = logs;
-        let time = if clock.is_numeric() { Kind::Real } else { Kind::Instant(None) };
+        let time = if clock.is_numeric() {
+            Kind::Real
+        } else if clock.zone.is_some() {
+            Kind::Text
+        } else {
+            Kind::Instant(None)
+        };
         let kinds = TEXTS.map(|name| (name, Kind::Text)).into_iter().chain(TIMES.map(|name| (name, time)));
         let slots =
             kinds.map(|(name, kind)| Slot { name: name.to_owned(), kind, needed: kind != Kind::Text }).collect();

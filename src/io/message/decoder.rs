@@ -53,7 +53,7 @@ impl Decoder {
         let fields = layout.columns().into_iter().map(|column| Field::new(column.name, column.data_type, true));
         let fitter = Fitter {
             naming: Naming::new(&connector.stream),
-            clock: Clock { data_type: utc(TimeUnit::Nanosecond), format: connector.input.time_format.clone() },
+            clock: Clock { format: connector.input.time_format.clone(), ..Clock::plain(utc(TimeUnit::Nanosecond)) },
             places: layout.slots.iter().enumerate().map(|(place, slot)| (slot.name.clone(), place)).collect(),
             recent: Vec::new(),
             chosen: vec![None; layout.slots.len()],

@@ -86,6 +86,7 @@ pub struct Hints {
     device: Option<String>,
     episode: Option<String>,
     time: String,
+    has_zone: bool,
     /// The model's, and the names of its values; `None` for `train`, which takes what it finds.
     model: Option<(TimeKind, Vec<String>)>,
 }
@@ -105,6 +106,7 @@ impl Hints {
             device: name(&input.device, roles.map(|roles| &roles.device), "device"),
             episode: name(&input.episode, roles.map(|roles| &roles.episode), "episode"),
             time: input.time.clone().or(roles.map(|roles| roles.time.clone())).unwrap_or_else(|| "time".to_owned()),
+            has_zone: input.zone.is_some(),
             model: model.map(|model| (model.time_kind(), given(model))),
         }
     }
@@ -259,7 +261,7 @@ impl Findings {
 
     /// What a row with these columns lacks, and the remedy.
     fn lack(&self, names: &[&str], has_key: bool) -> Option<String> {
-        let Hints { device, episode, time, model } = &self.hints;
+        let Hints { device, episode, time, model, .. } = &self.hints;
         let lacks = |name: &&String| !names.contains(&name.as_str());
         let nested = "If it lies in an object, set stream.path or stream.fields.";
         let keys = [
@@ -304,6 +306,14 @@ impl Findings {
         numbers.sort_by(f64::total_cmp);
         let is_dated = 2 * numbers.len() < census.texts + census.instants;
         match trained {
+            // A local time can be placed only among its device's rows.
+            _ if !self.settings.time_from_message
+                && is_dated
+                && self.hints.has_zone
+                && census.texts > census.instants =>
+            {
+                Kind::Text
+            }
             _ if self.settings.time_from_message || is_dated => Kind::Instant(None),
             Some(TimeKind::Dated) => Kind::Instant(numbers.get(numbers.len() / 2).map(|&count| epoch_unit(count))),
             Some(TimeKind::Real) => Kind::Real,

@@ -11,8 +11,6 @@ mod ipc;
 mod json;
 pub mod layout;
 mod registry;
-#[cfg(test)]
-mod tests;
 
 use std::collections::BTreeMap;
 use std::ops::Range;

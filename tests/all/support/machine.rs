@@ -144,6 +144,33 @@ impl Log {
         .unwrap()
     }
 
+    /// Every third device's flow reads high from its third episode on.
+    pub fn drifting(devices: usize, episodes: usize, seed: u64) -> Self {
+        let drift = |row: usize| {
+            if (row / ROWS / episodes).is_multiple_of(3) && row / ROWS % episodes >= 2 { 1.5 } else { 0.0 }
+        };
+        Self::healthy(devices, episodes, seed)
+            .edited("flow", 0..devices * episodes * ROWS, |row, value| value + drift(row))
+    }
+
+    /// As a fleet would send it.
+    pub fn in_time_order(&self) -> Self {
+        let mut rows = Vec::from_iter(0..self.len());
+        rows.sort_by_key(|&row| self.milliseconds[row]);
+        self.picked(rows)
+    }
+
+    pub fn object(&self, row: usize) -> serde_json::Value {
+        let mut object =
+            serde_json::json!({"device": self.devices[row], "episode": self.episodes[row], "time": self.time(row)});
+        self.columns.iter().for_each(|(name, values)| object[name] = values[row].into());
+        object
+    }
+
+    pub fn json_lines(&self) -> String {
+        (0..self.len()).map(|row| format!("{}\n", self.object(row))).collect()
+    }
+
     /// The header, then a line for each row.
     pub fn lines(&self) -> Vec<String> {
         let header = ["device", "episode", "time"]

@@ -1,6 +1,8 @@
 //! Runs the real binary on logs that the tests make.
 
+mod kafka;
 mod machine;
+mod running;
 mod tables;
 pub mod wandering;
 
@@ -8,8 +10,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
+pub use kafka::{Broker, Kafka, Topic};
 pub use machine::{CHANNELS, Log, ROWS, normal, seeded};
-pub use tables::{Table, write_parquet};
+pub use running::{Running, Server, free_ports, get, until};
+pub use tables::{Table, files_in, write_parquet};
 
 pub struct Folder(tempfile::TempDir);
 
@@ -95,6 +99,13 @@ impl Folder {
 
     pub fn table(&self, name: &str) -> Table {
         Table::read(&self.path("out").join(name))
+    }
+
+    /// The six tables of the results in a folder.
+    pub fn results(&self, name: &str) -> Vec<Table> {
+        ["corrected", "corrections", "posteriors", "episodes", "alarms", "rejected"]
+            .map(|table| Table::read(&self.path(name).join(table)))
+            .into()
     }
 
     /// The corrected values of a channel, device by device in time order.

@@ -1,7 +1,7 @@
 //! Reads an output table back.
 
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use arrow::array::{AsArray, BooleanArray, RecordBatch, RecordBatchReader};
 use arrow::compute::{SortColumn, cast, concat_batches, filter_record_batch, lexsort_to_indices, take_record_batch};
@@ -10,9 +10,10 @@ use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
 /// Sorted by whichever of these it has, so that the number of workers does not show.
-const ORDER: [&str; 9] = ["device", "time", "start", "from_row", "episode", "channel", "kind", "source", "position"];
+const ORDER: [&str; 11] =
+    ["device", "time", "start", "from_row", "episode", "channel", "kind", "state", "source", "partition", "position"];
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Table(pub RecordBatch);
 
 pub fn write_parquet(path: &Path, batch: &RecordBatch) {
@@ -22,14 +23,17 @@ pub fn write_parquet(path: &Path, batch: &RecordBatch) {
     writer.close().unwrap();
 }
 
+pub fn files_in(path: &Path) -> Vec<PathBuf> {
+    match path.read_dir() {
+        Ok(entries) => entries.flat_map(|entry| files_in(&entry.unwrap().path())).collect(),
+        Err(_) => vec![path.to_owned()],
+    }
+}
+
 impl Table {
     /// A file, or a folder of them.
     pub fn read(path: &Path) -> Self {
-        let files = if path.is_dir() {
-            path.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect()
-        } else {
-            vec![path.to_owned()]
-        };
+        let files = files_in(path);
         let open = |path| ParquetRecordBatchReaderBuilder::try_new(File::open(path).unwrap()).unwrap().build().unwrap();
         let readers: Vec<_> = files.iter().map(open).collect();
         let schema = readers[0].schema();

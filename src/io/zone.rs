@@ -1,0 +1,85 @@
+//! Times that name no zone, where the user has. When the clocks change, an hour comes twice or never.
+
+use std::collections::BTreeMap;
+
+use arrow::array::timezone::Tz;
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
+use arrow::compute::cast;
+use arrow::datatypes::DataType;
+use chrono::{DateTime, MappedLocalTime, Offset, TimeZone};
+use serde::{Deserialize, Serialize};
+
+use super::rejects::Flaw;
+use super::time::Clock;
+use crate::error::{Error, Result};
+
+pub fn parse(name: &str) -> Result<Tz> {
+    name.parse().map_err(|_| {
+        Error::usage(format!(
+            "the setting `input.zone` is `{name}`, which is no time zone. Write it like Europe/Berlin or +02:00."
+        ))
+    })
+}
+
+/// The stamps at which the zone's clocks show `wall`, the earlier first.
+pub fn instants(zone: &Tz, wall: i64, ticks: i64) -> MappedLocalTime<i64> {
+    let Some(shown) = DateTime::from_timestamp(wall.div_euclid(ticks), 0) else { return MappedLocalTime::None };
+    zone.offset_from_local_datetime(&shown.naive_utc())
+        .map(|offset| wall.saturating_sub(ticks * i64::from(offset.fix().local_minus_utc())))
+}
+
+/// Each device's last stamp and its last step, which tell the two passes through an hour apart.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Paces(BTreeMap<String, (i64, i64)>);
+
+impl Paces {
+    /// `stamps` are those of `times`, read as if in UTC. A row whose time cannot be placed gets a flaw.
+    pub fn localise(
+        &mut self,
+        stamps: Int64Array,
+        times: &ArrayRef,
+        devices: &ArrayRef,
+        clock: &Clock,
+        flaws: &mut BTreeMap<usize, Flaw>,
+    ) -> Result<Int64Array> {
+        let is_zoned = matches!(times.data_type(), DataType::Timestamp(_, Some(_)));
+        let Some(zone) = clock.zone.as_ref().filter(|_| !is_zoned && !clock.is_numeric()) else { return Ok(stamps) };
+        let (texts, devices) = (cast(times, &DataType::Utf8)?, devices.as_string::<i32>());
+        let mut place = |row: usize, wall: i64| {
+            let (text, device) = (texts.as_string::<i32>().value(row).trim(), devices.value(row));
+            let (last, is_local) = (
+                self.0.get(device).copied(),
+                times.data_type().is_temporal() || Clock::lacks_zone(text, clock.format.as_deref()),
+            );
+            let found = match if is_local {
+                instants(zone, wall, clock.ticks_per_second())
+            } else {
+                MappedLocalTime::Single(wall)
+            } {
+                MappedLocalTime::Single(stamp) => Ok(stamp),
+                MappedLocalTime::None => Err("the time does not exist in input.zone, where the clocks skipped it"),
+                MappedLocalTime::Ambiguous(first, second) => {
+                    let is_next = |stamp: &i64| {
+                        last.is_some_and(|(last, step)| {
+                            stamp.abs_diff(last.saturating_add(step)) < first.abs_diff(second) / 2
+                        })
+                    };
+                    [first, second].into_iter().find(is_next).ok_or(
+                        "the time comes twice in input.zone, and its device's last rows do not tell which this is",
+                    )
+                }
+            };
+            let step = |stamp: i64| {
+                last.map_or(0, |(last, step)| if stamp == last { step } else { stamp.saturating_sub(last) })
+            };
+            match found {
+                Ok(stamp) => _ = self.0.insert(device.to_owned(), (stamp, step(stamp))),
+                Err(kind) => {
+                    _ = flaws.entry(row).or_insert(Flaw { kind: kind.to_owned(), value: Some(text.to_owned()) })
+                }
+            }
+            found.ok()
+        };
+        Ok((0..stamps.len()).map(|row| stamps.is_valid(row).then(|| place(row, stamps.value(row))).flatten()).collect())
+    }
+}

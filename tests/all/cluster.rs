@@ -1,0 +1,64 @@
+//! One run on several processes.
+
+use crate::support::*;
+
+fn start<const COUNT: usize>(folder: &Folder, line: impl Fn(usize) -> String) -> [Running; COUNT] {
+    let first = free_ports(COUNT as u16);
+    let hosts = Vec::from_iter((first..).take(COUNT).map(|port| format!("127.0.0.1:{port}"))).join(",");
+    std::array::from_fn(|process| folder.start(&format!("run {} --hosts {hosts} --process {process}", line(process))))
+}
+
+#[test]
+fn two_processes_give_the_same_tables_and_the_same_printed_rows_as_one() {
+    let folder = Folder::with_model();
+    write_parquet(&folder.path("field.parquet"), &Log::drifting(9, 12, 410).batch());
+    for flags in ["--to -", "--to - --hindsight"] {
+        let line = format!("--input field.parquet --model model --overwrite {flags}");
+        let one = folder.undrift(&format!("run {line} --out one --workers 1")).ok();
+        let [first, _] = start(&folder, |_| format!("{line} --out two --workers 2")).map(|run| run.finish().ok());
+        assert!(folder.results("two") == folder.results("one") && first.out == one.out, "{flags}");
+    }
+}
+
+#[test]
+fn a_dead_or_frozen_process_stops_the_others_and_a_restart_recovers() {
+    let (folder, log) = (Folder::with_model(), Log::drifting(9, 8, 411).in_time_order());
+    let (kafka, third) = (Kafka::mock(), log.len() / 3);
+    let topic = kafka.topic("rows", 2);
+    let line = format!("--input {} --model model --set fleet.learn=false", topic.url);
+    let with_rows = |part: usize| {
+        topic.send_log(&log.picked(part * third..(part + 1) * third));
+        let mut runs: [Running; 3] = start(&folder, |_| format!("{line} --out out --workers 1"));
+        runs[0].commits((part + 1) * third);
+        runs
+    };
+    let [first, second, third] = with_rows(0);
+    drop(third);
+    [first, second].into_iter().for_each(|run| run.fails(&["process 2", "has gone away", "start all processes again"]));
+    let [first, second, third] = with_rows(1);
+    first.signal("STOP");
+    [second, third].into_iter().for_each(|run| run.fails(&["process 0", "frozen"]));
+    drop(first);
+    // A signal to any of them stops all.
+    let [first, second, third] = with_rows(2);
+    assert_eq!(second.stop()["rows_out"], log.len());
+    [first, third].into_iter().for_each(|run| drop(run.finish().ok()));
+    ["out", "whole"]
+        .into_iter()
+        .for_each(|out| drop(folder.undrift(&format!("run {line} --until-end --out {out}")).ok()));
+    assert!(folder.results("out") == folder.results("whole"));
+}
+
+#[test]
+fn a_process_with_other_settings_or_another_folder_is_named() {
+    let folder = Folder::with_model();
+    write_parquet(&folder.path("field.parquet"), &Log::healthy(2, 2, 412).batch());
+    for (flags, words) in
+        [("--out out --set correction.mode=monitor", "other settings"), ("--out elsewhere", "shared file system")]
+    {
+        let line = |process: usize| format!("--input field.parquet --model model {}", ["--out out", flags][process]);
+        let [first, second] = start(&folder, line);
+        second.fails(&[words]);
+        first.fails(&["process 1", words]);
+    }
+}
