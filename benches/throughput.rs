@@ -3,12 +3,12 @@
 //! `cargo bench --bench throughput [-- DRIFTED_SHARE [FOLDER]]`. The files take about 7 GB in
 //! FOLDER, which is `/dev/shm` where that exists.
 
-use std::error::Error;
+mod support;
+
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use arrow::array::RecordBatchReader;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
@@ -16,11 +16,10 @@ use parquet::arrow::{ArrowWriter, ProjectionMask};
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
-type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+use support::{ACTIONS, Result, undrift};
 
 const ROWS: f64 = 1e7;
 const ROUNDS: usize = 3;
-const ACTIONS: &str = "p1_speed_command,p1_valve_command,p2_speed_command,p2_valve_command";
 /// The simulator's weather column, which is left out so that there are 16 channels and 4 actions.
 const WEATHER: &str = "ambient_c";
 
@@ -57,31 +56,6 @@ fn copy(from: &Path, folder: &Path, cores: usize) -> Result<f64> {
             .try_for_each(|thread| thread.join().map_err(|_| "a thread panicked")?)
     })?;
     Ok(start.elapsed().as_secs_f64())
-}
-
-/// Returns the seconds taken, and the peak memory in MiB where the system tells it.
-fn undrift(folder: &Path, arguments: &str) -> Result<(f64, Option<u64>)> {
-    let start = Instant::now();
-    let mut child = Command::new(env!("CARGO_BIN_EXE_undrift"))
-        .current_dir(folder)
-        .args(arguments.split(' '))
-        .stdout(Stdio::null())
-        .spawn()?;
-    let peak = |id: u32| {
-        let status = fs::read_to_string(format!("/proc/{id}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<u64>().ok())
-    };
-    let mut kilobytes = None;
-    loop {
-        kilobytes = kilobytes.max(peak(child.id()));
-        match child.try_wait()? {
-            Some(status) if status.success() => {
-                return Ok((start.elapsed().as_secs_f64(), kilobytes.map(|size| size >> 10)));
-            }
-            Some(status) => return Err(format!("undrift {arguments}: {status}").into()),
-            None => thread::sleep(Duration::from_millis(10)),
-        }
-    }
 }
 
 fn main() -> Result<()> {

@@ -50,6 +50,8 @@ impl Producer {
             .map(|(run, _)| format!("{}-{run}", given.get("transactional.id").map_or("undrift", String::as_str)));
         given.remove("transactional.id");
         defaults.extend(timeout.as_deref().map(|timeout| ("transaction.timeout.ms", timeout)));
+        // After it has started over from the bootstrap list, librdkafka waits for ever for the coordinator that it had.
+        defaults.extend(transactional.map(|_| ("metadata.recovery.strategy", "none")));
         fixed.extend(id.as_deref().map(|id| ("transactional.id", id)));
         let inner: ThreadedProducer<Context> = create(brokers, &defaults, &given, &fixed, connector)?;
         topics.iter().try_for_each(|address| first_contact(inner.client(), &address.topic, || ()).map(drop))?;

@@ -13,13 +13,15 @@ use serde_json::Value;
 
 use super::{Exit, Folder};
 
+const PATIENCE: Duration = Duration::from_secs(180);
+
 static NEXT: AtomicU16 = AtomicU16::new(0);
 
 #[track_caller]
 pub fn until(mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < Duration::from_secs(120), "it never came to hold");
+        assert!(began.elapsed() < PATIENCE, "it never came to hold");
         std::thread::sleep(Duration::from_millis(5));
     }
 }
@@ -89,9 +91,10 @@ impl Running {
 
     #[track_caller]
     pub fn wait(&mut self, holds: impl Fn(&Self) -> bool) {
+        let began = Instant::now();
         until(|| {
-            let has_ended = self.has_ended();
-            holds(self) || has_ended && panic!("it has ended: {:?}", self.objects(1))
+            let is_hopeless = self.has_ended() || began.elapsed() > PATIENCE / 2;
+            holds(self) || is_hopeless && panic!("it never came to hold: {:?}", self.objects(1))
         });
     }
 
