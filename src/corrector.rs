@@ -3,7 +3,7 @@
 use crate::calibration::anchor::Anchor;
 use crate::calibration::{Posterior, Status};
 use crate::device::settings::{self, DeviceSettings};
-use crate::device::{Alarm, Device, Event, MOST_LATE_ROWS, Notice, Setup};
+use crate::device::{Alarm, Arrival, Device, Event, Lateness, Notice, Setup};
 use crate::error::Error;
 use crate::model::Model;
 use crate::settings_text::{from_toml, typed};
@@ -21,7 +21,7 @@ pub struct Corrector {
     setup: Setup,
     device: Device,
     frozen: bool,
-    late_rows: usize,
+    lateness: Lateness,
     row: Vec<f64>,
     events: Vec<Event>,
     alarms: Vec<Alarm>,
@@ -105,7 +105,7 @@ impl Corrector {
             device: listening(&setup, ""),
             setup,
             frozen: false,
-            late_rows: 0,
+            lateness: Lateness::default(),
             row: Vec::new(),
             events: Vec::new(),
             alarms: Vec::new(),
@@ -136,11 +136,11 @@ impl Corrector {
         if !time.is_finite() {
             return Err(Error::usage(format!("the row's time is {time}. Give a finite number of seconds.")));
         }
-        if self.late_rows == MOST_LATE_ROWS {
+        let arrival = self.lateness.admit(time, self.device.is_late(time));
+        if arrival == Arrival::ClockReset {
             self.device.forget_clock(&self.setup);
         }
-        let late = self.device.is_late(time);
-        self.late_rows = if late { self.late_rows + 1 } else { 0 };
+        let late = arrival == Arrival::Late;
         if late {
             self.device.bound(&self.setup, row, &mut self.events);
         } else {

@@ -36,6 +36,7 @@ pub struct Monitor {
     pub started: AtomicBool,
     pub source_is_away: AtomicBool,
     pub sink_is_away: AtomicBool,
+    pub registry_is_away: AtomicBool,
 }
 
 pub struct Latency(pub Histogram);
@@ -78,6 +79,7 @@ impl Monitor {
             (halt.has_failed() || halt.is_asked(), "stopping"),
             (!self.started.load(Ordering::Relaxed), "starting"),
             (self.source_is_away.load(Ordering::Relaxed), "the input's broker does not answer"),
+            (self.registry_is_away.load(Ordering::Relaxed), "the schema registry does not answer"),
             (self.sink_is_away.load(Ordering::Relaxed), "the output's broker does not answer"),
         ];
         hindrances.into_iter().find(|(holds, _)| *holds).map(|(_, why)| why)

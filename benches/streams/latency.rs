@@ -6,8 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rdkafka::producer::{BaseRecord, DefaultProducerContext, Producer, ThreadedProducer};
-use rdkafka::{ClientConfig, Message, Offset};
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::error::KafkaError;
+use rdkafka::producer::{BaseRecord, DefaultProducerContext, ThreadedProducer};
+use rdkafka::{ClientConfig, Message};
 
 use crate::speed::consumer;
 use crate::support::{Result, start};
@@ -16,29 +18,41 @@ use crate::{BROKER, FLEET};
 const RATE: usize = 10_000;
 const DEVICES: usize = 200;
 /// The first seconds of a round are not counted. The rest hold episodes' ends and three checkpoints.
-const WARM_UP: usize = 3;
-const SECONDS: usize = 33;
-const ROUNDS: usize = 3;
+const EPISODE: usize = 1000;
+const WARM_UP: usize = 12;
+const SECONDS: usize = 42;
+const ROUNDS: usize = 1;
 const PATIENCE: Duration = Duration::from_secs(30);
 /// Each row carries the microsecond at which it was sent.
 const SENT: &str = "\"sent\":";
 
-fn producer(topic: &str) -> Result<ThreadedProducer<DefaultProducerContext>> {
+fn producer(linger: &str) -> Result<ThreadedProducer<DefaultProducerContext>> {
     let mut config = ClientConfig::new();
     config
         .set("bootstrap.servers", BROKER)
-        .set("linger.ms", "0")
+        .set("linger.ms", linger)
         .set("socket.nagle.disable", "true")
         .set("enable.idempotence", "true");
-    let producer: ThreadedProducer<_> = config.create()?;
-    while producer.client().fetch_metadata(Some(topic), PATIENCE)?.topics()[0].partitions().is_empty() {
+    Ok(config.create()?)
+}
+
+/// With one partition, since the broker shares the cores, and each costs it a request.
+fn create(topic: &str) -> Result<()> {
+    let admin: AdminClient<_> = ClientConfig::new().set("bootstrap.servers", BROKER).create()?;
+    drop(admin.create_topics(&[NewTopic::new(topic, 1, TopicReplication::Fixed(1))], &AdminOptions::new()));
+    let exists = || {
+        Ok::<_, KafkaError>(
+            admin.inner().fetch_metadata(None, PATIENCE)?.topics().iter().any(|one| one.name() == topic),
+        )
+    };
+    while !exists()? {
         thread::sleep(Duration::from_millis(100));
     }
-    Ok(producer)
+    Ok(())
 }
 
 fn relay(from: &str, to: &str, is_over: &AtomicBool) -> Result<()> {
-    let (consumer, producer) = (consumer(from, Offset::Beginning)?, producer(to)?);
+    let (consumer, producer) = (consumer(from, 1)?, producer("0")?);
     while !is_over.load(Ordering::Relaxed) {
         let Some(message) = consumer.poll(Duration::from_millis(100)).transpose()? else { continue };
         let record =
@@ -50,16 +64,18 @@ fn relay(from: &str, to: &str, is_over: &AtomicBool) -> Result<()> {
 
 /// Sends the rows to one topic, and returns the milliseconds until each was read from the other.
 fn round(rows: &[&str], from: &str, to: &str) -> Result<Vec<f64>> {
-    let (producer, consumer, began) = (producer(from)?, consumer(to, Offset::Beginning)?, Instant::now());
+    let (producer, consumer, began) = (producer("0.2")?, consumer(to, 1)?, Instant::now());
     let send = || {
         for (number, row) in rows.iter().enumerate() {
-            Duration::from_secs_f64(number as f64 / RATE as f64)
+            Duration::from_millis((1000 * number / RATE) as u64)
                 .checked_sub(began.elapsed())
                 .into_iter()
                 .for_each(thread::sleep);
-            let (key, payload) =
-                ((number % DEVICES).to_string(), format!("{{{SENT}{},{}", began.elapsed().as_micros(), &row[1..]));
-            producer.send(BaseRecord::to(from).key(&key).payload(&payload)).map_err(|(cause, _)| cause)?;
+            let (key, payload) = (
+                row.split('"').nth(3).unwrap_or_default(),
+                format!("{{{SENT}{},{}", began.elapsed().as_micros(), &row[1..]),
+            );
+            producer.send(BaseRecord::to(from).key(key).payload(&payload)).map_err(|(cause, _)| cause)?;
         }
         Result::Ok(())
     };
@@ -72,17 +88,23 @@ fn round(rows: &[&str], from: &str, to: &str) -> Result<Vec<f64>> {
     thread::scope(|scope| {
         let (sender, delays) = (scope.spawn(send), (0..rows.len()).map(receive).collect::<Result<Vec<f64>>>());
         sender.join().map_err(|_| "the sender panicked")??;
+        let delays = delays?;
+        eprintln!("{:?}", Vec::from_iter(delays.chunks(2500).map(|c| c.iter().fold(0f64, |a, b| a.max(*b)) as u32)));
+        let delays = Result::Ok(delays);
         Ok(delays?.split_off(WARM_UP * RATE))
     })
 }
 
 pub fn measure(folder: &Path) -> Result<()> {
-    let line = format!("simulate --to - --devices {DEVICES} --episodes 2 --rows 1000 {FLEET}");
+    let line = format!("simulate --to - --devices {DEVICES} --episodes 3 --rows {EPISODE} {FLEET}");
     let text = String::from_utf8(Command::new(env!("CARGO_BIN_EXE_undrift")).args(line.split(' ')).output()?.stdout)?;
-    let (rows, mut delays) = (Vec::from_iter(text.lines().take(SECONDS * RATE)), [Vec::new(), Vec::new()]);
+    // The simulator's devices all end their episodes at once, as a fleet's do not. So they join one by one.
+    let (lines, mut delays) = (Vec::from_iter(text.lines()), [Vec::new(), Vec::new()]);
+    let staggered = (0..lines.len()).filter_map(|row| Some(lines[row.checked_sub(row % DEVICES * EPISODE)?]));
+    let rows = Vec::from_iter(staggered.take(SECONDS * RATE));
     for number in 0..ROUNDS {
         let [from, to, live, corrected] = ["from", "to", "live", "corrected"].map(|name| format!("{name}-{number}"));
-        [&from, &to, &live, &corrected].iter().try_for_each(|topic| producer(topic).map(drop))?;
+        [&from, &to, &live, &corrected].iter().try_for_each(|topic| create(topic))?;
         let is_over = AtomicBool::new(false);
         delays[0].extend(thread::scope(|scope| {
             let (relay, delays) = (scope.spawn(|| relay(&from, &to, &is_over)), round(&rows, &from, &to));

@@ -44,17 +44,17 @@ struct Row<'a> {
 }
 
 /// With undrift's own settings for fetching, since librdkafka's defaults pause for a second whenever the queue is full.
-pub fn consumer(topic: &str, from: Offset) -> Result<BaseConsumer> {
+pub fn consumer(topic: &str, partitions: i32) -> Result<BaseConsumer> {
     let (mut config, mut all) = (ClientConfig::new(), TopicPartitionList::new());
     config.set("bootstrap.servers", BROKER).set("group.id", "peer").set("enable.auto.commit", "false");
     let consumer: BaseConsumer = config.set("fetch.wait.max.ms", "20").set("fetch.queue.backoff.ms", "2").create()?;
-    (0..PARTITIONS).try_for_each(|number| all.add_partition_offset(topic, number, from))?;
+    (0..partitions).try_for_each(|number| all.add_partition_offset(topic, number, Offset::Beginning))?;
     consumer.assign(&all)?;
     Ok(consumer)
 }
 
 fn parse_only() -> Result<f64> {
-    let (began, consumer) = (Instant::now(), consumer("speed", Offset::Beginning)?);
+    let (began, consumer) = (Instant::now(), consumer("speed", PARTITIONS)?);
     for _ in 0..ROWS {
         let message = consumer.poll(Duration::from_secs(30)).ok_or("the topic has too few messages")??;
         std::hint::black_box(serde_json::from_slice::<Row<'_>>(message.payload().unwrap_or_default())?);

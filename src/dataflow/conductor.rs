@@ -19,15 +19,17 @@ use crate::error::{Error, Result};
 use crate::halt::locked;
 use crate::io::connector::Connector;
 use crate::io::write::outlets::Outlets;
+use crate::pipeline::LONGEST_INTERVAL;
 
 /// The feed runs at most this many epochs ahead of the sinks, which bounds memory.
 const EPOCHS_IN_FLIGHT: usize = 6;
-/// An epoch of fewer rows is not followed until it is done. What comes meanwhile makes the next one.
+/// An epoch of fewer rows is not followed until it is done, nor within so short a time. Each has its
+/// price, here and at the broker, and what comes meanwhile makes the next one.
 const FEW_ROWS: usize = 128;
-/// By default a checkpoint comes after this many times the pause that the last one caused, within these bounds.
+const GATHERING: Duration = Duration::from_millis(1);
+/// By default a checkpoint comes after this many times the pause that the last one caused, but no sooner than this.
 const WORK_PER_PAUSE: u32 = 200;
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(10);
-pub const LONGEST_INTERVAL: Duration = Duration::from_secs(300);
 const UNTIL_WOKEN: Duration = Duration::MAX;
 
 pub enum Step {
@@ -66,6 +68,7 @@ pub struct Conductor {
     /// The last time given out, and each that is not done yet with its rows and when they were read.
     time: u64,
     in_flight: VecDeque<(u64, usize, Instant)>,
+    gathering_until: Option<Instant>,
     interval: Option<Duration>,
     next_checkpoint: Instant,
     whole: bool,
@@ -97,6 +100,7 @@ impl Conductor {
             keeper: Some(keeper),
             urgent: urgent.into(),
             phase: Phase::Flowing,
+            gathering_until: None,
             next_checkpoint: Instant::now() + interval.unwrap_or(SHORTEST_INTERVAL),
             connector: connector.clone(),
             feed,
@@ -115,7 +119,7 @@ impl Conductor {
     }
 
     /// Every time before `done_before` has passed the sinks.
-    pub fn step(&mut self, done_before: u64, reports: &Mutex<Vec<Report>>) -> Result<Step> {
+    pub fn step(&mut self, done_before: u64, reports: &Mutex<Vec<Report>>, workers: usize) -> Result<Step> {
         self.retire(done_before);
         self.await_commit()?;
         match self.phase {
@@ -128,6 +132,8 @@ impl Conductor {
                 let request = Request { whole: self.whole, is_last: self.ending.is_some() };
                 Ok(self.give(self.time + 1, Cue::ForAll(Order::Report(request))))
             }
+            // A process that has failed hands in none, and is about to say why.
+            Phase::Reporting(_) if locked(reports).len() < workers => Ok(Step::Wait(UNTIL_WOKEN)),
             Phase::Reporting(since) => {
                 self.checkpoint(std::mem::take(&mut locked(reports)))?;
                 let usual = (WORK_PER_PAUSE * since.elapsed()).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL);
@@ -149,7 +155,8 @@ impl Conductor {
     }
 
     fn give(&mut self, time: u64, cue: Cue) -> Step {
-        self.time = time;
+        (self.time, self.gathering_until) =
+            (time, (1..FEW_ROWS).contains(&cue.rows()).then(|| Instant::now() + GATHERING));
         self.connector.monitor.rows_in.inc_by(cue.rows() as u64);
         self.in_flight.push_back((time, cue.rows(), Instant::now()));
         Step::Give(time, cue)
@@ -161,6 +168,9 @@ impl Conductor {
             && self.in_flight.back().is_none_or(|&(_, rows, _)| !(1..FEW_ROWS).contains(&rows));
         if !has_room || self.is_transactional && self.keeper.is_none() {
             return Ok(Step::Wait(UNTIL_WOKEN));
+        }
+        if let Some(pause) = self.gathering_until.and_then(|until| until.checked_duration_since(Instant::now())) {
+            return Ok(Step::Wait(pause));
         }
         let epoch = TICKS * (self.time / TICKS + 1);
         if !self.urgent.is_empty() {

@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::arrival::{Arrival, Arrivals};
 use super::intake::{Bulletin, Packed};
 use super::machine::Machine;
 use super::parts::Parts;
+use super::repeats::Repeats;
 use super::report::Census;
 use super::rows::Rows;
 use super::shared::Shared;
 use super::summary::Attention;
-use crate::device::{AlarmKind, Device, Event, Notice, Setup};
+use crate::device::{AlarmKind, Arrival, Device, Event, Lateness, Notice, Setup};
 use crate::forecast::knowledge::Knowledge;
 use crate::forecast::supplied::Supplied;
 use crate::io::episode_id::EpisodeId;
@@ -29,7 +29,10 @@ pub struct Keyed {
     episode: Option<Episode>,
     parts: Parts,
     opened: i64,
-    arrivals: Arrivals,
+    lateness: Lateness,
+    /// The late rows so far, which the device itself has not counted.
+    late: u64,
+    repeats: Option<Box<Repeats>>,
     /// Holds the device's name and cohort, and what it has yet to tell the fleet.
     bulletin: Bulletin,
     open_alarms: Vec<AlarmRecord>,
@@ -68,9 +71,22 @@ impl Keyed {
     }
 
     fn with(device: String, machine: Machine) -> Self {
-        let (episode, parts, opened, arrivals, open_alarms, biases, heard_at) = Default::default();
+        let (episode, parts, opened, lateness, late, repeats, open_alarms, biases, heard_at) = Default::default();
         let bulletin = Bulletin { device, ..Bulletin::default() };
-        Self { machine, episode, parts, opened, arrivals, bulletin, open_alarms, biases, heard_at, has_changed: true }
+        Self {
+            machine,
+            episode,
+            parts,
+            opened,
+            lateness,
+            late,
+            repeats,
+            bulletin,
+            open_alarms,
+            biases,
+            heard_at,
+            has_changed: true,
+        }
     }
 
     /// Makes it ready for anchors at any time, if the run has a topic of them.
@@ -220,7 +236,7 @@ impl Keyed {
     fn take_late(&mut self, values: &[f64], shared: &Shared, records: &mut Records) {
         self.machine.device().into_iter().for_each(|device| device.bound(&shared.setup, values, &mut records.events));
         self.file(shared, records);
-        self.arrivals.late += 1;
+        self.late += 1;
     }
 
     /// Turns the events of the episode's latest row into records.
@@ -234,7 +250,7 @@ impl Keyed {
                         device: device.clone(),
                         channel,
                         stamp,
-                        from_row: from_row + self.arrivals.late,
+                        from_row: from_row + self.late,
                         calibration,
                         reason,
                     });
@@ -296,8 +312,9 @@ fn take_rows(
         // A count may start again in each episode.
         let starts_again =
             || is_counted && !is_same && rows.episodes.as_ref().is_some_and(|ids| !state.parts.has(&ids.get(row)));
-        let is_behind = state.arrivals.is_behind(stamp) && !starts_again();
-        let repeats = shared.dedupe && state.arrivals.repeats(stamp, &values, is_behind, is_same);
+        let is_behind = state.episode.as_ref().is_some_and(|last| stamp < last.span[1]) && !starts_again();
+        let repeats =
+            shared.dedupe && state.repeats.get_or_insert_default().has_seen(stamp, &values, is_behind, is_same);
         if repeats || !written {
             rows.left_out.push(row);
             rows.unselected += usize::from(!written);
@@ -305,7 +322,7 @@ fn take_rows(
         if repeats {
             continue;
         }
-        let arrival = state.arrivals.admit(stamp, is_behind);
+        let arrival = state.lateness.admit(seconds, is_behind);
         if arrival == Arrival::Late {
             state.take_late(&values, shared, records);
         } else {

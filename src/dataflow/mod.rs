@@ -15,7 +15,6 @@
 //! to every worker a fixed number of epochs later, so no result depends on a race. Nothing is
 //! published but by a [checkpoint].
 
-mod arrival;
 mod checkpoint;
 mod cluster;
 mod conductor;
@@ -31,6 +30,7 @@ mod operators;
 mod outgoing;
 mod parcel;
 mod parts;
+mod repeats;
 mod report;
 mod rows;
 mod shared;

@@ -83,9 +83,9 @@ fn estimate<'scope>(
                 if ready.get().is_empty() {
                     ready.remove();
                 }
-                parcel.and_then(|parcel| {
-                    job.halt.note(state.carry_out(parcel.order, time, &mut |record| session.give(record)))
-                });
+                // After a failure the state is not whole, and must not be reported.
+                let order = parcel.map(|parcel| parcel.order).filter(|_| !job.halt.has_failed());
+                order.and_then(|order| job.halt.note(state.carry_out(order, time, &mut |record| session.give(record))));
                 drop(session);
                 // Lets the other workers go on before this one's next epoch is done.
                 earliest(&waiting).inspect(|next| held.downgrade(next));

@@ -1,18 +1,21 @@
-//! Counts how often each of a device's episodes has been opened.
+//! Counts how often each of a device's latest episodes has been opened.
 
-use std::collections::HashMap;
+use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
 use crate::io::episode_id::EpisodeId;
 
+/// A stream has no end, so only this many runs of numbers, and as many other episodes, are remembered.
+const REMEMBERED: usize = 1024;
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct Parts {
     /// The first and last of each run of consecutive numbers opened, in rising order. Most fleets
     /// count their episodes, and then this does not grow.
-    counted: Vec<(i64, i64)>,
-    /// The last part of every other episode, and of counted ones that were opened again.
-    others: HashMap<EpisodeId, u32>,
+    counted: VecDeque<(i64, i64)>,
+    /// The last part of every other episode, and of counted ones that were opened again; the latest first.
+    others: VecDeque<(EpisodeId, u32)>,
 }
 
 impl Parts {
@@ -21,28 +24,27 @@ impl Parts {
             let run = self.counted.get(self.counted.partition_point(|&(_, last)| last < number));
             run.is_some_and(|&(first, _)| first <= number)
         };
-        matches!(*id, EpisodeId::Number(number) if is_counted(number)) || self.others.contains_key(id)
+        matches!(*id, EpisodeId::Number(number) if is_counted(number))
+            || self.others.iter().any(|(other, _)| other == id)
     }
 
     /// The part that begins now.
     pub fn open(&mut self, id: &EpisodeId) -> u32 {
-        let mut first = 0;
-        if let &EpisodeId::Number(number) = id {
-            match self.counted.last_mut() {
-                Some((_, last)) if number <= *last => {
-                    let run = self.counted.partition_point(|&(_, last)| last < number);
-                    first = u32::from(self.counted[run].0 <= number);
-                }
-                Some((_, last)) if number - 1 == *last => {
-                    *last = number;
-                    return 0;
-                }
-                _ => {
-                    self.counted.push((number, number));
-                    return 0;
-                }
+        match (id, self.counted.back_mut()) {
+            (&EpisodeId::Number(number), Some((_, last))) if last.checked_add(1) == Some(number) => *last = number,
+            (&EpisodeId::Number(number), run) if run.as_ref().is_none_or(|(_, last)| number > *last) => {
+                self.counted.drain(..usize::from(self.counted.len() == REMEMBERED));
+                self.counted.push_back((number, number));
+            }
+            _ => {
+                let earlier =
+                    self.others.iter().position(|(other, _)| other == id).and_then(|place| self.others.remove(place));
+                let part = earlier.map_or_else(|| self.has(id).into(), |(_, part)| part + 1);
+                self.others.truncate(REMEMBERED - 1);
+                self.others.push_front((id.clone(), part));
+                return part;
             }
         }
-        *self.others.entry(id.clone()).and_modify(|part| *part += 1).or_insert(first)
+        0
     }
 }

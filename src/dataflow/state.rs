@@ -13,6 +13,7 @@ use super::report::Report;
 use super::shared::{Pass, Shared};
 use super::worker::TICKS;
 use crate::error::Result;
+use crate::files::sync;
 use crate::io::write::sink::Sink;
 use crate::monitor::Monitor;
 
@@ -111,6 +112,11 @@ impl State {
         report.segments = self.sink.borrow_mut().close()?;
         if brief.saves_state {
             report.devices = devices.save(name("devices"), whole)?;
+        }
+        // Only the machine that wrote a file knows whether the shared folder has all of it.
+        if let Some(filing) = self.shared.filing.as_ref().filter(|_| self.seat.0 >= brief.workers) {
+            report.segments.iter().try_for_each(|segment| sync(&filing.staging.join(&segment.name)))?;
+            report.devices.iter().try_for_each(|blob| sync(&self.shared.checkpoints.join(&blob.name)))?;
         }
         if self.seat.0 == 0 {
             self.intake.borrow_mut().report(&mut report, devices.pass != Pass::Survey);

@@ -111,43 +111,23 @@ impl Counts {
         }
     }
 
-    fn each(&mut self) -> [&mut u64; 14] {
-        let Self {
-            rows,
-            changed,
-            late,
-            skipped,
-            unselected,
-            forecasts_used,
-            raised,
-            cleared,
-            episodes,
-            bounded,
-            covered,
-            off_pace,
-            verdicts,
-            unknown,
-        } = self;
-        [
-            rows,
-            changed,
-            late,
-            skipped,
-            unselected,
-            forecasts_used,
-            raised,
-            cleared,
-            episodes,
-            bounded,
-            covered,
-            off_pace,
-            verdicts,
-            unknown,
-        ]
-    }
-
     pub fn add(&mut self, more: &Self) {
-        self.each().into_iter().zip(more.clone().each()).for_each(|(total, more)| *total += *more);
+        *self = Self {
+            rows: self.rows + more.rows,
+            changed: self.changed + more.changed,
+            late: self.late + more.late,
+            skipped: self.skipped + more.skipped,
+            unselected: self.unselected + more.unselected,
+            forecasts_used: self.forecasts_used + more.forecasts_used,
+            raised: self.raised + more.raised,
+            cleared: self.cleared + more.cleared,
+            episodes: self.episodes + more.episodes,
+            bounded: self.bounded + more.bounded,
+            covered: self.covered + more.covered,
+            off_pace: self.off_pace + more.off_pace,
+            verdicts: self.verdicts + more.verdicts,
+            unknown: self.unknown + more.unknown,
+        };
     }
 
     pub fn conformal_coverage(&self) -> Option<f64> {

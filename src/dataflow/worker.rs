@@ -111,7 +111,7 @@ impl Job {
         let Ok(mut turn) = self.conductor.try_lock() else { return Ok(NAP) };
         let Some(conductor) = turn.as_mut() else { return Ok(NAP) };
         let done_before = probe.with_frontier(|frontier| frontier.first().copied()).unwrap_or(u64::MAX);
-        match conductor.step(done_before, &self.reports)? {
+        match conductor.step(done_before, &self.reports, workers)? {
             Step::Wait(pause) => return Ok(pause),
             Step::End => self.is_over.store(true, Ordering::SeqCst),
             Step::Give(time, cue) => {

@@ -14,6 +14,7 @@ mod estimator;
 mod follower;
 mod hindsight;
 mod journal;
+mod lateness;
 mod report;
 pub mod settings;
 mod setup;
@@ -30,6 +31,7 @@ pub use alarms::{Alarm, AlarmKind};
 pub use anchors::{Notice, settled};
 pub use applied::Reason;
 pub use hindsight::Backfill;
+pub use lateness::{Arrival, Lateness};
 pub use report::EpisodeReport;
 pub use setup::Setup;
 
@@ -49,9 +51,6 @@ use report::Circumstances;
 use settings::{Apply, Policy};
 use tracker::Tracker;
 use watch::Watch;
-
-/// After this many late rows on end, the clock is taken to have been set back.
-pub const MOST_LATE_ROWS: usize = 20;
 
 /// What a row or the end of an episode gave rise to.
 #[derive(Clone)]

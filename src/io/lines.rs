@@ -13,13 +13,23 @@ use crate::error::{Error, Result};
 use crate::halt::Halt;
 
 pub const NAME: &str = "standard input";
+/// A program may always begin with the same banner, so it takes this many lines to know an earlier input.
+const OPENING_LINES: usize = 16;
+const MOST_OPENINGS: usize = 4096;
 const BLOCK_BYTES: usize = 1 << 18;
 
 /// Waits for the first bytes, which stay to be read.
 pub fn is_json() -> bool {
-    let is_object =
-        |head: &[u8]| head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head).trim_ascii_start().starts_with(b"{");
-    std::io::stdin().lock().fill_buf().is_ok_and(is_object)
+    let has_object = |head: &[u8]| {
+        let head = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head).trim_ascii_start();
+        // A line of text may come first.
+        head.starts_with(b"{")
+            || head
+                .split(|&byte| byte == b'\n')
+                .nth(1)
+                .is_some_and(|line| line.starts_with(b"{\"") && !head.starts_with(b"["))
+    };
+    std::io::stdin().lock().fill_buf().is_ok_and(has_object)
 }
 
 pub struct Lines {
@@ -32,6 +42,8 @@ pub struct Lines {
     read: LinesRead,
     /// What an earlier run took, until these lines have either passed it or proved to be others.
     earlier: Option<LinesRead>,
+    /// The opening lines, while they are the same as that run's.
+    doubtful: Messages,
     ended: bool,
     drained_at: Option<i64>,
     halt: Halt,
@@ -57,7 +69,11 @@ impl Lines {
                 }
             }
         });
-        let (block, used, line, read, ended, drained_at, emptied) = Default::default();
+        let read = LinesRead {
+            earlier_openings: earlier.lines.iter().flat_map(|lines| lines.earlier_openings.clone()).collect(),
+            ..LinesRead::default()
+        };
+        let (block, used, line, doubtful, ended, drained_at, emptied) = Default::default();
         Self {
             blocks,
             reading,
@@ -65,7 +81,8 @@ impl Lines {
             used,
             line,
             read,
-            earlier: earlier.lines,
+            doubtful,
+            earlier: earlier.lines.clone(),
             ended,
             drained_at,
             halt: halt.clone(),
@@ -76,16 +93,29 @@ impl Lines {
     fn end_line(&mut self, into: &mut Messages) -> Result<()> {
         let line = self.line.strip_suffix(b"\r").unwrap_or(&self.line);
         let all = XxHash3_64::oneshot_with_seed(self.read.all, line);
-        self.read = LinesRead {
-            count: self.read.count + 1,
-            first: if self.read.count == 0 { all } else { self.read.first },
-            all,
-        };
-        self.earlier.take_if(|earlier| earlier.first != self.read.first);
-        match self.earlier {
-            None => into.push(Envelope { partition: None, offset: self.read.count, timestamp: Some(now()) }, &[], line),
-            Some(earlier) if earlier.count > self.read.count => {}
-            Some(earlier) if earlier == self.read => self.earlier = None,
+        (self.read.count, self.read.all) = (self.read.count + 1, all);
+        let (envelope, place) =
+            (Envelope { partition: None, offset: self.read.count, timestamp: Some(now()) }, self.read.opening.len());
+        if place < OPENING_LINES {
+            self.read.opening.push(all);
+            if let Some(other) = self.earlier.take_if(|earlier| earlier.opening.get(place) != Some(&all)) {
+                self.read.earlier_openings.extend(other.opening.get(OPENING_LINES - 1));
+                self.read.earlier_openings.drain(..self.read.earlier_openings.len().saturating_sub(MOST_OPENINGS));
+                std::mem::take(&mut self.doubtful)
+                    .iter()
+                    .for_each(|line| into.push(line.envelope.clone(), &[], line.payload));
+            }
+            if self.read.earlier_openings.contains(&all) {
+                return Err(changed());
+            }
+        }
+        match &self.earlier {
+            None => into.push(envelope, &[], line),
+            Some(earlier) if earlier.count > self.read.count => (place < OPENING_LINES)
+                .then_some(envelope)
+                .into_iter()
+                .for_each(|envelope| self.doubtful.push(envelope, &[], line)),
+            Some(earlier) if earlier.all == all => self.earlier = None,
             Some(_) => return Err(changed()),
         }
         self.line.clear();
@@ -95,7 +125,7 @@ impl Lines {
 
 fn changed() -> Error {
     Error::failure(format!(
-        "{NAME} begins as in the last run, but does not go on with the same lines. Send only the new ones, or start again with --overwrite."
+        "{NAME} begins as in an earlier start, but does not go on with the lines of the last one. Send only the new ones, or start again with --overwrite."
     ))
 }
 
@@ -146,6 +176,9 @@ impl Stream for Lines {
     }
 
     fn position(&self) -> Position {
-        Position { lines: self.earlier.or(Some(self.read).filter(|read| read.count > 0)), ..Position::default() }
+        Position {
+            lines: self.earlier.clone().or(Some(self.read.clone()).filter(|read| read.count > 0)),
+            ..Position::default()
+        }
     }
 }

@@ -69,6 +69,13 @@ impl Listing {
             return self.spool("standard input".into(), &mut std::io::stdin().lock());
         }
         let unreadable = |cause| Error::reading(path, cause);
+        let is_topic = name
+            .split_once('/')
+            .and_then(|(host, _)| host.rsplit_once(':'))
+            .is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+        if is_topic && !path.exists() {
+            return Err(Error::usage(format!("there is no file {name}. For a topic, write kafka://{name}.")));
+        }
         let kind = fs::metadata(path).map_err(unreadable)?;
         if !kind.is_file() && !kind.is_dir() {
             return self.spool(name, &mut fs::File::open(path).map_err(unreadable)?);

@@ -77,6 +77,10 @@ fn plain(name: &str) -> String {
     name.trim().to_lowercase()
 }
 
+pub fn misspells(name: &str, meant: &str) -> bool {
+    meant.len() > 3 && strsim::damerau_levenshtein(&plain(name), meant) == 1
+}
+
 impl Sheet {
     fn new(chunk: Chunk) -> Self {
         let columns = chunk.batch.schema_ref().fields().iter().zip(chunk.batch.columns());
@@ -158,9 +162,7 @@ impl File {
     pub fn check_spelling(&self, known: &[&str]) -> Result<()> {
         let mut seen = std::collections::HashSet::new();
         for name in self.header.columns.iter().map(|column| &column.name) {
-            let is_meant = |other: &&&str| {
-                !self.has(other) && other.len() > 3 && strsim::damerau_levenshtein(&plain(name), other) == 1
-            };
+            let is_meant = |other: &&&str| !self.has(other) && misspells(name, other);
             if let Some(meant) = known.iter().find(is_meant).filter(|_| !known.contains(&plain(name).as_str())) {
                 return Err(Error::failure(format!(
                     "{}: column `{name}` looks like `{meant}`, misspelt. Rename it, to that or to something else.",

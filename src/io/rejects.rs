@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::message::Partition;
 
 /// A tally tells so many kinds of flaw apart, however long a stream runs.
-const MOST_KINDS: usize = 256;
+pub const MOST_KINDS: usize = 256;
 
 /// What is wrong with a row.
 #[derive(Clone)]

@@ -12,13 +12,14 @@ use serde_json::{Value, json};
 
 pub use layers::Layers;
 use operation::MOST_WORKERS;
-pub use operation::{CheckpointSettings, ClusterSettings, MonitorSettings, RunSettings};
+pub use operation::{CheckpointSettings, ClusterSettings, LONGEST_INTERVAL, MonitorSettings, RunSettings};
 
 use crate::device::settings::{AlarmSettings, AnchorSettings, ByChannel, CorrectionSettings, DeviceSettings};
 use crate::error::{Error, Result};
 use crate::forecast::settings::FleetSettings;
 use crate::halt::Halt;
 use crate::io::connector::Connector;
+use crate::io::kafka::Address;
 use crate::io::settings::{Delivery, InputSettings, KafkaSettings, OutputSettings, Span, StreamSettings};
 use crate::io::write::outlets::Routes;
 use crate::model::Cuts;
@@ -117,6 +118,24 @@ impl Pipeline {
             routes.stdout.is_some() && !is_exact && self.checkpoint.from.is_none() && self.cluster.process.is_none();
         if self.output.dir.is_none() && !is_filter {
             return Err(needed("output folder", "--out DIR", "output.dir"));
+        }
+        if is_exact && self.checkpoint.interval()?.is_some_and(|interval| interval > LONGEST_INTERVAL) {
+            return Err(Error::usage(
+                "brokers end a transaction that lasts too long, so with exactly_once, checkpoint.interval must be at most 5min.",
+            ));
+        }
+        let is_read = |address: &Address| {
+            self.input
+                .paths
+                .iter()
+                .chain(&self.anchors.paths)
+                .any(|input| Address::parse(input).is_ok_and(|input| input == *address))
+        };
+        if let Some((_, address)) = routes.topics.iter().find(|(_, address)| is_read(address)) {
+            return Err(Error::usage(format!(
+                "the topic `{}` is both read and written, so the run would feed on itself. Write to another.",
+                address.topic
+            )));
         }
         if is_exact && !self.checkpoint.enabled {
             return Err(Error::usage(

@@ -10,6 +10,8 @@ use crate::error::Result;
 use crate::io::settings::Span;
 
 pub const MOST_WORKERS: usize = 256;
+/// Between checkpoints, unless the user says otherwise. Twice this is within what a transaction may last.
+pub const LONGEST_INTERVAL: Duration = Duration::from_secs(300);
 
 /// What a run may use of the machine.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

@@ -108,11 +108,19 @@ fn only_the_files_that_a_folder_has_gained_are_read() {
 
     fs::remove_file(folder.path("logs/old.csv")).unwrap();
     assert_eq!(run("").ok().json()["up_to_date"], true);
+    folder.write("logs/copy.csv", early.lines().join("\n"));
+    assert!(run("").ok().err.contains("not read again: logs/copy.csv"));
+    folder.write(
+        "logs/copy.csv",
+        log.picked((0..log.len()).filter(|&row| log.episodes[row] < 5).chain([5 * ROWS])).lines().join("\n"),
+    );
+    run("").refused(1, &["copy.csv has grown"]);
+    fs::remove_file(folder.path("logs/copy.csv")).unwrap();
     folder.write("logs/b.csv", late.clone().with("colour", vec![1.0; late.len()]).lines().join("\n"));
     run("").refused(1, &["`colour` is new"]);
     folder.undrift("run --input logs/b.csv --model model --out out").refused(1, &["another input", "--overwrite"]);
     folder.write("logs/a.csv", log.lines().join("\n"));
-    run("").refused(1, &["a.csv has grown", "--overwrite"]);
+    run("").refused(1, &["a.csv has changed", "--overwrite"]);
     assert!(folder.results("out") == folder.results("whole"));
 }
 
@@ -176,14 +184,7 @@ fn a_full_disk_or_a_second_run_leaves_what_was_committed_whole() {
     folder.undrift(&format!("{RUN} --out out")).ok();
     let committed = folder.results("out");
     write_parquet(&folder.path("logs/b.parquet"), &late.batch());
-    // No file may grow past 400 blocks.
-    let mut cramped = std::process::Command::new("sh");
-    cramped.current_dir(folder.path("")).args([
-        "-c",
-        &format!("trap '' XFSZ; ulimit -f 400; exec \"$0\" {RUN} --out out --workers 1"),
-        env!("CARGO_BIN_EXE_undrift"),
-    ]);
-    finish(&mut cramped).refused(1, &["cannot write", "space"]);
+    finish(&mut folder.cramped(400, &format!("{RUN} --out out --workers 1"))).refused(1, &["cannot write", "space"]);
     assert!(folder.results("out") == committed && !folder.path("out/.staging").exists());
     folder.undrift(&format!("{RUN} --out out")).ok();
     assert_eq!(bits(&folder.corrected("heat")), bits(log.column("heat")));

@@ -62,3 +62,18 @@ fn a_process_with_other_settings_or_another_folder_is_named() {
         first.fails(&["process 1", words]);
     }
 }
+
+#[test]
+fn nothing_is_committed_without_a_process_that_cannot_write() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(6, 1, 413));
+    write_parquet(&folder.path("field.parquet"), &log.batch());
+    for _ in 0..4 {
+        let (line, port) = ("run --input field.parquet --model model --out out --workers 1", free_ports(2));
+        let hosts = format!("--hosts 127.0.0.1:{port},127.0.0.1:{}", port + 1);
+        let first = folder.start(&format!("{line} {hosts} --process 0 --overwrite --set checkpoint.interval=1h"));
+        finish(&mut folder.cramped(8, &format!("{line} {hosts} --process 1"))).refused(1, &["cannot write"]);
+        first.fails(&["process 1", "cannot write"]);
+        folder.undrift(line).ok();
+        assert_eq!(bits(&folder.corrected("heat")), bits(log.column("heat")));
+    }
+}

@@ -73,19 +73,19 @@ fn json_arrow_and_avro_give_the_values_that_a_file_does() {
     ];
     for (number, (spell, step, flags)) in cases.iter().enumerate() {
         let topic = kafka.topic(&format!("rows{number}"), 1);
-        let unreadable =
-            [vec![0, 0, 0, 0, 8, 255], spell(0)[..30].to_vec()].map(|bytes| (0, String::new(), Some(bytes)));
+        let unreadable = [vec![0, 255, 0, 0, 8, 255], spell(0).repeat(2)].map(|bytes| (0, String::new(), Some(bytes)));
         topic.send(
             unreadable
                 .into_iter()
                 .chain((0..log.len()).step_by(*step).map(|row| (0, log.devices[row].clone(), Some(spell(row))))),
         );
+        topic.send([(0, log.devices[0].clone(), Some([&[0, 0, 0, 0, 8], &avro(0)[5..]].concat()))]);
         folder.undrift(&format!("run --input {} {FROZEN} --until-end --out {} {flags}", topic.url, topic.name)).ok();
         assert_like_the_file(&folder, &topic.name);
         let rejected = &folder.results(&topic.name)[5];
         assert_eq!(
             (rejected.texts("topic"), rejected.floats("partition"), rejected.floats("offset")),
-            (vec![topic.name; 2], vec![0.0; 2], vec![0.0, 1.0])
+            (vec![topic.name; 3], vec![0.0; 3], vec![0.0, 1.0, (2 + log.len() / step) as f64])
         );
     }
 }
@@ -204,7 +204,18 @@ fn anchors_come_from_a_topic_early_or_late_and_are_taken_once() {
             ),
         )
     };
-    anchors.send([anchor("unit-000"), (0, String::new(), Some(b"{\"kind\": \"guessed\"}".to_vec()))]);
+    anchors.send([
+        anchor("unit-000"),
+        (
+            0,
+            "unit-001".to_owned(),
+            Some(
+                json!({"chanel": "heat", "time": log.time(0), "kind": "measured", "offset": 5})
+                    .to_string()
+                    .into_bytes(),
+            ),
+        ),
+    ]);
     let [early, late] =
         [0..3, 3..4].map(|episodes| log.picked((0..log.len()).filter(|&row| episodes.contains(&log.episodes[row]))));
     rows.send_log(&early);
@@ -229,4 +240,27 @@ fn an_unreachable_broker_is_named() {
     folder.run_on(&format!("kafka://{address}/rows"), "").refused(1, &["cannot reach", &address]);
     folder.run_on(&format!("kafka://{address}/rows"), "--set kafka.sasl.pasword=hush").refused(2, &["sasl.pasword"]);
     assert!(!folder.path("out").exists());
+}
+
+#[test]
+fn neither_much_junk_at_the_start_nor_an_outsize_row_stalls_a_topic() {
+    let (folder, kafka, log) = (Folder::with_model(), Kafka::mock(), Log::healthy(1, 1, 447));
+    let ([rows, corrected], mut outsize) =
+        (["rows", "corrected"].map(|name| kafka.topic(name, 1)), log.object(ROWS - 1));
+    rows.send(std::iter::repeat_n((0, String::new(), Some(b"junk".to_vec())), 3000));
+    let run = |to: &Topic| {
+        folder.undrift(&format!("run --input {} --to {} --model model --out out --until-end --json", rows.url, to.url))
+    };
+    run(&rows).refused(2, &["both read and written"]);
+    run(&corrected).refused(1, &["none of the first messages", "not a JSON object"]);
+    outsize["dump"] = "x".repeat(1_100_000).into();
+    rows.send(rows.messages(&log.picked(0..ROWS - 1)).chain([(
+        0,
+        String::new(),
+        Some(outsize.to_string().into_bytes()),
+    )]));
+    assert_eq!(run(&corrected).ok().json()["rows_rejected"], 3000);
+    let last = &corrected.read()[ROWS - 1];
+    assert_eq!((&last["heat"], &last["undrift_cut"]), (&outsize["heat"], &json!(["dump"])));
+    assert_eq!(folder.table("corrected").texts("dump")[ROWS - 1].len(), 1_100_000);
 }

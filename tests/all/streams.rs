@@ -143,7 +143,7 @@ fn a_late_or_repeated_row_is_not_evidence_unless_a_window_puts_it_in_order() {
     assert!(posteriors(swapped(), "--set stream.reorder=2s") == (plain.clone(), [0, 0]));
     let resent = || Vec::from_iter((0..400).chain(390..log.len()));
     assert!(posteriors(resent(), "--set input.dedupe=true") == (plain.clone(), [0, 10]));
-    assert!(posteriors((0..400).chain(390..399).chain(400..log.len()).collect(), "") == (plain, [9, 0]));
+    assert!(posteriors((0..400).chain(200..399).chain(400..log.len()).collect(), "") == (plain, [199, 0]));
     // The audit trail counts late rows too.
     let (trail, mut table) = (folder.table("corrections"), folder.table("corrected").0);
     table = arrow::compute::take_record_batch(
@@ -156,7 +156,7 @@ fn a_late_or_repeated_row_is_not_evidence_unless_a_window_puts_it_in_order() {
         .unwrap(),
     )
     .unwrap();
-    let sent = log.picked((0..400).chain(390..399).chain(400..log.len()));
+    let sent = log.picked((0..400).chain(200..399).chain(400..log.len()));
     let redo = |row: usize| match trail.floats("from_row").iter().rposition(|&from| from <= row as f64) {
         Some(at) => (sent.column("flow")[row] - trail.floats("offset")[at]) / trail.floats("gain")[at],
         None => sent.column("flow")[row],
@@ -243,4 +243,39 @@ fn a_local_time_that_comes_twice_is_placed_by_row_order_or_rejected() {
             "{reasons:?}"
         );
     }
+}
+
+#[test]
+fn each_time_since_1970_is_read_in_its_own_unit() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(1, 1, 428));
+    let times = [
+        json!(5),
+        json!(1_800_000_001_000u64),
+        json!(1_800_000_002.5),
+        json!("1800000003000000"),
+        json!(1_800_000_004_000_000_000u64),
+        json!("20270115"),
+    ];
+    let line = |(row, time): (usize, Value)| {
+        let mut object = log.object(row);
+        (object["time"], object["device"]) = (time, [json!(7), json!(7.0)][row % 2].clone());
+        format!("{object}\n")
+    };
+    folder.pipe(times.into_iter().enumerate().map(line).collect::<String>(), "--out out").ok();
+    assert_eq!(
+        folder.table("corrected").only("device", "7").floats("time"),
+        [5.0, 1_800_000_001.0, 1_800_000_002.5, 1_800_000_003.0, 1_800_000_004.0].map(|time| time * 1e9)
+    );
+    assert!(folder.table("rejected").texts("reason")[0].contains("20270115"));
+}
+
+#[test]
+fn lines_that_come_again_are_known_by_more_than_a_banner() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(1, 3, 429));
+    let send = |rows: std::ops::Range<usize>| {
+        folder.pipe(format!("logger 1.0\n{}", log.picked(rows).json_lines()), "--out out")
+    };
+    [0..ROWS, ROWS..2 * ROWS, ROWS..3 * ROWS].into_iter().for_each(|rows| drop(send(rows).ok()));
+    assert!(send(0..3 * ROWS).err.contains("begins as in an earlier start"));
+    assert_eq!(bits(&folder.corrected("heat")), bits(log.column("heat")));
 }

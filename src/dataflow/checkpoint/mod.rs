@@ -27,7 +27,7 @@ const VERSION: u32 = 1;
 
 fn damaged(path: &Path, why: impl std::fmt::Display) -> Error {
     Error::failure(format!(
-        "the checkpoint's file {} is damaged: {why}. Restore it; or start from an earlier checkpoint into a new folder, with --from-checkpoint; or start again with --overwrite.",
+        "the checkpoint's file {} is damaged or missing: {why}. Restore it; or give an earlier .checkpoint file to --from-checkpoint, with a new --out; or start again with --overwrite.",
         path.display()
     ))
 }

@@ -7,17 +7,13 @@ use std::time::Duration;
 use super::recovery::{Refusal, settle, starting_point};
 use super::store::{Stage, verify};
 use super::{Keeper, Ledger, Store, damaged};
-use crate::dataflow::conductor::LONGEST_INTERVAL;
 use crate::error::{Error, Result};
 use crate::io::connector::Connector;
 use crate::io::time::now;
 use crate::io::write::folder::{Folder, staging};
 use crate::io::write::outlets::Outlets;
 use crate::io::write::shelf::Shelf;
-use crate::pipeline::Pipeline;
-
-/// Brokers allow no longer a transaction unless they are told to.
-const LONGEST_TRANSACTION: Duration = Duration::from_secs(900);
+use crate::pipeline::{LONGEST_INTERVAL, Pipeline};
 
 fn unique_name() -> String {
     use std::hash::BuildHasher;
@@ -44,13 +40,29 @@ impl Keeper {
     pub fn open(pipeline: &Pipeline, root: &Path, inputs: &[PathBuf], connector: &Connector) -> Result<Self> {
         let attempt = unique_name();
         let (folder, store) = (Folder::claim(root, &attempt, inputs)?, Store::new(Store::folder_in(root)));
+        if !folder.is_locked {
+            connector.progress.warn(
+                "lock",
+                &format!(
+                    "The file system of {} has no locks, so nothing keeps a second run out of it.",
+                    root.display()
+                ),
+            );
+        }
         let latest =
             starting_point(folder.contents(), store.numbers(Stage::Committed).max(), pipeline.output.overwrite);
         let latest = latest.map_err(|refusal| refuse(refusal, root))?;
-        let fresh = || Ok(Ledger { run: unique_name(), begun: now(), ..Ledger::default() });
+        // The name of a run that is overwritten stays, so that its open transaction is ended.
+        let name = || {
+            store
+                .numbers(Stage::Committed)
+                .max()
+                .and_then(|last| Some(Store::read(&store.path(last, Stage::Committed)).ok()?.run))
+        };
+        let fresh = || Ok(Ledger { run: name().unwrap_or_else(unique_name), begun: now(), ..Ledger::default() });
         let ledger = latest.map_or_else(fresh, |number| Store::read(&store.path(number, Stage::Committed)))?;
         let interval = pipeline.checkpoint.interval()?.unwrap_or(LONGEST_INTERVAL);
-        let longest = (interval.saturating_mul(2) + Duration::from_secs(60)).min(LONGEST_TRANSACTION);
+        let longest = 2 * interval + Duration::from_secs(60);
         let outlets =
             Arc::new(Outlets::connect(&pipeline.output, &pipeline.kafka_output, &ledger.run, longest, connector)?);
         let mut keeper = Self::new(pipeline, (folder, store), ledger, attempt, outlets, connector)?;
@@ -133,7 +145,9 @@ impl Keeper {
         self.store.fetch(&earlier, &source)?;
         let (from, to) = (staging(source.folder.parent().unwrap_or(path)), staging(&self.folder.root));
         let mut waiting = earlier.shelf.waiting.clone();
-        waiting.retain(|segment| verify(&from.join(&segment.name), segment.checksum).is_ok());
+        // One that is gone has been published since.
+        waiting.retain(|segment| from.join(&segment.name).exists());
+        waiting.iter().try_for_each(|segment| verify(&from.join(&segment.name), segment.checksum))?;
         waiting
             .iter()
             .try_for_each(|segment| crate::files::copy(&from.join(&segment.name), &to.join(&segment.name)))?;

@@ -1,6 +1,7 @@
 //! Which files a run has read, so that a later start reads only the others.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::io::Read;
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
@@ -11,6 +12,8 @@ use crate::io::digest;
 use crate::io::listing::InputFile;
 use crate::progress::Progress;
 
+const HEAD_BYTES: u64 = 1 << 16;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Entry {
     /// Its whole path, or the name of a pipe or a topic.
@@ -19,6 +22,8 @@ pub struct Entry {
     /// In nanoseconds since 1970. While this and the size stand, the file is not read again.
     modified: Option<u128>,
     digest: u64,
+    /// A header alone is the beginning of every later file.
+    has_lines: bool,
 }
 
 pub type Listed = Vec<(Entry, InputFile)>;
@@ -36,6 +41,26 @@ fn whole_path(path: &Path) -> String {
     path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or_else(|_| path.to_owned()).display().to_string()
 }
 
+fn has_lines(path: &Path) -> std::io::Result<bool> {
+    let mut head = Vec::new();
+    std::fs::File::open(path)?.take(HEAD_BYTES).read_to_end(&mut head)?;
+    Ok(head.len() as u64 == HEAD_BYTES || head.trim_ascii().contains(&b'\n'))
+}
+
+/// The first of the new files that begins with all of a known one, as a log does that grew and was then rotated.
+fn first_grown<'a>(gained: &'a Listed, known: &HashMap<&str, &Entry>) -> Result<Option<&'a InputFile>> {
+    let wholes = BTreeSet::from_iter(known.values().filter(|old| old.has_lines).map(|old| (old.bytes, old.digest)));
+    for (entry, file) in gained {
+        let shorter = Vec::from_iter(wholes.range(..(entry.bytes, 0)));
+        let found = digest::of_beginnings(&file.path, shorter.iter().map(|old| old.0))
+            .map_err(|cause| Error::reading(&file.path, cause))?;
+        if shorter.iter().zip(found).any(|(old, digest)| old.1 == digest) {
+            return Ok(Some(file));
+        }
+    }
+    Ok(None)
+}
+
 impl Entry {
     fn of(file: &InputFile, known: &HashMap<&str, &Self>) -> Result<Self> {
         let unreadable = |cause| Error::reading(&file.path, cause);
@@ -49,7 +74,13 @@ impl Entry {
         let same =
             known.get(path.as_str()).filter(|old| modified.is_some() && (old.bytes, old.modified) == (bytes, modified));
         let digest = same.map_or_else(|| digest::of_file(&file.path), |old| Ok(old.digest)).map_err(unreadable)?;
-        Ok(Self { path, bytes, modified, digest })
+        let has_lines = same.map_or_else(|| has_lines(&file.path), |old| Ok(old.has_lines)).map_err(unreadable)?;
+        Ok(Self { path, bytes, modified, digest, has_lines })
+    }
+
+    /// Folders such as `device=7` give equal files different rows.
+    fn rows(&self) -> (u64, Vec<&str>) {
+        (self.digest, self.path.rsplit(std::path::is_separator).skip(1).filter(|folder| folder.contains('=')).collect())
     }
 }
 
@@ -70,6 +101,7 @@ impl Inventory {
         let mut away: HashMap<u64, &Entry> =
             known.values().filter(|old| !staying.contains(old.path.as_str())).map(|old| (old.digest, *old)).collect();
         let (mut found, mut gained, mut moved) = (HashMap::new(), Listed::new(), Vec::new());
+        let read: HashSet<_> = known.values().map(|old| old.rows()).collect();
         for (entry, file) in listed {
             let earlier =
                 if in_place(&entry) { known.get(entry.path.as_str()).copied() } else { away.remove(&entry.digest) };
@@ -78,20 +110,17 @@ impl Inventory {
                     moved.extend((old.path != entry.path).then(|| file.name.clone()));
                     found.insert(old.path.clone(), (entry, file));
                 }
+                None if read.contains(&entry.rows()) => moved.push(file.name),
                 None => gained.push((entry, file)),
             }
         }
         // A name may be used again once its file has been moved on, as when logs are rotated.
-        let has_changed = |entry: &Entry| {
-            known.get(entry.path.as_str()).filter(|old| !found.contains_key(&old.path)).map(|old| old.bytes)
-        };
-        if let Some((entry, file, bytes)) =
-            gained.iter().find_map(|(entry, file)| Some((entry, file, has_changed(entry)?)))
-        {
+        let has_changed = |entry: &Entry| known.contains_key(entry.path.as_str()) && !found.contains_key(&entry.path);
+        let changed = gained.iter().find(|(entry, _)| has_changed(entry)).map(|(_, file)| (file, "changed"));
+        if let Some((file, how)) = first_grown(&gained, &known)?.map(|file| (file, "grown")).or(changed) {
             return Err(Error::failure(format!(
-                "{} has {} since these results were made from it. Put new rows in a file of their own and restore this one; or start again with --overwrite.",
-                file.name,
-                if entry.bytes > bytes { "grown" } else { "changed" }
+                "{} has {how} since these results were made from it, under this name or another. Put only the new rows in a file of a new name; or start again with --overwrite.",
+                file.name
             )));
         }
         let inputs = Vec::from_iter(inputs.iter().map(|input| whole_path(Path::new(input))));

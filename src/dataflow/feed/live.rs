@@ -37,6 +37,8 @@ const SWEEP: Duration = Duration::from_secs(2);
 pub struct StreamRead {
     pub position: Position,
     pub anchors: Position,
+    /// The setting that `position` began from.
+    pub start: Option<String>,
     /// `None` until the first row has come.
     pub layout: Option<Layout>,
     cutting: Cutting,
@@ -104,7 +106,7 @@ impl LiveFeed {
             next_sweep: Instant::now(),
             swept: 0,
             closed: 0,
-            has_anchors: false,
+            has_anchors: anchors.is_none(),
             connector: connector.clone(),
             read,
             tap,
@@ -142,12 +144,12 @@ impl LiveFeed {
         if messages.is_empty() {
             self.tap.stream.poll(&mut messages, self.read.cutting.rows(self.sizes).min(MOST_MESSAGES))?;
         }
-        let (Connector { monitor, progress, .. }, tally) = (&self.connector, &mut self.read.tally);
+        let (Connector { monitor, .. }, tally) = (&self.connector, &mut self.read.tally);
         monitor.lag.set(self.tap.stream.lag());
         if messages.is_empty() {
             return Ok(None);
         }
-        let (skipped, flaws) = (tally.skipped, tally.flaws.len());
+        let skipped = tally.skipped;
         let (rows, rejects) = normalise(
             self.decoder.decode(messages)?,
             &self.header,
@@ -159,15 +161,6 @@ impl LiveFeed {
             .iter()
             .for_each(|counter| _ = counter.inc_by(tally.skipped - skipped));
         desk.rejected.count(&self.header.name, &rejects)?;
-        if let Some(reject) = rejects.last().filter(|_| tally.flaws.len() > flaws && desk.rejected.is_a_table()) {
-            progress.warn(
-                "rejected",
-                &format!(
-                    "Rejected {}. Any more like it are only in the rejected table.",
-                    reject.describe(&self.header.name)
-                ),
-            );
-        }
         self.read.cutting.advance();
         merge_partitions(rows, &self.columns).map(Some)
     }
@@ -205,11 +198,13 @@ impl Feed for LiveFeed {
     }
 
     fn may_stop(&self) -> bool {
-        self.may_commit() && !self.tap.stream.is_holding()
+        !self.has_anchors || self.may_commit() && !self.tap.stream.is_holding()
     }
 
     fn reading(&mut self) -> Reading {
-        self.read.position = self.tap.stream.position();
+        if self.tap.sample.is_none() {
+            self.read.position = self.tap.stream.position();
+        }
         self.anchors.iter().for_each(|topics| self.read.anchors = topics.stream.position());
         Reading::Stream(self.read.clone())
     }

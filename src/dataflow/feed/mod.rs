@@ -8,6 +8,7 @@ pub mod files;
 pub mod inventory;
 pub mod live;
 
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 use arrow::array::RecordBatch;
@@ -15,14 +16,15 @@ use arrow::array::RecordBatch;
 use super::checkpoint::Reading;
 use super::conductor::Ending;
 use super::parcel::{Order, Parcel, owner};
+use super::shared::Shared;
 use crate::error::Result;
 use crate::halt::locked;
 use crate::io::connector::Connector;
 use crate::io::records::Rejects;
-use crate::io::rejects::Reject;
+use crate::io::rejects::{MOST_KINDS, Reject};
 use crate::io::time::now;
 use crate::io::write::shelf::Segment;
-use crate::io::write::sink::{Filing, Sink};
+use crate::io::write::sink::Sink;
 use crate::io::write::tables::{Table, rejected};
 use book::{Book, ByDevice};
 use live::StreamRead;
@@ -94,19 +96,15 @@ impl Desk {
 #[derive(Clone)]
 pub struct Rejected {
     sink: Option<Arc<Mutex<Sink>>>,
+    /// On a stream, whose summary may be months away: the kinds of flaw that have been warned of.
+    warned: Option<Arc<Mutex<HashSet<String>>>>,
     connector: Connector,
 }
 
 impl Rejected {
-    pub fn new(filing: Option<Filing>, connector: &Connector) -> Self {
-        Self {
-            sink: filing.map(|filing| Arc::new(Sink::new(Some(filing), "feed").into())),
-            connector: connector.clone(),
-        }
-    }
-
-    pub fn is_a_table(&self) -> bool {
-        self.sink.is_some()
+    pub fn new(Shared { filing, brief, .. }: &Shared, connector: &Connector) -> Self {
+        let sink = filing.clone().map(|filing| Arc::new(Sink::new(Some(filing), "feed").into()));
+        Self { sink, warned: brief.is_stream.then(Arc::default), connector: connector.clone() }
     }
 
     /// For rows of the input.
@@ -122,13 +120,19 @@ impl Rejected {
     }
 
     fn write(&self, source: &str, rows: &[Reject]) -> Result<()> {
-        match &self.sink {
-            Some(sink) if !rows.is_empty() => locked(sink).write(Table::Rejected, &rejected(source, rows)?)?,
-            _ => rows.iter().for_each(|row| {
-                self.connector.progress.warn("rejected", &format!("Rejected {}", row.describe(source)))
-            }),
-        }
-        Ok(())
+        let is_news = |row: &&Reject| {
+            let is_first =
+                |kinds: &mut HashSet<String>| kinds.len() < MOST_KINDS && kinds.insert(row.flaw.kind.clone());
+            self.sink.is_none() || self.warned.as_ref().is_some_and(|kinds| is_first(&mut locked(kinds)))
+        };
+        let more = if self.sink.is_some() { ". Any more like it are only in the rejected table." } else { "" };
+        rows.iter().filter(is_news).for_each(|row| {
+            self.connector.progress.warn("rejected", &format!("Rejected {}{more}", row.describe(source)))
+        });
+        self.sink
+            .iter()
+            .filter(|_| !rows.is_empty())
+            .try_for_each(|sink| locked(sink).write(Table::Rejected, &rejected(source, rows)?))
     }
 
     pub fn close(&self) -> Result<Vec<Segment>> {

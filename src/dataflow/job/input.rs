@@ -1,10 +1,9 @@
 //! Opens a run's input where its checkpoint left off.
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use super::changes::{self, Leeway, refusal};
+use super::first_row::await_layout;
 use super::{Run, roles_in};
 use crate::dataflow::checkpoint::{Keeper, Reading, Understanding};
 use crate::dataflow::feed::Feed;
@@ -19,8 +18,7 @@ use crate::io::kafka::source::{Start, Topics};
 use crate::io::kafka::{self, Address};
 use crate::io::lines::{self, Lines};
 use crate::io::listing::InputFile;
-use crate::io::message::layout::{Hints, Layout, SAMPLE, Sampler};
-use crate::io::message::{Messages, Stream};
+use crate::io::message::{Position, Stream};
 use crate::io::settings::InputSettings;
 use crate::io::source::{self, Files, Source};
 use crate::io::write::folder::staging;
@@ -31,10 +29,11 @@ pub enum Input {
     Lines,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a run has one")]
 pub enum Opened {
     Files(FilesRead, Vec<(Vec<Entry>, Source)>),
     /// With the topics of anchors, if there are any.
-    Stream(StreamRead, Tap, Option<Box<Topics>>),
+    Stream(StreamRead, Tap, Option<Topics>),
 }
 
 impl Input {
@@ -105,17 +104,20 @@ impl Input {
         }
         changes::take_up(run, keeper, Leeway::Policies)?;
         let (start, is_bounded) = (Start::parse(pipeline.stream.start.as_deref())?, pipeline.stream.until_end);
-        let (name, mut stream): (String, Box<dyn Stream>) = match topics {
-            [] => (lines::NAME.to_owned(), Box::new(Lines::open(&read.position, &connector.halt))),
-            _ => (
-                pipeline.input.paths.join(", "),
-                Box::new(Topics::open(topics, &read.position, start, is_bounded, connector)?),
-            ),
+        if read.layout.is_none() && read.start != pipeline.stream.start {
+            (read.position, read.start) = (Position::default(), pipeline.stream.start.clone());
+        }
+        let connect = |position: &Position| -> Result<Box<dyn Stream>> {
+            Ok(match topics {
+                [] => Box::new(Lines::open(position, &connector.halt)),
+                _ => Box::new(Topics::open(topics, position, start, is_bounded, connector)?),
+            })
         };
+        let name = if topics.is_empty() { lines::NAME.to_owned() } else { pipeline.input.paths.join(", ") };
+        let mut stream = connect(&read.position)?;
         let anchors = Some(anchor_topics(run)).filter(|inputs| !inputs.is_empty());
-        let anchors = anchors
-            .map(|inputs| AnchorTopics::connect(&inputs, &read.anchors, is_bounded, connector).map(Box::new))
-            .transpose()?;
+        let anchors =
+            anchors.map(|inputs| AnchorTopics::connect(&inputs, &read.anchors, is_bounded, connector)).transpose()?;
         read.position = stream.position();
         let (layout, sample) = match read.layout.clone() {
             Some(layout) => (layout, None),
@@ -123,10 +125,11 @@ impl Input {
                 // The first row may be long in coming, and "the end" must not move meanwhile.
                 keeper.ledger.reading = Reading::Stream(read.clone());
                 changes::begin(keeper, model).and_then(|()| keeper.commit(false))?;
-                let (layout, sample) = sample(run, &name, stream.as_mut())?;
+                let (layout, sample) = await_layout(run, &name, stream.as_mut())?;
+                stream = if sample.is_some() { stream } else { connect(&read.position)? };
                 let roles = roles_in(&layout.columns(), model, pipeline, &connector.progress)?;
                 keeper.ledger.understanding = Some(Understanding::new(&layout.columns(), roles));
-                (read.layout.insert(layout).clone(), Some(sample))
+                (read.layout.insert(layout).clone(), sample)
             }
         };
         keeper.ledger.reading = Reading::Stream(read.clone());
@@ -136,38 +139,6 @@ impl Input {
 
 fn anchor_topics(run: &Run<'_>) -> Vec<String> {
     run.pipeline.anchors.paths.iter().filter(|input| kafka::is_address(input)).cloned().collect()
-}
-
-/// Waits for the first row, and takes the layout from it and from what else is there by then.
-fn sample(
-    Run { pipeline, model, connector, .. }: &Run<'_>,
-    name: &str,
-    stream: &mut dyn Stream,
-) -> Result<(Layout, Messages)> {
-    let (mut sampler, mut messages) =
-        (Sampler::new(Hints::new(&pipeline.input, Some(model)), connector)?, Messages::default());
-    let (mut has_complained, mut has_waited) = (false, 0);
-    connector.monitor.started.store(true, Ordering::Relaxed);
-    while !sampler.has_rows() {
-        let (before, useless) = (messages.len(), messages.iter().filter(|message| !message.is_blank()).count());
-        if useless >= SAMPLE || stream.has_ended() {
-            return Err(sampler.failure(name));
-        }
-        stream.poll(&mut messages, before + SAMPLE)?;
-        sampler.look_at(&messages)?;
-        if messages.len() == before {
-            connector.halt.wait_for(name, Duration::from_millis(2))?;
-            has_waited += 1;
-        }
-        if has_waited == 1000 && !has_complained {
-            has_complained = true;
-            let why = sampler.complaint().map_or(String::new(), |why| format!(" In its first message, {why}"));
-            connector.progress.inform("waiting", &format!("Waiting for the first row of {name}.{why}"));
-        }
-    }
-    let (layout, notes) = sampler.layout();
-    notes.iter().for_each(|note| connector.progress.note(note));
-    Ok((layout, messages))
 }
 
 fn open_files(run: &Run<'_>, keeper: &mut Keeper, files: Vec<InputFile>, mut read: FilesRead) -> Result<Opened> {
@@ -270,7 +241,7 @@ impl Opened {
             Self::Stream(read, tap, anchors) => {
                 let logs = (run.model.channels(), &columns.clock, columns.roles.device.is_some());
                 let anchors = anchors
-                    .map(|topics| AnchorTopics::new(&anchor_topics(run), *topics, logs, &book.notices(), connector))
+                    .map(|topics| AnchorTopics::new(&anchor_topics(run), topics, logs, &book.notices(), connector))
                     .transpose()?;
                 Box::new(LiveFeed::new(read, tap, anchors, shared, connector)?)
             }

@@ -2,6 +2,7 @@
 
 mod changes;
 mod facts;
+mod first_row;
 mod input;
 mod roles;
 
@@ -139,7 +140,7 @@ impl Run<'_> {
         shared.brief.printed.iter().try_for_each(|&table| {
             keeper.outlets.print(&arrow::array::RecordBatch::new_empty(shared.schemas.of(table)))
         })?;
-        let desk = Desk { book: facts.book, rejected: Rejected::new(shared.filing.clone(), connector) };
+        let desk = Desk { book: facts.book, rejected: Rejected::new(shared, connector) };
         desk.rejected.list(&facts.rejects)?;
         let mut feed = opened.into_feed(self, shared, &desk.book, &keeper.folder.root)?;
         feed.prepare(&desk)?;

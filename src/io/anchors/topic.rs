@@ -7,10 +7,10 @@ use crate::io::connector::Connector;
 use crate::io::kafka::Address;
 use crate::io::kafka::source::{Start, Topics};
 use crate::io::message::decoder::Decoder;
-use crate::io::message::layout::{Kind, Layout, Slot};
+use crate::io::message::layout::{EXTRA, Kind, Layout, Slot};
 use crate::io::message::{Messages, Position, Stream};
 use crate::io::read::Header;
-use crate::io::records::Records;
+use crate::io::records::{Parsed, Record, Records, flaw, misspells};
 use crate::io::settings::StreamSettings;
 use crate::io::time::Clock;
 
@@ -49,12 +49,12 @@ impl AnchorTopics {
         } else if clock.zone.is_some() {
             Kind::Text
         } else {
-            Kind::Instant(None)
+            Kind::Instant
         };
         let kinds = TEXTS.map(|name| (name, Kind::Text)).into_iter().chain(TIMES.map(|name| (name, time)));
         let slots =
             kinds.map(|(name, kind)| Slot { name: name.to_owned(), kind, needed: kind != Kind::Text }).collect();
-        let layout = Layout { slots, key: Some(0), timestamp: None, as_fallback: true };
+        let layout = Layout { slots, key: Some(0), timestamp: None, as_fallback: true, avro_id: None };
         // The paths and the local schema are the telemetry's.
         let schema_registry = connector.stream.schema_registry.clone();
         let own = Connector {
@@ -81,8 +81,23 @@ impl AnchorTopics {
             return Ok(Anchors::default());
         }
         let records = Records::of(self.header.clone(), self.decoder.decode(messages)?);
-        let entries =
-            records.rows().map(|record| (record, entry(record, &self.channels, &self.clock, self.has_devices)));
+        let entries = records.rows().map(|record| {
+            (record, check_spelling(record).and_then(|()| entry(record, &self.channels, &self.clock, self.has_devices)))
+        });
         Ok(resolve(&records, entries.collect(), &mut self.ids))
     }
+}
+
+/// Other fields are ignored, so one that misspells `channel` would make the anchor about all.
+fn check_spelling(record: Record<'_>) -> Parsed<()> {
+    let others = record
+        .text(EXTRA)
+        .and_then(|text| serde_json::from_str::<serde_json::Map<_, _>>(text).ok())
+        .unwrap_or_default();
+    let absent = TEXTS.iter().chain(&TIMES).filter(|name| record.text(name).is_none());
+    let mut pairs = absent.flat_map(|meant| others.keys().map(move |name| (name, meant)));
+    let wrong = pairs.find(|(name, meant)| name.eq_ignore_ascii_case(meant) || misspells(name, meant));
+    wrong.map_or(Ok(()), |(name, meant)| {
+        Err(flaw(format!("the field `{name}` cannot be taken for `{meant}`; check its spelling and its type")))
+    })
 }

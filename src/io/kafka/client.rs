@@ -93,9 +93,10 @@ impl ProducerContext for Context {
         match result {
             Ok(_) => _ = self.delivered.fetch_add(1, Ordering::SeqCst),
             Err((cause, message)) => self.halt.fail(Error::failure(format!(
-                "the topic `{}` at {} did not take a message: {cause}. Mend that, and the same command goes on from the last checkpoint.",
+                "the topic `{}` at {} did not take a message of {} bytes: {cause}. Mend that, and the same command goes on from the last checkpoint.",
                 message.topic(),
-                self.brokers
+                self.brokers,
+                message.payload().map_or(0, <[u8]>::len)
             ))),
         }
     }
@@ -109,6 +110,11 @@ pub fn create<Made: FromClientConfigAndContext<Context>>(
     fixed: &[(&str, &str)],
     connector: &Connector,
 ) -> Result<Made> {
+    if let Some(key) = ["bootstrap.servers", "metadata.broker.list"].into_iter().find(|key| given.contains_key(*key)) {
+        return Err(Error::usage(format!(
+            "`kafka.{key}` would overrule every topic's address. Leave it out, and write kafka://HOST:PORT,HOST:PORT/TOPIC."
+        )));
+    }
     let mut config = ClientConfig::new();
     let usual = [("bootstrap.servers", brokers), ("client.id", "undrift"), ("reconnect.backoff.max.ms", "2000")];
     let given_pairs = given.iter().map(|(key, value)| (key.as_str(), value.as_str()));

@@ -16,6 +16,10 @@ use crate::io::settings::KafkaSettings;
 /// A wait this long is called an outage.
 const OUTAGE: Duration = Duration::from_secs(3);
 
+/// librdkafka's limit for a message, which is just within a broker's, and what Kafka adds to one.
+const USUAL_LIMIT: usize = 1_000_000;
+const FRAMING: usize = 256;
+
 const DEFAULTS: [(&str, &str); 5] = [
     ("enable.idempotence", "true"),
     ("message.timeout.ms", "0"),
@@ -56,6 +60,15 @@ impl Producer {
         let inner: ThreadedProducer<Context> = create(brokers, &defaults, &given, &fixed, connector)?;
         topics.iter().try_for_each(|address| first_contact(inner.client(), &address.topic, || ()).map(drop))?;
         Ok(Self { inner, given, connector: connector.clone(), sent: 0.into() })
+    }
+
+    /// The most bytes of key and payload that a message may have.
+    pub fn room(&self) -> usize {
+        self.given
+            .get("message.max.bytes")
+            .and_then(|text| text.parse().ok())
+            .unwrap_or(USUAL_LIMIT)
+            .saturating_sub(FRAMING)
     }
 
     pub(super) fn brokers(&self) -> &str {

@@ -146,7 +146,7 @@ impl Topics {
                 self.connector.progress.inform("partitions", &format!("Now reading {} partitions.", self.lanes.len()));
             }
             self.goal.get_or_insert_with(|| (asked, ends.clone()));
-            self.ends.extend(ends);
+            self.ends.extend(ends.into_iter().filter(|_| !self.is_bounded));
         }
         if self.goal.as_ref().is_some_and(|(_, ends)| self.behind(ends) == 0) {
             self.complete_until = self.goal.take().map(|(asked, _)| asked);

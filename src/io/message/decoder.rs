@@ -11,7 +11,7 @@ use arrow::datatypes::{Field, Schema, SchemaRef, TimeUnit};
 
 use super::fields::{Cell, Fields};
 use super::formats::Formats;
-use super::layout::{Kind, Layout, Naming, epoch_unit};
+use super::layout::{Kind, Layout, Naming};
 use super::{Message, Messages};
 use crate::error::Result;
 use crate::io::connector::Connector;
@@ -45,12 +45,13 @@ enum Builder {
     Wholes(Int64Builder),
     Reals(Float64Builder),
     Texts(StringBuilder),
-    Instants(TimestampNanosecondBuilder, Option<i64>),
+    Instants(TimestampNanosecondBuilder),
 }
 
 impl Decoder {
     pub fn new(layout: Layout, connector: &Connector) -> Result<Self> {
         let fields = layout.columns().into_iter().map(|column| Field::new(column.name, column.data_type, true));
+        let formats = Formats::new(connector, layout.avro_id)?;
         let fitter = Fitter {
             naming: Naming::new(&connector.stream),
             clock: Clock { format: connector.input.time_format.clone(), ..Clock::plain(utc(TimeUnit::Nanosecond)) },
@@ -60,7 +61,7 @@ impl Decoder {
             spare: Vec::new(),
             layout,
         };
-        Ok(Self { formats: Formats::new(connector)?, fitter, schema: Arc::new(Schema::new(Vec::from_iter(fields))) })
+        Ok(Self { formats, fitter, schema: Arc::new(Schema::new(Vec::from_iter(fields))) })
     }
 
     pub fn decode(&mut self, messages: Messages) -> Result<Chunk> {
@@ -125,7 +126,12 @@ impl Fitter {
             let cell = chosen.map_or(&Cell::Null, |(_, place)| &fields.cells[place].1);
             if !builder.add(cell, fields, slot.needed, &self.clock) {
                 self.spare.extend(chosen.map(|(_, place)| place));
-                let problem = if slot.kind == Kind::Real { "is not a number" } else { "cannot be read" };
+                let problem = match slot.kind {
+                    Kind::Real => "is not a number",
+                    Kind::Whole => "is not a whole number, as it was in the stream's first messages",
+                    Kind::Instant => "is no time in ISO 8601, in input.time_format or since 1970",
+                    _ => "cannot be read",
+                };
                 flaw = flaw.or_else(|| {
                     slot.needed.then(|| flaw_in(format!("`{}` {problem}", slot.name), &fields.spell(cell)))
                 });
@@ -169,8 +175,15 @@ fn exactly(number: i64) -> Option<f64> {
     Some(number as f64).filter(|_| number.unsigned_abs() <= 1 << 53)
 }
 
-fn instant_of(count: f64, unit: Option<i64>) -> Option<i64> {
-    let unit = unit.unwrap_or_else(|| epoch_unit(count));
+/// Nanoseconds in the unit that makes this a time since 1970 within some thousand years. A number
+/// that may be a date, as 20260301 is, has none.
+fn epoch_unit(count: f64) -> Option<i64> {
+    let unit = [(1e11, 1_000_000_000), (1e14, 1_000_000), (1e17, 1_000)].iter().find(|(limit, _)| count.abs() < *limit);
+    (!(19e6..21e6).contains(&count)).then_some(unit.map_or(1, |unit| unit.1))
+}
+
+fn instant_of(count: f64) -> Option<i64> {
+    let unit = epoch_unit(count)?;
     // Today's seconds in a float are good to a microsecond, and the digits beyond it are noise.
     let fraction = (count.fract() * unit as f64 / 1e3).round() as i64 * 1000;
     (count.abs() < 9e18).then(|| (count as i64).checked_mul(unit)?.checked_add(fraction)).flatten()
@@ -183,9 +196,7 @@ impl Builder {
             Kind::Whole => Self::Wholes(Int64Builder::with_capacity(rows)),
             Kind::Real => Self::Reals(Float64Builder::with_capacity(rows)),
             Kind::Text => Self::Texts(StringBuilder::with_capacity(rows, 12 * rows)),
-            Kind::Instant(unit) => {
-                Self::Instants(TimestampNanosecondBuilder::with_capacity(rows).with_timezone("UTC"), unit)
-            }
+            Kind::Instant => Self::Instants(TimestampNanosecondBuilder::with_capacity(rows).with_timezone("UTC")),
         }
     }
 
@@ -230,21 +241,28 @@ impl Builder {
                 value.is_some()
             }
             Self::Texts(texts) => {
-                let fits = !matches!(cell, Cell::Null)
-                    && !text().is_some_and(|text| matches!(cell, Cell::Json(_)) && text.starts_with('['));
-                texts.append_option(fits.then(|| fields.spell(cell)));
-                fits
+                // A name is the same whether its producer writes 7 or 7.0, and an empty one is none.
+                let name = match *cell {
+                    Cell::Null => None,
+                    Cell::Real(value) if coerce && exactly(value as i64) == Some(value) => {
+                        Some((value as i64).to_string().into())
+                    }
+                    Cell::Json(_) if coerce => None,
+                    _ => Some(fields.spell(cell)).filter(|text| !coerce || !text.is_empty()),
+                };
+                texts.append_option(name.as_ref());
+                name.is_some()
             }
-            Self::Instants(instants, unit) => {
-                let whole = |count: i64| count.checked_mul(unit.unwrap_or_else(|| epoch_unit(count as f64)));
+            Self::Instants(instants) => {
+                let whole = |count: i64| count.checked_mul(epoch_unit(count as f64)?);
                 let value = match *cell {
                     Cell::Instant(nanoseconds) => Some(nanoseconds),
                     Cell::Whole(count) if coerce && clock.format.is_none() => whole(count),
                     Cell::Whole(count) if coerce => clock.parse(&count.to_string(), clock.format.as_deref(), false),
-                    Cell::Real(count) if coerce => instant_of(count, *unit),
+                    Cell::Real(count) if coerce => instant_of(count),
                     _ => text().and_then(|text| {
                         let counted = || number(text, false).filter(|_| clock.format.is_none());
-                        clock.parse(text, clock.format.as_deref(), false).or_else(|| instant_of(counted()?, *unit))
+                        clock.parse(text, clock.format.as_deref(), false).or_else(|| instant_of(counted()?))
                     }),
                 };
                 instants.append_option(value);
@@ -260,7 +278,7 @@ impl Builder {
             Self::Wholes(mut values) => Arc::new(values.finish()),
             Self::Reals(mut values) => Arc::new(values.finish()),
             Self::Texts(mut values) => Arc::new(values.finish()),
-            Self::Instants(mut values, _) => Arc::new(values.finish()),
+            Self::Instants(mut values) => Arc::new(values.finish()),
         }
     }
 }

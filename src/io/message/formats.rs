@@ -13,8 +13,14 @@ pub struct Formats {
 }
 
 impl Formats {
-    pub fn new(connector: &Connector) -> Result<Self> {
-        Ok(Self { schemas: Schemas::new(connector)?, fields: Fields::default() })
+    /// `avro_id` is an earlier [`Formats::avro_id`].
+    pub fn new(connector: &Connector, avro_id: Option<(u64, u32)>) -> Result<Self> {
+        Ok(Self { schemas: Schemas::new(connector, avro_id)?, fields: Fields::default() })
+    }
+
+    /// The digest of a local schema, and the id that it has been found to have.
+    pub fn avro_id(&self) -> Option<(u64, u32)> {
+        if let Schemas::Local { digest, id, .. } = self.schemas { Some((digest, id?)) } else { None }
     }
 
     /// Gives `take` each row, with its number if the message is a batch; or none, if the message is flawed.
@@ -34,9 +40,7 @@ impl Formats {
                     }
                 }));
             }
-            &[0, a, b, c, d, ref body @ ..] => {
-                self.schemas.find(u32::from_be_bytes([a, b, c, d]))?.and_then(|writer| writer.read(body, fields))
-            }
+            &[0, a, b, c, d, ref body @ ..] => self.schemas.read(u32::from_be_bytes([a, b, c, d]), body, fields)?,
             _ => json::read(payload, fields),
         };
         Ok(single.map(|()| take(fields, None)))

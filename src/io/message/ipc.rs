@@ -43,7 +43,10 @@ pub fn read(payload: &[u8]) -> Parsed<Vec<Flat>> {
     // A file is a stream between a padded signature and a footer.
     let stream = &payload[payload.windows(4).take(65).position(|word| word == CONTINUATION).unwrap_or(0)..];
     let decode = || {
-        let stream = &stream[..measure(stream)?];
+        let (stream, rest) = stream.split_at(measure(stream)?);
+        if rest.len() > 2 * CONTINUATION.len() && !payload.starts_with(b"ARROW1") {
+            return Err(damaged("more follows the end of its stream"));
+        }
         let batches = StreamReader::try_new(Cursor::new(stream), None).map_err(damaged)?;
         let flats: Vec<Flat> = batches.map(|batch| Flat::new(&batch.map_err(damaged)?)).collect::<Parsed<_>>()?;
         let values = flats.iter().map(|flat| flat.rows.saturating_mul(flat.columns.len().max(1)));

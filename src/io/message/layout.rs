@@ -29,8 +29,7 @@ pub enum Kind {
     Whole,
     Real,
     Text,
-    /// With the nanoseconds in one unit of a number; without them, each number's size tells.
-    Instant(Option<i64>),
+    Instant,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,14 +48,8 @@ pub struct Layout {
     pub timestamp: Option<usize>,
     /// They fill it only where no field does.
     pub as_fallback: bool,
-}
-
-/// Nanoseconds in the unit that makes this a time since 1970 within some thousand years.
-pub fn epoch_unit(count: f64) -> i64 {
-    [(1e11, 1_000_000_000), (1e14, 1_000_000), (1e17, 1_000)]
-        .iter()
-        .find(|(limit, _)| count.abs() < *limit)
-        .map_or(1, |unit| unit.1)
+    /// With `stream.avro_schema`: its digest, and the id that the first messages gave it.
+    pub avro_id: Option<(u64, u32)>,
 }
 
 /// Which column a field is, and how strong its claim is against another's of the same name.
@@ -133,7 +126,7 @@ impl Census {
         let kinds = [
             (self.texts, Kind::Text),
             (self.flags, Kind::Flag),
-            (self.instants, Kind::Instant(None)),
+            (self.instants, Kind::Instant),
             (self.wholes + self.reals, if self.reals == 0 { Kind::Whole } else { Kind::Real }),
         ];
         kinds.into_iter().max_by_key(|(count, _)| *count).map_or(Kind::Text, |(_, kind)| kind)
@@ -163,7 +156,7 @@ impl Sampler {
         let (settings, naming) = (connector.stream.clone(), Naming::new(&connector.stream));
         let findings =
             Findings { hints, settings, naming, columns: Vec::new(), places: HashMap::new(), complaint: None };
-        Ok(Self { formats: Formats::new(connector)?, findings, looked_at: 0 })
+        Ok(Self { formats: Formats::new(connector, None)?, findings, looked_at: 0 })
     }
 
     /// `messages` begins with those of the last call.
@@ -183,6 +176,11 @@ impl Sampler {
         Ok(())
     }
 
+    /// The next call brings other messages.
+    pub fn start_over(&mut self) {
+        self.looked_at = 0;
+    }
+
     pub fn complaint(&self) -> Option<&str> {
         self.findings.complaint.as_deref().filter(|_| !self.has_rows())
     }
@@ -194,9 +192,7 @@ impl Sampler {
     /// The error for a stream that has had enough messages, none of them of use.
     pub fn failure(&self, stream: &str) -> Error {
         Error::failure(match self.complaint() {
-            Some(why) => {
-                format!("none of the first {} messages of {stream} is a row. In the first, {why}", self.looked_at)
-            }
+            Some(why) => format!("none of the first messages of {stream} is a row. In the very first, {why}"),
             None => format!("{stream} holds no rows from where it is read. Check its name, and stream.start."),
         })
     }
@@ -224,7 +220,7 @@ impl Sampler {
             notes.push(format!("No message so far has {}; such values count as missing.", listed(&absent)));
         }
         let timestamp = place(&hints.time).filter(|_| settings.time_from_message);
-        (Layout { slots, key, timestamp, as_fallback: false }, notes)
+        (Layout { slots, key, timestamp, as_fallback: false, avro_id: self.formats.avro_id() }, notes)
     }
 }
 
@@ -302,8 +298,7 @@ impl Findings {
     }
 
     fn time_kind(&self, census: &Census) -> Kind {
-        let (mut numbers, trained) = (census.numbers.clone(), self.hints.model.as_ref().map(|(kind, _)| *kind));
-        numbers.sort_by(f64::total_cmp);
+        let (numbers, trained) = (&census.numbers, self.hints.model.as_ref().map(|(kind, _)| *kind));
         let is_dated = 2 * numbers.len() < census.texts + census.instants;
         match trained {
             // A local time can be placed only among its device's rows.
@@ -314,8 +309,8 @@ impl Findings {
             {
                 Kind::Text
             }
-            _ if self.settings.time_from_message || is_dated => Kind::Instant(None),
-            Some(TimeKind::Dated) => Kind::Instant(numbers.get(numbers.len() / 2).map(|&count| epoch_unit(count))),
+            _ if self.settings.time_from_message || is_dated => Kind::Instant,
+            Some(TimeKind::Dated) => Kind::Instant,
             Some(TimeKind::Real) => Kind::Real,
             _ if census.reals > 0 || numbers.iter().any(|number| number.fract() != 0.0) => Kind::Real,
             _ => Kind::Whole,
@@ -331,7 +326,7 @@ impl Layout {
             Kind::Whole => DataType::Int64,
             Kind::Real => DataType::Float64,
             Kind::Text => DataType::Utf8,
-            Kind::Instant(_) => utc(TimeUnit::Nanosecond),
+            Kind::Instant => utc(TimeUnit::Nanosecond),
         };
         let own = self.slots.iter().map(|slot| (slot.name.as_str(), of(slot)));
         let all = own.chain([(EXTRA, DataType::Utf8), (MESSAGE, DataType::Utf8)]);

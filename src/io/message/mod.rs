@@ -117,12 +117,15 @@ pub struct Mark {
     pub last: Option<(i64, u64)>,
 }
 
-/// With the digests of the first line and of all, by which the same lines are known when they come again.
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+/// The digests of the first lines and of all, by which the same lines are known when they come again.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct LinesRead {
     pub count: i64,
-    pub first: u64,
+    /// Of the first line, the first two, and so on.
+    pub opening: Vec<u64>,
     pub all: u64,
+    /// The last of `opening`, for each of the starts before.
+    pub earlier_openings: Vec<u64>,
 }
 
 /// A source of messages. It wakes the run's workers when it has more.

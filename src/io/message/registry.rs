@@ -1,12 +1,14 @@
 //! Finds the Avro schema that a message was written with.
 
 use std::collections::HashMap;
-use std::time::Duration;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
 use super::avro::Writer;
+use super::fields::Fields;
 use crate::error::{Error, Result};
 use crate::io::connector::{Connector, Endpoint};
 use crate::io::records::{Parsed, flaw, flaw_in};
@@ -15,17 +17,24 @@ const SETTING: &str = "stream.schema_registry";
 /// Any message that starts with a zero byte names an id, so what is remembered of them is bounded.
 const MOST_SCHEMAS: usize = 4096;
 const MOST_REFERENCES: usize = 64;
+/// A registry's replica may be behind, so its "no" counts only so long.
+const REFUSAL_LASTS: Duration = Duration::from_secs(2);
 
 pub enum Schemas {
     None,
-    Local(Writer),
+    /// Avro does not name its fields, so a message with another id than the first would be misread.
+    Local {
+        writer: Writer,
+        digest: u64,
+        id: Option<u32>,
+    },
     Registry(Box<Registry>),
 }
 
 pub struct Registry {
     endpoint: Endpoint,
     connector: Connector,
-    known: HashMap<u32, Parsed<Writer>>,
+    known: HashMap<u32, (Parsed<Writer>, Instant)>,
 }
 
 #[derive(Deserialize)]
@@ -45,10 +54,13 @@ struct Reference {
 }
 
 impl Schemas {
-    pub fn new(connector: &Connector) -> Result<Self> {
+    pub fn new(connector: &Connector, earlier: Option<(u64, u32)>) -> Result<Self> {
         if let Some(path) = &connector.stream.avro_schema {
             let text = std::fs::read_to_string(path).map_err(|cause| Error::reading(path, cause))?;
-            return Writer::parse(text.trim_start_matches('\u{feff}'), &[]).map(Self::Local).map_err(|why| {
+            let digest = crate::io::digest::of_value(&text);
+            let local =
+                |writer| Self::Local { writer, digest, id: earlier.filter(|old| old.0 == digest).map(|old| old.1) };
+            return Writer::parse(text.trim_start_matches('\u{feff}'), &[]).map(local).map_err(|why| {
                 Error::failure(format!("{} is no Avro schema: {why}. Give the producer's .avsc file.", path.display()))
             });
         }
@@ -65,21 +77,30 @@ impl Schemas {
     }
 
     /// An outage of the registry is waited out, since it is no fault of the message.
-    pub fn find(&mut self, id: u32) -> Result<Parsed<&Writer>> {
+    pub fn read(&mut self, id: u32, body: &[u8], fields: &mut Fields) -> Result<Parsed<()>> {
         Ok(match self {
             Self::None => {
                 Err(flaw("the message may be Avro, which needs stream.schema_registry or stream.avro_schema"))
             }
-            Self::Local(writer) => Ok(writer),
+            _ if i32::try_from(id).is_err() => Err(flaw("the message begins as Avro does, but not with a schema's id")),
+            Self::Local { id: Some(own), .. } if *own != id => Err(flaw_in(
+                "the message has another schema's id than the first ones, so it needs stream.schema_registry",
+                &id.to_string(),
+            )),
+            Self::Local { writer, id: own, .. } => writer.read(body, fields).map(|()| *own = Some(id)),
             Self::Registry(registry) => {
-                if !registry.known.contains_key(&id) {
+                if registry
+                    .known
+                    .get(&id)
+                    .is_none_or(|(writer, asked)| writer.is_err() && asked.elapsed() > REFUSAL_LASTS)
+                {
                     if registry.known.len() == MOST_SCHEMAS {
                         registry.known.clear();
                     }
                     let writer = registry.fetch(id)?;
-                    registry.known.insert(id, writer);
+                    registry.known.insert(id, (writer, Instant::now()));
                 }
-                registry.known[&id].as_ref().map_err(Clone::clone)
+                registry.known[&id].0.as_ref().map_err(Clone::clone).and_then(|writer| writer.read(body, fields))
             }
         })
     }
@@ -110,11 +131,15 @@ impl Registry {
     }
 
     fn await_answer(&self, path: &str) -> Result<Option<Registered>> {
-        let (what, mut warned) = (format!("the schema registry at {}", self.endpoint.host), false);
+        let (what, is_away) =
+            (format!("the schema registry at {}", self.endpoint.host), &self.connector.monitor.registry_is_away);
         loop {
             match self.get(path)? {
-                Ok(answer) => return Ok(answer),
-                Err(why) if !std::mem::replace(&mut warned, true) => {
+                Ok(answer) => {
+                    is_away.store(false, Ordering::Relaxed);
+                    return Ok(answer);
+                }
+                Err(why) if !is_away.swap(true, Ordering::Relaxed) => {
                     self.connector.progress.warn("outage", &format!("{what} does not answer: {why}. Trying again."));
                 }
                 Err(_) => self.connector.halt.wait_for(&what, Duration::from_secs(1))?,

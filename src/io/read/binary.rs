@@ -41,7 +41,8 @@ impl Format {
             [0xff, 0xff, 0xff, 0xff, ..] => Ok(Some(Self::IpcStream)),
             [b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..] => refuse("a spreadsheet or a zip archive"),
             [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => refuse("compressed"),
-            [b'{', ..] | [b'[', b'{' | b'\n', ..] => refuse("JSON"),
+            [b'{', ..] => refuse("JSON in a file (JSON Lines can be given on standard input, with -)"),
+            [b'[', b'{' | b'\n', ..] => refuse("a JSON list"),
             _ if ["parquet", "arrow", "feather"].contains(&ending.as_str()) => {
                 Err(damaged(&file.name, format_args!("it does not begin as {ending} files do")))
             }

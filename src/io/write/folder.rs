@@ -42,6 +42,8 @@ pub enum Contents {
 /// Holds the folder's lock until it is dropped.
 pub struct Folder {
     pub root: PathBuf,
+    /// Some file systems cannot.
+    pub is_locked: bool,
     is_new: bool,
     _lock: File,
 }
@@ -67,7 +69,8 @@ impl Folder {
         let (unwritable, is_new) = (|cause| Error::writing(root, cause), !root.exists());
         fs::create_dir_all(root).map_err(unwritable)?;
         let mut lock = File::options().create(true).append(true).open(root.join(LOCK)).map_err(unwritable)?;
-        if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
+        let locking = lock.try_lock();
+        if let Err(fs::TryLockError::WouldBlock) = locking {
             return Err(Error::failure(format!(
                 "another run is writing to {}. Wait for it, or choose another --out.",
                 root.display()
@@ -77,8 +80,10 @@ impl Folder {
             .and_then(|()| lock.write_all(attempt.as_bytes()))
             .and_then(|()| lock.sync_all())
             .map_err(unwritable)?;
-        let (folder, whole) =
-            (Self { root: root.to_owned(), is_new, _lock: lock }, root.canonicalize().map_err(unwritable)?);
+        let (folder, whole) = (
+            Self { root: root.to_owned(), is_new, is_locked: locking.is_ok(), _lock: lock },
+            root.canonicalize().map_err(unwritable)?,
+        );
         let is_inside = |input: &&PathBuf| {
             input
                 .canonicalize()

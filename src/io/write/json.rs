@@ -1,23 +1,46 @@
 //! Rows as JSON objects, each with an id that is the same whenever the row is sent again.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Schema};
 use arrow::json::writer::{LineDelimited, WriterBuilder};
+use serde_json::{Map, Value};
 
 use super::tables::Table;
 use crate::error::Result;
 use crate::io::message::layout::MESSAGE;
 
-pub const ID: &str = "undrift_id";
+const ID: &str = "undrift_id";
+const CUT: &str = "undrift_cut";
 
 /// A line for each row. Floats have the digits that read back bit for bit; NaN and infinity are null.
 pub fn lines(batch: &RecordBatch) -> Result<Vec<u8>> {
     let mut writer = WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(Vec::new());
     writer.write(batch).and_then(|()| writer.finish())?;
     Ok(writer.into_inner())
+}
+
+/// Makes the longest values null until the line fits, and lists their names in it.
+pub fn shortened(line: &[u8], room: usize) -> Cow<'_, [u8]> {
+    let Some(mut row) = (line.len() > room).then(|| serde_json::from_slice::<Map<String, Value>>(line).ok()).flatten()
+    else {
+        return line.into();
+    };
+    let mut names = Vec::from_iter(
+        row.iter().filter(|(name, _)| *name != ID).map(|(name, value)| (value.to_string().len(), name.clone())),
+    );
+    names.sort();
+    let (mut cut, mut text) = (Vec::new(), line.to_vec());
+    while let Some((_, name)) = names.pop().filter(|_| text.len() > room) {
+        row.insert(name.clone(), Value::Null);
+        cut.push(name);
+        row.insert(CUT.to_owned(), cut.clone().into());
+        text = serde_json::to_vec(&row).unwrap_or_default();
+    }
+    text.into()
 }
 
 /// The batch holds each device's rows of one epoch together.
@@ -27,7 +50,8 @@ pub fn with_ids(table: Table, batch: &RecordBatch, epoch: u64) -> Result<RecordB
         Table::Corrected if batch.column_by_name(MESSAGE).is_some() => &[MESSAGE, "time"],
         Table::Corrected => &["device"],
         Table::Alarms => &["id", "state"],
-        _ => &["device", "episode", "part", "channel"],
+        // An episode that was closed as idle may be longer after a restart.
+        _ => &["device", "episode", "part", "rows", "channel"],
     };
     let as_text = |column: &ArrayRef| match column.data_type() {
         DataType::Timestamp(..) => cast(&cast(column, &DataType::Int64)?, &DataType::Utf8),

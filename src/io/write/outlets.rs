@@ -103,7 +103,12 @@ impl Outlets {
             self.producer.as_ref().zip(self.routes.topics.iter().find(|(other, _)| *other == table))
         {
             let mut devices = batch["device"].as_string::<i32>().iter().zip(lines());
-            devices.try_for_each(|(device, line)| producer.send(&address.topic, device, line))?;
+            devices.try_for_each(|(device, line)| {
+                // One outsize row must not stop the run at every start.
+                let device = device.filter(|name| name.len() < producer.room() / 2);
+                let room = producer.room() - device.map_or(0, str::len);
+                producer.send(&address.topic, device, &json::shortened(line, room))
+            })?;
         }
         if let Some(webhook) = self.webhook.as_ref().filter(|_| table == Table::Alarms) {
             webhook.post(lines().map(|line| String::from_utf8_lossy(line).into_owned()));

@@ -58,6 +58,17 @@ impl Folder {
         }
     }
 
+    /// As on a full disk: no file may grow past so many blocks.
+    pub fn cramped(&self, blocks: usize, line: &str) -> Command {
+        let mut command = Command::new("sh");
+        command.current_dir(self.path("")).args([
+            "-c",
+            &format!("trap '' XFSZ; ulimit -f {blocks}; exec \"$0\" {line}"),
+            env!("CARGO_BIN_EXE_undrift"),
+        ]);
+        command
+    }
+
     /// Runs to the end of what it is given on standard input.
     pub fn pipe(&self, input: impl AsRef<[u8]>, flags: &str) -> Exit {
         self.write(".input", input);
