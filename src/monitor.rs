@@ -26,6 +26,7 @@ pub struct Monitor {
     pub lag: Gauge,
     pub latency: Latency,
     pub checkpoints: Counter,
+    pub checkpoint_pause: Gauge<f64, AtomicU64>,
     pub open_alarms: Family<[(&'static str, String); 1], Gauge>,
     pub conformal_coverage: Gauge<f64, AtomicU64>,
     pub devices: Gauge,
@@ -110,6 +111,11 @@ impl Monitor {
             "latency_seconds",
             "Time from reading rows to handing on their results",
             self.latency.0.clone(),
+        );
+        registry.register(
+            "checkpoint_pause_seconds",
+            "How long rows waited for the last checkpoint",
+            self.checkpoint_pause.clone(),
         );
         registry.register("open_alarms", "Alarms raised and not cleared", self.open_alarms.clone());
         let help = "Share of the episodes with a bounded conformal set whose estimate fell in it";

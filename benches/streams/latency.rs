@@ -21,7 +21,7 @@ const DEVICES: usize = 200;
 const EPISODE: usize = 1000;
 const WARM_UP: usize = 12;
 const SECONDS: usize = 42;
-const ROUNDS: usize = 1;
+const ROUNDS: usize = 2;
 const PATIENCE: Duration = Duration::from_secs(30);
 /// Each row carries the microsecond at which it was sent.
 const SENT: &str = "\"sent\":";
@@ -88,11 +88,14 @@ fn round(rows: &[&str], from: &str, to: &str) -> Result<Vec<f64>> {
     thread::scope(|scope| {
         let (sender, delays) = (scope.spawn(send), (0..rows.len()).map(receive).collect::<Result<Vec<f64>>>());
         sender.join().map_err(|_| "the sender panicked")??;
-        let delays = delays?;
-        eprintln!("{:?}", Vec::from_iter(delays.chunks(2500).map(|c| c.iter().fold(0f64, |a, b| a.max(*b)) as u32)));
-        let delays = Result::Ok(delays);
         Ok(delays?.split_off(WARM_UP * RATE))
     })
+}
+
+fn percentile(values: &[f64], share: f64) -> f64 {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted[(share * sorted.len() as f64) as usize]
 }
 
 pub fn measure(folder: &Path) -> Result<()> {
@@ -120,12 +123,19 @@ pub fn measure(folder: &Path) -> Result<()> {
     }
     println!("{RATE} rows/s of 16 channels from topic to topic, {ROUNDS} rounds of {} s each", SECONDS - WARM_UP);
     let [relay, run] = [("relay", 0), ("run", 1)].map(|(name, index)| {
-        let delays: &mut Vec<f64> = &mut delays[index];
-        delays.sort_by(f64::total_cmp);
-        let [median, high, highest] = [0.5, 0.99, 0.999].map(|share| delays[(share * delays.len() as f64) as usize]);
-        println!("{name:5}  median {median:5.2} ms  99th percentile {high:5.2} ms  99.9th {highest:5.2} ms");
-        high
+        let delays: &Vec<f64> = &delays[index];
+        // A pause of the whole machine or of the broker spoils a few seconds, and with them the figure for all.
+        let usual = percentile(&Vec::from_iter(delays.chunks(RATE).map(|second| percentile(second, 0.99))), 0.5);
+        let [median, high] = [0.5, 0.99].map(|share| percentile(delays, share));
+        println!(
+            "{name:5}  median {median:5.2} ms  99th percentile {high:6.2} ms, and {usual:5.2} ms in the median second"
+        );
+        [high, usual]
     });
-    println!("run's 99th percentile beyond the relay's: {:.2} ms", run - relay);
+    println!(
+        "run's 99th percentile beyond the relay's: {:.2} ms, and {:.2} ms in the median second",
+        run[0] - relay[0],
+        run[1] - relay[1]
+    );
     Ok(())
 }

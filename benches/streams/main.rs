@@ -1,7 +1,7 @@
 //! `undrift run` on a real broker: its speed, its latency and its memory.
 //!
 //! `cargo bench --bench streams [-- speed latency backlog devices]`. It starts a broker of its own,
-//! and needs Java and about 30 GB in the temporary folder.
+//! and needs Java and about 20 GB in the temporary folder.
 
 mod latency;
 mod speed;
@@ -20,22 +20,27 @@ const METRICS: &str = "127.0.0.1:19296";
 /// 16 channels and 4 actions, and a fifth of the devices drifted.
 const FLEET: &str = "--pumps 2 --drifted 0.2";
 
-struct Broker<'a>(&'a Path);
+struct Broker(tempfile::TempDir);
 
-impl Broker<'_> {
+impl Broker {
+    /// A real one has its own disk, so that undrift's checkpoints do not hold it up. Memory stands in for that.
+    fn start(in_memory: bool) -> Result<Self> {
+        let memory = Some(Path::new("/dev/shm")).filter(|folder| in_memory && folder.is_dir());
+        let broker = Self(memory.map_or_else(tempfile::tempdir, tempfile::tempdir_in)?);
+        broker.script(&format!("start --port {}", &BROKER[10..])).map(|()| broker)
+    }
+
     fn script(&self, arguments: &str) -> Result<()> {
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/broker"));
-        let status = command
-            .args(arguments.split(' '))
-            .arg("--dir")
-            .arg(self.0.join("broker"))
-            .stdout(Stdio::null())
-            .status()?;
+        // The script tunes Java for a quick start, and this for steady work.
+        command.env("_JAVA_OPTIONS", "-XX:TieredStopAtLevel=4 -Xms512m -XX:+AlwaysPreTouch");
+        let status =
+            command.args(arguments.split(' ')).arg("--dir").arg(self.0.path()).stdout(Stdio::null()).status()?;
         status.success().then_some(()).ok_or_else(|| format!("scripts/broker {arguments}: {status}").into())
     }
 }
 
-impl Drop for Broker<'_> {
+impl Drop for Broker {
     fn drop(&mut self) {
         let _ = self.script("stop");
     }
@@ -94,13 +99,15 @@ fn devices(folder: &Path) -> Result<()> {
 fn main() -> Result<()> {
     let asked = Vec::from_iter(std::env::args().skip(1).filter(|argument| !argument.starts_with("--")));
     let scratch = tempfile::tempdir()?;
-    let (folder, broker) = (scratch.path(), Broker(scratch.path()));
-    broker.script(&format!("start --port {}", &BROKER[10..]))?;
+    let folder = scratch.path();
     undrift(folder, &format!("simulate --out fleet --devices 1 --episodes 1 --rows 1000 {FLEET}"))?;
     undrift(folder, &format!("train fleet/reference.parquet --model model --actions {ACTIONS} --trusted ambient_c"))?;
     let parts = [speed::measure, latency::measure, backlog, devices];
-    let mut parts = ["speed", "latency", "backlog", "devices"].into_iter().zip(parts);
-    parts.try_for_each(
-        |(name, part)| if asked.is_empty() || asked.iter().any(|one| one == name) { part(folder) } else { Ok(()) },
-    )
+    for (name, part) in ["speed", "latency", "backlog", "devices"].into_iter().zip(parts) {
+        if asked.is_empty() || asked.iter().any(|one| one == name) {
+            let _broker = Broker::start(name == "latency")?;
+            part(folder)?;
+        }
+    }
+    Ok(())
 }

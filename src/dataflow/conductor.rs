@@ -136,6 +136,7 @@ impl Conductor {
             Phase::Reporting(_) if locked(reports).len() < workers => Ok(Step::Wait(UNTIL_WOKEN)),
             Phase::Reporting(since) => {
                 self.checkpoint(std::mem::take(&mut locked(reports)))?;
+                self.connector.monitor.checkpoint_pause.set(since.elapsed().as_secs_f64());
                 let usual = (WORK_PER_PAUSE * since.elapsed()).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL);
                 self.next_checkpoint = Instant::now() + self.interval.unwrap_or(usual);
                 Ok(Step::Wait(Duration::ZERO))

@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::io::columns::{Columns, DEVICE, FIRST_CARRIED};
 use crate::io::forecasts::{self, Forecasts};
 use crate::io::write::folder::staging;
+use crate::io::write::parquet::ROW_GROUP_BYTES;
 use crate::io::write::sink::Filing;
 use crate::io::write::tables::{Schemas, Table};
 use crate::model::Model;
@@ -22,6 +23,8 @@ use crate::progress::Progress;
 use crate::text::unknown_name;
 
 const ROLL_MB: u64 = 128;
+/// A stream's rows wait while a row group is written, so its groups are small.
+const STREAM_GROUP_BYTES: usize = 2 << 20;
 /// With a topic of anchors, a reading may be of so many rows back.
 const ROWS_KEPT: usize = 1024;
 
@@ -84,7 +87,15 @@ pub fn filing(pipeline: &Pipeline, attempt: &str, is_stream: bool) -> Option<Fil
     let (output, attempt, by_date) =
         (&pipeline.output, attempt.to_owned(), pipeline.output.by_date.unwrap_or(is_stream));
     let roll_bytes = output.roll_mb.unwrap_or(ROLL_MB).saturating_mul(1 << 20);
-    Some(Filing { staging: staging(output.dir.as_deref()?), attempt, format: output.files, by_date, roll_bytes })
+    let group_bytes = if is_stream { STREAM_GROUP_BYTES } else { ROW_GROUP_BYTES };
+    Some(Filing {
+        staging: staging(output.dir.as_deref()?),
+        attempt,
+        format: output.files,
+        by_date,
+        roll_bytes,
+        group_bytes,
+    })
 }
 
 impl Shared {

@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::forecast::settings::FleetSettings;
 use crate::io::floats;
 use crate::io::settings::{InputSettings, OutputSettings};
-use crate::io::write::parquet::ParquetFile;
+use crate::io::write::parquet::{ParquetFile, ROW_GROUP_BYTES};
 use crate::model::Model;
 use crate::pipeline::{CheckpointSettings, Pipeline};
 use crate::progress::Progress;
@@ -125,7 +125,7 @@ impl<'a> Trial<'a> {
             (name, Arc::new(read) as ArrayRef)
         });
         let batch = RecordBatch::try_from_iter(KEYS.into_iter().zip(keys).chain(values))?;
-        let mut file = ParquetFile::create(path, batch.schema())?;
+        let mut file = ParquetFile::create(path, batch.schema(), ROW_GROUP_BYTES)?;
         file.write(&batch)?;
         file.close()
     }

@@ -9,7 +9,7 @@ use arrow::array::{
 
 use super::{Names, Row};
 use crate::error::Result;
-use crate::io::write::parquet::ParquetFile;
+use crate::io::write::parquet::{ParquetFile, ROW_GROUP_BYTES};
 
 const BATCH_ROWS: usize = 16_384;
 
@@ -35,7 +35,7 @@ impl<Key: ArrayBuilder> Table<Key> {
             keys,
             values: builders,
         };
-        table.file = Some(ParquetFile::create(path, table.batch()?.schema())?);
+        table.file = Some(ParquetFile::create(path, table.batch()?.schema(), ROW_GROUP_BYTES)?);
         Ok(table)
     }
 

@@ -13,7 +13,7 @@ use arrow::ipc::reader::FileReader;
 use arrow::ipc::writer::FileWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
-use super::parquet::{FORMAT, FORMAT_KEY, ParquetFile};
+use super::parquet::{FORMAT, FORMAT_KEY, ParquetFile, ROW_GROUP_BYTES};
 use crate::error::{Error, Result};
 use crate::io::settings::FileFormat;
 
@@ -47,8 +47,12 @@ pub fn conformed(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch>
 
 impl TableFile {
     pub fn create(path: &Path, schema: SchemaRef, format: FileFormat) -> Result<Self> {
+        Self::in_groups(path, schema, format, ROW_GROUP_BYTES)
+    }
+
+    pub fn in_groups(path: &Path, schema: SchemaRef, format: FileFormat, group_bytes: usize) -> Result<Self> {
         if format == FileFormat::Parquet {
-            return ParquetFile::create(path, schema).map(|file| Self::Parquet(file.into()));
+            return ParquetFile::create(path, schema, group_bytes).map(|file| Self::Parquet(file.into()));
         }
         let file = File::create(path).map_err(|cause| Error::writing(path, cause))?;
         let writer =

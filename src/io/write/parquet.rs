@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 pub const FORMAT: u32 = 1;
 pub const FORMAT_KEY: &str = "undrift.format";
 /// A writer holds a whole row group in memory.
-const ROW_GROUP_BYTES: usize = 24 << 20;
+pub const ROW_GROUP_BYTES: usize = 24 << 20;
 
 pub struct ParquetFile {
     writer: ArrowWriter<File>,
@@ -25,10 +25,10 @@ pub struct ParquetFile {
 }
 
 impl ParquetFile {
-    pub fn create(path: &Path, schema: SchemaRef) -> Result<Self> {
+    pub fn create(path: &Path, schema: SchemaRef, group_bytes: usize) -> Result<Self> {
         let mut properties = WriterProperties::builder()
             .set_compression(Compression::SNAPPY)
-            .set_max_row_group_bytes(Some(ROW_GROUP_BYTES))
+            .set_max_row_group_bytes(Some(group_bytes))
             .set_key_value_metadata(Some(vec![KeyValue::new(FORMAT_KEY.to_owned(), FORMAT.to_string())]));
         for field in schema.fields().iter().filter(|field| field.data_type().is_floating()) {
             properties = properties.set_column_dictionary_enabled(ColumnPath::new(vec![field.name().clone()]), false);

@@ -29,6 +29,7 @@ pub struct Filing {
     pub format: FileFormat,
     pub by_date: bool,
     pub roll_bytes: u64,
+    pub group_bytes: usize,
 }
 
 pub struct Sink {
@@ -76,7 +77,12 @@ impl Sink {
                 None => {
                     self.made += 1;
                     let name = format!("{}-{}-{}.tmp", filing.attempt, self.writer, self.made);
-                    let file = TableFile::create(&filing.staging.join(&name), rows.schema(), filing.format)?;
+                    let file = TableFile::in_groups(
+                        &filing.staging.join(&name),
+                        rows.schema(),
+                        filing.format,
+                        filing.group_bytes,
+                    )?;
                     (Segment { table, day, name, bytes: 0, begun: now(), checksum: None }, file)
                 }
             };
