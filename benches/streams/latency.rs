@@ -21,7 +21,7 @@ const DEVICES: usize = 200;
 const EPISODE: usize = 1000;
 const WARM_UP: usize = 12;
 const SECONDS: usize = 42;
-const ROUNDS: usize = 2;
+const ROUNDS: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(30);
 /// Each row carries the microsecond at which it was sent.
 const SENT: &str = "\"sent\":";

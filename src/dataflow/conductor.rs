@@ -26,7 +26,7 @@ const EPOCHS_IN_FLIGHT: usize = 6;
 /// An epoch of fewer rows is not followed until it is done, nor within so short a time. Each has its
 /// price, here and at the broker, and what comes meanwhile makes the next one.
 const FEW_ROWS: usize = 128;
-const GATHERING: Duration = Duration::from_millis(1);
+const GATHERING: Duration = Duration::from_millis(2);
 /// By default a checkpoint comes after this many times the pause that the last one caused, but no sooner than this.
 const WORK_PER_PAUSE: u32 = 200;
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(10);
