@@ -41,13 +41,10 @@ fn kills_at_any_moment_and_worker_count_change_no_table() {
                 "{RUN} --out out --set checkpoint.interval=20ms --workers {} {flags}",
                 random.random_range(1..4)
             ));
-            run.commits(0);
+            // The last kill may have come after the last checkpoint.
+            run.wait(|run| ["checkpoint", "finished"].iter().any(|name| !run.events(name).is_empty()));
             std::thread::sleep(Duration::from_millis(random.random_range(0..60)));
-            if folder.path("out/run.json").exists()
-                && fs::read_to_string(folder.path("out/run.json")).unwrap().contains("rows_out")
-                || run.has_ended()
-                || kills == 12
-            {
+            if !run.events("finished").is_empty() || kills == 12 {
                 drop(run);
                 break folder.undrift(&format!("{RUN} --out out --json {flags}")).ok().json();
             }

@@ -24,11 +24,11 @@ fn two_processes_give_the_same_tables_and_the_same_printed_rows_as_one() {
 fn a_dead_or_frozen_process_stops_the_others_and_a_restart_recovers() {
     let (folder, log) = (Folder::with_model(), Log::drifting(9, 8, 411).in_time_order());
     let (kafka, third) = (Kafka::mock(), log.len() / 3);
-    let topic = kafka.topic("rows", 2);
+    let [topic, corrected] = ["rows", "corrected"].map(|name| kafka.topic(name, 2));
     let line = format!("--input {} --model model --set fleet.learn=false", topic.url);
     let with_rows = |part: usize| {
         topic.send_log(&log.picked(part * third..(part + 1) * third));
-        let mut runs: [Running; 3] = start(&folder, |_| format!("{line} --out out --workers 1"));
+        let mut runs: [Running; 3] = start(&folder, |_| format!("{line} --out out --workers 1 --to {}", corrected.url));
         runs[0].commits((part + 1) * third);
         runs
     };
@@ -47,6 +47,9 @@ fn a_dead_or_frozen_process_stops_the_others_and_a_restart_recovers() {
         .into_iter()
         .for_each(|out| drop(folder.undrift(&format!("run {line} --until-end --out {out}")).ok()));
     assert!(folder.results("out") == folder.results("whole"));
+    let sent =
+        std::collections::HashSet::<_>::from_iter(corrected.read().iter().map(|row| row["undrift_id"].to_string()));
+    assert_eq!(sent.len(), log.len());
 }
 
 #[test]

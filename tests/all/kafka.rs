@@ -253,12 +253,11 @@ fn neither_much_junk_at_the_start_nor_an_outsize_row_stalls_a_topic() {
     };
     run(&rows).refused(2, &["both read and written"]);
     run(&corrected).refused(1, &["none of the first messages", "not a JSON object"]);
-    outsize["dump"] = "x".repeat(1_100_000).into();
-    rows.send(rows.messages(&log.picked(0..ROWS - 1)).chain([(
-        0,
-        String::new(),
-        Some(outsize.to_string().into_bytes()),
-    )]));
+    // The first row has the field too, so that it is a column however many messages are sampled.
+    let mut first = log.object(0);
+    (first["dump"], outsize["dump"]) = ("x".into(), "x".repeat(1_100_000).into());
+    let objects = [first].into_iter().chain((1..ROWS - 1).map(|row| log.object(row))).chain([outsize.clone()]);
+    rows.send(objects.map(|object| (0, String::new(), Some(object.to_string().into_bytes()))));
     assert_eq!(run(&corrected).ok().json()["rows_rejected"], 3000);
     let last = &corrected.read()[ROWS - 1];
     assert_eq!((&last["heat"], &last["undrift_cut"]), (&outsize["heat"], &json!(["dump"])));
