@@ -154,9 +154,8 @@ impl Corrector {
         self.row.clear();
         self.row.extend_from_slice(row);
         let mut status = Status::Unchanged;
-        for &(channel, calibration) in self.device.corrections().iter().filter(|(channel, _)| row[*channel].is_finite())
-        {
-            (self.row[channel], status) = (calibration.correct(row[channel]), Status::Corrected);
+        for (channel, value) in self.device.applier().corrected(row) {
+            (self.row[channel], status) = (value, Status::Corrected);
         }
         Ok(Corrected { values: &self.row, status: if late { Status::Late } else { status } })
     }

@@ -5,13 +5,17 @@
 //! summaries obey [relations](relation) whose error was measured on held-out reference data. So
 //! the evidence never grows as if rows were independent.
 //!
+//! Where it pays, a group also has a [network], whose evidence is a second measurement.
+//!
 //! Columns are numbered with the channels first, then the actions and trusted channels, which
 //! are both called inputs here.
 
 pub mod breaks;
+pub mod coupling;
 pub mod features;
 pub mod jumps;
 pub mod lasting;
+pub mod network;
 pub mod norms;
 pub mod novelty;
 pub mod relation;
@@ -39,6 +43,7 @@ pub struct Belief {
     /// The usual time from the start of one episode to the start of the next.
     pub spacing: f64,
     pub breaks: breaks::Breaks,
+    pub coupling: Option<coupling::Coupling>,
 }
 
 /// The lengths, in rows, at which a segment is measured. The last one ends it.
@@ -79,6 +84,8 @@ pub struct Group {
     pub layout: Layout,
     /// For each channel, whether its gain may differ from one.
     pub free_gain: Vec<bool>,
+    /// Those that may are all the same.
+    pub shares_gain: bool,
     /// Each channel's level as guessed from steps and inputs, as weights on the features.
     pub hint: Matrix,
     pub openings: Vec<Stage>,
@@ -88,6 +95,7 @@ pub struct Group {
     /// variance that follows from them.
     pub unpadded: f64,
     pub jumps: Vec<jumps::JumpTest>,
+    pub nonlinear: Option<network::Nonlinear>,
 }
 
 impl Group {

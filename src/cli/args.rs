@@ -78,6 +78,12 @@ pub struct Train {
     /// Learn only from this long after each calibration in --anchors, such as 14d
     #[arg(long, value_name = "LENGTH")]
     healthy_for: Option<String>,
+    /// How drift is inferred; auto adds a network where validation shows that it pays [default: auto]
+    #[arg(long, value_name = "NAME", value_parser = ["auto", "linear", "bayes_forl", "aforl"])]
+    method: Option<String>,
+    /// The kinds of network to try; with these, the method is bayes_forl unless it is given [default: mixture]
+    #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = ["mixture", "flow", "diffusion"])]
+    network: Vec<String>,
     /// Leave out no episode for drift or spikes
     #[arg(long)]
     keep_all: bool,
@@ -148,8 +154,14 @@ pub struct Run {
 #[derive(Args)]
 pub struct Evaluate {
     /// Healthy logs that the model was not trained on: files, folders, globs, or - for standard input
-    #[arg(value_name = "INPUT", required = true)]
+    #[arg(value_name = "INPUT", required_unless_present = "experiments")]
     pub logs: Vec<String>,
+    /// Instead, compare methods on simulated machines in closed loop, and write tables and plots to this folder
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["logs", "model"])]
+    pub experiments: Option<PathBuf>,
+    /// The episodes of each simulated device in the experiments
+    #[arg(long, value_name = "N", default_value_t = 25, conflicts_with = "logs", value_parser = value_parser!(u32).range(1..=1000))]
+    pub episodes: u32,
     /// The file that `undrift train` wrote
     #[arg(long, value_name = "FILE")]
     model: Option<String>,
@@ -298,6 +310,9 @@ impl Train {
             let names: Vec<&str> = set.split(',').map(str::trim).collect();
             names[1..].iter().for_each(|name| layers.set(&["channels", name, "redundant_with"], vec![names[0]]));
         }
+        let implied = (!self.network.is_empty()).then_some("bayes_forl");
+        set_given(&mut layers, &["belief", "method"], self.method.as_deref().or(implied));
+        set_list(&mut layers, &["belief", "networks"], &self.network);
         set_list(&mut layers, &["anchors", "paths"], &self.anchors);
         set_given(&mut layers, &["train", "healthy_for"], self.healthy_for.clone());
         set_given(&mut layers, &["train", "keep_all"], self.keep_all.then_some(true));

@@ -16,7 +16,7 @@ use crate::halt::Halt;
 use crate::io::write::outlets::Routes;
 use crate::progress::Progress;
 use crate::text::printable;
-use args::{Arguments, Command};
+use args::{Arguments, Command, Evaluate};
 
 /// Exits with 0 on success, 1 on failure and 2 on wrong usage.
 pub fn main() -> ExitCode {
@@ -57,6 +57,11 @@ fn execute(arguments: &Arguments, progress: &Progress) -> Result<Option<String>>
                 return Ok(None);
             }
             text
+        }
+        Command::Evaluate(evaluate @ Evaluate { experiments: Some(folder), episodes, seed, .. }) => {
+            let results =
+                crate::evaluate::experiments(folder, *episodes as usize, *seed, &evaluate.pipeline()?, progress)?;
+            show(json, &results, |results| format!("{}\nWrote {}.", results.page, results.files.join(", ")))
         }
         Command::Evaluate(evaluate) => {
             let report = crate::evaluate::evaluate(&evaluate.logs, &evaluate.pipeline()?, evaluate.seed, progress)?;

@@ -7,7 +7,7 @@ use indicatif::HumanCount;
 use super::demo::Demo;
 use crate::dataflow::{Attention, FactCounts, RunSummary};
 use crate::simulate::{DRIFT, FIELD, Fleet, PIPELINE, REFERENCE, TRUTH};
-use crate::text::short;
+use crate::text::{listed, short};
 use crate::train::{ChannelReport, LeftOut, TrainReport};
 
 pub const MOST_LISTED: usize = 25;
@@ -78,6 +78,12 @@ pub fn train(report: &TrainReport) -> String {
         .collect();
     if !caveats.is_empty() {
         text += &format!("\nCannot vouch for:\n{caveats}");
+    }
+    text += "\n";
+    for choice in &report.beliefs {
+        let which = if report.beliefs.len() > 1 { format!(" for {}", listed(&choice.channels)) } else { String::new() };
+        let network = choice.network.map_or_else(String::new, |kind| format!(" with a {}", kind.name()));
+        text += &format!("Method{which}: {}{network}, since {}.\n", choice.method, choice.why);
     }
     text += &left_out(report);
     text + &format!("\n{}\nWrote {} (model {}).\n", report.baseline, report.model, report.hash)

@@ -175,7 +175,7 @@ impl Keyed {
             census.attention.push(Attention {
                 bias: drifted.map(bias),
                 tolerance: drifted.map(|channel| setup.tolerance(channel)),
-                corrected: self.machine.corrections().iter().any(|(other, _)| Some(*other) == channel),
+                corrected: channel.is_some_and(|channel| self.machine.applier().corrects(channel)),
                 ..Attention::of(record)
             });
         }
@@ -245,13 +245,14 @@ impl Keyed {
         let (device, stamp): (Arc<str>, i64) = (self.bulletin.device.as_str().into(), open.span[1]);
         for event in records.events.drain(..) {
             match event {
-                Event::Applied { channel, from_row, calibration, reason } => {
+                Event::Applied { channel, from_row, calibration, weights, reason } => {
                     records.corrections.push(CorrectionRecord {
                         device: device.clone(),
                         channel,
                         stamp,
                         from_row: from_row + self.late,
                         calibration,
+                        weights,
                         reason,
                     });
                 }

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::calibration::{Calibration, Drift};
-use crate::device::{Backfill, Device, Event, Setup};
+use crate::calibration::Drift;
+use crate::device::{Applier, Backfill, Device, Event, Setup};
 use crate::model::Standing;
 
 #[derive(Serialize, Deserialize)]
@@ -50,10 +50,10 @@ impl Machine {
     }
 
     #[inline(always)]
-    pub fn corrections(&self) -> &[(usize, Calibration)] {
+    pub fn applier(&self) -> &Applier {
         match self {
-            Self::Causal(device) => device.corrections(),
-            Self::Backfill(plan, _) => plan.corrections(),
+            Self::Causal(device) => device.applier(),
+            Self::Backfill(plan, _) => plan.applier(),
         }
     }
 

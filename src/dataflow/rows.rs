@@ -78,11 +78,11 @@ impl Rows {
 
     #[inline(always)]
     pub fn correct(&mut self, row: usize, values: &[f64], device: &Machine, setup: &Setup) {
-        for &(channel, calibration) in device.corrections().iter().filter(|(channel, _)| !values[*channel].is_nan()) {
+        for (channel, value) in device.applier().corrected(values) {
             if self.corrected[channel].is_empty() {
                 self.corrected[channel].extend_from_slice(&self.values[channel]);
             }
-            self.corrected[channel][row] = calibration.correct(values[channel]);
+            self.corrected[channel][row] = value;
             self.statuses[row] = Status::Corrected;
         }
         for (channel, errors) in self.standard_errors.iter_mut().enumerate() {

@@ -26,6 +26,7 @@ impl Device {
         }
         // A channel that the new model does not estimate would otherwise be corrected for ever.
         for channel in (0..new.places.len()).filter(|&channel| new.places[channel].is_none()) {
+            self.applier.mix(channel, None);
             self.applier.decide(old, channel, (Applied::default(), Reason::Cleared), self.rows, events);
         }
         self.applier.convert(convert);

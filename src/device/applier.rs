@@ -3,8 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::applied::{Applied, Reason};
+use super::unmixer::Mix;
 use super::{Event, Setup};
 use crate::calibration::{Calibration, Drift};
+use crate::compact::ByChannel;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Applier {
@@ -12,13 +14,49 @@ pub struct Applier {
     pub decided: Vec<Applied>,
     in_force: Vec<Applied>,
     /// The channels that are being corrected, and how.
-    pub corrections: Vec<(usize, Calibration)>,
+    corrections: Vec<(usize, Calibration)>,
+    mixes: ByChannel<Option<Mix>>,
+    /// The channels whose mix has changed since their correction was last put in force.
+    remixed: Vec<usize>,
 }
 
 impl Applier {
     pub fn new(channels: usize) -> Self {
         let none = vec![Applied::default(); channels];
-        Self { decided: none.clone(), in_force: none, corrections: Vec::new() }
+        Self {
+            decided: none.clone(),
+            in_force: none,
+            corrections: Vec::new(),
+            mixes: ByChannel::default(),
+            remixed: Vec::new(),
+        }
+    }
+
+    pub fn corrects(&self, channel: usize) -> bool {
+        self.corrections.iter().any(|(corrected, _)| *corrected == channel)
+    }
+
+    /// Each channel that is corrected in this row, and its value. One that is mixed with a missing one is not.
+    #[inline(always)]
+    pub fn corrected(&self, row: &[f64]) -> impl Iterator<Item = (usize, f64)> {
+        self.corrections.iter().filter_map(|&(channel, calibration)| {
+            let observed = self.matrix_row(channel).map_or(row[channel], |mix| mix.of(row));
+            (observed.is_finite() && row[channel].is_finite()).then(|| (channel, calibration.correct(observed)))
+        })
+    }
+
+    /// A reversal needs none, since it is a negative gain.
+    #[inline(always)]
+    fn matrix_row(&self, channel: usize) -> Option<&Mix> {
+        self.mixes.get(channel)?.as_ref().filter(|mix| !mix.is_reversal())
+    }
+
+    /// It takes effect with the channel's next decision.
+    pub fn mix(&mut self, channel: usize, mix: Option<&Mix>) {
+        if self.mixes.get(channel).and_then(Option::as_ref) != mix {
+            self.mixes.change(channel, |own| *own = mix.cloned());
+            self.remixed.push(channel);
+        }
     }
 
     pub fn decide(
@@ -62,20 +100,31 @@ impl Applier {
         row: u64,
         events: &mut Vec<Event>,
     ) {
-        if std::mem::replace(&mut self.in_force[channel], applied) == applied {
+        let is_remixed = self.remixed.extract_if(.., |other| *other == channel).count() > 0;
+        if std::mem::replace(&mut self.in_force[channel], applied) == applied && !is_remixed {
             return;
         }
         let norms = &setup.belief().norms;
-        let calibration = applied.drift().in_units(norms.mean[channel], norms.sigma[channel]);
+        let Calibration { gain, offset } = applied.drift().in_units(norms.mean[channel], norms.sigma[channel]);
+        let mix = self.mixes.get(channel).and_then(Option::as_ref);
+        let calibration = match mix {
+            Some(mix) if mix.is_reversal() => Calibration { gain: -gain, offset: mix.constant - offset },
+            Some(mix) => Calibration { gain, offset: offset - mix.constant },
+            None => Calibration { gain, offset },
+        };
+        let reason = if mix.is_some() && reason == Reason::Cleared { Reason::Drift } else { reason };
         self.corrections.retain(|(corrected, _)| *corrected != channel);
-        if calibration != Calibration::EXACT {
+        if calibration != Calibration::EXACT || mix.is_some() {
             self.corrections.push((channel, calibration));
         }
+        let weight = |mix: &Mix, other: usize| mix.weights.iter().find(|one| one.0 == other).map_or(0.0, |one| one.1);
+        let weights =
+            self.matrix_row(channel).map(|mix| (0..self.decided.len()).map(|other| weight(mix, other)).collect());
         // The audit trail has one row for a channel and a row, however often it changed there.
         let is_this = |event: &Event| matches!(event, Event::Applied { channel: other, from_row, .. } if (*other, *from_row) == (channel, row));
         let anchored = |event: &Event| is_this(event) && matches!(event, Event::Applied { reason: Reason::Anchor, .. });
         let reason = if reason == Reason::Drift && events.iter().any(anchored) { Reason::Anchor } else { reason };
         events.retain(|event| !is_this(event));
-        events.push(Event::Applied { channel, from_row: row, calibration, reason });
+        events.push(Event::Applied { channel, from_row: row, calibration, weights, reason });
     }
 }

@@ -9,7 +9,7 @@ use crate::belief::breaks::Step;
 use crate::belief::jumps::Jump;
 use crate::belief::summary::Shape;
 use crate::calibration::Drift;
-use crate::estimate::{Boundary, Filter, Measured, Moment, Outlook, Reading, Sighting};
+use crate::estimate::{Boundary, Filter, Measured, Moment, Outlook, Reading, Sighting, Soundings};
 use crate::forecast::conformal::{PackedSpread, Scores, Spread, truncated_variance};
 use crate::forecast::lesson::Lesson;
 use crate::forecast::prior::Prior;
@@ -26,6 +26,8 @@ pub enum Move {
     /// An episode begins, or an endless one has lasted for another's worth.
     Round(Option<Supplied>),
     Seam,
+    /// The channels are unmixed otherwise from now on, so all that was learned of their drift is void.
+    Forget,
     Jump {
         group: usize,
         jumps: Vec<Jump>,
@@ -35,6 +37,7 @@ pub enum Move {
         start: Start,
         stage: usize,
         shapes: Vec<Shape>,
+        soundings: Soundings,
     },
     /// Some channels' steps across a break.
     Cross(Vec<(usize, Step)>),
@@ -103,6 +106,7 @@ impl Estimator {
         let groups = &setup.belief().groups;
         match made {
             Move::Round(supplied) => self.begin_round(setup, prior, supplied.as_ref(), moment, lessons),
+            Move::Forget => (self.filters, self.disturbed) = (Self::new(setup, self.seed).filters, true),
             Move::Seam | Move::Jump { .. } => {
                 for (index, (filter, members)) in self.filters.iter_mut().zip(groups).enumerate() {
                     let boundary = match made {
@@ -112,8 +116,8 @@ impl Estimator {
                     filter.predict(members, boundary);
                 }
             }
-            Move::Learn { start, stage, shapes } => {
-                let measured = self.measure(setup, *start, *stage, shapes, moment, true);
+            Move::Learn { start, stage, shapes, soundings } => {
+                let measured = self.measure(setup, (*start, *stage), shapes, soundings, moment, true);
                 // What later segments of the round teach goes with the next one's lesson.
                 if !std::mem::replace(&mut self.taught, true) {
                     let mut taught: Vec<_> = self.filters.iter_mut().map(Filter::take_lesson).collect();
@@ -141,21 +145,18 @@ impl Estimator {
     pub fn measure(
         &mut self,
         setup: &Setup,
-        start: Start,
-        stage: usize,
+        (start, stage): (Start, usize),
         shapes: &[Shape],
+        soundings: &Soundings,
         moment: Moment,
         last: bool,
     ) -> Vec<Measured> {
         let belief = setup.belief();
-        let measure = |(filter, group): (&mut Filter, &crate::belief::Group)| {
-            filter.measure(
-                group,
-                &Reading { stage: &group.stages(start)[stage], norms: &belief.norms, shapes, moment },
-                last,
-            )
+        let measure = |(index, (filter, group)): (usize, (&mut Filter, &crate::belief::Group))| {
+            let (stage, sounding) = (&group.stages(start)[stage], soundings.get(index).and_then(Option::as_ref));
+            filter.measure(group, &Reading { stage, norms: &belief.norms, shapes, sounding, moment }, last)
         };
-        self.filters.iter_mut().zip(&belief.groups).map(measure).collect()
+        self.filters.iter_mut().zip(&belief.groups).enumerate().map(measure).collect()
     }
 
     fn begin_round(
@@ -195,6 +196,11 @@ impl Estimator {
     /// This round's, by group.
     pub fn forecast(&self) -> Vec<Spread> {
         self.forecast.iter().map(PackedSpread::unpack).collect()
+    }
+
+    /// One group's forecast, and the radius of the conformal set if that is bounded.
+    pub fn set(&self, group: usize) -> Option<(Spread, f64)> {
+        Some((self.forecast.get(group)?.unpack(), *self.radii.first().filter(|radius| radius.is_finite())?))
     }
 
     /// The posterior of each group.

@@ -20,6 +20,8 @@ pub mod settings;
 mod setup;
 mod steps;
 mod tracker;
+mod unmixer;
+mod unmixing;
 mod warm;
 mod watch;
 
@@ -30,6 +32,7 @@ use serde::{Deserialize, Serialize};
 pub use alarms::{Alarm, AlarmKind};
 pub use anchors::{Notice, settled};
 pub use applied::Reason;
+pub use applier::Applier;
 pub use hindsight::Backfill;
 pub use lateness::{Arrival, Lateness};
 pub use report::EpisodeReport;
@@ -46,7 +49,6 @@ use crate::model::Standing;
 use crate::numeric::stable_hash;
 use anchors::Anchors;
 use applied::Applied;
-use applier::Applier;
 use report::Circumstances;
 use settings::{Apply, Policy};
 use tracker::Tracker;
@@ -60,6 +62,8 @@ pub enum Event {
         channel: usize,
         from_row: u64,
         calibration: Calibration,
+        /// It is applied to the sum of all channels with these weights, and not to the channel itself.
+        weights: Option<Vec<f64>>,
         reason: Reason,
     },
     Alarm(Alarm),
@@ -136,8 +140,8 @@ impl Device {
         self.standing.clone().unwrap_or_else(|| warm::standing(setup, &self.tracker, &self.anchors))
     }
 
-    pub fn corrections(&self) -> &[(usize, Calibration)] {
-        &self.applier.corrections
+    pub fn applier(&self) -> &Applier {
+        &self.applier
     }
 
     /// The mean and the standard deviation of a channel's drift.
@@ -160,7 +164,7 @@ impl Device {
         cuts.ends_episode(seconds - last, episode.rows)
     }
 
-    /// Takes the next row, which is not late. Afterwards [`Device::corrections`] are for that row.
+    /// Takes the next row, which is not late. Afterwards [`Device::applier`] is for that row.
     #[inline(always)]
     pub fn push(&mut self, setup: &Setup, seconds: f64, row: &[f64], learn: bool, events: &mut Vec<Event>) {
         let (belief, elapsed, earlier) = (setup.belief(), self.last_seconds.map(|last| seconds - last), events.len());
@@ -172,6 +176,11 @@ impl Device {
             self.tracker.pause(setup);
         }
         self.learning = learn;
+        let (unmixed, is_remixed) = match self.tracker.unmixer {
+            Some(_) => self.unmixed(setup, row, learn && tick.is_some_and(|tick| tick.regular), learn),
+            None => (Vec::new(), false),
+        };
+        let (observed, row) = (row, if unmixed.is_empty() { row } else { &unmixed });
         let now = &mut self.tracker.follower.now;
         (now.row, now.seconds) = (self.rows, seconds);
         now.moment.age += elapsed.map_or(0.0, |elapsed| elapsed.max(0.0) / belief.spacing);
@@ -190,13 +199,16 @@ impl Device {
         } else if !due.is_empty() {
             self.use_anchors(setup, due, events);
         }
+        if is_remixed {
+            self.remix(setup, events);
+        }
         if learn {
             if self.tracker.observe(setup, row, tick.unwrap_or(Tick::REGULAR)) {
                 self.refreshed(setup, events);
             }
             self.watch.after_row(setup, &self.tracker, self.rows, events);
         }
-        self.bound(setup, row, events);
+        self.bound(setup, observed, events);
         if let Some(episode) = &mut self.episode {
             episode.rows += 1;
             episode.off_pace += u64::from(!tick.is_some_and(|tick| tick.regular));
@@ -214,7 +226,7 @@ impl Device {
         events.extend(follower.lessons.drain(..).map(Event::Lesson));
     }
 
-    /// Keeps [`Device::corrections`] within their bounds for this row.
+    /// Keeps the corrections within their bounds for this row.
     #[inline(always)]
     pub fn bound(&mut self, setup: &Setup, row: &[f64], events: &mut Vec<Event>) {
         self.applier.bound(setup, row, self.rows, events);
@@ -285,7 +297,12 @@ impl Device {
                     continue;
                 }
             }
-            let policy = &Policy { corrects: policy.corrects && !self.tracker.is_broken(channel), ..*policy };
+            // Unmixing cannot be done by degrees, so a channel with bounds is only monitored while it is mixed.
+            let mix = self.tracker.mix(channel);
+            let corrects =
+                policy.corrects && (mix.is_none() || policy.max_step.min(policy.max_correction).is_infinite());
+            self.applier.mix(channel, mix.filter(|_| corrects));
+            let policy = &Policy { corrects: corrects && !self.tracker.is_broken(channel), ..*policy };
             let next =
                 self.applier.decided[channel].next(marginal, policy, setup.belief().norms.reach[channel], occasion);
             self.applier.decide(setup, channel, next, self.rows, events);
@@ -311,6 +328,7 @@ impl Device {
             misfit: self.tracker.misfit,
             novelty: self.tracker.strangeness.overall,
             fit: follower.estimator.fit(&spreads),
+            diagnostics: self.tracker.scouting.as_mut().and_then(|scouting| scouting.diagnostics.take()),
         };
         self.watch.after_episode(setup, report.in_conformal_set(), last_row, events);
         events.push(Event::Episode(Box::new(report)));
@@ -338,6 +356,8 @@ impl Device {
             let known = Circumstances { abstaining, heard, alarm, forecast, conformal: conformal.flatten() };
             report::posterior(setup, channel, &self.marginal(channel), known)
         };
-        (0..setup.belief().channels).map(posterior).collect()
+        let mut posteriors: Vec<Posterior> = (0..setup.belief().channels).map(posterior).collect();
+        self.restate_mixed(setup, &mut posteriors);
+        posteriors
     }
 }

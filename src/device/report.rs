@@ -7,6 +7,7 @@ use super::applied::LIKELY;
 use super::estimator::Fit;
 use crate::calibration::{Interval, Posterior, Verdict};
 use crate::estimate::Marginal;
+use crate::estimate::particles::scout::Diagnostics;
 use crate::forecast::conformal::Spread;
 use crate::numeric::{Matrix, Vector};
 
@@ -29,6 +30,8 @@ pub struct EpisodeReport {
     /// Above one, the episode is unlike the reference.
     pub novelty: f64,
     pub fit: Fit,
+    /// `None` on the linear path.
+    pub diagnostics: Option<Diagnostics>,
 }
 
 impl EpisodeReport {

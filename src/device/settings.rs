@@ -6,6 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
+use crate::estimate::particles;
+use crate::estimate::particles::settings::{AforlSettings, ParticleSettings};
 use crate::forecast::settings::FleetSettings;
 
 /// Whether an estimate is applied to the data.
@@ -86,6 +88,12 @@ pub struct ChannelSettings {
     pub offset_only: bool,
     /// For `train`: other channels that measure the same quantity.
     pub redundant_with: Vec<String>,
+    /// For `train`: the sensor may be wired or mounted the wrong way round, so that its gain is negative.
+    pub reversible: bool,
+    /// For `train`: a reading at or below this only says that the value was no higher.
+    pub saturates_low: Option<f64>,
+    /// For `train`: a reading at or above this only says that the value was no lower.
+    pub saturates_high: Option<f64>,
 }
 
 /// The alarms that can be tuned.
@@ -125,6 +133,8 @@ pub struct DeviceSettings {
     pub alarms: AlarmSettings,
     pub anchors: AnchorSettings,
     pub fleet: FleetSettings,
+    pub particles: ParticleSettings,
+    pub aforl: AforlSettings,
 }
 
 pub type ByChannel = BTreeMap<String, ChannelSettings>;
@@ -159,7 +169,8 @@ impl Policy {
 }
 
 pub fn check(settings: &DeviceSettings) -> Result<()> {
-    let DeviceSettings { correction: all, channels: by_channel, alarms, anchors, fleet } = settings;
+    let DeviceSettings { correction: all, channels: by_channel, alarms, anchors, fleet, particles, aforl } = settings;
+    particles::settings::check(particles, aforl)?;
     fleet.check()?;
     if anchors.within.is_some_and(|within| within < 0.0) {
         return Err(Error::usage("the setting `anchors.within` must be zero or more."));
@@ -180,6 +191,11 @@ pub fn check(settings: &DeviceSettings) -> Result<()> {
     };
     sizes("correction", "_sigmas", [Some(all.tolerance_sigmas), all.max_step_sigmas, all.max_correction_sigmas])?;
     by_channel.iter().try_for_each(|(name, own)| {
+        if own.saturates_low.zip(own.saturates_high).is_some_and(|(low, high)| low >= high) {
+            return Err(Error::usage(format!(
+                "the setting `channels.{name}.saturates_low` must be below `saturates_high`."
+            )));
+        }
         sizes(&format!("channels.{name}"), "", [own.tolerance, own.max_step, own.max_correction])
     })
 }

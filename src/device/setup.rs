@@ -7,6 +7,7 @@ use crate::belief::Belief;
 use crate::calibration::{Drift, Interval};
 use crate::error::{Error, Result};
 use crate::estimate::Marginal;
+use crate::estimate::particles::settings::{AforlSettings, ParticleSettings};
 use crate::forecast::knowledge::Knowledge;
 use crate::forecast::prior::Prior;
 use crate::forecast::settings::FleetSettings;
@@ -33,6 +34,8 @@ pub struct Setup {
     pub alarms: AlarmSettings,
     pub reading_within: f64,
     pub fleet: FleetSettings,
+    pub particles: ParticleSettings,
+    pub aforl: AforlSettings,
     /// The model's own, for a device that is told no other.
     pub prior: Arc<Prior>,
     /// Whether devices give lessons, and whether they keep what hindsight needs.
@@ -50,14 +53,27 @@ impl Setup {
                 )));
             };
             let card = &model.cards()[channel];
+            let declared = model.belief().coupling.as_ref().and_then(|coupling| coupling.declared(channel));
+            let differs =
+                |limit: Option<f64>, end: usize| limit.is_some() && limit != declared.map(|(_, limits)| limits[end]);
             if own.regulated && !card.regulated
+                || own.reversible && !declared.is_some_and(|(is_reversible, _)| is_reversible)
+                || differs(own.saturates_low, 0)
+                || differs(own.saturates_high, 1)
                 || own.offset_only && !card.offset_only
                 || !own.redundant_with.is_empty() && !card.redundant
             {
                 return Err(Error::usage(format!(
-                    "channel `{name}` is declared regulated, offset-only or redundant, but the model was trained without that. Give the same setting to `undrift train`."
+                    "channel `{name}` is declared regulated, offset-only, redundant, reversible or saturating, but the model was trained without that. Give the same setting to `undrift train`."
                 )));
             }
+        }
+        if settings.correction.hindsight
+            && model.belief().coupling.as_ref().is_some_and(|coupling| !coupling.parts.is_empty())
+        {
+            return Err(Error::usage(
+                "hindsight smooths gains and offsets, and this model also looks for matrices or reversed signs. Run without --hindsight, or train without those settings.",
+            ));
         }
         Ok(Self::resolve(model, settings))
     }
@@ -96,6 +112,8 @@ impl Setup {
             alarms: settings.alarms.clone(),
             reading_within: settings.anchors.within.unwrap_or(READING_ROWS * belief.norms.pace.typical),
             fleet: settings.fleet.clone(),
+            particles: settings.particles.clone(),
+            aforl: settings.aforl.clone(),
             prior: knowledge(model, &settings.fleet).prior(""),
             teaches: false,
             hindsight: false,

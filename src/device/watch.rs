@@ -78,7 +78,9 @@ impl Watch {
             let beyond = marginal.beyond(tolerance) > RAISED_AT && (anchored || !tracker.abstaining);
             let since = run_since(&mut self.beyond_since, channel, tracker.looks, beyond);
             // One glimpse may be a spike, so it takes two, or a good look.
-            let sign = if since.is_some_and(|look| look < tracker.looks || tracker.telling || anchored) {
+            let mix = tracker.mix(channel);
+            let sign = if mix.is_some() || since.is_some_and(|look| look < tracker.looks || tracker.telling || anchored)
+            {
                 Sign::Trouble
             } else if !anchored && (tracker.screen.stale[channel] > 0.0 || tracker.is_broken(channel)) {
                 // Silence is no sign of a repair.
@@ -96,6 +98,14 @@ impl Watch {
             };
             let (name, (bias, gain)) = (setup.model.name(channel), setup.intervals(channel, marginal));
             let tolerance = short(setup.tolerance(channel));
+            if let Some(mix) = mix {
+                let message = match mix.is_reversal() {
+                    true => format!("{name} falls when it should rise. Check how the sensor is wired and mounted."),
+                    false => format!("{name} reads a mixture of channels. Check the sensor's alignment and shielding."),
+                };
+                events.push(Event::Alarm(Alarm::new(AlarmKind::Drift, Some(name), (raised, since_row), message)));
+                continue;
+            }
             let message = if raised {
                 let side = if bias.mean > 0.0 { "high" } else { "low" };
                 format!(

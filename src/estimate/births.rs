@@ -5,9 +5,11 @@ use serde::{Deserialize, Serialize};
 
 use super::measurement::Measurement;
 use super::sequels::begin_creeping;
+use super::sounding::Sounding;
 use super::story::{BIAS, Fault, NORMAL_BIAS, Story, Turn};
 use super::update::{Fit, Rivals, Update};
 use crate::belief::Group;
+use crate::belief::relation::Relation;
 use crate::calibration::Drift;
 use crate::forecast::JUMP_SIZE;
 use crate::forecast::habits::{Expected, Habit};
@@ -67,10 +69,40 @@ pub struct Screened {
 
 impl Screened {
     pub fn new(update: &Update, seen: &Measurement<'_>) -> Self {
+        Self::by(update, seen, |rival, channel, by_bias, by_gain| {
+            let relation = &*seen.rivals[rival].relation;
+            seen.by_bias(relation, channel, &seen.raw[channel], by_bias);
+            seen.by_log_gain(relation, channel, &seen.raw[channel], by_gain);
+            relation
+        })
+    }
+
+    /// `update` is by the sounding.
+    pub fn sounded(update: &Update, seen: &Measurement<'_>, sounding: &Sounding) -> Self {
+        Self::by(update, seen, |rival, channel, by_bias, by_gain| {
+            let bump = &sounding.bumps[rival];
+            by_bias.copy_from_slice(bump.columns(channel, 1));
+            by_gain.copy_from_slice(bump.columns(seen.group.layout.channels + channel, 1));
+            bump
+        })
+    }
+
+    /// `slopes` adds how a rival's residual varies with a channel's bias and log gain, and returns the rival.
+    fn by<'a>(
+        update: &Update,
+        seen: &Measurement<'_>,
+        slopes: impl Fn(usize, usize, &mut [f64], &mut [f64]) -> &'a Relation,
+    ) -> Self {
         let channels = seen.group.layout.channels;
-        let (mut slopes, mut fits) = (vec![0.0; 4 * channels], Vec::with_capacity(channels * update.fits.len()));
-        for channel in 0..channels {
-            fits.extend(update.fits.iter().map(|fit| screen(fit, seen, channel, &mut slopes)));
+        let (mut room, mut fits) = (vec![0.0; 4 * channels], Vec::with_capacity(channels * update.fits.len()));
+        for (channel, fit) in (0..channels).flat_map(|channel| update.fits.iter().map(move |fit| (channel, fit))) {
+            room.fill(0.0);
+            let (by_bias, by_gain) = room.split_at_mut(2 * channels);
+            let relation = slopes(fit.rival, channel, by_bias, by_gain);
+            if !seen.group.free_gain[channel] {
+                by_gain.fill(0.0);
+            }
+            fits.push(screen(fit, relation, [by_bias, by_gain], seen.observed[channel].shape.level));
         }
         Self {
             fits,
@@ -225,17 +257,11 @@ fn widened(usual: Drift, found: Drift) -> (Drift, f64) {
     (Drift { bias: usual.bias * LARGER.powf(class), log_gain }, class)
 }
 
-/// Regresses a fit's leftover on the channel's two slopes. `slopes` is room for them.
-fn screen(fit: &Fit, seen: &Measurement<'_>, channel: usize, slopes: &mut [f64]) -> Rough {
-    let (relation, leftover) = (&*seen.rivals[fit.rival].relation, fit.leftover.as_slice());
-    slopes.fill(0.0);
-    let (by_bias, by_gain) = slopes.split_at_mut(leftover.len());
-    seen.by_bias(relation, channel, &seen.raw[channel], by_bias);
-    if seen.group.free_gain[channel] {
-        seen.by_log_gain(relation, channel, &seen.raw[channel], by_gain);
-    }
+/// Regresses a fit's leftover on a channel's two slopes. `level` is the channel's.
+fn screen(fit: &Fit, relation: &Relation, [by_bias, by_gain]: [&[f64]; 2], level: f64) -> Rough {
+    let leftover = fit.leftover.as_slice();
     let ridge = Drift {
-        bias: (LARGER * JUMP_SIZE.bias + seen.observed[channel].shape.level.abs()).powi(-2),
+        bias: (LARGER * JUMP_SIZE.bias + level.abs()).powi(-2),
         log_gain: (LARGER * JUMP_SIZE.log_gain).powi(-2),
     };
     let (bias, gain, both) =

@@ -14,10 +14,12 @@ use super::outside::Outside;
 use super::readout::{Readout, Vouch, healthy};
 use super::search::{Search, Weighed};
 use super::sequels;
+use super::sounding::Sounding;
 use super::story::{
     BIAS, LAST_BIAS, LAST_GAIN, MEMORY, NORMAL_BIAS, SLOTS, Story, Turn, entries, entry, merge, pair_in,
 };
 use super::track::Track;
+use super::update::{Rivals, Update};
 use crate::belief::breaks::Step;
 use crate::belief::jumps::Jump;
 use crate::belief::norms::Norms;
@@ -25,9 +27,9 @@ use crate::belief::summary::Shape;
 use crate::belief::{Group, Stage, TELLING_SHARE};
 use crate::calibration::Drift;
 use crate::compact::ByChannel;
-use crate::forecast::Regime;
 use crate::forecast::conformal::Spread;
 use crate::forecast::history::History;
+use crate::forecast::{FRESH_SIZE, Regime};
 use crate::numeric::softmax;
 
 /// A story with less of the weight than this is dropped.
@@ -41,6 +43,9 @@ const BEAM: usize = 10;
 pub const STALE_EPISODES: f64 = 2.0;
 /// And one from so many says nothing at all: the sensor has likely been serviced since.
 const FORGOTTEN_EPISODES: f64 = 100.0;
+
+/// What is unexpected is looked for this much more widely than is usual, before the rows and after them.
+const UNEXPECTED: f64 = 1.4;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Filter {
@@ -57,6 +62,8 @@ pub struct Filter {
     cleared: Vec<bool>,
     /// Every story keeps the drift of the segment before, for hindsight.
     linked: bool,
+    /// The group has a network, but the last segment was learned without it.
+    unaided: bool,
 }
 
 /// What lies between two segments.
@@ -84,6 +91,7 @@ pub struct Reading<'a> {
     pub stage: &'a Stage,
     pub norms: &'a Norms,
     pub shapes: &'a [Shape],
+    pub sounding: Option<&'a Sounding>,
     pub moment: Moment,
 }
 
@@ -93,6 +101,11 @@ pub struct Measured {
     pub misfit: f64,
     /// The chance that the segment is no opening after all.
     pub began_late: f64,
+}
+
+/// The variance that a channel's lasting error regains while its group's network is silent.
+fn unaided(group: &Group, channel: usize, is_silent: bool) -> f64 {
+    group.nonlinear.as_ref().filter(|_| is_silent).map_or(0.0, |nonlinear| nonlinear.unaided[channel])
 }
 
 impl Filter {
@@ -107,6 +120,7 @@ impl Filter {
             anchored: vec![false; channels],
             cleared: vec![false; channels],
             linked,
+            unaided: false,
         }
     }
 
@@ -224,7 +238,9 @@ impl Filter {
     fn read<T>(&self, group: &Group, moment: Moment, read: impl FnOnce(Readout<'_>) -> T) -> T {
         read(Readout {
             group,
-            doubts: &vec![[moment.doubt; 2]; self.seen.len()],
+            doubts: &(0..self.seen.len())
+                .map(|channel| [moment.doubt + unaided(group, channel, self.unaided); 2])
+                .collect::<Vec<_>>(),
             vouches: &self.vouches(moment.age),
             seen: &self.seen,
             suspicion: self.forecasting.expected.suspicion(),
@@ -258,15 +274,18 @@ impl Filter {
         let seen = Measurement::new(group, reading.stage, reading.norms, reading.shapes, &self.seen);
         let Moment { age, doubt } = reading.moment;
         let odds = Odds { expected: &self.forecasting.expected, first: self.segments == 1, anchored: &self.anchored };
-        let mut weighed = Search { beam: &self.beam, seen: &seen, ceilings: &mut self.ceilings, odds, last }.run();
+        let sounding = reading.sounding;
+        let mut weighed =
+            Search { beam: &self.beam, seen: &seen, sounding, ceilings: &mut self.ceilings, odds, last }.run();
         // A story whose arithmetic has broken down is no evidence, and must not spoil the others.
-        weighed.retain(|one| one.log_weight.is_finite() && one.update.mean.iter().all(|value| value.is_finite()));
+        weighed.retain(|one| one.log_weight.is_finite() && one.mean().iter().all(|value| value.is_finite()));
         if weighed.is_empty() {
             return Measured { marginals: self.belief(group, reading.moment), misfit: f64::MAX, began_late: 0.0 };
         }
         let mut shares: Vec<f64> = weighed.iter().map(|one| one.log_weight).collect();
         softmax(&mut shares);
         let doubts = |channel: usize| {
+            let doubt = doubt + unaided(group, channel, sounding.is_none());
             let blind = doubt + seen.blindness(channel);
             // A channel that is absent now is still known from before.
             [if seen.observed[channel].shape.present { blind } else { doubt }, blind]
@@ -285,8 +304,8 @@ impl Filter {
             presumed: 0.0,
         };
         let (mut marginals, mut misfit, mut began_late) = (readout.healthy(), 0.0, 0.0);
-        for (Weighed { story, update, .. }, &weight) in weighed.iter().zip(&shares) {
-            readout.add(&mut marginals, story, weight, &update.mean, |entry| update.variance(&story.state, entry));
+        for (one @ Weighed { story, update, .. }, &weight) in weighed.iter().zip(&shares) {
+            readout.add(&mut marginals, story, weight, one.mean(), |entry| one.variance(entry));
             let late = update.fits.iter().filter(|fit| seen.rivals[fit.rival].relation.began_late);
             began_late += weight * late.map(|fit| fit.share).sum::<f64>();
             misfit += weight * update.best().solved.noise;
@@ -296,8 +315,19 @@ impl Filter {
             self.forecasting.learn(&stories, Readout { suspicion: 1.0, ..readout });
             self.beam = Beam::new(&stories);
             self.anchored.fill(false);
+            self.unaided = sounding.is_none();
         }
         Measured { marginals, misfit, began_late }
+    }
+
+    /// The linear posterior if every channel had just taken a fresh calibration, whatever was expected.
+    pub fn unexpected(&self, group: &Group, reading: &Reading<'_>) -> Option<Spread> {
+        let seen = Measurement::new(group, reading.stage, reading.norms, reading.shapes, &self.seen);
+        let mut story = sequels::fresh(self.beam.story(self.beam.outlines().first()?), group, FRESH_SIZE * UNEXPECTED);
+        Update::new(&story.state, &seen, &Rivals::All).apply(&mut story.state);
+        let Spread { mean, covariance } = story.state.block(&entries(story.channels(), BIAS));
+        Some(Spread { mean, covariance: covariance * UNEXPECTED * UNEXPECTED })
+            .filter(|spread| spread.covariance.iter().chain(&spread.mean).all(|value| value.is_finite()))
     }
 
     fn judge_leaps(&mut self, seen: &Measurement<'_>, Moment { age, doubt }: Moment, last: bool) {
@@ -322,9 +352,8 @@ impl Filter {
     /// Returns the posterior.
     fn learn(&mut self, seen: &Measurement<'_>, weighed: Vec<Weighed>, shares: &[f64]) -> Vec<Story> {
         let remembering = Remembering::new(seen, &self.seen);
-        let posterior = |(Weighed { mut story, update, .. }, &share): (Weighed, &f64)| {
-            update.apply(&mut story.state);
-            story.weight = share;
+        let posterior = |(weighed, &share): (Weighed, &f64)| {
+            let mut story = weighed.into_posterior(share);
             remembering.update(&mut story);
             story
         };

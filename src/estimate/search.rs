@@ -3,7 +3,9 @@
 
 use super::beam::Beam;
 use super::births::{self, Ceilings, Odds, Screened};
+use super::gaussian::Gaussian;
 use super::measurement::Measurement;
+use super::sounding::Sounding;
 use super::story::Story;
 use super::update::{Rivals, Update};
 use crate::forecast::Regime;
@@ -28,12 +30,41 @@ pub struct Weighed {
     pub story: Story,
     pub update: Update,
     pub log_weight: f64,
+    /// With a sounding: the state after `update`, and its own update by that. A sounding may have several
+    /// modes, so it comes last.
+    sounded: Option<(Gaussian, Update)>,
+}
+
+impl Weighed {
+    fn last(&self) -> (&Gaussian, &Update) {
+        self.sounded.as_ref().map_or((&self.story.state, &self.update), |(state, update)| (state, update))
+    }
+
+    /// Of the posterior.
+    pub fn mean(&self) -> &[f64] {
+        &self.last().1.mean
+    }
+
+    pub fn variance(&self, entry: usize) -> f64 {
+        self.last().1.variance(self.last().0, entry)
+    }
+
+    pub fn into_posterior(self, weight: f64) -> Story {
+        let (mut state, update) = self.sounded.unwrap_or((self.story.state, self.update));
+        update.apply(&mut state);
+        Story { state, weight, ..self.story }
+    }
+
+    fn sounded_evidence(&self) -> f64 {
+        self.sounded.as_ref().map_or(0.0, |(_, update)| update.log_evidence)
+    }
 }
 
 pub struct Search<'a> {
     /// The likeliest first.
     pub beam: &'a Beam,
     pub seen: &'a Measurement<'a>,
+    pub sounding: Option<&'a Sounding>,
     pub ceilings: &'a mut Ceilings,
     pub odds: Odds<'a>,
     /// The segment ends here, so a story that is passed over is lost.
@@ -49,6 +80,7 @@ impl Search<'_> {
         let (hope, margin) = (lead.hope(self.seen), if self.last { LAST_MARGIN } else { 0.0 });
         let suited = Rivals::Only(lead.fits.iter().filter(|fit| fit.share > SUITED).map(|fit| fit.rival).collect());
         let calm = hope - lead.log_evidence < CALM;
+        let hope = hope + self.sounding.map_or(0.0, |sounding| sounding.hope().max(weighed[0].sounded_evidence()));
         for story in others {
             // It differs from the leader in a channel or two, so it is cheap to weigh.
             let few = story.regime == Regime::Sparse
@@ -63,9 +95,39 @@ impl Search<'_> {
         weighed
     }
 
-    fn weigh(&self, story: Story, rivals: &Rivals) -> Weighed {
+    fn weigh(&self, mut story: Story, rivals: &Rivals) -> Weighed {
+        if self.seen.group.shares_gain {
+            story.share_gain(self.seen.group);
+        }
         let update = Update::new(&story.state, self.seen, rivals);
-        Weighed { log_weight: story.weight.ln() + update.log_evidence, story, update }
+        let sounded = self.sounding.filter(|_| update.log_evidence.is_finite()).map(|sounding| {
+            let mut state = story.state.clone();
+            update.apply(&mut state);
+            let update = Update::sounded(&state, sounding);
+            (state, update)
+        });
+        let weighed = Weighed { log_weight: story.weight.ln() + update.log_evidence, story, update, sounded };
+        Weighed { log_weight: weighed.log_weight + weighed.sounded_evidence(), ..weighed }
+    }
+
+    fn screen_sounding(&self, weighed: &Weighed) -> Option<Screened> {
+        Some(Screened::sounded(&weighed.sounded.as_ref()?.1, self.seen, self.sounding?))
+    }
+
+    /// The jumps that either measurement calls for, and that might reach a log weight of `bar`.
+    fn jumps(&self, parent: &Weighed, screened: &Screened, bar: f64) -> Vec<(Story, Rivals)> {
+        let by = |screened: &Screened, other_evidence: f64| {
+            births::jumps(&parent.story, screened, self.seen, self.ceilings, self.odds, bar - other_evidence)
+        };
+        let mut born = by(screened, parent.sounded_evidence());
+        if let Some(screened) = self.screen_sounding(parent) {
+            // A jump that restores one fit may well restore the other.
+            for (story, _) in by(&screened, parent.update.hope(self.seen)) {
+                born.retain(|(other, _)| (&other.faults, other.turn) != (&story.faults, story.turn));
+                born.push((story, if self.last { Rivals::All } else { Rivals::UntilOneFits }));
+            }
+        }
+        born
     }
 
     /// Jumps are tried on the sparse stories that led before and after the measurement, and then
@@ -79,14 +141,14 @@ impl Search<'_> {
         for _ in 0..JUMPS_AT_ONCE {
             let (worthwhile, born_from) = (heaviest(weighed) - margin, weighed.len());
             for &parent in &parents {
-                let Weighed { story, update, log_weight } = &weighed[parent];
+                let Weighed { story, update, log_weight, .. } = &weighed[parent];
                 if parent > 0 && story.weight.ln() + hope + margin < worthwhile {
                     continue;
                 }
                 let screened = Screened::new(update, self.seen);
                 // A jump that explains much is worth having, though it takes another to catch up.
                 let bar = worthwhile.min(log_weight + STEP_UP);
-                for (born, rivals) in births::jumps(story, &screened, self.seen, self.ceilings, self.odds, bar) {
+                for (born, rivals) in self.jumps(&weighed[parent], &screened, bar) {
                     weighed.push(self.weigh(born, &rivals));
                 }
                 lead_screen = lead_screen.or((parent == 0).then_some(screened));
@@ -96,13 +158,19 @@ impl Search<'_> {
             parents = best_of(born_from..weighed.len(), weighed).filter(improved).into_iter().collect();
         }
         let Some(screened) = lead_screen else { return };
-        self.ceilings.lower(&screened);
-        for born in if self.last {
-            births::creeps(&weighed[0].story, &screened, self.seen.group, self.odds)
-        } else {
-            Vec::new()
-        } {
-            weighed.push(self.weigh(born, suited));
+        // Where the likelihood has several modes, a fit to the first rows may be of the wrong one, and rules nothing out.
+        if !self.seen.group.nonlinear.as_ref().is_some_and(|nonlinear| nonlinear.has_several_modes) {
+            self.ceilings.lower(&screened);
+        }
+        if self.last {
+            let screens = [screened].into_iter().chain(self.screen_sounding(&weighed[0]));
+            let mut born: Vec<Story> = Vec::new();
+            for screened in screens {
+                let more = births::creeps(&weighed[0].story, &screened, self.seen.group, self.odds);
+                born.retain(|story| more.iter().all(|other| other.faults != story.faults));
+                born.extend(more);
+            }
+            weighed.extend(born.into_iter().map(|story| self.weigh(story, suited)));
         }
     }
 }

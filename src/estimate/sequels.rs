@@ -255,7 +255,7 @@ pub fn loosen_all(mut story: Story, group: &Group, regime: Regime, size: Drift) 
     Story { regime, faults: Vec::new(), ..story }
 }
 
-fn fresh(mut story: Story, group: &Group, size: Drift) -> Story {
+pub fn fresh(mut story: Story, group: &Group, size: Drift) -> Story {
     story.heal(|_| true);
     loosen_all(story, group, Regime::Fresh, size)
 }

@@ -7,6 +7,7 @@ use crate::belief::Group;
 use crate::belief::features::MEMORIES;
 use crate::calibration::Drift;
 use crate::forecast::{ByRegime, Regime};
+use crate::numeric::Matrix;
 
 // A story's state has these slots for each channel. The memories are of the true values, which
 // each story reconstructs in its own way.
@@ -139,6 +140,18 @@ impl Story {
     pub fn heal(&mut self, healed: impl Fn(usize) -> bool) {
         self.state
             .clear(|entry| matches!(entry % SLOTS, BIAS | LOG_GAIN | BIAS_RATE | GAIN_RATE) && healed(entry / SLOTS));
+    }
+
+    /// Gives all free gains one value, as uncertain as each of them was. A single fault is then an offset.
+    pub fn share_gain(&mut self, group: &Group) {
+        let free = (0..self.channels()).filter(|&channel| group.free_gain[channel]);
+        let gains: Vec<usize> = free.map(|channel| entry(channel, LOG_GAIN)).collect();
+        if self.regime == Regime::Sparse || gains.is_empty() {
+            return self.state.clear(|entry| matches!(entry % SLOTS, LOG_GAIN | GAIN_RATE));
+        }
+        let (each, ones) = (self.state.block(&gains).covariance, Matrix::repeat(gains.len(), gains.len(), 1.0));
+        self.state.transform(&gains, &(&ones / gains.len() as f64));
+        self.state.add_noise(&gains, &ones, (each.diagonal().mean() - each.mean()).max(0.0));
     }
 
     /// Copies the drift to the slots of the segment before.

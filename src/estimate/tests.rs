@@ -137,6 +137,8 @@ impl World {
             columns: (0..channels).collect(),
             layout,
             free_gain: vec![true; channels],
+            shares_gain: false,
+            nonlinear: None,
             hint,
             openings: vec![stage],
             windows: Vec::new(),
@@ -222,6 +224,7 @@ fn intervals_are_calibrated_on_data_drawn_from_the_model() {
                 stage: &world.group.openings[0],
                 norms: &world.norms,
                 shapes: &shapes,
+                sounding: None,
                 moment: Moment::default(),
             };
             // The first episodes teach the filter that this device's sensors change every time.

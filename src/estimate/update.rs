@@ -3,8 +3,10 @@
 use super::gaussian::Gaussian;
 use super::measurement::{Measurement, Rival};
 use super::solve::{Slope, Solved, solve};
+use super::sounding::Sounding;
 use super::story::{MEMORY, NORMAL_GAIN, SLOTS, apparent_in, is_log_gain};
 use crate::belief::features::Undone;
+use crate::belief::relation::Relation;
 use crate::numeric::{Matrix, Vector, add_columns, add_scaled, column, softmax};
 
 const MOST_ROUNDS: usize = 6;
@@ -64,14 +66,42 @@ impl Update {
                 break;
             }
         }
+        Self::mixed(prior, &centre, fits)
+    }
+
+    /// The update by a network's sounding, whose bumps are the rivals.
+    pub fn sounded(prior: &Gaussian, sounding: &Sounding) -> Self {
+        let channels = prior.mean.len() / SLOTS;
+        let drifts = || (0..channels).map(|channel| apparent_in(&prior.mean, channel));
+        let apparent: Vec<f64> = drifts().map(|drift| drift.bias).chain(drifts().map(|drift| drift.log_gain)).collect();
+        let places: Vec<usize> = (0..prior.free.len()).filter(|&at| prior.free[at] % SLOTS <= NORMAL_GAIN).collect();
+        let axis = |&at: &usize| prior.free[at] / SLOTS + channels * usize::from(is_log_gain(prior.free[at]));
+        let axes: Vec<usize> = places.iter().map(axis).collect();
+        let fit = |(rival, bump): (usize, &Relation)| {
+            let mut residual = Vector::zeros(2 * channels);
+            add_columns(residual.as_mut_slice(), bump.weights.as_slice(), &apparent);
+            let slope = Slope { columns: bump.weights.select_columns(&axes), places: places.clone() };
+            let solved = solve(bump, residual.as_slice(), &slope, &prior.covariance);
+            let leftover = leftover(residual, &slope, bump, &solved);
+            Fit { rival, share: 0.0, log_evidence: solved.log_evidence + bump.chance.ln(), leftover, solved }
+        };
+        let mut fits: Vec<Fit> = sounding.bumps.iter().enumerate().map(fit).collect();
+        if sounding.commits {
+            fits.sort_by(|a, b| b.log_evidence.total_cmp(&a.log_evidence));
+            fits.truncate(1);
+        }
+        Self::mixed(prior, &prior.mean, fits)
+    }
+
+    fn mixed(prior: &Gaussian, centre: &[f64], mut fits: Vec<Fit>) -> Self {
         let mut shares: Vec<f64> = fits.iter().map(|fit| fit.log_evidence).collect();
-        let log_evidence = softmax(&mut shares);
+        let (log_evidence, mut point) = (softmax(&mut shares), centre.to_vec());
         let mut moved = Vector::zeros(prior.free.len());
         for (fit, share) in fits.iter_mut().zip(shares) {
             fit.share = share;
             moved.axpy(share, &fit.solved.mean, 1.0);
         }
-        place(&mut point, &centre, &prior.free, &moved);
+        place(&mut point, centre, &prior.free, &moved);
         Self { log_evidence, mean: point, fits, moved }
     }
 
@@ -161,12 +191,18 @@ fn iterate(
         if round == MOST_ROUNDS || settled {
             // A line that was followed far from where it touches vouches for nothing.
             solved.log_evidence -= (stride / SETTLED_GAIN).powi(2).max(1.0) - 1.0;
-            let moved: Vec<f64> = slope.places.iter().map(|&at| solved.mean[at]).collect();
-            add_columns(residual.as_mut_slice(), slope.columns.as_slice(), &moved);
-            add_scaled(residual.as_mut_slice(), -1.0, column(&rival.relation.centres, solved.mode));
-            return (solved, residual);
+            let leftover = leftover(residual, &slope, &rival.relation, &solved);
+            return (solved, leftover);
         }
     }
+}
+
+/// The residual at the posterior mean, in the likeliest mode.
+fn leftover(mut residual: Vector, slope: &Slope, relation: &Relation, solved: &Solved) -> Vector {
+    let moved: Vec<f64> = slope.places.iter().map(|&at| solved.mean[at]).collect();
+    add_columns(residual.as_mut_slice(), slope.columns.as_slice(), &moved);
+    add_scaled(residual.as_mut_slice(), -1.0, column(&relation.centres, solved.mode));
+    residual
 }
 
 /// The residual at `point`, and how it varies with the free entries.

@@ -1,15 +1,16 @@
 //! Answers "will this work on my fleet?".
 //!
-//! A bounded sample of healthy [logs] gets each [family](families) of drift in turn. A [trial] runs
+//! A bounded sample of healthy [logs] gets each [family](crate::simulate::families) of drift in turn. A [trial] runs
 //! the real pipeline on a temporary copy, its tables are [scored](scores) against the drift that was
-//! put in, and the [report] says what that comes to.
+//! put in, and the [report] says what that comes to. The papers' [experiments](mod@experiments) need no logs.
 
-mod families;
+mod experiments;
 mod logs;
 mod report;
 mod scores;
 mod trial;
 
+pub use experiments::experiments;
 pub use report::Evaluation;
 pub use scores::Figures;
 
@@ -18,7 +19,7 @@ use crate::error::Result;
 use crate::model::Model;
 use crate::pipeline::Pipeline;
 use crate::progress::Progress;
-use families::FAMILIES;
+use crate::simulate::families::FAMILIES;
 use logs::Logs;
 use trial::Trial;
 

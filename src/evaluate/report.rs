@@ -2,11 +2,11 @@
 
 use serde::Serialize;
 
-use super::families::{FAMILIES, Family};
 use super::logs::Logs;
 use super::scores::{Counts, Figures};
 use crate::model::Model;
 use crate::numeric::Moments;
+use crate::simulate::families::{FAMILIES, Family};
 use crate::text::listed;
 
 /// On logs without drift, a channel is unsafe beyond this harm, which is a fifth of the default

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, BooleanArray, Float64Array, Int64Array, RecordBatch, StringArray};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
-use super::families::{Family, Planned, Planner};
 use super::logs::{DeviceLog, Logs};
 use super::scores::Counts;
 use crate::calibration::Drift;
@@ -21,6 +20,7 @@ use crate::io::write::parquet::{ParquetFile, ROW_GROUP_BYTES};
 use crate::model::Model;
 use crate::pipeline::{CheckpointSettings, Pipeline};
 use crate::progress::Progress;
+use crate::simulate::families::{Family, Planned, Planner};
 
 /// The copy's own columns, under names that no channel has. The model's columns follow.
 const KEYS: [&str; 5] = ["evaluate:device", "evaluate:episode", "evaluate:time", "evaluate:row", "evaluate:learn"];

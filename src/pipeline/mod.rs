@@ -14,8 +14,11 @@ pub use layers::Layers;
 use operation::MOST_WORKERS;
 pub use operation::{CheckpointSettings, ClusterSettings, LONGEST_INTERVAL, MonitorSettings, RunSettings};
 
+use crate::belief::coupling::GainSettings;
+use crate::belief::network::settings::BeliefSettings;
 use crate::device::settings::{AlarmSettings, AnchorSettings, ByChannel, CorrectionSettings, DeviceSettings};
 use crate::error::{Error, Result};
+use crate::estimate::particles::settings::{AforlSettings, ParticleSettings};
 use crate::forecast::settings::FleetSettings;
 use crate::halt::Halt;
 use crate::io::connector::Connector;
@@ -43,12 +46,16 @@ pub struct Pipeline {
     pub kafka_output: KafkaSettings,
     pub anchors: AnchorSettings,
     pub train: TrainSettings,
+    pub belief: BeliefSettings,
+    pub gains: GainSettings,
     pub episodes: EpisodeSettings,
     pub correction: CorrectionSettings,
     /// Settings for single channels, by name.
     pub channels: ByChannel,
     pub alarms: AlarmSettings,
     pub fleet: FleetSettings,
+    pub particles: ParticleSettings,
+    pub aforl: AforlSettings,
     pub output: OutputSettings,
     pub run: RunSettings,
     pub checkpoint: CheckpointSettings,
@@ -151,8 +158,8 @@ impl Pipeline {
     }
 
     pub fn device_settings(&self) -> DeviceSettings {
-        let Self { correction, channels, alarms, anchors, fleet, .. } = self.clone();
-        DeviceSettings { correction, channels, alarms, anchors, fleet }
+        let Self { correction, channels, alarms, anchors, fleet, particles, aforl, .. } = self.clone();
+        DeviceSettings { correction, channels, alarms, anchors, fleet, particles, aforl }
     }
 
     /// The settings that bear on a run's results, by key. Those at their default are left out, so
@@ -188,6 +195,8 @@ impl Pipeline {
             "alarms": self.alarms,
             "anchors": {"within": self.anchors.within},
             "fleet": fleet,
+            "particles": self.particles,
+            "aforl": self.aforl,
             "output": {"raw": raw, "standard_errors": standard_errors, "covariance": covariance, "files": files, "by_date": by_date},
         });
         let mut all = BTreeMap::new();
@@ -237,7 +246,7 @@ impl Pipeline {
             ),
             (self.input.decimal.is_none_or(|mark| ".,".contains(mark)), "input.decimal", "\".\" or \",\""),
         ];
-        match rules.into_iter().find(|(holds, ..)| !holds) {
+        match rules.into_iter().chain(self.belief.rules()).find(|(holds, ..)| !holds) {
             Some((_, key, rule)) => Err(Error::usage(format!("the setting `{key}` must be {rule}."))),
             None => crate::device::settings::check(&self.device_settings()),
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::io::settings::Span;
 
 pub const MOST_WORKERS: usize = 256;
@@ -60,6 +60,13 @@ pub struct MonitorSettings {
 impl RunSettings {
     pub fn workers(&self) -> usize {
         self.workers.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from).min(MOST_WORKERS))
+    }
+
+    /// Lends the workers to whatever `work` does in parallel.
+    pub fn in_parallel<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let threads = rayon::ThreadPoolBuilder::new().num_threads(self.workers()).build();
+        let refusal = |cause| Error::failure(format!("threads could not be started: {cause}. Lower run.workers."));
+        threads.map_err(refusal)?.install(work)
     }
 }
 

@@ -1,6 +1,8 @@
 //! A fleet with known drift, and its truth.
 
 mod drift;
+pub mod families;
+pub mod loops;
 mod machine;
 mod publisher;
 mod score;

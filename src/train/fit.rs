@@ -4,15 +4,16 @@ use rayon::prelude::*;
 
 use super::group::{self, Members};
 use super::grouping::{Correlations, Survey, twins};
+use super::networks::{self, Choice};
 use super::plan::{Plan, plan};
 use super::replay::{Episode, Replayed, replay};
 use super::suspects::Cleaning;
 use super::{breaks, drifted, norms, spikes, validate};
+use crate::belief::coupling::Coupling;
 use crate::belief::norms::Norms;
 use crate::belief::novelty::Novelty;
 use crate::belief::summary::Shape;
-use crate::belief::{Belief, Schedule};
-use crate::device::settings::ByChannel;
+use crate::belief::{Belief, Group, Schedule};
 use crate::model::{Card, Caveat, Contents, Cuts, Roles};
 use crate::numeric::{Moments, stable_hash};
 use crate::pipeline::Pipeline;
@@ -30,6 +31,8 @@ const ROWS_PER_EPISODE: usize = 100;
 /// Everything that fitting a belief needs, apart from which segments to use.
 pub struct Recipe<'a> {
     pub roles: &'a Roles,
+    pub cuts: Cuts,
+    pub shares_gain: bool,
     pub norms: Norms,
     pub plan: Plan<'a>,
     pub replayed: Vec<Replayed>,
@@ -42,12 +45,13 @@ pub fn fit<'a>(
     moments: &[Moments],
     roles: &'a Roles,
     cuts: Cuts,
+    coupling: Option<Coupling>,
     pipeline: &Pipeline,
-) -> (Contents, Cleaning<'a>) {
+) -> (Contents, Cleaning<'a>, Vec<Choice>) {
     let mut plan = plan(episodes);
     plan.segments = thinned(&plan.segments, MOST_SEGMENTS.min(MOST_SHAPES / moments.len()));
     let mut cleaning = Cleaning::new(episodes, plan, moments);
-    let prepared = |cleaning: &Cleaning<'a>| prepare(cleaning, roles, &pipeline.channels);
+    let prepared = |cleaning: &Cleaning<'a>| prepare(cleaning, roles, cuts, pipeline);
     if !pipeline.train.keep_all {
         cleaning.leave_out(spikes::find(&cleaning.plan.segments, roles));
     }
@@ -58,14 +62,19 @@ pub fn fit<'a>(
     }
     distrust_if_scarce(&recipe, episodes, &mut cards);
     let every: Vec<usize> = (0..recipe.replayed.len()).collect();
-    let (mut belief, trials) = rayon::join(|| recipe.belief(&every), || validate::trials(&recipe, &cards, cuts));
-    validate::conclude(&trials, &mut belief, &mut cards);
+    let (mut belief, trials) = rayon::join(|| recipe.belief(&every), || validate::trials(&recipe, &cards));
+    let (choices, of_networks) = networks::choose(&recipe, &mut belief, &cards, &pipeline.belief);
+    validate::conclude(&trials.into_iter().chain(of_networks).collect::<Vec<_>>(), &mut belief, &mut cards);
     let (time_kind, experience) = Default::default();
-    (Contents { roles: roles.clone(), time_kind, cuts, cards, belief, experience }, cleaning)
+    (
+        Contents { roles: roles.clone(), time_kind, cuts, cards, belief: Belief { coupling, ..belief }, experience },
+        cleaning,
+        choices,
+    )
 }
 
-fn prepare<'a>(cleaning: &Cleaning<'a>, roles: &'a Roles, settings: &ByChannel) -> (Recipe<'a>, Vec<Card>) {
-    let Cleaning { episodes, moments, plan, .. } = cleaning;
+fn prepare<'a>(cleaning: &Cleaning<'a>, roles: &'a Roles, cuts: Cuts, pipeline: &Pipeline) -> (Recipe<'a>, Vec<Card>) {
+    let (Cleaning { episodes, moments, plan, .. }, settings) = (cleaning, &pipeline.channels);
     let norms = norms::measure(episodes, moments);
     let replayed: Vec<Replayed> =
         plan.segments.par_iter().map(|&segment| replay(segment, &norms, &plan.lengths)).collect();
@@ -76,7 +85,18 @@ fn prepare<'a>(cleaning: &Cleaning<'a>, roles: &'a Roles, settings: &ByChannel) 
         twins: twins(roles, settings),
     };
     let cards = survey.cards(settings, &replayed, plan.lengths.openings.len());
-    (Recipe { roles, norms, plan: plan.clone(), replayed, groups: survey.groups(&cards) }, cards)
+    (
+        Recipe {
+            roles,
+            cuts,
+            shares_gain: pipeline.gains.shared,
+            norms,
+            plan: plan.clone(),
+            replayed,
+            groups: survey.groups(&cards),
+        },
+        cards,
+    )
 }
 
 /// With fewer episodes than a group has channels, there are directions in which the reference never
@@ -94,8 +114,14 @@ impl Recipe<'_> {
     pub fn belief(&self, chosen: &[usize]) -> Belief {
         let (channels, lengths) = (self.roles.channels.len(), &self.plan.lengths);
         let episodes: Vec<&Replayed> = chosen.iter().map(|&index| &self.replayed[index]).collect();
-        let groups =
-            self.groups.par_iter().map(|members| group::fit(&episodes, members, &self.norms, lengths)).collect();
+        let groups = self
+            .groups
+            .par_iter()
+            .map(|members| Group {
+                shares_gain: self.shares_gain,
+                ..group::fit(&episodes, members, &self.norms, lengths)
+            })
+            .collect();
         let judged: Vec<usize> =
             self.groups.iter().flat_map(|members| &members.columns[..members.free_gain.len()]).copied().collect();
         let inputs: Vec<usize> = (channels..self.norms.mean.len()).collect();
@@ -117,6 +143,7 @@ impl Recipe<'_> {
             groups,
             spacing: breaks::spacing(&self.plan.segments),
             breaks: breaks::measure(&self.plan.segments, &self.norms, channels),
+            coupling: None,
         }
     }
 }

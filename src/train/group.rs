@@ -82,12 +82,14 @@ pub fn fit(episodes: &[&Replayed], members: &Members, norms: &Norms, lengths: &L
         columns: columns.clone(),
         layout,
         free_gain: free_gain.clone(),
+        shares_gain: false,
         hint,
         openings,
         windows,
         lasting,
         unpadded: UNPADDED,
         jumps,
+        nonlinear: None,
     }
 }
 
@@ -204,16 +206,9 @@ fn lasting(fitter: &Fitter<'_>, table: &Table, episodes: &[&Replayed], stage: &S
     let plain = stage.relations.iter().find(|relation| relation.centres.ncols() == 1);
     let error = |k: usize| plain.map_or(f64::MAX, |relation| by_drift(&relation.weights, k).norm().recip());
     let precision = gram(&(Whitener::new(covariance).inverse_root * slope));
-    let fresh =
-        Vector::from_fn(2 * channels, |k, _| if k < channels { FRESH_SIZE.bias } else { FRESH_SIZE.log_gain }.powi(-2));
-    // An estimate follows the error only as far as the evidence outweighs the prior.
-    let posterior = Whitener::new(&precision + Matrix::from_diagonal(&fresh)).precision();
-    let together = (&posterior * &precision * &posterior).diagonal();
     Lasting {
+        together: together(&precision),
         precision,
-        together: (0..channels)
-            .map(|channel| Drift { bias: together[channel], log_gain: together[channels + channel] })
-            .collect(),
         one_episode: (0..channels)
             .map(|channel| Drift { bias: error(channel), log_gain: error(channels + channel) })
             .collect(),
@@ -221,4 +216,15 @@ fn lasting(fitter: &Fitter<'_>, table: &Table, episodes: &[&Replayed], stage: &S
         bar: LEAST_BAR * ((1.0 + persistence) / (1.0 - persistence).max(0.02)).sqrt(),
         phantom: vec![0.0; channels],
     }
+}
+
+/// The variance that a lasting error of this precision leaves in each channel's drift when all are off.
+pub fn together(precision: &Matrix) -> Vec<Drift> {
+    let channels = precision.nrows() / 2;
+    let fresh =
+        Vector::from_fn(2 * channels, |k, _| if k < channels { FRESH_SIZE.bias } else { FRESH_SIZE.log_gain }.powi(-2));
+    // An estimate follows the error only as far as the evidence outweighs the prior.
+    let posterior = Whitener::new(precision + Matrix::from_diagonal(&fresh)).precision();
+    let variances = (&posterior * precision * &posterior).diagonal();
+    (0..channels).map(|channel| Drift { bias: variances[channel], log_gain: variances[channels + channel] }).collect()
 }

@@ -7,12 +7,14 @@
 
 mod breaks;
 mod calibrated;
+mod coupling;
 mod design;
 mod drifted;
 mod fit;
 mod group;
 mod grouping;
 mod modes;
+pub mod networks;
 mod norms;
 mod outliers;
 mod plan;
@@ -32,10 +34,12 @@ pub use report::{ChannelReport, LeftOut, TrainReport};
 
 use crate::error::{Error, Result};
 use crate::io::source::Files;
-use crate::model::{Contents, Model};
+use crate::model::{Contents, Cuts, Model, Roles};
+use crate::numeric::Moments;
 use crate::pipeline::Pipeline;
 use crate::progress::Progress;
 use calibrated::Calibrated;
+use replay::Episode;
 use sample::Sample;
 
 const SORT_BYTES: usize = 128 << 20;
@@ -95,13 +99,35 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     }
     let cuts = pipeline.episodes.or(sample.propose_cuts(roles.episode.is_some()));
     let episodes = sample.episodes(roles.episode.is_none().then_some(cuts));
-    let fit = || fit::fit(&episodes, &sample.moments, &roles, cuts, pipeline);
-    let threads = rayon::ThreadPoolBuilder::new().num_threads(pipeline.run.workers()).build();
-    let (contents, cleaning) = threads
-        .map_err(|cause| Error::failure(format!("threads could not be started: {cause}. Lower run.workers.")))?
-        .install(fit);
+    let (coupling, filled) = pipeline
+        .run
+        .in_parallel(|| coupling::fit(&episodes, &sample.moments, &roles, &pipeline.gains, &pipeline.channels))?;
+    let episodes = coupling::with_values(&episodes, &filled);
+    let (contents, cleaning, choices) =
+        pipeline.run.in_parallel(|| Ok(fit::fit(&episodes, &sample.moments, &roles, cuts, coupling, pipeline)))?;
     let model = Model::save(Contents { time_kind: columns.clock.kind(), ..contents }, path)?;
     progress.end();
     let report = TrainReport::new(&model, path, &sample, &cleaning.moments, episodes.len(), &tally);
-    report.with_provenance(&cleaning.suspects, &sample, &columns, calibrated.as_ref())
+    TrainReport { beliefs: choices, ..report }.with_provenance(
+        &cleaning.suspects,
+        &sample,
+        &columns,
+        calibrated.as_ref(),
+    )
+}
+
+/// From simulated episodes of one length, a row each second: each one's device, and its rows end to end.
+pub fn in_memory(logs: &[(usize, Vec<f64>)], roles: &Roles, pipeline: &Pipeline) -> Model {
+    let width = roles.values().count();
+    let rows = logs[0].1.len() / width;
+    let clock: Vec<f64> = (0..rows * logs.len()).map(|row| row as f64).collect();
+    let episode = |at: usize| {
+        let ((device, values), seconds) = (&logs[at], &clock[at * rows..][..rows]);
+        Episode { device: *device, follows: at > 0 && logs[at - 1].0 == *device, places: seconds, seconds, values }
+    };
+    let episodes: Vec<Episode<'_>> = (0..logs.len()).map(episode).collect();
+    let column = |column: usize| episodes.iter().flat_map(|episode| episode.rows().map(|row| row[column])).collect();
+    let (moments, cuts): (Vec<Moments>, _) =
+        ((0..width).map(column).collect(), Cuts { gap: f64::MAX, max_rows: u64::MAX });
+    Model::unsaved(fit::fit(&episodes, &moments, roles, cuts, None, pipeline).0)
 }

@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::calibrated::Calibrated;
+use super::networks::Choice;
 use super::sample::Sample;
 use super::suspects::{Fault, Suspect};
 use crate::calibration::Drift;
@@ -36,6 +37,8 @@ pub struct TrainReport {
     pub gap: Option<f64>,
     pub max_rows: Option<u64>,
     pub channels: Vec<ChannelReport>,
+    /// For each group of channels that are judged together.
+    pub beliefs: Vec<Choice>,
     /// What counts as healthy, in words.
     pub baseline: String,
     pub anchors_rejected: u64,
@@ -121,6 +124,7 @@ impl TrainReport {
             gap: cuts.map(|cuts| cuts.gap),
             max_rows: cuts.map(|cuts| cuts.max_rows),
             channels: model.cards().iter().enumerate().map(channel).collect(),
+            beliefs: Vec::new(),
             baseline: RELATIVE.to_owned(),
             anchors_rejected: 0,
             episodes_left_out: 0,

@@ -9,9 +9,11 @@ use rayon::prelude::*;
 use super::fit::Recipe;
 use super::grouping::FEWEST_SEGMENTS;
 use crate::belief::Belief;
+use crate::calibration::{Calibration, Drift};
 use crate::device::{Device, Setup};
-use crate::model::{Card, Contents, Cuts, Model};
+use crate::model::{Card, Contents, Model};
 use crate::numeric::quantile;
+use crate::simulate::families::{Family, Planner};
 
 /// The share of the reference that is held out.
 const HELD_OUT: f64 = 0.25;
@@ -24,71 +26,81 @@ const MOST_HARM: f64 = 0.25;
 /// One way of holding out. Both lists are by channel, in sigmas.
 pub struct Trial {
     phantom: Vec<f64>,
-    /// The root mean square change.
-    harm: Vec<f64>,
+    /// The root mean square error after correction.
+    pub harm: Vec<f64>,
 }
 
-pub fn trials(recipe: &Recipe<'_>, cards: &[Card], cuts: Cuts) -> Vec<Trial> {
+/// Which segments are the latest share, and which are of the last share of the devices.
+pub fn splits(recipe: &Recipe<'_>, share: f64) -> [Vec<bool>; 2] {
     let replayed = &recipe.replayed;
     let mut starts: Vec<f64> = replayed.iter().map(|episode| episode.began).collect();
-    let later = quantile(&mut starts, 1.0 - HELD_OUT).unwrap_or(f64::MAX);
+    let later = quantile(&mut starts, 1.0 - share).unwrap_or(f64::MAX);
     let by_time: Vec<bool> = replayed.iter().map(|episode| episode.began > later).collect();
     let mut devices: Vec<usize> = replayed.iter().map(|episode| episode.device).collect();
     devices.dedup();
-    let others = &devices[devices.len() - (devices.len() as f64 * HELD_OUT).ceil() as usize..];
-    let by_device: Vec<bool> = replayed.iter().map(|episode| others.contains(&episode.device)).collect();
-    [by_time, by_device].par_iter().filter_map(|held_out| trial(recipe, cards, cuts, held_out)).collect()
+    let others = &devices[devices.len() - (devices.len() as f64 * share).ceil() as usize..];
+    [by_time, replayed.iter().map(|episode| others.contains(&episode.device)).collect()]
 }
 
-/// `None` if nothing is held out, or too little is left.
-fn trial(recipe: &Recipe<'_>, cards: &[Card], cuts: Cuts, held_out: &[bool]) -> Option<Trial> {
-    let (tried, kept): (Vec<usize>, Vec<usize>) = (0..held_out.len()).partition(|&index| held_out[index]);
-    let whole =
-        kept.iter().filter(|&&index| recipe.replayed[index].openings.len() == recipe.plan.lengths.openings.len());
-    if tried.is_empty() || whole.count() < FEWEST_SEGMENTS {
-        return None;
-    }
-    let run = |belief: Belief| {
-        let model = Model::unsaved(Contents {
-            roles: recipe.roles.clone(),
-            time_kind: Default::default(),
-            cuts,
-            cards: cards.to_vec(),
-            belief,
-            experience: Default::default(),
-        });
-        run(recipe, &Setup::with_defaults(&model), &tried)
+pub fn trials(recipe: &Recipe<'_>, cards: &[Card]) -> Vec<Trial> {
+    let trial = |held_out: &Vec<bool>| {
+        let (tried, kept): (Vec<usize>, Vec<usize>) = (0..held_out.len()).partition(|&index| held_out[index]);
+        (!tried.is_empty() && suffices(recipe, &kept)).then(|| healthy(recipe, cards, recipe.belief(&kept), &tried))
     };
-    let mut belief = recipe.belief(&kept);
+    splits(recipe, HELD_OUT).par_iter().filter_map(trial).collect()
+}
+
+/// Whether a belief can be fitted to these segments.
+pub fn suffices(recipe: &Recipe<'_>, kept: &[usize]) -> bool {
+    let is_whole = |index: &&usize| recipe.replayed[**index].openings.len() == recipe.plan.lengths.openings.len();
+    kept.iter().filter(is_whole).count() >= FEWEST_SEGMENTS
+}
+
+pub fn setup(recipe: &Recipe<'_>, cards: &[Card], belief: Belief) -> Setup {
+    let (roles, cards, cuts, (time_kind, experience)) =
+        (recipe.roles.clone(), cards.to_vec(), recipe.cuts, Default::default());
+    Setup::with_defaults(&Model::unsaved(Contents { roles, time_kind, cuts, cards, belief, experience }))
+}
+
+pub fn healthy(recipe: &Recipe<'_>, cards: &[Card], mut belief: Belief, tried: &[usize]) -> Trial {
+    let run = |belief: Belief| run(recipe, &setup(recipe, cards, belief), tried, Family::None);
     let first = run(belief.clone());
     if first.phantom.iter().all(|&size| size == 0.0) {
-        return Some(first);
+        return first;
     }
     allow_for(&first.phantom, &mut belief);
-    Some(Trial { harm: run(belief).harm, ..first })
+    Trial { harm: run(belief).harm, ..first }
 }
 
-fn run(recipe: &Recipe<'_>, setup: &Setup, tried: &[usize]) -> Trial {
-    let (channels, sigma) = (setup.policies.len(), &recipe.norms.sigma);
+/// With drift of this family put on the segments.
+pub fn run(recipe: &Recipe<'_>, setup: &Setup, tried: &[usize], family: Family) -> Trial {
+    let (channels, norms) = (setup.policies.len(), &recipe.norms);
     let (mut squares, mut rows, mut events) = (vec![0.0; channels], 0.0, Vec::new());
-    let mut found = vec![Vec::new(); channels];
+    let (mut found, mut planner, mut row) = (vec![Vec::new(); channels], Planner::new(family, channels, 0), Vec::new());
     for run in tried.chunk_by(|&before, &next| before + 1 == next && recipe.replayed[next].follows) {
         let mut device = Device::new(setup, "");
-        for segment in run.iter().map(|&index| recipe.plan.segments[index]) {
-            for (row, &seconds) in segment.rows().zip(segment.seconds) {
-                device.push(setup, seconds, row, true, &mut events);
-                for &(channel, calibration) in
-                    device.corrections().iter().filter(|(channel, _)| row[*channel].is_finite())
-                {
-                    squares[channel] += ((calibration.correct(row[channel]) - row[channel]) / sigma[channel]).powi(2);
+        for (segment, planned) in run.iter().map(|&index| recipe.plan.segments[index]).zip(planner.device(run.len())) {
+            let put = |(channel, drift): (usize, &Drift)| {
+                let Some((group, place)) = setup.places[channel] else { return Calibration::EXACT };
+                let log_gain = drift.log_gain * f64::from(setup.belief().groups[group].free_gain[place]);
+                Drift { log_gain, ..*drift }.in_units(norms.mean[channel], norms.sigma[channel])
+            };
+            let errors: Vec<Calibration> = planned.drifts.iter().enumerate().map(put).collect();
+            for (truth, &seconds) in segment.rows().zip(segment.seconds) {
+                truth.clone_into(&mut row);
+                row.iter_mut().zip(&errors).for_each(|(value, error)| *value = error.gain * *value + error.offset);
+                device.push(setup, seconds, &row, true, &mut events);
+                let corrected: Vec<(usize, f64)> = device.applier().corrected(&row).collect();
+                corrected.into_iter().for_each(|(channel, value)| row[channel] = value);
+                for channel in (0..channels).filter(|&channel| truth[channel].is_finite()) {
+                    squares[channel] += ((row[channel] - truth[channel]) / norms.sigma[channel]).powi(2);
                 }
                 rows += 1.0;
             }
             device.end_episode(setup, &mut events);
             events.clear();
             for (channel, found) in found.iter_mut().enumerate() {
-                let (drift, corrected) =
-                    (device.marginal(channel).mean(), device.corrections().iter().any(|(other, _)| *other == channel));
+                let (drift, corrected) = (device.marginal(channel).mean(), device.applier().corrects(channel));
                 found.push(if corrected { drift.bias.hypot(drift.log_gain) } else { 0.0 });
             }
         }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Recorder;
 use super::plan::pieces;
-use crate::calibration::{Calibration, Drift};
+use crate::calibration::Drift;
 use crate::device::applied::Applied;
 use crate::device::applier::Applier;
 use crate::device::follower::Now;
@@ -114,8 +114,8 @@ impl Device {
 }
 
 impl Backfill {
-    pub fn corrections(&self) -> &[(usize, Calibration)] {
-        &self.applier.corrections
+    pub fn applier(&self) -> &Applier {
+        &self.applier
     }
 
     pub fn drift(&self, channel: usize) -> (Drift, Drift) {

@@ -1,6 +1,7 @@
 //! Turns one device's rows into segments, and keeps the posterior up to date as they grow.
 
 mod cutting;
+mod scouting;
 #[cfg(all(test, feature = "cli"))]
 mod tests;
 
@@ -10,6 +11,7 @@ use super::Setup;
 use super::crossing::Crossing;
 use super::estimator::Move;
 use super::follower::Follower;
+use super::unmixer::{Mix, Unmixer};
 use crate::belief::breaks::Kind;
 use crate::belief::jumps::Blocks;
 use crate::belief::norms::Tick;
@@ -17,8 +19,9 @@ use crate::belief::novelty::Strangeness;
 use crate::belief::screen::Screen;
 use crate::belief::summary::{PackedShapes, Shape, Summary};
 use crate::belief::{Belief, Start, TELLING_SHARE};
-use crate::estimate::Marginal;
+use crate::estimate::{Marginal, Soundings};
 use crate::forecast::supplied::Supplied;
+use scouting::Scouting;
 
 /// A strange start is no change of the process. But it is cheap to do without, so it is not used beyond this extrapolation.
 const SUSPECT_START: f64 = 15.0;
@@ -58,6 +61,8 @@ pub struct Tracker {
     noisy: Vec<u32>,
     pub follower: Follower,
     pub crossing: Option<Crossing>,
+    pub unmixer: Option<Box<Unmixer>>,
+    pub scouting: Option<Box<Scouting>>,
     summary: Summary,
     blocks: Blocks,
     segment: Option<Segment>,
@@ -74,8 +79,8 @@ struct Segment {
     start: Start,
     /// The next stage to reach.
     stage: usize,
-    /// The shapes at the last two stages, since a jump is noticed late and may spoil the newest.
-    measured: Vec<(usize, PackedShapes)>,
+    /// The shapes and soundings at the last two stages, since a jump is noticed late and may spoil the newest.
+    measured: Vec<(usize, PackedShapes, Soundings)>,
 }
 
 impl Tracker {
@@ -93,6 +98,8 @@ impl Tracker {
             telling: false,
             follower: Follower::new(setup, seed),
             crossing: None,
+            unmixer: belief.coupling.as_ref().map(|coupling| Box::new(Unmixer::new(coupling))),
+            scouting: Scouting::new(setup, seed),
             summary: Summary::default(),
             blocks: Blocks::default(),
             segment: None,
@@ -111,6 +118,20 @@ impl Tracker {
         self.adopt_belief(setup.belief());
     }
 
+    /// Forgets all drift, and the open segment, and goes on from mid-episode.
+    pub fn begin_anew(&mut self, setup: &Setup) {
+        (self.segment, self.crossing, self.process_changed, self.abstaining) = (None, None, false, false);
+        self.noisy.fill(0);
+        self.follower.make(setup, Move::Forget);
+        self.begin_episode(setup, None);
+        self.open(setup.belief(), Start::Window);
+    }
+
+    /// How a channel is unmixed, if it is.
+    pub fn mix(&self, channel: usize) -> Option<&Mix> {
+        self.unmixer.as_ref()?.mix(channel)
+    }
+
     /// The next row comes after a break of this kind.
     pub fn cross(&mut self, belief: &Belief, kind: Kind) {
         let now = self.follower.now;
@@ -127,11 +148,24 @@ impl Tracker {
 
     /// Reads the posterior again after an anchor.
     pub fn reconsider(&mut self, setup: &Setup) {
-        let latest = self.segment.as_ref().and_then(|segment| Some((segment.start, segment.measured.first()?.clone())));
-        match latest {
-            Some((start, (stage, shapes))) => drop(self.measure(setup, start, stage, &shapes.unpack(), false)),
+        match self.latest() {
+            Some((start, stage, shapes)) => drop(self.measure(setup, (start, stage), &shapes, self.soundings(), false)),
             None => self.adopt_belief(setup.belief()),
         }
+    }
+
+    /// What the linear belief last measured of the open segment.
+    fn latest(&self) -> Option<(Start, usize, Vec<Shape>)> {
+        let segment = self.segment.as_ref()?;
+        segment.measured.first().map(|(stage, shapes, _)| (segment.start, *stage, shapes.unpack()))
+    }
+
+    /// Networks look more often than the linear belief does. Returns whether the posterior was refreshed.
+    fn look_between_stages(&mut self, setup: &Setup) -> bool {
+        let Some((start, stage, shapes)) = self.latest() else { return false };
+        self.sound(setup, start, stage, &shapes);
+        self.measure(setup, (start, stage), &shapes, self.soundings(), false);
+        true
     }
 
     /// Learns what the open segment showed. The next row will not follow on from the last.
@@ -156,6 +190,7 @@ impl Tracker {
         }
         let crossed = self.crossing.is_some() && self.finish_crossing(setup, row);
         self.summary.add(&belief.norms, &self.screen, tick);
+        let scouted = self.scouting.is_some() && self.scout(setup, tick);
         self.since_prediction += tick.weight;
         let due = self.segment.as_ref().is_some_and(|segment| {
             belief
@@ -167,7 +202,7 @@ impl Tracker {
         if due {
             self.reach_stage(setup);
         }
-        due || jumped || crossed
+        due || scouted && self.look_between_stages(setup) || jumped || crossed
     }
 
     /// Whether a channel has long been unlike itself in a way that no gain and offset undo.
@@ -190,6 +225,7 @@ impl Tracker {
 
     fn open(&mut self, belief: &Belief, start: Start) {
         self.summary.restart(belief.norms.mean.len());
+        self.scouting.iter_mut().for_each(|scouting| scouting.restart(belief));
         let too_soon = |&length: &usize| start == Start::Window && (length as f64) < belief.whole_episode() / PATIENCE;
         let stage = belief.schedule(start).lengths.partition_point(too_soon);
         self.segment = Some(Segment { start, stage, measured: Vec::with_capacity(2) });
@@ -212,14 +248,15 @@ impl Tracker {
         if may_be_late && is_suspect(Start::Opening) && !is_suspect(Start::Window) {
             segment.start = Start::Window;
         }
-        if self.measure(setup, segment.start, stage, &shapes, last) > LIKELY_LATE && may_be_late {
+        self.sound(setup, segment.start, stage, &shapes);
+        if self.measure(setup, (segment.start, stage), &shapes, self.soundings(), last) > LIKELY_LATE && may_be_late {
             segment.start = Start::Window;
         }
         self.looks += 1;
         if !last {
             segment.stage = stage + 1;
             segment.measured.truncate(1);
-            segment.measured.insert(0, (stage, PackedShapes::new(&shapes)));
+            segment.measured.insert(0, (stage, PackedShapes::new(&shapes), self.soundings()));
             self.segment = Some(segment);
         }
     }
@@ -229,13 +266,21 @@ impl Tracker {
         let belief = setup.belief();
         let Some(Segment { start, measured, .. }) = self.segment.take() else { return };
         let sound = |stage: usize| belief.schedule(start).lengths[stage] as f64 <= self.summary.length - spoiled;
-        if let Some((stage, shapes)) = measured.into_iter().find(|(stage, _)| sound(*stage)) {
-            self.measure(setup, start, stage, &shapes.unpack(), true);
+        if let Some((stage, shapes, soundings)) = measured.into_iter().find(|(stage, ..)| sound(*stage)) {
+            let soundings = if spoiled == 0.0 { self.soundings() } else { soundings };
+            self.measure(setup, (start, stage), &shapes.unpack(), soundings, true);
         }
     }
 
     /// Returns the chance that an opening began late.
-    fn measure(&mut self, setup: &Setup, start: Start, stage: usize, shapes: &[Shape], last: bool) -> f64 {
+    fn measure(
+        &mut self,
+        setup: &Setup,
+        (start, stage): (Start, usize),
+        shapes: &[Shape],
+        soundings: Soundings,
+        last: bool,
+    ) -> f64 {
         let belief = setup.belief();
         let schedule = belief.schedule(start);
         self.strangeness = schedule.novelty[stage].judge(shapes);
@@ -257,8 +302,15 @@ impl Tracker {
             };
             let shapes: Vec<Shape> = shapes.iter().zip(&self.noisy).map(heard).collect();
             let measured = match last {
-                true => self.follower.make(setup, Move::Learn { start, stage, shapes }),
-                false => self.follower.estimator.measure(setup, start, stage, &shapes, self.follower.now.moment, false),
+                true => self.follower.make(setup, Move::Learn { start, stage, shapes, soundings }),
+                false => self.follower.estimator.measure(
+                    setup,
+                    (start, stage),
+                    &shapes,
+                    &soundings,
+                    self.follower.now.moment,
+                    false,
+                ),
             };
             for (measured, group) in measured.into_iter().zip(&belief.groups) {
                 (self.misfit, began_late) = (self.misfit.max(measured.misfit), began_late.max(measured.began_late));
@@ -266,6 +318,7 @@ impl Tracker {
             }
         }
         if last {
+            self.scouting.iter_mut().for_each(|scouting| scouting.rest());
             let lately = self.extrapolation.get_or_insert(self.strangeness.extrapolation);
             *lately += EXTRAPOLATION_RATE * (self.strangeness.extrapolation - *lately);
         }

@@ -81,7 +81,7 @@ fn a_device_that_is_restored_before_every_row_goes_on_bit_for_bit() {
             let same = advance(&mut original, &setup, log, row) == advance(&mut restored, &setup, log, row);
             assert!(same, "device {number}, row {row}");
         }
-        corrected += usize::from(!original.corrections().is_empty());
+        corrected += usize::from((0..setup.policies.len()).any(|channel| original.applier().corrects(channel)));
     }
     assert!(corrected >= 2);
 }

@@ -49,6 +49,7 @@ pub struct CorrectionRecord {
     pub stamp: i64,
     pub from_row: u64,
     pub calibration: Calibration,
+    pub weights: Option<Vec<f64>>,
     pub reason: Reason,
 }
 
@@ -77,7 +78,7 @@ pub struct Schemas {
     pub columns: Arc<Columns>,
     pub model: Model,
     pub settings: OutputSettings,
-    method: &'static str,
+    hindsight: bool,
     schemas: Vec<SchemaRef>,
 }
 
@@ -95,8 +96,8 @@ fn floats<Row, Value: Into<Option<f64>>>(rows: &[Row], of: impl Fn(&Row) -> Valu
     Arc::new(rows.iter().map(|row| of(row).into()).collect::<Float64Array>())
 }
 
-fn counts<Row>(rows: &[Row], of: impl Fn(&Row) -> u64) -> ArrayRef {
-    Arc::new(Int64Array::from_iter_values(rows.iter().map(|row| of(row) as i64)))
+fn counts<Row, Count: Into<Option<u64>>>(rows: &[Row], of: impl Fn(&Row) -> Count) -> ArrayRef {
+    Arc::new(rows.iter().map(|row| of(row).into().map(|count| count as i64)).collect::<Int64Array>())
 }
 
 fn flags<Row>(rows: &[Row], of: impl Fn(&Row) -> Option<bool>) -> ArrayRef {
@@ -120,7 +121,7 @@ const GAIN: [&str; 3] = ["gain", "gain_lo", "gain_hi"];
 impl Schemas {
     pub fn new(columns: Arc<Columns>, model: &Model, settings: &OutputSettings) -> Result<Self> {
         let mut this =
-            Self { columns, model: model.clone(), settings: settings.clone(), method: "linear", schemas: Vec::new() };
+            Self { columns, model: model.clone(), settings: settings.clone(), hindsight: false, schemas: Vec::new() };
         let empty =
             [this.corrections(&[])?, this.posteriors(&[])?, this.episodes(&[])?, this.alarms(&[])?, rejected("", &[])?];
         this.schemas = [this.corrected_schema()].into_iter().chain(empty.iter().map(RecordBatch::schema)).collect();
@@ -128,7 +129,7 @@ impl Schemas {
     }
 
     pub fn with_hindsight(self, hindsight: bool) -> Self {
-        Self { method: if hindsight { "linear_hindsight" } else { self.method }, ..self }
+        Self { hindsight, ..self }
     }
 
     pub fn of(&self, table: Table) -> SchemaRef {
@@ -175,6 +176,7 @@ impl Schemas {
             ("offset", floats(rows, |row| row.calibration.offset)),
             ("reason", texts(rows, |row| row.reason.name())),
             ("model", texts(rows, |_| self.model.hash())),
+            ("weights", lists(rows, |row| row.weights.clone())),
         ])
     }
 
@@ -182,7 +184,7 @@ impl Schemas {
         Ok(vec![
             ("device", texts(rows, |row| &row.device)),
             ("episode", self.episode_ids(rows.iter().map(|row| Some(&row.id)))?),
-            ("part", counts(rows, |row| row.part.into())),
+            ("part", counts(rows, |row| u64::from(row.part))),
             ("start", self.times(rows, |row| row.span[0])?),
             ("end", self.times(rows, |row| row.span[1])?),
             ("rows", counts(rows, |row| row.report.rows)),
@@ -209,6 +211,15 @@ impl Schemas {
         batch(columns)
     }
 
+    /// A model with a network falls back on the linear path where that has nothing to say.
+    fn method(&self, report: &EpisodeReport) -> String {
+        let mut networks = self.model.belief().groups.iter().filter_map(|group| group.nonlinear.as_ref());
+        let name = networks
+            .next()
+            .map_or("linear", |network| report.diagnostics.map_or("linear_fallback", |_| network.name()));
+        if self.hindsight { format!("{name}_hindsight") } else { name.to_owned() }
+    }
+
     pub fn episodes(&self, rows: &[EpisodeRecord]) -> Result<RecordBatch> {
         let mut columns = self.which_episode(&rows.iter().collect::<Vec<_>>())?;
         let mut names = ListBuilder::new(arrow::array::StringBuilder::new());
@@ -217,9 +228,9 @@ impl Schemas {
         columns.extend([
             ("channels", Arc::new(names.finish()) as ArrayRef),
             ("bias", means(|posterior| posterior.bias.mean)),
-            ("log_gain", means(|posterior| posterior.gain.mean.ln())),
+            ("log_gain", means(|posterior| posterior.gain.mean.abs().ln())),
             ("covariance", lists(rows, |row| Some(row.report.joints.as_ref()?[0].covariance.clone()))),
-            ("method", texts(rows, |_| self.method)),
+            ("method", texts(rows, |row| self.method(&row.report))),
             ("misfit", floats(rows, |row| row.report.misfit)),
             ("novelty", floats(rows, |row| row.report.novelty)),
             ("process_change", flags(rows, |row| Some(row.report.process_changed))),
@@ -230,6 +241,12 @@ impl Schemas {
             ("forecast_mean", lists(rows, |row| Some(row.report.joints.as_ref()?[1].mean.clone()))),
             ("forecast_covariance", lists(rows, |row| Some(row.report.joints.as_ref()?[1].covariance.clone()))),
             ("forecast_log_likelihood", floats(rows, |row| row.report.fit.log_density)),
+            ("effective_sample_size", floats(rows, |row| row.report.diagnostics?.effective_size)),
+            ("modes", counts(rows, |row| row.report.diagnostics?.modes)),
+            ("mean_map_gap", floats(rows, |row| row.report.diagnostics?.mean_map_gap)),
+            ("flat_directions", counts(rows, |row| row.report.diagnostics?.flat_directions)),
+            ("score_gap", floats(rows, |row| row.report.diagnostics?.score_gap)),
+            ("excitation", floats(rows, |row| row.report.diagnostics?.excitation)),
         ]);
         batch(columns)
     }

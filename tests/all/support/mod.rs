@@ -1,5 +1,6 @@
 //! Runs the real binary on logs that the tests make.
 
+pub mod crank;
 mod kafka;
 mod machine;
 mod running;

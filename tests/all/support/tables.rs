@@ -64,9 +64,12 @@ impl Table {
             .collect()
     }
 
+    /// Empty where null.
     pub fn lists(&self, name: &str) -> Vec<Vec<f64>> {
         let lists = self.0[name].as_list::<i32>().iter();
-        lists.map(|list| list.unwrap().as_primitive::<Float64Type>().values().to_vec()).collect()
+        lists
+            .map(|list| list.map_or_else(Vec::new, |list| list.as_primitive::<Float64Type>().values().to_vec()))
+            .collect()
     }
 
     /// Empty where null.

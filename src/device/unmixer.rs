@@ -1,0 +1,174 @@
+//! What happens to a row before it is evidence, where a [coupling](Coupling) is declared: saturated
+//! readings are filled in, and mixed channels are unmixed. Gains and offsets are then found as usual.
+
+use serde::{Deserialize, Serialize};
+
+use crate::belief::coupling::{Coupling, Part, Recent, Scatter};
+use crate::calibration::Drift;
+use crate::estimate::censored;
+use crate::estimate::mixing::{Problem, Unmixing};
+use crate::estimate::particles::seeded;
+use crate::numeric::{Matrix, Vector};
+
+/// The share of the earlier episodes' rows that still counts after one more.
+const KEPT: f64 = 0.8;
+/// A channel that is saturated for this many rows on end is left as it reads, and so found to be stuck.
+const LONGEST_SATURATION: u32 = 500;
+
+/// How one channel is unmixed, in the channels' own units: `Σ weight × observed + constant`.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Mix {
+    pub weights: Vec<(usize, f64)>,
+    pub constant: f64,
+}
+
+impl Mix {
+    /// Without the constant.
+    pub fn of(&self, row: &[f64]) -> f64 {
+        self.weights.iter().map(|&(channel, weight)| weight * row[channel]).sum()
+    }
+
+    pub fn is_reversal(&self) -> bool {
+        self.weights.len() == 1
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Unmixer {
+    /// The matrix in sigmas, and its parts; `None` while nothing is mixed.
+    current: Option<(Matrix, Vec<Part>)>,
+    /// For each channel that is mixed.
+    pub mixes: Vec<(usize, Mix)>,
+    recent: Recent,
+    /// Of this episode, and of the earlier ones that had the current matrix.
+    own: Scatter,
+    pooled: Scatter,
+    saturated: Vec<u32>,
+}
+
+impl Unmixer {
+    pub fn new(coupling: &Coupling) -> Self {
+        let none = || Scatter::new(if coupling.parts.is_empty() { 0 } else { coupling.columns.len() });
+        Self {
+            current: None,
+            mixes: Vec::new(),
+            recent: Recent::default(),
+            own: none(),
+            pooled: none(),
+            saturated: vec![0; coupling.channels],
+        }
+    }
+
+    pub fn mix(&self, channel: usize) -> Option<&Mix> {
+        self.mixes.iter().find(|(mixed, _)| *mixed == channel).map(|(_, mix)| mix)
+    }
+
+    /// `observed = this × unmixed`, in sigmas, over the coupling's channels.
+    pub fn mixing(&self) -> Option<Matrix> {
+        self.current.as_ref()?.0.clone().try_inverse()
+    }
+
+    /// The next row does not follow on from the last.
+    pub fn interrupt(&mut self) {
+        self.recent.clear();
+    }
+
+    /// Learns from a row, and fills in its saturated readings. Returns whether the mixing has changed.
+    pub fn observe(
+        &mut self,
+        coupling: &Coupling,
+        row: &mut [f64],
+        drift: impl Fn(usize) -> Drift,
+        number: u64,
+    ) -> bool {
+        for (place, rows) in self.saturated.iter_mut().enumerate() {
+            *rows = if coupling.saturation(place, row).is_some() { rows.saturating_add(1) } else { 0 };
+        }
+        let is_saturated = self.saturated.iter().any(|&rows| rows > 0);
+        if is_saturated {
+            let mut filled = row.to_vec();
+            censored::fill(coupling, &self.recent, &mut filled, drift, &mut seeded(0, number));
+            for (&column, _) in
+                coupling.columns.iter().zip(&self.saturated).filter(|(_, rows)| (1..LONGEST_SATURATION).contains(*rows))
+            {
+                // The law is of unmixed rows, so it cannot say what a mixed one would have read.
+                row[column] = if self.current.is_none() { filled[column] } else { f64::NAN };
+            }
+        }
+        let rows = self.recent.push(&coupling.scaled(row), &coupling.step_limit);
+        let Some(rows) = rows.filter(|_| !coupling.parts.is_empty()) else { return false };
+        self.own.add(rows);
+        let Some(at) = coupling.bars.iter().position(|&(rows, _)| rows as f64 == self.own.count) else { return false };
+        let has_changed = self.look(coupling, coupling.bars[at].1);
+        if at + 1 == coupling.bars.len() {
+            self.pool();
+        }
+        has_changed
+    }
+
+    /// The matrix is left as it is unless the rows speak clearly against it.
+    fn look(&mut self, coupling: &Coupling, bar: f64) -> bool {
+        let problem = Problem::new(coupling, &self.own);
+        let fresh = problem.select(bar);
+        let is_better = match &self.current {
+            Some((matrix, _)) => {
+                fresh.cost < problem.rescaled(matrix).1 - if fresh.parts.is_empty() { 0.0 } else { bar }
+            }
+            None => !fresh.parts.is_empty(),
+        };
+        if is_better {
+            // These rows may be of both, so the next look starts without them.
+            (self.own, self.pooled) = (Scatter::new(coupling.columns.len()), Scatter::new(coupling.columns.len()));
+            self.adopt(coupling, fresh, None);
+        }
+        is_better
+    }
+
+    fn pool(&mut self) {
+        let columns = self.own.mean.len() / crate::belief::coupling::ROWS;
+        let own = std::mem::replace(&mut self.own, Scatter::new(columns));
+        if self.current.is_some() {
+            self.pooled.pool(KEPT, &own);
+        }
+    }
+
+    /// Refines the matrix with all the rows that have had it.
+    pub fn begin_episode(&mut self, coupling: &Coupling) {
+        self.interrupt();
+        self.pool();
+        let has_enough = coupling.bars.first().is_some_and(|&(rows, _)| self.pooled.count >= rows as f64);
+        if let Some((matrix, parts)) = self.current.clone().filter(|_| has_enough) {
+            let refined = Problem::new(coupling, &self.pooled).fit(&parts, &matrix);
+            if refined.cost.is_finite() {
+                self.adopt(coupling, refined, Some(&matrix));
+            }
+        }
+    }
+
+    /// A row that mixes nothing keeps only its sign, since its gain is found as usual. The others keep the
+    /// lengths that they had `before`, so that the gains found for them stay true.
+    fn adopt(&mut self, coupling: &Coupling, Unmixing { mut matrix, parts, .. }: Unmixing, before: Option<&Matrix>) {
+        self.mixes.clear();
+        for (place, mut row) in matrix.row_iter_mut().enumerate() {
+            let is_alone = row.iter().filter(|&&entry| entry != 0.0).count() == 1;
+            let length = if is_alone { 1.0 } else { before.map_or(row.norm(), |before| before.row(place).norm()) };
+            row /= row.norm() / length;
+            if is_alone && row[place] > 0.0 {
+                continue;
+            }
+            let in_units =
+                Vector::from_fn(row.len(), |other, _| row[other] * (coupling.sigma[place] / coupling.sigma[other]));
+            let constant = coupling.mean[place]
+                - in_units.iter().zip(&coupling.mean).map(|(weight, mean)| weight * mean).sum::<f64>();
+            let weights =
+                coupling.columns.iter().copied().zip(in_units.iter().copied()).filter(|(_, weight)| *weight != 0.0);
+            self.mixes.push((coupling.columns[place], Mix { weights: weights.collect(), constant }));
+        }
+        self.current = (!self.mixes.is_empty()).then_some((matrix, parts));
+    }
+
+    pub fn unmix(&self, row: &mut [f64]) {
+        let unmixed: Vec<f64> = self.mixes.iter().map(|(_, mix)| mix.of(row) + mix.constant).collect();
+        self.mixes.iter().zip(unmixed).for_each(|((channel, _), value)| row[*channel] = value);
+    }
+}

@@ -1,0 +1,27 @@
+//! Inference under a nonlinear belief: Bayes-FORL and AFORL.
+//!
+//! The [potential] is a stretch's mean energy as a function of the drift. A [cloud] of particles, drawn
+//! from a [start], finds its modes, and each is [climbed](climb) to its peak. A [scout] does that as
+//! the rows come, or lets AFORL [select](selector) among generated windows. Either way the result is a
+//! [sounding](super::sounding), which the filter's stories are weighed against.
+
+pub mod climb;
+pub mod cloud;
+pub mod potential;
+pub mod scout;
+mod search;
+pub mod selector;
+pub mod settings;
+pub mod start;
+#[cfg(test)]
+mod tests;
+pub mod trail;
+
+use rand::SeedableRng;
+
+/// Named, so that no release of the crate behind it changes a result.
+pub type Random = rand::rngs::ChaCha8Rng;
+
+pub fn seeded(seed: u64, occasion: u64) -> Random {
+    Random::seed_from_u64(crate::numeric::stable_hash(&occasion.to_le_bytes(), seed))
+}

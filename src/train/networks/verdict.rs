@@ -1,0 +1,113 @@
+//! Tries the whole estimator on held-out episodes, with and without a network.
+
+use std::cell::OnceCell;
+
+use rayon::prelude::*;
+
+use super::ladder::Measured;
+use super::{Choice, adopt};
+use crate::belief::Belief;
+use crate::belief::network::Method;
+use crate::model::Card;
+use crate::simulate::families::Family;
+use crate::text::short;
+use crate::train::fit::Recipe;
+use crate::train::validate::{self, Trial};
+
+/// A network earns its cost if it leaves at most this share of the linear belief's error.
+const EARNED: f64 = 0.9;
+/// It may move healthy values this much more than the linear belief does, in sigmas.
+const MORE_HARM: f64 = 0.02;
+const DRIFTS: [Family; 3] = [Family::Step, Family::Wander, Family::Fresh];
+
+pub struct Bench<'a> {
+    recipe: &'a Recipe<'a>,
+    cards: Vec<Card>,
+    kept: &'a [usize],
+    tried: &'a [usize],
+    /// Fitted to the kept episodes when first needed, and what it scores.
+    linear: OnceCell<(Belief, Scores)>,
+}
+
+struct Scores {
+    healthy: Trial,
+    /// For each family, each channel's error.
+    errors: Vec<Vec<f64>>,
+}
+
+fn root_mean_square(errors: &[f64], channels: &[usize]) -> f64 {
+    (channels.iter().map(|&channel| errors[channel].powi(2)).sum::<f64>() / channels.len() as f64).sqrt()
+}
+
+impl Scores {
+    /// The geometric mean over the families.
+    fn error(&self, channels: &[usize]) -> f64 {
+        let logs = self.errors.iter().map(|errors| root_mean_square(errors, channels).max(1e-3).ln());
+        (logs.sum::<f64>() / self.errors.len() as f64).exp()
+    }
+}
+
+impl<'a> Bench<'a> {
+    pub fn new(recipe: &'a Recipe<'a>, cards: Vec<Card>, kept: &'a [usize], tried: &'a [usize]) -> Self {
+        Self { recipe, cards, kept, tried, linear: OnceCell::new() }
+    }
+
+    fn score(&self, belief: &Belief) -> Scores {
+        let (recipe, cards, tried) = (self.recipe, &self.cards, self.tried);
+        let setup = validate::setup(recipe, cards, belief.clone());
+        let (healthy, errors) = rayon::join(
+            || validate::healthy(recipe, cards, belief.clone(), tried),
+            || DRIFTS.par_iter().map(|&family| validate::run(recipe, &setup, tried, family).harm).collect(),
+        );
+        Scores { healthy, errors }
+    }
+
+    /// The best candidate and its trial on healthy rows, or why the linear belief stays alone.
+    pub fn judge(
+        &self,
+        group: usize,
+        candidates: Vec<Measured>,
+        method: Method,
+        choice: &mut Choice,
+    ) -> Result<(Measured, Trial), String> {
+        let (linear, before) = self.linear.get_or_init(|| {
+            let belief = self.recipe.belief(self.kept);
+            let scores = self.score(&belief);
+            (belief, scores)
+        });
+        let channels = linear.groups[group].channels();
+        let scored = |measured: Measured| {
+            let mut belief = linear.clone();
+            adopt(&mut belief, group, &measured);
+            (self.score(&belief), measured)
+        };
+        let best =
+            candidates.into_iter().map(scored).min_by(|a, b| a.0.error(channels).total_cmp(&b.0.error(channels)));
+        let (after, measured) = best.ok_or("no network was trained")?;
+        let [without, with] = [before, &after].map(|scores| scores.error(channels));
+        let [harm_before, harm] = [before, &after].map(|scores| root_mean_square(&scores.healthy.harm, channels));
+        (choice.linear_error, choice.network_error) = (Some(without), Some(with));
+        let kind = measured.nonlinear.network.law.kind();
+        let compared = format!(
+            "of drift put on held-out episodes, it leaves {} sigma with the {}, and {} without",
+            short(with),
+            kind.name(),
+            short(without)
+        );
+        if crate::numeric::tune("DEBUG", 0.0) > 0.0 {
+            eprintln!(
+                "{compared}; harm {harm_before} {harm} by family {:.3?}",
+                [before, &after].map(|s| s.errors.iter().map(|e| root_mean_square(e, channels)).collect::<Vec<_>>())
+            );
+        }
+        if method == Method::Auto && with > crate::numeric::tune("EARNED", EARNED) * without {
+            return Err(format!("a network does not earn its cost: {compared}"));
+        }
+        if method == Method::Auto && harm > harm_before + crate::numeric::tune("MOREHARM", MORE_HARM) {
+            return Err(format!("the {} moved healthy held-out values by {} sigma", kind.name(), short(harm)));
+        }
+        (choice.method, choice.network) = (measured.nonlinear.name(), Some(kind));
+        choice.why = if method == Method::Auto { compared } else { format!("it was asked for; {compared}") };
+        Ok((measured, after.healthy))
+    }
+}
