@@ -6,17 +6,17 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 # Both must come before JAX starts its threads.
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
 
-import jax  # noqa: E402
-import jax.numpy as jnp  # noqa: E402
-import numpy as np  # noqa: E402
+import jax
+import jax.numpy as jnp
+import numpy as np
 
-Array = jax.Array
+Array: TypeAlias = jax.Array
 Json = dict[str, Any]
 # From one window's head and all the particles' targets to their energies.
 Energy = Callable[[Array, Array], Array]
