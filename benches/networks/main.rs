@@ -96,7 +96,7 @@ fn main() -> Result<()> {
         "Million energies a second, at {PARTICLES} particles:\n{:10} {:>8} {:>8} {:>6}",
         "", "undrift", "JAX", "ratio"
     );
-    let mixture = Mixture { size: SIZE, shears: numbers(COMPONENTS * SIZE * (SIZE - 1) / 2, 0.3, random) };
+    let mixture = Mixture::new(SIZE, numbers(COMPONENTS * SIZE * (SIZE - 1) / 2, 0.3, random));
     compare("mixture", &mixture, COMPONENTS * (1 + 2 * SIZE), random)?;
     let couplings = (0..COUPLINGS).map(|_| layers([SIZE, FLOW_WIDTH, FLOW_WIDTH, 2 * SIZE], random)).collect();
     compare("flow", &Flow { size: SIZE, couplings }, 2 * SIZE + COUPLINGS * FLOW_WIDTH, random)?;

@@ -98,7 +98,7 @@ struct OpenEpisode {
     rows: u64,
     off_pace: u64,
     metronome: Metronome,
-    /// The channels that were being corrected when it began.
+    /// The channels that were being corrected when it began, or that its forecast corrects.
     suspected: Vec<bool>,
     /// Of each channel's bias, with the conformal interval.
     forecasts: Vec<(Interval, Option<Interval>)>,
@@ -241,7 +241,7 @@ impl Device {
     /// While learning is stopped, nothing moves but by an anchor.
     fn begin_episode(&mut self, setup: &Setup, mut due: Vec<anchors::Placed>, events: &mut Vec<Event>) {
         let belief = setup.belief();
-        let suspected = self.applier.decided.iter().map(|&applied| applied != Applied::default()).collect();
+        let corrected_before = self.applier.decided.clone();
         let resumed = self.standing.take().and_then(|standing| warm::resume(setup, &mut self.tracker, &standing));
         let past = due.iter().take_while(|placed| self.is_of_the_past(setup, placed)).count();
         let before = due.drain(..past).collect();
@@ -269,6 +269,8 @@ impl Device {
         if !self.learning {
             self.tracker.pause(setup);
         }
+        let is_suspected = |(before, now): (&Applied, &Applied)| [*before, *now] != [Applied::default(); 2];
+        let suspected = corrected_before.iter().zip(&self.applier.decided).map(is_suspected).collect();
         self.episode =
             Some(OpenEpisode { rows: 0, off_pace: 0, metronome: Metronome::default(), suspected, forecasts, heard });
     }

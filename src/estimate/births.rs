@@ -111,6 +111,11 @@ impl Screened {
         }
     }
 
+    fn likeliest(&self, channel: usize) -> Rough {
+        let fits = &self.fits[channel * self.rivals..][..self.rivals];
+        fits.iter().fold(fits[0], |best, &fit| if fit.log_evidence > best.log_evidence { fit } else { best })
+    }
+
     fn by_channel(&self) -> impl Iterator<Item = (usize, &[Rough])> {
         self.fits.chunks_exact(self.rivals).enumerate()
     }
@@ -138,7 +143,9 @@ impl Ceilings {
         }
     }
 
-    fn rule_out(&self, channel: usize, size: Drift) -> bool {
+    /// `screened` is of the linear measurement, as those were that set the ceilings.
+    pub fn rule_out(&self, screened: &Screened, channel: usize) -> bool {
+        let size = screened.likeliest(channel).size;
         self.0
             .get(channel)
             .is_some_and(|ceiling| size.bias.abs() > ceiling.bias || size.log_gain.abs() > ceiling.log_gain)
@@ -151,7 +158,7 @@ pub fn jumps(
     parent: &Story,
     screened: &Screened,
     seen: &Measurement<'_>,
-    ceilings: &Ceilings,
+    is_late: impl Fn(usize) -> bool,
     odds: Odds<'_>,
     worthwhile: f64,
 ) -> Vec<(Story, Rivals)> {
@@ -163,14 +170,11 @@ pub fn jumps(
     );
     // A fleet of small jumps still has ordinary ones.
     let usual = odds.expected.size(Habit::JumpSize).zip(JUMP_SIZE * 0.5, f64::max);
-    let likeliest = |fits: &[Rough]| {
-        fits.iter().fold(fits[0], |best, &fit| if fit.log_evidence > best.log_evidence { fit } else { best })
-    };
     let is_open = |channel: usize| odds.anchored[channel] || parent.fault(channel).is_none_or(Fault::is_drift);
     let open = screened.by_channel().filter(|(channel, _)| is_open(*channel));
     let needed = |channel: usize| worthwhile - (parent.weight * jump_chance(channel)).ln();
     let mut candidates: Vec<_> = open
-        .map(|(channel, fits)| (channel, fits, likeliest(fits)))
+        .map(|(channel, fits)| (channel, fits, screened.likeliest(channel)))
         .filter(|(channel, _, best)| best.log_evidence > needed(*channel))
         .collect();
     candidates.sort_by(|a, b| b.2.log_evidence.total_cmp(&a.2.log_evidence));
@@ -200,7 +204,7 @@ pub fn jumps(
                 ),
             ));
         };
-        let (late, (jump, class)) = (ceilings.rule_out(channel, best.size), widened(usual, best.size));
+        let (late, (jump, class)) = (is_late(channel), widened(usual, best.size));
         let (jump_chance, rarity) = (jump_chance(channel), RARER.powf(class));
         add(
             parent.fault(channel).filter(|fault| fault.is_drift()).unwrap_or(Fault::Jumped),
@@ -210,7 +214,7 @@ pub fn jumps(
         if parent.fault(channel).is_none() {
             let (oddity, class) = widened(seen.stage.oddity[channel], best.size);
             // Sensors do fail grossly, but a process seldom goes far beyond its own record.
-            let odd_rarity = RARER.powf(class * class);
+            let odd_rarity = RARER.powf(class * (class + 1.0));
             add(Fault::Oddity, (oddity_chance / odd_rarity).max(if late { jump_chance / rarity } else { 0.0 }), oddity);
         }
     }

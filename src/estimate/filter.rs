@@ -14,7 +14,7 @@ use super::outside::Outside;
 use super::readout::{Readout, Vouch, healthy};
 use super::search::{Search, Weighed};
 use super::sequels;
-use super::sounding::Sounding;
+use super::sounding::{self, Sounding};
 use super::story::{
     BIAS, LAST_BIAS, LAST_GAIN, MEMORY, NORMAL_BIAS, SLOTS, Story, Turn, entries, entry, merge, pair_in,
 };
@@ -304,6 +304,7 @@ impl Filter {
             presumed: 0.0,
         };
         let (mut marginals, mut misfit, mut began_late) = (readout.healthy(), 0.0, 0.0);
+        marginals.iter_mut().filter(|_| sounding.is_some()).for_each(|marginal| marginal.scale *= sounding::UNPADDED);
         for (one @ Weighed { story, update, .. }, &weight) in weighed.iter().zip(&shares) {
             readout.add(&mut marginals, story, weight, one.mean(), |entry| one.variance(entry));
             let late = update.fits.iter().filter(|fit| seen.rivals[fit.rival].relation.began_late);

@@ -116,8 +116,9 @@ impl Search<'_> {
 
     /// The jumps that either measurement calls for, and that might reach a log weight of `bar`.
     fn jumps(&self, parent: &Weighed, screened: &Screened, bar: f64) -> Vec<(Story, Rivals)> {
+        let is_late = |channel: usize| self.ceilings.rule_out(screened, channel);
         let by = |screened: &Screened, other_evidence: f64| {
-            births::jumps(&parent.story, screened, self.seen, self.ceilings, self.odds, bar - other_evidence)
+            births::jumps(&parent.story, screened, self.seen, is_late, self.odds, bar - other_evidence)
         };
         let mut born = by(screened, parent.sounded_evidence());
         if let Some(screened) = self.screen_sounding(parent) {

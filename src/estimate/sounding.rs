@@ -13,6 +13,9 @@ use crate::numeric::{Matrix, Vector, Whitener, softmax};
 /// keeps the two together from being too sure.
 pub const OVERLAP: f64 = 2.0;
 
+/// That is the safe side for deciding. Intervals take this share of the variance.
+pub const UNPADDED: f64 = 0.65;
+
 /// By group; empty where all are linear.
 pub type Soundings = Vec<Option<Sounding>>;
 
@@ -36,8 +39,7 @@ impl Sounding {
         let mut chances: Vec<f64> = bumps.iter().map(|bump| bump.log_mass).collect();
         softmax(&mut chances);
         let relation = |(Bump { drift, covariance, .. }, chance): (Bump, f64)| {
-            let Whitener { inverse_root, log_volume } =
-                Whitener::new(covariance * (crate::numeric::tune("OVERLAP", OVERLAP) * doubt));
+            let Whitener { inverse_root, log_volume } = Whitener::new(covariance * (OVERLAP * doubt));
             Relation {
                 centres: Matrix::from_columns(&[&inverse_root * drift]),
                 weights: inverse_root,

@@ -3,6 +3,8 @@
 //! In component `k`, `sharpness × (shear × target − centre)` is standard normal. The shear is
 //! lower triangular with ones on its diagonal, and is the same for all windows.
 
+use std::sync::OnceLock;
+
 use rand::{Rng, RngExt};
 use rand_distr::StandardNormal;
 use serde::{Deserialize, Serialize};
@@ -20,13 +22,21 @@ const HALF_LOG_TAU: f32 = 0.918_938_5;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Mixture {
-    pub size: usize,
+    size: usize,
     /// For each component, the entries below the diagonal, row by row.
-    pub shears: Vec<f32>,
+    shears: Vec<f32>,
+    /// The same in full, by rows and by columns, each padded to whole chunks.
+    #[serde(skip)]
+    lines: OnceLock<[Vec<Chunk>; 2]>,
 }
+
+/// Derivatives are of one target, so they are vectorised over its axes, this many at a time.
+const CHUNK: usize = 8;
+type Chunk = [f32; CHUNK];
 
 /// One component, as a context holds it.
 struct Component<'a> {
+    number: usize,
     log_weight: f32,
     /// The log density at its centre, times its weight.
     log_height: f32,
@@ -43,16 +53,44 @@ impl Component<'_> {
 }
 
 impl Mixture {
+    pub fn new(size: usize, shears: Vec<f32>) -> Self {
+        Self { size, shears, lines: OnceLock::new() }
+    }
+
+    fn lines(&self) -> &[Vec<Chunk>; 2] {
+        let (size, chunks) = (self.size, self.size.div_ceil(CHUNK));
+        let unpack = |by_columns: bool| {
+            let mut lines = Vec::new();
+            for shear in self.shears.chunks_exact(size * (size - 1) / 2) {
+                let mut square = vec![[0.0; CHUNK]; size * chunks];
+                for (row, column) in (0..size).flat_map(|row| (0..=row).map(move |column| (row, column))) {
+                    let (line, place) = if by_columns { (column, row) } else { (row, column) };
+                    square[line * chunks + place / CHUNK][place % CHUNK] =
+                        if row == column { 1.0 } else { shear[(row * row - row) / 2 + column] };
+                }
+                lines.extend(square);
+            }
+            lines
+        };
+        self.lines.get_or_init(|| [false, true].map(unpack))
+    }
+
+    /// `size` is the mixture's.
     #[inline(always)]
-    fn components<'a>(&'a self, context: &'a [f32]) -> impl Iterator<Item = Component<'a>> {
-        let (size, below) = (self.size, self.size * (self.size - 1) / 2);
-        context.chunks_exact(3 + 2 * size).map(move |entry| Component {
-            shear: &self.shears[entry[0] as usize * below..][..below],
+    fn component<'a>(&'a self, size: usize, entry: &'a [f32]) -> Component<'a> {
+        let (number, below) = (entry[0] as u32 as usize, size * (size - 1) / 2);
+        Component {
+            number,
+            shear: &self.shears[number * below..][..below],
             log_weight: entry[1],
             log_height: entry[2],
             centre: &entry[3..][..size],
-            sharpness: &entry[3 + size..],
-        })
+            sharpness: &entry[3 + size..][..size],
+        }
+    }
+
+    fn components<'a>(&'a self, context: &'a [f32]) -> impl Iterator<Item = Component<'a>> {
+        context.chunks_exact(3 + 2 * self.size).map(|entry| self.component(self.size, entry))
     }
 
     pub fn draw(&self, context: &[f32], random: &mut impl Rng) -> Vec<f32> {
@@ -104,11 +142,13 @@ impl Energy for Mixture {
 
 #[multiversion::multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
 fn energies_of(mixture: &Mixture, context: &[f32], targets: &[Lanes], energies: &mut [Lanes]) {
-    let mut densities: Vec<Lanes> = Vec::with_capacity(context.len() / (3 + 2 * mixture.size));
-    for (block, energy) in targets.chunks_exact(mixture.size).zip(energies) {
+    let size = mixture.size;
+    let mut densities: Vec<Lanes> = Vec::with_capacity(context.len() / (3 + 2 * size));
+    for (block, energy) in targets.chunks_exact(size).zip(energies) {
         densities.clear();
         let mut top = [f32::MIN; LANES];
-        for component in mixture.components(context) {
+        for entry in context.chunks_exact(3 + 2 * size) {
+            let component = mixture.component(size, entry);
             let (mut squares, mut shear) = ([0.0; LANES], component.shear.iter());
             for (axis, (centre, sharpness)) in component.centre.iter().zip(component.sharpness).enumerate() {
                 let mut apart = each(|lane| block[axis][lane] - centre);
@@ -130,53 +170,89 @@ fn energies_of(mixture: &Mixture, context: &[f32], targets: &[Lanes], energies: 
     }
 }
 
-/// The second derivative is the components' mean precision, less the covariance of their gradients.
+#[inline(always)]
+fn add_scaled(sums: &mut [Chunk], weight: f32, values: &[Chunk]) {
+    for (sum, value) in sums.iter_mut().zip(values) {
+        *sum = std::array::from_fn(|at| sum[at] + weight * value[at]);
+    }
+}
+
+/// Adds the outer product of a vector's first `length` entries to a matrix whose rows are as long as the vector.
+#[inline(always)]
+fn add_square(matrix: &mut [Chunk], weight: f32, vector: &[Chunk], length: usize) {
+    for (row, left) in matrix.chunks_exact_mut(vector.len()).zip(&vector.as_flattened()[..length]) {
+        add_scaled(row, weight * left, &vector[..length.div_ceil(CHUNK)]);
+    }
+}
+
 #[multiversion::multiversion(targets("x86_64+avx2"))]
 fn expand(mixture: &Mixture, context: &[f32], target: &[f32], gradient: &mut [f32], curvature: &mut [f32]) -> f32 {
-    let size = mixture.size;
-    let count = context.len() / (3 + 2 * size);
-    let (mut scores, mut densities) = (Vec::with_capacity(count * size), Vec::with_capacity(count));
-    let mut top = f32::MIN;
-    for component in mixture.components(context) {
-        let (first, mut density) = (scores.len(), component.log_height);
-        // Most components are far off, which their first axes show.
-        for axis in 0..size {
-            let sheared: f32 = component.row(axis).iter().zip(target).map(|(by, value)| by * value).sum();
-            let score = component.sharpness[axis] * (target[axis] + sheared - component.centre[axis]);
-            scores.push(score);
-            density -= 0.5 * score * score;
-            if density < top - 2.0 * NEGLIGIBLE {
-                break;
-            }
-        }
-        scores.resize(first + size, 0.0);
-        densities.push(density);
-        top = top.max(density);
+    // With few channels, the loops cost more than their bodies unless the compiler knows their length.
+    match mixture.size {
+        4 => expand_in(4, mixture, context, target, gradient, curvature),
+        6 => expand_in(6, mixture, context, target, gradient, curvature),
+        8 => expand_in(8, mixture, context, target, gradient, curvature),
+        size => expand_in(size, mixture, context, target, gradient, curvature),
     }
-    let total: f32 = densities.iter().map(|density| exp(density - top)).sum();
-    gradient.fill(0.0);
-    curvature.fill(0.0);
-    let add_square = |curvature: &mut [f32], weight: f32, vector: &[f32]| {
-        for (row, left) in curvature.chunks_exact_mut(size).zip(vector) {
-            row.iter_mut().zip(vector).for_each(|(sum, right)| *sum += weight * left * right);
+}
+
+/// The second derivative is the components' mean precision, less the covariance of their gradients.
+#[inline(always)]
+fn expand_in(
+    size: usize,
+    mixture: &Mixture,
+    context: &[f32],
+    target: &[f32],
+    gradient: &mut [f32],
+    curvature: &mut [f32],
+) -> f32 {
+    let (chunks, [rows, columns], target) = (size.div_ceil(CHUNK), mixture.lines(), &target[..size]);
+    let (square, count) = (size * chunks, context.len() / (3 + 2 * size));
+    let mut room = vec![[0.0; CHUNK]; (count + size + 2) * chunks];
+    let (scores, room) = room.split_at_mut(count * chunks);
+    let (bends, room) = room.split_at_mut(square);
+    let (slope, own) = room.split_at_mut(chunks);
+    let (mut densities, mut top) = (Vec::with_capacity(count), f32::MIN);
+    for (entry, scores) in context.chunks_exact(3 + 2 * size).zip(scores.chunks_exact_mut(chunks)) {
+        let component = mixture.component(size, entry);
+        let columns = &columns[component.number * square..][..square];
+        for (chunk, scores) in scores.iter_mut().enumerate() {
+            let mut sum = [0.0; CHUNK];
+            for axis in 0..size.min((chunk + 1) * CHUNK) {
+                sum = std::array::from_fn(|at| sum[at] + target[axis] * columns[axis * chunks + chunk][at]);
+            }
+            *scores = sum;
         }
-    };
-    let (mut own, mut row) = (vec![0.0; size], Vec::with_capacity(size));
-    for ((component, scores), density) in mixture.components(context).zip(scores.chunks_exact(size)).zip(densities) {
-        let share = exp(density - top) / total;
+        let (scores, mut squares) = (&mut scores.as_flattened_mut()[..size], 0.0);
+        for (axis, score) in scores.iter_mut().enumerate() {
+            *score = component.sharpness[axis] * (*score - component.centre[axis]);
+            squares += *score * *score;
+        }
+        densities.push(component.log_height - 0.5 * squares);
+        top = larger(component.log_height - 0.5 * squares, top);
+    }
+    densities.iter_mut().for_each(|density| *density = exp(*density - top));
+    let total: f32 = densities.iter().sum();
+    for (at, density) in densities.into_iter().enumerate() {
+        let share = density / total;
         if share < SLIGHT {
             continue;
         }
-        own.fill(0.0);
-        for (axis, (score, sharpness)) in scores.iter().zip(component.sharpness).enumerate() {
-            row.clear();
-            row.extend(component.row(axis).iter().chain(&[1.0]).map(|by| by * sharpness));
-            own.iter_mut().zip(&row).for_each(|(sum, by)| *sum += by * score);
-            add_square(curvature, share, &row);
+        let (component, scores) =
+            (mixture.component(size, &context[at * (3 + 2 * size)..]), &scores[at * chunks..][..chunks]);
+        let rows = rows[component.number * square..][..square].chunks_exact(chunks);
+        own.fill([0.0; CHUNK]);
+        for (axis, ((row, score), sharpness)) in rows.zip(scores.as_flattened()).zip(component.sharpness).enumerate() {
+            add_scaled(own, sharpness * score, row);
+            add_square(bends, share * sharpness * sharpness, row, axis + 1);
         }
-        gradient.iter_mut().zip(&own).for_each(|(sum, own)| *sum += share * own);
-        add_square(curvature, -share, &own);
+        add_scaled(slope, share, own);
+        add_square(bends, -share, own, size);
     }
-    add_square(curvature, 1.0, gradient);
+    add_square(bends, 1.0, slope, size);
+    gradient.copy_from_slice(&slope.as_flattened()[..size]);
+    for (row, bend) in curvature.chunks_exact_mut(size).zip(bends.chunks_exact(chunks)) {
+        row.copy_from_slice(&bend.as_flattened()[..size]);
+    }
     -top - ln(total)
 }

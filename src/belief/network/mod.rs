@@ -122,7 +122,7 @@ pub struct Nonlinear {
     pub network: Network,
     /// By rising length.
     pub ladder: Vec<Rung>,
-    /// On held-out episodes, climbing from what the linear belief leaves open often missed the truth.
+    /// Particles did better on held-out episodes than climbing from the linear posterior, or were asked for.
     pub has_several_modes: bool,
     /// The variance of each bias's lasting error while the network has nothing to say.
     pub unaided: Vec<f64>,

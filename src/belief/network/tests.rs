@@ -37,7 +37,7 @@ pub fn any_law(kind: Kind, size: usize, random: &mut ChaCha8Rng) -> (Law, Vec<f3
         Kind::Diffusion => (Law::Distilled(Distilled { size, layers: layers(1) }), 2 * size + WIDTH + 1),
         Kind::Mixture => {
             let shears = numbers(COMPONENTS * size * (size - 1) / 2, 0.3, random);
-            (Law::Mixture(Mixture { size, shears }), COMPONENTS * (1 + 2 * size))
+            (Law::Mixture(Mixture::new(size, shears)), COMPONENTS * (1 + 2 * size))
         }
     };
     (law, numbers(head, 0.4, random))

@@ -100,7 +100,7 @@ impl Tracker {
                 filter.measure(group, &reading, true);
                 let expected = filter.spread(group, moment);
                 let broad = unexpected.unwrap_or_else(|| fresh(expected.mean.clone(), &group.free_gain));
-                let covariance = expected.covariance + &broad.covariance * crate::numeric::tune("BLUR", BLUR);
+                let covariance = expected.covariance + &broad.covariance * BLUR;
                 Start::new(&Spread { covariance, ..expected }, &broad, setup.particles.safety)
             };
             let set = || estimator.set(index).filter(|_| setup.fleet.truncate);

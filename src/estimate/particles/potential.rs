@@ -33,7 +33,7 @@ pub struct Expansion {
 }
 
 fn softening(channels: usize) -> f32 {
-    1.0 + crate::numeric::tune("SOFT", SOFTENING.into()) as f32 * channels as f32
+    1.0 + SOFTENING * channels as f32
 }
 
 /// What an energy counts for, and how fast that rises with it.

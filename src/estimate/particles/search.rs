@@ -58,13 +58,12 @@ struct Mode {
 }
 
 fn between_modes(worth: f64) -> f64 {
-    worth * crate::numeric::tune("BETWEEN", BETWEEN_MODES)
+    worth * BETWEEN_MODES
 }
 
 impl Mode {
     fn new(peak: Peak, rung: &Rung, worth: f64) -> Self {
-        let covariance =
-            &peak.covariance * rung.widening + &rung.error * (rung.worth / worth * crate::numeric::tune("ERR", 1.0));
+        let covariance = &peak.covariance * rung.widening + &rung.error * (rung.worth / worth);
         let Whitener { inverse_root, log_volume } = Whitener::new(peak.covariance.clone());
         Self { log_mass: log_volume - between_modes(worth) * peak.energy, peak, covariance, inverse_root }
     }
@@ -74,7 +73,7 @@ impl Mode {
     }
 
     fn holds(&self, point: &Vector) -> bool {
-        self.distance(point) < crate::numeric::tune("NEAR", NEAR) * point.len() as f64
+        self.distance(point) < NEAR * point.len() as f64
     }
 }
 
@@ -117,16 +116,12 @@ impl Modes<'_> {
     /// Whether the fit is poor, or much better somewhere else than where the drift was believed to be.
     fn refute(&self, believed: &Vector) -> bool {
         let least = self.found.iter().map(|mode| mode.peak.energy).fold(f64::MAX, f64::min);
-        self.surprise() > 1.0
-            || self.climber.worth * (self.energy_at(believed) - least) > crate::numeric::tune("REFUTED", REFUTED)
+        self.surprise() > 1.0 || self.climber.worth * (self.energy_at(believed) - least) > REFUTED
     }
 
     /// The logarithms of the modes' masses.
     fn log_masses(&self) -> Vec<f64> {
-        let (most, trusted) = (
-            self.found.iter().map(|mode| mode.log_mass).fold(f64::MIN, f64::max),
-            crate::numeric::tune("LEAD", TRUSTED_LEAD),
-        );
+        let (most, trusted) = (self.found.iter().map(|mode| mode.log_mass).fold(f64::MIN, f64::max), TRUSTED_LEAD);
         self.found.iter().map(|mode| most - trusted * ((most - mode.log_mass) / trusted).ln_1p()).collect()
     }
 
@@ -148,7 +143,7 @@ impl Modes<'_> {
     fn cover(&mut self, cloud: &Cloud, felt: f64) -> Vec<f64> {
         let (mut left, densities) = (cloud.weights(), cloud.log_posteriors());
         let (points, mut marked): (Vec<Vector>, _) = (cloud.points.column_iter().map(Vector::from).collect(), 0);
-        for _ in 0..crate::numeric::tune("PEAKS", MOST_PEAKS as f64) as usize {
+        for _ in 0..MOST_PEAKS {
             for mode in &self.found[marked..] {
                 left.iter_mut().zip(&points).for_each(|(left, point)| {
                     *left *= f64::from(*left > 0.0 && felt * mode.distance(point) > NEAR * point.len() as f64)
@@ -158,7 +153,7 @@ impl Modes<'_> {
             let open = (0..left.len()).filter(|&at| left[at] > 0.0);
             let best = open.max_by(|&a, &b| densities[a].total_cmp(&densities[b]));
             let Some(best) = best.filter(|_| left.iter().sum::<f64>() > 10.0 * NEGLIGIBLE) else { break };
-            self.add(&points[best], crate::numeric::tune("STEPS", STEPS_ON as f64) as usize);
+            self.add(&points[best], STEPS_ON);
             left[best] = 0.0;
         }
         left
@@ -170,9 +165,12 @@ impl Modes<'_> {
         softmax(&mut shares);
         let mut ranked: Vec<(f64, Mode)> = shares.into_iter().zip(self.found.drain(..)).collect();
         ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
-        ranked.truncate(crate::numeric::tune("PEAKS", MOST_PEAKS as f64) as usize);
+        ranked.truncate(MOST_PEAKS);
+        // The best fit stays however far off it lies, since sensors do fail grossly.
+        let least = ranked.iter().map(|(_, mode)| mode.peak.energy).fold(f64::MAX, f64::min);
+        let matters = |(share, mode): &(f64, Mode)| *share > NEGLIGIBLE * NEGLIGIBLE || mode.peak.energy == least;
         let shares;
-        (shares, self.found) = ranked.into_iter().filter(|(share, _)| *share > NEGLIGIBLE * NEGLIGIBLE).unzip();
+        (shares, self.found) = ranked.into_iter().filter(matters).unzip();
         shares
     }
 
@@ -208,23 +206,17 @@ impl Search {
         let worth = rung.worth * potential.remembered / settings.temperature;
         let mut modes =
             Modes { found: Vec::new(), climber: Climber { potential: &potential, worth, sizes: &sizes }, rung };
-        self.peaks.iter().for_each(|peak| modes.add(peak, crate::numeric::tune("STEPS", STEPS_ON as f64) as usize));
+        self.peaks.iter().for_each(|peak| modes.add(peak, STEPS_ON));
         modes.add(&look.believed.mean, if self.peaks.is_empty() { STEPS_ANEW } else { STEPS_ON });
 
-        let (sketch, felt) = (
-            potential.thinned(crate::numeric::tune("SKETCH", SKETCH_WINDOWS as f64) as usize),
-            between_modes(worth).min(crate::numeric::tune("SHARP", SHARPEST)),
-        );
+        let (sketch, felt) = (potential.thinned(SKETCH_WINDOWS), between_modes(worth).min(SHARPEST));
         let likelihood = |points: &Matrix| sketch.energies(points).into_iter().map(|energy| -felt * energy).collect();
         let has_collapsed = self.cloud.take_if(|cloud| !cloud.advance(&likelihood, settings, random)).is_some();
-        let (always, several) = (
-            look.nonlinear.method == Method::BayesForl && crate::numeric::tune("ALWAYS", 1.0) > 0.0,
-            look.nonlinear.has_several_modes,
-        );
+        let (always, several) = (look.nonlinear.method == Method::BayesForl, look.nonlinear.has_several_modes);
         let is_poor = if several { modes.refute(&look.believed.mean) } else { modes.surprise() > 1.0 };
         let is_wide = |mode: &Mode| {
             let wider = |axis| look.believed.covariance[(axis, axis)] / mode.peak.covariance[(axis, axis)];
-            (0..look.free_gain.len()).any(|axis| wider(axis) > crate::numeric::tune("DOUBT", DOUBTFUL).powi(2))
+            (0..look.free_gain.len()).any(|axis| wider(axis) > DOUBTFUL.powi(2))
         };
         let is_new = self.drawn_at.is_none() && (always || several && modes.found.iter().any(is_wide));
         // Drawing is dear, so a fit that stays poor has it done only as often as the rows double.
@@ -248,34 +240,14 @@ impl Search {
             .as_ref()
             .zip(left)
             .filter(|_| felt == between_modes(worth))
-            .and_then(|(cloud, left)| modes.remainder(cloud, &left))
-            .filter(|_| crate::numeric::tune("REM", 1.0) > 0.0);
+            .and_then(|(cloud, left)| modes.remainder(cloud, &left));
         let broad = Normal::new(&fresh(look.believed.mean.clone(), look.free_gain));
         let shares = modes.rank(|points| {
             self.cloud.as_ref().map_or_else(|| broad.log_densities(points), |cloud| cloud.start.log_densities(points))
         });
         self.peaks = modes.found.iter().map(|mode| mode.peak.drift.clone()).collect();
-        if crate::numeric::tune("DEBUG", 0.0) > 2.0 {
-            eprintln!(
-                "look {} worth {worth:.1} surprise {:.1} believed {:.2?} cloud {:.2?} rem {:.2?}",
-                trail.rows,
-                modes.surprise(),
-                &look.believed.mean.as_slice()[..2],
-                self.cloud.as_ref().map(|c| (c.effective_size, c.spread(&c.weights()).mean.as_slice()[..2].to_vec())),
-                remainder.as_ref().map(|r| (r.log_mass, r.drift[0], r.drift[1]))
-            );
-            for (m, s) in modes.found.iter().zip(&shares) {
-                eprintln!(
-                    "    {s:.3} mass {:.1} e {:.1} at {:.2?} sd {:.3?}",
-                    m.log_mass,
-                    m.peak.energy,
-                    m.peak.drift.as_slice(),
-                    &m.covariance.diagonal().map(f64::sqrt).as_slice()[..2]
-                );
-            }
-        }
         let surprise = modes.surprise();
-        let lead = modes.found.first().filter(|_| surprise < crate::numeric::tune("HOPELESS", HOPELESS))?;
+        let lead = modes.found.first().filter(|_| surprise < HOPELESS)?;
         let mean = shares.iter().zip(&self.peaks).fold(&sizes * 0.0, |sum, (share, peak)| sum + peak * *share);
         let gap = match &self.cloud {
             Some(cloud) => cloud.spread(&cloud.weights()).mean - cloud.likeliest(),
@@ -301,14 +273,7 @@ impl Search {
         let bump =
             |(log_mass, mode): (f64, Mode)| Bump { drift: mode.peak.drift, covariance: mode.covariance, log_mass };
         let bumps = modes.log_masses().into_iter().zip(modes.found).map(bump).chain(remainder).collect();
-        Some((
-            Sounding::new(
-                bumps,
-                surprise.max(1.0).powf(crate::numeric::tune("SPOW", 2.0)),
-                rung.degrees_of_freedom,
-                settings.output,
-            )?,
-            diagnostics,
-        ))
+        let sounding = Sounding::new(bumps, surprise.max(1.0).powi(2), rung.degrees_of_freedom, settings.output)?;
+        Some((sounding, diagnostics))
     }
 }

@@ -170,7 +170,7 @@ fn the_potential_is_the_weighted_energy_of_the_corrected_windows_with_the_jacobi
 #[test]
 fn a_climb_finds_the_gain_and_the_bias_and_counts_what_is_flat() {
     // Healthy levels are standard normal, and the steps' sizes say nothing.
-    let network = network(Law::Mixture(Mixture { size: 2, shears: vec![0.0] }), &[0.0, 0.0, 0.0, 0.0, -6.0], 1);
+    let network = network(Law::Mixture(Mixture::new(2, vec![0.0])), &[0.0, 0.0, 0.0, 0.0, -6.0], 1);
     let glimpses = glimpses([-1.0, 1.0].into_iter().map(|level| vec![0.7 + 1.3 * level, 0.0]));
     let (potential, sizes) = (Potential::new(&network, &glimpses, 1.0), Vector::from_vec(vec![1.0, 0.15]));
     let peak =
@@ -182,7 +182,7 @@ fn a_climb_finds_the_gain_and_the_bias_and_counts_what_is_flat() {
 
 #[test]
 fn beyond_the_reference_the_energy_rises() {
-    let flat = network(Law::Mixture(Mixture { size: 2, shears: vec![0.0] }), &[0.0, 0.0, 0.0, -6.0, -6.0], 1);
+    let flat = network(Law::Mixture(Mixture::new(2, vec![0.0])), &[0.0, 0.0, 0.0, -6.0, -6.0], 1);
     let (network, glimpses) = (Network { domain: vec![[-1.0, 1.0]; 2], ..flat }, glimpses([vec![0.0; 2]].into_iter()));
     let energies = Potential::new(&network, &glimpses, 1.0).energies(&Matrix::from_row_slice(
         2,

@@ -1,5 +1,6 @@
 //! Everything that is learned of one plant, and the methods that are built on it.
 
+use rand::RngExt;
 use rayon::prelude::*;
 
 use super::baselines::{ClosestMatch, Dynamics, Fixed, Regression, Source};
@@ -79,11 +80,12 @@ pub struct Learned {
 }
 
 impl Learned {
-    /// From the logs of a controller that explores.
+    /// From healthy logs of the same controller, which explores more in some episodes than in others.
     pub fn new<P: Plant>(trainings: &[Training], pipeline: &Pipeline, seed: u64) -> Result<Self> {
         let log = |number: u64| {
             let (mut random, mut values) = (seeded(seed ^ number << 32, 5), Vec::new());
-            drive(P::new(&mut random), EXPLORING, &mut random, |plant, action| {
+            let noise = EXPLORING * random.random::<f64>();
+            drive(P::new(&mut random), noise, &mut random, |plant, action| {
                 values.extend(plant.state().iter().chain(action));
                 plant.state()
             });

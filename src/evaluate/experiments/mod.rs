@@ -63,21 +63,10 @@ pub fn experiments(
     std::fs::create_dir_all(folder).map_err(|cause| Error::writing(folder, cause))?;
     let rows = pipeline.run.in_parallel(|| -> Result<Vec<Row>> {
         let all = [plan::methods(), plan::scenarios(), plan::ablations()].concat();
-        let only = crate::numeric::tune("ONLY", 0.0) > 0.0;
-        let all = if only {
-            plan::methods()
-                .into_iter()
-                .filter(|entry| !matches!(entry.contender, Contender::Aforl | Contender::Recurrent))
-                .collect()
-        } else {
-            all
-        };
         progress.begin("Trying methods in the maze", None);
         let mut rows = on_plant::<Maze>(&all, episodes, seed, pipeline)?;
         progress.begin("Trying methods on the tanks", None);
-        if !only {
-            rows.extend(on_plant::<Tanks>(&plan::methods(), episodes, seed, pipeline)?);
-        }
+        rows.extend(on_plant::<Tanks>(&plan::methods(), episodes, seed, pipeline)?);
         Ok(rows)
     })?;
     let mut results = Experiments { seed, devices: DEVICES, episodes, rows, files: Vec::new(), page: String::new() };

@@ -86,8 +86,7 @@ pub fn returns(results: &Experiments) -> Result<String> {
         let about = "Goals reached in an episode, with the standard error";
         chart
             .configure_mesh()
-            .disable_y_mesh()
-            .max_light_lines(0)
+            .disable_mesh()
             .y_labels(rows.len())
             .y_label_formatter(&name)
             .x_desc(about)

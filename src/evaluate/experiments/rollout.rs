@@ -10,7 +10,7 @@ use crate::numeric::{Vector, quantile};
 use crate::simulate::loops::Plant;
 
 pub const DISCOUNT: f64 = 0.99;
-/// Noise on the actions: its size in the reference, which explores, and in the field; and the share of it that lasts a row.
+/// Noise on the actions: its largest size in the reference, its size in the field, and the share that lasts a row.
 pub const EXPLORING: f64 = 0.8;
 const TREMBLING: f64 = 0.2;
 const LASTING: f64 = 0.85;

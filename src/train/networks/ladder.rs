@@ -3,8 +3,6 @@
 //! Whatever drift they show is error. The temperature is set so that the energy which that false drift
 //! gains is what a true log likelihood would gain by chance: half a unit for each direction.
 
-use rand::RngExt;
-use rand_distr::StandardNormal;
 use rayon::prelude::*;
 
 use super::examples::Stretch;
@@ -31,9 +29,6 @@ const CLIMB_STEPS: usize = 8;
 const FINEST: f64 = 0.005;
 /// The least leeway of a fit's energy, for each channel.
 const LEAST_LEEWAY: f64 = 0.15;
-/// The likelihood has several modes if more than this share of so many climbs from afar miss the truth.
-const MISSED: f64 = 0.4;
-const CLIMBS_FROM_AFAR: usize = 24;
 /// Held-out episodes are few, so at least this share of the error is taken to last.
 const LEAST_LASTING: f64 = 0.3;
 
@@ -97,22 +92,6 @@ impl Follower<'_> {
             self.selector.select(network, glimpse, (&prior, free_gain), &AforlSettings::default(), &mut random);
         }
         self.selector.estimate()
-    }
-
-    fn misses_from_afar(&self, worth: f64, group: &Group) -> bool {
-        let (sizes, mut random) = (fresh_sizes(&group.free_gain), seeded(self.seed, 0));
-        let open = group
-            .lasting
-            .one_episode
-            .iter()
-            .zip(&group.lasting.together)
-            .map(|(one, lasting)| one.bias.hypot(lasting.bias.sqrt()));
-        let mut afar = &sizes * 0.0;
-        afar.iter_mut().zip(open).for_each(|(bias, open)| *bias = open * random.sample::<f64, _>(StandardNormal));
-        let potential = Potential::new(self.network, &self.trail.glimpses, 1.0);
-        let climber = Climber { potential: &potential, worth, sizes: &sizes };
-        let [near, far] = [&sizes * 0.0, afar].map(|from| climber.climb(&from, 3 * CLIMB_STEPS));
-        near.zip(far).is_none_or(|(near, far)| worth * (far.energy - near.energy) > sizes.len() as f64)
     }
 }
 
@@ -195,7 +174,7 @@ pub fn measure(
             continue;
         }
         errors = Matrix::from_columns(&drifts).transpose();
-        let law = scatter::fit(&errors, &vec![FINEST; 2 * channels], crate::numeric::tune("ROBUST", scatter::WHOLE));
+        let law = scatter::fit(&errors, &vec![FINEST; 2 * channels], scatter::WHOLE);
         let climbs: Vec<(Peak, f64)> = climbs.into_iter().flatten().collect();
         let total = |of: &dyn Fn(&(Peak, f64)) -> f64| climbs.iter().map(of).sum::<f64>().max(1e-9);
         let worth = 0.5 * total(&|climb| (2 * channels - climb.0.flat) as f64) / total(&|climb| climb.1);
@@ -217,38 +196,21 @@ pub fn measure(
             usual,
             leeway: (poor - usual).max(LEAST_LEEWAY * channels as f64),
         });
-        if crate::numeric::tune("DEBUG", 0.0) > 0.0 {
-            let r = ladder.last()?;
-            eprintln!(
-                "rung {rows} n {} worth {:.2} dof {} wide {widening} share {share} usual {:.1} leeway {:.1} sd {:.3?}",
-                drifts.len(),
-                r.worth,
-                r.degrees_of_freedom,
-                r.usual,
-                r.leeway,
-                scatters.last()?.diagonal().map(f64::sqrt).as_slice()
-            );
-        }
     }
-    let (top, whole) =
-        ladder.last().zip(scatters.last()).filter(|(_, whole)| whole.iter().all(|value| value.is_finite()))?;
-    followers.truncate(if method == Method::Aforl { 0 } else { CLIMBS_FROM_AFAR });
-    let missed = followers.par_iter().filter(|follower| follower.misses_from_afar(top.worth, group)).count();
-    let has_several_modes = missed as f64 > MISSED * followers.len() as f64;
+    let whole = scatters.last().filter(|whole| whole.iter().all(|value| value.is_finite()))?;
     let pulls = &errors * Whitener::new(whole.clone()).precision();
     let count = errors.nrows();
     let persistence = pulls.rows(1, count - 1).dot(&errors.rows(0, count - 1)) / pulls.dot(&errors).max(1e-12);
-    let lasting = whole * persistence.clamp(crate::numeric::tune("LASTING", LEAST_LASTING), 1.0);
+    let lasting = whole * persistence.clamp(LEAST_LASTING, 1.0);
     let unaided = (0..channels).map(|channel| group.lasting.error(channel).bias.powi(2)).collect();
-    if crate::numeric::tune("DEBUG", 0.0) > 0.0 {
-        eprintln!(
-            "missed {missed} persistence {persistence:.2} linear one {:.3?}\n alone {:.3?}",
-            group.lasting.one_episode.iter().map(|d| d.bias).collect::<Vec<_>>(),
-            Whitener::new(whole.clone()).precision().diagonal().map(|p| p.sqrt().recip()).as_slice()
-        );
-    }
     Some(Measured {
-        nonlinear: Nonlinear { method, network: network.clone(), ladder, has_several_modes, unaided },
+        nonlinear: Nonlinear {
+            method,
+            network: network.clone(),
+            ladder,
+            has_several_modes: method == Method::BayesForl,
+            unaided,
+        },
         lasting,
         whole: whole.clone(),
     })

@@ -81,11 +81,7 @@ impl Encoder {
         let windows = examples.features.chunks_exact(features).zip(examples.targets.chunks_exact(size));
         let energy = |(features, target)| f64::from(network.energy(&network.context(&network.embed(features)), target));
         let mut energies: Vec<f64> = windows.step_by(examples.count.div_ceil(CHECKED)).map(energy).collect();
-        Ok(Network {
-            ordinary: crate::numeric::quantile(&mut energies, crate::numeric::tune("ORD", ORDINARY)).unwrap_or(0.0)
-                as f32,
-            ..network
-        })
+        Ok(Network { ordinary: crate::numeric::quantile(&mut energies, ORDINARY).unwrap_or(0.0) as f32, ..network })
     }
 }
 
@@ -111,7 +107,7 @@ impl Batch {
     fn drawn(examples: &Examples, count: usize, random: &mut Random) -> Result<Self> {
         let (picks, (features, targets)): (Vec<usize>, _) =
             ((0..count).map(|_| random.random_range(0..examples.count)).collect(), examples.sizes());
-        let dither = crate::numeric::tune("DITHER", DITHER.into()) as f32;
+        let dither = DITHER;
         let dithered = |row: usize, axis: usize| {
             examples.targets[picks[row] * targets + axis] + dither * random.sample::<f32, _>(StandardNormal)
         };
@@ -154,10 +150,7 @@ impl Learner {
     }
 
     pub fn encoder(&mut self, course: Course<'_>) -> Result<Encoder> {
-        Ok(Encoder([
-            self.layer(course.taught.sizes().0, crate::numeric::tune("HIDDEN", HIDDEN as f64) as usize, 1.0)?,
-            self.layer(crate::numeric::tune("HIDDEN", HIDDEN as f64) as usize, EMBEDDING, 1.0)?,
-        ]))
+        Ok(Encoder([self.layer(course.taught.sizes().0, HIDDEN, 1.0)?, self.layer(HIDDEN, EMBEDDING, 1.0)?]))
     }
 
     /// Leaves the weights that did best on held-out windows, and returns whether they beat those it began with.
@@ -173,14 +166,7 @@ impl Learner {
         let copy = || variables.iter().map(|variable| variable.detach().copy()).collect::<Result<Vec<_>>>();
         let restore = |kept: &[Tensor]| variables.iter().zip(kept).try_for_each(|(variable, kept)| variable.set(kept));
         let optimiser = || {
-            AdamW::new(
-                variables.clone(),
-                ParamsAdamW {
-                    beta2: 0.99,
-                    weight_decay: crate::numeric::tune("WD", WEIGHT_DECAY),
-                    ..Default::default()
-                },
-            )
+            AdamW::new(variables.clone(), ParamsAdamW { beta2: 0.99, weight_decay: WEIGHT_DECAY, ..Default::default() })
         };
         let first = check()?;
         let (mut best, mut kept, mut adam) = (first, copy()?, optimiser()?);
@@ -194,9 +180,6 @@ impl Learner {
                 continue;
             }
             let now = check()?;
-            if crate::numeric::tune("DEBUG", 0.0) > 1.0 {
-                eprintln!("step {step} {now}");
-            }
             waited = if now < best { 0 } else { waited + 1 };
             if now < best {
                 (best, kept) = (now, copy()?);

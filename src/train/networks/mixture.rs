@@ -18,7 +18,7 @@ const WINDOWS_EACH: usize = 1500;
 pub fn train(course: Course<'_>, windowing: &Windowing) -> Result<Option<Network>> {
     let (mut learner, examples) = (Learner::new(course.seed), course.taught);
     let size = examples.sizes().1;
-    let count = (crate::numeric::tune("AXES", AXES as f64) as usize / size).min(examples.count / WINDOWS_EACH).max(2);
+    let count = (AXES / size).min(examples.count / WINDOWS_EACH).max(2);
     let width = count * size;
     // Each component starts at a window of its own.
     let homes: Vec<usize> = (0..count).map(|_| learner.random.random_range(0..examples.count)).collect();
@@ -44,7 +44,7 @@ pub fn train(course: Course<'_>, windowing: &Windowing) -> Result<Option<Network
     let columns: Vec<Vec<f32>> = shears.t()?.to_vec2()?;
     let shears = columns.iter().enumerate().flat_map(|(at, column)| &column[..at % size]).copied().collect();
     encoder
-        .into_network(&[&logits, &centres, &sharpness], Law::Mixture(Mixture { size, shears }), course, windowing)
+        .into_network(&[&logits, &centres, &sharpness], Law::Mixture(Mixture::new(size, shears)), course, windowing)
         .map(Some)
 }
 

@@ -90,7 +90,12 @@ fn folds(recipe: &Recipe<'_>) -> Vec<(Vec<usize>, Vec<usize>)> {
 
 fn train_kind(kind: Kind, course: Course<'_>, windowing: &Windowing) -> Result<Network, String> {
     let train = [mixture::train, flow::train, diffusion::train][kind as usize];
-    let diverged = || format!("training the {} diverged; a lower belief.learning_rate may help", kind.name());
+    let diverged = || {
+        format!(
+            "the {} learned nothing that held on other episodes, or diverged; a lower belief.learning_rate may help",
+            kind.name()
+        )
+    };
     train(course, windowing)
         .map_err(|cause| format!("training the {} failed: {cause}", kind.name()))?
         .ok_or_else(diverged)
@@ -161,9 +166,7 @@ fn train_on(
             split.held_out.len()
         ));
     }
-    let steps = most_steps
-        .min(settings.steps)
-        .min(crate::numeric::tune("PASSES", MOST_PASSES as f64) as usize * taught.count / BATCH);
+    let steps = most_steps.min(settings.steps).min(MOST_PASSES * taught.count / BATCH);
     let (learning_rate, seed) = (settings.learning_rate, settings.seed);
     train_kind(kind, Course { taught: &taught, held_out: &held_out, steps, learning_rate, seed }, windowing)
 }
@@ -178,12 +181,8 @@ fn candidates(
     let whole = lengths.last().map_or(1.0, |&rows| rows as f64);
     let windowing = examples::windowing(&splits[0].taught, group.layout.channels, whole, settings);
     let measured = |splits: &[Split<'_>], kind: Kind, most_steps: usize, lengths: &[usize]| {
-        let began = std::time::Instant::now();
         let networks: Vec<_> =
             splits.par_iter().map(|split| train_on(split, kind, most_steps, &windowing, settings)).collect();
-        if crate::numeric::tune("DEBUG", 0.0) > 0.0 {
-            eprintln!("trained in {:?}", began.elapsed());
-        }
         networks[0].as_ref().map_err(String::clone)?;
         let folds: Vec<_> = networks
             .into_iter()
@@ -196,10 +195,7 @@ fn candidates(
     if settings.method == Method::Auto {
         let longest = &lengths[lengths.len().saturating_sub(3)..];
         let share = share_left(group, &measured(&splits[..1], Kind::Mixture, PILOT_STEPS, longest)?);
-        if crate::numeric::tune("DEBUG", 0.0) > 0.0 {
-            eprintln!("pilot share {share}");
-        }
-        if share > crate::numeric::tune("PROMISING", PROMISING) {
+        if share > PROMISING {
             return Err("a pilot network added too little to it".to_owned());
         }
     }
@@ -235,7 +231,7 @@ fn adopt(belief: &mut Belief, index: usize, measured: &Measured) {
         for (stage, &rows) in stages.iter_mut().zip(&schedule.lengths).filter(has_rung) {
             let error = &measured.nonlinear.rung(rows as f64).error + &measured.whole;
             for (oddity, error) in stage.oddity.iter_mut().zip(errors_alone(&error)) {
-                *oddity = oddity.zip(error * crate::numeric::tune("ODD", ODD), f64::min);
+                *oddity = oddity.zip(error * ODD, f64::min);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Tries the whole estimator on held-out episodes, with and without a network.
 
-use std::cell::OnceCell;
+use std::sync::OnceLock;
 
 use rayon::prelude::*;
 
@@ -14,7 +14,7 @@ use crate::text::short;
 use crate::train::fit::Recipe;
 use crate::train::validate::{self, Trial};
 
-/// A network earns its cost if it leaves at most this share of the linear belief's error.
+/// A network earns its cost if it leaves at most this share of the error without it, and so do particles.
 const EARNED: f64 = 0.9;
 /// It may move healthy values this much more than the linear belief does, in sigmas.
 const MORE_HARM: f64 = 0.02;
@@ -26,7 +26,7 @@ pub struct Bench<'a> {
     kept: &'a [usize],
     tried: &'a [usize],
     /// Fitted to the kept episodes when first needed, and what it scores.
-    linear: OnceCell<(Belief, Scores)>,
+    linear: OnceLock<(Belief, Scores)>,
 }
 
 struct Scores {
@@ -49,7 +49,7 @@ impl Scores {
 
 impl<'a> Bench<'a> {
     pub fn new(recipe: &'a Recipe<'a>, cards: Vec<Card>, kept: &'a [usize], tried: &'a [usize]) -> Self {
-        Self { recipe, cards, kept, tried, linear: OnceCell::new() }
+        Self { recipe, cards, kept, tried, linear: OnceLock::new() }
     }
 
     fn score(&self, belief: &Belief) -> Scores {
@@ -60,6 +60,22 @@ impl<'a> Bench<'a> {
             || DRIFTS.par_iter().map(|&family| validate::run(recipe, &setup, tried, family).harm).collect(),
         );
         Scores { healthy, errors }
+    }
+
+    /// They are tried on fresh calibrations, where no history says which mode to climb.
+    fn needs_particles(&self, belief: &Belief, group: usize) -> bool {
+        let error = |has_several_modes: bool| {
+            let mut belief = belief.clone();
+            belief.groups[group]
+                .nonlinear
+                .iter_mut()
+                .for_each(|nonlinear| nonlinear.has_several_modes = has_several_modes);
+            let setup = validate::setup(self.recipe, &self.cards, belief);
+            let errors = validate::run(self.recipe, &setup, self.tried, Family::Fresh).harm;
+            root_mean_square(&errors, setup.belief().groups[group].channels())
+        };
+        let (with, without) = rayon::join(|| error(true), || error(false));
+        with < EARNED * without
     }
 
     /// The best candidate and its trial on healthy rows, or why the linear belief stays alone.
@@ -76,10 +92,16 @@ impl<'a> Bench<'a> {
             (belief, scores)
         });
         let channels = linear.groups[group].channels();
-        let scored = |measured: Measured| {
+        let with = |measured: &Measured| {
             let mut belief = linear.clone();
-            adopt(&mut belief, group, &measured);
-            (self.score(&belief), measured)
+            adopt(&mut belief, group, measured);
+            belief
+        };
+        let scored = |mut measured: Measured| {
+            if method == Method::Auto {
+                measured.nonlinear.has_several_modes = self.needs_particles(&with(&measured), group);
+            }
+            (self.score(&with(&measured)), measured)
         };
         let best =
             candidates.into_iter().map(scored).min_by(|a, b| a.0.error(channels).total_cmp(&b.0.error(channels)));
@@ -94,16 +116,10 @@ impl<'a> Bench<'a> {
             kind.name(),
             short(without)
         );
-        if crate::numeric::tune("DEBUG", 0.0) > 0.0 {
-            eprintln!(
-                "{compared}; harm {harm_before} {harm} by family {:.3?}",
-                [before, &after].map(|s| s.errors.iter().map(|e| root_mean_square(e, channels)).collect::<Vec<_>>())
-            );
-        }
-        if method == Method::Auto && with > crate::numeric::tune("EARNED", EARNED) * without {
+        if method == Method::Auto && with > EARNED * without {
             return Err(format!("a network does not earn its cost: {compared}"));
         }
-        if method == Method::Auto && harm > harm_before + crate::numeric::tune("MOREHARM", MORE_HARM) {
+        if method == Method::Auto && harm > harm_before + MORE_HARM {
             return Err(format!("the {} moved healthy held-out values by {} sigma", kind.name(), short(harm)));
         }
         (choice.method, choice.network) = (measured.nonlinear.name(), Some(kind));
