@@ -35,7 +35,7 @@ pub enum Command {
         overwrite: bool,
     },
     /// Learn healthy behaviour from logs, and write a model
-    Train(Train),
+    Train(Box<Train>),
     /// Correct logs or a live stream, and write posteriors and alarms
     Run(Box<Run>),
     /// Put known drift on healthy logs, and say how much of it is recovered

@@ -24,7 +24,7 @@ const HALF_LOG_TAU: f32 = 0.918_938_5;
 pub struct Mixture {
     size: usize,
     /// For each component, the entries below the diagonal, row by row.
-    shears: Vec<f32>,
+    pub shears: Vec<f32>,
     /// The same in full, by rows and by columns, each padded to whole chunks.
     #[serde(skip)]
     lines: OnceLock<[Vec<Chunk>; 2]>,
