@@ -39,7 +39,7 @@ pub enum Command {
     /// Correct logs or a live stream, and write posteriors and alarms
     Run(Box<Run>),
     /// Put known drift on healthy logs, and say how much of it is recovered
-    Evaluate(Evaluate),
+    Evaluate(Box<Evaluate>),
     /// Write a fleet with known drift, and its truth
     Simulate(Simulate),
     /// Print the JSON Schema of pipeline files

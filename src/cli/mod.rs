@@ -58,7 +58,7 @@ fn execute(arguments: &Arguments, progress: &Progress) -> Result<Option<String>>
             }
             text
         }
-        Command::Evaluate(evaluate @ Evaluate { experiments: Some(folder), episodes, seed, .. }) => {
+        Command::Evaluate(evaluate) if let Evaluate { experiments: Some(folder), episodes, seed, .. } = &**evaluate => {
             let results =
                 crate::evaluate::experiments(folder, *episodes as usize, *seed, &evaluate.pipeline()?, progress)?;
             show(json, &results, |results| format!("{}\nWrote {}.", results.page, results.files.join(", ")))

@@ -214,7 +214,7 @@ pub fn jumps(
         if parent.fault(channel).is_none() {
             let (oddity, class) = widened(seen.stage.oddity[channel], best.size);
             // Sensors do fail grossly, but a process seldom goes far beyond its own record.
-            let odd_rarity = RARER.powf(class * (class + 1.0));
+            let odd_rarity = RARER.powf(class * class);
             add(Fault::Oddity, (oddity_chance / odd_rarity).max(if late { jump_chance / rarity } else { 0.0 }), oddity);
         }
     }
