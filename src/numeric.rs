@@ -1,6 +1,7 @@
 //! Small numerical helpers that every statistical part shares.
 
 use nalgebra::{DMatrix, DVector};
+use rand::SeedableRng;
 
 pub type Matrix = DMatrix<f64>;
 pub type Vector = DVector<f64>;
@@ -204,6 +205,13 @@ pub fn stable_hash(bytes: &[u8], seed: u64) -> u64 {
     let hash = (hash ^ (hash >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let hash = (hash ^ (hash >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     hash ^ (hash >> 31)
+}
+
+/// Named, so that no release of the crate behind it changes a result.
+pub type Random = rand::rngs::ChaCha8Rng;
+
+pub fn seeded(seed: u64, occasion: u64) -> Random {
+    Random::seed_from_u64(stable_hash(&occasion.to_le_bytes(), seed))
 }
 
 #[cfg(test)]

@@ -6,10 +6,12 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::numeric::{Matrix, Vector};
+use crate::numeric::{Matrix, Vector, Whitener};
 
 /// A row and those before it.
 pub const ROWS: usize = 3;
+/// No row is predicted better than this, in sigmas.
+const FINEST: f64 = 0.01;
 
 /// For `train`: what the channels' gains may do beyond each drifting by itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -47,8 +49,18 @@ pub struct Coupling {
     /// The readings at which each channel saturates, in its own units.
     pub limits: Vec<[f64; 2]>,
     pub parts: Vec<Part>,
-    /// At each length, by how much a part must improve a row's log likelihood to be believed.
-    pub bars: Vec<(usize, f64)>,
+    /// By rising length.
+    pub bars: Vec<Bar>,
+}
+
+/// What a matrix must do to be believed after so many rows. Both are in log likelihood for each row.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Bar {
+    pub rows: usize,
+    /// What each of its parts must gain.
+    pub gain: f64,
+    /// The most by which it may fall short of a law that is fitted to those rows.
+    pub misfit: f64,
 }
 
 impl Coupling {
@@ -124,6 +136,22 @@ impl Scatter {
         let apart = Vector::from_column_slice(rows) - &self.mean;
         self.mean.axpy(self.count.recip(), &apart, 1.0);
         self.products.ger(1.0 - self.count.recip(), &apart, &apart, 1.0);
+    }
+
+    pub fn covariance(&self) -> Matrix {
+        &self.products / self.count + Matrix::identity(self.mean.len(), self.mean.len()) * FINEST * FINEST
+    }
+
+    /// The slopes of the first `channels` entries on the others, and the covariance of their errors.
+    pub fn regress(&self, channels: usize) -> (Matrix, Matrix) {
+        let (covariance, others) = (self.covariance(), self.mean.len() - channels);
+        let (known, cross) = (
+            covariance.view((channels, channels), (others, others)),
+            covariance.view((0, channels), (channels, others)),
+        );
+        let slopes = cross * Whitener::new(known.into_owned()).precision();
+        let errors = covariance.view((0, 0), (channels, channels)) - &slopes * cross.transpose();
+        (slopes, errors)
     }
 
     /// Adds another episode's to a share of its own. Each keeps its own mean, since offsets differ.

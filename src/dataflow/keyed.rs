@@ -165,6 +165,7 @@ impl Keyed {
         for record @ AlarmRecord { alarm, .. } in &self.open_alarms {
             let channel = setup.model.channels().iter().position(|name| Some(name) == alarm.channel.as_ref());
             let drifted = channel.filter(|_| matches!(alarm.kind, AlarmKind::Drift | AlarmKind::Due));
+            let drifted = drifted.filter(|&channel| !self.machine.is_mixed(channel));
             let bias = |channel: usize| {
                 self.biases
                     .get(channel)

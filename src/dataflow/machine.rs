@@ -50,6 +50,10 @@ impl Machine {
     }
 
     #[inline(always)]
+    pub fn is_mixed(&self, channel: usize) -> bool {
+        matches!(self, Self::Causal(device) if device.is_mixed(channel))
+    }
+
     pub fn applier(&self) -> &Applier {
         match self {
             Self::Causal(device) => device.applier(),

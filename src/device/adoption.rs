@@ -25,7 +25,8 @@ impl Device {
             own.normal = convert(own.channel, own.normal);
         }
         // A channel that the new model does not estimate would otherwise be corrected for ever.
-        for channel in (0..new.places.len()).filter(|&channel| new.places[channel].is_none()) {
+        let is_dropped = |channel: &usize| new.places[*channel].is_none() || self.tracker.mix(*channel).is_some();
+        for channel in (0..new.places.len()).filter(is_dropped) {
             self.applier.mix(channel, None);
             self.applier.decide(old, channel, (Applied::default(), Reason::Cleared), self.rows, events);
         }

@@ -88,6 +88,7 @@ impl Device {
         }
         let mut channels = Vec::new();
         for placed in due {
+            self.unmix_no_more_after(setup, &placed);
             match self.use_anchor(setup, &placed) {
                 Ok(()) if placed.sightings.is_empty() => channels.extend(0..setup.places.len()),
                 Ok(()) => channels.extend(placed.sightings.iter().map(|(channel, _)| *channel)),

@@ -3,17 +3,18 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::belief::coupling::{Coupling, Part, Recent, Scatter};
+use crate::belief::coupling::{Bar, Coupling, Part, Recent, Scatter};
 use crate::calibration::Drift;
 use crate::estimate::censored;
 use crate::estimate::mixing::{Problem, Unmixing};
-use crate::estimate::particles::seeded;
-use crate::numeric::{Matrix, Vector};
+use crate::numeric::{Matrix, Vector, seeded};
 
 /// The share of the earlier episodes' rows that still counts after one more.
 const KEPT: f64 = 0.8;
 /// A channel that is saturated for this many rows on end is left as it reads, and so found to be stuck.
 const LONGEST_SATURATION: u32 = 500;
+/// A matrix is dropped once it has gone unconfirmed for so many times the rows of the longest look.
+const PATIENCE: usize = 4;
 
 /// How one channel is unmixed, in the channels' own units: `Σ weight × observed + constant`.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -44,6 +45,8 @@ pub struct Unmixer {
     own: Scatter,
     pooled: Scatter,
     saturated: Vec<u32>,
+    /// The rows since the matrix last restored the fit.
+    unconfirmed: usize,
 }
 
 impl Unmixer {
@@ -56,6 +59,7 @@ impl Unmixer {
             own: none(),
             pooled: none(),
             saturated: vec![0; coupling.channels],
+            unconfirmed: 0,
         }
     }
 
@@ -84,6 +88,11 @@ impl Unmixer {
         for (place, rows) in self.saturated.iter_mut().enumerate() {
             *rows = if coupling.saturation(place, row).is_some() { rows.saturating_add(1) } else { 0 };
         }
+        self.unconfirmed += usize::from(self.current.is_some());
+        if coupling.bars.last().is_some_and(|longest| self.unconfirmed > PATIENCE * longest.rows) {
+            *self = Self::new(coupling);
+            return true;
+        }
         let is_saturated = self.saturated.iter().any(|&rows| rows > 0);
         if is_saturated {
             let mut filled = row.to_vec();
@@ -98,8 +107,8 @@ impl Unmixer {
         let rows = self.recent.push(&coupling.scaled(row), &coupling.step_limit);
         let Some(rows) = rows.filter(|_| !coupling.parts.is_empty()) else { return false };
         self.own.add(rows);
-        let Some(at) = coupling.bars.iter().position(|&(rows, _)| rows as f64 == self.own.count) else { return false };
-        let has_changed = self.look(coupling, coupling.bars[at].1);
+        let Some(at) = coupling.bars.iter().position(|bar| bar.rows as f64 == self.own.count) else { return false };
+        let has_changed = self.look(coupling, coupling.bars[at]);
         if at + 1 == coupling.bars.len() {
             self.pool();
         }
@@ -107,15 +116,22 @@ impl Unmixer {
     }
 
     /// The matrix is left as it is unless the rows speak clearly against it.
-    fn look(&mut self, coupling: &Coupling, bar: f64) -> bool {
+    fn look(&mut self, coupling: &Coupling, bar: Bar) -> bool {
         let problem = Problem::new(coupling, &self.own);
-        let fresh = problem.select(bar);
-        let is_better = match &self.current {
-            Some((matrix, _)) => {
-                fresh.cost < problem.rescaled(matrix).1 - if fresh.parts.is_empty() { 0.0 } else { bar }
-            }
-            None => !fresh.parts.is_empty(),
+        let fresh = problem.select(bar.gain);
+        let kept = self.current.as_ref().map(|(matrix, parts)| {
+            let (matrix, cost) = problem.rescaled(matrix);
+            Unmixing { matrix, parts: parts.clone(), cost }
+        });
+        let restores = |unmixing: &Unmixing| problem.misfit(unmixing) < bar.misfit;
+        let is_better = match (&kept, fresh.parts.is_empty()) {
+            (Some(kept), true) => fresh.cost < kept.cost,
+            (Some(kept), false) => restores(&fresh) && fresh.cost < kept.cost - bar.gain,
+            (None, is_plain) => !is_plain && restores(&fresh),
         };
+        if is_better || kept.is_some_and(|kept| restores(&kept) || !fresh.parts.is_empty() && restores(&fresh)) {
+            self.unconfirmed = 0;
+        }
         if is_better {
             // These rows may be of both, so the next look starts without them.
             (self.own, self.pooled) = (Scatter::new(coupling.columns.len()), Scatter::new(coupling.columns.len()));
@@ -136,10 +152,11 @@ impl Unmixer {
     pub fn begin_episode(&mut self, coupling: &Coupling) {
         self.interrupt();
         self.pool();
-        let has_enough = coupling.bars.first().is_some_and(|&(rows, _)| self.pooled.count >= rows as f64);
-        if let Some((matrix, parts)) = self.current.clone().filter(|_| has_enough) {
-            let refined = Problem::new(coupling, &self.pooled).fit(&parts, &matrix);
-            if refined.cost.is_finite() {
+        let bar = coupling.bars.iter().rfind(|bar| self.pooled.count >= bar.rows as f64);
+        if let Some(((matrix, parts), bar)) = self.current.clone().zip(bar) {
+            let problem = Problem::new(coupling, &self.pooled);
+            let refined = problem.fit(&parts, &matrix);
+            if problem.misfit(&refined) < bar.misfit {
                 self.adopt(coupling, refined, Some(&matrix));
             }
         }

@@ -1,5 +1,7 @@
 //! How a device uses its [unmixer](super::unmixer).
 
+use super::anchors::Placed;
+use super::unmixer::Unmixer;
 use super::{Device, Event, Reason, Setup};
 use crate::calibration::{Drift, Interval, Posterior, Verdict};
 
@@ -30,6 +32,19 @@ impl Device {
         self.tracker.begin_anew(setup);
         self.decide(setup, Reason::Drift, events);
         self.watch.after_refresh(setup, &self.tracker, self.rows, &[], events);
+    }
+
+    pub fn is_mixed(&self, channel: usize) -> bool {
+        self.tracker.mix(channel).is_some()
+    }
+
+    /// Drops the matrix if this anchor says that a sensor in it has been put right.
+    pub(super) fn unmix_no_more_after(&mut self, setup: &Setup, placed: &Placed) {
+        let ends = placed.resets() && placed.sightings.iter().any(|(channel, _)| self.is_mixed(*channel));
+        if let Some(coupling) = setup.belief().coupling.as_ref().filter(|_| ends) {
+            self.tracker.unmixer = Some(Box::new(Unmixer::new(coupling)));
+            self.tracker.begin_anew(setup);
+        }
     }
 
     /// Restates the posteriors of mixed channels, which are of the unmixed values, for the sensors themselves.

@@ -27,7 +27,8 @@ pub fn standing(setup: &Setup, tracker: &Tracker, anchors: &Anchors) -> Standing
     Standing {
         seconds,
         anchors: anchors.digests(setup, seconds),
-        channels: (0..setup.places.len()).filter_map(of).collect(),
+        // A mixed channel's drift is of its unmixed values, and the next run must find the matrix anew.
+        channels: (0..setup.places.len()).filter(|&channel| tracker.mix(channel).is_none()).filter_map(of).collect(),
     }
 }
 

@@ -5,10 +5,9 @@
 use rand::RngExt;
 use rand_distr::{Exp1, StandardNormal};
 
-use super::particles::Random;
 use crate::belief::coupling::{Coupling, Recent};
 use crate::calibration::Drift;
-use crate::numeric::Vector;
+use crate::numeric::{Random, Vector};
 
 /// A standard normal draw that is at least `bound`.
 pub fn beyond(bound: f64, random: &mut Random) -> f64 {
@@ -22,7 +21,7 @@ pub fn beyond(bound: f64, random: &mut Random) -> f64 {
     (0..64).find_map(|_| propose()).unwrap_or(bound)
 }
 
-/// Replaces the saturated readings of `row`. `drift` gives what is believed of each of the coupling's channels.
+/// Replaces the saturated readings of `row`, by NaN if it has a hole. `drift` gives what is believed of each of the coupling's channels.
 pub fn fill(
     coupling: &Coupling,
     recent: &Recent,
@@ -32,8 +31,6 @@ pub fn fill(
 ) {
     let width = coupling.columns.len();
     let undone = |(at, value): (usize, f64)| match at % width {
-        // A missing column says nothing.
-        _ if !value.is_finite() => 0.0,
         place if place < coupling.channels => (value - drift(place).bias) * (-drift(place).log_gain).exp(),
         _ => value,
     };
@@ -43,7 +40,7 @@ pub fn fill(
         let Some(side) = coupling.saturation(place, row) else { continue };
         let slope = coupling.weights.column(place);
         let bound = side * slope.dot(&residual) / slope.norm();
-        let further = side * (beyond(bound, random) - bound) / slope.norm();
+        let further = if bound.is_finite() { side * (beyond(bound, random) - bound) / slope.norm() } else { f64::NAN };
         residual.axpy(further, &slope, 1.0);
         row[coupling.columns[place]] += further * drift(place).log_gain.exp() * coupling.sigma[place];
     }
@@ -52,8 +49,7 @@ pub fn fill(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::estimate::particles::seeded;
-    use crate::numeric::{log_normal, normal_cdf};
+    use crate::numeric::{log_normal, normal_cdf, seeded};
 
     #[test]
     fn draws_have_the_mean_of_the_truncated_normal() {

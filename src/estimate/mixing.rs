@@ -5,7 +5,7 @@
 //! in every fit, so that ordinary drift is no evidence of mixing.
 
 use crate::belief::coupling::{Coupling, Part, ROWS, Scatter};
-use crate::numeric::{Matrix, Vector};
+use crate::numeric::{Matrix, Vector, Whitener};
 
 /// The prior standard deviation of an entry off the diagonal. It holds at zero what the rows do not excite.
 const OFF_DIAGONAL: f64 = 0.5;
@@ -19,6 +19,8 @@ pub struct Problem<'a> {
     coupling: &'a Coupling,
     quadratic: Matrix,
     linear: Vector,
+    /// The cost under a law that is fitted to the rows, which no matrix can beat.
+    least: f64,
 }
 
 #[derive(Clone)]
@@ -30,7 +32,7 @@ pub struct Unmixing {
 
 impl<'a> Problem<'a> {
     pub fn new(coupling: &'a Coupling, scatter: &Scatter) -> Self {
-        let (size, width, covariance) = (coupling.channels, coupling.columns.len(), &scatter.products / scatter.count);
+        let (size, width, covariance) = (coupling.channels, coupling.columns.len(), scatter.covariance());
         let of_channels = |back: usize| coupling.weights.columns(back * width, size);
         let mut of_inputs = coupling.weights.clone();
         (0..ROWS).for_each(|back| of_inputs.columns_mut(back * width, size).fill(0.0));
@@ -45,7 +47,17 @@ impl<'a> Problem<'a> {
         for at in (0..size * size).filter(|at| at % (size + 1) != 0) {
             quadratic[(at, at)] += (scatter.count * OFF_DIAGONAL * OFF_DIAGONAL).recip();
         }
-        Self { coupling, quadratic, linear: Vector::from_column_slice(linear.as_slice()) }
+        let log_volume = Whitener::new(scatter.regress(size).1).log_volume;
+        // The costs leave out two terms that no matrix moves.
+        let constant = 0.5 * (&of_inputs * covariance).dot(&of_inputs) - of_channels(0).determinant().abs().ln();
+        let least = log_volume + 0.5 * size as f64 - constant;
+        Self { coupling, quadratic, linear: Vector::from_column_slice(linear.as_slice()), least }
+    }
+
+    /// How far the unmixed rows are from following the reference's law. Noise, a stuck sensor or a changed
+    /// process leave much of it, whatever the matrix.
+    pub fn misfit(&self, unmixing: &Unmixing) -> f64 {
+        unmixing.cost - self.least
     }
 
     fn cost(&self, matrix: &Matrix) -> f64 {
@@ -72,6 +84,8 @@ impl<'a> Problem<'a> {
                 + flat(Matrix::transpose).transpose() * flat(Matrix::clone)
                 + Matrix::identity(ways, ways) * damping;
             let next = curvature.cholesky().map(|factor| &matrix - square((free * factor.solve(&gradient)).as_slice()));
+            // A long step could leap over a singular matrix, and reverse a channel that may not be.
+            let next = next.filter(|next| (next * &inverse).symmetric_part().cholesky().is_some());
             match next.map(|next| (self.cost(&next), next)).filter(|(lower, _)| *lower <= cost) {
                 Some((lower, next)) if cost - lower < SETTLED => return (next, lower),
                 Some((lower, next)) => (matrix, cost, damping) = (next, lower, 0.3 * damping),

@@ -3,28 +3,27 @@
 use rayon::prelude::*;
 
 use super::replay::Episode;
-use crate::belief::coupling::{Coupling, GainSettings, Part, ROWS, Recent, Scatter};
+use crate::belief::coupling::{Bar, Coupling, GainSettings, Part, ROWS, Recent, Scatter};
 use crate::calibration::Drift;
 use crate::device::settings::ByChannel;
 use crate::error::{Error, Result};
 use crate::estimate::censored;
 use crate::estimate::mixing::Problem;
-use crate::estimate::particles::seeded;
 use crate::model::Roles;
-use crate::numeric::{Matrix, Moments, Vector, Whitener, quantile};
+use crate::numeric::{Matrix, Moments, Vector, Whitener, quantile, seeded};
 use crate::text::unknown_name;
 
 /// The most channels that it covers; a fit's cost grows with their sixth power.
 const MOST_CHANNELS: usize = 24;
-/// The first look at an episode takes this many rows, and each later one twice the last.
+/// The first look at an episode takes at least this many rows, and each later one twice the last.
 const FIRST_LOOK: usize = 32;
 const LAST_LOOK: usize = 4096;
 const MOST_EPISODES: usize = 48;
 /// A part must gain this many times what it ever did on the reference, and this much in all.
 const MARGIN: f64 = 2.0;
 const LEAST_GAIN: f64 = 20.0;
-/// No row is predicted better than this, in sigmas.
-const FINEST: f64 = 0.01;
+/// A matrix may leave this much more misfit for each channel than the reference ever did.
+const MORE_MISFIT: f64 = 0.1;
 /// A step is a spike beyond this many times the reference's largest, outliers apart.
 const SPIKE: f64 = 5.0;
 /// Saturated readings are filled in and the law is fitted again, so many times.
@@ -142,7 +141,8 @@ pub fn fit(
     coupling.bars = bars(&coupling, &with_values(episodes, &filled));
     if coupling.bars.is_empty() && !coupling.parts.is_empty() {
         return Err(Error::failure(format!(
-            "matrices and signs are found from {FIRST_LOOK} or more whole rows of one episode, and too few of the reference's episodes have that many. Use longer episodes, or leave those settings out."
+            "matrices and signs are found from {} or more whole rows of one episode, and too few of the reference's episodes have that many. Use longer episodes, or leave those settings out.",
+            first_look(&coupling)
         )));
     }
     Ok((Some(coupling), filled))
@@ -190,39 +190,48 @@ fn regress(coupling: &mut Coupling, episodes: &[Episode<'_>]) -> Result<()> {
             10 * all
         )));
     }
-    let covariance = &scatter.products / scatter.count + Matrix::identity(all, all) * FINEST * FINEST;
-    let (known, cross) =
-        (covariance.view((size, size), (all - size, all - size)), covariance.view((0, size), (size, all - size)));
-    let slopes = cross * Whitener::new(known.into_owned()).precision();
-    let whitener = Whitener::new(covariance.view((0, 0), (size, size)) - &slopes * cross.transpose());
+    let (slopes, covariance) = scatter.regress(size);
     let errors = Matrix::from_fn(size, all, |row, column| {
         column.checked_sub(size).map_or(f64::from(row == column), |at| -slopes[(row, at)])
     });
-    coupling.weights = whitener.inverse_root * errors;
+    coupling.weights = Whitener::new(covariance).inverse_root * errors;
     coupling.centre = &coupling.weights * scatter.mean;
     Ok(())
 }
 
+/// A law is fitted to those rows too, which takes more of them than it has slopes.
+fn first_look(coupling: &Coupling) -> usize {
+    (2 * (ROWS * coupling.columns.len() - coupling.channels)).max(FIRST_LOOK)
+}
+
 /// For each length that half the episodes reach.
-fn bars(coupling: &Coupling, episodes: &[Episode<'_>]) -> Vec<(usize, f64)> {
-    let is_look = |rows: usize| rows.is_power_of_two() && (FIRST_LOOK..=LAST_LOOK).contains(&rows);
-    let gains = |episode: &Episode<'_>| {
-        let mut gains = Vec::new();
+fn bars(coupling: &Coupling, episodes: &[Episode<'_>]) -> Vec<Bar> {
+    let lengths = std::iter::successors(Some(first_look(coupling)), |rows| Some(2 * rows));
+    let lengths: Vec<usize> = lengths.take_while(|&rows| rows <= LAST_LOOK && !coupling.parts.is_empty()).collect();
+    let looks = |episode: &Episode<'_>| {
+        let mut looks = Vec::new();
         gather(coupling, episode, &mut Scatter::new(coupling.columns.len()), |scatter| {
-            if is_look(scatter.count as usize) && !coupling.parts.is_empty() {
+            if lengths.contains(&(scatter.count as usize)) {
                 let problem = Problem::new(coupling, scatter);
                 let plain = problem.plain();
-                gains.push(problem.extended(&plain).map_or(0.0, |best| plain.cost - best.cost));
+                looks.push([
+                    problem.extended(&plain).map_or(0.0, |best| plain.cost - best.cost),
+                    problem.misfit(&plain),
+                ]);
             }
         });
-        gains
+        looks
     };
-    let found: Vec<Vec<f64>> = episodes.par_iter().step_by(episodes.len().div_ceil(MOST_EPISODES)).map(gains).collect();
-    let bar = |look: usize| {
-        let (rows, gains): (usize, Vec<f64>) =
-            (FIRST_LOOK << look, found.iter().filter_map(|gains| gains.get(look).copied()).collect());
-        (2 * gains.len() >= found.len())
-            .then(|| (rows, MARGIN * gains.into_iter().fold(0.0, f64::max) + LEAST_GAIN / rows as f64))
+    let found: Vec<Vec<[f64; 2]>> =
+        episodes.par_iter().step_by(episodes.len().div_ceil(MOST_EPISODES)).map(looks).collect();
+    let bar = |(look, &rows): (usize, &usize)| {
+        let seen = || found.iter().filter_map(|looks| looks.get(look));
+        let [gain, misfit] = [0, 1].map(|which| seen().map(|look| look[which]).fold(0.0, f64::max));
+        (2 * seen().count() >= found.len()).then(|| Bar {
+            rows,
+            gain: MARGIN * gain + LEAST_GAIN / rows as f64,
+            misfit: misfit + MORE_MISFIT * coupling.channels as f64,
+        })
     };
-    (0..).map_while(bar).collect()
+    lengths.iter().enumerate().map_while(bar).collect()
 }

@@ -117,6 +117,38 @@ fn a_mixing_that_is_put_right_is_no_longer_undone() {
 }
 
 #[test]
+fn a_stuck_or_noisy_sensor_is_not_taken_for_mixing() {
+    let (truth, mut random) = (platform(1, EPISODES, 806), seeded(807));
+    let noise: Vec<f64> = (0..truth.len()).map(|_| 0.3 * normal(&mut random)).collect();
+    let later = || BEGINS * ROWS..truth.len();
+    let faults = [
+        truth.clone().edited("x", later(), |_, _| 5.2),
+        truth.clone().edited("x", later(), |row, value| value + noise[row]),
+    ];
+    for flags in [r#"--set gains.blocks=[["x","y","z"]]"#, "--set gains.cross_talk=1"] {
+        let folder = trained(flags);
+        for observed in &faults {
+            folder.run(observed, "");
+            assert!(folder.table("corrections").lists("weights").iter().all(Vec::is_empty), "{flags}");
+        }
+    }
+}
+
+#[test]
+fn a_mixing_ends_at_a_calibration_or_when_nothing_can_confirm_it() {
+    let (folder, truth) = (trained("--set channels.y.reversible=true"), platform(1, EPISODES, 808));
+    let reversed = truth.clone().edited("y", ROWS..4 * ROWS, |_, value| 10.0 - value);
+    let observed = reversed.edited("v", 4 * ROWS - 10..truth.len(), |_, _| f64::NAN);
+    let is_right_from = |row: usize| bits(&folder.corrected("y")[row..]) == bits(&truth.column("y")[row..]);
+    folder.run(&observed, "");
+    assert!(!is_right_from(4 * ROWS) && is_right_from(8 * ROWS));
+    folder
+        .write("visits.csv", format!("device,time,channel,kind\nunit-000,{},y,calibrated\n", observed.time(4 * ROWS)));
+    folder.run(&observed, "--anchors visits.csv");
+    assert!(is_right_from(4 * ROWS));
+}
+
+#[test]
 fn a_shared_gain_is_one_number() {
     let (folder, truth) = (trained("--set gains.shared=true"), platform(1, EPISODES, 804));
     folder.run(&mixed(&truth, |row, column| 1.2 * f64::from(row == column), [1.0; 5]), "");

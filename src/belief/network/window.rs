@@ -87,8 +87,7 @@ pub struct Split {
 impl Window {
     /// A row with a hole empties the window. Returns whether there is one.
     pub fn push(&mut self, windowing: &Windowing, row: impl Iterator<Item = f64>) -> bool {
-        let is_full = self.rows.len() > windowing.reach();
-        let mut latest = if is_full { self.rows.pop_back().unwrap_or_default() } else { Vec::new() };
+        let mut latest = if self.is_full(windowing) { self.rows.pop_back().unwrap_or_default() } else { Vec::new() };
         latest.clear();
         latest.extend(row);
         if latest.iter().any(|value| value.is_nan()) {
@@ -97,6 +96,10 @@ impl Window {
         }
         self.rows.push_front(latest);
         true
+    }
+
+    pub fn is_full(&self, windowing: &Windowing) -> bool {
+        self.rows.len() > windowing.reach()
     }
 
     pub fn clear(&mut self) {

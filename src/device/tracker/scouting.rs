@@ -9,11 +9,10 @@ use crate::belief::{self, Belief, Group};
 use crate::calibration::Drift;
 use crate::device::Setup;
 use crate::estimate::particles::scout::{Diagnostics, Look, Scout};
-use crate::estimate::particles::seeded;
 use crate::estimate::particles::start::{Start, fresh};
 use crate::estimate::{Marginal, Reading, Soundings};
 use crate::forecast::conformal::Spread;
-use crate::numeric::{Matrix, Vector};
+use crate::numeric::{Matrix, Vector, seeded};
 
 /// A share of the broad law's variance is added to the linear posterior's. Particles are there to find other
 /// modes, and a needle of certainty would hold them all.

@@ -6,11 +6,10 @@
 use rand::RngExt;
 use serde::{Deserialize, Serialize};
 
-use super::Random;
 use super::settings::ParticleSettings;
 use super::start::Start;
 use crate::forecast::conformal::Spread;
-use crate::numeric::{Matrix, Vector, softmax};
+use crate::numeric::{Matrix, Random, Vector, softmax};
 
 /// Tempering takes the rest of the likelihood at once after so many steps.
 const MOST_STEPS: usize = 24;

@@ -16,12 +16,3 @@ pub mod start;
 #[cfg(test)]
 mod tests;
 pub mod trail;
-
-use rand::SeedableRng;
-
-/// Named, so that no release of the crate behind it changes a result.
-pub type Random = rand::rngs::ChaCha8Rng;
-
-pub fn seeded(seed: u64, occasion: u64) -> Random {
-    Random::seed_from_u64(crate::numeric::stable_hash(&occasion.to_le_bytes(), seed))
-}

@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Random;
 use super::search::Search;
 use super::selector::Selector;
 use super::settings::{AforlSettings, Output, ParticleSettings};
@@ -11,6 +10,7 @@ use super::trail::Trail;
 use crate::belief::network::{Method, Nonlinear};
 use crate::estimate::sounding::{Bump, Sounding};
 use crate::forecast::conformal::Spread;
+use crate::numeric::Random;
 
 /// What the `episodes` table says of the last look. Each method fills its own.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -82,9 +82,7 @@ impl Scout {
         }
         let network = &look.nonlinear.network;
         let prior = self.prior.get_or_insert_with(look.linear);
-        for glimpse in
-            self.trail.glimpses.iter().filter(|glimpse| glimpse.row >= earlier.max(network.windowing.reach() as u64))
-        {
+        for glimpse in self.trail.glimpses.iter().filter(|glimpse| glimpse.row >= earlier) {
             self.selector.select(network, glimpse, (prior, look.free_gain), look.aforl, random);
         }
         let rung = look.nonlinear.rung(self.trail.rows as f64);

@@ -3,7 +3,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Random;
 use super::climb::{Climber, Peak};
 use super::cloud::Cloud;
 use super::potential::Potential;
@@ -13,7 +12,7 @@ use super::trail::Trail;
 use crate::belief::network::{Method, Rung};
 use crate::estimate::sounding::{Bump, Sounding};
 use crate::forecast::conformal::Spread;
-use crate::numeric::{Matrix, Vector, Whitener, softmax};
+use crate::numeric::{Matrix, Random, Vector, Whitener, softmax};
 
 const MOST_PEAKS: usize = 6;
 /// Newton's steps for a peak that was there at the last look, and for a new one.

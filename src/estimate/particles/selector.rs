@@ -3,14 +3,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Random;
 use super::settings::AforlSettings;
 use super::start::Start;
 use super::trail::Glimpse;
 use crate::belief::network::window::Windowing;
 use crate::belief::network::{Law, Network};
 use crate::forecast::FRESH_SIZE;
-use crate::numeric::{Matrix, Vector, quantile};
+use crate::numeric::{Matrix, Random, Vector, quantile};
 
 /// The factor by which the candidates grow while the selector is unsure.
 const GROWTH: f64 = 1.5;
@@ -55,7 +54,7 @@ pub fn fit(observed: &[f64], candidate: &[f64], expected: f64, ridge: f64, [low,
 }
 
 impl Selector {
-    /// `glimpse` is of a full window. Returns the selected candidate's drift.
+    /// Returns the selected candidate's drift, or `None` if the window is not full.
     pub fn select(
         &mut self,
         network: &Network,
@@ -64,7 +63,8 @@ impl Selector {
         settings: &AforlSettings,
         random: &mut Random,
     ) -> Option<&Vector> {
-        let (Law::Mixture(generator), windowing) = (&network.law, &network.windowing) else { return None };
+        let windowing = &network.windowing;
+        let (Law::Mixture(generator), true) = (&network.law, glimpse.is_full) else { return None };
         let (channels, context) = (windowing.channels(), network.context(&glimpse.embedding));
         let observed: Vec<Vec<f64>> = (0..channels).map(|channel| rows(windowing, &glimpse.target, channel)).collect();
         // The ridge is what a prior of a fresh calibration's width comes to.

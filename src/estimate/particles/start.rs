@@ -4,10 +4,9 @@ use rand::RngExt;
 use rand_distr::StandardNormal;
 use serde::{Deserialize, Serialize};
 
-use super::Random;
 use crate::forecast::FRESH_SIZE;
 use crate::forecast::conformal::Spread;
-use crate::numeric::{Matrix, Vector, Whitener, product};
+use crate::numeric::{Matrix, Random, Vector, Whitener, product};
 
 /// The deviation of a log gain that is known to be zero.
 const PINNED: f64 = 1e-3;

@@ -3,7 +3,6 @@
 use super::climb::Climber;
 use super::cloud::Cloud;
 use super::potential::Potential;
-use super::seeded;
 use super::selector::fit;
 use super::settings::ParticleSettings;
 use super::start::Start;
@@ -14,7 +13,7 @@ use crate::belief::network::tests::{any_law, numbers, plain_energy};
 use crate::belief::network::window::{Encoding, Windowing};
 use crate::belief::network::{Kind, Law, Network};
 use crate::forecast::conformal::Spread;
-use crate::numeric::{Matrix, Vector};
+use crate::numeric::{Matrix, Vector, seeded};
 
 fn round(mean: &[f64], deviation: f64) -> Spread {
     Spread {
@@ -130,7 +129,13 @@ fn network(law: Law, head: &[f32], channels: usize) -> Network {
 fn glimpses(targets: impl Iterator<Item = Vec<f32>>) -> Vec<Glimpse> {
     targets
         .zip(0..)
-        .map(|(target, row)| Glimpse { row, embedding: Vec::new(), scaled: vec![true; target.len() / 2], target })
+        .map(|(target, row)| Glimpse {
+            row,
+            is_full: true,
+            embedding: Vec::new(),
+            scaled: vec![true; target.len() / 2],
+            target,
+        })
         .collect()
 }
 

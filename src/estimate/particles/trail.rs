@@ -9,6 +9,8 @@ use crate::belief::network::window::{Split, Window};
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Glimpse {
     pub row: u64,
+    /// No hole or start cuts the window short.
+    pub is_full: bool,
     pub embedding: Vec<f32>,
     pub target: Vec<f32>,
     pub scaled: Vec<bool>,
@@ -39,7 +41,8 @@ impl Trail {
         let is_kept = row.is_multiple_of(1 << self.halvings);
         if is_kept {
             let Split { features, target, scaled } = network.windowing.split(&self.window, age);
-            self.glimpses.push(Glimpse { row, embedding: network.embed(&features), target, scaled });
+            let is_full = self.window.is_full(&network.windowing);
+            self.glimpses.push(Glimpse { row, is_full, embedding: network.embed(&features), target, scaled });
         }
         is_kept
     }

@@ -5,10 +5,9 @@ use super::papers::{EVERY, intervals};
 use super::rollout::{Estimator, undo};
 use crate::belief::network::window::Window;
 use crate::belief::network::{Law, Network};
-use crate::estimate::particles::Random;
 use crate::estimate::particles::start::Normal;
 use crate::forecast::conformal::Spread;
-use crate::numeric::{Matrix, Vector, Whitener, gram};
+use crate::numeric::{Matrix, Random, Vector, Whitener, gram};
 
 /// Closest match draws so many from the belief, and as many from the forecast.
 const SAMPLES: usize = 50;

@@ -13,10 +13,9 @@ use crate::belief::network::{Method, Nonlinear};
 use crate::belief::norms::Norms;
 use crate::device::{Device, Setup};
 use crate::error::{Error, Result};
-use crate::estimate::particles::seeded;
 use crate::forecast::supplied::Supplied;
 use crate::model::{Model, Roles};
-use crate::numeric::Vector;
+use crate::numeric::{Vector, seeded};
 use crate::pipeline::Pipeline;
 use crate::simulate::loops::Plant;
 

@@ -5,12 +5,11 @@
 use rand::RngExt;
 use rand_distr::StandardNormal;
 
-use crate::estimate::particles::{Random, seeded};
 use crate::forecast::conformal::Spread;
 use crate::forecast::moments::Moments;
 use crate::forecast::settings::{FleetSettings, Forecaster};
 use crate::forecast::var::Var;
-use crate::numeric::{Matrix, Vector, quantile};
+use crate::numeric::{Matrix, Random, Vector, quantile, seeded};
 
 /// Standard deviations. In the maze, the bias is about two thirds of a cell.
 pub const BIAS: f64 = 0.3;

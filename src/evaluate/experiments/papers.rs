@@ -4,7 +4,6 @@
 use super::drifts::{Forecast, sizes};
 use super::rollout::{Estimator, undo};
 use crate::belief::network::Nonlinear;
-use crate::estimate::particles::Random;
 use crate::estimate::particles::cloud::Cloud;
 use crate::estimate::particles::potential::Potential;
 use crate::estimate::particles::selector::Selector;
@@ -12,7 +11,7 @@ use crate::estimate::particles::settings::{AforlSettings, Output, ParticleSettin
 use crate::estimate::particles::start::Start;
 use crate::estimate::particles::trail::Trail;
 use crate::forecast::conformal::Spread;
-use crate::numeric::{Matrix, Vector};
+use crate::numeric::{Matrix, Random, Vector};
 
 /// The estimate is renewed once in so many rows.
 pub const EVERY: usize = 8;
@@ -107,7 +106,7 @@ impl Estimator for Aforl<'_> {
             return Vec::new();
         };
         trail.push(network, row.iter().copied(), trail.rows as f64, usize::MAX);
-        let is_due = trail.rows as usize > network.windowing.reach() && (trail.rows as usize).is_multiple_of(EVERY);
+        let is_due = (trail.rows as usize).is_multiple_of(EVERY);
         if let Some(glimpse) = trail.glimpses.pop().filter(|_| is_due) {
             selector.select(
                 network,

@@ -11,7 +11,7 @@ pub const ORACLE: Contender = Contender::Fixed(Source::Truth);
 const BAYES_FORL: Contender = Contender::BayesForl(Training::BayesForl, Options::USUAL);
 
 /// Those with `true` meet every scenario.
-const METHODS: [(&str, Contender, bool); 11] = [
+const METHODS: [(&str, Contender, bool); 13] = [
     ("No correction", NONE, true),
     ("Oracle", ORACLE, false),
     ("Prior only", Contender::Fixed(Source::Prior), true),
@@ -20,6 +20,8 @@ const METHODS: [(&str, Contender, bool); 11] = [
     ("Recurrent network", Contender::Recurrent, false),
     ("AFORL", Contender::Aforl, true),
     ("Bayes-FORL", BAYES_FORL, true),
+    ("undrift's aforl, given the prior", Contender::Undrift(Training::Aforl, true), false),
+    ("undrift's bayes_forl, given the prior", Contender::Undrift(Training::BayesForl, true), false),
     ("undrift, linear", Contender::Undrift(Training::Linear, false), false),
     ("undrift", Contender::Undrift(Training::Default, false), true),
     ("undrift, given the prior", Contender::Undrift(Training::Default, true), true),

@@ -8,8 +8,7 @@ use rand_distr::StandardNormal;
 use super::drifts::{Forecast, sizes};
 use super::rollout::{Estimator, undo};
 use crate::belief::network::layers::Dense;
-use crate::estimate::particles::{Random, seeded};
-use crate::numeric::Vector;
+use crate::numeric::{Random, Vector, seeded};
 use crate::train::networks::examples::Examples;
 use crate::train::networks::learner::{Batch, Course, Layer, Learner, constant, row_sums};
 

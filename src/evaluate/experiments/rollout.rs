@@ -5,8 +5,7 @@ use rand_distr::StandardNormal;
 
 use super::drifts::Forecast;
 use crate::belief::norms::Norms;
-use crate::estimate::particles::{Random, seeded};
-use crate::numeric::{Vector, quantile};
+use crate::numeric::{Random, Vector, quantile, seeded};
 use crate::simulate::loops::Plant;
 
 pub const DISCOUNT: f64 = 0.99;

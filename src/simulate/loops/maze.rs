@@ -3,7 +3,7 @@
 use rand::RngExt;
 
 use super::Plant;
-use crate::estimate::particles::Random;
+use crate::numeric::Random;
 use crate::simulate::machine::normal;
 
 const MAP: [&[u8; 9]; 7] =

@@ -6,7 +6,7 @@ mod tanks;
 pub use maze::Maze;
 pub use tanks::Tanks;
 
-use crate::estimate::particles::Random;
+use crate::numeric::Random;
 
 pub trait Plant: Clone + Send + Sync {
     const NAME: &'static str;

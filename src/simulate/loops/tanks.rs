@@ -3,7 +3,7 @@
 use rand::RngExt;
 
 use super::Plant;
-use crate::estimate::particles::Random;
+use crate::numeric::Random;
 use crate::simulate::machine::normal;
 
 /// A tank drains this much in a row, times the root of its level. A full pump gives that at level one.

@@ -12,7 +12,7 @@ use super::learner::{Batch, Course, EMBEDDING, Encoder, Layer, Learner, constant
 use crate::belief::network::distilled::{Distilled, MAGNIFIED};
 use crate::belief::network::window::Windowing;
 use crate::belief::network::{Law, Network};
-use crate::estimate::particles::Random;
+use crate::numeric::Random;
 
 /// The range of the noise, and the low level whose score the energy has, in sigmas.
 const LEVELS: [f32; 2] = [0.03, 1.0];

@@ -4,8 +4,7 @@ use rand::RngExt;
 
 use crate::belief::network::settings::BeliefSettings;
 use crate::belief::network::window::{Window, Windowing};
-use crate::estimate::particles::seeded;
-use crate::numeric::quantile;
+use crate::numeric::{quantile, seeded};
 
 /// More numbers than this add little, and take memory.
 const MOST_NUMBERS: usize = 16_000_000;

@@ -6,7 +6,7 @@ use super::learner::{Batch, Course, EMBEDDING, Layer, Learner, constant, row_sum
 use crate::belief::network::flow::{FIRST_STRETCH, Flow, STRETCH, moves};
 use crate::belief::network::window::Windowing;
 use crate::belief::network::{Law, Network};
-use crate::estimate::particles::Random;
+use crate::numeric::Random;
 
 const COUPLINGS: usize = 6;
 const WIDTH: usize = 32;

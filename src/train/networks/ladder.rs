@@ -10,13 +10,12 @@ use crate::belief::Group;
 use crate::belief::network::{Method, Network, Nonlinear, Rung};
 use crate::estimate::particles::climb::{Climber, Peak};
 use crate::estimate::particles::potential::Potential;
-use crate::estimate::particles::seeded;
 use crate::estimate::particles::selector::Selector;
 use crate::estimate::particles::settings::{AforlSettings, ParticleSettings};
 use crate::estimate::particles::start::{Start, fresh, fresh_sizes};
 use crate::estimate::particles::trail::Trail;
 use crate::forecast::conformal::Spread;
-use crate::numeric::{Matrix, Vector, Whitener, quantile};
+use crate::numeric::{Matrix, Vector, Whitener, quantile, seeded};
 use crate::train::scatter;
 
 /// With fewer stretches than this, more are begun in mid-episode.
@@ -86,9 +85,7 @@ impl Follower<'_> {
             ParticleSettings::default().safety,
         );
         let mut random = seeded(self.seed, from);
-        for glimpse in
-            self.trail.glimpses.iter().filter(|glimpse| glimpse.row >= from.max(network.windowing.reach() as u64))
-        {
+        for glimpse in self.trail.glimpses.iter().filter(|glimpse| glimpse.row >= from) {
             self.selector.select(network, glimpse, (&prior, free_gain), &AforlSettings::default(), &mut random);
         }
         self.selector.estimate()

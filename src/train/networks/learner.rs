@@ -8,7 +8,7 @@ use rand_distr::StandardNormal;
 use super::examples::Examples;
 use crate::belief::network::layers::Dense;
 use crate::belief::network::{Law, Network, window::Windowing};
-use crate::estimate::particles::{Random, seeded};
+use crate::numeric::{Random, seeded};
 
 pub const BATCH: usize = 256;
 const HIDDEN: usize = 128;

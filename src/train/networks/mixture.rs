@@ -7,7 +7,7 @@ use super::learner::{Batch, Course, EMBEDDING, Learner, constant, row_sums};
 use crate::belief::network::mixture::Mixture;
 use crate::belief::network::window::Windowing;
 use crate::belief::network::{Law, Network};
-use crate::estimate::particles::Random;
+use crate::numeric::Random;
 
 /// The components have about this many axes together, which bounds what an energy costs.
 const AXES: usize = 320;

@@ -6,7 +6,7 @@ use super::train_kind;
 use crate::belief::network::tests::numbers;
 use crate::belief::network::window::{Encoding, Windowing};
 use crate::belief::network::{Kind, Network};
-use crate::estimate::particles::seeded;
+use crate::numeric::seeded;
 
 const NOISE: f32 = 0.2;
 
