@@ -165,7 +165,9 @@ impl Keyed {
         for record @ AlarmRecord { alarm, .. } in &self.open_alarms {
             let channel = setup.model.channels().iter().position(|name| Some(name) == alarm.channel.as_ref());
             let drifted = channel.filter(|_| matches!(alarm.kind, AlarmKind::Drift | AlarmKind::Due));
-            let drifted = drifted.filter(|&channel| !self.machine.is_mixed(channel));
+            // Its alarm may have been raised for a bias, before the matrix was found.
+            let mixed = drifted.and_then(|channel| self.machine.mixed(setup, channel));
+            let (drifted, plain) = (drifted.filter(|_| mixed.is_none()), Attention::of(record));
             let bias = |channel: usize| {
                 self.biases
                     .get(channel)
@@ -177,7 +179,8 @@ impl Keyed {
                 bias: drifted.map(bias),
                 tolerance: drifted.map(|channel| setup.tolerance(channel)),
                 corrected: channel.is_some_and(|channel| self.machine.applier().corrects(channel)),
-                ..Attention::of(record)
+                message: mixed.unwrap_or(plain.message),
+                ..plain
             });
         }
     }

@@ -50,8 +50,8 @@ impl Machine {
     }
 
     #[inline(always)]
-    pub fn is_mixed(&self, channel: usize) -> bool {
-        matches!(self, Self::Causal(device) if device.is_mixed(channel))
+    pub fn mixed(&self, setup: &Setup, channel: usize) -> Option<String> {
+        if let Self::Causal(device) = self { device.mixed(setup, channel) } else { None }
     }
 
     pub fn applier(&self) -> &Applier {

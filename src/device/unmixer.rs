@@ -29,6 +29,13 @@ impl Mix {
         self.weights.iter().map(|&(channel, weight)| weight * row[channel]).sum()
     }
 
+    pub fn complaint(&self, name: &str) -> String {
+        match self.is_reversal() {
+            true => format!("{name} falls when it should rise. Check how the sensor is wired and mounted."),
+            false => format!("{name} reads a mixture of channels. Check the sensor's alignment and shielding."),
+        }
+    }
+
     pub fn is_reversal(&self) -> bool {
         self.weights.len() == 1
     }

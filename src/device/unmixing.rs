@@ -34,13 +34,14 @@ impl Device {
         self.watch.after_refresh(setup, &self.tracker, self.rows, &[], events);
     }
 
-    pub fn is_mixed(&self, channel: usize) -> bool {
-        self.tracker.mix(channel).is_some()
+    /// What to tell the user of a channel, if it is mixed.
+    pub fn mixed(&self, setup: &Setup, channel: usize) -> Option<String> {
+        Some(self.tracker.mix(channel)?.complaint(setup.model.name(channel)))
     }
 
     /// Drops the matrix if this anchor says that a sensor in it has been put right.
     pub(super) fn unmix_no_more_after(&mut self, setup: &Setup, placed: &Placed) {
-        let ends = placed.resets() && placed.sightings.iter().any(|(channel, _)| self.is_mixed(*channel));
+        let ends = placed.resets() && placed.sightings.iter().any(|(channel, _)| self.tracker.mix(*channel).is_some());
         if let Some(coupling) = setup.belief().coupling.as_ref().filter(|_| ends) {
             self.tracker.unmixer = Some(Box::new(Unmixer::new(coupling)));
             self.tracker.begin_anew(setup);

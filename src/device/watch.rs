@@ -99,10 +99,7 @@ impl Watch {
             let (name, (bias, gain)) = (setup.model.name(channel), setup.intervals(channel, marginal));
             let tolerance = short(setup.tolerance(channel));
             if let Some(mix) = mix {
-                let message = match mix.is_reversal() {
-                    true => format!("{name} falls when it should rise. Check how the sensor is wired and mounted."),
-                    false => format!("{name} reads a mixture of channels. Check the sensor's alignment and shielding."),
-                };
+                let message = mix.complaint(name);
                 events.push(Event::Alarm(Alarm::new(AlarmKind::Drift, Some(name), (raised, since_row), message)));
                 continue;
             }

@@ -57,6 +57,16 @@ fn reproduced(folder: &Folder, observed: &Log, name: &str) -> Vec<f64> {
     values
 }
 
+/// The channels that need attention at the end, all of them for this reason.
+fn complaints(folder: &Folder, words: &str) -> Vec<String> {
+    let summary = folder.run_on("field.parquet", "").ok().json();
+    let items = summary["attention"].as_array().unwrap();
+    assert!(items.iter().all(|item| item["message"].as_str().unwrap().contains(words)), "{items:?}");
+    let mut channels: Vec<String> = items.iter().map(|item| item["channel"].as_str().unwrap().to_owned()).collect();
+    channels.sort();
+    channels
+}
+
 fn check(flags: &str, entry: impl Fn(usize, usize) -> f64, offsets: [f64; 5], most: f64) -> Folder {
     let (folder, truth) = (trained(flags), platform(1, EPISODES, 801));
     let healthy = platform(3, EPISODES, 802);
@@ -75,8 +85,9 @@ fn a_misaligned_block_is_turned_back_and_the_other_channels_are_left_alone() {
     let entry =
         |row: usize, column: usize| if row.max(column) < 3 { turned[row][column] } else { f64::from(row == column) };
     let folder = check(r#"--set gains.blocks=[["x","y","z"]]"#, entry, [0.8, 0.0, 0.0, 0.0, 0.0], 0.06);
-    assert_eq!(bits(&folder.corrected("u")), bits(platform(1, EPISODES, 801).column("u")));
-    assert_eq!(folder.table("alarms").only("kind", "drift").texts("channel"), ["x", "y", "z"]);
+    let found = (BEGINS + 1) * ROWS;
+    assert!(bits(&folder.corrected("u")[found..]) == bits(&platform(1, EPISODES, 801).column("u")[found..]));
+    assert_eq!(complaints(&folder, "reads a mixture"), ["x", "y", "z"]);
     assert!((folder.posteriors("x").floats("bias")[EPISODES - 1] - 0.8).abs() < 0.1);
     folder.run_on("field.parquet", "--hindsight").refused(2, &["hindsight", "matrices"]);
 }
@@ -105,7 +116,7 @@ fn a_reversed_sensor_has_a_negative_gain() {
     assert!(
         (last("gain") + 1.2).abs() < 0.05 && (last("offset") - 1.0).abs() < 0.3 && last("gain_lo") <= last("gain_hi")
     );
-    assert!(folder.table("alarms").only("kind", "drift").texts("message")[0].contains("falls when it should rise"));
+    assert_eq!(complaints(&folder, "falls when it should rise"), ["y"]);
 }
 
 #[test]

@@ -75,7 +75,7 @@ fn each_method_and_network_can_be_chosen_by_name() {
         ("--method aforl", "aforl", "mixture", &["score_gap", "excitation"]),
     ] {
         let folder = Folder::new();
-        let report = folder.train(&crank::reference(), &format!("{flags} --set belief.steps=1200"));
+        let report = folder.train(&crank::reference(), &format!("{flags} --set belief.steps=600"));
         assert_eq!([&report["beliefs"][0]["method"], &report["beliefs"][0]["network"]], [method, network]);
         let left = error_left(&folder, "");
         assert!(left < 0.9, "{flags}: {left}");

@@ -46,6 +46,8 @@ const FEWEST_HELD_OUT: usize = 4;
 /// It sees each window at most about this many times.
 const MOST_PASSES: usize = 40;
 const PILOT_STEPS: usize = 300;
+/// No correction begins below this many sigmas, so the linear belief suffices if it detects as much in every channel.
+const SUFFICIENT: f64 = 0.1;
 /// A pilot is promising if it and the linear belief together would leave at most this share of the latter's error.
 const PROMISING: f64 = 0.85;
 /// A passing oddity is this many standard errors.
@@ -193,6 +195,9 @@ fn candidates(
             .ok_or_else(|| format!("too few held-out episodes gave the {} anything to go on", kind.name()))
     };
     if settings.method == Method::Auto {
+        if (0..group.layout.channels).all(|channel| group.lasting.detectable(channel).bias < SUFFICIENT) {
+            return Err(format!("it detects {SUFFICIENT} sigma in every channel without a network"));
+        }
         let longest = &lengths[lengths.len().saturating_sub(3)..];
         let share = share_left(group, &measured(&splits[..1], Kind::Mixture, PILOT_STEPS, longest)?);
         if share > PROMISING {

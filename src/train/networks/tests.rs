@@ -42,14 +42,14 @@ fn the_mixture_and_the_flow_reach_the_laws_entropy() {
 
 #[test]
 fn the_distilled_energy_is_lowest_at_the_laws_mode() {
-    let network = trained(Kind::Diffusion, 1000, 0.01).unwrap();
+    let network = trained(Kind::Diffusion, 2000, 0.01).unwrap();
     for feature in [-1.0, 0.0, 1.0] {
         let context = network.context(&network.embed(&[feature]));
         let grid = (0..101 * 101).map(|at| [at / 101, at % 101].map(|step| step as f32 * 0.03 - 1.5));
         let (_, [first, second]) =
             grid.map(|point| (network.energy(&context, &point), point)).min_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
         assert!(
-            (first - 0.5 * feature).abs() < 0.1 && (second - 0.3 + 0.5 * feature).abs() < 0.1,
+            (first - 0.5 * feature).abs() < NOISE && (second - 0.3 + 0.5 * feature).abs() < NOISE,
             "{feature}: {first}, {second}"
         );
     }
