@@ -29,7 +29,7 @@ impl Energy for Distilled {
     }
 }
 
-#[multiversion::multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
+#[multiversion::multiversion(targets("x86_64+avx512f", "x86_64+avx2+fma"))]
 fn energies_of(law: &Distilled, context: &[f32], targets: &[Lanes], energies: &mut [Lanes]) {
     let (size, [inner, middle, outer]) = (law.size, &law.layers);
     let room = |count: usize| vec![[0.0; LANES]; count];

@@ -1,7 +1,7 @@
 //! The arithmetic of trained networks, on one input or on a block of particles.
 //!
-//! Each lane of a block is one particle, and lanes never mix. No multiplication is fused with an
-//! addition either, so every CPU gives the same bits.
+//! Each lane of a block is one particle, and lanes never mix. A multiplication is fused with an
+//! addition only where the code says so, so every CPU gives the same bits.
 
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +16,14 @@ pub fn each(of: impl Fn(usize) -> f32) -> Lanes {
         *value = of(lane);
     }
     lanes
+}
+
+#[inline(always)]
+fn fused(mut sum: Lanes, weight: f32, values: &Lanes) -> Lanes {
+    for lane in 0..LANES {
+        sum[lane] = weight.mul_add(values[lane], sum[lane]);
+    }
+    sum
 }
 
 /// The larger, in the form that compiles to one instruction.
@@ -62,25 +70,34 @@ impl Dense {
     /// `bias` takes the place of the layer's own, so that a window's part can be added once.
     #[inline(always)]
     pub fn apply_to_block(&self, input: &[Lanes], bias: &[f32], output: &mut [Lanes]) {
-        const TOGETHER: usize = 4;
+        const TOGETHER: usize = 8;
         let width = self.bias.len();
         let (groups, rest) = output[..width].as_chunks_mut::<TOGETHER>();
         let done = groups.len() * TOGETHER;
         for (group, first) in groups.iter_mut().zip((0..).step_by(TOGETHER)) {
-            let [mut a, mut b, mut c, mut d] = std::array::from_fn(|k| [bias[first + k]; LANES]);
+            let [mut a, mut b, mut c, mut d, mut e, mut f, mut g, mut h] =
+                std::array::from_fn(|k| [bias[first + k]; LANES]);
             for (value, row) in input.iter().zip(self.weights.chunks_exact(width)) {
                 let weights = &row[first..][..TOGETHER];
-                a = each(|lane| a[lane] + weights[0] * value[lane]);
-                b = each(|lane| b[lane] + weights[1] * value[lane]);
-                c = each(|lane| c[lane] + weights[2] * value[lane]);
-                d = each(|lane| d[lane] + weights[3] * value[lane]);
+                (a, b, c, d) = (
+                    fused(a, weights[0], value),
+                    fused(b, weights[1], value),
+                    fused(c, weights[2], value),
+                    fused(d, weights[3], value),
+                );
+                (e, f, g, h) = (
+                    fused(e, weights[4], value),
+                    fused(f, weights[5], value),
+                    fused(g, weights[6], value),
+                    fused(h, weights[7], value),
+                );
             }
-            *group = [a, b, c, d];
+            *group = [a, b, c, d, e, f, g, h];
         }
         for (output, at) in rest.iter_mut().zip(done..) {
             let mut sum = [bias[at]; LANES];
             for (value, row) in input.iter().zip(self.weights.chunks_exact(width)) {
-                sum = each(|lane| sum[lane] + row[at] * value[lane]);
+                sum = fused(sum, row[at], value);
             }
             *output = sum;
         }
