@@ -25,6 +25,7 @@ use trial::Trial;
 
 pub fn evaluate(inputs: &[String], pipeline: &Pipeline, seed: u64, progress: &Progress) -> Result<Evaluation> {
     let model = Model::load(pipeline.model()?)?;
+    pipeline.check_fit(&model)?;
     let setup = Setup::new(&model, &pipeline.device_settings())?;
     let tolerances: Vec<f64> = (0..model.channels().len()).map(|channel| setup.tolerance(channel)).collect();
     let logs = Logs::read(inputs, &model, pipeline, progress)?;

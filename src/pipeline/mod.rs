@@ -1,5 +1,6 @@
 //! The pipeline file, which gathers every part's settings.
 
+mod fit;
 mod layers;
 mod operation;
 

@@ -11,7 +11,7 @@ use crate::estimate::censored;
 use crate::estimate::mixing::Problem;
 use crate::model::Roles;
 use crate::numeric::{Matrix, Moments, Vector, Whitener, quantile, seeded};
-use crate::text::unknown_name;
+use crate::text::{short, unknown_name};
 
 /// The most channels that it covers; a fit's cost grows with their sixth power.
 const MOST_CHANNELS: usize = 24;
@@ -130,6 +130,16 @@ pub fn fit(
         bars: Vec::new(),
         columns,
     };
+    for (place, &channel) in members.iter().enumerate() {
+        let rows = || episodes.iter().flat_map(|episode| episode.rows()).filter(|row| row[channel].is_finite());
+        if 2 * rows().filter(|row| coupling.saturation(place, row).is_some()).count() > rows().count() {
+            return Err(Error::usage(format!(
+                "most of the reference's readings of `{}`, whose mean is {}, lie beyond its `saturates_low` or `saturates_high`. Give the readings at which the sensor stops, in its own units.",
+                roles.channels[channel],
+                short(moments[channel].mean)
+            )));
+        }
+    }
     let saturates = |row: &[f64]| (0..members.len()).any(|place| coupling.saturation(place, row).is_some());
     let refits = if episodes.iter().any(|episode| episode.rows().any(saturates)) { REFITS } else { 0 };
     let mut filled: Vec<Vec<f64>> = Vec::new();

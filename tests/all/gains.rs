@@ -70,7 +70,7 @@ fn complaints(folder: &Folder, words: &str) -> Vec<String> {
 fn check(flags: &str, entry: impl Fn(usize, usize) -> f64, offsets: [f64; 5], most: f64) -> Folder {
     let (folder, truth) = (trained(flags), platform(1, EPISODES, 801));
     let healthy = platform(3, EPISODES, 802);
-    assert_eq!(folder.run(&healthy, "")["rows_changed"], 0);
+    assert_eq!(folder.run(&healthy, flags)["rows_changed"], 0);
     let (observed, plain) = (mixed(&truth, entry, offsets), trained(""));
     [&folder, &plain].into_iter().for_each(|folder| drop(folder.run(&observed, "")));
     let [declared, undeclared] = [&folder, &plain].map(|folder| error(folder, &truth));
@@ -195,5 +195,9 @@ fn declarations_that_make_no_sense_are_refused() {
     train(r#"gains.blocks=[["x"]]"#).refused(2, &["two or more"]);
     train("gains.cross_talk=3").refused(2, &["half the number of channels"]);
     train("channels.x.saturates_low=6 --set channels.x.saturates_high=4").refused(2, &["saturates_low"]);
+    train("channels.x.saturates_high=0.5").refused(2, &["`x`", "own units"]);
+    for (key, value) in [("gains.blocks", r#"[["x","y"]]"#), ("gains.cross_talk", "1"), ("gains.shared", "true")] {
+        folder.run_on("reference.parquet", &format!("--set {key}={value}")).refused(2, &[key, "undrift train"]);
+    }
     folder.run_on("reference.parquet", "--set channels.x.reversible=true").refused(2, &["undrift train"]);
 }

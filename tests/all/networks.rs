@@ -56,6 +56,7 @@ fn with_a_network_healthy_data_is_left_alone() {
     folder.run(&log, "");
     assert!(crank::CHANNELS.iter().all(|name| rms(&folder.corrected(name), log.column(name)) < 0.02));
     assert_eq!(folder.table("alarms").only("kind", "drift").len(), 0);
+    folder.run_on("field.parquet", "--set belief.method=linear").refused(2, &["belief.method", "undrift train"]);
 }
 
 #[test]

@@ -43,6 +43,7 @@ struct Run<'a> {
 pub fn run(pipeline: &Pipeline, halt: &Halt, progress: &Progress) -> Result<RunSummary> {
     pipeline.check_for_run()?;
     let (connector, model) = (pipeline.connector(halt, progress), Model::load(pipeline.model()?)?);
+    pipeline.check_fit(&model)?;
     Setup::new(&model, &pipeline.device_settings())?;
     if let Some(address) = &pipeline.monitor.listen {
         progress.inform(

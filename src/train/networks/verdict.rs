@@ -123,7 +123,16 @@ impl<'a> Bench<'a> {
             return Err(format!("the {} moved healthy held-out values by {} sigma", kind.name(), short(harm)));
         }
         (choice.method, choice.network) = (measured.nonlinear.name(), Some(kind));
-        choice.why = if method == Method::Auto { compared } else { format!("it was asked for; {compared}") };
+        let search = if measured.nonlinear.has_several_modes {
+            "particles run while there is doubt"
+        } else {
+            "it needs no particles"
+        };
+        choice.why = if method == Method::Auto {
+            format!("{compared}; {search}")
+        } else {
+            format!("it was asked for; {compared}")
+        };
         Ok((measured, after.healthy))
     }
 }
