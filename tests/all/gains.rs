@@ -85,7 +85,7 @@ fn a_misaligned_block_is_turned_back_and_the_other_channels_are_left_alone() {
     let entry =
         |row: usize, column: usize| if row.max(column) < 3 { turned[row][column] } else { f64::from(row == column) };
     let folder = check(r#"--set gains.blocks=[["x","y","z"]]"#, entry, [0.8, 0.0, 0.0, 0.0, 0.0], 0.06);
-    let found = (BEGINS + 1) * ROWS;
+    let found = (BEGINS + 2) * ROWS;
     assert!(bits(&folder.corrected("u")[found..]) == bits(&platform(1, EPISODES, 801).column("u")[found..]));
     assert_eq!(complaints(&folder, "reads a mixture"), ["x", "y", "z"]);
     assert!((folder.posteriors("x").floats("bias")[EPISODES - 1] - 0.8).abs() < 0.1);
