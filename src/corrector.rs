@@ -22,6 +22,7 @@ pub struct Corrector {
     device: Device,
     frozen: bool,
     lateness: Lateness,
+    prepared: Vec<f64>,
     row: Vec<f64>,
     events: Vec<Event>,
     alarms: Vec<Alarm>,
@@ -106,6 +107,7 @@ impl Corrector {
             setup,
             frozen: false,
             lateness: Lateness::default(),
+            prepared: Vec::new(),
             row: Vec::new(),
             events: Vec::new(),
             alarms: Vec::new(),
@@ -140,23 +142,26 @@ impl Corrector {
         if arrival == Arrival::ClockReset {
             self.device.forget_clock(&self.setup);
         }
-        let late = arrival == Arrival::Late;
+        let (late, mut prepared) = (arrival == Arrival::Late, std::mem::take(&mut self.prepared));
+        row.clone_into(&mut prepared);
+        self.setup.model.quirks().prepare(&mut prepared);
         if late {
-            self.device.bound(&self.setup, row, &mut self.events);
+            self.device.bound(&self.setup, &prepared, &mut self.events);
         } else {
             if self.device.is_cut(&self.setup, time) {
                 self.end_episode();
             }
-            self.device.push(&self.setup, time, row, !self.frozen, &mut self.events);
+            self.device.push(&self.setup, time, &prepared, !self.frozen, &mut self.events);
             self.ended = None;
         }
         self.file_events();
         self.row.clear();
         self.row.extend_from_slice(row);
         let mut status = Status::Unchanged;
-        for (channel, value) in self.device.applier().corrected(row) {
-            (self.row[channel], status) = (value, Status::Corrected);
+        for (channel, value) in self.device.applier().corrected(&prepared) {
+            (self.row[channel], status) = (self.setup.model.quirks().written(channel, value), Status::Corrected);
         }
+        self.prepared = prepared;
         Ok(Corrected { values: &self.row, status: if late { Status::Late } else { status } })
     }
 

@@ -45,6 +45,8 @@ mod settings_text;
 mod text;
 
 #[cfg(feature = "cli")]
+mod check;
+#[cfg(feature = "cli")]
 mod cli;
 #[cfg(feature = "cli")]
 mod dataflow;

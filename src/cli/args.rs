@@ -38,6 +38,8 @@ pub enum Command {
     Train(Box<Train>),
     /// Correct logs or a live stream, and write posteriors and alarms
     Run(Box<Run>),
+    /// Say how logs are understood, or how a pipeline file resolves; nothing is run
+    Check(Box<Check>),
     /// Put known drift on healthy logs, and say how much of it is recovered
     Evaluate(Box<Evaluate>),
     /// Write a fleet with known drift, and its truth
@@ -48,7 +50,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Train {
-    /// Healthy logs in Parquet, Arrow IPC or CSV: files, folders, globs, kafka://HOST:PORT/TOPIC, or - for standard input
+    /// Healthy logs in CSV, JSON, xlsx, Parquet or Arrow IPC: files, folders, globs, s3://BUCKET/KEY, kafka://HOST:PORT/TOPIC, or - for standard input
     #[arg(value_name = "INPUT")]
     reference: Vec<String>,
     /// The model file to write
@@ -99,7 +101,7 @@ pub struct Run {
     /// A file with settings; flags beat it
     #[arg(value_name = "PIPELINE.toml")]
     pipeline: Option<PathBuf>,
-    /// Logs to correct: a file, a folder, a glob, kafka://HOST:PORT/TOPIC, or - for standard input; may be repeated
+    /// Logs to correct: a file, a folder, a glob, s3://BUCKET/KEY, kafka://HOST:PORT/TOPIC, or - for standard input; may be repeated
     #[arg(long, value_name = "INPUT")]
     input: Vec<String>,
     /// The file that `undrift train` wrote
@@ -182,6 +184,48 @@ impl Evaluate {
 }
 
 #[derive(Args)]
+pub struct Check {
+    /// Logs, as `train` takes them; or one pipeline file, which ends in .toml
+    #[arg(value_name = "PIPELINE.toml | INPUT", required_unless_present = "pipeline")]
+    inputs: Vec<String>,
+    /// Write a starting pipeline file for these logs
+    #[arg(long, value_name = "FILE")]
+    pub write: Option<PathBuf>,
+    /// Read the logs as `run` would with this model
+    #[arg(long, value_name = "FILE")]
+    model: Option<String>,
+    /// The sensors that may drift [default: every numeric column that has no other role]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    channels: Vec<String>,
+    /// Commands and set points, which are known exactly
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    actions: Vec<String>,
+    /// Sensors that are evidence, and are never corrected
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    trusted: Vec<String>,
+    /// A pipeline file with settings for these logs
+    #[arg(long, value_name = "FILE")]
+    pipeline: Option<PathBuf>,
+    #[command(flatten)]
+    common: Common,
+}
+
+impl Check {
+    /// With the logs, which are none if a pipeline file is to be checked.
+    pub fn pipeline(&self) -> Result<(&[String], Pipeline)> {
+        let (inputs, file) = match &self.inputs[..] {
+            [file] if file.to_lowercase().ends_with(".toml") => (&[][..], Some(PathBuf::from(file))),
+            inputs => (inputs, self.pipeline.clone()),
+        };
+        let mut layers = self.common.layers(file.as_ref(), self.model.as_ref())?;
+        for (key, list) in [("channels", &self.channels), ("actions", &self.actions), ("trusted", &self.trusted)] {
+            set_list(&mut layers, &["train", key], list);
+        }
+        Ok((inputs, layers.resolve()?))
+    }
+}
+
+#[derive(Args)]
 struct Common {
     /// The column that names the machine, or '' for none [default: device, or the model's]
     #[arg(long, value_name = "COLUMN")]
@@ -189,7 +233,7 @@ struct Common {
     /// The column that names the episode, or '' for none [default: episode, or the model's]
     #[arg(long, value_name = "COLUMN")]
     episode: Option<String>,
-    /// The column that holds the time [default: time, or the model's]
+    /// The column that holds the time, several as DATE,TIME, or '' for the rows' order [default: detected, or the model's]
     #[arg(long, value_name = "COLUMN")]
     time: Option<String>,
     /// Devices that share this column's value, such as a site, are evidence for one another [default: the model's]

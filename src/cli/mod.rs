@@ -1,6 +1,7 @@
 //! The command line: argument parsing and printing only.
 
 mod args;
+mod checking;
 mod demo;
 mod evaluation;
 mod print;
@@ -66,6 +67,11 @@ fn execute(arguments: &Arguments, progress: &Progress) -> Result<Option<String>>
         Command::Evaluate(evaluate) => {
             let report = crate::evaluate::evaluate(&evaluate.logs, &evaluate.pipeline()?, evaluate.seed, progress)?;
             show(json, &report, evaluation::in_words)
+        }
+        Command::Check(check) => {
+            let (inputs, pipeline) = check.pipeline()?;
+            let found = crate::check::check(inputs, &pipeline, check.write.as_deref(), progress)?;
+            show(json, &found, |found| checking::in_words(found, inputs.is_empty()))
         }
         Command::Simulate(simulate) => {
             let fleet = simulate.fleet();

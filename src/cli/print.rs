@@ -1,5 +1,6 @@
 //! Results in words.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use indicatif::HumanCount;
@@ -8,7 +9,7 @@ use super::demo::Demo;
 use crate::dataflow::{Attention, FactCounts, RunSummary};
 use crate::simulate::{DRIFT, FIELD, Fleet, PIPELINE, REFERENCE, TRUTH};
 use crate::text::{listed, short};
-use crate::train::{ChannelReport, LeftOut, TrainReport};
+use crate::train::{ChannelReport, Finding, LeftOut, TrainReport};
 
 pub const MOST_LISTED: usize = 25;
 /// Beyond this share of `unknown` verdicts, having no alarms is little comfort.
@@ -33,8 +34,27 @@ pub fn table<const COLUMNS: usize>(header: [&str; COLUMNS], rows: impl Iterator<
     rows.iter().map(line).collect()
 }
 
-fn rejections(reasons: &[String]) -> String {
+pub fn rejections(reasons: &[String]) -> String {
     reasons.iter().map(|reason| format!("  rejected: {reason}\n")).collect()
+}
+
+/// As a shell takes it.
+pub fn flag(setting: &str) -> String {
+    let is_plain = setting.chars().all(|mark| mark.is_ascii_alphanumeric() || "._=-,".contains(mark));
+    if is_plain { format!("--set {setting}") } else { format!("--set '{}'", setting.replace('\'', "'\\''")) }
+}
+
+pub fn findings(title: &str, findings: &[Finding]) -> String {
+    let lines: String =
+        findings.iter().map(|one| format!("  {}: {}\n    {}\n", one.column, one.why, flag(&one.setting))).collect();
+    if lines.is_empty() { lines } else { format!("\n{title}, each with its setting:\n{lines}") }
+}
+
+pub fn missing_values(words: &BTreeMap<String, u64>) -> String {
+    let mut counts = Vec::from_iter(words);
+    counts.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+    let counts = Vec::from_iter(counts.into_iter().map(|(word, count)| format!("`{word}` {}", HumanCount(*count))));
+    if counts.is_empty() { String::new() } else { format!("Read as missing: {}.\n", listed(&counts)) }
 }
 
 pub fn train(report: &TrainReport) -> String {
@@ -48,6 +68,7 @@ pub fn train(report: &TrainReport) -> String {
         false => format!("Read {rows} of {devices}, and learned from a sample of {episodes}.\n"),
     };
     text += &rejections(&report.rejections);
+    text += &missing_values(&report.missing_values);
     if report.episodes_sampled < FEW_EPISODES {
         text += &format!(
             "With fewer than {FEW_EPISODES} episodes, the sizes below may flatter and healthy data is less safe. Add logs if you can.\n"
@@ -86,6 +107,10 @@ pub fn train(report: &TrainReport) -> String {
         text += &format!("Method{which}: {}{network}, since {}.\n", choice.method, choice.why);
     }
     text += &left_out(report);
+    text += &findings(
+        "Spotted (a sentinel is never learned from; setting it also empties it in the output)",
+        &report.spotted,
+    );
     text + &format!("\n{}\nWrote {} (model {}).\n", report.baseline, report.model, report.hash)
 }
 
@@ -145,8 +170,15 @@ pub fn run(summary: &RunSummary) -> String {
     if summary.rows_unselected > 0 {
         text += &format!("Left out by the selection: {}.\n", count(summary.rows_unselected, "row"));
     }
+    if summary.readings > 0 {
+        text += &format!("The rows were made from {}.\n", count(summary.readings, "reading"));
+    }
+    text += &missing_values(&summary.missing_values);
     if summary.non_finite_values > 0 {
-        text += &format!("Made null for being NaN or infinite: {}.\n", count(summary.non_finite_values, "value"));
+        text += &format!(
+            "Made null for being NaN, infinite or not valid: {}.\n",
+            count(summary.non_finite_values, "value")
+        );
     }
     if summary.off_pace_share > MOSTLY_OFF_PACE {
         text += &format!(

@@ -309,8 +309,10 @@ fn take_rows(
     let (setup, to_seconds) = (&shared.setup, shared.schemas.columns.clock.to_seconds());
     let (mut values, is_counted) =
         (vec![0.0; shared.schemas.columns.values.len()], shared.schemas.columns.clock.is_numeric());
+    let mut room = Vec::new();
     for row in range {
-        let (learn, stamp) = (rows.read(row, &mut values), rows.stamps.value(row));
+        rows.evidence.shown(row, setup.model.quirks(), &mut values);
+        let (learn, stamp) = (rows.evidence.learns(row), rows.stamps.value(row));
         let (seconds, written) = (to_seconds(stamp), shared.period.contains(&stamp));
         let is_same =
             state.episode.as_ref().is_some_and(|last| rows.episodes.as_ref().is_none_or(|ids| ids.is(row, &last.id)));
@@ -338,7 +340,8 @@ fn take_rows(
                 state.close(setup, shared, records);
                 state.open(rows, row, shared, knowledge, records);
             }
-            state.machine.push(setup, seconds, &values, learn, written, &mut records.events);
+            let heard = rows.evidence.heard(row, &shared.schemas.columns, &values, &mut room);
+            state.machine.push(setup, seconds, heard, learn, written, &mut records.events);
             if let Some(open) = &mut state.episode {
                 (open.span, open.written) = ([open.span[0].min(stamp), stamp], open.written || written);
             }

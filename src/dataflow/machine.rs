@@ -49,11 +49,11 @@ impl Machine {
         }
     }
 
-    #[inline(always)]
     pub fn mixed(&self, setup: &Setup, channel: usize) -> Option<String> {
         if let Self::Causal(device) = self { device.mixed(setup, channel) } else { None }
     }
 
+    #[inline(always)]
     pub fn applier(&self) -> &Applier {
         match self {
             Self::Causal(device) => device.applier(),

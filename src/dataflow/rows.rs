@@ -4,7 +4,6 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, Int64Array, RecordBatch, StringArray};
-use arrow::buffer::ScalarBuffer;
 use arrow::compute::{cast, filter_record_batch};
 use arrow::datatypes::Int64Type;
 
@@ -15,7 +14,7 @@ use crate::device::Setup;
 use crate::error::Result;
 use crate::io::columns::{DEVICE, EPISODE, FIRST_CARRIED, NON_FINITE, STAMP};
 use crate::io::episode_id::EpisodeIds;
-use crate::io::floats;
+use crate::io::evidence::Evidence;
 use crate::io::write::tables::{Schemas, Table};
 
 pub struct Rows {
@@ -23,8 +22,7 @@ pub struct Rows {
     pub stamps: Int64Array,
     /// `None` where undrift cuts the episodes itself.
     pub episodes: Option<EpisodeIds>,
-    values: Vec<ScalarBuffer<f64>>,
-    learn: Option<ScalarBuffer<f64>>,
+    pub evidence: Evidence,
     /// For each channel; empty until one of its values is corrected.
     corrected: Vec<Vec<f64>>,
     standard_errors: Vec<Vec<f64>>,
@@ -45,8 +43,7 @@ impl Rows {
         Ok(Self {
             stamps: batch.column(STAMP).as_primitive::<Int64Type>().clone(),
             episodes: (!cut).then(|| EpisodeIds::new(batch.column(EPISODE))).transpose()?,
-            values: columns.values.iter().map(|&index| floats(batch.column(index))).collect::<Result<_>>()?,
-            learn: columns.learn.map(|index| floats(batch.column(index))).transpose()?,
+            evidence: Evidence::new(&batch, columns)?,
             corrected: vec![Vec::new(); channels],
             standard_errors: vec![vec![0.0; count]; if schemas.settings.standard_errors { channels } else { 0 }],
             statuses: vec![Status::Unchanged; count],
@@ -69,20 +66,13 @@ impl Rows {
         arrow::util::display::array_value_to_string(column, row).ok().filter(|name| !name.is_empty())
     }
 
-    /// Fills `values`, and returns whether the row may be learned from.
-    #[inline(always)]
-    pub fn read(&self, row: usize, values: &mut [f64]) -> bool {
-        values.iter_mut().zip(&self.values).for_each(|(value, column)| *value = column[row]);
-        self.learn.as_ref().is_none_or(|learn| learn[row] != 0.0)
-    }
-
     #[inline(always)]
     pub fn correct(&mut self, row: usize, values: &[f64], device: &Machine, setup: &Setup) {
         for (channel, value) in device.applier().corrected(values) {
             if self.corrected[channel].is_empty() {
-                self.corrected[channel].extend_from_slice(&self.values[channel]);
+                self.corrected[channel].extend_from_slice(&self.evidence.values[channel]);
             }
-            self.corrected[channel][row] = value;
+            self.corrected[channel][row] = setup.model.quirks().written(channel, value);
             self.statuses[row] = Status::Corrected;
         }
         for (channel, errors) in self.standard_errors.iter_mut().enumerate() {

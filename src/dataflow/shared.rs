@@ -100,8 +100,7 @@ pub fn filing(pipeline: &Pipeline, attempt: &str, is_stream: bool) -> Option<Fil
 
 impl Shared {
     pub fn new(pipeline: &Pipeline, model: &Model, brief: Brief, progress: &Progress) -> Result<Self> {
-        let (columns, hindsight) =
-            (Arc::new(brief.understanding.columns(&pipeline.input)?), pipeline.correction.hindsight);
+        let (columns, hindsight) = (Arc::new(brief.understanding.columns()?), pipeline.correction.hindsight);
         let settings = device_settings(pipeline, model, &columns, progress);
         let bound = |moment: &Option<_>, flag: &str, otherwise: i64| {
             moment.as_ref().filter(|_| hindsight).map_or(Ok(otherwise), |moment| columns.clock.bound(moment, flag))
@@ -141,7 +140,7 @@ impl Shared {
 /// The model remembers its cohorts' column.
 fn device_settings(pipeline: &Pipeline, model: &Model, columns: &Columns, progress: &Progress) -> DeviceSettings {
     let (learned, mut settings) = (&model.experience().fleet, pipeline.device_settings());
-    let has = |name: &&String| columns.carried.iter().any(|(other, _)| other == *name);
+    let has = |name: &&String| columns.place(name).is_some();
     settings.fleet.cohort =
         settings.fleet.cohort.or(learned.cohort.as_ref().filter(has).cloned()).filter(|name| !name.is_empty());
     if learned.order != 0 && learned.order != settings.fleet.order {
@@ -154,7 +153,7 @@ fn device_settings(pipeline: &Pipeline, model: &Model, columns: &Columns, progre
 }
 
 fn cohort_place(name: &String, columns: &Columns) -> Result<usize> {
-    let names: Vec<&String> = columns.carried.iter().map(|(name, _)| name).collect();
+    let names: Vec<&String> = columns.carried.iter().map(|column| &column.name).collect();
     let place = names.iter().position(|other| *other == name).map(|index| FIRST_CARRIED + index);
     place.or((columns.roles.device.as_ref() == Some(name)).then_some(DEVICE)).ok_or_else(|| {
         Error::usage(format!(

@@ -24,7 +24,11 @@ pub struct RunSummary {
     pub rows_earlier: u64,
     /// Left out by `from`, `until` or `devices`, and not among `rows_in`.
     pub rows_unselected: u64,
+    /// In long form, the readings that the rows were made from.
+    pub readings: u64,
     pub non_finite_values: u64,
+    /// How often each word or bad quality stood for a missing value.
+    pub missing_values: std::collections::BTreeMap<String, u64>,
     pub devices: u64,
     pub episodes: u64,
     pub alarms_raised: u64,
@@ -164,7 +168,9 @@ impl RunSummary {
             rows_late: counts.late,
             rows_unselected: tally.unselected + counts.unselected,
             rows_earlier: 0,
+            readings: tally.readings,
             non_finite_values: tally.non_finite,
+            missing_values: tally.missing.clone(),
             devices: census.devices,
             episodes: counts.episodes,
             alarms_raised: counts.raised,

@@ -176,6 +176,7 @@ impl Anchors {
                 Fact::Reading(reference) => {
                     let observed;
                     (seconds, observed) = self.nearest(setup, channel, anchor.seconds)?;
+                    let reference = setup.model.quirks().beside(channel, reference, observed);
                     // The sensor's own noise is at most its usual step, and the truth moves on between rows.
                     let rows_apart = (seconds - anchor.seconds).abs() / norms.pace.typical.max(1e-300);
                     let moved = (norms.step[channel] * rows_apart.sqrt()).min(1.0);

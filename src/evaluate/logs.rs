@@ -12,9 +12,9 @@ use crate::dataflow::roles_in;
 use crate::error::{Error, Result};
 use crate::io::columns::{Columns, DEVICE, EPISODE, STAMP};
 use crate::io::episode_id::{EpisodeId, EpisodeIds};
-use crate::io::floats;
-use crate::io::source::Files;
-use crate::model::{Cuts, Model};
+use crate::io::evidence::Evidence;
+use crate::io::files::Files;
+use crate::model::{Cuts, Model, Quirks};
 use crate::numeric::stable_hash;
 use crate::pipeline::Pipeline;
 use crate::progress::Progress;
@@ -82,9 +82,9 @@ fn budget(columns: &Columns) -> usize {
 }
 
 impl Sampler {
-    fn add(&mut self, batch: &RecordBatch, columns: &Columns) -> Result<()> {
-        let values = columns.values.iter().map(|&place| floats(batch.column(place))).collect::<Result<Vec<_>>>()?;
-        let learn = columns.learn.map(|place| floats(batch.column(place))).transpose()?;
+    fn add(&mut self, batch: &RecordBatch, columns: &Columns, quirks: &Quirks) -> Result<()> {
+        let (evidence, mut shown, mut room) =
+            (Evidence::new(batch, columns)?, vec![0.0; columns.values.len()], Vec::new());
         let ids = columns.roles.episode.as_ref().map(|_| EpisodeIds::new(batch.column(EPISODE))).transpose()?;
         let (names, stamps) =
             (batch.column(DEVICE).as_string::<i32>(), batch.column(STAMP).as_primitive::<Int64Type>());
@@ -109,8 +109,9 @@ impl Sampler {
                 log.starts.push(log.stamps.len());
             }
             log.stamps.push(stamp);
-            log.values.extend(values.iter().map(|column| column[row]));
-            log.learn.push(learn.as_ref().is_none_or(|learn| learn[row] != 0.0));
+            evidence.shown(row, quirks, &mut shown);
+            log.values.extend_from_slice(evidence.heard(row, columns, &shown, &mut room));
+            log.learn.push(evidence.learns(row));
             self.cost += 1 + EPISODE_ROWS * usize::from(begins);
             while self.cost > budget && self.kept.len() > FEWEST_DEVICES {
                 let Some((rank, dropped)) = self.kept.pop_last() else { break };
@@ -123,9 +124,10 @@ impl Sampler {
 
 impl Logs {
     pub fn read(inputs: &[String], model: &Model, pipeline: &Pipeline, progress: &Progress) -> Result<Self> {
-        let files = Files::open(inputs, &pipeline.connector(&Default::default(), progress), Some(model))?;
-        let roles = roles_in(&files.columns()?, model, pipeline, progress)?;
-        let source = files.with_roles(roles, &pipeline.input)?;
+        let files =
+            Files::open(inputs, &pipeline.connector(&Default::default(), progress).for_model(model)?, Some(model))?;
+        let roles = roles_in(&files.columns()?, model, &files.settings, progress)?;
+        let source = files.with_roles(roles)?;
         source.notes.iter().for_each(|note| progress.note(note));
         let (columns, cuts) = (source.columns.clone(), pipeline.episodes.or(model.cuts()));
         let mut sampler = Sampler { cuts, kept: BTreeMap::new(), seen: HashSet::new(), cutoff: u64::MAX, cost: 0 };
@@ -133,7 +135,7 @@ impl Logs {
         let (batches, tally) = source.read(&std::env::temp_dir(), SORT_BYTES, |_, _| Ok(()))?;
         for batch in batches {
             let batch = batch?;
-            sampler.add(&batch, &columns)?;
+            sampler.add(&batch, &columns, model.quirks())?;
             progress.advance(batch.num_rows());
         }
         let tally = tally.get();

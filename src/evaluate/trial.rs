@@ -76,7 +76,17 @@ impl<'a> Trial<'a> {
         let [device, episode, time, _, learn] = KEYS.map(|name| Some(name.to_owned()));
         let (paths, dedupe) = (vec![copy.display().to_string()], settings.input.dedupe);
         let pipeline = Pipeline {
-            input: InputSettings { paths, device, episode, time, learn, dedupe, ..InputSettings::default() },
+            input: InputSettings {
+                paths,
+                device,
+                episode,
+                time,
+                learn,
+                dedupe,
+                time_unit: self.logs.columns.clock.unit,
+                forget_training: true,
+                ..InputSettings::default()
+            },
             output: OutputSettings { dir: Some(out.clone()), ..OutputSettings::default() },
             // They tell of the real sensors, and would contradict the drift.
             anchors: AnchorSettings::default(),
@@ -148,7 +158,9 @@ impl<'a> Trial<'a> {
                 let corrected = floats(batch.column(KEYS.len() + channel))?;
                 for ((&(unit, episode), &row), corrected) in owners.iter().zip(&rows).zip(&corrected) {
                     let (healthy, read) = self.values(&self.units[unit], episode, row as usize, channel);
-                    let [before, after] = [read, *corrected].map(|value| (value - healthy) / self.sigma(channel));
+                    let [before, after] = [read, *corrected].map(|value| {
+                        (self.model.quirks().beside(channel, value, healthy) - healthy) / self.sigma(channel)
+                    });
                     counts.add_value(before, after);
                 }
             }

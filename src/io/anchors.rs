@@ -156,7 +156,7 @@ fn check_times(file: &File, clock: &Clock) -> Result<()> {
 fn time(record: Record<'_>, column: &str, clock: &Clock) -> Parsed<Option<f64>> {
     let read = |text: &str| {
         clock
-            .seconds_in(text, record.decimal_comma())
+            .seconds_in(text, record.decimal_comma(column))
             .ok_or_else(|| flaw_in(format!("`{column}` cannot be read"), text))
     };
     record.value(column).map(read).transpose()

@@ -8,10 +8,10 @@ use arrow::compute::can_cast_types;
 use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef};
 
 use super::read::{Column, Header};
-use super::settings::InputSettings;
+use super::settings::{ColumnSettings, InputSettings};
 use super::time::{self, Clock};
 use crate::error::{Error, Result};
-use crate::model::Roles;
+use crate::model::{Roles, Validity};
 use crate::text::unknown_name;
 
 // The first columns of the schema; the input's other columns follow in their own order.
@@ -20,12 +20,15 @@ pub const DEVICE: usize = 0;
 pub const EPISODE: usize = 1;
 /// The [stamp](time) of the row's time.
 pub const STAMP: usize = 2;
-/// The channels that were NaN or infinite in this row, with their values.
+/// The channels that were NaN, infinite or not valid in this row, with their values.
 pub const NON_FINITE: usize = 3;
-pub const FIRST_CARRIED: usize = 4;
+/// What in this row is no [evidence](super::evidence). It has the null type where that cannot be.
+pub const MUTED: usize = 4;
+pub const MUTED_NAME: &str = "undrift:muted";
+pub const FIRST_CARRIED: usize = 5;
 
 /// The names that the `corrected` table gives its own columns.
-const RESERVED: [&str; 5] = ["device", "episode", "time", "non_finite", "status"];
+const RESERVED: [&str; 6] = ["device", "episode", "time", "non_finite", MUTED_NAME, "status"];
 
 /// The name of the only device of an input that has no device column.
 pub const ONLY_DEVICE: &str = "device";
@@ -33,17 +36,28 @@ pub const ONLY_DEVICE: &str = "device";
 #[derive(Clone, Copy, PartialEq)]
 pub enum Use {
     Channel,
-    /// An action, a trusted channel or the `learn` column.
+    /// An action, a trusted channel, or one that says when to learn.
     Number,
     Unused,
+}
+
+pub struct Carried {
+    /// In the input.
+    pub name: String,
+    pub used: Use,
+    pub validity: Validity,
+    /// If it tells when the machine is off.
+    pub off: Option<ColumnSettings>,
 }
 
 pub struct Columns {
     pub schema: SchemaRef,
     pub roles: Roles,
     pub clock: Clock,
-    /// For each column from [`FIRST_CARRIED`] on: its name in the input, and its use.
-    pub carried: Vec<(String, Use)>,
+    /// The columns from [`FIRST_CARRIED`] on.
+    pub carried: Vec<Carried>,
+    /// The user's words for a missing value.
+    pub missing: Vec<String>,
     /// The places in the schema of a row's values, and of the `learn` column.
     pub values: Vec<usize>,
     pub learn: Option<usize>,
@@ -95,82 +109,118 @@ pub fn learn_column(settings: &InputSettings) -> &str {
     settings.learn.as_deref().unwrap_or("learn")
 }
 
+/// Every file needs the keys. A value may be lacking in some, or with `optional` in all.
+fn require(
+    tables: &[Header],
+    all: &mut Header,
+    keys: &[&String],
+    roles: &Roles,
+    settings: &InputSettings,
+) -> Result<()> {
+    for name in keys.iter().filter(|name| !name.is_empty()) {
+        if let Some(table) = tables.iter().find(|table| table.column(name).is_none()) {
+            return Err(missing(table, name, roles));
+        }
+    }
+    let telling = settings.columns.iter().filter(|(_, own)| own.tells_off()).map(|(name, _)| name);
+    for name in roles.values().filter(|name| !roles.peer_columns().contains(name)).chain(telling) {
+        match all.column(name) {
+            Some(_) => {}
+            None if settings.columns.get(name).is_some_and(|own| own.optional) => {
+                all.columns.push(Column::new(name, DataType::Null))
+            }
+            None => return Err(missing(all, name, roles)),
+        }
+    }
+    Ok(())
+}
+
+fn unfit(all: &Header, name: &str, need: &str) -> Error {
+    let holds = all.column(name).map_or(DataType::Null, |column| column.data_type.clone());
+    Error::failure(format!(
+        "column `{name}` of {} holds {holds}, and {need}. Convert it, or name another column.",
+        all.name
+    ))
+}
+
+fn clock(tables: &[Header], all: &Header, parts: Vec<String>, settings: &InputSettings) -> Result<Clock> {
+    let name = parts.first().cloned().unwrap_or_default();
+    let clock = Clock::dated(settings)?
+        .of(parts, all)
+        .ok_or_else(|| unfit(all, &name, "a time must be a timestamp, a number or text"))?;
+    let holding = |is_count: bool| {
+        let holds = |time: &Column| time.mostly.is_numeric() == is_count && !time.mostly.is_null();
+        tables.iter().find(|table| table.column(&name).is_some_and(holds))
+    };
+    match (holding(true), holding(false)) {
+        (Some(counted), Some(dated)) if clock.unit.is_none() && clock.format.is_none() && clock.parts.len() == 1 => {
+            Err(Error::failure(format!(
+                "`{name}` is a number in {} but a date in {}. Write it the same way in all files.",
+                counted.name, dated.name
+            )))
+        }
+        _ => Ok(clock),
+    }
+}
+
 impl Columns {
     pub fn new(tables: &[Header], roles: Roles, settings: &InputSettings) -> Result<Self> {
-        let all = union(tables)?;
-        let brought = |name: &String| all.iter().any(|column| column.name == *name);
-        let site = roles.peers().filter(|_| !roles.peer_columns().iter().any(brought)).map(str::to_owned);
-        let computed = if site.is_some() { roles.peer_columns() } else { &[] };
-        let given = || roles.values().take(roles.values().count() - computed.len());
-        let required = [&roles.device, &roles.episode, &settings.learn, &site]
-            .into_iter()
-            .flatten()
-            .chain([&roles.time])
-            .chain(given());
-        for name in required.filter(|name| !name.is_empty()) {
-            if let Some(table) = tables.iter().find(|table| table.column(name).is_none()) {
-                return Err(missing(table, name, &roles));
-            }
-        }
-        let is_count = |table: &&Header| table.column(&roles.time).is_some_and(|time| time.mostly.is_numeric());
-        let is_dated = |table: &&Header| {
-            table.column(&roles.time).is_some_and(|time| !time.mostly.is_numeric() && !time.mostly.is_null())
-        };
-        if let (Some(counted), Some(dated)) = (tables.iter().find(is_count), tables.iter().find(is_dated)) {
-            return Err(Error::failure(format!(
-                "`{}` is a number in {} but a date in {}. Write it the same way in all files.",
-                roles.time, counted.name, dated.name
-            )));
-        }
-        let unfit = |column: &Column, need: &str| {
-            Error::failure(format!(
-                "column `{}` of {} holds {}, and {need}. Convert it, or name another column.",
-                column.name, tables[0].name, column.data_type
-            ))
-        };
-        let zone = settings.zone.as_deref().map(super::zone::parse).transpose()?;
-        let (mut episode_type, mut clock) =
-            (DataType::Int64, Clock { data_type: DataType::Null, format: settings.time_format.clone(), zone });
-        let (mut carried, mut types) = (Vec::new(), Vec::new());
-        for column in &all {
-            let is = |role: &Option<String>| role.as_ref() == Some(&column.name);
+        let mut all = Header::new(tables.last().map_or("the input", |table| &table.name), union(tables)?);
+        let brought = |name: &str| all.column(name).is_some();
+        let site = roles.peers().filter(|_| !roles.peer_columns().iter().any(|name| brought(name))).map(str::to_owned);
+        let (computed, parts) =
+            (if site.is_some() { roles.peer_columns() } else { &[] }, time::parts(&roles.time, brought));
+        let keys = [&roles.device, &roles.episode, &settings.learn, &site].into_iter().flatten().chain(&parts);
+        require(tables, &mut all, &Vec::from_iter(keys), &roles, settings)?;
+        let clock = clock(tables, &all, parts, settings)?;
+        let (mut episode_type, mut carried, mut types) = (DataType::Int64, Vec::new(), Vec::new());
+        for column @ Column { name, .. } in &all.columns {
+            let is = |role: &Option<String>| role.as_ref() == Some(name);
             let plain =
                 if let DataType::Dictionary(_, values) = &column.data_type { values } else { &column.data_type };
             if (is(&roles.device) || is(&roles.episode) || is(&site))
                 && (plain.is_nested() || !can_cast_types(plain, &DataType::Utf8))
             {
-                return Err(unfit(column, "a name must be text or a number"));
+                return Err(unfit(&all, name, "a name must be text or a number"));
             }
             if is(&roles.episode) {
                 episode_type = if *plain == DataType::Null { DataType::Int64 } else { plain.clone() };
-            } else if column.name == roles.time {
-                let kind =
-                    if clock.format.is_some() && column.mostly.is_numeric() { &DataType::Utf8 } else { &column.mostly };
-                clock.data_type = time::output_type(kind)
-                    .ok_or_else(|| unfit(column, "a time must be a timestamp, a number or text"))?;
-            } else if !is(&roles.device) {
+            } else if !is(&roles.device) && !clock.parts.contains(name) {
+                let off = settings.columns.get(name).filter(|own| own.tells_off()).cloned();
                 let used = match () {
-                    () if roles.channels.contains(&column.name) => Use::Channel,
-                    () if roles.values().any(|name| *name == column.name) || column.name == learn_column(settings) => {
+                    () if roles.channels.contains(name) => Use::Channel,
+                    () if roles.values().any(|value| value == name)
+                        || name == learn_column(settings)
+                        || off.is_some() =>
+                    {
                         Use::Number
                     }
                     () => Use::Unused,
                 };
-                types.push(carried_type(column, used).ok_or_else(|| unfit(column, "its role needs numbers"))?);
-                carried.push((column.name.clone(), used));
+                types.push(carried_type(column, used).ok_or_else(|| unfit(&all, name, "its role needs numbers"))?);
+                let validity = if used == Use::Unused { Validity::default() } else { settings.validity(name) };
+                carried.push(Carried { name: name.clone(), used, validity, off });
             }
         }
-        let own = [DataType::Utf8, episode_type, DataType::Int64, DataType::Utf8];
+        let may_mute = settings.is_long() || carried.iter().any(|column| column.off.is_some());
+        let own = [
+            DataType::Utf8,
+            episode_type,
+            DataType::Int64,
+            DataType::Utf8,
+            if may_mute { DataType::Binary } else { DataType::Null },
+        ];
         let names = RESERVED[..FIRST_CARRIED].iter().map(|&name| name.to_owned()).chain(output_names(&carried));
         let fields: Vec<Field> = names
             .zip(own.into_iter().chain(types))
             .chain(computed.iter().map(|name| (name.clone(), DataType::Float64)))
             .map(|(name, data_type)| Field::new(name, data_type, true))
             .collect();
-        let place = |name: &str| carried.iter().position(|(other, _)| other == name).map(|index| FIRST_CARRIED + index);
+        let place = |name: &str| carried.iter().position(|other| other.name == name).map(|index| FIRST_CARRIED + index);
         let twice = |name: &String| Error::usage(format!("column `{name}` has two roles. Give it one."));
         let only_place = |name: &String| place(name).ok_or_else(|| twice(name));
-        let mut values: Vec<usize> = given().map(only_place).collect::<Result<_>>()?;
+        let given = roles.values().take(roles.values().count() - computed.len());
+        let mut values: Vec<usize> = given.map(only_place).collect::<Result<_>>()?;
         values.extend(fields.len() - computed.len()..fields.len());
         let site = site.map(|name| if roles.episode.as_ref() == Some(&name) { Ok(EPISODE) } else { only_place(&name) });
         Ok(Self {
@@ -178,10 +228,25 @@ impl Columns {
             values,
             learn: place(learn_column(settings)),
             site: site.transpose()?,
+            missing: settings.missing_words(),
             roles,
             clock,
             carried,
         })
+    }
+
+    /// For a table that has no values, and whose rows are not learned from.
+    pub fn leave_out(&mut self, is_unwanted: impl Fn(&String) -> bool) {
+        let is_kept = |place: usize| place < FIRST_CARRIED || !is_unwanted(&self.carried[place - FIRST_CARRIED].name);
+        let fields = self.schema.fields().iter().enumerate().filter(|(place, _)| is_kept(*place));
+        (self.schema, self.learn) =
+            (Arc::new(Schema::new(Vec::from_iter(fields.map(|(_, field)| field.clone())))), None);
+        self.carried.retain(|column| !is_unwanted(&column.name));
+    }
+
+    /// In the schema, of the input's column of this name, unless it is a key.
+    pub fn place(&self, name: &str) -> Option<usize> {
+        self.carried.iter().position(|column| column.name == name).map(|index| FIRST_CARRIED + index)
     }
 
     /// The places in the schema of the input's own columns, other than the keys.
@@ -210,9 +275,9 @@ fn carried_type(column: &Column, used: Use) -> Option<DataType> {
 }
 
 /// A name that we use, in any case, gets `_input` added until it is free.
-fn output_names(carried: &[(String, Use)]) -> Vec<String> {
-    let mut taken: HashSet<String> = carried.iter().map(|(name, _)| name.to_lowercase()).collect();
-    let rename = |(name, _): &(String, Use)| {
+fn output_names(carried: &[Carried]) -> Vec<String> {
+    let mut taken: HashSet<String> = carried.iter().map(|column| column.name.to_lowercase()).collect();
+    let rename = |Carried { name, .. }: &Carried| {
         if RESERVED.contains(&name.to_lowercase().as_str()) {
             free_name(name.clone(), "_input", &mut taken)
         } else {
@@ -234,7 +299,9 @@ pub fn free_name(mut name: String, suffix: &str, taken: &mut HashSet<String>) ->
 
 fn missing(table: &Header, name: &str, roles: &Roles) -> Error {
     let remedy = match () {
-        () if roles.time == name => "Name the time column with --time.",
+        () if roles.time.split(',').any(|part| part.trim() == name) => {
+            "Name the time column with --time, or give --time '' for the rows' order."
+        }
         () if roles.device.as_deref() == Some(name) => {
             "Name the device column with --device, or give --device '' for one device."
         }
@@ -242,10 +309,15 @@ fn missing(table: &Header, name: &str, roles: &Roles) -> Error {
             "Name the episode column with --episode, or give --episode '' to cut episodes at gaps."
         }
         () if roles.peers() == Some(name) => "Name the column that peers share, such as their site, with --peers.",
-        () => {
-            "Every file needs each channel, action and trusted channel of the model, though its values may be missing."
+        () if roles.values().any(|value| value == name) => {
+            &format!("If these machines do not have it, set input.columns.{name}.optional=true.")
         }
+        () => "Check the settings that name it.",
     };
-    let names: Vec<&str> = table.columns.iter().map(|column| column.name.as_str()).collect();
-    Error::failure(format!("{}: {} {remedy}", table.name, unknown_name("column", name, &names)))
+    Error::failure(missing_column(table, name, remedy))
+}
+
+pub fn missing_column(table: &Header, name: &str, remedy: &str) -> String {
+    let names = Vec::from_iter(table.names().into_iter().filter(|name| !name.starts_with("undrift:")));
+    format!("{}: {} {remedy}", table.name, unknown_name("column", name, &names))
 }

@@ -8,6 +8,7 @@ use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 use super::settings::{InputSettings, KafkaSettings, StreamSettings};
 use crate::error::{Error, Result};
 use crate::halt::Halt;
+use crate::model::Model;
 use crate::monitor::Monitor;
 use crate::progress::Progress;
 
@@ -16,6 +17,8 @@ const HTTP_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct Connector {
     pub input: InputSettings,
+    /// The columns that other settings than the input's name.
+    pub names: Vec<String>,
     pub stream: StreamSettings,
     pub kafka: KafkaSettings,
     pub halt: Halt,
@@ -26,8 +29,14 @@ pub struct Connector {
 impl Connector {
     /// For files that need no settings.
     pub fn plain() -> Self {
-        let (input, stream, kafka, halt, monitor) = Default::default();
-        Self { input, stream, kafka, halt, progress: Progress::silent(), monitor }
+        let (input, names, stream, kafka, halt, monitor) = Default::default();
+        Self { input, names, stream, kafka, halt, progress: Progress::silent(), monitor }
+    }
+
+    /// With what the model remembers of how its reference was read.
+    pub fn for_model(mut self, model: &Model) -> Result<Self> {
+        self.names.extend(model.roles().values().cloned().chain(model.roles().peers().map(str::to_owned)));
+        Ok(Self { input: self.input.over(model)?, ..self })
     }
 }
 

@@ -23,7 +23,9 @@ pub fn is_json() -> bool {
     let has_object = |head: &[u8]| {
         let head = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head).trim_ascii_start();
         // A line of text may come first.
-        head.starts_with(b"{")
+        let is_indented =
+            head.strip_prefix(b"{").is_some_and(|rest| rest.starts_with(b"\n") || rest.starts_with(b"\r\n"));
+        head.starts_with(b"{") && !is_indented
             || head
                 .split(|&byte| byte == b'\n')
                 .nth(1)

@@ -4,20 +4,55 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use tempfile::TempPath;
+use tempfile::{NamedTempFile, TempPath};
 
 use super::message::layout::Layout;
+use super::s3::{self, Bucket};
 use crate::error::{Error, Result};
 use crate::text::listed;
 
 /// What is read from a folder. A file that is named by itself may end in anything.
-const ENDINGS: [&str; 9] = ["parquet", "pq", "arrow", "arrows", "ipc", "feather", "csv", "tsv", "parq"];
+const BINARY_ENDINGS: [&str; 8] = ["parquet", "pq", "parq", "arrow", "arrows", "ipc", "feather", "xlsx"];
+const TEXT_ENDINGS: [&str; 6] = ["csv", "tsv", "psv", "jsonl", "ndjson", "lvm"];
+/// Notes and settings end so too, so these are read only from a folder that has none of the others.
+const VAGUE_ENDINGS: [&str; 4] = ["json", "txt", "dat", "log"];
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Promise {
+    None,
+    Vague,
+    Table,
+}
+
+fn promise(name: &str, bytes: u64) -> Promise {
+    let name = name.to_lowercase();
+    let ending = name.trim_end_matches(".gz").trim_end_matches(".zst").rsplit('.').next().unwrap_or("");
+    match () {
+        // Excel's lock on an open workbook.
+        () if name
+            .rsplit(['/', '\\'])
+            .next()
+            .is_some_and(|file| file.starts_with("~$") || file.starts_with("readme")) =>
+        {
+            Promise::None
+        }
+        () if BINARY_ENDINGS.contains(&ending) || bytes > 0 && TEXT_ENDINGS.contains(&ending) => Promise::Table,
+        () if bytes > 0 && VAGUE_ENDINGS.contains(&ending) => Promise::Vague,
+        () => Promise::None,
+    }
+}
+
+/// Which of a folder's files are read.
+fn is_read(promises: &[Promise]) -> impl Iterator<Item = bool> {
+    let least = if promises.contains(&Promise::Table) { Promise::Table } else { Promise::Vague };
+    promises.iter().map(move |promise| *promise >= least)
+}
 
 pub struct InputFile {
     pub path: PathBuf,
     /// What messages and the `rejected` table call it.
     pub name: String,
-    /// Holds standard input or a pipe, since every input is read more than once.
+    /// Holds standard input, a pipe or an object, since every input is read more than once.
     pub spooled: Option<TempPath>,
     /// If the file holds a stream's messages.
     pub layout: Option<Layout>,
@@ -46,8 +81,10 @@ impl Listing {
         listing.seen.extend(output);
         for input in inputs {
             let before = listing.reached;
-            for path in expand(input)? {
-                listing.add(&path)?;
+            if input.starts_with(s3::SCHEME) {
+                listing.fetch(&Bucket::connect(input)?)?;
+            } else {
+                expand(input)?.iter().try_for_each(|path| listing.add(path))?;
             }
             if listing.reached == before {
                 let others = if listing.ignored.is_empty() {
@@ -56,7 +93,7 @@ impl Listing {
                     format!(" It holds {}.", listed(&listing.ignored))
                 };
                 return Err(Error::failure(format!(
-                    "{input} holds no Parquet, Arrow IPC or CSV file.{others} Name the files, or a folder that has some."
+                    "{input} holds no file of a kind that undrift reads.{others} Name the files, or a folder that has some."
                 )));
             }
         }
@@ -66,7 +103,7 @@ impl Listing {
     fn add(&mut self, path: &Path) -> Result<()> {
         let name = path.display().to_string();
         if name == "-" {
-            return self.spool("standard input".into(), &mut std::io::stdin().lock());
+            return self.spool("standard input".into(), |copy| piped(&mut std::io::stdin().lock(), copy));
         }
         let unreadable = |cause| Error::reading(path, cause);
         let is_topic = name
@@ -78,7 +115,7 @@ impl Listing {
         }
         let kind = fs::metadata(path).map_err(unreadable)?;
         if !kind.is_file() && !kind.is_dir() {
-            return self.spool(name, &mut fs::File::open(path).map_err(unreadable)?);
+            return self.spool(name, |copy| piped(&mut fs::File::open(path).map_err(unreadable)?, copy));
         }
         let is_new = self.seen.insert(path.canonicalize().map_err(unreadable)?);
         self.reached += usize::from(kind.is_file() || !is_new && !self.files.is_empty());
@@ -92,13 +129,13 @@ impl Listing {
         let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
         let mut entries: Vec<PathBuf> = entries.map_err(unreadable)?;
         entries.sort();
-        for entry in entries
-            .iter()
-            .filter(|entry| !entry.file_name().is_some_and(|name| name.to_string_lossy().starts_with(['.', '_'])))
-        {
-            let ending = entry.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-            let is_blank = ending.ends_with("sv") && entry.metadata().is_ok_and(|facts| facts.len() == 0);
-            if entry.is_dir() || ENDINGS.contains(&ending.as_str()) && !is_blank {
+        entries.retain(|entry| !entry.file_name().is_some_and(|name| name.to_string_lossy().starts_with(['.', '_'])));
+        let of_entry =
+            |entry: &PathBuf| promise(&entry.to_string_lossy(), entry.metadata().map_or(1, |facts| facts.len()));
+        for (entry, is_read) in entries.iter().zip(is_read(&Vec::from_iter(entries.iter().map(of_entry)))) {
+            // A results folder's own record is no log, and neither is a note beside folders of logs.
+            let is_aside = of_entry(entry) == Promise::Vague && entries.iter().any(|other| other.is_dir());
+            if entry.is_dir() || is_read && !is_aside {
                 self.add(entry)?;
             } else {
                 self.ignored.push(entry.display().to_string());
@@ -107,11 +144,26 @@ impl Listing {
         Ok(())
     }
 
-    fn spool(&mut self, name: String, from: &mut dyn std::io::Read) -> Result<()> {
-        let unwritable = |cause| Error::writing(&std::env::temp_dir(), cause);
-        let mut copy = tempfile::NamedTempFile::new().map_err(unwritable)?;
+    fn fetch(&mut self, bucket: &Bucket) -> Result<()> {
+        let objects = bucket.list()?;
+        let promises = Vec::from_iter(objects.iter().map(|(object, _)| promise(object.location.as_ref(), object.size)));
+        for ((object, is_named), is_read) in objects.iter().zip(is_read(&promises)) {
+            let name = bucket.address(&object.location);
+            if !is_read && !is_named {
+                self.ignored.push(name);
+            } else if self.seen.insert(name.clone().into()) {
+                self.spool(name, |copy| bucket.copy(object, copy))?;
+            } else {
+                self.reached += 1;
+            }
+        }
+        Ok(())
+    }
+
+    fn spool(&mut self, name: String, fill: impl FnOnce(&mut NamedTempFile) -> Result<()>) -> Result<()> {
+        let mut copy = NamedTempFile::new().map_err(|cause| Error::writing(&std::env::temp_dir(), cause))?;
         self.reached += 1;
-        std::io::copy(from, &mut copy).map_err(unwritable)?;
+        fill(&mut copy)?;
         self.files.push(InputFile {
             path: copy.path().to_owned(),
             name,
@@ -122,13 +174,17 @@ impl Listing {
     }
 }
 
+fn piped(from: &mut impl std::io::Read, copy: &mut NamedTempFile) -> Result<()> {
+    std::io::copy(from, copy).map(drop).map_err(|cause| Error::writing(&std::env::temp_dir(), cause))
+}
+
 fn expand(input: &str) -> Result<Vec<PathBuf>> {
     if Path::new(input).exists() || !input.contains(['*', '?', '[']) && !input.contains("://") {
         return Ok(vec![input.into()]);
     }
     if let Some((scheme, _)) = input.split_once("://") {
         return Err(Error::usage(format!(
-            "{scheme}:// is not supported here. Give a file, a folder, a glob, - for standard input, or for logs and anchors kafka://HOST:PORT/TOPIC."
+            "{scheme}:// is not supported here. Give a file, a folder, a glob, s3://BUCKET/KEY, - for standard input, or for logs and anchors kafka://HOST:PORT/TOPIC."
         )));
     }
     let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };

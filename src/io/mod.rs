@@ -1,19 +1,25 @@
 //! Formats and connectors.
 //!
-//! [`source`] is the way in: it [finds](listing) the files, [reads](read) each in its own format,
-//! [normalises](normalise) them to one [schema](columns), and merges them into time [order].
+//! [`files`] is the way in: it [finds](listing) the files, [reads](read) each in its own format, and settles
+//! what they leave open. A [source] [normalises](normalise) them to one [schema](columns), merges them into
+//! time [order], and makes [long] ones wide.
 //! A stream, from [kafka] or of [lines], gives [messages](message), whose rows are normalised the same
 //! way. [`write`] is the way out.
 
 pub mod anchors;
+mod cells;
 pub mod columns;
 pub mod connector;
 pub mod digest;
 pub mod episode_id;
+pub mod evidence;
+pub mod files;
 pub mod forecasts;
+pub mod header;
 pub mod kafka;
 pub mod lines;
 pub mod listing;
+pub mod long;
 pub mod message;
 pub mod normalise;
 mod order;
@@ -21,10 +27,12 @@ mod peers;
 pub mod read;
 pub mod records;
 pub mod rejects;
+mod s3;
 pub mod settings;
 mod sort;
 pub mod source;
-mod text_values;
+mod template;
+pub mod text_values;
 pub mod time;
 pub mod wire;
 pub mod write;

@@ -4,22 +4,25 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, Float64Array, Int64Array, RecordBatch, StringArray, new_null_array,
+    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, Int64Array, RecordBatch, StringArray, new_null_array,
 };
-use arrow::compute::{cast, filter_record_batch, nullif};
+use arrow::compute::{cast, filter_record_batch};
 use arrow::datatypes::DataType;
 use arrow::util::display::array_value_to_string;
 
-use super::columns::{Columns, EPISODE, FIRST_CARRIED, ONLY_DEVICE, Use};
+use super::cells::{convert, valid_only};
+use super::columns::{Carried, Columns, EPISODE, FIRST_CARRIED, MUTED, MUTED_NAME, ONLY_DEVICE, Use};
+use super::evidence::OFF;
 use super::read::{Chunk, Header, Origin};
 use super::rejects::{Flaw, Reject, Tally};
 use super::settings::InputSettings;
-use super::text_values::{boolean, is_missing, number};
+use super::text_values::stands_for_nothing;
 use super::zone::Paces;
 use crate::error::Result;
+use crate::model::Validity;
 
 /// Which rows the user asked for.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Selection {
     from: Option<i64>,
     until: Option<i64>,
@@ -57,37 +60,40 @@ pub struct Keys {
     pub devices: ArrayRef,
     pub episodes: ArrayRef,
     pub stamps: Int64Array,
+    /// As they are written.
+    times: Option<ArrayRef>,
 }
 
 pub fn keys(batch: &RecordBatch, table: &Header, columns: &Columns) -> Result<Keys> {
     let named = |role: &Option<String>| role.as_ref().and_then(|name| batch.column_by_name(name));
     let episode_type = columns.schema.field(EPISODE).data_type();
+    let (times, clock) = (columns.clock.written(batch)?, &columns.clock);
+    let decimal_comma = |name: Option<&String>| name.is_some_and(|name| table.decimal_comma(name));
     Ok(Keys {
         devices: match named(&columns.roles.device) {
             Some(column) => cast(&without_nan(column)?, &DataType::Utf8)?,
             None => Arc::new(StringArray::new_repeated(ONLY_DEVICE, batch.num_rows())),
         },
         episodes: match named(&columns.roles.episode) {
-            Some(column) => convert(&without_nan(column)?, episode_type, table, |_, _| {})?,
+            Some(column) => {
+                convert(&without_nan(column)?, episode_type, decimal_comma(columns.roles.episode.as_ref()), |_, _| {})?
+            }
             None => new_null_array(episode_type, batch.num_rows()),
         },
-        stamps: stamps(batch, table, columns)?,
+        stamps: match &times {
+            Some(times) => clock.stamps(times, decimal_comma(clock.parts.first()))?,
+            None => Int64Array::new_null(batch.num_rows()),
+        },
+        times,
     })
 }
 
 /// pandas writes a missing number as NaN, which is no name.
 fn without_nan(column: &ArrayRef) -> Result<ArrayRef> {
     if column.data_type().is_floating() {
-        finite_only(column.clone(), "", &mut BTreeMap::new())
+        valid_only(column.clone(), "", &Validity::default(), &mut BTreeMap::new())
     } else {
         Ok(column.clone())
-    }
-}
-
-fn stamps(batch: &RecordBatch, table: &Header, columns: &Columns) -> Result<Int64Array> {
-    match batch.column_by_name(&columns.roles.time) {
-        Some(column) => columns.clock.stamps(column, table.decimal_comma),
-        None => Ok(Int64Array::new_null(batch.num_rows())),
     }
 }
 
@@ -98,26 +104,24 @@ pub fn normalise(
     selection: &Selection,
     (tally, paces): (&mut Tally, &mut Paces),
 ) -> Result<(RecordBatch, Vec<Reject>)> {
-    let Chunk { batch, origin, malformed: mut rejects } = chunk;
+    let Chunk { batch, origin, mut flaws, malformed: mut rejects } = chunk;
     let (rows, roles) = (batch.num_rows(), &columns.roles);
-    let Keys { devices, episodes, mut stamps } = keys(&batch, table, columns)?;
-    let mut flaws: BTreeMap<usize, Flaw> = origin.flaws().cloned().unwrap_or_default();
-    if let Some(times) = batch.column_by_name(&roles.time) {
-        stamps = paces.localise(stamps, times, &devices, &columns.clock, &mut flaws)?;
-    }
+    let Keys { devices, episodes, stamps, times } = keys(&batch, table, columns)?;
+    let stamps = match &times {
+        Some(times) => paces.localise(stamps, times, &devices, &columns.clock, &mut flaws)?,
+        None => paces.count(&devices),
+    };
     if let Origin::Messages { skipped, .. } = origin {
         tally.skipped += skipped;
     }
-    let needed: [(Option<&String>, &dyn Array, &str); 3] = [
-        (Some(&roles.time), &stamps, "time"),
-        (roles.device.as_ref(), &devices, "device"),
-        (roles.episode.as_ref(), &episodes, "episode"),
+    let named = |role: &Option<String>| role.as_ref().and_then(|name| batch.column_by_name(name));
+    let needed: [(Option<&ArrayRef>, &dyn Array, &str); 3] = [
+        (times.as_ref(), &stamps, "time"),
+        (named(&roles.device), &devices, "device"),
+        (named(&roles.episode), &episodes, "episode"),
     ];
-    for (name, converted, role) in needed {
-        let Some(original) = name.and_then(|name| batch.column_by_name(name)).filter(|_| converted.null_count() > 0)
-        else {
-            continue;
-        };
+    for (original, converted, role) in needed {
+        let Some(original) = original.filter(|_| converted.null_count() > 0) else { continue };
         let nulls = original.logical_nulls();
         for row in (0..rows).filter(|&row| converted.is_null(row)) {
             let value = array_value_to_string(original, row)
@@ -128,18 +132,25 @@ pub fn normalise(
         }
     }
     let (mut carried, mut non_finite) = (Vec::new(), BTreeMap::new());
-    for ((name, used), field) in columns.carried.iter().zip(&columns.schema.fields()[FIRST_CARRIED..]) {
-        let flawed = |row: usize, text: &str| {
-            flaws
-                .entry(row)
-                .or_insert_with(|| Flaw { kind: format!("`{name}` is not a number"), value: Some(text.to_owned()) });
+    for (Carried { name, used, validity, .. }, field) in
+        columns.carried.iter().zip(&columns.schema.fields()[FIRST_CARRIED..])
+    {
+        let other = |row: usize, text: &str| match stands_for_nothing(text, &columns.missing) {
+            true => tally.count_missing(text),
+            false => {
+                _ = flaws
+                    .entry(row)
+                    .or_insert_with(|| Flaw { kind: format!("`{name}` is not a number"), value: Some(text.to_owned()) })
+            }
         };
         let column = match batch.column_by_name(name) {
-            Some(column) => convert(column, field.data_type(), table, flawed)?,
+            Some(column) => convert(column, field.data_type(), table.decimal_comma(name), other)?,
             None => new_null_array(field.data_type(), rows),
         };
-        carried.push(if *used == Use::Channel { finite_only(column, name, &mut non_finite)? } else { column });
+        let is_screened = *used == Use::Channel || *validity != Validity::default();
+        carried.push(if is_screened { valid_only(column, name, validity, &mut non_finite)? } else { column });
     }
+    let muted = muted(&batch, &carried, columns)?;
     let mut keep = vec![true; rows];
     if !selection.is_everything() {
         keep = devices
@@ -169,7 +180,8 @@ pub fn normalise(
             Arc::new((0..rows).map(|row| non_finite.get(&row).map(|marks| marks.join(", "))).collect::<StringArray>())
         }
     };
-    let mut all: Vec<ArrayRef> = [devices, episodes, Arc::new(stamps), marks].into_iter().chain(carried).collect();
+    let mut all: Vec<ArrayRef> =
+        [devices, episodes, Arc::new(stamps), marks, muted].into_iter().chain(carried).collect();
     all.resize_with(columns.schema.fields().len(), || new_null_array(&DataType::Float64, rows));
     tally.accepted += keep.iter().filter(|wanted| **wanted).count() as u64;
     let keep = BooleanArray::from(serving.unwrap_or(keep));
@@ -179,49 +191,25 @@ pub fn normalise(
     Ok((accepted, rejects))
 }
 
-/// Text that should be a number or a boolean and is neither becomes null, and goes to `flawed`.
-fn convert(column: &ArrayRef, to: &DataType, table: &Header, mut flawed: impl FnMut(usize, &str)) -> Result<ArrayRef> {
-    let column = match column.data_type() {
-        DataType::Dictionary(_, values) if column.data_type() != to => cast(column, values)?,
-        _ => column.clone(),
-    };
-    if !column.data_type().is_string() || !(to.is_numeric() || *to == DataType::Boolean) {
-        return Ok(cast(&column, to)?);
+/// The flags that the rows bring, with those of the rows in which the machine is off.
+fn muted(batch: &RecordBatch, carried: &[ArrayRef], columns: &Columns) -> Result<ArrayRef> {
+    let data_type = columns.schema.field(MUTED).data_type();
+    let brought = batch.column_by_name(MUTED_NAME).filter(|column| column.data_type() == data_type).cloned();
+    let brought = brought.unwrap_or_else(|| new_null_array(data_type, batch.num_rows()));
+    let telling =
+        columns.carried.iter().zip(carried).filter_map(|(column, values)| Some((column.off.as_ref()?, values)));
+    let telling = telling.map(|(rule, values)| Ok((rule, super::floats(values)?))).collect::<Result<Vec<_>>>()?;
+    if telling.is_empty() {
+        return Ok(brought);
     }
-    let texts = cast(&column, &DataType::Utf8)?;
-    let cells =
-        texts.as_string::<i32>().iter().map(|cell| cell.map(str::trim).filter(|cell| !is_missing(cell))).enumerate();
-    let mut checked = |row: usize, cell: &str, ok: bool| {
-        if !ok {
-            flawed(row, cell)
+    let flagged = |(row, flags): (usize, Option<&[u8]>)| {
+        let mut flags = flags.map(<[u8]>::to_vec);
+        if telling.iter().any(|(rule, values)| rule.is_off(values[row])) {
+            flags.get_or_insert_with(|| vec![0; OFF + 1])[OFF] = 1;
         }
+        flags
     };
-    let parsed: ArrayRef = if to.is_integer() {
-        let parse = |(row, cell): (usize, Option<&str>)| {
-            cell?.parse::<i64>().inspect_err(|_| checked(row, cell.unwrap_or(""), false)).ok()
-        };
-        Arc::new(cells.map(parse).collect::<Int64Array>())
-    } else {
-        let parse = |(row, cell): (usize, Option<&str>)| {
-            let value = number(cell?, table.decimal_comma).or_else(|| boolean(cell?).map(f64::from));
-            checked(row, cell?, value.is_some());
-            value
-        };
-        Arc::new(cells.map(parse).collect::<Float64Array>())
-    };
-    Ok(cast(&parsed, to)?)
-}
-
-/// Makes NaN and infinite values null, and notes them by row.
-fn finite_only(column: ArrayRef, name: &str, marks: &mut BTreeMap<usize, Vec<String>>) -> Result<ArrayRef> {
-    let values = super::floats(&column)?;
-    if values.iter().fold(true, |finite, value| finite & value.is_finite()) {
-        return Ok(column);
-    }
-    let bad: BooleanArray =
-        (0..values.len()).map(|row| Some(column.is_valid(row) && !values[row].is_finite())).collect();
-    bad.values().set_indices().for_each(|row| marks.entry(row).or_default().push(format!("{name}={}", values[row])));
-    Ok(nullif(&column, &bad)?)
+    Ok(Arc::new(brought.as_binary::<i32>().iter().enumerate().map(flagged).collect::<BinaryArray>()))
 }
 
 /// A row that has no bytes of its own is spelled as a JSON object of texts.

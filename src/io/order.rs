@@ -23,15 +23,23 @@ pub type Key = (i64, i64);
 #[derive(Clone, Default)]
 pub struct Order {
     by_episode: bool,
+    /// The newest row comes first, so of rows that share a time, the last is the earliest.
+    pub is_reversed: bool,
     /// Episodes whose names are no numbers rank as they first appear on their device.
     ranks: HashMap<(String, EpisodeId), i64>,
 }
 
 impl Order {
     pub fn choose(tables: &[Table], columns: &Columns) -> Result<Self> {
-        let by_episode =
-            columns.clock.is_numeric() && columns.roles.episode.is_some() && time_starts_again(tables, columns)?;
-        Ok(Self { by_episode, ranks: HashMap::new() })
+        let by_episode = columns.clock.is_numeric()
+            && !columns.roles.time.is_empty()
+            && columns.roles.episode.is_some()
+            && time_starts_again(tables, columns)?;
+        Ok(Self { by_episode, ..Self::default() })
+    }
+
+    pub fn forwards(self) -> Self {
+        Self { is_reversed: false, ..self }
     }
 
     pub fn is_by_episode(&self) -> bool {
@@ -53,21 +61,23 @@ impl Order {
         Ok(stamps.values().iter().enumerate().map(|(row, &stamp)| (rank(row), stamp)).collect())
     }
 
-    /// Reads no more columns than it must, and stops at the first row out of order.
+    /// Reads no more columns than it must, and stops at the first rows out of order.
     pub fn holds_in(&mut self, tables: &[Table], columns: &Columns) -> Result<bool> {
         let roles = &columns.roles;
         let names = roles.device.iter().chain(&roles.episode).filter(|_| self.by_episode);
-        let only: Vec<&str> = names.chain([&roles.time]).map(String::as_str).collect();
+        let only: Vec<&str> = names.chain(&columns.clock.parts).map(String::as_str).collect();
         let mut last = (i64::MIN, i64::MIN);
         for table in tables {
-            for chunk in table.read(Some(&only), SCAN_ROWS)? {
-                let Keys { devices, episodes, stamps } = keys(&chunk?.batch, &table.header, columns)?;
+            for chunk in table.skim(&only, SCAN_ROWS)? {
+                let Keys { devices, episodes, stamps, .. } = keys(&chunk?.batch, &table.header, columns)?;
                 let keys = self.keys(&devices, &episodes, &stamps)?.into_iter().enumerate();
-                for (_, key) in keys.filter(|(row, _)| stamps.is_valid(*row)) {
-                    if key < std::mem::replace(&mut last, key) {
-                        return Ok(false);
-                    }
+                let keys = Vec::from_iter(keys.filter(|(row, _)| stamps.is_valid(*row)).map(|(_, key)| key));
+                if !keys.is_sorted() || keys.first().is_some_and(|first| *first < last) {
+                    let falls = keys.windows(2).map(|pair| pair[0].cmp(&pair[1]) as i64).sum::<i64>();
+                    self.is_reversed = falls > 0;
+                    return Ok(false);
                 }
+                last = keys.last().copied().unwrap_or(last);
             }
         }
         Ok(true)
@@ -77,12 +87,13 @@ impl Order {
 /// Whether most of a device's episodes begin before the one before is half over.
 fn time_starts_again(tables: &[Table], columns: &Columns) -> Result<bool> {
     let roles = &columns.roles;
-    let only: Vec<&str> = roles.device.iter().chain(&roles.episode).chain([&roles.time]).map(String::as_str).collect();
+    let only: Vec<&str> =
+        roles.device.iter().chain(&roles.episode).chain(&columns.clock.parts).map(String::as_str).collect();
     let seconds = columns.clock.to_seconds();
     let mut spans: HashMap<String, HashMap<EpisodeId, (f64, f64)>> = HashMap::new();
     let mut sampled = 0;
     for table in tables {
-        for chunk in table.read(Some(&only), SCAN_ROWS)? {
+        for chunk in table.skim(&only, SCAN_ROWS)? {
             let keys = keys(&chunk?.batch, &table.header, columns)?;
             let (devices, episodes) = (keys.devices.as_string::<i32>(), EpisodeIds::new(&keys.episodes)?);
             for row in (0..devices.len()).filter(|&row| keys.stamps.is_valid(row) && keys.episodes.is_valid(row)) {

@@ -14,7 +14,7 @@ use arrow::datatypes::DataType;
 use rustc_hash::FxHashMap;
 
 use super::columns::{Columns, DEVICE, stamps};
-use super::floats;
+use super::evidence::Evidence;
 use super::settings::Span;
 use super::sort::Batches;
 use crate::error::Result;
@@ -81,9 +81,8 @@ impl Peers {
 
     fn answer(&mut self, batch: &RecordBatch) -> Result<RecordBatch> {
         let (columns, rows) = (self.columns.clone(), batch.num_rows());
-        let channels = &columns.values[..columns.roles.channels.len()];
-        let values = channels.iter().map(|&place| floats(batch.column(place))).collect::<Result<Vec<_>>>()?;
-        let learn = columns.learn.map(|place| floats(batch.column(place))).transpose()?;
+        let evidence = Evidence::new(batch, &columns)?;
+        let values = &evidence.values[..columns.roles.channels.len()];
         let sites = cast(batch.column(self.site_column), &DataType::Utf8)?;
         let (sites, devices) = (sites.as_string::<i32>(), batch.column(DEVICE).as_string::<i32>());
         let (to_seconds, mut centres) = (columns.clock.to_seconds(), vec![vec![None; rows]; values.len()]);
@@ -100,7 +99,7 @@ impl Peers {
             let now = to_seconds(moment[0]);
             for (channel, (values, centres)) in values.iter().zip(&mut centres).enumerate() {
                 for &(row, (site, member)) in &seats {
-                    if values[row].is_finite() && learn.as_ref().is_none_or(|learn| learn[row] != 0.0) {
+                    if values[row].is_finite() && evidence.learns(row) && evidence.is_new(row, channel) {
                         self.sites[site].pools[channel].report(member, now, values[row], self.within);
                     }
                 }

@@ -11,7 +11,7 @@ use super::columns::ONLY_DEVICE;
 use super::connector::Connector;
 use super::listing::Listing;
 use super::normalise::reject;
-use super::read::{Chunk, Header, Table};
+use super::read::{Chunk, Header, Table, Wish};
 use super::rejects::{Flaw, Place, Reject};
 use super::text_values::{is_missing, number, plain_integer};
 use crate::error::{Error, Result};
@@ -93,7 +93,22 @@ impl Records {
     pub fn read(inputs: &[String]) -> Result<Self> {
         let open = |(place, file)| {
             let table = Table::open(file, &Connector::plain())?;
-            let sheets = table.read(None, CHUNK_ROWS)?.map(|chunk| chunk.map(Sheet::new)).collect::<Result<_>>()?;
+            if let Some((name, _)) = table.header.twins.first() {
+                return Err(Error::failure(format!(
+                    "{} has two columns named `{name}`. Rename one of them.",
+                    table.header.name
+                )));
+            }
+            if let Some(doubt) = table.header.doubts.first() {
+                let cause = doubt.question.split(". ").next().unwrap_or("");
+                return Err(Error::failure(format!(
+                    "{cause}. Save it as one plain table, with decimal points and no thousands marks."
+                )));
+            }
+            let sheets = table
+                .read(|_| Wish::AsWritten, CHUNK_ROWS)?
+                .map(|chunk| chunk.map(Sheet::new))
+                .collect::<Result<_>>()?;
             Ok(File {
                 header: table.header,
                 path: table.file.spooled.is_none().then_some(table.file.path),
@@ -203,11 +218,11 @@ impl<'a> Record<'a> {
 
     /// Fails if a message's field did not fit its column.
     pub fn check(self) -> Parsed<()> {
-        self.sheet.chunk.origin.flaws().and_then(|flaws| flaws.get(&self.row)).cloned().map_or(Ok(()), Err)
+        self.sheet.chunk.flaws.get(&self.row).cloned().map_or(Ok(()), Err)
     }
 
-    pub fn decimal_comma(self) -> bool {
-        self.file.header.decimal_comma
+    pub fn decimal_comma(self, column: &str) -> bool {
+        self.file.header.find([column]).is_some_and(|column| column.decimal_comma)
     }
 
     /// `None` if the cell is empty or the column absent.
@@ -245,7 +260,7 @@ impl<'a> Record<'a> {
                 let words = text.split(|mark: char| "[],".contains(mark) || mark.is_whitespace());
                 words.filter(|word| !word.is_empty()).map(|word| number(word, false)).collect()
             }
-            false => number(text, self.decimal_comma()).map(|value| vec![value]),
+            false => number(text, self.decimal_comma(column)).map(|value| vec![value]),
         };
         values.map(Some).ok_or_else(|| flaw_in(format!("`{column}` is not a number"), text))
     }

@@ -65,7 +65,11 @@ pub struct Tally {
     pub unselected: u64,
     /// The devices of `devices` that the input has.
     pub asked_for: BTreeSet<String>,
-    /// Channel values that were NaN or infinite.
+    /// Of a long table, the rows that the accepted ones were made from.
+    pub readings: u64,
+    /// How often each word stood for a missing value.
+    pub missing: BTreeMap<String, u64>,
+    /// Channel values that were NaN, infinite or not valid.
     pub non_finite: u64,
     /// For each kind of flaw: how many rows had it, and the first.
     pub flaws: BTreeMap<String, (u64, String)>,
@@ -81,7 +85,18 @@ impl Tally {
         }
     }
 
+    pub fn count_missing(&mut self, word: &str) {
+        if let Some(count) = self.missing.get_mut(word) {
+            *count += 1;
+        } else {
+            let is_told_apart = self.missing.len() < MOST_KINDS && word.len() <= 60;
+            *self.missing.entry(if is_told_apart { word } else { "other words" }.to_owned()).or_default() += 1;
+        }
+    }
+
     pub fn add(&mut self, later: &Self) {
+        self.readings += later.readings;
+        later.missing.iter().for_each(|(word, count)| *self.missing.entry(word.clone()).or_default() += count);
         self.accepted += later.accepted;
         self.rejected += later.rejected;
         self.skipped += later.skipped;
@@ -89,7 +104,9 @@ impl Tally {
         self.non_finite += later.non_finite;
         self.asked_for.extend(later.asked_for.iter().cloned());
         for (kind, (count, first)) in &later.flaws {
-            self.flaws.entry(kind.clone()).or_insert_with(|| (0, first.clone())).0 += count;
+            if self.flaws.len() < MOST_KINDS || self.flaws.contains_key(kind) {
+                self.flaws.entry(kind.clone()).or_insert_with(|| (0, first.clone())).0 += count;
+            }
         }
     }
 
@@ -109,10 +126,11 @@ impl Tally {
 
     /// Why the input as a whole is of no use, if most of it was rejected.
     pub fn failure(&self) -> Option<String> {
-        (self.rejected > self.accepted + self.unselected).then(|| {
-            let total = self.rejected + self.accepted + self.unselected;
+        let usable = self.accepted.max(self.readings) + self.unselected;
+        (self.rejected > usable).then(|| {
+            let total = self.rejected + usable;
             format!(
-                "{} of {total} rows were rejected: {}. Mend the input, or say how it is written with the settings input.time_format (such as '%d.%m.%Y %H:%M:%S'), input.decimal or input.separator.",
+                "{} of {total} rows were rejected: {}. Mend the input, or say how it is written with settings such as input.time_format ('%d.%m.%Y %H:%M:%S'), input.decimal or input.missing; `undrift check` shows how it is read.",
                 self.rejected,
                 self.explanation().join("; ")
             )

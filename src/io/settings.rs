@@ -1,5 +1,7 @@
 //! What the user can say about the input and the output.
 
+mod input;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
@@ -7,46 +9,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::error::{Error, Result};
+pub use input::{ColumnSettings, Counting, DateOrder, InputSettings, Marker, without_unset};
 
-/// Where the rows come from, and how they are understood.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct InputSettings {
-    /// For `run`: files, folders, globs or `kafka://HOST:PORT/TOPIC`; `-` is standard input.
-    pub paths: Vec<String>,
-    /// The column that names the machine. An empty name means that there is none.
-    pub device: Option<String>,
-    /// The column that names the episode. An empty name means that there is none.
-    pub episode: Option<String>,
-    /// The column that holds the time.
-    pub time: Option<String>,
-    /// The column that is false or 0 on rows that must not be learned from; `learn` by default.
-    pub learn: Option<String>,
-    /// Devices with the same value in this column, such as a site, are evidence for one another.
-    /// The model remembers it.
-    pub peers: Option<String>,
-    /// How old a peer's value may be; by default, three of that peer's usual steps between values.
-    pub peers_within: Option<Span>,
-    /// How times are spelled, if not as in ISO 8601: `%d.%m.%Y %H:%M:%S`, say.
-    pub time_format: Option<String>,
-    /// The zone of times that name none, such as `Europe/Berlin` or `+02:00`; by default, UTC.
-    pub zone: Option<String>,
-    /// A CSV file's separator, if it is not to be detected.
-    pub separator: Option<char>,
-    /// A CSV file's decimal mark, `.` or `,`, if it is not to be detected.
-    pub decimal: Option<char>,
-    /// A CSV file's encoding, if it is not UTF-8 and has no byte-order mark: `windows-1252`, say.
-    pub encoding: Option<String>,
-    /// Only rows at or after this time are read.
-    pub from: Option<Moment>,
-    /// Only rows before this time are read.
-    pub until: Option<Moment>,
-    /// Only these devices are read; all, if there are none.
-    pub devices: Vec<String>,
-    /// For `run`: skip a row whose device, time and values repeat an earlier one's.
-    pub dedupe: bool,
-}
+use crate::error::{Error, Result};
 
 /// A time in ISO 8601, or a number where the time column is numeric.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -147,6 +112,8 @@ pub enum FileFormat {
     Parquet,
     /// Arrow IPC files.
     Arrow,
+    /// CSV for `corrected`, and Parquet for the other tables.
+    Csv,
 }
 
 /// The format of rows on standard output.
@@ -158,6 +125,8 @@ pub enum StdoutFormat {
     Jsonl,
     /// An Arrow IPC stream.
     Arrow,
+    /// CSV, with a header.
+    Csv,
 }
 
 /// How often a row reaches a Kafka topic.

@@ -15,6 +15,7 @@ use arrow::ipc::writer::StreamWriter;
 use super::columns::{DEVICE, EPISODE, STAMP};
 use super::order::{Key, Order};
 use crate::error::{Error, Result};
+use crate::halt::locked;
 
 pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
@@ -61,8 +62,7 @@ impl Sorter {
     }
 
     fn keys(order: &std::sync::Mutex<Order>, batch: &RecordBatch) -> Result<Vec<Key>> {
-        let mut order = order.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-        order.keys(batch.column(DEVICE), batch.column(EPISODE), batch.column(STAMP).as_primitive::<Int64Type>())
+        locked(order).keys(batch.column(DEVICE), batch.column(EPISODE), batch.column(STAMP).as_primitive::<Int64Type>())
     }
 
     fn sort_in_memory(&self, batches: Vec<RecordBatch>) -> Result<Batches> {
@@ -70,7 +70,11 @@ impl Sorter {
         for (index, batch) in batches.iter().enumerate() {
             places.extend(Self::keys(&self.order, batch)?.into_iter().enumerate().map(|(row, key)| (key, index, row)));
         }
-        places.sort_unstable();
+        if locked(&self.order).is_reversed {
+            places.sort_unstable_by_key(|&(key, batch, row)| (key, Reverse((batch, row))));
+        } else {
+            places.sort_unstable();
+        }
         // Small batches, since a merge holds one of every run.
         let batch_rows = self.batch_rows.div_ceil(8);
         Ok(Box::new((0..places.len()).step_by(batch_rows).map(move |from| {
@@ -107,7 +111,11 @@ impl Sorter {
         let reopen = |(_, file): (usize, File)| -> Result<Batches> {
             Ok(Box::new(StreamReader::try_new_buffered(file, None)?.map(|batch| Ok(batch?))))
         };
-        for batches in runs.into_iter().map(reopen).chain(last.map(Ok)) {
+        let mut runs = Vec::from_iter(runs.into_iter().map(reopen).chain(last.map(Ok)));
+        if locked(&self.order).is_reversed {
+            runs.reverse();
+        }
+        for batches in runs {
             merge.runs.push(Run { batches: batches?, batch: None, keys: Vec::new(), row: 0 });
             merge.refill(merge.runs.len() - 1)?;
         }

@@ -1,29 +1,24 @@
 //! An input as a whole: its files, and their usable rows in order.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use super::columns::{Columns, union};
-use super::connector::Connector;
-use super::kafka::source::{Start, Topics};
-use super::kafka::{self, Address};
-use super::lines::{self, Lines};
-use super::listing::{InputFile, Listing};
-use super::message::Position;
-use super::message::layout::Hints;
+use arrow::datatypes::DataType;
+
+use super::columns::{Columns, FIRST_CARRIED};
+use super::files::Files;
+use super::long::aligner::Aligner;
+use super::long::pivot::Pivot;
 use super::normalise::{Selection, normalise};
 use super::order::Order;
 use super::peers::Peers;
-pub use super::read::Column;
-use super::read::{Header, Table, spool};
+use super::read::{Table, Wish};
 use super::rejects::{Reject, Tally};
-use super::settings::InputSettings;
 pub use super::sort::Batches;
 use super::sort::Sorter;
 use super::zone::Paces;
 use crate::error::Result;
-use crate::model::{Model, Roles};
-use crate::text::listed;
+use crate::halt::locked;
 
 /// A batch holds at most this many rows, and about this many values.
 const BATCH_ROWS: usize = 65_536;
@@ -31,15 +26,6 @@ const BATCH_VALUES: usize = 2 << 20;
 
 pub fn batch_rows(columns: &Columns) -> usize {
     (BATCH_VALUES / columns.schema.fields().len()).min(BATCH_ROWS)
-}
-
-/// Files whose columns are known, but not yet their roles.
-pub struct Files {
-    tables: Vec<Table>,
-    /// The columns that the results have already, if these files add to some.
-    pub earlier: Option<Header>,
-    /// What the user should know about how the input was understood.
-    pub notes: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -50,7 +36,10 @@ pub struct Source {
     selection: Selection,
     order: Order,
     in_order: bool,
+    pivot: Option<Arc<Pivot>>,
     peers: Option<Peers>,
+    /// Where the rows' order is the time, it goes on from so many earlier rows.
+    pub earlier_rows: u64,
 }
 
 /// The counts so far; they are final once the batches have ended.
@@ -59,95 +48,72 @@ pub struct SharedTally(Arc<Mutex<Tally>>);
 
 impl SharedTally {
     pub fn get(&self) -> Tally {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        locked(&self.0).clone()
     }
 }
 
-/// The files that the inputs name. A stream is read to its present end, and becomes one.
-pub fn list(
-    inputs: &[String],
-    connector: &Connector,
-    model: Option<&Model>,
-    output: Option<&Path>,
-) -> Result<Vec<InputFile>> {
-    let (topics, mut paths): (Vec<String>, Vec<String>) =
-        inputs.iter().cloned().partition(|input| kafka::is_address(input));
-    let has_lines = paths.iter().any(|path| path == "-") && lines::is_json();
-    paths.retain(|path| !has_lines || path != "-");
-    let (Listing { mut files, ignored, .. }, hints) =
-        (Listing::new(&paths, output)?, Hints::new(&connector.input, model));
-    if !ignored.is_empty() {
-        connector.progress.note(&format!("Not read, being empty or of other kinds: {}.", listed(&ignored)));
-    }
-    if has_lines {
-        let mut stream = Lines::open(&Position::default(), &connector.halt);
-        files.push(spool::write(lines::NAME.to_owned(), &mut stream, hints.clone(), connector)?);
-    }
-    if !topics.is_empty() {
-        let addresses: Vec<Address> = topics.iter().map(|topic| Address::parse(topic)).collect::<Result<_>>()?;
-        let start = Start::parse(connector.stream.start.as_deref())?;
-        let mut stream = Topics::open(&addresses, &Position::default(), start, true, connector)?;
-        files.push(spool::write(topics.join(", "), &mut stream, hints, connector)?);
-    }
-    Ok(files)
+fn without_empty(batches: impl Iterator<Item = Result<arrow::array::RecordBatch>> + Send + 'static) -> Batches {
+    Box::new(batches.filter(|batch| !batch.as_ref().is_ok_and(|batch| batch.num_rows() == 0)))
 }
 
-impl Files {
-    /// `model` tells how a stream is to be understood, unless one is being trained.
-    pub fn open(inputs: &[String], connector: &Connector, model: Option<&Model>) -> Result<Self> {
-        Self::of(list(inputs, connector, model, None)?, connector)
-    }
+/// Readings in order, as wide rows in the order of each device.
+fn aligned(readings: Batches, pivot: Arc<Pivot>, tally: SharedTally) -> Batches {
+    let (most, mut aligner) = (pivot.most_readings(), Aligner::default());
+    let pieces = readings.flat_map(move |batch| match batch {
+        Ok(batch) => (0..batch.num_rows())
+            .step_by(most)
+            .map(|from| Ok(batch.slice(from, most.min(batch.num_rows() - from))))
+            .collect(),
+        Err(error) => vec![Err(error)],
+    });
+    without_empty(pieces.map(Some).chain([None]).map(move |piece| match piece {
+        Some(piece) => aligner.add(&pivot, &piece?, 0, &mut locked(&tally.0)),
+        None => aligner.flush(&pivot, i64::MAX, &mut locked(&tally.0)),
+    }))
+}
 
-    pub fn of(files: Vec<InputFile>, connector: &Connector) -> Result<Self> {
-        let tables = files.into_iter().map(|file| Table::open(file, connector)).collect::<Result<_>>()?;
-        Ok(Self { tables, earlier: None, notes: Vec::new() })
-    }
-
-    fn headers(&self) -> Vec<Header> {
-        self.earlier.iter().chain(self.tables.iter().map(|table| &table.header)).cloned().collect()
-    }
-
-    pub fn columns(&self) -> Result<Vec<Column>> {
-        union(&self.headers())
-    }
-
-    /// Each file's path, unless it is a pipe.
-    pub fn paths(&self) -> Vec<Option<&Path>> {
-        self.tables.iter().map(|table| table.file.spooled.is_none().then_some(table.file.path.as_path())).collect()
-    }
-
-    pub fn with_roles(mut self, roles: Roles, settings: &InputSettings) -> Result<Source> {
-        let columns = Arc::new(Columns::new(&self.headers(), roles, settings)?);
-        let selection = Selection::new(settings, &columns)?;
-        let mut order = Order::choose(&self.tables, &columns)?;
+impl Source {
+    pub fn new(files: &Files, columns: Arc<Columns>, mut notes: Vec<String>) -> Result<Self> {
+        let (Files { tables, settings, long, .. }, selection) = (files, Selection::new(&files.settings, &columns)?);
+        let as_written = long.as_ref().map_or(&columns, |(readings, _)| &readings.columns);
+        let mut order = Order::choose(tables, as_written)?;
         if order.is_by_episode() {
-            self.notes.push(format!(
+            notes.push(format!(
                 "`{}` starts again in each episode, so rows are ordered by episode first.",
                 columns.roles.time
             ));
         }
         // Local times are in order only once they have been placed.
-        let in_order = columns.clock.zone.is_none() && order.holds_in(&self.tables, &columns)?;
-        Ok(Source {
-            tables: Arc::new(self.tables),
+        let in_order =
+            columns.roles.time.is_empty() || order.holds_in(tables, as_written)? && columns.clock.zone.is_none();
+        let pivot =
+            long.clone().map(|(readings, header)| Pivot::new(readings, header, columns.clone(), selection.clone()));
+        Ok(Self {
+            tables: tables.clone(),
+            pivot: pivot.transpose()?.map(Arc::new),
             peers: Peers::new(&columns, settings.peers_within.as_ref(), selection.devices())?,
+            earlier_rows: 0,
             columns,
-            notes: self.notes,
+            notes,
             selection,
             order,
             in_order,
         })
     }
-}
 
-impl Source {
     /// The number of rows, if every file states it.
     pub fn rows(&self) -> Option<u64> {
-        self.tables.iter().map(|table| table.rows).sum()
+        self.tables.iter().map(|table| table.rows.filter(|_| self.pivot.is_none())).sum()
     }
 
     pub fn time_starts_again(&self) -> bool {
         self.order.is_by_episode()
+    }
+
+    fn wish(&self, name: &str) -> Wish {
+        let place = self.columns.place(name).filter(|&place| place >= FIRST_CARRIED && self.pivot.is_none());
+        let is_real = place.is_some_and(|place| *self.columns.schema.field(place).data_type() == DataType::Float64);
+        if is_real { Wish::Numbers } else { Wish::AsWritten }
     }
 
     /// Rows out of order are sorted first, `sort_bytes` at a time, with the overflow in `scratch`.
@@ -159,31 +125,36 @@ impl Source {
         mut on_rejects: impl FnMut(&str, Vec<Reject>) -> Result<()> + Send + 'static,
     ) -> Result<(Batches, SharedTally)> {
         let (batch_rows, tally) = (batch_rows(&self.columns), SharedTally::default());
-        let (Self { tables, columns, selection, order, in_order, peers, .. }, counts) = (self, tally.clone());
-        let (opened, mut paces) = (tables.clone(), Paces::default());
-        let chunks = (0..tables.len()).flat_map(move |index| {
-            let chunks =
-                opened[index].read(None, batch_rows).unwrap_or_else(|error| Box::new(std::iter::once(Err(error))));
-            chunks.map(move |chunk| (index, chunk))
+        let (opened, this, counts, mut paces) =
+            (self.clone(), self.clone(), tally.clone(), Paces::counting_from(self.earlier_rows));
+        let chunks = (0..self.tables.len()).flat_map(move |index| {
+            let chunks = opened.tables[index].read(|name| opened.wish(name), batch_rows);
+            chunks.unwrap_or_else(|error| Box::new(std::iter::once(Err(error)))).map(move |chunk| (index, chunk))
         });
-        let batches = chunks.map(move |(index, chunk)| {
-            let mut counts = counts.0.lock().unwrap_or_else(PoisonError::into_inner);
-            let (batch, rejects) =
-                normalise(chunk?, &tables[index].header, &columns, &selection, (&mut counts, &mut paces))?;
+        let batches = without_empty(chunks.map(move |(index, chunk)| {
+            let (Table { header, file, .. }, counts) = (&this.tables[index], &mut *locked(&counts.0));
+            let (batch, rejects) = match &this.pivot {
+                Some(pivot) => pivot.readings.take(chunk?, header, (counts, &mut paces))?,
+                None => normalise(chunk?, header, &this.columns, &this.selection, (counts, &mut paces))?,
+            };
             if !rejects.is_empty() {
-                on_rejects(&tables[index].file.name, rejects)?;
+                on_rejects(&file.name, rejects)?;
             }
             Ok(batch)
-        });
-        let batches: Batches =
-            Box::new(batches.filter(|batch| !batch.as_ref().is_ok_and(|batch| batch.num_rows() == 0)));
-        let sorter = Sorter {
-            order: Arc::new(Mutex::new(order)),
-            scratch: scratch.to_owned(),
-            run_bytes: sort_bytes,
-            batch_rows,
+        }));
+        let sort = |order: Order, batches: Batches| {
+            Sorter {
+                order: Arc::new(Mutex::new(order)),
+                scratch: scratch.to_owned(),
+                run_bytes: sort_bytes,
+                batch_rows,
+            }
+            .sort(batches)
         };
-        let batches = if in_order { batches } else { sorter.sort(batches)? };
-        Ok((if let Some(peers) = peers { peers.fill(batches) } else { batches }, tally))
+        let mut batches = if self.in_order { batches } else { sort(self.order.clone(), batches)? };
+        if let Some(pivot) = self.pivot {
+            batches = sort(self.order.forwards(), aligned(batches, pivot, tally.clone()))?;
+        }
+        Ok((if let Some(peers) = self.peers { peers.fill(batches) } else { batches }, tally))
     }
 }

@@ -1,18 +1,29 @@
 //! The time column. Whatever its type, each time becomes a *stamp*: an integer in the same order.
 
+pub mod choice;
+mod parts;
+pub mod settling;
+pub mod spelling;
+
 use std::sync::Arc;
 
 use arrow::array::timezone::Tz;
-use arrow::array::{Array, ArrayRef, AsArray, Float64Array, Int64Array};
+use arrow::array::{Array, ArrayRef, AsArray, Float64Array, Int64Array, RecordBatch};
 use arrow::compute::cast;
 use arrow::compute::kernels::cast_utils::{string_to_datetime, string_to_timestamp_nanos};
 use arrow::datatypes::{DataType, Float64Type, Int64Type, TimeUnit};
 use chrono::{DateTime, FixedOffset, NaiveDate, NaiveDateTime};
 
-use super::settings::{Moment, Span};
+use super::header::Header;
+use super::settings::{Counting, DateOrder, InputSettings, Moment, Span};
 use super::{text_values, zone};
 use crate::error::{Error, Result};
 use crate::model::TimeKind;
+pub use parts::parts;
+use spelling::{SECOND, Written, billionths};
+
+/// The day that spreadsheets count from, in days before 1970.
+const SERIAL_DAYS: f64 = 25_569.0;
 
 pub fn utc(unit: TimeUnit) -> DataType {
     DataType::Timestamp(unit, Some("UTC".into()))
@@ -24,7 +35,7 @@ pub fn now() -> i64 {
 }
 
 /// The type that a time column has in the output, if it can be one.
-pub fn output_type(input: &DataType) -> Option<DataType> {
+fn output_type(input: &DataType) -> Option<DataType> {
     match input {
         // Parquet has no timestamps in seconds.
         DataType::Timestamp(TimeUnit::Second, _) | DataType::Date32 | DataType::Date64 => {
@@ -33,6 +44,7 @@ pub fn output_type(input: &DataType) -> Option<DataType> {
         DataType::Timestamp(unit, _) => Some(utc(*unit)),
         DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View | DataType::Null => Some(utc(TimeUnit::Nanosecond)),
         DataType::Dictionary(_, values) => output_type(values),
+        DataType::Duration(_) | DataType::Time32(_) | DataType::Time64(_) => Some(DataType::Float64),
         other if other.is_integer() || other.is_floating() => Some(other.clone()),
         other => other.is_numeric().then_some(DataType::Float64),
     }
@@ -42,7 +54,11 @@ pub fn output_type(input: &DataType) -> Option<DataType> {
 pub struct Clock {
     /// In the output.
     pub data_type: DataType,
+    /// The input's columns that spell the time; none, if the rows' order is the time.
+    pub parts: Vec<String>,
     pub format: Option<String>,
+    pub order: Option<DateOrder>,
+    pub unit: Option<Counting>,
     /// Of times that name none, if not UTC. [`Clock::stamps`] and [`Clock::parse`] leave it to their callers.
     pub zone: Option<Tz>,
 }
@@ -56,27 +72,90 @@ fn float_stamp(value: f64) -> Option<i64> {
     value.is_finite().then(|| ordered(value.to_bits() as i64))
 }
 
+/// Nanoseconds since 1970. Whole numbers and decimals of a second are taken digit by digit.
+fn counted(text: &str, unit: Counting, decimal_comma: bool) -> Option<i64> {
+    let (whole, fraction) = text.split_once(if decimal_comma { ',' } else { '.' }).unwrap_or((text, "0"));
+    if unit != Counting::Serial && text_values::is_digits(whole) && text_values::is_digits(fraction) {
+        let within = billionths(fraction) * unit.nanoseconds() / SECOND;
+        return whole.parse::<i64>().ok()?.checked_mul(unit.nanoseconds())?.checked_add(within);
+    }
+    let count = text_values::number(text, decimal_comma).filter(|count| count.is_finite())?;
+    // A day's fraction is good to a millisecond, and other floats to a microsecond.
+    let (count, tick) = if unit == Counting::Serial { (count - SERIAL_DAYS, 1_000_000) } else { (count, 1_000) };
+    ((count * (unit.nanoseconds() as f64 / tick as f64)).round() as i64).checked_mul(tick)
+}
+
+fn formatted(text: &str, format: &str) -> Option<i64> {
+    let zoned = DateTime::parse_from_str(text, format).map(|time| time.naive_utc());
+    let time = zoned.or_else(|_| NaiveDateTime::parse_from_str(text, format));
+    time.or_else(|_| NaiveDate::parse_from_str(text, format).map(Into::into)).ok()?.and_utc().timestamp_nanos_opt()
+}
+
 impl Clock {
     /// For ISO 8601 in UTC, or for numbers.
     pub fn plain(data_type: DataType) -> Self {
-        Self { data_type, format: None, zone: None }
+        Self { data_type, parts: Vec::new(), format: None, order: None, unit: None, zone: None }
     }
 
-    pub fn lacks_zone(text: &str, format: Option<&str>) -> bool {
+    /// For dates in nanoseconds, spelled as the settings say.
+    pub fn dated(settings: &InputSettings) -> Result<Self> {
+        Ok(Self {
+            format: settings.time_format.clone().filter(|format| !format.is_empty()),
+            order: settings.date_order,
+            unit: settings.time_unit,
+            zone: settings.zone.as_deref().map(zone::parse).transpose()?,
+            ..Self::plain(utc(TimeUnit::Nanosecond))
+        })
+    }
+
+    /// `None` if the column's type is no time's.
+    pub fn of(self, parts: Vec<String>, all: &Header) -> Option<Self> {
+        let data_type = match &parts[..] {
+            [] => DataType::Int64,
+            [name] => {
+                let written = &all.column(name)?.mostly;
+                let is_dated = self.format.is_some() || self.unit.is_some_and(Counting::is_dated);
+                match output_type(written)? {
+                    own if written.is_temporal() => own,
+                    _ if is_dated => self.data_type,
+                    own if self.unit.is_some() && !own.is_numeric() => DataType::Float64,
+                    own => own,
+                }
+            }
+            _ => self.data_type,
+        };
+        Some(Self { data_type, parts, ..self })
+    }
+
+    /// The times of some rows, as they are written.
+    pub fn written(&self, batch: &RecordBatch) -> Result<Option<ArrayRef>> {
+        parts::joined(batch, &self.parts, self.format.is_some())
+    }
+
+    /// Whether the text is a time on the wall, which says nothing of its zone.
+    pub fn is_local(&self, text: &str) -> bool {
         let read_in = |seconds: i32| string_to_datetime(&FixedOffset::east_opt(seconds)?, text).ok();
-        format.map_or_else(
-            || read_in(0) != read_in(3600),
-            |format| !format.contains("%s") && DateTime::parse_from_str(text, format).is_err(),
-        )
+        match (self.format.as_deref().filter(|format| formatted(text, format).is_some()), self.unit) {
+            (Some(format), _) => !format.contains("%s") && DateTime::parse_from_str(text, format).is_err(),
+            (_, Some(unit)) if unit.is_dated() && counted(text, unit, text.contains(',')).is_some() => {
+                unit == Counting::Serial
+            }
+            _ if read_in(0).is_some() => read_in(0) != read_in(3600),
+            _ => Written::read(text).is_some_and(|written| written.offset.is_none()),
+        }
     }
 
     /// For a time that has no rows round it, and so must be unambiguous by itself.
-    fn parse_alone(&self, text: &str, format: Option<&str>) -> Option<i64> {
-        let (stamp, zone) = (
-            self.parse(text, format, false)?,
-            self.zone.filter(|_| !self.is_numeric() && Self::lacks_zone(text, format)),
-        );
+    fn parse_alone(&self, text: &str) -> Option<i64> {
+        let (stamp, zone) = (self.parse(text, false)?, self.zone.filter(|_| !self.is_numeric() && self.is_local(text)));
         zone.map_or(Some(stamp), |zone| zone::instants(&zone, stamp, self.ticks_per_second()).single())
+    }
+
+    /// How many of a numeric time's units make a second.
+    fn counts_per_second(&self) -> f64 {
+        self.unit
+            .filter(|unit| self.is_numeric() && !unit.is_dated())
+            .map_or(1.0, |unit| (SECOND / unit.nanoseconds()) as f64)
     }
 
     pub fn is_numeric(&self) -> bool {
@@ -96,7 +175,7 @@ impl Clock {
             DataType::Timestamp(TimeUnit::Millisecond, _) => 1_000,
             DataType::Timestamp(TimeUnit::Microsecond, _) => 1_000_000,
             DataType::Timestamp(TimeUnit::Nanosecond, _) => 1_000_000_000,
-            _ => 1,
+            _ => self.counts_per_second() as i64,
         }
     }
 
@@ -106,7 +185,7 @@ impl Clock {
         let (floating, ticks) = (self.data_type.is_floating(), self.ticks_per_second());
         move |stamp| {
             if floating {
-                f64::from_bits(ordered(stamp) as u64)
+                f64::from_bits(ordered(stamp) as u64) / ticks as f64
             } else {
                 (stamp / ticks) as f64 + (stamp % ticks) as f64 / ticks as f64
             }
@@ -119,13 +198,24 @@ impl Clock {
             DataType::Dictionary(_, values) => cast(column, values)?,
             _ => column.clone(),
         };
-        if column.data_type().is_string() {
+        let is_count = column.data_type().is_numeric() && !self.is_numeric();
+        if let Some(unit) =
+            self.unit.filter(|&unit| is_count && column.data_type().is_integer() && unit != Counting::Serial)
+        {
+            let counts = cast(&column, &DataType::Int64)?;
+            return Ok(counts.as_primitive::<Int64Type>().unary_opt(|count| count.checked_mul(unit.nanoseconds())));
+        }
+        if is_count || column.data_type().is_string() {
             let texts = cast(&column, &DataType::Utf8)?;
-            return Ok(texts
-                .as_string::<i32>()
-                .iter()
-                .map(|text| self.parse(text?.trim(), self.format.as_deref(), decimal_comma))
-                .collect());
+            return Ok(texts.as_string::<i32>().iter().map(|text| self.parse(text?.trim(), decimal_comma)).collect());
+        }
+        if let Some(finest) = match column.data_type() {
+            DataType::Duration(_) => Some(DataType::Duration(TimeUnit::Nanosecond)),
+            DataType::Time32(_) | DataType::Time64(_) => Some(DataType::Time64(TimeUnit::Nanosecond)),
+            _ => None,
+        } {
+            let (ticks, scale) = (cast(&cast(&column, &finest)?, &DataType::Int64)?, self.counts_per_second());
+            return Ok(ticks.as_primitive::<Int64Type>().unary_opt(|ticks| float_stamp(ticks as f64 / 1e9 * scale)));
         }
         if self.data_type.is_floating() {
             return Ok(cast(&column, &DataType::Float64)?.as_primitive::<Float64Type>().unary_opt(float_stamp));
@@ -137,38 +227,36 @@ impl Clock {
         Ok(cast(&column, &DataType::Int64)?.as_primitive::<Int64Type>().clone())
     }
 
-    pub fn parse(&self, text: &str, format: Option<&str>, decimal_comma: bool) -> Option<i64> {
+    pub fn parse(&self, text: &str, decimal_comma: bool) -> Option<i64> {
         if self.data_type.is_floating() {
-            return text_values::number(text, decimal_comma).and_then(float_stamp);
+            let of_day = || Some(Written::read(text).filter(|written| !written.has_date())?.clock? as f64 / 1e9);
+            let count = text_values::number(text, decimal_comma).or_else(|| Some(of_day()? * self.counts_per_second()));
+            return count.and_then(float_stamp);
         }
         if self.is_numeric() {
             return text.parse().ok();
         }
-        let nanoseconds = match format {
-            None => string_to_timestamp_nanos(text).ok()?,
-            Some(format) => {
-                let zoned = DateTime::parse_from_str(text, format).map(|time| time.naive_utc());
-                let time = zoned.or_else(|_| NaiveDateTime::parse_from_str(text, format));
-                time.or_else(|_| NaiveDate::parse_from_str(text, format).map(Into::into))
-                    .ok()?
-                    .and_utc()
-                    .timestamp_nanos_opt()?
-            }
+        let own = match (&self.format, self.unit) {
+            (Some(format), _) => formatted(text, format),
+            (None, Some(unit)) if unit.is_dated() => counted(text, unit, decimal_comma),
+            _ => None,
         };
-        Some(nanoseconds.div_euclid(1_000_000_000 / self.ticks_per_second()))
+        let usual = || Written::read(text).filter(|_| self.format.is_none())?.instant(self.order);
+        let nanoseconds = own.or_else(|| string_to_timestamp_nanos(text).ok()).or_else(usual)?;
+        Some(nanoseconds.div_euclid(SECOND / self.ticks_per_second()))
     }
 
     /// A time from another table, on the scale of [`Clock::to_seconds`]. It may be finer than the
     /// logs' times, and in ISO 8601 whatever their format.
     pub fn seconds_in(&self, text: &str, decimal_comma: bool) -> Option<f64> {
         if self.is_numeric() {
-            let value = text_values::number(text, decimal_comma)?;
+            let counted = Self { data_type: DataType::Float64, ..self.clone() };
+            let value = f64::from_bits(ordered(counted.parse(text, decimal_comma)?) as u64);
             let rounded = if self.data_type == DataType::Float32 { f64::from(value as f32) } else { value };
-            return rounded.is_finite().then_some(rounded);
+            return rounded.is_finite().then_some(rounded / self.counts_per_second());
         }
         let finest = Self { data_type: utc(TimeUnit::Nanosecond), ..self.clone() };
-        let stamp = finest.parse_alone(text, self.format.as_deref()).or_else(|| finest.parse_alone(text, None));
-        stamp.map(finest.to_seconds())
+        finest.parse_alone(text).map(finest.to_seconds())
     }
 
     /// The stamp of `--from` or `--until`.
@@ -184,7 +272,7 @@ impl Clock {
                 .filter(|number| self.is_numeric() && number.is_finite())
                 .map(|number| number.ceil() as i64)
         };
-        self.parse_alone(&text, None).or_else(rounded_up).ok_or_else(|| {
+        self.parse_alone(&text).or_else(rounded_up).ok_or_else(|| {
             let example = if self.is_numeric() {
                 "a number, as the time column holds"
             } else {
@@ -197,7 +285,7 @@ impl Clock {
     /// The stamp of so many seconds after this one.
     pub fn later(&self, stamp: i64, seconds: f64) -> i64 {
         match self.data_type.is_floating() {
-            true => float_stamp(self.to_seconds()(stamp) + seconds).unwrap_or(stamp),
+            true => float_stamp((self.to_seconds()(stamp) + seconds) * self.counts_per_second()).unwrap_or(stamp),
             false => stamp.saturating_add((seconds * self.ticks_per_second() as f64) as i64),
         }
     }
@@ -215,10 +303,19 @@ impl Clock {
         })
     }
 
+    /// A numeric time from [`Clock::to_seconds`], as its column has it.
+    pub fn count(&self, seconds: f64) -> f64 {
+        let count = seconds * self.counts_per_second();
+        if self.data_type.is_floating() { count } else { count.round() }
+    }
+
     /// A time from [`Clock::to_seconds`], for people.
     pub fn spell(&self, seconds: f64) -> String {
         let date = DateTime::from_timestamp_millis((1000.0 * seconds).round() as i64).filter(|_| !self.is_numeric());
-        date.map_or_else(|| seconds.to_string(), |date| date.to_rfc3339_opts(chrono::SecondsFormat::AutoSi, true))
+        date.map_or_else(
+            || self.count(seconds).to_string(),
+            |date| date.to_rfc3339_opts(chrono::SecondsFormat::AutoSi, true),
+        )
     }
 
     /// The times behind some stamps, in the output's type.

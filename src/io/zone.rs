@@ -30,9 +30,29 @@ pub fn instants(zone: &Tz, wall: i64, ticks: i64) -> MappedLocalTime<i64> {
 
 /// Each device's last stamp and its last step, which tell the two passes through an hour apart.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Paces(BTreeMap<String, (i64, i64)>);
+pub struct Paces {
+    devices: BTreeMap<String, (i64, i64)>,
+    /// Where the rows' order is the time: the number of each device's first row.
+    first: i64,
+}
 
 impl Paces {
+    pub fn counting_from(first: u64) -> Self {
+        Self { first: first as i64, ..Self::default() }
+    }
+
+    /// Numbers each device's rows.
+    pub fn count(&mut self, devices: &ArrayRef) -> Int64Array {
+        let number = |device: Option<&str>| match self.devices.get_mut(device.unwrap_or("")) {
+            Some((last, _)) => {
+                *last += 1;
+                *last
+            }
+            None => self.devices.entry(device.unwrap_or("").to_owned()).or_insert((self.first, 1)).0,
+        };
+        Int64Array::from_iter_values(devices.as_string::<i32>().iter().map(number))
+    }
+
     /// `stamps` are those of `times`, read as if in UTC. A row whose time cannot be placed gets a flaw.
     pub fn localise(
         &mut self,
@@ -47,10 +67,8 @@ impl Paces {
         let (texts, devices) = (cast(times, &DataType::Utf8)?, devices.as_string::<i32>());
         let mut place = |row: usize, wall: i64| {
             let (text, device) = (texts.as_string::<i32>().value(row).trim(), devices.value(row));
-            let (last, is_local) = (
-                self.0.get(device).copied(),
-                times.data_type().is_temporal() || Clock::lacks_zone(text, clock.format.as_deref()),
-            );
+            let (last, is_local) =
+                (self.devices.get(device).copied(), times.data_type().is_temporal() || clock.is_local(text));
             let found = match if is_local {
                 instants(zone, wall, clock.ticks_per_second())
             } else {
@@ -73,7 +91,7 @@ impl Paces {
                 last.map_or(0, |(last, step)| if stamp == last { step } else { stamp.saturating_sub(last) })
             };
             match found {
-                Ok(stamp) => _ = self.0.insert(device.to_owned(), (stamp, step(stamp))),
+                Ok(stamp) => _ = self.devices.insert(device.to_owned(), (stamp, step(stamp))),
                 Err(kind) => {
                     _ = flaws.entry(row).or_insert(Flaw { kind: kind.to_owned(), value: Some(text.to_owned()) })
                 }

@@ -2,6 +2,7 @@
 
 mod experience;
 mod file;
+mod quirks;
 mod roles;
 
 use std::path::Path;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use experience::{Experience, Standing, StandingChannel};
+pub use quirks::{Angle, Quirks, Validity};
 pub use roles::{Cuts, Roles, TimeKind};
 
 use crate::belief::Belief;
@@ -26,6 +28,9 @@ pub struct Model {
 pub struct Contents {
     pub roles: Roles,
     pub time_kind: TimeKind,
+    /// The input settings that `run` takes over, as JSON; or nothing.
+    pub reading: String,
+    pub quirks: Quirks,
     /// Where episodes end in logs that have no episode column.
     pub cuts: Cuts,
     pub cards: Vec<Card>,
@@ -53,6 +58,14 @@ pub enum Caveat {
     CopyOf(String),
     Unrelated,
     TooLittleData,
+}
+
+impl Contents {
+    /// Of plain logs, and before any run.
+    pub fn new(roles: &Roles, cuts: Cuts, cards: Vec<Card>, belief: Belief) -> Self {
+        let (time_kind, reading, quirks, experience) = Default::default();
+        Self { roles: roles.clone(), time_kind, reading, quirks, cuts, cards, belief, experience }
+    }
 }
 
 impl Model {
@@ -107,11 +120,21 @@ impl Model {
         self.contents.time_kind
     }
 
+    pub(crate) fn reading(&self) -> &str {
+        &self.contents.reading
+    }
+
+    #[inline(always)]
+    pub(crate) fn quirks(&self) -> &Quirks {
+        &self.contents.quirks
+    }
+
     /// Whether the two differ at most in what runs have learned.
     pub(crate) fn has_training_of(&self, other: &Self) -> bool {
         let training = |model: &Self| {
-            let Contents { roles, time_kind, cuts, cards, belief, experience: _ } = &*model.contents;
-            postcard::to_stdvec(&(roles, time_kind, cuts, cards, belief)).ok()
+            let Contents { roles, time_kind, reading: _, quirks, cuts, cards, belief, experience: _ } =
+                &*model.contents;
+            postcard::to_stdvec(&(roles, time_kind, quirks, cuts, cards, belief)).ok()
         };
         self.hash == other.hash || training(self) == training(other)
     }

@@ -8,6 +8,7 @@ pub struct Roles {
     pub device: Option<String>,
     /// Without one, episodes are cut by [`Cuts`].
     pub episode: Option<String>,
+    /// One column, several with commas between, or none where the rows' order is the time.
     pub time: String,
     pub channels: Vec<String>,
     pub actions: Vec<String>,

@@ -32,9 +32,9 @@ impl Layers {
                 layers.set_property(section, &property.replace("__", ".").replace('_', "."), value);
                 continue;
             }
-            // A channel's name keeps its case.
+            // A channel's or a column's name keeps its case.
             let word = |(place, word): (usize, &&str)| {
-                if path.len() == 3 && place == 1 { (*word).to_owned() } else { word.to_lowercase() }
+                if path.len() > 2 && place == path.len() - 2 { (*word).to_owned() } else { word.to_lowercase() }
             };
             layers.set_text(&path.iter().enumerate().map(word).collect::<Vec<_>>(), value, name)?;
         }
@@ -108,7 +108,8 @@ impl Layers {
             .ok()
             .and_then(|mut table| table.get_mut("value").map(Value::take));
         let mut first_error = None;
-        for value in literal.into_iter().chain([text.into(), text.split(',').map(str::trim).collect()]) {
+        let list = from_toml(&format!("value = [{text}]"), place).ok().map(|mut table| table["value"].take());
+        for value in literal.into_iter().chain([text.into(), text.split(',').map(str::trim).collect()]).chain(list) {
             let mut trial = Self(self.0.clone());
             trial.set(path, value);
             match typed::<Pipeline>(&trial.0, place) {
@@ -140,9 +141,16 @@ impl Layers {
     }
 }
 
-/// The section, what lies between, and the key. Only a channel's name can lie between, and it may
-/// hold the separator.
+/// The section, what lies between, and the key. A channel's or a column's name may hold the separator.
 fn split<'a>(key: &'a str, separator: &str) -> Vec<&'a str> {
-    let Some((section, rest)) = key.split_once(separator) else { return vec![key] };
-    rest.rsplit_once(separator).map_or(vec![section, rest], |(name, last)| vec![section, name.trim_matches('"'), last])
+    let Some((section, mut rest)) = key.split_once(separator) else { return vec![key] };
+    let mut path = vec![section];
+    let is_columns =
+        |(table, _): &(&str, &str)| section.eq_ignore_ascii_case("input") && table.eq_ignore_ascii_case("columns");
+    if let Some((table, within)) = rest.split_once(separator).filter(is_columns) {
+        path.push(table);
+        rest = within;
+    }
+    path.extend(rest.rsplit_once(separator).map_or(vec![rest], |(name, last)| vec![name.trim_matches('"'), last]));
+    path
 }

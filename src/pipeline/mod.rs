@@ -155,7 +155,17 @@ impl Pipeline {
 
     pub fn connector(&self, halt: &Halt, progress: &Progress) -> Connector {
         let Self { input, stream, kafka, .. } = self.clone();
-        Connector { input, stream, kafka, halt: halt.clone(), progress: progress.clone(), monitor: Default::default() }
+        let values = self.train.channels.iter().chain(&self.train.actions).chain(&self.train.trusted);
+        let names = values.chain(self.channels.keys()).chain(&self.fleet.cohort).cloned().collect();
+        Connector {
+            input,
+            names,
+            stream,
+            kafka,
+            halt: halt.clone(),
+            progress: progress.clone(),
+            monitor: Default::default(),
+        }
     }
 
     pub fn device_settings(&self) -> DeviceSettings {
@@ -169,7 +179,8 @@ impl Pipeline {
         let (mut own, usual) = (self.flattened(), Self::default().flattened());
         own.retain(|key, value| {
             usual.get(key) != Some(value)
-                && !(key.starts_with("channels.") && ["null", "false", "[]"].contains(&value.as_str()))
+                && !((key.starts_with("channels.") || key.starts_with("input.columns."))
+                    && ["null", "false", "[]"].contains(&value.as_str()))
         });
         own
     }
@@ -213,7 +224,7 @@ impl Pipeline {
         ] {
             span.iter().try_for_each(|span| span.duration(key).map(drop))?;
         }
-        self.input.zone.iter().try_for_each(|name| crate::io::zone::parse(name).map(drop))?;
+        self.input.check()?;
         let rules = [
             (
                 self.version.is_none_or(|version| version == VERSION),

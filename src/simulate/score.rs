@@ -11,9 +11,8 @@ use super::{FIELD, TRUTH};
 use crate::error::Result;
 use crate::io::columns::{DEVICE, STAMP};
 use crate::io::connector::Connector;
+use crate::io::files::Files;
 use crate::io::floats;
-use crate::io::settings::InputSettings;
-use crate::io::source::Files;
 use crate::model::Model;
 
 /// Root mean square errors of some values, in sigmas.
@@ -58,9 +57,8 @@ pub fn score(folder: &Path, corrected: &Path, model: &Model) -> Result<Score> {
 
 /// The channels' values by device and time.
 fn load(path: &Path, model: &Model) -> Result<HashMap<(String, i64), Vec<f64>>> {
-    let settings = InputSettings::default();
-    let source = Files::open(&[path.display().to_string()], &Connector::plain(), None)?
-        .with_roles(model.roles().clone(), &settings)?;
+    let source =
+        Files::open(&[path.display().to_string()], &Connector::plain(), None)?.with_roles(model.roles().clone())?;
     let (places, mut rows) = (source.columns.values[..model.channels().len()].to_vec(), HashMap::new());
     for batch in source.read(&std::env::temp_dir(), usize::MAX, |_, _| Ok(()))?.0 {
         let batch = batch?;

@@ -65,12 +65,7 @@ pub fn fit<'a>(
     let (mut belief, trials) = rayon::join(|| recipe.belief(&every), || validate::trials(&recipe, &cards));
     let (choices, of_networks) = networks::choose(&recipe, &mut belief, &cards, &pipeline.belief);
     validate::conclude(&trials.into_iter().chain(of_networks).collect::<Vec<_>>(), &mut belief, &mut cards);
-    let (time_kind, experience) = Default::default();
-    (
-        Contents { roles: roles.clone(), time_kind, cuts, cards, belief: Belief { coupling, ..belief }, experience },
-        cleaning,
-        choices,
-    )
+    (Contents::new(roles, cuts, cards, Belief { coupling, ..belief }), cleaning, choices)
 }
 
 fn prepare<'a>(cleaning: &Cleaning<'a>, roles: &'a Roles, cuts: Cuts, pipeline: &Pipeline) -> (Recipe<'a>, Vec<Card>) {

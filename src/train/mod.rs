@@ -1,6 +1,6 @@
 //! Learns healthy behaviour from a reference, and measures how far that can be trusted.
 //!
-//! One pass keeps a bounded [sample] of the reference, or of its [calibrated] spells. That is rid of
+//! One pass keeps a bounded [sample] of the [reference], or of its [calibrated] spells. That is rid of
 //! [suspects] and [replayed](replay) into summaries, its channels are [grouped](grouping), each
 //! [group] is fitted and its errors measured out of fold, and the whole estimator is
 //! [validated](validate) on later time and other devices.
@@ -18,6 +18,8 @@ pub mod networks;
 mod norms;
 mod outliers;
 mod plan;
+mod quirks;
+mod reference;
 mod regress;
 mod relations;
 mod replay;
@@ -27,22 +29,25 @@ mod row_models;
 mod sample;
 mod scatter;
 mod spikes;
+mod spot;
 mod suspects;
 mod validate;
 
 pub use report::{ChannelReport, LeftOut, TrainReport};
+pub use roles::assign as assign_roles;
+pub use sample::Sample;
+pub use spot::{Finding, spot};
 
 use crate::error::{Error, Result};
-use crate::io::source::Files;
+use crate::io::files::Files;
 use crate::model::{Contents, Cuts, Model, Roles};
 use crate::numeric::Moments;
 use crate::pipeline::Pipeline;
 use crate::progress::Progress;
-use calibrated::Calibrated;
+use reference::Reference;
 use replay::Episode;
-use sample::Sample;
 
-const SORT_BYTES: usize = 128 << 20;
+pub const SORT_BYTES: usize = 128 << 20;
 
 pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     let (reference, path) = (pipeline.reference()?, pipeline.model()?);
@@ -59,34 +64,14 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
             path.display()
         )));
     }
-    let roles = roles::choose(&files.columns()?, pipeline, progress)?;
-    let source = files.with_roles(roles.clone(), &pipeline.input)?;
-    source.notes.iter().for_each(|note| progress.note(note));
-    let columns = source.columns.clone();
-    let calibrated = Calibrated::read(pipeline, &columns, &connector)?;
-
-    progress.begin("Reading", source.rows());
-    let (batches, tally) = source.read(&std::env::temp_dir(), SORT_BYTES, |_, _| Ok(()))?;
-    let mut sample = Sample::new(columns.values.len(), sample::MOST_VALUES);
-    for batch in batches {
-        let batch = batch?;
-        sample.add(&batch, &columns, calibrated.as_ref())?;
-        progress.advance(batch.num_rows());
+    let (asked, mut pipeline) = (&pipeline.input, Pipeline { input: files.settings.clone(), ..pipeline.clone() });
+    let (Reference { columns, mut sample, tally, calibrated }, quirks, spotted) =
+        Reference::read(&files, &pipeline, &connector)?;
+    let roles = columns.roles.clone();
+    for name in quirks.angles.iter().filter_map(|angle| roles.channels.get(angle.column)) {
+        pipeline.channels.entry(name.clone()).or_default().offset_only = true;
     }
-    let tally = tally.get();
-    tally.absentees(&pipeline.input.devices).inspect(|note| progress.note(note));
-    tally.failure().map_or(Ok(()), |why| Err(Error::failure(why)))?;
-    if sample.rows == 0 && tally.accepted > 0 && calibrated.is_some() {
-        return Err(Error::failure(
-            "no row of the reference comes within --healthy-for after a calibration of its device. Check that the anchors' devices and times are written as the logs' are.",
-        ));
-    }
-    if sample.rows == 0 {
-        return Err(Error::failure(
-            "the reference has no rows to learn from. Check the input, and --from, --until and --devices if you gave them.",
-        ));
-    }
-
+    let pipeline = &pipeline;
     if let Some(column) = roles.peers().filter(|_| sample.lacks(roles.peer_columns().len())) {
         return Err(Error::failure(format!(
             "no device has two others with the same `{column}` at the same time, so there are no peers to learn from. Check that column, raise input.peers_within, or leave out --peers."
@@ -95,7 +80,7 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
 
     progress.begin("Learning", None);
     for (name, removed) in roles.values().zip(sample.remove_outliers()).filter(|(_, removed)| *removed > 0) {
-        progress.note(&format!("`{name}` has {removed} values far beyond all its others. They were left out; if they mean \"missing\", empty them in the field logs too."));
+        progress.note(&format!("`{name}` has {removed} values far beyond all its others. They were left out; if they mean \"missing\", set input.columns.{name}.min and max."));
     }
     let cuts = pipeline.episodes.or(sample.propose_cuts(roles.episode.is_some()));
     let episodes = sample.episodes(roles.episode.is_none().then_some(cuts));
@@ -105,10 +90,13 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     let episodes = coupling::with_values(&episodes, &filled);
     let (contents, cleaning, choices) =
         pipeline.run.in_parallel(|| Ok(fit::fit(&episodes, &sample.moments, &roles, cuts, coupling, pipeline)))?;
-    let model = Model::save(Contents { time_kind: columns.clock.kind(), ..contents }, path)?;
+    let model = Model::save(
+        Contents { time_kind: columns.clock.kind(), reading: pipeline.input.remembered(asked), quirks, ..contents },
+        path,
+    )?;
     progress.end();
     let report = TrainReport::new(&model, path, &sample, &cleaning.moments, episodes.len(), &tally);
-    TrainReport { beliefs: choices, ..report }.with_provenance(
+    TrainReport { beliefs: choices, spotted, ..report }.with_provenance(
         &cleaning.suspects,
         &sample,
         &columns,

@@ -22,7 +22,7 @@ pub struct Episode<'a> {
 
 impl<'a> Episode<'a> {
     pub fn rows(self) -> impl Iterator<Item = &'a [f64]> {
-        self.values.chunks_exact(self.values.len() / self.seconds.len())
+        self.values.chunks_exact((self.values.len() / self.seconds.len()).max(1))
     }
 }
 

@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::calibrated::Calibrated;
 use super::networks::Choice;
 use super::sample::Sample;
+use super::spot::Finding;
 use super::suspects::{Fault, Suspect};
 use crate::calibration::Drift;
 use crate::error::Result;
@@ -45,6 +46,10 @@ pub struct TrainReport {
     /// Of `episodes_sampled`, those that were not learned from, or not in full.
     pub episodes_left_out: usize,
     pub left_out: Vec<LeftOut>,
+    /// Likely sentinels, counters, angles and times when the machine is off.
+    pub spotted: Vec<Finding>,
+    /// How often each word or bad quality stood for a missing value.
+    pub missing_values: std::collections::BTreeMap<String, u64>,
 }
 
 /// One channel's fault in an episode, or in a piece of a long one.
@@ -117,6 +122,8 @@ impl TrainReport {
             hash: model.hash().to_owned(),
             rows: sample.rows,
             rows_rejected: tally.rejected,
+            spotted: Vec::new(),
+            missing_values: tally.missing.clone(),
             rejections: tally.explanation(),
             devices: sample.devices(),
             rows_sampled: sample.kept_rows(),

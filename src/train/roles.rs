@@ -6,7 +6,8 @@ use arrow::datatypes::DataType;
 
 use crate::error::{Error, Result};
 use crate::io::columns::learn_column;
-use crate::io::source::Column;
+use crate::io::header::Column;
+use crate::io::time::parts;
 use crate::model::Roles;
 use crate::pipeline::Pipeline;
 use crate::progress::Progress;
@@ -16,7 +17,7 @@ const MOST_CHANNELS: usize = 512;
 /// Actions and trusted channels together.
 const MOST_INPUTS: usize = 64;
 
-pub fn choose(columns: &[Column], pipeline: &Pipeline, progress: &Progress) -> Result<Roles> {
+pub fn assign(columns: &[Column], pipeline: &Pipeline, progress: &Progress) -> Result<Roles> {
     let (input, train) = (&pipeline.input, &pipeline.train);
     let named: Vec<&String> = train.channels.iter().chain(&train.actions).chain(&train.trusted).collect();
     let optional = |asked: &Option<String>, usual: &str, otherwise: &str| match asked {
@@ -40,12 +41,13 @@ pub fn choose(columns: &[Column], pipeline: &Pipeline, progress: &Progress) -> R
         trusted: train.trusted.clone(),
     };
     let peers = input.peers.as_ref().filter(|name| !name.is_empty());
+    let time = parts(&roles.time, |name| columns.iter().any(|column| column.name == name));
     let mut taken: HashSet<&str> = HashSet::new();
     if let Some(name) = roles
         .device
         .iter()
         .chain(&roles.episode)
-        .chain([&roles.time])
+        .chain(&time)
         .chain(roles.values())
         .chain(peers.filter(|&name| roles.episode.as_ref() != Some(name)))
         .find(|name| !taken.insert(name))
@@ -56,7 +58,11 @@ pub fn choose(columns: &[Column], pipeline: &Pipeline, progress: &Progress) -> R
     }
     if roles.channels.is_empty() {
         let free = columns.iter().filter(|column| {
-            !taken.contains(column.name.as_str()) && column.name != learn_column(input) && !is_row_label(&column.name)
+            let is_ignored = input.columns.get(&column.name).is_some_and(|own| own.ignore);
+            !is_ignored
+                && !taken.contains(column.name.as_str())
+                && column.name != learn_column(input)
+                && !is_row_label(&column.name)
         });
         let (numeric, other): (Vec<&Column>, Vec<&Column>) = free.partition(|column| column.mostly.is_numeric());
         let other: Vec<&String> =
@@ -79,6 +85,14 @@ pub fn choose(columns: &[Column], pipeline: &Pipeline, progress: &Progress) -> R
 /// The unnamed index that pandas and R write beside a table.
 fn is_row_label(name: &str) -> bool {
     name == "column_1" || name.starts_with("__index_level_") || name.starts_with("Unnamed: ")
+}
+
+/// Without these channels, and their peers' columns.
+pub fn without(roles: &Roles, dropped: &[&String], pipeline: &Pipeline) -> Result<Roles> {
+    let channels = roles.channels.iter().filter(|name| !dropped.contains(name)).cloned().collect();
+    let own = Roles { channels, trusted: pipeline.train.trusted.clone(), ..roles.clone() };
+    let kept = roles.peers().into_iter().fold(own, Roles::with_peers);
+    check(&kept, pipeline).map(|()| kept)
 }
 
 fn check(roles: &Roles, pipeline: &Pipeline) -> Result<()> {

@@ -17,12 +17,12 @@ use super::replay::Episode;
 use crate::error::Result;
 use crate::io::columns::{Columns, DEVICE, EPISODE, STAMP};
 use crate::io::episode_id::{EpisodeId, EpisodeIds};
-use crate::io::floats;
-use crate::model::Cuts;
+use crate::io::evidence::Evidence;
+use crate::model::{Cuts, Quirks};
 use crate::numeric::{Moments, quantile, stable_hash};
 
 /// 96 MiB of them.
-pub const MOST_VALUES: usize = 12 << 20;
+const MOST_VALUES: usize = 12 << 20;
 /// A full sample holds at least this many stretches.
 const STRETCHES: usize = 16;
 /// A pause ends an episode if it is this many times longer than nearly all steps.
@@ -60,7 +60,11 @@ struct Stretch {
 }
 
 impl Sample {
-    pub fn new(columns: usize, most_values: usize) -> Self {
+    pub fn of_usual_size(columns: usize) -> Self {
+        Self::new(columns, MOST_VALUES)
+    }
+
+    fn new(columns: usize, most_values: usize) -> Self {
         let (moments, most_rows) = (vec![Moments::default(); columns], most_values / (columns + 2));
         Self {
             moments,
@@ -95,14 +99,19 @@ impl Sample {
     }
 
     /// With `calibrated`, a channel's values count only where that vouches for them.
-    pub fn add(&mut self, batch: &RecordBatch, columns: &Columns, calibrated: Option<&Calibrated>) -> Result<()> {
-        let values = columns.values.iter().map(|&index| floats(batch.column(index))).collect::<Result<Vec<_>>>()?;
-        let learn = columns.learn.map(|index| floats(batch.column(index))).transpose()?;
+    pub fn add(
+        &mut self,
+        batch: &RecordBatch,
+        columns: &Columns,
+        quirks: &Quirks,
+        calibrated: Option<&Calibrated>,
+    ) -> Result<()> {
+        let evidence = Evidence::new(batch, columns)?;
         let (names, stamps) =
             (batch.column(DEVICE).as_string::<i32>(), batch.column(STAMP).as_primitive::<Int64Type>());
         let ids = columns.roles.episode.as_ref().map(|_| EpisodeIds::new(batch.column(EPISODE))).transpose()?;
         let to_seconds = columns.clock.to_seconds();
-        let mut taken = vec![0.0; values.len()];
+        let (mut shown, mut room, mut taken) = (vec![0.0; columns.values.len()], Vec::new(), Vec::new());
         for row in 0..batch.num_rows() {
             let (name, index) = (names.value(row), self.devices.len());
             if !self.devices.contains_key(name) {
@@ -110,9 +119,10 @@ impl Sample {
             }
             let Some(seen) = self.devices.get_mut(name) else { continue };
             let seconds = to_seconds(stamps.value(row));
-            taken.iter_mut().zip(&values).for_each(|(value, column)| *value = column[row]);
+            evidence.shown(row, quirks, &mut shown);
+            evidence.heard(row, columns, &shown, &mut room).clone_into(&mut taken);
             let vouched = calibrated.is_none_or(|calibrated| calibrated.blank_others(name, seconds, &mut taken));
-            if !vouched || learn.as_ref().is_some_and(|learn| learn[row] == 0.0) {
+            if !vouched || !evidence.learns(row) {
                 seen.episode = None;
                 continue;
             }

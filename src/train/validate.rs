@@ -57,9 +57,7 @@ pub fn suffices(recipe: &Recipe<'_>, kept: &[usize]) -> bool {
 }
 
 pub fn setup(recipe: &Recipe<'_>, cards: &[Card], belief: Belief) -> Setup {
-    let (roles, cards, cuts, (time_kind, experience)) =
-        (recipe.roles.clone(), cards.to_vec(), recipe.cuts, Default::default());
-    Setup::with_defaults(&Model::unsaved(Contents { roles, time_kind, cuts, cards, belief, experience }))
+    Setup::with_defaults(&Model::unsaved(Contents::new(recipe.roles, recipe.cuts, cards.to_vec(), belief)))
 }
 
 pub fn healthy(recipe: &Recipe<'_>, cards: &[Card], mut belief: Belief, tried: &[usize]) -> Trial {

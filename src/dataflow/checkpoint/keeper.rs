@@ -145,15 +145,15 @@ impl Keeper {
     fn place(&mut self, due: Vec<Vec<Segment>>, filing: &Filing) -> Result<Vec<PathBuf>> {
         let mut spent = Vec::new();
         for (index, parts) in due.iter().enumerate() {
-            let mut name = parts[0].name.clone();
+            let (mut name, format) = (parts[0].name.clone(), filing.format.of(parts[0].table));
             if parts.len() > 1 {
                 let paths = Vec::from_iter(parts.iter().map(|part| filing.staging.join(&part.name)));
                 name = format!("{}-merged-{}-{index}.tmp", self.attempt, self.ledger.number);
-                merge(&paths, &filing.staging.join(&name), filing.format)?;
+                merge(&paths, &filing.staging.join(&name), format)?;
                 spent.extend(paths);
             }
             sync(&filing.staging.join(&name))?;
-            self.ledger.shelf.place(name, &parts[0], filing.format);
+            self.ledger.shelf.place(name, &parts[0], format);
         }
         Ok(spent)
     }

@@ -85,30 +85,36 @@ pub struct Understanding {
     pub roles: Roles,
     /// Batches of no rows, with the type that holds all of each column's values, and most.
     types: [Wire; 2],
+    /// The input settings, with all that was found out, as JSON.
+    settings: String,
 }
 
 impl Understanding {
-    pub fn new(columns: &[Column], roles: Roles) -> Self {
+    pub fn new(columns: &[Column], roles: Roles, settings: &InputSettings) -> Self {
         let batch = |of: fn(&Column) -> &DataType| {
             let fields =
                 Vec::from_iter(columns.iter().map(|column| Field::new(&column.name, of(column).clone(), true)));
             RecordBatch::new_empty(Arc::new(Schema::new(fields))).into()
         };
-        Self { roles, types: [batch(|column| &column.data_type), batch(|column| &column.mostly)] }
+        let settings = InputSettings { paths: Vec::new(), ..settings.clone() }.to_json().to_string();
+        Self { roles, settings, types: [batch(|column| &column.data_type), batch(|column| &column.mostly)] }
     }
 
     pub fn header(&self) -> Header {
         let [all, most] = self.types.each_ref().map(|types| types.batch.schema_ref().fields());
         let column = |(all, most): (&Arc<Field>, &Arc<Field>)| Column {
-            name: all.name().clone(),
-            data_type: all.data_type().clone(),
             mostly: most.data_type().clone(),
+            ..Column::new(all.name(), all.data_type().clone())
         };
         Header::new("the input", all.iter().zip(most).map(column).collect())
     }
 
-    pub fn columns(&self, settings: &InputSettings) -> Result<Columns> {
-        Columns::new(&[self.header()], self.roles.clone(), settings)
+    pub fn settings(&self) -> Result<InputSettings> {
+        InputSettings::from_json(&self.settings)
+    }
+
+    pub fn columns(&self) -> Result<Columns> {
+        Columns::new(&[self.header()], self.roles.clone(), &self.settings()?)
     }
 }
 

@@ -119,7 +119,10 @@ impl Feed for FileFeed {
             let old = written.saturating_sub(seen.fetch_add(rows.len() as u64, Ordering::SeqCst));
             table.count(name, &rows[rows.len().min(old as usize)..])
         };
-        let (batches, tally) = source.clone().read(&self.scratch, self.sort_bytes, reject)?;
+        let mut source = source.clone();
+        source.earlier_rows =
+            self.read.tallies[0].accepted + self.read.tallies[0].rejected + self.read.tallies[0].unselected;
+        let (batches, tally) = source.read(&self.scratch, self.sort_bytes, reject)?;
         let epochs = Epochs::after(self.read.rows, batches, self.sizes)?;
         self.progress.advance(self.read.rows as usize);
         (self.read.inventory.current, self.open) = (entries.clone(), Some(Open { epochs, tally, rejects }));

@@ -8,9 +8,9 @@ use std::time::UNIX_EPOCH;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
+use crate::io::connector::Connector;
 use crate::io::digest;
 use crate::io::listing::InputFile;
-use crate::progress::Progress;
 
 const HEAD_BYTES: u64 = 1 << 16;
 
@@ -78,9 +78,10 @@ impl Entry {
         Ok(Self { path, bytes, modified, digest, has_lines })
     }
 
-    /// Folders such as `device=7` give equal files different rows.
-    fn rows(&self) -> (u64, Vec<&str>) {
-        (self.digest, self.path.rsplit(std::path::is_separator).skip(1).filter(|folder| folder.contains('=')).collect())
+    /// Folders such as `device=7` give equal files different rows, and so does any name if `paths_matter`.
+    fn rows(&self, paths_matter: bool) -> (u64, Vec<&str>) {
+        let parts = self.path.rsplit(std::path::is_separator).skip(usize::from(!paths_matter));
+        (self.digest, parts.filter(|folder| paths_matter || folder.contains('=')).collect())
     }
 }
 
@@ -90,7 +91,13 @@ impl Inventory {
     }
 
     /// Sorts the input's files into those that were being read, in their order, and the new ones.
-    pub fn sort(&mut self, inputs: &[String], files: Vec<InputFile>, progress: &Progress) -> Result<[Listed; 2]> {
+    pub fn sort(
+        &mut self,
+        files: Vec<InputFile>,
+        Connector { input, progress, .. }: &Connector,
+    ) -> Result<[Listed; 2]> {
+        let (inputs, paths_matter) =
+            (&input.paths, input.path_pattern.as_ref().is_some_and(|pattern| !pattern.is_empty()));
         let known: HashMap<&str, &Entry> =
             self.done.iter().chain(&self.current).map(|entry| (entry.path.as_str(), entry)).collect();
         let listed: Listed =
@@ -101,7 +108,7 @@ impl Inventory {
         let mut away: HashMap<u64, &Entry> =
             known.values().filter(|old| !staying.contains(old.path.as_str())).map(|old| (old.digest, *old)).collect();
         let (mut found, mut gained, mut moved) = (HashMap::new(), Listed::new(), Vec::new());
-        let read: HashSet<_> = known.values().map(|old| old.rows()).collect();
+        let read: HashSet<_> = known.values().map(|old| old.rows(paths_matter)).collect();
         for (entry, file) in listed {
             let earlier =
                 if in_place(&entry) { known.get(entry.path.as_str()).copied() } else { away.remove(&entry.digest) };
@@ -110,7 +117,7 @@ impl Inventory {
                     moved.extend((old.path != entry.path).then(|| file.name.clone()));
                     found.insert(old.path.clone(), (entry, file));
                 }
-                None if read.contains(&entry.rows()) => moved.push(file.name),
+                None if read.contains(&entry.rows(paths_matter)) => moved.push(file.name),
                 None => gained.push((entry, file)),
             }
         }

@@ -17,6 +17,8 @@ use crate::error::Result;
 use crate::io::anchors::AnchorTopics;
 use crate::io::columns::Columns;
 use crate::io::connector::Connector;
+use crate::io::long::aligner::Aligner;
+use crate::io::long::pivot::Pivot;
 use crate::io::message::decoder::Decoder;
 use crate::io::message::layout::Layout;
 use crate::io::message::{Messages, Position, Stream};
@@ -32,6 +34,8 @@ const MOST_MESSAGES: usize = 8192;
 const LEAST_IDLE: Duration = Duration::from_secs(600);
 /// One shard is looked at for silent devices at least this often.
 const SWEEP: Duration = Duration::from_secs(2);
+/// In long form, a device's last row waits for more readings so many milliseconds, and two steps of the grid.
+const PATIENCE: i64 = 5000;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct StreamRead {
@@ -45,20 +49,24 @@ pub struct StreamRead {
     tally: Tally,
     paces: Paces,
     held: Held,
+    /// For long form, where the rows that are held back are readings.
+    aligner: Option<Aligner>,
 }
 
 impl StreamRead {
     /// Rows that are held back are not counted yet.
     pub fn tally(&self) -> Tally {
-        Tally { accepted: self.tally.accepted - self.held.rows() as u64, ..self.tally.clone() }
+        let held = if self.aligner.is_some() { 0 } else { self.held.rows() as u64 };
+        Tally { accepted: self.tally.accepted - held, ..self.tally.clone() }
     }
 }
 
 /// A stream whose layout is known.
 pub struct Tap {
-    pub name: String,
+    pub header: Header,
     pub stream: Box<dyn Stream>,
     pub layout: Layout,
+    pub pivot: Option<Pivot>,
     /// The messages that it was taken from, which have yet to be given.
     pub sample: Option<Messages>,
 }
@@ -70,7 +78,7 @@ pub struct LiveFeed {
     /// The anchors that were there at the start have all been given.
     has_anchors: bool,
     decoder: Decoder,
-    header: Header,
+    /// Of the rows as they come.
     columns: Arc<Columns>,
     selection: Selection,
     sizes: Sizes,
@@ -78,6 +86,7 @@ pub struct LiveFeed {
     reorder: i64,
     idle: Duration,
     next_sweep: Instant,
+    next_flush: Instant,
     swept: u8,
     /// The shards that have been closed since the stream ended.
     closed: u8,
@@ -86,7 +95,7 @@ pub struct LiveFeed {
 
 impl LiveFeed {
     pub fn new(
-        read: StreamRead,
+        mut read: StreamRead,
         tap: Tap,
         anchors: Option<AnchorTopics>,
         shared: &Shared,
@@ -96,9 +105,9 @@ impl LiveFeed {
         let gap = shared.setup.cuts.unwrap_or(shared.setup.model.cuts()).gap;
         let gap = Duration::try_from_secs_f64(gap).ok().filter(|_| !columns.clock.is_numeric()).unwrap_or_default();
         let reorder = settings.reorder.as_ref().map_or(Ok(Duration::ZERO), |span| span.duration("stream.reorder"))?;
+        read.aligner = read.aligner.or(tap.pivot.as_ref().map(|_| Aligner::default()));
         Ok(Self {
             decoder: Decoder::new(tap.layout.clone(), connector)?,
-            header: Header::new(&tap.name, tap.layout.columns()),
             selection: Selection::new(&connector.input, &columns)?,
             sizes: Sizes::new(shared),
             reorder: reorder.as_millis() as i64,
@@ -108,10 +117,11 @@ impl LiveFeed {
             closed: 0,
             has_anchors: anchors.is_none(),
             connector: connector.clone(),
+            columns: tap.pivot.as_ref().map_or(columns, |pivot| pivot.readings.columns.clone()),
+            next_flush: Instant::now(),
             read,
             tap,
             anchors,
-            columns,
         })
     }
 
@@ -142,7 +152,8 @@ impl LiveFeed {
     fn new_rows(&mut self, desk: &Desk) -> Result<Option<RecordBatch>> {
         let mut messages = self.tap.sample.take().unwrap_or_default();
         if messages.is_empty() {
-            self.tap.stream.poll(&mut messages, self.read.cutting.rows(self.sizes).min(MOST_MESSAGES))?;
+            let most = self.tap.pivot.as_ref().map_or(MOST_MESSAGES, Pivot::most_readings).min(MOST_MESSAGES);
+            self.tap.stream.poll(&mut messages, self.read.cutting.rows(self.sizes).min(most))?;
         }
         let (Connector { monitor, .. }, tally) = (&self.connector, &mut self.read.tally);
         monitor.lag.set(self.tap.stream.lag());
@@ -150,19 +161,35 @@ impl LiveFeed {
             return Ok(None);
         }
         let skipped = tally.skipped;
-        let (rows, rejects) = normalise(
-            self.decoder.decode(messages)?,
-            &self.header,
-            &self.columns,
-            &self.selection,
-            (tally, &mut self.read.paces),
-        )?;
+        let (chunk, header, counts) =
+            (self.decoder.decode(messages)?, &self.tap.header, (&mut *tally, &mut self.read.paces));
+        let (rows, rejects) = match &self.tap.pivot {
+            Some(pivot) => pivot.readings.take(chunk, header, counts)?,
+            None => normalise(chunk, header, &self.columns, &self.selection, counts)?,
+        };
         [&monitor.rows_in, &monitor.rows_skipped]
             .iter()
             .for_each(|counter| _ = counter.inc_by(tally.skipped - skipped));
-        desk.rejected.count(&self.header.name, &rejects)?;
+        desk.rejected.count(&header.name, &rejects)?;
         self.read.cutting.advance();
         merge_partitions(rows, &self.columns).map(Some)
+    }
+
+    /// In long form, the rows that these readings complete; or else those of the devices that have fallen silent.
+    fn widened(&mut self, readings: Option<RecordBatch>, has_ended: bool) -> Result<Option<RecordBatch>> {
+        let (Some(pivot), Some(aligner)) = (&self.tap.pivot, &mut self.read.aligner) else { return Ok(readings) };
+        if let Some(readings) = readings {
+            return aligner.add(pivot, &readings, now(), &mut self.read.tally).map(Some);
+        }
+        let patience =
+            pivot.grid.step().map_or(0, |step| (2000.0 * step) as i64).saturating_add(PATIENCE + 2 * self.reorder);
+        let complete = self.tap.stream.complete_until().filter(|_| Instant::now() >= self.next_flush);
+        let Some(complete) = (has_ended && self.read.held.rows() == 0).then_some(i64::MAX).or(complete) else {
+            return Ok(None);
+        };
+        self.next_flush = Instant::now() + SWEEP / 4;
+        let rows = aligner.flush(pivot, complete.saturating_sub(patience), &mut self.read.tally)?;
+        Ok((rows.num_rows() > 0).then_some(rows))
     }
 }
 
@@ -182,6 +209,7 @@ impl Feed for LiveFeed {
             rows.into_iter().for_each(|rows| self.read.held.add(rows, now()));
             rows = self.read.held.release(now(), if has_ended { 0 } else { self.reorder }, &self.columns)?;
         }
+        let rows = self.widened(rows, has_ended)?;
         Ok(match rows {
             _ if has_read || rows.is_some() => Next::Cue(Cue::Rows(rows.into_iter().collect())),
             _ if !has_ended || self.read.held.rows() > 0 => Next::Nothing,

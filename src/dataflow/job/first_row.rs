@@ -14,12 +14,12 @@ const SILENT_WAIT: Duration = Duration::from_secs(2);
 
 /// Returns the messages that it has read too, unless they were too many to keep and must be read again.
 pub fn await_layout(
-    Run { pipeline, model, connector, .. }: &Run<'_>,
+    Run { model, connector, .. }: &Run<'_>,
     name: &str,
     stream: &mut dyn Stream,
 ) -> Result<(Layout, Option<Messages>)> {
     let (mut sampler, mut messages) =
-        (Sampler::new(Hints::new(&pipeline.input, Some(model)), connector)?, Messages::default());
+        (Sampler::new(Hints::new(&connector.input, Some(model)), connector)?, Messages::default());
     let (mut began, mut dropped) = (Some(Instant::now()), 0);
     connector.monitor.started.store(true, Ordering::Relaxed);
     while !sampler.has_rows() {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::changes::{self, Leeway, refusal};
 use super::first_row::await_layout;
-use super::{Run, roles_in};
+use super::{Run, long_stream, roles_in};
 use crate::dataflow::checkpoint::{Keeper, Reading, Understanding};
 use crate::dataflow::feed::Feed;
 use crate::dataflow::feed::book::Book;
@@ -14,13 +14,16 @@ use crate::dataflow::feed::live::{LiveFeed, StreamRead, Tap};
 use crate::dataflow::shared::{Pass, Shared};
 use crate::error::{Error, Result};
 use crate::io::anchors::AnchorTopics;
+use crate::io::connector::Connector;
+use crate::io::files::{self, Files};
+use crate::io::header::Header;
 use crate::io::kafka::source::{Start, Topics};
 use crate::io::kafka::{self, Address};
 use crate::io::lines::{self, Lines};
 use crate::io::listing::InputFile;
 use crate::io::message::{Position, Stream};
 use crate::io::settings::InputSettings;
-use crate::io::source::{self, Files, Source};
+use crate::io::source::Source;
 use crate::io::write::folder::staging;
 
 pub enum Input {
@@ -56,7 +59,7 @@ impl Input {
             ))),
             None if !topics.is_empty() => Ok(Self::Topics(topics)),
             None if inputs == &["-"] && lines::is_json() => Ok(Self::Lines),
-            _ => source::list(inputs, connector, Some(model), pipeline.output.dir.as_deref()).map(Self::Files),
+            _ => files::list(inputs, connector, Some(model), pipeline.output.dir.as_deref()).map(Self::Files),
         }
     }
 
@@ -127,13 +130,21 @@ impl Input {
                 changes::begin(keeper, model).and_then(|()| keeper.commit(false))?;
                 let (layout, sample) = await_layout(run, &name, stream.as_mut())?;
                 stream = if sample.is_some() { stream } else { connect(&read.position)? };
-                let roles = roles_in(&layout.columns(), model, pipeline, &connector.progress)?;
-                keeper.ledger.understanding = Some(Understanding::new(&layout.columns(), roles));
+                keeper.ledger.understanding =
+                    Some(long_stream::understand(run, &Header::new(&name, layout.columns()))?);
                 (read.layout.insert(layout).clone(), sample)
             }
         };
         keeper.ledger.reading = Reading::Stream(read.clone());
-        Ok(Opened::Stream(read, Tap { name, stream, layout, sample }, anchors))
+        let header = Header::new(&name, layout.columns());
+        let pivot = keeper
+            .ledger
+            .understanding
+            .as_ref()
+            .map(|known| long_stream::pivot(run, &header, known))
+            .transpose()?
+            .flatten();
+        Ok(Opened::Stream(read, Tap { header, stream, layout, pivot, sample }, anchors))
     }
 }
 
@@ -144,7 +155,7 @@ fn anchor_topics(run: &Run<'_>) -> Vec<String> {
 fn open_files(run: &Run<'_>, keeper: &mut Keeper, files: Vec<InputFile>, mut read: FilesRead) -> Result<Opened> {
     let Run { pipeline, connector, .. } = run;
     let is_new = read.inventory.is_empty();
-    let [current, gained] = read.inventory.sort(&pipeline.input.paths, files, &connector.progress)?;
+    let [current, gained] = read.inventory.sort(files, connector)?;
     let leeway = match () {
         () if pipeline.correction.hindsight => Leeway::Nothing,
         () if !keeper.is_recorded => Leeway::Policies,
@@ -181,22 +192,27 @@ fn open_source(
     listed: Listed,
 ) -> Result<(Vec<Entry>, Source)> {
     let (entries, files) = listed.into_iter().unzip();
-    let mut files = Files::of(files, connector)?;
+    // Files that are added are read as the first were.
+    let mut connector = connector.clone();
+    if let Some(earlier) = &keeper.ledger.understanding {
+        connector = Connector { input: earlier.settings()?, ..connector };
+    }
+    let mut files = Files::of(files, &connector, Some(model))?;
     let understanding = match keeper.ledger.understanding.clone() {
         Some(earlier) => earlier,
         None => {
-            Understanding::new(&files.columns()?, roles_in(&files.columns()?, model, pipeline, &connector.progress)?)
+            let roles = roles_in(&files.columns()?, model, &files.settings, &connector.progress)?;
+            Understanding::new(&files.columns()?, roles, &files.settings)
         }
     };
     files.earlier = keeper.ledger.understanding.replace(understanding.clone()).map(|earlier| earlier.header());
     // Hindsight learns from the rows round the period too, and leaves them out only as it writes.
-    let whole = InputSettings { from: None, until: None, ..pipeline.input.clone() };
-    let source = files.with_roles(
-        understanding.roles.clone(),
-        if pipeline.correction.hindsight { &whole } else { &pipeline.input },
-    )?;
+    if pipeline.correction.hindsight {
+        files.settings = InputSettings { from: None, until: None, ..files.settings };
+    }
+    let source = files.with_roles(understanding.roles.clone())?;
     source.notes.iter().for_each(|note| connector.progress.note(note));
-    let (had, has) = (understanding.columns(&pipeline.input)?, &source.columns);
+    let (had, has) = (understanding.columns()?, &source.columns);
     let unlike =
         has.schema.fields().iter().find(|field| !had.schema.fields()[..].contains(field)).map(|field| field.name());
     match unlike.or((had.clock.data_type != has.clock.data_type).then_some(&has.roles.time)) {

@@ -4,6 +4,7 @@ mod changes;
 mod facts;
 mod first_row;
 mod input;
+mod long_stream;
 mod roles;
 
 use std::path::{Path, PathBuf};
@@ -42,7 +43,8 @@ struct Run<'a> {
 
 pub fn run(pipeline: &Pipeline, halt: &Halt, progress: &Progress) -> Result<RunSummary> {
     pipeline.check_for_run()?;
-    let (connector, model) = (pipeline.connector(halt, progress), Model::load(pipeline.model()?)?);
+    let model = Model::load(pipeline.model()?)?;
+    let connector = pipeline.connector(halt, progress).for_model(&model)?;
     pipeline.check_fit(&model)?;
     Setup::new(&model, &pipeline.device_settings())?;
     if let Some(address) = &pipeline.monitor.listen {

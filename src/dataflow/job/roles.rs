@@ -3,18 +3,19 @@
 use crate::error::{Error, Result};
 use crate::io::message::layout::{EXTRA, MESSAGE};
 use crate::io::read::Column;
+use crate::io::settings::InputSettings;
 use crate::model::{Model, Roles};
-use crate::pipeline::Pipeline;
 use crate::progress::Progress;
 
 /// The model's roles, unless the user names other columns. A log may also lack the device or the
 /// episode column, but only if it has no other column that could be it under another name.
-pub fn roles_in(columns: &[Column], model: &Model, pipeline: &Pipeline, progress: &Progress) -> Result<Roles> {
-    let (input, trained) = (&pipeline.input, model.roles());
+pub fn roles_in(columns: &[Column], model: &Model, input: &InputSettings, progress: &Progress) -> Result<Roles> {
+    let trained = model.roles();
     let time = input.time.clone().unwrap_or_else(|| trained.time.clone());
     let has = |name: &str| columns.iter().any(|column| column.name == name);
     let explained = |name: &String| {
         *name == time
+            || time.split(',').any(|part| part.trim() == name)
             || [EXTRA, MESSAGE].contains(&name.as_str())
             || input.peers.as_deref().or(trained.peers()) == Some(name)
             || [&trained.device, &trained.episode, &input.device, &input.episode]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrow::array::{
     ArrayRef, BooleanBuilder, Float64Builder, Int64Builder, RecordBatch, StringBuilder, TimestampNanosecondBuilder,
 };
-use arrow::datatypes::{Field, Schema, SchemaRef, TimeUnit};
+use arrow::datatypes::{Field, Schema, SchemaRef};
 
 use super::fields::{Cell, Fields};
 use super::formats::Formats;
@@ -18,8 +18,8 @@ use crate::io::connector::Connector;
 use crate::io::read::{Chunk, Origin};
 use crate::io::records::flaw_in;
 use crate::io::rejects::Flaw;
-use crate::io::text_values::{boolean, is_missing, number, plain_integer};
-use crate::io::time::{Clock, utc};
+use crate::io::text_values::{boolean, number, plain_integer, stands_for_nothing};
+use crate::io::time::Clock;
 
 pub struct Decoder {
     formats: Formats,
@@ -31,6 +31,8 @@ struct Fitter {
     layout: Layout,
     naming: Naming,
     clock: Clock,
+    /// The user's words for a missing value.
+    missing: Vec<String>,
     places: HashMap<String, usize>,
     /// The path at each place of the last row, with its slot and rank; most rows repeat them.
     recent: Vec<(String, Option<(usize, u8)>)>,
@@ -54,7 +56,8 @@ impl Decoder {
         let formats = Formats::new(connector, layout.avro_id)?;
         let fitter = Fitter {
             naming: Naming::new(&connector.stream),
-            clock: Clock { format: connector.input.time_format.clone(), ..Clock::plain(utc(TimeUnit::Nanosecond)) },
+            clock: Clock::dated(&connector.input)?,
+            missing: connector.input.missing_words(),
             places: layout.slots.iter().enumerate().map(|(place, slot)| (slot.name.clone(), place)).collect(),
             recent: Vec::new(),
             chosen: vec![None; layout.slots.len()],
@@ -90,7 +93,7 @@ impl Decoder {
             self.schema.clone(),
             builders.into_iter().map(Builder::finish).chain(added).collect(),
         )?;
-        Ok(Chunk { batch, origin: Origin::Messages { messages, rows, flaws, skipped }, malformed })
+        Ok(Chunk { batch, origin: Origin::Messages { messages, rows, skipped }, flaws, malformed })
     }
 }
 
@@ -124,12 +127,12 @@ impl Fitter {
         let mut flaw = None;
         for ((slot, builder), chosen) in self.layout.slots.iter().zip(builders).zip(&self.chosen) {
             let cell = chosen.map_or(&Cell::Null, |(_, place)| &fields.cells[place].1);
-            if !builder.add(cell, fields, slot.needed, &self.clock) {
+            if !builder.add(cell, fields, slot.needed, (&self.clock, &self.missing)) {
                 self.spare.extend(chosen.map(|(_, place)| place));
                 let problem = match slot.kind {
                     Kind::Real => "is not a number",
                     Kind::Whole => "is not a whole number, as it was in the stream's first messages",
-                    Kind::Instant => "is no time in ISO 8601, in input.time_format or since 1970",
+                    Kind::Instant => "is no time (see input.date_order and input.time_format)",
                     _ => "cannot be read",
                 };
                 flaw = flaw.or_else(|| {
@@ -203,7 +206,7 @@ impl Builder {
     /// Adds the value or else a null, and returns whether it fitted. Only with `coerce` does text
     /// become a number, since a column without a role is to come out as it went in.
     #[inline]
-    fn add(&mut self, cell: &Cell, fields: &Fields, coerce: bool, clock: &Clock) -> bool {
+    fn add(&mut self, cell: &Cell, fields: &Fields, coerce: bool, (clock, own): (&Clock, &[String])) -> bool {
         let text = || {
             if let (Cell::Text(text) | Cell::Json(text), true) = (cell, coerce) {
                 Some(fields.at(text).trim())
@@ -258,18 +261,18 @@ impl Builder {
                 let value = match *cell {
                     Cell::Instant(nanoseconds) => Some(nanoseconds),
                     Cell::Whole(count) if coerce && clock.format.is_none() => whole(count),
-                    Cell::Whole(count) if coerce => clock.parse(&count.to_string(), clock.format.as_deref(), false),
+                    Cell::Whole(count) if coerce => clock.parse(&count.to_string(), false),
                     Cell::Real(count) if coerce => instant_of(count),
                     _ => text().and_then(|text| {
                         let counted = || number(text, false).filter(|_| clock.format.is_none());
-                        clock.parse(text, clock.format.as_deref(), false).or_else(|| instant_of(counted()?))
+                        clock.parse(text, false).or_else(|| instant_of(counted()?))
                     }),
                 };
                 instants.append_option(value);
                 value.is_some()
             }
         };
-        filled || matches!(cell, Cell::Null) || text().is_some_and(is_missing)
+        filled || matches!(cell, Cell::Null) || text().is_some_and(|text| stands_for_nothing(text, own))
     }
 
     fn finish(self) -> ArrayRef {

@@ -10,10 +10,11 @@ use super::fields::{Cell, Fields};
 use super::formats::Formats;
 use crate::error::{Error, Result};
 use crate::io::connector::Connector;
-use crate::io::read::{Column, MOST_COLUMNS};
-use crate::io::settings::{InputSettings, StreamSettings};
+use crate::io::long::detection;
+use crate::io::read::{Column, Header, MOST_COLUMNS};
+use crate::io::settings::{Counting, InputSettings, StreamSettings};
 use crate::io::text_values::number;
-use crate::io::time::utc;
+use crate::io::time::{parts, utc};
 use crate::model::{Model, TimeKind};
 use crate::text::{listed, unknown_name};
 
@@ -79,7 +80,15 @@ pub struct Hints {
     device: Option<String>,
     episode: Option<String>,
     time: String,
+    /// The fields that spell the time.
+    parts: Vec<String>,
+    /// The times are handed on as text, since only the settings or their device's other rows can place them.
+    is_spelled: bool,
     has_zone: bool,
+    /// The tag's field and the value's, if they are named; and whether they may be detected.
+    tag: Option<String>,
+    value: Option<String>,
+    may_be_long: bool,
     /// The model's, and the names of its values; `None` for `train`, which takes what it finds.
     model: Option<(TimeKind, Vec<String>)>,
 }
@@ -95,12 +104,21 @@ impl Hints {
             let roles = model.roles();
             roles.values().filter(|name| !roles.peer_columns().contains(name)).cloned().collect()
         };
+        let time = input.time.clone().or(roles.map(|roles| roles.time.clone())).unwrap_or_else(|| "time".to_owned());
+        let (parts, is_long) = (parts(&time, |_| false), input.is_long());
+        let is_tagged = is_long
+            && input.tag_template().is_ok_and(|template| template.is_some_and(|template| template.has("device")));
         Self {
-            device: name(&input.device, roles.map(|roles| &roles.device), "device"),
+            device: name(&input.device, roles.map(|roles| &roles.device), "device").filter(|_| !is_tagged),
             episode: name(&input.episode, roles.map(|roles| &roles.episode), "episode"),
-            time: input.time.clone().or(roles.map(|roles| roles.time.clone())).unwrap_or_else(|| "time".to_owned()),
+            is_spelled: parts.len() > 1 || input.time_unit.is_some_and(Counting::is_dated),
             has_zone: input.zone.is_some(),
-            model: model.map(|model| (model.time_kind(), given(model))),
+            tag: input.tag.clone().filter(|_| is_long),
+            value: input.value.clone().or(Some("value".to_owned())).filter(|_| is_long),
+            may_be_long: input.tag.is_none() && model.is_none(),
+            model: model.map(|model| (model.time_kind(), if is_long { Vec::new() } else { given(model) })),
+            parts,
+            time,
         }
     }
 
@@ -202,14 +220,25 @@ impl Sampler {
         let Findings { hints, settings, columns, places, .. } = &self.findings;
         let is_new = |name: &&String| !places.contains_key(*name);
         let keys =
-            hints.device.iter().chain(hints.episode.iter().filter(|_| hints.model.is_some())).chain([&hints.time]);
+            hints.device.iter().chain(hints.episode.iter().filter(|_| hints.model.is_some())).chain(&hints.parts);
         let (none, mut notes) = (Census::default(), Vec::new());
         let from_key = settings.device_from_key || hints.device.as_ref().is_some_and(|name| is_new(&name));
         let has_keys = places.contains_key(KEYED) || hints.model.is_some();
-        let added = keys.filter(|name| has_keys || **name == hints.time).chain(hints.values()).filter(is_new);
+        let added = keys
+            .filter(|name| has_keys || hints.parts.contains(name))
+            .chain(hints.values())
+            .chain(&hints.value)
+            .filter(is_new);
         let found = columns.iter().filter(|(name, _)| ![KEYED, EXTRA, MESSAGE].contains(&name.as_str()));
         let all = found.map(|(name, census)| (name, census)).chain(added.map(|name| (name, &none)));
-        let slots: Vec<Slot> = all.map(|(name, census)| self.findings.slot(name, census)).collect();
+        let mut slots: Vec<Slot> = all.map(|(name, census)| self.findings.slot(name, census)).collect();
+        // One field holds the numbers and the words of all tags.
+        let header = Header::new("", slots.iter().map(Slot::column).collect());
+        let usual = detection::usual(&header).filter(|_| hints.may_be_long).map(|[_, value]| &value.name);
+        slots
+            .iter_mut()
+            .filter(|slot| hints.value.as_ref().or(usual) == Some(&slot.name))
+            .for_each(|slot| slot.kind = Kind::Text);
         let place = |name: &String| slots.iter().position(|slot| slot.name == *name);
         let key = hints.device.as_ref().and_then(place).filter(|_| from_key);
         if key.is_some() && !settings.device_from_key {
@@ -257,12 +286,13 @@ impl Findings {
 
     /// What a row with these columns lacks, and the remedy.
     fn lack(&self, names: &[&str], has_key: bool) -> Option<String> {
-        let Hints { device, episode, time, model, .. } = &self.hints;
+        let Hints { device, episode, parts, tag, model, .. } = &self.hints;
         let lacks = |name: &&String| !names.contains(&name.as_str());
         let nested = "If it lies in an object, set stream.path or stream.fields.";
         let keys = [
+            (tag.as_ref(), "Name it with input.tag, or set that to '' for wide rows."),
             (
-                Some(time).filter(|_| !self.settings.time_from_message),
+                parts.iter().find(lacks).filter(|_| !self.settings.time_from_message),
                 "Name it with --time, or set stream.time_from_message.",
             ),
             (
@@ -275,7 +305,7 @@ impl Findings {
             ),
             (
                 self.hints.values().first().filter(|_| self.hints.values().iter().all(|name| lacks(&name))),
-                "A row needs some of the model's columns.",
+                "A row needs some of the model's columns; for long form, set input.tag.",
             ),
         ];
         let (name, remedy) = keys.into_iter().find_map(|(name, remedy)| Some((name.filter(lacks)?, remedy)))?;
@@ -286,6 +316,11 @@ impl Findings {
         let (hints, found) = (&self.hints, census.kind());
         let is = |role: &Option<String>| role.as_ref() == Some(name);
         let (kind, needed) = match () {
+            () if is(&hints.tag)
+                || hints.is_spelled && hints.parts.contains(name) && !self.settings.time_from_message =>
+            {
+                (Kind::Text, true)
+            }
             () if *name == hints.time => (self.time_kind(census), true),
             () if is(&hints.device) => (Kind::Text, true),
             () if is(&hints.episode) => (if census.texts > 0 { Kind::Text } else { found }, true),
@@ -318,18 +353,26 @@ impl Findings {
     }
 }
 
-impl Layout {
-    /// Those of the slots, and then [`EXTRA`] and [`MESSAGE`].
-    pub fn columns(&self) -> Vec<Column> {
-        let of = |slot: &Slot| match slot.kind {
+impl Slot {
+    fn column(&self) -> Column {
+        let data_type = match self.kind {
             Kind::Flag => DataType::Boolean,
             Kind::Whole => DataType::Int64,
             Kind::Real => DataType::Float64,
             Kind::Text => DataType::Utf8,
             Kind::Instant => utc(TimeUnit::Nanosecond),
         };
-        let own = self.slots.iter().map(|slot| (slot.name.as_str(), of(slot)));
-        let all = own.chain([(EXTRA, DataType::Utf8), (MESSAGE, DataType::Utf8)]);
-        all.map(|(name, data_type)| Column { name: name.to_owned(), mostly: data_type.clone(), data_type }).collect()
+        Column::new(&self.name, data_type)
+    }
+}
+
+impl Layout {
+    /// Those of the slots, and then [`EXTRA`] and [`MESSAGE`].
+    pub fn columns(&self) -> Vec<Column> {
+        self.slots
+            .iter()
+            .map(Slot::column)
+            .chain([EXTRA, MESSAGE].map(|name| Column::new(name, DataType::Utf8)))
+            .collect()
     }
 }

@@ -5,10 +5,10 @@
 
 mod avro;
 pub mod decoder;
-mod fields;
+pub mod fields;
 mod formats;
 mod ipc;
-mod json;
+pub mod json;
 pub mod layout;
 mod registry;
 

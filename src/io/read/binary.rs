@@ -1,16 +1,15 @@
 //! Parquet and Arrow IPC files.
 
 use std::fmt::Display;
-use std::fs::File;
 
 use arrow::array::RecordBatchReader;
 use arrow::ipc::reader::{FileReader, StreamReader};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
-use super::{Chunk, Chunks, Column, Origin};
+use super::unpack::Contents;
+use super::{Chunk, Chunks, Column, Origin, Wish};
 use crate::error::{Error, Result};
-use crate::io::listing::InputFile;
 
 #[derive(Clone, Copy)]
 pub enum Format {
@@ -27,24 +26,24 @@ pub fn damaged(name: &str, cause: impl Display) -> Error {
 
 impl Format {
     /// `None` for what may be text.
-    pub fn detect(file: &InputFile, head: &[u8]) -> Result<Option<Self>> {
-        let ending = file.path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        let refuse = |what: &str| {
-            Err(Error::failure(format!(
-                "{} is {what}, which undrift does not read. Unpack it, or save it as CSV, Parquet or Arrow IPC.",
-                file.name
-            )))
+    pub fn detect(name: &str, head: &[u8]) -> Result<Option<Self>> {
+        let ending = name.rsplit('.').next().unwrap_or("").to_lowercase();
+        let refuse = |what: &str, remedy: &str| {
+            Err(Error::failure(format!("{name} is {what}, which undrift does not read. {remedy}.")))
         };
         match head {
             [b'P', b'A', b'R', b'1', ..] => Ok(Some(Self::Parquet)),
             [b'A', b'R', b'R', b'O', b'W', b'1', ..] => Ok(Some(Self::IpcFile)),
             [0xff, 0xff, 0xff, 0xff, ..] => Ok(Some(Self::IpcStream)),
-            [b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..] => refuse("a spreadsheet or a zip archive"),
-            [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => refuse("compressed"),
-            [b'{', ..] => refuse("JSON in a file (JSON Lines can be given on standard input, with -)"),
-            [b'[', b'{' | b'\n', ..] => refuse("a JSON list"),
+            [0xd0, 0xcf, 0x11, 0xe0, ..] => {
+                refuse("an old or encrypted workbook", "Save it as xlsx without a password, or as CSV")
+            }
+            [b'B', b'Z', b'h', b'1'..=b'9', b'1', ..]
+            | [0xfd, b'7', b'z', ..]
+            | [b'7', b'z', 0xbc, ..]
+            | [0x1f, 0x8b, ..] => refuse("compressed twice, or not with gzip or zstd", "Unpack it"),
             _ if ["parquet", "arrow", "feather"].contains(&ending.as_str()) => {
-                Err(damaged(&file.name, format_args!("it does not begin as {ending} files do")))
+                Err(damaged(name, format_args!("it does not begin as {ending} files do")))
             }
             _ => Ok(None),
         }
@@ -53,19 +52,20 @@ impl Format {
 
 /// The reader, and the number of rows if the file states it.
 fn open(
-    file: &InputFile,
+    contents: &Contents,
+    name: &str,
     format: Format,
-    only: Option<&[&str]>,
+    wishes: &[Wish],
     batch_rows: usize,
 ) -> Result<(Box<dyn RecordBatchReader + Send>, Option<u64>)> {
-    let opened = File::open(&file.path).map_err(|cause| Error::reading(&file.path, cause))?;
-    let broken = |cause: &dyn Display| damaged(&file.name, cause);
+    let opened = contents.open()?;
+    let broken = |cause: &dyn Display| damaged(name, cause);
     Ok(match format {
         Format::Parquet => {
             let builder = ParquetRecordBatchReaderBuilder::try_new(opened).map_err(|cause| broken(&cause))?;
-            let fields = builder.schema().fields().iter().enumerate();
-            let wanted = fields.filter(|(_, field)| only.is_none_or(|names| names.contains(&field.name().as_str())));
-            let mask = ProjectionMask::roots(builder.parquet_schema(), wanted.map(|(index, _)| index));
+            let wanted =
+                (0..builder.schema().fields().len()).filter(|&place| wishes.get(place) != Some(&Wish::Nothing));
+            let mask = ProjectionMask::roots(builder.parquet_schema(), wanted);
             let rows = u64::try_from(builder.metadata().file_metadata().num_rows()).ok();
             (
                 Box::new(
@@ -87,20 +87,17 @@ fn open(
     })
 }
 
-pub fn describe(file: &InputFile, format: Format) -> Result<(Vec<Column>, Option<u64>)> {
-    let (reader, rows) = open(file, format, None, 1)?;
-    let schema = reader.schema();
-    let columns = schema.fields().iter().map(|field| Column {
-        name: field.name().clone(),
-        data_type: field.data_type().clone(),
-        mostly: field.data_type().clone(),
-    });
-    Ok((columns.collect(), rows))
+pub fn describe(contents: &Contents, name: &str, format: Format) -> Result<(Vec<Column>, Option<u64>)> {
+    let (reader, rows) = open(contents, name, format, &[], 1)?;
+    Ok((
+        reader.schema().fields().iter().map(|field| Column::new(field.name(), field.data_type().clone())).collect(),
+        rows,
+    ))
 }
 
-pub fn read(file: &InputFile, format: Format, only: Option<&[&str]>, batch_rows: usize) -> Result<Chunks> {
-    let (reader, _) = open(file, format, only, batch_rows)?;
-    let (name, mut rows) = (file.name.clone(), 0);
+pub fn read(contents: &Contents, name: &str, format: Format, wishes: &[Wish], batch_rows: usize) -> Result<Chunks> {
+    let (reader, _) = open(contents, name, format, wishes, batch_rows)?;
+    let (name, mut rows) = (name.to_owned(), 0);
     // An IPC file's batches are as large as its writer liked.
     let pieces = reader.flat_map(move |batch| match batch {
         Ok(batch) => (0..batch.num_rows())
@@ -112,6 +109,6 @@ pub fn read(file: &InputFile, format: Format, only: Option<&[&str]>, batch_rows:
     Ok(Box::new(pieces.map(move |batch| {
         let (batch, origin) = (batch?, Origin::Rows(rows));
         rows += batch.num_rows() as u64;
-        Ok(Chunk { batch, origin, malformed: Vec::new() })
+        Ok(Chunk { batch, origin, flaws: Default::default(), malformed: Vec::new() })
     })))
 }

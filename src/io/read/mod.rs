@@ -1,28 +1,30 @@
 //! Reads one file, in whichever format its first bytes announce.
 
 mod binary;
-mod csv;
-mod dialect;
-mod infer;
 mod partitions;
 pub mod spool;
+mod text;
+mod unpack;
+mod xlsx;
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
+use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::DataType;
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::datatypes::{Field, Schema};
 
 use super::connector::Connector;
+pub use super::header::{Column, Doubt, Header};
 use super::listing::InputFile;
 use super::message::layout::Layout;
 use super::message::{Message, Messages};
 use super::rejects::{Flaw, Reject};
 use crate::error::{Error, Result};
+use crate::text::listed;
 use partitions::Partitions;
+use text::Text;
+use unpack::{Contents, Limit};
 
 /// The most columns that an input may have.
 pub const MOST_COLUMNS: usize = 4096;
@@ -35,43 +37,29 @@ pub struct Table {
     partitions: Partitions,
 }
 
-/// What must be known of a file or a stream to make sense of its rows.
-#[derive(Clone)]
-pub struct Header {
-    pub name: String,
-    pub columns: Vec<Column>,
-    pub decimal_comma: bool,
-}
-
-impl Header {
-    pub fn new(name: &str, columns: Vec<Column>) -> Self {
-        Self { name: name.to_owned(), columns, decimal_comma: false }
-    }
-
-    pub fn column(&self, name: &str) -> Option<&Column> {
-        self.columns.iter().find(|column| column.name == name)
-    }
-}
-
-#[derive(Clone)]
-pub struct Column {
-    pub name: String,
-    /// For CSV, the narrowest type that holds every cell.
-    pub data_type: DataType,
-    /// The type that holds most cells; it differs where a few cells of a CSV column are bad.
-    pub mostly: DataType,
-}
-
 enum Format {
-    Binary(binary::Format),
-    Csv(dialect::Dialect),
+    Binary(binary::Format, Contents),
+    Text(Box<Text>),
     Messages(Layout, Box<Connector>),
 }
 
-/// Rows as the file has them. All columns of a CSV file are text.
+/// How a column of a text file is wanted. Other formats have their own types.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wish {
+    Nothing,
+    AsWritten,
+    /// As written, and the rest of each line is not looked at.
+    Skim,
+    /// As floats, in the chunks where it holds nothing else.
+    Numbers,
+}
+
+/// Rows as the file has them.
 pub struct Chunk {
     pub batch: RecordBatch,
     pub origin: Origin,
+    /// What is known to be wrong with some rows.
+    pub flaws: BTreeMap<usize, Flaw>,
     /// Lines that are no rows.
     pub malformed: Vec<Reject>,
 }
@@ -81,18 +69,15 @@ pub enum Origin {
     Rows(u64),
     /// Each row's line number, and where its bytes lie in `text`.
     Lines { lines: Vec<(u64, std::ops::Range<usize>)>, text: Vec<u8> },
-    /// Each row's message, and whether it is all of that; the rows that did not fit the stream's
-    /// layout; and how many messages held nothing new.
-    Messages { messages: Messages, rows: Vec<(usize, bool)>, flaws: BTreeMap<usize, Flaw>, skipped: u64 },
+    /// Each row's message, and whether it is all of that; and how many messages held nothing new.
+    Messages { messages: Messages, rows: Vec<(usize, bool)>, skipped: u64 },
 }
 
 impl Origin {
     /// A row of a binary file or of a batch has no bytes of its own, so `spell` gives it some.
     pub fn reject(&self, row: usize, flaw: Flaw, spell: impl FnOnce() -> Vec<u8>) -> Reject {
         match self {
-            Self::Rows(before) => {
-                Reject { partition: None, position: before + row as u64 + 1, flaw, original: spell() }
-            }
+            Self::Rows(_) => Reject { partition: None, position: self.position(row), flaw, original: spell() },
             Self::Lines { lines, text } => {
                 Reject { partition: None, position: lines[row].0, flaw, original: text[lines[row].1.clone()].to_vec() }
             }
@@ -103,8 +88,12 @@ impl Origin {
         }
     }
 
-    pub fn flaws(&self) -> Option<&BTreeMap<usize, Flaw>> {
-        if let Self::Messages { flaws, .. } = self { Some(flaws) } else { None }
+    pub fn position(&self, row: usize) -> u64 {
+        match self {
+            Self::Rows(before) => before + row as u64 + 1,
+            Self::Lines { lines, .. } => lines[row].0,
+            Self::Messages { messages, rows, .. } => messages.get(rows[row].0).envelope.offset as u64,
+        }
     }
 }
 
@@ -122,51 +111,99 @@ impl Table {
                 partitions,
             });
         }
-        let mut head = Vec::new();
-        File::open(&file.path)
-            .and_then(|opened| opened.take(8).read_to_end(&mut head))
-            .map_err(|cause| Error::reading(&file.path, cause))?;
-        let (format, (mut columns, rows)) = match binary::Format::detect(&file, &head)? {
-            Some(format) => (Format::Binary(format), guarded(&file.name, || binary::describe(&file, format))?),
-            None => {
-                let dialect = dialect::Dialect::detect(&file, &connector.input)?;
-                let described = infer::describe(&file, &dialect)?;
-                (Format::Csv(dialect), described)
-            }
-        };
+        let (format, mut header, rows) = guarded(&file.name, || describe(&file, connector))?;
         let mut names = std::collections::HashSet::new();
-        if let Some(Column { name, .. }) = columns.iter().find(|column| !names.insert(&column.name)) {
+        if let Some(Column { name, .. }) = header.columns.iter().find(|column| !names.insert(&column.name)) {
             return Err(Error::failure(format!("{} has two columns named `{name}`. Rename one of them.", file.name)));
         }
-        check_width(&file, columns.len())?;
-        let partitions = Partitions::of(Path::new(&file.name), &columns);
-        columns.extend(partitions.columns());
-        let decimal_comma = matches!(&format, Format::Csv(dialect) if dialect.decimal_comma);
-        Ok(Self { header: Header { name: file.name.clone(), columns, decimal_comma }, file, rows, format, partitions })
+        check_width(&file.name, header.columns.len())?;
+        let partitions = Partitions::of(&file, &header.columns, connector.input.path_pattern.as_deref())?;
+        header.columns.extend(partitions.columns());
+        Ok(Self { header, file, rows, format, partitions })
     }
 
-    /// With `only`, a format that can skip the other columns does.
-    pub fn read(&self, only: Option<&[&str]>, batch_rows: usize) -> Result<Chunks> {
+    /// In words.
+    pub fn format(&self) -> &str {
+        match &self.format {
+            Format::Binary(binary::Format::Parquet, _) => "Parquet",
+            Format::Binary(..) => "Arrow IPC",
+            Format::Text(text) => &text.description,
+            Format::Messages(..) => "a stream of messages",
+        }
+    }
+
+    /// The columns that are wished for, under the header's names.
+    pub fn read(&self, wish: impl Fn(&str) -> Wish, batch_rows: usize) -> Result<Chunks> {
+        let columns = &self.header.columns;
+        let wishes = Vec::from_iter(columns.iter().map(|column| wish(&column.name)));
+        let own = columns.len() - self.partitions.columns().count();
+        let (name, partitions) = (self.file.name.clone(), self.partitions.clone());
         let mut chunks = match &self.format {
-            Format::Binary(format) => guarded(&self.file.name, || binary::read(&self.file, *format, only, batch_rows))?,
-            Format::Csv(dialect) => csv::read(&self.file, dialect, batch_rows)?,
+            Format::Binary(format, contents) => {
+                guarded(&name, || binary::read(contents, &name, *format, &wishes[..own], batch_rows))?
+            }
+            Format::Text(text) => text.read(columns, &wishes[..own], batch_rows)?,
             Format::Messages(layout, connector) => spool::read(&self.file.path, layout, connector)?,
         };
-        let (name, partitions) = (self.file.name.clone(), self.partitions.clone());
+        let wanted = Vec::from_iter((0..columns.len()).filter(|&place| wishes[place] != Wish::Nothing));
+        let names = Vec::from_iter(wanted.iter().map(|&place| columns[place].name.clone()));
+        let complete = move |chunk: Chunk| {
+            let (given, rows) = (chunk.batch.columns(), chunk.batch.num_rows());
+            // Some formats cannot leave columns out.
+            let column = |(at, &place): (usize, &usize)| match place.checked_sub(own) {
+                Some(partition) => partitions.column(partition, rows),
+                None => given[if given.len() == own { place } else { at }].clone(),
+            };
+            let cells = Vec::from_iter(wanted.iter().enumerate().map(column));
+            let fields =
+                names.iter().zip(&cells).map(|(name, cells)| Field::new(name, cells.data_type().clone(), true));
+            let (schema, options) =
+                (Schema::new(Vec::from_iter(fields)), RecordBatchOptions::new().with_row_count(Some(rows)));
+            Ok(Chunk { batch: RecordBatch::try_new_with_options(Arc::new(schema), cells, &options)?, ..chunk })
+        };
         let chunks = std::iter::from_fn(move || guarded(&name, || chunks.next().transpose()).transpose());
-        Ok(Box::new(
-            chunks.map(move |chunk| {
-                chunk.and_then(|chunk| Ok(Chunk { batch: partitions.add_to(chunk.batch)?, ..chunk }))
-            }),
-        ))
+        Ok(Box::new(chunks.map(move |chunk| complete(chunk?))))
+    }
+
+    /// For a quick look: a line with too many fields may pass for a row.
+    pub fn skim(&self, names: &[impl AsRef<str>], batch_rows: usize) -> Result<Chunks> {
+        self.read(
+            |name| if names.iter().any(|wanted| wanted.as_ref() == name) { Wish::Skim } else { Wish::Nothing },
+            batch_rows,
+        )
     }
 }
 
-fn check_width(file: &InputFile, columns: usize) -> Result<()> {
+fn describe(file: &InputFile, connector: &Connector) -> Result<(Format, Header, Option<u64>)> {
+    let (name, limit) = (&file.name, Limit::of(&file.path, &connector.input));
+    let contents = Contents::at(&file.path).unpacked(name, limit)?;
+    let head = contents.head(8)?;
+    if let Some(format) = binary::Format::detect(name, &head)? {
+        let (columns, rows) = binary::describe(&contents, name, format)?;
+        return Ok((Format::Binary(format, contents), Header::new(name, columns), rows));
+    }
+    let (text, header, rows) = if head.starts_with(b"PK\x03\x04") {
+        let sheet = xlsx::read(&contents, name, limit, &connector.input)?;
+        let (text, mut header, rows) = Text::open(sheet.contents, name, Some(&sheet.name), connector)?;
+        let question = format!(
+            "{name} has data in the sheets {} and {}. Name one with input.sheet.",
+            sheet.name,
+            listed(&sheet.rivals)
+        );
+        header
+            .doubts
+            .extend((!sheet.rivals.is_empty()).then(|| Doubt::new(format!("input.sheet={}", sheet.name), question)));
+        (text, header, rows)
+    } else {
+        Text::open(contents, name, None, connector)?
+    };
+    Ok((Format::Text(text.into()), header, Some(rows)))
+}
+
+pub fn check_width(name: &str, columns: usize) -> Result<()> {
     if columns > MOST_COLUMNS {
         return Err(Error::failure(format!(
-            "{} has {columns} columns, and the limit is {MOST_COLUMNS}. Leave out those that are not needed.",
-            file.name
+            "{name} has too many columns: the limit is {MOST_COLUMNS}. Leave out those that are not needed."
         )));
     }
     Ok(())

@@ -1,8 +1,8 @@
-//! One file of a table, in either format.
+//! One file of a table, in any of the formats.
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::BufWriter;
+use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,7 +13,9 @@ use arrow::ipc::reader::FileReader;
 use arrow::ipc::writer::FileWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
+use super::csv;
 use super::parquet::{FORMAT, FORMAT_KEY, ParquetFile, ROW_GROUP_BYTES};
+use super::tables::Table;
 use crate::error::{Error, Result};
 use crate::io::settings::FileFormat;
 
@@ -22,11 +24,17 @@ const BATCH_ROWS: usize = 8192;
 pub enum TableFile {
     Parquet(Box<ParquetFile>),
     Arrow(Box<FileWriter<BufWriter<File>>>, PathBuf),
+    Csv(File, PathBuf),
 }
 
 impl FileFormat {
     pub fn ending(self) -> &'static str {
-        ["parquet", "arrow"][self as usize]
+        ["parquet", "arrow", "csv"][self as usize]
+    }
+
+    /// The other tables have lists and bytes, which CSV would spoil.
+    pub fn of(self, table: Table) -> Self {
+        if self == Self::Csv && table != Table::Corrected { Self::Parquet } else { self }
     }
 }
 
@@ -54,7 +62,12 @@ impl TableFile {
         if format == FileFormat::Parquet {
             return ParquetFile::create(path, schema, group_bytes).map(|file| Self::Parquet(file.into()));
         }
-        let file = File::create(path).map_err(|cause| Error::writing(path, cause))?;
+        let mut file = File::create(path).map_err(|cause| Error::writing(path, cause))?;
+        if format == FileFormat::Csv {
+            file.write_all(&csv::lines(&RecordBatch::new_empty(schema), true)?)
+                .map_err(|cause| Error::writing(path, cause))?;
+            return Ok(Self::Csv(file, path.to_owned()));
+        }
         let writer =
             FileWriter::try_new_buffered(file, &ipc_schema(&schema)).map_err(|cause| Error::writing(path, cause))?;
         Ok(Self::Arrow(writer.into(), path.to_owned()))
@@ -63,6 +76,9 @@ impl TableFile {
     pub fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         match self {
             Self::Parquet(file) => file.write(batch),
+            Self::Csv(file, path) => {
+                file.write_all(&csv::lines(batch, false)?).map_err(|cause| Error::writing(path, cause))
+            }
             Self::Arrow(writer, path) => {
                 writer.write(&conformed(batch, writer.schema())?).map_err(|cause| Error::writing(path, cause))
             }
@@ -72,6 +88,7 @@ impl TableFile {
     pub fn bytes(&self) -> u64 {
         match self {
             Self::Parquet(file) => file.bytes(),
+            Self::Csv(file, _) => file.metadata().map_or(0, |facts| facts.len()),
             Self::Arrow(writer, _) => writer.get_ref().get_ref().metadata().map_or(0, |facts| facts.len()),
         }
     }
@@ -79,6 +96,7 @@ impl TableFile {
     pub fn close(self) -> Result<()> {
         match self {
             Self::Parquet(file) => file.close(),
+            Self::Csv(..) => Ok(()),
             Self::Arrow(mut writer, path) => writer.finish().map_err(|cause| Error::writing(&path, cause)),
         }
     }
@@ -91,6 +109,7 @@ pub fn merge(parts: &[PathBuf], whole: &Path, format: FileFormat) -> Result<()> 
         let unreadable = |cause: &dyn std::fmt::Display| Error::reading(path, cause);
         let file = File::open(path).map_err(|cause| unreadable(&cause))?;
         let reader: Box<dyn RecordBatchReader> = match format {
+            FileFormat::Csv => return csv::merge(parts, whole),
             FileFormat::Parquet => {
                 Box::new(ParquetRecordBatchReader::try_new(file, BATCH_ROWS).map_err(|cause| unreadable(&cause))?)
             }

@@ -20,7 +20,7 @@ const RECORD: &str = "run.json";
 const RECORD_VERSION: u32 = 1;
 const STAGING: &str = ".staging";
 const LOCK: &str = ".lock";
-const FORMATS: [FileFormat; 2] = [FileFormat::Parquet, FileFormat::Arrow];
+const FORMATS: [FileFormat; 3] = [FileFormat::Parquet, FileFormat::Arrow, FileFormat::Csv];
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -155,10 +155,10 @@ impl Folder {
 
     /// Gives each table that has had no rows a file of none, so that readers find its schema.
     pub fn show_schemas(&self, schemas: &Schemas, shelf: &Shelf) -> Result<()> {
-        let (format, staged) = (schemas.settings.files, "empty.tmp");
+        let staged = "empty.tmp";
         fs::create_dir_all(staging(&self.root)).map_err(|cause| Error::writing(&self.root, cause))?;
         for table in TABLES.into_iter().filter(|&table| shelf.parts[table as usize] == 0) {
-            let draft = staging(&self.root).join(staged);
+            let (draft, format) = (staging(&self.root).join(staged), schemas.settings.files.of(table));
             TableFile::create(&draft, schemas.of(table), format)?.close().and_then(|()| sync(&draft))?;
             self.publish(&[Move { staged: staged.to_owned(), table, path: part_name(0, format) }])?;
         }

@@ -3,6 +3,7 @@
 //! A [sink] writes rows to staged [files](file). A checkpoint puts those on the [shelf], which
 //! decides when they are published in the output [folder]. [Outlets](outlets) send rows on at once.
 
+pub mod csv;
 pub mod file;
 pub mod folder;
 pub mod json;

@@ -1,6 +1,7 @@
 //! Where rows go as soon as they are made: Kafka topics, standard output, and a webhook.
 
 use std::io::{Stdout, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -9,9 +10,9 @@ use arrow::datatypes::SchemaRef;
 use arrow::ipc::writer::StreamWriter;
 
 use super::file::{conformed, ipc_schema};
-use super::json;
 use super::tables::Table;
 use super::webhook::Webhook;
+use super::{csv, json};
 use crate::error::{Error, Result};
 use crate::halt::locked;
 use crate::io::connector::{Connector, Endpoint};
@@ -65,6 +66,7 @@ pub struct Outlets {
     pub transactions: Option<Transactions>,
     webhook: Option<Webhook>,
     format: StdoutFormat,
+    has_printed: AtomicBool,
     stream: Mutex<Option<(StreamWriter<Stdout>, SchemaRef)>>,
 }
 
@@ -92,7 +94,15 @@ impl Outlets {
         let transactions =
             transactions.map(|producer| Transactions::open(producer, run, &topics[0].topic)).transpose()?;
         let webhook = endpoint.map(|endpoint| Webhook::start(endpoint, connector));
-        Ok(Self { routes, producer, transactions, webhook, format: settings.stdout, stream: Mutex::default() })
+        Ok(Self {
+            routes,
+            producer,
+            transactions,
+            webhook,
+            format: settings.stdout,
+            has_printed: false.into(),
+            stream: Mutex::default(),
+        })
     }
 
     /// To the table's topic, with the device as the key, and to the webhook.
@@ -120,6 +130,10 @@ impl Outlets {
         let mut stream = locked(&self.stream);
         if self.format == StdoutFormat::Jsonl {
             std::io::stdout().write_all(&json::lines(batch)?).map_err(closed)?;
+        } else if self.format == StdoutFormat::Csv {
+            std::io::stdout()
+                .write_all(&csv::lines(batch, !self.has_printed.swap(true, Ordering::Relaxed))?)
+                .map_err(closed)?;
         } else {
             if stream.is_none() {
                 let schema = ipc_schema(batch.schema_ref());

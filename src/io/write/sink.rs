@@ -80,7 +80,7 @@ impl Sink {
                     let file = TableFile::in_groups(
                         &filing.staging.join(&name),
                         rows.schema(),
-                        filing.format,
+                        filing.format.of(table),
                         filing.group_bytes,
                     )?;
                     (Segment { table, day, name, bytes: 0, begun: now(), checksum: None }, file)

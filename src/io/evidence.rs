@@ -1,0 +1,63 @@
+//! A batch's values as the estimator takes them, and which of them may be learned from.
+
+use arrow::array::{Array, AsArray, BinaryArray, RecordBatch};
+use arrow::buffer::ScalarBuffer;
+
+use super::columns::{Columns, MUTED};
+use super::floats;
+use crate::error::Result;
+use crate::model::Quirks;
+
+/// In a cell of [`MUTED`], the first byte says that the machine is off. Each of the others says that
+/// the row has no new reading of that value.
+pub const OFF: usize = 0;
+pub const FIRST_VALUE: usize = 1;
+
+pub struct Evidence {
+    /// In the order of a row.
+    pub values: Vec<ScalarBuffer<f64>>,
+    learn: Option<ScalarBuffer<f64>>,
+    muted: Option<BinaryArray>,
+}
+
+impl Evidence {
+    pub fn new(batch: &RecordBatch, columns: &Columns) -> Result<Self> {
+        Ok(Self {
+            values: columns.values.iter().map(|&place| floats(batch.column(place))).collect::<Result<_>>()?,
+            learn: columns.learn.map(|place| floats(batch.column(place))).transpose()?,
+            muted: batch.column(MUTED).as_binary_opt().cloned(),
+        })
+    }
+
+    #[inline(always)]
+    fn flags(&self, row: usize) -> &[u8] {
+        self.muted.as_ref().filter(|muted| muted.is_valid(row)).map_or(&[], |muted| muted.value(row))
+    }
+
+    #[inline(always)]
+    pub fn learns(&self, row: usize) -> bool {
+        self.learn.as_ref().is_none_or(|learn| learn[row] != 0.0) && self.flags(row).get(OFF) != Some(&1)
+    }
+
+    pub fn is_new(&self, row: usize, value: usize) -> bool {
+        self.flags(row).get(FIRST_VALUE + value) != Some(&1)
+    }
+
+    /// With the values that are only held.
+    #[inline(always)]
+    pub fn shown(&self, row: usize, quirks: &Quirks, values: &mut [f64]) {
+        values.iter_mut().zip(&self.values).for_each(|(value, column)| *value = column[row]);
+        quirks.prepare(values);
+    }
+
+    /// Of the values that are [shown](Self::shown), those that are evidence. A held action is still in force.
+    #[inline(always)]
+    pub fn heard<'a>(&self, row: usize, columns: &Columns, shown: &'a [f64], room: &'a mut Vec<f64>) -> &'a [f64] {
+        if self.flags(row).len() <= FIRST_VALUE {
+            return shown;
+        }
+        shown.clone_into(room);
+        columns.roles.sensors().filter(|&value| !self.is_new(row, value)).for_each(|value| room[value] = f64::NAN);
+        room
+    }
+}

@@ -1,0 +1,291 @@
+//! An input's files, and all that can be settled about them before their columns have roles.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::columns::{Columns, union};
+use super::connector::Connector;
+use super::header::{Column, Doubt, Header, Spellings};
+use super::kafka::source::{Start, Topics};
+use super::kafka::{self, Address};
+use super::lines::{self, Lines};
+use super::listing::{InputFile, Listing};
+use super::long::readings::Readings;
+use super::long::survey::Survey;
+use super::long::{detection, pivot};
+use super::message::Position;
+use super::message::layout::Hints;
+use super::read::{Table, Wish, spool};
+use super::settings::InputSettings;
+use super::source::Source;
+use super::time::settling::Settler;
+use super::time::{choice, parts};
+use crate::error::{Error, Result};
+use crate::model::{Model, Roles};
+use crate::text::listed;
+
+const FIRST_ROWS: usize = 256;
+
+#[derive(Clone)]
+pub struct Files {
+    pub tables: Arc<Vec<Table>>,
+    /// The user's, with all that has been found out.
+    pub settings: InputSettings,
+    /// For long form, with the header of the wide table.
+    pub long: Option<(Readings, Header)>,
+    /// The columns that the results have already, if these files add to some.
+    pub earlier: Option<Header>,
+    /// What the user should know about how the input was understood.
+    pub notes: Vec<String>,
+    pub doubts: Vec<Doubt>,
+}
+
+/// The files that the inputs name. A stream is read to its present end, and becomes one.
+pub fn list(
+    inputs: &[String],
+    connector: &Connector,
+    model: Option<&Model>,
+    output: Option<&Path>,
+) -> Result<Vec<InputFile>> {
+    let (topics, mut paths): (Vec<String>, Vec<String>) =
+        inputs.iter().cloned().partition(|input| kafka::is_address(input));
+    // With a model, JSON Lines on standard input have the columns of a stream, whether or not they end.
+    let has_lines = model.is_some() && paths.iter().any(|path| path == "-") && lines::is_json();
+    paths.retain(|path| !has_lines || path != "-");
+    let (Listing { mut files, ignored, .. }, hints) =
+        (Listing::new(&paths, output)?, Hints::new(&connector.input, model));
+    if !ignored.is_empty() {
+        connector.progress.note(&format!("Not read, being empty or of other kinds: {}.", listed(&ignored)));
+    }
+    if has_lines {
+        let mut stream = Lines::open(&Position::default(), &connector.halt);
+        files.push(spool::write(lines::NAME.to_owned(), &mut stream, hints.clone(), connector)?);
+    }
+    if !topics.is_empty() {
+        let addresses: Vec<Address> = topics.iter().map(|topic| Address::parse(topic)).collect::<Result<_>>()?;
+        let start = Start::parse(connector.stream.start.as_deref())?;
+        let mut stream = Topics::open(&addresses, &Position::default(), start, true, connector)?;
+        files.push(spool::write(topics.join(", "), &mut stream, hints, connector)?);
+    }
+    Ok(files)
+}
+
+/// The device, the episode and the time of a long table. One that the model has is missed only if
+/// another column might be it.
+pub fn keys(header: &Header, settings: &InputSettings, model: Option<&Model>) -> Roles {
+    let is_stranger =
+        |column: &Column| !column.mostly.is_floating() && !settings.named_columns().any(|name| name == column.name);
+    let key = |asked: &Option<String>, trained: Option<&String>| {
+        let trained = trained.filter(|name| header.column(name).is_some() || header.columns.iter().any(is_stranger));
+        asked.as_ref().or(trained).filter(|name| !name.is_empty()).cloned()
+    };
+    let trained = model.map(Model::roles);
+    Roles {
+        device: key(&settings.device, trained.and_then(|roles| roles.device.as_ref())),
+        episode: key(&settings.episode, trained.and_then(|roles| roles.episode.as_ref())),
+        time: settings.time.clone().or(trained.map(|roles| roles.time.clone())).unwrap_or_default(),
+        ..Roles::default()
+    }
+}
+
+impl Files {
+    /// `model` tells how the input is to be understood, unless one is being trained.
+    pub fn open(inputs: &[String], connector: &Connector, model: Option<&Model>) -> Result<Self> {
+        Self::of(list(inputs, connector, model, None)?, connector, model)
+    }
+
+    pub fn of(files: Vec<InputFile>, connector: &Connector, model: Option<&Model>) -> Result<Self> {
+        let (settings, mut spellings) = (connector.input.clone(), Spellings::default());
+        let trained = model
+            .map(Model::roles)
+            .into_iter()
+            .flat_map(|roles| roles.device.iter().chain(&roles.episode).chain([&roles.time]));
+        let named = connector.names.iter().chain(trained).flat_map(|name| name.split(',').chain([name.as_str()]));
+        settings.named_columns().chain(named).for_each(|name| spellings.learn(name));
+        let mut tables = files.into_iter().map(|file| Table::open(file, connector)).collect::<Result<Vec<_>>>()?;
+        tables.iter_mut().for_each(|table| spellings.impose(&mut table.header));
+        let notes = tables.iter().flat_map(|table| table.header.notes.clone()).take(8).collect();
+        let doubts = tables.iter().flat_map(|table| table.header.doubts.clone()).collect();
+        let mut files = Self { tables: Arc::new(tables), settings, long: None, earlier: None, notes, doubts };
+        let all = Header::new(files.tables.first().map_or("the input", |table| &table.header.name), files.columns()?);
+        files.settle_keys(&all, &connector.names, model);
+        files.settle_time(&all, &connector.names, model)?;
+        let values = model.map_or(&connector.names[..], Model::channels);
+        files.doubts.extend(detection::settle(&all, &mut files.settings, values, &mut files.notes));
+        if files.settings.is_long() {
+            match Readings::new(&files.headers(), keys(&all, &files.settings, model), &files.settings, &connector.names)
+            {
+                Ok(readings) => files.survey(readings, &all.name, &connector.names)?,
+                Err(error) => {
+                    files.settings.tag = Some(String::new());
+                    files.doubts.push(Doubt::new("", error.to_string()));
+                }
+            }
+        }
+        Ok(files)
+    }
+
+    /// `Device` is the device too.
+    fn settle_keys(&mut self, all: &Header, taken: &[String], model: Option<&Model>) {
+        let trained = model.map(Model::roles).cloned().unwrap_or_default();
+        for (own, trained, usual) in [
+            (&mut self.settings.device, &trained.device, "device"),
+            (&mut self.settings.episode, &trained.episode, "episode"),
+        ] {
+            let found = all
+                .find([usual])
+                .map(|column| column.name.clone())
+                .filter(|name| trained.is_none() && !taken.contains(name));
+            *own = own.take().or(found);
+        }
+    }
+
+    fn settle_time(&mut self, all: &Header, taken: &[String], model: Option<&Model>) -> Result<()> {
+        let parts = |time: &str| parts(time, |name| all.column(name).is_some());
+        let trained = model.map(|model| model.roles().time.clone());
+        let time = match self
+            .settings
+            .time
+            .clone()
+            .or(trained.clone().filter(|time| parts(time).iter().all(|part| all.column(part).is_some())))
+        {
+            Some(time) => time,
+            None => {
+                let (found, doubt) = self.find_time(all, taken)?;
+                self.doubts.extend(doubt);
+                match (found.as_str(), trained) {
+                    ("", Some(trained)) => trained,
+                    ("", None) => {
+                        self.notes.push(
+                            "There is no time column, so the rows' order is the time. If there is one, give --time."
+                                .to_owned(),
+                        );
+                        found
+                    }
+                    _ => {
+                        self.notes.extend((found != "time").then(|| {
+                            format!(
+                                "The time is taken from `{}`; --time names another column.",
+                                parts(&found).join("`, `")
+                            )
+                        }));
+                        found
+                    }
+                }
+            }
+        };
+        let settler = Settler {
+            tables: &self.tables,
+            parts: &parts(&time),
+            settings: &mut self.settings,
+            notes: &mut self.notes,
+        };
+        self.doubts.extend(settler.settle(model.map(Model::time_kind))?);
+        self.settings.time = Some(time);
+        Ok(())
+    }
+
+    /// By the first rows that there are.
+    fn find_time(&self, all: &Header, taken: &[String]) -> Result<(String, Option<Doubt>)> {
+        let keys = self.settings.device.iter().chain(&self.settings.episode);
+        let taken = Vec::from_iter(keys.chain(taken).cloned());
+        for table in self.tables.iter() {
+            for chunk in table.read(|_| Wish::AsWritten, FIRST_ROWS)? {
+                let rows = chunk?.batch;
+                if rows.num_rows() > 0 {
+                    return Ok(choice::choose(&table.header, &rows, &taken));
+                }
+            }
+        }
+        Ok((all.find(["time"]).map_or(String::new(), |column| column.name.clone()), None))
+    }
+
+    fn survey(&mut self, mut readings: Readings, name: &str, needed: &[String]) -> Result<()> {
+        let survey = Survey::of(&self.tables, &readings)?;
+        self.doubts.extend(survey.settle_good(&mut readings, &mut self.notes));
+        if readings.settings.grid.is_none() {
+            let grid = readings.settings.grid.insert(survey.grid(readings.columns.clock.is_numeric()));
+            let note = format!(
+                "The tags do not share their times, so they are aligned to a grid of {grid}; input.grid sets another."
+            );
+            self.notes.extend((grid.seconds(true) != Some(0.0)).then_some(note));
+        }
+        let (tags, silent) = survey.columns(&readings, needed);
+        self.notes.extend(
+            (!silent.is_empty()).then(|| format!("Left out, since they never have a good value: {}.", listed(&silent))),
+        );
+        let dropped = format!(
+            "Left out of the rows: {}. If one names the machine, give --device; input.keep keeps others.",
+            listed(&readings.dropped)
+        );
+        self.notes.extend((!readings.dropped.is_empty()).then_some(dropped));
+        let (keys, header) = (&readings.columns.roles, pivot::header(name, &readings, tags));
+        self.settings =
+            InputSettings { device: keys.device.clone().or(self.settings.device.take()), ..readings.settings.clone() };
+        self.long = Some((readings, header));
+        Ok(())
+    }
+
+    /// Of the rows that come out.
+    fn headers(&self) -> Vec<Header> {
+        let own = Vec::from_iter(self.tables.iter().map(|table| &table.header));
+        self.earlier.iter().chain(self.long.as_ref().map_or(own, |(_, wide)| vec![wide])).cloned().collect()
+    }
+
+    pub fn columns(&self) -> Result<Vec<Column>> {
+        union(&self.headers())
+    }
+
+    /// Each file's path, unless it is a pipe.
+    pub fn paths(&self) -> Vec<Option<&Path>> {
+        self.tables.iter().map(|table| table.file.spooled.is_none().then_some(table.file.path.as_path())).collect()
+    }
+
+    /// The doubts that matter with these roles.
+    pub fn doubts_about(&self, roles: &Roles) -> Vec<Doubt> {
+        let is_used = |name: &str| {
+            let own = [&roles.device, &roles.episode, &self.settings.value, &self.settings.tag].into_iter().flatten();
+            own.chain(roles.values()).map(String::as_str).chain(roles.time.split(',')).any(|used| used == name)
+        };
+        let mut doubts =
+            Vec::from_iter(self.doubts.iter().filter(|doubt| doubt.column.as_deref().is_none_or(is_used)).cloned());
+        for header in self.tables.iter().map(|table| &table.header) {
+            let is_aside = |name: &str| {
+                self.settings.columns.get(name).is_some_and(|own| own.ignore)
+                    || header.column(name).is_none_or(|column| column.mostly.is_null())
+            };
+            for (first, later) in
+                header.twins.iter().filter(|(first, later)| is_used(first) && !is_used(later) && !is_aside(later))
+            {
+                let setting = format!("input.columns.{later}.ignore=true");
+                let question = format!(
+                    "{} has two columns named `{first}`; the later is called `{later}` here. Rename one of them, or set {setting}.",
+                    header.name
+                );
+                doubts.push(Doubt::new(setting, question));
+            }
+        }
+        doubts
+    }
+
+    /// Fails if there is a doubt.
+    pub fn with_roles(&self, roles: Roles) -> Result<Source> {
+        match self.doubts_about(&roles).into_iter().next() {
+            Some(doubt) => Err(Error::failure(doubt.question)),
+            None => self.despite_doubts(roles),
+        }
+    }
+
+    pub fn despite_doubts(&self, roles: Roles) -> Result<Source> {
+        let (headers, mut notes) = (self.headers(), self.notes.clone());
+        let is_lacking = |name: &&String| {
+            headers.iter().any(|header| header.column(name).is_none()) && !roles.peer_columns().contains(name)
+        };
+        let lacking = Vec::from_iter(roles.values().filter(is_lacking));
+        notes.extend(
+            (!lacking.is_empty())
+                .then(|| format!("Not in every file, and missing in the rows of the others: {}.", listed(&lacking))),
+        );
+        Source::new(self, Arc::new(Columns::new(&headers, roles, &self.settings)?), notes)
+    }
+}

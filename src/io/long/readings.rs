@@ -1,0 +1,224 @@
+//! Takes each row of a long table apart: whose it is, when, of what, and its number or its word.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, Float64Array, RecordBatch, StringArray, new_null_array};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Float64Type};
+
+use crate::error::Result;
+use crate::io::cells::real;
+use crate::io::columns::{Columns, learn_column, union};
+use crate::io::header::{Column, Header, Spellings};
+use crate::io::message::layout::{EXTRA, MESSAGE};
+use crate::io::normalise::{Selection, normalise};
+use crate::io::read::Chunk;
+use crate::io::records::{flaw, flaw_in};
+use crate::io::rejects::{Reject, Tally};
+use crate::io::settings::InputSettings;
+use crate::io::template::Template;
+use crate::io::text_values::stands_for_nothing;
+use crate::io::time::parts;
+use crate::io::zone::Paces;
+use crate::model::Roles;
+
+const CHANNEL: &str = "undrift:channel";
+const NUMBER: &str = "undrift:number";
+const WORD: &str = "undrift:word";
+const QUALITY: &str = "undrift:quality";
+const GOOD_WORDS: [&str; 5] = ["good", "ok", "valid", "true", "gut"];
+
+#[derive(Clone)]
+pub struct Readings {
+    pub columns: Arc<Columns>,
+    pub settings: InputSettings,
+    /// The other columns that go into the wide rows, and those that do not.
+    pub kept: Vec<Column>,
+    pub dropped: Vec<String>,
+    template: Option<Template>,
+    spellings: Spellings,
+    missing: Vec<String>,
+}
+
+/// One batch of readings.
+pub struct View<'a> {
+    pub channels: &'a StringArray,
+    numbers: &'a Float64Array,
+    words: &'a StringArray,
+    qualities: &'a StringArray,
+}
+
+pub enum Said<'a> {
+    Number(f64),
+    Word(&'a str),
+    /// With the text that says so, or the quality.
+    Nothing(&'a str),
+    Bad(&'a str),
+}
+
+impl<'a> View<'a> {
+    pub fn new(batch: &'a RecordBatch) -> Self {
+        let [channels, words, qualities] = [CHANNEL, WORD, QUALITY].map(|name| batch[name].as_string());
+        Self { channels, numbers: batch[NUMBER].as_primitive::<Float64Type>(), words, qualities }
+    }
+
+    pub fn quality(&self, row: usize) -> Option<&'a str> {
+        self.qualities.is_valid(row).then(|| self.qualities.value(row).trim()).filter(|quality| !quality.is_empty())
+    }
+
+    /// Whatever its quality.
+    pub fn value(&self, row: usize, readings: &Readings) -> Said<'a> {
+        match if self.words.is_valid(row) { self.words.value(row) } else { "" } {
+            _ if self.numbers.is_valid(row) => Said::Number(self.numbers.value(row)),
+            word if stands_for_nothing(word, &readings.missing) => Said::Nothing(word),
+            word => Said::Word(word),
+        }
+    }
+
+    pub fn said(&self, row: usize, readings: &Readings) -> Said<'a> {
+        self.quality(row)
+            .filter(|quality| !readings.is_good(quality))
+            .map_or_else(|| self.value(row, readings), Said::Bad)
+    }
+}
+
+impl Readings {
+    /// `keys` has no values. The columns that are `named` elsewhere are kept, and tags take those spellings.
+    pub fn new(headers: &[Header], mut keys: Roles, settings: &InputSettings, named: &[String]) -> Result<Self> {
+        let (template, all) = (settings.tag_template()?, Header::new("", union(headers)?));
+        let names_device = template.as_ref().is_some_and(|template| template.has("device"));
+        keys.device = keys.device.or(names_device.then(|| "device".to_owned()));
+        let time = parts(&keys.time, |name| all.column(name).is_some());
+        let is_key = |name: &String| time.iter().chain(&keys.device).chain(&keys.episode).any(|key| key == name);
+        let is_read = |name: &String| {
+            [&settings.tag, &settings.value, &settings.quality].iter().any(|own| own.as_ref() == Some(name))
+        };
+        let is_kept = |name: &String| {
+            settings.keep.iter().chain(named).chain(&settings.peers).any(|kept| kept == name)
+                || name == learn_column(settings)
+        };
+        let others = all.columns.iter().filter(|column| {
+            !is_key(&column.name) && !is_read(&column.name) && ![EXTRA, MESSAGE].contains(&column.name.as_str())
+        });
+        let (kept, dropped): (Vec<Column>, Vec<Column>) = others.cloned().partition(|column| is_kept(&column.name));
+        let narrowed = |header: &Header| {
+            let mut header = header.clone();
+            header.columns.retain(|column| !names_device || keys.device.as_ref() != Some(&column.name));
+            let texts = [CHANNEL, WORD, QUALITY].into_iter().chain(keys.device.as_deref().filter(|_| names_device));
+            header.columns.extend(
+                texts.map(|name| Column::new(name, DataType::Utf8)).chain([Column::new(NUMBER, DataType::Float64)]),
+            );
+            header
+        };
+        let headers = Vec::from_iter(headers.iter().map(narrowed));
+        let plain = InputSettings { learn: None, columns: Default::default(), tag: None, ..settings.clone() };
+        let mut columns = Columns::new(&headers, keys.clone(), &plain)?;
+        columns.leave_out(|name| is_read(name) || dropped.iter().any(|column| column.name == *name));
+        let mut spellings = Spellings::default();
+        named.iter().chain(settings.columns.keys()).for_each(|name| spellings.learn(name));
+        let dropped = dropped.into_iter().filter(|column| !column.mostly.is_null()).map(|column| column.name).collect();
+        Ok(Self {
+            columns: Arc::new(columns),
+            settings: settings.clone(),
+            kept,
+            dropped,
+            template,
+            spellings,
+            missing: settings.missing_words(),
+        })
+    }
+
+    pub fn is_good(&self, quality: &str) -> bool {
+        let is_usual = |word: &&str| quality.get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word));
+        match &self.settings.good[..] {
+            [] => {
+                GOOD_WORDS.iter().any(is_usual)
+                    || quality.parse::<f64>().is_ok_and(|code| (192.0..220.0).contains(&code))
+            }
+            good => good.iter().any(|marker| marker.is(quality)),
+        }
+    }
+
+    /// The device, if the tag names it, and the channel. A channel gives way to a key of the same name.
+    fn split<'a>(&self, tag: &'a str) -> Option<(Option<&'a str>, String)> {
+        let parts = self.template.as_ref().map_or(Some(vec![("channel", tag)]), |template| template.split(tag))?;
+        let part = |wanted: &str| parts.iter().find(|(name, _)| *name == wanted).map(|(_, text)| *text);
+        let (channel, keys) = (self.spellings.of(part("channel")?), &self.columns.roles);
+        let mut taken = keys
+            .device
+            .iter()
+            .chain(&keys.episode)
+            .chain([&keys.time])
+            .chain(self.kept.iter().map(|column| &column.name));
+        Some((
+            part("device"),
+            if taken.any(|name| name == channel) { format!("{channel}_tag") } else { channel.to_owned() },
+        ))
+    }
+
+    /// As [`normalise`] does for a wide table. The rows count as readings.
+    pub fn take(
+        &self,
+        mut chunk: Chunk,
+        table: &Header,
+        (tally, paces): (&mut Tally, &mut Paces),
+    ) -> Result<(RecordBatch, Vec<Reject>)> {
+        let (batch, settings) = (&chunk.batch, &self.settings);
+        let named = |name: &Option<String>| {
+            name.as_ref()
+                .and_then(|name| batch.column_by_name(name))
+                .cloned()
+                .unwrap_or_else(|| new_null_array(&DataType::Utf8, batch.num_rows()))
+        };
+        let (tags, mut known) = (cast(&named(&settings.tag), &DataType::Utf8)?, HashMap::new());
+        let tags = Vec::from_iter(tags.as_string::<i32>().iter().map(|tag| tag.unwrap_or("").trim()));
+        for (row, &tag) in tags.iter().enumerate() {
+            if known.entry(tag).or_insert_with(|| self.split(tag).filter(|_| !tag.is_empty())).is_none() {
+                let flaw = if tag.is_empty() {
+                    flaw("the tag is missing")
+                } else {
+                    flaw_in("the tag does not fit input.tag_pattern", tag)
+                };
+                chunk.flaws.entry(row).or_insert(flaw);
+            }
+        }
+        let split = || tags.iter().map(|tag| known[tag].as_ref());
+        let (values, comma) = (named(&settings.value), table.decimal_comma(settings.value.as_deref().unwrap_or("")));
+        let (numbers, words): (ArrayRef, _) = if values.data_type().is_numeric() {
+            (cast(&values, &DataType::Float64)?, new_null_array(&DataType::Utf8, values.len()))
+        } else {
+            let words = cast(&values, &DataType::Utf8)?;
+            (
+                Arc::new(
+                    words.as_string::<i32>().iter().map(|word| real(word?.trim(), comma)).collect::<Float64Array>(),
+                ),
+                words,
+            )
+        };
+        let channels: ArrayRef = Arc::new(split().map(|parts| Some(&parts?.1)).collect::<StringArray>());
+        let mut added = vec![
+            (CHANNEL, channels),
+            (NUMBER, numbers),
+            (WORD, words),
+            (QUALITY, cast(&named(&settings.quality), &DataType::Utf8)?),
+        ];
+        if let Some(name) = self
+            .columns
+            .roles
+            .device
+            .as_deref()
+            .filter(|_| self.template.as_ref().is_some_and(|template| template.has("device")))
+        {
+            added.push((name, Arc::new(split().map(|parts| parts?.0).collect::<StringArray>())));
+        }
+        let own =
+            batch.schema_ref().fields().iter().map(|field| field.name().as_str()).zip(batch.columns().iter().cloned());
+        // Of two columns of one name, the first is read.
+        chunk.batch = RecordBatch::try_from_iter(added.into_iter().chain(own))?;
+        let mut counts = Tally::default();
+        let taken = normalise(chunk, table, &self.columns, &Selection::default(), (&mut counts, paces))?;
+        tally.add(&Tally { readings: counts.accepted, accepted: 0, ..counts });
+        Ok(taken)
+    }
+}

@@ -1,0 +1,134 @@
+//! Finds each column's type and decimal mark. It reads every cell, since a guess from the first rows
+//! would misread the later ones.
+
+use arrow::datatypes::DataType;
+
+use super::grid::Grid;
+use crate::io::text_values::{boolean, is_digits, is_missing, number, plain_integer, stands_for_nothing, truth};
+
+/// How many cells are of each kind.
+#[derive(Clone, Default)]
+pub struct Census {
+    missing_words: u64,
+    error_texts: u64,
+    integers: u64,
+    /// Numbers that are the same with either decimal mark, such as `1e3` or `1 000`.
+    floats: u64,
+    /// Numbers that would not come back the same, such as `007` or one of twenty digits.
+    codes: u64,
+    /// Those that need a decimal point, and a decimal comma.
+    marked: [u64; 2],
+    /// Those like `1.234`, and like `1,234`.
+    either: [u64; 2],
+    /// Those like `1.234.567`, which may as well be addresses.
+    dotted: u64,
+    truths: u64,
+    switches: u64,
+    words: u64,
+    /// The line and the text of the first like `1,234`.
+    pub doubtful: Option<(u64, String)>,
+}
+
+/// The count of a cell's first bytes that are digits.
+#[inline(always)]
+fn digits(cell: &[u8]) -> usize {
+    let mut count = 0;
+    // Eight at a time: a byte is a digit if neither adding 0x46 nor taking 0x30 sets its top bit.
+    while let Some(&word) = cell[count..].first_chunk::<8>() {
+        let word = u64::from_le_bytes(word);
+        let others = (word.wrapping_add(0x4646_4646_4646_4646) | word.wrapping_sub(0x3030_3030_3030_3030))
+            & 0x8080_8080_8080_8080;
+        if others != 0 {
+            return count + others.trailing_zeros() as usize / 8;
+        }
+        count += 8;
+    }
+    count + cell[count..].iter().take_while(|byte| byte.is_ascii_digit()).count()
+}
+
+impl Census {
+    /// `own` are the user's words for a missing value.
+    pub fn add(&mut self, grid: &Grid, place: usize, own: &[String]) {
+        for (cell, (line, _)) in grid.column(place).zip(&grid.lines).filter(|(cell, _)| !cell.is_empty()) {
+            let unsigned = cell.strip_prefix(b"-").unwrap_or(cell);
+            let whole = digits(unsigned);
+            let is_padded = whole == 0 || unsigned[0] == b'0' && whole > 1;
+            match &unsigned[whole..] {
+                [] if !is_padded && whole < 19 && cell != b"-0" => self.integers += 1,
+                [b'.', fraction @ ..] if !is_padded && digits(fraction) == fraction.len() => {
+                    let may_group = fraction.len() == 3 && whole <= 3 && unsigned[0] != b'0';
+                    *if may_group { &mut self.either[0] } else { &mut self.marked[0] } += 1;
+                }
+                // Dates and times.
+                [b'-' | b'/' | b':', b'0'..=b'9', ..] if whole > 0 => self.words += 1,
+                // Once words far outnumber all else, their kind no longer matters.
+                _ if whole == 0 && self.words > 1000 && self.words > 100 * self.numbers() && unsigned.len() > 20 => {
+                    self.words += 1
+                }
+                _ => self.add_other(str::from_utf8(cell).unwrap_or(""), *line, own),
+            }
+        }
+    }
+
+    fn add_other(&mut self, cell: &str, line: u64, own: &[String]) {
+        let is_named = cell.starts_with(|mark: char| mark.is_alphabetic() && !"iI".contains(mark));
+        let readings = if is_named { [None; 2] } else { [false, true].map(|comma| number(cell, comma)) };
+        let is_padded = matches!(cell.trim_start_matches('-').as_bytes(), [b'0', b'0'..=b'9', ..]);
+        *match readings {
+            _ if is_missing(cell) => &mut self.missing_words,
+            [Some(_), _] if plain_integer(cell).is_some() => &mut self.integers,
+            [Some(_), _] if is_padded || is_digits(cell.trim_start_matches('+')) => &mut self.codes,
+            [Some(point), Some(comma)] if point == comma => &mut self.floats,
+            [Some(_), Some(_)] if cell.contains('.') => &mut self.either[0],
+            [Some(_), Some(_)] => {
+                self.doubtful.get_or_insert_with(|| (line, cell.to_owned()));
+                &mut self.either[1]
+            }
+            [Some(_), None] => &mut self.marked[0],
+            [None, Some(_)] if cell.contains(',') => &mut self.marked[1],
+            [None, Some(_)] => &mut self.dotted,
+            _ if truth(cell).is_some() => &mut self.truths,
+            _ if boolean(cell).is_some() => &mut self.switches,
+            _ if (is_named && cell.bytes().all(|byte| !byte.is_ascii_digit()) || !is_named || !own.is_empty())
+                && stands_for_nothing(cell, own) =>
+            {
+                &mut self.error_texts
+            }
+            _ => &mut self.words,
+        } += 1;
+    }
+
+    fn numbers(&self) -> u64 {
+        self.integers + self.floats + self.codes + self.marked.iter().chain(&self.either).sum::<u64>()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.numbers() + self.missing_words + self.error_texts + self.dotted + self.truths + self.switches + self.words
+            == 0
+    }
+
+    /// Whether its own numbers show that the decimal mark is a comma, or is not.
+    pub fn decimal_comma(&self) -> Option<bool> {
+        (self.marked != [0, 0] && self.numbers() >= self.words).then_some(self.marked[1] > self.marked[0])
+    }
+
+    /// Whether it has numbers like `1.234`, and like `1,234`.
+    pub fn has_either(&self) -> [bool; 2] {
+        self.either.map(|count| count > 0 && self.numbers() >= self.words)
+    }
+
+    /// The type of all cells, and that of most.
+    pub fn types(&self, decimal_comma: bool) -> (DataType, DataType) {
+        let (misfits, booleans) = (self.marked[usize::from(!decimal_comma)], self.truths + self.switches);
+        let (dotted, addresses) = if decimal_comma { (self.dotted, 0) } else { (0, self.dotted) };
+        let (numbers, words) = (self.numbers() + dotted - misfits, self.words + misfits + addresses);
+        let (mostly, others) = match () {
+            () if numbers + booleans + words == 0 => (DataType::Null, self.missing_words),
+            () if booleans > numbers + words => (DataType::Boolean, numbers + words + self.switches),
+            () if numbers < words => (DataType::Utf8, 0),
+            () if numbers == self.integers && booleans == 0 => (DataType::Int64, words),
+            () => (DataType::Float64, self.codes + booleans + words),
+        };
+        (if others + self.error_texts == 0 { mostly.clone() } else { DataType::Utf8 }, mostly)
+    }
+}

@@ -1,0 +1,168 @@
+//! Reads the rows of a delimited file, and sets aside the lines that are none.
+
+use super::dialect::Dialect;
+use super::grid::{Blocks, Grid, LONGEST_ROW, MOST_CELLS, Span, TOO_LONG};
+use super::shape::Kind;
+use super::split::{Separator, Split};
+use crate::error::{Error, Result};
+use crate::io::read::unpack::Contents;
+use crate::io::records::flaw;
+use crate::io::text_values::loose;
+
+pub struct Rows {
+    blocks: Blocks,
+    dialect: Dialect,
+    /// The header's names in loose spelling.
+    names: Vec<String>,
+    line: u64,
+    /// How many of a row's first fields are wanted.
+    wanted: usize,
+}
+
+enum Verdict {
+    Row,
+    Blank,
+    Flawed(String),
+    OtherTable,
+}
+
+impl Rows {
+    /// With fewer columns `wanted` than there are, a row that has too many fields may go unnoticed.
+    pub fn open(contents: &Contents, name: &str, dialect: &Dialect, wanted: usize) -> Result<Self> {
+        Ok(Self {
+            blocks: Blocks::open(contents, name, dialect.start.0)?,
+            names: dialect.names.iter().map(|name| loose(name)).collect(),
+            line: dialect.start.1,
+            wanted: dialect.fields.start + wanted,
+            dialect: dialect.clone(),
+        })
+    }
+
+    pub fn next(&mut self, most_rows: usize) -> Result<Option<Grid>> {
+        let mut is_stuck = false;
+        loop {
+            let text = self.blocks.next(self.line, is_stuck)?;
+            if text.is_empty() {
+                return Ok(None);
+            }
+            let mut grid = Grid { width: self.wanted - self.dialect.fields.start, ..Grid::default() };
+            let used = self.fill(&mut grid, &text, most_rows)?;
+            self.blocks.leave(&text[used..]);
+            is_stuck = used == 0;
+            if !is_stuck {
+                return Ok(Some(Grid { text, ..grid }));
+            }
+        }
+    }
+
+    /// Returns how many bytes it has used.
+    fn fill(&mut self, grid: &mut Grid, text: &[u8], most_rows: usize) -> Result<usize> {
+        let (Dialect { separator, is_sheet, fields, key, .. }, mut at) = (&self.dialect, 0);
+        let is_whole = self.wanted == fields.end;
+        let most = if is_whole { usize::MAX } else { self.wanted.max(key.map_or(0, |key| key + 1)) };
+        let is_text = str::from_utf8(text).map_or_else(|flaw| flaw.valid_up_to(), str::len);
+        while at < text.len()
+            && grid.lines.len() + grid.malformed.len() < most_rows
+            && grid.cells.spans.len() < MOST_CELLS
+        {
+            let first = grid.cells.spans.len();
+            let (end, next, breaks) = match separator.split(text, at, self.blocks.has_ended, most, &mut grid.cells) {
+                Split::Record { end, .. } if end - at > LONGEST_ROW => {
+                    return Err(self.blocks.broken(self.line, TOO_LONG));
+                }
+                Split::Record { end, next, breaks } => (end, next, breaks),
+                Split::NeverClosed => return Err(self.blocks.broken(self.line, "a quote is opened and never closed")),
+                Split::Unfinished => {
+                    grid.cells.spans.truncate(first);
+                    break;
+                }
+            };
+            let (spans, line) = (&grid.cells.spans[first..], &text[at..end]);
+            let is_keyed = |key: usize| {
+                spans.get(key).is_some_and(|&span| {
+                    matches!(grid.cells.bytes(text, span), [b'0'..=b'9', ..] | [b'-', b'0'..=b'9', ..])
+                })
+            };
+            let is_sized = spans.len() == self.names.len() || !is_whole && spans.len() > most;
+            let verdict = match () {
+                () if end > is_text && str::from_utf8(line).is_err() => {
+                    Verdict::Flawed("the line is not UTF-8 text (see input.encoding)".to_owned())
+                }
+                () if is_sized && key.is_some_and(is_keyed) && line[0] != b'#' => Verdict::Row,
+                () => self.judge(grid, text, spans, line, next == end),
+            };
+            if let Verdict::Row = verdict {
+                grid.short_rows += u64::from(spans.len() < fields.end && !is_sheet);
+                grid.cells.spans.resize(first + self.wanted, [0, 0]);
+                grid.cells.spans.drain(first..first + fields.start);
+                grid.lines.push((self.line, at..end));
+            } else {
+                grid.cells.spans.truncate(first);
+            }
+            match verdict {
+                Verdict::Flawed(kind) => grid.reject(self.line, flaw(kind), line),
+                Verdict::OtherTable => {
+                    return Err(Error::failure(format!(
+                        "{}:{}: another header begins here, with other columns than the first. Put each table in a file of its own; they can be read together.",
+                        self.blocks.name, self.line
+                    )));
+                }
+                Verdict::Row | Verdict::Blank => {}
+            }
+            (at, self.line) = (next, self.line + 1 + if *is_sheet { 0 } else { breaks });
+        }
+        Ok(at)
+    }
+
+    /// For a line that is not plainly a row. One that `is_cut` has no line end.
+    fn judge(&self, grid: &Grid, text: &[u8], spans: &[Span], line: &[u8], is_cut: bool) -> Verdict {
+        let (Dialect { separator, fields, key, preamble, .. }, width) = (&self.dialect, self.names.len());
+        let cell = |field: usize| {
+            spans.get(field).and_then(|&span| str::from_utf8(grid.cells.bytes(text, span)).ok()).unwrap_or("")
+        };
+        let filled =
+            || fields.clone().take_while(|&field| field < spans.len()).filter(|&field| !cell(field).is_empty());
+        let Some(first) = filled().next() else { return Verdict::Blank };
+        let is_whole = self.wanted == fields.end;
+        let name = |field: usize| loose(cell(field).trim_start_matches(['#', '\u{feff}']));
+        if self.dialect.header_line.is_some() && self.names.contains(&name(first))
+            || key.is_some_and(|key| !cell(key).is_empty() && self.names.contains(&name(key)))
+        {
+            if fields
+                .clone()
+                .all(|field| name(field) == self.names[field] || cell(field).is_empty() && self.names[field].is_empty())
+            {
+                return Verdict::Flawed("the line repeats the header".to_owned());
+            }
+            let is_header =
+                key.is_some() && filled().count() > 1 && filled().all(|field| !Kind::of(cell(field)).is_value());
+            if is_whole && is_header && !preamble.contains(line) {
+                return Verdict::OtherTable;
+            }
+        }
+        let is_short = spans.len() < width;
+        let is_lone = fields.len() > 1 && filled().count() == 1 && Kind::of(cell(first)) == Kind::Word;
+        Verdict::Flawed(match () {
+            () if preamble.contains(line) => "the line repeats the header".to_owned(),
+            () if is_lone
+                || line.starts_with(b"#")
+                    && (is_short || line.starts_with(b"# ") || *key == Some(0))
+                    && Kind::of(cell(0)) != Kind::Void =>
+            {
+                "the line is a comment or a footer".to_owned()
+            }
+            () if !is_whole => return Verdict::Row,
+            () if fields.end == width && (width..spans.len()).any(|field| !cell(field).is_empty()) => {
+                format!("the line has more than the header's {width} fields")
+            }
+            // Between spaces, nothing shows which field is absent.
+            () if is_short && matches!(separator, Separator::Blanks { .. }) => {
+                format!("the line has fewer than the header's {width} fields")
+            }
+            () if is_short && is_cut && grid.short_rows == 0 => {
+                format!("the file ends within this line, before the header's {width} fields do")
+            }
+            () => return Verdict::Row,
+        })
+    }
+}

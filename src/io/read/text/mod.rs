@@ -1,0 +1,229 @@
+//! Text files, delimited or JSON. Each is [decoded](decode), split into a [grid] of cells, and typed
+//! by a [census] of all of them.
+
+mod census;
+mod decode;
+mod delimited;
+mod dialect;
+mod grid;
+mod json;
+mod shape;
+mod split;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::datatypes::{Field, Schema};
+
+use super::unpack::Contents;
+use super::{Chunk, Chunks, Column, Doubt, Header, Origin, Wish};
+use crate::error::Result;
+use crate::io::connector::Connector;
+use crate::io::message::layout::Naming;
+use crate::io::settings::InputSettings;
+use crate::text::listed;
+use census::Census;
+use dialect::{Dialect, SAMPLE_BYTES};
+use grid::Grid;
+use split::Separator;
+
+pub struct Text {
+    contents: Contents,
+    name: String,
+    syntax: Syntax,
+    /// For each of the header's columns, its place in the grid.
+    places: Vec<usize>,
+    pub description: String,
+}
+
+enum Syntax {
+    Delimited(Dialect),
+    Json((json::Form, usize), Naming, Vec<String>),
+}
+
+enum Rows {
+    Delimited(delimited::Rows),
+    Json(json::Rows),
+}
+
+impl Rows {
+    fn next(&mut self, most_rows: usize) -> Result<Option<Grid>> {
+        match self {
+            Self::Delimited(rows) => rows.next(most_rows),
+            Self::Json(rows) => rows.next(most_rows),
+        }
+    }
+}
+
+impl Text {
+    /// With the header, and the number of rows. `sheet` names the one that the text is a copy of.
+    pub fn open(
+        contents: Contents,
+        name: &str,
+        sheet: Option<&str>,
+        connector: &Connector,
+    ) -> Result<(Self, Header, u64)> {
+        let (settings, mut header) = (&connector.input, Header::new(name, Vec::new()));
+        let label = if sheet.is_some() { Some("utf-8") } else { settings.encoding.as_deref() };
+        let (contents, encoding) = decode::to_utf8(contents, name, label)?;
+        let sample = contents.head(SAMPLE_BYTES)?;
+        let (syntax, description) = match json::detect(if sheet.is_some() { &[] } else { &sample }, name)? {
+            Some(form) => {
+                let kind = if form.0 == json::Form::Lines { "JSON Lines" } else { "JSON" };
+                (
+                    Syntax::Json(form, Naming::new(&connector.stream), Vec::new()),
+                    format!("{kind} in {}", encoding.name()),
+                )
+            }
+            None => {
+                let dialect;
+                (dialect, header.doubts) = Dialect::detect(&sample, name, sheet.is_some(), settings)?;
+                let kind = sheet.map_or_else(
+                    || format!("{} text, split at {}", encoding.name(), dialect.separator),
+                    |sheet| format!("xlsx, sheet `{sheet}`"),
+                );
+                let place = dialect
+                    .header_line
+                    .map_or_else(|| "no header".to_owned(), |line| format!("the header on line {line}"));
+                if dialect.header_line.is_none() && settings.names.is_empty() {
+                    header.notes.push(format!(
+                        "{name} has no header, so its columns are column_1, column_2 and so on; input.names names them."
+                    ));
+                }
+                (Syntax::Delimited(dialect), format!("{kind}, with {place}"))
+            }
+        };
+        let mut text = Self { contents, name: name.to_owned(), syntax, places: Vec::new(), description };
+        let rows = text.describe(&mut header, settings)?;
+        Ok((text, header, rows))
+    }
+
+    fn rows(&self, wanted: Option<usize>) -> Result<Rows> {
+        Ok(match &self.syntax {
+            Syntax::Delimited(dialect) => Rows::Delimited(delimited::Rows::open(
+                &self.contents,
+                &self.name,
+                dialect,
+                wanted.unwrap_or(dialect.fields.len()),
+            )?),
+            Syntax::Json(form, naming, names) => {
+                Rows::Json(json::Rows::open(&self.contents, &self.name, *form, naming, names)?)
+            }
+        })
+    }
+
+    fn describe(&mut self, header: &mut Header, settings: &InputSettings) -> Result<u64> {
+        let (mut rows, own) = (self.rows(None)?, settings.missing_words());
+        let (mut censuses, mut count, mut short) = (Vec::<Census>::new(), 0, 0);
+        while let Some(grid) = rows.next(usize::MAX)? {
+            censuses.resize(grid.width, Census::default());
+            censuses.iter_mut().enumerate().for_each(|(place, census)| census.add(&grid, place, &own));
+            (count, short) = (count + grid.lines.len() as u64, short + grid.short_rows);
+        }
+        if short > 0 {
+            header.notes.push(format!(
+                "{}: {short} rows have fewer fields than the header; their last values count as missing.",
+                self.name
+            ));
+        }
+        let (names, units, separator) = match (&mut self.syntax, rows) {
+            (Syntax::Json(.., names), Rows::Json(rows)) => {
+                *names = rows.names;
+                (&names[..], &[][..], None)
+            }
+            (Syntax::Delimited(Dialect { names, units, fields, separator, is_sheet, .. }), _) => {
+                (&names[fields.clone()], &units[fields.clone()], (!*is_sheet).then_some(*separator))
+            }
+            _ => return Ok(0),
+        };
+        censuses.resize(names.len(), Census::default());
+        self.places =
+            (0..names.len()).filter(|&place| !names[place].is_empty() || !censuses[place].is_empty()).collect();
+        let shown: HashSet<bool> = censuses.iter().filter_map(Census::decimal_comma).collect();
+        let (mut taken, mut grouped) = (HashSet::from_iter(names.iter().cloned()), Vec::new());
+        for &place in &self.places {
+            let (census, name) = (&censuses[place], own_name(names, place, &mut taken, header));
+            let marks = (settings.decimal.map(|mark| mark == ',').or(census.decimal_comma()), census.has_either());
+            let decimal_comma = decimal_comma(marks, &shown, separator).unwrap_or_else(|| {
+                let (line, cell) = census.doubtful.clone().unwrap_or_default();
+                let question = format!(
+                    "{}:{line}: in column `{name}`, `{cell}` may have a decimal comma or a thousands mark. Set input.decimal to \",\" for the first, or to \".\" for the second.",
+                    self.name
+                );
+                header.doubts.push(Doubt { column: Some(name.clone()), ..Doubt::new("input.decimal=.", question) });
+                false
+            });
+            grouped.extend(
+                (marks.0.is_none() && marks.1[usize::from(!decimal_comma)] && !shown.is_empty()).then(|| name.clone()),
+            );
+            let (data_type, mostly) = census.types(decimal_comma);
+            header.units.extend(units.get(place).map(|unit| (name.clone(), unit.clone())));
+            header.columns.push(Column { name, data_type, mostly, decimal_comma });
+        }
+        if !grouped.is_empty() {
+            header.notes.push(format!(
+                "{}: by the other columns' decimal mark, the one in {} groups thousands.",
+                self.name,
+                listed(&grouped)
+            ));
+        }
+        if header.columns.iter().any(|column| column.decimal_comma) {
+            self.description += " and decimal commas";
+        }
+        Ok(count)
+    }
+
+    /// There is a wish for each of the text's own columns.
+    pub fn read(&self, columns: &[Column], wishes: &[Wish], most_rows: usize) -> Result<Chunks> {
+        let all = self.places.iter().zip(columns).zip(wishes).filter(|(_, wish)| **wish != Wish::Nothing);
+        let wanted = Vec::from_iter(all.map(|((&place, column), &wish)| (place, column.clone(), wish)));
+        let last = wanted.last().map(|(place, ..)| place + 1).filter(|_| wishes.contains(&Wish::Skim));
+        let mut rows = self.rows(last)?;
+        let chunk = move |grid: Grid| {
+            let column = |(place, column, wish): &(usize, Column, Wish)| {
+                let numbers = if *wish == Wish::Numbers { grid.numbers(*place, column.decimal_comma) } else { None };
+                let cells = numbers.map_or_else(|| grid.texts(*place), Ok)?;
+                Ok((Field::new(&column.name, cells.data_type().clone(), true), cells))
+            };
+            let (fields, cells): (Vec<Field>, _) = wanted.iter().map(column).collect::<Result<_>>()?;
+            let options = RecordBatchOptions::new().with_row_count(Some(grid.lines.len()));
+            let batch = RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), cells, &options)?;
+            Ok(Chunk {
+                batch,
+                origin: Origin::Lines { lines: grid.lines, text: grid.text },
+                flaws: Default::default(),
+                malformed: grid.malformed,
+            })
+        };
+        Ok(Box::new(std::iter::from_fn(move || rows.next(most_rows).transpose()).map(move |grid| chunk(grid?))))
+    }
+}
+
+/// Gives a name to a column that has none, or has an earlier one's.
+fn own_name(names: &[String], place: usize, taken: &mut HashSet<String>, header: &mut Header) -> String {
+    let name = &names[place];
+    if !name.is_empty() && !names[..place].contains(name) {
+        return name.clone();
+    }
+    let (stem, first) = if name.is_empty() { ("column", place + 1) } else { (name.as_str(), 2) };
+    let free =
+        (first..).map(|number| format!("{stem}_{number}")).find(|free| taken.insert(free.clone())).unwrap_or_default();
+    header.twins.extend((!name.is_empty()).then(|| (name.clone(), free.clone())));
+    free
+}
+
+/// `own` is what is set or what the column shows, and `shown` what the others do. Without a
+/// `separator`, the format's own numbers have points. `None` where nothing tells.
+fn decimal_comma(
+    (own, either): (Option<bool>, [bool; 2]),
+    shown: &HashSet<bool>,
+    separator: Option<Separator>,
+) -> Option<bool> {
+    let agreed = shown.iter().next().copied().filter(|_| shown.len() == 1 && (separator.is_some() || !either[0]));
+    own.or(agreed).or(match either {
+        [_, false] => Some(false),
+        [false, true] if separator == Some(Separator::Byte(b';')) && shown.is_empty() => Some(true),
+        _ => None,
+    })
+}

@@ -1,0 +1,167 @@
+//! Splits one record of delimited text into cells.
+
+use memchr::{memchr, memchr_iter, memchr2, memchr3};
+
+use super::grid::{Cells, Span};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Separator {
+    Byte(u8),
+    /// At least so many blanks. With `joins_times`, a time of day belongs to the date before it.
+    Blanks {
+        least: usize,
+        joins_times: bool,
+    },
+}
+
+pub enum Split {
+    /// Its bytes end at `end`, the next one's begin at `next`, and it holds so many line ends.
+    Record {
+        end: usize,
+        next: usize,
+        breaks: u64,
+    },
+    /// The text ends before the record does.
+    Unfinished,
+    NeverClosed,
+}
+
+#[inline(always)]
+fn trimmed(text: &[u8], mut from: usize, mut until: usize) -> Span {
+    while from < until && text[from] <= b' ' {
+        from += 1;
+    }
+    while from < until && text[until - 1] <= b' ' {
+        until -= 1;
+    }
+    [from as u32, until as u32]
+}
+
+fn is_line_end(byte: u8) -> bool {
+    byte == b'\n' || byte == b'\r'
+}
+
+fn ended(text: &[u8], end: usize, breaks: u64, is_last: bool) -> Split {
+    match text[end..] {
+        [] | [b'\r'] if !is_last => Split::Unfinished,
+        [] => Split::Record { end, next: end, breaks },
+        [b'\r', b'\n', ..] => Split::Record { end, next: end + 2, breaks },
+        // Python's csv module on Windows writes this.
+        [b'\r', b'\r', b'\n', ..] => Split::Record { end, next: end + 3, breaks },
+        _ => Split::Record { end, next: end + 1, breaks },
+    }
+}
+
+impl Separator {
+    /// Adds the cells of the record at `from`, or at least the first `most`. No more text follows if it `is_last`.
+    #[inline]
+    pub fn split(self, text: &[u8], from: usize, is_last: bool, most: usize, cells: &mut Cells) -> Split {
+        let end = memchr3(b'\n', b'\r', b'"', &text[from..]).map_or(text.len(), |at| from + at);
+        let (Self::Byte(separator), false) = (self, text.get(end) == Some(&b'"')) else {
+            return self.split_with_care(text, from, is_last, cells);
+        };
+        let mut start = from;
+        for at in memchr_iter(separator, &text[from..end]).take(most) {
+            cells.spans.push(trimmed(text, start, from + at));
+            start = from + at + 1;
+        }
+        cells.spans.push(trimmed(text, start, end));
+        ended(text, end, 0, is_last)
+    }
+
+    fn is_padding(self, byte: u8) -> bool {
+        (byte == b' ' || byte == b'\t') && self != Self::Byte(byte)
+    }
+
+    /// Whether a cell that began at `from` ends at `at`.
+    fn ends_cell(self, text: &[u8], from: usize, at: usize) -> bool {
+        match (text.get(at).filter(|&&byte| !is_line_end(byte)), self) {
+            (None, _) => true,
+            (Some(&byte), Self::Byte(separator)) => byte == separator,
+            (Some(&byte), Self::Blanks { least, joins_times }) => {
+                let is_clock = matches!(text[at + 1..], [b'0'..=b'9', b':', ..] | [b'0'..=b'9', _, b':', ..]);
+                let is_joined = joins_times && is_clock && at - from <= 11 && !text[from..at].contains(&b':');
+                byte == b'\t' || !is_joined && text[at..].iter().take(least).all(|&byte| self.is_padding(byte))
+            }
+        }
+    }
+
+    fn split_with_care(self, text: &[u8], mut at: usize, is_last: bool, cells: &mut Cells) -> Split {
+        let past_padding = |at: usize| at + text[at..].iter().take_while(|&&byte| self.is_padding(byte)).count();
+        let mut breaks = 0;
+        loop {
+            at = past_padding(at);
+            let mut quoted = None;
+            if text.get(at) == Some(&b'"') {
+                let close = closing_quote(text, at + 1);
+                let inside = &text[at + 1..close.unwrap_or(text.len())];
+                let spans_lines = memchr2(b'\n', b'\r', inside).is_some();
+                let ends_there = |close: &usize| {
+                    [close + 1, past_padding(close + 1)].iter().any(|&end| self.ends_cell(text, at, end))
+                };
+                match close.filter(ends_there) {
+                    Some(close) if close + 1 < text.len() || is_last => quoted = Some((close, inside)),
+                    _ if !is_last && close.is_none_or(|close| close + 1 == text.len()) => return Split::Unfinished,
+                    _ if spans_lines || close.is_none() => return Split::NeverClosed,
+                    // A quote with more after it, as in `"5" pipe`, is part of the cell.
+                    _ => {}
+                }
+            }
+            let end = match quoted {
+                Some((close, inside)) => {
+                    breaks += memchr_iter(b'\n', inside).count() as u64;
+                    let is_plain = memchr(b'"', inside).is_none();
+                    let span = if is_plain {
+                        trimmed(text, at + 1, close)
+                    } else {
+                        cells.keep(unescaped(inside).trim_ascii())
+                    };
+                    cells.spans.push(span);
+                    close + 1
+                }
+                None => {
+                    let end = (at..text.len()).find(|&end| self.ends_cell(text, at, end)).unwrap_or(text.len());
+                    cells.spans.push(trimmed(text, at, end));
+                    end
+                }
+            };
+            at = past_padding(end);
+            if text.get(at).is_none_or(|&byte| is_line_end(byte)) {
+                return ended(text, at, breaks, is_last);
+            }
+            at += usize::from(matches!(self, Self::Byte(_)));
+        }
+    }
+}
+
+fn closing_quote(text: &[u8], mut from: usize) -> Option<usize> {
+    loop {
+        let quote = from + memchr(b'"', &text[from..])?;
+        if text.get(quote + 1) != Some(&b'"') {
+            return Some(quote);
+        }
+        from = quote + 2;
+    }
+}
+
+fn unescaped(inside: &[u8]) -> Vec<u8> {
+    let mut is_second = true;
+    let is_kept = |byte: &u8| {
+        is_second ^= *byte == b'"';
+        *byte != b'"' || is_second
+    };
+    inside.iter().copied().filter(is_kept).collect()
+}
+
+impl std::fmt::Display for Separator {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Byte(b',') => "commas".fmt(formatter),
+            Self::Byte(b';') => "semicolons".fmt(formatter),
+            Self::Byte(b'\t') => "tabs".fmt(formatter),
+            Self::Byte(0) => "line ends".fmt(formatter),
+            &Self::Byte(other) => write!(formatter, "`{}`", char::from(other)),
+            Self::Blanks { .. } => "spaces".fmt(formatter),
+        }
+    }
+}
