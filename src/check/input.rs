@@ -241,7 +241,7 @@ fn device_hint(columns: &[ColumnFacts]) -> Option<String> {
     let may_be = |column: &&ColumnFacts| {
         let is_named =
             words(&column.name).last().is_some_and(|word| DEVICE_WORDS.split(' ').any(|known| known == word));
-        is_named && ["text", "integer"].contains(&column.kind) && ["other", "channel", "id"].contains(&column.role)
+        is_named && ["text", "integer"].contains(&column.kind) && ["other", "id"].contains(&column.role)
     };
     let names = Vec::from_iter(columns.iter().filter(may_be).map(|column| format!("`{}`", column.name)));
     (!names.is_empty()).then(|| {

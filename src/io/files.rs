@@ -203,13 +203,7 @@ impl Files {
     fn survey(&mut self, mut readings: Readings, name: &str, needed: &[String]) -> Result<()> {
         let survey = Survey::of(&self.tables, &readings)?;
         self.doubts.extend(survey.settle_good(&mut readings, &mut self.notes));
-        if readings.settings.grid.is_none() {
-            let grid = readings.settings.grid.insert(survey.grid(readings.columns.clock.is_numeric()));
-            let note = format!(
-                "The tags do not share their times, so they are aligned to a grid of {grid}; input.grid sets another."
-            );
-            self.notes.extend((grid.seconds(true) != Some(0.0)).then_some(note));
-        }
+        survey.settle_grid(&mut readings, &mut self.notes);
         let (tags, silent) = survey.columns(&readings, needed);
         self.notes.extend(
             (!silent.is_empty()).then(|| format!("Left out, since they never have a good value: {}.", listed(&silent))),

@@ -105,9 +105,9 @@ fn is_sentinel(end: f64, sorted: &[f64], is_action: bool) -> bool {
     // A value just beyond the others is their tail, however round it is.
     let is_apart = gap >= 0.5 * spread(4) && gap > 5.0 * spread(50) / levels as f64;
     let is_small = end == -1.0 && (low < 0.0 || count < 3);
-    is_apart
-        && (looks_marked(end) && !is_small
-            || !is_action && end != 0.0 && count >= 3 && spread(100) > 0.0 && gap >= 10.0 * spread(100))
+    // One between zero and the others is rather the level of a machine at rest.
+    let is_far = (end < 0.0 || end > high.max(0.0)) && count >= 3 && spread(100) > 0.0 && gap >= 10.0 * spread(100);
+    is_apart && (looks_marked(end) && !is_small || is_far && !is_action)
 }
 
 fn has_word(name: &str, known: &str) -> bool {
@@ -179,7 +179,9 @@ pub fn spot(episodes: &[Episode<'_>], roles: &Roles, settings: &InputSettings) -
         let [rises, falls] = [1.0, -1.0].map(|sign| steps.iter().filter(|[from, to]| sign * (to - from) > 0.0).count());
         let no_channel = match () {
             () if !roles.channels.contains(name) || own.angle.is_some() => None,
-            () if sorted.is_empty() => Some((Kind::Empty, "it has no values")),
+            () if sorted.is_empty() => {
+                Some((Kind::Empty, if count == 0 { "it has no values" } else { "it has no other values" }))
+            }
             () if rises >= FEWEST_RISES && 200 * falls <= rises && turn(name, &sorted, &steps).is_none() => {
                 Some((Kind::Counter, "it only counts up"))
             }

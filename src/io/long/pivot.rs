@@ -20,9 +20,9 @@ use crate::io::rejects::Tally;
 use crate::io::settings::Span;
 use crate::io::time::{Clock, ordered};
 
-const USUAL_HOLD: f64 = 10.0;
+pub const USUAL_HOLD: f64 = 10.0;
 /// One reading makes at most so many rows.
-const MOST_HOLD: f64 = 10_000.0;
+pub const MOST_HOLD: f64 = 10_000.0;
 const BATCH_VALUES: f64 = 4e6;
 
 #[derive(Clone, Serialize, Deserialize)]

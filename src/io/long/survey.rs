@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use arrow::array::AsArray;
 use arrow::datatypes::DataType;
 
+use super::pivot::{MOST_HOLD, USUAL_HOLD};
 use super::readings::{Readings, Said, View};
 use crate::error::{Error, Result};
 use crate::io::columns::{DEVICE, stamps};
@@ -17,8 +18,6 @@ use crate::text::listed;
 
 const SCAN_ROWS: usize = 65_536;
 const SAMPLED: usize = 512;
-/// With fewer tags than this at the mean instant, they do not share their times.
-const SHARED: f64 = 1.5;
 /// The lengths that a grid is rounded up to, in seconds, times a power of ten below the first.
 const ROUND: [f64; 16] =
     [1.0, 2.0, 5.0, 10.0, 15.0, 20.0, 30.0, 60.0, 120.0, 300.0, 600.0, 900.0, 1800.0, 3600.0, 21_600.0, 86_400.0];
@@ -41,6 +40,11 @@ pub struct Survey {
     qualities: BTreeMap<String, u64>,
     /// The tags at some instants of some devices, chosen by their hash.
     instants: BTreeMap<u64, Vec<usize>>,
+}
+
+fn rounded(seconds: f64) -> f64 {
+    let scale = 10f64.powf(-seconds.log10().floor().min(0.0));
+    ROUND.into_iter().find(|round| *round >= 0.95 * seconds * scale).map_or(seconds.round(), |round| round / scale)
 }
 
 impl Survey {
@@ -130,16 +134,32 @@ impl Survey {
         ))
     }
 
-    /// Zero where the tags share their times, and else the usual step of the middle one.
-    pub fn grid(&self, is_numeric: bool) -> Span {
-        let tags = self.instants.values().map(Vec::len).sum::<usize>() as f64 / self.instants.len() as f64;
+    /// Sets the grid and the staleness, unless the user has set the grid. Tags that mostly share their
+    /// times need none; others get the usual step of the middle one. A slow tag is held for two of its steps.
+    pub fn settle_grid(&self, readings: &mut Readings, notes: &mut Vec<String>) {
+        let span = |seconds: f64| {
+            if readings.columns.clock.is_numeric() { Span::Number(seconds) } else { Span::Text(format!("{seconds}s")) }
+        };
         let mut steps = Vec::from_iter(self.tags.iter().filter_map(|tag| quantile(&mut tag.steps.clone(), 0.5)));
-        let is_sparse = steps.len() > 1 && tags < SHARED.max(0.25 * steps.len().min(16) as f64);
-        let Some(step) = quantile(&mut steps, 0.5).filter(|_| is_sparse) else { return Span::Number(0.0) };
-        let scale = 10f64.powf(-step.log10().floor().min(0.0));
-        let grid =
-            ROUND.into_iter().find(|round| *round >= 0.95 * step * scale).map_or(step.round(), |round| round / scale);
-        if is_numeric { Span::Number(grid) } else { Span::Text(format!("{grid}s")) }
+        let [step, slowest] = [0.5, 1.0].map(|share| quantile(&mut steps, share).map_or(0.0, rounded));
+        let count = |least: usize| self.instants.values().map(Vec::len).filter(|&tags| tags >= least).sum::<usize>();
+        let (is_sparse, settings) =
+            (steps.len() > 1 && 2 * count(2.max(steps.len().min(16) / 4)) < count(1), &mut readings.settings);
+        if settings.grid.is_some() {
+            return;
+        }
+        settings.grid = Some(if is_sparse { span(step) } else { Span::Number(0.0) });
+        notes.extend(is_sparse.then(|| {
+            format!(
+                "The tags do not share their times, so they are aligned to a grid of {}; input.grid sets another.",
+                span(step)
+            )
+        }));
+        if slowest > step && settings.stale.is_none() {
+            let stale =
+                settings.stale.insert(span(rounded((2.0 * slowest).clamp(USUAL_HOLD * step, 0.1 * MOST_HOLD * step))));
+            notes.push(format!("A value is held for {stale} at most; input.stale sets another limit."));
+        }
     }
 
     /// A column for each tag that has had a good value, or is `needed`; and the names of the others.

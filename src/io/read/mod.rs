@@ -3,6 +3,8 @@
 mod binary;
 mod partitions;
 pub mod spool;
+#[cfg(test)]
+mod tests;
 mod text;
 mod unpack;
 mod xlsx;

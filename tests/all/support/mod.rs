@@ -87,6 +87,13 @@ impl Folder {
         self.undrift(&format!("train reference.parquet --model model --actions load --json {flags}")).ok().json()
     }
 
+    /// What `check` makes of a file with these contents.
+    #[track_caller]
+    pub fn check(&self, contents: impl AsRef<[u8]>, flags: &str) -> serde_json::Value {
+        self.write("log.csv", contents);
+        self.undrift(&format!("check log.csv --json {flags}")).ok().json()
+    }
+
     /// Runs on a file that is already there.
     pub fn run_on(&self, input: &str, flags: &str) -> Exit {
         self.undrift(&format!("run --input {input} --model model --out out --overwrite --json {flags}"))
@@ -117,6 +124,12 @@ impl Folder {
     pub fn posteriors(&self, channel: &str) -> Table {
         self.table("posteriors").only("channel", channel)
     }
+}
+
+#[track_caller]
+pub fn channel_in<'a>(facts: &'a serde_json::Value, name: &str) -> &'a serde_json::Value {
+    let found = facts["channels"].as_array().unwrap().iter().find(|channel| channel["name"] == name);
+    found.unwrap_or_else(|| panic!("no channel {name} in {facts}"))
 }
 
 pub fn finish(command: &mut Command) -> Exit {
