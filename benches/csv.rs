@@ -3,7 +3,6 @@
 //! undrift runs with a selection that keeps no row, so it does all that comes before the dataflow: it
 //! fingerprints the file, finds its dialect, types and order, and parses every value. `arrow-csv` is told the schema.
 
-#[expect(dead_code, reason = "memory is not measured here")]
 mod support;
 
 use std::fs::File;

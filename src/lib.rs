@@ -41,6 +41,7 @@ mod files;
 mod forecast;
 mod model;
 mod numeric;
+mod sealed;
 mod settings_text;
 mod text;
 
@@ -51,9 +52,14 @@ mod cli;
 #[cfg(feature = "cli")]
 mod dataflow;
 #[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod embedding;
+#[cfg(feature = "cli")]
 mod evaluate;
 #[cfg(feature = "cli")]
 mod halt;
+#[cfg(feature = "cli")]
+mod interrupt;
 #[cfg(feature = "cli")]
 mod io;
 #[cfg(feature = "cli")]
@@ -62,6 +68,8 @@ mod monitor;
 mod pipeline;
 #[cfg(feature = "cli")]
 mod progress;
+#[cfg(feature = "cli")]
+mod report;
 #[cfg(feature = "cli")]
 mod simulate;
 #[cfg(feature = "cli")]

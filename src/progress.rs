@@ -2,11 +2,13 @@
 //! on a terminal.
 
 use std::io::Write;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 
+use crate::halt::locked;
 use crate::text::printable;
 
 /// The work whose rows are counted even if their total is not known.
@@ -16,6 +18,8 @@ pub const CORRECTING: &str = "Correcting";
 pub struct Progress {
     bar: ProgressBar,
     log: Option<Log>,
+    /// Where lines go in place of standard error.
+    collected: Option<Arc<Mutex<Vec<String>>>>,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -28,12 +32,25 @@ pub enum Log {
 
 impl Progress {
     pub fn new(log: Log) -> Self {
-        Self { bar: if log == Log::Text { ProgressBar::no_length() } else { ProgressBar::hidden() }, log: Some(log) }
+        Self {
+            bar: if log == Log::Text { ProgressBar::no_length() } else { ProgressBar::hidden() },
+            log: Some(log),
+            collected: None,
+        }
     }
 
     /// For work on temporary files, of which the user should hear nothing.
     pub fn silent() -> Self {
-        Self { bar: ProgressBar::hidden(), log: None }
+        Self { bar: ProgressBar::hidden(), log: None, collected: None }
+    }
+
+    /// Keeps the messages, as JSON, for a host that has its own log.
+    pub fn collecting() -> Self {
+        Self { collected: Some(Arc::default()), ..Self::new(Log::Json) }
+    }
+
+    pub fn take_collected(&self) -> Vec<String> {
+        self.collected.iter().flat_map(|lines| std::mem::take(&mut *locked(lines))).collect()
     }
 
     /// `rows` is the total, if it is known.
@@ -102,6 +119,9 @@ impl Progress {
             }
             _ => return,
         };
+        if let Some(lines) = &self.collected {
+            return locked(lines).extend(label.map(|_| line));
+        }
         // A log reader that has gone away must not stop the work.
         self.bar.suspend(|| _ = std::io::stderr().write_all(line.as_bytes()));
     }

@@ -20,6 +20,10 @@ pub fn from_toml(text: &str, place: &str) -> Result<Value> {
     Ok(plain(toml::Value::Table(table)))
 }
 
+pub fn from_json(text: &str) -> Result<Value> {
+    serde_json::from_str(text).map_err(|cause| Error::usage(format!("the settings cannot be read: {cause}.")))
+}
+
 /// Dates become text. So do infinities, which JSON would turn into nulls and so into defaults.
 fn plain(value: toml::Value) -> Value {
     match value {

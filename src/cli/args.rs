@@ -25,9 +25,9 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Simulate a fleet, train, run, and show the error before and after
+    /// Simulate a fleet, train, run, show the error before and after, and write a report
     Demo {
-        /// Keep the data, the model and the results in this folder
+        /// Keep the data, the model and the results in this folder [default: keep only undrift-demo.html]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
         /// Replace files of the same names that are not a demo's
@@ -44,8 +44,22 @@ pub enum Command {
     Evaluate(Box<Evaluate>),
     /// Write a fleet with known drift, and its truth
     Simulate(Simulate),
+    /// Write DIR/report.html: the sensors to see to, and the evidence
+    Report {
+        /// The --out folder of a run, which may still be going
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+        /// Write this file instead
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+        /// Report only on these devices
+        #[arg(long, value_name = "A,B", value_delimiter = ',')]
+        devices: Vec<String>,
+    },
     /// Print the JSON Schema of pipeline files
     Schema,
+    /// Print a script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
@@ -167,6 +181,9 @@ pub struct Evaluate {
     /// The file that `undrift train` wrote
     #[arg(long, value_name = "FILE")]
     model: Option<String>,
+    /// Also write the figures as a page, such as evaluation.html
+    #[arg(long, value_name = "FILE", conflicts_with = "experiments")]
+    pub report: Option<PathBuf>,
     /// The same seed gives the same drift
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,

@@ -14,6 +14,8 @@ use crate::train::TrainReport;
 
 /// Marks a folder whose files a later demo may replace.
 const MARK: &str = ".undrift-demo";
+/// The report, in the working folder, if nothing else is kept.
+const LONE_REPORT: &str = "undrift-demo.html";
 
 #[derive(Serialize)]
 pub struct Demo {
@@ -23,6 +25,8 @@ pub struct Demo {
     pub score: Score,
     /// Where the files were kept, if they were.
     pub folder: Option<String>,
+    /// `None` if it could not be written.
+    pub report: Option<String>,
 }
 
 pub fn demo(out: Option<&Path>, overwrite: bool, progress: &Progress) -> Result<Demo> {
@@ -36,5 +40,14 @@ pub fn demo(out: Option<&Path>, overwrite: bool, progress: &Progress) -> Result<
     let run = crate::dataflow::run(&pipeline, &Default::default(), progress)?;
     crate::files::replace(&folder.join(MARK), |_| Ok(()))?;
     let score = score(folder, &folder.join(RESULTS).join("corrected"), &Model::load(pipeline.model()?)?)?;
-    Ok(Demo { fleet, train, run, score, folder: out.map(|folder| folder.display().to_string()) })
+    let page = out.is_none().then_some(Path::new(LONE_REPORT));
+    let report = match crate::report::of_run(&folder.join(RESULTS), page, &[], progress) {
+        // The working folder was not asked for, and may be closed to us.
+        Err(error) if out.is_none() => {
+            progress.warn("report", &error.to_string());
+            None
+        }
+        written => Some(written?.report),
+    };
+    Ok(Demo { fleet, train, run, score, report, folder: out.map(|folder| folder.display().to_string()) })
 }

@@ -9,7 +9,7 @@ mod print;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use serde::Serialize;
 
 use crate::error::{Error, Result};
@@ -51,7 +51,12 @@ fn execute(arguments: &Arguments, progress: &Progress) -> Result<Option<String>>
         Command::Run(run) => {
             let pipeline = run.pipeline()?;
             let summary = crate::dataflow::run(&pipeline, &Halt::on_signals()?, progress)?;
-            let text = show(json, &summary, print::run);
+            let hint = pipeline
+                .output
+                .dir
+                .as_ref()
+                .map(|folder| format!("\nFor the evidence: undrift report {}", folder.display()));
+            let text = show(json, &summary, |summary| print::run(summary) + &hint.clone().unwrap_or_default());
             progress.record("finished", serde_json::json!({"summary": summary}));
             if Routes::new(&pipeline.output)?.stdout.is_some() {
                 progress.say(text.trim_end());
@@ -65,8 +70,11 @@ fn execute(arguments: &Arguments, progress: &Progress) -> Result<Option<String>>
             show(json, &results, |results| format!("{}\nWrote {}.", results.page, results.files.join(", ")))
         }
         Command::Evaluate(evaluate) => {
+            evaluate.report.as_deref().map_or(Ok(()), crate::report::check_name)?;
             let report = crate::evaluate::evaluate(&evaluate.logs, &evaluate.pipeline()?, evaluate.seed, progress)?;
-            show(json, &report, evaluation::in_words)
+            evaluate.report.iter().try_for_each(|page| crate::report::of_evaluation(&report, page))?;
+            let written = evaluate.report.as_ref().map_or(String::new(), |page| format!("Wrote {}.", page.display()));
+            show(json, &report, |report| evaluation::in_words(report) + &written)
         }
         Command::Check(check) => {
             let (inputs, pipeline) = check.pipeline()?;
@@ -83,6 +91,15 @@ fn execute(arguments: &Arguments, progress: &Progress) -> Result<Option<String>>
                 }
             }
             show(json, &fleet, |fleet| print::simulate(fleet, simulate.out.as_deref(), simulate.to.as_deref()))
+        }
+        Command::Report { folder, out, devices } => {
+            show(json, &crate::report::of_run(folder, out.as_deref(), devices, progress)?, print::report)
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Arguments::command(), "undrift", &mut script);
+            let _ = std::io::stdout().write_all(&script);
+            return Ok(None);
         }
         Command::Schema => show(true, &schemars::schema_for!(crate::pipeline::Pipeline), |_| String::new()),
     }))

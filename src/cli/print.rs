@@ -7,6 +7,7 @@ use indicatif::HumanCount;
 
 use super::demo::Demo;
 use crate::dataflow::{Attention, FactCounts, RunSummary};
+use crate::report::Written;
 use crate::simulate::{DRIFT, FIELD, Fleet, PIPELINE, REFERENCE, TRUTH};
 use crate::text::{listed, short};
 use crate::train::{ChannelReport, Finding, LeftOut, TrainReport};
@@ -283,6 +284,26 @@ pub fn simulate(fleet: &Fleet, folder: Option<&Path>, topic: Option<&str>) -> St
     )
 }
 
+pub fn report(written: &Written) -> String {
+    let state = match written.run {
+        "empty" => "The folder holds no results yet, and the report says so.".to_owned(),
+        run => format!(
+            "{}In need of attention: {} of {}.",
+            if run == "finished" { "" } else { "The run is unfinished. " },
+            HumanCount(written.sensors_to_see as u64),
+            count(written.sensors as u64, "sensor")
+        ),
+    };
+    let room = (written.sensors_charted < written.sensors).then(|| {
+        let (devices, sensors) =
+            (count(written.devices_shown as u64, "device"), count(written.sensors_charted as u64, "sensor"));
+        format!(
+            "It has room for {devices} and the charts of {sensors}, the most urgent first; --devices gives others.\n"
+        )
+    });
+    format!("{state}\nWrote {}; open it in a browser.\n{}", written.report, room.unwrap_or_default())
+}
+
 pub fn demo(demo: &Demo) -> String {
     let rows = [("drifted", demo.score.drifted), ("healthy", demo.score.healthy)].map(|(kind, errors)| {
         [
@@ -296,10 +317,11 @@ pub fn demo(demo: &Demo) -> String {
     let errors = table(["sensors", "values", "error before", "error after", "values changed"], rows.into_iter());
     let kept = match &demo.folder {
         Some(folder) => format!("The logs, the model and the results are in {folder}."),
-        None => "Nothing was kept; give --out DIR to look at the files.".to_owned(),
+        None => "To keep the logs, the model and the results, give --out DIR.".to_owned(),
     };
+    let report = demo.report.as_ref().map_or(String::new(), |path| format!("Open the report in a browser: {path}\n"));
     format!(
-        "1. Simulate\nA fleet of {}; on half of them, sensors drift.\n\n2. Train, on healthy logs of other stations\n{}\n3. Run\n{}\n4. Compare with the truth (root mean square error, in sigmas)\n{errors}\n{kept}\n",
+        "1. Simulate\nA fleet of {}; on half of them, sensors drift.\n\n2. Train, on healthy logs of other stations\n{}\n3. Run\n{}\n4. Compare with the truth (root mean square error, in sigmas)\n{errors}\n{kept}\n{report}",
         count(demo.fleet.devices as u64, "pumping station"),
         train(&demo.train),
         run(&demo.run)

@@ -15,6 +15,7 @@
 //! to every worker a fixed number of epochs later, so no result depends on a race. Nothing is
 //! published but by a [checkpoint].
 
+mod basis;
 mod checkpoint;
 mod cluster;
 mod conductor;
@@ -39,5 +40,7 @@ mod state;
 mod summary;
 mod worker;
 
+pub use basis::{Basis, Channel};
+pub use checkpoint::Snapshot;
 pub use job::{roles_in, run};
 pub use summary::{Attention, FactCounts, RunSummary};

@@ -150,6 +150,15 @@ impl Device {
         (marginal.mean(), marginal.deviation())
     }
 
+    /// It rises whenever [`Device::drift`] may have changed.
+    pub fn revision(&self) -> u64 {
+        self.tracker.revision
+    }
+
+    pub fn is_in_episode(&self) -> bool {
+        self.episode.is_some()
+    }
+
     /// Whether a row at this time comes after a later one of its episode.
     pub fn is_late(&self, seconds: f64) -> bool {
         self.episode.is_some() && self.last_seconds.is_some_and(|last| seconds < last)

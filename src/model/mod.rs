@@ -60,6 +60,24 @@ pub enum Caveat {
     TooLittleData,
 }
 
+impl Card {
+    pub fn caveat_in_words(&self) -> Option<String> {
+        Some(match &self.caveat {
+        Some(Caveat::Constant) => "constant in the reference, so it is passed through".to_owned(),
+        Some(Caveat::CopyOf(original)) => format!("a copy of {original}, so it is passed through"),
+        Some(Caveat::TooLittleData) => {
+            "too little data, so it is passed through; train on more healthy episodes".to_owned()
+        }
+        Some(Caveat::Unrelated) => {
+            "related to nothing, so only its own usual level is evidence, and a real change of level looks like drift"
+                .to_owned()
+        }
+        None if !self.corrects => "correcting it did harm on held-out healthy logs, so it is only monitored".to_owned(),
+        None => return None,
+    })
+    }
+}
+
 impl Contents {
     /// Of plain logs, and before any run.
     pub fn new(roles: &Roles, cuts: Cuts, cards: Vec<Card>, belief: Belief) -> Self {
@@ -91,6 +109,14 @@ impl Model {
     /// Identifies the file's contents; the `corrections` table repeats it.
     pub fn hash(&self) -> &str {
         &self.hash
+    }
+
+    pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
+        file::decode(bytes, "the saved model").map(|(contents, hash)| Self { contents: Arc::new(contents), hash })
+    }
+
+    pub(crate) fn to_bytes(&self) -> Result<Vec<u8>, Error> {
+        file::encode(&self.contents).map(|(bytes, _)| bytes)
     }
 
     /// A model that has no file, and so no hash.

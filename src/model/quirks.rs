@@ -64,7 +64,7 @@ impl Quirks {
     }
 
     #[inline(always)]
-    fn angle(&self, column: usize) -> Option<&Angle> {
+    pub fn angle(&self, column: usize) -> Option<&Angle> {
         self.angles.iter().find(|angle| angle.column == column)
     }
 

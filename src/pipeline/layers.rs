@@ -134,6 +134,18 @@ impl Layers {
         *place = value.into();
     }
 
+    /// Lays tables of settings over those there are.
+    pub fn merge(&mut self, settings: &Value, place: &str) -> Result<()> {
+        fn merge(under: &mut Value, over: &Value) {
+            match over.as_object().filter(|_| under.is_object()) {
+                Some(table) => table.iter().for_each(|(key, value)| merge(&mut under[key], value)),
+                None => *under = over.clone(),
+            }
+        }
+        merge(&mut self.0, settings);
+        typed::<Pipeline>(&self.0, place).map(drop)
+    }
+
     pub fn resolve(&self) -> Result<Pipeline> {
         let pipeline: Pipeline = typed(&self.0, "the flags")?;
         pipeline.check()?;

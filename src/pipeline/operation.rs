@@ -64,7 +64,9 @@ impl RunSettings {
 
     /// Lends the workers to whatever `work` does in parallel.
     pub fn in_parallel<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-        let threads = rayon::ThreadPoolBuilder::new().num_threads(self.workers()).build();
+        let heed = crate::interrupt::heritage();
+        let threads =
+            rayon::ThreadPoolBuilder::new().num_threads(self.workers()).start_handler(move |_| heed()).build();
         let refusal = |cause| Error::failure(format!("threads could not be started: {cause}. Lower run.workers."));
         threads.map_err(refusal)?.install(work)
     }

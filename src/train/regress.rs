@@ -22,6 +22,7 @@ pub struct Regression {
 /// `own` holds equally many columns for each target in turn. Every cluster of episodes gets an
 /// intercept of its own, which is not returned.
 pub fn regress(targets: &Matrix, own: &Matrix, shared: &Matrix, cluster: &[usize]) -> Regression {
+    crate::interrupt::point();
     let (count, size) = targets.shape();
     let (width, each) = (own.ncols(), own.ncols() / size);
     let scale = |of: &Matrix| {

@@ -49,6 +49,7 @@ pub struct Lengths {
 }
 
 pub fn replay(episode: Episode<'_>, norms: &Norms, lengths: &Lengths) -> Replayed {
+    crate::interrupt::point();
     let (columns, rows) = (norms.mean.len(), episode.seconds.len());
     let every: Vec<usize> = (0..columns).collect();
     let (mut screen, mut metronome) = (Screen::new(columns), Metronome::default());

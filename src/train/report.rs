@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::io::columns::{Columns, EPISODE};
 use crate::io::episode_id::{self, EpisodeId};
 use crate::io::rejects::Tally;
-use crate::model::{Card, Caveat, Model};
+use crate::model::{Card, Model};
 use crate::numeric::Moments;
 use crate::text::short;
 
@@ -113,7 +113,7 @@ impl TrainReport {
                     .filter(|&gain| !card.offset_only && gain < 10.0),
                 mode: if card.corrects { "correct" } else { "monitor" },
                 validation_harm: card.harm,
-                caveat: caveat(card),
+                caveat: card.caveat_in_words(),
             }
         };
         let cuts = model.roles().episode.is_none().then(|| model.cuts());
@@ -175,20 +175,4 @@ impl TrainReport {
         self.episodes_left_out = self.left_out.chunk_by(same).count();
         Ok(self)
     }
-}
-
-fn caveat(card: &Card) -> Option<String> {
-    Some(match &card.caveat {
-        Some(Caveat::Constant) => "constant in the reference, so it is passed through".to_owned(),
-        Some(Caveat::CopyOf(original)) => format!("a copy of {original}, so it is passed through"),
-        Some(Caveat::TooLittleData) => {
-            "too little data, so it is passed through; train on more healthy episodes".to_owned()
-        }
-        Some(Caveat::Unrelated) => {
-            "related to nothing, so only its own usual level is evidence, and a real change of level looks like drift"
-                .to_owned()
-        }
-        None if !card.corrects => "correcting it did harm on held-out healthy logs, so it is only monitored".to_owned(),
-        None => return None,
-    })
 }

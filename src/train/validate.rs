@@ -78,6 +78,7 @@ pub fn run(recipe: &Recipe<'_>, setup: &Setup, tried: &[usize], family: Family) 
     for run in tried.chunk_by(|&before, &next| before + 1 == next && recipe.replayed[next].follows) {
         let mut device = Device::new(setup, "");
         for (segment, planned) in run.iter().map(|&index| recipe.plan.segments[index]).zip(planner.device(run.len())) {
+            crate::interrupt::point();
             let put = |(channel, drift): (usize, &Drift)| {
                 let Some((group, place)) = setup.places[channel] else { return Calibration::EXACT };
                 let log_gain = drift.log_gain * f64::from(setup.belief().groups[group].free_gain[place]);

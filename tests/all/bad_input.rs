@@ -15,11 +15,13 @@ fn a_missing_column_is_named() {
     let folder = ready();
     let text = Log::healthy(1, 1, 81).lines().join("\n");
     for (column, renamed, remedy) in
-        [("flow", "flow_rate", "Did you mean `flow_rate`"), ("time", "at", "--time"), ("device", "unit", "--device")]
+        [("flow", "flow_rate", "Did you mean `flow_rate`"), ("device", "unit", "--device")]
     {
         folder.write("field.csv", text.replacen(column, renamed, 1));
         folder.run_on("field.csv", "").refused(1, &["field.csv", &format!("no column `{column}`"), remedy]);
     }
+    folder.write("field.csv", text.replacen("time", "at", 1));
+    folder.run_on("field.csv", "--time when").refused(1, &["no column `when`"]);
     folder.undrift("train field.parquet --model new --channels speed,flwo").refused(1, &["no column `flwo`", "`flow`"]);
     folder
         .undrift("train field.parquet --model new --channels speed --actions speed")
@@ -81,8 +83,8 @@ fn an_unwritable_folder_is_named() {
 #[test]
 fn a_run_that_rejects_most_rows_fails_and_says_why() {
     let folder = ready();
-    folder.write("field.csv", Log::healthy(1, 1, 83).lines().join("\n").replace("2027-01-15", "01/02/2027"));
-    folder.run_on("field.csv", "").refused(1, &["120 of 120 rows", "field.csv:2", "01/02/2027", "input.time_format"]);
+    folder.write("field.csv", Log::healthy(1, 1, 83).lines().join("\n").replace("2027-01-15", "day 15"));
+    folder.run_on("field.csv", "").refused(1, &["120 of 120 rows", "field.csv:2", "day 15", "input.time_format"]);
     assert_eq!((folder.table("rejected").len(), folder.table("corrected").len()), (120, 0));
     folder.undrift("train field.csv --model new").refused(1, &["120 of 120 rows"]);
 }
@@ -96,7 +98,7 @@ fn ambiguous_or_broken_csv_gets_a_message() {
         (format!("{header}{row}x\n{row}\"open\n{row}x\n{row}x\n"), vec!["field.csv:3", "never closed"]),
         (format!("{header}{}", row.replace(",5,", ",\"1,234\",")), vec!["`1,234`", "input.decimal"]),
         (format!("{header}{row}{}\n", "x".repeat(3 << 20)), vec!["field.csv:2", "1 MiB"]),
-        (header.replace("note", "flow"), vec!["two columns named `flow`"]),
+        (header.replace("note", "flow") + row + "6\n", vec!["two columns named `flow`"]),
         (format!("{header}{row}\"see log\n{row}x\n{row}\"see log\n{row}x\n"), vec!["field.csv:2", "never closed"]),
         (String::new(), vec!["holds no table"]),
     ];

@@ -201,7 +201,7 @@ fn every_row_is_accounted_for() {
         "time cannot be read",
         "device is missing",
         "`flow` is not a number",
-        "fewer",
+        "time is missing",
         "more",
     ]) {
         assert!(reason.contains(words), "{reason}");

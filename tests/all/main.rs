@@ -26,6 +26,7 @@ mod operations;
 mod peers;
 mod policies;
 mod reference;
+mod report;
 mod special;
 mod streams;
 mod support;

@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::store::Stage;
 use super::{Ledger, Store};
+use crate::dataflow::basis::Basis;
 use crate::dataflow::shared::filing;
 use crate::error::{Error, Result};
 use crate::files::{sync, sync_folder};
@@ -34,6 +35,9 @@ pub struct Keeper {
     pub folder: Folder,
     /// The folder says that it holds results.
     pub is_recorded: bool,
+    /// This start's, once it is known; and whether the folder has yet to be told.
+    basis: Option<Basis>,
+    has_news: bool,
     has_begun: bool,
     /// `None` where the run has no folder of the user's, and so commits nothing.
     filing: Option<Filing>,
@@ -68,6 +72,8 @@ impl Keeper {
                 .map_or(Ok(ROLL_AFTER), |span| span.duration("output.roll_after"))?,
             keep: pipeline.checkpoint.keep,
             is_recorded: false,
+            basis: None,
+            has_news: false,
             has_begun: false,
             committed: None,
             connector: connector.clone(),
@@ -77,6 +83,10 @@ impl Keeper {
             store,
             folder,
         })
+    }
+
+    pub fn describe(&mut self, basis: Basis) {
+        (self.basis, self.has_news) = (Some(basis), true);
     }
 
     pub fn has_folder(&self) -> bool {
@@ -118,7 +128,7 @@ impl Keeper {
             let spent = self.place(due, &filing)?;
             self.secure(&filing)?;
             self.write(is_last)?;
-            if !std::mem::replace(&mut self.is_recorded, true) || is_last {
+            if !std::mem::replace(&mut self.is_recorded, true) | std::mem::take(&mut self.has_news) | is_last {
                 self.record()?;
             }
             self.folder.publish(&std::mem::take(&mut self.ledger.shelf.moves))?;
@@ -180,7 +190,7 @@ impl Keeper {
 
     pub fn record(&self) -> Result<()> {
         let Ledger { model, settings, summary, .. } = &self.ledger;
-        self.folder.record(true, json!({"model": model, "settings": settings, "summary": summary}))
+        self.folder.record(true, json!({"model": model, "settings": settings, "summary": summary, "basis": self.basis}))
     }
 
     /// For a new folder whose input is of no use. Returns where the rejected rows are.

@@ -9,11 +9,13 @@ mod keeper;
 mod ledger;
 mod opening;
 mod recovery;
+mod snapshot;
 mod store;
 
 pub use blob::{Blob, BlobWriter};
 pub use keeper::Keeper;
 pub use ledger::{Ledger, Reading, Understanding};
+pub use snapshot::Snapshot;
 pub use store::Store;
 
 use std::path::Path;

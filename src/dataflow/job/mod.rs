@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 pub use roles::roles_in;
 
+use super::basis::Basis;
 use super::checkpoint::{Keeper, Reading};
 use super::cluster::Cluster;
 use super::conductor::{Conductor, Ending, Finale};
@@ -76,6 +77,7 @@ impl Run<'_> {
         let rows_earlier = keeper.ledger.rows_in();
         let opened = input.open(self, &mut keeper)?;
         let shared = Arc::new(Shared::new(pipeline, model, self.brief(&opened, &keeper)?, &connector.progress)?);
+        keeper.describe(Basis::new(&shared));
         let facts = Facts::read(self, &opened, &shared, &keeper.ledger)?;
         inputs.extend(facts.paths.iter().cloned());
         pipeline.fleet.save.as_deref().map_or(Ok(()), |save| protect(save, &inputs))?;

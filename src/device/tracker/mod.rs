@@ -47,6 +47,9 @@ pub struct Tracker {
     pub screen: Screen,
     /// The posterior of each channel; empty for one that is in no group.
     pub marginals: Vec<Option<Marginal>>,
+    /// How often they have been replaced, in this process.
+    #[serde(skip)]
+    pub revision: u64,
     /// The process has changed, so nothing is learned.
     pub process_changed: bool,
     /// The last measurement, if only a first glimpse, was too strange to use.
@@ -89,6 +92,7 @@ impl Tracker {
         Self {
             screen: Screen::new(belief.norms.mean.len()),
             marginals: vec![None; belief.channels],
+            revision: 0,
             process_changed: false,
             abstaining: false,
             misfit: 1.0,
@@ -312,6 +316,7 @@ impl Tracker {
                     false,
                 ),
             };
+            self.revision += 1;
             for (measured, group) in measured.into_iter().zip(&belief.groups) {
                 (self.misfit, began_late) = (self.misfit.max(measured.misfit), began_late.max(measured.began_late));
                 adopt(&mut self.marginals, &mut self.screen, group.channels(), measured.marginals);
@@ -333,6 +338,7 @@ impl Tracker {
     }
 
     fn adopt_belief(&mut self, belief: &Belief) {
+        self.revision += 1;
         for (filter, group) in self.follower.estimator.filters.iter().zip(&belief.groups) {
             adopt(
                 &mut self.marginals,

@@ -59,7 +59,7 @@ fn every_kind_is_read_and_every_bad_row_is_rejected_with_its_reason() {
         (10, "`time` cannot be read"),
         (11, "needs a `gain`"),
         (12, "device is missing"),
-        (13, "fewer than"),
+        (13, "kind is missing"),
     ];
     assert_rejected(&anchors.rejects, &reasons);
     assert_eq!(anchors.rejects[0].1[0].original, b"8,flwo,14,calibrated,,,,,");

@@ -1,9 +1,10 @@
-//! A thread that asks the brokers each second where the topics end, and tells them how far we are.
-//! Those calls block during an outage, and the source must not.
+//! One thread asks the brokers each second where the topics end, and another tells them how far we are.
+//! Those calls block during an outage, and the source must not. A commit may block for all of it, so it
+//! cannot share the thread that is to notice one.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
-use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -33,6 +34,8 @@ pub type Ends = (i64, Offsets);
 pub struct Survey {
     latest: Arc<Mutex<Option<Ends>>>,
     commits: Sender<(Position, Sender<()>)>,
+    /// The asking ends when this is dropped.
+    _alive: Sender<()>,
 }
 
 /// `at` is the beginning, the end, or a time; a time after the last message has no entry.
@@ -52,22 +55,14 @@ pub fn offsets(consumer: &BaseConsumer<Context>, partitions: &[(String, i32)], a
 impl Survey {
     pub fn begin(consumer: Arc<BaseConsumer<Context>>, topics: Vec<String>, connector: Connector) -> Self {
         let ((commits, requests), latest) = (channel::<(Position, Sender<()>)>(), Arc::new(Mutex::new(None)));
-        let found = latest.clone();
+        let (found, (_alive, ended)) = (latest.clone(), channel());
+        let (committer, settings) = (consumer.clone(), connector.clone());
+        std::thread::spawn(move || commit_all(&committer, &requests, &settings));
         std::thread::spawn(move || {
-            let (mut answered, mut is_away, mut warned) = (Instant::now(), false, false);
+            let (mut answered, mut is_away) = (Instant::now(), false);
             let Connector { progress, monitor, halt, .. } = &connector;
             let brokers = &consumer.context().brokers;
-            loop {
-                let request = match requests.recv_timeout(EVERY) {
-                    Err(RecvTimeoutError::Disconnected) => return,
-                    first => first.into_iter().chain(requests.try_iter()).last(),
-                };
-                if let Some((position, _done)) = request.filter(|_| !is_away) {
-                    let cause = commit(&consumer, &position).err().filter(|_| !std::mem::replace(&mut warned, true));
-                    cause.inspect(|cause| {
-                        progress.warn("group", &format!("Offsets could not be committed to the consumer group: {cause}. Only lag tools need them; give this run a kafka.group.id of its own."));
-                    });
-                }
+            while ended.recv_timeout(EVERY) == Err(RecvTimeoutError::Timeout) {
                 let (asked, ends) = (now(), ends(&consumer, &topics));
                 let is_missing =
                     matches!(&ends, Err((_, KafkaError::MetadataFetch(RDKafkaErrorCode::UnknownTopicOrPartition))));
@@ -84,7 +79,7 @@ impl Survey {
                 ends.into_iter().for_each(|ends| *locked(&found) = Some((asked, ends)));
             }
         });
-        Self { latest, commits }
+        Self { latest, commits, _alive }
     }
 
     /// What has been found since the last call.
@@ -109,6 +104,19 @@ fn ends<'a>(consumer: &BaseConsumer<Context>, topics: &'a [String]) -> Result<Of
         all.extend(named.and_then(|named| offsets(consumer, &named, Offset::End)).map_err(|cause| (topic, cause))?);
     }
     Ok(all)
+}
+
+/// Of the positions that have piled up, only the last.
+fn commit_all(consumer: &BaseConsumer<Context>, requests: &Receiver<(Position, Sender<()>)>, connector: &Connector) {
+    let mut warned = false;
+    for first in requests {
+        let (position, _done) = requests.try_iter().last().unwrap_or(first);
+        let is_away = || connector.monitor.source_is_away.load(Ordering::Relaxed);
+        let cause = (!is_away()).then(|| commit(consumer, &position).err()).flatten();
+        if let Some(cause) = cause.filter(|_| !is_away() && !std::mem::replace(&mut warned, true)) {
+            connector.progress.warn("group", &format!("Offsets could not be committed to the consumer group: {cause}. Only lag tools need them; give this run a kafka.group.id of its own."));
+        }
+    }
 }
 
 fn commit(consumer: &BaseConsumer<Context>, position: &Position) -> KafkaResult<()> {

@@ -150,6 +150,7 @@ impl Table {
         let wanted = Vec::from_iter((0..columns.len()).filter(|&place| wishes[place] != Wish::Nothing));
         let names = Vec::from_iter(wanted.iter().map(|&place| columns[place].name.clone()));
         let complete = move |chunk: Chunk| {
+            crate::interrupt::point();
             let (given, rows) = (chunk.batch.columns(), chunk.batch.num_rows());
             // Some formats cannot leave columns out.
             let column = |(at, &place): (usize, &usize)| match place.checked_sub(own) {

@@ -36,6 +36,7 @@ struct Dates {
     valid: [u64; 3],
     /// How often the date changes between rows that this order puts less than half a day apart.
     midnights: [u64; 3],
+    /// The first whose order matters.
     first: Option<(String, Written)>,
     last: [Option<i64>; 3],
 }
@@ -55,7 +56,9 @@ impl Dates {
             }
         }
         self.last = walls;
-        self.first.get_or_insert_with(|| (place(), written));
+        if !written.is_same_either_way() {
+            self.first.get_or_insert_with(|| (place(), written));
+        }
     }
 
     /// `hint` is what the column's name or unit says.

@@ -107,7 +107,11 @@ impl Written {
     pub fn read(text: &str) -> Option<Self> {
         let (mut written, mut rest) = (Self::default(), Cursor(Some(text).filter(|text| text.len() <= 64)?));
         while let Some(next) = rest.0.chars().next() {
-            let may_be_offset = written.clock.is_some() && (written.numbers.is_empty() || written.has_date());
+            // As in `Mar 28 15:41:15 GMT+01:00 2019`, the year may follow the offset.
+            let before = &text[..text.len() - rest.0.len()];
+            let is_apart = [" ", "GMT", "UTC"].iter().any(|end| before.ends_with(end)) && written.named_month.is_some();
+            let may_be_offset =
+                written.clock.is_some() && (written.numbers.is_empty() || written.has_date() || is_apart);
             if next.is_ascii_digit() {
                 written.take_number(&mut rest)?;
             } else if next.is_alphabetic() {
@@ -184,6 +188,11 @@ impl Written {
         !self.has_date() || self.named_month.is_some() || self.numbers[0].1 == 4
     }
 
+    /// Whether day and month are the same number, as on the first of January.
+    pub fn is_same_either_way(&self) -> bool {
+        matches!(self.numbers[..], [first, second, (_, 4)] if first.0 == second.0)
+    }
+
     pub fn has_whole_year(&self) -> bool {
         self.numbers.iter().any(|(_, digits)| *digits == 4)
     }
@@ -211,7 +220,7 @@ impl Written {
 
     /// Without an order, only a spelling that leaves no doubt is read: nobody puts the month first between points.
     pub fn instant(&self, order: Option<DateOrder>) -> Option<i64> {
-        let order = order.or((self.is_plain() || self.mark == Some('.')).then_some(DateOrder::DayFirst))?;
+        let order = order.or((self.is_plain() || self.is_same_either_way() || self.mark == Some('.')).then_some(DateOrder::DayFirst))?;
         self.wall(order)?.checked_sub(self.offset.unwrap_or(0))
     }
 }
@@ -233,7 +242,8 @@ mod tests {
         let expected = Some(1_553_784_075 * SECOND);
         let plain = "2019/03/28 14:41:15|28-mar-2019 14:41:15.000|Mar 28, 2019 2:41:15 PM|28.03.2019 15:41:15 +01:00|\
             Thu Mar 28 15:41:15 GMT+01:00 2019|Thu, 28 Mar 2019 10:41:15 EDT|20190328T144115Z|2019-03-28_14-41-15|\
-            28. März 2019 14:41:15|14:41:15 28.03.19|2019年3月28日 14:41:15|28/Mar/2019:09:41:15 -0500|28-Mar-19 2:41:15 p.m.";
+            28. März 2019 14:41:15|14:41:15 28.03.19|2019年3月28日 14:41:15|28/Mar/2019:09:41:15 -0500|28-Mar-19 2:41:15 p.m.|\
+            Thu Mar 28 09:41:15 -0500 2019|14:41:15 UTC 28-Mar-2019";
         for text in plain.split('|') {
             assert_eq!(Written::read(text).and_then(|written| written.instant(None)), expected, "{text}");
         }

@@ -6,6 +6,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -16,6 +17,7 @@ use crate::error::{Error, Result};
 use crate::files::{replace, sync, sync_folder};
 use crate::io::settings::FileFormat;
 
+pub const REPORT: &str = "report.html";
 const RECORD: &str = "run.json";
 const RECORD_VERSION: u32 = 1;
 const STAGING: &str = ".staging";
@@ -57,7 +59,50 @@ pub fn is_claimed_by(root: &Path, attempt: &str) -> bool {
     fs::read_to_string(root.join(LOCK)).is_ok_and(|holder| holder == attempt)
 }
 
-fn part_number(path: &Path) -> Option<u64> {
+/// What a table's folder and the folders in it hold, but for hidden files.
+pub fn files(root: &Path, table: Table) -> Vec<PathBuf> {
+    let entries = |folder: &Path| {
+        let found = fs::read_dir(folder).into_iter().flatten().flatten();
+        Vec::from_iter(
+            found.filter(|entry| !entry.file_name().to_string_lossy().starts_with('.')).map(|entry| entry.path()),
+        )
+    };
+    let within = |path: PathBuf| if path.is_dir() { entries(&path) } else { vec![path] };
+    entries(&root.join(table.name())).into_iter().flat_map(within).collect()
+}
+
+/// What the folder records of its run, for a reader; `None` if it has committed nothing.
+pub fn committed<About: DeserializeOwned>(root: &Path) -> Result<Option<About>> {
+    let entries = Vec::from_iter(
+        fs::read_dir(root).map_err(|cause| Error::reading(root, cause))?.flatten().map(|entry| entry.path()),
+    );
+    let path = root.join(RECORD);
+    let unknown = || {
+        Error::failure(format!(
+            "{} is damaged, or from a newer release. Restore it, or upgrade undrift.",
+            path.display()
+        ))
+    };
+    match fs::read(&path).map(|bytes| serde_json::from_slice::<Record>(&bytes)) {
+        Ok(Ok(Record { version: RECORD_VERSION, committed: false, .. })) => Ok(None),
+        Ok(Ok(Record { version: RECORD_VERSION, about, .. })) => serde_json::from_value(about).map_err(|_| unknown()),
+        Ok(_) => Err(unknown()),
+        Err(cause) if path.exists() => Err(Error::reading(&path, cause)),
+        Err(_) if entries.iter().all(|entry| [LOCK, STAGING, REPORT].iter().any(|own| entry.ends_with(own))) => {
+            Ok(None)
+        }
+        Err(_) => {
+            let inner = entries.iter().find(|entry| entry.join(RECORD).exists());
+            let hint = inner.map_or(String::new(), |inner| format!(", such as {}", inner.display()));
+            Err(Error::failure(format!(
+                "{} has no {RECORD}, so it holds no results. Name the --out folder of a run{hint}.",
+                root.display()
+            )))
+        }
+    }
+}
+
+pub fn part_number(path: &Path) -> Option<u64> {
     let (name, ending) = path.file_name()?.to_str()?.strip_prefix("part-")?.split_once('.')?;
     name.parse()
         .ok()
@@ -105,16 +150,8 @@ impl Folder {
         }
     }
 
-    /// What a table's folder and the folders in it hold, but for hidden files.
     fn files(&self, table: Table) -> Vec<PathBuf> {
-        let entries = |folder: &Path| {
-            let found = fs::read_dir(folder).into_iter().flatten().flatten();
-            Vec::from_iter(
-                found.filter(|entry| !entry.file_name().to_string_lossy().starts_with('.')).map(|entry| entry.path()),
-            )
-        };
-        let within = |path: PathBuf| if path.is_dir() { entries(&path) } else { vec![path] };
-        entries(&self.root.join(table.name())).into_iter().flat_map(within).collect()
+        files(&self.root, table)
     }
 
     pub fn contents(&self) -> Contents {
@@ -145,7 +182,11 @@ impl Folder {
         replace(&self.root.join(RECORD), |file| file.write_all(&serde_json::to_vec_pretty(&record)?))
     }
 
+    /// A report of the old results goes with them.
     pub fn empty_tables(&self) -> Result<()> {
+        if TABLES.iter().any(|&table| !self.files(table).is_empty()) {
+            let _ = fs::remove_file(self.root.join(REPORT));
+        }
         for folder in TABLES.iter().map(|table| self.root.join(table.name())).chain([staging(&self.root)]) {
             let emptied = if folder.exists() { fs::remove_dir_all(&folder) } else { Ok(()) };
             emptied.and_then(|()| fs::create_dir(&folder)).map_err(|cause| Error::writing(&folder, cause))?;

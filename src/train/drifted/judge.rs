@@ -130,6 +130,7 @@ impl Judge<'_> {
     }
 
     pub fn explain(&self, segment: usize) -> Explanation {
+        crate::interrupt::point();
         let (mut drifts, mut strength) = self.with_case(segment, &[], |case| case.best());
         // A gain itself takes a channel's features out of their range, so it is undone before they are doubted.
         for _ in 0..SECOND_LOOKS {

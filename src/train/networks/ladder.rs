@@ -58,6 +58,7 @@ struct Follower<'a> {
 impl Follower<'_> {
     /// Returns the rows that the trail had before.
     fn reach(&mut self, rows: usize) -> u64 {
+        crate::interrupt::point();
         let (network, before) = (self.network, self.trail.rows);
         for row in std::mem::replace(&mut self.rows, rows)..rows {
             let age = (self.stretch.age + row) as f64;

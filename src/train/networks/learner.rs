@@ -172,6 +172,7 @@ impl Learner {
         let (mut best, mut kept, mut adam) = (first, copy()?, optimiser()?);
         let (mut rate, mut waited, mut setbacks) = (course.learning_rate, 0, 0);
         for step in 1..=course.steps {
+            crate::interrupt::point();
             let done = step as f64 / course.steps as f64;
             adam.set_learning_rate(rate * (step as f64 / 50.0).min(1.0) * (2.0 * (1.0 - done)).clamp(0.01, 1.0));
             let batch = Batch::drawn(course.taught, BATCH, &mut self.random)?;

@@ -89,7 +89,7 @@ impl Census {
             [None, Some(_)] => &mut self.dotted,
             _ if truth(cell).is_some() => &mut self.truths,
             _ if boolean(cell).is_some() => &mut self.switches,
-            _ if (is_named && cell.bytes().all(|byte| !byte.is_ascii_digit()) || !is_named || !own.is_empty())
+            _ if (!is_named || !own.is_empty() || cell.bytes().all(|byte| !byte.is_ascii_digit()))
                 && stands_for_nothing(cell, own) =>
             {
                 &mut self.error_texts

@@ -77,7 +77,15 @@ fn best_shape(sample: &[u8], is_sheet: bool, settings: &InputSettings) -> Option
         (shape.digits > 0 || shape.header.is_some() && matches!(shape.separator, Separator::Byte(1..)))
             && (width > 1 || is_single && shape.digits > 0)
     };
-    let shapes = Vec::from_iter(separators.iter().filter(occurs).map(shape).filter(is_table));
+    let mut shapes = Vec::from_iter(separators.iter().filter(occurs).map(shape).filter(is_table));
+    // Cells may hold lists or notes with numbers between spaces, but those would leave the header unexplained.
+    let is_spaced = |shape: &Shape| matches!(shape.separator, Separator::Blanks { .. });
+    if shapes
+        .iter()
+        .any(|shape| matches!(shape.separator, Separator::Byte(1..)) && shape.header.is_some() && shape.digits > 0)
+    {
+        shapes.retain(|shape| !is_spaced(shape) || shape.header.is_some());
+    }
     let most = shapes.iter().map(|shape| shape.digits).max()?;
     shapes.into_iter().filter(|shape| 3 * shape.digits >= 2 * most).min_by_key(|shape| shape.header.is_none())
 }

@@ -1,12 +1,20 @@
 //! The library's way in: one device, a row at a time.
 
+mod background;
+mod control;
+mod lens;
+mod saved;
+mod stepper;
+
+pub use control::ControlLoop;
+
 use crate::calibration::anchor::Anchor;
 use crate::calibration::{Posterior, Status};
 use crate::device::settings::{self, DeviceSettings};
 use crate::device::{Alarm, Arrival, Device, Event, Lateness, Notice, Setup};
 use crate::error::Error;
 use crate::model::Model;
-use crate::settings_text::{from_toml, typed};
+use crate::settings_text::{from_json, from_toml, typed};
 
 /// A reading may be of any of so many latest rows.
 const ROWS_KEPT: usize = 4096;
@@ -19,7 +27,12 @@ const ROWS_KEPT: usize = 4096;
 #[derive(Clone)]
 pub struct Corrector {
     setup: Setup,
+    /// What the setup was made from; the settings are JSON.
+    settings: String,
+    cohort: String,
     device: Device,
+    /// How often what is applied has changed.
+    changes: u64,
     frozen: bool,
     lateness: Lateness,
     prepared: Vec<f64>,
@@ -55,14 +68,18 @@ impl Corrector {
     /// # Errors
     /// If a setting is unknown or wrong, or names a channel that the model lacks.
     pub fn with_settings(model: &Model, toml: &str) -> Result<Self, Error> {
-        let settings: DeviceSettings = typed(&from_toml(toml, "the settings")?, "the settings")?;
+        Self::with_json(model, &from_toml(toml, "the settings")?.to_string())
+    }
+
+    fn with_json(model: &Model, json: &str) -> Result<Self, Error> {
+        let settings: DeviceSettings = typed(&from_json(json)?, "the settings")?;
         settings::check(&settings)?;
         if settings.correction.hindsight {
             return Err(Error::usage(
                 "a corrector takes rows as they come, so it has no hindsight. Use `undrift run --hindsight`.",
             ));
         }
-        Ok(Self::from_setup(Setup::new(model, &settings)?))
+        Ok(Self { settings: json.to_owned(), ..Self::from_setup(Setup::new(model, &settings)?) })
     }
 
     /// Starts again as this device of this cohort, which may be empty. With a model that
@@ -71,7 +88,12 @@ impl Corrector {
     pub fn for_device(self, device: &str, cohort: &str) -> Self {
         let prior = self.setup.knowledge().prior(cohort);
         let setup = Setup { prior, ..self.setup };
-        Self { device: listening(&setup, device), ..Self::from_setup(setup) }
+        Self {
+            device: listening(&setup, device),
+            settings: self.settings,
+            cohort: cohort.to_owned(),
+            ..Self::from_setup(setup)
+        }
     }
 
     /// Takes an outside fact. One from the past revises what is believed now, and one from the
@@ -105,6 +127,9 @@ impl Corrector {
         Self {
             device: listening(&setup, ""),
             setup,
+            settings: "{}".to_owned(),
+            cohort: String::new(),
+            changes: 0,
             frozen: false,
             lateness: Lateness::default(),
             prepared: Vec::new(),
@@ -135,9 +160,7 @@ impl Corrector {
                 crate::text::listed(&self.setup.model.columns())
             )));
         }
-        if !time.is_finite() {
-            return Err(Error::usage(format!("the row's time is {time}. Give a finite number of seconds.")));
-        }
+        finite_time(time)?;
         let arrival = self.lateness.admit(time, self.device.is_late(time));
         if arrival == Arrival::ClockReset {
             self.device.forget_clock(&self.setup);
@@ -197,7 +220,8 @@ impl Corrector {
                 Event::Alarm(alarm) => self.alarms.push(alarm),
                 Event::Episode(report) => self.ended = Some(report.posteriors),
                 Event::Refused { why, .. } => self.refusals.push(refusal(why)),
-                Event::Applied { .. } | Event::Lesson(_) => {}
+                Event::Applied { .. } => self.changes += 1,
+                Event::Lesson(_) => {}
             }
         }
     }
@@ -207,6 +231,11 @@ fn listening(setup: &Setup, name: &str) -> Device {
     let mut device = Device::new(setup, name);
     device.listen(ROWS_KEPT);
     device
+}
+
+fn finite_time(time: f64) -> Result<f64, Error> {
+    let wrong = || Error::usage(format!("the row's time is {time}. Give a finite number of seconds."));
+    time.is_finite().then_some(time).ok_or_else(wrong)
 }
 
 fn refusal(why: String) -> Error {

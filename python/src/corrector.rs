@@ -1,0 +1,164 @@
+//! The corrector. Its subclass in Python leaves `step` and `push` as they are, since they must be quick.
+
+use numpy::{PyArray1, PyArrayDescrMethods, PyArrayMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use undrift::Anchor;
+use undrift::embedding::ControlLoop;
+
+use crate::errors::{UsageError, raised};
+use crate::model::Model;
+
+type Pair<'py> = (Bound<'py, PyArray1<f64>>, Bound<'py, PyArray1<f64>>);
+
+#[pyclass(subclass, module = "undrift._native")]
+pub struct Corrector(Option<ControlLoop>);
+
+/// Anything that NumPy takes for a number or a flat list of numbers.
+fn numbers(what: &str, given: &Bound<'_, PyAny>) -> PyResult<Vec<f64>> {
+    // A subclass may have a mask, and a view of bytes need not be aligned.
+    if let Some(values) = given.cast_exact::<PyArray1<f64>>().ok().and_then(|array| array.to_vec().ok()) {
+        return Ok(values);
+    }
+    let numpy = given.py().import("numpy")?;
+    let array = numpy.call_method1("asanyarray", (given,))?.cast_into::<PyUntypedArray>()?;
+    if !b"fiub".contains(&array.dtype().kind()) {
+        let message = format!("the {what} holds {}, and must hold numbers. Give NaN for a missing one.", array.dtype());
+        return Err(PyTypeError::new_err(message));
+    }
+    if array.ndim() > 1 {
+        let message = format!(
+            "the {what} has the shape {:?}, and must be flat. Use one corrector for each device.",
+            array.shape()
+        );
+        return Err(UsageError::new_err(message));
+    }
+    let floats = array.call_method1("astype", ("float64",))?;
+    let floats = if floats.hasattr("filled")? { floats.call_method1("filled", (f64::NAN,))? } else { floats };
+    floats.call_method0("ravel")?.call_method0("tolist")?.extract()
+}
+
+fn action(given: Option<&Bound<'_, PyAny>>) -> PyResult<Option<Vec<f64>>> {
+    given.map(|given| numbers("action", given)).transpose()
+}
+
+fn pair<'py>(py: Python<'py>, [values, errors]: [&[f64]; 2]) -> Pair<'py> {
+    (PyArray1::from_slice(py, values), PyArray1::from_slice(py, errors))
+}
+
+impl Corrector {
+    fn inner(&mut self) -> PyResult<&mut ControlLoop> {
+        self.0.as_mut().ok_or_else(|| UsageError::new_err("the corrector has no model. Call Corrector.__init__ first."))
+    }
+
+    /// For work that may wait for the background thread, or refresh the posterior.
+    fn detached<T: Send>(
+        &mut self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut ControlLoop) -> Result<T, undrift::Error> + Send,
+    ) -> PyResult<T> {
+        let inner = self.inner()?;
+        py.detach(|| work(inner)).map_err(raised)
+    }
+}
+
+#[pymethods]
+impl Corrector {
+    #[new]
+    #[pyo3(signature = (*_arguments, **_keywords))]
+    fn new(_arguments: &Bound<'_, PyAny>, _keywords: Option<&Bound<'_, PyAny>>) -> Self {
+        Self(None)
+    }
+
+    /// Corrects an observation, and returns it with the standard error that the calibration leaves in each value.
+    ///
+    /// `observation` is in the order of `Model.observations`, and `last_action`, which led to it, in that of
+    /// `Model.actions`. NaN is a missing value. Without a `time`, steps follow at the reference's pace.
+    #[pyo3(signature = (observation, last_action = None, *, time = None))]
+    fn step<'py>(
+        &mut self,
+        observation: &Bound<'py, PyAny>,
+        last_action: Option<&Bound<'py, PyAny>>,
+        time: Option<f64>,
+    ) -> PyResult<Pair<'py>> {
+        let (values, last_action) = (numbers("observation", observation)?, action(last_action)?);
+        Ok(pair(observation.py(), self.inner()?.step(&values, last_action.as_deref(), time).map_err(raised)?))
+    }
+
+    /// As `step`, for a logged row that has its own action, in the order of `Model.columns`.
+    #[pyo3(signature = (row, *, time = None))]
+    fn push<'py>(&mut self, row: &Bound<'py, PyAny>, time: Option<f64>) -> PyResult<Pair<'py>> {
+        let values = numbers("row", row)?;
+        Ok(pair(row.py(), self.inner()?.push(&values, time).map_err(raised)?))
+    }
+
+    /// Ends the trip, shift or cycle. `last_action` is the one taken after its last observation, if any was.
+    #[pyo3(signature = (last_action = None))]
+    fn end_episode(&mut self, last_action: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
+        let last_action = action(last_action)?;
+        self.inner()?.end_episode(last_action.as_deref()).map_err(raised)
+    }
+
+    /// Stops learning, as during maintenance. Observations are still corrected as before.
+    fn freeze(&mut self) -> PyResult<()> {
+        self.inner()?.set_frozen(true).map_err(raised)
+    }
+
+    /// Learns again.
+    fn unfreeze(&mut self) -> PyResult<()> {
+        self.inner()?.set_frozen(false).map_err(raised)
+    }
+
+    /// How many steps the background thread was too far behind to learn from.
+    #[getter]
+    fn unlearned_steps(&mut self) -> PyResult<u64> {
+        Ok(self.inner()?.unlearned())
+    }
+
+    fn _start(&mut self, model: &Model, settings: &str, device: &str, cohort: &str, background: bool) -> PyResult<()> {
+        self.0 = Some(ControlLoop::new(&model.0, settings, device, cohort, background).map_err(raised)?);
+        Ok(())
+    }
+
+    fn _copy(&mut self, py: Python<'_>, mut other: PyRefMut<'_, Self>) -> PyResult<()> {
+        self.0 = Some(other.detached(py, ControlLoop::duplicate)?);
+        Ok(())
+    }
+
+    fn _save(&mut self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        self.detached(py, ControlLoop::save)
+    }
+
+    fn _restore(&mut self, saved: &[u8]) -> PyResult<()> {
+        self.0 = Some(ControlLoop::restore(saved).map_err(raised)?);
+        Ok(())
+    }
+
+    fn _model(&mut self) -> PyResult<Model> {
+        Ok(Model(self.inner()?.model().clone()))
+    }
+
+    fn _time(&mut self) -> PyResult<Option<f64>> {
+        Ok(self.inner()?.time())
+    }
+
+    /// `anchor` is as JSON.
+    fn _anchor(&mut self, py: Python<'_>, anchor: &str) -> PyResult<()> {
+        let anchor: Anchor = serde_json::from_str(anchor)
+            .map_err(|cause| UsageError::new_err(format!("the anchor cannot be used: {cause}.")))?;
+        self.detached(py, |inner| inner.anchor(anchor))
+    }
+
+    /// As JSON, with the verdicts' names.
+    fn _posterior(&mut self, py: Python<'_>) -> PyResult<String> {
+        let posteriors = self.detached(py, ControlLoop::posterior)?;
+        Ok(serde_json::json!(Vec::from_iter(posteriors.iter().map(|one| (one, one.verdict.name())))).to_string())
+    }
+
+    /// Each alarm as JSON, with its kind's name; and why anchors that had waited were of no use.
+    fn _take_news(&mut self) -> PyResult<(Vec<String>, Vec<String>)> {
+        let (alarms, refusals) = self.inner()?.take_news();
+        let alarms = alarms.iter().map(|alarm| serde_json::json!([alarm, alarm.kind.name()]).to_string());
+        Ok((alarms.collect(), refusals.iter().map(ToString::to_string).collect()))
+    }
+}
