@@ -14,8 +14,7 @@ fn ready() -> Folder {
 fn a_missing_column_is_named() {
     let folder = ready();
     let text = Log::healthy(1, 1, 81).lines().join("\n");
-    for (column, renamed, remedy) in
-        [("flow", "flow_rate", "Did you mean `flow_rate`"), ("device", "unit", "--device")]
+    for (column, renamed, remedy) in [("flow", "flow_rate", "Did you mean `flow_rate`"), ("device", "unit", "--device")]
     {
         folder.write("field.csv", text.replacen(column, renamed, 1));
         folder.run_on("field.csv", "").refused(1, &["field.csv", &format!("no column `{column}`"), remedy]);

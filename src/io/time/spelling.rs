@@ -220,7 +220,10 @@ impl Written {
 
     /// Without an order, only a spelling that leaves no doubt is read: nobody puts the month first between points.
     pub fn instant(&self, order: Option<DateOrder>) -> Option<i64> {
-        let order = order.or((self.is_plain() || self.is_same_either_way() || self.mark == Some('.')).then_some(DateOrder::DayFirst))?;
+        let order =
+            order
+                .or((self.is_plain() || self.is_same_either_way() || self.mark == Some('.'))
+                    .then_some(DateOrder::DayFirst))?;
         self.wall(order)?.checked_sub(self.offset.unwrap_or(0))
     }
 }

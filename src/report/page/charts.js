@@ -4,6 +4,7 @@
 const INK = "#1b2229";
 const LOOKS = {
   main: { stroke: "#0b5394", width: 2 },
+  values: { stroke: "#0b5394", width: 1.2 },
   band: { fill: "rgba(11, 83, 148, 0.18)" },
   second: { stroke: "#c76a00", width: 1.5, dash: [6, 4] },
   thin: { stroke: "#c76a00", width: 1.2, dash: [3, 2] },
@@ -28,11 +29,11 @@ function swatch({ stroke, width, dash, fill, dot }) {
   return svg;
 }
 
-function plotted({ look, ys, gaps }) {
+function plotted({ look, ys }) {
   const { stroke, width = 0, dash, dot } = LOOKS[look];
-  const isDotted = look === "main" && ys.length < FEW_VALUES;
+  const isDotted = ["main", "values"].includes(look) && ys.length < FEW_VALUES;
   const points = { show: Boolean(dot) || isDotted, size: dot ? 9 : 5, width: 1.2, fill: dot ?? stroke };
-  return { stroke, width, dash, points, spanGaps: !gaps, ...(dot && { paths: () => null }) };
+  return { stroke, width, dash, points, ...(dot && { paths: () => null }) };
 }
 
 // Upright lines with a label each, which steps down where it would cover the one before.
@@ -57,7 +58,7 @@ function drawMarks(plot, marks) {
   ctx.restore();
 }
 
-// Each series has a `label`, a `look`, `xs` and `ys`; a band has `ys` and `highs`.
+// Each series has a `label`, a `look`, `xs` and `ys`, where a null breaks its line; a band has `ys` and `highs`.
 // `along` has `spell` for an x, and either `isDated` or `tick`.
 function chart(title, along, allSeries, { marks = [], height = 240, range, format = short } = {}) {
   const series = allSeries.filter(({ ys }) => ys.some((y) => y != null));

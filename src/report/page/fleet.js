@@ -6,7 +6,7 @@ const STATES = [
   { name: "unjudged", label: "Not judged", marks: "??" },
   { name: "off", label: "Off, no alarm", marks: "−+" },
   { name: "due", label: "Creeping to its tolerance", marks: "▽△" },
-  { name: "drift", label: "Past tolerance", marks: "▼▲" },
+  { name: "drift", label: "Drift alarm", marks: "▼▲" },
   { name: "stuck", label: "Stuck", marks: "■■" },
 ];
 const [HEALTHY, UNJUDGED, OFF, DUE, DRIFT, STUCK] = STATES.keys();
@@ -27,7 +27,8 @@ const devices = facts.devices.map(([name, episodes, rows, late, lastEnd, changed
   device.sensors = fields.map(([state, bias, low, high, gain, missing = 0, unjudged = 0, corrected = 0, why = 0, since = null, due = null], column) => {
     const channel = channels[column];
     const size = bias == null ? null : Math.abs(bias) / channel.tolerance;
-    return { device, channel, number: place * channels.length + column, state, bias, low, high, size, gain, missing, unjudged, corrected, why, since, due };
+    const times = state === UNJUDGED ? { since: null, healthyAt: since } : { since, due };
+    return { device, channel, number: place * channels.length + column, state, bias, low, high, size, gain, missing, unjudged, corrected, why, ...times };
   });
   return device;
 });
@@ -50,8 +51,10 @@ function mark(sensor, attributes = {}) {
   return element(attributes.href ? "a" : "span", { class: `mark ${name}`, ...attributes }, marks[sensor.bias < 0 ? 0 : 1]);
 }
 
-function finding({ state, bias, why }) {
+function finding({ state, bias, size, why }) {
   const side = bias < 0 ? "low" : "high";
+  // An alarm clears only once the bias has stayed well within the tolerance.
+  if (state === DRIFT && size < 1) return "Was past tolerance";
   return ["Healthy", WHYS[why][0], `Seems ${side}, no alarm`, `Creeping ${side}`, `Reads too ${side}`, "Stuck on one value"][state];
 }
 

@@ -1,6 +1,10 @@
 // One sensor's evidence.
 "use strict";
 
+// A break is longer than so many usual steps between episodes, and than this share of the whole.
+const BREAK_STEPS = 10;
+const BREAK_SHARE = 0.1;
+
 async function unpack(sensor) {
   const block = facts.blocks.find(({ sensors }) => sensors.includes(sensor.number));
   if (!block) return null;
@@ -21,8 +25,10 @@ function inWords(sensor) {
   const sentences = [
     `${finding(sensor)}${since == null ? "" : `, since ${spellTime(since)}`}.`,
     state === DUE && `It is forecast to pass its tolerance ${sensor.due == null ? "soon" : `by about ${whenDue(sensor)}`}.`,
+    state === DRIFT && sensor.size < 1 && "It now seems within it, but not yet clearly enough for the alarm to clear.",
     state === DRIFT && "Check it, and recalibrate or replace it.",
     state === STUCK && "Check the sensor, its wiring and the logger.",
+    sensor.healthyAt != null && `It was last found healthy at ${spellTime(sensor.healthyAt)}.`,
     state === UNJUDGED && explanation(sensor),
   ];
   const handling = sensor.corrected ? "Its values are being corrected." : channel.corrects ? "Its values are being left as they are." : "The channel is only monitored, and never corrected.";
@@ -34,8 +40,18 @@ function inWords(sensor) {
   ];
 }
 
+// A line across a long break in the logs would claim to know what happened in it, so each gets an empty point.
+function withBreaks(detail) {
+  const times = fromSteps(detail.episodes);
+  const steps = detail.episodes.slice(1).sort((a, b) => a - b);
+  const long = Math.max(BREAK_STEPS * steps[steps.length >> 1], BREAK_SHARE * (times.at(-1) - times[0]));
+  const spread = (values, filler = () => null) => values.flatMap((value, at) => (at > 0 && detail.episodes[at] > long ? [filler(at), value] : [value]));
+  const bands = Object.fromEntries(["bias", "gain", "forecast"].map((name) => [name, detail[name].map((values) => spread(values))]));
+  return { ...detail, ...bands, verdicts: spread(detail.verdicts), xs: spread(times, (at) => (times[at - 1] + times[at]) / 2) };
+}
+
 function calibrationCharts(sensor, detail, marks) {
-  const xs = fromSteps(detail.episodes);
+  const { xs } = detail;
   const isAhead = sensor.due != null && xs.length > 0 && sensor.due > xs.at(-1);
   const reach = [...xs, ...marks.map(({ x }) => x), ...(isAhead ? [sensor.due] : [])];
   const ends = [...new Set([Math.min(...reach), Math.max(...reach)])];
@@ -58,7 +74,7 @@ function calibrationCharts(sensor, detail, marks) {
   return [
     chart("Bias, at the end of each episode", timeline, bias, { marks, height: 280 }),
     detail.episodeStride > 1 && aside(`Of each ${detail.episodeStride} episodes, the one with the largest bias is drawn.`),
-    chart("Gain", timeline, [...estimate("gain", detail.gain), level("right", 1)], { height: 190, format: (gain) => short(gain, 4) }),
+    chart("Gain", timeline, [...estimate("gain", detail.gain), level("exact", 1)], { height: 190, format: (gain) => short(gain, 4) }),
   ];
 }
 
@@ -72,8 +88,8 @@ function valuesChart(detail) {
   const raw = detail.corrected.map((value, row) => (value == null || detail.errors[row] == null ? null : value + detail.errors[row]));
   const isChanged = detail.errors.some(Boolean);
   const series = [
-    { label: "raw", look: "thin", gaps: true, xs, ys: isChanged ? raw : [] },
-    { label: isChanged ? "corrected" : "raw, and unchanged", look: "main", gaps: true, xs, ys: detail.corrected },
+    { label: "raw", look: "thin", xs, ys: isChanged ? raw : [] },
+    { label: isChanged ? "corrected" : "raw, and unchanged", look: "values", xs, ys: detail.corrected },
     { label: "true reading", look: "solid", xs: readings.map(({ at }) => times.findIndex((time) => time >= at)), ys: readings.map(({ reference }) => reference) },
   ];
   return [
@@ -91,7 +107,7 @@ function evidence(sensor, detail) {
     { title: "Message", value: (event) => event.text },
   ];
   return [
-    detail.episodes.length && sensor.channel.estimated ? calibrationCharts(sensor, detail, events.map(({ at, label }) => ({ x: at, label }))) : null,
+    detail.episodes.length && sensor.channel.estimated ? calibrationCharts(sensor, withBreaks(detail), events.map(({ at, label }) => ({ x: at, label }))) : null,
     valuesChart(detail),
     element("h3", {}, "Alarms and anchors"),
     new Table(columns, { printsAll: true }).show(events.reverse()).node,
@@ -102,7 +118,7 @@ function evidence(sensor, detail) {
 async function sensorView(sensor) {
   const { device, channel } = sensor;
   const detail = await unpack(sensor);
-  const sibling = (other) => element("a", { href: address(other), "aria-current": other === sensor ? "page" : null }, mark(other), ` ${other.channel.name}`);
+  const sibling = (other) => element("a", { href: address(other), "aria-current": other === sensor ? "page" : null }, mark(other), other.channel.name);
   const command = element("code", {}, "undrift report DIR --devices NAME");
   return element(
     "div",

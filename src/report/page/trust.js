@@ -39,6 +39,7 @@ function unjudged() {
     { title: "Why", value: finding },
     { title: "The bias may be", style: "number", value: (sensor) => sensor.size, cell: ({ low, high }) => (low == null ? NOTHING : `${short(low)} to ${short(high)}`) },
     numberColumn("Tolerance", (sensor) => sensor.channel.tolerance, (tolerance) => `±${short(tolerance)}`),
+    { title: "Last found healthy", style: "whole", value: (sensor) => sensor.healthyAt, cell: (sensor) => spellTime(sensor.healthyAt) },
     numberColumn("Episodes not judged", (sensor) => sensor.unjudged, hundredths),
   ];
   const shares = byChannel("unjudged", "episodes");
@@ -84,7 +85,7 @@ function quality() {
 
 function judged(held, tried, claimed) {
   const allowed = Math.max(LEAST_SHORTFALL, SHORTFALL_ERRORS * Math.sqrt((claimed * (1 - claimed)) / tried));
-  const verdict = held / tried < claimed - allowed ? "That falls short, so allow for more error than is shown" : "That is in line with it";
+  const verdict = held / tried < claimed - allowed ? "That falls short, so allow for more error than is shown" : held / tried > claimed + allowed ? "That is more than enough" : "That is in line with it";
   return `${whole(held)} of ${whole(tried)} (${percent(held / tried)}), against a claim of ${percent(claimed)}. ${verdict}.`;
 }
 

@@ -50,7 +50,7 @@ fn described(fact: Fact, mean: Option<f64>) -> Event {
         }
         Fact::Measured { gain, offset } => Event {
             bias: mean.map(|mean| (gain - 1.0) * mean + offset),
-            ..event("measured", format!("A check found a gain of {gain} and an offset of {}.", short(offset)))
+            ..event("measured", format!("A check found a gain of {gain:.3} and an offset of {}.", short(offset)))
         },
         Fact::Calibrated => right("calibrated", "The sensor was calibrated."),
         Fact::Replaced => right("replaced", "The sensor was replaced."),

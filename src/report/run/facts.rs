@@ -65,7 +65,7 @@ fn overview(device: &Device, channels: &[Channel]) -> Value {
             share(sensor.unjudged.into(), sensor.episodes.into()),
             json!(u8::from(sensor.is_corrected)),
             json!(if sensor.state() == State::Unjudged { device.why_unjudged(place, channel) as u8 } else { 0 }),
-            moment(sensor.since().filter(|_| sensor.state() > State::Unjudged)),
+            moment(sensor.since()),
             moment(sensor.due.filter(|_| sensor.state() == State::Due)),
         ]);
         while fields.len() > 5 && fields.last().is_some_and(|field| field.is_null() || *field == 0) {

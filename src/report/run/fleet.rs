@@ -61,6 +61,7 @@ pub struct Sensor {
     pub stuck_since: Option<f64>,
     pub due_since: Option<f64>,
     pub due: Option<f64>,
+    pub healthy_at: Option<f64>,
     /// The end of the last episode that left no drift alarm open.
     pub calm_at: Option<f64>,
     pub is_corrected: bool,
@@ -118,8 +119,16 @@ impl Sensor {
         }
     }
 
+    /// Since when it has been in its state; or without a verdict, when it was last found healthy.
     pub fn since(&self) -> Option<f64> {
-        self.stuck_since.or(self.drift_since).or(self.due_since).or(self.off_since)
+        match self.state() {
+            State::Healthy => None,
+            State::Unjudged => self.healthy_at.filter(|_| self.off_since.is_none()),
+            State::Off => self.off_since,
+            State::Due => self.due_since,
+            State::Drift => self.drift_since,
+            State::Stuck => self.stuck_since,
+        }
     }
 
     fn urgency(&self, channel: &Channel) -> (u8, u32) {

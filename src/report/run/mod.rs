@@ -32,7 +32,7 @@ const MOST_DETAILED: usize = 200_000;
 /// The points of all charts of a kind together, and the fewest and the most of one.
 const POINTS: usize = 1_500_000;
 const FEWEST_POINTS: usize = 16;
-const MOST_POINTS: usize = 600;
+const MOST_POINTS: usize = 400;
 
 #[derive(Serialize)]
 pub struct Written {

@@ -79,7 +79,7 @@ fn follow(sensor: &mut Sensor, &Posterior { start, point: Point { estimate, .. }
     sensor.drift_since = alarm.then(|| sensor.drift_since.unwrap_or(estimate.at));
     sensor.calm_at = if alarm { sensor.calm_at } else { Some(estimate.at) };
     match estimate.verdict {
-        Verdict::Healthy => sensor.off_since = None,
+        Verdict::Healthy => (sensor.off_since, sensor.healthy_at) = (None, Some(estimate.at)),
         Verdict::Drifted => _ = sensor.off_since.get_or_insert(start),
         _ => sensor.unjudged += 1,
     }
