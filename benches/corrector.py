@@ -65,7 +65,9 @@ def main() -> None:
         field = pd.read_parquet(pathlib.Path(folder, "field.parquet"))
         model = undrift.train(None, method="linear", settings=pathlib.Path(folder, "pipeline.toml"))
     station = field[field.device == field.device.max()]
-    observations, actions = (np.ascontiguousarray(station[names], dtype=float) for names in (model.observations, model.actions))
+    observations, actions = (
+        np.ascontiguousarray(station[names], dtype=float) for names in (model.observations, model.actions)
+    )
     rows = list(zip(observations, np.roll(actions, 1, axis=0), strict=True))
     contenders = {
         "filterpy": lambda: kalman(len(model.channels), len(model.actions)),
@@ -78,7 +80,11 @@ def main() -> None:
             times[name] += microseconds(*make(), rows)
     for name, own in times.items():
         figures = dict(zip(("median", "99%", "99.9%"), np.percentile(own, [50, 99, 99.9]).round(1), strict=True))
-        print(name, json.dumps(figures), f"µs; filterpy's median is {np.median(times['filterpy']) / np.median(own):.1f} times this")
+        print(
+            name,
+            json.dumps(figures),
+            f"µs; filterpy's median is {np.median(times['filterpy']) / np.median(own):.1f} times this",
+        )
 
 
 if __name__ == "__main__":

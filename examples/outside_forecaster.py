@@ -27,13 +27,17 @@ def forecast(bench: pd.DataFrame, sigmas: pd.Series) -> pd.DataFrame:
     for name, least in ("bias", LEAST_DEVIATION * bench.channel.map(sigmas)), ("log_gain", LEAST_DEVIATION):
         table[name] = bench[name].groupby(sensors).shift()
         steps = table[name].groupby(sensors).diff() ** 2
-        table[f"{name}_sd"] = np.maximum(np.sqrt(steps.groupby(sensors).transform(lambda own: own.expanding().mean())), least)
+        table[f"{name}_sd"] = np.maximum(
+            np.sqrt(steps.groupby(sensors).transform(lambda own: own.expanding().mean())), least
+        )
     return table.dropna()
 
 
 def main() -> None:
     folder = pathlib.Path(sys.argv[1])
-    reference, field, truth, bench = (pd.read_parquet(folder / f"{name}.parquet") for name in ("reference", "field", "truth", "drift"))
+    reference, field, truth, bench = (
+        pd.read_parquet(folder / f"{name}.parquet") for name in ("reference", "field", "truth", "drift")
+    )
     model = undrift.train(reference, actions=["speed_command", "valve_command"], trusted=["ambient_c"], method="linear")
     means, sigmas = reference[model.channels].mean(), reference[model.channels].std()
     bench["bias"] = (bench.gain - 1) * bench.channel.map(means) + bench.offset
@@ -43,7 +47,11 @@ def main() -> None:
         return float(np.sqrt((((values[model.channels] - truth[model.channels]) / sigmas) ** 2).mean(axis=None)))
 
     supplied = undrift.correct(field, model, forecasts=forecast(bench, sigmas))
-    errors = {"raw": error(field), "own prior": error(undrift.correct(field, model).corrected), "supplied prior": error(supplied.corrected)}
+    errors = {
+        "raw": error(field),
+        "own prior": error(undrift.correct(field, model).corrected),
+        "supplied prior": error(supplied.corrected),
+    }
     print(json.dumps(errors | {"forecasts used": supplied.summary["facts"]["forecasts_used"]}))
 
 

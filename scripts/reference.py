@@ -30,7 +30,7 @@ def forms(schema: Schema, root: Schema) -> list[str]:
         return [f"`{value}`" for value in schema.get("enum", [schema.get("const")]) if value is not None]
     kinds = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
     items = f" of: {', '.join(forms(schema['items'], root))}" if schema.get("items") else ""
-    return [TYPES.get(kind, kind) + items for kind in kinds if kind != "null"]
+    return [f"{TYPES.get(kind, kind)}{items}" for kind in kinds if kind != "null"]
 
 
 def line(*cells: str) -> str:
@@ -57,16 +57,30 @@ def section(path: str, schema: Schema, root: Schema) -> Iterator[str]:
 
 
 def table(schema: Schema) -> Iterator[str]:
-    rows = (line(f"`{name}`", ", ".join(forms(own, schema)), own["description"]) for name, own in schema["properties"].items())
-    yield from (f"## {schema['title']}", schema["description"], "\n".join([line("Column", "Holds", "Meaning"), "|---|---|---|", *rows]))
+    rows = (
+        line(f"`{name}`", ", ".join(forms(own, schema)), own["description"])
+        for name, own in schema["properties"].items()
+    )
+    yield from (
+        f"## {schema['title']}",
+        schema["description"],
+        "\n".join([line("Column", "Holds", "Meaning"), "|---|---|---|", *rows]),
+    )
 
 
 def pages() -> dict[pathlib.Path, str]:
     pipeline = load("pipeline")
-    settings = ["# All settings", f"[Settings](settings.md) says how they are given. {MADE}", *section("", pipeline, pipeline)]
+    settings = [
+        "# All settings",
+        f"[Settings](settings.md) says how they are given. {MADE}",
+        *section("", pipeline, pipeline),
+    ]
     columns = ["# All columns", f"[Output](output.md) explains the tables. Times are text only in JSON. {MADE}"]
     columns += [part for name in TABLES for part in table(load(name))]
-    return {PROJECT / f"docs/all-{name}.md": "\n\n".join(parts) + "\n" for name, parts in (("settings", settings), ("columns", columns))}
+    return {
+        PROJECT / f"docs/all-{name}.md": "\n\n".join(parts) + "\n"
+        for name, parts in (("settings", settings), ("columns", columns))
+    }
 
 
 if __name__ == "__main__":

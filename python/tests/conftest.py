@@ -16,7 +16,9 @@ ROLES = {"actions": ["speed_command", "valve_command"], "trusted": ["ambient_c"]
 
 def command(folder, line, *more, check=True):
     binary = os.environ.get("UNDRIFT", "undrift")
-    done = subprocess.run([binary, *line.split(), *more, "--json"], cwd=folder, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [binary, *line.split(), *more, "--json"], cwd=folder, capture_output=True, text=True, check=False
+    )
     assert not check or done.returncode == 0, done.stderr
     return json.loads(done.stdout) if check else done
 
@@ -27,7 +29,10 @@ def fleet(tmp_path_factory):
     command(folder, "simulate --out . --devices 8 --episodes 24 --rows 120")
     command(folder, "train --pipeline pipeline.toml --method linear --model model")
     command(folder, "run --input field.parquet --model model --out results")
-    command(folder, "run --input field.parquet --model model --out alone --set fleet.learn=false --set output.standard_errors=true")
+    command(
+        folder,
+        "run --input field.parquet --model model --out alone --set fleet.learn=false --set output.standard_errors=true",
+    )
     return folder
 
 

@@ -24,7 +24,9 @@ def follow(corrector, rows, each_step=lambda corrector: corrector):
     model, results = corrector.model, []
     for _, episode in rows.groupby("episode"):
         last = None
-        for seen, action, time in zip(episode[model.observations].to_numpy(), episode[model.actions].to_numpy(), episode.seconds):
+        for seen, action, time in zip(
+            episode[model.observations].to_numpy(), episode[model.actions].to_numpy(), episode.seconds
+        ):
             results.append(corrector.step(seen, last, time=time))
             corrector, last = each_step(corrector), action
         corrector.end_episode(last)
@@ -36,7 +38,9 @@ def test_logged_rows_get_the_values_and_errors_of_the_command_line(model, logs):
     rows, expected = logs
     corrector, results = undrift.Corrector(model, device=rows.device.iloc[0]), []
     for _, episode in rows.groupby("episode"):
-        results += [corrector.push(row, time=time) for row, time in zip(episode[model.columns].to_numpy(), episode.seconds)]
+        results += [
+            corrector.push(row, time=time) for row, time in zip(episode[model.columns].to_numpy(), episode.seconds)
+        ]
         corrector.end_episode()
     values, errors = map(np.array, zip(*results))
     np.testing.assert_array_equal(values, expected[model.columns])
@@ -54,7 +58,9 @@ def test_a_loop_learns_what_the_command_line_does_and_applies_it_one_step_later(
     assert (errors[:, : len(model.channels)] > 0).all() and (errors[:, -1] == 0).all()
     last = written(fleet / "alone/posteriors", "end").query("device == @name").groupby("channel").last()
     for channel, posterior in corrector.posterior().items():
-        assert (*posterior.bias, posterior.verdict) == tuple(last.loc[channel, ["bias", "bias_lo", "bias_hi", "verdict"]])
+        assert (*posterior.bias, posterior.verdict) == tuple(
+            last.loc[channel, ["bias", "bias_lo", "bias_hi", "verdict"]]
+        )
     alarms = written(fleet / "alone/alarms", "time").query("device == @name")
     assert sorted(alarm.message for alarm in corrector.take_alarms()) == sorted(alarms.message) != []
 
@@ -63,7 +69,9 @@ def test_corrections_at_episode_starts_are_those_of_the_command_line_in_every_ro
     rows, name = logs[0], logs[0].device.iloc[0]
     flags = f"--devices {name} --set fleet.learn=false --set correction.apply=episode_start"
     command(fleet, f"run --input field.parquet --model model --out {tmp_path} {flags}")
-    values, _, _ = follow(undrift.Corrector(model, device=name, settings={"correction": {"apply": "episode_start"}}), rows)
+    values, _, _ = follow(
+        undrift.Corrector(model, device=name, settings={"correction": {"apply": "episode_start"}}), rows
+    )
     np.testing.assert_array_equal(values, written(tmp_path / "corrected", "time")[model.observations])
     assert (values != rows[model.observations]).any(axis=None)
 
@@ -72,7 +80,9 @@ def test_corrections_at_episode_starts_are_those_of_the_command_line_in_every_ro
 def test_a_copy_goes_on_exactly(model, logs, duplicate):
     rows, steps, settings = logs[0][:1500], iter(range(1500)), {"correction": {"max_correction_sigmas": 0.4}}
     unbroken = follow(undrift.Corrector(model, settings=settings), rows)
-    broken = follow(undrift.Corrector(model, settings=settings), rows, lambda one: one if next(steps) % 60 else duplicate(one))
+    broken = follow(
+        undrift.Corrector(model, settings=settings), rows, lambda one: one if next(steps) % 60 else duplicate(one)
+    )
     np.testing.assert_array_equal(broken[:2], unbroken[:2])
     assert (broken[2].posterior(), broken[2].take_alarms()) == (unbroken[2].posterior(), unbroken[2].take_alarms())
 
@@ -91,8 +101,12 @@ def test_the_background_thread_learns_the_same_and_its_corrections_arrive(model,
     hurried = follow(undrift.Corrector(model, background=True), rows)[2]
     assert (hurried.posterior(), hurried.unlearned_steps) == (expected.posterior(), 0)
     assert pickle.loads(pickle.dumps(hurried)).take_alarms() == expected.take_alarms()
-    patient = follow(undrift.Corrector(model, background=True), rows, lambda corrector: corrector.posterior() and corrector)[0]
-    assert (patient == values).all(axis=1).mean() > 0.8 and (patient != rows[model.observations]).any(axis=1).mean() > 0.5
+    patient = follow(
+        undrift.Corrector(model, background=True), rows, lambda corrector: corrector.posterior() and corrector
+    )[0]
+    assert (patient == values).all(axis=1).mean() > 0.8 and (patient != rows[model.observations]).any(
+        axis=1
+    ).mean() > 0.5
 
 
 def test_frozen_it_keeps_its_correction_and_an_anchor_ends_that(model, logs):

@@ -12,7 +12,9 @@ from conftest import PROJECT, command, written
 
 
 def example(name, *arguments):
-    done = subprocess.run([sys.executable, PROJECT / "examples" / name, *arguments], capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [sys.executable, PROJECT / "examples" / name, *arguments], capture_output=True, text=True, check=False
+    )
     assert done.returncode == 0, done.stderr
     return [json.loads(line) for line in done.stdout.splitlines()]
 
@@ -23,7 +25,9 @@ def test_the_queries(fleet, field, monkeypatch):
     statements = database.extract_statements((PROJECT / "examples/queries.sql").read_text())
     *_, alarms, drifted, shares, raw = (database.execute(statement).df() for statement in statements)
     attention = json.loads((fleet / "results/run.json").read_text())["summary"]["attention"]
-    assert set(zip(alarms.device, alarms.channel, alarms.kind)) == {(one["device"], one["channel"], one["kind"]) for one in attention}
+    assert set(zip(alarms.device, alarms.channel, alarms.kind)) == {
+        (one["device"], one["channel"], one["kind"]) for one in attention
+    }
     latest = written("posteriors", "end").groupby(["device", "channel"]).last().query("verdict == 'drifted'")
     assert list(drifted.bias) == list(latest.bias) != []
     assert shares.drifted.mean() == pytest.approx((written("posteriors", "end").verdict == "drifted").mean())
@@ -44,14 +48,19 @@ def test_a_policy_acts_on_the_corrected_topic(fleet, tmp_path):
     broker = [PROJECT / "scripts/broker", "start", "--dir", tmp_path / "broker", "--port", str(port)]
     subprocess.run(broker, check=True)
     try:
-        command(fleet, f"run --input field.parquet --model model --out {tmp_path}/out --to kafka://127.0.0.1:{port}/corrected")
+        command(
+            fleet,
+            f"run --input field.parquet --model model --out {tmp_path}/out --to kafka://127.0.0.1:{port}/corrected",
+        )
         commands = example("policy_on_kafka.py", f"127.0.0.1:{port}", "corrected", "--patience", "10")
     finally:
         subprocess.run([broker[0], "stop", *broker[2:4]], check=True)
     rows = written(tmp_path / "out/corrected", "device", "time")
     rows["command"] = np.select([rows.flow_m3h < 45, rows.flow_m3h > 75], ["open", "throttle"], "hold")
     changes = rows[rows.command != rows.groupby("device").command.shift()]
-    assert [(one["device"], one["command"]) for one in sorted(commands, key=lambda one: one["device"])] == list(zip(changes.device, changes.command))
+    assert [(one["device"], one["command"]) for one in sorted(commands, key=lambda one: one["device"])] == list(
+        zip(changes.device, changes.command)
+    )
     assert changes.command.nunique() > 1
 
 

@@ -42,7 +42,9 @@ def commands(seed):
 @pytest.fixture(scope="module")
 def model():
     # The trusted value comes first in the environment, and last in the model.
-    return undrift.train(record(heater(), commands(0), 80, seed=0), actions="action_0", trusted="observation_0", method="linear")
+    return undrift.train(
+        record(heater(), commands(0), 80, seed=0), actions="action_0", trusted="observation_0", method="linear"
+    )
 
 
 def errors(env, episodes):

@@ -19,7 +19,9 @@ def browser():
     path = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
     assert path, "Chromium is not on PATH"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking", "--disable-gpu"])
+        yield playwright.chromium.launch(
+            executable_path=path, args=["--disable-background-networking", "--disable-gpu"]
+        )
 
 
 @pytest.fixture
@@ -30,7 +32,9 @@ def show(browser):
     page.on("console", lambda message: troubles.append(message.text))
     page.on("pageerror", lambda error: troubles.append(error.message))
     page.on("dialog", lambda dialog: troubles.append(dialog.message) or dialog.dismiss())
-    page.on("request", lambda request: request.url.startswith(("file:", "blob:", "data:")) or troubles.append(request.url))
+    page.on(
+        "request", lambda request: request.url.startswith(("file:", "blob:", "data:")) or troubles.append(request.url)
+    )
     yield lambda path: (page.goto(path.as_uri()), page)[1]
     context.close()
     assert troubles == []
@@ -52,7 +56,9 @@ def exported(page):
 
 
 def charts(page, device, channel):
-    find = "([device, channel]) => unpack(sensors.find((one) => one.device.id === device && one.channel.name === channel))"
+    find = (
+        "([device, channel]) => unpack(sensors.find((one) => one.device.id === device && one.channel.name === channel))"
+    )
     return page.evaluate(find, [device, channel])
 
 
@@ -103,7 +109,10 @@ def test_a_sensor_opens_from_the_worklist_and_from_the_map_and_back(fleet, show)
     assert page.pdf().startswith(b"%PDF")
 
 
-@pytest.mark.parametrize("flags", ["", "--set output.files=csv", "--set output.files=arrow --set output.by_date=true", "--hindsight", "--time step"])
+@pytest.mark.parametrize(
+    "flags",
+    ["", "--set output.files=csv", "--set output.files=arrow --set output.by_date=true", "--hindsight", "--time step"],
+)
 def test_the_charts_hold_the_readings_and_the_estimates(fleet, field, show, tmp_path, flags):
     field.assign(step=field.groupby(["device", "episode"]).cumcount()).to_parquet(tmp_path / "field.parquet")
     worst = command(tmp_path, f"run --input field.parquet --model {fleet}/model --out out {flags}")["attention"][0]
@@ -111,13 +120,18 @@ def test_the_charts_hold_the_readings_and_the_estimates(fleet, field, show, tmp_
     readings = field[field.device == worst["device"]][worst["channel"]].to_numpy()[:: detail["rowStride"]]
     np.testing.assert_allclose(np.add(detail["corrected"], detail["errors"]), readings, atol=0.02 * worst["tolerance"])
     assert np.abs(detail["errors"]).max() > worst["tolerance"]
-    assert (len(detail["episodes"]), detail["bias"][0][-1]) == (24, pytest.approx(worst["bias"], abs=0.01 * worst["tolerance"]))
+    assert (len(detail["episodes"]), detail["bias"][0][-1]) == (
+        24,
+        pytest.approx(worst["bias"], abs=0.01 * worst["tolerance"]),
+    )
 
 
 def test_anchors_gaps_and_rejected_rows_are_told(fleet, field, show, tmp_path):
     truth = pd.read_parquet(fleet / "drift.parquet").query("episode == 20 and channel == 'flow_m3h'")
     times = field[field.episode == 21].groupby("device").time.min()
-    truth.assign(time=truth.device.map(times), kind="measured").drop(columns="episode").to_csv(tmp_path / "visits.csv", index=False)
+    truth.assign(time=truth.device.map(times), kind="measured").drop(columns="episode").to_csv(
+        tmp_path / "visits.csv", index=False
+    )
     name = field.device[0]
     field.loc[(field.device == name) & (field.episode > 21), "bearing_c"] = np.nan
     field.loc[7, "time"] = pd.NaT
@@ -135,7 +149,9 @@ def test_names_are_text_whatever_they_hold(fleet, field, show, tmp_path):
     nasty = '=1+1</script><img src=x onerror="alert(1)"><!--'
     for name in "reference", "field":
         logs = pd.read_parquet(fleet / f"{name}.parquet")
-        logs = logs.rename(columns={"flow_m3h": nasty, "bearing_c": "__proto__"}).assign(device=nasty + logs.device.astype(str))
+        logs = logs.rename(columns={"flow_m3h": nasty, "bearing_c": "__proto__"}).assign(
+            device=nasty + logs.device.astype(str)
+        )
         logs.to_parquet(tmp_path / f"{name}.parquet")
     command(tmp_path, "train reference.parquet --model model --method linear --actions speed_command,valve_command")
     command(tmp_path, "run --input field.parquet --model model --set output.files=csv --out", "<b>out")
@@ -147,7 +163,11 @@ def test_names_are_text_whatever_they_hold(fleet, field, show, tmp_path):
     expect(page.locator("#sensor canvas")).to_have_count(3)
     assert page.locator("#sensor h1").text_content().count(nasty) == 2 and page.locator("img").count() == 0
 
-    command(tmp_path, "evaluate reference.parquet --model model --report page.html --devices", logs.device[0].replace(field.device[0], pd.read_parquet(fleet / "reference.parquet").device[0]))
+    command(
+        tmp_path,
+        "evaluate reference.parquet --model model --report page.html --devices",
+        logs.device[0].replace(field.device[0], pd.read_parquet(fleet / "reference.parquet").device[0]),
+    )
     page = show(tmp_path / "page.html")
     page.fill("#filter", "onerror")
     assert column(page, 1, "#channels") == [nasty] and len(exported(page)) == 9

@@ -27,11 +27,17 @@ def test_each_kind_of_table_gives_the_values_of_the_command_line(fleet, model, r
     assert [channel["name"] for channel in trained.training["channels"]] == model.channels
     results = undrift.correct(read(fleet / "field.parquet"), trained)
     assert results.summary["rows_changed"] > 1000
-    for name, order in ("corrected", ["device", "time"]), ("posteriors", ["device", "end", "channel"]), ("alarms", ["id", "state"]):
+    for name, order in (
+        ("corrected", ["device", "time"]),
+        ("posteriors", ["device", "end", "channel"]),
+        ("alarms", ["id", "state"]),
+    ):
         table = getattr(results, name)
         assert isinstance(table, kind)
         frame = (table if kind is pd.DataFrame else table.to_pandas()).sort_values(order, ignore_index=True)
-        pd.testing.assert_frame_equal(frame, written(fleet / "results" / name, *order), check_exact=True, check_dtype=False)
+        pd.testing.assert_frame_equal(
+            frame, written(fleet / "results" / name, *order), check_exact=True, check_dtype=False
+        )
 
 
 def test_rows_come_back_in_their_order_with_their_index(model, field):
@@ -103,7 +109,9 @@ def test_another_thread_runs_meanwhile_and_ctrl_c_ends_the_work(fleet, model, tm
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         if work == "train":
-            undrift.train(pipe, settings={"belief": {"method": "bayes_forl", "networks": ["diffusion"]}}, **ROLES).save(saved)
+            undrift.train(pipe, settings={"belief": {"method": "bayes_forl", "networks": ["diffusion"]}}, **ROLES).save(
+                saved
+            )
         else:
             undrift.correct(pipe, model, settings={"fleet": {"save": saved}, "run": {"workers": 1}})
     assert not saved.exists()

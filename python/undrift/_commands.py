@@ -57,7 +57,9 @@ class _Work:
         return text.replace(f"{self.folder}{os.sep}", "")
 
     def result(self, text: str) -> dict[str, Any]:
-        result: dict[str, Any] = json.loads(text.replace(json.dumps(f"{self.folder}{os.sep}", ensure_ascii=False)[1:-1], ""))
+        result: dict[str, Any] = json.loads(
+            text.replace(json.dumps(f"{self.folder}{os.sep}", ensure_ascii=False)[1:-1], "")
+        )
         return result
 
 

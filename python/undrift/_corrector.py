@@ -128,11 +128,15 @@ class Corrector(_native.Corrector):
                 raise UsageError(f"the anchor cannot be used: `{name}` is {value}. Give a finite number.")
         seconds, deviation = numbers.pop("time", self._time() or 0.0), numbers.pop("uncertainty", None)
         fact = _fact(kind, numbers)
-        self._anchor(json.dumps({"id": id, "channel": channel, "seconds": seconds, "fact": fact, "uncertainty": deviation}))
+        self._anchor(
+            json.dumps({"id": id, "channel": channel, "seconds": seconds, "fact": fact, "uncertainty": deviation})
+        )
 
     def posterior(self) -> dict[str, Posterior]:
         """What is believed now about each channel. It waits for a background thread to catch up."""
-        posteriors = (Posterior(**_fields(one) | {"verdict": verdict}) for one, verdict in json.loads(self._posterior()))
+        posteriors = (
+            Posterior(**_fields(one) | {"verdict": verdict}) for one, verdict in json.loads(self._posterior())
+        )
         return dict(zip(self.model.channels, posteriors, strict=True))
 
     def take_alarms(self) -> list[Alarm]:

@@ -20,7 +20,7 @@ def _is_of(table: object, library: str, kind: str) -> bool:
 
 
 def as_paths(logs: object) -> list[str] | None:
-    items = logs if isinstance(logs, list | tuple) else [logs]
+    items: Any = logs if isinstance(logs, list | tuple) else [logs]
     return [os.fspath(item) for item in items] if all(isinstance(item, str | os.PathLike) for item in items) else None
 
 
@@ -74,7 +74,9 @@ def like(table: pa.Table, logs: Any, is_numbered: bool = False) -> Any:
         if rows is not None:
             frame.index = logs.index[rows]
             # pandas refuses to group or sort by a name that is both a level and a column.
-            frame = frame.drop(columns=[name for name in _index_names(logs) if name in logs.index.names], errors="ignore")
+            frame = frame.drop(
+                columns=[name for name in _index_names(logs) if name in logs.index.names], errors="ignore"
+            )
         return frame
     if _is_of(logs, "polars", "DataFrame") or _is_of(logs, "polars", "LazyFrame"):
         return sys.modules["polars"].from_arrow(table)

@@ -31,7 +31,9 @@ def _box(env: _Env, key: str | None) -> spaces.Box:
     space = env.observation_space
     if isinstance(space, spaces.Dict):
         if key not in space.spaces:
-            raise UsageError(f"the observation is a dict. Give as `key` the one with the sensors: {', '.join(space.spaces)}.")
+            raise UsageError(
+                f"the observation is a dict. Give as `key` the one with the sensors: {', '.join(space.spaces)}."
+            )
         space = space[key]
     elif key is not None:
         raise UsageError("the observation is no dict, so leave out `key`.")
@@ -72,7 +74,9 @@ class _Sensing(gymnasium.Wrapper[Any, Any, Any, Any], Generic[_State]):
         low[changed], high[changed] = -np.inf, np.inf
         self._box = spaces.Box(low, high, dtype=low.dtype.type)
         whole = env.observation_space
-        self.observation_space = spaces.Dict({**whole.spaces, str(key): self._box}) if isinstance(whole, spaces.Dict) else self._box
+        self.observation_space = (
+            spaces.Dict({**whole.spaces, str(key): self._box}) if isinstance(whole, spaces.Dict) else self._box
+        )
 
     def _rewind(self, seed: int | None) -> None:
         if self._replay is not None and self._replay[0] == seed:
@@ -162,7 +166,9 @@ class InjectDrift(_Sensing[tuple[np.random.Generator | None, _Floats | None]], R
         key: str | None = None,
         seed: int | None = None,
     ) -> None:
-        RecordConstructorArgs.__init__(self, offset=offset, log_gain=log_gain, persistence=persistence, key=key, seed=seed)
+        RecordConstructorArgs.__init__(
+            self, offset=offset, log_gain=log_gain, persistence=persistence, key=key, seed=seed
+        )
         size, sizes = _box(env, key).shape, [np.asarray(one, dtype=np.float64) for one in (offset, log_gain)]
         if any(one.shape not in ((), size) or not np.all(np.isfinite(one) & (one >= 0)) for one in sizes):
             raise UsageError(f"`offset` and `log_gain` must each be one deviation or {size[0]}, all zero or more.")
@@ -170,7 +176,8 @@ class InjectDrift(_Sensing[tuple[np.random.Generator | None, _Floats | None]], R
             raise UsageError("`persistence` must be from 0 to 1.")
         self._sizes, self._persistence = np.array([np.broadcast_to(one, size) for one in sizes]), persistence
         self._offset, self._gain = np.zeros(size), np.ones(size)
-        super().__init__(env, key, (None if seed is None else np.random.default_rng(seed), None), self._sizes.any(axis=0))
+        drifts = np.asarray(self._sizes.any(axis=0))
+        super().__init__(env, key, (None if seed is None else np.random.default_rng(seed), None), drifts)
 
     def _drifted(self, observation: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         true = self._values(observation)

@@ -66,6 +66,8 @@ fn the_whole_column_decides_day_and_month_or_the_user_does() {
     assert_eq!(first("03/04/2026 08:00", "--set input.date_order=month_first"), "2026-01-02T23:00:00Z");
     assert!(first("13/02/2026 08:00", "--set input.date_order=month_first").contains("log.csv:70002"));
     assert!(first("13/02/2026 08:00,1\n02/14/2026 08:00", "").contains("but log.csv:70003"));
+    let either_way = folder.check("time,a\n03/03/2026 08:00,1\n03/03/2026 09:00,2\n", "");
+    assert_eq!(json!([either_way["first_time"], either_way["to_set"]]), json!(["2026-03-03T08:00:00Z", []]));
 }
 
 #[test]

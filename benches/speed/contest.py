@@ -1,0 +1,101 @@
+"""undrift beside the copy, and beside what a user would build instead."""
+
+import pathlib
+import pickle
+import sys
+import tempfile
+
+import polars as pl
+from fleet import Fleet, Shape, made, write
+from kalman import FORMS, Dynamics
+from timing import COPY, CORES, PROJECT, UNDRIFT, Command, afresh, heading, measure, show
+
+HERE = pathlib.Path(__file__).parent
+ROUNDS = 3
+# The slow contenders take only so many of the first rows.
+HEAD_MILLIONS = 1.0
+BROKER_PORT = 19292
+COLUMNS = "Million rows", "Seconds", "Million rows/s", "Peak MiB", "Error"
+
+
+def fit_peer(fleet: Fleet) -> pathlib.Path:
+    rows = pl.read_parquet(fleet.reference).sort("device", "time")
+    follows = rows.select(~pl.struct("device", "episode").is_first_distinct()).to_series().to_numpy()
+    values, path = rows.select(fleet.channels + fleet.actions).to_numpy(), fleet.folder / "dynamics"
+    path.write_bytes(pickle.dumps(Dynamics.fit(fleet.channels, fleet.actions, values, follows)))
+    return path
+
+
+def bytewax(dynamics: pathlib.Path, form: str, source: object, out: pathlib.Path) -> list[Command]:
+    single = ["env", "OPENBLAS_NUM_THREADS=1", sys.executable, HERE / "flow.py"]
+    return [[*single, dynamics, form, source, out, process, CORES] for process in range(CORES)]
+
+
+def race(fleet: Fleet, contenders: dict[str, list[Command]], millions: float, rounds: int = 1) -> dict[str, float]:
+    """They take turns, and each one's best round counts. Returns their speeds."""
+    costs: dict[str, list] = {name: [] for name in contenders}
+    for turn in range(1, rounds + 1):
+        for name, commands in contenders.items():
+            costs[name].append(afresh(fleet.out, *commands))
+            if turn == rounds:
+                rows, best = fleet.out / "corrected" if name.startswith("undrift") else fleet.out, min(costs[name])
+                assert pl.scan_parquet(rows).select(pl.len()).collect().item() == round(1e6 * millions), name
+                show(name, millions, best.seconds, millions / best.seconds, best.mebibytes, fleet.error(rows))
+    return {name: millions / min(own).seconds for name, own in costs.items()}
+
+
+def ratios(speeds: dict[str, float]) -> None:
+    heading("undrift's speed against", "Times")
+    for name, speed in speeds.items():
+        if name != "undrift":
+            show(name, speeds["undrift"] / speed)
+
+
+def peers(fleet: Fleet, dynamics: pathlib.Path, form: str, source: pathlib.Path) -> dict[str, list[Command]]:
+    return {
+        f"Batch script, {form}": [[sys.executable, HERE / "batch.py", dynamics, form, source, fleet.out]],
+        f"Bytewax, {form}": bytewax(dynamics, form, source, fleet.out),
+    }
+
+
+def files() -> None:
+    with made(Shape()) as fleet:
+        dynamics, head, network = fit_peer(fleet), fleet.folder / "head.parquet", fleet.folder / "network"
+        write(head, pl.scan_parquet(fleet.field).head(round(1e6 * HEAD_MILLIONS)))
+        fleet.train(network, "particles")
+        heading("A fifth of the devices drift", *COLUMNS)
+        ours: dict[str, list[Command]] = {
+            "Copy": [[COPY, fleet.field, fleet.out]],
+            "undrift": [fleet.run()],
+            "undrift --workers 1": [fleet.run("--workers=1")],
+            "undrift --hindsight": [fleet.run("--hindsight")],
+        }
+        speeds = race(fleet, ours, fleet.shape.millions, ROUNDS)
+        speeds |= race(fleet, peers(fleet, dynamics, "diagonal", fleet.field), fleet.shape.millions)
+        slow = peers(fleet, dynamics, "textbook", head) | {
+            "undrift, particles": [fleet.run(source=head, model=network)]
+        }
+        ratios(speeds | race(fleet, slow, HEAD_MILLIONS))
+
+
+def drifted() -> None:
+    with made(Shape(drifted=1)) as fleet:
+        heading("Every device drifts", *COLUMNS)
+        ours: dict[str, list[Command]] = {"Copy": [[COPY, fleet.field, fleet.out]], "undrift": [fleet.run()]}
+        speeds = race(fleet, ours, fleet.shape.millions, ROUNDS)
+        ratios(speeds | race(fleet, peers(fleet, fit_peer(fleet), "diagonal", fleet.field), fleet.shape.millions))
+
+
+def kafka() -> None:
+    script, topic = PROJECT / "scripts" / "broker", f"kafka://127.0.0.1:{BROKER_PORT}/rows"
+    with made(Shape(devices=100, episodes=20)) as fleet, tempfile.TemporaryDirectory() as log:
+        try:
+            measure([script, "start", "--port", BROKER_PORT, "--dir", log])
+            measure([UNDRIFT, "simulate", "--to", topic, *fleet.shape.flags()])
+            heading("JSON from Kafka", *COLUMNS)
+            contenders = {f"Bytewax, {form}": bytewax(fit_peer(fleet), form, topic, fleet.out) for form in FORMS}
+            ratios(
+                race(fleet, contenders | {"undrift": [fleet.run("--until-end", source=topic)]}, fleet.shape.millions)
+            )
+        finally:
+            measure([script, "stop", "--dir", log])

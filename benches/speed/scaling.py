@@ -1,0 +1,79 @@
+"""How time and memory grow with each dimension of the job."""
+
+import datetime
+
+import polars as pl
+from fleet import Fleet, Shape, made, write
+from timing import CORES, Command, afresh, heading, megabytes, show
+
+COLUMNS = "Million rows", "Seconds", "Million rows/s", "Peak MiB", "Checkpoint MB"
+REPEATS = 10
+
+
+def point(fleet: Fleet, name: object, millions: float, *commands: Command, rounds: int = 1) -> None:
+    cost = min(afresh(fleet.out, *commands) for _ in range(rounds))
+    show(name, millions, cost.seconds, millions / cost.seconds, cost.mebibytes, megabytes(fleet.out / "checkpoints"))
+
+
+def curve(title: str, shapes: dict[str, Shape]) -> None:
+    heading(title, *COLUMNS)
+    for name, shape in shapes.items():
+        with made(shape) as fleet:
+            point(fleet, name, shape.millions, fleet.run())
+
+
+def rows() -> None:
+    """The log is repeated at later times, in single precision so that the longest fits in memory."""
+    with made(Shape()) as fleet:
+        (folder := fleet.folder / "long").mkdir()
+        for repeat in range(REPEATS):
+            later = (
+                pl.col("time") + repeat * datetime.timedelta(days=3),
+                pl.col("episode") + repeat * fleet.shape.episodes,
+            )
+            log = pl.scan_parquet(fleet.field).with_columns(*later, pl.col(pl.Float64).cast(pl.Float32))
+            write(folder / f"{repeat}.parquet", log)
+        fleet.field.unlink()
+        heading("Rows", *COLUMNS)
+        point(fleet, "One log", fleet.shape.millions, fleet.run(source=folder / "0.parquet"), rounds=2)
+        point(fleet, f"{REPEATS} logs", REPEATS * fleet.shape.millions, fleet.run(source=folder))
+
+
+def devices() -> None:
+    """Episodes are short, so that the largest fleet has two."""
+    counts = {100: 200, 1000: 20, 10_000: 2, 100_000: 2}
+    curve("Devices", {f"{count:,}": Shape(count, episodes, rows=20) for count, episodes in counts.items()})
+
+
+def million() -> None:
+    curve("Devices of 4 channels", {"1,000,000": Shape(1_000_000, episodes=1, rows=10, channels=4)})
+
+
+def channels() -> None:
+    curve("Channels", {str(count): Shape(50, 20, channels=count) for count in (4, 16, 64, 248)})
+
+
+def episodes() -> None:
+    """Each device has 20 of them."""
+    counts = {10: 1000, 100: 1000, 1000: 100, 10_000: 10, 100_000: 5}
+    curve("Rows in an episode", {f"{rows:,}": Shape(count, 20, rows) for rows, count in counts.items()})
+
+
+def workers() -> None:
+    with made(Shape(episodes=25)) as fleet:
+        millions = fleet.shape.millions
+        heading("Workers", *COLUMNS)
+        for count in sorted({1, 2, CORES, 2 * CORES}):
+            point(fleet, count, millions, fleet.run(f"--workers={count}"), rounds=2)
+        processes = [fleet.run("--workers=1", "--processes=2", f"--process={process}") for process in range(2)]
+        point(fleet, "2 processes of 1", millions, *processes, rounds=2)
+        # Half of the devices become one, which lives through their logs one after another.
+        number, half = pl.col("device").str.slice(-3).cast(int), fleet.shape.devices // 2
+        turn = pl.when(number <= half).then(number).otherwise(0)
+        skewed = pl.scan_parquet(fleet.field).with_columns(
+            device=pl.when(turn > 0).then(pl.lit("giant")).otherwise("device"),
+            episode=pl.col("episode") + turn * fleet.shape.episodes,
+            time=pl.col("time") + pl.duration(days=2 * turn, time_unit="ms"),
+        )
+        write(path := fleet.folder / "skewed.parquet", skewed.sort("time", "device"))
+        point(fleet, f"{CORES}, and one device has half the rows", millions, fleet.run(source=path), rounds=2)
