@@ -26,8 +26,7 @@ Cell = tuple[int, int]
 # The standard deviation of the position's offset in each axis, in cells, and the share that an episode keeps.
 OFFSET = 0.5
 PERSISTENCE = 0.9
-# The noise on the actions in the reference, and in use.
-EXPLORATION = 0.6
+# The noise on the actions.
 JITTER = 0.3
 
 
@@ -70,14 +69,16 @@ class Controller:
         return np.asarray(np.clip(push, -1, 1), dtype=np.float32)
 
 
-def mean_return(env: Env, episodes: int, seed: int) -> float:
+def mean_return(env: Any, episodes: int, seed: int, reveals: bool) -> float:
     controller, total = Controller(env, JITTER, seed), 0.0
     for episode in range(episodes):
         seen, _ = env.reset(seed=1000 * seed + episode)
         has_ended = False
         while not has_ended:
-            seen, reward, terminated, truncated, _ = env.step(controller(seen))
+            seen, reward, terminated, truncated, info = env.step(controller(seen))
             total, has_ended = total + float(reward), terminated or truncated
+        for axis in (0, 1) if reveals else ():
+            env.corrector.anchor("measured", f"observation_{axis}", gain=1, offset=info["offset"][axis])
     return total / episodes
 
 
@@ -85,6 +86,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--episodes", type=int, default=200)
     parser.add_argument("--reference-episodes", type=int, default=200)
+    parser.add_argument("--method", default="auto")
     parser.add_argument("--offset", type=float, default=OFFSET)
     parser.add_argument("--persistence", type=float, default=PERSISTENCE)
     parser.add_argument("--seed", type=int, default=1)
@@ -95,8 +97,8 @@ def main() -> None:
         model = undrift.Model.load(given.model)
     else:
         healthy = maze()
-        logs = record(healthy, Controller(healthy, EXPLORATION, 0), given.reference_episodes, key="observation", seed=0)
-        model = undrift.train(logs, actions=["action_0", "action_1"], method="bayes_forl")
+        logs = record(healthy, Controller(healthy, JITTER, 0), given.reference_episodes, key="observation", seed=0)
+        model = undrift.train(logs, actions=["action_0", "action_1"], method=given.method)
         if given.model:
             model.save(given.model)
 
@@ -104,10 +106,12 @@ def main() -> None:
         offset = [given.offset, given.offset, 0, 0]
         return InjectDrift(maze(), key="observation", offset=offset, persistence=given.persistence, seed=given.seed)
 
-    envs = {"exact": maze(), "drifted": drifting(), "corrected": CorrectDrift(drifting(), model, key="observation")}
-    returns = {name: mean_return(env, given.episodes, given.seed) for name, env in envs.items()}
+    envs = {"exact": maze(), "drifted": drifting()}
+    envs |= {name: CorrectDrift(drifting(), model, key="observation") for name in ("alone", "revealed")}
+    returns = {name: mean_return(env, given.episodes, given.seed, name == "revealed") for name, env in envs.items()}
     lost = returns["exact"] - returns["drifted"]
-    print(json.dumps(returns | {"recovered": (returns["corrected"] - returns["drifted"]) / lost if lost else None}))
+    shares = {name: (returns[name] - returns["drifted"]) / lost for name in ("alone", "revealed") if lost}
+    print(json.dumps({"returns": returns, "recovered": shares}))
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ class Fleet:
         with tempfile.TemporaryDirectory(dir=folder) as name:
             simulated = pathlib.Path(name)
             measure([UNDRIFT, "simulate", "--out", simulated, *shape.flags()])
-            roles = tomllib.loads((simulated / "pipeline.toml").read_text())["columns"]
+            roles = tomllib.loads((simulated / "pipeline.toml").read_text())["train"]
             self.channels: list[str] = roles["channels"][: shape.channels]
             self.actions: list[str] = roles["actions"]
             self.truth = sampled(simulated / "truth.parquet", self.channels)

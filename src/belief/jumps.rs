@@ -4,7 +4,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::screen::Screen;
-use crate::numeric::{Matrix, add_columns, add_scaled, dot, dots};
+use crate::numeric::lanes::{self, by_lanes};
+use crate::numeric::{Matrix, add_columns, dot, dots};
 
 /// Rows in the smallest block, and blocks of one size in a block of the next.
 const BLOCK: usize = 4;
@@ -47,6 +48,17 @@ impl JumpTest {
         for (j, score) in scores.iter_mut().enumerate() {
             *score /= self.precision[(j, j)].sqrt();
         }
+    }
+
+    /// Whether every score is within its limit; a NaN is not. It spares the roots, since it is asked every few rows.
+    #[inline(always)]
+    pub fn is_calm(&self, change: &[f64], pulls: &mut Vec<f64>) -> bool {
+        let (precision, size) = (self.precision.as_slice(), change.len());
+        pulls.clear();
+        pulls.resize(size, 0.0);
+        add_columns(pulls, precision, change);
+        let is_within = |(j, limit): (usize, &f64)| pulls[j] * pulls[j] <= limit * limit * precision[j * size + j];
+        self.limits.iter().enumerate().all(is_within)
     }
 
     /// The channels whose jump alone would explain the change; several, if it cannot tell which.
@@ -119,9 +131,10 @@ impl Blocks {
     /// in a row, wherever in a block it fell; a blip shows once.
     pub fn change(&self, size: usize, back: usize, columns: &[usize], gain: &[f64], change: &mut Vec<f64>) -> bool {
         let BlockSize { sum, means, finished, .. } = &self.sizes[size];
-        let mean = |back: usize, column: usize| f64::from(means[back * sum.len() + column]);
+        let block = |back: usize| &means[back * sum.len()..][..sum.len()];
+        let (now, before) = (block(back), block(back + DELAY - 2));
         change.clear();
-        change.extend(columns.iter().map(|&j| (mean(back, j) - mean(back + DELAY - 2, j)) / gain[j]));
+        change.extend(columns.iter().map(|&j| (f64::from(now[j]) - f64::from(before[j])) / gain[j]));
         *finished >= DELAY
     }
 }
@@ -129,7 +142,11 @@ impl Blocks {
 impl BlockSize {
     #[inline(always)]
     fn add(&mut self, part: &[f64]) {
-        add_scaled(&mut self.sum, 1.0 / BLOCK as f64, part);
+        let sum = &mut self.sum[..part.len()];
+        by_lanes!(part.len(), |at, WIDTH| {
+            let part = lanes::load::<WIDTH>(part, at);
+            lanes::change::<WIDTH>(sum, at, |j, sum| sum + part[j] / BLOCK as f64)
+        });
         self.filled += 1;
     }
 

@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::numeric::{Matrix, Whitener};
+use crate::numeric::{Matrix, add_outer, column, dot, dots};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Relation {
@@ -32,17 +32,22 @@ impl Relation {
 
     /// The relation when some features are not known exactly.
     pub fn allowing_for(&self, flaws: &[Flawed]) -> Self {
-        let rows = self.weights.nrows();
-        let noise = Matrix::from_fn(rows, flaws.len(), |row, k| self.weights[(row, flaws[k].feature)] * flaws[k].error);
-        let whitener = Whitener::new(Matrix::identity(rows, rows) + &noise * noise.transpose());
-        let (mut weights, mut centres) =
-            (&whitener.inverse_root * &self.weights, &whitener.inverse_root * &self.centres);
+        let Self { mut weights, mut centres, mut log_volume, log_mode_shares, .. } = self.clone();
+        // With noise `1 + v vᵀ`, the residual is white again once it is shrunk along `v` by `√(1 + |v|²)`.
+        for flaw in flaws {
+            let along = column(&weights, flaw.feature).to_vec();
+            let stretch = (1.0 + flaw.error.powi(2) * dot(&along, &along)).sqrt();
+            for matrix in [&mut weights, &mut centres] {
+                let parts = dots(matrix, &along);
+                add_outer(matrix, -flaw.error.powi(2) / (stretch * (1.0 + stretch)), &along, &parts);
+            }
+            log_volume += stretch.ln();
+        }
         for (feature, value) in flaws.iter().filter_map(|flaw| Some((flaw.feature, flaw.stand_in?))) {
             centres.column_iter_mut().for_each(|mut centre| centre.axpy(-value, &weights.column(feature), 1.0));
             weights.column_mut(feature).fill(0.0);
         }
-        let log_volume = self.log_volume + whitener.log_volume;
-        Self { weights, centres, log_mode_shares: self.log_mode_shares.clone(), log_volume, ..*self }
+        Self { weights, centres, log_mode_shares, log_volume, ..*self }
     }
 }
 

@@ -4,6 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::norms::{Norms, Tick};
+use crate::numeric::lanes::{by_lanes, change, load};
 
 /// A wild value that outlasts this many rows is a new level and no spike.
 const SPIKE_ROWS: f64 = 2.0;
@@ -65,22 +66,30 @@ impl Screen {
 
     #[inline(always)]
     pub fn take(&mut self, norms: &Norms, row: &[f64], tick: Tick) {
-        let count = row.len();
-        let (mean, sigma) = (&norms.mean[..count], &norms.sigma[..count]);
+        let (count, mut ordinary) = (row.len(), self.settled & tick.regular);
+        let (row, mean, sigma) = (&row[..count], &norms.mean[..count], &norms.sigma[..count]);
         let (step_limit, flat_limit) = (&norms.step_limit[..count], &norms.flat_limit[..count]);
-        let (value, gain) = (&self.value[..count], &self.gain[..count]);
+        let (value, gain) = (&mut self.value[..count], &self.gain[..count]);
         let (reading, flat) = (&mut self.reading[..count], &mut self.flat[..count]);
-        let mut ordinary = self.settled & tick.regular;
-        for j in 0..count {
-            let scaled = (row[j] - mean[j]) / sigma[j];
-            let present = scaled.abs() < f64::INFINITY;
-            let repeats = if scaled == reading[j] { flat[j] + 1.0 } else { 0.0 };
-            flat[j] = if present { repeats } else { flat[j] };
-            reading[j] = if present { scaled } else { reading[j] };
-            ordinary &= ((scaled - value[j]).abs() <= step_limit[j] * gain[j].max(1.0)) & (repeats <= flat_limit[j]);
-        }
+        by_lanes!(count, |at, WIDTH| {
+            let (mut scaled, mean, sigma) = (load::<WIDTH>(row, at), load::<WIDTH>(mean, at), load::<WIDTH>(sigma, at));
+            change::<WIDTH>(&mut scaled, 0, |j, raw| (raw - mean[j]) / sigma[j]);
+            let (before, present) = (load::<WIDTH>(reading, at), |j: usize| scaled[j].abs() < f64::INFINITY);
+            let repeats = |j: usize, flat: f64| if scaled[j] == before[j] { flat + 1.0 } else { 0.0 };
+            let flat = change::<WIDTH>(flat, at, |j, flat| if present(j) { repeats(j, flat) } else { flat + 0.0 });
+            change::<WIDTH>(reading, at, |j, before| if present(j) { scaled[j] } else { before + 0.0 });
+            let (value, gain) = (load::<WIDTH>(value, at), load::<WIDTH>(gain, at));
+            let (step_limit, flat_limit) = (load::<WIDTH>(step_limit, at), load::<WIDTH>(flat_limit, at));
+            for j in 0..WIDTH {
+                let limit = step_limit[j] * if gain[j] > 1.0 { gain[j] } else { 1.0 };
+                ordinary &= ((scaled[j] - value[j]).abs() <= limit) & (flat[j] <= flat_limit[j]);
+            }
+        });
         if ordinary {
-            self.value.copy_from_slice(&self.reading);
+            by_lanes!(count, |at, WIDTH| {
+                let reading = load::<WIDTH>(reading, at);
+                change::<WIDTH>(value, at, |j, _| reading[j] + 0.0)
+            });
         } else {
             self.take_with_care(norms, row, tick);
         }

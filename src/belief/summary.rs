@@ -6,6 +6,7 @@ use super::norms::{Norms, Tick};
 use super::screen::{HOLD_ROWS, Screen};
 use crate::compact::Packed;
 use crate::numeric::add_scaled;
+use crate::numeric::lanes::{by_lanes, change, load};
 
 /// How many past rows the dynamics may look at.
 pub const LAGS: usize = 3;
@@ -75,13 +76,14 @@ impl PackedShapes {
     }
 }
 
+/// The sums of each kind, and the last rows.
 #[inline(always)]
-fn split(mut sums: &mut [f64], columns: usize) -> [&mut [f64]; SUMS] {
-    std::array::from_fn(|_| {
-        let (part, rest) = std::mem::take(&mut sums).split_at_mut(columns);
-        sums = rest;
-        part
-    })
+fn split(mut rest: &mut [f64], columns: usize) -> ([&mut [f64]; SUMS - LAGS], &mut [f64]) {
+    let mut parts: [&mut [f64]; SUMS - LAGS] = Default::default();
+    for part in &mut parts {
+        (*part, rest) = rest.split_at_mut(columns);
+    }
+    (parts, rest)
 }
 
 impl Summary {
@@ -102,38 +104,36 @@ impl Summary {
         }
         let (weight, follows) = if self.rows == 0 { (1.0, 0.0) } else { (tick.weight, 1.0) };
         let (value, stepped) = (&screen.value[..count], &screen.stepped[..count]);
-        let [_, sum, squares, travel, steps, stale, guessed, low, high, recent @ ..] = split(&mut self.sums, count);
-        for j in 0..count {
-            sum[j] += weight * value[j];
-            squares[j] += weight * value[j] * value[j];
-        }
-        let before = &recent[self.rows % LAGS][..count];
-        for j in 0..count {
-            travel[j] += stepped[j] * (value[j] - before[j]).abs();
-            steps[j] += stepped[j] * follows;
-        }
-        for j in 0..count {
-            low[j] = if value[j] < low[j] { value[j] } else { low[j] };
-            high[j] = if value[j] > high[j] { value[j] } else { high[j] };
-        }
+        let ([_, sum, squares, travel, steps, stale, guessed, low, high], recent) = split(&mut self.sums, count);
+        let (before, now) = (self.rows % LAGS * count, (self.rows + 1) % LAGS * count);
+        by_lanes!(count, |at, WIDTH| {
+            let (value, stepped) = (load::<WIDTH>(value, at), load::<WIDTH>(stepped, at));
+            let before = load::<WIDTH>(recent, before + at);
+            change::<WIDTH>(sum, at, |j, sum| sum + weight * value[j]);
+            change::<WIDTH>(squares, at, |j, squares| squares + weight * value[j] * value[j]);
+            change::<WIDTH>(travel, at, |j, travel| travel + stepped[j] * (value[j] - before[j]).abs());
+            change::<WIDTH>(steps, at, |j, steps| steps + stepped[j] * follows);
+            change::<WIDTH>(low, at, |j, low| if value[j] < low { value[j] } else { low + 0.0 });
+            change::<WIDTH>(high, at, |j, high| if value[j] > high { value[j] } else { high + 0.0 });
+            change::<WIDTH>(recent, now + at, |j, _| value[j]);
+        });
         if !screen.settled {
             add_scaled(stale, weight, &screen.stale);
             add_scaled(guessed, follows, &screen.guessed);
         }
         self.rows += 1;
         self.length += weight;
-        recent[self.rows % LAGS].copy_from_slice(value);
     }
 
     /// A column's first value also stands for the rows before it.
     fn welcome(&mut self, screen: &Screen, step: &[f64]) {
-        let [first, sum, squares, _, _, stale, guessed, low, high, mut recent @ ..] =
+        let ([first, sum, squares, _, _, stale, guessed, low, high], recent) =
             split(&mut self.sums, screen.value.len());
         self.awaited.retain(|&j| {
             let value = screen.value[j];
             (first[j], low[j], high[j]) = (value, value, value);
             (sum[j], squares[j]) = (value * self.length, value * value * self.length);
-            recent.iter_mut().for_each(|row| row[j] = value);
+            recent.chunks_exact_mut(screen.value.len()).for_each(|row| row[j] = value);
             let awaited = screen.stale[j] > 0.0;
             if !awaited && self.length <= HOLD_ROWS {
                 // The first value stands for the rows before it, which it may be far from.

@@ -21,6 +21,8 @@ use crate::io::write::tables::{AlarmRecord, CorrectionRecord, EpisodeRecord};
 
 /// In a device's first episodes, an alarm is about how it arrived.
 const YOUNG_EPISODES: i64 = 2;
+/// So many rows are turned from columns into rows at a time.
+const TILE_ROWS: usize = 64;
 
 #[derive(Serialize, Deserialize)]
 pub struct Keyed {
@@ -307,11 +309,14 @@ fn take_rows(
     records: &mut Records,
 ) {
     let (setup, to_seconds) = (&shared.setup, shared.schemas.columns.clock.to_seconds());
-    let (mut values, is_counted) =
-        (vec![0.0; shared.schemas.columns.values.len()], shared.schemas.columns.clock.is_numeric());
-    let mut room = Vec::new();
-    for row in range {
-        rows.evidence.shown(row, setup.model.quirks(), &mut values);
+    let (width, is_counted) = (shared.schemas.columns.values.len(), shared.schemas.columns.clock.is_numeric());
+    let (mut tile, mut room) = (vec![0.0; width * range.len().min(TILE_ROWS)], Vec::new());
+    for row in range.clone() {
+        let place = (row - range.start) % TILE_ROWS;
+        if place == 0 {
+            rows.evidence.show_all(row..range.end.min(row + TILE_ROWS), setup.model.quirks(), &mut tile);
+        }
+        let values = &tile[place * width..][..width];
         let (learn, stamp) = (rows.evidence.learns(row), rows.stamps.value(row));
         let (seconds, written) = (to_seconds(stamp), shared.period.contains(&stamp));
         let is_same =
@@ -321,7 +326,7 @@ fn take_rows(
             || is_counted && !is_same && rows.episodes.as_ref().is_some_and(|ids| !state.parts.has(&ids.get(row)));
         let is_behind = state.episode.as_ref().is_some_and(|last| stamp < last.span[1]) && !starts_again();
         let repeats =
-            shared.dedupe && state.repeats.get_or_insert_default().has_seen(stamp, &values, is_behind, is_same);
+            shared.dedupe && state.repeats.get_or_insert_default().has_seen(stamp, values, is_behind, is_same);
         if repeats || !written {
             rows.left_out.push(row);
             rows.unselected += usize::from(!written);
@@ -331,7 +336,7 @@ fn take_rows(
         }
         let arrival = state.lateness.admit(seconds, is_behind);
         if arrival == Arrival::Late {
-            state.take_late(&values, shared, records);
+            state.take_late(values, shared, records);
         } else {
             if let (Arrival::ClockReset, Some(device)) = (arrival, state.machine.device()) {
                 device.forget_clock(setup);
@@ -340,7 +345,7 @@ fn take_rows(
                 state.close(setup, shared, records);
                 state.open(rows, row, shared, knowledge, records);
             }
-            let heard = rows.evidence.heard(row, &shared.schemas.columns, &values, &mut room);
+            let heard = rows.evidence.heard(row, &shared.schemas.columns, values, &mut room);
             state.machine.push(setup, seconds, heard, learn, written, &mut records.events);
             if let Some(open) = &mut state.episode {
                 (open.span, open.written) = ([open.span[0].min(stamp), stamp], open.written || written);
@@ -353,7 +358,7 @@ fn take_rows(
             *number = state.opened - 1;
         }
         if written {
-            rows.correct(row, &values, &state.machine, setup);
+            rows.correct(row, values, &state.machine, setup);
         }
         if arrival == Arrival::Late {
             rows.mark_late(row);

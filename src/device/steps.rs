@@ -9,13 +9,12 @@ use crate::belief::screen::Screen;
 #[inline(always)]
 pub fn find(blocks: &Blocks, group: &Group, size: usize, screen: &Screen, noisy: &[u32]) -> Option<Vec<Jump>> {
     let (columns, test) = (&group.columns, group.jumps.get(size)?);
-    let [change, now, before] = &mut <[Vec<f64>; 3]>::default();
+    let (change, before) = (&mut Vec::with_capacity(columns.len()), &mut Vec::with_capacity(columns.len()));
     if !blocks.change(size, 0, columns, &screen.gain, change) {
         return None;
     }
-    test.scores(change, now);
-    // A stale column makes the scores NaN, which must go on to the careful test.
-    if now.iter().zip(&test.limits).all(|(score, limit)| score.abs() <= *limit) {
+    // A stale column's change is NaN, which goes on to the careful test.
+    if test.is_calm(change, before) {
         return None;
     }
     blocks.change(size, 1, columns, &screen.gain, before);

@@ -70,7 +70,7 @@ pub struct Screened {
 impl Screened {
     pub fn new(update: &Update, seen: &Measurement<'_>) -> Self {
         Self::by(update, seen, |rival, channel, by_bias, by_gain| {
-            let relation = &*seen.rivals[rival].relation;
+            let relation = seen.relation(&seen.rivals[rival]);
             seen.by_bias(relation, channel, &seen.raw[channel], by_bias);
             seen.by_log_gain(relation, channel, &seen.raw[channel], by_gain);
             relation
@@ -102,7 +102,7 @@ impl Screened {
             if !seen.group.free_gain[channel] {
                 by_gain.fill(0.0);
             }
-            fits.push(screen(fit, relation, [by_bias, by_gain], seen.observed[channel].shape.level));
+            fits.push(screen(fit, relation, by_bias, by_gain, seen.observed[channel].shape.level));
         }
         Self {
             fits,
@@ -262,7 +262,8 @@ fn widened(usual: Drift, found: Drift) -> (Drift, f64) {
 }
 
 /// Regresses a fit's leftover on a channel's two slopes. `level` is the channel's.
-fn screen(fit: &Fit, relation: &Relation, [by_bias, by_gain]: [&[f64]; 2], level: f64) -> Rough {
+#[multiversion::multiversion(targets("x86_64+avx2"))]
+fn screen(fit: &Fit, relation: &Relation, by_bias: &[f64], by_gain: &[f64], level: f64) -> Rough {
     let leftover = fit.leftover.as_slice();
     let ridge = Drift {
         bias: (LARGER * JUMP_SIZE.bias + level.abs()).powi(-2),

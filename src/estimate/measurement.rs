@@ -1,6 +1,5 @@
 //! A segment's summary, made ready for any number of stories to be weighed against it.
 
-use std::borrow::Cow;
 use std::cell::OnceCell;
 
 use super::story::{MEMORY, entry};
@@ -24,13 +23,14 @@ pub struct Measurement<'a> {
     /// The views of `raw`, one column after another.
     pub views: Vec<f64>,
     pub rivals: Vec<Rival<'a>>,
-    /// Some features are missing or blurred.
-    pub incomplete: bool,
+    /// The features that are missing or blurred.
+    flaws: Vec<Flawed>,
 }
 
-/// One of the stage's relations, fitted to what is missing.
+/// One of the stage's relations. Most looks try only the first, so the rest is worked out when it is needed.
 pub struct Rival<'a> {
-    pub relation: Cow<'a, Relation>,
+    pub trained: &'a Relation,
+    flawed: OnceCell<Relation>,
     pub log_chance: f64,
     /// The weights times the views as seen.
     base: OnceCell<Vector>,
@@ -48,21 +48,26 @@ impl<'a> Measurement<'a> {
         let usable = || stage.relations.iter().filter(|relation| remembers || !relation.remembers);
         let total: f64 = usable().map(|relation| relation.chance).sum();
         let rival = |relation: &'a Relation| Rival {
-            relation: if flaws.is_empty() {
-                Cow::Borrowed(relation)
-            } else {
-                Cow::Owned(relation.allowing_for(&flaws))
-            },
+            trained: relation,
+            flawed: OnceCell::new(),
             log_chance: (relation.chance / total).ln(),
             base: OnceCell::new(),
         };
         let rivals = usable().map(rival).collect();
-        Self { group, stage, observed, raw, views, rivals, incomplete: !flaws.is_empty() }
+        Self { group, stage, observed, raw, views, rivals, flaws }
+    }
+
+    /// A rival's relation, fitted to what is missing.
+    pub fn relation<'b>(&self, rival: &'b Rival<'_>) -> &'b Relation {
+        match self.flaws.is_empty() {
+            true => rival.trained,
+            false => rival.flawed.get_or_init(|| rival.trained.allowing_for(&self.flaws)),
+        }
     }
 
     /// A rival's residual, before any centre, given a story's memories and its corrected channels.
     pub fn residual(&self, rival: &Rival<'_>, mean: &[f64], undone: &[(usize, Undone)]) -> Vector {
-        let (layout, relation) = (self.group.layout, &rival.relation);
+        let (layout, relation) = (self.group.layout, self.relation(rival));
         let base = rival.base.get_or_init(|| {
             let mut base = Vector::zeros(relation.weights.nrows());
             add_columns(base.as_mut_slice(), relation.columns(0, layout.views()), &self.views);
@@ -98,12 +103,12 @@ impl<'a> Measurement<'a> {
         let plain = self
             .rivals
             .iter()
-            .rfind(|rival| !rival.relation.began_late)
+            .rfind(|rival| !rival.trained.began_late)
             .filter(|_| self.observed[channel].shape.present)?;
         let undo = |&(other, bias): &(usize, f64)| (other, self.observed[other].undo(Drift { bias, log_gain: 0.0 }));
         let undone: Vec<(usize, Undone)> = known.iter().filter(|(other, _)| *other != channel).map(undo).collect();
-        let residual = self.residual(plain, &[], &undone) - plain.relation.centres.column(0);
-        let slope = plain.relation.weights.column(self.group.layout.view(channel, LEVEL));
+        let residual = self.residual(plain, &[], &undone) - self.relation(plain).centres.column(0);
+        let slope = self.relation(plain).weights.column(self.group.layout.view(channel, LEVEL));
         Some(slope.dot(&residual) / slope.norm_squared().max(1e-12))
     }
 
@@ -113,9 +118,9 @@ impl<'a> Measurement<'a> {
         let (Some(now), Some(whole)) = (self.rivals.last(), self.stage.relations.last()) else { return 0.0 };
         let level = self.group.layout.view(channel, LEVEL);
         let variance = |relation: &Relation| relation.weights.column(level).norm_squared().max(1e-12).recip();
-        match (self.stage.is_window(), self.incomplete) {
-            (true, _) => variance(&now.relation),
-            (false, true) => (variance(&now.relation) - variance(whole)).max(0.0),
+        match (self.stage.is_window(), !self.flaws.is_empty()) {
+            (true, _) => variance(self.relation(now)),
+            (false, true) => (variance(self.relation(now)) - variance(whole)).max(0.0),
             (false, false) => 0.0,
         }
     }

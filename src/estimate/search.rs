@@ -21,6 +21,8 @@ const CALM: f64 = 4.0;
 const SUITED: f64 = 0.15;
 /// A jump that raises its parent's log weight by this much is always weighed.
 const STEP_UP: f64 = 5.0;
+/// More rows raise the cost of uncertainty, as a rule. This share of an earlier look's is counted on.
+const HANDICAP_KEPT: f64 = 0.7;
 
 /// The most uncertain entries that two faults add to a story.
 const TWO_FAULTS: usize = 18;
@@ -66,6 +68,8 @@ pub struct Search<'a> {
     pub seen: &'a Measurement<'a>,
     pub sounding: Option<&'a Sounding>,
     pub ceilings: &'a mut Ceilings,
+    /// For each story after the first: what its greater uncertainty cost it at an earlier look, in log evidence.
+    pub handicaps: &'a mut Vec<f32>,
     pub odds: Odds<'a>,
     /// The segment ends here, so a story that is passed over is lost.
     pub last: bool,
@@ -81,14 +85,22 @@ impl Search<'_> {
         let suited = Rivals::Only(lead.fits.iter().filter(|fit| fit.share > SUITED).map(|fit| fit.rival).collect());
         let calm = hope - lead.log_evidence < CALM;
         let hope = hope + self.sounding.map_or(0.0, |sounding| sounding.hope().max(weighed[0].sounded_evidence()));
-        for story in others {
+        let linear_hope = lead.hope(self.seen);
+        self.handicaps.resize(others.len(), 0.0);
+        for (place, story) in others.iter().enumerate() {
+            let handicap = if self.last { 0.0 } else { f64::from(self.handicaps[place]) };
             // It differs from the leader in a channel or two, so it is cheap to weigh.
             let few = story.regime == Regime::Sparse
                 && self.beam.uncertain(story) <= self.beam.uncertain(leader) + TWO_FAULTS;
             let alike = story.regime != Regime::Sparse && leader.regime != Regime::Sparse && story.weight < 0.1;
             // A slow creep gathers its evidence over many episodes, from a small start.
-            if self.last && few || story.weight.ln() + hope + margin > heaviest(&weighed) {
-                weighed.push(self.weigh(self.beam.story(story), if calm && (few || alike) { &suited } else { &usual }));
+            if self.last && few || story.weight.ln() + hope - handicap + margin > heaviest(&weighed) {
+                let is_suited = calm && (few || alike);
+                let one = self.weigh(self.beam.story(story), if is_suited { &suited } else { &usual });
+                if !is_suited {
+                    self.handicaps[place] = (HANDICAP_KEPT * (linear_hope - one.update.hope(self.seen))).max(0.0) as f32;
+                }
+                weighed.push(one);
             }
         }
         self.breed(&mut weighed, hope, margin, &suited);

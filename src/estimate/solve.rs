@@ -5,8 +5,10 @@
 //! iterated to its likeliest value, and integrated out around it. It is never taken below one: a
 //! residual that happens to be small must not make the evidence sharper than it was measured to be.
 
+use std::borrow::Cow;
+
 use crate::belief::relation::Relation;
-use crate::numeric::{Matrix, Vector, Whitener, add_columns, add_scaled, column, dot, dots, product, softmax};
+use crate::numeric::{Matrix, Vector, Whitener, add_columns, add_outer, add_scaled, column, dot, dots, gram, product, sandwich, softmax};
 
 const MOST_ROUNDS: usize = 6;
 /// The rounds end once the noise factor moves by less than this ratio.
@@ -37,25 +39,25 @@ pub struct Solved {
 }
 
 /// The problem in as few dimensions as the slope has independent columns.
-struct Reduced {
-    slope: Matrix,
+struct Reduced<'a> {
+    slope: Cow<'a, Matrix>,
     errors: Matrix,
     /// For each mode, the squared error that no `x` can change.
     beyond: Vec<f64>,
 }
 
-impl Reduced {
-    fn new(slope: &Matrix, errors: Matrix) -> Self {
+impl<'a> Reduced<'a> {
+    fn new(slope: &'a Matrix, errors: Matrix) -> Self {
         let (rows, modes) = errors.shape();
         if 3 * slope.ncols() >= 2 * rows {
-            return Self { slope: slope.clone(), errors, beyond: vec![0.0; modes] };
+            return Self { slope: Cow::Borrowed(slope), errors, beyond: vec![0.0; modes] };
         }
         let basis = orthonormal(slope);
         let project = |of: &Matrix| Matrix::from_vec(basis.ncols(), of.ncols(), dots(&basis, of.as_slice()));
         let inside = project(&errors);
         let beyond =
             (0..modes).map(|mode| (square(column(&errors, mode)) - square(column(&inside, mode))).max(0.0)).collect();
-        Self { slope: project(slope), errors: inside, beyond }
+        Self { slope: Cow::Owned(project(slope)), errors: inside, beyond }
     }
 }
 
@@ -91,15 +93,7 @@ pub fn solve(relation: &Relation, residual: &[f64], slope: &Slope, prior: &Matri
     errors.as_mut_slice().chunks_exact_mut(residual.len()).for_each(|error| add_scaled(error, 1.0, residual));
     let Reduced { slope: columns, errors, beyond } = Reduced::new(&slope.columns, errors);
     let (inside, outside) = (columns.nrows(), (residual.len() - columns.nrows()) as f64);
-    let (cross, signal) = if slope.places.len() == prior.nrows() {
-        let cross = product(&columns, prior);
-        let signal = product(&cross, &columns.transpose());
-        (cross, signal)
-    } else {
-        let cross = product(&columns, &prior.select_rows(&slope.places));
-        let signal = product(&cross.select_columns(&slope.places), &columns.transpose());
-        (cross, signal)
-    };
+    let (cross, signal) = sandwich(&columns, &slope.places, prior);
     let freedom = relation.degrees_of_freedom;
     let least = beyond.iter().copied().fold(f64::MAX, f64::min);
     let (mut noise, mut round) = (((freedom + least) / (freedom + outside)).max(1.0), 0);
@@ -155,8 +149,7 @@ impl Solved {
 
     /// Adds `share` times the change of the covariance of `x`.
     pub fn add_covariance_change(&self, share: f64, covariance: &mut Matrix) {
-        let learned = product(&self.inverse_root, &self.cross);
-        add_scaled(covariance.as_mut_slice(), -share, product(&learned.transpose(), &learned).as_slice());
-        self.disagreement.iter().for_each(|apart| covariance.ger(share, apart, apart, 1.0));
+        add_scaled(covariance.as_mut_slice(), -share, gram(&product(&self.inverse_root, &self.cross)).as_slice());
+        self.disagreement.iter().for_each(|apart| add_outer(covariance, share, apart.as_slice(), apart.as_slice()));
     }
 }

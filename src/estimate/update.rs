@@ -7,7 +7,7 @@ use super::sounding::Sounding;
 use super::story::{MEMORY, NORMAL_GAIN, SLOTS, apparent_in, is_log_gain};
 use crate::belief::features::Undone;
 use crate::belief::relation::Relation;
-use crate::numeric::{Matrix, Vector, add_columns, add_scaled, column, softmax};
+use crate::numeric::{Matrix, Vector, add_columns, add_outer, add_scaled, column, softmax};
 
 const MOST_ROUNDS: usize = 6;
 /// The rounds end once no log gain moves by more than this.
@@ -135,7 +135,7 @@ impl Update {
         for fit in self.likely() {
             fit.solved.add_covariance_change(fit.share / total, &mut state.covariance);
             let apart = &fit.solved.mean - &self.moved;
-            state.covariance.ger(fit.share / total, &apart, &apart, 1.0);
+            add_outer(&mut state.covariance, fit.share / total, apart.as_slice(), apart.as_slice());
         }
         state.covariance.fill_upper_triangle_with_lower_triangle();
     }
@@ -176,7 +176,7 @@ fn iterate(
         let (mut residual, slope) = linearise(&prior.free, point, seen, rival);
         let back: Vec<f64> = slope.places.iter().map(|&at| centre[prior.free[at]] - point[prior.free[at]]).collect();
         add_columns(residual.as_mut_slice(), slope.columns.as_slice(), &back);
-        let mut solved = solve(&rival.relation, residual.as_slice(), &slope, &prior.covariance);
+        let mut solved = solve(seen.relation(rival), residual.as_slice(), &slope, &prior.covariance);
         let moved = |at: usize| (centre[prior.free[at]] + solved.mean[at] - point[prior.free[at]]).abs();
         // A free log gain comes right after its bias.
         let gains = || (0..prior.free.len()).filter(|&at| is_log_gain(prior.free[at]));
@@ -191,7 +191,7 @@ fn iterate(
         if round == MOST_ROUNDS || settled {
             // A line that was followed far from where it touches vouches for nothing.
             solved.log_evidence -= (stride / SETTLED_GAIN).powi(2).max(1.0) - 1.0;
-            let leftover = leftover(residual, &slope, &rival.relation, &solved);
+            let leftover = leftover(residual, &slope, seen.relation(rival), &solved);
             return (solved, leftover);
         }
     }
@@ -207,7 +207,7 @@ fn leftover(mut residual: Vector, slope: &Slope, relation: &Relation, solved: &S
 
 /// The residual at `point`, and how it varies with the free entries.
 fn linearise(free: &[usize], point: &[f64], seen: &Measurement<'_>, rival: &Rival<'_>) -> (Vector, Slope) {
-    let relation = &*rival.relation;
+    let relation = seen.relation(rival);
     let rows = relation.weights.nrows();
     let matters = |entry: usize| entry % SLOTS <= NORMAL_GAIN || entry % SLOTS >= MEMORY && relation.remembers;
     let places: Vec<usize> = (0..free.len()).filter(|&at| matters(free[at])).collect();

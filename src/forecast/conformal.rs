@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::compact::PackedCovariance;
-use crate::numeric::{Matrix, Vector, Whitener, stable_hash};
+use crate::numeric::{Matrix, Root, Vector, stable_hash};
 
 /// Bins are this wide in the logarithm of a score, and a score is rounded up.
 const BIN: f64 = 0.01;
@@ -52,8 +52,9 @@ pub struct Scores {
 impl Spread {
     /// The covariance as distances use it.
     pub fn padded(&self) -> Matrix {
-        let size = self.mean.len();
-        &self.covariance + Matrix::identity(size, size) * FINEST * FINEST
+        let mut padded = self.covariance.clone();
+        (0..self.mean.len()).for_each(|k| padded[(k, k)] += FINEST * FINEST);
+        padded
     }
 
     pub fn deviation(&self, entry: usize) -> f64 {
@@ -62,8 +63,8 @@ impl Spread {
 
     /// The squared Mahalanobis distance of a point, and half the log determinant.
     pub fn distance(&self, point: &Vector) -> (f64, f64) {
-        let whitener = Whitener::new(self.padded());
-        ((&whitener.inverse_root * (point - &self.mean)).norm_squared(), whitener.log_volume)
+        let root = Root::new(self.padded());
+        (root.squared_distance((point - &self.mean).data.into()), root.log_volume)
     }
 
     /// One value that the truth might have, given this posterior. Scoring the mean would shrink the
@@ -74,7 +75,7 @@ impl Spread {
         let normal =
             |k: usize| (-2.0 * uniform(2 * k).ln()).sqrt() * (std::f64::consts::TAU * uniform(2 * k + 1)).cos();
         let noise = Vector::from_fn(self.mean.len(), |k, _| normal(k));
-        self.padded().cholesky().map_or_else(|| self.mean.clone(), |root| &self.mean + root.l() * noise)
+        &self.mean + Root::new(self.padded()).lower * noise
     }
 }
 

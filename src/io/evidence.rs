@@ -1,5 +1,7 @@
 //! A batch's values as the estimator takes them, and which of them may be learned from.
 
+use std::ops::Range;
+
 use arrow::array::{Array, AsArray, BinaryArray, RecordBatch};
 use arrow::buffer::ScalarBuffer;
 
@@ -48,6 +50,16 @@ impl Evidence {
     pub fn shown(&self, row: usize, quirks: &Quirks, values: &mut [f64]) {
         values.iter_mut().zip(&self.values).for_each(|(value, column)| *value = column[row]);
         quirks.prepare(values);
+    }
+
+    /// The same for some rows, one after another. Columns that are read a row at a time drive one another out of the cache.
+    #[inline(always)]
+    pub fn show_all(&self, rows: Range<usize>, quirks: &Quirks, values: &mut [f64]) {
+        let width = self.values.len();
+        for (place, column) in self.values.iter().enumerate() {
+            values.chunks_exact_mut(width).zip(&column[rows.clone()]).for_each(|(row, value)| row[place] = *value);
+        }
+        values.chunks_exact_mut(width).take(rows.len()).for_each(|row| quirks.prepare(row));
     }
 
     /// Of the values that are [shown](Self::shown), those that are evidence. A held action is still in force.

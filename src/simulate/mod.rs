@@ -49,6 +49,8 @@ pub struct Fleet {
 /// The reference is of other machines than the field, and of earlier time.
 const REFERENCE_DEVICES: usize = 16;
 const REFERENCE_EPISODES: usize = 20;
+/// In one episode. `train` would cut a longer one, and leave most of it out.
+const MOST_REFERENCE_ROWS: usize = 10_000;
 
 impl Fleet {
     pub const DEMO: Self = Self { devices: 12, episodes: 30, rows: 300, pumps: 1, drifted: 0.5, seed: 0 };
@@ -70,11 +72,10 @@ impl Fleet {
         }
         std::fs::create_dir_all(folder).map_err(|cause| Error::writing(folder, cause))?;
         let names = Names::new(self.pumps);
-        let reference = Self { devices: REFERENCE_DEVICES, episodes: REFERENCE_EPISODES, drifted: 0.0, ..*self };
-        progress.begin(
-            "Simulating",
-            Some(((reference.devices * reference.episodes + self.devices * self.episodes) * self.rows) as u64),
-        );
+        let rows = self.rows.min(MOST_REFERENCE_ROWS);
+        let reference = Self { devices: REFERENCE_DEVICES, episodes: REFERENCE_EPISODES, rows, drifted: 0.0, ..*self };
+        let count = |fleet: &Self| (fleet.devices * fleet.episodes * fleet.rows) as u64;
+        progress.begin("Simulating", Some(count(&reference) + count(self)));
 
         let mut healthy = LogTable::create(&folder.join(REFERENCE), &names)?;
         reference.operate("reference", 0, progress, |row| healthy.add(row, row.truth))?;

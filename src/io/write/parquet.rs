@@ -8,7 +8,7 @@ use arrow::datatypes::SchemaRef;
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::metadata::KeyValue;
-use parquet::file::properties::WriterProperties;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::ColumnPath;
 
 use crate::error::{Error, Result};
@@ -31,7 +31,12 @@ impl ParquetFile {
             .set_max_row_group_bytes(Some(group_bytes))
             .set_key_value_metadata(Some(vec![KeyValue::new(FORMAT_KEY.to_owned(), FORMAT.to_string())]));
         for field in schema.fields().iter().filter(|field| field.data_type().is_floating()) {
-            properties = properties.set_column_dictionary_enabled(ColumnPath::new(vec![field.name().clone()]), false);
+            let path = ColumnPath::new(vec![field.name().clone()]);
+            properties = properties.set_column_dictionary_enabled(path.clone(), false);
+            // Every page of a fleet spans a channel's range, so its bounds would let a reader skip nothing.
+            if field.name() != "time" {
+                properties = properties.set_column_statistics_enabled(path, EnabledStatistics::None);
+            }
         }
         let file = File::create(path).map_err(|cause| Error::writing(path, cause))?;
         let writer = ArrowWriter::try_new(file, schema, Some(properties.build()))
