@@ -13,13 +13,13 @@ use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
 use support::{ACTIONS, Result, undrift};
 
-const ROWS: usize = 2_000_000;
-const ROUNDS: usize = 5;
+const ROWS: usize = 1_000_000;
+const ROUNDS: usize = 3;
 
 fn main() -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let (folder, path) = (scratch.path(), scratch.path().join("field.csv"));
-    undrift(folder, "simulate --out . --devices 200 --episodes 10 --rows 1000 --pumps 2")?;
+    undrift(folder, "simulate --out . --devices 200 --episodes 5 --rows 1000 --pumps 2")?;
     undrift(folder, &format!("train reference.parquet --model model --method linear --actions {ACTIONS}"))?;
     let reader = ParquetRecordBatchReader::try_new(File::open(folder.join("field.parquet"))?, 8192)?;
     let (schema, mut writer) = (reader.schema(), arrow_csv::Writer::new(File::create(&path)?));

@@ -44,7 +44,8 @@ fn main() -> Result<()> {
     let cores = thread::available_parallelism()?.get();
     fs::create_dir_all(folder)?;
     thread::scope(|scope| {
-        let part = |core: usize| scope.spawn(move || rewrite(from, &folder.join(format!("{core}.parquet")), core, cores));
+        let part =
+            |core: usize| scope.spawn(move || rewrite(from, &folder.join(format!("{core}.parquet")), core, cores));
         Vec::from_iter((0..cores).map(part)).into_iter().try_for_each(|part| part.join().map_err(|_| "a panic")?)
     })
 }

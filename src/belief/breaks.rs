@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::jumps::{SMALLEST_JUMP, held};
-use crate::forecast::JUMP_SIZE;
+use crate::calibration::JUMP_SIZE;
 use crate::numeric::log_normal;
 
 /// A step counts as far as it still shows in the last of so many rows after the break. That leaves

@@ -66,26 +66,27 @@ impl Screen {
 
     #[inline(always)]
     pub fn take(&mut self, norms: &Norms, row: &[f64], tick: Tick) {
-        let (count, mut ordinary) = (row.len(), self.settled & tick.regular);
+        let (count, mut odd) = (row.len(), [0.0; 4]);
         let (row, mean, sigma) = (&row[..count], &norms.mean[..count], &norms.sigma[..count]);
         let (step_limit, flat_limit) = (&norms.step_limit[..count], &norms.flat_limit[..count]);
         let (value, gain) = (&mut self.value[..count], &self.gain[..count]);
         let (reading, flat) = (&mut self.reading[..count], &mut self.flat[..count]);
         by_lanes!(count, |at, WIDTH| {
             let (mut scaled, mean, sigma) = (load::<WIDTH>(row, at), load::<WIDTH>(mean, at), load::<WIDTH>(sigma, at));
-            change::<WIDTH>(&mut scaled, 0, |j, raw| (raw - mean[j]) / sigma[j]);
-            let (before, present) = (load::<WIDTH>(reading, at), |j: usize| scaled[j].abs() < f64::INFINITY);
-            let repeats = |j: usize, flat: f64| if scaled[j] == before[j] { flat + 1.0 } else { 0.0 };
-            let flat = change::<WIDTH>(flat, at, |j, flat| if present(j) { repeats(j, flat) } else { flat + 0.0 });
-            change::<WIDTH>(reading, at, |j, before| if present(j) { scaled[j] } else { before + 0.0 });
             let (value, gain) = (load::<WIDTH>(value, at), load::<WIDTH>(gain, at));
             let (step_limit, flat_limit) = (load::<WIDTH>(step_limit, at), load::<WIDTH>(flat_limit, at));
-            for j in 0..WIDTH {
-                let limit = step_limit[j] * if gain[j] > 1.0 { gain[j] } else { 1.0 };
-                ordinary &= ((scaled[j] - value[j]).abs() <= limit) & (flat[j] <= flat_limit[j]);
-            }
+            change::<WIDTH>(&mut scaled, 0, |j, raw| (raw - mean[j]) / sigma[j]);
+            let (before, present) = (load::<WIDTH>(reading, at), |j: usize| scaled[j].abs() < f64::INFINITY);
+            let count_on = |j: usize, flat: f64| if scaled[j] == before[j] { flat + 1.0 } else { 0.0 };
+            let flat = change::<WIDTH>(flat, at, |j, flat| count_on(j, flat) + if present(j) { 0.0 } else { flat });
+            change::<WIDTH>(reading, at, |j, before| if present(j) { scaled[j] } else { before + 0.0 });
+            let limit = |j: usize| step_limit[j] * if gain[j] > 1.0 { gain[j] } else { 1.0 };
+            change::<WIDTH>(&mut odd, 0, |j, odd| {
+                odd + if (scaled[j] - value[j]).abs() <= limit(j) { 0.0 } else { 1.0 }
+            });
+            change::<WIDTH>(&mut odd, 0, |j, odd| odd + if flat[j] <= flat_limit[j] { 0.0 } else { 1.0 })
         });
-        if ordinary {
+        if self.settled && tick.regular && odd.iter().sum::<f64>() == 0.0 {
             by_lanes!(count, |at, WIDTH| {
                 let reading = load::<WIDTH>(reading, at);
                 change::<WIDTH>(value, at, |j, _| reading[j] + 0.0)

@@ -31,6 +31,11 @@ pub struct Drift {
     pub log_gain: f64,
 }
 
+/// The standard deviation of a new miscalibration of every channel at once, before any was seen.
+pub const FRESH_SIZE: Drift = Drift { bias: 1.1, log_gain: 0.15 };
+/// The same of one channel's jump.
+pub const JUMP_SIZE: Drift = Drift { bias: 1.5, log_gain: 0.15 };
+
 impl Drift {
     pub const NONE: Self = Self { bias: 0.0, log_gain: 0.0 };
 

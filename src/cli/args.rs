@@ -63,13 +63,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct Train {
-    /// Healthy logs in CSV, JSON, xlsx, Parquet or Arrow IPC: files, folders, globs, s3://BUCKET/KEY, kafka://HOST:PORT/TOPIC, or - for standard input
-    #[arg(value_name = "INPUT")]
-    reference: Vec<String>,
-    /// The model file to write
-    #[arg(long, value_name = "FILE")]
-    model: Option<String>,
+struct Roles {
     /// The sensors that may drift [default: every numeric column that has no other role]
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     channels: Vec<String>,
@@ -79,6 +73,18 @@ pub struct Train {
     /// Sensors that are evidence, and are never corrected
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     trusted: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Train {
+    /// Healthy logs in CSV, JSON, xlsx, Parquet or Arrow IPC: files, folders, globs, s3://BUCKET/KEY, kafka://HOST:PORT/TOPIC, or - for standard input
+    #[arg(value_name = "INPUT")]
+    reference: Vec<String>,
+    /// The model file to write
+    #[arg(long, value_name = "FILE")]
+    model: Option<String>,
+    #[command(flatten)]
+    roles: Roles,
     /// Channels that a controller holds at a set point
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     regulated: Vec<String>,
@@ -211,15 +217,8 @@ pub struct Check {
     /// Read the logs as `run` would with this model
     #[arg(long, value_name = "FILE")]
     model: Option<String>,
-    /// The sensors that may drift [default: every numeric column that has no other role]
-    #[arg(long, value_name = "A,B", value_delimiter = ',')]
-    channels: Vec<String>,
-    /// Commands and set points, which are known exactly
-    #[arg(long, value_name = "A,B", value_delimiter = ',')]
-    actions: Vec<String>,
-    /// Sensors that are evidence, and are never corrected
-    #[arg(long, value_name = "A,B", value_delimiter = ',')]
-    trusted: Vec<String>,
+    #[command(flatten)]
+    roles: Roles,
     /// A pipeline file with settings for these logs
     #[arg(long, value_name = "FILE")]
     pipeline: Option<PathBuf>,
@@ -235,7 +234,9 @@ impl Check {
             inputs => (inputs, self.pipeline.clone()),
         };
         let mut layers = self.common.layers(file.as_ref(), self.model.as_ref())?;
-        for (key, list) in [("channels", &self.channels), ("actions", &self.actions), ("trusted", &self.trusted)] {
+        for (key, list) in
+            [("channels", &self.roles.channels), ("actions", &self.roles.actions), ("trusted", &self.roles.trusted)]
+        {
             set_list(&mut layers, &["train", key], list);
         }
         Ok((inputs, layers.resolve()?))
@@ -358,9 +359,9 @@ impl Train {
         let mut layers = self.common.layers(self.pipeline.as_ref(), self.model.as_ref())?;
         for (key, list) in [
             ("reference", &self.reference),
-            ("channels", &self.channels),
-            ("actions", &self.actions),
-            ("trusted", &self.trusted),
+            ("channels", &self.roles.channels),
+            ("actions", &self.roles.actions),
+            ("trusted", &self.roles.trusted),
         ] {
             set_list(&mut layers, &["train", key], list);
         }

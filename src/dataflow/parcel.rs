@@ -73,12 +73,18 @@ pub fn shard(device: &str) -> u8 {
 pub fn by_device(rows: &RecordBatch) -> Vec<(&str, Vec<u32>)> {
     let (names, mut places) = (rows.column(DEVICE).as_string::<i32>(), FxHashMap::<&str, usize>::default());
     let mut devices: Vec<(&str, Vec<u32>)> = Vec::new();
+    // Devices mostly come in runs or in turns, so the one that followed the last time spares most hashing.
+    let (mut followers, mut last) = (Vec::<usize>::new(), 0);
     for row in 0..rows.num_rows() {
         let name = names.value(row);
-        let place = *places.entry(name).or_insert_with(|| {
-            devices.push((name, Vec::new()));
-            devices.len() - 1
+        let place = followers.get(last).copied().filter(|&guess| devices[guess].0 == name).unwrap_or_else(|| {
+            *places.entry(name).or_insert_with(|| {
+                devices.push((name, Vec::new()));
+                followers.push(0);
+                devices.len() - 1
+            })
         });
+        (followers[last], last) = (place, place);
         devices[place].1.push(row as u32);
     }
     devices

@@ -6,8 +6,8 @@ use super::sequels::{all_repaired, loosen_all, repaired};
 use super::story::{BIAS, Fault, LOG_GAIN, NORMAL_BIAS, NORMAL_GAIN, Story, Turn, drift_in, entry, merge};
 use super::update::WILDEST_LOG_GAIN;
 use crate::belief::Group;
-use crate::calibration::Drift;
-use crate::forecast::{JUMP_SIZE, Regime};
+use crate::calibration::{Drift, JUMP_SIZE};
+use crate::forecast::Regime;
 use crate::numeric::log_normal;
 
 /// An anchor within this many standard errors of healthy agrees with it.

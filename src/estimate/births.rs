@@ -10,8 +10,7 @@ use super::story::{BIAS, Fault, NORMAL_BIAS, Story, Turn};
 use super::update::{Fit, Rivals, Update};
 use crate::belief::Group;
 use crate::belief::relation::Relation;
-use crate::calibration::Drift;
-use crate::forecast::JUMP_SIZE;
+use crate::calibration::{Drift, JUMP_SIZE};
 use crate::forecast::habits::{Expected, Habit};
 use crate::numeric::dot;
 

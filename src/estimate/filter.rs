@@ -25,11 +25,11 @@ use crate::belief::jumps::Jump;
 use crate::belief::norms::Norms;
 use crate::belief::summary::Shape;
 use crate::belief::{Group, Stage, TELLING_SHARE};
-use crate::calibration::Drift;
+use crate::calibration::{Drift, FRESH_SIZE};
 use crate::compact::ByChannel;
+use crate::forecast::Regime;
 use crate::forecast::conformal::Spread;
 use crate::forecast::history::History;
-use crate::forecast::{FRESH_SIZE, Regime};
 use crate::numeric::softmax;
 
 /// A story with less of the weight than this is dropped.

@@ -39,7 +39,7 @@ impl Marginal {
     pub fn ignorant() -> Self {
         Self {
             parts: Vec::new(),
-            unseen: crate::forecast::FRESH_SIZE,
+            unseen: crate::calibration::FRESH_SIZE,
             scale: 1.0,
             lasting: Drift::NONE,
             unmet: Drift::NONE,

@@ -4,9 +4,9 @@ use super::attribution::blame;
 use super::marginal::{Marginal, Part};
 use super::story::{BIAS, BIAS_RATE, Fault, LOG_GAIN, Story, drift_in, entry};
 use crate::belief::Group;
-use crate::calibration::Drift;
+use crate::calibration::{Drift, FRESH_SIZE};
+use crate::forecast::Regime;
 use crate::forecast::conformal::Spread;
-use crate::forecast::{FRESH_SIZE, Regime};
 use crate::numeric::{Matrix, Vector};
 
 /// A story with less of the weight than this is left out.

@@ -98,7 +98,8 @@ impl Search<'_> {
                 let is_suited = calm && (few || alike);
                 let one = self.weigh(self.beam.story(story), if is_suited { &suited } else { &usual });
                 if !is_suited {
-                    self.handicaps[place] = (HANDICAP_KEPT * (linear_hope - one.update.hope(self.seen))).max(0.0) as f32;
+                    self.handicaps[place] =
+                        (HANDICAP_KEPT * (linear_hope - one.update.hope(self.seen))).max(0.0) as f32;
                 }
                 weighed.push(one);
             }

@@ -8,11 +8,11 @@ use super::wander::Wander;
 use crate::belief::Group;
 use crate::belief::features::{LAST_LEVEL, USUAL_LEVEL, USUAL_ROUGH};
 use crate::belief::jumps::Jump;
-use crate::calibration::Drift;
+use crate::calibration::{Drift, FRESH_SIZE};
 use crate::forecast::conformal::Spread;
 use crate::forecast::habits::{Arrival, Expected, Habit};
 use crate::forecast::supplied::Supplied;
-use crate::forecast::{FRESH_SIZE, REGIMES, Regime};
+use crate::forecast::{REGIMES, Regime};
 
 /// A story less likely than this only goes on as it was.
 const BRANCHING: f64 = 0.02;

@@ -8,7 +8,9 @@
 use std::borrow::Cow;
 
 use crate::belief::relation::Relation;
-use crate::numeric::{Matrix, Vector, Whitener, add_columns, add_outer, add_scaled, column, dot, dots, gram, product, sandwich, softmax};
+use crate::numeric::{
+    Matrix, Vector, Whitener, add_columns, add_outer, add_scaled, column, dot, dots, gram, product, sandwich, softmax,
+};
 
 const MOST_ROUNDS: usize = 6;
 /// The rounds end once the noise factor moves by less than this ratio.

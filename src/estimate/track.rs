@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::anchoring::{AGREES, Sighting};
 use super::readout::Vouch;
 use crate::belief::breaks::Step;
-use crate::calibration::Drift;
-use crate::forecast::JUMP_SIZE;
+use crate::calibration::{Drift, JUMP_SIZE};
 use crate::numeric::{log_normal, softmax};
 
 /// The standard deviation of a creep's rate, in sigmas per episode.

@@ -3,8 +3,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{ByRegime, FRESH_SIZE, JUMP_SIZE, Regime};
-use crate::calibration::Drift;
+use super::{ByRegime, Regime};
+use crate::calibration::{Drift, FRESH_SIZE, JUMP_SIZE};
 
 #[derive(Clone, Copy)]
 pub enum Habit {

@@ -19,13 +19,6 @@ pub mod window;
 
 use serde::{Deserialize, Serialize};
 
-use crate::calibration::Drift;
-
-/// The standard deviation of a new miscalibration of every channel at once, before any was seen.
-pub const FRESH_SIZE: Drift = Drift { bias: 1.1, log_gain: 0.15 };
-/// The same of one channel's jump.
-pub const JUMP_SIZE: Drift = Drift { bias: 1.5, log_gain: 0.15 };
-
 /// How a device's sensors are behaving as a whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Regime {

@@ -1,8 +1,8 @@
 //! The vector autoregression of wandering sensors: `drift = weights × [earlier drifts, 1] + step`.
 
-use super::FRESH_SIZE;
 use super::moments::Moments;
 use super::settings::{FleetSettings, Forecaster};
+use crate::calibration::FRESH_SIZE;
 use crate::compact::PackedCovariance;
 use crate::numeric::{Matrix, Vector, Whitener};
 

@@ -90,7 +90,10 @@ pub fn sandwich(slope: &Matrix, places: &[usize], covariance: &Matrix) -> (Matri
         add_terms(target, places.iter().map(|&place| weights[place]).zip(columns_from(slope, rows, 0)));
     }
     for (index, target) in spread.as_mut_slice().chunks_exact_mut(rows.max(1)).enumerate() {
-        add_terms(target, places.iter().enumerate().map(|(k, &place)| (slope[k * rows + index], column(&cross, place))));
+        add_terms(
+            target,
+            places.iter().enumerate().map(|(k, &place)| (slope[k * rows + index], column(&cross, place))),
+        );
     }
     (cross, spread)
 }
@@ -187,7 +190,10 @@ fn factor(root: &mut [f64], size: usize) -> f64 {
         let (done, rest) = root.split_at_mut(j * size);
         let (column, top, done) = (&mut rest[..size], top(j, size), &*done);
         let least = (column[j] * 1e-13).max(1e-200);
-        add_terms(&mut column[top..], columns_from(done, size, 0).take(j).map(|earlier| (-earlier[j], &earlier[top..])));
+        add_terms(
+            &mut column[top..],
+            columns_from(done, size, 0).take(j).map(|earlier| (-earlier[j], &earlier[top..])),
+        );
         let pivot = column[j].max(least).sqrt();
         let shrink = 1.0 / pivot;
         column[j..].iter_mut().for_each(|value| *value *= shrink);
@@ -236,7 +242,9 @@ mod tests {
             let (expected, mut first) = (Matrix::from_fn(rows, columns, plain), vec![0.0; rows]);
             add_columns(&mut first, left.as_slice(), column(&right, 0));
             assert_eq!((&product(&left, &right), &first[..]), (&expected, column(&expected, 0)));
-            assert!((Matrix::from_vec(rows, columns, dots(&left.transpose(), right.as_slice())) - expected).amax() < 1e-12);
+            assert!(
+                (Matrix::from_vec(rows, columns, dots(&left.transpose(), right.as_slice())) - expected).amax() < 1e-12
+            );
         }
     }
 

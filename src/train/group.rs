@@ -14,8 +14,7 @@ use crate::belief::norms::Norms;
 use crate::belief::relation::Relation;
 use crate::belief::summary::Shape;
 use crate::belief::{Group, Stage};
-use crate::calibration::Drift;
-use crate::forecast::FRESH_SIZE;
+use crate::calibration::{Drift, FRESH_SIZE};
 use crate::numeric::{Matrix, Vector, Whitener, gram, stable_hash};
 
 /// Model error counts as lasting if it survives averaging over this many episodes.

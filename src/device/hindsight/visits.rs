@@ -4,10 +4,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::belief::breaks::Step;
-use crate::calibration::Drift;
+use crate::calibration::{Drift, JUMP_SIZE};
 use crate::estimate::Vouch;
 use crate::estimate::track::{JUMPED, RATE, REPAIRED, UNSEEN};
-use crate::forecast::JUMP_SIZE;
 use crate::numeric::{log_normal, softmax};
 
 /// A course with a smaller share is dropped.

@@ -8,7 +8,7 @@ use super::start::Start;
 use super::trail::Glimpse;
 use crate::belief::network::window::Windowing;
 use crate::belief::network::{Law, Network};
-use crate::forecast::FRESH_SIZE;
+use crate::calibration::FRESH_SIZE;
 use crate::numeric::{Matrix, Random, Vector, quantile};
 
 /// The factor by which the candidates grow while the selector is unsure.

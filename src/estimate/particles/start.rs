@@ -4,7 +4,7 @@ use rand::RngExt;
 use rand_distr::StandardNormal;
 use serde::{Deserialize, Serialize};
 
-use crate::forecast::FRESH_SIZE;
+use crate::calibration::FRESH_SIZE;
 use crate::forecast::conformal::Spread;
 use crate::numeric::{Matrix, Random, Vector, Whitener, product};
 

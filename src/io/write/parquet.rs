@@ -30,11 +30,13 @@ impl ParquetFile {
             .set_compression(Compression::SNAPPY)
             .set_max_row_group_bytes(Some(group_bytes))
             .set_key_value_metadata(Some(vec![KeyValue::new(FORMAT_KEY.to_owned(), FORMAT.to_string())]));
-        for field in schema.fields().iter().filter(|field| field.data_type().is_floating()) {
-            let path = ColumnPath::new(vec![field.name().clone()]);
-            properties = properties.set_column_dictionary_enabled(path.clone(), false);
-            // Every page of a fleet spans a channel's range, so its bounds would let a reader skip nothing.
-            if field.name() != "time" {
+        for field in schema.fields() {
+            let (path, is_float) = (ColumnPath::new(vec![field.name().clone()]), field.data_type().is_floating());
+            if is_float {
+                properties = properties.set_column_dictionary_enabled(path.clone(), false);
+            }
+            // Nearly every page spans the range of these, so their bounds would let a reader skip nothing.
+            if is_float && field.name() != "time" || field.name() == "status" {
                 properties = properties.set_column_statistics_enabled(path, EnabledStatistics::None);
             }
         }

@@ -29,21 +29,30 @@ pub struct Census {
     pub doubtful: Option<(u64, String)>,
 }
 
+/// Has the top bit of the first byte that is no digit, and of none before. A byte is a digit if neither adding
+/// 0x46 nor taking 0x30 sets that bit.
+#[inline(always)]
+fn others(eight: &[u8]) -> u64 {
+    let word = eight.first_chunk().map_or(0, |&bytes| u64::from_le_bytes(bytes));
+    (word.wrapping_add(0x4646_4646_4646_4646) | word.wrapping_sub(0x3030_3030_3030_3030)) & 0x8080_8080_8080_8080
+}
+
 /// The count of a cell's first bytes that are digits.
 #[inline(always)]
 fn digits(cell: &[u8]) -> usize {
-    let mut count = 0;
-    // Eight at a time: a byte is a digit if neither adding 0x46 nor taking 0x30 sets its top bit.
-    while let Some(&word) = cell[count..].first_chunk::<8>() {
-        let word = u64::from_le_bytes(word);
-        let others = (word.wrapping_add(0x4646_4646_4646_4646) | word.wrapping_sub(0x3030_3030_3030_3030))
-            & 0x8080_8080_8080_8080;
-        if others != 0 {
-            return count + others.trailing_zeros() as usize / 8;
-        }
-        count += 8;
+    match others(cell) {
+        others if others != 0 && cell.len() >= 8 => others.trailing_zeros() as usize / 8,
+        _ => cell.iter().take_while(|byte| byte.is_ascii_digit()).count(),
     }
-    count + cell[count..].iter().take_while(|byte| byte.is_ascii_digit()).count()
+}
+
+/// Three words cover a long fraction whatever its length, which spares the processor a guess.
+#[inline(always)]
+fn is_all_digits(cell: &[u8]) -> bool {
+    match cell.len() {
+        length @ 8..=24 => others(cell) | others(&cell[length / 2 - 4..]) | others(&cell[length - 8..]) == 0,
+        _ => cell.iter().all(u8::is_ascii_digit),
+    }
 }
 
 impl Census {
@@ -55,7 +64,7 @@ impl Census {
             let is_padded = whole == 0 || unsigned[0] == b'0' && whole > 1;
             match &unsigned[whole..] {
                 [] if !is_padded && whole < 19 && cell != b"-0" => self.integers += 1,
-                [b'.', fraction @ ..] if !is_padded && digits(fraction) == fraction.len() => {
+                [b'.', fraction @ ..] if !is_padded && is_all_digits(fraction) => {
                     let may_group = fraction.len() == 3 && whole <= 3 && unsigned[0] != b'0';
                     *if may_group { &mut self.either[0] } else { &mut self.marked[0] } += 1;
                 }
@@ -130,5 +139,22 @@ impl Census {
             () => (DataType::Float64, self.codes + booleans + words),
         };
         (if others + self.error_texts == 0 { mostly.clone() } else { DataType::Utf8 }, mostly)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_other_byte_at_any_place_ends_the_digits() {
+        for (length, other) in (1..30).flat_map(|length| (0..=255u8).map(move |other| (length, other))) {
+            for place in 0..length {
+                let mut cell = Vec::from_iter((b'0'..=b'9').cycle().take(length));
+                cell[place] = other;
+                let expected = if other.is_ascii_digit() { length } else { place };
+                assert_eq!((digits(&cell), is_all_digits(&cell)), (expected, expected == length));
+            }
+        }
     }
 }

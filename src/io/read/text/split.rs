@@ -37,6 +37,23 @@ fn trimmed(text: &[u8], mut from: usize, mut until: usize) -> Span {
     [from as u32, until as u32]
 }
 
+const BLOCK: usize = u64::BITS as usize;
+
+/// A bit for each of the first block's bytes that is `wanted`. Cells are too short for a search each.
+#[inline(always)]
+fn places_of(wanted: u8, text: &[u8]) -> u64 {
+    const EACH: u64 = u64::MAX / 255;
+    let Some(block) = text.first_chunk::<BLOCK>() else {
+        return text.iter().rfold(0, |places, &byte| places << 1 | u64::from(byte == wanted));
+    };
+    block.as_chunks::<8>().0.iter().rfold(0, |places, &eight| {
+        let apart = u64::from_le_bytes(eight) ^ (EACH * u64::from(wanted));
+        // Only a byte that is zero gets no top bit from this sum. The product gathers those bits in the top byte.
+        let zeros = !(((apart & (0x7f * EACH)) + 0x7f * EACH) | apart) & (0x80 * EACH);
+        places << 8 | (zeros >> 7).wrapping_mul(0x0102_0408_1020_4080) >> 56
+    })
+}
+
 fn is_line_end(byte: u8) -> bool {
     byte == b'\n' || byte == b'\r'
 }
@@ -60,10 +77,17 @@ impl Separator {
         let (Self::Byte(separator), false) = (self, text.get(end) == Some(&b'"')) else {
             return self.split_with_care(text, from, is_last, cells);
         };
-        let mut start = from;
-        for at in memchr_iter(separator, &text[from..end]).take(most) {
-            cells.spans.push(trimmed(text, start, from + at));
-            start = from + at + 1;
+        let (mut start, first) = (from, cells.spans.len());
+        for (block, at) in text[from..end].chunks(BLOCK).zip((from..).step_by(BLOCK)) {
+            let mut places = places_of(separator, &text[at..]) & (u64::MAX >> (BLOCK - block.len()));
+            while places != 0 && cells.spans.len() - first < most {
+                let until = at + places.trailing_zeros() as usize;
+                cells.spans.push(trimmed(text, start, until));
+                (start, places) = (until + 1, places & (places - 1));
+            }
+            if cells.spans.len() - first == most {
+                break;
+            }
         }
         cells.spans.push(trimmed(text, start, end));
         ended(text, end, 0, is_last)
