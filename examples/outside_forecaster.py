@@ -4,7 +4,8 @@
     undrift simulate --out fleet && python examples/outside_forecaster.py fleet
 
 Suppose that a test bench measures each sensor after every episode; the simulated truth stands in for it. A forecaster
-of your own, here an autoregression, predicts the next episode from those, and undrift starts each episode from that.
+of your own predicts the next episode from those, and undrift starts each episode from that. This one is a random walk,
+and is no better than undrift's own: yours pays where it knows what the logs do not, such as a maintenance plan.
 """
 
 import json

@@ -3,7 +3,9 @@
     pip install './python[gym]' gymnasium-robotics
     python examples/pointmaze.py
 
-The position enters the ball's dynamics only at the walls, so `train` adds a network, which takes a few minutes.
+undrift runs twice: alone, and with each episode's offset revealed after it has ended, as in the papers on this task.
+The position enters the ball's dynamics only at the walls, and the controller steers by what it is shown, so its logs
+look healthy under any offset until it is stuck. That leaves undrift alone next to nothing to go on.
 """
 
 import argparse

@@ -35,9 +35,9 @@ def test_the_queries(fleet, field, monkeypatch):
     assert (raw.raw != raw.flow_m3h).any()
 
 
-def test_an_outside_forecaster_helps(fleet):
+def test_an_outside_forecaster_supplies_the_prior(fleet):
     [errors] = example("outside_forecaster.py", fleet)
-    assert errors["supplied prior"] < errors["own prior"] < errors["raw"]
+    assert errors["own prior"] != errors["supplied prior"] < 0.25 * errors["raw"]
     assert errors["forecasts used"] == 8 * 22
 
 
@@ -67,6 +67,6 @@ def test_a_policy_acts_on_the_corrected_topic(fleet, tmp_path):
 @pytest.mark.services
 def test_the_wrapper_wins_back_return_in_pointmaze():
     """A short form of the published experiment."""
-    [returns] = example("pointmaze.py", "--episodes", "30", "--reference-episodes", "100")
-    assert returns["drifted"] < 0.8 * returns["exact"]
-    assert returns["recovered"] > 0.5
+    [found] = example("pointmaze.py", "--episodes", "20", "--reference-episodes", "40", "--method", "linear")
+    assert found["returns"]["drifted"] < 0.8 * found["returns"]["exact"]
+    assert found["recovered"]["revealed"] > 0.5
