@@ -6,14 +6,12 @@ import sys
 import tempfile
 
 import polars as pl
-from fleet import Fleet, Shape, made, write
+from fleet import Fleet, Shape, made
 from kalman import FORMS, Dynamics
 from timing import COPY, CORES, PROJECT, UNDRIFT, Command, afresh, heading, measure, show
 
 HERE = pathlib.Path(__file__).parent
-ROUNDS = 3
-# The slow contenders take only so many of the first rows.
-HEAD_MILLIONS = 1.0
+ROUNDS = 2
 BROKER_PORT = 19292
 COLUMNS = "Million rows", "Seconds", "Million rows/s", "Peak MiB", "Error"
 
@@ -31,8 +29,9 @@ def bytewax(dynamics: pathlib.Path, form: str, source: object, out: pathlib.Path
     return [[*single, dynamics, form, source, out, process, CORES] for process in range(CORES)]
 
 
-def race(fleet: Fleet, contenders: dict[str, list[Command]], millions: float, rounds: int = 1) -> dict[str, float]:
+def race(fleet: Fleet, contenders: dict[str, list[Command]], rounds: int = 1) -> dict[str, float]:
     """They take turns, and each one's best round counts. Returns their speeds."""
+    millions = fleet.shape.millions
     costs: dict[str, list] = {name: [] for name in contenders}
     for turn in range(1, rounds + 1):
         for name, commands in contenders.items():
@@ -58,44 +57,46 @@ def peers(fleet: Fleet, dynamics: pathlib.Path, form: str, source: pathlib.Path)
     }
 
 
+def copy_and_ours(fleet: Fleet, source: pathlib.Path) -> dict[str, list[Command]]:
+    return {"Copy": [[COPY, source, fleet.out]], "undrift": [fleet.run(source=source)]}
+
+
 def files() -> None:
     with made(Shape()) as fleet:
-        dynamics, head, network = fit_peer(fleet), fleet.folder / "head.parquet", fleet.folder / "network"
-        write(head, pl.scan_parquet(fleet.field).head(round(1e6 * HEAD_MILLIONS)))
-        fleet.train(network, "particles")
         heading("A fifth of the devices drift", *COLUMNS)
-        ours: dict[str, list[Command]] = {
-            "Copy": [[COPY, fleet.field, fleet.out]],
-            "undrift": [fleet.run()],
-            "undrift --workers 1": [fleet.run("--workers=1")],
-            "undrift --hindsight": [fleet.run("--hindsight")],
-        }
-        speeds = race(fleet, ours, fleet.shape.millions, ROUNDS)
-        speeds |= race(fleet, peers(fleet, dynamics, "diagonal", fleet.field), fleet.shape.millions)
-        slow = peers(fleet, dynamics, "textbook", head) | {
-            "undrift, particles": [fleet.run(source=head, model=network)]
-        }
-        ratios(speeds | race(fleet, slow, HEAD_MILLIONS))
+        show("No correction", "", "", "", "", fleet.error(fleet.field))
+        flags = {f"undrift {flag}": [fleet.run(flag)] for flag in ("--workers=1", "--hindsight")}
+        others = peers(fleet, fit_peer(fleet), "diagonal", fleet.field)
+        ratios(race(fleet, copy_and_ours(fleet, fleet.field) | flags | others, ROUNDS))
+
+
+def slow() -> None:
+    """On a tenth of the rows."""
+    with made(Shape(devices=50, episodes=20)) as fleet:
+        fleet.train(network := fleet.folder / "network", "bayes_forl")
+        heading("A small fleet", *COLUMNS)
+        show("No correction", "", "", "", "", fleet.error(fleet.field))
+        others = peers(fleet, fit_peer(fleet), "textbook", fleet.field)
+        particles = {"undrift, particles": [fleet.run(model=network)]}
+        ratios(race(fleet, copy_and_ours(fleet, fleet.field) | others | particles))
 
 
 def drifted() -> None:
     with made(Shape(drifted=1)) as fleet:
         heading("Every device drifts", *COLUMNS)
-        ours: dict[str, list[Command]] = {"Copy": [[COPY, fleet.field, fleet.out]], "undrift": [fleet.run()]}
-        speeds = race(fleet, ours, fleet.shape.millions, ROUNDS)
-        ratios(speeds | race(fleet, peers(fleet, fit_peer(fleet), "diagonal", fleet.field), fleet.shape.millions))
+        show("No correction", "", "", "", "", fleet.error(fleet.field))
+        others = peers(fleet, fit_peer(fleet), "diagonal", fleet.field)
+        ratios(race(fleet, copy_and_ours(fleet, fleet.field) | others))
 
 
 def kafka() -> None:
     script, topic = PROJECT / "scripts" / "broker", f"kafka://127.0.0.1:{BROKER_PORT}/rows"
-    with made(Shape(devices=100, episodes=20)) as fleet, tempfile.TemporaryDirectory() as log:
+    with made(Shape(devices=50, episodes=20)) as fleet, tempfile.TemporaryDirectory() as log:
         try:
             measure([script, "start", "--port", BROKER_PORT, "--dir", log])
             measure([UNDRIFT, "simulate", "--to", topic, *fleet.shape.flags()])
             heading("JSON from Kafka", *COLUMNS)
             contenders = {f"Bytewax, {form}": bytewax(fit_peer(fleet), form, topic, fleet.out) for form in FORMS}
-            ratios(
-                race(fleet, contenders | {"undrift": [fleet.run("--until-end", source=topic)]}, fleet.shape.millions)
-            )
+            ratios(race(fleet, contenders | {"undrift": [fleet.run("--until-end", source=topic)]}))
         finally:
             measure([script, "stop", "--dir", log])

@@ -8,7 +8,7 @@ import contest
 import scaling
 from timing import CORES
 
-CONTESTS = contest.files, contest.drifted, contest.kafka
+CONTESTS = contest.files, contest.slow, contest.drifted, contest.kafka
 CURVES = scaling.rows, scaling.devices, scaling.million, scaling.channels, scaling.episodes, scaling.workers
 PARTS = {part.__name__: part for part in CONTESTS + CURVES}
 

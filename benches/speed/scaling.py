@@ -67,13 +67,15 @@ def workers() -> None:
             point(fleet, count, millions, fleet.run(f"--workers={count}"), rounds=2)
         processes = [fleet.run("--workers=1", "--processes=2", f"--process={process}") for process in range(2)]
         point(fleet, "2 processes of 1", millions, *processes, rounds=2)
-        # Half of the devices become one, which lives through their logs one after another.
+        # Half of the devices become one, which lives through their logs one after another. The others' episodes
+        # are spread over that time.
         number, half = pl.col("device").str.slice(-3).cast(int), fleet.shape.devices // 2
         turn = pl.when(number <= half).then(number).otherwise(0)
         skewed = pl.scan_parquet(fleet.field).with_columns(
             device=pl.when(turn > 0).then(pl.lit("giant")).otherwise("device"),
             episode=pl.col("episode") + turn * fleet.shape.episodes,
-            time=pl.col("time") + pl.duration(days=2 * turn, time_unit="ms"),
+            time=pl.col("time")
+            + pl.duration(days=pl.when(turn > 0).then(2 * turn).otherwise(8 * pl.col("episode")), time_unit="ms"),
         )
         write(path := fleet.folder / "skewed.parquet", skewed.sort("time", "device"))
         point(fleet, f"{CORES}, and one device has half the rows", millions, fleet.run(source=path), rounds=2)

@@ -4,7 +4,7 @@ use numpy::{PyArray1, PyArrayDescrMethods, PyArrayMethods, PyUntypedArray, PyUnt
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use undrift::Anchor;
-use undrift::embedding::ControlLoop;
+use undrift::embedding::{self, ControlLoop};
 
 use crate::errors::{UsageError, raised};
 use crate::model::Model;
@@ -14,12 +14,18 @@ type Pair<'py> = (Bound<'py, PyArray1<f64>>, Bound<'py, PyArray1<f64>>);
 #[pyclass(subclass, module = "undrift._native")]
 pub struct Corrector(Option<ControlLoop>);
 
-/// Anything that NumPy takes for a number or a flat list of numbers.
-fn numbers(what: &str, given: &Bound<'_, PyAny>) -> PyResult<Vec<f64>> {
+/// Anything that NumPy takes for a number or a flat list of numbers. A pandas Series goes by its labels, if it
+/// has one for each of the `model`'s columns of this kind.
+fn numbers(what: &str, given: &Bound<'_, PyAny>, model: &undrift::Model) -> PyResult<Vec<f64>> {
     // A subclass may have a mask, and a view of bytes need not be aligned.
     if let Some(values) = given.cast_exact::<PyArray1<f64>>().ok().and_then(|array| array.to_vec().ok()) {
         return Ok(values);
     }
+    let is_action = |name: &str| embedding::actions(model).iter().any(|action| action == name);
+    let mut names = model.columns();
+    names.retain(|name| what == "row" || is_action(name) == (what == "action"));
+    let is_labelled = given.hasattr("iloc")? && names.iter().all(|name| given.contains(name).unwrap_or(false));
+    let given = if is_labelled { &given.get_item(names)?.call_method0("infer_objects")? } else { given };
     let numpy = given.py().import("numpy")?;
     let array = numpy.call_method1("asanyarray", (given,))?.cast_into::<PyUntypedArray>()?;
     if !b"fiub".contains(&array.dtype().kind()) {
@@ -38,8 +44,8 @@ fn numbers(what: &str, given: &Bound<'_, PyAny>) -> PyResult<Vec<f64>> {
     floats.call_method0("ravel")?.call_method0("tolist")?.extract()
 }
 
-fn action(given: Option<&Bound<'_, PyAny>>) -> PyResult<Option<Vec<f64>>> {
-    given.map(|given| numbers("action", given)).transpose()
+fn action(given: Option<&Bound<'_, PyAny>>, model: &undrift::Model) -> PyResult<Option<Vec<f64>>> {
+    given.map(|given| numbers("action", given, model)).transpose()
 }
 
 fn pair<'py>(py: Python<'py>, [values, errors]: [&[f64]; 2]) -> Pair<'py> {
@@ -81,21 +87,22 @@ impl Corrector {
         last_action: Option<&Bound<'py, PyAny>>,
         time: Option<f64>,
     ) -> PyResult<Pair<'py>> {
-        let (values, last_action) = (numbers("observation", observation)?, action(last_action)?);
+        let model = self.inner()?.model();
+        let (values, last_action) = (numbers("observation", observation, model)?, action(last_action, model)?);
         Ok(pair(observation.py(), self.inner()?.step(&values, last_action.as_deref(), time).map_err(raised)?))
     }
 
     /// As `step`, for a logged row that has its own action, in the order of `Model.columns`.
     #[pyo3(signature = (row, *, time = None))]
     fn push<'py>(&mut self, row: &Bound<'py, PyAny>, time: Option<f64>) -> PyResult<Pair<'py>> {
-        let values = numbers("row", row)?;
+        let values = numbers("row", row, self.inner()?.model())?;
         Ok(pair(row.py(), self.inner()?.push(&values, time).map_err(raised)?))
     }
 
     /// Ends the trip, shift or cycle. `last_action` is the one taken after its last observation, if any was.
     #[pyo3(signature = (last_action = None))]
     fn end_episode(&mut self, last_action: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
-        let last_action = action(last_action)?;
+        let last_action = action(last_action, self.inner()?.model())?;
         self.inner()?.end_episode(last_action.as_deref()).map_err(raised)
     }
 

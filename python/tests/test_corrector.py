@@ -166,3 +166,9 @@ def test_any_flat_numbers_are_taken_and_anything_else_is_an_exception(model, fie
     with pytest.raises(TypeError, match="undrift.Model"):
         undrift.Corrector(3)
     assert np.isinf(corrector.step(seen * np.inf, [0, 0])[0][0])
+
+
+def test_a_series_is_read_by_its_labels(model, field):
+    row = field.iloc[0][::-1]
+    for corrected, _ in undrift.Corrector(model).step(row, row), undrift.Corrector(model).push(row):
+        assert list(corrected[: len(model.channels)]) == list(row[model.channels])

@@ -115,3 +115,8 @@ def test_another_thread_runs_meanwhile_and_ctrl_c_ends_the_work(fleet, model, tm
         else:
             undrift.correct(pipe, model, settings={"fleet": {"save": saved}, "run": {"workers": 1}})
     assert not saved.exists()
+
+
+def test_the_numbering_of_rows_is_no_column_of_the_users(model, field):
+    one = field[field.device == field.device[0]].drop(columns="device").head(50).assign(undrift_row=7)
+    assert list(undrift.correct(one, model).corrected.index) == list(one.index)

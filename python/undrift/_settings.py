@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ._errors import UsageError
+
 Settings: TypeAlias = Mapping[str, Any]
 
 
@@ -30,6 +32,8 @@ def _plain(value: object) -> object:
 def as_json(settings: Settings | None) -> str:
     if not isinstance(settings, Mapping | None):
         raise TypeError(f"settings must be a dict, nested as a pipeline file is, not {type(settings).__name__}.")
+    if dotted := next((key for key in settings or {} if "." in str(key)), None):
+        raise UsageError(f'settings are nested: write `{dotted}` like {{"correction": {{"mode": "monitor"}}}}.')
     return json.dumps(_plain(settings or {}))
 
 

@@ -46,7 +46,8 @@ def as_arrow(table: Any, what: str) -> pa.Table:
 
 
 def numbered(table: pa.Table) -> pa.Table:
-    return table if ROW in table.column_names else table.append_column(ROW, pa.array(np.arange(len(table))))
+    table = table.drop_columns(ROW) if ROW in table.column_names else table
+    return table.append_column(ROW, pa.array(np.arange(len(table))))
 
 
 def _read_file(path: pathlib.Path) -> pa.Table:

@@ -49,7 +49,7 @@ def _numbered(stem: str, count: int) -> list[str]:
 def _places(what: str, needed: list[str], names: Sequence[str] | None, size: int) -> NDArray[np.intp]:
     """Where the environment has each value that the model needs."""
     if names is None:
-        names = _numbered(what, size) if set(needed) <= set(_numbered(what, size)) else needed
+        names = _numbered(what, size) if set(needed) in (set(), set(_numbered(what, size))) else needed
     if len(names) != size or not set(needed) <= set(names):
         raise UsageError(
             f"the environment's {what} has {size} values, and the model needs {', '.join(needed)}. "

@@ -194,7 +194,9 @@ pub fn describe(
     });
     let column_facts =
         column_facts(&files, &roles, &read, &suspects, pipeline.train.channels.is_empty() && model.is_none())?;
-    notes.extend(device_hint(&column_facts).filter(|_| settings.device.is_none() && roles.device.is_none()));
+    let is_crowded = 2 * (profile.shared_times - profile.repeats) >= tally.accepted.max(1);
+    notes
+        .extend(device_hint(&column_facts, is_crowded).filter(|_| settings.device.is_none() && roles.device.is_none()));
     let (mut formats, mut names) = (
         Vec::from_iter(files.tables.iter().map(|table| table.format().to_owned())),
         Vec::from_iter(profile.devices.keys().cloned()),
@@ -237,11 +239,12 @@ pub fn describe(
     })
 }
 
-fn device_hint(columns: &[ColumnFacts]) -> Option<String> {
+/// Where most rows share their time with others, any name will do.
+fn device_hint(columns: &[ColumnFacts], is_crowded: bool) -> Option<String> {
     let may_be = |column: &&ColumnFacts| {
         let is_named =
             words(&column.name).last().is_some_and(|word| DEVICE_WORDS.split(' ').any(|known| known == word));
-        is_named && ["text", "integer"].contains(&column.kind) && ["other", "id"].contains(&column.role)
+        (is_named || is_crowded) && ["text", "integer"].contains(&column.kind) && ["other", "id"].contains(&column.role)
     };
     let names = Vec::from_iter(columns.iter().filter(may_be).map(|column| format!("`{}`", column.name)));
     (!names.is_empty()).then(|| {

@@ -183,7 +183,7 @@ pub fn run(summary: &RunSummary) -> String {
     }
     if summary.off_pace_share > MOSTLY_OFF_PACE {
         text += &format!(
-            "{:.0}% of the rows came at another pace than the reference's, which weakens the evidence. Check the units of the time; if rows are repeated, set input.dedupe.\n",
+            "{:.0}% of the rows came at another pace than the reference's, which weakens the evidence. Check the units of the time, and that devices are told apart; if rows are repeated, set input.dedupe.\n",
             100.0 * summary.off_pace_share
         );
     }
@@ -243,7 +243,13 @@ fn attention(summary: &RunSummary) -> String {
                     if item.corrected { "being corrected" } else { "not corrected" },
                 );
                 let trend = if item.kind == "due" { " and is creeping" } else { "" };
-                format!("reads {} too {side}{trend} (tolerance {}), {handling}", short(bias.abs()), short(tolerance))
+                let past =
+                    if item.kind == "drift" && bias.abs() < tolerance { "was past tolerance, and now " } else { "" };
+                format!(
+                    "{past}reads {} too {side}{trend} (tolerance {}), {handling}",
+                    short(bias.abs()),
+                    short(tolerance)
+                )
             }
             (None, "stuck") => "repeats one value".to_owned(),
             (None, "process_change") => "behaves unlike the reference, so drift is not estimated".to_owned(),

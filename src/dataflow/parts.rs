@@ -5,9 +5,10 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 
 use crate::io::episode_id::EpisodeId;
+use crate::numeric::stable_hash;
 
 /// A stream has no end, so only this many runs of numbers, and as many other episodes, are remembered.
-const REMEMBERED: usize = 1024;
+const REMEMBERED: usize = 256;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Parts {
@@ -15,17 +16,26 @@ pub struct Parts {
     /// count their episodes, and then this does not grow.
     counted: VecDeque<(i64, i64)>,
     /// The last part of every other episode, and of counted ones that were opened again; the latest first.
-    others: VecDeque<(EpisodeId, u32)>,
+    /// Each goes by a digest, since a name may be long.
+    others: VecDeque<([u8; 8], u32)>,
+}
+
+fn digest(id: &EpisodeId) -> [u8; 8] {
+    match id {
+        EpisodeId::Number(number) => number.to_le_bytes(),
+        EpisodeId::Text(text) => stable_hash(text.as_bytes(), 0).to_le_bytes(),
+    }
 }
 
 impl Parts {
     pub fn has(&self, id: &EpisodeId) -> bool {
+        let digest = digest(id);
         let is_counted = |number: i64| {
             let run = self.counted.get(self.counted.partition_point(|&(_, last)| last < number));
             run.is_some_and(|&(first, _)| first <= number)
         };
         matches!(*id, EpisodeId::Number(number) if is_counted(number))
-            || self.others.iter().any(|(other, _)| other == id)
+            || self.others.iter().any(|(other, _)| *other == digest)
     }
 
     /// The part that begins now.
@@ -37,11 +47,15 @@ impl Parts {
                 self.counted.push_back((number, number));
             }
             _ => {
-                let earlier =
-                    self.others.iter().position(|(other, _)| other == id).and_then(|place| self.others.remove(place));
+                let digest = digest(id);
+                let earlier = self
+                    .others
+                    .iter()
+                    .position(|(other, _)| *other == digest)
+                    .and_then(|place| self.others.remove(place));
                 let part = earlier.map_or_else(|| self.has(id).into(), |(_, part)| part + 1);
                 self.others.truncate(REMEMBERED - 1);
-                self.others.push_front((id.clone(), part));
+                self.others.push_front((digest, part));
                 return part;
             }
         }

@@ -71,7 +71,10 @@ const OUTCOMES: [(Outcome, &str); 6] = [
     (Outcome::Helps, "Some of the drift is removed from"),
     (Outcome::AlarmsOnly, "Drift raises alarms, but is hardly corrected, in"),
     (Outcome::Misses, "Most drift goes unnoticed in"),
-    (Outcome::Unsafe, "Healthy values are changed or raise alarms, so train on logs more like these, in"),
+    (
+        Outcome::Unsafe,
+        "Either these logs are not healthy, or the reference is too unlike them: with no drift added, values are changed or raise alarms in",
+    ),
     (Outcome::Absent, "The logs have no values of"),
 ];
 

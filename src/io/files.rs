@@ -14,12 +14,14 @@ use super::long::readings::Readings;
 use super::long::survey::Survey;
 use super::long::{detection, pivot};
 use super::message::Position;
-use super::message::layout::Hints;
+use super::message::layout::{Hints, ROW};
+use super::overlap;
 use super::read::{Table, Wish, spool};
 use super::settings::InputSettings;
 use super::source::Source;
 use super::time::settling::Settler;
 use super::time::{choice, parts};
+use super::zone;
 use crate::error::{Error, Result};
 use crate::model::{Model, Roles};
 use crate::text::listed;
@@ -73,8 +75,9 @@ pub fn list(
 /// The device, the episode and the time of a long table. One that the model has is missed only if
 /// another column might be it.
 pub fn keys(header: &Header, settings: &InputSettings, model: Option<&Model>) -> Roles {
-    let is_stranger =
-        |column: &Column| !column.mostly.is_floating() && !settings.named_columns().any(|name| name == column.name);
+    let is_stranger = |column: &Column| {
+        !column.mostly.is_floating() && !settings.named_columns().chain([ROW]).any(|name| name == column.name)
+    };
     let key = |asked: &Option<String>, trained: Option<&String>| {
         let trained = trained.filter(|name| header.column(name).is_some() || header.columns.iter().any(is_stranger));
         asked.as_ref().or(trained).filter(|name| !name.is_empty()).cloned()
@@ -105,7 +108,10 @@ impl Files {
         let mut tables = files.into_iter().map(|file| Table::open(file, connector)).collect::<Result<Vec<_>>>()?;
         tables.iter_mut().for_each(|table| spellings.impose(&mut table.header));
         let notes = tables.iter().flat_map(|table| table.header.notes.clone()).take(8).collect();
-        let doubts = tables.iter().flat_map(|table| table.header.doubts.clone()).collect();
+        let headers = || tables.iter().map(|table| &table.header);
+        let has_commas = headers().flat_map(|header| &header.columns).any(|column| column.decimal_comma);
+        let assumed = headers().filter(|_| has_commas).flat_map(|header| &header.assumed_points);
+        let doubts = headers().flat_map(|header| &header.doubts).chain(assumed).cloned().collect();
         let mut files = Self { tables: Arc::new(tables), settings, long: None, earlier: None, notes, doubts };
         let all = Header::new(files.tables.first().map_or("the input", |table| &table.header.name), files.columns()?);
         files.settle_keys(&all, &connector.names, model);
@@ -113,6 +119,9 @@ impl Files {
         let values = model.map_or(&connector.names[..], Model::channels);
         files.doubts.extend(detection::settle(&all, &mut files.settings, values, &mut files.notes));
         if files.settings.is_long() {
+            if connector.input.quality.is_none() {
+                detection::find_quality(&files.tables, &mut files.settings, &mut files.notes)?;
+            }
             match Readings::new(&files.headers(), keys(&all, &files.settings, model), &files.settings, &connector.names)
             {
                 Ok(readings) => files.survey(readings, &all.name, &connector.names)?,
@@ -121,6 +130,9 @@ impl Files {
                     files.doubts.push(Doubt::new("", error.to_string()));
                 }
             }
+        } else if let Ok(columns) = Columns::new(&files.headers(), keys(&all, &files.settings, model), &files.settings)
+        {
+            files.doubts.extend(overlap::doubt(&files.tables, &columns, &files.settings)?);
         }
         Ok(files)
     }
@@ -128,14 +140,14 @@ impl Files {
     /// `Device` is the device too.
     fn settle_keys(&mut self, all: &Header, taken: &[String], model: Option<&Model>) {
         let trained = model.map(Model::roles).cloned().unwrap_or_default();
+        let pattern = self.settings.path_pattern.clone().unwrap_or_default();
         for (own, trained, usual) in [
             (&mut self.settings.device, &trained.device, "device"),
             (&mut self.settings.episode, &trained.episode, "episode"),
         ] {
-            let found = all
-                .find([usual])
-                .map(|column| column.name.clone())
-                .filter(|name| trained.is_none() && !taken.contains(name));
+            let found = all.find([usual]).map(|column| column.name.clone()).filter(|name| {
+                (trained.is_none() || pattern.contains(&format!("{{{name}}}"))) && !taken.contains(name)
+            });
             *own = own.take().or(found);
         }
     }
@@ -181,6 +193,8 @@ impl Files {
             notes: &mut self.notes,
         };
         self.doubts.extend(settler.settle(model.map(Model::time_kind))?);
+        self.doubts
+            .extend(self.tables.iter().find_map(|table| zone::doubt(&table.header, &parts(&time), &self.settings)));
         self.settings.time = Some(time);
         Ok(())
     }
@@ -201,7 +215,7 @@ impl Files {
     }
 
     fn survey(&mut self, mut readings: Readings, name: &str, needed: &[String]) -> Result<()> {
-        let survey = Survey::of(&self.tables, &readings)?;
+        let survey = Survey::of(&self.tables, &mut readings)?;
         self.doubts.extend(survey.settle_good(&mut readings, &mut self.notes));
         survey.settle_grid(&mut readings, &mut self.notes);
         let (tags, silent) = survey.columns(&readings, needed);
@@ -209,7 +223,7 @@ impl Files {
             (!silent.is_empty()).then(|| format!("Left out, since they never have a good value: {}.", listed(&silent))),
         );
         let dropped = format!(
-            "Left out of the rows: {}. If one names the machine, give --device; input.keep keeps others.",
+            "Left out of the rows: {}. If one names the machine, give --device, and if one is the quality, input.quality; input.keep keeps others.",
             listed(&readings.dropped)
         );
         self.notes.extend((!readings.dropped.is_empty()).then_some(dropped));

@@ -15,6 +15,8 @@ pub struct Header {
     /// A name that several columns had, and the one that a later of them was given.
     pub twins: Vec<(String, String)>,
     pub doubts: Vec<Doubt>,
+    /// Those that arise if another file of the input has decimal commas.
+    pub assumed_points: Vec<Doubt>,
     pub notes: Vec<String>,
 }
 
@@ -103,7 +105,8 @@ impl Spellings {
                 name.to_owned()
             }
         };
-        let doubted = header.doubts.iter_mut().filter_map(|doubt| doubt.column.as_mut());
+        let doubted =
+            header.doubts.iter_mut().chain(&mut header.assumed_points).filter_map(|doubt| doubt.column.as_mut());
         let twins = header.twins.iter_mut().flat_map(|(first, later)| [first, later]);
         header
             .columns

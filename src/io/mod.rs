@@ -23,6 +23,7 @@ pub mod long;
 pub mod message;
 pub mod normalise;
 mod order;
+mod overlap;
 mod peers;
 pub mod read;
 pub mod records;

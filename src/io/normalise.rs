@@ -13,6 +13,7 @@ use arrow::util::display::array_value_to_string;
 use super::cells::{convert, valid_only};
 use super::columns::{Carried, Columns, EPISODE, FIRST_CARRIED, MUTED, MUTED_NAME, ONLY_DEVICE, Use};
 use super::evidence::OFF;
+use super::long::readings::CHANNEL;
 use super::read::{Chunk, Header, Origin};
 use super::rejects::{Flaw, Reject, Tally};
 use super::settings::InputSettings;
@@ -108,7 +109,9 @@ pub fn normalise(
     let (rows, roles) = (batch.num_rows(), &columns.roles);
     let Keys { devices, episodes, stamps, times } = keys(&batch, table, columns)?;
     let stamps = match &times {
-        Some(times) => paces.localise(stamps, times, &devices, &columns.clock, &mut flaws)?,
+        Some(times) => {
+            paces.localise(stamps, times, (&devices, batch.column_by_name(CHANNEL)), &columns.clock, &mut flaws)?
+        }
         None => paces.count(&devices),
     };
     if let Origin::Messages { skipped, .. } = origin {

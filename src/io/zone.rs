@@ -9,9 +9,28 @@ use arrow::datatypes::DataType;
 use chrono::{DateTime, MappedLocalTime, Offset, TimeZone};
 use serde::{Deserialize, Serialize};
 
+use super::header::{Doubt, Header};
 use super::rejects::Flaw;
+use super::settings::InputSettings;
 use super::time::Clock;
 use crate::error::{Error, Result};
+
+/// Half of the clocks' usual change.
+const COARSE_SECONDS: i64 = 1800;
+
+/// Where the time's name or unit says UTC, and another zone is set.
+pub fn doubt(header: &Header, time: &[String], settings: &InputSettings) -> Option<Doubt> {
+    let is_utc =
+        |text: &str| text.split([' ', '(', ')', '[', ']', '_', '/']).any(|word| word.eq_ignore_ascii_case("utc"));
+    let zone = settings.zone.as_ref().filter(|zone| !zone.is_empty() && !is_utc(zone) && *zone != "+00:00")?;
+    let says_utc = |name: &&String| is_utc(name) || header.units.get(*name).is_some_and(|unit| is_utc(unit));
+    let name = time.iter().filter(|name| header.column(name).is_some()).find(says_utc)?;
+    let question = format!(
+        "{}: column `{name}` says that it is in UTC, but the settings or the model say {zone}. Set input.zone=UTC.",
+        header.name
+    );
+    Some(Doubt::new("input.zone=UTC", question))
+}
 
 pub fn parse(name: &str) -> Result<Tz> {
     name.parse().map_err(|_| {
@@ -58,7 +77,7 @@ impl Paces {
         &mut self,
         stamps: Int64Array,
         times: &ArrayRef,
-        devices: &ArrayRef,
+        (devices, tags): (&ArrayRef, Option<&ArrayRef>),
         clock: &Clock,
         flaws: &mut BTreeMap<usize, Flaw>,
     ) -> Result<Int64Array> {
@@ -67,8 +86,12 @@ impl Paces {
         let (texts, devices) = (cast(times, &DataType::Utf8)?, devices.as_string::<i32>());
         let mut place = |row: usize, wall: i64| {
             let (text, device) = (texts.as_string::<i32>().value(row).trim(), devices.value(row));
-            let (last, is_local) =
-                (self.devices.get(device).copied(), times.data_type().is_temporal() || clock.is_local(text));
+            let is_local = times.data_type().is_temporal() || clock.is_local(text);
+            let tag = tags.map(|tags| format!("{device}\0{}", tags.as_string::<i32>().value(row)));
+            // Tags share their times, so where those are far apart, only a tag's own last one tells the next.
+            let last = self.devices.get(device).copied();
+            let is_coarse = last.is_some_and(|(_, step)| step.abs() >= COARSE_SECONDS * clock.ticks_per_second());
+            let last = tag.as_ref().filter(|_| is_coarse).and_then(|tag| self.devices.get(tag).copied()).or(last);
             let found = match if is_local {
                 instants(zone, wall, clock.ticks_per_second())
             } else {
@@ -87,11 +110,11 @@ impl Paces {
                     )
                 }
             };
-            let step = |stamp: i64| {
-                last.map_or(0, |(last, step)| if stamp == last { step } else { stamp.saturating_sub(last) })
-            };
             match found {
-                Ok(stamp) => _ = self.devices.insert(device.to_owned(), (stamp, step(stamp))),
+                Ok(stamp) => tag.into_iter().chain([device.to_owned()]).for_each(|key| {
+                    let (last, step) = self.devices.entry(key).or_insert((stamp, 0));
+                    (*last, *step) = (stamp, if stamp == *last { *step } else { stamp.saturating_sub(*last) });
+                }),
                 Err(kind) => {
                     _ = flaws.entry(row).or_insert(Flaw { kind: kind.to_owned(), value: Some(text.to_owned()) })
                 }

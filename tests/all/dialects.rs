@@ -229,6 +229,10 @@ fn a_workbook_gives_its_sheet_of_data_with_its_dates() {
         folder.check(workbook(&[("One", data.clone()), ("Two", data)]), "")["to_set"][0]["setting"],
         "input.sheet=One"
     );
+    let mixed = [texts("time a"), "<c><v>1</v></c><c><v>38.5</v></c>".to_owned(), texts("2 38,887")];
+    let mixed = workbook(&[("Data", mixed.into())]);
+    assert_eq!(folder.check(&mixed, "")["to_set"][0]["setting"], "input.decimal=.");
+    assert_eq!(channel_in(&folder.check(&mixed, "--set input.decimal=,"), "a")["max"], 38.887);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Which of a log's columns play the model's roles.
 
 use crate::error::{Error, Result};
-use crate::io::message::layout::{EXTRA, MESSAGE};
+use crate::io::message::layout::{EXTRA, MESSAGE, ROW};
 use crate::io::read::Column;
 use crate::io::settings::InputSettings;
 use crate::model::{Model, Roles};
@@ -16,7 +16,7 @@ pub fn roles_in(columns: &[Column], model: &Model, input: &InputSettings, progre
     let explained = |name: &String| {
         *name == time
             || time.split(',').any(|part| part.trim() == name)
-            || [EXTRA, MESSAGE].contains(&name.as_str())
+            || [EXTRA, MESSAGE, ROW].contains(&name.as_str())
             || input.peers.as_deref().or(trained.peers()) == Some(name)
             || [&trained.device, &trained.episode, &input.device, &input.episode]
                 .into_iter()

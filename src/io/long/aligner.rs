@@ -15,6 +15,7 @@ use crate::io::columns::{DEVICE, EPISODE, stamps};
 use crate::io::episode_id::{EpisodeId, EpisodeIds};
 use crate::io::message::layout::MESSAGE;
 use crate::io::rejects::Tally;
+use crate::io::text_values::{is_error_text, is_missing};
 
 /// So many rows of one time, or tags without a slot, wait for their fellows.
 const MOST_OPEN: usize = 4096;
@@ -46,6 +47,10 @@ fn value(said: Said<'_>, slot: Option<&Slot>, tally: &mut Tally) -> Value {
         (Said::Number(number), Some(false)) => return Value::Word(number.to_string()),
         (Said::Number(number), _) => return Value::Number(number),
         (Said::Word(word), Some(false) | None) => return Value::Word(word.to_owned()),
+        // Among words, `Fault` and `Shutdown` are states.
+        (Said::Nothing(word), Some(false)) if is_error_text(word) && !is_missing(word) => {
+            return Value::Word(word.to_owned());
+        }
         (Said::Nothing(""), _) => {}
         (Said::Word(word) | Said::Nothing(word), _) => tally.count_missing(word),
         (Said::Bad(quality), _) => tally.count_missing(&format!("quality {quality}")),

@@ -1,16 +1,23 @@
 //! Whether a table is in long form, and which of its columns make it so.
 
+use arrow::array::AsArray;
+use arrow::compute::cast;
+use arrow::datatypes::DataType;
+
+use crate::error::Result;
 use crate::io::columns::missing_column;
 use crate::io::header::{Column, Doubt, Header};
+use crate::io::read::{Table, Wish};
 use crate::io::settings::InputSettings;
 use crate::io::text_values::words;
 use crate::io::time::choice::speaks_of_time;
 use crate::text::listed;
 
 const TAGS: &str =
-    "tag tagname field varname variable series metric signal channel parameter point pointname sensor name";
-const VALUES: &str = "value varvalue tagvalue val reading";
-const QUALITIES: &str = "quality validity statuscode";
+    "tag tagname field varname variable series metric signal channel parameter point pointname sensor messstelle name";
+const VALUES: &str = "value varvalue tagvalue val reading wert messwert";
+const QUALITIES: &str = "quality validity statuscode qualität";
+const FIRST_ROWS: usize = 256;
 
 /// The tag's column and the value's, if both have usual names.
 pub fn usual(header: &Header) -> Option<[&Column; 2]> {
@@ -82,4 +89,21 @@ pub fn settle(
     notes.extend((!is_own).then(|| format!("The input is in long form, with the tags in `{tag}` and the values in `{value}`; input.tag='' reads it as it is.")));
     (settings.tag, settings.value, settings.quality) = (Some(tag.to_owned()), Some(value), Some(quality));
     None
+}
+
+/// Whatever its name, a column that mostly says `Good` is the quality.
+pub fn find_quality(tables: &[Table], settings: &mut InputSettings, notes: &mut Vec<String>) -> Result<()> {
+    let Some(table) = tables.first().filter(|_| settings.quality.as_deref() == Some("")) else { return Ok(()) };
+    let Some(chunk) = table.read(|_| Wish::AsWritten, FIRST_ROWS)?.next().transpose()? else { return Ok(()) };
+    let is_good = |cell: &&str| cell.trim().eq_ignore_ascii_case("good");
+    for (field, column) in chunk.batch.schema_ref().fields().iter().zip(chunk.batch.columns()) {
+        let is_taken = settings.named_columns().any(|name| name == field.name());
+        let Ok(texts) = cast(column, &DataType::Utf8) else { continue };
+        if !is_taken && 2 * texts.as_string::<i32>().iter().flatten().filter(is_good).count() > texts.len() {
+            notes.push(format!("`{}` is read as the quality; input.quality='' ignores it.", field.name()));
+            settings.quality = Some(field.name().clone());
+            break;
+        }
+    }
+    Ok(())
 }

@@ -23,7 +23,7 @@ use crate::io::time::parts;
 use crate::io::zone::Paces;
 use crate::model::Roles;
 
-const CHANNEL: &str = "undrift:channel";
+pub const CHANNEL: &str = "undrift:channel";
 const NUMBER: &str = "undrift:number";
 const WORD: &str = "undrift:word";
 const QUALITY: &str = "undrift:quality";
@@ -37,7 +37,7 @@ pub struct Readings {
     pub kept: Vec<Column>,
     pub dropped: Vec<String>,
     template: Option<Template>,
-    spellings: Spellings,
+    pub spellings: Spellings,
     missing: Vec<String>,
 }
 

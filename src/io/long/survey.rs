@@ -13,6 +13,7 @@ use crate::io::header::{Column, Doubt};
 use crate::io::read::{MOST_COLUMNS, Table, Wish};
 use crate::io::rejects::MOST_KINDS;
 use crate::io::settings::{Marker, Span};
+use crate::io::text_values::loose;
 use crate::numeric::{quantile, stable_hash};
 use crate::text::listed;
 
@@ -48,7 +49,19 @@ fn rounded(seconds: f64) -> f64 {
 }
 
 impl Survey {
-    pub fn of(tables: &[Table], readings: &Readings) -> Result<Self> {
+    /// Tags that differ from one another only in case or spacing keep their names.
+    pub fn of(tables: &[Table], readings: &mut Readings) -> Result<Self> {
+        let mut spellings = std::mem::take(&mut readings.spellings);
+        let mut survey = Self::as_written(tables, readings)?;
+        let mut alike = HashMap::<String, Vec<&str>>::new();
+        survey.tags.iter().for_each(|tag| alike.entry(loose(&tag.name)).or_default().push(&tag.name));
+        alike.into_values().filter(|names| names.len() > 1).flatten().for_each(|name| spellings.learn(name));
+        survey.tags.iter_mut().for_each(|tag| tag.name = spellings.of(&tag.name).to_owned());
+        readings.spellings = spellings;
+        Ok(survey)
+    }
+
+    fn as_written(tables: &[Table], readings: &Readings) -> Result<Self> {
         let (mut survey, mut places, mut paces) =
             (Self::default(), HashMap::<String, usize>::new(), Default::default());
         let seconds = readings.columns.clock.to_seconds();

@@ -21,6 +21,8 @@ use crate::text::{listed, unknown_name};
 /// The columns that every stream gains: the fields that fit no other, and where the row is from.
 pub const EXTRA: &str = "extra_fields";
 pub const MESSAGE: &str = "message_id";
+/// The Python package numbers a table's rows in this column.
+pub const ROW: &str = "undrift_row";
 /// So many messages are sampled, if they are there.
 pub const SAMPLE: usize = 1000;
 

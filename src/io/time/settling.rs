@@ -18,6 +18,12 @@ const HALF_DAY: i64 = 12 * 3600 * SECOND;
 /// The years 2000 to 2100, in seconds since 1970 and in a spreadsheet's days.
 const EPOCHS: std::ops::Range<f64> = 946_684_800.0..4_102_444_800.0;
 const SERIALS: std::ops::Range<f64> = 36_526.0..73_050.0;
+const EPOCH_UNITS: [(Counting, &str); 4] = [
+    (Counting::EpochS, "seconds"),
+    (Counting::EpochMs, "milliseconds"),
+    (Counting::EpochUs, "microseconds"),
+    (Counting::EpochNs, "nanoseconds"),
+];
 const FIRST_ROWS: usize = 1000;
 const SCAN_ROWS: usize = 65_536;
 
@@ -39,6 +45,8 @@ struct Dates {
     /// The first whose order matters.
     first: Option<(String, Written)>,
     last: [Option<i64>; 3],
+    /// The days from each row to the next, added up.
+    travel: [u64; 3],
 }
 
 impl Dates {
@@ -51,6 +59,7 @@ impl Dates {
                 last.abs_diff(wall) < HALF_DAY as u64 && last.div_euclid(2 * HALF_DAY) != wall.div_euclid(2 * HALF_DAY)
             };
             self.midnights[order] += u64::from(self.last[order].is_some_and(crosses));
+            self.travel[order] += self.last[order].map_or(0, |last| last.abs_diff(wall) / (2 * HALF_DAY) as u64);
             if order < 2 && walls[1 - order].is_none() {
                 self.only[order].get_or_insert_with(&place);
             }
@@ -62,7 +71,7 @@ impl Dates {
     }
 
     /// `hint` is what the column's name or unit says.
-    fn order(&self, hint: Option<DateOrder>, is_dotted: bool) -> Option<DateOrder> {
+    fn order(&self, hint: Option<DateOrder>, mark: Option<char>) -> Option<DateOrder> {
         let best = self.valid.iter().max()?;
         let mut fit = Vec::from_iter(DateOrder::ALL.into_iter().filter(|&order| self.valid[order as usize] == *best));
         let crossing = Vec::from_iter(fit.iter().copied().filter(|&order| self.midnights[order as usize] > 0));
@@ -70,12 +79,23 @@ impl Dates {
             return Some(hint);
         }
         fit = if crossing.is_empty() { fit } else { crossing };
-        // Hardly anyone puts a year of two digits first.
+        // A year of two digits seldom comes first, but for dates with dashes, or those that would leap by years.
+        let is_steadier = |order: &DateOrder| self.travel[DateOrder::YearFirst as usize] < self.travel[*order as usize];
+        if fit.len() > 1 && fit.last() == Some(&DateOrder::YearFirst) {
+            let is_rival = mark == Some('-') || fit[..fit.len() - 1].iter().all(is_steadier);
+            if is_rival {
+                return None;
+            }
+        }
         fit.pop_if(|order| *order == DateOrder::YearFirst).filter(|_| fit.is_empty()).or(match fit[..] {
             [order] => Some(order),
-            _ => is_dotted.then_some(DateOrder::DayFirst),
+            _ => (mark == Some('.')).then_some(DateOrder::DayFirst),
         })
     }
+}
+
+fn is_epoch(count: f64, unit: Counting) -> bool {
+    EPOCHS.contains(&(count * unit.nanoseconds() as f64 / 1e9))
 }
 
 fn hinted(header: &Header, parts: &[String]) -> Option<DateOrder> {
@@ -129,9 +149,26 @@ impl Settler<'_> {
             && self.settings.time_unit.is_none()
             && trained.is_none_or(|kind| kind == TimeKind::Dated)
         {
+            if let Some(doubt) = self.mixed_units(&numbers) {
+                return Ok(Some(doubt));
+            }
             self.settle_numbers(numbers, trained.is_some());
         }
         self.settle_texts(&open)
+    }
+
+    fn mixed_units(&self, numbers: &[f64]) -> Option<Doubt> {
+        let is_common = |(unit, _): &&(Counting, &str)| {
+            20 * numbers.iter().filter(|&&count| is_epoch(count, *unit)).count() > numbers.len()
+        };
+        let [(_, first), (_, second), ..] = Vec::from_iter(EPOCH_UNITS.iter().filter(is_common))[..] else {
+            return None;
+        };
+        let question = format!(
+            "`{}` seems to count {first} since 1970 in some rows, and {second} in others. Bring them to one unit, or run the files apart; if it is a count, set input.time_unit.",
+            self.parts[0]
+        );
+        Some(Doubt::new("", question))
     }
 
     fn settle_numbers(&mut self, mut numbers: Vec<f64>, must_be_dated: bool) {
@@ -150,17 +187,9 @@ impl Settler<'_> {
             self.settings.time_format = Some(format.to_owned());
             return;
         }
-        let epochs = [
-            (Counting::EpochS, "seconds"),
-            (Counting::EpochMs, "milliseconds"),
-            (Counting::EpochUs, "microseconds"),
-            (Counting::EpochNs, "nanoseconds"),
-        ];
-        let fits = |(unit, _): &(Counting, &str)| {
-            [low, high].iter().all(|count| EPOCHS.contains(&(count * unit.nanoseconds() as f64 / 1e9)))
-        };
+        let fits = |(unit, _): &(Counting, &str)| is_epoch(low, *unit) && is_epoch(high, *unit);
         let is_elapsed = words(name).iter().any(|word| ["elapsed", "boot", "uptime", "step"].contains(&word.as_str()));
-        if let Some((unit, counts)) = epochs.into_iter().find(fits).filter(|_| !is_elapsed) {
+        if let Some((unit, counts)) = EPOCH_UNITS.into_iter().find(fits).filter(|_| !is_elapsed) {
             self.notes.push(format!(
                 "`{name}` is read as {counts} since 1970; if it counts from another start, set input.time_unit."
             ));
@@ -224,7 +253,7 @@ impl Settler<'_> {
 
     fn settle_order(&mut self, dates: &Dates, hint: Option<DateOrder>) -> Option<Doubt> {
         let (first, written) = dates.first.as_ref().filter(|_| dates.valid != [0; 3])?;
-        let (asked, found) = (self.settings.date_order, dates.order(hint, written.mark == Some('.')));
+        let (asked, found) = (self.settings.date_order, dates.order(hint, written.mark));
         self.settings.date_order = asked.or(found).or(Some(DateOrder::DayFirst));
         let remedy = "Set input.date_order to day_first or month_first";
         let (setting, question) = match (asked, &dates.only) {
@@ -241,6 +270,10 @@ impl Settler<'_> {
                 format!(
                     "{day} has the day first, but {month} has the month first. {remedy}, and the others are rejected; or run the files apart."
                 ),
+            ),
+            (None, _) if found.is_none() && dates.valid[2] >= dates.valid[0].max(dates.valid[1]) => (
+                "year_first",
+                format!("{first} may have the year first, and no other row tells. {remedy}, or to year_first."),
             ),
             (None, _) if found.is_none() => {
                 ("day_first", format!("{first} may have the day or the month first, and no other row tells. {remedy}."))

@@ -49,3 +49,5 @@ function choice(id, label, options, onChange) {
   const items = options.map(([value, text]) => element("option", { value }, text));
   return element("label", {}, `${label} `, element("select", { id, change: (event) => onChange(event.target.value) }, items));
 }
+
+const onScreen = (text) => element("span", { class: "on-screen" }, text);

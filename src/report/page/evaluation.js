@@ -86,8 +86,8 @@ document.body.append(
     {},
     element("h1", {}, document.title),
     aside(`Known drift was put on ${sample} · model ${facts.model} · seed ${facts.seed}`),
-    element("p", { class: "lead" }, facts.verdict),
-    facts.warnings.map((warning) => notice(warning)),
+    element("p", { class: "lead" }, facts.verdict.replaceAll("`", "")),
+    facts.warnings.map((warning) => notice(warning.replaceAll("`", ""))),
     section(
       "channels",
       "Channels",

@@ -4,7 +4,7 @@
 const STATES = [
   { name: "healthy", label: "Healthy", marks: "··" },
   { name: "unjudged", label: "Not judged", marks: "??" },
-  { name: "off", label: "Off, no alarm", marks: "−+" },
+  { name: "off", label: "Seems biased, no alarm", marks: "−+" },
   { name: "due", label: "Creeping to its tolerance", marks: "▽△" },
   { name: "drift", label: "Drift alarm", marks: "▼▲" },
   { name: "stuck", label: "Stuck", marks: "■■" },

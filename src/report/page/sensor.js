@@ -94,7 +94,7 @@ function valuesChart(detail) {
   ];
   return [
     chart("Raw beside corrected values", { spell: spell("second"), tick, isWhole: true, space: 110 }, series, { height: 260, format: (value, digits = 6) => short(value, digits) }),
-    aside(detail.rowStride > 1 ? `One row in ${whole(detail.rowStride)} is drawn. ` : "", "Breaks in time are closed up. Drag across a chart to zoom, and double-click to go back."),
+    aside(detail.rowStride > 1 ? `One row in ${whole(detail.rowStride)} is drawn. ` : "", "Breaks in time are closed up, and times are UTC. ", onScreen("Drag across a chart to zoom, and double-click to go back.")),
   ];
 }
 

@@ -4,6 +4,7 @@
 // A share is said to fall short only beyond so many standard errors, and so much.
 const SHORTFALL_ERRORS = 2;
 const LEAST_SHORTFALL = 0.03;
+const FEWEST_TRIES = 10;
 
 const hundredths = (value) => (value ? `${value.toFixed(1)}%` : NOTHING);
 
@@ -45,7 +46,7 @@ function unjudged() {
   const shares = byChannel("unjudged", "episodes");
   const rows = channels.map((channel, place) => ({ ...channel, unjudged: shares[place] })).filter((row) => row.unjudged || row.caveat || !row.corrects);
   const note = (row) => row.caveat ?? (row.corrects ? "" : "only monitored, as set");
-  const overall = [nameColumn("Channel", (row) => row.name), numberColumn("Episodes not judged", (row) => row.unjudged, hundredths), { title: "Note", value: note }];
+  const overall = [nameColumn("Channel", (row) => row.name), numberColumn("Episodes not judged", (row) => row.unjudged, hundredths), ...(rows.some(note) ? [{ title: "Note", value: note }] : [])];
   return section(
     "unjudged",
     "What could not be judged",
@@ -85,7 +86,7 @@ function quality() {
 
 function judged(held, tried, claimed) {
   const allowed = Math.max(LEAST_SHORTFALL, SHORTFALL_ERRORS * Math.sqrt((claimed * (1 - claimed)) / tried));
-  const verdict = held / tried < claimed - allowed ? "That falls short, so allow for more error than is shown" : held / tried > claimed + allowed ? "That is more than enough" : "That is in line with it";
+  const verdict = held / tried < claimed - allowed ? "That falls short, so allow for more error than is shown" : tried < FEWEST_TRIES ? "That is too few to tell" : held / tried > claimed + allowed ? "That is more than enough" : "That is in line with it";
   return `${whole(held)} of ${whole(tried)} (${percent(held / tried)}), against a claim of ${percent(claimed)}. ${verdict}.`;
 }
 
@@ -116,6 +117,7 @@ function coverage() {
   return section(
     "coverage",
     "Have the intervals been covering?",
+    aside(`A ${confidence} interval should hold the true bias that often. This shows how far to trust those above.`),
     paragraph(element("b", {}, "Against the truth: "), checks ? `the interval from before a check held the bias that it found in ${judged(confirmed, checks, facts.basis.interval)}` : noChecks),
     paragraph(
       element("b", {}, "Against the forecasts: "),

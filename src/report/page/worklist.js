@@ -47,13 +47,15 @@ function worklist() {
       { title: "Bias ÷ tolerance", style: "number", value: (sensor) => sensor.size, cell: gauge },
       { title: "Since", style: "whole", value: (sensor) => sensor.since, cell: (sensor) => spellTime(sensor.since) },
       { title: "Due", style: "whole", value: (sensor) => (sensor.state > DUE ? -Infinity : sensor.due), cell: whenDue },
-      { title: "Corrected", hint: "Whether its latest values are being corrected", value: (sensor) => (sensor.corrected ? "yes" : "no") },
+      { title: "Data corrected", hint: "Whether its latest values are being corrected. The sensor itself is as it was", value: (sensor) => (sensor.corrected ? "yes" : "no") },
     ],
     { printsAll: true },
   );
   let view = "attention";
+  const shown = element("p", { class: "printed" });
   const update = () => {
     table.empty = filter.words.length ? "No sensor in this list matches the filter. Choose “All sensors” to look further." : "No sensor is on this list.";
+    shown.textContent = `${VIEWS[view][0]}${filter.words.length ? `, only those that match “${filter.words.join(" ")}”` : ""}.`;
     table.show(sensors.filter((sensor) => VIEWS[view][1](sensor.state) && filter.keeps(sensor)).sort(byUrgency));
   };
   filter.watch(update);
@@ -65,6 +67,6 @@ function worklist() {
     element("button", { id: "export", click: () => exportWorklist(table.rows) }, "Export as CSV"),
     element("button", { click: () => print() }, "Print"),
   );
-  const help = aside("Bias and tolerance are in each sensor's own units. Choose a sensor to see the evidence, or a heading to sort.");
-  return section("worklist", "Worklist", help, controls, table.node);
+  const help = aside("Bias and tolerance are in each sensor's own units. ", onScreen("Choose a sensor to see the evidence, or a heading to sort."));
+  return section("worklist", "Worklist", help, controls, shown, table.node);
 }

@@ -70,6 +70,9 @@ impl Text {
         let sample = contents.head(SAMPLE_BYTES)?;
         let (syntax, description) = match json::detect(if sheet.is_some() { &[] } else { &sample }, name)? {
             Some(form) => {
+                if form.0 == json::Form::List && sample[..form.1].contains(&b'{') {
+                    header.notes.push(format!("{name}: only its list is read, and not the fields round it."));
+                }
                 let kind = if form.0 == json::Form::Lines { "JSON Lines" } else { "JSON" };
                 (
                     Syntax::Json(form, Naming::new(&connector.stream), Vec::new()),
@@ -144,16 +147,25 @@ impl Text {
         let (mut taken, mut grouped) = (HashSet::from_iter(names.iter().cloned()), Vec::new());
         for &place in &self.places {
             let (census, name) = (&censuses[place], own_name(names, place, &mut taken, header));
-            let marks = (settings.decimal.map(|mark| mark == ',').or(census.decimal_comma()), census.has_either());
+            // A sheet's or JSON's own numbers have points, whatever those in its text have.
+            let own = census.decimal_comma().filter(|&comma| comma || separator.is_some() || !census.has_either()[1]);
+            let marks = (settings.decimal.map(|mark| mark == ',').or(own), census.has_either());
+            let doubt =
+                |question: String| Doubt { column: Some(name.clone()), ..Doubt::new("input.decimal=.", question) };
             let decimal_comma = decimal_comma(marks, &shown, separator).unwrap_or_else(|| {
                 let (line, cell) = census.doubtful.clone().unwrap_or_default();
-                let question = format!(
+                header.doubts.push(doubt(format!(
                     "{}:{line}: in column `{name}`, `{cell}` may have a decimal comma or a thousands mark. Set input.decimal to \",\" for the first, or to \".\" for the second.",
                     self.name
-                );
-                header.doubts.push(Doubt { column: Some(name.clone()), ..Doubt::new("input.decimal=.", question) });
+                )));
                 false
             });
+            if marks == (None, [true, false]) && shown.is_empty() && separator.is_some() {
+                header.assumed_points.push(doubt(format!(
+                    "{}: the points in column `{name}` may group thousands, since another file has decimal commas. If so, set input.decimal to \",\"; if not, run the files apart.",
+                    self.name
+                )));
+            }
             grouped.extend(
                 (marks.0.is_none() && marks.1[usize::from(!decimal_comma)] && !shown.is_empty()).then(|| name.clone()),
             );
