@@ -99,6 +99,7 @@ fn ambiguous_or_broken_csv_gets_a_message() {
         (format!("{header}{row}{}\n", "x".repeat(3 << 20)), vec!["field.csv:2", "1 MiB"]),
         (header.replace("note", "flow") + row + "6\n", vec!["two columns named `flow`"]),
         (format!("{header}{row}\"see log\n{row}x\n{row}\"see log\n{row}x\n"), vec!["field.csv:2", "never closed"]),
+        (format!("{header}{row}\"open\n{row}x\n{row}x\n"), vec!["field.csv:2", "never closed"]),
         (String::new(), vec!["holds no table"]),
     ];
     for (text, words) in cases {

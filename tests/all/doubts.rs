@@ -74,7 +74,7 @@ fn a_fault_is_a_state_among_words_and_no_value_among_numbers() {
     let states = ["Running", "Idle", "Fault", "Running"];
     folder
         .write("long.csv", format!("time,tag,value\n{}", String::from_iter(states.into_iter().enumerate().map(lines))));
-    folder.run_on("long.csv", "").ok();
+    folder.run_on("long.csv", "--device= --episode=").ok();
     assert_eq!(folder.table("corrected").texts("state"), states);
     assert!(folder.corrected("flow")[2].is_nan());
 }

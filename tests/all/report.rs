@@ -25,7 +25,7 @@ fn the_most_urgent_device_comes_first_with_its_bias_and_its_alarm() {
     let (device, flow) = (&facts["devices"][0], &facts["devices"][0][6][1]);
     assert_eq!((&device[0], &device[1], &device[2]), (&worst["device"], &8.into(), &(8 * ROWS).into()));
     assert!((flow[1].as_f64().unwrap() - worst["bias"].as_f64().unwrap()).abs() < 0.01, "{flow}");
-    assert_eq!(facts["basis"]["channels"][1]["tolerance"], 2.0);
+    assert!((facts["basis"]["channels"][1]["tolerance"].as_f64().unwrap() - 2.0).abs() < 1e-12);
 
     let other = facts["devices"][1][0].as_str().unwrap();
     assert_eq!(report(&folder, &format!("--devices {other} --out one.html")).0["sensors_to_see"], 0);

@@ -1,7 +1,7 @@
 //! Reads the rows of a delimited file, and sets aside the lines that are none.
 
 use super::dialect::Dialect;
-use super::grid::{Blocks, Grid, LONGEST_ROW, MOST_CELLS, Span, TOO_LONG};
+use super::grid::{Blocks, Grid, LONGEST_ROW, MOST_CELLS, NEVER_CLOSED, Span, TOO_LONG};
 use super::shape::Kind;
 use super::split::{Separator, Split};
 use crate::error::{Error, Result};
@@ -71,7 +71,7 @@ impl Rows {
                     return Err(self.blocks.broken(self.line, TOO_LONG));
                 }
                 Split::Record { end, next, breaks } => (end, next, breaks),
-                Split::NeverClosed => return Err(self.blocks.broken(self.line, "a quote is opened and never closed")),
+                Split::NeverClosed => return Err(self.blocks.broken(self.line, NEVER_CLOSED)),
                 Split::Unfinished => {
                     grid.cells.spans.truncate(first);
                     break;

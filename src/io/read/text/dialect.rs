@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use super::decode::MARK;
-use super::grid::{LONGEST_ROW, TOO_LONG};
+use super::grid::{LONGEST_ROW, NEVER_CLOSED, TOO_LONG};
 use super::shape::{Kind, Record, Shape};
 use super::split::Separator;
 use crate::error::{Error, Result};
@@ -115,6 +115,7 @@ impl Dialect {
             }
         };
         let first_row = (below..records.len()).find(|&at| is_row(&records[at])).unwrap_or(records.len());
+        check_quotes(sample, &records[shape.header.unwrap_or(first_row)..records.len().min(first_row + 1)], name)?;
         let names = names(&shape, &records[first_row..], settings);
         check_width(name, names.len())?;
         let unit = |field: usize| {
@@ -173,6 +174,20 @@ impl Dialect {
             }
         }
     }
+}
+
+/// A line with a lone quote is no record. Above the header that is a title, but below it a row would be lost.
+fn check_quotes(sample: &[u8], records: &[Record], name: &str) -> Result<()> {
+    for pair in records.windows(2) {
+        let between = &sample[pair[0].place.end..pair[1].place.start];
+        if let Some(quote) =
+            between.iter().position(|&byte| byte == b'"').filter(|_| between.iter().any(u8::is_ascii_alphanumeric))
+        {
+            let line = pair[0].line + between[..quote].iter().filter(|&&byte| byte == b'\n').count() as u64;
+            return Err(Error::failure(format!("{name}:{line}: {NEVER_CLOSED}. Mend that line.")));
+        }
+    }
+    Ok(())
 }
 
 fn names(shape: &Shape, rows: &[Record], settings: &InputSettings) -> Vec<String> {

@@ -128,4 +128,5 @@ impl Blocks {
     }
 }
 
+pub const NEVER_CLOSED: &str = "a quote is opened and never closed";
 pub const TOO_LONG: &str = "the row is longer than the limit of 1 MiB, or has a quote that is never closed";

@@ -232,7 +232,8 @@ fn decimal_comma(
     shown: &HashSet<bool>,
     separator: Option<Separator>,
 ) -> Option<bool> {
-    let agreed = shown.iter().next().copied().filter(|_| shown.len() == 1 && (separator.is_some() || !either[0]));
+    let agreed =
+        shown.iter().next().copied().filter(|&comma| shown.len() == 1 && (separator.is_some() || comma && !either[0]));
     own.or(agreed).or(match either {
         [_, false] => Some(false),
         [false, true] if separator == Some(Separator::Byte(b';')) && shown.is_empty() => Some(true),
