@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 # The variance of a bias at first, and what one row adds to it, in squared sigmas.
-FIRST_VARIANCE = 1.0
-WALK = 1e-6
+# Of 15 pairs tried on a fleet like the benchmark's, these leave the least error.
+FIRST_VARIANCE = 1e-3
+WALK = 1e-7
 NO_EPISODE = -1
 
 
