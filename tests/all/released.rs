@@ -1,6 +1,6 @@
 //! What users have stored in each format's version must open, whole, in every later release.
 //!
-//! The files in `tests/released` were written by the undrift of their version, and are never written again.
+//! The files in `tests/released` were written by their own version, and stay as they are once it is released.
 //! They are of two simulated stations, of which the first reads `flow_m3h` too high by 15 from its fourth episode on.
 
 use std::path::Path;

@@ -1,6 +1,7 @@
 //! Text files, delimited or JSON. Each is [decoded](decode), split into a [grid] of cells, and typed
 //! by a [census] of all of them.
 
+mod ahead;
 mod census;
 mod decode;
 mod delimited;
@@ -23,6 +24,7 @@ use crate::io::connector::Connector;
 use crate::io::message::layout::Naming;
 use crate::io::settings::InputSettings;
 use crate::text::listed;
+use ahead::Ahead;
 use census::Census;
 use dialect::{Dialect, SAMPLE_BYTES};
 use grid::Grid;
@@ -117,9 +119,9 @@ impl Text {
     }
 
     fn describe(&mut self, header: &mut Header, settings: &InputSettings) -> Result<u64> {
-        let (mut rows, own) = (self.rows(None)?, settings.missing_words());
+        let (mut rows, own) = (Ahead::new(self.rows(None)?, usize::MAX)?, settings.missing_words());
         let (mut censuses, mut count, mut short) = (Vec::<Census>::new(), 0, 0);
-        while let Some(grid) = rows.next(usize::MAX)? {
+        while let Some(grid) = rows.next().transpose()? {
             censuses.resize(grid.width, Census::default());
             censuses.iter_mut().enumerate().for_each(|(place, census)| census.add(&grid, place, &own));
             (count, short) = (count + grid.lines.len() as u64, short + grid.short_rows);
@@ -130,8 +132,8 @@ impl Text {
                 self.name
             ));
         }
-        let (names, units, separator) = match (&mut self.syntax, rows) {
-            (Syntax::Json(.., names), Rows::Json(rows)) => {
+        let (names, units, separator) = match (&mut self.syntax, rows.rows) {
+            (Syntax::Json(.., names), Some(Rows::Json(rows))) => {
                 *names = rows.names;
                 (&names[..], &[][..], None)
             }
@@ -191,7 +193,7 @@ impl Text {
         let all = self.places.iter().zip(columns).zip(wishes).filter(|(_, wish)| **wish != Wish::Nothing);
         let wanted = Vec::from_iter(all.map(|((&place, column), &wish)| (place, column.clone(), wish)));
         let last = wanted.last().map(|(place, ..)| place + 1).filter(|_| wishes.contains(&Wish::Skim));
-        let mut rows = self.rows(last)?;
+        let grids = Ahead::new(self.rows(last)?, most_rows)?;
         let chunk = move |grid: Grid| {
             let column = |(place, column, wish): &(usize, Column, Wish)| {
                 let numbers = if *wish == Wish::Numbers { grid.numbers(*place, column.decimal_comma) } else { None };
@@ -208,7 +210,7 @@ impl Text {
                 malformed: grid.malformed,
             })
         };
-        Ok(Box::new(std::iter::from_fn(move || rows.next(most_rows).transpose()).map(move |grid| chunk(grid?))))
+        Ok(Box::new(grids.map(move |grid| chunk(grid?))))
     }
 }
 
