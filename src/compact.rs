@@ -28,17 +28,17 @@ impl Packed {
     }
 
     fn of_runs<'a>(values: &[f64], bases: impl Iterator<Item = &'a [f64]>) -> Self {
-        let word = |&value: &f64| (value as f32).clamp(f32::MIN, f32::MAX).to_le_bytes();
         let mut words = Vec::with_capacity(values.len() + values.len().div_ceil(RUN));
         for (run, base) in values.chunks(RUN).zip(bases) {
-            let differs = run.iter().zip(base).map(|(&value, &base)| u32::from(value as f32 != base as f32));
-            let mask = differs.rfold(0, |mask, differs| mask << 1 | differs);
-            words.push(mask.to_le_bytes());
-            if mask.count_ones() as usize == run.len() {
-                words.extend(run.iter().map(word));
-            } else {
-                words.extend(places(mask).map(|at| word(&run[at])));
+            let (mut kept, mut count, mut mask) = ([[0; 4]; RUN], 0, 0u32);
+            // Each is written, and overwritten unless it differs: a branch would be guessed wrongly too often.
+            for (at, (&value, &base)) in run.iter().zip(base).enumerate() {
+                let differs = value as f32 != base as f32;
+                kept[count % RUN] = (value as f32).clamp(f32::MIN, f32::MAX).to_le_bytes();
+                (count, mask) = (count + usize::from(differs), mask | u32::from(differs) << at);
             }
+            words.push(mask.to_le_bytes());
+            words.extend_from_slice(&kept[..count]);
         }
         Self(words.as_flattened().into())
     }

@@ -2,10 +2,11 @@
 //! columns did at the same time is allowed for, so a change of load is no jump.
 
 use serde::{Deserialize, Serialize};
+use smallvec::{SmallVec, smallvec};
 
 use super::screen::Screen;
 use crate::numeric::lanes::{self, by_lanes};
-use crate::numeric::{Matrix, add_columns, dot, dots};
+use crate::numeric::{Matrix, add_terms, columns_of, dot, dots};
 
 /// Rows in the smallest block, and blocks of one size in a block of the next.
 const BLOCK: usize = 4;
@@ -19,6 +20,9 @@ const DWARFED: f64 = 0.1;
 const TIED: f64 = 25.0;
 /// A smaller step, in sigmas, is left to the ordinary evidence.
 pub const SMALLEST_JUMP: f64 = 0.5;
+
+/// A value for each of a group's columns. One is needed every few rows, so it is seldom allocated.
+pub type ByColumn = SmallVec<[f64; 32]>;
 
 /// The test for one block size and one group.
 #[derive(Clone, Serialize, Deserialize)]
@@ -40,25 +44,26 @@ pub struct Jump {
 
 impl JumpTest {
     /// Each channel's change that the other columns do not explain, in standard errors.
-    pub fn scores(&self, change: &[f64], scores: &mut Vec<f64>) {
-        scores.clear();
-        scores.resize(change.len(), 0.0);
-        add_columns(scores, self.precision.as_slice(), change);
-        scores.truncate(self.limits.len());
-        for (j, score) in scores.iter_mut().enumerate() {
-            *score /= self.precision[(j, j)].sqrt();
-        }
+    #[inline(always)]
+    pub fn scores(&self, change: &[f64]) -> ByColumn {
+        let mut scores = self.pulls(change);
+        scores.iter_mut().enumerate().for_each(|(j, score)| *score /= self.precision[(j, j)].sqrt());
+        scores
     }
 
     /// Whether every score is within its limit; a NaN is not. It spares the roots, since it is asked every few rows.
     #[inline(always)]
-    pub fn is_calm(&self, change: &[f64], pulls: &mut Vec<f64>) -> bool {
-        let (precision, size) = (self.precision.as_slice(), change.len());
-        pulls.clear();
-        pulls.resize(size, 0.0);
-        add_columns(pulls, precision, change);
-        let is_within = |(j, limit): (usize, &f64)| pulls[j] * pulls[j] <= limit * limit * precision[j * size + j];
-        self.limits.iter().enumerate().all(is_within)
+    pub fn is_calm(&self, change: &[f64]) -> bool {
+        let diagonal = self.precision.as_slice().iter().step_by(change.len() + 1);
+        let is_within = |((pull, limit), own): ((&f64, &f64), &f64)| pull * pull <= limit * limit * own;
+        self.pulls(change).iter().zip(&self.limits).zip(diagonal).all(is_within)
+    }
+
+    #[inline(always)]
+    fn pulls(&self, change: &[f64]) -> ByColumn {
+        let mut pulls: ByColumn = smallvec![0.0; self.limits.len()];
+        add_terms(&mut pulls, change.iter().copied().zip(columns_of(self.precision.as_slice(), change.len())));
+        pulls
     }
 
     /// The channels whose jump alone would explain the change; several, if it cannot tell which.
@@ -129,13 +134,14 @@ impl Blocks {
 
     /// The change across two blocks, `back` blocks ago, in true sigmas. A jump shows whole twice
     /// in a row, wherever in a block it fell; a blip shows once.
-    pub fn change(&self, size: usize, back: usize, columns: &[usize], gain: &[f64], change: &mut Vec<f64>) -> bool {
-        let BlockSize { sum, means, finished, .. } = &self.sizes[size];
+    #[inline(always)]
+    pub fn change(&self, size: usize, back: usize, columns: &[usize], gain: &[f64]) -> Option<ByColumn> {
+        let BlockSize { sum, means, .. } = self.sizes.get(size).filter(|size| size.finished >= DELAY)?;
         let block = |back: usize| &means[back * sum.len()..][..sum.len()];
-        let (now, before) = (block(back), block(back + DELAY - 2));
-        change.clear();
-        change.extend(columns.iter().map(|&j| (f64::from(now[j]) - f64::from(before[j])) / gain[j]));
-        *finished >= DELAY
+        let (now, before, gain) = (block(back), block(back + DELAY - 2), &gain[..sum.len()]);
+        let mut change: ByColumn = smallvec![0.0; columns.len()];
+        change.iter_mut().zip(columns).for_each(|(to, &j)| *to = (f64::from(now[j]) - f64::from(before[j])) / gain[j]);
+        Some(change)
     }
 }
 

@@ -83,7 +83,7 @@ impl Novelty {
         let reach = self.channels.iter().flat_map(move |&column| {
             let (shape, step) = (&shapes[column], rough(&shapes[column]));
             [shape.marks[3] - shape.marks[2], shape.spread]
-                .map(|size| if step == 0.0 { 0.0 } else { (size / step).ln_1p() })
+                .map(|size| if step == 0.0 { 0.0 } else { (1.0 + size / step).ln() })
         });
         reach.chain(self.inputs.iter().flat_map(move |&column| {
             let shape = &shapes[column];

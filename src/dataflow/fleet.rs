@@ -2,6 +2,7 @@
 //! a difference; the sums by cohort are kept up to date from those alone.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use differential_dataflow::AsCollection;
 use differential_dataflow::operators::CountTotal;
@@ -20,7 +21,7 @@ pub const LAG: u64 = 3;
 #[derive(Clone, Serialize, Deserialize)]
 pub enum News {
     /// A cohort's sum now has this value, or with `times` of −1 no longer has it.
-    Sum { cohort: String, slot: Slot, values: Vec<i64>, times: i64 },
+    Sum { cohort: Arc<str>, slot: Slot, values: Vec<i64>, times: i64 },
     /// A cohort's new scores in order, which its adaptive sets follow.
     Scores { cohort: String, scores: Vec<(u32, u16)> },
 }

@@ -9,9 +9,9 @@ use timely::dataflow::operators::{Inspect, Probe};
 
 use super::*;
 use crate::forecast::knowledge::Learned;
-use crate::forecast::lesson::Lesson;
+use crate::forecast::lesson::{Lesson, Sums};
 use crate::forecast::settings::FleetSettings;
-use crate::forecast::window::Window;
+use crate::forecast::window::{Changes, Window};
 
 const WINDOW: usize = 10;
 const EPOCHS: u64 = 60;
@@ -32,16 +32,13 @@ fn lessons(seed: u64) -> Vec<Vec<(String, String, Lesson)>> {
         let revised = numbers[device] > 0 && random.random_bool(0.4);
         numbers[device] += u64::from(!revised);
         let number = numbers[device] - if revised { random.random_range(0..numbers[device].min(12)) } else { 0 };
-        let mut sums = vec![
-            (Slot::Episodes, vec![1 << 24]),
-            (Slot::Scores { set: 0, bin: random.random_range(0..5) }, vec![1 << 24]),
-        ];
+        let (mut sums, scores) = (vec![(Slot::Episodes, vec![1 << 24])], vec![(0, random.random_range(29..34))]);
         sums.extend(
             random
                 .random_bool(0.3)
                 .then(|| (Slot::Moments(0), (0..15).map(|_| random.random_range(-1i64 << 40..1 << 40)).collect())),
         );
-        (format!("cohort {}", device % 2), format!("device {device}"), Lesson { number, revised, sums })
+        (format!("cohort {}", device % 2), format!("device {device}"), Lesson { number, revised, sums, scores })
     };
     (0..EPOCHS).map(|_| (0..random.random_range(0..6)).map(|_| lesson(&mut random)).collect()).collect()
 }
@@ -52,7 +49,9 @@ fn from_scratch(epochs: &[Vec<(String, String, Lesson)>]) -> Knowledge {
     for cohort in ["cohort 0", "cohort 1"] {
         for (_, device, first) in all.iter().filter(|one| one.0 == cohort && !one.2.revised).rev().take(2 * WINDOW) {
             let latest = &all.iter().rfind(|one| one.1 == *device && one.2.number == first.number).unwrap().2;
-            latest.sums.iter().for_each(|(slot, values)| knowledge.change(cohort, *slot, values, 1));
+            let mut sums = Sums::new();
+            latest.add_to(&mut sums, 1);
+            sums.iter().for_each(|(slot, values)| knowledge.change(cohort, *slot, values, 1));
         }
     }
     knowledge
@@ -70,11 +69,15 @@ fn the_incremental_sums_equal_a_fresh_computation_after_every_epoch() {
                 news.inspect(move |(epoch, news)| hearing.borrow_mut().hear(*epoch, news.clone())).probe().0
             });
             for (epoch, lessons) in (0..).zip(&epochs) {
-                let mut changes = Vec::new();
+                let mut changes = Changes::default();
                 lessons
                     .iter()
                     .for_each(|(cohort, device, lesson)| window.take(cohort, device, lesson.clone(), &mut changes));
-                changes.into_iter().filter(|_| worker.index() == 0).for_each(|change| input.send((epoch, change)));
+                changes
+                    .into_list()
+                    .into_iter()
+                    .filter(|_| worker.index() == 0)
+                    .for_each(|change| input.send((epoch, change)));
                 input.advance_to(epoch + 1);
             }
             drop(input);

@@ -11,7 +11,7 @@ use super::summary::{Attention, Counts};
 use crate::device::AlarmKind;
 use crate::forecast::lesson::Lesson;
 use crate::forecast::settings::FleetSettings;
-use crate::forecast::window::{Change, Window};
+use crate::forecast::window::{Change, Changes, Window};
 use crate::io::write::tables::AlarmRecord;
 
 const KINDS: [AlarmKind; 6] = [
@@ -97,7 +97,7 @@ impl Intake {
 
     /// Takes all of one epoch's bulletins.
     pub fn take(&mut self, mut bulletins: Vec<Bulletin>) -> Digest {
-        let (mut digest, mut changes, mut sums) = (Digest::default(), Vec::new(), BTreeMap::new());
+        let (mut digest, mut changes) = (Digest::default(), Changes::default());
         bulletins.sort_by(|a, b| (&a.cohort, &a.device).cmp(&(&b.cohort, &b.device)));
         for bulletins in bulletins.chunk_by_mut(|a, b| a.cohort == b.cohort) {
             let cohort = bulletins[0].cohort.clone();
@@ -116,17 +116,13 @@ impl Intake {
                     .filter_map(|lesson| lesson.unpack())
                     .filter(|lesson| lesson.revised || !watch.is_open())
                 {
-                    scores.extend(lesson.scores().filter(|_| !lesson.revised));
+                    scores.extend(lesson.scores.iter().filter(|_| !lesson.revised));
                     self.window.take(&cohort, device, lesson, &mut changes);
-                    for (key, values) in changes.drain(..) {
-                        let sum: &mut Vec<i64> = sums.entry(key).or_insert_with(|| vec![0; values.len()]);
-                        sum.iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
-                    }
                 }
             }
             digest.scores.extend((!scores.is_empty()).then_some(News::Scores { cohort, scores }));
         }
-        digest.changes.extend(sums);
+        digest.changes = changes.into_list();
         digest.alarms.retain(|record| record.stamp >= self.from);
         for AlarmRecord { alarm, .. } in &digest.alarms {
             self.open[alarm.kind as usize] += if alarm.raised { 1 } else { -1 };

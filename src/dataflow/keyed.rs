@@ -299,7 +299,7 @@ impl Keyed {
 }
 
 /// The hot loop. The per-row code is inlined here, so that it is compiled for the widest vectors.
-#[multiversion::multiversion(targets("x86_64+avx2"))]
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
 fn take_rows(
     state: &mut Keyed,
     rows: &mut Rows,
@@ -314,7 +314,7 @@ fn take_rows(
     for row in range.clone() {
         let place = (row - range.start) % TILE_ROWS;
         if place == 0 {
-            rows.evidence.show_all(row..range.end.min(row + TILE_ROWS), setup.model.quirks(), &mut tile);
+            rows.evidence.show(row..range.end.min(row + TILE_ROWS), setup.model.quirks(), &mut tile);
         }
         let values = &tile[place * width..][..width];
         let (learn, stamp) = (rows.evidence.learns(row), rows.stamps.value(row));

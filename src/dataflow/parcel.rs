@@ -75,18 +75,23 @@ pub fn by_device(rows: &RecordBatch) -> Vec<(&str, Vec<u32>)> {
     let mut devices: Vec<(&str, Vec<u32>)> = Vec::new();
     // Devices mostly come in runs or in turns, so the one that followed the last time spares most hashing.
     let (mut followers, mut last) = (Vec::<usize>::new(), 0);
+    let (mut counts, mut owners) = (Vec::<usize>::new(), Vec::with_capacity(rows.num_rows()));
     for row in 0..rows.num_rows() {
         let name = names.value(row);
         let place = followers.get(last).copied().filter(|&guess| devices[guess].0 == name).unwrap_or_else(|| {
             *places.entry(name).or_insert_with(|| {
                 devices.push((name, Vec::new()));
                 followers.push(0);
+                counts.push(0);
                 devices.len() - 1
             })
         });
         (followers[last], last) = (place, place);
-        devices[place].1.push(row as u32);
+        counts[place] += 1;
+        owners.push(place);
     }
+    devices.iter_mut().zip(counts).for_each(|((_, own), count)| own.reserve_exact(count));
+    owners.into_iter().zip(0..).for_each(|(place, row)| devices[place].1.push(row));
     devices
 }
 

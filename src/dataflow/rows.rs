@@ -102,19 +102,20 @@ impl Rows {
         columns.extend(carried.into_iter().chain([statuses, input[NON_FINITE].clone()]));
         columns.extend(places.iter().filter(|_| schemas.settings.raw).map(|&place| input[place].clone()));
         columns.extend(self.standard_errors.into_iter().zip(places).map(|(errors, &place)| like(errors, place)));
-        let mut keep = vec![true; self.statuses.len()];
-        self.left_out.iter().for_each(|&row| keep[row] = false);
-        let mut kept = keep.iter();
-        labels.retain(|_| kept.next() == Some(&true));
+        let mut batch = RecordBatch::try_new(schemas.of(Table::Corrected), columns)?;
+        if !self.left_out.is_empty() {
+            let mut keep = vec![true; self.statuses.len()];
+            self.left_out.iter().for_each(|&row| keep[row] = false);
+            let mut kept = keep.iter();
+            labels.retain(|_| kept.next() == Some(&true));
+            batch = filter_record_batch(&batch, &BooleanArray::from(keep))?;
+        }
         let with = |status: Status| self.statuses.iter().filter(|&&other| other == status).count() as u64;
         counts.rows += labels.len() as u64;
         counts.changed += with(Status::Corrected) + self.late_changed;
         counts.late += with(Status::Late);
         counts.unselected += self.unselected as u64;
         counts.skipped += (self.left_out.len() - self.unselected) as u64;
-        Ok(filter_record_batch(
-            &RecordBatch::try_new(schemas.of(Table::Corrected), columns)?,
-            &BooleanArray::from(keep),
-        )?)
+        Ok(batch)
     }
 }

@@ -9,19 +9,16 @@ use crate::belief::screen::Screen;
 #[inline(always)]
 pub fn find(blocks: &Blocks, group: &Group, size: usize, screen: &Screen, noisy: &[u32]) -> Option<Vec<Jump>> {
     let (columns, test) = (&group.columns, group.jumps.get(size)?);
-    let (change, before) = (&mut Vec::with_capacity(columns.len()), &mut Vec::with_capacity(columns.len()));
-    if !blocks.change(size, 0, columns, &screen.gain, change) {
-        return None;
-    }
+    let change = blocks.change(size, 0, columns, &screen.gain)?;
     // A stale column's change is NaN, which goes on to the careful test.
-    if test.is_calm(change, before) {
+    if test.is_calm(&change) {
         return None;
     }
-    blocks.change(size, 1, columns, &screen.gain, before);
+    let [mut change, mut before] = [change, blocks.change(size, 1, columns, &screen.gain)?];
     let ignored: Vec<usize> =
         (0..columns.len()).filter(|&j| change[j].is_nan() || before[j].is_nan() || noisy[columns[j]] > 0).collect();
     ignored.iter().for_each(|&j| (change[j], before[j]) = (0.0, 0.0));
-    let earlier = test.explain(before, &ignored);
+    let earlier = test.explain(&before, &ignored);
     let confirm = |second: Jump| {
         let first =
             earlier.iter().find(|first| first.channel == second.channel && held(first.size, second.size) > 0.0)?;
@@ -29,6 +26,6 @@ pub fn find(blocks: &Blocks, group: &Group, size: usize, screen: &Screen, noisy:
         let moves = screen.flat[columns[first.channel]] < block_rows(size) as f64;
         moves.then_some(if first.size.abs() > second.size.abs() { *first } else { second })
     };
-    Some(test.explain(change, &ignored).into_iter().filter_map(confirm).collect::<Vec<_>>())
+    Some(test.explain(&change, &ignored).into_iter().filter_map(confirm).collect::<Vec<_>>())
         .filter(|jumps| !jumps.is_empty())
 }

@@ -19,6 +19,8 @@ pub struct Beam {
     entries: usize,
     /// What the stories that wander have yet to add to their state. Most devices share the fleet's.
     step: Option<PackedCovariance>,
+    /// For each story after the first: what its greater uncertainty cost it at an earlier look, in log evidence.
+    pub handicaps: Vec<f32>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -42,6 +44,7 @@ impl Beam {
             base: Packed::new(base),
             entries: base.len(),
             step: None,
+            handicaps: Vec::new(),
         }
     }
 

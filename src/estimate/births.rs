@@ -261,7 +261,7 @@ fn widened(usual: Drift, found: Drift) -> (Drift, f64) {
 }
 
 /// Regresses a fit's leftover on a channel's two slopes. `level` is the channel's.
-#[multiversion::multiversion(targets("x86_64+avx2"))]
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
 fn screen(fit: &Fit, relation: &Relation, by_bias: &[f64], by_gain: &[f64], level: f64) -> Rough {
     let leftover = fit.leftover.as_slice();
     let ridge = Drift {

@@ -56,7 +56,6 @@ pub struct Filter {
     seen: Vec<f64>,
     segments: u64,
     ceilings: Ceilings,
-    handicaps: Vec<f32>,
     outside: ByChannel<Outside>,
     /// The channels whose drift an anchor has settled for this segment, and those that it found healthy.
     anchored: Vec<bool>,
@@ -117,7 +116,6 @@ impl Filter {
             seen: vec![0.0; channels],
             segments: 0,
             ceilings: Ceilings::default(),
-            handicaps: Vec::new(),
             outside: ByChannel::default(),
             anchored: vec![false; channels],
             cleared: vec![false; channels],
@@ -138,7 +136,7 @@ impl Filter {
             }
         };
         self.beam = beam.normalised();
-        (self.segments, self.ceilings, self.handicaps) = (self.segments + 1, Ceilings::default(), Vec::new());
+        (self.segments, self.ceilings) = (self.segments + 1, Ceilings::default());
         if !matches!(boundary, Boundary::Seam) {
             self.anchored.fill(false);
             self.cleared.fill(false);
@@ -208,7 +206,7 @@ impl Filter {
             self.forecasting.forget(channel, sighting == Sighting::Reset { replaced: true });
         }
         let anchoring = Anchoring { group, channel, sighting, normal, all_healthy: !self.cleared.contains(&false) };
-        (self.beam, self.handicaps) = (Beam::new(&anchoring.apply(self.beam.stories())), Vec::new());
+        self.beam = Beam::new(&anchoring.apply(self.beam.stories()));
     }
 
     /// Takes one channel's step across a break in the rows.
@@ -276,8 +274,8 @@ impl Filter {
         let seen = Measurement::new(group, reading.stage, reading.norms, reading.shapes, &self.seen);
         let Moment { age, doubt } = reading.moment;
         let odds = Odds { expected: &self.forecasting.expected, first: self.segments == 1, anchored: &self.anchored };
-        let (sounding, ceilings, handicaps) = (reading.sounding, &mut self.ceilings, &mut self.handicaps);
-        let mut weighed = Search { beam: &self.beam, seen: &seen, sounding, ceilings, handicaps, odds, last }.run();
+        let (beam, sounding, ceilings) = (&mut self.beam, reading.sounding, &mut self.ceilings);
+        let mut weighed = Search { beam, seen: &seen, sounding, ceilings, odds, last }.run();
         // A story whose arithmetic has broken down is no evidence, and must not spoil the others.
         weighed.retain(|one| one.log_weight.is_finite() && one.mean().iter().all(|value| value.is_finite()));
         if weighed.is_empty() {
@@ -315,7 +313,7 @@ impl Filter {
         if last {
             let stories = self.learn(&seen, weighed, &shares);
             self.forecasting.learn(&stories, Readout { suspicion: 1.0, ..readout });
-            (self.beam, self.handicaps) = (Beam::new(&stories), Vec::new());
+            self.beam = Beam::new(&stories);
             self.anchored.fill(false);
             self.unaided = sounding.is_none();
         }

@@ -1,7 +1,7 @@
 //! A Gaussian over a long vector of which only a few entries are uncertain.
 
 use crate::forecast::conformal::Spread;
-use crate::numeric::{Matrix, Vector, add_scaled, column, dot, product};
+use crate::numeric::{Matrix, Vector, add_outer, add_scaled, column, dot, product};
 
 #[derive(Clone)]
 pub struct Gaussian {
@@ -133,7 +133,7 @@ impl Gaussian {
             self.place(entry).inspect(|&at| cross.axpy(weight, &self.covariance.column(at), 1.0));
         }
         self.free.iter().zip(&cross).for_each(|(&entry, by)| self.mean[entry] += by * surprise / spread);
-        self.covariance.ger(-1.0 / spread, &cross, &cross, 1.0);
+        add_outer(&mut self.covariance, -1.0 / spread, cross.as_slice(), cross.as_slice());
     }
 
     /// Adds to the covariance of two entries, in that order only. Known entries stay known.
@@ -162,8 +162,8 @@ impl Gaussian {
         for &(share, part) in parts {
             part.add_covariance_to(&mut merged.covariance, &merged.free, share);
             let apart = merged.free.iter().map(|&entry| part.mean[entry] - merged.mean[entry]);
-            let apart = Vector::from_iterator(merged.free.len(), apart);
-            merged.covariance.ger(share, &apart, &apart, 1.0);
+            let apart = Vec::from_iter(apart);
+            add_outer(&mut merged.covariance, share, &apart, &apart);
         }
         merged
     }

@@ -7,7 +7,7 @@ use crate::belief::Group;
 use crate::calibration::{Drift, FRESH_SIZE};
 use crate::forecast::Regime;
 use crate::forecast::conformal::Spread;
-use crate::numeric::{Matrix, Vector};
+use crate::numeric::{Matrix, Vector, add_outer};
 
 /// A story with less of the weight than this is left out.
 pub const REPORTED: f64 = 1e-3;
@@ -148,7 +148,7 @@ impl Readout<'_> {
                 }
             }
         }
-        second.ger(-1.0, &mean, &mean, 1.0);
+        add_outer(&mut second, -1.0, mean.as_slice(), mean.as_slice());
         for (channel, Marginal { unseen, .. }) in self.healthy().into_iter().enumerate() {
             second[(channel, channel)] += unseen.bias.powi(2);
             second[(channels + channel, channels + channel)] += unseen.log_gain.powi(2);

@@ -64,12 +64,10 @@ impl Weighed {
 
 pub struct Search<'a> {
     /// The likeliest first.
-    pub beam: &'a Beam,
+    pub beam: &'a mut Beam,
     pub seen: &'a Measurement<'a>,
     pub sounding: Option<&'a Sounding>,
     pub ceilings: &'a mut Ceilings,
-    /// For each story after the first: what its greater uncertainty cost it at an earlier look, in log evidence.
-    pub handicaps: &'a mut Vec<f32>,
     pub odds: Odds<'a>,
     /// The segment ends here, so a story that is passed over is lost.
     pub last: bool,
@@ -78,17 +76,18 @@ pub struct Search<'a> {
 impl Search<'_> {
     pub fn run(mut self) -> Vec<Weighed> {
         let usual = if self.last { Rivals::All } else { Rivals::UntilOneFits };
+        let mut handicaps = std::mem::take(&mut self.beam.handicaps);
         let Some((leader, others)) = self.beam.outlines().split_first() else { return Vec::new() };
         let mut weighed = vec![self.weigh(self.beam.story(leader), &usual)];
         let lead = &weighed[0].update;
-        let (hope, margin) = (lead.hope(self.seen), if self.last { LAST_MARGIN } else { 0.0 });
+        let (linear_hope, margin) = (lead.hope(self.seen), if self.last { LAST_MARGIN } else { 0.0 });
         let suited = Rivals::Only(lead.fits.iter().filter(|fit| fit.share > SUITED).map(|fit| fit.rival).collect());
-        let calm = hope - lead.log_evidence < CALM;
-        let hope = hope + self.sounding.map_or(0.0, |sounding| sounding.hope().max(weighed[0].sounded_evidence()));
-        let linear_hope = lead.hope(self.seen);
-        self.handicaps.resize(others.len(), 0.0);
+        let calm = linear_hope - lead.log_evidence < CALM;
+        let hope =
+            linear_hope + self.sounding.map_or(0.0, |sounding| sounding.hope().max(weighed[0].sounded_evidence()));
+        handicaps.resize(others.len(), 0.0);
         for (place, story) in others.iter().enumerate() {
-            let handicap = if self.last { 0.0 } else { f64::from(self.handicaps[place]) };
+            let handicap = if self.last { 0.0 } else { f64::from(handicaps[place]) };
             // It differs from the leader in a channel or two, so it is cheap to weigh.
             let few = story.regime == Regime::Sparse
                 && self.beam.uncertain(story) <= self.beam.uncertain(leader) + TWO_FAULTS;
@@ -98,12 +97,12 @@ impl Search<'_> {
                 let is_suited = calm && (few || alike);
                 let one = self.weigh(self.beam.story(story), if is_suited { &suited } else { &usual });
                 if !is_suited {
-                    self.handicaps[place] =
-                        (HANDICAP_KEPT * (linear_hope - one.update.hope(self.seen))).max(0.0) as f32;
+                    handicaps[place] = (HANDICAP_KEPT * (linear_hope - one.update.hope(self.seen))).max(0.0) as f32;
                 }
                 weighed.push(one);
             }
         }
+        self.beam.handicaps = handicaps;
         self.breed(&mut weighed, hope, margin, &suited);
         weighed
     }

@@ -36,8 +36,8 @@ pub struct Solved {
     /// The covariance of the residual with `x`, and what whitens the residual.
     cross: Matrix,
     inverse_root: Matrix,
-    /// For each likely mode, its move less the mean, times the root of its share.
-    disagreement: Vec<Vector>,
+    /// For each likely mode, a column: its whitened error less their mean, times the root of its share.
+    disagreement: Matrix,
 }
 
 /// The problem in as few dimensions as the slope has independent columns.
@@ -68,7 +68,7 @@ fn square(values: &[f64]) -> f64 {
 }
 
 /// Gram and Schmidt's basis of the columns' span.
-#[multiversion::multiversion(targets("x86_64+avx2"))]
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
 fn orthonormal(columns: &Matrix) -> Matrix {
     let rows = columns.nrows();
     let mut basis: Vec<f64> = Vec::with_capacity(columns.len());
@@ -131,12 +131,14 @@ pub fn solve(relation: &Relation, residual: &[f64], slope: &Slope, prior: &Matri
 
         let mut average = vec![0.0; inside];
         add_columns(&mut average, whitened.as_slice(), &shares);
-        let pull = pull_of(&average);
-        let mean = -Vector::from_vec(dots(&cross, &pull));
+        let mean = -Vector::from_vec(dots(&cross, &pull_of(&average)));
         let likely =
             shares.iter().enumerate().filter(|(_, share)| (NEGLIGIBLE..1.0 - NEGLIGIBLE * NEGLIGIBLE).contains(*share));
-        let apart = |mode: usize| Vector::from_vec(dots(&cross, &pull_of(column(&whitened, mode)))) + &mean;
-        let disagreement = likely.map(|(mode, share)| apart(mode) * share.sqrt()).collect();
+        let mut apart = Vec::with_capacity(inside * likely.clone().count());
+        for (mode, share) in likely {
+            apart.extend(column(&whitened, mode).iter().zip(&average).map(|(own, mean)| (own - mean) * share.sqrt()));
+        }
+        let disagreement = Matrix::from_vec(inside, apart.len() / inside.max(1), apart);
         return Solved { log_evidence, ordinary, mean, mode, noise: better, cross, inverse_root, disagreement };
     }
 }
@@ -146,12 +148,16 @@ impl Solved {
     pub fn variance_change(&self, at: usize) -> f64 {
         let mut learned = vec![0.0; self.cross.nrows()];
         add_columns(&mut learned, self.inverse_root.as_slice(), column(&self.cross, at));
-        self.disagreement.iter().map(|apart| apart[at] * apart[at]).sum::<f64>() - square(&learned)
+        square(&dots(&self.disagreement, &learned)) - square(&learned)
     }
 
     /// Adds `share` times the change of the covariance of `x`.
     pub fn add_covariance_change(&self, share: f64, covariance: &mut Matrix) {
-        add_scaled(covariance.as_mut_slice(), -share, gram(&product(&self.inverse_root, &self.cross)).as_slice());
-        self.disagreement.iter().for_each(|apart| add_outer(covariance, share, apart.as_slice(), apart.as_slice()));
+        let learned = product(&self.inverse_root, &self.cross);
+        add_scaled(covariance.as_mut_slice(), -share, gram(&learned).as_slice());
+        for mode in 0..self.disagreement.ncols() {
+            let apart = dots(&learned, column(&self.disagreement, mode));
+            add_outer(covariance, share, &apart, &apart);
+        }
     }
 }

@@ -109,7 +109,7 @@ impl Sampler {
                 log.starts.push(log.stamps.len());
             }
             log.stamps.push(stamp);
-            evidence.shown(row, quirks, &mut shown);
+            evidence.show(row..row + 1, quirks, &mut shown);
             log.values.extend_from_slice(evidence.heard(row, columns, &shown, &mut room));
             log.learn.push(evidence.learns(row));
             self.cost += 1 + EPISODE_ROWS * usize::from(begins);

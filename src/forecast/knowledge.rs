@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::conformal::{Adaptation, radius};
 use super::habits::Habits;
-use super::lesson::{ONE, Slot};
+use super::lesson::{ONE, Slot, Sums, add_times};
 use super::moments::Moments;
 use super::prior::{GroupPrior, Prior};
 use super::settings::FleetSettings;
@@ -16,8 +16,6 @@ use crate::numeric::add_scaled;
 /// The rest of the fleet counts as this many episodes of a new cohort, and as half that once the
 /// cohort has as many of its own. So a small one is pooled, and a large one stands alone.
 const POOLED_EPISODES: f64 = 30.0;
-
-type Sums<Value> = BTreeMap<Slot, Vec<Value>>;
 
 /// What a run has learned, as a model stores it.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -81,13 +79,8 @@ impl Knowledge {
 
     /// Adds a sum, or with a negative `times` takes it back.
     pub fn change(&mut self, cohort: &str, slot: Slot, values: &[i64], times: i64) {
-        for sums in [self.cohorts.entry(cohort.to_owned()).or_default(), &mut self.pool] {
-            let held = sums.entry(slot).or_insert_with(|| vec![0; values.len()]);
-            held.iter_mut().zip(values).for_each(|(held, value)| *held += times * value);
-            if held.iter().all(|&value| value == 0) {
-                sums.remove(&slot);
-            }
-        }
+        add_times(self.cohorts.entry(cohort.to_owned()).or_default(), slot, values, times);
+        add_times(&mut self.pool, slot, values, times);
         self.priors.clear();
     }
 
@@ -169,11 +162,15 @@ impl Knowledge {
 
     fn radii(&self, sums: &Sums<f64>) -> Vec<f64> {
         let of = |set: u32| {
-            let bins = sums.range(Slot::Scores { set, bin: 0 }..=Slot::Scores { set, bin: u16::MAX });
-            let count = |(slot, count): (&Slot, &Vec<f64>)| {
-                if let Slot::Scores { bin, .. } = *slot { Some((bin, count[0])) } else { None }
-            };
-            radius(&bins.filter_map(count).collect::<Vec<_>>(), self.settings.coverage)
+            let mut counts = Vec::new();
+            for (slot, own) in
+                sums.range(Slot::Scores { set, first_bin: 0 }..Slot::Scores { set: set + 1, first_bin: 0 })
+            {
+                if let Slot::Scores { first_bin, .. } = *slot {
+                    counts.extend((first_bin..).zip(own.iter().copied()));
+                }
+            }
+            radius(&counts, self.settings.coverage)
         };
         (0..=self.channels as u32).map(of).collect()
     }

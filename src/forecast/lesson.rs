@@ -1,6 +1,8 @@
 //! What one episode teaches the fleet. Sums of floats depend on their order and do not retract
 //! exactly, so lessons are in fixed point.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::conformal::Scores;
@@ -10,6 +12,11 @@ use super::history::History;
 pub const ONE: f64 = (1u64 << 24) as f64;
 /// No value counts as larger, so that the sums of a billion lessons fit.
 const LARGEST: f64 = 500.0;
+/// So many neighbouring bins of scores are one sum. A sum for each would make thousands of changes in an
+/// epoch, and one for all would make every change long.
+pub const BINS_OF_A_SLOT: u16 = 32;
+
+pub type Sums<Value> = BTreeMap<Slot, Vec<Value>>;
 
 /// Which of a cohort's sums something is added to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -21,7 +28,7 @@ pub enum Slot {
     /// Set 0 is the joint one, and the channels' follow.
     Scores {
         set: u32,
-        bin: u16,
+        first_bin: u16,
     },
 }
 
@@ -32,6 +39,8 @@ pub struct Lesson {
     /// It is the new version of one that was sent before.
     pub revised: bool,
     pub sums: Vec<(Slot, Vec<i64>)>,
+    /// Each set and its score's bin.
+    pub scores: Vec<(u32, u16)>,
 }
 
 fn fixed(value: f64) -> i64 {
@@ -49,19 +58,31 @@ impl Lesson {
             let moments = history.moments.packed().map(|value| fixed(shrink * value));
             sums.extend((history.moments.steps() > 0.0).then(|| (Slot::Moments(group), moments.collect())));
         }
-        Self { number: 2 * round, revised: false, sums }
+        Self { number: 2 * round, revised: false, sums, scores: Vec::new() }
     }
 
     /// How far the forecast of that episode was off; without scores, it teaches nothing.
     pub fn of_scores(round: u64, scores: Option<&Scores>) -> Self {
-        let sum = |(set, bin): (u32, u16)| (Slot::Scores { set, bin }, vec![fixed(1.0)]);
-        let sums = scores.into_iter().flat_map(Scores::bins).map(sum).collect();
-        Self { number: 2 * round + 1, revised: false, sums }
+        let scores = scores.into_iter().flat_map(Scores::bins).collect();
+        Self { number: 2 * round + 1, revised: false, sums: Vec::new(), scores }
     }
 
-    pub fn scores(&self) -> impl Iterator<Item = (u32, u16)> + '_ {
-        self.sums
-            .iter()
-            .filter_map(|(slot, _)| if let Slot::Scores { set, bin } = *slot { Some((set, bin)) } else { None })
+    /// With a `sign` of −1, takes it back.
+    pub fn add_to(&self, sums: &mut Sums<i64>, sign: i64) {
+        self.sums.iter().for_each(|(slot, values)| add_times(sums, *slot, values, sign));
+        for &(set, bin) in &self.scores {
+            let slot = Slot::Scores { set, first_bin: bin - bin % BINS_OF_A_SLOT };
+            let counts = sums.entry(slot).or_insert_with(|| vec![0; BINS_OF_A_SLOT.into()]);
+            counts[usize::from(bin % BINS_OF_A_SLOT)] += sign * fixed(1.0);
+        }
+    }
+}
+
+/// A sum that comes to nothing is removed.
+pub fn add_times(sums: &mut Sums<i64>, slot: Slot, values: &[i64], times: i64) {
+    let held = sums.entry(slot).or_insert_with(|| vec![0; values.len()]);
+    held.iter_mut().zip(values).for_each(|(held, value)| *held += times * value);
+    if held.iter().all(|&value| value == 0) {
+        sums.remove(&slot);
     }
 }

@@ -1,23 +1,42 @@
 //! Keeps each cohort's latest lessons, and says what enters and what leaves.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::lesson::{Lesson, Slot};
+use super::lesson::{Lesson, Slot, Sums};
 
 type Name = (String, u64);
-type Sums = Vec<(Slot, Vec<i64>)>;
 
-/// A sum to add; a retraction is negated.
-pub type Change = ((String, Slot), Vec<i64>);
+/// A sum to add; a retraction is negated. The usual cohort has no name, and comparing empty `String`s, which
+/// point at no memory, takes some processors a hundred times longer.
+pub type Change = ((Arc<str>, Slot), Vec<i64>);
+
+/// What some lessons have changed, by cohort.
+#[derive(Default)]
+pub struct Changes(BTreeMap<String, Sums<i64>>);
+
+impl Changes {
+    fn add(&mut self, cohort: &str, lesson: &Lesson, sign: i64) {
+        lesson.add_to(self.0.entry(cohort.to_owned()).or_default(), sign);
+    }
+
+    pub fn into_list(self) -> Vec<Change> {
+        let of = |(cohort, sums): (String, Sums<i64>)| {
+            let cohort = Arc::<str>::from(cohort);
+            sums.into_iter().map(move |(slot, values)| ((cohort.clone(), slot), values))
+        };
+        self.0.into_iter().flat_map(of).collect()
+    }
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct Window {
     lessons: usize,
     /// By cohort, the oldest first.
     queues: BTreeMap<String, VecDeque<Name>>,
-    held: HashMap<Name, (String, Sums)>,
+    held: HashMap<Name, (String, Lesson)>,
 }
 
 impl Window {
@@ -27,23 +46,19 @@ impl Window {
     }
 
     /// A revision takes its original's place, unless that has left or never entered.
-    pub fn take(&mut self, cohort: &str, device: &str, lesson: Lesson, changes: &mut Vec<Change>) {
+    pub fn take(&mut self, cohort: &str, device: &str, lesson: Lesson, changes: &mut Changes) {
         let name = (device.to_owned(), lesson.number);
-        let mut change = |cohort: &str, sums: &Sums, sign: i64| {
-            let signed = |values: &Vec<i64>| values.iter().map(|value| sign * value).collect();
-            changes.extend(sums.iter().map(|(slot, values)| ((cohort.to_owned(), *slot), signed(values))));
-        };
-        if let Some((cohort, sums)) = self.held.get_mut(&name) {
-            change(cohort, sums, -1);
-            change(cohort, &lesson.sums, 1);
-            *sums = lesson.sums;
+        if let Some((cohort, held)) = self.held.get_mut(&name) {
+            changes.add(cohort, held, -1);
+            changes.add(cohort, &lesson, 1);
+            *held = lesson;
         } else if !lesson.revised {
-            change(cohort, &lesson.sums, 1);
-            self.held.insert(name.clone(), (cohort.to_owned(), lesson.sums));
+            changes.add(cohort, &lesson, 1);
+            self.held.insert(name.clone(), (cohort.to_owned(), lesson));
             let queue = self.queues.entry(cohort.to_owned()).or_default();
             queue.push_back(name);
             let oldest = (queue.len() > self.lessons).then(|| queue.pop_front()).flatten();
-            oldest.and_then(|name| self.held.remove(&name)).inspect(|(cohort, sums)| change(cohort, sums, -1));
+            oldest.and_then(|name| self.held.remove(&name)).inspect(|(cohort, old)| changes.add(cohort, old, -1));
         }
     }
 }

@@ -45,16 +45,10 @@ impl Evidence {
         self.flags(row).get(FIRST_VALUE + value) != Some(&1)
     }
 
-    /// With the values that are only held.
+    /// Some rows, one after another, with the values that are only held. Columns that are read a row at a time drive
+    /// one another out of the cache.
     #[inline(always)]
-    pub fn shown(&self, row: usize, quirks: &Quirks, values: &mut [f64]) {
-        values.iter_mut().zip(&self.values).for_each(|(value, column)| *value = column[row]);
-        quirks.prepare(values);
-    }
-
-    /// The same for some rows, one after another. Columns that are read a row at a time drive one another out of the cache.
-    #[inline(always)]
-    pub fn show_all(&self, rows: Range<usize>, quirks: &Quirks, values: &mut [f64]) {
+    pub fn show(&self, rows: Range<usize>, quirks: &Quirks, values: &mut [f64]) {
         let width = self.values.len();
         for (place, column) in self.values.iter().enumerate() {
             values.chunks_exact_mut(width).zip(&column[rows.clone()]).for_each(|(row, value)| row[place] = *value);
@@ -62,7 +56,7 @@ impl Evidence {
         values.chunks_exact_mut(width).take(rows.len()).for_each(|row| quirks.prepare(row));
     }
 
-    /// Of the values that are [shown](Self::shown), those that are evidence. A held action is still in force.
+    /// Of the values that are [shown](Self::show), those that are evidence. A held action is still in force.
     #[inline(always)]
     pub fn heard<'a>(&self, row: usize, columns: &Columns, shown: &'a [f64], room: &'a mut Vec<f64>) -> &'a [f64] {
         if self.flags(row).len() <= FIRST_VALUE {

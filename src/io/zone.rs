@@ -51,8 +51,18 @@ pub fn instants(zone: &Tz, wall: i64, ticks: i64) -> MappedLocalTime<i64> {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Paces {
     devices: BTreeMap<String, (i64, i64)>,
+    /// The same for each tag of a device.
+    tags: BTreeMap<String, BTreeMap<String, (i64, i64)>>,
     /// Where the rows' order is the time: the number of each device's first row.
     first: i64,
+}
+
+/// Copies the name only when it is new.
+fn change<Value>(all: &mut BTreeMap<String, Value>, name: &str, first: Value, change: impl FnOnce(&mut Value)) {
+    match all.get_mut(name) {
+        Some(value) => change(value),
+        None => change(all.entry(name.to_owned()).or_insert(first)),
+    }
 }
 
 impl Paces {
@@ -87,11 +97,11 @@ impl Paces {
         let mut place = |row: usize, wall: i64| {
             let (text, device) = (texts.as_string::<i32>().value(row).trim(), devices.value(row));
             let is_local = times.data_type().is_temporal() || clock.is_local(text);
-            let tag = tags.map(|tags| format!("{device}\0{}", tags.as_string::<i32>().value(row)));
+            let tag = tags.map(|tags| tags.as_string::<i32>().value(row));
             // Tags share their times, so where those are far apart, only a tag's own last one tells the next.
             let last = self.devices.get(device).copied();
             let is_coarse = last.is_some_and(|(_, step)| step.abs() >= COARSE_SECONDS * clock.ticks_per_second());
-            let last = tag.as_ref().filter(|_| is_coarse).and_then(|tag| self.devices.get(tag).copied()).or(last);
+            let last = tag.filter(|_| is_coarse).and_then(|tag| self.tags.get(device)?.get(tag).copied()).or(last);
             let found = match if is_local {
                 instants(zone, wall, clock.ticks_per_second())
             } else {
@@ -111,10 +121,15 @@ impl Paces {
                 }
             };
             match found {
-                Ok(stamp) => tag.into_iter().chain([device.to_owned()]).for_each(|key| {
-                    let (last, step) = self.devices.entry(key).or_insert((stamp, 0));
-                    (*last, *step) = (stamp, if stamp == *last { *step } else { stamp.saturating_sub(*last) });
-                }),
+                Ok(stamp) => {
+                    let go_on = |(last, step): &mut (i64, i64)| {
+                        (*last, *step) = (stamp, if stamp == *last { *step } else { stamp.saturating_sub(*last) });
+                    };
+                    change(&mut self.devices, device, (stamp, 0), go_on);
+                    if let Some(tag) = tag {
+                        change(&mut self.tags, device, BTreeMap::new(), |own| change(own, tag, (stamp, 0), go_on));
+                    }
+                }
                 Err(kind) => {
                     _ = flaws.entry(row).or_insert(Flaw { kind: kind.to_owned(), value: Some(text.to_owned()) })
                 }

@@ -1,6 +1,6 @@
 //! Products and factors of small, column-major matrices.
 //!
-//! Each is compiled for the plain processor and for AVX2, and chosen at run time. Both add in the same order.
+//! Each is compiled for the plain processor, AVX2 and AVX-512, and chosen at run time. All add in the same order.
 
 use super::Matrix;
 
@@ -16,7 +16,7 @@ pub fn add_scaled(target: &mut [f64], scale: f64, source: &[f64]) {
 
 /// Adds `weight × column` to `target` for each term. The sums stay in registers, as many rows at a time as fit.
 #[inline(always)]
-fn add_terms<'a>(target: &mut [f64], terms: impl Iterator<Item = (f64, &'a [f64])> + Clone) {
+pub fn add_terms<'a>(target: &mut [f64], terms: impl Iterator<Item = (f64, &'a [f64])> + Clone) {
     let done = add_tiles::<32>(target, 0, &terms);
     let done = add_tiles::<16>(target, done, &terms);
     let done = add_tiles::<8>(target, done, &terms);
@@ -42,16 +42,16 @@ fn add_tiles<'a, const ROWS: usize>(
     at
 }
 
-/// The columns from `first` on, of a matrix with this many rows.
+/// The columns of a matrix with this many rows, which may be none.
 #[inline(always)]
-fn columns_from(values: &[f64], rows: usize, first: usize) -> impl Iterator<Item = &[f64]> + Clone {
-    (first..).map(move |index| &values[index * rows..][..rows])
+pub fn columns_of(values: &[f64], rows: usize) -> impl Iterator<Item = &[f64]> + Clone {
+    (0..).map(move |index| &values[index * rows..][..rows])
 }
 
 /// Adds `columns * weights` to `target`, for `columns` as tall as `target`.
-#[multiversion::multiversion(targets("x86_64+avx2"))]
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
 pub fn add_columns(target: &mut [f64], columns: &[f64], weights: &[f64]) {
-    add_terms(target, weights.iter().copied().zip(columns_from(columns, target.len(), 0)));
+    add_terms(target, weights.iter().copied().zip(columns_of(columns, target.len())));
 }
 
 /// Keeps eight sums apart, which the compiler may not do by itself.
@@ -68,26 +68,26 @@ pub fn dot(left: &[f64], right: &[f64]) -> f64 {
 }
 
 /// `left * right`, quick for small matrices too.
-#[multiversion::multiversion(targets("x86_64+avx2"))]
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
 pub fn product(left: &Matrix, right: &Matrix) -> Matrix {
     if left.len() * right.ncols() > SMALL_PRODUCT {
         return left * right;
     }
     let (rows, mut result) = (left.nrows(), Matrix::zeros(left.nrows(), right.ncols()));
     for (index, target) in result.as_mut_slice().chunks_exact_mut(rows.max(1)).enumerate() {
-        add_terms(target, column(right, index).iter().copied().zip(columns_from(left.as_slice(), rows, 0)));
+        add_terms(target, column(right, index).iter().copied().zip(columns_of(left.as_slice(), rows)));
     }
     result
 }
 
 /// `slope × covariance` and `slope × covariance × slopeᵀ`, for a slope that is zero but in the columns at `places`.
-#[multiversion::multiversion(targets("x86_64+avx2"))]
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
 pub fn sandwich(slope: &Matrix, places: &[usize], covariance: &Matrix) -> (Matrix, Matrix) {
     let (rows, slope) = (slope.nrows(), slope.as_slice());
     let (mut cross, mut spread) = (Matrix::zeros(rows, covariance.ncols()), Matrix::zeros(rows, rows));
     for (index, target) in cross.as_mut_slice().chunks_exact_mut(rows.max(1)).enumerate() {
         let weights = column(covariance, index);
-        add_terms(target, places.iter().map(|&place| weights[place]).zip(columns_from(slope, rows, 0)));
+        add_terms(target, places.iter().map(|&place| weights[place]).zip(columns_of(slope, rows)));
     }
     for (index, target) in spread.as_mut_slice().chunks_exact_mut(rows.max(1)).enumerate() {
         add_terms(
@@ -99,7 +99,7 @@ pub fn sandwich(slope: &Matrix, places: &[usize], covariance: &Matrix) -> (Matri
 }
 
 /// `leftᵀ * right`, when one of them has few columns.
-#[multiversion::multiversion(targets("x86_64+avx2"))]
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
 pub fn dots(left: &Matrix, right: &[f64]) -> Vec<f64> {
     let rows = left.nrows();
     if rows == 0 {
@@ -115,7 +115,7 @@ pub fn dots(left: &Matrix, right: &[f64]) -> Vec<f64> {
 }
 
 /// Adds `scale × left × rightᵀ`.
-#[multiversion::multiversion(targets("x86_64+avx2"))]
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
 pub fn add_outer(matrix: &mut Matrix, scale: f64, left: &[f64], right: &[f64]) {
     for (target, weight) in matrix.as_mut_slice().chunks_exact_mut(left.len().max(1)).zip(right) {
         add_terms(target, std::iter::once((scale * weight, left)));
@@ -183,17 +183,14 @@ fn top(diagonal: usize, size: usize) -> usize {
     size.saturating_sub((size - diagonal).next_multiple_of(8))
 }
 
-#[multiversion::multiversion(targets("x86_64+avx2"))]
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
 fn factor(root: &mut [f64], size: usize) -> f64 {
     let mut log_volume = 0.0;
     for j in 0..size {
         let (done, rest) = root.split_at_mut(j * size);
         let (column, top, done) = (&mut rest[..size], top(j, size), &*done);
         let least = (column[j] * 1e-13).max(1e-200);
-        add_terms(
-            &mut column[top..],
-            columns_from(done, size, 0).take(j).map(|earlier| (-earlier[j], &earlier[top..])),
-        );
+        add_terms(&mut column[top..], columns_of(done, size).take(j).map(|earlier| (-earlier[j], &earlier[top..])));
         let pivot = column[j].max(least).sqrt();
         let shrink = 1.0 / pivot;
         column[j..].iter_mut().for_each(|value| *value *= shrink);
@@ -205,14 +202,14 @@ fn factor(root: &mut [f64], size: usize) -> f64 {
 }
 
 /// From `inverse × lower = 1`, each column follows from those after it.
-#[multiversion::multiversion(targets("x86_64+avx2"))]
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
 fn inverse(lower: &Matrix) -> Matrix {
     let size = lower.nrows();
     let mut inverse = Matrix::zeros(size, size);
     for j in (0..size).rev() {
         let ((rest, done), own) = (inverse.as_mut_slice().split_at_mut((j + 1) * size), column(lower, j));
         let (target, top, shrink) = (&mut rest[j * size..], top(j, size), 1.0 / own[j]);
-        let later = own[j + 1..].iter().zip(columns_from(done, size, 0));
+        let later = own[j + 1..].iter().zip(columns_of(done, size));
         add_terms(&mut target[top..], later.map(|(weight, later)| (-shrink * weight, &later[top..])));
         target[j] = shrink;
     }

@@ -6,7 +6,10 @@ pub mod lanes;
 use nalgebra::{DMatrix, DVector};
 use rand::SeedableRng;
 
-pub use kernels::{Root, Whitener, add_columns, add_outer, add_scaled, column, dot, dots, gram, product, sandwich};
+pub use kernels::{
+    Root, Whitener, add_columns, add_outer, add_scaled, add_terms, column, columns_of, dot, dots, gram, product,
+    sandwich,
+};
 
 pub type Matrix = DMatrix<f64>;
 pub type Vector = DVector<f64>;

@@ -1,7 +1,7 @@
 //! Passes the reference through the same screen and summary that a run uses, and keeps what they
 //! give at each stage.
 
-use crate::belief::jumps::Blocks;
+use crate::belief::jumps::{Blocks, ByColumn};
 use crate::belief::norms::{Metronome, Norms, Tick};
 use crate::belief::screen::Screen;
 use crate::belief::summary::{Shape, Summary};
@@ -85,12 +85,8 @@ pub fn replay(episode: Episode<'_>, norms: &Norms, lengths: &Lengths) -> Replaye
             summary.add(norms, &screen, tick);
         }
         for (size, changes) in changes.iter_mut().enumerate().take(blocks.add(&screen)) {
-            let [mut now, mut before] = [Vec::new(), Vec::new()];
-            if blocks.change(size, 0, &every, &screen.gain, &mut now)
-                && blocks.change(size, 1, &every, &screen.gain, &mut before)
-            {
-                changes.push([now, before]);
-            }
+            let change = |back: usize| blocks.change(size, back, &every, &screen.gain).map(ByColumn::into_vec);
+            changes.extend(change(0).zip(change(1)).map(<[_; 2]>::from));
         }
     }
     let windows = windows.iter().map(|(_, _, summary)| summary.shapes(norms)).collect();

@@ -81,10 +81,8 @@ pub fn fit_jump_test(episodes: &[&Replayed], size: usize, columns: &[usize], cha
         precision: Whitener::new(gram(&changes) / pairs.len() as f64 + floor).precision(),
         limits: vec![LEAST_JUMP_SCORE; channels],
     };
-    let (mut now, mut before) = (Vec::new(), Vec::new());
     for pair in &pairs {
-        test.scores(&pair[0], &mut now);
-        test.scores(&pair[1], &mut before);
+        let (now, before) = (test.scores(&pair[0]), test.scores(&pair[1]));
         for (limit, (now, before)) in test.limits.iter_mut().zip(now.iter().zip(&before)) {
             *limit = limit.max(JUMP_MARGIN * held(*now, *before));
         }

@@ -119,7 +119,7 @@ impl Sample {
             }
             let Some(seen) = self.devices.get_mut(name) else { continue };
             let seconds = to_seconds(stamps.value(row));
-            evidence.shown(row, quirks, &mut shown);
+            evidence.show(row..row + 1, quirks, &mut shown);
             evidence.heard(row, columns, &shown, &mut room).clone_into(&mut taken);
             let vouched = calibrated.is_none_or(|calibrated| calibrated.blank_others(name, seconds, &mut taken));
             if !vouched || !evidence.learns(row) {

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
@@ -101,7 +102,7 @@ impl Inventory {
         let known: HashMap<&str, &Entry> =
             self.done.iter().chain(&self.current).map(|entry| (entry.path.as_str(), entry)).collect();
         let listed: Listed =
-            files.into_iter().map(|file| Ok((Entry::of(&file, &known)?, file))).collect::<Result<_>>()?;
+            files.into_par_iter().map(|file| Ok((Entry::of(&file, &known)?, file))).collect::<Result<_>>()?;
         let in_place = |entry: &Entry| known.get(entry.path.as_str()).is_some_and(|old| old.digest == entry.digest);
         let staying: HashSet<&str> =
             listed.iter().filter(|(entry, _)| in_place(entry)).map(|(entry, _)| entry.path.as_str()).collect();

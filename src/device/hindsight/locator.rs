@@ -44,8 +44,6 @@ pub struct Locator {
     values: VecDeque<f64>,
     /// By channel: the clearest step up, and the clearest down.
     best: Vec<[Option<Located>; 2]>,
-    #[serde(skip)]
-    scratch: [Vec<f64>; 3],
 }
 
 impl Locator {
@@ -73,18 +71,12 @@ impl Locator {
         for (group, size) in
             belief.groups.iter().flat_map(|group| (0..finished.min(group.jumps.len())).map(move |size| (group, size)))
         {
-            let ([change, now, before], test) = (&mut self.scratch, &group.jumps[size]);
-            if !blocks.change(size, 0, &group.columns, &screen.gain, change) {
-                continue;
-            }
-            test.scores(change, now);
-            if !now.iter().any(|score| score.abs() > LEAST_SCORE) {
-                continue;
-            }
-            blocks.change(size, 1, &group.columns, &screen.gain, change);
-            test.scores(change, before);
+            let test = &group.jumps[size];
+            let scores = |back: usize| Some(test.scores(&blocks.change(size, back, &group.columns, &screen.gain)?));
+            let Some(now) = scores(0).filter(|now| now.iter().any(|score| score.abs() > LEAST_SCORE)) else { continue };
+            let Some(before) = scores(1) else { continue };
             for (place, &channel) in group.channels().iter().enumerate() {
-                let (now, before) = (self.scratch[1][place], self.scratch[2][place]);
+                let (now, before) = (now[place], before[place]);
                 let (score, error, side) =
                     (held(now, before), test.precision[(place, place)].sqrt().recip(), usize::from(now < 0.0));
                 if score > self.best[channel][side].map_or(LEAST_SCORE, |best| best.score) && score * error > LEAST_SIZE

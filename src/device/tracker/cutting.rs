@@ -55,15 +55,16 @@ impl Tracker {
         self.jumps += 1;
     }
 
+    #[inline(always)]
     pub(super) fn watch_for_jumps(&mut self, setup: &Setup, finished: usize) -> bool {
-        let belief = setup.belief();
-        let mut tests = (0..finished).flat_map(|size| (0..belief.groups.len()).map(move |group| (size, group)));
-        let Some((size, group, jumps)) = tests.find_map(|(size, group)| {
-            Some((size, group, steps::find(&self.blocks, &belief.groups[group], size, &self.screen, &self.noisy)?))
-        }) else {
-            return false;
-        };
-        self.cut(setup, DELAY * block_rows(size), Move::Jump { group, jumps });
-        true
+        for size in 0..finished {
+            for (group, members) in setup.belief().groups.iter().enumerate() {
+                if let Some(jumps) = steps::find(&self.blocks, members, size, &self.screen, &self.noisy) {
+                    self.cut(setup, DELAY * block_rows(size), Move::Jump { group, jumps });
+                    return true;
+                }
+            }
+        }
+        false
     }
 }
