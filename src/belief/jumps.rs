@@ -2,8 +2,9 @@
 //! columns did at the same time is allowed for, so a change of load is no jump.
 
 use serde::{Deserialize, Serialize};
-use smallvec::{SmallVec, smallvec};
+use smallvec::smallvec;
 
+use super::ByColumn;
 use super::screen::Screen;
 use crate::numeric::lanes::{self, by_lanes};
 use crate::numeric::{Matrix, add_terms, columns_of, dot, dots};
@@ -20,9 +21,6 @@ const DWARFED: f64 = 0.1;
 const TIED: f64 = 25.0;
 /// A smaller step, in sigmas, is left to the ordinary evidence.
 pub const SMALLEST_JUMP: f64 = 0.5;
-
-/// A value for each of a group's columns. One is needed every few rows, so it is seldom allocated.
-pub type ByColumn = SmallVec<[f64; 32]>;
 
 /// The test for one block size and one group.
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,7 +43,7 @@ pub struct Jump {
 impl JumpTest {
     /// Each channel's change that the other columns do not explain, in standard errors.
     #[inline(always)]
-    pub fn scores(&self, change: &[f64]) -> ByColumn {
+    pub fn scores(&self, change: impl Iterator<Item = f64> + Clone) -> ByColumn {
         let mut scores = self.pulls(change);
         scores.iter_mut().enumerate().for_each(|(j, score)| *score /= self.precision[(j, j)].sqrt());
         scores
@@ -53,16 +51,16 @@ impl JumpTest {
 
     /// Whether every score is within its limit; a NaN is not. It spares the roots, since it is asked every few rows.
     #[inline(always)]
-    pub fn is_calm(&self, change: &[f64]) -> bool {
-        let diagonal = self.precision.as_slice().iter().step_by(change.len() + 1);
+    pub fn is_calm(&self, change: impl Iterator<Item = f64> + Clone) -> bool {
+        let diagonal = self.precision.as_slice().iter().step_by(self.precision.nrows() + 1);
         let is_within = |((pull, limit), own): ((&f64, &f64), &f64)| pull * pull <= limit * limit * own;
         self.pulls(change).iter().zip(&self.limits).zip(diagonal).all(is_within)
     }
 
     #[inline(always)]
-    fn pulls(&self, change: &[f64]) -> ByColumn {
+    fn pulls(&self, change: impl Iterator<Item = f64> + Clone) -> ByColumn {
         let mut pulls: ByColumn = smallvec![0.0; self.limits.len()];
-        add_terms(&mut pulls, change.iter().copied().zip(columns_of(self.precision.as_slice(), change.len())));
+        add_terms(&mut pulls, change.zip(columns_of(self.precision.as_slice(), self.precision.nrows())));
         pulls
     }
 
@@ -114,13 +112,19 @@ impl Blocks {
     /// Returns how many sizes, from the smallest up, finished a block with this row.
     #[inline(always)]
     pub fn add(&mut self, screen: &Screen) -> usize {
-        let Some(smallest) = self.sizes.first_mut() else { return 0 };
-        smallest.add(&screen.value);
-        if !screen.settled {
+        if let Some(smallest) = self.sizes.first_mut().filter(|_| !screen.settled) {
             for (sum, _) in smallest.sum.iter_mut().zip(&screen.stale).filter(|(_, stale)| **stale > 0.0) {
                 *sum = f64::NAN;
             }
         }
+        self.add_good(&screen.value)
+    }
+
+    /// The same for a row of which no value is stale.
+    #[inline(always)]
+    pub fn add_good(&mut self, values: &[f64]) -> usize {
+        let Some(smallest) = self.sizes.first_mut() else { return 0 };
+        smallest.add(values);
         let mut finished = 0;
         while let Some((size, larger)) =
             self.sizes[finished..].split_first_mut().filter(|(size, _)| size.filled == BLOCK)
@@ -135,12 +139,14 @@ impl Blocks {
     /// The change across two blocks, `back` blocks ago, in true sigmas. A jump shows whole twice
     /// in a row, wherever in a block it fell; a blip shows once.
     #[inline(always)]
-    pub fn change(&self, size: usize, back: usize, columns: &[usize], gain: &[f64]) -> Option<ByColumn> {
+    pub fn change(&self, size: usize, back: usize, gain: &[f64]) -> Option<ByColumn> {
         let BlockSize { sum, means, .. } = self.sizes.get(size).filter(|size| size.finished >= DELAY)?;
         let block = |back: usize| &means[back * sum.len()..][..sum.len()];
-        let (now, before, gain) = (block(back), block(back + DELAY - 2), &gain[..sum.len()]);
-        let mut change: ByColumn = smallvec![0.0; columns.len()];
-        change.iter_mut().zip(columns).for_each(|(to, &j)| *to = (f64::from(now[j]) - f64::from(before[j])) / gain[j]);
+        let (now, before) = (block(back), block(back + DELAY - 2));
+        let mut change = ByColumn::from_slice(gain);
+        for ((gain, &now), &before) in change.iter_mut().zip(now).zip(before) {
+            *gain = (f64::from(now) - f64::from(before)) / *gain;
+        }
         Some(change)
     }
 }

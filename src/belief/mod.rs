@@ -28,6 +28,9 @@ use crate::calibration::Drift;
 use crate::numeric::{Matrix, Vector};
 use features::Layout;
 
+/// A value for each column. One is needed every few rows, so it is seldom allocated.
+pub type ByColumn = smallvec::SmallVec<[f64; 32]>;
+
 /// A start says little. From this share of a whole episode on, a segment is telling.
 pub const TELLING_SHARE: f64 = 0.25;
 
@@ -101,6 +104,12 @@ pub struct Group {
 impl Group {
     pub fn channels(&self) -> &[usize] {
         &self.columns[..self.layout.channels]
+    }
+
+    /// Of a value for each of the model's columns, the group's own.
+    #[inline(always)]
+    pub fn pick(&self, all: &[f64]) -> impl Iterator<Item = f64> + Clone {
+        self.columns.iter().map(|&column| all[column])
     }
 
     pub fn stages(&self, start: Start) -> &[Stage] {

@@ -56,10 +56,15 @@ impl Metronome {
     const HEAVIEST: f64 = 8.0;
     const LIGHTEST: f64 = 0.001;
 
+    #[inline(always)]
+    pub fn is_on_pace(&self, pace: Pace, elapsed: f64) -> bool {
+        self.ahead == 0.0 && (pace.shortest..=pace.longest).contains(&elapsed)
+    }
+
     /// `None` after a hole.
     #[inline(always)]
     pub fn tick(&mut self, pace: Pace, elapsed: f64) -> Option<Tick> {
-        if pace.typical <= 0.0 || self.ahead == 0.0 && (pace.shortest..=pace.longest).contains(&elapsed) {
+        if pace.typical <= 0.0 || self.is_on_pace(pace, elapsed) {
             return Some(Tick::REGULAR);
         }
         // A clock too coarse for its rows stands still, and then leaps.

@@ -3,8 +3,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::ByColumn;
 use super::norms::{Norms, Tick};
-use crate::numeric::lanes::{by_lanes, change, load};
+use crate::numeric::lanes::{by_lanes, change, load, store};
 
 /// A wild value that outlasts this many rows is a new level and no spike.
 const SPIKE_ROWS: f64 = 2.0;
@@ -40,6 +41,12 @@ pub struct Screen {
     doubted: Vec<f64>,
 }
 
+/// The count of repeats after one more reading.
+#[inline(always)]
+fn repeats(so_far: f64, before: f64, now: f64) -> f64 {
+    if now == before { so_far + 1.0 } else { 0.0 }
+}
+
 impl Screen {
     pub fn new(columns: usize) -> Self {
         Self {
@@ -66,39 +73,66 @@ impl Screen {
 
     #[inline(always)]
     pub fn take(&mut self, norms: &Norms, row: &[f64], tick: Tick) {
-        let (count, mut odd) = (row.len(), [0.0; 4]);
-        let (row, mean, sigma) = (&row[..count], &norms.mean[..count], &norms.sigma[..count]);
-        let (step_limit, flat_limit) = (&norms.step_limit[..count], &norms.flat_limit[..count]);
-        let (value, gain) = (&mut self.value[..count], &self.gain[..count]);
-        let (reading, flat) = (&mut self.reading[..count], &mut self.flat[..count]);
-        by_lanes!(count, |at, WIDTH| {
-            let (mut scaled, mean, sigma) = (load::<WIDTH>(row, at), load::<WIDTH>(mean, at), load::<WIDTH>(sigma, at));
-            let (value, gain) = (load::<WIDTH>(value, at), load::<WIDTH>(gain, at));
-            let (step_limit, flat_limit) = (load::<WIDTH>(step_limit, at), load::<WIDTH>(flat_limit, at));
-            change::<WIDTH>(&mut scaled, 0, |j, raw| (raw - mean[j]) / sigma[j]);
-            let (before, present) = (load::<WIDTH>(reading, at), |j: usize| scaled[j].abs() < f64::INFINITY);
-            let count_on = |j: usize, flat: f64| if scaled[j] == before[j] { flat + 1.0 } else { 0.0 };
-            let flat = change::<WIDTH>(flat, at, |j, flat| count_on(j, flat) + if present(j) { 0.0 } else { flat });
-            change::<WIDTH>(reading, at, |j, before| if present(j) { scaled[j] } else { before + 0.0 });
-            let limit = |j: usize| step_limit[j] * if gain[j] > 1.0 { gain[j] } else { 1.0 };
-            change::<WIDTH>(&mut odd, 0, |j, odd| {
-                odd + if (scaled[j] - value[j]).abs() <= limit(j) { 0.0 } else { 1.0 }
-            });
-            change::<WIDTH>(&mut odd, 0, |j, odd| odd + if flat[j] <= flat_limit[j] { 0.0 } else { 1.0 })
-        });
-        if self.settled && tick.regular && odd.iter().sum::<f64>() == 0.0 {
-            by_lanes!(count, |at, WIDTH| {
-                let reading = load::<WIDTH>(reading, at);
-                change::<WIDTH>(value, at, |j, _| reading[j] + 0.0)
-            });
+        let mut scaled = ByColumn::from_slice(row);
+        if self.settled && tick.regular && self.preview(norms, row, &mut scaled) == 1 {
+            self.take_good(&scaled);
         } else {
             self.take_with_care(norms, row, tick);
         }
     }
 
+    /// How many of these rows, one after another, would leave a settled screen so. Their values go to `scaled`.
+    #[inline(always)]
+    pub fn preview(&self, norms: &Norms, rows: &[f64], scaled: &mut [f64]) -> usize {
+        let count = self.value.len();
+        let mut good = rows.len() / count;
+        by_lanes!(count, |at, WIDTH| {
+            let of = |values: &[f64]| load::<WIDTH>(values, at);
+            let (mean, sigma, flat_limit, gain) =
+                (of(&norms.mean), of(&norms.sigma), of(&norms.flat_limit), of(&self.gain));
+            let limit = change::<WIDTH>(&mut of(&norms.step_limit), 0, |j, limit| limit * gain[j].max(1.0));
+            let (mut before, mut flat, mut row) = (of(&self.value), of(&self.flat), 0);
+            while row < good {
+                let mut now = load::<WIDTH>(rows, row * count + at);
+                change::<WIDTH>(&mut now, 0, |j, raw| (raw - mean[j]) / sigma[j]);
+                change::<WIDTH>(&mut flat, 0, |j, flat| repeats(flat, before[j], now[j]));
+                let is_good = |j: usize| ((now[j] - before[j]).abs() <= limit[j]) & (flat[j] <= flat_limit[j]);
+                if !(0..WIDTH).fold(true, |all, j| all & is_good(j)) {
+                    break;
+                }
+                store(scaled, row * count + at, now);
+                (before, row) = (now, row + 1);
+            }
+            good = row
+        });
+        good
+    }
+
+    /// Takes rows that have passed the [preview](Screen::preview).
+    #[inline(always)]
+    pub fn take_good(&mut self, scaled: &[f64]) {
+        let count = self.value.len();
+        let rows = scaled.len() / count;
+        by_lanes!(count, |at, WIDTH| {
+            let (mut before, mut flat) = (load::<WIDTH>(&self.value, at), load::<WIDTH>(&self.flat, at));
+            for row in 0..rows {
+                let now = load::<WIDTH>(scaled, row * count + at);
+                change::<WIDTH>(&mut flat, 0, |j, flat| repeats(flat, before[j], now[j]));
+                before = now;
+            }
+            store(&mut self.value, at, before);
+            store(&mut self.reading, at, before);
+            store(&mut self.flat, at, flat)
+        });
+    }
+
     fn take_with_care(&mut self, norms: &Norms, row: &[f64], tick: Tick) {
         self.settled = true;
         for (j, raw) in row.iter().enumerate() {
+            let scaled = (raw - norms.mean[j]) / norms.sigma[j];
+            if scaled.is_finite() {
+                (self.flat[j], self.reading[j]) = (repeats(self.flat[j], self.reading[j], scaled), scaled);
+            }
             let (scaled, age) = (self.reading[j], self.age[j]);
             let usable = raw.is_finite() && scaled.abs() < WILDEST && self.flat[j] <= norms.flat_limit[j];
             let skipped = (age - norms.usual_gap[j]).max(0.0) + tick.weight.max(1.0);

@@ -6,7 +6,7 @@ use super::norms::{Norms, Tick};
 use super::screen::{HOLD_ROWS, Screen};
 use crate::compact::Packed;
 use crate::numeric::add_scaled;
-use crate::numeric::lanes::{by_lanes, change, load};
+use crate::numeric::lanes::{by_lanes, change, load, store};
 
 /// How many past rows the dynamics may look at.
 pub const LAGS: usize = 3;
@@ -103,26 +103,48 @@ impl Summary {
             self.welcome(screen, &norms.step);
         }
         let (weight, follows) = if self.rows == 0 { (1.0, 0.0) } else { (tick.weight, 1.0) };
-        let (value, stepped) = (&screen.value[..count], &screen.stepped[..count]);
-        let ([_, sum, squares, travel, steps, stale, guessed, low, high], recent) = split(&mut self.sums, count);
-        let (before, now) = (self.rows % LAGS * count, (self.rows + 1) % LAGS * count);
-        by_lanes!(count, |at, WIDTH| {
-            let (value, stepped) = (load::<WIDTH>(value, at), load::<WIDTH>(stepped, at));
-            let before = load::<WIDTH>(recent, before + at);
-            change::<WIDTH>(sum, at, |j, sum| sum + weight * value[j]);
-            change::<WIDTH>(squares, at, |j, squares| squares + weight * value[j] * value[j]);
-            change::<WIDTH>(travel, at, |j, travel| travel + stepped[j] * (value[j] - before[j]).abs());
-            change::<WIDTH>(steps, at, |j, steps| steps + stepped[j] * follows);
-            change::<WIDTH>(low, at, |j, low| if value[j] < low { value[j] } else { low + 0.0 });
-            change::<WIDTH>(high, at, |j, high| if value[j] > high { value[j] } else { high + 0.0 });
-            change::<WIDTH>(recent, now + at, |j, _| value[j]);
-        });
+        self.add_rows(&screen.value, &screen.stepped, weight);
         if !screen.settled {
+            let ([.., stale, guessed, _, _], _) = split(&mut self.sums, count);
             add_scaled(stale, weight, &screen.stale);
             add_scaled(guessed, follows, &screen.guessed);
         }
-        self.rows += 1;
-        self.length += weight;
+    }
+
+    pub fn has_every_column(&self) -> bool {
+        self.awaited.is_empty()
+    }
+
+    /// Adds screened rows, one after another, which all have these steps and this weight.
+    #[inline(always)]
+    pub fn add_rows(&mut self, values: &[f64], stepped: &[f64], weight: f64) {
+        let (count, earlier) = (stepped.len(), self.rows);
+        let rows = values.len() / count;
+        let ([_, sum, squares, travel, steps, _, _, low, high], recent) = split(&mut self.sums, count);
+        let mut sums = [sum, squares, travel, steps, low, high];
+        by_lanes!(count, |at, WIDTH| {
+            let (stepped, mut before) =
+                (load::<WIDTH>(stepped, at), load::<WIDTH>(recent, earlier % LAGS * count + at));
+            let mut held = [[0.0; WIDTH]; 6];
+            held.iter_mut().zip(&sums).for_each(|(held, sums)| *held = load(sums, at));
+            let [sum, squares, travel, steps, low, high] = &mut held;
+            for row in 0..rows {
+                let (value, follows) = (load::<WIDTH>(values, row * count + at), f64::from(earlier + row > 0));
+                change::<WIDTH>(sum, 0, |j, sum| sum + weight * value[j]);
+                change::<WIDTH>(squares, 0, |j, squares| squares + weight * value[j] * value[j]);
+                change::<WIDTH>(travel, 0, |j, travel| travel + stepped[j] * (value[j] - before[j]).abs());
+                change::<WIDTH>(steps, 0, |j, steps| steps + stepped[j] * follows);
+                change::<WIDTH>(low, 0, |j, low| if value[j] < low { value[j] } else { low });
+                change::<WIDTH>(high, 0, |j, high| if value[j] > high { value[j] } else { high });
+                before = value;
+            }
+            sums.iter_mut().zip(held).for_each(|(sums, held)| store(sums, at, held))
+        });
+        for row in rows.saturating_sub(LAGS)..rows {
+            recent[(earlier + row + 1) % LAGS * count..][..count].copy_from_slice(&values[row * count..][..count]);
+        }
+        self.rows += rows;
+        (0..rows).for_each(|_| self.length += weight);
     }
 
     /// A column's first value also stands for the rows before it.

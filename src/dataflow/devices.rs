@@ -8,7 +8,7 @@ use arrow::array::RecordBatch;
 use super::checkpoint::{Blob, BlobWriter};
 use super::fleet::Replica;
 use super::intake::Bulletin;
-use super::keyed::{Keyed, Records};
+use super::keyed::{Keyed, Records, Room, Taking};
 use super::parcel::{Share, owner, shard};
 use super::report::{Census, Report};
 use super::rows::Rows;
@@ -45,6 +45,7 @@ pub struct Devices {
     pub pass: Pass,
     states: BTreeMap<Box<str>, Keyed>,
     records: Records,
+    room: Room,
     /// The rows since memory was checked.
     unchecked: usize,
     pub replica: Replica,
@@ -69,8 +70,8 @@ impl Devices {
                 Ok(())
             })?;
         }
-        let (pass, (records, counts, refused)) = (shared.brief.pass, Default::default());
-        Ok(Self { shared, seat, pass, states, records, unchecked: CHECKED_ROWS, replica, counts, refused })
+        let (pass, (records, room, counts, refused)) = (shared.brief.pass, Default::default());
+        Ok(Self { shared, seat, pass, states, records, room, unchecked: CHECKED_ROWS, replica, counts, refused })
     }
 
     pub fn process(&mut self, Share { rows, ends, mut places, read_at }: Share, emit: Emit<'_>) -> Result<()> {
@@ -91,7 +92,8 @@ impl Devices {
                 }
             };
             state.heard_at = read_at;
-            state.take(&mut rows, start..end, &shared, &mut self.replica.knowledge, &mut self.records);
+            let (knowledge, records) = (&mut self.replica.knowledge, &mut self.records);
+            state.take(start..end, Taking { rows: &mut rows, shared: &shared, knowledge, records }, &mut self.room);
             state.bulletin().into_iter().for_each(|bulletin| emit(Output::Bulletin(bulletin)));
             (self.unchecked, start) = (self.unchecked + end - start, end);
             if self.unchecked >= CHECKED_ROWS {

@@ -28,7 +28,7 @@ pub struct Rows {
     standard_errors: Vec<Vec<f64>>,
     statuses: Vec<Status>,
     /// The numbers of the episodes that undrift cut.
-    pub numbers: Vec<i64>,
+    numbers: Vec<i64>,
     /// The rows that are not written, and how many of them for lying outside the period.
     pub left_out: Vec<usize>,
     pub unselected: usize,
@@ -64,6 +64,12 @@ impl Rows {
     pub fn cohort(&self, row: usize) -> Option<String> {
         let column = self.batch.column(self.cohort?);
         arrow::util::display::array_value_to_string(column, row).ok().filter(|name| !name.is_empty())
+    }
+
+    /// Says which episode the row is of, if undrift cuts them.
+    #[inline(always)]
+    pub fn number(&mut self, row: usize, episode: i64) {
+        self.numbers.get_mut(row).into_iter().for_each(|number| *number = episode);
     }
 
     #[inline(always)]

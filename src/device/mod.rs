@@ -12,6 +12,7 @@ mod applier;
 mod crossing;
 mod estimator;
 mod follower;
+mod gliding;
 mod hindsight;
 mod journal;
 mod lateness;
@@ -190,9 +191,7 @@ impl Device {
             None => (Vec::new(), false),
         };
         let (observed, row) = (row, if unmixed.is_empty() { row } else { &unmixed });
-        let now = &mut self.tracker.follower.now;
-        (now.row, now.seconds) = (self.rows, seconds);
-        now.moment.age += elapsed.map_or(0.0, |elapsed| elapsed.max(0.0) / belief.spacing);
+        self.move_to(setup, seconds);
         let after_break = |&elapsed: &f64| self.episode.is_none() || elapsed > belief.norms.pace.longest;
         if let Some(elapsed) = elapsed.filter(|_| learn).filter(after_break) {
             self.tracker.cross(belief, Kind::new(self.episode.is_none(), elapsed / belief.norms.pace.typical));
@@ -226,6 +225,14 @@ impl Device {
             self.hand_on(events, earlier, self.rows);
         }
         (self.rows, self.last_seconds) = (self.rows + 1, Some(seconds));
+    }
+
+    /// Tells the tracker the next row's number and time.
+    #[inline(always)]
+    fn move_to(&mut self, setup: &Setup, seconds: f64) {
+        let now = &mut self.tracker.follower.now;
+        (now.row, now.seconds) = (self.rows, seconds);
+        now.moment.age += self.last_seconds.map_or(0.0, |last| (seconds - last).max(0.0) / setup.belief().spacing);
     }
 
     /// Adds the lessons to the events, and keeps those from `earlier` on for hindsight.

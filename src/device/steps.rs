@@ -1,20 +1,40 @@
 //! Looks for a step in one device's latest blocks of rows.
 
-use crate::belief::Group;
 use crate::belief::jumps::{Blocks, Jump, block_rows, held};
 use crate::belief::screen::Screen;
+use crate::belief::{Belief, Group};
 
-/// The channels that may have jumped, if the last two changes between blocks of this size agree.
-/// Columns with a count in `noisy` are no evidence.
+/// Whether the latest change between blocks of this size is ordinary. A stale column's change is not.
 #[inline(always)]
-pub fn find(blocks: &Blocks, group: &Group, size: usize, screen: &Screen, noisy: &[u32]) -> Option<Vec<Jump>> {
-    let (columns, test) = (&group.columns, group.jumps.get(size)?);
-    let change = blocks.change(size, 0, columns, &screen.gain)?;
-    // A stale column's change is NaN, which goes on to the careful test.
-    if test.is_calm(&change) {
-        return None;
+pub fn is_calm(blocks: &Blocks, belief: &Belief, size: usize, screen: &Screen) -> bool {
+    let Some(change) = blocks.change(size, 0, &screen.gain) else { return true };
+    for group in &belief.groups {
+        if let Some(test) = group.jumps.get(size)
+            && !test.is_calm(group.pick(&change))
+        {
+            return false;
+        }
     }
-    let [mut change, mut before] = [change, blocks.change(size, 1, columns, &screen.gain)?];
+    true
+}
+
+/// The first group in which channels may have jumped, if the last two changes between blocks of this size agree.
+/// Columns with a count in `noisy` are no evidence.
+pub fn find(
+    blocks: &Blocks,
+    belief: &Belief,
+    size: usize,
+    screen: &Screen,
+    noisy: &[u32],
+) -> Option<(usize, Vec<Jump>)> {
+    let (now, before) = blocks.change(size, 0, &screen.gain).zip(blocks.change(size, 1, &screen.gain))?;
+    let of = |(index, group): (usize, &Group)| Some((index, agreed(group, size, [&now, &before], screen, noisy)?));
+    belief.groups.iter().enumerate().find_map(of)
+}
+
+fn agreed(group: &Group, size: usize, changes: [&[f64]; 2], screen: &Screen, noisy: &[u32]) -> Option<Vec<Jump>> {
+    let (columns, test) = (&group.columns, group.jumps.get(size).filter(|test| !test.is_calm(group.pick(changes[0])))?);
+    let [mut change, mut before] = changes.map(|all| Vec::from_iter(group.pick(all)));
     let ignored: Vec<usize> =
         (0..columns.len()).filter(|&j| change[j].is_nan() || before[j].is_nan() || noisy[columns[j]] > 0).collect();
     ignored.iter().for_each(|&j| (change[j], before[j]) = (0.0, 0.0));

@@ -25,7 +25,7 @@ pub struct Watch {
     beyond_since: ByChannel<Option<u64>>,
     /// For each column; an action's is never used.
     stuck: ByChannel<Incident>,
-    any_stuck: bool,
+    pub any_stuck: bool,
     process: Incident,
     due: ByChannel<Incident>,
     /// For each channel, the first of the latest run of episodes in which it seemed due.

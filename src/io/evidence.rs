@@ -41,6 +41,12 @@ impl Evidence {
         self.learn.as_ref().is_none_or(|learn| learn[row] != 0.0) && self.flags(row).get(OFF) != Some(&1)
     }
 
+    /// Whether all of the row is evidence.
+    #[inline(always)]
+    pub fn is_whole(&self, row: usize) -> bool {
+        self.learns(row) && !self.flags(row).contains(&1)
+    }
+
     pub fn is_new(&self, row: usize, value: usize) -> bool {
         self.flags(row).get(FIRST_VALUE + value) != Some(&1)
     }

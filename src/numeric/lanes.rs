@@ -25,14 +25,18 @@ pub fn load<const WIDTH: usize>(values: &[f64], at: usize) -> [f64; WIDTH] {
     lanes
 }
 
-/// Replaces each value by `new(lane, old)`, and returns them. Where `new` may give the old one, it should add
-/// zero to it: otherwise the compiler makes a masked store, which takes AMD's processors many times longer.
+#[inline(always)]
+pub fn store<const WIDTH: usize>(values: &mut [f64], at: usize, lanes: [f64; WIDTH]) {
+    values[at..at + WIDTH].copy_from_slice(&lanes);
+}
+
+/// Replaces each value by `new(lane, old)`, and returns them.
 #[inline(always)]
 pub fn change<const WIDTH: usize>(values: &mut [f64], at: usize, new: impl Fn(usize, f64) -> f64) -> [f64; WIDTH] {
     let mut lanes = load::<WIDTH>(values, at);
     for (lane, value) in lanes.iter_mut().enumerate() {
         *value = new(lane, *value);
     }
-    values[at..at + WIDTH].copy_from_slice(&lanes);
+    store(values, at, lanes);
     lanes
 }

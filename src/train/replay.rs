@@ -1,7 +1,8 @@
 //! Passes the reference through the same screen and summary that a run uses, and keeps what they
 //! give at each stage.
 
-use crate::belief::jumps::{Blocks, ByColumn};
+use crate::belief::ByColumn;
+use crate::belief::jumps::Blocks;
 use crate::belief::norms::{Metronome, Norms, Tick};
 use crate::belief::screen::Screen;
 use crate::belief::summary::{Shape, Summary};
@@ -51,7 +52,6 @@ pub struct Lengths {
 pub fn replay(episode: Episode<'_>, norms: &Norms, lengths: &Lengths) -> Replayed {
     crate::interrupt::point();
     let (columns, rows) = (norms.mean.len(), episode.seconds.len());
-    let every: Vec<usize> = (0..columns).collect();
     let (mut screen, mut metronome) = (Screen::new(columns), Metronome::default());
     let fresh = || {
         let mut summary = Summary::default();
@@ -85,7 +85,7 @@ pub fn replay(episode: Episode<'_>, norms: &Norms, lengths: &Lengths) -> Replaye
             summary.add(norms, &screen, tick);
         }
         for (size, changes) in changes.iter_mut().enumerate().take(blocks.add(&screen)) {
-            let change = |back: usize| blocks.change(size, back, &every, &screen.gain).map(ByColumn::into_vec);
+            let change = |back: usize| blocks.change(size, back, &screen.gain).map(ByColumn::into_vec);
             changes.extend(change(0).zip(change(1)).map(<[_; 2]>::from));
         }
     }

@@ -82,7 +82,7 @@ pub fn fit_jump_test(episodes: &[&Replayed], size: usize, columns: &[usize], cha
         limits: vec![LEAST_JUMP_SCORE; channels],
     };
     for pair in &pairs {
-        let (now, before) = (test.scores(&pair[0]), test.scores(&pair[1]));
+        let [now, before] = pair.each_ref().map(|change| test.scores(change.iter().copied()));
         for (limit, (now, before)) in test.limits.iter_mut().zip(now.iter().zip(&before)) {
             *limit = limit.max(JUMP_MARGIN * held(*now, *before));
         }

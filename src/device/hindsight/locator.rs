@@ -68,13 +68,18 @@ impl Locator {
         self.rows.push_back(row);
         // The screen holds a wild value back for a row or two, which would put its step late.
         self.values.extend(screen.reading.iter().map(|reading| reading.clamp(-WILDEST, WILDEST)));
-        for (group, size) in
-            belief.groups.iter().flat_map(|group| (0..finished.min(group.jumps.len())).map(move |size| (group, size)))
-        {
-            let test = &group.jumps[size];
-            let scores = |back: usize| Some(test.scores(&blocks.change(size, back, &group.columns, &screen.gain)?));
-            let Some(now) = scores(0).filter(|now| now.iter().any(|score| score.abs() > LEAST_SCORE)) else { continue };
-            let Some(before) = scores(1) else { continue };
+        for size in 0..finished {
+            let change = |back: usize| blocks.change(size, back, &screen.gain);
+            let Some((now, before)) = change(0).zip(change(1)) else { continue };
+            belief.groups.iter().for_each(|group| self.look(group, size, [&now, &before], screen, age));
+        }
+    }
+
+    fn look(&mut self, group: &Group, size: usize, [now, before]: [&[f64]; 2], screen: &Screen, age: f64) {
+        let Some(test) = group.jumps.get(size) else { return };
+        let now = test.scores(group.pick(now));
+        if now.iter().any(|score| score.abs() > LEAST_SCORE) {
+            let before = test.scores(group.pick(before));
             for (place, &channel) in group.channels().iter().enumerate() {
                 let (now, before) = (now[place], before[place]);
                 let (score, error, side) =

@@ -58,11 +58,11 @@ impl Tracker {
     #[inline(always)]
     pub(super) fn watch_for_jumps(&mut self, setup: &Setup, finished: usize) -> bool {
         for size in 0..finished {
-            for (group, members) in setup.belief().groups.iter().enumerate() {
-                if let Some(jumps) = steps::find(&self.blocks, members, size, &self.screen, &self.noisy) {
-                    self.cut(setup, DELAY * block_rows(size), Move::Jump { group, jumps });
-                    return true;
-                }
+            if !steps::is_calm(&self.blocks, setup.belief(), size, &self.screen)
+                && let Some((group, jumps)) = steps::find(&self.blocks, setup.belief(), size, &self.screen, &self.noisy)
+            {
+                self.cut(setup, DELAY * block_rows(size), Move::Jump { group, jumps });
+                return true;
             }
         }
         false

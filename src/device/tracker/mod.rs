@@ -1,6 +1,7 @@
 //! Turns one device's rows into segments, and keeps the posterior up to date as they grow.
 
 mod cutting;
+mod gliding;
 mod scouting;
 #[cfg(all(test, feature = "cli"))]
 mod tests;
@@ -196,17 +197,18 @@ impl Tracker {
         self.summary.add(&belief.norms, &self.screen, tick);
         let scouted = self.scouting.is_some() && self.scout(setup, tick);
         self.since_prediction += tick.weight;
-        let due = self.segment.as_ref().is_some_and(|segment| {
-            belief
-                .schedule(segment.start)
-                .lengths
-                .get(segment.stage)
-                .is_some_and(|&length| self.summary.length >= length as f64)
-        });
+        let due = self.next_stage(belief).is_some_and(|length| self.summary.length >= length);
         if due {
             self.reach_stage(setup);
         }
         due || scouted && self.look_between_stages(setup) || jumped || crossed
+    }
+
+    /// The length at which the open segment is next measured.
+    #[inline(always)]
+    fn next_stage(&self, belief: &Belief) -> Option<f64> {
+        let segment = self.segment.as_ref()?;
+        belief.schedule(segment.start).lengths.get(segment.stage).map(|&length| length as f64)
     }
 
     /// Whether a channel has long been unlike itself in a way that no gain and offset undo.

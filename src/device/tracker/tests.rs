@@ -1,4 +1,4 @@
-//! Packing must not show in a device that is saved, and must keep it small.
+//! Neither packing nor gliding may show in a device, and packing must keep it small.
 
 use std::fs::File;
 use std::path::Path;
@@ -6,8 +6,10 @@ use std::path::Path;
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{Float64Type, TimestampMillisecondType};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use rand::RngExt;
 
 use crate::device::{Device, Event, Notice, Setup};
+use crate::numeric::seeded;
 use crate::pipeline::Pipeline;
 use crate::progress::Progress;
 use crate::simulate::{FIELD, Fleet, REFERENCE};
@@ -28,9 +30,9 @@ fn trained(folder: &Path) -> Model {
     Model::load(folder.join("model")).unwrap()
 }
 
-fn simulated() -> (Setup, Vec<Log>) {
+fn simulated(fleet: Fleet) -> (Setup, Vec<Log>) {
     let folder = tempfile::tempdir().unwrap();
-    FLEET.write(folder.path(), false, &Progress::silent()).unwrap();
+    fleet.write(folder.path(), false, &Progress::silent()).unwrap();
     let model = trained(folder.path());
     let reader = ParquetRecordBatchReaderBuilder::try_new(File::open(folder.path().join(FIELD)).unwrap()).unwrap();
     let field: RecordBatch = reader.with_batch_size(1 << 20).build().unwrap().next().unwrap().unwrap();
@@ -39,8 +41,8 @@ fn simulated() -> (Setup, Vec<Log>) {
         let milliseconds = field["time"].as_primitive::<TimestampMillisecondType>().value(row);
         (milliseconds as f64 / 1000.0, model.roles().values().map(value).collect())
     };
-    let log = |device: usize| (device..field.num_rows()).step_by(FLEET.devices).map(row).collect();
-    (Setup { teaches: true, ..Setup::with_defaults(&model) }, (0..FLEET.devices).map(log).collect())
+    let log = |device: usize| (device..field.num_rows()).step_by(fleet.devices).map(row).collect();
+    (Setup { teaches: true, ..Setup::with_defaults(&model) }, (0..fleet.devices).map(log).collect())
 }
 
 fn saved(value: &impl serde::Serialize) -> Vec<u8> {
@@ -66,7 +68,7 @@ fn advance(device: &mut Device, setup: &Setup, log: &Log, row: usize) -> Vec<Vec
 
 #[test]
 fn a_device_that_is_restored_before_every_row_goes_on_bit_for_bit() {
-    let (setup, logs) = simulated();
+    let (setup, logs) = simulated(FLEET);
     let mut corrected = 0;
     for (number, log) in logs.iter().enumerate() {
         let mut original = Device::new(&setup, "");
@@ -88,7 +90,7 @@ fn a_device_that_is_restored_before_every_row_goes_on_bit_for_bit() {
 
 #[test]
 fn a_device_of_sixteen_channels_is_small_in_mid_episode() {
-    let (setup, logs) = simulated();
+    let (setup, logs) = simulated(FLEET);
     let size = |log: &Log| {
         let mut device = Device::new(&setup, "");
         (0..log.len() - FLEET.rows / 2).for_each(|row| drop(advance(&mut device, &setup, log, row)));
@@ -96,4 +98,54 @@ fn a_device_of_sixteen_channels_is_small_in_mid_episode() {
     };
     let mean = logs.iter().map(size).sum::<usize>() / logs.len();
     assert!(mean < 22_000, "{mean} bytes");
+}
+
+/// Gives one row in fifty a missing, wild or stuck value, or an uneven time.
+fn spoil(log: &mut Log, seed: u64) {
+    let mut random = seeded(seed, 0);
+    for row in 1..log.len() - 40 {
+        let column = random.random_range(0..log[row].1.len());
+        let value = log[row].1[column];
+        match random.random_range(0..200) {
+            0 => log[row].1[column] = f64::NAN,
+            1 => log[row].1[column] *= 30.0,
+            2 => log[row..row + 40].iter_mut().for_each(|(_, values)| values[column] = value),
+            3 => log[row].0 = log[row - 1].0,
+            _ => {}
+        }
+    }
+}
+
+#[test]
+fn a_device_that_glides_is_the_same_bit_for_bit_as_one_that_takes_each_row() {
+    let fleet = Fleet { devices: 8, episodes: 4, rows: 400, drifted: 0.5, ..FLEET };
+    let (setup, mut logs) = simulated(fleet);
+    logs.iter_mut().zip(0..).step_by(2).for_each(|(log, seed)| spoil(log, seed));
+    let (mut glided, mut room) = (0, Vec::new());
+    for (number, log) in logs.iter().enumerate() {
+        let [mut plain, mut gliding] = [(); 2].map(|()| Device::new(&setup, ""));
+        for episode in log.chunks(fleet.rows) {
+            let mut rest = episode;
+            while !rest.is_empty() {
+                let (seconds, rows): (Vec<f64>, Vec<Vec<f64>>) = rest.iter().take(rest.len() % 70 + 1).cloned().unzip();
+                let taken = if gliding.may_glide(&setup) {
+                    gliding.glide(&setup, &seconds, &rows.concat(), &mut room)
+                } else {
+                    0
+                };
+                let mut events = Vec::new();
+                for (seconds, row) in rest.split_off(..taken.max(1)).unwrap() {
+                    plain.push(&setup, *seconds, row, true, &mut events);
+                }
+                if taken == 0 {
+                    gliding.push(&setup, seconds[0], &rows[0], true, &mut Vec::new());
+                }
+                assert!(taken == 0 || events.is_empty());
+                assert!(saved(&plain) == saved(&gliding), "device {number}, {} rows before the end", rest.len());
+                glided += taken;
+            }
+            [&mut plain, &mut gliding].into_iter().for_each(|device| device.end_episode(&setup, &mut Vec::new()));
+        }
+    }
+    assert!(glided > fleet.devices * fleet.episodes * fleet.rows / 2, "{glided}");
 }

@@ -1,5 +1,7 @@
 //! All that is kept of one device, and how its rows become records.
 
+mod taking;
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -13,16 +15,15 @@ use super::report::Census;
 use super::rows::Rows;
 use super::shared::Shared;
 use super::summary::Attention;
-use crate::device::{AlarmKind, Arrival, Device, Event, Lateness, Notice, Setup};
+use crate::device::{AlarmKind, Device, Event, Lateness, Notice, Setup};
 use crate::forecast::knowledge::Knowledge;
 use crate::forecast::supplied::Supplied;
 use crate::io::episode_id::EpisodeId;
 use crate::io::write::tables::{AlarmRecord, CorrectionRecord, EpisodeRecord};
+pub use taking::{Room, Taking};
 
 /// In a device's first episodes, an alarm is about how it arrived.
 const YOUNG_EPISODES: i64 = 2;
-/// So many rows are turned from columns into rows at a time.
-const TILE_ROWS: usize = 64;
 
 #[derive(Serialize, Deserialize)]
 pub struct Keyed {
@@ -198,20 +199,13 @@ impl Keyed {
         Some(std::mem::replace(&mut self.bulletin, next))
     }
 
-    pub fn take(
-        &mut self,
-        rows: &mut Rows,
-        range: Range<usize>,
-        shared: &Shared,
-        knowledge: &mut Knowledge,
-        records: &mut Records,
-    ) {
+    pub fn take(&mut self, range: Range<usize>, taking: Taking<'_>, room: &mut Room) {
         (self.has_changed, self.bulletin.arrives) = (true, self.episode.is_none());
         // An endless episode is given new priors too.
         if let Some(device) = self.machine.device().filter(|_| self.episode.is_some()) {
-            device.advise(knowledge.prior(&self.bulletin.cohort));
+            device.advise(taking.knowledge.prior(&self.bulletin.cohort));
         }
-        take_rows(self, rows, range, shared, knowledge, records);
+        taking::take_rows(self, range, taking, room);
     }
 
     fn open(&mut self, rows: &Rows, row: usize, shared: &Shared, knowledge: &mut Knowledge, records: &mut Records) {
@@ -294,74 +288,6 @@ impl Keyed {
                 Event::Lesson(lesson) => self.bulletin.lessons.push(Packed::new(&lesson)),
                 Event::Refused { number, why } => records.refused.push((number, why)),
             }
-        }
-    }
-}
-
-/// The hot loop. The per-row code is inlined here, so that it is compiled for the widest vectors.
-#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
-fn take_rows(
-    state: &mut Keyed,
-    rows: &mut Rows,
-    range: Range<usize>,
-    shared: &Shared,
-    knowledge: &mut Knowledge,
-    records: &mut Records,
-) {
-    let (setup, to_seconds) = (&shared.setup, shared.schemas.columns.clock.to_seconds());
-    let (width, is_counted) = (shared.schemas.columns.values.len(), shared.schemas.columns.clock.is_numeric());
-    let (mut tile, mut room) = (vec![0.0; width * range.len().min(TILE_ROWS)], Vec::new());
-    for row in range.clone() {
-        let place = (row - range.start) % TILE_ROWS;
-        if place == 0 {
-            rows.evidence.show(row..range.end.min(row + TILE_ROWS), setup.model.quirks(), &mut tile);
-        }
-        let values = &tile[place * width..][..width];
-        let (learn, stamp) = (rows.evidence.learns(row), rows.stamps.value(row));
-        let (seconds, written) = (to_seconds(stamp), shared.period.contains(&stamp));
-        let is_same =
-            state.episode.as_ref().is_some_and(|last| rows.episodes.as_ref().is_none_or(|ids| ids.is(row, &last.id)));
-        // A count may start again in each episode.
-        let starts_again =
-            || is_counted && !is_same && rows.episodes.as_ref().is_some_and(|ids| !state.parts.has(&ids.get(row)));
-        let is_behind = state.episode.as_ref().is_some_and(|last| stamp < last.span[1]) && !starts_again();
-        let repeats =
-            shared.dedupe && state.repeats.get_or_insert_default().has_seen(stamp, values, is_behind, is_same);
-        if repeats || !written {
-            rows.left_out.push(row);
-            rows.unselected += usize::from(!written);
-        }
-        if repeats {
-            continue;
-        }
-        let arrival = state.lateness.admit(seconds, is_behind);
-        if arrival == Arrival::Late {
-            state.take_late(values, shared, records);
-        } else {
-            if let (Arrival::ClockReset, Some(device)) = (arrival, state.machine.device()) {
-                device.forget_clock(setup);
-            }
-            if !is_same || !state.is_open() || rows.episodes.is_none() && state.machine.is_cut(setup, seconds) {
-                state.close(setup, shared, records);
-                state.open(rows, row, shared, knowledge, records);
-            }
-            let heard = rows.evidence.heard(row, &shared.schemas.columns, values, &mut room);
-            state.machine.push(setup, seconds, heard, learn, written, &mut records.events);
-            if let Some(open) = &mut state.episode {
-                (open.span, open.written) = ([open.span[0].min(stamp), stamp], open.written || written);
-            }
-            if !records.events.is_empty() {
-                state.file(shared, records);
-            }
-        }
-        if let Some(number) = rows.numbers.get_mut(row) {
-            *number = state.opened - 1;
-        }
-        if written {
-            rows.correct(row, values, &state.machine, setup);
-        }
-        if arrival == Arrival::Late {
-            rows.mark_late(row);
         }
     }
 }
