@@ -50,15 +50,16 @@ def ratios(speeds: dict[str, float]) -> None:
             show(name, speeds["undrift"] / speed)
 
 
-def peers(fleet: Fleet, dynamics: pathlib.Path, form: str, source: pathlib.Path) -> dict[str, list[Command]]:
+def peers(fleet: Fleet, form: str) -> dict[str, list[Command]]:
+    dynamics, source = fit_peer(fleet), fleet.field
     return {
         f"Batch script, {form}": [[sys.executable, HERE / "batch.py", dynamics, form, source, fleet.out]],
         f"Bytewax, {form}": bytewax(dynamics, form, source, fleet.out),
     }
 
 
-def copy_and_ours(fleet: Fleet, source: pathlib.Path) -> dict[str, list[Command]]:
-    return {"Copy": [[COPY, source, fleet.out]], "undrift": [fleet.run(source=source)]}
+def copy_and_ours(fleet: Fleet) -> dict[str, list[Command]]:
+    return {"Copy": [[COPY, fleet.field, fleet.out]], "undrift": [fleet.run()]}
 
 
 def files() -> None:
@@ -66,8 +67,8 @@ def files() -> None:
         heading("A fifth of the devices drift", *COLUMNS)
         show("No correction", "", "", "", "", fleet.error(fleet.field))
         flags = {f"undrift {flag}": [fleet.run(flag)] for flag in ("--workers=1", "--hindsight")}
-        others = peers(fleet, fit_peer(fleet), "diagonal", fleet.field)
-        ratios(race(fleet, copy_and_ours(fleet, fleet.field) | flags | others, ROUNDS))
+        others = peers(fleet, "diagonal")
+        ratios(race(fleet, copy_and_ours(fleet) | flags | others, ROUNDS))
 
 
 def slow() -> None:
@@ -76,17 +77,17 @@ def slow() -> None:
         fleet.train(network := fleet.folder / "network", "bayes_forl")
         heading("A small fleet", *COLUMNS)
         show("No correction", "", "", "", "", fleet.error(fleet.field))
-        others = peers(fleet, fit_peer(fleet), "textbook", fleet.field)
+        others = peers(fleet, "textbook")
         particles = {"undrift, particles": [fleet.run(model=network)]}
-        ratios(race(fleet, copy_and_ours(fleet, fleet.field) | others | particles))
+        ratios(race(fleet, copy_and_ours(fleet) | others | particles))
 
 
 def drifted() -> None:
     with made(Shape(drifted=1)) as fleet:
         heading("Every device drifts", *COLUMNS)
         show("No correction", "", "", "", "", fleet.error(fleet.field))
-        others = peers(fleet, fit_peer(fleet), "diagonal", fleet.field)
-        ratios(race(fleet, copy_and_ours(fleet, fleet.field) | others))
+        others = peers(fleet, "diagonal")
+        ratios(race(fleet, copy_and_ours(fleet) | others))
 
 
 def kafka() -> None:
@@ -96,7 +97,8 @@ def kafka() -> None:
             measure([script, "start", "--port", BROKER_PORT, "--dir", log])
             measure([UNDRIFT, "simulate", "--to", topic, *fleet.shape.flags()])
             heading("JSON from Kafka", *COLUMNS)
-            contenders = {f"Bytewax, {form}": bytewax(fit_peer(fleet), form, topic, fleet.out) for form in FORMS}
+            dynamics = fit_peer(fleet)
+            contenders = {f"Bytewax, {form}": bytewax(dynamics, form, topic, fleet.out) for form in FORMS}
             ratios(race(fleet, contenders | {"undrift": [fleet.run("--until-end", source=topic)]}))
         finally:
             measure([script, "stop", "--dir", log])

@@ -91,19 +91,22 @@ impl Screen {
             let (mean, sigma, flat_limit, gain) =
                 (of(&norms.mean), of(&norms.sigma), of(&norms.flat_limit), of(&self.gain));
             let limit = change::<WIDTH>(&mut of(&norms.step_limit), 0, |j, limit| limit * gain[j].max(1.0));
-            let (mut before, mut flat, mut row) = (of(&self.value), of(&self.flat), 0);
-            while row < good {
+            let (mut before, mut flat) = (of(&self.value), of(&self.flat));
+            // Lanes count their good rows and never branch, or the compiler would take them apart.
+            let (mut still_good, mut counts) = ([1.0; WIDTH], [0.0; WIDTH]);
+            for row in 0..good {
                 let mut now = load::<WIDTH>(rows, row * count + at);
                 change::<WIDTH>(&mut now, 0, |j, raw| (raw - mean[j]) / sigma[j]);
                 change::<WIDTH>(&mut flat, 0, |j, flat| repeats(flat, before[j], now[j]));
-                let is_good = |j: usize| ((now[j] - before[j]).abs() <= limit[j]) & (flat[j] <= flat_limit[j]);
-                if !(0..WIDTH).fold(true, |all, j| all & is_good(j)) {
-                    break;
-                }
+                change::<WIDTH>(&mut still_good, 0, |j, so_far| {
+                    let is_good = ((now[j] - before[j]).abs() <= limit[j]) & (flat[j] <= flat_limit[j]);
+                    if is_good { so_far } else { 0.0 }
+                });
+                change::<WIDTH>(&mut counts, 0, |j, count| count + still_good[j]);
                 store(scaled, row * count + at, now);
-                (before, row) = (now, row + 1);
+                before = now;
             }
-            good = row
+            good = counts.into_iter().fold(f64::MAX, f64::min) as usize
         });
         good
     }

@@ -55,6 +55,15 @@ impl ParquetFile {
         (self.writer.bytes_written() + self.writer.in_progress_size()) as u64
     }
 
+    /// The size of the row group that it holds in memory.
+    pub fn held_bytes(&self) -> usize {
+        self.writer.in_progress_size()
+    }
+
+    pub fn end_group(&mut self) -> Result<()> {
+        self.writer.flush().map_err(|cause| Error::writing(&self.path, cause))
+    }
+
     pub fn close(self) -> Result<()> {
         self.writer.close().map(drop).map_err(|cause| Error::writing(&self.path, cause))
     }

@@ -17,7 +17,7 @@ use crate::io::time::now;
 /// A live stream's batches are tiny, and each write has its price. So they are gathered to so many rows or batches.
 const GATHERED_ROWS: usize = 2048;
 const GATHERED_BATCHES: usize = 64;
-/// Each open file holds a row group in memory.
+/// Rows of so many dates may come mixed before their files get small.
 const MOST_OPEN: usize = 8;
 
 /// How a run's files are made.
@@ -93,6 +93,7 @@ impl Sink {
                 let done = open.remove(if is_full { open.len() - 1 } else { 0 });
                 self.closed.push(finish(done, &filing)?);
             }
+            share_memory(open, filing.group_bytes)?;
         }
         Ok(())
     }
@@ -107,6 +108,19 @@ impl Sink {
         }
         Ok(std::mem::take(&mut self.closed))
     }
+}
+
+/// A table's open files hold one row group's worth of rows between them. The one that has waited longest gives way.
+fn share_memory(open: &mut [(Segment, TableFile)], mut room: usize) -> Result<()> {
+    for (_, file) in open.iter_mut().rev() {
+        if let TableFile::Parquet(file) = file {
+            match room.checked_sub(file.held_bytes()) {
+                Some(left) => room = left,
+                None => file.end_group()?,
+            }
+        }
+    }
+    Ok(())
 }
 
 fn finish((segment, file): (Segment, TableFile), filing: &Filing) -> Result<Segment> {
@@ -136,4 +150,29 @@ fn by_day(batch: &RecordBatch, column: Option<&str>) -> Result<Vec<(Option<i64>,
     let mut days: BTreeMap<i64, Vec<u32>> = BTreeMap::new();
     stamps.values().iter().zip(0..).for_each(|(&stamp, row)| days.entry(day_of(stamp)).or_default().push(row));
     days.into_iter().map(|(day, rows)| Ok((Some(day), take_record_batch(batch, &UInt32Array::from(rows))?))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::{ArrayRef, Float64Array, TimestampSecondArray};
+
+    use super::*;
+
+    #[test]
+    fn the_files_of_past_dates_do_not_pile_up_in_memory() {
+        let (folder, group_bytes, rows) = (tempfile::tempdir().unwrap(), 1 << 20, 50_000);
+        let (staging, attempt, format) = (folder.path().to_owned(), String::new(), FileFormat::Parquet);
+        let mut sink = Sink::new(Some(Filing { staging, attempt, format, by_date: true, roll_bytes: u64::MAX, group_bytes }), 0);
+        for day in 0..6 {
+            let times: ArrayRef = Arc::new(TimestampSecondArray::from(vec![86_400 * day; rows]));
+            let values = Arc::new(Float64Array::from_iter_values((0..rows).map(|row| (row as f64).sin())));
+            sink.write(Table::Corrected, &RecordBatch::try_from_iter([("time", times), ("value", values)]).unwrap()).unwrap();
+        }
+        let held = |(_, file): &(_, TableFile)| if let TableFile::Parquet(file) = file { file.held_bytes() } else { 0 };
+        let held = Vec::from_iter(sink.open[Table::Corrected as usize].iter().map(held).map(|bytes| bytes > 0));
+        assert_eq!(held, [false, false, false, false, true, true]);
+        assert!(sink.close().unwrap().iter().all(|segment| segment.bytes > 8 * rows as u64));
+    }
 }
