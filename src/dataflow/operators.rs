@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use timely::container::CapacityContainerBuilder;
 use timely::dataflow::Stream;
@@ -54,7 +55,7 @@ fn estimate<'scope>(
     let scope = parcels.scope();
     let by_device = Exchange::new(|parcel: &Parcel| parcel.worker as u64);
     parcels.binary_frontier(news, by_device, Pipeline, "Devices", move |capability, info| {
-        let again = scope.activator_for(info.address);
+        let (again, worker) = (scope.activator_for(info.address), scope.index());
         let (mut capability, mut waiting) = (Some(capability), BTreeMap::<u64, VecDeque<Parcel>>::new());
         move |(input, frontier), (news, told), output| {
             input.for_each_stamp(|time, parcels| {
@@ -91,6 +92,7 @@ fn estimate<'scope>(
                 earliest(&waiting).inspect(|next| held.downgrade(next));
                 again.activate();
             }
+            job.backlog(worker).store(waiting.len(), Ordering::Relaxed);
         }
     })
 }

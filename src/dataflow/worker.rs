@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -43,6 +43,8 @@ pub struct Job {
     /// Every time before this one has been given out.
     time: AtomicU64,
     is_over: AtomicBool,
+    /// How many epochs wait for each of this process's workers.
+    backlogs: Vec<AtomicUsize>,
 }
 
 type Input = InputHandle<u64, CapacityContainerBuilder<Vec<Parcel>>>;
@@ -51,7 +53,18 @@ impl Job {
     pub fn new(shared: Arc<Shared>, conductor: Option<Conductor>, connector: &Connector) -> Self {
         let (halt, monitor, (reports, time)) = (connector.halt.clone(), connector.monitor.clone(), Default::default());
         let (outlets, is_over) = (conductor.as_ref().and_then(Conductor::outlets), conductor.is_none().into());
-        Self { shared, halt, monitor, conductor: conductor.into(), outlets, reports, time, is_over }
+        let backlogs = (0..shared.brief.workers).map(|_| AtomicUsize::new(0)).collect();
+        Self { shared, halt, monitor, conductor: conductor.into(), outlets, reports, time, is_over, backlogs }
+    }
+
+    pub fn backlog(&self, worker: usize) -> &AtomicUsize {
+        &self.backlogs[worker % self.backlogs.len()]
+    }
+
+    /// The worker that is furthest behind is the first to see room for more rows, but has the least time to read them.
+    fn has_most_time(&self, worker: usize) -> bool {
+        let own = self.backlog(worker).load(Ordering::Relaxed);
+        self.backlogs.iter().all(|other| other.load(Ordering::Relaxed) >= own)
     }
 
     /// Returns once the conductor has no more to give and all is done, or at the first failure.
@@ -96,7 +109,8 @@ impl Job {
         self.monitor.started.store(true, Ordering::Relaxed);
         while !self.is_over.load(Ordering::SeqCst) && !self.halt.has_failed() {
             input.advance_to(self.time.load(Ordering::SeqCst));
-            let pause = self.conduct(&mut input, &probe, worker.peers())?;
+            let may_conduct = self.has_most_time(worker.index());
+            let pause = if may_conduct { self.conduct(&mut input, &probe, worker.peers())? } else { NAP };
             worker.step_or_park(Some(pause.min(NAP)));
         }
         drop(input);

@@ -61,7 +61,8 @@ mod tests {
 
     #[test]
     fn a_beginning_has_the_checksum_of_a_file_that_ends_there_and_every_piece_counts() {
-        let (file, lengths) = (tempfile::NamedTempFile::new().unwrap(), [0, 9, PIECE - 1, PIECE, PIECE + 1, 2 * PIECE + 5]);
+        let (file, lengths) =
+            (tempfile::NamedTempFile::new().unwrap(), [0, 9, PIECE - 1, PIECE, PIECE + 1, 2 * PIECE + 5]);
         let of = |first: u8, length: u64| {
             std::fs::write(file.path(), [first; 5]).and_then(|()| file.as_file().set_len(length)).unwrap();
             of_file(file.path()).unwrap()

@@ -164,11 +164,13 @@ mod tests {
     fn the_files_of_past_dates_do_not_pile_up_in_memory() {
         let (folder, group_bytes, rows) = (tempfile::tempdir().unwrap(), 1 << 20, 50_000);
         let (staging, attempt, format) = (folder.path().to_owned(), String::new(), FileFormat::Parquet);
-        let mut sink = Sink::new(Some(Filing { staging, attempt, format, by_date: true, roll_bytes: u64::MAX, group_bytes }), 0);
+        let mut sink =
+            Sink::new(Some(Filing { staging, attempt, format, by_date: true, roll_bytes: u64::MAX, group_bytes }), 0);
         for day in 0..6 {
             let times: ArrayRef = Arc::new(TimestampSecondArray::from(vec![86_400 * day; rows]));
             let values = Arc::new(Float64Array::from_iter_values((0..rows).map(|row| (row as f64).sin())));
-            sink.write(Table::Corrected, &RecordBatch::try_from_iter([("time", times), ("value", values)]).unwrap()).unwrap();
+            sink.write(Table::Corrected, &RecordBatch::try_from_iter([("time", times), ("value", values)]).unwrap())
+                .unwrap();
         }
         let held = |(_, file): &(_, TableFile)| if let TableFile::Parquet(file) = file { file.held_bytes() } else { 0 };
         let held = Vec::from_iter(sink.open[Table::Corrected as usize].iter().map(held).map(|bytes| bytes > 0));
