@@ -25,7 +25,8 @@
 //! ```
 //!
 //! With `default-features = false`, the crate builds without the command line, Arrow and timely.
-//! Some types implement serde's traits for undrift's own files; their serialised form is no part of the API.
+//! Some types implement serde's traits for undrift's own files; their serialised form is no part of the API, and
+//! neither is anything that these pages hide.
 
 #![deny(missing_docs)]
 // Without the command line, nothing calls the parts that only training and the tables need.

@@ -19,7 +19,7 @@ LOG = logging.getLogger("undrift")
 TABLES = ("corrected", "corrections", "posteriors", "episodes", "alarms", "rejected")
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Results:
     """The six tables of a run, each of the same kind as the logs were, and its summary."""
 

@@ -152,7 +152,7 @@ impl Interval {
 }
 
 /// What is believed about one channel of one device, in the channel's own units.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Posterior {
     /// The gain in `observed = gain × true + offset`.

@@ -62,8 +62,8 @@ impl Corrector {
         Self::from_setup(Setup::with_defaults(model))
     }
 
-    /// As [`Corrector::new`], with the `[correction]`, `[channels.NAME]`, `[alarms]`, `[anchors]`
-    /// and `[fleet]` tables of a pipeline file, as TOML.
+    /// As [`Corrector::new`], with the `[correction]`, `[channels.NAME]`, `[alarms]`, `[anchors]`,
+    /// `[fleet]`, `[particles]` and `[aforl]` tables of a pipeline file, as TOML.
     ///
     /// # Errors
     /// If a setting is unknown or wrong, or names a channel that the model lacks.
@@ -147,7 +147,7 @@ impl Corrector {
     /// `row` is in the order of [`Model::columns`], with NaN for a missing value. `time` is in
     /// seconds, or in the units of the numeric time column that the model was trained on. A row
     /// earlier than the last of its episode is [late](Status::Late); after 20 of those on end, the
-    /// clock is taken to have been set back.
+    /// clock is taken to have been set back. At times that the device has been through, it takes 4,096.
     ///
     /// # Errors
     /// If the row has the wrong length or the time is not finite. The row is then not taken.

@@ -46,7 +46,9 @@ impl Packed {
     }
 
     fn unpack(&self) -> Option<Lesson> {
-        postcard::from_bytes(&self.0).ok()
+        let lesson = postcard::from_bytes(&self.0).ok();
+        debug_assert!(lesson.is_some(), "a lesson must unpack as it was packed");
+        lesson
     }
 }
 

@@ -13,7 +13,9 @@ use crate::numeric::stable_hash;
 
 /// Devices are closed so many shards apart, which bounds what one epoch gives.
 pub const SHARDS: u8 = 32;
-/// The sink gets a turn after each parcel, so no more episodes than this wait to be written.
+/// A parcel is full with so many rows, or devices. The rest of the dataflow gets its turn between parcels, and the
+/// fleet's news takes several turns of every worker to come round.
+const FULL_ROWS: usize = 2048;
 const MOST_DEVICES: usize = 512;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -108,16 +110,22 @@ impl Parcel {
         };
         let mut devices = Vec::from_iter(by_device(&rows).into_iter().map(|(name, own)| (owner(name, workers), own)));
         devices.sort_by_key(|(worker, _)| *worker);
-        let parcel = |devices: &[(usize, Vec<u32>)]| {
-            let (mut places, mut ends) = (Vec::new(), Vec::new());
-            for (_, own) in devices {
-                places.extend_from_slice(own);
-                ends.push(places.len());
+        let order = UInt32Array::from(Vec::from_iter(devices.iter().map(|(_, own)| own.as_slice())).concat());
+        let (rows, mut devices) = (take_record_batch(&rows, &order)?, devices.iter().peekable());
+        let (mut parcels, mut start) = (Vec::new(), 0);
+        while let Some(&&(worker, _)) = devices.peek() {
+            let (mut ends, mut end) = (Vec::new(), 0);
+            while let Some((_, own)) =
+                devices.next_if(|next| next.0 == worker && end < FULL_ROWS && ends.len() < MOST_DEVICES)
+            {
+                end += own.len();
+                ends.push(end);
             }
-            let rows = take_record_batch(&rows, &UInt32Array::from(places.clone()))?.into();
-            Ok(Self { worker: devices[0].0, order: Order::Rows(Share { rows, ends, places, read_at }) })
-        };
-        devices.chunk_by(|a, b| a.0 == b.0).flat_map(|own| own.chunks(MOST_DEVICES)).map(parcel).collect()
+            let (rows, places) = (rows.slice(start, end).into(), order.values()[start..start + end].to_vec());
+            parcels.push(Self { worker, order: Order::Rows(Share { rows, ends, places, read_at }) });
+            start += end;
+        }
+        Ok(parcels)
     }
 }
 

@@ -121,7 +121,7 @@ impl Applier {
         let weights =
             self.matrix_row(channel).map(|mix| (0..self.decided.len()).map(|other| weight(mix, other)).collect());
         // The audit trail has one row for a channel and a row, however often it changed there.
-        let is_this = |event: &Event| matches!(event, Event::Applied { channel: other, from_row, .. } if (*other, *from_row) == (channel, row));
+        let is_this = |event: &Event| event.applies(channel, row);
         let anchored = |event: &Event| is_this(event) && matches!(event, Event::Applied { reason: Reason::Anchor, .. });
         let reason = if reason == Reason::Drift && events.iter().any(anchored) { Reason::Anchor } else { reason };
         events.retain(|event| !is_this(event));

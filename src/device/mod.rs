@@ -77,6 +77,13 @@ pub enum Event {
     },
 }
 
+impl Event {
+    /// Whether it changes what is applied to this channel from this row on.
+    fn applies(&self, channel: usize, row: u64) -> bool {
+        matches!(*self, Self::Applied { channel: other, from_row, .. } if (other, from_row) == (channel, row))
+    }
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Device {
     tracker: Tracker,
@@ -175,6 +182,8 @@ impl Device {
     }
 
     /// Takes the next row, which is not late. Afterwards [`Device::applier`] is for that row.
+    ///
+    /// Whatever this does for every row, [`Device::glide`] must do too, or [`Device::may_glide`] rule out.
     #[inline(always)]
     pub fn push(&mut self, setup: &Setup, seconds: f64, row: &[f64], learn: bool, events: &mut Vec<Event>) {
         let (belief, elapsed, earlier) = (setup.belief(), self.last_seconds.map(|last| seconds - last), events.len());
@@ -306,8 +315,8 @@ impl Device {
             let Some(marginal) = &self.tracker.marginals[channel] else { continue };
             if let Some(episode) = &self.episode {
                 // This row's step may have been taken already.
-                let is_this = |event: &Event| matches!(event, Event::Applied { channel: other, from_row, .. } if (*other, *from_row) == (channel, self.rows));
-                let stepped = policy.max_step.is_finite() && (episode.rows == 0 || events.iter().any(is_this));
+                let is_changed = || events.iter().any(|event| event.applies(channel, self.rows));
+                let stepped = policy.max_step.is_finite() && (episode.rows == 0 || is_changed());
                 // One value alone may be a spike, so it does not start a correction of a healthy channel.
                 let hasty =
                     occasion == Reason::Drift && self.tracker.screen.alone[channel] && !episode.suspected[channel];

@@ -13,7 +13,7 @@ pub const ONE: f64 = (1u64 << 24) as f64;
 /// No value counts as larger, so that the sums of a billion lessons fit.
 const LARGEST: f64 = 500.0;
 /// So many neighbouring bins of scores are one sum. A sum for each would make thousands of changes in an
-/// epoch, and one for all would make every change long.
+/// epoch, and one for all would make every change long. Models and checkpoints store these sums.
 pub const BINS_OF_A_SLOT: u16 = 32;
 
 pub type Sums<Value> = BTreeMap<Slot, Vec<Value>>;

@@ -8,7 +8,8 @@ use std::path::Path;
 use rayon::prelude::*;
 use twox_hash::XxHash3_64;
 
-/// A file is read in pieces of this size on all cores, and their checksums are chained.
+/// A file's checksum chains those of its pieces, which a pool of threads can share out. Checkpoints store
+/// checksums, so this size is part of their format.
 const PIECE: u64 = 32 << 20;
 
 pub fn of_file(path: &Path) -> std::io::Result<u64> {
@@ -24,10 +25,14 @@ pub fn of_beginnings(path: &Path, lengths: impl IntoIterator<Item = u64>) -> std
         let within = lengths.iter().copied().filter(|length| length / PIECE == piece);
         of_stretches(path, piece * PIECE, within.chain([longest.min((piece + 1) * PIECE)]))
     };
-    let pieces: Vec<Vec<u64>> = (0..=longest / PIECE).into_par_iter().map(of_piece).collect::<std::io::Result<_>>()?;
+    // Outside a pool, rayon would start its global one, which does not survive a fork of Python.
+    let pieces: Vec<std::io::Result<Vec<u64>>> = match rayon::current_thread_index() {
+        Some(_) => (0..=longest / PIECE).into_par_iter().map(of_piece).collect(),
+        None => (0..=longest / PIECE).map(of_piece).collect(),
+    };
     let (mut earlier, mut digests) = (0, Vec::new());
     for piece in pieces {
-        digests.extend(piece.into_iter().map(|own| of_value(&(earlier, own))));
+        digests.extend(piece?.into_iter().map(|own| of_value(&(earlier, own))));
         earlier = digests.pop().unwrap_or(earlier);
     }
     Ok(digests)
@@ -68,7 +73,9 @@ mod tests {
             of_file(file.path()).unwrap()
         };
         let (others, wholes) = (lengths.map(|length| of(2, length)), lengths.map(|length| of(1, length)));
-        assert_eq!(of_beginnings(file.path(), lengths).unwrap(), wholes);
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap();
+        assert_eq!(pool.install(|| of_beginnings(file.path(), lengths)).unwrap(), wholes);
+        assert_eq!(wholes[5], 0, "stored checksums must stay the same");
         let distinct = std::collections::HashSet::<&u64>::from_iter(wholes.iter().chain(&others[1..]));
         assert_eq!(distinct.len(), 2 * lengths.len() - 1);
     }

@@ -46,6 +46,7 @@ use arrow::error::ArrowError;
 
 use crate::error::{Error, Result};
 
+#[doc(hidden)]
 impl From<ArrowError> for Error {
     fn from(cause: ArrowError) -> Self {
         Self::failure(format!("a table could not be transformed: {cause}. Check the types of the input's columns."))

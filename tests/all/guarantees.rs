@@ -106,6 +106,28 @@ fn the_library_agrees_with_the_command() {
     assert_eq!(folder.table("alarms").len(), alarms);
 }
 
+/// To look for repeats, undrift takes each row by itself.
+#[test]
+fn runs_of_rows_that_are_taken_at_once_give_what_single_rows_do() {
+    let (folder, log) = (Folder::with_model(), troubled());
+    let paused = log.clone().with("learn", (0..log.len()).map(|row| f64::from(row % 97 > 5)).collect());
+    let holed = log.picked((0..log.len()).filter(|row| row % 83 > 2 && row % 331 > 20));
+    let period = format!("--from {} --until {}", log.time(ROWS + 33), log.time(7 * ROWS + 70)).replace(" 0", "T0");
+    for (log, flags) in [
+        (&log, "--set output.standard_errors=true"),
+        (&log, &period),
+        (&log, "--set input.episode= --set episodes.max_rows=77"),
+        (&paused, ""),
+        (&holed, ""),
+    ] {
+        let results = ["true", "false"].map(|dedupe| {
+            assert_ne!(folder.run(log, &format!("{flags} --set input.dedupe={dedupe}"))["rows_changed"], 0);
+            folder.results("out")
+        });
+        assert!(results[0] == results[1], "{flags}");
+    }
+}
+
 #[test]
 fn the_library_marks_a_late_row_and_refuses_a_wrong_one() {
     let (folder, log) = (Folder::with_model(), Log::healthy(1, 1, 3));

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{SIGNATURE, VERSION, damaged};
+use super::{SEAL, damaged};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -43,8 +43,8 @@ impl BlobWriter {
         let path = folder.join(&name);
         let mut file =
             BufWriter::with_capacity(1 << 18, File::create(&path).map_err(|cause| Error::writing(&path, cause))?);
-        file.write_all(SIGNATURE)
-            .and_then(|()| file.write_all(&VERSION.to_le_bytes()))
+        file.write_all(SEAL.signature)
+            .and_then(|()| file.write_all(&SEAL.version.to_le_bytes()))
             .map_err(|cause| Error::writing(&path, cause))?;
         Ok(Self { blob: Blob { name, entries: 0, seat, checksum: None }, path, file, buffer: Vec::new() })
     }
@@ -74,7 +74,7 @@ impl Blob {
     pub fn read(&self, folder: &Path, mut take: impl FnMut(&str, Entry<'_>) -> Result<()>) -> Result<()> {
         let path = &folder.join(&self.name);
         let mut file = BufReader::with_capacity(1 << 18, File::open(path).map_err(|cause| damaged(path, cause))?);
-        file.read_exact(&mut [0; SIGNATURE.len() + size_of::<u32>()]).map_err(|cause| damaged(path, cause))?;
+        file.read_exact(&mut [0; SEAL.signature.len() + size_of::<u32>()]).map_err(|cause| damaged(path, cause))?;
         let mut parts = <[Vec<u8>; 2]>::default();
         for _ in 0..self.entries {
             for part in &mut parts {

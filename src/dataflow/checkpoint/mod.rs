@@ -21,11 +21,11 @@ pub use store::Store;
 use std::path::Path;
 
 use crate::error::Error;
+use crate::sealed::Seal;
 
-/// Every file of a checkpoint begins with these. Postcard has no field names, so any change to what
+/// Every file of a checkpoint begins with this signature and version. Postcard has no field names, so any change to what
 /// is stored needs a new version, and a reader for the old one.
-const SIGNATURE: &[u8; 8] = b"UNDRIFTC";
-const VERSION: u32 = 1;
+const SEAL: Seal = Seal { signature: b"UNDRIFTC", version: 1 };
 
 fn damaged(path: &Path, why: impl std::fmt::Display) -> Error {
     Error::failure(format!(

@@ -1,19 +1,17 @@
-//! The folder of checkpoints. A ledger's file is a signature, the format's version, a checksum of the
-//! rest, and the ledger in postcard's encoding.
+//! The folder of checkpoints. A ledger's file is [sealed](crate::sealed).
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use twox_hash::XxHash3_64;
-
-use super::{Ledger, SIGNATURE, VERSION, damaged};
+use super::{Ledger, SEAL, damaged};
 use crate::error::{Error, Result};
 use crate::files::{replace, sync_folder};
 use crate::io::digest;
 use crate::model::Model;
 use crate::progress::Progress;
+use crate::sealed::Flaw;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
@@ -77,33 +75,22 @@ impl Store {
 
     pub fn read(path: &Path) -> Result<Ledger> {
         let bytes = fs::read(path).map_err(|cause| Error::reading(path, cause))?;
-        let rest =
-            bytes.strip_prefix(SIGNATURE).ok_or_else(|| damaged(path, "it does not begin as a checkpoint does"))?;
-        let parts = rest.split_first_chunk().and_then(|(version, rest)| Some((version, rest.split_first_chunk()?)));
-        let (version, (checksum, body)) = parts.ok_or_else(|| damaged(path, "it is cut short"))?;
-        let version = u32::from_le_bytes(*version);
-        if XxHash3_64::oneshot_with_seed(version.into(), body) != u64::from_le_bytes(*checksum) {
-            return Err(damaged(path, "its checksum is wrong"));
-        }
-        if version != VERSION {
-            return Err(Error::failure(format!(
-                "the checkpoint {} has format version {version}, and this undrift reads up to {VERSION}. It is from a newer release: upgrade undrift.",
-                path.display()
-            )));
-        }
-        postcard::from_bytes(body).map_err(|cause| damaged(path, cause))
+        SEAL.open(&bytes).map(|(ledger, _)| ledger).map_err(|flaw| match flaw {
+            Flaw::Foreign => damaged(path, "it does not begin as a checkpoint does"),
+            Flaw::Damaged => damaged(path, "it is cut short, or its checksum is wrong"),
+            Flaw::Newer(version) => Error::failure(format!(
+                "the checkpoint {} has format version {version}, and this undrift reads up to {}. Unless it is damaged, it is from a newer release: upgrade undrift.",
+                path.display(),
+                SEAL.version
+            )),
+        })
     }
 
     pub fn write(&mut self, ledger: &Ledger, stage: Stage) -> Result<()> {
         let path = self.path(ledger.number, stage);
-        let body = postcard::to_stdvec(ledger).map_err(|cause| Error::writing(&path, cause))?;
-        let checksum = XxHash3_64::oneshot_with_seed(VERSION.into(), &body).to_le_bytes();
+        let (bytes, _) = SEAL.close(ledger)?;
         sync_folder(&self.folder);
-        replace(&path, |file| {
-            [SIGNATURE.as_slice(), &VERSION.to_le_bytes(), &checksum, &body]
-                .iter()
-                .try_for_each(|part| file.write_all(part))
-        })?;
+        replace(&path, |file| file.write_all(&bytes))?;
         self.needs.insert(ledger.number, needs(ledger));
         Ok(())
     }

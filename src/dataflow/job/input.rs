@@ -155,7 +155,7 @@ fn anchor_topics(run: &Run<'_>) -> Vec<String> {
 fn open_files(run: &Run<'_>, keeper: &mut Keeper, files: Vec<InputFile>, mut read: FilesRead) -> Result<Opened> {
     let Run { pipeline, connector, .. } = run;
     let is_new = read.inventory.is_empty();
-    let [current, gained] = read.inventory.sort(files, connector)?;
+    let [current, gained] = pipeline.run.in_parallel(|| read.inventory.sort(files, connector))?;
     let leeway = match () {
         () if pipeline.correction.hindsight => Leeway::Nothing,
         () if !keeper.is_recorded => Leeway::Policies,

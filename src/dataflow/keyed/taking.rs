@@ -76,6 +76,7 @@ impl Taking<'_> {
         taken
     }
 
+    /// Takes any row. [`Taking::glide`] must stay in step with this.
     #[inline(always)]
     fn take(&mut self, state: &mut Keyed, row: usize, seconds: f64, values: &[f64], spare: &mut Vec<f64>) {
         let Self { rows, shared, knowledge, records } = self;

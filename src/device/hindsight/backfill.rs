@@ -87,7 +87,7 @@ impl Device {
             }
             for (episode, &end) in record.episodes.iter_mut().zip(&ends) {
                 let (marginal, causal) =
-                    (&pieces[pieces.partition_point(|piece| piece.0 < end).max(1) - 1].1, episode.posteriors[channel]);
+                    (&pieces[pieces.partition_point(|piece| piece.0 < end).max(1) - 1].1, &episode.posteriors[channel]);
                 let (abstaining, heard, forecast) =
                     (episode.process_changed, episode.heard[channel], Some(causal.forecast));
                 let known =

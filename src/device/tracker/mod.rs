@@ -180,7 +180,7 @@ impl Tracker {
         self.restart_blocks(setup.belief());
     }
 
-    /// Returns whether the posterior was refreshed.
+    /// Returns whether the posterior was refreshed. [`Tracker::glide`] must stay in step with this.
     #[inline(always)]
     pub fn observe(&mut self, setup: &Setup, row: &[f64], tick: Tick) -> bool {
         let belief = setup.belief();

@@ -55,7 +55,7 @@ impl ParquetFile {
         (self.writer.bytes_written() + self.writer.in_progress_size()) as u64
     }
 
-    /// The size of the row group that it holds in memory.
+    /// The encoded size of the row group that it holds in memory.
     pub fn held_bytes(&self) -> usize {
         self.writer.in_progress_size()
     }
