@@ -96,7 +96,6 @@ class Fleet:
 
 
 @contextlib.contextmanager
-def made(shape: Shape) -> Iterator[Fleet]:
-    """Its files are in memory."""
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+def made(shape: Shape, in_memory: bool = True) -> Iterator[Fleet]:
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if in_memory else None) as folder:
         yield Fleet(pathlib.Path(folder), shape)

@@ -15,10 +15,10 @@ def point(fleet: Fleet, name: object, millions: float, *commands: Command, round
     show(name, millions, cost.seconds, millions / cost.seconds, cost.mebibytes, megabytes(fleet.out / "checkpoints"))
 
 
-def curve(title: str, shapes: dict[str, Shape]) -> None:
+def curve(title: str, shapes: dict[str, Shape], in_memory: bool = True) -> None:
     heading(title, *COLUMNS)
     for name, shape in shapes.items():
-        with made(shape) as fleet:
+        with made(shape, in_memory) as fleet:
             point(fleet, name, shape.millions, fleet.run())
 
 
@@ -46,7 +46,13 @@ def devices() -> None:
 
 
 def million() -> None:
-    curve("Devices of 4 channels", {"1,000,000": Shape(1_000_000, episodes=1, rows=10, channels=4)})
+    """On disk, since the devices need the memory."""
+    curve("Devices of 4 channels", {"1,000,000": Shape(1_000_000, 1, rows=10, channels=4)}, in_memory=False)
+
+
+def turns() -> None:
+    """Each epoch has one row of each device, as when a large fleet reports live."""
+    curve("Devices that take turns", {"25,000": Shape(25_000, 1, rows=400)})
 
 
 def channels() -> None:

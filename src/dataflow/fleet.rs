@@ -2,7 +2,6 @@
 //! a difference; the sums by cohort are kept up to date from those alone.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use differential_dataflow::AsCollection;
 use differential_dataflow::operators::CountTotal;
@@ -10,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use timely::dataflow::Stream;
 use timely::dataflow::operators::vec::Map;
 
+use crate::forecast::Cohort;
 use crate::forecast::knowledge::Knowledge;
 use crate::forecast::lesson::Slot;
 use crate::forecast::window::Change;
@@ -21,9 +21,9 @@ pub const LAG: u64 = 3;
 #[derive(Clone, Serialize, Deserialize)]
 pub enum News {
     /// A cohort's sum now has this value, or with `times` of −1 no longer has it.
-    Sum { cohort: Arc<str>, slot: Slot, values: Vec<i64>, times: i64 },
+    Sum { cohort: Cohort, slot: Slot, values: Vec<i64>, times: i64 },
     /// A cohort's new scores in order, which its adaptive sets follow.
-    Scores { cohort: String, scores: Vec<(u32, u16)> },
+    Scores { cohort: Cohort, scores: Vec<(u32, u16)> },
 }
 
 /// Both streams carry each record's time.

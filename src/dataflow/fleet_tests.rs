@@ -70,9 +70,9 @@ fn the_incremental_sums_equal_a_fresh_computation_after_every_epoch() {
             });
             for (epoch, lessons) in (0..).zip(&epochs) {
                 let mut changes = Changes::default();
-                lessons
-                    .iter()
-                    .for_each(|(cohort, device, lesson)| window.take(cohort, device, lesson.clone(), &mut changes));
+                lessons.iter().for_each(|(cohort, device, lesson)| {
+                    window.take(&cohort.as_str().into(), device, lesson.clone(), &mut changes)
+                });
                 changes
                     .into_list()
                     .into_iter()

@@ -9,6 +9,7 @@ use super::report::Report;
 use super::shift::ShiftWatch;
 use super::summary::{Attention, Counts};
 use crate::device::AlarmKind;
+use crate::forecast::Cohort;
 use crate::forecast::lesson::Lesson;
 use crate::forecast::settings::FleetSettings;
 use crate::forecast::window::{Change, Changes, Window};
@@ -27,7 +28,7 @@ const KINDS: [AlarmKind; 6] = [
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Bulletin {
     pub device: String,
-    pub cohort: String,
+    pub cohort: Cohort,
     /// This is its first.
     pub arrives: bool,
     pub episodes_ended: u64,
@@ -69,7 +70,7 @@ pub struct Digest {
 pub struct Intake {
     window: Window,
     /// By cohort; `None` where devices are to be independent of one another.
-    watches: Option<BTreeMap<String, ShiftWatch>>,
+    watches: Option<BTreeMap<Cohort, ShiftWatch>>,
     /// Alarms before this stamp are not written.
     from: i64,
     /// How many of those written are open, by kind.

@@ -15,7 +15,7 @@ use crate::numeric::stable_hash;
 pub const SHARDS: u8 = 32;
 /// A parcel is full with so many rows, or devices. The rest of the dataflow gets its turn between parcels, and the
 /// fleet's news takes several turns of every worker to come round.
-const FULL_ROWS: usize = 2048;
+const FULL_ROWS: usize = 4096;
 const MOST_DEVICES: usize = 512;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -110,20 +110,21 @@ impl Parcel {
         };
         let mut devices = Vec::from_iter(by_device(&rows).into_iter().map(|(name, own)| (owner(name, workers), own)));
         devices.sort_by_key(|(worker, _)| *worker);
-        let order = UInt32Array::from(Vec::from_iter(devices.iter().map(|(_, own)| own.as_slice())).concat());
-        let (rows, mut devices) = (take_record_batch(&rows, &order)?, devices.iter().peekable());
-        let (mut parcels, mut start) = (Vec::new(), 0);
-        while let Some(&&(worker, _)) = devices.peek() {
-            let (mut ends, mut end) = (Vec::new(), 0);
-            while let Some((_, own)) =
-                devices.next_if(|next| next.0 == worker && end < FULL_ROWS && ends.len() < MOST_DEVICES)
-            {
-                end += own.len();
-                ends.push(end);
+        let mut parcels = Vec::new();
+        // A worker's parcels are slices of one batch, which keeps no other worker's rows in memory.
+        for devices in devices.chunk_by(|a, b| a.0 == b.0) {
+            let order = UInt32Array::from(Vec::from_iter(devices.iter().map(|(_, own)| own.as_slice())).concat());
+            let (rows, mut start, mut ends) = (take_record_batch(&rows, &order)?, 0, Vec::new());
+            for &(worker, ref own) in devices {
+                let count = ends.last().unwrap_or(&0) + own.len();
+                ends.push(count);
+                if count >= FULL_ROWS || ends.len() == MOST_DEVICES || start + count == order.len() {
+                    let (rows, places) = (rows.slice(start, count).into(), order.values()[start..][..count].to_vec());
+                    let share = Share { rows, ends: std::mem::take(&mut ends), places, read_at };
+                    parcels.push(Self { worker, order: Order::Rows(share) });
+                    start += count;
+                }
             }
-            let (rows, places) = (rows.slice(start, end).into(), order.values()[start..start + end].to_vec());
-            parcels.push(Self { worker, order: Order::Rows(Share { rows, ends, places, read_at }) });
-            start += end;
         }
         Ok(parcels)
     }
@@ -136,6 +137,26 @@ mod tests {
     use arrow::array::{ArrayRef, StringArray};
 
     use super::*;
+
+    #[test]
+    fn every_row_is_in_one_parcel_with_the_rest_of_its_device() {
+        let name = |row: usize| if row.is_multiple_of(2) { "giant".to_owned() } else { (row % 4001).to_string() };
+        let devices = Arc::new(StringArray::from_iter_values((0..20_000).map(name))) as ArrayRef;
+        let (mut places, mut names) = (Vec::new(), Vec::new());
+        for Parcel { worker, order } in
+            Parcel::split(&[RecordBatch::try_from_iter([("device", devices)]).unwrap()], 3, 0).unwrap()
+        {
+            let Order::Rows(share) = order else { panic!("these are rows") };
+            let column = share.rows.batch.column(DEVICE).as_string::<i32>();
+            assert!(share.ends.len() <= MOST_DEVICES && share.ends.last() == Some(&share.places.len()));
+            assert!(column.iter().zip(&share.places).all(|(own, &place)| own.unwrap() == name(place as usize)));
+            names.extend(share.ends.iter().map(|end| column.value(end - 1).to_owned()));
+            assert!(column.iter().all(|own| owner(own.unwrap(), 3) == worker));
+            places.extend(share.places);
+        }
+        places.sort_unstable();
+        assert_eq!((places, names.len()), (Vec::from_iter(0..20_000), 4002));
+    }
 
     #[test]
     fn a_parcel_survives_the_trip_between_processes() {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::Cohort;
 use super::conformal::{Adaptation, radius};
 use super::habits::Habits;
 use super::lesson::{ONE, Slot, Sums, add_times};
@@ -43,7 +44,7 @@ pub struct Knowledge {
     pool: Sums<i64>,
     adaptations: BTreeMap<String, Vec<Adaptation>>,
     #[serde(skip)]
-    priors: HashMap<String, Arc<Prior>>,
+    priors: HashMap<Cohort, Arc<Prior>>,
 }
 
 fn episodes(sums: &Sums<f64>) -> f64 {
@@ -114,7 +115,7 @@ impl Knowledge {
         let adaptations = self.adaptations.get(cohort).into_iter().flatten().filter(|_| self.settings.adaptive);
         radii.iter_mut().zip(adaptations).for_each(|(radius, own)| *radius = own.applied_to(*radius));
         let prior = Arc::new(Prior { groups: (0..).zip(&self.groups).map(group).collect(), radii });
-        self.priors.insert(cohort.to_owned(), prior.clone());
+        self.priors.insert(cohort.into(), prior.clone());
         prior
     }
 

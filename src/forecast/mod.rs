@@ -36,3 +36,7 @@ pub const REGIMES: [Regime; 4] = [Regime::Sparse, Regime::Steady, Regime::Wander
 
 /// A probability for each of [`REGIMES`].
 pub type ByRegime = [f64; 4];
+
+/// A cohort's name. The usual one is empty, and empty `String`s point at no memory, which makes comparing them
+/// very slow on some processors.
+pub type Cohort = std::sync::Arc<str>;

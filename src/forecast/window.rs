@@ -1,30 +1,28 @@
 //! Keeps each cohort's latest lessons, and says what enters and what leaves.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::Cohort;
 use super::lesson::{Lesson, Slot, Sums};
 
 type Name = (String, u64);
 
-/// A sum to add; a retraction is negated. The usual cohort has no name, and comparing empty `String`s, which
-/// point at no memory, takes some processors a hundred times longer.
-pub type Change = ((Arc<str>, Slot), Vec<i64>);
+/// A sum to add; a retraction is negated.
+pub type Change = ((Cohort, Slot), Vec<i64>);
 
 /// What some lessons have changed, by cohort.
 #[derive(Default)]
-pub struct Changes(BTreeMap<String, Sums<i64>>);
+pub struct Changes(BTreeMap<Cohort, Sums<i64>>);
 
 impl Changes {
-    fn add(&mut self, cohort: &str, lesson: &Lesson, sign: i64) {
-        lesson.add_to(self.0.entry(cohort.to_owned()).or_default(), sign);
+    fn add(&mut self, cohort: &Cohort, lesson: &Lesson, sign: i64) {
+        lesson.add_to(self.0.entry(cohort.clone()).or_default(), sign);
     }
 
     pub fn into_list(self) -> Vec<Change> {
-        let of = |(cohort, sums): (String, Sums<i64>)| {
-            let cohort = Arc::<str>::from(cohort);
+        let of = |(cohort, sums): (Cohort, Sums<i64>)| {
             sums.into_iter().map(move |(slot, values)| ((cohort.clone(), slot), values))
         };
         self.0.into_iter().flat_map(of).collect()
@@ -35,8 +33,8 @@ impl Changes {
 pub struct Window {
     lessons: usize,
     /// By cohort, the oldest first.
-    queues: BTreeMap<String, VecDeque<Name>>,
-    held: HashMap<Name, (String, Lesson)>,
+    queues: BTreeMap<Cohort, VecDeque<Name>>,
+    held: HashMap<Name, (Cohort, Lesson)>,
 }
 
 impl Window {
@@ -46,7 +44,7 @@ impl Window {
     }
 
     /// A revision takes its original's place, unless that has left or never entered.
-    pub fn take(&mut self, cohort: &str, device: &str, lesson: Lesson, changes: &mut Changes) {
+    pub fn take(&mut self, cohort: &Cohort, device: &str, lesson: Lesson, changes: &mut Changes) {
         let name = (device.to_owned(), lesson.number);
         if let Some((cohort, held)) = self.held.get_mut(&name) {
             changes.add(cohort, held, -1);
@@ -54,8 +52,8 @@ impl Window {
             *held = lesson;
         } else if !lesson.revised {
             changes.add(cohort, &lesson, 1);
-            self.held.insert(name.clone(), (cohort.to_owned(), lesson));
-            let queue = self.queues.entry(cohort.to_owned()).or_default();
+            self.held.insert(name.clone(), (cohort.clone(), lesson));
+            let queue = self.queues.entry(cohort.clone()).or_default();
             queue.push_back(name);
             let oldest = (queue.len() > self.lessons).then(|| queue.pop_front()).flatten();
             oldest.and_then(|name| self.held.remove(&name)).inspect(|(cohort, old)| changes.add(cohort, old, -1));

@@ -211,7 +211,7 @@ impl Keyed {
     fn open(&mut self, rows: &Rows, row: usize, shared: &Shared, knowledge: &mut Knowledge, records: &mut Records) {
         let id = rows.episodes.as_ref().map_or(EpisodeId::Number(self.opened), |ids| ids.get(row));
         let part = self.parts.open(&id);
-        rows.cohort(row).into_iter().for_each(|cohort| self.bulletin.cohort = cohort);
+        rows.cohort(row).into_iter().for_each(|cohort| self.bulletin.cohort = cohort.into());
         if let Some(device) = self.machine.device() {
             device.advise(knowledge.prior(&self.bulletin.cohort));
             if let Some(forecast) = shared.forecasts.get(&self.bulletin.device, &id).filter(|_| part == 0) {

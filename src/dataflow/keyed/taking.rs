@@ -10,6 +10,8 @@ use crate::forecast::knowledge::Knowledge;
 
 /// So many rows are turned from columns into rows at a time.
 const TILE_ROWS: usize = 64;
+/// Fewer are quicker taken one by one.
+const FEWEST_GLIDED: usize = 6;
 
 /// Working memory, which all of a worker's devices share.
 #[derive(Default)]
@@ -54,7 +56,8 @@ impl Taking<'_> {
     fn glide(&mut self, state: &mut Keyed, first: usize, seconds: &[f64], tile: &[f64], spare: &mut Vec<f64>) -> usize {
         let (setup, Self { rows, shared, .. }) = (&self.shared.setup, self);
         let (Some(open), Some(device)) = (&mut state.episode, state.machine.device()) else { return 0 };
-        if shared.dedupe || !open.is_open || !open.written || !device.may_glide(setup) {
+        if seconds.len() < FEWEST_GLIDED || shared.dedupe || !open.is_open || !open.written || !device.may_glide(setup)
+        {
             return 0;
         }
         let mut last = open.span[1];
