@@ -9,7 +9,15 @@ import scaling
 from timing import CORES
 
 CONTESTS = contest.files, contest.slow, contest.drifted, contest.kafka
-CURVES = scaling.rows, scaling.devices, scaling.million, scaling.turns, scaling.channels, scaling.episodes, scaling.workers
+CURVES = (
+    scaling.rows,
+    scaling.devices,
+    scaling.million,
+    scaling.turns,
+    scaling.channels,
+    scaling.episodes,
+    scaling.workers,
+)
 PARTS = {part.__name__: part for part in CONTESTS + CURVES}
 
 if __name__ == "__main__":

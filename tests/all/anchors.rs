@@ -289,7 +289,7 @@ fn the_library_takes_anchors_late_and_withdraws_them() {
     corrector
         .anchor(Anchor::reading("heat", time(at), healthy.column("heat")[at]).with_uncertainty(0.001).with_id("r"))
         .unwrap();
-    let heat = corrector.posterior()[2];
+    let heat = corrector.posterior()[2].clone();
     assert!((heat.bias.mean - 0.05).abs() < 0.03 && heat.verdict == Verdict::Drifted, "{heat:?}");
     corrector.anchor(Anchor::withdrawn("r")).unwrap();
     assert!(corrector.posterior().iter().zip(&before).all(|(now, was)| (now.bias.high - was.bias.high).abs() < 1e-6));

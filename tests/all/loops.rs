@@ -66,7 +66,7 @@ fn a_crank_that_is_steered_by_a_networks_corrections_stays_on_course_for_500_epi
         for _ in 0..ROWS {
             let [read, reach, lift] = crank::turn(&mut angle, load, &mut random);
             // The action is logged with its row, so it rests on the correction as of the row before.
-            let known = corrector.posterior()[0];
+            let known = corrector.posterior()[0].clone();
             gust = 0.9 * gust + 0.3 * normal(&mut random);
             load = (wanted - (read + bias_in(episode) - known.offset) / known.gain.mean + gust).clamp(-1.0, 1.0);
             time += 1.0;

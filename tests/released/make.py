@@ -32,7 +32,9 @@ with tempfile.TemporaryDirectory() as fleet:
     run(f"simulate --out {fleet} --devices 2 --episodes 12 --rows 64 --drifted 0")
     reference, field = (pl.read_parquet(f"{fleet}/{name}.parquet", columns=COLUMNS) for name in ("reference", "field"))
     reference.write_parquet(f"{fleet}/few.parquet")
-    run(f"train {fleet}/few.parquet --model model --actions {','.join(ACTIONS)} --method bayes_forl --set belief.steps=300")
+    run(
+        f"train {fleet}/few.parquet --model model --actions {','.join(ACTIONS)} --method bayes_forl --set belief.steps=300"
+    )
 
 is_first, is_earlier = pl.col("device") == "station-1", pl.col("episode") < 10
 field = field.with_columns(pl.col("flow_m3h") + 15 * (is_first & (pl.col("episode") >= 3)))
