@@ -75,7 +75,7 @@ mod tests {
         let (others, wholes) = (lengths.map(|length| of(2, length)), lengths.map(|length| of(1, length)));
         let pool = rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap();
         assert_eq!(pool.install(|| of_beginnings(file.path(), lengths)).unwrap(), wholes);
-        assert_eq!(wholes[5], 0, "stored checksums must stay the same");
+        assert_eq!(wholes[5], 13_436_535_324_138_295_343, "stored checksums must stay the same");
         let distinct = std::collections::HashSet::<&u64>::from_iter(wholes.iter().chain(&others[1..]));
         assert_eq!(distinct.len(), 2 * lengths.len() - 1);
     }

@@ -55,7 +55,7 @@ impl Evidence {
     /// one another out of the cache.
     #[inline(always)]
     pub fn show(&self, rows: Range<usize>, quirks: &Quirks, values: &mut [f64]) {
-        let width = self.values.len();
+        let width = self.values.len().max(1);
         for (place, column) in self.values.iter().enumerate() {
             values.chunks_exact_mut(width).zip(&column[rows.clone()]).for_each(|(row, value)| row[place] = *value);
         }

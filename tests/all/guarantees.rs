@@ -112,7 +112,8 @@ fn runs_of_rows_that_are_taken_at_once_give_what_single_rows_do() {
     let (folder, log) = (Folder::with_model(), troubled());
     let paused = log.clone().with("learn", (0..log.len()).map(|row| f64::from(row % 97 > 5)).collect());
     let holed = log.picked((0..log.len()).filter(|row| row % 83 > 2 && row % 331 > 20));
-    let period = format!("--from {} --until {}", log.time(ROWS + 33), log.time(7 * ROWS + 70)).replace(" 0", "T0");
+    let [from, until] = [ROWS + 33, 7 * ROWS + 70].map(|row| log.time(row).replace(' ', "T"));
+    let period = format!("--from {from} --until {until}");
     for (log, flags) in [
         (&log, "--set output.standard_errors=true"),
         (&log, &period),
