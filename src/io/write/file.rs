@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchReader};
-use arrow::compute::cast;
+use arrow::compute::{BatchCoalescer, cast};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::ipc::reader::FileReader;
 use arrow::ipc::writer::FileWriter;
@@ -102,29 +102,65 @@ impl TableFile {
     }
 }
 
-/// Writes the rows of some small files, in their order, as one.
+/// Writes the rows of some small files, in their order, as one. It goes a batch at a time, since rows take many times
+/// the room of their file.
 pub fn merge(parts: &[PathBuf], whole: &Path, format: FileFormat) -> Result<()> {
-    let mut batches = Vec::new();
-    for path in parts {
-        let unreadable = |cause: &dyn std::fmt::Display| Error::reading(path, cause);
-        let file = File::open(path).map_err(|cause| unreadable(&cause))?;
-        let reader: Box<dyn RecordBatchReader> = match format {
-            FileFormat::Csv => return csv::merge(parts, whole),
-            FileFormat::Parquet => {
-                Box::new(ParquetRecordBatchReader::try_new(file, BATCH_ROWS).map_err(|cause| unreadable(&cause))?)
-            }
-            FileFormat::Arrow => {
-                Box::new(FileReader::try_new_buffered(file, None).map_err(|cause| unreadable(&cause))?)
-            }
-        };
-        reader
-            .into_iter()
-            .try_for_each(|batch| batch.map(|batch| batches.push(batch)))
-            .map_err(|cause| unreadable(&cause))?;
+    if format == FileFormat::Csv {
+        return csv::merge(parts, whole);
     }
-    let Some(first) = batches.first() else { return Err(Error::reading(&parts[0], "it has no rows")) };
-    let schema = Arc::new(Schema::new(first.schema_ref().fields().clone()));
+    let schema = Arc::new(Schema::new(reader(&parts[0], format)?.schema().fields().clone()));
     let mut file = TableFile::create(whole, schema.clone(), format)?;
-    file.write(&arrow::compute::concat_batches(&schema, &batches)?)?;
+    let mut gathered = BatchCoalescer::new(schema.clone(), BATCH_ROWS);
+    for path in parts {
+        for batch in reader(path, format)? {
+            // The coalescer does not check types.
+            let batch = batch.and_then(|batch| RecordBatch::try_new(schema.clone(), batch.columns().to_vec()));
+            gathered.push_batch(batch.map_err(|cause| Error::reading(path, cause))?)?;
+            while let Some(full) = gathered.next_completed_batch() {
+                file.write(&full)?;
+            }
+        }
+    }
+    gathered.finish_buffered_batch()?;
+    gathered.next_completed_batch().map_or(Ok(()), |rest| file.write(&rest))?;
     file.close()
+}
+
+fn reader(path: &Path, format: FileFormat) -> Result<Box<dyn RecordBatchReader>> {
+    let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
+    Ok(if format == FileFormat::Parquet {
+        Box::new(ParquetRecordBatchReader::try_new(file, BATCH_ROWS).map_err(|cause| Error::reading(path, cause))?)
+    } else {
+        Box::new(FileReader::try_new_buffered(file, None).map_err(|cause| Error::reading(path, cause))?)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::{ArrayRef, AsArray, DictionaryArray};
+    use arrow::datatypes::Int32Type;
+
+    use super::*;
+
+    #[test]
+    fn a_merge_keeps_every_row_in_order_and_goes_a_batch_at_a_time() {
+        let names = Vec::from_iter((0..2 * BATCH_ROWS + 5).map(|row| format!("row {row}")));
+        for format in [FileFormat::Parquet, FileFormat::Arrow] {
+            let (folder, mut parts) = (tempfile::tempdir().unwrap(), Vec::new());
+            for rows in [&names[..3], &names[3..7], &names[7..]] {
+                let column = DictionaryArray::<Int32Type>::from_iter(rows.iter().map(String::as_str));
+                let batch = RecordBatch::try_from_iter([("name", Arc::new(column) as ArrayRef)]).unwrap();
+                let path = folder.path().join(&rows[0]);
+                let mut file = TableFile::create(&path, batch.schema(), format).unwrap();
+                file.write(&batch).and_then(|()| file.close()).unwrap();
+                parts.push(path);
+            }
+            let whole = folder.path().join("whole");
+            merge(&parts, &whole, format).unwrap();
+            let texts = |batch: RecordBatch| cast(batch.column(0), &DataType::Utf8).unwrap();
+            let read = Vec::from_iter(reader(&whole, format).unwrap().map(|batch| texts(batch.unwrap())));
+            assert_eq!(Vec::from_iter(read.iter().map(|column| column.len())), [BATCH_ROWS, BATCH_ROWS, 5]);
+            assert!(read.iter().flat_map(|column| column.as_string::<i32>().iter().flatten()).eq(&names));
+        }
+    }
 }
