@@ -36,7 +36,7 @@ def rows() -> None:
         fleet.field.unlink()
         heading("Rows", *COLUMNS)
         point(fleet, "One log", fleet.shape.millions, fleet.run(source=folder / "0.parquet"), rounds=2)
-        point(fleet, f"{REPEATS} logs", REPEATS * fleet.shape.millions, fleet.run(source=folder))
+        point(fleet, f"{REPEATS} logs", REPEATS * fleet.shape.millions, fleet.run(source=folder), rounds=2)
 
 
 def devices() -> None:
