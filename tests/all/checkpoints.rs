@@ -174,6 +174,21 @@ fn damage_to_any_file_of_a_checkpoint_is_named() {
 }
 
 #[test]
+fn what_a_kill_after_the_last_commit_leaves_is_cleared_by_the_next_start() {
+    let (folder, _) = fleet(2, 3);
+    folder.undrift(&format!("{RUN} --out out")).ok();
+    let (results, checkpoints) = (folder.results("out"), files_in(&folder.path("out/checkpoints")));
+    folder.write("out/.staging/merged.tmp", "spent");
+    folder.write("out/checkpoints/spent.state", "spent");
+    for _ in 0..2 {
+        assert_eq!(folder.undrift(&format!("{RUN} --out out --json")).ok().json()["up_to_date"], true);
+        assert!(!folder.path("out/.staging").exists());
+        assert_eq!(files_in(&folder.path("out/checkpoints")), checkpoints);
+    }
+    assert!(folder.results("out") == results);
+}
+
+#[test]
 fn a_full_disk_or_a_second_run_leaves_what_was_committed_whole() {
     let (folder, log) = (Folder::with_model(), Log::drifting(6, 40, 404));
     let [early, late] = halves(&log, 2);

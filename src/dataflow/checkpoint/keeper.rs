@@ -188,7 +188,15 @@ impl Keeper {
         if is_last { Ok(()) } else { kafka.begin() }
     }
 
-    pub fn record(&self) -> Result<()> {
+    /// For a start that has nothing to read. The one before may have been killed between its last commit and clearing up.
+    pub fn confirm(mut self) -> Result<()> {
+        self.record()?;
+        self.folder.sweep(&self.ledger.shelf);
+        self.store.prune(self.keep, self.ledger.before_change);
+        Ok(())
+    }
+
+    fn record(&self) -> Result<()> {
         let Ledger { model, settings, summary, .. } = &self.ledger;
         self.folder.record(true, json!({"model": model, "settings": settings, "summary": summary, "basis": self.basis}))
     }

@@ -91,7 +91,7 @@ impl Run<'_> {
         if let Some(summary) = keeper.ledger.summary.clone().filter(|summary| {
             opened.is_exhausted() && !summary.stopped && saved(summary) && keeper.ledger.webhook.is_empty()
         }) {
-            keeper.record()?;
+            keeper.confirm()?;
             return Ok(RunSummary { up_to_date: true, rows_earlier, ..summary });
         }
         let conductor = self.begin(keeper, opened, facts, &shared)?;
