@@ -100,12 +100,11 @@ impl Keeper {
         }
         if self.is_recorded {
             self.ledger.shelf.moves.clear();
-            self.folder.sweep(&self.ledger.shelf);
         } else {
             self.folder.record(false, json!({}))?;
             self.folder.empty_tables()?;
         }
-        self.store.prune(self.keep, self.ledger.before_change);
+        self.clear_up();
         for folder in [&self.store.folder, &staging(&self.folder.root)] {
             std::fs::create_dir_all(folder).map_err(|cause| Error::writing(folder, cause))?;
         }
@@ -191,9 +190,14 @@ impl Keeper {
     /// For a start that has nothing to read. The one before may have been killed between its last commit and clearing up.
     pub fn confirm(mut self) -> Result<()> {
         self.record()?;
+        self.clear_up();
+        Ok(())
+    }
+
+    /// Removes the staged files and states that no checkpoint needs. Nothing may be writing them meanwhile.
+    fn clear_up(&mut self) {
         self.folder.sweep(&self.ledger.shelf);
         self.store.prune(self.keep, self.ledger.before_change);
-        Ok(())
     }
 
     fn record(&self) -> Result<()> {
@@ -220,10 +224,10 @@ impl Keeper {
                 .max()
                 .map(|number| Store::read(&self.store.path(number, Stage::Committed)));
             if let Ok(ledger) = latest.unwrap_or_else(|| Ok(Ledger::default())) {
-                self.folder.sweep(&ledger.shelf);
+                self.ledger = ledger;
                 self.store = Store::new(self.store.folder);
                 self.store.take_stock(&self.connector.progress);
-                self.store.prune(self.keep, ledger.before_change);
+                self.clear_up();
             }
         }
     }
