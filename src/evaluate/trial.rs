@@ -6,7 +6,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BooleanArray, Float64Array, Int64Array, RecordBatch, StringArray};
-use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
 use super::logs::{DeviceLog, Logs};
 use super::scores::Counts;
@@ -15,7 +14,8 @@ use crate::device::settings::AnchorSettings;
 use crate::error::{Error, Result};
 use crate::forecast::settings::FleetSettings;
 use crate::io::floats;
-use crate::io::settings::{InputSettings, OutputSettings};
+use crate::io::settings::{FileFormat, InputSettings, OutputSettings};
+use crate::io::write::file::reader;
 use crate::io::write::parquet::{ParquetFile, ROW_GROUP_BYTES};
 use crate::model::Model;
 use crate::pipeline::{CheckpointSettings, Pipeline};
@@ -219,9 +219,7 @@ impl<'a> Trial<'a> {
 fn table(out: &Path, name: &str) -> Result<Vec<RecordBatch>> {
     let mut batches = Vec::new();
     for file in crate::io::listing::Listing::new(&[out.join(name).display().to_string()], None)?.files {
-        let opened = std::fs::File::open(&file.path).map_err(|cause| Error::reading(&file.path, cause))?;
-        let reader = ParquetRecordBatchReaderBuilder::try_new(opened).and_then(|builder| builder.build());
-        for batch in reader.map_err(|cause| Error::reading(&file.path, cause))? {
+        for batch in reader(&file.path, FileFormat::Parquet)? {
             batches.push(batch?);
         }
     }

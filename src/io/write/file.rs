@@ -126,7 +126,8 @@ pub fn merge(parts: &[PathBuf], whole: &Path, format: FileFormat) -> Result<()> 
     file.close()
 }
 
-fn reader(path: &Path, format: FileFormat) -> Result<Box<dyn RecordBatchReader>> {
+/// Reads back a Parquet or Arrow file of a table.
+pub fn reader(path: &Path, format: FileFormat) -> Result<Box<dyn RecordBatchReader>> {
     let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
     Ok(if format == FileFormat::Parquet {
         Box::new(ParquetRecordBatchReader::try_new(file, BATCH_ROWS).map_err(|cause| Error::reading(path, cause))?)
