@@ -32,7 +32,6 @@
 // Without the command line, nothing calls the parts that only training and the tables need.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
-mod belief;
 mod calibration;
 mod compact;
 mod corrector;
@@ -43,6 +42,7 @@ mod files;
 mod forecast;
 mod model;
 mod numeric;
+mod observation;
 mod sealed;
 mod settings_text;
 mod text;

@@ -4,7 +4,7 @@
 
 // The kernels are no part of the library's API, so they are compiled in here.
 #[allow(dead_code)]
-#[path = "../../src/belief/network"]
+#[path = "../../src/observation/network"]
 mod network {
     pub mod distilled;
     pub mod energy;

@@ -101,13 +101,13 @@ impl ControlLoop {
 
     /// Without a time, rows follow one another at the reference's pace.
     fn when(&self, time: Option<f64>) -> Result<f64> {
-        let next = || self.place.time.map_or(0.0, |last| last + self.setup.belief().norms.pace.typical);
+        let next = || self.place.time.map_or(0.0, |last| last + self.setup.observation().norms.pace.typical);
         super::finite_time(time.unwrap_or_else(next))
     }
 
     /// Returns the corrected observation and its standard errors.
     pub fn step(&mut self, observation: &[f64], last_action: Option<&[f64]>, time: Option<f64>) -> Result<[&[f64]; 2]> {
-        let (actions, columns) = (self.actions(), self.setup.belief().norms.mean.len());
+        let (actions, columns) = (self.actions(), self.setup.observation().norms.mean.len());
         if observation.len() + actions.len() != columns {
             let mut names = self.setup.model.columns();
             names.drain(actions);

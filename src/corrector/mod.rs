@@ -86,7 +86,7 @@ impl Corrector {
     /// `undrift run --save-model` wrote, the device goes on as that run left it.
     #[must_use]
     pub fn for_device(self, device: &str, cohort: &str) -> Self {
-        let prior = self.setup.knowledge().prior(cohort);
+        let prior = self.setup.fleet_stats().prior(cohort);
         let setup = Setup { prior, ..self.setup };
         Self {
             device: listening(&setup, device),
@@ -152,7 +152,7 @@ impl Corrector {
     /// # Errors
     /// If the row has the wrong length or the time is not finite. The row is then not taken.
     pub fn push(&mut self, time: f64, row: &[f64]) -> Result<Corrected<'_>, Error> {
-        let columns = self.setup.belief().norms.mean.len();
+        let columns = self.setup.observation().norms.mean.len();
         if row.len() != columns {
             return Err(Error::usage(format!(
                 "the row has {} values, but the model needs {columns}: {}.",
@@ -221,7 +221,7 @@ impl Corrector {
                 Event::Episode(report) => self.ended = Some(report.posteriors),
                 Event::Refused { why, .. } => self.refusals.push(refusal(why)),
                 Event::Applied { .. } => self.changes += 1,
-                Event::Lesson(_) => {}
+                Event::SufficientStats(_) => {}
             }
         }
     }

@@ -32,7 +32,7 @@ pub struct Channel {
 
 impl Basis {
     pub fn new(Shared { setup, schemas, .. }: &Shared) -> Self {
-        let (model, norms) = (&setup.model, &setup.belief().norms);
+        let (model, norms) = (&setup.model, &setup.observation().norms);
         let channel = |(place, name): (usize, &String)| Channel {
             name: name.clone(),
             column: schemas.columns.schema.field(schemas.columns.values[place]).name().clone(),

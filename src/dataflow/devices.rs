@@ -92,8 +92,8 @@ impl Devices {
                 }
             };
             state.heard_at = read_at;
-            let (knowledge, records) = (&mut self.replica.knowledge, &mut self.records);
-            state.take(start..end, Taking { rows: &mut rows, shared: &shared, knowledge, records }, &mut self.room);
+            let (fleet_stats, records) = (&mut self.replica.fleet_stats, &mut self.records);
+            state.take(start..end, Taking { rows: &mut rows, shared: &shared, fleet_stats, records }, &mut self.room);
             state.bulletin().into_iter().for_each(|bulletin| emit(Output::Bulletin(bulletin)));
             (self.unchecked, start) = (self.unchecked + end - start, end);
             if self.unchecked >= CHECKED_ROWS {
@@ -101,7 +101,7 @@ impl Devices {
                 shared.memory.check(self.states.len() * self.seat.1)?;
             }
         }
-        if self.replica.knowledge.cohorts() > MOST_COHORTS {
+        if self.replica.fleet_stats.cohorts() > MOST_COHORTS {
             return Err(Error::usage(format!(
                 "the column of `fleet.cohort` has over {MOST_COHORTS} values. Name one that groups devices, such as their model or site."
             )));
@@ -115,7 +115,7 @@ impl Devices {
 
     pub fn tell(&mut self, name: &str, notices: Vec<Notice>, emit: Emit<'_>) -> Result<()> {
         let state = self.states.entry(name.into()).or_insert_with(|| Keyed::new(name, &self.shared));
-        state.tell(notices, &self.shared, &mut self.replica.knowledge, &mut self.records);
+        state.tell(notices, &self.shared, &mut self.replica.fleet_stats, &mut self.records);
         state.bulletin().into_iter().for_each(|bulletin| emit(Output::Bulletin(bulletin)));
         self.flush(emit)
     }

@@ -10,7 +10,7 @@ use timely::dataflow::Stream;
 use timely::dataflow::operators::vec::Map;
 
 use crate::forecast::Cohort;
-use crate::forecast::knowledge::Knowledge;
+use crate::forecast::fleet_stats::FleetStats;
 use crate::forecast::lesson::Slot;
 use crate::forecast::window::Change;
 
@@ -38,17 +38,17 @@ pub fn sums<'scope>(changes: Stream<'scope, u64, Vec<(u64, Change)>>) -> Stream<
 /// One worker's copy of what the fleet knows.
 #[derive(Serialize, Deserialize)]
 pub struct Replica {
-    pub knowledge: Knowledge,
+    pub fleet_stats: FleetStats,
     waiting: BTreeMap<u64, Vec<News>>,
 }
 
 impl Replica {
-    pub fn new(knowledge: Knowledge) -> Self {
-        Self { knowledge, waiting: BTreeMap::new() }
+    pub fn new(fleet_stats: FleetStats) -> Self {
+        Self { fleet_stats, waiting: BTreeMap::new() }
     }
 
     pub fn restore(&mut self, saved: Self) {
-        self.knowledge.restore(saved.knowledge);
+        self.fleet_stats.restore(saved.fleet_stats);
         self.waiting = saved.waiting;
     }
 
@@ -63,8 +63,8 @@ impl Replica {
                 due.remove().into_iter().partition(|news| matches!(news, News::Sum { .. }));
             for news in sums.into_iter().chain(scores) {
                 match news {
-                    News::Sum { cohort, slot, values, times } => self.knowledge.change(&cohort, slot, &values, times),
-                    News::Scores { cohort, scores } => self.knowledge.adapt(&cohort, &scores),
+                    News::Sum { cohort, slot, values, times } => self.fleet_stats.change(&cohort, slot, &values, times),
+                    News::Scores { cohort, scores } => self.fleet_stats.adapt(&cohort, &scores),
                 }
             }
         }

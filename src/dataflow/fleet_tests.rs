@@ -8,24 +8,24 @@ use timely::dataflow::operators::vec::Broadcast;
 use timely::dataflow::operators::{Inspect, Probe};
 
 use super::*;
-use crate::forecast::knowledge::Learned;
-use crate::forecast::lesson::{Lesson, Sums};
+use crate::forecast::fleet_stats::Learned;
+use crate::forecast::lesson::{SufficientStats, Sums};
 use crate::forecast::settings::FleetSettings;
 use crate::forecast::window::{Changes, Window};
 
 const WINDOW: usize = 10;
 const EPOCHS: u64 = 60;
 
-fn knowledge() -> Knowledge {
-    Knowledge::new(&FleetSettings { window: WINDOW, ..FleetSettings::default() }, vec![1], 1, &Learned::default())
+fn fleet_stats() -> FleetStats {
+    FleetStats::new(&FleetSettings { window: WINDOW, ..FleetSettings::default() }, vec![1], 1, &Learned::default())
 }
 
-fn bytes(knowledge: &Knowledge) -> Vec<u8> {
-    postcard::to_stdvec(&knowledge.learned()).unwrap()
+fn bytes(fleet_stats: &FleetStats) -> Vec<u8> {
+    postcard::to_stdvec(&fleet_stats.learned()).unwrap()
 }
 
 /// For each epoch: new lessons, and new versions of earlier ones, by cohort and device.
-fn lessons(seed: u64) -> Vec<Vec<(String, String, Lesson)>> {
+fn lessons(seed: u64) -> Vec<Vec<(String, String, SufficientStats)>> {
     let (mut random, mut numbers) = (ChaCha8Rng::seed_from_u64(seed), [0u64; 6]);
     let mut lesson = |random: &mut ChaCha8Rng| {
         let device = random.random_range(0..numbers.len());
@@ -38,23 +38,27 @@ fn lessons(seed: u64) -> Vec<Vec<(String, String, Lesson)>> {
                 .random_bool(0.3)
                 .then(|| (Slot::Moments(0), (0..15).map(|_| random.random_range(-1i64 << 40..1 << 40)).collect())),
         );
-        (format!("cohort {}", device % 2), format!("device {device}"), Lesson { number, revised, sums, scores })
+        (
+            format!("cohort {}", device % 2),
+            format!("device {device}"),
+            SufficientStats { number, revised, sums, scores },
+        )
     };
     (0..EPOCHS).map(|_| (0..random.random_range(0..6)).map(|_| lesson(&mut random)).collect()).collect()
 }
 
 /// Sums the latest version of each cohort's latest lessons, with no window and no retraction.
-fn from_scratch(epochs: &[Vec<(String, String, Lesson)>]) -> Knowledge {
-    let (all, mut knowledge): (Vec<_>, _) = (epochs.iter().flatten().collect(), knowledge());
+fn from_scratch(epochs: &[Vec<(String, String, SufficientStats)>]) -> FleetStats {
+    let (all, mut fleet_stats): (Vec<_>, _) = (epochs.iter().flatten().collect(), fleet_stats());
     for cohort in ["cohort 0", "cohort 1"] {
         for (_, device, first) in all.iter().filter(|one| one.0 == cohort && !one.2.revised).rev().take(2 * WINDOW) {
             let latest = &all.iter().rfind(|one| one.1 == *device && one.2.number == first.number).unwrap().2;
             let mut sums = Sums::new();
             latest.add_to(&mut sums, 1);
-            sums.iter().for_each(|(slot, values)| knowledge.change(cohort, *slot, values, 1));
+            sums.iter().for_each(|(slot, values)| fleet_stats.change(cohort, *slot, values, 1));
         }
     }
-    knowledge
+    fleet_stats
 }
 
 #[test]
@@ -62,7 +66,7 @@ fn the_incremental_sums_equal_a_fresh_computation_after_every_epoch() {
     for (seed, workers) in [(0, 1), (1, 2), (2, 3), (3, 3)] {
         let work = move |worker: &mut timely::worker::Worker| {
             let (epochs, mut window) = (lessons(seed), Window::new(WINDOW));
-            let (mut input, replica) = (InputHandle::new(), Rc::new(RefCell::new(Replica::new(knowledge()))));
+            let (mut input, replica) = (InputHandle::new(), Rc::new(RefCell::new(Replica::new(fleet_stats()))));
             let hearing = replica.clone();
             let probe = worker.dataflow(|scope| {
                 let news = sums(input.to_stream(scope)).broadcast();
@@ -84,7 +88,7 @@ fn the_incremental_sums_equal_a_fresh_computation_after_every_epoch() {
             worker.step_while(|| !probe.done());
             let agrees = |epoch: u64| {
                 replica.borrow_mut().catch_up(epoch + LAG);
-                bytes(&replica.borrow().knowledge) == bytes(&from_scratch(&epochs[..=epoch as usize]))
+                bytes(&replica.borrow().fleet_stats) == bytes(&from_scratch(&epochs[..=epoch as usize]))
             };
             (0..EPOCHS).map(agrees).filter(|&agrees| agrees).count() as u64
         };

@@ -10,7 +10,7 @@ use super::shift::ShiftWatch;
 use super::summary::{Attention, Counts};
 use crate::device::AlarmKind;
 use crate::forecast::Cohort;
-use crate::forecast::lesson::Lesson;
+use crate::forecast::lesson::SufficientStats;
 use crate::forecast::settings::FleetSettings;
 use crate::forecast::window::{Change, Changes, Window};
 use crate::io::write::tables::AlarmRecord;
@@ -42,11 +42,11 @@ pub struct Bulletin {
 pub struct Packed(#[serde(with = "serde_bytes")] Box<[u8]>);
 
 impl Packed {
-    pub fn new(lesson: &Lesson) -> Self {
+    pub fn new(lesson: &SufficientStats) -> Self {
         Self(postcard::to_stdvec(lesson).unwrap_or_default().into())
     }
 
-    fn unpack(&self) -> Option<Lesson> {
+    fn unpack(&self) -> Option<SufficientStats> {
         let lesson = postcard::from_bytes(&self.0).ok();
         debug_assert!(lesson.is_some(), "a lesson must unpack as it was packed");
         lesson

@@ -4,13 +4,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::calibration::Drift;
 use crate::device::{Applier, Backfill, Device, Event, Setup};
-use crate::model::Standing;
+use crate::model::DeviceSummary;
 
 #[derive(Serialize, Deserialize)]
 pub enum Machine {
     Causal(Box<Device>),
     /// With how the first pass left the device.
-    Backfill(Box<Backfill>, Standing),
+    Backfill(Box<Backfill>, DeviceSummary),
 }
 
 impl Machine {
@@ -61,7 +61,7 @@ impl Machine {
         }
     }
 
-    pub fn standing(&self, setup: &Setup) -> Standing {
+    pub fn standing(&self, setup: &Setup) -> DeviceSummary {
         match self {
             Self::Causal(device) => device.standing(setup),
             Self::Backfill(_, standing) => standing.clone(),

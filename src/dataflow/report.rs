@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::checkpoint::Blob;
 use super::summary::{Attention, Counts};
 use crate::io::write::shelf::Segment;
-use crate::model::Experience;
+use crate::model::WarmStart;
 
 /// All but the census is since the worker's last one.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -34,7 +34,7 @@ pub struct Census {
     /// Devices that have anchors and no rows.
     pub unseen: Vec<String>,
     /// If the model is to be saved.
-    pub experience: Experience,
+    pub warm_start: WarmStart,
 }
 
 impl Census {
@@ -45,7 +45,7 @@ impl Census {
                 (total.devices + part.devices, total.anchors_waiting + part.anchors_waiting);
             total.attention.extend(part.attention);
             total.unseen.extend(part.unseen);
-            total.experience.devices.extend(part.experience.devices);
+            total.warm_start.devices.extend(part.warm_start.devices);
             total
         };
         parts.reduce(add).unwrap_or_default()

@@ -139,7 +139,7 @@ impl Shared {
 
 /// The model remembers its cohorts' column.
 fn device_settings(pipeline: &Pipeline, model: &Model, columns: &Columns, progress: &Progress) -> DeviceSettings {
-    let (learned, mut settings) = (&model.experience().fleet, pipeline.device_settings());
+    let (learned, mut settings) = (&model.warm_start().fleet, pipeline.device_settings());
     let has = |name: &&String| columns.place(name).is_some();
     settings.fleet.cohort =
         settings.fleet.cohort.or(learned.cohort.as_ref().filter(has).cloned()).filter(|name| !name.is_empty());

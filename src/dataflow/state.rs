@@ -31,7 +31,7 @@ pub struct State {
 impl State {
     pub fn restore(shared: &Arc<Shared>, seat: (usize, usize), monitor: &Arc<Monitor>) -> Result<Self> {
         let (mut replica, mut intake) =
-            (Replica::new(shared.setup.knowledge()), Intake::new(&shared.setup.fleet, shared.period.start));
+            (Replica::new(shared.setup.fleet_stats()), Intake::new(&shared.setup.fleet, shared.period.start));
         // Lessons are in their model's terms, so a new one starts from its own.
         let keeps_lessons = shared.earlier.is_none();
         if let Some(blob) = &shared.brief.fleet {
@@ -125,7 +125,7 @@ impl State {
             }
             if is_last && brief.saves_model {
                 devices.replica.catch_up(u64::MAX);
-                report.census.experience.fleet = devices.replica.knowledge.learned();
+                report.census.warm_start.fleet = devices.replica.fleet_stats.learned();
             }
         }
         Ok(report)

@@ -11,7 +11,7 @@ use crate::numeric::stable_hash;
 impl Device {
     /// Its episode must have ended. Alarms, anchors, what is applied and the count of rows all go on.
     pub fn adopt(&mut self, name: &str, old: &Setup, new: &Setup, events: &mut Vec<Event>) {
-        let (from, to) = (&old.belief().norms, &new.belief().norms);
+        let (from, to) = (&old.observation().norms, &new.observation().norms);
         let scale = |channel: usize| from.sigma[channel] / to.sigma[channel].max(f64::MIN_POSITIVE);
         // The bias is the error at the reference's mean, which has moved too.
         let convert = |channel: usize, drift: Drift| {
@@ -33,8 +33,8 @@ impl Device {
         self.applier.convert(convert);
         self.anchors.unsight();
         let earlier = std::mem::replace(&mut self.tracker, Tracker::new(new, stable_hash(name.as_bytes(), 0)));
-        let follower = &mut self.tracker.follower;
-        follower.journal = earlier.follower.journal.map(|_| Journal::new(&follower.estimator, Vec::new()));
+        let journaled = &mut self.tracker.journaled;
+        journaled.journal = earlier.journaled.journal.map(|_| Journal::new(&journaled.estimator, Vec::new()));
         (self.tracker.looks, self.standing) = (earlier.looks, Some(standing));
     }
 }

@@ -8,7 +8,7 @@ use crate::estimate::STALE_EPISODES;
 impl Device {
     /// Gives a device that has had no row the anchors that are known so far, in their table's order.
     pub fn expect(&mut self, notices: &[Notice]) {
-        let hindsight = self.tracker.follower.recorder.is_some();
+        let hindsight = self.tracker.journaled.recorder.is_some();
         let (mut times, mut needs) = (std::collections::HashMap::new(), Vec::new());
         for Notice { anchor, received, .. } in notices {
             let replaced = anchor.id.as_ref().and_then(|id| times.insert(id, anchor.seconds));
@@ -21,7 +21,7 @@ impl Device {
         }
         // One with an id may be replaced by a later run.
         if !needs.is_empty() || !times.is_empty() && !hindsight {
-            self.tracker.follower.journal = Some(Journal::new(&self.tracker.follower.estimator, needs));
+            self.tracker.journaled.journal = Some(Journal::new(&self.tracker.journaled.estimator, needs));
         }
         self.anchors.announced = notices.to_vec();
         let mut by_time = notices.to_vec();
@@ -32,8 +32,8 @@ impl Device {
     /// Readies a device that has had no row for anchors that come unannounced, with readings of up
     /// to so many rows back.
     pub fn listen(&mut self, rows: usize) {
-        let follower = &mut self.tracker.follower;
-        follower.journal.get_or_insert_with(|| Journal::new(&follower.estimator, Vec::new()));
+        let journaled = &mut self.tracker.journaled;
+        journaled.journal.get_or_insert_with(|| Journal::new(&journaled.estimator, Vec::new()));
         self.anchors.rows_kept = rows;
     }
 
@@ -44,14 +44,14 @@ impl Device {
 
     /// Takes an anchor now. One whose time the rows have not reached waits for them.
     pub fn tell(&mut self, setup: &Setup, notice: Notice, events: &mut Vec<Event>) {
-        let follower = &mut self.tracker.follower;
-        follower.journal.get_or_insert_with(|| Journal::new(&follower.estimator, Vec::new()));
+        let journaled = &mut self.tracker.journaled;
+        journaled.journal.get_or_insert_with(|| Journal::new(&journaled.estimator, Vec::new()));
         notice.anchor.id.iter().for_each(|id| self.anchors.cancel(id));
         self.anchors.announced.push(notice.clone());
         self.anchors.add(notice);
         let due = self.anchors_due(setup, self.last_seconds.unwrap_or(f64::MIN), None, events);
         self.use_anchors(setup, due, events);
-        events.extend(self.tracker.follower.lessons.drain(..).map(Event::Lesson));
+        events.extend(self.tracker.journaled.lessons.drain(..).map(Event::SufficientStats));
     }
 
     pub fn anchors_waiting(&self) -> usize {
@@ -75,7 +75,7 @@ impl Device {
     /// Whether an anchor that is due as an episode begins is about the time before it. A reset is
     /// about the rows that follow it.
     pub(super) fn is_of_the_past(&self, setup: &Setup, placed: &Placed) -> bool {
-        let before = (self.tracker.follower.now.seconds - placed.seconds) / setup.belief().spacing;
+        let before = (self.tracker.journaled.now.seconds - placed.seconds) / setup.observation().spacing;
         match placed.resets() {
             true => self.rows == 0 && before > STALE_EPISODES,
             false => before > 0.0,
@@ -90,12 +90,12 @@ impl Device {
         for placed in due {
             self.unmix_no_more_after(setup, &placed);
             match self.use_anchor(setup, &placed) {
-                Ok(()) if placed.sightings.is_empty() => channels.extend(0..setup.places.len()),
-                Ok(()) => channels.extend(placed.sightings.iter().map(|(channel, _)| *channel)),
+                Ok(()) if placed.anchor_observations.is_empty() => channels.extend(0..setup.places.len()),
+                Ok(()) => channels.extend(placed.anchor_observations.iter().map(|(channel, _)| *channel)),
                 Err(why) => events.push(Event::Refused { number: placed.notice.number, why }),
             }
         }
-        self.tracker.follower.revise(setup);
+        self.tracker.journaled.revise(setup);
         self.tracker.reconsider(setup);
         self.anchor_is_news = true;
         if self.episode.is_some() {
@@ -110,9 +110,9 @@ impl Device {
                 "{what} is more than {EPISODES_KEPT} episodes old, and the device's state no longer goes back so far"
             ))
         };
-        let (journal, id) = (&mut self.tracker.follower.journal, placed.notice.anchor.id.as_ref());
-        let late =
-            journal.as_ref().is_some_and(|journal| journal.has_passed(placed.seconds)) && !placed.sightings.is_empty();
+        let (journal, id) = (&mut self.tracker.journaled.journal, placed.notice.anchor.id.as_ref());
+        let late = journal.as_ref().is_some_and(|journal| journal.has_passed(placed.seconds))
+            && !placed.anchor_observations.is_empty();
         if late && journal.as_ref().is_some_and(|journal| !journal.reaches(placed.seconds)) {
             return too_old("the anchor");
         }
@@ -122,7 +122,7 @@ impl Device {
             }
             self.anchors.in_use.remove(id);
         }
-        self.anchors.in_use.extend(id.filter(|_| !placed.sightings.is_empty()).cloned());
+        self.anchors.in_use.extend(id.filter(|_| !placed.anchor_observations.is_empty()).cloned());
         // One from just before an episode may be used just after its forecast, and is not late for that.
         let late = late
             && !(self.episode.is_none()
@@ -134,9 +134,9 @@ impl Device {
         if let Some(crossing) =
             self.tracker.crossing.as_mut().filter(|crossing| placed.resets() || placed.seconds >= crossing.seconds)
         {
-            crossing.settled.extend(placed.sightings.iter().map(|(channel, _)| *channel));
+            crossing.settled.extend(placed.anchor_observations.iter().map(|(channel, _)| *channel));
         }
-        self.tracker.follower.anchor(setup, placed, late);
+        self.tracker.journaled.anchor(setup, placed, late);
         Ok(())
     }
 }

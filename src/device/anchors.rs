@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::Setup;
 use crate::calibration::Drift;
 use crate::calibration::anchor::{Anchor, Fact};
-use crate::estimate::Sighting;
-use crate::model::Standing;
+use crate::estimate::AnchorObservation;
+use crate::model::DeviceSummary;
 use crate::text::short;
 
 /// The standard deviation of a `measured` drift that states none, in sigmas.
@@ -29,7 +29,7 @@ pub struct Placed {
     pub notice: Notice,
     /// For a reading, its row's time.
     pub seconds: f64,
-    pub sightings: Vec<(usize, Sighting)>,
+    pub anchor_observations: Vec<(usize, AnchorObservation)>,
 }
 
 /// The last word on each id among some notices in their table's order, less what was withdrawn.
@@ -45,7 +45,7 @@ pub fn settled<'a>(notices: impl IntoIterator<Item = &'a Notice>) -> Vec<&'a Not
 
 impl Placed {
     pub fn resets(&self) -> bool {
-        self.sightings.iter().any(|(_, sighting)| sighting.resets())
+        self.anchor_observations.iter().any(|(_, anchor_observation)| anchor_observation.resets())
     }
 }
 
@@ -95,7 +95,7 @@ impl Anchors {
 
     /// Drops the anchors that the run which left `standing` has used. Where a channel's have changed
     /// since, or are about to, what that run concluded of it is dropped instead.
-    pub fn pass_over(&mut self, setup: &Setup, standing: &mut Standing) {
+    pub fn pass_over(&mut self, setup: &Setup, standing: &mut DeviceSummary) {
         let (old, new): (Vec<&Notice>, Vec<&Notice>) =
             self.announced.iter().partition(|notice| notice.received <= standing.seconds);
         let revised: HashSet<&String> = new.iter().filter_map(|notice| notice.anchor.id.as_ref()).collect();
@@ -143,11 +143,11 @@ impl Anchors {
         let mut due = Vec::new();
         while let Some(notice) = self.ahead.pop_front_if(|notice| notice.anchor.seconds <= seconds) {
             match self.sight(setup, &notice.anchor) {
-                Ok((seconds, sightings)) => {
+                Ok((seconds, anchor_observations)) => {
                     let at = self.unreceived.partition_point(|other| {
                         (other.notice.received, other.notice.number) <= (notice.received, notice.number)
                     });
-                    self.unreceived.insert(at, Placed { notice, seconds, sightings });
+                    self.unreceived.insert(at, Placed { notice, seconds, anchor_observations });
                 }
                 Err(why) => due.push(Err((notice.number, why))),
             }
@@ -158,21 +158,21 @@ impl Anchors {
         due
     }
 
-    fn sight(&self, setup: &Setup, anchor: &Anchor) -> Result<(f64, Vec<(usize, Sighting)>), String> {
-        let (norms, named) = (&setup.belief().norms, anchor.check(setup.model.channels())?);
+    fn sight(&self, setup: &Setup, anchor: &Anchor) -> Result<(f64, Vec<(usize, AnchorObservation)>), String> {
+        let (norms, named) = (&setup.observation().norms, anchor.check(setup.model.channels())?);
         if let Some(channel) = named.filter(|&channel| setup.places[channel].is_none()) {
             return Err(format!(
                 "`{}` is passed through and not estimated; see what `train` said of it",
                 setup.model.name(channel)
             ));
         }
-        let (mut seconds, mut sightings) = (anchor.seconds, Vec::new());
+        let (mut seconds, mut anchor_observations) = (anchor.seconds, Vec::new());
         for channel in (0..setup.places.len())
             .filter(|&channel| named.map_or(setup.places[channel].is_some(), |named| named == channel))
         {
             let (mean, sigma) = (norms.mean[channel], norms.sigma[channel]);
             let stated = anchor.uncertainty.map(|size| size / sigma);
-            let sighting = match anchor.fact {
+            let anchor_observation = match anchor.fact {
                 Fact::Reading(reference) => {
                     let observed;
                     (seconds, observed) = self.nearest(setup, channel, anchor.seconds)?;
@@ -181,27 +181,35 @@ impl Anchors {
                     let rows_apart = (seconds - anchor.seconds).abs() / norms.pace.typical.max(1e-300);
                     let moved = (norms.step[channel] * rows_apart.sqrt()).min(1.0);
                     let error = stated.unwrap_or(norms.step[channel] / 2f64.sqrt()).hypot(moved);
-                    Sighting::Reading { observed: (observed - mean) / sigma, truth: (reference - mean) / sigma, error }
+                    AnchorObservation::Reading {
+                        observed: (observed - mean) / sigma,
+                        truth: (reference - mean) / sigma,
+                        error,
+                    }
                 }
-                Fact::Measured { gain, offset } => Sighting::Measured {
+                Fact::Measured { gain, offset } => AnchorObservation::Measured {
                     drift: Drift { bias: ((gain - 1.0) * mean + offset) / sigma, log_gain: gain.ln() },
                     error: stated.unwrap_or(MEASURED_ERROR),
                 },
-                Fact::NotDrift => Sighting::Measured { drift: Drift::NONE, error: stated.unwrap_or(MEASURED_ERROR) },
-                Fact::Calibrated | Fact::Replaced => Sighting::Reset { replaced: anchor.fact == Fact::Replaced },
+                Fact::NotDrift => {
+                    AnchorObservation::Measured { drift: Drift::NONE, error: stated.unwrap_or(MEASURED_ERROR) }
+                }
+                Fact::Calibrated | Fact::Replaced => {
+                    AnchorObservation::Reset { replaced: anchor.fact == Fact::Replaced }
+                }
                 Fact::Withdrawn => continue,
             };
-            if let Some(why) = sighting.flaw() {
+            if let Some(why) = anchor_observation.flaw() {
                 return Err(format!("it would make `{}` {why}; check its units", setup.model.name(channel)));
             }
-            sightings.push((channel, sighting));
+            anchor_observations.push((channel, anchor_observation));
         }
-        Ok((seconds, sightings))
+        Ok((seconds, anchor_observations))
     }
 
     /// The time and the value of the row nearest to `seconds` that has one.
     fn nearest(&self, setup: &Setup, channel: usize, seconds: f64) -> Result<(f64, f64), String> {
-        let (norms, width) = (&setup.belief().norms, setup.places.len() + 1);
+        let (norms, width) = (&setup.observation().norms, setup.places.len() + 1);
         let row = |at: usize| (self.recent[at * width], self.recent[at * width + 1 + channel]);
         // A spike says nothing about the calibration.
         let leaps = |at: usize, back: usize| {

@@ -84,7 +84,7 @@ impl Applier {
     /// Keeps the corrections within their bounds for these values.
     #[inline(always)]
     pub fn bound(&mut self, setup: &Setup, values: &[f64], row: u64, events: &mut Vec<Event>) {
-        let norms = &setup.belief().norms;
+        let norms = &setup.observation().norms;
         for &channel in &setup.bounded {
             let scaled = (values[channel] - norms.mean[channel]) / norms.sigma[channel];
             let applied = self.decided[channel].for_reading(scaled, &setup.policies[channel]);
@@ -104,7 +104,7 @@ impl Applier {
         if std::mem::replace(&mut self.in_force[channel], applied) == applied && !is_remixed {
             return;
         }
-        let norms = &setup.belief().norms;
+        let norms = &setup.observation().norms;
         let Calibration { gain, offset } = applied.drift().in_units(norms.mean[channel], norms.sigma[channel]);
         let mix = self.mixes.get(channel).and_then(Option::as_ref);
         let calibration = match mix {

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::belief::Belief;
-use crate::belief::breaks::{Kind, Law, SETTLING_ROWS, Step, step};
-use crate::belief::screen::{Screen, WILDEST};
+use crate::observation::ObservationModel;
+use crate::observation::breaks::{Kind, Law, SETTLING_ROWS, Step, step};
+use crate::observation::screen::{Screen, WILDEST};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Crossing {
@@ -21,23 +21,29 @@ pub struct Crossing {
 
 impl Crossing {
     /// `None` if the reference had too few such breaks.
-    pub fn new(belief: &Belief, kind: Kind, screen: &Screen, row: u64, seconds: f64) -> Option<Self> {
+    pub fn new(observation: &ObservationModel, kind: Kind, screen: &Screen, row: u64, seconds: f64) -> Option<Self> {
         let value = |channel: usize| if screen.stale[channel] > 0.0 { f64::NAN } else { screen.value[channel] };
-        let before = belief.breaks.contains_key(&kind).then(|| (0..belief.channels).map(value).collect())?;
+        let before = observation.breaks.contains_key(&kind).then(|| (0..observation.channels).map(value).collect())?;
         Some(Self { kind, before, first: Vec::new(), row, seconds, settled: Vec::new() })
     }
 
     /// Takes a row after the break, and returns the steps once they have settled.
-    pub fn take(&mut self, belief: &Belief, values: &[f64], row: u64) -> Option<Vec<(usize, Step)>> {
-        let scaled = |channel: usize| (values[channel] - belief.norms.mean[channel]) / belief.norms.sigma[channel];
+    pub fn take(&mut self, observation: &ObservationModel, values: &[f64], row: u64) -> Option<Vec<(usize, Step)>> {
+        let scaled =
+            |channel: usize| (values[channel] - observation.norms.mean[channel]) / observation.norms.sigma[channel];
         if self.first.is_empty() {
-            self.first = (0..belief.channels).map(scaled).collect();
+            self.first = (0..observation.channels).map(scaled).collect();
         }
         let of = |(channel, &law): (usize, &Law)| {
             (channel, Step { size: step(self.before[channel], self.first[channel], scaled(channel)), law })
         };
         let steps = || {
-            belief.breaks[&self.kind].iter().enumerate().map(of).filter(|(_, step)| step.size.abs() < WILDEST).collect()
+            observation.breaks[&self.kind]
+                .iter()
+                .enumerate()
+                .map(of)
+                .filter(|(_, step)| step.size.abs() < WILDEST)
+                .collect()
         };
         (row + 1 >= self.row + SETTLING_ROWS as u64).then(steps)
     }

@@ -4,16 +4,16 @@
 use serde::{Deserialize, Serialize};
 
 use super::Setup;
-use crate::belief::Start;
-use crate::belief::breaks::Step;
-use crate::belief::jumps::Jump;
-use crate::belief::summary::Shape;
 use crate::calibration::Drift;
-use crate::estimate::{Boundary, Filter, Measured, Moment, Outlook, Reading, Sighting, Soundings};
-use crate::forecast::conformal::{PackedSpread, Scores, Spread, truncated_variance};
-use crate::forecast::lesson::Lesson;
+use crate::estimate::{AnchorObservation, Boundary, Filter, Measured, Moment, NetworkLikelihoods, Outlook, Reading};
+use crate::forecast::conformal::{MvNormal, PackedNormal, Scores, truncated_variance};
+use crate::forecast::lesson::SufficientStats;
 use crate::forecast::prior::Prior;
 use crate::forecast::supplied::Supplied;
+use crate::observation::Start;
+use crate::observation::breaks::Step;
+use crate::observation::jumps::Jump;
+use crate::observation::summary::SummaryStats;
 
 /// The time between episodes is unusual beyond this factor, and counts as no more than that one.
 const UNUSUAL_GAP: f64 = 2.0;
@@ -22,7 +22,7 @@ const LONGEST_GAP: f64 = 64.0;
 const GAP_RATE: f64 = 0.1;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Move {
+pub enum FilterOp {
     /// An episode begins, or an endless one has lasted for another's worth.
     Round(Option<Supplied>),
     Seam,
@@ -36,15 +36,15 @@ pub enum Move {
     Learn {
         start: Start,
         stage: usize,
-        shapes: Vec<Shape>,
-        soundings: Soundings,
+        shapes: Vec<SummaryStats>,
+        networks: NetworkLikelihoods,
     },
     /// Some channels' steps across a break.
     Cross(Vec<(usize, Step)>),
     Anchor {
         id: Option<String>,
         channel: usize,
-        sighting: Sighting,
+        anchor_observation: AnchorObservation,
     },
     /// A unit's own normal, as an earlier run learned it.
     Normal {
@@ -74,7 +74,7 @@ pub struct Estimator {
     began: f64,
     log_gap: f64,
     /// This round's forecast, and the radii of the sets round it.
-    forecast: Vec<PackedSpread>,
+    forecast: Vec<PackedNormal>,
     radii: Vec<f64>,
     /// Someone has reset a sensor in this round, which no forecast could know.
     disturbed: bool,
@@ -83,8 +83,12 @@ pub struct Estimator {
 
 impl Estimator {
     pub fn new(setup: &Setup, seed: u64) -> Self {
-        let filters =
-            setup.belief().groups.iter().map(|group| Filter::new(group.layout.channels, setup.hindsight)).collect();
+        let filters = setup
+            .observation()
+            .groups
+            .iter()
+            .map(|group| Filter::new(group.layout.channels, setup.hindsight))
+            .collect();
         let (forecast, radii) = Default::default();
         Self { filters, round: 0, seed, began: 0.0, log_gap: 0.0, forecast, radii, disturbed: false, taught: true }
     }
@@ -99,44 +103,45 @@ impl Estimator {
         &mut self,
         setup: &Setup,
         prior: &Prior,
-        made: &Move,
+        made: &FilterOp,
         moment: Moment,
-        lessons: &mut Vec<Lesson>,
+        lessons: &mut Vec<SufficientStats>,
     ) -> Vec<Measured> {
-        let groups = &setup.belief().groups;
+        let groups = &setup.observation().groups;
         match made {
-            Move::Round(supplied) => self.begin_round(setup, prior, supplied.as_ref(), moment, lessons),
-            Move::Forget => (self.filters, self.disturbed) = (Self::new(setup, self.seed).filters, true),
-            Move::Seam | Move::Jump { .. } => {
+            FilterOp::Round(supplied) => self.begin_round(setup, prior, supplied.as_ref(), moment, lessons),
+            FilterOp::Forget => (self.filters, self.disturbed) = (Self::new(setup, self.seed).filters, true),
+            FilterOp::Seam | FilterOp::Jump { .. } => {
                 for (index, (filter, members)) in self.filters.iter_mut().zip(groups).enumerate() {
                     let boundary = match made {
-                        Move::Jump { group, jumps } if *group == index => Boundary::Jump(jumps),
+                        FilterOp::Jump { group, jumps } if *group == index => Boundary::Jump(jumps),
                         _ => Boundary::Seam,
                     };
                     filter.predict(members, boundary);
                 }
             }
-            Move::Learn { start, stage, shapes, soundings } => {
-                let measured = self.measure(setup, (*start, *stage), shapes, soundings, moment, true);
+            FilterOp::Learn { start, stage, shapes, networks } => {
+                let measured = self.measure(setup, (*start, *stage), shapes, networks, moment, true);
                 // What later segments of the round teach goes with the next one's lesson.
                 if !std::mem::replace(&mut self.taught, true) {
                     let mut taught: Vec<_> = self.filters.iter_mut().map(Filter::take_lesson).collect();
-                    lessons.extend(setup.teaches.then(|| Lesson::of_moves(self.round, &mut taught)));
+                    lessons.extend(setup.teaches.then(|| SufficientStats::of_moves(self.round, &mut taught)));
                 }
                 return measured;
             }
-            Move::Cross(steps) => {
+            FilterOp::Cross(steps) => {
                 for ((group, place), step) in
                     steps.iter().filter_map(|&(channel, step)| Some((setup.places[channel]?, step)))
                 {
                     self.filters[group].cross(place, moment.age, step);
                 }
             }
-            &Move::Normal { group, place, normal } => self.filters[group].set_normal(&groups[group], place, normal),
-            &Move::Anchor { channel, sighting, .. } => {
-                self.disturbed |= sighting.resets();
-                setup.places[channel]
-                    .inspect(|&(group, place)| self.filters[group].anchor(&groups[group], place, sighting, moment));
+            &FilterOp::Normal { group, place, normal } => self.filters[group].set_normal(&groups[group], place, normal),
+            &FilterOp::Anchor { channel, anchor_observation, .. } => {
+                self.disturbed |= anchor_observation.resets();
+                setup.places[channel].inspect(|&(group, place)| {
+                    self.filters[group].anchor(&groups[group], place, anchor_observation, moment)
+                });
             }
         }
         Vec::new()
@@ -146,17 +151,17 @@ impl Estimator {
         &mut self,
         setup: &Setup,
         (start, stage): (Start, usize),
-        shapes: &[Shape],
-        soundings: &Soundings,
+        shapes: &[SummaryStats],
+        networks: &NetworkLikelihoods,
         moment: Moment,
         last: bool,
     ) -> Vec<Measured> {
-        let belief = setup.belief();
-        let measure = |(index, (filter, group)): (usize, (&mut Filter, &crate::belief::Group))| {
-            let (stage, sounding) = (&group.stages(start)[stage], soundings.get(index).and_then(Option::as_ref));
-            filter.measure(group, &Reading { stage, norms: &belief.norms, shapes, sounding, moment }, last)
+        let observation = setup.observation();
+        let measure = |(index, (filter, group)): (usize, (&mut Filter, &crate::observation::Group))| {
+            let (stage, network) = (&group.stages(start)[stage], networks.get(index).and_then(Option::as_ref));
+            filter.measure(group, &Reading { stage, norms: &observation.norms, shapes, network, moment }, last)
         };
-        self.filters.iter_mut().zip(&belief.groups).enumerate().map(measure).collect()
+        self.filters.iter_mut().zip(&observation.groups).enumerate().map(measure).collect()
     }
 
     fn begin_round(
@@ -165,7 +170,7 @@ impl Estimator {
         prior: &Prior,
         supplied: Option<&Supplied>,
         moment: Moment,
-        lessons: &mut Vec<Lesson>,
+        lessons: &mut Vec<SufficientStats>,
     ) {
         let mut gap = 1.0;
         if self.round > 0 {
@@ -178,41 +183,45 @@ impl Estimator {
             }
             if setup.teaches {
                 let scores = (self.taught && !self.disturbed).then(|| self.scores(setup, moment));
-                lessons.push(Lesson::of_scores(self.round, scores.as_ref()));
+                lessons.push(SufficientStats::of_scores(self.round, scores.as_ref()));
             }
         }
-        let (groups, settings) = (&setup.belief().groups, &setup.fleet);
+        let (groups, settings) = (&setup.observation().groups, &setup.fleet);
         let judged = groups.iter().map(|group| group.layout.channels).sum();
         let truncation = if settings.truncate { truncated_variance(judged, prior.radii[0]) } else { 1.0 };
         for ((filter, group), prior) in self.filters.iter_mut().zip(groups).zip(&prior.groups) {
             filter.predict(group, Boundary::Episode(Outlook { prior, settings, gap, supplied }));
         }
-        self.forecast = self.spreads(setup, moment).iter().map(PackedSpread::new).collect();
+        self.forecast = self.spreads(setup, moment).iter().map(PackedNormal::new).collect();
         self.filters.iter_mut().filter(|_| truncation < 1.0).for_each(|filter| filter.confine(truncation));
         self.radii = prior.radii.clone();
         (self.round, self.began, self.disturbed, self.taught) = (self.round + 1, moment.age, false, false);
     }
 
     /// This round's, by group.
-    pub fn forecast(&self) -> Vec<Spread> {
-        self.forecast.iter().map(PackedSpread::unpack).collect()
+    pub fn forecast(&self) -> Vec<MvNormal> {
+        self.forecast.iter().map(PackedNormal::unpack).collect()
     }
 
     /// One group's forecast, and the radius of the conformal set if that is bounded.
-    pub fn set(&self, group: usize) -> Option<(Spread, f64)> {
+    pub fn set(&self, group: usize) -> Option<(MvNormal, f64)> {
         Some((self.forecast.get(group)?.unpack(), *self.radii.first().filter(|radius| radius.is_finite())?))
     }
 
     /// The posterior of each group.
-    pub fn spreads(&self, setup: &Setup, moment: Moment) -> Vec<Spread> {
-        self.filters.iter().zip(&setup.belief().groups).map(|(filter, group)| filter.spread(group, moment)).collect()
+    pub fn spreads(&self, setup: &Setup, moment: Moment) -> Vec<MvNormal> {
+        self.filters
+            .iter()
+            .zip(&setup.observation().groups)
+            .map(|(filter, group)| filter.spread(group, moment))
+            .collect()
     }
 
     /// `moment` is when the next round begins.
     fn scores(&self, setup: &Setup, moment: Moment) -> Scores {
         let (mut joint, mut channels) = (0.0, vec![None; setup.places.len()]);
         let posteriors = self.spreads(setup, Moment { age: self.began, ..moment });
-        for ((forecast, posterior), group) in self.forecast().iter().zip(posteriors).zip(&setup.belief().groups) {
+        for ((forecast, posterior), group) in self.forecast().iter().zip(posteriors).zip(&setup.observation().groups) {
             let truth = posterior.draw(self.seed ^ (self.round << 16) ^ group.columns[0] as u64);
             joint += forecast.distance(&truth).0;
             for (place, &channel) in group.channels().iter().enumerate() {
@@ -222,15 +231,16 @@ impl Estimator {
         Scores { joint: joint.sqrt(), channels }
     }
 
-    pub fn fit(&self, posteriors: &[Spread]) -> Fit {
-        let (mut squares, mut log_volume, mut size) = (0.0, 0.0, 0.0);
+    pub fn fit(&self, posteriors: &[MvNormal]) -> Fit {
+        let (mut squares, mut half_log_det, mut size) = (0.0, 0.0, 0.0);
         for (forecast, posterior) in self.forecast().iter().zip(posteriors) {
             let (distance, volume) = forecast.distance(&posterior.mean);
-            (squares, log_volume, size) = (squares + distance, log_volume + volume, size + forecast.mean.len() as f64);
+            (squares, half_log_det, size) =
+                (squares + distance, half_log_det + volume, size + forecast.mean.len() as f64);
         }
         let radius = self.radii.first().copied().unwrap_or(f64::INFINITY);
-        let log_density = -0.5 * (squares + size * std::f64::consts::TAU.ln()) - log_volume;
-        Fit { score: squares.sqrt(), radius, size: radius * (log_volume / size.max(1.0)).exp(), log_density }
+        let log_density = -0.5 * (squares + size * std::f64::consts::TAU.ln()) - half_log_det;
+        Fit { score: squares.sqrt(), radius, size: radius * (half_log_det / size.max(1.0)).exp(), log_density }
     }
 
     /// The centre and half the width of each channel's conformal interval, if it is bounded.

@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 
 use super::Setup;
-use super::estimator::{Estimator, Move};
-use crate::estimate::{Moment, Sighting};
-use crate::forecast::lesson::Lesson;
+use super::estimator::{Estimator, FilterOp};
+use crate::estimate::{AnchorObservation, Moment};
+use crate::forecast::lesson::SufficientStats;
 use crate::forecast::prior::Prior;
 
 /// A page holds this many episodes, and so many whole pages are kept.
@@ -19,7 +19,7 @@ pub const EPISODES_KEPT: u64 = PAGE * PAGES as u64;
 pub struct Entry {
     pub seconds: f64,
     pub moment: Moment,
-    pub made: Move,
+    pub made: FilterOp,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -48,7 +48,7 @@ impl Journal {
     /// `estimator` has yet to make the move.
     pub fn note(&mut self, entry: Entry, estimator: &Estimator) {
         let full = self.pages.back().filter(|page| estimator.round >= page.estimator.round + PAGE);
-        if let (Some(last), Move::Round(_)) = (full.and_then(|page| page.entries.last()), &entry.made) {
+        if let (Some(last), FilterOp::Round(_)) = (full.and_then(|page| page.entries.last()), &entry.made) {
             self.needs.retain(|&(_, comes)| comes >= last.seconds);
             let needed_from = self.needs.iter().map(|need| need.0).fold(f64::MAX, f64::min);
             self.pages.push_back(Page { estimator: estimator.clone(), after: last.seconds, entries: Vec::new() });
@@ -67,7 +67,7 @@ impl Journal {
     pub fn has_passed(&self, seconds: f64) -> bool {
         for entry in self.pages.iter().rev().flat_map(|page| page.entries.iter().rev()) {
             // Only anchors can be out of order.
-            if entry.seconds > seconds || !matches!(entry.made, Move::Anchor { .. }) {
+            if entry.seconds > seconds || !matches!(entry.made, FilterOp::Anchor { .. }) {
                 return entry.seconds > seconds;
             }
         }
@@ -80,7 +80,7 @@ impl Journal {
 
     /// Takes out the anchor with this id, and returns whether it was there.
     pub fn remove(&mut self, id: &str) -> bool {
-        let is_it = |entry: &Entry| matches!(&entry.made, Move::Anchor { id: Some(other), .. } if other == id);
+        let is_it = |entry: &Entry| matches!(&entry.made, FilterOp::Anchor { id: Some(other), .. } if other == id);
         let Some(first) = self.pages.iter().position(|page| page.entries.iter().any(is_it)) else { return false };
         self.pages.iter_mut().for_each(|page| page.entries.retain(|entry| !is_it(entry)));
         self.mark(first);
@@ -89,29 +89,30 @@ impl Journal {
 
     /// Puts an anchor where it would be had it come in time.
     pub fn insert(&mut self, mut entry: Entry) {
-        let resets = matches!(entry.made, Move::Anchor { sighting: Sighting::Reset { .. }, .. });
+        let resets = matches!(entry.made, FilterOp::Anchor { anchor_observation: AnchorObservation::Reset { .. }, .. });
         let page = self.pages.partition_point(|page| page.after < entry.seconds).max(1) - 1;
         let entries = &mut self.pages[page].entries;
         let mut at = entries.iter().position(|other| other.seconds >= entry.seconds).unwrap_or(entries.len());
-        let begins = |other: &Entry| matches!(other.made, Move::Round(_)) && (resets || other.seconds == entry.seconds);
+        let begins =
+            |other: &Entry| matches!(other.made, FilterOp::Round(_)) && (resets || other.seconds == entry.seconds);
         let opens = entries.get(at).is_some_and(begins);
         at += usize::from(opens);
         at += entries[at..]
             .iter()
-            .take_while(|other| other.seconds == entry.seconds && matches!(other.made, Move::Anchor { .. }))
+            .take_while(|other| other.seconds == entry.seconds && matches!(other.made, FilterOp::Anchor { .. }))
             .count();
         // A segment that a reset fell into is of two calibrations, and evidence of neither.
-        let is_cut = |other: &Entry| matches!(other.made, Move::Learn { .. });
+        let is_cut = |other: &Entry| matches!(other.made, FilterOp::Learn { .. });
         if resets && !opens && entries.get(at).is_some_and(is_cut) {
             entries.remove(at);
         }
-        entry.moment.doubt = entries.get(at.max(1) - 1).map_or(0.0, |before| before.moment.doubt);
+        entry.moment.extra_variance = entries.get(at.max(1) - 1).map_or(0.0, |before| before.moment.extra_variance);
         entries.insert(at, entry);
         self.mark(page);
     }
 
     /// Plays the moves again if they have changed, and returns the estimator that they now give.
-    pub fn replay(&mut self, setup: &Setup, prior: &Prior, lessons: &mut Vec<Lesson>) -> Option<Estimator> {
+    pub fn replay(&mut self, setup: &Setup, prior: &Prior, lessons: &mut Vec<SufficientStats>) -> Option<Estimator> {
         let (first, mut revised) = (self.changed.take()?, Vec::new());
         let mut estimator = self.pages[first].estimator.clone();
         for page in self.pages.range_mut(first..) {
@@ -120,7 +121,7 @@ impl Journal {
                 .iter()
                 .for_each(|entry| drop(estimator.make(setup, prior, &entry.made, entry.moment, &mut revised)));
         }
-        lessons.extend(revised.into_iter().map(|lesson| Lesson { revised: true, ..lesson }));
+        lessons.extend(revised.into_iter().map(|lesson| SufficientStats { revised: true, ..lesson }));
         Some(estimator)
     }
 }

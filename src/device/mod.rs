@@ -9,12 +9,12 @@ mod anchoring;
 mod anchors;
 mod applied;
 mod applier;
+mod batch;
 mod crossing;
 mod estimator;
-mod follower;
-mod gliding;
 mod hindsight;
 mod journal;
+mod journaled;
 mod lateness;
 mod report;
 pub mod settings;
@@ -39,15 +39,15 @@ pub use lateness::{Arrival, Lateness};
 pub use report::EpisodeReport;
 pub use setup::Setup;
 
-use crate::belief::breaks::Kind;
-use crate::belief::norms::{Metronome, Tick};
 use crate::calibration::{Calibration, Drift, Interval, Posterior};
 use crate::estimate::Marginal;
-use crate::forecast::lesson::Lesson;
+use crate::forecast::lesson::SufficientStats;
 use crate::forecast::prior::Prior;
 use crate::forecast::supplied::Supplied;
-use crate::model::Standing;
+use crate::model::DeviceSummary;
 use crate::numeric::stable_hash;
+use crate::observation::breaks::Kind;
+use crate::observation::norms::{Metronome, Tick};
 use anchors::Anchors;
 use applied::Applied;
 use report::Circumstances;
@@ -69,7 +69,7 @@ pub enum Event {
     },
     Alarm(Alarm),
     Episode(Box<EpisodeReport>),
-    Lesson(Lesson),
+    SufficientStats(SufficientStats),
     /// The [notice](Notice) of this number cannot be used.
     Refused {
         number: usize,
@@ -94,7 +94,7 @@ pub struct Device {
     anchor_is_news: bool,
     episode: Option<OpenEpisode>,
     /// How an earlier run left it, and a forecast from outside; each is for the next episode.
-    standing: Option<Standing>,
+    standing: Option<DeviceSummary>,
     supplied: Option<Supplied>,
     rows: u64,
     last_seconds: Option<f64>,
@@ -117,15 +117,15 @@ struct OpenEpisode {
 impl Device {
     /// A device whose name the model knows starts as an earlier run left it.
     pub fn new(setup: &Setup, name: &str) -> Self {
-        let belief = setup.belief();
+        let observation = setup.observation();
         Self {
             tracker: Tracker::new(setup, stable_hash(name.as_bytes(), 0)),
             watch: Watch::default(),
-            applier: Applier::new(belief.channels),
+            applier: Applier::new(observation.channels),
             anchors: Anchors::default(),
             anchor_is_news: false,
             episode: None,
-            standing: setup.model.experience().devices.get(name).cloned(),
+            standing: setup.model.warm_start().devices.get(name).cloned(),
             supplied: None,
             rows: 0,
             last_seconds: None,
@@ -135,7 +135,7 @@ impl Device {
 
     /// The episodes that begin from now on start from this.
     pub fn advise(&mut self, prior: Arc<Prior>) {
-        self.tracker.follower.prior = Some(prior);
+        self.tracker.journaled.prior = Some(prior);
     }
 
     /// The next episode starts from this.
@@ -143,7 +143,7 @@ impl Device {
         self.supplied = Some(forecast);
     }
 
-    pub fn standing(&self, setup: &Setup) -> Standing {
+    pub fn standing(&self, setup: &Setup) -> DeviceSummary {
         // One that is still waiting for its episode is newer than all that the tracker knows.
         self.standing.clone().unwrap_or_else(|| warm::standing(setup, &self.tracker, &self.anchors))
     }
@@ -183,12 +183,13 @@ impl Device {
 
     /// Takes the next row, which is not late. Afterwards [`Device::applier`] is for that row.
     ///
-    /// Whatever this does for every row, [`Device::glide`] must do too, or [`Device::may_glide`] rule out.
+    /// Whatever this does for every row, [`Device::push_batch`] must do too, or [`Device::may_batch`] rule out.
     #[inline(always)]
     pub fn push(&mut self, setup: &Setup, seconds: f64, row: &[f64], learn: bool, events: &mut Vec<Event>) {
-        let (belief, elapsed, earlier) = (setup.belief(), self.last_seconds.map(|last| seconds - last), events.len());
+        let (observation, elapsed, earlier) =
+            (setup.observation(), self.last_seconds.map(|last| seconds - last), events.len());
         let tick = match (&mut self.episode, elapsed) {
-            (Some(episode), Some(elapsed)) if self.learning => episode.metronome.tick(belief.norms.pace, elapsed),
+            (Some(episode), Some(elapsed)) if self.learning => episode.metronome.tick(observation.norms.pace, elapsed),
             _ => Some(Tick::REGULAR),
         };
         if self.episode.is_some() && (learn != self.learning || tick.is_none()) {
@@ -201,9 +202,10 @@ impl Device {
         };
         let (observed, row) = (row, if unmixed.is_empty() { row } else { &unmixed });
         self.move_to(setup, seconds);
-        let after_break = |&elapsed: &f64| self.episode.is_none() || elapsed > belief.norms.pace.longest;
+        let after_break = |&elapsed: &f64| self.episode.is_none() || elapsed > observation.norms.pace.longest;
         if let Some(elapsed) = elapsed.filter(|_| learn).filter(after_break) {
-            self.tracker.cross(belief, Kind::new(self.episode.is_none(), elapsed / belief.norms.pace.typical));
+            self.tracker
+                .cross(observation, Kind::new(self.episode.is_none(), elapsed / observation.norms.pace.typical));
         }
         if self.rows == 0 {
             // Rows from before the earlier run's end must not start from their own future.
@@ -230,7 +232,7 @@ impl Device {
             episode.rows += 1;
             episode.off_pace += u64::from(!tick.is_some_and(|tick| tick.regular));
         }
-        if events.len() > earlier || !self.tracker.follower.lessons.is_empty() {
+        if events.len() > earlier || !self.tracker.journaled.lessons.is_empty() {
             self.hand_on(events, earlier, self.rows);
         }
         (self.rows, self.last_seconds) = (self.rows + 1, Some(seconds));
@@ -239,16 +241,16 @@ impl Device {
     /// Tells the tracker the next row's number and time.
     #[inline(always)]
     fn move_to(&mut self, setup: &Setup, seconds: f64) {
-        let now = &mut self.tracker.follower.now;
+        let now = &mut self.tracker.journaled.now;
         (now.row, now.seconds) = (self.rows, seconds);
-        now.moment.age += self.last_seconds.map_or(0.0, |last| (seconds - last).max(0.0) / setup.belief().spacing);
+        now.moment.age += self.last_seconds.map_or(0.0, |last| (seconds - last).max(0.0) / setup.observation().spacing);
     }
 
     /// Adds the lessons to the events, and keeps those from `earlier` on for hindsight.
     fn hand_on(&mut self, events: &mut Vec<Event>, earlier: usize, row: u64) {
-        let follower = &mut self.tracker.follower;
-        follower.recorder.iter_mut().for_each(|recorder| recorder.keep(events.iter().skip(earlier), row));
-        events.extend(follower.lessons.drain(..).map(Event::Lesson));
+        let journaled = &mut self.tracker.journaled;
+        journaled.recorder.iter_mut().for_each(|recorder| recorder.keep(events.iter().skip(earlier), row));
+        events.extend(journaled.lessons.drain(..).map(Event::SufficientStats));
     }
 
     /// Keeps the corrections within their bounds for this row.
@@ -265,28 +267,28 @@ impl Device {
 
     /// While learning is stopped, nothing moves but by an anchor.
     fn begin_episode(&mut self, setup: &Setup, mut due: Vec<anchors::Placed>, events: &mut Vec<Event>) {
-        let belief = setup.belief();
+        let observation = setup.observation();
         let corrected_before = self.applier.decided.clone();
         let resumed = self.standing.take().and_then(|standing| warm::resume(setup, &mut self.tracker, &standing));
         let past = due.iter().take_while(|placed| self.is_of_the_past(setup, placed)).count();
         let before = due.drain(..past).collect();
         self.use_anchors(setup, before, events);
         let supplied = self.supplied.take().or(resumed);
-        if self.learning || self.tracker.follower.estimator.round == 0 {
+        if self.learning || self.tracker.journaled.estimator.round == 0 {
             self.tracker.begin_episode(setup, supplied);
         }
         let resets = due.drain(..due.iter().rposition(anchors::Placed::resets).map_or(0, |last| last + 1)).collect();
         self.use_anchors(setup, resets, events);
-        let conformal = self.tracker.follower.estimator.conformal(setup);
+        let conformal = self.tracker.journaled.estimator.conformal(setup);
         let forecast = |channel: usize| {
             let interval = |(mean, half): (f64, f64)| Interval { mean, low: mean - half, high: mean + half };
             let conformal = conformal[channel].map(interval);
             (
                 setup.bias(channel, &self.marginal(channel)),
-                conformal.map(|bias| bias.map(|bias| bias * belief.norms.sigma[channel])),
+                conformal.map(|bias| bias.map(|bias| bias * observation.norms.sigma[channel])),
             )
         };
-        let (forecasts, heard) = ((0..belief.channels).map(forecast).collect(), vec![false; belief.channels]);
+        let (forecasts, heard) = ((0..observation.channels).map(forecast).collect(), vec![false; observation.channels]);
         self.use_anchors(setup, due, events);
         if self.learning || self.rows == 0 || self.anchor_is_news {
             self.decide(setup, if self.anchor_is_news { Reason::Anchor } else { Reason::Forecast }, events);
@@ -330,8 +332,12 @@ impl Device {
                 policy.corrects && (mix.is_none() || policy.max_step.min(policy.max_correction).is_infinite());
             self.applier.mix(channel, mix.filter(|_| corrects));
             let policy = &Policy { corrects: corrects && !self.tracker.is_broken(channel), ..*policy };
-            let next =
-                self.applier.decided[channel].next(marginal, policy, setup.belief().norms.reach[channel], occasion);
+            let next = self.applier.decided[channel].next(
+                marginal,
+                policy,
+                setup.observation().norms.reach[channel],
+                occasion,
+            );
             self.applier.decide(setup, channel, next, self.rows, events);
         }
     }
@@ -341,8 +347,8 @@ impl Device {
         let (earlier, last_row) = (events.len(), self.rows - 1);
         self.tracker.pause(setup);
         self.watch.after_refresh(setup, &self.tracker, last_row, &[], events);
-        let follower = &self.tracker.follower;
-        let spreads = follower.estimator.spreads(setup, follower.now.moment);
+        let journaled = &self.tracker.journaled;
+        let spreads = journaled.estimator.spreads(setup, journaled.now.moment);
         let report = EpisodeReport {
             rows,
             off_pace,
@@ -350,12 +356,12 @@ impl Device {
             heard: (0..setup.places.len()).map(|channel| self.has_heard(channel)).collect(),
             joints: setup
                 .covariance
-                .then(|| [&spreads, &follower.estimator.forecast()].map(|of| report::joint(setup, of))),
+                .then(|| [&spreads, &journaled.estimator.forecast()].map(|of| report::joint(setup, of))),
             process_changed: self.tracker.abstaining,
             misfit: self.tracker.misfit,
             novelty: self.tracker.strangeness.overall,
-            fit: follower.estimator.fit(&spreads),
-            diagnostics: self.tracker.scouting.as_mut().and_then(|scouting| scouting.diagnostics.take()),
+            fit: journaled.estimator.fit(&spreads),
+            diagnostics: self.tracker.smc.as_mut().and_then(|smc| smc.diagnostics.take()),
         };
         self.watch.after_episode(setup, report.in_conformal_set(), last_row, events);
         events.push(Event::Episode(Box::new(report)));
@@ -383,7 +389,7 @@ impl Device {
             let known = Circumstances { abstaining, heard, alarm, forecast, conformal: conformal.flatten() };
             report::posterior(setup, channel, &self.marginal(channel), known)
         };
-        let mut posteriors: Vec<Posterior> = (0..setup.belief().channels).map(posterior).collect();
+        let mut posteriors: Vec<Posterior> = (0..setup.observation().channels).map(posterior).collect();
         self.restate_mixed(setup, &mut posteriors);
         posteriors
     }

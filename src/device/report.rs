@@ -8,7 +8,7 @@ use super::estimator::Fit;
 use crate::calibration::{Interval, Posterior, Verdict};
 use crate::estimate::Marginal;
 use crate::estimate::particles::scout::Diagnostics;
-use crate::forecast::conformal::Spread;
+use crate::forecast::conformal::MvNormal;
 use crate::numeric::{Matrix, Vector};
 
 /// A channel is called healthy only if a bias past its tolerance is less likely than this.
@@ -60,7 +60,7 @@ pub fn posterior(setup: &Setup, channel: usize, marginal: &Marginal, known: Circ
         () if marginal.may_be_beyond(setup.policies[channel].tolerance) < RULED_OUT => Verdict::Healthy,
         () => Verdict::Unknown,
     };
-    let offset = bias.mean - (gain.mean - 1.0) * setup.belief().norms.mean[channel];
+    let offset = bias.mean - (gain.mean - 1.0) * setup.observation().norms.mean[channel];
     let Circumstances { alarm, forecast, conformal, .. } = known;
     Posterior { gain, offset, bias, p_drift, verdict, alarm, forecast: forecast.unwrap_or(bias), conformal }
 }
@@ -74,13 +74,13 @@ pub struct Joint {
 }
 
 /// Groups are independent of one another.
-pub fn joint(setup: &Setup, spreads: &[Spread]) -> Joint {
-    let (channels, belief, unknown) = (setup.places.len(), setup.belief(), Marginal::ignorant().unseen);
+pub fn joint(setup: &Setup, spreads: &[MvNormal]) -> Joint {
+    let (channels, observation, unknown) = (setup.places.len(), setup.observation(), Marginal::ignorant().unseen);
     let variance = |k: usize, _| if k < channels { unknown.bias } else { unknown.log_gain }.powi(2);
     let (mut mean, mut whole) =
         (vec![0.0; 2 * channels], Matrix::from_diagonal(&Vector::from_fn(2 * channels, variance)));
-    let unit = |k: usize| belief.norms.sigma[..channels].get(k).copied().unwrap_or(1.0);
-    for (spread, group) in spreads.iter().zip(&belief.groups) {
+    let unit = |k: usize| observation.norms.sigma[..channels].get(k).copied().unwrap_or(1.0);
+    for (spread, group) in spreads.iter().zip(&observation.groups) {
         let gains = group.channels().iter().map(|channel| channels + channel);
         let places: Vec<usize> = group.channels().iter().copied().chain(gains).collect();
         for ((column, &to), centre) in spread.padded().column_iter().zip(&places).zip(&spread.mean) {

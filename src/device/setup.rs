@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use super::settings::{AlarmSettings, ChannelSettings, DeviceSettings, Policy};
-use crate::belief::Belief;
 use crate::calibration::{Drift, Interval};
 use crate::error::{Error, Result};
 use crate::estimate::Marginal;
 use crate::estimate::particles::settings::{AforlSettings, ParticleSettings};
-use crate::forecast::knowledge::Knowledge;
+use crate::forecast::fleet_stats::FleetStats;
 use crate::forecast::prior::Prior;
 use crate::forecast::settings::FleetSettings;
 use crate::model::{Cuts, Model};
+use crate::observation::ObservationModel;
 use crate::text::unknown_name;
 
 /// A reading is of a row this many typical rows away at most, unless the user says otherwise.
@@ -53,7 +53,7 @@ impl Setup {
                 )));
             };
             let card = &model.cards()[channel];
-            let declared = model.belief().coupling.as_ref().and_then(|coupling| coupling.declared(channel));
+            let declared = model.observation().coupling.as_ref().and_then(|coupling| coupling.declared(channel));
             let differs =
                 |limit: Option<f64>, end: usize| limit.is_some() && limit != declared.map(|(_, limits)| limits[end]);
             if own.regulated && !card.regulated
@@ -69,7 +69,7 @@ impl Setup {
             }
         }
         if settings.correction.hindsight
-            && model.belief().coupling.as_ref().is_some_and(|coupling| !coupling.parts.is_empty())
+            && model.observation().coupling.as_ref().is_some_and(|coupling| !coupling.parts.is_empty())
         {
             return Err(Error::usage(
                 "hindsight smooths gains and offsets, and this model also looks for matrices or reversed signs. Run without --hindsight, or train without those settings.",
@@ -84,21 +84,21 @@ impl Setup {
 
     /// Without checking that the settings fit the model.
     pub fn resolve(model: &Model, settings: &DeviceSettings) -> Self {
-        let (all, by_channel, belief) = (&settings.correction, &settings.channels, model.belief());
+        let (all, by_channel, observation) = (&settings.correction, &settings.channels, model.observation());
         let plain = ChannelSettings::default();
         let policy = |(channel, name): (usize, &String)| {
             Policy::new(
                 all,
                 by_channel.get(name).unwrap_or(&plain),
-                model.belief().norms.sigma[channel],
+                model.observation().norms.sigma[channel],
                 model.cards()[channel].corrects,
             )
         };
         let policies: Vec<Policy> = model.channels().iter().enumerate().map(policy).collect();
         let bounded = (0..policies.len()).filter(|&channel| policies[channel].max_correction.is_finite()).collect();
         let cuts = model.roles().episode.is_none().then(|| model.cuts());
-        let mut places = vec![None; belief.channels];
-        for (index, group) in belief.groups.iter().enumerate() {
+        let mut places = vec![None; observation.channels];
+        for (index, group) in observation.groups.iter().enumerate() {
             group.channels().iter().enumerate().for_each(|(place, &channel)| places[channel] = Some((index, place)));
         }
         Self {
@@ -110,41 +110,41 @@ impl Setup {
             bounded,
             places,
             alarms: settings.alarms.clone(),
-            reading_within: settings.anchors.within.unwrap_or(READING_ROWS * belief.norms.pace.typical),
+            reading_within: settings.anchors.within.unwrap_or(READING_ROWS * observation.norms.pace.typical),
             fleet: settings.fleet.clone(),
             particles: settings.particles.clone(),
             aforl: settings.aforl.clone(),
-            prior: knowledge(model, &settings.fleet).prior(""),
+            prior: fleet_stats(model, &settings.fleet).prior(""),
             teaches: false,
             hindsight: false,
         }
     }
 
     /// What the model knows of the fleet.
-    pub fn knowledge(&self) -> Knowledge {
-        knowledge(&self.model, &self.fleet)
+    pub fn fleet_stats(&self) -> FleetStats {
+        fleet_stats(&self.model, &self.fleet)
     }
 
     /// The error that an uncertain calibration, given by its mean and deviation, leaves in one
     /// reading, in the channel's units.
     pub fn standard_error(&self, channel: usize, drift: (Drift, Drift), reading: f64) -> f64 {
-        let norms = &self.belief().norms;
+        let norms = &self.observation().norms;
         Marginal::standard_error(drift, (reading - norms.mean[channel]) / norms.sigma[channel]) * norms.sigma[channel]
     }
 
     /// In the channel's units.
     pub fn tolerance(&self, channel: usize) -> f64 {
-        self.policies[channel].tolerance * self.belief().norms.sigma[channel]
+        self.policies[channel].tolerance * self.observation().norms.sigma[channel]
     }
 
     #[inline(always)]
-    pub fn belief(&self) -> &Belief {
-        self.model.belief()
+    pub fn observation(&self) -> &ObservationModel {
+        self.model.observation()
     }
 
     /// The bias, in the channel's units.
     pub fn bias(&self, channel: usize, marginal: &Marginal) -> Interval {
-        marginal.interval(self.level, |drift| drift.bias).map(|bias| bias * self.belief().norms.sigma[channel])
+        marginal.interval(self.level, |drift| drift.bias).map(|bias| bias * self.observation().norms.sigma[channel])
     }
 
     /// The bias and the gain.
@@ -153,7 +153,7 @@ impl Setup {
     }
 }
 
-fn knowledge(model: &Model, settings: &FleetSettings) -> Knowledge {
-    let groups = model.belief().groups.iter().map(|group| group.layout.channels).collect();
-    Knowledge::new(settings, groups, model.channels().len(), &model.experience().fleet)
+fn fleet_stats(model: &Model, settings: &FleetSettings) -> FleetStats {
+    let groups = model.observation().groups.iter().map(|group| group.layout.channels).collect();
+    FleetStats::new(settings, groups, model.channels().len(), &model.warm_start().fleet)
 }

@@ -1,14 +1,14 @@
 //! Looks for a step in one device's latest blocks of rows.
 
-use crate::belief::jumps::{Blocks, Jump, block_rows, held};
-use crate::belief::screen::Screen;
-use crate::belief::{Belief, Group};
+use crate::observation::jumps::{Blocks, Jump, block_rows, held};
+use crate::observation::screen::Screen;
+use crate::observation::{Group, ObservationModel};
 
 /// Whether the latest change between blocks of this size is ordinary. A stale column's change is not.
 #[inline(always)]
-pub fn is_calm(blocks: &Blocks, belief: &Belief, size: usize, screen: &Screen) -> bool {
+pub fn is_calm(blocks: &Blocks, observation: &ObservationModel, size: usize, screen: &Screen) -> bool {
     let Some(change) = blocks.change(size, 0, &screen.gain) else { return true };
-    for group in &belief.groups {
+    for group in &observation.groups {
         if let Some(test) = group.jumps.get(size)
             && !test.is_calm(group.pick(&change))
         {
@@ -22,14 +22,14 @@ pub fn is_calm(blocks: &Blocks, belief: &Belief, size: usize, screen: &Screen) -
 /// Columns with a count in `noisy` are no evidence.
 pub fn find(
     blocks: &Blocks,
-    belief: &Belief,
+    observation: &ObservationModel,
     size: usize,
     screen: &Screen,
     noisy: &[u32],
 ) -> Option<(usize, Vec<Jump>)> {
     let (now, before) = blocks.change(size, 0, &screen.gain).zip(blocks.change(size, 1, &screen.gain))?;
     let of = |(index, group): (usize, &Group)| Some((index, agreed(group, size, [&now, &before], screen, noisy)?));
-    belief.groups.iter().enumerate().find_map(of)
+    observation.groups.iter().enumerate().find_map(of)
 }
 
 fn agreed(group: &Group, size: usize, changes: [&[f64]; 2], screen: &Screen, noisy: &[u32]) -> Option<Vec<Jump>> {

@@ -3,11 +3,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::belief::coupling::{Bar, Coupling, Part, Recent, Scatter};
 use crate::calibration::Drift;
 use crate::estimate::censored;
 use crate::estimate::mixing::{Problem, Unmixing};
 use crate::numeric::{Matrix, Vector, seeded};
+use crate::observation::coupling::{Bar, Coupling, Part, Recent, Scatter};
 
 /// The share of the earlier episodes' rows that still counts after one more.
 const KEPT: f64 = 0.8;
@@ -148,7 +148,7 @@ impl Unmixer {
     }
 
     fn pool(&mut self) {
-        let columns = self.own.mean.len() / crate::belief::coupling::ROWS;
+        let columns = self.own.mean.len() / crate::observation::coupling::ROWS;
         let own = std::mem::replace(&mut self.own, Scatter::new(columns));
         if self.current.is_some() {
             self.pooled.pool(KEPT, &own);

@@ -10,7 +10,7 @@ impl Device {
     #[cold]
     pub(super) fn unmixed(&mut self, setup: &Setup, row: &[f64], follows: bool, learn: bool) -> (Vec<f64>, bool) {
         let (mut row, tracker) = (row.to_vec(), &mut self.tracker);
-        let (Some(coupling), Some(unmixer)) = (&setup.belief().coupling, &mut tracker.unmixer) else {
+        let (Some(coupling), Some(unmixer)) = (&setup.observation().coupling, &mut tracker.unmixer) else {
             return (row, false);
         };
         if self.episode.is_none() && learn {
@@ -41,8 +41,9 @@ impl Device {
 
     /// Drops the matrix if this anchor says that a sensor in it has been put right.
     pub(super) fn unmix_no_more_after(&mut self, setup: &Setup, placed: &Placed) {
-        let ends = placed.resets() && placed.sightings.iter().any(|(channel, _)| self.tracker.mix(*channel).is_some());
-        if let Some(coupling) = setup.belief().coupling.as_ref().filter(|_| ends) {
+        let ends = placed.resets()
+            && placed.anchor_observations.iter().any(|(channel, _)| self.tracker.mix(*channel).is_some());
+        if let Some(coupling) = setup.observation().coupling.as_ref().filter(|_| ends) {
             self.tracker.unmixer = Some(Box::new(Unmixer::new(coupling)));
             self.tracker.begin_anew(setup);
         }
@@ -50,7 +51,7 @@ impl Device {
 
     /// Restates the posteriors of mixed channels, which are of the unmixed values, for the sensors themselves.
     pub(super) fn restate_mixed(&self, setup: &Setup, posteriors: &mut [Posterior]) {
-        let (Some(coupling), Some(unmixer)) = (&setup.belief().coupling, &self.tracker.unmixer) else { return };
+        let (Some(coupling), Some(unmixer)) = (&setup.observation().coupling, &self.tracker.unmixer) else { return };
         let Some(mixing) = unmixer.mixing() else { return };
         let bias = |place: usize| posteriors[coupling.columns[place]].bias.mean / coupling.sigma[place];
         let biases: Vec<f64> = (0..coupling.channels).map(bias).collect();

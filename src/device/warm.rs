@@ -3,28 +3,28 @@
 use super::Setup;
 use super::anchors::Anchors;
 use super::applied::LIKELY;
-use super::estimator::Move;
+use super::estimator::FilterOp;
 use super::tracker::Tracker;
 use crate::calibration::Drift;
-use crate::estimate::Sighting;
+use crate::estimate::AnchorObservation;
 use crate::forecast::supplied::Supplied;
-use crate::model::{Standing, StandingChannel};
+use crate::model::{ChannelSummary, DeviceSummary};
 use crate::numeric::{Matrix, Vector};
 
-pub fn standing(setup: &Setup, tracker: &Tracker, anchors: &Anchors) -> Standing {
+pub fn standing(setup: &Setup, tracker: &Tracker, anchors: &Anchors) -> DeviceSummary {
     let of = |channel: usize| {
         let ((group, place), marginal) = (setup.places[channel]?, tracker.marginals[channel].as_ref()?);
         let drift = (marginal.p_drift() > LIKELY).then(|| (marginal.mean(), marginal.deviation()));
-        let normal = tracker.follower.estimator.filters[group].normal(place);
-        (drift.is_some() || normal != Drift::NONE).then_some(StandingChannel {
+        let normal = tracker.journaled.estimator.filters[group].normal(place);
+        (drift.is_some() || normal != Drift::NONE).then_some(ChannelSummary {
             channel,
             drift,
             vouched: marginal.vouched,
             normal,
         })
     };
-    let seconds = tracker.follower.now.seconds;
-    Standing {
+    let seconds = tracker.journaled.now.seconds;
+    DeviceSummary {
         seconds,
         anchors: anchors.digests(setup, seconds),
         // A mixed channel's drift is of its unmixed values, and the next run must find the matrix anew.
@@ -33,20 +33,20 @@ pub fn standing(setup: &Setup, tracker: &Tracker, anchors: &Anchors) -> Standing
 }
 
 /// For a device that has had no row yet. Returns the forecast for its first episode.
-pub fn resume(setup: &Setup, tracker: &mut Tracker, standing: &Standing) -> Option<Supplied> {
-    let (follower, mut drifted) = (&mut tracker.follower, Vec::new());
-    for &StandingChannel { channel, drift, vouched, normal } in &standing.channels {
+pub fn resume(setup: &Setup, tracker: &mut Tracker, standing: &DeviceSummary) -> Option<Supplied> {
+    let (journaled, mut drifted) = (&mut tracker.journaled, Vec::new());
+    for &ChannelSummary { channel, drift, vouched, normal } in &standing.channels {
         let Some((group, place)) = setup.places[channel] else { continue };
         drifted.extend(drift.map(|drift| (channel, drift)));
         if let Some((drift, deviation)) = drift.filter(|_| vouched) {
-            follower.recall(
+            journaled.recall(
                 setup,
                 channel,
-                Sighting::Measured { drift, error: deviation.bias.min(drift.size() / 4.0) },
+                AnchorObservation::Measured { drift, error: deviation.bias.min(drift.size() / 4.0) },
             );
         }
         if normal != Drift::NONE {
-            follower.make(setup, Move::Normal { group, place, normal });
+            journaled.make(setup, FilterOp::Normal { group, place, normal });
         }
     }
     let stacked = |of: fn(&(Drift, Drift)) -> Drift| {

@@ -61,7 +61,7 @@ impl Watch {
         anchored: &[usize],
         events: &mut Vec<Event>,
     ) {
-        let whole = setup.belief().whole_episode() as u64;
+        let whole = setup.observation().whole_episode() as u64;
         let sign = if tracker.process_changed { Sign::Trouble } else { Sign::Calm };
         if let Some((raised, since_row)) = self.process.update(sign, row, 2 * whole) {
             let message = if raised {
@@ -146,14 +146,15 @@ impl Watch {
         let (marginal, tolerance) = (tracker.marginals[channel].as_ref()?, setup.policies[channel].tolerance);
         let (horizon, drifted) = (setup.alarms.due_episodes as f64, self.has_drifted(channel));
         let (now, later) = (marginal.beyond(tolerance), marginal.beyond_after(tolerance, horizon));
-        let (creeps, round) = (later > RAISED_AT && now < 0.5 && !tracker.abstaining, tracker.follower.estimator.round);
+        let (creeps, round) =
+            (later > RAISED_AT && now < 0.5 && !tracker.abstaining, tracker.journaled.estimator.round);
         let since = run_since(&mut self.creeping_since, channel, round, creeps);
         let sign = match () {
             () if drifted || marginal.beyond_after(tolerance, 2.0 * horizon) < CLEARED_AT => Sign::Calm,
             () if since.is_some_and(|since| round >= since + CREEPING_EPISODES) => Sign::Trouble,
             () => Sign::Unclear,
         };
-        let calm_rows = if drifted || anchored { 0 } else { 2 * setup.belief().whole_episode() as u64 };
+        let calm_rows = if drifted || anchored { 0 } else { 2 * setup.observation().whole_episode() as u64 };
         let change @ (raised, _) = self.due.change(channel, |incident| incident.update(sign, row, calm_rows))?;
         let (name, limit, (bias, gain)) =
             (setup.model.name(channel), short(setup.tolerance(channel)), setup.intervals(channel, marginal));
@@ -166,7 +167,7 @@ impl Watch {
             None if drifted => format!("{name} has now passed its tolerance of {limit}."),
             None => format!("{name} is no longer due to pass its tolerance of {limit}."),
         };
-        let spacing = tracker.follower.estimator.usual_gap() * setup.belief().spacing;
+        let spacing = tracker.journaled.estimator.usual_gap() * setup.observation().spacing;
         let due_in = episodes.map(|episodes| f64::from(episodes) * spacing);
         Some(Alarm {
             bias: Some(bias),
@@ -185,7 +186,7 @@ impl Watch {
 
     fn look_for_stuck(&mut self, setup: &Setup, tracker: &Tracker, row: u64, events: &mut Vec<Event>) {
         for column in setup.model.roles().sensors() {
-            let (repeats, limit) = (tracker.screen.flat[column], setup.belief().norms.flat_limit[column]);
+            let (repeats, limit) = (tracker.screen.flat[column], setup.observation().norms.flat_limit[column]);
             let sign = match repeats {
                 _ if repeats >= (2.0 * limit).max(LEAST_STUCK_ROWS) => Sign::Trouble,
                 _ if repeats > limit => Sign::Unclear,

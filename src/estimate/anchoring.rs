@@ -1,18 +1,20 @@
-//! Revises the stories by an outside fact about one channel.
+//! Revises the hypotheses by an outside fact about one channel.
 
 use serde::{Deserialize, Serialize};
 
-use super::sequels::{all_repaired, loosen_all, repaired};
-use super::story::{BIAS, Fault, LOG_GAIN, NORMAL_BIAS, NORMAL_GAIN, Story, Turn, drift_in, entry, merge};
+use super::hypothesis::{
+    BIAS, Fault, Hypothesis, LOG_GAIN, NORMAL_BIAS, NORMAL_GAIN, Transition, drift_in, entry, merge,
+};
+use super::predict::{add_process_noise_to_all, all_repaired, repaired};
 use super::update::WILDEST_LOG_GAIN;
-use crate::belief::Group;
 use crate::calibration::{Drift, JUMP_SIZE};
 use crate::forecast::Regime;
 use crate::numeric::log_normal;
+use crate::observation::Group;
 
 /// An anchor within this many standard errors of healthy agrees with it.
 pub const AGREES: f64 = 3.0;
-/// The chance that an anchor finds what a story did not foresee.
+/// The chance that an anchor finds what a hypothesis did not foresee.
 const UNFORESEEN: f64 = 0.02;
 /// With more channels off than this, they are no longer a few, each with its own repairs to weigh.
 const MOST_FAULTS: usize = 6;
@@ -23,7 +25,7 @@ const WILDEST: f64 = 1e4;
 
 /// An anchor in sigmas, for one channel.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Sighting {
+pub enum AnchorObservation {
     /// The sensor read `observed` when the truth was `truth`.
     Reading {
         observed: f64,
@@ -47,7 +49,7 @@ pub struct Check {
     pub noise: f64,
 }
 
-impl Sighting {
+impl AnchorObservation {
     /// The `index`th number that it gives, were the drift `expected`.
     pub fn check(self, index: usize, expected: Drift) -> Option<Check> {
         let check = |bias: f64, log_gain: f64, surprise: f64, error: f64| {
@@ -93,7 +95,7 @@ impl Sighting {
 pub struct Anchoring<'a> {
     pub group: &'a Group,
     pub channel: usize,
-    pub sighting: Sighting,
+    pub anchor_observation: AnchorObservation,
     /// The standard deviation of the unit's own normal, before the anchor.
     pub normal: Drift,
     /// With this one, anchors have just found every channel healthy.
@@ -101,46 +103,48 @@ pub struct Anchoring<'a> {
 }
 
 impl Anchoring<'_> {
-    pub fn apply(&self, stories: Vec<Story>) -> Vec<Story> {
+    pub fn apply(&self, hypotheses: Vec<Hypothesis>) -> Vec<Hypothesis> {
         let mut revised = Vec::new();
-        for mut story in stories {
-            if self.sighting.resets() {
-                story.loosen(self.group, self.channel, NORMAL_BIAS, self.normal);
-                revised.push(self.healed(story));
+        for mut hypothesis in hypotheses {
+            if self.anchor_observation.resets() {
+                hypothesis.add_process_noise(self.group, self.channel, NORMAL_BIAS, self.normal);
+                revised.push(self.healed(hypothesis));
             } else {
-                revised.push(self.revised(story));
+                revised.push(self.revised(hypothesis));
             }
         }
         if self.all_healthy {
-            let dense =
-                revised.extract_if(.., |story| story.regime != Regime::Sparse).map(all_repaired).collect::<Vec<_>>();
+            let dense = revised
+                .extract_if(.., |hypothesis| hypothesis.regime != Regime::Sparse)
+                .map(all_repaired)
+                .collect::<Vec<_>>();
             revised.extend(dense);
         }
-        let total: f64 = revised.iter().map(|story| story.weight).sum();
-        revised.iter_mut().for_each(|story| story.weight /= total);
+        let total: f64 = revised.iter().map(|hypothesis| hypothesis.weight).sum();
+        revised.iter_mut().for_each(|hypothesis| hypothesis.weight /= total);
         merge(revised)
     }
 
-    fn healed(&self, mut story: Story) -> Story {
-        if story.regime != Regime::Sparse {
-            story.heal(|channel| channel == self.channel);
-            story.loosen(self.group, self.channel, BIAS, Drift::NONE);
-            story
-        } else if story.fault(self.channel).is_some() {
+    fn healed(&self, mut hypothesis: Hypothesis) -> Hypothesis {
+        if hypothesis.regime != Regime::Sparse {
+            hypothesis.reset(|channel| channel == self.channel);
+            hypothesis.add_process_noise(self.group, self.channel, BIAS, Drift::NONE);
+            hypothesis
+        } else if hypothesis.fault(self.channel).is_some() {
             // A repair with notice says nothing about how often there are others.
-            Story { turn: story.turn, ..repaired(story.clone(), self.channel) }
+            Hypothesis { transition: hypothesis.transition, ..repaired(hypothesis.clone(), self.channel) }
         } else {
-            story
+            hypothesis
         }
     }
 
-    fn revised(&self, mut story: Story) -> Story {
-        let (channel, before) = (self.channel, drift_in(&story.state.mean, self.channel));
-        if story.fault(channel) == Some(Fault::Oddity) {
-            story = repaired(story, channel);
+    fn revised(&self, mut hypothesis: Hypothesis) -> Hypothesis {
+        let (channel, before) = (self.channel, drift_in(&hypothesis.state.mean, self.channel));
+        if hypothesis.fault(channel) == Some(Fault::Transient) {
+            hypothesis = repaired(hypothesis, channel);
         }
-        let is_off = story.holds_off(channel);
-        story.loosen(self.group, channel, NORMAL_BIAS, self.normal);
+        let is_off = hypothesis.holds_off(channel);
+        hypothesis.add_process_noise(self.group, channel, NORMAL_BIAS, self.normal);
         // What the rows have shown is the drift and the normal together, so doubt about one is doubt
         // about the other.
         for (slot, normal, size) in
@@ -148,47 +152,50 @@ impl Anchoring<'_> {
         {
             let (drift, normal) = (entry(channel, slot), entry(channel, normal));
             for (first, second, sign) in [(drift, drift, 1.0), (drift, normal, -1.0), (normal, drift, -1.0)] {
-                story.state.widen(first, second, sign * size * size);
+                hypothesis.state.widen(first, second, sign * size * size);
             }
         }
         let (mut foreseen, mut unforeseen) = (0.0, UNFORESEEN.ln());
         let mut surprises = Drift::NONE;
-        for check in self.sighting.checks(drift_in(&story.state.mean, channel)) {
-            let spread = story.state.variance_of(&self.terms(&check)) + check.noise;
+        for check in self.anchor_observation.checks(drift_in(&hypothesis.state.mean, channel)) {
+            let spread = hypothesis.state.variance_of(&self.terms(&check)) + check.noise;
             let jump = check.slopes.zip(JUMP_SIZE, |slope, size| slope * size).size();
             foreseen += log_normal(check.surprise, spread);
             unforeseen += log_normal(check.surprise, spread + jump * jump + 0.25 * check.surprise.powi(2));
             *(if check.slopes.bias == 0.0 { &mut surprises.log_gain } else { &mut surprises.bias }) = check.surprise;
         }
-        story.weight *= (foreseen.exp() + unforeseen.exp()).max(1e-100);
-        let healthy = self.sighting.finds_healthy();
+        hypothesis.weight *= (foreseen.exp() + unforeseen.exp()).max(1e-100);
+        let healthy = self.anchor_observation.finds_healthy();
         if foreseen < unforeseen && (is_off || !healthy) {
-            // Either the sensor has just moved, or the story has mistaken the unit's normal.
-            story.loosen(self.group, channel, BIAS, JUMP_SIZE.zip(surprises, f64::hypot));
+            // Either the sensor has just moved, or the hypothesis has mistaken the unit's normal.
+            hypothesis.add_process_noise(self.group, channel, BIAS, JUMP_SIZE.zip(surprises, f64::hypot));
             let mistaken = if healthy { before * -1.0 } else { surprises };
-            story.loosen(self.group, channel, NORMAL_BIAS, mistaken.map(|size| 0.7 * size.abs()));
-            story.state.mean[entry(channel, NORMAL_BIAS)] -= 0.5 * mistaken.bias;
+            hypothesis.add_process_noise(self.group, channel, NORMAL_BIAS, mistaken.map(|size| 0.7 * size.abs()));
+            hypothesis.state.mean[entry(channel, NORMAL_BIAS)] -= 0.5 * mistaken.bias;
         }
-        if story.regime == Regime::Sparse && !is_off && !healthy {
-            story.set_fault(channel, Fault::Jumped);
-            story.loosen(self.group, channel, BIAS, JUMP_SIZE * 0.1);
-            story.turn = Turn::Jump(channel);
+        if hypothesis.regime == Regime::Sparse && !is_off && !healthy {
+            hypothesis.set_fault(channel, Fault::Jumped);
+            hypothesis.add_process_noise(self.group, channel, BIAS, JUMP_SIZE * 0.1);
+            hypothesis.transition = Transition::Jump(channel);
         }
-        self.condition(&mut story);
-        if story.faults.iter().filter(|(_, fault)| fault.is_drift()).count() > MOST_FAULTS {
-            return Story { turn: Turn::Plain, ..loosen_all(story, self.group, Regime::Steady, Drift::NONE) };
+        self.condition(&mut hypothesis);
+        if hypothesis.faults.iter().filter(|(_, fault)| fault.is_drift()).count() > MOST_FAULTS {
+            return Hypothesis {
+                transition: Transition::Plain,
+                ..add_process_noise_to_all(hypothesis, self.group, Regime::Steady, Drift::NONE)
+            };
         }
-        if healthy && story.regime == Regime::Sparse { self.healed(story) } else { story }
+        if healthy && hypothesis.regime == Regime::Sparse { self.healed(hypothesis) } else { hypothesis }
     }
 
     fn terms(&self, check: &Check) -> [(usize, f64); 2] {
         [(entry(self.channel, BIAS), check.slopes.bias), (entry(self.channel, LOG_GAIN), check.slopes.log_gain)]
     }
 
-    fn condition(&self, story: &mut Story) {
+    fn condition(&self, hypothesis: &mut Hypothesis) {
         for index in 0..2 {
-            if let Some(check) = self.sighting.check(index, drift_in(&story.state.mean, self.channel)) {
-                story.state.condition(&self.terms(&check), check.surprise, check.noise);
+            if let Some(check) = self.anchor_observation.check(index, drift_in(&hypothesis.state.mean, self.channel)) {
+                hypothesis.state.condition(&self.terms(&check), check.surprise, check.noise);
             }
         }
     }

@@ -2,8 +2,8 @@
 //! of any drift. Here all episodes count as one: a drift is blamed on the sensors only as far as
 //! it stands out from the model error that lasted through whole spells of the reference.
 
-use crate::belief::lasting::{Lasting, PHANTOM_MARGIN};
 use crate::calibration::Drift;
+use crate::observation::discrepancy::{Discrepancy, PHANTOM_MARGIN};
 
 /// A process may trend without limit, so a slow drift counts as no larger than this, in sigmas.
 const LARGEST_SLOW: f64 = 1.5;
@@ -17,23 +17,23 @@ const STEEPNESS: i32 = 3;
 /// each one's model error, as when the machine runs beyond what the reference saw. `suspicion` raises
 /// the odds, but not against a false drift that validation has met.
 pub fn blame(
-    lasting: &Lasting,
+    discrepancy: &Discrepancy,
     drifts: &[(usize, Drift)],
     sudden: bool,
-    doubt: impl Fn(usize) -> f64,
+    extra_variance: impl Fn(usize) -> f64,
     suspicion: f64,
 ) -> f64 {
-    let distance = lasting.distance(drifts);
+    let distance = discrepancy.distance(drifts);
     let size: f64 = drifts.iter().map(|(_, drift)| drift.bias.powi(2) + drift.log_gain.powi(2)).sum();
     if size == 0.0 || distance <= 0.0 {
         return 0.0;
     }
     let count = drifts.len() as f64;
-    let doubt = drifts.iter().map(|&(channel, _)| doubt(channel)).fold(f64::MAX, f64::min);
+    let extra_variance = drifts.iter().map(|&(channel, _)| extra_variance(channel)).fold(f64::MAX, f64::min);
     let counted = if sudden { 1.0 } else { (count * LARGEST_SLOW.powi(2) / size).min(1.0) };
-    let distance = counted / (1.0 / distance + doubt / size);
-    let needed = lasting.bar.powi(2) * (1.0 + FOR_EACH_MORE * (count - 1.0));
+    let distance = counted / (1.0 / distance + extra_variance / size);
+    let needed = discrepancy.bar.powi(2) * (1.0 + FOR_EACH_MORE * (count - 1.0));
     let phantom =
-        if let [(channel, _)] = drifts { (PHANTOM_MARGIN * lasting.phantom[*channel]).powi(2) / size } else { 0.0 };
+        if let [(channel, _)] = drifts { (PHANTOM_MARGIN * discrepancy.phantom[*channel]).powi(2) / size } else { 0.0 };
     1.0 / (1.0 + ((needed / distance).powi(STEEPNESS) / suspicion).max(phantom.powi(STEEPNESS)))
 }

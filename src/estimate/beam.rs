@@ -1,25 +1,25 @@
-//! A group's stories as they are kept between measurements. Most looks weigh only the leader, so
+//! A group's hypotheses as they are kept between measurements. Most looks weigh only the leader, so
 //! each is unpacked when it is needed.
 
 use serde::{Deserialize, Serialize};
 
+use super::autoregression::STEPS;
 use super::gaussian::Gaussian;
+use super::hypothesis::{BIAS, Hypothesis, Transition, entries};
 use super::readout::REPORTED;
-use super::story::{BIAS, Story, Turn, entries};
-use super::wander::STEPS;
 use crate::compact::{Packed, PackedCovariance};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Beam {
     /// Each with its place among the states.
-    stories: Vec<Story<usize>>,
+    hypotheses: Vec<Hypothesis<usize>>,
     states: Vec<State>,
-    /// The first story's mean, which the others mostly share: they differ in a channel or two.
+    /// The first hypothesis's mean, which the others mostly share: they differ in a channel or two.
     base: Packed,
     entries: usize,
-    /// What the stories that wander have yet to add to their state. Most devices share the fleet's.
+    /// What the hypotheses that wander have yet to add to their state. Most devices share the fleet's.
     step: Option<PackedCovariance>,
-    /// For each story after the first: what its greater uncertainty cost it at an earlier look, in log evidence.
+    /// For each hypothesis after the first: what its greater uncertainty cost it at an earlier look, in log evidence.
     pub handicaps: Vec<f32>,
 }
 
@@ -31,16 +31,16 @@ struct State {
 }
 
 impl Beam {
-    pub fn new(stories: &[Story]) -> Self {
-        let base = stories.first().map_or(&[][..], |first| &first.state.mean);
-        let pack = |Story { state, .. }: &Story| State {
+    pub fn new(hypotheses: &[Hypothesis]) -> Self {
+        let base = hypotheses.first().map_or(&[][..], |first| &first.state.mean);
+        let pack = |Hypothesis { state, .. }: &Hypothesis| State {
             mean: Packed::changes(&state.mean, base),
             free: state.free.iter().map(|&entry| entry as u16).collect(),
             covariance: PackedCovariance::new(&state.covariance),
         };
         Self {
-            stories: stories.iter().enumerate().map(|(place, story)| story.with_state(place)).collect(),
-            states: stories.iter().map(pack).collect(),
+            hypotheses: hypotheses.iter().enumerate().map(|(place, hypothesis)| hypothesis.with_state(place)).collect(),
+            states: hypotheses.iter().map(pack).collect(),
             base: Packed::new(base),
             entries: base.len(),
             step: None,
@@ -48,64 +48,72 @@ impl Beam {
         }
     }
 
-    /// The story that is about to take a step of this covariance becomes one for each size of step.
+    /// The hypothesis that is about to take a step of this covariance becomes one for each size of step.
     pub fn with_step(mut self, step: PackedCovariance) -> Self {
-        let Some(at) = self.stories.iter().position(|story| story.turn == Turn::Step) else { return self };
-        let story = self.stories.remove(at);
-        self.stories.reserve_exact(STEPS.len());
-        self.stories.extend(STEPS.map(|(turn, chance, _)| Story {
-            weight: story.weight * chance,
-            turn,
-            ..story.clone()
+        let Some(at) = self.hypotheses.iter().position(|hypothesis| hypothesis.transition == Transition::Step) else {
+            return self;
+        };
+        let hypothesis = self.hypotheses.remove(at);
+        self.hypotheses.reserve_exact(STEPS.len());
+        self.hypotheses.extend(STEPS.map(|(transition, chance, _)| Hypothesis {
+            weight: hypothesis.weight * chance,
+            transition,
+            ..hypothesis.clone()
         }));
-        self.stories.sort_by(|a, b| b.weight.total_cmp(&a.weight));
+        self.hypotheses.sort_by(|a, b| b.weight.total_cmp(&a.weight));
         Self { step: Some(step), ..self }
     }
 
     pub fn normalised(mut self) -> Self {
-        let total: f64 = self.stories.iter().map(|story| story.weight).sum();
-        self.stories.iter_mut().for_each(|story| story.weight /= total);
+        let total: f64 = self.hypotheses.iter().map(|hypothesis| hypothesis.weight).sum();
+        self.hypotheses.iter_mut().for_each(|hypothesis| hypothesis.weight /= total);
         self
     }
 
-    /// The stories without their states.
-    pub fn outlines(&self) -> &[Story<usize>] {
-        &self.stories
+    /// The hypotheses without their states.
+    pub fn outlines(&self) -> &[Hypothesis<usize>] {
+        &self.hypotheses
     }
 
-    /// How many entries of a story's state are uncertain.
-    pub fn uncertain(&self, outline: &Story<usize>) -> usize {
+    /// How many entries of a hypothesis's state are uncertain.
+    pub fn uncertain(&self, outline: &Hypothesis<usize>) -> usize {
         self.states[outline.state].free.len()
     }
 
-    pub fn mean(&self, outline: &Story<usize>) -> Vec<f64> {
+    pub fn mean(&self, outline: &Hypothesis<usize>) -> Vec<f64> {
         self.states[outline.state].mean.over(self.base.unpack(self.entries))
     }
 
-    pub fn story(&self, outline: &Story<usize>) -> Story {
+    pub fn hypothesis(&self, outline: &Hypothesis<usize>) -> Hypothesis {
         let State { free, covariance, .. } = &self.states[outline.state];
         let free = free.iter().map(|&entry| entry.into()).collect();
-        let mut story =
+        let mut hypothesis =
             outline.with_state(Gaussian { mean: self.mean(outline), free, covariance: covariance.unpack() });
-        if let (Some(step), Some(&(.., scale))) = (&self.step, STEPS.iter().find(|(turn, ..)| *turn == story.turn)) {
-            story.state.add_noise(&entries(story.channels(), BIAS), &step.unpack(), scale);
+        if let (Some(step), Some(&(.., scale))) =
+            (&self.step, STEPS.iter().find(|(transition, ..)| *transition == hypothesis.transition))
+        {
+            hypothesis.state.add_noise(&entries(hypothesis.channels(), BIAS), &step.unpack(), scale);
         }
-        story
+        hypothesis
     }
 
-    pub fn stories(&self) -> Vec<Story> {
-        self.stories.iter().map(|outline| self.story(outline)).collect()
+    pub fn hypotheses(&self) -> Vec<Hypothesis> {
+        self.hypotheses.iter().map(|outline| self.hypothesis(outline)).collect()
     }
 
-    /// The stories that are likely enough to show in the posterior.
-    pub fn reported(&self) -> Vec<Story> {
-        self.stories.iter().filter(|outline| outline.weight >= REPORTED).map(|outline| self.story(outline)).collect()
+    /// The hypotheses that are likely enough to show in the posterior.
+    pub fn reported(&self) -> Vec<Hypothesis> {
+        self.hypotheses
+            .iter()
+            .filter(|outline| outline.weight >= REPORTED)
+            .map(|outline| self.hypothesis(outline))
+            .collect()
     }
 
-    pub fn change_each(&mut self, change: impl Fn(&mut Story)) {
-        let mut stories = self.stories();
-        stories.iter_mut().for_each(change);
-        *self = Self::new(&stories);
+    pub fn change_each(&mut self, change: impl Fn(&mut Hypothesis)) {
+        let mut hypotheses = self.hypotheses();
+        hypotheses.iter_mut().for_each(change);
+        *self = Self::new(&hypotheses);
     }
 }
 
@@ -117,16 +125,16 @@ mod tests {
     #[test]
     fn each_size_of_step_is_added_to_the_one_state_even_after_saving() {
         let (drifts, step) = (entries(2, BIAS), Matrix::identity(4, 4) + Matrix::repeat(4, 4, 0.25));
-        let mut wanders = Story { weight: 0.4, turn: Turn::Step, ..Story::healthy(2) };
-        wanders.state.release(drifts.clone());
+        let mut wanders = Hypothesis { weight: 0.4, transition: Transition::Step, ..Hypothesis::healthy(2) };
+        wanders.state.augment(drifts.clone());
         wanders.state.mean[drifts[1]] = 0.5;
-        let beam = Beam::new(&[Story { weight: 0.6, ..Story::healthy(2) }, wanders]);
+        let beam = Beam::new(&[Hypothesis { weight: 0.6, ..Hypothesis::healthy(2) }, wanders]);
         let saved = postcard::to_stdvec(&beam.with_step(PackedCovariance::new(&step))).unwrap();
-        let stories = postcard::from_bytes::<Beam>(&saved).unwrap().stories();
-        assert!(stories.len() == 3 && stories[0].state.free.is_empty());
-        for (story, (turn, chance, scale)) in stories[1..].iter().zip(STEPS) {
-            let drift = story.state.block(&drifts);
-            assert_eq!((story.turn, story.weight, drift.mean[1]), (turn, 0.4 * chance, 0.5));
+        let hypotheses = postcard::from_bytes::<Beam>(&saved).unwrap().hypotheses();
+        assert!(hypotheses.len() == 3 && hypotheses[0].state.free.is_empty());
+        for (hypothesis, (transition, chance, scale)) in hypotheses[1..].iter().zip(STEPS) {
+            let drift = hypothesis.state.block(&drifts);
+            assert_eq!((hypothesis.transition, hypothesis.weight, drift.mean[1]), (transition, 0.4 * chance, 0.5));
             assert!((drift.covariance - scale * &step).amax() < 1e-5);
         }
     }

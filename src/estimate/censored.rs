@@ -5,9 +5,9 @@
 use rand::RngExt;
 use rand_distr::{Exp1, StandardNormal};
 
-use crate::belief::coupling::{Coupling, Recent};
 use crate::calibration::Drift;
 use crate::numeric::{Random, Vector};
+use crate::observation::coupling::{Coupling, Recent};
 
 /// A standard normal draw that is at least `bound`.
 pub fn beyond(bound: f64, random: &mut Random) -> f64 {

@@ -1,42 +1,42 @@
-//! Carries one group's stories through one device's segments.
+//! Carries one group's hypotheses through one device's segments.
 
 use serde::{Deserialize, Serialize};
 
-use super::anchoring::{Anchoring, Sighting};
+use super::anchoring::{AnchorObservation, Anchoring};
 use super::beam::Beam;
-use super::births::{Ceilings, Odds};
+use super::hypothesis::{
+    BIAS, Hypothesis, LAST_BIAS, LAST_GAIN, MEMORY, NORMAL_BIAS, SLOTS, Transition, entries, entry, merge, pair_in,
+};
 use super::links::{Link, links};
 use super::marginal::Marginal;
 use super::measurement::Measurement;
 use super::memory::Remembering;
+use super::network::{self, NetworkLikelihood};
 use super::outlook::{Forecasting, Outlook};
-use super::outside::Outside;
-use super::readout::{Readout, Vouch, healthy};
+use super::outside::AnchorState;
+use super::predict;
+use super::proposals::{Ceilings, Odds};
+use super::readout::{AnchorPrior, Readout, healthy};
 use super::search::{Search, Weighed};
-use super::sequels;
-use super::sounding::{self, Sounding};
-use super::story::{
-    BIAS, LAST_BIAS, LAST_GAIN, MEMORY, NORMAL_BIAS, SLOTS, Story, Turn, entries, entry, merge, pair_in,
-};
 use super::track::Track;
-use super::update::{Rivals, Update};
-use crate::belief::breaks::Step;
-use crate::belief::jumps::Jump;
-use crate::belief::norms::Norms;
-use crate::belief::summary::Shape;
-use crate::belief::{Group, Stage, TELLING_SHARE};
+use super::update::{Candidates, Update};
 use crate::calibration::{Drift, FRESH_SIZE};
 use crate::compact::ByChannel;
 use crate::forecast::Regime;
-use crate::forecast::conformal::Spread;
+use crate::forecast::conformal::MvNormal;
 use crate::forecast::history::History;
 use crate::numeric::softmax;
+use crate::observation::breaks::Step;
+use crate::observation::jumps::Jump;
+use crate::observation::norms::Norms;
+use crate::observation::summary::SummaryStats;
+use crate::observation::{Group, Stage, TELLING_SHARE};
 
-/// A story with less of the weight than this is dropped.
+/// A hypothesis with less of the weight than this is dropped.
 const FORGOTTEN: f64 = 1e-6;
-/// The same for a story of single faults, which is cheap to propose again.
+/// The same for a hypothesis of single faults, which is cheap to propose again.
 const FORGOTTEN_FAULT: f64 = 1e-4;
-/// The most stories that outlive a segment.
+/// The most hypotheses that outlive a segment.
 const BEAM: usize = 10;
 /// An anchor from so many episodes before a device's first row no longer vouches for that row: drift
 /// since then is likelier than a unit that differs.
@@ -56,11 +56,11 @@ pub struct Filter {
     seen: Vec<f64>,
     segments: u64,
     ceilings: Ceilings,
-    outside: ByChannel<Outside>,
+    outside: ByChannel<AnchorState>,
     /// The channels whose drift an anchor has settled for this segment, and those that it found healthy.
     anchored: Vec<bool>,
     cleared: Vec<bool>,
-    /// Every story keeps the drift of the segment before, for hindsight.
+    /// Every hypothesis keeps the drift of the segment before, for hindsight.
     linked: bool,
     /// The group has a network, but the last segment was learned without it.
     unaided: bool,
@@ -83,15 +83,15 @@ pub struct Moment {
     /// In usual episodes since the device's first row.
     pub age: f64,
     /// Extra variance of the lasting model error.
-    pub doubt: f64,
+    pub extra_variance: f64,
 }
 
 /// A segment so far.
 pub struct Reading<'a> {
     pub stage: &'a Stage,
     pub norms: &'a Norms,
-    pub shapes: &'a [Shape],
-    pub sounding: Option<&'a Sounding>,
+    pub shapes: &'a [SummaryStats],
+    pub network: Option<&'a NetworkLikelihood>,
     pub moment: Moment,
 }
 
@@ -111,7 +111,7 @@ fn unaided(group: &Group, channel: usize, is_silent: bool) -> f64 {
 impl Filter {
     pub fn new(channels: usize, linked: bool) -> Self {
         Self {
-            beam: Beam::new(&[Story::healthy(channels)]),
+            beam: Beam::new(&[Hypothesis::healthy(channels)]),
             forecasting: Forecasting::new(channels),
             seen: vec![0.0; channels],
             segments: 0,
@@ -125,15 +125,15 @@ impl Filter {
     }
 
     pub fn predict(&mut self, group: &Group, boundary: Boundary<'_>) {
-        let stories = self.settled_stories();
+        let hypotheses = self.settled_hypotheses();
         let beam = match boundary {
             Boundary::Episode(outlook) => {
-                self.forecasting.predict(stories, group, outlook, self.segments == 0, self.linked)
+                self.forecasting.predict(hypotheses, group, outlook, self.segments == 0, self.linked)
             }
-            Boundary::Seam => Beam::new(&stories),
-            Boundary::Jump(jumps) => {
-                Beam::new(&merge(jumps.iter().flat_map(|&jump| sequels::after_jump(&stories, group, jump)).collect()))
-            }
+            Boundary::Seam => Beam::new(&hypotheses),
+            Boundary::Jump(jumps) => Beam::new(&merge(
+                jumps.iter().flat_map(|&jump| predict::after_jump(&hypotheses, group, jump)).collect(),
+            )),
         };
         self.beam = beam.normalised();
         (self.segments, self.ceilings) = (self.segments + 1, Ceilings::default());
@@ -146,10 +146,10 @@ impl Filter {
     /// Truncates the prior, which leaves this share of its variance. Shocks, fresh calibrations and
     /// new jumps are the safety component, and stay whole.
     pub fn confine(&mut self, variance_left: f64) {
-        self.beam.change_each(|story| {
-            if story.turn != Turn::Shock && story.regime != Regime::Fresh {
-                for entry in entries(story.channels(), BIAS) {
-                    story.state.mix_covariance(entry, variance_left.sqrt(), &[]);
+        self.beam.change_each(|hypothesis| {
+            if hypothesis.transition != Transition::Shock && hypothesis.regime != Regime::Redraw {
+                for entry in entries(hypothesis.channels(), BIAS) {
+                    hypothesis.state.mix_covariance(entry, variance_left.sqrt(), &[]);
                 }
             }
         });
@@ -157,56 +157,61 @@ impl Filter {
 
     /// How the unit itself differs from the reference's in a channel, as far as anchors have shown.
     pub fn normal(&self, channel: usize) -> Drift {
-        let share = |story: &Story<usize>| pair_in(&self.beam.mean(story), channel, NORMAL_BIAS) * story.weight;
-        self.beam.outlines().iter().fold(Drift::NONE, |sum, story| sum + share(story))
+        let share = |hypothesis: &Hypothesis<usize>| {
+            pair_in(&self.beam.mean(hypothesis), channel, NORMAL_BIAS) * hypothesis.weight
+        };
+        self.beam.outlines().iter().fold(Drift::NONE, |sum, hypothesis| sum + share(hypothesis))
     }
 
     /// Takes up a normal that an earlier run learned.
     pub fn set_normal(&mut self, group: &Group, channel: usize, normal: Drift) {
-        self.beam.change_each(|story| {
-            story.loosen(group, channel, NORMAL_BIAS, healthy(group, channel, 0.0, None).unseen);
-            story.state.mean[entry(channel, NORMAL_BIAS)..][..2].copy_from_slice(&[normal.bias, normal.log_gain]);
+        self.beam.change_each(|hypothesis| {
+            hypothesis.add_process_noise(group, channel, NORMAL_BIAS, healthy(group, channel, 0.0, None).unseen);
+            hypothesis.state.mean[entry(channel, NORMAL_BIAS)..][..2].copy_from_slice(&[normal.bias, normal.log_gain]);
         });
     }
 
-    /// The stories, less what mattered in the last segment only, and the unlikely ones.
-    fn settled_stories(&self) -> Vec<Story> {
-        let mut stories = self.beam.stories();
-        for story in &mut stories {
+    /// The hypotheses, less what mattered in the last segment only, and the unlikely ones.
+    fn settled_hypotheses(&self) -> Vec<Hypothesis> {
+        let mut hypotheses = self.beam.hypotheses();
+        for hypothesis in &mut hypotheses {
             let passed: Vec<usize> =
-                story.faults.iter().filter(|(_, fault)| !fault.is_drift()).map(|&(channel, _)| channel).collect();
+                hypothesis.faults.iter().filter(|(_, fault)| !fault.is_drift()).map(|&(channel, _)| channel).collect();
             if !passed.is_empty() {
-                story.heal(|channel| passed.contains(&channel));
-                story.state.pin(|entry| entry % SLOTS >= MEMORY && passed.contains(&(entry / SLOTS)));
-                story.faults.retain(|(_, fault)| fault.is_drift());
+                hypothesis.reset(|channel| passed.contains(&channel));
+                hypothesis.state.fix_at_mean(|entry| entry % SLOTS >= MEMORY && passed.contains(&(entry / SLOTS)));
+                hypothesis.faults.retain(|(_, fault)| fault.is_drift());
             }
-            story.state.clear(|entry| matches!(entry % SLOTS, LAST_BIAS | LAST_GAIN));
-            (story.turn, story.origin) = (Turn::Plain, [0.0; 4]);
+            hypothesis.state.clear(|entry| matches!(entry % SLOTS, LAST_BIAS | LAST_GAIN));
+            (hypothesis.transition, hypothesis.origin) = (Transition::Plain, [0.0; 4]);
         }
-        let mut stories = merge(stories);
-        stories.retain(|story| story.weight > if story.faults.is_empty() { FORGOTTEN } else { FORGOTTEN_FAULT });
-        stories.truncate(BEAM);
-        stories.iter_mut().filter(|_| self.linked).for_each(Story::keep_last);
-        stories
+        let mut hypotheses = merge(hypotheses);
+        hypotheses.retain(|hypothesis| {
+            hypothesis.weight > if hypothesis.faults.is_empty() { FORGOTTEN } else { FORGOTTEN_FAULT }
+        });
+        hypotheses.truncate(BEAM);
+        hypotheses.iter_mut().filter(|_| self.linked).for_each(Hypothesis::keep_last);
+        hypotheses
     }
 
-    pub fn anchor(&mut self, group: &Group, channel: usize, sighting: Sighting, moment: Moment) {
+    pub fn anchor(&mut self, group: &Group, channel: usize, anchor_observation: AnchorObservation, moment: Moment) {
         if moment.age < -FORGOTTEN_EPISODES {
             return;
         }
-        let known = self.vouch_outside(channel, moment.age);
+        let known = self.anchor_prior_of(channel, moment.age);
         // The lasting error may have moved the unit's normal since the last anchor, unless that was just now.
-        let normal = healthy(group, channel, moment.doubt, known).unseen;
-        self.outside.change(channel, |outside| outside.anchor(moment.age, sighting));
+        let normal = healthy(group, channel, moment.extra_variance, known).unseen;
+        self.outside.change(channel, |outside| outside.anchor(moment.age, anchor_observation));
         if moment.age < -STALE_EPISODES {
             return;
         }
-        (self.anchored[channel], self.cleared[channel]) = (true, sighting.finds_healthy());
-        if sighting.resets() {
-            self.forecasting.forget(channel, sighting == Sighting::Reset { replaced: true });
+        (self.anchored[channel], self.cleared[channel]) = (true, anchor_observation.finds_healthy());
+        if anchor_observation.resets() {
+            self.forecasting.forget(channel, anchor_observation == AnchorObservation::Reset { replaced: true });
         }
-        let anchoring = Anchoring { group, channel, sighting, normal, all_healthy: !self.cleared.contains(&false) };
-        self.beam = Beam::new(&anchoring.apply(self.beam.stories()));
+        let anchoring =
+            Anchoring { group, channel, anchor_observation, normal, all_healthy: !self.cleared.contains(&false) };
+        self.beam = Beam::new(&anchoring.apply(self.beam.hypotheses()));
     }
 
     /// Takes one channel's step across a break in the rows.
@@ -223,13 +228,13 @@ impl Filter {
         self.forecasting.take_lesson()
     }
 
-    fn vouch_outside(&self, channel: usize, age: f64) -> Option<Vouch> {
-        self.outside.get(channel)?.vouch(age)
+    fn anchor_prior_of(&self, channel: usize, age: f64) -> Option<AnchorPrior> {
+        self.outside.get(channel)?.anchor_prior(age)
     }
 
-    fn vouches(&self, age: f64) -> Vec<Option<Vouch>> {
+    fn anchor_priors(&self, age: f64) -> Vec<Option<AnchorPrior>> {
         let of = |channel: usize| {
-            let anchors = self.vouch_outside(channel, age);
+            let anchors = self.anchor_prior_of(channel, age);
             self.forecasting.supplied(channel).filter(|_| !self.anchored[channel]).or(anchors)
         };
         (0..self.seen.len()).map(of).collect()
@@ -238,10 +243,10 @@ impl Filter {
     fn read<T>(&self, group: &Group, moment: Moment, read: impl FnOnce(Readout<'_>) -> T) -> T {
         read(Readout {
             group,
-            doubts: &(0..self.seen.len())
-                .map(|channel| [moment.doubt + unaided(group, channel, self.unaided); 2])
+            extra_variances: &(0..self.seen.len())
+                .map(|channel| [moment.extra_variance + unaided(group, channel, self.unaided); 2])
                 .collect::<Vec<_>>(),
-            vouches: &self.vouches(moment.age),
+            anchor_priors: &self.anchor_priors(moment.age),
             seen: &self.seen,
             suspicion: self.forecasting.expected.suspicion(),
             presumed: self.forecasting.presumed(),
@@ -249,11 +254,11 @@ impl Filter {
     }
 
     /// What is believed without a new measurement.
-    pub fn belief(&self, group: &Group, moment: Moment) -> Vec<Marginal> {
+    pub fn prior_marginals(&self, group: &Group, moment: Moment) -> Vec<Marginal> {
         self.read(group, moment, |readout| {
             let mut marginals = readout.healthy();
-            for story @ Story { weight, state, .. } in &self.beam.reported() {
-                readout.add(&mut marginals, story, *weight, &state.mean, |entry| {
+            for hypothesis @ Hypothesis { weight, state, .. } in &self.beam.reported() {
+                readout.add(&mut marginals, hypothesis, *weight, &state.mean, |entry| {
                     state.covariance_of(entry, entry).max(0.0)
                 });
             }
@@ -261,7 +266,7 @@ impl Filter {
         })
     }
 
-    pub fn spread(&self, group: &Group, moment: Moment) -> Spread {
+    pub fn spread(&self, group: &Group, moment: Moment) -> MvNormal {
         self.read(group, moment, |readout| readout.spread(&self.beam.reported()))
     }
 
@@ -272,77 +277,83 @@ impl Filter {
     /// The posterior given the segment so far. With `last`, the segment ends here and is learned.
     pub fn measure(&mut self, group: &Group, reading: &Reading<'_>, last: bool) -> Measured {
         let seen = Measurement::new(group, reading.stage, reading.norms, reading.shapes, &self.seen);
-        let Moment { age, doubt } = reading.moment;
+        let Moment { age, extra_variance } = reading.moment;
         let odds = Odds { expected: &self.forecasting.expected, first: self.segments == 1, anchored: &self.anchored };
-        let (beam, sounding, ceilings) = (&mut self.beam, reading.sounding, &mut self.ceilings);
-        let mut weighed = Search { beam, seen: &seen, sounding, ceilings, odds, last }.run();
-        // A story whose arithmetic has broken down is no evidence, and must not spoil the others.
+        let (beam, network, ceilings) = (&mut self.beam, reading.network, &mut self.ceilings);
+        let mut weighed = Search { beam, seen: &seen, network, ceilings, odds, last }.run();
+        // A hypothesis whose arithmetic has broken down is no evidence, and must not spoil the others.
         weighed.retain(|one| one.log_weight.is_finite() && one.mean().iter().all(|value| value.is_finite()));
         if weighed.is_empty() {
-            return Measured { marginals: self.belief(group, reading.moment), misfit: f64::MAX, began_late: 0.0 };
+            return Measured {
+                marginals: self.prior_marginals(group, reading.moment),
+                misfit: f64::MAX,
+                began_late: 0.0,
+            };
         }
         let mut shares: Vec<f64> = weighed.iter().map(|one| one.log_weight).collect();
         softmax(&mut shares);
-        let doubts = |channel: usize| {
-            let doubt = doubt + unaided(group, channel, sounding.is_none());
-            let blind = doubt + seen.blindness(channel);
+        let extra_variances = |channel: usize| {
+            let extra_variance = extra_variance + unaided(group, channel, network.is_none());
+            let blind = extra_variance + seen.blindness(channel);
             // A channel that is absent now is still known from before.
-            [if seen.observed[channel].shape.present { blind } else { doubt }, blind]
+            [if seen.observed[channel].shape.present { blind } else { extra_variance }, blind]
         };
         if last || reading.stage.share >= TELLING_SHARE {
             self.judge_leaps(&seen, reading.moment, last);
         }
-        let (doubts, vouches) = ((0..self.seen.len()).map(doubts).collect::<Vec<_>>(), self.vouches(age));
+        let (extra_variances, anchor_priors) =
+            ((0..self.seen.len()).map(extra_variances).collect::<Vec<_>>(), self.anchor_priors(age));
         let episodes = self.seen.clone();
         let readout = Readout {
             group,
-            doubts: &doubts,
-            vouches: &vouches,
+            extra_variances: &extra_variances,
+            anchor_priors: &anchor_priors,
             seen: &episodes,
             suspicion: self.forecasting.expected.suspicion(),
             presumed: 0.0,
         };
         let (mut marginals, mut misfit, mut began_late) = (readout.healthy(), 0.0, 0.0);
-        marginals.iter_mut().filter(|_| sounding.is_some()).for_each(|marginal| marginal.scale *= sounding::UNPADDED);
-        for (one @ Weighed { story, update, .. }, &weight) in weighed.iter().zip(&shares) {
-            readout.add(&mut marginals, story, weight, one.mean(), |entry| one.variance(entry));
-            let late = update.fits.iter().filter(|fit| seen.rivals[fit.rival].trained.began_late);
+        marginals.iter_mut().filter(|_| network.is_some()).for_each(|marginal| marginal.scale *= network::UNPADDED);
+        for (one @ Weighed { hypothesis, update, .. }, &weight) in weighed.iter().zip(&shares) {
+            readout.add(&mut marginals, hypothesis, weight, one.mean(), |entry| one.variance(entry));
+            let late = update.fits.iter().filter(|fit| seen.candidates[fit.candidate].trained.began_late);
             began_late += weight * late.map(|fit| fit.share).sum::<f64>();
             misfit += weight * update.best().solved.noise;
         }
         if last {
-            let stories = self.learn(&seen, weighed, &shares);
-            self.forecasting.learn(&stories, Readout { suspicion: 1.0, ..readout });
-            self.beam = Beam::new(&stories);
+            let hypotheses = self.learn(&seen, weighed, &shares);
+            self.forecasting.learn(&hypotheses, Readout { suspicion: 1.0, ..readout });
+            self.beam = Beam::new(&hypotheses);
             self.anchored.fill(false);
-            self.unaided = sounding.is_none();
+            self.unaided = network.is_none();
         }
         Measured { marginals, misfit, began_late }
     }
 
     /// The linear posterior if every channel had just taken a fresh calibration, whatever was expected.
-    pub fn unexpected(&self, group: &Group, reading: &Reading<'_>) -> Option<Spread> {
+    pub fn unexpected(&self, group: &Group, reading: &Reading<'_>) -> Option<MvNormal> {
         let seen = Measurement::new(group, reading.stage, reading.norms, reading.shapes, &self.seen);
-        let mut story = sequels::fresh(self.beam.story(self.beam.outlines().first()?), group, FRESH_SIZE * UNEXPECTED);
-        Update::new(&story.state, &seen, &Rivals::All).apply(&mut story.state);
-        let Spread { mean, covariance } = story.state.block(&entries(story.channels(), BIAS));
-        Some(Spread { mean, covariance: covariance * UNEXPECTED * UNEXPECTED })
+        let mut hypothesis =
+            predict::fresh(self.beam.hypothesis(self.beam.outlines().first()?), group, FRESH_SIZE * UNEXPECTED);
+        Update::new(&hypothesis.state, &seen, &Candidates::All).apply(&mut hypothesis.state);
+        let MvNormal { mean, covariance } = hypothesis.state.block(&entries(hypothesis.channels(), BIAS));
+        Some(MvNormal { mean, covariance: covariance * UNEXPECTED * UNEXPECTED })
             .filter(|spread| spread.covariance.iter().chain(&spread.mean).all(|value| value.is_finite()))
     }
 
-    fn judge_leaps(&mut self, seen: &Measurement<'_>, Moment { age, doubt }: Moment, last: bool) {
+    fn judge_leaps(&mut self, seen: &Measurement<'_>, Moment { age, extra_variance }: Moment, last: bool) {
         let leapt: Vec<usize> =
             self.outside.iter().filter(|(_, outside)| outside.needs_level()).map(|(channel, _)| channel).collect();
         if leapt.is_empty() {
             return;
         }
-        let bias = |(channel, outside): (usize, &Outside)| Some((channel, outside.vouch(age)?.mean?.bias));
+        let bias = |(channel, outside): (usize, &AnchorState)| Some((channel, outside.anchor_prior(age)?.mean?.bias));
         let known: Vec<(usize, f64)> = self.outside.iter().filter_map(bias).collect();
         for channel in leapt {
-            let lasting = &seen.group.lasting;
-            let error = (lasting.error(channel).bias.powi(2) + doubt + seen.blindness(channel))
+            let discrepancy = &seen.group.discrepancy;
+            let error = (discrepancy.error(channel).bias.powi(2) + extra_variance + seen.blindness(channel))
                 .sqrt()
-                .max(lasting.phantom[channel]);
+                .max(discrepancy.phantom[channel]);
             if let Some(level) = seen.level(channel, &known) {
                 self.outside.change(channel, |outside| outside.judge(age, level, error, last));
             }
@@ -350,17 +361,18 @@ impl Filter {
     }
 
     /// Returns the posterior.
-    fn learn(&mut self, seen: &Measurement<'_>, weighed: Vec<Weighed>, shares: &[f64]) -> Vec<Story> {
+    fn learn(&mut self, seen: &Measurement<'_>, weighed: Vec<Weighed>, shares: &[f64]) -> Vec<Hypothesis> {
         let remembering = Remembering::new(seen, &self.seen);
         let posterior = |(weighed, &share): (Weighed, &f64)| {
-            let mut story = weighed.into_posterior(share);
-            remembering.update(&mut story);
-            story
+            let mut hypothesis = weighed.into_posterior(share);
+            remembering.update(&mut hypothesis);
+            hypothesis
         };
-        let stories = weighed.into_iter().zip(shares).filter(|(_, share)| **share > FORGOTTEN).map(posterior).collect();
+        let hypotheses =
+            weighed.into_iter().zip(shares).filter(|(_, share)| **share > FORGOTTEN).map(posterior).collect();
         for (so_far, observed) in self.seen.iter_mut().zip(&seen.observed) {
             *so_far += if observed.shape.present { seen.stage.share } else { 0.0 };
         }
-        stories
+        hypotheses
     }
 }

@@ -1,6 +1,6 @@
 //! A Gaussian over a long vector of which only a few entries are uncertain.
 
-use crate::forecast::conformal::Spread;
+use crate::forecast::conformal::MvNormal;
 use crate::numeric::{Matrix, Vector, add_outer, add_scaled, column, dot, product};
 
 #[derive(Clone)]
@@ -26,7 +26,7 @@ impl Gaussian {
     }
 
     /// Makes room for these entries to be uncertain.
-    pub fn release(&mut self, entries: impl IntoIterator<Item = usize>) {
+    pub fn augment(&mut self, entries: impl IntoIterator<Item = usize>) {
         let mut free: Vec<usize> = entries.into_iter().filter(|&entry| self.place(entry).is_none()).collect();
         if free.is_empty() {
             return;
@@ -52,7 +52,7 @@ impl Gaussian {
     }
 
     /// Takes these entries as known from now on, at their means.
-    pub fn pin(&mut self, pinned: impl Fn(usize) -> bool) {
+    pub fn fix_at_mean(&mut self, pinned: impl Fn(usize) -> bool) {
         let kept: Vec<usize> = (0..self.free.len()).filter(|&place| !pinned(self.free[place])).collect();
         if kept.len() < self.free.len() {
             self.covariance = Matrix::from_fn(kept.len(), kept.len(), |a, b| self.covariance[(kept[a], kept[b])]);
@@ -63,14 +63,14 @@ impl Gaussian {
     /// Makes these entries exactly zero.
     pub fn clear(&mut self, cleared: impl Fn(usize) -> bool) {
         self.free.iter().filter(|&&entry| cleared(entry)).for_each(|&entry| self.mean[entry] = 0.0);
-        self.pin(cleared);
+        self.fix_at_mean(cleared);
     }
 
     /// Over these entries.
-    pub fn block(&self, entries: &[usize]) -> Spread {
+    pub fn block(&self, entries: &[usize]) -> MvNormal {
         let places: Vec<Option<usize>> = entries.iter().map(|&entry| self.place(entry)).collect();
         let of = |a: usize, b: usize| places[a].zip(places[b]).map_or(0.0, |at| self.covariance[at]);
-        Spread {
+        MvNormal {
             mean: Vector::from_iterator(entries.len(), entries.iter().map(|&entry| self.mean[entry])),
             covariance: Matrix::from_fn(entries.len(), entries.len(), of),
         }
@@ -157,7 +157,7 @@ impl Gaussian {
     /// The Gaussian with the mean and covariance of a mixture, whose shares sum to one.
     pub fn merge(parts: &[(f64, &Gaussian)]) -> Self {
         let mut merged = Self::certain(vec![0.0; parts[0].1.mean.len()]);
-        merged.release(parts.iter().flat_map(|(_, part)| part.free.iter().copied()));
+        merged.augment(parts.iter().flat_map(|(_, part)| part.free.iter().copied()));
         parts.iter().for_each(|(share, part)| add_scaled(&mut merged.mean, *share, &part.mean));
         for &(share, part) in parts {
             part.add_covariance_to(&mut merged.covariance, &merged.free, share);

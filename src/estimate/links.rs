@@ -1,8 +1,8 @@
 //! How each channel's drift in one segment is tied to its drift in the segment before. Followed
 //! backward, these links smooth a device's whole past.
 
+use super::hypothesis::{BIAS, Fault, Hypothesis, LAST_BIAS, entry, pair_in};
 use super::readout::{REPORTED, Readout};
-use super::story::{BIAS, Fault, LAST_BIAS, Story, entry, pair_in};
 use crate::calibration::Drift;
 use crate::numeric::log_normal;
 
@@ -13,7 +13,7 @@ pub struct Estimate {
     pub variance: Drift,
 }
 
-/// What one story says of one channel. `None` is exactly healthy.
+/// What one hypothesis says of one channel. `None` is exactly healthy.
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub struct Link {
     weight: f64,
@@ -27,7 +27,7 @@ pub struct Link {
 /// One channel in one segment, given all rows.
 #[derive(Clone, Copy, Default)]
 pub struct Smoothed {
-    /// The chance that the stories hold it off, and that the sensor is then to blame.
+    /// The chance that the hypotheses hold it off, and that the sensor is then to blame.
     pub chance: f64,
     pub blame: f64,
     /// If it is off.
@@ -37,22 +37,23 @@ pub struct Smoothed {
     rise: Drift,
 }
 
-/// By rising channel. Stories in which a channel is and was healthy give no link.
-pub fn links(stories: &[Story], readout: Readout<'_>) -> Vec<(usize, Link)> {
+/// By rising channel. Hypotheses in which a channel is and was healthy give no link.
+pub fn links(hypotheses: &[Hypothesis], readout: Readout<'_>) -> Vec<(usize, Link)> {
     let mut links = Vec::new();
-    for story in stories.iter().filter(|story| story.weight > REPORTED) {
-        let blames = readout.own_blames(story);
-        for channel in 0..story.channels() {
+    for hypothesis in hypotheses.iter().filter(|hypothesis| hypothesis.weight > REPORTED) {
+        let blames = readout.own_blames(hypothesis);
+        for channel in 0..hypothesis.channels() {
             let of = |slot: usize| Estimate {
-                mean: pair_in(&story.state.mean, channel, slot),
-                variance: story.variance(channel, slot),
+                mean: pair_in(&hypothesis.state.mean, channel, slot),
+                variance: hypothesis.variance(channel, slot),
             };
             let blame = blames.iter().find(|one| one.0 == channel).map(|one| one.1);
             let (now, before) = (blame.map(|_| of(BIAS)), Some(of(LAST_BIAS)).filter(|last| last.variance.bias > 0.0));
-            let tie = |slot: usize| story.state.covariance_of(entry(channel, slot), entry(channel, LAST_BIAS + slot));
+            let tie =
+                |slot: usize| hypothesis.state.covariance_of(entry(channel, slot), entry(channel, LAST_BIAS + slot));
             let (covariance, creeps) =
-                (Drift { bias: tie(0), log_gain: tie(1) }, story.fault(channel) == Some(Fault::Creeping));
-            let link = Link { weight: story.weight, blame: blame.unwrap_or(0.0), creeps, now, before, covariance };
+                (Drift { bias: tie(0), log_gain: tie(1) }, hypothesis.fault(channel) == Some(Fault::Ramp));
+            let link = Link { weight: hypothesis.weight, blame: blame.unwrap_or(0.0), creeps, now, before, covariance };
             links.extend(now.or(before).map(|_| (channel, link)));
         }
     }
@@ -77,7 +78,7 @@ pub fn smooth(links: &[Link], later: Option<Smoothed>) -> (Smoothed, Smoothed) {
     let (filtered, own) = collapsed(off().map(|(link, now)| (link.weight, now)));
     let mut this = later.unwrap_or(Smoothed { chance: filtered.min(1.0), estimate: own, ..Smoothed::default() });
     let Estimate { mean, variance } = this.estimate;
-    // Each story that holds it off gets its share by how well it agrees with what is known now.
+    // Each hypothesis that holds it off gets its share by how well it agrees with what is known now.
     let agreement = |now: Estimate| {
         later.map_or(1.0, |_| {
             log_normal(mean.bias - now.mean.bias, now.variance.bias + variance.bias + 1e-9).exp() + 1e-9

@@ -11,10 +11,10 @@ pub struct Marginal {
     pub parts: Vec<Part>,
     /// The standard deviation of a drift that would have gone unseen, given that none was seen.
     pub unseen: Drift,
-    /// The factor on a story's own variance.
+    /// The factor on a hypothesis's own variance.
     pub scale: f64,
     /// The variance that lasting model error adds to a drift that was seen.
-    pub lasting: Drift,
+    pub discrepancy: Drift,
     /// The standard deviation that a device which has had few episodes adds to the interval of "healthy".
     pub unmet: Drift,
     /// An outside fact shows a drift, so even a small one is worth correcting.
@@ -41,7 +41,7 @@ impl Marginal {
             parts: Vec::new(),
             unseen: crate::calibration::FRESH_SIZE,
             scale: 1.0,
-            lasting: Drift::NONE,
+            discrepancy: Drift::NONE,
             unmet: Drift::NONE,
             vouched: false,
             suspicion: 1.0,
@@ -63,7 +63,7 @@ impl Marginal {
     pub fn deviation(&self) -> Drift {
         let centre = self.mean();
         let of = |pick: fn(Drift) -> f64| {
-            self.bumps(pick)
+            self.components(pick)
                 .iter()
                 .map(|(weight, mean, deviation)| weight * ((mean - pick(centre)).powi(2) + deviation * deviation))
                 .sum::<f64>()
@@ -98,7 +98,7 @@ impl Marginal {
 
     /// As [`Marginal::beyond`], counting also the drift that cannot be ruled out.
     pub fn may_be_beyond(&self, tolerance: f64) -> f64 {
-        self.bumps(|drift| drift.bias)
+        self.components(|drift| drift.bias)
             .iter()
             .map(|&(weight, mean, deviation)| weight * tails(mean, deviation, tolerance))
             .sum()
@@ -106,19 +106,23 @@ impl Marginal {
 
     /// The central interval that holds `level` of the mass, widened to hold the mean.
     pub fn interval(&self, level: f64, pick: fn(Drift) -> f64) -> Interval {
-        let (mut bumps, mean, tail) = (self.bumps(pick), pick(self.mean()), 0.5 * (1.0 - level));
-        bumps.last_mut().into_iter().for_each(|healthy| healthy.2 = healthy.2.hypot(pick(self.unmet)));
-        Interval { mean, low: quantile(&bumps, tail).min(mean), high: quantile(&bumps, 1.0 - tail).max(mean) }
+        let (mut components, mean, tail) = (self.components(pick), pick(self.mean()), 0.5 * (1.0 - level));
+        components.last_mut().into_iter().for_each(|healthy| healthy.2 = healthy.2.hypot(pick(self.unmet)));
+        Interval { mean, low: quantile(&components, tail).min(mean), high: quantile(&components, 1.0 - tail).max(mean) }
     }
 
     /// The mixture as (weight, mean, deviation). What may be the process's doing may also be the
     /// sensor's, so it keeps at least half its weight.
-    fn bumps(&self, pick: fn(Drift) -> f64) -> Vec<(f64, f64, f64)> {
+    fn components(&self, pick: fn(Drift) -> f64) -> Vec<(f64, f64, f64)> {
         let drifted =
             self.parts.iter().map(|part| (part.weight * part.blame.max(0.5), pick(part.mean), pick(part.deviation)));
-        let mut bumps: Vec<(f64, f64, f64)> = drifted.collect();
-        bumps.push(((1.0 - bumps.iter().map(|bump| bump.0).sum::<f64>()).max(0.0), 0.0, pick(self.unseen)));
-        bumps
+        let mut components: Vec<(f64, f64, f64)> = drifted.collect();
+        components.push((
+            (1.0 - components.iter().map(|component| component.0).sum::<f64>()).max(0.0),
+            0.0,
+            pick(self.unseen),
+        ));
+        components
     }
 }
 
@@ -127,14 +131,15 @@ fn tails(mean: f64, deviation: f64, bound: f64) -> f64 {
 }
 
 /// Of a mixture of (weight, mean, deviation), by Newton's method inside a shrinking bracket.
-fn quantile(bumps: &[(f64, f64, f64)], share: f64) -> f64 {
-    let ends = |side: f64| bumps.iter().map(move |&(_, mean, deviation)| mean + side * deviation);
+fn quantile(components: &[(f64, f64, f64)], share: f64) -> f64 {
+    let ends = |side: f64| components.iter().map(move |&(_, mean, deviation)| mean + side * deviation);
     let (mut low, mut high) = (ends(-6.0).fold(f64::MAX, f64::min), ends(6.0).fold(f64::MIN, f64::max));
-    let heaviest = bumps.iter().fold(bumps[0], |best, &bump| if bump.0 > best.0 { bump } else { best });
+    let heaviest =
+        components.iter().fold(components[0], |best, &component| if component.0 > best.0 { component } else { best });
     let mut value = heaviest.1 + (share - 0.5) * 3.6 * heaviest.2;
     for _ in 0..60 {
         let (mut excess, mut density) = (-share, 0.0);
-        for &(weight, mean, deviation) in bumps {
+        for &(weight, mean, deviation) in components {
             let score = (value - mean) / deviation.max(1e-300);
             excess += weight * normal_cdf(score);
             density += weight * (-0.5 * score * score).exp() / (deviation.max(1e-300) * std::f64::consts::TAU.sqrt());

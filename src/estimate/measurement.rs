@@ -1,15 +1,15 @@
-//! A segment's summary, made ready for any number of stories to be weighed against it.
+//! A segment's summary, made ready for any number of hypotheses to be weighed against it.
 
 use std::cell::OnceCell;
 
-use super::story::{MEMORY, entry};
-use crate::belief::features::{LEAST_SEEN, LEVEL, LOG_ROUGH, LOG_SPREAD, MEMORIES, Observed, Undone, VIEWS};
-use crate::belief::norms::Norms;
-use crate::belief::relation::{Flawed, Relation};
-use crate::belief::summary::Shape;
-use crate::belief::{Group, Stage};
+use super::hypothesis::{MEMORY, entry};
 use crate::calibration::Drift;
 use crate::numeric::{Vector, add_columns, add_scaled};
+use crate::observation::features::{LEAST_SEEN, LEVEL, LOG_ROUGH, LOG_SPREAD, MEMORIES, Observed, Undone, VIEWS};
+use crate::observation::norms::Norms;
+use crate::observation::relation::{Flawed, ResidualModel};
+use crate::observation::summary::SummaryStats;
+use crate::observation::{Group, Stage};
 
 /// A missing channel's level and size may be this many times further out than in the reference.
 const MISSING_SPREAD: f64 = 30.0;
@@ -22,15 +22,15 @@ pub struct Measurement<'a> {
     pub raw: Vec<Undone>,
     /// The views of `raw`, one column after another.
     pub views: Vec<f64>,
-    pub rivals: Vec<Rival<'a>>,
+    pub candidates: Vec<Candidate<'a>>,
     /// The features that are missing or blurred.
     flaws: Vec<Flawed>,
 }
 
 /// One of the stage's relations. Most looks try only the first, so the rest is worked out when it is needed.
-pub struct Rival<'a> {
-    pub trained: &'a Relation,
-    flawed: OnceCell<Relation>,
+pub struct Candidate<'a> {
+    pub trained: &'a ResidualModel,
+    flawed: OnceCell<ResidualModel>,
     pub log_chance: f64,
     /// The weights times the views as seen.
     base: OnceCell<Vector>,
@@ -38,7 +38,7 @@ pub struct Rival<'a> {
 
 impl<'a> Measurement<'a> {
     /// `seen` is how many episodes' worth of rows each channel's memories rest on.
-    pub fn new(group: &'a Group, stage: &'a Stage, norms: &Norms, shapes: &[Shape], seen: &[f64]) -> Self {
+    pub fn new(group: &'a Group, stage: &'a Stage, norms: &Norms, shapes: &[SummaryStats], seen: &[f64]) -> Self {
         let observed: Vec<Observed> =
             group.columns.iter().map(|&column| Observed::new(shapes, norms, column)).collect();
         let raw: Vec<Undone> = observed.iter().map(|column| column.undo(Drift::NONE)).collect();
@@ -47,28 +47,28 @@ impl<'a> Measurement<'a> {
         let flaws = flaws(group, stage, &observed, |channel| remembers && seen[channel] < LEAST_SEEN);
         let usable = || stage.relations.iter().filter(|relation| remembers || !relation.remembers);
         let total: f64 = usable().map(|relation| relation.chance).sum();
-        let rival = |relation: &'a Relation| Rival {
+        let candidate = |relation: &'a ResidualModel| Candidate {
             trained: relation,
             flawed: OnceCell::new(),
             log_chance: (relation.chance / total).ln(),
             base: OnceCell::new(),
         };
-        let rivals = usable().map(rival).collect();
-        Self { group, stage, observed, raw, views, rivals, flaws }
+        let candidates = usable().map(candidate).collect();
+        Self { group, stage, observed, raw, views, candidates, flaws }
     }
 
-    /// A rival's relation, fitted to what is missing.
-    pub fn relation<'b>(&self, rival: &'b Rival<'_>) -> &'b Relation {
+    /// A candidate's relation, fitted to what is missing.
+    pub fn relation<'b>(&self, candidate: &'b Candidate<'_>) -> &'b ResidualModel {
         match self.flaws.is_empty() {
-            true => rival.trained,
-            false => rival.flawed.get_or_init(|| rival.trained.allowing_for(&self.flaws)),
+            true => candidate.trained,
+            false => candidate.flawed.get_or_init(|| candidate.trained.allowing_for(&self.flaws)),
         }
     }
 
-    /// A rival's residual, before any centre, given a story's memories and its corrected channels.
-    pub fn residual(&self, rival: &Rival<'_>, mean: &[f64], undone: &[(usize, Undone)]) -> Vector {
-        let (layout, relation) = (self.group.layout, self.relation(rival));
-        let base = rival.base.get_or_init(|| {
+    /// A candidate's residual, before any centre, given a hypothesis's memories and its corrected channels.
+    pub fn residual(&self, candidate: &Candidate<'_>, mean: &[f64], undone: &[(usize, Undone)]) -> Vector {
+        let (layout, relation) = (self.group.layout, self.relation(candidate));
+        let base = candidate.base.get_or_init(|| {
             let mut base = Vector::zeros(relation.weights.nrows());
             add_columns(base.as_mut_slice(), relation.columns(0, layout.views()), &self.views);
             base
@@ -88,12 +88,12 @@ impl<'a> Measurement<'a> {
     }
 
     /// Adds how the residual varies with a channel's bias to `slope`.
-    pub fn by_bias(&self, relation: &Relation, channel: usize, undone: &Undone, slope: &mut [f64]) {
+    pub fn by_bias(&self, relation: &ResidualModel, channel: usize, undone: &Undone, slope: &mut [f64]) {
         add_scaled(slope, undone.level_by_bias, relation.columns(self.group.layout.view(channel, LEVEL), 1));
     }
 
     /// Adds how the residual varies with a channel's log gain to `slope`.
-    pub fn by_log_gain(&self, relation: &Relation, channel: usize, undone: &Undone, slope: &mut [f64]) {
+    pub fn by_log_gain(&self, relation: &ResidualModel, channel: usize, undone: &Undone, slope: &mut [f64]) {
         add_columns(slope, relation.columns(self.group.layout.view(channel, 0), VIEWS), &undone.by_log_gain);
     }
 
@@ -101,9 +101,9 @@ impl<'a> Measurement<'a> {
     /// relieved of the biases in `known`.
     pub fn level(&self, channel: usize, known: &[(usize, f64)]) -> Option<f64> {
         let plain = self
-            .rivals
+            .candidates
             .iter()
-            .rfind(|rival| !rival.trained.began_late)
+            .rfind(|candidate| !candidate.trained.began_late)
             .filter(|_| self.observed[channel].shape.present)?;
         let undo = |&(other, bias): &(usize, f64)| (other, self.observed[other].undo(Drift { bias, log_gain: 0.0 }));
         let undone: Vec<(usize, Undone)> = known.iter().filter(|(other, _)| *other != channel).map(undo).collect();
@@ -115,9 +115,9 @@ impl<'a> Measurement<'a> {
     /// What this measurement adds to the variance of a channel's lasting error: the cost of missing
     /// and blurred features; and all of a window's error, since it has no memory to take out what lasts.
     pub fn blindness(&self, channel: usize) -> f64 {
-        let (Some(now), Some(whole)) = (self.rivals.last(), self.stage.relations.last()) else { return 0.0 };
+        let (Some(now), Some(whole)) = (self.candidates.last(), self.stage.relations.last()) else { return 0.0 };
         let level = self.group.layout.view(channel, LEVEL);
-        let variance = |relation: &Relation| relation.weights.column(level).norm_squared().max(1e-12).recip();
+        let variance = |relation: &ResidualModel| relation.weights.column(level).norm_squared().max(1e-12).recip();
         match (self.stage.is_window(), !self.flaws.is_empty()) {
             (true, _) => variance(self.relation(now)),
             (false, true) => (variance(self.relation(now)) - variance(whole)).max(0.0),

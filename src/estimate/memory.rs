@@ -1,11 +1,11 @@
-//! What a story remembers of a finished segment.
+//! What a hypothesis remembers of a finished segment.
 
+use super::hypothesis::{BIAS, Hypothesis, LOG_GAIN, MEMORY, NORMAL_BIAS, NORMAL_GAIN, apparent_in, entry};
 use super::measurement::Measurement;
-use super::story::{BIAS, LOG_GAIN, MEMORY, NORMAL_BIAS, NORMAL_GAIN, Story, apparent_in, entry};
-use crate::belief::features::{
+use crate::numeric::add_columns;
+use crate::observation::features::{
     LAST_LEVEL, LEVEL, LOG_ROUGH, MEMORIES, USUAL_LEVEL, USUAL_ROUGH, VIEWS, Views, memorable, memory_rates,
 };
-use crate::numeric::add_columns;
 
 /// The memories whose uncertainty is tracked, and the view that each follows.
 const UNCERTAIN: [(usize, usize); 3] = [(LAST_LEVEL, LEVEL), (USUAL_LEVEL, LEVEL), (USUAL_ROUGH, LOG_ROUGH)];
@@ -21,7 +21,7 @@ pub struct Remembering<'a> {
 impl<'a> Remembering<'a> {
     /// `so_far` is how many episodes' worth of rows each channel's memories rest on.
     pub fn new(seen: &'a Measurement<'a>, so_far: &[f64]) -> Self {
-        let rates = |(so_far, observed): (&f64, &crate::belief::features::Observed)| {
+        let rates = |(so_far, observed): (&f64, &crate::observation::features::Observed)| {
             let mut rates = if observed.shape.present && !seen.stage.is_window() {
                 memory_rates(*so_far, seen.stage.share)
             } else {
@@ -35,20 +35,20 @@ impl<'a> Remembering<'a> {
         Self { seen, rates: so_far.iter().zip(&seen.observed).map(rates).collect(), hints }
     }
 
-    /// Moves a story's memories toward the segment's true values, as the story sees them.
-    pub fn update(&self, story: &mut Story) {
-        let channels = story.channels();
-        let mut drifted: Vec<usize> = story.drifted().collect();
-        drifted.extend((0..channels).filter(|&channel| story.state.place(entry(channel, NORMAL_BIAS)).is_some()));
+    /// Moves a hypothesis's memories toward the segment's true values, as the hypothesis sees them.
+    pub fn update(&self, hypothesis: &mut Hypothesis) {
+        let channels = hypothesis.channels();
+        let mut drifted: Vec<usize> = hypothesis.drifted().collect();
+        drifted.extend((0..channels).filter(|&channel| hypothesis.state.place(entry(channel, NORMAL_BIAS)).is_some()));
         drifted.sort_unstable();
         drifted.dedup();
         let mut views: Vec<Views> = self.seen.raw[..channels].iter().map(|raw| raw.views).collect();
         let mut hints = self.hints.clone();
-        story
+        hypothesis
             .state
-            .release(drifted.iter().flat_map(|&channel| UNCERTAIN.map(|(memory, _)| entry(channel, MEMORY + memory))));
+            .augment(drifted.iter().flat_map(|&channel| UNCERTAIN.map(|(memory, _)| entry(channel, MEMORY + memory))));
         for channel in drifted {
-            let undone = self.seen.observed[channel].undo(apparent_in(&story.state.mean, channel));
+            let undone = self.seen.observed[channel].undo(apparent_in(&hypothesis.state.mean, channel));
             let moved: Views = std::array::from_fn(|view| undone.views[view] - views[channel][view]);
             add_columns(&mut hints, &self.seen.group.hint.as_slice()[channel * VIEWS * channels..], &moved);
             views[channel] = undone.views;
@@ -61,11 +61,11 @@ impl<'a> Remembering<'a> {
                     (entry(channel, NORMAL_BIAS), rate * by_bias),
                     (entry(channel, NORMAL_GAIN), rate * undone.by_log_gain[view]),
                 ];
-                story.state.mix_covariance(entry(channel, MEMORY + memory), 1.0 - rate, &sources);
+                hypothesis.state.mix_covariance(entry(channel, MEMORY + memory), 1.0 - rate, &sources);
             }
         }
         for (channel, rates) in self.rates.iter().enumerate() {
-            let held = &mut story.state.mean[entry(channel, MEMORY)..][..MEMORIES];
+            let held = &mut hypothesis.state.mean[entry(channel, MEMORY)..][..MEMORIES];
             for ((held, rate), target) in held.iter_mut().zip(rates).zip(memorable(&views[channel], hints[channel])) {
                 *held += rate * (target - *held);
             }

@@ -4,8 +4,8 @@
 //! the logarithm of its determinant. Offsets drop out with the mean. Every channel's own gain is free
 //! in every fit, so that ordinary drift is no evidence of mixing.
 
-use crate::belief::coupling::{Coupling, Part, ROWS, Scatter};
 use crate::numeric::{Matrix, Vector, Whitener};
+use crate::observation::coupling::{Coupling, Part, ROWS, Scatter};
 
 /// The prior standard deviation of an entry off the diagonal. It holds at zero what the rows do not excite.
 const OFF_DIAGONAL: f64 = 0.5;
@@ -47,10 +47,10 @@ impl<'a> Problem<'a> {
         for at in (0..size * size).filter(|at| at % (size + 1) != 0) {
             quadratic[(at, at)] += (scatter.count * OFF_DIAGONAL * OFF_DIAGONAL).recip();
         }
-        let log_volume = Whitener::new(scatter.regress(size).1).log_volume;
+        let half_log_det = Whitener::new(scatter.regress(size).1).half_log_det;
         // The costs leave out two terms that no matrix moves.
         let constant = 0.5 * (&of_inputs * covariance).dot(&of_inputs) - of_channels(0).determinant().abs().ln();
-        let least = log_volume + 0.5 * size as f64 - constant;
+        let least = half_log_det + 0.5 * size as f64 - constant;
         Self { coupling, quadratic, linear: Vector::from_column_slice(linear.as_slice()), least }
     }
 
@@ -76,7 +76,11 @@ impl<'a> Problem<'a> {
             let turns: Vec<Matrix> =
                 free.as_slice().chunks_exact(size * size).map(|way| &inverse * square(way)).collect();
             let flat = |of: fn(&Matrix) -> Matrix| {
-                Matrix::from_iterator(size * size, ways, turns.iter().flat_map(|turn| of(turn).data.as_vec().clone()))
+                Matrix::from_iterator(
+                    size * size,
+                    ways,
+                    turns.iter().flat_map(|transition| of(transition).data.as_vec().clone()),
+                )
             };
             let gradient = &pulls * Vector::from_column_slice(matrix.as_slice()) + &constant
                 - Vector::from_fn(ways, |way, _| turns[way].trace());

@@ -2,22 +2,22 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::autoregression::Autoregressive;
 use super::beam::Beam;
-use super::readout::{Readout, Vouch};
-use super::sequels::{self, Sequels};
-use super::story::{BIAS, LAST_BIAS, Story, Turn, entries};
-use super::teaching::Teaching;
-use super::wander::Wander;
-use crate::belief::Group;
+use super::e_step::EStep;
+use super::hypothesis::{BIAS, Hypothesis, LAST_BIAS, Transition, entries};
+use super::predict::{self, Prediction};
+use super::readout::{AnchorPrior, Readout};
 use crate::calibration::Drift;
 use crate::forecast::Regime;
-use crate::forecast::conformal::PackedSpread;
-use crate::forecast::habits::{Expected, Habit};
+use crate::forecast::conformal::PackedNormal;
 use crate::forecast::history::{History, PackedHistory};
 use crate::forecast::prior::GroupPrior;
 use crate::forecast::settings::{FleetSettings, Forecaster};
 use crate::forecast::supplied::Supplied;
+use crate::forecast::transitions::{Expected, Rate};
 use crate::numeric::Vector;
+use crate::observation::Group;
 
 /// How many earlier calibrations a device may return to.
 const REMEMBERED: usize = 4;
@@ -40,7 +40,7 @@ pub struct Forecasting {
     /// Most are taken as soon as they are learned.
     lesson: Option<Box<History>>,
     /// The calibrations that all channels have held for a while, the latest last.
-    held: Vec<PackedSpread>,
+    held: Vec<PackedNormal>,
     /// The latest of them is the present one.
     holding: bool,
     /// The drifts before the latest, one after another, and a one.
@@ -56,7 +56,7 @@ impl Forecasting {
     pub fn new(channels: usize) -> Self {
         let none = History::none(channels);
         Self {
-            expected: Expected::new(&none.habits, &none.habits),
+            expected: Expected::new(&none.transitions, &none.transitions),
             history: PackedHistory::new(none),
             lesson: None,
             held: Vec::new(),
@@ -73,13 +73,13 @@ impl Forecasting {
         self.expected.jump_shares.len()
     }
 
-    fn earlier(&self) -> &[PackedSpread] {
+    fn earlier(&self) -> &[PackedNormal] {
         &self.held[..self.held.len() - usize::from(self.holding)]
     }
 
     pub fn predict(
         &mut self,
-        stories: Vec<Story>,
+        hypotheses: Vec<Hypothesis>,
         group: &Group,
         outlook: Outlook<'_>,
         first: bool,
@@ -91,64 +91,68 @@ impl Forecasting {
             self.rest = Vector::zeros(drifts.len() * (settings.order - 1)).push(1.0);
         }
         let history = self.history.unpack(self.channels());
-        self.expected = Expected::new(&prior.habits, &history.habits);
+        self.expected = Expected::new(&prior.transitions, &history.transitions);
         self.expected.allow_for(gap);
         (self.opens, self.first, self.uneven) = (true, first, gap != 1.0);
         let step = history.step(var, settings.forecaster != Forecaster::Ar);
-        let sequels = Sequels {
+        let predict = Prediction {
             group,
             expected: &self.expected,
-            wander: Wander { var, step: &step, rest: self.rest.clone(), has_last },
+            autoregression: Autoregressive { var, step: &step, rest: self.rest.clone(), has_last },
             gap,
-            earlier: self.earlier().iter().map(PackedSpread::unpack).collect(),
-            arrivals: first.then(|| prior.habits.arrivals()),
+            earlier: self.earlier().iter().map(PackedNormal::unpack).collect(),
+            arrivals: first.then(|| prior.transitions.arrivals()),
         };
-        let beam = Beam::new(&sequels.of(stories)).with_step(step);
+        let beam = Beam::new(&predict.of(hypotheses)).with_step(step);
         self.supplied = outlook.supplied.and_then(|supplied| supplied.within(group.channels())).map(Box::new);
         match &self.supplied {
-            Some(supplied) => Beam::new(&sequels::supplied(beam.stories(), group, supplied)),
+            Some(supplied) => Beam::new(&predict::supplied(beam.hypotheses(), group, supplied)),
             None => beam,
         }
     }
 
     /// How far a drift of all channels is believed before the episode's rows have been learned.
     pub fn presumed(&self) -> f64 {
-        if self.opens { self.expected.chance(Habit::Faulty) } else { 0.0 }
+        if self.opens { self.expected.chance(Rate::Faulty) } else { 0.0 }
     }
 
     /// What a forecast from outside says of a channel in this episode.
-    pub fn supplied(&self, channel: usize) -> Option<Vouch> {
+    pub fn supplied(&self, channel: usize) -> Option<AnchorPrior> {
         let Supplied { channels, mean, covariance } = self.supplied.as_deref()?;
         let at = channels.iter().position(|&other| other == channel)?;
         let pair = |of: &dyn Fn(usize) -> f64| Drift { bias: of(at), log_gain: of(channels.len() + at) };
         let mean = Some(pair(&|k| mean[k])).filter(|&mean| mean != Drift::NONE)?;
-        Some(Vouch { mean: Some(mean), deviation: pair(&|k| covariance[(k, k)].max(1e-12).sqrt()), rate: [0.0; 2] })
+        Some(AnchorPrior {
+            mean: Some(mean),
+            deviation: pair(&|k| covariance[(k, k)].max(1e-12).sqrt()),
+            rate: [0.0; 2],
+        })
     }
 
-    /// `stories` are a finished segment's posterior.
-    pub fn learn(&mut self, stories: &[Story], readout: Readout<'_>) {
+    /// `hypotheses` are a finished segment's posterior.
+    pub fn learn(&mut self, hypotheses: &[Hypothesis], readout: Readout<'_>) {
         let Self { opens, uneven, .. } = *self;
         let (first, could_return) = (self.first && opens, !self.earlier().is_empty() && !self.first);
-        let teaching = Teaching { readout, opens, first, uneven, could_return, rest: &self.rest };
+        let e_step = EStep { readout, opens, first, uneven, could_return, rest: &self.rest };
         let channels = self.channels();
         let lesson = self.lesson.get_or_insert_with(|| Box::new(History::none(channels)));
-        stories.iter().for_each(|story| teaching.count(story, lesson));
+        hypotheses.iter().for_each(|hypothesis| e_step.count(hypothesis, lesson));
         self.opens = false;
-        let Some(lead) = stories.iter().max_by(|a, b| a.weight.total_cmp(&b.weight)) else { return };
+        let Some(lead) = hypotheses.iter().max_by(|a, b| a.weight.total_cmp(&b.weight)) else { return };
         if opens && self.rest.len() > 1 {
             let (last, lags) = (lead.state.block(&entries(lead.channels(), LAST_BIAS)).mean, self.rest.len() - 1);
             self.rest.as_mut_slice()[..lags].rotate_right(last.len());
             self.rest.rows_mut(0, last.len()).copy_from(&last);
         }
-        let holds = lead.regime == Regime::Steady || matches!(lead.turn, Turn::Return(_));
-        match lead.turn {
-            Turn::Return(number) if number < self.held.len() => drop(self.held.remove(number)),
+        let holds = lead.regime == Regime::Steady || matches!(lead.transition, Transition::Return(_));
+        match lead.transition {
+            Transition::Return(number) if number < self.held.len() => drop(self.held.remove(number)),
             _ if holds && self.holding => drop(self.held.pop()),
             _ => {}
         }
         if holds {
             self.held.drain(..self.held.len().saturating_sub(REMEMBERED));
-            self.held.push(PackedSpread::new(&lead.state.block(&entries(channels, BIAS))));
+            self.held.push(PackedNormal::new(&lead.state.block(&entries(channels, BIAS))));
         }
         self.holding = holds;
     }

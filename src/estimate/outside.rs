@@ -1,23 +1,23 @@
-//! What is known of one channel from outside the stories: its anchors, and a leap across a break.
+//! What is known of one channel from outside the hypotheses: its anchors, and a leap across a break.
 //!
 //! Model error that lasts cannot make a leap. But a leap alone does not say whether the sensor went
 //! wrong or was put right, so it is believed only while the channel's level bears it out.
 
 use serde::{Deserialize, Serialize};
 
-use super::anchoring::Sighting;
-use super::readout::Vouch;
+use super::anchoring::AnchorObservation;
+use super::readout::AnchorPrior;
 use super::track::Track;
-use crate::belief::breaks::Step;
-use crate::belief::lasting::LEAST_BAR;
 use crate::calibration::Drift;
+use crate::observation::breaks::Step;
+use crate::observation::discrepancy::LEAST_BAR;
 
 /// A level bears a leap out if each is this share of the other, and belies it below that share.
 const BORNE_OUT: f64 = 0.5;
 const BELIED: f64 = 0.35;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Outside {
+pub struct AnchorState {
     track: Option<Track>,
     /// The track rests on a leap, and on no anchor.
     unanchored: bool,
@@ -25,18 +25,18 @@ pub struct Outside {
     leap: Option<Step>,
 }
 
-impl Outside {
+impl AnchorState {
     pub fn track(&self) -> Option<&Track> {
         self.track.as_ref()
     }
 
-    pub fn vouch(&self, age: f64) -> Option<Vouch> {
-        self.track.as_ref().map(|track| track.vouch(age))
+    pub fn anchor_prior(&self, age: f64) -> Option<AnchorPrior> {
+        self.track.as_ref().map(|track| track.anchor_prior(age))
     }
 
-    pub fn anchor(&mut self, age: f64, sighting: Sighting) {
+    pub fn anchor(&mut self, age: f64, anchor_observation: AnchorObservation) {
         self.track.take_if(|_| self.unanchored);
-        self.track.get_or_insert_with(|| Track::new(age)).anchor(age, sighting);
+        self.track.get_or_insert_with(|| Track::new(age)).anchor(age, anchor_observation);
         (self.unanchored, self.leap) = (false, None);
     }
 
@@ -45,7 +45,7 @@ impl Outside {
             Some(track) => track.cross(age, step),
             None => self.leap = Some(step).filter(|step| step.is_leap()).or(self.leap),
         }
-        self.track.take_if(|track| self.unanchored && track.vouch(age).mean.is_none());
+        self.track.take_if(|track| self.unanchored && track.anchor_prior(age).mean.is_none());
     }
 
     pub fn needs_level(&self) -> bool {
@@ -61,7 +61,7 @@ impl Outside {
         if level * leap.size > 0.0 && less > (BORNE_OUT * more).max(LEAST_BAR * error) {
             let doubt = leap.doubt(leap.size);
             let bias = leap.size + (level - leap.size) * doubt * doubt / (doubt * doubt + (LEAST_BAR * error).powi(2));
-            self.anchor(age, Sighting::Measured { drift: Drift { bias, log_gain: 0.0 }, error: 0.5 * doubt });
+            self.anchor(age, AnchorObservation::Measured { drift: Drift { bias, log_gain: 0.0 }, error: 0.5 * doubt });
             self.unanchored = true;
         }
     }

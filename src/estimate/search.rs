@@ -1,45 +1,45 @@
-//! Decides which stories a measurement is weighed against. Most segments hold no surprise, and
-//! then the leading story alone is enough.
+//! Decides which hypotheses a measurement is weighed against. Most segments hold no surprise, and
+//! then the leading hypothesis alone is enough.
 
 use super::beam::Beam;
-use super::births::{self, Ceilings, Odds, Screened};
 use super::gaussian::Gaussian;
+use super::hypothesis::Hypothesis;
 use super::measurement::Measurement;
-use super::sounding::Sounding;
-use super::story::Story;
-use super::update::{Rivals, Update};
+use super::network::NetworkLikelihood;
+use super::proposals::{self, Ceilings, Odds, Screened};
+use super::update::{Candidates, Update};
 use crate::forecast::Regime;
 
-/// How many channels may jump at one moment in a sparse story.
+/// How many channels may jump at one moment in a sparse hypothesis.
 const JUMPS_AT_ONCE: usize = 3;
-/// At a segment's end, stories are weighed even if they can only come this near to the best, in
+/// At a segment's end, hypotheses are weighed even if they can only come this near to the best, in
 /// log weight. Before that, only those that might lead.
 const LAST_MARGIN: f64 = 3.0;
 /// The leader is unsurprised if its log evidence is this near to an ordinary one.
 const CALM: f64 = 4.0;
-/// Its near relatives then try only the rivals to which it gave this share.
+/// Its near relatives then try only the candidates to which it gave this share.
 const SUITED: f64 = 0.15;
 /// A jump that raises its parent's log weight by this much is always weighed.
 const STEP_UP: f64 = 5.0;
 /// More rows raise the cost of uncertainty, as a rule. This share of an earlier look's is counted on.
 const HANDICAP_KEPT: f64 = 0.7;
 
-/// The most uncertain entries that two faults add to a story.
+/// The most uncertain entries that two faults add to a hypothesis.
 const TWO_FAULTS: usize = 18;
 
-/// A story, carried or newly born, and what the measurement makes of it.
+/// A hypothesis, carried or newly born, and what the measurement makes of it.
 pub struct Weighed {
-    pub story: Story,
+    pub hypothesis: Hypothesis,
     pub update: Update,
     pub log_weight: f64,
-    /// With a sounding: the state after `update`, and its own update by that. A sounding may have several
+    /// With a network likelihood: the state after `update`, and its own update by that. A network likelihood may have several
     /// modes, so it comes last.
-    sounded: Option<(Gaussian, Update)>,
+    by_network: Option<(Gaussian, Update)>,
 }
 
 impl Weighed {
     fn last(&self) -> (&Gaussian, &Update) {
-        self.sounded.as_ref().map_or((&self.story.state, &self.update), |(state, update)| (state, update))
+        self.by_network.as_ref().map_or((&self.hypothesis.state, &self.update), |(state, update)| (state, update))
     }
 
     /// Of the posterior.
@@ -51,14 +51,14 @@ impl Weighed {
         self.last().1.variance(self.last().0, entry)
     }
 
-    pub fn into_posterior(self, weight: f64) -> Story {
-        let (mut state, update) = self.sounded.unwrap_or((self.story.state, self.update));
+    pub fn into_posterior(self, weight: f64) -> Hypothesis {
+        let (mut state, update) = self.by_network.unwrap_or((self.hypothesis.state, self.update));
         update.apply(&mut state);
-        Story { state, weight, ..self.story }
+        Hypothesis { state, weight, ..self.hypothesis }
     }
 
-    fn sounded_evidence(&self) -> f64 {
-        self.sounded.as_ref().map_or(0.0, |(_, update)| update.log_evidence)
+    fn network_evidence(&self) -> f64 {
+        self.by_network.as_ref().map_or(0.0, |(_, update)| update.log_evidence)
     }
 }
 
@@ -66,36 +66,37 @@ pub struct Search<'a> {
     /// The likeliest first.
     pub beam: &'a mut Beam,
     pub seen: &'a Measurement<'a>,
-    pub sounding: Option<&'a Sounding>,
+    pub network: Option<&'a NetworkLikelihood>,
     pub ceilings: &'a mut Ceilings,
     pub odds: Odds<'a>,
-    /// The segment ends here, so a story that is passed over is lost.
+    /// The segment ends here, so a hypothesis that is passed over is lost.
     pub last: bool,
 }
 
 impl Search<'_> {
     pub fn run(mut self) -> Vec<Weighed> {
-        let usual = if self.last { Rivals::All } else { Rivals::UntilOneFits };
+        let usual = if self.last { Candidates::All } else { Candidates::UntilOneFits };
         let mut handicaps = std::mem::take(&mut self.beam.handicaps);
         let Some((leader, others)) = self.beam.outlines().split_first() else { return Vec::new() };
-        let mut weighed = vec![self.weigh(self.beam.story(leader), &usual)];
+        let mut weighed = vec![self.weigh(self.beam.hypothesis(leader), &usual)];
         let lead = &weighed[0].update;
         let (linear_hope, margin) = (lead.hope(self.seen), if self.last { LAST_MARGIN } else { 0.0 });
-        let suited = Rivals::Only(lead.fits.iter().filter(|fit| fit.share > SUITED).map(|fit| fit.rival).collect());
+        let suited =
+            Candidates::Only(lead.fits.iter().filter(|fit| fit.share > SUITED).map(|fit| fit.candidate).collect());
         let calm = linear_hope - lead.log_evidence < CALM;
-        let hope =
-            linear_hope + self.sounding.map_or(0.0, |sounding| sounding.hope().max(weighed[0].sounded_evidence()));
+        let hope = linear_hope + self.network.map_or(0.0, |network| network.hope().max(weighed[0].network_evidence()));
         handicaps.resize(others.len(), 0.0);
-        for (place, story) in others.iter().enumerate() {
+        for (place, hypothesis) in others.iter().enumerate() {
             let handicap = if self.last { 0.0 } else { f64::from(handicaps[place]) };
             // It differs from the leader in a channel or two, so it is cheap to weigh.
-            let few = story.regime == Regime::Sparse
-                && self.beam.uncertain(story) <= self.beam.uncertain(leader) + TWO_FAULTS;
-            let alike = story.regime != Regime::Sparse && leader.regime != Regime::Sparse && story.weight < 0.1;
+            let few = hypothesis.regime == Regime::Sparse
+                && self.beam.uncertain(hypothesis) <= self.beam.uncertain(leader) + TWO_FAULTS;
+            let alike =
+                hypothesis.regime != Regime::Sparse && leader.regime != Regime::Sparse && hypothesis.weight < 0.1;
             // A slow creep gathers its evidence over many episodes, from a small start.
-            if self.last && few || story.weight.ln() + hope - handicap + margin > heaviest(&weighed) {
+            if self.last && few || hypothesis.weight.ln() + hope - handicap + margin > heaviest(&weighed) {
                 let is_suited = calm && (few || alike);
-                let one = self.weigh(self.beam.story(story), if is_suited { &suited } else { &usual });
+                let one = self.weigh(self.beam.hypothesis(hypothesis), if is_suited { &suited } else { &usual });
                 if !is_suited {
                     handicaps[place] = (HANDICAP_KEPT * (linear_hope - one.update.hope(self.seen))).max(0.0) as f32;
                 }
@@ -103,50 +104,54 @@ impl Search<'_> {
             }
         }
         self.beam.handicaps = handicaps;
-        self.breed(&mut weighed, hope, margin, &suited);
+        self.propose(&mut weighed, hope, margin, &suited);
         weighed
     }
 
-    fn weigh(&self, mut story: Story, rivals: &Rivals) -> Weighed {
+    fn weigh(&self, mut hypothesis: Hypothesis, candidates: &Candidates) -> Weighed {
         if self.seen.group.shares_gain {
-            story.share_gain(self.seen.group);
+            hypothesis.share_gain(self.seen.group);
         }
-        let update = Update::new(&story.state, self.seen, rivals);
-        let sounded = self.sounding.filter(|_| update.log_evidence.is_finite()).map(|sounding| {
-            let mut state = story.state.clone();
+        let update = Update::new(&hypothesis.state, self.seen, candidates);
+        let by_network = self.network.filter(|_| update.log_evidence.is_finite()).map(|network| {
+            let mut state = hypothesis.state.clone();
             update.apply(&mut state);
-            let update = Update::sounded(&state, sounding);
+            let update = Update::by_network(&state, network);
             (state, update)
         });
-        let weighed = Weighed { log_weight: story.weight.ln() + update.log_evidence, story, update, sounded };
-        Weighed { log_weight: weighed.log_weight + weighed.sounded_evidence(), ..weighed }
+        let weighed =
+            Weighed { log_weight: hypothesis.weight.ln() + update.log_evidence, hypothesis, update, by_network };
+        Weighed { log_weight: weighed.log_weight + weighed.network_evidence(), ..weighed }
     }
 
-    fn screen_sounding(&self, weighed: &Weighed) -> Option<Screened> {
-        Some(Screened::sounded(&weighed.sounded.as_ref()?.1, self.seen, self.sounding?))
+    fn screen_network(&self, weighed: &Weighed) -> Option<Screened> {
+        Some(Screened::by_network(&weighed.by_network.as_ref()?.1, self.seen, self.network?))
     }
 
     /// The jumps that either measurement calls for, and that might reach a log weight of `bar`.
-    fn jumps(&self, parent: &Weighed, screened: &Screened, bar: f64) -> Vec<(Story, Rivals)> {
+    fn jumps(&self, parent: &Weighed, screened: &Screened, bar: f64) -> Vec<(Hypothesis, Candidates)> {
         let is_late = |channel: usize| self.ceilings.rule_out(screened, channel);
         let by = |screened: &Screened, other_evidence: f64| {
-            births::jumps(&parent.story, screened, self.seen, is_late, self.odds, bar - other_evidence)
+            proposals::jumps(&parent.hypothesis, screened, self.seen, is_late, self.odds, bar - other_evidence)
         };
-        let mut born = by(screened, parent.sounded_evidence());
-        if let Some(screened) = self.screen_sounding(parent) {
+        let mut born = by(screened, parent.network_evidence());
+        if let Some(screened) = self.screen_network(parent) {
             // A jump that restores one fit may well restore the other.
-            for (story, _) in by(&screened, parent.update.hope(self.seen)) {
-                born.retain(|(other, _)| (&other.faults, other.turn) != (&story.faults, story.turn));
-                born.push((story, if self.last { Rivals::All } else { Rivals::UntilOneFits }));
+            for (hypothesis, _) in by(&screened, parent.update.hope(self.seen)) {
+                born.retain(|(other, _)| {
+                    (&other.faults, other.transition) != (&hypothesis.faults, hypothesis.transition)
+                });
+                born.push((hypothesis, if self.last { Candidates::All } else { Candidates::UntilOneFits }));
             }
         }
         born
     }
 
-    /// Jumps are tried on the sparse stories that led before and after the measurement, and then
-    /// on whichever new story beat its parents.
-    fn breed(&mut self, weighed: &mut Vec<Weighed>, hope: f64, margin: f64, suited: &Rivals) {
-        let sparse: Vec<usize> = (0..weighed.len()).filter(|&at| weighed[at].story.regime == Regime::Sparse).collect();
+    /// Jumps are tried on the sparse hypotheses that led before and after the measurement, and then
+    /// on whichever new hypothesis beat its parents.
+    fn propose(&mut self, weighed: &mut Vec<Weighed>, hope: f64, margin: f64, suited: &Candidates) {
+        let sparse: Vec<usize> =
+            (0..weighed.len()).filter(|&at| weighed[at].hypothesis.regime == Regime::Sparse).collect();
         let mut parents: Vec<usize> =
             sparse.first().copied().into_iter().chain(best_of(sparse.iter().copied(), weighed)).collect();
         parents.dedup();
@@ -154,15 +159,15 @@ impl Search<'_> {
         for _ in 0..JUMPS_AT_ONCE {
             let (worthwhile, born_from) = (heaviest(weighed) - margin, weighed.len());
             for &parent in &parents {
-                let Weighed { story, update, log_weight, .. } = &weighed[parent];
-                if parent > 0 && story.weight.ln() + hope + margin < worthwhile {
+                let Weighed { hypothesis, update, log_weight, .. } = &weighed[parent];
+                if parent > 0 && hypothesis.weight.ln() + hope + margin < worthwhile {
                     continue;
                 }
                 let screened = Screened::new(update, self.seen);
                 // A jump that explains much is worth having, though it takes another to catch up.
                 let bar = worthwhile.min(log_weight + STEP_UP);
-                for (born, rivals) in self.jumps(&weighed[parent], &screened, bar) {
-                    weighed.push(self.weigh(born, &rivals));
+                for (born, candidates) in self.jumps(&weighed[parent], &screened, bar) {
+                    weighed.push(self.weigh(born, &candidates));
                 }
                 lead_screen = lead_screen.or((parent == 0).then_some(screened));
             }
@@ -176,14 +181,14 @@ impl Search<'_> {
             self.ceilings.lower(&screened);
         }
         if self.last {
-            let screens = [screened].into_iter().chain(self.screen_sounding(&weighed[0]));
-            let mut born: Vec<Story> = Vec::new();
+            let screens = [screened].into_iter().chain(self.screen_network(&weighed[0]));
+            let mut born: Vec<Hypothesis> = Vec::new();
             for screened in screens {
-                let more = births::creeps(&weighed[0].story, &screened, self.seen.group, self.odds);
-                born.retain(|story| more.iter().all(|other| other.faults != story.faults));
+                let more = proposals::creeps(&weighed[0].hypothesis, &screened, self.seen.group, self.odds);
+                born.retain(|hypothesis| more.iter().all(|other| other.faults != hypothesis.faults));
                 born.extend(more);
             }
-            weighed.extend(born.into_iter().map(|story| self.weigh(story, suited)));
+            weighed.extend(born.into_iter().map(|hypothesis| self.weigh(hypothesis, suited)));
         }
     }
 }

@@ -7,10 +7,10 @@
 
 use std::borrow::Cow;
 
-use crate::belief::relation::Relation;
 use crate::numeric::{
     Matrix, Vector, Whitener, add_columns, add_outer, add_scaled, column, dot, dots, gram, product, sandwich, softmax,
 };
+use crate::observation::relation::ResidualModel;
 
 const MOST_ROUNDS: usize = 6;
 /// The rounds end once the noise factor moves by less than this ratio.
@@ -90,7 +90,7 @@ fn orthonormal(columns: &Matrix) -> Matrix {
     Matrix::from_vec(rows, basis.len() / rows, basis)
 }
 
-pub fn solve(relation: &Relation, residual: &[f64], slope: &Slope, prior: &Matrix) -> Solved {
+pub fn solve(relation: &ResidualModel, residual: &[f64], slope: &Slope, prior: &Matrix) -> Solved {
     let mut errors = -&relation.centres;
     errors.as_mut_slice().chunks_exact_mut(residual.len()).for_each(|error| add_scaled(error, 1.0, residual));
     let Reduced { slope: columns, errors, beyond } = Reduced::new(&slope.columns, errors);
@@ -102,7 +102,7 @@ pub fn solve(relation: &Relation, residual: &[f64], slope: &Slope, prior: &Matri
     loop {
         let mut spread = signal.clone();
         (0..inside).for_each(|k| spread[(k, k)] += noise);
-        let Whitener { inverse_root, log_volume } = Whitener::new(spread);
+        let Whitener { inverse_root, half_log_det } = Whitener::new(spread);
         let whitened = product(&inverse_root, &errors);
         let misfit = |mode: usize| square(column(&whitened, mode)) + beyond[mode] / noise;
         let mut shares: Vec<f64> =
@@ -123,7 +123,7 @@ pub fn solve(relation: &Relation, residual: &[f64], slope: &Slope, prior: &Matri
         let log_gamma = |count: f64, squares: f64| {
             0.5 * count * (0.5 * squares / noise).ln() - libm::lgamma(0.5 * count) - 0.5 * squares / noise
         };
-        let volume = log_volume + 0.5 * outside * noise.ln() + relation.log_volume;
+        let volume = half_log_det + 0.5 * outside * noise.ln() + relation.half_log_det;
         let log_evidence = log_fit - volume + log_gamma(freedom, freedom) - log_gamma(count, unexplained);
         let ordinary = relation.log_mode_shares[mode] - volume + 0.5 * (count - freedom) * noise.ln()
             - 0.5 * residual.len() as f64

@@ -5,23 +5,23 @@ use rand::{RngExt, SeedableRng};
 use rand_distr::{ChiSquared, StandardNormal};
 
 use super::gaussian::Gaussian;
+use super::hypothesis::{BIAS, Hypothesis, LOG_GAIN, entry};
 use super::marginal::Part;
 use super::measurement::Measurement;
 use super::solve::{Slope, solve};
-use super::story::{BIAS, LOG_GAIN, Story, entry};
-use super::update::{Rivals, Update};
+use super::update::{Candidates, Update};
 use super::{Boundary, Filter, Marginal, Moment, Outlook, Reading};
-use crate::belief::features::{LEVEL, LOG_ROUGH, Layout};
-use crate::belief::lasting::Lasting;
-use crate::belief::norms::Norms;
-use crate::belief::relation::Relation;
-use crate::belief::summary::Shape;
-use crate::belief::{Group, Stage};
 use crate::calibration::{Drift, FRESH_SIZE};
-use crate::forecast::habits::Habits;
 use crate::forecast::prior::GroupPrior;
 use crate::forecast::settings::FleetSettings;
+use crate::forecast::transitions::TransitionStats;
 use crate::numeric::{Matrix, Vector, Whitener};
+use crate::observation::discrepancy::Discrepancy;
+use crate::observation::features::{LEVEL, LOG_ROUGH, Layout};
+use crate::observation::norms::Norms;
+use crate::observation::relation::ResidualModel;
+use crate::observation::summary::SummaryStats;
+use crate::observation::{Group, Stage};
 
 fn normal(random: &mut ChaCha8Rng) -> f64 {
     random.sample(StandardNormal)
@@ -31,13 +31,13 @@ fn random_matrix(rows: usize, columns: usize, random: &mut ChaCha8Rng) -> Matrix
     Matrix::from_fn(rows, columns, |_, _| normal(random))
 }
 
-fn relation(weights: Matrix, centres: Matrix, degrees_of_freedom: f64) -> Relation {
+fn relation(weights: Matrix, centres: Matrix, degrees_of_freedom: f64) -> ResidualModel {
     let log_mode_shares = vec![-(centres.ncols() as f64).ln(); centres.ncols()];
-    Relation {
+    ResidualModel {
         weights,
         centres,
         log_mode_shares,
-        log_volume: 0.0,
+        half_log_det: 0.0,
         degrees_of_freedom,
         chance: 1.0,
         remembers: false,
@@ -118,13 +118,13 @@ impl World {
         let target = |row: usize| layout.view(row % channels, if row < channels { LEVEL } else { LOG_ROUGH });
         let weights = &whitener.inverse_root
             * Matrix::from_fn(2 * channels, layout.size(), |row, feature| f64::from(feature == target(row)));
-        let relations = vec![Relation {
-            log_volume: whitener.log_volume,
+        let relations = vec![ResidualModel {
+            half_log_det: whitener.half_log_det,
             ..relation(weights, Matrix::zeros(2 * channels, 1), freedom)
         }];
         let (tiny, none) = (vec![Drift { bias: 1e-3, log_gain: 1e-3 }; channels], Vector::zeros(layout.size()));
-        let stage = Stage { share: 1.0, relations, usual: none.clone(), spread: none, oddity: tiny.clone() };
-        let lasting = Lasting {
+        let stage = Stage { share: 1.0, relations, usual: none.clone(), spread: none, transient: tiny.clone() };
+        let discrepancy = Discrepancy {
             precision: 1e8 * Matrix::identity(2 * channels, 2 * channels),
             one_episode: tiny,
             bar: 2.5,
@@ -141,7 +141,7 @@ impl World {
             hint,
             openings: vec![stage],
             windows: Vec::new(),
-            lasting,
+            discrepancy,
             unpadded: 1.0,
             jumps: Vec::new(),
         };
@@ -149,14 +149,14 @@ impl World {
         Self { group, norms, root: scatter.cholesky().unwrap().unpack(), freedom }
     }
 
-    fn observe(&self, drifts: &[Drift], random: &mut ChaCha8Rng) -> Vec<Shape> {
+    fn observe(&self, drifts: &[Drift], random: &mut ChaCha8Rng) -> Vec<SummaryStats> {
         let scale = (self.freedom / random.sample(ChiSquared::new(self.freedom).unwrap())).sqrt();
         let truth = &self.root * Vector::from_fn(2 * drifts.len(), |_, _| scale * normal(random));
-        let shape = |(channel, drift): (usize, &Drift)| Shape {
+        let shape = |(channel, drift): (usize, &Drift)| SummaryStats {
             present: true,
             level: drift.log_gain.exp() * truth[channel] + drift.bias,
             rough: Some((truth[drifts.len() + channel] + drift.log_gain).exp()),
-            ..Shape::default()
+            ..SummaryStats::default()
         };
         drifts.iter().enumerate().map(shape).collect()
     }
@@ -168,10 +168,10 @@ fn the_posterior_of_a_bias_and_a_gain_matches_a_grid() {
     let size = Drift { bias: 1.5, log_gain: 0.3 };
     for truth in [Drift::NONE, Drift { bias: 1.2, log_gain: 0.4 }, Drift { bias: -3.0, log_gain: -0.7 }] {
         let shapes = world.observe(&[Drift::NONE, truth, Drift::NONE], &mut random);
-        let mut story = Story::healthy(3);
-        story.loosen(&world.group, 1, BIAS, size);
+        let mut hypothesis = Hypothesis::healthy(3);
+        hypothesis.add_process_noise(&world.group, 1, BIAS, size);
         let seen = Measurement::new(&world.group, &world.group.openings[0], &world.norms, &shapes, &[0.0; 3]);
-        let update = Update::new(&story.state, &seen, &Rivals::All);
+        let update = Update::new(&hypothesis.state, &seen, &Candidates::All);
 
         // prior × density of the true summary × the Jacobian, with no linearising.
         let precision = (&world.root * world.root.transpose()).try_inverse().unwrap();
@@ -195,7 +195,10 @@ fn the_posterior_of_a_bias_and_a_gain_matches_a_grid() {
             let mean = sums[at] / sums[0];
             let deviation = (sums[at + 1] / sums[0] - mean * mean).sqrt();
             assert!((update.mean[entry(1, slot)] - mean).abs() < 0.2 * deviation, "{truth:?}");
-            assert!((update.variance(&story.state, entry(1, slot)).sqrt() / deviation - 1.0).abs() < 0.2, "{truth:?}");
+            assert!(
+                (update.variance(&hypothesis.state, entry(1, slot)).sqrt() / deviation - 1.0).abs() < 0.2,
+                "{truth:?}"
+            );
         }
     }
 }
@@ -203,7 +206,8 @@ fn the_posterior_of_a_bias_and_a_gain_matches_a_grid() {
 #[test]
 fn intervals_are_calibrated_on_data_drawn_from_the_model() {
     let (world, mut random) = (World::new(4, 14.0), ChaCha8Rng::seed_from_u64(2));
-    let (prior, settings) = (GroupPrior::new(Habits::none(4), Default::default(), 4), FleetSettings::default());
+    let (prior, settings) =
+        (GroupPrior::new(TransitionStats::none(4), Default::default(), 4), FleetSettings::default());
     let (mut held, mut trials) = ([[0.0; 2]; 2], 0.0);
     for _ in 0..60 {
         let mut filter = Filter::new(4, false);
@@ -223,7 +227,7 @@ fn intervals_are_calibrated_on_data_drawn_from_the_model() {
                 stage: &world.group.openings[0],
                 norms: &world.norms,
                 shapes: &shapes,
-                sounding: None,
+                network: None,
                 moment: Moment::default(),
             };
             // The first episodes teach the filter that this device's sensors change every time.
@@ -283,7 +287,7 @@ fn mixing_entries_is_the_linear_map_that_it_stands_for() {
     let mut random = ChaCha8Rng::seed_from_u64(4);
     let root = random_matrix(3, 3, &mut random);
     let mut state = Gaussian { mean: vec![0.0; 6], free: vec![1, 2, 5], covariance: &root * root.transpose() };
-    state.release([3]);
+    state.augment([3]);
     let before = state.covariance.clone();
     state.mix_covariance(2, 0.5, &[(5, -2.0), (1, 0.25), (0, 9.0)]);
     let mut map = Matrix::identity(4, 4);

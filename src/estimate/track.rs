@@ -5,11 +5,11 @@
 use nalgebra::{Matrix3, Vector3};
 use serde::{Deserialize, Serialize};
 
-use super::anchoring::{AGREES, Sighting};
-use super::readout::Vouch;
-use crate::belief::breaks::Step;
+use super::anchoring::{AGREES, AnchorObservation};
+use super::readout::AnchorPrior;
 use crate::calibration::{Drift, JUMP_SIZE};
 use crate::numeric::{log_normal, softmax};
+use crate::observation::breaks::Step;
 
 /// The standard deviation of a creep's rate, in sigmas per episode.
 pub const RATE: f64 = 0.03;
@@ -61,14 +61,14 @@ impl Track {
         (self.mean[2], self.covariance[(2, 2)])
     }
 
-    pub fn vouch(&self, time: f64) -> Vouch {
+    pub fn anchor_prior(&self, time: f64) -> AnchorPrior {
         let now = self.at(time);
         let unseen = JUMP_SIZE * (UNSEEN * (time - self.anchored)).clamp(0.0, 1.0).sqrt() * 0.5;
         let known = Drift { bias: now.covariance[(0, 0)], log_gain: now.covariance[(1, 1)] }
             .map(|variance| variance.max(0.0).sqrt());
         // A sensor that was found right is left alone, unless it is known to creep.
         let off = self.off || now.mean[0].powi(2) > now.covariance[(0, 0)] && time > self.time;
-        Vouch {
+        AnchorPrior {
             mean: off.then(|| now.drift()),
             deviation: known.zip(unseen, f64::hypot),
             rate: [now.mean[2], now.rate().1.sqrt()],
@@ -82,12 +82,12 @@ impl Track {
         (self.mean[0], self.covariance[(0, 0)]) = (bias, variance);
     }
 
-    pub fn anchor(&mut self, time: f64, sighting: Sighting) {
+    pub fn anchor(&mut self, time: f64, anchor_observation: AnchorObservation) {
         let (mut crept, passed) = (self.at(time), time - self.anchored);
-        if matches!(sighting, Sighting::Reset { replaced: true }) {
+        if matches!(anchor_observation, AnchorObservation::Reset { replaced: true }) {
             crept = Self::new(time);
         }
-        if !matches!(sighting, Sighting::Reading { .. }) {
+        if !matches!(anchor_observation, AnchorObservation::Reading { .. }) {
             crept.covariance[(1, 1)] += JUMP_SIZE.log_gain;
         }
         // It crept as expected, it jumped, or it was put right at some time since the last anchor.
@@ -96,26 +96,32 @@ impl Track {
         let (rate, doubt) = crept.rate();
         repaired.restart(0.5 * passed * rate, passed * passed * (rate * rate / 12.0 + doubt / 3.0));
         let unseen = (UNSEEN * passed).clamp(1e-3, 0.3);
-        let mut stories = [crept, jumped, repaired];
+        let mut hypotheses = [crept, jumped, repaired];
         let mut shares = [1.0 - 2.0 * unseen, unseen, unseen].map(f64::ln);
-        if sighting.resets() {
+        if anchor_observation.resets() {
             shares = [f64::MIN, 0.0, f64::MIN];
         }
-        stories.iter_mut().zip(&mut shares).for_each(|(story, share)| *share += story.condition(sighting));
+        hypotheses
+            .iter_mut()
+            .zip(&mut shares)
+            .for_each(|(hypothesis, share)| *share += hypothesis.condition(anchor_observation));
         softmax(&mut shares);
-        self.mean = stories.iter().zip(shares).map(|(story, share)| share * story.mean).sum();
-        let spread = |story: &Self| story.covariance + (story.mean - self.mean) * (story.mean - self.mean).transpose();
-        self.covariance = stories.iter().zip(shares).map(|(story, share)| share * spread(story)).sum();
+        self.mean = hypotheses.iter().zip(shares).map(|(hypothesis, share)| share * hypothesis.mean).sum();
+        let spread = |hypothesis: &Self| {
+            hypothesis.covariance + (hypothesis.mean - self.mean) * (hypothesis.mean - self.mean).transpose()
+        };
+        self.covariance = hypotheses.iter().zip(shares).map(|(hypothesis, share)| share * spread(hypothesis)).sum();
         // Several readings of one sensor may show together what none shows alone.
-        self.off = !sighting.finds_healthy() || self.mean[0].powi(2) > AGREES * AGREES * self.covariance[(0, 0)];
+        self.off =
+            !anchor_observation.finds_healthy() || self.mean[0].powi(2) > AGREES * AGREES * self.covariance[(0, 0)];
         (self.time, self.anchored) = (time, time);
     }
 
     /// Returns the log likelihood.
-    fn condition(&mut self, sighting: Sighting) -> f64 {
+    fn condition(&mut self, anchor_observation: AnchorObservation) -> f64 {
         let mut log_likelihood = 0.0;
         for index in 0..2 {
-            let Some(check) = sighting.check(index, self.drift()) else { continue };
+            let Some(check) = anchor_observation.check(index, self.drift()) else { continue };
             let slopes = Vector3::new(check.slopes.bias, check.slopes.log_gain, 0.0);
             let cross = self.covariance * slopes;
             let spread = slopes.dot(&cross) + check.noise;

@@ -1,13 +1,13 @@
-//! Weighs one story against a measurement: an iterated Kalman update under each rival relation.
+//! Weighs one hypothesis against a measurement: an iterated Kalman update under each other relation.
 
 use super::gaussian::Gaussian;
-use super::measurement::{Measurement, Rival};
+use super::hypothesis::{MEMORY, NORMAL_GAIN, SLOTS, apparent_in, is_log_gain};
+use super::measurement::{Candidate, Measurement};
+use super::network::NetworkLikelihood;
 use super::solve::{Slope, Solved, solve};
-use super::sounding::Sounding;
-use super::story::{MEMORY, NORMAL_GAIN, SLOTS, apparent_in, is_log_gain};
-use crate::belief::features::Undone;
-use crate::belief::relation::Relation;
 use crate::numeric::{Matrix, Vector, add_columns, add_outer, add_scaled, column, softmax};
+use crate::observation::features::Undone;
+use crate::observation::relation::ResidualModel;
 
 const MOST_ROUNDS: usize = 6;
 /// The rounds end once no log gain moves by more than this.
@@ -22,8 +22,8 @@ const NEGLIGIBLE: f64 = 1e-3;
 /// A residual is of ordinary size up to this multiple of the reference's variance.
 const ORDINARY_NOISE: f64 = 1.3;
 
-/// Which of a measurement's rivals to try.
-pub enum Rivals {
+/// Which of a measurement's candidates to try.
+pub enum Candidates {
     All,
     /// In order, until one leaves a residual of ordinary size.
     UntilOneFits,
@@ -40,53 +40,53 @@ pub struct Update {
     moved: Vector,
 }
 
-/// The update under one rival.
+/// The update under one candidate.
 pub struct Fit {
-    pub rival: usize,
+    pub candidate: usize,
     pub share: f64,
     pub log_evidence: f64,
     /// The residual at the posterior mean, in the likeliest mode.
-    pub leftover: Vector,
+    pub residual: Vector,
     pub solved: Solved,
 }
 
 impl Update {
-    pub fn new(prior: &Gaussian, seen: &Measurement<'_>, rivals: &Rivals) -> Self {
+    pub fn new(prior: &Gaussian, seen: &Measurement<'_>, candidates: &Candidates) -> Self {
         let (centre, log_jacobian) = tilt(prior, seen);
-        let (mut point, mut fits) = (centre.clone(), Vec::with_capacity(seen.rivals.len()));
-        for (index, rival) in seen.rivals.iter().enumerate() {
-            if matches!(rivals, Rivals::Only(only) if !only.is_empty() && !only.contains(&index)) {
+        let (mut point, mut fits) = (centre.clone(), Vec::with_capacity(seen.candidates.len()));
+        for (index, candidate) in seen.candidates.iter().enumerate() {
+            if matches!(candidates, Candidates::Only(only) if !only.is_empty() && !only.contains(&index)) {
                 continue;
             }
-            let (solved, leftover) = iterate(prior, &centre, &mut point, seen, rival);
+            let (solved, residual) = iterate(prior, &centre, &mut point, seen, candidate);
             let fits_well = solved.noise < ORDINARY_NOISE;
-            let log_evidence = solved.log_evidence + rival.log_chance + log_jacobian;
-            fits.push(Fit { rival: index, share: 0.0, log_evidence, leftover, solved });
-            if fits_well && matches!(rivals, Rivals::UntilOneFits) {
+            let log_evidence = solved.log_evidence + candidate.log_chance + log_jacobian;
+            fits.push(Fit { candidate: index, share: 0.0, log_evidence, residual, solved });
+            if fits_well && matches!(candidates, Candidates::UntilOneFits) {
                 break;
             }
         }
         Self::mixed(prior, &centre, fits)
     }
 
-    /// The update by a network's sounding, whose bumps are the rivals.
-    pub fn sounded(prior: &Gaussian, sounding: &Sounding) -> Self {
+    /// The update by a network's network likelihood, whose components are the candidates.
+    pub fn by_network(prior: &Gaussian, network: &NetworkLikelihood) -> Self {
         let channels = prior.mean.len() / SLOTS;
         let drifts = || (0..channels).map(|channel| apparent_in(&prior.mean, channel));
         let apparent: Vec<f64> = drifts().map(|drift| drift.bias).chain(drifts().map(|drift| drift.log_gain)).collect();
         let places: Vec<usize> = (0..prior.free.len()).filter(|&at| prior.free[at] % SLOTS <= NORMAL_GAIN).collect();
         let axis = |&at: &usize| prior.free[at] / SLOTS + channels * usize::from(is_log_gain(prior.free[at]));
         let axes: Vec<usize> = places.iter().map(axis).collect();
-        let fit = |(rival, bump): (usize, &Relation)| {
+        let fit = |(candidate, component): (usize, &ResidualModel)| {
             let mut residual = Vector::zeros(2 * channels);
-            add_columns(residual.as_mut_slice(), bump.weights.as_slice(), &apparent);
-            let slope = Slope { columns: bump.weights.select_columns(&axes), places: places.clone() };
-            let solved = solve(bump, residual.as_slice(), &slope, &prior.covariance);
-            let leftover = leftover(residual, &slope, bump, &solved);
-            Fit { rival, share: 0.0, log_evidence: solved.log_evidence + bump.chance.ln(), leftover, solved }
+            add_columns(residual.as_mut_slice(), component.weights.as_slice(), &apparent);
+            let slope = Slope { columns: component.weights.select_columns(&axes), places: places.clone() };
+            let solved = solve(component, residual.as_slice(), &slope, &prior.covariance);
+            let residual = residual_at_mean(residual, &slope, component, &solved);
+            Fit { candidate, share: 0.0, log_evidence: solved.log_evidence + component.chance.ln(), residual, solved }
         };
-        let mut fits: Vec<Fit> = sounding.bumps.iter().enumerate().map(fit).collect();
-        if sounding.commits {
+        let mut fits: Vec<Fit> = network.components.iter().enumerate().map(fit).collect();
+        if network.commits {
             fits.sort_by(|a, b| b.log_evidence.total_cmp(&a.log_evidence));
             fits.truncate(1);
         }
@@ -109,10 +109,10 @@ impl Update {
         self.fits.iter().filter(|fit| fit.share > NEGLIGIBLE)
     }
 
-    /// The log evidence that a story with this one's uncertainty would get from an ordinary
-    /// residual. No rival story is likely to do much better.
+    /// The log evidence that a hypothesis with this one's uncertainty would get from an ordinary
+    /// residual. No other hypothesis is likely to do much better.
     pub fn hope(&self, seen: &Measurement<'_>) -> f64 {
-        let ordinary = |fit: &Fit| seen.rivals[fit.rival].log_chance + fit.solved.ordinary;
+        let ordinary = |fit: &Fit| seen.candidates[fit.candidate].log_chance + fit.solved.ordinary;
         self.fits.iter().map(ordinary).fold(self.log_evidence, f64::max)
     }
 
@@ -169,14 +169,14 @@ fn iterate(
     centre: &[f64],
     point: &mut [f64],
     seen: &Measurement<'_>,
-    rival: &Rival<'_>,
+    candidate: &Candidate<'_>,
 ) -> (Solved, Vector) {
     let mut round = 0;
     loop {
-        let (mut residual, slope) = linearise(&prior.free, point, seen, rival);
+        let (mut residual, slope) = linearise(&prior.free, point, seen, candidate);
         let back: Vec<f64> = slope.places.iter().map(|&at| centre[prior.free[at]] - point[prior.free[at]]).collect();
         add_columns(residual.as_mut_slice(), slope.columns.as_slice(), &back);
-        let mut solved = solve(seen.relation(rival), residual.as_slice(), &slope, &prior.covariance);
+        let mut solved = solve(seen.relation(candidate), residual.as_slice(), &slope, &prior.covariance);
         let moved = |at: usize| (centre[prior.free[at]] + solved.mean[at] - point[prior.free[at]]).abs();
         // A free log gain comes right after its bias.
         let gains = || (0..prior.free.len()).filter(|&at| is_log_gain(prior.free[at]));
@@ -189,16 +189,16 @@ fn iterate(
         }
         round += 1;
         if round == MOST_ROUNDS || settled {
-            // A line that was followed far from where it touches vouches for nothing.
+            // Penalise a Gauss-Newton step that has not converged: its linearisation is not valid there.
             solved.log_evidence -= (stride / SETTLED_GAIN).powi(2).max(1.0) - 1.0;
-            let leftover = leftover(residual, &slope, seen.relation(rival), &solved);
-            return (solved, leftover);
+            let residual = residual_at_mean(residual, &slope, seen.relation(candidate), &solved);
+            return (solved, residual);
         }
     }
 }
 
 /// The residual at the posterior mean, in the likeliest mode.
-fn leftover(mut residual: Vector, slope: &Slope, relation: &Relation, solved: &Solved) -> Vector {
+fn residual_at_mean(mut residual: Vector, slope: &Slope, relation: &ResidualModel, solved: &Solved) -> Vector {
     let moved: Vec<f64> = slope.places.iter().map(|&at| solved.mean[at]).collect();
     add_columns(residual.as_mut_slice(), slope.columns.as_slice(), &moved);
     add_scaled(residual.as_mut_slice(), -1.0, column(&relation.centres, solved.mode));
@@ -206,8 +206,8 @@ fn leftover(mut residual: Vector, slope: &Slope, relation: &Relation, solved: &S
 }
 
 /// The residual at `point`, and how it varies with the free entries.
-fn linearise(free: &[usize], point: &[f64], seen: &Measurement<'_>, rival: &Rival<'_>) -> (Vector, Slope) {
-    let relation = seen.relation(rival);
+fn linearise(free: &[usize], point: &[f64], seen: &Measurement<'_>, candidate: &Candidate<'_>) -> (Vector, Slope) {
+    let relation = seen.relation(candidate);
     let rows = relation.weights.nrows();
     let matters = |entry: usize| entry % SLOTS <= NORMAL_GAIN || entry % SLOTS >= MEMORY && relation.remembers;
     let places: Vec<usize> = (0..free.len()).filter(|&at| matters(free[at])).collect();
@@ -227,5 +227,5 @@ fn linearise(free: &[usize], point: &[f64], seen: &Measurement<'_>, rival: &Riva
             (_, None) => {}
         }
     }
-    (seen.residual(rival, point, &undone), Slope { columns, places })
+    (seen.residual(candidate, point, &undone), Slope { columns, places })
 }

@@ -106,14 +106,14 @@ impl<'a> Trial<'a> {
     }
 
     fn sigma(&self, channel: usize) -> f64 {
-        self.model.belief().norms.sigma[channel]
+        self.model.observation().norms.sigma[channel]
     }
 
     /// The healthy value, and what the drifted sensor reads.
     fn values(&self, unit: &Unit<'_>, episode: usize, row: usize, column: usize) -> (f64, f64) {
         let healthy = unit.log.values[row * self.logs.columns.values.len() + column];
         let calibration =
-            unit.drift(episode, row, column).in_units(self.model.belief().norms.mean[column], self.sigma(column));
+            unit.drift(episode, row, column).in_units(self.model.observation().norms.mean[column], self.sigma(column));
         (healthy, calibration.gain * healthy + calibration.offset)
     }
 

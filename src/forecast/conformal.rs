@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::compact::PackedCovariance;
-use crate::numeric::{Matrix, Root, Vector, stable_hash};
+use crate::numeric::{Cholesky, Matrix, Vector, stable_hash};
 
 /// Bins are this wide in the logarithm of a score, and a score is rounded up.
 const BIN: f64 = 0.01;
@@ -19,25 +19,25 @@ const FINEST: f64 = 1e-3;
 
 /// A mean and a covariance, over one group's biases and then its log gains.
 #[derive(Clone)]
-pub struct Spread {
+pub struct MvNormal {
     pub mean: Vector,
     pub covariance: Matrix,
 }
 
 /// A spread as it is kept from one row to another.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct PackedSpread {
+pub struct PackedNormal {
     mean: Vector,
     covariance: PackedCovariance,
 }
 
-impl PackedSpread {
-    pub fn new(spread: &Spread) -> Self {
+impl PackedNormal {
+    pub fn new(spread: &MvNormal) -> Self {
         Self { mean: spread.mean.clone(), covariance: PackedCovariance::new(&spread.covariance) }
     }
 
-    pub fn unpack(&self) -> Spread {
-        Spread { mean: self.mean.clone(), covariance: self.covariance.unpack() }
+    pub fn unpack(&self) -> MvNormal {
+        MvNormal { mean: self.mean.clone(), covariance: self.covariance.unpack() }
     }
 }
 
@@ -49,7 +49,7 @@ pub struct Scores {
     pub channels: Vec<Option<f64>>,
 }
 
-impl Spread {
+impl MvNormal {
     /// The covariance as distances use it.
     pub fn padded(&self) -> Matrix {
         let mut padded = self.covariance.clone();
@@ -63,8 +63,8 @@ impl Spread {
 
     /// The squared Mahalanobis distance of a point, and half the log determinant.
     pub fn distance(&self, point: &Vector) -> (f64, f64) {
-        let root = Root::new(self.padded());
-        (root.squared_distance((point - &self.mean).data.into()), root.log_volume)
+        let root = Cholesky::new(self.padded());
+        (root.squared_distance((point - &self.mean).data.into()), root.half_log_det)
     }
 
     /// One value that the truth might have, given this posterior. Scoring the mean would shrink the
@@ -75,7 +75,7 @@ impl Spread {
         let normal =
             |k: usize| (-2.0 * uniform(2 * k).ln()).sqrt() * (std::f64::consts::TAU * uniform(2 * k + 1)).cos();
         let noise = Vector::from_fn(self.mean.len(), |k, _| normal(k));
-        &self.mean + Root::new(self.padded()).lower * noise
+        &self.mean + Cholesky::new(self.padded()).lower * noise
     }
 }
 
@@ -158,7 +158,7 @@ mod tests {
 
     #[test]
     fn truncation_leaves_the_variance_that_draws_inside_the_set_have() {
-        let unit = Spread { mean: Vector::zeros(6), covariance: Matrix::identity(6, 6) };
+        let unit = MvNormal { mean: Vector::zeros(6), covariance: Matrix::identity(6, 6) };
         let inside: Vec<f64> = (0..20_000).map(|seed| unit.draw(seed).norm_squared()).filter(|&d| d < 6.25).collect();
         let variance = inside.iter().sum::<f64>() / inside.len() as f64 / 6.0;
         assert!((truncated_variance(3, 2.5) - variance).abs() < 0.01, "{variance}");

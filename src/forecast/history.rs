@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::habits::Habits;
 use super::moments::Moments;
+use super::transitions::TransitionStats;
 use super::var::{Var, scatter};
 use crate::compact::{Packed, PackedCovariance};
 
@@ -15,17 +15,20 @@ const MOST_FLEET_STEPS: f64 = 300.0;
 /// What some segments showed about one group of channels.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct History {
-    pub habits: Habits,
+    pub transitions: TransitionStats,
     pub moments: Moments,
 }
 
 impl History {
     pub fn none(channels: usize) -> Self {
-        Self { habits: Habits::none(channels), moments: Moments::default() }
+        Self { transitions: TransitionStats::none(channels), moments: Moments::default() }
     }
 
     pub fn add(&mut self, episode: &mut Self) {
-        self.habits.sums().zip(episode.habits.sums()).for_each(|(sum, new)| *sum = (1.0 - FORGETTING) * *sum + *new);
+        self.transitions
+            .sums()
+            .zip(episode.transitions.sums())
+            .for_each(|(sum, new)| *sum = (1.0 - FORGETTING) * *sum + *new);
         if episode.moments.steps() > 0.0 {
             self.moments.0 *= 1.0 - FORGETTING * episode.moments.steps();
             self.moments.add(1.0, &episode.moments.0);
@@ -34,7 +37,7 @@ impl History {
 
     /// Leaves out what a sensor that has since been replaced did.
     pub fn forget(&mut self, channel: usize) {
-        self.habits.forget(channel);
+        self.transitions.forget(channel);
         self.moments = Moments::default();
     }
 
@@ -55,25 +58,25 @@ impl History {
 /// A history as it is kept between episodes.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PackedHistory {
-    habits: Packed,
+    transitions: Packed,
     /// Not rounded, since a step is a small difference between these sums.
     moments: Box<[f64]>,
     size: usize,
 }
 
 impl PackedHistory {
-    pub fn new(History { mut habits, moments }: History) -> Self {
-        let sums: Vec<f64> = habits.sums().map(|sum| *sum).collect();
+    pub fn new(History { mut transitions, moments }: History) -> Self {
+        let sums: Vec<f64> = transitions.sums().map(|sum| *sum).collect();
         let size = moments.0.nrows();
         let mut triangle = Vec::with_capacity(size * (size + 1) / 2);
         triangle.extend(moments.packed());
-        Self { habits: Packed::new(&sums), moments: triangle.into(), size }
+        Self { transitions: Packed::new(&sums), moments: triangle.into(), size }
     }
 
     pub fn unpack(&self, channels: usize) -> History {
-        let mut habits = Habits::none(channels);
-        let sums = self.habits.unpack(habits.sums().count());
-        habits.sums().zip(sums).for_each(|(sum, value)| *sum = value);
-        History { habits, moments: Moments::unpack(&self.moments, self.size) }
+        let mut transitions = TransitionStats::none(channels);
+        let sums = self.transitions.unpack(transitions.sums().count());
+        transitions.sums().zip(sums).for_each(|(sum, value)| *sum = value);
+        History { transitions, moments: Moments::unpack(&self.moments, self.size) }
     }
 }

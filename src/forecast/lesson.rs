@@ -23,7 +23,7 @@ pub type Sums<Value> = BTreeMap<Slot, Vec<Value>>;
 pub enum Slot {
     Episodes,
     /// By group of channels.
-    Habits(u32),
+    TransitionStats(u32),
     Moments(u32),
     /// Set 0 is the joint one, and the channels' follow.
     Scores {
@@ -33,7 +33,7 @@ pub enum Slot {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Lesson {
+pub struct SufficientStats {
     /// With the device, this names it. A later lesson of the same name replaces it.
     pub number: u64,
     /// It is the new version of one that was sent before.
@@ -47,12 +47,12 @@ fn fixed(value: f64) -> i64 {
     (value.clamp(-LARGEST, LARGEST) * ONE).round() as i64
 }
 
-impl Lesson {
+impl SufficientStats {
     /// How the sensors moved in a device's `round`th episode, group by group.
     pub fn of_moves(round: u64, groups: &mut [History]) -> Self {
         let mut sums = vec![(Slot::Episodes, vec![fixed(1.0)])];
         for (group, history) in (0..).zip(groups) {
-            sums.push((Slot::Habits(group), history.habits.sums().map(|sum| fixed(*sum)).collect()));
+            sums.push((Slot::TransitionStats(group), history.transitions.sums().map(|sum| fixed(*sum)).collect()));
             // Clamping single entries would leave a matrix that is no covariance.
             let shrink = (LARGEST / history.moments.0.amax().max(1e-9)).min(1.0);
             let moments = history.moments.packed().map(|value| fixed(shrink * value));

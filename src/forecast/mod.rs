@@ -1,19 +1,19 @@
 //! The prior for a device's next episode, learned from its own past and from the fleet's.
 //!
 //! Each finished episode is a [lesson](lesson): additive statistics in fixed point. A sliding
-//! [window] of them is summed into the fleet's [knowledge], which gives each cohort a [prior]:
-//! how often sensors do what ([habits]), how they [wander](var), and how large a [conformal] set
+//! [window] of them is summed into the fleet's [fleet_stats], which gives each cohort a [prior]:
+//! how often sensors do what ([transitions]), how they [wander](var), and how large a [conformal] set
 //! must be. A device blends that with its own [history].
 
 pub mod conformal;
-pub mod habits;
+pub mod fleet_stats;
 pub mod history;
-pub mod knowledge;
 pub mod lesson;
 pub mod moments;
 pub mod prior;
 pub mod settings;
 pub mod supplied;
+pub mod transitions;
 pub mod var;
 pub mod window;
 
@@ -27,12 +27,12 @@ pub enum Regime {
     /// All are off, and stay as they are.
     Steady,
     /// All move a little from episode to episode.
-    Wander,
+    Autoregressive,
     /// All have just taken another calibration.
-    Fresh,
+    Redraw,
 }
 
-pub const REGIMES: [Regime; 4] = [Regime::Sparse, Regime::Steady, Regime::Wander, Regime::Fresh];
+pub const REGIMES: [Regime; 4] = [Regime::Sparse, Regime::Steady, Regime::Autoregressive, Regime::Redraw];
 
 /// A probability for each of [`REGIMES`].
 pub type ByRegime = [f64; 4];

@@ -2,9 +2,9 @@
 
 use std::sync::OnceLock;
 
-use super::habits::Habits;
 use super::moments::Moments;
 use super::settings::FleetSettings;
+use super::transitions::TransitionStats;
 use super::var::Var;
 
 pub struct Prior {
@@ -14,7 +14,7 @@ pub struct Prior {
 }
 
 pub struct GroupPrior {
-    pub habits: Habits,
+    pub transitions: TransitionStats,
     moments: Moments,
     channels: usize,
     /// Fitted when first needed: many priors are replaced before any episode begins.
@@ -22,8 +22,8 @@ pub struct GroupPrior {
 }
 
 impl GroupPrior {
-    pub fn new(habits: Habits, moments: Moments, channels: usize) -> Self {
-        Self { habits, moments, channels, var: OnceLock::new() }
+    pub fn new(transitions: TransitionStats, moments: Moments, channels: usize) -> Self {
+        Self { transitions, moments, channels, var: OnceLock::new() }
     }
 
     pub fn var(&self, settings: &FleetSettings) -> &Var {

@@ -9,7 +9,7 @@ use crate::numeric::{Matrix, Vector, Whitener};
 /// A step before any was seen, as a share of [`FRESH_SIZE`]: of a bias, and of a log gain.
 const FIRST_STEP: [f64; 2] = [0.35, 0.2];
 /// How many steps the guesses are worth.
-const IMAGINED_STEPS: f64 = 2.0;
+const PSEUDO_STEPS: f64 = 2.0;
 /// Weights are shrunk toward one that all channels share. This is how far from it a channel's weight
 /// on its own past is expected to be, and any other, in steps for each deviation of what it weighs.
 const OWN_WEIGHT: f64 = 0.2;
@@ -42,11 +42,11 @@ impl Var {
     }
 
     pub fn fit(seen: &Moments, channels: usize, settings: &FleetSettings) -> Self {
-        let (size, steps) = (2 * channels, seen.steps() + IMAGINED_STEPS);
+        let (size, steps) = (2 * channels, seen.steps() + PSEUDO_STEPS);
         let mut moments = imagined(channels, settings.order);
         moments.add(1.0, &seen.0);
         let last = moments.0.nrows() - 1;
-        let mean = moments.0.view((0, last), (size, 1)).column(0) / (steps + IMAGINED_STEPS);
+        let mean = moments.0.view((0, last), (size, 1)).column(0) / (steps + PSEUDO_STEPS);
         let spread = moments.0.view((0, 0), (size, size)) / steps - &mean * mean.transpose();
         let shared = shared_weights(&moments, channels);
         if seen.steps() == 0.0 {
@@ -88,7 +88,7 @@ fn imagined(channels: usize, order: usize) -> Moments {
         let kept = (1.0 - FIRST_STEP[kind].powi(2)).sqrt();
         [FRESH_SIZE.bias, FRESH_SIZE.log_gain][kind].powi(2) * kept.powi((row / size).abs_diff(column / size) as i32)
     };
-    Moments(IMAGINED_STEPS * Matrix::from_fn(all, all, entry))
+    Moments(PSEUDO_STEPS * Matrix::from_fn(all, all, entry))
 }
 
 /// One weight on the last episode for all biases, and one for all log gains.

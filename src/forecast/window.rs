@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use serde::{Deserialize, Serialize};
 
 use super::Cohort;
-use super::lesson::{Lesson, Slot, Sums};
+use super::lesson::{Slot, SufficientStats, Sums};
 
 type Name = (String, u64);
 
@@ -17,7 +17,7 @@ pub type Change = ((Cohort, Slot), Vec<i64>);
 pub struct Changes(BTreeMap<Cohort, Sums<i64>>);
 
 impl Changes {
-    fn add(&mut self, cohort: &Cohort, lesson: &Lesson, sign: i64) {
+    fn add(&mut self, cohort: &Cohort, lesson: &SufficientStats, sign: i64) {
         lesson.add_to(self.0.entry(cohort.clone()).or_default(), sign);
     }
 
@@ -34,7 +34,7 @@ pub struct Window {
     lessons: usize,
     /// By cohort, the oldest first.
     queues: BTreeMap<Cohort, VecDeque<Name>>,
-    held: HashMap<Name, (Cohort, Lesson)>,
+    held: HashMap<Name, (Cohort, SufficientStats)>,
 }
 
 impl Window {
@@ -44,7 +44,7 @@ impl Window {
     }
 
     /// A revision takes its original's place, unless that has left or never entered.
-    pub fn take(&mut self, cohort: &Cohort, device: &str, lesson: Lesson, changes: &mut Changes) {
+    pub fn take(&mut self, cohort: &Cohort, device: &str, lesson: SufficientStats, changes: &mut Changes) {
         let name = (device.to_owned(), lesson.number);
         if let Some((cohort, held)) = self.held.get_mut(&name) {
             changes.add(cohort, held, -1);

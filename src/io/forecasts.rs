@@ -78,7 +78,7 @@ impl<'a> Gathered<'a> {
 
 /// `has_devices` says whether the logs have a device column.
 pub fn read(inputs: &[String], model: &Model, has_devices: bool) -> Result<Forecasts> {
-    read_for(inputs, model.channels(), &model.belief().norms.sigma, has_devices)
+    read_for(inputs, model.channels(), &model.observation().norms.sigma, has_devices)
 }
 
 fn read_for(inputs: &[String], channels: &[String], sigmas: &[f64], has_devices: bool) -> Result<Forecasts> {

@@ -1,21 +1,21 @@
 //! What `train` saves and `run` loads.
 
-mod experience;
 mod file;
 mod quirks;
 mod roles;
+mod warm_start;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use experience::{Experience, Standing, StandingChannel};
 pub use quirks::{Angle, Quirks, Validity};
 pub use roles::{Cuts, Roles, TimeKind};
+pub use warm_start::{ChannelSummary, DeviceSummary, WarmStart};
 
-use crate::belief::Belief;
 use crate::error::Error;
+use crate::observation::ObservationModel;
 
 /// What was learned from healthy logs. Clones share their contents.
 #[derive(Clone)]
@@ -34,8 +34,8 @@ pub struct Contents {
     /// Where episodes end in logs that have no episode column.
     pub cuts: Cuts,
     pub cards: Vec<Card>,
-    pub belief: Belief,
-    pub experience: Experience,
+    pub observation: ObservationModel,
+    pub warm_start: WarmStart,
 }
 
 /// What `train` found out about one channel.
@@ -80,9 +80,9 @@ impl Card {
 
 impl Contents {
     /// Of plain logs, and before any run.
-    pub fn new(roles: &Roles, cuts: Cuts, cards: Vec<Card>, belief: Belief) -> Self {
-        let (time_kind, reading, quirks, experience) = Default::default();
-        Self { roles: roles.clone(), time_kind, reading, quirks, cuts, cards, belief, experience }
+    pub fn new(roles: &Roles, cuts: Cuts, cards: Vec<Card>, observation: ObservationModel) -> Self {
+        let (time_kind, reading, quirks, warm_start) = Default::default();
+        Self { roles: roles.clone(), time_kind, reading, quirks, cuts, cards, observation, warm_start }
     }
 }
 
@@ -130,12 +130,12 @@ impl Model {
     }
 
     /// Writes a copy that holds this experience in place of its own.
-    pub(crate) fn save_with(&self, experience: Experience, path: &Path) -> Result<Self, Error> {
-        Self::save(Contents { experience, ..Contents::clone(&self.contents) }, path)
+    pub(crate) fn save_with(&self, warm_start: WarmStart, path: &Path) -> Result<Self, Error> {
+        Self::save(Contents { warm_start, ..Contents::clone(&self.contents) }, path)
     }
 
-    pub(crate) fn experience(&self) -> &Experience {
-        &self.contents.experience
+    pub(crate) fn warm_start(&self) -> &WarmStart {
+        &self.contents.warm_start
     }
 
     pub(crate) fn roles(&self) -> &Roles {
@@ -158,9 +158,9 @@ impl Model {
     /// Whether the two differ at most in what runs have learned.
     pub(crate) fn has_training_of(&self, other: &Self) -> bool {
         let training = |model: &Self| {
-            let Contents { roles, time_kind, reading: _, quirks, cuts, cards, belief, experience: _ } =
+            let Contents { roles, time_kind, reading: _, quirks, cuts, cards, observation, warm_start: _ } =
                 &*model.contents;
-            postcard::to_stdvec(&(roles, time_kind, quirks, cuts, cards, belief)).ok()
+            postcard::to_stdvec(&(roles, time_kind, quirks, cuts, cards, observation)).ok()
         };
         self.hash == other.hash || training(self) == training(other)
     }
@@ -178,8 +178,8 @@ impl Model {
     }
 
     #[inline(always)]
-    pub(crate) fn belief(&self) -> &Belief {
-        &self.contents.belief
+    pub(crate) fn observation(&self) -> &ObservationModel {
+        &self.contents.observation
     }
 
     pub(crate) fn name(&self, column: usize) -> &str {

@@ -133,19 +133,19 @@ pub fn gram(matrix: &Matrix) -> Matrix {
 }
 
 /// Cholesky's lower triangular root of a covariance.
-pub struct Root {
+pub struct Cholesky {
     pub lower: Matrix,
     /// Half the log determinant of the covariance.
-    pub log_volume: f64,
+    pub half_log_det: f64,
 }
 
-impl Root {
+impl Cholesky {
     /// Reads the lower triangle. A pivot that rounding has eaten is raised to a tiny positive
     /// one, so a singular covariance gives large numbers and never NaN.
     pub fn new(mut covariance: Matrix) -> Self {
         let size = covariance.nrows();
-        let log_volume = factor(covariance.as_mut_slice(), size);
-        Self { lower: covariance, log_volume }
+        let half_log_det = factor(covariance.as_mut_slice(), size);
+        Self { lower: covariance, half_log_det }
     }
 
     /// `pointᵀ × covariance⁻¹ × point`.
@@ -163,13 +163,13 @@ impl Root {
 pub struct Whitener {
     pub inverse_root: Matrix,
     /// Half the log determinant of the covariance.
-    pub log_volume: f64,
+    pub half_log_det: f64,
 }
 
 impl Whitener {
     pub fn new(covariance: Matrix) -> Self {
-        let Root { lower, log_volume } = Root::new(covariance);
-        Self { inverse_root: inverse(&lower), log_volume }
+        let Cholesky { lower, half_log_det } = Cholesky::new(covariance);
+        Self { inverse_root: inverse(&lower), half_log_det }
     }
 
     pub fn precision(&self) -> Matrix {
@@ -185,7 +185,7 @@ fn top(diagonal: usize, size: usize) -> usize {
 
 #[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
 fn factor(root: &mut [f64], size: usize) -> f64 {
-    let mut log_volume = 0.0;
+    let mut half_log_det = 0.0;
     for j in 0..size {
         let (done, rest) = root.split_at_mut(j * size);
         let (column, top, done) = (&mut rest[..size], top(j, size), &*done);
@@ -196,9 +196,9 @@ fn factor(root: &mut [f64], size: usize) -> f64 {
         column[j..].iter_mut().for_each(|value| *value *= shrink);
         column[..j].fill(0.0);
         column[j] = pivot;
-        log_volume += pivot.ln();
+        half_log_det += pivot.ln();
     }
-    log_volume
+    half_log_det
 }
 
 /// From `inverse × lower = 1`, each column follows from those after it.
@@ -250,9 +250,9 @@ mod tests {
         for (rows, inner, _) in sizes() {
             let left = scrambled(rows, inner);
             let (covariance, point) = (&left * left.transpose() + Matrix::identity(rows, rows), left.column(0));
-            let (whitener, root) = (Whitener::new(covariance.clone()), Root::new(covariance.clone()));
+            let (whitener, root) = (Whitener::new(covariance.clone()), Cholesky::new(covariance.clone()));
             let precision = covariance.clone().try_inverse().unwrap();
-            assert!((whitener.log_volume - 0.5 * covariance.determinant().ln()).abs() < 1e-10);
+            assert!((whitener.half_log_det - 0.5 * covariance.determinant().ln()).abs() < 1e-10);
             assert!((whitener.precision() - &precision).amax() < 1e-10);
             assert!((&root.lower - covariance.clone().cholesky().unwrap().l()).amax() < 1e-10);
             assert!((root.squared_distance(point.as_slice().to_vec()) - (precision * point).dot(&point)).abs() < 1e-10);

@@ -7,7 +7,7 @@ use nalgebra::{DMatrix, DVector};
 use rand::SeedableRng;
 
 pub use kernels::{
-    Root, Whitener, add_columns, add_outer, add_scaled, add_terms, column, columns_of, dot, dots, gram, product,
+    Cholesky, Whitener, add_columns, add_outer, add_scaled, add_terms, column, columns_of, dot, dots, gram, product,
     sandwich,
 };
 

@@ -1,14 +1,14 @@
 //! Settings that shape a model do nothing in a run, so a run refuses those that its model was trained without.
 
 use super::Pipeline;
-use crate::belief::coupling::Part;
-use crate::belief::network::Method;
 use crate::error::{Error, Result};
 use crate::model::Model;
+use crate::observation::coupling::Part;
+use crate::observation::network::Method;
 
 impl Pipeline {
     pub fn check_fit(&self, model: &Model) -> Result<()> {
-        let (belief, gains) = (model.belief(), &self.gains);
+        let (belief, gains) = (model.observation(), &self.gains);
         let parts = || belief.coupling.iter().flat_map(|law| law.parts.iter().map(move |part| (law, part)));
         let has_block = |names: &Vec<String>| {
             parts().any(|(law, part)| {

@@ -15,8 +15,6 @@ pub use layers::Layers;
 use operation::MOST_WORKERS;
 pub use operation::{CheckpointSettings, ClusterSettings, LONGEST_INTERVAL, MonitorSettings, RunSettings};
 
-use crate::belief::coupling::GainSettings;
-use crate::belief::network::settings::BeliefSettings;
 use crate::device::settings::{AlarmSettings, AnchorSettings, ByChannel, CorrectionSettings, DeviceSettings};
 use crate::error::{Error, Result};
 use crate::estimate::particles::settings::{AforlSettings, ParticleSettings};
@@ -27,6 +25,8 @@ use crate::io::kafka::Address;
 use crate::io::settings::{Delivery, InputSettings, KafkaSettings, OutputSettings, Span, StreamSettings};
 use crate::io::write::outlets::Routes;
 use crate::model::Cuts;
+use crate::observation::coupling::GainSettings;
+use crate::observation::network::settings::BeliefSettings;
 use crate::progress::Progress;
 
 const VERSION: u32 = 1;

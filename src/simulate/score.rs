@@ -38,7 +38,7 @@ pub fn score(folder: &Path, corrected: &Path, model: &Model) -> Result<Score> {
     let mut sums = [Errors::default(); 2];
     for (key, truth) in &truth {
         let (Some(field), Some(corrected)) = (field.get(key), corrected.get(key)) else { continue };
-        for (channel, sigma) in model.belief().norms.sigma[..truth.len()].iter().enumerate() {
+        for (channel, sigma) in model.observation().norms.sigma[..truth.len()].iter().enumerate() {
             let sum = &mut sums[usize::from(field[channel] == truth[channel])];
             sum.values += 1;
             sum.before += ((field[channel] - truth[channel]) / sigma).powi(2);

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::replay::Episode;
-use crate::belief::breaks::{Breaks, Kind, Law, SETTLING_ROWS, step};
-use crate::belief::norms::Norms;
 use crate::numeric::quantile;
+use crate::observation::breaks::{Breaks, Kind, Law, SETTLING_ROWS, step};
+use crate::observation::norms::Norms;
 
 /// A law needs this many steps, and gains nothing from more than that many.
 const FEWEST_STEPS: usize = 30;

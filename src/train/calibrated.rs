@@ -46,9 +46,9 @@ impl Calibrated {
         table.rejects.iter().for_each(|(file, rejects)| tally.count(file, rejects));
         tally.explanation().iter().for_each(|reason| connector.progress.note(&format!("Anchors rejected: {reason}")));
         let mut this = Self { times: FxHashMap::default(), length, anchors: 0, rejected: tally.rejected };
-        let vouches =
+        let anchor_priors =
             |notice: &&Notice| matches!(notice.anchor.fact, Fact::Calibrated | Fact::Replaced | Fact::NotDrift);
-        for Notice { device, anchor, .. } in standing(&table.notices).filter(vouches) {
+        for Notice { device, anchor, .. } in standing(&table.notices).filter(anchor_priors) {
             let times = this.times.entry(device.clone()).or_insert_with(|| vec![Vec::new(); roles.channels.len()]);
             for (times, name) in times.iter_mut().zip(&roles.channels) {
                 times.extend(anchor.channel.as_ref().is_none_or(|channel| channel == name).then_some(anchor.seconds));

@@ -3,7 +3,6 @@
 use rayon::prelude::*;
 
 use super::replay::Episode;
-use crate::belief::coupling::{Bar, Coupling, GainSettings, Part, ROWS, Recent, Scatter};
 use crate::calibration::Drift;
 use crate::device::settings::ByChannel;
 use crate::error::{Error, Result};
@@ -11,6 +10,7 @@ use crate::estimate::censored;
 use crate::estimate::mixing::Problem;
 use crate::model::Roles;
 use crate::numeric::{Matrix, Moments, Vector, Whitener, quantile, seeded};
+use crate::observation::coupling::{Bar, Coupling, GainSettings, Part, ROWS, Recent, Scatter};
 use crate::text::{short, unknown_name};
 
 /// The most channels that it covers; a fit's cost grows with their sixth power.

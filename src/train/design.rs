@@ -1,10 +1,10 @@
 //! Which features may predict which: the targets and candidates of a group's regressions, each
 //! as weights on the features.
 
-use crate::belief::features::{
+use crate::numeric::{Matrix, Vector};
+use crate::observation::features::{
     LAST_HINT, LAST_LEVEL, LEVEL, LOG_ROUGH, LOG_SPREAD, Layout, TREND, USUAL_HINT, USUAL_LEVEL, USUAL_ROUGH,
 };
-use crate::numeric::{Matrix, Vector};
 
 /// What the user declared about a group's channels, by their places in it.
 #[derive(Clone, Default)]

@@ -108,8 +108,8 @@ fn convicted(recipe: &Recipe<'_>, judge: &Judge<'_>, segments: &[usize]) -> Vec<
     };
     let spells = explained.chunk_by(goes_on).flat_map(|spell| {
         let strength = spell.iter().map(|explanation| explanation.strength).collect::<Moments>().mean;
-        let lasting = spell.len() >= SPELL && strength > SPELL_BAR;
-        spell.iter().filter(move |explanation| lasting || explanation.strength > bar)
+        let discrepancy = spell.len() >= SPELL && strength > SPELL_BAR;
+        spell.iter().filter(move |explanation| discrepancy || explanation.strength > bar)
     });
     spells.cloned().collect()
 }

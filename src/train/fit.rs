@@ -9,13 +9,13 @@ use super::plan::{Plan, plan};
 use super::replay::{Episode, Replayed, replay};
 use super::suspects::Cleaning;
 use super::{breaks, drifted, norms, spikes, validate};
-use crate::belief::coupling::Coupling;
-use crate::belief::norms::Norms;
-use crate::belief::novelty::Novelty;
-use crate::belief::summary::Shape;
-use crate::belief::{Belief, Group, Schedule};
 use crate::model::{Card, Caveat, Contents, Cuts, Roles};
 use crate::numeric::{Moments, stable_hash};
+use crate::observation::coupling::Coupling;
+use crate::observation::norms::Norms;
+use crate::observation::novelty::Novelty;
+use crate::observation::summary::SummaryStats;
+use crate::observation::{Group, ObservationModel, Schedule};
 use crate::pipeline::Pipeline;
 
 /// More segments than this add little to regressions of a dozen weights.
@@ -62,10 +62,10 @@ pub fn fit<'a>(
     }
     distrust_if_scarce(&recipe, episodes, &mut cards);
     let every: Vec<usize> = (0..recipe.replayed.len()).collect();
-    let (mut belief, trials) = rayon::join(|| recipe.belief(&every), || validate::trials(&recipe, &cards));
-    let (choices, of_networks) = networks::choose(&recipe, &mut belief, &cards, &pipeline.belief);
-    validate::conclude(&trials.into_iter().chain(of_networks).collect::<Vec<_>>(), &mut belief, &mut cards);
-    (Contents::new(roles, cuts, cards, Belief { coupling, ..belief }), cleaning, choices)
+    let (mut observation, trials) = rayon::join(|| recipe.observation(&every), || validate::trials(&recipe, &cards));
+    let (choices, of_networks) = networks::choose(&recipe, &mut observation, &cards, &pipeline.belief);
+    validate::conclude(&trials.into_iter().chain(of_networks).collect::<Vec<_>>(), &mut observation, &mut cards);
+    (Contents::new(roles, cuts, cards, ObservationModel { coupling, ..observation }), cleaning, choices)
 }
 
 fn prepare<'a>(cleaning: &Cleaning<'a>, roles: &'a Roles, cuts: Cuts, pipeline: &Pipeline) -> (Recipe<'a>, Vec<Card>) {
@@ -106,7 +106,7 @@ fn distrust_if_scarce(recipe: &Recipe<'_>, episodes: &[Episode<'_>], cards: &mut
 }
 
 impl Recipe<'_> {
-    pub fn belief(&self, chosen: &[usize]) -> Belief {
+    pub fn observation(&self, chosen: &[usize]) -> ObservationModel {
         let (channels, lengths) = (self.roles.channels.len(), &self.plan.lengths);
         let episodes: Vec<&Replayed> = chosen.iter().map(|&index| &self.replayed[index]).collect();
         let groups = self
@@ -120,7 +120,7 @@ impl Recipe<'_> {
         let judged: Vec<usize> =
             self.groups.iter().flat_map(|members| &members.columns[..members.free_gain.len()]).copied().collect();
         let inputs: Vec<usize> = (channels..self.norms.mean.len()).collect();
-        let schedule = |lengths: &[usize], pick: fn(&Replayed) -> &[Vec<Shape>]| {
+        let schedule = |lengths: &[usize], pick: fn(&Replayed) -> &[Vec<SummaryStats>]| {
             let reached = |stage: usize| {
                 episodes.iter().filter_map(|episode| Some(pick(episode).get(stage)?.as_slice())).collect::<Vec<_>>()
             };
@@ -129,7 +129,7 @@ impl Recipe<'_> {
                 novelty: Novelty::fit_all((0..lengths.len()).map(reached), &judged, &inputs),
             }
         };
-        Belief {
+        ObservationModel {
             norms: self.norms.clone(),
             channels,
             openings: schedule(&lengths.openings, |episode| &episode.openings),

@@ -6,16 +6,16 @@ use super::design::Declared;
 use super::relations::{Fitter, Table, in_runs};
 use super::replay::{Lengths, Replayed};
 use super::{row_models, scatter};
-use crate::belief::features::{
-    LEAST_SEEN, LEVEL, LOG_ROUGH, LOG_SPREAD, Layout, MEMORIES, Observed, USUAL_ROUGH, VIEWS, memorable, memory_rates,
-};
-use crate::belief::lasting::{LEAST_BAR, Lasting};
-use crate::belief::norms::Norms;
-use crate::belief::relation::Relation;
-use crate::belief::summary::Shape;
-use crate::belief::{Group, Stage};
 use crate::calibration::{Drift, FRESH_SIZE};
 use crate::numeric::{Matrix, Vector, Whitener, gram, stable_hash};
+use crate::observation::discrepancy::{Discrepancy, LEAST_BAR};
+use crate::observation::features::{
+    LEAST_SEEN, LEVEL, LOG_ROUGH, LOG_SPREAD, Layout, MEMORIES, Observed, USUAL_ROUGH, VIEWS, memorable, memory_rates,
+};
+use crate::observation::norms::Norms;
+use crate::observation::relation::ResidualModel;
+use crate::observation::summary::SummaryStats;
+use crate::observation::{Group, Stage};
 
 /// Model error counts as lasting if it survives averaging over this many episodes.
 const SPELL: usize = 8;
@@ -43,7 +43,7 @@ pub fn fit(episodes: &[&Replayed], members: &Members, norms: &Norms, lengths: &L
     let layout = Layout { channels: free_gain.len(), columns: columns.len() };
     let hint = row_models::fit_hint(episodes, columns, layout, norms.mean.len());
     let fitter = Fitter { layout, hint: &hint, declared };
-    let views = |shapes: &[Shape]| views(shapes, columns, norms);
+    let views = |shapes: &[SummaryStats]| views(shapes, columns, norms);
     let whole = lengths.openings.last().map_or(1.0, |&length| length as f64);
     let memories = memories(episodes, layout, &hint, |episode| {
         let reached = episode.openings.len() - 1;
@@ -64,16 +64,16 @@ pub fn fit(episodes: &[&Replayed], members: &Members, norms: &Norms, lengths: &L
         .collect();
     let mut windows: Vec<Stage> =
         (0..lengths.windows.len()).into_par_iter().map(|stage| fitter.stage(&table(stage, false), 0.0)).collect();
-    share_oddities(&mut openings, &lengths.openings);
-    share_oddities(&mut windows, &lengths.windows);
+    share_transients(&mut openings, &lengths.openings);
+    share_transients(&mut windows, &lengths.windows);
     let last = lengths.openings.len() - 1;
     for (opening, window) in openings[..last].iter_mut().zip(&windows) {
-        let late = |plain: &Relation| Relation { chance: LATE_START, began_late: true, ..plain.clone() };
+        let late = |plain: &ResidualModel| ResidualModel { chance: LATE_START, began_late: true, ..plain.clone() };
         opening.relations.extend(window.relations.last().map(late));
     }
     let whole_episodes: Vec<&Replayed> =
         episodes.iter().copied().filter(|episode| episode.openings.len() > last).collect();
-    let lasting = lasting(&fitter, &table(last, true), &whole_episodes, &openings[last]);
+    let discrepancy = discrepancy(&fitter, &table(last, true), &whole_episodes, &openings[last]);
     let jumps = (0..lengths.block_sizes)
         .map_while(|size| row_models::fit_jump_test(episodes, size, columns, layout.channels))
         .collect();
@@ -85,7 +85,7 @@ pub fn fit(episodes: &[&Replayed], members: &Members, norms: &Norms, lengths: &L
         hint,
         openings,
         windows,
-        lasting,
+        discrepancy,
         unpadded: UNPADDED,
         jumps,
         nonlinear: None,
@@ -94,12 +94,12 @@ pub fn fit(episodes: &[&Replayed], members: &Members, norms: &Norms, lengths: &L
 
 /// Oddities are too rare for each stage to meet its own, so the stages pool them. One that shows
 /// over a long segment shows as much over a short one; the other way round, it is diluted.
-fn share_oddities(stages: &mut [Stage], lengths: &[usize]) {
-    let found: Vec<Vec<Drift>> = stages.iter().map(|stage| stage.oddity.clone()).collect();
+fn share_transients(stages: &mut [Stage], lengths: &[usize]) {
+    let found: Vec<Vec<Drift>> = stages.iter().map(|stage| stage.transient.clone()).collect();
     for (stage, &length) in stages.iter_mut().zip(lengths) {
         for (sizes, &found_at) in found.iter().zip(lengths) {
             let dilution = (found_at as f64 / length as f64).min(1.0);
-            for (own, size) in stage.oddity.iter_mut().zip(sizes) {
+            for (own, size) in stage.transient.iter_mut().zip(sizes) {
                 *own = Drift {
                     bias: own.bias.max(dilution * size.bias),
                     log_gain: own.log_gain.max(dilution * size.log_gain),
@@ -110,7 +110,7 @@ fn share_oddities(stages: &mut [Stage], lengths: &[usize]) {
 }
 
 /// NaN where a view is missing.
-pub fn views(shapes: &[Shape], columns: &[usize], norms: &Norms) -> Vec<f64> {
+pub fn views(shapes: &[SummaryStats], columns: &[usize], norms: &Norms) -> Vec<f64> {
     let of_column = |&column: &usize| {
         let observed = Observed::new(shapes, norms, column);
         let views = observed.undo(Drift::NONE).views;
@@ -167,7 +167,7 @@ pub fn complete(rows: Vec<(Vec<f64>, bool)>, layout: Layout) -> Table {
 }
 
 /// Measures the error that lasts, on held-out devices and on held-out spans of time.
-fn lasting(fitter: &Fitter<'_>, table: &Table, episodes: &[&Replayed], stage: &Stage) -> Lasting {
+fn discrepancy(fitter: &Fitter<'_>, table: &Table, episodes: &[&Replayed], stage: &Stage) -> Discrepancy {
     let (count, channels) = (episodes.len(), fitter.layout.channels);
     let mut by_time: Vec<usize> = (0..count).collect();
     by_time.sort_by(|&a, &b| episodes[a].began.total_cmp(&episodes[b].began));
@@ -205,7 +205,7 @@ fn lasting(fitter: &Fitter<'_>, table: &Table, episodes: &[&Replayed], stage: &S
     let plain = stage.relations.iter().find(|relation| relation.centres.ncols() == 1);
     let error = |k: usize| plain.map_or(f64::MAX, |relation| by_drift(&relation.weights, k).norm().recip());
     let precision = gram(&(Whitener::new(covariance).inverse_root * slope));
-    Lasting {
+    Discrepancy {
         together: together(&precision),
         precision,
         one_episode: (0..channels)

@@ -3,10 +3,10 @@
 use super::design::Declared;
 use super::group::Members;
 use super::replay::{Episode, Replayed};
-use crate::belief::norms::Norms;
 use crate::device::settings::ByChannel;
 use crate::model::{Card, Caveat, Roles};
 use crate::numeric::{Matrix, Moments};
+use crate::observation::norms::Norms;
 
 /// The most channels that are judged jointly. Cost per channel grows with its square, and few
 /// references have the episodes to measure a larger covariance.

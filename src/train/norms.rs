@@ -1,8 +1,8 @@
 //! Measures what is ordinary for each column by itself.
 
 use super::replay::Episode;
-use crate::belief::norms::{Norms, Pace};
 use crate::numeric::{Moments, quantile};
+use crate::observation::norms::{Norms, Pace};
 
 /// Steps beyond this quantile, times the margin, are spikes. The reference may hold a few.
 const STEP_QUANTILE: f64 = 0.9995;

@@ -2,8 +2,8 @@
 //! lengths it is measured.
 
 use super::replay::{Episode, Lengths};
-use crate::belief::jumps::{DELAY, block_rows};
 use crate::numeric::quantile;
+use crate::observation::jumps::{DELAY, block_rows};
 
 /// With fewer episodes than this, they are cut into about `WHEN_CUT` segments.
 pub const ENOUGH_EPISODES: usize = 20;

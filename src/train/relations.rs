@@ -4,15 +4,15 @@ use super::design::{Declared, Design, designs};
 use super::modes::Modes;
 use super::regress::{FINEST, cluster_means, regress};
 use super::scatter;
-use crate::belief::Stage;
-use crate::belief::features::{LEVEL, Layout};
-use crate::belief::relation::Relation;
 use crate::calibration::Drift;
 use crate::numeric::{Matrix, Moments, Vector, Whitener, gram};
+use crate::observation::Stage;
+use crate::observation::features::{LEVEL, Layout};
+use crate::observation::relation::ResidualModel;
 
 /// Whether each relation uses the device's memories, whether it uses operating modes, and its
 /// chance. Those with modes describe the usual episode tightly; those without cover the odd ones.
-const RIVALS: [(bool, bool, f64); 4] =
+const CANDIDATES: [(bool, bool, f64); 4] =
     [(true, true, 0.6), (true, false, 0.3), (false, true, 0.06), (false, false, 0.04)];
 /// The factor on the variance of the relations without modes.
 const WIDER: f64 = 1.5;
@@ -64,8 +64,8 @@ impl Fitter<'_> {
     pub fn stage(&self, table: &Table, share: f64) -> Stage {
         let remembering = table.features.select_rows(&table.remembering);
         let mut relations = Vec::new();
-        let mut oddity = Vec::new();
-        for (remembers, modal, chance) in RIVALS {
+        let mut transient = Vec::new();
+        for (remembers, modal, chance) in CANDIDATES {
             let features = if remembers { &remembering } else { &table.features };
             let count = features.nrows();
             // Modes would bring back the usual level of a regulated channel.
@@ -78,14 +78,14 @@ impl Fitter<'_> {
             let (linear, errors) = self.validated(features, &folds, remembers, modal);
             let law = scatter::fit(&errors, &self.floors(), if modal { scatter::CORE } else { scatter::WHOLE });
             let whitener = Whitener::new(law.matrix * if modal { 1.0 } else { WIDER });
-            if !modal && oddity.is_empty() {
-                oddity = self.oddities(&errors);
+            if !modal && transient.is_empty() {
+                transient = self.transients(&errors);
             }
-            relations.push(Relation {
+            relations.push(ResidualModel {
                 weights: &whitener.inverse_root * linear.weights,
                 centres: &whitener.inverse_root * linear.centres.transpose(),
                 log_mode_shares: linear.shares.iter().map(|share| share.ln()).collect(),
-                log_volume: whitener.log_volume,
+                half_log_det: whitener.half_log_det,
                 degrees_of_freedom: law.degrees_of_freedom,
                 chance,
                 remembers,
@@ -95,7 +95,13 @@ impl Fitter<'_> {
         let moments: Vec<Moments> =
             table.features.column_iter().map(|column| column.iter().copied().collect()).collect();
         let of_each = |pick: fn(&Moments) -> f64| Vector::from_iterator(moments.len(), moments.iter().map(pick));
-        Stage { share, relations, usual: of_each(|moments| moments.mean), spread: of_each(Moments::deviation), oddity }
+        Stage {
+            share,
+            relations,
+            usual: of_each(|moments| moments.mean),
+            spread: of_each(Moments::deviation),
+            transient,
+        }
     }
 
     pub fn floors(&self) -> Vec<f64> {
@@ -187,7 +193,7 @@ impl Fitter<'_> {
         }
     }
 
-    fn oddities(&self, errors: &Matrix) -> Vec<Drift> {
+    fn transients(&self, errors: &Matrix) -> Vec<Drift> {
         let (floors, channels) = (self.floors(), self.layout.channels);
         let precision = Whitener::new(scatter::fit(errors, &floors, scatter::WHOLE).matrix).precision();
         let pulls = errors * &precision;

@@ -1,12 +1,12 @@
 //! Passes the reference through the same screen and summary that a run uses, and keeps what they
 //! give at each stage.
 
-use crate::belief::ByColumn;
-use crate::belief::jumps::Blocks;
-use crate::belief::norms::{Metronome, Norms, Tick};
-use crate::belief::screen::Screen;
-use crate::belief::summary::{Shape, Summary};
 use crate::numeric::stable_hash;
+use crate::observation::ByColumn;
+use crate::observation::jumps::Blocks;
+use crate::observation::norms::{Metronome, Norms, Tick};
+use crate::observation::screen::Screen;
+use crate::observation::summary::{Summary, SummaryStats};
 
 /// Consecutive rows of one device.
 #[derive(Clone, Copy)]
@@ -33,9 +33,9 @@ pub struct Replayed {
     pub follows: bool,
     pub began: f64,
     /// The shapes at each opening length that it reached.
-    pub openings: Vec<Vec<Shape>>,
+    pub openings: Vec<Vec<SummaryStats>>,
     /// The shapes of one window of each length that fits, placed at random.
-    pub windows: Vec<Vec<Shape>>,
+    pub windows: Vec<Vec<SummaryStats>>,
     /// The screened rows, NaN where stale.
     pub screened: Vec<f64>,
     /// For each block size, the last two changes between blocks, at every block.

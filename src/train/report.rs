@@ -93,12 +93,12 @@ impl TrainReport {
         tally: &Tally,
     ) -> Self {
         let mut detectable: Vec<Option<Drift>> = vec![None; model.channels().len()];
-        for group in &model.belief().groups {
+        for group in &model.observation().groups {
             group
                 .channels()
                 .iter()
                 .enumerate()
-                .for_each(|(place, &channel)| detectable[channel] = Some(group.lasting.detectable(place)));
+                .for_each(|(place, &channel)| detectable[channel] = Some(group.discrepancy.detectable(place)));
         }
         let channel = |(index, card): (usize, &Card)| {
             let moments = moments[index];

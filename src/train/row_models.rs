@@ -2,10 +2,10 @@
 //! episodes, of which there are few.
 
 use super::replay::Replayed;
-use crate::belief::features::{LEVEL, Layout, TREND};
-use crate::belief::jumps::{JumpTest, held};
-use crate::belief::summary::LAGS;
 use crate::numeric::{Matrix, Whitener, gram};
+use crate::observation::features::{LEVEL, Layout, TREND};
+use crate::observation::jumps::{JumpTest, held};
+use crate::observation::summary::LAGS;
 
 /// More rows than this add nothing to a regression of a hundred weights.
 const MOST_ROWS: usize = 40_000;

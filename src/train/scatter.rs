@@ -37,7 +37,7 @@ pub fn fit(errors: &Matrix, floor: &[f64], robustness: f64) -> Scatter {
                 inside.zip_map(&trust, |inside, trust| (1.0 - (1.0 - shrink) * trust * inside / count).max(1e-9));
             let left_out = inside.component_div(&rest);
             let misfit = left_out.map(|distance| (distance / robustness).ln_1p()).mean();
-            let fit = -2.0 * whitener.log_volume - rest.map(f64::ln).mean() - (robustness + size) * misfit;
+            let fit = -2.0 * whitener.half_log_det - rest.map(f64::ln).mean() - (robustness + size) * misfit;
             if fit > best || matrix.is_empty() {
                 (best, matrix, distances) = (fit, trial, left_out);
             }

@@ -8,11 +8,11 @@ use rayon::prelude::*;
 
 use super::fit::Recipe;
 use super::grouping::FEWEST_SEGMENTS;
-use crate::belief::Belief;
 use crate::calibration::{Calibration, Drift};
 use crate::device::{Device, Setup};
 use crate::model::{Card, Contents, Model};
 use crate::numeric::quantile;
+use crate::observation::ObservationModel;
 use crate::simulate::families::{Family, Planner};
 
 /// The share of the reference that is held out.
@@ -45,7 +45,8 @@ pub fn splits(recipe: &Recipe<'_>, share: f64) -> [Vec<bool>; 2] {
 pub fn trials(recipe: &Recipe<'_>, cards: &[Card]) -> Vec<Trial> {
     let trial = |held_out: &Vec<bool>| {
         let (tried, kept): (Vec<usize>, Vec<usize>) = (0..held_out.len()).partition(|&index| held_out[index]);
-        (!tried.is_empty() && suffices(recipe, &kept)).then(|| healthy(recipe, cards, recipe.belief(&kept), &tried))
+        (!tried.is_empty() && suffices(recipe, &kept))
+            .then(|| healthy(recipe, cards, recipe.observation(&kept), &tried))
     };
     splits(recipe, HELD_OUT).par_iter().filter_map(trial).collect()
 }
@@ -56,18 +57,18 @@ pub fn suffices(recipe: &Recipe<'_>, kept: &[usize]) -> bool {
     kept.iter().filter(is_whole).count() >= FEWEST_SEGMENTS
 }
 
-pub fn setup(recipe: &Recipe<'_>, cards: &[Card], belief: Belief) -> Setup {
-    Setup::with_defaults(&Model::unsaved(Contents::new(recipe.roles, recipe.cuts, cards.to_vec(), belief)))
+pub fn setup(recipe: &Recipe<'_>, cards: &[Card], observation: ObservationModel) -> Setup {
+    Setup::with_defaults(&Model::unsaved(Contents::new(recipe.roles, recipe.cuts, cards.to_vec(), observation)))
 }
 
-pub fn healthy(recipe: &Recipe<'_>, cards: &[Card], mut belief: Belief, tried: &[usize]) -> Trial {
-    let run = |belief: Belief| run(recipe, &setup(recipe, cards, belief), tried, Family::None);
-    let first = run(belief.clone());
+pub fn healthy(recipe: &Recipe<'_>, cards: &[Card], mut observation: ObservationModel, tried: &[usize]) -> Trial {
+    let run = |observation: ObservationModel| run(recipe, &setup(recipe, cards, observation), tried, Family::None);
+    let first = run(observation.clone());
     if first.phantom.iter().all(|&size| size == 0.0) {
         return first;
     }
-    allow_for(&first.phantom, &mut belief);
-    Trial { harm: run(belief).harm, ..first }
+    allow_for(&first.phantom, &mut observation);
+    Trial { harm: run(observation).harm, ..first }
 }
 
 /// With drift of this family put on the segments.
@@ -81,7 +82,7 @@ pub fn run(recipe: &Recipe<'_>, setup: &Setup, tried: &[usize], family: Family) 
             crate::interrupt::point();
             let put = |(channel, drift): (usize, &Drift)| {
                 let Some((group, place)) = setup.places[channel] else { return Calibration::EXACT };
-                let log_gain = drift.log_gain * f64::from(setup.belief().groups[group].free_gain[place]);
+                let log_gain = drift.log_gain * f64::from(setup.observation().groups[group].free_gain[place]);
                 Drift { log_gain, ..*drift }.in_units(norms.mean[channel], norms.sigma[channel])
             };
             let errors: Vec<Calibration> = planned.drifts.iter().enumerate().map(put).collect();
@@ -110,16 +111,16 @@ pub fn run(recipe: &Recipe<'_>, setup: &Setup, tried: &[usize], family: Family) 
     }
 }
 
-fn allow_for(phantom: &[f64], belief: &mut Belief) {
-    for group in &mut belief.groups {
-        for (least, &channel) in group.lasting.phantom.iter_mut().zip(&group.columns) {
+fn allow_for(phantom: &[f64], observation: &mut ObservationModel) {
+    for group in &mut observation.groups {
+        for (least, &channel) in group.discrepancy.phantom.iter_mut().zip(&group.columns) {
             *least = least.max(phantom[channel]);
         }
     }
 }
 
-pub fn conclude(trials: &[Trial], belief: &mut Belief, cards: &mut [Card]) {
-    trials.iter().for_each(|trial| allow_for(&trial.phantom, belief));
+pub fn conclude(trials: &[Trial], observation: &mut ObservationModel, cards: &mut [Card]) {
+    trials.iter().for_each(|trial| allow_for(&trial.phantom, observation));
     for (channel, card) in cards.iter_mut().enumerate().filter(|(_, card)| card.corrects) {
         card.harm = trials.iter().map(|trial| trial.harm[channel]).reduce(f64::max);
         card.corrects = card.harm.is_none_or(|harm| harm <= MOST_HARM);

@@ -25,7 +25,7 @@ pub struct Sizes {
 
 impl Sizes {
     pub fn new(Shared { setup, schemas, .. }: &Shared) -> Self {
-        let (batch_rows, episode_rows) = (batch_rows(&schemas.columns), setup.belief().whole_episode() as usize);
+        let (batch_rows, episode_rows) = (batch_rows(&schemas.columns), setup.observation().whole_episode() as usize);
         let most_rows =
             if setup.teaches { (MOST_EPISODES * episode_rows).max(4 * FIRST_ROWS).min(batch_rows) } else { batch_rows };
         Self { most_rows, most_tied: MOST_TIED_BATCHES * batch_rows }

@@ -29,7 +29,7 @@ use crate::io::digest;
 use crate::io::write::folder::is_claimed_by;
 use crate::io::write::outlets::Routes;
 use crate::io::write::tables::TABLES;
-use crate::model::{Experience, Model};
+use crate::model::{Model, WarmStart};
 use crate::pipeline::Pipeline;
 use crate::progress::Progress;
 use facts::Facts;
@@ -191,9 +191,9 @@ impl Run<'_> {
             RunSummary { stopped, rows_earlier, ..RunSummary::new(&keeper.ledger, census, shared.forecasts.len()) };
         if let Some(path) = self.pipeline.fleet.save.as_ref().filter(|_| !stopped || shared.brief.is_stream) {
             // Devices that the run did not see stay as they were.
-            let Experience { fleet, devices } = std::mem::take(&mut census.experience);
-            let devices = self.model.experience().devices.clone().into_iter().chain(devices).collect();
-            self.model.save_with(Experience { fleet, devices }, path)?;
+            let WarmStart { fleet, devices } = std::mem::take(&mut census.warm_start);
+            let devices = self.model.warm_start().devices.clone().into_iter().chain(devices).collect();
+            self.model.save_with(WarmStart { fleet, devices }, path)?;
             summary.saved_model = Some(path.display().to_string());
         }
         keeper.ledger.summary = Some(summary.clone());

@@ -16,7 +16,7 @@ use super::rows::Rows;
 use super::shared::Shared;
 use super::summary::Attention;
 use crate::device::{AlarmKind, Device, Event, Lateness, Notice, Setup};
-use crate::forecast::knowledge::Knowledge;
+use crate::forecast::fleet_stats::FleetStats;
 use crate::forecast::supplied::Supplied;
 use crate::io::episode_id::EpisodeId;
 use crate::io::write::tables::{AlarmRecord, CorrectionRecord, EpisodeRecord};
@@ -106,7 +106,7 @@ impl Keyed {
         self.episode.as_ref().is_some_and(|episode| episode.is_open)
     }
 
-    pub fn tell(&mut self, notices: Vec<Notice>, shared: &Shared, knowledge: &mut Knowledge, records: &mut Records) {
+    pub fn tell(&mut self, notices: Vec<Notice>, shared: &Shared, fleet_stats: &mut FleetStats, records: &mut Records) {
         self.has_changed = true;
         let Some(device) = self.machine.device() else { return };
         if self.episode.is_none() {
@@ -115,7 +115,7 @@ impl Keyed {
             *self = Self::new(&self.bulletin.device, shared);
             return self.machine.device().into_iter().for_each(|device| device.expect(&all));
         }
-        device.advise(knowledge.prior(&self.bulletin.cohort));
+        device.advise(fleet_stats.prior(&self.bulletin.cohort));
         notices.into_iter().for_each(|notice| device.tell(&shared.setup, notice, &mut records.events));
         self.file(shared, records);
     }
@@ -138,7 +138,7 @@ impl Keyed {
             device.adopt(&self.bulletin.device, earlier, &shared.setup, &mut records.events);
             self.file(shared, records);
         } else {
-            self.tell(Vec::new(), shared, &mut shared.setup.knowledge(), records);
+            self.tell(Vec::new(), shared, &mut shared.setup.fleet_stats(), records);
         }
     }
 
@@ -160,7 +160,7 @@ impl Keyed {
         if self.episode.is_none() {
             return census.unseen.extend(matches!(self.machine, Machine::Causal(_)).then(|| name.clone()));
         }
-        census.experience.devices.extend(brief.saves_model.then(|| (name.clone(), self.machine.standing(setup))));
+        census.warm_start.devices.extend(brief.saves_model.then(|| (name.clone(), self.machine.standing(setup))));
         if self.biases.is_empty() && !self.episode.as_ref().is_some_and(|episode| episode.written) {
             return;
         }
@@ -171,13 +171,12 @@ impl Keyed {
             // Its alarm may have been raised for a bias, before the matrix was found.
             let mixed = drifted.and_then(|channel| self.machine.mixed(setup, channel));
             let (drifted, plain) = (drifted.filter(|_| mixed.is_none()), Attention::of(record));
-            let bias = |channel: usize| {
-                self.biases
-                    .get(channel)
-                    .copied()
-                    .filter(|_| !self.is_open())
-                    .unwrap_or_else(|| self.machine.drift(channel).0.bias * setup.belief().norms.sigma[channel])
-            };
+            let bias =
+                |channel: usize| {
+                    self.biases.get(channel).copied().filter(|_| !self.is_open()).unwrap_or_else(|| {
+                        self.machine.drift(channel).0.bias * setup.observation().norms.sigma[channel]
+                    })
+                };
             census.attention.push(Attention {
                 bias: drifted.map(bias),
                 tolerance: drifted.map(|channel| setup.tolerance(channel)),
@@ -203,17 +202,17 @@ impl Keyed {
         (self.has_changed, self.bulletin.arrives) = (true, self.episode.is_none());
         // An endless episode is given new priors too.
         if let Some(device) = self.machine.device().filter(|_| self.episode.is_some()) {
-            device.advise(taking.knowledge.prior(&self.bulletin.cohort));
+            device.advise(taking.fleet_stats.prior(&self.bulletin.cohort));
         }
         taking::take_rows(self, range, taking, room);
     }
 
-    fn open(&mut self, rows: &Rows, row: usize, shared: &Shared, knowledge: &mut Knowledge, records: &mut Records) {
+    fn open(&mut self, rows: &Rows, row: usize, shared: &Shared, fleet_stats: &mut FleetStats, records: &mut Records) {
         let id = rows.episodes.as_ref().map_or(EpisodeId::Number(self.opened), |ids| ids.get(row));
         let part = self.parts.open(&id);
         rows.cohort(row).into_iter().for_each(|cohort| self.bulletin.cohort = cohort.into());
         if let Some(device) = self.machine.device() {
-            device.advise(knowledge.prior(&self.bulletin.cohort));
+            device.advise(fleet_stats.prior(&self.bulletin.cohort));
             if let Some(forecast) = shared.forecasts.get(&self.bulletin.device, &id).filter(|_| part == 0) {
                 device.supply(Supplied::clone(&forecast));
                 records.forecasts_used += 1;
@@ -285,7 +284,7 @@ impl Keyed {
                         });
                     }
                 }
-                Event::Lesson(lesson) => self.bulletin.lessons.push(Packed::new(&lesson)),
+                Event::SufficientStats(lesson) => self.bulletin.lessons.push(Packed::new(&lesson)),
                 Event::Refused { number, why } => records.refused.push((number, why)),
             }
         }

@@ -6,12 +6,12 @@ use super::{Keyed, Records};
 use crate::dataflow::rows::Rows;
 use crate::dataflow::shared::Shared;
 use crate::device::Arrival;
-use crate::forecast::knowledge::Knowledge;
+use crate::forecast::fleet_stats::FleetStats;
 
 /// So many rows are turned from columns into rows at a time.
 const TILE_ROWS: usize = 64;
 /// Fewer are quicker taken one by one.
-const FEWEST_GLIDED: usize = 6;
+const FEWEST_BATCHED: usize = 6;
 
 /// Working memory, which all of a worker's devices share.
 #[derive(Default)]
@@ -24,7 +24,7 @@ pub struct Room {
 pub struct Taking<'a> {
     pub rows: &'a mut Rows,
     pub shared: &'a Shared,
-    pub knowledge: &'a mut Knowledge,
+    pub fleet_stats: &'a mut FleetStats,
     pub records: &'a mut Records,
 }
 
@@ -40,7 +40,13 @@ pub fn take_rows(state: &mut Keyed, range: Range<usize>, mut taking: Taking<'_>,
         taking.rows.evidence.show(start..end, setup.model.quirks(), tile);
         seconds.iter_mut().zip(&taking.rows.stamps.values()[start..end]).for_each(|(to, &at)| *to = to_seconds(at));
         while row < end {
-            row += taking.glide(state, row, &seconds[row - start..end - start], &tile[(row - start) * width..], spare);
+            row += taking.push_batch(
+                state,
+                row,
+                &seconds[row - start..end - start],
+                &tile[(row - start) * width..],
+                spare,
+            );
             if row < end {
                 taking.take(state, row, seconds[row - start], &tile[(row - start) * width..][..width], spare);
                 row += 1;
@@ -50,13 +56,20 @@ pub fn take_rows(state: &mut Keyed, range: Range<usize>, mut taking: Taking<'_>,
 }
 
 impl Taking<'_> {
-    /// Does what [`Taking::take`] would for the rows from `first` on, as long as they are [ordinary](crate::device::Device::glide).
+    /// Does what [`Taking::take`] would for the rows from `first` on, as long as they are [ordinary](crate::device::Device::push_batch).
     /// Returns how many were.
     #[inline(always)]
-    fn glide(&mut self, state: &mut Keyed, first: usize, seconds: &[f64], tile: &[f64], spare: &mut Vec<f64>) -> usize {
+    fn push_batch(
+        &mut self,
+        state: &mut Keyed,
+        first: usize,
+        seconds: &[f64],
+        tile: &[f64],
+        spare: &mut Vec<f64>,
+    ) -> usize {
         let (setup, Self { rows, shared, .. }) = (&self.shared.setup, self);
         let (Some(open), Some(device)) = (&mut state.episode, state.machine.device()) else { return 0 };
-        if seconds.len() < FEWEST_GLIDED || shared.dedupe || !open.is_open || !open.written || !device.may_glide(setup)
+        if seconds.len() < FEWEST_BATCHED || shared.dedupe || !open.is_open || !open.written || !device.may_batch(setup)
         {
             return 0;
         }
@@ -68,7 +81,7 @@ impl Taking<'_> {
             is_same && is_next && rows.evidence.is_whole(row)
         };
         let ordinary = (first..first + seconds.len()).take_while(goes_on).count();
-        let taken = device.glide(setup, &seconds[..ordinary], tile, spare);
+        let taken = device.push_batch(setup, &seconds[..ordinary], tile, spare);
         let values = tile.chunks_exact(shared.schemas.columns.values.len());
         for ((row, &seconds), values) in (first..first + taken).zip(seconds).zip(values) {
             state.lateness.admit(seconds, false);
@@ -79,10 +92,10 @@ impl Taking<'_> {
         taken
     }
 
-    /// Takes any row. [`Taking::glide`] must stay in step with this.
+    /// Takes any row. [`Taking::push_batch`] must stay in step with this.
     #[inline(always)]
     fn take(&mut self, state: &mut Keyed, row: usize, seconds: f64, values: &[f64], spare: &mut Vec<f64>) {
-        let Self { rows, shared, knowledge, records } = self;
+        let Self { rows, shared, fleet_stats, records } = self;
         let (setup, columns, stamp) = (&shared.setup, &shared.schemas.columns, rows.stamps.value(row));
         let (learn, written) = (rows.evidence.learns(row), shared.period.contains(&stamp));
         let is_same =
@@ -112,7 +125,7 @@ impl Taking<'_> {
             }
             if !is_same || !state.is_open() || rows.episodes.is_none() && state.machine.is_cut(setup, seconds) {
                 state.close(setup, shared, records);
-                state.open(rows, row, shared, knowledge, records);
+                state.open(rows, row, shared, fleet_stats, records);
             }
             let heard = rows.evidence.heard(row, columns, values, spare);
             state.machine.push(setup, seconds, heard, learn, written, &mut records.events);

@@ -9,7 +9,7 @@ use super::plan::pieces;
 use crate::calibration::Drift;
 use crate::device::applied::Applied;
 use crate::device::applier::Applier;
-use crate::device::follower::Now;
+use crate::device::journaled::Now;
 use crate::device::report::{Circumstances, posterior};
 use crate::device::settings::Apply;
 use crate::device::{Alarm, Device, EpisodeReport, Event, Reason, Setup};
@@ -47,20 +47,20 @@ impl Device {
     /// For a device whose rows have all been taken, and whose last episode has ended.
     pub fn into_backfill(mut self, setup: &Setup) -> Backfill {
         let recorded =
-            |device: &mut Self| device.tracker.follower.recorder.take().unwrap_or_else(|| Recorder::new(setup).into());
+            |device: &mut Self| device.tracker.journaled.recorder.take().unwrap_or_else(|| Recorder::new(setup).into());
         let mut record = recorded(&mut self);
-        let follower = &self.tracker.follower;
-        record.end_stretch(setup, &follower.estimator, Now { row: self.rows, ..follower.now }, false);
-        self.tracker.follower.recorder = Some(record);
+        let journaled = &self.tracker.journaled;
+        record.end_stretch(setup, &journaled.estimator, Now { row: self.rows, ..journaled.now }, false);
+        self.tracker.journaled.recorder = Some(record);
         // What a check found after the log had ended still speaks of its last rows.
         let (mut anchors_unused, mut reset) = (self.anchors_waiting(), vec![false; setup.places.len()]);
         for mut placed in self.anchors_due(setup, f64::MAX, None, &mut Vec::new()) {
-            placed.sightings.retain(|&(channel, sighting)| {
-                reset[channel] |= sighting.resets();
+            placed.anchor_observations.retain(|&(channel, anchor_observation)| {
+                reset[channel] |= anchor_observation.resets();
                 !reset[channel]
             });
-            anchors_unused -= usize::from(!placed.sightings.is_empty());
-            self.tracker.follower.anchor(setup, &placed, false);
+            anchors_unused -= usize::from(!placed.anchor_observations.is_empty());
+            self.tracker.journaled.anchor(setup, &placed, false);
         }
         let mut record = recorded(&mut self);
         let ends: Vec<u64> = record
@@ -77,7 +77,8 @@ impl Device {
             let (mut applied, mut last) = (Applied::default(), None);
             for (row, marginal) in &pieces {
                 if policy.apply == Apply::Immediately || *row == 0 || ends.binary_search(row).is_ok() {
-                    let next = applied.next(marginal, policy, setup.belief().norms.reach[channel], Reason::Hindsight);
+                    let next =
+                        applied.next(marginal, policy, setup.observation().norms.reach[channel], Reason::Hindsight);
                     let drift = (marginal.mean(), marginal.deviation());
                     if last.replace((next.0, drift)) != Some((next.0, drift)) {
                         changes.push(Change { row: *row, channel, applied: next, drift });

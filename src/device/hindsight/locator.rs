@@ -5,11 +5,11 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use crate::belief::breaks::{Law, Step};
-use crate::belief::jumps::{Blocks, DELAY, block_rows, held};
-use crate::belief::screen::{Screen, WILDEST};
-use crate::belief::{Belief, Group};
 use crate::numeric::column;
+use crate::observation::breaks::{Law, Step};
+use crate::observation::jumps::{Blocks, DELAY, block_rows, held};
+use crate::observation::screen::{Screen, WILDEST};
+use crate::observation::{Group, ObservationModel};
 
 /// A step is kept from this many standard errors, and this many sigmas.
 const LEAST_SCORE: f64 = 3.0;
@@ -60,7 +60,15 @@ impl Locator {
     }
 
     /// `finished` is how many sizes of block this row has finished.
-    pub fn see(&mut self, belief: &Belief, screen: &Screen, blocks: &Blocks, finished: usize, row: u64, age: f64) {
+    pub fn see(
+        &mut self,
+        observation: &ObservationModel,
+        screen: &Screen,
+        blocks: &Blocks,
+        finished: usize,
+        row: u64,
+        age: f64,
+    ) {
         if self.rows.len() == ROWS {
             self.rows.pop_front();
             self.values.drain(..screen.value.len());
@@ -71,7 +79,7 @@ impl Locator {
         for size in 0..finished {
             let change = |back: usize| blocks.change(size, back, &screen.gain);
             let Some((now, before)) = change(0).zip(change(1)) else { continue };
-            belief.groups.iter().for_each(|group| self.look(group, size, [&now, &before], screen, age));
+            observation.groups.iter().for_each(|group| self.look(group, size, [&now, &before], screen, age));
         }
     }
 

@@ -1,7 +1,7 @@
 //! Hindsight: each row is corrected with all of its device's rows and anchors.
 //!
 //! A first, causal pass keeps a [record](recorder) of what each stretch of rows showed, and
-//! [where](locator) its channels stepped. From that, the stories are smoothed backward, the anchors
+//! [where](locator) its channels stepped. From that, the hypotheses are smoothed backward, the anchors
 //! are joined [between visits](visits), and the two make a [plan] that a second pass [follows](backfill).
 
 mod backfill;

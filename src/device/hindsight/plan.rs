@@ -5,7 +5,7 @@ use super::visits::{Joined, Leap};
 use crate::calibration::Drift;
 use crate::device::Setup;
 use crate::estimate::links::{Link, Smoothed, smooth};
-use crate::estimate::{Marginal, Vouch, blame, healthy};
+use crate::estimate::{AnchorPrior, Marginal, blame, healthy};
 
 /// A ramp is applied in steps of about this many sigmas, and no more than so many in a stretch.
 const RAMP_STEP: f64 = 0.01;
@@ -23,16 +23,16 @@ pub type Pieces = Vec<(u64, Marginal)>;
 /// `None` for a channel that is not estimated.
 pub fn pieces(setup: &Setup, record: &Recorder, channel: usize) -> Option<Pieces> {
     let (group, place) = setup.places[channel]?;
-    let (group, stretches) = (&setup.belief().groups[group], &record.stretches);
+    let (group, stretches) = (&setup.observation().groups[group], &record.stretches);
     let mut smoothed = smoothed(stretches, channel);
     for (known, (stretch, shown)) in smoothed.iter_mut().zip(stretches.iter().zip(normals_to_come(record, channel))) {
         if shown.size() > MISTAKEN * known.estimate.mean.size() {
             known.estimate.mean = known.estimate.mean - shown;
             known.blame = known.blame.min(blame(
-                &group.lasting,
+                &group.discrepancy,
                 &[(place, known.estimate.mean)],
                 true,
-                |_| stretch.doubt + (MISTAKEN * shown.size()).powi(2),
+                |_| stretch.extra_variance + (MISTAKEN * shown.size()).powi(2),
                 1.0,
             ));
         }
@@ -40,18 +40,19 @@ pub fn pieces(setup: &Setup, record: &Recorder, channel: usize) -> Option<Pieces
     let joined = Joined::new(&record.visits[channel], &leaps(record, channel), stretches.last()?.ages[1]);
     let mut leaps = joined.cuts();
     leaps.sort_unstable();
-    let marginal = |known: Smoothed, doubt: f64, vouch: Option<Vouch>| {
-        let (mut marginal, estimate) = (healthy(group, place, doubt, vouch), known.estimate);
+    let marginal = |known: Smoothed, extra_variance: f64, anchor_prior: Option<AnchorPrior>| {
+        let (mut marginal, estimate) = (healthy(group, place, extra_variance, anchor_prior), known.estimate);
         let apart = |drift: Drift, standing: Drift| {
-            blame(&group.lasting, &[(place, drift - standing)], known.creeps < 0.5, |_| doubt, 1.0)
+            blame(&group.discrepancy, &[(place, drift - standing)], known.creeps < 0.5, |_| extra_variance, 1.0)
         };
-        let standing = vouch.and_then(|vouch| vouch.mean);
+        let standing = anchor_prior.and_then(|anchor_prior| anchor_prior.mean);
         if known.chance > 1e-3 {
             let blame = standing.map_or(known.blame, |standing| apart(estimate.mean, standing));
-            marginal.add(known.chance, blame, Some((estimate.mean, estimate.variance)), [0.0; 2], vouch);
+            marginal.add(known.chance, blame, Some((estimate.mean, estimate.variance)), [0.0; 2], anchor_prior);
         }
-        standing
-            .inspect(|&standing| marginal.add(1.0 - known.chance, apart(Drift::NONE, standing), None, [0.0; 2], vouch));
+        standing.inspect(|&standing| {
+            marginal.add(1.0 - known.chance, apart(Drift::NONE, standing), None, [0.0; 2], anchor_prior)
+        });
         marginal
     };
     let mut pieces = Vec::new();
@@ -60,8 +61,9 @@ pub fn pieces(setup: &Setup, record: &Recorder, channel: usize) -> Option<Pieces
         let age =
             |row: f64| first + (last - first) * (row - rows.start as f64) / (rows.end - rows.start - 1).max(1) as f64;
         let (split, before, after) = split(stretch, channel, &smoothed, index);
-        let bias =
-            |row: f64| joined.at(rows.start, age(row)).and_then(|vouch| vouch.mean).map_or(0.0, |drift| drift.bias);
+        let bias = |row: f64| {
+            joined.at(rows.start, age(row)).and_then(|anchor_prior| anchor_prior.mean).map_or(0.0, |drift| drift.bias)
+        };
         let steps = ((bias(rows.end as f64) - bias(rows.start as f64)).abs() / RAMP_STEP)
             .ceil()
             .clamp(1.0, MOST_RAMP_STEPS) as u64;
@@ -71,8 +73,11 @@ pub fn pieces(setup: &Setup, record: &Recorder, channel: usize) -> Option<Pieces
         cuts.sort_unstable();
         cuts.dedup();
         for piece in cuts.windows(2) {
-            let vouch = joined.at(piece[0], age(0.5 * (piece[0] + piece[1] - 1) as f64));
-            pieces.push((piece[0], marginal(if piece[0] < split { before } else { after }, stretch.doubt, vouch)));
+            let anchor_prior = joined.at(piece[0], age(0.5 * (piece[0] + piece[1] - 1) as f64));
+            pieces.push((
+                piece[0],
+                marginal(if piece[0] < split { before } else { after }, stretch.extra_variance, anchor_prior),
+            ));
         }
     }
     Some(pieces)

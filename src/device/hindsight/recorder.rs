@@ -4,16 +4,16 @@ use serde::{Deserialize, Serialize};
 
 use super::locator::{Located, Locator};
 use super::visits::{Leap, Visit};
-use crate::belief::Belief;
-use crate::belief::breaks::Step;
-use crate::belief::jumps::Blocks;
-use crate::belief::screen::Screen;
 use crate::calibration::Drift;
 use crate::device::estimator::Estimator;
-use crate::device::follower::Now;
+use crate::device::journaled::Now;
 use crate::device::{Alarm, EpisodeReport, Event, Setup};
-use crate::estimate::Sighting;
+use crate::estimate::AnchorObservation;
 use crate::estimate::links::Link;
+use crate::observation::ObservationModel;
+use crate::observation::breaks::Step;
+use crate::observation::jumps::Blocks;
+use crate::observation::screen::Screen;
 
 /// The rows from one prediction to the next.
 #[derive(Clone, Serialize, Deserialize)]
@@ -21,7 +21,7 @@ pub struct Stretch {
     pub rows: std::ops::Range<u64>,
     /// At its first row and at its last.
     pub ages: [f64; 2],
-    pub doubt: f64,
+    pub extra_variance: f64,
     /// Each by rising channel.
     pub links: Vec<(usize, Link)>,
     pub steps: Vec<(usize, Located)>,
@@ -62,16 +62,16 @@ impl Recorder {
         }
     }
 
-    pub fn see(&mut self, belief: &Belief, screen: &Screen, blocks: &Blocks, finished: usize, now: Now) {
+    pub fn see(&mut self, observation: &ObservationModel, screen: &Screen, blocks: &Blocks, finished: usize, now: Now) {
         self.last_age = now.moment.age;
-        self.locator.see(belief, screen, blocks, finished, now.row, now.moment.age);
+        self.locator.see(observation, screen, blocks, finished, now.row, now.moment.age);
     }
 
     /// The row at `now` is the next stretch's first.
     pub fn end_stretch(&mut self, setup: &Setup, estimator: &Estimator, now: Now, cut_short: bool) {
         let Some(began) = self.began.replace(now) else { return };
         let mut links = Vec::new();
-        for (filter, group) in estimator.filters.iter().zip(&setup.belief().groups) {
+        for (filter, group) in estimator.filters.iter().zip(&setup.observation().groups) {
             links.extend(filter.links(group, now.moment).into_iter().map(|(place, link)| (group.columns[place], link)));
         }
         links.sort_by_key(|(channel, _)| *channel);
@@ -84,7 +84,7 @@ impl Recorder {
         self.stretches.push(Stretch {
             rows: began.row..now.row,
             ages,
-            doubt: now.moment.doubt,
+            extra_variance: now.moment.extra_variance,
             links,
             steps,
             normals,
@@ -106,7 +106,7 @@ impl Recorder {
         setup: &Setup,
         estimator: &Estimator,
         channel: usize,
-        sighting: Sighting,
+        anchor_observation: AnchorObservation,
         row: u64,
         age: f64,
     ) {
@@ -114,8 +114,8 @@ impl Recorder {
         self.visits[channel].extend(track.map(|track| Visit {
             row,
             age,
-            found: track.vouch(age),
-            resets: sighting.resets(),
+            found: track.anchor_prior(age),
+            resets: anchor_observation.resets(),
         }));
     }
 

@@ -3,11 +3,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::belief::breaks::Step;
 use crate::calibration::{Drift, JUMP_SIZE};
-use crate::estimate::Vouch;
+use crate::estimate::AnchorPrior;
 use crate::estimate::track::{JUMPED, RATE, REPAIRED, UNSEEN};
 use crate::numeric::{log_normal, softmax};
+use crate::observation::breaks::Step;
 
 /// A course with a smaller share is dropped.
 const UNLIKELY: f64 = 0.02;
@@ -19,7 +19,7 @@ pub struct Visit {
     pub row: u64,
     pub age: f64,
     /// What the anchors up to this one say.
-    pub found: Vouch,
+    pub found: AnchorPrior,
     /// It says nothing of the time before it.
     pub resets: bool,
 }
@@ -47,21 +47,21 @@ struct Span {
     from: Visit,
     until: f64,
     /// What the next visit found, if it speaks of this time.
-    found: Option<Vouch>,
+    found: Option<AnchorPrior>,
     courses: Vec<Course>,
 }
 
 pub struct Joined(Vec<Span>);
 
-fn bias(vouch: Vouch) -> f64 {
-    vouch.mean.map_or(0.0, |drift| drift.bias)
+fn bias(anchor_prior: AnchorPrior) -> f64 {
+    anchor_prior.mean.map_or(0.0, |drift| drift.bias)
 }
 
 impl Joined {
     /// `leaps` are by rising row, and the log ends at the age `end`.
     pub fn new(visits: &[Visit], leaps: &[Leap], end: f64) -> Self {
         // Before the first visit, the sensor is taken to have begun right.
-        let unknown = Vouch { mean: None, deviation: JUMP_SIZE, rate: [0.0, RATE] };
+        let unknown = AnchorPrior { mean: None, deviation: JUMP_SIZE, rate: [0.0, RATE] };
         let start = visits.first().filter(|first| first.row > 0 && !first.resets).map(|_| Visit {
             row: 0,
             age: 0.0,
@@ -92,7 +92,7 @@ impl Joined {
         self.0.iter().flat_map(of).collect()
     }
 
-    pub fn at(&self, row: u64, age: f64) -> Option<Vouch> {
+    pub fn at(&self, row: u64, age: f64) -> Option<AnchorPrior> {
         Some(self.0[..self.0.partition_point(|span| span.from.row <= row)].last()?.at(row, age))
     }
 }
@@ -166,7 +166,7 @@ impl Span {
         self.courses.retain(|course| course.share * total >= 0.99 * UNLIKELY * best);
     }
 
-    fn at(&self, row: u64, age: f64) -> Vouch {
+    fn at(&self, row: u64, age: f64) -> AnchorPrior {
         let (from, time) = (self.from, (self.until - self.from.age).max(1e-9));
         let line = |(first, start): (f64, f64), (last, end): (f64, f64)| {
             start + (end - start) * ((age - first) / (last - first).max(1e-9)).clamp(0.0, 1.0)
@@ -178,8 +178,10 @@ impl Span {
         };
         let mean: f64 = self.courses.iter().map(|course| course.share * of(course)).sum();
         let apart: f64 = self.courses.iter().map(|course| course.share * (of(course) - mean).powi(2)).sum();
-        let (gain, last) =
-            (|vouch: Vouch| vouch.mean.map_or(0.0, |drift| drift.log_gain), self.found.unwrap_or(from.found));
+        let (gain, last) = (
+            |anchor_prior: AnchorPrior| anchor_prior.mean.map_or(0.0, |drift| drift.log_gain),
+            self.found.unwrap_or(from.found),
+        );
         let log_gain = line((from.age, gain(from.found)), (self.until, gain(last)));
         // The doubt of a bridge between the two visits, or of a walk from the first.
         let (gone, left) = ((age - from.age).clamp(0.0, time), (self.until - age).clamp(0.0, time));
@@ -191,6 +193,6 @@ impl Span {
         // Between two visits that found it right, a sensor is left alone unless it surely leapt.
         let off = from.found.mean.or(last.mean).is_some() && (mean != 0.0 || log_gain != 0.0)
             || mean * mean > 4.0 * apart + 0.01;
-        Vouch { mean: off.then_some(Drift { bias: mean, log_gain }), deviation, rate: [0.0; 2] }
+        AnchorPrior { mean: off.then_some(Drift { bias: mean, log_gain }), deviation, rate: [0.0; 2] }
     }
 }

@@ -1,8 +1,8 @@
 //! Turns one device's rows into segments, and keeps the posterior up to date as they grow.
 
+mod batch;
 mod cutting;
-mod gliding;
-mod scouting;
+mod smc;
 #[cfg(all(test, feature = "cli"))]
 mod tests;
 
@@ -10,19 +10,19 @@ use serde::{Deserialize, Serialize};
 
 use super::Setup;
 use super::crossing::Crossing;
-use super::estimator::Move;
-use super::follower::Follower;
+use super::estimator::FilterOp;
+use super::journaled::JournaledFilter;
 use super::unmixer::{Mix, Unmixer};
-use crate::belief::breaks::Kind;
-use crate::belief::jumps::Blocks;
-use crate::belief::norms::Tick;
-use crate::belief::novelty::Strangeness;
-use crate::belief::screen::Screen;
-use crate::belief::summary::{PackedShapes, Shape, Summary};
-use crate::belief::{Belief, Start, TELLING_SHARE};
-use crate::estimate::{Marginal, Soundings};
+use crate::estimate::{Marginal, NetworkLikelihoods};
 use crate::forecast::supplied::Supplied;
-use scouting::Scouting;
+use crate::observation::breaks::Kind;
+use crate::observation::jumps::Blocks;
+use crate::observation::norms::Tick;
+use crate::observation::novelty::Strangeness;
+use crate::observation::screen::Screen;
+use crate::observation::summary::{PackedStats, Summary, SummaryStats};
+use crate::observation::{ObservationModel, Start, TELLING_SHARE};
+use smc::SmcStates;
 
 /// A strange start is no change of the process. But it is cheap to do without, so it is not used beyond this extrapolation.
 const SUSPECT_START: f64 = 15.0;
@@ -63,10 +63,10 @@ pub struct Tracker {
     pub telling: bool,
     /// For how many looks each column's roughness has said nothing about its gain.
     noisy: Vec<u32>,
-    pub follower: Follower,
+    pub journaled: JournaledFilter,
     pub crossing: Option<Crossing>,
     pub unmixer: Option<Box<Unmixer>>,
-    pub scouting: Option<Box<Scouting>>,
+    pub smc: Option<Box<SmcStates>>,
     summary: Summary,
     blocks: Blocks,
     segment: Option<Segment>,
@@ -83,28 +83,28 @@ struct Segment {
     start: Start,
     /// The next stage to reach.
     stage: usize,
-    /// The shapes and soundings at the last two stages, since a jump is noticed late and may spoil the newest.
-    measured: Vec<(usize, PackedShapes, Soundings)>,
+    /// The shapes and network likelihoods at the last two stages, since a jump is noticed late and may spoil the newest.
+    measured: Vec<(usize, PackedStats, NetworkLikelihoods)>,
 }
 
 impl Tracker {
     pub fn new(setup: &Setup, seed: u64) -> Self {
-        let belief = setup.belief();
+        let observation = setup.observation();
         Self {
-            screen: Screen::new(belief.norms.mean.len()),
-            marginals: vec![None; belief.channels],
+            screen: Screen::new(observation.norms.mean.len()),
+            marginals: vec![None; observation.channels],
             revision: 0,
             process_changed: false,
             abstaining: false,
             misfit: 1.0,
             strangeness: Strangeness::default(),
-            noisy: vec![0; belief.norms.mean.len()],
+            noisy: vec![0; observation.norms.mean.len()],
             looks: 0,
             telling: false,
-            follower: Follower::new(setup, seed),
+            journaled: JournaledFilter::new(setup, seed),
             crossing: None,
-            unmixer: belief.coupling.as_ref().map(|coupling| Box::new(Unmixer::new(coupling))),
-            scouting: Scouting::new(setup, seed),
+            unmixer: observation.coupling.as_ref().map(|coupling| Box::new(Unmixer::new(coupling))),
+            smc: SmcStates::new(setup, seed),
             summary: Summary::default(),
             blocks: Blocks::default(),
             segment: None,
@@ -117,19 +117,19 @@ impl Tracker {
     /// Leaves the forecast in `marginals`.
     pub fn begin_episode(&mut self, setup: &Setup, supplied: Option<Supplied>) {
         self.pause(setup);
-        self.follower.make(setup, Move::Round(supplied));
+        self.journaled.make(setup, FilterOp::Round(supplied));
         (self.since_prediction, self.jumps) = (0.0, 0);
-        self.open(setup.belief(), Start::Opening);
-        self.adopt_belief(setup.belief());
+        self.open(setup.observation(), Start::Opening);
+        self.adopt_prior(setup.observation());
     }
 
     /// Forgets all drift, and the open segment, and goes on from mid-episode.
     pub fn begin_anew(&mut self, setup: &Setup) {
         (self.segment, self.crossing, self.process_changed, self.abstaining) = (None, None, false, false);
         self.noisy.fill(0);
-        self.follower.make(setup, Move::Forget);
+        self.journaled.make(setup, FilterOp::Forget);
         self.begin_episode(setup, None);
-        self.open(setup.belief(), Start::Window);
+        self.open(setup.observation(), Start::Window);
     }
 
     /// How a channel is unmixed, if it is.
@@ -138,9 +138,9 @@ impl Tracker {
     }
 
     /// The next row comes after a break of this kind.
-    pub fn cross(&mut self, belief: &Belief, kind: Kind) {
-        let now = self.follower.now;
-        self.crossing = Crossing::new(belief, kind, &self.screen, now.row, now.seconds);
+    pub fn cross(&mut self, observation: &ObservationModel, kind: Kind) {
+        let now = self.journaled.now;
+        self.crossing = Crossing::new(observation, kind, &self.screen, now.row, now.seconds);
     }
 
     /// A sensor is about to be reset, so the rows so far are of another calibration than the next.
@@ -154,13 +154,13 @@ impl Tracker {
     /// Reads the posterior again after an anchor.
     pub fn reconsider(&mut self, setup: &Setup) {
         match self.latest() {
-            Some((start, stage, shapes)) => drop(self.measure(setup, (start, stage), &shapes, self.soundings(), false)),
-            None => self.adopt_belief(setup.belief()),
+            Some((start, stage, shapes)) => drop(self.measure(setup, (start, stage), &shapes, self.networks(), false)),
+            None => self.adopt_prior(setup.observation()),
         }
     }
 
     /// What the linear belief last measured of the open segment.
-    fn latest(&self) -> Option<(Start, usize, Vec<Shape>)> {
+    fn latest(&self) -> Option<(Start, usize, Vec<SummaryStats>)> {
         let segment = self.segment.as_ref()?;
         segment.measured.first().map(|(stage, shapes, _)| (segment.start, *stage, shapes.unpack()))
     }
@@ -169,7 +169,7 @@ impl Tracker {
     fn look_between_stages(&mut self, setup: &Setup) -> bool {
         let Some((start, stage, shapes)) = self.latest() else { return false };
         self.sound(setup, start, stage, &shapes);
-        self.measure(setup, (start, stage), &shapes, self.soundings(), false);
+        self.measure(setup, (start, stage), &shapes, self.networks(), false);
         true
     }
 
@@ -177,27 +177,27 @@ impl Tracker {
     pub fn pause(&mut self, setup: &Setup) {
         self.close(setup, 0.0);
         self.screen.interrupt();
-        self.restart_blocks(setup.belief());
+        self.restart_blocks(setup.observation());
     }
 
-    /// Returns whether the posterior was refreshed. [`Tracker::glide`] must stay in step with this.
+    /// Returns whether the posterior was refreshed. [`Tracker::push_batch`] must stay in step with this.
     #[inline(always)]
     pub fn observe(&mut self, setup: &Setup, row: &[f64], tick: Tick) -> bool {
-        let belief = setup.belief();
-        self.screen.take(&belief.norms, row, tick);
+        let observation = setup.observation();
+        self.screen.take(&observation.norms, row, tick);
         let finished = self.blocks.add(&self.screen);
-        if let Some(recorder) = &mut self.follower.recorder {
-            recorder.see(belief, &self.screen, &self.blocks, finished, self.follower.now);
+        if let Some(recorder) = &mut self.journaled.recorder {
+            recorder.see(observation, &self.screen, &self.blocks, finished, self.journaled.now);
         }
         let jumped = finished > 0 && self.jumps < MOST_JUMPS && self.watch_for_jumps(setup, finished);
         if self.segment.is_none() {
             self.go_on(setup);
         }
         let crossed = self.crossing.is_some() && self.finish_crossing(setup, row);
-        self.summary.add(&belief.norms, &self.screen, tick);
-        let scouted = self.scouting.is_some() && self.scout(setup, tick);
+        self.summary.add(&observation.norms, &self.screen, tick);
+        let scouted = self.smc.is_some() && self.scout(setup, tick);
         self.since_prediction += tick.weight;
-        let due = self.next_stage(belief).is_some_and(|length| self.summary.length >= length);
+        let due = self.next_stage(observation).is_some_and(|length| self.summary.length >= length);
         if due {
             self.reach_stage(setup);
         }
@@ -206,9 +206,9 @@ impl Tracker {
 
     /// The length at which the open segment is next measured.
     #[inline(always)]
-    fn next_stage(&self, belief: &Belief) -> Option<f64> {
+    fn next_stage(&self, observation: &ObservationModel) -> Option<f64> {
         let segment = self.segment.as_ref()?;
-        belief.schedule(segment.start).lengths.get(segment.stage).map(|&length| length as f64)
+        observation.schedule(segment.start).lengths.get(segment.stage).map(|&length| length as f64)
     }
 
     /// Whether a channel has long been unlike itself in a way that no gain and offset undo.
@@ -219,62 +219,64 @@ impl Tracker {
     /// Starts a segment in mid-episode. An episode that outlasts the reference's is given the
     /// same chances to drift as a run of ordinary ones.
     fn go_on(&mut self, setup: &Setup) {
-        let belief = setup.belief();
-        let whole = belief.whole_episode();
-        let overdue = self.since_prediction >= if belief.seamless { whole } else { 2.0 * whole };
-        self.follower.make(setup, if overdue { Move::Round(None) } else { Move::Seam });
+        let observation = setup.observation();
+        let whole = observation.whole_episode();
+        let overdue = self.since_prediction >= if observation.seamless { whole } else { 2.0 * whole };
+        self.journaled.make(setup, if overdue { FilterOp::Round(None) } else { FilterOp::Seam });
         if overdue {
             (self.since_prediction, self.jumps) = (0.0, 0);
         }
-        self.open(belief, if belief.seamless { Start::Opening } else { Start::Window });
+        self.open(observation, if observation.seamless { Start::Opening } else { Start::Window });
     }
 
-    fn open(&mut self, belief: &Belief, start: Start) {
-        self.summary.restart(belief.norms.mean.len());
-        self.scouting.iter_mut().for_each(|scouting| scouting.restart(belief));
-        let too_soon = |&length: &usize| start == Start::Window && (length as f64) < belief.whole_episode() / PATIENCE;
-        let stage = belief.schedule(start).lengths.partition_point(too_soon);
+    fn open(&mut self, observation: &ObservationModel, start: Start) {
+        self.summary.restart(observation.norms.mean.len());
+        self.smc.iter_mut().for_each(|smc| smc.restart(observation));
+        let too_soon =
+            |&length: &usize| start == Start::Window && (length as f64) < observation.whole_episode() / PATIENCE;
+        let stage = observation.schedule(start).lengths.partition_point(too_soon);
         self.segment = Some(Segment { start, stage, measured: Vec::with_capacity(2) });
     }
 
-    fn restart_blocks(&mut self, belief: &Belief) {
-        let sizes = belief.groups.iter().map(|group| group.jumps.len()).max().unwrap_or(0);
-        self.blocks.restart(belief.norms.mean.len(), sizes);
+    fn restart_blocks(&mut self, observation: &ObservationModel) {
+        let sizes = observation.groups.iter().map(|group| group.jumps.len()).max().unwrap_or(0);
+        self.blocks.restart(observation.norms.mean.len(), sizes);
     }
 
     fn reach_stage(&mut self, setup: &Setup) {
-        let belief = setup.belief();
+        let observation = setup.observation();
         let Some(mut segment) = self.segment.take() else { return };
-        let lengths = &belief.schedule(segment.start).lengths;
+        let lengths = &observation.schedule(segment.start).lengths;
         let stage = lengths.partition_point(|&length| length as f64 <= self.summary.length) - 1;
-        let (shapes, last) = (self.summary.shapes(&belief.norms), stage + 1 == lengths.len());
+        let (shapes, last) = (self.summary.shapes(&observation.norms), stage + 1 == lengths.len());
         // Only the first rows can show that logging began late, and windows share their lengths.
-        let may_be_late = segment.start == Start::Opening && stage < FIRST_STAGES.min(belief.windows.lengths.len() - 1);
-        let is_suspect = |start: Start| is_suspect(belief.schedule(start).novelty[stage].judge(&shapes));
+        let may_be_late =
+            segment.start == Start::Opening && stage < FIRST_STAGES.min(observation.windows.lengths.len() - 1);
+        let is_suspect = |start: Start| is_suspect(observation.schedule(start).novelty[stage].judge(&shapes));
         if may_be_late && is_suspect(Start::Opening) && !is_suspect(Start::Window) {
             segment.start = Start::Window;
         }
         self.sound(setup, segment.start, stage, &shapes);
-        if self.measure(setup, (segment.start, stage), &shapes, self.soundings(), last) > LIKELY_LATE && may_be_late {
+        if self.measure(setup, (segment.start, stage), &shapes, self.networks(), last) > LIKELY_LATE && may_be_late {
             segment.start = Start::Window;
         }
         self.looks += 1;
         if !last {
             segment.stage = stage + 1;
             segment.measured.truncate(1);
-            segment.measured.insert(0, (stage, PackedShapes::new(&shapes), self.soundings()));
+            segment.measured.insert(0, (stage, PackedStats::new(&shapes), self.networks()));
             self.segment = Some(segment);
         }
     }
 
     /// Ends the segment with its last stage that lies at least `spoiled` rows back.
     fn close(&mut self, setup: &Setup, spoiled: f64) {
-        let belief = setup.belief();
+        let observation = setup.observation();
         let Some(Segment { start, measured, .. }) = self.segment.take() else { return };
-        let sound = |stage: usize| belief.schedule(start).lengths[stage] as f64 <= self.summary.length - spoiled;
-        if let Some((stage, shapes, soundings)) = measured.into_iter().find(|(stage, ..)| sound(*stage)) {
-            let soundings = if spoiled == 0.0 { self.soundings() } else { soundings };
-            self.measure(setup, (start, stage), &shapes.unpack(), soundings, true);
+        let sound = |stage: usize| observation.schedule(start).lengths[stage] as f64 <= self.summary.length - spoiled;
+        if let Some((stage, shapes, networks)) = measured.into_iter().find(|(stage, ..)| sound(*stage)) {
+            let networks = if spoiled == 0.0 { self.networks() } else { networks };
+            self.measure(setup, (start, stage), &shapes.unpack(), networks, true);
         }
     }
 
@@ -283,14 +285,14 @@ impl Tracker {
         &mut self,
         setup: &Setup,
         (start, stage): (Start, usize),
-        shapes: &[Shape],
-        soundings: Soundings,
+        shapes: &[SummaryStats],
+        networks: NetworkLikelihoods,
         last: bool,
     ) -> f64 {
-        let belief = setup.belief();
-        let schedule = belief.schedule(start);
+        let observation = setup.observation();
+        let schedule = observation.schedule(start);
         self.strangeness = schedule.novelty[stage].judge(shapes);
-        self.telling = schedule.lengths[stage] as f64 >= TELLING_SHARE * belief.whole_episode();
+        self.telling = schedule.lengths[stage] as f64 >= TELLING_SHARE * observation.whole_episode();
         if self.telling {
             self.process_changed = self.strangeness.overall > 1.0;
             schedule.novelty[stage].mark_noisy(shapes, &mut self.noisy);
@@ -298,34 +300,34 @@ impl Tracker {
         self.abstaining = self.process_changed || !self.telling && is_suspect(self.strangeness);
         let mut began_late = 0f64;
         if self.abstaining {
-            self.adopt_belief(belief);
+            self.adopt_prior(observation);
         } else {
-            (self.follower.now.moment.doubt, self.misfit) = (self.extrapolation_error(), 0.0);
-            let heard = |(shape, &noisy): (&Shape, &u32)| Shape {
+            (self.journaled.now.moment.extra_variance, self.misfit) = (self.extrapolation_error(), 0.0);
+            let heard = |(shape, &noisy): (&SummaryStats, &u32)| SummaryStats {
                 present: shape.present && noisy < BROKEN_LOOKS,
                 rough: shape.rough.filter(|_| noisy == 0),
                 ..*shape
             };
-            let shapes: Vec<Shape> = shapes.iter().zip(&self.noisy).map(heard).collect();
+            let shapes: Vec<SummaryStats> = shapes.iter().zip(&self.noisy).map(heard).collect();
             let measured = match last {
-                true => self.follower.make(setup, Move::Learn { start, stage, shapes, soundings }),
-                false => self.follower.estimator.measure(
+                true => self.journaled.make(setup, FilterOp::Learn { start, stage, shapes, networks }),
+                false => self.journaled.estimator.measure(
                     setup,
                     (start, stage),
                     &shapes,
-                    &soundings,
-                    self.follower.now.moment,
+                    &networks,
+                    self.journaled.now.moment,
                     false,
                 ),
             };
             self.revision += 1;
-            for (measured, group) in measured.into_iter().zip(&belief.groups) {
+            for (measured, group) in measured.into_iter().zip(&observation.groups) {
                 (self.misfit, began_late) = (self.misfit.max(measured.misfit), began_late.max(measured.began_late));
                 adopt(&mut self.marginals, &mut self.screen, group.channels(), measured.marginals);
             }
         }
         if last {
-            self.scouting.iter_mut().for_each(|scouting| scouting.rest());
+            self.smc.iter_mut().for_each(|smc| smc.rest());
             let lately = self.extrapolation.get_or_insert(self.strangeness.extrapolation);
             *lately += EXTRAPOLATION_RATE * (self.strangeness.extrapolation - *lately);
         }
@@ -339,14 +341,14 @@ impl Tracker {
         EXTRAPOLATION_ERROR.powi(2) * now.min(self.extrapolation.unwrap_or(now)).max(now * ODD_SEGMENT_SHARE)
     }
 
-    fn adopt_belief(&mut self, belief: &Belief) {
+    fn adopt_prior(&mut self, observation: &ObservationModel) {
         self.revision += 1;
-        for (filter, group) in self.follower.estimator.filters.iter().zip(&belief.groups) {
+        for (filter, group) in self.journaled.estimator.filters.iter().zip(&observation.groups) {
             adopt(
                 &mut self.marginals,
                 &mut self.screen,
                 group.channels(),
-                filter.belief(group, self.follower.now.moment),
+                filter.prior_marginals(group, self.journaled.now.moment),
             );
         }
     }

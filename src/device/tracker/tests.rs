@@ -60,7 +60,7 @@ fn advance(device: &mut Device, setup: &Setup, log: &Log, row: usize) -> Vec<Vec
         Event::Applied { channel, from_row, calibration, .. } => saved(&(channel, from_row, calibration)),
         Event::Alarm(alarm) => saved(alarm),
         Event::Episode(report) => saved(&(&report.posteriors, report.fit.score)),
-        Event::Lesson(lesson) => saved(lesson),
+        Event::SufficientStats(lesson) => saved(lesson),
         Event::Refused { why, .. } => panic!("{why}"),
     };
     events.iter().map(bits).chain([saved(device)]).collect()
@@ -123,13 +123,13 @@ fn a_device_that_glides_is_the_same_bit_for_bit_as_one_that_takes_each_row() {
     logs.iter_mut().zip(0..).step_by(2).for_each(|(log, seed)| spoil(log, seed));
     let (mut glided, mut room) = (0, Vec::new());
     for (number, log) in logs.iter().enumerate() {
-        let [mut plain, mut gliding] = [(); 2].map(|()| Device::new(&setup, ""));
+        let [mut plain, mut batch] = [(); 2].map(|()| Device::new(&setup, ""));
         for episode in log.chunks(fleet.rows) {
             let mut rest = episode;
             while !rest.is_empty() {
                 let (seconds, rows): (Vec<f64>, Vec<Vec<f64>>) = rest.iter().take(rest.len() % 70 + 1).cloned().unzip();
-                let taken = if gliding.may_glide(&setup) {
-                    gliding.glide(&setup, &seconds, &rows.concat(), &mut room)
+                let taken = if batch.may_batch(&setup) {
+                    batch.push_batch(&setup, &seconds, &rows.concat(), &mut room)
                 } else {
                     0
                 };
@@ -138,13 +138,13 @@ fn a_device_that_glides_is_the_same_bit_for_bit_as_one_that_takes_each_row() {
                     plain.push(&setup, *seconds, row, true, &mut events);
                 }
                 if taken == 0 {
-                    gliding.push(&setup, seconds[0], &rows[0], true, &mut Vec::new());
+                    batch.push(&setup, seconds[0], &rows[0], true, &mut Vec::new());
                 }
                 assert!(taken == 0 || events.is_empty());
-                assert!(saved(&plain) == saved(&gliding), "device {number}, {} rows before the end", rest.len());
+                assert!(saved(&plain) == saved(&batch), "device {number}, {} rows before the end", rest.len());
                 glided += taken;
             }
-            [&mut plain, &mut gliding].into_iter().for_each(|device| device.end_episode(&setup, &mut Vec::new()));
+            [&mut plain, &mut batch].into_iter().for_each(|device| device.end_episode(&setup, &mut Vec::new()));
         }
     }
     assert!(glided > fleet.devices * fleet.episodes * fleet.rows / 2, "{glided}");

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::settings::ParticleSettings;
 use super::start::Start;
-use crate::forecast::conformal::Spread;
+use crate::forecast::conformal::MvNormal;
 use crate::numeric::{Matrix, Random, Vector, softmax};
 
 /// Tempering takes the rest of the likelihood at once after so many steps.
@@ -200,10 +200,10 @@ impl Cloud {
     }
 
     /// The mean and the covariance under these weights, which need not sum to one.
-    pub fn spread(&self, weights: &[f64]) -> Spread {
+    pub fn spread(&self, weights: &[f64]) -> MvNormal {
         let weights = Vector::from_column_slice(weights) / weights.iter().sum::<f64>();
         let mean = &self.points * &weights;
         let apart = self.points.map_with_location(|axis, at, value| (value - mean[axis]) * weights[at].sqrt());
-        Spread { mean, covariance: &apart * apart.transpose() }
+        MvNormal { mean, covariance: &apart * apart.transpose() }
     }
 }

@@ -3,7 +3,7 @@
 //! The [potential] is a stretch's mean energy as a function of the drift. A [cloud] of particles, drawn
 //! from a [start], finds its modes, and each is [climbed](climb) to its peak. A [scout] does that as
 //! the rows come, or lets AFORL [select](selector) among generated windows. Either way the result is a
-//! [sounding](super::sounding), which the filter's stories are weighed against.
+//! [sounding](super::network), which the filter's hypotheses are weighed against.
 
 pub mod climb;
 pub mod cloud;

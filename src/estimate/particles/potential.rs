@@ -4,9 +4,9 @@
 //! to `size − log_gain`. The first has a Jacobian, which adds the log gain to the energy.
 
 use super::trail::Glimpse;
-use crate::belief::network::Network;
-use crate::belief::network::layers::{LANES, Lanes, each, larger, ln};
 use crate::numeric::{Matrix, Vector};
+use crate::observation::network::Network;
+use crate::observation::network::layers::{LANES, Lanes, each, larger, ln};
 
 /// A window may be one that the network does not know, and must not rule a calibration out alone. So an
 /// energy above the ordinary counts by its logarithm, on a scale of one and this much for each channel.

@@ -7,10 +7,10 @@ use super::selector::Selector;
 use super::settings::{AforlSettings, Output, ParticleSettings};
 use super::start::Start;
 use super::trail::Trail;
-use crate::belief::network::{Method, Nonlinear};
-use crate::estimate::sounding::{Bump, Sounding};
-use crate::forecast::conformal::Spread;
+use crate::estimate::network::{Component, NetworkLikelihood};
+use crate::forecast::conformal::MvNormal;
 use crate::numeric::Random;
+use crate::observation::network::{Method, Nonlinear};
 
 /// What the `episodes` table says of the last look. Each method fills its own.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -47,15 +47,15 @@ pub struct Look<'a> {
     pub particles: &'a ParticleSettings,
     pub aforl: &'a AforlSettings,
     /// The posterior as of the last look, or before the first the forecast.
-    pub believed: Spread,
+    pub believed: MvNormal,
     /// The posterior under the linear belief alone, mixed with the same under a broad prior. It takes time to work out.
     pub linear: &'a dyn Fn() -> Start,
     /// The forecast and the radius of its conformal set, if the prior is truncated.
-    pub set: &'a dyn Fn() -> Option<(Spread, f64)>,
+    pub set: &'a dyn Fn() -> Option<(MvNormal, f64)>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Scout {
+pub struct SmcState {
     pub trail: Trail,
     search: Search,
     selector: Selector,
@@ -65,14 +65,14 @@ pub struct Scout {
     looked_at: u64,
 }
 
-impl Scout {
+impl SmcState {
     /// Whether the rows have reached another rung since the last look.
     pub fn is_due(&self, nonlinear: &Nonlinear) -> bool {
         nonlinear.rung(self.trail.rows as f64).rows > self.looked_at as f64 && self.trail.rows > self.looked_at
     }
 
     /// `None` if the network has nothing to say, which leaves the linear path.
-    pub fn look(&mut self, look: &Look<'_>, random: &mut Random) -> Option<(Sounding, Diagnostics)> {
+    pub fn look(&mut self, look: &Look<'_>, random: &mut Random) -> Option<(NetworkLikelihood, Diagnostics)> {
         let earlier = std::mem::replace(&mut self.looked_at, self.trail.rows);
         if self.trail.glimpses.is_empty() {
             return None;
@@ -86,9 +86,10 @@ impl Scout {
             self.selector.select(network, glimpse, (prior, look.free_gain), look.aforl, random);
         }
         let rung = look.nonlinear.rung(self.trail.rows as f64);
-        let bump = Bump { drift: self.selector.estimate()?, covariance: rung.error.clone(), log_mass: 0.0 };
+        let component = Component { drift: self.selector.estimate()?, covariance: rung.error.clone(), log_mass: 0.0 };
         let (score_gap, excitation) = (Some(self.selector.score_gap), Some(self.selector.excitation));
-        let sounding = Sounding::new(vec![bump], look.particles.temperature, rung.degrees_of_freedom, Output::Mean)?;
-        Some((sounding, Diagnostics { score_gap, excitation, ..Diagnostics::default() }))
+        let network =
+            NetworkLikelihood::new(vec![component], look.particles.temperature, rung.degrees_of_freedom, Output::Mean)?;
+        Some((network, Diagnostics { score_gap, excitation, ..Diagnostics::default() }))
     }
 }

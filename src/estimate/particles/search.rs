@@ -9,10 +9,10 @@ use super::potential::Potential;
 use super::scout::{Diagnostics, Look};
 use super::start::{Normal, fresh, fresh_sizes};
 use super::trail::Trail;
-use crate::belief::network::{Method, Rung};
-use crate::estimate::sounding::{Bump, Sounding};
-use crate::forecast::conformal::Spread;
+use crate::estimate::network::{Component, NetworkLikelihood};
+use crate::forecast::conformal::MvNormal;
 use crate::numeric::{Matrix, Random, Vector, Whitener, softmax};
+use crate::observation::network::{Method, Rung};
 
 const MOST_PEAKS: usize = 6;
 /// Newton's steps for a peak that was there at the last look, and for a new one.
@@ -63,8 +63,8 @@ fn between_modes(worth: f64) -> f64 {
 impl Mode {
     fn new(peak: Peak, rung: &Rung, worth: f64) -> Self {
         let covariance = &peak.covariance * rung.widening + &rung.error * (rung.worth / worth);
-        let Whitener { inverse_root, log_volume } = Whitener::new(peak.covariance.clone());
-        Self { log_mass: log_volume - between_modes(worth) * peak.energy, peak, covariance, inverse_root }
+        let Whitener { inverse_root, half_log_det } = Whitener::new(peak.covariance.clone());
+        Self { log_mass: half_log_det - between_modes(worth) * peak.energy, peak, covariance, inverse_root }
     }
 
     fn distance(&self, point: &Vector) -> f64 {
@@ -99,7 +99,7 @@ impl Modes<'_> {
     }
 
     /// Adds a mode at the point itself if the likelihood there is higher than the others make it. A ridge or a
-    /// shoulder has no peak of its own, and a story that is sure of this point must not suffer for that.
+    /// shoulder has no peak of its own, and a hypothesis that is sure of this point must not suffer for that.
     fn vouch_for(&mut self, point: &Vector) {
         let (worth, here) = (self.climber.worth, self.energy_at(point));
         let height = |mode: &Mode| -worth * mode.peak.energy - 0.5 * mode.distance(point);
@@ -174,7 +174,7 @@ impl Modes<'_> {
     }
 
     /// One broad bump for the particles that no mode holds, which have the weights `left`.
-    fn remainder(&self, cloud: &Cloud, left: &[f64]) -> Option<Bump> {
+    fn remainder(&self, cloud: &Cloud, left: &[f64]) -> Option<Component> {
         // They are reweighted to the broad law, so that dividing by it leaves the likelihood.
         let broad = |points: &Matrix| cloud.start.broad.log_densities(points);
         let ratios: Vec<f64> = (broad(&cloud.points).into_iter().zip(cloud.start.log_densities(&cloud.points)))
@@ -185,18 +185,23 @@ impl Modes<'_> {
         if share.is_nan() || share < 10.0 * NEGLIGIBLE {
             return None;
         }
-        let Spread { mean, covariance } = cloud.spread(&left);
+        let MvNormal { mean, covariance } = cloud.spread(&left);
         let held = softmax(&mut self.log_shares(broad));
-        let blurred = Spread { covariance: &covariance + &self.rung.error, mean };
+        let blurred = MvNormal { covariance: &covariance + &self.rung.error, mean };
         let log_prior = broad(&Matrix::from_columns(std::slice::from_ref(&blurred.mean)))[0];
         let log_mass = held + (share / (1.0 - share).max(NEGLIGIBLE)).ln() - log_prior;
-        Some(Bump { drift: blurred.mean, covariance: blurred.covariance, log_mass })
+        Some(Component { drift: blurred.mean, covariance: blurred.covariance, log_mass })
     }
 }
 
 impl Search {
     /// `None` if the network has nothing to say: the particles have died, or no calibration restores the fit.
-    pub fn sound(&mut self, look: &Look<'_>, trail: &Trail, random: &mut Random) -> Option<(Sounding, Diagnostics)> {
+    pub fn sound(
+        &mut self,
+        look: &Look<'_>,
+        trail: &Trail,
+        random: &mut Random,
+    ) -> Option<(NetworkLikelihood, Diagnostics)> {
         let (settings, rung) = (look.particles, look.nonlinear.rung(trail.rows as f64));
         let (potential, sizes) = (
             Potential::new(&look.nonlinear.network, &trail.glimpses, settings.forgetting),
@@ -269,10 +274,11 @@ impl Search {
                 modes.vouch_for(&(&sizes * 0.0));
             }
         }
-        let bump =
-            |(log_mass, mode): (f64, Mode)| Bump { drift: mode.peak.drift, covariance: mode.covariance, log_mass };
-        let bumps = modes.log_masses().into_iter().zip(modes.found).map(bump).chain(remainder).collect();
-        let sounding = Sounding::new(bumps, surprise.max(1.0).powi(2), rung.degrees_of_freedom, settings.output)?;
-        Some((sounding, diagnostics))
+        let component =
+            |(log_mass, mode): (f64, Mode)| Component { drift: mode.peak.drift, covariance: mode.covariance, log_mass };
+        let components = modes.log_masses().into_iter().zip(modes.found).map(component).chain(remainder).collect();
+        let network =
+            NetworkLikelihood::new(components, surprise.max(1.0).powi(2), rung.degrees_of_freedom, settings.output)?;
+        Some((network, diagnostics))
     }
 }

@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 use super::settings::AforlSettings;
 use super::start::Start;
 use super::trail::Glimpse;
-use crate::belief::network::window::Windowing;
-use crate::belief::network::{Law, Network};
 use crate::calibration::FRESH_SIZE;
 use crate::numeric::{Matrix, Random, Vector, quantile};
+use crate::observation::network::window::Windowing;
+use crate::observation::network::{Law, Network};
 
 /// The factor by which the candidates grow while the selector is unsure.
 const GROWTH: f64 = 1.5;

@@ -5,7 +5,7 @@ use rand_distr::StandardNormal;
 use serde::{Deserialize, Serialize};
 
 use crate::calibration::FRESH_SIZE;
-use crate::forecast::conformal::Spread;
+use crate::forecast::conformal::MvNormal;
 use crate::numeric::{Matrix, Random, Vector, Whitener, product};
 
 /// The deviation of a log gain that is known to be zero.
@@ -18,13 +18,13 @@ pub struct Normal {
     pub mean: Vector,
     root: Matrix,
     inverse_root: Matrix,
-    log_volume: f64,
+    half_log_det: f64,
 }
 
 impl Normal {
-    pub fn new(spread: &Spread) -> Self {
-        let Whitener { inverse_root, log_volume } = Whitener::new(spread.padded());
-        Self { mean: spread.mean.clone(), root: spread.padded() * inverse_root.transpose(), inverse_root, log_volume }
+    pub fn new(spread: &MvNormal) -> Self {
+        let Whitener { inverse_root, half_log_det } = Whitener::new(spread.padded());
+        Self { mean: spread.mean.clone(), root: spread.padded() * inverse_root.transpose(), inverse_root, half_log_det }
     }
 
     pub fn draw(&self, random: &mut Random) -> Vector {
@@ -44,7 +44,7 @@ impl Normal {
 
     /// Of each column, less a constant of the dimension.
     pub fn log_densities(&self, points: &Matrix) -> Vec<f64> {
-        self.distances(points).into_iter().map(|distance| -0.5 * distance - self.log_volume).collect()
+        self.distances(points).into_iter().map(|distance| -0.5 * distance - self.half_log_det).collect()
     }
 }
 
@@ -55,8 +55,8 @@ pub fn fresh_sizes(free_gain: &[bool]) -> Vector {
 }
 
 /// The law of a fresh calibration, moved to this mean.
-pub fn fresh(mean: Vector, free_gain: &[bool]) -> Spread {
-    Spread { mean, covariance: Matrix::from_diagonal(&fresh_sizes(free_gain).map(|size| size * size)) }
+pub fn fresh(mean: Vector, free_gain: &[bool]) -> MvNormal {
+    MvNormal { mean, covariance: Matrix::from_diagonal(&fresh_sizes(free_gain).map(|size| size * size)) }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -70,12 +70,12 @@ pub struct Start {
 
 impl Start {
     /// `safety` is the broad law's share.
-    pub fn new(expected: &Spread, broad: &Spread, safety: f64) -> Self {
+    pub fn new(expected: &MvNormal, broad: &MvNormal, safety: f64) -> Self {
         Self { expected: Normal::new(expected), broad: Normal::new(broad), safety, set: None }
     }
 
     /// Truncates the expected law to a conformal set, unless that would leave nearly nothing of it.
-    pub fn within(self, forecast: &Spread, radius: f64, random: &mut Random) -> Self {
+    pub fn within(self, forecast: &MvNormal, radius: f64, random: &mut Random) -> Self {
         let forecast = Normal::new(forecast);
         let draws = Matrix::from_columns(&(0..TRIES).map(|_| self.expected.draw(random)).collect::<Vec<_>>());
         let inside = forecast.distances(&draws).iter().filter(|&&distance| distance <= radius * radius).count();

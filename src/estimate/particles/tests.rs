@@ -7,16 +7,16 @@ use super::selector::fit;
 use super::settings::ParticleSettings;
 use super::start::Start;
 use super::trail::Glimpse;
-use crate::belief::network::layers::Dense;
-use crate::belief::network::mixture::Mixture;
-use crate::belief::network::tests::{any_law, numbers, plain_energy};
-use crate::belief::network::window::{Encoding, Windowing};
-use crate::belief::network::{Kind, Law, Network};
-use crate::forecast::conformal::Spread;
+use crate::forecast::conformal::MvNormal;
 use crate::numeric::{Matrix, Vector, seeded};
+use crate::observation::network::layers::Dense;
+use crate::observation::network::mixture::Mixture;
+use crate::observation::network::tests::{any_law, numbers, plain_energy};
+use crate::observation::network::window::{Encoding, Windowing};
+use crate::observation::network::{Kind, Law, Network};
 
-fn round(mean: &[f64], deviation: f64) -> Spread {
-    Spread {
+fn round(mean: &[f64], deviation: f64) -> MvNormal {
+    MvNormal {
         mean: Vector::from_column_slice(mean),
         covariance: Matrix::identity(mean.len(), mean.len()) * deviation * deviation,
     }
@@ -45,7 +45,7 @@ fn on_a_linear_model_the_sampler_finds_the_closed_form() {
         assert!(cloud.advance(&|points| of_rows(rows, points), &many(), &mut random));
         let slopes = slopes.rows(0, rows);
         let covariance = (slopes.tr_mul(&slopes) + Matrix::identity(3, 3)).try_inverse().unwrap();
-        let exact = Spread { mean: &covariance * (slopes.tr_mul(&seen.rows(0, rows)) + &prior.mean), covariance };
+        let exact = MvNormal { mean: &covariance * (slopes.tr_mul(&seen.rows(0, rows)) + &prior.mean), covariance };
         let found = cloud.spread(&cloud.weights());
         assert!(exact.distance(&found.mean).0 < 0.03, "{rows} rows");
         assert!((&found.covariance - &exact.covariance).amax() < 0.15 * exact.covariance.amax(), "{rows} rows");

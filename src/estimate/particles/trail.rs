@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::belief::network::Network;
-use crate::belief::network::window::{Split, Window};
+use crate::observation::network::Network;
+use crate::observation::network::window::{Split, Window};
 
 /// One window, embedded.
 #[derive(Clone, Serialize, Deserialize)]

@@ -3,11 +3,11 @@
 use super::drifts::Forecast;
 use super::papers::{EVERY, intervals};
 use super::rollout::{Estimator, undo};
-use crate::belief::network::window::Window;
-use crate::belief::network::{Law, Network};
 use crate::estimate::particles::start::Normal;
-use crate::forecast::conformal::Spread;
+use crate::forecast::conformal::MvNormal;
 use crate::numeric::{Matrix, Random, Vector, Whitener, gram};
+use crate::observation::network::window::Window;
+use crate::observation::network::{Law, Network};
 
 /// Closest match draws so many from the belief, and as many from the forecast.
 const SAMPLES: usize = 50;
@@ -20,12 +20,12 @@ pub enum Source {
 }
 
 /// Undoes one drift all through the episode.
-pub struct Fixed(pub Source, pub Option<Spread>);
+pub struct Fixed(pub Source, pub Option<MvNormal>);
 
 impl Estimator for Fixed {
     fn begin(&mut self, Forecast { spread, .. }: &Forecast, truth: &Vector) {
         let mean = [truth * 0.0, truth.clone(), spread.mean.clone()].into_iter().nth(self.0 as usize);
-        self.1 = mean.map(|mean| Spread { mean, covariance: spread.covariance.clone() });
+        self.1 = mean.map(|mean| MvNormal { mean, covariance: spread.covariance.clone() });
     }
 
     fn step(&mut self, row: &[f64]) -> Vec<f64> {
@@ -54,11 +54,11 @@ impl Estimator for ClosestMatch<'_> {
     fn step(&mut self, row: &[f64]) -> Vec<f64> {
         let ((window, rows, forecasts, drift), network) = (&mut self.state, self.network);
         window.push(&network.windowing, row.iter().copied());
-        if let (Law::Mixture(belief), true) =
+        if let (Law::Mixture(observation), true) =
             (&network.law, *rows >= network.windowing.reach() && rows.is_multiple_of(EVERY))
         {
             let context = network.context(&network.embed(&network.windowing.split(window, *rows as f64).features));
-            let believed: Vec<Vec<f32>> = (0..SAMPLES).map(|_| belief.draw(&context, &mut self.random)).collect();
+            let believed: Vec<Vec<f32>> = (0..SAMPLES).map(|_| observation.draw(&context, &mut self.random)).collect();
             let states: Vec<Vec<f64>> = forecasts.iter().map(|drift| undo(row, drift)).collect();
             let channels = drift.len() / 2;
             for channel in 0..channels {
@@ -105,7 +105,7 @@ impl Dynamics {
 pub struct Regression<'a> {
     pub dynamics: &'a Dynamics,
     /// For each channel, over its bias and its gain.
-    pub lines: Vec<Spread>,
+    pub lines: Vec<MvNormal>,
     pub last: Vec<f64>,
 }
 
@@ -115,7 +115,7 @@ impl Estimator for Regression<'_> {
         let line = |channel: usize| {
             let both = [channel, channels + channel];
             let mean = Vector::from_vec(vec![spread.mean[channel], spread.mean[channels + channel].exp()]);
-            Spread { mean, covariance: spread.covariance.select_rows(&both).select_columns(&both) }
+            MvNormal { mean, covariance: spread.covariance.select_rows(&both).select_columns(&both) }
         };
         (self.lines, self.last) = ((0..channels).map(line).collect(), Vec::new());
     }
@@ -123,7 +123,7 @@ impl Estimator for Regression<'_> {
     fn step(&mut self, row: &[f64]) -> Vec<f64> {
         if !self.last.is_empty() {
             let predicted = &self.dynamics.weights * Dynamics::known(&self.last, row);
-            for (channel, Spread { mean, covariance }) in self.lines.iter_mut().enumerate() {
+            for (channel, MvNormal { mean, covariance }) in self.lines.iter_mut().enumerate() {
                 let slope = Vector::from_vec(vec![1.0, predicted[channel]]);
                 let cross = &*covariance * &slope;
                 let variance = cross.dot(&slope) + self.dynamics.variances[channel];

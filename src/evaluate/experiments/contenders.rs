@@ -8,14 +8,14 @@ use super::drifts::Forecast;
 use super::papers::{Aforl, BayesForl, Options};
 use super::recurrent::{Recurrent, Trained};
 use super::rollout::{EXPLORING, Estimator, drive};
-use crate::belief::network::settings::BeliefSettings;
-use crate::belief::network::{Method, Nonlinear};
-use crate::belief::norms::Norms;
 use crate::device::{Device, Setup};
 use crate::error::{Error, Result};
 use crate::forecast::supplied::Supplied;
 use crate::model::{Model, Roles};
 use crate::numeric::{Vector, seeded};
+use crate::observation::network::settings::BeliefSettings;
+use crate::observation::network::{Method, Nonlinear};
+use crate::observation::norms::Norms;
 use crate::pipeline::Pipeline;
 use crate::simulate::loops::Plant;
 
@@ -103,7 +103,7 @@ impl Learned {
             (training, Setup::resolve(&model, &pipeline.device_settings()))
         };
         let setups: Vec<(Training, Setup)> = trainings.par_iter().with_max_len(1).map(train).collect();
-        let norms = &setups[0].1.belief().norms;
+        let norms = &setups[0].1.observation().norms;
         let scaled = |row: &[f64]| {
             row.iter().zip(&norms.mean).zip(&norms.sigma).map(|((value, mean), sigma)| (value - mean) / sigma).collect()
         };
@@ -115,7 +115,7 @@ impl Learned {
     }
 
     pub fn norms(&self) -> &Norms {
-        &self.setups[0].1.belief().norms
+        &self.setups[0].1.observation().norms
     }
 
     pub fn setup(&self, training: Training) -> &Setup {
@@ -125,7 +125,7 @@ impl Learned {
     pub fn estimator(&self, contender: Contender, seed: u64) -> Result<Box<dyn Estimator + '_>> {
         let (setup, random) = (self.setup(contender.training()), seeded(seed, 6));
         let nonlinear = || -> Result<&Nonlinear> {
-            let found = setup.belief().groups.first().and_then(|group| group.nonlinear.as_ref());
+            let found = setup.observation().groups.first().and_then(|group| group.nonlinear.as_ref());
             found.ok_or_else(|| {
                 Error::failure("a network could not be trained with these settings. Leave out those under `belief`.")
             })
@@ -171,7 +171,7 @@ impl Estimator for Undrift<'_> {
 
     fn step(&mut self, row: &[f64]) -> Vec<f64> {
         let (Norms { mean, sigma, .. }, mut channels) =
-            (&self.setup.belief().norms, row[..self.setup.policies.len()].to_vec());
+            (&self.setup.observation().norms, row[..self.setup.policies.len()].to_vec());
         let row: Vec<f64> =
             row.iter().enumerate().map(|(column, value)| value * sigma[column] + mean[column]).collect();
         self.rows += 1.0;
@@ -186,7 +186,7 @@ impl Estimator for Undrift<'_> {
     fn end(&mut self) -> Vec<[f64; 2]> {
         let posteriors = self.device.posteriors(self.setup);
         self.device.end_episode(self.setup, &mut Vec::new());
-        let sigmas = &self.setup.belief().norms.sigma;
+        let sigmas = &self.setup.observation().norms.sigma;
         posteriors
             .iter()
             .zip(sigmas)

@@ -5,7 +5,7 @@
 use rand::RngExt;
 use rand_distr::StandardNormal;
 
-use crate::forecast::conformal::Spread;
+use crate::forecast::conformal::MvNormal;
 use crate::forecast::moments::Moments;
 use crate::forecast::settings::{FleetSettings, Forecaster};
 use crate::forecast::var::Var;
@@ -60,7 +60,7 @@ pub struct Scenario {
 }
 
 pub struct Forecast {
-    pub spread: Spread,
+    pub spread: MvNormal,
     /// The distances from their forecasts of drifts that it was not fitted to.
     pub scores: Vec<f64>,
 }
@@ -123,12 +123,12 @@ impl Scenario {
         let usual = Matrix::from_diagonal(&sizes(channels).map(|size| size * size));
         let spread = |at: usize| match self.prior {
             Prior::Learned | Prior::PerChannel => {
-                Spread { mean: &var.weights * series[at - 1].push(1.0), covariance: var.step.clone() }
+                MvNormal { mean: &var.weights * series[at - 1].push(1.0), covariance: var.step.clone() }
             }
-            Prior::Uninformative => Spread { mean: Vector::zeros(2 * channels), covariance: &usual * 4.0 },
+            Prior::Uninformative => MvNormal { mean: Vector::zeros(2 * channels), covariance: &usual * 4.0 },
             Prior::Oracle => {
-                let around = Spread { mean: series[at].clone(), covariance: &usual * ORACLE_ERROR * ORACLE_ERROR };
-                Spread { mean: around.draw(seed ^ (at as u64) << 20), ..around }
+                let around = MvNormal { mean: series[at].clone(), covariance: &usual * ORACLE_ERROR * ORACLE_ERROR };
+                MvNormal { mean: around.draw(seed ^ (at as u64) << 20), ..around }
             }
         };
         let scores: Vec<f64> = (REVEALED..2 * REVEALED).map(|at| spread(at).distance(&series[at]).0.sqrt()).collect();

@@ -3,15 +3,15 @@
 
 use super::drifts::{Forecast, sizes};
 use super::rollout::{Estimator, undo};
-use crate::belief::network::Nonlinear;
 use crate::estimate::particles::cloud::Cloud;
 use crate::estimate::particles::potential::Potential;
 use crate::estimate::particles::selector::Selector;
 use crate::estimate::particles::settings::{AforlSettings, Output, ParticleSettings};
 use crate::estimate::particles::start::Start;
 use crate::estimate::particles::trail::Trail;
-use crate::forecast::conformal::Spread;
+use crate::forecast::conformal::MvNormal;
 use crate::numeric::{Matrix, Random, Vector};
+use crate::observation::network::Nonlinear;
 
 /// The estimate is renewed once in so many rows.
 pub const EVERY: usize = 8;
@@ -19,7 +19,7 @@ pub const EVERY: usize = 8;
 const BROAD: f64 = 2.0;
 const NINETY_PERCENT: f64 = 1.645;
 
-pub fn intervals(spread: &Spread) -> Vec<[f64; 2]> {
+pub fn intervals(spread: &MvNormal) -> Vec<[f64; 2]> {
     let of = |channel: usize| {
         [-1.0, 1.0].map(|side| spread.mean[channel] + side * NINETY_PERCENT * spread.deviation(channel))
     };
@@ -28,7 +28,7 @@ pub fn intervals(spread: &Spread) -> Vec<[f64; 2]> {
 
 fn start(Forecast { spread, .. }: &Forecast, safety: f64) -> Start {
     let covariance = Matrix::from_diagonal(&sizes(spread.mean.len() / 2).map(|size| (BROAD * size).powi(2)));
-    Start::new(spread, &Spread { mean: spread.mean.clone(), covariance }, safety)
+    Start::new(spread, &MvNormal { mean: spread.mean.clone(), covariance }, safety)
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -7,8 +7,8 @@ use rand_distr::StandardNormal;
 
 use super::drifts::{Forecast, sizes};
 use super::rollout::{Estimator, undo};
-use crate::belief::network::layers::Dense;
 use crate::numeric::{Random, Vector, seeded};
+use crate::observation::network::layers::Dense;
 use crate::train::networks::examples::Examples;
 use crate::train::networks::learner::{Batch, Course, Layer, Learner, constant, row_sums};
 

@@ -4,8 +4,8 @@ use rand::RngExt;
 use rand_distr::StandardNormal;
 
 use super::drifts::Forecast;
-use crate::belief::norms::Norms;
 use crate::numeric::{Random, Vector, quantile, seeded};
+use crate::observation::norms::Norms;
 use crate::simulate::loops::Plant;
 
 pub const DISCOUNT: f64 = 0.99;

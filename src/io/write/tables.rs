@@ -213,7 +213,7 @@ impl Schemas {
 
     /// A model with a network falls back on the linear path where that has nothing to say.
     fn method(&self, report: &EpisodeReport) -> String {
-        let mut networks = self.model.belief().groups.iter().filter_map(|group| group.nonlinear.as_ref());
+        let mut networks = self.model.observation().groups.iter().filter_map(|group| group.nonlinear.as_ref());
         let name = networks
             .next()
             .map_or("linear", |network| report.diagnostics.map_or("linear_fallback", |_| network.name()));

@@ -1,8 +1,8 @@
 //! How well drift explains one segment's departure from the others.
 
-use crate::belief::features::{LEVEL, Observed, VIEWS};
 use crate::calibration::Drift;
 use crate::numeric::{Matrix, Moments, Vector, Whitener};
+use crate::observation::features::{LEVEL, Observed, VIEWS};
 
 /// A healthy segment's misfit is within this many times the usual. What is left beyond that, with
 /// the drift undone, speaks for the process.
@@ -52,21 +52,21 @@ impl Case<'_> {
     /// The strongest of: a few channels, added greedily; and all channels.
     pub fn best(&self) -> (Drifts, f64) {
         let channels = self.observed.len();
-        let (mut rivals, mut drifts) = (Vec::new(), Vec::new());
+        let (mut candidates, mut drifts) = (Vec::new(), Vec::new());
         for _ in 0..(channels / (WITNESSES + 1)).clamp(1, MOST_SINGLED_OUT) {
             let others = (0..channels).filter(|place| drifts.iter().all(|(chosen, _)| chosen != place));
             let trials =
                 others.map(|place| self.step([drifts.as_slice(), &[(place, Drift::NONE)]].concat(), SINGLE_PRIOR));
             let Some((trial, _)) = trials.min_by(|a, b| a.1.total_cmp(&b.1)) else { break };
-            let rival = self.settle(trial, SINGLE_PRIOR);
-            drifts.clone_from(&rival.0);
-            rivals.push(rival);
+            let candidate = self.settle(trial, SINGLE_PRIOR);
+            drifts.clone_from(&candidate.0);
+            candidates.push(candidate);
         }
         let is_odd = self.errors.norm_squared() > MOST_MISFIT * self.errors.len() as f64;
         if self.all_may_drift && channels > WITNESSES && is_odd {
-            rivals.push(self.settle((0..channels).map(|place| (place, Drift::NONE)).collect(), ALL_PRIOR));
+            candidates.push(self.settle((0..channels).map(|place| (place, Drift::NONE)).collect(), ALL_PRIOR));
         }
-        rivals.into_iter().rev().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default()
+        candidates.into_iter().rev().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default()
     }
 
     /// The drifts of these channels that fit best, and their strength.

@@ -3,10 +3,10 @@
 use rayon::prelude::*;
 
 use super::explain::{Case, Explanation};
-use crate::belief::features::{LEVEL, LOG_ROUGH, Layout, Observed, VIEWS};
-use crate::belief::summary::Shape;
 use crate::calibration::Drift;
 use crate::numeric::{Matrix, Moments, Vector, Whitener, gram};
+use crate::observation::features::{LEVEL, LOG_ROUGH, Layout, Observed, VIEWS};
+use crate::observation::summary::SummaryStats;
 use crate::train::fit::Recipe;
 use crate::train::group::{Members, complete, views};
 use crate::train::relations::{Fitter, in_runs};
@@ -71,7 +71,7 @@ impl<'a> Examiner<'a> {
         &self.members.columns[..self.layout.channels]
     }
 
-    fn shapes(&self, stage: usize, segment: usize) -> &[Shape] {
+    fn shapes(&self, stage: usize, segment: usize) -> &[SummaryStats] {
         &self.recipe.replayed[segment].openings[stage]
     }
 

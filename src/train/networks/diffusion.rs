@@ -1,4 +1,4 @@
-//! Trains a conditional diffusion model, and distils it to an [energy](crate::belief::network::distilled).
+//! Trains a conditional diffusion model, and distils it to an [energy](crate::observation::network::distilled).
 //!
 //! The diffusion model learns to tell the noise in a noised target, at every level. A drifted target may
 //! lie far from the reference, where the score at a low level was never learned. So the energy's gradient
@@ -9,10 +9,10 @@ use rand::RngExt;
 use rand_distr::StandardNormal;
 
 use super::learner::{Batch, Course, EMBEDDING, Encoder, Layer, Learner, constant, row_sums};
-use crate::belief::network::distilled::{Distilled, MAGNIFIED};
-use crate::belief::network::window::Windowing;
-use crate::belief::network::{Law, Network};
 use crate::numeric::Random;
+use crate::observation::network::distilled::{Distilled, MAGNIFIED};
+use crate::observation::network::window::Windowing;
+use crate::observation::network::{Law, Network};
 
 /// The range of the noise, and the low level whose score the energy has, in sigmas.
 const LEVELS: [f32; 2] = [0.03, 1.0];

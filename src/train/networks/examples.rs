@@ -2,9 +2,9 @@
 
 use rand::RngExt;
 
-use crate::belief::network::settings::BeliefSettings;
-use crate::belief::network::window::{Window, Windowing};
 use crate::numeric::{quantile, seeded};
+use crate::observation::network::settings::BeliefSettings;
+use crate::observation::network::window::{Window, Windowing};
 
 /// More numbers than this add little, and take memory.
 const MOST_NUMBERS: usize = 16_000_000;

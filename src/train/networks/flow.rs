@@ -1,12 +1,12 @@
-//! Trains a [conditional flow](crate::belief::network::flow) by maximum likelihood.
+//! Trains a [conditional flow](crate::observation::network::flow) by maximum likelihood.
 
 use candle_core::{Result, Tensor};
 
 use super::learner::{Batch, Course, EMBEDDING, Layer, Learner, constant, row_sums};
-use crate::belief::network::flow::{FIRST_STRETCH, Flow, STRETCH, moves};
-use crate::belief::network::window::Windowing;
-use crate::belief::network::{Law, Network};
 use crate::numeric::Random;
+use crate::observation::network::flow::{FIRST_STRETCH, Flow, STRETCH, moves};
+use crate::observation::network::window::Windowing;
+use crate::observation::network::{Law, Network};
 
 const COUPLINGS: usize = 6;
 const WIDTH: usize = 32;

@@ -6,16 +6,16 @@
 use rayon::prelude::*;
 
 use super::examples::Stretch;
-use crate::belief::Group;
-use crate::belief::network::{Method, Network, Nonlinear, Rung};
 use crate::estimate::particles::climb::{Climber, Peak};
 use crate::estimate::particles::potential::Potential;
 use crate::estimate::particles::selector::Selector;
 use crate::estimate::particles::settings::{AforlSettings, ParticleSettings};
 use crate::estimate::particles::start::{Start, fresh, fresh_sizes};
 use crate::estimate::particles::trail::Trail;
-use crate::forecast::conformal::Spread;
+use crate::forecast::conformal::MvNormal;
 use crate::numeric::{Matrix, Vector, Whitener, quantile, seeded};
+use crate::observation::Group;
+use crate::observation::network::{Method, Network, Nonlinear, Rung};
 use crate::train::scatter;
 
 /// With fewer stretches than this, more are begun in mid-episode.
@@ -40,13 +40,13 @@ const FREEDOMS: [f64; 3] = [3.0, 5.0, 8.0];
 pub struct Measured {
     pub nonlinear: Nonlinear,
     /// The covariance of the error that lasts.
-    pub lasting: Matrix,
+    pub discrepancy: Matrix,
     /// The scatter of the error that whole episodes show.
     pub whole: Matrix,
 }
 
 /// One stretch, as far as it has been followed.
-struct Follower<'a> {
+struct JournaledFilter<'a> {
     network: &'a Network,
     stretch: Stretch<'a>,
     trail: Trail,
@@ -55,7 +55,7 @@ struct Follower<'a> {
     seed: u64,
 }
 
-impl Follower<'_> {
+impl JournaledFilter<'_> {
     /// Returns the rows that the trail had before.
     fn reach(&mut self, rows: usize) -> u64 {
         crate::interrupt::point();
@@ -79,9 +79,9 @@ impl Follower<'_> {
     /// AFORL's estimate, under a prior that is off by as much as it says.
     fn select(&mut self, from: u64, free_gain: &[bool]) -> Option<Vector> {
         let (network, broad) = (self.network, fresh(Vector::zeros(2 * free_gain.len()), free_gain));
-        let expected = Spread { covariance: &broad.covariance * 0.25, ..broad.clone() };
+        let expected = MvNormal { covariance: &broad.covariance * 0.25, ..broad.clone() };
         let prior = Start::new(
-            &Spread { mean: expected.draw(self.seed), ..expected },
+            &MvNormal { mean: expected.draw(self.seed), ..expected },
             &broad,
             ParticleSettings::default().safety,
         );
@@ -101,7 +101,7 @@ fn apportion(climbs: &[(Peak, f64)], rescale: f64, scatter: &Matrix) -> (f64, f6
     let judge = |(widening, share): (f64, f64)| {
         let of = |(peak, _): &(Peak, f64)| {
             let whitener = Whitener::new(&peak.covariance * (widening * rescale) + scatter * share);
-            ((whitener.inverse_root * &peak.drift).norm_squared(), whitener.log_volume)
+            ((whitener.inverse_root * &peak.drift).norm_squared(), whitener.half_log_det)
         };
         let each: Vec<(f64, f64)> = climbs.iter().map(of).collect();
         FREEDOMS.map(|freedom| {
@@ -147,7 +147,7 @@ pub fn measure(
     let stretches = (0..starts).flat_map(|start| {
         held_out().map(move |(network, stretch)| (network, stretch.from(start * stretch.len() / (2 * starts))))
     });
-    let follower = |((network, stretch), seed)| Follower {
+    let journaled = |((network, stretch), seed)| JournaledFilter {
         network,
         stretch,
         trail: Trail::default(),
@@ -155,17 +155,17 @@ pub fn measure(
         selector: Selector::default(),
         seed,
     };
-    let mut followers: Vec<Follower<'_>> = stretches.zip(0..).map(follower).collect();
+    let mut followers: Vec<JournaledFilter<'_>> = stretches.zip(0..).map(journaled).collect();
     let (sizes, channels) = (fresh_sizes(&group.free_gain), group.free_gain.len());
     let (mut ladder, mut scatters, mut errors): (Vec<Rung>, Vec<Matrix>, _) =
         (Vec::new(), Vec::new(), Matrix::zeros(0, 0));
     for &rows in lengths {
-        followers.retain(|follower| follower.stretch.len() >= rows);
+        followers.retain(|journaled| journaled.stretch.len() >= rows);
         let assumed = ladder.last().map_or(1.0, |rung| rung.worth);
-        let look = |follower: &mut Follower<'_>| match follower.reach(rows) {
-            _ if follower.trail.glimpses.is_empty() => None,
-            from if method == Method::Aforl => Some((follower.select(from, &group.free_gain)?, None)),
-            _ => follower.climb(assumed, &sizes).map(|(peak, gained)| (peak.drift.clone(), Some((peak, gained)))),
+        let look = |journaled: &mut JournaledFilter<'_>| match journaled.reach(rows) {
+            _ if journaled.trail.glimpses.is_empty() => None,
+            from if method == Method::Aforl => Some((journaled.select(from, &group.free_gain)?, None)),
+            _ => journaled.climb(assumed, &sizes).map(|(peak, gained)| (peak.drift.clone(), Some((peak, gained)))),
         };
         let (drifts, climbs): (Vec<Vector>, Vec<_>) = followers.par_iter_mut().filter_map(look).unzip();
         if drifts.len() < FEWEST {
@@ -199,8 +199,8 @@ pub fn measure(
     let pulls = &errors * Whitener::new(whole.clone()).precision();
     let count = errors.nrows();
     let persistence = pulls.rows(1, count - 1).dot(&errors.rows(0, count - 1)) / pulls.dot(&errors).max(1e-12);
-    let lasting = whole * persistence.clamp(LEAST_LASTING, 1.0);
-    let unaided = (0..channels).map(|channel| group.lasting.error(channel).bias.powi(2)).collect();
+    let discrepancy = whole * persistence.clamp(LEAST_LASTING, 1.0);
+    let unaided = (0..channels).map(|channel| group.discrepancy.error(channel).bias.powi(2)).collect();
     Some(Measured {
         nonlinear: Nonlinear {
             method,
@@ -209,7 +209,7 @@ pub fn measure(
             has_several_modes: method == Method::BayesForl,
             unaided,
         },
-        lasting,
+        discrepancy,
         whole: whole.clone(),
     })
 }

@@ -6,9 +6,9 @@ use rand::RngExt;
 use rand_distr::StandardNormal;
 
 use super::examples::Examples;
-use crate::belief::network::layers::Dense;
-use crate::belief::network::{Law, Network, window::Windowing};
 use crate::numeric::{Random, seeded};
+use crate::observation::network::layers::Dense;
+use crate::observation::network::{Law, Network, window::Windowing};
 
 pub const BATCH: usize = 256;
 const HIDDEN: usize = 128;

@@ -1,13 +1,13 @@
-//! Trains a [conditional mixture](crate::belief::network::mixture) by maximum likelihood.
+//! Trains a [conditional mixture](crate::observation::network::mixture) by maximum likelihood.
 
 use candle_core::{Result, Tensor};
 use rand::RngExt;
 
 use super::learner::{Batch, Course, EMBEDDING, Learner, constant, row_sums};
-use crate::belief::network::mixture::Mixture;
-use crate::belief::network::window::Windowing;
-use crate::belief::network::{Law, Network};
 use crate::numeric::Random;
+use crate::observation::network::mixture::Mixture;
+use crate::observation::network::window::Windowing;
+use crate::observation::network::{Law, Network};
 
 /// The components have about this many axes together, which bounds what an energy costs.
 const AXES: usize = 320;

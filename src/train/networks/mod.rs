@@ -21,14 +21,14 @@ use serde::Serialize;
 use super::fit::Recipe;
 use super::group;
 use super::validate::{self, Trial};
-use crate::belief::network::settings::BeliefSettings;
-use crate::belief::network::window::Windowing;
-use crate::belief::network::{Kind, Method, Network};
-use crate::belief::{Belief, Group};
 use crate::calibration::Drift;
 use crate::estimate::OVERLAP;
 use crate::model::Card;
 use crate::numeric::{Matrix, Whitener};
+use crate::observation::network::settings::BeliefSettings;
+use crate::observation::network::window::Windowing;
+use crate::observation::network::{Kind, Method, Network};
+use crate::observation::{Group, ObservationModel};
 use examples::{Examples, Stretch};
 use ladder::Measured;
 use learner::{BATCH, Course};
@@ -106,7 +106,7 @@ fn train_kind(kind: Kind, course: Course<'_>, windowing: &Windowing) -> Result<N
 /// Adds the networks that earn their cost to `belief`, and returns their trials on healthy rows too.
 pub fn choose(
     recipe: &Recipe<'_>,
-    belief: &mut Belief,
+    observation: &mut ObservationModel,
     cards: &[Card],
     settings: &BeliefSettings,
 ) -> (Vec<Choice>, Vec<Trial>) {
@@ -120,7 +120,7 @@ pub fn choose(
         };
         let splits: Vec<Split<'_>> =
             folds.iter().map(|(tried, kept)| Split { taught: stretches(kept), held_out: stretches(tried) }).collect();
-        let group = &belief.groups[index];
+        let group = &observation.groups[index];
         let channels = group.channels().iter().map(|&channel| recipe.roles.channels[channel].clone()).collect();
         let mut choice = Choice {
             channels,
@@ -138,11 +138,11 @@ pub fn choose(
             _ if !validate::suffices(recipe, kept) => {
                 Err("the reference has too few whole episodes for a network".to_owned())
             }
-            _ => candidates(&splits, group, &ladder::lengths(&belief.openings.lengths), settings),
+            _ => candidates(&splits, group, &ladder::lengths(&observation.openings.lengths), settings),
         };
         match candidates.and_then(|candidates| bench.judge(index, candidates, settings.method, &mut choice)) {
             Ok((measured, trial)) => {
-                adopt(belief, index, &measured);
+                adopt(observation, index, &measured);
                 trials.push(trial);
             }
             Err(why) => choice.why = why,
@@ -195,7 +195,7 @@ fn candidates(
             .ok_or_else(|| format!("too few held-out episodes gave the {} anything to go on", kind.name()))
     };
     if settings.method == Method::Auto {
-        if (0..group.layout.channels).all(|channel| group.lasting.detectable(channel).bias < SUFFICIENT) {
+        if (0..group.layout.channels).all(|channel| group.discrepancy.detectable(channel).bias < SUFFICIENT) {
             return Err(format!("it detects {SUFFICIENT} sigma in every channel without a network"));
         }
         let longest = &lengths[lengths.len().saturating_sub(3)..];
@@ -222,28 +222,29 @@ fn combined(first: Drift, second: Drift) -> Drift {
 
 /// Of the linear belief's error in the biases after a whole episode, the share that a network would leave.
 fn share_left(group: &Group, measured: &Measured) -> f64 {
-    let both = group.lasting.one_episode.iter().zip(errors_alone(&measured.whole));
+    let both = group.discrepancy.one_episode.iter().zip(errors_alone(&measured.whole));
     let squares = |(linear, network): (&Drift, Drift)| [linear.bias.powi(2), combined(*linear, network).bias.powi(2)];
     let [before, after] = both.map(squares).fold([0.0; 2], |sums, each| [sums[0] + each[0], sums[1] + each[1]]);
     (after / before).sqrt()
 }
 
 /// What is blamed on the process must now fool the network too, so the allowances for it shrink.
-fn adopt(belief: &mut Belief, index: usize, measured: &Measured) {
-    let group = &mut belief.groups[index];
-    for (stages, schedule) in [(&mut group.openings, &belief.openings), (&mut group.windows, &belief.windows)] {
+fn adopt(observation: &mut ObservationModel, index: usize, measured: &Measured) {
+    let group = &mut observation.groups[index];
+    for (stages, schedule) in [(&mut group.openings, &observation.openings), (&mut group.windows, &observation.windows)]
+    {
         let has_rung = |(_, rows): &(_, &usize)| **rows as f64 >= measured.nonlinear.ladder[0].rows;
         for (stage, &rows) in stages.iter_mut().zip(&schedule.lengths).filter(has_rung) {
             let error = &measured.nonlinear.rung(rows as f64).error + &measured.whole;
-            for (oddity, error) in stage.oddity.iter_mut().zip(errors_alone(&error)) {
-                *oddity = oddity.zip(error * ODD, f64::min);
+            for (transient, error) in stage.transient.iter_mut().zip(errors_alone(&error)) {
+                *transient = transient.zip(error * ODD, f64::min);
             }
         }
     }
-    let lasting = &mut group.lasting;
-    lasting.precision += Whitener::new(&measured.lasting * OVERLAP).precision();
-    lasting.together = group::together(&lasting.precision);
-    for (one, error) in lasting.one_episode.iter_mut().zip(errors_alone(&measured.whole)) {
+    let discrepancy = &mut group.discrepancy;
+    discrepancy.precision += Whitener::new(&measured.discrepancy * OVERLAP).precision();
+    discrepancy.together = group::together(&discrepancy.precision);
+    for (one, error) in discrepancy.one_episode.iter_mut().zip(errors_alone(&measured.whole)) {
         *one = combined(*one, error);
     }
     group.nonlinear = Some(measured.nonlinear.clone());

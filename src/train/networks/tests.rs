@@ -3,10 +3,10 @@
 use super::examples::Examples;
 use super::learner::Course;
 use super::train_kind;
-use crate::belief::network::tests::numbers;
-use crate::belief::network::window::{Encoding, Windowing};
-use crate::belief::network::{Kind, Network};
 use crate::numeric::seeded;
+use crate::observation::network::tests::numbers;
+use crate::observation::network::window::{Encoding, Windowing};
+use crate::observation::network::{Kind, Network};
 
 const NOISE: f32 = 0.2;
 

@@ -6,9 +6,9 @@ use rayon::prelude::*;
 
 use super::ladder::Measured;
 use super::{Choice, adopt};
-use crate::belief::Belief;
-use crate::belief::network::Method;
 use crate::model::Card;
+use crate::observation::ObservationModel;
+use crate::observation::network::Method;
 use crate::simulate::families::Family;
 use crate::text::short;
 use crate::train::fit::Recipe;
@@ -26,7 +26,7 @@ pub struct Bench<'a> {
     kept: &'a [usize],
     tried: &'a [usize],
     /// Fitted to the kept episodes when first needed, and what it scores.
-    linear: OnceLock<(Belief, Scores)>,
+    linear: OnceLock<(ObservationModel, Scores)>,
 }
 
 struct Scores {
@@ -52,27 +52,27 @@ impl<'a> Bench<'a> {
         Self { recipe, cards, kept, tried, linear: OnceLock::new() }
     }
 
-    fn score(&self, belief: &Belief) -> Scores {
+    fn score(&self, observation: &ObservationModel) -> Scores {
         let (recipe, cards, tried) = (self.recipe, &self.cards, self.tried);
-        let setup = validate::setup(recipe, cards, belief.clone());
+        let setup = validate::setup(recipe, cards, observation.clone());
         let (healthy, errors) = rayon::join(
-            || validate::healthy(recipe, cards, belief.clone(), tried),
+            || validate::healthy(recipe, cards, observation.clone(), tried),
             || DRIFTS.par_iter().map(|&family| validate::run(recipe, &setup, tried, family).harm).collect(),
         );
         Scores { healthy, errors }
     }
 
     /// They are tried on fresh calibrations, where no history says which mode to climb.
-    fn needs_particles(&self, belief: &Belief, group: usize) -> bool {
+    fn needs_particles(&self, observation: &ObservationModel, group: usize) -> bool {
         let error = |has_several_modes: bool| {
-            let mut belief = belief.clone();
-            belief.groups[group]
+            let mut observation = observation.clone();
+            observation.groups[group]
                 .nonlinear
                 .iter_mut()
                 .for_each(|nonlinear| nonlinear.has_several_modes = has_several_modes);
-            let setup = validate::setup(self.recipe, &self.cards, belief);
+            let setup = validate::setup(self.recipe, &self.cards, observation);
             let errors = validate::run(self.recipe, &setup, self.tried, Family::Fresh).harm;
-            root_mean_square(&errors, setup.belief().groups[group].channels())
+            root_mean_square(&errors, setup.observation().groups[group].channels())
         };
         let (with, without) = rayon::join(|| error(true), || error(false));
         with < EARNED * without
@@ -87,15 +87,15 @@ impl<'a> Bench<'a> {
         choice: &mut Choice,
     ) -> Result<(Measured, Trial), String> {
         let (linear, before) = self.linear.get_or_init(|| {
-            let belief = self.recipe.belief(self.kept);
-            let scores = self.score(&belief);
-            (belief, scores)
+            let observation = self.recipe.observation(self.kept);
+            let scores = self.score(&observation);
+            (observation, scores)
         });
         let channels = linear.groups[group].channels();
         let with = |measured: &Measured| {
-            let mut belief = linear.clone();
-            adopt(&mut belief, group, measured);
-            belief
+            let mut observation = linear.clone();
+            adopt(&mut observation, group, measured);
+            observation
         };
         let scored = |mut measured: Measured| {
             if method == Method::Auto {

@@ -12,9 +12,9 @@
 
 pub mod breaks;
 pub mod coupling;
+pub mod discrepancy;
 pub mod features;
 pub mod jumps;
-pub mod lasting;
 pub mod network;
 pub mod norms;
 pub mod novelty;
@@ -35,7 +35,7 @@ pub type ByColumn = smallvec::SmallVec<[f64; 32]>;
 pub const TELLING_SHARE: f64 = 0.25;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Belief {
+pub struct ObservationModel {
     pub norms: norms::Norms,
     pub channels: usize,
     pub openings: Schedule,
@@ -65,7 +65,7 @@ pub enum Start {
     Window,
 }
 
-impl Belief {
+impl ObservationModel {
     /// The length of a whole opening, in rows.
     pub fn whole_episode(&self) -> f64 {
         self.openings.lengths.last().map_or(1.0, |&length| length as f64)
@@ -93,7 +93,7 @@ pub struct Group {
     pub hint: Matrix,
     pub openings: Vec<Stage>,
     pub windows: Vec<Stage>,
-    pub lasting: lasting::Lasting,
+    pub discrepancy: discrepancy::Discrepancy,
     /// The relations' errors are padded, to be safe in deciding. Intervals take this share of the
     /// variance that follows from them.
     pub unpadded: f64,
@@ -126,12 +126,12 @@ pub struct Stage {
     /// The share of a whole opening that this length is; zero for a window, which is not remembered.
     pub share: f64,
     /// Rival descriptions of the summary. The last uses neither memory nor modes.
-    pub relations: Vec<relation::Relation>,
+    pub relations: Vec<relation::ResidualModel>,
     /// Each feature's reference mean and deviation, which stand in for it when it is missing.
     pub usual: Vector,
     pub spread: Vector,
     /// The size of the passing oddities that each channel shows by itself.
-    pub oddity: Vec<Drift>,
+    pub transient: Vec<Drift>,
 }
 
 impl Stage {

@@ -13,7 +13,7 @@ pub const PHANTOM_MARGIN: f64 = 1.3;
 pub const LEAST_BAR: f64 = 2.5;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Lasting {
+pub struct Discrepancy {
     /// Of the error, seen as a drift: each channel's bias, then each one's log gain.
     pub precision: Matrix,
     /// The smallest drift that each channel shows in one episode, as a standard error.
@@ -27,15 +27,15 @@ pub struct Lasting {
     pub phantom: Vec<f64>,
 }
 
-impl Lasting {
+impl Discrepancy {
     /// The standard error of one channel's drift while the others are healthy.
     pub fn error(&self, channel: usize) -> Drift {
         let of = |index: usize| self.precision[(index, index)].max(1e-12).sqrt().recip();
         Drift { bias: of(channel), log_gain: of(self.precision.nrows() / 2 + channel) }
     }
 
-    /// The share of this error's variance that a story's own does not already hold. Where errors do
-    /// not persist, this one is only what is left of them in an average, and the story holds it.
+    /// The share of this error's variance that a hypothesis's own does not already hold. Where errors do
+    /// not persist, this one is only what is left of them in an average, and the hypothesis holds it.
     pub fn uncounted(&self) -> f64 {
         ((self.bar / LEAST_BAR).powi(2) - 1.0).min(1.0)
     }
@@ -44,8 +44,9 @@ impl Lasting {
     pub fn detectable(&self, channel: usize) -> Drift {
         let (error, one, phantom) = (self.error(channel), self.one_episode[channel], self.phantom[channel]);
         // It must clear the bar with room for its own error, and show within single episodes.
-        let least =
-            |lasting: f64, one: f64| ((self.bar + 2.0) * lasting).max(2.0 * one).max(1.3 * PHANTOM_MARGIN * phantom);
+        let least = |discrepancy: f64, one: f64| {
+            ((self.bar + 2.0) * discrepancy).max(2.0 * one).max(1.3 * PHANTOM_MARGIN * phantom)
+        };
         Drift { bias: least(error.bias, one.bias), log_gain: least(error.log_gain, one.log_gain) }
     }
 

@@ -6,14 +6,14 @@ use serde::{Deserialize, Serialize};
 use crate::numeric::{Matrix, add_outer, column, dot, dots};
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Relation {
+pub struct ResidualModel {
     /// Two rows per channel, mixed so that their errors are uncorrelated.
     pub weights: Matrix,
     /// A column per operating mode.
     pub centres: Matrix,
     pub log_mode_shares: Vec<f64>,
     /// Half the log determinant of the errors' scatter before they were whitened.
-    pub log_volume: f64,
+    pub half_log_det: f64,
     pub degrees_of_freedom: f64,
     /// The prior weight among the stage's relations.
     pub chance: f64,
@@ -23,7 +23,7 @@ pub struct Relation {
     pub began_late: bool,
 }
 
-impl Relation {
+impl ResidualModel {
     /// The weights of `count` features from `first` on, column after column.
     pub fn columns(&self, first: usize, count: usize) -> &[f64] {
         let rows = self.weights.nrows();
@@ -32,7 +32,7 @@ impl Relation {
 
     /// The relation when some features are not known exactly.
     pub fn allowing_for(&self, flaws: &[Flawed]) -> Self {
-        let Self { mut weights, mut centres, mut log_volume, log_mode_shares, .. } = self.clone();
+        let Self { mut weights, mut centres, mut half_log_det, log_mode_shares, .. } = self.clone();
         // With noise `1 + v vᵀ`, the residual is white again once it is shrunk along `v` by `√(1 + |v|²)`.
         for flaw in flaws {
             let along = column(&weights, flaw.feature).to_vec();
@@ -41,13 +41,13 @@ impl Relation {
                 let parts = dots(matrix, &along);
                 add_outer(matrix, -flaw.error.powi(2) / (stretch * (1.0 + stretch)), &along, &parts);
             }
-            log_volume += stretch.ln();
+            half_log_det += stretch.ln();
         }
         for (feature, value) in flaws.iter().filter_map(|flaw| Some((flaw.feature, flaw.stand_in?))) {
             centres.column_iter_mut().for_each(|mut centre| centre.axpy(-value, &weights.column(feature), 1.0));
             weights.column_mut(feature).fill(0.0);
         }
-        Self { weights, centres, log_mode_shares, log_volume, ..*self }
+        Self { weights, centres, log_mode_shares, half_log_det, ..*self }
     }
 }
 

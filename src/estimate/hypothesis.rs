@@ -3,14 +3,14 @@
 use serde::{Deserialize, Serialize};
 
 use super::gaussian::Gaussian;
-use crate::belief::Group;
-use crate::belief::features::MEMORIES;
 use crate::calibration::Drift;
 use crate::forecast::{ByRegime, Regime};
 use crate::numeric::Matrix;
+use crate::observation::Group;
+use crate::observation::features::MEMORIES;
 
-// A story's state has these slots for each channel. The memories are of the true values, which
-// each story reconstructs in its own way.
+// A hypothesis's state has these slots for each channel. The memories are of the true values, which
+// each hypothesis reconstructs in its own way.
 pub const BIAS: usize = 0;
 pub const LOG_GAIN: usize = 1;
 /// How the unit itself differs from the reference's, in a way that looks like drift. Only an anchor
@@ -38,9 +38,9 @@ pub fn is_log_gain(entry: usize) -> bool {
     matches!(entry % SLOTS, LOG_GAIN | NORMAL_GAIN)
 }
 
-/// How a story got from the last segment to this one, where that teaches something.
+/// How a hypothesis got from the last segment to this one, where that teaches something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Turn {
+pub enum Transition {
     Plain,
     /// It wandered by an ordinary step, or by a much larger one.
     Step,
@@ -56,25 +56,25 @@ pub enum Turn {
     Repair(Fault),
 }
 
-/// What is the matter with one channel in a sparse story.
+/// What is the matter with one channel in a sparse hypothesis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Fault {
     Jumped,
-    Creeping,
+    Ramp,
     /// A passing oddity of the process that looks like drift for one segment.
-    Oddity,
+    Transient,
     /// Just put right: only its memories are still uncertain.
     Repaired,
 }
 
 impl Fault {
     pub fn is_drift(self) -> bool {
-        matches!(self, Self::Jumped | Self::Creeping)
+        matches!(self, Self::Jumped | Self::Ramp)
     }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Story<State = Gaussian> {
+pub struct Hypothesis<State = Gaussian> {
     pub regime: Regime,
     /// By rising channel. Empty unless the regime is sparse.
     pub faults: Vec<(usize, Fault)>,
@@ -82,20 +82,27 @@ pub struct Story<State = Gaussian> {
     pub state: State,
     /// The chance that it came from each regime.
     pub origin: ByRegime,
-    pub turn: Turn,
+    pub transition: Transition,
 }
 
-impl<State> Story<State> {
-    pub fn with_state<Other>(&self, state: Other) -> Story<Other> {
-        let Self { regime, weight, origin, turn, .. } = *self;
-        Story { regime, faults: self.faults.clone(), weight, state, origin, turn }
+impl<State> Hypothesis<State> {
+    pub fn with_state<Other>(&self, state: Other) -> Hypothesis<Other> {
+        let Self { regime, weight, origin, transition, .. } = *self;
+        Hypothesis { regime, faults: self.faults.clone(), weight, state, origin, transition }
     }
 }
 
-impl Story {
+impl Hypothesis {
     pub fn healthy(channels: usize) -> Self {
         let state = Gaussian::certain(vec![0.0; channels * SLOTS]);
-        Self { regime: Regime::Sparse, faults: Vec::new(), weight: 1.0, state, origin: [0.0; 4], turn: Turn::Plain }
+        Self {
+            regime: Regime::Sparse,
+            faults: Vec::new(),
+            weight: 1.0,
+            state,
+            origin: [0.0; 4],
+            transition: Transition::Plain,
+        }
     }
 
     pub fn channels(&self) -> usize {
@@ -112,7 +119,7 @@ impl Story {
         self.faults.sort_unstable();
     }
 
-    /// The channels whose sensors this story holds to be off.
+    /// The channels whose sensors this hypothesis holds to be off.
     pub fn drifted(&self) -> impl Iterator<Item = usize> + '_ {
         let all = if self.regime == Regime::Sparse { 0 } else { self.channels() };
         (0..all).chain(self.faults.iter().filter(|(_, fault)| fault.is_drift()).map(|&(channel, _)| channel))
@@ -129,15 +136,15 @@ impl Story {
     }
 
     /// Adds independent variance to a channel's drift, or to the pair of slots from `slot` on.
-    pub fn loosen(&mut self, group: &Group, channel: usize, slot: usize, size: Drift) {
+    pub fn add_process_noise(&mut self, group: &Group, channel: usize, slot: usize, size: Drift) {
         let (bias, log_gain) = (entry(channel, slot), entry(channel, slot + 1));
-        self.state.release([bias].into_iter().chain(group.free_gain[channel].then_some(log_gain)));
+        self.state.augment([bias].into_iter().chain(group.free_gain[channel].then_some(log_gain)));
         self.state.widen(bias, bias, size.bias * size.bias);
         self.state.widen(log_gain, log_gain, size.log_gain * size.log_gain);
     }
 
     /// Makes these channels exactly healthy. Their memories and their normal stay as they are.
-    pub fn heal(&mut self, healed: impl Fn(usize) -> bool) {
+    pub fn reset(&mut self, healed: impl Fn(usize) -> bool) {
         self.state
             .clear(|entry| matches!(entry % SLOTS, BIAS | LOG_GAIN | BIAS_RATE | GAIN_RATE) && healed(entry / SLOTS));
     }
@@ -157,7 +164,7 @@ impl Story {
     /// Copies the drift to the slots of the segment before.
     pub fn keep_last(&mut self) {
         let drifts: Vec<usize> = self.state.free.iter().copied().filter(|entry| entry % SLOTS <= LOG_GAIN).collect();
-        self.state.release(drifts.iter().map(|entry| entry + LAST_BIAS));
+        self.state.augment(drifts.iter().map(|entry| entry + LAST_BIAS));
         for entry in drifts {
             self.state.mean[entry + LAST_BIAS] = self.state.mean[entry];
             self.state.mix_covariance(entry + LAST_BIAS, 0.0, &[(entry, 1.0)]);
@@ -178,22 +185,23 @@ pub fn apparent_in(mean: &[f64], channel: usize) -> Drift {
     drift_in(mean, channel) + pair_in(mean, channel, NORMAL_BIAS)
 }
 
-/// Joins stories that differ only in their past; the likeliest comes first.
-pub fn merge(mut stories: Vec<Story>) -> Vec<Story> {
-    stories.retain(|story| story.weight > 0.0);
-    let order = |a: &Story, b: &Story| (a.regime, &a.faults, a.turn).cmp(&(b.regime, &b.faults, b.turn));
-    stories.sort_by(order);
+/// Joins hypotheses that differ only in their past; the likeliest comes first.
+pub fn merge(mut hypotheses: Vec<Hypothesis>) -> Vec<Hypothesis> {
+    hypotheses.retain(|hypothesis| hypothesis.weight > 0.0);
+    let order =
+        |a: &Hypothesis, b: &Hypothesis| (a.regime, &a.faults, a.transition).cmp(&(b.regime, &b.faults, b.transition));
+    hypotheses.sort_by(order);
     let mut merged = Vec::new();
-    while let Some(mut story) = stories.pop() {
-        let alike = stories.split_off(stories.partition_point(|other| order(other, &story).is_lt()));
+    while let Some(mut hypothesis) = hypotheses.pop() {
+        let alike = hypotheses.split_off(hypotheses.partition_point(|other| order(other, &hypothesis).is_lt()));
         if !alike.is_empty() {
-            let all = || alike.iter().chain([&story]);
+            let all = || alike.iter().chain([&hypothesis]);
             let weight: f64 = all().map(|part| part.weight).sum();
             let state = Gaussian::merge(&all().map(|part| (part.weight / weight, &part.state)).collect::<Vec<_>>());
             let origin = std::array::from_fn(|from| all().map(|part| part.weight / weight * part.origin[from]).sum());
-            (story.weight, story.state, story.origin) = (weight, state, origin);
+            (hypothesis.weight, hypothesis.state, hypothesis.origin) = (weight, state, origin);
         }
-        merged.push(story);
+        merged.push(hypothesis);
     }
     merged.sort_by(|a, b| b.weight.total_cmp(&a.weight));
     merged

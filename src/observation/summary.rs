@@ -32,7 +32,7 @@ pub struct Summary {
 
 /// One column over a segment, in sigmas.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Shape {
+pub struct SummaryStats {
     pub present: bool,
     pub level: f64,
     /// The mean size of a step, unless too few steps could be measured.
@@ -49,28 +49,28 @@ pub struct Shape {
 
 /// Each column's shape, as it is kept until the segment ends.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct PackedShapes {
+pub struct PackedStats {
     columns: usize,
     numbers: Packed,
 }
 
-impl PackedShapes {
+impl PackedStats {
     const NUMBERS: usize = 10 + LAGS;
 
-    pub fn new(shapes: &[Shape]) -> Self {
+    pub fn new(shapes: &[SummaryStats]) -> Self {
         let mut numbers = Vec::with_capacity(Self::NUMBERS * shapes.len());
-        for &Shape { present, level, rough, blur, spread, marks, trend } in shapes {
+        for &SummaryStats { present, level, rough, blur, spread, marks, trend } in shapes {
             numbers.extend([f64::from(!present), level, rough.unwrap_or(f64::NAN), spread]);
             numbers.extend(blur.into_iter().chain(marks).chain(trend));
         }
         Self { columns: shapes.len(), numbers: Packed::new(&numbers) }
     }
 
-    pub fn unpack(&self) -> Vec<Shape> {
+    pub fn unpack(&self) -> Vec<SummaryStats> {
         let shape = |&numbers: &[f64; Self::NUMBERS]| {
             let [absent, level, rough, spread, level_blur, rough_blur, first, last, low, high, trend @ ..] = numbers;
             let (rough, blur) = ((!rough.is_nan()).then_some(rough), [level_blur, rough_blur]);
-            Shape { present: absent == 0.0, level, rough, blur, spread, marks: [first, last, low, high], trend }
+            SummaryStats { present: absent == 0.0, level, rough, blur, spread, marks: [first, last, low, high], trend }
         };
         self.numbers.unpack(Self::NUMBERS * self.columns).as_chunks().0.iter().map(shape).collect()
     }
@@ -166,17 +166,17 @@ impl Summary {
         self.awaited.shrink_to_fit();
     }
 
-    pub fn shapes(&self, norms: &Norms) -> Vec<Shape> {
+    pub fn shapes(&self, norms: &Norms) -> Vec<SummaryStats> {
         (0..self.sums.len() / SUMS).map(|j| self.shape(j, norms.usual_gap[j])).collect()
     }
 
-    fn shape(&self, j: usize, usual_gap: f64) -> Shape {
+    fn shape(&self, j: usize, usual_gap: f64) -> SummaryStats {
         let [first, sum, squares, travel, steps, stale, guessed, low, high, recent @ ..]: [f64; SUMS] =
             std::array::from_fn(|part| self.sums[part * (self.sums.len() / SUMS) + j]);
         let level = sum / self.length;
         let back = |lag: usize| recent[(self.rows + LAGS - lag) % LAGS];
         let expected_steps = ((self.length - 1.0) / (1.0 + usual_gap)).floor();
-        Shape {
+        SummaryStats {
             present: stale <= MOST_STALE * self.length + usual_gap && !self.awaited.contains(&j),
             level,
             rough: (steps >= LEAST_STEPS * expected_steps).then(|| travel / steps.max(1.0)),

@@ -6,8 +6,8 @@ use super::{Device, Setup};
 impl Device {
     /// Whether nothing is under way that needs a look at every row.
     #[inline(always)]
-    pub fn may_glide(&self, setup: &Setup) -> bool {
-        self.tracker.may_glide()
+    pub fn may_batch(&self, setup: &Setup) -> bool {
+        self.tracker.may_batch()
             && self.learning
             && self.anchors.is_idle()
             && setup.bounded.is_empty()
@@ -15,18 +15,18 @@ impl Device {
     }
 
     /// Takes the leading rows that are ordinary: on pace, with good values and no step, and due for no look.
-    /// Returns how many. The device [may glide](Device::may_glide), and the rows are to be learned from.
+    /// Returns how many. The device [may glide](Device::may_batch), and the rows are to be learned from.
     #[inline(always)]
-    pub fn glide(&mut self, setup: &Setup, seconds: &[f64], rows: &[f64], room: &mut Vec<f64>) -> usize {
+    pub fn push_batch(&mut self, setup: &Setup, seconds: &[f64], rows: &[f64], room: &mut Vec<f64>) -> usize {
         let (Some(episode), Some(mut last)) = (&mut self.episode, self.last_seconds) else { return 0 };
-        let norms = &setup.belief().norms;
+        let norms = &setup.observation().norms;
         let is_on_pace = |&(&seconds, rows): &(&f64, u64)| {
             let elapsed = seconds - std::mem::replace(&mut last, seconds);
             episode.metronome.is_on_pace(norms.pace, elapsed)
                 && !setup.cuts.is_some_and(|cuts| cuts.ends_episode(elapsed, rows))
         };
         let on_pace = seconds.iter().zip(episode.rows..).take_while(is_on_pace).count();
-        let taken = self.tracker.glide(setup, &rows[..on_pace * norms.mean.len()], room);
+        let taken = self.tracker.push_batch(setup, &rows[..on_pace * norms.mean.len()], room);
         episode.rows += taken as u64;
         for &seconds in &seconds[..taken] {
             self.move_to(setup, seconds);

@@ -4,15 +4,15 @@
 use serde::{Deserialize, Serialize};
 
 use super::norms::Norms;
-use super::summary::{LAGS, Shape};
+use super::summary::{LAGS, SummaryStats};
 use crate::calibration::Drift;
 
 pub const LEVEL: usize = 0;
 pub const LOG_ROUGH: usize = 1;
 pub const LOG_SPREAD: usize = 2;
-/// The first of the four [`Shape::marks`].
+/// The first of the four [`SummaryStats::marks`].
 pub const MARKS: usize = 3;
-/// The first of the [`Shape::trend`]s.
+/// The first of the [`SummaryStats::trend`]s.
 pub const TREND: usize = 7;
 pub const VIEWS: usize = TREND + LAGS;
 
@@ -58,7 +58,7 @@ impl Layout {
 /// A column's shape with what is needed to take its logarithms.
 #[derive(Clone, Copy)]
 pub struct Observed {
-    pub shape: Shape,
+    pub shape: SummaryStats,
     floors: [f64; 2],
 }
 
@@ -71,7 +71,7 @@ pub struct Undone {
 }
 
 impl Observed {
-    pub fn new(shapes: &[Shape], norms: &Norms, column: usize) -> Self {
+    pub fn new(shapes: &[SummaryStats], norms: &Norms, column: usize) -> Self {
         Self { shape: shapes[column], floors: [norms.rough_floor[column], norms.spread_floor[column]] }
     }
 

@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::summary::Shape;
+use super::summary::SummaryStats;
 use crate::numeric::Moments;
 
 /// An input within this many deviations is familiar even if the reference never went so far.
@@ -52,7 +52,7 @@ pub struct Strangeness {
 impl Novelty {
     /// One test for each stage's segments. All share the limit, which the stages set together.
     pub fn fit_all<'a>(
-        stages: impl Iterator<Item = Vec<&'a [Shape]>>,
+        stages: impl Iterator<Item = Vec<&'a [SummaryStats]>>,
         channels: &[usize],
         inputs: &[usize],
     ) -> Vec<Self> {
@@ -62,7 +62,7 @@ impl Novelty {
         tests
     }
 
-    fn fit(segments: &[&[Shape]], channels: &[usize], inputs: &[usize]) -> Self {
+    fn fit(segments: &[&[SummaryStats]], channels: &[usize], inputs: &[usize]) -> Self {
         let mut novelty =
             Self { channels: channels.to_vec(), inputs: inputs.to_vec(), usual: Vec::new(), farthest: 0.0 };
         let table: Vec<Vec<f64>> = segments.iter().map(|shapes| novelty.invariants(shapes).collect()).collect();
@@ -78,8 +78,8 @@ impl Novelty {
     }
 
     /// Each channel's range and spread in steps, then each input's level, roughness and spread. NaN where missing.
-    fn invariants<'a>(&'a self, shapes: &'a [Shape]) -> impl Iterator<Item = f64> + 'a {
-        let rough = |shape: &Shape| shape.rough.filter(|_| shape.present).unwrap_or(f64::NAN);
+    fn invariants<'a>(&'a self, shapes: &'a [SummaryStats]) -> impl Iterator<Item = f64> + 'a {
+        let rough = |shape: &SummaryStats| shape.rough.filter(|_| shape.present).unwrap_or(f64::NAN);
         let reach = self.channels.iter().flat_map(move |&column| {
             let (shape, step) = (&shapes[column], rough(&shapes[column]));
             [shape.marks[3] - shape.marks[2], shape.spread]
@@ -92,7 +92,7 @@ impl Novelty {
         }))
     }
 
-    fn distances(&self, shapes: &[Shape]) -> (f64, f64) {
+    fn distances(&self, shapes: &[SummaryStats]) -> (f64, f64) {
         let (mut total, mut beyond) = (0.0, 0.0);
         for (index, (value, usual)) in self.invariants(shapes).zip(&self.usual).enumerate() {
             let distance = if value.is_nan() { 1.0 } else { ((value - usual.centre) / usual.spread).powi(2) };
@@ -106,7 +106,7 @@ impl Novelty {
 
     /// A gain scales a channel's steps and its spread alike, and noise does not. A channel is marked
     /// when they part further than in the reference, and stays so until they are clearly together.
-    pub fn mark_noisy(&self, shapes: &[Shape], noisy: &mut [u32]) {
+    pub fn mark_noisy(&self, shapes: &[SummaryStats], noisy: &mut [u32]) {
         let distances: Vec<f64> = self
             .invariants(shapes)
             .zip(&self.usual)
@@ -119,7 +119,7 @@ impl Novelty {
         }
     }
 
-    pub fn judge(&self, shapes: &[Shape]) -> Strangeness {
+    pub fn judge(&self, shapes: &[SummaryStats]) -> Strangeness {
         let (distance, extrapolation) = self.distances(shapes);
         Strangeness {
             overall: (distance / (MARGIN * self.farthest + 1.0)).max(extrapolation / FARTHEST_EXTRAPOLATION),

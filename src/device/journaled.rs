@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Setup;
 use super::anchors::Placed;
-use super::estimator::{Estimator, Move};
+use super::estimator::{Estimator, FilterOp};
 use super::hindsight::Recorder;
 use super::journal::{Entry, Journal};
-use crate::estimate::{Measured, Moment, STALE_EPISODES, Sighting};
-use crate::forecast::lesson::Lesson;
+use crate::estimate::{AnchorObservation, Measured, Moment, STALE_EPISODES};
+use crate::forecast::lesson::SufficientStats;
 use crate::forecast::prior::Prior;
 
 /// Where a device's rows have got to.
@@ -23,19 +23,19 @@ pub struct Now {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Follower {
+pub struct JournaledFilter {
     pub estimator: Estimator,
     pub now: Now,
     pub journal: Option<Journal>,
     /// Not yet handed on.
-    pub lessons: Vec<Lesson>,
+    pub lessons: Vec<SufficientStats>,
     /// The fleet's latest, which is told again after a restart.
     #[serde(skip)]
     pub prior: Option<Arc<Prior>>,
     pub recorder: Option<Box<Recorder>>,
 }
 
-impl Follower {
+impl JournaledFilter {
     pub fn new(setup: &Setup, seed: u64) -> Self {
         Self {
             estimator: Estimator::new(setup, seed),
@@ -47,30 +47,34 @@ impl Follower {
         }
     }
 
-    pub fn make(&mut self, setup: &Setup, made: Move) -> Vec<Measured> {
+    pub fn make(&mut self, setup: &Setup, made: FilterOp) -> Vec<Measured> {
         self.enter(setup, Entry { seconds: self.now.seconds, moment: self.now.moment, made })
     }
 
     fn enter(&mut self, setup: &Setup, entry: Entry) -> Vec<Measured> {
         self.journal.iter_mut().for_each(|journal| journal.note(entry.clone(), &self.estimator));
-        if let (Some(recorder), Move::Round(_) | Move::Seam | Move::Jump { .. }) = (&mut self.recorder, &entry.made) {
-            recorder.end_stretch(setup, &self.estimator, self.now, matches!(entry.made, Move::Jump { .. }));
+        if let (Some(recorder), FilterOp::Round(_) | FilterOp::Seam | FilterOp::Jump { .. }) =
+            (&mut self.recorder, &entry.made)
+        {
+            recorder.end_stretch(setup, &self.estimator, self.now, matches!(entry.made, FilterOp::Jump { .. }));
         }
         let prior = self.prior.as_deref().unwrap_or(&setup.prior);
         let measured = self.estimator.make(setup, prior, &entry.made, entry.moment, &mut self.lessons);
-        if let (Some(recorder), &Move::Anchor { channel, sighting, .. }) = (&mut self.recorder, &entry.made) {
-            let row =
-                self.now.row - u64::from(entry.seconds < self.now.seconds && !sighting.resets() && self.now.row > 0);
-            recorder.visit(setup, &self.estimator, channel, sighting, row, entry.moment.age);
+        if let (Some(recorder), &FilterOp::Anchor { channel, anchor_observation, .. }) =
+            (&mut self.recorder, &entry.made)
+        {
+            let row = self.now.row
+                - u64::from(entry.seconds < self.now.seconds && !anchor_observation.resets() && self.now.row > 0);
+            recorder.visit(setup, &self.estimator, channel, anchor_observation, row, entry.moment.age);
         }
         measured
     }
 
     /// Uses an anchor now, or with `late` at its own place among the earlier moves.
     pub fn anchor(&mut self, setup: &Setup, placed: &Placed, late: bool) {
-        let age = self.now.moment.age + (placed.seconds - self.now.seconds) / setup.belief().spacing;
-        for &(channel, sighting) in &placed.sightings {
-            let made = Move::Anchor { id: placed.notice.anchor.id.clone(), channel, sighting };
+        let age = self.now.moment.age + (placed.seconds - self.now.seconds) / setup.observation().spacing;
+        for &(channel, anchor_observation) in &placed.anchor_observations {
+            let made = FilterOp::Anchor { id: placed.notice.anchor.id.clone(), channel, anchor_observation };
             let entry = Entry { seconds: placed.seconds, moment: Moment { age, ..self.now.moment }, made };
             match &mut self.journal {
                 Some(journal) if late => journal.insert(entry),
@@ -81,11 +85,15 @@ impl Follower {
 
     /// Uses what anchors had shown before the first row. The sensor may have been put right since, so
     /// it counts as too old to say anything about the unit's normal.
-    pub fn recall(&mut self, setup: &Setup, channel: usize, sighting: Sighting) {
-        let moment = Moment { age: -2.0 * STALE_EPISODES, doubt: 0.0 };
+    pub fn recall(&mut self, setup: &Setup, channel: usize, anchor_observation: AnchorObservation) {
+        let moment = Moment { age: -2.0 * STALE_EPISODES, extra_variance: 0.0 };
         self.enter(
             setup,
-            Entry { seconds: self.now.seconds, moment, made: Move::Anchor { id: None, channel, sighting } },
+            Entry {
+                seconds: self.now.seconds,
+                moment,
+                made: FilterOp::Anchor { id: None, channel, anchor_observation },
+            },
         );
     }
 

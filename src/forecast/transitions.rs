@@ -7,7 +7,7 @@ use super::{ByRegime, Regime};
 use crate::calibration::{Drift, FRESH_SIZE, JUMP_SIZE};
 
 #[derive(Clone, Copy)]
-pub enum Habit {
+pub enum Rate {
     /// The chance per episode that some channel jumps, and that one begins to creep.
     Jump,
     Creep,
@@ -21,17 +21,17 @@ pub enum Habit {
     /// The share of the episodes in which the rows alone clearly show some sensor to be off.
     Faulty,
     /// The chance per episode that the process mimics a fault of some channel, and then stops.
-    Oddity,
+    Transient,
     /// Each size takes two places: the mean square of the bias, and of the log gain.
     JumpSize = 8,
     FreshSize = 10,
-    CreepRate = 12,
+    RampSlope = 12,
 }
 
-const HABITS: usize = 14;
+const RATES: usize = 14;
 
 /// Each habit before anything was seen, and how many observations that guess is worth.
-const IMAGINED: [(f64, f64); HABITS] = [
+const PSEUDO_COUNTS: [(f64, f64); RATES] = [
     (0.03, 60.0),
     (0.03, 60.0),
     (0.08, 25.0),
@@ -50,7 +50,7 @@ const IMAGINED: [(f64, f64); HABITS] = [
 
 /// Imagined counts of moves from one regime (row) to the next (column), and of first episodes.
 /// Health is sticky, so that leaving it takes evidence.
-const IMAGINED_MOVES: [ByRegime; 5] = [
+const PSEUDO_MOVES: [ByRegime; 5] = [
     [20.0, 0.0, 0.01, 0.01],
     [0.05, 3.0, 0.05, 0.4],
     [0.05, 0.05, 6.0, 0.1],
@@ -71,15 +71,15 @@ const ALIKE: f64 = 5.0;
 const EVEN_JUMPS: f64 = 2.0;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Habits {
+pub struct TransitionStats {
     /// From each regime, and then from nothing.
     moves: [ByRegime; 5],
-    ratios: [[f64; 2]; HABITS],
-    channels: Vec<ChannelHabits>,
+    ratios: [[f64; 2]; RATES],
+    channels: Vec<ChannelStats>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-struct ChannelHabits {
+struct ChannelStats {
     jumps: f64,
     /// Over devices that arrived with this channel alone or among few off: their number, and the
     /// sums of the bias, its square, the log gain and its square.
@@ -94,9 +94,9 @@ pub struct Arrival {
     pub deviation: Drift,
 }
 
-impl Habits {
+impl TransitionStats {
     pub fn none(channels: usize) -> Self {
-        Self { moves: [[0.0; 4]; 5], ratios: [[0.0; 2]; HABITS], channels: vec![ChannelHabits::default(); channels] }
+        Self { moves: [[0.0; 4]; 5], ratios: [[0.0; 2]; RATES], channels: vec![ChannelStats::default(); channels] }
     }
 
     /// Every sum, in the order in which models store them.
@@ -105,15 +105,15 @@ impl Habits {
         self.moves.as_flattened_mut().iter_mut().chain(self.ratios.as_flattened_mut()).chain(by_channel)
     }
 
-    pub fn count(&mut self, habit: Habit, sum: f64, weight: f64) {
-        let ratio = &mut self.ratios[habit as usize];
+    pub fn count(&mut self, rate: Rate, sum: f64, weight: f64) {
+        let ratio = &mut self.ratios[rate as usize];
         *ratio = [ratio[0] + sum, ratio[1] + weight];
     }
 
     /// One wild size counts as fourfold.
-    pub fn count_size(&mut self, size: Habit, squares: Drift, weight: f64) {
+    pub fn count_size(&mut self, size: Rate, squares: Drift, weight: f64) {
         for (at, square) in [(size as usize, squares.bias), (size as usize + 1, squares.log_gain)] {
-            self.ratios[at][0] += weight * square.min(16.0 * IMAGINED[at].0);
+            self.ratios[at][0] += weight * square.min(16.0 * PSEUDO_COUNTS[at].0);
             self.ratios[at][1] += weight;
         }
     }
@@ -123,12 +123,12 @@ impl Habits {
     }
 
     pub fn count_jump(&mut self, channel: usize, weight: f64) {
-        self.count(Habit::Jump, weight, 0.0);
+        self.count(Rate::Jump, weight, 0.0);
         self.channels[channel].jumps += weight;
     }
 
     pub fn forget(&mut self, channel: usize) {
-        self.channels[channel] = ChannelHabits::default();
+        self.channels[channel] = ChannelStats::default();
     }
 
     pub fn count_arrival(&mut self, channel: usize, Drift { bias, log_gain }: Drift, weight: f64) {
@@ -139,7 +139,7 @@ impl Habits {
     /// The channels that new devices have had off more often than not by chance, commonest first.
     pub fn arrivals(&self) -> Vec<Arrival> {
         let devices = self.moves[4][Regime::Sparse as usize] + 1.0;
-        let arrival = |(channel, own): (usize, &ChannelHabits)| {
+        let arrival = |(channel, own): (usize, &ChannelStats)| {
             let [count, bias, bias_square, gain, gain_square] = own.arrivals;
             let deviation = |sum: f64, square: f64, usual: f64| {
                 (((square - sum * sum / count).max(0.0) + 0.25 * usual * usual) / count).sqrt()
@@ -164,38 +164,38 @@ impl Habits {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Expected {
     moves: [ByRegime; 5],
-    habits: [f64; HABITS],
+    transitions: [f64; RATES],
     /// Each channel's share of the jumps.
     pub jump_shares: Vec<f64>,
 }
 
 impl Expected {
-    pub fn new(fleet: &Habits, own: &Habits) -> Self {
+    pub fn new(fleet: &TransitionStats, own: &TransitionStats) -> Self {
         let trust = |imagined: f64, seen: f64| (FLEET_WORTH * imagined / seen).min(1.0);
         let moves = std::array::from_fn(|from| {
-            let (imagined, seen) = (IMAGINED_MOVES[from], fleet.moves[from]);
+            let (imagined, seen) = (PSEUDO_MOVES[from], fleet.moves[from]);
             let worth: f64 = imagined.iter().sum();
             let trust = trust(worth, seen.iter().sum::<f64>().max(1e-9));
             let counts: ByRegime = std::array::from_fn(|to| imagined[to] + trust * seen[to] + own.moves[from][to]);
             let total: f64 = counts.iter().sum();
             std::array::from_fn(|to| (counts[to] / total).max(SAFETY * imagined[to] / worth))
         });
-        let mut habits: [f64; HABITS] = std::array::from_fn(|habit| {
-            let ((guess, worth), seen, own) = (IMAGINED[habit], fleet.ratios[habit], own.ratios[habit]);
+        let mut transitions: [f64; RATES] = std::array::from_fn(|rate| {
+            let ((guess, worth), seen, own) = (PSEUDO_COUNTS[rate], fleet.ratios[rate], own.ratios[rate]);
             let trust = trust(worth, seen[1].max(1e-9));
             let value = (guess * worth + trust * seen[0] + own[0]) / (worth + trust * seen[1] + own[1]);
-            let is_chance = habit < Habit::JumpSize as usize;
+            let is_chance = rate < Rate::JumpSize as usize;
             value.max(SAFETY * guess).min(if is_chance { 0.98 } else { f64::MAX })
         });
         // Devices differ: one that has stayed healthy among faulty ones is less suspect than they are.
-        let [faulty, episodes] = own.ratios[Habit::Faulty as usize];
-        let share = &mut habits[Habit::Faulty as usize];
+        let [faulty, episodes] = own.ratios[Rate::Faulty as usize];
+        let share = &mut transitions[Rate::Faulty as usize];
         *share *= ((faulty + ALIKE) / (episodes * *share + ALIKE)).min(1.0);
-        let jumps = |(fleet, own): (&ChannelHabits, &ChannelHabits)| EVEN_JUMPS + fleet.jumps + own.jumps;
+        let jumps = |(fleet, own): (&ChannelStats, &ChannelStats)| EVEN_JUMPS + fleet.jumps + own.jumps;
         let mut jump_shares: Vec<f64> = fleet.channels.iter().zip(&own.channels).map(jumps).collect();
         let (total, least) = (jump_shares.iter().sum::<f64>(), SAFETY / jump_shares.len() as f64);
         jump_shares.iter_mut().for_each(|share| *share = (*share / total).max(least));
-        Self { moves, habits, jump_shares }
+        Self { moves, transitions, jump_shares }
     }
 
     /// The chance of each regime after `from`, or in a device's first episode.
@@ -203,24 +203,24 @@ impl Expected {
         self.moves[from.map_or(4, |from| from as usize)]
     }
 
-    pub fn chance(&self, habit: Habit) -> f64 {
-        self.habits[habit as usize]
+    pub fn chance(&self, rate: Rate) -> f64 {
+        self.transitions[rate as usize]
     }
 
     /// The factor on the odds that a drift is a sensor's and not the process's. Where sensors are
     /// often clearly off, an unclear case is likelier to be one too.
     pub fn suspicion(&self) -> f64 {
-        SUSPICION.powf((2.0 * self.chance(Habit::Faulty)).min(1.0))
+        SUSPICION.powf((2.0 * self.chance(Rate::Faulty)).min(1.0))
     }
 
-    pub fn size(&self, size: Habit) -> Drift {
-        Drift { bias: self.habits[size as usize].sqrt(), log_gain: self.habits[size as usize + 1].sqrt() }
+    pub fn size(&self, size: Rate) -> Drift {
+        Drift { bias: self.transitions[size as usize].sqrt(), log_gain: self.transitions[size as usize + 1].sqrt() }
     }
 
     /// Makes a jump likelier as far as drift goes by the clock and `gap` is longer than usual.
     pub fn allow_for(&mut self, gap: f64) {
-        let exposure = 1.0 + self.chance(Habit::ByClock) * (gap - 1.0);
-        let jump = &mut self.habits[Habit::Jump as usize];
+        let exposure = 1.0 + self.chance(Rate::ByClock) * (gap - 1.0);
+        let jump = &mut self.transitions[Rate::Jump as usize];
         *jump = (1.0 - (1.0 - *jump).powf(exposure)).min(jump.max(0.3));
     }
 }
@@ -232,11 +232,12 @@ mod tests {
     /// Models store these sums by position, so another layout needs a new format version.
     #[test]
     fn the_stored_layout_is_that_of_format_one() {
-        let mut habits = Habits::none(2);
-        habits.count(Habit::Oddity, 1.0, 0.0);
-        habits.count(Habit::CreepRate, 0.0, 2.0);
-        habits.count_jump(1, 3.0);
-        let stored: Vec<(usize, f64)> = habits.sums().map(|sum| *sum).enumerate().filter(|one| one.1 != 0.0).collect();
-        assert_eq!((habits.sums().count(), stored), (60, vec![(20, 3.0), (34, 1.0), (45, 2.0), (54, 3.0)]));
+        let mut transitions = TransitionStats::none(2);
+        transitions.count(Rate::Transient, 1.0, 0.0);
+        transitions.count(Rate::RampSlope, 0.0, 2.0);
+        transitions.count_jump(1, 3.0);
+        let stored: Vec<(usize, f64)> =
+            transitions.sums().map(|sum| *sum).enumerate().filter(|one| one.1 != 0.0).collect();
+        assert_eq!((transitions.sums().count(), stored), (60, vec![(20, 3.0), (34, 1.0), (45, 2.0), (54, 3.0)]));
     }
 }

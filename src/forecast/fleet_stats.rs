@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Cohort;
 use super::conformal::{Adaptation, radius};
-use super::habits::Habits;
 use super::lesson::{ONE, Slot, Sums, add_times};
 use super::moments::Moments;
 use super::prior::{GroupPrior, Prior};
 use super::settings::FleetSettings;
+use super::transitions::TransitionStats;
 use crate::numeric::add_scaled;
 
 /// The rest of the fleet counts as this many episodes of a new cohort, and as half that once the
@@ -29,7 +29,7 @@ pub struct Learned {
 
 /// A checkpoint holds the sums; the rest follows from the model and the settings.
 #[derive(Serialize, Deserialize)]
-pub struct Knowledge {
+pub struct FleetStats {
     #[serde(skip)]
     settings: FleetSettings,
     /// The channels in each group, and in all.
@@ -57,7 +57,7 @@ fn add(to: &mut Sums<f64>, scale: f64, sums: &Sums<f64>) {
     }
 }
 
-impl Knowledge {
+impl FleetStats {
     pub fn new(settings: &FleetSettings, groups: Vec<usize>, channels: usize, learned: &Learned) -> Self {
         let usable = |(slot, _): &(&Slot, _)| learned.order == settings.order || !matches!(slot, Slot::Moments(_));
         let (mut inherited, mut inherited_pool) = (BTreeMap::new(), Sums::new());
@@ -105,11 +105,11 @@ impl Knowledge {
         }
         let sums = self.pooled(cohort, |_| true);
         let group = |(group, &channels): (u32, &usize)| {
-            let (mut habits, of) =
-                (Habits::none(channels), |slot: Slot| sums.get(&slot).map_or(&[][..], Vec::as_slice));
-            habits.sums().zip(of(Slot::Habits(group))).for_each(|(sum, value)| *sum = *value);
+            let (mut transitions, of) =
+                (TransitionStats::none(channels), |slot: Slot| sums.get(&slot).map_or(&[][..], Vec::as_slice));
+            transitions.sums().zip(of(Slot::TransitionStats(group))).for_each(|(sum, value)| *sum = *value);
             let size = Moments::size(channels, self.settings.order);
-            GroupPrior::new(habits, Moments::unpack(of(Slot::Moments(group)), size), channels)
+            GroupPrior::new(transitions, Moments::unpack(of(Slot::Moments(group)), size), channels)
         };
         let mut radii = self.radii(&sums);
         let adaptations = self.adaptations.get(cohort).into_iter().flatten().filter(|_| self.settings.adaptive);

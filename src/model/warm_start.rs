@@ -5,27 +5,27 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::calibration::Drift;
-use crate::forecast::knowledge::Learned;
+use crate::forecast::fleet_stats::Learned;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Experience {
+pub struct WarmStart {
     pub fleet: Learned,
-    pub devices: BTreeMap<String, Standing>,
+    pub devices: BTreeMap<String, DeviceSummary>,
 }
 
 /// How a device stood after its last row. It holds conclusions, and none of the estimator's own
 /// state, so that it stays readable when the estimator changes.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Standing {
+pub struct DeviceSummary {
     pub seconds: f64,
     /// For each channel, a digest of the anchors that had been used; zero for none.
     pub anchors: Vec<u64>,
     /// Healthy channels of a unit like the reference's are left out.
-    pub channels: Vec<StandingChannel>,
+    pub channels: Vec<ChannelSummary>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct StandingChannel {
+pub struct ChannelSummary {
     pub channel: usize,
     /// The mean and the standard deviation, unless the sensor is healthy.
     pub drift: Option<(Drift, Drift)>,

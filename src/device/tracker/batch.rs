@@ -1,30 +1,30 @@
-//! The tracker's part in [taking a run of ordinary rows](crate::device::gliding).
+//! The tracker's part in [taking a run of ordinary rows](crate::device::batch).
 
 use super::{MOST_JUMPS, Tracker};
-use crate::belief::Belief;
 use crate::device::{Setup, steps};
+use crate::observation::ObservationModel;
 
 impl Tracker {
     #[inline(always)]
-    pub fn may_glide(&self) -> bool {
+    pub fn may_batch(&self) -> bool {
         self.screen.settled
             && self.summary.has_every_column()
             && self.crossing.is_none()
             && self.unmixer.is_none()
-            && self.scouting.is_none()
-            && self.follower.recorder.is_none()
-            && self.follower.lessons.is_empty()
+            && self.smc.is_none()
+            && self.journaled.recorder.is_none()
+            && self.journaled.lessons.is_empty()
     }
 
     /// Takes the leading rows for which [`Tracker::observe`] would only add to its sums, and returns how many.
     #[inline(always)]
-    pub fn glide(&mut self, setup: &Setup, rows: &[f64], room: &mut Vec<f64>) -> usize {
-        let (belief, width) = (setup.belief(), self.screen.value.len());
-        let Some(due) = self.next_stage(belief) else { return 0 };
+    pub fn push_batch(&mut self, setup: &Setup, rows: &[f64], room: &mut Vec<f64>) -> usize {
+        let (observation, width) = (setup.observation(), self.screen.value.len());
+        let Some(due) = self.next_stage(observation) else { return 0 };
         let rows = &rows[..rows.len().min(width * (due - self.summary.length - 1.0) as usize)];
         room.resize(room.len().max(rows.len()), 0.0);
-        let good = self.screen.preview(&belief.norms, rows, room);
-        let calm = self.add_while_calm(belief, &room[..good * width]);
+        let good = self.screen.preview(&observation.norms, rows, room);
+        let calm = self.add_while_calm(observation, &room[..good * width]);
         self.screen.take_good(&room[..calm * width]);
         self.summary.add_rows(&room[..calm * width], &self.screen.stepped, 1.0);
         (0..calm).for_each(|_| self.since_prediction += 1.0);
@@ -33,14 +33,14 @@ impl Tracker {
 
     /// Adds rows to the blocks, up to the first that may show a jump.
     #[inline(always)]
-    fn add_while_calm(&mut self, belief: &Belief, scaled: &[f64]) -> usize {
+    fn add_while_calm(&mut self, observation: &ObservationModel, scaled: &[f64]) -> usize {
         if scaled.is_empty() {
             return 0;
         }
         let (rows, before) = (scaled.chunks_exact(self.screen.value.len()), self.blocks.clone());
         for (calm, row) in rows.clone().enumerate() {
             for size in 0..self.blocks.add_good(row) {
-                if self.jumps < MOST_JUMPS && !steps::is_calm(&self.blocks, belief, size, &self.screen) {
+                if self.jumps < MOST_JUMPS && !steps::is_calm(&self.blocks, observation, size, &self.screen) {
                     self.blocks = before;
                     rows.take(calm).for_each(|row| _ = self.blocks.add_good(row));
                     return calm;

@@ -1,27 +1,27 @@
-//! Proposes the single-channel faults that would explain what a story leaves unexplained. There
+//! Proposes the single-channel faults that would explain what a hypothesis leaves unexplained. There
 //! are too many to carry them all, so each is first scored by a two-parameter regression.
 
 use serde::{Deserialize, Serialize};
 
+use super::hypothesis::{BIAS, Fault, Hypothesis, NORMAL_BIAS, Transition};
 use super::measurement::Measurement;
-use super::sequels::begin_creeping;
-use super::sounding::Sounding;
-use super::story::{BIAS, Fault, NORMAL_BIAS, Story, Turn};
-use super::update::{Fit, Rivals, Update};
-use crate::belief::Group;
-use crate::belief::relation::Relation;
+use super::network::NetworkLikelihood;
+use super::predict::begin_creeping;
+use super::update::{Candidates, Fit, Update};
 use crate::calibration::{Drift, JUMP_SIZE};
-use crate::forecast::habits::{Expected, Habit};
+use crate::forecast::transitions::{Expected, Rate};
 use crate::numeric::dot;
+use crate::observation::Group;
+use crate::observation::relation::ResidualModel;
 
 /// Sizes have a power-law tail: each class is this much larger than the last, and this much rarer.
 const LARGER: f64 = 4.0;
 const RARER: f64 = 8.0;
 /// The largest standard deviation of a new log gain; beyond it, linearising fails.
 const WIDEST_LOG_GAIN: f64 = 1.0;
-/// At most this many channels are tried per story.
+/// At most this many channels are tried per hypothesis.
 const CANDIDATES: usize = 2;
-/// A rival whose rough log evidence is this far below the best one's is not tried.
+/// A candidate whose rough log evidence is this far below the best one's is not tried.
 const OUTDONE: f64 = 3.0;
 /// The chance that some channel is off in a device's first episode.
 const FIRST_JUMP_CHANCE: f64 = 0.1;
@@ -48,56 +48,56 @@ pub struct Odds<'a> {
     pub anchored: &'a [bool],
 }
 
-/// A rough fit of one channel's jump under one rival.
+/// A rough fit of one channel's jump under one candidate.
 #[derive(Clone, Copy)]
 struct Rough {
-    rival: usize,
+    candidate: usize,
     log_evidence: f64,
     size: Drift,
     error: Drift,
 }
 
-/// Every channel's rough fit under every rival that a story was weighed with.
+/// Every channel's rough fit under every candidate that a hypothesis was weighed with.
 pub struct Screened {
     /// Channel by channel.
     fits: Vec<Rough>,
-    rivals: usize,
-    /// Which of a channel's fits is under the story's own best rival.
+    candidates: usize,
+    /// Which of a channel's fits is under the hypothesis's own best candidate.
     best: usize,
 }
 
 impl Screened {
     pub fn new(update: &Update, seen: &Measurement<'_>) -> Self {
-        Self::by(update, seen, |rival, channel, by_bias, by_gain| {
-            let relation = seen.relation(&seen.rivals[rival]);
+        Self::by(update, seen, |candidate, channel, by_bias, by_gain| {
+            let relation = seen.relation(&seen.candidates[candidate]);
             seen.by_bias(relation, channel, &seen.raw[channel], by_bias);
             seen.by_log_gain(relation, channel, &seen.raw[channel], by_gain);
             relation
         })
     }
 
-    /// `update` is by the sounding.
-    pub fn sounded(update: &Update, seen: &Measurement<'_>, sounding: &Sounding) -> Self {
-        Self::by(update, seen, |rival, channel, by_bias, by_gain| {
-            let bump = &sounding.bumps[rival];
-            by_bias.copy_from_slice(bump.columns(channel, 1));
-            by_gain.copy_from_slice(bump.columns(seen.group.layout.channels + channel, 1));
-            bump
+    /// `update` is by the network likelihood.
+    pub fn by_network(update: &Update, seen: &Measurement<'_>, network: &NetworkLikelihood) -> Self {
+        Self::by(update, seen, |candidate, channel, by_bias, by_gain| {
+            let component = &network.components[candidate];
+            by_bias.copy_from_slice(component.columns(channel, 1));
+            by_gain.copy_from_slice(component.columns(seen.group.layout.channels + channel, 1));
+            component
         })
     }
 
-    /// `slopes` adds how a rival's residual varies with a channel's bias and log gain, and returns the rival.
+    /// `slopes` adds how a candidate's residual varies with a channel's bias and log gain, and returns the candidate.
     fn by<'a>(
         update: &Update,
         seen: &Measurement<'_>,
-        slopes: impl Fn(usize, usize, &mut [f64], &mut [f64]) -> &'a Relation,
+        slopes: impl Fn(usize, usize, &mut [f64], &mut [f64]) -> &'a ResidualModel,
     ) -> Self {
         let channels = seen.group.layout.channels;
         let (mut room, mut fits) = (vec![0.0; 4 * channels], Vec::with_capacity(channels * update.fits.len()));
         for (channel, fit) in (0..channels).flat_map(|channel| update.fits.iter().map(move |fit| (channel, fit))) {
             room.fill(0.0);
             let (by_bias, by_gain) = room.split_at_mut(2 * channels);
-            let relation = slopes(fit.rival, channel, by_bias, by_gain);
+            let relation = slopes(fit.candidate, channel, by_bias, by_gain);
             if !seen.group.free_gain[channel] {
                 by_gain.fill(0.0);
             }
@@ -105,18 +105,18 @@ impl Screened {
         }
         Self {
             fits,
-            rivals: update.fits.len(),
-            best: update.fits.iter().position(|fit| fit.rival == update.best().rival).unwrap_or(0),
+            candidates: update.fits.len(),
+            best: update.fits.iter().position(|fit| fit.candidate == update.best().candidate).unwrap_or(0),
         }
     }
 
     fn likeliest(&self, channel: usize) -> Rough {
-        let fits = &self.fits[channel * self.rivals..][..self.rivals];
+        let fits = &self.fits[channel * self.candidates..][..self.candidates];
         fits.iter().fold(fits[0], |best, &fit| if fit.log_evidence > best.log_evidence { fit } else { best })
     }
 
     fn by_channel(&self) -> impl Iterator<Item = (usize, &[Rough])> {
-        self.fits.chunks_exact(self.rivals).enumerate()
+        self.fits.chunks_exact(self.candidates).enumerate()
     }
 }
 
@@ -127,7 +127,7 @@ pub struct Ceilings(Vec<Drift>);
 
 impl Ceilings {
     pub fn lower(&mut self, screened: &Screened) {
-        self.0.resize(screened.fits.len() / screened.rivals, Drift { bias: f64::MAX, log_gain: f64::MAX });
+        self.0.resize(screened.fits.len() / screened.candidates, Drift { bias: f64::MAX, log_gain: f64::MAX });
         for (ceiling, (_, fits)) in self.0.iter_mut().zip(screened.by_channel()) {
             let Rough { size, error, .. } = fits[screened.best];
             // Such an error is mostly the prior's: the stage did not see this channel.
@@ -152,23 +152,23 @@ impl Ceilings {
 }
 
 /// Jumps that might reach a log weight of `worthwhile`, and the oddities that would look the same;
-/// each with the rivals that suit it.
+/// each with the candidates that suit it.
 pub fn jumps(
-    parent: &Story,
+    parent: &Hypothesis,
     screened: &Screened,
     seen: &Measurement<'_>,
     is_late: impl Fn(usize) -> bool,
     odds: Odds<'_>,
     worthwhile: f64,
-) -> Vec<(Story, Rivals)> {
+) -> Vec<(Hypothesis, Candidates)> {
     let channels = parent.channels() as f64;
-    let some_jump = if odds.first { FIRST_JUMP_CHANCE } else { odds.expected.chance(Habit::Jump) };
-    let (jump_chance, oddity_chance) = (
+    let some_jump = if odds.first { FIRST_JUMP_CHANCE } else { odds.expected.chance(Rate::Jump) };
+    let (jump_chance, transient_chance) = (
         |channel: usize| some_jump * odds.expected.jump_shares[channel],
-        odds.expected.chance(Habit::Oddity) / channels,
+        odds.expected.chance(Rate::Transient) / channels,
     );
     // A fleet of small jumps still has ordinary ones.
-    let usual = odds.expected.size(Habit::JumpSize).zip(JUMP_SIZE * 0.5, f64::max);
+    let usual = odds.expected.size(Rate::JumpSize).zip(JUMP_SIZE * 0.5, f64::max);
     let is_open = |channel: usize| odds.anchored[channel] || parent.fault(channel).is_none_or(Fault::is_drift);
     let open = screened.by_channel().filter(|(channel, _)| is_open(*channel));
     let needed = |channel: usize| worthwhile - (parent.weight * jump_chance(channel)).ln();
@@ -184,21 +184,22 @@ pub fn jumps(
         .filter(|(.., best)| best.log_evidence > candidates[0].2.log_evidence - 2.0 * OUTDONE)
     {
         let mut add = |fault: Fault, chance: f64, size: Drift| {
-            let mut story = Story { weight: parent.weight * chance, ..parent.clone() };
+            let mut hypothesis = Hypothesis { weight: parent.weight * chance, ..parent.clone() };
             if fault.is_drift() && odds.anchored[channel] {
                 // The sensor is known not to have moved, so it is the unit that differs.
-                story.loosen(seen.group, channel, NORMAL_BIAS, size);
+                hypothesis.add_process_noise(seen.group, channel, NORMAL_BIAS, size);
             } else {
-                story.set_fault(channel, fault);
-                story.loosen(seen.group, channel, BIAS, size);
-                story.turn = if fault.is_drift() { Turn::Jump(channel) } else { story.turn };
+                hypothesis.set_fault(channel, fault);
+                hypothesis.add_process_noise(seen.group, channel, BIAS, size);
+                hypothesis.transition =
+                    if fault.is_drift() { Transition::Jump(channel) } else { hypothesis.transition };
             }
             born.push((
-                story,
-                Rivals::Only(
+                hypothesis,
+                Candidates::Only(
                     fits.iter()
                         .filter(|fit| fit.log_evidence > best.log_evidence - OUTDONE)
-                        .map(|fit| fit.rival)
+                        .map(|fit| fit.candidate)
                         .collect(),
                 ),
             ));
@@ -211,17 +212,21 @@ pub fn jumps(
             jump,
         );
         if parent.fault(channel).is_none() {
-            let (oddity, class) = widened(seen.stage.oddity[channel], best.size);
+            let (transient, class) = widened(seen.stage.transient[channel], best.size);
             // Sensors do fail grossly, but a process seldom goes far beyond its own record.
             let odd_rarity = RARER.powf(class * class);
-            add(Fault::Oddity, (oddity_chance / odd_rarity).max(if late { jump_chance / rarity } else { 0.0 }), oddity);
+            add(
+                Fault::Transient,
+                (transient_chance / odd_rarity).max(if late { jump_chance / rarity } else { 0.0 }),
+                transient,
+            );
         }
     }
     born
 }
 
 /// A creep never surprises, so it is begun for the channels that lean furthest in this episode.
-pub fn creeps(parent: &Story, screened: &Screened, group: &Group, odds: Odds<'_>) -> Vec<Story> {
+pub fn creeps(parent: &Hypothesis, screened: &Screened, group: &Group, odds: Odds<'_>) -> Vec<Hypothesis> {
     let lean = |Rough { size, error, .. }: Rough| (size.bias / error.bias).hypot(size.log_gain / error.log_gain);
     let open =
         screened.by_channel().filter(|(channel, _)| parent.fault(*channel).is_none_or(|fault| fault == Fault::Jumped));
@@ -236,15 +241,21 @@ pub fn creeps(parent: &Story, screened: &Screened, group: &Group, odds: Odds<'_>
         let chance = if parent.fault(channel).is_some() {
             CREEP_AFTER_JUMP
         } else {
-            odds.expected.chance(Habit::Creep) / parent.channels() as f64
+            odds.expected.chance(Rate::Creep) / parent.channels() as f64
         };
         // A fast creep is much like a change of the process, so it takes a fleet that has had faults.
         let fast = (1.0 - odds.expected.suspicion().recip()) / LARGER;
         for (faster, share) in
             [(1.0, 1.0)].into_iter().chain((lean > FAST_LEAN && fast > 0.0).then_some((LARGER, fast)))
         {
-            let story = Story { weight: parent.weight * chance * share, ..parent.clone() };
-            born.push(begin_creeping(story, group, channel, odds.expected.size(Habit::CreepRate) * faster, odds.first));
+            let hypothesis = Hypothesis { weight: parent.weight * chance * share, ..parent.clone() };
+            born.push(begin_creeping(
+                hypothesis,
+                group,
+                channel,
+                odds.expected.size(Rate::RampSlope) * faster,
+                odds.first,
+            ));
         }
     }
     born
@@ -260,29 +271,29 @@ fn widened(usual: Drift, found: Drift) -> (Drift, f64) {
     (Drift { bias: usual.bias * LARGER.powf(class), log_gain }, class)
 }
 
-/// Regresses a fit's leftover on a channel's two slopes. `level` is the channel's.
+/// Regresses a fit's residual on a channel's two slopes. `level` is the channel's.
 #[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
-fn screen(fit: &Fit, relation: &Relation, by_bias: &[f64], by_gain: &[f64], level: f64) -> Rough {
-    let leftover = fit.leftover.as_slice();
+fn screen(fit: &Fit, relation: &ResidualModel, by_bias: &[f64], by_gain: &[f64], level: f64) -> Rough {
+    let residual = fit.residual.as_slice();
     let ridge = Drift {
         bias: (LARGER * JUMP_SIZE.bias + level.abs()).powi(-2),
         log_gain: (LARGER * JUMP_SIZE.log_gain).powi(-2),
     };
     let (bias, gain, both) =
         (dot(by_bias, by_bias) + ridge.bias, dot(by_gain, by_gain) + ridge.log_gain, dot(by_bias, by_gain));
-    let (pull_bias, pull_gain) = (-dot(by_bias, leftover), -dot(by_gain, leftover));
+    let (pull_bias, pull_gain) = (-dot(by_bias, residual), -dot(by_gain, residual));
     let volume = (bias * gain - both * both).max(ridge.bias * ridge.log_gain);
     let size = Drift {
         bias: (gain * pull_bias - both * pull_gain) / volume,
         log_gain: (bias * pull_gain - both * pull_bias) / volume,
     };
     let (before, count) =
-        (relation.degrees_of_freedom + dot(leftover, leftover), relation.degrees_of_freedom + leftover.len() as f64);
+        (relation.degrees_of_freedom + dot(residual, residual), relation.degrees_of_freedom + residual.len() as f64);
     let after = (before - size.bias * pull_bias - size.log_gain * pull_gain).max(relation.degrees_of_freedom);
     // The fit gained, less the price of two more parameters.
     let gained = 0.5 * count * (before / after).ln()
         - 0.5 * (volume * (JUMP_SIZE.bias * JUMP_SIZE.log_gain).powi(2)).max(1.0).ln();
     let noise = (after / (count - 2.0)).max(1.0);
     let error = Drift { bias: (noise * gain / volume).sqrt(), log_gain: (noise * bias / volume).sqrt() };
-    Rough { rival: fit.rival, log_evidence: fit.log_evidence + gained, size, error }
+    Rough { candidate: fit.candidate, log_evidence: fit.log_evidence + gained, size, error }
 }
