@@ -16,6 +16,7 @@ mod hindsight;
 mod journal;
 mod journaled;
 mod lateness;
+mod liveness;
 mod report;
 pub mod settings;
 mod setup;
@@ -50,6 +51,7 @@ use crate::observation::breaks::Kind;
 use crate::observation::norms::{Metronome, Tick};
 use anchors::Anchors;
 use applied::Applied;
+use liveness::Liveness;
 use report::Circumstances;
 use settings::{Apply, Policy};
 use tracker::Tracker;
@@ -99,6 +101,7 @@ pub struct Device {
     rows: u64,
     last_seconds: Option<f64>,
     learning: bool,
+    liveness: Liveness,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -130,6 +133,7 @@ impl Device {
             rows: 0,
             last_seconds: None,
             learning: true,
+            liveness: Liveness::default(),
         }
     }
 
@@ -225,7 +229,7 @@ impl Device {
             if self.tracker.observe(setup, row, tick.unwrap_or(Tick::REGULAR)) {
                 self.refreshed(setup, events);
             }
-            self.watch.after_row(setup, &self.tracker, self.rows, events);
+            self.liveness.after_row(setup, &self.tracker, self.rows, events);
         }
         self.bound(setup, observed, events);
         if let Some(episode) = &mut self.episode {

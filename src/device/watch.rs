@@ -10,8 +10,6 @@ use crate::text::short;
 
 /// A drift alarm clears once the bias is likely back within this share of the tolerance.
 const WELL_WITHIN: f64 = 0.7;
-/// A sensor is stuck after twice the flatness that the reference allows, and this many rows.
-const LEAST_STUCK_ROWS: f64 = 20.0;
 /// A drift alarm is raised above this chance, and cleared below that one.
 const RAISED_AT: f64 = 0.7;
 const CLEARED_AT: f64 = 0.25;
@@ -23,9 +21,6 @@ pub struct Watch {
     drift: ByChannel<Incident>,
     /// For each channel, the first of the latest run of looks that found it past its tolerance.
     beyond_since: ByChannel<Option<u64>>,
-    /// For each column; an action's is never used.
-    stuck: ByChannel<Incident>,
-    pub any_stuck: bool,
     process: Incident,
     due: ByChannel<Incident>,
     /// For each channel, the first of the latest run of episodes in which it seemed due.
@@ -175,38 +170,6 @@ impl Watch {
             due_in,
             ..Alarm::new(AlarmKind::Due, Some(name), change, message)
         })
-    }
-
-    #[inline(always)]
-    pub fn after_row(&mut self, setup: &Setup, tracker: &Tracker, row: u64, events: &mut Vec<Event>) {
-        if self.any_stuck || !tracker.screen.settled {
-            self.look_for_stuck(setup, tracker, row, events);
-        }
-    }
-
-    fn look_for_stuck(&mut self, setup: &Setup, tracker: &Tracker, row: u64, events: &mut Vec<Event>) {
-        for column in setup.model.roles().sensors() {
-            let (repeats, limit) = (tracker.screen.flat[column], setup.observation().norms.flat_limit[column]);
-            let sign = match repeats {
-                _ if repeats >= (2.0 * limit).max(LEAST_STUCK_ROWS) => Sign::Trouble,
-                _ if repeats > limit => Sign::Unclear,
-                _ => Sign::Calm,
-            };
-            let change = self.stuck.change(column, |incident| incident.update(sign, row, LEAST_STUCK_ROWS as u64));
-            if let Some((raised, since_row)) = change {
-                let name = setup.model.name(column);
-                let message = if raised {
-                    format!(
-                        "{name} has given the same value {} times in a row, far more than in the reference. Check the sensor and its wiring.",
-                        repeats + 1.0
-                    )
-                } else {
-                    format!("{name} is moving again.")
-                };
-                events.push(Event::Alarm(Alarm::new(AlarmKind::Stuck, Some(name), (raised, since_row), message)));
-            }
-        }
-        self.any_stuck = self.stuck.iter().any(|(_, incident)| incident.is_open());
     }
 }
 
