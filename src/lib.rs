@@ -35,6 +35,7 @@
 mod calibration;
 mod compact;
 mod corrector;
+mod decision;
 mod device;
 mod error;
 mod estimate;
@@ -46,6 +47,7 @@ mod observation;
 mod sealed;
 mod settings_text;
 mod text;
+mod tuning;
 
 #[cfg(feature = "cli")]
 mod check;

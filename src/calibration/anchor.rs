@@ -29,6 +29,8 @@ pub enum Fact {
     Replaced,
     NotDrift,
     Withdrawn,
+    /// What was suspect is the sensor.
+    Confirmed,
 }
 
 impl Anchor {
@@ -59,6 +61,12 @@ impl Anchor {
     /// Someone looked, and every sensor, or the one named with [`Anchor::of`], is right.
     pub fn not_drift(time: f64) -> Self {
         Self::new(time, Fact::NotDrift)
+    }
+
+    /// Someone looked, and what is suspect of every sensor, or of the one named with [`Anchor::of`], is the
+    /// sensor's own. The estimate is then applied.
+    pub fn confirmed(time: f64) -> Self {
+        Self::new(time, Fact::Confirmed)
     }
 
     /// Forget the anchor with this id.
@@ -92,6 +100,7 @@ impl Anchor {
             Fact::Calibrated => (2, 0.0, 0.0),
             Fact::Replaced => (3, 0.0, 0.0),
             Fact::NotDrift | Fact::Withdrawn => (4, 0.0, 0.0),
+            Fact::Confirmed => (5, 0.0, 0.0),
         };
         let numbers = [self.seconds, first, second, self.uncertainty.unwrap_or(-1.0)];
         crate::numeric::stable_hash(numbers.map(f64::to_le_bytes).as_flattened(), kind)

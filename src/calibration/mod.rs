@@ -51,6 +51,29 @@ impl Drift {
         self.bias.hypot(self.log_gain)
     }
 
+    /// What a sensor with this drift reads when the true value is `truth`.
+    pub fn observed(self, truth: f64) -> f64 {
+        self.log_gain.exp() * truth + self.bias
+    }
+
+    /// The true value behind a reading.
+    pub fn undone(self, reading: f64) -> f64 {
+        (reading - self.bias) * (-self.log_gain).exp()
+    }
+
+    /// The drift that is left once `part` has been undone.
+    pub fn beyond(self, part: Self) -> Self {
+        Self { bias: part.undone(self.bias), log_gain: self.log_gain - part.log_gain }
+    }
+
+    /// How much of this estimate a `known` drift supports. It supports all of one that is within `tolerance`
+    /// of it, or that lies between it and no correction.
+    pub fn supported_by(self, known: Option<Self>, tolerance: f64) -> Self {
+        let Some(known) = known else { return Self::NONE };
+        let nearest = self.zip(known, |own, known| own.clamp(known.min(0.0), known.max(0.0)));
+        if (self - nearest).size() <= tolerance { self } else { known }
+    }
+
     pub fn in_units(self, mean: f64, sigma: f64) -> Calibration {
         if self == Self::NONE {
             return Calibration::EXACT;
@@ -96,6 +119,8 @@ pub enum Verdict {
     Unknown,
     /// The machine does something that the reference never did, so nothing is concluded.
     ProcessChange,
+    /// It departs from the other channels, and it may be the sensor or the machine. Its values pass through.
+    Suspect,
 }
 
 impl Verdict {
@@ -106,6 +131,7 @@ impl Verdict {
             Self::Drifted => "drifted",
             Self::Unknown => "unknown",
             Self::ProcessChange => "process_change",
+            Self::Suspect => "suspect",
         }
     }
 }

@@ -221,7 +221,7 @@ impl Corrector {
                 Event::Episode(report) => self.ended = Some(report.posteriors),
                 Event::Refused { why, .. } => self.refusals.push(refusal(why)),
                 Event::Applied { .. } => self.changes += 1,
-                Event::SufficientStats(_) => {}
+                Event::Lesson(_) => {}
             }
         }
     }

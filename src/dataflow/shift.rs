@@ -20,7 +20,7 @@ const BEYOND_CHANCE: f64 = 4.0;
 
 /// A channel and whether it reads high, or `None` for a changed process.
 type Trouble = Option<(String, bool)>;
-/// A device and a channel.
+/// A device and a channel. It has at most one of `drift` and `suspect` open at a time.
 type Sensor = (Option<String>, Option<String>);
 
 #[derive(Default, Serialize, Deserialize)]
@@ -45,7 +45,7 @@ struct Shift {
 }
 
 fn sensor(record: &AlarmRecord) -> Option<Sensor> {
-    matches!(record.alarm.kind, AlarmKind::Drift | AlarmKind::ProcessChange)
+    matches!(record.alarm.kind, AlarmKind::Drift | AlarmKind::Suspect | AlarmKind::ProcessChange)
         .then(|| (record.device.clone(), record.alarm.channel.clone()))
 }
 

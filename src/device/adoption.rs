@@ -3,6 +3,7 @@
 
 use super::applied::Applied;
 use super::journal::Journal;
+use super::judge::Judge;
 use super::tracker::Tracker;
 use super::{Device, Event, Reason, Setup};
 use crate::calibration::Drift;
@@ -32,6 +33,7 @@ impl Device {
         }
         self.applier.convert(convert);
         self.anchors.unsight();
+        self.judge = Judge::new(new);
         let earlier = std::mem::replace(&mut self.tracker, Tracker::new(new, stable_hash(name.as_bytes(), 0)));
         let journaled = &mut self.tracker.journaled;
         journaled.journal = earlier.journaled.journal.map(|_| Journal::new(&journaled.estimator, Vec::new()));

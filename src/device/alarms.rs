@@ -8,7 +8,7 @@ use crate::calibration::Interval;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum AlarmKind {
-    /// A channel's bias is past its tolerance.
+    /// A sensor is held to err by more than its tolerance.
     Drift,
     /// A sensor has repeated one value for far longer than it ever did in the reference.
     Stuck,
@@ -20,6 +20,8 @@ pub enum AlarmKind {
     ForecastMiss,
     /// Many devices have the same new trouble at once.
     FleetShift,
+    /// A channel departs from the others, and it may be the sensor or the machine. Its values pass through.
+    Suspect,
 }
 
 impl AlarmKind {
@@ -32,6 +34,7 @@ impl AlarmKind {
             Self::Due => "due",
             Self::ForecastMiss => "forecast_miss",
             Self::FleetShift => "fleet_shift",
+            Self::Suspect => "suspect",
         }
     }
 }

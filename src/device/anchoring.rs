@@ -3,6 +3,7 @@
 use super::anchors::{Notice, Placed};
 use super::journal::{EPISODES_KEPT, Journal};
 use super::{Device, Event, Reason, Setup};
+use crate::calibration::anchor::Fact;
 use crate::estimate::STALE_EPISODES;
 
 impl Device {
@@ -51,7 +52,7 @@ impl Device {
         self.anchors.add(notice);
         let due = self.anchors_due(setup, self.last_seconds.unwrap_or(f64::MIN), None, events);
         self.use_anchors(setup, due, events);
-        events.extend(self.tracker.journaled.lessons.drain(..).map(Event::SufficientStats));
+        events.extend(self.tracker.journaled.lessons.drain(..).map(Event::Lesson));
     }
 
     pub fn anchors_waiting(&self) -> usize {
@@ -90,6 +91,7 @@ impl Device {
         for placed in due {
             self.unmix_no_more_after(setup, &placed);
             match self.use_anchor(setup, &placed) {
+                Ok(()) if placed.notice.anchor.fact == Fact::Confirmed => channels.extend(placed.confirms(setup)),
                 Ok(()) if placed.anchor_observations.is_empty() => channels.extend(0..setup.places.len()),
                 Ok(()) => channels.extend(placed.anchor_observations.iter().map(|(channel, _)| *channel)),
                 Err(why) => events.push(Event::Refused { number: placed.notice.number, why }),
@@ -98,10 +100,11 @@ impl Device {
         self.tracker.journaled.revise(setup);
         self.tracker.reconsider(setup);
         self.anchor_is_news = true;
+        self.judge.review(setup, &mut self.tracker);
         if self.episode.is_some() {
             self.decide(setup, Reason::Anchor, events);
         }
-        self.watch.after_refresh(setup, &self.tracker, self.rows, &channels, events);
+        self.watch.after_refresh(setup, &self.tracker, &self.judge, self.rows, &channels, events);
     }
 
     fn use_anchor(&mut self, setup: &Setup, placed: &Placed) -> Result<(), String> {
@@ -137,6 +140,19 @@ impl Device {
             crossing.settled.extend(placed.anchor_observations.iter().map(|(channel, _)| *channel));
         }
         self.tracker.journaled.anchor(setup, placed, late);
+        self.confirm(setup, placed);
         Ok(())
+    }
+
+    /// A confirmation stands until an anchor takes its id, or says what the channel's calibration is.
+    fn confirm(&mut self, setup: &Setup, placed: &Placed) {
+        let id = &placed.notice.anchor.id;
+        let is_settled = |channel: usize| placed.anchor_observations.iter().any(|(other, _)| *other == channel);
+        self.judge.unconfirm(|channel, other| is_settled(channel) || id.is_some() && other == id.as_deref());
+        let now = self.tracker.journaled.now;
+        let age = now.moment.age + (placed.seconds - now.seconds) / setup.observation().spacing;
+        for channel in placed.confirms(setup) {
+            self.judge.confirm(channel, id.clone(), age);
+        }
     }
 }

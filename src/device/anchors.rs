@@ -44,6 +44,14 @@ pub fn settled<'a>(notices: impl IntoIterator<Item = &'a Notice>) -> Vec<&'a Not
 }
 
 impl Placed {
+    /// The estimated channels that it confirms to be off.
+    pub fn confirms(&self, setup: &Setup) -> Vec<usize> {
+        let anchor = &self.notice.anchor;
+        let is_named = |&channel: &usize| anchor.channel.as_ref().is_none_or(|name| name == setup.model.name(channel));
+        let channels = (0..setup.places.len()).filter(|&channel| setup.places[channel].is_some());
+        if anchor.fact == Fact::Confirmed { channels.filter(is_named).collect() } else { Vec::new() }
+    }
+
     pub fn resets(&self) -> bool {
         self.anchor_observations.iter().any(|(_, anchor_observation)| anchor_observation.resets())
     }
@@ -197,7 +205,7 @@ impl Anchors {
                 Fact::Calibrated | Fact::Replaced => {
                     AnchorObservation::Reset { replaced: anchor.fact == Fact::Replaced }
                 }
-                Fact::Withdrawn => continue,
+                Fact::Withdrawn | Fact::Confirmed => continue,
             };
             if let Some(why) = anchor_observation.flaw() {
                 return Err(format!("it would make `{}` {why}; check its units", setup.model.name(channel)));

@@ -1,21 +1,9 @@
-//! The decision of what to apply to one channel, given its posterior and the user's bounds.
+//! What is applied to one channel, given the drift that may be undone and the user's bounds.
 
 use serde::{Deserialize, Serialize};
 
 use super::settings::Policy;
 use crate::calibration::Drift;
-use crate::estimate::Marginal;
-
-/// A channel is called drifted above this chance.
-pub const LIKELY: f64 = 0.5;
-/// Healthy data comes first, so a correction only begins above this chance. It lasts while the
-/// drift is likely. Where sensors often fail, less will do, and the correction is scaled down to match.
-const CONVINCING: f64 = 0.8;
-/// Nor does it begin for a drift below this many sigmas, or a fifth of the tolerance if less.
-const WORTHWHILE: f64 = 0.1;
-
-/// A sensor with less gain than this is dead, and correcting it would pass off its noise as data.
-const WEAKEST_GAIN: f64 = 0.2;
 
 /// Why what is applied changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,18 +53,8 @@ impl Applied {
 
     /// What to apply next, and why. The bounds hold for every reading
     /// within `reach` of the mean; the bias has the first claim on them.
-    pub fn next(self, marginal: &Marginal, policy: &Policy, reach: f64, occasion: Reason) -> (Self, Reason) {
-        let (chance, mean) = (marginal.p_drift(), marginal.mean());
-        let convincing = CONVINCING / (CONVINCING + (1.0 - CONVINCING) * marginal.suspicion.sqrt());
-        let least = if marginal.vouched { 0.0 } else { WORTHWHILE.min(0.2 * policy.tolerance) };
-        let begins = chance > convincing && mean.size() > least;
-        let applies = policy.corrects
-            && mean.log_gain > chance * WEAKEST_GAIN.ln()
-            && if self == Self::default() { begins } else { chance > LIKELY.min(convincing) };
-        // Once a drift is as good as certain, the small chance of a repair no longer shrinks it.
-        let whole = 1.0 / chance.max(CONVINCING);
-        let drift = Drift { bias: whole * mean.bias, log_gain: whole * mean.log_gain };
-        let wanted = if applies { Self::undoing(drift) } else { Self::default() };
+    pub fn next(self, drift: Drift, policy: &Policy, reach: f64, occasion: Reason) -> (Self, Reason) {
+        let wanted = if policy.corrects && drift != Drift::NONE { Self::undoing(drift) } else { Self::default() };
         let shift = wanted.shift.clamp(-policy.max_correction, policy.max_correction);
         let range = reach + if policy.max_correction.is_finite() { policy.max_correction } else { shift.abs() };
         let spare = (policy.max_correction - shift.abs()) / range;
@@ -101,22 +79,5 @@ impl Applied {
         } else {
             self
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::device::settings::{ChannelSettings, CorrectionSettings};
-
-    #[test]
-    fn a_sensor_that_may_be_dead_is_not_corrected_in_part() {
-        let policy = Policy::new(&CorrectionSettings::default(), &ChannelSettings::default(), 1.0, true);
-        let is_corrected = |gain: f64| {
-            let mut marginal = Marginal { suspicion: 150.0, ..Marginal::ignorant() };
-            marginal.add(0.45, 1.0, Some((Drift { bias: 0.0, log_gain: gain.ln() }, Drift::NONE)), [0.0; 2], None);
-            Applied::default().next(&marginal, &policy, 4.0, Reason::Drift).0 != Applied::default()
-        };
-        assert_eq!([0.05, 0.5].map(is_corrected), [false, true]);
     }
 }

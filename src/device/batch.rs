@@ -25,8 +25,12 @@ impl Device {
             episode.metronome.is_on_pace(norms.pace, elapsed)
                 && !setup.cuts.is_some_and(|cuts| cuts.ends_episode(elapsed, rows))
         };
-        let on_pace = seconds.iter().zip(episode.rows..).take_while(is_on_pace).count();
+        // The row that fills a block is due for a review.
+        let scales = setup.model.baseline().scales;
+        let unreviewed = self.judge.moving.room(scales).saturating_sub(1);
+        let on_pace = seconds.iter().zip(episode.rows..).take(unreviewed).take_while(is_on_pace).count();
         let taken = self.tracker.push_batch(setup, &rows[..on_pace * norms.mean.len()], room);
+        self.judge.moving.add_good(scales, &room[..taken * norms.mean.len()]);
         episode.rows += taken as u64;
         for &seconds in &seconds[..taken] {
             self.move_to(setup, seconds);

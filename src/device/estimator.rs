@@ -15,8 +15,7 @@ use crate::observation::breaks::Step;
 use crate::observation::jumps::Jump;
 use crate::observation::summary::SummaryStats;
 
-/// The time between episodes is unusual beyond this factor, and counts as no more than that one.
-const UNUSUAL_GAP: f64 = 2.0;
+/// The time between episodes counts as no more than this many of the usual.
 const LONGEST_GAP: f64 = 64.0;
 /// The least share by which one gap moves the device's usual one.
 const GAP_RATE: f64 = 0.1;
@@ -176,9 +175,9 @@ impl Estimator {
         if self.round > 0 {
             let passed = (moment.age - self.began).max(1e-9).ln() - self.log_gap;
             // One long stop does not change what is usual, but the reference's pace is only a guess.
-            let limit = if self.round == 1 { f64::MAX } else { UNUSUAL_GAP.ln() };
+            let limit = if self.round == 1 { f64::MAX } else { setup.tuning().unusual_gap.ln() };
             self.log_gap += GAP_RATE.max(1.0 / self.round as f64) * passed.clamp(-limit, limit);
-            if passed.abs() > UNUSUAL_GAP.ln() && self.round > 1 {
+            if passed.abs() > setup.tuning().unusual_gap.ln() && self.round > 1 {
                 gap = passed.exp().clamp(LONGEST_GAP.recip(), LONGEST_GAP);
             }
             if setup.teaches {

@@ -15,6 +15,7 @@ mod estimator;
 mod hindsight;
 mod journal;
 mod journaled;
+mod judge;
 mod lateness;
 mod liveness;
 mod report;
@@ -26,6 +27,7 @@ mod unmixer;
 mod unmixing;
 mod warm;
 mod watch;
+mod wording;
 
 use std::sync::Arc;
 
@@ -51,6 +53,7 @@ use crate::observation::breaks::Kind;
 use crate::observation::norms::{Metronome, Tick};
 use anchors::Anchors;
 use applied::Applied;
+use judge::Judge;
 use liveness::Liveness;
 use report::Circumstances;
 use settings::{Apply, Policy};
@@ -71,7 +74,7 @@ pub enum Event {
     },
     Alarm(Alarm),
     Episode(Box<EpisodeReport>),
-    SufficientStats(SufficientStats),
+    Lesson(SufficientStats),
     /// The [notice](Notice) of this number cannot be used.
     Refused {
         number: usize,
@@ -89,6 +92,7 @@ impl Event {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Device {
     tracker: Tracker,
+    judge: Judge,
     watch: Watch,
     applier: Applier,
     anchors: Anchors,
@@ -123,6 +127,7 @@ impl Device {
         let observation = setup.observation();
         Self {
             tracker: Tracker::new(setup, stable_hash(name.as_bytes(), 0)),
+            judge: Judge::new(setup),
             watch: Watch::default(),
             applier: Applier::new(observation.channels),
             anchors: Anchors::default(),
@@ -149,7 +154,7 @@ impl Device {
 
     pub fn standing(&self, setup: &Setup) -> DeviceSummary {
         // One that is still waiting for its episode is newer than all that the tracker knows.
-        self.standing.clone().unwrap_or_else(|| warm::standing(setup, &self.tracker, &self.anchors))
+        self.standing.clone().unwrap_or_else(|| warm::standing(setup, &self.tracker, &self.judge, &self.anchors))
     }
 
     pub fn applier(&self) -> &Applier {
@@ -226,8 +231,13 @@ impl Device {
             self.remix(setup, events);
         }
         if learn {
-            if self.tracker.observe(setup, row, tick.unwrap_or(Tick::REGULAR)) {
+            let is_refreshed = self.tracker.observe(setup, row, tick.unwrap_or(Tick::REGULAR));
+            let scales = setup.model.baseline().scales;
+            self.judge.moving.add(scales, &observation.norms, &self.tracker.screen);
+            if is_refreshed {
                 self.refreshed(setup, events);
+            } else if self.judge.moving.room(scales) == 0 {
+                self.review_block(setup, events);
             }
             self.liveness.after_row(setup, &self.tracker, self.rows, events);
         }
@@ -254,7 +264,9 @@ impl Device {
     fn hand_on(&mut self, events: &mut Vec<Event>, earlier: usize, row: u64) {
         let journaled = &mut self.tracker.journaled;
         journaled.recorder.iter_mut().for_each(|recorder| recorder.keep(events.iter().skip(earlier), row));
-        events.extend(journaled.lessons.drain(..).map(Event::SufficientStats));
+        // A changed machine says nothing about how sensors drift, but a revision still holds.
+        let lessons = journaled.lessons.drain(..).filter(|lesson| lesson.revised || self.judge.moved.is_none());
+        events.extend(lessons.map(Event::Lesson));
     }
 
     /// Keeps the corrections within their bounds for this row.
@@ -295,6 +307,7 @@ impl Device {
         let (forecasts, heard) = ((0..observation.channels).map(forecast).collect(), vec![false; observation.channels]);
         self.use_anchors(setup, due, events);
         if self.learning || self.rows == 0 || self.anchor_is_news {
+            self.judge.review(setup, &mut self.tracker);
             self.decide(setup, if self.anchor_is_news { Reason::Anchor } else { Reason::Forecast }, events);
         }
         if !self.learning {
@@ -310,22 +323,38 @@ impl Device {
         if let Some(episode) = &mut self.episode {
             episode.heard.iter_mut().zip(&self.tracker.screen.stale).for_each(|(heard, stale)| *heard = *stale == 0.0);
         }
+        self.judge.review(setup, &mut self.tracker);
         self.decide(setup, Reason::Drift, events);
-        self.watch.after_refresh(setup, &self.tracker, self.rows, &[], events);
+        self.watch.after_refresh(setup, &self.tracker, &self.judge, self.rows, &[], events);
+    }
+
+    /// The estimate is as it was, but more rows may have shown whose doing it is.
+    fn review_block(&mut self, setup: &Setup, events: &mut Vec<Event>) {
+        let is_news = self.judge.review(setup, &mut self.tracker);
+        if is_news {
+            self.decide(setup, Reason::Drift, events);
+        }
+        if is_news || self.judge.has_suspects() {
+            self.watch.after_refresh(setup, &self.tracker, &self.judge, self.rows, &[], events);
+        }
     }
 
     /// Without an open episode, it decides for the one that is beginning.
     fn decide(&mut self, setup: &Setup, occasion: Reason, events: &mut Vec<Event>) {
         self.anchor_is_news = false;
         for (channel, policy) in setup.policies.iter().enumerate() {
-            let Some(marginal) = &self.tracker.marginals[channel] else { continue };
+            if self.tracker.marginals[channel].is_none() {
+                continue;
+            }
             if let Some(episode) = &self.episode {
                 // This row's step may have been taken already.
                 let is_changed = || events.iter().any(|event| event.applies(channel, self.rows));
                 let stepped = policy.max_step.is_finite() && (episode.rows == 0 || is_changed());
                 // One value alone may be a spike, so it does not start a correction of a healthy channel.
-                let hasty =
-                    occasion == Reason::Drift && self.tracker.screen.alone[channel] && !episode.suspected[channel];
+                let hasty = setup.tuning().hasty > 0.0
+                    && occasion == Reason::Drift
+                    && self.tracker.screen.alone[channel]
+                    && !episode.suspected[channel];
                 if policy.apply == Apply::EpisodeStart || stepped || hasty {
                     continue;
                 }
@@ -335,9 +364,9 @@ impl Device {
             let corrects =
                 policy.corrects && (mix.is_none() || policy.max_step.min(policy.max_correction).is_infinite());
             self.applier.mix(channel, mix.filter(|_| corrects));
-            let policy = &Policy { corrects: corrects && !self.tracker.is_broken(channel), ..*policy };
+            let policy = &Policy { corrects: corrects && !self.tracker.is_broken(setup, channel), ..*policy };
             let next = self.applier.decided[channel].next(
-                marginal,
+                self.judge.drift(channel),
                 policy,
                 setup.observation().norms.reach[channel],
                 occasion,
@@ -350,18 +379,19 @@ impl Device {
         let Some(&OpenEpisode { rows, off_pace, .. }) = self.episode.as_ref() else { return };
         let (earlier, last_row) = (events.len(), self.rows - 1);
         self.tracker.pause(setup);
-        self.watch.after_refresh(setup, &self.tracker, last_row, &[], events);
+        self.judge.review(setup, &mut self.tracker);
+        self.watch.after_refresh(setup, &self.tracker, &self.judge, last_row, &[], events);
         let journaled = &self.tracker.journaled;
         let spreads = journaled.estimator.spreads(setup, journaled.now.moment);
         let report = EpisodeReport {
             rows,
             off_pace,
             posteriors: self.posteriors(setup),
-            heard: (0..setup.places.len()).map(|channel| self.has_heard(channel)).collect(),
+            heard: (0..setup.places.len()).map(|channel| self.has_heard(setup, channel)).collect(),
             joints: setup
                 .covariance
                 .then(|| [&spreads, &journaled.estimator.forecast()].map(|of| report::joint(setup, of))),
-            process_changed: self.tracker.abstaining,
+            process_changed: self.is_changed(),
             misfit: self.tracker.misfit,
             novelty: self.tracker.strangeness.overall,
             fit: journaled.estimator.fit(&spreads),
@@ -379,18 +409,28 @@ impl Device {
             .map_or_else(|| std::borrow::Cow::Owned(Marginal::ignorant()), std::borrow::Cow::Borrowed)
     }
 
-    fn has_heard(&self, channel: usize) -> bool {
+    fn is_changed(&self) -> bool {
+        self.tracker.abstaining || self.judge.moved.is_some()
+    }
+
+    fn has_heard(&self, setup: &Setup, channel: usize) -> bool {
         let heard = self.learning && self.episode.as_ref().is_some_and(|episode| episode.heard[channel]);
         let heard = heard || self.episode.is_none() && self.anchor_is_news;
-        heard && !self.tracker.is_broken(channel) && self.tracker.marginals[channel].is_some()
+        heard && !self.tracker.is_broken(setup, channel) && self.tracker.marginals[channel].is_some()
     }
 
     pub fn posteriors(&self, setup: &Setup) -> Vec<Posterior> {
         let posterior = |channel: usize| {
             let (forecast, conformal) = self.episode.as_ref().map(|episode| episode.forecasts[channel]).unzip();
-            let (abstaining, heard, alarm) =
-                (self.tracker.abstaining, self.has_heard(channel), self.watch.has_drifted(channel));
-            let known = Circumstances { abstaining, heard, alarm, forecast, conformal: conformal.flatten() };
+            let known = Circumstances {
+                is_changed: self.is_changed(),
+                heard: self.has_heard(setup, channel),
+                holds_off: self.judge.holds_off(setup, channel),
+                is_suspect: self.judge.cause(channel).is_suspect(),
+                alarm: self.watch.has_drifted(channel),
+                forecast,
+                conformal: conformal.flatten(),
+            };
             report::posterior(setup, channel, &self.marginal(channel), known)
         };
         let mut posteriors: Vec<Posterior> = (0..setup.observation().channels).map(posterior).collect();

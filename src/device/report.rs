@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Setup;
-use super::applied::LIKELY;
+
 use super::estimator::Fit;
 use crate::calibration::{Interval, Posterior, Verdict};
 use crate::estimate::Marginal;
@@ -44,7 +44,10 @@ impl EpisodeReport {
 /// All of a posterior that does not follow from its marginal.
 #[derive(Clone, Copy)]
 pub struct Circumstances {
-    pub abstaining: bool,
+    pub is_changed: bool,
+    /// What the decision holds: that the sensor is off, or that it may be either.
+    pub holds_off: bool,
+    pub is_suspect: bool,
     pub heard: bool,
     pub alarm: bool,
     pub forecast: Option<Interval>,
@@ -53,11 +56,15 @@ pub struct Circumstances {
 
 pub fn posterior(setup: &Setup, channel: usize, marginal: &Marginal, known: Circumstances) -> Posterior {
     let ((bias, gain), p_drift) = (setup.intervals(channel, marginal), marginal.p_drift());
+    let tolerance = setup.policies[channel].tolerance;
     let verdict = match () {
-        () if known.abstaining => Verdict::ProcessChange,
+        () if known.is_changed => Verdict::ProcessChange,
+        () if known.is_suspect && !known.holds_off && marginal.beyond(setup.tuning(), tolerance) > 0.5 => {
+            Verdict::Suspect
+        }
         () if !known.heard => Verdict::Unknown,
-        () if p_drift > LIKELY => Verdict::Drifted,
-        () if marginal.may_be_beyond(setup.policies[channel].tolerance) < RULED_OUT => Verdict::Healthy,
+        () if known.holds_off => Verdict::Drifted,
+        () if marginal.may_be_beyond(tolerance) < RULED_OUT => Verdict::Healthy,
         () => Verdict::Unknown,
     };
     let offset = bias.mean - (gain.mean - 1.0) * setup.observation().norms.mean[channel];

@@ -9,15 +9,16 @@ use crate::error::{Error, Result};
 use crate::estimate::particles;
 use crate::estimate::particles::settings::{AforlSettings, ParticleSettings};
 use crate::forecast::settings::FleetSettings;
+use crate::tuning::{Overrides, Tuning};
 
 /// Whether an estimate is applied to the data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
-    /// Correct, unless `train` found that correcting this channel does harm.
+    /// Correct what can be shown to be the sensor, and hold back the rest as `suspect`.
     #[default]
     Auto,
-    /// Correct whenever the evidence is strong enough.
+    /// The process does not change, so correct whatever has the form of drift. A shutdown is still left alone.
     Correct,
     /// Estimate and alarm, but pass the values through.
     Monitor,
@@ -42,7 +43,7 @@ pub struct CorrectionSettings {
     pub mode: Mode,
     /// When what is applied may change.
     pub apply: Apply,
-    /// The bias beyond which a sensor needs attention, in sigmas.
+    /// The error beyond which a sensor needs attention, anywhere in its working range, in sigmas.
     pub tolerance_sigmas: f64,
     /// The most that one change of the correction may move a value, in sigmas.
     pub max_step_sigmas: Option<f64>,
@@ -76,7 +77,7 @@ pub struct ChannelSettings {
     pub mode: Option<Mode>,
     /// When what is applied may change.
     pub apply: Option<Apply>,
-    /// The bias beyond which the sensor needs attention.
+    /// The error beyond which the sensor needs attention, anywhere in its working range.
     pub tolerance: Option<f64>,
     /// The most that one change of the correction may move a value.
     pub max_step: Option<f64>,
@@ -135,6 +136,7 @@ pub struct DeviceSettings {
     pub fleet: FleetSettings,
     pub particles: ParticleSettings,
     pub aforl: AforlSettings,
+    pub tuning: Overrides,
 }
 
 pub type ByChannel = BTreeMap<String, ChannelSettings>;
@@ -143,6 +145,8 @@ pub type ByChannel = BTreeMap<String, ChannelSettings>;
 #[derive(Clone, Copy)]
 pub struct Policy {
     pub corrects: bool,
+    /// The user vouches that the process does not change.
+    pub presumes: bool,
     pub apply: Apply,
     pub tolerance: f64,
     /// Infinite where there is no bound.
@@ -160,6 +164,7 @@ impl Policy {
                 Mode::Correct => true,
                 Mode::Monitor => false,
             },
+            presumes: own.mode.unwrap_or(all.mode) == Mode::Correct,
             apply: own.apply.unwrap_or(all.apply),
             tolerance: size(own.tolerance, Some(all.tolerance_sigmas)),
             max_step: size(own.max_step, all.max_step_sigmas),
@@ -169,7 +174,9 @@ impl Policy {
 }
 
 pub fn check(settings: &DeviceSettings) -> Result<()> {
-    let DeviceSettings { correction: all, channels: by_channel, alarms, anchors, fleet, particles, aforl } = settings;
+    let DeviceSettings { correction: all, channels: by_channel, alarms, anchors, fleet, particles, aforl, tuning } =
+        settings;
+    Tuning::default().with(tuning)?;
     particles::settings::check(particles, aforl)?;
     fleet.check()?;
     if anchors.within.is_some_and(|within| within < 0.0) {

@@ -13,6 +13,7 @@ use crate::forecast::settings::FleetSettings;
 use crate::model::{Cuts, Model};
 use crate::observation::ObservationModel;
 use crate::text::unknown_name;
+use crate::tuning::Tuning;
 
 /// A reading is of a row this many typical rows away at most, unless the user says otherwise.
 const READING_ROWS: f64 = 5.0;
@@ -86,6 +87,7 @@ impl Setup {
     pub fn resolve(model: &Model, settings: &DeviceSettings) -> Self {
         let (all, by_channel, observation) = (&settings.correction, &settings.channels, model.observation());
         let plain = ChannelSettings::default();
+        let tuning = model.tuning().with(&settings.tuning).unwrap_or_else(|_| model.tuning().clone());
         let policy = |(channel, name): (usize, &String)| {
             Policy::new(
                 all,
@@ -102,7 +104,7 @@ impl Setup {
             group.channels().iter().enumerate().for_each(|(place, &channel)| places[channel] = Some((index, place)));
         }
         Self {
-            model: model.clone(),
+            model: model.clone().tuned(tuning),
             policies,
             cuts,
             level: all.interval,
@@ -140,6 +142,11 @@ impl Setup {
     #[inline(always)]
     pub fn observation(&self) -> &ObservationModel {
         self.model.observation()
+    }
+
+    #[inline(always)]
+    pub fn tuning(&self) -> &Tuning {
+        self.model.tuning()
     }
 
     /// The bias, in the channel's units.

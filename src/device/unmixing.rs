@@ -30,8 +30,9 @@ impl Device {
     #[cold]
     pub(super) fn remix(&mut self, setup: &Setup, events: &mut Vec<Event>) {
         self.tracker.begin_anew(setup);
+        self.judge.review(setup, &mut self.tracker);
         self.decide(setup, Reason::Drift, events);
-        self.watch.after_refresh(setup, &self.tracker, self.rows, &[], events);
+        self.watch.after_refresh(setup, &self.tracker, &self.judge, self.rows, &[], events);
     }
 
     /// What to tell the user of a channel, if it is mixed.

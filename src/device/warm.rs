@@ -2,24 +2,26 @@
 
 use super::Setup;
 use super::anchors::Anchors;
-use super::applied::LIKELY;
 use super::estimator::FilterOp;
+use super::judge::Judge;
 use super::tracker::Tracker;
 use crate::calibration::Drift;
+use crate::decision::Cause;
 use crate::estimate::AnchorObservation;
 use crate::forecast::supplied::Supplied;
 use crate::model::{ChannelSummary, DeviceSummary};
 use crate::numeric::{Matrix, Vector};
 
-pub fn standing(setup: &Setup, tracker: &Tracker, anchors: &Anchors) -> DeviceSummary {
+pub fn standing(setup: &Setup, tracker: &Tracker, judge: &Judge, anchors: &Anchors) -> DeviceSummary {
     let of = |channel: usize| {
         let ((group, place), marginal) = (setup.places[channel]?, tracker.marginals[channel].as_ref()?);
-        let drift = (marginal.p_drift() > LIKELY).then(|| (marginal.mean(), marginal.deviation()));
+        // The next run applies what it is handed, so a departure that is held back must be found again.
+        let drift = (judge.drift(channel) != Drift::NONE).then(|| (judge.drift(channel), marginal.deviation()));
         let normal = tracker.journaled.estimator.filters[group].normal(place);
         (drift.is_some() || normal != Drift::NONE).then_some(ChannelSummary {
             channel,
             drift,
-            vouched: marginal.vouched,
+            vouched: marginal.anchored.is_some() || judge.cause(channel) == Cause::Confirmed,
             normal,
         })
     };

@@ -1,26 +1,43 @@
-//! Reads the tracker's state for signs of each kind of incident, and words the alarms.
+//! Reads the tracker's state for signs of each kind of incident, and raises and clears the alarms.
 
 use serde::{Deserialize, Serialize};
 
 use super::alarms::{Alarm, AlarmKind, Incident, Sign};
+use super::judge::Judge;
 use super::tracker::Tracker;
+use super::wording;
 use super::{Event, Setup};
 use crate::compact::ByChannel;
+use crate::decision::Cause;
+use crate::estimate::Marginal;
 use crate::text::short;
 
 /// A drift alarm clears once the bias is likely back within this share of the tolerance.
 const WELL_WITHIN: f64 = 0.7;
-/// A drift alarm is raised above this chance, and cleared below that one.
-const RAISED_AT: f64 = 0.7;
-const CLEARED_AT: f64 = 0.25;
+/// Nothing is changed while a channel is suspect, so its alarm can wait this share of an episode for a decision.
+const SUSPECT_WAITS: f64 = 0.2;
 /// A small jump looks like the start of a creep, so a sensor is due only after so many more episodes.
 const CREEPING_EPISODES: u64 = 3;
+
+/// All that is known of one channel now.
+pub struct Sensor<'a> {
+    pub setup: &'a Setup,
+    pub tracker: &'a Tracker,
+    pub judge: &'a Judge,
+    pub channel: usize,
+    pub marginal: &'a Marginal,
+    /// An anchor has just been used for it.
+    pub is_anchored: bool,
+}
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Watch {
     drift: ByChannel<Incident>,
     /// For each channel, the first of the latest run of looks that found it past its tolerance.
     beyond_since: ByChannel<Option<u64>>,
+    suspect: ByChannel<Incident>,
+    /// For each channel, the first of the latest run of rows in which it was suspect.
+    suspect_since: ByChannel<Option<u64>>,
     process: Incident,
     due: ByChannel<Incident>,
     /// For each channel, the first of the latest run of episodes in which it seemed due.
@@ -38,78 +55,75 @@ impl Watch {
         &mut self,
         setup: &Setup,
         tracker: &Tracker,
-        row: u64,
-        anchored: &[usize],
-        events: &mut Vec<Event>,
-    ) {
-        self.look_at_drift(setup, tracker, row, anchored, events);
-        for channel in (0..tracker.marginals.len()).filter(|_| tracker.telling || !anchored.is_empty()) {
-            events.extend(self.look_ahead(setup, tracker, channel, row, anchored.contains(&channel)).map(Event::Alarm));
-        }
-    }
-
-    fn look_at_drift(
-        &mut self,
-        setup: &Setup,
-        tracker: &Tracker,
+        judge: &Judge,
         row: u64,
         anchored: &[usize],
         events: &mut Vec<Event>,
     ) {
         let whole = setup.observation().whole_episode() as u64;
-        let sign = if tracker.process_changed { Sign::Trouble } else { Sign::Calm };
-        if let Some((raised, since_row)) = self.process.update(sign, row, 2 * whole) {
-            let message = if raised {
-                "The machine behaves unlike anything in the reference, so drift is not being estimated. Check the process; if this is its new normal, train again with logs that include it."
-            } else {
-                "The machine behaves like the reference again."
-            };
-            events.push(Event::Alarm(Alarm::new(AlarmKind::ProcessChange, None, (raised, since_row), message)));
+        let sign = if judge.moved.is_some() { Sign::Trouble } else { Sign::Calm };
+        if let Some(change) = self.process.update(sign, row, 2 * whole) {
+            let message = wording::process_change(setup, judge.moved.as_deref());
+            events.push(Event::Alarm(Alarm::new(AlarmKind::ProcessChange, None, change, message)));
         }
         for (channel, marginal) in tracker.marginals.iter().enumerate() {
             let Some(marginal) = marginal else { continue };
-            let tolerance = setup.policies[channel].tolerance;
-            let anchored = anchored.contains(&channel);
-            let beyond = marginal.beyond(tolerance) > RAISED_AT && (anchored || !tracker.abstaining);
-            let since = run_since(&mut self.beyond_since, channel, tracker.looks, beyond);
-            // One glimpse may be a spike, so it takes two, or a good look.
-            let mix = tracker.mix(channel);
-            let sign = if mix.is_some() || since.is_some_and(|look| look < tracker.looks || tracker.telling || anchored)
-            {
-                Sign::Trouble
-            } else if !anchored && (tracker.screen.stale[channel] > 0.0 || tracker.is_broken(channel)) {
-                // Silence is no sign of a repair.
-                Sign::Unclear
-            } else if marginal.beyond(WELL_WITHIN * tolerance) < CLEARED_AT {
-                Sign::Calm
-            } else {
-                Sign::Unclear
-            };
-            let calm_rows = if anchored { 0 } else { whole / 2 };
-            let Some((raised, since_row)) =
-                self.drift.change(channel, |incident| incident.update(sign, row, calm_rows))
-            else {
-                continue;
-            };
-            let (name, (bias, gain)) = (setup.model.name(channel), setup.intervals(channel, marginal));
-            let tolerance = short(setup.tolerance(channel));
-            if let Some(mix) = mix {
-                let message = mix.complaint(name);
-                events.push(Event::Alarm(Alarm::new(AlarmKind::Drift, Some(name), (raised, since_row), message)));
-                continue;
-            }
-            let message = if raised {
-                let side = if bias.mean > 0.0 { "high" } else { "low" };
-                format!(
-                    "{name} reads {} too {side}, past its tolerance of {tolerance}. Recalibrate or replace the sensor.",
-                    short(bias.mean.abs())
-                )
-            } else {
-                format!("{name} no longer shows a bias past its tolerance of {tolerance}.")
-            };
-            let alarm = Alarm::new(AlarmKind::Drift, Some(name), (raised, since_row), message);
-            events.push(Event::Alarm(Alarm { bias: Some(bias), gain: Some(gain), ..alarm }));
+            let sensor = Sensor { setup, tracker, judge, channel, marginal, is_anchored: anchored.contains(&channel) };
+            self.look_at_drift(&sensor, row, events);
         }
+        for (channel, marginal) in tracker.marginals.iter().enumerate() {
+            let Some(marginal) = marginal else { continue };
+            let sensor = Sensor { setup, tracker, judge, channel, marginal, is_anchored: anchored.contains(&channel) };
+            if tracker.telling || !anchored.is_empty() {
+                events.extend(self.look_ahead(&sensor, row).map(Event::Alarm));
+            }
+        }
+    }
+
+    /// A channel that is past its tolerance has drifted or is suspect, as the decision has it.
+    fn look_at_drift(&mut self, sensor: &Sensor<'_>, row: u64, events: &mut Vec<Event>) {
+        let &Sensor { setup, tracker, judge, channel, marginal, is_anchored } = sensor;
+        let tuning = setup.tuning();
+        let tolerance = setup.policies[channel].tolerance;
+        let whole = setup.observation().whole_episode();
+        let is_changed = tracker.abstaining || judge.moved.is_some();
+        let is_beyond = marginal.beyond(tuning, tolerance) > tuning.alarm_at && (is_anchored || !is_changed);
+        let is_within = marginal.beyond(tuning, WELL_WITHIN * tolerance) < tuning.alarm_clears_at;
+        let is_suspect = judge.cause(channel).is_suspect() && !judge.holds_off(setup, channel);
+        // Silence is no sign of a repair.
+        let is_unheard = !is_anchored && (tracker.screen.stale[channel] > 0.0 || tracker.is_broken(setup, channel));
+        let calm_rows = if is_anchored { 0 } else { whole as u64 / 2 };
+
+        let first_look =
+            run_since(&mut self.beyond_since, channel, tracker.looks, is_beyond && judge.holds_off(setup, channel));
+        // One glimpse may be a spike, so it takes two, or a good look.
+        let has_lasted =
+            |look: u64| (tracker.looks + 1 - look) as f64 >= tuning.alarm_looks || tracker.telling || is_anchored;
+        let sign = match () {
+            () if tracker.mix(channel).is_some() || first_look.is_some_and(has_lasted) => Sign::Trouble,
+            () if !is_unheard && (is_within || is_suspect) => Sign::Calm,
+            () => Sign::Unclear,
+        };
+        let of_drift = self.drift.change(channel, |incident| incident.update(sign, row, calm_rows));
+
+        let first_row = run_since(&mut self.suspect_since, channel, row, is_beyond && is_suspect);
+        let is_answered = self.has_drifted(channel) || judge.moved.is_some();
+        let sign = match () {
+            () if is_answered => Sign::Calm,
+            () if first_row.is_some_and(|first| (row.saturating_sub(first)) as f64 >= SUSPECT_WAITS * whole) => {
+                Sign::Trouble
+            }
+            () if !is_unheard && is_within => Sign::Calm,
+            () => Sign::Unclear,
+        };
+        let calm_rows = if is_answered { 0 } else { calm_rows };
+        let of_suspect = self.suspect.change(channel, |incident| incident.update(sign, row, calm_rows));
+
+        // Where one takes the other's place, the old one is cleared first.
+        let drift = of_drift.map(|change| wording::drift(sensor, change));
+        let suspect = of_suspect.map(|change| wording::suspect(sensor, change));
+        let in_order = if self.has_drifted(channel) { [suspect, drift] } else { [drift, suspect] };
+        events.extend(in_order.into_iter().flatten().map(Event::Alarm));
     }
 
     /// `inside` says whether the episode's estimate lay in the conformal set, if that was bounded.
@@ -130,22 +144,24 @@ impl Watch {
     }
 
     /// Looks ahead for a channel that is creeping toward its tolerance.
-    fn look_ahead(
-        &mut self,
-        setup: &Setup,
-        tracker: &Tracker,
-        channel: usize,
-        row: u64,
-        anchored: bool,
-    ) -> Option<Alarm> {
-        let (marginal, tolerance) = (tracker.marginals[channel].as_ref()?, setup.policies[channel].tolerance);
-        let (horizon, drifted) = (setup.alarms.due_episodes as f64, self.has_drifted(channel));
-        let (now, later) = (marginal.beyond(tolerance), marginal.beyond_after(tolerance, horizon));
-        let (creeps, round) =
-            (later > RAISED_AT && now < 0.5 && !tracker.abstaining, tracker.journaled.estimator.round);
+    fn look_ahead(&mut self, sensor: &Sensor<'_>, row: u64) -> Option<Alarm> {
+        let &Sensor { setup, tracker, judge, channel, marginal, is_anchored: anchored } = sensor;
+        let tuning = setup.tuning();
+        let tolerance = setup.policies[channel].tolerance;
+        let horizon = setup.alarms.due_episodes as f64;
+        let drifted = self.has_drifted(channel);
+        let round = tracker.journaled.estimator.round;
+
+        let creeps = marginal.beyond_after(tuning, tolerance, horizon) > tuning.alarm_at
+            && marginal.beyond(tuning, tolerance) < 0.5
+            && !tracker.abstaining
+            && judge.moved.is_none()
+            && judge.cause(channel) != Cause::Unexplained;
         let since = run_since(&mut self.creeping_since, channel, round, creeps);
         let sign = match () {
-            () if drifted || marginal.beyond_after(tolerance, 2.0 * horizon) < CLEARED_AT => Sign::Calm,
+            () if drifted || marginal.beyond_after(tuning, tolerance, 2.0 * horizon) < tuning.alarm_clears_at => {
+                Sign::Calm
+            }
             () if since.is_some_and(|since| round >= since + CREEPING_EPISODES) => Sign::Trouble,
             () => Sign::Unclear,
         };
@@ -153,7 +169,7 @@ impl Watch {
         let change @ (raised, _) = self.due.change(channel, |incident| incident.update(sign, row, calm_rows))?;
         let (name, limit, (bias, gain)) =
             (setup.model.name(channel), short(setup.tolerance(channel)), setup.intervals(channel, marginal));
-        let passes = |episodes: &u32| marginal.beyond_after(tolerance, f64::from(*episodes)) > 0.5;
+        let passes = |episodes: &u32| marginal.beyond_after(tuning, tolerance, f64::from(*episodes)) > 0.5;
         let episodes = (1..=setup.alarms.due_episodes).find(passes).filter(|_| raised);
         let message = match episodes {
             Some(episodes) => format!(

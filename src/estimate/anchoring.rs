@@ -14,10 +14,6 @@ use crate::observation::Group;
 
 /// An anchor within this many standard errors of healthy agrees with it.
 pub const AGREES: f64 = 3.0;
-/// The chance that an anchor finds what a hypothesis did not foresee.
-const UNFORESEEN: f64 = 0.02;
-/// With more channels off than this, they are no longer a few, each with its own repairs to weigh.
-const MOST_FAULTS: usize = 6;
 /// No anchor is taken to be surer than this, in sigmas.
 const FINEST: f64 = 1e-3;
 /// Nor is any believed beyond this.
@@ -155,7 +151,7 @@ impl Anchoring<'_> {
                 hypothesis.state.widen(first, second, sign * size * size);
             }
         }
-        let (mut foreseen, mut unforeseen) = (0.0, UNFORESEEN.ln());
+        let (mut foreseen, mut unforeseen) = (0.0, self.group.tuning.anchor_unforeseen.ln());
         let mut surprises = Drift::NONE;
         for check in self.anchor_observation.checks(drift_in(&hypothesis.state.mean, channel)) {
             let spread = hypothesis.state.variance_of(&self.terms(&check)) + check.noise;
@@ -179,7 +175,9 @@ impl Anchoring<'_> {
             hypothesis.transition = Transition::Jump(channel);
         }
         self.condition(&mut hypothesis);
-        if hypothesis.faults.iter().filter(|(_, fault)| fault.is_drift()).count() > MOST_FAULTS {
+        if hypothesis.faults.iter().filter(|(_, fault)| fault.is_drift()).count()
+            > self.group.tuning.most_faults as usize
+        {
             return Hypothesis {
                 transition: Transition::Plain,
                 ..add_process_noise_to_all(hypothesis, self.group, Regime::Steady, Drift::NONE)

@@ -3,10 +3,8 @@
 //! it stands out from the model error that lasted through whole spells of the reference.
 
 use crate::calibration::Drift;
-use crate::observation::discrepancy::{Discrepancy, PHANTOM_MARGIN};
+use crate::observation::Group;
 
-/// A process may trend without limit, so a slow drift counts as no larger than this, in sigmas.
-const LARGEST_SLOW: f64 = 1.5;
 /// Chance alone adds about one to the squared distance for each further channel, so the bar's
 /// square rises by this share of itself.
 const FOR_EACH_MORE: f64 = 0.2;
@@ -14,15 +12,16 @@ const FOR_EACH_MORE: f64 = 0.2;
 const STEEPNESS: i32 = 3;
 
 /// The chance that `drifts` are the sensors' doing, judged together. `doubt` is extra variance of
-/// each one's model error, as when the machine runs beyond what the reference saw. `suspicion` raises
+/// each one's model error, as when the machine runs beyond what the reference saw. `prior_odds` raises
 /// the odds, but not against a false drift that validation has met.
 pub fn blame(
-    discrepancy: &Discrepancy,
+    group: &Group,
     drifts: &[(usize, Drift)],
     sudden: bool,
     extra_variance: impl Fn(usize) -> f64,
-    suspicion: f64,
+    prior_odds: f64,
 ) -> f64 {
+    let Group { discrepancy, tuning, .. } = group;
     let distance = discrepancy.distance(drifts);
     let size: f64 = drifts.iter().map(|(_, drift)| drift.bias.powi(2) + drift.log_gain.powi(2)).sum();
     if size == 0.0 || distance <= 0.0 {
@@ -30,10 +29,13 @@ pub fn blame(
     }
     let count = drifts.len() as f64;
     let extra_variance = drifts.iter().map(|&(channel, _)| extra_variance(channel)).fold(f64::MAX, f64::min);
-    let counted = if sudden { 1.0 } else { (count * LARGEST_SLOW.powi(2) / size).min(1.0) };
+    let counted = if sudden { 1.0 } else { (count * tuning.largest_slow.powi(2) / size).min(1.0) };
     let distance = counted / (1.0 / distance + extra_variance / size);
-    let needed = discrepancy.bar.powi(2) * (1.0 + FOR_EACH_MORE * (count - 1.0));
-    let phantom =
-        if let [(channel, _)] = drifts { (PHANTOM_MARGIN * discrepancy.phantom[*channel]).powi(2) / size } else { 0.0 };
-    1.0 / (1.0 + ((needed / distance).powi(STEEPNESS) / suspicion).max(phantom.powi(STEEPNESS)))
+    let needed = (tuning.discrepancy_bar * discrepancy.bar).powi(2) * (1.0 + FOR_EACH_MORE * (count - 1.0));
+    let phantom = if let [(channel, _)] = drifts {
+        (tuning.phantom_margin * discrepancy.phantom[*channel]).powi(2) / size
+    } else {
+        0.0
+    };
+    1.0 / (1.0 + ((needed / distance).powi(STEEPNESS) / prior_odds).max(phantom.powi(STEEPNESS)))
 }

@@ -11,7 +11,7 @@ use super::links::{Link, links};
 use super::marginal::Marginal;
 use super::measurement::Measurement;
 use super::memory::Remembering;
-use super::network::{self, NetworkLikelihood};
+use super::network::NetworkLikelihood;
 use super::outlook::{Forecasting, Outlook};
 use super::outside::AnchorState;
 use super::predict;
@@ -201,7 +201,9 @@ impl Filter {
         let known = self.anchor_prior_of(channel, moment.age);
         // The lasting error may have moved the unit's normal since the last anchor, unless that was just now.
         let normal = healthy(group, channel, moment.extra_variance, known).unseen;
-        self.outside.change(channel, |outside| outside.anchor(moment.age, anchor_observation));
+        if group.tuning.track > 0.0 {
+            self.outside.change(channel, |outside| outside.anchor(moment.age, anchor_observation));
+        }
         if moment.age < -STALE_EPISODES {
             return;
         }
@@ -217,6 +219,10 @@ impl Filter {
     /// Takes one channel's step across a break in the rows.
     pub fn cross(&mut self, channel: usize, age: f64, step: Step) {
         self.outside.change(channel, |outside| outside.cross(age, step));
+    }
+
+    pub fn is_supplied(&self, channel: usize) -> bool {
+        self.forecasting.is_supplied(channel)
     }
 
     pub fn track(&self, channel: usize) -> Option<&Track> {
@@ -248,8 +254,8 @@ impl Filter {
                 .collect::<Vec<_>>(),
             anchor_priors: &self.anchor_priors(moment.age),
             seen: &self.seen,
-            suspicion: self.forecasting.expected.suspicion(),
-            presumed: self.forecasting.presumed(),
+            prior_odds: self.forecasting.expected.prior_odds(&group.tuning),
+            presumed: self.forecasting.presumed() * group.tuning.presumed,
         })
     }
 
@@ -298,7 +304,7 @@ impl Filter {
             // A channel that is absent now is still known from before.
             [if seen.observed[channel].shape.present { blind } else { extra_variance }, blind]
         };
-        if last || reading.stage.share >= TELLING_SHARE {
+        if (last || reading.stage.share >= TELLING_SHARE) && group.tuning.leaps > 0.0 {
             self.judge_leaps(&seen, reading.moment, last);
         }
         let (extra_variances, anchor_priors) =
@@ -309,11 +315,14 @@ impl Filter {
             extra_variances: &extra_variances,
             anchor_priors: &anchor_priors,
             seen: &episodes,
-            suspicion: self.forecasting.expected.suspicion(),
+            prior_odds: self.forecasting.expected.prior_odds(&group.tuning),
             presumed: 0.0,
         };
         let (mut marginals, mut misfit, mut began_late) = (readout.healthy(), 0.0, 0.0);
-        marginals.iter_mut().filter(|_| network.is_some()).for_each(|marginal| marginal.scale *= network::UNPADDED);
+        marginals
+            .iter_mut()
+            .filter(|_| network.is_some())
+            .for_each(|marginal| marginal.scale *= group.tuning.network_variance);
         for (one @ Weighed { hypothesis, update, .. }, &weight) in weighed.iter().zip(&shares) {
             readout.add(&mut marginals, hypothesis, weight, one.mean(), |entry| one.variance(entry));
             let late = update.fits.iter().filter(|fit| seen.candidates[fit.candidate].trained.began_late);
@@ -322,7 +331,7 @@ impl Filter {
         }
         if last {
             let hypotheses = self.learn(&seen, weighed, &shares);
-            self.forecasting.learn(&hypotheses, Readout { suspicion: 1.0, ..readout });
+            self.forecasting.learn(&hypotheses, Readout { prior_odds: 1.0, ..readout });
             self.beam = Beam::new(&hypotheses);
             self.anchored.fill(false);
             self.unaided = network.is_none();
@@ -353,7 +362,7 @@ impl Filter {
             let discrepancy = &seen.group.discrepancy;
             let error = (discrepancy.error(channel).bias.powi(2) + extra_variance + seen.blindness(channel))
                 .sqrt()
-                .max(discrepancy.phantom[channel]);
+                .max(discrepancy.phantom[channel] * seen.group.tuning.phantom_margin.min(1.0));
             if let Some(level) = seen.level(channel, &known) {
                 self.outside.change(channel, |outside| outside.judge(age, level, error, last));
             }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::calibration::{Drift, Interval};
 use crate::numeric::normal_cdf;
+use crate::tuning::Tuning;
 
 /// One channel's posterior: exactly healthy, or a mixture of Gaussians.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -15,12 +16,12 @@ pub struct Marginal {
     pub scale: f64,
     /// The variance that lasting model error adds to a drift that was seen.
     pub discrepancy: Drift,
-    /// The standard deviation that a device which has had few episodes adds to the interval of "healthy".
+    /// The standard deviation that a device which has had few episodes adds to `unseen`.
     pub unmet: Drift,
-    /// An outside fact shows a drift, so even a small one is worth correcting.
-    pub vouched: bool,
-    /// How much likelier a fault is than in a fleet that has had none.
-    pub suspicion: f64,
+    /// The drift that anchors or a supplied forecast show.
+    pub anchored: Option<Drift>,
+    /// See [`Tuning::hidden_share`].
+    pub hidden_share: f64,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -43,8 +44,8 @@ impl Marginal {
             scale: 1.0,
             discrepancy: Drift::NONE,
             unmet: Drift::NONE,
-            vouched: false,
-            suspicion: 1.0,
+            anchored: None,
+            hidden_share: 0.0,
         }
     }
 
@@ -78,25 +79,43 @@ impl Marginal {
         (deviation.bias * shrink).hypot(deviation.log_gain * (reading - mean.bias) * shrink)
     }
 
-    /// The chance that the sensor's bias is further from zero than `tolerance`.
-    pub fn beyond(&self, tolerance: f64) -> f64 {
-        self.parts
-            .iter()
-            .map(|part| part.weight * part.blame * tails(part.mean.bias, part.deviation.bias, tolerance))
-            .sum()
-    }
-
-    /// The chance that creep has taken the bias past `tolerance` so many episodes from now.
-    pub fn beyond_after(&self, tolerance: f64, episodes: f64) -> f64 {
-        let of = |part: &Part| {
-            let (mean, deviation) =
-                (part.mean.bias + episodes * part.rate[0], part.deviation.bias.hypot(episodes * part.rate[1]));
-            part.weight * part.blame * tails(mean, deviation, tolerance)
+    /// The mean if a correction is worth making, or if one that `goes_on` is worth keeping; otherwise none.
+    /// Healthy data comes first, so the bar is high unless the sensor is `presumed` to drift.
+    pub fn worth_undoing(&self, tuning: &Tuning, tolerance: f64, goes_on: bool, presumed: bool) -> Drift {
+        let mean = self.mean();
+        let least = if goes_on || self.anchored.is_some() { 0.0 } else { tuning.least_drift.min(0.2 * tolerance) };
+        let bar = match () {
+            () if presumed => tuning.presumed_at,
+            () if goes_on => tuning.ends_at,
+            () => tuning.begins_at,
         };
-        self.parts.iter().map(of).sum()
+        if self.p_drift() > bar && mean.size() > least { mean } else { Drift::NONE }
     }
 
-    /// As [`Marginal::beyond`], counting also the drift that cannot be ruled out.
+    /// Whether the gain, given that the sensor is off, is one that can be divided out.
+    pub fn can_be_undone(&self, tuning: &Tuning) -> bool {
+        let gain = (self.mean().log_gain / self.p_drift().max(f64::MIN_POSITIVE)).exp();
+        tuning.weakest_gain < gain && gain < tuning.strongest_gain
+    }
+
+    /// The probability that the sensor errs by more than `tolerance` at the worst place in its working range.
+    pub fn beyond(&self, tuning: &Tuning, tolerance: f64) -> f64 {
+        self.beyond_after(tuning, tolerance, 0.0)
+    }
+
+    /// The same so many episodes from now, if its ramp goes on. The error at a true value x is `bias + (gain − 1) x`.
+    pub fn beyond_after(&self, tuning: &Tuning, tolerance: f64, episodes: f64) -> f64 {
+        let of = |part: &Part, truth: f64| {
+            let mean = part.mean.observed(truth) - truth + episodes * part.rate[0];
+            let by_gain = part.mean.log_gain.exp() * part.deviation.log_gain * truth;
+            let variance = part.deviation.bias.powi(2) + by_gain.powi(2) + (episodes * part.rate[1]).powi(2);
+            part.weight * part.blame * tails(mean, variance.sqrt(), tolerance)
+        };
+        let at = |truth: f64| self.parts.iter().map(|part| of(part, truth)).sum::<f64>();
+        at(0.0).max(at(tuning.working_range)).max(at(-tuning.working_range))
+    }
+
+    /// The probability that the bias is beyond `tolerance`, counting also the drift that cannot be ruled out.
     pub fn may_be_beyond(&self, tolerance: f64) -> f64 {
         self.components(|drift| drift.bias)
             .iter()
@@ -106,22 +125,27 @@ impl Marginal {
 
     /// The central interval that holds `level` of the mass, widened to hold the mean.
     pub fn interval(&self, level: f64, pick: fn(Drift) -> f64) -> Interval {
-        let (mut components, mean, tail) = (self.components(pick), pick(self.mean()), 0.5 * (1.0 - level));
-        components.last_mut().into_iter().for_each(|healthy| healthy.2 = healthy.2.hypot(pick(self.unmet)));
+        let components = self.components(pick);
+        let mean = pick(self.mean());
+        let tail = 0.5 * (1.0 - level);
         Interval { mean, low: quantile(&components, tail).min(mean), high: quantile(&components, 1.0 - tail).max(mean) }
     }
 
-    /// The mixture as (weight, mean, deviation). What may be the process's doing may also be the
-    /// sensor's, so it keeps at least half its weight.
+    /// The mixture as (weight, mean, deviation). The mean, the interval and the deviation are all of this.
+    /// Where a departure is put down to the discrepancy, a drift of either sign may hide in it.
     fn components(&self, pick: fn(Drift) -> f64) -> Vec<(f64, f64, f64)> {
-        let drifted =
-            self.parts.iter().map(|part| (part.weight * part.blame.max(0.5), pick(part.mean), pick(part.deviation)));
-        let mut components: Vec<(f64, f64, f64)> = drifted.collect();
-        components.push((
-            (1.0 - components.iter().map(|component| component.0).sum::<f64>()).max(0.0),
-            0.0,
-            pick(self.unseen),
-        ));
+        let unseen = pick(self.unseen).hypot(pick(self.unmet));
+        let mut components = Vec::with_capacity(2 * self.parts.len() + 1);
+        let mut healthy = 1.0;
+        for part in &self.parts {
+            components.push((part.weight * part.blame, pick(part.mean), pick(part.deviation)));
+            if part.blame < 1.0 {
+                let hidden = (unseen * unseen + self.hidden_share * pick(part.mean).powi(2)).sqrt();
+                components.push((part.weight * (1.0 - part.blame), 0.0, hidden));
+            }
+            healthy -= part.weight;
+        }
+        components.push((f64::max(healthy, 0.0), 0.0, unseen));
         components
     }
 }
@@ -152,4 +176,42 @@ fn quantile(components: &[(f64, f64, f64)], share: f64) -> f64 {
         value = if step > low && step < high { step } else { 0.5 * (low + high) };
     }
     value
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn off(weight: f64, blame: f64, mean: Drift) -> Marginal {
+        let part = Part { weight, blame, mean, deviation: Drift { bias: 0.1, log_gain: 0.01 }, rate: [0.0; 2] };
+        Marginal {
+            parts: vec![part],
+            unseen: Drift { bias: 0.2, log_gain: 0.01 },
+            hidden_share: 0.5,
+            ..Marginal::ignorant()
+        }
+    }
+
+    #[test]
+    fn a_sensor_that_may_be_dead_is_not_corrected_in_part() {
+        let can =
+            |gain: f64| off(0.45, 1.0, Drift { bias: 0.0, log_gain: gain.ln() }).can_be_undone(&Tuning::default());
+        assert_eq!([0.05, 0.5, 19.0].map(can), [false, true, false]);
+    }
+
+    #[test]
+    fn the_mean_the_deviation_and_the_interval_are_of_one_mixture() {
+        let marginal = off(0.9, 0.3, Drift { bias: 2.0, log_gain: 0.0 });
+        // 27% at 2 ± 0.1; 63% at 0 with a variance of 0.2² + 2²/2; and 10% at 0 ± 0.2.
+        let by_hand = [(0.27, 2.0, 0.1), (0.63, 0.0, 2.04f64.sqrt()), (0.1, 0.0, 0.2)];
+        let below = |value: f64| {
+            by_hand.iter().map(|(share, mean, size)| share * normal_cdf((value - mean) / size)).sum::<f64>()
+        };
+        let variance = 0.27 * 4.01 + 0.63 * 2.04 + 0.1 * 0.04 - 0.54 * 0.54;
+        let Interval { mean, low, high } = marginal.interval(0.9, |drift| drift.bias);
+        let found = [marginal.p_drift(), mean, marginal.deviation().bias.powi(2), below(low), below(high)];
+        for (found, right) in found.into_iter().zip([0.27, 0.54, variance, 0.05, 0.95]) {
+            assert!((found - right).abs() < 1e-5, "{found} for {right}");
+        }
+    }
 }

@@ -13,9 +13,6 @@ use crate::observation::relation::ResidualModel;
 /// keeps the two together from being too sure.
 pub const OVERLAP: f64 = 2.0;
 
-/// That is the safe side for deciding. Intervals take this share of the variance.
-pub const UNPADDED: f64 = 0.65;
-
 /// By group; empty where all are linear.
 pub type NetworkLikelihoods = Vec<Option<NetworkLikelihood>>;
 

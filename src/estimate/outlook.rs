@@ -18,9 +18,7 @@ use crate::forecast::supplied::Supplied;
 use crate::forecast::transitions::{Expected, Rate};
 use crate::numeric::Vector;
 use crate::observation::Group;
-
-/// How many earlier calibrations a device may return to.
-const REMEMBERED: usize = 4;
+use crate::tuning::Tuning;
 
 /// What is known of an episode before it begins.
 #[derive(Clone, Copy)]
@@ -56,7 +54,7 @@ impl Forecasting {
     pub fn new(channels: usize) -> Self {
         let none = History::none(channels);
         Self {
-            expected: Expected::new(&none.transitions, &none.transitions),
+            expected: Expected::new(&none.transitions, &none.transitions, &Tuning::default()),
             history: PackedHistory::new(none),
             lesson: None,
             held: Vec::new(),
@@ -91,7 +89,7 @@ impl Forecasting {
             self.rest = Vector::zeros(drifts.len() * (settings.order - 1)).push(1.0);
         }
         let history = self.history.unpack(self.channels());
-        self.expected = Expected::new(&prior.transitions, &history.transitions);
+        self.expected = Expected::new(&prior.transitions, &history.transitions, &group.tuning);
         self.expected.allow_for(gap);
         (self.opens, self.first, self.uneven) = (true, first, gap != 1.0);
         let step = history.step(var, settings.forecaster != Forecaster::Ar);
@@ -116,6 +114,11 @@ impl Forecasting {
         if self.opens { self.expected.chance(Rate::Faulty) } else { 0.0 }
     }
 
+    /// Whether a forecast from outside covers a channel in this episode.
+    pub fn is_supplied(&self, channel: usize) -> bool {
+        self.supplied.as_ref().is_some_and(|supplied| supplied.channels.contains(&channel))
+    }
+
     /// What a forecast from outside says of a channel in this episode.
     pub fn supplied(&self, channel: usize) -> Option<AnchorPrior> {
         let Supplied { channels, mean, covariance } = self.supplied.as_deref()?;
@@ -126,12 +129,14 @@ impl Forecasting {
             mean: Some(mean),
             deviation: pair(&|k| covariance[(k, k)].max(1e-12).sqrt()),
             rate: [0.0; 2],
+            is_fact: true,
         })
     }
 
     /// `hypotheses` are a finished segment's posterior.
     pub fn learn(&mut self, hypotheses: &[Hypothesis], readout: Readout<'_>) {
         let Self { opens, uneven, .. } = *self;
+        let kept = readout.group.tuning.calibrations_kept as usize;
         let (first, could_return) = (self.first && opens, !self.earlier().is_empty() && !self.first);
         let e_step = EStep { readout, opens, first, uneven, could_return, rest: &self.rest };
         let channels = self.channels();
@@ -151,7 +156,7 @@ impl Forecasting {
             _ => {}
         }
         if holds {
-            self.held.drain(..self.held.len().saturating_sub(REMEMBERED));
+            self.held.drain(..self.held.len().saturating_sub(kept));
             self.held.push(PackedNormal::new(&lead.state.block(&entries(channels, BIAS))));
         }
         self.holding = holds;

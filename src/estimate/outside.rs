@@ -31,7 +31,7 @@ impl AnchorState {
     }
 
     pub fn anchor_prior(&self, age: f64) -> Option<AnchorPrior> {
-        self.track.as_ref().map(|track| track.anchor_prior(age))
+        self.track.as_ref().map(|track| AnchorPrior { is_fact: !self.unanchored, ..track.anchor_prior(age) })
     }
 
     pub fn anchor(&mut self, age: f64, anchor_observation: AnchorObservation) {

@@ -16,21 +16,6 @@ use crate::observation::jumps::Jump;
 
 /// A hypothesis less likely than this only goes on as it was.
 const BRANCHING: f64 = 0.02;
-/// The share of a creep's usual rate by which the rate itself moves per episode.
-const BEND: f64 = 0.12;
-/// How much a faulty channel, and a steady device, move per episode, as shares of a fresh
-/// calibration. It lets a wrong first estimate be undone.
-const SETTLING: f64 = 0.02;
-const STEADY_SETTLING: f64 = 0.01;
-/// How many episodes a creep may have gone on before it is proposed.
-const UNDER_WAY: f64 = 2.0;
-/// The share of what was known of a calibration that still counts when the device returns to it.
-/// Were it all, each return would confirm the first estimate, errors and all.
-const RECALLED: f64 = 0.3;
-/// A new device is given hypotheses for at most this many channels that its cohort's have had off.
-const MOST_ARRIVALS: usize = 3;
-/// The chance that a forecast from outside is wrong altogether.
-const MISLED: f64 = 0.1;
 
 /// All that decides how the hypotheses go on into a new episode.
 pub struct Prediction<'a> {
@@ -62,9 +47,12 @@ impl Prediction<'_> {
                     Regime::Sparse if first => self.arrive(branch, &mut branches),
                     Regime::Sparse if from == to => self.sparse(branch, &mut branches),
                     Regime::Sparse => branches.push(all_repaired(branch)),
-                    Regime::Steady => {
-                        branches.push(add_process_noise_to_all(branch, self.group, to, FRESH_SIZE * STEADY_SETTLING))
-                    }
+                    Regime::Steady => branches.push(add_process_noise_to_all(
+                        branch,
+                        self.group,
+                        to,
+                        FRESH_SIZE * self.group.tuning.steady_settling,
+                    )),
                     Regime::Autoregressive if first => {
                         branches.push(anew(branch, self.group, to, &self.autoregression.usual()))
                     }
@@ -86,7 +74,7 @@ impl Prediction<'_> {
 
     fn arrive(&self, hypothesis: Hypothesis, branches: &mut Vec<Hypothesis>) {
         let mut hypotheses = vec![hypothesis];
-        for arrival in self.arrivals.iter().flatten().take(MOST_ARRIVALS) {
+        for arrival in self.arrivals.iter().flatten().take(self.group.tuning.most_arrivals as usize) {
             for at in 0..hypotheses.len() {
                 let mut off = Hypothesis { weight: hypotheses[at].weight * arrival.chance, ..hypotheses[at].clone() };
                 hypotheses[at].weight -= off.weight;
@@ -109,7 +97,10 @@ impl Prediction<'_> {
         let size = self.expected.size(Rate::FreshSize);
         for (number, calibration) in self.earlier.iter().enumerate().filter(|_| returns > 0.0) {
             let weight = hypothesis.weight * returns / self.earlier.len() as f64;
-            let faded = MvNormal { mean: calibration.mean.clone(), covariance: &calibration.covariance / RECALLED };
+            let faded = MvNormal {
+                mean: calibration.mean.clone(),
+                covariance: &calibration.covariance / self.group.tuning.recalled,
+            };
             let mut back = anew(
                 Hypothesis { weight, transition: Transition::Return(number), ..hypothesis.clone() },
                 self.group,
@@ -119,9 +110,18 @@ impl Prediction<'_> {
             // What is forgotten of it is made up by the law of any calibration, which is centred on zero.
             for entry in entries(hypothesis.channels(), BIAS) {
                 let usual = if entry % SLOTS == BIAS { size.bias } else { size.log_gain };
-                back.state.condition(&[(entry, 1.0)], -back.state.mean[entry], usual * usual / (1.0 - RECALLED));
+                back.state.condition(
+                    &[(entry, 1.0)],
+                    -back.state.mean[entry],
+                    usual * usual / (1.0 - self.group.tuning.recalled),
+                );
             }
-            branches.push(add_process_noise_to_all(back, self.group, Regime::Redraw, FRESH_SIZE * SETTLING));
+            branches.push(add_process_noise_to_all(
+                back,
+                self.group,
+                Regime::Redraw,
+                FRESH_SIZE * self.group.tuning.settling,
+            ));
         }
         branches.push(fresh(
             Hypothesis { weight: hypothesis.weight * (1.0 - returns), ..hypothesis },
@@ -164,10 +164,15 @@ impl Prediction<'_> {
                     self.group,
                     channel,
                     BIAS_RATE,
-                    self.expected.size(Rate::RampSlope) * (BEND * episodes.sqrt()),
+                    self.expected.size(Rate::RampSlope) * (self.group.tuning.ramp_bend * episodes.sqrt()),
                 );
             }
-            hypothesis.add_process_noise(self.group, channel, BIAS, FRESH_SIZE * (SETTLING * episodes.sqrt()));
+            hypothesis.add_process_noise(
+                self.group,
+                channel,
+                BIAS,
+                FRESH_SIZE * (self.group.tuning.settling * episodes.sqrt()),
+            );
         }
         hypothesis
     }
@@ -180,7 +185,7 @@ pub fn supplied(hypotheses: Vec<Hypothesis>, group: &Group, forecast: &Supplied)
         [BIAS, LOG_GAIN].iter().flat_map(|&slot| channels.iter().map(move |&channel| entry(channel, slot))).collect();
     for hypothesis in hypotheses {
         let mut told = Hypothesis {
-            weight: hypothesis.weight * (1.0 - MISLED),
+            weight: hypothesis.weight * (1.0 - group.tuning.forecast_misleads),
             transition: Transition::Supplied,
             ..hypothesis.clone()
         };
@@ -195,7 +200,8 @@ pub fn supplied(hypotheses: Vec<Hypothesis>, group: &Group, forecast: &Supplied)
             }
         }
         told.state.add(&places, &forecast.mean, &forecast.covariance);
-        branches.extend([told, Hypothesis { weight: hypothesis.weight * MISLED, ..hypothesis }]);
+        branches
+            .extend([told, Hypothesis { weight: hypothesis.weight * group.tuning.forecast_misleads, ..hypothesis }]);
     }
     merge(branches)
 }
@@ -207,11 +213,11 @@ pub fn after_jump(hypotheses: &[Hypothesis], group: &Group, jump: Jump) -> Vec<H
     for hypothesis in hypotheses {
         let with_chance = |chance: f64| Hypothesis { weight: hypothesis.weight * chance, ..hypothesis.clone() };
         let (sparse, before) = (hypothesis.regime == Regime::Sparse, drift_in(&hypothesis.state.mean, channel));
-        branches.push(with_chance(0.45));
+        branches.push(with_chance(group.tuning.step_by_process));
         if hypothesis.weight < BRANCHING {
             continue;
         }
-        let (mut jumped, gain) = (with_chance(0.25), before.log_gain.exp().max(1.0));
+        let (mut jumped, gain) = (with_chance(group.tuning.step_by_jump), before.log_gain.exp().max(1.0));
         // A change of gain moves the reading too, by an amount that is not known yet.
         let doubt = jump.error.hypot(FRESH_SIZE.log_gain + 0.1 * jump.size.abs());
         jumped.state.mean[entry(channel, BIAS)] += before.log_gain.exp() * jump.size;
@@ -220,10 +226,10 @@ pub fn after_jump(hypotheses: &[Hypothesis], group: &Group, jump: Jump) -> Vec<H
             jumped.set_fault(channel, Fault::Jumped);
             jumped.transition = Transition::Jump(channel);
         }
-        branches.extend([jumped, fresh(with_chance(0.01), group, FRESH_SIZE)]);
+        branches.extend([jumped, fresh(with_chance(group.tuning.step_by_redraw), group, FRESH_SIZE)]);
         // A step that cancels a known bias is no coincidence, so it outweighs the other accounts.
         if sparse && (before.bias + jump.size).abs() < 0.5 * before.bias.abs() {
-            branches.push(repaired(with_chance(2.0), channel));
+            branches.push(repaired(with_chance(group.tuning.step_by_repair), channel));
         }
     }
     branches
@@ -246,7 +252,7 @@ pub fn begin_creeping(
     first: bool,
 ) -> Hypothesis {
     hypothesis.transition = Transition::Creep;
-    let under_way = if first || hypothesis.fault(channel).is_some() { 0.0 } else { UNDER_WAY };
+    let under_way = if first || hypothesis.fault(channel).is_some() { 0.0 } else { group.tuning.ramp_backdating };
     hypothesis.set_fault(channel, Fault::Ramp);
     hypothesis.add_process_noise(group, channel, BIAS, Drift::NONE);
     hypothesis.add_process_noise(group, channel, BIAS_RATE, rate);

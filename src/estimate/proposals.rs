@@ -13,30 +13,22 @@ use crate::forecast::transitions::{Expected, Rate};
 use crate::numeric::dot;
 use crate::observation::Group;
 use crate::observation::relation::ResidualModel;
+use crate::tuning::Tuning;
 
-/// Sizes have a power-law tail: each class is this much larger than the last, and this much rarer.
+/// Sizes have a power-law tail: each class is this much larger than the last.
 const LARGER: f64 = 4.0;
-const RARER: f64 = 8.0;
 /// The largest standard deviation of a new log gain; beyond it, linearising fails.
 const WIDEST_LOG_GAIN: f64 = 1.0;
 /// At most this many channels are tried per hypothesis.
 const CANDIDATES: usize = 2;
 /// A candidate whose rough log evidence is this far below the best one's is not tried.
 const OUTDONE: f64 = 3.0;
-/// The chance that some channel is off in a device's first episode.
-const FIRST_JUMP_CHANCE: f64 = 0.1;
-/// The chance per episode that a jumped channel begins to creep.
-const CREEP_AFTER_JUMP: f64 = 0.1;
 /// A creep is proposed for a channel that is off by this many standard errors.
 const LEAST_LEAN: f64 = 1.0;
 /// A fast one is proposed too beyond this many.
 const FAST_LEAN: f64 = 2.0;
 /// A size is ordinary for its class within this many standard deviations.
 const ORDINARY: f64 = 2.5;
-/// A stage leaves room for a drift this many standard errors beyond what it showed.
-const ROOM: f64 = 4.0;
-/// The factor on the chance of a jump for which there is no such room.
-const LATE_JUMP: f64 = 0.05;
 
 /// What is expected of the segment.
 #[derive(Clone, Copy)]
@@ -126,7 +118,7 @@ impl Screened {
 pub struct Ceilings(Vec<Drift>);
 
 impl Ceilings {
-    pub fn lower(&mut self, screened: &Screened) {
+    pub fn lower(&mut self, screened: &Screened, tuning: &Tuning) {
         self.0.resize(screened.fits.len() / screened.candidates, Drift { bias: f64::MAX, log_gain: f64::MAX });
         for (ceiling, (_, fits)) in self.0.iter_mut().zip(screened.by_channel()) {
             let Rough { size, error, .. } = fits[screened.best];
@@ -134,7 +126,7 @@ impl Ceilings {
             if error.bias > JUMP_SIZE.bias {
                 continue;
             }
-            let room = |size: f64, error: f64| 1.5 * size.abs() + ROOM * error;
+            let room = |size: f64, error: f64| 1.5 * size.abs() + tuning.ceiling_room * error;
             *ceiling = Drift {
                 bias: ceiling.bias.min(room(size.bias, error.bias)),
                 log_gain: ceiling.log_gain.min(room(size.log_gain, error.log_gain)),
@@ -162,13 +154,14 @@ pub fn jumps(
     worthwhile: f64,
 ) -> Vec<(Hypothesis, Candidates)> {
     let channels = parent.channels() as f64;
-    let some_jump = if odds.first { FIRST_JUMP_CHANCE } else { odds.expected.chance(Rate::Jump) };
+    let tuning = &seen.group.tuning;
+    let some_jump = if odds.first { tuning.first_jump_chance } else { odds.expected.chance(Rate::Jump) };
     let (jump_chance, transient_chance) = (
         |channel: usize| some_jump * odds.expected.jump_shares[channel],
         odds.expected.chance(Rate::Transient) / channels,
     );
     // A fleet of small jumps still has ordinary ones.
-    let usual = odds.expected.size(Rate::JumpSize).zip(JUMP_SIZE * 0.5, f64::max);
+    let usual = odds.expected.size(Rate::JumpSize).zip(JUMP_SIZE * tuning.least_jump_share, f64::max);
     let is_open = |channel: usize| odds.anchored[channel] || parent.fault(channel).is_none_or(Fault::is_drift);
     let open = screened.by_channel().filter(|(channel, _)| is_open(*channel));
     let needed = |channel: usize| worthwhile - (parent.weight * jump_chance(channel)).ln();
@@ -185,7 +178,7 @@ pub fn jumps(
     {
         let mut add = |fault: Fault, chance: f64, size: Drift| {
             let mut hypothesis = Hypothesis { weight: parent.weight * chance, ..parent.clone() };
-            if fault.is_drift() && odds.anchored[channel] {
+            if fault.is_drift() && odds.anchored[channel] && tuning.anchored_baseline > 0.0 {
                 // The sensor is known not to have moved, so it is the unit that differs.
                 hypothesis.add_process_noise(seen.group, channel, NORMAL_BIAS, size);
             } else {
@@ -204,17 +197,17 @@ pub fn jumps(
                 ),
             ));
         };
-        let (late, (jump, class)) = (is_late(channel), widened(usual, best.size));
-        let (jump_chance, rarity) = (jump_chance(channel), RARER.powf(class));
+        let (late, (jump, class)) = (is_late(channel), widened(usual, best.size, tuning));
+        let (jump_chance, rarity) = (jump_chance(channel), tuning.size_class_rarity.powf(class));
         add(
             parent.fault(channel).filter(|fault| fault.is_drift()).unwrap_or(Fault::Jumped),
-            jump_chance / rarity * if late { LATE_JUMP } else { 1.0 },
+            jump_chance / rarity * if late { tuning.late_jump } else { 1.0 },
             jump,
         );
         if parent.fault(channel).is_none() {
-            let (transient, class) = widened(seen.stage.transient[channel], best.size);
+            let (transient, class) = widened(seen.stage.transient[channel], best.size, tuning);
             // Sensors do fail grossly, but a process seldom goes far beyond its own record.
-            let odd_rarity = RARER.powf(class * class);
+            let odd_rarity = tuning.size_class_rarity.powf(class.powf(tuning.transient_exponent));
             add(
                 Fault::Transient,
                 (transient_chance / odd_rarity).max(if late { jump_chance / rarity } else { 0.0 }),
@@ -239,12 +232,13 @@ pub fn creeps(parent: &Hypothesis, screened: &Screened, group: &Group, odds: Odd
     for &(channel, lean) in leaning.iter().take(CANDIDATES) {
         // A sensor that seemed to have jumped may well be creeping.
         let chance = if parent.fault(channel).is_some() {
-            CREEP_AFTER_JUMP
+            group.tuning.ramp_after_jump
         } else {
             odds.expected.chance(Rate::Creep) / parent.channels() as f64
         };
         // A fast creep is much like a change of the process, so it takes a fleet that has had faults.
-        let fast = (1.0 - odds.expected.suspicion().recip()) / LARGER;
+        let fast = group.tuning.fast_ramp
+            * (2.0 * odds.expected.chance(Rate::Faulty)).min(1.0).mul_add(-5.0, 0.0).exp_m1().abs();
         for (faster, share) in
             [(1.0, 1.0)].into_iter().chain((lean > FAST_LEAN && fast > 0.0).then_some((LARGER, fast)))
         {
@@ -262,8 +256,10 @@ pub fn creeps(parent: &Hypothesis, screened: &Screened, group: &Group, odds: Odd
 }
 
 /// The smallest class of sizes that makes `found` ordinary, and its number.
-fn widened(usual: Drift, found: Drift) -> (Drift, f64) {
-    let class = |found: f64, usual: f64| (found.abs() / usual / ORDINARY).log(LARGER).ceil().max(0.0);
+fn widened(usual: Drift, found: Drift, tuning: &Tuning) -> (Drift, f64) {
+    let class = |found: f64, usual: f64| {
+        (found.abs() / usual / ORDINARY).log(LARGER).ceil().clamp(0.0, tuning.largest_size_class)
+    };
     let (of_bias, of_gain) = (class(found.bias, usual.bias), class(found.log_gain, usual.log_gain));
     let class = of_bias.max(of_gain);
     // A gross bias often comes with a gross gain, but a still grosser one does not make it wilder.

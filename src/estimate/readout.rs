@@ -21,6 +21,8 @@ pub struct AnchorPrior {
     pub deviation: Drift,
     /// Of the bias per episode, with its standard deviation.
     pub rate: [f64; 2],
+    /// It comes from an anchor or a supplied forecast, and not from a leap in the rows.
+    pub is_fact: bool,
 }
 
 /// A channel's posterior before any hypothesis is added: healthy, as far as could be seen. `doubt` is
@@ -38,8 +40,8 @@ pub fn healthy(group: &Group, channel: usize, extra_variance: f64, anchor_prior:
         scale: group.unpadded,
         discrepancy,
         unmet: Drift::NONE,
-        vouched: anchor_prior.is_some_and(|anchor_prior| anchor_prior.mean.is_some()),
-        suspicion: 1.0,
+        anchored: anchor_prior.filter(|prior| prior.is_fact).and_then(|prior| prior.mean),
+        hidden_share: group.tuning.hidden_share,
     }
 }
 
@@ -56,7 +58,7 @@ impl Marginal {
     ) {
         let deviation = |variance: Drift| (variance * self.scale + self.discrepancy).map(f64::sqrt);
         let part = told.map(|(mean, variance)| Part { weight, blame, mean, deviation: deviation(variance), rate });
-        let Some(AnchorPrior { mean: Some(mean), deviation, rate }) = anchor_prior else {
+        let Some(AnchorPrior { mean: Some(mean), deviation, rate, .. }) = anchor_prior else {
             return self.parts.extend(part);
         };
         self.parts.extend(part.map(|part| Part { weight: weight * blame, blame: 1.0, ..part }));
@@ -75,7 +77,7 @@ pub struct Readout<'a> {
     pub anchor_priors: &'a [Option<AnchorPrior>],
     /// How many episodes' worth of rows each channel has had.
     pub seen: &'a [f64],
-    pub suspicion: f64,
+    pub prior_odds: f64,
     /// The least blame on a hypothesis in which all channels are off. Before its rows are seen, such a
     /// hypothesis has no drift to show, and is believed as far as the fleet has borne out others.
     pub presumed: f64,
@@ -89,12 +91,12 @@ impl Readout<'_> {
             let one_episode = self.group.discrepancy.one_episode[channel].zip(FRESH_SIZE, f64::min);
             // A device's first episodes are taken for its normal, though they may hide a drift as large
             // as one episode's error. That doubt fades as it is averaged over more.
-            let youth = (self.seen[channel] + 1.0).recip();
+            let youth = self.group.tuning.youth / (self.seen[channel] + 1.0);
             let unmet = one_episode * youth.sqrt();
             marginal.scale += youth;
             marginal.unmet = Drift { log_gain: unmet.log_gain * f64::from(self.group.free_gain[channel]), ..unmet }
                 * f64::from(self.anchor_priors[channel].is_none());
-            Marginal { suspicion: self.suspicion, ..marginal }
+            marginal
         };
         (0..self.anchor_priors.len()).map(of).collect()
     }
@@ -117,8 +119,8 @@ impl Readout<'_> {
             let of = |slot: usize| variance(entry(channel, slot));
             // With no healthy channel to vouch for the others, more of the lasting error passes for drift.
             let dense = hypothesis.regime != Regime::Sparse && self.anchor_priors[channel].is_none();
-            let discrepancy =
-                self.group.discrepancy.together[channel] * (f64::from(dense) * self.group.discrepancy.uncounted());
+            let discrepancy = self.group.discrepancy.together[channel]
+                * (f64::from(dense) * self.group.tuning.dense_variance * self.group.discrepancy.uncounted());
             let variance = Drift {
                 bias: of(BIAS) + discrepancy.bias,
                 log_gain: of(LOG_GAIN) + discrepancy.log_gain * f64::from(self.group.free_gain[channel]),
@@ -188,13 +190,12 @@ impl Readout<'_> {
             (off, standing) => Some((channel, drift_in(mean, channel) * f64::from(off) - standing.unwrap_or_default())),
         };
         let drifts: Vec<(usize, Drift)> = (0..self.anchor_priors.len()).filter_map(apart).collect();
-        let (discrepancy, extra_variance) =
-            (&self.group.discrepancy, |channel: usize| self.extra_variances[channel][0]);
+        let extra_variance = |channel: usize| self.extra_variances[channel][0];
         let sparse = hypothesis.regime == Regime::Sparse;
         let sudden = |one: &(usize, Drift)| sparse && hypothesis.fault(one.0) != Some(Fault::Ramp);
-        let together = blame(discrepancy, &drifts, drifts.iter().any(sudden), extra_variance, self.suspicion);
+        let together = blame(self.group, &drifts, drifts.iter().any(sudden), extra_variance, self.prior_odds);
         let alone = |one: &(usize, Drift)| {
-            if sparse { blame(discrepancy, &[*one], sudden(one), extra_variance, self.suspicion) } else { 1.0 }
+            if sparse { blame(self.group, &[*one], sudden(one), extra_variance, self.prior_odds) } else { 1.0 }
         };
         drifts
             .iter()

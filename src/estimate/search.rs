@@ -116,7 +116,7 @@ impl Search<'_> {
         let by_network = self.network.filter(|_| update.log_evidence.is_finite()).map(|network| {
             let mut state = hypothesis.state.clone();
             update.apply(&mut state);
-            let update = Update::by_network(&state, network);
+            let update = Update::by_network(&state, network, self.seen.group.tuning.least_noise);
             (state, update)
         });
         let weighed =
@@ -178,7 +178,7 @@ impl Search<'_> {
         let Some(screened) = lead_screen else { return };
         // Where the likelihood has several modes, a fit to the first rows may be of the wrong one, and rules nothing out.
         if !self.seen.group.nonlinear.as_ref().is_some_and(|nonlinear| nonlinear.has_several_modes) {
-            self.ceilings.lower(&screened);
+            self.ceilings.lower(&screened, &self.seen.group.tuning);
         }
         if self.last {
             let screens = [screened].into_iter().chain(self.screen_network(&weighed[0]));

@@ -90,7 +90,7 @@ fn orthonormal(columns: &Matrix) -> Matrix {
     Matrix::from_vec(rows, basis.len() / rows, basis)
 }
 
-pub fn solve(relation: &ResidualModel, residual: &[f64], slope: &Slope, prior: &Matrix) -> Solved {
+pub fn solve(relation: &ResidualModel, residual: &[f64], slope: &Slope, prior: &Matrix, least_noise: f64) -> Solved {
     let mut errors = -&relation.centres;
     errors.as_mut_slice().chunks_exact_mut(residual.len()).for_each(|error| add_scaled(error, 1.0, residual));
     let Reduced { slope: columns, errors, beyond } = Reduced::new(&slope.columns, errors);
@@ -98,7 +98,7 @@ pub fn solve(relation: &ResidualModel, residual: &[f64], slope: &Slope, prior: &
     let (cross, signal) = sandwich(&columns, &slope.places, prior);
     let freedom = relation.degrees_of_freedom;
     let least = beyond.iter().copied().fold(f64::MAX, f64::min);
-    let (mut noise, mut round) = (((freedom + least) / (freedom + outside)).max(1.0), 0);
+    let (mut noise, mut round) = (((freedom + least) / (freedom + outside)).max(least_noise), 0);
     loop {
         let mut spread = signal.clone();
         (0..inside).for_each(|k| spread[(k, k)] += noise);

@@ -55,7 +55,7 @@ fn with_gaussian_noise_the_solution_is_the_textbook_one() {
         let slope = Slope { columns: random_matrix(rows, unknowns, &mut random), places: (1..=unknowns).collect() };
         let relation = relation(Matrix::zeros(0, 0), 0.4 * random_matrix(rows, modes, &mut random), 1e9);
         let residual = Vector::from_fn(rows, |_, _| normal(&mut random));
-        let solved = solve(&relation, residual.as_slice(), &slope, &prior);
+        let solved = solve(&relation, residual.as_slice(), &slope, &prior, 1.0);
 
         let whole_slope = slope.columns.clone().insert_column(0, 0.0);
         let spread = &whole_slope * &prior * whole_slope.transpose() + Matrix::identity(rows, rows);
@@ -85,8 +85,13 @@ fn with_gaussian_noise_the_solution_is_the_textbook_one() {
 fn an_outlier_has_the_student_t_density() {
     let (freedom, residual) = (4.0, [3.0, -5.0, 2.0, 0.5]);
     let none = Slope { columns: Matrix::zeros(4, 0), places: Vec::new() };
-    let solved =
-        solve(&relation(Matrix::zeros(0, 0), Matrix::zeros(4, 1), freedom), &residual, &none, &Matrix::zeros(0, 0));
+    let solved = solve(
+        &relation(Matrix::zeros(0, 0), Matrix::zeros(4, 1), freedom),
+        &residual,
+        &none,
+        &Matrix::zeros(0, 0),
+        1.0,
+    );
     // Γ(4) / Γ(2) / (ν/2)² × (1 + χ²/ν)^−4; the Gaussian's 2π is left out everywhere.
     let expected = (6.0f64 / 4.0 * (1.0 + 38.25 / freedom).powi(-4)).ln();
     assert!((solved.log_evidence - expected).abs() < 1e-9);
@@ -138,6 +143,7 @@ impl World {
             free_gain: vec![true; channels],
             shares_gain: false,
             nonlinear: None,
+            tuning: Default::default(),
             hint,
             openings: vec![stage],
             windows: Vec::new(),
@@ -278,7 +284,10 @@ fn a_mixture_has_the_interval_and_the_moments_of_its_samples() {
             && (marginal.deviation().bias - samples.variance().sqrt()).abs() < 0.01
     );
     assert!(
-        (marginal.beyond(0.5) - samples.iter().filter(|value| value.abs() > 0.5).count() as f64 / 2e5).abs() < 0.005
+        (marginal.beyond(&Default::default(), 0.5)
+            - samples.iter().filter(|value| value.abs() > 0.5).count() as f64 / 2e5)
+            .abs()
+            < 0.005
     );
 }
 

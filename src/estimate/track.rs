@@ -72,6 +72,7 @@ impl Track {
             mean: off.then(|| now.drift()),
             deviation: known.zip(unseen, f64::hypot),
             rate: [now.mean[2], now.rate().1.sqrt()],
+            is_fact: true,
         }
     }
 
@@ -88,7 +89,7 @@ impl Track {
             crept = Self::new(time);
         }
         if !matches!(anchor_observation, AnchorObservation::Reading { .. }) {
-            crept.covariance[(1, 1)] += JUMP_SIZE.log_gain;
+            crept.covariance[(1, 1)] += JUMP_SIZE.log_gain.powi(2);
         }
         // It crept as expected, it jumped, or it was put right at some time since the last anchor.
         let (mut jumped, mut repaired) = (crept.clone(), crept.clone());

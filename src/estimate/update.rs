@@ -70,7 +70,7 @@ impl Update {
     }
 
     /// The update by a network's network likelihood, whose components are the candidates.
-    pub fn by_network(prior: &Gaussian, network: &NetworkLikelihood) -> Self {
+    pub fn by_network(prior: &Gaussian, network: &NetworkLikelihood, least_noise: f64) -> Self {
         let channels = prior.mean.len() / SLOTS;
         let drifts = || (0..channels).map(|channel| apparent_in(&prior.mean, channel));
         let apparent: Vec<f64> = drifts().map(|drift| drift.bias).chain(drifts().map(|drift| drift.log_gain)).collect();
@@ -81,7 +81,7 @@ impl Update {
             let mut residual = Vector::zeros(2 * channels);
             add_columns(residual.as_mut_slice(), component.weights.as_slice(), &apparent);
             let slope = Slope { columns: component.weights.select_columns(&axes), places: places.clone() };
-            let solved = solve(component, residual.as_slice(), &slope, &prior.covariance);
+            let solved = solve(component, residual.as_slice(), &slope, &prior.covariance, least_noise);
             let residual = residual_at_mean(residual, &slope, component, &solved);
             Fit { candidate, share: 0.0, log_evidence: solved.log_evidence + component.chance.ln(), residual, solved }
         };
@@ -176,7 +176,13 @@ fn iterate(
         let (mut residual, slope) = linearise(&prior.free, point, seen, candidate);
         let back: Vec<f64> = slope.places.iter().map(|&at| centre[prior.free[at]] - point[prior.free[at]]).collect();
         add_columns(residual.as_mut_slice(), slope.columns.as_slice(), &back);
-        let mut solved = solve(seen.relation(candidate), residual.as_slice(), &slope, &prior.covariance);
+        let mut solved = solve(
+            seen.relation(candidate),
+            residual.as_slice(),
+            &slope,
+            &prior.covariance,
+            seen.group.tuning.least_noise,
+        );
         let moved = |at: usize| (centre[prior.free[at]] + solved.mean[at] - point[prior.free[at]]).abs();
         // A free log gain comes right after its bias.
         let gains = || (0..prior.free.len()).filter(|&at| is_log_gain(prior.free[at]));
@@ -190,7 +196,8 @@ fn iterate(
         round += 1;
         if round == MOST_ROUNDS || settled {
             // Penalise a Gauss-Newton step that has not converged: its linearisation is not valid there.
-            solved.log_evidence -= (stride / SETTLED_GAIN).powi(2).max(1.0) - 1.0;
+            solved.log_evidence -=
+                seen.group.tuning.unconverged_penalty * ((stride / SETTLED_GAIN).powi(2).max(1.0) - 1.0);
             let residual = residual_at_mean(residual, &slope, seen.relation(candidate), &solved);
             return (solved, residual);
         }

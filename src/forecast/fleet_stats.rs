@@ -12,6 +12,7 @@ use super::moments::Moments;
 use super::prior::{GroupPrior, Prior};
 use super::settings::FleetSettings;
 use super::transitions::TransitionStats;
+use crate::decision::recurrence::Trials;
 use crate::numeric::add_scaled;
 
 /// The rest of the fleet counts as this many episodes of a new cohort, and as half that once the
@@ -114,7 +115,9 @@ impl FleetStats {
         let mut radii = self.radii(&sums);
         let adaptations = self.adaptations.get(cohort).into_iter().flatten().filter(|_| self.settings.adaptive);
         radii.iter_mut().zip(adaptations).for_each(|(radius, own)| *radius = own.applied_to(*radius));
-        let prior = Arc::new(Prior { groups: (0..).zip(&self.groups).map(group).collect(), radii });
+        let trials =
+            sums.get(&Slot::Trials).map_or_else(Trials::default, |sums| Trials { successes: sums[0], count: sums[1] });
+        let prior = Arc::new(Prior { trials, groups: (0..).zip(&self.groups).map(group).collect(), radii });
         self.priors.insert(cohort.into(), prior.clone());
         prior
     }

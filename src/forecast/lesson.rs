@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::conformal::Scores;
 use super::history::History;
+use crate::decision::recurrence::Trials;
 
 /// The integer that stands for one.
 pub const ONE: f64 = (1u64 << 24) as f64;
@@ -30,6 +31,8 @@ pub enum Slot {
         set: u32,
         first_bin: u16,
     },
+    /// The successes among the trials of recurrence, and their count.
+    Trials,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -65,6 +68,12 @@ impl SufficientStats {
     pub fn of_scores(round: u64, scores: Option<&Scores>) -> Self {
         let scores = scores.into_iter().flat_map(Scores::bins).collect();
         Self { number: 2 * round + 1, revised: false, sums: Vec::new(), scores }
+    }
+
+    /// Whether all sensors changed again in that episode. It is sent early, so it has a name of its own.
+    pub fn of_trial(round: u64, trial: Trials) -> Self {
+        let sums = vec![(Slot::Trials, vec![fixed(trial.successes), fixed(trial.count)])];
+        Self { number: u64::MAX - round, revised: false, sums, scores: Vec::new() }
     }
 
     /// With a `sign` of −1, takes it back.

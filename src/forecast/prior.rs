@@ -6,11 +6,13 @@ use super::moments::Moments;
 use super::settings::FleetSettings;
 use super::transitions::TransitionStats;
 use super::var::Var;
+use crate::decision::recurrence::Trials;
 
 pub struct Prior {
     pub groups: Vec<GroupPrior>,
     /// Of the joint conformal set, and then of each channel's; infinite while scores are too few.
     pub radii: Vec<f64>,
+    pub trials: Trials,
 }
 
 pub struct GroupPrior {

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{ByRegime, Regime};
 use crate::calibration::{Drift, FRESH_SIZE, JUMP_SIZE};
+use crate::tuning::Tuning;
 
 #[derive(Clone, Copy)]
 pub enum Rate {
@@ -57,16 +58,6 @@ const PSEUDO_MOVES: [ByRegime; 5] = [
     [0.03, 0.7, 0.3, 0.7],
     [2.7, 0.0, 0.15, 0.15],
 ];
-/// The fleet counts for at most this many times a guess, so that a device can differ from it.
-const FLEET_WORTH: f64 = 30.0;
-/// No move or habit becomes rarer than this share of its guess. That is the safety component: a
-/// fleet that has long been quiet is still followed when it stops being so.
-const SAFETY: f64 = 0.1;
-/// The most that a fleet's faults raise the odds against a sensor, as they do once half its episodes
-/// have one. It lowers the standard errors that a drift must measure to under half.
-const SUSPICION: f64 = 150.0;
-/// A device is half as suspect once it has been spared this many of the faulty episodes expected of it.
-const ALIKE: f64 = 5.0;
 /// The guess that all channels jump equally often is worth this many jumps for each.
 const EVEN_JUMPS: f64 = 2.0;
 
@@ -170,30 +161,30 @@ pub struct Expected {
 }
 
 impl Expected {
-    pub fn new(fleet: &TransitionStats, own: &TransitionStats) -> Self {
-        let trust = |imagined: f64, seen: f64| (FLEET_WORTH * imagined / seen).min(1.0);
+    pub fn new(fleet: &TransitionStats, own: &TransitionStats, tuning: &Tuning) -> Self {
+        let trust = |imagined: f64, seen: f64| (tuning.fleet_worth * imagined / seen).min(1.0);
         let moves = std::array::from_fn(|from| {
             let (imagined, seen) = (PSEUDO_MOVES[from], fleet.moves[from]);
             let worth: f64 = imagined.iter().sum();
             let trust = trust(worth, seen.iter().sum::<f64>().max(1e-9));
             let counts: ByRegime = std::array::from_fn(|to| imagined[to] + trust * seen[to] + own.moves[from][to]);
             let total: f64 = counts.iter().sum();
-            std::array::from_fn(|to| (counts[to] / total).max(SAFETY * imagined[to] / worth))
+            std::array::from_fn(|to| (counts[to] / total).max(tuning.safety_share * imagined[to] / worth))
         });
         let mut transitions: [f64; RATES] = std::array::from_fn(|rate| {
             let ((guess, worth), seen, own) = (PSEUDO_COUNTS[rate], fleet.ratios[rate], own.ratios[rate]);
             let trust = trust(worth, seen[1].max(1e-9));
             let value = (guess * worth + trust * seen[0] + own[0]) / (worth + trust * seen[1] + own[1]);
             let is_chance = rate < Rate::JumpSize as usize;
-            value.max(SAFETY * guess).min(if is_chance { 0.98 } else { f64::MAX })
+            value.max(tuning.safety_share * guess).min(if is_chance { 0.98 } else { f64::MAX })
         });
         // Devices differ: one that has stayed healthy among faulty ones is less suspect than they are.
         let [faulty, episodes] = own.ratios[Rate::Faulty as usize];
         let share = &mut transitions[Rate::Faulty as usize];
-        *share *= ((faulty + ALIKE) / (episodes * *share + ALIKE)).min(1.0);
+        *share *= ((faulty + tuning.alike) / (episodes * *share + tuning.alike)).min(1.0);
         let jumps = |(fleet, own): (&ChannelStats, &ChannelStats)| EVEN_JUMPS + fleet.jumps + own.jumps;
         let mut jump_shares: Vec<f64> = fleet.channels.iter().zip(&own.channels).map(jumps).collect();
-        let (total, least) = (jump_shares.iter().sum::<f64>(), SAFETY / jump_shares.len() as f64);
+        let (total, least) = (jump_shares.iter().sum::<f64>(), tuning.safety_share / jump_shares.len() as f64);
         jump_shares.iter_mut().for_each(|share| *share = (*share / total).max(least));
         Self { moves, transitions, jump_shares }
     }
@@ -209,8 +200,8 @@ impl Expected {
 
     /// The factor on the odds that a drift is a sensor's and not the process's. Where sensors are
     /// often clearly off, an unclear case is likelier to be one too.
-    pub fn suspicion(&self) -> f64 {
-        SUSPICION.powf((2.0 * self.chance(Rate::Faulty)).min(1.0))
+    pub fn prior_odds(&self, tuning: &Tuning) -> f64 {
+        tuning.most_prior_odds.powf((2.0 * self.chance(Rate::Faulty)).min(1.0))
     }
 
     pub fn size(&self, size: Rate) -> Drift {

@@ -39,8 +39,8 @@ pub struct Window {
 
 impl Window {
     pub fn new(episodes: usize) -> Self {
-        // An episode gives one lesson of moves and one of scores.
-        Self { lessons: 2 * episodes, queues: BTreeMap::new(), held: HashMap::new() }
+        // An episode gives one lesson of moves, one of scores and one trial.
+        Self { lessons: 3 * episodes, queues: BTreeMap::new(), held: HashMap::new() }
     }
 
     /// A revision takes its original's place, unless that has left or never entered.

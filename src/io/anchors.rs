@@ -21,7 +21,7 @@ use crate::text::unknown_name;
 use ids::Ids;
 pub use topic::AnchorTopics;
 
-const KINDS: [&str; 6] = ["reading", "measured", "calibrated", "replaced", "not_drift", "withdrawn"];
+const KINDS: [&str; 7] = ["reading", "measured", "calibrated", "replaced", "not_drift", "confirmed", "withdrawn"];
 
 #[derive(Default)]
 pub struct Anchors {
@@ -172,6 +172,7 @@ fn fact(record: Record<'_>) -> Parsed<Fact> {
         "calibrated" => Fact::Calibrated,
         "replaced" => Fact::Replaced,
         "not_drift" => Fact::NotDrift,
+        "confirmed" => Fact::Confirmed,
         "withdrawn" => Fact::Withdrawn,
         other => return Err(flaw(unknown_name("kind", other, &KINDS))),
     })

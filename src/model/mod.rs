@@ -14,14 +14,20 @@ pub use quirks::{Angle, Quirks, Validity};
 pub use roles::{Cuts, Roles, TimeKind};
 pub use warm_start::{ChannelSummary, DeviceSummary, WarmStart};
 
+use crate::decision::baseline::Baseline;
 use crate::error::Error;
 use crate::observation::ObservationModel;
+use crate::tuning::Tuning;
 
 /// What was learned from healthy logs. Clones share their contents.
 #[derive(Clone)]
 pub struct Model {
     contents: Arc<Contents>,
     hash: String,
+    /// The stored one, or else what the rest implies.
+    baseline: Arc<Baseline>,
+    /// The stored constants, with any overrides.
+    tuning: Arc<Tuning>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -36,6 +42,9 @@ pub struct Contents {
     pub cards: Vec<Card>,
     pub observation: ObservationModel,
     pub warm_start: WarmStart,
+    /// Format version 1 has none.
+    pub baseline: Option<Baseline>,
+    pub tuning: Tuning,
 }
 
 /// What `train` found out about one channel.
@@ -81,19 +90,57 @@ impl Card {
 impl Contents {
     /// Of plain logs, and before any run.
     pub fn new(roles: &Roles, cuts: Cuts, cards: Vec<Card>, observation: ObservationModel) -> Self {
-        let (time_kind, reading, quirks, warm_start) = Default::default();
-        Self { roles: roles.clone(), time_kind, reading, quirks, cuts, cards, observation, warm_start }
+        let (time_kind, reading, quirks, warm_start, baseline, tuning) = Default::default();
+        Self {
+            roles: roles.clone(),
+            time_kind,
+            reading,
+            quirks,
+            cuts,
+            cards,
+            observation,
+            warm_start,
+            baseline,
+            tuning,
+        }
     }
 }
 
 impl Model {
+    fn new(contents: Contents, hash: String) -> Self {
+        let baseline = contents.baseline.clone().unwrap_or_else(|| Baseline::implied_by(&contents.observation));
+        let tuning = contents.tuning.clone();
+        Self { contents: Arc::new(contents), hash, baseline: baseline.into(), tuning: Arc::default() }.tuned(tuning)
+    }
+
+    /// The same model with other constants in force. What it stores stays as it is.
+    pub(crate) fn tuned(mut self, tuning: Tuning) -> Self {
+        if tuning != *self.tuning || self.observation().groups.iter().any(|group| *group.tuning != tuning) {
+            self.tuning = tuning.into();
+            for group in &mut Arc::make_mut(&mut self.contents).observation.groups {
+                group.tuning = self.tuning.clone();
+            }
+        }
+        self
+    }
+
+    #[inline(always)]
+    pub(crate) fn tuning(&self) -> &Tuning {
+        &self.tuning
+    }
+
+    #[inline(always)]
+    pub(crate) fn baseline(&self) -> &Baseline {
+        &self.baseline
+    }
+
     /// Reads a file that `undrift train` wrote.
     ///
     /// # Errors
     /// If the file is missing, damaged, no model, or from a newer release.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         let (contents, hash) = file::read(path.as_ref())?;
-        Ok(Self { contents: Arc::new(contents), hash })
+        Ok(Self::new(contents, hash))
     }
 
     /// The values that a row holds, in order: the channels, the actions, the trusted channels.
@@ -112,7 +159,7 @@ impl Model {
     }
 
     pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
-        file::decode(bytes, "the saved model").map(|(contents, hash)| Self { contents: Arc::new(contents), hash })
+        file::decode(bytes, "the saved model").map(|(contents, hash)| Self::new(contents, hash))
     }
 
     pub(crate) fn to_bytes(&self) -> Result<Vec<u8>, Error> {
@@ -121,12 +168,12 @@ impl Model {
 
     /// A model that has no file, and so no hash.
     pub(crate) fn unsaved(contents: Contents) -> Self {
-        Self { contents: Arc::new(contents), hash: String::new() }
+        Self::new(contents, String::new())
     }
 
     pub(crate) fn save(contents: Contents, path: &Path) -> Result<Self, Error> {
         let hash = file::write(&contents, path)?;
-        Ok(Self { contents: Arc::new(contents), hash })
+        Ok(Self::new(contents, hash))
     }
 
     /// Writes a copy that holds this experience in place of its own.
@@ -158,9 +205,19 @@ impl Model {
     /// Whether the two differ at most in what runs have learned.
     pub(crate) fn has_training_of(&self, other: &Self) -> bool {
         let training = |model: &Self| {
-            let Contents { roles, time_kind, reading: _, quirks, cuts, cards, observation, warm_start: _ } =
-                &*model.contents;
-            postcard::to_stdvec(&(roles, time_kind, quirks, cuts, cards, observation)).ok()
+            let Contents {
+                roles,
+                time_kind,
+                reading: _,
+                quirks,
+                cuts,
+                cards,
+                observation,
+                warm_start: _,
+                baseline,
+                tuning,
+            } = &*model.contents;
+            postcard::to_stdvec(&(roles, time_kind, quirks, cuts, cards, observation, baseline, tuning)).ok()
         };
         self.hash == other.hash || training(self) == training(other)
     }

@@ -22,10 +22,13 @@ pub mod relation;
 pub mod screen;
 pub mod summary;
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::calibration::Drift;
 use crate::numeric::{Matrix, Vector};
+use crate::tuning::Tuning;
 use features::Layout;
 
 /// A value for each column. One is needed every few rows, so it is seldom allocated.
@@ -99,6 +102,9 @@ pub struct Group {
     pub unpadded: f64,
     pub jumps: Vec<jumps::JumpTest>,
     pub nonlinear: Option<network::Nonlinear>,
+    /// Those in force. The model hands them out.
+    #[serde(skip)]
+    pub tuning: Arc<Tuning>,
 }
 
 impl Group {

@@ -28,6 +28,7 @@ use crate::model::Cuts;
 use crate::observation::coupling::GainSettings;
 use crate::observation::network::settings::BeliefSettings;
 use crate::progress::Progress;
+use crate::tuning::Overrides;
 
 const VERSION: u32 = 1;
 
@@ -57,6 +58,8 @@ pub struct Pipeline {
     pub fleet: FleetSettings,
     pub particles: ParticleSettings,
     pub aforl: AforlSettings,
+    /// For experiments: the estimator's constants, by name. `train` stores them in the model.
+    pub tuning: Overrides,
     pub output: OutputSettings,
     pub run: RunSettings,
     pub checkpoint: CheckpointSettings,
@@ -169,8 +172,8 @@ impl Pipeline {
     }
 
     pub fn device_settings(&self) -> DeviceSettings {
-        let Self { correction, channels, alarms, anchors, fleet, particles, aforl, .. } = self.clone();
-        DeviceSettings { correction, channels, alarms, anchors, fleet, particles, aforl }
+        let Self { correction, channels, alarms, anchors, fleet, particles, aforl, tuning, .. } = self.clone();
+        DeviceSettings { correction, channels, alarms, anchors, fleet, particles, aforl, tuning }
     }
 
     /// The settings that bear on a run's results, by key. Those at their default are left out, so
@@ -209,6 +212,7 @@ impl Pipeline {
             "fleet": fleet,
             "particles": self.particles,
             "aforl": self.aforl,
+            "tuning": self.tuning,
             "output": {"raw": raw, "standard_errors": standard_errors, "covariance": covariance, "files": files, "by_date": by_date},
         });
         let mut all = BTreeMap::new();

@@ -8,7 +8,8 @@ use super::networks::{self, Choice};
 use super::plan::{Plan, plan};
 use super::replay::{Episode, Replayed, replay};
 use super::suspects::Cleaning;
-use super::{breaks, drifted, norms, spikes, validate};
+use super::{baseline, breaks, drifted, norms, spikes, validate};
+use crate::decision::baseline::Baseline;
 use crate::model::{Card, Caveat, Contents, Cuts, Roles};
 use crate::numeric::{Moments, stable_hash};
 use crate::observation::coupling::Coupling;
@@ -17,6 +18,7 @@ use crate::observation::novelty::Novelty;
 use crate::observation::summary::SummaryStats;
 use crate::observation::{Group, ObservationModel, Schedule};
 use crate::pipeline::Pipeline;
+use crate::tuning::Tuning;
 
 /// More segments than this add little to regressions of a dozen weights.
 const MOST_SEGMENTS: usize = 900;
@@ -37,6 +39,7 @@ pub struct Recipe<'a> {
     pub plan: Plan<'a>,
     pub replayed: Vec<Replayed>,
     pub groups: Vec<Members>,
+    pub tuning: Tuning,
 }
 
 /// `moments` are each column's, over the whole reference.
@@ -65,7 +68,8 @@ pub fn fit<'a>(
     let (mut observation, trials) = rayon::join(|| recipe.observation(&every), || validate::trials(&recipe, &cards));
     let (choices, of_networks) = networks::choose(&recipe, &mut observation, &cards, &pipeline.belief);
     validate::conclude(&trials.into_iter().chain(of_networks).collect::<Vec<_>>(), &mut observation, &mut cards);
-    (Contents::new(roles, cuts, cards, ObservationModel { coupling, ..observation }), cleaning, choices)
+    let contents = recipe.contents(cards, ObservationModel { coupling, ..observation }, baseline::fit(&recipe, &every));
+    (contents, cleaning, choices)
 }
 
 fn prepare<'a>(cleaning: &Cleaning<'a>, roles: &'a Roles, cuts: Cuts, pipeline: &Pipeline) -> (Recipe<'a>, Vec<Card>) {
@@ -89,6 +93,7 @@ fn prepare<'a>(cleaning: &Cleaning<'a>, roles: &'a Roles, cuts: Cuts, pipeline: 
             plan: plan.clone(),
             replayed,
             groups: survey.groups(&cards),
+            tuning: Tuning::default().with(&pipeline.tuning).unwrap_or_default(),
         },
         cards,
     )
@@ -106,6 +111,11 @@ fn distrust_if_scarce(recipe: &Recipe<'_>, episodes: &[Episode<'_>], cards: &mut
 }
 
 impl Recipe<'_> {
+    pub fn contents(&self, cards: Vec<Card>, observation: ObservationModel, baseline: Baseline) -> Contents {
+        let tuning = self.tuning.clone();
+        Contents { baseline: Some(baseline), tuning, ..Contents::new(self.roles, self.cuts, cards, observation) }
+    }
+
     pub fn observation(&self, chosen: &[usize]) -> ObservationModel {
         let (channels, lengths) = (self.roles.channels.len(), &self.plan.lengths);
         let episodes: Vec<&Replayed> = chosen.iter().map(|&index| &self.replayed[index]).collect();

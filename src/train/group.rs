@@ -89,6 +89,7 @@ pub fn fit(episodes: &[&Replayed], members: &Members, norms: &Norms, lengths: &L
         unpadded: UNPADDED,
         jumps,
         nonlinear: None,
+        tuning: Default::default(),
     }
 }
 

@@ -5,6 +5,7 @@
 //! [group] is fitted and its errors measured out of fold, and the whole estimator is
 //! [validated](validate) on later time and other devices.
 
+mod baseline;
 mod breaks;
 mod calibrated;
 mod coupling;

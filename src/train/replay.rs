@@ -49,10 +49,24 @@ pub struct Lengths {
     pub block_sizes: usize,
 }
 
+/// Shows `take` each row's number, the screen that has just taken it, and its tick.
+pub fn screen_rows(episode: Episode<'_>, norms: &Norms, mut take: impl FnMut(usize, &Screen, Tick)) {
+    let mut screen = Screen::new(norms.mean.len());
+    let mut metronome = Metronome::default();
+    for (index, row) in episode.rows().enumerate() {
+        let elapsed = index.checked_sub(1).map(|before| episode.seconds[index] - episode.seconds[before]);
+        let tick = elapsed.map_or(Some(Tick::REGULAR), |elapsed| metronome.tick(norms.pace, elapsed));
+        // A hole in the reference is taken as it comes, which only widens the errors measured.
+        let tick = tick.unwrap_or(Tick { weight: 1.0, regular: false });
+        screen.take(norms, row, tick);
+        take(index, &screen, tick);
+    }
+}
+
 pub fn replay(episode: Episode<'_>, norms: &Norms, lengths: &Lengths) -> Replayed {
     crate::interrupt::point();
     let (columns, rows) = (norms.mean.len(), episode.seconds.len());
-    let (mut screen, mut metronome) = (Screen::new(columns), Metronome::default());
+
     let fresh = || {
         let mut summary = Summary::default();
         summary.restart(columns);
@@ -66,29 +80,24 @@ pub fn replay(episode: Episode<'_>, norms: &Norms, lengths: &Lengths) -> Replaye
     let (mut opening, mut blocks) = (fresh(), Blocks::default());
     blocks.restart(columns, lengths.block_sizes);
     let (mut openings, mut screened, mut changes) = (Vec::new(), Vec::new(), vec![Vec::new(); lengths.block_sizes]);
-    for (index, row) in episode.rows().enumerate() {
-        let elapsed = index.checked_sub(1).map(|before| episode.seconds[index] - episode.seconds[before]);
-        let tick = elapsed.map_or(Some(Tick::REGULAR), |elapsed| metronome.tick(norms.pace, elapsed));
-        // A hole in the reference is taken as it comes, which only widens the errors measured.
-        let tick = tick.unwrap_or(Tick { weight: 1.0, regular: false });
-        screen.take(norms, row, tick);
+    screen_rows(episode, norms, |index, screen, tick| {
         screened.extend(
             screen.value.iter().zip(&screen.stale).map(|(&value, &stale)| if stale > 0.0 { f64::NAN } else { value }),
         );
-        opening.add(norms, &screen, tick);
+        opening.add(norms, screen, tick);
         while lengths.openings.get(openings.len()).is_some_and(|&length| opening.length >= length as f64) {
             openings.push(opening.shapes(norms));
         }
         for (_, _, summary) in
             windows.iter_mut().filter(|(from, length, summary)| index >= *from && summary.length < *length)
         {
-            summary.add(norms, &screen, tick);
+            summary.add(norms, screen, tick);
         }
-        for (size, changes) in changes.iter_mut().enumerate().take(blocks.add(&screen)) {
+        for (size, changes) in changes.iter_mut().enumerate().take(blocks.add(screen)) {
             let change = |back: usize| blocks.change(size, back, &screen.gain).map(ByColumn::into_vec);
             changes.extend(change(0).zip(change(1)).map(<[_; 2]>::from));
         }
-    }
+    });
     let windows = windows.iter().map(|(_, _, summary)| summary.shapes(norms)).collect();
     Replayed {
         device: episode.device,

@@ -12,6 +12,7 @@ use super::sample::Sample;
 use super::spot::Finding;
 use super::suspects::{Fault, Suspect};
 use crate::calibration::Drift;
+use crate::decision::risk::is_vouched_for;
 use crate::error::Result;
 use crate::io::columns::{Columns, EPISODE};
 use crate::io::episode_id::{self, EpisodeId};
@@ -77,6 +78,9 @@ pub struct ChannelReport {
     pub detectable_gain: Option<f64>,
     /// What the mode `auto` comes to: `correct` or `monitor`.
     pub mode: &'static str,
+    /// Whether other columns follow it closely enough to show that a departure of it alone is the sensor's.
+    /// If not, such a departure is only `suspect`.
+    pub vouched_for: bool,
     /// The error put on healthy held-out values, in sigmas.
     pub validation_harm: Option<f64>,
     /// Why it cannot be vouched for, or is only monitored.
@@ -93,12 +97,12 @@ impl TrainReport {
         tally: &Tally,
     ) -> Self {
         let mut detectable: Vec<Option<Drift>> = vec![None; model.channels().len()];
-        for group in &model.observation().groups {
-            group
-                .channels()
-                .iter()
-                .enumerate()
-                .for_each(|(place, &channel)| detectable[channel] = Some(group.discrepancy.detectable(place)));
+        let mut vouched_for = vec![false; detectable.len()];
+        for (group, healthy) in model.observation().groups.iter().zip(&model.baseline().groups) {
+            for (place, &channel) in group.channels().iter().enumerate() {
+                detectable[channel] = Some(group.discrepancy.detectable(place));
+                vouched_for[channel] = is_vouched_for(group, healthy, place);
+            }
         }
         let channel = |(index, card): (usize, &Card)| {
             let moments = moments[index];
@@ -112,6 +116,7 @@ impl TrainReport {
                     .map(|drift| drift.log_gain.exp_m1())
                     .filter(|&gain| !card.offset_only && gain < 10.0),
                 mode: if card.corrects { "correct" } else { "monitor" },
+                vouched_for: vouched_for[index],
                 validation_harm: card.harm,
                 caveat: card.caveat_in_words(),
             }

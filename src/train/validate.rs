@@ -6,11 +6,14 @@
 
 use rayon::prelude::*;
 
+use super::baseline;
 use super::fit::Recipe;
 use super::grouping::FEWEST_SEGMENTS;
 use crate::calibration::{Calibration, Drift};
+use crate::decision::baseline::Baseline;
+use crate::device::settings::{CorrectionSettings, DeviceSettings, Mode};
 use crate::device::{Device, Setup};
-use crate::model::{Card, Contents, Model};
+use crate::model::{Card, Model};
 use crate::numeric::quantile;
 use crate::observation::ObservationModel;
 use crate::simulate::families::{Family, Planner};
@@ -46,7 +49,7 @@ pub fn trials(recipe: &Recipe<'_>, cards: &[Card]) -> Vec<Trial> {
     let trial = |held_out: &Vec<bool>| {
         let (tried, kept): (Vec<usize>, Vec<usize>) = (0..held_out.len()).partition(|&index| held_out[index]);
         (!tried.is_empty() && suffices(recipe, &kept))
-            .then(|| healthy(recipe, cards, recipe.observation(&kept), &tried))
+            .then(|| healthy(recipe, cards, recipe.observation(&kept), &baseline::fit(recipe, &kept), &tried))
     };
     splits(recipe, HELD_OUT).par_iter().filter_map(trial).collect()
 }
@@ -57,12 +60,28 @@ pub fn suffices(recipe: &Recipe<'_>, kept: &[usize]) -> bool {
     kept.iter().filter(is_whole).count() >= FEWEST_SEGMENTS
 }
 
-pub fn setup(recipe: &Recipe<'_>, cards: &[Card], observation: ObservationModel) -> Setup {
-    Setup::with_defaults(&Model::unsaved(Contents::new(recipe.roles, recipe.cuts, cards.to_vec(), observation)))
+pub fn setup(
+    recipe: &Recipe<'_>,
+    cards: &[Card],
+    observation: ObservationModel,
+    baseline: &Baseline,
+    mode: Mode,
+) -> Setup {
+    let model = Model::unsaved(recipe.contents(cards.to_vec(), observation, baseline.clone()));
+    let correction = CorrectionSettings { mode, ..CorrectionSettings::default() };
+    Setup::resolve(&model, &DeviceSettings { correction, ..DeviceSettings::default() })
 }
 
-pub fn healthy(recipe: &Recipe<'_>, cards: &[Card], mut observation: ObservationModel, tried: &[usize]) -> Trial {
-    let run = |observation: ObservationModel| run(recipe, &setup(recipe, cards, observation), tried, Family::None);
+pub fn healthy(
+    recipe: &Recipe<'_>,
+    cards: &[Card],
+    mut observation: ObservationModel,
+    baseline: &Baseline,
+    tried: &[usize],
+) -> Trial {
+    let run = |observation: ObservationModel| {
+        run(recipe, &setup(recipe, cards, observation, baseline, Mode::Auto), tried, Family::None)
+    };
     let first = run(observation.clone());
     if first.phantom.iter().all(|&size| size == 0.0) {
         return first;
@@ -100,7 +119,7 @@ pub fn run(recipe: &Recipe<'_>, setup: &Setup, tried: &[usize], family: Family) 
             device.end_episode(setup, &mut events);
             events.clear();
             for (channel, found) in found.iter_mut().enumerate() {
-                let (drift, corrected) = (device.marginal(channel).mean(), device.applier().corrects(channel));
+                let (drift, corrected) = (device.marginal(channel).mean(), device.marginal(channel).p_drift() > 0.7);
                 found.push(if corrected { drift.bias.hypot(drift.log_gain) } else { 0.0 });
             }
         }

@@ -167,7 +167,8 @@ impl Keyed {
         census.devices += 1;
         for record @ AlarmRecord { alarm, .. } in &self.open_alarms {
             let channel = setup.model.channels().iter().position(|name| Some(name) == alarm.channel.as_ref());
-            let drifted = channel.filter(|_| matches!(alarm.kind, AlarmKind::Drift | AlarmKind::Due));
+            let drifted =
+                channel.filter(|_| matches!(alarm.kind, AlarmKind::Drift | AlarmKind::Suspect | AlarmKind::Due));
             // Its alarm may have been raised for a bias, before the matrix was found.
             let mixed = drifted.and_then(|channel| self.machine.mixed(setup, channel));
             let (drifted, plain) = (drifted.filter(|_| mixed.is_none()), Attention::of(record));
@@ -284,7 +285,7 @@ impl Keyed {
                         });
                     }
                 }
-                Event::SufficientStats(lesson) => self.bulletin.lessons.push(Packed::new(&lesson)),
+                Event::Lesson(lesson) => self.bulletin.lessons.push(Packed::new(&lesson)),
                 Event::Refused { number, why } => records.refused.push((number, why)),
             }
         }

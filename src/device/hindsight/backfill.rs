@@ -5,8 +5,10 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 
 use super::Recorder;
+use super::causes::settle;
 use super::plan::pieces;
 use crate::calibration::Drift;
+use crate::decision::Cause;
 use crate::device::applied::Applied;
 use crate::device::applier::Applier;
 use crate::device::journaled::Now;
@@ -54,15 +56,22 @@ impl Device {
         self.tracker.journaled.recorder = Some(record);
         // What a check found after the log had ended still speaks of its last rows.
         let (mut anchors_unused, mut reset) = (self.anchors_waiting(), vec![false; setup.places.len()]);
+        let mut confirmed_at_end = Vec::new();
         for mut placed in self.anchors_due(setup, f64::MAX, None, &mut Vec::new()) {
             placed.anchor_observations.retain(|&(channel, anchor_observation)| {
                 reset[channel] |= anchor_observation.resets();
                 !reset[channel]
             });
-            anchors_unused -= usize::from(!placed.anchor_observations.is_empty());
+            let mut confirmed = placed.confirms(setup);
+            confirmed.retain(|&channel| !reset[channel] && self.judge.cause(channel).is_suspect());
+            anchors_unused -= usize::from(!placed.anchor_observations.is_empty() || !confirmed.is_empty());
+            confirmed_at_end.extend(confirmed);
             self.tracker.journaled.anchor(setup, &placed, false);
         }
         let mut record = recorded(&mut self);
+        for channel in confirmed_at_end {
+            record.causes[channel].push((self.rows, Cause::Confirmed));
+        }
         let ends: Vec<u64> = record
             .episodes
             .iter()
@@ -75,10 +84,11 @@ impl Device {
         for (channel, policy) in setup.policies.iter().enumerate() {
             let Some(pieces) = pieces(setup, &record, channel) else { continue };
             let (mut applied, mut last) = (Applied::default(), None);
-            for (row, marginal) in &pieces {
+            let settled =
+                settle(setup, channel, &pieces, &record.causes[channel], self.judge.presumes || policy.presumes);
+            for ((row, marginal), &(_, drift)) in pieces.iter().zip(&settled) {
                 if policy.apply == Apply::Immediately || *row == 0 || ends.binary_search(row).is_ok() {
-                    let next =
-                        applied.next(marginal, policy, setup.observation().norms.reach[channel], Reason::Hindsight);
+                    let next = applied.next(drift, policy, setup.observation().norms.reach[channel], Reason::Hindsight);
                     let drift = (marginal.mean(), marginal.deviation());
                     if last.replace((next.0, drift)) != Some((next.0, drift)) {
                         changes.push(Change { row: *row, channel, applied: next, drift });
@@ -87,12 +97,19 @@ impl Device {
                 }
             }
             for (episode, &end) in record.episodes.iter_mut().zip(&ends) {
-                let (marginal, causal) =
-                    (&pieces[pieces.partition_point(|piece| piece.0 < end).max(1) - 1].1, &episode.posteriors[channel]);
-                let (abstaining, heard, forecast) =
-                    (episode.process_changed, episode.heard[channel], Some(causal.forecast));
-                let known =
-                    Circumstances { abstaining, heard, alarm: causal.alarm, forecast, conformal: causal.conformal };
+                let last = pieces.partition_point(|piece| piece.0 < end).max(1) - 1;
+                let (cause, drift) = settled[last];
+                let marginal = &pieces[last].1;
+                let causal = &episode.posteriors[channel];
+                let known = Circumstances {
+                    is_changed: episode.process_changed,
+                    heard: episode.heard[channel],
+                    holds_off: cause.holds_off(drift, policy.tolerance),
+                    is_suspect: cause.is_suspect(),
+                    alarm: causal.alarm,
+                    forecast: Some(causal.forecast),
+                    conformal: causal.conformal,
+                };
                 episode.posteriors[channel] = posterior(setup, channel, marginal, known);
             }
         }

@@ -2,9 +2,11 @@
 //!
 //! A first, causal pass keeps a [record](recorder) of what each stretch of rows showed, and
 //! [where](locator) its channels stepped. From that, the hypotheses are smoothed backward, the anchors
-//! are joined [between visits](visits), and the two make a [plan] that a second pass [follows](backfill).
+//! are joined [between visits](visits), and the two make a [plan]. A second pass [follows](backfill)
+//! it as far as the decision put its [causes] down to the sensors.
 
 mod backfill;
+mod causes;
 mod locator;
 mod plan;
 mod recorder;

@@ -29,7 +29,7 @@ pub fn pieces(setup: &Setup, record: &Recorder, channel: usize) -> Option<Pieces
         if shown.size() > MISTAKEN * known.estimate.mean.size() {
             known.estimate.mean = known.estimate.mean - shown;
             known.blame = known.blame.min(blame(
-                &group.discrepancy,
+                group,
                 &[(place, known.estimate.mean)],
                 true,
                 |_| stretch.extra_variance + (MISTAKEN * shown.size()).powi(2),
@@ -43,7 +43,7 @@ pub fn pieces(setup: &Setup, record: &Recorder, channel: usize) -> Option<Pieces
     let marginal = |known: Smoothed, extra_variance: f64, anchor_prior: Option<AnchorPrior>| {
         let (mut marginal, estimate) = (healthy(group, place, extra_variance, anchor_prior), known.estimate);
         let apart = |drift: Drift, standing: Drift| {
-            blame(&group.discrepancy, &[(place, drift - standing)], known.creeps < 0.5, |_| extra_variance, 1.0)
+            blame(group, &[(place, drift - standing)], known.creeps < 0.5, |_| extra_variance, 1.0)
         };
         let standing = anchor_prior.and_then(|anchor_prior| anchor_prior.mean);
         if known.chance > 1e-3 {

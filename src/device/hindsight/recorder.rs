@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::locator::{Located, Locator};
 use super::visits::{Leap, Visit};
 use crate::calibration::Drift;
+use crate::decision::Cause;
 use crate::device::estimator::Estimator;
 use crate::device::journaled::Now;
 use crate::device::{Alarm, EpisodeReport, Event, Setup};
@@ -37,6 +38,8 @@ pub struct Recorder {
     /// By channel.
     pub visits: Vec<Vec<Visit>>,
     pub breaks: Vec<Vec<Leap>>,
+    /// The rows at which the decision changed, and to what.
+    pub causes: Vec<Vec<(u64, Cause)>>,
     /// Each with its row.
     pub alarms: Vec<(u64, Alarm)>,
     pub episodes: Vec<EpisodeReport>,
@@ -54,6 +57,7 @@ impl Recorder {
             stretches,
             visits,
             breaks,
+            causes: vec![Vec::new(); channels],
             alarms,
             episodes,
             locator: Locator::new(channels),

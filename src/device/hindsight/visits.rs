@@ -61,7 +61,7 @@ impl Joined {
     /// `leaps` are by rising row, and the log ends at the age `end`.
     pub fn new(visits: &[Visit], leaps: &[Leap], end: f64) -> Self {
         // Before the first visit, the sensor is taken to have begun right.
-        let unknown = AnchorPrior { mean: None, deviation: JUMP_SIZE, rate: [0.0, RATE] };
+        let unknown = AnchorPrior { is_fact: true, mean: None, deviation: JUMP_SIZE, rate: [0.0, RATE] };
         let start = visits.first().filter(|first| first.row > 0 && !first.resets).map(|_| Visit {
             row: 0,
             age: 0.0,
@@ -193,6 +193,6 @@ impl Span {
         // Between two visits that found it right, a sensor is left alone unless it surely leapt.
         let off = from.found.mean.or(last.mean).is_some() && (mean != 0.0 || log_gain != 0.0)
             || mean * mean > 4.0 * apart + 0.01;
-        AnchorPrior { mean: off.then_some(Drift { bias: mean, log_gain }), deviation, rate: [0.0; 2] }
+        AnchorPrior { is_fact: true, mean: off.then_some(Drift { bias: mean, log_gain }), deviation, rate: [0.0; 2] }
     }
 }

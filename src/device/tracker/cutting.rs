@@ -1,6 +1,6 @@
 //! Ends a segment where a channel stepped, between blocks of rows or across a break.
 
-use super::{MOST_JUMPS, Tracker};
+use super::Tracker;
 use crate::device::estimator::{Estimator, FilterOp};
 use crate::device::{Setup, steps};
 use crate::observation::Start;
@@ -19,7 +19,9 @@ impl Tracker {
         let Some(crossing) = self.crossing.take() else { return false };
         self.journaled.recorder.iter_mut().for_each(|recorder| recorder.cross(&steps, crossing.row, now.moment.age));
         steps.retain(|(channel, _)| !crossing.settled.contains(channel));
-        let leapt = !crossing.kind.between_episodes && self.jumps < MOST_JUMPS && self.cut_at_leap(setup, &steps);
+        let leapt = !crossing.kind.between_episodes
+            && self.jumps < setup.tuning().most_jumps as u32
+            && self.cut_at_leap(setup, &steps);
         let vouched = |estimator: &Estimator| -> Vec<_> {
             let of =
                 |&(group, place): &(usize, usize)| estimator.filters[group].track(place).map(|track| track.drift());
@@ -51,7 +53,7 @@ impl Tracker {
     fn cut(&mut self, setup: &Setup, spoiled: usize, jump: FilterOp) {
         self.close(setup, spoiled as f64);
         self.journaled.make(setup, jump);
-        self.open(setup.observation(), Start::Window);
+        self.open(setup, Start::Window);
         self.restart_blocks(setup.observation());
         self.jumps += 1;
     }

@@ -13,6 +13,7 @@ use super::crossing::Crossing;
 use super::estimator::FilterOp;
 use super::journaled::JournaledFilter;
 use super::unmixer::{Mix, Unmixer};
+use crate::calibration::Drift;
 use crate::estimate::{Marginal, NetworkLikelihoods};
 use crate::forecast::supplied::Supplied;
 use crate::observation::breaks::Kind;
@@ -22,24 +23,13 @@ use crate::observation::novelty::Strangeness;
 use crate::observation::screen::Screen;
 use crate::observation::summary::{PackedStats, Summary, SummaryStats};
 use crate::observation::{ObservationModel, Start, TELLING_SHARE};
+use crate::tuning::Tuning;
 use smc::SmcStates;
 
-/// A strange start is no change of the process. But it is cheap to do without, so it is not used beyond this extrapolation.
-const SUSPECT_START: f64 = 15.0;
-/// An opening goes on as a window if, within so many stages, it is so likely to have begun late.
+/// Only so many stages can show that an opening began late.
 const FIRST_STAGES: usize = 3;
-const LIKELY_LATE: f64 = 0.7;
-/// A process steps too, but often steps back. So a window is first measured after one part in so
-/// many of an episode, and a jump that is over by then is never corrected.
-const PATIENCE: f64 = 40.0;
-/// A sensor may jump and be put right in one episode. More steps than that are no calibration's.
-const MOST_JUMPS: u32 = 2;
-/// About two episodes' worth of telling looks.
-const BROKEN_LOOKS: u32 = 6;
 /// The share by which one segment moves the running measure of extrapolation.
 const EXTRAPOLATION_RATE: f64 = 0.25;
-/// The model error, in sigmas, for each deviation that the machine runs beyond the reference.
-const EXTRAPOLATION_ERROR: f64 = 0.15;
 /// The share of that which counts if the segments before were familiar.
 const ODD_SEGMENT_SHARE: f64 = 0.2;
 
@@ -119,7 +109,7 @@ impl Tracker {
         self.pause(setup);
         self.journaled.make(setup, FilterOp::Round(supplied));
         (self.since_prediction, self.jumps) = (0.0, 0);
-        self.open(setup.observation(), Start::Opening);
+        self.open(setup, Start::Opening);
         self.adopt_prior(setup.observation());
     }
 
@@ -129,12 +119,27 @@ impl Tracker {
         self.noisy.fill(0);
         self.journaled.make(setup, FilterOp::Forget);
         self.begin_episode(setup, None);
-        self.open(setup.observation(), Start::Window);
+        self.open(setup, Start::Window);
     }
 
     /// How a channel is unmixed, if it is.
     pub fn mix(&self, channel: usize) -> Option<&Mix> {
         self.unmixer.as_ref()?.mix(channel)
+    }
+
+    /// How the unit itself differs from the reference's in a channel, as far as anchors have shown.
+    pub fn normal(&self, setup: &Setup, channel: usize) -> Drift {
+        setup.places[channel]
+            .map_or(Drift::NONE, |(group, place)| self.journaled.estimator.filters[group].normal(place))
+    }
+
+    pub fn is_supplied(&self, setup: &Setup, channel: usize) -> bool {
+        setup.places[channel].is_some_and(|(group, place)| self.journaled.estimator.filters[group].is_supplied(place))
+    }
+
+    /// In typical rows.
+    pub fn rows_in_round(&self) -> f64 {
+        self.since_prediction
     }
 
     /// The next row comes after a break of this kind.
@@ -189,7 +194,8 @@ impl Tracker {
         if let Some(recorder) = &mut self.journaled.recorder {
             recorder.see(observation, &self.screen, &self.blocks, finished, self.journaled.now);
         }
-        let jumped = finished > 0 && self.jumps < MOST_JUMPS && self.watch_for_jumps(setup, finished);
+        let jumped =
+            finished > 0 && self.jumps < setup.tuning().most_jumps as u32 && self.watch_for_jumps(setup, finished);
         if self.segment.is_none() {
             self.go_on(setup);
         }
@@ -212,8 +218,8 @@ impl Tracker {
     }
 
     /// Whether a channel has long been unlike itself in a way that no gain and offset undo.
-    pub fn is_broken(&self, channel: usize) -> bool {
-        self.noisy[channel] >= BROKEN_LOOKS
+    pub fn is_broken(&self, setup: &Setup, channel: usize) -> bool {
+        self.noisy[channel] >= setup.tuning().broken_looks as u32
     }
 
     /// Starts a segment in mid-episode. An episode that outlasts the reference's is given the
@@ -226,14 +232,16 @@ impl Tracker {
         if overdue {
             (self.since_prediction, self.jumps) = (0.0, 0);
         }
-        self.open(observation, if observation.seamless { Start::Opening } else { Start::Window });
+        self.open(setup, if observation.seamless { Start::Opening } else { Start::Window });
     }
 
-    fn open(&mut self, observation: &ObservationModel, start: Start) {
+    fn open(&mut self, setup: &Setup, start: Start) {
+        let observation = setup.observation();
         self.summary.restart(observation.norms.mean.len());
         self.smc.iter_mut().for_each(|smc| smc.restart(observation));
-        let too_soon =
-            |&length: &usize| start == Start::Window && (length as f64) < observation.whole_episode() / PATIENCE;
+        let too_soon = |&length: &usize| {
+            start == Start::Window && (length as f64) < observation.whole_episode() / setup.tuning().patience
+        };
         let stage = observation.schedule(start).lengths.partition_point(too_soon);
         self.segment = Some(Segment { start, stage, measured: Vec::with_capacity(2) });
     }
@@ -252,12 +260,15 @@ impl Tracker {
         // Only the first rows can show that logging began late, and windows share their lengths.
         let may_be_late =
             segment.start == Start::Opening && stage < FIRST_STAGES.min(observation.windows.lengths.len() - 1);
-        let is_suspect = |start: Start| is_suspect(observation.schedule(start).novelty[stage].judge(&shapes));
-        if may_be_late && is_suspect(Start::Opening) && !is_suspect(Start::Window) {
+        let is_strange_as =
+            |start: Start| is_strange(observation.schedule(start).novelty[stage].judge(&shapes), setup.tuning());
+        if may_be_late && is_strange_as(Start::Opening) && !is_strange_as(Start::Window) {
             segment.start = Start::Window;
         }
         self.sound(setup, segment.start, stage, &shapes);
-        if self.measure(setup, (segment.start, stage), &shapes, self.networks(), last) > LIKELY_LATE && may_be_late {
+        if self.measure(setup, (segment.start, stage), &shapes, self.networks(), last) > setup.tuning().late_start
+            && may_be_late
+        {
             segment.start = Start::Window;
         }
         self.looks += 1;
@@ -294,18 +305,18 @@ impl Tracker {
         self.strangeness = schedule.novelty[stage].judge(shapes);
         self.telling = schedule.lengths[stage] as f64 >= TELLING_SHARE * observation.whole_episode();
         if self.telling {
-            self.process_changed = self.strangeness.overall > 1.0;
+            self.process_changed = self.strangeness.overall > setup.tuning().most_novelty;
             schedule.novelty[stage].mark_noisy(shapes, &mut self.noisy);
         }
-        self.abstaining = self.process_changed || !self.telling && is_suspect(self.strangeness);
+        self.abstaining = self.process_changed || !self.telling && is_strange(self.strangeness, setup.tuning());
         let mut began_late = 0f64;
         if self.abstaining {
             self.adopt_prior(observation);
         } else {
-            (self.journaled.now.moment.extra_variance, self.misfit) = (self.extrapolation_error(), 0.0);
+            (self.journaled.now.moment.extra_variance, self.misfit) = (self.extrapolation_error(setup), 0.0);
             let heard = |(shape, &noisy): (&SummaryStats, &u32)| SummaryStats {
-                present: shape.present && noisy < BROKEN_LOOKS,
-                rough: shape.rough.filter(|_| noisy == 0),
+                present: shape.present && noisy < setup.tuning().broken_looks as u32,
+                rough: shape.rough.filter(|_| noisy == 0 || setup.tuning().broken_looks > 1e6),
                 ..*shape
             };
             let shapes: Vec<SummaryStats> = shapes.iter().zip(&self.noisy).map(heard).collect();
@@ -336,9 +347,10 @@ impl Tracker {
 
     /// The variance of the model error that comes of running beyond the reference. One odd
     /// segment is mostly let off.
-    fn extrapolation_error(&self) -> f64 {
+    fn extrapolation_error(&self, setup: &Setup) -> f64 {
         let now = self.strangeness.extrapolation;
-        EXTRAPOLATION_ERROR.powi(2) * now.min(self.extrapolation.unwrap_or(now)).max(now * ODD_SEGMENT_SHARE)
+        setup.tuning().extrapolation_error.powi(2)
+            * now.min(self.extrapolation.unwrap_or(now)).max(now * ODD_SEGMENT_SHARE)
     }
 
     fn adopt_prior(&mut self, observation: &ObservationModel) {
@@ -354,8 +366,8 @@ impl Tracker {
     }
 }
 
-fn is_suspect(strangeness: Strangeness) -> bool {
-    strangeness.overall > 1.0 || strangeness.extrapolation > SUSPECT_START
+fn is_strange(strangeness: Strangeness, tuning: &Tuning) -> bool {
+    strangeness.overall > tuning.most_novelty || strangeness.extrapolation > tuning.strange_start
 }
 
 fn adopt(all: &mut [Option<Marginal>], screen: &mut Screen, channels: &[usize], marginals: Vec<Marginal>) {

@@ -60,7 +60,7 @@ fn advance(device: &mut Device, setup: &Setup, log: &Log, row: usize) -> Vec<Vec
         Event::Applied { channel, from_row, calibration, .. } => saved(&(channel, from_row, calibration)),
         Event::Alarm(alarm) => saved(alarm),
         Event::Episode(report) => saved(&(&report.posteriors, report.fit.score)),
-        Event::SufficientStats(lesson) => saved(lesson),
+        Event::Lesson(lesson) => saved(lesson),
         Event::Refused { why, .. } => panic!("{why}"),
     };
     events.iter().map(bits).chain([saved(device)]).collect()

@@ -54,6 +54,7 @@ fn described(fact: Fact, mean: Option<f64>) -> Event {
         },
         Fact::Calibrated => right("calibrated", "The sensor was calibrated."),
         Fact::Replaced => right("replaced", "The sensor was replaced."),
+        Fact::Confirmed => event("confirmed", "Someone looked, and it was the sensor.".to_owned()),
         Fact::NotDrift | Fact::Withdrawn => right("not_drift", "Someone looked, and the sensor was right."),
     }
 }

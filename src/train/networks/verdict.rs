@@ -6,11 +6,15 @@ use rayon::prelude::*;
 
 use super::ladder::Measured;
 use super::{Choice, adopt};
+use crate::decision::baseline::Baseline;
+use crate::device::Setup;
+use crate::device::settings::Mode;
 use crate::model::Card;
 use crate::observation::ObservationModel;
 use crate::observation::network::Method;
 use crate::simulate::families::Family;
 use crate::text::short;
+use crate::train::baseline;
 use crate::train::fit::Recipe;
 use crate::train::validate::{self, Trial};
 
@@ -25,6 +29,7 @@ pub struct Bench<'a> {
     cards: Vec<Card>,
     kept: &'a [usize],
     tried: &'a [usize],
+    baseline: OnceLock<Baseline>,
     /// Fitted to the kept episodes when first needed, and what it scores.
     linear: OnceLock<(ObservationModel, Scores)>,
 }
@@ -49,14 +54,23 @@ impl Scores {
 
 impl<'a> Bench<'a> {
     pub fn new(recipe: &'a Recipe<'a>, cards: Vec<Card>, kept: &'a [usize], tried: &'a [usize]) -> Self {
-        Self { recipe, cards, kept, tried, linear: OnceLock::new() }
+        Self { recipe, cards, kept, tried, baseline: OnceLock::new(), linear: OnceLock::new() }
+    }
+
+    fn baseline(&self) -> &Baseline {
+        self.baseline.get_or_init(|| baseline::fit(self.recipe, self.kept))
+    }
+
+    /// For trials of drift, in which the process is known not to change.
+    fn presuming(&self, observation: ObservationModel) -> Setup {
+        validate::setup(self.recipe, &self.cards, observation, self.baseline(), Mode::Correct)
     }
 
     fn score(&self, observation: &ObservationModel) -> Scores {
         let (recipe, cards, tried) = (self.recipe, &self.cards, self.tried);
-        let setup = validate::setup(recipe, cards, observation.clone());
+        let setup = self.presuming(observation.clone());
         let (healthy, errors) = rayon::join(
-            || validate::healthy(recipe, cards, observation.clone(), tried),
+            || validate::healthy(recipe, cards, observation.clone(), self.baseline(), tried),
             || DRIFTS.par_iter().map(|&family| validate::run(recipe, &setup, tried, family).harm).collect(),
         );
         Scores { healthy, errors }
@@ -70,7 +84,7 @@ impl<'a> Bench<'a> {
                 .nonlinear
                 .iter_mut()
                 .for_each(|nonlinear| nonlinear.has_several_modes = has_several_modes);
-            let setup = validate::setup(self.recipe, &self.cards, observation);
+            let setup = self.presuming(observation);
             let errors = validate::run(self.recipe, &setup, self.tried, Family::Fresh).harm;
             root_mean_square(&errors, setup.observation().groups[group].channels())
         };

@@ -1,0 +1,177 @@
+//! The law of the [moving statistics](super::moving) on a healthy machine with healthy sensors.
+
+use serde::{Deserialize, Serialize};
+
+use super::moving::{Motion, Scales, TEXTURES};
+use crate::numeric::{Matrix, Whitener, dot};
+use crate::observation::features::LEVEL;
+use crate::observation::screen::Screen;
+use crate::observation::{Group, ObservationModel};
+
+/// No moving level is taken to be steadier than this, in sigmas.
+pub const LEVEL_FLOOR: f64 = 0.05;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Baseline {
+    pub scales: Scales,
+    /// For each of the model's columns.
+    pub columns: Vec<ColumnBaseline>,
+    /// For each of the model's groups.
+    pub groups: Vec<GroupBaseline>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ColumnBaseline {
+    pub usual: Motion,
+    /// `None` for a texture that was not measured.
+    pub textures: [Option<Band>; TEXTURES],
+    /// The range of its values, in sigmas.
+    pub low: f64,
+    pub high: f64,
+}
+
+/// A median, with a standard deviation for each side.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Band {
+    pub middle: f64,
+    pub below: f64,
+    pub above: f64,
+}
+
+impl Band {
+    pub fn distance(self, value: f64) -> f64 {
+        ((value - self.middle) / self.above).max((self.middle - value) / self.below)
+    }
+}
+
+/// Over the group's columns: its channels, then the inputs.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct GroupBaseline {
+    pub level: Law,
+    /// `None` if it was not measured.
+    pub activity: Option<Law>,
+    /// The squared Mahalanobis distance that 95% of held-out levels stayed within.
+    pub far: f64,
+    /// For each channel, `ln(σ alone / σ given the other columns)` of its changes. Zero if nothing follows it.
+    pub coupling: Vec<f64>,
+}
+
+/// Second moments about zero.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Law {
+    pub covariance: Matrix,
+    pub precision: Matrix,
+}
+
+impl Law {
+    pub fn new(covariance: Matrix) -> Self {
+        Self { precision: Whitener::new(covariance.clone()).precision(), covariance }
+    }
+
+    /// `ln(σ alone / σ given the others)` of one entry.
+    pub fn coupling(&self, at: usize) -> f64 {
+        0.5 * (self.covariance[(at, at)] * self.precision[(at, at)]).ln()
+    }
+}
+
+/// A point under a Gaussian law, of which some entries have been integrated out.
+#[derive(Clone)]
+pub struct Point {
+    values: Vec<f64>,
+    precision: Matrix,
+}
+
+impl Point {
+    pub fn new(law: &Law, values: Vec<f64>) -> Self {
+        Self { values, precision: law.precision.clone() }
+    }
+
+    pub fn value(&self, at: usize) -> f64 {
+        self.values[at]
+    }
+
+    pub fn set(&mut self, at: usize, value: f64) {
+        self.values[at] = value;
+    }
+
+    /// Integrates an entry out: the precision of the rest is its Schur complement.
+    pub fn leave_out(&mut self, at: usize) {
+        let column = self.precision.column(at).into_owned();
+        if column[at] > 0.0 {
+            self.precision.ger(-column[at].recip(), &column, &column, 1.0);
+        }
+        self.precision.column_mut(at).fill(0.0);
+        self.precision.row_mut(at).fill(0.0);
+    }
+
+    fn pull(&self, at: usize) -> f64 {
+        dot(crate::numeric::column(&self.precision, at), &self.values)
+    }
+
+    /// An entry less its mean given the others, and its variance given them; `None` if it was left out.
+    pub fn given_others(&self, at: usize) -> Option<(f64, f64)> {
+        let own = self.precision[(at, at)];
+        (own > 0.0).then(|| (self.pull(at) / own, own.recip()))
+    }
+
+    /// The squared z-score of an entry given the others.
+    pub fn surprise(&self, at: usize) -> f64 {
+        self.given_others(at).map_or(0.0, |(residual, variance)| residual * residual / variance)
+    }
+
+    pub fn squared_distance(&self) -> f64 {
+        (0..self.values.len()).map(|at| self.values[at] * self.pull(at)).sum()
+    }
+}
+
+impl Baseline {
+    /// What follows from the observation model alone, for a model file that holds no baseline. The spread of
+    /// half an episode's level and the correlations of changes between blocks are there; textures and ranges are not.
+    pub fn implied_by(observation: &ObservationModel) -> Self {
+        let norms = &observation.norms;
+        let column = |column: usize| {
+            // The mean size of a Gaussian is 0.8 of its root mean square.
+            let step = 0.8 * norms.step[column];
+            // A column that never repeated for long has no flat top or bottom.
+            let flat = (norms.flat_limit[column] < 20.0).then_some(Band { middle: 0.0, below: 1.0, above: 0.15 });
+            ColumnBaseline {
+                usual: Motion { step, true_step: step, bend: step, swing: step, ..Motion::default() },
+                textures: [None, None, None, flat, flat],
+                low: -3.0,
+                high: 3.0,
+            }
+        };
+        Self {
+            scales: Scales::new(observation.whole_episode()),
+            columns: (0..norms.mean.len()).map(column).collect(),
+            groups: observation.groups.iter().map(GroupBaseline::implied_by).collect(),
+        }
+    }
+}
+
+impl GroupBaseline {
+    /// What the other columns of the screen's present row lead one to expect of a channel.
+    pub fn expected(&self, group: &Group, screen: &Screen, channel: usize) -> f64 {
+        let row = Point::new(&self.level, group.pick(&screen.value).collect());
+        row.value(channel) - row.given_others(channel).map_or(0.0, |(residual, _)| residual)
+    }
+
+    fn implied_by(group: &Group) -> Self {
+        let size = group.columns.len();
+        let changes = group.jumps.last().map(|test| Whitener::new(test.precision.clone()).precision());
+        let changes = Law::new(changes.unwrap_or_else(|| Matrix::identity(size, size)));
+        let stage = group.windows.get(group.windows.len().saturating_sub(2));
+        let spread = |at: usize| stage.map_or(1.0, |stage| stage.spread[group.layout.view(at, LEVEL)]);
+        let scale = |at: usize| spread(at).hypot(0.15) / changes.covariance[(at, at)].sqrt();
+        let covariance = Matrix::from_fn(size, size, |a, b| {
+            changes.covariance[(a, b)] * scale(a) * scale(b) + f64::from(a == b) * LEVEL_FLOOR.powi(2)
+        });
+        Self {
+            level: Law::new(covariance),
+            activity: None,
+            // About the 95% point of a chi-squared law, and half as much again for its heavier tails.
+            far: 1.5 * (size as f64 + 2.5 * (size as f64).sqrt()),
+            coupling: (0..group.layout.channels).map(|channel| changes.coupling(channel)).collect(),
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Measures how a healthy machine's moving statistics vary, and which channels vouch for one another.
+
+use rayon::prelude::*;
+
+use super::fit::Recipe;
+use super::replay::screen_rows;
+use crate::calibration::Drift;
+use crate::decision::baseline::{Band, Baseline, ColumnBaseline, GroupBaseline, LEVEL_FLOOR, Law, Point};
+use crate::decision::moving::{Motion, MovingStats, Scales, TEXTURES};
+use crate::numeric::{Matrix, Moments, Whitener, gram, quantile};
+
+/// No texture is taken to be steadier than this. The first is the roughness, which has the gain's error in it.
+const TEXTURE_FLOORS: [f64; TEXTURES] = [0.2, 0.08, 0.08, 0.08, 0.08];
+/// The same for a column's activity, and for the change of its moving level.
+const ACTIVITY_FLOOR: f64 = 0.03;
+const CHANGE_FLOOR: f64 = 0.03;
+/// A level may also move by this share of the rows' own covariance, in directions that no span showed.
+const ROW_SHARE: f64 = 0.02;
+/// The ridge on a regression of changes, as a share of each variance.
+const RIDGE: f64 = 0.01;
+/// The range of a column leaves out this share of its values at each end.
+const RANGE_TAIL: f64 = 0.002;
+const FOLDS: usize = 5;
+/// Tables are thinned to about so many rows.
+const MOST_ROWS: usize = 20_000;
+
+/// The moving statistics at the end of one block.
+struct Snapshot {
+    /// Numbers the runs of segments that follow on from one another.
+    run: usize,
+    level: Vec<f64>,
+    motion: Vec<Motion>,
+}
+
+/// From the `chosen` segments of the recipe.
+pub fn fit(recipe: &Recipe<'_>, chosen: &[usize]) -> Baseline {
+    let width = recipe.norms.mean.len();
+    let scales = Scales::new(recipe.plan.lengths.openings.last().map_or(1.0, |&rows| rows as f64));
+    // With a span of one row, each snapshot holds its own block's means.
+    let blocks = replay(recipe, chosen, Scales { span: 1.0, ..scales }, &vec![Motion::default(); width]);
+    let mean = |column: usize| {
+        let add =
+            |sum: Motion, block: &Snapshot| sum.zip(block.motion[column], |sum, own| sum + own / blocks.len() as f64);
+        blocks.iter().fold(Motion::default(), add)
+    };
+    let usual = Vec::from_iter((0..width).map(mean));
+    let snapshots = replay(recipe, chosen, scales, &usual);
+    let segments = Vec::from_iter(chosen.iter().map(|&at| recipe.replayed[at].screened.as_slice()));
+    let stride = (segments.iter().map(|values| values.len() / width).sum::<usize>() / MOST_ROWS) | 1;
+    let rows = Vec::from_iter(segments.iter().flat_map(|values| values.chunks_exact(width)).step_by(stride));
+    let columns = (0..width).into_par_iter().map(|at| column(at, usual[at], &snapshots, &rows)).collect();
+    let group = |members: &super::group::Members| {
+        let columns = members.columns.as_slice();
+        let levels = table(snapshots.len(), columns, |row, column| snapshots[row].level[column]);
+        let activities =
+            table(snapshots.len(), columns, |row, column| snapshots[row].motion[column].activity(usual[column]));
+        let added = ROW_SHARE * moments(&table(rows.len(), columns, |row, column| rows[row][column]), 0.0);
+        let slow = slow_coupling(&snapshots, columns, scales);
+        let fast = fast_coupling(&segments, width, columns, scales, stride);
+        GroupBaseline {
+            level: Law::new(moments(&levels, LEVEL_FLOOR) + &added),
+            activity: Some(Law::new(moments(&activities, ACTIVITY_FLOOR))),
+            far: held_out_distance(&levels, &added),
+            coupling: (0..members.free_gain.len()).map(|channel| slow[channel].max(fast[channel])).collect(),
+        }
+    };
+    Baseline { scales, columns, groups: recipe.groups.par_iter().map(group).collect() }
+}
+
+fn replay(recipe: &Recipe<'_>, chosen: &[usize], scales: Scales, usual: &[Motion]) -> Vec<Snapshot> {
+    let mut snapshots = Vec::new();
+    let runs = chosen.chunk_by(|&before, &next| before + 1 == next && recipe.replayed[next].follows);
+    for (run, segments) in runs.enumerate() {
+        let mut moving = MovingStats::new(usual);
+        for &segment in segments {
+            screen_rows(recipe.plan.segments[segment], &recipe.norms, |_, screen, _| {
+                moving.add(scales, &recipe.norms, screen);
+                if moving.room(scales) == 0 {
+                    moving.fold(scales, |_| Drift::NONE);
+                    snapshots.push(Snapshot { run, level: moving.level.clone(), motion: moving.motion.clone() });
+                }
+            });
+        }
+    }
+    snapshots
+}
+
+fn column(column: usize, usual: Motion, snapshots: &[Snapshot], rows: &[&[f64]]) -> ColumnBaseline {
+    let textures = Vec::from_iter(snapshots.iter().map(|snapshot| snapshot.motion[column].textures(usual)));
+    let band = |texture: usize| {
+        let mut values = Vec::from_iter(textures.iter().map(|all| all[texture]));
+        let middle = quantile(&mut values, 0.5)?;
+        // A Gaussian's outer half percent begins 2.6 standard deviations out.
+        let mut side =
+            |share: f64| Some(((quantile(&mut values, share)? - middle) / 2.6).hypot(TEXTURE_FLOORS[texture]));
+        Some(Band { middle, below: side(0.005)?, above: side(0.995)? })
+    };
+    let mut values = Vec::from_iter(rows.iter().map(|row| row[column]).filter(|value| value.is_finite()));
+    ColumnBaseline {
+        usual,
+        textures: std::array::from_fn(band),
+        low: quantile(&mut values, RANGE_TAIL).unwrap_or(0.0),
+        high: quantile(&mut values, 1.0 - RANGE_TAIL).unwrap_or(0.0),
+    }
+}
+
+/// A missing value counts as zero, which weakens its column's relations.
+fn table(rows: usize, columns: &[usize], value: impl Fn(usize, usize) -> f64) -> Matrix {
+    Matrix::from_fn(rows, columns.len(), |row, at| {
+        Some(value(row, columns[at])).filter(|value| value.is_finite()).unwrap_or(0.0)
+    })
+}
+
+/// The second moments about zero, with `floor²` added to each variance.
+fn moments(table: &Matrix, floor: f64) -> Matrix {
+    gram(table) / table.nrows().max(1) as f64 + Matrix::identity(table.ncols(), table.ncols()) * floor * floor
+}
+
+fn centred(mut table: Matrix) -> Matrix {
+    for mut column in table.column_iter_mut() {
+        column.add_scalar_mut(-column.iter().copied().collect::<Moments>().mean);
+    }
+    table
+}
+
+/// The 95% point of the squared distance of each fifth of the levels, under the law of the other four.
+fn held_out_distance(levels: &Matrix, added: &Matrix) -> f64 {
+    let count = levels.nrows();
+    let mut distances = Vec::new();
+    for fold in 0..FOLDS {
+        let held_out = fold * count / FOLDS..(fold + 1) * count / FOLDS;
+        let kept = levels.clone().remove_rows(held_out.start, held_out.len());
+        let law = Law::new(moments(&kept, LEVEL_FLOOR) + added);
+        distances
+            .extend(held_out.map(|row| Point::new(&law, levels.row(row).iter().copied().collect()).squared_distance()));
+    }
+    quantile(&mut distances, 0.95).unwrap_or(0.0).max(1.0)
+}
+
+/// A coupling, less what so many regressors gain by chance from so many independent cases.
+fn adjusted(coupling: f64, regressors: usize, cases: f64) -> f64 {
+    (coupling + 0.5 * (1.0 - regressors as f64 / cases).max(f64::MIN_POSITIVE).ln()).max(0.0)
+}
+
+/// Each column's coupling in the changes of the moving levels over one span.
+fn slow_coupling(snapshots: &[Snapshot], columns: &[usize], scales: Scales) -> Vec<f64> {
+    let gap = (scales.span / f64::from(scales.block)).round() as usize;
+    let pairs =
+        Vec::from_iter(snapshots.iter().zip(snapshots.iter().skip(gap)).filter(|(from, to)| from.run == to.run));
+    let changes = table(pairs.len(), columns, |row, column| pairs[row].1.level[column] - pairs[row].0.level[column]);
+    let law = Law::new(moments(&centred(changes), CHANGE_FLOOR));
+    (0..columns.len()).map(|at| adjusted(law.coupling(at), columns.len() - 1, (pairs.len() / gap) as f64)).collect()
+}
+
+/// Each column's coupling in its change over a few rows. The others' changes one row earlier and one row
+/// later are regressors too, so that a position and its velocity vouch for one another.
+fn fast_coupling(segments: &[&[f64]], width: usize, columns: &[usize], scales: Scales, stride: usize) -> Vec<f64> {
+    let lag = scales.lag as usize;
+    let size = columns.len();
+    let stretches = segments.iter().flat_map(|values| values.windows((lag + 3) * width).step_by(width));
+    let stretches = Vec::from_iter(stretches.step_by(stride));
+    // The change about the middle row, and by how much it differs one row later and one row earlier.
+    let term = |row: usize, term: usize| {
+        let value = |at: usize| stretches[row][at * width + columns[term % size]];
+        let change = |from: usize| value(from + lag) - value(from);
+        [change(1), change(2) - change(1), change(1) - change(0)][term / size]
+    };
+    let mut covariance = moments(&centred(table(stretches.len(), &Vec::from_iter(0..3 * size), term)), 1e-5);
+    covariance.set_diagonal(&(covariance.diagonal() * (1.0 + RIDGE)));
+    let law = Law::new(covariance);
+    let cases = (stretches.len() * stride.min(lag) / lag) as f64;
+    let of = |at: usize| {
+        let own = [at, size + at, 2 * size + at];
+        let given_others = Whitener::new(law.precision.select_rows(&own).select_columns(&own)).precision();
+        adjusted(0.5 * (law.covariance[(at, at)] / given_others[(0, 0)]).ln(), 3 * (size - 1), cases)
+    };
+    (0..size).map(of).collect()
+}
