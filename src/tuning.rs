@@ -54,12 +54,22 @@ tuning! {
     texture_lenience = 1.5,
     /// A correction that is in force stays until its expected loss is this many times that of withholding it.
     hysteresis = 2.0,
+    /// The log odds of a changed machine rise by this much if its recent rows have all been unexplained.
+    doubt_weight = 5.0,
+    /// Recent means over about so many episodes.
+    doubt_episodes = 4.0,
+    /// Each departure that nothing vouches for counts as this share of an unexplained one.
+    uncorroborated_doubt = 0.33,
+    /// The scatter of single rows at which a correction is held back, in healthy standard deviations.
+    most_scatter = 4.0,
     /// The machine has changed when no drift brings the squared distance below this multiple of its healthy 95% point.
     changed_distance = 8.0,
     /// Or when two channels' textures are this many healthy standard deviations out.
     changed_texture = 6.0,
     /// Or when three channels depart by this much at once, where that is not known of the sensors.
     changed_bias = 4.0,
+    /// Or when three columns of one row lie this far beyond the reference's range.
+    changed_excess = 2.0,
     /// The prior log odds against all of a fleet's sensors changing again and again.
     recurrence_bar = 7.0,
     /// A bias has changed between episodes if it moved by this much.
@@ -195,6 +205,8 @@ tuning! {
     alarm_clears_at = 0.25,
     /// How many looks an alarm takes, unless one is a good look.
     alarm_looks = 2.0,
+    /// The `drift` alarm also waits until the log odds for the sensor, summed over time in episodes, reach this.
+    alarm_evidence = 0.5,
     /// The tolerance holds for readings within this many sigmas of the reference's mean.
     working_range = 2.0,
 }

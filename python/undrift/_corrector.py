@@ -18,6 +18,7 @@ _KINDS = {
     "calibrated": ("Calibrated", set()),
     "replaced": ("Replaced", set()),
     "not_drift": ("NotDrift", set()),
+    "confirmed": ("Confirmed", set()),
     "withdrawn": ("Withdrawn", set()),
 }
 
@@ -39,7 +40,7 @@ class Posterior:
     bias: Interval
     """The error at the channel's mean in the reference."""
     p_drift: float
-    verdict: Literal["healthy", "drifted", "unknown", "process_change"]
+    verdict: Literal["healthy", "drifted", "suspect", "unknown", "process_change"]
     alarm: bool
     forecast: Interval
     """The bias that was predicted before the episode began."""
@@ -110,7 +111,7 @@ class Corrector(_native.Corrector):
 
     def anchor(
         self,
-        kind: Literal["reading", "measured", "calibrated", "replaced", "not_drift", "withdrawn"],
+        kind: Literal["reading", "measured", "calibrated", "replaced", "not_drift", "confirmed", "withdrawn"],
         channel: str | None = None,
         *,
         time: float | None = None,

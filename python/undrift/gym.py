@@ -5,7 +5,7 @@ seeded one puts that state back, so that the episode repeats exactly.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, SupportsFloat, TypeVar
 
 import gymnasium
@@ -92,12 +92,21 @@ class _Sensing(gymnasium.Wrapper[Any, Any, Any, Any], Generic[_State]):
         return typed if self._key is None else {**observation, self._key: typed}
 
 
+def _correcting(settings: Settings | None) -> Settings | None:
+    """Settings of the wrong shape are left for `Corrector` to refuse."""
+    given = {} if settings is None else settings
+    if not isinstance(given, Mapping) or not isinstance(correction := given.get("correction", {}), Mapping):
+        return settings
+    return {**given, "correction": {"mode": "correct", **correction}}
+
+
 class CorrectDrift(_Sensing[Corrector], RecordConstructorArgs):
     """Gives the policy corrected observations; `info` gains `raw_observation` and `standard_errors`.
 
     `key` picks the sensors from a dict observation. `observations` and `actions` name the environment's values, in
     their order; they are not needed if `record` named them, or if they are in the model's order. The other
-    arguments are those of `Corrector`.
+    arguments are those of `Corrector`, except that `correction.mode` is `correct` unless `settings` say otherwise:
+    an environment's dynamics do not change.
     """
 
     def __init__(
@@ -119,7 +128,7 @@ class CorrectDrift(_Sensing[Corrector], RecordConstructorArgs):
         self._seen = _places("observation", model.observations, observations, _box(env, key).shape[0])
         action_size = int(np.prod(env.action_space.shape or ()))
         self._done = _places("action", model.actions, actions, action_size)
-        super().__init__(env, key, Corrector(model, **own), self._seen[: len(model.channels)])
+        super().__init__(env, key, Corrector(model, **{**own, "settings": _correcting(settings)}), self._seen[: len(model.channels)])
 
     @property
     def corrector(self) -> Corrector:

@@ -17,6 +17,8 @@ pub const MOST_LISTED: usize = 25;
 const MOSTLY_UNKNOWN: f64 = 0.1;
 const MOSTLY_OFF_PACE: f64 = 0.4;
 /// With fewer episodes, the reference has not shown how one differs from the next.
+/// A gain is mentioned from this far from one.
+const NOTABLE_GAIN: f64 = 0.05;
 const FEW_EPISODES: usize = 20;
 
 pub fn count(count: u64, thing: &str) -> String {
@@ -86,13 +88,25 @@ pub fn train(report: &TrainReport) -> String {
         let bias = channel.detectable_bias.map(|bias| format!("{} ({:.2} sigma)", short(bias), bias / channel.sigma));
         let gain = channel.detectable_gain.map(|gain| format!("{}%", short(100.0 * gain)));
         let [bias, gain] = [bias, gain].map(|size| size.unwrap_or_else(|| "-".to_owned()));
-        [channel.name.clone(), short(channel.mean), short(channel.sigma), bias, gain, channel.mode.to_owned()]
+        let vouched_for = if channel.vouched_for { "yes" } else { "no" }.to_owned();
+        [
+            channel.name.clone(),
+            short(channel.mean),
+            short(channel.sigma),
+            bias,
+            gain,
+            vouched_for,
+            channel.mode.to_owned(),
+        ]
     };
     text += "\n";
     text += &table(
-        ["channel", "mean", "sigma", "smallest detectable bias", "gain error", "mode"],
+        ["channel", "mean", "sigma", "smallest detectable bias", "gain error", "others vouch", "mode"],
         report.channels.iter().map(row),
     );
+    if report.channels.iter().any(|channel| !channel.vouched_for && channel.detectable_bias.is_some()) {
+        text += "\nWhere no other column vouches for a channel, a departure of it alone is `suspect`, and is corrected once it is `confirmed`.\n";
+    }
     let caveats: String = report
         .channels
         .iter()
@@ -237,22 +251,27 @@ fn attention(summary: &RunSummary) -> String {
     }
     let row = |item: &Attention| {
         let problem = match (item.bias.zip(item.tolerance), item.kind.as_str()) {
+            (_, "suspect") => item.message.clone(),
             (Some((bias, tolerance)), _) => {
                 let (side, handling) = (
                     if bias > 0.0 { "high" } else { "low" },
                     if item.corrected { "being corrected" } else { "not corrected" },
                 );
                 let trend = if item.kind == "due" { " and is creeping" } else { "" };
-                let past =
-                    if item.kind == "drift" && bias.abs() < tolerance { "was past tolerance, and now " } else { "" };
+                // A gain can take a sensor past its tolerance while it is right at its usual value.
+                let gain = item.gain.filter(|gain| (gain - 1.0).abs() >= NOTABLE_GAIN);
+                let is_back = item.kind == "drift" && bias.abs() < tolerance && gain.is_none();
+                let past = if is_back { "was past tolerance, and now " } else { "" };
+                let gain = gain
+                    .map_or_else(String::new, |gain| format!(" at its usual value, with a gain of {}", short(gain)));
                 format!(
-                    "{past}reads {} too {side}{trend} (tolerance {}), {handling}",
+                    "{past}reads {} too {side}{gain}{trend} (tolerance {}), {handling}",
                     short(bias.abs()),
                     short(tolerance)
                 )
             }
             (None, "stuck") => "repeats one value".to_owned(),
-            (None, "process_change") => "behaves unlike the reference, so drift is not estimated".to_owned(),
+
             (None, _) => item.message.clone(),
         };
         let [device, channel] =

@@ -77,6 +77,7 @@ pub struct Attention {
     pub kind: String,
     /// For drift, in the channel's units.
     pub bias: Option<f64>,
+    pub gain: Option<f64>,
     pub tolerance: Option<f64>,
     /// Whether the channel was being corrected at the end.
     pub corrected: bool,
@@ -142,7 +143,16 @@ impl Counts {
 impl Attention {
     pub(super) fn of(AlarmRecord { device, alarm, .. }: &AlarmRecord) -> Self {
         let (channel, kind, message) = (alarm.channel.clone(), alarm.kind.name().to_owned(), alarm.message.clone());
-        Self { device: device.clone(), channel, kind, bias: None, tolerance: None, corrected: false, message }
+        Self {
+            device: device.clone(),
+            channel,
+            kind,
+            bias: None,
+            gain: None,
+            tolerance: None,
+            corrected: false,
+            message,
+        }
     }
 }
 

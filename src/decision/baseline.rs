@@ -50,6 +50,8 @@ pub struct GroupBaseline {
     pub level: Law,
     /// `None` if it was not measured.
     pub activity: Option<Law>,
+    /// Of single rows, with the band of their moving [scatter](scatter). `None` likewise.
+    pub rows: Option<(Law, Band)>,
     /// The squared Mahalanobis distance that 95% of held-out levels stayed within.
     pub far: f64,
     /// For each channel, `ln(σ alone / σ given the other columns)` of its changes. Zero if nothing follows it.
@@ -124,6 +126,20 @@ impl Point {
     }
 }
 
+/// How far a row's columns are from agreeing with one another: the logarithm of its mean squared z-score. The
+/// `excused` columns are left out, and then the worst of the first `channels`, which may have just failed.
+pub fn scatter(law: &Law, row: Vec<f64>, channels: usize, excused: impl Fn(usize) -> bool) -> f64 {
+    let size = row.len();
+    let mut row = Point::new(law, row);
+    let mut kept = size as f64;
+    for at in (0..size).filter(|&at| excused(at)) {
+        row.leave_out(at);
+        kept -= 1.0;
+    }
+    let worst = (0..channels).map(|at| row.surprise(at)).fold(0.0, f64::max);
+    (((row.squared_distance() - worst).max(0.0) + 1.0) / kept.max(1.0)).ln()
+}
+
 impl Baseline {
     /// What follows from the observation model alone, for a model file that holds no baseline. The spread of
     /// half an episode's level and the correlations of changes between blocks are there; textures and ranges are not.
@@ -152,7 +168,8 @@ impl Baseline {
 impl GroupBaseline {
     /// What the other columns of the screen's present row lead one to expect of a channel.
     pub fn expected(&self, group: &Group, screen: &Screen, channel: usize) -> f64 {
-        let row = Point::new(&self.level, group.pick(&screen.value).collect());
+        let law = self.rows.as_ref().map_or(&self.level, |(law, _)| law);
+        let row = Point::new(law, group.pick(&screen.value).collect());
         row.value(channel) - row.given_others(channel).map_or(0.0, |(residual, _)| residual)
     }
 
@@ -169,6 +186,7 @@ impl GroupBaseline {
         Self {
             level: Law::new(covariance),
             activity: None,
+            rows: None,
             // About the 95% point of a chi-squared law, and half as much again for its heavier tails.
             far: 1.5 * (size as f64 + 2.5 * (size as f64).sqrt()),
             coupling: (0..group.layout.channels).map(|channel| changes.coupling(channel)).collect(),

@@ -171,8 +171,8 @@ impl MovingStats {
         }
     }
 
-    /// Ends the block. `drift` gives what is undone of a column.
-    pub fn fold(&mut self, scales: Scales, drift: impl Fn(usize) -> Drift) {
+    /// Ends the block, and returns the share by which it moves a mean. `drift` gives what is undone of a column.
+    pub fn fold(&mut self, scales: Scales, drift: impl Fn(usize) -> Drift) -> f64 {
         let rate = |count: f64| 1.0 - (1.0 - scales.span.recip()).powi(count as i32);
         for (column, open) in self.open.iter_mut().enumerate() {
             let drift = drift(column);
@@ -189,6 +189,6 @@ impl MovingStats {
             }
             *open = Open { value: open.value, step: open.step, swing: open.swing, ..Open::default() };
         }
-        self.rows = 0;
+        rate(f64::from(std::mem::take(&mut self.rows)))
     }
 }

@@ -8,27 +8,26 @@ use serde::{Deserialize, Serialize};
 
 use crate::tuning::Tuning;
 
-/// The share of trials that succeed if all sensors drift, and if they do not.
-const RATE_IF_SO: f64 = 0.2;
-const RATE_IF_NOT: f64 = 0.02;
+/// The shares of trials in which all biases have changed again, in which the departures cannot be drift, and
+/// of the rest: if all sensors drift, and if they do not.
+const IF_SO: Trials = Trials { changed: 0.2, unsound: 0.03, other: 0.77 };
+const IF_NOT: Trials = Trials { changed: 0.02, unsound: 0.15, other: 0.83 };
 /// A change whose cosine with the last departure is above this is one fault growing.
 const GROWING: f64 = 0.8;
 
-/// The trials of a cohort's recent episodes.
+/// How many trials had each outcome.
 #[derive(Clone, Copy, Default)]
 pub struct Trials {
-    pub successes: f64,
-    pub count: f64,
+    pub changed: f64,
+    pub unsound: f64,
+    pub other: f64,
 }
 
 impl Trials {
-    pub fn one(succeeded: bool) -> Self {
-        Self { successes: f64::from(succeeded), count: 1.0 }
-    }
-
     fn log_likelihood_ratio(self) -> f64 {
-        self.successes * (RATE_IF_SO / RATE_IF_NOT).ln()
-            + (self.count - self.successes) * ((1.0 - RATE_IF_SO) / (1.0 - RATE_IF_NOT)).ln()
+        self.changed * (IF_SO.changed / IF_NOT.changed).ln()
+            + self.unsound * (IF_SO.unsound / IF_NOT.unsound).ln()
+            + self.other * (IF_SO.other / IF_NOT.other).ln()
     }
 }
 
@@ -49,7 +48,7 @@ pub struct Recurrence {
 
 impl Recurrence {
     pub fn is_shown(&self, fleet: Trials, tuning: &Tuning) -> bool {
-        self.evidence.max(fleet.log_likelihood_ratio()) > tuning.recurrence_bar
+        self.evidence.max(fleet.log_likelihood_ratio() + self.evidence.min(0.0)) > tuning.recurrence_bar
     }
 
     pub fn is_due(&self, round: u64) -> bool {
@@ -66,12 +65,19 @@ impl Recurrence {
         let lengths = (product(&change, &change) * product(&self.biases, &self.biases)).sqrt();
         let grows = product(&change, &self.biases) > GROWING * lengths;
         let counts = is_sound && is_dense(&biases);
-        let trial = Trials::one(counts && is_dense(&change) && !grows);
+        let trial = match () {
+            () if !is_sound => Trials { unsound: 1.0, ..Trials::default() },
+            () if counts && is_dense(&change) && !grows => Trials { changed: 1.0, ..Trials::default() },
+            () => Trials { other: 1.0, ..Trials::default() },
+        };
         self.biases = if counts { biases } else { Vec::new() };
         if std::mem::replace(&mut self.round, round) == 0 {
             return None;
         }
-        self.evidence = (self.evidence + trial.log_likelihood_ratio()).clamp(0.0, 2.0 * tuning.recurrence_bar);
+        // A quiet past does not delay the test, but a past with a changed machine does.
+        let most = 2.0 * tuning.recurrence_bar;
+        let least = if is_sound { self.evidence.min(0.0) } else { -most };
+        self.evidence = (self.evidence + trial.log_likelihood_ratio()).clamp(least, most);
         Some(trial)
     }
 }

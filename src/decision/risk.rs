@@ -4,7 +4,7 @@
 //! machine may have changed instead adds its posterior odds against that, times the loss ratio. Healthy
 //! statistics have Student-t tails, so a broad alternative's odds grow as a power of their z-score.
 
-use super::baseline::{Baseline, GroupBaseline, Law, Point};
+use super::baseline::{Baseline, GroupBaseline, Law, Point, scatter};
 use super::moving::MovingStats;
 use crate::calibration::Drift;
 use crate::observation::Group;
@@ -110,6 +110,13 @@ impl<'a> Evidence<'a> {
         (0..self.claims.len()).filter(|&channel| self.claims[channel].departs())
     }
 
+    /// The departures that are being corrected, or whose sensors are known to drift.
+    fn known(&self) -> Vec<usize> {
+        self.departing()
+            .filter(|&channel| self.claims[channel].is_established || self.claims[channel].is_presumed)
+            .collect()
+    }
+
     /// The levels if only the `undone` departures are corrected. The others count as if they had held
     /// for the whole span, so that a new one does not wait for the moving mean.
     fn levels(&self, undone: &[usize]) -> Point {
@@ -120,23 +127,43 @@ impl<'a> Evidence<'a> {
         levels
     }
 
-    /// How far the present row then lies beyond the reference's range.
-    fn excess(&self, undone: &[usize]) -> f64 {
-        let of = |(place, &column): (usize, &usize)| {
+    /// How far each column of the present row then lies beyond the reference's range.
+    fn excesses(&self, undone: &[usize]) -> impl Iterator<Item = f64> {
+        let of = move |(place, &column): (usize, &usize)| {
             let claim = self.claims.get(place).copied().unwrap_or_default();
-            let value = claim.estimate.undone(self.screen.value[column]);
+            // A machine at rest often repeats one value, which the screen does not pass.
+            let is_flat = self.screen.stale[column] > 0.0 && self.screen.flat[column] > 0.0;
+            let value =
+                claim.estimate.undone(if is_flat { self.screen.reading[column] } else { self.screen.value[column] });
             let value = if undone.contains(&place) { value } else { claim.departure.observed(value) };
             let own = &self.baseline.columns[column];
-            if self.screen.stale[column] > 0.0 { 0.0 } else { (value - own.high).max(own.low - value) }
+            if self.screen.stale[column] > 0.0 && !is_flat { 0.0 } else { (value - own.high).max(own.low - value) }
         };
-        self.group.columns.iter().enumerate().map(of).fold(0.0, f64::max)
+        self.group.columns.iter().enumerate().map(of)
+    }
+
+    /// The scatter of the present row's columns that do not depart, less its healthy median.
+    pub fn scatter(&self) -> f64 {
+        let Some((law, band)) = &self.healthy.rows else { return 0.0 };
+        let claim = |place: usize| self.claims.get(place).copied().unwrap_or_default();
+        let row = self.group.pick(&self.screen.value).collect();
+        let excused =
+            |place: usize| claim(place).estimate != Drift::NONE || self.screen.stale[self.group.columns[place]] > 0.0;
+        scatter(law, row, self.claims.len(), excused) - band.middle
     }
 
     /// The risk that the machine has changed in a way that undoing these departures does not restore.
     fn unrestored(&self, undone: &[usize], lenience: f64) -> f64 {
         let distance = self.levels(undone).squared_distance() / self.healthy.far;
+        let is_fresh = |&(_, &column): &(f64, &usize)| self.screen.stale[column] == 0.0;
+        let excess = self
+            .excesses(undone)
+            .zip(&self.group.columns)
+            .filter(is_fresh)
+            .map(|(excess, _)| excess)
+            .fold(0.0, f64::max);
         (distance / (lenience * self.tuning.most_distance)).powi(TAILS / 2)
-            + (self.excess(undone) / (lenience * self.tuning.most_excess)).powi(TAILS / 2)
+            + (excess / (lenience * self.tuning.most_excess)).powi(TAILS / 2)
     }
 
     /// The risk that a channel has changed in a way, or by an amount, that sensors do not.
@@ -200,13 +227,16 @@ impl<'a> Evidence<'a> {
 
     /// For each channel, the least risk among the accounts that blame it. An account blames the established
     /// and the presumed departures, and up to two more: those that the other columns explain least.
-    pub fn risks(&self) -> Vec<f64> {
+    /// `scatter` is the moving mean of [`Evidence::scatter`].
+    pub fn risks(&self, scatter: f64) -> Vec<f64> {
         let mut risks = vec![f64::INFINITY; self.claims.len()];
-        let is_known = |channel: &usize| self.claims[*channel].is_established || self.claims[*channel].is_presumed;
-        let mut blamed = Vec::from_iter(self.departing().filter(is_known));
+
+        let mut blamed = self.known();
         if self.departing().all(|channel| self.claims[channel].is_presumed) {
             return risks;
         }
+        let scatter = self.healthy.rows.as_ref().map_or(0.0, |(_, band)| scatter.max(0.0) / band.above);
+        let scattered = (scatter / self.tuning.most_scatter).powi(TAILS);
         let mut rest = self.levels(&[]);
         blamed.iter().for_each(|&channel| rest.leave_out(channel));
         for new in 0..=AT_ONCE {
@@ -216,7 +246,7 @@ impl<'a> Evidence<'a> {
                 rest.leave_out(next);
                 blamed.push(next);
             }
-            let unrestored = self.unrestored(&blamed, 1.0);
+            let unrestored = self.unrestored(&blamed, 1.0) + scattered;
             for &channel in &blamed {
                 let risk = unrestored + self.unlike_drift(channel, 1.0) + self.uncorroborated(channel, &blamed);
                 risks[channel] = risks[channel].min(risk);
@@ -240,6 +270,14 @@ impl<'a> Evidence<'a> {
         (rest.squared_distance() / limit)
             .max(nth_largest(self.textures.iter().copied(), 1) / self.tuning.changed_texture)
             .max(nth_largest(self.claims.iter().map(size), AT_ONCE) / self.tuning.changed_bias)
+            .max(self.overshoot())
+    }
+
+    /// How far the third furthest column lies beyond its range, as a share of the limit. Where all sensors are
+    /// known to drift, their new calibrations may not have been fitted yet, so the limit is wider.
+    fn overshoot(&self) -> f64 {
+        let lenience = if self.claims.iter().any(|claim| claim.is_presumed) { self.tuning.lenience } else { 1.0 };
+        nth_largest(self.excesses(&self.known()), AT_ONCE) / (lenience * self.tuning.changed_excess)
     }
 
     /// Whether the rows look healthy once every departure is undone, and none is gross.
@@ -252,13 +290,11 @@ impl<'a> Evidence<'a> {
     /// The model's columns that are unlike themselves, each with how many healthy standard deviations it is out.
     pub fn moved(&self) -> Vec<(usize, f64)> {
         let levels = self.levels(&[]);
+        let excesses = Vec::from_iter(self.excesses(&self.known()));
         let of = |(place, &column): (usize, &usize)| {
             // The moving mean lags, so the present row counts too.
-            let own = &self.baseline.columns[column];
-            let value = self.screen.value[column];
-            let beyond = (value - own.high).max(own.low - value) > self.tuning.most_excess;
-            let level = if beyond { value } else { levels.value(place) };
-            let score = level.abs() / self.healthy.level.covariance[(place, place)].sqrt();
+            let score = levels.value(place).abs() / self.healthy.level.covariance[(place, place)].sqrt();
+            let score = score.max(MOVED * excesses[place] / self.tuning.most_excess);
             (
                 column,
                 score.max(MOVED * self.textures.get(place).map_or(0.0, |texture| texture / self.tuning.most_texture)),

@@ -33,6 +33,8 @@ struct Channel {
     cause: Cause,
     /// The device's age when the departure began.
     since: f64,
+    /// The log odds that it is the sensor, summed over the episodes for which it has been corrected.
+    evidence: f64,
     /// What is to be applied.
     drift: Drift,
 }
@@ -43,6 +45,10 @@ pub struct Judge {
     channels: Vec<Channel>,
     confirmations: ByChannel<Option<Box<Confirmation>>>,
     recurrence: Recurrence,
+    /// For each group, the moving mean of the scatter of its rows.
+    scatters: Vec<f64>,
+    /// The share of its recent rows that sensors did not explain. A machine that has changed tends to stay so.
+    doubt: f64,
     /// All sensors are known to drift.
     pub presumes: bool,
     /// While the machine is changed: the columns that moved, the furthest first.
@@ -53,7 +59,12 @@ impl Judge {
     pub fn new(setup: &Setup) -> Self {
         let usual = Vec::from_iter(setup.model.baseline().columns.iter().map(|column| column.usual));
         let channels = vec![Channel::default(); setup.policies.len()];
-        Self { moving: MovingStats::new(&usual), channels, ..Self::default() }
+        Self {
+            moving: MovingStats::new(&usual),
+            channels,
+            scatters: vec![0.0; setup.observation().groups.len()],
+            ..Self::default()
+        }
     }
 
     pub fn cause(&self, channel: usize) -> Cause {
@@ -143,7 +154,8 @@ impl Judge {
         let undone = |column: usize| {
             claims.get(column).map_or(Drift::NONE, |claim| claim.estimate + tracker.normal(setup, column))
         };
-        self.moving.fold(baseline.scales, undone);
+        let rate = self.moving.fold(baseline.scales, undone);
+        let episodes = -(1.0 - rate).ln() * baseline.scales.span / setup.observation().whole_episode();
         let groups = &setup.observation().groups;
         let evidence = Vec::from_iter(groups.iter().zip(&baseline.groups).map(|(group, healthy)| {
             let claims = group.channels().iter().map(|&channel| claims[channel]).collect();
@@ -156,28 +168,45 @@ impl Judge {
         if is_news {
             self.moved = is_changed.then(|| moved(&evidence));
         }
-        for (group, evidence) in groups.iter().zip(&evidence) {
+        let prior_odds = (tuning.doubt_weight * self.doubt).exp();
+        let mut unexplained = f64::from(is_changed);
+        for ((group, evidence), scatter) in groups.iter().zip(&evidence).zip(&mut self.scatters) {
+            if rate > 0.0 {
+                *scatter += rate * (evidence.scatter() - *scatter);
+            }
             let departs = group.channels().iter().any(|&channel| claims[channel].departs());
-            let risks = (departs && !is_changed).then(|| (evidence.risks(), evidence.risks_if_presumed()));
+            let risks = (departs && !is_changed).then(|| (evidence.risks(*scatter), evidence.risks_if_presumed()));
             for (place, &channel) in group.channels().iter().enumerate() {
                 let claim = claims[channel];
                 let bar = if claim.is_established { tuning.hysteresis } else { 1.0 };
                 let own = &mut self.channels[channel];
                 let can_be_undone =
                     tracker.marginals[channel].as_ref().is_some_and(|marginal| marginal.can_be_undone(tuning));
-                let cause = match &risks {
-                    _ if !claim.departs() && is_confirmed[channel] => Cause::Confirmed,
-                    _ if !claim.departs() => Cause::None,
-                    None => Cause::Machine,
-                    Some(_) if !can_be_undone => Cause::Unexplained,
+                let (alone, presumed) = risks
+                    .as_ref()
+                    .map_or((f64::INFINITY, f64::INFINITY), |(alone, presumed)| (alone[place], presumed[place]));
+                let risk = if claim.is_presumed { alone.min(presumed) } else { alone };
+                if claim.departs() && risk > bar {
+                    unexplained += if presumed < 1.0 { tuning.uncorroborated_doubt } else { 1.0 };
+                }
+                let risk = if claim.is_unbounded { risk } else { risk * prior_odds };
+                let cause = match () {
+                    () if !claim.departs() && is_confirmed[channel] => Cause::Confirmed,
+                    () if !claim.departs() => Cause::None,
+                    () if is_changed => Cause::Machine,
+                    () if !can_be_undone => Cause::Unexplained,
                     // A channel without values gives no reason to think otherwise than before.
-                    Some(_) if tracker.screen.stale[channel] > 0.0 && claim.is_established => Cause::Sensor,
-                    Some((alone, presumed)) if alone[place] < bar || claim.is_presumed && presumed[place] < bar => {
-                        Cause::Sensor
-                    }
-                    Some((_, presumed)) if presumed[place] < 1.0 => Cause::Uncorroborated,
-                    Some(_) => Cause::Unexplained,
+                    () if risk < bar || claim.is_established && tracker.screen.stale[channel] > 0.0 => Cause::Sensor,
+                    () if presumed < 1.0 => Cause::Uncorroborated,
+                    () => Cause::Unexplained,
                 };
+                let was_sure = own.evidence >= tuning.alarm_evidence;
+                own.evidence = match cause {
+                    Cause::Sensor if claim.is_unbounded => tuning.alarm_evidence,
+                    Cause::Sensor => own.evidence - episodes * risk.clamp(1e-6, 1.0).ln(),
+                    _ => 0.0,
+                };
+                is_news |= was_sure != (own.evidence >= tuning.alarm_evidence);
                 if std::mem::replace(&mut own.cause, cause) != cause {
                     is_news = true;
                     if let Some(recorder) = &mut tracker.journaled.recorder {
@@ -191,6 +220,8 @@ impl Judge {
                 };
             }
         }
+
+        self.doubt += (episodes / tuning.doubt_episodes).min(1.0) * (unexplained.min(1.0) - self.doubt);
 
         let round = tracker.journaled.estimator.round;
         if self.recurrence.is_due(round) && tracker.rows_in_round() >= TRIAL_SHARE * setup.observation().whole_episode()
@@ -210,6 +241,12 @@ impl Judge {
     /// Whether any departure is being held back, and may be either.
     pub fn has_suspects(&self) -> bool {
         self.channels.iter().any(|own| own.cause.is_suspect())
+    }
+
+    /// Whether that has stood for long enough to send someone to the sensor.
+    pub fn is_sure(&self, setup: &Setup, channel: usize) -> bool {
+        let own = &self.channels[channel];
+        self.holds_off(setup, channel) && (own.cause != Cause::Sensor || own.evidence >= setup.tuning().alarm_evidence)
     }
 
     /// Whether the sensor is held to be off: all of its estimate may be applied, or more than its tolerance.

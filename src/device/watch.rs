@@ -95,7 +95,7 @@ impl Watch {
         let calm_rows = if is_anchored { 0 } else { whole as u64 / 2 };
 
         let first_look =
-            run_since(&mut self.beyond_since, channel, tracker.looks, is_beyond && judge.holds_off(setup, channel));
+            run_since(&mut self.beyond_since, channel, tracker.looks, is_beyond && judge.is_sure(setup, channel));
         // One glimpse may be a spike, so it takes two, or a good look.
         let has_lasted =
             |look: u64| (tracker.looks + 1 - look) as f64 >= tuning.alarm_looks || tracker.telling || is_anchored;

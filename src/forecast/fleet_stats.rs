@@ -115,8 +115,11 @@ impl FleetStats {
         let mut radii = self.radii(&sums);
         let adaptations = self.adaptations.get(cohort).into_iter().flatten().filter(|_| self.settings.adaptive);
         radii.iter_mut().zip(adaptations).for_each(|(radius, own)| *radius = own.applied_to(*radius));
-        let trials =
-            sums.get(&Slot::Trials).map_or_else(Trials::default, |sums| Trials { successes: sums[0], count: sums[1] });
+        let trials = sums.get(&Slot::Trials).map_or_else(Trials::default, |sums| Trials {
+            changed: sums[0],
+            unsound: sums[1],
+            other: sums[2],
+        });
         let prior = Arc::new(Prior { trials, groups: (0..).zip(&self.groups).map(group).collect(), radii });
         self.priors.insert(cohort.into(), prior.clone());
         prior

@@ -31,7 +31,7 @@ pub enum Slot {
         set: u32,
         first_bin: u16,
     },
-    /// The successes among the trials of recurrence, and their count.
+    /// The outcomes of the trials of recurrence.
     Trials,
 }
 
@@ -72,7 +72,7 @@ impl SufficientStats {
 
     /// Whether all sensors changed again in that episode. It is sent early, so it has a name of its own.
     pub fn of_trial(round: u64, trial: Trials) -> Self {
-        let sums = vec![(Slot::Trials, vec![fixed(trial.successes), fixed(trial.count)])];
+        let sums = vec![(Slot::Trials, [trial.changed, trial.unsound, trial.other].map(fixed).to_vec())];
         Self { number: u64::MAX - round, revised: false, sums, scores: Vec::new() }
     }
 

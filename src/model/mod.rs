@@ -72,18 +72,20 @@ pub enum Caveat {
 impl Card {
     pub fn caveat_in_words(&self) -> Option<String> {
         Some(match &self.caveat {
-        Some(Caveat::Constant) => "constant in the reference, so it is passed through".to_owned(),
-        Some(Caveat::CopyOf(original)) => format!("a copy of {original}, so it is passed through"),
-        Some(Caveat::TooLittleData) => {
-            "too little data, so it is passed through; train on more healthy episodes".to_owned()
-        }
-        Some(Caveat::Unrelated) => {
-            "related to nothing, so only its own usual level is evidence, and a real change of level looks like drift"
-                .to_owned()
-        }
-        None if !self.corrects => "correcting it did harm on held-out healthy logs, so it is only monitored".to_owned(),
-        None => return None,
-    })
+            Some(Caveat::Constant) => "constant in the reference, so it is passed through".to_owned(),
+            Some(Caveat::CopyOf(original)) => format!("a copy of {original}, so it is passed through"),
+            Some(Caveat::TooLittleData) => {
+                "too little data, so it is passed through; train on more healthy episodes".to_owned()
+            }
+            Some(Caveat::Unrelated) => {
+                "related to nothing, so only its own usual level is evidence, and a departure from that is only suspect"
+                    .to_owned()
+            }
+            None if !self.corrects => {
+                "correcting it did harm on held-out healthy logs, so it is only monitored".to_owned()
+            }
+            None => return None,
+        })
     }
 }
 

@@ -3,9 +3,10 @@
 use rayon::prelude::*;
 
 use super::fit::Recipe;
+use super::group::Members;
 use super::replay::screen_rows;
 use crate::calibration::Drift;
-use crate::decision::baseline::{Band, Baseline, ColumnBaseline, GroupBaseline, LEVEL_FLOOR, Law, Point};
+use crate::decision::baseline::{Band, Baseline, ColumnBaseline, GroupBaseline, LEVEL_FLOOR, Law, Point, scatter};
 use crate::decision::moving::{Motion, MovingStats, Scales, TEXTURES};
 use crate::numeric::{Matrix, Moments, Whitener, gram, quantile};
 
@@ -14,6 +15,8 @@ const TEXTURE_FLOORS: [f64; TEXTURES] = [0.2, 0.08, 0.08, 0.08, 0.08];
 /// The same for a column's activity, and for the change of its moving level.
 const ACTIVITY_FLOOR: f64 = 0.03;
 const CHANGE_FLOOR: f64 = 0.03;
+/// And for the scatter of single rows.
+const SCATTER_FLOOR: f64 = 0.2;
 /// A level may also move by this share of the rows' own covariance, in directions that no span showed.
 const ROW_SHARE: f64 = 0.02;
 /// The ridge on a regression of changes, as a share of each variance.
@@ -28,6 +31,8 @@ const MOST_ROWS: usize = 20_000;
 struct Snapshot {
     /// Numbers the runs of segments that follow on from one another.
     run: usize,
+    /// The block's last row; NaN where it was stale.
+    row: Vec<f64>,
     level: Vec<f64>,
     motion: Vec<Motion>,
 }
@@ -49,17 +54,20 @@ pub fn fit(recipe: &Recipe<'_>, chosen: &[usize]) -> Baseline {
     let stride = (segments.iter().map(|values| values.len() / width).sum::<usize>() / MOST_ROWS) | 1;
     let rows = Vec::from_iter(segments.iter().flat_map(|values| values.chunks_exact(width)).step_by(stride));
     let columns = (0..width).into_par_iter().map(|at| column(at, usual[at], &snapshots, &rows)).collect();
-    let group = |members: &super::group::Members| {
+    let group = |members: &Members| {
         let columns = members.columns.as_slice();
         let levels = table(snapshots.len(), columns, |row, column| snapshots[row].level[column]);
         let activities =
             table(snapshots.len(), columns, |row, column| snapshots[row].motion[column].activity(usual[column]));
-        let added = ROW_SHARE * moments(&table(rows.len(), columns, |row, column| rows[row][column]), 0.0);
+        let singles = table(rows.len(), columns, |row, column| rows[row][column]);
+        let added = ROW_SHARE * moments(&singles, 0.0);
+        let of_rows = Law::new(moments(&singles, LEVEL_FLOOR));
         let slow = slow_coupling(&snapshots, columns, scales);
         let fast = fast_coupling(&segments, width, columns, scales, stride);
         GroupBaseline {
             level: Law::new(moments(&levels, LEVEL_FLOOR) + &added),
             activity: Some(Law::new(moments(&activities, ACTIVITY_FLOOR))),
+            rows: scatter_band(&of_rows, &snapshots, members, scales).map(|band| (of_rows, band)),
             far: held_out_distance(&levels, &added),
             coupling: (0..members.free_gain.len()).map(|channel| slow[channel].max(fast[channel])).collect(),
         }
@@ -77,7 +85,9 @@ fn replay(recipe: &Recipe<'_>, chosen: &[usize], scales: Scales, usual: &[Motion
                 moving.add(scales, &recipe.norms, screen);
                 if moving.room(scales) == 0 {
                     moving.fold(scales, |_| Drift::NONE);
-                    snapshots.push(Snapshot { run, level: moving.level.clone(), motion: moving.motion.clone() });
+                    let fresh = |(&value, &stale): (&f64, &f64)| if stale > 0.0 { f64::NAN } else { value };
+                    let row = screen.value.iter().zip(&screen.stale).map(fresh).collect();
+                    snapshots.push(Snapshot { run, row, level: moving.level.clone(), motion: moving.motion.clone() });
                 }
             });
         }
@@ -87,14 +97,7 @@ fn replay(recipe: &Recipe<'_>, chosen: &[usize], scales: Scales, usual: &[Motion
 
 fn column(column: usize, usual: Motion, snapshots: &[Snapshot], rows: &[&[f64]]) -> ColumnBaseline {
     let textures = Vec::from_iter(snapshots.iter().map(|snapshot| snapshot.motion[column].textures(usual)));
-    let band = |texture: usize| {
-        let mut values = Vec::from_iter(textures.iter().map(|all| all[texture]));
-        let middle = quantile(&mut values, 0.5)?;
-        // A Gaussian's outer half percent begins 2.6 standard deviations out.
-        let mut side =
-            |share: f64| Some(((quantile(&mut values, share)? - middle) / 2.6).hypot(TEXTURE_FLOORS[texture]));
-        Some(Band { middle, below: side(0.005)?, above: side(0.995)? })
-    };
+    let band = |texture: usize| band(textures.iter().map(|all| all[texture]).collect(), TEXTURE_FLOORS[texture]);
     let mut values = Vec::from_iter(rows.iter().map(|row| row[column]).filter(|value| value.is_finite()));
     ColumnBaseline {
         usual,
@@ -102,6 +105,29 @@ fn column(column: usize, usual: Motion, snapshots: &[Snapshot], rows: &[&[f64]])
         low: quantile(&mut values, RANGE_TAIL).unwrap_or(0.0),
         high: quantile(&mut values, 1.0 - RANGE_TAIL).unwrap_or(0.0),
     }
+}
+
+fn band(mut values: Vec<f64>, floor: f64) -> Option<Band> {
+    let middle = quantile(&mut values, 0.5)?;
+    // A Gaussian's outer half percent begins 2.6 standard deviations out.
+    let mut side = |share: f64| Some(((quantile(&mut values, share)? - middle) / 2.6).hypot(floor));
+    Some(Band { middle, below: side(0.005)?, above: side(0.995)? })
+}
+
+fn scatter_band(law: &Law, snapshots: &[Snapshot], members: &Members, scales: Scales) -> Option<Band> {
+    let of = |snapshot: &Snapshot| {
+        let value = |at: usize| snapshot.row[members.columns[at]];
+        let row = (0..members.columns.len()).map(|at| if value(at).is_nan() { 0.0 } else { value(at) }).collect();
+        scatter(law, row, members.free_gain.len(), |at| value(at).is_nan())
+    };
+    let each = Vec::from_iter(snapshots.iter().map(of));
+    let mut mean = each.iter().copied().collect::<Moments>().mean;
+    let rate = 1.0 - (1.0 - scales.span.recip()).powi(scales.block as i32);
+    let moving = |own: &f64| {
+        mean += rate * (own - mean);
+        mean
+    };
+    band(each.iter().map(moving).collect(), SCATTER_FLOOR)
 }
 
 /// A missing value counts as zero, which weakens its column's relations.

@@ -180,6 +180,7 @@ impl Keyed {
                 };
             census.attention.push(Attention {
                 bias: drifted.map(bias),
+                gain: drifted.map(|channel| self.machine.drift(channel).0.log_gain.exp()),
                 tolerance: drifted.map(|channel| setup.tolerance(channel)),
                 corrected: channel.is_some_and(|channel| self.machine.applier().corrects(channel)),
                 message: mixed.unwrap_or(plain.message),

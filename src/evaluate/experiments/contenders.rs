@@ -8,6 +8,7 @@ use super::drifts::Forecast;
 use super::papers::{Aforl, BayesForl, Options};
 use super::recurrent::{Recurrent, Trained};
 use super::rollout::{EXPLORING, Estimator, drive};
+use crate::device::settings::Mode;
 use crate::device::{Device, Setup};
 use crate::error::{Error, Result};
 use crate::forecast::supplied::Supplied;
@@ -100,7 +101,10 @@ impl Learned {
                 &roles,
                 &Pipeline { belief: training.settings(&pipeline.belief), ..Pipeline::default() },
             );
-            (training, Setup::resolve(&model, &pipeline.device_settings()))
+            // The papers assume that the process does not change.
+            let mut settings = pipeline.device_settings();
+            settings.correction.mode = Mode::Correct;
+            (training, Setup::resolve(&model, &settings))
         };
         let setups: Vec<(Training, Setup)> = trainings.par_iter().with_max_len(1).map(train).collect();
         let norms = &setups[0].1.observation().norms;

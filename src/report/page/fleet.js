@@ -6,10 +6,11 @@ const STATES = [
   { name: "unjudged", label: "Not judged", marks: "??" },
   { name: "off", label: "Seems biased, no alarm", marks: "−+" },
   { name: "due", label: "Creeping to its tolerance", marks: "▽△" },
+  { name: "suspect", label: "Suspect, not corrected", marks: "◆◆" },
   { name: "drift", label: "Drift alarm", marks: "▼▲" },
   { name: "stuck", label: "Stuck", marks: "■■" },
 ];
-const [HEALTHY, UNJUDGED, OFF, DUE, DRIFT, STUCK] = STATES.keys();
+const [HEALTHY, UNJUDGED, OFF, DUE, SUSPECT, DRIFT, STUCK] = STATES.keys();
 
 const WHYS = [
   ["The evidence is too weak", "A bias past the tolerance can be neither shown nor ruled out. A check by hand, given as an anchor, settles it."],
@@ -26,7 +27,8 @@ const devices = facts.devices.map(([name, episodes, rows, late, lastEnd, changed
   const device = { name: name === "" ? "(the device)" : name, id: name, place, episodes, rows, late, lastEnd, changedSince };
   device.sensors = fields.map(([state, bias, low, high, gain, missing = 0, unjudged = 0, corrected = 0, why = 0, since = null, due = null], column) => {
     const channel = channels[column];
-    const size = bias == null ? null : Math.abs(bias) / channel.tolerance;
+    // The largest error within two sigmas of the usual value, in tolerances.
+    const size = bias == null ? null : (Math.abs(bias) + 2 * channel.sigma * Math.abs(gain - 1)) / channel.tolerance;
     const times = state === UNJUDGED ? { since: null, healthyAt: since } : { since, due };
     return { device, channel, number: place * channels.length + column, state, bias, low, high, size, gain, missing, unjudged, corrected, why, ...times };
   });
@@ -55,7 +57,7 @@ function finding({ state, bias, size, why }) {
   const side = bias < 0 ? "low" : "high";
   // An alarm clears only once the bias has stayed well within the tolerance.
   if (state === DRIFT && size < 1) return "Was past tolerance";
-  return ["Healthy", WHYS[why][0], `Seems ${side}, no alarm`, `Creeping ${side}`, `Reads too ${side}`, "Stuck on one value"][state];
+  return ["Healthy", WHYS[why][0], `Seems ${side}, no alarm`, `Creeping ${side}`, `Suspect: may read ${side}`, `Reads too ${side}`, "Stuck on one value"][state];
 }
 
 function whenDue(sensor) {

@@ -5,8 +5,8 @@ const SECTIONS = { worklist: "Worklist", map: "Fleet map", unjudged: "Not judged
 
 function headline() {
   const { states } = facts;
-  const [all, urgent] = [states.reduce((a, b) => a + b), states[DUE] + states[DRIFT] + states[STUCK]];
-  const kinds = [[DRIFT, "drifted"], [STUCK, "stuck"], [DUE, "due soon"]].filter(([state]) => states[state]).map(([state, word]) => `${whole(states[state])} ${word}`);
+  const [all, urgent] = [states.reduce((a, b) => a + b), states[DUE] + states[SUSPECT] + states[DRIFT] + states[STUCK]];
+  const kinds = [[DRIFT, "drifted"], [STUCK, "stuck"], [SUSPECT, "suspect"], [DUE, "due soon"]].filter(([state]) => states[state]).map(([state, word]) => `${whole(states[state])} ${word}`);
   const first = urgent ? `${whole(urgent)} of ${count(all, "sensor")} ${urgent === 1 ? "needs" : "need"} attention: ${kinds.join(", ")}.` : `None of ${count(all, "sensor")} has an alarm.`;
   return element("p", { class: "lead" }, element("b", {}, first), states[UNJUDGED] > 0 && [" ", element("a", { href: "#unjudged" }, `${whole(states[UNJUDGED])} could not be judged`), "."]);
 }

@@ -27,6 +27,7 @@ function inWords(sensor) {
     state === DUE && `It is forecast to pass its tolerance ${sensor.due == null ? "soon" : `by about ${whenDue(sensor)}`}.`,
     state === DRIFT && sensor.size < 1 && "It now seems within it, but not yet clearly enough for the alarm to clear.",
     state === DRIFT && "Check it, and recalibrate or replace it.",
+    state === SUSPECT && "It may be the sensor or the machine. Check both, and answer with the anchor “confirmed” or “not_drift”.",
     state === STUCK && "Check the sensor, its wiring and the logger.",
     sensor.healthyAt != null && `It was last found healthy at ${spellTime(sensor.healthyAt)}.`,
     state === UNJUDGED && explanation(sensor),
@@ -36,7 +37,7 @@ function inWords(sensor) {
     element("p", { class: "lead" }, mark(sensor), " ", sentences.filter(Boolean).join(" ")),
     paragraph(`${estimate} ${handling}`),
     state !== UNJUDGED && channel.caveat && notice(`In training: ${channel.caveat}.`),
-    device.changedSince != null && notice(`Since ${spellTime(device.changedSince)} the machine is unlike the reference, so nothing new is learned about its sensors.`),
+    device.changedSince != null && notice(`Since ${spellTime(device.changedSince)} the machine is unlike the reference, so its values pass through.`),
   ];
 }
 
@@ -68,7 +69,7 @@ function calibrationCharts(sensor, detail, marks) {
     level("tolerance", tolerance),
     level(null, -tolerance),
     { label: "expected course", look: "ahead", xs: isAhead ? [xs.at(-1), sensor.due] : [], ys: isAhead ? [detail.bias[0].at(-1), sensor.bias < 0 ? -tolerance : tolerance] : [] },
-    { label: "not judged", look: "hollow", xs, ys: detail.bias[0].map((y, place) => (["healthy", "drifted"].includes(detail.verdicts[place]) ? null : y)) },
+    { label: "not judged", look: "hollow", xs, ys: detail.bias[0].map((y, place) => (["healthy", "drifted", "suspect"].includes(detail.verdicts[place]) ? null : y)) },
     { label: "anchor", look: "solid", xs: checks.map(({ at }) => at), ys: checks.map((check) => check.bias) },
   ];
   return [

@@ -27,6 +27,7 @@ pub enum State {
     Unjudged,
     Off,
     Due,
+    Suspect,
     Drift,
     Stuck,
 }
@@ -112,6 +113,7 @@ impl Sensor {
         match self.latest.map(|latest| latest.verdict) {
             _ if self.stuck_since.is_some() => State::Stuck,
             _ if self.drift_since.is_some() => State::Drift,
+            Some(Verdict::Suspect) => State::Suspect,
             _ if self.due_since.is_some() => State::Due,
             Some(Verdict::Drifted) => State::Off,
             Some(Verdict::Healthy) => State::Healthy,
@@ -124,7 +126,7 @@ impl Sensor {
         match self.state() {
             State::Healthy => None,
             State::Unjudged => self.healthy_at.filter(|_| self.off_since.is_none()),
-            State::Off => self.off_since,
+            State::Off | State::Suspect => self.off_since,
             State::Due => self.due_since,
             State::Drift => self.drift_since,
             State::Stuck => self.stuck_since,

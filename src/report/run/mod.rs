@@ -42,7 +42,7 @@ pub struct Written {
     pub run: &'static str,
     pub devices: usize,
     pub sensors: usize,
-    /// Those with an open `drift`, `due` or `stuck` alarm.
+    /// Those with an open `drift`, `due` or `stuck` alarm, and those that are suspect.
     pub sensors_to_see: usize,
     /// What the page had room for.
     pub devices_shown: usize,

@@ -59,7 +59,7 @@ fn each(snapshot: &Snapshot, fleet: &mut Fleet, mut take: impl FnMut(&mut Fleet,
                 if fleet.axis == Axis::Episode { [f64::from(*episodes); 2] } else { [starts[row], ends[row]] };
             let [bias, low, high, gain @ ..] = estimates.each_ref().map(|column| column[row] as f32);
             let [forecast @ .., set_low, set_high, alarm] = others.each_ref().map(|column| column[row] as f32);
-            let verdicts_known = [Verdict::Healthy, Verdict::Drifted, Verdict::ProcessChange];
+            let verdicts_known = [Verdict::Healthy, Verdict::Drifted, Verdict::Suspect, Verdict::ProcessChange];
             let verdict = verdicts_known
                 .into_iter()
                 .find(|known| known.name() == verdicts.value(row))
@@ -80,7 +80,7 @@ fn follow(sensor: &mut Sensor, &Posterior { start, point: Point { estimate, .. }
     sensor.calm_at = if alarm { sensor.calm_at } else { Some(estimate.at) };
     match estimate.verdict {
         Verdict::Healthy => (sensor.off_since, sensor.healthy_at) = (None, Some(estimate.at)),
-        Verdict::Drifted => _ = sensor.off_since.get_or_insert(start),
+        Verdict::Drifted | Verdict::Suspect => _ = sensor.off_since.get_or_insert(start),
         _ => sensor.unjudged += 1,
     }
 }
