@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::columns::{Columns, union};
 use super::connector::Connector;
+use super::half_days;
 use super::header::{Column, Doubt, Header, Spellings};
 use super::kafka::source::{Start, Topics};
 use super::kafka::{self, Address};
@@ -133,6 +134,7 @@ impl Files {
         } else if let Ok(columns) = Columns::new(&files.headers(), keys(&all, &files.settings, model), &files.settings)
         {
             files.doubts.extend(overlap::doubt(&files.tables, &columns, &files.settings)?);
+            files.doubts.extend(half_days::doubt(&files.tables, &columns, &files.settings)?);
         }
         Ok(files)
     }

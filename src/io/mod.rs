@@ -15,6 +15,7 @@ pub mod episode_id;
 pub mod evidence;
 pub mod files;
 pub mod forecasts;
+mod half_days;
 pub mod header;
 pub mod kafka;
 pub mod lines;

@@ -78,3 +78,28 @@ fn a_fault_is_a_state_among_words_and_no_value_among_numbers() {
     assert_eq!(folder.table("corrected").texts("state"), states);
     assert!(folder.corrected("flow")[2].is_nan());
 }
+
+#[test]
+fn a_twelve_hour_clock_without_am_and_pm_is_asked_about() {
+    let folder = Folder::new();
+    let log = |hours: &[usize]| {
+        let line = |(row, hour): (usize, &usize)| {
+            String::from_iter([0, 20, 40].map(|minute| format!("2026-03-01 {hour:02}:{minute:02}:00,{row}.{minute}\n")))
+        };
+        format!("time,a\n{}", String::from_iter(hours.iter().enumerate().map(line)))
+    };
+    let day = log(&Vec::from_iter((0..24).map(|hour| (hour + 11) % 12 + 1)));
+    let mut lines = Vec::from_iter(day.lines().skip(1));
+    lines.sort_unstable();
+    for text in [&day, &format!("time,a\n{}\n", lines.join("\n"))] {
+        folder.write("log.csv", text);
+        folder
+            .undrift("train log.csv --model model")
+            .refused(1, &["log.csv:", "twelve-hour clock", "input.time_format"]);
+    }
+    let mut told = folder.command("check log.csv --json --set");
+    assert_eq!(finish(told.arg("input.time_format=%Y-%m-%d %H:%M:%S")).ok().json()["to_set"], json!([]));
+    for hours in [Vec::from_iter(1..=12), Vec::from_iter(0..24)] {
+        assert_eq!(folder.check(log(&hours), "")["to_set"], json!([]));
+    }
+}
