@@ -10,6 +10,13 @@ pub fn short(value: f64) -> String {
     }
 }
 
+/// A length of time, in the largest unit of which it has two.
+pub fn duration(seconds: f64) -> String {
+    let units = [(86_400.0, "days"), (3600.0, "hours"), (60.0, "minutes")];
+    let (length, unit) = units.into_iter().find(|(length, _)| seconds >= 2.0 * length).unwrap_or((1.0, "seconds"));
+    format!("{} {unit}", short(seconds / length))
+}
+
 /// The known name that `name` most likely misspells.
 pub fn nearest<'a>(name: &str, known: &'a [impl AsRef<str>]) -> Option<&'a str> {
     let likeness = |other: &str| strsim::jaro_winkler(&name.to_lowercase(), &other.to_lowercase());

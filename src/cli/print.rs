@@ -108,10 +108,10 @@ pub fn train(report: &TrainReport) -> String {
         text += &format!("Method{which}: {}{network}, since {}.\n", choice.method, choice.why);
     }
     text += &left_out(report);
-    text += &findings(
-        "Spotted (a sentinel is never learned from; setting it also empties it in the output)",
-        &report.spotted,
-    );
+    let (applied, suggested): (Vec<Finding>, Vec<Finding>) =
+        report.spotted.iter().cloned().partition(|one| one.applied);
+    text += &findings("Spotted and treated as such (setting a sentinel also empties it in the output)", &applied);
+    text += &findings("Spotted, but left to you", &suggested);
     text + &format!("\n{}\nWrote {} (model {}).\n", report.baseline, report.model, report.hash)
 }
 
@@ -251,6 +251,7 @@ fn attention(summary: &RunSummary) -> String {
                     short(tolerance)
                 )
             }
+            (None, "silent") => "has stopped reporting".to_owned(),
             (None, "stuck") => "repeats one value".to_owned(),
             (None, "process_change") => "behaves unlike the reference, so drift is not estimated".to_owned(),
             (None, _) => item.message.clone(),

@@ -20,10 +20,10 @@ impl Lens {
     pub fn look(&mut self, setup: &Setup, row: &mut [f64], errors: &mut [f64]) {
         let Self { applier, drifts, prepared } = self;
         (*row).clone_into(prepared);
-        setup.model.quirks().prepare(prepared);
+        setup.prepare(prepared);
         applier.bound(setup, prepared, 0, &mut Vec::new());
         for (channel, value) in applier.corrected(prepared) {
-            row[channel] = setup.model.quirks().written(channel, value);
+            row[channel] = setup.domains.written(channel, prepared[channel], value).unwrap_or(row[channel]);
         }
         for (channel, (error, drift)) in errors.iter_mut().zip(drifts).enumerate() {
             *error = setup.standard_error(channel, *drift, prepared[channel]);

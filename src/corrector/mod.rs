@@ -167,14 +167,15 @@ impl Corrector {
         }
         let (late, mut prepared) = (arrival == Arrival::Late, std::mem::take(&mut self.prepared));
         row.clone_into(&mut prepared);
-        self.setup.model.quirks().prepare(&mut prepared);
+        self.setup.prepare(&mut prepared);
         if late {
             self.device.bound(&self.setup, &prepared, &mut self.events);
         } else {
             if self.device.is_cut(&self.setup, time) {
                 self.end_episode();
             }
-            self.device.push(&self.setup, time, &prepared, !self.frozen, &mut self.events);
+            let learn = !self.frozen && !self.setup.model.quirks().is_off(&prepared);
+            self.device.push(&self.setup, time, &prepared, learn, &mut self.events);
             self.ended = None;
         }
         self.file_events();
@@ -182,7 +183,10 @@ impl Corrector {
         self.row.extend_from_slice(row);
         let mut status = Status::Unchanged;
         for (channel, value) in self.device.applier().corrected(&prepared) {
-            (self.row[channel], status) = (self.setup.model.quirks().written(channel, value), Status::Corrected);
+            if let Some(value) = self.setup.domains.written(channel, prepared[channel], value) {
+                self.row[channel] = value;
+                status = Status::Corrected;
+            }
         }
         self.prepared = prepared;
         Ok(Corrected { values: &self.row, status: if late { Status::Late } else { status } })

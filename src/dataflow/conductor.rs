@@ -195,7 +195,7 @@ impl Conductor {
                 Step::Wait(Duration::ZERO)
             }
             Next::Cue(cue) => self.give(epoch, cue),
-            Next::Nothing if is_due => self.give(epoch, Cue::Rows(Vec::new())),
+            Next::Nothing if is_due => self.give(epoch, Cue::Rows { batches: Vec::new(), roll_call: None }),
             Next::Nothing => Step::Wait(UNTIL_WOKEN),
             Next::End(ending) => self.drain(Some(ending)),
         })

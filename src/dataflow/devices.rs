@@ -91,7 +91,7 @@ impl Devices {
                     self.states.entry(name.into()).or_insert(Keyed::new(name, &shared))
                 }
             };
-            state.heard_at = read_at;
+            state.hear(rows.stamps.value(start), read_at, &shared, &mut self.records);
             let (fleet_stats, records) = (&mut self.replica.fleet_stats, &mut self.records);
             state.take(start..end, Taking { rows: &mut rows, shared: &shared, fleet_stats, records }, &mut self.room);
             state.bulletin().into_iter().for_each(|bulletin| emit(Output::Bulletin(bulletin)));
@@ -125,7 +125,7 @@ impl Devices {
         &mut self,
         which: u8,
         is_due: impl Fn(&Keyed) -> bool,
-        act: fn(&mut Keyed, &Shared, &mut Records),
+        act: impl Fn(&mut Keyed, &Shared, &mut Records),
         emit: Emit<'_>,
     ) -> Result<()> {
         for (_, state) in self.states.iter_mut().filter(|(name, state)| is_due(state) && shard(name) == which) {
@@ -133,6 +133,14 @@ impl Devices {
             state.bulletin().into_iter().for_each(|bulletin| emit(Output::Bulletin(bulletin)));
         }
         self.flush(emit)
+    }
+
+    /// `now` is the fleet's clock.
+    pub fn call_roll(&mut self, now: f64, emit: Emit<'_>) {
+        for state in self.states.values_mut() {
+            state.answer_roll_call(now, &self.shared, &mut self.records);
+            state.bulletin().into_iter().for_each(|bulletin| emit(Output::Bulletin(bulletin)));
+        }
     }
 
     /// From hindsight's first pass to its second.

@@ -15,13 +15,14 @@ use crate::forecast::settings::FleetSettings;
 use crate::forecast::window::{Change, Changes, Window};
 use crate::io::write::tables::AlarmRecord;
 
-const KINDS: [AlarmKind; 6] = [
+const KINDS: [AlarmKind; 7] = [
     AlarmKind::Drift,
     AlarmKind::Stuck,
     AlarmKind::ProcessChange,
     AlarmKind::Due,
     AlarmKind::ForecastMiss,
     AlarmKind::FleetShift,
+    AlarmKind::Silent,
 ];
 
 /// What one device has to tell the fleet after one epoch.

@@ -33,6 +33,8 @@ pub enum Order {
     Close {
         shard: u8,
         heard_before: i64,
+        /// On a stream, the shard's devices are also held against the wall clock.
+        listened: Option<Listened>,
     },
     /// Moves a shard's devices to the run's new model.
     Adopt {
@@ -41,6 +43,15 @@ pub enum Order {
     /// Hindsight's first pass is over.
     Turn,
     Report(Request),
+    /// Holds all devices against this reading of the fleet's clock.
+    RollCall(f64),
+}
+
+/// The time in which this start has had all that the stream brought, in milliseconds since 1970.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Listened {
+    pub from: i64,
+    pub until: i64,
 }
 
 /// What a [report](super::report) is to hold.

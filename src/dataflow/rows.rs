@@ -75,10 +75,11 @@ impl Rows {
     #[inline(always)]
     pub fn correct(&mut self, row: usize, values: &[f64], device: &Machine, setup: &Setup) {
         for (channel, value) in device.applier().corrected(values) {
+            let Some(value) = setup.domains.written(channel, values[channel], value) else { continue };
             if self.corrected[channel].is_empty() {
                 self.corrected[channel].extend_from_slice(&self.evidence.values[channel]);
             }
-            self.corrected[channel][row] = setup.model.quirks().written(channel, value);
+            self.corrected[channel][row] = value;
             self.statuses[row] = Status::Corrected;
         }
         for (channel, errors) in self.standard_errors.iter_mut().enumerate() {

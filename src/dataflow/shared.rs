@@ -105,7 +105,10 @@ impl Shared {
         let bound = |moment: &Option<_>, flag: &str, otherwise: i64| {
             moment.as_ref().filter(|_| hindsight).map_or(Ok(otherwise), |moment| columns.clock.bound(moment, flag))
         };
+        let input = pipeline.input.over(model)?;
+        let is_optional = |column: usize| input.columns.get(model.name(column)).is_some_and(|own| own.optional);
         let for_run = |setup: Setup| Setup {
+            silence: setup.silence.clone().with_optional(is_optional),
             cuts: columns.roles.episode.is_none().then(|| pipeline.episodes.or(setup.model.cuts())),
             covariance: pipeline.output.covariance,
             teaches: pipeline.fleet.learn,

@@ -90,7 +90,17 @@ impl State {
         match order {
             Order::Rows(share) => devices.process(share, emit),
             Order::Anchors(name, notices) => devices.tell(&name, notices, emit),
-            Order::Close { shard, heard_before } => {
+            Order::RollCall(now) => {
+                devices.call_roll(now, emit);
+                Ok(())
+            }
+            Order::Close { shard, heard_before, listened } => {
+                if let Some(listened) = listened {
+                    let look = |state: &mut Keyed, shared: &Shared, records: &mut _| {
+                        state.look_at_wall_clock(listened, shared, records);
+                    };
+                    devices.sweep(shard, |_| true, look, emit)?;
+                }
                 devices.sweep(shard, |state| state.is_open() && state.heard_at < heard_before, Keyed::rest, emit)
             }
             Order::Adopt { shard } => devices.sweep(shard, |_| true, Keyed::adopt, emit),

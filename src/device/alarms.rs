@@ -20,6 +20,8 @@ pub enum AlarmKind {
     ForecastMiss,
     /// Many devices have the same new trouble at once.
     FleetShift,
+    /// A sensor, or without one a device, has stopped reporting.
+    Silent,
 }
 
 impl AlarmKind {
@@ -32,6 +34,7 @@ impl AlarmKind {
             Self::Due => "due",
             Self::ForecastMiss => "forecast_miss",
             Self::FleetShift => "fleet_shift",
+            Self::Silent => "silent",
         }
     }
 }

@@ -11,7 +11,7 @@ impl Device {
             && self.learning
             && self.anchors.is_idle()
             && setup.bounded.is_empty()
-            && !self.liveness.any_stuck
+            && !self.liveness.is_alert()
     }
 
     /// Takes the leading rows that are ordinary: on pace, with good values and no step, and due for no look.

@@ -20,6 +20,7 @@ mod liveness;
 mod report;
 pub mod settings;
 mod setup;
+mod silence;
 mod steps;
 mod tracker;
 mod unmixer;
@@ -39,6 +40,7 @@ pub use hindsight::Backfill;
 pub use lateness::{Arrival, Lateness};
 pub use report::EpisodeReport;
 pub use setup::Setup;
+pub use silence::{Pauses, SilenceLimits};
 
 use crate::calibration::{Calibration, Drift, Interval, Posterior};
 use crate::estimate::Marginal;
@@ -101,6 +103,7 @@ pub struct Device {
     rows: u64,
     last_seconds: Option<f64>,
     learning: bool,
+    #[serde(default)]
     liveness: Liveness,
 }
 
@@ -229,7 +232,7 @@ impl Device {
             if self.tracker.observe(setup, row, tick.unwrap_or(Tick::REGULAR)) {
                 self.refreshed(setup, events);
             }
-            self.liveness.after_row(setup, &self.tracker, self.rows, events);
+            self.liveness.after_row(setup, &self.tracker.screen, observed, self.rows, events);
         }
         self.bound(setup, observed, events);
         if let Some(episode) = &mut self.episode {

@@ -104,11 +104,13 @@ pub struct AlarmSettings {
     pub forecast_miss: bool,
     /// Raise `due` when a sensor is forecast to pass its tolerance within this many episodes; 0 for never.
     pub due_episodes: u32,
+    /// Raise `silent` for a device after so many seconds without a row; 0 for never. By default, three times its usual longest pause.
+    pub silent_after: Option<f64>,
 }
 
 impl Default for AlarmSettings {
     fn default() -> Self {
-        Self { forecast_miss: false, due_episodes: 20 }
+        Self { forecast_miss: false, due_episodes: 20, silent_after: None }
     }
 }
 
@@ -174,6 +176,9 @@ pub fn check(settings: &DeviceSettings) -> Result<()> {
     fleet.check()?;
     if anchors.within.is_some_and(|within| within < 0.0) {
         return Err(Error::usage("the setting `anchors.within` must be zero or more."));
+    }
+    if alarms.silent_after.is_some_and(|seconds| !(seconds >= 0.0 && seconds.is_finite())) {
+        return Err(Error::usage("the setting `alarms.silent_after` must be a number of seconds, or 0 for never."));
     }
     if alarms.due_episodes > 10_000 {
         return Err(Error::usage("the setting `alarms.due_episodes` must be at most 10000."));

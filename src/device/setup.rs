@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::settings::{AlarmSettings, ChannelSettings, DeviceSettings, Policy};
+use super::silence::SilenceLimits;
 use crate::calibration::{Drift, Interval};
 use crate::error::{Error, Result};
 use crate::estimate::Marginal;
@@ -10,7 +11,7 @@ use crate::estimate::particles::settings::{AforlSettings, ParticleSettings};
 use crate::forecast::fleet_stats::FleetStats;
 use crate::forecast::prior::Prior;
 use crate::forecast::settings::FleetSettings;
-use crate::model::{Cuts, Model};
+use crate::model::{Cuts, Domains, Model};
 use crate::observation::ObservationModel;
 use crate::text::unknown_name;
 
@@ -41,6 +42,8 @@ pub struct Setup {
     /// Whether devices give lessons, and whether they keep what hindsight needs.
     pub teaches: bool,
     pub hindsight: bool,
+    pub domains: Domains,
+    pub silence: SilenceLimits,
 }
 
 impl Setup {
@@ -117,7 +120,15 @@ impl Setup {
             prior: fleet_stats(model, &settings.fleet).prior(""),
             teaches: false,
             hindsight: false,
+            domains: Domains::new(model),
+            silence: SilenceLimits::new(model, &settings.alarms),
         }
+    }
+
+    /// Makes a row as the estimator takes it: NaN where there is no measurement, and angles on a line.
+    pub fn prepare(&self, row: &mut [f64]) {
+        self.model.quirks().prepare(row);
+        self.domains.screen(row);
     }
 
     /// What the model knows of the fleet.

@@ -14,7 +14,7 @@ use crate::io::columns::{Columns, DEVICE, EPISODE, STAMP};
 use crate::io::episode_id::{EpisodeId, EpisodeIds};
 use crate::io::evidence::Evidence;
 use crate::io::files::Files;
-use crate::model::{Cuts, Model, Quirks};
+use crate::model::{Cuts, Domains, Model, Quirks};
 use crate::numeric::stable_hash;
 use crate::pipeline::Pipeline;
 use crate::progress::Progress;
@@ -41,7 +41,7 @@ pub struct Logs {
     pub device_count: usize,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct DeviceLog {
     pub stamps: Vec<i64>,
     /// Row after row, in the order of the model's columns.
@@ -69,6 +69,7 @@ impl DeviceLog {
 
 struct Sampler {
     cuts: Cuts,
+    domains: Domains,
     /// By a random rank.
     kept: BTreeMap<u64, DeviceLog>,
     seen: HashSet<u64>,
@@ -110,8 +111,9 @@ impl Sampler {
             }
             log.stamps.push(stamp);
             evidence.show(row..row + 1, quirks, &mut shown);
+            self.domains.screen(&mut shown);
             log.values.extend_from_slice(evidence.heard(row, columns, &shown, &mut room));
-            log.learn.push(evidence.learns(row));
+            log.learn.push(evidence.learns(row) && !quirks.is_off(&shown));
             self.cost += 1 + EPISODE_ROWS * usize::from(begins);
             while self.cost > budget && self.kept.len() > FEWEST_DEVICES {
                 let Some((rank, dropped)) = self.kept.pop_last() else { break };
@@ -130,7 +132,14 @@ impl Logs {
         let source = files.with_roles(roles)?;
         source.notes.iter().for_each(|note| progress.note(note));
         let (columns, cuts) = (source.columns.clone(), pipeline.episodes.or(model.cuts()));
-        let mut sampler = Sampler { cuts, kept: BTreeMap::new(), seen: HashSet::new(), cutoff: u64::MAX, cost: 0 };
+        let mut sampler = Sampler {
+            cuts,
+            domains: Domains::new(model),
+            kept: BTreeMap::new(),
+            seen: HashSet::new(),
+            cutoff: u64::MAX,
+            cost: 0,
+        };
         progress.begin("Reading", source.rows());
         let (batches, tally) = source.read(&std::env::temp_dir(), SORT_BYTES, |_, _| Ok(()))?;
         for batch in batches {

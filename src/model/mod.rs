@@ -1,6 +1,9 @@
 //! What `train` saves and `run` loads.
 
+mod domains;
 mod file;
+mod habits;
+pub mod marks;
 mod quirks;
 mod roles;
 mod warm_start;
@@ -10,7 +13,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use quirks::{Angle, Quirks, Validity};
+pub use domains::{Domain, Domains};
+pub use habits::{ColumnHabits, Habits};
+pub use quirks::{Angle, OffSign, Quirks, Validity};
 pub use roles::{Cuts, Roles, TimeKind};
 pub use warm_start::{ChannelSummary, DeviceSummary, WarmStart};
 
@@ -36,6 +41,8 @@ pub struct Contents {
     pub cards: Vec<Card>,
     pub observation: ObservationModel,
     pub warm_start: WarmStart,
+    #[serde(default)]
+    pub habits: Habits,
 }
 
 /// What `train` found out about one channel.
@@ -82,7 +89,17 @@ impl Contents {
     /// Of plain logs, and before any run.
     pub fn new(roles: &Roles, cuts: Cuts, cards: Vec<Card>, observation: ObservationModel) -> Self {
         let (time_kind, reading, quirks, warm_start) = Default::default();
-        Self { roles: roles.clone(), time_kind, reading, quirks, cuts, cards, observation, warm_start }
+        Self {
+            roles: roles.clone(),
+            time_kind,
+            reading,
+            quirks,
+            cuts,
+            cards,
+            observation,
+            warm_start,
+            habits: Habits::default(),
+        }
     }
 }
 
@@ -155,10 +172,14 @@ impl Model {
         &self.contents.quirks
     }
 
+    pub(crate) fn habits(&self) -> &Habits {
+        &self.contents.habits
+    }
+
     /// Whether the two differ at most in what runs have learned.
     pub(crate) fn has_training_of(&self, other: &Self) -> bool {
         let training = |model: &Self| {
-            let Contents { roles, time_kind, reading: _, quirks, cuts, cards, observation, warm_start: _ } =
+            let Contents { roles, time_kind, reading: _, quirks, cuts, cards, observation, warm_start: _, habits: _ } =
                 &*model.contents;
             postcard::to_stdvec(&(roles, time_kind, quirks, cuts, cards, observation)).ok()
         };

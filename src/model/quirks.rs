@@ -1,4 +1,4 @@
-//! Values that are not what they seem: those that stand for "no value", and angles.
+//! Values that are not what they seem: those that stand for "no value", angles, and the zeros of a machine that is off.
 
 use serde::{Deserialize, Serialize};
 
@@ -37,16 +37,31 @@ fn nearest_turn(value: f64, centre: f64, turn: f64) -> f64 {
     value - turn * ((value - centre) / turn).round()
 }
 
+/// A column that reads about zero while the machine is off, and only then.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OffSign {
+    pub column: usize,
+    pub below: f64,
+}
+
 /// Columns are named by their place in a row.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Quirks {
     pub validities: Vec<(usize, Validity)>,
     pub angles: Vec<Angle>,
+    #[serde(default)]
+    pub off_signs: Vec<OffSign>,
 }
 
 impl Quirks {
     pub fn is_empty(&self) -> bool {
-        self.validities.is_empty() && self.angles.is_empty()
+        self.validities.is_empty() && self.angles.is_empty() && self.off_signs.is_empty()
+    }
+
+    /// Whether most of the signs say that the machine is off, so that one dead sensor among several does not.
+    #[inline(always)]
+    pub fn is_off(&self, row: &[f64]) -> bool {
+        2 * self.off_signs.iter().filter(|sign| row[sign.column].abs() < sign.below).count() > self.off_signs.len()
     }
 
     /// Makes a row as the estimator takes it: NaN where there is no value, and angles on a line.

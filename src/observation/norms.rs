@@ -21,6 +21,9 @@ pub struct Norms {
     pub rough_floor: Vec<f64>,
     pub spread_floor: Vec<f64>,
     pub pace: Pace,
+    /// The sensors that kept to one side of zero, so that a leap to exactly zero is a drop-out.
+    #[serde(default)]
+    pub never_zero: Vec<usize>,
 }
 
 /// The time between rows in the reference.

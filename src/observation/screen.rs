@@ -1,4 +1,4 @@
-//! Decides which values are evidence. Missing, spiked and flat ones are not, and the column's
+//! Decides which values are evidence. Missing, spiked, dropped-out and flat ones are not, and the column's
 //! last good value is held in their place.
 
 use serde::{Deserialize, Serialize};
@@ -26,7 +26,7 @@ pub struct Screen {
     pub stale: Vec<f64>,
     /// What the rows that were missed up to this one add to the variance of a sum of the values.
     pub guessed: Vec<f64>,
-    /// How many times in a row the reading has repeated.
+    /// How many times in a row the reading has repeated. Rows faster than the reference's count as fractions.
     pub flat: Vec<f64>,
     /// Every column's value was good on the last row and the one before.
     pub settled: bool,
@@ -134,10 +134,15 @@ impl Screen {
         for (j, raw) in row.iter().enumerate() {
             let scaled = (raw - norms.mean[j]) / norms.sigma[j];
             if scaled.is_finite() {
-                (self.flat[j], self.reading[j]) = (repeats(self.flat[j], self.reading[j], scaled), scaled);
+                // A logger that polls faster than its sensors refresh repeats their values, and nothing is stuck.
+                self.flat[j] = if scaled == self.reading[j] { self.flat[j] + tick.weight.min(1.0) } else { 0.0 };
+                self.reading[j] = scaled;
             }
             let (scaled, age) = (self.reading[j], self.age[j]);
-            let usable = raw.is_finite() && scaled.abs() < WILDEST && self.flat[j] <= norms.flat_limit[j];
+            // However long it lasts, a drop-out is no new level. A value that comes down to zero step by step is one.
+            let leaps = age == NEVER || (scaled - self.value[j]).abs() > norms.step_limit[j] * self.gain[j].max(1.0);
+            let drops_out = *raw == 0.0 && leaps && norms.never_zero.contains(&j);
+            let usable = raw.is_finite() && !drops_out && scaled.abs() < WILDEST && self.flat[j] <= norms.flat_limit[j];
             let skipped = (age - norms.usual_gap[j]).max(0.0) + tick.weight.max(1.0);
             let limit = (norms.step_limit[j] * skipped).min(norms.reach[j]) * self.gain[j].max(1.0);
             let calm = (scaled - self.value[j]).abs() <= limit;

@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::group::{self, Members};
-use super::grouping::{Correlations, Survey, twins};
+use super::grouping::{Correlations, FEWEST_SEGMENTS, Survey, twins};
 use super::networks::{self, Choice};
 use super::plan::{Plan, plan};
 use super::replay::{Episode, Replayed, replay};
@@ -27,6 +27,8 @@ const RUN: usize = 30;
 
 /// A long episode is worth one more for each so many rows.
 const ROWS_PER_EPISODE: usize = 100;
+/// Validation holds out a quarter of the episodes, and must be left with enough to fit to.
+const FEWEST_EPISODES: usize = (4 * FEWEST_SEGMENTS).div_ceil(3);
 
 /// Everything that fitting a belief needs, apart from which segments to use.
 pub struct Recipe<'a> {
@@ -70,7 +72,7 @@ pub fn fit<'a>(
 
 fn prepare<'a>(cleaning: &Cleaning<'a>, roles: &'a Roles, cuts: Cuts, pipeline: &Pipeline) -> (Recipe<'a>, Vec<Card>) {
     let (Cleaning { episodes, moments, plan, .. }, settings) = (cleaning, &pipeline.channels);
-    let norms = norms::measure(episodes, moments);
+    let norms = norms::measure(episodes, moments, roles);
     let replayed: Vec<Replayed> =
         plan.segments.par_iter().map(|&segment| replay(segment, &norms, &plan.lengths)).collect();
     let survey = Survey {
@@ -95,10 +97,11 @@ fn prepare<'a>(cleaning: &Cleaning<'a>, roles: &'a Roles, cuts: Cuts, pipeline: 
 }
 
 /// With fewer episodes than a group has channels, there are directions in which the reference never
-/// showed the process move. Such channels are still estimated, but not corrected.
+/// showed the process move. With too few to hold some out, nothing shows that correcting is safe: pieces
+/// of one episode are too alike to stand for new ones. Such channels are still estimated, but not corrected.
 fn distrust_if_scarce(recipe: &Recipe<'_>, episodes: &[Episode<'_>], cards: &mut [Card]) {
     let worth: usize = episodes.iter().map(|episode| (episode.seconds.len() / ROWS_PER_EPISODE).max(1)).sum();
-    for members in recipe.groups.iter().filter(|members| worth < members.free_gain.len()) {
+    for members in recipe.groups.iter().filter(|members| worth < members.free_gain.len().max(FEWEST_EPISODES)) {
         for &channel in &members.columns[..members.free_gain.len()] {
             (cards[channel].caveat, cards[channel].corrects) = (Some(Caveat::TooLittleData), false);
         }

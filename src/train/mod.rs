@@ -13,9 +13,11 @@ mod drifted;
 mod fit;
 mod group;
 mod grouping;
+mod habits;
 mod modes;
 pub mod networks;
 mod norms;
+mod off;
 mod outliers;
 mod plan;
 mod quirks;
@@ -90,8 +92,15 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     let episodes = coupling::with_values(&episodes, &filled);
     let (contents, cleaning, choices) =
         pipeline.run.in_parallel(|| Ok(fit::fit(&episodes, &sample.moments, &roles, cuts, coupling, pipeline)))?;
+    let habits = habits::measure(&sample, &roles, &pipeline.input);
     let model = Model::save(
-        Contents { time_kind: columns.clock.kind(), reading: pipeline.input.remembered(asked), quirks, ..contents },
+        Contents {
+            time_kind: columns.clock.kind(),
+            reading: pipeline.input.remembered(asked),
+            quirks,
+            habits,
+            ..contents
+        },
         path,
     )?;
     progress.end();

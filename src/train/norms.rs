@@ -1,6 +1,7 @@
 //! Measures what is ordinary for each column by itself.
 
 use super::replay::Episode;
+use crate::model::Roles;
 use crate::numeric::{Moments, quantile};
 use crate::observation::norms::{Norms, Pace};
 
@@ -16,7 +17,7 @@ const FLOOR_SHARE: f64 = 0.1;
 const PACE_MARGIN: f64 = 1.3;
 
 /// `moments` are each column's, over the whole reference.
-pub fn measure(episodes: &[Episode<'_>], moments: &[Moments]) -> Norms {
+pub fn measure(episodes: &[Episode<'_>], moments: &[Moments], roles: &Roles) -> Norms {
     let mut norms = Norms { pace: pace(episodes), ..Norms::default() };
     for (column, moments) in moments.iter().enumerate() {
         let sigma = if moments.deviation() > 0.0 { moments.deviation() } else { 1.0 };
@@ -53,6 +54,11 @@ pub fn measure(episodes: &[Episode<'_>], moments: &[Moments]) -> Norms {
         norms.rough_floor.push(FLOOR_SHARE * mean_step + 1e-9);
         norms.spread_floor.push(FLOOR_SHARE * spreads.mean + 1e-9);
     }
+    let is_never_zero = |&column: &usize| {
+        let values = episodes.iter().flat_map(|episode| episode.rows().map(move |row| row[column]));
+        values.filter(|value| value.is_finite()).all(|value| value * moments[column].mean > 0.0)
+    };
+    norms.never_zero = roles.sensors().filter(is_never_zero).collect();
     norms
 }
 

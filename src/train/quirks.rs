@@ -1,9 +1,9 @@
-//! The model's sentinels, ranges and angles, from the settings and from what was spotted.
+//! The model's sentinels, ranges, angles and signs of being off, from the settings and from what was spotted.
 
 use super::replay::Episode;
 use super::spot::Finding;
 use crate::io::settings::InputSettings;
-use crate::model::{Angle, Quirks, Roles, Validity};
+use crate::model::{Angle, OffSign, Quirks, Roles, Validity};
 
 /// The circular mean, and how closely the angles gather round it, from 0 to 1.
 fn gathering(angles: impl Iterator<Item = f64>, turn: f64) -> (f64, f64) {
@@ -30,11 +30,11 @@ pub fn quirks(
             .missing
             .extend(findings.iter().filter(|finding| finding.column == *name).flat_map(|finding| &finding.sentinels));
         quirks.validities.extend((validity != Validity::default()).then(|| (column, validity.clone())));
-        let Some((turn, place)) =
-            settings.columns.get(name).and_then(|own| own.angle).zip(read.values().position(|other| other == name))
-        else {
-            continue;
-        };
+        let signs = findings.iter().flat_map(|finding| &finding.off_signs).filter(|(sign, _)| sign == name);
+        quirks.off_signs.extend(signs.map(|&(_, below)| OffSign { column, below }));
+        let spotted = findings.iter().filter(|one| one.column == *name && one.applied).find_map(|one| one.turn);
+        let turn = settings.columns.get(name).and_then(|own| own.angle).or(spotted).filter(|&turn| turn > 0.0);
+        let Some((turn, place)) = turn.zip(read.values().position(|other| other == name)) else { continue };
         let source = (place, validity);
         let values = |(place, validity): &(usize, Validity)| {
             let values = episodes.iter().flat_map(|episode| episode.rows().map(|row| row[*place]));

@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::io::columns::{Columns, EPISODE};
 use crate::io::episode_id::{self, EpisodeId};
 use crate::io::rejects::Tally;
-use crate::model::{Card, Model};
+use crate::model::{Card, Domain, Domains, Model};
 use crate::numeric::Moments;
 use crate::text::short;
 
@@ -50,6 +50,8 @@ pub struct TrainReport {
     pub spotted: Vec<Finding>,
     /// How often each word or bad quality stood for a missing value.
     pub missing_values: std::collections::BTreeMap<String, u64>,
+    /// For each channel, which readings a run passes through.
+    pub domains: Vec<Domain>,
 }
 
 /// One channel's fault in an episode, or in a piece of a long one.
@@ -123,6 +125,7 @@ impl TrainReport {
             rows: sample.rows,
             rows_rejected: tally.rejected,
             spotted: Vec::new(),
+            domains: Domains::new(model).columns[..model.channels().len()].to_vec(),
             missing_values: tally.missing.clone(),
             rejections: tally.explanation(),
             devices: sample.devices(),

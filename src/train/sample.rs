@@ -46,6 +46,9 @@ struct Seen {
     rows: u64,
     /// `None` after a row that may not be learned from.
     episode: Option<EpisodeId>,
+    /// The time of its last row, and the longest between two, whether or not they may be learned from.
+    last_seconds: f64,
+    longest_pause: f64,
 }
 
 #[derive(Default)]
@@ -79,6 +82,11 @@ impl Sample {
 
     pub fn devices(&self) -> usize {
         self.devices.values().filter(|seen| seen.rows > 0).count()
+    }
+
+    /// Of each device that had rows at two times.
+    pub fn longest_pauses(&self) -> Vec<f64> {
+        self.devices.values().map(|seen| seen.longest_pause).filter(|&pause| pause > 0.0).collect()
     }
 
     pub fn kept_rows(&self) -> usize {
@@ -115,14 +123,19 @@ impl Sample {
         for row in 0..batch.num_rows() {
             let (name, index) = (names.value(row), self.devices.len());
             if !self.devices.contains_key(name) {
-                self.devices.insert(name.to_owned(), Seen { index, rows: 0, episode: None });
+                self.devices.insert(
+                    name.to_owned(),
+                    Seen { index, rows: 0, episode: None, last_seconds: f64::MAX, longest_pause: 0.0 },
+                );
             }
             let Some(seen) = self.devices.get_mut(name) else { continue };
             let seconds = to_seconds(stamps.value(row));
+            seen.longest_pause = seen.longest_pause.max(seconds - seen.last_seconds);
+            seen.last_seconds = seconds;
             evidence.show(row..row + 1, quirks, &mut shown);
             evidence.heard(row, columns, &shown, &mut room).clone_into(&mut taken);
             let vouched = calibrated.is_none_or(|calibrated| calibrated.blank_others(name, seconds, &mut taken));
-            if !vouched || !evidence.learns(row) {
+            if !vouched || !evidence.learns(row) || quirks.is_off(&shown) {
                 seen.episode = None;
                 continue;
             }

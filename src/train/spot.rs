@@ -2,35 +2,22 @@
 
 use serde::Serialize;
 
+use super::off::{self, Resting};
 use super::replay::Episode;
 use crate::io::settings::InputSettings;
 use crate::io::text_values::words;
 use crate::model::Roles;
+use crate::model::marks::{is_nines, looks_marked};
 use crate::text::short;
 
-/// What loggers write for "no value", beside runs of nines: round numbers, and the ends of integer types.
-const MARKS: [f64; 17] = [
-    -1.0,
-    -100.0,
-    -127.0,
-    -200.0,
-    -999.25,
-    -1000.0,
-    -6999.0,
-    6999.0,
-    7999.0,
-    8888.0,
-    3276.7,
-    -3276.8,
-    32_767.0,
-    -32_767.0,
-    -32_768.0,
-    65_535.0,
-    4_294_967_295.0,
-];
 /// With fewer distinct values, a column is a code, whose gaps say nothing.
 const FEWEST_LEVELS: usize = 5;
 const FEWEST_RISES: usize = 20;
+/// A counter rises so many times for each reset, and so many for each other fall.
+const RISES_PER_RESET: usize = 5;
+const RISES_PER_FALL: usize = 200;
+/// An angle that fills less of its turn may be some other quantity, whatever its name, and it does not wrap.
+const FILLED_TURN: f64 = 0.9;
 const ID_WORDS: &str = "id serial sn index idx record seq sequence";
 const ANGLE_WORDS: &str = "dir wdir direction heading angle yaw azimuth bearing course phase";
 
@@ -52,8 +39,31 @@ pub struct Finding {
     pub why: String,
     /// As `--set` takes it.
     pub setting: String,
+    /// Whether `train` treats the column so without the setting.
+    pub applied: bool,
     #[serde(skip)]
     pub sentinels: Vec<f64>,
+    /// An angle's full turn.
+    #[serde(skip)]
+    pub turn: Option<f64>,
+    /// The columns that show the machine to be off, each with the value that it is then below.
+    #[serde(skip)]
+    pub off_signs: Vec<(String, f64)>,
+}
+
+impl Finding {
+    fn new(column: &str, kind: Kind, why: String, setting: &str) -> Self {
+        Self {
+            column: column.to_owned(),
+            kind,
+            why,
+            setting: format!("input.columns.{column}.{setting}"),
+            applied: true,
+            sentinels: Vec::new(),
+            turn: None,
+            off_signs: Vec::new(),
+        }
+    }
 }
 
 impl Kind {
@@ -64,18 +74,6 @@ impl Kind {
     pub fn is_no_channel(self) -> bool {
         matches!(self, Self::Empty | Self::Counter | Self::Id)
     }
-}
-
-fn is_nines(value: f64) -> bool {
-    let text = (value as f32).abs().to_string();
-    value.abs() >= 99.0 && text.bytes().all(|byte| b"9.".contains(&byte))
-}
-
-fn looks_marked(value: f64) -> bool {
-    is_nines(value)
-        || value.abs() >= 2e9 && value.abs().log2().fract() < 1e-6
-        || value.abs() >= 1e30
-        || MARKS.iter().any(|&mark| mark as f32 == value as f32)
 }
 
 /// Takes them out of the `sorted` values. An action may well sit far from its other values.
@@ -110,7 +108,7 @@ fn is_sentinel(end: f64, sorted: &[f64], is_action: bool) -> bool {
     is_apart && (looks_marked(end) && !is_small || is_far && !is_action)
 }
 
-fn has_word(name: &str, known: &str) -> bool {
+pub fn has_word(name: &str, known: &str) -> bool {
     words(name).iter().any(|word| known.split(' ').any(|known| known == word))
 }
 
@@ -123,6 +121,14 @@ fn turn(name: &str, sorted: &[f64], steps: &[[f64; 2]]) -> Option<f64> {
         let wraps = longer(0.9) >= 2 && 2 * longer(0.9) > longer(0.3) && high - low > 0.97 * turn;
         fits && (wraps || has_word(name, ANGLE_WORDS) && high - low > 0.6 * turn)
     })
+}
+
+/// Whether it all but never falls, except to start again from about its least value.
+fn counts_up(least: f64, steps: &[[f64; 2]]) -> bool {
+    let rises = steps.iter().filter(|[from, to]| to > from).count();
+    let falls = steps.iter().filter(|[from, to]| to < from);
+    let resets = falls.clone().filter(|[from, to]| to - least <= 0.25 * (from - least)).count();
+    rises >= FEWEST_RISES && RISES_PER_RESET * resets <= rises && RISES_PER_FALL * (falls.count() - resets) <= rises
 }
 
 /// The share of the rows in which it rests at zero, and a value between that and its others.
@@ -141,16 +147,12 @@ fn rest(sorted: &[f64], steps: &[[f64; 2]]) -> Option<(f64, f64)> {
 
 /// What the settings already say of a column is not found again.
 pub fn spot(episodes: &[Episode<'_>], roles: &Roles, settings: &InputSettings) -> Vec<Finding> {
-    let (mut findings, mut resting) = (Vec::new(), Vec::new());
+    let mut findings = Vec::new();
+    let mut resting = Vec::new();
+    let mut ignored = Vec::new();
     for (column, name) in roles.values().enumerate().filter(|(_, name)| !roles.peer_columns().contains(name)) {
         let own = settings.columns.get(name).cloned().unwrap_or_default();
-        let finding = |kind: Kind, why: String, setting: String| Finding {
-            column: name.clone(),
-            kind,
-            why,
-            setting: format!("input.columns.{name}.{setting}"),
-            sentinels: Vec::new(),
-        };
+        let finding = |kind: Kind, why: String, setting: String| Finding::new(name, kind, why, &setting);
         let of = |episode: &Episode<'_>| {
             Vec::from_iter(episode.rows().map(|row| row[column]).filter(|value| value.is_finite()))
         };
@@ -176,14 +178,13 @@ pub fn spot(episodes: &[Episode<'_>], roles: &Roles, settings: &InputSettings) -
         }
         let steps = runs.iter().flat_map(|run| run.array_windows::<2>().copied());
         let steps = Vec::from_iter(steps.filter(|step| !step.iter().any(|value| marks.contains(value))));
-        let [rises, falls] = [1.0, -1.0].map(|sign| steps.iter().filter(|[from, to]| sign * (to - from) > 0.0).count());
         let no_channel = match () {
-            () if !roles.channels.contains(name) || own.angle.is_some() => None,
+            () if !roles.channels.contains(name) || own.angle.is_some_and(|turn| turn > 0.0) => None,
             () if sorted.is_empty() => {
                 Some((Kind::Empty, if count == 0 { "it has no values" } else { "it has no other values" }))
             }
-            () if rises >= FEWEST_RISES && 200 * falls <= rises && turn(name, &sorted, &steps).is_none() => {
-                Some((Kind::Counter, "it only counts up"))
+            () if counts_up(sorted[0], &steps) && turn(name, &sorted, &steps).is_none() => {
+                Some((Kind::Counter, "it only counts up, or starts again"))
             }
             () if has_word(name, ID_WORDS) && sorted.iter().all(|value| value.fract() == 0.0) => {
                 Some((Kind::Id, "it looks like an id"))
@@ -192,18 +193,36 @@ pub fn spot(episodes: &[Episode<'_>], roles: &Roles, settings: &InputSettings) -
         };
         if let Some((kind, why)) = no_channel {
             findings.push(finding(kind, why.to_owned(), "ignore=true".to_owned()));
+            ignored.push(column);
         } else if let Some(turn) = turn(name, &sorted, &steps).filter(|_| own.angle.is_none()) {
-            findings.push(finding(Kind::Angle, "it looks like an angle".to_owned(), format!("angle={turn}")));
+            let applied = sorted[sorted.len() - 1] - sorted[0] > FILLED_TURN * turn;
+            let why = if applied { "it looks like an angle" } else { "it may be an angle, though it never goes round" };
+            findings.push(Finding {
+                applied,
+                turn: Some(turn),
+                ..finding(Kind::Angle, why.to_owned(), format!("angle={turn}"))
+            });
         } else if let Some((share, below)) = rest(&sorted, &steps) {
-            let why = format!("it rests at zero in {:.0}% of the rows, in which the machine may be off", 100.0 * share);
-            resting.push((share, finding(Kind::Off, why, format!("off_below={}", short(below)))));
+            resting.push(Resting { column, share, below });
         }
     }
-    // One column is enough to tell, and the one that rests least leaves out least.
-    let off = resting
-        .into_iter()
-        .min_by(|a, b| a.0.total_cmp(&b.0))
-        .filter(|_| !settings.columns.values().any(|own| own.tells_off()));
-    findings.extend(off.map(|(_, finding)| finding));
+    if !settings.columns.values().any(|own| own.tells_off()) {
+        resting.sort_by(|a, b| a.share.total_cmp(&b.share));
+        findings.extend(off_finding(&resting, &off::signs(&resting, episodes, roles, &ignored), roles));
+    }
     findings
+}
+
+/// Without `signs`, it suggests the column that rests least, which would leave out least.
+fn off_finding(resting: &[Resting], signs: &[Resting], roles: &Roles) -> Option<Finding> {
+    let name = |resting: &Resting| roles.values().nth(resting.column).cloned().unwrap_or_default();
+    let first = signs.first().or(resting.first())?;
+    let applied = !signs.is_empty();
+    let why = format!(
+        "it rests at zero in {:.0}% of the rows, in which {}",
+        100.0 * first.share,
+        if applied { "the machine is off" } else { "other channels go on, though the machine may be off" }
+    );
+    let finding = Finding::new(&name(first), Kind::Off, why, &format!("off_below={}", short(first.below)));
+    Some(Finding { applied, off_signs: signs.iter().map(|sign| (name(sign), sign.below)).collect(), ..finding })
 }

@@ -1,5 +1,7 @@
 //! One alarm when an incident begins, and one when it ends.
 
+use undrift::{AlarmKind, Corrector, Model};
+
 use crate::support::*;
 
 const END: usize = 20 * ROWS;
@@ -82,4 +84,100 @@ fn a_changed_process_is_said_and_left_alone() {
     assert_eq!(events(&folder), ["process_change  raised 6", "process_change  cleared 13"]);
     assert_eq!(folder.posteriors("flow").texts("verdict")[6..11], ["process_change"; 5]);
     assert_eq!(folder.table("corrected").only("status", "corrected").len(), 0);
+}
+
+#[test]
+fn a_sensor_that_sticks_again_and_again_is_one_incident_or_few() {
+    let folder = Folder::with_model();
+    let sticking = |period: usize| {
+        Log::healthy(1, 20, 36).edited("speed", 0..END, |row, value| if row % period < 30 { 50.5 } else { value })
+    };
+    folder.run(&sticking(60), "");
+    assert_eq!(folder.table("alarms").only("kind", "stuck").texts("state"), ["raised"]);
+    folder.run(&sticking(200), "");
+    assert_eq!(folder.table("alarms").only("kind", "stuck").texts("state"), ["raised", "cleared", "raised"]);
+}
+
+#[test]
+fn a_logger_that_polls_faster_than_its_sensors_refresh_still_shows_drift() {
+    let folder = Folder::with_model();
+    let slow = Log::healthy(1, 8, 37).biased("flow", 4 * ROWS..8 * ROWS, 1.5);
+    let mut fast = slow.picked((0..10 * slow.len()).map(|row| row / 10));
+    fast.milliseconds.iter_mut().enumerate().for_each(|(row, time)| *time += 100 * (row % 10) as i64);
+    folder.run(&fast, "");
+    assert_eq!(events(&folder), ["drift flow raised 4"]);
+}
+
+#[test]
+fn a_channel_that_stops_reporting_is_silent_until_it_is_back() {
+    let folder = Folder::with_model();
+    let log = Log::healthy(1, 20, 38)
+        .edited("heat", 2 * ROWS..2 * ROWS + 10, |_, _| f64::NAN)
+        .edited("heat", 5 * ROWS..9 * ROWS + 10, |_, _| f64::NAN)
+        .edited("flow", 15 * ROWS..END, |_, _| -9999.0);
+    let summary = folder.run(&log, "");
+    assert_eq!(events(&folder), ["silent heat raised 5", "silent heat cleared 9", "silent flow raised 15"]);
+    assert_eq!(summary["attention"][0]["kind"], "silent");
+
+    let mut corrector = Corrector::new(&Model::load(folder.path("model")).unwrap());
+    (0..10 * ROWS).for_each(|row| _ = corrector.push(row as f64, &log.row(row)).unwrap());
+    let alarms = corrector.take_alarms().into_iter().filter(|alarm| alarm.kind == AlarmKind::Silent);
+    assert_eq!(Vec::from_iter(alarms.map(|alarm| alarm.raised)), [true, false]);
+}
+
+#[test]
+fn a_channel_that_never_reports_is_silent_unless_it_is_optional() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(1, 3, 39).edited("heat", 0..3 * ROWS, |_, _| f64::NAN));
+    folder.run(&log, "");
+    assert_eq!(events(&folder), ["silent heat raised 0"]);
+    folder.run(&log, "--set input.columns.heat.optional=true");
+    assert_eq!(events(&folder), [""; 0]);
+}
+
+#[test]
+fn a_sparse_trusted_channel_is_silent_only_beyond_its_usual_gaps() {
+    let with_air = |log: Log, until: usize| {
+        let air = (0..log.len()).map(|row| if row % 50 == 0 && row < until { (row as f64).sin() } else { f64::NAN });
+        log.clone().with("air", air.collect())
+    };
+    let folder = Folder::new();
+    folder.train(&with_air(Log::reference(), usize::MAX), "--trusted air --method linear");
+    folder.run(&with_air(Log::healthy(1, 20, 40), 10 * ROWS), "");
+    assert_eq!(events(&folder), ["silent air raised 10"]);
+}
+
+#[test]
+fn a_device_is_silent_only_while_the_fleet_goes_on_without_it() {
+    let (folder, fleet) = (Folder::with_model(), Log::healthy(3, 20, 41));
+    let without = |is_out: fn(usize, usize) -> bool| {
+        fleet.picked((0..fleet.len()).filter(|row| !is_out(row / END, row % END / ROWS))).in_time_order()
+    };
+    let outages = without(|device, episode| device == 0 && (3..12).contains(&episode) || device == 1 && episode >= 10);
+    let expected = ["silent  raised 2", "silent  cleared 2", "silent  raised 9"];
+    let summary = folder.run(&outages, "--workers 1");
+    let alarms = folder.table("alarms");
+    assert_eq!(events(&folder), expected);
+    assert_eq!(alarms.texts("device"), ["unit-000", "unit-000", "unit-001"]);
+    assert_eq!(summary["attention"][0]["device"], "unit-001");
+    for flags in ["--workers 3", "--hindsight"] {
+        folder.run(&outages, flags);
+        assert_eq!(folder.table("alarms"), alarms, "{flags}");
+    }
+    folder.run(&outages, "--set alarms.silent_after=0");
+    assert_eq!(events(&folder), [""; 0]);
+    // A holiday for all, and logs that end an episode or two apart.
+    folder.run(&without(|device, episode| (5..15).contains(&episode) || episode + device >= 20), "");
+    assert_eq!(events(&folder), [""; 0]);
+}
+
+#[test]
+fn on_a_stream_a_lone_device_is_silent_by_the_wall_clock() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(1, 1, 42));
+    let mut run =
+        folder.start("run --input - --model model --out out --set alarms.silent_after=1 --set output.alarms_to=-");
+    run.send(&log.picked(0..50).json_lines());
+    run.wait(|run| run.rows().len() == 1);
+    run.send(&log.picked(50..ROWS).json_lines());
+    run.finish().ok();
+    assert_eq!(events(&folder), ["silent  raised 0", "silent  cleared 0"]);
 }

@@ -42,6 +42,17 @@ fn a_tiny_reference_gives_a_model_that_changes_nothing() {
 }
 
 #[test]
+fn a_reference_too_small_to_validate_only_monitors() {
+    let (folder, log) = (Folder::new(), Log::healthy(1, 8, 53).biased("flow", 2 * ROWS..8 * ROWS, 3.0));
+    for (episodes, mode) in [(10, "monitor"), (11, "correct")] {
+        let report = folder.train(&Log::reference().picked(0..episodes * ROWS), "--method linear");
+        assert_eq!(report["channels"][1]["mode"], mode);
+        assert_eq!(folder.run(&log, "")["rows_changed"] == 0, mode == "monitor");
+        assert!((folder.posteriors("flow").floats("bias")[7] - 3.0).abs() < 0.5);
+    }
+}
+
+#[test]
 fn a_channel_that_wanders_by_itself_is_left_alone() {
     let with_season = |log: Log, from: f64| {
         let mut random = seeded(53);

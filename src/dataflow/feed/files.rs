@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use serde::{Deserialize, Serialize};
 
 use super::epochs::{Cutting, Epochs, Sizes};
+use super::fleet_clock::{ClockRules, FleetClock};
 use super::inventory::{Entry, Inventory};
 use super::{Cue, Desk, Feed, Next};
 use crate::dataflow::checkpoint::Reading;
@@ -31,6 +32,8 @@ pub struct FilesRead {
     closed: u8,
     /// Of the files that are done, and of the current ones.
     tallies: [Tally; 2],
+    #[serde(default)]
+    clock: FleetClock,
 }
 
 impl FilesRead {
@@ -59,6 +62,7 @@ pub struct FileFeed {
     /// Some of the current files' rows have been committed.
     is_committed: bool,
     sizes: Sizes,
+    clock_rules: Option<ClockRules>,
     scratch: PathBuf,
     sort_bytes: usize,
     progress: Progress,
@@ -80,6 +84,7 @@ impl FileFeed {
             open: None,
             is_committed,
             sizes,
+            clock_rules: ClockRules::new(shared),
             scratch,
             sort_bytes,
             progress: progress.clone(),
@@ -96,6 +101,7 @@ impl FileFeed {
         let Some(Open { tally, rejects, .. }) = self.open.take() else { return false };
         (read.rows, read.closed, read.rejects) = (0, 0, if again { rejects.load(Ordering::SeqCst) } else { 0 });
         if again {
+            read.clock = FleetClock::default();
             (read.pass, read.cutting, read.tallies[1]) =
                 (Pass::Backfill, Cutting::default(), Tally { accepted: 0, ..tally.get() });
         } else {
@@ -132,7 +138,7 @@ impl Feed for FileFeed {
     fn next(&mut self, desk: &mut Desk) -> Result<Next> {
         self.prepare(desk)?;
         let Some(open) = &mut self.open else { return Ok(Next::End(Ending::Finished)) };
-        let cue = Cue::Rows(open.epochs.take(&mut self.read.cutting)?);
+        let cue = self.read.clock.cue(open.epochs.take(&mut self.read.cutting)?, self.clock_rules);
         self.read.rows += cue.rows() as u64;
         if cue.rows() > 0 {
             return Ok(Next::Cue(cue));
@@ -142,7 +148,11 @@ impl Feed for FileFeed {
         }
         if self.read.closed < SHARDS {
             self.read.closed += 1;
-            return Ok(Next::Cue(Cue::ForAll(Order::Close { shard: self.read.closed - 1, heard_before: i64::MAX })));
+            return Ok(Next::Cue(Cue::ForAll(Order::Close {
+                shard: self.read.closed - 1,
+                heard_before: i64::MAX,
+                listened: None,
+            })));
         }
         if self.end_pass() { Ok(Next::Cue(Cue::ForAll(Order::Turn))) } else { self.next(desk) }
     }

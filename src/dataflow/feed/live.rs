@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use super::arrange::{Held, merge_partitions};
 use super::epochs::{Cutting, Sizes};
+use super::fleet_clock::{ClockRules, FleetClock};
 use super::{Cue, Desk, Feed, Next};
 use crate::dataflow::checkpoint::Reading;
 use crate::dataflow::conductor::Ending;
-use crate::dataflow::parcel::{Order, SHARDS};
+use crate::dataflow::parcel::{Listened, Order, SHARDS};
 use crate::dataflow::shared::Shared;
 use crate::error::Result;
 use crate::io::anchors::AnchorTopics;
@@ -25,6 +26,7 @@ use crate::io::message::{Messages, Position, Stream};
 use crate::io::normalise::{Selection, normalise};
 use crate::io::read::Header;
 use crate::io::rejects::Tally;
+use crate::io::settings::Counting;
 use crate::io::time::now;
 use crate::io::zone::Paces;
 use crate::progress::CORRECTING;
@@ -51,6 +53,8 @@ pub struct StreamRead {
     held: Held,
     /// For long form, where the rows that are held back are readings.
     aligner: Option<Aligner>,
+    #[serde(default)]
+    clock: FleetClock,
 }
 
 impl StreamRead {
@@ -82,6 +86,10 @@ pub struct LiveFeed {
     columns: Arc<Columns>,
     selection: Selection,
     sizes: Sizes,
+    clock_rules: Option<ClockRules>,
+    /// When this start began, in milliseconds since 1970, if devices are held against the wall clock.
+    listening_since: Option<i64>,
+    between_sweeps: Duration,
     /// In milliseconds.
     reorder: i64,
     idle: Duration,
@@ -106,12 +114,22 @@ impl LiveFeed {
         let gap = Duration::try_from_secs_f64(gap).ok().filter(|_| !columns.clock.is_numeric()).unwrap_or_default();
         let reorder = settings.reorder.as_ref().map_or(Ok(Duration::ZERO), |span| span.duration("stream.reorder"))?;
         read.aligner = read.aligner.or(tap.pivot.as_ref().map(|_| Aligner::default()));
+        let idle = settings.idle.as_ref().map_or(Ok(LEAST_IDLE.max(gap)), |span| span.duration("stream.idle"))?;
+        // A pause in a count says nothing about seconds.
+        let silence = &shared.setup.silence;
+        let is_in_seconds = silence.is_set
+            || !columns.clock.is_numeric()
+            || columns.clock.unit.is_some_and(|unit| unit != Counting::Count);
+        let shortest = Duration::try_from_secs_f64(silence.device).map_or(idle, |silence| silence.min(idle));
         Ok(Self {
+            clock_rules: ClockRules::new(shared),
+            listening_since: (is_in_seconds && silence.device.is_finite()).then(now),
+            between_sweeps: SWEEP.min(shortest / (2 * u32::from(SHARDS))),
             decoder: Decoder::new(tap.layout.clone(), connector)?,
             selection: Selection::new(&connector.input, &columns)?,
             sizes: Sizes::new(shared),
             reorder: reorder.as_millis() as i64,
-            idle: settings.idle.as_ref().map_or(Ok(LEAST_IDLE.max(gap)), |span| span.duration("stream.idle"))?,
+            idle,
             next_sweep: Instant::now(),
             swept: 0,
             closed: 0,
@@ -142,10 +160,12 @@ impl LiveFeed {
     fn sweep(&mut self) -> Option<Cue> {
         let complete =
             self.tap.stream.complete_until().filter(|_| !self.idle.is_zero() && Instant::now() >= self.next_sweep)?;
-        self.next_sweep = Instant::now() + SWEEP.min(self.idle / (2 * u32::from(SHARDS)));
+        self.next_sweep = Instant::now() + self.between_sweeps;
         self.swept = (self.swept + 1) % SHARDS;
         let heard_before = complete.saturating_sub(self.idle.as_millis() as i64).saturating_sub(2 * self.reorder);
-        Some(Cue::ForAll(Order::Close { shard: self.swept, heard_before }))
+        let listened =
+            self.listening_since.map(|from| Listened { from, until: complete.saturating_sub(2 * self.reorder) });
+        Some(Cue::ForAll(Order::Close { shard: self.swept, heard_before, listened }))
     }
 
     /// `None` if no message has come.
@@ -211,12 +231,14 @@ impl Feed for LiveFeed {
         }
         let rows = self.widened(rows, has_ended)?;
         Ok(match rows {
-            _ if has_read || rows.is_some() => Next::Cue(Cue::Rows(rows.into_iter().collect())),
+            _ if has_read || rows.is_some() => {
+                Next::Cue(self.read.clock.cue(rows.into_iter().collect(), self.clock_rules))
+            }
             _ if !has_ended || self.read.held.rows() > 0 => Next::Nothing,
             _ if self.closed == SHARDS => Next::End(Ending::Finished),
             _ => {
                 self.closed += 1;
-                Next::Cue(Cue::ForAll(Order::Close { shard: self.closed - 1, heard_before: i64::MAX }))
+                Next::Cue(Cue::ForAll(Order::Close { shard: self.closed - 1, heard_before: i64::MAX, listened: None }))
             }
         })
     }

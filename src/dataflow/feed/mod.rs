@@ -5,6 +5,7 @@ mod arrange;
 pub mod book;
 mod epochs;
 pub mod files;
+mod fleet_clock;
 pub mod inventory;
 pub mod live;
 
@@ -31,7 +32,11 @@ use live::StreamRead;
 
 /// What one epoch holds.
 pub enum Cue {
-    Rows(Vec<RecordBatch>),
+    /// After the rows, the devices may be held against this reading of the [fleet's clock](fleet_clock).
+    Rows {
+        batches: Vec<RecordBatch>,
+        roll_call: Option<f64>,
+    },
     Anchors(ByDevice),
     ForAll(Order),
 }
@@ -63,7 +68,7 @@ pub trait Feed: Send {
 
 impl Cue {
     pub fn rows(&self) -> usize {
-        if let Self::Rows(batches) = self { batches.iter().map(RecordBatch::num_rows).sum() } else { 0 }
+        if let Self::Rows { batches, .. } = self { batches.iter().map(RecordBatch::num_rows).sum() } else { 0 }
     }
 
     pub fn parcels(self, workers: usize) -> Result<Vec<Parcel>> {
@@ -72,7 +77,11 @@ impl Cue {
             order: Order::Anchors(device, notices),
         };
         match self {
-            Self::Rows(batches) => Parcel::split(&batches, workers, now()),
+            Self::Rows { batches, roll_call } => {
+                let mut parcels = Parcel::split(&batches, workers, now())?;
+                parcels.extend(roll_call.into_iter().flat_map(|now| Parcel::for_all(&Order::RollCall(now), workers)));
+                Ok(parcels)
+            }
             Self::Anchors(by_device) => Ok(by_device.into_iter().map(told).collect()),
             Self::ForAll(order) => Ok(Parcel::for_all(&order, workers)),
         }

@@ -1,5 +1,6 @@
 //! All that is kept of one device, and how its rows become records.
 
+mod presence;
 mod taking;
 
 use std::ops::Range;
@@ -20,6 +21,7 @@ use crate::forecast::fleet_stats::FleetStats;
 use crate::forecast::supplied::Supplied;
 use crate::io::episode_id::EpisodeId;
 use crate::io::write::tables::{AlarmRecord, CorrectionRecord, EpisodeRecord};
+use presence::Presence;
 pub use taking::{Room, Taking};
 
 /// In a device's first episodes, an alarm is about how it arrived.
@@ -46,6 +48,8 @@ pub struct Keyed {
     /// Since the last checkpoint.
     #[serde(skip)]
     pub has_changed: bool,
+    #[serde(default)]
+    presence: Presence,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,6 +93,7 @@ impl Keyed {
             biases,
             heard_at,
             has_changed: true,
+            presence: Presence::default(),
         }
     }
 
@@ -240,8 +245,14 @@ impl Keyed {
 
     /// Turns the events of the episode's latest row into records.
     fn file(&mut self, shared: &Shared, records: &mut Records) {
+        if let Some(open) = &self.episode {
+            self.file_at(open.span[1], shared, records);
+        }
+    }
+
+    fn file_at(&mut self, stamp: i64, shared: &Shared, records: &mut Records) {
         let Some(open) = &self.episode else { return };
-        let (device, stamp): (Arc<str>, i64) = (self.bulletin.device.as_str().into(), open.span[1]);
+        let device: Arc<str> = self.bulletin.device.as_str().into();
         for event in records.events.drain(..) {
             match event {
                 Event::Applied { channel, from_row, calibration, weights, reason } => {

@@ -38,6 +38,7 @@ pub fn take_rows(state: &mut Keyed, range: Range<usize>, mut taking: Taking<'_>,
     for start in range.clone().step_by(TILE_ROWS) {
         let (end, mut row) = (range.end.min(start + TILE_ROWS), start);
         taking.rows.evidence.show(start..end, setup.model.quirks(), tile);
+        tile.chunks_exact_mut(width).take(end - start).for_each(|row| setup.domains.screen(row));
         seconds.iter_mut().zip(&taking.rows.stamps.values()[start..end]).for_each(|(to, &at)| *to = to_seconds(at));
         while row < end {
             row += taking.push_batch(
@@ -74,15 +75,19 @@ impl Taking<'_> {
             return 0;
         }
         let mut last = open.span[1];
+        let width = shared.schemas.columns.values.len();
         let goes_on = |&row: &usize| {
             let stamp = rows.stamps.value(row);
             let is_same = rows.episodes.as_ref().is_none_or(|ids| ids.is(row, &open.id));
             let is_next = std::mem::replace(&mut last, stamp) <= stamp && shared.period.contains(&stamp);
-            is_same && is_next && rows.evidence.is_whole(row)
+            is_same
+                && is_next
+                && rows.evidence.is_whole(row)
+                && !setup.model.quirks().is_off(&tile[(row - first) * width..])
         };
         let ordinary = (first..first + seconds.len()).take_while(goes_on).count();
         let taken = device.push_batch(setup, &seconds[..ordinary], tile, spare);
-        let values = tile.chunks_exact(shared.schemas.columns.values.len());
+        let values = tile.chunks_exact(width);
         for ((row, &seconds), values) in (first..first + taken).zip(seconds).zip(values) {
             state.lateness.admit(seconds, false);
             open.span[1] = rows.stamps.value(row);
@@ -97,7 +102,8 @@ impl Taking<'_> {
     fn take(&mut self, state: &mut Keyed, row: usize, seconds: f64, values: &[f64], spare: &mut Vec<f64>) {
         let Self { rows, shared, fleet_stats, records } = self;
         let (setup, columns, stamp) = (&shared.setup, &shared.schemas.columns, rows.stamps.value(row));
-        let (learn, written) = (rows.evidence.learns(row), shared.period.contains(&stamp));
+        let learn = rows.evidence.learns(row) && !setup.model.quirks().is_off(values);
+        let written = shared.period.contains(&stamp);
         let is_same =
             state.episode.as_ref().is_some_and(|last| rows.episodes.as_ref().is_none_or(|ids| ids.is(row, &last.id)));
         // A count may start again in each episode.
@@ -122,6 +128,9 @@ impl Taking<'_> {
         } else {
             if let (Arrival::ClockReset, Some(device)) = (arrival, state.machine.device()) {
                 device.forget_clock(setup);
+            }
+            if let Some(last) = &state.episode {
+                state.presence.add_pause(seconds - columns.clock.to_seconds()(last.span[1]), seconds, &setup.silence);
             }
             if !is_same || !state.is_open() || rows.episodes.is_none() && state.machine.is_cut(setup, seconds) {
                 state.close(setup, shared, records);

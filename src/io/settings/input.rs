@@ -101,7 +101,7 @@ pub struct ColumnSettings {
     pub min: Option<f64>,
     /// A higher value is missing.
     pub max: Option<f64>,
-    /// For `train`: it is an angle, of which so much is a full turn, such as 360.
+    /// For `train`: it is an angle, of which so much is a full turn, such as 360; 0 says that it is none.
     pub angle: Option<f64>,
     /// While it is lower, the machine is off and nothing is learned.
     pub off_below: Option<f64>,
@@ -303,7 +303,7 @@ impl InputSettings {
         }
         for (name, own) in &self.columns {
             let rules = [
-                (own.angle.is_none_or(|turn| turn > 0.0), "angle", "a full turn, such as 360"),
+                (own.angle.is_none_or(|turn| turn >= 0.0), "angle", "a full turn, such as 360, or 0 for no angle"),
                 (own.min.zip(own.max).is_none_or(|(min, max)| min <= max), "min", "at most its `max`"),
             ];
             if let Some((_, key, rule)) = rules.iter().find(|(holds, ..)| !holds) {
