@@ -24,6 +24,25 @@ fn row(channel: &str, family: &str, figures: &Figures) -> [String; 8] {
     ]
 }
 
+/// Over all channels, with the one that was harmed most.
+fn events(report: &Evaluation) -> String {
+    let rows = report.events.iter().enumerate().map(|(place, all)| {
+        let harms = report.channels.iter().filter_map(|channel| Some((&channel.name, channel.events[place].harm?)));
+        let worst = harms.filter(|(_, harm)| *harm > 0.0).max_by(|a, b| a.1.total_cmp(&b.1));
+        [
+            Some(<&str>::from(all.event).to_owned()),
+            all.harm.map(|harm| format!("{harm:.3}")),
+            all.false_alarms.map(|share| format!("{:.1}%", 100.0 * share)),
+            worst.map(|(name, harm)| format!("{name} ({harm:.3})")),
+        ]
+        .map(|cell| cell.unwrap_or_else(|| "-".to_owned()))
+    });
+    format!(
+        "\nEvents in which every sensor is right, in a third of each device's rows:\n\n{}",
+        table(["event", "harm", "false alarms", "most harmed"], rows)
+    )
+}
+
 pub fn in_words(report: &Evaluation) -> String {
     let used = format!(
         "{} of {}, in {}",
@@ -48,6 +67,7 @@ pub fn in_words(report: &Evaluation) -> String {
     if report.channels.len() > MOST_LISTED {
         text += &format!("  The first {MOST_LISTED} channels are shown; --json lists all.\n");
     }
+    text += &events(report);
     text += &format!(
         "\nHarm is the error put on healthy values, in sigmas. Coverage should be near {:.0}%. False alarms are a share of the healthy episodes. The delay is the median, from passing the tolerance to the alarm.\n\n",
         100.0 * report.interval

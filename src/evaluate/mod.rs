@@ -2,8 +2,10 @@
 //!
 //! A bounded sample of healthy [logs] gets each [family](crate::simulate::families) of drift in turn. A [trial] runs
 //! the real pipeline on a temporary copy, its tables are [scored](scores) against the drift that was
-//! put in, and the [report] says what that comes to. The papers' [experiments](mod@experiments) need no logs.
+//! put in, and the [report] says what that comes to. The same is done with [events] in which every sensor is right.
+//! The papers' [experiments](mod@experiments) need no logs.
 
+mod events;
 mod experiments;
 mod logs;
 mod report;
@@ -19,7 +21,8 @@ use crate::error::Result;
 use crate::model::Model;
 use crate::pipeline::Pipeline;
 use crate::progress::Progress;
-use crate::simulate::families::FAMILIES;
+use crate::simulate::families::{FAMILIES, Family};
+use events::EVENTS;
 use logs::Logs;
 use trial::Trial;
 
@@ -30,12 +33,18 @@ pub fn evaluate(inputs: &[String], pipeline: &Pipeline, seed: u64, progress: &Pr
     let tolerances: Vec<f64> = (0..model.channels().len()).map(|channel| setup.tolerance(channel)).collect();
     let logs = Logs::read(inputs, &model, pipeline, progress)?;
 
-    progress.begin("Trying drift", Some((FAMILIES.len() * logs.kept_rows()) as u64));
+    progress.begin("Trying drift", Some(((FAMILIES.len() + EVENTS.len()) * logs.kept_rows()) as u64));
     let mut counts = Vec::new();
     for family in FAMILIES {
         counts.push(Trial::new(&logs, &model, family, seed).run(pipeline, &tolerances)?);
         progress.advance(logs.kept_rows());
     }
+    let mut event_counts = Vec::new();
+    for event in EVENTS {
+        let eventful = event.put_on(&logs, &model, seed);
+        event_counts.push(Trial::new(&eventful, &model, Family::None, seed).run(pipeline, &tolerances)?);
+        progress.advance(logs.kept_rows());
+    }
     progress.end();
-    Ok(Evaluation::new(&model, &logs, &counts, pipeline.correction.interval, seed))
+    Ok(Evaluation::new(&model, &logs, &counts, &event_counts, pipeline.correction.interval, seed))
 }

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::events::{EVENTS, Event};
 use super::logs::Logs;
 use super::scores::{Counts, Figures};
 use crate::model::Model;
@@ -36,6 +37,7 @@ pub struct Evaluation {
     pub interval: f64,
     /// Over all channels.
     pub families: Vec<FamilyReport>,
+    pub events: Vec<EventReport>,
     pub channels: Vec<ChannelReport>,
     pub warnings: Vec<String>,
     pub verdict: String,
@@ -53,6 +55,19 @@ pub struct ChannelReport {
     pub name: String,
     pub outcome: Outcome,
     pub families: Vec<FamilyReport>,
+    pub events: Vec<EventReport>,
+}
+
+/// Every sensor is right throughout. The figures are as in [`Figures`].
+#[derive(Serialize)]
+pub struct EventReport {
+    pub event: Event,
+    pub harm: Option<f64>,
+    pub false_alarms: Option<f64>,
+}
+
+fn is_unsafe(harm: Option<f64>, false_alarms: Option<f64>) -> bool {
+    harm > Some(MOST_HARM) || false_alarms > Some(MOST_FALSE_ALARMS)
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -86,7 +101,7 @@ fn outcome(families: &[FamilyReport]) -> Outcome {
     let (healthy, removed) = (&families[0].figures, mean(|figures| figures.error_removed));
     match healthy.harm {
         None => Outcome::Absent,
-        Some(harm) if harm > MOST_HARM || healthy.false_alarms > Some(MOST_FALSE_ALARMS) => Outcome::Unsafe,
+        _ if is_unsafe(healthy.harm, healthy.false_alarms) => Outcome::Unsafe,
         _ if removed >= MOST_REMOVED => Outcome::Works,
         _ if removed >= SOME_REMOVED => Outcome::Helps,
         _ if mean(|figures| figures.caught) >= MOSTLY_CAUGHT => Outcome::AlarmsOnly,
@@ -106,7 +121,17 @@ fn verdict(channels: &[ChannelReport]) -> String {
         _ => "undrift works in part on these logs, and leaves healthy values alone.",
     };
     let details = OUTCOMES.iter().filter(|(outcome, _)| !with(*outcome).is_empty());
-    details.fold(answer.to_owned(), |text, (outcome, words)| format!("{text} {words} {}.", listed(&with(*outcome))))
+    let text = details
+        .fold(answer.to_owned(), |text, (outcome, words)| format!("{text} {words} {}.", listed(&with(*outcome))));
+    let is_mistaken = |event: &Event| {
+        let of_channels = channels.iter().flat_map(|channel| &channel.events);
+        of_channels.filter(|each| each.event == *event).any(|each| is_unsafe(each.harm, each.false_alarms))
+    };
+    let mistaken: Vec<&str> = EVENTS.into_iter().filter(is_mistaken).map(Into::into).collect();
+    if mistaken.is_empty() {
+        return text;
+    }
+    format!("{text} But these events, in which every sensor is right, are taken for drift: {}.", listed(&mistaken))
 }
 
 fn warnings(model: &Model, logs: &Logs) -> Vec<String> {
@@ -132,8 +157,15 @@ fn warnings(model: &Model, logs: &Logs) -> Vec<String> {
 }
 
 impl Evaluation {
-    /// `counts` are by family, then by channel.
-    pub(super) fn new(model: &Model, logs: &Logs, counts: &[Vec<Counts>], interval: f64, seed: u64) -> Self {
+    /// `counts` are by family, then by channel; and `event_counts` by event.
+    pub(super) fn new(
+        model: &Model,
+        logs: &Logs,
+        counts: &[Vec<Counts>],
+        event_counts: &[Vec<Counts>],
+        interval: f64,
+        seed: u64,
+    ) -> Self {
         let episode_rows = logs.kept_rows() as f64 / logs.episodes() as f64;
         let by_family = |channels: std::ops::Range<usize>| {
             let figures = counts.iter().map(|counts| Counts::pooled(&counts[channels.clone()]).figures(episode_rows));
@@ -143,9 +175,22 @@ impl Evaluation {
                 .map(|(family, figures)| FamilyReport { family, figures })
                 .collect::<Vec<_>>()
         };
+        let by_event = |channels: std::ops::Range<usize>| {
+            let report = |(event, counts): (Event, &Vec<Counts>)| {
+                let Figures { harm, false_alarms, .. } =
+                    Counts::pooled(&counts[channels.clone()]).figures(episode_rows);
+                EventReport { event, harm, false_alarms }
+            };
+            EVENTS.into_iter().zip(event_counts).map(report).collect::<Vec<_>>()
+        };
         let channel = |(place, name): (usize, &String)| {
             let families = by_family(place..place + 1);
-            ChannelReport { name: name.clone(), outcome: outcome(&families), families }
+            ChannelReport {
+                name: name.clone(),
+                outcome: outcome(&families),
+                families,
+                events: by_event(place..place + 1),
+            }
         };
         let channels: Vec<ChannelReport> = model.channels().iter().enumerate().map(channel).collect();
         Self {
@@ -159,6 +204,7 @@ impl Evaluation {
             copies: logs.copies(),
             interval,
             families: by_family(0..channels.len()),
+            events: by_event(0..channels.len()),
             warnings: warnings(model, logs),
             verdict: verdict(&channels),
             channels,

@@ -72,3 +72,19 @@ fn a_large_fleet_is_sampled() {
     assert_eq!((&report["devices"], &report["episodes_used"]), (&800.into(), &(4 * used).into()));
     assert!((100..800).contains(&used));
 }
+
+#[test]
+fn events_are_tried_and_only_a_change_to_their_values_is_harm() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(2, 12, 115));
+    let events = |report: &Value, field: &str| {
+        Vec::from_iter(report["events"].as_array().unwrap().iter().map(|event| event[field].clone()))
+    };
+    let monitored = evaluated(&folder, &log, "--set correction.mode=monitor");
+    assert_eq!(events(&monitored, "event"), ["shutdown", "capped", "smoothed", "interpolated"]);
+    assert_eq!(events(&monitored, "harm"), [0.0; 4]);
+    assert_eq!(events(&monitored["channels"][2], "harm"), [0.0; 4]);
+    // These logs are not healthy, so the correction of their flow counts as harm under an event too.
+    let harmed = evaluated(&folder, &log.biased("flow", 0..24 * ROWS, 1.5), "");
+    assert!(events(&harmed["channels"][1], "harm")[3].as_f64().unwrap() > 0.5);
+    assert!(harmed["verdict"].as_str().unwrap().contains("in which every sensor is right"));
+}

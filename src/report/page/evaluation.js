@@ -71,6 +71,14 @@ const table = new Table([nameColumn("Channel", (row) => row.name, (row) => link(
   empty: "No channel matches the filter.",
 }).show(rows);
 
+const EVENTS = {
+  shutdown: "The machine is shut down",
+  capped: "One channel is capped",
+  smoothed: "One channel is smoothed",
+  interpolated: "One channel is interpolated",
+};
+const eventColumns = [nameColumn("Event", ({ event }) => EVENTS[event] ?? words(event)), ...figureColumns.filter(({ title }) => ["Harm", "False alarms"].includes(title))];
+
 function exportFigures() {
   const fields = Object.keys(facts.families[0]);
   const lines = table.rows.flatMap(({ name, families }) => families.map((family) => [name, ...fields.map((field) => family[field])]));
@@ -103,5 +111,6 @@ document.body.append(
       table.node,
     ),
     details,
+    section("events", "Events in which every sensor is right", aside("Each takes a third of every device's rows, and any change is harm."), new Table(eventColumns).show(facts.events).node),
   ),
 );
