@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+/// A reading that is no evidence in any case.
+pub const NO_DROP_OUT: f64 = f64::MAX;
+
 /// One entry per column. Kept as parallel arrays so that a row is handled with vector instructions.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Norms {
@@ -21,9 +24,10 @@ pub struct Norms {
     pub rough_floor: Vec<f64>,
     pub spread_floor: Vec<f64>,
     pub pace: Pace,
-    /// The sensors that kept to one side of zero, so that a leap to exactly zero is a drop-out.
+    /// The reading that is a drop-out: zero for a sensor that kept to one side of it, or else [`NO_DROP_OUT`].
+    /// Empty where that was not measured.
     #[serde(default)]
-    pub never_zero: Vec<usize>,
+    pub drop_out: Vec<f64>,
 }
 
 /// The time between rows in the reference.

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::ByColumn;
-use super::norms::{Norms, Tick};
+use super::norms::{NO_DROP_OUT, Norms, Tick};
 use crate::numeric::lanes::{by_lanes, change, load, store};
 
 /// A wild value that outlasts this many rows is a new level and no spike.
@@ -91,15 +91,18 @@ impl Screen {
             let (mean, sigma, flat_limit, gain) =
                 (of(&norms.mean), of(&norms.sigma), of(&norms.flat_limit), of(&self.gain));
             let limit = change::<WIDTH>(&mut of(&norms.step_limit), 0, |j, limit| limit * gain[j].max(1.0));
+            let drop_out = if norms.drop_out.is_empty() { [NO_DROP_OUT; WIDTH] } else { of(&norms.drop_out) };
             let (mut before, mut flat) = (of(&self.value), of(&self.flat));
             // Lanes count their good rows and never branch, or the compiler would take them apart.
             let (mut still_good, mut counts) = ([1.0; WIDTH], [0.0; WIDTH]);
             for row in 0..good {
-                let mut now = load::<WIDTH>(rows, row * count + at);
+                let raw = load::<WIDTH>(rows, row * count + at);
+                let mut now = raw;
                 change::<WIDTH>(&mut now, 0, |j, raw| (raw - mean[j]) / sigma[j]);
                 change::<WIDTH>(&mut flat, 0, |j, flat| repeats(flat, before[j], now[j]));
                 change::<WIDTH>(&mut still_good, 0, |j, so_far| {
-                    let is_good = ((now[j] - before[j]).abs() <= limit[j]) & (flat[j] <= flat_limit[j]);
+                    let is_good =
+                        ((now[j] - before[j]).abs() <= limit[j]) & (flat[j] <= flat_limit[j]) & (raw[j] != drop_out[j]);
                     if is_good { so_far } else { 0.0 }
                 });
                 change::<WIDTH>(&mut counts, 0, |j, count| count + still_good[j]);
@@ -139,9 +142,7 @@ impl Screen {
                 self.reading[j] = scaled;
             }
             let (scaled, age) = (self.reading[j], self.age[j]);
-            // However long it lasts, a drop-out is no new level. A value that comes down to zero step by step is one.
-            let leaps = age == NEVER || (scaled - self.value[j]).abs() > norms.step_limit[j] * self.gain[j].max(1.0);
-            let drops_out = *raw == 0.0 && leaps && norms.never_zero.contains(&j);
+            let drops_out = norms.drop_out.get(j) == Some(raw);
             let usable = raw.is_finite() && !drops_out && scaled.abs() < WILDEST && self.flat[j] <= norms.flat_limit[j];
             let skipped = (age - norms.usual_gap[j]).max(0.0) + tick.weight.max(1.0);
             let limit = (norms.step_limit[j] * skipped).min(norms.reach[j]) * self.gain[j].max(1.0);

@@ -3,7 +3,7 @@
 use super::replay::Episode;
 use crate::model::Roles;
 use crate::numeric::{Moments, quantile};
-use crate::observation::norms::{Norms, Pace};
+use crate::observation::norms::{NO_DROP_OUT, Norms, Pace};
 
 /// Steps beyond this quantile, times the margin, are spikes. The reference may hold a few.
 const STEP_QUANTILE: f64 = 0.9995;
@@ -58,7 +58,8 @@ pub fn measure(episodes: &[Episode<'_>], moments: &[Moments], roles: &Roles) -> 
         let values = episodes.iter().flat_map(|episode| episode.rows().map(move |row| row[column]));
         values.filter(|value| value.is_finite()).all(|value| value * moments[column].mean > 0.0)
     };
-    norms.never_zero = roles.sensors().filter(is_never_zero).collect();
+    norms.drop_out = vec![NO_DROP_OUT; moments.len()];
+    roles.sensors().filter(is_never_zero).for_each(|column| norms.drop_out[column] = 0.0);
     norms
 }
 
