@@ -15,7 +15,7 @@ use crate::forecast::settings::FleetSettings;
 use crate::forecast::window::{Change, Changes, Window};
 use crate::io::write::tables::AlarmRecord;
 
-const KINDS: [AlarmKind; 7] = [
+const KINDS: [AlarmKind; 8] = [
     AlarmKind::Drift,
     AlarmKind::Stuck,
     AlarmKind::ProcessChange,
@@ -23,6 +23,7 @@ const KINDS: [AlarmKind; 7] = [
     AlarmKind::ForecastMiss,
     AlarmKind::FleetShift,
     AlarmKind::Suspect,
+    AlarmKind::Silent,
 ];
 
 /// What one device has to tell the fleet after one epoch.

@@ -22,6 +22,8 @@ pub enum AlarmKind {
     FleetShift,
     /// A channel departs from the others, and it may be the sensor or the machine. Its values pass through.
     Suspect,
+    /// A sensor, or without one a device, has stopped reporting.
+    Silent,
 }
 
 impl AlarmKind {
@@ -35,6 +37,7 @@ impl AlarmKind {
             Self::ForecastMiss => "forecast_miss",
             Self::FleetShift => "fleet_shift",
             Self::Suspect => "suspect",
+            Self::Silent => "silent",
         }
     }
 }

@@ -21,6 +21,7 @@ mod liveness;
 mod report;
 pub mod settings;
 mod setup;
+mod silence;
 mod steps;
 mod tracker;
 mod unmixer;
@@ -41,6 +42,7 @@ pub use hindsight::Backfill;
 pub use lateness::{Arrival, Lateness};
 pub use report::EpisodeReport;
 pub use setup::Setup;
+pub use silence::{Pauses, SilenceLimits};
 
 use crate::calibration::{Calibration, Drift, Interval, Posterior};
 use crate::estimate::Marginal;
@@ -105,6 +107,7 @@ pub struct Device {
     rows: u64,
     last_seconds: Option<f64>,
     learning: bool,
+    #[serde(default)]
     liveness: Liveness,
 }
 
@@ -239,7 +242,7 @@ impl Device {
             } else if self.judge.moving.room(scales) == 0 {
                 self.review_block(setup, events);
             }
-            self.liveness.after_row(setup, &self.tracker, self.rows, events);
+            self.liveness.after_row(setup, &self.tracker.screen, observed, self.rows, events);
         }
         self.bound(setup, observed, events);
         if let Some(episode) = &mut self.episode {

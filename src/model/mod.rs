@@ -1,6 +1,9 @@
 //! What `train` saves and `run` loads.
 
+mod domains;
 mod file;
+mod habits;
+pub mod marks;
 mod quirks;
 mod roles;
 mod warm_start;
@@ -10,7 +13,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use quirks::{Angle, Quirks, Validity};
+pub use domains::{Domain, Domains};
+pub use habits::{ColumnHabits, Habits};
+pub use quirks::{Angle, OffSign, Quirks, Validity};
 pub use roles::{Cuts, Roles, TimeKind};
 pub use warm_start::{ChannelSummary, DeviceSummary, WarmStart};
 
@@ -43,8 +48,12 @@ pub struct Contents {
     pub observation: ObservationModel,
     pub warm_start: WarmStart,
     /// Format version 1 has none.
+    #[serde(default)]
     pub baseline: Option<Baseline>,
+    #[serde(default)]
     pub tuning: Tuning,
+    #[serde(default)]
+    pub habits: Habits,
 }
 
 /// What `train` found out about one channel.
@@ -93,6 +102,7 @@ impl Contents {
     /// Of plain logs, and before any run.
     pub fn new(roles: &Roles, cuts: Cuts, cards: Vec<Card>, observation: ObservationModel) -> Self {
         let (time_kind, reading, quirks, warm_start, baseline, tuning) = Default::default();
+
         Self {
             roles: roles.clone(),
             time_kind,
@@ -104,6 +114,7 @@ impl Contents {
             warm_start,
             baseline,
             tuning,
+            habits: Habits::default(),
         }
     }
 }
@@ -204,6 +215,10 @@ impl Model {
         &self.contents.quirks
     }
 
+    pub(crate) fn habits(&self) -> &Habits {
+        &self.contents.habits
+    }
+
     /// Whether the two differ at most in what runs have learned.
     pub(crate) fn has_training_of(&self, other: &Self) -> bool {
         let training = |model: &Self| {
@@ -218,6 +233,7 @@ impl Model {
                 warm_start: _,
                 baseline,
                 tuning,
+                habits: _,
             } = &*model.contents;
             postcard::to_stdvec(&(roles, time_kind, quirks, cuts, cards, observation, baseline, tuning)).ok()
         };

@@ -1,10 +1,10 @@
-//! Decides which values are evidence. Missing, spiked and flat ones are not, and the column's
+//! Decides which values are evidence. Missing, spiked, dropped-out and flat ones are not, and the column's
 //! last good value is held in their place.
 
 use serde::{Deserialize, Serialize};
 
 use super::ByColumn;
-use super::norms::{Norms, Tick};
+use super::norms::{NO_DROP_OUT, Norms, Tick};
 use crate::numeric::lanes::{by_lanes, change, load, store};
 
 /// A wild value that outlasts this many rows is a new level and no spike.
@@ -26,7 +26,7 @@ pub struct Screen {
     pub stale: Vec<f64>,
     /// What the rows that were missed up to this one add to the variance of a sum of the values.
     pub guessed: Vec<f64>,
-    /// How many times in a row the reading has repeated.
+    /// How many times in a row the reading has repeated. Rows faster than the reference's count as fractions.
     pub flat: Vec<f64>,
     /// Every column's value was good on the last row and the one before.
     pub settled: bool,
@@ -91,15 +91,18 @@ impl Screen {
             let (mean, sigma, flat_limit, gain) =
                 (of(&norms.mean), of(&norms.sigma), of(&norms.flat_limit), of(&self.gain));
             let limit = change::<WIDTH>(&mut of(&norms.step_limit), 0, |j, limit| limit * gain[j].max(1.0));
+            let drop_out = if norms.drop_out.is_empty() { [NO_DROP_OUT; WIDTH] } else { of(&norms.drop_out) };
             let (mut before, mut flat) = (of(&self.value), of(&self.flat));
             // Lanes count their good rows and never branch, or the compiler would take them apart.
             let (mut still_good, mut counts) = ([1.0; WIDTH], [0.0; WIDTH]);
             for row in 0..good {
-                let mut now = load::<WIDTH>(rows, row * count + at);
+                let raw = load::<WIDTH>(rows, row * count + at);
+                let mut now = raw;
                 change::<WIDTH>(&mut now, 0, |j, raw| (raw - mean[j]) / sigma[j]);
                 change::<WIDTH>(&mut flat, 0, |j, flat| repeats(flat, before[j], now[j]));
                 change::<WIDTH>(&mut still_good, 0, |j, so_far| {
-                    let is_good = ((now[j] - before[j]).abs() <= limit[j]) & (flat[j] <= flat_limit[j]);
+                    let is_good =
+                        ((now[j] - before[j]).abs() <= limit[j]) & (flat[j] <= flat_limit[j]) & (raw[j] != drop_out[j]);
                     if is_good { so_far } else { 0.0 }
                 });
                 change::<WIDTH>(&mut counts, 0, |j, count| count + still_good[j]);
@@ -134,10 +137,13 @@ impl Screen {
         for (j, raw) in row.iter().enumerate() {
             let scaled = (raw - norms.mean[j]) / norms.sigma[j];
             if scaled.is_finite() {
-                (self.flat[j], self.reading[j]) = (repeats(self.flat[j], self.reading[j], scaled), scaled);
+                // A logger that polls faster than its sensors refresh repeats their values, and nothing is stuck.
+                self.flat[j] = if scaled == self.reading[j] { self.flat[j] + tick.weight.min(1.0) } else { 0.0 };
+                self.reading[j] = scaled;
             }
             let (scaled, age) = (self.reading[j], self.age[j]);
-            let usable = raw.is_finite() && scaled.abs() < WILDEST && self.flat[j] <= norms.flat_limit[j];
+            let drops_out = norms.drop_out.get(j) == Some(raw);
+            let usable = raw.is_finite() && !drops_out && scaled.abs() < WILDEST && self.flat[j] <= norms.flat_limit[j];
             let skipped = (age - norms.usual_gap[j]).max(0.0) + tick.weight.max(1.0);
             let limit = (norms.step_limit[j] * skipped).min(norms.reach[j]) * self.gain[j].max(1.0);
             let calm = (scaled - self.value[j]).abs() <= limit;
