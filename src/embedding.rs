@@ -91,8 +91,8 @@ pub fn actions(model: &Model) -> &[String] {
 }
 
 /// As its file holds it.
-pub fn model_bytes(model: &Model) -> Result<Vec<u8>> {
-    model.to_bytes()
+pub fn model_bytes(model: &Model) -> &[u8] {
+    model.bytes()
 }
 
 /// From [`model_bytes`].

@@ -43,8 +43,8 @@ mod forecast;
 mod model;
 mod numeric;
 mod observation;
-mod sealed;
 mod settings_text;
+mod store;
 mod text;
 
 #[cfg(feature = "cli")]

@@ -22,8 +22,8 @@ impl Model {
         embedding::model_from(saved).map(Self).map_err(raised)
     }
 
-    fn to_bytes(&self) -> PyResult<Vec<u8>> {
-        embedding::model_bytes(&self.0).map_err(raised)
+    fn to_bytes(&self) -> &[u8] {
+        embedding::model_bytes(&self.0)
     }
 
     fn save(&self, path: PathBuf) -> PyResult<()> {

@@ -90,7 +90,7 @@ def test_a_copy_goes_on_exactly(model, logs, duplicate):
 def test_a_damaged_or_newer_pickle_is_refused(model):
     corrector = undrift.Corrector(model)
     saved = corrector.__getstate__()
-    for spoiled, words in (saved[:-9], "damaged"), (b"", "damaged"), (saved[:8] + b"\x02" + saved[9:], "Upgrade"):
+    for spoiled, words in (saved[:-9], "damaged"), (b"", "damaged"), (saved[:8] + b"\x03" + saved[9:], "Upgrade"):
         with pytest.raises(undrift.Error, match=words):
             corrector.__setstate__(spoiled)
 

@@ -1,17 +1,18 @@
-//! A control loop as bytes, [sealed](crate::sealed) like a model. Postcard has no field names, so any
-//! change to what is stored needs a new version, and a reader for the old one.
+//! A control loop as bytes, [sealed](crate::store::sealed) like a model.
 
 use serde::{Deserialize, Serialize};
 
 use super::Corrector;
 use super::stepper::{Stepper, Waiting};
 use crate::calibration::Posterior;
-use crate::device::{Alarm, Device, Lateness};
+use crate::device::{Alarm, Lateness, StoredDevice};
 use crate::error::{Error, Result};
 use crate::model::Model;
-use crate::sealed::{Flaw, Seal};
+use crate::store::cache::FINGERPRINT;
+use crate::store::sealed::{Flaw, Seal};
+use crate::store::{VERSION, version1};
 
-const SEAL: Seal = Seal { signature: b"UNDRIFTL", version: 1 };
+const SEAL: Seal = Seal { signature: b"UNDRIFTL", upgrade: version1::corrector };
 
 /// What the control thread keeps.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -26,10 +27,14 @@ pub struct Place {
 
 #[derive(Serialize, Deserialize)]
 struct Saved {
+    /// Of the estimator that wrote the device's cache.
+    #[serde(default)]
+    fingerprint: String,
+    #[serde(with = "serde_bytes")]
     model: Vec<u8>,
     settings: String,
     cohort: String,
-    device: Device,
+    device: StoredDevice,
     frozen: bool,
     lateness: Lateness,
     ended: Option<Vec<Posterior>>,
@@ -40,21 +45,39 @@ struct Saved {
 
 pub fn write(Stepper { corrector, waiting, .. }: Stepper, place: Place) -> Result<Vec<u8>> {
     let Corrector { setup, settings, cohort, device, frozen, lateness, ended, anchors, .. } = corrector;
-    let model = setup.model.to_bytes()?;
-    SEAL.close(&Saved { model, settings, cohort, device, frozen, lateness, ended, anchors, waiting, place })
-        .map(|(bytes, _)| bytes)
+    let fingerprint = FINGERPRINT.to_owned();
+    let model = setup.model.bytes().to_vec();
+    let device = StoredDevice::new(&device, &setup)?;
+    SEAL.close(&Saved {
+        fingerprint,
+        model,
+        settings,
+        cohort,
+        device,
+        frozen,
+        lateness,
+        ended,
+        anchors,
+        waiting,
+        place,
+    })
+    .map(|(bytes, _)| bytes)
 }
 
 pub fn read(bytes: &[u8]) -> Result<(Stepper, Place)> {
     let refusal = |flaw: Flaw| match flaw {
         Flaw::Newer(version) => Error::failure(format!(
-            "the saved corrector has format version {version}, and this undrift reads up to {}. Upgrade undrift.",
-            SEAL.version
+            "the saved corrector has format version {version}, and this undrift reads up to {VERSION}. Upgrade undrift."
+        )),
+        Flaw::Unreadable(cause) => Error::failure(format!(
+            "the saved corrector is damaged, or from a newer release: {cause}. Upgrade undrift, or start a new one."
         )),
         _ => Error::failure("the saved corrector is damaged or cut short. Copy it again, or start a new one."),
     };
-    let (Saved { model, settings, cohort, device, frozen, lateness, ended, anchors, waiting, place }, _) =
+    let (Saved { fingerprint, model, settings, cohort, device, frozen, lateness, ended, anchors, waiting, place }, _) =
         SEAL.open(bytes).map_err(refusal)?;
     let fresh = Corrector::with_json(&Model::from_bytes(&model)?, &settings)?.for_device("", &cohort);
+    let device =
+        device.restore(&fresh.setup, "", fingerprint == FINGERPRINT).map_err(Flaw::Unreadable).map_err(refusal)?;
     Ok((Stepper::new(Corrector { device, frozen, lateness, ended, anchors, ..fresh }, waiting), place))
 }

@@ -8,7 +8,7 @@ use arrow::array::RecordBatch;
 use super::checkpoint::{Blob, BlobWriter};
 use super::fleet::Replica;
 use super::intake::Bulletin;
-use super::keyed::{Keyed, Records, Room, Taking};
+use super::keyed::{Keyed, Records, Room, StoredKeyed, Taking};
 use super::parcel::{Share, owner, shard};
 use super::report::{Census, Report};
 use super::rows::Rows;
@@ -17,6 +17,7 @@ use super::summary::Counts;
 use crate::device::Notice;
 use crate::error::{Error, Result};
 use crate::io::write::tables::Table;
+use crate::store::version1;
 
 /// Memory is checked after this many new devices, or this many rows.
 const CHECKED_DEVICES: usize = 256;
@@ -59,10 +60,13 @@ impl Devices {
     /// Starts with this worker's share of the checkpoint's devices, whoever saved them.
     pub fn restore(shared: Arc<Shared>, seat: (usize, usize), replica: Replica) -> Result<Self> {
         let mut states = BTreeMap::new();
+        let setup = shared.earlier.as_ref().unwrap_or(&shared.setup);
         for blob in shared.brief.devices.iter().rev().filter(|blob| blob.seat.1 != seat.1 || blob.seat == seat) {
             blob.read(&shared.checkpoints, |name, entry| {
                 if owner(name, seat.1) == seat.0 && !states.contains_key(name) {
-                    states.insert(name.into(), entry.decode::<Keyed>()?.listening(&shared));
+                    let stored: StoredKeyed = entry.decode(|bytes| version1::keyed(bytes, &setup.places))?;
+                    let state = stored.restore(setup, name, shared.brief.keeps_caches);
+                    states.insert(name.into(), state.map_err(|cause| entry.damaged(cause))?.listening(&shared));
                     if states.len().is_multiple_of(CHECKED_DEVICES) {
                         shared.memory.check(states.len() * seat.1)?;
                     }
@@ -171,7 +175,7 @@ impl Devices {
         }
         let mut writer = BlobWriter::create(&self.shared.checkpoints, name, self.seat)?;
         for (name, state) in due {
-            writer.add(name, state)?;
+            writer.add(name, &StoredKeyed::new(state, &self.shared.setup)?)?;
             state.has_changed = false;
         }
         writer.finish().map(Some)

@@ -47,9 +47,14 @@ impl Replica {
         Self { fleet_stats, waiting: BTreeMap::new() }
     }
 
-    pub fn restore(&mut self, saved: Self) {
+    /// Without the window, no lesson can be taken back from the sums, so they fade as a model's do.
+    pub fn restore(&mut self, saved: Self, keeps_window: bool) {
         self.fleet_stats.restore(saved.fleet_stats);
         self.waiting = saved.waiting;
+        if !keeps_window {
+            self.catch_up(u64::MAX);
+            self.fleet_stats.inherit();
+        }
     }
 
     pub fn hear(&mut self, epoch: u64, news: News) {

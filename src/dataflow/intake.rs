@@ -68,13 +68,15 @@ pub struct Digest {
 
 #[derive(Serialize, Deserialize)]
 pub struct Intake {
-    window: Window,
+    /// Stored apart, as a cache.
+    #[serde(skip)]
+    pub window: Window,
     /// By cohort; `None` where devices are to be independent of one another.
     watches: Option<BTreeMap<Cohort, ShiftWatch>>,
     /// Alarms before this stamp are not written.
     from: i64,
     /// How many of those written are open, by kind.
-    open: [i64; KINDS.len()],
+    open: BTreeMap<AlarmKind, i64>,
     /// Since the last report.
     #[serde(skip)]
     counts: Counts,
@@ -91,11 +93,9 @@ impl Intake {
         }
     }
 
-    pub fn restore(&mut self, saved: Self, keeps_lessons: bool) {
-        let fresh = std::mem::replace(self, saved);
-        if !keeps_lessons {
-            self.window = fresh.window;
-        }
+    /// Takes all but the window.
+    pub fn restore(&mut self, saved: Self) {
+        *self = Self { window: std::mem::take(&mut self.window), ..saved };
     }
 
     /// Takes all of one epoch's bulletins.
@@ -128,14 +128,14 @@ impl Intake {
         digest.changes = changes.into_list();
         digest.alarms.retain(|record| record.stamp >= self.from);
         for AlarmRecord { alarm, .. } in &digest.alarms {
-            self.open[alarm.kind as usize] += if alarm.raised { 1 } else { -1 };
+            *self.open.entry(alarm.kind).or_default() += if alarm.raised { 1 } else { -1 };
             *if alarm.raised { &mut self.counts.raised } else { &mut self.counts.cleared } += 1;
         }
         digest
     }
 
     pub fn open_alarms(&self) -> impl Iterator<Item = (AlarmKind, i64)> {
-        KINDS.into_iter().map(|kind| (kind, self.open[kind as usize]))
+        KINDS.into_iter().map(|kind| (kind, self.open.get(&kind).copied().unwrap_or(0)))
     }
 
     pub fn report(&mut self, report: &mut Report, were_written: bool) {

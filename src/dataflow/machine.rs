@@ -1,12 +1,9 @@
 //! What a device's rows are given to: the estimator, or in hindsight's second pass, its plan.
 
-use serde::{Deserialize, Serialize};
-
 use crate::calibration::Drift;
 use crate::device::{Applier, Backfill, Device, Event, Setup};
 use crate::model::DeviceSummary;
 
-#[derive(Serialize, Deserialize)]
 pub enum Machine {
     Causal(Box<Device>),
     /// With how the first pass left the device.

@@ -10,7 +10,7 @@ use crate::numeric::stable_hash;
 /// A stream has no end, so only this many runs of numbers, and as many other episodes, are remembered.
 const REMEMBERED: usize = 256;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Parts {
     /// The first and last of each run of consecutive numbers opened, in rising order. Most fleets
     /// count their episodes, and then this does not grow.

@@ -10,7 +10,7 @@ use crate::io::digest;
 const ROWS_REMEMBERED: usize = 1024;
 
 /// Digests of the rows at the latest time, and of the latest rows.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Repeats {
     latest: i64,
     at_latest: HashSet<u64>,

@@ -56,6 +56,8 @@ pub struct Brief {
     /// The checkpoint's.
     pub devices: Vec<Blob>,
     pub fleet: Option<Blob>,
+    /// Whether this estimator wrote the caches in those.
+    pub keeps_caches: bool,
     /// The hash of the model that those were made with, if its training was another.
     pub earlier_model: Option<String>,
     /// By these the others know that they were started with the same.

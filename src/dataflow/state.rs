@@ -16,6 +16,8 @@ use crate::error::Result;
 use crate::files::sync;
 use crate::io::write::sink::Sink;
 use crate::monitor::Monitor;
+use crate::store::cache::Cache;
+use crate::store::version1;
 
 pub struct State {
     shared: Arc<Shared>,
@@ -34,11 +36,13 @@ impl State {
             (Replica::new(shared.setup.fleet_stats()), Intake::new(&shared.setup.fleet, shared.period.start));
         // Lessons are in their model's terms, so a new one starts from its own.
         let keeps_lessons = shared.earlier.is_none();
+        let keeps_window = keeps_lessons && shared.brief.keeps_caches;
         if let Some(blob) = &shared.brief.fleet {
             blob.read(&shared.checkpoints, |name, entry| {
                 match name {
-                    "replica" if keeps_lessons => replica.restore(entry.decode()?),
-                    "intake" if seat.0 == 0 => intake.restore(entry.decode()?, keeps_lessons),
+                    "replica" if keeps_lessons => replica.restore(entry.decode(version1::replica)?, keeps_window),
+                    "intake" if seat.0 == 0 => intake.restore(entry.decode(version1::intake)?),
+                    "window" if seat.0 == 0 && keeps_window => intake.window = entry.cached()?,
                     _ => {}
                 }
                 Ok(())
@@ -48,7 +52,7 @@ impl State {
             devices: Devices::restore(shared.clone(), seat, replica)?.into(),
             intake: intake.into(),
             sink: Sink::new(shared.filing.clone(), seat.0).into(),
-            fleet_has_changed: (!keeps_lessons).into(),
+            fleet_has_changed: (!keeps_window).into(),
             shared: shared.clone(),
             monitor: monitor.clone(),
             seat,
@@ -135,6 +139,7 @@ impl State {
         let mut writer = BlobWriter::create(&self.shared.checkpoints, name, self.seat)?;
         writer.add("replica", replica)?;
         writer.add("intake", &*self.intake.borrow())?;
+        writer.add("window", &Cache::new(&self.intake.borrow().window)?)?;
         writer.finish()
     }
 }

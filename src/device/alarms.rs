@@ -88,6 +88,14 @@ pub enum Sign {
 }
 
 impl Incident {
+    pub fn raised_at(row: u64) -> Self {
+        Self { since_row: Some(row), ..Self::default() }
+    }
+
+    pub fn since_row(self) -> Option<u64> {
+        self.since_row
+    }
+
     pub fn is_open(self) -> bool {
         self.since_row.is_some()
     }

@@ -107,7 +107,7 @@ impl Device {
     fn use_anchor(&mut self, setup: &Setup, placed: &Placed) -> Result<(), String> {
         let too_old = |what: &str| {
             Err(format!(
-                "{what} is more than {EPISODES_KEPT} episodes old, and the device's state no longer goes back so far"
+                "{what} is more than {EPISODES_KEPT} episodes old or from before a change of model or release, and the device's state no longer goes back so far"
             ))
         };
         let (journal, id) = (&mut self.tracker.journaled.journal, placed.notice.anchor.id.as_ref());

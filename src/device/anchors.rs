@@ -59,6 +59,7 @@ pub struct Anchors {
     /// The ids of the anchors that are in use.
     pub in_use: HashSet<String>,
     /// The latest rows: each one's time, and its channels.
+    #[serde(with = "crate::store::floats")]
     recent: VecDeque<f64>,
     /// How many are kept for readings that come unannounced.
     pub rows_kept: usize,

@@ -8,7 +8,7 @@ use super::{Event, Setup};
 use crate::calibration::{Calibration, Drift};
 use crate::compact::ByChannel;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Applier {
     /// What was decided for each channel, and what is in force; a wild reading can part them.
     pub decided: Vec<Applied>,

@@ -20,6 +20,7 @@ mod report;
 pub mod settings;
 mod setup;
 mod steps;
+mod stored;
 mod tracker;
 mod unmixer;
 mod unmixing;
@@ -38,6 +39,7 @@ pub use hindsight::Backfill;
 pub use lateness::{Arrival, Lateness};
 pub use report::EpisodeReport;
 pub use setup::Setup;
+pub use stored::StoredDevice;
 
 use crate::calibration::{Calibration, Drift, Interval, Posterior};
 use crate::estimate::Marginal;
@@ -84,11 +86,14 @@ impl Event {
     }
 }
 
+/// Its serialised form is only the cache in a [`StoredDevice`].
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Device {
     tracker: Tracker,
     watch: Watch,
+    #[serde(skip)]
     applier: Applier,
+    #[serde(skip)]
     anchors: Anchors,
     /// An anchor has been used since the last decision on what to apply.
     anchor_is_news: bool,
@@ -145,7 +150,10 @@ impl Device {
 
     pub fn standing(&self, setup: &Setup) -> DeviceSummary {
         // One that is still waiting for its episode is newer than all that the tracker knows.
-        self.standing.clone().unwrap_or_else(|| warm::standing(setup, &self.tracker, &self.anchors))
+        let mut summary = self.standing.clone().unwrap_or_else(|| warm::standing(setup, &self.tracker, &self.anchors));
+        // A mixed channel's drift is of its unmixed values, and the next run must find the matrix anew.
+        summary.channels.retain(|own| self.tracker.mix(own.channel).is_none());
+        summary
     }
 
     pub fn applier(&self) -> &Applier {

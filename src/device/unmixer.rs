@@ -56,6 +56,13 @@ pub struct Unmixer {
     unconfirmed: usize,
 }
 
+/// What an [`Unmixer`] has found, without the sums that it found it by.
+#[derive(Serialize, Deserialize)]
+pub struct Mixing {
+    current: Option<(Matrix, Vec<Part>)>,
+    mixes: Vec<(usize, Mix)>,
+}
+
 impl Unmixer {
     pub fn new(coupling: &Coupling) -> Self {
         let none = || Scatter::new(if coupling.parts.is_empty() { 0 } else { coupling.columns.len() });
@@ -68,6 +75,15 @@ impl Unmixer {
             saturated: vec![0; coupling.channels],
             unconfirmed: 0,
         }
+    }
+
+    pub fn found(&self) -> Mixing {
+        Mixing { current: self.current.clone(), mixes: self.mixes.clone() }
+    }
+
+    pub fn take_up(&mut self, mixing: Mixing) {
+        self.current = mixing.current;
+        self.mixes = mixing.mixes;
     }
 
     pub fn mix(&self, channel: usize) -> Option<&Mix> {

@@ -6,16 +6,17 @@ use super::applied::LIKELY;
 use super::estimator::FilterOp;
 use super::tracker::Tracker;
 use crate::calibration::Drift;
-use crate::estimate::AnchorObservation;
+use crate::estimate::{AnchorObservation, Filter};
 use crate::forecast::supplied::Supplied;
 use crate::model::{ChannelSummary, DeviceSummary};
 use crate::numeric::{Matrix, Vector};
 
 pub fn standing(setup: &Setup, tracker: &Tracker, anchors: &Anchors) -> DeviceSummary {
+    let normals = Vec::from_iter(tracker.journaled.estimator.filters.iter().map(Filter::normals));
     let of = |channel: usize| {
         let ((group, place), marginal) = (setup.places[channel]?, tracker.marginals[channel].as_ref()?);
         let drift = (marginal.p_drift() > LIKELY).then(|| (marginal.mean(), marginal.deviation()));
-        let normal = tracker.journaled.estimator.filters[group].normal(place);
+        let normal = normals[group][place];
         (drift.is_some() || normal != Drift::NONE).then_some(ChannelSummary {
             channel,
             drift,
@@ -27,8 +28,7 @@ pub fn standing(setup: &Setup, tracker: &Tracker, anchors: &Anchors) -> DeviceSu
     DeviceSummary {
         seconds,
         anchors: anchors.digests(setup, seconds),
-        // A mixed channel's drift is of its unmixed values, and the next run must find the matrix anew.
-        channels: (0..setup.places.len()).filter(|&channel| tracker.mix(channel).is_none()).filter_map(of).collect(),
+        channels: (0..setup.places.len()).filter_map(of).collect(),
     }
 }
 

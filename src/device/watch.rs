@@ -1,5 +1,7 @@
 //! Reads the tracker's state for signs of each kind of incident, and words the alarms.
 
+mod open;
+
 use serde::{Deserialize, Serialize};
 
 use super::alarms::{Alarm, AlarmKind, Incident, Sign};
@@ -7,6 +9,7 @@ use super::tracker::Tracker;
 use super::{Event, Setup};
 use crate::compact::ByChannel;
 use crate::text::short;
+pub use open::OpenAlarm;
 
 /// A drift alarm clears once the bias is likely back within this share of the tolerance.
 const WELL_WITHIN: f64 = 0.7;

@@ -163,6 +163,18 @@ impl Filter {
         self.beam.outlines().iter().fold(Drift::NONE, |sum, hypothesis| sum + share(hypothesis))
     }
 
+    /// [`Filter::normal`] of every channel, with each hypothesis unpacked once.
+    pub fn normals(&self) -> Vec<Drift> {
+        let mut normals = vec![Drift::NONE; self.seen.len()];
+        for hypothesis in self.beam.outlines() {
+            let mean = self.beam.mean(hypothesis);
+            for (channel, normal) in normals.iter_mut().enumerate() {
+                *normal = *normal + pair_in(&mean, channel, NORMAL_BIAS) * hypothesis.weight;
+            }
+        }
+        normals
+    }
+
     /// Takes up a normal that an earlier run learned.
     pub fn set_normal(&mut self, group: &Group, channel: usize, normal: Drift) {
         self.beam.change_each(|hypothesis| {

@@ -9,8 +9,8 @@ use crate::compact::PackedCovariance;
 use crate::numeric::{Cholesky, Matrix, Vector, stable_hash};
 
 /// Bins are this wide in the logarithm of a score, and a score is rounded up.
-const BIN: f64 = 0.01;
-const SMALLEST_SCORE: f64 = 1e-3;
+pub const BIN: f64 = 0.01;
+pub const SMALLEST_SCORE: f64 = 1e-3;
 /// How far one episode moves the logarithm of an adaptive radius: up by `coverage` times this on
 /// a miss, and down by the rest on a hit. Then misses settle at their share whatever the fleet does.
 const ADAPTING: f64 = 0.04;

@@ -78,6 +78,11 @@ impl FleetStats {
         *self = Self { settings, groups, channels: self.channels, ..saved };
     }
 
+    /// Treats all that it has learned as brought by the model.
+    pub fn inherit(&mut self) {
+        *self = Self::new(&self.settings, self.groups.clone(), self.channels, &self.learned());
+    }
+
     /// Adds a sum, or with a negative `times` takes it back.
     pub fn change(&mut self, cohort: &str, slot: Slot, values: &[i64], times: i64) {
         add_times(self.cohorts.entry(cohort.to_owned()).or_default(), slot, values, times);

@@ -28,7 +28,7 @@ pub enum Rate {
     RampSlope = 12,
 }
 
-const RATES: usize = 14;
+pub const RATES: usize = 14;
 
 /// Each habit before anything was seen, and how many observations that guess is worth.
 const PSEUDO_COUNTS: [(f64, f64); RATES] = [

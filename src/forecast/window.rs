@@ -29,7 +29,7 @@ impl Changes {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Window {
     lessons: usize,
     /// By cohort, the oldest first.

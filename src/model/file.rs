@@ -1,56 +1,75 @@
-//! The model file, which is [sealed](crate::sealed). Postcard has no field names, so any change to what
-//! [`Contents`] holds needs a new version, and a reader for the old one.
+//! The model's file, which is [sealed](crate::store::sealed).
 
-use std::fs::File;
-use std::io::{Read, Write};
+use std::borrow::Cow;
+use std::io::Read;
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
+
 use super::Contents;
+use super::features::{self, Features};
 use crate::error::{Error, Result};
-use crate::sealed::{Flaw, Seal};
+use crate::store::sealed::{Flaw, Seal};
+use crate::store::{VERSION, version1};
 use crate::text::hex;
 
-const SEAL: Seal = Seal { signature: b"UNDRIFT\0", version: 1 };
+const SEAL: Seal = Seal { signature: b"UNDRIFT\0", upgrade: version1::model };
 /// The model's hash is this many bytes of the checksum.
 const HASH_BYTES: usize = 8;
 
-/// With the model's hash.
-pub fn encode(contents: &Contents) -> Result<(Vec<u8>, String)> {
-    SEAL.close(contents).map(|(bytes, checksum)| (bytes, hex(&checksum[..HASH_BYTES])))
+#[derive(Serialize, Deserialize)]
+struct StoredModel<'a> {
+    features: Features,
+    contents: Cow<'a, Contents>,
+}
+
+/// A model's bytes. Copies are made of these, since encoding an older model anew would change its hash.
+#[derive(Default)]
+pub struct File {
+    pub bytes: Vec<u8>,
+    pub hash: String,
+}
+
+pub fn encode(contents: &Contents) -> Result<File> {
+    let stored = StoredModel { features: features::compiled(), contents: Cow::Borrowed(contents) };
+    SEAL.close(&stored).map(|(bytes, checksum)| File { bytes, hash: hex(&checksum[..HASH_BYTES]) })
 }
 
 /// Messages call it `name`.
-pub fn decode(bytes: &[u8], name: &str) -> Result<(Contents, String)> {
+pub fn decode(bytes: Vec<u8>, name: &str) -> Result<(Contents, File)> {
     let why = |flaw: Flaw| match flaw {
         Flaw::Foreign => {
             "is not an undrift model, or is damaged. Give the file that `undrift train --model` wrote.".to_owned()
         }
         Flaw::Damaged => "is damaged or cut short. Copy it again, or run `undrift train` again.".to_owned(),
         Flaw::Newer(version) => format!(
-            "has format version {version}, and this undrift reads up to {}. It is from a newer release: upgrade undrift, or train again with this one.",
-            SEAL.version
+            "has format version {version}, and this undrift reads up to {VERSION}. It is from a newer release: upgrade undrift, or train again with this one."
         ),
+        Flaw::Unreadable(cause) => {
+            format!("is damaged, or from a newer release: {cause}. Upgrade undrift, or train again with this one.")
+        }
     };
-    let (contents, checksum) = SEAL.open(bytes).map_err(|flaw| Error::failure(format!("{name} {}", why(flaw))))?;
-    Ok((contents, hex(&checksum[..HASH_BYTES])))
+    let (stored, checksum): (StoredModel<'_>, _) =
+        SEAL.open(&bytes).map_err(|flaw| Error::failure(format!("{name} {}", why(flaw))))?;
+    if let Some(mismatch) = features::mismatch(&stored.features) {
+        return Err(Error::failure(format!(
+            "{name} was trained on other features than this undrift computes: {mismatch}. Run `undrift train` again."
+        )));
+    }
+    Ok((stored.contents.into_owned(), File { bytes, hash: hex(&checksum[..HASH_BYTES]) }))
 }
 
-/// Replaces the file in one step, and returns the model's hash.
-pub fn write(contents: &Contents, path: &Path) -> Result<String> {
-    let (bytes, hash) = encode(contents)?;
-    crate::files::replace(path, |file| file.write_all(&bytes)).map(|()| hash)
-}
-
-pub fn read(path: &Path) -> Result<(Contents, String)> {
-    let (name, mut bytes) = (format!("the model {}", path.display()), Vec::new());
+pub fn read(path: &Path) -> Result<(Contents, File)> {
+    let name = format!("the model {}", path.display());
     let unreadable = |cause| {
         Error::failure(format!("{name} cannot be read: {cause}. Give the file that `undrift train --model` wrote."))
     };
-    let mut file = File::open(path).map_err(unreadable)?;
+    let mut file = std::fs::File::open(path).map_err(unreadable)?;
+    let mut bytes = Vec::new();
     // A log that was given by mistake may be vast.
-    Read::by_ref(&mut file).take(SEAL.signature.len() as u64).read_to_end(&mut bytes).map_err(unreadable)?;
+    file.by_ref().take(SEAL.signature.len() as u64).read_to_end(&mut bytes).map_err(unreadable)?;
     if bytes == SEAL.signature {
         file.read_to_end(&mut bytes).map_err(unreadable)?;
     }
-    decode(&bytes, &name)
+    decode(bytes, &name)
 }

@@ -1,10 +1,12 @@
 //! What `train` saves and `run` loads.
 
+mod features;
 mod file;
 mod quirks;
 mod roles;
 mod warm_start;
 
+use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -21,7 +23,7 @@ use crate::observation::ObservationModel;
 #[derive(Clone)]
 pub struct Model {
     contents: Arc<Contents>,
-    hash: String,
+    file: Arc<file::File>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -92,8 +94,11 @@ impl Model {
     /// # Errors
     /// If the file is missing, damaged, no model, or from a newer release.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let (contents, hash) = file::read(path.as_ref())?;
-        Ok(Self { contents: Arc::new(contents), hash })
+        file::read(path.as_ref()).map(Self::from_file)
+    }
+
+    fn from_file((contents, file): (Contents, file::File)) -> Self {
+        Self { contents: Arc::new(contents), file: Arc::new(file) }
     }
 
     /// The values that a row holds, in order: the channels, the actions, the trusted channels.
@@ -108,25 +113,26 @@ impl Model {
 
     /// Identifies the file's contents; the `corrections` table repeats it.
     pub fn hash(&self) -> &str {
-        &self.hash
+        &self.file.hash
     }
 
     pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
-        file::decode(bytes, "the saved model").map(|(contents, hash)| Self { contents: Arc::new(contents), hash })
+        file::decode(bytes.to_vec(), "the saved model").map(Self::from_file)
     }
 
-    pub(crate) fn to_bytes(&self) -> Result<Vec<u8>, Error> {
-        file::encode(&self.contents).map(|(bytes, _)| bytes)
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.file.bytes
     }
 
-    /// A model that has no file, and so no hash.
+    /// A model that has no file, and so no bytes and no hash.
     pub(crate) fn unsaved(contents: Contents) -> Self {
-        Self { contents: Arc::new(contents), hash: String::new() }
+        Self::from_file((contents, file::File::default()))
     }
 
     pub(crate) fn save(contents: Contents, path: &Path) -> Result<Self, Error> {
-        let hash = file::write(&contents, path)?;
-        Ok(Self { contents: Arc::new(contents), hash })
+        let file = file::encode(&contents)?;
+        let model = Self::from_file((contents, file));
+        model.copy_to(path).map(|()| model)
     }
 
     /// Writes a copy that holds this experience in place of its own.
@@ -162,11 +168,11 @@ impl Model {
                 &*model.contents;
             postcard::to_stdvec(&(roles, time_kind, quirks, cuts, cards, observation)).ok()
         };
-        self.hash == other.hash || training(self) == training(other)
+        self.hash() == other.hash() || training(self) == training(other)
     }
 
     pub(crate) fn copy_to(&self, path: &Path) -> Result<(), Error> {
-        file::write(&self.contents, path).map(drop)
+        crate::files::replace(path, |file| file.write_all(self.bytes()))
     }
 
     pub(crate) fn cuts(&self) -> Cuts {
@@ -189,6 +195,6 @@ impl Model {
 
 impl std::fmt::Debug for Model {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("Model").field("hash", &self.hash).field("columns", &self.columns()).finish()
+        formatter.debug_struct("Model").field("hash", &self.hash()).field("columns", &self.columns()).finish()
     }
 }

@@ -24,7 +24,7 @@ pub const USUAL_HINT: usize = 4;
 pub const MEMORIES: usize = 5;
 
 /// The share of each memory that a whole episode replaces.
-const MEMORY_RATES: [f64; MEMORIES] = [1.0, 0.25, 0.35, 1.0, 0.25];
+pub const MEMORY_RATES: [f64; MEMORIES] = [1.0, 0.25, 0.35, 1.0, 0.25];
 /// A memory is used once it rests on this share of an episode.
 pub const LEAST_SEEN: f64 = 0.5;
 

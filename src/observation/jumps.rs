@@ -10,7 +10,7 @@ use crate::numeric::lanes::{self, by_lanes};
 use crate::numeric::{Matrix, add_terms, columns_of, dot, dots};
 
 /// Rows in the smallest block, and blocks of one size in a block of the next.
-const BLOCK: usize = 4;
+pub const BLOCK: usize = 4;
 /// A jump is found at most this many blocks after it happened.
 pub const DELAY: usize = 5;
 /// The other columns kept still if their mean squared score is below this.

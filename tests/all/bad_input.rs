@@ -32,7 +32,7 @@ fn a_missing_column_is_named() {
 fn a_damaged_newer_or_missing_model_is_named() {
     let folder = ready();
     let changed = |at: usize| {
-        MODEL.iter().enumerate().map(|(index, byte)| byte ^ if index == at { 2 } else { 0 }).collect::<Vec<u8>>()
+        MODEL.iter().enumerate().map(|(index, byte)| byte ^ if index == at { 4 } else { 0 }).collect::<Vec<u8>>()
     };
     let cases = [
         (MODEL[..MODEL.len() / 2].to_vec(), "damaged"),

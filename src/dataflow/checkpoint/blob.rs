@@ -4,11 +4,14 @@ use std::fs::File;
 use std::io::{BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
+use ciborium::Value;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{SEAL, damaged};
 use crate::error::{Error, Result};
+use crate::store::cache::Cache;
+use crate::store::{self, Cause, VERSION};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Blob {
@@ -30,11 +33,26 @@ pub struct BlobWriter {
 pub struct Entry<'a> {
     bytes: &'a [u8],
     path: &'a Path,
+    version: u32,
 }
 
 impl Entry<'_> {
-    pub fn decode<Value: DeserializeOwned>(&self) -> Result<Value> {
-        postcard::from_bytes(self.bytes).map_err(|cause| damaged(self.path, cause))
+    /// `upgrade` reads it in version 1.
+    pub fn decode<T: Serialize + DeserializeOwned>(
+        &self,
+        upgrade: impl FnOnce(&[u8]) -> std::result::Result<Value, Cause>,
+    ) -> Result<T> {
+        store::decode(self.version, self.bytes, upgrade).map_err(|cause| self.damaged(cause))
+    }
+
+    /// For an entry that is a [`Cache`] of this estimator's.
+    pub fn cached<T: DeserializeOwned>(&self) -> Result<T> {
+        let cache: Cache = self.decode(|_| Err("version 1 has no caches".into()))?;
+        cache.open().map_err(|cause| self.damaged(cause))
+    }
+
+    pub fn damaged(&self, cause: Cause) -> Error {
+        damaged(self.path, cause)
     }
 }
 
@@ -44,15 +62,14 @@ impl BlobWriter {
         let mut file =
             BufWriter::with_capacity(1 << 18, File::create(&path).map_err(|cause| Error::writing(&path, cause))?);
         file.write_all(SEAL.signature)
-            .and_then(|()| file.write_all(&SEAL.version.to_le_bytes()))
+            .and_then(|()| file.write_all(&VERSION.to_le_bytes()))
             .map_err(|cause| Error::writing(&path, cause))?;
         Ok(Self { blob: Blob { name, entries: 0, seat, checksum: None }, path, file, buffer: Vec::new() })
     }
 
     pub fn add(&mut self, name: &str, value: &impl Serialize) -> Result<()> {
         self.buffer.clear();
-        self.buffer = postcard::to_extend(value, std::mem::take(&mut self.buffer))
-            .map_err(|cause| Error::writing(&self.path, cause))?;
+        store::encode(value, &mut self.buffer)?;
         self.blob.entries += 1;
         let write = |part: &[u8]| {
             self.file.write_all(&(part.len() as u64).to_le_bytes()).and_then(|()| self.file.write_all(part))
@@ -74,7 +91,11 @@ impl Blob {
     pub fn read(&self, folder: &Path, mut take: impl FnMut(&str, Entry<'_>) -> Result<()>) -> Result<()> {
         let path = &folder.join(&self.name);
         let mut file = BufReader::with_capacity(1 << 18, File::open(path).map_err(|cause| damaged(path, cause))?);
-        file.read_exact(&mut [0; SEAL.signature.len() + size_of::<u32>()]).map_err(|cause| damaged(path, cause))?;
+        let mut version = [0; 4];
+        file.read_exact(&mut [0; SEAL.signature.len()])
+            .and_then(|()| file.read_exact(&mut version))
+            .map_err(|cause| damaged(path, cause))?;
+        let version = u32::from_le_bytes(version);
         let mut parts = <[Vec<u8>; 2]>::default();
         for _ in 0..self.entries {
             for part in &mut parts {
@@ -85,7 +106,10 @@ impl Blob {
                     .and_then(|()| file.by_ref().take(u64::from_le_bytes(length)).read_to_end(part));
                 read.map_err(|cause| damaged(path, cause))?;
             }
-            take(str::from_utf8(&parts[0]).map_err(|cause| damaged(path, cause))?, Entry { bytes: &parts[1], path })?;
+            take(
+                str::from_utf8(&parts[0]).map_err(|cause| damaged(path, cause))?,
+                Entry { bytes: &parts[1], path, version },
+            )?;
         }
         Ok(())
     }

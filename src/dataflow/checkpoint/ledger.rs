@@ -1,4 +1,4 @@
-//! What a checkpoint says.
+//! What a checkpoint says: the manifest of its files, and how far the run has got.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use crate::dataflow::feed::book::Book;
 use crate::dataflow::feed::files::FilesRead;
 use crate::dataflow::feed::live::StreamRead;
 use crate::dataflow::report::Report;
+use crate::dataflow::shared::Pass;
 use crate::dataflow::summary::{Counts, RunSummary};
 use crate::error::Result;
 use crate::io::columns::Columns;
@@ -22,6 +23,7 @@ use crate::io::wire::Wire;
 use crate::io::write::shelf::Shelf;
 use crate::model::Roles;
 use crate::monitor::Monitor;
+use crate::store::cache::FINGERPRINT;
 
 /// All devices are written anew once the blobs hold twice as many states as there are devices, or are so many.
 const MOST_BLOBS: usize = 512;
@@ -42,6 +44,9 @@ pub struct Ledger {
     /// The hash of the run's model, and of the one that the states were made with.
     pub model: String,
     pub states_model: Option<String>,
+    /// Of the estimator that wrote the caches in the states.
+    #[serde(default)]
+    pub fingerprint: String,
     /// `None` until the first row has come.
     pub understanding: Option<Understanding>,
     pub reading: Reading,
@@ -124,6 +129,15 @@ impl Ledger {
         tally.accepted + tally.rejected + tally.skipped - self.counts.unselected
     }
 
+    pub fn keeps_caches(&self) -> bool {
+        self.fingerprint == FINGERPRINT || self.blobs().next().is_none()
+    }
+
+    /// Hindsight's first pass makes nothing but caches, so without them it must be done again.
+    pub fn has_lost_its_survey(&self) -> bool {
+        !self.keeps_caches() && matches!(&self.reading, Reading::Files(read) if read.pass == Pass::Survey)
+    }
+
     pub fn needs_compacting(&self) -> bool {
         self.devices.len() > MOST_BLOBS || self.devices.iter().map(|blob| blob.entries).sum::<u64>() > 2 * self.held
     }
@@ -151,6 +165,7 @@ impl Ledger {
             monitor.rows_skipped.inc_by(report.counts.skipped);
         }
         self.states_model = Some(self.model.clone());
+        self.fingerprint = FINGERPRINT.to_owned();
         self.show(monitor);
     }
 

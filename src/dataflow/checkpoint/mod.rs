@@ -21,11 +21,11 @@ pub use store::Store;
 use std::path::Path;
 
 use crate::error::Error;
-use crate::sealed::Seal;
+use crate::store::sealed::Seal;
+use crate::store::version1;
 
-/// Every file of a checkpoint begins with this signature and version. Postcard has no field names, so any change to what
-/// is stored needs a new version, and a reader for the old one.
-const SEAL: Seal = Seal { signature: b"UNDRIFTC", version: 1 };
+/// Every file of a checkpoint begins with this signature and the format's version.
+const SEAL: Seal = Seal { signature: b"UNDRIFTC", upgrade: version1::ledger };
 
 fn damaged(path: &Path, why: impl std::fmt::Display) -> Error {
     Error::failure(format!(

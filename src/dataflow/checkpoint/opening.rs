@@ -94,6 +94,10 @@ impl Keeper {
             self.ledger = Store::read(&self.store.path(number, Stage::Prepared))?;
             self.store.promote(number)?;
         }
+        if self.ledger.has_lost_its_survey() {
+            self.survey_again(self.ledger.origin.clone());
+            return Ok(());
+        }
         let shelf = &self.ledger.shelf;
         if self.folder.file_beyond(shelf).is_some() {
             return Err(refuse(Refusal::Missing, root));
@@ -104,6 +108,15 @@ impl Keeper {
         self.store.take_stock(&self.connector.progress);
         self.is_recorded = true;
         Ok(())
+    }
+
+    /// Starts as `--overwrite` does. Hindsight's first pass has written no results, so none are lost.
+    fn survey_again(&mut self, origin: Option<String>) {
+        self.connector.progress.inform(
+            "estimator",
+            "The checkpoint is from a release with another estimator, so hindsight starts its first pass again.",
+        );
+        self.ledger = Ledger { run: self.ledger.run.clone(), begun: now(), origin, ..Ledger::default() };
     }
 
     /// The new folder gets the states, and the rows that the old one had committed but not published.
@@ -139,6 +152,10 @@ impl Keeper {
         }
         if !earlier.is_resumable {
             return Err(damaged(path, "it was made with checkpoint.enabled=false, and holds no state"));
+        }
+        if earlier.has_lost_its_survey() {
+            self.survey_again(Some(path.display().to_string()));
+            return Ok(());
         }
         source.verify(&earlier)?;
         self.begin()?;

@@ -1,4 +1,4 @@
-//! The folder of checkpoints. A ledger's file is [sealed](crate::sealed).
+//! The folder of checkpoints. A ledger's file is [sealed](crate::store::sealed).
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
@@ -11,7 +11,8 @@ use crate::files::{replace, sync_folder};
 use crate::io::digest;
 use crate::model::Model;
 use crate::progress::Progress;
-use crate::sealed::Flaw;
+use crate::store::VERSION;
+use crate::store::sealed::Flaw;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
@@ -79,9 +80,12 @@ impl Store {
             Flaw::Foreign => damaged(path, "it does not begin as a checkpoint does"),
             Flaw::Damaged => damaged(path, "it is cut short, or its checksum is wrong"),
             Flaw::Newer(version) => Error::failure(format!(
-                "the checkpoint {} has format version {version}, and this undrift reads up to {}. Unless it is damaged, it is from a newer release: upgrade undrift.",
-                path.display(),
-                SEAL.version
+                "the checkpoint {} has format version {version}, and this undrift reads up to {VERSION}. Unless it is damaged, it is from a newer release: upgrade undrift.",
+                path.display()
+            )),
+            Flaw::Unreadable(cause) => Error::failure(format!(
+                "the checkpoint {} cannot be read: {cause}. Unless it is damaged, it is from a newer release: upgrade undrift.",
+                path.display()
             )),
         })
     }

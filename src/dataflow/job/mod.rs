@@ -125,6 +125,7 @@ impl Run<'_> {
             pass: opened.pass(),
             devices: ledger.devices.clone(),
             fleet: ledger.fleet.clone(),
+            keeps_caches: ledger.keeps_caches(),
             earlier_model: changes::earlier_model(keeper, model)?,
             model: model.hash().to_owned(),
             settings: digest::of_value(&pipeline.deciding_settings()),
@@ -135,6 +136,12 @@ impl Run<'_> {
     fn begin(&self, mut keeper: Keeper, opened: Opened, facts: Facts, shared: &Shared) -> Result<Conductor> {
         let Self { pipeline, model, connector, .. } = self;
         changes::begin(&mut keeper, model)?;
+        if !shared.brief.keeps_caches && !pipeline.correction.hindsight {
+            connector.progress.inform(
+                "estimator",
+                "The checkpoint is from a release with another estimator. The devices keep their drift, corrections, alarms and anchors.",
+            );
+        }
         // A stream's layout, and the first transaction, must be committed before any row is sent.
         if opened.is_stream() || keeper.outlets.transactions.is_some() {
             keeper.commit(false)?;

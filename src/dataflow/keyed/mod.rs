@@ -1,5 +1,6 @@
 //! All that is kept of one device, and how its rows become records.
 
+mod stored;
 mod taking;
 
 use std::ops::Range;
@@ -20,12 +21,12 @@ use crate::forecast::fleet_stats::FleetStats;
 use crate::forecast::supplied::Supplied;
 use crate::io::episode_id::EpisodeId;
 use crate::io::write::tables::{AlarmRecord, CorrectionRecord, EpisodeRecord};
+pub use stored::StoredKeyed;
 pub use taking::{Room, Taking};
 
 /// In a device's first episodes, an alarm is about how it arrived.
 const YOUNG_EPISODES: i64 = 2;
 
-#[derive(Serialize, Deserialize)]
 pub struct Keyed {
     machine: Machine,
     /// The latest, which may have been closed.
@@ -44,11 +45,10 @@ pub struct Keyed {
     /// When its last row was read, in milliseconds since 1970.
     pub heard_at: i64,
     /// Since the last checkpoint.
-    #[serde(skip)]
     pub has_changed: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Episode {
     is_open: bool,
     id: EpisodeId,

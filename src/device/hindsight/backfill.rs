@@ -15,7 +15,7 @@ use crate::device::settings::Apply;
 use crate::device::{Alarm, Device, EpisodeReport, Event, Reason, Setup};
 use crate::estimate::Marginal;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Change {
     row: u64,
     channel: usize,
@@ -24,7 +24,7 @@ struct Change {
     drift: (Drift, Drift),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Backfill {
     /// Those from after the last row that said nothing of it.
     pub anchors_unused: usize,

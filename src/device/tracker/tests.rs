@@ -8,7 +8,7 @@ use arrow::datatypes::{Float64Type, TimestampMillisecondType};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use rand::RngExt;
 
-use crate::device::{Device, Event, Notice, Setup};
+use crate::device::{Device, Event, Notice, Setup, StoredDevice};
 use crate::numeric::seeded;
 use crate::pipeline::Pipeline;
 use crate::progress::Progress;
@@ -49,6 +49,12 @@ fn saved(value: &impl serde::Serialize) -> Vec<u8> {
     postcard::to_stdvec(value).unwrap()
 }
 
+fn stored(device: &Device, setup: &Setup) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    crate::store::encode(&StoredDevice::new(device, setup).unwrap(), &mut bytes).unwrap();
+    bytes
+}
+
 /// Takes a row, and returns the bits of what came of it.
 fn advance(device: &mut Device, setup: &Setup, log: &Log, row: usize) -> Vec<Vec<u8>> {
     let mut events = Vec::new();
@@ -63,7 +69,7 @@ fn advance(device: &mut Device, setup: &Setup, log: &Log, row: usize) -> Vec<Vec
         Event::SufficientStats(lesson) => saved(lesson),
         Event::Refused { why, .. } => panic!("{why}"),
     };
-    events.iter().map(bits).chain([saved(device)]).collect()
+    events.iter().map(bits).chain([stored(device, setup)]).collect()
 }
 
 #[test]
@@ -79,7 +85,8 @@ fn a_device_that_is_restored_before_every_row_goes_on_bit_for_bit() {
         }
         let mut restored = original.clone();
         for row in 0..log.len() {
-            restored = postcard::from_bytes(&saved(&restored)).unwrap();
+            let read: StoredDevice = ciborium::from_reader(stored(&restored, &setup).as_slice()).unwrap();
+            restored = read.restore(&setup, "", true).unwrap();
             let same = advance(&mut original, &setup, log, row) == advance(&mut restored, &setup, log, row);
             assert!(same, "device {number}, row {row}");
         }
@@ -94,7 +101,7 @@ fn a_device_of_sixteen_channels_is_small_in_mid_episode() {
     let size = |log: &Log| {
         let mut device = Device::new(&setup, "");
         (0..log.len() - FLEET.rows / 2).for_each(|row| drop(advance(&mut device, &setup, log, row)));
-        saved(&device).len()
+        stored(&device, &setup).len()
     };
     let mean = logs.iter().map(size).sum::<usize>() / logs.len();
     assert!(mean < 22_000, "{mean} bytes");
@@ -141,7 +148,11 @@ fn a_device_that_glides_is_the_same_bit_for_bit_as_one_that_takes_each_row() {
                     batch.push(&setup, seconds[0], &rows[0], true, &mut Vec::new());
                 }
                 assert!(taken == 0 || events.is_empty());
-                assert!(saved(&plain) == saved(&batch), "device {number}, {} rows before the end", rest.len());
+                assert!(
+                    stored(&plain, &setup) == stored(&batch, &setup),
+                    "device {number}, {} rows before the end",
+                    rest.len()
+                );
                 glided += taken;
             }
             [&mut plain, &mut batch].into_iter().for_each(|device| device.end_episode(&setup, &mut Vec::new()));

@@ -14,13 +14,13 @@ use crate::numeric::quantile;
 const GROWTH: f64 = 1.6;
 /// A channel that repeats in a larger share of its steps has too little signal to show a gain. The size
 /// of its steps is then that of its last digit, which a real gain error leaves as it is.
-const MOST_REPEATS: f64 = 0.25;
+pub const MOST_REPEATS: f64 = 0.25;
 /// No feature goes beyond this, so that one odd row cannot take the network far from what it knows.
-const WIDEST: f64 = 5.0;
+pub const WIDEST: f64 = 5.0;
 /// Huber's bound on a log step's pull on the centre.
-const HUBER: f64 = 1.0;
+pub const HUBER: f64 = 1.0;
 /// A generated window has this many rows, the latest among them.
-const KNOTS: usize = 4;
+pub const KNOTS: usize = 4;
 
 /// How the logarithms of a window's steps are centred.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

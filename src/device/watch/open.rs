@@ -1,0 +1,46 @@
+//! The incidents that are open, which outlast the rest of a watch.
+
+use serde::{Deserialize, Serialize};
+
+use super::Watch;
+use crate::device::alarms::{AlarmKind, Incident};
+
+#[derive(Serialize, Deserialize)]
+pub struct OpenAlarm {
+    kind: AlarmKind,
+    /// The sensor's place in a row, unless the alarm is about the whole device.
+    column: Option<usize>,
+    since_row: u64,
+}
+
+impl Watch {
+    pub fn open_alarms(&self) -> Vec<OpenAlarm> {
+        let of_device = [(AlarmKind::ProcessChange, &self.process), (AlarmKind::ForecastMiss, &self.missed)];
+        let of_sensors =
+            [(AlarmKind::Drift, &self.drift), (AlarmKind::Stuck, &self.stuck), (AlarmKind::Due, &self.due)];
+        let mut all = Vec::from_iter(of_device.map(|(kind, incident)| (kind, None, incident)));
+        for (kind, incidents) in of_sensors {
+            all.extend(incidents.iter().map(|(column, incident)| (kind, Some(column), incident)));
+        }
+        all.into_iter()
+            .filter_map(|(kind, column, incident)| Some(OpenAlarm { kind, column, since_row: incident.since_row()? }))
+            .collect()
+    }
+
+    /// Takes an incident as raised already. A kind that is added here belongs in [`Watch::open_alarms`] too.
+    pub fn reopen(&mut self, OpenAlarm { kind, column, since_row }: OpenAlarm) {
+        let column = column.unwrap_or_default();
+        let open = |incident: &mut Incident| *incident = Incident::raised_at(since_row);
+        match kind {
+            AlarmKind::Drift => self.drift.change(column, open),
+            AlarmKind::Stuck => {
+                self.stuck.change(column, open);
+                self.any_stuck = true;
+            }
+            AlarmKind::Due => self.due.change(column, open),
+            AlarmKind::ProcessChange => open(&mut self.process),
+            AlarmKind::ForecastMiss => open(&mut self.missed),
+            AlarmKind::FleetShift => {}
+        }
+    }
+}
