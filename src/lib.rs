@@ -44,8 +44,8 @@ mod forecast;
 mod model;
 mod numeric;
 mod observation;
-mod sealed;
 mod settings_text;
+mod store;
 mod text;
 mod tuning;
 

@@ -77,6 +77,7 @@ pub struct Attention {
     pub kind: String,
     /// For drift, in the channel's units.
     pub bias: Option<f64>,
+    #[serde(default)]
     pub gain: Option<f64>,
     pub tolerance: Option<f64>,
     /// Whether the channel was being corrected at the end.

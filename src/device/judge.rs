@@ -151,9 +151,8 @@ impl Judge {
         }
 
         let baseline = setup.model.baseline();
-        let undone = |column: usize| {
-            claims.get(column).map_or(Drift::NONE, |claim| claim.estimate + tracker.normal(setup, column))
-        };
+        let normals = tracker.normals(setup);
+        let undone = |column: usize| claims.get(column).map_or(Drift::NONE, |claim| claim.estimate + normals[column]);
         let rate = self.moving.fold(baseline.scales, undone);
         let episodes = -(1.0 - rate).ln() * baseline.scales.span / setup.observation().whole_episode();
         let groups = &setup.observation().groups;

@@ -17,16 +17,15 @@ const RELAPSE: u64 = 8;
 
 /// All is by column; an action's is never used.
 #[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Liveness {
-    stuck: ByChannel<Incident>,
+    pub(super) stuck: ByChannel<Incident>,
     /// Some sensor is stuck, or lacked its last value.
-    is_alert: bool,
+    pub(super) is_alert: bool,
     damping: ByChannel<Damping>,
     /// The rows that have been looked at, and for each column how many on end have lacked a value.
     rows_seen: u64,
     absent: Vec<u64>,
-    silent: ByChannel<Incident>,
+    pub(super) silent: ByChannel<Incident>,
     pauses: ByChannel<Pauses>,
 }
 

@@ -23,6 +23,7 @@ pub mod settings;
 mod setup;
 mod silence;
 mod steps;
+mod stored;
 mod tracker;
 mod unmixer;
 mod unmixing;
@@ -43,6 +44,7 @@ pub use lateness::{Arrival, Lateness};
 pub use report::EpisodeReport;
 pub use setup::Setup;
 pub use silence::{Pauses, SilenceLimits};
+pub use stored::StoredDevice;
 
 use crate::calibration::{Calibration, Drift, Interval, Posterior};
 use crate::estimate::Marginal;
@@ -91,12 +93,15 @@ impl Event {
     }
 }
 
+/// Its serialised form is only the cache in a [`StoredDevice`].
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Device {
     tracker: Tracker,
     judge: Judge,
     watch: Watch,
+    #[serde(skip)]
     applier: Applier,
+    #[serde(skip)]
     anchors: Anchors,
     /// An anchor has been used since the last decision on what to apply.
     anchor_is_news: bool,
@@ -107,7 +112,6 @@ pub struct Device {
     rows: u64,
     last_seconds: Option<f64>,
     learning: bool,
-    #[serde(default)]
     liveness: Liveness,
 }
 
@@ -157,7 +161,11 @@ impl Device {
 
     pub fn standing(&self, setup: &Setup) -> DeviceSummary {
         // One that is still waiting for its episode is newer than all that the tracker knows.
-        self.standing.clone().unwrap_or_else(|| warm::standing(setup, &self.tracker, &self.judge, &self.anchors))
+        let mut summary =
+            self.standing.clone().unwrap_or_else(|| warm::standing(setup, &self.tracker, &self.judge, &self.anchors));
+        // A mixed channel's drift is of its unmixed values, and the next run must find the matrix anew.
+        summary.channels.retain(|own| self.tracker.mix(own.channel).is_none());
+        summary
     }
 
     pub fn applier(&self) -> &Applier {

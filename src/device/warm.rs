@@ -13,11 +13,12 @@ use crate::model::{ChannelSummary, DeviceSummary};
 use crate::numeric::{Matrix, Vector};
 
 pub fn standing(setup: &Setup, tracker: &Tracker, judge: &Judge, anchors: &Anchors) -> DeviceSummary {
+    let normals = tracker.normals(setup);
     let of = |channel: usize| {
-        let ((group, place), marginal) = (setup.places[channel]?, tracker.marginals[channel].as_ref()?);
+        let marginal = tracker.marginals[channel].as_ref()?;
         // The next run applies what it is handed, so a departure that is held back must be found again.
         let drift = (judge.drift(channel) != Drift::NONE).then(|| (judge.drift(channel), marginal.deviation()));
-        let normal = tracker.journaled.estimator.filters[group].normal(place);
+        let normal = normals[channel];
         (drift.is_some() || normal != Drift::NONE).then_some(ChannelSummary {
             channel,
             drift,
@@ -29,8 +30,7 @@ pub fn standing(setup: &Setup, tracker: &Tracker, judge: &Judge, anchors: &Ancho
     DeviceSummary {
         seconds,
         anchors: anchors.digests(setup, seconds),
-        // A mixed channel's drift is of its unmixed values, and the next run must find the matrix anew.
-        channels: (0..setup.places.len()).filter(|&channel| tracker.mix(channel).is_none()).filter_map(of).collect(),
+        channels: (0..setup.places.len()).filter_map(of).collect(),
     }
 }
 

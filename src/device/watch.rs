@@ -1,5 +1,7 @@
 //! Reads the tracker's state for signs of each kind of incident, and raises and clears the alarms.
 
+mod open;
+
 use serde::{Deserialize, Serialize};
 
 use super::alarms::{Alarm, AlarmKind, Incident, Sign};
@@ -11,6 +13,7 @@ use crate::compact::ByChannel;
 use crate::decision::Cause;
 use crate::estimate::Marginal;
 use crate::text::short;
+pub use open::OpenAlarm;
 
 /// A drift alarm clears once the bias is likely back within this share of the tolerance.
 const WELL_WITHIN: f64 = 0.7;

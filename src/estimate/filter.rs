@@ -64,6 +64,8 @@ pub struct Filter {
     linked: bool,
     /// The group has a network, but the last segment was learned without it.
     unaided: bool,
+    /// An anchor, in this run or an earlier one, may have shown a normal.
+    has_normals: bool,
 }
 
 /// What lies between two segments.
@@ -121,6 +123,7 @@ impl Filter {
             cleared: vec![false; channels],
             linked,
             unaided: false,
+            has_normals: false,
         }
     }
 
@@ -163,8 +166,24 @@ impl Filter {
         self.beam.outlines().iter().fold(Drift::NONE, |sum, hypothesis| sum + share(hypothesis))
     }
 
+    /// [`Filter::normal`] of every channel, with each hypothesis unpacked once.
+    pub fn normals(&self) -> Vec<Drift> {
+        let mut normals = vec![Drift::NONE; self.seen.len()];
+        if !self.has_normals {
+            return normals;
+        }
+        for hypothesis in self.beam.outlines() {
+            let mean = self.beam.mean(hypothesis);
+            for (channel, normal) in normals.iter_mut().enumerate() {
+                *normal = *normal + pair_in(&mean, channel, NORMAL_BIAS) * hypothesis.weight;
+            }
+        }
+        normals
+    }
+
     /// Takes up a normal that an earlier run learned.
     pub fn set_normal(&mut self, group: &Group, channel: usize, normal: Drift) {
+        self.has_normals = true;
         self.beam.change_each(|hypothesis| {
             hypothesis.add_process_noise(group, channel, NORMAL_BIAS, healthy(group, channel, 0.0, None).unseen);
             hypothesis.state.mean[entry(channel, NORMAL_BIAS)..][..2].copy_from_slice(&[normal.bias, normal.log_gain]);
@@ -211,6 +230,7 @@ impl Filter {
         if anchor_observation.resets() {
             self.forecasting.forget(channel, anchor_observation == AnchorObservation::Reset { replaced: true });
         }
+        self.has_normals = true;
         let anchoring =
             Anchoring { group, channel, anchor_observation, normal, all_healthy: !self.cleared.contains(&false) };
         self.beam = Beam::new(&anchoring.apply(self.beam.hypotheses()));

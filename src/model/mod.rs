@@ -1,6 +1,7 @@
 //! What `train` saves and `run` loads.
 
 mod domains;
+mod features;
 mod file;
 mod habits;
 pub mod marks;
@@ -8,6 +9,7 @@ mod quirks;
 mod roles;
 mod warm_start;
 
+use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -28,11 +30,11 @@ use crate::tuning::Tuning;
 #[derive(Clone)]
 pub struct Model {
     contents: Arc<Contents>,
-    hash: String,
     /// The stored one, or else what the rest implies.
     baseline: Arc<Baseline>,
     /// The stored constants, with any overrides.
     tuning: Arc<Tuning>,
+    file: Arc<file::File>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -120,10 +122,11 @@ impl Contents {
 }
 
 impl Model {
-    fn new(contents: Contents, hash: String) -> Self {
+    fn from_file((contents, file): (Contents, file::File)) -> Self {
         let baseline = contents.baseline.clone().unwrap_or_else(|| Baseline::implied_by(&contents.observation));
         let tuning = contents.tuning.clone();
-        Self { contents: Arc::new(contents), hash, baseline: baseline.into(), tuning: Arc::default() }.tuned(tuning)
+        Self { contents: Arc::new(contents), file: file.into(), baseline: baseline.into(), tuning: Arc::default() }
+            .tuned(tuning)
     }
 
     /// The same model with other constants in force. What it stores stays as it is.
@@ -152,8 +155,7 @@ impl Model {
     /// # Errors
     /// If the file is missing, damaged, no model, or from a newer release.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let (contents, hash) = file::read(path.as_ref())?;
-        Ok(Self::new(contents, hash))
+        file::read(path.as_ref()).map(Self::from_file)
     }
 
     /// The values that a row holds, in order: the channels, the actions, the trusted channels.
@@ -168,25 +170,26 @@ impl Model {
 
     /// Identifies the file's contents; the `corrections` table repeats it.
     pub fn hash(&self) -> &str {
-        &self.hash
+        &self.file.hash
     }
 
     pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
-        file::decode(bytes, "the saved model").map(|(contents, hash)| Self::new(contents, hash))
+        file::decode(bytes.to_vec(), "the saved model").map(Self::from_file)
     }
 
-    pub(crate) fn to_bytes(&self) -> Result<Vec<u8>, Error> {
-        file::encode(&self.contents).map(|(bytes, _)| bytes)
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.file.bytes
     }
 
-    /// A model that has no file, and so no hash.
+    /// A model that has no file, and so no bytes and no hash.
     pub(crate) fn unsaved(contents: Contents) -> Self {
-        Self::new(contents, String::new())
+        Self::from_file((contents, file::File::default()))
     }
 
     pub(crate) fn save(contents: Contents, path: &Path) -> Result<Self, Error> {
-        let hash = file::write(&contents, path)?;
-        Ok(Self::new(contents, hash))
+        let file = file::encode(&contents)?;
+        let model = Self::from_file((contents, file));
+        model.copy_to(path).map(|()| model)
     }
 
     /// Writes a copy that holds this experience in place of its own.
@@ -237,11 +240,11 @@ impl Model {
             } = &*model.contents;
             postcard::to_stdvec(&(roles, time_kind, quirks, cuts, cards, observation, baseline, tuning)).ok()
         };
-        self.hash == other.hash || training(self) == training(other)
+        self.hash() == other.hash() || training(self) == training(other)
     }
 
     pub(crate) fn copy_to(&self, path: &Path) -> Result<(), Error> {
-        file::write(&self.contents, path).map(drop)
+        crate::files::replace(path, |file| file.write_all(self.bytes()))
     }
 
     pub(crate) fn cuts(&self) -> Cuts {
@@ -264,6 +267,6 @@ impl Model {
 
 impl std::fmt::Debug for Model {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("Model").field("hash", &self.hash).field("columns", &self.columns()).finish()
+        formatter.debug_struct("Model").field("hash", &self.hash()).field("columns", &self.columns()).finish()
     }
 }

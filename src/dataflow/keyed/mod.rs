@@ -1,6 +1,7 @@
 //! All that is kept of one device, and how its rows become records.
 
 mod presence;
+mod stored;
 mod taking;
 
 use std::ops::Range;
@@ -22,12 +23,12 @@ use crate::forecast::supplied::Supplied;
 use crate::io::episode_id::EpisodeId;
 use crate::io::write::tables::{AlarmRecord, CorrectionRecord, EpisodeRecord};
 use presence::Presence;
+pub use stored::StoredKeyed;
 pub use taking::{Room, Taking};
 
 /// In a device's first episodes, an alarm is about how it arrived.
 const YOUNG_EPISODES: i64 = 2;
 
-#[derive(Serialize, Deserialize)]
 pub struct Keyed {
     machine: Machine,
     /// The latest, which may have been closed.
@@ -46,13 +47,11 @@ pub struct Keyed {
     /// When its last row was read, in milliseconds since 1970.
     pub heard_at: i64,
     /// Since the last checkpoint.
-    #[serde(skip)]
     pub has_changed: bool,
-    #[serde(default)]
     presence: Presence,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Episode {
     is_open: bool,
     id: EpisodeId,

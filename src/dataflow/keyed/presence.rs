@@ -8,7 +8,7 @@ use crate::dataflow::shared::Shared;
 use crate::device::{Alarm, AlarmKind, Event, Pauses, SilenceLimits};
 use crate::text::duration;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Presence {
     /// The fleet's clock at the first roll call after the device's last row; `None` until then.

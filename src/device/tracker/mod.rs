@@ -14,7 +14,7 @@ use super::estimator::FilterOp;
 use super::journaled::JournaledFilter;
 use super::unmixer::{Mix, Unmixer};
 use crate::calibration::Drift;
-use crate::estimate::{Marginal, NetworkLikelihoods};
+use crate::estimate::{Filter, Marginal, NetworkLikelihoods};
 use crate::forecast::supplied::Supplied;
 use crate::observation::breaks::Kind;
 use crate::observation::jumps::Blocks;
@@ -127,10 +127,10 @@ impl Tracker {
         self.unmixer.as_ref()?.mix(channel)
     }
 
-    /// How the unit itself differs from the reference's in a channel, as far as anchors have shown.
-    pub fn normal(&self, setup: &Setup, channel: usize) -> Drift {
-        setup.places[channel]
-            .map_or(Drift::NONE, |(group, place)| self.journaled.estimator.filters[group].normal(place))
+    /// How the unit itself differs from the reference's in each channel, as far as anchors have shown.
+    pub fn normals(&self, setup: &Setup) -> Vec<Drift> {
+        let by_group = Vec::from_iter(self.journaled.estimator.filters.iter().map(Filter::normals));
+        setup.places.iter().map(|place| place.map_or(Drift::NONE, |(group, place)| by_group[group][place])).collect()
     }
 
     pub fn is_supplied(&self, setup: &Setup, channel: usize) -> bool {
