@@ -56,6 +56,8 @@ tuning! {
     hysteresis = 2.0,
     /// The log odds of a changed machine rise by this much if its recent rows have all been unexplained.
     doubt_weight = 5.0,
+    /// Backdating.
+    backdating = 1.0,
     /// Recent means over about so many episodes.
     doubt_episodes = 4.0,
     /// Each departure that nothing vouches for counts as this share of an unexplained one.
@@ -205,8 +207,8 @@ tuning! {
     alarm_clears_at = 0.25,
     /// How many looks an alarm takes, unless one is a good look.
     alarm_looks = 2.0,
-    /// The `drift` alarm also waits until the log odds for the sensor, summed over time in episodes, reach this.
-    alarm_evidence = 0.5,
+    /// The `drift` alarm also waits until the root of the odds for the sensor, summed over time in episodes, reaches this.
+    alarm_evidence = 1.0,
     /// The tolerance holds for readings within this many sigmas of the reference's mean.
     working_range = 2.0,
 }

@@ -47,7 +47,9 @@ impl Band {
 /// Over the group's columns: its channels, then the inputs.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct GroupBaseline {
+    /// Of the moving levels, with room for what a good correction leaves; and without that room.
     pub level: Law,
+    pub fine: Law,
     /// `None` if it was not measured.
     pub activity: Option<Law>,
     /// Of single rows, with the band of their moving [scatter](scatter). `None` likewise.
@@ -166,6 +168,25 @@ impl Baseline {
 }
 
 impl GroupBaseline {
+    /// An estimate changes some rows after the sensor did, so the moving level holds rows that were corrected by
+    /// the wrong one. Up to the `changes` of the biases, what the other columns do not explain is put down to that.
+    pub fn backdate(&self, group: &Group, levels: &mut [f64], changes: impl Fn(usize) -> f64) {
+        let mut changed =
+            Vec::from_iter((0..group.layout.channels).filter(|&place| changes(group.columns[place]) != 0.0));
+        if changed.is_empty() {
+            return;
+        }
+        changed.sort_by(|&a, &b| changes(group.columns[b]).abs().total_cmp(&changes(group.columns[a]).abs()));
+        let mut point = Point::new(&self.level, group.pick(levels).collect());
+        for place in changed {
+            let column = group.columns[place];
+            let change = changes(column);
+            let residual = point.given_others(place).map_or(0.0, |(residual, _)| residual);
+            levels[column] -= residual.clamp(change.min(0.0), change.max(0.0));
+            point.set(place, levels[column]);
+        }
+    }
+
     /// What the other columns of the screen's present row lead one to expect of a channel.
     pub fn expected(&self, group: &Group, screen: &Screen, channel: usize) -> f64 {
         let law = self.rows.as_ref().map_or(&self.level, |(law, _)| law);
@@ -184,12 +205,30 @@ impl GroupBaseline {
             changes.covariance[(a, b)] * scale(a) * scale(b) + f64::from(a == b) * LEVEL_FLOOR.powi(2)
         });
         Self {
-            level: Law::new(covariance),
+            level: Law::new(covariance.clone()),
+            fine: Law::new(covariance),
             activity: None,
             rows: None,
             // About the 95% point of a chi-squared law, and half as much again for its heavier tails.
             far: 1.5 * (size as f64 + 2.5 * (size as f64).sqrt()),
             coupling: (0..group.layout.channels).map(|channel| changes.coupling(channel)).collect(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn leaving_an_entry_out_gives_the_law_of_the_rest() {
+        let covariance = Matrix::from_row_slice(3, 3, &[2.0, 0.9, 0.3, 0.9, 1.0, -0.2, 0.3, -0.2, 1.5]);
+        let mut point = Point::new(&Law::new(covariance), vec![1.0, 50.0, -2.0]);
+        point.leave_out(1);
+        // By the regression of the first entry on the third.
+        let (residual, variance) = point.given_others(0).unwrap();
+        assert!((residual - 1.4).abs() < 1e-6 && (variance - 1.94).abs() < 1e-6);
+        assert!((point.squared_distance() - (1.4 * 1.4 / 1.94 + 4.0 / 1.5)).abs() < 1e-6);
+        assert_eq!(point.given_others(1), None);
     }
 }

@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::calibration::Drift;
-use crate::observation::norms::Norms;
+use crate::observation::norms::{Norms, Tick};
 use crate::observation::screen::Screen;
 
 /// The time scales of the means, in rows.
@@ -22,6 +22,11 @@ impl Scales {
     pub fn new(episode_rows: f64) -> Self {
         let span = (episode_rows / 2.0).max(16.0);
         Self { span, block: (span / 4.0).min(64.0) as u32, lag: (episode_rows / 8.0).clamp(3.0, 8.0) }
+    }
+
+    /// The share by which so many rows move a mean.
+    pub fn rate(self, rows: f64) -> f64 {
+        -(-rows / self.span).exp_m1()
     }
 }
 
@@ -90,9 +95,9 @@ struct Open {
 
 impl Open {
     #[inline(always)]
-    fn add_level(&mut self, value: f64) {
-        self.levels += 1.0;
-        self.level_sum += value;
+    fn add_level(&mut self, value: f64, weight: f64) {
+        self.levels += weight;
+        self.level_sum += weight * value;
     }
 
     #[inline(always)]
@@ -117,7 +122,8 @@ pub struct MovingStats {
     pub level: Vec<f64>,
     pub motion: Vec<Motion>,
     open: Vec<Open>,
-    rows: u32,
+    /// In typical rows.
+    rows: f64,
 }
 
 impl MovingStats {
@@ -127,34 +133,34 @@ impl MovingStats {
             level: vec![0.0; usual.len()],
             motion: usual.to_vec(),
             open: vec![Open::default(); usual.len()],
-            rows: 0,
+            rows: 0.0,
         }
     }
 
     /// How many more rows fill the block.
     #[inline(always)]
     pub fn room(&self, scales: Scales) -> usize {
-        scales.block.saturating_sub(self.rows) as usize
+        (f64::from(scales.block) - self.rows).ceil() as usize
     }
 
     /// Takes the row that the screen has just taken.
     #[inline(always)]
-    pub fn add(&mut self, scales: Scales, norms: &Norms, screen: &Screen) {
+    pub fn add(&mut self, scales: Scales, norms: &Norms, screen: &Screen, tick: Tick) {
         if screen.settled {
             return self.add_good(scales, &screen.value);
         }
         for (column, open) in self.open.iter_mut().enumerate() {
             let value = screen.value[column];
             if screen.stale[column] == 0.0 {
-                open.add_level(value);
+                open.add_level(value, tick.weight);
             }
             // The filter takes no evidence from a flat stretch, but here that is the texture itself.
-            if screen.stepped[column] > 0.0 || screen.flat[column] > norms.flat_limit[column] {
+            if screen.stepped[column] > 0.0 || tick.regular && screen.flat[column] > norms.flat_limit[column] {
                 open.add_step(value, 1.0 - scales.lag.recip());
             }
             open.value = value;
         }
-        self.rows += 1;
+        self.rows += tick.weight;
     }
 
     /// Takes rows, end to end, in which every value is good and follows on from the last.
@@ -163,17 +169,19 @@ impl MovingStats {
         let kept = 1.0 - scales.lag.recip();
         for row in rows.chunks_exact(self.open.len()) {
             for (open, &value) in self.open.iter_mut().zip(row) {
-                open.add_level(value);
+                open.add_level(value, 1.0);
                 open.add_step(value, kept);
                 open.value = value;
             }
-            self.rows += 1;
+            self.rows += 1.0;
         }
     }
 
-    /// Ends the block, and returns the share by which it moves a mean. `drift` gives what is undone of a column.
+    /// Ends the block, and returns its length in typical rows. `drift` gives what is undone of a column.
     pub fn fold(&mut self, scales: Scales, drift: impl Fn(usize) -> Drift) -> f64 {
-        let rate = |count: f64| 1.0 - (1.0 - scales.span.recip()).powi(count as i32);
+        let rows = std::mem::take(&mut self.rows);
+        let whole = scales.rate(rows);
+        let rate = |count: f64| if count == rows { whole } else { scales.rate(count) };
         for (column, open) in self.open.iter_mut().enumerate() {
             let drift = drift(column);
             let gain = if drift.log_gain == 0.0 { 1.0 } else { drift.log_gain.exp() };
@@ -189,6 +197,6 @@ impl MovingStats {
             }
             *open = Open { value: open.value, step: open.step, swing: open.swing, ..Open::default() };
         }
-        rate(f64::from(std::mem::take(&mut self.rows)))
+        rows
     }
 }

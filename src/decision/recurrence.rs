@@ -81,3 +81,28 @@ impl Recurrence {
         Some(trial)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// After how many rounds it is shown, given each one's biases and whether its rows were sound.
+    fn shown_after(of: impl Fn(u64) -> (f64, bool)) -> Option<u64> {
+        let mut own = Recurrence::default();
+        (1..100).find(|&round| {
+            let (bias, is_sound) = of(round);
+            own.try_round(round, vec![bias, -bias, bias, 0.0], is_sound, &Tuning::default());
+            own.is_shown(Trials::default(), &Tuning::default())
+        })
+    }
+
+    #[test]
+    fn only_changes_back_and_forth_on_a_sound_machine_show_it() {
+        let swinging = |round: u64| if round.is_multiple_of(2) { 1.0 } else { -1.0 };
+        let needed = (Tuning::default().recurrence_bar / 10f64.ln()).ceil() as u64;
+        assert_eq!(shown_after(|round| (swinging(round), true)), Some(1 + needed));
+        assert_eq!(shown_after(|_| (1.0, true)), None);
+        assert_eq!(shown_after(|round| (round as f64, true)), None);
+        assert_eq!(shown_after(|round| (swinging(round), round % 3 != 0 && round % 6 != 1)), None);
+    }
+}

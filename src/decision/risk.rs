@@ -174,6 +174,15 @@ impl<'a> Evidence<'a> {
         texture.powi(TAILS) + if is_unbounded { 0.0 } else { size.powi(TAILS) }
     }
 
+    fn finely(&self, levels: &Point) -> Point {
+        let columns = &self.group.columns;
+        let mut point = Point::new(&self.healthy.fine, (0..columns.len()).map(|place| levels.value(place)).collect());
+        (0..columns.len())
+            .filter(|&place| self.screen.stale[columns[place]] > 0.0)
+            .for_each(|place| point.leave_out(place));
+        point
+    }
+
     fn activities(&self, law: &Law) -> Point {
         let of = |&column: &usize| self.moving.motion[column].activity(self.baseline.columns[column].usual);
         Point::new(law, self.group.columns.iter().map(of).collect())
@@ -200,7 +209,7 @@ impl<'a> Evidence<'a> {
             let agrees = activities.given_others(channel)?.0 * departure.log_gain > 0.0;
             if agrees { shown_by(law, activities) } else { None }
         });
-        let by_level = shown_by(&self.healthy.level, levels);
+        let by_level = shown_by(&self.healthy.fine, self.finely(&levels));
         let shown = [by_level, by_gain, by_network].into_iter().flatten().fold(f64::MIN, f64::max);
         let shown = shown.min(most_evidence(self.group, self.healthy, channel));
         self.tuning.loss_ratio * (self.tuning.common_cause * self.brought_along(channel) - shown).exp()
@@ -309,4 +318,18 @@ fn nth_largest(values: impl Iterator<Item = f64>, rank: usize) -> f64 {
     let mut values = Vec::from_iter(values);
     values.sort_by(|a, b| b.total_cmp(a));
     values.get(rank).copied().unwrap_or(0.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bayes_factor_is_a_ratio_of_two_student_densities() {
+        let density = |value: f64, variance: f64| (1.0 + value * value / variance / 8.0).powf(-4.5) / variance.sqrt();
+        // If the sensor is off, the reading is free and the others are as they are alone. If not, it must fit them.
+        let ratio = density(1.7, 0.6) / density(1.5, 0.02);
+        assert!((log_bayes_factor(1.7, 0.6, 1.5, 0.02) - ratio.ln()).abs() < 1e-12);
+        assert_eq!(log_bayes_factor(9.0, 0.6, 9.0, 0.6), 0.0);
+    }
 }

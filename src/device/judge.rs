@@ -33,7 +33,9 @@ struct Channel {
     cause: Cause,
     /// The device's age when the departure began.
     since: f64,
-    /// The log odds that it is the sensor, summed over the episodes for which it has been corrected.
+    /// The bias that was last undone in the moving statistics.
+    undone: f64,
+    /// The root of the odds that it is the sensor, summed over the episodes for which it has been corrected.
     evidence: f64,
     /// What is to be applied.
     drift: Drift,
@@ -153,9 +155,17 @@ impl Judge {
         let baseline = setup.model.baseline();
         let normals = tracker.normals(setup);
         let undone = |column: usize| claims.get(column).map_or(Drift::NONE, |claim| claim.estimate + normals[column]);
-        let rate = self.moving.fold(baseline.scales, undone);
-        let episodes = -(1.0 - rate).ln() * baseline.scales.span / setup.observation().whole_episode();
+        let rows = self.moving.fold(baseline.scales, undone);
+        let rate = baseline.scales.rate(rows);
+        let episodes = rows / setup.observation().whole_episode();
         let groups = &setup.observation().groups;
+        for (group, healthy) in groups.iter().zip(&baseline.groups) {
+            let change = |channel: usize| {
+                tuning.backdating * (1.0 - rate) * (undone(channel).bias - self.channels[channel].undone)
+            };
+            healthy.backdate(group, &mut self.moving.level, change);
+        }
+        self.channels.iter_mut().enumerate().for_each(|(channel, own)| own.undone = undone(channel).bias);
         let evidence = Vec::from_iter(groups.iter().zip(&baseline.groups).map(|(group, healthy)| {
             let claims = group.channels().iter().map(|&channel| claims[channel]).collect();
             Evidence::new(group, baseline, healthy, &self.moving, &tracker.screen, claims)
@@ -202,7 +212,7 @@ impl Judge {
                 let was_sure = own.evidence >= tuning.alarm_evidence;
                 own.evidence = match cause {
                     Cause::Sensor if claim.is_unbounded => tuning.alarm_evidence,
-                    Cause::Sensor => own.evidence - episodes * risk.clamp(1e-6, 1.0).ln(),
+                    Cause::Sensor => own.evidence + episodes / risk.clamp(1e-12, 1.0).sqrt(),
                     _ => 0.0,
                 };
                 is_news |= was_sure != (own.evidence >= tuning.alarm_evidence);

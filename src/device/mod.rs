@@ -244,7 +244,7 @@ impl Device {
         if learn {
             let is_refreshed = self.tracker.observe(setup, row, tick.unwrap_or(Tick::REGULAR));
             let scales = setup.model.baseline().scales;
-            self.judge.moving.add(scales, &observation.norms, &self.tracker.screen);
+            self.judge.moving.add(scales, &observation.norms, &self.tracker.screen, tick.unwrap_or(Tick::REGULAR));
             if is_refreshed {
                 self.refreshed(setup, events);
             } else if self.judge.moving.room(scales) == 0 {
@@ -437,7 +437,7 @@ impl Device {
                 is_changed: self.is_changed(),
                 heard: self.has_heard(setup, channel),
                 holds_off: self.judge.holds_off(setup, channel),
-                is_suspect: self.judge.cause(channel).is_suspect(),
+                cause: self.judge.cause(channel),
                 alarm: self.watch.has_drifted(channel),
                 forecast,
                 conformal: conformal.flatten(),

@@ -6,6 +6,7 @@ use super::Setup;
 
 use super::estimator::Fit;
 use crate::calibration::{Interval, Posterior, Verdict};
+use crate::decision::Cause;
 use crate::estimate::Marginal;
 use crate::estimate::particles::scout::Diagnostics;
 use crate::forecast::conformal::MvNormal;
@@ -45,9 +46,9 @@ impl EpisodeReport {
 #[derive(Clone, Copy)]
 pub struct Circumstances {
     pub is_changed: bool,
-    /// What the decision holds: that the sensor is off, or that it may be either.
+    /// Whether the decision holds the sensor to be off, and what it puts a departure down to.
     pub holds_off: bool,
-    pub is_suspect: bool,
+    pub cause: Cause,
     pub heard: bool,
     pub alarm: bool,
     pub forecast: Option<Interval>,
@@ -57,13 +58,14 @@ pub struct Circumstances {
 pub fn posterior(setup: &Setup, channel: usize, marginal: &Marginal, known: Circumstances) -> Posterior {
     let ((bias, gain), p_drift) = (setup.intervals(channel, marginal), marginal.p_drift());
     let tolerance = setup.policies[channel].tolerance;
+    let is_beyond = || marginal.beyond(setup.tuning(), tolerance) > 0.5;
+    // A drift too small to be worth correcting is still reported.
+    let is_slight = || known.cause == Cause::None && p_drift > 0.5 && setup.is_vouched_for(channel) && !is_beyond();
     let verdict = match () {
         () if known.is_changed => Verdict::ProcessChange,
-        () if known.is_suspect && !known.holds_off && marginal.beyond(setup.tuning(), tolerance) > 0.5 => {
-            Verdict::Suspect
-        }
+        () if !known.holds_off && known.cause.is_suspect() && is_beyond() => Verdict::Suspect,
         () if !known.heard => Verdict::Unknown,
-        () if known.holds_off => Verdict::Drifted,
+        () if known.holds_off || is_slight() => Verdict::Drifted,
         () if marginal.may_be_beyond(tolerance) < RULED_OUT => Verdict::Healthy,
         () => Verdict::Unknown,
     };

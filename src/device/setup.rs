@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::settings::{AlarmSettings, ChannelSettings, DeviceSettings, Policy};
 use super::silence::SilenceLimits;
 use crate::calibration::{Drift, Interval};
+use crate::decision::risk::is_vouched_for;
 use crate::error::{Error, Result};
 use crate::estimate::Marginal;
 use crate::estimate::particles::settings::{AforlSettings, ParticleSettings};
@@ -158,6 +159,12 @@ impl Setup {
     #[inline(always)]
     pub fn tuning(&self) -> &Tuning {
         self.model.tuning()
+    }
+
+    pub fn is_vouched_for(&self, channel: usize) -> bool {
+        self.places[channel].is_some_and(|(group, place)| {
+            is_vouched_for(&self.observation().groups[group], &self.model.baseline().groups[group], place)
+        })
     }
 
     /// The bias, in the channel's units.

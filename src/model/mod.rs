@@ -123,7 +123,12 @@ impl Contents {
 
 impl Model {
     fn from_file((contents, file): (Contents, file::File)) -> Self {
-        let baseline = contents.baseline.clone().unwrap_or_else(|| Baseline::implied_by(&contents.observation));
+        let mut baseline = contents.baseline.clone().unwrap_or_else(|| Baseline::implied_by(&contents.observation));
+        // Where an angle is laid out on a line depends on its drift, so no value of it is out of range.
+        for angle in &contents.quirks.angles {
+            baseline.columns[angle.column].low = f64::MIN;
+            baseline.columns[angle.column].high = f64::MAX;
+        }
         let tuning = contents.tuning.clone();
         Self { contents: Arc::new(contents), file: file.into(), baseline: baseline.into(), tuning: Arc::default() }
             .tuned(tuning)

@@ -35,12 +35,12 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// `hypothesis` numbers the drifted devices.
-    pub fn new(hypothesis: Option<usize>, fleet: &Fleet, mut random: ChaCha8Rng) -> Self {
+    /// `number` counts the drifted devices.
+    pub fn new(number: Option<usize>, fleet: &Fleet, mut random: ChaCha8Rng) -> Self {
         let channels = fleet.pumps * SENSORS.len();
         let sign = if random.random() { 1.0 } else { -1.0 };
         Self {
-            fault: hypothesis.map(|hypothesis| FAULTS[hypothesis % FAULTS.len()]),
+            fault: number.map(|number| FAULTS[number % FAULTS.len()]),
             channel: random.random_range(0..channels),
             size: Drift { bias: sign * random.random_range(1.0..2.0), log_gain: 0.1 * normal(&mut random) },
             onset: (random.random_range(fleet.episodes / 10..=fleet.episodes / 3), random.random_range(0..fleet.rows)),

@@ -109,10 +109,10 @@ impl Fleet {
         let drifted_before = |device: usize| (device as f64 * self.drifted).round() as usize;
         let unit = |device: usize| {
             let name = format!("{kind}-{:0digits$}", device + 1);
-            let hypothesis = (drifted_before(device + 1) > drifted_before(device)).then(|| drifted_before(device));
+            let number = (drifted_before(device + 1) > drifted_before(device)).then(|| drifted_before(device));
             (
                 Station::new(self.pumps, self.random("machine", &name)),
-                Schedule::new(hypothesis, self, self.random("drift", &name)),
+                Schedule::new(number, self, self.random("drift", &name)),
                 name,
             )
         };

@@ -12,7 +12,9 @@ use crate::numeric::{Matrix, Moments, Whitener, gram, quantile};
 
 /// No texture is taken to be steadier than this. The first is the roughness, which has the gain's error in it.
 const TEXTURE_FLOORS: [f64; TEXTURES] = [0.2, 0.08, 0.08, 0.08, 0.08];
-/// The same for a column's activity, and for the change of its moving level.
+/// The same for a level when it is evidence for a sensor,
+const FINE_FLOOR: f64 = 0.015;
+/// for a column's activity, and for the change of its moving level.
 const ACTIVITY_FLOOR: f64 = 0.03;
 const CHANGE_FLOOR: f64 = 0.03;
 /// And for the scatter of single rows.
@@ -41,8 +43,8 @@ struct Snapshot {
 pub fn fit(recipe: &Recipe<'_>, chosen: &[usize]) -> Baseline {
     let width = recipe.norms.mean.len();
     let scales = Scales::new(recipe.plan.lengths.openings.last().map_or(1.0, |&rows| rows as f64));
-    // With a span of one row, each snapshot holds its own block's means.
-    let blocks = replay(recipe, chosen, Scales { span: 1.0, ..scales }, &vec![Motion::default(); width]);
+    // With next to no span, each snapshot holds its own block's means.
+    let blocks = replay(recipe, chosen, Scales { span: 1e-3, ..scales }, &vec![Motion::default(); width]);
     let mean = |column: usize| {
         let add =
             |sum: Motion, block: &Snapshot| sum.zip(block.motion[column], |sum, own| sum + own / blocks.len() as f64);
@@ -66,6 +68,7 @@ pub fn fit(recipe: &Recipe<'_>, chosen: &[usize]) -> Baseline {
         let fast = fast_coupling(&segments, width, columns, scales, stride);
         GroupBaseline {
             level: Law::new(moments(&levels, LEVEL_FLOOR) + &added),
+            fine: Law::new(moments(&levels, FINE_FLOOR) + &added),
             activity: Some(Law::new(moments(&activities, ACTIVITY_FLOOR))),
             rows: scatter_band(&of_rows, &snapshots, members, scales).map(|band| (of_rows, band)),
             far: held_out_distance(&levels, &added),
@@ -81,8 +84,8 @@ fn replay(recipe: &Recipe<'_>, chosen: &[usize], scales: Scales, usual: &[Motion
     for (run, segments) in runs.enumerate() {
         let mut moving = MovingStats::new(usual);
         for &segment in segments {
-            screen_rows(recipe.plan.segments[segment], &recipe.norms, |_, screen, _| {
-                moving.add(scales, &recipe.norms, screen);
+            screen_rows(recipe.plan.segments[segment], &recipe.norms, |_, screen, tick| {
+                moving.add(scales, &recipe.norms, screen, tick);
                 if moving.room(scales) == 0 {
                     moving.fold(scales, |_| Drift::NONE);
                     let fresh = |(&value, &stale): (&f64, &f64)| if stale > 0.0 { f64::NAN } else { value };
@@ -122,7 +125,7 @@ fn scatter_band(law: &Law, snapshots: &[Snapshot], members: &Members, scales: Sc
     };
     let each = Vec::from_iter(snapshots.iter().map(of));
     let mut mean = each.iter().copied().collect::<Moments>().mean;
-    let rate = 1.0 - (1.0 - scales.span.recip()).powi(scales.block as i32);
+    let rate = scales.rate(scales.block.into());
     let moving = |own: &f64| {
         mean += rate * (own - mean);
         mean

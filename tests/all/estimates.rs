@@ -243,10 +243,13 @@ fn a_spike_in_an_episodes_first_rows_is_no_evidence() {
 }
 
 #[test]
-fn a_huge_bias_is_followed_from_its_first_episode() {
+fn a_huge_bias_is_held_back_unless_the_process_cannot_change_and_is_then_followed_at_once() {
     let (folder, truth) = (Folder::with_model(), truth(24));
     for bias in [30.0, -400.0] {
-        folder.run(&truth.clone().biased("flow", 5 * ROWS..END, bias), "");
+        let log = truth.clone().biased("flow", 5 * ROWS..END, bias);
+        assert_eq!(folder.run(&log, "")["rows_changed"], 0, "{bias}");
+        assert_eq!(folder.posteriors("flow").texts("verdict")[5..], ["suspect"; EPISODES - 5], "{bias}");
+        folder.run(&log, "--set correction.mode=correct");
         assert!(rms(&folder.corrected("flow")[5 * ROWS + 4..], &truth.column("flow")[5 * ROWS + 4..]) < 0.3, "{bias}");
     }
 }
@@ -257,7 +260,8 @@ fn a_dead_sensor_is_not_amplified_and_a_noisy_one_is_not_drift() {
     let dead = truth(25).edited("power", 5 * ROWS..END, |_, _| 3.0 + 0.01 * normal(&mut random));
     folder.run(&dead, "");
     assert!(rms(&folder.corrected("heat"), dead.column("heat")) < 0.05);
-    assert_eq!(folder.posteriors("power").floats("alarm")[6..], [1.0; 14]);
+    assert_eq!(folder.posteriors("power").texts("verdict")[6..], ["suspect"; 14]);
+    assert_eq!(folder.table("alarms").texts("kind"), ["suspect"]);
     assert!(folder.table("corrections").floats("gain").iter().all(|&gain| gain > 0.15));
     assert_eq!(bits(&folder.corrected("power")[8 * ROWS..]), bits(&dead.column("power")[8 * ROWS..]));
 

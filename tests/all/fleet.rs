@@ -48,7 +48,8 @@ fn every_setting_of_the_forecast_gives_the_same_tables_at_any_number_of_workers(
         "--hindsight",
     ] {
         let [one, two, three] = [1, 2, 3].map(|workers| {
-            folder.run(&log, &format!("--anchors anchors.csv --workers {workers} {flags}"));
+            folder
+                .run(&log, &format!("--anchors anchors.csv --set correction.mode=correct --workers {workers} {flags}"));
             ["corrected", "corrections", "posteriors", "episodes", "alarms"].map(|name| folder.table(name))
         });
         assert!(one == two && one == three, "{flags}");

@@ -162,7 +162,7 @@ fn a_mixing_ends_at_a_calibration_or_when_nothing_can_confirm_it() {
 #[test]
 fn a_shared_gain_is_one_number() {
     let (folder, truth) = (trained("--set gains.shared=true"), platform(1, EPISODES, 804));
-    folder.run(&mixed(&truth, |row, column| 1.2 * f64::from(row == column), [1.0; 5]), "");
+    folder.run(&mixed(&truth, |row, column| 1.2 * f64::from(row == column), [1.0; 5]), "--set correction.mode=correct");
     let gains = AXES.map(|name| folder.posteriors(name).floats("gain")[EPISODES - 1]);
     assert!(gains.iter().all(|gain| (gain - 1.2).abs() < 0.02 && (gain - gains[0]).abs() < 0.005), "{gains:?}");
     assert!(error(&folder, &truth) < 0.05);

@@ -177,7 +177,7 @@ fn a_change_of_units_changes_nothing_else() {
 fn corrections_reproduce_corrected() {
     let (folder, log) = (Folder::with_model(), troubled());
     for flags in ["", "--set correction.max_correction_sigmas=1 --set correction.max_step_sigmas=0.3"] {
-        folder.run(&log, flags);
+        folder.run(&log, &format!("--set correction.mode=correct {flags}"));
         for channel in CHANNELS {
             let (trail, mut expected) =
                 (folder.table("corrections").only("channel", channel), log.column(channel).to_vec());

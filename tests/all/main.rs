@@ -9,6 +9,7 @@ mod check;
 mod checkpoints;
 mod cluster;
 mod commands;
+mod decision;
 mod declared;
 mod dialects;
 mod doubts;

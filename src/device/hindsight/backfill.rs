@@ -105,7 +105,7 @@ impl Device {
                     is_changed: episode.process_changed,
                     heard: episode.heard[channel],
                     holds_off: cause.holds_off(drift, policy.tolerance),
-                    is_suspect: cause.is_suspect(),
+                    cause,
                     alarm: causal.alarm,
                     forecast: Some(causal.forecast),
                     conformal: causal.conformal,
