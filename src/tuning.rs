@@ -52,12 +52,12 @@ tuning! {
     lenience = 2.5,
     /// The factor there on the limit of texture.
     texture_lenience = 1.5,
+    /// A correction begins once the odds for the sensor, less one, summed over time in episodes, reach this.
+    wait_evidence = 2.0,
     /// A correction that is in force stays until its expected loss is this many times that of withholding it.
     hysteresis = 2.0,
     /// The log odds of a changed machine rise by this much if its recent rows have all been unexplained.
     doubt_weight = 5.0,
-    /// Backdating.
-    backdating = 1.0,
     /// Recent means over about so many episodes.
     doubt_episodes = 4.0,
     /// Each departure that nothing vouches for counts as this share of an unexplained one.
@@ -87,16 +87,6 @@ tuning! {
     largest_size_class = 99.0,
     /// A transient of class k is as rare as a jump of class k to this power.
     transient_exponent = 2.0,
-    /// A fleet of small jumps still has jumps of this share of the usual size.
-    least_jump_share = 0.5,
-    /// A segment's earlier looks leave room for a drift this many standard errors beyond what they showed.
-    ceiling_room = 4.0,
-    /// The factor on the chance of a jump for which there is no such room.
-    late_jump = 0.05,
-    /// The chance per episode that a channel which jumped begins to ramp.
-    ramp_after_jump = 0.1,
-    /// The prior weight of a fourfold ramp beside an ordinary one, in a fleet with many faults.
-    fast_ramp = 0.25,
     /// How many episodes a ramp may have gone on before it is proposed.
     ramp_backdating = 2.0,
     /// The share of a ramp's usual slope by which the slope itself moves per episode.
@@ -157,14 +147,8 @@ tuning! {
     discrepancy_bar = 1.0,
     /// A slow drift counts as no larger than this.
     largest_slow = 1.5,
-    /// Phantom.
-    phantom_margin = 1.3,
     /// The most that a fleet's faults raise the prior odds of drift over discrepancy.
     most_prior_odds = 150.0,
-    /// Alike.
-    alike = 5.0,
-    /// Presumed.
-    presumed = 1.0,
     /// The share of one episode's error variance that a device's first episode adds to its intervals.
     youth = 1.0,
     /// The share of the discrepancy's variance that passes for drift when no channel is healthy.
@@ -178,11 +162,11 @@ tuning! {
     anchor_unforeseen = 0.02,
     /// With more channels off than this, a hypothesis holds all to be off.
     most_faults = 6.0,
-    /// Baseline.
+    /// One to put a jump down to the unit's own normal where an anchor has settled the sensor; zero not to.
     anchored_baseline = 1.0,
-    /// Leaps.
+    /// One to believe a leap across a break in the rows while the level bears it out; zero not to.
     leaps = 1.0,
-    /// Track.
+    /// One to follow each anchored channel by its anchors alone, beside the hypotheses; zero not to.
     track = 1.0,
 
     // What is applied and reported.
@@ -199,7 +183,7 @@ tuning! {
     weakest_gain = 0.2,
     /// A gain above this is at the edge of what the filter can fit, and so no estimate.
     strongest_gain = 15.0,
-    /// Hasty.
+    /// One to wait for a second value before a healthy channel is corrected; zero not to.
     hasty = 1.0,
     /// An alarm is raised above this probability that the tolerance is passed.
     alarm_at = 0.7,
@@ -208,7 +192,7 @@ tuning! {
     /// How many looks an alarm takes, unless one is a good look.
     alarm_looks = 2.0,
     /// The `drift` alarm also waits until the root of the odds for the sensor, summed over time in episodes, reaches this.
-    alarm_evidence = 1.0,
+    alarm_evidence = 0.0,
     /// The tolerance holds for readings within this many sigmas of the reference's mean.
     working_range = 2.0,
 }

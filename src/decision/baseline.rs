@@ -128,18 +128,17 @@ impl Point {
     }
 }
 
-/// How far a row's columns are from agreeing with one another: the logarithm of its mean squared z-score. The
+/// How far a row's columns are from agreeing with one another: the logarithm of its squared distance. The
 /// `excused` columns are left out, and then the worst of the first `channels`, which may have just failed.
 pub fn scatter(law: &Law, row: Vec<f64>, channels: usize, excused: impl Fn(usize) -> bool) -> f64 {
     let size = row.len();
     let mut row = Point::new(law, row);
-    let mut kept = size as f64;
+
     for at in (0..size).filter(|&at| excused(at)) {
         row.leave_out(at);
-        kept -= 1.0;
     }
     let worst = (0..channels).map(|at| row.surprise(at)).fold(0.0, f64::max);
-    (((row.squared_distance() - worst).max(0.0) + 1.0) / kept.max(1.0)).ln()
+    (row.squared_distance() - worst).max(0.0).ln_1p()
 }
 
 impl Baseline {
@@ -204,6 +203,10 @@ impl GroupBaseline {
         let covariance = Matrix::from_fn(size, size, |a, b| {
             changes.covariance[(a, b)] * scale(a) * scale(b) + f64::from(a == b) * LEVEL_FLOOR.powi(2)
         });
+        // Levels correlate by chance too, so only a part of what they gain from one another counts.
+        let coupling = |channel: usize| {
+            changes.coupling(channel).max(0.25 * (spread(channel) / group.discrepancy.one_episode[channel].bias).ln())
+        };
         Self {
             level: Law::new(covariance.clone()),
             fine: Law::new(covariance),
@@ -211,7 +214,7 @@ impl GroupBaseline {
             rows: None,
             // About the 95% point of a chi-squared law, and half as much again for its heavier tails.
             far: 1.5 * (size as f64 + 2.5 * (size as f64).sqrt()),
-            coupling: (0..group.layout.channels).map(|channel| changes.coupling(channel)).collect(),
+            coupling: (0..group.layout.channels).map(coupling).collect(),
         }
     }
 }

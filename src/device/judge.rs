@@ -37,6 +37,7 @@ struct Channel {
     undone: f64,
     /// The root of the odds that it is the sensor, summed over the episodes for which it has been corrected.
     evidence: f64,
+    waited: f64,
     /// What is to be applied.
     drift: Drift,
 }
@@ -160,9 +161,7 @@ impl Judge {
         let episodes = rows / setup.observation().whole_episode();
         let groups = &setup.observation().groups;
         for (group, healthy) in groups.iter().zip(&baseline.groups) {
-            let change = |channel: usize| {
-                tuning.backdating * (1.0 - rate) * (undone(channel).bias - self.channels[channel].undone)
-            };
+            let change = |channel: usize| (1.0 - rate) * (undone(channel).bias - self.channels[channel].undone);
             healthy.backdate(group, &mut self.moving.level, change);
         }
         self.channels.iter_mut().enumerate().for_each(|(channel, own)| own.undone = undone(channel).bias);
@@ -199,19 +198,27 @@ impl Judge {
                     unexplained += if presumed < 1.0 { tuning.uncorroborated_doubt } else { 1.0 };
                 }
                 let risk = if claim.is_unbounded { risk } else { risk * prior_odds };
+                own.waited = match () {
+                    () if claim.departs() && risk < bar => {
+                        (own.waited + episodes * (risk.recip() - 1.0).clamp(0.0, 1e12)).min(2.0 * tuning.wait_evidence)
+                    }
+                    () => own.waited * (-4.0 * episodes).exp(),
+                };
+                let has_waited = claim.is_established || claim.is_presumed || own.waited >= tuning.wait_evidence;
                 let cause = match () {
                     () if !claim.departs() && is_confirmed[channel] => Cause::Confirmed,
                     () if !claim.departs() => Cause::None,
                     () if is_changed => Cause::Machine,
                     () if !can_be_undone => Cause::Unexplained,
                     // A channel without values gives no reason to think otherwise than before.
-                    () if risk < bar || claim.is_established && tracker.screen.stale[channel] > 0.0 => Cause::Sensor,
+                    () if risk < bar && has_waited || claim.is_established && tracker.screen.stale[channel] > 0.0 => {
+                        Cause::Sensor
+                    }
                     () if presumed < 1.0 => Cause::Uncorroborated,
                     () => Cause::Unexplained,
                 };
                 let was_sure = own.evidence >= tuning.alarm_evidence;
                 own.evidence = match cause {
-                    Cause::Sensor if claim.is_unbounded => tuning.alarm_evidence,
                     Cause::Sensor => own.evidence + episodes / risk.clamp(1e-12, 1.0).sqrt(),
                     _ => 0.0,
                 };

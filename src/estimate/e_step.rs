@@ -25,17 +25,17 @@ pub struct EStep<'a> {
 }
 
 impl EStep<'_> {
-    /// Drift counts as far as it is blamed on the sensors, or a changed process would teach the
+    /// Drift counts as far as it is significant, or a changed process would teach the
     /// fleet to expect it.
     pub fn count(&self, hypothesis: &Hypothesis, lesson: &mut History) {
         let (weight, mean, transitions) = (hypothesis.weight, &hypothesis.state.mean, &mut lesson.transitions);
-        let blames = self.readout.own_blames(hypothesis);
-        let blame = |channel: usize| blames.iter().find(|one| one.0 == channel).map_or(0.0, |one| one.1);
+        let significances = self.readout.own_significances(hypothesis);
+        let significance = |channel: usize| significances.iter().find(|one| one.0 == channel).map_or(0.0, |one| one.1);
         let squares = |channel: usize, slot: usize| {
             pair_in(mean, channel, slot)
                 .zip(hypothesis.variance(channel, slot), |mean, variance| mean * mean + variance)
         };
-        let regime_weight = weight * if hypothesis.regime == Regime::Sparse { 1.0 } else { blame(0) };
+        let regime_weight = weight * if hypothesis.regime == Regime::Sparse { 1.0 } else { significance(0) };
         if self.opens {
             transitions.count(Rate::Faulty, weight * self.readout.clear_fault(hypothesis), weight);
         }
@@ -52,8 +52,8 @@ impl EStep<'_> {
         }
         match hypothesis.transition {
             Transition::Jump(channel) if !self.first => {
-                transitions.count_jump(channel, weight * blame(channel));
-                transitions.count_size(Rate::JumpSize, squares(channel, BIAS), weight * blame(channel));
+                transitions.count_jump(channel, weight * significance(channel));
+                transitions.count_size(Rate::JumpSize, squares(channel, BIAS), weight * significance(channel));
             }
             Transition::Repair(Fault::Ramp) => transitions.count(Rate::CreepRepair, weight, weight),
             Transition::Repair(_) => transitions.count(Rate::Repair, weight, weight),
@@ -69,7 +69,7 @@ impl EStep<'_> {
             );
         }
         for &(channel, fault) in hypothesis.faults.iter().filter(|(_, fault)| self.opens && fault.is_drift()) {
-            let weight = weight * blame(channel);
+            let weight = weight * significance(channel);
             if self.first {
                 transitions.count_arrival(channel, drift_in(mean, channel), weight);
             }

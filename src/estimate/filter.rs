@@ -15,7 +15,7 @@ use super::network::NetworkLikelihood;
 use super::outlook::{Forecasting, Outlook};
 use super::outside::AnchorState;
 use super::predict;
-use super::proposals::{Ceilings, Odds};
+use super::proposals::Odds;
 use super::readout::{AnchorPrior, Readout, healthy};
 use super::search::{Search, Weighed};
 use super::track::Track;
@@ -55,7 +55,7 @@ pub struct Filter {
     /// How many episodes' worth of rows each channel's memories rest on.
     seen: Vec<f64>,
     segments: u64,
-    ceilings: Ceilings,
+
     outside: ByChannel<AnchorState>,
     /// The channels whose drift an anchor has settled for this segment, and those that it found healthy.
     anchored: Vec<bool>,
@@ -117,7 +117,7 @@ impl Filter {
             forecasting: Forecasting::new(channels),
             seen: vec![0.0; channels],
             segments: 0,
-            ceilings: Ceilings::default(),
+
             outside: ByChannel::default(),
             anchored: vec![false; channels],
             cleared: vec![false; channels],
@@ -139,7 +139,7 @@ impl Filter {
             )),
         };
         self.beam = beam.normalised();
-        (self.segments, self.ceilings) = (self.segments + 1, Ceilings::default());
+        self.segments += 1;
         if !matches!(boundary, Boundary::Seam) {
             self.anchored.fill(false);
             self.cleared.fill(false);
@@ -275,7 +275,6 @@ impl Filter {
             anchor_priors: &self.anchor_priors(moment.age),
             seen: &self.seen,
             prior_odds: self.forecasting.expected.prior_odds(&group.tuning),
-            presumed: self.forecasting.presumed() * group.tuning.presumed,
         })
     }
 
@@ -305,8 +304,8 @@ impl Filter {
         let seen = Measurement::new(group, reading.stage, reading.norms, reading.shapes, &self.seen);
         let Moment { age, extra_variance } = reading.moment;
         let odds = Odds { expected: &self.forecasting.expected, first: self.segments == 1, anchored: &self.anchored };
-        let (beam, network, ceilings) = (&mut self.beam, reading.network, &mut self.ceilings);
-        let mut weighed = Search { beam, seen: &seen, network, ceilings, odds, last }.run();
+        let network = reading.network;
+        let mut weighed = Search { beam: &mut self.beam, seen: &seen, network, odds, last }.run();
         // A hypothesis whose arithmetic has broken down is no evidence, and must not spoil the others.
         weighed.retain(|one| one.log_weight.is_finite() && one.mean().iter().all(|value| value.is_finite()));
         if weighed.is_empty() {
@@ -336,7 +335,6 @@ impl Filter {
             anchor_priors: &anchor_priors,
             seen: &episodes,
             prior_odds: self.forecasting.expected.prior_odds(&group.tuning),
-            presumed: 0.0,
         };
         let (mut marginals, mut misfit, mut began_late) = (readout.healthy(), 0.0, 0.0);
         marginals
@@ -380,9 +378,7 @@ impl Filter {
         let known: Vec<(usize, f64)> = self.outside.iter().filter_map(bias).collect();
         for channel in leapt {
             let discrepancy = &seen.group.discrepancy;
-            let error = (discrepancy.error(channel).bias.powi(2) + extra_variance + seen.blindness(channel))
-                .sqrt()
-                .max(discrepancy.phantom[channel] * seen.group.tuning.phantom_margin.min(1.0));
+            let error = (discrepancy.error(channel).bias.powi(2) + extra_variance + seen.blindness(channel)).sqrt();
             if let Some(level) = seen.level(channel, &known) {
                 self.outside.change(channel, |outside| outside.judge(age, level, error, last));
             }

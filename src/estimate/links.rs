@@ -17,7 +17,7 @@ pub struct Estimate {
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub struct Link {
     weight: f64,
-    blame: f64,
+    significance: f64,
     creeps: bool,
     now: Option<Estimate>,
     before: Option<Estimate>,
@@ -27,9 +27,9 @@ pub struct Link {
 /// One channel in one segment, given all rows.
 #[derive(Clone, Copy, Default)]
 pub struct Smoothed {
-    /// The chance that the hypotheses hold it off, and that the sensor is then to blame.
+    /// The chance that the hypotheses hold it off, and that its drift is then significant.
     pub chance: f64,
-    pub blame: f64,
+    pub significance: f64,
     /// If it is off.
     pub estimate: Estimate,
     /// The chance that it then crept here from the segment before, and by how much.
@@ -41,19 +41,27 @@ pub struct Smoothed {
 pub fn links(hypotheses: &[Hypothesis], readout: Readout<'_>) -> Vec<(usize, Link)> {
     let mut links = Vec::new();
     for hypothesis in hypotheses.iter().filter(|hypothesis| hypothesis.weight > REPORTED) {
-        let blames = readout.own_blames(hypothesis);
+        let significances = readout.own_significances(hypothesis);
         for channel in 0..hypothesis.channels() {
             let of = |slot: usize| Estimate {
                 mean: pair_in(&hypothesis.state.mean, channel, slot),
                 variance: hypothesis.variance(channel, slot),
             };
-            let blame = blames.iter().find(|one| one.0 == channel).map(|one| one.1);
-            let (now, before) = (blame.map(|_| of(BIAS)), Some(of(LAST_BIAS)).filter(|last| last.variance.bias > 0.0));
+            let significance = significances.iter().find(|one| one.0 == channel).map(|one| one.1);
+            let (now, before) =
+                (significance.map(|_| of(BIAS)), Some(of(LAST_BIAS)).filter(|last| last.variance.bias > 0.0));
             let tie =
                 |slot: usize| hypothesis.state.covariance_of(entry(channel, slot), entry(channel, LAST_BIAS + slot));
             let (covariance, creeps) =
                 (Drift { bias: tie(0), log_gain: tie(1) }, hypothesis.fault(channel) == Some(Fault::Ramp));
-            let link = Link { weight: hypothesis.weight, blame: blame.unwrap_or(0.0), creeps, now, before, covariance };
+            let link = Link {
+                weight: hypothesis.weight,
+                significance: significance.unwrap_or(0.0),
+                creeps,
+                now,
+                before,
+                covariance,
+            };
             links.extend(now.or(before).map(|_| (channel, link)));
         }
     }
@@ -88,7 +96,7 @@ pub fn smooth(links: &[Link], later: Option<Smoothed>) -> (Smoothed, Smoothed) {
     let total: f64 = shares.iter().sum();
     shares.iter_mut().for_each(|share| *share /= total);
     let average = |of: fn(&Link) -> f64| off().zip(&shares).map(|((link, _), share)| share * of(link)).sum::<f64>();
-    this.blame = this.blame.max(average(|link| link.blame));
+    this.significance = this.significance.max(average(|link| link.significance));
     let mut before: Vec<(f64, Estimate)> = Vec::new();
     for ((link, now), share) in off().zip(&shares) {
         let Some(last) = link.before else { continue };
@@ -115,7 +123,7 @@ pub fn smooth(links: &[Link], later: Option<Smoothed>) -> (Smoothed, Smoothed) {
         this,
         Smoothed {
             chance: chance.min(1.0),
-            blame: kept * this.blame,
+            significance: kept * this.significance,
             estimate,
             creeps: kept * this.creeps,
             rise: mean - estimate.mean,

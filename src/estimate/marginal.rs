@@ -27,8 +27,8 @@ pub struct Marginal {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Part {
     pub weight: f64,
-    /// The chance that the sensor, and not the process, is to blame.
-    pub blame: f64,
+    /// The probability that the drift is more than discrepancy.
+    pub significance: f64,
     pub mean: Drift,
     pub deviation: Drift,
     /// How fast the bias creeps per episode, and the standard deviation of that.
@@ -50,12 +50,12 @@ impl Marginal {
     }
 
     pub fn p_drift(&self) -> f64 {
-        self.parts.iter().map(|part| part.weight * part.blame).sum::<f64>().clamp(0.0, 1.0).abs()
+        self.parts.iter().map(|part| part.weight * part.significance).sum::<f64>().clamp(0.0, 1.0).abs()
     }
 
     pub fn mean(&self) -> Drift {
         let of = |pick: fn(Drift) -> f64| {
-            self.parts.iter().map(|part| part.weight * part.blame * pick(part.mean)).sum::<f64>() + 0.0
+            self.parts.iter().map(|part| part.weight * part.significance * pick(part.mean)).sum::<f64>() + 0.0
         };
         Drift { bias: of(|drift| drift.bias), log_gain: of(|drift| drift.log_gain) }
     }
@@ -109,7 +109,7 @@ impl Marginal {
             let mean = part.mean.observed(truth) - truth + episodes * part.rate[0];
             let by_gain = part.mean.log_gain.exp() * part.deviation.log_gain * truth;
             let variance = part.deviation.bias.powi(2) + by_gain.powi(2) + (episodes * part.rate[1]).powi(2);
-            part.weight * part.blame * tails(mean, variance.sqrt(), tolerance)
+            part.weight * part.significance * tails(mean, variance.sqrt(), tolerance)
         };
         let at = |truth: f64| self.parts.iter().map(|part| of(part, truth)).sum::<f64>();
         at(0.0).max(at(tuning.working_range)).max(at(-tuning.working_range))
@@ -138,10 +138,10 @@ impl Marginal {
         let mut components = Vec::with_capacity(2 * self.parts.len() + 1);
         let mut healthy = 1.0;
         for part in &self.parts {
-            components.push((part.weight * part.blame, pick(part.mean), pick(part.deviation)));
-            if part.blame < 1.0 {
+            components.push((part.weight * part.significance, pick(part.mean), pick(part.deviation)));
+            if part.significance < 1.0 {
                 let hidden = (unseen * unseen + self.hidden_share * pick(part.mean).powi(2)).sqrt();
-                components.push((part.weight * (1.0 - part.blame), 0.0, hidden));
+                components.push((part.weight * (1.0 - part.significance), 0.0, hidden));
             }
             healthy -= part.weight;
         }
@@ -182,8 +182,8 @@ fn quantile(components: &[(f64, f64, f64)], share: f64) -> f64 {
 mod tests {
     use super::*;
 
-    fn off(weight: f64, blame: f64, mean: Drift) -> Marginal {
-        let part = Part { weight, blame, mean, deviation: Drift { bias: 0.1, log_gain: 0.01 }, rate: [0.0; 2] };
+    fn off(weight: f64, significance: f64, mean: Drift) -> Marginal {
+        let part = Part { weight, significance, mean, deviation: Drift { bias: 0.1, log_gain: 0.01 }, rate: [0.0; 2] };
         Marginal {
             parts: vec![part],
             unseen: Drift { bias: 0.2, log_gain: 0.01 },

@@ -4,14 +4,13 @@
 //! the few numbers that it leaves open. The [filter] carries a [beam] of them from segment to segment:
 //! [predict] predicts, [update] weighs a hypothesis against a [measurement], [proposals] proposes the
 //! faults that would explain a surprise, and [search] decides which are worth weighing.
-//! [attribution] then asks whether the sensors or the process are to blame, and [readout] gives
+//! [significance] then asks whether a drift is more than lasting model error, and [readout] gives
 //! the answer. Outside facts revise the hypotheses by [anchoring], and each channel's [track] of them
 //! stands wherever the rows are not convincing. [e_step] says what a segment adds to the
 //! forecast, and [links] keeps what hindsight needs. A nonlinear belief is searched by [particles], and its
 //! [network] is weighed beside the measurement.
 
 mod anchoring;
-mod attribution;
 mod autoregression;
 mod beam;
 pub mod censored;
@@ -32,17 +31,18 @@ mod predict;
 mod proposals;
 mod readout;
 mod search;
+mod significance;
 mod solve;
 pub mod track;
 mod update;
 
 pub use anchoring::AnchorObservation;
-pub use attribution::blame;
 pub use filter::{Boundary, Filter, Measured, Moment, Reading, STALE_EPISODES};
 pub use marginal::Marginal;
 pub use network::{NetworkLikelihoods, OVERLAP};
 pub use outlook::Outlook;
 pub use readout::{AnchorPrior, healthy};
+pub use significance::significance;
 
 #[cfg(all(test, feature = "cli"))]
 mod tests;

@@ -15,7 +15,7 @@ use crate::forecast::history::{History, PackedHistory};
 use crate::forecast::prior::GroupPrior;
 use crate::forecast::settings::{FleetSettings, Forecaster};
 use crate::forecast::supplied::Supplied;
-use crate::forecast::transitions::{Expected, Rate};
+use crate::forecast::transitions::Expected;
 use crate::numeric::Vector;
 use crate::observation::Group;
 use crate::tuning::Tuning;
@@ -107,11 +107,6 @@ impl Forecasting {
             Some(supplied) => Beam::new(&predict::supplied(beam.hypotheses(), group, supplied)),
             None => beam,
         }
-    }
-
-    /// How far a drift of all channels is believed before the episode's rows have been learned.
-    pub fn presumed(&self) -> f64 {
-        if self.opens { self.expected.chance(Rate::Faulty) } else { 0.0 }
     }
 
     /// Whether a forecast from outside covers a channel in this episode.

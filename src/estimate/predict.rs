@@ -252,7 +252,7 @@ pub fn begin_creeping(
     first: bool,
 ) -> Hypothesis {
     hypothesis.transition = Transition::Creep;
-    let under_way = if first || hypothesis.fault(channel).is_some() { 0.0 } else { group.tuning.ramp_backdating };
+    let under_way = if first { 0.0 } else { group.tuning.ramp_backdating };
     hypothesis.set_fault(channel, Fault::Ramp);
     hypothesis.add_process_noise(group, channel, BIAS, Drift::NONE);
     hypothesis.add_process_noise(group, channel, BIAS_RATE, rate);

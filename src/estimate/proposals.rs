@@ -1,8 +1,6 @@
 //! Proposes the single-channel faults that would explain what a hypothesis leaves unexplained. There
 //! are too many to carry them all, so each is first scored by a two-parameter regression.
 
-use serde::{Deserialize, Serialize};
-
 use super::hypothesis::{BIAS, Fault, Hypothesis, NORMAL_BIAS, Transition};
 use super::measurement::Measurement;
 use super::network::NetworkLikelihood;
@@ -25,8 +23,6 @@ const CANDIDATES: usize = 2;
 const OUTDONE: f64 = 3.0;
 /// A creep is proposed for a channel that is off by this many standard errors.
 const LEAST_LEAN: f64 = 1.0;
-/// A fast one is proposed too beyond this many.
-const FAST_LEAN: f64 = 2.0;
 /// A size is ordinary for its class within this many standard deviations.
 const ORDINARY: f64 = 2.5;
 
@@ -112,44 +108,13 @@ impl Screened {
     }
 }
 
-/// For each channel, the largest new drift that the segment's earlier stages leave room for.
-/// Anything larger began in mid-segment without a step, as the process does and sensors seldom do.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Ceilings(Vec<Drift>);
-
-impl Ceilings {
-    pub fn lower(&mut self, screened: &Screened, tuning: &Tuning) {
-        self.0.resize(screened.fits.len() / screened.candidates, Drift { bias: f64::MAX, log_gain: f64::MAX });
-        for (ceiling, (_, fits)) in self.0.iter_mut().zip(screened.by_channel()) {
-            let Rough { size, error, .. } = fits[screened.best];
-            // Such an error is mostly the prior's: the stage did not see this channel.
-            if error.bias > JUMP_SIZE.bias {
-                continue;
-            }
-            let room = |size: f64, error: f64| 1.5 * size.abs() + tuning.ceiling_room * error;
-            *ceiling = Drift {
-                bias: ceiling.bias.min(room(size.bias, error.bias)),
-                log_gain: ceiling.log_gain.min(room(size.log_gain, error.log_gain)),
-            };
-        }
-    }
-
-    /// `screened` is of the linear measurement, as those were that set the ceilings.
-    pub fn rule_out(&self, screened: &Screened, channel: usize) -> bool {
-        let size = screened.likeliest(channel).size;
-        self.0
-            .get(channel)
-            .is_some_and(|ceiling| size.bias.abs() > ceiling.bias || size.log_gain.abs() > ceiling.log_gain)
-    }
-}
-
 /// Jumps that might reach a log weight of `worthwhile`, and the oddities that would look the same;
 /// each with the candidates that suit it.
 pub fn jumps(
     parent: &Hypothesis,
     screened: &Screened,
     seen: &Measurement<'_>,
-    is_late: impl Fn(usize) -> bool,
+
     odds: Odds<'_>,
     worthwhile: f64,
 ) -> Vec<(Hypothesis, Candidates)> {
@@ -160,8 +125,8 @@ pub fn jumps(
         |channel: usize| some_jump * odds.expected.jump_shares[channel],
         odds.expected.chance(Rate::Transient) / channels,
     );
-    // A fleet of small jumps still has ordinary ones.
-    let usual = odds.expected.size(Rate::JumpSize).zip(JUMP_SIZE * tuning.least_jump_share, f64::max);
+
+    let usual = odds.expected.size(Rate::JumpSize);
     let is_open = |channel: usize| odds.anchored[channel] || parent.fault(channel).is_none_or(Fault::is_drift);
     let open = screened.by_channel().filter(|(channel, _)| is_open(*channel));
     let needed = |channel: usize| worthwhile - (parent.weight * jump_chance(channel)).ln();
@@ -197,22 +162,18 @@ pub fn jumps(
                 ),
             ));
         };
-        let (late, (jump, class)) = (is_late(channel), widened(usual, best.size, tuning));
+        let (jump, class) = widened(usual, best.size, tuning);
         let (jump_chance, rarity) = (jump_chance(channel), tuning.size_class_rarity.powf(class));
         add(
             parent.fault(channel).filter(|fault| fault.is_drift()).unwrap_or(Fault::Jumped),
-            jump_chance / rarity * if late { tuning.late_jump } else { 1.0 },
+            jump_chance / rarity,
             jump,
         );
         if parent.fault(channel).is_none() {
             let (transient, class) = widened(seen.stage.transient[channel], best.size, tuning);
             // Sensors do fail grossly, but a process seldom goes far beyond its own record.
             let odd_rarity = tuning.size_class_rarity.powf(class.powf(tuning.transient_exponent));
-            add(
-                Fault::Transient,
-                (transient_chance / odd_rarity).max(if late { jump_chance / rarity } else { 0.0 }),
-                transient,
-            );
+            add(Fault::Transient, transient_chance / odd_rarity, transient);
         }
     }
     born
@@ -221,38 +182,18 @@ pub fn jumps(
 /// A creep never surprises, so it is begun for the channels that lean furthest in this episode.
 pub fn creeps(parent: &Hypothesis, screened: &Screened, group: &Group, odds: Odds<'_>) -> Vec<Hypothesis> {
     let lean = |Rough { size, error, .. }: Rough| (size.bias / error.bias).hypot(size.log_gain / error.log_gain);
-    let open =
-        screened.by_channel().filter(|(channel, _)| parent.fault(*channel).is_none_or(|fault| fault == Fault::Jumped));
+    let open = screened.by_channel().filter(|(channel, _)| parent.fault(*channel).is_none());
     let mut leaning: Vec<(usize, f64)> = open
         .map(|(channel, fits)| (channel, lean(fits[screened.best])))
         .filter(|&(channel, lean)| lean > LEAST_LEAN && !odds.anchored[channel])
         .collect();
     leaning.sort_by(|a, b| b.1.total_cmp(&a.1));
-    let mut born = Vec::new();
-    for &(channel, lean) in leaning.iter().take(CANDIDATES) {
-        // A sensor that seemed to have jumped may well be creeping.
-        let chance = if parent.fault(channel).is_some() {
-            group.tuning.ramp_after_jump
-        } else {
-            odds.expected.chance(Rate::Creep) / parent.channels() as f64
-        };
-        // A fast creep is much like a change of the process, so it takes a fleet that has had faults.
-        let fast = group.tuning.fast_ramp
-            * (2.0 * odds.expected.chance(Rate::Faulty)).min(1.0).mul_add(-5.0, 0.0).exp_m1().abs();
-        for (faster, share) in
-            [(1.0, 1.0)].into_iter().chain((lean > FAST_LEAN && fast > 0.0).then_some((LARGER, fast)))
-        {
-            let hypothesis = Hypothesis { weight: parent.weight * chance * share, ..parent.clone() };
-            born.push(begin_creeping(
-                hypothesis,
-                group,
-                channel,
-                odds.expected.size(Rate::RampSlope) * faster,
-                odds.first,
-            ));
-        }
-    }
-    born
+    let weight = parent.weight * odds.expected.chance(Rate::Creep) / parent.channels() as f64;
+    let slope = odds.expected.size(Rate::RampSlope);
+    let begin = |&(channel, _): &(usize, f64)| {
+        begin_creeping(Hypothesis { weight, ..parent.clone() }, group, channel, slope, odds.first)
+    };
+    leaning.iter().take(CANDIDATES).map(begin).collect()
 }
 
 /// The smallest class of sizes that makes `found` ordinary, and its number.

@@ -1,8 +1,8 @@
 //! Reads the reported posterior off the hypotheses, with the lasting model error added.
 
-use super::attribution::blame;
 use super::hypothesis::{BIAS, BIAS_RATE, Fault, Hypothesis, LOG_GAIN, drift_in, entry};
 use super::marginal::{Marginal, Part};
+use super::significance::significance;
 use crate::calibration::{Drift, FRESH_SIZE};
 use crate::forecast::Regime;
 use crate::forecast::conformal::MvNormal;
@@ -47,40 +47,44 @@ pub fn healthy(group: &Group, channel: usize, extra_variance: f64, anchor_prior:
 
 impl Marginal {
     /// Adds what a hypothesis says: `None` for healthy, else the drift and its own variance. As far as
-    /// that is not blamed on the sensor, what is vouched for stands.
+    /// that is not significant, what is vouched for stands.
     pub fn add(
         &mut self,
         weight: f64,
-        blame: f64,
+        significance: f64,
         told: Option<(Drift, Drift)>,
         rate: [f64; 2],
         anchor_prior: Option<AnchorPrior>,
     ) {
         let deviation = |variance: Drift| (variance * self.scale + self.discrepancy).map(f64::sqrt);
-        let part = told.map(|(mean, variance)| Part { weight, blame, mean, deviation: deviation(variance), rate });
+        let part =
+            told.map(|(mean, variance)| Part { weight, significance, mean, deviation: deviation(variance), rate });
         let Some(AnchorPrior { mean: Some(mean), deviation, rate, .. }) = anchor_prior else {
             return self.parts.extend(part);
         };
-        self.parts.extend(part.map(|part| Part { weight: weight * blame, blame: 1.0, ..part }));
+        self.parts.extend(part.map(|part| Part { weight: weight * significance, significance: 1.0, ..part }));
         // A hypothesis that agrees with it says how well.
         let agreed =
             part.map_or(deviation, |part| deviation.zip(part.deviation.zip(part.mean - mean, f64::hypot), f64::min));
-        self.parts.push(Part { weight: weight * (1.0 - blame), blame: 1.0, mean, deviation: agreed, rate });
+        self.parts.push(Part {
+            weight: weight * (1.0 - significance),
+            significance: 1.0,
+            mean,
+            deviation: agreed,
+            rate,
+        });
     }
 }
 
 #[derive(Clone, Copy)]
 pub struct Readout<'a> {
     pub group: &'a Group,
-    /// By channel: extra variance of the lasting error, for blame and for what may have gone unseen.
+    /// By channel: extra variance of the lasting error, for significance and for what may have gone unseen.
     pub extra_variances: &'a [[f64; 2]],
     pub anchor_priors: &'a [Option<AnchorPrior>],
     /// How many episodes' worth of rows each channel has had.
     pub seen: &'a [f64],
     pub prior_odds: f64,
-    /// The least blame on a hypothesis in which all channels are off. Before its rows are seen, such a
-    /// hypothesis has no drift to show, and is believed as far as the fleet has borne out others.
-    pub presumed: f64,
 }
 
 impl Readout<'_> {
@@ -113,9 +117,9 @@ impl Readout<'_> {
         if weight < REPORTED {
             return;
         }
-        for (channel, blame) in self
-            .blames(hypothesis, mean, |channel| self.anchor_priors[channel].and_then(|anchor_prior| anchor_prior.mean))
-        {
+        for (channel, significance) in self.significances(hypothesis, mean, |channel| {
+            self.anchor_priors[channel].and_then(|anchor_prior| anchor_prior.mean)
+        }) {
             let of = |slot: usize| variance(entry(channel, slot));
             // With no healthy channel to vouch for the others, more of the lasting error passes for drift.
             let dense = hypothesis.regime != Regime::Sparse && self.anchor_priors[channel].is_none();
@@ -127,44 +131,52 @@ impl Readout<'_> {
             };
             let told = hypothesis.holds_off(channel).then(|| (drift_in(mean, channel), variance));
             let rate = [mean[entry(channel, BIAS_RATE)], of(BIAS_RATE).sqrt()];
-            marginals[channel].add(weight, blame, told, rate, self.anchor_priors[channel]);
+            marginals[channel].add(weight, significance, told, rate, self.anchor_priors[channel]);
         }
     }
 
     /// How clearly the rows alone show some sensor to be off in this hypothesis: from 0 at even odds to 1.
     pub fn clear_fault(&self, hypothesis: &Hypothesis) -> f64 {
-        self.blames(hypothesis, &hypothesis.state.mean, |_| None)
+        self.significances(hypothesis, &hypothesis.state.mean, |_| None)
             .iter()
             .map(|one| 2.0 * one.1 - 1.0)
             .fold(0.0, f64::max)
     }
 
     /// For each channel that a hypothesis holds to be off, the chance that it is; an anchored one is believed.
-    pub fn own_blames(&self, hypothesis: &Hypothesis) -> Vec<(usize, f64)> {
-        let mut blames = self.blames(hypothesis, &hypothesis.state.mean, |_| None);
+    pub fn own_significances(&self, hypothesis: &Hypothesis) -> Vec<(usize, f64)> {
+        let mut significances = self.significances(hypothesis, &hypothesis.state.mean, |_| None);
         let is_off =
             |channel: usize| self.anchor_priors[channel].is_some_and(|anchor_prior| anchor_prior.mean.is_some());
-        blames.iter_mut().filter(|(channel, _)| is_off(*channel)).for_each(|(_, blame)| *blame = 1.0);
-        blames
+        significances
+            .iter_mut()
+            .filter(|(channel, _)| is_off(*channel))
+            .for_each(|(_, significance)| *significance = 1.0);
+        significances
     }
 
-    /// Of the mixture. A hypothesis's drift counts as far as it is blamed on the sensors.
+    /// Of the mixture. A hypothesis's drift counts as far as it is significant.
     pub fn spread(&self, hypotheses: &[Hypothesis]) -> MvNormal {
         let channels = self.anchor_priors.len();
         let (mut mean, mut second) = (Vector::zeros(2 * channels), Matrix::zeros(2 * channels, 2 * channels));
         for hypothesis in hypotheses.iter().filter(|hypothesis| hypothesis.weight > REPORTED) {
             let state = &hypothesis.state;
-            let both = |&(channel, blame): &(usize, f64)| {
-                [(channel, entry(channel, BIAS), blame), (channels + channel, entry(channel, LOG_GAIN), blame)]
+            let both = |&(channel, significance): &(usize, f64)| {
+                [
+                    (channel, entry(channel, BIAS), significance),
+                    (channels + channel, entry(channel, LOG_GAIN), significance),
+                ]
             };
-            let placed =
-                |(row, entry, blame): (usize, usize, f64)| Some((row, state.mean[entry], state.place(entry)?, blame));
-            let blamed: Vec<_> = self.own_blames(hypothesis).iter().flat_map(both).filter_map(placed).collect();
-            for &(column, value, at, blame) in &blamed {
-                mean[column] += hypothesis.weight * blame * value;
-                for &(row, other, other_at, other_blame) in &blamed {
-                    second[(row, column)] +=
-                        hypothesis.weight * blame.min(other_blame) * (value * other + state.covariance[(other_at, at)]);
+            let placed = |(row, entry, significance): (usize, usize, f64)| {
+                Some((row, state.mean[entry], state.place(entry)?, significance))
+            };
+            let blamed: Vec<_> = self.own_significances(hypothesis).iter().flat_map(both).filter_map(placed).collect();
+            for &(column, value, at, significance) in &blamed {
+                mean[column] += hypothesis.weight * significance * value;
+                for &(row, other, other_at, other_significance) in &blamed {
+                    second[(row, column)] += hypothesis.weight
+                        * significance.min(other_significance)
+                        * (value * other + state.covariance[(other_at, at)]);
                 }
             }
         }
@@ -177,9 +189,9 @@ impl Readout<'_> {
         MvNormal { mean, covariance: second }
     }
 
-    /// For each channel on which a hypothesis parts from what would otherwise stand, the chance that the
-    /// sensor is to blame. In a sparse hypothesis, each fault must also stand by itself.
-    fn blames(
+    /// For each channel on which a hypothesis parts from what would otherwise stand, the significance of
+    /// the difference. In a sparse hypothesis, each fault must also stand by itself.
+    fn significances(
         &self,
         hypothesis: &Hypothesis,
         mean: &[f64],
@@ -193,13 +205,10 @@ impl Readout<'_> {
         let extra_variance = |channel: usize| self.extra_variances[channel][0];
         let sparse = hypothesis.regime == Regime::Sparse;
         let sudden = |one: &(usize, Drift)| sparse && hypothesis.fault(one.0) != Some(Fault::Ramp);
-        let together = blame(self.group, &drifts, drifts.iter().any(sudden), extra_variance, self.prior_odds);
+        let together = significance(self.group, &drifts, drifts.iter().any(sudden), extra_variance, self.prior_odds);
         let alone = |one: &(usize, Drift)| {
-            if sparse { blame(self.group, &[*one], sudden(one), extra_variance, self.prior_odds) } else { 1.0 }
+            if sparse { significance(self.group, &[*one], sudden(one), extra_variance, self.prior_odds) } else { 1.0 }
         };
-        drifts
-            .iter()
-            .map(|one| (one.0, together.min(alone(one)).max(if sparse { 0.0 } else { self.presumed })))
-            .collect()
+        drifts.iter().map(|one| (one.0, together.min(alone(one)))).collect()
     }
 }

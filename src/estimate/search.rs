@@ -6,7 +6,7 @@ use super::gaussian::Gaussian;
 use super::hypothesis::Hypothesis;
 use super::measurement::Measurement;
 use super::network::NetworkLikelihood;
-use super::proposals::{self, Ceilings, Odds, Screened};
+use super::proposals::{self, Odds, Screened};
 use super::update::{Candidates, Update};
 use crate::forecast::Regime;
 
@@ -67,14 +67,14 @@ pub struct Search<'a> {
     pub beam: &'a mut Beam,
     pub seen: &'a Measurement<'a>,
     pub network: Option<&'a NetworkLikelihood>,
-    pub ceilings: &'a mut Ceilings,
+
     pub odds: Odds<'a>,
     /// The segment ends here, so a hypothesis that is passed over is lost.
     pub last: bool,
 }
 
 impl Search<'_> {
-    pub fn run(mut self) -> Vec<Weighed> {
+    pub fn run(self) -> Vec<Weighed> {
         let usual = if self.last { Candidates::All } else { Candidates::UntilOneFits };
         let mut handicaps = std::mem::take(&mut self.beam.handicaps);
         let Some((leader, others)) = self.beam.outlines().split_first() else { return Vec::new() };
@@ -130,9 +130,8 @@ impl Search<'_> {
 
     /// The jumps that either measurement calls for, and that might reach a log weight of `bar`.
     fn jumps(&self, parent: &Weighed, screened: &Screened, bar: f64) -> Vec<(Hypothesis, Candidates)> {
-        let is_late = |channel: usize| self.ceilings.rule_out(screened, channel);
         let by = |screened: &Screened, other_evidence: f64| {
-            proposals::jumps(&parent.hypothesis, screened, self.seen, is_late, self.odds, bar - other_evidence)
+            proposals::jumps(&parent.hypothesis, screened, self.seen, self.odds, bar - other_evidence)
         };
         let mut born = by(screened, parent.network_evidence());
         if let Some(screened) = self.screen_network(parent) {
@@ -149,7 +148,7 @@ impl Search<'_> {
 
     /// Jumps are tried on the sparse hypotheses that led before and after the measurement, and then
     /// on whichever new hypothesis beat its parents.
-    fn propose(&mut self, weighed: &mut Vec<Weighed>, hope: f64, margin: f64, suited: &Candidates) {
+    fn propose(&self, weighed: &mut Vec<Weighed>, hope: f64, margin: f64, suited: &Candidates) {
         let sparse: Vec<usize> =
             (0..weighed.len()).filter(|&at| weighed[at].hypothesis.regime == Regime::Sparse).collect();
         let mut parents: Vec<usize> =
@@ -176,10 +175,6 @@ impl Search<'_> {
             parents = best_of(born_from..weighed.len(), weighed).filter(improved).into_iter().collect();
         }
         let Some(screened) = lead_screen else { return };
-        // Where the likelihood has several modes, a fit to the first rows may be of the wrong one, and rules nothing out.
-        if !self.seen.group.nonlinear.as_ref().is_some_and(|nonlinear| nonlinear.has_several_modes) {
-            self.ceilings.lower(&screened, &self.seen.group.tuning);
-        }
         if self.last {
             let screens = [screened].into_iter().chain(self.screen_network(&weighed[0]));
             let mut born: Vec<Hypothesis> = Vec::new();

@@ -134,7 +134,6 @@ impl World {
             one_episode: tiny,
             bar: 2.5,
             together: vec![Drift::NONE; channels],
-            phantom: vec![0.0; channels],
         };
         let hint = Matrix::zeros(channels, layout.views());
         let group = Group {
@@ -266,8 +265,8 @@ fn a_mixture_has_the_interval_and_the_moments_of_its_samples() {
     let mut random = ChaCha8Rng::seed_from_u64(3);
     let drift = |bias: f64| Drift { bias, log_gain: 0.0 };
     let parts = vec![
-        Part { weight: 0.5, blame: 1.0, mean: drift(2.0), deviation: drift(0.3), rate: [0.0; 2] },
-        Part { weight: 0.2, blame: 1.0, mean: drift(-1.0), deviation: drift(1.0), rate: [0.0; 2] },
+        Part { weight: 0.5, significance: 1.0, mean: drift(2.0), deviation: drift(0.3), rate: [0.0; 2] },
+        Part { weight: 0.2, significance: 1.0, mean: drift(-1.0), deviation: drift(1.0), rate: [0.0; 2] },
     ];
     let marginal = Marginal { parts, unseen: drift(0.05), ..Marginal::ignorant() };
     let draw = |_| match random.random_range(0..10) {

@@ -171,17 +171,13 @@ impl Expected {
             let total: f64 = counts.iter().sum();
             std::array::from_fn(|to| (counts[to] / total).max(tuning.safety_share * imagined[to] / worth))
         });
-        let mut transitions: [f64; RATES] = std::array::from_fn(|rate| {
+        let transitions: [f64; RATES] = std::array::from_fn(|rate| {
             let ((guess, worth), seen, own) = (PSEUDO_COUNTS[rate], fleet.ratios[rate], own.ratios[rate]);
             let trust = trust(worth, seen[1].max(1e-9));
             let value = (guess * worth + trust * seen[0] + own[0]) / (worth + trust * seen[1] + own[1]);
             let is_chance = rate < Rate::JumpSize as usize;
             value.max(tuning.safety_share * guess).min(if is_chance { 0.98 } else { f64::MAX })
         });
-        // Devices differ: one that has stayed healthy among faulty ones is less suspect than they are.
-        let [faulty, episodes] = own.ratios[Rate::Faulty as usize];
-        let share = &mut transitions[Rate::Faulty as usize];
-        *share *= ((faulty + tuning.alike) / (episodes * *share + tuning.alike)).min(1.0);
         let jumps = |(fleet, own): (&ChannelStats, &ChannelStats)| EVEN_JUMPS + fleet.jumps + own.jumps;
         let mut jump_shares: Vec<f64> = fleet.channels.iter().zip(&own.channels).map(jumps).collect();
         let (total, least) = (jump_shares.iter().sum::<f64>(), tuning.safety_share / jump_shares.len() as f64);
@@ -198,7 +194,7 @@ impl Expected {
         self.transitions[rate as usize]
     }
 
-    /// The factor on the odds that a drift is a sensor's and not the process's. Where sensors are
+    /// The factor on the odds that a departure is drift and not discrepancy. Where sensors are
     /// often clearly off, an unclear case is likelier to be one too.
     pub fn prior_odds(&self, tuning: &Tuning) -> f64 {
         tuning.most_prior_odds.powf((2.0 * self.chance(Rate::Faulty)).min(1.0))

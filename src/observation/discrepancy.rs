@@ -6,9 +6,6 @@ use serde::{Deserialize, Serialize};
 use crate::calibration::Drift;
 use crate::numeric::Matrix;
 
-/// A drift is as likely real as not when it is this many times the channel's phantom.
-pub const PHANTOM_MARGIN: f64 = 1.3;
-
 /// The standard errors by which a drift must stand out where errors do not persist.
 pub const LEAST_BAR: f64 = 2.5;
 
@@ -20,11 +17,8 @@ pub struct Discrepancy {
     pub one_episode: Vec<Drift>,
     /// The variance of this error in each channel's drift when all channels are off.
     pub together: Vec<Drift>,
-    /// How many standard errors a drift must measure before it is blamed on the sensors.
+    /// How many standard errors a drift must measure before it is as likely real as not.
     pub bar: f64,
-    /// For each channel, the false drift that validation kept finding, in sigmas. A drift of that
-    /// channel alone must be clearly larger.
-    pub phantom: Vec<f64>,
 }
 
 impl Discrepancy {
@@ -42,11 +36,10 @@ impl Discrepancy {
 
     /// The smallest bias, and the smallest gain error, that is reliably found within a few episodes.
     pub fn detectable(&self, channel: usize) -> Drift {
-        let (error, one, phantom) = (self.error(channel), self.one_episode[channel], self.phantom[channel]);
+        let error = self.error(channel);
+        let one = self.one_episode[channel];
         // It must clear the bar with room for its own error, and show within single episodes.
-        let least = |discrepancy: f64, one: f64| {
-            ((self.bar + 2.0) * discrepancy).max(2.0 * one).max(1.3 * PHANTOM_MARGIN * phantom)
-        };
+        let least = |discrepancy: f64, one: f64| ((self.bar + 2.0) * discrepancy).max(2.0 * one);
         Drift { bias: least(error.bias, one.bias), log_gain: least(error.log_gain, one.log_gain) }
     }
 

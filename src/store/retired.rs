@@ -4,7 +4,7 @@
 use ciborium::Value;
 
 /// The fields of released files that are left unread on purpose.
-const RETIRED: &[&str] = &[];
+const RETIRED: &[&str] = &["phantom"];
 
 /// `kept` is what was read from `stored`, serialised again.
 pub fn first_unread<'a>(stored: &'a Value, kept: &Value) -> Option<&'a str> {

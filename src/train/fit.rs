@@ -69,7 +69,7 @@ pub fn fit<'a>(
     let every: Vec<usize> = (0..recipe.replayed.len()).collect();
     let (mut observation, trials) = rayon::join(|| recipe.observation(&every), || validate::trials(&recipe, &cards));
     let (choices, of_networks) = networks::choose(&recipe, &mut observation, &cards, &pipeline.belief);
-    validate::conclude(&trials.into_iter().chain(of_networks).collect::<Vec<_>>(), &mut observation, &mut cards);
+    validate::conclude(&trials.into_iter().chain(of_networks).collect::<Vec<_>>(), &mut cards);
     let contents = recipe.contents(cards, ObservationModel { coupling, ..observation }, baseline::fit(&recipe, &every));
     (contents, cleaning, choices)
 }

@@ -214,7 +214,6 @@ fn discrepancy(fitter: &Fitter<'_>, table: &Table, episodes: &[&Replayed], stage
             .collect(),
         // Errors that persist leave the reference fewer independent spells than it seems to have.
         bar: LEAST_BAR * ((1.0 + persistence) / (1.0 - persistence).max(0.02)).sqrt(),
-        phantom: vec![0.0; channels],
     }
 }
 

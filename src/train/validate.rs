@@ -1,8 +1,7 @@
 //! Tries the whole estimator on healthy logs that its belief has not seen: later time, and other
 //! devices. Whatever it finds there is false, and whatever it changes is harm.
 //!
-//! A false drift that keeps coming back becomes the least that the channel must show. A channel
-//! that is harmed even then is only monitored.
+//! A channel that is harmed is only monitored.
 
 use rayon::prelude::*;
 
@@ -20,16 +19,13 @@ use crate::simulate::families::{Family, Planner};
 
 /// The share of the reference that is held out.
 const HELD_OUT: f64 = 0.25;
-/// A false drift counts as recurring if it shows in this share of the episodes.
-const RECURRING: f64 = 0.1;
 /// A channel is only monitored if its healthy values were moved by more than this, in sigmas. It
 /// is half the default tolerance.
 const MOST_HARM: f64 = 0.25;
 
-/// One way of holding out. Both lists are by channel, in sigmas.
+/// One way of holding out.
 pub struct Trial {
-    phantom: Vec<f64>,
-    /// The root mean square error after correction.
+    /// The root mean square error of each channel after correction, in sigmas.
     pub harm: Vec<f64>,
 }
 
@@ -75,26 +71,19 @@ pub fn setup(
 pub fn healthy(
     recipe: &Recipe<'_>,
     cards: &[Card],
-    mut observation: ObservationModel,
+    observation: ObservationModel,
     baseline: &Baseline,
     tried: &[usize],
 ) -> Trial {
-    let run = |observation: ObservationModel| {
-        run(recipe, &setup(recipe, cards, observation, baseline, Mode::Auto), tried, Family::None)
-    };
-    let first = run(observation.clone());
-    if first.phantom.iter().all(|&size| size == 0.0) {
-        return first;
-    }
-    allow_for(&first.phantom, &mut observation);
-    Trial { harm: run(observation).harm, ..first }
+    run(recipe, &setup(recipe, cards, observation, baseline, Mode::Auto), tried, Family::None)
 }
 
 /// With drift of this family put on the segments.
 pub fn run(recipe: &Recipe<'_>, setup: &Setup, tried: &[usize], family: Family) -> Trial {
     let (channels, norms) = (setup.policies.len(), &recipe.norms);
     let (mut squares, mut rows, mut events) = (vec![0.0; channels], 0.0, Vec::new());
-    let (mut found, mut planner, mut row) = (vec![Vec::new(); channels], Planner::new(family, channels, 0), Vec::new());
+    let mut planner = Planner::new(family, channels, 0);
+    let mut row = Vec::new();
     for run in tried.chunk_by(|&before, &next| before + 1 == next && recipe.replayed[next].follows) {
         let mut device = Device::new(setup, "");
         for (segment, planned) in run.iter().map(|&index| recipe.plan.segments[index]).zip(planner.device(run.len())) {
@@ -118,28 +107,12 @@ pub fn run(recipe: &Recipe<'_>, setup: &Setup, tried: &[usize], family: Family) 
             }
             device.end_episode(setup, &mut events);
             events.clear();
-            for (channel, found) in found.iter_mut().enumerate() {
-                let (drift, corrected) = (device.marginal(channel).mean(), device.marginal(channel).p_drift() > 0.7);
-                found.push(if corrected { drift.bias.hypot(drift.log_gain) } else { 0.0 });
-            }
         }
     }
-    Trial {
-        phantom: found.iter_mut().map(|sizes| quantile(sizes, 1.0 - RECURRING).unwrap_or(0.0)).collect(),
-        harm: squares.iter().map(|sum| (sum / rows).sqrt()).collect(),
-    }
+    Trial { harm: squares.iter().map(|sum| (sum / rows).sqrt()).collect() }
 }
 
-fn allow_for(phantom: &[f64], observation: &mut ObservationModel) {
-    for group in &mut observation.groups {
-        for (least, &channel) in group.discrepancy.phantom.iter_mut().zip(&group.columns) {
-            *least = least.max(phantom[channel]);
-        }
-    }
-}
-
-pub fn conclude(trials: &[Trial], observation: &mut ObservationModel, cards: &mut [Card]) {
-    trials.iter().for_each(|trial| allow_for(&trial.phantom, observation));
+pub fn conclude(trials: &[Trial], cards: &mut [Card]) {
     for (channel, card) in cards.iter_mut().enumerate().filter(|(_, card)| card.corrects) {
         card.harm = trials.iter().map(|trial| trial.harm[channel]).reduce(f64::max);
         card.corrects = card.harm.is_none_or(|harm| harm <= MOST_HARM);

@@ -266,7 +266,8 @@ fn a_dead_sensor_is_not_amplified_and_a_noisy_one_is_not_drift() {
     assert_eq!(bits(&folder.corrected("power")[8 * ROWS..]), bits(&dead.column("power")[8 * ROWS..]));
 
     let noisy = truth(25).edited("heat", 5 * ROWS..END, |_, value| value + 0.3 * normal(&mut random));
-    assert_eq!(folder.run(&noisy, "")["alarms_raised"], 0);
+    folder.run(&noisy, "");
+    assert_eq!(folder.table("alarms").only("kind", "drift").len(), 0);
     assert!(rms(&folder.corrected("heat"), noisy.column("heat")) < 0.1);
 }
 

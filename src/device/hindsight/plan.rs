@@ -5,7 +5,7 @@ use super::visits::{Joined, Leap};
 use crate::calibration::Drift;
 use crate::device::Setup;
 use crate::estimate::links::{Link, Smoothed, smooth};
-use crate::estimate::{AnchorPrior, Marginal, blame, healthy};
+use crate::estimate::{AnchorPrior, Marginal, healthy, significance};
 
 /// A ramp is applied in steps of about this many sigmas, and no more than so many in a stretch.
 const RAMP_STEP: f64 = 0.01;
@@ -28,7 +28,7 @@ pub fn pieces(setup: &Setup, record: &Recorder, channel: usize) -> Option<Pieces
     for (known, (stretch, shown)) in smoothed.iter_mut().zip(stretches.iter().zip(normals_to_come(record, channel))) {
         if shown.size() > MISTAKEN * known.estimate.mean.size() {
             known.estimate.mean = known.estimate.mean - shown;
-            known.blame = known.blame.min(blame(
+            known.significance = known.significance.min(significance(
                 group,
                 &[(place, known.estimate.mean)],
                 true,
@@ -43,12 +43,12 @@ pub fn pieces(setup: &Setup, record: &Recorder, channel: usize) -> Option<Pieces
     let marginal = |known: Smoothed, extra_variance: f64, anchor_prior: Option<AnchorPrior>| {
         let (mut marginal, estimate) = (healthy(group, place, extra_variance, anchor_prior), known.estimate);
         let apart = |drift: Drift, standing: Drift| {
-            blame(group, &[(place, drift - standing)], known.creeps < 0.5, |_| extra_variance, 1.0)
+            significance(group, &[(place, drift - standing)], known.creeps < 0.5, |_| extra_variance, 1.0)
         };
         let standing = anchor_prior.and_then(|anchor_prior| anchor_prior.mean);
         if known.chance > 1e-3 {
-            let blame = standing.map_or(known.blame, |standing| apart(estimate.mean, standing));
-            marginal.add(known.chance, blame, Some((estimate.mean, estimate.variance)), [0.0; 2], anchor_prior);
+            let significance = standing.map_or(known.significance, |standing| apart(estimate.mean, standing));
+            marginal.add(known.chance, significance, Some((estimate.mean, estimate.variance)), [0.0; 2], anchor_prior);
         }
         standing.inspect(|&standing| {
             marginal.add(1.0 - known.chance, apart(Drift::NONE, standing), None, [0.0; 2], anchor_prior)
@@ -143,7 +143,7 @@ fn split(stretch: &Stretch, channel: usize, smoothed: &[Smoothed], index: usize)
     let this = smoothed[index];
     let before = if stretch.cut_short { this } else { smoothed[index.max(1) - 1] };
     let after = smoothed.get(index + 1).copied().unwrap_or(this);
-    let bias = |known: Smoothed| known.chance * known.blame * known.estimate.mean.bias;
+    let bias = |known: Smoothed| known.chance * known.significance * known.estimate.mean.bias;
     let (change, rows) = (bias(after) - bias(before), &stretch.rows);
     let matches = |size: f64| (MATCHES.recip()..MATCHES).contains(&(size / change));
     let blend = |row: u64| bias(before) + change * (rows.end - row) as f64 / (rows.end - rows.start) as f64;

@@ -316,7 +316,7 @@ impl Tracker {
             (self.journaled.now.moment.extra_variance, self.misfit) = (self.extrapolation_error(setup), 0.0);
             let heard = |(shape, &noisy): (&SummaryStats, &u32)| SummaryStats {
                 present: shape.present && noisy < setup.tuning().broken_looks as u32,
-                rough: shape.rough.filter(|_| noisy == 0 || setup.tuning().broken_looks > 1e6),
+                rough: shape.rough.filter(|_| noisy == 0),
                 ..*shape
             };
             let shapes: Vec<SummaryStats> = shapes.iter().zip(&self.noisy).map(heard).collect();
