@@ -128,17 +128,18 @@ impl Point {
     }
 }
 
-/// How far a row's columns are from agreeing with one another: the logarithm of its squared distance. The
-/// `excused` columns are left out, and then the worst of the first `channels`, which may have just failed.
+/// How far a row's columns are from agreeing with one another: `ln(1 + q)`, where `q` is its squared distance
+/// given its most extreme column, so that a hard-working machine is not held against it. The `excused` columns
+/// are left out, and then the worst of the first `channels`, which may have just failed.
 pub fn scatter(law: &Law, row: Vec<f64>, channels: usize, excused: impl Fn(usize) -> bool) -> f64 {
     let size = row.len();
     let mut row = Point::new(law, row);
-
-    for at in (0..size).filter(|&at| excused(at)) {
-        row.leave_out(at);
-    }
-    let worst = (0..channels).map(|at| row.surprise(at)).fold(0.0, f64::max);
-    (row.squared_distance() - worst).max(0.0).ln_1p()
+    (0..size).filter(|&at| excused(at)).for_each(|at| row.leave_out(at));
+    let worst = (0..channels).max_by(|&a, &b| row.surprise(a).total_cmp(&row.surprise(b)));
+    let is_kept = |&at: &usize| !excused(at) && Some(at) != worst;
+    let extreme =
+        (0..size).filter(is_kept).map(|at| row.value(at).powi(2) / law.covariance[(at, at)]).fold(0.0, f64::max);
+    (row.squared_distance() - worst.map_or(0.0, |at| row.surprise(at)) - extreme).max(0.0).ln_1p()
 }
 
 impl Baseline {

@@ -115,12 +115,10 @@ fn a_cap_a_moving_mean_and_interpolation_are_no_drift() {
     for (case, edit) in edits.into_iter().enumerate() {
         let log = truth.clone().edited("flow", ONSET..END, |row, _| edit(row));
         folder.run(&log, "");
+        // A texture takes some rows to show.
+        let from = ONSET + ROWS / 4;
         for name in CHANNELS {
-            assert!(
-                rms(&folder.corrected(name), log.column(name)) < 0.02,
-                "{case} {name}: {}",
-                rms(&folder.corrected(name), log.column(name))
-            );
+            assert_eq!(bits(&folder.corrected(name)[from..]), bits(&log.column(name)[from..]), "{case} {name}");
         }
         assert_eq!(folder.table("alarms").only("kind", "drift").len(), 0, "{case}");
     }
