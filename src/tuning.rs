@@ -41,7 +41,7 @@ tuning! {
     /// The squared Mahalanobis distance of the corrected levels at which a correction is held back, over its healthy 95% point.
     most_distance = 3.0,
     /// The same for a channel's texture, in healthy standard deviations.
-    most_texture = 4.0,
+    most_texture = 4.3,
     /// The same for how far a corrected row lies beyond the reference's range.
     most_excess = 0.6,
     /// The same for the size of a bias, and of a log gain.
@@ -52,8 +52,6 @@ tuning! {
     lenience = 2.5,
     /// The factor there on the limit of texture.
     texture_lenience = 1.5,
-    /// A correction begins once the odds for the sensor, less one, summed over time in episodes, reach this.
-    wait_evidence = 2.0,
     /// A correction that is in force stays until its expected loss is this many times that of withholding it.
     hysteresis = 2.0,
     /// The log odds of a changed machine rise by this much if its recent rows have all been unexplained.
@@ -63,11 +61,11 @@ tuning! {
     /// Each departure that nothing vouches for counts as this share of an unexplained one.
     uncorroborated_doubt = 0.33,
     /// The scatter of single rows at which a correction is held back, in healthy standard deviations.
-    most_scatter = 4.0,
+    most_scatter = 2.8,
     /// The machine has changed when no drift brings the squared distance below this multiple of its healthy 95% point.
     changed_distance = 8.0,
     /// Or when two channels' textures are this many healthy standard deviations out.
-    changed_texture = 6.0,
+    changed_texture = 7.0,
     /// Or when three channels depart by this much at once, where that is not known of the sensors.
     changed_bias = 4.0,
     /// Or when three columns of one row lie this far beyond the reference's range.
@@ -191,8 +189,8 @@ tuning! {
     alarm_clears_at = 0.25,
     /// How many looks an alarm takes, unless one is a good look.
     alarm_looks = 2.0,
-    /// The `drift` alarm also waits until the root of the odds for the sensor, summed over time in episodes, reaches this.
-    alarm_evidence = 0.0,
+    /// The `drift` alarm also waits until the root of the odds for the sensor, times its squared error in tolerances, summed over time in episodes, reaches this.
+    alarm_evidence = 12.0,
     /// The tolerance holds for readings within this many sigmas of the reference's mean.
     working_range = 2.0,
 }

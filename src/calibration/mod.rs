@@ -51,6 +51,11 @@ impl Drift {
         self.bias.hypot(self.log_gain)
     }
 
+    /// The root mean square error of readings that are spread as the reference's were.
+    pub fn error(self) -> f64 {
+        self.bias.hypot(self.log_gain.exp_m1())
+    }
+
     /// What a sensor with this drift reads when the true value is `truth`.
     pub fn observed(self, truth: f64) -> f64 {
         self.log_gain.exp() * truth + self.bias

@@ -204,10 +204,6 @@ impl GroupBaseline {
         let covariance = Matrix::from_fn(size, size, |a, b| {
             changes.covariance[(a, b)] * scale(a) * scale(b) + f64::from(a == b) * LEVEL_FLOOR.powi(2)
         });
-        // Levels correlate by chance too, so only a part of what they gain from one another counts.
-        let coupling = |channel: usize| {
-            changes.coupling(channel).max(0.25 * (spread(channel) / group.discrepancy.one_episode[channel].bias).ln())
-        };
         Self {
             level: Law::new(covariance.clone()),
             fine: Law::new(covariance),
@@ -215,7 +211,7 @@ impl GroupBaseline {
             rows: None,
             // About the 95% point of a chi-squared law, and half as much again for its heavier tails.
             far: 1.5 * (size as f64 + 2.5 * (size as f64).sqrt()),
-            coupling: (0..group.layout.channels).map(coupling).collect(),
+            coupling: (0..group.layout.channels).map(|channel| changes.coupling(channel)).collect(),
         }
     }
 }

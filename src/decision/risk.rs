@@ -49,7 +49,7 @@ pub struct Evidence<'a> {
     claims: Vec<Claim>,
     /// The levels with every claim undone. Stale columns are left out.
     restored: Point,
-    /// For each channel, its most unusual texture's z-score.
+    /// For each channel, the root of the sum of its textures' squared z-scores.
     textures: Vec<f64>,
 }
 
@@ -100,7 +100,7 @@ impl<'a> Evidence<'a> {
                 .iter()
                 .zip(values)
                 .filter_map(|(band, value)| Some(band.as_ref()?.distance(value)))
-                .fold(0.0, f64::max)
+                .fold(0.0, f64::hypot)
         };
         let textures = group.channels().iter().map(texture).collect();
         Self { group, baseline, healthy, tuning: &group.tuning, moving, screen, claims, restored, textures }
@@ -152,8 +152,20 @@ impl<'a> Evidence<'a> {
         scatter(law, row, self.claims.len(), excused) - band.middle
     }
 
+    /// A moving mean of that, as a share of its limit.
+    fn scatter_share(&self, scatter: f64) -> f64 {
+        self.healthy.rows.as_ref().map_or(0.0, |(_, band)| scatter.max(0.0) / band.above / self.tuning.most_scatter)
+    }
+
+    pub fn is_scattered(&self, scatter: f64) -> bool {
+        self.scatter_share(scatter) > 1.0
+    }
+
     /// The risk that the machine has changed in a way that undoing these departures does not restore.
     fn unrestored(&self, undone: &[usize], lenience: f64) -> f64 {
+        // One row in the tail of a noisy column should not end a correction that has stood.
+        let has_stood = undone.iter().all(|&channel| self.claims[channel].is_established);
+        let most_excess = self.tuning.most_excess * if has_stood { self.tuning.lenience } else { lenience };
         let distance = self.levels(undone).squared_distance() / self.healthy.far;
         let is_fresh = |&(_, &column): &(f64, &usize)| self.screen.stale[column] == 0.0;
         let excess = self
@@ -162,8 +174,7 @@ impl<'a> Evidence<'a> {
             .filter(is_fresh)
             .map(|(excess, _)| excess)
             .fold(0.0, f64::max);
-        (distance / (lenience * self.tuning.most_distance)).powi(TAILS / 2)
-            + (excess / (lenience * self.tuning.most_excess)).powi(TAILS / 2)
+        (distance / (lenience * self.tuning.most_distance)).powi(TAILS / 2) + (excess / most_excess).powi(TAILS / 2)
     }
 
     /// The risk that a channel has changed in a way, or by an amount, that sensors do not.
@@ -244,8 +255,7 @@ impl<'a> Evidence<'a> {
         if self.departing().all(|channel| self.claims[channel].is_presumed) {
             return risks;
         }
-        let scatter = self.healthy.rows.as_ref().map_or(0.0, |(_, band)| scatter.max(0.0) / band.above);
-        let scattered = (scatter / self.tuning.most_scatter).powi(TAILS);
+        let scattered = self.scatter_share(scatter).powi(TAILS);
         let mut rest = self.levels(&[]);
         blamed.iter().for_each(|&channel| rest.leave_out(channel));
         for new in 0..=AT_ONCE {
@@ -255,9 +265,10 @@ impl<'a> Evidence<'a> {
                 rest.leave_out(next);
                 blamed.push(next);
             }
-            let unrestored = self.unrestored(&blamed, 1.0) + scattered;
+            let unlike_drift: f64 = blamed.iter().map(|&channel| self.unlike_drift(channel, 1.0)).sum();
+            let of_account = self.unrestored(&blamed, 1.0) + scattered + unlike_drift;
             for &channel in &blamed {
-                let risk = unrestored + self.unlike_drift(channel, 1.0) + self.uncorroborated(channel, &blamed);
+                let risk = of_account + self.uncorroborated(channel, &blamed);
                 risks[channel] = risks[channel].min(risk);
             }
         }
@@ -286,13 +297,21 @@ impl<'a> Evidence<'a> {
     /// known to drift, their new calibrations may not have been fitted yet, so the limit is wider.
     fn overshoot(&self) -> f64 {
         let lenience = if self.claims.iter().any(|claim| claim.is_presumed) { self.tuning.lenience } else { 1.0 };
-        nth_largest(self.excesses(&self.known()), AT_ONCE) / (lenience * self.tuning.changed_excess)
+        // No drift moves an input or freezes a reading, so those count double.
+        let is_beyond_drift =
+            |place: usize| place >= self.claims.len() || self.screen.stale[self.group.columns[place]] > 0.0;
+        let known = self.known();
+        let weighed = self
+            .excesses(&known)
+            .enumerate()
+            .map(|(place, excess)| if is_beyond_drift(place) { 2.0 * excess } else { excess });
+        nth_largest(weighed, AT_ONCE) / (lenience * self.tuning.changed_excess)
     }
 
     /// Whether the rows look healthy once every departure is undone, and none is gross.
     pub fn is_sound(&self) -> bool {
         self.restored.squared_distance() < self.tuning.most_distance * self.healthy.far
-            && self.textures.iter().all(|&texture| texture < self.tuning.most_texture)
+            && self.textures.iter().all(|&texture| texture < self.tuning.texture_lenience * self.tuning.most_texture)
             && self.change() < 1.0
     }
 

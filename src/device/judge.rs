@@ -37,7 +37,7 @@ struct Channel {
     undone: f64,
     /// The root of the odds that it is the sensor, summed over the episodes for which it has been corrected.
     evidence: f64,
-    waited: f64,
+
     /// What is to be applied.
     drift: Drift,
 }
@@ -182,6 +182,7 @@ impl Judge {
             if rate > 0.0 {
                 *scatter += rate * (evidence.scatter() - *scatter);
             }
+            unexplained += f64::from(evidence.is_scattered(*scatter));
             let departs = group.channels().iter().any(|&channel| claims[channel].departs());
             let risks = (departs && !is_changed).then(|| (evidence.risks(*scatter), evidence.risks_if_presumed()));
             for (place, &channel) in group.channels().iter().enumerate() {
@@ -198,28 +199,23 @@ impl Judge {
                     unexplained += if presumed < 1.0 { tuning.uncorroborated_doubt } else { 1.0 };
                 }
                 let risk = if claim.is_unbounded { risk } else { risk * prior_odds };
-                own.waited = match () {
-                    () if claim.departs() && risk < bar => {
-                        (own.waited + episodes * (risk.recip() - 1.0).clamp(0.0, 1e12)).min(2.0 * tuning.wait_evidence)
-                    }
-                    () => own.waited * (-4.0 * episodes).exp(),
-                };
-                let has_waited = claim.is_established || claim.is_presumed || own.waited >= tuning.wait_evidence;
                 let cause = match () {
                     () if !claim.departs() && is_confirmed[channel] => Cause::Confirmed,
                     () if !claim.departs() => Cause::None,
                     () if is_changed => Cause::Machine,
                     () if !can_be_undone => Cause::Unexplained,
                     // A channel without values gives no reason to think otherwise than before.
-                    () if risk < bar && has_waited || claim.is_established && tracker.screen.stale[channel] > 0.0 => {
-                        Cause::Sensor
-                    }
+                    () if risk < bar || claim.is_established && tracker.screen.stale[channel] > 0.0 => Cause::Sensor,
                     () if presumed < 1.0 => Cause::Uncorroborated,
                     () => Cause::Unexplained,
                 };
                 let was_sure = own.evidence >= tuning.alarm_evidence;
                 own.evidence = match cause {
-                    Cause::Sensor => own.evidence + episodes / risk.clamp(1e-12, 1.0).sqrt(),
+                    Cause::Sensor => {
+                        own.evidence
+                            + episodes * (claim.estimate.error() / setup.policies[channel].tolerance).powi(2)
+                                / risk.clamp(1e-12, 1.0).sqrt()
+                    }
                     _ => 0.0,
                 };
                 is_news |= was_sure != (own.evidence >= tuning.alarm_evidence);

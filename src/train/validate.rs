@@ -56,16 +56,19 @@ pub fn suffices(recipe: &Recipe<'_>, kept: &[usize]) -> bool {
     kept.iter().filter(is_whole).count() >= FEWEST_SEGMENTS
 }
 
-pub fn setup(
-    recipe: &Recipe<'_>,
-    cards: &[Card],
-    observation: ObservationModel,
-    baseline: &Baseline,
-    mode: Mode,
-) -> Setup {
-    let model = Model::unsaved(recipe.contents(cards.to_vec(), observation, baseline.clone()));
-    let correction = CorrectionSettings { mode, ..CorrectionSettings::default() };
-    Setup::resolve(&model, &DeviceSettings { correction, ..DeviceSettings::default() })
+fn model(recipe: &Recipe<'_>, cards: &[Card], observation: ObservationModel, baseline: &Baseline) -> Model {
+    Model::unsaved(recipe.contents(cards.to_vec(), observation, baseline.clone()))
+}
+
+/// For trials that compare estimators on drift. Nothing is held back, since that would add one error to all of them.
+pub fn unguarded(recipe: &Recipe<'_>, cards: &[Card], observation: ObservationModel, baseline: &Baseline) -> Setup {
+    let limits = ["lenience", "texture_lenience", "changed_distance", "changed_texture"];
+    let settings = DeviceSettings {
+        correction: CorrectionSettings { mode: Mode::Correct, ..CorrectionSettings::default() },
+        tuning: limits.into_iter().map(|limit| (limit.to_owned(), 1e9)).collect(),
+        ..DeviceSettings::default()
+    };
+    Setup::resolve(&model(recipe, cards, observation, baseline), &settings)
 }
 
 pub fn healthy(
@@ -75,7 +78,7 @@ pub fn healthy(
     baseline: &Baseline,
     tried: &[usize],
 ) -> Trial {
-    run(recipe, &setup(recipe, cards, observation, baseline, Mode::Auto), tried, Family::None)
+    run(recipe, &Setup::with_defaults(&model(recipe, cards, observation, baseline)), tried, Family::None)
 }
 
 /// With drift of this family put on the segments.

@@ -261,7 +261,7 @@ fn a_dead_sensor_is_not_amplified_and_a_noisy_one_is_not_drift() {
     folder.run(&dead, "");
     assert!(rms(&folder.corrected("heat"), dead.column("heat")) < 0.05);
     assert_eq!(folder.posteriors("power").texts("verdict")[6..], ["suspect"; 14]);
-    assert_eq!(folder.table("alarms").texts("kind"), ["suspect"]);
+    assert_eq!(folder.table("alarms").only("kind", "suspect").texts("state"), ["raised"]);
     assert!(folder.table("corrections").floats("gain").iter().all(|&gain| gain > 0.15));
     assert_eq!(bits(&folder.corrected("power")[8 * ROWS..]), bits(&dead.column("power")[8 * ROWS..]));
 

@@ -88,11 +88,43 @@ fn assert_near(values: &[f64], wanted: f64, tolerance: f64) {
 /// Every row is there once, in its whole episode, and the first station's flow is corrected under one alarm.
 #[track_caller]
 fn assert_unbroken(folder: &Folder) {
-    assert_near(&taken_off(folder, "station-1", "flow_m3h")[4 * EPISODE_ROWS..], BIAS, 0.1 * BIAS);
+    // What was handed over is judged anew after an episode. A model of version 1 has too little to show that
+    // this machine's flow did not really change, so from then on it may be held back.
+    let flow = taken_off(folder, "station-1", "flow_m3h");
+    assert_near(&flow[4 * EPISODE_ROWS..10 * EPISODE_ROWS], BIAS, 0.1 * BIAS);
+    let later = Vec::from_iter(flow[10 * EPISODE_ROWS..].iter().copied().filter(|size| size.abs() > ROUNDING));
+    assert_near(&later, BIAS, 0.1 * BIAS);
+    let verdicts = folder.posteriors("flow_m3h").only("device", "station-1").texts("verdict");
+    assert!(verdicts[4..].iter().all(|verdict| ["drifted", "suspect"].contains(&verdict.as_str())), "{verdicts:?}");
     assert_near(&taken_off(folder, "station-1", "speed_rpm"), 0.0, ROUNDING);
     assert_near(&taken_off(folder, "station-2", "flow_m3h"), 0.0, ROUNDING);
     assert_eq!(folder.table("episodes").floats("rows"), [EPISODE_ROWS as f64; 2 * EPISODES]);
-    assert_eq!(folder.table("alarms").only("channel", "flow_m3h").texts("state"), ["raised"]);
+    assert_eq!(
+        folder.table("alarms").only("channel", "flow_m3h").only("kind", "drift").only("state", "raised").len(),
+        1
+    );
+}
+
+#[test]
+fn a_model_of_version_1_leaves_a_shutdown_alone() {
+    let folder = Folder::new();
+    copy_all(&project("tests/released/1/models"), &folder.path("models"));
+    let field = Table::read(&project("tests/released/1/logs")).only("device", "station-2");
+    let columns =
+        ["speed_rpm", "flow_m3h", "current_a", "speed_command", "valve_command"].map(|name| field.floats(name));
+    let mut corrector = undrift::Corrector::new(&undrift::Model::load(folder.path("models/linear")).unwrap());
+    for row in 0..field.len() {
+        let mut values = columns.each_ref().map(|column| column[row]);
+        if row >= 5 * EPISODE_ROWS {
+            values[..3].iter_mut().for_each(|value| *value *= 0.02);
+        }
+        assert_eq!(corrector.push(row as f64, &values).unwrap().values, values, "{row}");
+        if row % EPISODE_ROWS == EPISODE_ROWS - 1 {
+            corrector.end_episode();
+        }
+    }
+    let kinds = Vec::from_iter(corrector.take_alarms().iter().map(|alarm| alarm.kind));
+    assert!(!kinds.is_empty() && !kinds.contains(&undrift::AlarmKind::Drift), "{kinds:?}");
 }
 
 fn hash_of(model: &Path) -> String {

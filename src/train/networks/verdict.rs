@@ -8,7 +8,7 @@ use super::ladder::Measured;
 use super::{Choice, adopt};
 use crate::decision::baseline::Baseline;
 use crate::device::Setup;
-use crate::device::settings::Mode;
+
 use crate::model::Card;
 use crate::observation::ObservationModel;
 use crate::observation::network::Method;
@@ -61,14 +61,13 @@ impl<'a> Bench<'a> {
         self.baseline.get_or_init(|| baseline::fit(self.recipe, self.kept))
     }
 
-    /// For trials of drift, in which the process is known not to change.
-    fn presuming(&self, observation: ObservationModel) -> Setup {
-        validate::setup(self.recipe, &self.cards, observation, self.baseline(), Mode::Correct)
+    fn unguarded(&self, observation: ObservationModel) -> Setup {
+        validate::unguarded(self.recipe, &self.cards, observation, self.baseline())
     }
 
     fn score(&self, observation: &ObservationModel) -> Scores {
         let (recipe, cards, tried) = (self.recipe, &self.cards, self.tried);
-        let setup = self.presuming(observation.clone());
+        let setup = self.unguarded(observation.clone());
         let (healthy, errors) = rayon::join(
             || validate::healthy(recipe, cards, observation.clone(), self.baseline(), tried),
             || DRIFTS.par_iter().map(|&family| validate::run(recipe, &setup, tried, family).harm).collect(),
@@ -84,7 +83,7 @@ impl<'a> Bench<'a> {
                 .nonlinear
                 .iter_mut()
                 .for_each(|nonlinear| nonlinear.has_several_modes = has_several_modes);
-            let setup = self.presuming(observation);
+            let setup = self.unguarded(observation);
             let errors = validate::run(self.recipe, &setup, self.tried, Family::Fresh).harm;
             root_mean_square(&errors, setup.observation().groups[group].channels())
         };
