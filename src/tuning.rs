@@ -39,7 +39,7 @@ tuning! {
     /// The variance of a real change of a quantity, beyond that of its healthy moving mean.
     change_variance = 0.1,
     /// The squared Mahalanobis distance of the corrected levels at which a correction is held back, over its healthy 95% point.
-    most_distance = 3.0,
+    most_distance = 2.0,
     /// The same for a channel's texture, in healthy standard deviations.
     most_texture = 4.3,
     /// The same for how far a corrected row lies beyond the reference's range.
@@ -49,9 +49,17 @@ tuning! {
     /// See `most_bias`.
     most_log_gain = 2.0,
     /// The factor on the limits of distance and range where all sensors are known to drift.
-    lenience = 2.5,
+    lenience = 3.0,
     /// The factor there on the limit of texture.
     texture_lenience = 1.5,
+    /// A correction begins at once below this risk.
+    clear_risk = 0.02,
+    /// Otherwise it waits, as the `drift` alarm always does, until `∫ (error / tolerance)² / √risk dt` reaches this.
+    evidence_needed = 16.0,
+    /// A correction outlives a spell of high risk, unchanged, for this share of the time that it has stood.
+    grace_share = 0.25,
+    /// And for this many episodes at most.
+    most_grace = 2.0,
     /// A correction that is in force stays until its expected loss is this many times that of withholding it.
     hysteresis = 2.0,
     /// The log odds of a changed machine rise by this much if its recent rows have all been unexplained.
@@ -71,7 +79,7 @@ tuning! {
     /// Or when three columns of one row lie this far beyond the reference's range.
     changed_excess = 2.0,
     /// The prior log odds against all of a fleet's sensors changing again and again.
-    recurrence_bar = 7.0,
+    recurrence_bar = 6.0,
     /// A bias has changed between episodes if it moved by this much.
     recurrence_step = 0.15,
 
@@ -189,8 +197,6 @@ tuning! {
     alarm_clears_at = 0.25,
     /// How many looks an alarm takes, unless one is a good look.
     alarm_looks = 2.0,
-    /// The `drift` alarm also waits until the root of the odds for the sensor, times its squared error in tolerances, summed over time in episodes, reaches this.
-    alarm_evidence = 12.0,
     /// The tolerance holds for readings within this many sigmas of the reference's mean.
     working_range = 2.0,
 }

@@ -2,13 +2,15 @@
 //! decides, by least expected loss, whether a departure is corrected.
 //!
 //! The evidence is a device's [moving] statistics, which the filter was not fitted to, set against their
-//! healthy [baseline]. [risk] weighs each departure against the ways in which a machine changes, and
+//! healthy [baseline]. [risk] weighs each departure against the ways in which a machine changes,
+//! [sequential] follows that risk over time, and
 //! [recurrence] learns whether all sensors drift at once.
 
 pub mod baseline;
 pub mod moving;
 pub mod recurrence;
 pub mod risk;
+pub mod sequential;
 
 use serde::{Deserialize, Serialize};
 

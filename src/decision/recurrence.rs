@@ -40,7 +40,7 @@ pub fn is_most(count: usize, channels: usize) -> bool {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Recurrence {
     /// Page's cumulative sum of their log likelihood ratios.
-    evidence: f64,
+    pub evidence: f64,
     /// The round of the last trial, and the biases then; empty unless most were off and the rows were sound.
     round: u64,
     biases: Vec<f64>,

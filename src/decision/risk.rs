@@ -21,9 +21,12 @@ const MOVED: f64 = 3.0;
 /// What the filter says of one channel.
 #[derive(Clone, Copy, Default)]
 pub struct Claim {
-    /// The drift that it would undo, and the part of that which no outside fact supports.
+    /// The drift that it would undo, the part of that which outside facts support, and the rest.
     pub estimate: Drift,
+    pub supported: Drift,
     pub departure: Drift,
+    /// How anchors have shown the unit itself to differ from the reference's.
+    pub normal: Drift,
     /// The departure is being corrected already.
     pub is_established: bool,
     /// Its sensor is known to drift, so no other channel needs to vouch for it.
@@ -33,6 +36,11 @@ pub struct Claim {
 }
 
 impl Claim {
+    /// All that sets the channel apart from the reference.
+    pub fn apparent(&self) -> Drift {
+        self.estimate + self.normal
+    }
+
     pub fn departs(&self) -> bool {
         self.departure != Drift::NONE
     }
@@ -134,7 +142,7 @@ impl<'a> Evidence<'a> {
             // A machine at rest often repeats one value, which the screen does not pass.
             let is_flat = self.screen.stale[column] > 0.0 && self.screen.flat[column] > 0.0;
             let value =
-                claim.estimate.undone(if is_flat { self.screen.reading[column] } else { self.screen.value[column] });
+                claim.apparent().undone(if is_flat { self.screen.reading[column] } else { self.screen.value[column] });
             let value = if undone.contains(&place) { value } else { claim.departure.observed(value) };
             let own = &self.baseline.columns[column];
             if self.screen.stale[column] > 0.0 && !is_flat { 0.0 } else { (value - own.high).max(own.low - value) }
@@ -146,7 +154,12 @@ impl<'a> Evidence<'a> {
     pub fn scatter(&self) -> f64 {
         let Some((law, band)) = &self.healthy.rows else { return 0.0 };
         let claim = |place: usize| self.claims.get(place).copied().unwrap_or_default();
-        let row = self.group.pick(&self.screen.value).collect();
+        let row = self
+            .group
+            .pick(&self.screen.value)
+            .enumerate()
+            .map(|(place, value)| claim(place).normal.undone(value))
+            .collect();
         let excused =
             |place: usize| claim(place).estimate != Drift::NONE || self.screen.stale[self.group.columns[place]] > 0.0;
         scatter(law, row, self.claims.len(), excused) - band.middle
@@ -258,7 +271,9 @@ impl<'a> Evidence<'a> {
         let scattered = self.scatter_share(scatter).powi(TAILS);
         let mut rest = self.levels(&[]);
         blamed.iter().for_each(|&channel| rest.leave_out(channel));
-        for new in 0..=AT_ONCE {
+        // Without measured textures, two sensors that fail together cannot be told from a machine.
+        let at_once = if self.healthy.activity.is_some() { AT_ONCE } else { 1 };
+        for new in 0..=at_once {
             if new > 0 {
                 let open = self.departing().filter(|channel| !blamed.contains(channel));
                 let Some(next) = open.max_by(|&a, &b| rest.surprise(a).total_cmp(&rest.surprise(b))) else { break };

@@ -113,10 +113,11 @@ impl Incident {
                 self.since_row = Some(row);
                 Some((true, row))
             }
-            (Sign::Calm, Some(since_row)) => (row - *self.calm_since.get_or_insert(row) >= calm_rows).then(|| {
-                *self = Self::default();
-                (false, since_row)
-            }),
+            (Sign::Calm, Some(since_row)) => (row.saturating_sub(*self.calm_since.get_or_insert(row)) >= calm_rows)
+                .then(|| {
+                    *self = Self::default();
+                    (false, since_row)
+                }),
             _ => {
                 self.calm_since = None;
                 None

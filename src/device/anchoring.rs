@@ -4,6 +4,7 @@ use super::anchors::{Notice, Placed};
 use super::journal::{EPISODES_KEPT, Journal};
 use super::{Device, Event, Reason, Setup};
 use crate::calibration::anchor::Fact;
+use crate::decision::Cause;
 use crate::estimate::STALE_EPISODES;
 
 impl Device {
@@ -147,12 +148,20 @@ impl Device {
     /// A confirmation stands until an anchor takes its id, or says what the channel's calibration is.
     fn confirm(&mut self, setup: &Setup, placed: &Placed) {
         let id = &placed.notice.anchor.id;
-        let is_settled = |channel: usize| placed.anchor_observations.iter().any(|(other, _)| *other == channel);
-        self.judge.unconfirm(|channel, other| is_settled(channel) || id.is_some() && other == id.as_deref());
+        if let Some(id) = id {
+            self.judge.withdraw(id);
+        }
+        for (channel, _) in &placed.anchor_observations {
+            self.judge.settle(*channel);
+        }
         let now = self.tracker.journaled.now;
         let age = now.moment.age + (placed.seconds - now.seconds) / setup.observation().spacing;
+        // One that names no channel is about those that depart now, and not about any that may yet.
+        let is_named = placed.notice.anchor.channel.is_some();
         for channel in placed.confirms(setup) {
-            self.judge.confirm(channel, id.clone(), age);
+            if is_named || self.judge.cause(channel) != Cause::None {
+                self.judge.confirm(channel, id.clone(), age);
+            }
         }
     }
 }

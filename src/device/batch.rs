@@ -15,7 +15,7 @@ impl Device {
     }
 
     /// Takes the leading rows that are ordinary: on pace, with good values and no step, and due for no look.
-    /// Returns how many. The device [may glide](Device::may_batch), and the rows are to be learned from.
+    /// Returns how many. The device [may batch](Device::may_batch), and the rows are to be learned from.
     #[inline(always)]
     pub fn push_batch(&mut self, setup: &Setup, seconds: &[f64], rows: &[f64], room: &mut Vec<f64>) -> usize {
         let (Some(episode), Some(mut last)) = (&mut self.episode, self.last_seconds) else { return 0 };

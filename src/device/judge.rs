@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Setup;
+use super::confirmation::{Confirmation, Sight};
 use super::tracker::Tracker;
 use crate::calibration::Drift;
 use crate::compact::ByChannel;
@@ -10,36 +11,25 @@ use crate::decision::Cause;
 use crate::decision::moving::MovingStats;
 use crate::decision::recurrence::{Recurrence, is_most};
 use crate::decision::risk::{Claim, Evidence};
-use crate::estimate::{Marginal, STALE_EPISODES};
+use crate::decision::sequential::{Case, Record, Risks};
 use crate::forecast::lesson::SufficientStats;
+use crate::model::DeviceSummary;
 
 /// A round's trial of recurrence is made after this share of an episode, when the estimate has settled.
 const TRIAL_SHARE: f64 = 0.25;
 /// A changed machine is as it was once the evidence has fallen to this share of what showed the change.
 const CHANGE_ENDS: f64 = 0.5;
 
-/// A `confirmed` anchor that is in force, or that waits for its departure to show.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Confirmation {
-    id: Option<String>,
-    /// The device's age at the anchor's time, in usual episodes.
-    age: f64,
-    /// The drift that it stands for, once there is one.
-    drift: Option<Drift>,
-}
-
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Channel {
-    cause: Cause,
+    record: Record,
     /// The device's age when the departure began.
     since: f64,
     /// The bias that was last undone in the moving statistics.
     undone: f64,
-    /// The root of the odds that it is the sensor, summed over the episodes for which it has been corrected.
-    evidence: f64,
-
-    /// What is to be applied.
-    drift: Drift,
+    /// The round whose forecast is an earlier run's estimate, and so no outside fact.
+    resumed_in: Option<u64>,
+    can_be_undone: bool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -47,11 +37,11 @@ pub struct Judge {
     pub moving: MovingStats,
     channels: Vec<Channel>,
     confirmations: ByChannel<Option<Box<Confirmation>>>,
-    recurrence: Recurrence,
+    pub recurrence: Recurrence,
     /// For each group, the moving mean of the scatter of its rows.
     scatters: Vec<f64>,
     /// The share of its recent rows that sensors did not explain. A machine that has changed tends to stay so.
-    doubt: f64,
+    pub doubt: f64,
     /// All sensors are known to drift.
     pub presumes: bool,
     /// While the machine is changed: the columns that moved, the furthest first.
@@ -61,185 +51,196 @@ pub struct Judge {
 impl Judge {
     pub fn new(setup: &Setup) -> Self {
         let usual = Vec::from_iter(setup.model.baseline().columns.iter().map(|column| column.usual));
-        let channels = vec![Channel::default(); setup.policies.len()];
         Self {
             moving: MovingStats::new(&usual),
-            channels,
+            channels: vec![Channel::default(); setup.policies.len()],
             scatters: vec![0.0; setup.observation().groups.len()],
             ..Self::default()
         }
     }
 
+    /// Goes on from an earlier run, whose estimates are the forecast for this `round`.
+    pub fn resume(&mut self, setup: &Setup, summary: &DeviceSummary, round: u64) {
+        self.doubt = summary.doubt;
+        self.recurrence.evidence = summary.recurrence;
+        for own in summary.channels.iter().filter(|own| !own.vouched) {
+            if let Some((drift, _)) = own.drift {
+                self.channels[own.channel].record = Record::resumed(drift, setup.tuning());
+                self.channels[own.channel].resumed_in = Some(round);
+            }
+        }
+    }
+
     pub fn cause(&self, channel: usize) -> Cause {
-        self.channels[channel].cause
+        self.channels[channel].record.cause
     }
 
     /// What may be applied to the channel.
     pub fn drift(&self, channel: usize) -> Drift {
-        self.channels[channel].drift
+        let own = &self.channels[channel];
+        if own.can_be_undone { own.record.drift } else { Drift::NONE }
+    }
+
+    /// Whether any departure is being held back, and may be either.
+    pub fn has_suspects(&self) -> bool {
+        self.channels.iter().any(|own| own.record.cause.is_suspect())
+    }
+
+    pub fn holds_off(&self, setup: &Setup, channel: usize) -> bool {
+        let record = &self.channels[channel].record;
+        record.cause.holds_off(record.drift, setup.policies[channel].tolerance)
+    }
+
+    /// Whether the sensor has been held to be off for long enough to send someone to it.
+    pub fn is_sure(&self, setup: &Setup, channel: usize) -> bool {
+        let record = &self.channels[channel].record;
+        self.holds_off(setup, channel) && (record.cause != Cause::Sensor || record.is_sure(setup.tuning()))
+    }
+
+    /// The drift that anchors or a supplied forecast show.
+    pub fn anchored(&self, tracker: &Tracker, channel: usize) -> Option<Drift> {
+        if self.is_resumed(tracker, channel) { None } else { tracker.marginals[channel].as_ref()?.anchored }
+    }
+
+    fn is_resumed(&self, tracker: &Tracker, channel: usize) -> bool {
+        self.channels[channel].resumed_in == Some(tracker.journaled.estimator.round)
     }
 
     /// Someone says that the departure which was under way at this age is the sensor's.
     pub fn confirm(&mut self, channel: usize, id: Option<String>, age: f64) {
-        self.confirmations.change(channel, |own| *own = Some(Box::new(Confirmation { id, age, drift: None })));
+        self.confirmations.change(channel, |own| *own = Some(Box::new(Confirmation::new(id, age))));
     }
 
-    /// Forgets the confirmations for which `is_void` holds, given the channel and the anchor's id.
-    pub fn unconfirm(&mut self, is_void: impl Fn(usize, Option<&str>) -> bool) {
-        let voids = |(channel, own): &(usize, &Option<Box<Confirmation>>)| {
-            own.as_ref().is_some_and(|own| is_void(*channel, own.id.as_deref()))
+    /// An anchor has said what the channel's calibration is.
+    pub fn settle(&mut self, channel: usize) {
+        self.confirmations.change(channel, |own| *own = None);
+        self.channels[channel].resumed_in = None;
+    }
+
+    /// Forgets the confirmations with this id, and what rested on them.
+    pub fn withdraw(&mut self, id: &str) {
+        for (channel, own) in self.channels.iter_mut().enumerate() {
+            let has_id = |confirmation: &mut Box<Confirmation>| confirmation.id.as_deref() == Some(id);
+            if self.confirmations.change(channel, |slot| slot.take_if(has_id)).is_some() {
+                own.record = Record::default();
+            }
+        }
+    }
+
+    /// What the filter says of a channel, and whether that has been confirmed.
+    fn claim(&mut self, setup: &Setup, tracker: &Tracker, channel: usize, normal: Drift) -> (Claim, bool) {
+        let Some(marginal) = &tracker.marginals[channel] else { return (Claim::default(), false) };
+        let policy = &setup.policies[channel];
+        let age = tracker.journaled.now.moment.age;
+        let anchored = self.anchored(tracker, channel);
+        let is_supplied = tracker.is_supplied(setup, channel) && !self.is_resumed(tracker, channel);
+        let is_presumed = self.presumes || policy.presumes || is_supplied || tracker.mix(channel).is_some();
+        let own = &mut self.channels[channel];
+        let goes_on = own.record.cause != Cause::None || own.record.drift != Drift::NONE;
+        let estimate = marginal.worth_undoing(setup.tuning(), policy.tolerance, goes_on, is_presumed);
+        own.can_be_undone = marginal.can_be_undone(setup.tuning());
+        if !goes_on {
+            own.since = age;
+        }
+        let sight = Sight { age, estimate, since: own.since, is_machine_changed: self.moved.is_some() };
+        let mut confirmed = None;
+        if self.confirmations.get(channel).is_some() {
+            self.confirmations.change(channel, |slot| {
+                confirmed = slot.as_mut().and_then(|confirmation| confirmation.follow(&sight));
+                slot.take_if(|confirmation| confirmation.has_lapsed(age));
+            });
+        }
+        let supported = estimate.supported_by(confirmed.or(anchored), policy.tolerance);
+        let claim = Claim {
+            estimate,
+            supported,
+            departure: estimate.beyond(supported),
+            normal,
+            is_established: own.record.cause == Cause::Sensor
+                || own.record.drift != Drift::NONE && supported == Drift::NONE,
+            is_presumed,
+            is_unbounded: policy.presumes,
         };
-        let void = Vec::from_iter(self.confirmations.iter().filter(voids).map(|(channel, _)| channel));
-        void.iter().for_each(|&channel| self.confirmations.change(channel, |own| *own = None));
+        (claim, confirmed.is_some())
     }
 
-    /// Follows a confirmed drift as long as its estimate moves by small steps, and returns it.
-    fn confirmed(&mut self, setup: &Setup, channel: usize, estimate: Drift, age: f64) -> Option<Drift> {
-        let since = self.channels[channel].since;
-        let is_changed = self.moved.is_some();
-        self.confirmations.get(channel)?;
-        self.confirmations.change(channel, |slot| {
-            let own = slot.as_mut()?;
-            let lapses = own.age + STALE_EPISODES;
-            if estimate == Drift::NONE || own.drift.is_none() && since > lapses {
-                slot.take_if(|own| own.drift.is_some() || age > lapses);
-                return None;
-            }
-            // The estimate of a new departure is still settling, so it is followed freely for an episode.
-            let follows = |known: Drift| {
-                !is_changed && (age < since + 1.0 || (estimate - known).size() <= setup.policies[channel].tolerance)
-            };
-            if own.drift.is_none_or(follows) {
-                own.drift = Some(estimate);
-            }
-            own.drift
-        })
+    /// Folds the open block with the claims undone, and returns its length in typical rows.
+    fn fold(&mut self, setup: &Setup, claims: &[Claim]) -> f64 {
+        let baseline = setup.model.baseline();
+        let undone = |column: usize| claims.get(column).map_or(Drift::NONE, Claim::apparent);
+        let rows = self.moving.fold(baseline.scales, undone);
+        let earlier = 1.0 - baseline.scales.rate(rows);
+        for (group, healthy) in setup.observation().groups.iter().zip(&baseline.groups) {
+            let change = |channel: usize| earlier * (undone(channel).bias - self.channels[channel].undone);
+            healthy.backdate(group, &mut self.moving.level, change);
+        }
+        self.channels.iter_mut().enumerate().for_each(|(channel, own)| own.undone = undone(channel).bias);
+        rows
     }
 
     /// Weighs the filter's latest estimates against the rows so far. Returns whether any conclusion changed.
     pub fn review(&mut self, setup: &Setup, tracker: &mut Tracker) -> bool {
         let tuning = setup.tuning();
-        let age = tracker.journaled.now.moment.age;
-        let is_anchored_off = |marginal: &&Marginal| marginal.anchored.is_some();
-        let anchored = tracker.marginals.iter().flatten().filter(is_anchored_off).count();
+        let count = self.channels.len();
+        let anchored = (0..count).filter(|&channel| self.anchored(tracker, channel).is_some()).count();
         let fleet = tracker.journaled.prior.as_ref().unwrap_or(&setup.prior).trials;
-        self.presumes = self.recurrence.is_shown(fleet, tuning) || is_most(anchored, self.channels.len());
-
-        let mut claims = vec![Claim::default(); self.channels.len()];
-        let mut supported = vec![Drift::NONE; claims.len()];
-        let mut is_confirmed = vec![false; claims.len()];
-        for (channel, marginal) in tracker.marginals.iter().enumerate() {
-            let Some(marginal) = marginal else { continue };
-            let policy = &setup.policies[channel];
-            let is_presumed = self.presumes
-                || policy.presumes
-                || tracker.is_supplied(setup, channel)
-                || tracker.mix(channel).is_some();
-            let Channel { cause, drift, .. } = self.channels[channel];
-            let goes_on = cause != Cause::None || drift != Drift::NONE;
-            let estimate = marginal.worth_undoing(tuning, policy.tolerance, goes_on, is_presumed);
-            if !goes_on {
-                self.channels[channel].since = age;
-            }
-            let confirmed = self.confirmed(setup, channel, estimate, age);
-            is_confirmed[channel] = confirmed.is_some();
-            supported[channel] = estimate.supported_by(confirmed.or(marginal.anchored), policy.tolerance);
-            claims[channel] = Claim {
-                estimate,
-                departure: estimate.beyond(supported[channel]),
-                is_established: cause == Cause::Sensor || drift != Drift::NONE && supported[channel] == Drift::NONE,
-                is_presumed,
-                is_unbounded: policy.presumes,
-            };
-        }
+        self.presumes = self.recurrence.is_shown(fleet, tuning) || is_most(anchored, count);
+        let normals = tracker.normals(setup).into_iter().enumerate();
+        let (claims, confirmed): (Vec<Claim>, Vec<bool>) =
+            normals.map(|(channel, normal)| self.claim(setup, tracker, channel, normal)).unzip();
+        let rows = self.fold(setup, &claims);
+        let whole = setup.observation().whole_episode();
 
         let baseline = setup.model.baseline();
-        let normals = tracker.normals(setup);
-        let undone = |column: usize| claims.get(column).map_or(Drift::NONE, |claim| claim.estimate + normals[column]);
-        let rows = self.moving.fold(baseline.scales, undone);
-        let rate = baseline.scales.rate(rows);
-        let episodes = rows / setup.observation().whole_episode();
         let groups = &setup.observation().groups;
-        for (group, healthy) in groups.iter().zip(&baseline.groups) {
-            let change = |channel: usize| (1.0 - rate) * (undone(channel).bias - self.channels[channel].undone);
-            healthy.backdate(group, &mut self.moving.level, change);
-        }
-        self.channels.iter_mut().enumerate().for_each(|(channel, own)| own.undone = undone(channel).bias);
         let evidence = Vec::from_iter(groups.iter().zip(&baseline.groups).map(|(group, healthy)| {
             let claims = group.channels().iter().map(|&channel| claims[channel]).collect();
             Evidence::new(group, baseline, healthy, &self.moving, &tracker.screen, claims)
         }));
-
         let bar = if self.moved.is_some() { CHANGE_ENDS } else { 1.0 };
         let is_changed = tracker.process_changed || evidence.iter().any(|group| group.change() > bar);
         let mut is_news = is_changed != self.moved.is_some();
         if is_news {
             self.moved = is_changed.then(|| moved(&evidence));
         }
+
         let prior_odds = (tuning.doubt_weight * self.doubt).exp();
         let mut unexplained = f64::from(is_changed);
         for ((group, evidence), scatter) in groups.iter().zip(&evidence).zip(&mut self.scatters) {
-            if rate > 0.0 {
-                *scatter += rate * (evidence.scatter() - *scatter);
+            if rows > 0.0 {
+                *scatter += baseline.scales.rate(rows) * (evidence.scatter() - *scatter);
             }
             unexplained += f64::from(evidence.is_scattered(*scatter));
             let departs = group.channels().iter().any(|&channel| claims[channel].departs());
             let risks = (departs && !is_changed).then(|| (evidence.risks(*scatter), evidence.risks_if_presumed()));
             for (place, &channel) in group.channels().iter().enumerate() {
-                let claim = claims[channel];
-                let bar = if claim.is_established { tuning.hysteresis } else { 1.0 };
                 let own = &mut self.channels[channel];
-                let can_be_undone =
-                    tracker.marginals[channel].as_ref().is_some_and(|marginal| marginal.can_be_undone(tuning));
-                let (alone, presumed) = risks
-                    .as_ref()
-                    .map_or((f64::INFINITY, f64::INFINITY), |(alone, presumed)| (alone[place], presumed[place]));
-                let risk = if claim.is_presumed { alone.min(presumed) } else { alone };
-                if claim.departs() && risk > bar {
-                    unexplained += if presumed < 1.0 { tuning.uncorroborated_doubt } else { 1.0 };
+                let case = Case {
+                    claim: claims[channel],
+                    risks: risks
+                        .as_ref()
+                        .map(|(alone, presumed)| Risks { alone: alone[place], presumed: presumed[place] }),
+                    prior_odds,
+                    tolerance: setup.policies[channel].tolerance,
+                    is_confirmed: confirmed[channel],
+                    can_be_undone: own.can_be_undone,
+                    is_absent: tracker.screen.stale[channel] > 0.0,
+                };
+                unexplained += case.unexplained(tuning);
+                is_news |= own.record.update(&case, rows / whole, tuning);
+                if let Some(recorder) = &mut tracker.journaled.recorder {
+                    let cause =
+                        if is_changed && !own.record.cause.is_sensor() { Cause::Machine } else { own.record.cause };
+                    recorder.decide(channel, tracker.journaled.now.row, cause);
                 }
-                let risk = if claim.is_unbounded { risk } else { risk * prior_odds };
-                let cause = match () {
-                    () if !claim.departs() && is_confirmed[channel] => Cause::Confirmed,
-                    () if !claim.departs() => Cause::None,
-                    () if is_changed => Cause::Machine,
-                    () if !can_be_undone => Cause::Unexplained,
-                    // A channel without values gives no reason to think otherwise than before.
-                    () if risk < bar || claim.is_established && tracker.screen.stale[channel] > 0.0 => Cause::Sensor,
-                    () if presumed < 1.0 => Cause::Uncorroborated,
-                    () => Cause::Unexplained,
-                };
-                let was_sure = own.evidence >= tuning.alarm_evidence;
-                own.evidence = match cause {
-                    Cause::Sensor => {
-                        own.evidence
-                            + episodes * (claim.estimate.error() / setup.policies[channel].tolerance).powi(2)
-                                / risk.clamp(1e-12, 1.0).sqrt()
-                    }
-                    _ => 0.0,
-                };
-                is_news |= was_sure != (own.evidence >= tuning.alarm_evidence);
-                if std::mem::replace(&mut own.cause, cause) != cause {
-                    is_news = true;
-                    if let Some(recorder) = &mut tracker.journaled.recorder {
-                        recorder.causes[channel].push((tracker.journaled.now.row, cause));
-                    }
-                }
-                own.drift = match cause {
-                    _ if !can_be_undone => Drift::NONE,
-                    Cause::Sensor => claim.estimate,
-                    _ => supported[channel],
-                };
             }
         }
-
-        self.doubt += (episodes / tuning.doubt_episodes).min(1.0) * (unexplained.min(1.0) - self.doubt);
+        self.doubt += (rows / whole / tuning.doubt_episodes).min(1.0) * (unexplained.min(1.0) - self.doubt);
 
         let round = tracker.journaled.estimator.round;
-        if self.recurrence.is_due(round) && tracker.rows_in_round() >= TRIAL_SHARE * setup.observation().whole_episode()
-        {
-            let biases = setup.places.iter().zip(&claims).filter(|(place, _)| place.is_some());
-            let biases = biases.map(|(_, claim)| claim.estimate.bias).collect();
+        if self.recurrence.is_due(round) && tracker.rows_in_round() >= TRIAL_SHARE * whole {
+            let estimated = groups.iter().flat_map(|group| group.channels());
+            let biases = estimated.map(|&channel| claims[channel].estimate.bias).collect();
             let is_sound = !is_changed && evidence.iter().all(Evidence::is_sound);
             if let Some(trial) = self.recurrence.try_round(round, biases, is_sound, tuning)
                 && setup.teaches
@@ -248,23 +249,6 @@ impl Judge {
             }
         }
         is_news
-    }
-
-    /// Whether any departure is being held back, and may be either.
-    pub fn has_suspects(&self) -> bool {
-        self.channels.iter().any(|own| own.cause.is_suspect())
-    }
-
-    /// Whether that has stood for long enough to send someone to the sensor.
-    pub fn is_sure(&self, setup: &Setup, channel: usize) -> bool {
-        let own = &self.channels[channel];
-        self.holds_off(setup, channel) && (own.cause != Cause::Sensor || own.evidence >= setup.tuning().alarm_evidence)
-    }
-
-    /// Whether the sensor is held to be off: all of its estimate may be applied, or more than its tolerance.
-    pub fn holds_off(&self, setup: &Setup, channel: usize) -> bool {
-        let Channel { cause, drift, .. } = self.channels[channel];
-        cause.holds_off(drift, setup.policies[channel].tolerance)
     }
 }
 

@@ -10,6 +10,7 @@ mod anchors;
 mod applied;
 mod applier;
 mod batch;
+mod confirmation;
 mod crossing;
 mod estimator;
 mod hindsight;
@@ -275,8 +276,11 @@ impl Device {
     fn hand_on(&mut self, events: &mut Vec<Event>, earlier: usize, row: u64) {
         let journaled = &mut self.tracker.journaled;
         journaled.recorder.iter_mut().for_each(|recorder| recorder.keep(events.iter().skip(earlier), row));
-        // A changed machine says nothing about how sensors drift, but a revision still holds.
-        let lessons = journaled.lessons.drain(..).filter(|lesson| lesson.revised || self.judge.moved.is_none());
+        // A changed machine says nothing about how sensors drift, but a revision still holds, and so does a trial.
+        let lessons = journaled
+            .lessons
+            .drain(..)
+            .filter(|lesson| lesson.revised || lesson.is_trial() || self.judge.moved.is_none());
         events.extend(lessons.map(Event::Lesson));
     }
 
@@ -296,7 +300,11 @@ impl Device {
     fn begin_episode(&mut self, setup: &Setup, mut due: Vec<anchors::Placed>, events: &mut Vec<Event>) {
         let observation = setup.observation();
         let corrected_before = self.applier.decided.clone();
-        let resumed = self.standing.take().and_then(|standing| warm::resume(setup, &mut self.tracker, &standing));
+        let mut resumed = None;
+        if let Some(standing) = self.standing.take() {
+            resumed = warm::resume(setup, &mut self.tracker, &standing);
+            self.judge.resume(setup, &standing, self.tracker.journaled.estimator.round + 1);
+        }
         let past = due.iter().take_while(|placed| self.is_of_the_past(setup, placed)).count();
         let before = due.drain(..past).collect();
         self.use_anchors(setup, before, events);

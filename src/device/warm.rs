@@ -22,7 +22,7 @@ pub fn standing(setup: &Setup, tracker: &Tracker, judge: &Judge, anchors: &Ancho
         (drift.is_some() || normal != Drift::NONE).then_some(ChannelSummary {
             channel,
             drift,
-            vouched: marginal.anchored.is_some() || judge.cause(channel) == Cause::Confirmed,
+            vouched: judge.anchored(tracker, channel).is_some() || judge.cause(channel) == Cause::Confirmed,
             normal,
         })
     };
@@ -30,6 +30,8 @@ pub fn standing(setup: &Setup, tracker: &Tracker, judge: &Judge, anchors: &Ancho
     DeviceSummary {
         seconds,
         anchors: anchors.digests(setup, seconds),
+        doubt: judge.doubt,
+        recurrence: judge.recurrence.evidence,
         channels: (0..setup.places.len()).filter_map(of).collect(),
     }
 }

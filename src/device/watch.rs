@@ -110,7 +110,7 @@ impl Watch {
         let of_drift = self.drift.change(channel, |incident| incident.update(sign, row, calm_rows));
 
         let first_row = run_since(&mut self.suspect_since, channel, row, is_beyond && is_suspect);
-        let is_answered = self.has_drifted(channel) || judge.moved.is_some();
+        let is_answered = self.has_drifted(channel) || self.process.is_open();
         let sign = match () {
             () if is_answered => Sign::Calm,
             () if first_row.is_some_and(|first| (row.saturating_sub(first)) as f64 >= SUSPECT_WAITS * whole) => {

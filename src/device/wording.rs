@@ -95,6 +95,9 @@ pub fn suspect(sensor: &Sensor<'_>, change @ (raised, _): (bool, u64)) -> Alarm 
         _ if !raised && sensor.judge.holds_off(sensor.setup, sensor.channel) => {
             format!("{name} is now held to have drifted.")
         }
+        _ if !raised && sensor.judge.cause(sensor.channel).is_suspect() => {
+            format!("{name} is back within its tolerance, or part of a change of the machine.")
+        }
         _ if !raised => format!("{name} no longer departs from the other channels."),
         Some(factor) => format!(
             "{name} reads about {} times what the other channels imply, as after a change of unit. Its values pass through. Convert them at the source, or train again in the new unit.",
@@ -102,7 +105,7 @@ pub fn suspect(sensor: &Sensor<'_>, change @ (raised, _): (bool, u64)) -> Alarm 
         ),
         None => {
             let why = match sensor.judge.cause(sensor.channel) {
-                Cause::Uncorroborated => "nothing shows that the quantity did not really change",
+                Cause::Uncorroborated => "the other channels do not show that the quantity itself is unchanged",
                 _ => "a gain and an offset do not explain all that has changed",
             };
             format!(

@@ -76,6 +76,10 @@ impl SufficientStats {
         Self { number: u64::MAX - round, revised: false, sums, scores: Vec::new() }
     }
 
+    pub fn is_trial(&self) -> bool {
+        matches!(self.sums[..], [(Slot::Trials, _)])
+    }
+
     /// With a `sign` of −1, takes it back.
     pub fn add_to(&self, sums: &mut Sums<i64>, sign: i64) {
         self.sums.iter().for_each(|(slot, values)| add_times(sums, *slot, values, sign));

@@ -22,6 +22,12 @@ pub struct DeviceSummary {
     pub anchors: Vec<u64>,
     /// Healthy channels of a unit like the reference's are left out.
     pub channels: Vec<ChannelSummary>,
+    /// The share of its recent rows that sensors did not explain.
+    #[serde(default)]
+    pub doubt: f64,
+    /// The log likelihood ratio that all its sensors drift.
+    #[serde(default)]
+    pub recurrence: f64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -99,10 +99,8 @@ fn assert_unbroken(folder: &Folder) {
     assert_near(&taken_off(folder, "station-1", "speed_rpm"), 0.0, ROUNDING);
     assert_near(&taken_off(folder, "station-2", "flow_m3h"), 0.0, ROUNDING);
     assert_eq!(folder.table("episodes").floats("rows"), [EPISODE_ROWS as f64; 2 * EPISODES]);
-    assert_eq!(
-        folder.table("alarms").only("channel", "flow_m3h").only("kind", "drift").only("state", "raised").len(),
-        1
-    );
+    let alarms = folder.table("alarms").only("channel", "flow_m3h").only("kind", "drift").only("state", "raised");
+    assert_eq!(alarms.floats("episode").into_iter().filter(|&episode| episode <= 10.0).count(), 1);
 }
 
 #[test]

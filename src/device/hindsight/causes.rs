@@ -1,4 +1,5 @@
 //! Which pieces of a channel's smoothed drift are corrected. Each takes the decision that stood at its end,
+//! unless the machine was changed at any time in it,
 //! and a departure that was later shown to be the sensor's was so from its beginning.
 
 use super::plan::Pieces;
@@ -23,9 +24,12 @@ pub fn settle(
     }
     let mut settled = Vec::with_capacity(pieces.len());
     let mut later = Cause::None;
-    for (at, ((_, marginal), &estimate)) in pieces.iter().zip(&estimates).enumerate().rev() {
+    for (at, ((start, marginal), &estimate)) in pieces.iter().zip(&estimates).enumerate().rev() {
         let end = pieces.get(at + 1).map_or(u64::MAX, |next| next.0);
-        let then = decided[..decided.partition_point(|&(row, _)| row < end)].last().map_or(Cause::None, |last| last.1);
+        let first = decided.partition_point(|&(row, _)| row <= *start).saturating_sub(1);
+        let during = &decided[..decided.partition_point(|&(row, _)| row < end)];
+        let was_changed = during.iter().skip(first).any(|&(_, cause)| cause == Cause::Machine);
+        let then = if was_changed { Cause::Machine } else { during.last().map_or(Cause::None, |last| last.1) };
         let supported = estimate.supported_by(marginal.anchored, tolerance);
         let can_be_undone = marginal.can_be_undone(setup.tuning());
         later = match then {

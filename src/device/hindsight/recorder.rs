@@ -96,6 +96,12 @@ impl Recorder {
         });
     }
 
+    pub fn decide(&mut self, channel: usize, row: u64, cause: Cause) {
+        if self.causes[channel].last().map_or(Cause::None, |last| last.1) != cause {
+            self.causes[channel].push((row, cause));
+        }
+    }
+
     pub fn cross(&mut self, steps: &[(usize, Step)], row: u64, age: f64) {
         // A step well within the process's own places nothing.
         steps
