@@ -53,7 +53,7 @@ tuning! {
     /// The factor there on the limit of texture.
     texture_lenience = 1.5,
     /// A correction begins at once below this risk.
-    clear_risk = 0.02,
+    clear_risk = 0.1,
     /// Otherwise it waits, as the `drift` alarm always does, until `∫ (error / tolerance)² / √risk dt` reaches this.
     evidence_needed = 16.0,
     /// A correction outlives a spell of high risk, unchanged, for this share of the time that it has stood.
@@ -63,13 +63,13 @@ tuning! {
     /// A correction that is in force stays until its expected loss is this many times that of withholding it.
     hysteresis = 2.0,
     /// The log odds of a changed machine rise by this much if its recent rows have all been unexplained.
-    doubt_weight = 5.0,
+    doubt_weight = 10.0,
     /// Recent means over about so many episodes.
-    doubt_episodes = 4.0,
+    doubt_episodes = 12.0,
     /// Each departure that nothing vouches for counts as this share of an unexplained one.
     uncorroborated_doubt = 0.33,
     /// The scatter of single rows at which a correction is held back, in healthy standard deviations.
-    most_scatter = 2.8,
+    most_scatter = 1.7,
     /// The machine has changed when no drift brings the squared distance below this multiple of its healthy 95% point.
     changed_distance = 8.0,
     /// Or when two channels' textures are this many healthy standard deviations out.
@@ -81,7 +81,7 @@ tuning! {
     /// The prior log odds against all of a fleet's sensors changing again and again.
     recurrence_bar = 6.0,
     /// A bias has changed between episodes if it moved by this much.
-    recurrence_step = 0.15,
+    recurrence_step = 0.1,
 
     // The prior.
 

@@ -62,9 +62,14 @@ fn a_jump_in_mid_episode_is_nearly_always_followed_at_once_and_its_repair_too() 
 fn slow_ageing_is_followed() {
     let (folder, truth) = (Folder::with_model(), Log::healthy(1, 60, 12));
     let log = truth.clone().edited("heat", 0..60 * ROWS, |row, value| value + 0.02 * (row / ROWS) as f64);
-    folder.run(&log, "");
-    assert!(rms(&folder.corrected("heat"), truth.column("heat")) < 0.1 * rms(log.column("heat"), truth.column("heat")));
-    assert_untouched(&folder, &log, &["heat"]);
+    // By default its first few tenths of a sigma are held back, until the other channels have borne it out.
+    for (flags, left) in [("--set correction.mode=correct", 0.1), ("", 0.25)] {
+        folder.run(&log, flags);
+        let share =
+            rms(&folder.corrected("heat"), truth.column("heat")) / rms(log.column("heat"), truth.column("heat"));
+        assert!(share < left, "{flags}: {share}");
+        assert_untouched(&folder, &log, &["heat"]);
+    }
 }
 
 #[test]
