@@ -53,9 +53,11 @@ tuning! {
     /// The factor there on the limit of texture.
     texture_lenience = 1.5,
     /// A correction begins at once below this risk.
-    clear_risk = 0.1,
+    clear_risk = 0.03,
     /// Otherwise it waits, as the `drift` alarm always does, until `∫ (error / tolerance)² / √risk dt` reaches this.
     evidence_needed = 16.0,
+    /// An error of more than so many tolerances counts there as no larger, so that one wild spell proves little.
+    most_tolerances = 3.0,
     /// A correction outlives a spell of high risk, unchanged, for this share of the time that it has stood.
     grace_share = 0.25,
     /// And for this many episodes at most.
@@ -69,7 +71,7 @@ tuning! {
     /// Each departure that nothing vouches for counts as this share of an unexplained one.
     uncorroborated_doubt = 0.33,
     /// The scatter of single rows at which a correction is held back, in healthy standard deviations.
-    most_scatter = 1.7,
+    most_scatter = 2.8,
     /// The machine has changed when no drift brings the squared distance below this multiple of its healthy 95% point.
     changed_distance = 8.0,
     /// Or when two channels' textures are this many healthy standard deviations out.

@@ -90,7 +90,7 @@ impl Record {
         let is_acceptable = claim.departs() && case.can_be_undone && risk < case.bar(tuning);
         let is_known = claim.is_established || claim.is_presumed;
         if is_acceptable {
-            let urgency = (claim.estimate.error() / case.tolerance).powi(2);
+            let urgency = (claim.estimate.error() / case.tolerance).min(tuning.most_tolerances).powi(2);
             let gained = episodes * urgency / risk.clamp(1e-12, 1.0).sqrt();
             self.evidence = (self.evidence + gained).min(2.0 * tuning.evidence_needed);
         }
