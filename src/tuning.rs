@@ -52,6 +52,8 @@ tuning! {
     lenience = 3.0,
     /// The factor there on the limit of texture.
     texture_lenience = 1.5,
+    /// Departures that begin within so many episodes of one another have one cause, and so are not two failed sensors.
+    same_onset = 0.25,
     /// A correction begins at once below this risk.
     clear_risk = 0.03,
     /// Otherwise it waits, as the `drift` alarm always does, until `∫ (error / tolerance)² / √risk dt` reaches this.

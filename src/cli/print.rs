@@ -251,12 +251,16 @@ fn attention(summary: &RunSummary) -> String {
     }
     let row = |item: &Attention| {
         let problem = match (item.bias.zip(item.tolerance), item.kind.as_str()) {
-            (_, "suspect") => item.message.clone(),
             (Some((bias, tolerance)), _) => {
                 let (side, handling) = (
                     if bias > 0.0 { "high" } else { "low" },
-                    if item.corrected { "being corrected" } else { "not corrected" },
+                    match item.kind.as_str() {
+                        _ if item.corrected => "being corrected",
+                        "suspect" => "held back until `confirmed`",
+                        _ => "not corrected",
+                    },
                 );
+                let reads = if item.kind == "suspect" { "may read" } else { "reads" };
                 let trend = if item.kind == "due" { " and is creeping" } else { "" };
                 // A gain can take a sensor past its tolerance while it is right at its usual value.
                 let gain = item.gain.filter(|gain| (gain - 1.0).abs() >= NOTABLE_GAIN);
@@ -265,7 +269,7 @@ fn attention(summary: &RunSummary) -> String {
                 let gain = gain
                     .map_or_else(String::new, |gain| format!(" at its usual value, with a gain of {}", short(gain)));
                 format!(
-                    "{past}reads {} too {side}{gain}{trend} (tolerance {}), {handling}",
+                    "{past}{reads} {} too {side}{gain}{trend} (tolerance {}), {handling}",
                     short(bias.abs()),
                     short(tolerance)
                 )

@@ -13,7 +13,7 @@ use crate::tuning::Tuning;
 
 /// The degrees of freedom of those tails.
 const TAILS: i32 = 8;
-/// So many sensors may fail at one moment. A machine moves more channels than that.
+/// So many sensors may be off before any is corrected. A machine moves more channels than that.
 const AT_ONCE: usize = 2;
 /// A column has moved if its level is this many of its healthy standard deviations out.
 const MOVED: f64 = 3.0;
@@ -27,6 +27,8 @@ pub struct Claim {
     pub departure: Drift,
     /// How anchors have shown the unit itself to differ from the reference's.
     pub normal: Drift,
+    /// The device's age when the departure began, in episodes.
+    pub since: f64,
     /// The departure is being corrected already.
     pub is_established: bool,
     /// Its sensor is known to drift, so no other channel needs to vouch for it.
@@ -259,7 +261,8 @@ impl<'a> Evidence<'a> {
     }
 
     /// For each channel, the least risk among the accounts that blame it. An account blames the established
-    /// and the presumed departures, and up to two more: those that the other columns explain least.
+    /// and the presumed departures, and up to two more: those that the other columns explain least,
+    /// unless they began together with another.
     /// `scatter` is the moving mean of [`Evidence::scatter`].
     pub fn risks(&self, scatter: f64) -> Vec<f64> {
         let mut risks = vec![f64::INFINITY; self.claims.len()];
@@ -277,6 +280,11 @@ impl<'a> Evidence<'a> {
             if new > 0 {
                 let open = self.departing().filter(|channel| !blamed.contains(channel));
                 let Some(next) = open.max_by(|&a, &b| rest.surprise(a).total_cmp(&rest.surprise(b))) else { break };
+                let apart = |other: &usize| (self.claims[*other].since - self.claims[next].since).abs();
+                if blamed.iter().any(|other| apart(other) < self.tuning.same_onset && !self.claims[*other].is_presumed)
+                {
+                    break;
+                }
                 rest.leave_out(next);
                 blamed.push(next);
             }

@@ -78,6 +78,11 @@ impl Record {
         Self { cause: Cause::None, drift, evidence: tuning.evidence_needed, grace: tuning.most_grace / 2.0 }
     }
 
+    /// Gives up what the correction has earned by standing.
+    pub fn forfeit(&mut self) {
+        self.grace = 0.0;
+    }
+
     pub fn is_sure(&self, tuning: &Tuning) -> bool {
         self.evidence >= tuning.evidence_needed
     }

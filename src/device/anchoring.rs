@@ -151,10 +151,13 @@ impl Device {
         if let Some(id) = id {
             self.judge.withdraw(id);
         }
-        for (channel, _) in &placed.anchor_observations {
-            self.judge.settle(*channel);
-        }
         let now = self.tracker.journaled.now;
+        for &(channel, _) in &placed.anchor_observations {
+            if placed.notice.anchor.fact == Fact::NotDrift {
+                self.judge.deny(setup, channel, now.moment.age);
+            }
+            self.judge.settle(channel);
+        }
         let age = now.moment.age + (placed.seconds - now.seconds) / setup.observation().spacing;
         // One that names no channel is about those that depart now, and not about any that may yet.
         let is_named = placed.notice.anchor.channel.is_some();

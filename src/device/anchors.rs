@@ -44,6 +44,11 @@ pub fn settled<'a>(notices: impl IntoIterator<Item = &'a Notice>) -> Vec<&'a Not
 }
 
 impl Placed {
+    /// Whether it is one of the two answers to a `suspect` alarm.
+    pub fn is_answer(&self) -> bool {
+        matches!(self.notice.anchor.fact, Fact::Confirmed | Fact::NotDrift)
+    }
+
     /// The estimated channels that it confirms to be off.
     pub fn confirms(&self, setup: &Setup) -> Vec<usize> {
         let anchor = &self.notice.anchor;

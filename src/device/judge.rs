@@ -30,6 +30,8 @@ struct Channel {
     /// The round whose forecast is an earlier run's estimate, and so no outside fact.
     resumed_in: Option<u64>,
     can_be_undone: bool,
+    /// The device's age when it last showed a departure that belongs to a known change of the machine.
+    with_machine: Option<f64>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -117,6 +119,21 @@ impl Judge {
         self.channels[channel].resumed_in = None;
     }
 
+    /// Someone has found the readings of a departing channel true, so the machine has changed. The other
+    /// departures that are held back, or that began with it, are then no easier to put down to their sensors.
+    pub fn deny(&mut self, setup: &Setup, channel: usize, age: f64) {
+        if self.cause(channel) == Cause::None {
+            return;
+        }
+        let since = self.channels[channel].since;
+        for own in self.channels.iter_mut().filter(|own| own.record.cause != Cause::None) {
+            if !own.record.cause.is_sensor() || (own.since - since).abs() < setup.tuning().same_onset {
+                own.with_machine = Some(age);
+                own.record.forfeit();
+            }
+        }
+    }
+
     /// Forgets the confirmations with this id, and what rested on them.
     pub fn withdraw(&mut self, id: &str) {
         for (channel, own) in self.channels.iter_mut().enumerate() {
@@ -151,11 +168,18 @@ impl Judge {
             });
         }
         let supported = estimate.supported_by(confirmed.or(anchored), policy.tolerance);
+        // A gain that an anchor has settled needs no room for the filter's limits.
+        own.can_be_undone |= supported != Drift::NONE && supported.log_gain > setup.tuning().weakest_gain.ln();
+        own.with_machine = own
+            .with_machine
+            .filter(|&seen| age < seen + 1.0)
+            .map(|seen| if estimate == supported { seen } else { age });
         let claim = Claim {
             estimate,
             supported,
             departure: estimate.beyond(supported),
             normal,
+            since: own.since,
             is_established: own.record.cause == Cause::Sensor
                 || own.record.drift != Drift::NONE && supported == Drift::NONE,
             is_presumed,
@@ -217,9 +241,10 @@ impl Judge {
                 let own = &mut self.channels[channel];
                 let case = Case {
                     claim: claims[channel],
-                    risks: risks
-                        .as_ref()
-                        .map(|(alone, presumed)| Risks { alone: alone[place], presumed: presumed[place] }),
+                    risks: risks.as_ref().map(|(alone, presumed)| Risks {
+                        alone: if own.with_machine.is_some() { f64::INFINITY } else { alone[place] },
+                        presumed: presumed[place],
+                    }),
                     prior_odds,
                     tolerance: setup.policies[channel].tolerance,
                     is_confirmed: confirmed[channel],

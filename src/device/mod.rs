@@ -302,6 +302,11 @@ impl Device {
         let corrected_before = self.applier.decided.clone();
         let mut resumed = None;
         if let Some(standing) = self.standing.take() {
+            // An answer that was given between two runs is about what the first of them left open.
+            for placed in due.iter_mut().filter(|placed| placed.is_answer() && placed.seconds > standing.seconds) {
+                placed.seconds = self.tracker.journaled.now.seconds;
+            }
+            due.sort_by_key(|placed| placed.is_answer() && placed.seconds > standing.seconds);
             resumed = warm::resume(setup, &mut self.tracker, &standing);
             self.judge.resume(setup, &standing, self.tracker.journaled.estimator.round + 1);
         }

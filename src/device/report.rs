@@ -66,6 +66,7 @@ pub fn posterior(setup: &Setup, channel: usize, marginal: &Marginal, known: Circ
         () if !known.holds_off && known.cause.is_suspect() && is_beyond() => Verdict::Suspect,
         () if !known.heard => Verdict::Unknown,
         () if known.holds_off || is_slight() => Verdict::Drifted,
+        () if known.cause.is_suspect() => Verdict::Unknown,
         () if marginal.may_be_beyond(tolerance) < RULED_OUT => Verdict::Healthy,
         () => Verdict::Unknown,
     };

@@ -59,7 +59,7 @@ impl Sensor<'_> {
         let factor = self.in_units(self.reading()) / expected;
         let is_clear = expected.abs() > 0.5 * observation.norms.sigma[self.channel] && factor > 0.0;
         let power = factor.log10();
-        let rounded = if (power - power.round()).abs() < 0.2 { 10f64.powf(power.round()) } else { factor };
+        let rounded = if (power - power.round()).abs() < 0.05 { 10f64.powf(power.round()) } else { factor };
         (is_clear && power.abs() > OTHER_UNIT.log10()).then_some(rounded)
     }
 
@@ -91,6 +91,7 @@ pub fn drift(sensor: &Sensor<'_>, change @ (raised, _): (bool, u64)) -> Alarm {
 pub fn suspect(sensor: &Sensor<'_>, change @ (raised, _): (bool, u64)) -> Alarm {
     let name = sensor.name();
     let message = match sensor.unit_factor() {
+        _ if !raised && sensor.is_anchored => format!("{name} has been settled by an anchor."),
         _ if !raised && sensor.judge.moved.is_some() => format!("{name} is part of a change of the machine."),
         _ if !raised && sensor.judge.holds_off(sensor.setup, sensor.channel) => {
             format!("{name} is now held to have drifted.")
@@ -106,7 +107,7 @@ pub fn suspect(sensor: &Sensor<'_>, change @ (raised, _): (bool, u64)) -> Alarm 
         None => {
             let why = match sensor.judge.cause(sensor.channel) {
                 Cause::Uncorroborated => "the other channels do not show that the quantity itself is unchanged",
-                _ => "a gain and an offset do not explain all that has changed",
+                _ => "more has changed, or by more, than drift usually explains",
             };
             format!(
                 "{name} may read {}, but {why}. Its values pass through. Check the machine and the sensor, and answer with the anchor `confirmed` or `not_drift`.",

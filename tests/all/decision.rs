@@ -236,3 +236,48 @@ fn a_constant_is_overridden_for_a_run_or_stored_by_train() {
     folder.run_on("field.parquet", "--set tuning.most_bais=1").refused(2, &["most_bais", "most_bias"]);
     folder.run_on("field.parquet", "--set tuning.most_bias=-1").refused(2, &["tuning.most_bias", "zero or more"]);
 }
+
+fn answer(folder: &Folder, rows: &[(&str, String, &str)]) {
+    let lines = rows.iter().map(|(channel, time, kind)| format!("unit-000,{channel},{time},{kind}\n"));
+    folder.write("answers.csv", format!("device,channel,time,kind\n{}", String::from_iter(lines)));
+}
+
+#[test]
+fn two_channels_that_move_at_one_moment_are_the_machine_even_once_one_is_found_true() {
+    let folder = Folder::with_model();
+    let truth = Log::healthy(1, EPISODES, 908);
+    let log = truth.clone().biased("flow", ONSET..END, 1.5).biased("heat", ONSET..END, -2.0);
+    let is_raw = |name: &str| bits(&folder.corrected(name)[ONSET + 10..]) == bits(&log.column(name)[ONSET + 10..]);
+    folder.run(&log, "");
+    assert!(is_raw("flow") && is_raw("heat"));
+    assert_eq!(raised(&folder), ["suspect flow", "suspect heat"]);
+    answer(&folder, &[("heat", log.time(8 * ROWS + 5), "not_drift")]);
+    for flags in ["--anchors answers.csv", "--anchors answers.csv --hindsight"] {
+        folder.run(&log, flags);
+        assert!(is_raw("flow") && is_raw("heat"), "{flags}");
+    }
+
+    // Two sensors that fail one after the other are both corrected.
+    folder.run(&truth.clone().biased("flow", ONSET..END, 1.5).biased("heat", 8 * ROWS..END, -2.0), "");
+    for name in ["flow", "heat"] {
+        assert!(rms(&folder.corrected(name)[9 * ROWS..], &truth.column(name)[9 * ROWS..]) < 0.1, "{name}");
+    }
+}
+
+#[test]
+fn an_answer_after_the_last_row_counts_in_hindsight_and_in_the_next_run() {
+    let (folder, truth, _) = loner();
+    let log = truth.clone().biased("hum", ONSET..END, 3.0).biased("flow", 2 * ROWS + 40..END, 1.5);
+    let (earlier, later) = (log.picked(0..10 * ROWS), log.picked(10 * ROWS..END));
+    let after = earlier.milliseconds[10 * ROWS - 1] + 60_000;
+    let after = chrono::DateTime::from_timestamp_millis(after).unwrap().format("%Y-%m-%d %H:%M:%S").to_string();
+    answer(&folder, &[("hum", after.clone(), "confirmed"), ("flow", after, "not_drift")]);
+    folder.run(&earlier, "--anchors answers.csv --hindsight");
+    assert_eq!(bits(&folder.corrected("flow")), bits(earlier.column("flow")));
+    assert!(rms(&folder.corrected("hum")[6 * ROWS..], &truth.column("hum")[6 * ROWS..10 * ROWS]) < 0.2);
+
+    folder.run(&earlier, "--save-model model");
+    folder.run(&later, "--anchors answers.csv");
+    assert_eq!(bits(&folder.corrected("flow")), bits(later.column("flow")));
+    assert!(rms(&folder.corrected("hum")[ROWS..], &truth.column("hum")[11 * ROWS..]) < 0.2);
+}

@@ -8,6 +8,7 @@ use super::Recorder;
 use super::causes::settle;
 use super::plan::pieces;
 use crate::calibration::Drift;
+use crate::calibration::anchor::Fact;
 use crate::decision::Cause;
 use crate::device::applied::Applied;
 use crate::device::applier::Applier;
@@ -57,6 +58,7 @@ impl Device {
         // What a check found after the log had ended still speaks of its last rows.
         let (mut anchors_unused, mut reset) = (self.anchors_waiting(), vec![false; setup.places.len()]);
         let mut confirmed_at_end = Vec::new();
+        let mut denied_at_end = Vec::new();
         for mut placed in self.anchors_due(setup, f64::MAX, None, &mut Vec::new()) {
             placed.anchor_observations.retain(|&(channel, anchor_observation)| {
                 reset[channel] |= anchor_observation.resets();
@@ -66,9 +68,17 @@ impl Device {
             confirmed.retain(|&channel| !reset[channel] && self.judge.cause(channel).is_suspect());
             anchors_unused -= usize::from(!placed.anchor_observations.is_empty() || !confirmed.is_empty());
             confirmed_at_end.extend(confirmed);
+            if placed.notice.anchor.fact == Fact::NotDrift {
+                denied_at_end.extend(placed.anchor_observations.iter().map(|&(channel, _)| channel));
+            }
             self.tracker.journaled.anchor(setup, &placed, false);
         }
         let mut record = recorded(&mut self);
+        for channel in denied_at_end {
+            // The whole of the last departure was the machine's.
+            let departure = record.causes[channel].iter_mut().rev().take_while(|(_, cause)| *cause != Cause::None);
+            departure.for_each(|(_, cause)| *cause = Cause::Machine);
+        }
         for channel in confirmed_at_end {
             record.causes[channel].push((self.rows, Cause::Confirmed));
         }
