@@ -190,8 +190,8 @@ impl Span {
             if self.found.is_some() { (bias(last) - bias(from.found)).powi(2) * free / time / 4.0 } else { 0.0 };
         let ends = from.found.deviation.zip(last.deviation, |first, last| line((from.age, first), (self.until, last)));
         let deviation = Drift { bias: (ends.bias.powi(2) + apart + moved + (RATE * free).powi(2)).sqrt(), ..ends };
-        // Between two visits that found it right, a sensor is left alone unless it surely leapt.
-        // Between two visits that found the sensor right, a drift rests on steps in the rows alone.
+        // Between two visits that found it right, a sensor is left alone unless it surely leapt. Such a leap rests
+        // on the rows alone, so it is judged like any other departure.
         let is_fact = from.found.mean.or(last.mean).is_some();
         let off = is_fact && (mean != 0.0 || log_gain != 0.0) || mean * mean > 4.0 * apart + 0.01;
         AnchorPrior { is_fact, mean: off.then_some(Drift { bias: mean, log_gain }), deviation, rate: [0.0; 2] }
