@@ -128,7 +128,9 @@ class CorrectDrift(_Sensing[Corrector], RecordConstructorArgs):
         self._seen = _places("observation", model.observations, observations, _box(env, key).shape[0])
         action_size = int(np.prod(env.action_space.shape or ()))
         self._done = _places("action", model.actions, actions, action_size)
-        super().__init__(env, key, Corrector(model, **{**own, "settings": _correcting(settings)}), self._seen[: len(model.channels)])
+        super().__init__(
+            env, key, Corrector(model, **{**own, "settings": _correcting(settings)}), self._seen[: len(model.channels)]
+        )
 
     @property
     def corrector(self) -> Corrector:

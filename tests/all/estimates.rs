@@ -89,7 +89,12 @@ fn intervals_cover_when_all_sensors_move_in_every_episode() {
         folder.run(&log, &format!("--set correction.interval={level}"));
         let mut held = [0, 0];
         for (channel, drifts) in CHANNELS.iter().zip(&drawn) {
-            assert!(rms(&folder.corrected(channel), truth.column(channel)) < 0.3, "{channel}");
+            // The first episodes are held back, until the fleet has shown that all its sensors drift.
+            let shown = |values: &[f64]| {
+                Vec::from_iter(values.chunks(EPISODES * ROWS).flat_map(|device| &device[3 * ROWS..]).copied())
+            };
+            let error = rms(&shown(&folder.corrected(channel)), &shown(truth.column(channel)));
+            assert!(error < 0.25, "{channel}: {error}");
             let [bias_lo, bias_hi, gain_lo, gain_hi] =
                 ["bias_lo", "bias_hi", "gain_lo", "gain_hi"].map(|name| folder.posteriors(channel).floats(name));
             for (at, (bias, gain)) in drifts.iter().enumerate() {

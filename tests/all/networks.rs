@@ -78,7 +78,8 @@ fn each_method_and_network_can_be_chosen_by_name() {
         let folder = Folder::new();
         let report = folder.train(&crank::reference(), &format!("{flags} --set belief.steps=600"));
         assert_eq!([&report["beliefs"][0]["method"], &report["beliefs"][0]["network"]], [method, network]);
-        let left = error_left(&folder, "");
+        // So brief a training vouches for little, so the estimate is applied without asking for that.
+        let left = error_left(&folder, "--set correction.mode=correct");
         assert!(left < 0.9, "{flags}: {left}");
         assert_eq!(diagnostics(&folder), columns, "{flags}");
         assert!(folder.table("episodes").only("method", method).len() > EPISODES);

@@ -53,10 +53,13 @@ fn weather_that_moves_a_whole_site_is_not_drift() {
     for device in 0..5 {
         field = field.biased("air", device * DEVICE_ROWS + 4 * ROWS..(device + 1) * DEVICE_ROWS, 4.0);
     }
-    assert_ne!(trained(&reference, "--channels air,wind").run(&field, "")["rows_changed"], 0);
+    let boldly = "--set correction.mode=correct";
+    assert_ne!(trained(&reference, "--channels air,wind").run(&field, boldly)["rows_changed"], 0);
     let folder = trained(&reference, "--peers site");
-    assert_eq!(folder.run(&field, "")["rows_changed"], 0);
-    assert_eq!(folder.table("alarms").only("kind", "drift").len(), 0);
+    for flags in ["", boldly] {
+        assert_eq!(folder.run(&field, flags)["rows_changed"], 0);
+        assert_eq!(folder.table("alarms").only("kind", "drift").len(), 0);
+    }
 }
 
 #[test]
