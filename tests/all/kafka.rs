@@ -158,14 +158,13 @@ fn no_episode_is_closed_as_idle_while_its_rows_are_queued() {
     let log = Log::healthy(12, 8, 444);
     let log = log.picked((0..60).chain(8 * ROWS..log.len()).chain(60..ROWS));
     let (folder, kafka) = (Folder::with_model(), Kafka::mock());
-    // A device whose rows are held up is silent on a stream, and not in a file, which is sorted first.
-    let unwatched = format!("{FROZEN} --set alarms.silent_after=0");
+    // The file shows that the first device's rows end early. On the stream, its queued rows must raise no `silent`.
     folder.run(&log, "--set fleet.learn=false --set alarms.silent_after=0");
     let topic = kafka.topic("rows", 1);
     topic.with("batch.num.messages", "500").send_log(&log);
     kafka.mock.as_ref().unwrap().broker_round_trip_time(1, std::time::Duration::from_millis(150)).unwrap();
     let slowly = "--set kafka.max.partition.fetch.bytes=100000 --set stream.idle=1s";
-    folder.undrift(&format!("run --input {} {unwatched} --out live --until-end {slowly}", topic.url)).ok();
+    folder.undrift(&format!("run --input {} {FROZEN} --out live --until-end {slowly}", topic.url)).ok();
     assert_like_the_file(&folder, "live");
 }
 

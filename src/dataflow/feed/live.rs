@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use super::arrange::{Held, merge_partitions};
 use super::epochs::{Cutting, Sizes};
-use super::fleet_clock::{ClockRules, FleetClock};
 use super::{Cue, Desk, Feed, Next};
 use crate::dataflow::checkpoint::Reading;
 use crate::dataflow::conductor::Ending;
@@ -53,8 +52,6 @@ pub struct StreamRead {
     held: Held,
     /// For long form, where the rows that are held back are readings.
     aligner: Option<Aligner>,
-    #[serde(default)]
-    clock: FleetClock,
 }
 
 impl StreamRead {
@@ -86,7 +83,6 @@ pub struct LiveFeed {
     columns: Arc<Columns>,
     selection: Selection,
     sizes: Sizes,
-    clock_rules: Option<ClockRules>,
     /// When this start began, in milliseconds since 1970, if devices are held against the wall clock.
     listening_since: Option<i64>,
     between_sweeps: Duration,
@@ -122,7 +118,6 @@ impl LiveFeed {
             || columns.clock.unit.is_some_and(|unit| unit != Counting::Count);
         let shortest = Duration::try_from_secs_f64(silence.device).map_or(idle, |silence| silence.min(idle));
         Ok(Self {
-            clock_rules: ClockRules::new(shared),
             listening_since: (is_in_seconds && silence.device.is_finite()).then(now),
             between_sweeps: SWEEP.min(shortest / (2 * u32::from(SHARDS))),
             decoder: Decoder::new(tap.layout.clone(), connector)?,
@@ -232,7 +227,8 @@ impl Feed for LiveFeed {
         let rows = self.widened(rows, has_ended)?;
         Ok(match rows {
             _ if has_read || rows.is_some() => {
-                Next::Cue(self.read.clock.cue(rows.into_iter().collect(), self.clock_rules))
+                // No roll is called: one partition may be read far ahead of another, whose devices are not silent.
+                Next::Cue(Cue::Rows { batches: rows.into_iter().collect(), roll_call: None })
             }
             _ if !has_ended || self.read.held.rows() > 0 => Next::Nothing,
             _ if self.closed == SHARDS => Next::End(Ending::Finished),
