@@ -47,11 +47,11 @@ fn lessons(seed: u64) -> Vec<Vec<(String, String, SufficientStats)>> {
     (0..EPOCHS).map(|_| (0..random.random_range(0..6)).map(|_| lesson(&mut random)).collect()).collect()
 }
 
-/// Sums the latest version of each cohort's latest lessons, with no window and no retraction.
+/// Sums the latest version of each cohort's latest lessons, three for each episode, with no window and no retraction.
 fn from_scratch(epochs: &[Vec<(String, String, SufficientStats)>]) -> FleetStats {
     let (all, mut fleet_stats): (Vec<_>, _) = (epochs.iter().flatten().collect(), fleet_stats());
     for cohort in ["cohort 0", "cohort 1"] {
-        for (_, device, first) in all.iter().filter(|one| one.0 == cohort && !one.2.revised).rev().take(2 * WINDOW) {
+        for (_, device, first) in all.iter().filter(|one| one.0 == cohort && !one.2.revised).rev().take(3 * WINDOW) {
             let latest = &all.iter().rfind(|one| one.1 == *device && one.2.number == first.number).unwrap().2;
             let mut sums = Sums::new();
             latest.add_to(&mut sums, 1);
