@@ -10,17 +10,16 @@ use super::profile::{ChannelFacts, Profile};
 use crate::dataflow::roles_in;
 use crate::error::{Error, Result};
 use crate::io::columns::{Columns, learn_column};
+use crate::io::doubts::may_name_a_device;
 use crate::io::files::Files;
 use crate::io::header::Column;
 use crate::io::rejects::Tally;
 use crate::io::settings::{InputSettings, Span};
-use crate::io::text_values::words;
 use crate::model::{Model, Quirks, Roles};
 use crate::pipeline::Pipeline;
 use crate::progress::Progress;
 use crate::train::{Finding, SORT_BYTES, Sample, assign_roles, spot};
 
-const DEVICE_WORDS: &str = "id device machine asset unit serial turbine vehicle station site location node equipment";
 const MOST_NAMED: usize = 100;
 
 #[derive(Clone, PartialEq, Serialize)]
@@ -135,7 +134,10 @@ pub fn describe(
 ) -> Result<InputFacts> {
     let connector = pipeline.connector(&Default::default(), progress);
     let connector = model.iter().try_fold(connector, |connector, model| connector.for_model(model))?;
-    let files = Files::open(paths, &connector, model)?;
+    let mut files = Files::open(paths, &connector, model)?;
+    if model.is_none() && pipeline.train.channels.is_empty() {
+        files.ask_about_text(&connector.names)?;
+    }
     let (columns, settings, silent) = (files.columns()?, &files.settings, &Progress::silent());
     let roles = match model {
         Some(model) => roles_in(&columns, model, settings, silent),
@@ -152,6 +154,7 @@ pub fn describe(
             from: None,
             until: None,
             learn: None,
+            quality: None,
             columns: BTreeMap::new(),
             ..settings.clone()
         },
@@ -194,9 +197,9 @@ pub fn describe(
     });
     let column_facts =
         column_facts(&files, &roles, &read, &suspects, pipeline.train.channels.is_empty() && model.is_none())?;
-    let is_crowded = 2 * (profile.shared_times - profile.repeats) >= tally.accepted.max(1);
-    notes
-        .extend(device_hint(&column_facts, is_crowded).filter(|_| settings.device.is_none() && roles.device.is_none()));
+    if settings.device.is_none() && roles.device.is_none() {
+        notes.extend(device_hint(&column_facts));
+    }
     let (mut formats, mut names) = (
         Vec::from_iter(files.tables.iter().map(|table| table.format().to_owned())),
         Vec::from_iter(profile.devices.keys().cloned()),
@@ -239,12 +242,11 @@ pub fn describe(
     })
 }
 
-/// Where most rows share their time with others, any name will do.
-fn device_hint(columns: &[ColumnFacts], is_crowded: bool) -> Option<String> {
+fn device_hint(columns: &[ColumnFacts]) -> Option<String> {
     let may_be = |column: &&ColumnFacts| {
-        let is_named =
-            words(&column.name).last().is_some_and(|word| DEVICE_WORDS.split(' ').any(|known| known == word));
-        (is_named || is_crowded) && ["text", "integer"].contains(&column.kind) && ["other", "id"].contains(&column.role)
+        may_name_a_device(&column.name)
+            && ["text", "integer"].contains(&column.kind)
+            && ["other", "id"].contains(&column.role)
     };
     let names = Vec::from_iter(columns.iter().filter(may_be).map(|column| format!("`{}`", column.name)));
     (!names.is_empty()).then(|| {
@@ -281,7 +283,7 @@ fn column_facts(
             () if name == roles.time || roles.time.split(',').any(|part| part.trim() == name) => "time",
             () if files.long.is_some() && is(&settings.tag) => "tag",
             () if files.long.is_some() && is(&settings.value) => "value",
-            () if files.long.is_some() && is(&settings.quality) => "quality",
+            () if is(&settings.quality) || settings.columns.values().any(|own| is(&own.quality)) => "quality",
             () if roles.channels.contains(&name) => spotted.map_or("channel", |finding| finding.kind.name()),
             () if roles.actions.contains(&name) => "action",
             () if roles.trusted.contains(&name) => "trusted",
@@ -299,8 +301,8 @@ fn column_facts(
             other if other.is_nested() => "list",
             _ => "text",
         };
-        let unit =
-            files.tables.iter().find_map(|table| table.header.units.get(&name)).map(|unit| unit.trim().to_owned());
+        let stated = files.tables.iter().find_map(|table| table.header.units.get(&name));
+        let unit = files.units.get(&name).or(stated).map(|unit| unit.trim().to_owned());
         ColumnFacts { role, kind, unit: unit.filter(|unit| !unit.is_empty()), name }
     };
     Ok(columns.into_iter().map(facts).collect())

@@ -197,7 +197,7 @@ pub fn run(summary: &RunSummary) -> String {
     }
     if summary.off_pace_share > MOSTLY_OFF_PACE {
         text += &format!(
-            "{:.0}% of the rows came at another pace than the reference's, which weakens the evidence. Check the units of the time, and that devices are told apart; if rows are repeated, set input.dedupe.\n",
+            "{:.0}% of the rows came at another pace than the reference's. Faster rows are evidence only at its pace, and slower ones are weaker evidence. If that is a surprise, check the units of the time; for rows that are repeated with the same time, set input.dedupe.\n",
             100.0 * summary.off_pace_share
         );
     }

@@ -209,8 +209,12 @@ impl Device {
     pub fn push(&mut self, setup: &Setup, seconds: f64, row: &[f64], learn: bool, events: &mut Vec<Event>) {
         let (observation, elapsed, earlier) =
             (setup.observation(), self.last_seconds.map(|last| seconds - last), events.len());
+        let mut is_passed_over = false;
         let tick = match (&mut self.episode, elapsed) {
-            (Some(episode), Some(elapsed)) if self.learning => episode.metronome.tick(observation.norms.pace, elapsed),
+            (Some(OpenEpisode { metronome, .. }), Some(elapsed)) if self.learning => {
+                is_passed_over = learn && metronome.passes_over(observation.norms.pace, elapsed);
+                if is_passed_over { Some(Tick::PASSED_OVER) } else { metronome.tick(observation.norms.pace, elapsed) }
+            }
             _ => Some(Tick::REGULAR),
         };
         if self.episode.is_some() && (learn != self.learning || tick.is_none()) {
@@ -242,7 +246,7 @@ impl Device {
         if is_remixed {
             self.remix(setup, events);
         }
-        if learn {
+        if learn && !is_passed_over {
             let is_refreshed = self.tracker.observe(setup, row, tick.unwrap_or(Tick::REGULAR));
             let scales = setup.model.baseline().scales;
             self.judge.moving.add(scales, &observation.norms, &self.tracker.screen, tick.unwrap_or(Tick::REGULAR));

@@ -14,6 +14,7 @@ use super::kafka;
 use super::message::Stream;
 use super::records::{File, Parsed, Record, Records, Rejects, flaw, flaw_in};
 use super::rejects::Place;
+use super::time::settling::date_order;
 use super::time::{Clock, utc};
 use crate::calibration::anchor::{Anchor, Fact};
 use crate::error::{Error, Result};
@@ -22,6 +23,8 @@ use ids::Ids;
 pub use topic::AnchorTopics;
 
 const KINDS: [&str; 7] = ["reading", "measured", "calibrated", "replaced", "not_drift", "confirmed", "withdrawn"];
+
+const TIMES: [&str; 2] = ["time", "received"];
 
 #[derive(Default)]
 pub struct Anchors {
@@ -89,14 +92,16 @@ pub fn read(
 
 fn read_tables(inputs: &[String], channels: &[String], clock: &Clock, has_devices: bool) -> Result<Anchors> {
     let records = Records::read(inputs)?;
+    let mut entries = Vec::new();
     for file in &records.files {
         check_columns(file, channels, has_devices)?;
-        check_times(file, clock)?;
+        let clock = own_clock(file, clock)?;
+        check_times(file, &clock)?;
+        entries.extend(file.rows().map(|record| (record, entry(record, channels, &clock, has_devices))));
     }
     if !has_devices {
         records.check_one_device()?;
     }
-    let entries: Vec<_> = records.rows().map(|record| (record, entry(record, channels, clock, has_devices))).collect();
     let mut ids = Ids::new(entries.iter().filter_map(|(_, entry)| match entry {
         Ok(Entry::Fact(notice)) => Some(notice),
         _ => None,
@@ -134,19 +139,43 @@ fn check_columns(file: &File, channels: &[String], has_devices: bool) -> Result<
     needed.iter().filter(|(_, applies, _)| *applies).try_for_each(|(column, _, remedy)| file.require(column, remedy))
 }
 
-/// A column of dates for logs that count their time, or the reverse, is one mistake and not many.
+/// People write anchors by hand, so their dates may be spelled otherwise than the `logs`' are.
+fn own_clock(file: &File, logs: &Clock) -> Result<Clock> {
+    let cells = || {
+        file.rows().flat_map(|record| TIMES.into_iter().filter_map(move |column| Some((record, record.value(column)?))))
+    };
+    let unread = |clock: &Clock| cells().filter(|(_, text)| clock.seconds_in(text, false).is_none()).count();
+    if logs.is_numeric() || logs.format.is_some() && unread(logs) == 0 {
+        return Ok(logs.clone());
+    }
+    let placed = cells().map(|(record, text)| (text, format!("{}:{}", file.name(), record.place().position)));
+    let own = Clock { format: None, order: date_order(placed, logs.order)?, ..logs.clone() };
+    Ok(if logs.format.is_some() && unread(logs) <= unread(&own) { logs.clone() } else { own })
+}
+
+/// A column of which no time can be read is one mistake and not many.
 fn check_times(file: &File, clock: &Clock) -> Result<()> {
     let (other_type, found, needed) = match clock.is_numeric() {
         true => (utc(TimeUnit::Nanosecond), "dates", "numbers"),
         false => (DataType::Float64, "numbers", "dates"),
     };
     let other = Clock::plain(other_type);
-    for column in ["time", "received"] {
+    for column in TIMES {
         let fits = |clock: &Clock| file.rows().any(|record| matches!(time(record, column, clock), Ok(Some(_))));
         if !fits(clock) && fits(&other) {
             return Err(Error::failure(format!(
                 "{}: column `{column}` holds {found}, but the logs' times are {needed}. Write the anchors' times as the logs' are.",
                 file.name()
+            )));
+        }
+        if !fits(clock)
+            && let Some(record) = file.rows().find(|record| record.value(column).is_some())
+        {
+            return Err(Error::failure(format!(
+                "{}:{}: `{}` cannot be read as a time, nor can any other in column `{column}`. Write the anchors' times as the logs' are.",
+                file.name(),
+                record.place().position,
+                record.value(column).unwrap_or_default()
             )));
         }
     }

@@ -8,7 +8,7 @@ use arrow::compute::can_cast_types;
 use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef};
 
 use super::read::{Column, Header};
-use super::settings::{ColumnSettings, InputSettings};
+use super::settings::{ColumnSettings, InputSettings, Marker};
 use super::time::{self, Clock};
 use crate::error::{Error, Result};
 use crate::model::{Roles, Validity};
@@ -48,6 +48,8 @@ pub struct Carried {
     pub validity: Validity,
     /// If it tells when the machine is off.
     pub off: Option<ColumnSettings>,
+    /// The column that says whether its values are good.
+    pub quality: Option<String>,
 }
 
 pub struct Columns {
@@ -58,6 +60,8 @@ pub struct Columns {
     pub carried: Vec<Carried>,
     /// The user's words for a missing value.
     pub missing: Vec<String>,
+    /// The user's codes for a good value.
+    pub good: Vec<Marker>,
     /// The places in the schema of a row's values, and of the `learn` column.
     pub values: Vec<usize>,
     pub learn: Option<usize>,
@@ -199,7 +203,8 @@ impl Columns {
                 };
                 types.push(carried_type(column, used).ok_or_else(|| unfit(&all, name, "its role needs numbers"))?);
                 let validity = if used == Use::Unused { Validity::default() } else { settings.validity(name) };
-                carried.push(Carried { name: name.clone(), used, validity, off });
+                let quality = if roles.values().any(|value| value == name) { settings.quality_of(name) } else { None };
+                carried.push(Carried { name: name.clone(), used, validity, off, quality });
             }
         }
         let may_mute = settings.is_long() || carried.iter().any(|column| column.off.is_some());
@@ -229,6 +234,7 @@ impl Columns {
             learn: place(learn_column(settings)),
             site: site.transpose()?,
             missing: settings.missing_words(),
+            good: settings.good.clone(),
             roles,
             clock,
             carried,

@@ -1,11 +1,14 @@
 //! An input's files, and all that can be settled about them before their columns have roles.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use arrow::datatypes::DataType;
+
 use super::columns::{Columns, union};
 use super::connector::Connector;
-use super::half_days;
+use super::doubts::{self, hidden_numbers};
 use super::header::{Column, Doubt, Header, Spellings};
 use super::kafka::source::{Start, Topics};
 use super::kafka::{self, Address};
@@ -16,12 +19,13 @@ use super::long::survey::Survey;
 use super::long::{detection, pivot};
 use super::message::Position;
 use super::message::layout::{Hints, ROW};
-use super::overlap;
+use super::quality;
 use super::read::{Table, Wish, spool};
 use super::settings::InputSettings;
 use super::source::Source;
 use super::time::settling::Settler;
 use super::time::{choice, parts};
+use super::units::Expected;
 use super::zone;
 use crate::error::{Error, Result};
 use crate::model::{Model, Roles};
@@ -41,6 +45,8 @@ pub struct Files {
     /// What the user should know about how the input was understood.
     pub notes: Vec<String>,
     pub doubts: Vec<Doubt>,
+    /// Of the columns and tags that state one.
+    pub units: BTreeMap<String, String>,
 }
 
 /// The files that the inputs name. A stream is read to its present end, and becomes one.
@@ -92,6 +98,19 @@ pub fn keys(header: &Header, settings: &InputSettings, model: Option<&Model>) ->
     }
 }
 
+/// The episodes, sites or cohorts `1.1` and `1.10` are two, so such a column stays text.
+fn keep_names_as_written(header: &mut Header, connector: &Connector, model: Option<&Model>) {
+    let trained = model.and_then(|model| model.roles().episode.as_ref());
+    let usual = header.find(["episode"]).map(|column| column.name.clone());
+    let keys = [connector.input.episode.as_ref(), connector.input.peers.as_ref(), trained, usual.as_ref()];
+    let names = Vec::from_iter(keys.into_iter().flatten().chain(&connector.names));
+    for column in &mut header.columns {
+        if column.has_trailing_zeros && names.contains(&&column.name) {
+            column.data_type = DataType::Utf8;
+        }
+    }
+}
+
 impl Files {
     /// `model` tells how the input is to be understood, unless one is being trained.
     pub fn open(inputs: &[String], connector: &Connector, model: Option<&Model>) -> Result<Self> {
@@ -107,13 +126,28 @@ impl Files {
         let named = connector.names.iter().chain(trained).flat_map(|name| name.split(',').chain([name.as_str()]));
         settings.named_columns().chain(named).for_each(|name| spellings.learn(name));
         let mut tables = files.into_iter().map(|file| Table::open(file, connector)).collect::<Result<Vec<_>>>()?;
-        tables.iter_mut().for_each(|table| spellings.impose(&mut table.header));
+        let mut units = Expected::new(model.map(Model::units), &connector.input);
+        for Table { header, .. } in &mut tables {
+            zone::read_offsets(header);
+            spellings.impose(header);
+            keep_names_as_written(header, connector, model);
+            let doubts = units.impose(header);
+            header.doubts.extend(doubts);
+        }
         let notes = tables.iter().flat_map(|table| table.header.notes.clone()).take(8).collect();
         let headers = || tables.iter().map(|table| &table.header);
         let has_commas = headers().flat_map(|header| &header.columns).any(|column| column.decimal_comma);
         let assumed = headers().filter(|_| has_commas).flat_map(|header| &header.assumed_points);
         let doubts = headers().flat_map(|header| &header.doubts).chain(assumed).cloned().collect();
-        let mut files = Self { tables: Arc::new(tables), settings, long: None, earlier: None, notes, doubts };
+        let mut files = Self {
+            tables: Arc::new(tables),
+            settings,
+            long: None,
+            earlier: None,
+            notes,
+            doubts,
+            units: BTreeMap::new(),
+        };
         let all = Header::new(files.tables.first().map_or("the input", |table| &table.header.name), files.columns()?);
         files.settle_keys(&all, &connector.names, model);
         files.settle_time(&all, &connector.names, model)?;
@@ -131,12 +165,39 @@ impl Files {
                     files.doubts.push(Doubt::new("", error.to_string()));
                 }
             }
-        } else if let Ok(columns) = Columns::new(&files.headers(), keys(&all, &files.settings, model), &files.settings)
-        {
-            files.doubts.extend(overlap::doubt(&files.tables, &columns, &files.settings)?);
-            files.doubts.extend(half_days::doubt(&files.tables, &columns, &files.settings)?);
+        } else {
+            files.settle_wide(&all, connector, model)?;
         }
+        if let Some((_, wide)) = &mut files.long {
+            files.doubts.extend(units.impose(wide));
+        }
+        files.units = units.into_units();
         Ok(files)
+    }
+
+    fn settle_wide(&mut self, all: &Header, connector: &Connector, model: Option<&Model>) -> Result<()> {
+        self.doubts.extend(quality::settle(&self.tables, all, &mut self.settings, model.is_some(), &mut self.notes)?);
+        // Rows are expected to share times in a long table that is read as it is, and where the time is in doubt.
+        let is_unpivoted = connector.input.tag.as_deref() == Some("") && detection::usual(all).is_some();
+        let is_unsettled = self.doubts.iter().any(|doubt| doubt.column.is_none());
+        if !is_unpivoted
+            && !is_unsettled
+            && let Ok(columns) = Columns::new(&self.headers(), keys(all, &self.settings, model), &self.settings)
+        {
+            self.doubts.extend(doubts::about_order(&self.tables, &columns, &self.settings, &connector.names)?);
+        }
+        Ok(())
+    }
+
+    /// For channels that are chosen by their type: asks about the columns of text that may be channels too.
+    pub fn ask_about_text(&mut self, taken: &[String]) -> Result<()> {
+        let Some(table) = self.tables.first().filter(|_| self.long.is_none()) else { return Ok(()) };
+        let is_free = |name: &str| {
+            !self.settings.named_columns().chain(taken.iter().map(String::as_str)).any(|named| named == name)
+        };
+        let doubts = hidden_numbers::doubts(table, is_free)?;
+        self.doubts.extend(doubts);
+        Ok(())
     }
 
     /// `Device` is the device too.

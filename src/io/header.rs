@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use arrow::datatypes::DataType;
 
 use super::text_values::loose;
+use super::time::spelling::stated_offset;
 
 #[derive(Clone, Default)]
 pub struct Header {
@@ -28,6 +29,12 @@ pub struct Column {
     /// The type that holds most cells; it differs where a few cells of a text file's column are bad.
     pub mostly: DataType,
     pub decimal_comma: bool,
+    /// If its cells carry their units, as `1.02 kW` does: the one that they are read in.
+    pub unit_in_cells: Option<String>,
+    /// Some cell of text is like `1.10`, so its numbers would not do as names.
+    pub has_trailing_zeros: bool,
+    /// The seconds east of UTC that its name or its unit gives for its times.
+    pub utc_offset: Option<i64>,
 }
 
 /// There are two readings, and the user must choose. `check` goes on with one of them.
@@ -48,7 +55,15 @@ impl Doubt {
 
 impl Column {
     pub fn new(name: &str, data_type: DataType) -> Self {
-        Self { name: name.to_owned(), mostly: data_type.clone(), data_type, decimal_comma: false }
+        Self {
+            name: name.to_owned(),
+            mostly: data_type.clone(),
+            data_type,
+            decimal_comma: false,
+            unit_in_cells: None,
+            has_trailing_zeros: false,
+            utc_offset: None,
+        }
     }
 }
 
@@ -71,6 +86,11 @@ impl Header {
         self.column(name).is_some_and(|column| column.decimal_comma)
     }
 
+    /// Of the time that these columns spell.
+    pub fn utc_offset(&self, time: &[String]) -> Option<i64> {
+        time.iter().find_map(|name| self.column(name)?.utc_offset)
+    }
+
     pub fn names(&self) -> Vec<&str> {
         self.columns.iter().map(|column| column.name.as_str()).collect()
     }
@@ -81,14 +101,19 @@ impl Header {
 pub struct Spellings(HashMap<String, HashSet<String>>);
 
 impl Spellings {
+    /// A logger that names its offset from UTC in the time's header changes it twice a year.
+    fn key(name: &str) -> String {
+        loose(&stated_offset(name).map_or_else(|| name.to_owned(), |stated| name.replace(stated.text, "")))
+    }
+
     pub fn learn(&mut self, name: &str) {
-        self.0.entry(loose(name)).or_default().insert(name.to_owned());
+        self.0.entry(Self::key(name)).or_default().insert(name.to_owned());
     }
 
     /// The one known name that this is a spelling of, or else itself.
     pub fn of<'a>(&'a self, name: &'a str) -> &'a str {
         self.0
-            .get(&loose(name))
+            .get(&Self::key(name))
             .filter(|known| known.len() == 1)
             .and_then(|known| known.iter().next())
             .map_or(name, String::as_str)
@@ -99,7 +124,7 @@ impl Spellings {
         let mut own = Self::default();
         header.columns.iter().for_each(|column| own.learn(&column.name));
         let spelled = |name: &str| {
-            if own.0.get(&loose(name)).is_some_and(|alike| alike.len() == 1) {
+            if own.0.get(&Self::key(name)).is_some_and(|alike| alike.len() == 1) {
                 self.of(name).to_owned()
             } else {
                 name.to_owned()

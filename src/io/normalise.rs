@@ -14,11 +14,13 @@ use super::cells::{convert, valid_only};
 use super::columns::{Carried, Columns, EPISODE, FIRST_CARRIED, MUTED, MUTED_NAME, ONLY_DEVICE, Use};
 use super::evidence::OFF;
 use super::long::readings::CHANNEL;
+use super::quality::good_only;
 use super::read::{Chunk, Header, Origin};
 use super::rejects::{Flaw, Reject, Tally};
 use super::settings::InputSettings;
-use super::text_values::stands_for_nothing;
-use super::zone::Paces;
+use super::text_values::{is_censored, stands_for_nothing};
+use super::units;
+use super::zone::{self, Paces};
 use crate::error::Result;
 use crate::model::Validity;
 
@@ -62,7 +64,7 @@ pub struct Keys {
     pub episodes: ArrayRef,
     pub stamps: Int64Array,
     /// As they are written.
-    times: Option<ArrayRef>,
+    pub times: Option<ArrayRef>,
 }
 
 pub fn keys(batch: &RecordBatch, table: &Header, columns: &Columns) -> Result<Keys> {
@@ -82,7 +84,13 @@ pub fn keys(batch: &RecordBatch, table: &Header, columns: &Columns) -> Result<Ke
             None => new_null_array(episode_type, batch.num_rows()),
         },
         stamps: match &times {
-            Some(times) => clock.stamps(times, decimal_comma(clock.parts.first()))?,
+            Some(times) => {
+                let stamps = clock.stamps(times, clock.parts.len() == 1 && decimal_comma(clock.parts.first()))?;
+                match table.utc_offset(&clock.parts) {
+                    Some(seconds) => zone::from_offset(stamps, times, clock, seconds)?,
+                    None => stamps,
+                }
+            }
             None => Int64Array::new_null(batch.num_rows()),
         },
         times,
@@ -109,6 +117,7 @@ pub fn normalise(
     let (rows, roles) = (batch.num_rows(), &columns.roles);
     let Keys { devices, episodes, stamps, times } = keys(&batch, table, columns)?;
     let stamps = match &times {
+        Some(_) if table.utc_offset(&columns.clock.parts).is_some() => stamps,
         Some(times) => {
             paces.localise(stamps, times, (&devices, batch.column_by_name(CHANNEL)), &columns.clock, &mut flaws)?
         }
@@ -134,11 +143,12 @@ pub fn normalise(
             flaws.entry(row).or_insert(Flaw { kind, value });
         }
     }
-    let (mut carried, mut non_finite) = (Vec::new(), BTreeMap::new());
-    for (Carried { name, used, validity, .. }, field) in
+    let (mut carried, mut non_finite) = (Vec::new(), BTreeMap::<usize, Vec<String>>::new());
+    for (Carried { name, used, validity, quality, .. }, field) in
         columns.carried.iter().zip(&columns.schema.fields()[FIRST_CARRIED..])
     {
         let other = |row: usize, text: &str| match stands_for_nothing(text, &columns.missing) {
+            true if is_censored(text) => non_finite.entry(row).or_default().push(format!("{name}={text}")),
             true => tally.count_missing(text),
             false => {
                 _ = flaws
@@ -146,10 +156,16 @@ pub fn normalise(
                     .or_insert_with(|| Flaw { kind: format!("`{name}` is not a number"), value: Some(text.to_owned()) })
             }
         };
-        let column = match batch.column_by_name(name) {
-            Some(column) => convert(column, field.data_type(), table.decimal_comma(name), other)?,
-            None => new_null_array(field.data_type(), rows),
+        let mut column = match (batch.column_by_name(name), table.column(name)) {
+            (Some(cells), Some(own)) if *used != Use::Unused => {
+                convert(&units::strip(cells, own), field.data_type(), own.decimal_comma, other)?
+            }
+            (Some(cells), own) => convert(cells, field.data_type(), own.is_some_and(|own| own.decimal_comma), other)?,
+            (None, _) => new_null_array(field.data_type(), rows),
         };
+        if let Some(codes) = quality.as_ref().and_then(|name| batch.column_by_name(name)) {
+            column = good_only(column, name, codes, &columns.good, &mut non_finite)?;
+        }
         let is_screened = *used == Use::Channel || *validity != Validity::default();
         carried.push(if is_screened { valid_only(column, name, validity, &mut non_finite)? } else { column });
     }

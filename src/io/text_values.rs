@@ -9,8 +9,18 @@ const ERRORS: &str = "bad badinput baddata badquality badvalue error err fault f
     notconnect notconnected disconnected offline shutdown intfshut scanoff outofserv outofservice ptcreated configure \
     calcfailed calcoff arcoffline overrange underrange overflow underflow overload burnout questionable nil nat nv";
 
+/// What analysers write for a value below their limit of detection.
+const BELOW_DETECTION: [&str; 7] = ["nd", "n.d.", "bdl", "<dl", "<lod", "<loq", "<mdl"];
+
 pub fn is_missing(text: &str) -> bool {
     text.len() <= 4 && MISSING.iter().any(|word| text.eq_ignore_ascii_case(word))
+}
+
+/// A value beyond the sensor's range, such as `<9.0` or `ND`. It is only a bound, and so no evidence.
+pub fn is_censored(text: &str) -> bool {
+    let bound = text.strip_prefix(['<', '>', '≤', '≥']).map(|rest| rest.trim_start_matches(['=', ' ']));
+    bound.is_some_and(|bound| bound.starts_with(|mark: char| mark.is_ascii_digit() || "-.".contains(mark)))
+        || BELOW_DETECTION.iter().any(|word| text.eq_ignore_ascii_case(word))
 }
 
 /// Such as `#DIV/0!`, `I/O Timeout`, `[-11059] No Good Data` or `???`.
@@ -28,7 +38,10 @@ pub fn is_error_text(text: &str) -> bool {
 
 /// In a column of numbers. `own` are the user's words for it.
 pub fn stands_for_nothing(text: &str, own: &[String]) -> bool {
-    is_missing(text) || own.iter().any(|word| word.eq_ignore_ascii_case(text)) || is_error_text(text)
+    is_missing(text)
+        || own.iter().any(|word| word.eq_ignore_ascii_case(text))
+        || is_error_text(text)
+        || is_censored(text)
 }
 
 fn one_of(text: &str, pairs: &[[&str; 2]]) -> Option<bool> {

@@ -1,7 +1,7 @@
 //! The time column. Whatever its type, each time becomes a *stamp*: an integer in the same order.
 
 pub mod choice;
-mod parts;
+pub mod parts;
 pub mod settling;
 pub mod spelling;
 
@@ -122,6 +122,7 @@ impl Clock {
                     own => own,
                 }
             }
+            _ if parts::is_count(&parts, all) && !self.unit.is_some_and(Counting::is_dated) => DataType::Float64,
             _ => self.data_type,
         };
         Some(Self { data_type, parts, ..self })

@@ -13,13 +13,63 @@ use super::header::{Doubt, Header};
 use super::rejects::Flaw;
 use super::settings::InputSettings;
 use super::time::Clock;
+use super::time::spelling::{abbreviates_a_zone, stated_offset};
 use crate::error::{Error, Result};
 
 /// Half of the clocks' usual change.
 const COARSE_SECONDS: i64 = 1800;
 
-/// Where the time's name or unit says UTC, and another zone is set.
+/// Before the columns' names are made alike, which loses their offsets.
+pub fn read_offsets(header: &mut Header) {
+    for column in &mut header.columns {
+        let texts = [Some(&column.name), header.units.get(&column.name)];
+        column.utc_offset = texts.into_iter().flatten().find_map(|text| Some(stated_offset(text)?.seconds));
+    }
+}
+
+/// Moves the stamps of those `times` that name no zone, which were read as if in UTC, from this offset to UTC.
+pub fn from_offset(stamps: Int64Array, times: &ArrayRef, clock: &Clock, seconds: i64) -> Result<Int64Array> {
+    if clock.is_numeric() || matches!(times.data_type(), DataType::Timestamp(_, Some(_))) {
+        return Ok(stamps);
+    }
+    let texts = cast(times, &DataType::Utf8)?;
+    let shift = |(stamp, text): (Option<i64>, Option<&str>)| {
+        let is_local = times.data_type().is_temporal() || clock.is_local(text?.trim());
+        stamp?.checked_sub(if is_local { seconds * clock.ticks_per_second() } else { 0 })
+    };
+    Ok(stamps.iter().zip(texts.as_string::<i32>()).map(shift).collect())
+}
+
+/// Where the time's name or unit speaks of a zone that would not be the one in force.
 pub fn doubt(header: &Header, time: &[String], settings: &InputSettings) -> Option<Doubt> {
+    match &settings.zone {
+        _ if header.utc_offset(time).is_some() => None,
+        Some(_) => denied_zone(header, time, settings),
+        None => unset_zone(header, time),
+    }
+}
+
+/// An abbreviation is written for the whole year as often as for its own season, so it is no offset.
+fn unset_zone(header: &Header, time: &[String]) -> Option<Doubt> {
+    let mut own = time.iter().filter(|name| header.column(name).is_some_and(|column| !column.mostly.is_numeric()));
+    let is_zone = |word: &&str| {
+        abbreviates_a_zone(word)
+            || word.contains('/') && word.parse::<Tz>().is_ok()
+            || word.starts_with("UTC+")
+            || word.starts_with("UTC-")
+    };
+    own.find_map(|name| {
+        let texts = [Some(name), header.units.get(name)];
+        let zone = texts.into_iter().flatten().flat_map(|text| text.split([' ', ',', '(', ')', '[', ']'])).find(is_zone)?;
+        let question = format!(
+            "{}: column `{name}` says that it is in {zone}. Set input.zone to a name such as Europe/Berlin if its clock changes in summer, or else to an offset such as +01:00.",
+            header.name
+        );
+        Some(Doubt::new(if zone.contains('/') { format!("input.zone={zone}") } else { String::new() }, question))
+    })
+}
+
+fn denied_zone(header: &Header, time: &[String], settings: &InputSettings) -> Option<Doubt> {
     let is_utc =
         |text: &str| text.split([' ', '(', ')', '[', ']', '_', '/']).any(|word| word.eq_ignore_ascii_case("utc"));
     let zone = settings.zone.as_ref().filter(|zone| !zone.is_empty() && !is_utc(zone) && *zone != "+00:00")?;

@@ -56,6 +56,13 @@ pub fn decode(bytes: Vec<u8>, name: &str) -> Result<(Contents, File)> {
             "{name} was trained on other features than this undrift computes: {mismatch}. Run `undrift train` again."
         )));
     }
+    let contents = &stored.contents;
+    if let Some(place) = contents.observation.norms.sigma.iter().position(|sigma| sigma.is_infinite()) {
+        let column = contents.roles.values().nth(place).map_or("", String::as_str);
+        return Err(Error::failure(format!(
+            "{name} was trained on values of `{column}` that were too large to compute with. Run `undrift train` again."
+        )));
+    }
     Ok((stored.contents.into_owned(), File { bytes, hash: hex(&checksum[..HASH_BYTES]) }))
 }
 

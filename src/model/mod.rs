@@ -9,6 +9,7 @@ mod quirks;
 mod roles;
 mod warm_start;
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
@@ -56,6 +57,9 @@ pub struct Contents {
     pub tuning: Tuning,
     #[serde(default)]
     pub habits: Habits,
+    /// Of the columns for which the reference stated one.
+    #[serde(default)]
+    pub units: BTreeMap<String, String>,
 }
 
 /// What `train` found out about one channel.
@@ -117,6 +121,7 @@ impl Contents {
             baseline,
             tuning,
             habits: Habits::default(),
+            units: BTreeMap::new(),
         }
     }
 }
@@ -227,6 +232,10 @@ impl Model {
         &self.contents.habits
     }
 
+    pub(crate) fn units(&self) -> &BTreeMap<String, String> {
+        &self.contents.units
+    }
+
     /// Whether the two differ at most in what runs have learned.
     pub(crate) fn has_training_of(&self, other: &Self) -> bool {
         let training = |model: &Self| {
@@ -242,6 +251,7 @@ impl Model {
                 baseline,
                 tuning,
                 habits: _,
+                units: _,
             } = &*model.contents;
             postcard::to_stdvec(&(roles, time_kind, quirks, cuts, cards, observation, baseline, tuning)).ok()
         };

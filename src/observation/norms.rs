@@ -49,6 +49,7 @@ pub struct Tick {
 
 impl Tick {
     pub const REGULAR: Self = Self { weight: 1.0, regular: true };
+    pub const PASSED_OVER: Self = Self { weight: 0.0, regular: false };
 }
 
 /// Follows one episode's clock.
@@ -56,6 +57,9 @@ impl Tick {
 pub struct Metronome {
     /// Rows that shared their time with the row before, and that the clock has yet to catch up on.
     ahead: f64,
+    /// The time from the last row that was taken to the last that was passed over.
+    #[serde(default)]
+    passed: f64,
 }
 
 impl Metronome {
@@ -65,12 +69,25 @@ impl Metronome {
 
     #[inline(always)]
     pub fn is_on_pace(&self, pace: Pace, elapsed: f64) -> bool {
-        self.ahead == 0.0 && (pace.shortest..=pace.longest).contains(&elapsed)
+        self.ahead == 0.0 && self.passed == 0.0 && (pace.shortest..=pace.longest).contains(&elapsed)
+    }
+
+    /// Decimation: of rows that come faster than the reference's, only the one nearest to its pace is taken, so that
+    /// the steps between them compare with the reference's. Returns whether this one is passed over.
+    #[inline(always)]
+    pub fn passes_over(&mut self, pace: Pace, elapsed: f64) -> bool {
+        let is_early = elapsed < pace.shortest && self.passed + 1.5 * elapsed < pace.typical;
+        let passes = is_early && self.ahead == 0.0 && self.passed + elapsed > 0.0;
+        if passes {
+            self.passed += elapsed;
+        }
+        passes
     }
 
     /// `None` after a hole.
     #[inline(always)]
     pub fn tick(&mut self, pace: Pace, elapsed: f64) -> Option<Tick> {
+        let elapsed = elapsed + std::mem::take(&mut self.passed);
         if pace.typical <= 0.0 || self.is_on_pace(pace, elapsed) {
             return Some(Tick::REGULAR);
         }

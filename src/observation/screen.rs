@@ -137,7 +137,6 @@ impl Screen {
         for (j, raw) in row.iter().enumerate() {
             let scaled = (raw - norms.mean[j]) / norms.sigma[j];
             if scaled.is_finite() {
-                // A logger that polls faster than its sensors refresh repeats their values, and nothing is stuck.
                 self.flat[j] = if scaled == self.reading[j] { self.flat[j] + tick.weight.min(1.0) } else { 0.0 };
                 self.reading[j] = scaled;
             }

@@ -51,11 +51,16 @@ use reference::Reference;
 use replay::Episode;
 
 pub const SORT_BYTES: usize = 128 << 20;
+/// The squares of larger values, and their sums, could overflow.
+const LARGEST_VALUE: f64 = 1e100;
 
 pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     let (reference, path) = (pipeline.reference()?, pipeline.model()?);
     let connector = pipeline.connector(&Default::default(), progress);
-    let files = Files::open(reference, &connector, None)?;
+    let mut files = Files::open(reference, &connector, None)?;
+    if pipeline.train.channels.is_empty() {
+        files.ask_about_text(&connector.names)?;
+    }
     if files
         .paths()
         .into_iter()
@@ -85,6 +90,7 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     for (name, removed) in roles.values().zip(sample.remove_outliers()).filter(|(_, removed)| *removed > 0) {
         progress.note(&format!("`{name}` has {removed} values far beyond all its others. They were left out; if they mean \"missing\", set input.columns.{name}.min and max."));
     }
+    check_sizes(&sample.moments, &roles)?;
     let cuts = pipeline.episodes.or(sample.propose_cuts(roles.episode.is_some()));
     let episodes = sample.episodes(roles.episode.is_none().then_some(cuts));
     let (coupling, filled) = pipeline
@@ -100,6 +106,7 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
             reading: pipeline.input.remembered(asked),
             quirks,
             habits,
+            units: roles.values().filter_map(|name| Some((name.clone(), files.units.get(name)?.clone()))).collect(),
             ..contents
         },
         path,
@@ -112,6 +119,16 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
         &columns,
         calibrated.as_ref(),
     )
+}
+
+fn check_sizes(moments: &[Moments], roles: &Roles) -> Result<()> {
+    let fits = |moments: &Moments| moments.count == 0.0 || moments.mean.abs().max(moments.deviation()) < LARGEST_VALUE;
+    match roles.values().zip(moments).find(|(_, moments)| !fits(moments)) {
+        Some((name, _)) => Err(Error::failure(format!(
+            "`{name}` has values beyond {LARGEST_VALUE:e}, which are too large to compute with. Give it in larger units; if they mean \"no value\", set input.columns.{name}.min and max."
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// From simulated episodes of one length, a row each second: each one's device, and its rows end to end.

@@ -29,6 +29,9 @@ pub fn quirks(
         validity
             .missing
             .extend(findings.iter().filter(|finding| finding.column == *name).flat_map(|finding| &finding.sentinels));
+        for bound in findings.iter().filter(|finding| finding.column == *name).filter_map(|finding| finding.bound) {
+            *if bound < 0.0 { &mut validity.min } else { &mut validity.max } = Some(bound);
+        }
         quirks.validities.extend((validity != Validity::default()).then(|| (column, validity.clone())));
         let signs = findings.iter().flat_map(|finding| &finding.off_signs).filter(|(sign, _)| sign == name);
         quirks.off_signs.extend(signs.map(|&(_, below)| OffSign { column, below }));

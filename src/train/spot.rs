@@ -8,10 +8,14 @@ use crate::io::settings::InputSettings;
 use crate::io::text_values::words;
 use crate::model::Roles;
 use crate::model::marks::{is_nines, looks_marked};
+use crate::numeric::quantile;
 use crate::text::short;
 
 /// With fewer distinct values, a column is a code, whose gaps say nothing.
 const FEWEST_LEVELS: usize = 5;
+const MOST_SENTINELS: usize = 4;
+/// Garbage begins at this multiple of the median size, and some of it lies as many times further out.
+const GARBAGE_FACTOR: f64 = 1e6;
 const FEWEST_RISES: usize = 20;
 /// A counter rises so many times for each reset, and so many for each other fall.
 const RISES_PER_RESET: usize = 5;
@@ -43,6 +47,9 @@ pub struct Finding {
     pub applied: bool,
     #[serde(skip)]
     pub sentinels: Vec<f64>,
+    /// The bound beyond which its values are garbage: the lower if it is negative, and else the upper.
+    #[serde(skip)]
+    pub bound: Option<f64>,
     /// An angle's full turn.
     #[serde(skip)]
     pub turn: Option<f64>,
@@ -60,6 +67,7 @@ impl Finding {
             setting: format!("input.columns.{column}.{setting}"),
             applied: true,
             sentinels: Vec::new(),
+            bound: None,
             turn: None,
             off_signs: Vec::new(),
         }
@@ -84,11 +92,21 @@ fn sentinels(sorted: &mut Vec<f64>, is_action: bool) -> Vec<f64> {
     {
         sorted.retain(|&value| value != mark);
         found.push(mark);
-        if found.len() == 4 {
+        if found.len() == MOST_SENTINELS {
             break;
         }
     }
     found
+}
+
+/// The size from which values are garbage, as a misread register gives, if they are of too many kinds to be sentinels.
+fn garbage_bound(sorted: &[f64]) -> Option<f64> {
+    let mut sizes = Vec::from_iter(sorted.iter().map(|value| value.abs()).filter(|&size| size > 0.0 && size < 1e30));
+    let usual = quantile(&mut sizes, 0.5)?.max(1e3);
+    let bound = 10f64.powi((GARBAGE_FACTOR * usual).log10().ceil().min(30.0) as i32);
+    let beyond = Vec::from_iter(sorted.iter().copied().filter(|value| value.abs() > bound));
+    let is_wild = beyond.iter().any(|value| value.abs() > GARBAGE_FACTOR * bound);
+    (is_wild && beyond.chunk_by(f64::eq).count() > MOST_SENTINELS).then_some(bound)
 }
 
 fn is_sentinel(end: f64, sorted: &[f64], is_action: bool) -> bool {
@@ -160,6 +178,16 @@ pub fn spot(episodes: &[Episode<'_>], roles: &Roles, settings: &InputSettings) -
         let mut sorted = runs.concat();
         sorted.sort_unstable_by(f64::total_cmp);
         let (count, is_action) = (sorted.len(), roles.actions.contains(name));
+        let bound = garbage_bound(&sorted).unwrap_or(f64::INFINITY);
+        for (key, side, end) in [("min", "below", -bound), ("max", "above", bound)] {
+            let beyond = sorted.iter().filter(|&&value| value / end > 1.0).count();
+            if beyond > 0 {
+                let why = format!("its {beyond} values {side} {end:e} seem to be garbage");
+                findings.push(Finding { bound: Some(end), ..finding(Kind::Sentinel, why, format!("{key}={end:e}")) });
+            }
+        }
+        sorted.retain(|value| value.abs() <= bound);
+        let ordinary = sorted.len();
         let marks = sentinels(&mut sorted, is_action);
         if !marks.is_empty() {
             let spelled = |marks: &[f64]| {
@@ -171,13 +199,14 @@ pub fn spot(episodes: &[Episode<'_>], roles: &Roles, settings: &InputSettings) -
             let why = format!(
                 "{} seems to mean \"no value\", in {}% of its values",
                 spelled(&marks),
-                short(100.0 - 100.0 * sorted.len() as f64 / count as f64)
+                short(100.0 * (ordinary - sorted.len()) as f64 / count as f64)
             );
             let setting = format!("missing=[{}]", spelled(&[&own.missing[..], &marks].concat()));
             findings.push(Finding { sentinels: marks.clone(), ..finding(Kind::Sentinel, why, setting) });
         }
         let steps = runs.iter().flat_map(|run| run.array_windows::<2>().copied());
-        let steps = Vec::from_iter(steps.filter(|step| !step.iter().any(|value| marks.contains(value))));
+        let steps =
+            Vec::from_iter(steps.filter(|step| !step.iter().any(|value| marks.contains(value) || value.abs() > bound)));
         let no_channel = match () {
             () if !roles.channels.contains(name) || own.angle.is_some_and(|turn| turn > 0.0) => None,
             () if sorted.is_empty() => {

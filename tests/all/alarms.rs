@@ -103,10 +103,13 @@ fn a_sensor_that_sticks_again_and_again_is_one_incident_or_few() {
 #[test]
 fn a_logger_that_polls_faster_than_its_sensors_refresh_still_shows_drift() {
     let folder = Folder::with_model();
-    let slow = Log::healthy(1, 8, 37).biased("flow", 4 * ROWS..8 * ROWS, 1.5);
+    let slow = Log::healthy(1, 8, 37).edited("flow", 4 * ROWS..8 * ROWS, |_, value| 1.4 * value - 2.5);
+    folder.run(&slow, "");
+    let gains = folder.posteriors("flow").floats("gain");
     let mut fast = slow.picked((0..10 * slow.len()).map(|row| row / 10));
     fast.milliseconds.iter_mut().enumerate().for_each(|(row, time)| *time += 100 * (row % 10) as i64);
     folder.run(&fast, "");
+    assert!(rms(&folder.posteriors("flow").floats("gain"), &gains) < 0.01 && (gains[7] - 1.4).abs() < 0.1);
     assert_eq!(events(&folder), ["drift flow raised 4"]);
 }
 

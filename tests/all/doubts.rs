@@ -95,10 +95,11 @@ fn a_twelve_hour_clock_without_am_and_pm_is_asked_about() {
         folder.write("log.csv", text);
         folder
             .undrift("train log.csv --model model")
-            .refused(1, &["log.csv:", "twelve-hour clock", "input.time_format"]);
+            .refused(1, &["log.csv:", "twelve-hour clock", "input.trust_times"]);
     }
     let mut told = folder.command("check log.csv --json --set");
     assert_eq!(finish(told.arg("input.time_format=%Y-%m-%d %H:%M:%S")).ok().json()["to_set"], json!([]));
+    assert_eq!(folder.check(&day, "--set input.trust_times=true")["to_set"], json!([]));
     for hours in [Vec::from_iter(1..=12), Vec::from_iter(0..24)] {
         assert_eq!(folder.check(log(&hours), "")["to_set"], json!([]));
     }

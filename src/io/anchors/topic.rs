@@ -1,7 +1,7 @@
 //! Anchors that come as messages, with the fields that a table has as columns.
 
 use super::ids::Ids;
-use super::{Anchors, Notice, entry, resolve};
+use super::{Anchors, Notice, TIMES, entry, resolve};
 use crate::error::Result;
 use crate::io::connector::Connector;
 use crate::io::kafka::Address;
@@ -15,7 +15,6 @@ use crate::io::settings::StreamSettings;
 use crate::io::time::Clock;
 
 const TEXTS: [&str; 8] = ["device", "channel", "kind", "id", "reference", "gain", "offset", "uncertainty"];
-const TIMES: [&str; 2] = ["time", "received"];
 const BATCH_MESSAGES: usize = 4096;
 
 pub struct AnchorTopics {

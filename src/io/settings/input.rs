@@ -12,7 +12,7 @@ use crate::io::template::Template;
 use crate::model::{Model, Validity};
 
 /// They say what the logs mean, which stays the same from the reference to the field; a file's format may not.
-const REMEMBERED: &str = "date_order time_unit time_format zone path_pattern missing columns tag value quality good tag_pattern grid stale keep";
+const REMEMBERED: &str = "date_order time_unit time_format zone path_pattern missing columns tag value quality good tag_pattern grid stale keep trust_times";
 
 /// Where the rows come from, and how they are understood.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -41,6 +41,8 @@ pub struct InputSettings {
     pub time_format: Option<String>,
     /// The zone of times that name none, such as `Europe/Berlin` or `+02:00`; by default, UTC.
     pub zone: Option<String>,
+    /// The times are right, even where a device's rows share them or go through them twice.
+    pub trust_times: bool,
     /// A CSV file's separator, if it is not to be detected.
     pub separator: Option<char>,
     /// A CSV file's decimal mark, `.` or `,`, if it is not to be detected.
@@ -67,7 +69,7 @@ pub struct InputSettings {
     pub tag: Option<String>,
     /// In long form, the column that holds the value.
     pub value: Option<String>,
-    /// In long form, the column that says whether the value is good. An empty name means that there is none.
+    /// The column that says whether a row's values are good. An empty name means that there is none.
     pub quality: Option<String>,
     /// The qualities that are good; by default, words such as `Good`, and OPC's 192 to 219.
     pub good: Vec<Marker>,
@@ -109,6 +111,10 @@ pub struct ColumnSettings {
     pub off_above: Option<f64>,
     /// For `train`: it is no channel, but an id or a counter, say.
     pub ignore: bool,
+    /// In a wide table, the column that says whether its values are good.
+    pub quality: Option<String>,
+    /// Its unit, whatever the lines under the header say. Cells that carry their own are converted to it.
+    pub unit: Option<String>,
     /// An input may lack it altogether.
     pub optional: bool,
 }
@@ -241,6 +247,14 @@ impl InputSettings {
         Validity { missing, min: own.min, max: own.max }
     }
 
+    /// In a wide table, the column that says whether this one's values are good.
+    pub fn quality_of(&self, column: &str) -> Option<String> {
+        if self.is_long() || self.quality.as_deref() == Some("") {
+            return None;
+        }
+        self.columns.get(column).and_then(|own| own.quality.clone()).or_else(|| self.quality.clone())
+    }
+
     /// Only what is set.
     pub fn to_json(&self) -> Value {
         without_unset(serde_json::json!(self)).unwrap_or_else(|| Map::new().into())
@@ -259,7 +273,10 @@ impl InputSettings {
         let time_unit = self.time_unit.filter(|unit| !unit.is_dated()).or(asked.time_unit);
         let (tag, time_format) =
             (self.tag.clone().filter(|_| asked.tag.is_some() || self.is_long()), asked.time_format.clone());
-        let mut settings = Self { time_unit, time_format, tag, ..self.clone() }.to_json();
+        // A unit that overrules one file's header must not hide that another's differs. The model keeps units apart.
+        let mut columns = self.columns.clone();
+        columns.values_mut().for_each(|own| own.unit = None);
+        let mut settings = Self { time_unit, time_format, tag, columns, ..self.clone() }.to_json();
         settings
             .as_object_mut()
             .into_iter()
@@ -288,6 +305,7 @@ impl InputSettings {
         let roles =
             [&self.device, &self.episode, &self.time, &self.learn, &self.peers, &self.tag, &self.value, &self.quality];
         let named = roles.into_iter().flatten().chain(&self.keep).chain(self.columns.keys()).map(String::as_str);
+        let named = named.chain(self.columns.values().filter_map(|own| own.quality.as_deref()));
         named.chain(self.time.iter().flat_map(|time| time.split(',').map(str::trim)))
     }
 

@@ -4,13 +4,15 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 
-use super::spelling::{Written, is_moment};
+use super::parts::fraction_digits;
+use super::settling::may_be_epoch;
+use super::spelling::{Written, dotted_clock, is_moment};
 use crate::io::header::{Doubt, Header};
 use crate::io::text_values::{is_missing, loose, number, words};
 use crate::text::listed;
 
 const TIME_WORDS: &str =
-    "time timestamp datetime date datum zeit zeitstempel uhrzeit heure fecha hora tiempo temps epoch elapsed";
+    "time timestamp stamp datetime date datum zeit zeitstempel uhrzeit heure fecha hora tiempo temps epoch elapsed";
 /// In loose spelling, the likeliest first.
 const USUAL: [&str; 8] = ["time", "timestamp", "datetime", "dateandtime", "ts", "t", "step", "timestep"];
 const CALENDAR: [&str; 6] = [
@@ -39,6 +41,11 @@ struct Candidate<'a> {
     name: &'a str,
     holds: Holds,
     varies: bool,
+    /// Some cell is the same as the one before.
+    repeats: bool,
+    /// Most cells are like `18.05.30`, and most hold something like `18:05`.
+    may_be_dotted_clock: bool,
+    has_colons: bool,
     numbers: Vec<f64>,
 }
 
@@ -50,6 +57,11 @@ fn holds(cell: &str, decimal_comma: bool) -> Holds {
         Some(_) => Holds::Instants,
         None => Holds::Other,
     }
+}
+
+fn has_hour_and_minute(cell: &str) -> bool {
+    let is_clock = |five: &[u8]| five[2] == b':' && [0, 1, 3, 4].iter().all(|&at| five[at].is_ascii_digit());
+    cell.len() <= 40 && cell.matches(':').count() <= 3 && cell.as_bytes().windows(5).any(is_clock)
 }
 
 impl<'a> Candidate<'a> {
@@ -64,8 +76,13 @@ impl<'a> Candidate<'a> {
         let most = [Holds::Other, Holds::Numbers, Holds::TimesOfDay, Holds::Dates, Holds::Instants]
             .into_iter()
             .max_by_key(|&kind| count(kind))?;
+        let are_most = |holds: fn(&str) -> bool| 2 * cells.iter().filter(|cell| holds(cell)).count() > cells.len();
         Some(Self {
             name,
+            repeats: cells.windows(2).any(|pair| pair[0] == pair[1]),
+            may_be_dotted_clock: cells.iter().all(|cell| dotted_clock(cell).is_some() || !is_moment(cell))
+                && are_most(|cell| dotted_clock(cell).is_some()),
+            has_colons: are_most(has_hour_and_minute),
             holds: if most == Holds::Dates && count(Holds::Instants) > 0 { Holds::Instants } else { most },
             varies: cells.first().map(|first| cells.iter().any(|cell| cell != first))?,
             numbers: cells.iter().filter_map(|cell| number(cell, decimal_comma)).collect(),
@@ -108,13 +125,61 @@ fn calendar<'a>(all: &[Candidate<'a>], from: usize) -> Vec<&'a str> {
     found
 }
 
+/// `18.05.30` could be a date. It is the time of day if its column is not named as a date, and another holds that.
+fn spot_dotted_clock(all: &mut [Candidate<'_>]) {
+    let is_dated = |one: &Candidate<'_>| loose(one.name).contains("dat");
+    let is_clock = |one: &Candidate<'_>| {
+        one.may_be_dotted_clock && !is_dated(one) && (one.holds == Holds::Other || speaks_of_time(&words(one.name)))
+    };
+    let has_date = all.iter().any(|one| !is_clock(one) && (one.holds == Holds::Dates || is_dated(one)));
+    if let Some(clock) = all.iter_mut().find(|one| has_date && is_clock(one)) {
+        clock.holds = Holds::TimesOfDay;
+    }
+}
+
+/// The columns of a time that is split into whole seconds and their fraction, as `stamp.sec` and `stamp.nanosec`
+/// are. `time` is the column that has been chosen so far, if any.
+fn with_fraction(all: &[Candidate<'_>], time: &str) -> Option<String> {
+    let is_pair = |[whole, fraction]: &&[Candidate<'_>; 2]| {
+        let Some(digits) = fraction_digits(fraction.name) else { return false };
+        let is_within = |number: &f64| number.fract() == 0.0 && (0.0..10f64.powi(digits as i32)).contains(number);
+        let (mut stem, mut own_stem) = (words(whole.name), words(fraction.name));
+        own_stem.pop();
+        let is_bare = own_stem.is_empty() || own_stem == stem;
+        let is_seconds = stem.pop().is_some_and(|last| ["s", "sec", "secs", "seconds"].contains(&last.as_str()));
+        let is_twin =
+            is_seconds && stem == own_stem && whole.holds == Holds::Numbers && (time.is_empty() || time == whole.name);
+        (is_twin || is_bare && time == whole.name && whole.repeats)
+            && fraction.holds == Holds::Numbers
+            && fraction.numbers.iter().all(is_within)
+            && whole.numbers.iter().all(|number| number.fract() == 0.0)
+    };
+    all.array_windows().find(is_pair).map(|[whole, fraction]| format!("{},{}", whole.name, fraction.name))
+}
+
+/// Without a time the rows' order is taken, so a column that may be the time must not be passed over in silence.
+fn unread_time(header: &Header, all: &[Candidate<'_>]) -> Option<Doubt> {
+    let is_epoch = |one: &Candidate<'_>| one.moves_one_way() && one.numbers.iter().all(|&count| may_be_epoch(count));
+    let may_be_time = |one: &&Candidate<'_>| match one.holds {
+        Holds::Numbers => is_epoch(one),
+        _ => one.varies && (one.has_colons || one.may_be_dotted_clock),
+    };
+    let name = all.iter().find(may_be_time)?.name;
+    let question = format!(
+        "{}: no column is named or written as a time, but `{name}` looks like one. Name it with --time, with input.time_format if it is text; or give --time '' for the rows' order.",
+        header.name
+    );
+    Some(Doubt::new(format!("input.time={name}"), question))
+}
+
 /// As `input.time` would say it. The columns that are `taken` have other roles.
 pub fn choose(header: &Header, rows: &RecordBatch, taken: &[String]) -> (String, Option<Doubt>) {
     let columns =
         rows.schema_ref().fields().iter().zip(rows.columns()).filter(|(field, _)| !taken.contains(field.name()));
-    let all = Vec::from_iter(
+    let mut all = Vec::from_iter(
         columns.filter_map(|(field, column)| Candidate::new(field.name(), column, header.decimal_comma(field.name()))),
     );
+    spot_dotted_clock(&mut all);
     let of = |kind: Holds| Vec::from_iter(all.iter().filter(|one| one.holds == kind));
     let [instants, dates, clocks] = [Holds::Instants, Holds::Dates, Holds::TimesOfDay].map(|kind| rivals(of(kind)));
     let is_counting = |one: &&Candidate<'_>| {
@@ -163,6 +228,12 @@ pub fn choose(header: &Header, rows: &RecordBatch, taken: &[String]) -> (String,
             ),
         },
     };
+    if let Some(split) = with_fraction(&all, &time) {
+        return (split, None);
+    }
+    if time.is_empty() {
+        return (time, unread_time(header, &all));
+    }
     let question = format!(
         "{}: the time may be in {}. Name its column with --time, or several with commas between.",
         header.name,

@@ -5,9 +5,9 @@ use arrow::compute::cast;
 use arrow::datatypes::DataType;
 
 use super::formatted;
-use super::parts::joined;
+use super::parts::{is_count, joined};
 use super::spelling::{SECOND, Written};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::io::header::{Doubt, Header};
 use crate::io::read::Table;
 use crate::io::settings::{Counting, DateOrder, InputSettings};
@@ -94,6 +94,34 @@ impl Dates {
     }
 }
 
+/// The order of a small table's dates, given each with its place. `usual` holds where they leave it open.
+pub fn date_order<'a>(
+    cells: impl Iterator<Item = (&'a str, String)>,
+    usual: Option<DateOrder>,
+) -> Result<Option<DateOrder>> {
+    let mut dates = Dates::default();
+    for (text, place) in cells {
+        if let Some(written) = Written::read(text).filter(|written| !written.is_plain()) {
+            dates.add(written, || format!("{place}: `{text}`"));
+        }
+    }
+    let Some((first, written)) = dates.first.as_ref().filter(|_| dates.valid != [0; 3]) else { return Ok(usual) };
+    match (dates.order(usual, written.mark), &dates.only) {
+        (found, [Some(day), Some(month), _]) if found != Some(DateOrder::YearFirst) => Err(Error::failure(format!(
+            "{day} has the day first, but {month} has the month first. Write them alike, best as 2026-12-31."
+        ))),
+        (None, _) => Err(Error::failure(format!(
+            "{first} can be read as several dates, and no other row tells which. Write them as 2026-12-31, or set input.date_order."
+        ))),
+        (found, _) => Ok(found),
+    }
+}
+
+/// Whether it could be a time since 1970, in one of the usual units.
+pub fn may_be_epoch(count: f64) -> bool {
+    EPOCH_UNITS.iter().any(|(unit, _)| is_epoch(count, *unit))
+}
+
 fn is_epoch(count: f64, unit: Counting) -> bool {
     EPOCHS.contains(&(count * unit.nanoseconds() as f64 / 1e9))
 }
@@ -130,13 +158,9 @@ impl Settler<'_> {
         for table in tables {
             let Some(chunk) = table.skim(self.parts, FIRST_ROWS)?.next().transpose()? else { continue };
             let cells = Vec::from_iter(texts(&chunk.batch, self.parts)?.into_iter().flatten());
-            if table
-                .header
-                .column(&self.parts[0])
-                .is_some_and(|column| column.mostly.is_numeric() && self.parts.len() == 1)
-            {
-                numbers
-                    .extend(cells.iter().filter_map(|cell| number(cell, table.header.decimal_comma(&self.parts[0]))));
+            if is_count(self.parts, &table.header) {
+                let decimal_comma = matches!(self.parts, [name] if table.header.decimal_comma(name));
+                numbers.extend(cells.iter().filter_map(|cell| number(cell, decimal_comma)));
             } else if cells
                 .iter()
                 .filter_map(|cell| Written::read(cell))
@@ -176,9 +200,13 @@ impl Settler<'_> {
         numbers.sort_by(f64::total_cmp);
         let numbers = &numbers[numbers.len() / 20..numbers.len() - numbers.len() / 20];
         let (name, low, high) = (&self.parts[0], numbers[0], numbers[numbers.len() - 1]);
+        let is_whole = self.parts.len() == 1;
         let is_compact = |(digits, format): &(i32, &str)| {
             let years = 1990.0 * 10f64.powi(digits - 4)..2100.0 * 10f64.powi(digits - 4);
-            numbers.iter().all(|number| years.contains(number) && formatted(&number.to_string(), format).is_some())
+            is_whole
+                && numbers
+                    .iter()
+                    .all(|number| years.contains(number) && formatted(&number.to_string(), format).is_some())
         };
         if let Some((_, format)) =
             [(8, "%Y%m%d"), (12, "%Y%m%d%H%M"), (14, "%Y%m%d%H%M%S")].into_iter().find(is_compact)
@@ -194,7 +222,7 @@ impl Settler<'_> {
                 "`{name}` is read as {counts} since 1970; if it counts from another start, set input.time_unit."
             ));
             self.settings.time_unit = Some(unit);
-        } else if SERIALS.contains(&low) && SERIALS.contains(&high) && !is_elapsed {
+        } else if SERIALS.contains(&low) && SERIALS.contains(&high) && !is_elapsed && is_whole {
             // Seconds since midnight lie here too, but seldom have the many decimals of a day's fraction.
             let has_fractions = numbers.iter().any(|number| ((number * 1e3).round() - number * 1e3).abs() > 1e-4)
                 && high - low < 0.5 * numbers.len() as f64;

@@ -228,6 +228,34 @@ impl Written {
     }
 }
 
+/// An offset that follows `GMT` or `UTC` in a header, as in `Date Time, GMT-05:00`.
+pub struct StatedOffset<'a> {
+    pub text: &'a str,
+    pub seconds: i64,
+}
+
+pub fn stated_offset(header: &str) -> Option<StatedOffset<'_>> {
+    let after = ["GMT", "UTC", "gmt", "utc"].iter().find_map(|word| header.split_once(word))?.1.trim_start();
+    let mut rest = Cursor(after);
+    let seconds = rest.offset()? / SECOND;
+    // Hours with decimals, as in `UTC+5.5`, are no whole offset.
+    rest.after(&['.', ',']).is_none().then(|| StatedOffset { text: &after[..after.len() - rest.0.len()], seconds })
+}
+
+/// Whether it is an abbreviation such as `CET`, for a zone other than UTC.
+pub fn abbreviates_a_zone(word: &str) -> bool {
+    let is_listed = ZONES.iter().any(|(name, hours)| *hours != 0 && name.to_uppercase() == word);
+    is_listed || ["CST", "CDT", "IST", "BST", "MEZ", "MESZ", "AEST", "AEDT"].contains(&word)
+}
+
+/// `18.05.30` or `18-05-30,5` as a time of day with colons. By itself it could also be a date.
+pub fn dotted_clock(text: &str) -> Option<String> {
+    let clock = text.replacen(['.', '-'], ":", 2);
+    let has_seconds = clock.matches(':').count() == 2 && !text.contains(':');
+    let written = Written::read(&clock).filter(|written| !written.has_date())?;
+    (has_seconds && written.clock? <= 86_400 * SECOND).then_some(clock)
+}
+
 /// Whether the text is a date or a time of day in any order.
 pub fn is_moment(text: &str) -> bool {
     let is_real =

@@ -65,7 +65,7 @@ function quality() {
     summary.rows_late > 0 && `${count(summary.rows_late, "row")} came late, and so were not learned from.`,
     summary.non_finite_values > 0 && `${count(summary.non_finite_values, "value")} were NaN, infinite or not valid, and count as missing.`,
     missingWords.length > 0 && `Read as missing: ${missingWords.join(", ")}.`,
-    summary.off_pace_share >= 0.005 && `${percent(summary.off_pace_share)} of the rows came at another pace than the reference's, which weakens the evidence.`,
+    summary.off_pace_share >= 0.005 && `${percent(summary.off_pace_share)} of the rows came at another pace than the reference's, which may weaken the evidence.`,
     used + waiting + refused > 0 && `Anchors: ${whole(used)} taken, ${whole(waiting)} waiting for rows, ${whole(refused)} rejected.`,
     ...[...(facts.flaws ? [] : summary.rejections), ...rejections].map((reason) => `Rejected: ${reason}`),
   ];

@@ -1,10 +1,15 @@
 //! Finds each column's type and decimal mark. It reads every cell, since a guess from the first rows
 //! would misread the later ones.
 
+use std::collections::BTreeSet;
+
 use arrow::datatypes::DataType;
 
 use super::grid::Grid;
 use crate::io::text_values::{boolean, is_digits, is_missing, number, plain_integer, stands_for_nothing, truth};
+use crate::io::units::{self, Quantity};
+
+const MOST_UNITS: usize = 16;
 
 /// How many cells are of each kind.
 #[derive(Clone, Default)]
@@ -27,6 +32,13 @@ pub struct Census {
     words: u64,
     /// The line and the text of the first like `1,234`.
     pub doubtful: Option<(u64, String)>,
+    /// Some number is like `1.10`, which a float would not tell from `1.1`.
+    pub has_trailing_zeros: bool,
+    /// Numbers with a unit, which are also counted as numbers, and their units.
+    quantities: u64,
+    units: BTreeSet<String>,
+    /// One of them is plainly a measurement, and no label such as `2A` or `3 West`.
+    has_measurement: bool,
 }
 
 /// Has the top bit of the first byte that is no digit, and of none before. A byte is a digit if neither adding
@@ -55,6 +67,11 @@ fn is_all_digits(cell: &[u8]) -> bool {
     }
 }
 
+#[inline(always)]
+fn has_trailing_zero(fraction: &[u8]) -> bool {
+    fraction.last() == Some(&b'0') && fraction.iter().any(|&digit| digit != b'0')
+}
+
 impl Census {
     /// `own` are the user's words for a missing value.
     pub fn add(&mut self, grid: &Grid, place: usize, own: &[String]) {
@@ -65,6 +82,7 @@ impl Census {
             match &unsigned[whole..] {
                 [] if !is_padded && whole < 19 && cell != b"-0" => self.integers += 1,
                 [b'.', fraction @ ..] if !is_padded && is_all_digits(fraction) => {
+                    self.has_trailing_zeros = self.has_trailing_zeros || has_trailing_zero(fraction);
                     let may_group = fraction.len() == 3 && whole <= 3 && unsigned[0] != b'0';
                     *if may_group { &mut self.either[0] } else { &mut self.marked[0] } += 1;
                 }
@@ -82,6 +100,16 @@ impl Census {
     fn add_other(&mut self, cell: &str, line: u64, own: &[String]) {
         let is_named = cell.starts_with(|mark: char| mark.is_alphabetic() && !"iI".contains(mark));
         let readings = if is_named { [None; 2] } else { [false, true].map(|comma| number(cell, comma)) };
+        if !is_named
+            && readings == [None; 2]
+            && let Some(quantity) = Quantity::read(cell)
+            && !stands_for_nothing(cell, own)
+        {
+            return self.add_quantity(cell, &quantity, line, own);
+        }
+        if let (Some(_), Some((_, fraction))) = (readings[1], cell.split_once(',')) {
+            self.has_trailing_zeros |= has_trailing_zero(fraction.as_bytes());
+        }
         let is_padded = matches!(cell.trim_start_matches('-').as_bytes(), [b'0', b'0'..=b'9', ..]);
         *match readings {
             _ if is_missing(cell) => &mut self.missing_words,
@@ -107,6 +135,32 @@ impl Census {
         } += 1;
     }
 
+    fn add_quantity(&mut self, cell: &str, &Quantity { number, unit }: &Quantity<'_>, line: u64, own: &[String]) {
+        if !self.has_measurement {
+            let is_set_apart = cell.len() > number.len() + unit.len() || !unit.starts_with(char::is_alphabetic);
+            self.has_measurement = number.contains(['.', ',']) || is_set_apart && units::is_known(unit);
+        }
+        if self.units.len() < MOST_UNITS && !self.units.contains(unit) {
+            self.units.insert(unit.to_owned());
+        }
+        self.quantities += 1;
+        self.add_other(number, line, own);
+    }
+
+    /// The units in its cells, if it is a column of measurements that carry them.
+    pub fn units(&self) -> Vec<&str> {
+        let mut found = Vec::from_iter(self.units.iter().map(String::as_str));
+        // Beside `1.2 K`, a bare 950 is on another scale.
+        let has_scales = self.quantities < self.numbers() && found.iter().any(|unit| units::is_multiplier(unit));
+        if !self.has_measurement || self.numbers() < self.words || 2 * self.quantities <= self.numbers() {
+            return Vec::new();
+        }
+        if has_scales {
+            found.push("none");
+        }
+        found
+    }
+
     fn numbers(&self) -> u64 {
         self.integers + self.floats + self.codes + self.marked.iter().chain(&self.either).sum::<u64>()
     }
@@ -130,12 +184,15 @@ impl Census {
     pub fn types(&self, decimal_comma: bool) -> (DataType, DataType) {
         let (misfits, booleans) = (self.marked[usize::from(!decimal_comma)], self.truths + self.switches);
         let (dotted, addresses) = if decimal_comma { (self.dotted, 0) } else { (0, self.dotted) };
-        let (numbers, words) = (self.numbers() + dotted - misfits, self.words + misfits + addresses);
+        let labels = if self.units().is_empty() { self.quantities } else { 0 };
+        let numbers = (self.numbers() + dotted - misfits).saturating_sub(labels);
+        let words = self.words + misfits + addresses + labels;
         let (mostly, others) = match () {
             () if numbers + booleans + words == 0 => (DataType::Null, self.missing_words),
             () if booleans > numbers + words => (DataType::Boolean, numbers + words + self.switches),
             () if numbers < words => (DataType::Utf8, 0),
-            () if numbers == self.integers && booleans == 0 => (DataType::Int64, words),
+            () if self.quantities > labels => (DataType::Float64, self.quantities),
+            () if self.numbers() + dotted - misfits == self.integers && booleans == 0 => (DataType::Int64, words),
             () => (DataType::Float64, self.codes + booleans + words),
         };
         (if others + self.error_texts == 0 { mostly.clone() } else { DataType::Utf8 }, mostly)

@@ -9,12 +9,16 @@ use crate::io::read::unpack::Contents;
 use crate::io::records::flaw;
 use crate::io::text_values::loose;
 
+const CUT: &str = "the file seems to end within this line, which has no line end and whose last value is shorter than the other lines'";
+
 pub struct Rows {
     blocks: Blocks,
     dialect: Dialect,
     /// The header's names in loose spelling.
     names: Vec<String>,
     line: u64,
+    /// Some row so far had fewer fields than the header.
+    has_short_rows: bool,
     /// How many of a row's first fields are wanted.
     wanted: usize,
 }
@@ -33,6 +37,7 @@ impl Rows {
             blocks: Blocks::open(contents, name, dialect.start.0)?,
             names: dialect.names.iter().map(|name| loose(name)).collect(),
             line: dialect.start.1,
+            has_short_rows: false,
             wanted: dialect.fields.start + wanted,
             dialect: dialect.clone(),
         })
@@ -91,8 +96,13 @@ impl Rows {
                 () if is_sized && key.is_some_and(is_keyed) && line[0] != b'#' => Verdict::Row,
                 () => self.judge(grid, text, spans, line, next == end),
             };
+            let verdict = match verdict {
+                Verdict::Row if next == end && self.dialect.is_cut => Verdict::Flawed(CUT.to_owned()),
+                other => other,
+            };
             if let Verdict::Row = verdict {
                 grid.short_rows += u64::from(spans.len() < fields.end && !is_sheet);
+                self.has_short_rows |= grid.short_rows > 0;
                 grid.cells.spans.resize(first + self.wanted, [0, 0]);
                 grid.cells.spans.drain(first..first + fields.start);
                 grid.lines.push((self.line, at..end));
@@ -159,7 +169,7 @@ impl Rows {
             () if is_short && matches!(separator, Separator::Blanks { .. }) => {
                 format!("the line has fewer than the header's {width} fields")
             }
-            () if is_short && is_cut && grid.short_rows == 0 => {
+            () if is_short && is_cut && !self.has_short_rows => {
                 format!("the file ends within this line, before the header's {width} fields do")
             }
             () => return Verdict::Row,

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::io::read::{Doubt, check_width};
 use crate::io::settings::InputSettings;
 use crate::io::text_values::loose;
+use crate::io::units;
 
 pub const SAMPLE_BYTES: usize = 2 << 20;
 /// In order of preference: a comma also turns up inside numbers, and a space inside names. The last is one column.
@@ -31,7 +32,7 @@ pub struct Dialect {
     pub is_sheet: bool,
     /// Of all of a line's fields; empty where there is none.
     pub names: Vec<String>,
-    /// What the rows round the header say of each.
+    /// What the rows under the header say of each.
     pub units: Vec<String>,
     /// The fields of the table that is read.
     pub fields: Range<usize>,
@@ -42,6 +43,8 @@ pub struct Dialect {
     pub start: (usize, u64),
     /// The lines above the rows, which a logger may write again.
     pub preamble: HashSet<Vec<u8>>,
+    /// The last line [was cut](super::last_line) within its last cell.
+    pub is_cut: bool,
 }
 
 fn no_table(name: &str) -> Error {
@@ -118,7 +121,13 @@ impl Dialect {
         check_quotes(sample, &records[shape.header.unwrap_or(first_row)..records.len().min(first_row + 1)], name)?;
         let names = names(&shape, &records[first_row..], settings);
         check_width(name, names.len())?;
+        // Loggers also give a row of descriptions, or of how each value was averaged.
+        let known = |record: &&Record| record.cells.iter().filter(|cell| units::is_known(cell)).count();
+        let row_of_units = records[below..first_row].iter().rev().max_by_key(known);
         let unit = |field: usize| {
+            if shape.columns.get(field) != Some(&Kind::Moment) {
+                return row_of_units.and_then(|record| record.cells.get(field)).cloned().unwrap_or_default();
+            }
             let cells = records[below..first_row].iter().filter_map(|record| record.cells.get(field));
             Vec::from_iter(cells.map(String::as_str)).join(" ")
         };
@@ -132,6 +141,7 @@ impl Dialect {
             key: shape.key,
             header_line: shape.header.map(|header| records[header].line),
             start: records.get(first_row).map_or(after_all, |record| (record.place.start, record.line)),
+            is_cut: false,
             preamble: records[..first_row].iter().map(|record| sample[record.place.clone()].to_vec()).collect(),
         };
         let doubts =

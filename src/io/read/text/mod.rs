@@ -8,6 +8,7 @@ mod delimited;
 mod dialect;
 mod grid;
 mod json;
+mod last_line;
 mod shape;
 mod split;
 
@@ -23,6 +24,7 @@ use crate::error::Result;
 use crate::io::connector::Connector;
 use crate::io::message::layout::Naming;
 use crate::io::settings::InputSettings;
+use crate::io::units;
 use crate::text::listed;
 use ahead::Ahead;
 use census::Census;
@@ -82,8 +84,9 @@ impl Text {
                 )
             }
             None => {
-                let dialect;
+                let mut dialect;
                 (dialect, header.doubts) = Dialect::detect(&sample, name, sheet.is_some(), settings)?;
+                dialect.is_cut = last_line::is_cut(&contents, dialect.start.0, dialect.separator)?;
                 let kind = sheet.map_or_else(
                     || format!("{} text, split at {}", encoding.name(), dialect.separator),
                     |sheet| format!("xlsx, sheet `{sheet}`"),
@@ -173,7 +176,26 @@ impl Text {
             );
             let (data_type, mostly) = census.types(decimal_comma);
             header.units.extend(units.get(place).map(|unit| (name.clone(), unit.clone())));
-            header.columns.push(Column { name, data_type, mostly, decimal_comma });
+            let in_cells = census.units();
+            let unit_in_cells = units::common(in_cells.iter().copied()).map(str::to_owned);
+            if !in_cells.is_empty() && unit_in_cells.is_none() {
+                let question = format!(
+                    "{}: column `{name}` holds numbers in several units: {}. Export them in one unit, or set input.columns.{name}.ignore=true.",
+                    self.name,
+                    listed(&in_cells)
+                );
+                header.doubts.push(Doubt { column: Some(name.clone()), ..Doubt::new("", question) });
+            }
+            let has_trailing_zeros = census.has_trailing_zeros;
+            header.columns.push(Column {
+                name,
+                data_type,
+                mostly,
+                decimal_comma,
+                unit_in_cells,
+                has_trailing_zeros,
+                utc_offset: None,
+            });
         }
         if !grouped.is_empty() {
             header.notes.push(format!(

@@ -4,12 +4,12 @@
 use arrow::array::AsArray;
 use rustc_hash::FxHashMap;
 
-use super::columns::Columns;
-use super::header::Doubt;
-use super::normalise::keys;
-use super::read::Table;
-use super::settings::InputSettings;
 use crate::error::Result;
+use crate::io::columns::Columns;
+use crate::io::header::Doubt;
+use crate::io::normalise::keys;
+use crate::io::read::Table;
+use crate::io::settings::InputSettings;
 
 /// It goes by so many of the input's first rows, and most inputs are cleared by the first chunk.
 const MOST_ROWS: usize = 1 << 18;
@@ -92,7 +92,7 @@ pub fn doubt(tables: &[Table], columns: &Columns, settings: &InputSettings) -> R
     }
     let (true, Some(place)) = (steps.show_half_days(), &steps.first) else { return Ok(None) };
     let question = format!(
-        "{place}: `{}` seems to be a twelve-hour clock without AM and PM: it has no hour after 12, and a device goes through the same times twice, so mornings and afternoons cannot be told apart. Export the times with 24 hours, or with AM and PM; if they are right as they are, say so with input.time_format, such as '%Y-%m-%d %H:%M:%S'.",
+        "{place}: `{}` seems to be a twelve-hour clock without AM and PM: it has no hour after 12, and a device goes through the same times twice, so mornings and afternoons cannot be told apart. Export the times with 24 hours, or with AM and PM; if they are right as they are, set input.trust_times=true.",
         columns.roles.time
     );
     Ok(Some(Doubt::new("", question)))

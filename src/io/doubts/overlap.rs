@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use arrow::array::AsArray;
 
-use super::columns::Columns;
-use super::header::Doubt;
-use super::normalise::keys;
-use super::read::Table;
-use super::settings::InputSettings;
 use crate::error::Result;
+use crate::io::columns::Columns;
+use crate::io::header::Doubt;
+use crate::io::normalise::keys;
+use crate::io::read::Table;
+use crate::io::settings::InputSettings;
 
 const FIRST_ROWS: usize = 256;
 

@@ -1,0 +1,48 @@
+//! Questions about an input whose every row reads well, but whose whole may mean something else.
+
+mod half_days;
+pub mod hidden_numbers;
+mod overlap;
+mod series;
+mod timeline;
+
+use super::columns::Columns;
+use super::header::Doubt;
+use super::read::Table;
+use super::settings::InputSettings;
+use crate::error::Result;
+pub use series::may_name_a_device;
+use timeline::Timeline;
+
+/// A missing key shows in any file, so only so many are searched for one.
+const MOST_SEARCHED_FILES: usize = 8;
+
+/// The first reason to think that sorting by time would shuffle rows that do not belong together.
+/// The columns in `taken` have roles, and so are no keys.
+pub fn about_order(
+    tables: &[Table],
+    columns: &Columns,
+    settings: &InputSettings,
+    taken: &[String],
+) -> Result<Option<Doubt>> {
+    if settings.trust_times || columns.roles.time.is_empty() {
+        return Ok(None);
+    }
+    if let Some(doubt) = overlap::doubt(tables, columns, settings)? {
+        return Ok(Some(doubt));
+    }
+    if let Some(doubt) = half_days::doubt(tables, columns, settings)? {
+        return Ok(Some(doubt));
+    }
+    for (number, table) in tables.iter().enumerate() {
+        let timeline = Timeline::scan(table, columns)?;
+        let mut doubt = timeline.repeated_hour(columns);
+        if doubt.is_none() && number < MOST_SEARCHED_FILES {
+            doubt = series::doubt(table, columns, settings, taken, &timeline)?;
+        }
+        if let Some(doubt) = doubt.or_else(|| timeline.restart(columns)) {
+            return Ok(Some(doubt));
+        }
+    }
+    Ok(None)
+}

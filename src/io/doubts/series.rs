@@ -1,0 +1,255 @@
+//! Rows of several series that would be read as one, since the column that tells them apart has no role.
+
+use std::hash::{Hash, Hasher};
+
+use arrow::array::{Array, AsArray, StringArray};
+use arrow::compute::cast;
+use arrow::datatypes::DataType;
+use rustc_hash::{FxHashMap, FxHashSet, FxHasher};
+
+use super::timeline::{Timeline, opening_rows};
+use crate::error::Result;
+use crate::io::columns::{Columns, learn_column};
+use crate::io::header::{Column, Doubt};
+use crate::io::normalise::keys;
+use crate::io::read::{Table, Wish};
+use crate::io::settings::InputSettings;
+use crate::io::text_values::words;
+use crate::io::time::choice::speaks_of_time;
+use crate::io::time::parts::fraction_digits;
+use crate::io::time::spelling::is_moment;
+use crate::numeric::quantile;
+
+const DEVICE_WORDS: &str = "id device machine asset unit serial turbine vehicle station site location node equipment";
+/// Fewer rows show no pattern.
+const FEWEST_ROWS: usize = 8;
+/// The sample has at most so many times the rows of the file's opening.
+const MOST_OPENINGS: usize = 4;
+
+pub fn may_name_a_device(column: &str) -> bool {
+    words(column).last().is_some_and(|word| DEVICE_WORDS.split(' ').any(|known| known == word))
+}
+
+/// All texts are kept as hashes.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Row {
+    /// The device and the episode.
+    series: u64,
+    stamp: i64,
+    /// The cell of each column that might be a key.
+    labels: Vec<u64>,
+    values: u64,
+}
+
+/// The rows of a file that fall within the times of its opening, in the file's order and without exact repeats.
+#[derive(Default)]
+struct Sample {
+    rows: Vec<Row>,
+    positions: Vec<u64>,
+    /// Which of the columns that might be keys hold dates or times of day.
+    holds_times: Vec<bool>,
+}
+
+fn hash<'a>(cells: impl IntoIterator<Item = &'a StringArray>, row: usize) -> u64 {
+    let mut hasher = FxHasher::default();
+    for column in cells {
+        column.is_valid(row).then(|| column.value(row)).hash(&mut hasher);
+    }
+    hasher.finish()
+}
+
+impl Sample {
+    fn read(table: &Table, columns: &Columns, labels: &[&Column], timeline: &Timeline) -> Result<Self> {
+        let mut sample = Self { holds_times: vec![false; labels.len()], ..Self::default() };
+        let Some(span) = &timeline.opening else { return Ok(sample) };
+        let mut seen = FxHashSet::default();
+        let mut taken = 0;
+        for chunk in table.read(|_| Wish::AsWritten, opening_rows(table))? {
+            let chunk = chunk?;
+            let keys = keys(&chunk.batch, &table.header, columns)?;
+            let within = |row: &usize| keys.stamps.is_valid(*row) && span.contains(&keys.stamps.value(*row));
+            let rows = Vec::from_iter((0..chunk.batch.num_rows()).filter(within));
+            if rows.is_empty() && !timeline.returns {
+                break;
+            }
+            let Some(&first) = rows.first() else { continue };
+            let text = |cells: &dyn Array| Ok(cast(cells, &DataType::Utf8)?.as_string::<i32>().clone());
+            let text_of = |column: &Column| text(&chunk.batch[column.name.as_str()]);
+            let series = [text(&keys.devices)?, text(&keys.episodes)?];
+            let labels = labels.iter().map(|column| text_of(column)).collect::<Result<Vec<_>>>()?;
+            let numbers = table.header.columns.iter().filter(|column| column.mostly.is_floating());
+            let values = numbers.map(text_of).collect::<Result<Vec<_>>>()?;
+            for (holds_times, cells) in sample.holds_times.iter_mut().zip(&labels) {
+                *holds_times |= is_moment(cells.value(first));
+            }
+            taken += rows.len();
+            for at in rows {
+                let row = Row {
+                    series: hash(&series, at),
+                    stamp: keys.stamps.value(at),
+                    labels: labels.iter().map(|cells| hash([cells], at)).collect(),
+                    values: hash(&values, at),
+                };
+                if seen.insert(row.clone()) {
+                    sample.rows.push(row);
+                    sample.positions.push(chunk.origin.position(at));
+                }
+            }
+            if taken >= MOST_OPENINGS * opening_rows(table) {
+                break;
+            }
+        }
+        Ok(sample)
+    }
+
+    /// The positions of the rows that come back to a time which their series had left, with other values.
+    fn revisits(&self) -> Vec<u64> {
+        let mut latest = FxHashMap::default();
+        let mut values = FxHashMap::default();
+        let mut positions = Vec::new();
+        for (row, &position) in self.rows.iter().zip(&self.positions) {
+            let has_left = latest.insert(row.series, row.stamp) != Some(row.stamp);
+            if *values.entry((row.series, row.stamp)).or_insert(row.values) != row.values && has_left {
+                positions.push(position);
+            }
+        }
+        positions
+    }
+}
+
+/// What becomes of rows in time order when one column's labels split them.
+struct Split {
+    /// The parts, as a multiple of the series that there were, and their mean count of rows.
+    parts: f64,
+    rows_per_part: f64,
+    /// The rows that still share their time with the one before in their part.
+    ties: usize,
+    /// The rows whose label differs from that of the row before in their series.
+    changes: usize,
+    /// Nine parts in ten keep a steady pace.
+    is_regular: bool,
+}
+
+/// Most steps lie within a quarter of their median.
+fn is_steady(times: &[f64]) -> bool {
+    let mut steps = Vec::from_iter(times.windows(2).map(|pair| pair[1] - pair[0]));
+    let median = quantile(&mut steps, 0.5).unwrap_or(0.0);
+    let usual = steps.iter().filter(|&&step| (step - median).abs() < 0.25 * median).count();
+    steps.len() >= 3 && 10 * usual >= 7 * steps.len()
+}
+
+impl Split {
+    fn new(sorted: &[&Row], label: usize, columns: &Columns) -> Self {
+        let to_seconds = columns.clock.to_seconds();
+        let mut parts = FxHashMap::<_, Vec<f64>>::default();
+        for row in sorted {
+            parts.entry((row.series, row.labels[label])).or_default().push(to_seconds(row.stamp));
+        }
+        let series = sorted.chunk_by(|a, b| a.series == b.series).count();
+        let changes =
+            |pair: &&[&Row]| pair[0].series == pair[1].series && pair[0].labels[label] != pair[1].labels[label];
+        Self {
+            parts: parts.len() as f64 / series as f64,
+            rows_per_part: sorted.len() as f64 / parts.len() as f64,
+            ties: parts.values().flat_map(|times| times.windows(2)).filter(|pair| pair[0] == pair[1]).count(),
+            changes: sorted.windows(2).filter(changes).count(),
+            is_regular: 10 * parts.values().filter(|times| is_steady(times)).count() >= 9 * parts.len(),
+        }
+    }
+}
+
+/// The columns without a role that could tell rows apart.
+fn labels<'a>(table: &'a Table, columns: &Columns, settings: &InputSettings, taken: &[String]) -> Vec<&'a Column> {
+    let is_free = |name: &str| {
+        columns.place(name).is_some()
+            && name != learn_column(settings)
+            && !name.starts_with("undrift:")
+            && !settings.named_columns().chain(taken.iter().map(String::as_str)).any(|named| named == name)
+    };
+    let is_label = |column: &&Column| match &column.mostly {
+        DataType::Dictionary(_, values) => values.is_string() || values.is_integer(),
+        other => other.is_string() || other.is_integer(),
+    };
+    table.header.columns.iter().filter(is_label).filter(|column| is_free(&column.name)).collect()
+}
+
+/// Rows that share a time and have nothing to tell them apart come from a coarse clock, and raise no doubt.
+pub fn doubt(
+    table: &Table,
+    columns: &Columns,
+    settings: &InputSettings,
+    taken: &[String],
+    timeline: &Timeline,
+) -> Result<Option<Doubt>> {
+    let Columns { roles, clock, .. } = columns;
+    let labels = labels(table, columns, settings, taken);
+    let lacks_device = roles.device.is_none();
+    if settings.device.as_deref() == Some("") || timeline.is_strictly_ordered() && (labels.is_empty() || !lacks_device)
+    {
+        return Ok(None);
+    }
+    let sample = Sample::read(table, columns, &labels, timeline)?;
+    let mut sorted = Vec::from_iter(&sample.rows);
+    if sorted.len() < FEWEST_ROWS {
+        return Ok(None);
+    }
+    sorted.sort_by_key(|row| (row.series, row.stamp));
+    let moments = Vec::from_iter(sorted.chunk_by(|a, b| (a.series, a.stamp) == (b.series, b.stamp)).map(<[_]>::len));
+    let ties = sorted.len() - moments.len();
+    let is_crowded = 3 * ties >= sorted.len();
+    let largest_crowd = moments.iter().copied().max().unwrap_or(0) as f64;
+    let (file, time) = (&table.header.name, &roles.time);
+    let mut order = Vec::from_iter(0..labels.len());
+    order.sort_by_key(|&label| !may_name_a_device(&labels[label].name));
+    for label in order {
+        let Column { name, mostly, .. } = labels[label];
+        let split = Split::new(&sorted, label, columns);
+        let settles_ties = is_crowded && 10 * split.ties <= ties;
+        if sample.holds_times[label] || speaks_of_time(&words(name)) || fraction_digits(name).is_some() {
+            if settles_ties {
+                let question = format!(
+                    "{file}: many rows share their `{time}`, and `{name}` seems to hold a finer time. Name it with --time, alone or after `{time}` and a comma; if the times are right as they are, set input.trust_times=true."
+                );
+                return Ok(Some(Doubt::new("", question)));
+            }
+            continue;
+        }
+        // Whole numbers may be a channel, which tells rows apart by chance, or a cycle such as the hour.
+        let is_named = may_name_a_device(name);
+        let is_name = is_named || !mostly.is_integer();
+        let interleaves = split.rows_per_part >= 3.0 && 3 * split.changes >= sorted.len();
+        let is_key = settles_ties && (is_name || split.parts <= 2.0 * largest_crowd)
+            || lacks_device && is_name && (is_named || split.is_regular);
+        if !interleaves || !is_key {
+            continue;
+        }
+        let runs = sample.rows.chunk_by(|a, b| a.labels[label] == b.labels[label]).count();
+        let may_be_episode = clock.is_numeric() && roles.episode.is_none() && !is_named && 3 * runs <= sorted.len();
+        let (setting, advice) = match (may_be_episode, lacks_device) {
+            (true, _) => (
+                format!("input.episode={name}"),
+                "If it names the trip, give it to --episode, and if the machine, to --device",
+            ),
+            (_, true) => (
+                format!("input.device={name}"),
+                "If it names the machine, give it to --device, and if what was measured, to input.tag",
+            ),
+            _ => {
+                (String::new(), "If it names the machine, give it to --device, and if what was measured, to input.tag")
+            }
+        };
+        let question = format!(
+            "{file}: `{name}` splits the rows into several series over the same times, which would be shuffled into one. {advice}; if they are one series, set input.trust_times=true."
+        );
+        return Ok(Some(Doubt::new(setting, question)));
+    }
+    let revisits = sample.revisits();
+    if revisits.len() < FEWEST_ROWS || !timeline.is_mostly_ordered() {
+        return Ok(None);
+    }
+    let question = format!(
+        "{file}:{}: from here `{time}` goes through earlier times again, with other values, so sorting by it would shuffle the rows. If they are of several machines or trips, name their column with --device or --episode; if the clock was set back, give --time '' to take the rows in their order; if they are right as they are, set input.trust_times=true.",
+        revisits[0]
+    );
+    Ok(Some(Doubt::new("input.time=", question)))
+}

@@ -1,0 +1,195 @@
+//! How each device's times follow one another in a file: whether an hour comes twice, or a counter starts again.
+
+use std::ops::RangeInclusive;
+
+use arrow::array::timezone::Tz;
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::compute::cast;
+use arrow::datatypes::DataType;
+use chrono::MappedLocalTime;
+use rustc_hash::FxHashMap;
+
+use crate::error::Result;
+use crate::io::columns::Columns;
+use crate::io::episode_id::{EpisodeId, EpisodeIds};
+use crate::io::header::Doubt;
+use crate::io::normalise::keys;
+use crate::io::read::Table;
+use crate::io::time::Clock;
+use crate::io::zone;
+
+const SCAN_ROWS: usize = 65_536;
+/// A file's opening has at most so many rows, and about so many cells.
+const OPENING_ROWS: usize = 8192;
+const OPENING_CELLS: usize = 1 << 18;
+const HALF_HOUR: f64 = 1800.0;
+/// One zone for each date and hour at which clocks are put back.
+const ZONES: &str = "Europe/Berlin Europe/London Europe/Helsinki America/New_York Australia/Sydney Pacific/Auckland \
+    America/Santiago America/Sao_Paulo Africa/Cairo Asia/Jerusalem";
+
+#[derive(Default)]
+pub struct Timeline {
+    /// The steps from a device's row to its next, by their sign.
+    rising: Steps,
+    falling: Steps,
+    tied: Steps,
+    /// Where a count first fell to under a tenth of itself.
+    restart: Option<String>,
+    /// The stamps that the file's opening spans.
+    pub opening: Option<RangeInclusive<i64>>,
+    /// A device left that span, and came back to it later in the file.
+    pub returns: bool,
+}
+
+#[derive(Default)]
+struct Steps {
+    count: usize,
+    /// Those that tie or turn round within an hour that some zone's clocks show twice, and the first of them.
+    in_repeated_hour: usize,
+    first: Option<RepeatedHour>,
+}
+
+struct RepeatedHour {
+    place: String,
+    zone: &'static str,
+}
+
+struct Latest {
+    episode: Option<EpisodeId>,
+    stamp: i64,
+    /// The last step that was not zero, in seconds.
+    step: f64,
+}
+
+/// The zones in which a time on the wall comes twice, remembered by the half hour.
+#[derive(Default)]
+struct Zones(FxHashMap<i64, Option<&'static str>>);
+
+impl Zones {
+    fn showing_twice(&mut self, seconds: f64) -> Option<&'static str> {
+        let is_twice = |zone: Tz| matches!(zone::instants(&zone, seconds as i64, 1), MappedLocalTime::Ambiguous(..));
+        let search = || ZONES.split(' ').find(|name| name.parse().is_ok_and(is_twice));
+        *self.0.entry((seconds / HALF_HOUR).floor() as i64).or_insert_with(search)
+    }
+}
+
+pub fn opening_rows(table: &Table) -> usize {
+    (OPENING_CELLS / table.header.columns.len().max(1)).min(OPENING_ROWS)
+}
+
+/// By the first of these times.
+fn lacks_a_zone(times: &ArrayRef, clock: &Clock) -> Result<bool> {
+    if times.data_type().is_temporal() {
+        return Ok(matches!(times.data_type(), DataType::Timestamp(_, None)));
+    }
+    let Some(row) = (0..times.len()).find(|&row| times.is_valid(row)) else { return Ok(false) };
+    let text = cast(&times.slice(row, 1), &DataType::Utf8)?;
+    Ok(clock.is_local(text.as_string::<i32>().value(0).trim()))
+}
+
+impl Timeline {
+    pub fn scan(table: &Table, columns: &Columns) -> Result<Self> {
+        let Columns { roles, clock, .. } = columns;
+        // A count may start again in each episode, so its steps count only within one.
+        let episode = if clock.is_numeric() { roles.episode.as_ref() } else { None };
+        let names = Vec::from_iter(roles.device.iter().chain(episode).chain(&clock.parts));
+        let may_be_local =
+            !clock.is_numeric() && clock.zone.is_none() && table.header.utc_offset(&clock.parts).is_none();
+        let to_seconds = clock.to_seconds();
+        let mut timeline = Self::default();
+        let mut devices = FxHashMap::<String, Latest>::default();
+        let mut zones = Zones::default();
+        for chunk in table.skim(&names, SCAN_ROWS)? {
+            let chunk = chunk?;
+            let keys = keys(&chunk.batch, &table.header, columns)?;
+            let episodes = episode.map(|_| EpisodeIds::new(&keys.episodes)).transpose()?;
+            let is_local = may_be_local && keys.times.as_ref().map_or(Ok(false), |times| lacks_a_zone(times, clock))?;
+            if timeline.opening.is_none() {
+                let first = || keys.stamps.iter().take(opening_rows(table)).flatten();
+                timeline.opening = first().min().zip(first().max()).map(|(from, until)| from..=until);
+            }
+            for (row, (device, stamp)) in keys.devices.as_string::<i32>().iter().zip(&keys.stamps).enumerate() {
+                let Some((device, stamp)) = device.zip(stamp) else { continue };
+                let is_same_episode = |latest: &&mut Latest| {
+                    episodes.as_ref().zip(latest.episode.as_ref()).is_none_or(|(ids, id)| ids.is(row, id))
+                };
+                let Some(latest) = devices.get_mut(device).filter(is_same_episode) else {
+                    let episode = episodes.as_ref().map(|ids| ids.get(row));
+                    devices.insert(device.to_owned(), Latest { episode, stamp, step: 0.0 });
+                    continue;
+                };
+                let place = || format!("{}:{}", table.header.name, chunk.origin.position(row));
+                let before = to_seconds(latest.stamp);
+                let now = to_seconds(stamp);
+                let step = now - before;
+                timeline.returns |= timeline
+                    .opening
+                    .as_ref()
+                    .is_some_and(|span| span.contains(&stamp) && !span.contains(&latest.stamp));
+                if clock.is_numeric() && (0.0..before / 10.0).contains(&now) {
+                    timeline.restart.get_or_insert_with(place);
+                }
+                let steps = match stamp.cmp(&latest.stamp) {
+                    std::cmp::Ordering::Greater => &mut timeline.rising,
+                    std::cmp::Ordering::Less => &mut timeline.falling,
+                    std::cmp::Ordering::Equal => &mut timeline.tied,
+                };
+                steps.count += 1;
+                // The clocks go back by an hour less one step. A row that is merely late goes back by little.
+                let turns = step * latest.step < 0.0 && step.abs() + 2.0 * latest.step.abs() >= HALF_HOUR;
+                if is_local
+                    && (step == 0.0 || turns && step.abs() < 2.0 * HALF_HOUR)
+                    && let Some(zone) = zones.showing_twice(now)
+                    && zones.showing_twice(before) == Some(zone)
+                {
+                    steps.in_repeated_hour += 1;
+                    steps.first.get_or_insert_with(|| RepeatedHour { place: place(), zone });
+                }
+                latest.stamp = stamp;
+                if step != 0.0 {
+                    latest.step = step;
+                }
+            }
+        }
+        Ok(timeline)
+    }
+
+    /// The steps against the file's direction, unless its rows are shuffled.
+    fn exceptions(&self) -> Option<&Steps> {
+        let pairs = [(&self.rising, &self.falling), (&self.falling, &self.rising)];
+        pairs.into_iter().find(|(most, others)| most.count > 5 * others.count).map(|(_, others)| others)
+    }
+
+    pub fn is_mostly_ordered(&self) -> bool {
+        self.exceptions().is_some()
+    }
+
+    /// Whether no device has two rows at one time.
+    pub fn is_strictly_ordered(&self) -> bool {
+        self.tied.count == 0 && self.rising.count.min(self.falling.count) == 0
+    }
+
+    /// Hourly rows, and those that have been sorted, show that hour by ties alone.
+    pub fn repeated_hour(&self, columns: &Columns) -> Option<Doubt> {
+        let tied = (2 * self.tied.in_repeated_hour > self.tied.count).then_some(&self.tied);
+        let RepeatedHour { place, zone } =
+            self.exceptions().into_iter().chain(tied).find_map(|steps| steps.first.as_ref())?;
+        let question = format!(
+            "{place}: in `{}` an hour comes twice, as when the clocks go back in {zone}, but the times name no zone. Set input.zone to theirs, or to UTC if they are right as they are.",
+            columns.roles.time
+        );
+        Some(Doubt::new(format!("input.zone={zone}"), question))
+    }
+
+    pub fn restart(&self, columns: &Columns) -> Option<Doubt> {
+        if self.rising.count <= 5 * self.falling.count {
+            return None;
+        }
+        let question = format!(
+            "{}: `{}` starts again here, as a counter does that wraps or is reset, so sorting by it would shuffle the rows. Give --time '' to take them in their order, or name the trip's column with --episode; if they are merely out of order, set input.trust_times=true.",
+            self.restart.as_ref()?,
+            columns.roles.time
+        );
+        Some(Doubt::new("input.time=", question))
+    }
+}

@@ -1,0 +1,185 @@
+//! Units, under a column's name or in its cells. They are compared between files and with the model's.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, StringArray};
+
+use super::header::{Column, Doubt, Header};
+use super::settings::InputSettings;
+use super::text_values::number;
+
+/// These take a prefix, and those do not. Both are in canonical spelling.
+const SCALABLE: &str = "w wh v a ah va var pa bar hz j g m l n s ohm";
+const PLAIN: &str = "c f k % min h rpm ppm ppb psi";
+const PREFIXES: [(char, i32); 9] =
+    [('n', -9), ('u', -6), ('m', -3), ('c', -2), ('h', 2), ('k', 3), ('K', 3), ('M', 6), ('G', 9)];
+/// Dashboards shorten large numbers so, and leave the small ones bare.
+const MULTIPLIERS: [&str; 9] = ["m", "k", "K", "M", "G", "B", "T", "Mil", "Bil"];
+const ALIASES: [(&str, &str); 7] = [
+    ("celsius", "c"),
+    ("fahrenheit", "f"),
+    ("kelvin", "k"),
+    ("percent", "%"),
+    ("volts", "v"),
+    ("watts", "w"),
+    ("amps", "a"),
+];
+
+/// `10^exponent` of the `base`.
+#[derive(Clone, Debug, PartialEq)]
+struct Unit {
+    base: String,
+    exponent: i32,
+}
+
+impl Unit {
+    /// `°C`, `[degC]` and `Deg C` are one unit, and `mW` and `MW` are two.
+    fn read(text: &str) -> Self {
+        let plain = |mark: char| match mark {
+            'µ' | 'μ' => Some('u'),
+            '℃' => Some('C'),
+            '℉' => Some('F'),
+            '²' => Some('2'),
+            '³' => Some('3'),
+            _ => (!mark.is_whitespace() && !"[]()°º^_".contains(mark)).then_some(mark),
+        };
+        let text = String::from_iter(text.replace(['Ω', '\u{2126}'], "ohm").chars().filter_map(plain));
+        let lower = text.to_lowercase();
+        let scaled = |&(prefix, exponent): &(char, i32)| {
+            let base = text.strip_prefix(prefix)?.to_lowercase();
+            SCALABLE.split(' ').any(|known| known == base).then_some(Self { base, exponent })
+        };
+        PREFIXES.iter().find_map(scaled).unwrap_or_else(|| {
+            let bare = ["degrees", "degree", "deg"].iter().find_map(|word| lower.strip_prefix(word)).unwrap_or(&lower);
+            let base = ALIASES.iter().find(|(alias, _)| *alias == bare).map_or(bare, |(_, base)| base);
+            Self { base: base.to_owned(), exponent: 0 }
+        })
+    }
+}
+
+pub fn is_known(text: &str) -> bool {
+    let Unit { base, .. } = Unit::read(text);
+    SCALABLE.split(' ').chain(PLAIN.split(' ')).any(|known| known == base)
+}
+
+pub fn is_multiplier(text: &str) -> bool {
+    MULTIPLIERS.contains(&text)
+}
+
+/// A cell such as `1.02 kW` or `48,1°C`.
+pub struct Quantity<'a> {
+    pub number: &'a str,
+    pub unit: &'a str,
+}
+
+impl<'a> Quantity<'a> {
+    pub fn read(cell: &'a str) -> Option<Self> {
+        let (digits, unit) = cell.split_at(cell.find(|mark: char| mark.is_alphabetic() || "°%‰℃℉".contains(mark))?);
+        let has_more_numbers = unit.as_bytes().windows(2).any(|pair| pair.iter().all(u8::is_ascii_digit));
+        let is_unit =
+            unit.chars().count() <= 10 && !has_more_numbers && !["am", "pm"].contains(&unit.to_lowercase().as_str());
+        let digits = digits.trim_end();
+        (is_unit && number(digits, false).or_else(|| number(digits, true)).is_some())
+            .then_some(Self { number: digits, unit })
+    }
+}
+
+/// The unit that all of these can be given in: their own, or without its prefix if those differ.
+pub fn common<'a>(units: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let units = Vec::from_iter(units.map(|text| (text, Unit::read(text))));
+    let (text, first) = units.first()?;
+    if units.iter().any(|(_, unit)| unit.base != first.base) {
+        return None;
+    }
+    if first.exponent == 0 || units.iter().all(|(_, unit)| unit == first) {
+        return Some(text);
+    }
+    text.char_indices().nth(1).map(|(at, _)| &text[at..])
+}
+
+/// The cells as bare numbers in the column's unit. Any others stay as they are.
+pub fn strip(cells: &ArrayRef, column: &Column) -> ArrayRef {
+    let Some((texts, wanted)) = cells.as_string_opt::<i32>().zip(column.unit_in_cells.as_deref().map(Unit::read))
+    else {
+        return cells.clone();
+    };
+    let bare = |cell: &str| {
+        let quantity = Quantity::read(cell)?;
+        let unit = Some(Unit::read(quantity.unit)).filter(|unit| unit.base == wanted.base)?;
+        // Moving the decimal point keeps 1.03 kW at exactly 1030 W, which multiplying would not.
+        let scaled = format!("{}e{}", number(quantity.number, column.decimal_comma)?, unit.exponent - wanted.exponent);
+        let text = scaled.parse::<f64>().ok()?.to_string();
+        Some(if column.decimal_comma { text.replace('.', ",") } else { text })
+    };
+    Arc::new(StringArray::from_iter(
+        texts.iter().map(|cell| cell.map(|cell| bare(cell).unwrap_or_else(|| cell.to_owned()))),
+    ))
+}
+
+/// The unit that each column is expected in, and who says so.
+pub struct Expected<'a> {
+    units: BTreeMap<String, (String, String)>,
+    settings: &'a InputSettings,
+}
+
+impl<'a> Expected<'a> {
+    pub fn new(trained: Option<&BTreeMap<String, String>>, settings: &'a InputSettings) -> Self {
+        let trained = trained.into_iter().flatten().map(|(name, unit)| (name, unit, "the model"));
+        let stated = settings.columns.iter().filter_map(|(name, own)| Some((name, own.unit.as_ref()?, "the settings")));
+        let units = stated.chain(trained).map(|(name, unit, source)| (name.clone(), (unit.clone(), source.to_owned())));
+        Self { units: units.collect(), settings }
+    }
+
+    /// Cells that carry their unit are converted to the expected one. For any other difference there is a doubt.
+    pub fn impose(&mut self, header: &mut Header) -> Vec<Doubt> {
+        let mut doubts = Vec::new();
+        for column in header.columns.iter_mut().filter(|column| column.mostly.is_numeric()) {
+            let name = &column.name;
+            let stated = self.settings.columns.get(name).and_then(|own| own.unit.as_ref());
+            let own = column.unit_in_cells.as_ref().or(stated).or(header.units.get(name));
+            let Some(own) = own.filter(|unit| unit.chars().any(|mark| !"[]()- ".contains(mark))).cloned() else {
+                continue;
+            };
+            let (expected, source) =
+                self.units.entry(name.clone()).or_insert_with(|| (own.clone(), header.name.clone()));
+            let (unit, wanted) = (Unit::read(&own), Unit::read(expected));
+            if column.unit_in_cells.is_some() && unit.base == wanted.base {
+                column.unit_in_cells = Some(expected.clone());
+            } else if unit != wanted {
+                let question = format!(
+                    "{}: column `{name}` is in `{own}`, but in `{expected}` in {source}. Convert the values to one unit; if these are two names for one, set input.columns.{name}.unit='{expected}'.",
+                    header.name
+                );
+                doubts.push(Doubt { column: Some(name.clone()), ..Doubt::new("", question) });
+                continue;
+            }
+            header.units.insert(name.clone(), expected.clone());
+        }
+        doubts
+    }
+
+    pub fn into_units(self) -> BTreeMap<String, String> {
+        self.units.into_iter().map(|(name, (unit, _))| (name, unit)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spellings_of_one_unit_are_equal_and_other_units_are_not() {
+        let same =
+            ["°C|Deg C|[degC]|℃|Celsius", "°F|Deg F", "kW|KW|kw", "mW", "MW", "m³/h|m3/h|m^3/h", "min", "Pa", "hPa"];
+        for (group, spellings) in same.iter().enumerate() {
+            for (other_group, others) in same.iter().enumerate() {
+                for (one, other) in
+                    spellings.split('|').flat_map(|one| others.split('|').map(move |other| (one, other)))
+                {
+                    assert_eq!(Unit::read(one) == Unit::read(other), group == other_group, "{one} and {other}");
+                }
+            }
+        }
+    }
+}
