@@ -177,9 +177,10 @@ impl Files {
 
     fn settle_wide(&mut self, all: &Header, connector: &Connector, model: Option<&Model>) -> Result<()> {
         self.doubts.extend(quality::settle(&self.tables, all, &mut self.settings, model.is_some(), &mut self.notes)?);
-        // Rows are expected to share times in a long table that is read as it is, and where the time is in doubt.
+        // Rows are expected to share times in a long table that is read as it is, and while the times cannot be read.
         let is_unpivoted = connector.input.tag.as_deref() == Some("") && detection::usual(all).is_some();
-        let is_unsettled = self.doubts.iter().any(|doubt| doubt.column.is_none());
+        let is_choice = |doubt: &Doubt| doubt.setting.strip_prefix("input.time=").is_some_and(|name| !name.is_empty());
+        let is_unsettled = self.doubts.iter().any(|doubt| doubt.column.is_none() && !is_choice(doubt));
         if !is_unpivoted
             && !is_unsettled
             && let Ok(columns) = Columns::new(&self.headers(), keys(all, &self.settings, model), &self.settings)
