@@ -57,7 +57,8 @@ impl Job {
             self.halt.check()?;
             writer.write(&batch?).map_err(|cause| unwritable(&cause))?;
         }
-        writer.finish().map_err(|cause| unwritable(&cause))
+        let file = writer.into_inner().map_err(|cause| unwritable(&cause))?;
+        crate::files::close_buffered(file).map_err(|cause| unwritable(&cause))
     }
 
     /// Each of these returns what its command prints with `--json`.

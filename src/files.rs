@@ -1,9 +1,13 @@
-//! Writing a file so that no reader ever sees half of it.
+//! Writing a file so that no reader sees half of it, no error goes unnoticed, and no file of the user's is lost.
 
 use std::fs::{self, File};
+use std::io::{BufWriter, ErrorKind, Read};
 use std::path::Path;
 
 use crate::error::{Error, Result};
+
+/// A file that undrift wrote says so within this many bytes.
+const HEAD_BYTES: u64 = 1024;
 
 /// Writes beside `path` and then renames. Creates the folder if need be.
 pub fn replace(path: &Path, fill: impl FnOnce(&mut File) -> std::io::Result<()>) -> Result<()> {
@@ -14,17 +18,73 @@ pub fn replace(path: &Path, fill: impl FnOnce(&mut File) -> std::io::Result<()>)
         let mut file = File::create(&draft)?;
         fill(&mut file)?;
         file.sync_all()?;
-        fs::rename(&draft, path).inspect(|()| path.parent().into_iter().for_each(sync_folder))
+        close(file)?;
+        fs::rename(&draft, path)
     };
     write().map_err(|cause| {
         let _ = fs::remove_file(&draft);
         Error::writing(path, cause)
-    })
+    })?;
+    path.parent().map_or(Ok(()), sync_folder)
+}
+
+/// The name that a draft of [`replace`] was to get, or else the name itself.
+pub fn final_name(name: &str) -> &str {
+    let draft = name.strip_prefix('.').and_then(|name| name.strip_suffix(".tmp")?.rsplit_once('.'));
+    match draft {
+        Some((name, process)) if process.parse::<u32>().is_ok() => name,
+        _ => name,
+    }
+}
+
+/// Whether the text is a number of 64 bits as undrift spells one: a hash, or the name of one start of a run.
+pub fn is_token(text: &str) -> bool {
+    text.len() == 16 && text.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// The file's first bytes.
+pub fn head(path: &Path) -> std::io::Result<Vec<u8>> {
+    let mut head = Vec::new();
+    File::open(path)?.take(HEAD_BYTES).read_to_end(&mut head)?;
+    Ok(head)
+}
+
+/// Whether the file has this mark among its first bytes.
+pub fn is_marked(path: &Path, mark: &[u8]) -> bool {
+    head(path).is_ok_and(|head| head.windows(mark.len()).any(|bytes| bytes == mark))
+}
+
+/// Fails if writing to `path` would replace anything but an earlier `kind` of file, which has this mark.
+pub fn check_replaceable(path: &Path, mark: &[u8], kind: &str) -> Result<()> {
+    if path.metadata().is_ok_and(|facts| facts.is_file() && facts.len() > 0) && !is_marked(path, mark) {
+        return Err(Error::usage(format!(
+            "{} is no {kind} of undrift's, and would be overwritten. Move it, or name another file.",
+            path.display()
+        )));
+    }
+    Ok(())
 }
 
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
     let mut source = File::open(from).map_err(|cause| Error::reading(from, cause))?;
     replace(to, |file| std::io::copy(&mut source, file).map(drop))
+}
+
+/// A network file system may report a failed write only here, and only once. Dropping the file would hide that.
+#[cfg(unix)]
+pub fn close(file: File) -> std::io::Result<()> {
+    use std::os::fd::IntoRawFd;
+    // SAFETY: the file has given up its descriptor, so nothing uses or closes it again.
+    if unsafe { libc::close(file.into_raw_fd()) } == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
+}
+
+#[cfg(not(unix))]
+pub fn close(file: File) -> std::io::Result<()> {
+    file.sync_all()
+}
+
+pub fn close_buffered(file: BufWriter<File>) -> std::io::Result<()> {
+    close(file.into_inner()?)
 }
 
 /// Returns once the file is on disk.
@@ -36,7 +96,13 @@ pub fn sync(path: &Path) -> Result<()> {
         .map_err(|cause| Error::writing(path, cause))
 }
 
-/// Makes new names outlast a power cut, where the system lets a folder be opened.
-pub fn sync_folder(folder: &Path) {
-    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+/// Makes new names outlast a power cut, where the system lets a folder be opened and synchronised.
+pub fn sync_folder(folder: &Path) -> Result<()> {
+    let Ok(opened) = File::open(folder) else { return Ok(()) };
+    match opened.sync_all() {
+        Err(cause) if !matches!(cause.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => {
+            Err(Error::writing(folder, cause))
+        }
+        _ => Ok(()),
+    }
 }

@@ -120,3 +120,43 @@ def test_another_thread_runs_meanwhile_and_ctrl_c_ends_the_work(fleet, model, tm
 def test_the_numbering_of_rows_is_no_column_of_the_users(model, field):
     one = field[field.device == field.device[0]].drop(columns="device").head(50).assign(undrift_row=7)
     assert list(undrift.correct(one, model).corrected.index) == list(one.index)
+
+
+@pytest.mark.parametrize("files", [None, "parquet"])
+def test_the_other_columns_of_a_pandas_frame_come_back_as_they_were(model, field, tmp_path, files):
+    rows = field.head(6)
+    others = {
+        "serial": pd.array([2**53 + 1, None, -(2**62) - 1, 0, 1, 2], "Int64"),
+        "count": pd.array([1, 2, 3, 4, 5, 6], "Int32"),
+        "word": pd.array([2**64 - 1, None, 1, 2, 3, 4], "UInt64"),
+        "backed": pd.array([2**53 + 1, None, 1, 2, 3, 4], "int64[pyarrow]"),
+        "is_open": pd.array([True, None, False, True, True, True], "boolean"),
+        "note": pd.array(["007", None, "", "b", "c", "d"], "string"),
+    }
+    given = rows.assign(**others, loose=pd.Series([2**53 + 1, None, 1, 2, 3, 4], rows.index, object))
+    corrected = undrift.correct(given, model, out=files and tmp_path).corrected
+    pd.testing.assert_frame_equal(corrected[list(others)], given[list(others)], check_exact=True)
+    assert corrected.loose.tolist() == [2**53 + 1, pd.NA, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("files", [None, "parquet"])
+def test_the_other_columns_of_a_polars_frame_come_back_as_they_were(fleet, model, tmp_path, files):
+    others = pl.DataFrame(
+        {
+            "note": ["007", None, "a text that is too long to lie within its view"],
+            "raw": [b"\x00", b"", None],
+            "labels": [["a", "b"], [], None],
+            "origin": [{"site": "north", "line": 1}, {"site": None, "line": 2}, None],
+            "serial": [2**53 + 1, None, 3],
+            "shift": pl.Series(["late", "early", None], dtype=pl.Categorical),
+        }
+    )
+    given = pl.read_parquet(fleet / "field.parquet").head(3).reverse().hstack(others)
+    corrected = undrift.correct(given, model, out=files and tmp_path).corrected.select(others.columns)
+    assert (corrected.schema, corrected.to_dicts()) == (others.schema, others.to_dicts())
+
+
+def test_text_stays_text_in_a_folder_of_csv(model, field, tmp_path):
+    given = field.head(3).assign(batch=["007", "010", None], land=["NA", "NO", "NZ"])
+    corrected = undrift.correct(given, model, out=tmp_path, settings={"output": {"files": "csv"}}).corrected
+    pd.testing.assert_frame_equal(corrected[["batch", "land"]], given[["batch", "land"]])

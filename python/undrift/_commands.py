@@ -44,11 +44,15 @@ class _Work:
 
     def __init__(self, folder: str) -> None:
         self.job, self.folder = _native.Job(), pathlib.Path(folder)
+        # Of the table whose rows are numbered.
+        self.text_columns: list[str] = []
 
     def inputs(self, logs: Any, name: str, *, numbered: bool = False) -> list[str] | None:
         if logs is None or (paths := _tables.as_paths(logs)) is not None:
             return None if logs is None else paths
         table, path = _tables.as_arrow(logs, f"the {name}"), str(self.folder / f"the {name}")
+        if numbered:
+            self.text_columns = _tables.text_columns(table.schema)
         self.job.spool((_tables.numbered(table) if numbered else table).to_reader(max_chunksize=65536), path)
         return [path]
 
@@ -145,7 +149,7 @@ def correct(
         }
         summary = work.result(work.job.run(*_layers(settings, arguments)))
         is_table = _tables.as_paths(logs) is None
-        tables = {name: _tables.read(folder / name) for name in TABLES}
+        tables = {name: _tables.read(folder / name, work.text_columns) for name in TABLES}
         tables["rejected"] = _tables.without_prefix(tables["rejected"], "source", f"{work.folder}{os.sep}")
         return Results(**{name: _tables.like(table, logs, is_table) for name, table in tables.items()}, summary=summary)
 

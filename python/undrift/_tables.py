@@ -3,6 +3,7 @@
 import os
 import pathlib
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -50,28 +51,78 @@ def numbered(table: pa.Table) -> pa.Table:
     return table.append_column(ROW, pa.array(np.arange(len(table))))
 
 
-def _read_file(path: pathlib.Path) -> pa.Table:
+def _read_file(path: pathlib.Path, types: dict[str, pa.DataType]) -> pa.Table:
     if path.suffix == ".parquet":
         return pyarrow.parquet.ParquetFile(path).read()
     if path.suffix == ".csv":
-        return pyarrow.csv.read_csv(path, convert_options=pyarrow.csv.ConvertOptions(column_types={"device": "string"}))
+        options = pyarrow.csv.ConvertOptions(
+            column_types=types | {"device": pa.string()}, null_values=[""], strings_can_be_null=True
+        )
+        return pyarrow.csv.read_csv(path, convert_options=options)
     with pa.OSFile(str(path)) as file:
         return pa.ipc.open_file(file).read_all()
 
 
-def read(folder: pathlib.Path) -> pa.Table:
-    """Device by device, each in the order in which its rows were written."""
-    parts = [_read_file(path) for path in sorted(folder.rglob("part-*"), key=lambda path: path.name)]
+def text_columns(schema: pa.Schema) -> list[str]:
+    kinds = (pa.string(), pa.large_string())
+    plain = {field.name: _without_views(getattr(field.type, "value_type", field.type)) for field in schema}
+    return [name for name, kind in plain.items() if kind in kinds]
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    """Polars holds text and bytes as views, of which pyarrow cannot pick rows."""
+
+    def inner(field: pa.Field) -> pa.Field:
+        return field.with_type(_without_views(field.type))
+
+    if pa.types.is_struct(kind):
+        return pa.struct([inner(field) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(inner(kind.key_field), inner(kind.item_field), kind.keys_sorted)
+    if pa.types.is_list(kind):
+        return pa.list_(inner(kind.value_field))
+    if pa.types.is_large_list(kind):
+        return pa.large_list(inner(kind.value_field))
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(inner(kind.value_field), kind.list_size)
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
+    return {"string_view": pa.large_string(), "binary_view": pa.large_binary()}.get(str(kind), kind)
+
+
+def read(folder: pathlib.Path, texts: Iterable[str] = ()) -> pa.Table:
+    """Device by device, each in the order in which its rows were written. In CSV, the columns `texts` stay text."""
+    paths = [*folder.glob("part-*"), *folder.glob("[!.]*/part-*")]
+    types = {name: pa.string() for name in texts if name != "time"}
+    parts = [_read_file(path, types) for path in sorted(paths, key=lambda path: path.name)]
     table = pa.concat_tables(parts, promote_options="permissive").replace_schema_metadata()
+    table = table.cast(pa.schema([field.with_type(_without_views(field.type)) for field in table.schema]))
     order = next((name for name in (ROW, "device") if name in table.column_names), None)
     return table if order is None else table.take(pc.sort_indices(table[order]))
+
+
+def _as_pandas(table: pa.Table, logs: Any) -> Any:
+    """NumPy has no missing integer, so pyarrow alone would turn such columns into floats, and round them."""
+    pandas = sys.modules["pandas"]
+    columns = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        given = logs.dtypes.get(name)
+        is_nullable = hasattr(given, "__from_arrow__") and pa.array(logs[name].iloc[:0]).type == column.type
+        if is_nullable:
+            columns[name] = given.__from_arrow__(column)
+        elif pa.types.is_integer(column.type) and column.null_count > 0:
+            kind = str(column.type).replace("int", "Int").replace("uInt", "UInt")
+            columns[name] = pandas.api.types.pandas_dtype(kind).__from_arrow__(column)
+        else:
+            columns[name] = column.to_pandas(integer_object_nulls=True)
+    return pandas.DataFrame(columns)
 
 
 def like(table: pa.Table, logs: Any, is_numbered: bool = False) -> Any:
     rows = table[ROW].to_numpy() if is_numbered and ROW in table.column_names else None
     table = table if rows is None else table.drop_columns(ROW)
     if _is_of(logs, "pandas", "DataFrame"):
-        frame = table.to_pandas()
+        frame = _as_pandas(table, logs)
         if rows is not None:
             frame.index = logs.index[rows]
             # pandas refuses to group or sort by a name that is both a level and a column.

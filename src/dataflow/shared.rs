@@ -95,6 +95,7 @@ pub fn filing(pipeline: &Pipeline, attempt: &str, is_stream: bool) -> Option<Fil
         attempt,
         format: output.files,
         by_date,
+        style: Default::default(),
         roll_bytes,
         group_bytes,
     })
@@ -135,7 +136,8 @@ impl Shared {
                 ..bound(&pipeline.input.until, "--until", i64::MAX)?,
             rows_kept: if brief.listens { pipeline.anchors.rows_kept.unwrap_or(ROWS_KEPT).max(1) } else { 0 },
             memory: MemoryLimit::new(pipeline.run.memory_mb),
-            filing: filing(pipeline, &brief.attempt, brief.is_stream),
+            filing: filing(pipeline, &brief.attempt, brief.is_stream)
+                .map(|filing| Filing { style: brief.understanding.style, ..filing }),
             checkpoints,
             brief,
         })

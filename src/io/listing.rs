@@ -1,13 +1,18 @@
 //! Turns the inputs that the user named into a list of files.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use tempfile::{NamedTempFile, TempPath};
 
+use super::header::Header;
+use super::lake::{Kind, Place, delta};
 use super::message::layout::Layout;
-use super::s3::{self, Bucket};
+use super::s3::search::{self, Match};
+use super::s3::{self, Bucket, Object, Trouble};
 use crate::error::{Error, Result};
 use crate::text::listed;
 
@@ -36,8 +41,9 @@ fn promise(name: &str, bytes: u64) -> Promise {
         {
             Promise::None
         }
-        () if BINARY_ENDINGS.contains(&ending) || bytes > 0 && TEXT_ENDINGS.contains(&ending) => Promise::Table,
-        () if bytes > 0 && VAGUE_ENDINGS.contains(&ending) => Promise::Vague,
+        () if bytes == 0 => Promise::None,
+        () if BINARY_ENDINGS.contains(&ending) || TEXT_ENDINGS.contains(&ending) => Promise::Table,
+        () if VAGUE_ENDINGS.contains(&ending) => Promise::Vague,
         () => Promise::None,
     }
 }
@@ -48,7 +54,13 @@ fn is_read(promises: &[Promise]) -> impl Iterator<Item = bool> {
     promises.iter().map(move |promise| *promise >= least)
 }
 
+/// Tools keep their own files under such names. A partition's column may begin with `_` too.
+fn is_hidden(name: &str) -> bool {
+    name.starts_with('.') || name.starts_with('_') && !name.contains('=')
+}
+
 pub struct InputFile {
+    /// Empty for an object that has yet to be [fetched](Self::fetch).
     pub path: PathBuf,
     /// What messages and the `rejected` table call it.
     pub name: String,
@@ -56,16 +68,70 @@ pub struct InputFile {
     pub spooled: Option<TempPath>,
     /// If the file holds a stream's messages.
     pub layout: Option<Layout>,
+    pub context: Context,
+}
+
+/// What is known of a file from outside it.
+#[derive(Default)]
+pub struct Context {
+    pub object: Option<Object>,
+    /// If it is part of a Delta table.
+    pub member: Option<delta::Member>,
+    /// The columns of the results that it adds to.
+    pub earlier: Option<Arc<Header>>,
+}
+
+fn no_room(cause: std::io::Error) -> Error {
+    Error::writing(&std::env::temp_dir(), cause)
+}
+
+impl InputFile {
+    pub fn at(path: &Path) -> Self {
+        let name = path.display().to_string();
+        Self { path: path.to_owned(), name, spooled: None, layout: None, context: Context::default() }
+    }
+
+    pub fn of_object(object: Object) -> Self {
+        let name = object.address();
+        Self { name, context: Context { object: Some(object), ..Context::default() }, ..Self::at(Path::new("")) }
+    }
+
+    pub fn of_copy(name: String, copy: NamedTempFile) -> Result<Self> {
+        let (file, path) = copy.into_parts();
+        crate::files::close(file).map_err(no_room)?;
+        let own = Self::at(&path);
+        Ok(Self { name, spooled: Some(path), ..own })
+    }
+
+    /// Afterwards its contents are at its path.
+    pub fn fetch(&mut self) -> Result<()> {
+        match (&self.context.object, &self.context.member) {
+            (Some(object), member) if self.spooled.is_none() => {
+                let mut copy = NamedTempFile::new().map_err(no_room)?;
+                object.copy(&mut copy).map_err(|trouble| match (trouble, member) {
+                    (Trouble::NoSuchKey, Some(member)) => member.gone(),
+                    (trouble, _) => trouble.at(&self.name),
+                })?;
+                Self { path: self.path, spooled: self.spooled, .. } = Self::of_copy(String::new(), copy)?;
+                Ok(())
+            }
+            (None, Some(member)) if !self.path.exists() => Err(member.gone()),
+            _ => Ok(()),
+        }
+    }
 }
 
 #[derive(Default)]
 pub struct Listing {
     pub files: Vec<InputFile>,
-    /// Files in folders that were left out for their ending, or as empty text.
+    /// Files that were left out for their ending, as empty, or as no longer part of their table.
     pub ignored: Vec<String>,
-    seen: HashSet<PathBuf>,
+    /// Whole paths and addresses. As text, since `a//b` and `a/b` are two keys.
+    seen: HashSet<OsString>,
     /// How many files have been reached, counting repeats.
     reached: usize,
+    /// The folders that have been asked whether they are tables, by their whole paths.
+    tables: HashMap<String, Option<Arc<delta::Table>>>,
 }
 
 impl Listing {
@@ -78,13 +144,15 @@ impl Listing {
         {
             return Err(Error::usage(format!("{input} is both an input and the output folder. Choose another --out.")));
         }
-        listing.seen.extend(output);
+        listing.seen.extend(output.map(OsString::from));
         for input in inputs {
             let before = listing.reached;
             if input.starts_with(s3::SCHEME) {
-                listing.fetch(&Bucket::connect(input)?)?;
+                search::find(input)?.into_iter().try_for_each(|found| listing.add_match(found, input))?;
             } else {
-                expand(input)?.iter().try_for_each(|path| listing.add(path))?;
+                for path in expand(input)? {
+                    listing.add_named(&path, Path::new(input) == path)?;
+                }
             }
             if listing.reached == before {
                 let others = if listing.ignored.is_empty() {
@@ -98,6 +166,66 @@ impl Listing {
             }
         }
         Ok(listing)
+    }
+
+    fn table_at(&mut self, root: &Place) -> Result<Option<Arc<delta::Table>>> {
+        let whole = root.whole_prefix();
+        if !self.tables.contains_key(&whole) {
+            self.tables.insert(whole.clone(), root.kind()?.map(|kind| kind.open(root)).transpose()?);
+        }
+        Ok(self.tables[&whole].clone())
+    }
+
+    /// Adds a folder, or the Parquet file of this name in it, if that is a table or a part of one. Returns whether it is.
+    fn add_from_table(&mut self, folder: &Place, file: Option<&str>) -> Result<bool> {
+        if file.is_some_and(|name| !name.ends_with(".parquet")) {
+            return Ok(false);
+        }
+        let mut root = folder.clone();
+        let mut within = file.unwrap_or("").to_owned();
+        let table = loop {
+            if let Some(table) = self.table_at(&root)? {
+                break table;
+            }
+            let Some((outer, name)) = root.split() else { return Ok(false) };
+            root = outer;
+            within = format!("{name}/{within}");
+        };
+        if self.add_members(&table, &within)? == 0 && !within.is_empty() {
+            self.ignored.push(format!("{}/{within} (no part of the table's present version)", root.name()));
+            self.reached += 1;
+        }
+        Ok(true)
+    }
+
+    /// Returns how many files the table has there.
+    fn add_members(&mut self, table: &Arc<delta::Table>, within: &str) -> Result<usize> {
+        let files = table.files_at(within)?;
+        let count = files.len();
+        self.reached += count;
+        let is_new = |file: &InputFile| {
+            self.seen.insert(file.path.canonicalize().map_or_else(|_| (&file.name).into(), OsString::from))
+        };
+        self.files.extend(files.into_iter().filter(is_new));
+        Ok(count)
+    }
+
+    /// A path that the user wrote out, or one that a glob matches.
+    fn add_named(&mut self, path: &Path, is_written_out: bool) -> Result<()> {
+        let is_in_table = match path.file_name() {
+            Some(name) if path.is_file() => {
+                self.add_from_table(&Place::holding(path), Some(&name.to_string_lossy()))?
+            }
+            _ => path.is_dir() && self.add_from_table(&Place::Disk(path.to_owned()), None)?,
+        };
+        if is_in_table {
+            return Ok(());
+        }
+        if !is_written_out && path.metadata().is_ok_and(|facts| facts.is_file() && facts.len() == 0) {
+            self.ignored.push(path.display().to_string());
+            return Ok(());
+        }
+        self.add(path)
     }
 
     fn add(&mut self, path: &Path) -> Result<()> {
@@ -117,19 +245,22 @@ impl Listing {
         if !kind.is_file() && !kind.is_dir() {
             return self.spool(name, |copy| piped(&mut fs::File::open(path).map_err(unreadable)?, copy));
         }
-        let is_new = self.seen.insert(path.canonicalize().map_err(unreadable)?);
+        let is_new = self.seen.insert(path.canonicalize().map_err(unreadable)?.into());
         self.reached += usize::from(kind.is_file() || !is_new && !self.files.is_empty());
         if !is_new {
             return Ok(());
         }
         if kind.is_file() {
-            self.files.push(InputFile { path: path.to_owned(), name, spooled: None, layout: None });
+            self.files.push(InputFile::at(path));
             return Ok(());
+        }
+        if let Some(table) = self.table_at(&Place::Disk(path.to_owned()))? {
+            return self.add_members(&table, "").map(drop);
         }
         let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
         let mut entries: Vec<PathBuf> = entries.map_err(unreadable)?;
         entries.sort();
-        entries.retain(|entry| !entry.file_name().is_some_and(|name| name.to_string_lossy().starts_with(['.', '_'])));
+        entries.retain(|entry| !entry.file_name().is_some_and(|name| is_hidden(&name.to_string_lossy())));
         let of_entry =
             |entry: &PathBuf| promise(&entry.to_string_lossy(), entry.metadata().map_or(1, |facts| facts.len()));
         for (entry, is_read) in entries.iter().zip(is_read(&Vec::from_iter(entries.iter().map(of_entry)))) {
@@ -144,38 +275,73 @@ impl Listing {
         Ok(())
     }
 
-    fn fetch(&mut self, bucket: &Bucket) -> Result<()> {
-        let objects = bucket.list()?;
-        let promises = Vec::from_iter(objects.iter().map(|(object, _)| promise(object.location.as_ref(), object.size)));
-        for ((object, is_named), is_read) in objects.iter().zip(is_read(&promises)) {
-            let name = bucket.address(&object.location);
-            if !is_read && !is_named {
-                self.ignored.push(name);
-            } else if self.seen.insert(name.clone().into()) {
-                self.spool(name, |copy| bucket.copy(object, copy))?;
-            } else {
-                self.reached += 1;
+    fn add_match(&mut self, found: Match, input: &str) -> Result<()> {
+        match found {
+            Match::Folder(bucket, prefix, objects) => self.add_objects(&bucket, &prefix, objects),
+            Match::Object(object) => {
+                let (prefix, name) = object.key.split_at(object.key.rfind('/').map_or(0, |slash| slash + 1));
+                if !self.add_from_table(&Place::Bucket(object.bucket.clone(), prefix.to_owned()), Some(name))? {
+                    let is_read = object.bytes > 0 || object.address() == input;
+                    self.add_object(object, is_read);
+                }
+                Ok(())
             }
         }
+    }
+
+    /// All that a folder holds, at any depth.
+    fn add_objects(&mut self, bucket: &Arc<Bucket>, prefix: &str, mut objects: Vec<Object>) -> Result<()> {
+        let is_shown = |path: &str| !path[prefix.len()..].split('/').any(is_hidden);
+        let mut tables: BTreeMap<String, Kind> = BTreeMap::new();
+        for Object { key, .. } in &objects {
+            for root in folders_of(key).filter(|root| root.starts_with(prefix) && is_shown(root)) {
+                if let Some(kind) = Kind::shown_by(&key[root.len()..]) {
+                    tables.entry(root.to_owned()).and_modify(|known| *known = kind.min(*known)).or_insert(kind);
+                }
+            }
+        }
+        let may_be_part = tables.is_empty() && objects.iter().any(|object| object.key.ends_with(".parquet"));
+        if may_be_part && self.add_from_table(&Place::Bucket(bucket.clone(), prefix.to_owned()), None)? {
+            return Ok(());
+        }
+        for (root, kind) in &tables {
+            self.add_members(&kind.open(&Place::Bucket(bucket.clone(), root.clone()))?, "")?;
+        }
+        objects.retain(|Object { key, .. }| {
+            key.starts_with(prefix) && is_shown(key) && !folders_of(key).any(|root| tables.contains_key(root))
+        });
+        let mut promises = Vec::from_iter(objects.iter().map(|object| promise(&object.key, object.bytes)));
+        promises.extend(tables.values().map(|_| Promise::Table));
+        objects.into_iter().zip(is_read(&promises)).for_each(|(object, is_read)| self.add_object(object, is_read));
         Ok(())
     }
 
+    fn add_object(&mut self, object: Object, is_read: bool) {
+        if !is_read {
+            return self.ignored.push(object.address());
+        }
+        self.reached += 1;
+        if self.seen.insert(object.address().into()) {
+            self.files.push(InputFile::of_object(object));
+        }
+    }
+
     fn spool(&mut self, name: String, fill: impl FnOnce(&mut NamedTempFile) -> Result<()>) -> Result<()> {
-        let mut copy = NamedTempFile::new().map_err(|cause| Error::writing(&std::env::temp_dir(), cause))?;
+        let mut copy = NamedTempFile::new().map_err(no_room)?;
         self.reached += 1;
         fill(&mut copy)?;
-        self.files.push(InputFile {
-            path: copy.path().to_owned(),
-            name,
-            spooled: Some(copy.into_temp_path()),
-            layout: None,
-        });
+        self.files.push(InputFile::of_copy(name, copy)?);
         Ok(())
     }
 }
 
+/// The prefixes of the folders that hold an object, from the bucket's own inwards.
+fn folders_of(key: &str) -> impl Iterator<Item = &str> {
+    [""].into_iter().chain(key.match_indices('/').map(|(slash, _)| &key[..=slash]))
+}
+
 fn piped(from: &mut impl std::io::Read, copy: &mut NamedTempFile) -> Result<()> {
-    std::io::copy(from, copy).map(drop).map_err(|cause| Error::writing(&std::env::temp_dir(), cause))
+    std::io::copy(from, copy).map(drop).map_err(no_room)
 }
 
 fn expand(input: &str) -> Result<Vec<PathBuf>> {

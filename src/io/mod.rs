@@ -18,6 +18,7 @@ pub mod forecasts;
 mod half_days;
 pub mod header;
 pub mod kafka;
+pub mod lake;
 pub mod lines;
 pub mod listing;
 pub mod long;

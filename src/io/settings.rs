@@ -156,8 +156,10 @@ pub struct OutputSettings {
     pub covariance: bool,
     /// The format of the tables' files.
     pub files: FileFormat,
-    /// Put files in a folder for each UTC date of their rows; by default, for streams alone.
+    /// Put files in a folder for each UTC date of their rows; by default, for streams alone, and many dates of few rows share their year's folder.
     pub by_date: Option<bool>,
+    /// Write times that were read from text or from a count in nanoseconds, and not in microseconds; by default, if the first rows have such digits.
+    pub nanoseconds: Option<bool>,
     /// A file is closed at this many megabytes; by default, 128.
     pub roll_mb: Option<u64>,
     /// Rows too few for a file wait so long for more; by default, five minutes.

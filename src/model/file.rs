@@ -14,6 +14,12 @@ use crate::store::{VERSION, version1};
 use crate::text::hex;
 
 const SEAL: Seal = Seal { signature: b"UNDRIFT\0", upgrade: version1::model };
+
+/// Fails if saving a model there would replace a file of another kind.
+#[cfg(feature = "cli")]
+pub(crate) fn check_replaceable(path: &Path) -> Result<()> {
+    crate::files::check_replaceable(path, SEAL.signature, "model")
+}
 /// The model's hash is this many bytes of the checksum.
 const HASH_BYTES: usize = 8;
 

@@ -2,7 +2,7 @@
 
 mod domains;
 mod features;
-mod file;
+pub(crate) mod file;
 mod habits;
 pub mod marks;
 mod quirks;

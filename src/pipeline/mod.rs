@@ -199,7 +199,7 @@ impl Pipeline {
             InputSettings { paths: Vec::new(), ..self.input.clone() },
             FleetSettings { forecasts: Vec::new(), save: None, ..self.fleet.clone() },
         );
-        let OutputSettings { raw, standard_errors, covariance, files, by_date, .. } = &self.output;
+        let OutputSettings { raw, standard_errors, covariance, files, by_date, nanoseconds, .. } = &self.output;
         let StreamSettings { path, fields, device_from_key, time_from_message, .. } = &self.stream;
         let deciding = json!({
             "input": input,
@@ -213,7 +213,7 @@ impl Pipeline {
             "particles": self.particles,
             "aforl": self.aforl,
             "tuning": self.tuning,
-            "output": {"raw": raw, "standard_errors": standard_errors, "covariance": covariance, "files": files, "by_date": by_date},
+            "output": {"raw": raw, "standard_errors": standard_errors, "covariance": covariance, "files": files, "by_date": by_date, "nanoseconds": nanoseconds},
         });
         let mut all = BTreeMap::new();
         flatten(String::new(), &deciding, &mut all);

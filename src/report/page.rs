@@ -33,6 +33,7 @@ pub fn embedded(facts: &Value) -> String {
 
 /// Returns the file's size.
 pub fn write(path: &Path, scripts: &[&str], facts: &Value) -> Result<usize> {
+    crate::files::check_replaceable(path, crate::io::write::folder::REPORT_MARK, "report")?;
     let scripts = COMMON.iter().chain(scripts).map(|script| format!("<script>\n{script}</script>\n"));
     let page = format!(
         "{FRAME}<style>\n{}</style>\n<script id=\"facts\" type=\"application/json\">{}</script>\n<!-- The charts are drawn by uPlot.\n{LICENCE}\n-->\n{}",

@@ -67,6 +67,7 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
             path.display()
         )));
     }
+    crate::model::file::check_replaceable(path)?;
     let (asked, mut pipeline) = (&pipeline.input, Pipeline { input: files.settings.clone(), ..pipeline.clone() });
     let (Reference { columns, mut sample, tally, calibrated }, quirks, spotted) =
         Reference::read(&files, &pipeline, &connector)?;

@@ -98,7 +98,7 @@ fn a_run_starts_from_a_time_and_takes_the_device_and_the_time_from_the_message()
     to_end(&folder, &topic, &flags).ok();
     assert_eq!(
         folder.table("corrected").only("device", "pump 7").floats("time"),
-        Vec::from_iter(log.milliseconds[ROWS..].iter().map(|&time| time as f64 * 1e6))
+        Vec::from_iter(log.milliseconds[ROWS..].iter().map(|&time| time as f64 * 1e3))
     );
 }
 

@@ -178,8 +178,8 @@ fn what_a_kill_after_the_last_commit_leaves_is_cleared_by_the_next_start() {
     let (folder, _) = fleet(2, 3);
     folder.undrift(&format!("{RUN} --out out")).ok();
     let (results, checkpoints) = (folder.results("out"), files_in(&folder.path("out/checkpoints")));
-    folder.write("out/.staging/merged.tmp", "spent");
-    folder.write("out/checkpoints/spent.state", "spent");
+    folder.write("out/.staging/0123456789abcdef-merged-1-0.tmp", "spent");
+    folder.write("out/checkpoints/devices-0123456789abcdef-9-0.state", "spent");
     for _ in 0..2 {
         assert_eq!(folder.undrift(&format!("{RUN} --out out --json")).ok().json()["up_to_date"], true);
         assert!(!folder.path("out/.staging").exists());

@@ -3,9 +3,9 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray};
+use arrow::array::{ArrayRef, AsArray, Float64Array, Int64Array, RecordBatch, StringArray};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, TimeUnit};
+use arrow::datatypes::{DataType, Int64Type, TimeUnit};
 use arrow::ipc::writer::{FileWriter, StreamWriter};
 
 use crate::support::*;
@@ -60,7 +60,7 @@ fn csv_reads_the_same_however_it_is_saved() {
         folder.write("field.csv", bytes);
         assert_eq!(folder.run_on("field.csv", flags).ok().json()["rows_rejected"], 0, "{index}");
         assert_eq!(values(&folder), expected, "{index}");
-        assert_eq!(folder.table("corrected").floats("time")[1], 1e6 * log().milliseconds[1] as f64);
+        assert_eq!(folder.table("corrected").floats("time")[1], 1e3 * log().milliseconds[1] as f64);
     }
 }
 
@@ -180,4 +180,120 @@ fn an_episode_that_is_nan_is_missing() {
     write_parquet(&folder.path("field.parquet"), &with(&log.batch(), vec![("episode", Arc::new(episodes))]));
     assert_eq!(folder.run_on("field.parquet", "").ok().json()["episodes"], 8);
     assert_eq!(folder.table("rejected").floats("position"), [8.0]);
+}
+
+#[test]
+fn times_from_text_are_written_in_microseconds_unless_they_have_finer_digits() {
+    let (folder, log) = (Folder::with_model(), log());
+    let unit = |unit: TimeUnit| DataType::Timestamp(unit, Some("UTC".into()));
+    let ticks = |table: Table| cast(&table.0["time"], &DataType::Int64).unwrap().as_primitive::<Int64Type>().value(0);
+    for (digits, flags, expected, tail) in [
+        ("123456", "", TimeUnit::Microsecond, 123_456),
+        ("123456789", "", TimeUnit::Nanosecond, 123_456_789),
+        ("123456789", "--set output.nanoseconds=false", TimeUnit::Microsecond, 123_456),
+        ("123456", "--set output.nanoseconds=true", TimeUnit::Nanosecond, 123_456_000),
+    ] {
+        let second = if expected == TimeUnit::Microsecond { 1_000_000 } else { 1_000_000_000 };
+        let time = |row: usize| format!("{}.{digits}", &log.time(row)[..19]);
+        let mut lines = log.lines();
+        (0..log.len()).for_each(|row| lines[row + 1] = lines[row + 1].replace(&log.time(row), &time(row)));
+        folder.write("field.csv", lines.join("\n"));
+        folder.run_on("field.csv", flags).ok();
+        let [corrected, corrections, posteriors, _, alarms, _] = &folder.results("out")[..] else { unreachable!() };
+        assert_eq!(ticks(corrected.clone()), log.milliseconds[0] / 1000 * second + tail);
+        for (table, name) in [(corrected, "time"), (corrections, "valid_from"), (posteriors, "end"), (alarms, "due")] {
+            assert_eq!(table.type_of(name), unit(expected), "{name} {digits} {flags}");
+        }
+
+        let line = |row: usize| {
+            let mut object = log.object(row);
+            object["time"] = time(row).into();
+            format!("{object}\n")
+        };
+        folder.pipe(String::from_iter((0..20).map(line)), &format!("--out out --overwrite {flags}")).ok();
+        assert_eq!(ticks(folder.table("corrected")), log.milliseconds[0] / 1000 * second + tail);
+        // It has only its file of no rows.
+        assert_eq!(folder.table("alarms").type_of("time"), unit(expected));
+    }
+}
+
+#[test]
+fn a_replay_of_many_dates_with_few_rows_is_filed_by_year() {
+    let (folder, mut log) = (Folder::with_model(), Log::healthy(1, 6, 71));
+    // A row a day from 2027-01-15, and so into 2029.
+    log.milliseconds = Vec::from_iter((0..log.len() as i64).map(|day| log.milliseconds[0] + 86_400_000 * day));
+    let flags = "--out out --overwrite --set checkpoint.interval=5min";
+    folder.pipe(log.json_lines(), flags).ok();
+    assert_eq!(bits(&folder.corrected("flow")), bits(log.column("flow")));
+    let files = files_in(&folder.path("out/corrected"));
+    assert!(files.len() < 20, "{}", files.len());
+    for path in files {
+        let name = path.parent().unwrap().file_name().unwrap().to_str().unwrap();
+        assert!(Table::read(&path).texts("time").iter().all(|time| time.starts_with(name)), "{name}");
+    }
+    folder.pipe(log.picked(0..30).json_lines(), &format!("{flags} --set output.by_date=true")).ok();
+    assert_eq!(files_in(&folder.path("out/corrected")).len(), 30);
+}
+
+/// Spark's layout: no Arrow types in the metadata, and instants as a Julian day and its nanoseconds.
+fn write_int96(path: &std::path::Path, log: &Log, nanoseconds: u64) {
+    use parquet::data_type::{DoubleType, Int96, Int96Type};
+    let names = ["speed", "flow", "heat", "power", "load"];
+    let doubles = String::from_iter(names.map(|name| format!("required double {name};")));
+    let schema = format!("message spark {{ required int96 time; required int96 valid_to; {doubles} }}");
+    let schema = Arc::new(parquet::schema::parser::parse_message_type(&schema).unwrap());
+    let file = File::create(path).unwrap();
+    let mut writer = parquet::file::writer::SerializedFileWriter::new(file, schema, Default::default()).unwrap();
+    let mut group = writer.next_row_group().unwrap();
+    let instant = |&milliseconds: &i64| {
+        let within = (milliseconds % 86_400_000) as u64 * 1_000_000 + nanoseconds;
+        Int96::from(vec![within as u32, (within >> 32) as u32, 2_440_588 + (milliseconds / 86_400_000) as u32])
+    };
+    for times in [log.milliseconds.clone(), vec![253_402_214_400_000; log.len()]] {
+        let mut column = group.next_column().unwrap().unwrap();
+        column.typed::<Int96Type>().write_batch(&Vec::from_iter(times.iter().map(instant)), None, None).unwrap();
+        column.close().unwrap();
+    }
+    for name in names {
+        let mut column = group.next_column().unwrap().unwrap();
+        column.typed::<DoubleType>().write_batch(log.column(name), None, None).unwrap();
+        column.close().unwrap();
+    }
+    group.close().and_then(|_| writer.close()).unwrap();
+}
+
+#[test]
+fn int96_is_an_instant_in_utc_of_any_year() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(1, 1, 72));
+    for (nanoseconds, time) in [(0, "2027-01-15T08:00:00Z"), (7, "2027-01-15T08:00:00.000000007Z")] {
+        write_int96(&folder.path("spark.parquet"), &log, nanoseconds);
+        for zone in ["", "--set input.zone=Asia/Tokyo"] {
+            folder.run_on("spark.parquet", &format!("--device= --episode= {zone}")).ok();
+            let corrected = folder.table("corrected");
+            assert_eq!([&corrected.texts("time")[0], &corrected.texts("valid_to")[0]], [time, "9999-12-31T00:00:00Z"]);
+        }
+    }
+}
+
+#[test]
+fn later_partitions_take_the_type_of_the_earlier_and_an_empty_file_waits() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(1, 3, 73));
+    let month = |name: &str, place: usize| {
+        let rows = log.picked(place * ROWS..(place + 1) * ROWS).batch();
+        write_parquet(&folder.path(&format!("logs/_month={name}/part.parquet")), &rows);
+    };
+    let run = |input: &str| folder.undrift(&format!("run --input {input} --model model --out out")).ok();
+    month("12", 0);
+    folder.write("logs/_month=01/part.parquet", "");
+    for input in ["logs", "logs/*/*.parquet"] {
+        assert!(run(input).err.contains("_month=01/part.parquet"));
+        assert_eq!(folder.table("corrected").len(), ROWS);
+    }
+    month("01", 1);
+    run("logs");
+    month("__HIVE_DEFAULT_PARTITION__", 2);
+    run("logs");
+    let corrected = folder.table("corrected");
+    assert_eq!(corrected.type_of("_month"), DataType::Int64);
+    assert_eq!(corrected.texts("_month"), ["12", "1", ""].map(|month| [month; ROWS]).concat());
 }

@@ -264,7 +264,7 @@ fn each_time_since_1970_is_read_in_its_own_unit() {
     folder.pipe(times.into_iter().enumerate().map(line).collect::<String>(), "--out out").ok();
     assert_eq!(
         folder.table("corrected").only("device", "7").floats("time"),
-        [5.0, 1_800_000_001.0, 1_800_000_002.5, 1_800_000_003.0, 1_800_000_004.0].map(|time| time * 1e9)
+        [5.0, 1_800_000_001.0, 1_800_000_002.5, 1_800_000_003.0, 1_800_000_004.0].map(|time| time * 1e6)
     );
     assert!(folder.table("rejected").texts("reason")[0].contains("20270115"));
 }

@@ -80,8 +80,8 @@ impl BlobWriter {
             .map_err(|cause| Error::writing(&self.path, cause))
     }
 
-    pub fn finish(mut self) -> Result<Blob> {
-        self.file.flush().map_err(|cause| Error::writing(&self.path, cause))?;
+    pub fn finish(self) -> Result<Blob> {
+        crate::files::close_buffered(self.file).map_err(|cause| Error::writing(&self.path, cause))?;
         Ok(self.blob)
     }
 }

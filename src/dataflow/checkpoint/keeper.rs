@@ -101,8 +101,9 @@ impl Keeper {
         if self.is_recorded {
             self.ledger.shelf.moves.clear();
         } else {
+            let earlier = self.folder.own_files()?;
             self.folder.record(false, json!({}))?;
-            self.folder.empty_tables()?;
+            self.folder.empty_tables(&earlier)?;
         }
         self.clear_up();
         for folder in [&self.store.folder, &staging(&self.folder.root)] {
@@ -175,8 +176,7 @@ impl Keeper {
         for segment in shelf.waiting.iter_mut().filter(|segment| segment.checksum.is_none()) {
             segment.checksum = Some(secure(filing.staging.join(&segment.name))?);
         }
-        sync_folder(&filing.staging);
-        Ok(())
+        sync_folder(&filing.staging)
     }
 
     fn write(&mut self, is_last: bool) -> Result<()> {

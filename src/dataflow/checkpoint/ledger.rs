@@ -21,6 +21,7 @@ use crate::io::rejects::Tally;
 use crate::io::settings::InputSettings;
 use crate::io::wire::Wire;
 use crate::io::write::shelf::Shelf;
+use crate::io::write::style::Style;
 use crate::model::Roles;
 use crate::monitor::Monitor;
 use crate::store::cache::FINGERPRINT;
@@ -92,6 +93,8 @@ pub struct Understanding {
     types: [Wire; 2],
     /// The input settings, with all that was found out, as JSON.
     settings: String,
+    #[serde(default)]
+    pub style: Style,
 }
 
 impl Understanding {
@@ -102,7 +105,12 @@ impl Understanding {
             RecordBatch::new_empty(Arc::new(Schema::new(fields))).into()
         };
         let settings = InputSettings { paths: Vec::new(), ..settings.clone() }.to_json().to_string();
-        Self { roles, settings, types: [batch(|column| &column.data_type), batch(|column| &column.mostly)] }
+        Self {
+            roles,
+            settings,
+            style: Style::default(),
+            types: [batch(|column| &column.data_type), batch(|column| &column.mostly)],
+        }
     }
 
     pub fn header(&self) -> Header {

@@ -52,6 +52,9 @@ impl Keeper {
         let latest =
             starting_point(folder.contents(), store.numbers(Stage::Committed).max(), pipeline.output.overwrite);
         let latest = latest.map_err(|refusal| refuse(refusal, root))?;
+        if latest.is_none() {
+            store.check_names()?;
+        }
         // The name of a run that is overwritten stays, so that its open transaction is ended.
         let name = || {
             store

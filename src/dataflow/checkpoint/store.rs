@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use super::{Ledger, SEAL, damaged};
 use crate::error::{Error, Result};
-use crate::files::{replace, sync_folder};
+use crate::files::{final_name, head, is_token, replace, sync_folder};
 use crate::io::digest;
+use crate::io::write::folder::in_the_way;
 use crate::model::Model;
 use crate::progress::Progress;
 use crate::store::VERSION;
@@ -33,6 +34,23 @@ fn file_name(number: u64, stage: Stage) -> String {
 
 fn model_name(hash: &str) -> String {
     format!("model-{hash}.state")
+}
+
+fn ledger_number(name: &str, stage: Stage) -> Option<u64> {
+    name.split('.').next()?.parse().ok().filter(|&number| file_name(number, stage) == name)
+}
+
+fn is_ledger_name(name: &str) -> bool {
+    [Stage::Prepared, Stage::Committed].into_iter().any(|stage| ledger_number(name, stage).is_some())
+}
+
+/// A state's name holds the hash of its model or the random name of the start that wrote it, so it is nobody else's.
+fn is_state_name(name: &str) -> bool {
+    match name.strip_suffix(".state").map(|stem| Vec::from_iter(stem.split('-'))).as_deref() {
+        Some(["model", hash]) => is_token(hash),
+        Some(["devices" | "fleet", attempt, _, _]) => is_token(attempt),
+        _ => false,
+    }
 }
 
 fn needs(ledger: &Ledger) -> Vec<String> {
@@ -69,9 +87,21 @@ impl Store {
     }
 
     pub fn numbers(&self, stage: Stage) -> impl Iterator<Item = u64> {
-        self.names().filter_map(move |name| {
-            name.split('.').next()?.parse().ok().filter(|&number| file_name(number, stage) == name)
-        })
+        self.names().filter_map(move |name| ledger_number(&name, stage))
+    }
+
+    /// Other programs number their checkpoints too, so a ledger must also have the signature, or be cut short within it.
+    fn is_ledger(&self, name: &str) -> bool {
+        let is_signed = |head: Vec<u8>| head.starts_with(SEAL.signature) || SEAL.signature.starts_with(&head);
+        is_ledger_name(name) && head(&self.folder.join(name)).is_ok_and(is_signed)
+    }
+
+    /// Fails if another's file has a name that a ledger may be given.
+    pub fn check_names(&self) -> Result<()> {
+        match self.names().find(|name| is_ledger_name(name) && !self.is_ledger(name)) {
+            Some(name) => Err(in_the_way(&self.folder.join(name))),
+            None => Ok(()),
+        }
     }
 
     pub fn read(path: &Path) -> Result<Ledger> {
@@ -93,7 +123,7 @@ impl Store {
     pub fn write(&mut self, ledger: &Ledger, stage: Stage) -> Result<()> {
         let path = self.path(ledger.number, stage);
         let (bytes, _) = SEAL.close(ledger)?;
-        sync_folder(&self.folder);
+        sync_folder(&self.folder)?;
         replace(&path, |file| file.write_all(&bytes))?;
         self.needs.insert(ledger.number, needs(ledger));
         Ok(())
@@ -102,8 +132,7 @@ impl Store {
     pub fn promote(&self, number: u64) -> Result<()> {
         let to = self.path(number, Stage::Committed);
         fs::rename(self.path(number, Stage::Prepared), &to).map_err(|cause| Error::writing(&to, cause))?;
-        sync_folder(&self.folder);
-        Ok(())
+        sync_folder(&self.folder)
     }
 
     pub fn verify(&self, ledger: &Ledger) -> Result<()> {
@@ -151,10 +180,11 @@ impl Store {
         self.needs.retain(|&number, _| number >= oldest || Some(number) == also);
         let ledgers = self.needs.keys().map(|&number| file_name(number, Stage::Committed));
         let kept: HashSet<String> = ledgers.chain(self.needs.values().flatten().cloned()).collect();
+        let spent = Vec::from_iter(self.names().filter(|name| !kept.contains(name)));
+        let is_draft = |name: &str| final_name(name) != name && is_ledger_name(final_name(name));
         // Ledgers go first, so that none is ever left without its states.
-        for endings in [&[".checkpoint", ".prepared"], &[".state", ".tmp"]] {
-            let is_spent = |name: &String| !kept.contains(name) && endings.iter().any(|ending| name.ends_with(ending));
-            self.names().filter(is_spent).for_each(|name| _ = fs::remove_file(self.folder.join(name)));
-        }
+        let ledgers = spent.iter().filter(|name| self.is_ledger(name) || is_draft(name));
+        let states = spent.iter().filter(|name| is_state_name(final_name(name)));
+        ledgers.chain(states).for_each(|name| _ = fs::remove_file(self.folder.join(name)));
     }
 }

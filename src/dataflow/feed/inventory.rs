@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::io::connector::Connector;
 use crate::io::digest;
+use crate::io::lake::delta::{Member, Receipt};
 use crate::io::listing::InputFile;
 
 const HEAD_BYTES: u64 = 1 << 16;
@@ -18,13 +19,19 @@ const HEAD_BYTES: u64 = 1 << 16;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Entry {
     /// Its whole path, or the name of a pipe or a topic.
-    path: String,
+    pub(super) path: String,
     bytes: u64,
     /// In nanoseconds since 1970. While this and the size stand, the file is not read again.
     modified: Option<u128>,
     digest: u64,
     /// A header alone is the beginning of every later file.
     has_lines: bool,
+    /// An object's. While this and the size stand, it is not fetched again.
+    #[serde(default)]
+    etag: Option<String>,
+    /// Of a file that was read as part of a Delta table. Such a file never changes.
+    #[serde(default)]
+    pub(super) receipt: Option<Receipt>,
 }
 
 pub type Listed = Vec<(Entry, InputFile)>;
@@ -63,20 +70,28 @@ fn first_grown<'a>(gained: &'a Listed, known: &HashMap<&str, &Entry>) -> Result<
 }
 
 impl Entry {
-    fn of(file: &InputFile, known: &HashMap<&str, &Self>) -> Result<Self> {
+    fn of(file: &mut InputFile, known: &HashMap<&str, &Self>) -> Result<Self> {
+        let is_on_disk = file.spooled.is_none() && file.context.object.is_none();
+        let path = if is_on_disk { whole_path(&file.path) } else { file.name.clone() };
+        let etag = file.context.object.as_ref().and_then(|object| object.etag.clone());
+        let old = known.get(path.as_str()).copied();
+        if let (Some(object), Some(old)) = (&file.context.object, old) {
+            let is_same = etag.is_some() && old.etag == etag || file.context.member.is_some();
+            if is_same && old.bytes == object.bytes {
+                return Ok(old.clone());
+            }
+        }
+        file.fetch()?;
         let unreadable = |cause| Error::reading(&file.path, cause);
-        let (facts, is_spooled) = (file.path.metadata().map_err(unreadable)?, file.spooled.is_some());
-        let modified = facts
-            .modified()
-            .ok()
-            .filter(|_| !is_spooled)
-            .and_then(|time| Some(time.duration_since(UNIX_EPOCH).ok()?.as_nanos()));
-        let (path, bytes) = (if is_spooled { file.name.clone() } else { whole_path(&file.path) }, facts.len());
-        let same =
-            known.get(path.as_str()).filter(|old| modified.is_some() && (old.bytes, old.modified) == (bytes, modified));
+        let facts = file.path.metadata().map_err(unreadable)?;
+        let bytes = facts.len();
+        let modified = if is_on_disk { facts.modified().ok() } else { None };
+        let modified = modified.and_then(|time| Some(time.duration_since(UNIX_EPOCH).ok()?.as_nanos()));
+        let same = old.filter(|old| modified.is_some() && (old.bytes, old.modified) == (bytes, modified));
         let digest = same.map_or_else(|| digest::of_file(&file.path), |old| Ok(old.digest)).map_err(unreadable)?;
         let has_lines = same.map_or_else(|| has_lines(&file.path), |old| Ok(old.has_lines)).map_err(unreadable)?;
-        Ok(Self { path, bytes, modified, digest, has_lines })
+        let receipt = file.context.member.as_ref().map(Member::receipt);
+        Ok(Self { path, bytes, modified, digest, has_lines, etag, receipt })
     }
 
     /// Folders such as `device=7` give equal files different rows, and so does any name if `paths_matter`.
@@ -101,8 +116,8 @@ impl Inventory {
             (&input.paths, input.path_pattern.as_ref().is_some_and(|pattern| !pattern.is_empty()));
         let known: HashMap<&str, &Entry> =
             self.done.iter().chain(&self.current).map(|entry| (entry.path.as_str(), entry)).collect();
-        let listed: Listed =
-            files.into_par_iter().map(|file| Ok((Entry::of(&file, &known)?, file))).collect::<Result<_>>()?;
+        let files = super::delta::follow(self, files)?.into_par_iter();
+        let listed: Listed = files.map(|mut file| Ok((Entry::of(&mut file, &known)?, file))).collect::<Result<_>>()?;
         let in_place = |entry: &Entry| known.get(entry.path.as_str()).is_some_and(|old| old.digest == entry.digest);
         let staying: HashSet<&str> =
             listed.iter().filter(|(entry, _)| in_place(entry)).map(|(entry, _)| entry.path.as_str()).collect();
@@ -110,15 +125,22 @@ impl Inventory {
             known.values().filter(|old| !staying.contains(old.path.as_str())).map(|old| (old.digest, *old)).collect();
         let (mut found, mut gained, mut moved) = (HashMap::new(), Listed::new(), Vec::new());
         let read: HashSet<_> = known.values().map(|old| old.rows(paths_matter)).collect();
+        let members: HashMap<_, &Entry> =
+            known.values().filter_map(|old| Some((old.receipt.as_ref()?.key(), *old))).collect();
         for (entry, file) in listed {
-            let earlier =
-                if in_place(&entry) { known.get(entry.path.as_str()).copied() } else { away.remove(&entry.digest) };
+            let earlier = match &entry.receipt {
+                _ if in_place(&entry) => known.get(entry.path.as_str()).copied(),
+                // A table's log tells its files apart, even where they are equal.
+                Some(receipt) if !members.is_empty() => members.get(&receipt.key()).copied(),
+                _ => away.remove(&entry.digest),
+            };
             match earlier {
                 Some(old) => {
                     moved.extend((old.path != entry.path).then(|| file.name.clone()));
-                    found.insert(old.path.clone(), (entry, file));
+                    // Its receipt says how far the table had got when it was read, and not how far it is now.
+                    found.insert(old.path.clone(), (Entry { receipt: old.receipt.clone(), ..entry }, file));
                 }
-                None if read.contains(&entry.rows(paths_matter)) => moved.push(file.name),
+                None if entry.receipt.is_none() && read.contains(&entry.rows(paths_matter)) => moved.push(file.name),
                 None => gained.push((entry, file)),
             }
         }

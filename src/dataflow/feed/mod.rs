@@ -3,6 +3,7 @@
 
 mod arrange;
 pub mod book;
+mod delta;
 mod epochs;
 pub mod files;
 mod fleet_clock;

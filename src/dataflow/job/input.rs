@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::changes::{self, Leeway, refusal};
 use super::first_row::await_layout;
-use super::{Run, long_stream, roles_in};
+use super::{Run, long_stream, roles_in, style};
 use crate::dataflow::checkpoint::{Keeper, Reading, Understanding};
 use crate::dataflow::feed::Feed;
 use crate::dataflow::feed::book::Book;
@@ -130,8 +130,8 @@ impl Input {
                 changes::begin(keeper, model).and_then(|()| keeper.commit(false))?;
                 let (layout, sample) = await_layout(run, &name, stream.as_mut())?;
                 stream = if sample.is_some() { stream } else { connect(&read.position)? };
-                keeper.ledger.understanding =
-                    Some(long_stream::understand(run, &Header::new(&name, layout.columns()))?);
+                let understanding = long_stream::understand(run, &Header::new(&name, layout.columns()))?;
+                keeper.ledger.understanding = Some(style::of_stream(run, understanding, &layout, sample.as_ref())?);
                 (read.layout.insert(layout).clone(), sample)
             }
         };
@@ -191,18 +191,20 @@ fn open_source(
     keeper: &mut Keeper,
     listed: Listed,
 ) -> Result<(Vec<Entry>, Source)> {
-    let (entries, files) = listed.into_iter().unzip();
+    let (entries, mut files): (_, Vec<InputFile>) = listed.into_iter().unzip();
     // Files that are added are read as the first were.
     let mut connector = connector.clone();
     if let Some(earlier) = &keeper.ledger.understanding {
         connector = Connector { input: earlier.settings()?, ..connector };
+        let header = std::sync::Arc::new(earlier.header());
+        files.iter_mut().for_each(|file| file.context.earlier = Some(header.clone()));
     }
     let mut files = Files::of(files, &connector, Some(model))?;
     let understanding = match keeper.ledger.understanding.clone() {
         Some(earlier) => earlier,
         None => {
             let roles = roles_in(&files.columns()?, model, &files.settings, &connector.progress)?;
-            Understanding::new(&files.columns()?, roles, &files.settings)
+            style::of_files(pipeline, Understanding::new(&files.columns()?, roles, &files.settings), &files)?
         }
     };
     files.earlier = keeper.ledger.understanding.replace(understanding.clone()).map(|earlier| earlier.header());

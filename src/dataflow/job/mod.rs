@@ -6,6 +6,7 @@ mod first_row;
 mod input;
 mod long_stream;
 mod roles;
+mod style;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -147,7 +148,7 @@ impl Run<'_> {
             keeper.commit(false)?;
         }
         if keeper.has_folder() {
-            keeper.folder.show_schemas(&shared.schemas, &keeper.ledger.shelf)?;
+            keeper.folder.show_schemas(&shared.schemas, shared.brief.understanding.style, &keeper.ledger.shelf)?;
         }
         shared.brief.printed.iter().try_for_each(|&table| {
             keeper.outlets.print(&arrow::array::RecordBatch::new_empty(shared.schemas.of(table)))
@@ -262,6 +263,7 @@ fn protect(save: &Path, inputs: &[PathBuf]) -> Result<()> {
             save.display()
         )));
     }
+    crate::model::file::check_replaceable(save)?;
     let folder = save.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     std::fs::create_dir_all(folder)
         .and_then(|()| tempfile::tempfile_in(folder))

@@ -61,6 +61,7 @@ pub fn experiments(
     progress: &Progress,
 ) -> Result<Experiments> {
     std::fs::create_dir_all(folder).map_err(|cause| Error::writing(folder, cause))?;
+    crate::files::check_replaceable(&folder.join("README.md"), b"`undrift evaluate --experiments` wrote", "page")?;
     let rows = pipeline.run.in_parallel(|| -> Result<Vec<Row>> {
         let all = [plan::methods(), plan::scenarios(), plan::ablations()].concat();
         progress.begin("Trying methods in the maze", None);

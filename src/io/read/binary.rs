@@ -8,8 +8,9 @@ use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
 use super::unpack::Contents;
-use super::{Chunk, Chunks, Column, Origin, Wish};
+use super::{Chunk, Chunks, Column, Origin, Wish, int96};
 use crate::error::{Error, Result};
+use crate::io::listing::InputFile;
 
 #[derive(Clone, Copy)]
 pub enum Format {
@@ -62,7 +63,8 @@ fn open(
     let broken = |cause: &dyn Display| damaged(name, cause);
     Ok(match format {
         Format::Parquet => {
-            let builder = ParquetRecordBatchReaderBuilder::try_new(opened).map_err(|cause| broken(&cause))?;
+            let metadata = int96::metadata(&opened).map_err(|cause| broken(&cause))?;
+            let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(opened, metadata);
             let wanted =
                 (0..builder.schema().fields().len()).filter(|&place| wishes.get(place) != Some(&Wish::Nothing));
             let mask = ProjectionMask::roots(builder.parquet_schema(), wanted);
@@ -87,12 +89,14 @@ fn open(
     })
 }
 
-pub fn describe(contents: &Contents, name: &str, format: Format) -> Result<(Vec<Column>, Option<u64>)> {
-    let (reader, rows) = open(contents, name, format, &[], 1)?;
-    Ok((
-        reader.schema().fields().iter().map(|field| Column::new(field.name(), field.data_type().clone())).collect(),
-        rows,
-    ))
+pub fn describe(contents: &Contents, file: &InputFile, format: Format) -> Result<(Vec<Column>, Option<u64>)> {
+    let (reader, rows) = open(contents, &file.name, format, &[], 1)?;
+    let schema = reader.schema();
+    let mut columns = Vec::from_iter(schema.fields().iter().map(|it| Column::new(it.name(), it.data_type().clone())));
+    if let (Format::Parquet, Some(earlier)) = (format, &file.context.earlier) {
+        int96::follow(&contents.open()?, &mut columns, earlier).map_err(|cause| damaged(&file.name, cause))?;
+    }
+    Ok((columns, rows))
 }
 
 pub fn read(contents: &Contents, name: &str, format: Format, wishes: &[Wish], batch_rows: usize) -> Result<Chunks> {

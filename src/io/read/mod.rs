@@ -1,6 +1,7 @@
 //! Reads one file, in whichever format its first bytes announce.
 
 mod binary;
+mod int96;
 mod partitions;
 pub mod spool;
 #[cfg(test)]
@@ -113,6 +114,7 @@ impl Table {
                 partitions,
             });
         }
+        file.fetch()?;
         let (format, mut header, rows) = guarded(&file.name, || describe(&file, connector))?;
         let mut names = std::collections::HashSet::new();
         if let Some(Column { name, .. }) = header.columns.iter().find(|column| !names.insert(&column.name)) {
@@ -182,7 +184,7 @@ fn describe(file: &InputFile, connector: &Connector) -> Result<(Format, Header, 
     let contents = Contents::at(&file.path).unpacked(name, limit)?;
     let head = contents.head(8)?;
     if let Some(format) = binary::Format::detect(name, &head)? {
-        let (columns, rows) = binary::describe(&contents, name, format)?;
+        let (columns, rows) = binary::describe(&contents, file, format)?;
         return Ok((Format::Binary(format, contents), Header::new(name, columns), rows));
     }
     let (text, header, rows) = if head.starts_with(b"PK\x03\x04") {

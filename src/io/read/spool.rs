@@ -56,7 +56,7 @@ pub fn write(name: String, stream: &mut dyn Stream, hints: Hints, connector: &Co
     }
     let ((layout, notes), file) = (sampler.layout(), file.into_inner().map_err(|cause| unwritable(cause.error()))?);
     notes.iter().for_each(|note| connector.progress.note(note));
-    Ok(InputFile { path: file.path().to_owned(), name, spooled: Some(file.into_temp_path()), layout: Some(layout) })
+    Ok(InputFile { layout: Some(layout), ..InputFile::of_copy(name, file)? })
 }
 
 pub fn read(path: &Path, layout: &Layout, connector: &Connector) -> Result<Chunks> {

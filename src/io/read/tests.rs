@@ -19,7 +19,7 @@ fn arbitrary_bytes_never_panic_a_parser() {
         let mut bytes = text.into_bytes();
         bytes.iter_mut().filter(|_| round % 5 == 0).step_by(3).for_each(|byte| *byte = random.random());
         std::fs::write(&file, &bytes).unwrap();
-        let input = InputFile { path: file.path().to_owned(), name: "log".to_owned(), spooled: None, layout: None };
+        let input = InputFile { name: "log".to_owned(), ..InputFile::at(file.path()) };
         let read = |table: Table| {
             table
                 .read(|_| Wish::Numbers, 7)?

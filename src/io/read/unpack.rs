@@ -32,7 +32,8 @@ impl Contents {
     pub fn written(write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<Self> {
         let mut file = BufWriter::new(NamedTempFile::new().map_err(no_room)?);
         write(&mut file)?;
-        let copy = file.into_inner().map_err(|cause| no_room(cause.error()))?.into_temp_path();
+        let (file, copy) = file.into_inner().map_err(|cause| no_room(cause.error()))?.into_parts();
+        crate::files::close(file).map_err(no_room)?;
         Ok(Self { path: copy.to_path_buf(), _copy: Some(copy) })
     }
 

@@ -54,5 +54,5 @@ pub fn merge(parts: &[PathBuf], whole: &Path) -> Result<()> {
         let from = text.iter().position(ends_header).filter(|_| index > 0).map_or(0, |end| end + 1);
         file.write_all(&text[from..]).map_err(|cause| Error::writing(whole, cause))?;
     }
-    Ok(())
+    crate::files::close(file).map_err(|cause| Error::writing(whole, cause))
 }

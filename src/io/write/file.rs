@@ -12,11 +12,13 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::ipc::reader::FileReader;
 use arrow::ipc::writer::FileWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
+use parquet::file::metadata::ParquetMetaDataReader;
 
 use super::csv;
 use super::parquet::{FORMAT, FORMAT_KEY, ParquetFile, ROW_GROUP_BYTES};
 use super::tables::Table;
 use crate::error::{Error, Result};
+use crate::files::{close, close_buffered};
 use crate::io::settings::FileFormat;
 
 const BATCH_ROWS: usize = 8192;
@@ -96,8 +98,11 @@ impl TableFile {
     pub fn close(self) -> Result<()> {
         match self {
             Self::Parquet(file) => file.close(),
-            Self::Csv(..) => Ok(()),
-            Self::Arrow(mut writer, path) => writer.finish().map_err(|cause| Error::writing(&path, cause)),
+            Self::Csv(file, path) => close(file).map_err(|cause| Error::writing(&path, cause)),
+            Self::Arrow(writer, path) => {
+                let buffer = writer.into_inner().map_err(|cause| Error::writing(&path, cause))?;
+                close_buffered(buffer).map_err(|cause| Error::writing(&path, cause))
+            }
         }
     }
 }
@@ -134,6 +139,19 @@ pub fn reader(path: &Path, format: FileFormat) -> Result<Box<dyn RecordBatchRead
     } else {
         Box::new(FileReader::try_new_buffered(file, None).map_err(|cause| Error::reading(path, cause))?)
     })
+}
+
+/// Whether the file says that undrift wrote it. `None` if it cannot say, being CSV or damaged.
+pub fn is_signed(path: &Path) -> Option<bool> {
+    let file = File::open(path).ok()?;
+    match path.extension()?.to_str()? {
+        "parquet" => {
+            let footer = ParquetMetaDataReader::new().parse_and_finish(&file).ok()?;
+            Some(footer.file_metadata().key_value_metadata().into_iter().flatten().any(|pair| pair.key == FORMAT_KEY))
+        }
+        "arrow" => Some(FileReader::try_new(file, None).ok()?.schema().metadata().contains_key(FORMAT_KEY)),
+        _ => None,
+    }
 }
 
 #[cfg(test)]

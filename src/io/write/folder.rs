@@ -6,21 +6,28 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use arrow::array::RecordBatch;
+use chrono::NaiveDate;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::file::TableFile;
+use super::file::{TableFile, is_signed};
 use super::shelf::{Move, Shelf, part_name};
+use super::style::Style;
 use super::tables::{Schemas, TABLES, Table};
 use crate::error::{Error, Result};
-use crate::files::{replace, sync, sync_folder};
+use crate::files::{final_name, head, is_marked, is_token, replace, sync, sync_folder};
 use crate::io::settings::FileFormat;
 
 pub const REPORT: &str = "report.html";
+/// What every report has near its beginning.
+pub const REPORT_MARK: &[u8] = b"<title>undrift report</title>";
 const RECORD: &str = "run.json";
 const RECORD_VERSION: u32 = 1;
 const STAGING: &str = ".staging";
+/// In the staging folder, while a table's file of no rows is written.
+const PLACEHOLDER: &str = "empty.tmp";
 const LOCK: &str = ".lock";
 const FORMATS: [FileFormat; 3] = [FileFormat::Parquet, FileFormat::Arrow, FileFormat::Csv];
 
@@ -109,10 +116,32 @@ pub fn part_number(path: &Path) -> Option<u64> {
         .filter(|&number| FORMATS.iter().any(|&format| part_name(number, format) == format!("part-{name}.{ending}")))
 }
 
+pub fn in_the_way(path: &Path) -> Error {
+    Error::failure(format!(
+        "{} is not undrift's, and lies where the results would go, so --overwrite does not replace it. Move it, or choose another --out.",
+        path.display()
+    ))
+}
+
+/// A staged file's name begins with the random name of the start that wrote it.
+fn is_staged_name(name: &str) -> bool {
+    name == PLACEHOLDER || name.ends_with(".tmp") && name.split_once('-').is_some_and(|(attempt, _)| is_token(attempt))
+}
+
+/// Whether the file lies in the table's own folder, or in one of a date or a year.
+fn is_filed(path: &Path, table: Table) -> bool {
+    let folder = path.parent().and_then(Path::file_name).and_then(|name| name.to_str()).unwrap_or("");
+    folder == table.name() || folder.parse::<NaiveDate>().is_ok() || folder.parse::<i32>().is_ok()
+}
+
 impl Folder {
     pub fn claim(root: &Path, attempt: &str, inputs: &[PathBuf]) -> Result<Self> {
         let (unwritable, is_new) = (|cause| Error::writing(root, cause), !root.exists());
         fs::create_dir_all(root).map_err(unwritable)?;
+        if head(&root.join(LOCK)).is_ok_and(|holder| !holder.is_empty() && !str::from_utf8(&holder).is_ok_and(is_token))
+        {
+            return Err(in_the_way(&root.join(LOCK)));
+        }
         let mut lock = File::options().create(true).append(true).open(root.join(LOCK)).map_err(unwritable)?;
         let locking = lock.try_lock();
         if let Err(fs::TryLockError::WouldBlock) = locking {
@@ -142,12 +171,37 @@ impl Folder {
         }
         // Not even `--overwrite` removes a file that undrift did not write.
         match TABLES.iter().flat_map(|&table| folder.files(table)).find(|path| part_number(path).is_none()) {
-            Some(path) => Err(Error::failure(format!(
-                "{} is not undrift's, and lies where the results would go, so --overwrite does not replace it. Move it, or choose another --out.",
-                path.display()
-            ))),
+            Some(path) => Err(in_the_way(&path)),
+            None if root.join(RECORD).exists() && !folder.has_record() && !folder.has_signed_file() => {
+                Err(in_the_way(&root.join(RECORD)))
+            }
             None => Ok(folder),
         }
+    }
+
+    /// Of any version.
+    fn has_record(&self) -> bool {
+        fs::read(self.root.join(RECORD)).is_ok_and(|bytes| serde_json::from_slice::<Record>(&bytes).is_ok())
+    }
+
+    fn has_signed_file(&self) -> bool {
+        TABLES.iter().flat_map(|&table| self.files(table)).any(|path| is_signed(&path) == Some(true))
+    }
+
+    /// The tables' files, if undrift wrote them all. One that cannot say so itself needs the folder to be undrift's.
+    pub fn own_files(&self) -> Result<Vec<PathBuf>> {
+        let is_own_folder = self.has_record() || self.has_signed_file();
+        let mut own = Vec::new();
+        for table in TABLES {
+            for path in self.files(table) {
+                if part_number(&path).is_none() || !is_filed(&path, table) || !is_signed(&path).unwrap_or(is_own_folder)
+                {
+                    return Err(in_the_way(&path));
+                }
+                own.push(path);
+            }
+        }
+        Ok(own)
     }
 
     fn files(&self, table: Table) -> Vec<PathBuf> {
@@ -182,26 +236,30 @@ impl Folder {
         replace(&self.root.join(RECORD), |file| file.write_all(&serde_json::to_vec_pretty(&record)?))
     }
 
-    /// A report of the old results goes with them.
-    pub fn empty_tables(&self) -> Result<()> {
-        if TABLES.iter().any(|&table| !self.files(table).is_empty()) {
+    /// Removes [these files](Self::own_files), the report of them, and the folders of dates that are left empty.
+    pub fn empty_tables(&self, own: &[PathBuf]) -> Result<()> {
+        if !own.is_empty() && is_marked(&self.root.join(REPORT), REPORT_MARK) {
             let _ = fs::remove_file(self.root.join(REPORT));
         }
-        for folder in TABLES.iter().map(|table| self.root.join(table.name())).chain([staging(&self.root)]) {
-            let emptied = if folder.exists() { fs::remove_dir_all(&folder) } else { Ok(()) };
-            emptied.and_then(|()| fs::create_dir(&folder)).map_err(|cause| Error::writing(&folder, cause))?;
+        own.iter().try_for_each(|path| fs::remove_file(path).map_err(|cause| Error::writing(path, cause)))?;
+        let tables = TABLES.map(|table| self.root.join(table.name()));
+        for folder in BTreeSet::from_iter(own.iter().filter_map(|path| path.parent())) {
+            sync_folder(folder)?;
+            if tables.iter().all(|table| table != folder) {
+                let _ = fs::remove_dir(folder);
+            }
         }
-        Ok(())
+        tables.iter().try_for_each(|table| fs::create_dir_all(table).map_err(|cause| Error::writing(table, cause)))
     }
 
     /// Gives each table that has had no rows a file of none, so that readers find its schema.
-    pub fn show_schemas(&self, schemas: &Schemas, shelf: &Shelf) -> Result<()> {
-        let staged = "empty.tmp";
+    pub fn show_schemas(&self, schemas: &Schemas, style: Style, shelf: &Shelf) -> Result<()> {
         fs::create_dir_all(staging(&self.root)).map_err(|cause| Error::writing(&self.root, cause))?;
         for table in TABLES.into_iter().filter(|&table| shelf.parts[table as usize] == 0) {
-            let (draft, format) = (staging(&self.root).join(staged), schemas.settings.files.of(table));
-            TableFile::create(&draft, schemas.of(table), format)?.close().and_then(|()| sync(&draft))?;
-            self.publish(&[Move { staged: staged.to_owned(), table, path: part_name(0, format) }])?;
+            let (draft, format) = (staging(&self.root).join(PLACEHOLDER), schemas.settings.files.of(table));
+            let schema = style.apply(table, &RecordBatch::new_empty(schemas.of(table)))?.schema();
+            TableFile::create(&draft, schema, format)?.close().and_then(|()| sync(&draft))?;
+            self.publish(&[Move { staged: PLACEHOLDER.to_owned(), table, path: part_name(0, format) }])?;
         }
         Ok(())
     }
@@ -224,8 +282,7 @@ impl Folder {
             }
             touched.extend([folder, table]);
         }
-        touched.iter().for_each(|folder| sync_folder(folder));
-        Ok(())
+        touched.iter().try_for_each(|folder| sync_folder(folder))
     }
 
     /// Removes every staged file that the shelf does not need. No sink may be writing.
@@ -234,7 +291,7 @@ impl Folder {
         let kept: HashSet<&str> =
             waiting.chain(shelf.moves.iter().map(|one| &one.staged)).map(String::as_str).collect();
         for entry in fs::read_dir(staging(&self.root)).into_iter().flatten().flatten() {
-            if !entry.file_name().to_str().is_some_and(|name| kept.contains(name)) {
+            if entry.file_name().to_str().is_some_and(|name| is_staged_name(final_name(name)) && !kept.contains(name)) {
                 let _ = fs::remove_file(entry.path());
             }
         }

@@ -11,5 +11,6 @@ pub mod outlets;
 pub mod parquet;
 pub mod shelf;
 pub mod sink;
+pub mod style;
 pub mod tables;
 mod webhook;

@@ -65,6 +65,7 @@ impl ParquetFile {
     }
 
     pub fn close(self) -> Result<()> {
-        self.writer.close().map(drop).map_err(|cause| Error::writing(&self.path, cause))
+        let file = self.writer.into_inner().map_err(|cause| Error::writing(&self.path, cause))?;
+        crate::files::close(file).map_err(|cause| Error::writing(&self.path, cause))
     }
 }

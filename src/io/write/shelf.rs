@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 
+use chrono::Datelike;
 use serde::{Deserialize, Serialize};
 
 use super::tables::{TABLES, Table};
@@ -19,6 +20,9 @@ pub struct Segment {
     pub table: Table,
     /// Since 1970.
     pub day: Option<i64>,
+    /// It holds rows of any date in the year that begins on that day.
+    #[serde(default)]
+    pub is_year: bool,
     pub name: String,
     pub bytes: u64,
     /// In milliseconds since 1970.
@@ -52,16 +56,19 @@ pub fn part_name(number: u64, format: FileFormat) -> String {
 
 impl Shelf {
     /// Takes what is due: a table's day that has enough bytes, or rows from `begun_by` or before.
-    /// Each list is to become one file.
+    /// Each list is to become one file. A year's rows are due at once, after those of the table's dates, so that the
+    /// files are numbered in the order of their rows.
     pub fn take_due(&mut self, roll_bytes: u64, begun_by: i64) -> Vec<Vec<Segment>> {
         let (worthy, mut files) = (WORTHY_BYTES.min(roll_bytes / 2), Vec::<Vec<Segment>>::new());
-        let mut queues: BTreeMap<(Table, Option<i64>), Vec<Segment>> = BTreeMap::new();
+        let with_years = Vec::from_iter(self.waiting.iter().filter(|it| it.is_year).map(|it| it.table));
+        let mut queues: BTreeMap<_, Vec<Segment>> = BTreeMap::new();
         self.waiting
             .drain(..)
-            .for_each(|segment| queues.entry((segment.table, segment.day)).or_default().push(segment));
+            .for_each(|segment| queues.entry((segment.table, segment.is_year, segment.day)).or_default().push(segment));
         let size = |segments: &[Segment]| segments.iter().map(|segment| segment.bytes).sum::<u64>();
         for queue in queues.into_values() {
-            if size(&queue) < worthy && queue.iter().all(|segment| segment.begun > begun_by) {
+            let may_wait = |segment: &Segment| segment.begun > begun_by && !with_years.contains(&segment.table);
+            if size(&queue) < worthy && queue.iter().all(may_wait) {
                 self.waiting.extend(queue);
                 continue;
             }
@@ -81,7 +88,11 @@ impl Shelf {
     pub fn place(&mut self, staged: String, first: &Segment, format: FileFormat) {
         let number = &mut self.parts[first.table as usize];
         let date = first.day.and_then(|day| chrono::DateTime::from_timestamp(day.checked_mul(86_400)?, 0));
-        let folder = date.map_or(String::new(), |date| format!("{}/", date.date_naive()));
+        let folder = match date {
+            Some(date) if first.is_year => format!("{:04}/", date.year()),
+            Some(date) => format!("{}/", date.date_naive()),
+            None => String::new(),
+        };
         self.moves.push(Move { staged, table: first.table, path: folder + &part_name(*number, format) });
         *number += 1;
     }
@@ -95,6 +106,7 @@ mod tests {
         let segment = |(number, &(day, bytes, begun)): (usize, &(i64, u64, i64))| Segment {
             table: Table::Corrected,
             day: Some(day),
+            is_year: false,
             name: number.to_string(),
             bytes,
             begun,

@@ -1,14 +1,16 @@
 //! Writes one worker's rows to staged files, by table and date. No rows, no file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use arrow::array::{Array, AsArray, RecordBatch, UInt32Array};
 use arrow::compute::{cast, concat_batches, take_record_batch};
 use arrow::datatypes::{DataType, Int64Type, TimeUnit};
+use chrono::{Datelike, NaiveDate};
 
 use super::file::TableFile;
 use super::shelf::Segment;
+use super::style::Style;
 use super::tables::{TABLES, Table};
 use crate::error::{Error, Result};
 use crate::io::settings::FileFormat;
@@ -19,6 +21,8 @@ const GATHERED_ROWS: usize = 2048;
 const GATHERED_BATCHES: usize = 64;
 /// Rows of so many dates may come mixed before their files get small.
 const MOST_OPEN: usize = 8;
+/// Where more dates than that come between two checkpoints, each needs so many rows on average to have a file.
+const ROWS_OF_A_DATE: usize = 8192;
 
 /// How a run's files are made.
 #[derive(Clone)]
@@ -28,8 +32,26 @@ pub struct Filing {
     pub attempt: String,
     pub format: FileFormat,
     pub by_date: bool,
+    pub style: Style,
     pub roll_bytes: u64,
     pub group_bytes: usize,
+}
+
+/// What a table has been given since the last checkpoint.
+#[derive(Default)]
+struct Spread {
+    days: BTreeSet<i64>,
+    rows: usize,
+    /// Once so, it stays so.
+    is_thin: bool,
+}
+
+impl Spread {
+    fn add(&mut self, days: &Days) {
+        self.days.extend(days.keys().flatten());
+        self.rows += days.values().map(Vec::len).sum::<usize>();
+        self.is_thin |= self.days.len() > MOST_OPEN && self.rows < ROWS_OF_A_DATE * self.days.len();
+    }
 }
 
 pub struct Sink {
@@ -41,12 +63,13 @@ pub struct Sink {
     /// For each table, the one last written to last.
     open: [Vec<(Segment, TableFile)>; TABLES.len()],
     closed: Vec<Segment>,
+    spreads: [Spread; TABLES.len()],
 }
 
 impl Sink {
     pub fn new(filing: Option<Filing>, writer: impl ToString) -> Self {
         let (made, gathered, open, closed) = Default::default();
-        Self { filing, writer: writer.to_string(), made, gathered, open, closed }
+        Self { filing, writer: writer.to_string(), made, gathered, open, closed, spreads: Default::default() }
     }
 
     pub fn write(&mut self, table: Table, batch: &RecordBatch) -> Result<()> {
@@ -70,22 +93,34 @@ impl Sink {
 
     fn file(&mut self, table: Table, batch: &RecordBatch) -> Result<()> {
         let Some(filing) = self.filing.clone() else { return Ok(()) };
-        for (day, rows) in by_day(batch, table.time_column().filter(|_| filing.by_date))? {
+        let batch = &filing.style.apply(table, batch)?;
+        let column = if filing.by_date { table.time_column() } else { None };
+        let mut days = rows_by_day(batch, column)?;
+        let spread = &mut self.spreads[table as usize];
+        spread.add(&days);
+        let is_year = filing.style.gathers_dates && spread.is_thin;
+        if is_year {
+            days = by_year(days);
+        }
+        let is_whole = days.len() == 1;
+        for (day, rows) in days {
+            let rows = if is_whole { batch.clone() } else { take_record_batch(batch, &UInt32Array::from(rows))? };
             let open = &mut self.open[table as usize];
-            let (segment, mut file) = match open.iter().position(|(segment, _)| segment.day == day) {
-                Some(place) => open.remove(place),
-                None => {
-                    self.made += 1;
-                    let name = format!("{}-{}-{}.tmp", filing.attempt, self.writer, self.made);
-                    let file = TableFile::in_groups(
-                        &filing.staging.join(&name),
-                        rows.schema(),
-                        filing.format.of(table),
-                        filing.group_bytes,
-                    )?;
-                    (Segment { table, day, name, bytes: 0, begun: now(), checksum: None }, file)
-                }
-            };
+            let (segment, mut file) =
+                match open.iter().position(|(segment, _)| segment.day == day && segment.is_year == is_year) {
+                    Some(place) => open.remove(place),
+                    None => {
+                        self.made += 1;
+                        let name = format!("{}-{}-{}.tmp", filing.attempt, self.writer, self.made);
+                        let file = TableFile::in_groups(
+                            &filing.staging.join(&name),
+                            rows.schema(),
+                            filing.format.of(table),
+                            filing.group_bytes,
+                        )?;
+                        (Segment { table, day, is_year, name, bytes: 0, begun: now(), checksum: None }, file)
+                    }
+                };
             file.write(&rows)?;
             let is_full = file.bytes() >= filing.roll_bytes;
             open.push((segment, file));
@@ -106,6 +141,7 @@ impl Sink {
                 self.closed.push(finish(file, filing)?);
             }
         }
+        self.spreads = Default::default();
         Ok(std::mem::take(&mut self.closed))
     }
 }
@@ -129,11 +165,26 @@ fn finish((segment, file): (Segment, TableFile), filing: &Filing) -> Result<Segm
     Ok(Segment { bytes: path.metadata().map_err(|cause| Error::writing(&path, cause))?.len(), ..segment })
 }
 
-/// Days count from 1970. A numeric time has none.
-fn by_day(batch: &RecordBatch, column: Option<&str>) -> Result<Vec<(Option<i64>, RecordBatch)>> {
+/// The numbers of each day's rows. Days count from 1970, and a numeric time has none.
+type Days = BTreeMap<Option<i64>, Vec<u32>>;
+
+/// Under the first day of each year, and in their first order.
+fn by_year(days: Days) -> Days {
+    let first_of_year = |day: i64| {
+        let date = i32::try_from(day).ok().and_then(NaiveDate::from_epoch_days);
+        day - date.map_or(0, |date| i64::from(date.ordinal0()))
+    };
+    let mut years = Days::new();
+    days.into_iter().for_each(|(day, rows)| years.entry(day.map(first_of_year)).or_default().extend(rows));
+    years.values_mut().for_each(|rows| rows.sort_unstable());
+    years
+}
+
+fn rows_by_day(batch: &RecordBatch, column: Option<&str>) -> Result<Days> {
+    let all_under = |day: Option<i64>| Days::from([(day, Vec::from_iter(0..batch.num_rows() as u32))]);
     let times = column.and_then(|name| batch.column_by_name(name));
     let Some((times, DataType::Timestamp(unit, _))) = times.map(|times| (times, times.data_type())) else {
-        return Ok(vec![(None, batch.clone())]);
+        return Ok(all_under(None));
     };
     let ticks: i64 = match unit {
         TimeUnit::Second => 1,
@@ -145,11 +196,11 @@ fn by_day(batch: &RecordBatch, column: Option<&str>) -> Result<Vec<(Option<i64>,
     let stamps = stamps.as_primitive::<Int64Type>();
     let [first, last] = [arrow::compute::min(stamps), arrow::compute::max(stamps)].map(|stamp| stamp.map(day_of));
     if first == last {
-        return Ok(vec![(first, batch.clone())]);
+        return Ok(all_under(first));
     }
-    let mut days: BTreeMap<i64, Vec<u32>> = BTreeMap::new();
-    stamps.values().iter().zip(0..).for_each(|(&stamp, row)| days.entry(day_of(stamp)).or_default().push(row));
-    days.into_iter().map(|(day, rows)| Ok((Some(day), take_record_batch(batch, &UInt32Array::from(rows))?))).collect()
+    let mut days = Days::new();
+    stamps.values().iter().zip(0..).for_each(|(&stamp, row)| days.entry(Some(day_of(stamp))).or_default().push(row));
+    Ok(days)
 }
 
 #[cfg(test)]
@@ -164,8 +215,18 @@ mod tests {
     fn the_files_of_past_dates_do_not_pile_up_in_memory() {
         let (folder, group_bytes, rows) = (tempfile::tempdir().unwrap(), 1 << 20, 50_000);
         let (staging, attempt, format) = (folder.path().to_owned(), String::new(), FileFormat::Parquet);
-        let mut sink =
-            Sink::new(Some(Filing { staging, attempt, format, by_date: true, roll_bytes: u64::MAX, group_bytes }), 0);
+        let mut sink = Sink::new(
+            Some(Filing {
+                staging,
+                attempt,
+                format,
+                by_date: true,
+                style: Style::default(),
+                roll_bytes: u64::MAX,
+                group_bytes,
+            }),
+            0,
+        );
         for day in 0..6 {
             let times: ArrayRef = Arc::new(TimestampSecondArray::from(vec![86_400 * day; rows]));
             let values = Arc::new(Float64Array::from_iter_values((0..rows).map(|row| (row as f64).sin())));

@@ -44,8 +44,7 @@ pub fn scan(
     (connector.input.separator, connector.input.decimal, connector.input.header) = (Some(','), Some('.'), Some(1));
     for path in files {
         let file = path.display().to_string();
-        let table =
-            Table::open(InputFile { path: path.clone(), name: file.clone(), spooled: None, layout: None }, &connector)?;
+        let table = Table::open(InputFile::at(path), &connector)?;
         for chunk in table.read(wish, BATCH_ROWS)? {
             take(&Rows { batch: chunk?.batch, file: &file })?;
         }
