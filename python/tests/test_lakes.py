@@ -62,7 +62,9 @@ def test_a_delta_table_gives_the_rows_that_its_own_reader_does(fleet, logs, tmp_
 
     def append(part):
         settings = {"delta.logRetentionDuration": "interval 0 days"}
-        write_deltalake(path, logs.slice(500 * part, 500), mode="append", partition_by=partitions, configuration=settings)
+        write_deltalake(
+            path, logs.slice(500 * part, 500), mode="append", partition_by=partitions, configuration=settings
+        )
 
     def check(*more):
         run(fleet, tmp_path, "table", *more)

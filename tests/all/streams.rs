@@ -226,7 +226,7 @@ fn a_local_time_that_comes_twice_is_placed_by_row_order_or_rejected() {
     };
     (log.milliseconds, log.devices[10]) = (times.map(|text| 1000 * seconds(text)).into(), "unit-001".to_owned());
     let utc = [seconds("03-29 00:59")].into_iter().chain((0..8).map(|step| seconds("10-24 23:20") + 1200 * step));
-    let utc = Vec::from_iter(utc.map(|time| time as f64 * 1e9));
+    let utc = Vec::from_iter(utc.map(|time| time as f64 * 1e6));
     folder.write("field.csv", log.lines().join("\n"));
     for is_stream in [true, false] {
         let flags = "--set input.zone=Europe/Berlin";
