@@ -10,8 +10,6 @@ import pytest
 from conftest import command
 from deltalake import DeltaTable, write_deltalake
 
-ORDER = [("device", "ascending"), ("time", "ascending")]
-
 
 @pytest.fixture
 def logs(fleet):
@@ -26,7 +24,11 @@ def run(fleet, folder, name, *more, check=True):
 
 def assert_results_are(folder, expected):
     found = pq.read_table(folder / "out/corrected", columns=expected.column_names)
-    assert found.sort_by(ORDER).to_pydict() == expected.sort_by(ORDER).to_pydict()
+
+    def rows(table):
+        return sorted(table.to_pylist(), key=lambda row: (row["device"], row["time"]))
+
+    assert rows(found) == rows(expected)
 
 
 def test_a_flipped_bit_in_a_page_with_a_checksum_stops_the_run(fleet, logs, tmp_path):
@@ -68,7 +70,7 @@ def test_a_delta_table_gives_the_rows_that_its_own_reader_does(fleet, logs, tmp_
 
     def check(*more):
         run(fleet, tmp_path, "table", *more)
-        assert_results_are(tmp_path, DeltaTable(path).to_pyarrow_table())
+        assert_results_are(tmp_path, DeltaTable(path).to_pyarrow_table(engine="datafusion"))
 
     append(0)
     append(1)

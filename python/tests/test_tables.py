@@ -132,6 +132,7 @@ def test_the_other_columns_of_a_pandas_frame_come_back_as_they_were(model, field
         "backed": pd.array([2**53 + 1, None, 1, 2, 3, 4], "int64[pyarrow]"),
         "is_open": pd.array([True, None, False, True, True, True], "boolean"),
         "note": pd.array(["007", None, "", "b", "c", "d"], "string"),
+        "shift": pd.Categorical(["late", None, "early", "late", "late", "late"], ["late", "night", "early"], True),
     }
     given = rows.assign(**others, loose=pd.Series([2**53 + 1, None, 1, 2, 3, 4], rows.index, object))
     corrected = undrift.correct(given, model, out=files and tmp_path).corrected
@@ -149,6 +150,7 @@ def test_the_other_columns_of_a_polars_frame_come_back_as_they_were(fleet, model
             "origin": [{"site": "north", "line": 1}, {"site": None, "line": 2}, None],
             "serial": [2**53 + 1, None, 3],
             "shift": pl.Series(["late", "early", None], dtype=pl.Categorical),
+            "crew": pl.Series(["b", "a", None], dtype=pl.Enum(["c", "b", "a"])),
         }
     )
     given = pl.read_parquet(fleet / "field.parquet").head(3).reverse().hstack(others)

@@ -14,6 +14,8 @@ import pyarrow.parquet
 
 # Carried through a run, so that its rows can be put back in their order.
 ROW = "undrift_row"
+# The types of these columns are those of every run, whatever the table had.
+OWN = ("device", "episode", "time", "status", "non_finite")
 
 
 def _is_of(table: object, library: str, kind: str) -> bool:
@@ -63,10 +65,12 @@ def _read_file(path: pathlib.Path, types: dict[str, pa.DataType]) -> pa.Table:
         return pa.ipc.open_file(file).read_all()
 
 
+def _is_text(kind: pa.DataType) -> bool:
+    return _without_views(kind.value_type if pa.types.is_dictionary(kind) else kind) in (pa.string(), pa.large_string())
+
+
 def text_columns(schema: pa.Schema) -> list[str]:
-    kinds = (pa.string(), pa.large_string())
-    plain = {field.name: _without_views(getattr(field.type, "value_type", field.type)) for field in schema}
-    return [name for name, kind in plain.items() if kind in kinds]
+    return [field.name for field in schema if _is_text(field.type)]
 
 
 def _without_views(kind: pa.DataType) -> pa.DataType:
@@ -110,6 +114,8 @@ def _as_pandas(table: pa.Table, logs: Any) -> Any:
         is_nullable = hasattr(given, "__from_arrow__") and pa.array(logs[name].iloc[:0]).type == column.type
         if is_nullable:
             columns[name] = given.__from_arrow__(column)
+        elif isinstance(given, pandas.CategoricalDtype) and name not in OWN and _is_text(column.type):
+            columns[name] = column.cast(pa.large_string()).to_pandas().astype(given)
         elif pa.types.is_integer(column.type) and column.null_count > 0:
             kind = str(column.type).replace("int", "Int").replace("uInt", "UInt")
             columns[name] = pandas.api.types.pandas_dtype(kind).__from_arrow__(column)
@@ -118,11 +124,19 @@ def _as_pandas(table: pa.Table, logs: Any) -> Any:
     return pandas.DataFrame(columns)
 
 
+def _as_polars(table: pa.Table, logs: Any) -> Any:
+    polars = sys.modules["polars"]
+    given = {name: kind for name, kind in logs.collect_schema().items() if kind in (polars.Categorical, polars.Enum)}
+    labels = {name: given[name] for name in text_columns(table.schema) if name in given and name not in OWN}
+    return polars.from_arrow(table).cast(labels)
+
+
 def like(table: pa.Table, logs: Any, is_numbered: bool = False) -> Any:
     rows = table[ROW].to_numpy() if is_numbered and ROW in table.column_names else None
     table = table if rows is None else table.drop_columns(ROW)
     if _is_of(logs, "pandas", "DataFrame"):
-        frame = _as_pandas(table, logs)
+        # Only `corrected` has the columns of the logs; another table may merely share a name.
+        frame = _as_pandas(table, logs if rows is not None else logs.iloc[:, :0])
         if rows is not None:
             frame.index = logs.index[rows]
             # pandas refuses to group or sort by a name that is both a level and a column.
@@ -131,7 +145,7 @@ def like(table: pa.Table, logs: Any, is_numbered: bool = False) -> Any:
             )
         return frame
     if _is_of(logs, "polars", "DataFrame") or _is_of(logs, "polars", "LazyFrame"):
-        return sys.modules["polars"].from_arrow(table)
+        return _as_polars(table, logs) if rows is not None else sys.modules["polars"].from_arrow(table)
     return table
 
 
