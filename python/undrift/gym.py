@@ -97,7 +97,10 @@ def _correcting(settings: Settings | None) -> Settings | None:
     given = {} if settings is None else settings
     if not isinstance(given, Mapping) or not isinstance(correction := given.get("correction", {}), Mapping):
         return settings
-    return {**given, "correction": {"mode": "correct", **correction}}
+    if "mode" in correction or not isinstance(tuning := given.get("tuning", {}), Mapping):
+        return settings
+    # The mode alone takes it for known that the sensors drift, and would at times move healthy values.
+    return {**given, "correction": {"mode": "correct", **correction}, "tuning": {"presumed_at": 0.5, **tuning}}
 
 
 class CorrectDrift(_Sensing[Corrector], RecordConstructorArgs):
