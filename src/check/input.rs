@@ -280,7 +280,7 @@ fn column_facts(
             () if is(&roles.episode) => "episode",
             () if name == roles.time || roles.time.split(',').any(|part| part.trim() == name) => "time",
             () if files.long.is_some() && is(&settings.tag) => "tag",
-            () if files.long.is_some() && is(&settings.value) => "value",
+            () if files.long.as_ref().is_some_and(|(readings, _)| readings.values.contains(&name)) => "value",
             () if files.long.is_some() && is(&settings.quality) => "quality",
             () if roles.channels.contains(&name) => spotted.map_or("channel", |finding| finding.kind.name()),
             () if roles.actions.contains(&name) => "action",
@@ -299,8 +299,8 @@ fn column_facts(
             other if other.is_nested() => "list",
             _ => "text",
         };
-        let unit =
-            files.tables.iter().find_map(|table| table.header.units.get(&name)).map(|unit| unit.trim().to_owned());
+        let mut headers = files.tables.iter().map(|table| &table.header).chain(files.long.iter().map(|(_, wide)| wide));
+        let unit = headers.find_map(|header| header.units.get(&name)).map(|unit| unit.trim().to_owned());
         ColumnFacts { role, kind, unit: unit.filter(|unit| !unit.is_empty()), name }
     };
     Ok(columns.into_iter().map(facts).collect())

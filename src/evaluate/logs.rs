@@ -12,7 +12,7 @@ use crate::dataflow::roles_in;
 use crate::error::{Error, Result};
 use crate::io::columns::{Columns, DEVICE, EPISODE, STAMP};
 use crate::io::episode_id::{EpisodeId, EpisodeIds};
-use crate::io::evidence::Evidence;
+use crate::io::evidence::{Evidence, Placement};
 use crate::io::files::Files;
 use crate::model::{Cuts, Domains, Model, Quirks};
 use crate::numeric::stable_hash;
@@ -93,7 +93,7 @@ impl Sampler {
         for (row, &stamp) in stamps.values().iter().enumerate() {
             let rank = stable_hash(names.value(row).as_bytes(), 0);
             self.seen.insert(rank);
-            if rank >= self.cutoff || self.cost > budget {
+            if rank >= self.cutoff || self.cost > budget || evidence.placement(row) != Placement::OnGrid {
                 continue;
             }
             let log = self.kept.entry(rank).or_default();

@@ -1,6 +1,6 @@
 //! The one schema that every file of an input is brought to.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
@@ -73,8 +73,10 @@ pub fn stamps(batch: &RecordBatch) -> &[i64] {
 /// Every column of any table, with a type that holds all its versions.
 pub fn union(tables: &[Header]) -> Result<Vec<Column>> {
     let mut all: Vec<Column> = Vec::new();
+    let mut places = HashMap::new();
     for (table, column) in tables.iter().flat_map(|table| table.columns.iter().map(move |column| (table, column))) {
-        let Some(known) = all.iter_mut().find(|known| known.name == column.name) else {
+        let place = *places.entry(&column.name).or_insert(all.len());
+        let Some(known) = all.get_mut(place) else {
             all.push(column.clone());
             continue;
         };

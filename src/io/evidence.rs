@@ -10,10 +10,21 @@ use super::floats;
 use crate::error::Result;
 use crate::model::Quirks;
 
-/// In a cell of [`MUTED`], the first byte says that the machine is off. Each of the others says that
-/// the row has no new reading of that value.
+/// In a cell of [`MUTED`], the first byte says that the machine is off, and the second is the row's [`Placement`].
+/// Each of the others says that the row has no new reading of that value.
 pub const OFF: usize = 0;
-pub const FIRST_VALUE: usize = 1;
+pub const PLACEMENT: usize = 1;
+pub const FIRST_VALUE: usize = 2;
+
+/// A long table's estimates rest on the rows of its grid. The others only carry readings that the grid has no room for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Placement {
+    OnGrid,
+    /// It is corrected with what is in force, and the estimator does not see it.
+    Between,
+    /// The same, but it is the first after a gap, where an episode may begin. So the estimator sees its time.
+    AfterGap,
+}
 
 pub struct Evidence {
     /// In the order of a row.
@@ -45,6 +56,15 @@ impl Evidence {
     #[inline(always)]
     pub fn is_whole(&self, row: usize) -> bool {
         self.learns(row) && !self.flags(row).contains(&1)
+    }
+
+    #[inline(always)]
+    pub fn placement(&self, row: usize) -> Placement {
+        match self.flags(row).get(PLACEMENT) {
+            Some(1) => Placement::Between,
+            Some(2) => Placement::AfterGap,
+            _ => Placement::OnGrid,
+        }
     }
 
     pub fn is_new(&self, row: usize, value: usize) -> bool {

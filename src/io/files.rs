@@ -13,7 +13,7 @@ use super::lines::{self, Lines};
 use super::listing::{InputFile, Listing};
 use super::long::readings::Readings;
 use super::long::survey::Survey;
-use super::long::{detection, pivot};
+use super::long::{detection, series};
 use super::message::Position;
 use super::message::layout::{Hints, ROW};
 use super::overlap;
@@ -125,7 +125,7 @@ impl Files {
             }
             match Readings::new(&files.headers(), keys(&all, &files.settings, model), &files.settings, &connector.names)
             {
-                Ok(readings) => files.survey(readings, &all.name, &connector.names)?,
+                Ok(readings) => files.survey(readings, connector, model)?,
                 Err(error) => {
                     files.settings.tag = Some(String::new());
                     files.doubts.push(Doubt::new("", error.to_string()));
@@ -135,6 +135,9 @@ impl Files {
         {
             files.doubts.extend(overlap::doubt(&files.tables, &columns, &files.settings)?);
             files.doubts.extend(half_days::doubt(&files.tables, &columns, &files.settings)?);
+            if connector.input.tag.as_deref() != Some("") {
+                files.doubts.extend(series::doubt(&files.tables, &all, &columns, &files.settings)?);
+            }
         }
         Ok(files)
     }
@@ -204,7 +207,8 @@ impl Files {
     /// By the first rows that there are.
     fn find_time(&self, all: &Header, taken: &[String]) -> Result<(String, Option<Doubt>)> {
         let keys = self.settings.device.iter().chain(&self.settings.episode);
-        let taken = Vec::from_iter(keys.chain(taken).cloned());
+        let long = detection::tag_and_values(all, self.settings.tag.as_deref(), self.settings.value.as_deref());
+        let taken = Vec::from_iter(keys.chain(taken).chain(&long).cloned());
         for table in self.tables.iter() {
             for chunk in table.read(|_| Wish::AsWritten, FIRST_ROWS)? {
                 let rows = chunk?.batch;
@@ -216,20 +220,18 @@ impl Files {
         Ok((all.find(["time"]).map_or(String::new(), |column| column.name.clone()), None))
     }
 
-    fn survey(&mut self, mut readings: Readings, name: &str, needed: &[String]) -> Result<()> {
+    fn survey(&mut self, mut readings: Readings, connector: &Connector, model: Option<&Model>) -> Result<()> {
         let survey = Survey::of(&self.tables, &mut readings)?;
-        self.doubts.extend(survey.settle_good(&mut readings, &mut self.notes));
+        let named = connector.input.time.as_ref().or(model.map(|model| &model.roles().time));
+        self.doubts.extend(survey.doubts(&mut readings, named != self.settings.time.as_ref())?);
         survey.settle_grid(&mut readings, &mut self.notes);
-        let (tags, silent) = survey.columns(&readings, needed);
-        self.notes.extend(
-            (!silent.is_empty()).then(|| format!("Left out, since they never have a good value: {}.", listed(&silent))),
-        );
+        let header = survey.header(&mut readings, &connector.names, model.is_some(), &mut self.notes)?;
         let dropped = format!(
             "Left out of the rows: {}. If one names the machine, give --device, and if one is the quality, input.quality; input.keep keeps others.",
-            listed(&readings.dropped)
+            listed(&Vec::from_iter(readings.dropped.iter().map(|column| &column.name)))
         );
         self.notes.extend((!readings.dropped.is_empty()).then_some(dropped));
-        let (keys, header) = (&readings.columns.roles, pivot::header(name, &readings, tags));
+        let keys = &readings.columns.roles;
         self.settings =
             InputSettings { device: keys.device.clone().or(self.settings.device.take()), ..readings.settings.clone() };
         self.long = Some((readings, header));
@@ -255,7 +257,8 @@ impl Files {
     pub fn doubts_about(&self, roles: &Roles) -> Vec<Doubt> {
         let is_used = |name: &str| {
             let own = [&roles.device, &roles.episode, &self.settings.value, &self.settings.tag].into_iter().flatten();
-            own.chain(roles.values()).map(String::as_str).chain(roles.time.split(',')).any(|used| used == name)
+            let parts = roles.time.split(',').chain(self.settings.value.iter().flat_map(|value| value.split(',')));
+            own.chain(roles.values()).map(String::as_str).chain(parts).any(|used| used == name)
         };
         let mut doubts =
             Vec::from_iter(self.doubts.iter().filter(|doubt| doubt.column.as_deref().is_none_or(is_used)).cloned());

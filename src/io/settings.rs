@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-pub use input::{ColumnSettings, Counting, DateOrder, InputSettings, Marker, without_unset};
+pub use input::{ColumnSettings, Counting, DateOrder, InputSettings, Marker, PerStep, without_unset};
 
 use crate::error::{Error, Result};
 

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use arrow::array::RecordBatch;
 use arrow::datatypes::DataType;
 
 use super::columns::{Columns, FIRST_CARRIED};
@@ -52,7 +53,7 @@ impl SharedTally {
     }
 }
 
-fn without_empty(batches: impl Iterator<Item = Result<arrow::array::RecordBatch>> + Send + 'static) -> Batches {
+fn without_empty(batches: impl Iterator<Item = Result<RecordBatch>> + Send + 'static) -> Batches {
     Box::new(batches.filter(|batch| !batch.as_ref().is_ok_and(|batch| batch.num_rows() == 0)))
 }
 
@@ -66,9 +67,23 @@ fn aligned(readings: Batches, pivot: Arc<Pivot>, tally: SharedTally) -> Batches 
             .collect(),
         Err(error) => vec![Err(error)],
     });
-    without_empty(pieces.map(Some).chain([None]).map(move |piece| match piece {
-        Some(piece) => aligner.add(&pivot, &piece?, 0, &mut locked(&tally.0)),
-        None => aligner.flush(&pivot, i64::MAX, &mut locked(&tally.0)),
+    // Each batch costs time for every column, so those of a table with many tags must not be small.
+    let batch_rows = (BATCH_VALUES / 2 / (pivot.slots.len() + 1)).min(BATCH_ROWS / 4);
+    let mut rows = Vec::new();
+    let batches = pieces.map(Some).chain([None]).map(move |piece| -> Result<Vec<RecordBatch>> {
+        let tally = &mut *locked(&tally.0);
+        let Some(piece) = piece else {
+            return Ok(vec![pivot.batch(&rows, tally)?, aligner.flush(&pivot, i64::MAX, tally)?]);
+        };
+        rows.extend(aligner.rows(&pivot, &piece?, 0, tally)?);
+        if rows.len() < batch_rows {
+            return Ok(Vec::new());
+        }
+        Ok(vec![pivot.batch(&std::mem::take(&mut rows), tally)?])
+    });
+    without_empty(batches.flat_map(|batches| match batches {
+        Ok(batches) => batches.into_iter().map(Ok).collect(),
+        Err(error) => vec![Err(error)],
     }))
 }
 

@@ -17,7 +17,7 @@ use super::replay::Episode;
 use crate::error::Result;
 use crate::io::columns::{Columns, DEVICE, EPISODE, STAMP};
 use crate::io::episode_id::{EpisodeId, EpisodeIds};
-use crate::io::evidence::Evidence;
+use crate::io::evidence::{Evidence, Placement};
 use crate::model::{Cuts, Quirks};
 use crate::numeric::{Moments, quantile, stable_hash};
 
@@ -120,7 +120,7 @@ impl Sample {
         let ids = columns.roles.episode.as_ref().map(|_| EpisodeIds::new(batch.column(EPISODE))).transpose()?;
         let to_seconds = columns.clock.to_seconds();
         let (mut shown, mut room, mut taken) = (vec![0.0; columns.values.len()], Vec::new(), Vec::new());
-        for row in 0..batch.num_rows() {
+        for row in (0..batch.num_rows()).filter(|&row| evidence.placement(row) == Placement::OnGrid) {
             let (name, index) = (names.value(row), self.devices.len());
             if !self.devices.contains_key(name) {
                 self.devices.insert(

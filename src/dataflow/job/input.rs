@@ -21,6 +21,7 @@ use crate::io::kafka::source::{Start, Topics};
 use crate::io::kafka::{self, Address};
 use crate::io::lines::{self, Lines};
 use crate::io::listing::InputFile;
+use crate::io::long::pivot;
 use crate::io::message::{Position, Stream};
 use crate::io::settings::InputSettings;
 use crate::io::source::Source;
@@ -130,12 +131,12 @@ impl Input {
                 changes::begin(keeper, model).and_then(|()| keeper.commit(false))?;
                 let (layout, sample) = await_layout(run, &name, stream.as_mut())?;
                 stream = if sample.is_some() { stream } else { connect(&read.position)? };
-                keeper.ledger.understanding =
-                    Some(long_stream::understand(run, &Header::new(&name, layout.columns()))?);
+                keeper.ledger.understanding = Some(long_stream::understand(run, &name, &layout, sample.as_ref())?);
                 (read.layout.insert(layout).clone(), sample)
             }
         };
         keeper.ledger.reading = Reading::Stream(read.clone());
+        long_stream::write_all_from_now(run, keeper)?;
         let header = Header::new(&name, layout.columns());
         let pivot = keeper
             .ledger
@@ -177,6 +178,9 @@ fn open_files(run: &Run<'_>, keeper: &mut Keeper, files: Vec<InputFile>, mut rea
     if let Some((_, why)) = obstacles.iter().find(|(holds, _)| *holds && !is_new) {
         return Err(refusal(keeper, why));
     }
+    if current.is_empty() {
+        long_stream::write_all_from_now(run, keeper)?;
+    }
     let queue = [current, gained]
         .into_iter()
         .filter(|listed| !listed.is_empty())
@@ -206,6 +210,9 @@ fn open_source(
         }
     };
     files.earlier = keeper.ledger.understanding.replace(understanding.clone()).map(|earlier| earlier.header());
+    if let (Some(long), Some(earlier)) = (&mut files.long, &files.earlier) {
+        pivot::follow(long, earlier);
+    }
     // Hindsight learns from the rows round the period too, and leaves them out only as it writes.
     if pipeline.correction.hindsight {
         files.settings = InputSettings { from: None, until: None, ..files.settings };

@@ -5,30 +5,62 @@ use std::sync::Arc;
 use arrow::datatypes::DataType;
 
 use super::{Run, roles_in};
-use crate::dataflow::checkpoint::Understanding;
+use crate::dataflow::checkpoint::{Keeper, Understanding};
 use crate::error::{Error, Result};
+use crate::io::connector::Connector;
 use crate::io::files::keys;
 use crate::io::header::{Column, Header};
 use crate::io::long::detection;
 use crate::io::long::pivot::{self, Pivot};
 use crate::io::long::readings::Readings;
-use crate::io::message::layout::{EXTRA, MESSAGE};
+use crate::io::long::survey::Survey;
+use crate::io::message::Messages;
+use crate::io::message::decoder::Decoder;
+use crate::io::message::layout::{EXTRA, Layout, MESSAGE};
 use crate::io::normalise::Selection;
-use crate::io::settings::InputSettings;
+use crate::io::read::Chunk;
+use crate::io::settings::{InputSettings, PerStep};
 use crate::model::Roles;
 
-/// A stream's tags are not known beforehand. Those that the model or the settings name get columns.
-pub fn understand(Run { model, connector, .. }: &Run<'_>, header: &Header) -> Result<Understanding> {
+fn decoded(sample: &Messages, layout: &Layout, connector: &Connector) -> Result<Chunk> {
+    let mut copy = Messages::default();
+    sample.iter().for_each(|message| copy.push(message.envelope.clone(), message.key, message.payload));
+    Decoder::new(layout.clone(), connector)?.decode(copy)
+}
+
+/// A stream's tags are not known beforehand. Those that the model or the settings name get columns. Its first
+/// messages, the `sample`, raise the questions that a file of them would.
+pub fn understand(
+    Run { model, connector, .. }: &Run<'_>,
+    name: &str,
+    layout: &Layout,
+    sample: Option<&Messages>,
+) -> Result<Understanding> {
+    let header = &Header::new(name, layout.columns());
     let (mut settings, mut columns) = (connector.input.clone(), header.columns.clone());
     if settings.is_long() {
         detection::settle(header, &mut settings, &[], &mut Vec::new())
             .map_or(Ok(()), |doubt| Err(Error::failure(doubt.question)))?;
+        let sample = sample.map(|sample| decoded(sample, layout, connector)).transpose()?;
+        if let (Some(sample), None) = (&sample, &connector.input.quality) {
+            let mut notes = Vec::new();
+            detection::find_quality_in(&sample.batch, &mut settings, &mut notes);
+            notes.iter().for_each(|note| connector.progress.note(note));
+        }
         let own = header.columns.iter().filter(|column| ![EXTRA, MESSAGE].contains(&column.name.as_str()));
         settings.time = settings.time.or(Some(model.roles().time.clone()));
         let keys = keys(&Header::new(&header.name, own.cloned().collect()), &settings, Some(model));
-        let readings = Readings::new(std::slice::from_ref(header), keys, &settings, &connector.names)?;
+        let mut readings = Readings::new(std::slice::from_ref(header), keys, &settings, &connector.names)?;
+        if let Some(sample) = sample {
+            let doubts = Survey::of_sample(sample, header, &readings)?.doubts(&mut readings, false)?;
+            let is_used = |tag: &String| model.roles().values().any(|value| value == tag);
+            if let Some(doubt) = doubts.into_iter().find(|doubt| doubt.column.as_ref().is_none_or(is_used)) {
+                return Err(Error::failure(doubt.question));
+            }
+        }
         let (roles, mut tags) = (model.roles(), Vec::<Column>::new());
-        for name in roles.values().chain(settings.columns.keys()).chain(&settings.learn) {
+        let is_tag = |name: &&String| header.column(name).is_none() || !settings.columns[*name].ignore;
+        for name in roles.values().chain(settings.columns.keys().filter(is_tag)).chain(&settings.learn) {
             if tags.iter().chain(&readings.kept).all(|column| column.name != *name) {
                 tags.push(Column::new(name, DataType::Float64));
             }
@@ -38,6 +70,19 @@ pub fn understand(Run { model, connector, .. }: &Run<'_>, header: &Header) -> Re
         settings = InputSettings { device: readings.columns.roles.device.clone().or(settings.device), ..settings };
     }
     Ok(Understanding::new(&columns, roles_in(&columns, model, &settings, &connector.progress)?, &settings))
+}
+
+/// A checkpoint that does not say which readings of a step are written has had only the last. Unless the user set the
+/// grid, the rows that are still to come have all. Files that are partly read must go on as they began, since the
+/// checkpoint counts their wide rows.
+pub fn write_all_from_now(run: &Run<'_>, keeper: &mut Keeper) -> Result<()> {
+    let Some(known) = &mut keeper.ledger.understanding else { return Ok(()) };
+    let settings = known.settings()?;
+    if settings.is_long() && settings.per_step.is_none() && run.pipeline.input.grid.is_none() {
+        let settings = InputSettings { per_step: Some(PerStep::All), ..settings };
+        *known = Understanding::new(&known.header().columns, known.roles.clone(), &settings);
+    }
+    Ok(())
 }
 
 pub fn pivot(run: &Run<'_>, header: &Header, understanding: &Understanding) -> Result<Option<Pivot>> {

@@ -7,6 +7,7 @@ use crate::dataflow::rows::Rows;
 use crate::dataflow::shared::Shared;
 use crate::device::Arrival;
 use crate::forecast::fleet_stats::FleetStats;
+use crate::io::evidence::Placement;
 
 /// So many rows are turned from columns into rows at a time.
 const TILE_ROWS: usize = 64;
@@ -123,7 +124,8 @@ impl Taking<'_> {
             return;
         }
         let arrival = state.lateness.admit(seconds, is_behind);
-        if arrival == Arrival::Late {
+        let is_between = rows.evidence.placement(row) == Placement::Between && !is_behind && is_same && state.is_open();
+        if arrival == Arrival::Late || is_between {
             state.take_late(values, shared, records);
         } else {
             if let (Arrival::ClockReset, Some(device)) = (arrival, state.machine.device()) {

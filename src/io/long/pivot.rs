@@ -1,6 +1,6 @@
 //! The wide table that a long one becomes: its columns, its grid, and its batches.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BinaryArray, Float64Array, Int64Array, RecordBatch, StringArray};
@@ -11,13 +11,13 @@ use super::readings::Readings;
 use crate::error::{Error, Result};
 use crate::io::columns::{Columns, EPISODE, MUTED_NAME, learn_column};
 use crate::io::episode_id::{self, EpisodeId};
-use crate::io::evidence::FIRST_VALUE;
+use crate::io::evidence::{FIRST_VALUE, PLACEMENT, Placement};
 use crate::io::header::{Column, Header};
 use crate::io::message::layout::{EXTRA, MESSAGE};
 use crate::io::normalise::{Selection, normalise};
 use crate::io::read::{Chunk, Origin};
 use crate::io::rejects::Tally;
-use crate::io::settings::Span;
+use crate::io::settings::{PerStep, Span};
 use crate::io::time::{Clock, ordered};
 
 pub const USUAL_HOLD: f64 = 10.0;
@@ -25,7 +25,7 @@ pub const USUAL_HOLD: f64 = 10.0;
 pub const MOST_HOLD: f64 = 10_000.0;
 const BATCH_VALUES: f64 = 4e6;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Value {
     Missing,
     Number(f64),
@@ -88,6 +88,8 @@ pub struct Pivot {
     pub grid: Grid,
     /// In seconds.
     pub stale: f64,
+    /// Whether a reading that a later one replaces on the grid gets a row of its own.
+    pub writes_all: bool,
     /// Whether tags that have no slot are carried as JSON.
     pub has_extra: bool,
     header: Header,
@@ -100,6 +102,7 @@ pub struct Row {
     pub device: String,
     pub episode: Option<EpisodeId>,
     pub stamp: i64,
+    pub placement: Placement,
     pub cells: Vec<(Value, bool)>,
     pub extra: Option<String>,
     pub message: String,
@@ -116,6 +119,18 @@ pub fn header(name: &str, readings: &Readings, tags: Vec<Column>) -> Header {
     });
     let time = (!roles.time.is_empty()).then(|| Column::new(&roles.time, clock.data_type.clone()));
     Header::new(name, device.chain(episode).chain(time).chain(kept).chain(tags).collect())
+}
+
+/// Lays the wide table out as the `earlier` rows that it adds to: the tags that those have columns for get them, and
+/// the others go where they went there.
+pub fn follow((readings, wide): &mut (Readings, Header), earlier: &Header) {
+    let known = HashSet::<&str>::from_iter(earlier.names());
+    wide.columns.retain(|column| column.name != EXTRA);
+    wide.columns.append(&mut readings.rare);
+    if let Some(extra) = earlier.column(EXTRA) {
+        wide.columns.retain(|column| known.contains(column.name.as_str()));
+        wide.columns.push(extra.clone());
+    }
 }
 
 impl Pivot {
@@ -165,6 +180,7 @@ impl Pivot {
         Ok(Self {
             places: slots.iter().map(|slot| slot.name.clone()).zip(0..).collect(),
             grid: Grid { clock: clock.clone(), step },
+            writes_all: step.is_some() && settings.per_step == Some(PerStep::All),
             has_extra: header.column(EXTRA).is_some(),
             slots,
             stale,
@@ -184,6 +200,9 @@ impl Pivot {
     /// In the input's common schema.
     pub fn batch(&self, rows: &[Row], tally: &mut Tally) -> Result<RecordBatch> {
         let Columns { roles, clock, schema, .. } = &*self.readings.columns;
+        if rows.is_empty() {
+            return Ok(RecordBatch::new_empty(self.columns.schema.clone()));
+        }
         let stamps = Int64Array::from_iter_values(rows.iter().map(|row| row.stamp));
         let mut columns: Vec<(&str, ArrayRef)> = vec![(&roles.time, clock.column(stamps)?)];
         if let Some(name) = &roles.device {
@@ -216,7 +235,9 @@ impl Pivot {
         let values = Vec::from_iter(self.columns.roles.values().map(|name| self.places.get(name)));
         let flags = |row: &Row| {
             let is_old = values.iter().map(|place| u8::from(place.is_some_and(|&place| !row.cells[place].1)));
-            Some(Vec::from_iter([0; FIRST_VALUE].into_iter().chain(is_old))).filter(|flags| flags.contains(&1))
+            let mut flags = Vec::from_iter([0; FIRST_VALUE].into_iter().chain(is_old));
+            flags[PLACEMENT] = row.placement as u8;
+            flags.iter().any(|&flag| flag != 0).then_some(flags)
         };
         columns.push((MUTED_NAME, Arc::new(rows.iter().map(flags).collect::<BinaryArray>())));
         columns.push((EXTRA, Arc::new(rows.iter().map(|row| row.extra.as_ref()).collect::<StringArray>())));

@@ -1,12 +1,14 @@
 //! Takes each row of a long table apart: whose it is, when, of what, and its number or its word.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Float64Array, RecordBatch, StringArray, new_null_array};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type};
 
+use super::names::{UNITS, ValueType, is_among, is_value, value_type};
+use super::quality::Qualities;
 use crate::error::Result;
 use crate::io::cells::real;
 use crate::io::columns::{Columns, learn_column, union};
@@ -15,10 +17,10 @@ use crate::io::message::layout::{EXTRA, MESSAGE};
 use crate::io::normalise::{Selection, normalise};
 use crate::io::read::Chunk;
 use crate::io::records::{flaw, flaw_in};
-use crate::io::rejects::{Reject, Tally};
+use crate::io::rejects::{Flaw, Reject, Tally};
 use crate::io::settings::InputSettings;
 use crate::io::template::Template;
-use crate::io::text_values::stands_for_nothing;
+use crate::io::text_values::{is_missing, stands_for_nothing};
 use crate::io::time::parts;
 use crate::io::zone::Paces;
 use crate::model::Roles;
@@ -27,7 +29,6 @@ pub const CHANNEL: &str = "undrift:channel";
 const NUMBER: &str = "undrift:number";
 const WORD: &str = "undrift:word";
 const QUALITY: &str = "undrift:quality";
-const GOOD_WORDS: [&str; 5] = ["good", "ok", "valid", "true", "gut"];
 
 #[derive(Clone)]
 pub struct Readings {
@@ -35,7 +36,15 @@ pub struct Readings {
     pub settings: InputSettings,
     /// The other columns that go into the wide rows, and those that do not.
     pub kept: Vec<Column>,
-    pub dropped: Vec<String>,
+    pub dropped: Vec<Column>,
+    /// The column that holds each reading's unit.
+    pub unit: Option<String>,
+    /// The tags that have no column, since few devices have them.
+    pub rare: Vec<Column>,
+    pub qualities: Qualities,
+    /// The columns that hold the values; a reading has its value in one of them.
+    pub values: Vec<String>,
+    with_dropped: Arc<Columns>,
     template: Option<Template>,
     pub spellings: Spellings,
     missing: Vec<String>,
@@ -78,9 +87,29 @@ impl<'a> View<'a> {
 
     pub fn said(&self, row: usize, readings: &Readings) -> Said<'a> {
         self.quality(row)
-            .filter(|quality| !readings.is_good(quality))
+            .filter(|quality| !readings.qualities.is_good(quality))
             .map_or_else(|| self.value(row, readings), Said::Bad)
     }
+}
+
+/// On a stream, a field that the first messages lacked has no column, and is among each row's extra fields.
+fn among_extra(batch: &RecordBatch, is_wanted: impl Fn(&str) -> bool) -> Option<ArrayRef> {
+    let extra = batch.column_by_name(EXTRA)?.as_string_opt::<i32>().filter(|extra| extra.null_count() < extra.len())?;
+    let find = |object: Option<&str>| {
+        let object: serde_json::Map<_, _> = serde_json::from_str(object?).ok()?;
+        let (_, value) = object.iter().find(|(name, _)| is_wanted(name))?;
+        Some(value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+    };
+    Some(Arc::new(extra.iter().map(find).collect::<StringArray>()))
+}
+
+fn numbers_and_words(values: &ArrayRef, decimal_comma: bool) -> Result<(Float64Array, StringArray)> {
+    if values.data_type().is_numeric() {
+        let numbers = cast(values, &DataType::Float64)?.as_primitive::<Float64Type>().clone();
+        return Ok((numbers, StringArray::new_null(values.len())));
+    }
+    let words = cast(values, &DataType::Utf8)?.as_string::<i32>().clone();
+    Ok((words.iter().map(|word| real(word?.trim(), decimal_comma)).collect(), words))
 }
 
 impl Readings {
@@ -91,8 +120,9 @@ impl Readings {
         keys.device = keys.device.or(names_device.then(|| "device".to_owned()));
         let time = parts(&keys.time, |name| all.column(name).is_some());
         let is_key = |name: &String| time.iter().chain(&keys.device).chain(&keys.episode).any(|key| key == name);
+        let values = parts(settings.value.as_deref().unwrap_or(""), |name| all.column(name).is_some());
         let is_read = |name: &String| {
-            [&settings.tag, &settings.value, &settings.quality].iter().any(|own| own.as_ref() == Some(name))
+            values.contains(name) || [&settings.tag, &settings.quality].iter().any(|own| own.as_ref() == Some(name))
         };
         let is_kept = |name: &String| {
             settings.keep.iter().chain(named).chain(&settings.peers).any(|kept| kept == name)
@@ -113,31 +143,71 @@ impl Readings {
         };
         let headers = Vec::from_iter(headers.iter().map(narrowed));
         let plain = InputSettings { learn: None, columns: Default::default(), tag: None, ..settings.clone() };
+        let mut with_dropped = Columns::new(&headers, keys.clone(), &plain)?;
+        with_dropped.leave_out(is_read);
         let mut columns = Columns::new(&headers, keys.clone(), &plain)?;
         columns.leave_out(|name| is_read(name) || dropped.iter().any(|column| column.name == *name));
         let mut spellings = Spellings::default();
         named.iter().chain(settings.columns.keys()).for_each(|name| spellings.learn(name));
-        let dropped = dropped.into_iter().filter(|column| !column.mostly.is_null()).map(|column| column.name).collect();
+        let is_unit = |column: &&Column| {
+            is_among(&column.name, UNITS)
+                && !column.mostly.is_numeric()
+                && !settings.columns.get(&column.name).is_some_and(|own| own.ignore)
+        };
+        let unit = dropped.iter().chain(&kept).find(is_unit).map(|column| column.name.clone());
+        let is_lost = |column: &Column| !column.mostly.is_null() && unit.as_ref() != Some(&column.name);
+        let dropped = dropped.into_iter().filter(is_lost).collect();
         Ok(Self {
             columns: Arc::new(columns),
             settings: settings.clone(),
             kept,
             dropped,
+            unit,
+            rare: Vec::new(),
+            qualities: Qualities::new(settings),
+            values,
+            with_dropped: Arc::new(with_dropped),
             template,
             spellings,
             missing: settings.missing_words(),
         })
     }
 
-    pub fn is_good(&self, quality: &str) -> bool {
-        let is_usual = |word: &&str| quality.get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word));
-        match &self.settings.good[..] {
-            [] => {
-                GOOD_WORDS.iter().any(is_usual)
-                    || quality.parse::<f64>().is_ok_and(|code| (192.0..220.0).contains(&code))
-            }
-            good => good.iter().any(|marker| marker.is(quality)),
+    /// The same, but their batches carry the dropped columns too.
+    pub fn with_dropped(&self) -> Self {
+        Self { columns: self.with_dropped.clone(), ..self.clone() }
+    }
+
+    /// Each row's number, or else its word, from the first of the value columns that has one.
+    fn values(&self, batch: &RecordBatch, table: &Header, flaws: &mut BTreeMap<usize, Flaw>) -> Result<[ArrayRef; 2]> {
+        let mut all: Option<(Float64Array, StringArray)> = None;
+        let named = self.values.iter().filter_map(|name| Some((name.as_str(), batch.column_by_name(name)?.clone())));
+        for (name, values) in named.chain(among_extra(batch, is_value).map(|values| (EXTRA, values))) {
+            let (numbers, words) = numbers_and_words(&values, table.decimal_comma(name))?;
+            let Some((earlier_numbers, earlier_words)) = all.take() else {
+                all = Some((numbers, words));
+                continue;
+            };
+            // A text beside a number is only its spelling.
+            let is_rival = name != EXTRA && value_type(name) != Some(ValueType::Text);
+            let first_number = |(row, pair): (usize, (Option<f64>, Option<f64>))| {
+                if is_rival && pair.0.zip(pair.1).is_some_and(|(earlier, own)| earlier != own) {
+                    let kind = format!("`{name}` and another value column hold different numbers (see input.value)");
+                    flaws.entry(row).or_insert(flaw(kind));
+                }
+                pair.0.or(pair.1)
+            };
+            let first_words = earlier_words.iter().zip(&words);
+            all = Some((
+                earlier_numbers.iter().zip(&numbers).enumerate().map(first_number).collect(),
+                first_words
+                    .map(|(earlier, own)| earlier.filter(|word| !is_missing(word)).or(own).or(earlier))
+                    .collect(),
+            ));
         }
+        let rows = batch.num_rows();
+        let (numbers, words) = all.unwrap_or_else(|| (Float64Array::new_null(rows), StringArray::new_null(rows)));
+        Ok([Arc::new(numbers), Arc::new(words)])
     }
 
     /// The device, if the tag names it, and the channel. A channel gives way to a key of the same name.
@@ -184,18 +254,7 @@ impl Readings {
             }
         }
         let split = || tags.iter().map(|tag| known[tag].as_ref());
-        let (values, comma) = (named(&settings.value), table.decimal_comma(settings.value.as_deref().unwrap_or("")));
-        let (numbers, words): (ArrayRef, _) = if values.data_type().is_numeric() {
-            (cast(&values, &DataType::Float64)?, new_null_array(&DataType::Utf8, values.len()))
-        } else {
-            let words = cast(&values, &DataType::Utf8)?;
-            (
-                Arc::new(
-                    words.as_string::<i32>().iter().map(|word| real(word?.trim(), comma)).collect::<Float64Array>(),
-                ),
-                words,
-            )
-        };
+        let [numbers, words] = self.values(batch, table, &mut chunk.flaws)?;
         let channels: ArrayRef = Arc::new(split().map(|parts| Some(&parts?.1)).collect::<StringArray>());
         let mut added = vec![
             (CHANNEL, channels),

@@ -1,22 +1,39 @@
-//! One pass over a long table's files, for its tags, their kinds, their qualities and their pace.
+//! One pass over a long table's files, for its tags, their kinds, their qualities, their units and their pace.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use arrow::array::AsArray;
+use arrow::array::{Array, AsArray};
+use arrow::compute::cast;
 use arrow::datatypes::DataType;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::pivot::{MOST_HOLD, USUAL_HOLD};
+use super::dropped::Dropped;
+use super::pivot::{self, MOST_HOLD, USUAL_HOLD};
 use super::readings::{Readings, Said, View};
 use crate::error::{Error, Result};
-use crate::io::columns::{DEVICE, stamps};
-use crate::io::header::{Column, Doubt};
-use crate::io::read::{MOST_COLUMNS, Table, Wish};
+use crate::io::columns::{DEVICE, learn_column, stamps};
+use crate::io::header::{Column, Doubt, Header};
+use crate::io::message::layout::EXTRA;
+use crate::io::read::{Chunk, MOST_COLUMNS, Table, Wish};
 use crate::io::rejects::MOST_KINDS;
-use crate::io::settings::{Marker, Span};
-use crate::io::text_values::loose;
+use crate::io::settings::{PerStep, Span};
+use crate::io::text_values::{is_missing, loose, number};
+use crate::io::time::spelling::is_moment;
+use crate::io::zone::Paces;
 use crate::numeric::{quantile, stable_hash};
 use crate::text::listed;
 
+/// With those that get no column.
+const MOST_TAGS: usize = 1 << 20;
+/// A tag is rare if fewer than one in so many devices have it. The others are then at most so many times the tags of
+/// the mean device, however many devices there are.
+const RARITY: usize = 16;
+/// Rare tags get columns only while there are at most so many: for a model's input, and for a reference, in which
+/// any of them may become a channel.
+const MOST_RARE_CARRIED: usize = 64;
+const MOST_RARE_LEARNED: usize = 512;
+/// Words that begin with so many different numbers are measurements, and no names of states.
+const FEWEST_MEASURED: usize = 4;
 const SCAN_ROWS: usize = 65_536;
 const SAMPLED: usize = 512;
 /// The lengths that a grid is rounded up to, in seconds, times a power of ten below the first.
@@ -30,17 +47,53 @@ struct Tag {
     words: u64,
     /// The qualities that its values had; the empty one stands for none.
     qualities: Vec<String>,
+    /// The first two units that it had, and the first words that hide a number.
+    units: Vec<String>,
+    hidden: Vec<String>,
+    hidden_count: u64,
+    devices: FxHashSet<usize>,
     /// Of the first device that has it: the last time, and the first steps.
     first: Option<(String, f64)>,
     steps: Vec<f64>,
 }
 
-#[derive(Default)]
 pub struct Survey {
+    /// The first table's.
+    name: String,
     tags: Vec<Tag>,
-    qualities: BTreeMap<String, u64>,
+    places: FxHashMap<String, usize>,
+    devices: FxHashMap<String, usize>,
+    qualities: BTreeSet<String>,
     /// The tags at some instants of some devices, chosen by their hash.
-    instants: BTreeMap<u64, Vec<usize>>,
+    instants: BTreeMap<u64, FxHashSet<usize>>,
+    dropped: Dropped,
+    paces: Paces,
+}
+
+/// Such as `950 W`, or `48,1` where the decimal mark is a point.
+fn hides_number(word: &str) -> bool {
+    let end = word.find(|mark: char| !mark.is_ascii_digit() && !"+-.,".contains(mark)).unwrap_or(word.len());
+    let (digits, unit) = word.split_at(end);
+    number(digits, false).or_else(|| number(digits, true)).is_some()
+        && unit.bytes().filter(u8::is_ascii_digit).count() <= 1
+        && !is_moment(word)
+}
+
+fn add_distinct(known: &mut Vec<String>, text: &str, most: usize) {
+    if known.len() < most && known.iter().all(|other| other != text) {
+        known.push(text.to_owned());
+    }
+}
+
+fn number_of(known: &mut FxHashMap<String, usize>, name: &str) -> usize {
+    let next = known.len();
+    known.get(name).copied().unwrap_or_else(|| *known.entry(name.to_owned()).or_insert(next))
+}
+
+fn too_many_tags(table: &str, most: usize) -> Error {
+    Error::failure(format!(
+        "{table} has too many tags: the limit is {most}. If they name the device too, split them with input.tag_pattern, such as {{device}}.{{channel}}."
+    ))
 }
 
 fn rounded(seconds: f64) -> f64 {
@@ -52,7 +105,13 @@ impl Survey {
     /// Tags that differ from one another only in case or spacing keep their names.
     pub fn of(tables: &[Table], readings: &mut Readings) -> Result<Self> {
         let mut spellings = std::mem::take(&mut readings.spellings);
-        let mut survey = Self::as_written(tables, readings)?;
+        let mut survey = Self::new(tables.first().map_or("the input", |table| &table.header.name), readings);
+        let with_dropped = readings.with_dropped();
+        for table in tables {
+            for chunk in table.read(|_| Wish::AsWritten, SCAN_ROWS)? {
+                survey.add(chunk?, &table.header, &with_dropped)?;
+            }
+        }
         let mut alike = HashMap::<String, Vec<&str>>::new();
         survey.tags.iter().for_each(|tag| alike.entry(loose(&tag.name)).or_default().push(&tag.name));
         alike.into_values().filter(|names| names.len() > 1).flatten().for_each(|name| spellings.learn(name));
@@ -61,49 +120,74 @@ impl Survey {
         Ok(survey)
     }
 
-    fn as_written(tables: &[Table], readings: &Readings) -> Result<Self> {
-        let (mut survey, mut places, mut paces) =
-            (Self::default(), HashMap::<String, usize>::new(), Default::default());
+    /// Of a stream's first messages.
+    pub fn of_sample(chunk: Chunk, header: &Header, readings: &Readings) -> Result<Self> {
+        let mut survey = Self::new(&header.name, readings);
+        survey.add(chunk, header, &readings.with_dropped())?;
+        Ok(survey)
+    }
+
+    fn new(name: &str, readings: &Readings) -> Self {
+        let (tags, places, devices, qualities, instants, paces) = Default::default();
+        Self {
+            name: name.to_owned(),
+            tags,
+            places,
+            devices,
+            qualities,
+            instants,
+            dropped: Dropped::new(readings),
+            paces,
+        }
+    }
+
+    fn add(&mut self, chunk: Chunk, header: &Header, readings: &Readings) -> Result<()> {
+        let (batch, _) = readings.take(chunk, header, (&mut Default::default(), &mut self.paces))?;
+        self.dropped.add(&batch, readings)?;
+        let view = View::new(&batch);
+        let devices = batch.column(DEVICE).as_string::<i32>();
+        let units = readings.unit.as_ref().and_then(|name| readings.columns.place(name));
+        let units = units.map(|place| cast(batch.column(place), &DataType::Utf8)).transpose()?;
         let seconds = readings.columns.clock.to_seconds();
-        for table in tables {
-            for chunk in table.read(|_| Wish::AsWritten, SCAN_ROWS)? {
-                let (batch, _) = readings.take(chunk?, &table.header, (&mut Default::default(), &mut paces))?;
-                let (view, devices) = (View::new(&batch), batch.column(DEVICE).as_string::<i32>());
-                for (row, &stamp) in stamps(&batch).iter().enumerate() {
-                    let name = view.channels.value(row);
-                    let place = places.get(name).copied().unwrap_or(survey.tags.len());
-                    if place == MOST_COLUMNS {
-                        return Err(Error::failure(format!(
-                            "{} has too many tags: the limit is {MOST_COLUMNS}. If they name the device too, split them with input.tag_pattern, such as {{device}}.{{channel}}.",
-                            table.header.name
-                        )));
-                    }
-                    if place == survey.tags.len() {
-                        places.insert(name.to_owned(), place);
-                        survey.tags.push(Tag { name: name.to_owned(), ..Tag::default() });
-                    }
-                    survey.add_value(place, &view.value(row, readings), view.quality(row).unwrap_or(""));
-                    survey.add_time(place, devices.value(row), seconds(stamp));
+        for (row, &stamp) in stamps(&batch).iter().enumerate() {
+            let name = view.channels.value(row);
+            let place = number_of(&mut self.places, name);
+            if place == MOST_TAGS {
+                return Err(too_many_tags(&header.name, MOST_TAGS));
+            }
+            if place == self.tags.len() {
+                self.tags.push(Tag { name: name.to_owned(), ..Tag::default() });
+            }
+            self.tags[place].devices.insert(number_of(&mut self.devices, devices.value(row)));
+            let said = view.value(row, readings);
+            if let (Said::Number(_), Some(units)) = (&said, units.as_ref().filter(|units| units.is_valid(row))) {
+                let unit = units.as_string::<i32>().value(row).trim();
+                if !is_missing(unit) {
+                    add_distinct(&mut self.tags[place].units, unit, 2);
                 }
             }
+            self.add_value(place, &said, view.quality(row).unwrap_or(""));
+            self.add_time(place, devices.value(row), seconds(stamp));
         }
-        Ok(survey)
+        Ok(())
     }
 
     fn add_value(&mut self, place: usize, said: &Said<'_>, quality: &str) {
         let tag = &mut self.tags[place];
         match said {
             Said::Number(_) => tag.numbers += 1,
-            Said::Word(_) => tag.words += 1,
+            Said::Word(word) => {
+                tag.words += 1;
+                if hides_number(word.trim()) {
+                    tag.hidden_count += 1;
+                    add_distinct(&mut tag.hidden, word, FEWEST_MEASURED);
+                }
+            }
             Said::Nothing(_) | Said::Bad(_) => return,
         }
-        if tag.qualities.len() < MOST_KINDS && tag.qualities.iter().all(|known| known != quality) {
-            tag.qualities.push(quality.to_owned());
-        }
-        if let Some(count) = self.qualities.get_mut(quality) {
-            *count += 1;
-        } else if !quality.is_empty() && self.qualities.len() < MOST_KINDS {
-            self.qualities.insert(quality.to_owned(), 1);
+        add_distinct(&mut tag.qualities, quality, MOST_KINDS);
+        if !quality.is_empty() && self.qualities.len() < MOST_KINDS && !self.qualities.contains(quality) {
+            self.qualities.insert(quality.to_owned());
         }
     }
 
@@ -115,36 +199,42 @@ impl Survey {
         }
         let rank = stable_hash(device.as_bytes(), seconds.to_bits());
         if self.instants.len() < SAMPLED || self.instants.last_key_value().is_some_and(|(last, _)| rank <= *last) {
-            let tags = self.instants.entry(rank).or_default();
-            tags.extend((!tags.contains(&place)).then_some(place));
+            self.instants.entry(rank).or_default().insert(place);
             if self.instants.len() > SAMPLED {
                 self.instants.pop_last();
             }
         }
     }
 
-    /// Where no quality is a usual good one, a code that nearly all values have must be it.
-    pub fn settle_good(&self, readings: &mut Readings, notes: &mut Vec<String>) -> Option<Doubt> {
-        let (commonest, count) = self.qualities.iter().max_by_key(|(_, count)| **count)?;
-        if !readings.settings.good.is_empty() || self.qualities.keys().any(|quality| readings.is_good(quality)) {
-            return None;
+    /// What must be asked before the rows are made. `is_time_open` says that neither the user nor the model named it.
+    pub fn doubts(&self, readings: &mut Readings, is_time_open: bool) -> Result<Vec<Doubt>> {
+        let mut doubts = Vec::from_iter(readings.qualities.settle(&self.qualities));
+        if is_time_open {
+            doubts.extend(self.dropped.time_doubt(&self.name, readings)?);
         }
-        let (column, all) =
-            (readings.settings.quality.clone().unwrap_or_default(), self.qualities.values().sum::<u64>());
-        readings.settings.good = vec![Marker::Word(commonest.clone())];
-        if 10 * count >= 8 * all && !commonest.to_lowercase().starts_with("bad") {
-            notes.push(format!(
-                "Nearly all values have `{column}` {commonest}, so that is taken for good; input.good says otherwise."
-            ));
-            return None;
+        doubts.extend(self.dropped.series_doubt(&self.name, readings));
+        let is_ignored = |tag: &Tag| readings.settings.columns.get(&tag.name).is_some_and(|own| own.ignore);
+        for Tag { name, units, hidden, hidden_count, numbers, words, .. } in
+            self.tags.iter().filter(|tag| !is_ignored(tag))
+        {
+            if let (Some(column), [first, second]) = (&readings.unit, &units[..]) {
+                let question = format!(
+                    "{}: by column `{column}`, the tag `{name}` is in {first} and also in {second}. Bring its readings to one unit. If these are the same unit, set input.columns.{column}.ignore=true; if they are machines, give --device {column}.",
+                    self.name
+                );
+                let doubt = Doubt::new(format!("input.columns.{column}.ignore=true"), question);
+                doubts.push(Doubt { column: Some(name.clone()), ..doubt });
+            }
+            if hidden.len() == FEWEST_MEASURED && 10 * hidden_count >= numbers + words {
+                let setting = format!("input.columns.{name}.ignore=true");
+                let question = format!(
+                    "{}: the tag `{name}` has numbers within text, such as `{}`. Write them as plain numbers, with any unit in a column `unit`; set input.decimal, if that is the cause; or set {setting} to leave them as text.",
+                    self.name, hidden[0]
+                );
+                doubts.push(Doubt::new(setting, question));
+            }
         }
-        let qualities = listed(&Vec::from_iter(self.qualities.keys()));
-        Some(Doubt::new(
-            format!("input.good={commonest}"),
-            format!(
-                "column `{column}` holds {qualities}. Say which are good with input.good, or set input.quality to ''."
-            ),
-        ))
+        Ok(doubts)
     }
 
     /// Sets the grid and the staleness, unless the user has set the grid. Tags that mostly share their
@@ -155,12 +245,15 @@ impl Survey {
         };
         let mut steps = Vec::from_iter(self.tags.iter().filter_map(|tag| quantile(&mut tag.steps.clone(), 0.5)));
         let [step, slowest] = [0.5, 1.0].map(|share| quantile(&mut steps, share).map_or(0.0, rounded));
-        let count = |least: usize| self.instants.values().map(Vec::len).filter(|&tags| tags >= least).sum::<usize>();
+        let count =
+            |least: usize| self.instants.values().map(FxHashSet::len).filter(|&tags| tags >= least).sum::<usize>();
         let (is_sparse, settings) =
             (steps.len() > 1 && 2 * count(2.max(steps.len().min(16) / 4)) < count(1), &mut readings.settings);
         if settings.grid.is_some() {
+            settings.per_step.get_or_insert(PerStep::Last);
             return;
         }
+        settings.per_step.get_or_insert(PerStep::All);
         settings.grid = Some(if is_sparse { span(step) } else { Span::Number(0.0) });
         notes.extend(is_sparse.then(|| {
             format!(
@@ -175,16 +268,51 @@ impl Survey {
         }
     }
 
-    /// A column for each tag that has had a good value, or is `needed`; and the names of the others.
-    pub fn columns(&self, readings: &Readings, needed: &[String]) -> (Vec<Column>, Vec<&str>) {
+    /// The wide table. It has a column for each tag that is `needed`, or has had a good value and is not one of very
+    /// many rare ones.
+    pub fn header(
+        &self,
+        readings: &mut Readings,
+        needed: &[String],
+        has_model: bool,
+        notes: &mut Vec<String>,
+    ) -> Result<Header> {
+        let needed = FxHashSet::from_iter(needed);
         let is_heard = |tag: &&Tag| {
             needed.contains(&tag.name)
-                || tag.qualities.iter().any(|quality| quality.is_empty() || readings.is_good(quality))
+                || tag.qualities.iter().any(|quality| quality.is_empty() || readings.qualities.is_good(quality))
         };
-        let (heard, silent): (Vec<&Tag>, Vec<&Tag>) = self.tags.iter().partition(is_heard);
-        let column = |tag: &Tag| {
+        let (mut heard, silent): (Vec<&Tag>, Vec<&Tag>) = self.tags.iter().partition(is_heard);
+        let names = |tags: &[&Tag]| listed(&Vec::from_iter(tags.iter().map(|tag| &tag.name)));
+        if !silent.is_empty() {
+            notes.push(format!("Left out, since they never have a good value: {}.", names(&silent)));
+        }
+        let is_rare = |tag: &Tag| {
+            RARITY * tag.devices.len() < self.devices.len()
+                && !needed.contains(&tag.name)
+                && !readings.settings.named_columns().any(|name| name == tag.name)
+                && tag.name != learn_column(&readings.settings)
+        };
+        let most = if has_model { MOST_RARE_CARRIED } else { MOST_RARE_LEARNED };
+        let are_many = heard.iter().filter(|tag| is_rare(tag)).count() > most;
+        let rare = Vec::from_iter(heard.extract_if(.., |tag| are_many && is_rare(tag)));
+        if heard.len() > MOST_COLUMNS {
+            return Err(too_many_tags(&self.name, MOST_COLUMNS));
+        }
+        let column = |tag: &&Tag| {
             Column::new(&tag.name, if tag.words > tag.numbers { DataType::Utf8 } else { DataType::Float64 })
         };
-        (heard.into_iter().map(column).collect(), silent.into_iter().map(|tag| tag.name.as_str()).collect())
+        let mut columns = Vec::from_iter(heard.iter().map(column));
+        if are_many {
+            notes.push(format!("Few devices have these tags, so they go into `{EXTRA}`: {}.", names(&rare)));
+            columns.push(Column::new(EXTRA, DataType::Utf8));
+            readings.rare = rare.iter().map(column).collect();
+        }
+        Ok(Header { units: self.units(), ..pivot::header(&self.name, readings, columns) })
+    }
+
+    /// Of each tag that has one.
+    fn units(&self) -> HashMap<String, String> {
+        self.tags.iter().filter_map(|tag| Some((tag.name.clone(), tag.units.first()?.clone()))).collect()
     }
 }

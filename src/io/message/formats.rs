@@ -5,17 +5,20 @@ use super::registry::Schemas;
 use super::{MOST_BYTES, ipc, json};
 use crate::error::Result;
 use crate::io::connector::Connector;
+use crate::io::long::lists::Lists;
 use crate::io::records::{Parsed, flaw};
 
 pub struct Formats {
     schemas: Schemas,
     fields: Fields,
+    lists: Lists,
 }
 
 impl Formats {
     /// `avro_id` is an earlier [`Formats::avro_id`].
     pub fn new(connector: &Connector, avro_id: Option<(u64, u32)>) -> Result<Self> {
-        Ok(Self { schemas: Schemas::new(connector, avro_id)?, fields: Fields::default() })
+        let lists = Lists::of_stream(&connector.input);
+        Ok(Self { schemas: Schemas::new(connector, avro_id)?, fields: Fields::default(), lists })
     }
 
     /// The digest of a local schema, and the id that it has been found to have.
@@ -43,6 +46,6 @@ impl Formats {
             &[0, a, b, c, d, ref body @ ..] => self.schemas.read(u32::from_be_bytes([a, b, c, d]), body, fields)?,
             _ => json::read(payload, fields),
         };
-        Ok(single.map(|()| take(fields, None)))
+        Ok(single.and_then(|()| self.lists.each_row(fields, take)))
     }
 }

@@ -116,7 +116,7 @@ impl Hints {
             is_spelled: parts.len() > 1 || input.time_unit.is_some_and(Counting::is_dated),
             has_zone: input.zone.is_some(),
             tag: input.tag.clone().filter(|_| is_long),
-            value: input.value.clone().or(Some("value".to_owned())).filter(|_| is_long),
+            value: input.value.clone().filter(|_| is_long),
             may_be_long: input.tag.is_none() && model.is_none(),
             model: model.map(|model| (model.time_kind(), if is_long { Vec::new() } else { given(model) })),
             parts,
@@ -226,21 +226,22 @@ impl Sampler {
         let (none, mut notes) = (Census::default(), Vec::new());
         let from_key = settings.device_from_key || hints.device.as_ref().is_some_and(|name| is_new(&name));
         let has_keys = places.contains_key(KEYED) || hints.model.is_some();
+        let values = detection::stream_values(hints.tag.as_deref(), hints.value.as_deref(), places);
         let added = keys
             .filter(|name| has_keys || hints.parts.contains(name))
             .chain(hints.values())
-            .chain(&hints.value)
+            .chain(&values)
             .filter(is_new);
         let found = columns.iter().filter(|(name, _)| ![KEYED, EXTRA, MESSAGE].contains(&name.as_str()));
         let all = found.map(|(name, census)| (name, census)).chain(added.map(|name| (name, &none)));
         let mut slots: Vec<Slot> = all.map(|(name, census)| self.findings.slot(name, census)).collect();
         // One field holds the numbers and the words of all tags.
         let header = Header::new("", slots.iter().map(Slot::column).collect());
-        let usual = detection::usual(&header).filter(|_| hints.may_be_long).map(|[_, value]| &value.name);
-        slots
-            .iter_mut()
-            .filter(|slot| hints.value.as_ref().or(usual) == Some(&slot.name))
-            .for_each(|slot| slot.kind = Kind::Text);
+        let mut texts = Vec::new();
+        if hints.may_be_long || hints.tag.is_some() {
+            texts = detection::tag_and_values(&header, hints.tag.as_deref(), hints.value.as_deref());
+        }
+        slots.iter_mut().filter(|slot| texts.contains(&slot.name)).for_each(|slot| slot.kind = Kind::Text);
         let place = |name: &String| slots.iter().position(|slot| slot.name == *name);
         let key = hints.device.as_ref().and_then(place).filter(|_| from_key);
         if key.is_some() && !settings.device_from_key {

@@ -8,11 +8,12 @@ use serde_json::{Map, Value};
 
 use super::{Moment, Span};
 use crate::error::{Error, Result};
+use crate::io::long::names::value_type;
 use crate::io::template::Template;
 use crate::model::{Model, Validity};
 
 /// They say what the logs mean, which stays the same from the reference to the field; a file's format may not.
-const REMEMBERED: &str = "date_order time_unit time_format zone path_pattern missing columns tag value quality good tag_pattern grid stale keep";
+const REMEMBERED: &str = "date_order time_unit time_format zone path_pattern missing columns tag value quality good tag_pattern grid per_step stale keep list";
 
 /// Where the rows come from, and how they are understood.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -65,7 +66,7 @@ pub struct InputSettings {
     pub columns: BTreeMap<String, ColumnSettings>,
     /// In long form, the column that says what was measured. An empty name means that the table is wide.
     pub tag: Option<String>,
-    /// In long form, the column that holds the value.
+    /// In long form, the column that holds the value; or several with commas between, if each type has its own.
     pub value: Option<String>,
     /// In long form, the column that says whether the value is good. An empty name means that there is none.
     pub quality: Option<String>,
@@ -75,10 +76,14 @@ pub struct InputSettings {
     pub tag_pattern: Option<String>,
     /// In long form, the time between rows; 0 makes a row of the readings that share a time.
     pub grid: Option<Span>,
+    /// In long form, which of a tag's readings within one step of the grid are written: `all`, or the `last` if you set `grid`.
+    pub per_step: Option<PerStep>,
     /// In long form, how long a value is held; by default, ten steps of the grid. Actions are always held.
     pub stale: Option<Span>,
     /// In long form, other columns that go into the rows.
     pub keep: Vec<String>,
+    /// In JSON, the list whose items are the rows, or several with commas between. An empty name means that there is none.
+    pub list: Option<String>,
     /// Leave aside what the model remembers of how its reference was read.
     pub forget_training: bool,
     /// Only rows at or after this time are read.
@@ -121,6 +126,16 @@ pub enum Marker {
     Number(f64),
     /// In any case.
     Word(String),
+}
+
+/// Which of a tag's readings within one step of the grid are written.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PerStep {
+    /// The last goes into the grid's row, and each of the others into a row at its own time.
+    All,
+    /// Only the last.
+    Last,
 }
 
 /// The order of a date's numbers.
@@ -259,7 +274,10 @@ impl InputSettings {
         let time_unit = self.time_unit.filter(|unit| !unit.is_dated()).or(asked.time_unit);
         let (tag, time_format) =
             (self.tag.clone().filter(|_| asked.tag.is_some() || self.is_long()), asked.time_format.clone());
-        let mut settings = Self { time_unit, time_format, tag, ..self.clone() }.to_json();
+        // Another log may have values of other types, in further columns.
+        let is_typed = self.value.iter().flat_map(|names| names.split(',')).any(|name| value_type(name).is_some());
+        let value = if is_typed { asked.value.clone() } else { self.value.clone() };
+        let mut settings = Self { time_unit, time_format, tag, value, ..self.clone() }.to_json();
         settings
             .as_object_mut()
             .into_iter()
@@ -270,7 +288,13 @@ impl InputSettings {
     /// Where these say nothing, what the model remembers holds.
     pub fn over(&self, model: &Model) -> Result<Self> {
         let remembered = Some(model.reading()).filter(|text| !text.is_empty() && !self.forget_training);
-        let mut settings = remembered.map_or_else(|| Ok(Self::default()), Self::from_json)?.to_json();
+        let mut settings = remembered.map_or_else(|| Ok(Self::default()), Self::from_json)?;
+        // Only a grid that the user sets thins the readings, and a model may not say whether its own was set.
+        settings.per_step = match self.grid {
+            Some(_) => None,
+            None => settings.per_step.or(settings.grid.as_ref().map(|_| PerStep::All)),
+        };
+        let mut settings = settings.to_json();
         lay_over(&mut settings, self.to_json());
         Self::from_json(&settings.to_string())
     }
@@ -288,7 +312,7 @@ impl InputSettings {
         let roles =
             [&self.device, &self.episode, &self.time, &self.learn, &self.peers, &self.tag, &self.value, &self.quality];
         let named = roles.into_iter().flatten().chain(&self.keep).chain(self.columns.keys()).map(String::as_str);
-        named.chain(self.time.iter().flat_map(|time| time.split(',').map(str::trim)))
+        named.chain(self.time.iter().chain(&self.value).flat_map(|names| names.split(',').map(str::trim)))
     }
 
     pub fn check(&self) -> Result<()> {

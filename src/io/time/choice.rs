@@ -9,8 +9,7 @@ use crate::io::header::{Doubt, Header};
 use crate::io::text_values::{is_missing, loose, number, words};
 use crate::text::listed;
 
-const TIME_WORDS: &str =
-    "time timestamp datetime date datum zeit zeitstempel uhrzeit heure fecha hora tiempo temps epoch elapsed";
+const TIME_WORDS: &str = "time timestamp stamp tstamp datetime date datum zeit zeitstempel uhrzeit heure fecha hora tiempo temps epoch elapsed";
 /// In loose spelling, the likeliest first.
 const USUAL: [&str; 8] = ["time", "timestamp", "datetime", "dateandtime", "ts", "t", "step", "timestep"];
 const CALENDAR: [&str; 6] = [

@@ -7,11 +7,19 @@ use memchr::{memchr, memchr_iter};
 use super::decode::MARK;
 use super::grid::{Blocks, Grid, LONGEST_ROW, MOST_CELLS, Span, TOO_LONG};
 use crate::error::{Error, Result};
+use crate::io::connector::Connector;
+use crate::io::header::Doubt;
+use crate::io::long::lists::{Lists, holds_series};
 use crate::io::message::fields::{Cell, Fields};
 use crate::io::message::json;
 use crate::io::message::layout::Naming;
 use crate::io::read::check_width;
 use crate::io::read::unpack::Contents;
+
+/// So many objects show whether a file's lists hold readings.
+const SAMPLED_OBJECTS: usize = 256;
+/// The rows of one block may have so many cells, once their lists are unfolded.
+const MOST_UNFOLDED_CELLS: usize = 16 * MOST_CELLS;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
@@ -62,6 +70,7 @@ pub fn detect(sample: &[u8], name: &str) -> Result<Option<(Form, usize)>> {
                     && matches!(text[end..].iter().find(|byte| !b" \t\r".contains(byte)), Some(b'\n'));
                 Some((if fills_line { Form::Lines } else { Form::Objects }, from))
             }
+            Some(end) if holds_series(&text[..end]) => Some((Form::Objects, from)),
             end => match list_in(text) {
                 Some(at)
                     if !has_lines
@@ -87,10 +96,37 @@ fn holds_columns(object: &[u8]) -> bool {
     !fields.cells.is_empty() && fields.cells.iter().all(is_column)
 }
 
+/// How an object's fields become rows and columns.
+#[derive(Clone)]
+pub struct Mapping {
+    naming: Naming,
+    lists: Lists,
+}
+
+impl Mapping {
+    /// `sample` is the file's start, from where its rows begin.
+    pub fn new(mut sample: &[u8], name: &str, connector: &Connector, doubts: &mut Vec<Doubt>) -> Self {
+        let naming = Naming::new(&connector.stream);
+        let objects = std::iter::from_fn(|| {
+            let rest = &sample[memchr(b'{', sample)?..];
+            let object;
+            (object, sample) = rest.split_at(end_of_value(rest)?);
+            Some(object)
+        });
+        let is_needed = |path: &str| {
+            let (column, _) = naming.column(path);
+            connector.names.iter().any(|name| name == column) || connector.input.value.as_deref() == Some(column)
+        };
+        let (lists, doubt) = Lists::of_file(name, objects.take(SAMPLED_OBJECTS), &connector.input, is_needed);
+        doubts.extend(doubt);
+        Self { naming, lists }
+    }
+}
+
 pub struct Rows {
     blocks: Blocks,
     form: Form,
-    naming: Naming,
+    mapping: Mapping,
     /// It grows as new fields turn up.
     pub names: Vec<String>,
     places: HashMap<String, usize>,
@@ -104,14 +140,14 @@ impl Rows {
         contents: &Contents,
         name: &str,
         (form, from): (Form, usize),
-        naming: &Naming,
+        mapping: &Mapping,
         names: &[String],
     ) -> Result<Self> {
         Ok(Self {
             line: 1 + memchr_iter(b'\n', &contents.head(from)?).count() as u64,
             blocks: Blocks::open(contents, name, from)?,
             form,
-            naming: naming.clone(),
+            mapping: mapping.clone(),
             names: names.to_vec(),
             places: names.iter().cloned().zip(0..).collect(),
             is_closed: false,
@@ -119,6 +155,7 @@ impl Rows {
     }
 
     pub fn next(&mut self, most_rows: usize) -> Result<Option<Grid>> {
+        let lists = self.mapping.lists.clone();
         let mut is_stuck = false;
         loop {
             let text = self.blocks.next(self.line, is_stuck)?;
@@ -134,14 +171,18 @@ impl Rows {
             {
                 let Some(end) = self.next_object(&text, &mut at)? else { break };
                 fields.clear();
-                match json::read(&text[at..end], &mut fields) {
-                    Ok(()) => {
-                        self.take(&fields, &mut grid, &mut found).map(|()| grid.lines.push((self.line, at..end)))?
+                let mut outcome = Ok(());
+                let take = |fields: &mut Fields, _| {
+                    if outcome.is_ok() {
+                        outcome = self.take(fields, &mut grid, &mut found);
+                        grid.lines.push((self.line, at..end));
                     }
-                    Err(mut flaw) => {
-                        flaw.kind = flaw.kind.replace("message", "row");
-                        grid.reject(self.line, flaw, &text[at..end]);
-                    }
+                };
+                let read = json::read(&text[at..end], &mut fields).and_then(|()| lists.each_row(&mut fields, take));
+                outcome?;
+                if let Err(mut flaw) = read {
+                    flaw.kind = flaw.kind.replace("message", "row");
+                    grid.reject(self.line, flaw, &text[at..end]);
                 }
                 (self.line, at) = (self.line + memchr_iter(b'\n', &text[at..end]).count() as u64, end);
             }
@@ -189,8 +230,11 @@ impl Rows {
 
     /// Of two fields that give one column, the one whose claim is stronger goes last.
     fn take(&mut self, fields: &Fields, grid: &mut Grid, found: &mut Vec<(usize, usize, Span)>) -> Result<()> {
+        if grid.lines.len() * self.names.len() > MOST_UNFOLDED_CELLS {
+            return Err(self.blocks.broken(self.line, "its lists hold too many different fields"));
+        }
         let mut named =
-            Vec::from_iter(fields.cells.iter().map(|(path, cell)| (self.naming.column(fields.at(path)), cell)));
+            Vec::from_iter(fields.cells.iter().map(|(path, cell)| (self.mapping.naming.column(fields.at(path)), cell)));
         named.sort_by_key(|((_, rank), _)| *rank);
         for ((name, _), cell) in named {
             let place = self.places.get(name).copied().unwrap_or(self.names.len());

@@ -21,7 +21,6 @@ use super::unpack::Contents;
 use super::{Chunk, Chunks, Column, Doubt, Header, Origin, Wish};
 use crate::error::Result;
 use crate::io::connector::Connector;
-use crate::io::message::layout::Naming;
 use crate::io::settings::InputSettings;
 use crate::text::listed;
 use ahead::Ahead;
@@ -41,7 +40,7 @@ pub struct Text {
 
 enum Syntax {
     Delimited(Dialect),
-    Json((json::Form, usize), Naming, Vec<String>),
+    Json((json::Form, usize), json::Mapping, Vec<String>),
 }
 
 enum Rows {
@@ -77,7 +76,11 @@ impl Text {
                 }
                 let kind = if form.0 == json::Form::Lines { "JSON Lines" } else { "JSON" };
                 (
-                    Syntax::Json(form, Naming::new(&connector.stream), Vec::new()),
+                    Syntax::Json(
+                        form,
+                        json::Mapping::new(&sample[form.1..], name, connector, &mut header.doubts),
+                        Vec::new(),
+                    ),
                     format!("{kind} in {}", encoding.name()),
                 )
             }
