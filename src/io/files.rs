@@ -223,7 +223,7 @@ impl Files {
     fn survey(&mut self, mut readings: Readings, connector: &Connector, model: Option<&Model>) -> Result<()> {
         let survey = Survey::of(&self.tables, &mut readings)?;
         let named = connector.input.time.as_ref().or(model.map(|model| &model.roles().time));
-        self.doubts.extend(survey.doubts(&mut readings, named != self.settings.time.as_ref())?);
+        self.doubts.extend(survey.doubts(&mut readings, named != self.settings.time.as_ref(), model.is_some())?);
         survey.settle_grid(&mut readings, &mut self.notes);
         let header = survey.header(&mut readings, &connector.names, model.is_some(), &mut self.notes)?;
         let dropped = format!(

@@ -145,15 +145,20 @@ fn every_reading_of_a_fast_tag_comes_out_corrected_at_its_own_time() {
             folder.run_on("field.jsonl", &format!("{PATTERN} {flags} --set output.raw=true")).ok().err.contains("1s")
         );
         let table = folder.table("corrected");
-        assert_eq!(table.floats("flow_raw"), flows);
+        // Where no column ends an episode, its last values are held for some rows more.
+        let raw = table.floats("flow_raw");
+        let fresh = Vec::from_iter((0..raw.len()).filter(|&row| row == 0 || raw[row] != raw[row - 1]));
+        let column = |name: &str| {
+            let all = table.floats(name);
+            Vec::from_iter(fresh.iter().map(|&row| all[row]))
+        };
+        assert_eq!(raw.len() - fresh.len(), if flags.contains("--episode=") { 5 * 9 } else { 0 });
+        assert_eq!(column("flow_raw"), flows);
         assert_eq!(table.only("status", "late").len(), 0);
-        let times = table.floats("time");
+        let times = column("time");
         assert_eq!((times[1] - times[0]) * 3.0, times[2] - times[1]);
-        assert_eq!(
-            table.floats("episode"),
-            Vec::from_iter(log.episodes.iter().flat_map(|&episode| [episode as f64; 3]))
-        );
-        let taken_off = Vec::from_iter(flows.iter().zip(table.floats("flow")).map(|(read, written)| read - written));
+        assert_eq!(column("episode"), Vec::from_iter(log.episodes.iter().flat_map(|&episode| [episode as f64; 3])));
+        let taken_off = Vec::from_iter(flows.iter().zip(column("flow")).map(|(read, written)| read - written));
         assert_eq!(taken_off[..3 * ROWS], [0.0; 3 * ROWS], "{flags}");
         assert!(taken_off[15 * ROWS + 60..].iter().all(|bias| (bias - 1.5).abs() < 0.25), "{flags}");
     }
@@ -220,7 +225,7 @@ fn a_quality_is_not_good_for_being_common() {
     }
     let mut all = readings(&Log::healthy(1, 1, 626));
     all.iter_mut().for_each(|reading| reading["quality"] = 0.into());
-    folder.pipe(lines(&all), &format!("--set input.tag=tag {PATTERN}")).refused(1, &["input.good"]);
+    folder.pipe(lines(&all), &format!("--out out --set input.tag=tag {PATTERN}")).refused(1, &["input.good"]);
 }
 
 #[test]

@@ -52,7 +52,7 @@ pub fn understand(
         let keys = keys(&Header::new(&header.name, own.cloned().collect()), &settings, Some(model));
         let mut readings = Readings::new(std::slice::from_ref(header), keys, &settings, &connector.names)?;
         if let Some(sample) = sample {
-            let doubts = Survey::of_sample(sample, header, &readings)?.doubts(&mut readings, false)?;
+            let doubts = Survey::of_sample(sample, header, &readings)?.doubts(&mut readings, false, true)?;
             let is_used = |tag: &String| model.roles().values().any(|value| value == tag);
             if let Some(doubt) = doubts.into_iter().find(|doubt| doubt.column.as_ref().is_none_or(is_used)) {
                 return Err(Error::failure(doubt.question));

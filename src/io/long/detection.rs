@@ -23,6 +23,10 @@ const FIRST_ROWS: usize = 256;
 /// The column of a usual name, and then those that hold the values of one type each. An entity's value is its state.
 fn usual_values<'a>(header: &'a Header, tag: &str) -> Vec<&'a Column> {
     let mut typed = Vec::from_iter(header.columns.iter().filter(|column| value_type(&column.name).is_some()));
+    // Alone, a name such as `str_v` may well be a channel's.
+    if matches!(typed[..], [only] if !only.name.to_lowercase().contains("value")) {
+        typed.clear();
+    }
     typed.sort_by_key(|column| value_type(&column.name));
     let state = is_among(tag, "entityid").then_some("state");
     header.find(VALUES.split(' ').chain(state)).into_iter().chain(typed).collect()

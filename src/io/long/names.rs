@@ -34,7 +34,7 @@ pub enum ValueType {
 pub fn value_type(name: &str) -> Option<ValueType> {
     let letters = words(name).concat();
     let rest = letters.replace("measurevalue", "").replace("value", "");
-    let short = || ["val", "v"].iter().find_map(|word| letters.strip_suffix(word).or(letters.strip_prefix(word)));
+    let short = || ["val", "v"].iter().find_map(|word| letters.strip_suffix(word));
     let rest = if rest.len() < letters.len() { rest.as_str() } else { short()? };
     let types = [(NUMBER_TYPES, ValueType::Number), (TEXT_TYPES, ValueType::Text)];
     types.into_iter().find(|(names, _)| is_among(rest, names)).map(|(_, kind)| kind)

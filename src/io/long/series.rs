@@ -1,7 +1,7 @@
 //! Finds a column without a role that splits the rows into regular series, which run at the same time.
 //! Such a column names machines or tags, and their rows must not be read as one log.
 
-use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use rustc_hash::FxHashMap;
@@ -64,11 +64,12 @@ fn mean_change<'a>(pairs: impl Iterator<Item = [&'a Point; 2]>) -> f64 {
 /// A state that comes and goes does not. A label that cycles through one regular log, such as the weekday, does;
 /// so such a log must also have values that jump from series to series.
 fn runs_in_parallel(split: &Split) -> bool {
-    let mut all =
-        Vec::from_iter(split.values().zip(0..).flat_map(|(own, series)| own.iter().zip(std::iter::repeat(series))));
+    let mut all = Vec::from_iter(
+        split.values().zip(0usize..).flat_map(|(own, series)| own.iter().zip(std::iter::repeat(series))),
+    );
     all.sort_by(|a, b| a.0.seconds.total_cmp(&b.0.seconds));
-    let mut ranks = vec![Vec::new(); split.len()];
-    all.iter().enumerate().for_each(|(rank, &(_, series))| Vec::push(&mut ranks[series], rank));
+    let mut ranks = vec![Vec::<usize>::new(); split.len()];
+    all.iter().enumerate().for_each(|(rank, &(_, series))| ranks[series].push(rank));
     let step = |from: usize, to: usize| all[to].0.seconds - all[from].0.seconds;
     let keeps_pace = |own: &&Vec<usize>| {
         let crossed = Vec::from_iter(own.windows(3).filter(|three| three[2] > three[1] + 1));
@@ -185,6 +186,6 @@ fn add_wide(series: &mut Series, batch: &RecordBatch, table: &Header, columns: &
         texts.is_valid(row).then(|| number(texts.value(row), decimal_comma)).flatten()
     };
     let to_seconds = columns.clock.to_seconds();
-    let seconds = Int64Array::iter(&keys.stamps).map(|stamp| stamp.map(&to_seconds));
+    let seconds = keys.stamps.iter().map(|stamp| stamp.map(&to_seconds));
     series.add(&[&keys.devices, &keys.episodes], |name| batch.column_by_name(name), seconds, value)
 }

@@ -207,7 +207,7 @@ impl Survey {
     }
 
     /// What must be asked before the rows are made. `is_time_open` says that neither the user nor the model named it.
-    pub fn doubts(&self, readings: &mut Readings, is_time_open: bool) -> Result<Vec<Doubt>> {
+    pub fn doubts(&self, readings: &mut Readings, is_time_open: bool, has_model: bool) -> Result<Vec<Doubt>> {
         let mut doubts = Vec::from_iter(readings.qualities.settle(&self.qualities));
         if is_time_open {
             doubts.extend(self.dropped.time_doubt(&self.name, readings)?);
@@ -231,7 +231,8 @@ impl Survey {
                     "{}: the tag `{name}` has numbers within text, such as `{}`. Write them as plain numbers, with any unit in a column `unit`; set input.decimal, if that is the cause; or set {setting} to leave them as text.",
                     self.name, hidden[0]
                 );
-                doubts.push(Doubt::new(setting, question));
+                // Without a model, any tag may be meant as a channel.
+                doubts.push(Doubt { column: has_model.then(|| name.clone()), ..Doubt::new(setting, question) });
             }
         }
         Ok(doubts)
@@ -312,7 +313,7 @@ impl Survey {
     }
 
     /// Of each tag that has one.
-    fn units(&self) -> HashMap<String, String> {
+    pub fn units(&self) -> HashMap<String, String> {
         self.tags.iter().filter_map(|tag| Some((tag.name.clone(), tag.units.first()?.clone()))).collect()
     }
 }
