@@ -55,9 +55,9 @@ tuning! {
     /// Departures that begin within so many episodes of one another have one cause, and so are not two failed sensors.
     same_onset = 0.25,
     /// A correction begins at once below this risk.
-    clear_risk = 0.03,
+    clear_risk = 0.06,
     /// Otherwise it waits, as the `drift` alarm always does, until `∫ (error / tolerance)² / √risk dt` reaches this.
-    evidence_needed = 16.0,
+    evidence_needed = 48.0,
     /// An error of more than so many tolerances counts there as no larger, so that one wild spell proves little.
     most_tolerances = 3.0,
     /// A correction outlives a spell of high risk, unchanged, for this share of the time that it has stood.
@@ -183,10 +183,8 @@ tuning! {
 
     /// A correction begins above this probability of drift.
     begins_at = 0.8,
-    /// It ends below this one.
+    /// It ends below this one. Where the sensor is known to drift, it also begins above this one.
     ends_at = 0.5,
-    /// Where the sensor is known to drift, it begins and ends at this one.
-    presumed_at = 0.25,
     /// Nor does it begin for a drift below this, or a fifth of the tolerance if that is less.
     least_drift = 0.1,
     /// A sensor with less gain than this is dead, and correcting it would pass off its noise as data.

@@ -282,7 +282,7 @@ fn column_facts(
             () if is(&roles.episode) => "episode",
             () if name == roles.time || roles.time.split(',').any(|part| part.trim() == name) => "time",
             () if files.long.is_some() && is(&settings.tag) => "tag",
-            () if files.long.is_some() && is(&settings.value) => "value",
+            () if files.long.as_ref().is_some_and(|(readings, _)| readings.values.contains(&name)) => "value",
             () if is(&settings.quality) || settings.columns.values().any(|own| is(&own.quality)) => "quality",
             () if roles.channels.contains(&name) => spotted.map_or("channel", |finding| finding.kind.name()),
             () if roles.actions.contains(&name) => "action",

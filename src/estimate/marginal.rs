@@ -84,11 +84,7 @@ impl Marginal {
     pub fn worth_undoing(&self, tuning: &Tuning, tolerance: f64, goes_on: bool, presumed: bool) -> Drift {
         let mean = self.mean();
         let least = if goes_on || self.anchored.is_some() { 0.0 } else { tuning.least_drift.min(0.2 * tolerance) };
-        let bar = match () {
-            () if presumed => tuning.presumed_at,
-            () if goes_on => tuning.ends_at,
-            () => tuning.begins_at,
-        };
+        let bar = if goes_on || presumed { tuning.ends_at } else { tuning.begins_at };
         if self.p_drift() > bar && mean.size() > least { mean } else { Drift::NONE }
     }
 

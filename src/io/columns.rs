@@ -1,14 +1,15 @@
 //! The one schema that every file of an input is brought to.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::can_cast_types;
 use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef};
 
+use super::quality::Qualities;
 use super::read::{Column, Header};
-use super::settings::{ColumnSettings, InputSettings, Marker};
+use super::settings::{ColumnSettings, InputSettings};
 use super::time::{self, Clock};
 use crate::error::{Error, Result};
 use crate::model::{Roles, Validity};
@@ -49,7 +50,7 @@ pub struct Carried {
     /// If it tells when the machine is off.
     pub off: Option<ColumnSettings>,
     /// The column that says whether its values are good.
-    pub quality: Option<String>,
+    pub quality: Option<Qualities>,
 }
 
 pub struct Columns {
@@ -60,8 +61,6 @@ pub struct Columns {
     pub carried: Vec<Carried>,
     /// The user's words for a missing value.
     pub missing: Vec<String>,
-    /// The user's codes for a good value.
-    pub good: Vec<Marker>,
     /// The places in the schema of a row's values, and of the `learn` column.
     pub values: Vec<usize>,
     pub learn: Option<usize>,
@@ -77,8 +76,10 @@ pub fn stamps(batch: &RecordBatch) -> &[i64] {
 /// Every column of any table, with a type that holds all its versions.
 pub fn union(tables: &[Header]) -> Result<Vec<Column>> {
     let mut all: Vec<Column> = Vec::new();
+    let mut places = HashMap::new();
     for (table, column) in tables.iter().flat_map(|table| table.columns.iter().map(move |column| (table, column))) {
-        let Some(known) = all.iter_mut().find(|known| known.name == column.name) else {
+        let place = *places.entry(&column.name).or_insert(all.len());
+        let Some(known) = all.get_mut(place) else {
             all.push(column.clone());
             continue;
         };
@@ -204,6 +205,7 @@ impl Columns {
                 types.push(carried_type(column, used).ok_or_else(|| unfit(&all, name, "its role needs numbers"))?);
                 let validity = if used == Use::Unused { Validity::default() } else { settings.validity(name) };
                 let quality = if roles.values().any(|value| value == name) { settings.quality_of(name) } else { None };
+                let quality = quality.map(|column| Qualities::new(column, settings));
                 carried.push(Carried { name: name.clone(), used, validity, off, quality });
             }
         }
@@ -234,7 +236,6 @@ impl Columns {
             learn: place(learn_column(settings)),
             site: site.transpose()?,
             missing: settings.missing_words(),
-            good: settings.good.clone(),
             roles,
             clock,
             carried,

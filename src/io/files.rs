@@ -14,18 +14,18 @@ use super::kafka::source::{Start, Topics};
 use super::kafka::{self, Address};
 use super::lines::{self, Lines};
 use super::listing::{InputFile, Listing};
+use super::long::detection;
 use super::long::readings::Readings;
 use super::long::survey::Survey;
-use super::long::{detection, pivot};
 use super::message::Position;
 use super::message::layout::{Hints, ROW};
-use super::quality;
 use super::read::{Table, Wish, spool};
 use super::settings::InputSettings;
 use super::source::Source;
 use super::time::settling::Settler;
 use super::time::{choice, parts};
 use super::units::Expected;
+use super::wide_quality;
 use super::zone;
 use crate::error::{Error, Result};
 use crate::model::{Model, Roles};
@@ -159,7 +159,7 @@ impl Files {
             }
             match Readings::new(&files.headers(), keys(&all, &files.settings, model), &files.settings, &connector.names)
             {
-                Ok(readings) => files.survey(readings, &all.name, &connector.names)?,
+                Ok(readings) => files.survey(readings, connector, model)?,
                 Err(error) => {
                     files.settings.tag = Some(String::new());
                     files.doubts.push(Doubt::new("", error.to_string()));
@@ -176,16 +176,20 @@ impl Files {
     }
 
     fn settle_wide(&mut self, all: &Header, connector: &Connector, model: Option<&Model>) -> Result<()> {
-        self.doubts.extend(quality::settle(&self.tables, all, &mut self.settings, model.is_some(), &mut self.notes)?);
-        // Rows are expected to share times in a long table that is read as it is, and while the times cannot be read.
-        let is_unpivoted = connector.input.tag.as_deref() == Some("") && detection::usual(all).is_some();
+        self.doubts.extend(wide_quality::settle(
+            &self.tables,
+            all,
+            &mut self.settings,
+            model.is_some(),
+            &mut self.notes,
+        )?);
+        // The order of times that cannot be read yet shows nothing.
         let is_choice = |doubt: &Doubt| doubt.setting.strip_prefix("input.time=").is_some_and(|name| !name.is_empty());
         let is_unsettled = self.doubts.iter().any(|doubt| doubt.column.is_none() && !is_choice(doubt));
-        if !is_unpivoted
-            && !is_unsettled
+        if !is_unsettled
             && let Ok(columns) = Columns::new(&self.headers(), keys(all, &self.settings, model), &self.settings)
         {
-            self.doubts.extend(doubts::about_order(&self.tables, &columns, &self.settings, &connector.names)?);
+            self.doubts.extend(doubts::about_order(&self.tables, &columns, &self.settings, connector)?);
         }
         Ok(())
     }
@@ -266,7 +270,8 @@ impl Files {
     /// By the first rows that there are.
     fn find_time(&self, all: &Header, taken: &[String]) -> Result<(String, Option<Doubt>)> {
         let keys = self.settings.device.iter().chain(&self.settings.episode);
-        let taken = Vec::from_iter(keys.chain(taken).cloned());
+        let long = detection::tag_and_values(all, self.settings.tag.as_deref(), self.settings.value.as_deref());
+        let taken = Vec::from_iter(keys.chain(taken).chain(&long).cloned());
         for table in self.tables.iter() {
             for chunk in table.read(|_| Wish::AsWritten, FIRST_ROWS)? {
                 let rows = chunk?.batch;
@@ -278,20 +283,18 @@ impl Files {
         Ok((all.find(["time"]).map_or(String::new(), |column| column.name.clone()), None))
     }
 
-    fn survey(&mut self, mut readings: Readings, name: &str, needed: &[String]) -> Result<()> {
+    fn survey(&mut self, mut readings: Readings, connector: &Connector, model: Option<&Model>) -> Result<()> {
         let survey = Survey::of(&self.tables, &mut readings)?;
-        self.doubts.extend(survey.settle_good(&mut readings, &mut self.notes));
+        let named = connector.input.time.as_ref().or(model.map(|model| &model.roles().time));
+        self.doubts.extend(survey.doubts(&mut readings, named != self.settings.time.as_ref(), model.is_some())?);
         survey.settle_grid(&mut readings, &mut self.notes);
-        let (tags, silent) = survey.columns(&readings, needed);
-        self.notes.extend(
-            (!silent.is_empty()).then(|| format!("Left out, since they never have a good value: {}.", listed(&silent))),
-        );
+        let header = survey.header(&mut readings, &connector.names, model.is_some(), &mut self.notes)?;
         let dropped = format!(
             "Left out of the rows: {}. If one names the machine, give --device, and if one is the quality, input.quality; input.keep keeps others.",
-            listed(&readings.dropped)
+            listed(&Vec::from_iter(readings.dropped.iter().map(|column| &column.name)))
         );
         self.notes.extend((!readings.dropped.is_empty()).then_some(dropped));
-        let (keys, header) = (&readings.columns.roles, pivot::header(name, &readings, tags));
+        let keys = &readings.columns.roles;
         self.settings =
             InputSettings { device: keys.device.clone().or(self.settings.device.take()), ..readings.settings.clone() };
         self.long = Some((readings, header));
@@ -317,7 +320,8 @@ impl Files {
     pub fn doubts_about(&self, roles: &Roles) -> Vec<Doubt> {
         let is_used = |name: &str| {
             let own = [&roles.device, &roles.episode, &self.settings.value, &self.settings.tag].into_iter().flatten();
-            own.chain(roles.values()).map(String::as_str).chain(roles.time.split(',')).any(|used| used == name)
+            let parts = roles.time.split(',').chain(self.settings.value.iter().flat_map(|value| value.split(',')));
+            own.chain(roles.values()).map(String::as_str).chain(parts).any(|used| used == name)
         };
         let mut doubts =
             Vec::from_iter(self.doubts.iter().filter(|doubt| doubt.column.as_deref().is_none_or(is_used)).cloned());

@@ -14,12 +14,12 @@ use super::cells::{convert, valid_only};
 use super::columns::{Carried, Columns, EPISODE, FIRST_CARRIED, MUTED, MUTED_NAME, ONLY_DEVICE, Use};
 use super::evidence::OFF;
 use super::long::readings::CHANNEL;
-use super::quality::good_only;
 use super::read::{Chunk, Header, Origin};
 use super::rejects::{Flaw, Reject, Tally};
 use super::settings::InputSettings;
 use super::text_values::{is_censored, stands_for_nothing};
 use super::units;
+use super::wide_quality::good_only;
 use super::zone::{self, Paces};
 use crate::error::Result;
 use crate::model::Validity;
@@ -163,8 +163,10 @@ pub fn normalise(
             (Some(cells), own) => convert(cells, field.data_type(), own.is_some_and(|own| own.decimal_comma), other)?,
             (None, _) => new_null_array(field.data_type(), rows),
         };
-        if let Some(codes) = quality.as_ref().and_then(|name| batch.column_by_name(name)) {
-            column = good_only(column, name, codes, &columns.good, &mut non_finite)?;
+        if let Some(quality) = quality
+            && let Some(codes) = batch.column_by_name(&quality.column)
+        {
+            column = good_only(column, name, codes, quality, &mut non_finite)?;
         }
         let is_screened = *used == Use::Channel || *validity != Validity::default();
         carried.push(if is_screened { valid_only(column, name, validity, &mut non_finite)? } else { column });

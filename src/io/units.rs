@@ -58,6 +58,10 @@ impl Unit {
     }
 }
 
+pub fn are_same(one: &str, other: &str) -> bool {
+    Unit::read(one) == Unit::read(other)
+}
+
 pub fn is_known(text: &str) -> bool {
     let Unit { base, .. } = Unit::read(text);
     SCALABLE.split(' ').chain(PLAIN.split(' ')).any(|known| known == base)

@@ -110,7 +110,7 @@ fn a_column_that_splits_the_rows_into_series_needs_a_role() {
     let at = |minutes: usize| wall("2026-03-01 12:00", minutes);
     let names = ["north", "south", "west"];
     let together = table("time,box,a,b", 60, |row| format!("{},{},{row}.5,1.5", at(row / 3), names[row % 3]));
-    let staggered = table("time,box,a,b", 60, |row| format!("{},{},{row}.5,1.5", at(row), names[row % 3]));
+    let staggered = table("time,box,a,b", 60, |row| format!("{},{},{}.5,1.5", at(row), names[row % 3], row % 3));
     let numbered = table("time,box,a,b", 60, |row| format!("{},{},{row}.5,1.5", at(row / 3), row % 3));
     let in_turn =
         table("time,box,a,b", 30_000, |row| format!("{},{},{row}.5,1.5", at(row % 10_000), names[row / 10_000]));

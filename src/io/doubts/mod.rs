@@ -7,6 +7,7 @@ mod series;
 mod timeline;
 
 use super::columns::Columns;
+use super::connector::Connector;
 use super::header::Doubt;
 use super::read::Table;
 use super::settings::InputSettings;
@@ -18,12 +19,12 @@ use timeline::Timeline;
 const MOST_SEARCHED_FILES: usize = 8;
 
 /// The first reason to think that sorting by time would shuffle rows that do not belong together.
-/// The columns in `taken` have roles, and so are no keys.
+/// The `settings` have all that was found out, and the `connector`'s only what was asked for.
 pub fn about_order(
     tables: &[Table],
     columns: &Columns,
     settings: &InputSettings,
-    taken: &[String],
+    connector: &Connector,
 ) -> Result<Option<Doubt>> {
     if settings.trust_times || columns.roles.time.is_empty() {
         return Ok(None);
@@ -37,8 +38,9 @@ pub fn about_order(
     for (number, table) in tables.iter().enumerate() {
         let timeline = Timeline::scan(table, columns)?;
         let mut doubt = timeline.repeated_hour(columns);
-        if doubt.is_none() && number < MOST_SEARCHED_FILES {
-            doubt = series::doubt(table, columns, settings, taken, &timeline)?;
+        // Rows are expected to share times in a long table that is read as it is.
+        if doubt.is_none() && number < MOST_SEARCHED_FILES && connector.input.tag.as_deref() != Some("") {
+            doubt = series::doubt(table, columns, settings, &connector.names, &timeline)?;
         }
         if let Some(doubt) = doubt.or_else(|| timeline.restart(columns)) {
             return Ok(Some(doubt));

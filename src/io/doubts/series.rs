@@ -11,14 +11,14 @@ use super::timeline::{Timeline, opening_rows};
 use crate::error::Result;
 use crate::io::columns::{Columns, learn_column};
 use crate::io::header::{Column, Doubt};
+use crate::io::long::series::{Point, runs_in_parallel};
 use crate::io::normalise::keys;
 use crate::io::read::{Table, Wish};
 use crate::io::settings::InputSettings;
-use crate::io::text_values::words;
+use crate::io::text_values::{number, words};
 use crate::io::time::choice::speaks_of_time;
 use crate::io::time::parts::fraction_digits;
 use crate::io::time::spelling::is_moment;
-use crate::numeric::quantile;
 
 const DEVICE_WORDS: &str = "id device machine asset unit serial turbine vehicle station site location node equipment";
 /// Fewer rows show no pattern.
@@ -39,6 +39,8 @@ struct Row {
     /// The cell of each column that might be a key.
     labels: Vec<u64>,
     values: u64,
+    /// The bits of its first measurement.
+    value: u64,
 }
 
 /// The rows of a file that fall within the times of its opening, in the file's order and without exact repeats.
@@ -58,10 +60,19 @@ fn hash<'a>(cells: impl IntoIterator<Item = &'a StringArray>, row: usize) -> u64
     hasher.finish()
 }
 
+/// The columns that hold numbers with decimals, or else whole ones.
+fn measurements<'a>(table: &'a Table, columns: &Columns) -> Vec<&'a Column> {
+    let is_number = |column: &&Column| column.mostly.is_numeric() && columns.place(&column.name).is_some();
+    let numbers = table.header.columns.iter().filter(is_number);
+    let (real, whole): (Vec<_>, _) = numbers.partition(|column| column.mostly.is_floating());
+    if real.is_empty() { whole } else { real }
+}
+
 impl Sample {
     fn read(table: &Table, columns: &Columns, labels: &[&Column], timeline: &Timeline) -> Result<Self> {
         let mut sample = Self { holds_times: vec![false; labels.len()], ..Self::default() };
         let Some(span) = &timeline.opening else { return Ok(sample) };
+        let numbers = measurements(table, columns);
         let mut seen = FxHashSet::default();
         let mut taken = 0;
         for chunk in table.read(|_| Wish::AsWritten, opening_rows(table))? {
@@ -77,8 +88,8 @@ impl Sample {
             let text_of = |column: &Column| text(&chunk.batch[column.name.as_str()]);
             let series = [text(&keys.devices)?, text(&keys.episodes)?];
             let labels = labels.iter().map(|column| text_of(column)).collect::<Result<Vec<_>>>()?;
-            let numbers = table.header.columns.iter().filter(|column| column.mostly.is_floating());
-            let values = numbers.map(text_of).collect::<Result<Vec<_>>>()?;
+            let values = numbers.iter().map(|column| text_of(column)).collect::<Result<Vec<_>>>()?;
+            let measured = |row: usize| number(values.first()?.value(row), numbers.first()?.decimal_comma);
             for (holds_times, cells) in sample.holds_times.iter_mut().zip(&labels) {
                 *holds_times |= is_moment(cells.value(first));
             }
@@ -89,6 +100,7 @@ impl Sample {
                     stamp: keys.stamps.value(at),
                     labels: labels.iter().map(|cells| hash([cells], at)).collect(),
                     values: hash(&values, at),
+                    value: measured(at).unwrap_or(f64::NAN).to_bits(),
                 };
                 if seen.insert(row.clone()) {
                     sample.rows.push(row);
@@ -126,34 +138,31 @@ struct Split {
     ties: usize,
     /// The rows whose label differs from that of the row before in their series.
     changes: usize,
-    /// Nine parts in ten keep a steady pace.
+    /// The parts of some series keep a steady pace side by side.
     is_regular: bool,
-}
-
-/// Most steps lie within a quarter of their median.
-fn is_steady(times: &[f64]) -> bool {
-    let mut steps = Vec::from_iter(times.windows(2).map(|pair| pair[1] - pair[0]));
-    let median = quantile(&mut steps, 0.5).unwrap_or(0.0);
-    let usual = steps.iter().filter(|&&step| (step - median).abs() < 0.25 * median).count();
-    steps.len() >= 3 && 10 * usual >= 7 * steps.len()
 }
 
 impl Split {
     fn new(sorted: &[&Row], label: usize, columns: &Columns) -> Self {
         let to_seconds = columns.clock.to_seconds();
-        let mut parts = FxHashMap::<_, Vec<f64>>::default();
+        let mut series = FxHashMap::<u64, FxHashMap<u64, Vec<Point>>>::default();
         for row in sorted {
-            parts.entry((row.series, row.labels[label])).or_default().push(to_seconds(row.stamp));
+            let point = Point { seconds: to_seconds(row.stamp), value: f64::from_bits(row.value) };
+            series.entry(row.series).or_default().entry(row.labels[label]).or_default().push(point);
         }
-        let series = sorted.chunk_by(|a, b| a.series == b.series).count();
+        let parts = Vec::from_iter(series.values().flat_map(FxHashMap::values));
         let changes =
             |pair: &&[&Row]| pair[0].series == pair[1].series && pair[0].labels[label] != pair[1].labels[label];
         Self {
-            parts: parts.len() as f64 / series as f64,
+            parts: parts.len() as f64 / series.len() as f64,
             rows_per_part: sorted.len() as f64 / parts.len() as f64,
-            ties: parts.values().flat_map(|times| times.windows(2)).filter(|pair| pair[0] == pair[1]).count(),
+            ties: parts
+                .iter()
+                .flat_map(|points| points.windows(2))
+                .filter(|pair| pair[0].seconds == pair[1].seconds)
+                .count(),
             changes: sorted.windows(2).filter(changes).count(),
-            is_regular: 10 * parts.values().filter(|times| is_steady(times)).count() >= 9 * parts.len(),
+            is_regular: series.values().any(runs_in_parallel),
         }
     }
 }
@@ -184,8 +193,12 @@ pub fn doubt(
     let Columns { roles, clock, .. } = columns;
     let labels = labels(table, columns, settings, taken);
     let lacks_device = roles.device.is_none();
-    if settings.device.as_deref() == Some("") || timeline.is_strictly_ordered() && (labels.is_empty() || !lacks_device)
-    {
+    let is_measured = |column: &&Column| {
+        column.mostly.is_numeric() && columns.place(&column.name).is_some() && !may_name_a_device(&column.name)
+    };
+    let may_be_tags = table.header.columns.iter().filter(is_measured).count() < 2;
+    let is_one_device = settings.device.as_deref() == Some("");
+    if is_one_device && !may_be_tags || timeline.is_strictly_ordered() && labels.is_empty() {
         return Ok(None);
     }
     let sample = Sample::read(table, columns, &labels, timeline)?;
@@ -219,32 +232,24 @@ pub fn doubt(
         let is_name = is_named || !mostly.is_integer();
         let interleaves = split.rows_per_part >= 3.0 && 3 * split.changes >= sorted.len();
         let is_key = settles_ties && (is_name || split.parts <= 2.0 * largest_crowd)
-            || lacks_device && is_name && (is_named || split.is_regular);
+            || is_name && (lacks_device && !is_one_device && is_named || split.is_regular);
         if !interleaves || !is_key {
             continue;
         }
         let runs = sample.rows.chunk_by(|a, b| a.labels[label] == b.labels[label]).count();
         let may_be_episode = clock.is_numeric() && roles.episode.is_none() && !is_named && 3 * runs <= sorted.len();
-        let (setting, advice) = match (may_be_episode, lacks_device) {
-            (true, _) => (
-                format!("input.episode={name}"),
-                "If it names the trip, give it to --episode, and if the machine, to --device",
-            ),
-            (_, true) => (
-                format!("input.device={name}"),
-                "If it names the machine, give it to --device, and if what was measured, to input.tag",
-            ),
-            _ => {
-                (String::new(), "If it names the machine, give it to --device, and if what was measured, to input.tag")
-            }
+        let role = match () {
+            () if may_be_episode => "episode",
+            () if lacks_device && (is_named || !may_be_tags) => "device",
+            () => "tag",
         };
         let question = format!(
-            "{file}: `{name}` splits the rows into several series over the same times, which would be shuffled into one. {advice}; if they are one series, set input.trust_times=true."
+            "{file}: `{name}` splits the rows into several series over the same times, which would be shuffled into one. If it names the machine or the trip, give it to --device or --episode; if it says what was measured, set input.tag, and input.value for the values' column; if they are one series, set input.trust_times=true."
         );
-        return Ok(Some(Doubt::new(setting, question)));
+        return Ok(Some(Doubt::new(format!("input.{role}={name}"), question)));
     }
     let revisits = sample.revisits();
-    if revisits.len() < FEWEST_ROWS || !timeline.is_mostly_ordered() {
+    if is_one_device || revisits.len() < FEWEST_ROWS || !timeline.is_mostly_ordered() {
         return Ok(None);
     }
     let question = format!(

@@ -22,7 +22,6 @@ use super::unpack::Contents;
 use super::{Chunk, Chunks, Column, Doubt, Header, Origin, Wish};
 use crate::error::Result;
 use crate::io::connector::Connector;
-use crate::io::message::layout::Naming;
 use crate::io::settings::InputSettings;
 use crate::io::units;
 use crate::text::listed;
@@ -43,7 +42,7 @@ pub struct Text {
 
 enum Syntax {
     Delimited(Dialect),
-    Json((json::Form, usize), Naming, Vec<String>),
+    Json((json::Form, usize), json::Mapping, Vec<String>),
 }
 
 enum Rows {
@@ -79,7 +78,11 @@ impl Text {
                 }
                 let kind = if form.0 == json::Form::Lines { "JSON Lines" } else { "JSON" };
                 (
-                    Syntax::Json(form, Naming::new(&connector.stream), Vec::new()),
+                    Syntax::Json(
+                        form,
+                        json::Mapping::new(&sample[form.1..], name, connector, &mut header.doubts),
+                        Vec::new(),
+                    ),
                     format!("{kind} in {}", encoding.name()),
                 )
             }
