@@ -1,7 +1,7 @@
 //! A run's metrics, and the HTTP server that shows them with its health.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use prometheus_client::metrics::counter::Counter;
@@ -23,7 +23,7 @@ pub struct Monitor {
     pub rows_done: Counter,
     pub rows_rejected: Counter,
     pub rows_skipped: Counter,
-    pub lag: Gauge,
+    backlogs: Mutex<Vec<Weak<Backlog>>>,
     pub latency: Latency,
     pub checkpoints: Counter,
     pub checkpoint_pause: Gauge<f64, AtomicU64>,
@@ -40,6 +40,13 @@ pub struct Monitor {
     pub registry_is_away: AtomicBool,
 }
 
+/// The sums of some partitions' offsets. Different threads move them, so the lag grows while reading stalls.
+#[derive(Default)]
+pub struct Backlog {
+    pub end: AtomicI64,
+    pub read: AtomicI64,
+}
+
 pub struct Latency(pub Histogram);
 
 impl Default for Latency {
@@ -49,6 +56,20 @@ impl Default for Latency {
 }
 
 impl Monitor {
+    /// It counts toward the lag until it is dropped.
+    pub fn backlog(&self) -> Arc<Backlog> {
+        let backlog = Arc::default();
+        let mut backlogs = locked(&self.backlogs);
+        backlogs.retain(|other| other.strong_count() > 0);
+        backlogs.push(Arc::downgrade(&backlog));
+        backlog
+    }
+
+    fn lag(&self) -> i64 {
+        let behind = |backlog: Arc<Backlog>| backlog.end.load(Ordering::Relaxed) - backlog.read.load(Ordering::Relaxed);
+        locked(&self.backlogs).iter().filter_map(Weak::upgrade).map(|backlog| behind(backlog).max(0)).sum()
+    }
+
     /// Returns the address, which tells the port if `address` left it to the system.
     pub fn serve(self: &Arc<Self>, address: &str, halt: &Halt) -> Result<String> {
         let is_port = address.parse::<u16>().is_ok();
@@ -97,8 +118,10 @@ impl Monitor {
         ] {
             registry.register(name, help, counter.clone());
         }
+        let lag = Gauge::default();
+        lag.set(self.lag());
         for (name, help, gauge) in [
-            ("lag_messages", "Messages in the input's topics that are still to be read", &self.lag),
+            ("lag_messages", "Messages in the input's topics that are still to be read", &lag),
             ("devices", "Devices at the last checkpoint", &self.devices),
             ("webhook_waiting", "Alarms that the webhook has yet to accept", &self.webhook_waiting),
         ] {

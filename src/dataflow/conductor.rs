@@ -45,6 +45,10 @@ pub enum Ending {
     Stopped,
     /// Most of the input was rejected.
     Unusable(String),
+    /// A stream cannot be read any further. What it has given is committed, since it may not be there to be read again.
+    Broken(String),
+    /// A stream has come to reject most of its messages, and no checkpoint may pass them.
+    Rejecting(String),
 }
 
 enum Phase {
@@ -182,7 +186,7 @@ impl Conductor {
         if self.connector.halt.is_asked() && self.feed.may_stop() {
             return Ok(self.drain(Some(Ending::Stopped)));
         }
-        let is_due = Instant::now() >= self.next_checkpoint
+        let is_due = (Instant::now() >= self.next_checkpoint || self.feed.awaits_commit())
             && self.keeper.as_ref().is_some_and(|keeper| keeper.ledger.is_resumable || !keeper.has_folder())
             && self.feed.may_commit();
         // An epoch has room for this report and the last one. A stream that gives nothing gets an empty epoch.

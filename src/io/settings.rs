@@ -73,8 +73,10 @@ pub struct StreamSettings {
     pub start: Option<String>,
     /// For `run`: stop at what the topics hold at the start. `train` and `evaluate` always do.
     pub until_end: bool,
-    /// Go on from the oldest message there is when the checkpoint's has expired or the topic is a new one.
+    /// Go on from the first unread message there is when the checkpoint's has expired, or the topic is truncated or a new one.
     pub skip_lost: bool,
+    /// Go on when most messages are rejected, or the schema registry forbids reading a message's schema.
+    pub skip_rejected: bool,
     /// The object in each message whose fields are columns under their own names, such as `payload.data`.
     pub path: Option<String>,
     /// For single columns: the path of the field, such as `flow = "sensors.flow.value"`.

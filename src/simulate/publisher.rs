@@ -37,7 +37,7 @@ impl Fleet {
             row.observe(&mut observed);
             spell(row, &keys, &observed, &mut line).map_err(closed)?;
             match producer.as_ref().zip(address.as_ref()) {
-                Some((producer, address)) => producer.send(&address.topic, Some(row.device), &line),
+                Some((producer, address)) => producer.send(&address.topic, row.device, &line),
                 None => stdout.write_all(&line).and_then(|()| stdout.write_all(b"\n")).map_err(closed),
             }
         })?;

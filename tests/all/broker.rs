@@ -167,3 +167,137 @@ fn a_transaction_that_committed_just_before_a_crash_is_not_repeated() {
     until(|| out.read().len() >= log.len());
     assert!(out.read().iter().map(|row| row["heat"].as_f64().unwrap()).eq(log.column("heat").iter().copied()));
 }
+
+fn segment(broker: &Broker, topic: &str) -> std::path::PathBuf {
+    broker.folder.join(format!("data/{topic}-0/{:020}.log", 0))
+}
+
+#[test]
+#[ignore = "needs Java"]
+fn a_topic_that_is_recreated_under_a_live_run_loses_no_row() {
+    let log = Log::healthy(1, 5, 456);
+    for may_skip in [false, true] {
+        let (folder, kafka, topic) = fresh(&format!("reborn-{may_skip}"), 1);
+        let (admin, options) = kafka.admin();
+        let echo = kafka.topic(&format!("echo-{may_skip}"), 1);
+        topic.send_log(&log.picked(0..ROWS));
+        // No checkpoint falls due, so the old topic's rows are kept only if the failing run commits them.
+        let mut run = folder.start(&format!(
+            "run --input {} --to {} --model model --out out --set checkpoint.interval=1h --set stream.skip_lost={may_skip}",
+            topic.url, echo.url
+        ));
+        until(|| echo.read().len() == ROWS);
+        run.signal("STOP");
+        Kafka::done(admin.delete_topics(&[&topic.name], &options)).remove(0).unwrap();
+        kafka.topic(&topic.name, 2).send_log(&log.picked(ROWS..log.len()));
+        run.signal("CONT");
+        until(|| run.has_ended() || echo.read().len() >= log.len());
+        if may_skip {
+            assert_eq!(run.events("skipped").len(), 1);
+            run.stop();
+        } else {
+            run.fails(&["recreated", "stream.skip_lost"]);
+            assert_eq!(folder.table("corrected").len(), ROWS);
+            to_end(&folder, &topic, "--set stream.skip_lost=true").ok();
+        }
+        assert_eq!(bits(&folder.corrected("heat")), bits(log.column("heat")));
+    }
+}
+
+#[test]
+#[ignore = "needs Java"]
+fn after_a_truncation_only_what_was_written_since_is_read() {
+    let (broker, log) = (Broker::new(), Log::healthy(1, 40, 457));
+    let (kept, read) = (5 * ROWS, 20 * ROWS);
+    // The log stays shorter than it was, or grows beyond that.
+    let cases = [("shorter", read + ROWS), ("longer", log.len())].map(|(name, sent)| {
+        let (folder, topic) = (Folder::with_model(), broker.kafka().topic(name, 1));
+        topic.send_log(&log.picked(0..kept));
+        let length = segment(&broker, name).metadata().unwrap().len();
+        topic.send_log(&log.picked(kept..read));
+        to_end(&folder, &topic, "").ok();
+        (folder, topic, length, sent)
+    });
+    broker.stop();
+    for (_, topic, length, _) in &cases {
+        let segment = segment(&broker, &topic.name);
+        std::fs::File::options().write(true).open(&segment).unwrap().set_len(*length).unwrap();
+        // Without them, the broker goes through the log again.
+        let is_derived = |path: &&std::path::PathBuf| {
+            path.extension().is_some_and(|ending| ["index", "timeindex", "snapshot"].iter().any(|own| ending == *own))
+        };
+        files_in(segment.parent().unwrap())
+            .iter()
+            .filter(is_derived)
+            .for_each(|path| std::fs::remove_file(path).unwrap());
+    }
+    broker.start();
+    for (folder, topic, _, sent) in cases {
+        topic.send_log(&log.picked(read..sent));
+        to_end(&folder, &topic, "").refused(1, &["truncated", "stream.skip_lost"]);
+        let exit = to_end(&folder, &topic, "--set stream.skip_lost=true").ok();
+        assert!(exit.err.contains(&format!("from offset {kept},")), "{}", exit.err);
+        assert_eq!(bits(&folder.corrected("heat")), bits(&log.column("heat")[..sent]));
+    }
+}
+
+#[test]
+#[ignore = "needs Java"]
+fn a_message_that_fails_its_checksum_is_not_read() {
+    use std::os::unix::fs::FileExt;
+    let ((folder, _, topic), log) = (fresh("damaged", 1), Log::healthy(1, 2, 458));
+    topic.send_log(&log.picked(0..ROWS));
+    topic.send_log(&log.picked(ROWS..2 * ROWS));
+    let path = segment(Broker::shared(), "damaged");
+    let (bytes, reading) = (std::fs::read(&path).unwrap(), log.object(ROWS)["heat"].to_string());
+    let digit = bytes.windows(reading.len()).position(|text| text == reading.as_bytes()).unwrap() + 4;
+    let file = std::fs::File::options().write(true).open(&path).unwrap();
+    file.write_all_at(&[bytes[digit] ^ 1], digit as u64).unwrap();
+    let exit = to_end(&folder, &topic, "");
+    exit.refused(1, &["checksum", &format!("offset {ROWS}")]);
+    assert_eq!(bits(&folder.corrected("heat")), bits(&log.column("heat")[..ROWS]));
+    file.write_all_at(&[bytes[digit]], digit as u64).unwrap();
+    to_end(&folder, &topic, "").ok();
+    assert_eq!(bits(&folder.corrected("heat")), bits(log.column("heat")));
+}
+
+#[test]
+#[ignore = "needs Java"]
+fn a_compacted_topic_takes_a_shift_of_the_fleet_and_a_small_one_takes_every_row() {
+    let (folder, kafka, healthy) = (Folder::with_model(), Broker::shared().kafka(), Log::healthy(12, 8, 459));
+    let shifted = |row: usize, value: f64| value + if row / ROWS % 8 >= 5 { 2.0 } else { 0.0 };
+    let log = healthy.clone().edited("flow", 0..healthy.len(), shifted);
+    let alarms = kafka.configured_topic("compacted", 1, &[("cleanup.policy", "compact")]);
+    let rows = kafka.configured_topic("small", 1, &[("max.message.bytes", "5000")]);
+    folder.run(&log, &format!("--to {} --set output.alarms_to={}", rows.url, alarms.url));
+    assert!(alarms.read().iter().any(|alarm| alarm["kind"] == "fleet_shift"));
+    assert_eq!((alarms.read().len(), rows.read().len()), (folder.table("alarms").len(), log.len()));
+
+    let mut outsize = log.object(0);
+    outsize["dump"] = "x".repeat(6000).into();
+    folder.pipe(format!("{outsize}\n"), &format!("--out other --to {}", rows.url)).ok();
+    assert_eq!(rows.read()[log.len()]["undrift_cut"], serde_json::json!(["dump"]));
+}
+
+#[test]
+#[ignore = "needs Java"]
+fn a_restored_backup_is_told_that_it_is_behind_and_how_to_go_on() {
+    let ((folder, kafka, topic), log) = (fresh("backed", 1), Log::healthy(1, 2, 460));
+    let out = kafka.topic("backed-out", 1);
+    let flags = format!("--to {} --set output.delivery=exactly_once", out.url);
+    topic.send_log(&log.picked(0..ROWS));
+    to_end(&folder, &topic, &flags).ok();
+    for path in files_in(&folder.path("out")) {
+        let name = path.strip_prefix(folder.path("out")).unwrap().display();
+        folder.write(&format!("backup/{name}"), std::fs::read(&path).unwrap());
+    }
+    topic.send_log(&log.picked(ROWS..2 * ROWS));
+    to_end(&folder, &topic, &flags).ok();
+    let line = format!("run --input {} --model model --until-end {flags}", topic.url);
+    let refusal = folder.undrift(&format!("{line} --out backup"));
+    refusal.refused(1, &["older copy"]);
+    let advice = &refusal.err[refusal.err.find("--from-checkpoint").unwrap()..];
+    folder.undrift(&format!("{line} --out again {advice}")).ok();
+    let heat = ["backup", "again"].map(|name| folder.results(name)[0].floats("heat")).concat();
+    assert_eq!(bits(&heat), bits(log.column("heat")));
+}

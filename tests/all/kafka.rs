@@ -1,6 +1,7 @@
 //! Topics in and out, on librdkafka's mock. What a mock cannot show is in `broker`.
 
 use apache_avro::writer::datum::GenericDatumWriter;
+use rdkafka::producer::{BaseRecord, Producer};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -264,4 +265,94 @@ fn neither_much_junk_at_the_start_nor_an_outsize_row_stalls_a_topic() {
     let last = &corrected.read()[ROWS - 1];
     assert_eq!((&last["heat"], &last["undrift_cut"]), (&outsize["heat"], &json!(["dump"])));
     assert_eq!(folder.table("corrected").texts("dump")[ROWS - 1].len(), 1_100_000);
+}
+
+#[test]
+fn a_schema_with_references_and_unfit_defaults_is_read_from_a_registry_that_forbids_others() {
+    let (folder, kafka, log) = (Folder::with_model(), Kafka::mock(), Log::healthy(1, 1, 448));
+    let field = |name: &str, kind: Value| json!({"name": name, "type": kind, "default": null});
+    let record = |name: &str, fields: Vec<Value>| json!({"type": "record", "name": name, "namespace": "plant", "fields": fields});
+    let registered = |schema: Value, references: &[&str]| {
+        let references =
+            references.iter().map(|name| json!({"name": format!("plant.{name}"), "subject": name, "version": 1}));
+        json!({"schema": schema.to_string(), "references": Vec::from_iter(references)}).to_string()
+    };
+    let unit = json!({"type": "enum", "name": "Unit", "namespace": "plant", "symbols": ["C", "F"]});
+    let keys = [("unit", "Unit"), ("meta", "plant.Meta"), ("episode", "long"), ("time", "long")];
+    let values = log.columns.iter().map(|(name, _)| (name.as_str(), "double"));
+    let row = record("Row", keys.into_iter().chain(values).map(|(name, kind)| field(name, kind.into())).collect());
+    let schemas = [
+        ("/schemas/ids/7", registered(row, &["Unit", "Meta"])),
+        ("/subjects/Unit/versions/1", registered(unit, &[])),
+        ("/subjects/Meta/versions/1", registered(record("Meta", vec![field("unit", "Unit".into())]), &["Unit"])),
+    ];
+    let registry = Server::start(move |path| {
+        schemas.iter().find(|(own, _)| *own == path).map_or((403, String::new()), |(_, text)| (200, text.clone()))
+    });
+    // Avro writes a whole number that is not negative as its double, seven bits to a byte.
+    let long = |value: i64| {
+        let groups = (0..10).map(move |group| (2 * value) >> (7 * group));
+        let bytes = groups.enumerate().take_while(|&(place, rest)| place == 0 || rest > 0);
+        bytes.map(|(_, rest)| (rest & 127) as u8 | u8::from(rest > 127) << 7)
+    };
+    let message = |id: u8, row: usize| {
+        let wholes = [0, 1, log.episodes[row], log.milliseconds[row]].into_iter().flat_map(long);
+        let reals = log.columns.iter().flat_map(|(_, values)| values[row].to_le_bytes());
+        (0, log.devices[row].clone(), Some([0, 0, 0, 0, id].into_iter().chain(wholes).chain(reals).collect()))
+    };
+    let topic = kafka.topic("rows", 1);
+    topic.send((0..ROWS).map(|row| message(7, row)));
+    let line = format!(
+        "run --input {} --model model --out out --until-end --set stream.schema_registry={}",
+        topic.url, registry.url
+    );
+    folder.undrift(&line).ok();
+    let table = folder.table("corrected").only("unit", "C").only("meta.unit", "F");
+    assert_eq!(bits(&table.floats("heat")), bits(log.column("heat")));
+
+    topic.send([message(8, 0)]);
+    folder.undrift(&line).refused(1, &["403", "schemas/ids/8", "stream.skip_rejected"]);
+    folder.undrift(&format!("{line} --set stream.skip_rejected=true")).ok();
+    assert_eq!(folder.table("rejected").floats("offset"), [ROWS as f64]);
+}
+
+#[test]
+fn a_topic_whose_messages_are_now_rejected_is_read_again_once_the_settings_fit() {
+    let (folder, kafka, log) = (Folder::with_model(), Kafka::mock(), Log::healthy(1, 14, 449));
+    let topic = kafka.topic("rows", 1);
+    topic.send_log(&log.picked(0..2 * ROWS));
+    let line = format!("run --input {} --model model --out out", topic.url);
+    let mut run = folder.start(&line);
+    run.commits(2 * ROWS);
+    let wrapped = |row: usize| (0, String::new(), Some(json!({"data": log.object(row)}).to_string().into_bytes()));
+    topic.send((2 * ROWS..log.len()).map(wrapped));
+    run.fails(&["most messages", "time is missing", "stream.path"]);
+    folder.undrift(&format!("{line} --until-end --set stream.path=data")).ok();
+    // Fewer than a hundred may have been committed before it was plain that the stream had changed.
+    let passed = folder.table("rejected").len();
+    assert!(passed < 100, "{passed}");
+    let rest = log.picked((0..2 * ROWS).chain(2 * ROWS + passed..log.len()));
+    assert_eq!(bits(&folder.corrected("heat")), bits(rest.column("heat")));
+}
+
+#[test]
+fn a_topic_on_another_cluster_is_the_same_only_if_its_messages_are() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(1, 4, 461));
+    let run = |rows: std::ops::Range<usize>, flags: &str| {
+        let kafka = Kafka::mock();
+        let topic = kafka.topic("rows", 1);
+        let producer = topic.producer();
+        for row in rows {
+            let payload = log.object(row).to_string();
+            let record = BaseRecord::<(), _>::to("rows").payload(&payload).timestamp(log.milliseconds[row]);
+            producer.send(record).unwrap();
+        }
+        producer.flush(std::time::Duration::from_secs(60)).unwrap();
+        folder.undrift(&format!("run --input {} --model model --out out --until-end {flags}", topic.url))
+    };
+    run(0..ROWS / 2, "").ok();
+    run(0..ROWS, "").ok();
+    run(ROWS..4 * ROWS, "").refused(1, &["another cluster"]);
+    run(ROWS..4 * ROWS, "--set stream.skip_lost=true").ok();
+    assert_eq!(bits(&folder.corrected("heat")), bits(log.column("heat")));
 }

@@ -279,3 +279,125 @@ fn lines_that_come_again_are_known_by_more_than_a_banner() {
     assert!(send(0..3 * ROWS).err.contains("begins as in an earlier start"));
     assert_eq!(bits(&folder.corrected("heat")), bits(log.column("heat")));
 }
+
+/// The log's lines, of which those from row `from` on are changed.
+fn changed(log: &Log, from: usize, change: impl Fn(&mut serde_json::Map<String, Value>)) -> String {
+    let line = |row: usize| {
+        let mut object = log.object(row);
+        if row >= from {
+            change(object.as_object_mut().unwrap());
+        }
+        format!("{object}\n")
+    };
+    (0..log.len()).map(line).collect()
+}
+
+fn rename(object: &mut serde_json::Map<String, Value>, old: &str, new: &str) {
+    let value = object.remove(old).unwrap();
+    object.insert(new.to_owned(), value);
+}
+
+#[test]
+fn a_field_is_its_column_whatever_its_case_and_spacing_unless_the_row_has_both() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(1, 12, 462));
+    let respell = |object: &mut serde_json::Map<String, Value>| {
+        let names = [("heat", "Heat"), ("time", "TIME"), ("device", "Device"), ("episode", "_episode")];
+        names.iter().for_each(|(old, new)| rename(object, old, new));
+    };
+    for from in [0, 10 * ROWS] {
+        let exit = folder.pipe(changed(&log, from, respell), "--out out --overwrite").ok();
+        assert_eq!(exit.err, "");
+        assert_eq!(
+            bits(&folder.table("corrected").only("device", "unit-000").floats("heat")),
+            bits(log.column("heat"))
+        );
+
+        let both = |object: &mut serde_json::Map<String, Value>| {
+            object.extend([("heat".to_owned(), Value::Null), ("HEAT".to_owned(), 1e6.into())]);
+        };
+        folder.pipe(changed(&log, from, both), "--out out --overwrite").ok();
+        assert!(folder.corrected("heat")[from..].iter().all(|value| value.is_nan()));
+    }
+}
+
+#[test]
+fn a_field_that_changes_its_name_or_shape_is_reported_with_a_setting_that_reads_it() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(1, 12, 463));
+    type Change<'a> = &'a dyn Fn(&mut serde_json::Map<String, Value>);
+    let changes: [Change<'_>; 2] = [&|object| rename(object, "heat", "temperature"), &|object| {
+        object["heat"] = json!({"unit": "C", "value": object["heat"]});
+    }];
+    for change in changes {
+        let lines = changed(&log.picked(0..11 * ROWS), 10 * ROWS, change);
+        let warning = folder.pipe(lines, "--out out --overwrite").ok().err;
+        assert_eq!(warning.lines().count(), 1, "{warning}");
+        let setting = warning.split_whitespace().last().unwrap();
+        folder.pipe(changed(&log.picked(11 * ROWS..log.len()), 0, change), &format!("--out out --set {setting}")).ok();
+        assert_eq!(bits(&folder.corrected("heat")[11 * ROWS..]), bits(&log.column("heat")[11 * ROWS..]));
+    }
+    let added = changed(&log, 10 * ROWS, |object| _ = object.insert("humidity".to_owned(), 40.into()));
+    assert_eq!(folder.pipe(added, "--out out --overwrite").ok().err, "");
+}
+
+#[test]
+fn episodes_stay_apart_however_their_names_are_written() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(1, 5, 464));
+    let send = |episodes: std::ops::Range<usize>, names: [&str; 5], flags: &str| {
+        let line = |row: usize| {
+            let mut object = log.object(row);
+            object["episode"] = "?".into();
+            format!("{object}\n").replace("\"?\"", names[row / ROWS])
+        };
+        let lines: String = (episodes.start * ROWS..episodes.end * ROWS).map(line).collect();
+        folder.pipe(lines, &format!("--out out {flags}")).ok();
+    };
+    let cases = [
+        (["1", "\"2\"", "\"ep-2\"", "1.1", "1.10"], ["1", "2", "ep-2", "1.1", "1.10"]),
+        (["1.0", "2", "1.1", "1.10", "\"1.100\""], ["1", "2", "1.1", "1.10", "1.100"]),
+        (
+            ["1.1", "1.10", "7.0", "\"007\"", "12345678901234567890"],
+            ["1.1", "1.10", "7", "007", "12345678901234567890"],
+        ),
+    ];
+    for (written, names) in cases {
+        send(0..1, written, "--overwrite");
+        send(1..5, written, "");
+        let (episodes, rows) = (folder.table("episodes"), folder.table("corrected"));
+        assert_eq!((episodes.floats("rows"), episodes.floats("part")), (vec![ROWS as f64; 5], vec![0.0; 5]));
+        for (episode, name) in names.into_iter().enumerate() {
+            let [own, extra] = ["episode", "extra_fields"].map(|column| rows.texts(column).swap_remove(episode * ROWS));
+            let shown = if own.starts_with('-') {
+                extra.replace('"', "")
+            } else {
+                format!("{{episode:{}}}", own.trim_end_matches(".0"))
+            };
+            assert_eq!(shown, format!("{{episode:{name}}}"));
+        }
+        // An input that is read to its end first has the names themselves.
+        send(0..5, written, "--overwrite --hindsight");
+        assert_eq!(folder.table("episodes").texts("episode"), names);
+    }
+}
+
+#[test]
+fn a_stream_that_has_come_to_reject_most_lines_stops_before_them() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(1, 14, 465));
+    let spoiled = changed(&log, 10 * ROWS, |object| object["heat"] = json!([1, 2]));
+    let exit = folder.pipe(&spoiled, "--out out");
+    assert!(exit.code == 1 && exit.err.contains("`heat` is not a number"), "{}", exit.err);
+    let line: usize = exit.err.split("after line ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
+    assert!((9 * ROWS..10 * ROWS + 100).contains(&line), "{line}");
+    folder.pipe(log.picked(line..log.len()).json_lines(), "--out out").ok();
+    let taken = log.picked((0..line.min(10 * ROWS)).chain(line..log.len()));
+    assert_eq!(bits(&folder.corrected("heat")), bits(taken.column("heat")));
+
+    let summary = folder.pipe(&spoiled, "--out other --set stream.skip_rejected=true").ok().json();
+    assert_eq!([&summary["rows_out"], &summary["rows_rejected"]], [10 * ROWS, 4 * ROWS]);
+    // It goes on after a burst, and where two lines in five are bad.
+    let burst = [log.picked(0..ROWS).json_lines(), "junk\n".repeat(300), log.picked(ROWS..log.len()).json_lines()];
+    let mixed = (0..log.len() / 3).map(|part| log.picked(3 * part..3 * part + 3).json_lines() + "junk\njunk\n");
+    for lines in [burst.concat(), mixed.collect()] {
+        folder.pipe(lines, "--out out --overwrite").ok();
+        assert_eq!(bits(&folder.corrected("heat")), bits(log.column("heat")));
+    }
+}

@@ -29,6 +29,9 @@ fn refuse(refusal: Refusal, root: &Path) -> Error {
         Refusal::Missing => format!(
             "{root} holds results whose checkpoint is no longer in {root}/checkpoints. Restore it, choose another --out, or start again with --overwrite."
         ),
+        Refusal::Behind { latest, sent } => format!(
+            "{root} ends at checkpoint {latest}, but its run has sent Kafka the rows up to checkpoint {sent}, so this is an older copy of the folder, and going on would send rows twice. Use the latest copy; or accept the repeats, which have the same undrift_id, and go on in another --out with --from-checkpoint {root}/checkpoints/{latest:08}.checkpoint"
+        ),
         Refusal::InDoubt(number) => format!(
             "the run in {root} ended amid the Kafka transaction of checkpoint {number}, and only that Kafka can say whether it committed. Run with the same output topics and output.delivery. If it no longer knows, rename the .prepared file in {root}/checkpoints to .checkpoint if the topic has that checkpoint's rows, and else delete it."
         ),

@@ -8,6 +8,8 @@ pub enum Refusal {
     Foreign,
     /// A checkpoint that was committed is no longer there.
     Missing,
+    /// The topics have been sent the rows of a later checkpoint than the folder's last, as after a backup is restored.
+    Behind { latest: u64, sent: u64 },
     /// Nobody can say whether this checkpoint's transaction committed.
     InDoubt(u64),
 }
@@ -28,7 +30,7 @@ pub fn starting_point(contents: Contents, latest: Option<u64>, overwrite: bool) 
 pub fn settle(latest: u64, prepared: Option<u64>, marker: Option<u64>) -> Result<u64, Refusal> {
     match (prepared.filter(|&number| number > latest), marker) {
         (Some(prepared), Some(marker)) if marker == prepared => Ok(prepared),
-        (_, Some(marker)) if marker > latest => Err(Refusal::Missing),
+        (_, Some(marker)) if marker > latest => Err(Refusal::Behind { latest, sent: marker }),
         (Some(prepared), None) => Err(Refusal::InDoubt(prepared)),
         _ => Ok(latest),
     }
@@ -91,7 +93,7 @@ mod tests {
     #[test]
     fn what_cannot_be_known_is_refused() {
         assert_eq!(settle(4, Some(5), None), Err(Refusal::InDoubt(5)));
-        assert_eq!(settle(4, None, Some(5)), Err(Refusal::Missing));
+        assert_eq!(settle(4, None, Some(5)), Err(Refusal::Behind { latest: 4, sent: 5 }));
         assert_eq!(settle(4, None, None), Ok(4));
         assert_eq!(starting_point(Contents::Results, None, false), Err(Refusal::Missing));
         assert_eq!(starting_point(Contents::Foreign, Some(1), false), Err(Refusal::Foreign));

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::arrange::{Held, merge_partitions};
 use super::epochs::{Cutting, Sizes};
+use super::refusals::{Refusals, Roll};
 use super::{Cue, Desk, Feed, Next};
 use crate::dataflow::checkpoint::Reading;
 use crate::dataflow::conductor::Ending;
@@ -24,7 +25,7 @@ use crate::io::message::layout::Layout;
 use crate::io::message::{Messages, Position, Stream};
 use crate::io::normalise::{Selection, normalise};
 use crate::io::read::Header;
-use crate::io::rejects::Tally;
+use crate::io::rejects::{Reject, Tally};
 use crate::io::settings::Counting;
 use crate::io::time::now;
 use crate::io::zone::Paces;
@@ -52,6 +53,9 @@ pub struct StreamRead {
     held: Held,
     /// For long form, where the rows that are held back are readings.
     aligner: Option<Aligner>,
+    /// See [`Refusals::excess`].
+    #[serde(default)]
+    excess_rejected: u32,
 }
 
 impl StreamRead {
@@ -72,6 +76,19 @@ pub struct Tap {
     pub sample: Option<Messages>,
 }
 
+/// The rows of some messages, which the stream's state does not count yet.
+struct Batch {
+    rows: RecordBatch,
+    rejects: Vec<Reject>,
+    tally: Tally,
+}
+
+/// The batch with which the stream began to fail. It waits until all before it has been committed.
+struct Withheld {
+    batch: Batch,
+    is_free: bool,
+}
+
 pub struct LiveFeed {
     read: StreamRead,
     tap: Tap,
@@ -79,6 +96,12 @@ pub struct LiveFeed {
     /// The anchors that were there at the start have all been given.
     has_anchors: bool,
     decoder: Decoder,
+    refusals: Refusals,
+    withheld: Option<Withheld>,
+    /// Why the stream cannot be read any further.
+    breakage: Option<String>,
+    /// Of standard input, in the last checkpoint.
+    lines_committed: i64,
     /// Of the rows as they come.
     columns: Arc<Columns>,
     selection: Selection,
@@ -120,7 +143,11 @@ impl LiveFeed {
         Ok(Self {
             listening_since: (is_in_seconds && silence.device.is_finite()).then(now),
             between_sweeps: SWEEP.min(shortest / (2 * u32::from(SHARDS))),
-            decoder: Decoder::new(tap.layout.clone(), connector)?,
+            decoder: Decoder::live(tap.layout.clone(), columns.roles.episode.as_ref(), connector)?,
+            refusals: Refusals::new(read.excess_rejected),
+            withheld: None,
+            breakage: None,
+            lines_committed: 0,
             selection: Selection::new(&connector.input, &columns)?,
             sizes: Sizes::new(shared),
             reorder: reorder.as_millis() as i64,
@@ -163,31 +190,86 @@ impl LiveFeed {
         Some(Cue::ForAll(Order::Close { shard: self.swept, heard_before, listened }))
     }
 
-    /// `None` if no message has come.
-    fn new_rows(&mut self, desk: &Desk) -> Result<Option<RecordBatch>> {
+    /// An error of a stream that fails cleanly is kept until its rows have been committed.
+    fn new_messages(&mut self) -> Result<Messages> {
         let mut messages = self.tap.sample.take().unwrap_or_default();
         if messages.is_empty() {
+            self.read.position = self.tap.stream.position();
             let most = self.tap.pivot.as_ref().map_or(MOST_MESSAGES, Pivot::most_readings).min(MOST_MESSAGES);
-            self.tap.stream.poll(&mut messages, self.read.cutting.rows(self.sizes).min(most))?;
+            if let Err(error) = self.tap.stream.poll(&mut messages, self.read.cutting.rows(self.sizes).min(most)) {
+                if !self.tap.stream.fails_cleanly() || self.connector.halt.is_asked() {
+                    return Err(error);
+                }
+                self.breakage = Some(error.to_string());
+            }
         }
-        let (Connector { monitor, .. }, tally) = (&self.connector, &mut self.read.tally);
-        monitor.lag.set(self.tap.stream.lag());
+        Ok(messages)
+    }
+
+    /// `None` if no message has come, or if their batch is withheld.
+    fn new_batch(&mut self) -> Result<Option<Batch>> {
+        if let Some(withheld) = self.withheld.take() {
+            return Ok(Some(withheld.batch));
+        }
+        let messages = self.new_messages()?;
         if messages.is_empty() {
             return Ok(None);
         }
-        let skipped = tally.skipped;
-        let (chunk, header, counts) =
-            (self.decoder.decode(messages)?, &self.tap.header, (&mut *tally, &mut self.read.paces));
+        let chunk = self.decoder.decode(messages)?;
+        let roll = Roll::of(&chunk);
+        let header = &self.tap.header;
+        let mut tally = Tally::default();
+        let counts = (&mut tally, &mut self.read.paces);
         let (rows, rejects) = match &self.tap.pivot {
             Some(pivot) => pivot.readings.take(chunk, header, counts)?,
             None => normalise(chunk, header, &self.columns, &self.selection, counts)?,
         };
-        [&monitor.rows_in, &monitor.rows_skipped]
-            .iter()
-            .for_each(|counter| _ = counter.inc_by(tally.skipped - skipped));
-        desk.rejected.count(&header.name, &rejects)?;
+        let was_failing = self.refusals.is_failing();
+        if !self.connector.stream.skip_rejected {
+            self.refusals.count(&roll, &rejects, &header.name);
+        }
+        let batch = Batch { rows, rejects, tally };
+        if self.refusals.is_failing() && !was_failing {
+            self.withheld = Some(Withheld { batch, is_free: false });
+            return Ok(None);
+        }
+        Ok(Some(batch))
+    }
+
+    fn new_rows(&mut self, desk: &Desk) -> Result<Option<RecordBatch>> {
+        let Some(Batch { rows, rejects, mut tally }) = self.new_batch()? else { return Ok(None) };
+        // Counted one by one, the words that are told apart stay few however long the stream runs.
+        for (word, count) in std::mem::take(&mut tally.missing) {
+            (0..count).for_each(|_| self.read.tally.count_missing(&word));
+        }
+        self.read.tally.add(&tally);
+        self.read.excess_rejected = self.refusals.excess;
+        self.connector.monitor.rows_in.inc_by(tally.skipped);
+        self.connector.monitor.rows_skipped.inc_by(tally.skipped);
+        desk.rejected.count(&self.tap.header.name, &rejects)?;
         self.read.cutting.advance();
         merge_partitions(rows, &self.columns).map(Some)
+    }
+
+    /// Why the stream must stop, if it must.
+    fn failure(&self) -> Option<Ending> {
+        if self.withheld.is_some() {
+            return None;
+        }
+        let stream = &self.tap.stream;
+        let is_last = stream.has_ended() || self.breakage.is_some() || self.connector.halt.is_asked();
+        let Some(reasons) = self.refusals.verdict(stream.lag() > 0, is_last) else {
+            return self.breakage.clone().map(Ending::Broken);
+        };
+        let again = if stream.fails_cleanly() {
+            "the same command reads them again".to_owned()
+        } else {
+            format!("send the lines after line {} again", self.lines_committed)
+        };
+        Some(Ending::Rejecting(format!(
+            "most messages of {} are now rejected: {reasons}. The run has stopped before them. Mend their producer, or say where their fields are with stream.fields or stream.path, and {again}. To pass over them, set stream.skip_rejected=true.",
+            self.tap.header.name
+        )))
     }
 
     /// In long form, the rows that these readings complete; or else those of the devices that have fallen silent.
@@ -215,10 +297,20 @@ impl Feed for LiveFeed {
     }
 
     fn next(&mut self, desk: &mut Desk) -> Result<Next> {
+        if self.awaits_commit() {
+            return Ok(Next::Nothing);
+        }
+        if let Some(ending) = self.failure() {
+            return Ok(Next::End(ending));
+        }
         if let Some(next) = self.new_anchors(desk)?.or_else(|| self.sweep().map(Next::Cue)) {
             return Ok(next);
         }
         let mut rows = self.new_rows(desk)?;
+        if self.awaits_commit() || self.breakage.is_some() {
+            // An empty epoch, so that the next step comes at once.
+            return Ok(Next::Cue(Cue::Rows { batches: Vec::new(), roll_call: None }));
+        }
         let (has_read, has_ended) = (rows.is_some(), self.tap.stream.has_ended());
         if self.reorder > 0 || self.read.held.rows() > 0 {
             rows.into_iter().for_each(|rows| self.read.held.add(rows, now()));
@@ -230,7 +322,7 @@ impl Feed for LiveFeed {
                 // No roll is called: one partition may be read far ahead of another, whose devices are not silent.
                 Next::Cue(Cue::Rows { batches: rows.into_iter().collect(), roll_call: None })
             }
-            _ if !has_ended || self.read.held.rows() > 0 => Next::Nothing,
+            _ if !has_ended || self.read.held.rows() > 0 || self.refusals.is_failing() => Next::Nothing,
             _ if self.closed == SHARDS => Next::End(Ending::Finished),
             _ => {
                 self.closed += 1;
@@ -240,17 +332,26 @@ impl Feed for LiveFeed {
     }
 
     fn may_commit(&self) -> bool {
-        self.tap.sample.is_none()
+        self.tap.sample.is_none() && (!self.refusals.is_failing() || self.awaits_commit())
     }
 
     fn may_stop(&self) -> bool {
-        !self.has_anchors || self.may_commit() && !self.tap.stream.is_holding()
+        let has_given_all = self.tap.sample.is_none() && !self.tap.stream.is_holding();
+        !self.has_anchors || has_given_all && !self.refusals.is_failing()
+    }
+
+    fn awaits_commit(&self) -> bool {
+        self.withheld.as_ref().is_some_and(|withheld| !withheld.is_free)
     }
 
     fn reading(&mut self) -> Reading {
-        if self.tap.sample.is_none() {
-            self.read.position = self.tap.stream.position();
+        match &mut self.withheld {
+            // The position stays that from before its messages.
+            Some(withheld) => withheld.is_free = true,
+            None if self.tap.sample.is_none() => self.read.position = self.tap.stream.position(),
+            None => {}
         }
+        self.lines_committed = self.read.position.lines.as_ref().map_or(0, |lines| lines.count);
         self.anchors.iter().for_each(|topics| self.read.anchors = topics.stream.position());
         Reading::Stream(self.read.clone())
     }

@@ -8,6 +8,7 @@ pub mod files;
 mod fleet_clock;
 pub mod inventory;
 pub mod live;
+mod refusals;
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
@@ -58,6 +59,11 @@ pub trait Feed: Send {
     /// Whether a checkpoint would now be of use, and whether stopping now would lose nothing.
     fn may_commit(&self) -> bool;
     fn may_stop(&self) -> bool;
+
+    /// It gives nothing more until there has been a checkpoint.
+    fn awaits_commit(&self) -> bool {
+        false
+    }
 
     /// For a checkpoint.
     fn reading(&mut self) -> Reading;

@@ -9,7 +9,7 @@ use crate::model::Model;
 use crate::text::listed;
 
 /// These only decide what is done from now on, so a stream can take them up.
-const POLICIES: [&str; 3] = ["correction.", "channels.", "alarms."];
+const POLICIES: [&str; 5] = ["correction.", "channels.", "alarms.", "stream.fields.", "stream.path"];
 
 /// How much a start may change.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]

@@ -169,7 +169,10 @@ impl Run<'_> {
         else {
             return Err(lost());
         };
-        let stopped = *ending == Ending::Stopped;
+        if let Ending::Rejecting(why) = ending {
+            return Err(Error::failure(why.clone()));
+        }
+        let stopped = matches!(ending, Ending::Stopped | Ending::Broken(_));
         keeper
             .ledger
             .reading
@@ -217,7 +220,7 @@ impl Run<'_> {
                 ),
             );
         }
-        Ok(summary)
+        if let Ending::Broken(why) = ending { Err(Error::failure(why.clone())) } else { Ok(summary) }
     }
 
     /// Any process but the first holds its share of the devices, and does as it is told.

@@ -92,11 +92,17 @@ impl ProducerContext for Context {
     fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
         match result {
             Ok(_) => _ = self.delivered.fetch_add(1, Ordering::SeqCst),
+            Err((KafkaError::MessageProduction(RDKafkaErrorCode::MessageSizeTooLarge), message)) => {
+                self.halt.fail(Error::failure(format!(
+                    "the topic `{}` at {} refused a batch of messages that is larger than its max.message.bytes. Set kafka_output.message.max.bytes to that limit, or raise it, and the same command goes on from the last checkpoint.",
+                    message.topic(),
+                    self.brokers
+                )));
+            }
             Err((cause, message)) => self.halt.fail(Error::failure(format!(
-                "the topic `{}` at {} did not take a message of {} bytes: {cause}. Mend that, and the same command goes on from the last checkpoint.",
+                "the topic `{}` at {} did not take a message: {cause}. Mend that, and the same command goes on from the last checkpoint.",
                 message.topic(),
-                self.brokers,
-                message.payload().map_or(0, <[u8]>::len)
+                self.brokers
             ))),
         }
     }

@@ -11,32 +11,57 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::{Message, Offset, TopicPartitionList};
 use twox_hash::XxHash3_64;
 
-use super::client::{Context, REQUEST};
-use super::start::{Loss, first_offset};
+use super::client::Context;
+use super::start::{Extent, Loss, first_offset};
 use crate::error::{Error, Result};
 use crate::io::connector::Connector;
-use crate::io::message::{Envelope, Mark, Messages, Partition};
+use crate::io::message::{Envelope, Mark, Messages, Partition, Taken};
 
 const STEP: Duration = Duration::from_millis(10);
+/// The search for where a log was truncated begins so many offsets back, and then goes eight times as far each time.
+const FIRST_REACH: i64 = 1024;
 
 pub struct Lane {
     pub partition: Arc<Partition>,
+    /// How far it has been read, and how far its messages have been handed on.
     pub mark: Mark,
+    pub settled: Mark,
     /// A bounded run stops at this offset.
     pub limit: Option<i64>,
+    extent: Extent,
     consumer: Arc<BaseConsumer<Context>>,
     queue: PartitionQueue<Context>,
     topic: CString,
-    /// The next message's offset and timestamp, if it has been fetched into `key` and `payload`.
-    pub head: Option<(i64, Option<i64>)>,
+    /// The next message, if it has been fetched into `key` and `payload`.
+    pub head: Option<Head>,
     key: Vec<u8>,
     payload: Vec<u8>,
     /// The place of the last message given, in the batch that is being filled.
     given: Option<usize>,
     /// Nothing more is coming for now, so nobody should wait for it.
     is_quiet: bool,
+    state: State,
+}
+
+#[derive(Clone, Copy)]
+pub struct Head {
+    offset: i64,
+    pub timestamp: Option<i64>,
+    leader_epoch: i32,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
     /// The mark's last message has yet to come again.
-    unverified: bool,
+    Verifying,
+    /// Looking for the first message that was written after a truncation, from `reach` offsets back.
+    Searching {
+        reach: i64,
+        has_met_old: bool,
+    },
+    Reading,
+    /// The broker has refused the offset. Opening the topics again will show why.
+    Refused,
 }
 
 fn digest(key: &[u8], payload: &[u8], timestamp: Option<i64>) -> u64 {
@@ -44,36 +69,49 @@ fn digest(key: &[u8], payload: &[u8], timestamp: Option<i64>) -> u64 {
 }
 
 impl Lane {
-    /// `oldest` is the offset of the partition's oldest message.
     pub fn open(
         consumer: &Arc<BaseConsumer<Context>>,
         partition: Partition,
         mark: Mark,
-        oldest: i64,
+        extent: Extent,
         connector: &Connector,
     ) -> Result<Self> {
         let unknown = || Error::failure(format!("the topic `{}` cannot be read. Check its name.", partition.topic));
         let mut queue = consumer.split_partition_queue(&partition.topic, partition.number).ok_or_else(unknown)?;
-        let (topic, halt) = (CString::new(partition.topic.as_str()).map_err(|_| unknown())?, connector.halt.clone());
+        let topic = CString::new(partition.topic.as_str()).map_err(|_| unknown())?;
+        let halt = connector.halt.clone();
         queue.set_nonempty_callback(move || halt.wake());
-        let (limit, head, key, payload, given, is_quiet) = Default::default();
-        let (partition, consumer, from) = (Arc::new(partition), consumer.clone(), first_offset(mark, oldest));
-        let lane = Self {
-            partition,
+        let mut lane = Self {
+            partition: Arc::new(partition),
             mark,
-            limit,
-            consumer,
+            settled: mark,
+            limit: None,
+            extent,
+            consumer: consumer.clone(),
             queue,
             topic,
-            head,
-            key,
-            payload,
-            given,
-            is_quiet,
-            unverified: from < mark.next,
+            head: None,
+            key: Vec::new(),
+            payload: Vec::new(),
+            given: None,
+            is_quiet: false,
+            state: State::Verifying,
         };
+        let from = match Loss::of(mark, extent) {
+            Some(loss) => lane.skip(loss, connector)?,
+            None => first_offset(mark, extent.oldest),
+        };
+        if lane.state == State::Verifying && from == mark.next {
+            lane.begin_reading();
+        }
+        lane.settled = lane.mark;
         lane.consumer.incremental_assign(&lane.at(from)?).map_err(|cause| lane.unreadable(&cause))?;
         Ok(lane)
+    }
+
+    fn begin_reading(&mut self) {
+        self.state = State::Reading;
+        self.mark.topic_id = self.extent.topic_id;
     }
 
     fn at(&self, offset: i64) -> Result<TopicPartitionList> {
@@ -84,13 +122,22 @@ impl Lane {
 
     fn unreadable(&self, cause: &KafkaError) -> Error {
         let (Partition { topic, number }, next) = (&*self.partition, self.mark.next);
+        if *cause == KafkaError::MessageConsumption(RDKafkaErrorCode::BadMessage) {
+            return Error::failure(format!(
+                "the messages of the topic `{topic}`, partition {number}, at offset {next} are damaged, or fail their checksum. The same command fetches them again. If the broker's copy is damaged, delete the records up to their end, and set stream.skip_lost=true."
+            ));
+        }
         Error::failure(format!(
             "cannot read the topic `{topic}`, partition {number}, at offset {next}: {cause}. Check the topic, and this user's rights to it."
         ))
     }
 
     pub fn has_ended(&self) -> bool {
-        self.limit.is_some_and(|limit| self.mark.next >= limit) && !self.unverified
+        self.limit.is_some_and(|limit| self.mark.next >= limit) && self.state == State::Reading
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.state == State::Refused
     }
 
     /// Whether the broker's last answer spoke of messages that have not come yet.
@@ -106,21 +153,23 @@ impl Lane {
                 &mut end,
             );
         }
-        !self.is_quiet && (end < 0 || end > self.mark.next || self.unverified)
+        !self.is_quiet && (end < 0 || end > self.mark.next || self.state != State::Reading)
     }
 
     /// Fetches the next message. Until `deadline` it waits for one that is known to be on its way.
     pub fn fill(&mut self, deadline: Option<Instant>, into: &mut Messages, connector: &Connector) -> Result<()> {
         let mut timeout = Duration::ZERO;
-        while self.head.is_none() && !self.has_ended() {
+        while self.head.is_none() && !self.has_ended() && !self.is_refused() {
             let fetched = self.queue.poll(timeout).map(|result| {
                 let message = result?;
                 message.key().unwrap_or_default().clone_into(&mut self.key);
                 message.payload().unwrap_or_default().clone_into(&mut self.payload);
-                Ok((message.offset(), message.timestamp().to_millis()))
+                // SAFETY: the message outlives the call, which reads one of its fields.
+                let leader_epoch = unsafe { rdkafka::bindings::rd_kafka_message_leader_epoch(message.ptr()) };
+                Ok(Head { offset: message.offset(), timestamp: message.timestamp().to_millis(), leader_epoch })
             });
             match fetched {
-                Some(Ok((offset, timestamp))) => self.admit(offset, timestamp, into, connector)?,
+                Some(Ok(head)) => self.admit(head, into, connector)?,
                 Some(Err(cause)) => self.handle(&cause, connector)?,
                 None => {
                     let Some(deadline) = deadline.filter(|_| self.has_backlog()) else { break };
@@ -132,18 +181,50 @@ impl Lane {
         Ok(())
     }
 
-    fn admit(&mut self, offset: i64, timestamp: Option<i64>, into: &mut Messages, connector: &Connector) -> Result<()> {
+    fn admit(&mut self, head: Head, into: &mut Messages, connector: &Connector) -> Result<()> {
         self.is_quiet = false;
-        if std::mem::take(&mut self.unverified) && offset < self.mark.next {
-            let is_same = self.mark.last == Some((offset, digest(&self.key, &self.payload, timestamp)));
-            return if is_same { Ok(()) } else { self.recover(Some(Loss::Replaced), connector) };
+        match self.state {
+            State::Verifying if head.offset < self.mark.next => {
+                if self.mark.last != Some((head.offset, digest(&self.key, &self.payload, head.timestamp))) {
+                    return self.recover(connector);
+                }
+                self.begin_reading();
+                self.note_taken(head);
+                return Ok(());
+            }
+            State::Searching { reach, .. } if self.may_have_been_taken(head) => {
+                self.state = State::Searching { reach, has_met_old: true };
+                return Ok(());
+            }
+            _ => {}
         }
-        match self.limit.filter(|&limit| offset >= limit) {
-            _ if offset < self.mark.next => into.repeats += 1,
-            Some(limit) => self.mark.next = self.mark.next.max(limit),
-            None => self.head = Some((offset, timestamp)),
+        if self.arrive(head.offset, connector)? {
+            match self.limit.filter(|&limit| head.offset >= limit) {
+                _ if head.offset < self.mark.next => into.repeats += 1,
+                Some(limit) => self.mark.next = self.mark.next.max(limit),
+                None => self.head = Some(head),
+            }
         }
         Ok(())
+    }
+
+    /// At an offset that has not been taken before. Returns whether reading goes on there, and not further back.
+    fn arrive(&mut self, offset: i64, connector: &Connector) -> Result<bool> {
+        match self.state {
+            State::Reading | State::Refused => return Ok(true),
+            State::Verifying if self.extent.is_of_another_topic(self.mark) => {
+                return self.recover(connector).map(|()| false);
+            }
+            // The last message has been compacted away.
+            State::Verifying => {}
+            State::Searching { reach, has_met_old: false } if self.kept_end() - reach > self.extent.oldest => {
+                let from = self.search(reach.saturating_mul(8));
+                return self.seek(from).map(|()| false);
+            }
+            State::Searching { .. } => self.go_on_from(offset.min(self.kept_end()), Loss::Truncated, connector),
+        }
+        self.begin_reading();
+        Ok(true)
     }
 
     fn handle(&mut self, cause: &KafkaError, connector: &Connector) -> Result<()> {
@@ -153,15 +234,21 @@ impl Lane {
         };
         match cause {
             KafkaError::PartitionEOF(_) => {
-                // Transaction markers, aborted and compacted messages take offsets and give nothing.
-                let end = self.limit.or_else(|| {
-                    let positions = self.consumer.position().ok()?;
-                    positions.find_partition(&self.partition.topic, self.partition.number)?.offset().to_raw()
-                });
-                (self.mark.next, self.is_quiet, self.unverified) = (self.mark.next.max(end.unwrap_or(0)), true, false);
+                if self.arrive(i64::MAX, connector)? {
+                    // Transaction markers, aborted and compacted messages take offsets and give nothing.
+                    let end = self.limit.or_else(|| {
+                        let positions = self.consumer.position().ok()?;
+                        positions.find_partition(&self.partition.topic, self.partition.number)?.offset().to_raw()
+                    });
+                    self.mark.next = self.mark.next.max(end.unwrap_or(0));
+                    self.is_quiet = true;
+                }
                 Ok(())
             }
-            KafkaError::MessageConsumption(AutoOffsetReset | LogTruncation) => self.recover(None, connector),
+            KafkaError::MessageConsumption(AutoOffsetReset | LogTruncation) => {
+                self.state = State::Refused;
+                Ok(())
+            }
             KafkaError::MessageConsumptionFatal(_)
             | KafkaError::MessageConsumption(
                 BadCompression | BadMessage | MessageSizeTooLarge | NotImplemented | TopicAuthorizationFailed,
@@ -171,29 +258,67 @@ impl Lane {
         }
     }
 
-    /// Starts the partition again after the broker has refused its offset, or has proved to be another.
-    fn recover(&mut self, known: Option<Loss>, connector: &Connector) -> Result<()> {
-        let (oldest, end) = loop {
-            match self.consumer.fetch_watermarks(&self.partition.topic, self.partition.number, REQUEST) {
-                Ok(offsets) => break offsets,
-                Err(_) => connector.halt.wait_for("Kafka", REQUEST)?,
-            }
-        };
-        // Only the message that was to be read again may have expired, which is no loss.
-        let is_harmless = self.unverified && self.mark.last.is_some_and(|(offset, _)| offset < oldest);
-        let loss = known.or(Loss::of(self.mark, oldest, end)).or((!is_harmless).then_some(Loss::Replaced));
-        if let Some(loss) = loss {
-            self.mark = skip(loss, &self.partition, self.mark, oldest, connector)?;
-            self.given = None;
+    /// The partition has proved not to hold the mark's last message.
+    fn recover(&mut self, connector: &Connector) -> Result<()> {
+        let from = self.skip(Loss::of_mismatch(self.mark, self.extent), connector)?;
+        self.seek(from)
+    }
+
+    /// The offset to fetch from after a loss, if the user allows going on.
+    fn skip(&mut self, loss: Loss, connector: &Connector) -> Result<i64> {
+        if !connector.stream.skip_lost {
+            return Err(loss.error(&self.partition, self.mark));
         }
-        self.unverified = false;
-        let place = self.at(self.mark.next)?;
+        if loss == Loss::Truncated {
+            return Ok(self.search(FIRST_REACH));
+        }
+        self.go_on_from(self.extent.oldest, loss, connector);
+        self.mark.taken = None;
+        self.begin_reading();
+        Ok(self.mark.next)
+    }
+
+    fn go_on_from(&mut self, offset: i64, loss: Loss, connector: &Connector) {
+        let why = loss.describe(&self.partition, self.mark);
+        connector.progress.warn("skipped", &format!("Going on from offset {offset}, though {why}."));
+        self.mark = Mark { next: offset, last: None, ..self.mark };
+    }
+
+    /// Returns the offset at which the search begins.
+    fn search(&mut self, reach: i64) -> i64 {
+        self.state = State::Searching { reach, has_met_old: false };
+        (self.kept_end() - reach).max(self.extent.oldest)
+    }
+
+    /// No message that was taken before a truncation lies at this offset or beyond.
+    fn kept_end(&self) -> i64 {
+        self.mark.next.min(self.extent.end)
+    }
+
+    /// A log is truncated when another leader takes over, whose messages then have a later epoch. One that is
+    /// restored from a backup may use an epoch again, and there the timestamps tell.
+    fn may_have_been_taken(&self, head: Head) -> bool {
+        let is_within = |taken: Taken| {
+            head.leader_epoch <= taken.leader_epoch && (head.offset < taken.from || head.timestamp <= taken.timestamp)
+        };
+        head.offset < self.kept_end() && self.mark.taken.is_none_or(is_within)
+    }
+
+    fn note_taken(&mut self, Head { offset, timestamp, leader_epoch }: Head) {
+        let taken = self.mark.taken.get_or_insert(Taken { from: offset, leader_epoch, timestamp });
+        taken.leader_epoch = taken.leader_epoch.max(leader_epoch);
+        taken.timestamp = taken.timestamp.max(timestamp);
+    }
+
+    fn seek(&mut self, offset: i64) -> Result<()> {
+        let place = self.at(offset)?;
         let again = self.consumer.incremental_unassign(&place).and_then(|()| self.consumer.incremental_assign(&place));
         again.map_err(|cause| self.unreadable(&cause))
     }
 
     pub fn give(&mut self, into: &mut Messages) {
-        let Some((offset, timestamp)) = self.head.take() else { return };
+        let Some(head @ Head { offset, timestamp, .. }) = self.head.take() else { return };
+        self.note_taken(head);
         (self.mark.next, self.given) = (offset + 1, Some(into.len()));
         into.push(Envelope { partition: Some(self.partition.clone()), offset, timestamp }, &self.key, &self.payload);
     }
@@ -204,15 +329,4 @@ impl Lane {
             self.mark.last = Some((last.envelope.offset, digest(last.key, last.payload, last.envelope.timestamp)));
         }
     }
-}
-
-/// The mark from which to go on after a loss, if the user allows that.
-pub fn skip(loss: Loss, partition: &Partition, mark: Mark, oldest: i64, connector: &Connector) -> Result<Mark> {
-    if !connector.stream.skip_lost {
-        return Err(loss.error(partition, mark));
-    }
-    connector
-        .progress
-        .warn("skipped", &format!("Going on from offset {oldest}, though {}.", loss.describe(partition, mark)));
-    Ok(Mark { next: oldest, last: None })
 }

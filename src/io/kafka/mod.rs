@@ -1,11 +1,14 @@
 //! Kafka, through librdkafka.
 //!
 //! The [source] assigns itself every partition, so there is no group to rebalance: the checkpoint
-//! alone says where each [lane] [starts](start). A [survey] watches the topics from the side. The
-//! [producer] is the way out, with or without [transactions].
+//! alone says where each [lane] [starts](start). A [survey] watches the topics from the side, and
+//! their [identity] is checked before messages are handed on. The [producer] is the way out, within the
+//! topics' [limits], and with or without [transactions].
 
 mod client;
+mod identity;
 mod lane;
+mod limits;
 pub mod producer;
 pub mod source;
 mod start;

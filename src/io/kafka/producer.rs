@@ -1,14 +1,15 @@
 //! Sends messages, and knows when the broker has them all. It never gives one up: a full queue and
 //! an outage are waited out.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::{BaseRecord, Producer as _, ThreadedProducer};
 
-use super::Address;
 use super::client::{Context, Properties, create, first_contact, properties};
+use super::{Address, limits};
 use crate::error::{Error, Result};
 use crate::io::connector::Connector;
 use crate::io::settings::KafkaSettings;
@@ -16,8 +17,11 @@ use crate::io::settings::KafkaSettings;
 /// A wait this long is called an outage.
 const OUTAGE: Duration = Duration::from_secs(3);
 
-/// librdkafka's limit for a message, which is just within a broker's, and what Kafka adds to one.
+/// librdkafka's limit for a batch, which is just within a broker's usual one.
 const USUAL_LIMIT: usize = 1_000_000;
+/// Whatever its topic takes, a message must fit into the queue.
+const LARGEST_MESSAGE: usize = 32 << 20;
+/// What Kafka adds to a message.
 const FRAMING: usize = 256;
 
 const DEFAULTS: [(&str, &str); 5] = [
@@ -35,6 +39,8 @@ pub struct Producer {
     pub(super) given: Properties,
     pub(super) connector: Connector,
     sent: AtomicU64,
+    /// The most bytes of a message, by topic.
+    limits: HashMap<String, usize>,
 }
 
 impl Producer {
@@ -57,27 +63,43 @@ impl Producer {
         // After it has started over from the bootstrap list, librdkafka waits for ever for the coordinator that it had.
         defaults.extend(transactional.map(|_| ("metadata.recovery.strategy", "none")));
         fixed.extend(id.as_deref().map(|id| ("transactional.id", id)));
-        let inner: ThreadedProducer<Context> = create(brokers, &defaults, &given, &fixed, connector)?;
-        topics.iter().try_for_each(|address| first_contact(inner.client(), &address.topic, || ()).map(drop))?;
-        Ok(Self { inner, given, connector: connector.clone(), sent: 0.into() })
+        let largest = LARGEST_MESSAGE.to_string();
+        defaults.push(("message.max.bytes", &largest));
+        let connect = |given: &Properties| -> Result<ThreadedProducer<Context>> {
+            let inner: ThreadedProducer<Context> = create(brokers, &defaults, given, &fixed, connector)?;
+            topics.iter().try_for_each(|address| first_contact(inner.client(), &address.topic, || ()).map(drop))?;
+            Ok(inner)
+        };
+        // The first contact may create the topics, so their limits are asked for after it.
+        let mut inner = connect(&given)?;
+        let told = limits::ask(brokers, topics, &given, connector)?;
+        let bytes = |key: &str| given.get(key).and_then(|text| text.parse::<usize>().ok());
+        let chosen = bytes("message.max.bytes");
+        let limit = |topic: &String| match told.get(topic) {
+            Some(&limit) => limit.min(chosen.unwrap_or(LARGEST_MESSAGE)),
+            None => chosen.unwrap_or(USUAL_LIMIT),
+        };
+        let limits = topics.iter().map(|address| (address.topic.clone(), limit(&address.topic))).collect();
+        let batch = bytes("batch.size").unwrap_or(USUAL_LIMIT);
+        if let Some(least) = told.values().min().filter(|&&least| least < batch) {
+            given.insert("batch.size".to_owned(), least.to_string());
+            inner = connect(&given)?;
+        }
+        Ok(Self { inner, given, connector: connector.clone(), sent: 0.into(), limits })
     }
 
-    /// The most bytes of key and payload that a message may have.
-    pub fn room(&self) -> usize {
-        self.given
-            .get("message.max.bytes")
-            .and_then(|text| text.parse().ok())
-            .unwrap_or(USUAL_LIMIT)
-            .saturating_sub(FRAMING)
+    /// The most bytes of key and payload that a message to this topic may have.
+    pub fn room(&self, topic: &str) -> usize {
+        self.limits.get(topic).map_or(0, |limit| limit.saturating_sub(FRAMING))
     }
 
     pub(super) fn brokers(&self) -> &str {
         &self.inner.context().brokers
     }
 
-    pub fn send(&self, topic: &str, key: Option<&str>, payload: &[u8]) -> Result<()> {
+    pub fn send(&self, topic: &str, key: &str, payload: &[u8]) -> Result<()> {
         self.until(|| {
-            let record = BaseRecord { key, ..BaseRecord::to(topic).payload(payload) };
+            let record = BaseRecord::to(topic).key(key).payload(payload);
             match self.inner.send(record) {
                 Ok(()) => Ok(true),
                 Err((KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), _)) => Ok(false),

@@ -2,7 +2,9 @@
 //! timestamps, so that a device whose rows are spread over them keeps its order. An idle one is not
 //! waited for.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use rdkafka::Offset;
@@ -10,13 +12,15 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 
 use super::Address;
 use super::client::{Context, create, first_contact, properties};
-use super::lane::{Lane, skip};
-use super::start::Loss;
+use super::identity::Identity;
+use super::lane::Lane;
 pub use super::start::Start;
+use super::start::{Extent, Loss};
 use super::survey::{Ends, Offsets, Survey, offsets};
 use crate::error::{Error, Result};
 use crate::io::connector::Connector;
-use crate::io::message::{BATCH_BYTES, Mark, Messages, Partition, Position, Stream};
+use crate::io::message::{BATCH_BYTES, Messages, Partition, Position, Stream};
+use crate::monitor::Backlog;
 
 pub const GROUP: &str = "undrift";
 /// How long the other partitions wait for one whose backlog does not come.
@@ -24,8 +28,9 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// Messages with one timestamp have no order across partitions, so they stay in one batch, up to so many.
 const MOST_TIED: usize = 32_768;
 
-const DEFAULTS: [(&str, &str); 5] = [
+const DEFAULTS: [(&str, &str); 6] = [
     ("group.id", GROUP),
+    ("check.crcs", "true"),
     // A broker gets one fetch at a time, so a long wait for an idle partition would hold up the rest.
     ("fetch.wait.max.ms", "20"),
     ("fetch.queue.backoff.ms", "2"),
@@ -38,8 +43,17 @@ const FIXED: [(&str, &str); 3] =
     [("enable.auto.commit", "false"), ("enable.partition.eof", "true"), ("auto.offset.reset", "error")];
 
 pub struct Topics {
-    consumer: Arc<BaseConsumer<Context>>,
+    /// Closing a consumer waits for its broker, and has nothing to save.
+    consumer: ManuallyDrop<Arc<BaseConsumer<Context>>>,
+    addresses: Vec<Address>,
     lanes: Vec<Lane>,
+    identity: Identity,
+    /// The question about the topics' identity has gone unanswered.
+    is_unanswered: bool,
+    /// Messages that wait for that answer, and the error that came after them.
+    held: Messages,
+    failure: Option<Error>,
+    backlog: Arc<Backlog>,
     survey: Survey,
     connector: Connector,
     is_bounded: bool,
@@ -66,9 +80,8 @@ impl Topics {
                 .progress
                 .note(&format!("`kafka.{key}` is not used: the checkpoint and stream.start decide what is read."));
         }
-        let consumer: Arc<BaseConsumer<Context>> = Arc::new(create(brokers, &DEFAULTS, &given, &FIXED, connector)?);
-        // Closing a consumer waits for its broker, and has nothing to save.
-        std::mem::forget(consumer.clone());
+        let consumer: BaseConsumer<Context> = create(brokers, &DEFAULTS, &given, &FIXED, connector)?;
+        let consumer = ManuallyDrop::new(Arc::new(consumer));
         let mut topics = Vec::from_iter(addresses.iter().map(|address| address.topic.clone()));
         topics.sort();
         topics.dedup();
@@ -82,12 +95,38 @@ impl Topics {
             partitions.extend(numbers.into_iter().map(|number| (topic.clone(), number)));
         }
         partitions.sort();
-        let survey = Survey::begin(consumer.clone(), topics, connector.clone());
-        let (lanes, ends, goal, complete_until) = Default::default();
-        let (connector, earlier) = (connector.clone(), earlier.clone());
-        let mut this = Self { consumer, lanes, survey, connector, is_bounded, ends, goal, complete_until, earlier };
+        let identity = Identity::learn(brokers, &topics, &given, connector)?;
+        let backlog = connector.monitor.backlog();
+        let growing = if is_bounded { Default::default() } else { Arc::downgrade(&backlog) };
+        let mut this = Self {
+            survey: Survey::begin(Arc::clone(&consumer), topics, growing, connector.clone()),
+            consumer,
+            addresses: addresses.to_vec(),
+            lanes: Vec::new(),
+            identity,
+            is_unanswered: false,
+            held: Messages::default(),
+            failure: None,
+            backlog,
+            connector: connector.clone(),
+            is_bounded,
+            ends: Offsets::new(),
+            goal: None,
+            complete_until: None,
+            earlier: earlier.clone(),
+        };
         this.add(&partitions, start)?;
+        this.backlog.end.store(this.ends.values().sum(), Ordering::Relaxed);
+        this.settle();
         Ok(this)
+    }
+
+    /// Starts again from what has been handed on, as a restart would, and so finds out what has become of the topics.
+    fn reopen(&mut self) -> Result<()> {
+        let fresh = Self::open(&self.addresses, &self.position(), Start::Beginning, self.is_bounded, &self.connector)?;
+        let stale = std::mem::replace(self, fresh).consumer;
+        std::thread::spawn(move || drop(ManuallyDrop::into_inner(stale)));
+        Ok(())
     }
 
     fn offsets(&self, partitions: &[(String, i32)], at: Offset) -> Result<Offsets> {
@@ -116,15 +155,13 @@ impl Topics {
         for key @ (topic, number) in partitions {
             let [oldest, end] = [&oldest, &ends].map(|offsets| offsets.get(key).copied().unwrap_or(0));
             let partition = Partition { topic: topic.clone(), number: *number };
-            let mut mark = match self.earlier.topics.get(topic) {
+            let extent = Extent { oldest, end, topic_id: self.identity.of(topic) };
+            let mark = match self.earlier.topics.get(topic) {
                 // A partition that was added since is read whole.
-                Some(marks) => marks.get(number).copied().unwrap_or(Mark { next: oldest, last: None }),
-                None => Mark { next: asked.get(key).map_or(end, |&offset| offset.min(end)), last: None },
+                Some(marks) => marks.get(number).copied().unwrap_or(extent.mark_at(oldest)),
+                None => extent.mark_at(asked.get(key).map_or(end, |&offset| offset.min(end))),
             };
-            if let Some(loss) = Loss::of(mark, oldest, end) {
-                mark = skip(loss, &partition, mark, oldest, &self.connector)?;
-            }
-            let mut lane = Lane::open(&self.consumer, partition, mark, oldest, &self.connector)?;
+            let mut lane = Lane::open(&self.consumer, partition, mark, extent, &self.connector)?;
             lane.limit = self.is_bounded.then_some(end);
             self.lanes.push(lane);
         }
@@ -134,12 +171,16 @@ impl Topics {
 
     /// How many offsets lie between the lanes and these ends.
     fn behind(&self, ends: &Offsets) -> i64 {
-        let of = |lane: &Lane| Some(ends.get(&(lane.partition.topic.clone(), lane.partition.number))? - lane.mark.next);
+        let of =
+            |lane: &Lane| Some(ends.get(&(lane.partition.topic.clone(), lane.partition.number))? - lane.settled.next);
         self.lanes.iter().filter_map(of).map(|count| count.max(0)).sum()
     }
 
-    fn follow_survey(&mut self) -> Result<()> {
-        if let Some((asked, ends)) = self.survey.take() {
+    /// Returns whether the survey had news.
+    fn follow_survey(&mut self) -> Result<bool> {
+        let news = self.survey.take()?;
+        let has_news = news.is_some();
+        if let Some((asked, ends)) = news {
             let added = Vec::from_iter(ends.keys().filter(|key| !self.ends.contains_key(key)).cloned());
             if !added.is_empty() && !self.is_bounded {
                 self.add(&added, Start::Beginning)?;
@@ -151,23 +192,16 @@ impl Topics {
         if self.goal.as_ref().is_some_and(|(_, ends)| self.behind(ends) == 0) {
             self.complete_until = self.goal.take().map(|(asked, _)| asked);
         }
-        Ok(())
+        Ok(has_news)
     }
-}
 
-/// No message comes this way, only reports. Each poll takes one, and says nothing of those that it handled itself.
-fn serve(consumer: &BaseConsumer<Context>) {
-    (0..16).for_each(|_| drop(consumer.poll(Duration::ZERO)));
-}
-
-impl Stream for Topics {
-    fn poll(&mut self, into: &mut Messages, most: usize) -> Result<()> {
-        drop(self.consumer.poll(Duration::ZERO));
-        self.follow_survey()?;
+    /// Reads about `most` messages into `held`.
+    fn gather(&mut self, most: usize) -> Result<()> {
+        let into = &mut self.held;
         // One partition has no other to keep in step with.
         let deadline = (self.lanes.len() > 1).then(|| Instant::now() + PATIENCE);
         self.lanes.iter_mut().try_for_each(|lane| lane.fill(deadline, into, &self.connector))?;
-        let timestamp = |lane: &Lane| lane.head.map(|(_, timestamp)| timestamp);
+        let timestamp = |lane: &Lane| lane.head.map(|head| head.timestamp);
         while let Some(earliest) = self.lanes.iter().filter_map(timestamp).min() {
             if into.len() >= most || into.bytes() >= BATCH_BYTES {
                 break;
@@ -182,12 +216,69 @@ impl Stream for Topics {
                 }
             }
         }
-        self.lanes.iter_mut().for_each(|lane| lane.remember(into));
         Ok(())
     }
 
+    fn is_settled(&self) -> bool {
+        self.held.is_empty() && self.lanes.iter().all(|lane| lane.settled == lane.mark)
+    }
+
+    fn settle(&mut self) {
+        self.lanes.iter_mut().for_each(|lane| lane.settled = lane.mark);
+        self.backlog.read.store(self.lanes.iter().map(|lane| lane.settled.next).sum(), Ordering::Relaxed);
+    }
+
+    /// Hands on what is held, once it is known to be from the topics that were opened.
+    fn release(&mut self, into: &mut Messages) -> Result<()> {
+        if self.is_unanswered && self.connector.monitor.source_is_away.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        let answer = self.identity.is_unchanged();
+        let was_unanswered = std::mem::replace(&mut self.is_unanswered, answer.is_err());
+        match answer {
+            Ok(true) => {
+                into.append(std::mem::take(&mut self.held));
+                self.settle();
+            }
+            Ok(false) => self.reopen()?,
+            Err(cause) if !was_unanswered => {
+                let brokers = &self.consumer.context().brokers;
+                let message = format!("Kafka at {brokers} does not describe its topics: {cause}. Trying again.");
+                self.connector.progress.warn("outage", &message);
+            }
+            Err(_) => {}
+        }
+        Ok(())
+    }
+}
+
+/// No message comes this way, only reports. Each poll takes one, and says nothing of those that it handled itself.
+fn serve(consumer: &BaseConsumer<Context>) {
+    (0..16).for_each(|_| drop(consumer.poll(Duration::ZERO)));
+}
+
+impl Stream for Topics {
+    fn poll(&mut self, into: &mut Messages, most: usize) -> Result<()> {
+        drop(self.consumer.poll(Duration::ZERO));
+        let mut has_news = false;
+        if self.is_settled() {
+            self.failure.clone().map_or(Ok(()), Err)?;
+            if self.lanes.iter().any(Lane::is_refused) {
+                self.reopen()?;
+            }
+            has_news = self.follow_survey()?;
+            self.failure = self.gather(most.saturating_sub(into.len())).err();
+            self.lanes.iter_mut().for_each(|lane| lane.remember(&self.held));
+        }
+        if has_news || !self.is_settled() { self.release(into) } else { Ok(()) }
+    }
+
     fn has_ended(&self) -> bool {
-        self.lanes.iter().all(Lane::has_ended)
+        self.lanes.iter().all(Lane::has_ended) && self.is_settled() && self.failure.is_none()
+    }
+
+    fn fails_cleanly(&self) -> bool {
+        true
     }
 
     fn lag(&self) -> i64 {
@@ -201,8 +292,8 @@ impl Stream for Topics {
     fn position(&self) -> Position {
         let mut position = self.earlier.clone();
         self.lanes.iter().for_each(|lane| _ = position.topics.remove(&lane.partition.topic));
-        for Lane { partition, mark, .. } in &self.lanes {
-            position.topics.entry(partition.topic.clone()).or_default().insert(partition.number, *mark);
+        for Lane { partition, settled, .. } in &self.lanes {
+            position.topics.entry(partition.topic.clone()).or_default().insert(partition.number, *settled);
         }
         position
     }

@@ -3,7 +3,7 @@
 use arrow::compute::kernels::cast_utils::string_to_timestamp_nanos;
 
 use crate::error::{Error, Result};
-use crate::io::message::{Mark, Partition};
+use crate::io::message::{Mark, Partition, TopicId};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Start {
@@ -29,21 +29,54 @@ impl Start {
     }
 }
 
+/// What a partition held when it was opened.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    /// The offsets of its oldest message and of its end.
+    pub oldest: i64,
+    pub end: i64,
+    pub topic_id: Option<TopicId>,
+}
+
+impl Extent {
+    /// For a partition of which nothing has been read yet.
+    pub fn mark_at(self, next: i64) -> Mark {
+        Mark { next, topic_id: self.topic_id, ..Mark::default() }
+    }
+
+    pub fn is_of_another_topic(self, mark: Mark) -> bool {
+        mark.topic_id.zip(self.topic_id).is_some_and(|(then, now)| then != now)
+    }
+}
+
 /// Why a partition cannot go on from its mark.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Loss {
-    Expired { oldest: i64 },
+    Expired {
+        oldest: i64,
+    },
     Replaced,
+    /// The log has lost its end, and may since have grown again.
+    Truncated,
 }
 
 impl Loss {
-    /// Given the offsets of the partition's oldest message and of its end.
-    pub fn of(mark: Mark, oldest: i64, end: i64) -> Option<Self> {
+    /// As far as the offsets and the id show it. A topic with another id may be an exact mirror, which
+    /// only the mark's last message can prove.
+    pub fn of(mark: Mark, extent: Extent) -> Option<Self> {
+        let can_be_proved = first_offset(mark, extent.oldest) < mark.next;
         match mark.next {
-            next if next < oldest => Some(Self::Expired { oldest }),
-            next if next > end => Some(Self::Replaced),
+            next if next > extent.end => Some(Self::of_mismatch(mark, extent)),
+            next if extent.is_of_another_topic(mark) && !can_be_proved && next != extent.oldest => Some(Self::Replaced),
+            next if next < extent.oldest => Some(Self::Expired { oldest: extent.oldest }),
             _ => None,
         }
+    }
+
+    /// For a partition that does not hold what led up to the mark.
+    pub fn of_mismatch(mark: Mark, extent: Extent) -> Self {
+        let is_unknown = mark.topic_id.is_none() && mark.taken.is_none();
+        if is_unknown || extent.is_of_another_topic(mark) { Self::Replaced } else { Self::Truncated }
     }
 
     pub fn describe(self, partition: &Partition, mark: Mark) -> String {
@@ -54,14 +87,17 @@ impl Loss {
                 oldest - 1
             ),
             Self::Replaced => format!(
-                "the topic `{topic}` is not the one that was read before: partition {number} no longer has what led up to offset {next}. It has been recreated or truncated, or this is another cluster"
+                "the topic `{topic}` is not the one that was read before: partition {number} no longer has what led up to offset {next}. It has been recreated, or this is another cluster"
+            ),
+            Self::Truncated => format!(
+                "the topic `{topic}` has been truncated: partition {number} no longer has what led up to offset {next}"
             ),
         }
     }
 
     pub fn error(self, partition: &Partition, mark: Mark) -> Error {
         Error::failure(format!(
-            "{}. To go on from its oldest message, set stream.skip_lost=true; or start again with --overwrite.",
+            "{}. To go on from its first message that has not been read, set stream.skip_lost=true; or start again with --overwrite.",
             self.describe(partition, mark)
         ))
     }
@@ -76,12 +112,24 @@ pub fn first_offset(mark: Mark, oldest: i64) -> i64 {
 mod tests {
     use super::*;
 
+    fn loss(oldest: i64, end: i64, id: i64) -> Option<Loss> {
+        let topic_id = |low: i64| Some(TopicId { high: 0, low });
+        let mark = Mark { next: 10, last: Some((8, 0)), topic_id: topic_id(1), taken: None };
+        Loss::of(mark, Extent { oldest, end, topic_id: topic_id(id) })
+    }
+
     #[test]
     fn a_mark_is_lost_only_outside_what_the_partition_holds() {
-        let mark = Mark { next: 10, last: Some((8, 0)) };
-        assert_eq!([(0, 10), (10, 10), (9, 30)].map(|(oldest, end)| Loss::of(mark, oldest, end)), [None; 3]);
-        assert_eq!(Loss::of(mark, 11, 30), Some(Loss::Expired { oldest: 11 }));
-        assert_eq!(Loss::of(mark, 0, 9), Some(Loss::Replaced));
+        assert_eq!([loss(0, 10, 1), loss(10, 10, 1), loss(9, 30, 1)], [None; 3]);
+        assert_eq!(loss(11, 30, 1), Some(Loss::Expired { oldest: 11 }));
+        assert_eq!(loss(0, 9, 1), Some(Loss::Truncated));
+        let mark = Mark { next: 10, last: Some((8, 0)), ..Mark::default() };
         assert_eq!([0, 8, 9].map(|oldest| first_offset(mark, oldest)), [8, 8, 10]);
+    }
+
+    #[test]
+    fn a_topic_of_another_id_is_a_new_one_unless_its_message_may_prove_otherwise() {
+        assert_eq!([loss(0, 9, 2), loss(9, 30, 2), loss(11, 30, 2)], [Some(Loss::Replaced); 3]);
+        assert_eq!(loss(0, 30, 2), None);
     }
 }

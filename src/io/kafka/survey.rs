@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
@@ -18,6 +18,7 @@ use crate::halt::locked;
 use crate::io::connector::Connector;
 use crate::io::message::Position;
 use crate::io::time::now;
+use crate::monitor::Backlog;
 
 const EVERY: Duration = Duration::from_secs(1);
 /// A broker that is starting may not know its topics yet, so one is gone only after so long.
@@ -32,7 +33,8 @@ pub type Offsets = BTreeMap<(String, i32), i64>;
 pub type Ends = (i64, Offsets);
 
 pub struct Survey {
-    latest: Arc<Mutex<Option<Ends>>>,
+    /// The error is that a topic has been deleted.
+    latest: Arc<Mutex<Option<Result<Ends, Error>>>>,
     commits: Sender<(Position, Sender<()>)>,
     /// The asking ends when this is dropped.
     _alive: Sender<()>,
@@ -53,38 +55,53 @@ pub fn offsets(consumer: &BaseConsumer<Context>, partitions: &[(String, i32)], a
 }
 
 impl Survey {
-    pub fn begin(consumer: Arc<BaseConsumer<Context>>, topics: Vec<String>, connector: Connector) -> Self {
+    /// It keeps the end of the `backlog` up to date, also while nothing is being read.
+    pub fn begin(
+        consumer: Arc<BaseConsumer<Context>>,
+        topics: Vec<String>,
+        backlog: Weak<Backlog>,
+        connector: Connector,
+    ) -> Self {
         let ((commits, requests), latest) = (channel::<(Position, Sender<()>)>(), Arc::new(Mutex::new(None)));
         let (found, (_alive, ended)) = (latest.clone(), channel());
         let (committer, settings) = (consumer.clone(), connector.clone());
         std::thread::spawn(move || commit_all(&committer, &requests, &settings));
         std::thread::spawn(move || {
             let (mut answered, mut is_away) = (Instant::now(), false);
-            let Connector { progress, monitor, halt, .. } = &connector;
+            let Connector { progress, monitor, .. } = &connector;
             let brokers = &consumer.context().brokers;
             while ended.recv_timeout(EVERY) == Err(RecvTimeoutError::Timeout) {
                 let (asked, ends) = (now(), ends(&consumer, &topics));
                 let is_missing =
                     matches!(&ends, Err((_, KafkaError::MetadataFetch(RDKafkaErrorCode::UnknownTopicOrPartition))));
                 match (&ends, is_away) {
-                    (Err((topic, _)), true) if is_missing && answered.elapsed() > MISSING_FOR => halt.fail(Error::failure(format!(
-                        "the topic `{topic}` has been deleted from {brokers}. Once it is there again, go on with stream.skip_lost=true."
-                    ))),
-                    (Err((_, cause)), false) => progress.warn("outage", &format!("Kafka at {brokers} does not answer: {cause}. Trying again.")),
+                    (Err((topic, _)), true) if is_missing && answered.elapsed() > MISSING_FOR => {
+                        *locked(&found) = Some(Err(Error::failure(format!(
+                            "the topic `{topic}` has been deleted from {brokers}. Once it is there again, go on with stream.skip_lost=true."
+                        ))))
+                    }
+                    (Err((_, cause)), false) => {
+                        progress.warn("outage", &format!("Kafka at {brokers} does not answer: {cause}. Trying again."))
+                    }
                     (Ok(_), true) => progress.inform("recovered", &format!("Kafka at {brokers} answers again.")),
                     _ => {}
                 }
                 (answered, is_away) = (if is_missing { answered } else { Instant::now() }, ends.is_err());
                 monitor.source_is_away.store(is_away, Ordering::Relaxed);
-                ends.into_iter().for_each(|ends| *locked(&found) = Some((asked, ends)));
+                if let Ok(ends) = ends {
+                    if let Some(backlog) = backlog.upgrade() {
+                        backlog.end.store(ends.values().sum(), Ordering::Relaxed);
+                    }
+                    *locked(&found) = Some(Ok((asked, ends)));
+                }
             }
         });
         Self { latest, commits, _alive }
     }
 
     /// What has been found since the last call.
-    pub fn take(&self) -> Option<Ends> {
-        locked(&self.latest).take()
+    pub fn take(&self) -> Result<Option<Ends>, Error> {
+        locked(&self.latest).take().transpose()
     }
 
     pub fn commit(&self, position: &Position, wait: bool) {

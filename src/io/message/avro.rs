@@ -5,6 +5,7 @@ use std::ops::Range;
 use apache_avro::reader::datum::GenericDatumReader;
 use apache_avro::schema::{ResolvedSchema, Schema};
 use apache_avro::types::Value;
+use serde_json::json;
 
 use super::MOST_BYTES;
 use super::fields::{Cell, Fields, MOST_DEPTH, too_deep};
@@ -15,13 +16,23 @@ use crate::text::hex;
 pub struct Writer(Vec<Schema>);
 
 impl Writer {
+    /// Each of the `references` comes after those that it refers to.
     pub fn parse(schema: &str, references: &[String]) -> Result<Self, String> {
         apache_avro::util::max_allocation_bytes(4 * MOST_BYTES);
         // A union takes a level of its own.
         apache_avro::util::max_decode_recursion_depth(4 * MOST_DEPTH);
-        let (schema, mut all) = Schema::parse_str_with_list(schema, references).map_err(|cause| cause.to_string())?;
-        all.push(schema);
-        Ok(Self(all))
+        // As the fields of one record, the schemas are parsed in their order, and each knows all types of those before.
+        let mut fields = Vec::new();
+        for text in references.iter().map(String::as_str).chain([schema]) {
+            let mut schema = serde_json::from_str(text).map_err(|cause| cause.to_string())?;
+            keep_encoding_only(&mut schema);
+            fields.push(json!({"name": format!("schema{}", fields.len()), "type": schema}));
+        }
+        match Schema::parse(&json!({"type": "record", "name": "UndriftSchemas", "fields": fields})) {
+            Ok(Schema::Record(all)) => Ok(Self(all.fields.into_iter().map(|field| field.schema).collect())),
+            Ok(_) => Err("it is not a record".to_owned()),
+            Err(cause) => Err(cause.to_string()),
+        }
     }
 
     pub fn read(&self, mut body: &[u8], fields: &mut Fields) -> Parsed<()> {
@@ -34,6 +45,18 @@ impl Writer {
             return Err(flaw("the message is longer than its Avro schema allows; it was written with another"));
         }
         Walk { names: &names, fields }.add(0..0, value, schema, 1)
+    }
+}
+
+/// Removes what has no bearing on how a record was written. Registries accept defaults that do not fit their types.
+fn keep_encoding_only(schema: &mut serde_json::Value) {
+    match schema {
+        serde_json::Value::Object(attributes) => {
+            attributes.retain(|name, _| !["default", "aliases", "doc", "order"].contains(&name.as_str()));
+            attributes.values_mut().for_each(keep_encoding_only);
+        }
+        serde_json::Value::Array(items) => items.iter_mut().for_each(keep_encoding_only),
+        _ => {}
     }
 }
 

@@ -12,14 +12,18 @@ use arrow::datatypes::{Field, Schema, SchemaRef};
 use super::fields::{Cell, Fields};
 use super::formats::Formats;
 use super::layout::{Kind, Layout, Naming};
+use super::renames::Renames;
 use super::{Message, Messages};
 use crate::error::Result;
 use crate::io::connector::Connector;
+use crate::io::header::Spellings;
 use crate::io::read::{Chunk, Origin};
 use crate::io::records::flaw_in;
 use crate::io::rejects::Flaw;
-use crate::io::text_values::{boolean, number, plain_integer, stands_for_nothing};
+use crate::io::text_values::{boolean, is_missing, number, plain_integer, stands_for_nothing};
 use crate::io::time::Clock;
+use crate::numeric::stable_hash;
+use crate::progress::Progress;
 
 pub struct Decoder {
     formats: Formats,
@@ -34,12 +38,26 @@ struct Fitter {
     /// The user's words for a missing value.
     missing: Vec<String>,
     places: HashMap<String, usize>,
-    /// The path at each place of the last row, with its slot and rank; most rows repeat them.
-    recent: Vec<(String, Option<(usize, u8)>)>,
+    spellings: Spellings,
+    /// The path at each place of the last row, with its claim; most rows repeat them.
+    recent: Vec<(String, Option<Claim>)>,
     /// For each slot, the rank and the place of the field that fills it in this row.
     chosen: Vec<Option<(u8, usize)>>,
     /// The places of this row's fields that fill none.
     spare: Vec<usize>,
+    /// The slot of the episodes' names, if they are kept as numbers or times and the stream may yet bring others.
+    numbered: Option<usize>,
+    /// `None` once the user has been told of such another name.
+    progress: Option<Progress>,
+    renames: Option<Renames>,
+}
+
+#[derive(Clone, Copy)]
+struct Claim {
+    slot: usize,
+    rank: u8,
+    /// The field's name differs from the slot's in case or spacing.
+    is_loose: bool,
 }
 
 enum Builder {
@@ -54,6 +72,8 @@ impl Decoder {
     pub fn new(layout: Layout, connector: &Connector) -> Result<Self> {
         let fields = layout.columns().into_iter().map(|column| Field::new(column.name, column.data_type, true));
         let formats = Formats::new(connector, layout.avro_id)?;
+        let mut spellings = Spellings::default();
+        layout.slots.iter().for_each(|slot| spellings.learn(&slot.name));
         let fitter = Fitter {
             naming: Naming::new(&connector.stream),
             clock: Clock::dated(&connector.input)?,
@@ -62,9 +82,24 @@ impl Decoder {
             recent: Vec::new(),
             chosen: vec![None; layout.slots.len()],
             spare: Vec::new(),
+            spellings,
+            numbered: None,
+            progress: Some(connector.progress.clone()),
+            renames: None,
             layout,
         };
         Ok(Self { formats, fitter, schema: Arc::new(Schema::new(Vec::from_iter(fields))) })
+    }
+
+    /// For a stream that goes on, and so may outgrow its layout. `episode` is the column of that role.
+    pub fn live(layout: Layout, episode: Option<&String>, connector: &Connector) -> Result<Self> {
+        let mut this = Self::new(layout, connector)?;
+        let (slots, input) = (&this.fitter.layout.slots, &connector.input);
+        let value = input.is_long().then(|| input.value.as_deref().unwrap_or("value"));
+        let renames = Renames::new(slots, |slot| slot.needed || value == Some(&slot.name), &connector.progress);
+        this.fitter.numbered = slots.iter().position(|slot| Some(&slot.name) == episode && slot.kind != Kind::Text);
+        this.fitter.renames = Some(renames);
+        Ok(this)
     }
 
     pub fn decode(&mut self, messages: Messages) -> Result<Chunk> {
@@ -81,8 +116,7 @@ impl Decoder {
             }
             let take = |fields: &mut Fields, in_batch: Option<usize>| {
                 flaws.extend(fitter.fit(message, fields, &mut builders).map(|flaw| (rows.len(), flaw)));
-                let spare = fitter.spare.iter().map(|&place| &fields.cells[place]);
-                extras.append_option((!fitter.spare.is_empty()).then(|| fields.object(spare)));
+                extras.append_option((!fitter.spare.is_empty()).then(|| fields.object(&fitter.spare)));
                 name(message, in_batch, &mut ids);
                 rows.push((index, in_batch.is_none()));
             };
@@ -124,10 +158,19 @@ impl Fitter {
             fields.cells.push((0..0, nanoseconds.map_or(Cell::Null, Cell::Instant)));
             self.claim(slot, rank, fields.cells.len() - 1);
         }
+        if let Some(renames) = &mut self.renames {
+            let own_spare = Vec::from_iter(self.spare.iter().copied().filter(|&place| place < own));
+            renames.look_at(fields, &own_spare, |slot| self.chosen[slot].is_some());
+        }
+        self.number_episode(fields);
         let mut flaw = None;
         for ((slot, builder), chosen) in self.layout.slots.iter().zip(builders).zip(&self.chosen) {
             let cell = chosen.map_or(&Cell::Null, |(_, place)| &fields.cells[place].1);
-            if !builder.add(cell, fields, slot.needed, (&self.clock, &self.missing)) {
+            if let (Builder::Texts(texts), &Some((_, place)), true) = (&mut *builder, chosen, slot.needed)
+                && let Some(name) = fields.name(place)
+            {
+                texts.append_value(name);
+            } else if !builder.add(cell, fields, slot.needed, (&self.clock, &self.missing)) {
                 self.spare.extend(chosen.map(|(_, place)| place));
                 let problem = match slot.kind {
                     Kind::Real => "is not a number",
@@ -145,21 +188,61 @@ impl Fitter {
         flaw
     }
 
+    /// A table's column cannot change its type. So an episode whose name does not fit it gets a negative number,
+    /// which is a digest of the name, and the name goes to the spare fields.
+    fn number_episode(&mut self, fields: &mut Fields) {
+        let Some(slot) = self.numbered else { return };
+        let Some((rank, place)) = self.chosen[slot] else { return };
+        let kind = self.layout.slots[slot].kind;
+        if let (Kind::Whole, Cell::Whole(_)) | (Kind::Instant, Cell::Instant(_)) = (kind, &fields.cells[place].1) {
+            return;
+        }
+        let Some(name) = fields.name(place) else { return };
+        let fits = match kind {
+            Kind::Whole => plain_integer(&name).is_some(),
+            Kind::Real => name.parse::<f64>().is_ok_and(|value| value.to_string() == name),
+            Kind::Instant => self.clock.parse(&name, false).is_some(),
+            Kind::Flag | Kind::Text => true,
+        };
+        if fits || is_missing(name.trim()) {
+            return;
+        }
+        // 52 bits, so that a reader of JSON keeps it exactly.
+        let number = -1 - (stable_hash(name.as_bytes(), 0) >> 12) as i64;
+        if let Some(progress) = self.progress.take() {
+            progress.warn("field", &format!(
+                "The episode `{}` does not fit the type of the stream's first episodes, which the tables keep. Such an episode is given a negative number, here {number}, and its name is in extra_fields.",
+                name.chars().take(60).collect::<String>()
+            ));
+        }
+        fields.cells.push((0..0, if kind == Kind::Instant { Cell::Instant(number) } else { Cell::Whole(number) }));
+        self.chosen[slot] = Some((rank, fields.cells.len() - 1));
+        self.spare.push(place);
+    }
+
     fn choose(&mut self, fields: &Fields) {
         self.chosen.fill(None);
         self.spare.clear();
         self.recent.resize(self.recent.len().max(fields.cells.len()), Default::default());
-        for (place, (path, cell)) in fields.cells.iter().enumerate() {
-            let (path, (known, column)) = (fields.at(path), &mut self.recent[place]);
+        for ((path, _), (known, claim)) in fields.cells.iter().zip(&mut self.recent) {
+            let path = fields.at(path);
             if known != path {
                 let (name, rank) = self.naming.column(path);
+                let spelled = self.spellings.of(name);
                 path.clone_into(known);
-                *column = self.places.get(name).map(|&slot| (slot, rank));
+                *claim = self.places.get(spelled).map(|&slot| Claim { slot, rank, is_loose: spelled != name });
             }
-            match *column {
+        }
+        for (place, (_, cell)) in fields.cells.iter().enumerate() {
+            // Fields that differ from one another only in spelling, as `MM` and `mm` do, keep their names.
+            let is_shared = |slot: usize| {
+                let claims = self.recent[..fields.cells.len()].iter().filter_map(|(_, claim)| *claim);
+                claims.filter(|claim| claim.slot == slot).count() > 1
+            };
+            match self.recent[place].1 {
                 _ if matches!(cell, Cell::Null) => {}
-                Some((slot, rank)) => self.claim(slot, rank, place),
-                None => self.spare.push(place),
+                Some(Claim { slot, rank, is_loose }) if !is_loose || !is_shared(slot) => self.claim(slot, rank, place),
+                _ => self.spare.push(place),
             }
         }
     }
@@ -244,15 +327,8 @@ impl Builder {
                 value.is_some()
             }
             Self::Texts(texts) => {
-                // A name is the same whether its producer writes 7 or 7.0, and an empty one is none.
-                let name = match *cell {
-                    Cell::Null => None,
-                    Cell::Real(value) if coerce && exactly(value as i64) == Some(value) => {
-                        Some((value as i64).to_string().into())
-                    }
-                    Cell::Json(_) if coerce => None,
-                    _ => Some(fields.spell(cell)).filter(|text| !coerce || !text.is_empty()),
-                };
+                // A needed text is a name, and comes here only if it is none.
+                let name = (!coerce && !matches!(cell, Cell::Null)).then(|| fields.spell(cell));
                 texts.append_option(name.as_ref());
                 name.is_some()
             }

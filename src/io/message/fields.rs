@@ -28,6 +28,8 @@ pub struct Fields {
     pub text: String,
     /// A path joins the names of the objects round a field, and its own, with dots.
     pub cells: Vec<(Range<usize>, Cell)>,
+    /// The place of each [`Cell::Real`] that came as text, in rising order, with that text.
+    numerals: Vec<(usize, Range<usize>)>,
 }
 
 pub fn too_deep<T>() -> Parsed<T> {
@@ -38,6 +40,35 @@ impl Fields {
     pub fn clear(&mut self) {
         self.text.clear();
         self.cells.clear();
+        self.numerals.clear();
+    }
+
+    /// Keeps how the number of the next cell is written.
+    #[inline]
+    pub fn keep_numeral(&mut self, text: &str) {
+        let range = self.keep(text);
+        self.numerals.push((self.cells.len(), range));
+    }
+
+    /// The value at this place as its producer wrote it, which tells `1.10` from `1.1`.
+    pub fn written(&self, place: usize) -> std::borrow::Cow<'_, str> {
+        match self.numerals.binary_search_by_key(&place, |(place, _)| *place) {
+            Ok(found) => self.at(&self.numerals[found].1).into(),
+            Err(_) => self.spell(&self.cells[place].1),
+        }
+    }
+
+    /// The value at this place as the name of a device or an episode. It is the same whether its producer writes
+    /// 7 or 7.0, and an empty one is none.
+    pub fn name(&self, place: usize) -> Option<std::borrow::Cow<'_, str>> {
+        match &self.cells[place].1 {
+            Cell::Null => None,
+            Cell::Json(text) if self.at(text).starts_with(['[', '{']) => None,
+            &Cell::Real(value) if value.fract() == 0.0 && value.abs() <= (1u64 << 53) as f64 => {
+                Some((value as i64).to_string().into())
+            }
+            _ => Some(self.written(place)).filter(|text| !text.is_empty()),
+        }
     }
 
     pub fn keep(&mut self, text: &str) -> Range<usize> {
@@ -88,15 +119,16 @@ impl Fields {
         }
     }
 
-    /// These cells as one JSON object.
-    pub fn object<'a>(&self, cells: impl Iterator<Item = &'a (Range<usize>, Cell)>) -> String {
+    /// The cells at these places as one JSON object.
+    pub fn object(&self, places: &[usize]) -> String {
         let quoted = |text: &str| serde_json::Value::from(text).to_string();
-        let member = |(path, cell): &(Range<usize>, Cell)| {
+        let member = |&place: &usize| {
+            let (path, cell) = &self.cells[place];
             let is_text = matches!(cell, Cell::Text(_) | Cell::Instant(_))
                 || matches!(cell, Cell::Real(number) if !number.is_finite());
-            let value = self.spell(cell);
+            let value = if is_text { self.spell(cell) } else { self.written(place) };
             format!("{}:{}", quoted(self.at(path)), if is_text { quoted(&value).into() } else { value })
         };
-        format!("{{{}}}", cells.map(member).collect::<Vec<_>>().join(","))
+        format!("{{{}}}", places.iter().map(member).collect::<Vec<_>>().join(","))
     }
 }

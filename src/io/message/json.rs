@@ -62,7 +62,10 @@ fn value(payload: &[u8], parser: &mut Jiter<'_>, peek: Peek, depth: usize, field
                 // `-0` is a float's spelling in some languages, and would lose its sign.
                 NumberAny::Int(NumberInt::Int(0)) if peek == Peek::Minus => Ok(Cell::Real(-0.0)),
                 NumberAny::Int(NumberInt::Int(number)) => Ok(Cell::Whole(number)),
-                NumberAny::Float(number) => Ok(Cell::Real(number)),
+                NumberAny::Float(number) => {
+                    fields.keep_numeral(str::from_utf8(parser.slice_to_current(start)).unwrap_or_default());
+                    Ok(Cell::Real(number))
+                }
             };
         }
     }

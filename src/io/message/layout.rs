@@ -1,5 +1,6 @@
 //! The columns of a stream, which its first messages decide.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use arrow::datatypes::{DataType, TimeUnit};
@@ -10,10 +11,11 @@ use super::fields::{Cell, Fields};
 use super::formats::Formats;
 use crate::error::{Error, Result};
 use crate::io::connector::Connector;
+use crate::io::header::Spellings;
 use crate::io::long::detection;
 use crate::io::read::{Column, Header, MOST_COLUMNS};
 use crate::io::settings::{Counting, InputSettings, StreamSettings};
-use crate::io::text_values::number;
+use crate::io::text_values::{loose, number};
 use crate::io::time::{parts, utc};
 use crate::model::{Model, TimeKind};
 use crate::text::{listed, unknown_name};
@@ -82,6 +84,8 @@ pub struct Hints {
     device: Option<String>,
     episode: Option<String>,
     time: String,
+    /// The usual names of the keys that neither the model nor the user speaks of. Such a field takes that role.
+    unclaimed: Vec<&'static str>,
     /// The fields that spell the time.
     parts: Vec<String>,
     /// The times are handed on as text, since only the settings or their device's other rows can place them.
@@ -110,7 +114,13 @@ impl Hints {
         let (parts, is_long) = (parts(&time, |_| false), input.is_long());
         let is_tagged = is_long
             && input.tag_template().is_ok_and(|template| template.is_some_and(|template| template.has("device")));
+        let trained = roles.cloned().unwrap_or_default();
+        let keys = [("device", &input.device, &trained.device), ("episode", &input.episode, &trained.episode)];
+        let unclaimed = keys.into_iter().filter(|(usual, asked, own)| {
+            asked.is_none() && own.is_none() && !trained.values().any(|name| loose(name) == *usual)
+        });
         Self {
+            unclaimed: unclaimed.map(|(usual, ..)| usual).collect(),
             device: name(&input.device, roles.map(|roles| &roles.device), "device").filter(|_| !is_tagged),
             episode: name(&input.episode, roles.map(|roles| &roles.episode), "episode"),
             is_spelled: parts.len() > 1 || input.time_unit.is_some_and(Counting::is_dated),
@@ -137,8 +147,9 @@ struct Census {
     reals: usize,
     instants: usize,
     texts: usize,
-    /// Its numbers, if it is the time.
-    numbers: Vec<f64>,
+    /// How many were numbers, as text too, and how many of those were not whole.
+    numbers: usize,
+    fractions: usize,
 }
 
 impl Census {
@@ -164,6 +175,7 @@ struct Findings {
     hints: Hints,
     settings: StreamSettings,
     naming: Naming,
+    spellings: Spellings,
     /// Of the rows that have all that a row needs, in the order of their first appearance.
     columns: Vec<(String, Census)>,
     places: HashMap<String, usize>,
@@ -174,8 +186,24 @@ struct Findings {
 impl Sampler {
     pub fn new(hints: Hints, connector: &Connector) -> Result<Self> {
         let (settings, naming) = (connector.stream.clone(), Naming::new(&connector.stream));
-        let findings =
-            Findings { hints, settings, naming, columns: Vec::new(), places: HashMap::new(), complaint: None };
+        let mut spellings = Spellings::default();
+        let named = connector.names.iter().flat_map(|name| name.split(',').chain([name.as_str()]));
+        let keys = [&hints.device, &hints.episode, &hints.value].into_iter().flatten().chain(&hints.parts);
+        connector.input.named_columns().chain(named).for_each(|name| spellings.learn(name));
+        for name in keys.map(String::as_str).chain(hints.unclaimed.iter().copied()) {
+            if spellings.of(name) == name {
+                spellings.learn(name);
+            }
+        }
+        let findings = Findings {
+            hints,
+            settings,
+            naming,
+            spellings,
+            columns: Vec::new(),
+            places: HashMap::new(),
+            complaint: None,
+        };
         Ok(Self { formats: Formats::new(connector, None)?, findings, looked_at: 0 })
     }
 
@@ -183,11 +211,7 @@ impl Sampler {
     pub fn look_at(&mut self, messages: &Messages) -> Result<()> {
         let findings = &mut self.findings;
         for message in messages.iter().skip(self.looked_at).filter(|message| !message.is_blank()) {
-            let count = |fields: &mut Fields, row: Option<usize>| {
-                if row.is_none_or(|row| row < SAMPLE) {
-                    findings.count(fields, !message.key.is_empty());
-                }
-            };
+            let count = |fields: &mut Fields, _| findings.count(fields, !message.key.is_empty());
             if let Err(flaw) = self.formats.read(message.payload, count)? {
                 findings.complaint.get_or_insert(format!("{}.", flaw.reason()));
             }
@@ -248,7 +272,7 @@ impl Sampler {
         }
         let absent: Vec<&String> = hints.values().iter().filter(is_new).collect();
         if !absent.is_empty() {
-            notes.push(format!("No message so far has {}; such values count as missing.", listed(&absent)));
+            notes.push(format!("No message so far has {}; such values count as missing. If they come under another name, or in an object, set stream.fields.", listed(&absent)));
         }
         let timestamp = place(&hints.time).filter(|_| settings.time_from_message);
         (Layout { slots, key, timestamp, as_fallback: false, avro_id: self.formats.avro_id() }, notes)
@@ -260,15 +284,25 @@ const KEYED: &str = "\0key";
 
 impl Findings {
     fn count(&mut self, fields: &Fields, has_key: bool) {
-        let present = fields.cells.iter().filter(|(_, cell)| !matches!(cell, Cell::Null));
-        let named: Vec<(&str, &Cell)> =
-            present.map(|(path, cell)| (self.naming.column(fields.at(path)).0, cell)).collect();
-        if let Some(why) = self.lack(&named.iter().map(|(name, _)| *name).collect::<Vec<_>>(), has_key) {
+        let written = Vec::from_iter(fields.cells.iter().map(|(path, _)| self.naming.column(fields.at(path)).0));
+        let mut named = Vec::<(Cow<'_, str>, &Cell)>::new();
+        for (&name, (_, cell)) in written.iter().zip(&fields.cells).filter(|(_, (_, cell))| !matches!(cell, Cell::Null))
+        {
+            let spelled = if self.places.contains_key(name) { name } else { self.spellings.of(name) };
+            // Fields that differ from one another only in spelling, as `MM` and `mm` do, keep their names.
+            let is_alike = |other: &&str| *other != name && (*other == spelled || self.spellings.of(other) == spelled);
+            let keeps_name = spelled == name || written.iter().any(is_alike);
+            named.push((if keeps_name { name.into() } else { spelled.to_owned().into() }, cell));
+        }
+        if let Some(why) = self.lack(&Vec::from_iter(named.iter().map(|(name, _)| &**name)), has_key) {
             self.complaint.get_or_insert(why);
             return;
         }
-        for (name, cell) in named.into_iter().chain(has_key.then_some((KEYED, &Cell::Null))) {
+        for (name, cell) in
+            named.iter().map(|(name, cell)| (&**name, *cell)).chain(has_key.then_some((KEYED, &Cell::Null)))
+        {
             if !self.places.contains_key(name) && self.columns.len() < MOST_COLUMNS / 2 {
+                self.spellings.learn(name);
                 self.places.insert(name.to_owned(), self.columns.len());
                 self.columns.push((name.to_owned(), Census::default()));
             }
@@ -282,7 +316,8 @@ impl Findings {
                 Cell::Json(_) | Cell::Null => (&mut census.texts, None),
             };
             *count += 1;
-            census.numbers.extend(value.filter(|_| name == self.hints.time));
+            census.numbers += usize::from(value.is_some());
+            census.fractions += usize::from(value.is_some_and(|value| value.fract() != 0.0));
         }
     }
 
@@ -317,6 +352,8 @@ impl Findings {
     fn slot(&self, name: &String, census: &Census) -> Slot {
         let (hints, found) = (&self.hints, census.kind());
         let is = |role: &Option<String>| role.as_ref() == Some(name);
+        let has_role =
+            |role: &Option<String>, usual: &str| is(role) || name == usual && hints.unclaimed.contains(&usual);
         let (kind, needed) = match () {
             () if is(&hints.tag)
                 || hints.is_spelled && hints.parts.contains(name) && !self.settings.time_from_message =>
@@ -324,8 +361,11 @@ impl Findings {
                 (Kind::Text, true)
             }
             () if *name == hints.time => (self.time_kind(census), true),
-            () if is(&hints.device) => (Kind::Text, true),
-            () if is(&hints.episode) => (if census.texts > 0 { Kind::Text } else { found }, true),
+            () if has_role(&hints.device, "device") => (Kind::Text, true),
+            // As numbers, the names 1.1 and 1.10 would be one.
+            () if has_role(&hints.episode, "episode") => {
+                (if census.texts + census.flags + census.fractions > 0 { Kind::Text } else { found }, true)
+            }
             () if hints.values().contains(name) => (Kind::Real, true),
             // A sensor's first values may happen to be whole.
             () if hints.model.is_none() && found == Kind::Whole => (Kind::Real, false),
@@ -335,8 +375,8 @@ impl Findings {
     }
 
     fn time_kind(&self, census: &Census) -> Kind {
-        let (numbers, trained) = (&census.numbers, self.hints.model.as_ref().map(|(kind, _)| *kind));
-        let is_dated = 2 * numbers.len() < census.texts + census.instants;
+        let trained = self.hints.model.as_ref().map(|(kind, _)| *kind);
+        let is_dated = 2 * census.numbers < census.texts + census.instants;
         match trained {
             // A local time can be placed only among its device's rows.
             _ if !self.settings.time_from_message
@@ -349,7 +389,7 @@ impl Findings {
             _ if self.settings.time_from_message || is_dated => Kind::Instant,
             Some(TimeKind::Dated) => Kind::Instant,
             Some(TimeKind::Real) => Kind::Real,
-            _ if census.reals > 0 || numbers.iter().any(|number| number.fract() != 0.0) => Kind::Real,
+            _ if census.reals + census.fractions > 0 => Kind::Real,
             _ => Kind::Whole,
         }
     }

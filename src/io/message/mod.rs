@@ -11,6 +11,7 @@ mod ipc;
 pub mod json;
 pub mod layout;
 mod registry;
+mod renames;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -68,6 +69,15 @@ impl Messages {
         self.entries.push((envelope, key, payload));
     }
 
+    pub fn append(&mut self, later: Self) {
+        if self.is_empty() {
+            *self = later;
+        } else {
+            later.iter().for_each(|message| self.push(message.envelope.clone(), message.key, message.payload));
+            self.repeats += later.repeats;
+        }
+    }
+
     pub fn len(&self) -> usize {
         self.entries.len()
     }
@@ -110,11 +120,33 @@ pub struct Position {
     pub lines: Option<LinesRead>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Mark {
     pub next: i64,
     /// The offset and the digest of the last message taken, by which a topic is known to be the same.
     pub last: Option<(i64, u64)>,
+    /// Of the topic that the offsets are from, if its broker gives topics ids.
+    #[serde(default)]
+    pub topic_id: Option<TopicId>,
+    #[serde(default)]
+    pub taken: Option<Taken>,
+}
+
+/// A UUID, which is another when a topic is created again under its name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TopicId {
+    pub high: i64,
+    pub low: i64,
+}
+
+/// Upper bounds on the messages taken from a partition. After its log has been truncated, a message
+/// that exceeds one of them must have been written since.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Taken {
+    /// The offset from which on `timestamp` holds.
+    pub from: i64,
+    pub leader_epoch: i32,
+    pub timestamp: Option<i64>,
 }
 
 /// The digests of the first lines and of all, by which the same lines are known when they come again.
@@ -137,6 +169,11 @@ pub trait Stream: Send {
 
     /// It has taken in messages that could not be read again, and has yet to give them.
     fn is_holding(&self) -> bool {
+        false
+    }
+
+    /// After an error of [`Stream::poll`], its position is still that of the messages that it has given.
+    fn fails_cleanly(&self) -> bool {
         false
     }
 

@@ -1,6 +1,6 @@
 //! Finds the Avro schema that a message was written with.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ use crate::io::records::{Parsed, flaw, flaw_in};
 const SETTING: &str = "stream.schema_registry";
 /// Any message that starts with a zero byte names an id, so what is remembered of them is bounded.
 const MOST_SCHEMAS: usize = 4096;
-const MOST_REFERENCES: usize = 64;
+const MOST_REFERENCES: usize = 256;
 /// A registry's replica may be behind, so its "no" counts only so long.
 const REFUSAL_LASTS: Duration = Duration::from_secs(2);
 
@@ -49,8 +49,25 @@ struct Registered {
 
 #[derive(Deserialize)]
 struct Reference {
+    /// Of the type that it defines.
+    name: Option<String>,
     subject: String,
     version: i64,
+}
+
+enum Answer {
+    Found(Registered),
+    Unknown,
+    /// The user is known, and may not read this schema.
+    Forbidden,
+    Outage(String),
+}
+
+/// The texts of schemas, each after those that it refers to.
+#[derive(Default)]
+struct Gathered {
+    schemas: Vec<String>,
+    names: HashSet<String>,
 }
 
 impl Schemas {
@@ -67,9 +84,10 @@ impl Schemas {
         let Some(url) = &connector.stream.schema_registry else { return Ok(Self::None) };
         let registry =
             Registry { endpoint: Endpoint::new(url, SETTING)?, connector: connector.clone(), known: HashMap::new() };
+        // Any answer shows that the address and the password are right. The schema itself may be somebody else's.
         match registry.get("schemas/ids/1")? {
-            Ok(_) => Ok(Self::Registry(Box::new(registry))),
-            Err(why) => Err(Error::failure(format!(
+            Answer::Found(_) | Answer::Unknown | Answer::Forbidden => Ok(Self::Registry(Box::new(registry))),
+            Answer::Outage(why) => Err(Error::failure(format!(
                 "the schema registry at {} does not answer: {why}. Check `{SETTING}`.",
                 registry.endpoint.host
             ))),
@@ -107,64 +125,87 @@ impl Schemas {
 }
 
 impl Registry {
-    /// The inner error is an outage, and `None` is an answer that there is no such schema.
-    fn get(&self, path: &str) -> Result<std::result::Result<Option<Registered>, String>> {
-        let Endpoint { agent, url, host } = &self.endpoint;
-        let mut response = match agent.get(format!("{}/{path}", url.trim_end_matches('/'))).call() {
+    fn get(&self, path: &str) -> Result<Answer> {
+        let mut response = match self.endpoint.get(path) {
             Ok(response) => response,
-            Err(cause) => return Ok(Err(self.endpoint.trouble(&cause))),
+            Err(why) => return Ok(Answer::Outage(why)),
         };
         let (status, body) = (response.status().as_u16(), response.body_mut().read_to_vec().unwrap_or_default());
         // A registry's own "not found" has a code such as 40403; a wrong path or a proxy's has none.
         let is_unknown =
             || serde_json::from_slice::<serde_json::Value>(&body).is_ok_and(|error| error["error_code"] != 404);
         Ok(match status {
-            200 => serde_json::from_slice(&body).map(Some).map_err(|_| "its answer is not a schema".to_owned()),
-            404 | 422 if is_unknown() => Ok(None),
-            401 | 403 => {
+            200 => serde_json::from_slice(&body)
+                .map_or_else(|_| Answer::Outage("its answer is not a schema".to_owned()), Answer::Found),
+            404 | 422 if is_unknown() => Answer::Unknown,
+            403 => Answer::Forbidden,
+            401 => {
                 return Err(Error::failure(format!(
-                    "the schema registry at {host} refuses access ({status}). Check the user and the password in `{SETTING}`."
+                    "the schema registry at {} refuses access (401). Check the user and the password in `{SETTING}`.",
+                    self.endpoint.host
                 )));
             }
-            _ => Err(format!("its status is {status}")),
+            _ => Answer::Outage(format!("its status is {status}")),
         })
     }
 
-    fn await_answer(&self, path: &str) -> Result<Option<Registered>> {
-        let (what, is_away) =
-            (format!("the schema registry at {}", self.endpoint.host), &self.connector.monitor.registry_is_away);
-        loop {
+    /// The inner error says why the messages of this schema cannot be read.
+    fn await_answer(&self, path: &str) -> Result<std::result::Result<Registered, &'static str>> {
+        let what = format!("the schema registry at {}", self.endpoint.host);
+        let is_away = &self.connector.monitor.registry_is_away;
+        let answer = loop {
             match self.get(path)? {
-                Ok(answer) => {
-                    is_away.store(false, Ordering::Relaxed);
-                    return Ok(answer);
+                Answer::Found(found) if found.kind.as_ref().is_none_or(|kind| kind == "AVRO") => break Ok(found),
+                Answer::Found(_) => break Err("the schema of this id is not Avro"),
+                Answer::Unknown => break Err("the registry has no schema of this id"),
+                Answer::Forbidden if self.connector.stream.skip_rejected => {
+                    break Err("the registry forbids reading the schema of this id");
                 }
-                Err(why) if !is_away.swap(true, Ordering::Relaxed) => {
+                Answer::Forbidden => {
+                    return Err(Error::failure(format!(
+                        "{what} refuses access (403) to {path}, which a message needs. Give the user in `{SETTING}` the right to read it, or reject such messages with stream.skip_rejected=true."
+                    )));
+                }
+                Answer::Outage(why) if !is_away.swap(true, Ordering::Relaxed) => {
                     self.connector.progress.warn("outage", &format!("{what} does not answer: {why}. Trying again."));
                 }
-                Err(_) => self.connector.halt.wait_for(&what, Duration::from_secs(1))?,
+                Answer::Outage(_) => self.connector.halt.wait_for(&what, Duration::from_secs(1))?,
+            }
+        };
+        is_away.store(false, Ordering::Relaxed);
+        Ok(answer)
+    }
+
+    /// Depth first. Of two references to one type the first counts, as it does in the registry.
+    fn gather(&self, path: &str, gathered: &mut Gathered) -> Result<std::result::Result<(), &'static str>> {
+        if gathered.names.len() > MOST_REFERENCES {
+            return Ok(Err("the schema of this id refers to too many others"));
+        }
+        let Registered { schema, references, .. } = match self.await_answer(path)? {
+            Ok(found) => found,
+            Err(why) => return Ok(Err(why)),
+        };
+        for Reference { name, subject, version } in references {
+            let path = format!("subjects/{}/versions/{version}", utf8_percent_encode(&subject, NON_ALPHANUMERIC));
+            if gathered.names.insert(name.unwrap_or_else(|| path.clone()))
+                && let Err(why) = self.gather(&path, gathered)?
+            {
+                return Ok(Err(why));
             }
         }
+        if !gathered.schemas.contains(&schema) {
+            gathered.schemas.push(schema);
+        }
+        Ok(Ok(()))
     }
 
     fn fetch(&self, id: u32) -> Result<Parsed<Writer>> {
-        let unusable = |kind: &str| Ok(Err(flaw_in(kind, &id.to_string())));
-        let (mut paths, mut schemas) = (vec![format!("schemas/ids/{id}")], Vec::new());
-        while let Some(path) = paths.get(schemas.len()).filter(|_| paths.len() <= MOST_REFERENCES) {
-            let Some(Registered { schema, kind, references }) = self.await_answer(path)? else {
-                return unusable("the registry has no schema of this id");
-            };
-            if kind.is_some_and(|kind| kind != "AVRO") {
-                return unusable("the schema of this id is not Avro");
-            }
-            schemas.push(schema);
-            for Reference { subject, version } in references {
-                let path = format!("subjects/{}/versions/{version}", utf8_percent_encode(&subject, NON_ALPHANUMERIC));
-                paths.extend(Some(path).filter(|path| !paths.contains(path)));
-            }
+        let mut gathered = Gathered::default();
+        if let Err(why) = self.gather(&format!("schemas/ids/{id}"), &mut gathered)? {
+            return Ok(Err(flaw_in(why, &id.to_string())));
         }
-        schemas[1..].reverse();
-        Ok(Writer::parse(&schemas[0], &schemas[1..])
+        let schema = gathered.schemas.pop().unwrap_or_default();
+        Ok(Writer::parse(&schema, &gathered.schemas)
             .map_err(|why| flaw_in("the message's schema cannot be read", &why)))
     }
 }

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::io::connector::Connector;
 use crate::io::listing::InputFile;
 use crate::io::message::decoder::Decoder;
-use crate::io::message::layout::{Hints, Layout, SAMPLE, Sampler};
+use crate::io::message::layout::{Hints, Layout, Sampler};
 use crate::io::message::{BATCH_BYTES, Envelope, Messages, Stream};
 
 const BATCH_MESSAGES: usize = 8192;
@@ -36,12 +36,12 @@ pub fn drain(
 pub fn write(name: String, stream: &mut dyn Stream, hints: Hints, connector: &Connector) -> Result<InputFile> {
     let unwritable = |cause: &dyn std::fmt::Display| Error::writing(&std::env::temp_dir(), cause);
     let mut file = BufWriter::new(tempfile::NamedTempFile::new().map_err(|cause| unwritable(&cause))?);
-    let (mut sampler, mut sample) = (Sampler::new(hints, connector)?, Messages::default());
+    // The stream ends, so as with a file, all of it decides the columns.
+    let mut sampler = Sampler::new(hints, connector)?;
     drain(stream, connector, |messages| {
+        sampler.start_over();
+        sampler.look_at(&messages)?;
         for message in messages.iter() {
-            if sample.len() < SAMPLE && sample.bytes() < BATCH_BYTES && !message.is_blank() {
-                sample.push(message.envelope.clone(), message.key, message.payload);
-            }
             let head = postcard::to_stdvec(message.envelope).map_err(|cause| unwritable(&cause))?;
             for part in [&head, message.key, message.payload] {
                 let length = (part.len() as u32).to_le_bytes();
@@ -50,7 +50,6 @@ pub fn write(name: String, stream: &mut dyn Stream, hints: Hints, connector: &Co
         }
         Ok(())
     })?;
-    sampler.look_at(&sample)?;
     if !sampler.has_rows() {
         return Err(sampler.failure(&name));
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use arrow::array::{AsArray, RecordBatch};
+use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use arrow::ipc::writer::StreamWriter;
 
@@ -20,6 +20,7 @@ use crate::io::kafka::Address;
 use crate::io::kafka::producer::Producer;
 use crate::io::kafka::transactions::Transactions;
 use crate::io::settings::{Delivery, KafkaSettings, OutputSettings, StdoutFormat};
+use crate::progress::Progress;
 
 /// Which tables go where. Every process of a run knows this; only the first has the outlets.
 #[derive(Clone, Default)]
@@ -65,6 +66,9 @@ pub struct Outlets {
     producer: Option<Arc<Producer>>,
     pub transactions: Option<Transactions>,
     webhook: Option<Webhook>,
+    /// There is a folder, in which alarms can wait for the next start.
+    has_folder: bool,
+    progress: Progress,
     format: StdoutFormat,
     has_printed: AtomicBool,
     stream: Mutex<Option<(StreamWriter<Stdout>, SchemaRef)>>,
@@ -99,26 +103,31 @@ impl Outlets {
             producer,
             transactions,
             webhook,
+            has_folder: settings.dir.is_some(),
+            progress: connector.progress.clone(),
             format: settings.stdout,
             has_printed: false.into(),
             stream: Mutex::default(),
         })
     }
 
-    /// To the table's topic, with the device as the key, and to the webhook.
+    /// To the table's topic, and to the webhook. Each message has a key, which a compacted topic insists on.
     pub fn send(&self, table: Table, batch: &RecordBatch, epoch: u64) -> Result<()> {
         let text = json::lines(&json::with_ids(table, batch, epoch)?)?;
         let lines = || text.split(|&byte| byte == b'\n').take(batch.num_rows());
         if let Some((producer, (_, address))) =
             self.producer.as_ref().zip(self.routes.topics.iter().find(|(other, _)| *other == table))
         {
-            let mut devices = batch["device"].as_string::<i32>().iter().zip(lines());
-            devices.try_for_each(|(device, line)| {
+            let room = producer.room(&address.topic);
+            let devices = batch["device"].as_string::<i32>();
+            for (row, line) in lines().enumerate() {
+                // An alarm about the whole fleet has no device.
+                let key =
+                    if devices.is_valid(row) { devices.value(row) } else { batch["id"].as_string::<i32>().value(row) };
                 // One outsize row must not stop the run at every start.
-                let device = device.filter(|name| name.len() < producer.room() / 2);
-                let room = producer.room() - device.map_or(0, str::len);
-                producer.send(&address.topic, device, &json::shortened(line, room))
-            })?;
+                let key = &key[..key.floor_char_boundary(room / 2)];
+                producer.send(&address.topic, key, &json::shortened(line, room - key.len()))?;
+            }
         }
         if let Some(webhook) = self.webhook.as_ref().filter(|_| table == Table::Alarms) {
             webhook.post(lines().map(|line| String::from_utf8_lossy(line).into_owned()));
@@ -152,11 +161,27 @@ impl Outlets {
         if let Some((mut writer, _)) = locked(&self.stream).take_if(|_| is_last) {
             writer.finish().map_err(closed)?;
         }
-        Ok(self.webhook.as_ref().map_or_else(Vec::new, |webhook| webhook.waiting(is_last)))
+        let mut waiting = self.webhook.as_ref().map_or_else(Vec::new, |webhook| webhook.waiting(is_last));
+        if is_last && !self.has_folder {
+            for alarm in waiting.drain(..) {
+                self.progress.warn("webhook", &format!("The webhook has not taken this alarm: {alarm}"));
+            }
+        }
+        Ok(waiting)
     }
 
     /// Takes up the alarms that an earlier run could not post.
     pub fn resume(&self, waiting: &[String]) {
-        self.webhook.iter().for_each(|webhook| webhook.post(waiting.iter().cloned()));
+        match &self.webhook {
+            Some(webhook) => webhook.post(waiting.iter().cloned()),
+            None if waiting.is_empty() => {}
+            None => self.progress.warn(
+                "webhook",
+                &format!(
+                    "output.webhook is no longer set, so the {} alarms that waited for it are only in the table.",
+                    waiting.len()
+                ),
+            ),
+        }
     }
 }

@@ -110,16 +110,18 @@ impl Kafka {
     }
 
     pub fn topic(&self, name: &str, partitions: i32) -> Topic {
+        self.configured_topic(name, partitions, &[])
+    }
+
+    /// Only a real broker takes the `config`.
+    pub fn configured_topic(&self, name: &str, partitions: i32, config: &[(&str, &str)]) -> Topic {
         match &self.mock {
             Some(mock) => mock.create_topic(name, partitions, 1).unwrap(),
             None => {
                 let (admin, options) = self.admin();
-                until(|| {
-                    Self::done(
-                        admin.create_topics(&[NewTopic::new(name, partitions, TopicReplication::Fixed(1))], &options),
-                    )[0]
-                    .is_ok()
-                });
+                let topic =
+                    NewTopic { config: config.to_vec(), ..NewTopic::new(name, partitions, TopicReplication::Fixed(1)) };
+                until(|| Self::done(admin.create_topics([&topic], &options))[0].is_ok());
             }
         }
         Topic {
@@ -178,7 +180,7 @@ impl Topic {
         (config.set("fetch.wait.max.ms", "10").set("isolation.level", "read_committed").create().unwrap(), all)
     }
 
-    /// All that is committed, partition by partition. Each message's key must be its device.
+    /// All that is committed, partition by partition. Each message's key must be its device, or else its alarm's id.
     pub fn read(&self) -> Vec<Value> {
         let ((consumer, all), mut ended, mut messages) =
             (self.consumer("reader"), std::collections::HashSet::new(), Vec::new());
@@ -187,7 +189,7 @@ impl Topic {
             match consumer.poll(PATIENCE).unwrap() {
                 Ok(message) => {
                     let object: Value = serde_json::from_slice(message.payload().unwrap()).unwrap();
-                    assert_eq!(message.key(), object["device"].as_str().map(str::as_bytes));
+                    assert_eq!(message.key(), object["device"].as_str().or(object["id"].as_str()).map(str::as_bytes));
                     messages.push((message.partition(), object));
                 }
                 Err(KafkaError::PartitionEOF(number)) => _ = ended.insert(number),

@@ -1,0 +1,32 @@
+//! How many bytes a topic takes at once.
+
+use std::collections::HashMap;
+
+use rdkafka::admin::{AdminClient, AdminOptions, OwnedResourceSpecifier, ResourceSpecifier};
+
+use super::Address;
+use super::client::{Context, Properties, REQUEST, create};
+use crate::error::{Error, Result};
+use crate::io::connector::Connector;
+
+/// Each topic's `max.message.bytes`, which bounds a whole batch of messages. A topic has no entry if
+/// the broker does not tell, as it does not without the right DescribeConfigs.
+pub fn ask(
+    brokers: &str,
+    topics: &[Address],
+    given: &Properties,
+    connector: &Connector,
+) -> Result<HashMap<String, usize>> {
+    let admin: AdminClient<Context> = create(brokers, &[], given, &[], connector)?;
+    let asked = Vec::from_iter(topics.iter().map(|address| ResourceSpecifier::Topic(&address.topic)));
+    let request = admin.describe_configs(&asked, &AdminOptions::new().request_timeout(Some(2 * REQUEST)));
+    let runtime = tokio::runtime::Builder::new_current_thread().build();
+    let runtime = runtime.map_err(|cause| Error::failure(format!("Kafka's client cannot be started: {cause}.")))?;
+    let answers = runtime.block_on(request).unwrap_or_default().into_iter().flatten();
+    let limits = answers.filter_map(|answer| {
+        let bytes = answer.get("max.message.bytes")?.value.as_ref()?.parse().ok()?;
+        let OwnedResourceSpecifier::Topic(topic) = answer.specifier else { return None };
+        Some((topic, bytes))
+    });
+    Ok(limits.collect())
+}
