@@ -28,7 +28,7 @@ impl Writer {
             keep_encoding_only(&mut schema);
             fields.push(json!({"name": format!("schema{}", fields.len()), "type": schema}));
         }
-        match Schema::parse(&json!({"type": "record", "name": "UndriftSchemas", "fields": fields})) {
+        match Schema::parse(json!({"type": "record", "name": "UndriftSchemas", "fields": fields})) {
             Ok(Schema::Record(all)) => Ok(Self(all.fields.into_iter().map(|field| field.schema).collect())),
             Ok(_) => Err("it is not a record".to_owned()),
             Err(cause) => Err(cause.to_string()),
