@@ -159,6 +159,14 @@ pub fn partitions(
     Ok(found.error().map(Into::into).or(none_yet).map_or(Ok(numbers), Err))
 }
 
+/// A broker to ask about a topic: one that leads a partition of it, or else any. Left to itself, librdkafka
+/// asks the controller, which a cluster need not name.
+pub fn informant(client: &Client<Context>, topic: &str) -> Option<i32> {
+    let metadata = client.fetch_metadata(Some(topic), REQUEST).ok()?;
+    let leaders = metadata.topics().iter().flat_map(|topic| topic.partitions()).map(|partition| partition.leader());
+    leaders.chain(metadata.brokers().iter().map(|broker| broker.id())).find(|&id| id >= 0)
+}
+
 /// As [`partitions`], for the start of a run. `serve` lets the client report its errors.
 pub fn first_contact(client: &Client<Context>, topic: &str, serve: impl Fn()) -> Result<Vec<i32>> {
     let (began, context) = (Instant::now(), client.context());

@@ -10,7 +10,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::types::RDKafkaAdminOp;
 
-use super::client::{Context, Properties, REQUEST, create};
+use super::client::{Context, Properties, REQUEST, create, informant};
 use crate::error::{Error, Result};
 use crate::io::connector::Connector;
 use crate::io::message::TopicId;
@@ -27,6 +27,8 @@ pub struct Identity {
     /// A client of its own, since on the reader's connection a question would wait behind a fetch.
     client: BaseConsumer<Context>,
     topics: Vec<CString>,
+    /// The broker that answered last time.
+    broker: Option<i32>,
     ids: Ids,
     confirmed: Instant,
 }
@@ -37,7 +39,7 @@ impl Identity {
         given.remove("group.id");
         let client = create(brokers, &[], &given, &[], connector)?;
         let topics = topics.iter().filter_map(|topic| CString::new(topic.as_str()).ok()).collect();
-        let mut this = Self { client, topics, ids: Ids::new(), confirmed: Instant::now() };
+        let mut this = Self { client, topics, broker: None, ids: Ids::new(), confirmed: Instant::now() };
         loop {
             match this.describe() {
                 Ok(ids) => {
@@ -71,10 +73,18 @@ impl Identity {
         Ok(ids.iter().all(|(topic, id)| self.ids.get(topic) == Some(id)))
     }
 
-    /// Kafka's DescribeTopics, for which the Rust crate has only the bindings.
-    fn describe(&self) -> std::result::Result<Ids, RDKafkaErrorCode> {
+    fn describe(&mut self) -> std::result::Result<Ids, RDKafkaErrorCode> {
         // Takes the client's reports, which would otherwise pile up.
         while self.client.poll(Duration::ZERO).is_some() {}
+        let find = || informant(self.client.client(), self.topics.first()?.to_str().ok()?);
+        let broker = self.broker.or_else(find).ok_or(RDKafkaErrorCode::BrokerNotAvailable)?;
+        let ids = self.ask(broker);
+        self.broker = ids.is_ok().then_some(broker);
+        ids
+    }
+
+    /// Kafka's DescribeTopics, for which the Rust crate has only the bindings.
+    fn ask(&self, broker: i32) -> std::result::Result<Ids, RDKafkaErrorCode> {
         let client = self.client.client().native_ptr();
         let mut names = Vec::from_iter(self.topics.iter().map(|topic| topic.as_ptr()));
         // SAFETY: the client and the names outlive the calls, which copy their arguments. Each object is destroyed
@@ -86,6 +96,7 @@ impl Identity {
             let mut why = [0; 128];
             let timeout = REQUEST.as_millis() as i32;
             native::rd_kafka_AdminOptions_set_request_timeout(options, timeout, why.as_mut_ptr(), why.len());
+            native::rd_kafka_AdminOptions_set_broker(options, broker, why.as_mut_ptr(), why.len());
             native::rd_kafka_DescribeTopics(client, topics, options, queue);
             let event = native::rd_kafka_queue_poll(queue, 2 * timeout);
             let ids = if event.is_null() { Err(RDKafkaErrorCode::OperationTimedOut) } else { ids_in(event) };

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use rdkafka::admin::{AdminClient, AdminOptions, OwnedResourceSpecifier, ResourceSpecifier};
 
 use super::Address;
-use super::client::{Context, Properties, REQUEST, create};
+use super::client::{Context, Properties, REQUEST, create, informant};
 use crate::error::{Error, Result};
 use crate::io::connector::Connector;
 
@@ -19,7 +19,9 @@ pub fn ask(
 ) -> Result<HashMap<String, usize>> {
     let admin: AdminClient<Context> = create(brokers, &[], given, &[], connector)?;
     let asked = Vec::from_iter(topics.iter().map(|address| ResourceSpecifier::Topic(&address.topic)));
-    let request = admin.describe_configs(&asked, &AdminOptions::new().request_timeout(Some(2 * REQUEST)));
+    let broker = topics.first().and_then(|address| informant(admin.inner(), &address.topic));
+    let options = AdminOptions::new().request_timeout(Some(2 * REQUEST)).broker_id(broker);
+    let request = admin.describe_configs(&asked, &options);
     let runtime = tokio::runtime::Builder::new_current_thread().build();
     let runtime = runtime.map_err(|cause| Error::failure(format!("Kafka's client cannot be started: {cause}.")))?;
     let answers = runtime.block_on(request).unwrap_or_default().into_iter().flatten();
