@@ -92,11 +92,17 @@ impl ProducerContext for Context {
     fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
         match result {
             Ok(_) => _ = self.delivered.fetch_add(1, Ordering::SeqCst),
+            Err((KafkaError::MessageProduction(RDKafkaErrorCode::MessageSizeTooLarge), message)) => {
+                self.halt.fail(Error::failure(format!(
+                    "the topic `{}` at {} refused a batch of messages that is larger than its max.message.bytes. Set kafka_output.message.max.bytes to that limit, or raise it, and the same command goes on from the last checkpoint.",
+                    message.topic(),
+                    self.brokers
+                )));
+            }
             Err((cause, message)) => self.halt.fail(Error::failure(format!(
-                "the topic `{}` at {} did not take a message of {} bytes: {cause}. Mend that, and the same command goes on from the last checkpoint.",
+                "the topic `{}` at {} did not take a message: {cause}. Mend that, and the same command goes on from the last checkpoint.",
                 message.topic(),
-                self.brokers,
-                message.payload().map_or(0, <[u8]>::len)
+                self.brokers
             ))),
         }
     }
@@ -151,6 +157,14 @@ pub fn partitions(
     let numbers = Vec::from_iter(found.partitions().iter().map(|partition| partition.id()));
     let none_yet = numbers.is_empty().then_some(RDKafkaErrorCode::LeaderNotAvailable);
     Ok(found.error().map(Into::into).or(none_yet).map_or(Ok(numbers), Err))
+}
+
+/// A broker to ask about a topic: one that leads a partition of it, or else any. Left to itself, librdkafka
+/// asks the controller, which a cluster need not name.
+pub fn informant(client: &Client<Context>, topic: &str) -> Option<i32> {
+    let metadata = client.fetch_metadata(Some(topic), REQUEST).ok()?;
+    let leaders = metadata.topics().iter().flat_map(|topic| topic.partitions()).map(|partition| partition.leader());
+    leaders.chain(metadata.brokers().iter().map(|broker| broker.id())).find(|&id| id >= 0)
 }
 
 /// As [`partitions`], for the start of a run. `serve` lets the client report its errors.
