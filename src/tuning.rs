@@ -56,8 +56,10 @@ tuning! {
     same_onset = 0.25,
     /// A correction begins at once below this risk.
     clear_risk = 0.06,
-    /// Otherwise it waits, as the `drift` alarm always does, until `∫ (error / tolerance)² / √risk dt` reaches this.
+    /// Otherwise it waits until `∫ (error / tolerance)² / √risk dt` reaches this.
     evidence_needed = 48.0,
+    /// A correction raises the `drift` alarm once that has reached this.
+    alarm_evidence = 16.0,
     /// An error of more than so many tolerances counts there as no larger, so that one wild spell proves little.
     most_tolerances = 3.0,
     /// A correction outlives a spell of high risk, unchanged, for this share of the time that it has stood.

@@ -84,7 +84,7 @@ impl Record {
     }
 
     pub fn is_sure(&self, tuning: &Tuning) -> bool {
-        self.evidence >= tuning.evidence_needed
+        self.evidence >= tuning.alarm_evidence
     }
 
     /// `episodes` have passed since the last review. Returns whether the conclusion changed.
@@ -107,7 +107,9 @@ impl Record {
         (self.cause, self.drift) = match () {
             () if !claim.departs() && case.is_confirmed => (Cause::Confirmed, claim.estimate),
             () if !claim.departs() => (Cause::None, claim.estimate),
-            () if is_acceptable && (is_known || risk < tuning.clear_risk || self.is_sure(tuning)) => {
+            () if is_acceptable
+                && (is_known || risk < tuning.clear_risk || self.evidence >= tuning.evidence_needed) =>
+            {
                 (Cause::Sensor, claim.estimate)
             }
             () if stays => (Cause::Sensor, self.drift),

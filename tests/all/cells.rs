@@ -164,6 +164,20 @@ fn episodes_that_differ_only_in_a_last_zero_are_two() {
     folder.write("field.csv", lines.replace("000,0,", "000,1.1,").replace("000,1,", "000,1.10,"));
     folder.run_on("field.csv", "").ok();
     assert_eq!(folder.table("episodes").texts("episode"), ["1.1", "1.10"]);
+    let objects = Log::healthy(1, 2, 43).json_lines();
+    folder.write(
+        "field.jsonl",
+        objects.replace("\"episode\":0", "\"episode\":2.1").replace("\"episode\":1", "\"episode\":2.10"),
+    );
+    folder.run_on("field.jsonl", "").ok();
+    assert_eq!(folder.table("episodes").texts("episode"), ["2.1", "2.10"]);
+}
+
+#[test]
+fn a_field_that_changes_its_case_within_a_file_is_one_column() {
+    let facts = Folder::new().check("{\"time\":1,\"flow\":1.5,\"mm\":1,\"MM\":2}\n{\"time\":2,\"Flow\":2.5}\n", "");
+    assert_eq!(figures(&facts, "flow"), json!([1.5, 2.5, 0, 0, []]));
+    assert_eq!(json!([channel_in(&facts, "mm")["mean"], channel_in(&facts, "MM")["mean"]]), json!([1.0, 2.0]));
 }
 
 #[test]

@@ -9,6 +9,7 @@ use super::grid::{Blocks, Grid, LONGEST_ROW, MOST_CELLS, Span, TOO_LONG};
 use crate::error::{Error, Result};
 use crate::io::connector::Connector;
 use crate::io::header::Doubt;
+use crate::io::header::Spellings;
 use crate::io::long::lists::{Lists, holds_series};
 use crate::io::message::fields::{Cell, Fields};
 use crate::io::message::json;
@@ -130,6 +131,7 @@ pub struct Rows {
     /// It grows as new fields turn up.
     pub names: Vec<String>,
     places: HashMap<String, usize>,
+    spellings: Spellings,
     line: u64,
     /// The list has been closed.
     is_closed: bool,
@@ -143,6 +145,8 @@ impl Rows {
         mapping: &Mapping,
         names: &[String],
     ) -> Result<Self> {
+        let mut spellings = Spellings::default();
+        names.iter().for_each(|name| spellings.learn(name));
         Ok(Self {
             line: 1 + memchr_iter(b'\n', &contents.head(from)?).count() as u64,
             blocks: Blocks::open(contents, name, from)?,
@@ -150,6 +154,7 @@ impl Rows {
             mapping: mapping.clone(),
             names: names.to_vec(),
             places: names.iter().cloned().zip(0..).collect(),
+            spellings,
             is_closed: false,
         })
     }
@@ -233,18 +238,24 @@ impl Rows {
         if grid.lines.len() * self.names.len() > MOST_UNFOLDED_CELLS {
             return Err(self.blocks.broken(self.line, "its lists hold too many different fields"));
         }
-        let mut named =
-            Vec::from_iter(fields.cells.iter().map(|(path, cell)| (self.mapping.naming.column(fields.at(path)), cell)));
+        let column = |(at, (path, _)): (usize, &(_, Cell))| (self.mapping.naming.column(fields.at(path)), at);
+        let mut named = Vec::from_iter(fields.cells.iter().enumerate().map(column));
         named.sort_by_key(|((_, rank), _)| *rank);
-        for ((name, _), cell) in named {
-            let place = self.places.get(name).copied().unwrap_or(self.names.len());
+        for &((name, _), at) in &named {
+            // Another case or spacing is the same column, unless one object has both.
+            let respelled = || {
+                let known = self.spellings.of(name);
+                self.places.get(known).filter(|_| named.iter().all(|((other, _), _)| *other != known))
+            };
+            let place = self.places.get(name).or_else(respelled).copied().unwrap_or(self.names.len());
             if place == self.names.len() {
                 check_width(&self.blocks.name, place + 1)?;
                 self.places.insert(name.to_owned(), place);
                 self.names.push(name.to_owned());
+                self.spellings.learn(name);
             }
-            if !matches!(cell, Cell::Null) {
-                found.push((grid.lines.len(), place, grid.cells.keep(fields.spell(cell).trim().as_bytes())));
+            if !matches!(fields.cells[at].1, Cell::Null) {
+                found.push((grid.lines.len(), place, grid.cells.keep(fields.written(at).trim().as_bytes())));
             }
         }
         Ok(())
