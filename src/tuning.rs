@@ -55,7 +55,7 @@ tuning! {
     /// Departures that begin within so many episodes of one another have one cause, and so are not two failed sensors.
     same_onset = 0.25,
     /// A correction begins at once below this risk.
-    clear_risk = 0.06,
+    clear_risk = 0.05,
     /// Otherwise it waits until `∫ (error / tolerance)² / √risk dt` reaches this.
     evidence_needed = 48.0,
     /// A correction raises the `drift` alarm once that has reached this.

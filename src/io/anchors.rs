@@ -14,6 +14,7 @@ use super::kafka;
 use super::message::Stream;
 use super::records::{File, Parsed, Record, Records, Rejects, flaw, flaw_in};
 use super::rejects::Place;
+use super::text_values::{is_missing, loose};
 use super::time::settling::date_order;
 use super::time::{Clock, utc};
 use crate::calibration::anchor::{Anchor, Fact};
@@ -128,6 +129,9 @@ fn kind(record: Record<'_>) -> Option<String> {
 fn check_columns(file: &File, channels: &[String], has_devices: bool) -> Result<()> {
     file.check_spelling(&["reference", "gain", "offset", "uncertainty", "received"])?;
     file.require("kind", &format!("A table of anchors needs it, to hold one of: {}.", KINDS.join(", ")))?;
+    if file.has("bias") && file.rows().any(|record| kind(record).as_deref() == Some("measured")) {
+        file.require("offset", "A check is given as `gain` and `offset`, which is the bias if the gain is one.")?;
+    }
     if file.rows().all(|record| kind(record).as_deref() == Some("withdrawn")) {
         return Ok(());
     }
@@ -217,7 +221,11 @@ fn entry(record: Record<'_>, channels: &[String], clock: &Clock, has_devices: bo
         return Ok(Entry::Withdrawal(Withdrawal { id, device, seconds, received }));
     }
     // `Na` is an empty cell, unless it is sodium.
-    let named = record.text("channel").filter(|name| channels.iter().any(|channel| channel == name));
+    let named = record.text("channel").and_then(|name| {
+        let alike = Vec::from_iter(channels.iter().filter(|channel| loose(channel) == loose(name)));
+        let is_meant = |channel: &&String| *channel == name || alike.len() == 1 && !is_missing(name);
+        alike.iter().copied().find(is_meant).map(String::as_str)
+    });
     let anchor = Anchor {
         id,
         channel: named.or(record.value("channel")).map(str::to_owned),

@@ -24,7 +24,7 @@ use super::settings::InputSettings;
 use super::source::Source;
 use super::time::settling::Settler;
 use super::time::{choice, parts};
-use super::units::Expected;
+use super::units::{Expected, read_unit_columns};
 use super::wide_quality;
 use super::zone;
 use crate::error::{Error, Result};
@@ -127,9 +127,11 @@ impl Files {
         settings.named_columns().chain(named).for_each(|name| spellings.learn(name));
         let mut tables = files.into_iter().map(|file| Table::open(file, connector)).collect::<Result<Vec<_>>>()?;
         let mut units = Expected::new(model.map(Model::units), &connector.input);
-        for Table { header, .. } in &mut tables {
-            zone::read_offsets(header);
-            spellings.impose(header);
+        for table in &mut tables {
+            zone::read_offsets(&mut table.header);
+            spellings.impose(&mut table.header);
+            read_unit_columns(table, &connector.input)?;
+            let header = &mut table.header;
             keep_names_as_written(header, connector, model);
             let doubts = units.impose(header);
             header.doubts.extend(doubts);
@@ -175,18 +177,16 @@ impl Files {
         Ok(files)
     }
 
-    fn settle_wide(&mut self, all: &Header, connector: &Connector, model: Option<&Model>) -> Result<()> {
-        self.doubts.extend(wide_quality::settle(
-            &self.tables,
-            all,
-            &mut self.settings,
-            model.is_some(),
-            &mut self.notes,
-        )?);
-        // The order of times that cannot be read yet shows nothing.
+    /// Until then, their order shows nothing.
+    fn has_readable_times(&self) -> bool {
         let is_choice = |doubt: &Doubt| doubt.setting.strip_prefix("input.time=").is_some_and(|name| !name.is_empty());
-        let is_unsettled = self.doubts.iter().any(|doubt| doubt.column.is_none() && !is_choice(doubt));
-        if !is_unsettled
+        self.doubts.iter().all(|doubt| doubt.column.is_some() || is_choice(doubt))
+    }
+
+    fn settle_wide(&mut self, all: &Header, connector: &Connector, model: Option<&Model>) -> Result<()> {
+        let codes = |name: &str| wide_quality::first_codes(&self.tables, name);
+        self.doubts.extend(wide_quality::settle(all, codes, &mut self.settings, model.is_some(), &mut self.notes)?);
+        if self.has_readable_times()
             && let Ok(columns) = Columns::new(&self.headers(), keys(all, &self.settings, model), &self.settings)
         {
             self.doubts.extend(doubts::about_order(&self.tables, &columns, &self.settings, connector)?);
@@ -284,6 +284,9 @@ impl Files {
     }
 
     fn survey(&mut self, mut readings: Readings, connector: &Connector, model: Option<&Model>) -> Result<()> {
+        if self.has_readable_times() {
+            self.doubts.extend(doubts::about_readings(&self.tables, &readings.columns, &self.settings)?);
+        }
         let survey = Survey::of(&self.tables, &mut readings)?;
         let named = connector.input.time.as_ref().or(model.map(|model| &model.roles().time));
         self.doubts.extend(survey.doubts(&mut readings, named != self.settings.time.as_ref(), model.is_some())?);

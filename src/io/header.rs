@@ -15,6 +15,8 @@ pub struct Header {
     pub units: HashMap<String, String>,
     /// A name that several columns had, and the one that a later of them was given.
     pub twins: Vec<(String, String)>,
+    /// A line above the header that names a zone other than UTC.
+    pub line_about_zone: Option<String>,
     pub doubts: Vec<Doubt>,
     /// Those that arise if another file of the input has decimal commas.
     pub assumed_points: Vec<Doubt>,

@@ -38,7 +38,7 @@ mod template;
 pub mod text_values;
 pub mod time;
 pub mod units;
-mod wide_quality;
+pub mod wide_quality;
 pub mod wire;
 pub mod write;
 pub mod zone;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::io::header::Doubt;
 use crate::io::long::names::is_among;
 use crate::io::settings::{InputSettings, Marker};
-use crate::io::text_values::{is_error_text, words};
+use crate::io::text_values::{is_error_text, truth, words};
 use crate::text::listed;
 
 const GOOD_WORDS: [&str; 6] = ["ok", "okay", "valid", "validated", "true", "gut"];
@@ -19,8 +19,14 @@ pub struct Qualities {
     pub column: String,
     /// The user's.
     good: Vec<Marker>,
-    /// The code that the column's name makes good: an OPC UA status code of 0, or a validity flag of 1.
+    /// The code that the column's name makes good: an OPC UA status code of 0, a validity flag of 1, and the like.
     by_name: Option<f64>,
+}
+
+/// In decimal, or in hexadecimal as OPC UA writes it.
+fn code(quality: &str) -> Option<f64> {
+    let hexadecimal = || u32::from_str_radix(quality.strip_prefix("0x")?, 16).ok().map(f64::from);
+    quality.parse().ok().or_else(hexadecimal)
 }
 
 fn begins(quality: &str, word: &str) -> bool {
@@ -36,21 +42,37 @@ pub fn is_opc_word(quality: &str) -> bool {
 fn is_plainly_bad(quality: &str) -> bool {
     ["bad", "uncertain", "false"].iter().any(|word| begins(quality, word))
         || is_error_text(quality)
-        || words(quality).iter().any(|word| BAD_WORDS.split(' ').any(|bad| bad == word))
+        || words(quality)
+            .iter()
+            .take(if quality.starts_with('{') { usize::MAX } else { 1 })
+            .any(|word| is_among(word, BAD_WORDS))
 }
 
 impl Qualities {
     pub fn new(column: String, settings: &InputSettings) -> Self {
-        let conventions = [("statuscode", 0.0), ("validity valid", 1.0)];
-        let by_name = conventions.into_iter().find(|(names, _)| is_among(&column, names)).map(|(_, code)| code);
+        let conventions =
+            [("statuscode", 0.0), ("questionable", 0.0), ("validity", 1.0), ("valid", 1.0), ("isgood", 1.0)];
+        let name = words(&column);
+        let ends_in = |ending: &str| (0..name.len()).any(|from| name[from..].concat() == ending);
+        let by_name = conventions.into_iter().find(|(ending, _)| ends_in(ending)).map(|(_, code)| code);
         Self { column, good: settings.good.clone(), by_name }
     }
 
     fn is_usually_good(&self, quality: &str) -> bool {
-        let word = quality.trim_start_matches('{').split(|mark: char| !mark.is_alphabetic()).next().unwrap_or("");
-        begins(quality, "good")
-            || GOOD_WORDS.iter().any(|good| good.eq_ignore_ascii_case(word))
-            || quality.parse().is_ok_and(|code| GOOD_CODES.contains(&code) || self.by_name == Some(code))
+        if let Some((code, good)) = code(quality).or(truth(quality).map(f64::from)).zip(self.by_name) {
+            return code == good || GOOD_CODES.contains(&code);
+        }
+        match &words(quality)[..] {
+            _ if begins(quality, "good") => true,
+            [no, flaw] if no == "no" => is_among(flaw, BAD_WORDS),
+            [first, ..] if GOOD_WORDS.contains(&first.as_str()) => true,
+            _ => code(quality).is_some_and(|code| GOOD_CODES.contains(&code)),
+        }
+    }
+
+    /// Whether the column's name says which code is good.
+    pub fn has_convention(&self) -> bool {
+        self.by_name.is_some()
     }
 
     pub fn is_good(&self, quality: &str) -> bool {
@@ -59,7 +81,8 @@ impl Qualities {
 
     /// Unless the user has listed the good ones, a word that is not known to be good need not be bad.
     pub fn is_bad(&self, quality: &str) -> bool {
-        !self.is_good(quality) && (!self.good.is_empty() || quality.parse::<f64>().is_ok() || is_plainly_bad(quality))
+        !self.is_good(quality)
+            && (!self.good.is_empty() || code(quality).is_some() || truth(quality).is_some() || is_plainly_bad(quality))
     }
 
     /// Asks where none of the qualities that were `seen` counts as good, though one may be. Afterwards that one
@@ -79,6 +102,7 @@ impl Qualities {
             listed(&Vec::from_iter(seen))
         );
         self.good = vec![Marker::Word(answer.clone())];
-        Some(Doubt::new(format!("input.good={answer}"), question))
+        // Any example would be a guess, and a wrong one loses all the good values.
+        Some(Doubt::new("", question))
     }
 }

@@ -4,10 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, StringArray};
+use arrow::compute::cast;
+use arrow::datatypes::DataType;
 
 use super::header::{Column, Doubt, Header};
+use super::read::Table;
 use super::settings::InputSettings;
-use super::text_values::number;
+use super::text_values::{is_missing, loose, number};
+use crate::error::Result;
+
+const SCAN_ROWS: usize = 65_536;
 
 /// These take a prefix, and those do not. Both are in canonical spelling.
 const SCALABLE: &str = "w wh v a ah va var pa bar hz j g m l n s ohm";
@@ -121,9 +127,61 @@ pub fn strip(cells: &ArrayRef, column: &Column) -> ArrayRef {
     ))
 }
 
+/// A column such as `temp_unit` or `temp.unit` gives the unit of `temp` or `temp.value`, and must keep to one.
+pub fn read_unit_columns(table: &mut Table, settings: &InputSettings) -> Result<()> {
+    let plain = |name: &str| loose(name).replace('.', "");
+    let pair = |units: &Column| {
+        let name = plain(&units.name);
+        let stem =
+            ["unit", "units", "uom"].iter().find_map(|word| name.strip_suffix(word)).filter(|stem| !stem.is_empty())?;
+        let is_subject = |column: &&Column| {
+            column.mostly.is_numeric() && [stem, &format!("{stem}value")].contains(&plain(&column.name).as_str())
+        };
+        Some((table.header.columns.iter().find(is_subject)?.name.clone(), units.name.clone()))
+    };
+    let texts = table.header.columns.iter().filter(|column| column.mostly.is_string());
+    let is_open = |(name, _): &(String, String)| settings.columns.get(name).is_none_or(|own| own.unit.is_none());
+    let pairs = Vec::from_iter(texts.filter_map(pair).filter(is_open));
+    if pairs.is_empty() {
+        return Ok(());
+    }
+    let mut found = vec![Vec::<String>::new(); pairs.len()];
+    for chunk in table.skim(&Vec::from_iter(pairs.iter().map(|(_, units)| units)), SCAN_ROWS)? {
+        let batch = chunk?.batch;
+        for ((_, units), found) in pairs.iter().zip(&mut found) {
+            let cells = cast(&batch[units.as_str()], &DataType::Utf8)?;
+            for unit in cells.as_string::<i32>().iter().flatten().filter(|unit| !is_missing(unit)) {
+                if found.len() < 2 && found.iter().all(|known| known != unit && !are_same(known, unit)) {
+                    found.push(unit.to_owned());
+                }
+            }
+        }
+    }
+    let header = &mut table.header;
+    for ((name, units), found) in pairs.into_iter().zip(found) {
+        if let [first, second] = &found[..] {
+            let question = format!(
+                "{}: by column `{units}`, `{name}` is in `{first}` and also in `{second}`. Convert the values to one unit; if these are two names for one, set input.columns.{name}.unit='{first}'.",
+                header.name
+            );
+            header.doubts.push(Doubt { column: Some(name.clone()), ..Doubt::new("", question) });
+        }
+        header.units.extend(found.into_iter().next().map(|unit| (name, unit)));
+    }
+    Ok(())
+}
+
+/// The name without the unit that ends it, as in `temp (°C)` and `Temp, °C`.
+fn stem(name: &str) -> Option<String> {
+    let (stem, unit) = name.rsplit_once(['(', '[', ','])?;
+    is_known(unit).then(|| loose(stem))
+}
+
 /// The unit that each column is expected in, and who says so.
 pub struct Expected<'a> {
     units: BTreeMap<String, (String, String)>,
+    /// The first column with a unit in its name, by the rest of that.
+    stems: BTreeMap<String, String>,
     settings: &'a InputSettings,
 }
 
@@ -132,13 +190,26 @@ impl<'a> Expected<'a> {
         let trained = trained.into_iter().flatten().map(|(name, unit)| (name, unit, "the model"));
         let stated = settings.columns.iter().filter_map(|(name, own)| Some((name, own.unit.as_ref()?, "the settings")));
         let units = stated.chain(trained).map(|(name, unit, source)| (name.clone(), (unit.clone(), source.to_owned())));
-        Self { units: units.collect(), settings }
+        Self { units: units.collect(), stems: BTreeMap::new(), settings }
     }
 
     /// Cells that carry their unit are converted to the expected one. For any other difference there is a doubt.
     pub fn impose(&mut self, header: &mut Header) -> Vec<Doubt> {
         let mut doubts = Vec::new();
-        for column in header.columns.iter_mut().filter(|column| column.mostly.is_numeric()) {
+        for Column { name, .. } in header.columns.iter().filter(|column| column.mostly.is_numeric()) {
+            let Some(stem) = stem(name) else { continue };
+            let earlier = self.stems.entry(stem).or_insert_with(|| name.clone());
+            if header.column(earlier).is_none() {
+                let question = format!(
+                    "{} has `{name}` where an earlier file has `{earlier}`. Convert the values to one unit, and name the columns alike; or set input.columns.{name}.ignore=true.",
+                    header.name
+                );
+                doubts.push(Doubt { column: Some(name.clone()), ..Doubt::new("", question) });
+            }
+        }
+        for column in
+            header.columns.iter_mut().filter(|column| column.mostly.is_numeric() || column.unit_in_cells.is_some())
+        {
             let name = &column.name;
             let stated = self.settings.columns.get(name).and_then(|own| own.unit.as_ref());
             let own = column.unit_in_cells.as_ref().or(stated).or(header.units.get(name));

@@ -49,18 +49,34 @@ pub fn doubt(header: &Header, time: &[String], settings: &InputSettings) -> Opti
     }
 }
 
+/// The words of a header that name a zone other than UTC.
+fn zone_in(text: &str) -> Option<&str> {
+    let words = || text.split([' ', ',', ';', '\t', '"', '(', ')', '[', ']']);
+    let is_named = |word: &&str| {
+        word.contains('/') && word.parse::<Tz>().is_ok()
+            || ["UTC+", "UTC-", "GMT+", "GMT-"].iter().any(|start| word.starts_with(start))
+    };
+    // In lower case, some abbreviations are words.
+    let is_short = |word: &&str| {
+        abbreviates_a_zone(&word.to_uppercase()) && !["est", "Est", "west", "West", "ist", "Ist"].contains(word)
+    };
+    let season = ["Standard Time", "Daylight Time", "Summer Time"].into_iter().find(|season| text.contains(season));
+    words().find(is_named).or_else(|| words().flat_map(|word| word.split(['_', ':', '='])).find(is_short)).or(season)
+}
+
+/// Whether a line such as `Time zone: UTC-05:00` names a zone other than UTC.
+pub fn is_stated_in(line: &str) -> bool {
+    line.to_lowercase().contains("zone")
+        && (stated_offset(line).is_some_and(|stated| stated.seconds != 0)
+            || stated_offset(line).is_none() && zone_in(line).is_some())
+}
+
 /// An abbreviation is written for the whole year as often as for its own season, so it is no offset.
 fn unset_zone(header: &Header, time: &[String]) -> Option<Doubt> {
     let mut own = time.iter().filter(|name| header.column(name).is_some_and(|column| !column.mostly.is_numeric()));
-    let is_zone = |word: &&str| {
-        abbreviates_a_zone(word)
-            || word.contains('/') && word.parse::<Tz>().is_ok()
-            || word.starts_with("UTC+")
-            || word.starts_with("UTC-")
-    };
     own.find_map(|name| {
         let texts = [Some(name), header.units.get(name)];
-        let zone = texts.into_iter().flatten().flat_map(|text| text.split([' ', ',', '(', ')', '[', ']'])).find(is_zone)?;
+        let zone = texts.into_iter().flatten().find_map(|text| zone_in(text))?;
         let question = format!(
             "{}: column `{name}` says that it is in {zone}. Set input.zone to a name such as Europe/Berlin if its clock changes in summer, or else to an offset such as +01:00.",
             header.name

@@ -182,7 +182,7 @@ fn on_a_stream_a_lone_device_is_silent_by_the_wall_clock() {
         folder.start("run --input - --model model --out out --set alarms.silent_after=1 --set output.alarms_to=-");
     run.send(&log.picked(0..50).json_lines());
     run.wait(|run| run.rows().len() == 1);
-    run.send(&log.picked(50..ROWS).json_lines());
+    run.send(&log.picked(53..ROWS).json_lines());
     run.finish().ok();
     assert_eq!(events(&folder), ["silent  raised 0", "silent  cleared 0"]);
 }

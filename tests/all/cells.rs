@@ -43,6 +43,13 @@ fn numbers_with_units_are_read_in_one_unit() {
     assert_eq!(figures(&facts, "power"), json!([950.0, 1030.0, 0, 0, []]));
     assert_eq!(figures(&facts, "share"), json!([0.0, 19.0, 0, 0, []]));
     assert_eq!(json!([facts["columns"][2]["unit"], facts["columns"][4]["type"]]), json!(["W", "text"]));
+    let labels = folder.check(
+        log("firmware,band,a", 20, |row| format!("2.1{},{},1.5", ["a", "b"][row / 10], ["2.4GHz", "5GHz"][row / 10])),
+        "",
+    );
+    assert_eq!(json!([labels["channels"].as_array().unwrap().len(), labels["to_set"]]), json!([1, []]));
+    let changed = folder.check(log("a,a_unit", 20, |row| format!("{row}.5,{}", ["C", "F"][row / 10])), "");
+    assert!(question(&changed).contains("`a` is in `C` and also in `F`"), "{changed}");
     let commas = folder.check("time;power\n1;950,5 W\n2;1,03 kW\n", "");
     assert_eq!(figures(&commas, "power"), json!([950.5, 1030.0, 0, 0, []]));
     for pair in [["20.5 °C", "68.9 °F"], ["1.2 K", "950"]] {
@@ -118,6 +125,36 @@ fn a_wide_table_has_qualities_too() {
 }
 
 #[test]
+fn a_quality_is_tied_to_its_channel_by_name_on_streams_too() {
+    let folder = Folder::with_model();
+    let check = |header: &str, codes: [&str; 2]| {
+        folder.check(log(header, 20, |row| format!("{row}.5,{},1.5", codes[row / 15])), "")
+    };
+    for (header, codes, missing) in [
+        ("a,a_status,b", ["No Error", "Error"], 5),
+        ("a,a_status,b", ["running", "ramping down"], 0),
+        ("a,a_valid,b", ["1", "0"], 5),
+        ("a,a.Questionable,b", ["False", "True"], 5),
+        ("a,a_flag,b", ["", "Bad"], 5),
+    ] {
+        let facts = check(header, codes);
+        assert_eq!(json!([channel_in(&facts, "a")["missing"], facts["to_set"]]), json!([missing, []]), "{header}");
+    }
+    assert_eq!(channel_in(&check("a.value,a.quality,b", ["Good", "Bad"]), "a.value")["missing"], 5);
+    assert!(question(&check("a,a_qc,b", ["0", "4"])).contains("input.good"));
+    assert_eq!(check("a,Quality,b", ["Good", "Bad"])["to_set"][0]["setting"], "input.quality=Quality");
+    let field = Log::healthy(1, 1, 44);
+    let line = |row: usize| {
+        let mut object = field.object(row);
+        object["flow_quality"] = if row.is_multiple_of(10) { "Bad" } else { "Good" }.into();
+        format!("{object}\n")
+    };
+    folder.pipe(String::from_iter((0..ROWS).map(line)), "--out out").ok();
+    let expected = field.clone().edited("flow", 0..ROWS, |row, value| if row % 10 == 0 { f64::NAN } else { value });
+    assert_eq!(bits(&folder.corrected("flow")), bits(expected.column("flow")));
+}
+
+#[test]
 fn a_value_below_detection_is_noted_and_its_row_is_kept() {
     let (folder, field) = (Folder::with_model(), Log::healthy(1, 1, 42));
     folder.write(
@@ -190,13 +227,19 @@ fn a_last_line_is_cut_only_where_the_other_lines_show_it() {
     };
     let (fixed, free, whole) = (["48.10", "47.25"], ["48.1", "47.25"], ["1013", "1009"]);
     for (others, last) in
-        [(fixed, "47.2"), (fixed, ""), (free, "4"), (free, "47."), (whole, "10"), (["on", "running"], "runn")]
+        [(fixed, "47.2"), (free, "4"), (fixed, "4\0\0\0"), (free, "47."), (whole, "10"), (["on", "running"], "runn")]
     {
         assert_eq!(rejected(others, last), 1, "{last} after {others:?}");
     }
-    for (others, last) in
-        [(fixed, "7.25"), (fixed, "47.2\n"), (free, "47.2"), (["48", "47.5"], "47"), (["on", "running"], "off")]
-    {
+    for (others, last) in [
+        (fixed, "7.25"),
+        (fixed, "47.2\n"),
+        (free, "47.2"),
+        (whole, "0"),
+        (["48.1234567", "47.12345678"], "0.0"),
+        (["48", "47.5"], "47"),
+        (["on", "running"], "off"),
+    ] {
         assert_eq!(rejected(others, last), 0, "{last} after {others:?}");
     }
 }

@@ -215,7 +215,7 @@ fn a_quality_is_not_good_for_being_common() {
             |step| if step == 0 { format!("{step},flow,10,{rare}\n") } else { format!("{step},flow,0,{common}\n") };
         text(&format!("time,tag,value,{column}\n"), line)
     };
-    assert_eq!(asked(&folder.check(coded("quality", ["3", "0"]), "")), ["input.good=0"]);
+    assert_eq!(asked(&folder.check(coded("quality", ["3", "0"]), "")), [""]);
     folder.undrift("train log.csv --model other").refused(1, &["0, 3", "input.good"]);
     assert_eq!(mean(&folder.check(coded("quality", ["3", "0"]), "--set input.good=[3]"), "flow"), 10.0);
     let known = [("validity", ["1", "0"]), ("StatusCode", ["0", "2156789760"]), ("state", ["Good", "Bad"])];
@@ -353,7 +353,7 @@ fn each_tag_has_one_unit() {
     let unit =
         |name: &str| &facts["columns"].as_array().unwrap().iter().find(|own| own["name"] == name).unwrap()["unit"];
     assert_eq!(json!([unit("a"), unit("b"), facts["to_set"]]), json!(["°C", "bar", []]));
-    assert_eq!(asked(&folder.check(log("°F"), "")), ["input.columns.unit.ignore=true"]);
+    assert_eq!(asked(&folder.check(log("°F"), "")), [""]);
     folder.undrift("train log.csv --model model").refused(1, &["`a`", "°C", "°F"]);
     let spelled = text("time,tag,value\n", |step| format!("{step},a,{step} kW\n{step},b,2\n"));
     assert_eq!(asked(&folder.check(spelled, "")), ["input.columns.a.ignore=true"]);

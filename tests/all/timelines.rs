@@ -64,13 +64,16 @@ fn the_offset_in_a_header_places_its_own_file() {
     assert_eq!(named("UTC+5:30")["first_time"], "2026-07-01T02:30:00Z");
     asks(&named("Europe/Paris"), Some("input.zone=Europe/Paris"), "says that it is in");
     asks(&named("CET"), None, "says that it is in CET");
+    let rows = "2026-07-01 08:00,1,EST\n2026-07-01 09:00,1,EST\n";
+    asks(&folder.check(format!("time,a,tz\n{rows}"), ""), None, "the column `tz`");
+    asks(&folder.check(format!("Time zone: UTC-05:00\ntime,a,note\n{rows}"), ""), None, "the line `Time zone");
 }
 
 #[test]
 fn an_hour_that_comes_twice_needs_a_zone() {
     let folder = Folder::new();
     for (zone, midnight, turn, step) in [
-        ("Europe/Berlin", "2025-10-26 00:00", 180, 10),
+        ("Europe/Berlin", "2025-10-26 00:00", 180, 1),
         ("Europe/Berlin", "2025-10-26 00:00", 180, 60),
         ("America/New_York", "2025-11-02 00:00", 120, 15),
     ] {
@@ -86,6 +89,13 @@ fn an_hour_that_comes_twice_needs_a_zone() {
         asks(&folder.check(format!("time,a\n{}\n", lines.join("\n")), ""), Some(&setting), "an hour comes twice");
         lines.sort_unstable();
         asks(&folder.check(format!("time,a\n{}\n", lines.join("\n")), ""), Some(&setting), "an hour comes twice");
+        let sorted = folder.check(format!("time,a\n{}\n", lines.join("\n")), &format!("--set {setting}"));
+        assert_eq!(sorted["to_set"].to_string().contains("sorted by local time"), step < 60);
+        let long = table("time,tag,value", 2400 / step, |row| {
+            format!("{},{},{row}.5", wall(midnight, minutes(row / 2)), ["a", "b"][row % 2])
+        });
+        asks(&folder.check(&long, ""), Some(&setting), "an hour comes twice");
+        assert_eq!(folder.check(&long, &format!("--set {setting}"))["to_set"], json!([]));
         let in_utc = table("time,a", 1200 / step, |row| format!("{},{row}.5", wall(midnight, row * step)));
         assert_eq!(folder.check(in_utc, "")["to_set"], json!([]));
     }

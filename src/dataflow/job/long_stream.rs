@@ -21,9 +21,10 @@ use crate::io::normalise::Selection;
 use crate::io::read::Chunk;
 use crate::io::settings::{InputSettings, PerStep};
 use crate::io::units::Expected;
+use crate::io::wide_quality;
 use crate::model::Roles;
 
-fn decoded(sample: &Messages, layout: &Layout, connector: &Connector) -> Result<Chunk> {
+pub fn decoded(sample: &Messages, layout: &Layout, connector: &Connector) -> Result<Chunk> {
     let mut copy = Messages::default();
     sample.iter().for_each(|message| copy.push(message.envelope.clone(), message.key, message.payload));
     Decoder::new(layout.clone(), connector)?.decode(copy)
@@ -75,6 +76,15 @@ pub fn understand(
         tags.extend([EXTRA, MESSAGE].map(|name| Column::new(name, DataType::Utf8)));
         columns = pivot::header(&header.name, &readings, tags).columns;
         settings = InputSettings { device: readings.columns.roles.device.clone().or(settings.device), ..settings };
+    } else if let Some(sample) = sample {
+        let rows = decoded(sample, layout, connector)?.batch;
+        let mut notes = Vec::new();
+        let codes = |name: &str| Ok(wide_quality::codes_in(&rows, name));
+        let doubts = wide_quality::settle(header, codes, &mut settings, true, &mut notes)?;
+        notes.iter().for_each(|note| connector.progress.note(note));
+        if let Some(doubt) = doubts.into_iter().next() {
+            return Err(Error::failure(doubt.question));
+        }
     }
     Ok(Understanding::new(&columns, roles_in(&columns, model, &settings, &connector.progress)?, &settings))
 }
@@ -87,7 +97,9 @@ pub fn write_all_from_now(run: &Run<'_>, keeper: &mut Keeper) -> Result<()> {
     let settings = known.settings()?;
     if settings.is_long() && settings.per_step.is_none() && run.pipeline.input.grid.is_none() {
         let settings = InputSettings { per_step: Some(PerStep::All), ..settings };
+        let style = known.style;
         *known = Understanding::new(&known.header().columns, known.roles.clone(), &settings);
+        known.style = style;
     }
     Ok(())
 }

@@ -3,12 +3,12 @@
 use arrow::datatypes::TimeUnit;
 
 use super::Run;
+use super::long_stream::decoded;
 use crate::dataflow::checkpoint::Understanding;
 use crate::error::Result;
 use crate::io::files::Files;
 use crate::io::header::Header;
 use crate::io::message::Messages;
-use crate::io::message::decoder::Decoder;
 use crate::io::message::layout::Layout;
 use crate::io::time::utc;
 use crate::io::write::style::{Style, has_nanoseconds, needs_nanoseconds};
@@ -38,9 +38,7 @@ pub fn of_stream(
 ) -> Result<Understanding> {
     choose(run.pipeline, understanding, |known| {
         let Some(sample) = sample else { return Ok(false) };
-        let mut copy = Messages::default();
-        sample.iter().for_each(|message| copy.push(message.envelope.clone(), message.key, message.payload));
-        let rows = Decoder::new(layout.clone(), &run.connector)?.decode(copy)?.batch;
+        let rows = decoded(sample, layout, &run.connector)?.batch;
         has_nanoseconds(&rows, &Header::new("", layout.columns()), &known.roles.time, &known.settings()?)
     })
 }

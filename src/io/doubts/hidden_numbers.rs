@@ -14,7 +14,7 @@ use crate::io::time::spelling::is_moment;
 
 const FIRST_ROWS: usize = 256;
 /// Labels such as `v1.2` or `Room 1.01` come in few kinds.
-const FEWEST_LEVELS: usize = 12;
+pub const FEWEST_LEVELS: usize = 12;
 const LONGEST_CELL: usize = 32;
 
 /// Whether the text has one number, and that has decimals, as `T=48.1` and `[48,1]` do.

@@ -36,13 +36,27 @@ pub fn about_order(
         return Ok(Some(doubt));
     }
     for (number, table) in tables.iter().enumerate() {
-        let timeline = Timeline::scan(table, columns)?;
-        let mut doubt = timeline.repeated_hour(columns);
+        let timeline = Timeline::scan(table, columns, None)?;
+        let mut doubt = timeline.zone_doubt(table, columns);
         // Rows are expected to share times in a long table that is read as it is.
         if doubt.is_none() && number < MOST_SEARCHED_FILES && connector.input.tag.as_deref() != Some("") {
             doubt = series::doubt(table, columns, settings, &connector.names, &timeline)?;
         }
         if let Some(doubt) = doubt.or_else(|| timeline.restart(columns)) {
+            return Ok(Some(doubt));
+        }
+    }
+    Ok(None)
+}
+
+/// The same for a long table, in which each tag of a device has its own times.
+pub fn about_readings(tables: &[Table], columns: &Columns, settings: &InputSettings) -> Result<Option<Doubt>> {
+    if settings.trust_times || columns.roles.time.is_empty() {
+        return Ok(None);
+    }
+    for table in tables {
+        let timeline = Timeline::scan(table, columns, settings.tag.as_ref())?;
+        if let Some(doubt) = timeline.zone_doubt(table, columns).or_else(|| timeline.restart(columns)) {
             return Ok(Some(doubt));
         }
     }

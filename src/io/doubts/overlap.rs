@@ -41,6 +41,14 @@ pub fn doubt(tables: &[Table], columns: &Columns, settings: &InputSettings) -> R
         return Ok(None);
     };
     let (role, ending) = (if may_be_episodes { "episode" } else { "device" }, first.rsplit('.').next().unwrap_or("*"));
+    let differs = |folder: &&str| !second.split(['/', '\\']).any(|other| other == *folder);
+    let partition = first.rsplit(['/', '\\']).skip(1).filter(differs).find_map(|folder| folder.split_once('='));
+    if let Some((name, _)) = partition {
+        let question = format!(
+            "{first} and {second} cover the same times, and differ in `{name}`. Give that to --device or --episode; if they are one log, give --{role} ''."
+        );
+        return Ok(Some(Doubt::new(format!("input.{role}={name}"), question)));
+    }
     let question = format!(
         "{first} and {second} cover the same times, and no column tells them apart. If each is a device or an episode, set input.path_pattern to {{device}}.{ending} or {{episode}}.{ending}; if they are one log, give --{role} ''."
     );

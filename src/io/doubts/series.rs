@@ -7,7 +7,7 @@ use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use rustc_hash::{FxHashMap, FxHashSet, FxHasher};
 
-use super::timeline::{Timeline, opening_rows};
+use super::timeline::{Timeline, Zones, opening_rows};
 use crate::error::Result;
 use crate::io::columns::{Columns, learn_column};
 use crate::io::header::{Column, Doubt};
@@ -16,18 +16,25 @@ use crate::io::normalise::keys;
 use crate::io::read::{Table, Wish};
 use crate::io::settings::InputSettings;
 use crate::io::text_values::{number, words};
+use crate::io::time::Clock;
 use crate::io::time::choice::speaks_of_time;
 use crate::io::time::parts::fraction_digits;
 use crate::io::time::spelling::is_moment;
 
-const DEVICE_WORDS: &str = "id device machine asset unit serial turbine vehicle station site location node equipment";
+const DEVICE_WORDS: &str = "device machine asset unit serial turbine vehicle station site location node equipment";
 /// Fewer rows show no pattern.
 const FEWEST_ROWS: usize = 8;
 /// The sample has at most so many times the rows of the file's opening.
 const MOST_OPENINGS: usize = 4;
 
 pub fn may_name_a_device(column: &str) -> bool {
-    words(column).last().is_some_and(|word| DEVICE_WORDS.split(' ').any(|known| known == word))
+    names_a_machine(column) || words(column).last().is_some_and(|word| word == "id")
+}
+
+/// As `asset` and `device_id` do, but not `product_id`.
+fn names_a_machine(column: &str) -> bool {
+    let last = words(column).into_iter().rfind(|word| word != "id");
+    last.is_some_and(|word| DEVICE_WORDS.split(' ').any(|known| known == word))
 }
 
 /// All texts are kept as hashes.
@@ -115,13 +122,19 @@ impl Sample {
     }
 
     /// The positions of the rows that come back to a time which their series had left, with other values.
-    fn revisits(&self) -> Vec<u64> {
+    /// The hour that comes twice is a matter for the zone.
+    fn revisits(&self, clock: &Clock) -> Vec<u64> {
+        let mut zones = Zones::new(clock);
+        let to_seconds = clock.to_seconds();
         let mut latest = FxHashMap::default();
         let mut values = FxHashMap::default();
         let mut positions = Vec::new();
         for (row, &position) in self.rows.iter().zip(&self.positions) {
             let has_left = latest.insert(row.series, row.stamp) != Some(row.stamp);
-            if *values.entry((row.series, row.stamp)).or_insert(row.values) != row.values && has_left {
+            if *values.entry((row.series, row.stamp)).or_insert(row.values) != row.values
+                && has_left
+                && (clock.is_numeric() || zones.showing_twice(to_seconds(row.stamp)).is_none())
+            {
                 positions.push(position);
             }
         }
@@ -232,23 +245,24 @@ pub fn doubt(
         let is_name = is_named || !mostly.is_integer();
         let interleaves = split.rows_per_part >= 3.0 && 3 * split.changes >= sorted.len();
         let is_key = settles_ties && (is_name || split.parts <= 2.0 * largest_crowd)
-            || is_name && (lacks_device && !is_one_device && is_named || split.is_regular);
+            || is_name && (lacks_device && !is_one_device && names_a_machine(name) || split.is_regular);
         if !interleaves || !is_key {
             continue;
         }
         let runs = sample.rows.chunk_by(|a, b| a.labels[label] == b.labels[label]).count();
         let may_be_episode = clock.is_numeric() && roles.episode.is_none() && !is_named && 3 * runs <= sorted.len();
-        let role = match () {
-            () if may_be_episode => "episode",
-            () if lacks_device && (is_named || !may_be_tags) => "device",
-            () => "tag",
+        let setting = match () {
+            () if may_be_episode => format!("input.episode={name}"),
+            () if lacks_device && (is_named || !may_be_tags) => format!("input.device={name}"),
+            () if may_be_tags => format!("input.tag={name}"),
+            () => String::new(),
         };
         let question = format!(
-            "{file}: `{name}` splits the rows into several series over the same times, which would be shuffled into one. If it names the machine or the trip, give it to --device or --episode; if it says what was measured, set input.tag, and input.value for the values' column; if they are one series, set input.trust_times=true."
+            "{file}: `{name}` splits the rows into several series that run side by side, and they would be read as one. If it names the machine or the trip, give it to --device or --episode; if it says what was measured, set input.tag, and input.value for the values' column; if they are one series, set input.trust_times=true."
         );
-        return Ok(Some(Doubt::new(format!("input.{role}={name}"), question)));
+        return Ok(Some(Doubt::new(setting, question)));
     }
-    let revisits = sample.revisits();
+    let revisits = sample.revisits(clock);
     if is_one_device || revisits.len() < FEWEST_ROWS || !timeline.is_mostly_ordered() {
         return Ok(None);
     }

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use crate::error::Result;
 use crate::io::columns::Columns;
 use crate::io::episode_id::{EpisodeId, EpisodeIds};
-use crate::io::header::Doubt;
+use crate::io::header::{Doubt, Header};
 use crate::io::normalise::keys;
 use crate::io::read::Table;
 use crate::io::time::Clock;
@@ -27,6 +27,10 @@ const HALF_HOUR: f64 = 1800.0;
 const ZONES: &str = "Europe/Berlin Europe/London Europe/Helsinki America/New_York Australia/Sydney Pacific/Auckland \
     America/Santiago America/Sao_Paulo Africa/Cairo Asia/Jerusalem";
 
+const SET_ZONE: &str = "input.zone";
+/// In loose spelling.
+const ZONE_COLUMNS: &str = "tz tzcd timezone zeitzone utcoffset tzoffset gmtoffset";
+
 #[derive(Default)]
 pub struct Timeline {
     /// The steps from a device's row to its next, by their sign.
@@ -39,6 +43,8 @@ pub struct Timeline {
     pub opening: Option<RangeInclusive<i64>>,
     /// A device left that span, and came back to it later in the file.
     pub returns: bool,
+    /// Some of its times name no zone.
+    is_local: bool,
 }
 
 #[derive(Default)]
@@ -62,14 +68,24 @@ struct Latest {
 }
 
 /// The zones in which a time on the wall comes twice, remembered by the half hour.
-#[derive(Default)]
-struct Zones(FxHashMap<i64, Option<&'static str>>);
+pub struct Zones {
+    set: Option<Tz>,
+    known: FxHashMap<i64, Option<&'static str>>,
+}
 
 impl Zones {
-    fn showing_twice(&mut self, seconds: f64) -> Option<&'static str> {
+    pub fn new(clock: &Clock) -> Self {
+        Self { set: clock.zone, known: FxHashMap::default() }
+    }
+
+    /// The zone that is set is called [`SET_ZONE`].
+    pub fn showing_twice(&mut self, seconds: f64) -> Option<&'static str> {
         let is_twice = |zone: Tz| matches!(zone::instants(&zone, seconds as i64, 1), MappedLocalTime::Ambiguous(..));
-        let search = || ZONES.split(' ').find(|name| name.parse().is_ok_and(is_twice));
-        *self.0.entry((seconds / HALF_HOUR).floor() as i64).or_insert_with(search)
+        let search = || match self.set {
+            Some(zone) if is_twice(zone) => Some(SET_ZONE),
+            _ => ZONES.split(' ').find(|name| name.parse().is_ok_and(is_twice)),
+        };
+        *self.known.entry((seconds / HALF_HOUR).floor() as i64).or_insert_with(search)
     }
 }
 
@@ -88,28 +104,38 @@ fn lacks_a_zone(times: &ArrayRef, clock: &Clock) -> Result<bool> {
 }
 
 impl Timeline {
-    pub fn scan(table: &Table, columns: &Columns) -> Result<Self> {
+    pub fn scan(table: &Table, columns: &Columns, tag: Option<&String>) -> Result<Self> {
         let Columns { roles, clock, .. } = columns;
         // A count may start again in each episode, so its steps count only within one.
         let episode = if clock.is_numeric() { roles.episode.as_ref() } else { None };
-        let names = Vec::from_iter(roles.device.iter().chain(episode).chain(&clock.parts));
-        let may_be_local =
-            !clock.is_numeric() && clock.zone.is_none() && table.header.utc_offset(&clock.parts).is_none();
+        let names = Vec::from_iter(roles.device.iter().chain(episode).chain(tag).chain(&clock.parts));
+        let may_be_local = !clock.is_numeric() && table.header.utc_offset(&clock.parts).is_none();
         let to_seconds = clock.to_seconds();
         let mut timeline = Self::default();
         let mut devices = FxHashMap::<String, Latest>::default();
-        let mut zones = Zones::default();
+        let mut zones = Zones::new(clock);
+        let mut key = String::new();
         for chunk in table.skim(&names, SCAN_ROWS)? {
             let chunk = chunk?;
             let keys = keys(&chunk.batch, &table.header, columns)?;
             let episodes = episode.map(|_| EpisodeIds::new(&keys.episodes)).transpose()?;
             let is_local = may_be_local && keys.times.as_ref().map_or(Ok(false), |times| lacks_a_zone(times, clock))?;
+            timeline.is_local |= is_local;
+            let tags = tag
+                .and_then(|tag| chunk.batch.column_by_name(tag))
+                .map(|tags| cast(tags, &DataType::Utf8))
+                .transpose()?;
             if timeline.opening.is_none() {
                 let first = || keys.stamps.iter().take(opening_rows(table)).flatten();
                 timeline.opening = first().min().zip(first().max()).map(|(from, until)| from..=until);
             }
             for (row, (device, stamp)) in keys.devices.as_string::<i32>().iter().zip(&keys.stamps).enumerate() {
-                let Some((device, stamp)) = device.zip(stamp) else { continue };
+                let Some((mut device, stamp)) = device.zip(stamp) else { continue };
+                if let Some(tags) = &tags {
+                    key.clear();
+                    key.extend([device, "\0", tags.as_string::<i32>().value(row)]);
+                    device = &key;
+                }
                 let is_same_episode = |latest: &&mut Latest| {
                     episodes.as_ref().zip(latest.episode.as_ref()).is_none_or(|(ids, id)| ids.is(row, id))
                 };
@@ -137,10 +163,16 @@ impl Timeline {
                 steps.count += 1;
                 // The clocks go back by an hour less one step. A row that is merely late goes back by little.
                 let turns = step * latest.step < 0.0 && step.abs() + 2.0 * latest.step.abs() >= HALF_HOUR;
+                // With a zone, the rows before tell which pass a row is of, unless the two have been sorted into one.
+                let is_unclear = match clock.zone {
+                    Some(_) => step == 0.0 && latest.step.abs() < HALF_HOUR,
+                    None => step == 0.0 || turns && step.abs() < 2.0 * HALF_HOUR,
+                };
                 if is_local
-                    && (step == 0.0 || turns && step.abs() < 2.0 * HALF_HOUR)
+                    && is_unclear
                     && let Some(zone) = zones.showing_twice(now)
                     && zones.showing_twice(before) == Some(zone)
+                    && (zone == SET_ZONE) == clock.zone.is_some()
                 {
                     steps.in_repeated_hour += 1;
                     steps.first.get_or_insert_with(|| RepeatedHour { place: place(), zone });
@@ -169,11 +201,35 @@ impl Timeline {
         self.tied.count == 0 && self.rising.count.min(self.falling.count) == 0
     }
 
+    pub fn zone_doubt(&self, table: &Table, columns: &Columns) -> Option<Doubt> {
+        self.zone_elsewhere(&table.header, columns).or_else(|| self.repeated_hour(columns))
+    }
+
+    /// A line above the header, or a column, may name the zone that the times lack.
+    fn zone_elsewhere(&self, header: &Header, columns: &Columns) -> Option<Doubt> {
+        if !self.is_local || columns.clock.zone.is_some() {
+            return None;
+        }
+        let column = || Some(format!("the column `{}`", header.find(ZONE_COLUMNS.split(' '))?.name));
+        let place = header.line_about_zone.as_ref().map(|line| format!("the line `{line}`")).or_else(column)?;
+        let question = format!(
+            "{}: the times in `{}` name no zone, but {place} does. Set input.zone to it, as Europe/Berlin, +01:00 or UTC.",
+            header.name, columns.roles.time
+        );
+        Some(Doubt::new("", question))
+    }
+
     /// Hourly rows, and those that have been sorted, show that hour by ties alone.
-    pub fn repeated_hour(&self, columns: &Columns) -> Option<Doubt> {
+    fn repeated_hour(&self, columns: &Columns) -> Option<Doubt> {
         let tied = (2 * self.tied.in_repeated_hour > self.tied.count).then_some(&self.tied);
         let RepeatedHour { place, zone } =
             self.exceptions().into_iter().chain(tied).find_map(|steps| steps.first.as_ref())?;
+        if *zone == SET_ZONE {
+            let question = format!(
+                "{place}: the rows have been sorted by local time, so the two passes through the hour that comes twice cannot be told apart. Export them as they were logged, or in UTC; or set input.trust_times=true to put both in the first."
+            );
+            return Some(Doubt::new("", question));
+        }
         let question = format!(
             "{place}: in `{}` an hour comes twice, as when the clocks go back in {zone}, but the times name no zone. Set input.zone to theirs, or to UTC if they are right as they are.",
             columns.roles.time

@@ -159,7 +159,8 @@ pub fn find_quality_in(rows: &RecordBatch, settings: &mut InputSettings, notes: 
     for (field, column) in rows.schema_ref().fields().iter().zip(rows.columns()) {
         let is_taken = settings.named_columns().any(|name| name == field.name());
         let Ok(texts) = cast(column, &DataType::Utf8) else { continue };
-        let qualities = texts.as_string::<i32>().iter().flatten().filter(|cell| is_opc_word(cell.trim()));
+        let is_quality = |cell: &&str| is_opc_word(cell.trim()) || *cell == "192" && is_among(field.name(), "q status");
+        let qualities = texts.as_string::<i32>().iter().flatten().filter(is_quality);
         if !is_taken && 2 * qualities.count() > texts.len() {
             notes.push(format!("`{}` is read as the quality; input.quality='' ignores it.", field.name()));
             settings.quality = Some(field.name().clone());

@@ -95,6 +95,6 @@ impl Dropped {
             "{table}: `{name}` splits a tag's readings into regular series that run at the same time. If it names machines, give --device {name}; if it says what was measured, set input.tag={name}; if the readings are one series, set {ignored}."
         );
         let has_device = readings.columns.roles.device.is_some();
-        Some(Doubt::new(if has_device { ignored } else { format!("input.device={name}") }, question))
+        Some(Doubt::new(if has_device { String::new() } else { format!("input.device={name}") }, question))
     }
 }

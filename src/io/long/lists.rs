@@ -11,12 +11,13 @@ use crate::io::message::fields::{Cell, Fields};
 use crate::io::message::json;
 use crate::io::records::{Parsed, flaw};
 use crate::io::settings::InputSettings;
+use crate::io::text_values::words;
 use crate::text::listed;
 
 /// A list of this name says nothing about what was measured.
 const GENERIC: &str = "value values data datapoints points samples readings history series measurements";
 /// Their items have a key and a value, but are no readings.
-const METADATA: &str = "attributes properties labels dimensions headers";
+const METADATA: &str = "attributes properties labels dimensions headers metadata alarms alerts events errors";
 /// One object's rows may hold so many bytes together.
 const MOST_BYTES: usize = 256 << 20;
 /// Fewer whole numbers beside a list are taken for counters and ids.
@@ -112,7 +113,7 @@ fn rows_of(path: &str, list: &str, is_named: bool, fields: &mut Fields) -> Parse
     } else {
         pairs_as_objects(&items, is_named)
     };
-    let is_metadata = is_among(path.rsplit('.').next().unwrap_or(path), METADATA);
+    let is_metadata = words(path).last().is_some_and(|word| is_among(word, METADATA));
     let Some(objects) = objects.filter(|objects| !objects.is_empty() && (is_named || !is_metadata)) else {
         return Ok(None);
     };

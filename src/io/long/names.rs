@@ -10,7 +10,7 @@ pub const TAGS: &str = "tag tagname tagpath field varname variable series metric
 /// These name a tag by its number.
 pub const TAG_NUMBERS: &str = "tagid tagindex pointid itemid";
 pub const VALUES: &str = "value varvalue tagvalue val reading wert messwert";
-pub const QUALITIES: &str = "quality validity statuscode qualität dataintegrity";
+pub const QUALITIES: &str = "quality opcquality validity statuscode qualität dataintegrity isgood questionable qc";
 pub const UNITS: &str =
     "unit units uom engunit engunits engineeringunit engineeringunits unitofmeasure unitofmeasurement einheit";
 

@@ -224,7 +224,7 @@ impl Survey {
                     "{}: by column `{column}`, the tag `{name}` is in {first} and also in {second}. Bring its readings to one unit. If these are the same unit, set input.columns.{column}.ignore=true; if they are machines, give --device {column}.",
                     self.name
                 );
-                let doubt = Doubt::new(format!("input.columns.{column}.ignore=true"), question);
+                let doubt = Doubt::new("", question);
                 doubts.push(Doubt { column: Some(name.clone()), ..doubt });
             }
             if hidden.len() == FEWEST_MEASURED && 10 * hidden_count >= numbers + words {

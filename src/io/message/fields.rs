@@ -28,8 +28,10 @@ pub struct Fields {
     pub text: String,
     /// A path joins the names of the objects round a field, and its own, with dots.
     pub cells: Vec<(Range<usize>, Cell)>,
-    /// The place of each [`Cell::Real`] that came as text, in rising order, with that text.
+    /// For each [`Cell::Real`] that came as text: where its path begins, in rising order, and that text. A cell keeps
+    /// its path when lists are unfolded, but not its place.
     numerals: Vec<(usize, Range<usize>)>,
+    next_numeral: Option<Range<usize>>,
 }
 
 pub fn too_deep<T>() -> Parsed<T> {
@@ -41,20 +43,21 @@ impl Fields {
         self.text.clear();
         self.cells.clear();
         self.numerals.clear();
+        self.next_numeral = None;
     }
 
     /// Keeps how the number of the next cell is written.
     #[inline]
     pub fn keep_numeral(&mut self, text: &str) {
-        let range = self.keep(text);
-        self.numerals.push((self.cells.len(), range));
+        self.next_numeral = Some(self.keep(text));
     }
 
     /// The value at this place as its producer wrote it, which tells `1.10` from `1.1`.
     pub fn written(&self, place: usize) -> std::borrow::Cow<'_, str> {
-        match self.numerals.binary_search_by_key(&place, |(place, _)| *place) {
-            Ok(found) => self.at(&self.numerals[found].1).into(),
-            Err(_) => self.spell(&self.cells[place].1),
+        let (path, cell) = &self.cells[place];
+        match (cell, self.numerals.binary_search_by_key(&path.start, |(start, _)| *start)) {
+            (Cell::Real(_), Ok(found)) => self.at(&self.numerals[found].1).into(),
+            _ => self.spell(cell),
         }
     }
 
@@ -92,6 +95,9 @@ impl Fields {
 
     #[inline]
     pub fn add(&mut self, path: Range<usize>, cell: Cell) -> Parsed<()> {
+        if let Some(numeral) = self.next_numeral.take() {
+            self.numerals.push((path.start, numeral));
+        }
         if self.cells.len() == MOST_FIELDS {
             return Err(flaw(format!("the message has more than {MOST_FIELDS} fields")));
         }

@@ -35,7 +35,11 @@ fn field<'a>(record: &'a mut Value, name: &str) -> Result<&'a mut (Value, Value)
 }
 
 pub fn model(bytes: &[u8]) -> Result<Value, Cause> {
-    Ok(Value::Map(vec![("features".into(), features()?), ("contents".into(), read("Contents", bytes)?)]))
+    let mut contents = read("Contents", bytes)?;
+    // Without measured laws the risk is never low, so evidence builds up slowly and the usual bar is out of reach.
+    let tuning = cbor!({ "clear_risk" => 0.03, "evidence_needed" => 16.0 })?;
+    contents.as_map_mut().ok_or("the model is no record")?.push(("tuning".into(), tuning));
+    Ok(Value::Map(vec![("features".into(), features()?), ("contents".into(), contents)]))
 }
 
 pub fn ledger(bytes: &[u8]) -> Result<Value, Cause> {

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use arrow::datatypes::DataType;
 
 use super::grid::Grid;
+use crate::io::doubts::hidden_numbers::FEWEST_LEVELS;
 use crate::io::text_values::{boolean, is_digits, is_missing, number, plain_integer, stands_for_nothing, truth};
 use crate::io::units::{self, Quantity};
 
@@ -37,8 +38,10 @@ pub struct Census {
     /// Numbers with a unit, which are also counted as numbers, and their units.
     quantities: u64,
     units: BTreeSet<String>,
-    /// One of them is plainly a measurement, and no label such as `2A` or `3 West`.
+    /// They are measurements, and no labels such as `2.1a` or `3 West`: a known unit stands apart from its number, or
+    /// the numbers with decimals come in many kinds.
     has_measurement: bool,
+    levels: BTreeSet<String>,
 }
 
 /// Has the top bit of the first byte that is no digit, and of none before. A byte is a digit if neither adding
@@ -138,7 +141,10 @@ impl Census {
     fn add_quantity(&mut self, cell: &str, &Quantity { number, unit }: &Quantity<'_>, line: u64, own: &[String]) {
         if !self.has_measurement {
             let is_set_apart = cell.len() > number.len() + unit.len() || !unit.starts_with(char::is_alphabetic);
-            self.has_measurement = number.contains(['.', ',']) || is_set_apart && units::is_known(unit);
+            if number.contains(['.', ',']) && !self.levels.contains(number) {
+                self.levels.insert(number.to_owned());
+            }
+            self.has_measurement = self.levels.len() >= FEWEST_LEVELS || is_set_apart && units::is_known(unit);
         }
         if self.units.len() < MOST_UNITS && !self.units.contains(unit) {
             self.units.insert(unit.to_owned());
@@ -147,12 +153,12 @@ impl Census {
         self.add_other(number, line, own);
     }
 
-    /// The units in its cells, if it is a column of measurements that carry them.
+    /// The units in its cells, if most carry one.
     pub fn units(&self) -> Vec<&str> {
         let mut found = Vec::from_iter(self.units.iter().map(String::as_str));
         // Beside `1.2 K`, a bare 950 is on another scale.
         let has_scales = self.quantities < self.numbers() && found.iter().any(|unit| units::is_multiplier(unit));
-        if !self.has_measurement || self.numbers() < self.words || 2 * self.quantities <= self.numbers() {
+        if self.numbers() < self.words || 2 * self.quantities <= self.numbers() {
             return Vec::new();
         }
         if has_scales {
@@ -184,7 +190,7 @@ impl Census {
     pub fn types(&self, decimal_comma: bool) -> (DataType, DataType) {
         let (misfits, booleans) = (self.marked[usize::from(!decimal_comma)], self.truths + self.switches);
         let (dotted, addresses) = if decimal_comma { (self.dotted, 0) } else { (0, self.dotted) };
-        let labels = if self.units().is_empty() { self.quantities } else { 0 };
+        let labels = if !self.has_measurement || self.units().is_empty() { self.quantities } else { 0 };
         let numbers = (self.numbers() + dotted - misfits).saturating_sub(labels);
         let words = self.words + misfits + addresses + labels;
         let (mostly, others) = match () {

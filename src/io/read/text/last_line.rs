@@ -23,6 +23,8 @@ pub fn is_cut(contents: &Contents, from: usize, separator: Separator) -> Result<
     };
     read().map_err(|cause| Error::reading(&contents.path, cause))?;
     let tail = String::from_utf8_lossy(&tail);
+    // A file may be padded with zero bytes after a loss of power.
+    let tail = tail.trim_end_matches('\0');
     if tail.ends_with(['\n', '\r', '"']) {
         return Ok(false);
     }
@@ -44,15 +46,21 @@ fn decimals(cell: &str) -> Option<usize> {
 
 /// Whether `last` lacks something that all the `others` have. Where they vary, a little less shows nothing.
 fn falls_short(last: &str, others: &[&str]) -> bool {
-    let lengths = || others.iter().map(|other| other.len());
-    if last.trim_start_matches('-').is_empty() {
-        return lengths().all(|length| length > 1) || last.is_empty() && lengths().all(|length| length > 0);
+    // An empty cell is read as missing, which is right either way.
+    if last.is_empty() {
+        return false;
     }
+    let lengths = || others.iter().map(|other| other.len());
     let theirs = Vec::from_iter(others.iter().filter_map(|other| decimals(other)));
     match (decimals(last), theirs.iter().min().zip(theirs.iter().max())) {
-        (Some(own), Some((&least, &most))) if most > 0 => own < least && (least == most || 2 * own < least),
+        (Some(own), Some((&least, &most))) if most > 0 => {
+            let is_zero = last.bytes().all(|byte| b"0.,".contains(&byte));
+            own < least && (least == most || 2 * own < least && !is_zero)
+        }
         _ if last.starts_with(|mark: char| mark.is_ascii_digit()) => {
-            lengths().min() == lengths().max() && lengths().all(|length| length > last.len())
+            lengths().min() == lengths().max()
+                && lengths().all(|length| length > last.len())
+                && others.iter().any(|other| other.as_bytes()[0] == last.as_bytes()[0])
         }
         _ => !others.contains(&last) && others.iter().any(|other| other.starts_with(last)) && last.len() > 1,
     }

@@ -23,7 +23,7 @@ use super::{Chunk, Chunks, Column, Doubt, Header, Origin, Wish};
 use crate::error::Result;
 use crate::io::connector::Connector;
 use crate::io::settings::InputSettings;
-use crate::io::units;
+use crate::io::{units, zone};
 use crate::text::listed;
 use ahead::Ahead;
 use census::Census;
@@ -89,6 +89,9 @@ impl Text {
             None => {
                 let mut dialect;
                 (dialect, header.doubts) = Dialect::detect(&sample, name, sheet.is_some(), settings)?;
+                let preamble = dialect.preamble.iter().map(|line| String::from_utf8_lossy(line));
+                header.line_about_zone =
+                    preamble.filter(|line| zone::is_stated_in(line)).min().map(|line| line.chars().take(60).collect());
                 dialect.is_cut = last_line::is_cut(&contents, dialect.start.0, dialect.separator)?;
                 let kind = sheet.map_or_else(
                     || format!("{} text, split at {}", encoding.name(), dialect.separator),
