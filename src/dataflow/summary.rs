@@ -7,6 +7,7 @@ use super::report::Census;
 use crate::calibration::Verdict;
 use crate::device::AlarmKind;
 use crate::io::write::tables::{AlarmRecord, EpisodeRecord};
+use crate::model::Model;
 
 /// It counts all that the folder holds, from earlier starts too.
 #[derive(Clone, Serialize, Deserialize)]
@@ -158,18 +159,26 @@ impl Attention {
 }
 
 impl RunSummary {
-    /// Of all that the ledger's folder holds.
-    pub(super) fn new(ledger: &Ledger, census: &Census, forecasts: usize) -> Self {
-        let (counts, tally, mut attention) = (&ledger.counts, ledger.reading.tally(), census.attention.clone());
-        let urgency = |item: &Attention| {
-            let other = if item.kind == AlarmKind::ForecastMiss.name() { 0.0 } else { f64::MAX };
-            item.bias.zip(item.tolerance).map_or(other, |(bias, tolerance)| bias.abs() / tolerance)
+    /// Orders the open alarms by their largest error within two sigmas of the mean, in tolerances, as the report does.
+    pub(super) fn rank(&mut self, model: &Model) {
+        let error = |item: &Attention| {
+            let channel = model.channels().iter().position(|name| Some(name) == item.channel.as_ref())?;
+            let swing = 2.0 * model.observation().norms.sigma[channel] * (item.gain? - 1.0).abs();
+            Some((item.bias?.abs() + swing) / item.tolerance?)
         };
-        attention.sort_by(|a, b| {
+        let urgency = |item: &Attention| {
+            error(item).unwrap_or(if item.kind == AlarmKind::ForecastMiss.name() { 0.0 } else { f64::MAX })
+        };
+        self.attention.sort_by(|a, b| {
             urgency(b)
                 .total_cmp(&urgency(a))
                 .then_with(|| (&a.device, &a.channel, &a.kind).cmp(&(&b.device, &b.channel, &b.kind)))
         });
+    }
+
+    /// Of all that the ledger's folder holds.
+    pub(super) fn new(ledger: &Ledger, census: &Census, forecasts: usize) -> Self {
+        let (counts, tally, attention) = (&ledger.counts, ledger.reading.tally(), census.attention.clone());
         Self {
             rows_in: ledger.rows_in(),
             rows_out: counts.rows,

@@ -342,6 +342,24 @@ fn a_dropped_column_that_may_be_the_time_is_asked_about() {
 }
 
 #[test]
+fn a_unit_that_changes_on_a_stream_rejects_its_readings() {
+    let messages = |log: &Log, changes_at: usize| {
+        let reading = |row: usize, (name, values): &(String, Vec<f64>)| {
+            let unit = if name == "heat" && row >= changes_at { "°F" } else { "°C" };
+            json!({"device": log.devices[row], "time": log.time(row), "tag": name, "value": values[row], "unit": unit})
+        };
+        lines(&Vec::from_iter(
+            (0..log.len()).flat_map(|row| log.columns.iter().map(move |column| reading(row, column))),
+        ))
+    };
+    let (folder, log) = (Folder::new(), Log::healthy(1, 3, 628));
+    folder.write("reference.jsonl", messages(&Log::reference(), usize::MAX));
+    folder.undrift("train reference.jsonl --model model --actions load --method linear").ok();
+    folder.pipe(messages(&log, log.len() - 10), "--out out").ok();
+    assert_eq!(folder.table("rejected").texts("reason"), vec!["`heat` is not in `°C`, as the model's is: \"°F\""; 10]);
+}
+
+#[test]
 fn each_tag_has_one_unit() {
     let folder = Folder::new();
     let log = |later: &'static str| {

@@ -111,12 +111,14 @@ pub fn pivot(run: &Run<'_>, header: &Header, understanding: &Understanding) -> R
     }
     let Roles { device, episode, time, .. } = understanding.roles.clone();
     let named = Vec::from_iter(run.connector.names.iter().filter(|name| wide.column(name).is_some()).cloned());
-    let readings = Readings::new(
+    let mut readings = Readings::new(
         std::slice::from_ref(header),
         Roles { device, episode, time, ..Roles::default() },
         &settings,
         &named,
     )?;
+    readings.required_units = run.model.units().clone();
+    readings.required_units.retain(|name, _| settings.columns.get(name).is_none_or(|own| own.unit.is_none()));
     let columns = Arc::new(understanding.columns()?);
     Pivot::new(readings, wide, columns.clone(), Selection::new(&settings, &columns)?).map(Some)
 }

@@ -200,6 +200,7 @@ impl Run<'_> {
         }
         let mut summary =
             RunSummary { stopped, rows_earlier, ..RunSummary::new(&keeper.ledger, census, shared.forecasts.len()) };
+        summary.rank(&self.model);
         if let Some(path) = self.pipeline.fleet.save.as_ref().filter(|_| !stopped || shared.brief.is_stream) {
             // Devices that the run did not see stay as they were.
             let WarmStart { fleet, devices } = std::mem::take(&mut census.warm_start);

@@ -22,6 +22,7 @@ use crate::io::settings::InputSettings;
 use crate::io::template::Template;
 use crate::io::text_values::{is_missing, stands_for_nothing};
 use crate::io::time::parts;
+use crate::io::units::are_same;
 use crate::io::zone::Paces;
 use crate::model::Roles;
 
@@ -39,6 +40,8 @@ pub struct Readings {
     pub dropped: Vec<Column>,
     /// The column that holds each reading's unit.
     pub unit: Option<String>,
+    /// On a stream, which cannot be surveyed beforehand: the unit that each channel's readings must have.
+    pub required_units: BTreeMap<String, String>,
     /// The tags that have no column, since few devices have them.
     pub rare: Vec<Column>,
     pub qualities: Qualities,
@@ -163,6 +166,7 @@ impl Readings {
             kept,
             dropped,
             unit,
+            required_units: BTreeMap::new(),
             rare: Vec::new(),
             qualities: Qualities::new(settings.quality.clone().unwrap_or_default(), settings),
             values,
@@ -208,6 +212,30 @@ impl Readings {
         let rows = batch.num_rows();
         let (numbers, words) = all.unwrap_or_else(|| (Float64Array::new_null(rows), StringArray::new_null(rows)));
         Ok([Arc::new(numbers), Arc::new(words)])
+    }
+
+    fn check_units(
+        &self,
+        batch: &RecordBatch,
+        channels: &StringArray,
+        flaws: &mut BTreeMap<usize, Flaw>,
+    ) -> Result<()> {
+        let units = self.unit.as_ref().and_then(|name| batch.column_by_name(name));
+        let Some(units) = units.filter(|_| !self.required_units.is_empty()) else { return Ok(()) };
+        let units = cast(units, &DataType::Utf8)?;
+        for (row, (channel, unit)) in channels.iter().zip(units.as_string::<i32>()).enumerate() {
+            let Some((channel, unit)) = channel.zip(unit.map(str::trim)) else { continue };
+            if let Some(required) = self.required_units.get(channel)
+                && unit != required
+                && !is_missing(unit)
+                && !are_same(unit, required)
+            {
+                flaws
+                    .entry(row)
+                    .or_insert(flaw_in(format!("`{channel}` is not in `{required}`, as the model's is"), unit));
+            }
+        }
+        Ok(())
     }
 
     /// The device, if the tag names it, and the channel. A channel gives way to a key of the same name.
@@ -256,6 +284,7 @@ impl Readings {
         let split = || tags.iter().map(|tag| known[tag].as_ref());
         let [numbers, words] = self.values(batch, table, &mut chunk.flaws)?;
         let channels: ArrayRef = Arc::new(split().map(|parts| Some(&parts?.1)).collect::<StringArray>());
+        self.check_units(batch, channels.as_string(), &mut chunk.flaws)?;
         let mut added = vec![
             (CHANNEL, channels),
             (NUMBER, numbers),

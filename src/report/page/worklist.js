@@ -44,7 +44,7 @@ function worklist() {
       numberColumn("Bias", (sensor) => sensor.bias, signed, "How much too high it reads at its usual value, in its own units"),
       { title: `${confidence} interval`, style: "number", value: (sensor) => sensor.low, cell: ({ low, high }) => (low == null ? NOTHING : `${short(low)} to ${short(high)}`) },
       numberColumn("Tolerance", (sensor) => sensor.channel.tolerance, (tolerance) => `±${short(tolerance)}`),
-      { title: "Bias ÷ tolerance", style: "number", value: (sensor) => sensor.size, cell: gauge },
+      { title: "Error ÷ tolerance", style: "number", value: (sensor) => sensor.size, cell: gauge },
       { title: "Since", style: "whole", value: (sensor) => sensor.since, cell: (sensor) => spellTime(sensor.since) },
       { title: "Due", style: "whole", value: (sensor) => (sensor.state > DUE ? -Infinity : sensor.due), cell: whenDue },
       { title: "Data corrected", hint: "Whether its latest values are being corrected. The sensor itself is as it was", value: (sensor) => (sensor.corrected ? "yes" : "no") },

@@ -134,7 +134,8 @@ impl Sensor {
     }
 
     fn urgency(&self, channel: &Channel) -> (u8, u32) {
-        let size = self.latest.map_or(0.0, |latest| latest.bias[0].abs() / channel.tolerance as f32);
+        let error = |latest: Estimate| latest.bias[0].abs() + 2.0 * channel.sigma as f32 * (latest.gain[0] - 1.0).abs();
+        let size = self.latest.map_or(0.0, error) / channel.tolerance as f32;
         // The bits of floats that are not negative are in the floats' order.
         (self.state() as u8, size.to_bits())
     }
