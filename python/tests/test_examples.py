@@ -41,10 +41,20 @@ def test_an_outside_forecaster_supplies_the_prior(fleet):
     assert errors["forecasts used"] == 8 * 22
 
 
+def two_free_ports():
+    """The first of them. They lie below those that the system gives out by itself."""
+    for port in range(19_000, 20_000, 2):
+        try:
+            with socket.create_server(("127.0.0.1", port)), socket.create_server(("127.0.0.1", port + 1)):
+                return port
+        except OSError:
+            continue
+    raise AssertionError("no two ports are free")
+
+
 @pytest.mark.services
 def test_a_policy_acts_on_the_corrected_topic(fleet, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = two_free_ports()
     broker = [PROJECT / "scripts/broker", "start", "--dir", tmp_path / "broker", "--port", str(port)]
     subprocess.run(broker, check=True)
     try:

@@ -224,10 +224,12 @@ impl<'a> Evidence<'a> {
         };
         let levels = self.levels(&[]);
         let departure = self.claims[channel].departure;
+        let brought_along = self.brought_along(channel);
+        // A network cannot leave a channel out, so it would let two that move together vouch for one another.
         let by_network = self.group.nonlinear.as_ref().map(|_| {
             let given = self.group.discrepancy.one_episode[channel].bias.powi(2);
             let shown = log_bayes_factor(levels.value(channel), alone(&self.healthy.level), departure.bias, given);
-            shown.min(f64::from(TAILS) * network_coupling(self.group, channel))
+            shown.min((1.0 - brought_along) * f64::from(TAILS) * network_coupling(self.group, channel))
         });
         // A level that did not move says nothing of a gain, which shows in how much the channel swings.
         let by_gain = self.healthy.activity.as_ref().and_then(|law| {
@@ -238,7 +240,7 @@ impl<'a> Evidence<'a> {
         let by_level = shown_by(&self.healthy.fine, self.finely(&levels));
         let shown = [by_level, by_gain, by_network].into_iter().flatten().fold(f64::MIN, f64::max);
         let shown = shown.min(most_evidence(self.group, self.healthy, channel));
-        self.tuning.loss_ratio * (self.tuning.common_cause * self.brought_along(channel) - shown).exp()
+        self.tuning.loss_ratio * (self.tuning.common_cause * brought_along - shown).exp()
     }
 
     /// The share of a channel's departure that the other new departures would bring along, were they real.
