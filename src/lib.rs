@@ -50,6 +50,8 @@ mod text;
 mod tuning;
 
 #[cfg(feature = "cli")]
+mod allocator;
+#[cfg(feature = "cli")]
 mod check;
 #[cfg(feature = "cli")]
 mod cli;
@@ -79,6 +81,10 @@ mod simulate;
 #[cfg(feature = "cli")]
 mod train;
 
+/// The binary's allocator, which is no part of the API.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use allocator::Allocator;
 pub use calibration::anchor::Anchor;
 pub use calibration::{Interval, Posterior, Status, Verdict};
 /// The binary's entry point, which is no part of the API.

@@ -1,8 +1,7 @@
 //! The `undrift` command.
 
-// The estimator makes many small, short-lived matrices, which this allocator is quick at.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: undrift::Allocator = undrift::Allocator;
 
 fn main() -> std::process::ExitCode {
     undrift::command_line()

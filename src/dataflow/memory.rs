@@ -4,13 +4,12 @@ use std::sync::Mutex;
 
 use sysinfo::{CGroupLimits, MemoryRefreshKind, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
+use crate::allocator::HEADROOM;
 use crate::error::{Error, Result};
 use crate::halt::locked;
 
 /// The share of the memory free at the start that a run may use, unless the user sets a limit.
 const SHARE: f64 = 0.8;
-/// The allocator must have so much more to give, which covers the work between two checks.
-const HEADROOM: usize = 96 << 20;
 const LEAST_SORTED: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
@@ -29,7 +28,7 @@ impl MemoryLimit {
     /// How many bytes of rows may be sorted at once.
     pub fn sort_bytes(self) -> usize {
         let mut bytes = (self.bytes / 8).min(192 << 20) as usize;
-        while bytes > LEAST_SORTED && !can_allocate(4 * bytes) {
+        while bytes > LEAST_SORTED && !can_allocate(HEADROOM.max(4 * bytes)) {
             bytes /= 2;
         }
         bytes
