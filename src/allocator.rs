@@ -3,10 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout};
 
 use mimalloc::MiMalloc;
-
-/// A run asks regularly for a block of this size, to learn in good time that little is left. A request of this size or
-/// more may therefore fail, and its caller deals with that.
-pub const HEADROOM: usize = 96 << 20;
+use undrift_engine::memory::HEADROOM;
 
 const EXHAUSTED: &str = "error: undrift needs more memory than the system lets it allocate. Raise `ulimit -v` or `ulimit -d`, and a run goes on from its last checkpoint. Or split the fleet with --devices, and give each part a new --out.\n";
 

@@ -6,13 +6,14 @@ use arrow::array::RecordBatchReader;
 use arrow::ipc::writer::StreamWriter;
 use serde_json::{Value, json};
 
-pub use crate::corrector::ControlLoop;
-use crate::error::{Error, Result};
-use crate::halt::Halt;
-use crate::interrupt;
-use crate::model::Model;
-use crate::pipeline::{Layers, Pipeline};
-use crate::progress::Progress;
+pub use undrift_core::corrector::control::ControlLoop;
+use undrift_core::error::{Error, Result};
+use undrift_core::model::Model;
+use undrift_engine::pipeline::Pipeline;
+use undrift_engine::pipeline::layers::SettingsLayers;
+use undrift_runtime::halt::Halt;
+use undrift_runtime::interrupt;
+use undrift_runtime::progress::Progress;
 
 /// One piece of long work, which another thread may end.
 pub struct Job {
@@ -21,13 +22,13 @@ pub struct Job {
 }
 
 /// A pipeline file, and settings as JSON that beat it and one another in turn.
-pub type Settings<'a> = (Option<&'a Path>, &'a [String]);
+pub type JobSettings<'a> = (Option<&'a Path>, &'a [String]);
 
-fn pipeline((file, settings): Settings<'_>) -> Result<Pipeline> {
-    let mut layers = Layers::load(file)?;
+fn pipeline((file, settings): JobSettings<'_>) -> Result<Pipeline> {
+    let mut layers = SettingsLayers::load(file)?;
     settings
         .iter()
-        .try_for_each(|settings| layers.merge(&crate::settings_text::from_json(settings)?, "the settings"))?;
+        .try_for_each(|settings| layers.merge(&undrift_core::settings_text::from_json(settings)?, "the settings"))?;
     layers.resolve()
 }
 
@@ -58,22 +59,22 @@ impl Job {
             writer.write(&batch?).map_err(|cause| unwritable(&cause))?;
         }
         let file = writer.into_inner().map_err(|cause| unwritable(&cause))?;
-        crate::files::close_buffered(file).map_err(|cause| unwritable(&cause))
+        undrift_core::files::close_buffered(file).map_err(|cause| unwritable(&cause))
     }
 
     /// Each of these returns what its command prints with `--json`.
-    pub fn train(&self, settings: Settings<'_>) -> Result<String> {
-        self.attend(|| Ok(json!(crate::train::train(&pipeline(settings)?, &self.progress)?)))
+    pub fn train(&self, settings: JobSettings<'_>) -> Result<String> {
+        self.attend(|| Ok(json!(undrift_tools::train::train(&pipeline(settings)?, &self.progress)?)))
     }
 
     /// See [`Job::train`].
-    pub fn run(&self, settings: Settings<'_>) -> Result<String> {
-        self.attend(|| Ok(json!(crate::dataflow::run(&pipeline(settings)?, &self.halt, &self.progress)?)))
+    pub fn run(&self, settings: JobSettings<'_>) -> Result<String> {
+        self.attend(|| Ok(json!(undrift_engine::job::run(&pipeline(settings)?, &self.halt, &self.progress)?)))
     }
 
     /// See [`Job::train`].
     pub fn report(&self, folder: &Path, file: Option<&Path>, devices: &[String]) -> Result<String> {
-        self.attend(|| Ok(json!(crate::report::of_run(folder, file, devices, &self.progress)?)))
+        self.attend(|| Ok(json!(undrift_tools::report::run::of_run(folder, file, devices, &self.progress)?)))
     }
 
     fn attend(&self, work: impl FnOnce() -> Result<Value>) -> Result<String> {

@@ -29,69 +29,26 @@
 //! neither is anything that these pages hide.
 
 #![deny(missing_docs)]
-// Without the command line, nothing calls the parts that only training and the tables need.
-#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
-
-mod calibration;
-mod compact;
-mod corrector;
-mod decision;
-mod device;
-mod error;
-mod estimate;
-mod files;
-mod forecast;
-mod model;
-mod numeric;
-mod observation;
-mod settings_text;
-mod store;
-mod text;
-mod tuning;
 
 #[cfg(feature = "cli")]
 mod allocator;
 #[cfg(feature = "cli")]
-mod check;
-#[cfg(feature = "cli")]
 mod cli;
-#[cfg(feature = "cli")]
-mod dataflow;
-#[cfg(feature = "cli")]
+#[cfg(feature = "embedding")]
 #[doc(hidden)]
 pub mod embedding;
-#[cfg(feature = "cli")]
-mod evaluate;
-#[cfg(feature = "cli")]
-mod halt;
-#[cfg(feature = "cli")]
-mod interrupt;
-#[cfg(feature = "cli")]
-mod io;
-#[cfg(feature = "cli")]
-mod monitor;
-#[cfg(feature = "cli")]
-mod pipeline;
-#[cfg(feature = "cli")]
-mod progress;
-#[cfg(feature = "cli")]
-mod report;
-#[cfg(feature = "cli")]
-mod simulate;
-#[cfg(feature = "cli")]
-mod train;
 
 /// The binary's allocator, which is no part of the API.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use allocator::Allocator;
-pub use calibration::anchor::Anchor;
-pub use calibration::{Interval, Posterior, Status, Verdict};
 /// The binary's entry point, which is no part of the API.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::main as command_line;
-pub use corrector::{Corrected, Corrector};
-pub use device::{Alarm, AlarmKind};
-pub use error::Error;
-pub use model::Model;
+pub use undrift_core::calibration::anchor::Anchor;
+pub use undrift_core::calibration::{Interval, Posterior, Status, Verdict};
+pub use undrift_core::corrector::{Corrected, Corrector};
+pub use undrift_core::device::alarms::{Alarm, AlarmKind};
+pub use undrift_core::error::Error;
+pub use undrift_core::model::Model;

@@ -2,28 +2,17 @@
 //!
 //! `PYTHON` names an interpreter that has JAX. The networks have the sizes that `train` gives four channels.
 
-// The kernels are no part of the library's API, so they are compiled in here.
-#[allow(dead_code)]
-#[path = "../../src/observation/network"]
-mod network {
-    pub mod distilled;
-    pub mod energy;
-    pub mod flow;
-    pub mod layers;
-    pub mod mixture;
-}
-
 use std::error::Error;
 use std::hint::black_box;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-use network::energy::Energy;
-use network::layers::{Dense, LANES, Lanes, each};
-use network::{distilled::Distilled, flow::Flow, mixture::Mixture};
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
+use undrift_core::observation::network::energy::Energy;
+use undrift_core::observation::network::layers::{Dense, LANES, Lanes, each};
+use undrift_core::observation::network::{distilled::Distilled, flow::Flow, mixture::Mixture};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 

@@ -4,27 +4,45 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, value_parser};
 
-use crate::error::{Error, Result};
-use crate::pipeline::{Layers, Pipeline};
-use crate::progress::Log;
-use crate::simulate::Fleet;
+use undrift_core::error::{Error, Result};
+use undrift_engine::pipeline::Pipeline;
+use undrift_engine::pipeline::layers::SettingsLayers;
+use undrift_runtime::progress::LogFormat;
+use undrift_tools::simulate::SimulatedFleet;
 
 /// Estimates and corrects sensor drift across a fleet, from healthy logs alone.
 #[derive(Parser)]
 #[command(name = "undrift", version, after_help = "Start with `undrift demo`, which needs no data.")]
 pub struct Arguments {
     #[command(subcommand)]
-    pub command: Command,
+    pub command: Subcommands,
     /// Print the result as JSON
     #[arg(long, global = true)]
     pub json: bool,
     /// The form of the notes, warnings and errors on standard error
     #[arg(long, global = true, value_name = "FORM", default_value = "text")]
-    pub log: Log,
+    pub log: LogArg,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum LogArg {
+    /// Sentences
+    Text,
+    /// A JSON object on each line, with an event for each checkpoint too
+    Json,
+}
+
+impl From<LogArg> for LogFormat {
+    fn from(flag: LogArg) -> Self {
+        match flag {
+            LogArg::Text => Self::Text,
+            LogArg::Json => Self::Json,
+        }
+    }
 }
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum Subcommands {
     /// Simulate a fleet, train, run, show the error before and after, and write a report
     Demo {
         /// Keep the data, the model and the results in this folder [default: keep only undrift-demo.html]
@@ -35,15 +53,15 @@ pub enum Command {
         overwrite: bool,
     },
     /// Learn healthy behaviour from logs, and write a model
-    Train(Box<Train>),
+    Train(Box<TrainArgs>),
     /// Correct logs or a live stream, and write posteriors and alarms
-    Run(Box<Run>),
+    Run(Box<RunArgs>),
     /// Say how logs are understood, or how a pipeline file resolves; nothing is run
-    Check(Box<Check>),
+    Check(Box<CheckArgs>),
     /// Put known drift on healthy logs, and say how much of it is recovered
-    Evaluate(Box<Evaluate>),
+    Evaluate(Box<EvaluateArgs>),
     /// Write a fleet with known drift, and its truth
-    Simulate(Simulate),
+    Simulate(SimulateArgs),
     /// Write DIR/report.html: the sensors to see to, and the evidence
     Report {
         /// The --out folder of a run, which may still be going
@@ -63,7 +81,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
-struct Roles {
+struct RoleArgs {
     /// The sensors that may drift [default: every numeric column that has no other role]
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     channels: Vec<String>,
@@ -76,7 +94,7 @@ struct Roles {
 }
 
 #[derive(Args)]
-pub struct Train {
+pub struct TrainArgs {
     /// Healthy logs in CSV, JSON, xlsx, Parquet or Arrow IPC: files, folders, globs, s3://BUCKET/KEY, kafka://HOST:PORT/TOPIC, or - for standard input
     #[arg(value_name = "INPUT")]
     reference: Vec<String>,
@@ -84,7 +102,7 @@ pub struct Train {
     #[arg(long, value_name = "FILE")]
     model: Option<String>,
     #[command(flatten)]
-    roles: Roles,
+    roles: RoleArgs,
     /// Channels that a controller holds at a set point
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     regulated: Vec<String>,
@@ -113,11 +131,11 @@ pub struct Train {
     #[arg(long, value_name = "FILE")]
     pipeline: Option<PathBuf>,
     #[command(flatten)]
-    common: Common,
+    common: CommonArgs,
 }
 
 #[derive(Args)]
-pub struct Run {
+pub struct RunArgs {
     /// A file with settings; flags beat it
     #[arg(value_name = "PIPELINE.toml")]
     pipeline: Option<PathBuf>,
@@ -170,11 +188,11 @@ pub struct Run {
     #[arg(long)]
     overwrite: bool,
     #[command(flatten)]
-    common: Common,
+    common: CommonArgs,
 }
 
 #[derive(Args)]
-pub struct Evaluate {
+pub struct EvaluateArgs {
     /// Healthy logs that the model was not trained on: files, folders, globs, or - for standard input
     #[arg(value_name = "INPUT", required_unless_present = "experiments")]
     pub logs: Vec<String>,
@@ -197,17 +215,17 @@ pub struct Evaluate {
     #[arg(long, value_name = "FILE")]
     pipeline: Option<PathBuf>,
     #[command(flatten)]
-    common: Common,
+    common: CommonArgs,
 }
 
-impl Evaluate {
+impl EvaluateArgs {
     pub fn pipeline(&self) -> Result<Pipeline> {
         self.common.layers(self.pipeline.as_ref(), self.model.as_ref())?.resolve()
     }
 }
 
 #[derive(Args)]
-pub struct Check {
+pub struct CheckArgs {
     /// Logs, as `train` takes them; or one pipeline file, which ends in .toml
     #[arg(value_name = "PIPELINE.toml | INPUT", required_unless_present = "pipeline")]
     inputs: Vec<String>,
@@ -218,15 +236,15 @@ pub struct Check {
     #[arg(long, value_name = "FILE")]
     model: Option<String>,
     #[command(flatten)]
-    roles: Roles,
+    roles: RoleArgs,
     /// A pipeline file with settings for these logs
     #[arg(long, value_name = "FILE")]
     pipeline: Option<PathBuf>,
     #[command(flatten)]
-    common: Common,
+    common: CommonArgs,
 }
 
-impl Check {
+impl CheckArgs {
     /// With the logs, which are none if a pipeline file is to be checked.
     pub fn pipeline(&self) -> Result<(&[String], Pipeline)> {
         let (inputs, file) = match &self.inputs[..] {
@@ -244,7 +262,7 @@ impl Check {
 }
 
 #[derive(Args)]
-struct Common {
+struct CommonArgs {
     /// The column that names the machine, or '' for none [default: device, or the model's]
     #[arg(long, value_name = "COLUMN")]
     device: Option<String>,
@@ -278,7 +296,7 @@ struct Common {
 }
 
 #[derive(Args)]
-pub struct Simulate {
+pub struct SimulateArgs {
     /// The folder to write to
     #[arg(long, value_name = "DIR", required_unless_present = "to")]
     pub out: Option<PathBuf>,
@@ -292,22 +310,22 @@ pub struct Simulate {
     #[arg(long, value_name = "KEY=VALUE", requires = "to")]
     set: Vec<String>,
     /// Pumping stations in the field
-    #[arg(long, value_name = "N", default_value_t = Fleet::DEMO.devices as u32, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    #[arg(long, value_name = "N", default_value_t = SimulatedFleet::DEMO.devices as u32, value_parser = value_parser!(u32).range(1..=1_000_000))]
     devices: u32,
     /// Episodes of each station
-    #[arg(long, value_name = "N", default_value_t = Fleet::DEMO.episodes as u32, value_parser = value_parser!(u32).range(1..=100_000))]
+    #[arg(long, value_name = "N", default_value_t = SimulatedFleet::DEMO.episodes as u32, value_parser = value_parser!(u32).range(1..=100_000))]
     episodes: u32,
     /// Rows in each episode
-    #[arg(long, value_name = "N", default_value_t = Fleet::DEMO.rows as u32, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    #[arg(long, value_name = "N", default_value_t = SimulatedFleet::DEMO.rows as u32, value_parser = value_parser!(u32).range(1..=1_000_000))]
     rows: u32,
     /// Pumps in each station; each has 8 channels and 2 actions
-    #[arg(long, value_name = "N", default_value_t = Fleet::DEMO.pumps as u32, value_parser = value_parser!(u32).range(1..=31))]
+    #[arg(long, value_name = "N", default_value_t = SimulatedFleet::DEMO.pumps as u32, value_parser = value_parser!(u32).range(1..=31))]
     pumps: u32,
     /// The share of the stations whose sensors drift
-    #[arg(long, value_name = "SHARE", default_value_t = Fleet::DEMO.drifted, value_parser = share)]
+    #[arg(long, value_name = "SHARE", default_value_t = SimulatedFleet::DEMO.drifted, value_parser = share)]
     drifted: f64,
     /// The same seed gives the same fleet
-    #[arg(long, value_name = "N", default_value_t = Fleet::DEMO.seed)]
+    #[arg(long, value_name = "N", default_value_t = SimulatedFleet::DEMO.seed)]
     seed: u64,
     /// Replace the files that the folder holds
     #[arg(long)]
@@ -322,19 +340,19 @@ fn rate(text: &str) -> std::result::Result<f64, &'static str> {
     text.parse().ok().filter(|rate| *rate > 0.0).ok_or("it must be a number above zero")
 }
 
-fn set_list(layers: &mut Layers, path: &[&str], list: &[String]) {
+fn set_list(layers: &mut SettingsLayers, path: &[&str], list: &[String]) {
     if !list.is_empty() {
         layers.set(path, list.iter().map(|name| name.trim()).filter(|name| !name.is_empty()).collect::<Vec<_>>());
     }
 }
 
-fn set_given(layers: &mut Layers, path: &[&str], value: Option<impl Into<serde_json::Value>>) {
+fn set_given(layers: &mut SettingsLayers, path: &[&str], value: Option<impl Into<serde_json::Value>>) {
     value.into_iter().for_each(|value| layers.set(path, value));
 }
 
-impl Common {
-    fn layers(&self, pipeline: Option<&PathBuf>, model: Option<&String>) -> Result<Layers> {
-        let mut layers = Layers::load(pipeline.map(PathBuf::as_path))?;
+impl CommonArgs {
+    fn layers(&self, pipeline: Option<&PathBuf>, model: Option<&String>) -> Result<SettingsLayers> {
+        let mut layers = SettingsLayers::load(pipeline.map(PathBuf::as_path))?;
         self.set.iter().try_for_each(|assignment| layers.assign(assignment))?;
         for (key, value) in [
             ("device", &self.device),
@@ -354,7 +372,7 @@ impl Common {
     }
 }
 
-impl Train {
+impl TrainArgs {
     pub fn pipeline(&self) -> Result<Pipeline> {
         let mut layers = self.common.layers(self.pipeline.as_ref(), self.model.as_ref())?;
         for (key, list) in [
@@ -388,7 +406,7 @@ impl Train {
     }
 }
 
-impl Run {
+impl RunArgs {
     pub fn pipeline(&self) -> Result<Pipeline> {
         let mut layers = self.common.layers(self.pipeline.as_ref(), self.model.as_ref())?;
         set_list(&mut layers, &["input", "paths"], &self.input);
@@ -418,16 +436,16 @@ impl Run {
     }
 }
 
-impl Simulate {
+impl SimulateArgs {
     pub fn pipeline(&self) -> Result<Pipeline> {
-        let mut layers = Layers::load(None)?;
+        let mut layers = SettingsLayers::load(None)?;
         self.set.iter().try_for_each(|assignment| layers.assign(assignment))?;
         layers.resolve()
     }
 
-    pub fn fleet(&self) -> Fleet {
+    pub fn fleet(&self) -> SimulatedFleet {
         let [devices, episodes, rows, pumps] =
             [self.devices, self.episodes, self.rows, self.pumps].map(|count| count as usize);
-        Fleet { devices, episodes, rows, pumps, drifted: self.drifted, seed: self.seed }
+        SimulatedFleet { devices, episodes, rows, pumps, drifted: self.drifted, seed: self.seed }
     }
 }

@@ -4,10 +4,12 @@ use indicatif::HumanCount;
 use serde_json::Value;
 
 use super::print::{count, findings, flag, missing_values, rejections, table};
-use crate::check::{ChannelFacts, Check, InputFacts};
-use crate::text::{listed, short};
+use undrift_core::text::{listed, short};
+use undrift_tools::check::CheckReport;
+use undrift_tools::check::input::InputFacts;
+use undrift_tools::check::profile::ChannelFacts;
 
-pub fn in_words(check: &Check, shows_settings: bool) -> String {
+pub fn in_words(check: &CheckReport, shows_settings: bool) -> String {
     let mut text = String::new();
     if shows_settings {
         text += &format!(

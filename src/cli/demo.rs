@@ -4,13 +4,14 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::dataflow::RunSummary;
-use crate::error::{Error, Result};
-use crate::model::Model;
-use crate::pipeline::Layers;
-use crate::progress::Progress;
-use crate::simulate::{Fleet, PIPELINE, RESULTS, Score, score};
-use crate::train::TrainReport;
+use undrift_core::error::{Error, Result};
+use undrift_core::model::Model;
+use undrift_engine::pipeline::layers::SettingsLayers;
+use undrift_engine::summary::RunSummary;
+use undrift_runtime::progress::Progress;
+use undrift_tools::simulate::score::{Score, score};
+use undrift_tools::simulate::{PIPELINE, RESULTS, SimulatedFleet};
+use undrift_tools::train::report::TrainReport;
 
 /// Marks a folder whose files a later demo may replace.
 const MARK: &str = ".undrift-demo";
@@ -19,7 +20,7 @@ const LONE_REPORT: &str = "undrift-demo.html";
 
 #[derive(Serialize)]
 pub struct Demo {
-    pub fleet: Fleet,
+    pub fleet: SimulatedFleet,
     pub train: TrainReport,
     pub run: RunSummary,
     pub score: Score,
@@ -31,17 +32,17 @@ pub struct Demo {
 
 pub fn demo(out: Option<&Path>, overwrite: bool, progress: &Progress) -> Result<Demo> {
     let scratch = tempfile::tempdir().map_err(|cause| Error::writing(&std::env::temp_dir(), cause))?;
-    let (folder, fleet) = (out.unwrap_or(scratch.path()), Fleet::DEMO);
+    let (folder, fleet) = (out.unwrap_or(scratch.path()), SimulatedFleet::DEMO);
     let overwrite = overwrite || folder.join(MARK).exists();
     fleet.write(folder, overwrite, progress)?;
-    let mut pipeline = Layers::read(&folder.join(PIPELINE))?.resolve()?;
+    let mut pipeline = SettingsLayers::read(&folder.join(PIPELINE))?.resolve()?;
     pipeline.output.overwrite = overwrite;
-    let train = crate::train::train(&pipeline, progress)?;
-    let run = crate::dataflow::run(&pipeline, &Default::default(), progress)?;
-    crate::files::replace(&folder.join(MARK), |_| Ok(()))?;
+    let train = undrift_tools::train::train(&pipeline, progress)?;
+    let run = undrift_engine::job::run(&pipeline, &Default::default(), progress)?;
+    undrift_core::files::replace(&folder.join(MARK), |_| Ok(()))?;
     let score = score(folder, &folder.join(RESULTS).join("corrected"), &Model::load(pipeline.model()?)?)?;
     let page = out.is_none().then_some(Path::new(LONE_REPORT));
-    let report = match crate::report::of_run(&folder.join(RESULTS), page, &[], progress) {
+    let report = match undrift_tools::report::run::of_run(&folder.join(RESULTS), page, &[], progress) {
         // The working folder was not asked for, and may be closed to us.
         Err(error) if out.is_none() => {
             progress.warn("report", &error.to_string());

@@ -1,11 +1,12 @@
 //! An evaluation in words.
 
 use super::print::{MOST_LISTED, count, table};
-use crate::evaluate::{Evaluation, Figures};
+use undrift_tools::evaluate::report::Evaluation;
+use undrift_tools::evaluate::scores::TrialMetrics;
 
 const HEADER: [&str; 8] = ["channel", "drift", "error removed", "harm", "coverage", "false alarms", "caught", "delay"];
 
-fn row(channel: &str, family: &str, figures: &Figures) -> [String; 8] {
+fn row(channel: &str, family: &str, figures: &TrialMetrics) -> [String; 8] {
     let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
     let percent =
         |share: Option<f64>, digits: usize| or_dash(share.map(|share| format!("{:.digits$}%", 100.0 * share)));

@@ -12,12 +12,12 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use serde::Serialize;
 
-use crate::error::{Error, Result};
-use crate::halt::Halt;
-use crate::io::write::outlets::Routes;
-use crate::progress::Progress;
-use crate::text::printable;
-use args::{Arguments, Command, Evaluate};
+use args::{Arguments, EvaluateArgs, Subcommands};
+use undrift_connectors::outlets::Routes;
+use undrift_core::error::{Error, Result};
+use undrift_core::text::printable;
+use undrift_runtime::halt::Halt;
+use undrift_runtime::progress::Progress;
 
 /// Exits with 0 on success, 1 on failure and 2 on wrong usage.
 pub fn main() -> ExitCode {
@@ -26,7 +26,7 @@ pub fn main() -> ExitCode {
     if std::env::var_os("UNDRIFT_BACKTRACE").is_none() {
         std::panic::set_hook(Box::new(|_| {}));
     }
-    let progress = Progress::new(arguments.log);
+    let progress = Progress::new(arguments.log.into());
     let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| execute(&arguments, &progress)));
     progress.end();
     match result.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))) {
@@ -46,11 +46,15 @@ pub fn main() -> ExitCode {
 fn execute(arguments: &Arguments, progress: &Progress) -> Result<Option<String>> {
     let json = arguments.json;
     Ok(Some(match &arguments.command {
-        Command::Demo { out, overwrite } => show(json, &demo::demo(out.as_deref(), *overwrite, progress)?, print::demo),
-        Command::Train(train) => show(json, &crate::train::train(&train.pipeline()?, progress)?, print::train),
-        Command::Run(run) => {
+        Subcommands::Demo { out, overwrite } => {
+            show(json, &demo::demo(out.as_deref(), *overwrite, progress)?, print::demo)
+        }
+        Subcommands::Train(train) => {
+            show(json, &undrift_tools::train::train(&train.pipeline()?, progress)?, print::train)
+        }
+        Subcommands::Run(run) => {
             let pipeline = run.pipeline()?;
-            let summary = crate::dataflow::run(&pipeline, &Halt::on_signals()?, progress)?;
+            let summary = undrift_engine::job::run(&pipeline, &Halt::on_signals()?, progress)?;
             let hint = pipeline
                 .output
                 .dir
@@ -64,24 +68,32 @@ fn execute(arguments: &Arguments, progress: &Progress) -> Result<Option<String>>
             }
             text
         }
-        Command::Evaluate(evaluate) if let Evaluate { experiments: Some(folder), episodes, seed, .. } = &**evaluate => {
-            let results =
-                crate::evaluate::experiments(folder, *episodes as usize, *seed, &evaluate.pipeline()?, progress)?;
+        Subcommands::Evaluate(evaluate)
+            if let EvaluateArgs { experiments: Some(folder), episodes, seed, .. } = &**evaluate =>
+        {
+            let results = undrift_tools::evaluate::experiments::experiments(
+                folder,
+                *episodes as usize,
+                *seed,
+                &evaluate.pipeline()?,
+                progress,
+            )?;
             show(json, &results, |results| format!("{}\nWrote {}.", results.page, results.files.join(", ")))
         }
-        Command::Evaluate(evaluate) => {
-            evaluate.report.as_deref().map_or(Ok(()), crate::report::check_name)?;
-            let report = crate::evaluate::evaluate(&evaluate.logs, &evaluate.pipeline()?, evaluate.seed, progress)?;
-            evaluate.report.iter().try_for_each(|page| crate::report::of_evaluation(&report, page))?;
+        Subcommands::Evaluate(evaluate) => {
+            evaluate.report.as_deref().map_or(Ok(()), undrift_tools::report::check_name)?;
+            let report =
+                undrift_tools::evaluate::evaluate(&evaluate.logs, &evaluate.pipeline()?, evaluate.seed, progress)?;
+            evaluate.report.iter().try_for_each(|page| undrift_tools::report::of_evaluation(&report, page))?;
             let written = evaluate.report.as_ref().map_or(String::new(), |page| format!("Wrote {}.", page.display()));
             show(json, &report, |report| evaluation::in_words(report) + &written)
         }
-        Command::Check(check) => {
+        Subcommands::Check(check) => {
             let (inputs, pipeline) = check.pipeline()?;
-            let found = crate::check::check(inputs, &pipeline, check.write.as_deref(), progress)?;
+            let found = undrift_tools::check::check(inputs, &pipeline, check.write.as_deref(), progress)?;
             show(json, &found, |found| checking::in_words(found, inputs.is_empty()))
         }
-        Command::Simulate(simulate) => {
+        Subcommands::Simulate(simulate) => {
             let fleet = simulate.fleet();
             simulate.out.iter().try_for_each(|out| fleet.write(out, simulate.overwrite, progress))?;
             if let Some(to) = &simulate.to {
@@ -92,16 +104,18 @@ fn execute(arguments: &Arguments, progress: &Progress) -> Result<Option<String>>
             }
             show(json, &fleet, |fleet| print::simulate(fleet, simulate.out.as_deref(), simulate.to.as_deref()))
         }
-        Command::Report { folder, out, devices } => {
-            show(json, &crate::report::of_run(folder, out.as_deref(), devices, progress)?, print::report)
+        Subcommands::Report { folder, out, devices } => {
+            show(json, &undrift_tools::report::run::of_run(folder, out.as_deref(), devices, progress)?, print::report)
         }
-        Command::Completions { shell } => {
+        Subcommands::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut Arguments::command(), "undrift", &mut script);
             let _ = std::io::stdout().write_all(&script);
             return Ok(None);
         }
-        Command::Schema => show(true, &schemars::schema_for!(crate::pipeline::Pipeline), |_| String::new()),
+        Subcommands::Schema => {
+            show(true, &schemars::schema_for!(undrift_engine::pipeline::Pipeline), |_| String::new())
+        }
     }))
 }
 

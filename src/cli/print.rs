@@ -6,11 +6,12 @@ use std::path::Path;
 use indicatif::HumanCount;
 
 use super::demo::Demo;
-use crate::dataflow::{Attention, FactCounts, RunSummary};
-use crate::report::Written;
-use crate::simulate::{DRIFT, FIELD, Fleet, PIPELINE, REFERENCE, TRUTH};
-use crate::text::{listed, short};
-use crate::train::{ChannelReport, Finding, LeftOut, TrainReport};
+use undrift_core::text::{listed, short};
+use undrift_engine::summary::{Attention, RunSummary, SideInputCounts};
+use undrift_tools::report::run::WrittenReport;
+use undrift_tools::simulate::{DRIFT, FIELD, PIPELINE, REFERENCE, SimulatedFleet, TRUTH};
+use undrift_tools::train::detection::Finding;
+use undrift_tools::train::report::{ChannelReport, LeftOut, TrainReport};
 
 pub const MOST_LISTED: usize = 25;
 /// Beyond this share of `unknown` verdicts, having no alarms is little comfort.
@@ -220,7 +221,7 @@ pub fn run(summary: &RunSummary) -> String {
     text + &attention(summary)
 }
 
-fn facts(counts: &FactCounts) -> String {
+fn facts(counts: &SideInputCounts) -> String {
     let line = |what: &str, idle: &str, [used, unused, rejected]: [u64; 3]| match used + unused + rejected {
         0 => String::new(),
         _ => format!(
@@ -293,7 +294,7 @@ fn attention(summary: &RunSummary) -> String {
     format!("\nNeeds attention:\n{listed}{}{history}", more.unwrap_or_default())
 }
 
-pub fn simulate(fleet: &Fleet, folder: Option<&Path>, topic: Option<&str>) -> String {
+pub fn simulate(fleet: &SimulatedFleet, folder: Option<&Path>, topic: Option<&str>) -> String {
     let rows = count((fleet.devices * fleet.episodes * fleet.rows) as u64, "row");
     let sent = topic.map_or(String::new(), |topic| format!("Sent {rows} to {topic}.\n"));
     let Some(folder) = folder else { return sent };
@@ -314,7 +315,7 @@ pub fn simulate(fleet: &Fleet, folder: Option<&Path>, topic: Option<&str>) -> St
     )
 }
 
-pub fn report(written: &Written) -> String {
+pub fn report(written: &WrittenReport) -> String {
     let state = match written.run {
         "empty" => "The folder holds no results yet, and the report says so.".to_owned(),
         run => format!(

@@ -1,0 +1,94 @@
+//! Which earlier anchor a row replaces or withdraws.
+//!
+//! An id names one anchor in the whole table, so that one entered under the wrong device can be
+//! moved. But to read a work order's number or each device's own count that way would silently
+//! lose most anchors, so ids that are plainly such belong to their device.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::{AnchorRecord, AnchorRow, Withdrawal};
+use undrift_core::calibration::anchor::{Anchor, AnchorValue};
+use undrift_formats::rejects::{Parsed, flaw_in};
+use undrift_formats::text_values::is_missing;
+
+pub struct AnchorIds {
+    /// `None` for all.
+    per_device: Option<HashSet<String>>,
+    /// By id, then by device.
+    latest: HashMap<String, BTreeMap<String, AnchorTimes>>,
+}
+
+#[derive(Clone, Copy)]
+struct AnchorTimes {
+    seconds: f64,
+    received: f64,
+}
+
+fn withdrawn(id: &str, device: &str, AnchorTimes { seconds, received }: AnchorTimes) -> AnchorRecord {
+    let anchor =
+        Anchor { id: Some(id.to_owned()), channel: None, seconds, fact: AnchorValue::Withdrawn, uncertainty: None };
+    AnchorRecord { device: device.to_owned(), received, anchor }
+}
+
+impl AnchorIds {
+    pub fn new<'a>(facts: impl Iterator<Item = &'a AnchorRecord>) -> Self {
+        let mut users: HashMap<&String, HashSet<&String>> = HashMap::new();
+        for notice in facts {
+            notice.anchor.id.iter().for_each(|id| _ = users.entry(id).or_default().insert(&notice.device));
+        }
+        let shared = users.values().filter(|devices| devices.len() > 1).count();
+        let sharing_is_usual = shared > 1 && 2 * shared >= users.len();
+        let per_device = users.iter().filter(|(_, devices)| sharing_is_usual || devices.len() > 2);
+        Self { per_device: Some(per_device.map(|(&id, _)| id.clone()).collect()), latest: HashMap::new() }
+    }
+
+    /// A stream cannot be looked through first, so there every id belongs to its device.
+    pub fn of_stream<'a>(earlier: impl Iterator<Item = &'a AnchorRecord>) -> Self {
+        let mut ids = Self { per_device: None, latest: HashMap::new() };
+        earlier.filter(|notice| notice.anchor.id.is_some()).for_each(|notice| drop(ids.state(notice.clone())));
+        ids
+    }
+
+    /// The notices that the table's next row comes to.
+    pub fn resolve(&mut self, entry: AnchorRow) -> Parsed<Vec<AnchorRecord>> {
+        match entry {
+            AnchorRow::Fact(notice) => Ok(self.state(notice)),
+            AnchorRow::Withdrawal(withdrawal) => self.withdraw(withdrawal).map(|notice| vec![notice]),
+        }
+    }
+
+    fn state(&mut self, mut notice: AnchorRecord) -> Vec<AnchorRecord> {
+        let Some(id) = notice.anchor.id.clone() else { return vec![notice] };
+        let (holders, mut notices) = (self.latest.entry(id.clone()).or_default(), Vec::new());
+        let replaced = if self.per_device.as_ref().is_none_or(|ids| ids.contains(&id)) {
+            holders.remove_entry(&notice.device)
+        } else {
+            holders.pop_first()
+        };
+        if let Some((device, earlier)) = replaced {
+            // Otherwise the row that it replaces would arrive after it, and stand.
+            notice.received = notice.received.max(earlier.received);
+            if device != notice.device {
+                notices.push(withdrawn(&id, &device, AnchorTimes { received: notice.received, ..earlier }));
+            }
+        }
+        holders
+            .insert(notice.device.clone(), AnchorTimes { seconds: notice.anchor.seconds, received: notice.received });
+        notices.push(notice);
+        notices
+    }
+
+    fn withdraw(&mut self, Withdrawal { id, device, seconds, received }: Withdrawal) -> Parsed<AnchorRecord> {
+        let holders = self.latest.get_mut(&id).ok_or_else(|| flaw_in("no earlier anchor has this `id`", &id))?;
+        let device = device.filter(|name| holders.contains_key(name) || !is_missing(name));
+        if device.is_none() && holders.len() > 1 {
+            return Err(flaw_in("several devices have this `id`, so `withdrawn` needs a `device`", &id));
+        }
+        let (device, earlier) = holders
+            .iter_mut()
+            .find(|(holder, _)| device.as_ref().is_none_or(|device| device == *holder))
+            .ok_or_else(|| flaw_in("no earlier anchor of this device has this `id`", &id))?;
+        earlier.received = [seconds, received].into_iter().flatten().fold(earlier.received, f64::max);
+        Ok(withdrawn(&id, device, AnchorTimes { seconds: seconds.unwrap_or(earlier.seconds), ..*earlier }))
+    }
+}

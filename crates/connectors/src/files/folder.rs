@@ -1,0 +1,310 @@
+//! The output folder. Files are written in a hidden staging folder and then renamed into their
+//! tables, so a reader never sees half of one. `run.json` says which run the results are of.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use arrow::array::RecordBatch;
+use chrono::NaiveDate;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::pending::{PendingFiles, Rename, part_name};
+use undrift_core::error::{Error, Result};
+use undrift_core::files::{final_name, head, is_marked, is_token, replace, sync, sync_folder};
+use undrift_formats::settings::FileFormat;
+use undrift_formats::write::file::{TableFile, is_signed};
+use undrift_formats::write::style::OutputStyle;
+use undrift_formats::write::tables::{OutputSchemas, OutputTable, TABLES};
+
+pub const REPORT: &str = "report.html";
+/// What every report has near its beginning.
+pub const REPORT_MARK: &[u8] = b"<title>undrift report</title>";
+const RECORD: &str = "run.json";
+const RECORD_VERSION: u32 = 1;
+const STAGING: &str = ".staging";
+/// In the staging folder, while a table's file of no rows is written.
+const PLACEHOLDER: &str = "empty.tmp";
+const LOCK: &str = ".lock";
+const FORMATS: [FileFormat; 3] = [FileFormat::Parquet, FileFormat::Arrow, FileFormat::Csv];
+
+#[derive(Serialize, Deserialize)]
+struct RunRecord {
+    version: u32,
+    /// A checkpoint accounts for the tables. Until then, they hold nothing that must be kept.
+    committed: bool,
+    /// For people and their scripts; a restart goes by the checkpoints.
+    #[serde(flatten)]
+    about: Value,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FolderContents {
+    Nothing,
+    Results,
+    Foreign,
+}
+
+/// Holds the folder's lock until it is dropped.
+pub struct OutputFolder {
+    pub root: PathBuf,
+    /// Some file systems cannot.
+    pub is_locked: bool,
+    is_new: bool,
+    _lock: File,
+}
+
+pub fn staging(root: &Path) -> PathBuf {
+    root.join(STAGING)
+}
+
+/// Whether the folder is the very one that a run of this attempt has claimed.
+pub fn is_claimed_by(root: &Path, attempt: &str) -> bool {
+    fs::read_to_string(root.join(LOCK)).is_ok_and(|holder| holder == attempt)
+}
+
+/// What a table's folder and the folders in it hold, but for hidden files.
+pub fn files(root: &Path, table: OutputTable) -> Vec<PathBuf> {
+    let entries = |folder: &Path| {
+        let found = fs::read_dir(folder).into_iter().flatten().flatten();
+        Vec::from_iter(
+            found.filter(|entry| !entry.file_name().to_string_lossy().starts_with('.')).map(|entry| entry.path()),
+        )
+    };
+    let within = |path: PathBuf| if path.is_dir() { entries(&path) } else { vec![path] };
+    entries(&root.join(table.name())).into_iter().flat_map(within).collect()
+}
+
+/// What the folder records of its run, for a reader; `None` if it has committed nothing.
+pub fn committed<About: DeserializeOwned>(root: &Path) -> Result<Option<About>> {
+    let entries = Vec::from_iter(
+        fs::read_dir(root).map_err(|cause| Error::reading(root, cause))?.flatten().map(|entry| entry.path()),
+    );
+    let path = root.join(RECORD);
+    let unknown = || {
+        Error::failure(format!(
+            "{} is damaged, or from a newer release. Restore it, or upgrade undrift.",
+            path.display()
+        ))
+    };
+    match fs::read(&path).map(|bytes| serde_json::from_slice::<RunRecord>(&bytes)) {
+        Ok(Ok(RunRecord { version: RECORD_VERSION, committed: false, .. })) => Ok(None),
+        Ok(Ok(RunRecord { version: RECORD_VERSION, about, .. })) => {
+            serde_json::from_value(about).map_err(|_| unknown())
+        }
+        Ok(_) => Err(unknown()),
+        Err(cause) if path.exists() => Err(Error::reading(&path, cause)),
+        Err(_) if entries.iter().all(|entry| [LOCK, STAGING, REPORT].iter().any(|own| entry.ends_with(own))) => {
+            Ok(None)
+        }
+        Err(_) => {
+            let inner = entries.iter().find(|entry| entry.join(RECORD).exists());
+            let hint = inner.map_or(String::new(), |inner| format!(", such as {}", inner.display()));
+            Err(Error::failure(format!(
+                "{} has no {RECORD}, so it holds no results. Name the --out folder of a run{hint}.",
+                root.display()
+            )))
+        }
+    }
+}
+
+pub fn part_number(path: &Path) -> Option<u64> {
+    let (name, ending) = path.file_name()?.to_str()?.strip_prefix("part-")?.split_once('.')?;
+    name.parse()
+        .ok()
+        .filter(|&number| FORMATS.iter().any(|&format| part_name(number, format) == format!("part-{name}.{ending}")))
+}
+
+pub fn in_the_way(path: &Path) -> Error {
+    Error::failure(format!(
+        "{} is not undrift's, and lies where the results would go, so --overwrite does not replace it. Move it, or choose another --out.",
+        path.display()
+    ))
+}
+
+/// A staged file's name begins with the random name of the start that wrote it.
+fn is_staged_name(name: &str) -> bool {
+    name == PLACEHOLDER || name.ends_with(".tmp") && name.split_once('-').is_some_and(|(attempt, _)| is_token(attempt))
+}
+
+/// Whether the file lies in the table's own folder, or in one of a date or a year.
+fn is_filed(path: &Path, table: OutputTable) -> bool {
+    let folder = path.parent().and_then(Path::file_name).and_then(|name| name.to_str()).unwrap_or("");
+    folder == table.name() || folder.parse::<NaiveDate>().is_ok() || folder.parse::<i32>().is_ok()
+}
+
+impl OutputFolder {
+    pub fn claim(root: &Path, attempt: &str, inputs: &[PathBuf]) -> Result<Self> {
+        let (unwritable, is_new) = (|cause| Error::writing(root, cause), !root.exists());
+        fs::create_dir_all(root).map_err(unwritable)?;
+        if head(&root.join(LOCK)).is_ok_and(|holder| !holder.is_empty() && !str::from_utf8(&holder).is_ok_and(is_token))
+        {
+            return Err(in_the_way(&root.join(LOCK)));
+        }
+        let mut lock = File::options().create(true).append(true).open(root.join(LOCK)).map_err(unwritable)?;
+        let locking = lock.try_lock();
+        if let Err(fs::TryLockError::WouldBlock) = locking {
+            return Err(Error::failure(format!(
+                "another run is writing to {}. Wait for it, or choose another --out.",
+                root.display()
+            )));
+        }
+        lock.set_len(0)
+            .and_then(|()| lock.write_all(attempt.as_bytes()))
+            .and_then(|()| lock.sync_all())
+            .map_err(unwritable)?;
+        let (folder, whole) = (
+            Self { root: root.to_owned(), is_new, is_locked: locking.is_ok(), _lock: lock },
+            root.canonicalize().map_err(unwritable)?,
+        );
+        let is_inside = |input: &&PathBuf| {
+            input
+                .canonicalize()
+                .is_ok_and(|input| TABLES.iter().any(|table| input.starts_with(whole.join(table.name()))))
+        };
+        if let Some(input) = inputs.iter().find(is_inside) {
+            return Err(Error::usage(format!(
+                "the input {} lies where the results would go. Choose another --out.",
+                input.display()
+            )));
+        }
+        // Not even `--overwrite` removes a file that undrift did not write.
+        match TABLES.iter().flat_map(|&table| folder.files(table)).find(|path| part_number(path).is_none()) {
+            Some(path) => Err(in_the_way(&path)),
+            None if root.join(RECORD).exists() && !folder.has_record() && !folder.has_signed_file() => {
+                Err(in_the_way(&root.join(RECORD)))
+            }
+            None => Ok(folder),
+        }
+    }
+
+    /// Of any version.
+    fn has_record(&self) -> bool {
+        fs::read(self.root.join(RECORD)).is_ok_and(|bytes| serde_json::from_slice::<RunRecord>(&bytes).is_ok())
+    }
+
+    fn has_signed_file(&self) -> bool {
+        TABLES.iter().flat_map(|&table| self.files(table)).any(|path| is_signed(&path) == Some(true))
+    }
+
+    /// The tables' files, if undrift wrote them all. One that cannot say so itself needs the folder to be undrift's.
+    pub fn own_files(&self) -> Result<Vec<PathBuf>> {
+        let is_own_folder = self.has_record() || self.has_signed_file();
+        let mut own = Vec::new();
+        for table in TABLES {
+            for path in self.files(table) {
+                if part_number(&path).is_none() || !is_filed(&path, table) || !is_signed(&path).unwrap_or(is_own_folder)
+                {
+                    return Err(in_the_way(&path));
+                }
+                own.push(path);
+            }
+        }
+        Ok(own)
+    }
+
+    fn files(&self, table: OutputTable) -> Vec<PathBuf> {
+        files(&self.root, table)
+    }
+
+    pub fn contents(&self) -> FolderContents {
+        let record = fs::read(self.root.join(RECORD)).map(|bytes| serde_json::from_slice::<RunRecord>(&bytes));
+        match record {
+            Ok(Ok(RunRecord { version: RECORD_VERSION, committed: false, .. })) => FolderContents::Nothing,
+            Ok(Ok(RunRecord { version: RECORD_VERSION, .. })) => FolderContents::Results,
+            Err(_) if TABLES.iter().all(|&table| self.files(table).is_empty()) => FolderContents::Nothing,
+            _ => FolderContents::Foreign,
+        }
+    }
+
+    pub fn lacks_a_table(&self) -> bool {
+        TABLES.iter().any(|&table| self.files(table).is_empty())
+    }
+
+    /// A published file that this shelf knows nothing of, and which a later one must have made.
+    pub fn file_beyond(&self, shelf: &PendingFiles) -> Option<PathBuf> {
+        let is_beyond = |table: OutputTable, path: &PathBuf| {
+            let is_placeholder = path.parent().is_some_and(|folder| folder.ends_with(table.name()));
+            part_number(path).is_some_and(|number| number >= shelf.parts[table as usize].max(is_placeholder.into()))
+        };
+        TABLES.iter().find_map(|&table| self.files(table).into_iter().find(|path| is_beyond(table, path)))
+    }
+
+    pub fn record(&self, committed: bool, about: Value) -> Result<()> {
+        let record = RunRecord { version: RECORD_VERSION, committed, about };
+        replace(&self.root.join(RECORD), |file| file.write_all(&serde_json::to_vec_pretty(&record)?))
+    }
+
+    /// Removes [these files](Self::own_files), the report of them, and the folders of dates that are left empty.
+    pub fn empty_tables(&self, own: &[PathBuf]) -> Result<()> {
+        if !own.is_empty() && is_marked(&self.root.join(REPORT), REPORT_MARK) {
+            let _ = fs::remove_file(self.root.join(REPORT));
+        }
+        own.iter().try_for_each(|path| fs::remove_file(path).map_err(|cause| Error::writing(path, cause)))?;
+        let tables = TABLES.map(|table| self.root.join(table.name()));
+        for folder in BTreeSet::from_iter(own.iter().filter_map(|path| path.parent())) {
+            sync_folder(folder)?;
+            if tables.iter().all(|table| table != folder) {
+                let _ = fs::remove_dir(folder);
+            }
+        }
+        tables.iter().try_for_each(|table| fs::create_dir_all(table).map_err(|cause| Error::writing(table, cause)))
+    }
+
+    /// Gives each table that has had no rows a file of none, so that readers find its schema.
+    pub fn show_schemas(&self, schemas: &OutputSchemas, style: OutputStyle, shelf: &PendingFiles) -> Result<()> {
+        fs::create_dir_all(staging(&self.root)).map_err(|cause| Error::writing(&self.root, cause))?;
+        for table in TABLES.into_iter().filter(|&table| shelf.parts[table as usize] == 0) {
+            let (draft, format) = (staging(&self.root).join(PLACEHOLDER), schemas.settings.files.of(table));
+            let schema = style.apply(table, &RecordBatch::new_empty(schemas.of(table)))?.schema();
+            TableFile::create(&draft, schema, format)?.close().and_then(|()| sync(&draft))?;
+            self.publish(&[Rename { staged: PLACEHOLDER.to_owned(), table, path: part_name(0, format) }])?;
+        }
+        Ok(())
+    }
+
+    /// May be repeated: a file that is no longer staged has been published. A table's first file
+    /// takes the place of the empty one.
+    pub fn publish(&self, moves: &[Rename]) -> Result<()> {
+        let mut touched = BTreeSet::new();
+        for Rename { staged, table, path } in moves {
+            let (from, table) = (staging(&self.root).join(staged), self.root.join(table.name()));
+            let to = table.join(path);
+            let (folder, name) = (to.parent().unwrap_or(&table).to_owned(), to.file_name().unwrap_or_default());
+            if from.exists() {
+                fs::create_dir_all(&folder)
+                    .and_then(|()| fs::rename(&from, &to))
+                    .map_err(|cause| Error::writing(&folder, cause))?;
+            }
+            if folder != table && part_number(&to) == Some(0) {
+                let _ = fs::remove_file(table.join(name));
+            }
+            touched.extend([folder, table]);
+        }
+        touched.iter().try_for_each(|folder| sync_folder(folder))
+    }
+
+    /// Removes every staged file that the shelf does not need. No sink may be writing.
+    pub fn sweep(&self, shelf: &PendingFiles) {
+        let waiting = shelf.waiting.iter().map(|segment| &segment.name);
+        let kept: HashSet<&str> =
+            waiting.chain(shelf.moves.iter().map(|one| &one.staged)).map(String::as_str).collect();
+        for entry in fs::read_dir(staging(&self.root)).into_iter().flatten().flatten() {
+            if entry.file_name().to_str().is_some_and(|name| is_staged_name(final_name(name)) && !kept.contains(name)) {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+    }
+}
+
+impl Drop for OutputFolder {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir(staging(&self.root));
+        if self.is_new && !self.root.join(RECORD).exists() {
+            let _ = fs::remove_file(self.root.join(LOCK)).and_then(|()| fs::remove_dir(&self.root));
+        }
+    }
+}

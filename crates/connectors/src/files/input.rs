@@ -1,0 +1,376 @@
+//! An input's files, and all that can be settled about them before their columns have roles.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+
+use super::listing::{ListedFile, Listing};
+use super::ordered::OrderedInput;
+use crate::kafka::source::TopicStream;
+use crate::kafka::start::StartOffset;
+use crate::kafka::{self, TopicAddress};
+use crate::stdio::lines::{self, LineStream};
+use undrift_core::error::{Error, Result};
+use undrift_core::model::Model;
+use undrift_core::model::roles::Roles;
+use undrift_core::text::listed;
+use undrift_formats::ambiguity::{self, hidden_numbers};
+use undrift_formats::columns::{Columns, union};
+use undrift_formats::context::IoContext;
+use undrift_formats::header::{Ambiguity, Column, Header, Spellings};
+use undrift_formats::long::detection;
+use undrift_formats::long::readings::Readings;
+use undrift_formats::long::survey::TagSurvey;
+use undrift_formats::message::StreamPosition;
+use undrift_formats::message::layout::{LayoutHints, ROW};
+use undrift_formats::read::{InputTable, Projection, spool};
+use undrift_formats::settings::input::InputSettings;
+use undrift_formats::time::inference::TimeInference;
+use undrift_formats::time::{choice, parts::parts};
+use undrift_formats::units::{ExpectedUnits, read_unit_columns};
+use undrift_formats::{wide_quality, zone};
+
+const FIRST_ROWS: usize = 256;
+
+#[derive(Clone)]
+pub struct InputFiles {
+    pub tables: Arc<Vec<InputTable>>,
+    /// The user's, with all that has been found out.
+    pub settings: InputSettings,
+    /// For long form, with the header of the wide table.
+    pub long: Option<(Readings, Header)>,
+    /// The columns that the results have already, if these files add to some.
+    pub earlier: Option<Header>,
+    /// What the user should know about how the input was understood.
+    pub notes: Vec<String>,
+    pub doubts: Vec<Ambiguity>,
+    /// Of the columns and tags that state one.
+    pub units: BTreeMap<String, String>,
+}
+
+/// The files that the inputs name. A stream is read to its present end, and becomes one.
+pub fn list(
+    inputs: &[String],
+    connector: &IoContext,
+    model: Option<&Model>,
+    output: Option<&Path>,
+) -> Result<Vec<ListedFile>> {
+    let (topics, mut paths): (Vec<String>, Vec<String>) =
+        inputs.iter().cloned().partition(|input| kafka::is_address(input));
+    // With a model, JSON Lines on standard input have the columns of a stream, whether or not they end.
+    let has_lines = model.is_some() && paths.iter().any(|path| path == "-") && lines::is_json();
+    paths.retain(|path| !has_lines || path != "-");
+    let (Listing { mut files, ignored, .. }, hints) =
+        (Listing::new(&paths, output)?, LayoutHints::new(&connector.input, model));
+    if !ignored.is_empty() {
+        connector.progress.note(&format!("Not read, being empty or of other kinds: {}.", listed(&ignored)));
+    }
+    if has_lines {
+        let mut stream = LineStream::open(&StreamPosition::default(), &connector.halt);
+        let (copy, layout) = spool::write(lines::NAME, &mut stream, hints.clone(), connector)?;
+        files.push(ListedFile { layout: Some(layout), ..ListedFile::of_copy(lines::NAME.to_owned(), copy)? });
+    }
+    if !topics.is_empty() {
+        let addresses: Vec<TopicAddress> =
+            topics.iter().map(|topic| TopicAddress::parse(topic)).collect::<Result<_>>()?;
+        let start = StartOffset::parse(connector.stream.start.as_deref())?;
+        let mut stream = TopicStream::open(&addresses, &StreamPosition::default(), start, true, connector)?;
+        let name = topics.join(", ");
+        let (copy, layout) = spool::write(&name, &mut stream, hints, connector)?;
+        files.push(ListedFile { layout: Some(layout), ..ListedFile::of_copy(name, copy)? });
+    }
+    Ok(files)
+}
+
+/// The device, the episode and the time of a long table. One that the model has is missed only if
+/// another column might be it.
+pub fn keys(header: &Header, settings: &InputSettings, model: Option<&Model>) -> Roles {
+    let is_stranger = |column: &Column| {
+        !column.mostly.is_floating() && !settings.named_columns().chain([ROW]).any(|name| name == column.name)
+    };
+    let key = |asked: &Option<String>, trained: Option<&String>| {
+        let trained = trained.filter(|name| header.column(name).is_some() || header.columns.iter().any(is_stranger));
+        asked.as_ref().or(trained).filter(|name| !name.is_empty()).cloned()
+    };
+    let trained = model.map(Model::roles);
+    Roles {
+        device: key(&settings.device, trained.and_then(|roles| roles.device.as_ref())),
+        episode: key(&settings.episode, trained.and_then(|roles| roles.episode.as_ref())),
+        time: settings.time.clone().or(trained.map(|roles| roles.time.clone())).unwrap_or_default(),
+        ..Roles::default()
+    }
+}
+
+/// The episodes, sites or cohorts `1.1` and `1.10` are two, so such a column stays text.
+fn keep_names_as_written(header: &mut Header, connector: &IoContext, model: Option<&Model>) {
+    let trained = model.and_then(|model| model.roles().episode.as_ref());
+    let usual = header.find(["episode"]).map(|column| column.name.clone());
+    let keys = [connector.input.episode.as_ref(), connector.input.peers.as_ref(), trained, usual.as_ref()];
+    let names = Vec::from_iter(keys.into_iter().flatten().chain(&connector.names));
+    for column in &mut header.columns {
+        if column.has_trailing_zeros && names.contains(&&column.name) {
+            column.data_type = DataType::Utf8;
+        }
+    }
+}
+
+impl InputFiles {
+    /// `model` tells how the input is to be understood, unless one is being trained.
+    pub fn open(inputs: &[String], connector: &IoContext, model: Option<&Model>) -> Result<Self> {
+        Self::of(list(inputs, connector, model, None)?, connector, model)
+    }
+
+    pub fn of(files: Vec<ListedFile>, connector: &IoContext, model: Option<&Model>) -> Result<Self> {
+        let (settings, mut spellings) = (connector.input.clone(), Spellings::default());
+        let trained = model
+            .map(Model::roles)
+            .into_iter()
+            .flat_map(|roles| roles.device.iter().chain(&roles.episode).chain([&roles.time]));
+        let named = connector.names.iter().chain(trained).flat_map(|name| name.split(',').chain([name.as_str()]));
+        settings.named_columns().chain(named).for_each(|name| spellings.learn(name));
+        let mut tables = files.into_iter().map(|file| file.open(connector)).collect::<Result<Vec<_>>>()?;
+        let mut units = ExpectedUnits::new(model.map(Model::units), &connector.input);
+        for table in &mut tables {
+            zone::read_offsets(&mut table.header);
+            spellings.impose(&mut table.header);
+            read_unit_columns(table, &connector.input)?;
+            let header = &mut table.header;
+            keep_names_as_written(header, connector, model);
+            let doubts = units.impose(header);
+            header.doubts.extend(doubts);
+        }
+        let notes = tables.iter().flat_map(|table| table.header.notes.clone()).take(8).collect();
+        let headers = || tables.iter().map(|table| &table.header);
+        let has_commas = headers().flat_map(|header| &header.columns).any(|column| column.decimal_comma);
+        let assumed = headers().filter(|_| has_commas).flat_map(|header| &header.assumed_points);
+        let doubts = headers().flat_map(|header| &header.doubts).chain(assumed).cloned().collect();
+        let mut files = Self {
+            tables: Arc::new(tables),
+            settings,
+            long: None,
+            earlier: None,
+            notes,
+            doubts,
+            units: BTreeMap::new(),
+        };
+        let all = Header::new(files.tables.first().map_or("the input", |table| &table.header.name), files.columns()?);
+        files.settle_keys(&all, &connector.names, model);
+        files.settle_time(&all, &connector.names, model)?;
+        let values = model.map_or(&connector.names[..], Model::channels);
+        files.doubts.extend(detection::settle(&all, &mut files.settings, values, &mut files.notes));
+        if files.settings.is_long() {
+            if connector.input.quality.is_none() {
+                detection::find_quality(&files.tables, &mut files.settings, &mut files.notes)?;
+            }
+            match Readings::new(&files.headers(), keys(&all, &files.settings, model), &files.settings, &connector.names)
+            {
+                Ok(readings) => files.survey(readings, connector, model)?,
+                Err(error) => {
+                    files.settings.tag = Some(String::new());
+                    files.doubts.push(Ambiguity::new("", error.to_string()));
+                }
+            }
+        } else {
+            files.settle_wide(&all, connector, model)?;
+        }
+        if let Some((_, wide)) = &mut files.long {
+            files.doubts.extend(units.impose(wide));
+        }
+        files.units = units.into_units();
+        Ok(files)
+    }
+
+    /// Until then, their order shows nothing.
+    fn has_readable_times(&self) -> bool {
+        let is_choice =
+            |doubt: &Ambiguity| doubt.setting.strip_prefix("input.time=").is_some_and(|name| !name.is_empty());
+        self.doubts.iter().all(|doubt| doubt.column.is_some() || is_choice(doubt))
+    }
+
+    fn settle_wide(&mut self, all: &Header, connector: &IoContext, model: Option<&Model>) -> Result<()> {
+        let codes = |name: &str| wide_quality::first_codes(&self.tables, name);
+        self.doubts.extend(wide_quality::settle(all, codes, &mut self.settings, model.is_some(), &mut self.notes)?);
+        if self.has_readable_times()
+            && let Ok(columns) = Columns::new(&self.headers(), keys(all, &self.settings, model), &self.settings)
+        {
+            self.doubts.extend(ambiguity::about_order(&self.tables, &columns, &self.settings, connector)?);
+        }
+        Ok(())
+    }
+
+    /// For channels that are chosen by their type: asks about the columns of text that may be channels too.
+    pub fn ask_about_text(&mut self, taken: &[String]) -> Result<()> {
+        let Some(table) = self.tables.first().filter(|_| self.long.is_none()) else { return Ok(()) };
+        let is_free = |name: &str| {
+            !self.settings.named_columns().chain(taken.iter().map(String::as_str)).any(|named| named == name)
+        };
+        let doubts = hidden_numbers::doubts(table, is_free)?;
+        self.doubts.extend(doubts);
+        Ok(())
+    }
+
+    /// `Device` is the device too.
+    fn settle_keys(&mut self, all: &Header, taken: &[String], model: Option<&Model>) {
+        let trained = model.map(Model::roles).cloned().unwrap_or_default();
+        let pattern = self.settings.path_pattern.clone().unwrap_or_default();
+        for (own, trained, usual) in [
+            (&mut self.settings.device, &trained.device, "device"),
+            (&mut self.settings.episode, &trained.episode, "episode"),
+        ] {
+            let found = all.find([usual]).map(|column| column.name.clone()).filter(|name| {
+                (trained.is_none() || pattern.contains(&format!("{{{name}}}"))) && !taken.contains(name)
+            });
+            *own = own.take().or(found);
+        }
+    }
+
+    fn settle_time(&mut self, all: &Header, taken: &[String], model: Option<&Model>) -> Result<()> {
+        let parts = |time: &str| parts(time, |name| all.column(name).is_some());
+        let trained = model.map(|model| model.roles().time.clone());
+        let time = match self
+            .settings
+            .time
+            .clone()
+            .or(trained.clone().filter(|time| parts(time).iter().all(|part| all.column(part).is_some())))
+        {
+            Some(time) => time,
+            None => {
+                let (found, doubt) = self.find_time(all, taken)?;
+                self.doubts.extend(doubt);
+                match (found.as_str(), trained) {
+                    ("", Some(trained)) => trained,
+                    ("", None) => {
+                        self.notes.push(
+                            "There is no time column, so the rows' order is the time. If there is one, give --time."
+                                .to_owned(),
+                        );
+                        found
+                    }
+                    _ => {
+                        self.notes.extend((found != "time").then(|| {
+                            format!(
+                                "The time is taken from `{}`; --time names another column.",
+                                parts(&found).join("`, `")
+                            )
+                        }));
+                        found
+                    }
+                }
+            }
+        };
+        let settler = TimeInference {
+            tables: &self.tables,
+            parts: &parts(&time),
+            settings: &mut self.settings,
+            notes: &mut self.notes,
+        };
+        self.doubts.extend(settler.settle(model.map(Model::time_kind))?);
+        self.doubts
+            .extend(self.tables.iter().find_map(|table| zone::doubt(&table.header, &parts(&time), &self.settings)));
+        self.settings.time = Some(time);
+        Ok(())
+    }
+
+    /// By the first rows that there are.
+    fn find_time(&self, all: &Header, taken: &[String]) -> Result<(String, Option<Ambiguity>)> {
+        let keys = self.settings.device.iter().chain(&self.settings.episode);
+        let long = detection::tag_and_values(all, self.settings.tag.as_deref(), self.settings.value.as_deref());
+        let taken = Vec::from_iter(keys.chain(taken).chain(&long).cloned());
+        for table in self.tables.iter() {
+            for chunk in table.read(|_| Projection::AsWritten, FIRST_ROWS)? {
+                let rows = chunk?.batch;
+                if rows.num_rows() > 0 {
+                    return Ok(choice::choose(&table.header, &rows, &taken));
+                }
+            }
+        }
+        Ok((all.find(["time"]).map_or(String::new(), |column| column.name.clone()), None))
+    }
+
+    fn survey(&mut self, mut readings: Readings, connector: &IoContext, model: Option<&Model>) -> Result<()> {
+        if self.has_readable_times() {
+            self.doubts.extend(ambiguity::about_readings(&self.tables, &readings.columns, &self.settings)?);
+        }
+        let survey = TagSurvey::of(&self.tables, &mut readings)?;
+        let named = connector.input.time.as_ref().or(model.map(|model| &model.roles().time));
+        self.doubts.extend(survey.doubts(&mut readings, named != self.settings.time.as_ref(), model.is_some())?);
+        survey.settle_grid(&mut readings, &mut self.notes);
+        let header = survey.header(&mut readings, &connector.names, model.is_some(), &mut self.notes)?;
+        let dropped = format!(
+            "Left out of the rows: {}. If one names the machine, give --device, and if one is the quality, input.quality; input.keep keeps others.",
+            listed(&Vec::from_iter(readings.dropped.iter().map(|column| &column.name)))
+        );
+        self.notes.extend((!readings.dropped.is_empty()).then_some(dropped));
+        let keys = &readings.columns.roles;
+        self.settings =
+            InputSettings { device: keys.device.clone().or(self.settings.device.take()), ..readings.settings.clone() };
+        self.long = Some((readings, header));
+        Ok(())
+    }
+
+    /// Of the rows that come out.
+    fn headers(&self) -> Vec<Header> {
+        let own = Vec::from_iter(self.tables.iter().map(|table| &table.header));
+        self.earlier.iter().chain(self.long.as_ref().map_or(own, |(_, wide)| vec![wide])).cloned().collect()
+    }
+
+    pub fn columns(&self) -> Result<Vec<Column>> {
+        union(&self.headers())
+    }
+
+    /// Each file's path, unless it is a pipe.
+    pub fn paths(&self) -> Vec<Option<&Path>> {
+        self.tables.iter().map(|table| table.file.spooled.is_none().then_some(table.file.path.as_path())).collect()
+    }
+
+    /// The doubts that matter with these roles.
+    pub fn doubts_about(&self, roles: &Roles) -> Vec<Ambiguity> {
+        let is_used = |name: &str| {
+            let own = [&roles.device, &roles.episode, &self.settings.value, &self.settings.tag].into_iter().flatten();
+            let parts = roles.time.split(',').chain(self.settings.value.iter().flat_map(|value| value.split(',')));
+            own.chain(roles.values()).map(String::as_str).chain(parts).any(|used| used == name)
+        };
+        let mut doubts =
+            Vec::from_iter(self.doubts.iter().filter(|doubt| doubt.column.as_deref().is_none_or(is_used)).cloned());
+        for header in self.tables.iter().map(|table| &table.header) {
+            let is_aside = |name: &str| {
+                self.settings.columns.get(name).is_some_and(|own| own.ignore)
+                    || header.column(name).is_none_or(|column| column.mostly.is_null())
+            };
+            for (first, later) in
+                header.twins.iter().filter(|(first, later)| is_used(first) && !is_used(later) && !is_aside(later))
+            {
+                let setting = format!("input.columns.{later}.ignore=true");
+                let question = format!(
+                    "{} has two columns named `{first}`; the later is called `{later}` here. Rename one of them, or set {setting}.",
+                    header.name
+                );
+                doubts.push(Ambiguity::new(setting, question));
+            }
+        }
+        doubts
+    }
+
+    /// Fails if there is a doubt.
+    pub fn with_roles(&self, roles: Roles) -> Result<OrderedInput> {
+        match self.doubts_about(&roles).into_iter().next() {
+            Some(doubt) => Err(Error::failure(doubt.question)),
+            None => self.despite_doubts(roles),
+        }
+    }
+
+    pub fn despite_doubts(&self, roles: Roles) -> Result<OrderedInput> {
+        let (headers, mut notes) = (self.headers(), self.notes.clone());
+        let is_lacking = |name: &&String| {
+            headers.iter().any(|header| header.column(name).is_none()) && !roles.peer_columns().contains(name)
+        };
+        let lacking = Vec::from_iter(roles.values().filter(is_lacking));
+        notes.extend(
+            (!lacking.is_empty())
+                .then(|| format!("Not in every file, and missing in the rows of the others: {}.", listed(&lacking))),
+        );
+        OrderedInput::new(self, Arc::new(Columns::new(&headers, roles, &self.settings)?), notes)
+    }
+}

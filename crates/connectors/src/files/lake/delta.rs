@@ -1,0 +1,289 @@
+//! Delta tables. The log has a commit for each version, which adds and removes files, and now and then a
+//! checkpoint of all files so far. The table is what the last checkpoint and the commits after it leave.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::actions::{self, Action, DataFile, DeltaMetadata, FileAction, Protocol};
+use super::{DELTA_LOG, TableRoot};
+use crate::files::listing::ListedFile;
+use undrift_core::error::{Error, Result};
+use undrift_formats::read::local::PartitionValue;
+
+/// The features that a table may demand of its readers. The first two are refused where they are in use.
+const FEATURES: [&str; 6] =
+    ["columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "variantType"];
+const NEWEST_READER_VERSION: u32 = 3;
+const WHOLE_NUMBERS: [&str; 4] = ["byte", "short", "integer", "long"];
+
+/// The names and sizes of the log's files.
+#[derive(Default)]
+struct DeltaLog {
+    commits: BTreeMap<u64, (String, u64)>,
+    /// By version and number of parts.
+    checkpoints: BTreeMap<(u64, usize), Vec<(String, u64)>>,
+}
+
+/// Files by their decoded paths.
+type LiveFiles = BTreeMap<String, FileAction>;
+
+pub struct DeltaTable {
+    pub root: TableRoot,
+    /// It stays the same when the table is moved.
+    pub id: String,
+    version: u64,
+    /// Their names, and whether they hold whole numbers.
+    partition_columns: Vec<(String, bool)>,
+    files: LiveFiles,
+    log: DeltaLog,
+}
+
+/// A file of a table.
+#[derive(Clone)]
+pub struct DeltaFile {
+    pub table: Arc<DeltaTable>,
+    pub file: DataFile,
+    /// The input is the whole table, and not some of its files.
+    pub is_of_whole: bool,
+}
+
+/// What a run's checkpoint remembers of a [`DeltaFile`].
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StoredDeltaFile {
+    pub table: String,
+    /// With the files that were listed beside it, the run has all rows up to this version.
+    pub version: Option<u64>,
+    pub file: DataFile,
+}
+
+fn decoded(path: &str) -> String {
+    percent_encoding::percent_decode_str(path).decode_utf8_lossy().into_owned()
+}
+
+impl DeltaLog {
+    fn list(root: &TableRoot) -> Result<Self> {
+        let mut log = Self::default();
+        for (name, bytes) in root.entries(DELTA_LOG)? {
+            let parts = Vec::from_iter(name.split('.'));
+            let Ok(version) = parts[0].parse() else { continue };
+            let count = match parts[1..] {
+                ["json"] => {
+                    log.commits.insert(version, (name, bytes));
+                    continue;
+                }
+                ["checkpoint", "parquet"] | ["checkpoint", _, "json" | "parquet"] => 1,
+                ["checkpoint", _, count, "parquet"] => count.parse().unwrap_or(usize::MAX),
+                _ => continue,
+            };
+            if bytes > 0 {
+                log.checkpoints.entry((version, count)).or_default().push((name, bytes));
+            }
+        }
+        // A writer may be amid a checkpoint, or have died there.
+        log.checkpoints.retain(|(_, count), parts| parts.len() >= *count);
+        Ok(log)
+    }
+}
+
+fn read(root: &TableRoot, (name, bytes): &(String, u64)) -> Result<Vec<Action>> {
+    actions::read(root.file(&format!("{DELTA_LOG}/{name}"), *bytes))
+}
+
+/// The state of a table while its log is replayed.
+#[derive(Default)]
+struct LogReplay {
+    files: LiveFiles,
+    metadata: Option<DeltaMetadata>,
+    protocol: Option<Protocol>,
+}
+
+impl LogReplay {
+    /// The actions of one commit are in no order, and may remove a file to add it in another form.
+    fn apply(&mut self, actions: Vec<Action>) {
+        for gone in actions.iter().filter_map(|action| action.remove.as_ref()) {
+            self.files.remove(&decoded(&gone.path));
+        }
+        for Action { add, meta_data, protocol, .. } in actions {
+            self.files.extend(add.map(|add| (decoded(&add.path), add)));
+            self.metadata = meta_data.or(self.metadata.take());
+            self.protocol = protocol.or(self.protocol.take());
+        }
+    }
+
+    fn start_from(&mut self, root: &TableRoot, part: &(String, u64)) -> Result<()> {
+        let mut actions = read(root, part)?;
+        for sidecar in Vec::from_iter(actions.iter_mut().filter_map(|action| action.sidecar.take())) {
+            let path = decoded(sidecar.path.rsplit('/').next().unwrap_or(""));
+            actions.extend(read(root, &(format!("_sidecars/{path}"), sidecar.size_in_bytes))?);
+        }
+        self.apply(actions);
+        Ok(())
+    }
+}
+
+fn unsupported(root: &TableRoot, what: &str, remedy: &str) -> Error {
+    Error::failure(format!(
+        "{} is a Delta table with {what}, which undrift does not read. {remedy} the table to Parquet.",
+        root.name()
+    ))
+}
+
+fn check_protocol(root: &TableRoot, protocol: &Protocol, metadata: &DeltaMetadata) -> Result<()> {
+    if protocol.min_reader_version > NEWEST_READER_VERSION {
+        return Err(unsupported(root, &format!("reader version {}", protocol.min_reader_version), "Export"));
+    }
+    if let Some(feature) = protocol.reader_features.iter().flatten().find(|it| !FEATURES.contains(&it.as_str())) {
+        return Err(unsupported(root, &format!("the reader feature `{feature}`"), "Export"));
+    }
+    let mapping = metadata.configuration.as_ref().and_then(|all| all.get("delta.columnMapping.mode")?.as_deref());
+    if protocol.min_reader_version > 1 && mapping.is_some_and(|mode| !mode.eq_ignore_ascii_case("none")) {
+        return Err(unsupported(root, "column mapping", "Export"));
+    }
+    Ok(())
+}
+
+impl DeltaTable {
+    pub fn open(root: TableRoot) -> Result<Self> {
+        let log = DeltaLog::list(&root)?;
+        let lacks = |what: &str| {
+            Error::failure(format!(
+                "the log of the Delta table {} lacks {what}. Restore its {DELTA_LOG} folder, or copy the table again.",
+                root.name()
+            ))
+        };
+        let checkpoint = log.checkpoints.last_key_value();
+        let saved = checkpoint.map(|((version, _), _)| *version);
+        let version = log.commits.keys().next_back().copied().max(saved).unwrap_or(0);
+        let mut replay = LogReplay::default();
+        if let Some(((_, count), parts)) = checkpoint {
+            parts[..*count].iter().try_for_each(|part| replay.start_from(&root, part))?;
+        }
+        for next in saved.map_or(0, |saved| saved.saturating_add(1))..=version {
+            let commit = log.commits.get(&next).ok_or_else(|| lacks(&format!("version {next}")))?;
+            replay.apply(read(&root, commit)?);
+        }
+        let metadata = replay.metadata.ok_or_else(|| lacks("the table's schema"))?;
+        check_protocol(&root, &replay.protocol.ok_or_else(|| lacks("the table's protocol"))?, &metadata)?;
+        let schema: serde_json::Value = serde_json::from_str(&metadata.schema_string).unwrap_or_default();
+        let typed = |name: String| {
+            let field = schema["fields"].as_array().into_iter().flatten().find(|field| field["name"] == name);
+            let is_whole = field.and_then(|field| field["type"].as_str()).is_some_and(|it| WHOLE_NUMBERS.contains(&it));
+            (name, is_whole)
+        };
+        let partition_columns = metadata.partition_columns.into_iter().map(typed).collect();
+        Ok(Self { root, id: metadata.id, version, partition_columns, files: replay.files, log })
+    }
+
+    pub fn member(self: &Arc<Self>, file: DataFile, is_of_whole: bool) -> ListedFile {
+        let mut input = self.root.file(&file.path, file.bytes);
+        input.context.member = Some(DeltaFile { table: self.clone(), file, is_of_whole });
+        input
+    }
+
+    /// In the order in which they were written.
+    fn members<'a>(
+        self: &Arc<Self>,
+        files: impl Iterator<Item = (&'a String, &'a FileAction)>,
+        is_of_whole: bool,
+    ) -> Result<Vec<ListedFile>> {
+        let mut files = Vec::from_iter(files);
+        files.sort_by_key(|(_, add)| add.modification_time);
+        let member = |(path, add): (&String, &FileAction)| {
+            if add.deletion_vector.is_some() {
+                return Err(unsupported(
+                    &self.root,
+                    "deletion vectors",
+                    "Run REORG TABLE with APPLY (PURGE), or export",
+                ));
+            }
+            if add.path.starts_with('/') || add.path.contains(":/") {
+                return Err(unsupported(&self.root, "files outside its folder, as a shallow clone has", "Export"));
+            }
+            let partition = add.partition_values.clone().unwrap_or_default();
+            Ok(self.member(DataFile { path: path.clone(), bytes: add.size.unwrap_or(0), partition }, is_of_whole))
+        };
+        files.into_iter().map(member).collect()
+    }
+
+    /// The table's files at this path, or in this folder if it is empty or ends in `/`.
+    pub fn files_at(self: &Arc<Self>, within: &str) -> Result<Vec<ListedFile>> {
+        let is_folder = within.is_empty() || within.ends_with('/');
+        let is_there = |path: &str| if is_folder { path.starts_with(within) } else { path == within };
+        let files = self.files.range(within.to_owned()..).take_while(|(path, _)| is_there(path));
+        self.members(files, within.is_empty())
+    }
+
+    /// If so, none of the rows in these files can be in another file too.
+    pub fn has_all(&self, paths: &HashSet<String>) -> bool {
+        paths.iter().all(|path| self.files.contains_key(path))
+    }
+
+    /// The error for a table that cannot be added to some results.
+    pub fn cannot_follow(&self, why: &str) -> Error {
+        Error::failure(format!(
+            "the new rows of the Delta table {} cannot be told from those that are in the results: {why}. Start again with --overwrite, or choose another --out.",
+            self.root.name()
+        ))
+    }
+
+    /// The files that hold the rows which were added after a version, and no others. Where a compaction has
+    /// mixed new rows with old ones, these are the files that it replaced.
+    pub fn files_since(self: &Arc<Self>, version: u64) -> Result<Vec<ListedFile>> {
+        if version > self.version {
+            return Err(self.cannot_follow(&format!("they are of version {version}, which its log no longer reaches")));
+        }
+        let mut new = LogReplay::default();
+        for next in version + 1..=self.version {
+            let commit = self.log.commits.get(&next);
+            let commit = commit.ok_or_else(|| self.cannot_follow(&format!("its log no longer has version {next}")))?;
+            let actions = read(&self.root, commit)?;
+            let mut removed = actions.iter().filter_map(|action| action.remove.as_ref()).peekable();
+            let removes = removed.peek().is_some();
+            let touches_old = removed.any(|gone| !new.files.contains_key(&decoded(&gone.path)));
+            let mut added = actions.iter().filter_map(|action| action.add.as_ref()).peekable();
+            let adds = added.peek().is_some();
+            let adds_rows = added.any(|add| add.data_change);
+            if touches_old && adds_rows {
+                return Err(self.cannot_follow(&format!("version {next} rewrote some of them")));
+            }
+            // Otherwise the commit compacts old rows, or only describes some files anew.
+            if adds_rows || !adds || removes && !touches_old {
+                new.apply(actions);
+            }
+        }
+        self.members(new.files.iter(), true)
+    }
+}
+
+impl StoredDeltaFile {
+    /// It stays the same when the table is moved.
+    pub fn key(&self) -> String {
+        format!("{}/{}", self.table, self.file.path)
+    }
+}
+
+impl DeltaFile {
+    pub fn receipt(&self) -> StoredDeltaFile {
+        let version = self.is_of_whole.then_some(self.table.version);
+        StoredDeltaFile { table: self.table.id.clone(), version, file: self.file.clone() }
+    }
+
+    /// The log has them, whatever the file's folders are called. Empty text is a missing value.
+    pub fn partition_values(&self) -> impl Iterator<Item = PartitionValue> {
+        self.table.partition_columns.iter().map(|(name, is_whole_number)| PartitionValue {
+            name: name.clone(),
+            value: self.file.partition.get(name).cloned().flatten().filter(|value| !value.is_empty()),
+            is_whole_number: *is_whole_number,
+        })
+    }
+
+    pub fn gone(&self) -> Error {
+        Error::failure(format!(
+            "the Delta table {} no longer has {}, whose rows have yet to be read. VACUUM may have removed it. Restore it, or start again with --overwrite.",
+            self.table.root.name(),
+            self.file.path
+        ))
+    }
+}

@@ -1,0 +1,381 @@
+//! Turns the inputs that the user named into a list of files.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tempfile::{NamedTempFile, TempPath};
+
+use super::lake::{TableFormat, TableRoot, delta};
+use super::s3::search::{self, Match};
+use super::s3::{self, Bucket, Object, S3Error};
+use undrift_core::error::{Error, Result};
+use undrift_core::text::listed;
+use undrift_formats::context::IoContext;
+use undrift_formats::header::Header;
+use undrift_formats::message::layout::StreamLayout;
+use undrift_formats::read::InputTable;
+use undrift_formats::read::local::LocalFile;
+
+/// What is read from a folder. A file that is named by itself may end in anything.
+const BINARY_ENDINGS: [&str; 8] = ["parquet", "pq", "parq", "arrow", "arrows", "ipc", "feather", "xlsx"];
+const TEXT_ENDINGS: [&str; 6] = ["csv", "tsv", "psv", "jsonl", "ndjson", "lvm"];
+/// Notes and settings end so too, so these are read only from a folder that has none of the others.
+const VAGUE_ENDINGS: [&str; 4] = ["json", "txt", "dat", "log"];
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum EndingRank {
+    None,
+    Vague,
+    Table,
+}
+
+fn promise(name: &str, bytes: u64) -> EndingRank {
+    let name = name.to_lowercase();
+    let ending = name.trim_end_matches(".gz").trim_end_matches(".zst").rsplit('.').next().unwrap_or("");
+    match () {
+        // Excel's lock on an open workbook.
+        () if name
+            .rsplit(['/', '\\'])
+            .next()
+            .is_some_and(|file| file.starts_with("~$") || file.starts_with("readme")) =>
+        {
+            EndingRank::None
+        }
+        () if bytes == 0 => EndingRank::None,
+        () if BINARY_ENDINGS.contains(&ending) || TEXT_ENDINGS.contains(&ending) => EndingRank::Table,
+        () if VAGUE_ENDINGS.contains(&ending) => EndingRank::Vague,
+        () => EndingRank::None,
+    }
+}
+
+/// Which of a folder's files are read.
+fn is_read(promises: &[EndingRank]) -> impl Iterator<Item = bool> {
+    let least = if promises.contains(&EndingRank::Table) { EndingRank::Table } else { EndingRank::Vague };
+    promises.iter().map(move |promise| *promise >= least)
+}
+
+/// Tools keep their own files under such names. A partition's column may begin with `_` too.
+fn is_hidden(name: &str) -> bool {
+    name.starts_with('.') || name.starts_with('_') && !name.contains('=')
+}
+
+pub struct ListedFile {
+    /// Empty for an object that has yet to be [fetched](Self::fetch).
+    pub path: PathBuf,
+    /// What messages and the `rejected` table call it.
+    pub name: String,
+    /// Holds standard input, a pipe or an object, since every input is read more than once.
+    pub spooled: Option<TempPath>,
+    /// If the file holds a stream's messages.
+    pub layout: Option<StreamLayout>,
+    pub context: FileContext,
+}
+
+/// What is known of a file from outside it.
+#[derive(Default)]
+pub struct FileContext {
+    pub object: Option<Object>,
+    /// If it is part of a Delta table.
+    pub member: Option<delta::DeltaFile>,
+    /// The columns of the results that it adds to.
+    pub earlier: Option<Arc<Header>>,
+}
+
+fn no_room(cause: std::io::Error) -> Error {
+    Error::writing(&std::env::temp_dir(), cause)
+}
+
+impl ListedFile {
+    pub fn at(path: &Path) -> Self {
+        let name = path.display().to_string();
+        Self { path: path.to_owned(), name, spooled: None, layout: None, context: FileContext::default() }
+    }
+
+    pub fn of_object(object: Object) -> Self {
+        let name = object.address();
+        Self {
+            name,
+            context: FileContext { object: Some(object), ..FileContext::default() },
+            ..Self::at(Path::new(""))
+        }
+    }
+
+    pub fn of_copy(name: String, copy: NamedTempFile) -> Result<Self> {
+        let (file, path) = copy.into_parts();
+        undrift_core::files::close(file).map_err(no_room)?;
+        let own = Self::at(&path);
+        Ok(Self { name, spooled: Some(path), ..own })
+    }
+
+    /// Fetches the file if it is remote, and reads its header.
+    pub fn open(mut self, context: &IoContext) -> Result<InputTable> {
+        self.fetch()?;
+        let Self { path, name, spooled, layout, context: FileContext { member, earlier, .. } } = self;
+        let partition_values = member.iter().flat_map(|member| member.partition_values()).collect();
+        InputTable::open(LocalFile { path, name, spooled, layout, partition_values, earlier }, context)
+    }
+
+    /// Afterwards its contents are at its path.
+    pub fn fetch(&mut self) -> Result<()> {
+        match (&self.context.object, &self.context.member) {
+            (Some(object), member) if self.spooled.is_none() => {
+                let mut copy = NamedTempFile::new().map_err(no_room)?;
+                object.copy(&mut copy).map_err(|trouble| match (trouble, member) {
+                    (S3Error::NoSuchKey, Some(member)) => member.gone(),
+                    (trouble, _) => trouble.at(&self.name),
+                })?;
+                Self { path: self.path, spooled: self.spooled, .. } = Self::of_copy(String::new(), copy)?;
+                Ok(())
+            }
+            (None, Some(member)) if !self.path.exists() => Err(member.gone()),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Listing {
+    pub files: Vec<ListedFile>,
+    /// Files that were left out for their ending, as empty, or as no longer part of their table.
+    pub ignored: Vec<String>,
+    /// Whole paths and addresses. As text, since `a//b` and `a/b` are two keys.
+    seen: HashSet<OsString>,
+    /// How many files have been reached, counting repeats.
+    reached: usize,
+    /// The folders that have been asked whether they are tables, by their whole paths.
+    tables: HashMap<String, Option<Arc<delta::DeltaTable>>>,
+}
+
+impl Listing {
+    /// A file that is reached twice is listed once. Nothing inside `output` is found in a folder.
+    pub fn new(inputs: &[String], output: Option<&Path>) -> Result<Self> {
+        let mut listing = Self::default();
+        let output = output.and_then(|folder| folder.canonicalize().ok());
+        if let Some(input) =
+            inputs.iter().find(|input| output.is_some() && Path::new(input).canonicalize().ok() == output)
+        {
+            return Err(Error::usage(format!("{input} is both an input and the output folder. Choose another --out.")));
+        }
+        listing.seen.extend(output.map(OsString::from));
+        for input in inputs {
+            let before = listing.reached;
+            if input.starts_with(s3::SCHEME) {
+                search::find(input)?.into_iter().try_for_each(|found| listing.add_match(found, input))?;
+            } else {
+                for path in expand(input)? {
+                    listing.add_named(&path, Path::new(input) == path)?;
+                }
+            }
+            if listing.reached == before {
+                let others = if listing.ignored.is_empty() {
+                    String::new()
+                } else {
+                    format!(" It holds {}.", listed(&listing.ignored))
+                };
+                return Err(Error::failure(format!(
+                    "{input} holds no file of a kind that undrift reads.{others} Name the files, or a folder that has some."
+                )));
+            }
+        }
+        Ok(listing)
+    }
+
+    fn table_at(&mut self, root: &TableRoot) -> Result<Option<Arc<delta::DeltaTable>>> {
+        let whole = root.whole_prefix();
+        if !self.tables.contains_key(&whole) {
+            self.tables.insert(whole.clone(), root.kind()?.map(|kind| kind.open(root)).transpose()?);
+        }
+        Ok(self.tables[&whole].clone())
+    }
+
+    /// Adds a folder, or the Parquet file of this name in it, if that is a table or a part of one. Returns whether it is.
+    fn add_from_table(&mut self, folder: &TableRoot, file: Option<&str>) -> Result<bool> {
+        if file.is_some_and(|name| !name.ends_with(".parquet")) {
+            return Ok(false);
+        }
+        let mut root = folder.clone();
+        let mut within = file.unwrap_or("").to_owned();
+        let table = loop {
+            if let Some(table) = self.table_at(&root)? {
+                break table;
+            }
+            let Some((outer, name)) = root.split() else { return Ok(false) };
+            root = outer;
+            within = format!("{name}/{within}");
+        };
+        if self.add_members(&table, &within)? == 0 && !within.is_empty() {
+            self.ignored.push(format!("{}/{within} (no part of the table's present version)", root.name()));
+            self.reached += 1;
+        }
+        Ok(true)
+    }
+
+    /// Returns how many files the table has there.
+    fn add_members(&mut self, table: &Arc<delta::DeltaTable>, within: &str) -> Result<usize> {
+        let files = table.files_at(within)?;
+        let count = files.len();
+        self.reached += count;
+        let is_new = |file: &ListedFile| {
+            self.seen.insert(file.path.canonicalize().map_or_else(|_| (&file.name).into(), OsString::from))
+        };
+        self.files.extend(files.into_iter().filter(is_new));
+        Ok(count)
+    }
+
+    /// A path that the user wrote out, or one that a glob matches.
+    fn add_named(&mut self, path: &Path, is_written_out: bool) -> Result<()> {
+        let is_in_table = match path.file_name() {
+            Some(name) if path.is_file() => {
+                self.add_from_table(&TableRoot::holding(path), Some(&name.to_string_lossy()))?
+            }
+            _ => path.is_dir() && self.add_from_table(&TableRoot::Disk(path.to_owned()), None)?,
+        };
+        if is_in_table {
+            return Ok(());
+        }
+        if !is_written_out && path.metadata().is_ok_and(|facts| facts.is_file() && facts.len() == 0) {
+            self.ignored.push(path.display().to_string());
+            return Ok(());
+        }
+        self.add(path)
+    }
+
+    fn add(&mut self, path: &Path) -> Result<()> {
+        let name = path.display().to_string();
+        if name == "-" {
+            return self.spool("standard input".into(), |copy| piped(&mut std::io::stdin().lock(), copy));
+        }
+        let unreadable = |cause| Error::reading(path, cause);
+        let is_topic = name
+            .split_once('/')
+            .and_then(|(host, _)| host.rsplit_once(':'))
+            .is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+        if is_topic && !path.exists() {
+            return Err(Error::usage(format!("there is no file {name}. For a topic, write kafka://{name}.")));
+        }
+        let kind = fs::metadata(path).map_err(unreadable)?;
+        if !kind.is_file() && !kind.is_dir() {
+            return self.spool(name, |copy| piped(&mut fs::File::open(path).map_err(unreadable)?, copy));
+        }
+        let is_new = self.seen.insert(path.canonicalize().map_err(unreadable)?.into());
+        self.reached += usize::from(kind.is_file() || !is_new && !self.files.is_empty());
+        if !is_new {
+            return Ok(());
+        }
+        if kind.is_file() {
+            self.files.push(ListedFile::at(path));
+            return Ok(());
+        }
+        if let Some(table) = self.table_at(&TableRoot::Disk(path.to_owned()))? {
+            return self.add_members(&table, "").map(drop);
+        }
+        let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+        let mut entries: Vec<PathBuf> = entries.map_err(unreadable)?;
+        entries.sort();
+        entries.retain(|entry| !entry.file_name().is_some_and(|name| is_hidden(&name.to_string_lossy())));
+        let of_entry =
+            |entry: &PathBuf| promise(&entry.to_string_lossy(), entry.metadata().map_or(1, |facts| facts.len()));
+        for (entry, is_read) in entries.iter().zip(is_read(&Vec::from_iter(entries.iter().map(of_entry)))) {
+            // A results folder's own record is no log, and neither is a note beside folders of logs.
+            let is_aside = of_entry(entry) == EndingRank::Vague && entries.iter().any(|other| other.is_dir());
+            if entry.is_dir() || is_read && !is_aside {
+                self.add(entry)?;
+            } else {
+                self.ignored.push(entry.display().to_string());
+            }
+        }
+        Ok(())
+    }
+
+    fn add_match(&mut self, found: Match, input: &str) -> Result<()> {
+        match found {
+            Match::Folder(bucket, prefix, objects) => self.add_objects(&bucket, &prefix, objects),
+            Match::Object(object) => {
+                let (prefix, name) = object.key.split_at(object.key.rfind('/').map_or(0, |slash| slash + 1));
+                if !self.add_from_table(&TableRoot::Bucket(object.bucket.clone(), prefix.to_owned()), Some(name))? {
+                    let is_read = object.bytes > 0 || object.address() == input;
+                    self.add_object(object, is_read);
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// All that a folder holds, at any depth.
+    fn add_objects(&mut self, bucket: &Arc<Bucket>, prefix: &str, mut objects: Vec<Object>) -> Result<()> {
+        let is_shown = |path: &str| !path[prefix.len()..].split('/').any(is_hidden);
+        let mut tables: BTreeMap<String, TableFormat> = BTreeMap::new();
+        for Object { key, .. } in &objects {
+            for root in folders_of(key).filter(|root| root.starts_with(prefix) && is_shown(root)) {
+                if let Some(kind) = TableFormat::shown_by(&key[root.len()..]) {
+                    tables.entry(root.to_owned()).and_modify(|known| *known = kind.min(*known)).or_insert(kind);
+                }
+            }
+        }
+        let may_be_part = tables.is_empty() && objects.iter().any(|object| object.key.ends_with(".parquet"));
+        if may_be_part && self.add_from_table(&TableRoot::Bucket(bucket.clone(), prefix.to_owned()), None)? {
+            return Ok(());
+        }
+        for (root, kind) in &tables {
+            self.add_members(&kind.open(&TableRoot::Bucket(bucket.clone(), root.clone()))?, "")?;
+        }
+        objects.retain(|Object { key, .. }| {
+            key.starts_with(prefix) && is_shown(key) && !folders_of(key).any(|root| tables.contains_key(root))
+        });
+        let mut promises = Vec::from_iter(objects.iter().map(|object| promise(&object.key, object.bytes)));
+        promises.extend(tables.values().map(|_| EndingRank::Table));
+        objects.into_iter().zip(is_read(&promises)).for_each(|(object, is_read)| self.add_object(object, is_read));
+        Ok(())
+    }
+
+    fn add_object(&mut self, object: Object, is_read: bool) {
+        if !is_read {
+            return self.ignored.push(object.address());
+        }
+        self.reached += 1;
+        if self.seen.insert(object.address().into()) {
+            self.files.push(ListedFile::of_object(object));
+        }
+    }
+
+    fn spool(&mut self, name: String, fill: impl FnOnce(&mut NamedTempFile) -> Result<()>) -> Result<()> {
+        let mut copy = NamedTempFile::new().map_err(no_room)?;
+        self.reached += 1;
+        fill(&mut copy)?;
+        self.files.push(ListedFile::of_copy(name, copy)?);
+        Ok(())
+    }
+}
+
+/// The prefixes of the folders that hold an object, from the bucket's own inwards.
+fn folders_of(key: &str) -> impl Iterator<Item = &str> {
+    [""].into_iter().chain(key.match_indices('/').map(|(slash, _)| &key[..=slash]))
+}
+
+fn piped(from: &mut impl std::io::Read, copy: &mut NamedTempFile) -> Result<()> {
+    std::io::copy(from, copy).map(drop).map_err(no_room)
+}
+
+fn expand(input: &str) -> Result<Vec<PathBuf>> {
+    if Path::new(input).exists() || !input.contains(['*', '?', '[']) && !input.contains("://") {
+        return Ok(vec![input.into()]);
+    }
+    if let Some((scheme, _)) = input.split_once("://") {
+        return Err(Error::usage(format!(
+            "{scheme}:// is not supported here. Give a file, a folder, a glob, s3://BUCKET/KEY, - for standard input, or for logs and anchors kafka://HOST:PORT/TOPIC."
+        )));
+    }
+    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+    let found = glob::glob_with(input, options)
+        .map_err(|cause| Error::usage(format!("{input} is no file, and no valid glob: {}.", cause.msg)))?;
+    let paths = found
+        .map(|path| path.map_err(|cause| Error::reading(cause.path(), cause.error())))
+        .collect::<Result<Vec<_>>>()?;
+    if paths.is_empty() {
+        return Err(Error::failure(format!("no file matches {input}. Check the pattern.")));
+    }
+    Ok(paths)
+}

@@ -1,0 +1,175 @@
+//! An input as a whole: its files, and their usable rows in order.
+
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::DataType;
+
+use super::input::InputFiles;
+use undrift_core::error::Result;
+use undrift_formats::columns::{Columns, FIRST_CARRIED};
+use undrift_formats::long::aligner::Aligner;
+use undrift_formats::long::pivot::Pivot;
+use undrift_formats::normalise::{Selection, normalise};
+use undrift_formats::order::RowOrder;
+use undrift_formats::peers::Peers;
+use undrift_formats::read::{InputTable, Projection};
+use undrift_formats::rejects::{Reject, RowCounts};
+use undrift_formats::sort::{Batches, Sorter};
+use undrift_formats::zone::LastSteps;
+use undrift_runtime::halt::locked;
+
+/// A batch holds at most this many rows, and about this many values.
+const BATCH_ROWS: usize = 65_536;
+const BATCH_VALUES: usize = 2 << 20;
+
+pub fn batch_rows(columns: &Columns) -> usize {
+    (BATCH_VALUES / columns.schema.fields().len()).min(BATCH_ROWS)
+}
+
+#[derive(Clone)]
+pub struct OrderedInput {
+    tables: Arc<Vec<InputTable>>,
+    pub columns: Arc<Columns>,
+    pub notes: Vec<String>,
+    selection: Selection,
+    order: RowOrder,
+    in_order: bool,
+    pivot: Option<Arc<Pivot>>,
+    peers: Option<Peers>,
+    /// Where the rows' order is the time, it goes on from so many earlier rows.
+    pub earlier_rows: u64,
+}
+
+/// The counts so far; they are final once the batches have ended.
+#[derive(Clone, Default)]
+pub struct SharedRowCounts(Arc<Mutex<RowCounts>>);
+
+impl SharedRowCounts {
+    pub fn get(&self) -> RowCounts {
+        locked(&self.0).clone()
+    }
+}
+
+fn without_empty(batches: impl Iterator<Item = Result<RecordBatch>> + Send + 'static) -> Batches {
+    Box::new(batches.filter(|batch| !batch.as_ref().is_ok_and(|batch| batch.num_rows() == 0)))
+}
+
+/// Readings in order, as wide rows in the order of each device.
+fn aligned(readings: Batches, pivot: Arc<Pivot>, tally: SharedRowCounts) -> Batches {
+    let (most, mut aligner) = (pivot.most_readings(), Aligner::default());
+    let pieces = readings.flat_map(move |batch| match batch {
+        Ok(batch) => (0..batch.num_rows())
+            .step_by(most)
+            .map(|from| Ok(batch.slice(from, most.min(batch.num_rows() - from))))
+            .collect(),
+        Err(error) => vec![Err(error)],
+    });
+    // Each batch costs time for every column, so those of a table with many tags must not be small.
+    let batch_rows = (BATCH_VALUES / 2 / (pivot.slots.len() + 1)).min(BATCH_ROWS / 4);
+    let mut rows = Vec::new();
+    let batches = pieces.map(Some).chain([None]).map(move |piece| -> Result<Vec<RecordBatch>> {
+        let tally = &mut *locked(&tally.0);
+        let Some(piece) = piece else {
+            return Ok(vec![pivot.batch(&rows, tally)?, aligner.flush(&pivot, i64::MAX, tally)?]);
+        };
+        rows.extend(aligner.rows(&pivot, &piece?, 0, tally)?);
+        if rows.len() < batch_rows {
+            return Ok(Vec::new());
+        }
+        Ok(vec![pivot.batch(&std::mem::take(&mut rows), tally)?])
+    });
+    without_empty(batches.flat_map(|batches| match batches {
+        Ok(batches) => batches.into_iter().map(Ok).collect(),
+        Err(error) => vec![Err(error)],
+    }))
+}
+
+impl OrderedInput {
+    pub fn new(files: &InputFiles, columns: Arc<Columns>, mut notes: Vec<String>) -> Result<Self> {
+        let (InputFiles { tables, settings, long, .. }, selection) =
+            (files, Selection::new(&files.settings, &columns)?);
+        let as_written = long.as_ref().map_or(&columns, |(readings, _)| &readings.columns);
+        let mut order = RowOrder::choose(tables, as_written)?;
+        if order.is_by_episode() {
+            notes.push(format!(
+                "`{}` starts again in each episode, so rows are ordered by episode first.",
+                columns.roles.time
+            ));
+        }
+        // Local times are in order only once they have been placed.
+        let in_order =
+            columns.roles.time.is_empty() || order.holds_in(tables, as_written)? && columns.clock.zone.is_none();
+        let pivot =
+            long.clone().map(|(readings, header)| Pivot::new(readings, header, columns.clone(), selection.clone()));
+        Ok(Self {
+            tables: tables.clone(),
+            pivot: pivot.transpose()?.map(Arc::new),
+            peers: Peers::new(&columns, settings.peers_within.as_ref(), selection.devices())?,
+            earlier_rows: 0,
+            columns,
+            notes,
+            selection,
+            order,
+            in_order,
+        })
+    }
+
+    /// The number of rows, if every file states it.
+    pub fn rows(&self) -> Option<u64> {
+        self.tables.iter().map(|table| table.rows.filter(|_| self.pivot.is_none())).sum()
+    }
+
+    pub fn time_starts_again(&self) -> bool {
+        self.order.is_by_episode()
+    }
+
+    fn wish(&self, name: &str) -> Projection {
+        let place = self.columns.place(name).filter(|&place| place >= FIRST_CARRIED && self.pivot.is_none());
+        let is_real = place.is_some_and(|place| *self.columns.schema.field(place).data_type() == DataType::Float64);
+        if is_real { Projection::Numbers } else { Projection::AsWritten }
+    }
+
+    /// Rows out of order are sorted first, `sort_bytes` at a time, with the overflow in `scratch`.
+    /// `on_rejects` gets a file's name and some of its rejected rows.
+    pub fn read(
+        self,
+        scratch: &Path,
+        sort_bytes: usize,
+        mut on_rejects: impl FnMut(&str, Vec<Reject>) -> Result<()> + Send + 'static,
+    ) -> Result<(Batches, SharedRowCounts)> {
+        let (batch_rows, tally) = (batch_rows(&self.columns), SharedRowCounts::default());
+        let (opened, this, counts, mut paces) =
+            (self.clone(), self.clone(), tally.clone(), LastSteps::counting_from(self.earlier_rows));
+        let chunks = (0..self.tables.len()).flat_map(move |index| {
+            let chunks = opened.tables[index].read(|name| opened.wish(name), batch_rows);
+            chunks.unwrap_or_else(|error| Box::new(std::iter::once(Err(error)))).map(move |chunk| (index, chunk))
+        });
+        let batches = without_empty(chunks.map(move |(index, chunk)| {
+            let (InputTable { header, file, .. }, counts) = (&this.tables[index], &mut *locked(&counts.0));
+            let (batch, rejects) = match &this.pivot {
+                Some(pivot) => pivot.readings.take(chunk?, header, (counts, &mut paces))?,
+                None => normalise(chunk?, header, &this.columns, &this.selection, (counts, &mut paces))?,
+            };
+            if !rejects.is_empty() {
+                on_rejects(&file.name, rejects)?;
+            }
+            Ok(batch)
+        }));
+        let sort = |order: RowOrder, batches: Batches| {
+            Sorter {
+                order: Arc::new(Mutex::new(order)),
+                scratch: scratch.to_owned(),
+                run_bytes: sort_bytes,
+                batch_rows,
+            }
+            .sort(batches)
+        };
+        let mut batches = if self.in_order { batches } else { sort(self.order.clone(), batches)? };
+        if let Some(pivot) = self.pivot {
+            batches = sort(self.order.forwards(), aligned(batches, pivot, tally.clone()))?;
+        }
+        Ok((if let Some(peers) = self.peers { peers.fill(batches) } else { batches }, tally))
+    }
+}

@@ -1,0 +1,244 @@
+//! Writes one worker's rows to staged files, by table and date. No rows, no file.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use arrow::array::{Array, AsArray, RecordBatch, UInt32Array};
+use arrow::compute::{cast, concat_batches, take_record_batch};
+use arrow::datatypes::{DataType, Int64Type, TimeUnit};
+use chrono::{Datelike, NaiveDate};
+
+use super::pending::StagedFile;
+use undrift_core::error::{Error, Result};
+use undrift_formats::settings::FileFormat;
+use undrift_formats::time::now;
+use undrift_formats::write::file::TableFile;
+use undrift_formats::write::style::OutputStyle;
+use undrift_formats::write::tables::{OutputTable, TABLES};
+
+/// A live stream's batches are tiny, and each write has its price. So they are gathered to so many rows or batches.
+const GATHERED_ROWS: usize = 2048;
+const GATHERED_BATCHES: usize = 64;
+/// Rows of so many dates may come mixed before their files get small.
+const MOST_OPEN: usize = 8;
+/// Where more dates than that come between two checkpoints, each needs so many rows on average to have a file.
+const ROWS_OF_A_DATE: usize = 8192;
+
+/// How a run's files are made.
+#[derive(Clone)]
+pub struct RollingPolicy {
+    pub staging: PathBuf,
+    /// Tells this start's files from those of a process that should have ended.
+    pub attempt: String,
+    pub format: FileFormat,
+    pub by_date: bool,
+    pub style: OutputStyle,
+    pub roll_bytes: u64,
+    pub group_bytes: usize,
+}
+
+/// What a table has been given since the last checkpoint.
+#[derive(Default)]
+struct DateSpread {
+    days: BTreeSet<i64>,
+    rows: usize,
+    /// Once so, it stays so.
+    is_thin: bool,
+}
+
+impl DateSpread {
+    fn add(&mut self, days: &Days) {
+        self.days.extend(days.keys().flatten());
+        self.rows += days.values().map(Vec::len).sum::<usize>();
+        self.is_thin |= self.days.len() > MOST_OPEN && self.rows < ROWS_OF_A_DATE * self.days.len();
+    }
+}
+
+pub struct StagingWriter {
+    /// `None` where the run has no folder.
+    filing: Option<RollingPolicy>,
+    writer: String,
+    made: u64,
+    gathered: [Vec<RecordBatch>; TABLES.len()],
+    /// For each table, the one last written to last.
+    open: [Vec<(StagedFile, TableFile)>; TABLES.len()],
+    closed: Vec<StagedFile>,
+    spreads: [DateSpread; TABLES.len()],
+}
+
+impl StagingWriter {
+    pub fn new(filing: Option<RollingPolicy>, writer: impl ToString) -> Self {
+        let (made, gathered, open, closed) = Default::default();
+        Self { filing, writer: writer.to_string(), made, gathered, open, closed, spreads: Default::default() }
+    }
+
+    pub fn write(&mut self, table: OutputTable, batch: &RecordBatch) -> Result<()> {
+        if batch.num_rows() == 0 || self.filing.is_none() {
+            return Ok(());
+        }
+        if batch.num_rows() >= GATHERED_ROWS {
+            return self.flush(table).and_then(|()| self.file(table, batch));
+        }
+        let gathered = &mut self.gathered[table as usize];
+        gathered.push(batch.clone());
+        let is_enough = gathered.len() == GATHERED_BATCHES
+            || gathered.iter().map(RecordBatch::num_rows).sum::<usize>() >= GATHERED_ROWS;
+        if is_enough { self.flush(table) } else { Ok(()) }
+    }
+
+    fn flush(&mut self, table: OutputTable) -> Result<()> {
+        let gathered = std::mem::take(&mut self.gathered[table as usize]);
+        gathered.first().map_or(Ok(()), |first| self.file(table, &concat_batches(first.schema_ref(), &gathered)?))
+    }
+
+    fn file(&mut self, table: OutputTable, batch: &RecordBatch) -> Result<()> {
+        let Some(filing) = self.filing.clone() else { return Ok(()) };
+        let batch = &filing.style.apply(table, batch)?;
+        let column = if filing.by_date { table.time_column() } else { None };
+        let mut days = rows_by_day(batch, column)?;
+        let spread = &mut self.spreads[table as usize];
+        spread.add(&days);
+        let is_year = filing.style.gathers_dates && spread.is_thin;
+        if is_year {
+            days = by_year(days);
+        }
+        let is_whole = days.len() == 1;
+        for (day, rows) in days {
+            let rows = if is_whole { batch.clone() } else { take_record_batch(batch, &UInt32Array::from(rows))? };
+            let open = &mut self.open[table as usize];
+            let (segment, mut file) =
+                match open.iter().position(|(segment, _)| segment.day == day && segment.is_year == is_year) {
+                    Some(place) => open.remove(place),
+                    None => {
+                        self.made += 1;
+                        let name = format!("{}-{}-{}.tmp", filing.attempt, self.writer, self.made);
+                        let file = TableFile::in_groups(
+                            &filing.staging.join(&name),
+                            rows.schema(),
+                            filing.format.of(table),
+                            filing.group_bytes,
+                        )?;
+                        (StagedFile { table, day, is_year, name, bytes: 0, begun: now(), checksum: None }, file)
+                    }
+                };
+            file.write(&rows)?;
+            let is_full = file.bytes() >= filing.roll_bytes;
+            open.push((segment, file));
+            if is_full || open.len() > MOST_OPEN {
+                let done = open.remove(if is_full { open.len() - 1 } else { 0 });
+                self.closed.push(finish(done, &filing)?);
+            }
+            share_memory(open, filing.group_bytes)?;
+        }
+        Ok(())
+    }
+
+    /// All files since the last call, which may not be on disk yet.
+    pub fn close(&mut self) -> Result<Vec<StagedFile>> {
+        TABLES.into_iter().try_for_each(|table| self.flush(table))?;
+        if let Some(filing) = &self.filing {
+            for file in self.open.iter_mut().flat_map(std::mem::take) {
+                self.closed.push(finish(file, filing)?);
+            }
+        }
+        self.spreads = Default::default();
+        Ok(std::mem::take(&mut self.closed))
+    }
+}
+
+/// A table's open files hold one row group's worth of rows between them. The one that has waited longest gives way.
+fn share_memory(open: &mut [(StagedFile, TableFile)], mut room: usize) -> Result<()> {
+    for (_, file) in open.iter_mut().rev() {
+        if let TableFile::Parquet(file) = file {
+            match room.checked_sub(file.held_bytes()) {
+                Some(left) => room = left,
+                None => file.end_group()?,
+            }
+        }
+    }
+    Ok(())
+}
+
+fn finish((segment, file): (StagedFile, TableFile), filing: &RollingPolicy) -> Result<StagedFile> {
+    let path = filing.staging.join(&segment.name);
+    file.close()?;
+    Ok(StagedFile { bytes: path.metadata().map_err(|cause| Error::writing(&path, cause))?.len(), ..segment })
+}
+
+/// The numbers of each day's rows. Days count from 1970, and a numeric time has none.
+type Days = BTreeMap<Option<i64>, Vec<u32>>;
+
+/// Under the first day of each year, and in their first order.
+fn by_year(days: Days) -> Days {
+    let first_of_year = |day: i64| {
+        let date = i32::try_from(day).ok().and_then(NaiveDate::from_epoch_days);
+        day - date.map_or(0, |date| i64::from(date.ordinal0()))
+    };
+    let mut years = Days::new();
+    days.into_iter().for_each(|(day, rows)| years.entry(day.map(first_of_year)).or_default().extend(rows));
+    years.values_mut().for_each(|rows| rows.sort_unstable());
+    years
+}
+
+fn rows_by_day(batch: &RecordBatch, column: Option<&str>) -> Result<Days> {
+    let all_under = |day: Option<i64>| Days::from([(day, Vec::from_iter(0..batch.num_rows() as u32))]);
+    let times = column.and_then(|name| batch.column_by_name(name));
+    let Some((times, DataType::Timestamp(unit, _))) = times.map(|times| (times, times.data_type())) else {
+        return Ok(all_under(None));
+    };
+    let ticks: i64 = match unit {
+        TimeUnit::Second => 1,
+        TimeUnit::Millisecond => 1_000,
+        TimeUnit::Microsecond => 1_000_000,
+        TimeUnit::Nanosecond => 1_000_000_000,
+    };
+    let (stamps, day_of) = (cast(times, &DataType::Int64)?, |stamp: i64| stamp.div_euclid(86_400 * ticks));
+    let stamps = stamps.as_primitive::<Int64Type>();
+    let [first, last] = [arrow::compute::min(stamps), arrow::compute::max(stamps)].map(|stamp| stamp.map(day_of));
+    if first == last {
+        return Ok(all_under(first));
+    }
+    let mut days = Days::new();
+    stamps.values().iter().zip(0..).for_each(|(&stamp, row)| days.entry(Some(day_of(stamp))).or_default().push(row));
+    Ok(days)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::{ArrayRef, Float64Array, TimestampSecondArray};
+
+    use super::*;
+
+    #[test]
+    fn the_files_of_past_dates_do_not_pile_up_in_memory() {
+        let (folder, group_bytes, rows) = (tempfile::tempdir().unwrap(), 1 << 20, 50_000);
+        let (staging, attempt, format) = (folder.path().to_owned(), String::new(), FileFormat::Parquet);
+        let mut sink = StagingWriter::new(
+            Some(RollingPolicy {
+                staging,
+                attempt,
+                format,
+                by_date: true,
+                style: OutputStyle::default(),
+                roll_bytes: u64::MAX,
+                group_bytes,
+            }),
+            0,
+        );
+        for day in 0..6 {
+            let times: ArrayRef = Arc::new(TimestampSecondArray::from(vec![86_400 * day; rows]));
+            let values = Arc::new(Float64Array::from_iter_values((0..rows).map(|row| (row as f64).sin())));
+            sink.write(
+                OutputTable::Corrected,
+                &RecordBatch::try_from_iter([("time", times), ("value", values)]).unwrap(),
+            )
+            .unwrap();
+        }
+        let held = |(_, file): &(_, TableFile)| if let TableFile::Parquet(file) = file { file.held_bytes() } else { 0 };
+        let held = Vec::from_iter(sink.open[OutputTable::Corrected as usize].iter().map(held).map(|bytes| bytes > 0));
+        assert_eq!(held, [false, false, false, false, true, true]);
+        assert!(sink.close().unwrap().iter().all(|segment| segment.bytes > 8 * rows as u64));
+    }
+}

@@ -1,0 +1,143 @@
+//! Reads the forecasts that a user made.
+//!
+//! Whatever the table's form, each row is a [part](parts) of a forecast, or of one of its samples.
+
+mod parts;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use arrow::compute::kernels::cast_utils::string_to_timestamp_nanos;
+
+use crate::records::{Record, RecordFile, Records, RejectsByFile, without_point};
+use undrift_core::error::Result;
+use undrift_core::forecast::supplied::SuppliedForecast;
+use undrift_core::model::Model;
+use undrift_formats::episode_id::EpisodeId;
+use undrift_formats::rejects::{Parsed, flaw, flaw_in};
+
+/// The nanoseconds in each unit that an episode column of dates or timestamps may count in.
+const TIME_UNITS: [i64; 5] = [86_400_000_000_000, 1_000_000_000, 1_000_000, 1_000, 1];
+
+#[derive(Default)]
+pub struct Forecasts {
+    by_device: HashMap<String, HashMap<EpisodeKey, Arc<SuppliedForecast>>>,
+    pub rejects: RejectsByFile,
+    pub paths: Vec<PathBuf>,
+}
+
+/// An episode's name, the same whichever type the logs and the table hold it in.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum EpisodeKey {
+    Named(String),
+    Nanoseconds(i64),
+}
+
+impl EpisodeKey {
+    fn new(text: &str) -> Self {
+        string_to_timestamp_nanos(text).map_or_else(|_| Self::Named(plain(text).to_owned()), Self::Nanoseconds)
+    }
+}
+
+fn plain(name: &str) -> &str {
+    without_point(name).unwrap_or(name)
+}
+
+/// The rows about one device and episode.
+#[derive(Default)]
+struct ForecastRows<'a> {
+    records: Vec<Record<'a>>,
+    /// By sample; a forecast with a spread of its own is under `None`.
+    parts: BTreeMap<Option<&'a str>, Vec<SuppliedForecast>>,
+}
+
+impl<'a> ForecastRows<'a> {
+    fn add(&mut self, record: Record<'a>, part: SuppliedForecast, channels: &[String]) -> Parsed<()> {
+        let sample = record.value("sample");
+        if self.parts.keys().next().is_some_and(|other| other.is_some() != sample.is_some()) {
+            return Err(flaw("this device and episode have both samples and a forecast with a spread"));
+        }
+        let parts = self.parts.entry(sample).or_default();
+        if let Some(&twice) = parts.iter().flat_map(|earlier| &earlier.channels).find(|at| part.channels.contains(at)) {
+            return Err(flaw_in("an earlier row has the same device, episode and channel", &channels[twice]));
+        }
+        parts.push(part);
+        self.records.push(record);
+        Ok(())
+    }
+
+    fn forecast(&self) -> Parsed<SuppliedForecast> {
+        match self.parts.get(&None) {
+            Some(independent) => Ok(parts::join(independent)),
+            None => parts::summarise(&self.parts.values().map(|sample| parts::join(sample)).collect::<Vec<_>>()),
+        }
+    }
+}
+
+/// `has_devices` says whether the logs have a device column.
+pub fn read(inputs: &[String], model: &Model, has_devices: bool) -> Result<Forecasts> {
+    read_for(inputs, model.channels(), &model.observation().norms.sigma, has_devices)
+}
+
+fn read_for(inputs: &[String], channels: &[String], sigmas: &[f64], has_devices: bool) -> Result<Forecasts> {
+    let records = Records::read(inputs)?;
+    records.files.iter().try_for_each(|file| check_columns(file, has_devices))?;
+    if !has_devices {
+        records.check_one_device()?;
+    }
+    let (mut gathered, mut flawed) = (HashMap::<_, ForecastRows<'_>>::new(), Vec::new());
+    for record in records.rows() {
+        let mut take = || {
+            let device = record.device(has_devices).ok_or_else(|| flaw("the device is missing"))?;
+            let episode = record.text("episode").ok_or_else(|| flaw("the episode is missing"))?;
+            let part = parts::read(record, channels, sigmas)?;
+            gathered.entry((plain(device), EpisodeKey::new(episode))).or_default().add(record, part, channels)
+        };
+        flawed.extend(take().err().map(|flaw| (record, flaw)));
+    }
+    let mut by_device: HashMap<String, HashMap<_, _>> = HashMap::new();
+    for ((device, episode), rows) in gathered {
+        match rows.forecast() {
+            Ok(forecast) => _ = by_device.entry(device.to_owned()).or_default().insert(episode, Arc::new(forecast)),
+            Err(flaw) => flawed.extend(rows.records.iter().map(|&record| (record, flaw.clone()))),
+        }
+    }
+    Ok(Forecasts { by_device, rejects: records.rejects(flawed), paths: records.paths() })
+}
+
+fn check_columns(file: &RecordFile, has_devices: bool) -> Result<()> {
+    let spread = if file.has("channel") { "bias_sd" } else { "covariance" };
+    file.check_spelling(&["channel", "channels", "log_gain", "log_gain_sd", "bias_sd", "covariance", "sample"])?;
+    let needed = [
+        ("device", has_devices, "A table of forecasts needs it under that name, whatever the logs call it."),
+        ("episode", true, "A table of forecasts needs it, to say which episode each is for."),
+        ("bias", true, "A table of forecasts needs it, in the channels' own units."),
+        (
+            spread,
+            !["sample", "bias_sd", "covariance"].iter().any(|column| file.has(column)),
+            "A table of forecasts needs `bias_sd` or `covariance`, or else samples that are numbered in `sample`.",
+        ),
+    ];
+    needed.iter().filter(|(_, applies, _)| *applies).try_for_each(|(column, _, remedy)| file.require(column, remedy))
+}
+
+impl Forecasts {
+    pub fn get(&self, device: &str, episode: &EpisodeId) -> Option<Arc<SuppliedForecast>> {
+        let episodes = self.by_device.get(plain(device))?;
+        let found = match episode {
+            EpisodeId::Text(text) => episodes.get(&EpisodeKey::new(text)),
+            EpisodeId::Number(number) => episodes.get(&EpisodeKey::Named(number.to_string())).or_else(|| {
+                TIME_UNITS.iter().find_map(|unit| episodes.get(&EpisodeKey::Nanoseconds(number.checked_mul(*unit)?)))
+            }),
+        };
+        found.cloned()
+    }
+
+    /// The number of episodes that have a forecast.
+    pub fn len(&self) -> usize {
+        self.by_device.values().map(HashMap::len).sum()
+    }
+}

@@ -1,0 +1,139 @@
+//! Sends messages, and knows when the broker has them all. It never gives one up: a full queue and
+//! an outage are waited out.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::producer::{BaseRecord, Producer as _, ThreadedProducer};
+
+use super::client::{ClientEvents, Properties, create, first_contact, properties};
+use super::{TopicAddress, limits};
+use undrift_core::error::{Error, Result};
+use undrift_formats::context::IoContext;
+use undrift_formats::settings::KafkaSettings;
+
+/// A wait this long is called an outage.
+const OUTAGE: Duration = Duration::from_secs(3);
+
+/// librdkafka's limit for a batch, which is just within a broker's usual one.
+const USUAL_LIMIT: usize = 1_000_000;
+/// Whatever its topic takes, a message must fit into the queue.
+const LARGEST_MESSAGE: usize = 32 << 20;
+/// What Kafka adds to a message.
+const FRAMING: usize = 256;
+
+const DEFAULTS: [(&str, &str); 5] = [
+    ("enable.idempotence", "true"),
+    ("message.timeout.ms", "0"),
+    ("queue.buffering.max.kbytes", "65536"),
+    // The Java client's, so that a device keeps the partition that it has in other topics.
+    ("partitioner", "murmur2_random"),
+    // Without it, a small message waits for the last one's acknowledgement.
+    ("socket.nagle.disable", "true"),
+];
+
+pub struct Producer {
+    pub(super) inner: ThreadedProducer<ClientEvents>,
+    pub(super) given: Properties,
+    pub(super) connector: IoContext,
+    sent: AtomicU64,
+    /// The most bytes of a message, by topic.
+    limits: HashMap<String, usize>,
+}
+
+impl Producer {
+    /// `own` are properties that beat the connector's. With `transactional`, it has that id.
+    pub fn connect(
+        topics: &[TopicAddress],
+        own: &KafkaSettings,
+        transactional: Option<(&str, Duration)>,
+        connector: &IoContext,
+    ) -> Result<Self> {
+        let (brokers, mut given) =
+            (TopicAddress::common_brokers(topics, "output's topics")?, properties(&connector.kafka)?);
+        given.extend(properties(own)?);
+        let (mut defaults, mut fixed) = (DEFAULTS.to_vec(), vec![("delivery.report.only.error", "false")]);
+        let timeout = transactional.map(|(_, timeout)| timeout.as_millis().to_string());
+        // The user's own id is a prefix, as rights are granted by one.
+        let id = transactional
+            .map(|(run, _)| format!("{}-{run}", given.get("transactional.id").map_or("undrift", String::as_str)));
+        given.remove("transactional.id");
+        defaults.extend(timeout.as_deref().map(|timeout| ("transaction.timeout.ms", timeout)));
+        // After it has started over from the bootstrap list, librdkafka waits for ever for the coordinator that it had.
+        defaults.extend(transactional.map(|_| ("metadata.recovery.strategy", "none")));
+        fixed.extend(id.as_deref().map(|id| ("transactional.id", id)));
+        let largest = LARGEST_MESSAGE.to_string();
+        defaults.push(("message.max.bytes", &largest));
+        let connect = |given: &Properties| -> Result<ThreadedProducer<ClientEvents>> {
+            let inner: ThreadedProducer<ClientEvents> = create(brokers, &defaults, given, &fixed, connector)?;
+            topics.iter().try_for_each(|address| first_contact(inner.client(), &address.topic, || ()).map(drop))?;
+            Ok(inner)
+        };
+        // The first contact may create the topics, so their limits are asked for after it.
+        let mut inner = connect(&given)?;
+        let told = limits::ask(brokers, topics, &given, connector)?;
+        let bytes = |key: &str| given.get(key).and_then(|text| text.parse::<usize>().ok());
+        let chosen = bytes("message.max.bytes");
+        let limit = |topic: &String| match told.get(topic) {
+            Some(&limit) => limit.min(chosen.unwrap_or(LARGEST_MESSAGE)),
+            None => chosen.unwrap_or(USUAL_LIMIT),
+        };
+        let limits = topics.iter().map(|address| (address.topic.clone(), limit(&address.topic))).collect();
+        let batch = bytes("batch.size").unwrap_or(USUAL_LIMIT);
+        if let Some(least) = told.values().min().filter(|&&least| least < batch) {
+            given.insert("batch.size".to_owned(), least.to_string());
+            inner = connect(&given)?;
+        }
+        Ok(Self { inner, given, connector: connector.clone(), sent: 0.into(), limits })
+    }
+
+    /// The most bytes of key and payload that a message to this topic may have.
+    pub fn room(&self, topic: &str) -> usize {
+        self.limits.get(topic).map_or(0, |limit| limit.saturating_sub(FRAMING))
+    }
+
+    pub(super) fn brokers(&self) -> &str {
+        &self.inner.context().brokers
+    }
+
+    pub fn send(&self, topic: &str, key: &str, payload: &[u8]) -> Result<()> {
+        self.until(|| {
+            let record = BaseRecord::to(topic).key(key).payload(payload);
+            match self.inner.send(record) {
+                Ok(()) => Ok(true),
+                Err((KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), _)) => Ok(false),
+                Err((cause, _)) => Err(Error::failure(format!(
+                    "cannot send to the topic `{topic}` at {}: {cause}. Mend that, and the same command goes on from the last checkpoint.",
+                    self.brokers()
+                ))),
+            }
+        })?;
+        self.sent.fetch_add(1, Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// Returns once the broker has acknowledged every message. Nothing may be sent meanwhile.
+    pub fn flush(&self) -> Result<()> {
+        self.until(|| Ok(self.inner.context().delivered.load(Ordering::SeqCst) >= self.sent.load(Ordering::SeqCst)))
+    }
+
+    pub(super) fn until(&self, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+        let (IoContext { halt, progress, monitor, .. }, mut began) = (&self.connector, None);
+        while !is_done()? {
+            let what = format!("Kafka at {}", self.brokers());
+            if began.get_or_insert_with(Instant::now).elapsed() > OUTAGE
+                && !monitor.sink_is_away.swap(true, Ordering::Relaxed)
+            {
+                progress
+                    .warn("outage", &format!("{what} takes no messages: {}. Waiting.", self.inner.context().trouble()));
+            }
+            halt.wait_for(&what, Duration::from_millis(1))?;
+        }
+        if began.is_some() && monitor.sink_is_away.swap(false, Ordering::Relaxed) {
+            progress.inform("recovered", &format!("Kafka at {} takes messages again.", self.brokers()));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,219 @@
+//! A corrector inside a control loop: an observation and the last action in, and at once the corrected observation out.
+
+use std::ops::Range;
+
+use super::Corrector;
+use super::background::Background;
+use super::saved::{self, ControlState};
+use super::snapshot::CorrectionSnapshot;
+use super::stepper::{LearnerUpdate, Stepper};
+use crate::calibration::Posterior;
+use crate::calibration::anchor::Anchor;
+use crate::device::alarms::Alarm;
+use crate::device::setup::Setup;
+use crate::error::{Error, Result};
+use crate::model::Model;
+use crate::text::listed;
+
+enum LearnerHandle {
+    Here(Box<Stepper>),
+    Away(Background),
+}
+
+/// An observation holds the channels, and then the trusted channels.
+pub struct ControlLoop {
+    setup: Setup,
+    learner: LearnerHandle,
+    lens: CorrectionSnapshot,
+    place: ControlState,
+    refusals: Vec<Error>,
+    row: Vec<f64>,
+    errors: Vec<f64>,
+}
+
+fn wrong_length(what: &str, given: usize, names: &[&str]) -> Error {
+    let needed = if names.is_empty() { "none".to_owned() } else { format!("{}: {}", names.len(), listed(names)) };
+    Error::usage(format!("the {what} has {given} values, but the model needs {needed}."))
+}
+
+impl ControlLoop {
+    /// `settings` are those of [`Corrector::with_settings`], as JSON.
+    pub fn new(model: &Model, settings: &str, device: &str, cohort: &str, in_background: bool) -> Result<Self> {
+        let corrector = Corrector::with_json(model, settings)?.for_device(device, cohort);
+        Self::resume(Stepper::new(corrector, None), ControlState { in_background, ..ControlState::default() })
+    }
+
+    fn resume(stepper: Stepper, place: ControlState) -> Result<Self> {
+        let setup = stepper.corrector.setup.clone();
+        let lens = CorrectionSnapshot::of(&stepper.corrector.device, &setup);
+        let learner = if place.in_background {
+            LearnerHandle::Away(Background::start(stepper)?)
+        } else {
+            LearnerHandle::Here(stepper.into())
+        };
+        Ok(Self { setup, learner, lens, place, refusals: Vec::new(), row: Vec::new(), errors: Vec::new() })
+    }
+
+    /// One that goes on alone from here.
+    pub fn duplicate(&mut self) -> Result<Self> {
+        let stepper = self.ask(|stepper| stepper.clone())?;
+        Self::resume(stepper, self.place.clone())
+    }
+
+    /// All that it is, with its model.
+    pub fn save(&mut self) -> Result<Vec<u8>> {
+        let stepper = self.ask(|stepper| stepper.clone())?;
+        saved::write(stepper, self.place.clone())
+    }
+
+    /// From what [`ControlLoop::save`] gave.
+    pub fn restore(bytes: &[u8]) -> Result<Self> {
+        saved::read(bytes).and_then(|(stepper, place)| Self::resume(stepper, place))
+    }
+
+    /// Its model.
+    pub fn model(&self) -> &Model {
+        &self.setup.model
+    }
+
+    /// That of the last step.
+    pub fn time(&self) -> Option<f64> {
+        self.place.time
+    }
+
+    /// The steps that the background thread had no time to learn from.
+    pub fn unlearned(&self) -> u64 {
+        self.place.unlearned
+    }
+
+    fn actions(&self) -> Range<usize> {
+        let roles = self.setup.model.roles();
+        roles.channels.len()..roles.channels.len() + roles.actions.len()
+    }
+
+    fn check_action(&self, action: Option<&[f64]>) -> Result<Vec<f64>> {
+        match action {
+            Some(action) if action.len() != self.actions().len() => {
+                Err(wrong_length("action", action.len(), &self.setup.model.columns()[self.actions()]))
+            }
+            _ => Ok(action.unwrap_or_default().to_vec()),
+        }
+    }
+
+    /// Without a time, rows follow one another at the reference's pace.
+    fn when(&self, time: Option<f64>) -> Result<f64> {
+        let next = || self.place.time.map_or(0.0, |last| last + self.setup.observation().norms.pace.typical);
+        super::finite_time(time.unwrap_or_else(next))
+    }
+
+    /// Returns the corrected observation and its standard errors.
+    pub fn step(&mut self, observation: &[f64], last_action: Option<&[f64]>, time: Option<f64>) -> Result<[&[f64]; 2]> {
+        let (actions, columns) = (self.actions(), self.setup.observation().norms.mean.len());
+        if observation.len() + actions.len() != columns {
+            let mut names = self.setup.model.columns();
+            names.drain(actions);
+            return Err(wrong_length("observation", observation.len(), &names));
+        }
+        let (mut last_action, time) = (self.check_action(last_action)?, self.when(time)?);
+        if last_action.is_empty() && !actions.is_empty() && self.place.awaits_action {
+            return Err(Error::usage(
+                "the last action is missing. Give the one that led to this observation, with NaN for what is not known; or end the episode first.",
+            ));
+        }
+        observation.clone_into(&mut self.row);
+        self.row.splice(actions.start..actions.start, actions.clone().map(|_| f64::NAN));
+        let is_swamped = matches!(&self.learner, LearnerHandle::Away(thread) if thread.is_swamped());
+        // After a step that was passed over, this is not the action of the row that waits.
+        if std::mem::replace(&mut self.place.has_skipped, is_swamped) {
+            last_action.clear();
+        }
+        let row = self.row.clone();
+        match is_swamped {
+            true => self.place.unlearned += 1,
+            false => self.tell(move |stepper| stepper.step(time, row, &last_action))?,
+        }
+        (self.place.time, self.place.awaits_action) = (Some(time), true);
+        self.look();
+        self.row.drain(actions);
+        Ok([&self.row, &self.errors[..observation.len()]])
+    }
+
+    /// As [`Corrector::push`], with the standard errors.
+    pub fn push(&mut self, row: &[f64], time: Option<f64>) -> Result<[&[f64]; 2]> {
+        let (time, whole) = (self.when(time)?, row.to_vec());
+        self.ask(move |stepper| stepper.complete(&[]).and_then(|()| stepper.corrector.push(time, &whole).map(drop)))??;
+        (self.place.time, self.place.awaits_action) = (Some(time), false);
+        row.clone_into(&mut self.row);
+        self.look();
+        Ok([&self.row, &self.errors])
+    }
+
+    fn look(&mut self) {
+        self.listen();
+        self.errors.resize(self.row.len(), 0.0);
+        self.lens.look(&self.setup, &mut self.row, &mut self.errors);
+    }
+
+    /// `last_action` is the one taken after the last observation, if any was.
+    pub fn end_episode(&mut self, last_action: Option<&[f64]>) -> Result<()> {
+        let last_action = self.check_action(last_action.filter(|_| !self.place.has_skipped))?;
+        self.place.awaits_action = false;
+        self.tell(move |stepper| {
+            stepper.complete(&last_action)?;
+            stepper.corrector.end_episode();
+            Ok(stepper.news())
+        })
+    }
+
+    /// As [`Corrector::freeze`] and [`Corrector::unfreeze`].
+    pub fn set_frozen(&mut self, frozen: bool) -> Result<()> {
+        self.tell(move |stepper| {
+            stepper.corrector.frozen = frozen;
+            Ok(LearnerUpdate::default())
+        })
+    }
+
+    /// As [`Corrector::anchor`].
+    pub fn anchor(&mut self, anchor: Anchor) -> Result<()> {
+        self.ask(|stepper| stepper.corrector.anchor(anchor))?
+    }
+
+    /// As [`Corrector::posterior`].
+    pub fn posterior(&mut self) -> Result<Vec<Posterior>> {
+        self.ask(|stepper| stepper.corrector.posterior())
+    }
+
+    /// As [`Corrector::take_alarms`] and [`Corrector::take_refusals`].
+    pub fn take_news(&mut self) -> (Vec<Alarm>, Vec<Error>) {
+        self.listen();
+        (std::mem::take(&mut self.place.alarms), std::mem::take(&mut self.refusals))
+    }
+
+    fn listen(&mut self) {
+        if let LearnerHandle::Away(thread) = &self.learner {
+            self.take(thread.news());
+        }
+    }
+
+    fn take(&mut self, LearnerUpdate { lens, mut alarms, mut refusals }: LearnerUpdate) {
+        lens.into_iter().for_each(|lens| self.lens = lens);
+        self.place.alarms.append(&mut alarms);
+        self.refusals.append(&mut refusals);
+    }
+
+    fn tell(&mut self, work: impl FnOnce(&mut Stepper) -> Result<LearnerUpdate> + Send + 'static) -> Result<()> {
+        match &mut self.learner {
+            LearnerHandle::Here(stepper) => work(stepper).map(|news| self.take(news)),
+            LearnerHandle::Away(thread) => thread.tell(work),
+        }
+    }
+
+    fn ask<T: Send + 'static>(&mut self, work: impl FnOnce(&mut Stepper) -> T + Send + 'static) -> Result<T> {
+        let (answer, news) = match &mut self.learner {
+            LearnerHandle::Here(stepper) => (work(stepper), stepper.news()),
+            LearnerHandle::Away(thread) => thread.ask(work)?,
+        };
+        self.take(news);
+        Ok(answer)
+    }
+}

@@ -1,0 +1,90 @@
+//! The learning side of a control loop.
+//!
+//! A row holds an observation and the action that was then taken, and a loop needs the corrected
+//! observation to choose that action. So each row waits here for one step.
+
+use serde::{Deserialize, Serialize};
+
+use super::Corrector;
+use super::snapshot::CorrectionSnapshot;
+use crate::device::alarms::Alarm;
+use crate::error::{Error, Result};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PendingObservation {
+    time: f64,
+    row: Vec<f64>,
+    frozen: bool,
+}
+
+#[derive(Clone)]
+pub struct Stepper {
+    pub corrector: Corrector,
+    pub waiting: Option<PendingObservation>,
+    /// The corrector's revision at the last news.
+    told: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct LearnerUpdate {
+    pub lens: Option<CorrectionSnapshot>,
+    pub alarms: Vec<Alarm>,
+    pub refusals: Vec<Error>,
+}
+
+impl LearnerUpdate {
+    pub fn add(&mut self, mut later: Self) {
+        self.lens = later.lens.or(self.lens.take());
+        self.alarms.append(&mut later.alarms);
+        self.refusals.append(&mut later.refusals);
+    }
+}
+
+impl Stepper {
+    pub fn new(corrector: Corrector, waiting: Option<PendingObservation>) -> Self {
+        Self { corrector, waiting, told: None }
+    }
+
+    /// Takes a sound row whose actions are NaN. `last_action` is empty if it is not known.
+    pub fn step(&mut self, time: f64, row: Vec<f64>, last_action: &[f64]) -> Result<LearnerUpdate> {
+        self.complete(last_action)?;
+        if self.corrector.setup.model.roles().actions.is_empty() {
+            self.corrector.push(time, &row)?;
+        } else {
+            self.waiting = Some(PendingObservation { time, row, frozen: self.corrector.frozen });
+        }
+        let mut news = self.news();
+        self.foresee(&mut news)?;
+        Ok(news)
+    }
+
+    /// An episode's first row must have the episode's forecast, so a copy takes it at once.
+    fn foresee(&mut self, news: &mut LearnerUpdate) -> Result<()> {
+        let Corrector { device, setup, .. } = &self.corrector;
+        if let Some(first) =
+            self.waiting.as_ref().filter(|first| !device.is_in_episode() || device.is_cut(setup, first.time))
+        {
+            let mut copy = self.corrector.clone();
+            copy.push(first.time, &first.row)?;
+            (news.lens, self.told) = (Some(CorrectionSnapshot::of(&copy.device, setup)), None);
+        }
+        Ok(())
+    }
+
+    /// Learns from the row that waits.
+    pub fn complete(&mut self, action: &[f64]) -> Result<()> {
+        let Some(PendingObservation { time, mut row, frozen }) = self.waiting.take() else { return Ok(()) };
+        row[self.corrector.setup.policies.len()..][..action.len()].copy_from_slice(action);
+        let is_frozen_now = std::mem::replace(&mut self.corrector.frozen, frozen);
+        let outcome = self.corrector.push(time, &row).map(drop);
+        self.corrector.frozen = is_frozen_now;
+        outcome
+    }
+
+    pub fn news(&mut self) -> LearnerUpdate {
+        let (corrector, revision) = (&mut self.corrector, self.told.take());
+        self.told = Some(corrector.device.revision() + corrector.changes);
+        let lens = (self.told != revision).then(|| CorrectionSnapshot::of(&corrector.device, &corrector.setup));
+        LearnerUpdate { lens, alarms: corrector.take_alarms(), refusals: corrector.take_refusals() }
+    }
+}

@@ -1,0 +1,236 @@
+//! The law of the [moving statistics](super::moving) on a healthy machine with healthy sensors.
+
+use serde::{Deserialize, Serialize};
+
+use super::moving::{StepStats, TEXTURES, TimeScales};
+use crate::numeric::Matrix;
+use crate::numeric::kernels::{Whitener, dot};
+use crate::observation::features::LEVEL;
+use crate::observation::screen::Screen;
+use crate::observation::{Group, ObservationModel};
+
+/// No moving level is taken to be steadier than this, in sigmas.
+pub const LEVEL_FLOOR: f64 = 0.05;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Baseline {
+    pub scales: TimeScales,
+    /// For each of the model's columns.
+    pub columns: Vec<ColumnBaseline>,
+    /// For each of the model's groups.
+    pub groups: Vec<GroupBaseline>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ColumnBaseline {
+    pub usual: StepStats,
+    /// `None` for a texture that was not measured.
+    pub textures: [Option<SplitNormal>; TEXTURES],
+    /// The range of its values, in sigmas.
+    pub low: f64,
+    pub high: f64,
+}
+
+/// A median, with a standard deviation for each side.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct SplitNormal {
+    pub middle: f64,
+    pub below: f64,
+    pub above: f64,
+}
+
+impl SplitNormal {
+    pub fn distance(self, value: f64) -> f64 {
+        ((value - self.middle) / self.above).max((self.middle - value) / self.below)
+    }
+}
+
+/// Over the group's columns: its channels, then the inputs.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct GroupBaseline {
+    /// Of the moving levels, with room for what a good correction leaves; and without that room.
+    pub level: SecondMoments,
+    pub fine: SecondMoments,
+    /// `None` if it was not measured.
+    pub activity: Option<SecondMoments>,
+    /// Of single rows, with the band of their moving [scatter](scatter). `None` likewise.
+    pub rows: Option<(SecondMoments, SplitNormal)>,
+    /// The squared Mahalanobis distance that 95% of held-out levels stayed within.
+    pub far: f64,
+    /// For each channel, `ln(σ alone / σ given the other columns)` of its changes. Zero if nothing follows it.
+    pub coupling: Vec<f64>,
+}
+
+/// Second moments about zero.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SecondMoments {
+    pub covariance: Matrix,
+    pub precision: Matrix,
+}
+
+impl SecondMoments {
+    pub fn new(covariance: Matrix) -> Self {
+        Self { precision: Whitener::new(covariance.clone()).precision(), covariance }
+    }
+
+    /// `ln(σ alone / σ given the others)` of one entry.
+    pub fn coupling(&self, at: usize) -> f64 {
+        0.5 * (self.covariance[(at, at)] * self.precision[(at, at)]).ln()
+    }
+}
+
+/// A point under a Gaussian law, of which some entries have been integrated out.
+#[derive(Clone)]
+pub struct MarginalPoint {
+    values: Vec<f64>,
+    precision: Matrix,
+}
+
+impl MarginalPoint {
+    pub fn new(law: &SecondMoments, values: Vec<f64>) -> Self {
+        Self { values, precision: law.precision.clone() }
+    }
+
+    pub fn value(&self, at: usize) -> f64 {
+        self.values[at]
+    }
+
+    pub fn set(&mut self, at: usize, value: f64) {
+        self.values[at] = value;
+    }
+
+    /// Integrates an entry out: the precision of the rest is its Schur complement.
+    pub fn leave_out(&mut self, at: usize) {
+        let column = self.precision.column(at).into_owned();
+        if column[at] > 0.0 {
+            self.precision.ger(-column[at].recip(), &column, &column, 1.0);
+        }
+        self.precision.column_mut(at).fill(0.0);
+        self.precision.row_mut(at).fill(0.0);
+    }
+
+    fn pull(&self, at: usize) -> f64 {
+        dot(crate::numeric::kernels::column(&self.precision, at), &self.values)
+    }
+
+    /// An entry less its mean given the others, and its variance given them; `None` if it was left out.
+    pub fn given_others(&self, at: usize) -> Option<(f64, f64)> {
+        let own = self.precision[(at, at)];
+        (own > 0.0).then(|| (self.pull(at) / own, own.recip()))
+    }
+
+    /// The squared z-score of an entry given the others.
+    pub fn surprise(&self, at: usize) -> f64 {
+        self.given_others(at).map_or(0.0, |(residual, variance)| residual * residual / variance)
+    }
+
+    pub fn squared_distance(&self) -> f64 {
+        (0..self.values.len()).map(|at| self.values[at] * self.pull(at)).sum()
+    }
+}
+
+/// How far a row's columns are from agreeing with one another: `ln(1 + q)`, where `q` is its squared distance
+/// given its most extreme column, so that a hard-working machine is not held against it. The `excused` columns
+/// are left out, and then the worst of the first `channels`, which may have just failed.
+pub fn scatter(law: &SecondMoments, row: Vec<f64>, channels: usize, excused: impl Fn(usize) -> bool) -> f64 {
+    let size = row.len();
+    let mut row = MarginalPoint::new(law, row);
+    (0..size).filter(|&at| excused(at)).for_each(|at| row.leave_out(at));
+    let worst = (0..channels).max_by(|&a, &b| row.surprise(a).total_cmp(&row.surprise(b)));
+    let is_kept = |&at: &usize| !excused(at) && Some(at) != worst;
+    let extreme =
+        (0..size).filter(is_kept).map(|at| row.value(at).powi(2) / law.covariance[(at, at)]).fold(0.0, f64::max);
+    (row.squared_distance() - worst.map_or(0.0, |at| row.surprise(at)) - extreme).max(0.0).ln_1p()
+}
+
+impl Baseline {
+    /// What follows from the observation model alone, for a model file that holds no baseline. The spread of
+    /// half an episode's level and the correlations of changes between blocks are there; textures and ranges are not.
+    pub fn implied_by(observation: &ObservationModel) -> Self {
+        let norms = &observation.norms;
+        let column = |column: usize| {
+            // The mean size of a Gaussian is 0.8 of its root mean square.
+            let step = 0.8 * norms.step[column];
+            // A column that never repeated for long has no flat top or bottom.
+            let flat =
+                (norms.flat_limit[column] < 20.0).then_some(SplitNormal { middle: 0.0, below: 1.0, above: 0.15 });
+            ColumnBaseline {
+                usual: StepStats { step, true_step: step, bend: step, swing: step, ..StepStats::default() },
+                textures: [None, None, None, flat, flat],
+                low: -3.0,
+                high: 3.0,
+            }
+        };
+        Self {
+            scales: TimeScales::new(observation.whole_episode()),
+            columns: (0..norms.mean.len()).map(column).collect(),
+            groups: observation.groups.iter().map(GroupBaseline::implied_by).collect(),
+        }
+    }
+}
+
+impl GroupBaseline {
+    /// An estimate changes some rows after the sensor did, so the moving level holds rows that were corrected by
+    /// the wrong one. Up to the `changes` of the biases, what the other columns do not explain is put down to that.
+    pub fn backdate(&self, group: &Group, levels: &mut [f64], changes: impl Fn(usize) -> f64) {
+        let mut changed =
+            Vec::from_iter((0..group.layout.channels).filter(|&place| changes(group.columns[place]) != 0.0));
+        if changed.is_empty() {
+            return;
+        }
+        changed.sort_by(|&a, &b| changes(group.columns[b]).abs().total_cmp(&changes(group.columns[a]).abs()));
+        let mut point = MarginalPoint::new(&self.level, group.pick(levels).collect());
+        for place in changed {
+            let column = group.columns[place];
+            let change = changes(column);
+            let residual = point.given_others(place).map_or(0.0, |(residual, _)| residual);
+            levels[column] -= residual.clamp(change.min(0.0), change.max(0.0));
+            point.set(place, levels[column]);
+        }
+    }
+
+    /// What the other columns of the screen's present row lead one to expect of a channel.
+    pub fn expected(&self, group: &Group, screen: &Screen, channel: usize) -> f64 {
+        let law = self.rows.as_ref().map_or(&self.level, |(law, _)| law);
+        let row = MarginalPoint::new(law, group.pick(&screen.value).collect());
+        row.value(channel) - row.given_others(channel).map_or(0.0, |(residual, _)| residual)
+    }
+
+    fn implied_by(group: &Group) -> Self {
+        let size = group.columns.len();
+        let changes = group.jumps.last().map(|test| Whitener::new(test.precision.clone()).precision());
+        let changes = SecondMoments::new(changes.unwrap_or_else(|| Matrix::identity(size, size)));
+        let stage = group.windows.get(group.windows.len().saturating_sub(2));
+        let spread = |at: usize| stage.map_or(1.0, |stage| stage.spread[group.layout.view(at, LEVEL)]);
+        let scale = |at: usize| spread(at).hypot(0.15) / changes.covariance[(at, at)].sqrt();
+        let covariance = Matrix::from_fn(size, size, |a, b| {
+            changes.covariance[(a, b)] * scale(a) * scale(b) + f64::from(a == b) * LEVEL_FLOOR.powi(2)
+        });
+        Self {
+            level: SecondMoments::new(covariance.clone()),
+            fine: SecondMoments::new(covariance),
+            activity: None,
+            rows: None,
+            // About the 95% point of a chi-squared law, and half as much again for its heavier tails.
+            far: 1.5 * (size as f64 + 2.5 * (size as f64).sqrt()),
+            coupling: (0..group.layout.channels).map(|channel| changes.coupling(channel)).collect(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn leaving_an_entry_out_gives_the_law_of_the_rest() {
+        let covariance = Matrix::from_row_slice(3, 3, &[2.0, 0.9, 0.3, 0.9, 1.0, -0.2, 0.3, -0.2, 1.5]);
+        let mut point = MarginalPoint::new(&SecondMoments::new(covariance), vec![1.0, 50.0, -2.0]);
+        point.leave_out(1);
+        // By the regression of the first entry on the third.
+        let (residual, variance) = point.given_others(0).unwrap();
+        assert!((residual - 1.4).abs() < 1e-6 && (variance - 1.94).abs() < 1e-6);
+        assert!((point.squared_distance() - (1.4 * 1.4 / 1.94 + 4.0 / 1.5)).abs() < 1e-6);
+        assert_eq!(point.given_others(1), None);
+    }
+}

@@ -1,0 +1,380 @@
+//! The expected loss of correcting a channel, over that of leaving it alone, for one group of channels.
+//!
+//! A correction is right if these sensors are off and the machine is as it was. Each way in which the
+//! machine may have changed instead adds its posterior odds against that, times the loss ratio. Healthy
+//! statistics have Student-t tails, so a broad alternative's odds grow as a power of their z-score.
+
+use super::baseline::{Baseline, GroupBaseline, MarginalPoint, SecondMoments, scatter};
+use super::moving::MovingStats;
+use crate::calibration::Drift;
+use crate::observation::Group;
+use crate::observation::screen::Screen;
+use crate::tuning::Tuning;
+
+/// The degrees of freedom of those tails.
+const TAILS: i32 = 8;
+/// So many sensors may be off before any is corrected. A machine moves more channels than that.
+const AT_ONCE: usize = 2;
+/// A column has moved if its level is this many of its healthy standard deviations out.
+const MOVED: f64 = 3.0;
+
+/// What the filter says of one channel.
+#[derive(Clone, Copy, Default)]
+pub struct ChannelEstimate {
+    /// The drift that it would undo, the part of that which outside facts support, and the rest.
+    pub estimate: Drift,
+    pub supported: Drift,
+    pub departure: Drift,
+    /// How anchors have shown the unit itself to differ from the reference's.
+    pub normal: Drift,
+    /// The device's age when the departure began, in episodes.
+    pub since: f64,
+    /// The departure is being corrected already.
+    pub is_established: bool,
+    /// Its sensor is known to drift, so no other channel needs to vouch for it.
+    pub is_presumed: bool,
+    /// The user vouches that the process does not change, so no size is too large.
+    pub is_unbounded: bool,
+}
+
+impl ChannelEstimate {
+    /// All that sets the channel apart from the reference.
+    pub fn apparent(&self) -> Drift {
+        self.estimate + self.normal
+    }
+
+    pub fn departs(&self) -> bool {
+        self.departure != Drift::NONE
+    }
+}
+
+/// One group's rows, set against what the filter claims. Lists are by place in the group.
+pub struct GroupEvidence<'a> {
+    group: &'a Group,
+    baseline: &'a Baseline,
+    healthy: &'a GroupBaseline,
+    tuning: &'a Tuning,
+    moving: &'a MovingStats,
+    screen: &'a Screen,
+    claims: Vec<ChannelEstimate>,
+    /// The levels with every claim undone. Stale columns are left out.
+    restored: MarginalPoint,
+    /// For each channel, the root of the sum of its textures' squared z-scores.
+    textures: Vec<f64>,
+}
+
+/// The log Bayes factor of "the sensor is off" over "it is right, and the other columns followed":
+/// `(ν+1)/2 · ln((ν + z²given) / (ν + z²alone)) − ln(σalone / σgiven)`.
+fn log_bayes_factor(value: f64, alone: f64, residual: f64, given: f64) -> f64 {
+    let tails = f64::from(TAILS);
+    let surprise = (tails + residual * residual / given) / (tails + value * value / alone);
+    0.5 * (tails + 1.0) * surprise.ln() - 0.5 * (alone / given).ln()
+}
+
+/// What a network adds to a channel's coupling: the logarithm of the factor by which it shrinks the discrepancy.
+fn network_coupling(group: &Group, channel: usize) -> f64 {
+    let with = group.discrepancy.error(channel).bias.powi(2);
+    group.nonlinear.as_ref().map_or(0.0, |nonlinear| 0.5 * (nonlinear.unaided[channel] / with).ln().max(0.0))
+}
+
+/// The largest log Bayes factor that the other columns can give for a channel. Slow trends correlate by
+/// chance, so it comes from how their changes moved together.
+fn most_evidence(group: &Group, healthy: &GroupBaseline, channel: usize) -> f64 {
+    f64::from(TAILS) * (healthy.coupling[channel] + network_coupling(group, channel))
+}
+
+/// Whether a departure of this channel alone can ever be shown to be its sensor's.
+pub fn is_vouched_for(group: &Group, healthy: &GroupBaseline, channel: usize) -> bool {
+    most_evidence(group, healthy, channel) > group.tuning.loss_ratio.ln()
+}
+
+impl<'a> GroupEvidence<'a> {
+    pub fn new(
+        group: &'a Group,
+        baseline: &'a Baseline,
+        healthy: &'a GroupBaseline,
+        moving: &'a MovingStats,
+        screen: &'a Screen,
+        claims: Vec<ChannelEstimate>,
+    ) -> Self {
+        let mut restored = MarginalPoint::new(&healthy.level, group.pick(&moving.level).collect());
+        for (place, &column) in group.columns.iter().enumerate() {
+            if screen.stale[column] > 0.0 {
+                restored.leave_out(place);
+            }
+        }
+        let texture = |&column: &usize| {
+            let own = &baseline.columns[column];
+            let values = moving.motion[column].textures(own.usual);
+            own.textures
+                .iter()
+                .zip(values)
+                .filter_map(|(band, value)| Some(band.as_ref()?.distance(value)))
+                .fold(0.0, f64::hypot)
+        };
+        let textures = group.channels().iter().map(texture).collect();
+        Self { group, baseline, healthy, tuning: &group.tuning, moving, screen, claims, restored, textures }
+    }
+
+    fn departing(&self) -> impl Iterator<Item = usize> {
+        (0..self.claims.len()).filter(|&channel| self.claims[channel].departs())
+    }
+
+    /// The departures that are being corrected, or whose sensors are known to drift.
+    fn known(&self) -> Vec<usize> {
+        self.departing()
+            .filter(|&channel| self.claims[channel].is_established || self.claims[channel].is_presumed)
+            .collect()
+    }
+
+    /// The levels if only the `undone` departures are corrected. The others count as if they had held
+    /// for the whole span, so that a new one does not wait for the moving mean.
+    fn levels(&self, undone: &[usize]) -> MarginalPoint {
+        let mut levels = self.restored.clone();
+        for channel in self.departing().filter(|channel| !undone.contains(channel)) {
+            levels.set(channel, self.claims[channel].departure.observed(levels.value(channel)));
+        }
+        levels
+    }
+
+    /// How far each column of the present row then lies beyond the reference's range.
+    fn excesses(&self, undone: &[usize]) -> impl Iterator<Item = f64> {
+        let of = move |(place, &column): (usize, &usize)| {
+            let claim = self.claims.get(place).copied().unwrap_or_default();
+            // A machine at rest often repeats one value, which the screen does not pass.
+            let is_flat = self.screen.stale[column] > 0.0 && self.screen.flat[column] > 0.0;
+            let value =
+                claim.apparent().undone(if is_flat { self.screen.reading[column] } else { self.screen.value[column] });
+            let value = if undone.contains(&place) { value } else { claim.departure.observed(value) };
+            let own = &self.baseline.columns[column];
+            if self.screen.stale[column] > 0.0 && !is_flat { 0.0 } else { (value - own.high).max(own.low - value) }
+        };
+        self.group.columns.iter().enumerate().map(of)
+    }
+
+    /// The scatter of the present row's columns that do not depart, less its healthy median.
+    pub fn scatter(&self) -> f64 {
+        let Some((law, band)) = &self.healthy.rows else { return 0.0 };
+        let claim = |place: usize| self.claims.get(place).copied().unwrap_or_default();
+        let row = self
+            .group
+            .pick(&self.screen.value)
+            .enumerate()
+            .map(|(place, value)| claim(place).normal.undone(value))
+            .collect();
+        let excused =
+            |place: usize| claim(place).estimate != Drift::NONE || self.screen.stale[self.group.columns[place]] > 0.0;
+        scatter(law, row, self.claims.len(), excused) - band.middle
+    }
+
+    /// A moving mean of that, as a share of its limit.
+    fn scatter_share(&self, scatter: f64) -> f64 {
+        self.healthy.rows.as_ref().map_or(0.0, |(_, band)| scatter.max(0.0) / band.above / self.tuning.most_scatter)
+    }
+
+    pub fn is_scattered(&self, scatter: f64) -> bool {
+        self.scatter_share(scatter) > 1.0
+    }
+
+    /// The risk that the machine has changed in a way that undoing these departures does not restore.
+    fn unrestored(&self, undone: &[usize], lenience: f64) -> f64 {
+        // One row in the tail of a noisy column should not end a correction that has stood.
+        let has_stood = undone.iter().all(|&channel| self.claims[channel].is_established);
+        let most_excess = self.tuning.most_excess * if has_stood { self.tuning.lenience } else { lenience };
+        let distance = self.levels(undone).squared_distance() / self.healthy.far;
+        let is_fresh = |&(_, &column): &(f64, &usize)| self.screen.stale[column] == 0.0;
+        let excess = self
+            .excesses(undone)
+            .zip(&self.group.columns)
+            .filter(is_fresh)
+            .map(|(excess, _)| excess)
+            .fold(0.0, f64::max);
+        (distance / (lenience * self.tuning.most_distance)).powi(TAILS / 2) + (excess / most_excess).powi(TAILS / 2)
+    }
+
+    /// The risk that a channel has changed in a way, or by an amount, that sensors do not.
+    fn unlike_drift(&self, channel: usize, lenience: f64) -> f64 {
+        let ChannelEstimate { departure, is_unbounded, .. } = self.claims[channel];
+        let size = (departure.bias / self.tuning.most_bias).hypot(departure.log_gain / self.tuning.most_log_gain);
+        let texture = self.textures[channel] / (lenience * self.tuning.most_texture);
+        texture.powi(TAILS) + if is_unbounded { 0.0 } else { size.powi(TAILS) }
+    }
+
+    fn finely(&self, levels: &MarginalPoint) -> MarginalPoint {
+        let columns = &self.group.columns;
+        let mut point =
+            MarginalPoint::new(&self.healthy.fine, (0..columns.len()).map(|place| levels.value(place)).collect());
+        (0..columns.len())
+            .filter(|&place| self.screen.stale[columns[place]] > 0.0)
+            .for_each(|place| point.leave_out(place));
+        point
+    }
+
+    fn activities(&self, law: &SecondMoments) -> MarginalPoint {
+        let of = |&column: &usize| self.moving.motion[column].activity(self.baseline.columns[column].usual);
+        MarginalPoint::new(law, self.group.columns.iter().map(of).collect())
+    }
+
+    /// The risk that the quantity really changed. The `blamed` channels cannot vouch for it.
+    fn uncorroborated(&self, channel: usize, blamed: &[usize]) -> f64 {
+        let alone = |law: &SecondMoments| law.covariance[(channel, channel)] + self.tuning.change_variance;
+        let shown_by = |law: &SecondMoments, mut point: MarginalPoint| {
+            blamed.iter().filter(|&&other| other != channel).for_each(|&other| point.leave_out(other));
+            let (residual, given) = point.given_others(channel)?;
+            Some(log_bayes_factor(point.value(channel), alone(law), residual, given))
+        };
+        let levels = self.levels(&[]);
+        let departure = self.claims[channel].departure;
+        let brought_along = self.brought_along(channel);
+        // A network cannot leave a channel out, so it would let two that move together vouch for one another.
+        let by_network = self.group.nonlinear.as_ref().map(|_| {
+            let given = self.group.discrepancy.one_episode[channel].bias.powi(2);
+            let shown = log_bayes_factor(levels.value(channel), alone(&self.healthy.level), departure.bias, given);
+            shown.min((1.0 - brought_along) * f64::from(TAILS) * network_coupling(self.group, channel))
+        });
+        // A level that did not move says nothing of a gain, which shows in how much the channel swings.
+        let by_gain = self.healthy.activity.as_ref().and_then(|law| {
+            let activities = self.activities(law);
+            let agrees = activities.given_others(channel)?.0 * departure.log_gain > 0.0;
+            if agrees { shown_by(law, activities) } else { None }
+        });
+        let by_level = shown_by(&self.healthy.fine, self.finely(&levels));
+        let shown = [by_level, by_gain, by_network].into_iter().flatten().fold(f64::MIN, f64::max);
+        let shown = shown.min(most_evidence(self.group, self.healthy, channel));
+        self.tuning.loss_ratio * (self.tuning.common_cause * brought_along - shown).exp()
+    }
+
+    /// The share of a channel's departure that the other new departures would bring along, were they real.
+    fn brought_along(&self, channel: usize) -> f64 {
+        let covariance = &self.healthy.level.covariance;
+        let others = self.departing().filter(|&other| other != channel);
+        let pull = |other: usize| {
+            covariance[(channel, other)] / covariance[(other, other)] * self.claims[other].departure.bias
+        };
+        let share = others.map(pull).sum::<f64>() / self.claims[channel].departure.bias;
+        if share > 0.0 { share.min(1.0) } else { 0.0 }
+    }
+
+    /// For each channel that departs, the risk of correcting it if all sensors are known to drift.
+    pub fn risks_if_presumed(&self) -> Vec<f64> {
+        let unrestored = self.unrestored(&Vec::from_iter(self.departing()), self.tuning.lenience);
+        (0..self.claims.len())
+            .map(|channel| unrestored + self.unlike_drift(channel, self.tuning.texture_lenience))
+            .collect()
+    }
+
+    /// For each channel, the least risk among the accounts that blame it. An account blames the established
+    /// and the presumed departures, and up to two more: those that the other columns explain least,
+    /// unless they began together with another.
+    /// `scatter` is the moving mean of [`GroupEvidence::scatter`].
+    pub fn risks(&self, scatter: f64) -> Vec<f64> {
+        let mut risks = vec![f64::INFINITY; self.claims.len()];
+
+        let mut blamed = self.known();
+        if self.departing().all(|channel| self.claims[channel].is_presumed) {
+            return risks;
+        }
+        let scattered = self.scatter_share(scatter).powi(TAILS);
+        let mut rest = self.levels(&[]);
+        blamed.iter().for_each(|&channel| rest.leave_out(channel));
+        // Without measured textures, two sensors that fail together cannot be told from a machine.
+        let at_once = if self.healthy.activity.is_some() { AT_ONCE } else { 1 };
+        for new in 0..=at_once {
+            if new > 0 {
+                let open = self.departing().filter(|channel| !blamed.contains(channel));
+                let Some(next) = open.max_by(|&a, &b| rest.surprise(a).total_cmp(&rest.surprise(b))) else { break };
+                let apart = |other: &usize| (self.claims[*other].since - self.claims[next].since).abs();
+                if blamed.iter().any(|other| apart(other) < self.tuning.same_onset && !self.claims[*other].is_presumed)
+                {
+                    break;
+                }
+                rest.leave_out(next);
+                blamed.push(next);
+            }
+            let unlike_drift: f64 = blamed.iter().map(|&channel| self.unlike_drift(channel, 1.0)).sum();
+            let of_account = self.unrestored(&blamed, 1.0) + scattered + unlike_drift;
+            for &channel in &blamed {
+                let risk = of_account + self.uncorroborated(channel, &blamed);
+                risks[channel] = risks[channel].min(risk);
+            }
+        }
+        risks
+    }
+
+    /// How far the group is from anything that sensors explain; above one, the machine has changed. Any two
+    /// channels are excused, since the filter may not have caught up with them.
+    pub fn change(&self) -> f64 {
+        let mut rest = self.restored.clone();
+        let limit = self.tuning.changed_distance * self.healthy.far;
+        for _ in 0..AT_ONCE {
+            if rest.squared_distance() > 0.25 * limit {
+                let worst = (0..self.claims.len()).max_by(|&a, &b| rest.surprise(a).total_cmp(&rest.surprise(b)));
+                worst.into_iter().for_each(|channel| rest.leave_out(channel));
+            }
+        }
+        let size = |claim: &ChannelEstimate| if claim.is_presumed { 0.0 } else { claim.departure.bias.abs() };
+        (rest.squared_distance() / limit)
+            .max(nth_largest(self.textures.iter().copied(), 1) / self.tuning.changed_texture)
+            .max(nth_largest(self.claims.iter().map(size), AT_ONCE) / self.tuning.changed_bias)
+            .max(self.overshoot())
+    }
+
+    /// How far the third furthest column lies beyond its range, as a share of the limit. Where all sensors are
+    /// known to drift, their new calibrations may not have been fitted yet, so the limit is wider.
+    fn overshoot(&self) -> f64 {
+        let lenience = if self.claims.iter().any(|claim| claim.is_presumed) { self.tuning.lenience } else { 1.0 };
+        // No drift moves an input or freezes a reading, so those count double.
+        let is_beyond_drift =
+            |place: usize| place >= self.claims.len() || self.screen.stale[self.group.columns[place]] > 0.0;
+        let known = self.known();
+        let weighed = self
+            .excesses(&known)
+            .enumerate()
+            .map(|(place, excess)| if is_beyond_drift(place) { 2.0 * excess } else { excess });
+        nth_largest(weighed, AT_ONCE) / (lenience * self.tuning.changed_excess)
+    }
+
+    /// Whether the rows look healthy once every departure is undone, and none is gross.
+    pub fn is_sound(&self) -> bool {
+        self.restored.squared_distance() < self.tuning.most_distance * self.healthy.far
+            && self.textures.iter().all(|&texture| texture < self.tuning.texture_lenience * self.tuning.most_texture)
+            && self.change() < 1.0
+    }
+
+    /// The model's columns that are unlike themselves, each with how many healthy standard deviations it is out.
+    pub fn moved(&self) -> Vec<(usize, f64)> {
+        let levels = self.levels(&[]);
+        let excesses = Vec::from_iter(self.excesses(&self.known()));
+        let of = |(place, &column): (usize, &usize)| {
+            // The moving mean lags, so the present row counts too.
+            let score = levels.value(place).abs() / self.healthy.level.covariance[(place, place)].sqrt();
+            let score = score.max(MOVED * excesses[place] / self.tuning.most_excess);
+            (
+                column,
+                score.max(MOVED * self.textures.get(place).map_or(0.0, |texture| texture / self.tuning.most_texture)),
+            )
+        };
+        self.group.columns.iter().enumerate().map(of).filter(|&(_, score)| score > MOVED).collect()
+    }
+}
+
+/// Counted from zero; zero if there are too few.
+fn nth_largest(values: impl Iterator<Item = f64>, rank: usize) -> f64 {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(|a, b| b.total_cmp(a));
+    values.get(rank).copied().unwrap_or(0.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bayes_factor_is_a_ratio_of_two_student_densities() {
+        let density = |value: f64, variance: f64| (1.0 + value * value / variance / 8.0).powf(-4.5) / variance.sqrt();
+        // If the sensor is off, the reading is free and the others are as they are alone. If not, it must fit them.
+        let ratio = density(1.7, 0.6) / density(1.5, 0.02);
+        assert!((log_bayes_factor(1.7, 0.6, 1.5, 0.02) - ratio.ln()).abs() < 1e-12);
+        assert_eq!(log_bayes_factor(9.0, 0.6, 9.0, 0.6), 0.0);
+    }
+}

@@ -1,0 +1,165 @@
+//! Turns one channel's risk, review by review, into a cause. A clear case is corrected at once, a close one
+//! only after it has lasted, and a correction that has long stood outlives a short spell of trouble.
+
+use serde::{Deserialize, Serialize};
+
+use super::Cause;
+use super::risk::ChannelEstimate;
+use crate::calibration::Drift;
+use crate::tuning::Tuning;
+
+/// Evidence that is not renewed falls to a share of 1/e within so many episodes.
+const EVIDENCE_LASTS: f64 = 0.5;
+
+/// Of correcting a channel: by the accounts that blame few sensors, and by the one that blames all.
+#[derive(Clone, Copy)]
+pub struct Risks {
+    pub alone: f64,
+    pub presumed: f64,
+}
+
+/// One channel at one review.
+pub struct ChannelReview {
+    pub claim: ChannelEstimate,
+    /// `None` while the machine is changed, or nothing in the group departs.
+    pub risks: Option<Risks>,
+    /// Of a changed machine, from its recent rows.
+    pub prior_odds: f64,
+    pub tolerance: f64,
+    pub is_confirmed: bool,
+    pub can_be_undone: bool,
+    /// It has no value at present.
+    pub is_absent: bool,
+}
+
+impl ChannelReview {
+    fn risk(&self) -> f64 {
+        let least = |risks: Risks| if self.claim.is_presumed { risks.alone.min(risks.presumed) } else { risks.alone };
+        self.risks.map_or(f64::INFINITY, least)
+    }
+
+    fn bar(&self, tuning: &Tuning) -> f64 {
+        if self.claim.is_established { tuning.hysteresis } else { 1.0 }
+    }
+
+    /// Why it is held back, if it is.
+    fn objection(&self) -> Cause {
+        match self.risks {
+            None => Cause::Machine,
+            Some(risks) if risks.presumed < 1.0 && self.can_be_undone => Cause::Uncorroborated,
+            Some(_) => Cause::Unexplained,
+        }
+    }
+
+    /// How far it counts toward doubt about the machine. The prior odds are left out, or doubt would feed itself.
+    pub fn unexplained(&self, tuning: &Tuning) -> f64 {
+        match self.objection() {
+            _ if !self.claim.departs() || self.risk() < self.bar(tuning) => 0.0,
+            Cause::Uncorroborated => tuning.uncorroborated_doubt,
+            _ => 1.0,
+        }
+    }
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct DecisionState {
+    pub cause: Cause,
+    /// The drift that is put down to the sensor.
+    pub drift: Drift,
+    /// `∫ (error / tolerance)² / √risk dt`, with time in episodes, while the risk was below its bar.
+    evidence: f64,
+    /// For how many episodes the correction may stay as it is, though the risk is above its bar.
+    grace: f64,
+}
+
+impl DecisionState {
+    /// Of a drift that an earlier run was correcting.
+    pub fn resumed(drift: Drift, tuning: &Tuning) -> Self {
+        Self { cause: Cause::None, drift, evidence: tuning.evidence_needed, grace: tuning.most_grace / 2.0 }
+    }
+
+    /// Gives up what the correction has earned by standing.
+    pub fn forfeit(&mut self) {
+        self.grace = 0.0;
+    }
+
+    pub fn is_sure(&self, tuning: &Tuning) -> bool {
+        self.evidence >= tuning.alarm_evidence
+    }
+
+    /// `episodes` have passed since the last review. Returns whether the conclusion changed.
+    pub fn update(&mut self, case: &ChannelReview, episodes: f64, tuning: &Tuning) -> bool {
+        let claim = &case.claim;
+        let before = (self.cause, self.is_sure(tuning));
+        let risk = if claim.is_unbounded { case.risk() } else { case.risk() * case.prior_odds };
+        let is_acceptable = claim.departs() && case.can_be_undone && risk < case.bar(tuning);
+        let is_known = claim.is_established || claim.is_presumed;
+        if is_acceptable {
+            let urgency = (claim.estimate.error() / case.tolerance).min(tuning.most_tolerances).powi(2);
+            let gained = episodes * urgency / risk.clamp(1e-12, 1.0).sqrt();
+            self.evidence = (self.evidence + gained).min(2.0 * tuning.evidence_needed);
+        }
+        // A changed machine says nothing against a correction from before, and nor does a channel without values.
+        let is_unmoved =
+            case.risks.is_none() || case.is_absent || (claim.estimate - self.drift).size() <= case.tolerance;
+        let stays =
+            claim.is_established && is_unmoved && (self.grace > episodes || case.is_absent && case.risks.is_some());
+        (self.cause, self.drift) = match () {
+            () if !claim.departs() && case.is_confirmed => (Cause::Confirmed, claim.estimate),
+            () if !claim.departs() => (Cause::None, claim.estimate),
+            () if is_acceptable
+                && (is_known || risk < tuning.clear_risk || self.evidence >= tuning.evidence_needed) =>
+            {
+                (Cause::Sensor, claim.estimate)
+            }
+            () if stays => (Cause::Sensor, self.drift),
+            () => (case.objection(), claim.supported),
+        };
+        if self.cause != Cause::Sensor && !is_acceptable {
+            self.evidence *= (-episodes / EVIDENCE_LASTS).exp();
+        }
+        self.grace = match self.cause {
+            Cause::Sensor if is_acceptable => (self.grace + tuning.grace_share * episodes).min(tuning.most_grace),
+            Cause::Sensor => (self.grace - episodes).max(0.0),
+            _ => 0.0,
+        };
+        before != (self.cause, self.is_sure(tuning))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The cause in each tenth of an episode, for a bias of two tolerances with these risks.
+    fn causes(risks: impl Iterator<Item = f64>) -> Vec<Cause> {
+        let estimate = Drift { bias: 1.0, log_gain: 0.0 };
+        let mut record = DecisionState::default();
+        let review = |alone: f64| {
+            let is_established = record.cause == Cause::Sensor;
+            let case = ChannelReview {
+                claim: ChannelEstimate { estimate, departure: estimate, is_established, ..ChannelEstimate::default() },
+                risks: Some(Risks { alone, presumed: 0.1 }),
+                prior_odds: 1.0,
+                tolerance: 0.5,
+                is_confirmed: false,
+                can_be_undone: true,
+                is_absent: false,
+            };
+            record.update(&case, 0.1, &Tuning { evidence_needed: 10.0, grace_share: 0.25, ..Tuning::default() });
+            record.cause
+        };
+        risks.map(review).collect()
+    }
+
+    #[test]
+    fn a_clear_case_begins_at_once_a_close_one_waits_and_one_that_has_stood_outlives_trouble() {
+        let corrected = |causes: &[Cause]| causes.iter().filter(|cause| cause.is_sensor()).count();
+        assert_eq!(causes([1e-4].into_iter()), [Cause::Sensor]);
+        // Each tenth adds 0.1 × 2² / √0.25, so the thirteenth reaches 10.
+        assert_eq!(causes([0.25; 20].into_iter()).iter().position(|cause| cause.is_sensor()), Some(12));
+        assert_eq!(corrected(&causes([1.5; 99].into_iter())), 0);
+        // 2.2 episodes earn 0.55 of grace.
+        assert_eq!(corrected(&causes([1e-4; 22].into_iter().chain([50.0; 20]))), 22 + 5);
+    }
+}

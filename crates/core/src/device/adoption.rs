@@ -1,0 +1,43 @@
+//! Moves a device to a newly trained model of the same channels. The estimator's state is in the old
+//! model's terms, so its conclusions go over instead, as between one run and the next.
+
+use super::applied::{Applied, Reason};
+use super::decider::Decider;
+use super::journal::Journal;
+use super::setup::Setup;
+use super::tracker::Tracker;
+use super::{Device, DeviceEvent};
+use crate::calibration::Drift;
+use crate::numeric::stable_hash;
+
+impl Device {
+    /// Its episode must have ended. Alarms, anchors, what is applied and the count of rows all go on.
+    pub fn adopt(&mut self, name: &str, old: &Setup, new: &Setup, events: &mut Vec<DeviceEvent>) {
+        let (from, to) = (&old.observation().norms, &new.observation().norms);
+        let scale = |channel: usize| from.sigma[channel] / to.sigma[channel].max(f64::MIN_POSITIVE);
+        // The bias is the error at the reference's mean, which has moved too.
+        let convert = |channel: usize, drift: Drift| {
+            let moved = (to.mean[channel] - from.mean[channel]) / from.sigma[channel];
+            Drift { bias: (drift.bias + drift.log_gain.exp_m1() * moved) * scale(channel), ..drift }
+        };
+        let mut standing = self.standing(old);
+        for own in &mut standing.channels {
+            let widened = |deviation: Drift| Drift { bias: deviation.bias * scale(own.channel), ..deviation };
+            own.drift = own.drift.map(|(mean, deviation)| (convert(own.channel, mean), widened(deviation)));
+            own.normal = convert(own.channel, own.normal);
+        }
+        // A channel that the new model does not estimate would otherwise be corrected for ever.
+        let is_dropped = |channel: &usize| new.places[*channel].is_none() || self.tracker.mix(*channel).is_some();
+        for channel in (0..new.places.len()).filter(is_dropped) {
+            self.applier.mix(channel, None);
+            self.applier.decide(old, channel, (Applied::default(), Reason::Cleared), self.rows, events);
+        }
+        self.applier.convert(convert);
+        self.anchors.unsight();
+        self.judge = Decider::new(new);
+        let earlier = std::mem::replace(&mut self.tracker, Tracker::new(new, stable_hash(name.as_bytes(), 0)));
+        let journaled = &mut self.tracker.journaled;
+        journaled.journal = earlier.journaled.journal.map(|_| Journal::new(&journaled.estimator, Vec::new()));
+        (self.tracker.looks, self.standing) = (earlier.looks, Some(standing));
+    }
+}

@@ -1,0 +1,45 @@
+//! Tells late rows from a clock that has been set back.
+
+use serde::{Deserialize, Serialize};
+
+/// After this many late rows on end, the clock is taken to have been set back.
+const MOST_LATE_ROWS: usize = 20;
+/// Rows of a time that the device has already been through are more likely being sent again.
+const MOST_REPEATED_ROWS: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RowArrival {
+    InOrder,
+    Late,
+    /// This row starts the clock again.
+    ClockReset,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Lateness {
+    /// Since the clock was last set back: the earliest time and the last.
+    span: Option<[f64; 2]>,
+    /// The widest gap between rows. A clock that has jumped ahead and comes back lands in it.
+    gap: [f64; 2],
+    late_on_end: usize,
+}
+
+impl Lateness {
+    /// `is_behind` says that the row should have come before the last one.
+    #[inline(always)]
+    pub fn admit(&mut self, seconds: f64, is_behind: bool) -> RowArrival {
+        let [earliest, last] = self.span.unwrap_or([seconds; 2]);
+        if !is_behind {
+            self.gap = if seconds - last > self.gap[1] - self.gap[0] { [last, seconds] } else { self.gap };
+            (self.span, self.late_on_end) = (Some([earliest.min(seconds), seconds]), 0);
+            return RowArrival::InOrder;
+        }
+        let is_covered = seconds >= earliest && !(self.gap[0] < seconds && seconds < self.gap[1]);
+        if self.late_on_end < if is_covered { MOST_REPEATED_ROWS } else { MOST_LATE_ROWS } {
+            self.late_on_end += 1;
+            return RowArrival::Late;
+        }
+        *self = Self { span: Some([seconds; 2]), ..Self::default() };
+        RowArrival::ClockReset
+    }
+}

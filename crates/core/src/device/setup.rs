@@ -1,0 +1,186 @@
+//! What all devices of a run share: the model, and the user's settings resolved against it.
+
+use std::sync::Arc;
+
+use super::settings::{AlarmSettings, ChannelSettings, DeviceSettings, Policy};
+use super::silence::SilenceLimits;
+use crate::calibration::{Drift, Interval};
+use crate::decision::risk::is_vouched_for;
+use crate::error::{Error, Result};
+use crate::estimate::marginal::Marginal;
+use crate::estimate::particles::settings::{AforlSettings, ParticleSettings};
+use crate::forecast::fleet_stats::FleetStats;
+use crate::forecast::prior::CohortPrior;
+use crate::forecast::settings::FleetSettings;
+use crate::model::Model;
+use crate::model::domains::Domains;
+use crate::model::roles::EpisodeLimits;
+use crate::observation::ObservationModel;
+use crate::text::unknown_name;
+use crate::tuning::Tuning;
+
+/// A reading is of a row this many typical rows away at most, unless the user says otherwise.
+const READING_ROWS: f64 = 5.0;
+
+#[derive(Clone)]
+pub struct Setup {
+    pub model: Model,
+    pub policies: Vec<Policy>,
+    /// Where episodes end, if no column says so.
+    pub cuts: Option<EpisodeLimits>,
+    /// The probability that intervals hold.
+    pub level: f64,
+    /// Whether episodes are reported with their joint covariance.
+    pub covariance: bool,
+    /// The channels that have a `max_correction`.
+    pub bounded: Vec<usize>,
+    /// Each channel's group and its place there, unless it is not estimated.
+    pub places: Vec<Option<(usize, usize)>>,
+    pub alarms: AlarmSettings,
+    pub reading_within: f64,
+    pub fleet: FleetSettings,
+    pub particles: ParticleSettings,
+    pub aforl: AforlSettings,
+    /// The model's own, for a device that is told no other.
+    pub prior: Arc<CohortPrior>,
+    /// Whether devices give lessons, and whether they keep what hindsight needs.
+    pub teaches: bool,
+    pub hindsight: bool,
+    pub domains: Domains,
+    pub silence: SilenceLimits,
+}
+
+impl Setup {
+    pub fn new(model: &Model, settings: &DeviceSettings) -> Result<Self> {
+        for (name, own) in &settings.channels {
+            let Some(channel) = model.channels().iter().position(|channel| channel == name) else {
+                return Err(Error::usage(format!(
+                    "settings under `channels`: {}",
+                    unknown_name("channel", name, model.channels())
+                )));
+            };
+            let card = &model.cards()[channel];
+            let declared = model.observation().coupling.as_ref().and_then(|coupling| coupling.declared(channel));
+            let differs =
+                |limit: Option<f64>, end: usize| limit.is_some() && limit != declared.map(|(_, limits)| limits[end]);
+            if own.regulated && !card.regulated
+                || own.reversible && !declared.is_some_and(|(is_reversible, _)| is_reversible)
+                || differs(own.saturates_low, 0)
+                || differs(own.saturates_high, 1)
+                || own.offset_only && !card.offset_only
+                || !own.redundant_with.is_empty() && !card.redundant
+            {
+                return Err(Error::usage(format!(
+                    "channel `{name}` is declared regulated, offset-only, redundant, reversible or saturating, but the model was trained without that. Give the same setting to `undrift train`."
+                )));
+            }
+        }
+        if settings.correction.hindsight
+            && model.observation().coupling.as_ref().is_some_and(|coupling| !coupling.parts.is_empty())
+        {
+            return Err(Error::usage(
+                "hindsight smooths gains and offsets, and this model also looks for matrices or reversed signs. Run without --hindsight, or train without those settings.",
+            ));
+        }
+        Ok(Self::resolve(model, settings))
+    }
+
+    pub fn with_defaults(model: &Model) -> Self {
+        Self::resolve(model, &DeviceSettings::default())
+    }
+
+    /// Without checking that the settings fit the model.
+    pub fn resolve(model: &Model, settings: &DeviceSettings) -> Self {
+        let (all, by_channel, observation) = (&settings.correction, &settings.channels, model.observation());
+        let plain = ChannelSettings::default();
+        let tuning = model.tuning().with(&settings.tuning).unwrap_or_else(|_| model.tuning().clone());
+        let policy = |(channel, name): (usize, &String)| {
+            Policy::new(
+                all,
+                by_channel.get(name).unwrap_or(&plain),
+                model.observation().norms.sigma[channel],
+                model.cards()[channel].corrects,
+            )
+        };
+        let policies: Vec<Policy> = model.channels().iter().enumerate().map(policy).collect();
+        let bounded = (0..policies.len()).filter(|&channel| policies[channel].max_correction.is_finite()).collect();
+        let cuts = model.roles().episode.is_none().then(|| model.cuts());
+        let mut places = vec![None; observation.channels];
+        for (index, group) in observation.groups.iter().enumerate() {
+            group.channels().iter().enumerate().for_each(|(place, &channel)| places[channel] = Some((index, place)));
+        }
+        Self {
+            model: model.clone().tuned(tuning),
+            policies,
+            cuts,
+            level: all.interval,
+            covariance: false,
+            bounded,
+            places,
+            alarms: settings.alarms.clone(),
+            reading_within: settings.anchors.within.unwrap_or(READING_ROWS * observation.norms.pace.typical),
+            fleet: settings.fleet.clone(),
+            particles: settings.particles.clone(),
+            aforl: settings.aforl.clone(),
+            prior: fleet_stats(model, &settings.fleet).prior(""),
+            teaches: false,
+            hindsight: false,
+            domains: Domains::new(model),
+            silence: SilenceLimits::new(model, &settings.alarms),
+        }
+    }
+
+    /// Makes a row as the estimator takes it: NaN where there is no measurement, and angles on a line.
+    pub fn prepare(&self, row: &mut [f64]) {
+        self.model.quirks().prepare(row);
+        self.domains.screen(row);
+    }
+
+    /// What the model knows of the fleet.
+    pub fn fleet_stats(&self) -> FleetStats {
+        fleet_stats(&self.model, &self.fleet)
+    }
+
+    /// The error that an uncertain calibration, given by its mean and deviation, leaves in one
+    /// reading, in the channel's units.
+    pub fn standard_error(&self, channel: usize, drift: (Drift, Drift), reading: f64) -> f64 {
+        let norms = &self.observation().norms;
+        Marginal::standard_error(drift, (reading - norms.mean[channel]) / norms.sigma[channel]) * norms.sigma[channel]
+    }
+
+    /// In the channel's units.
+    pub fn tolerance(&self, channel: usize) -> f64 {
+        self.policies[channel].tolerance * self.observation().norms.sigma[channel]
+    }
+
+    #[inline(always)]
+    pub fn observation(&self) -> &ObservationModel {
+        self.model.observation()
+    }
+
+    #[inline(always)]
+    pub fn tuning(&self) -> &Tuning {
+        self.model.tuning()
+    }
+
+    pub fn is_vouched_for(&self, channel: usize) -> bool {
+        self.places[channel].is_some_and(|(group, place)| {
+            is_vouched_for(&self.observation().groups[group], &self.model.baseline().groups[group], place)
+        })
+    }
+
+    /// The bias, in the channel's units.
+    pub fn bias(&self, channel: usize, marginal: &Marginal) -> Interval {
+        marginal.interval(self.level, |drift| drift.bias).map(|bias| bias * self.observation().norms.sigma[channel])
+    }
+
+    /// The bias and the gain.
+    pub fn intervals(&self, channel: usize, marginal: &Marginal) -> (Interval, Interval) {
+        (self.bias(channel, marginal), marginal.interval(self.level, |drift| drift.log_gain).map(f64::exp))
+    }
+}
+
+fn fleet_stats(model: &Model, settings: &FleetSettings) -> FleetStats {
+    let groups = model.observation().groups.iter().map(|group| group.layout.channels).collect();
+    FleetStats::new(settings, groups, model.channels().len(), &model.warm_start().fleet)
+}

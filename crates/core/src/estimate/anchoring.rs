@@ -1,0 +1,204 @@
+//! Revises the hypotheses by an outside fact about one channel.
+
+use serde::{Deserialize, Serialize};
+
+use super::hypothesis::{
+    BIAS, ChannelFault, Hypothesis, LOG_GAIN, NORMAL_BIAS, NORMAL_GAIN, Transition, drift_in, entry, merge,
+};
+use super::predict::{add_process_noise_to_all, all_repaired, repaired};
+use super::update::WILDEST_LOG_GAIN;
+use crate::calibration::{Drift, JUMP_SIZE};
+use crate::forecast::Regime;
+use crate::numeric::log_normal;
+use crate::observation::Group;
+
+/// An anchor within this many standard errors of healthy agrees with it.
+pub const AGREES: f64 = 3.0;
+/// No anchor is taken to be surer than this, in sigmas.
+const FINEST: f64 = 1e-3;
+/// Nor is any believed beyond this.
+const WILDEST: f64 = 1e4;
+
+/// An anchor in sigmas, for one channel.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum AnchorObservation {
+    /// The sensor read `observed` when the truth was `truth`.
+    Reading {
+        observed: f64,
+        truth: f64,
+        error: f64,
+    },
+    Measured {
+        drift: Drift,
+        error: f64,
+    },
+    /// The sensor was made right.
+    Reset {
+        replaced: bool,
+    },
+}
+
+/// One number that an anchor gives: `slopes · drift` is `surprise` above what was expected.
+pub struct ScalarObservation {
+    pub slopes: Drift,
+    pub surprise: f64,
+    pub noise: f64,
+}
+
+impl AnchorObservation {
+    /// The `index`th number that it gives, were the drift `expected`.
+    pub fn check(self, index: usize, expected: Drift) -> Option<ScalarObservation> {
+        let check = |bias: f64, log_gain: f64, surprise: f64, error: f64| {
+            Some(ScalarObservation {
+                slopes: Drift { bias, log_gain },
+                surprise,
+                noise: error.clamp(FINEST, WILDEST).powi(2),
+            })
+        };
+        match (self, index) {
+            (Self::Reading { observed, truth, error }, 0) => {
+                let scaled = expected.log_gain.exp() * truth;
+                check(1.0, scaled, observed - scaled - expected.bias, error)
+            }
+            (Self::Measured { drift, error }, 0) => check(1.0, 0.0, drift.bias - expected.bias, error),
+            (Self::Measured { drift, error }, 1) => check(0.0, 1.0, drift.log_gain - expected.log_gain, error),
+            (Self::Reset { .. }, _) => Self::Measured { drift: Drift::NONE, error: 0.0 }.check(index, expected),
+            _ => None,
+        }
+    }
+
+    fn checks(self, expected: Drift) -> impl Iterator<Item = ScalarObservation> {
+        (0..2).filter_map(move |index| self.check(index, expected))
+    }
+
+    pub fn resets(self) -> bool {
+        matches!(self, Self::Reset { .. })
+    }
+
+    /// Why it is beyond belief, if it is.
+    pub fn flaw(self) -> Option<&'static str> {
+        match self {
+            Self::Reading { observed, truth, .. } if observed.abs().max(truth.abs()) > WILDEST => {
+                Some("over 10,000 sigmas out")
+            }
+            Self::Measured { drift, .. } if drift.bias.abs() > WILDEST => Some("over 10,000 sigmas out"),
+            Self::Measured { drift, .. } if drift.log_gain.abs() > WILDEST_LOG_GAIN => Some("err more than twentyfold"),
+            _ => None,
+        }
+    }
+
+    pub fn finds_healthy(self) -> bool {
+        self.checks(Drift::NONE).all(|check| check.surprise.powi(2) <= AGREES * AGREES * check.noise)
+    }
+}
+
+pub struct AnchorUpdate<'a> {
+    pub group: &'a Group,
+    pub channel: usize,
+    pub anchor_observation: AnchorObservation,
+    /// The standard deviation of the unit's own normal, before the anchor.
+    pub normal: Drift,
+    /// With this one, anchors have just found every channel healthy.
+    pub all_healthy: bool,
+}
+
+impl AnchorUpdate<'_> {
+    pub fn apply(&self, hypotheses: Vec<Hypothesis>) -> Vec<Hypothesis> {
+        let mut revised = Vec::new();
+        for mut hypothesis in hypotheses {
+            if self.anchor_observation.resets() {
+                hypothesis.add_process_noise(self.group, self.channel, NORMAL_BIAS, self.normal);
+                revised.push(self.healed(hypothesis));
+            } else {
+                revised.push(self.revised(hypothesis));
+            }
+        }
+        if self.all_healthy {
+            let dense = revised
+                .extract_if(.., |hypothesis| hypothesis.regime != Regime::Sparse)
+                .map(all_repaired)
+                .collect::<Vec<_>>();
+            revised.extend(dense);
+        }
+        let total: f64 = revised.iter().map(|hypothesis| hypothesis.weight).sum();
+        revised.iter_mut().for_each(|hypothesis| hypothesis.weight /= total);
+        merge(revised)
+    }
+
+    fn healed(&self, mut hypothesis: Hypothesis) -> Hypothesis {
+        if hypothesis.regime != Regime::Sparse {
+            hypothesis.reset(|channel| channel == self.channel);
+            hypothesis.add_process_noise(self.group, self.channel, BIAS, Drift::NONE);
+            hypothesis
+        } else if hypothesis.fault(self.channel).is_some() {
+            // A repair with notice says nothing about how often there are others.
+            Hypothesis { transition: hypothesis.transition, ..repaired(hypothesis.clone(), self.channel) }
+        } else {
+            hypothesis
+        }
+    }
+
+    fn revised(&self, mut hypothesis: Hypothesis) -> Hypothesis {
+        let (channel, before) = (self.channel, drift_in(&hypothesis.state.mean, self.channel));
+        if hypothesis.fault(channel) == Some(ChannelFault::Transient) {
+            hypothesis = repaired(hypothesis, channel);
+        }
+        let is_off = hypothesis.holds_off(channel);
+        hypothesis.add_process_noise(self.group, channel, NORMAL_BIAS, self.normal);
+        // What the rows have shown is the drift and the normal together, so doubt about one is doubt
+        // about the other.
+        for (slot, normal, size) in
+            [(BIAS, NORMAL_BIAS, self.normal.bias), (LOG_GAIN, NORMAL_GAIN, self.normal.log_gain)]
+        {
+            let (drift, normal) = (entry(channel, slot), entry(channel, normal));
+            for (first, second, sign) in [(drift, drift, 1.0), (drift, normal, -1.0), (normal, drift, -1.0)] {
+                hypothesis.state.widen(first, second, sign * size * size);
+            }
+        }
+        let (mut foreseen, mut unforeseen) = (0.0, self.group.tuning.anchor_unforeseen.ln());
+        let mut surprises = Drift::NONE;
+        for check in self.anchor_observation.checks(drift_in(&hypothesis.state.mean, channel)) {
+            let spread = hypothesis.state.variance_of(&self.terms(&check)) + check.noise;
+            let jump = check.slopes.zip(JUMP_SIZE, |slope, size| slope * size).size();
+            foreseen += log_normal(check.surprise, spread);
+            unforeseen += log_normal(check.surprise, spread + jump * jump + 0.25 * check.surprise.powi(2));
+            *(if check.slopes.bias == 0.0 { &mut surprises.log_gain } else { &mut surprises.bias }) = check.surprise;
+        }
+        hypothesis.weight *= (foreseen.exp() + unforeseen.exp()).max(1e-100);
+        let healthy = self.anchor_observation.finds_healthy();
+        if foreseen < unforeseen && (is_off || !healthy) {
+            // Either the sensor has just moved, or the hypothesis has mistaken the unit's normal.
+            hypothesis.add_process_noise(self.group, channel, BIAS, JUMP_SIZE.zip(surprises, f64::hypot));
+            let mistaken = if healthy { before * -1.0 } else { surprises };
+            hypothesis.add_process_noise(self.group, channel, NORMAL_BIAS, mistaken.map(|size| 0.7 * size.abs()));
+            hypothesis.state.mean[entry(channel, NORMAL_BIAS)] -= 0.5 * mistaken.bias;
+        }
+        if hypothesis.regime == Regime::Sparse && !is_off && !healthy {
+            hypothesis.set_fault(channel, ChannelFault::Jumped);
+            hypothesis.add_process_noise(self.group, channel, BIAS, JUMP_SIZE * 0.1);
+            hypothesis.transition = Transition::Jump(channel);
+        }
+        self.condition(&mut hypothesis);
+        if hypothesis.faults.iter().filter(|(_, fault)| fault.is_drift()).count()
+            > self.group.tuning.most_faults as usize
+        {
+            return Hypothesis {
+                transition: Transition::Plain,
+                ..add_process_noise_to_all(hypothesis, self.group, Regime::Steady, Drift::NONE)
+            };
+        }
+        if healthy && hypothesis.regime == Regime::Sparse { self.healed(hypothesis) } else { hypothesis }
+    }
+
+    fn terms(&self, check: &ScalarObservation) -> [(usize, f64); 2] {
+        [(entry(self.channel, BIAS), check.slopes.bias), (entry(self.channel, LOG_GAIN), check.slopes.log_gain)]
+    }
+
+    fn condition(&self, hypothesis: &mut Hypothesis) {
+        for index in 0..2 {
+            if let Some(check) = self.anchor_observation.check(index, drift_in(&hypothesis.state.mean, self.channel)) {
+                hypothesis.state.condition(&self.terms(&check), check.surprise, check.noise);
+            }
+        }
+    }
+}

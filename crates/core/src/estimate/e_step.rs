@@ -1,0 +1,117 @@
+//! What a segment's posterior adds to the statistics that forecasts are made from.
+
+use super::autoregression::SHOCK;
+use super::hypothesis::{BIAS, BIAS_RATE, ChannelFault, Hypothesis, LAST_BIAS, Transition, drift_in, entries, pair_in};
+use super::readout::Readout;
+use crate::calibration::Drift;
+use crate::forecast::history::History;
+use crate::forecast::transitions::Rate;
+use crate::forecast::{REGIMES, Regime};
+use crate::numeric::{Matrix, Vector};
+
+/// A hypothesis with less of the weight teaches nothing about sizes.
+const TELLING: f64 = 0.02;
+
+pub struct EStep<'a> {
+    pub readout: Readout<'a>,
+    /// The segment is its episode's first, and its device's.
+    pub opens: bool,
+    pub first: bool,
+    /// The time since the last episode was unusual, and the device had a calibration to return to.
+    pub uneven: bool,
+    pub could_return: bool,
+    /// What the autoregression acts on beside the latest drift.
+    pub rest: &'a Vector,
+}
+
+impl EStep<'_> {
+    /// Drift counts as far as it is significant, or a changed process would teach the
+    /// fleet to expect it.
+    pub fn count(&self, hypothesis: &Hypothesis, lesson: &mut History) {
+        let (weight, mean, transitions) = (hypothesis.weight, &hypothesis.state.mean, &mut lesson.transitions);
+        let significances = self.readout.own_significances(hypothesis);
+        let significance = |channel: usize| significances.iter().find(|one| one.0 == channel).map_or(0.0, |one| one.1);
+        let squares = |channel: usize, slot: usize| {
+            pair_in(mean, channel, slot)
+                .zip(hypothesis.variance(channel, slot), |mean, variance| mean * mean + variance)
+        };
+        let regime_weight = weight * if hypothesis.regime == Regime::Sparse { 1.0 } else { significance(0) };
+        if self.opens {
+            transitions.count(Rate::Faulty, weight * self.readout.clear_fault(hypothesis), weight);
+        }
+        if self.first {
+            transitions.count_move(None, hypothesis.regime, regime_weight);
+        }
+        for from in REGIMES {
+            transitions.count_move(Some(from), hypothesis.regime, regime_weight * hypothesis.origin[from as usize]);
+        }
+        let moves_on = hypothesis.regime == Regime::Autoregressive
+            || hypothesis.faults.iter().any(|(_, fault)| *fault == ChannelFault::Ramp);
+        if self.uneven && self.opens && moves_on {
+            transitions.count(Rate::ByClock, weight * f64::from(hypothesis.transition == Transition::ByClock), weight);
+        }
+        match hypothesis.transition {
+            Transition::Jump(channel) if !self.first => {
+                transitions.count_jump(channel, weight * significance(channel));
+                transitions.count_size(Rate::JumpSize, squares(channel, BIAS), weight * significance(channel));
+            }
+            Transition::Repair(ChannelFault::Ramp) => transitions.count(Rate::CreepRepair, weight, weight),
+            Transition::Repair(_) => transitions.count(Rate::Repair, weight, weight),
+            _ => {}
+        }
+        if hypothesis.regime == Regime::Sparse && self.opens {
+            transitions.count(Rate::Jump, 0.0, weight);
+            transitions.count(Rate::Creep, 0.0, weight);
+            transitions.count(
+                Rate::Transient,
+                weight * f64::from(hypothesis.faults.iter().any(|(_, fault)| *fault == ChannelFault::Transient)),
+                weight,
+            );
+        }
+        for &(channel, fault) in hypothesis.faults.iter().filter(|(_, fault)| self.opens && fault.is_drift()) {
+            let weight = weight * significance(channel);
+            if self.first {
+                transitions.count_arrival(channel, drift_in(mean, channel), weight);
+            }
+            if fault == ChannelFault::Jumped {
+                transitions.count(Rate::Repair, 0.0, weight);
+                continue;
+            }
+            transitions.count(Rate::CreepRepair, 0.0, weight);
+            transitions.count_size(Rate::RampSlope, squares(channel, BIAS_RATE), weight);
+            // A creep is never seen beginning. One that has gone on for n episodes is an nth of a start.
+            let pace = (pair_in(mean, channel, BIAS_RATE).size() / drift_in(mean, channel).size().max(1e-9)).min(0.5);
+            transitions.count(Rate::Creep, weight * pace, 0.0);
+        }
+        if regime_weight < TELLING || hypothesis.transition == Transition::Supplied {
+            return;
+        }
+        if hypothesis.regime == Regime::Redraw && self.opens {
+            let returned = matches!(hypothesis.transition, Transition::Return(_));
+            if self.could_return {
+                transitions.count(Rate::Return, regime_weight * f64::from(returned), regime_weight);
+            }
+            let total = (0..hypothesis.channels()).fold(Drift::NONE, |sum, channel| sum + squares(channel, BIAS));
+            transitions.count_size(
+                Rate::FreshSize,
+                total * (1.0 / hypothesis.channels() as f64),
+                regime_weight * f64::from(!returned),
+            );
+        }
+        // A shock says as much about an ordinary step as its size allows, as in a Student-t fit.
+        match hypothesis.transition {
+            Transition::Step => lesson.moments.add(regime_weight, &self.moments(hypothesis)),
+            Transition::Shock => lesson.moments.add(regime_weight / SHOCK, &self.moments(hypothesis)),
+            _ => {}
+        }
+    }
+
+    fn moments(&self, hypothesis: &Hypothesis) -> Matrix {
+        let both = hypothesis.state.block(&[BIAS, LAST_BIAS].map(|slot| entries(hypothesis.channels(), slot)).concat());
+        let mean = Vector::from_iterator(both.mean.len() + self.rest.len(), both.mean.iter().chain(self.rest).copied());
+        let mut moments = &mean * mean.transpose();
+        let mut corner = moments.view_mut((0, 0), both.covariance.shape());
+        corner += both.covariance;
+        moments
+    }
+}

@@ -1,0 +1,179 @@
+//! One group's side of forecasting: what it expects of an episode, and what it keeps of each.
+
+use serde::{Deserialize, Serialize};
+
+use super::autoregression::Autoregressive;
+use super::beam::Beam;
+use super::e_step::EStep;
+use super::hypothesis::{BIAS, Hypothesis, LAST_BIAS, Transition, entries};
+use super::predict::{self, Prediction};
+use super::readout::{AnchorPrior, Readout};
+use crate::calibration::Drift;
+use crate::forecast::Regime;
+use crate::forecast::conformal::PackedNormal;
+use crate::forecast::history::{History, PackedHistory};
+use crate::forecast::prior::GroupPrior;
+use crate::forecast::settings::{FleetSettings, Forecaster};
+use crate::forecast::supplied::SuppliedForecast;
+use crate::forecast::transitions::TransitionPrior;
+use crate::numeric::Vector;
+use crate::observation::Group;
+use crate::tuning::Tuning;
+
+/// What is known of an episode before it begins.
+#[derive(Clone, Copy)]
+pub struct EpisodePrior<'a> {
+    pub prior: &'a GroupPrior,
+    pub settings: &'a FleetSettings,
+    /// The time since the last episode began, as a multiple of the usual; one, unless it is unusual.
+    pub gap: f64,
+    /// For the model's channels.
+    pub supplied: Option<&'a SuppliedForecast>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ForecastState {
+    pub expected: TransitionPrior,
+    history: PackedHistory,
+    /// Most are taken as soon as they are learned.
+    lesson: Option<Box<History>>,
+    /// The calibrations that all channels have held for a while, the latest last.
+    held: Vec<PackedNormal>,
+    /// The latest of them is the present one.
+    holding: bool,
+    /// The drifts before the latest, one after another, and a one.
+    rest: Vector,
+    supplied: Option<Box<SuppliedForecast>>,
+    /// Nothing of this episode has been learned yet.
+    opens: bool,
+    first: bool,
+    uneven: bool,
+}
+
+impl ForecastState {
+    pub fn new(channels: usize) -> Self {
+        let none = History::none(channels);
+        Self {
+            expected: TransitionPrior::new(&none.transitions, &none.transitions, &Tuning::default()),
+            history: PackedHistory::new(none),
+            lesson: None,
+            held: Vec::new(),
+            holding: false,
+            rest: Vector::zeros(0),
+            supplied: None,
+            opens: false,
+            first: true,
+            uneven: false,
+        }
+    }
+
+    fn channels(&self) -> usize {
+        self.expected.jump_shares.len()
+    }
+
+    fn earlier(&self) -> &[PackedNormal] {
+        &self.held[..self.held.len() - usize::from(self.holding)]
+    }
+
+    pub fn predict(
+        &mut self,
+        hypotheses: Vec<Hypothesis>,
+        group: &Group,
+        outlook: EpisodePrior<'_>,
+        first: bool,
+        has_last: bool,
+    ) -> Beam {
+        let EpisodePrior { prior, settings, gap, .. } = outlook;
+        let (var, drifts) = (prior.var(settings), entries(group.layout.channels, BIAS));
+        if self.rest.is_empty() {
+            self.rest = Vector::zeros(drifts.len() * (settings.order - 1)).push(1.0);
+        }
+        let history = self.history.unpack(self.channels());
+        self.expected = TransitionPrior::new(&prior.transitions, &history.transitions, &group.tuning);
+        self.expected.allow_for(gap);
+        (self.opens, self.first, self.uneven) = (true, first, gap != 1.0);
+        let step = history.step(var, settings.forecaster != Forecaster::Ar);
+        let predict = Prediction {
+            group,
+            expected: &self.expected,
+            autoregression: Autoregressive { var, step: &step, rest: self.rest.clone(), has_last },
+            gap,
+            earlier: self.earlier().iter().map(PackedNormal::unpack).collect(),
+            arrivals: first.then(|| prior.transitions.arrivals()),
+        };
+        let beam = Beam::new(&predict.of(hypotheses)).with_step(step);
+        self.supplied = outlook.supplied.and_then(|supplied| supplied.within(group.channels())).map(Box::new);
+        match &self.supplied {
+            Some(supplied) => Beam::new(&predict::supplied(beam.hypotheses(), group, supplied)),
+            None => beam,
+        }
+    }
+
+    /// Whether a forecast from outside covers a channel in this episode.
+    pub fn is_supplied(&self, channel: usize) -> bool {
+        self.supplied.as_ref().is_some_and(|supplied| supplied.channels.contains(&channel))
+    }
+
+    /// What a forecast from outside says of a channel in this episode.
+    pub fn supplied(&self, channel: usize) -> Option<AnchorPrior> {
+        let SuppliedForecast { channels, mean, covariance } = self.supplied.as_deref()?;
+        let at = channels.iter().position(|&other| other == channel)?;
+        let pair = |of: &dyn Fn(usize) -> f64| Drift { bias: of(at), log_gain: of(channels.len() + at) };
+        let mean = Some(pair(&|k| mean[k])).filter(|&mean| mean != Drift::NONE)?;
+        Some(AnchorPrior {
+            mean: Some(mean),
+            deviation: pair(&|k| covariance[(k, k)].max(1e-12).sqrt()),
+            rate: [0.0; 2],
+            is_fact: true,
+        })
+    }
+
+    /// `hypotheses` are a finished segment's posterior.
+    pub fn learn(&mut self, hypotheses: &[Hypothesis], readout: Readout<'_>) {
+        let Self { opens, uneven, .. } = *self;
+        let kept = readout.group.tuning.calibrations_kept as usize;
+        let (first, could_return) = (self.first && opens, !self.earlier().is_empty() && !self.first);
+        let e_step = EStep { readout, opens, first, uneven, could_return, rest: &self.rest };
+        let channels = self.channels();
+        let lesson = self.lesson.get_or_insert_with(|| Box::new(History::none(channels)));
+        hypotheses.iter().for_each(|hypothesis| e_step.count(hypothesis, lesson));
+        self.opens = false;
+        let Some(lead) = hypotheses.iter().max_by(|a, b| a.weight.total_cmp(&b.weight)) else { return };
+        if opens && self.rest.len() > 1 {
+            let (last, lags) = (lead.state.block(&entries(lead.channels(), LAST_BIAS)).mean, self.rest.len() - 1);
+            self.rest.as_mut_slice()[..lags].rotate_right(last.len());
+            self.rest.rows_mut(0, last.len()).copy_from(&last);
+        }
+        let holds = lead.regime == Regime::Steady || matches!(lead.transition, Transition::Return(_));
+        match lead.transition {
+            Transition::Return(number) if number < self.held.len() => drop(self.held.remove(number)),
+            _ if holds && self.holding => drop(self.held.pop()),
+            _ => {}
+        }
+        if holds {
+            self.held.drain(..self.held.len().saturating_sub(kept));
+            self.held.push(PackedNormal::new(&lead.state.block(&entries(channels, BIAS))));
+        }
+        self.holding = holds;
+    }
+
+    pub fn take_lesson(&mut self) -> History {
+        let mut lesson = self.lesson.take().map_or_else(|| History::none(self.channels()), |lesson| *lesson);
+        self.change_history(|history| history.add(&mut lesson));
+        lesson
+    }
+
+    fn change_history(&mut self, change: impl FnOnce(&mut History)) {
+        let mut history = self.history.unpack(self.channels());
+        change(&mut history);
+        self.history = PackedHistory::new(history);
+    }
+
+    /// A sensor was made right, so there is no going back to an earlier calibration.
+    pub fn forget(&mut self, channel: usize, replaced: bool) {
+        (self.held, self.holding) = (Vec::new(), false);
+        if replaced {
+            self.change_history(|history| history.forget(channel));
+        }
+    }
+}

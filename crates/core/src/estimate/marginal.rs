@@ -1,0 +1,219 @@
+//! The posterior as it is reported: for each channel by itself.
+
+use serde::{Deserialize, Serialize};
+
+use crate::calibration::{Drift, Interval};
+use crate::numeric::normal_cdf;
+use crate::tuning::Tuning;
+
+/// One channel's posterior: exactly healthy, or a mixture of Gaussians.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Marginal {
+    pub parts: Vec<MarginalComponent>,
+    /// The standard deviation of a drift that would have gone unseen, given that none was seen.
+    pub unseen: Drift,
+    /// The factor on a hypothesis's own variance.
+    pub scale: f64,
+    /// The variance that lasting model error adds to a drift that was seen.
+    pub discrepancy: Drift,
+    /// The standard deviation that a device which has had few episodes adds to `unseen`.
+    pub unmet: Drift,
+    /// The drift that anchors or a supplied forecast show.
+    pub anchored: Option<Drift>,
+    /// See [`Tuning::hidden_share`].
+    pub hidden_share: f64,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct MarginalComponent {
+    pub weight: f64,
+    /// The probability that the drift is more than discrepancy.
+    pub significance: f64,
+    pub mean: Drift,
+    pub deviation: Drift,
+    /// How fast the bias creeps per episode, and the standard deviation of that.
+    pub rate: [f64; 2],
+}
+
+impl Marginal {
+    /// For a channel about which nothing can be learned.
+    pub fn ignorant() -> Self {
+        Self {
+            parts: Vec::new(),
+            unseen: crate::calibration::FRESH_SIZE,
+            scale: 1.0,
+            discrepancy: Drift::NONE,
+            unmet: Drift::NONE,
+            anchored: None,
+            hidden_share: 0.0,
+        }
+    }
+
+    pub fn p_drift(&self) -> f64 {
+        self.parts.iter().map(|part| part.weight * part.significance).sum::<f64>().clamp(0.0, 1.0).abs()
+    }
+
+    pub fn mean(&self) -> Drift {
+        let of = |pick: fn(Drift) -> f64| {
+            self.parts.iter().map(|part| part.weight * part.significance * pick(part.mean)).sum::<f64>() + 0.0
+        };
+        Drift { bias: of(|drift| drift.bias), log_gain: of(|drift| drift.log_gain) }
+    }
+
+    /// The root mean square distance from [`Marginal::mean`].
+    pub fn deviation(&self) -> Drift {
+        let centre = self.mean();
+        let of = |pick: fn(Drift) -> f64| {
+            self.components(pick)
+                .iter()
+                .map(|(weight, mean, deviation)| weight * ((mean - pick(centre)).powi(2) + deviation * deviation))
+                .sum::<f64>()
+                .sqrt()
+        };
+        Drift { bias: of(|drift| drift.bias), log_gain: of(|drift| drift.log_gain) }
+    }
+
+    /// The error that the uncertain calibration leaves in a reading; all in sigmas.
+    pub fn standard_error((mean, deviation): (Drift, Drift), reading: f64) -> f64 {
+        let shrink = (-mean.log_gain).exp();
+        (deviation.bias * shrink).hypot(deviation.log_gain * (reading - mean.bias) * shrink)
+    }
+
+    /// The mean if a correction is worth making, or if one that `goes_on` is worth keeping; otherwise none.
+    /// Healthy data comes first, so the bar is high unless the sensor is `presumed` to drift.
+    pub fn worth_undoing(&self, tuning: &Tuning, tolerance: f64, goes_on: bool, presumed: bool) -> Drift {
+        let mean = self.mean();
+        let least = if goes_on || self.anchored.is_some() { 0.0 } else { tuning.least_drift.min(0.2 * tolerance) };
+        let bar = if goes_on || presumed { tuning.ends_at } else { tuning.begins_at };
+        if self.p_drift() > bar && mean.size() > least { mean } else { Drift::NONE }
+    }
+
+    /// Whether the gain, given that the sensor is off, is one that can be divided out.
+    pub fn can_be_undone(&self, tuning: &Tuning) -> bool {
+        let gain = (self.mean().log_gain / self.p_drift().max(f64::MIN_POSITIVE)).exp();
+        tuning.weakest_gain < gain && gain < tuning.strongest_gain
+    }
+
+    /// The probability that the sensor errs by more than `tolerance` at the worst place in its working range.
+    pub fn beyond(&self, tuning: &Tuning, tolerance: f64) -> f64 {
+        self.beyond_after(tuning, tolerance, 0.0)
+    }
+
+    /// The same so many episodes from now, if its ramp goes on. The error at a true value x is `bias + (gain − 1) x`.
+    pub fn beyond_after(&self, tuning: &Tuning, tolerance: f64, episodes: f64) -> f64 {
+        let of = |part: &MarginalComponent, truth: f64| {
+            let mean = part.mean.observed(truth) - truth + episodes * part.rate[0];
+            let by_gain = part.mean.log_gain.exp() * part.deviation.log_gain * truth;
+            let variance = part.deviation.bias.powi(2) + by_gain.powi(2) + (episodes * part.rate[1]).powi(2);
+            part.weight * part.significance * tails(mean, variance.sqrt(), tolerance)
+        };
+        let at = |truth: f64| self.parts.iter().map(|part| of(part, truth)).sum::<f64>();
+        at(0.0).max(at(tuning.working_range)).max(at(-tuning.working_range))
+    }
+
+    /// The probability that the bias is beyond `tolerance`, counting also the drift that cannot be ruled out.
+    pub fn may_be_beyond(&self, tolerance: f64) -> f64 {
+        self.components(|drift| drift.bias)
+            .iter()
+            .map(|&(weight, mean, deviation)| weight * tails(mean, deviation, tolerance))
+            .sum()
+    }
+
+    /// The central interval that holds `level` of the mass, widened to hold the mean.
+    pub fn interval(&self, level: f64, pick: fn(Drift) -> f64) -> Interval {
+        let components = self.components(pick);
+        let mean = pick(self.mean());
+        let tail = 0.5 * (1.0 - level);
+        Interval { mean, low: quantile(&components, tail).min(mean), high: quantile(&components, 1.0 - tail).max(mean) }
+    }
+
+    /// The mixture as (weight, mean, deviation). The mean, the interval and the deviation are all of this.
+    /// Where a departure is put down to the discrepancy, a drift of either sign may hide in it.
+    fn components(&self, pick: fn(Drift) -> f64) -> Vec<(f64, f64, f64)> {
+        let unseen = pick(self.unseen).hypot(pick(self.unmet));
+        let mut components = Vec::with_capacity(2 * self.parts.len() + 1);
+        let mut healthy = 1.0;
+        for part in &self.parts {
+            components.push((part.weight * part.significance, pick(part.mean), pick(part.deviation)));
+            if part.significance < 1.0 {
+                let hidden = (unseen * unseen + self.hidden_share * pick(part.mean).powi(2)).sqrt();
+                components.push((part.weight * (1.0 - part.significance), 0.0, hidden));
+            }
+            healthy -= part.weight;
+        }
+        components.push((f64::max(healthy, 0.0), 0.0, unseen));
+        components
+    }
+}
+
+fn tails(mean: f64, deviation: f64, bound: f64) -> f64 {
+    normal_cdf((mean - bound) / deviation) + normal_cdf((-mean - bound) / deviation)
+}
+
+/// Of a mixture of (weight, mean, deviation), by Newton's method inside a shrinking bracket.
+fn quantile(components: &[(f64, f64, f64)], share: f64) -> f64 {
+    let ends = |side: f64| components.iter().map(move |&(_, mean, deviation)| mean + side * deviation);
+    let (mut low, mut high) = (ends(-6.0).fold(f64::MAX, f64::min), ends(6.0).fold(f64::MIN, f64::max));
+    let heaviest =
+        components.iter().fold(components[0], |best, &component| if component.0 > best.0 { component } else { best });
+    let mut value = heaviest.1 + (share - 0.5) * 3.6 * heaviest.2;
+    for _ in 0..60 {
+        let (mut excess, mut density) = (-share, 0.0);
+        for &(weight, mean, deviation) in components {
+            let score = (value - mean) / deviation.max(1e-300);
+            excess += weight * normal_cdf(score);
+            density += weight * (-0.5 * score * score).exp() / (deviation.max(1e-300) * std::f64::consts::TAU.sqrt());
+        }
+        if excess.abs() < 1e-6 || high == low {
+            break;
+        }
+        *(if excess < 0.0 { &mut low } else { &mut high }) = value;
+        let step = value - excess / density;
+        value = if step > low && step < high { step } else { 0.5 * (low + high) };
+    }
+    value
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn off(weight: f64, significance: f64, mean: Drift) -> Marginal {
+        let part = MarginalComponent {
+            weight,
+            significance,
+            mean,
+            deviation: Drift { bias: 0.1, log_gain: 0.01 },
+            rate: [0.0; 2],
+        };
+        Marginal {
+            parts: vec![part],
+            unseen: Drift { bias: 0.2, log_gain: 0.01 },
+            hidden_share: 0.5,
+            ..Marginal::ignorant()
+        }
+    }
+
+    #[test]
+    fn a_sensor_that_may_be_dead_is_not_corrected_in_part() {
+        let can =
+            |gain: f64| off(0.45, 1.0, Drift { bias: 0.0, log_gain: gain.ln() }).can_be_undone(&Tuning::default());
+        assert_eq!([0.05, 0.5, 19.0].map(can), [false, true, false]);
+    }
+
+    #[test]
+    fn the_mean_the_deviation_and_the_interval_are_of_one_mixture() {
+        let marginal = off(0.9, 0.3, Drift { bias: 2.0, log_gain: 0.0 });
+        // 27% at 2 ± 0.1; 63% at 0 with a variance of 0.2² + 2²/2; and 10% at 0 ± 0.2.
+        let by_hand = [(0.27, 2.0, 0.1), (0.63, 0.0, 2.04f64.sqrt()), (0.1, 0.0, 0.2)];
+        let below = |value: f64| {
+            by_hand.iter().map(|(share, mean, size)| share * normal_cdf((value - mean) / size)).sum::<f64>()
+        };
+        let variance = 0.27 * 4.01 + 0.63 * 2.04 + 0.1 * 0.04 - 0.54 * 0.54;
+        let Interval { mean, low, high } = marginal.interval(0.9, |drift| drift.bias);
+        let found = [marginal.p_drift(), mean, marginal.deviation().bias.powi(2), below(low), below(high)];
+        for (found, right) in found.into_iter().zip([0.27, 0.54, variance, 0.05, 0.95]) {
+            assert!((found - right).abs() < 1e-5, "{found} for {right}");
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! What a hypothesis remembers of a finished segment.
+
+use super::hypothesis::{BIAS, Hypothesis, LOG_GAIN, MEMORY, NORMAL_BIAS, NORMAL_GAIN, apparent_in, entry};
+use super::measurement::Measurement;
+use crate::numeric::kernels::add_columns;
+use crate::observation::features::{
+    ColumnFeatures, LAST_LEVEL, LEVEL, LOG_ROUGH, MEMORIES, USUAL_LEVEL, USUAL_ROUGH, VIEWS, memorable, memory_rates,
+};
+
+/// The memories whose uncertainty is tracked, and the view that each follows.
+const UNCERTAIN: [(usize, usize); 3] = [(LAST_LEVEL, LEVEL), (USUAL_LEVEL, LEVEL), (USUAL_ROUGH, LOG_ROUGH)];
+
+pub struct MemoryUpdate<'a> {
+    seen: &'a Measurement<'a>,
+    /// By channel; zero for what is missing.
+    rates: Vec<[f64; MEMORIES]>,
+    /// With no drift undone.
+    hints: Vec<f64>,
+}
+
+impl<'a> MemoryUpdate<'a> {
+    /// `so_far` is how many episodes' worth of rows each channel's memories rest on.
+    pub fn new(seen: &'a Measurement<'a>, so_far: &[f64]) -> Self {
+        let rates = |(so_far, observed): (&f64, &crate::observation::features::ObservedStats)| {
+            let mut rates = if observed.shape.present && !seen.stage.is_window() {
+                memory_rates(*so_far, seen.stage.share)
+            } else {
+                [0.0; MEMORIES]
+            };
+            rates[USUAL_ROUGH] *= f64::from(observed.has(LOG_ROUGH));
+            rates
+        };
+        let mut hints = vec![0.0; so_far.len()];
+        add_columns(&mut hints, seen.group.hint.as_slice(), &seen.views);
+        Self { seen, rates: so_far.iter().zip(&seen.observed).map(rates).collect(), hints }
+    }
+
+    /// Moves a hypothesis's memories toward the segment's true values, as the hypothesis sees them.
+    pub fn update(&self, hypothesis: &mut Hypothesis) {
+        let channels = hypothesis.channels();
+        let mut drifted: Vec<usize> = hypothesis.drifted().collect();
+        drifted.extend((0..channels).filter(|&channel| hypothesis.state.place(entry(channel, NORMAL_BIAS)).is_some()));
+        drifted.sort_unstable();
+        drifted.dedup();
+        let mut views: Vec<ColumnFeatures> = self.seen.raw[..channels].iter().map(|raw| raw.views).collect();
+        let mut hints = self.hints.clone();
+        hypothesis
+            .state
+            .augment(drifted.iter().flat_map(|&channel| UNCERTAIN.map(|(memory, _)| entry(channel, MEMORY + memory))));
+        for channel in drifted {
+            let undone = self.seen.observed[channel].undo(apparent_in(&hypothesis.state.mean, channel));
+            let moved: ColumnFeatures = std::array::from_fn(|view| undone.views[view] - views[channel][view]);
+            add_columns(&mut hints, &self.seen.group.hint.as_slice()[channel * VIEWS * channels..], &moved);
+            views[channel] = undone.views;
+            for (memory, view) in UNCERTAIN {
+                let (rate, by_bias) =
+                    (self.rates[channel][memory], if view == LEVEL { undone.level_by_bias } else { 0.0 });
+                let sources = [
+                    (entry(channel, BIAS), rate * by_bias),
+                    (entry(channel, LOG_GAIN), rate * undone.by_log_gain[view]),
+                    (entry(channel, NORMAL_BIAS), rate * by_bias),
+                    (entry(channel, NORMAL_GAIN), rate * undone.by_log_gain[view]),
+                ];
+                hypothesis.state.mix_covariance(entry(channel, MEMORY + memory), 1.0 - rate, &sources);
+            }
+        }
+        for (channel, rates) in self.rates.iter().enumerate() {
+            let held = &mut hypothesis.state.mean[entry(channel, MEMORY)..][..MEMORIES];
+            for ((held, rate), target) in held.iter_mut().zip(rates).zip(memorable(&views[channel], hints[channel])) {
+                *held += rate * (target - *held);
+            }
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! Finds the matrix that unmixes a device's channels: `true = matrix × observed`, about the reference's mean.
+//!
+//! Under the [coupling](Coupling), a row's negative log likelihood is a quadratic in the matrix, less
+//! the logarithm of its determinant. Offsets drop out with the mean. Every channel's own gain is free
+//! in every fit, so that ordinary drift is no evidence of mixing.
+
+use crate::numeric::kernels::Whitener;
+use crate::numeric::{Matrix, Vector};
+use crate::observation::coupling::{Coupling, MixingTerm, ROWS, RowScatter};
+
+/// The prior standard deviation of an entry off the diagonal. It holds at zero what the rows do not excite.
+const OFF_DIAGONAL: f64 = 0.5;
+const NEWTON_STEPS: usize = 30;
+/// A fit ends when a step gains less than this for each row.
+const SETTLED: f64 = 1e-6;
+const PROJECTIONS: usize = 50;
+
+/// The cost of a row is `½ xᵀ quadratic x + linearᵀ x − log |det|`, for the matrix's entries `x` by columns.
+pub struct UnmixingProblem<'a> {
+    coupling: &'a Coupling,
+    quadratic: Matrix,
+    linear: Vector,
+    /// The cost under a law that is fitted to the rows, which no matrix can beat.
+    least: f64,
+}
+
+#[derive(Clone)]
+pub struct Unmixing {
+    pub matrix: Matrix,
+    pub parts: Vec<MixingTerm>,
+    pub cost: f64,
+}
+
+impl<'a> UnmixingProblem<'a> {
+    pub fn new(coupling: &'a Coupling, scatter: &RowScatter) -> Self {
+        let (size, width, covariance) = (coupling.channels, coupling.columns.len(), scatter.covariance());
+        let of_channels = |back: usize| coupling.weights.columns(back * width, size);
+        let mut of_inputs = coupling.weights.clone();
+        (0..ROWS).for_each(|back| of_inputs.columns_mut(back * width, size).fill(0.0));
+        let (mut quadratic, mut linear) = (Matrix::zeros(size * size, size * size), Matrix::zeros(size, size));
+        for back in 0..ROWS {
+            linear += of_channels(back).tr_mul(&of_inputs) * covariance.columns(back * width, size);
+            for other in 0..ROWS {
+                let together = covariance.view((back * width, other * width), (size, size));
+                quadratic += together.kronecker(&of_channels(back).tr_mul(&of_channels(other)));
+            }
+        }
+        for at in (0..size * size).filter(|at| at % (size + 1) != 0) {
+            quadratic[(at, at)] += (scatter.count * OFF_DIAGONAL * OFF_DIAGONAL).recip();
+        }
+        let half_log_det = Whitener::new(scatter.regress(size).1).half_log_det;
+        // The costs leave out two terms that no matrix moves.
+        let constant = 0.5 * (&of_inputs * covariance).dot(&of_inputs) - of_channels(0).determinant().abs().ln();
+        let least = half_log_det + 0.5 * size as f64 - constant;
+        Self { coupling, quadratic, linear: Vector::from_column_slice(linear.as_slice()), least }
+    }
+
+    /// How far the unmixed rows are from following the reference's law. Noise, a stuck sensor or a changed
+    /// process leave much of it, whatever the matrix.
+    pub fn misfit(&self, unmixing: &Unmixing) -> f64 {
+        unmixing.cost - self.least
+    }
+
+    fn cost(&self, matrix: &Matrix) -> f64 {
+        let entries = Vector::from_column_slice(matrix.as_slice());
+        (0.5 * &self.quadratic * &entries + &self.linear).dot(&entries) - matrix.determinant().abs().ln()
+    }
+
+    /// Newton's method, damped as Levenberg did. `free` has a column for each way in which the entries may move.
+    fn descend(&self, mut matrix: Matrix, free: &Matrix) -> (Matrix, f64) {
+        let (size, mut cost, mut damping) = (matrix.nrows(), self.cost(&matrix), 0.1);
+        let (pulls, ways) = (free.transpose() * &self.quadratic, free.ncols());
+        let (bends, constant) = (&pulls * free, free.tr_mul(&self.linear));
+        let square = |entries: &[f64]| Matrix::from_column_slice(size, size, entries);
+        for _ in 0..NEWTON_STEPS {
+            let Some(inverse) = matrix.clone().try_inverse() else { break };
+            let turns: Vec<Matrix> =
+                free.as_slice().chunks_exact(size * size).map(|way| &inverse * square(way)).collect();
+            let flat = |of: fn(&Matrix) -> Matrix| {
+                Matrix::from_iterator(
+                    size * size,
+                    ways,
+                    turns.iter().flat_map(|transition| of(transition).data.as_vec().clone()),
+                )
+            };
+            let gradient = &pulls * Vector::from_column_slice(matrix.as_slice()) + &constant
+                - Vector::from_fn(ways, |way, _| turns[way].trace());
+            let curvature = &bends
+                + flat(Matrix::transpose).transpose() * flat(Matrix::clone)
+                + Matrix::identity(ways, ways) * damping;
+            let next = curvature.cholesky().map(|factor| &matrix - square((free * factor.solve(&gradient)).as_slice()));
+            // A long step could leap over a singular matrix, and reverse a channel that may not be.
+            let next = next.filter(|next| (next * &inverse).symmetric_part().cholesky().is_some());
+            match next.map(|next| (self.cost(&next), next)).filter(|(lower, _)| *lower <= cost) {
+                Some((lower, next)) if cost - lower < SETTLED => return (next, lower),
+                Some((lower, next)) => (matrix, cost, damping) = (next, lower, 0.3 * damping),
+                None => damping = 5.0 * damping + 0.01,
+            }
+        }
+        (matrix, cost)
+    }
+
+    /// The best that scaling each of this matrix's rows can do.
+    pub fn rescaled(&self, matrix: &Matrix) -> (Matrix, f64) {
+        let size = matrix.nrows();
+        let free = Matrix::from_fn(size * size, size, |at, row| matrix[at] * f64::from(at % size == row));
+        self.descend(matrix.clone(), &free)
+    }
+
+    /// The best matrix that has these parts, from this start.
+    pub fn fit(&self, parts: &[MixingTerm], start: &Matrix) -> Unmixing {
+        let size = self.coupling.channels;
+        let in_block = |at: usize| {
+            let holds = |part: &MixingTerm| matches!(part, MixingTerm::Block(places) if places.contains(&(at % size)) && places.contains(&(at / size)));
+            at % size == at / size || parts.iter().any(holds)
+        };
+        let rank =
+            parts.iter().find_map(|part| if let MixingTerm::CrossTalk { rank } = part { Some(*rank) } else { None });
+        let open: Vec<usize> = (0..size * size).filter(|&at| rank.is_some() || in_block(at)).collect();
+        let free = Matrix::from_fn(size * size, open.len(), |at, way| f64::from(at == open[way]));
+        let (matrix, cost) = self.descend(start.clone(), &free);
+        let (matrix, cost) = match rank {
+            Some(rank) => self.rescaled(&with_low_rank(&matrix, rank, in_block)),
+            None => (matrix, cost),
+        };
+        Unmixing { matrix, parts: parts.to_vec(), cost }
+    }
+
+    /// The best of the fits that have one part more than `so_far`.
+    pub fn extended(&self, so_far: &Unmixing) -> Option<Unmixing> {
+        let with = |part: &MixingTerm| {
+            let mut start = so_far.matrix.clone();
+            if let MixingTerm::Reversal(place) = part {
+                start.column_mut(*place).neg_mut();
+            }
+            self.fit(&[so_far.parts.as_slice(), std::slice::from_ref(part)].concat(), &start)
+        };
+        let fits = self.coupling.parts.iter().filter(|part| !so_far.parts.contains(part)).map(with);
+        fits.filter(|fit| fit.cost.is_finite()).min_by(|a, b| a.cost.total_cmp(&b.cost))
+    }
+
+    pub fn plain(&self) -> Unmixing {
+        self.fit(&[], &Matrix::identity(self.coupling.channels, self.coupling.channels))
+    }
+
+    /// Adds parts while one gains more than `bar`.
+    pub fn select(&self, bar: f64) -> Unmixing {
+        let mut best = self.plain();
+        while let Some(better) = self.extended(&best).filter(|better| better.cost < best.cost - bar) {
+            best = better;
+        }
+        best
+    }
+}
+
+/// The nearest matrix whose entries, other than the `kept` ones, are those of one of this rank.
+fn with_low_rank(matrix: &Matrix, rank: usize, kept: impl Fn(usize) -> bool) -> Matrix {
+    let size = matrix.nrows();
+    let merged = |on_kept: &Matrix, elsewhere: &Matrix| {
+        Matrix::from_fn(
+            size,
+            size,
+            |row, column| if kept(row + column * size) { on_kept } else { elsewhere }[(row, column)],
+        )
+    };
+    let mut low = Matrix::zeros(size, size);
+    for _ in 0..PROJECTIONS {
+        let Some(mut svd) = merged(&low, matrix).try_svd(true, true, 1e-12, 1000) else { break };
+        svd.singular_values.iter_mut().skip(rank).for_each(|value| *value = 0.0);
+        low = svd.recompose().unwrap_or(low);
+    }
+    merged(matrix, &low)
+}

@@ -1,0 +1,77 @@
+//! The local optimiser: Newton's method from a point to the nearest peak of the likelihood.
+
+use super::potential::{Expansion, Potential};
+use crate::numeric::{Matrix, Vector};
+
+/// A climb is held to its first biases, and to gains of one, by a law this many times as wide as a fresh
+/// calibration. That settles a direction which the rows do not excite, and counts for little elsewhere.
+const TETHER: f64 = 2.0;
+/// It ends when a step would raise the log likelihood by less than this.
+const SETTLED: f64 = 0.1;
+/// A direction is flat if the rows leave more than half of a fresh calibration's variance in it.
+const FLAT: f64 = 1.0;
+
+#[derive(Clone)]
+pub struct LocalMaximum {
+    pub drift: Vector,
+    /// The mean energy of a window there.
+    pub energy: f64,
+    /// Of the Gaussian that has the peak's curvature.
+    pub covariance: Matrix,
+    /// How many directions the rows say next to nothing about.
+    pub flat: usize,
+}
+
+pub struct NewtonOptimiser<'a> {
+    pub potential: &'a Potential<'a>,
+    /// The inverse temperature.
+    pub worth: f64,
+    /// The standard deviations of a fresh calibration.
+    pub sizes: &'a Vector,
+}
+
+impl LocalMaximum {
+    /// The energy of the corrected windows themselves, without the Jacobian.
+    pub fn misfit(&self) -> f64 {
+        self.energy - self.drift.iter().skip(self.drift.len() / 2).sum::<f64>()
+    }
+}
+
+impl NewtonOptimiser<'_> {
+    /// Evaluates the potential at most `steps` times more than once. `None` if its arithmetic fails.
+    pub fn climb(&self, from: &Vector, steps: usize) -> Option<LocalMaximum> {
+        let home = from.map_with_location(|axis, _, part| if 2 * axis < from.len() { part } else { 0.0 });
+        let pull = |drift: &Vector| (drift - &home).component_div(self.sizes) / TETHER;
+        let cost = |drift: &Vector, at: &Expansion| self.worth * at.energy + 0.5 * pull(drift).norm_squared();
+        let mut at = self.potential.expand(from);
+        let (mut peak, mut stride) = (self.peak(from.clone(), &at)?, 1.0);
+        for _ in 0..steps {
+            let gradient = &at.gradient * self.worth + pull(&peak.drift).component_div(self.sizes) / TETHER;
+            let step = -&peak.covariance * &gradient;
+            if -0.5 * stride * step.dot(&gradient) < SETTLED {
+                break;
+            }
+            // Where the potential bends the wrong way, a whole step would be far too long.
+            stride = f64::min(stride, step.component_div(self.sizes).amax().recip());
+            let next = &peak.drift + step * stride;
+            let there = self.potential.expand(&next);
+            if cost(&next, &there) < cost(&peak.drift, &at) {
+                (peak, stride) = (self.peak(next, &there)?, (2.0 * stride).min(1.0));
+                at = there;
+            } else {
+                stride *= 0.25;
+            }
+        }
+        Some(peak)
+    }
+
+    fn peak(&self, drift: Vector, at: &Expansion) -> Option<LocalMaximum> {
+        let units = self.sizes * self.sizes.transpose();
+        let scaled = at.curvature.component_mul(&units) * self.worth;
+        let is_sound = at.energy.is_finite() && scaled.iter().chain(&at.gradient).all(|value| value.is_finite());
+        let mut eigen = is_sound.then(|| scaled.try_symmetric_eigen(1e-9, 10_000))??;
+        let flat = eigen.eigenvalues.iter().filter(|&&value| value < FLAT).count();
+        eigen.eigenvalues.apply(|value| *value = (value.max(0.0) + TETHER.powi(-2)).recip());
+        Some(LocalMaximum { drift, energy: at.energy, covariance: eigen.recompose().component_mul(&units), flat })
+    }
+}

@@ -1,0 +1,293 @@
+//! Bayes-FORL over one stretch of rows: finds the modes of its likelihood, with particles while
+//! there may be several, and with the local optimiser alone once one is left.
+
+use serde::{Deserialize, Serialize};
+
+use super::cloud::ParticleCloud;
+use super::newton::{LocalMaximum, NewtonOptimiser};
+use super::potential::Potential;
+use super::proposal::{FactoredNormal, fresh, fresh_sizes};
+use super::smc::{Diagnostics, SmcContext};
+use super::windows::WindowSample;
+use crate::estimate::network::{LikelihoodComponent, NetworkLikelihood};
+use crate::forecast::conformal::MvNormal;
+use crate::numeric::kernels::Whitener;
+use crate::numeric::{Matrix, Random, Vector, softmax};
+use crate::observation::network::{LengthCalibration, Method};
+
+const MOST_PEAKS: usize = 6;
+/// Newton's steps for a peak that was there at the last look, and for a new one.
+const STEPS_ON: usize = 3;
+const STEPS_ANEW: usize = 8;
+/// Particles need only find the modes, which are then climbed with all windows. So they see at most so many,
+/// and as if those were worth at most this.
+const SKETCH_WINDOWS: usize = 12;
+const SHARPEST: f64 = 6.0;
+/// A network errs more about how often places are visited than about their shape. So between modes only this
+/// share of the likelihood counts, and a lead in it counts by its logarithm beyond this.
+const BETWEEN_MODES: f64 = 0.5;
+const TRUSTED_LEAD: f64 = 2.0;
+/// What is believed is in doubt once some mode has this much more log likelihood.
+const REFUTED: f64 = 15.0;
+/// A mode with less of the posterior than this is dropped.
+const NEGLIGIBLE: f64 = 0.01;
+/// A fit is poor beyond one leeway, and beyond so many no calibration restores it.
+const HOPELESS: f64 = 4.0;
+/// The linear posterior leaves doubt if it is this many times as wide as a peak, in some bias.
+const DOUBTFUL: f64 = 3.0;
+/// A point belongs to a peak within this multiple of the usual squared distance.
+const NEAR: f64 = 2.0;
+/// The modes misjudge a point if its log likelihood is this much above theirs.
+const UNDERRATED: f64 = 1.0;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct ModeSearch {
+    /// The likeliest first.
+    peaks: Vec<Vector>,
+    cloud: Option<ParticleCloud>,
+    /// The rows that there were when particles were last drawn.
+    drawn_at: Option<u64>,
+}
+
+/// A peak with the error that held-out stretches showed.
+struct PosteriorMode {
+    peak: LocalMaximum,
+    covariance: Matrix,
+    inverse_root: Matrix,
+    log_mass: f64,
+}
+
+fn between_modes(worth: f64) -> f64 {
+    worth * BETWEEN_MODES
+}
+
+impl PosteriorMode {
+    fn new(peak: LocalMaximum, rung: &LengthCalibration, worth: f64) -> Self {
+        let covariance = &peak.covariance * rung.widening + &rung.error * (rung.worth / worth);
+        let Whitener { inverse_root, half_log_det } = Whitener::new(peak.covariance.clone());
+        Self { log_mass: half_log_det - between_modes(worth) * peak.energy, peak, covariance, inverse_root }
+    }
+
+    fn distance(&self, point: &Vector) -> f64 {
+        (&self.inverse_root * (point - &self.peak.drift)).norm_squared()
+    }
+
+    fn holds(&self, point: &Vector) -> bool {
+        self.distance(point) < NEAR * point.len() as f64
+    }
+}
+
+struct ModeSet<'a> {
+    found: Vec<PosteriorMode>,
+    climber: NewtonOptimiser<'a>,
+    rung: &'a LengthCalibration,
+}
+
+impl ModeSet<'_> {
+    fn add(&mut self, from: &Vector, steps: usize) {
+        // A poor fit is often no peak at all, and so wide that it seems to hold everything.
+        let fits = |mode: &&PosteriorMode| mode.peak.misfit() < self.rung.usual + self.rung.leeway;
+        if self.found.iter().filter(fits).any(|mode| mode.holds(from)) {
+            return;
+        }
+        let Some(peak) = self.climber.climb(from, steps) else { return };
+        let mode = PosteriorMode::new(peak, self.rung, self.climber.worth);
+        match self.found.iter_mut().find(|other| other.holds(&mode.peak.drift)) {
+            Some(same) if same.peak.energy > mode.peak.energy => *same = mode,
+            Some(_) => {}
+            None => self.found.push(mode),
+        }
+    }
+
+    /// Adds a mode at the point itself if the likelihood there is higher than the others make it. A ridge or a
+    /// shoulder has no peak of its own, and a hypothesis that is sure of this point must not suffer for that.
+    fn vouch_for(&mut self, point: &Vector) {
+        let (worth, here) = (self.climber.worth, self.energy_at(point));
+        let height = |mode: &PosteriorMode| -worth * mode.peak.energy - 0.5 * mode.distance(point);
+        if -worth * here > self.found.iter().map(height).fold(f64::MIN, f64::max) + UNDERRATED {
+            self.found.extend(self.climber.climb(point, 0).map(|here| PosteriorMode::new(here, self.rung, worth)));
+        }
+    }
+
+    fn energy_at(&self, point: &Vector) -> f64 {
+        self.climber.potential.energies(&Matrix::from_columns(std::slice::from_ref(point)))[0]
+    }
+
+    /// Whether the fit is poor, or much better somewhere else than where the drift was believed to be.
+    fn refute(&self, believed: &Vector) -> bool {
+        let least = self.found.iter().map(|mode| mode.peak.energy).fold(f64::MAX, f64::min);
+        self.surprise() > 1.0 || self.climber.worth * (self.energy_at(believed) - least) > REFUTED
+    }
+
+    /// The logarithms of the modes' masses.
+    fn log_masses(&self) -> Vec<f64> {
+        let (most, trusted) = (self.found.iter().map(|mode| mode.log_mass).fold(f64::MIN, f64::max), TRUSTED_LEAD);
+        self.found.iter().map(|mode| most - trusted * ((most - mode.log_mass) / trusted).ln_1p()).collect()
+    }
+
+    /// Their log posterior masses under a prior, up to a constant.
+    fn log_shares(&self, prior: impl Fn(&Matrix) -> Vec<f64>) -> Vec<f64> {
+        let of = |(mode, mass): (&PosteriorMode, f64)| {
+            mass + prior(&Matrix::from_columns(std::slice::from_ref(&mode.peak.drift)))[0]
+        };
+        self.found.iter().zip(self.log_masses()).map(of).collect()
+    }
+
+    /// How far the best fit is above the usual, in leeways.
+    fn surprise(&self) -> f64 {
+        let best = self.found.iter().map(|mode| mode.peak.misfit()).fold(f64::MAX, f64::min);
+        (best - self.rung.usual) / self.rung.leeway
+    }
+
+    /// Climbs from the likeliest particles that no mode holds. Returns the weights of those that are left.
+    /// The particles have felt the share `felt` of the likelihood.
+    fn cover(&mut self, cloud: &ParticleCloud, felt: f64) -> Vec<f64> {
+        let (mut left, densities) = (cloud.weights(), cloud.log_posteriors());
+        let (points, mut marked): (Vec<Vector>, _) = (cloud.points.column_iter().map(Vector::from).collect(), 0);
+        for _ in 0..MOST_PEAKS {
+            for mode in &self.found[marked..] {
+                left.iter_mut().zip(&points).for_each(|(left, point)| {
+                    *left *= f64::from(*left > 0.0 && felt * mode.distance(point) > NEAR * point.len() as f64)
+                });
+            }
+            marked = self.found.len();
+            let open = (0..left.len()).filter(|&at| left[at] > 0.0);
+            let best = open.max_by(|&a, &b| densities[a].total_cmp(&densities[b]));
+            let Some(best) = best.filter(|_| left.iter().sum::<f64>() > 10.0 * NEGLIGIBLE) else { break };
+            self.add(&points[best], STEPS_ON);
+            left[best] = 0.0;
+        }
+        left
+    }
+
+    /// Keeps the modes that matter under a prior, the likeliest first, and returns their shares.
+    fn rank(&mut self, prior: impl Fn(&Matrix) -> Vec<f64>) -> Vec<f64> {
+        let mut shares: Vec<f64> = self.log_shares(prior);
+        softmax(&mut shares);
+        let mut ranked: Vec<(f64, PosteriorMode)> = shares.into_iter().zip(self.found.drain(..)).collect();
+        ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
+        ranked.truncate(MOST_PEAKS);
+        // The best fit stays however far off it lies, since sensors do fail grossly.
+        let least = ranked.iter().map(|(_, mode)| mode.peak.energy).fold(f64::MAX, f64::min);
+        let matters =
+            |(share, mode): &(f64, PosteriorMode)| *share > NEGLIGIBLE * NEGLIGIBLE || mode.peak.energy == least;
+        let shares;
+        (shares, self.found) = ranked.into_iter().filter(matters).unzip();
+        shares
+    }
+
+    /// One broad bump for the particles that no mode holds, which have the weights `left`.
+    fn remainder(&self, cloud: &ParticleCloud, left: &[f64]) -> Option<LikelihoodComponent> {
+        // They are reweighted to the broad law, so that dividing by it leaves the likelihood.
+        let broad = |points: &Matrix| cloud.start.broad.log_densities(points);
+        let ratios: Vec<f64> = (broad(&cloud.points).into_iter().zip(cloud.start.log_densities(&cloud.points)))
+            .map(|(broad, start)| (broad - start).min(5.0).exp())
+            .collect();
+        let left: Vec<f64> = left.iter().zip(&ratios).map(|(weight, ratio)| weight * ratio).collect();
+        let share = left.iter().sum::<f64>() / cloud.weights().iter().zip(&ratios).map(|(a, b)| a * b).sum::<f64>();
+        if share.is_nan() || share < 10.0 * NEGLIGIBLE {
+            return None;
+        }
+        let MvNormal { mean, covariance } = cloud.spread(&left);
+        let held = softmax(&mut self.log_shares(broad));
+        let blurred = MvNormal { covariance: &covariance + &self.rung.error, mean };
+        let log_prior = broad(&Matrix::from_columns(std::slice::from_ref(&blurred.mean)))[0];
+        let log_mass = held + (share / (1.0 - share).max(NEGLIGIBLE)).ln() - log_prior;
+        Some(LikelihoodComponent { drift: blurred.mean, covariance: blurred.covariance, log_mass })
+    }
+}
+
+impl ModeSearch {
+    /// `None` if the network has nothing to say: the particles have died, or no calibration restores the fit.
+    pub fn sound(
+        &mut self,
+        look: &SmcContext<'_>,
+        trail: &WindowSample,
+        random: &mut Random,
+    ) -> Option<(NetworkLikelihood, Diagnostics)> {
+        let (settings, rung) = (look.particles, look.nonlinear.rung(trail.rows as f64));
+        let (potential, sizes) = (
+            Potential::new(&look.nonlinear.network, &trail.glimpses, settings.forgetting),
+            fresh_sizes(look.free_gain),
+        );
+        let worth = rung.worth * potential.remembered / settings.temperature;
+        let mut modes = ModeSet {
+            found: Vec::new(),
+            climber: NewtonOptimiser { potential: &potential, worth, sizes: &sizes },
+            rung,
+        };
+        self.peaks.iter().for_each(|peak| modes.add(peak, STEPS_ON));
+        modes.add(&look.believed.mean, if self.peaks.is_empty() { STEPS_ANEW } else { STEPS_ON });
+
+        let (sketch, felt) = (potential.thinned(SKETCH_WINDOWS), between_modes(worth).min(SHARPEST));
+        let likelihood = |points: &Matrix| sketch.energies(points).into_iter().map(|energy| -felt * energy).collect();
+        let has_collapsed = self.cloud.take_if(|cloud| !cloud.advance(&likelihood, settings, random)).is_some();
+        let (always, several) = (look.nonlinear.method == Method::BayesForl, look.nonlinear.has_several_modes);
+        let is_poor = if several { modes.refute(&look.believed.mean) } else { modes.surprise() > 1.0 };
+        let is_wide = |mode: &PosteriorMode| {
+            let wider = |axis| look.believed.covariance[(axis, axis)] / mode.peak.covariance[(axis, axis)];
+            (0..look.free_gain.len()).any(|axis| wider(axis) > DOUBTFUL.powi(2))
+        };
+        let is_new = self.drawn_at.is_none() && (always || several && modes.found.iter().any(is_wide));
+        // Drawing is dear, so a fit that stays poor has it done only as often as the rows double.
+        let may_draw = self.drawn_at.is_none_or(|rows| trail.rows >= 2 * rows);
+        if has_collapsed || is_new || is_poor && may_draw {
+            let start = (look.linear)();
+            [&start.expected, &start.broad].into_iter().for_each(|law| modes.add(&law.mean, STEPS_ANEW));
+            self.drawn_at = Some(trail.rows);
+            if always || several {
+                let start = match (look.set)() {
+                    Some((forecast, radius)) => start.within(&forecast, radius, random),
+                    None => start,
+                };
+                self.cloud = Some(ParticleCloud::new(start, &likelihood, settings, random)?);
+            }
+        }
+
+        let left = self.cloud.as_ref().map(|cloud| modes.cover(cloud, felt / worth));
+        let remainder = self
+            .cloud
+            .as_ref()
+            .zip(left)
+            .filter(|_| felt == between_modes(worth))
+            .and_then(|(cloud, left)| modes.remainder(cloud, &left));
+        let broad = FactoredNormal::new(&fresh(look.believed.mean.clone(), look.free_gain));
+        let shares = modes.rank(|points| {
+            self.cloud.as_ref().map_or_else(|| broad.log_densities(points), |cloud| cloud.start.log_densities(points))
+        });
+        self.peaks = modes.found.iter().map(|mode| mode.peak.drift.clone()).collect();
+        let surprise = modes.surprise();
+        let lead = modes.found.first().filter(|_| surprise < HOPELESS)?;
+        let mean = shares.iter().zip(&self.peaks).fold(&sizes * 0.0, |sum, (share, peak)| sum + peak * *share);
+        let gap = match &self.cloud {
+            Some(cloud) => cloud.spread(&cloud.weights()).mean - cloud.likeliest(),
+            None => mean - &lead.peak.drift,
+        };
+        let pinned = look.free_gain.iter().filter(|is_free| !**is_free).count();
+        let diagnostics = Diagnostics {
+            effective_size: self.cloud.as_ref().map(|cloud| cloud.effective_size),
+            modes: Some(shares.iter().filter(|&&share| share > NEGLIGIBLE).count() as u64),
+            mean_map_gap: Some(gap.norm()),
+            flat_directions: Some(lead.peak.flat.saturating_sub(pinned) as u64),
+            ..Diagnostics::default()
+        };
+        if !always && shares[0] > 1.0 - NEGLIGIBLE && remainder.is_none() && surprise <= 1.0 {
+            self.cloud = None;
+        }
+        if several {
+            modes.vouch_for(&look.believed.mean);
+            if look.believed.mean.iter().any(|&part| part != 0.0) {
+                modes.vouch_for(&(&sizes * 0.0));
+            }
+        }
+        let component = |(log_mass, mode): (f64, PosteriorMode)| LikelihoodComponent {
+            drift: mode.peak.drift,
+            covariance: mode.covariance,
+            log_mass,
+        };
+        let components = modes.log_masses().into_iter().zip(modes.found).map(component).chain(remainder).collect();
+        let network =
+            NetworkLikelihood::new(components, surprise.max(1.0).powi(2), rung.degrees_of_freedom, settings.output)?;
+        Some((network, diagnostics))
+    }
+}

@@ -1,0 +1,49 @@
+//! The windows of a stretch of rows that its product is taken over.
+
+use serde::{Deserialize, Serialize};
+
+use crate::observation::network::Network;
+use crate::observation::network::window::{RowWindow, SplitWindow};
+
+/// One window, embedded.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct EmbeddedWindow {
+    pub row: u64,
+    /// No hole or start cuts the window short.
+    pub is_full: bool,
+    pub embedding: Vec<f32>,
+    pub target: Vec<f32>,
+    pub scaled: Vec<bool>,
+}
+
+/// Keeps every row's window at first. When there are too many, every other one is dropped.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct WindowSample {
+    pub window: RowWindow,
+    pub glimpses: Vec<EmbeddedWindow>,
+    /// The rows without a hole.
+    pub rows: u64,
+    halvings: u32,
+}
+
+impl WindowSample {
+    /// `row` is the group's columns in sigmas, and `age` the episode's rows before it. Returns whether its window was kept.
+    pub fn push(&mut self, network: &Network, row: impl Iterator<Item = f64>, age: f64, most: usize) -> bool {
+        if !self.window.push(&network.windowing, row) {
+            return false;
+        }
+        let row = self.rows;
+        self.rows += 1;
+        if self.glimpses.len() >= most && row.is_multiple_of(1 << self.halvings) {
+            self.halvings += 1;
+            self.glimpses.retain(|glimpse| glimpse.row.is_multiple_of(1 << self.halvings));
+        }
+        let is_kept = row.is_multiple_of(1 << self.halvings);
+        if is_kept {
+            let SplitWindow { features, target, scaled } = network.windowing.split(&self.window, age);
+            let is_full = self.window.is_full(&network.windowing);
+            self.glimpses.push(EmbeddedWindow { row, is_full, embedding: network.embed(&features), target, scaled });
+        }
+        is_kept
+    }
+}

@@ -1,0 +1,224 @@
+//! Reads the reported posterior off the hypotheses, with the lasting model error added.
+
+use super::hypothesis::{BIAS, BIAS_RATE, ChannelFault, Hypothesis, LOG_GAIN, drift_in, entry};
+use super::marginal::{Marginal, MarginalComponent};
+use super::significance::significance;
+use crate::calibration::{Drift, FRESH_SIZE};
+use crate::forecast::Regime;
+use crate::forecast::conformal::MvNormal;
+use crate::numeric::kernels::add_outer;
+use crate::numeric::{Matrix, Vector};
+use crate::observation::Group;
+
+/// A hypothesis with less of the weight than this is left out.
+pub const REPORTED: f64 = 1e-3;
+
+/// What is known of a channel from outside its rows. It takes the place of "healthy" as what stands
+/// unless the rows are convincing.
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub struct AnchorPrior {
+    /// `None` if the sensor is right.
+    pub mean: Option<Drift>,
+    pub deviation: Drift,
+    /// Of the bias per episode, with its standard deviation.
+    pub rate: [f64; 2],
+    /// It comes from an anchor or a supplied forecast, and not from a leap in the rows.
+    pub is_fact: bool,
+}
+
+/// A channel's posterior before any hypothesis is added: healthy, as far as could be seen. `doubt` is
+/// extra variance of its lasting error.
+pub fn healthy(group: &Group, channel: usize, extra_variance: f64, anchor_prior: Option<AnchorPrior>) -> Marginal {
+    let hidden =
+        |error: f64, prior: f64| (1.0 / (error * error + extra_variance) + 1.0 / (prior * prior)).sqrt().recip();
+    let mut unseen = group.discrepancy.error(channel).zip(FRESH_SIZE, hidden);
+    unseen.log_gain *= f64::from(group.free_gain[channel]);
+    unseen = anchor_prior.map_or(unseen, |anchor_prior| unseen.zip(anchor_prior.deviation, f64::min));
+    let discrepancy = unseen.map(|error| error * error) * group.discrepancy.uncounted();
+    Marginal {
+        parts: Vec::new(),
+        unseen,
+        scale: group.unpadded,
+        discrepancy,
+        unmet: Drift::NONE,
+        anchored: anchor_prior.filter(|prior| prior.is_fact).and_then(|prior| prior.mean),
+        hidden_share: group.tuning.hidden_share,
+    }
+}
+
+impl Marginal {
+    /// Adds what a hypothesis says: `None` for healthy, else the drift and its own variance. As far as
+    /// that is not significant, what is vouched for stands.
+    pub fn add(
+        &mut self,
+        weight: f64,
+        significance: f64,
+        told: Option<(Drift, Drift)>,
+        rate: [f64; 2],
+        anchor_prior: Option<AnchorPrior>,
+    ) {
+        let deviation = |variance: Drift| (variance * self.scale + self.discrepancy).map(f64::sqrt);
+        let part = told.map(|(mean, variance)| MarginalComponent {
+            weight,
+            significance,
+            mean,
+            deviation: deviation(variance),
+            rate,
+        });
+        let Some(AnchorPrior { mean: Some(mean), deviation, rate, .. }) = anchor_prior else {
+            return self.parts.extend(part);
+        };
+        self.parts.extend(part.map(|part| MarginalComponent {
+            weight: weight * significance,
+            significance: 1.0,
+            ..part
+        }));
+        // A hypothesis that agrees with it says how well.
+        let agreed =
+            part.map_or(deviation, |part| deviation.zip(part.deviation.zip(part.mean - mean, f64::hypot), f64::min));
+        self.parts.push(MarginalComponent {
+            weight: weight * (1.0 - significance),
+            significance: 1.0,
+            mean,
+            deviation: agreed,
+            rate,
+        });
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Readout<'a> {
+    pub group: &'a Group,
+    /// By channel: extra variance of the lasting error, for significance and for what may have gone unseen.
+    pub extra_variances: &'a [[f64; 2]],
+    pub anchor_priors: &'a [Option<AnchorPrior>],
+    /// How many episodes' worth of rows each channel has had.
+    pub seen: &'a [f64],
+    pub prior_odds: f64,
+}
+
+impl Readout<'_> {
+    pub fn healthy(&self) -> Vec<Marginal> {
+        let of = |channel: usize| {
+            let mut marginal =
+                healthy(self.group, channel, self.extra_variances[channel][1], self.anchor_priors[channel]);
+            let one_episode = self.group.discrepancy.one_episode[channel].zip(FRESH_SIZE, f64::min);
+            // A device's first episodes are taken for its normal, though they may hide a drift as large
+            // as one episode's error. That doubt fades as it is averaged over more.
+            let youth = self.group.tuning.youth / (self.seen[channel] + 1.0);
+            let unmet = one_episode * youth.sqrt();
+            marginal.scale += youth;
+            marginal.unmet = Drift { log_gain: unmet.log_gain * f64::from(self.group.free_gain[channel]), ..unmet }
+                * f64::from(self.anchor_priors[channel].is_none());
+            marginal
+        };
+        (0..self.anchor_priors.len()).map(of).collect()
+    }
+
+    /// Adds a hypothesis, whose state may have been updated to `mean` and `variance`.
+    pub fn add(
+        &self,
+        marginals: &mut [Marginal],
+        hypothesis: &Hypothesis,
+        weight: f64,
+        mean: &[f64],
+        variance: impl Fn(usize) -> f64,
+    ) {
+        if weight < REPORTED {
+            return;
+        }
+        for (channel, significance) in self.significances(hypothesis, mean, |channel| {
+            self.anchor_priors[channel].and_then(|anchor_prior| anchor_prior.mean)
+        }) {
+            let of = |slot: usize| variance(entry(channel, slot));
+            // With no healthy channel to vouch for the others, more of the lasting error passes for drift.
+            let dense = hypothesis.regime != Regime::Sparse && self.anchor_priors[channel].is_none();
+            let discrepancy = self.group.discrepancy.together[channel]
+                * (f64::from(dense) * self.group.tuning.dense_variance * self.group.discrepancy.uncounted());
+            let variance = Drift {
+                bias: of(BIAS) + discrepancy.bias,
+                log_gain: of(LOG_GAIN) + discrepancy.log_gain * f64::from(self.group.free_gain[channel]),
+            };
+            let told = hypothesis.holds_off(channel).then(|| (drift_in(mean, channel), variance));
+            let rate = [mean[entry(channel, BIAS_RATE)], of(BIAS_RATE).sqrt()];
+            marginals[channel].add(weight, significance, told, rate, self.anchor_priors[channel]);
+        }
+    }
+
+    /// How clearly the rows alone show some sensor to be off in this hypothesis: from 0 at even odds to 1.
+    pub fn clear_fault(&self, hypothesis: &Hypothesis) -> f64 {
+        self.significances(hypothesis, &hypothesis.state.mean, |_| None)
+            .iter()
+            .map(|one| 2.0 * one.1 - 1.0)
+            .fold(0.0, f64::max)
+    }
+
+    /// For each channel that a hypothesis holds to be off, the chance that it is; an anchored one is believed.
+    pub fn own_significances(&self, hypothesis: &Hypothesis) -> Vec<(usize, f64)> {
+        let mut significances = self.significances(hypothesis, &hypothesis.state.mean, |_| None);
+        let is_off =
+            |channel: usize| self.anchor_priors[channel].is_some_and(|anchor_prior| anchor_prior.mean.is_some());
+        significances
+            .iter_mut()
+            .filter(|(channel, _)| is_off(*channel))
+            .for_each(|(_, significance)| *significance = 1.0);
+        significances
+    }
+
+    /// Of the mixture. A hypothesis's drift counts as far as it is significant.
+    pub fn spread(&self, hypotheses: &[Hypothesis]) -> MvNormal {
+        let channels = self.anchor_priors.len();
+        let (mut mean, mut second) = (Vector::zeros(2 * channels), Matrix::zeros(2 * channels, 2 * channels));
+        for hypothesis in hypotheses.iter().filter(|hypothesis| hypothesis.weight > REPORTED) {
+            let state = &hypothesis.state;
+            let both = |&(channel, significance): &(usize, f64)| {
+                [
+                    (channel, entry(channel, BIAS), significance),
+                    (channels + channel, entry(channel, LOG_GAIN), significance),
+                ]
+            };
+            let placed = |(row, entry, significance): (usize, usize, f64)| {
+                Some((row, state.mean[entry], state.place(entry)?, significance))
+            };
+            let blamed: Vec<_> = self.own_significances(hypothesis).iter().flat_map(both).filter_map(placed).collect();
+            for &(column, value, at, significance) in &blamed {
+                mean[column] += hypothesis.weight * significance * value;
+                for &(row, other, other_at, other_significance) in &blamed {
+                    second[(row, column)] += hypothesis.weight
+                        * significance.min(other_significance)
+                        * (value * other + state.covariance[(other_at, at)]);
+                }
+            }
+        }
+        add_outer(&mut second, -1.0, mean.as_slice(), mean.as_slice());
+        for (channel, Marginal { unseen, .. }) in self.healthy().into_iter().enumerate() {
+            second[(channel, channel)] += unseen.bias.powi(2);
+            second[(channels + channel, channels + channel)] += unseen.log_gain.powi(2);
+        }
+        second.fill_upper_triangle_with_lower_triangle();
+        MvNormal { mean, covariance: second }
+    }
+
+    /// For each channel on which a hypothesis parts from what would otherwise stand, the significance of
+    /// the difference. In a sparse hypothesis, each fault must also stand by itself.
+    fn significances(
+        &self,
+        hypothesis: &Hypothesis,
+        mean: &[f64],
+        standing: impl Fn(usize) -> Option<Drift>,
+    ) -> Vec<(usize, f64)> {
+        let apart = |channel: usize| match (hypothesis.holds_off(channel), standing(channel)) {
+            (false, None) => None,
+            (off, standing) => Some((channel, drift_in(mean, channel) * f64::from(off) - standing.unwrap_or_default())),
+        };
+        let drifts: Vec<(usize, Drift)> = (0..self.anchor_priors.len()).filter_map(apart).collect();
+        let extra_variance = |channel: usize| self.extra_variances[channel][0];
+        let sparse = hypothesis.regime == Regime::Sparse;
+        let sudden = |one: &(usize, Drift)| sparse && hypothesis.fault(one.0) != Some(ChannelFault::Ramp);
+        let together = significance(self.group, &drifts, drifts.iter().any(sudden), extra_variance, self.prior_odds);
+        let alone = |one: &(usize, Drift)| {
+            if sparse { significance(self.group, &[*one], sudden(one), extra_variance, self.prior_odds) } else { 1.0 }
+        };
+        drifts.iter().map(|one| (one.0, together.min(alone(one)))).collect()
+    }
+}

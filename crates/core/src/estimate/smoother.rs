@@ -1,0 +1,139 @@
+//! How each channel's drift in one segment is tied to its drift in the segment before. Followed
+//! backward, these links smooth a device's whole past.
+
+use super::hypothesis::{BIAS, ChannelFault, Hypothesis, LAST_BIAS, entry, pair_in};
+use super::readout::{REPORTED, Readout};
+use crate::calibration::Drift;
+use crate::numeric::log_normal;
+
+/// A Gaussian over a drift, with the bias and the log gain taken apart.
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
+pub struct DiagonalGaussian {
+    pub mean: Drift,
+    pub variance: Drift,
+}
+
+/// What one hypothesis says of one channel. `None` is exactly healthy.
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub struct SmootherLink {
+    weight: f64,
+    significance: f64,
+    creeps: bool,
+    now: Option<DiagonalGaussian>,
+    before: Option<DiagonalGaussian>,
+    covariance: Drift,
+}
+
+/// One channel in one segment, given all rows.
+#[derive(Clone, Copy, Default)]
+pub struct Smoothed {
+    /// The chance that the hypotheses hold it off, and that its drift is then significant.
+    pub chance: f64,
+    pub significance: f64,
+    /// If it is off.
+    pub estimate: DiagonalGaussian,
+    /// The chance that it then crept here from the segment before, and by how much.
+    pub creeps: f64,
+    rise: Drift,
+}
+
+/// By rising channel. Hypotheses in which a channel is and was healthy give no link.
+pub fn links(hypotheses: &[Hypothesis], readout: Readout<'_>) -> Vec<(usize, SmootherLink)> {
+    let mut links = Vec::new();
+    for hypothesis in hypotheses.iter().filter(|hypothesis| hypothesis.weight > REPORTED) {
+        let significances = readout.own_significances(hypothesis);
+        for channel in 0..hypothesis.channels() {
+            let of = |slot: usize| DiagonalGaussian {
+                mean: pair_in(&hypothesis.state.mean, channel, slot),
+                variance: hypothesis.variance(channel, slot),
+            };
+            let significance = significances.iter().find(|one| one.0 == channel).map(|one| one.1);
+            let (now, before) =
+                (significance.map(|_| of(BIAS)), Some(of(LAST_BIAS)).filter(|last| last.variance.bias > 0.0));
+            let tie =
+                |slot: usize| hypothesis.state.covariance_of(entry(channel, slot), entry(channel, LAST_BIAS + slot));
+            let (covariance, creeps) =
+                (Drift { bias: tie(0), log_gain: tie(1) }, hypothesis.fault(channel) == Some(ChannelFault::Ramp));
+            let link = SmootherLink {
+                weight: hypothesis.weight,
+                significance: significance.unwrap_or(0.0),
+                creeps,
+                now,
+                before,
+                covariance,
+            };
+            links.extend(now.or(before).map(|_| (channel, link)));
+        }
+    }
+    links.sort_by_key(|(channel, _)| *channel);
+    links
+}
+
+/// The Gaussian with a mixture's moments, and the mixture's weight.
+fn collapsed(parts: impl Iterator<Item = (f64, DiagonalGaussian)> + Clone) -> (f64, DiagonalGaussian) {
+    let total: f64 = parts.clone().map(|(weight, _)| weight).sum();
+    let average = |of: &dyn Fn(DiagonalGaussian) -> Drift| {
+        parts.clone().fold(Drift::NONE, |sum, (weight, part)| sum + of(part) * (weight / total.max(1e-300)))
+    };
+    let mean = average(&|part| part.mean);
+    (
+        total,
+        DiagonalGaussian {
+            mean,
+            variance: average(&|part| part.variance + (part.mean - mean).map(|apart| apart * apart)),
+        },
+    )
+}
+
+/// One step backward. `later` is what the later segments say of this one, unless it is the last.
+/// Returns this segment's estimate, and what it says of the one before.
+pub fn smooth(links: &[SmootherLink], later: Option<Smoothed>) -> (Smoothed, Smoothed) {
+    let off = || links.iter().filter_map(|link| Some((link, link.now?)));
+    let (filtered, own) = collapsed(off().map(|(link, now)| (link.weight, now)));
+    let mut this = later.unwrap_or(Smoothed { chance: filtered.min(1.0), estimate: own, ..Smoothed::default() });
+    let DiagonalGaussian { mean, variance } = this.estimate;
+    // Each hypothesis that holds it off gets its share by how well it agrees with what is known now.
+    let agreement = |now: DiagonalGaussian| {
+        later.map_or(1.0, |_| {
+            log_normal(mean.bias - now.mean.bias, now.variance.bias + variance.bias + 1e-9).exp() + 1e-9
+        })
+    };
+    let mut shares: Vec<f64> = off().map(|(link, now)| link.weight * agreement(now)).collect();
+    let total: f64 = shares.iter().sum();
+    shares.iter_mut().for_each(|share| *share /= total);
+    let average =
+        |of: fn(&SmootherLink) -> f64| off().zip(&shares).map(|((link, _), share)| share * of(link)).sum::<f64>();
+    this.significance = this.significance.max(average(|link| link.significance));
+    let mut before: Vec<(f64, DiagonalGaussian)> = Vec::new();
+    for ((link, now), share) in off().zip(&shares) {
+        let Some(last) = link.before else { continue };
+        let slope = link.covariance.zip(now.variance, |tie, variance| tie / variance.max(1e-12));
+        let times = |by: Drift| slope.zip(by, |slope, by| slope * by);
+        let variance = (last.variance + times(times(variance - now.variance))).map(|variance| variance.max(1e-9));
+        before.push((this.chance * share, DiagonalGaussian { mean: last.mean + times(mean - now.mean), variance }));
+    }
+    if shares.is_empty() {
+        // A creep is noticed late, so it runs on backward at its pace until it is gone.
+        let earlier = mean - this.rise;
+        let goes_on = earlier.bias * mean.bias > 0.0 && earlier.bias.abs() < mean.bias.abs();
+        before.extend(goes_on.then_some((this.chance * this.creeps, DiagonalGaussian { mean: earlier, variance })));
+    } else {
+        this.creeps = this.creeps.max(average(|link| f64::from(link.creeps)));
+    }
+    let goes_on: f64 = before.iter().map(|(weight, _)| weight).sum();
+    let repaired = links.iter().filter(|link| link.now.is_none());
+    let healthy = (1.0 - filtered).max(repaired.clone().map(|link| link.weight).sum());
+    before.extend(repaired.filter_map(|link| Some(((1.0 - this.chance) * link.weight / healthy, link.before?))));
+    let (chance, estimate) = collapsed(before.iter().copied());
+    let kept = goes_on / chance.max(1e-300);
+    (
+        this,
+        Smoothed {
+            chance: chance.min(1.0),
+            significance: kept * this.significance,
+            estimate,
+            creeps: kept * this.creeps,
+            rise: mean - estimate.mean,
+        },
+    )
+}

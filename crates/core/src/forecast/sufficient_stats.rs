@@ -1,0 +1,101 @@
+//! What one episode teaches the fleet. Sums of floats depend on their order and do not retract
+//! exactly, so lessons are in fixed point.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::conformal::ConformalScores;
+use super::history::History;
+use crate::decision::recurrence::TrialCounts;
+
+/// The integer that stands for one.
+pub const ONE: f64 = (1u64 << 24) as f64;
+/// No value counts as larger, so that the sums of a billion lessons fit.
+const LARGEST: f64 = 500.0;
+/// So many neighbouring bins of scores are one sum. A sum for each would make thousands of changes in an
+/// epoch, and one for all would make every change long. Models and checkpoints store these sums.
+pub const BINS_OF_A_SLOT: u16 = 32;
+
+pub type FixedPointSums<Value> = BTreeMap<SumKind, Vec<Value>>;
+
+/// Which of a cohort's sums something is added to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum SumKind {
+    Episodes,
+    /// By group of channels.
+    TransitionStats(u32),
+    Moments(u32),
+    /// Set 0 is the joint one, and the channels' follow.
+    Scores {
+        set: u32,
+        first_bin: u16,
+    },
+    /// The outcomes of the trials of recurrence.
+    Trials,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SufficientStats {
+    /// With the device, this names it. A later lesson of the same name replaces it.
+    pub number: u64,
+    /// It is the new version of one that was sent before.
+    pub revised: bool,
+    pub sums: Vec<(SumKind, Vec<i64>)>,
+    /// Each set and its score's bin.
+    pub scores: Vec<(u32, u16)>,
+}
+
+fn fixed(value: f64) -> i64 {
+    (value.clamp(-LARGEST, LARGEST) * ONE).round() as i64
+}
+
+impl SufficientStats {
+    /// How the sensors moved in a device's `round`th episode, group by group.
+    pub fn of_moves(round: u64, groups: &mut [History]) -> Self {
+        let mut sums = vec![(SumKind::Episodes, vec![fixed(1.0)])];
+        for (group, history) in (0..).zip(groups) {
+            sums.push((SumKind::TransitionStats(group), history.transitions.sums().map(|sum| fixed(*sum)).collect()));
+            // Clamping single entries would leave a matrix that is no covariance.
+            let shrink = (LARGEST / history.moments.0.amax().max(1e-9)).min(1.0);
+            let moments = history.moments.packed().map(|value| fixed(shrink * value));
+            sums.extend((history.moments.steps() > 0.0).then(|| (SumKind::Moments(group), moments.collect())));
+        }
+        Self { number: 2 * round, revised: false, sums, scores: Vec::new() }
+    }
+
+    /// How far the forecast of that episode was off; without scores, it teaches nothing.
+    pub fn of_scores(round: u64, scores: Option<&ConformalScores>) -> Self {
+        let scores = scores.into_iter().flat_map(ConformalScores::bins).collect();
+        Self { number: 2 * round + 1, revised: false, sums: Vec::new(), scores }
+    }
+
+    /// Whether all sensors changed again in that episode. It is sent early, so it has a name of its own.
+    pub fn of_trial(round: u64, trial: TrialCounts) -> Self {
+        let sums = vec![(SumKind::Trials, [trial.changed, trial.unsound, trial.other].map(fixed).to_vec())];
+        Self { number: u64::MAX - round, revised: false, sums, scores: Vec::new() }
+    }
+
+    pub fn is_trial(&self) -> bool {
+        matches!(self.sums[..], [(SumKind::Trials, _)])
+    }
+
+    /// With a `sign` of −1, takes it back.
+    pub fn add_to(&self, sums: &mut FixedPointSums<i64>, sign: i64) {
+        self.sums.iter().for_each(|(slot, values)| add_times(sums, *slot, values, sign));
+        for &(set, bin) in &self.scores {
+            let slot = SumKind::Scores { set, first_bin: bin - bin % BINS_OF_A_SLOT };
+            let counts = sums.entry(slot).or_insert_with(|| vec![0; BINS_OF_A_SLOT.into()]);
+            counts[usize::from(bin % BINS_OF_A_SLOT)] += sign * fixed(1.0);
+        }
+    }
+}
+
+/// A sum that comes to nothing is removed.
+pub fn add_times(sums: &mut FixedPointSums<i64>, slot: SumKind, values: &[i64], times: i64) {
+    let held = sums.entry(slot).or_insert_with(|| vec![0; values.len()]);
+    held.iter_mut().zip(values).for_each(|(held, value)| *held += times * value);
+    if held.iter().all(|&value| value == 0) {
+        sums.remove(&slot);
+    }
+}

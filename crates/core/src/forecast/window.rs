@@ -1,0 +1,62 @@
+//! Keeps each cohort's latest lessons, and says what enters and what leaves.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
+use serde::{Deserialize, Serialize};
+
+use super::Cohort;
+use super::sufficient_stats::{FixedPointSums, SufficientStats, SumKind};
+
+type StatsKey = (String, u64);
+
+/// A sum to add; a retraction is negated.
+pub type SumChange = ((Cohort, SumKind), Vec<i64>);
+
+/// What some lessons have changed, by cohort.
+#[derive(Default)]
+pub struct CohortChanges(BTreeMap<Cohort, FixedPointSums<i64>>);
+
+impl CohortChanges {
+    fn add(&mut self, cohort: &Cohort, lesson: &SufficientStats, sign: i64) {
+        lesson.add_to(self.0.entry(cohort.clone()).or_default(), sign);
+    }
+
+    pub fn into_list(self) -> Vec<SumChange> {
+        let of = |(cohort, sums): (Cohort, FixedPointSums<i64>)| {
+            sums.into_iter().map(move |(slot, values)| ((cohort.clone(), slot), values))
+        };
+        self.0.into_iter().flat_map(of).collect()
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct StatsWindow {
+    lessons: usize,
+    /// By cohort, the oldest first.
+    queues: BTreeMap<Cohort, VecDeque<StatsKey>>,
+    held: HashMap<StatsKey, (Cohort, SufficientStats)>,
+}
+
+impl StatsWindow {
+    pub fn new(episodes: usize) -> Self {
+        // An episode gives one lesson of moves, one of scores and one trial.
+        Self { lessons: 3 * episodes, queues: BTreeMap::new(), held: HashMap::new() }
+    }
+
+    /// A revision takes its original's place, unless that has left or never entered.
+    pub fn take(&mut self, cohort: &Cohort, device: &str, lesson: SufficientStats, changes: &mut CohortChanges) {
+        let name = (device.to_owned(), lesson.number);
+        if let Some((cohort, held)) = self.held.get_mut(&name) {
+            changes.add(cohort, held, -1);
+            changes.add(cohort, &lesson, 1);
+            *held = lesson;
+        } else if !lesson.revised {
+            changes.add(cohort, &lesson, 1);
+            self.held.insert(name.clone(), (cohort.clone(), lesson));
+            let queue = self.queues.entry(cohort.clone()).or_default();
+            queue.push_back(name);
+            let oldest = (queue.len() > self.lessons).then(|| queue.pop_front()).flatten();
+            oldest.and_then(|name| self.held.remove(&name)).inspect(|(cohort, old)| changes.add(cohort, old, -1));
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! The model's file, which is [sealed](crate::store::sealed).
+
+use std::borrow::Cow;
+use std::io::Read;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::ModelContents;
+use super::features::{self, FeatureConstants};
+use crate::error::{Error, Result};
+use crate::store::sealed::{FrameError, Framing};
+use crate::store::{VERSION, version1};
+use crate::text::hex;
+
+const SEAL: Framing = Framing { signature: b"UNDRIFT\0", upgrade: version1::model };
+
+/// Fails if saving a model there would replace a file of another kind.
+pub fn check_replaceable(path: &Path) -> Result<()> {
+    crate::files::check_replaceable(path, SEAL.signature, "model")
+}
+/// The model's hash is this many bytes of the checksum.
+const HASH_BYTES: usize = 8;
+
+#[derive(Serialize, Deserialize)]
+struct StoredModel<'a> {
+    features: FeatureConstants,
+    contents: Cow<'a, ModelContents>,
+}
+
+/// A model's bytes. Copies are made of these, since encoding an older model anew would change its hash.
+#[derive(Default)]
+pub struct ModelBytes {
+    pub bytes: Vec<u8>,
+    pub hash: String,
+}
+
+pub fn encode(contents: &ModelContents) -> Result<ModelBytes> {
+    let stored = StoredModel { features: features::compiled(), contents: Cow::Borrowed(contents) };
+    SEAL.close(&stored).map(|(bytes, checksum)| ModelBytes { bytes, hash: hex(&checksum[..HASH_BYTES]) })
+}
+
+/// Messages call it `name`.
+pub fn decode(bytes: Vec<u8>, name: &str) -> Result<(ModelContents, ModelBytes)> {
+    let why = |flaw: FrameError| match flaw {
+        FrameError::Foreign => {
+            "is not an undrift model, or is damaged. Give the file that `undrift train --model` wrote.".to_owned()
+        }
+        FrameError::Damaged => "is damaged or cut short. Copy it again, or run `undrift train` again.".to_owned(),
+        FrameError::Newer(version) => format!(
+            "has format version {version}, and this undrift reads up to {VERSION}. It is from a newer release: upgrade undrift, or train again with this one."
+        ),
+        FrameError::Unreadable(cause) => {
+            format!("is damaged, or from a newer release: {cause}. Upgrade undrift, or train again with this one.")
+        }
+    };
+    let (stored, checksum): (StoredModel<'_>, _) =
+        SEAL.open(&bytes).map_err(|flaw| Error::failure(format!("{name} {}", why(flaw))))?;
+    if let Some(mismatch) = features::mismatch(&stored.features) {
+        return Err(Error::failure(format!(
+            "{name} was trained on other features than this undrift computes: {mismatch}. Run `undrift train` again."
+        )));
+    }
+    let contents = &stored.contents;
+    if let Some(place) = contents.observation.norms.sigma.iter().position(|sigma| sigma.is_infinite()) {
+        let column = contents.roles.values().nth(place).map_or("", String::as_str);
+        return Err(Error::failure(format!(
+            "{name} was trained on values of `{column}` that were too large to compute with. Run `undrift train` again."
+        )));
+    }
+    Ok((stored.contents.into_owned(), ModelBytes { bytes, hash: hex(&checksum[..HASH_BYTES]) }))
+}
+
+pub fn read(path: &Path) -> Result<(ModelContents, ModelBytes)> {
+    let name = format!("the model {}", path.display());
+    let unreadable = |cause| {
+        Error::failure(format!("{name} cannot be read: {cause}. Give the file that `undrift train --model` wrote."))
+    };
+    let mut file = std::fs::File::open(path).map_err(unreadable)?;
+    let mut bytes = Vec::new();
+    // A log that was given by mistake may be vast.
+    file.by_ref().take(SEAL.signature.len() as u64).read_to_end(&mut bytes).map_err(unreadable)?;
+    if bytes == SEAL.signature {
+        file.read_to_end(&mut bytes).map_err(unreadable)?;
+    }
+    decode(bytes, &name)
+}

@@ -1,0 +1,96 @@
+//! Values that are not what they seem: those that stand for "no value", angles, and the zeros of a machine that is off.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Validity {
+    pub missing: Vec<f64>,
+    pub min: Option<f64>,
+    pub max: Option<f64>,
+}
+
+impl Validity {
+    /// In single precision, since a logger's -999.9 may have passed through it.
+    #[inline]
+    pub fn excludes(&self, value: f64) -> bool {
+        self.missing.iter().any(|&mark| mark as f32 == value as f32)
+            || self.min.is_some_and(|min| value < min)
+            || self.max.is_some_and(|max| value > max)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Angle {
+    pub column: usize,
+    pub turn: f64,
+    /// The logs write it from here to a turn further.
+    pub low: f64,
+    /// Its circular mean, round which it is laid out on a line.
+    pub centre: f64,
+    /// An earlier angle that it turns with, and by how much it leads that one. It is then laid out
+    /// round that one, so that the two never part by a turn.
+    pub follows: Option<(usize, f64)>,
+}
+
+/// The angle that is the same as `value` and nearest to `centre`.
+fn nearest_turn(value: f64, centre: f64, turn: f64) -> f64 {
+    value - turn * ((value - centre) / turn).round()
+}
+
+/// A column that reads about zero while the machine is off, and only then.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OffIndicator {
+    pub column: usize,
+    pub below: f64,
+}
+
+/// Columns are named by their place in a row.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct SpecialValues {
+    pub validities: Vec<(usize, Validity)>,
+    pub angles: Vec<Angle>,
+    #[serde(default)]
+    pub off_signs: Vec<OffIndicator>,
+}
+
+impl SpecialValues {
+    pub fn is_empty(&self) -> bool {
+        self.validities.is_empty() && self.angles.is_empty() && self.off_signs.is_empty()
+    }
+
+    /// Whether most of the signs say that the machine is off, so that one dead sensor among several does not.
+    #[inline(always)]
+    pub fn is_off(&self, row: &[f64]) -> bool {
+        2 * self.off_signs.iter().filter(|sign| row[sign.column].abs() < sign.below).count() > self.off_signs.len()
+    }
+
+    /// Makes a row as the estimator takes it: NaN where there is no value, and angles on a line.
+    #[inline(always)]
+    pub fn prepare(&self, row: &mut [f64]) {
+        for (column, validity) in &self.validities {
+            if validity.excludes(row[*column]) {
+                row[*column] = f64::NAN;
+            }
+        }
+        for angle in &self.angles {
+            let led = angle.follows.map(|(leader, lead)| row[leader] + lead).filter(|led| led.is_finite());
+            row[angle.column] = nearest_turn(row[angle.column], led.unwrap_or(angle.centre), angle.turn);
+        }
+    }
+
+    #[inline(always)]
+    pub fn angle(&self, column: usize) -> Option<&Angle> {
+        self.angles.iter().find(|angle| angle.column == column)
+    }
+
+    /// A corrected value, as the logs would write it.
+    #[inline(always)]
+    pub fn written(&self, column: usize, value: f64) -> f64 {
+        self.angle(column).map_or(value, |angle| angle.low + (value - angle.low).rem_euclid(angle.turn))
+    }
+
+    /// `value`, or for an angle the same one nearest to `other`.
+    pub fn beside(&self, column: usize, value: f64, other: f64) -> f64 {
+        self.angle(column).map_or(value, |angle| nearest_turn(value, other, angle.turn))
+    }
+}

@@ -1,0 +1,84 @@
+//! How far a healthy channel moves across a break in the rows: a hole, or the end of an episode.
+//! Sensors are serviced and swapped in such breaks, and a process seldom leaps in a short one.
+
+use serde::{Deserialize, Serialize};
+
+use super::jumps::{SMALLEST_JUMP, held};
+use crate::calibration::JUMP_SIZE;
+use crate::numeric::log_normal;
+
+/// A step counts as far as it still shows in the last of so many rows after the break. That leaves
+/// out a spike, a trend, and some of what a sensor does as it settles.
+pub const SETTLING_ROWS: usize = 4;
+/// A sensor that has been handled errs by this share of its step until it has settled.
+const UNSETTLED: f64 = 0.25;
+/// A jump is this many times the largest healthy step.
+const MARGIN: f64 = 1.25;
+
+/// The step from `before`, given the first value after the break and the last that settles it.
+pub fn step(before: f64, first: f64, settled: f64) -> f64 {
+    if (before + first + settled).is_nan() {
+        f64::NAN
+    } else {
+        held(first - before, settled - before).copysign(first - before)
+    }
+}
+
+/// Which breaks are alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct BreakKind {
+    pub between_episodes: bool,
+    /// The break lasts up to this power of four typical rows.
+    pub length: u8,
+}
+
+impl BreakKind {
+    pub fn new(between_episodes: bool, rows: f64) -> Self {
+        Self { between_episodes, length: (0.5 * (rows - 0.5).log2()).ceil().clamp(0.0, 30.0) as u8 }
+    }
+}
+
+/// In sigmas.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct StepDistribution {
+    /// Of a Student-t with three degrees of freedom.
+    pub scale: f64,
+    pub largest: f64,
+}
+
+/// Each channel's law, for the kinds of break that the reference had enough of.
+pub type Breaks = std::collections::BTreeMap<BreakKind, Vec<StepDistribution>>;
+
+/// One channel's step across one break.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct BreakStep {
+    pub size: f64,
+    pub law: StepDistribution,
+}
+
+impl BreakStep {
+    /// How far the step may be from a change of bias of this size.
+    pub fn doubt(self, change: f64) -> f64 {
+        self.law.scale.hypot(UNSETTLED * change)
+    }
+
+    /// Were the bias to have changed by `change`, give or take this variance.
+    pub fn log_density(self, change: f64, variance: f64) -> f64 {
+        let scale = (self.doubt(change).powi(2) + variance).sqrt();
+        (2.0 / (std::f64::consts::PI * 3f64.sqrt() * scale)).ln()
+            - 2.0 * (((self.size - change) / scale).powi(2) / 3.0).ln_1p()
+    }
+
+    /// Whether it is beyond any that the reference made.
+    pub fn is_leap(self) -> bool {
+        self.size.abs() > (MARGIN * self.law.largest).max(SMALLEST_JUMP)
+    }
+
+    /// Were the sensor to have jumped. Only a leap is ever taken for that.
+    pub fn log_jump_density(self) -> f64 {
+        if !self.is_leap() {
+            return f64::MIN;
+        }
+        log_normal(self.size, JUMP_SIZE.bias.powi(2) + 0.25 * self.size * self.size)
+    }
+}

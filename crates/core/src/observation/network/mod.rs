@@ -1,0 +1,157 @@
+//! Nonlinear beliefs: how plausible a short [window] of corrected rows looks, as an [energy].
+//!
+//! A window is split into what no gain or offset can move, and the rest: each channel's level and the
+//! size of its steps. A network embeds the first part once, and gives a law for the second, on which
+//! any number of calibrations are then tried. Windows overlap and model error lasts, so a [`LengthCalibration`] says
+//! how much a stretch of them is worth.
+
+pub mod distilled;
+pub mod energy;
+pub mod flow;
+pub mod layers;
+pub mod mixture;
+pub mod settings;
+#[cfg(test)]
+pub mod tests;
+pub mod window;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::numeric::Matrix;
+use energy::Energy;
+use layers::Dense;
+
+/// How drift is inferred.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Method {
+    /// A network is added where validation shows that it pays, and particles run only while there is doubt.
+    #[default]
+    Auto,
+    /// No network.
+    Linear,
+    /// A network is added, and particles always run.
+    BayesForl,
+    /// A generator proposes windows, and the one whose calibration fits best is selected.
+    Aforl,
+}
+
+/// A kind of network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum NetworkKind {
+    /// A conditional mixture of Gaussians.
+    Mixture,
+    /// A conditional normalising flow.
+    Flow,
+    /// A conditional diffusion model, distilled to an energy.
+    Diffusion,
+}
+
+impl NetworkKind {
+    pub fn name(self) -> &'static str {
+        ["mixture", "flow", "diffusion"][self as usize]
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Density {
+    Mixture(mixture::Mixture),
+    Flow(flow::Flow),
+    Distilled(distilled::Distilled),
+}
+
+impl Density {
+    pub fn kind(&self) -> NetworkKind {
+        match self {
+            Self::Mixture(_) => NetworkKind::Mixture,
+            Self::Flow(_) => NetworkKind::Flow,
+            Self::Distilled(_) => NetworkKind::Diffusion,
+        }
+    }
+
+    pub fn energy(&self) -> &dyn Energy {
+        match self {
+            Self::Mixture(law) => law,
+            Self::Flow(law) => law,
+            Self::Distilled(law) => law,
+        }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Network {
+    pub windowing: window::Windowing,
+    /// From a window's features to its embedding, and from that to what the law needs.
+    pub encoder: Vec<Dense>,
+    pub head: Dense,
+    pub law: Density,
+    /// The lowest and the highest of each target in the reference.
+    pub domain: Vec<[f32; 2]>,
+    /// Few of the held-out windows have a higher energy.
+    pub ordinary: f32,
+}
+
+impl Network {
+    pub fn embed(&self, features: &[f32]) -> Vec<f32> {
+        self.encoder.iter().fold(features.to_vec(), |input, layer| {
+            let mut output = layer.apply(&input);
+            output.iter_mut().for_each(|value| *value = value.max(0.0));
+            output
+        })
+    }
+
+    pub fn energy(&self, context: &[f32], target: &[f32]) -> f32 {
+        let (block, mut energy): (Vec<_>, _) =
+            (target.iter().map(|&value| [value; layers::LANES]).collect(), [[0.0; layers::LANES]]);
+        self.law.energy().energies(context, &block, &mut energy);
+        energy[0][0]
+    }
+
+    /// All that the law needs of a window, whichever calibration is tried.
+    pub fn context(&self, embedding: &[f32]) -> Vec<f32> {
+        self.law.energy().prepare(self.head.apply(embedding))
+    }
+}
+
+/// A network, and how far it can be trusted.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CalibratedNetwork {
+    pub method: Method,
+    pub network: Network,
+    /// By rising length.
+    pub ladder: Vec<LengthCalibration>,
+    /// Particles did better on held-out episodes than climbing from the linear posterior, or were asked for.
+    pub has_several_modes: bool,
+    /// The variance of each bias's lasting error while the network has nothing to say.
+    pub unaided: Vec<f64>,
+}
+
+/// What held-out healthy stretches of one length showed.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct LengthCalibration {
+    pub rows: f64,
+    /// The inverse temperature on the windows' mean energy: how many independent windows they are worth.
+    pub worth: f64,
+    /// The false drift that they showed had a Student-t law, whose scatter is this factor on a peak's own
+    /// covariance, plus this model error.
+    pub widening: f64,
+    pub error: Matrix,
+    pub degrees_of_freedom: f64,
+    /// The median of their least energy, and how far above that one in ten lay.
+    pub usual: f64,
+    pub leeway: f64,
+}
+
+impl CalibratedNetwork {
+    /// The longest that a stretch of so many rows has reached.
+    pub fn rung(&self, rows: f64) -> &LengthCalibration {
+        &self.ladder[self.ladder.partition_point(|rung| rung.rows <= rows).max(1) - 1]
+    }
+
+    /// As the `episodes` table names it.
+    pub fn name(&self) -> &'static str {
+        if self.method == Method::Aforl { "aforl" } else { "bayes_forl" }
+    }
+}

@@ -1,0 +1,77 @@
+//! What the user decides about networks. They are all for `train`; the model remembers them.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::window::{Centre, Encoding};
+use super::{Method, NetworkKind};
+
+/// For `train`: the nonlinear beliefs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct BeliefSettings {
+    /// How drift is inferred.
+    pub method: Method,
+    /// The kinds of network to try, of which validation takes the best; by default, the mixture.
+    pub networks: Vec<NetworkKind>,
+    /// How many steps back a network sees.
+    pub window: usize,
+    /// False gives a network the steps as they come, and not freed of their scale.
+    pub invariant: bool,
+    /// For the method `aforl`: how the logarithms of a window's steps are centred.
+    pub centre: Centre,
+    /// The most training steps, of 256 windows each.
+    pub steps: usize,
+    /// The size of the first of those steps.
+    pub learning_rate: f64,
+    /// Another seed gives other weights.
+    pub seed: u64,
+}
+
+impl Default for BeliefSettings {
+    fn default() -> Self {
+        Self {
+            method: Method::Auto,
+            networks: Vec::new(),
+            window: 21,
+            invariant: true,
+            centre: Centre::Huber,
+            steps: 8000,
+            learning_rate: 0.004,
+            seed: 0,
+        }
+    }
+}
+
+impl BeliefSettings {
+    pub fn kinds(&self) -> &[NetworkKind] {
+        if self.networks.is_empty() { &[NetworkKind::Mixture] } else { &self.networks }
+    }
+
+    pub fn encoding(&self) -> Encoding {
+        match self.method {
+            Method::Aforl => Encoding::Logarithms(self.centre),
+            _ if self.invariant => Encoding::Scaled,
+            _ => Encoding::Raw,
+        }
+    }
+
+    /// Whether each holds, its key, and the rule.
+    pub fn rules(&self) -> [(bool, &'static str, &'static str); 5] {
+        [
+            ((3..=256).contains(&self.window), "belief.window", "from 3 to 256"),
+            ((100..=1_000_000).contains(&self.steps), "belief.steps", "from 100 to 1000000"),
+            (self.learning_rate > 0.0, "belief.learning_rate", "above zero"),
+            (
+                self.method != Method::Aforl || self.kinds() == [NetworkKind::Mixture],
+                "belief.networks",
+                "the mixture alone with the method aforl, which draws its candidates from one",
+            ),
+            (
+                self.method != Method::Linear || self.networks.is_empty(),
+                "belief.networks",
+                "empty with the method linear, which has no network",
+            ),
+        ]
+    }
+}

@@ -1,0 +1,62 @@
+//! One description of healthy summaries: `weights × features − centre` is Student-t noise of unit
+//! scale, for the centre of one of the machine's operating modes.
+
+use serde::{Deserialize, Serialize};
+
+use crate::numeric::Matrix;
+use crate::numeric::kernels::{add_outer, column, dot, dots};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ResidualModel {
+    /// Two rows per channel, mixed so that their errors are uncorrelated.
+    pub weights: Matrix,
+    /// A column per operating mode.
+    pub centres: Matrix,
+    pub log_mode_shares: Vec<f64>,
+    /// Half the log determinant of the errors' scatter before they were whitened.
+    pub half_log_det: f64,
+    pub degrees_of_freedom: f64,
+    /// The prior weight among the stage's relations.
+    pub chance: f64,
+    /// Whether the weights use the device's memories.
+    pub remembers: bool,
+    /// It stands among an opening's relations for the chance that logging began late.
+    pub began_late: bool,
+}
+
+impl ResidualModel {
+    /// The weights of `count` features from `first` on, column after column.
+    pub fn columns(&self, first: usize, count: usize) -> &[f64] {
+        let rows = self.weights.nrows();
+        &self.weights.as_slice()[first * rows..(first + count) * rows]
+    }
+
+    /// The relation when some features are not known exactly.
+    pub fn allowing_for(&self, flaws: &[DegradedFeature]) -> Self {
+        let Self { mut weights, mut centres, mut half_log_det, log_mode_shares, .. } = self.clone();
+        // With noise `1 + v vᵀ`, the residual is white again once it is shrunk along `v` by `√(1 + |v|²)`.
+        for flaw in flaws {
+            let along = column(&weights, flaw.feature).to_vec();
+            let stretch = (1.0 + flaw.error.powi(2) * dot(&along, &along)).sqrt();
+            for matrix in [&mut weights, &mut centres] {
+                let parts = dots(matrix, &along);
+                add_outer(matrix, -flaw.error.powi(2) / (stretch * (1.0 + stretch)), &along, &parts);
+            }
+            half_log_det += stretch.ln();
+        }
+        for (feature, value) in flaws.iter().filter_map(|flaw| Some((flaw.feature, flaw.stand_in?))) {
+            centres.column_iter_mut().for_each(|mut centre| centre.axpy(-value, &weights.column(feature), 1.0));
+            weights.column_mut(feature).fill(0.0);
+        }
+        Self { weights, centres, log_mode_shares, half_log_det, ..*self }
+    }
+}
+
+/// A feature that is blurred by missed rows, or missing altogether.
+pub struct DegradedFeature {
+    pub feature: usize,
+    /// A standard error.
+    pub error: f64,
+    /// What a missing one is taken to be.
+    pub stand_in: Option<f64>,
+}

@@ -1,0 +1,116 @@
+//! A file of named states, which one worker writes and any may read.
+
+use std::fs::File;
+use std::io::{BufReader, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+
+use ciborium::Value;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{SEAL, damaged};
+use undrift_core::error::{Error, Result};
+use undrift_core::store::cache::Cache;
+use undrift_core::store::{self, DecodeError, VERSION};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Blob {
+    pub name: String,
+    pub entries: u64,
+    /// The number of the worker that wrote it, and how many there were.
+    pub seat: (usize, usize),
+    /// Once it is on disk.
+    pub checksum: Option<u64>,
+}
+
+pub struct BlobWriter {
+    blob: Blob,
+    path: PathBuf,
+    file: BufWriter<File>,
+    buffer: Vec<u8>,
+}
+
+pub struct BlobEntry<'a> {
+    bytes: &'a [u8],
+    path: &'a Path,
+    version: u32,
+}
+
+impl BlobEntry<'_> {
+    /// `upgrade` reads it in version 1.
+    pub fn decode<T: Serialize + DeserializeOwned>(
+        &self,
+        upgrade: impl FnOnce(&[u8]) -> std::result::Result<Value, DecodeError>,
+    ) -> Result<T> {
+        store::decode(self.version, self.bytes, upgrade).map_err(|cause| self.damaged(cause))
+    }
+
+    /// For an entry that is a [`Cache`] of this estimator's.
+    pub fn cached<T: DeserializeOwned>(&self) -> Result<T> {
+        let cache: Cache = self.decode(|_| Err("version 1 has no caches".into()))?;
+        cache.open().map_err(|cause| self.damaged(cause))
+    }
+
+    pub fn damaged(&self, cause: DecodeError) -> Error {
+        damaged(self.path, cause)
+    }
+}
+
+impl BlobWriter {
+    pub fn create(folder: &Path, name: String, seat: (usize, usize)) -> Result<Self> {
+        let path = folder.join(&name);
+        let mut file =
+            BufWriter::with_capacity(1 << 18, File::create(&path).map_err(|cause| Error::writing(&path, cause))?);
+        file.write_all(SEAL.signature)
+            .and_then(|()| file.write_all(&VERSION.to_le_bytes()))
+            .map_err(|cause| Error::writing(&path, cause))?;
+        Ok(Self { blob: Blob { name, entries: 0, seat, checksum: None }, path, file, buffer: Vec::new() })
+    }
+
+    pub fn add(&mut self, name: &str, value: &impl Serialize) -> Result<()> {
+        self.buffer.clear();
+        store::encode(value, &mut self.buffer)?;
+        self.blob.entries += 1;
+        let write = |part: &[u8]| {
+            self.file.write_all(&(part.len() as u64).to_le_bytes()).and_then(|()| self.file.write_all(part))
+        };
+        [name.as_bytes(), &self.buffer]
+            .into_iter()
+            .try_for_each(write)
+            .map_err(|cause| Error::writing(&self.path, cause))
+    }
+
+    pub fn finish(self) -> Result<Blob> {
+        undrift_core::files::close_buffered(self.file).map_err(|cause| Error::writing(&self.path, cause))?;
+        Ok(self.blob)
+    }
+}
+
+impl Blob {
+    /// Its checksum must have been verified.
+    pub fn read(&self, folder: &Path, mut take: impl FnMut(&str, BlobEntry<'_>) -> Result<()>) -> Result<()> {
+        let path = &folder.join(&self.name);
+        let mut file = BufReader::with_capacity(1 << 18, File::open(path).map_err(|cause| damaged(path, cause))?);
+        let mut version = [0; 4];
+        file.read_exact(&mut [0; SEAL.signature.len()])
+            .and_then(|()| file.read_exact(&mut version))
+            .map_err(|cause| damaged(path, cause))?;
+        let version = u32::from_le_bytes(version);
+        let mut parts = <[Vec<u8>; 2]>::default();
+        for _ in 0..self.entries {
+            for part in &mut parts {
+                let mut length = [0; 8];
+                part.clear();
+                let read = file
+                    .read_exact(&mut length)
+                    .and_then(|()| file.by_ref().take(u64::from_le_bytes(length)).read_to_end(part));
+                read.map_err(|cause| damaged(path, cause))?;
+            }
+            take(
+                str::from_utf8(&parts[0]).map_err(|cause| damaged(path, cause))?,
+                BlobEntry { bytes: &parts[1], path, version },
+            )?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,104 @@
+//! Several processes as one dataflow.
+//!
+//! The first process reads the input, sends to the outlets and commits; all hold devices and write
+//! files. timely's own connections carry the rows. Beside them each process has a [line] to the
+//! first, since timely itself neither notices a frozen peer nor says why one has gone.
+
+mod control;
+mod sockets;
+
+use std::any::Any;
+use std::net::TcpListener;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::time::Duration;
+
+use timely::communication::Hooks;
+use timely::communication::allocator::zero_copy::initialize::initialize_networking_from_sockets;
+use timely::communication::allocator::{AllocatorBuilder, ProcessBuilder};
+
+use crate::pipeline::operation::ClusterSettings;
+use crate::shared::JobSpec;
+use crate::summary::RunSummary;
+use control::{ControlChannel, ControlMessage};
+use sockets::{Purpose, Roster};
+use undrift_core::error::{Error, Result};
+use undrift_formats::context::IoContext;
+use undrift_runtime::halt::Halt;
+
+pub struct Cluster {
+    roster: Roster,
+    listener: TcpListener,
+    /// The first process has one to each other.
+    lines: Vec<ControlChannel>,
+    words: Receiver<ControlMessage>,
+    halt: Halt,
+}
+
+impl Cluster {
+    /// Waits for the others. `None` for a run of one process.
+    pub fn join(settings: &ClusterSettings, connector: &IoContext) -> Result<Option<Self>> {
+        let Some(roster) = Roster::new(settings)? else { return Ok(None) };
+        let (listener, (heard, words), halt) = (roster.listen()?, channel(), connector.halt.clone());
+        connector.progress.inform(
+            "cluster",
+            &format!("This is {} of {}; waiting for the others.", roster.name(roster.own), roster.hosts.len()),
+        );
+        let mut lines = Vec::new();
+        let mut keep = |peer: usize, socket| {
+            ControlChannel::open(socket, roster.name(peer), heard.clone(), &halt).map(|line| lines.push(line))
+        };
+        match roster.own {
+            0 => roster.accept(&listener, Purpose::Line, &halt, keep)?,
+            _ => keep(0, roster.call(0, Purpose::Line, &halt)?)?,
+        }
+        Ok(Some(Self { roster, listener, lines, words, halt }))
+    }
+
+    pub fn is_first(&self) -> bool {
+        self.roster.own == 0
+    }
+
+    pub fn brief(&self, brief: &JobSpec) {
+        self.lines.iter().for_each(|line| line.say(&ControlMessage::Brief(brief.clone().into())));
+    }
+
+    /// The first process's next word: its brief, or its summary once it has committed.
+    pub fn listen(&self) -> Result<std::result::Result<JobSpec, RunSummary>> {
+        loop {
+            match self.words.recv_timeout(Duration::from_millis(20)) {
+                Ok(ControlMessage::Brief(brief)) => return Ok(Ok(*brief)),
+                Ok(ControlMessage::Done(summary)) => return Ok(Err(*summary)),
+                Ok(_) | Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => self.halt.check()?,
+            }
+        }
+    }
+
+    /// Connects every process to every other, for timely.
+    pub fn mesh(&self, workers: usize) -> Result<(Vec<AllocatorBuilder>, Box<dyn Any + Send>)> {
+        let (roster, hooks) = (&self.roster, Hooks::default());
+        let mut sockets = (0..roster.own)
+            .map(|peer| roster.call(peer, Purpose::Rows, &self.halt).map(Some))
+            .collect::<Result<Vec<_>>>()?;
+        sockets.resize_with(roster.hosts.len(), || None);
+        roster.accept(&self.listener, Purpose::Rows, &self.halt, |peer, socket| {
+            sockets[peer] = Some(socket);
+            Ok(())
+        })?;
+        let local = ProcessBuilder::new_typed_vector(workers, hooks.refill.clone(), hooks.spill.clone());
+        let (builders, guard) = initialize_networking_from_sockets(local, sockets, roster.own, workers, hooks)
+            .map_err(|cause| {
+                Error::failure(format!("the processes could not be connected: {cause}. Try fewer --workers."))
+            })?;
+        Ok((builders.into_iter().map(AllocatorBuilder::Tcp).collect(), Box::new(guard)))
+    }
+
+    /// Tells the others how this process ends.
+    pub fn leave(self, outcome: &Result<RunSummary>) {
+        let word = match outcome {
+            Ok(summary) => ControlMessage::Done(summary.clone().into()),
+            Err(error) => ControlMessage::Failed(error.to_string()),
+        };
+        self.lines.iter().for_each(|line| line.say(&word));
+        self.lines.into_iter().for_each(ControlChannel::close);
+    }
+}

@@ -1,0 +1,134 @@
+//! Who the processes are, and how they find one another. The later of two calls the earlier.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream, ToSocketAddrs};
+use std::time::{Duration, Instant};
+
+use crate::pipeline::operation::ClusterSettings;
+use undrift_core::error::{Error, Result};
+use undrift_runtime::halt::Halt;
+
+/// timely's own.
+const FIRST_PORT: usize = 2101;
+/// All processes must be started within so long.
+const GATHERING: Duration = Duration::from_secs(60);
+const GREETING: Duration = Duration::from_secs(2);
+const PAUSE: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Purpose {
+    Line,
+    Rows,
+}
+
+pub struct Roster {
+    pub hosts: Vec<String>,
+    pub own: usize,
+}
+
+impl Roster {
+    /// Without hosts, all are on this machine's loopback.
+    pub fn new(ClusterSettings { processes, process, hosts }: &ClusterSettings) -> Result<Option<Self>> {
+        let count = processes.unwrap_or(hosts.len().max(1));
+        if !hosts.is_empty() && hosts.len() != count {
+            return Err(Error::usage(format!(
+                "--processes is {count}, but --hosts names {}. Give one HOST:PORT for each.",
+                hosts.len()
+            )));
+        }
+        let own = process.or((count == 1).then_some(0)).filter(|&own| own < count).ok_or_else(|| {
+            Error::usage(format!("--process must say which of the {count} processes this is, from 0 to {}. Their number is given by --processes or --hosts.", count - 1))
+        })?;
+        let local = || (0..count).map(|process| format!("127.0.0.1:{}", FIRST_PORT + process)).collect();
+        Ok((count > 1).then(|| Self { hosts: if hosts.is_empty() { local() } else { hosts.clone() }, own }))
+    }
+
+    pub fn name(&self, process: usize) -> String {
+        format!("process {process} ({})", self.hosts[process])
+    }
+
+    fn greeting(&self, process: usize, purpose: Purpose) -> String {
+        format!("undrift {} process {process} of {} {purpose:?}\n", env!("CARGO_PKG_VERSION"), self.hosts.len())
+    }
+
+    pub fn listen(&self) -> Result<TcpListener> {
+        let address = &self.hosts[self.own];
+        TcpListener::bind(address).and_then(|listener| listener.set_nonblocking(true).map(|()| listener)).map_err(|cause| {
+            Error::failure(format!("cannot listen on {address}: {cause}. In --hosts, give this process a free HOST:PORT of this machine."))
+        })
+    }
+
+    pub fn call(&self, peer: usize, purpose: Purpose, halt: &Halt) -> Result<TcpStream> {
+        let attempt = || {
+            let mut answers =
+                self.hosts[peer].to_socket_addrs()?.map(|address| TcpStream::connect_timeout(&address, GREETING));
+            let first = answers.next().unwrap_or_else(|| Err(std::io::Error::other("the name has no address")));
+            let mut socket = first.or_else(|cause| answers.flatten().next().ok_or(cause))?;
+            socket
+                .set_nodelay(true)
+                .and_then(|()| socket.write_all(self.greeting(self.own, purpose).as_bytes()))
+                .map(|()| socket)
+        };
+        let began = Instant::now();
+        loop {
+            match attempt() {
+                Ok(socket) => return Ok(socket),
+                Err(cause) if began.elapsed() > GATHERING => {
+                    return Err(Error::failure(format!(
+                        "cannot reach {}: {cause}. Start all processes within a minute, with the same --hosts.",
+                        self.name(peer)
+                    )));
+                }
+                Err(_) => halt.wait_for(&self.name(peer), PAUSE)?,
+            }
+        }
+    }
+
+    /// Gives `take` the call of each later process. Anybody else's is dropped.
+    pub fn accept(
+        &self,
+        listener: &TcpListener,
+        purpose: Purpose,
+        halt: &Halt,
+        mut take: impl FnMut(usize, TcpStream) -> Result<()>,
+    ) -> Result<()> {
+        let (began, mut missing) = (Instant::now(), Vec::from_iter(self.own + 1..self.hosts.len()));
+        while let Some(&first) = missing.first() {
+            let Some((greeting, socket)) =
+                listener.accept().and_then(|(socket, _)| Ok((greeting_on(&socket)?, socket))).ok()
+            else {
+                if began.elapsed() > GATHERING {
+                    return Err(Error::failure(format!(
+                        "{} has not called. Start all processes within a minute, with the same --hosts.",
+                        self.name(first)
+                    )));
+                }
+                halt.wait_for(&self.name(first), PAUSE)?;
+                continue;
+            };
+            match missing.iter().position(|&peer| self.greeting(peer, purpose) == greeting) {
+                Some(place) => take(missing.remove(place), socket)?,
+                None if greeting.starts_with("undrift ") => {
+                    return Err(Error::failure(format!(
+                        "a call came from `{}`, where `{}` was expected. Give each process its own --process, the same --hosts and the same release of undrift.",
+                        greeting.trim_end(),
+                        self.greeting(first, purpose).trim_end()
+                    )));
+                }
+                None => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Reads no byte beyond it.
+fn greeting_on(socket: &TcpStream) -> std::io::Result<String> {
+    let mut greeting = String::new();
+    socket
+        .set_nonblocking(false)
+        .and_then(|()| socket.set_nodelay(true))
+        .and_then(|()| socket.set_read_timeout(Some(GREETING)))?;
+    BufReader::with_capacity(1, socket.take(100)).read_line(&mut greeting)?;
+    socket.set_read_timeout(None).map(|()| greeting)
+}

@@ -1,0 +1,217 @@
+//! One worker's devices, and what they give: tables, bulletins for the fleet, and counts.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+
+use crate::aggregator::DeviceUpdate;
+use crate::checkpoint::blob::{Blob, BlobWriter};
+use crate::fleet::Replica;
+use crate::keyed::ingest::{IngestContext, Scratch};
+use crate::keyed::stored::StoredDeviceState;
+use crate::keyed::{DeviceState, OutputRecords};
+use crate::protocol::{KeyedBatch, owner, shard};
+use crate::report::{DeviceTotals, WorkerReport};
+use crate::rows::BatchRows;
+use crate::shared::{Pass, Shared};
+use crate::summary::WorkerCounts;
+use undrift_core::device::anchors::ReceivedAnchor;
+use undrift_core::error::{Error, Result};
+use undrift_core::store::version1;
+use undrift_formats::write::tables::OutputTable;
+
+/// Memory is checked after this many new devices, or this many rows.
+const CHECKED_DEVICES: usize = 256;
+const CHECKED_ROWS: usize = 1 << 16;
+const MOST_COHORTS: usize = 1000;
+
+#[derive(Clone)]
+pub enum DeviceOutput {
+    Written(TableBatch),
+    Bulletin(DeviceUpdate),
+    Report(Box<WorkerReport>),
+}
+
+#[derive(Clone)]
+pub struct TableBatch {
+    pub table: OutputTable,
+    pub batch: RecordBatch,
+    /// For corrected rows: each one's place in its epoch.
+    pub places: Vec<u32>,
+}
+
+pub struct Devices {
+    shared: Arc<Shared>,
+    /// This worker's number, and how many there are.
+    seat: (usize, usize),
+    pub pass: Pass,
+    states: BTreeMap<Box<str>, DeviceState>,
+    records: OutputRecords,
+    room: Scratch,
+    /// The rows since memory was checked.
+    unchecked: usize,
+    pub replica: Replica,
+    counts: WorkerCounts,
+    refused: Vec<(usize, String)>,
+}
+
+pub type Emit<'a> = &'a mut dyn FnMut(DeviceOutput);
+
+impl Devices {
+    /// Starts with this worker's share of the checkpoint's devices, whoever saved them.
+    pub fn restore(shared: Arc<Shared>, seat: (usize, usize), replica: Replica) -> Result<Self> {
+        let mut states = BTreeMap::new();
+        let setup = shared.earlier.as_ref().unwrap_or(&shared.setup);
+        for blob in shared.brief.devices.iter().rev().filter(|blob| blob.seat.1 != seat.1 || blob.seat == seat) {
+            blob.read(&shared.checkpoints, |name, entry| {
+                if owner(name, seat.1) == seat.0 && !states.contains_key(name) {
+                    let stored: StoredDeviceState = entry.decode(|bytes| version1::keyed(bytes, &setup.places))?;
+                    let state = stored.restore(setup, name, shared.brief.keeps_caches);
+                    states.insert(name.into(), state.map_err(|cause| entry.damaged(cause))?.listening(&shared));
+                    if states.len().is_multiple_of(CHECKED_DEVICES) {
+                        shared.memory.check(states.len() * seat.1)?;
+                    }
+                }
+                Ok(())
+            })?;
+        }
+        let (pass, (records, room, counts, refused)) = (shared.brief.pass, Default::default());
+        Ok(Self { shared, seat, pass, states, records, room, unchecked: CHECKED_ROWS, replica, counts, refused })
+    }
+
+    pub fn process(
+        &mut self,
+        KeyedBatch { rows, ends, mut places, read_at }: KeyedBatch,
+        emit: Emit<'_>,
+    ) -> Result<()> {
+        let shared = self.shared.clone();
+        let (mut rows, mut start) = (BatchRows::new(rows.batch, &shared.schemas, shared.cohort)?, 0);
+        for end in ends {
+            let name = rows.device(start);
+            let state = match self.states.get_mut(name) {
+                Some(state) => state,
+                None if self.pass == Pass::Backfill => {
+                    return Err(Error::failure(
+                        "the input changed while it was being read. Run again on finished logs.",
+                    ));
+                }
+                None => {
+                    self.unchecked += CHECKED_ROWS / CHECKED_DEVICES;
+                    self.states.entry(name.into()).or_insert(DeviceState::new(name, &shared))
+                }
+            };
+            state.hear(rows.stamps.value(start), read_at, &shared, &mut self.records);
+            let (fleet_stats, records) = (&mut self.replica.fleet_stats, &mut self.records);
+            state.take(
+                start..end,
+                IngestContext { rows: &mut rows, shared: &shared, fleet_stats, records },
+                &mut self.room,
+            );
+            state.bulletin().into_iter().for_each(|bulletin| emit(DeviceOutput::Bulletin(bulletin)));
+            (self.unchecked, start) = (self.unchecked + end - start, end);
+            if self.unchecked >= CHECKED_ROWS {
+                self.unchecked = 0;
+                shared.memory.check(self.states.len() * self.seat.1)?;
+            }
+        }
+        if self.replica.fleet_stats.cohorts() > MOST_COHORTS {
+            return Err(Error::usage(format!(
+                "the column of `fleet.cohort` has over {MOST_COHORTS} values. Name one that groups devices, such as their model or site."
+            )));
+        }
+        if self.pass != Pass::Survey {
+            let batch = rows.finish(&shared.schemas, &mut places, &mut self.counts)?;
+            emit(DeviceOutput::Written(TableBatch { table: OutputTable::Corrected, batch, places }));
+        }
+        self.flush(emit)
+    }
+
+    pub fn tell(&mut self, name: &str, notices: Vec<ReceivedAnchor>, emit: Emit<'_>) -> Result<()> {
+        let state = self.states.entry(name.into()).or_insert_with(|| DeviceState::new(name, &self.shared));
+        state.tell(notices, &self.shared, &mut self.replica.fleet_stats, &mut self.records);
+        state.bulletin().into_iter().for_each(|bulletin| emit(DeviceOutput::Bulletin(bulletin)));
+        self.flush(emit)
+    }
+
+    /// Does something to each device of a shard that `is_due`.
+    pub fn sweep(
+        &mut self,
+        which: u8,
+        is_due: impl Fn(&DeviceState) -> bool,
+        act: impl Fn(&mut DeviceState, &Shared, &mut OutputRecords),
+        emit: Emit<'_>,
+    ) -> Result<()> {
+        for (_, state) in self.states.iter_mut().filter(|(name, state)| is_due(state) && shard(name) == which) {
+            act(state, &self.shared, &mut self.records);
+            state.bulletin().into_iter().for_each(|bulletin| emit(DeviceOutput::Bulletin(bulletin)));
+        }
+        self.flush(emit)
+    }
+
+    /// `now` is the fleet's clock.
+    pub fn call_roll(&mut self, now: f64, emit: Emit<'_>) {
+        for state in self.states.values_mut() {
+            state.answer_roll_call(now, &self.shared, &mut self.records);
+            state.bulletin().into_iter().for_each(|bulletin| emit(DeviceOutput::Bulletin(bulletin)));
+        }
+    }
+
+    /// From hindsight's first pass to its second.
+    pub fn turn(&mut self) {
+        let surveyed = std::mem::take(&mut self.states).into_iter();
+        self.states = surveyed.map(|(name, state)| (name, state.into_backfill(&self.shared))).collect();
+        self.pass = Pass::Backfill;
+    }
+
+    fn flush(&mut self, emit: Emit<'_>) -> Result<()> {
+        let (OutputRecords { corrections, episodes, refused, forecasts_used, .. }, schemas) =
+            (std::mem::take(&mut self.records), &self.shared.schemas);
+        self.refused.extend(refused);
+        self.counts.forecasts_used += forecasts_used;
+        if self.pass == Pass::Survey {
+            return Ok(());
+        }
+        self.counts.add_episodes(&episodes);
+        let mut write = |table: OutputTable, batch: RecordBatch| {
+            emit(DeviceOutput::Written(TableBatch { table, batch, places: Vec::new() }))
+        };
+        if !corrections.is_empty() {
+            write(OutputTable::Corrections, schemas.corrections(&corrections)?);
+        }
+        if !episodes.is_empty() {
+            write(OutputTable::Posteriors, schemas.posteriors(&episodes)?);
+            write(OutputTable::Episodes, schemas.episodes(&episodes)?);
+        }
+        Ok(())
+    }
+
+    /// Writes those that have changed, or with `whole` all.
+    pub fn save(&mut self, name: String, whole: bool) -> Result<Option<Blob>> {
+        let mut due = self.states.iter_mut().filter(|(_, state)| whole || state.has_changed).peekable();
+        if due.peek().is_none() {
+            return Ok(None);
+        }
+        let mut writer = BlobWriter::create(&self.shared.checkpoints, name, self.seat)?;
+        for (name, state) in due {
+            writer.add(name, &StoredDeviceState::new(state, &self.shared.setup)?)?;
+            state.has_changed = false;
+        }
+        writer.finish().map(Some)
+    }
+
+    /// The devices' part, without their files.
+    pub fn report(&mut self, is_last: bool) -> WorkerReport {
+        let mut census = DeviceTotals::default();
+        self.states.values().filter(|_| is_last).for_each(|state| state.count_in(&mut census, &self.shared));
+        let (counts, refused) = (std::mem::take(&mut self.counts), std::mem::take(&mut self.refused));
+        WorkerReport {
+            worker: self.seat.0,
+            held: self.states.len() as u64,
+            counts,
+            refused,
+            census,
+            ..WorkerReport::default()
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Every anchor that the run has taken, so that a restart takes only the new ones; and what became of
+//! them and of the user's forecasts.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::summary::SideInputCounts;
+use undrift_connectors::anchors::{self, AnchorTable};
+use undrift_connectors::records::RejectsByFile;
+use undrift_core::device::anchors::{ReceivedAnchor, settled};
+use undrift_core::error::{Error, Result};
+use undrift_formats::digest;
+use undrift_formats::rejects::{Reject, RejectReason, RowCounts, RowLocation};
+
+pub type AnchorsByDevice = BTreeMap<String, Vec<ReceivedAnchor>>;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct AnchorLog {
+    /// A notice's number is its place here.
+    entries: Vec<(anchors::AnchorRecord, RowLocation)>,
+    refused: u64,
+    /// Digests of the tables' rows that have been rejected.
+    listed: BTreeSet<u64>,
+    tally: RowCounts,
+    forecasts_rejected: u64,
+    /// A digest of the forecasts' files.
+    pub forecasts: u64,
+}
+
+/// Leaves the last word on each id, known from its own time on.
+pub fn settle(notices: &mut Vec<ReceivedAnchor>) {
+    let in_time = |notice: &ReceivedAnchor| ReceivedAnchor { received: notice.anchor.seconds, ..notice.clone() };
+    *notices = settled(notices.iter()).into_iter().map(in_time).collect();
+}
+
+impl AnchorLog {
+    pub fn notices(&self) -> Vec<&anchors::AnchorRecord> {
+        self.entries.iter().map(|(notice, _)| notice).collect()
+    }
+
+    /// Takes anchors that have not come before.
+    pub fn enter(&mut self, anchors: AnchorTable) -> (AnchorsByDevice, RejectsByFile) {
+        let mut by_device = AnchorsByDevice::new();
+        for (notice, place) in anchors.notices.into_iter().zip(anchors.places) {
+            let (anchor, received, number) = (notice.anchor.clone(), notice.received, self.entries.len());
+            by_device.entry(notice.device.clone()).or_default().push(ReceivedAnchor { anchor, received, number });
+            self.entries.push((notice, place));
+        }
+        anchors.rejects.iter().for_each(|(source, rows)| self.tally.count(source, rows));
+        (by_device, anchors.rejects)
+    }
+
+    /// Takes whole tables, of which earlier starts may have taken a part.
+    pub fn enter_tables(&mut self, tables: AnchorTable) -> Result<(AnchorsByDevice, RejectsByFile)> {
+        let mut known: HashMap<u64, Vec<&RowLocation>> = HashMap::new();
+        self.entries
+            .iter()
+            .rev()
+            .for_each(|(notice, place)| known.entry(digest::of_value(notice)).or_default().push(place));
+        let sources: HashSet<String> = tables.places.iter().map(|place| place.source.clone()).collect();
+        let is_new = |(notice, _): &(anchors::AnchorRecord, RowLocation)| {
+            known.get_mut(&digest::of_value(notice)).and_then(Vec::pop).is_none()
+        };
+        let (notices, places) = tables.notices.into_iter().zip(tables.places).filter(is_new).unzip();
+        let gone =
+            known.into_values().flatten().filter(|place| place.partition.is_none() && sources.contains(&place.source));
+        if let Some(RowLocation { source, position, .. }) = gone.min_by_key(|place| place.position) {
+            return Err(Error::failure(format!(
+                "the anchor that was at {source}:{position} has been used, and is now changed or gone. Put it back, and add a row with its `id` to replace or withdraw it; or start again with --overwrite."
+            )));
+        }
+        let rejects = self.unlisted(tables.rejects);
+        Ok(self.enter(AnchorTable { notices, places, rejects, paths: Vec::new() }))
+    }
+
+    /// Those of the forecasts' rejected rows that are new.
+    pub fn enter_forecasts(&mut self, rejects: RejectsByFile) -> RejectsByFile {
+        let (rejects, before) = (self.unlisted(rejects), self.tally.rejected);
+        rejects.iter().for_each(|(source, rows)| self.tally.count(source, rows));
+        self.forecasts_rejected += self.tally.rejected - before;
+        rejects
+    }
+
+    fn unlisted(&mut self, mut rejects: RejectsByFile) -> RejectsByFile {
+        rejects.iter_mut().for_each(|(_, rows)| {
+            rows.retain(|row| self.listed.insert(digest::of_value(&(row.position, &row.original))))
+        });
+        rejects.retain(|(_, rows)| !rows.is_empty());
+        rejects
+    }
+
+    /// Takes the number of each anchor that its device could not use, and why.
+    pub fn refuse(&mut self, refused: &[(usize, String)]) -> RejectsByFile {
+        let reject = |(number, why): &(usize, String)| {
+            let (anchors::AnchorRecord { device, anchor, .. }, RowLocation { source, partition, position }) =
+                self.entries.get(*number)?.clone();
+            let original = serde_json::json!({"device": device, "anchor": anchor}).to_string().into_bytes();
+            Some((
+                source,
+                vec![Reject { partition, position, flaw: RejectReason { kind: why.clone(), value: None }, original }],
+            ))
+        };
+        let rejects: RejectsByFile = refused.iter().filter_map(reject).collect();
+        rejects.iter().for_each(|(source, rows)| self.tally.count(source, rows));
+        self.refused += rejects.len() as u64;
+        rejects
+    }
+
+    pub fn counts(&self, anchors_waiting: u64, forecasts_used: u64, forecasts: usize) -> SideInputCounts {
+        SideInputCounts {
+            anchors_used: (self.entries.len() as u64).saturating_sub(anchors_waiting + self.refused),
+            anchors_waiting,
+            anchors_rejected: self.tally.rejected - self.forecasts_rejected,
+            forecasts_used,
+            forecasts_unmatched: (forecasts as u64).saturating_sub(forecasts_used),
+            forecasts_rejected: self.forecasts_rejected,
+            rejections: self.tally.explanation(),
+        }
+    }
+}

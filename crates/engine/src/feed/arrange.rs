@@ -1,0 +1,116 @@
+//! Puts a stream's rows of one device in order, as far as the stream itself does not say which came first.
+
+use std::collections::VecDeque;
+
+use arrow::array::{AsArray, RecordBatch, UInt32Array};
+use arrow::compute::{concat_batches, take_record_batch};
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::by_device;
+use undrift_core::error::Result;
+use undrift_formats::columns::{Columns, EPISODE, stamps};
+use undrift_formats::episode_id::EpisodeIds;
+use undrift_formats::message::layout::MESSAGE;
+use undrift_formats::wire::WireBatch;
+
+/// Under a backlog, the window is at most so many rows.
+const MOST_HELD: usize = 1 << 18;
+/// Rows are let go so many times in a window's length.
+const RELEASES: i64 = 8;
+
+type ArrivalKey = (usize, i64);
+
+/// A count may start again in each episode, so there episodes rank first, as they appear.
+struct ArrivalKeys<'a> {
+    stamps: &'a [i64],
+    episodes: Option<EpisodeIds>,
+}
+
+impl<'a> ArrivalKeys<'a> {
+    fn new(rows: &'a RecordBatch, columns: &Columns) -> Result<Self> {
+        let by_episode = columns.clock.is_numeric() && columns.roles.episode.is_some();
+        Ok(Self {
+            stamps: stamps(rows),
+            episodes: by_episode.then(|| EpisodeIds::new(rows.column(EPISODE))).transpose()?,
+        })
+    }
+
+    fn of(&self, device: &[u32]) -> Vec<(ArrivalKey, u32)> {
+        let mut ranks = rustc_hash::FxHashMap::default();
+        let mut rank = |row: usize| {
+            let next = ranks.len();
+            self.episodes.as_ref().map_or(0, |ids| *ranks.entry(ids.get(row)).or_insert(next))
+        };
+        device.iter().map(|&row| ((rank(row as usize), self.stamps[row as usize]), row)).collect()
+    }
+}
+
+fn picked(rows: &RecordBatch, picks: Vec<u32>) -> Result<RecordBatch> {
+    Ok(take_record_batch(rows, &UInt32Array::from(picks))?)
+}
+
+/// Merges each device's partitions by time. Within a partition the order stands, so that nothing
+/// depends on where a batch ends.
+pub fn merge_partitions(rows: RecordBatch, columns: &Columns) -> Result<RecordBatch> {
+    let Some(ids) = rows.column_by_name(MESSAGE).filter(|_| !stamps(&rows).is_sorted()) else { return Ok(rows) };
+    let partition =
+        |row: u32| ids.as_string::<i32>().value(row as usize).rsplit_once(':').map(|(partition, _)| partition);
+    let (keys, mut picks) = (ArrivalKeys::new(&rows, columns)?, Vec::from_iter(0..rows.num_rows() as u32));
+    for (_, own) in
+        by_device(&rows).into_iter().filter(|(_, own)| own.iter().any(|&row| partition(row) != partition(own[0])))
+    {
+        let (mut keyed, mut reached) = (keys.of(&own), rustc_hash::FxHashMap::<_, ArrivalKey>::default());
+        for (key, row) in &mut keyed {
+            *key = *reached.entry(partition(*row)).and_modify(|far| *far = (*far).max(*key)).or_insert(*key);
+        }
+        keyed.sort_unstable();
+        own.iter().zip(keyed).for_each(|(&place, (_, row))| picks[place as usize] = row);
+    }
+    if picks.is_sorted() { Ok(rows) } else { picked(&rows, picks) }
+}
+
+/// Rows that wait for earlier ones of their device.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct ReorderBuffer {
+    /// Each with when it was read, in milliseconds since 1970.
+    batches: VecDeque<(i64, WireBatch)>,
+}
+
+impl ReorderBuffer {
+    pub fn rows(&self) -> usize {
+        self.batches.iter().map(|(_, rows)| rows.batch.num_rows()).sum()
+    }
+
+    pub fn add(&mut self, rows: RecordBatch, now: i64) {
+        self.batches.extend((rows.num_rows() > 0).then(|| (now, rows.into())));
+    }
+
+    /// Lets go the rows that have waited for `window` milliseconds, and all that come before them.
+    pub fn release(&mut self, now: i64, window: i64, columns: &Columns) -> Result<Option<RecordBatch>> {
+        let Some((first, oldest)) = self.batches.front() else { return Ok(None) };
+        let count = self.rows();
+        if now - first < window + window / RELEASES && count < MOST_HELD {
+            return Ok(None);
+        }
+        let all = concat_batches(oldest.batch.schema_ref(), self.batches.iter().map(|(_, rows)| &rows.batch))?;
+        let read_at = Vec::from_iter(
+            self.batches.iter().flat_map(|(time, rows)| std::iter::repeat_n(*time, rows.batch.num_rows())),
+        );
+        let due =
+            read_at.partition_point(|time| now - time >= window).max(if count < MOST_HELD { 0 } else { count / 2 });
+        let (keys, mut going, mut stays) = (ArrivalKeys::new(&all, columns)?, Vec::new(), vec![true; count]);
+        for (_, own) in by_device(&all) {
+            let mut keyed = keys.of(&own);
+            keyed.sort_unstable();
+            keyed.truncate(keyed.iter().rposition(|&(_, row)| (row as usize) < due).map_or(0, |last| last + 1));
+            keyed.iter().for_each(|&(_, row)| stays[row as usize] = false);
+            going.extend(own.into_iter().zip(keyed).map(|(place, (_, row))| (place, row)));
+        }
+        going.sort_unstable();
+        let staying = Vec::from_iter((0..count as u32).filter(|&row| stays[row as usize]));
+        let together = |a: &u32, b: &u32| read_at[*a as usize] == read_at[*b as usize];
+        let batch = |rows: &[u32]| Ok((read_at[rows[0] as usize], picked(&all, rows.to_vec())?.into()));
+        self.batches = staying.chunk_by(together).map(batch).collect::<Result<_>>()?;
+        picked(&all, going.into_iter().map(|(_, row)| row).collect()).map(Some)
+    }
+}

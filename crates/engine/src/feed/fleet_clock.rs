@@ -1,0 +1,69 @@
+//! The time that the fleet has spent reporting. A device is silent by this clock only if others go on
+//! without it, so a hole in the whole log, the log's end and one row with a wild date count for little.
+
+use arrow::array::RecordBatch;
+use serde::{Deserialize, Serialize};
+
+use super::EpochInput;
+use crate::shared::Shared;
+use undrift_formats::columns::stamps;
+
+/// The roll is called so many times in the shortest silence.
+const ROLL_CALLS: f64 = 8.0;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FleetClock {
+    /// The latest stamp of any row.
+    latest: Option<i64>,
+    /// In seconds: what it reads, and what it read at the last roll call.
+    now: f64,
+    called_at: f64,
+}
+
+/// What a run's clock goes by.
+#[derive(Clone, Copy)]
+pub struct ClockRules {
+    ticks_per_second: f64,
+    /// In ticks: the most that one step between the fleet's rows counts for.
+    longest_step: i64,
+    /// In seconds.
+    between_calls: f64,
+}
+
+impl ClockRules {
+    /// `None` where devices are not watched, or the time is a count, which they need not share.
+    pub fn new(Shared { setup, schemas, .. }: &Shared) -> Option<Self> {
+        let (limits, clock) = (&setup.silence, &schemas.columns.clock);
+        let ticks_per_second = clock.ticks_per_second() as f64;
+        (limits.device.is_finite() && !clock.is_numeric()).then(|| Self {
+            ticks_per_second,
+            longest_step: (limits.fleet_pause() * ticks_per_second) as i64,
+            between_calls: limits.device / ROLL_CALLS,
+        })
+    }
+}
+
+impl FleetClock {
+    /// The epoch of these rows, with a roll call if one is due.
+    pub fn cue(&mut self, batches: Vec<RecordBatch>, rules: Option<ClockRules>) -> EpochInput {
+        let roll_call = rules.and_then(|rules| self.advance(&batches, rules));
+        EpochInput::Rows { batches, roll_call }
+    }
+
+    fn advance(&mut self, batches: &[RecordBatch], rules: ClockRules) -> Option<f64> {
+        let mut latest = self.latest.or_else(|| batches.iter().flat_map(stamps).next().copied())?;
+        let mut ticks = 0i64;
+        for &stamp in batches.iter().flat_map(stamps) {
+            ticks = ticks.saturating_add(stamp.saturating_sub(latest).clamp(0, rules.longest_step));
+            latest = latest.max(stamp);
+        }
+        self.latest = Some(latest);
+        self.now += ticks as f64 / rules.ticks_per_second;
+        if self.now - self.called_at < rules.between_calls {
+            return None;
+        }
+        self.called_at = self.now;
+        Some(self.now)
+    }
+}

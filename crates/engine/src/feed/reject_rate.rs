@@ -1,0 +1,82 @@
+//! Notices that a stream has come to reject most of its messages, by a one-sided CUSUM.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use undrift_formats::message::Partition;
+use undrift_formats::read::{Chunk, ChunkOrigin};
+use undrift_formats::rejects::{Reject, RowCounts};
+
+/// A stream is failing from when its rejected rows outnumber the others by so many, until they no longer do.
+const MOST_EXCESS: u32 = 100;
+/// A failing stream is read on in case it recovers: for so many rejected rows and its backlog, but no longer than this.
+const MOST_REJECTED: u64 = 1000;
+const LONGEST_FAILING: Duration = Duration::from_secs(30);
+
+/// A message's partition, by its address in memory, and its offset.
+type MessageKey = (Option<usize>, u64);
+
+fn key(partition: Option<&Partition>, offset: u64) -> MessageKey {
+    (partition.map(|partition| std::ptr::from_ref(partition).addr()), offset)
+}
+
+/// A batch's messages in their order, each with its number of rows.
+pub struct BatchMessages(Vec<(MessageKey, u32)>);
+
+impl BatchMessages {
+    pub fn of(chunk: &Chunk) -> Self {
+        let ChunkOrigin::Messages { messages, rows, .. } = &chunk.origin else { return Self(Vec::new()) };
+        let envelopes = messages.iter().map(|message| message.envelope);
+        let mut roll = Vec::from_iter(envelopes.map(|from| (key(from.partition.as_deref(), from.offset as u64), 0)));
+        rows.iter().for_each(|&(message, _)| roll[message].1 += 1);
+        Self(roll)
+    }
+}
+
+pub struct RejectRateMonitor {
+    /// The sum of +1 for each rejected row and −1 for each other, kept between 0 and [`MOST_EXCESS`].
+    pub excess: u32,
+    failing: Option<RejectSurge>,
+}
+
+struct RejectSurge {
+    since: Instant,
+    /// The rejected rows, from the batch in which it began.
+    rejected: RowCounts,
+}
+
+impl RejectRateMonitor {
+    pub fn new(excess: u32) -> Self {
+        Self { excess, failing: None }
+    }
+
+    pub fn is_failing(&self) -> bool {
+        self.failing.is_some()
+    }
+
+    pub fn count(&mut self, roll: &BatchMessages, rejects: &[Reject], source: &str) {
+        let mut rejected = HashMap::<MessageKey, u32>::new();
+        rejects.iter().for_each(|row| *rejected.entry(key(row.partition.as_deref(), row.position)).or_default() += 1);
+        for (message, rows) in &roll.0 {
+            let bad = rejected.get(message).copied().unwrap_or(0);
+            self.excess = (self.excess + bad).saturating_sub(rows.saturating_sub(bad)).min(MOST_EXCESS);
+            match self.excess {
+                0 => self.failing = None,
+                MOST_EXCESS if self.failing.is_none() => {
+                    self.failing = Some(RejectSurge { since: Instant::now(), rejected: RowCounts::default() });
+                }
+                _ => {}
+            }
+        }
+        if let Some(failing) = &mut self.failing {
+            failing.rejected.count(source, rejects);
+        }
+    }
+
+    /// The commonest reasons, once the stream must stop. With `is_last`, nothing more will be read.
+    pub fn verdict(&self, has_backlog: bool, is_last: bool) -> Option<String> {
+        let RejectSurge { since, rejected } = self.failing.as_ref()?;
+        let is_hopeless = rejected.rejected >= MOST_REJECTED && !has_backlog || since.elapsed() > LONGEST_FAILING;
+        (is_last || is_hopeless).then(|| rejected.explanation().join("; "))
+    }
+}

@@ -1,0 +1,103 @@
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+use timely::dataflow::InputHandle;
+use timely::dataflow::operators::vec::Broadcast;
+use timely::dataflow::operators::{Inspect, Probe};
+
+use super::*;
+use undrift_core::forecast::fleet_stats::StoredFleetStats;
+use undrift_core::forecast::settings::FleetSettings;
+use undrift_core::forecast::sufficient_stats::{FixedPointSums, SufficientStats};
+use undrift_core::forecast::window::{CohortChanges, StatsWindow};
+
+const WINDOW: usize = 10;
+const EPOCHS: u64 = 60;
+
+fn fleet_stats() -> FleetStats {
+    FleetStats::new(
+        &FleetSettings { window: WINDOW, ..FleetSettings::default() },
+        vec![1],
+        1,
+        &StoredFleetStats::default(),
+    )
+}
+
+fn bytes(fleet_stats: &FleetStats) -> Vec<u8> {
+    postcard::to_stdvec(&fleet_stats.learned()).unwrap()
+}
+
+/// For each epoch: new lessons, and new versions of earlier ones, by cohort and device.
+fn lessons(seed: u64) -> Vec<Vec<(String, String, SufficientStats)>> {
+    let (mut random, mut numbers) = (ChaCha8Rng::seed_from_u64(seed), [0u64; 6]);
+    let mut lesson = |random: &mut ChaCha8Rng| {
+        let device = random.random_range(0..numbers.len());
+        let revised = numbers[device] > 0 && random.random_bool(0.4);
+        numbers[device] += u64::from(!revised);
+        let number = numbers[device] - if revised { random.random_range(0..numbers[device].min(12)) } else { 0 };
+        let (mut sums, scores) = (vec![(SumKind::Episodes, vec![1 << 24])], vec![(0, random.random_range(29..34))]);
+        sums.extend(
+            random
+                .random_bool(0.3)
+                .then(|| (SumKind::Moments(0), (0..15).map(|_| random.random_range(-1i64 << 40..1 << 40)).collect())),
+        );
+        (
+            format!("cohort {}", device % 2),
+            format!("device {device}"),
+            SufficientStats { number, revised, sums, scores },
+        )
+    };
+    (0..EPOCHS).map(|_| (0..random.random_range(0..6)).map(|_| lesson(&mut random)).collect()).collect()
+}
+
+/// Sums the latest version of each cohort's latest lessons, three for each episode, with no window and no retraction.
+fn from_scratch(epochs: &[Vec<(String, String, SufficientStats)>]) -> FleetStats {
+    let (all, mut fleet_stats): (Vec<_>, _) = (epochs.iter().flatten().collect(), fleet_stats());
+    for cohort in ["cohort 0", "cohort 1"] {
+        for (_, device, first) in all.iter().filter(|one| one.0 == cohort && !one.2.revised).rev().take(3 * WINDOW) {
+            let latest = &all.iter().rfind(|one| one.1 == *device && one.2.number == first.number).unwrap().2;
+            let mut sums = FixedPointSums::new();
+            latest.add_to(&mut sums, 1);
+            sums.iter().for_each(|(slot, values)| fleet_stats.change(cohort, *slot, values, 1));
+        }
+    }
+    fleet_stats
+}
+
+#[test]
+fn the_incremental_sums_equal_a_fresh_computation_after_every_epoch() {
+    for (seed, workers) in [(0, 1), (1, 2), (2, 3), (3, 3)] {
+        let work = move |worker: &mut timely::worker::Worker| {
+            let (epochs, mut window) = (lessons(seed), StatsWindow::new(WINDOW));
+            let (mut input, replica) = (InputHandle::new(), Rc::new(RefCell::new(Replica::new(fleet_stats()))));
+            let hearing = replica.clone();
+            let probe = worker.dataflow(|scope| {
+                let news = sums(input.to_stream(scope)).broadcast();
+                news.inspect(move |(epoch, news)| hearing.borrow_mut().hear(*epoch, news.clone())).probe().0
+            });
+            for (epoch, lessons) in (0..).zip(&epochs) {
+                let mut changes = CohortChanges::default();
+                lessons.iter().for_each(|(cohort, device, lesson)| {
+                    window.take(&cohort.as_str().into(), device, lesson.clone(), &mut changes)
+                });
+                changes
+                    .into_list()
+                    .into_iter()
+                    .filter(|_| worker.index() == 0)
+                    .for_each(|change| input.send((epoch, change)));
+                input.advance_to(epoch + 1);
+            }
+            drop(input);
+            worker.step_while(|| !probe.done());
+            let agrees = |epoch: u64| {
+                replica.borrow_mut().catch_up(epoch + LAG);
+                bytes(&replica.borrow().fleet_stats) == bytes(&from_scratch(&epochs[..=epoch as usize]))
+            };
+            (0..EPOCHS).map(agrees).filter(|&agrees| agrees).count() as u64
+        };
+        let agreed = timely::execute(timely::Config::process(workers), work).unwrap().join();
+        assert!(agreed.iter().all(|count| *count == Ok(EPOCHS)), "seed {seed}: {agreed:?}");
+    }
+}

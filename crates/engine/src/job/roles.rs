@@ -1,0 +1,50 @@
+//! Which of a log's columns play the model's roles.
+
+use undrift_core::error::{Error, Result};
+use undrift_core::model::Model;
+use undrift_core::model::roles::Roles;
+use undrift_formats::header::Column;
+use undrift_formats::message::layout::{EXTRA, MESSAGE, ROW};
+use undrift_formats::settings::input::InputSettings;
+use undrift_runtime::progress::Progress;
+
+/// The model's roles, unless the user names other columns. A log may also lack the device or the
+/// episode column, but only if it has no other column that could be it under another name.
+pub fn roles_in(columns: &[Column], model: &Model, input: &InputSettings, progress: &Progress) -> Result<Roles> {
+    let trained = model.roles();
+    let time = input.time.clone().unwrap_or_else(|| trained.time.clone());
+    let has = |name: &str| columns.iter().any(|column| column.name == name);
+    let explained = |name: &String| {
+        *name == time
+            || time.split(',').any(|part| part.trim() == name)
+            || [EXTRA, MESSAGE, ROW].contains(&name.as_str())
+            || input.peers.as_deref().or(trained.peers()) == Some(name)
+            || [&trained.device, &trained.episode, &input.device, &input.episode]
+                .into_iter()
+                .flatten()
+                .chain(trained.values())
+                .any(|known| known == name)
+    };
+    let has_strangers = columns.iter().any(|column| !explained(&column.name) && !column.data_type.is_floating());
+    let choose = |asked: &Option<String>, trained: &Option<String>, usual: &str, otherwise: &str| match (asked, trained)
+    {
+        (Some(name), _) => (!name.is_empty()).then(|| name.clone()),
+        (None, Some(name)) if has(name) || has_strangers => Some(name.clone()),
+        (None, None) if has(usual) && !explained(&usual.to_owned()) => Some(usual.to_owned()),
+        _ => {
+            progress.note(&format!("There is no {usual} column, so {otherwise}."));
+            None
+        }
+    };
+    let device = choose(&input.device, &trained.device, "device", "the input is one device");
+    let episode = choose(&input.episode, &trained.episode, "episode", "episodes are cut at gaps in time");
+    let roles = Roles { device, episode, time: time.clone(), ..trained.clone() };
+    match (input.peers.as_deref(), trained.peers()) {
+        (None, _) | (Some(""), None) => Ok(roles),
+        (Some(""), Some(column)) => Err(Error::usage(format!(
+            "the model was trained with peers by `{column}`, so --peers cannot be empty. Name that column, or train without it."
+        ))),
+        (Some(column), Some(_)) => Ok(roles.with_peers(column)),
+        (Some(_), None) => Err(Error::usage("the model was trained without peers. Give --peers to `undrift train`.")),
+    }
+}

@@ -1,0 +1,53 @@
+//! What a worker hands in for a checkpoint, once every epoch before it is done.
+
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::blob::Blob;
+use crate::summary::{Attention, WorkerCounts};
+use undrift_connectors::files::pending::StagedFile;
+use undrift_core::model::warm_start::WarmStart;
+
+/// All but the census is since the worker's last one.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct WorkerReport {
+    pub worker: usize,
+    pub segments: Vec<StagedFile>,
+    pub devices: Option<Blob>,
+    /// From the first worker.
+    pub fleet: Option<Blob>,
+    /// How many devices it holds, saved or not.
+    pub held: u64,
+    pub counts: WorkerCounts,
+    /// The number of each anchor that could not be used, and why.
+    pub refused: Vec<(usize, String)>,
+    /// Empty but for the last report.
+    pub census: DeviceTotals,
+}
+
+/// How the devices stand at the end of a run.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct DeviceTotals {
+    pub devices: u64,
+    pub attention: Vec<Attention>,
+    /// Those that their devices' rows did not reach.
+    pub anchors_waiting: u64,
+    /// Devices that have anchors and no rows.
+    pub unseen: Vec<String>,
+    /// If the model is to be saved.
+    pub warm_start: WarmStart,
+}
+
+impl DeviceTotals {
+    /// The first worker's comes first, as it knows the fleet.
+    pub fn total(parts: impl Iterator<Item = Self>) -> Self {
+        let add = |mut total: Self, part: Self| {
+            (total.devices, total.anchors_waiting) =
+                (total.devices + part.devices, total.anchors_waiting + part.anchors_waiting);
+            total.attention.extend(part.attention);
+            total.unseen.extend(part.unseen);
+            total.warm_start.devices.extend(part.warm_start.devices);
+            total
+        };
+        parts.reduce(add).unwrap_or_default()
+    }
+}

@@ -1,0 +1,174 @@
+//! What all workers of a process share, and the brief from which every process makes the same.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::blob::Blob;
+use crate::checkpoint::manifest::InputSchema;
+use crate::checkpoint::store::CheckpointStore;
+use crate::memory::MemoryLimit;
+use crate::pipeline::Pipeline;
+use undrift_connectors::files::folder::staging;
+use undrift_connectors::files::staging::RollingPolicy;
+use undrift_connectors::forecasts::{self, Forecasts};
+use undrift_core::device::settings::DeviceSettings;
+use undrift_core::device::setup::Setup;
+use undrift_core::error::{Error, Result};
+use undrift_core::model::Model;
+use undrift_core::text::unknown_name;
+use undrift_formats::columns::{Columns, DEVICE, FIRST_CARRIED};
+use undrift_formats::write::parquet::ROW_GROUP_BYTES;
+use undrift_formats::write::tables::{OutputSchemas, OutputTable};
+use undrift_runtime::progress::Progress;
+
+const ROLL_MB: u64 = 128;
+/// A stream's rows wait while a row group is written, so its groups are small.
+const STREAM_GROUP_BYTES: usize = 2 << 20;
+/// With a topic of anchors, a reading may be of so many rows back.
+const ROWS_KEPT: usize = 1024;
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub enum Pass {
+    #[default]
+    Causal,
+    /// Hindsight's first, which writes nothing, and its second.
+    Survey,
+    Backfill,
+}
+
+/// What the first process has found out, and tells the others.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct JobSpec {
+    pub attempt: String,
+    /// In each process.
+    pub workers: usize,
+    pub understanding: InputSchema,
+    pub is_stream: bool,
+    /// Anchors may come at any time.
+    pub listens: bool,
+    /// The tables that go to a topic or the webhook, and the one that is printed.
+    pub sent: Vec<OutputTable>,
+    pub printed: Option<OutputTable>,
+    pub saves_model: bool,
+    pub saves_state: bool,
+    pub pass: Pass,
+    /// The checkpoint's.
+    pub devices: Vec<Blob>,
+    pub fleet: Option<Blob>,
+    /// Whether this estimator wrote the caches in those.
+    pub keeps_caches: bool,
+    /// The hash of the model that those were made with, if its training was another.
+    pub earlier_model: Option<String>,
+    /// By these the others know that they were started with the same.
+    pub model: String,
+    pub settings: u64,
+}
+
+pub struct Shared {
+    pub brief: JobSpec,
+    pub setup: Setup,
+    /// For devices that have yet to be moved from the earlier model.
+    pub earlier: Option<Setup>,
+    pub schemas: OutputSchemas,
+    pub forecasts: Forecasts,
+    pub dedupe: bool,
+    /// The place of the column that names the cohort.
+    pub cohort: Option<usize>,
+    /// The stamps of the rows to write; the others are only learned from.
+    pub period: Range<i64>,
+    /// How many rows each device keeps for readings that come late; none without a topic of anchors.
+    pub rows_kept: usize,
+    pub memory: MemoryLimit,
+    /// `None` where no files are written.
+    pub filing: Option<RollingPolicy>,
+    pub checkpoints: PathBuf,
+}
+
+pub fn filing(pipeline: &Pipeline, attempt: &str, is_stream: bool) -> Option<RollingPolicy> {
+    let (output, attempt, by_date) =
+        (&pipeline.output, attempt.to_owned(), pipeline.output.by_date.unwrap_or(is_stream));
+    let roll_bytes = output.roll_mb.unwrap_or(ROLL_MB).saturating_mul(1 << 20);
+    let group_bytes = if is_stream { STREAM_GROUP_BYTES } else { ROW_GROUP_BYTES };
+    Some(RollingPolicy {
+        staging: staging(output.dir.as_deref()?),
+        attempt,
+        format: output.files,
+        by_date,
+        style: Default::default(),
+        roll_bytes,
+        group_bytes,
+    })
+}
+
+impl Shared {
+    pub fn new(pipeline: &Pipeline, model: &Model, brief: JobSpec, progress: &Progress) -> Result<Self> {
+        let (columns, hindsight) = (Arc::new(brief.understanding.columns()?), pipeline.correction.hindsight);
+        let settings = device_settings(pipeline, model, &columns, progress);
+        let bound = |moment: &Option<_>, flag: &str, otherwise: i64| {
+            moment.as_ref().filter(|_| hindsight).map_or(Ok(otherwise), |moment| columns.clock.bound(moment, flag))
+        };
+        let input = pipeline.input.over(model)?;
+        let is_optional = |column: usize| input.columns.get(model.name(column)).is_some_and(|own| own.optional);
+        let for_run = |setup: Setup| Setup {
+            silence: setup.silence.clone().with_optional(is_optional),
+            cuts: columns.roles.episode.is_none().then(|| pipeline.episodes.or(setup.model.cuts())),
+            covariance: pipeline.output.covariance,
+            teaches: pipeline.fleet.learn,
+            hindsight,
+            ..setup
+        };
+        let checkpoints = CheckpointStore::folder_in(pipeline.output.dir.as_deref().unwrap_or(Path::new("")));
+        let earlier =
+            brief.earlier_model.as_ref().map(|hash| CheckpointStore::model(&checkpoints, hash)).transpose()?;
+        let (tables, has_devices) = (&pipeline.fleet.forecasts, columns.roles.device.is_some());
+        Ok(Self {
+            setup: for_run(Setup::new(model, &settings)?),
+            earlier: earlier.map(|model| for_run(Setup::resolve(&model, &settings))),
+            schemas: OutputSchemas::new(columns.clone(), model, &pipeline.output)?.with_hindsight(hindsight),
+            forecasts: if tables.is_empty() {
+                Forecasts::default()
+            } else {
+                forecasts::read(tables, model, has_devices)?
+            },
+            dedupe: pipeline.input.dedupe,
+            cohort: settings.fleet.cohort.as_ref().map(|name| cohort_place(name, &columns)).transpose()?,
+            period: bound(&pipeline.input.from, "--from", i64::MIN)?
+                ..bound(&pipeline.input.until, "--until", i64::MAX)?,
+            rows_kept: if brief.listens { pipeline.anchors.rows_kept.unwrap_or(ROWS_KEPT).max(1) } else { 0 },
+            memory: MemoryLimit::new(pipeline.run.memory_mb),
+            filing: filing(pipeline, &brief.attempt, brief.is_stream)
+                .map(|filing| RollingPolicy { style: brief.understanding.style, ..filing }),
+            checkpoints,
+            brief,
+        })
+    }
+}
+
+/// The model remembers its cohorts' column.
+fn device_settings(pipeline: &Pipeline, model: &Model, columns: &Columns, progress: &Progress) -> DeviceSettings {
+    let (learned, mut settings) = (&model.warm_start().fleet, pipeline.device_settings());
+    let has = |name: &&String| columns.place(name).is_some();
+    settings.fleet.cohort =
+        settings.fleet.cohort.or(learned.cohort.as_ref().filter(has).cloned()).filter(|name| !name.is_empty());
+    if learned.order != 0 && learned.order != settings.fleet.order {
+        progress.note(&format!(
+            "The model learned with fleet.order = {}, so how sensors wander is learned anew.",
+            learned.order
+        ));
+    }
+    settings
+}
+
+fn cohort_place(name: &String, columns: &Columns) -> Result<usize> {
+    let names: Vec<&String> = columns.carried.iter().map(|column| &column.name).collect();
+    let place = names.iter().position(|other| *other == name).map(|index| FIRST_CARRIED + index);
+    place.or((columns.roles.device.as_ref() == Some(name)).then_some(DEVICE)).ok_or_else(|| {
+        Error::usage(format!(
+            "--cohort: {} Name a column of the logs that groups the devices.",
+            unknown_name("column", name, &names)
+        ))
+    })
+}

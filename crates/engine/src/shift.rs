@@ -1,0 +1,160 @@
+//! Notices when many of a cohort's devices get the same trouble at once, and makes one alarm of it.
+//!
+//! Devices' clocks may be wrong, so time is counted in rounds: episodes ended for each device.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::aggregator::DeviceUpdate;
+use undrift_core::device::alarms::{Alarm, AlarmKind};
+use undrift_formats::write::tables::AlarmRecord;
+
+/// Alarms are "at once" within this many rounds.
+const AT_ONCE: f64 = 1.5;
+/// A shift takes this many devices, and this share of them,
+const FEWEST_DEVICES: f64 = 5.0;
+const LEAST_SHARE: f64 = 0.1;
+/// and this many times what chance gives: the usual number, and that of the opposite trouble.
+const BEYOND_CHANCE: f64 = 4.0;
+
+/// A channel and whether it reads high, or `None` for a changed process.
+type ShiftKind = Option<(String, bool)>;
+/// A device and a channel. It has at most one of `drift` and `suspect` open at a time.
+type SensorKey = (Option<String>, Option<String>);
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct ShiftDetector {
+    devices: f64,
+    episodes: f64,
+    rounds: f64,
+    /// How often each trouble has ever begun.
+    begun: BTreeMap<ShiftKind, f64>,
+    /// The troubles that began of late and still last, each with its round.
+    recent: BTreeMap<SensorKey, (ShiftKind, f64)>,
+    shift: Option<Shift>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Shift {
+    raised: AlarmRecord,
+    troubles: BTreeSet<ShiftKind>,
+    /// The sensors that still have them, each with its own alarm if that has been held back.
+    members: BTreeMap<SensorKey, Option<AlarmRecord>>,
+    most_members: usize,
+}
+
+fn sensor(record: &AlarmRecord) -> Option<SensorKey> {
+    matches!(record.alarm.kind, AlarmKind::Drift | AlarmKind::Suspect | AlarmKind::ProcessChange)
+        .then(|| (record.device.clone(), record.alarm.channel.clone()))
+}
+
+fn trouble(alarm: &Alarm) -> ShiftKind {
+    alarm.channel.clone().zip(alarm.bias.map(|bias| bias.mean > 0.0))
+}
+
+impl ShiftDetector {
+    pub fn is_open(&self) -> bool {
+        self.shift.is_some()
+    }
+
+    pub fn open(&self) -> Option<&AlarmRecord> {
+        self.shift.as_ref().map(|shift| &shift.raised)
+    }
+
+    /// Takes one epoch's alarms out of the bulletins, and returns those to be written.
+    pub fn take(&mut self, cohort: &str, bulletins: &mut [DeviceUpdate]) -> Vec<AlarmRecord> {
+        self.devices += bulletins.iter().filter(|bulletin| bulletin.arrives).count() as f64;
+        let ended = bulletins.iter().map(|bulletin| bulletin.episodes_ended).sum::<u64>() as f64;
+        (self.episodes, self.rounds) = (self.episodes + ended, self.rounds + ended / self.devices.max(1.0));
+        let alarms: Vec<(AlarmRecord, bool)> =
+            bulletins.iter_mut().flat_map(|bulletin| bulletin.alarms.drain(..)).collect();
+        if alarms.is_empty() {
+            return Vec::new();
+        }
+        for (record, young) in &alarms {
+            let (Some(sensor), trouble) = (sensor(record), trouble(&record.alarm)) else { continue };
+            self.recent.remove(&sensor);
+            if record.alarm.raised {
+                *self.begun.entry(trouble.clone()).or_default() += 1.0;
+                // A device that arrives with a trouble has not just got it.
+                self.recent.extend((!young).then_some((sensor, (trouble, self.rounds))));
+            }
+        }
+        self.recent.retain(|_, (_, round)| self.rounds - *round <= AT_ONCE);
+        let stamp = alarms.iter().map(|(record, _)| record.stamp).max().unwrap_or(0);
+        let mut written = Vec::from_iter(self.detect(cohort, stamp));
+        written.extend(alarms.into_iter().filter_map(|(record, _)| self.fold(record)));
+        if let Some(Shift { raised, members, .. }) =
+            self.shift.take_if(|shift| 2 * shift.members.len() < shift.most_members)
+        {
+            let message = "Most of those devices are right again, and learning from the fleet goes on. The others now have alarms of their own.";
+            let mut cleared = AlarmRecord { stamp, ..raised };
+            cleared.alarm.raised = false;
+            cleared.alarm.message = message.to_owned();
+            written.push(cleared);
+            written.extend(members.into_values().flatten());
+            self.recent.clear();
+        }
+        written
+    }
+
+    /// Returns the alarm if a shift begins. One that is open takes in any further trouble.
+    fn detect(&mut self, cohort: &str, stamp: i64) -> Option<AlarmRecord> {
+        let mut counts: BTreeMap<&ShiftKind, f64> = BTreeMap::new();
+        self.recent.values().for_each(|(trouble, _)| *counts.entry(trouble).or_default() += 1.0);
+        let is_shift = |&(trouble, &count): &(&&ShiftKind, &f64)| {
+            let opposite = trouble.as_ref().and_then(|(channel, high)| counts.get(&Some((channel.clone(), !high))));
+            let usual = (self.begun[*trouble] - count) * AT_ONCE * self.devices / self.episodes.max(self.devices);
+            count
+                >= FEWEST_DEVICES.max(LEAST_SHARE * self.devices)
+                    + BEYOND_CHANCE * usual.max(opposite.copied().unwrap_or(0.0))
+        };
+        let found: Vec<(&ShiftKind, f64)> =
+            counts.iter().filter(is_shift).map(|(&trouble, &count)| (trouble, count)).collect();
+        let &(first, count) = found.iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
+        let (begins, of_cohort) =
+            (self.shift.is_none(), if cohort.is_empty() { String::new() } else { format!(" of cohort {cohort}") });
+        let what = first.as_ref().map_or("behave unlike the reference".to_owned(), |(channel, high)| {
+            format!("read {channel} too {}", if *high { "high" } else { "low" })
+        });
+        let message = format!(
+            "{count} of {} devices{of_cohort} have begun to {what} at once. Look for a common cause, such as new firmware. This alarm stands for theirs, and learning from the fleet is paused.",
+            self.devices
+        );
+        let shift = self.shift.get_or_insert_with(|| {
+            let since = undrift_core::numeric::stable_hash(cohort.as_bytes(), stamp as u64);
+            let alarm = Alarm::new(
+                AlarmKind::FleetShift,
+                first.as_ref().map(|(channel, _)| channel.as_str()),
+                (true, since),
+                message,
+            );
+            Shift {
+                raised: AlarmRecord { device: None, episode: None, stamp, due: None, alarm },
+                troubles: BTreeSet::new(),
+                members: BTreeMap::new(),
+                most_members: 0,
+            }
+        });
+        shift.troubles.extend(found.iter().map(|(trouble, _)| (*trouble).clone()));
+        for (sensor, _) in self.recent.iter().filter(|(_, (trouble, _))| shift.troubles.contains(trouble)) {
+            shift.members.entry(sensor.clone()).or_default();
+        }
+        begins.then(|| shift.raised.clone())
+    }
+
+    /// Returns the alarm, unless the shift's stands for it.
+    fn fold(&mut self, record: AlarmRecord) -> Option<AlarmRecord> {
+        let (Some(shift), Some(sensor)) = (&mut self.shift, sensor(&record)) else { return Some(record) };
+        if !record.alarm.raised {
+            return shift.members.remove(&sensor).flatten().is_none().then_some(record);
+        }
+        if !shift.troubles.contains(&trouble(&record.alarm)) {
+            return Some(record);
+        }
+        shift.members.insert(sensor, Some(record));
+        shift.most_members = shift.most_members.max(shift.members.len());
+        None
+    }
+}

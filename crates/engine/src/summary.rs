@@ -1,0 +1,211 @@
+//! What a run tells the user at its end.
+
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::manifest::Manifest;
+use crate::report::DeviceTotals;
+use undrift_core::calibration::Verdict;
+use undrift_core::device::alarms::AlarmKind;
+use undrift_core::model::Model;
+use undrift_formats::write::tables::{AlarmRecord, EpisodeRecord};
+
+/// It counts all that the folder holds, from earlier starts too.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RunSummary {
+    /// Always `rows_out + rows_rejected + rows_skipped`.
+    pub rows_in: u64,
+    pub rows_out: u64,
+    pub rows_rejected: u64,
+    pub rows_skipped: u64,
+    /// Of `rows_out`, those in which a value was changed.
+    pub rows_changed: u64,
+    /// Of `rows_out`, those that came after a later row of their device.
+    pub rows_late: u64,
+    /// Of `rows_in`, those that earlier starts had committed.
+    pub rows_earlier: u64,
+    /// Left out by `from`, `until` or `devices`, and not among `rows_in`.
+    pub rows_unselected: u64,
+    /// In long form, the readings that the rows were made from.
+    pub readings: u64,
+    pub non_finite_values: u64,
+    /// How often each word or bad quality stood for a missing value.
+    pub missing_values: std::collections::BTreeMap<String, u64>,
+    pub devices: u64,
+    pub episodes: u64,
+    pub alarms_raised: u64,
+    pub alarms_cleared: u64,
+    /// The episodes whose conformal set was bounded, and the share of those whose estimate fell in it.
+    pub conformal_episodes: u64,
+    pub conformal_coverage: Option<f64>,
+    pub facts: SideInputCounts,
+    /// The share of the verdicts that were `unknown`.
+    pub unknown_share: f64,
+    /// The share of the rows that did not follow the last at the reference's pace.
+    pub off_pace_share: f64,
+    /// The commonest reasons for rejection.
+    pub rejections: Vec<String>,
+    /// The alarms that are still open, the most urgent first.
+    pub attention: Vec<Attention>,
+    pub model: String,
+    /// The file in which what was learned is saved.
+    pub saved_model: Option<String>,
+    /// The folder already held these results.
+    pub up_to_date: bool,
+    /// A signal ended the run before its input did.
+    pub stopped: bool,
+}
+
+/// What became of the anchors and the supplied forecasts. They are not among `rows_in`.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SideInputCounts {
+    pub anchors_used: u64,
+    /// Their device's rows never reached their time.
+    pub anchors_waiting: u64,
+    pub anchors_rejected: u64,
+    pub forecasts_used: u64,
+    /// The logs have no such device and episode.
+    pub forecasts_unmatched: u64,
+    pub forecasts_rejected: u64,
+    /// The commonest reasons for rejection.
+    pub rejections: Vec<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Attention {
+    /// `None` for a shift of the fleet.
+    pub device: Option<String>,
+    pub channel: Option<String>,
+    pub kind: String,
+    /// For drift, in the channel's units.
+    pub bias: Option<f64>,
+    #[serde(default)]
+    pub gain: Option<f64>,
+    pub tolerance: Option<f64>,
+    /// Whether the channel was being corrected at the end.
+    pub corrected: bool,
+    /// As the alarm was worded when it was raised.
+    pub message: String,
+}
+
+/// What the workers count.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct WorkerCounts {
+    pub rows: u64,
+    pub changed: u64,
+    pub late: u64,
+    pub skipped: u64,
+    pub unselected: u64,
+    pub forecasts_used: u64,
+    pub raised: u64,
+    pub cleared: u64,
+    episodes: u64,
+    bounded: u64,
+    covered: u64,
+    off_pace: u64,
+    verdicts: u64,
+    unknown: u64,
+}
+
+impl WorkerCounts {
+    pub fn add_episodes(&mut self, episodes: &[EpisodeRecord]) {
+        let posteriors = || episodes.iter().flat_map(|episode| &episode.report.posteriors);
+        self.episodes += episodes.len() as u64;
+        self.off_pace += episodes.iter().map(|episode| episode.report.off_pace).sum::<u64>();
+        self.verdicts += posteriors().count() as u64;
+        self.unknown += posteriors().filter(|posterior| posterior.verdict == Verdict::Unknown).count() as u64;
+        for inside in episodes.iter().filter_map(|episode| episode.report.in_conformal_set()) {
+            (self.bounded, self.covered) = (self.bounded + 1, self.covered + u64::from(inside));
+        }
+    }
+
+    pub fn add(&mut self, more: &Self) {
+        *self = Self {
+            rows: self.rows + more.rows,
+            changed: self.changed + more.changed,
+            late: self.late + more.late,
+            skipped: self.skipped + more.skipped,
+            unselected: self.unselected + more.unselected,
+            forecasts_used: self.forecasts_used + more.forecasts_used,
+            raised: self.raised + more.raised,
+            cleared: self.cleared + more.cleared,
+            episodes: self.episodes + more.episodes,
+            bounded: self.bounded + more.bounded,
+            covered: self.covered + more.covered,
+            off_pace: self.off_pace + more.off_pace,
+            verdicts: self.verdicts + more.verdicts,
+            unknown: self.unknown + more.unknown,
+        };
+    }
+
+    pub fn conformal_coverage(&self) -> Option<f64> {
+        (self.bounded > 0).then(|| self.covered as f64 / self.bounded as f64)
+    }
+}
+
+impl Attention {
+    pub(super) fn of(AlarmRecord { device, alarm, .. }: &AlarmRecord) -> Self {
+        let (channel, kind, message) = (alarm.channel.clone(), alarm.kind.name().to_owned(), alarm.message.clone());
+        Self {
+            device: device.clone(),
+            channel,
+            kind,
+            bias: None,
+            gain: None,
+            tolerance: None,
+            corrected: false,
+            message,
+        }
+    }
+}
+
+impl RunSummary {
+    /// Orders the open alarms by their largest error within two sigmas of the mean, in tolerances, as the report does.
+    pub(super) fn rank(&mut self, model: &Model) {
+        let error = |item: &Attention| {
+            let channel = model.channels().iter().position(|name| Some(name) == item.channel.as_ref())?;
+            let swing = 2.0 * model.observation().norms.sigma[channel] * (item.gain? - 1.0).abs();
+            Some((item.bias?.abs() + swing) / item.tolerance?)
+        };
+        let urgency = |item: &Attention| {
+            error(item).unwrap_or(if item.kind == AlarmKind::ForecastMiss.name() { 0.0 } else { f64::MAX })
+        };
+        self.attention.sort_by(|a, b| {
+            urgency(b)
+                .total_cmp(&urgency(a))
+                .then_with(|| (&a.device, &a.channel, &a.kind).cmp(&(&b.device, &b.channel, &b.kind)))
+        });
+    }
+
+    /// Of all that the ledger's folder holds.
+    pub(super) fn new(ledger: &Manifest, census: &DeviceTotals, forecasts: usize) -> Self {
+        let (counts, tally, attention) = (&ledger.counts, ledger.reading.tally(), census.attention.clone());
+        Self {
+            rows_in: ledger.rows_in(),
+            rows_out: counts.rows,
+            rows_rejected: tally.rejected,
+            rows_skipped: tally.skipped + counts.skipped,
+            rows_changed: counts.changed,
+            rows_late: counts.late,
+            rows_unselected: tally.unselected + counts.unselected,
+            rows_earlier: 0,
+            readings: tally.readings,
+            non_finite_values: tally.non_finite,
+            missing_values: tally.missing.clone(),
+            devices: census.devices,
+            episodes: counts.episodes,
+            alarms_raised: counts.raised,
+            alarms_cleared: counts.cleared,
+            conformal_episodes: counts.bounded,
+            conformal_coverage: counts.conformal_coverage(),
+            facts: ledger.book.counts(census.anchors_waiting, counts.forecasts_used, forecasts),
+            saved_model: None,
+            unknown_share: counts.unknown as f64 / counts.verdicts.max(1) as f64,
+            off_pace_share: counts.off_pace as f64 / counts.rows.max(1) as f64,
+            rejections: tally.explanation(),
+            attention,
+            model: ledger.model.clone(),
+            up_to_date: false,
+            stopped: false,
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Episode names, whatever the type of their column.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array, StringArray};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Int64Type};
+use serde::{Deserialize, Serialize};
+
+use undrift_core::error::Result;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum EpisodeId {
+    Number(i64),
+    Text(String),
+}
+
+/// An episode column in a form that is quick to compare.
+pub enum EpisodeIds {
+    Numbers(Int64Array),
+    Texts(StringArray),
+}
+
+/// Whether the type survives a trip through a signed integer.
+pub fn is_numbered(data_type: &DataType) -> bool {
+    data_type.is_integer() && *data_type != DataType::UInt64
+        || matches!(data_type, DataType::Timestamp(..) | DataType::Date32 | DataType::Date64)
+}
+
+impl EpisodeIds {
+    pub fn new(column: &ArrayRef) -> Result<Self> {
+        Ok(match is_numbered(column.data_type()) {
+            true => Self::Numbers(cast(column, &DataType::Int64)?.as_primitive::<Int64Type>().clone()),
+            false => Self::Texts(cast(column, &DataType::Utf8)?.as_string().clone()),
+        })
+    }
+
+    pub fn get(&self, row: usize) -> EpisodeId {
+        match self {
+            Self::Numbers(numbers) => EpisodeId::Number(numbers.value(row)),
+            Self::Texts(texts) => EpisodeId::Text(texts.value(row).to_owned()),
+        }
+    }
+
+    #[inline(always)]
+    pub fn is(&self, row: usize, id: &EpisodeId) -> bool {
+        match (self, id) {
+            (Self::Numbers(numbers), EpisodeId::Number(number)) => numbers.value(row) == *number,
+            (Self::Texts(texts), EpisodeId::Text(text)) => texts.value(row) == text,
+            _ => false,
+        }
+    }
+}
+
+/// A column of the input's type.
+pub fn column<'a>(ids: impl Iterator<Item = Option<&'a EpisodeId>>, data_type: &DataType) -> Result<ArrayRef> {
+    let plain: ArrayRef = match is_numbered(data_type) {
+        true => Arc::new(
+            ids.map(|id| if let Some(EpisodeId::Number(number)) = id { Some(*number) } else { None })
+                .collect::<Int64Array>(),
+        ),
+        false => Arc::new(
+            ids.map(|id| if let Some(EpisodeId::Text(text)) = id { Some(text) } else { None }).collect::<StringArray>(),
+        ),
+    };
+    Ok(cast(&plain, data_type)?)
+}

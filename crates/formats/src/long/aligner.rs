@@ -1,0 +1,366 @@
+//! Gathers each device's readings into rows. A row is complete once a later reading has come.
+
+use std::collections::{BTreeMap, HashMap};
+
+use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::compute::cast;
+use arrow::datatypes::DataType;
+use serde::{Deserialize, Serialize};
+
+use super::pivot::{Pivot, TagValue, WideColumn, WideRow};
+use super::readings::{ReadingBatch, ReadingValue};
+use crate::cells::real;
+use crate::columns::{DEVICE, EPISODE, stamps};
+use crate::episode_id::{EpisodeId, EpisodeIds};
+use crate::message::layout::MESSAGE;
+use crate::observations::Placement;
+use crate::rejects::RowCounts;
+use crate::text_values::{is_error_text, is_missing};
+use undrift_core::error::Result;
+
+/// So many readings of one tag wait for their row, and so many of tags without a slot.
+const MOST_OPEN: usize = 4096;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Aligner {
+    devices: BTreeMap<String, DeviceReadings>,
+}
+
+/// A value, its time in seconds, and its stamp. These two are stored as lists, which in format version 1 end before
+/// the stamp.
+#[derive(Clone, Serialize, Deserialize)]
+struct TagReading(TagValue, f64, #[serde(default)] Option<i64>);
+
+/// A tag that has no slot, its value, and its stamp.
+#[derive(Clone, Serialize, Deserialize)]
+struct ExtraReading(String, TagValue, #[serde(default)] Option<i64>);
+
+/// A reading of the open step. Those with the same stamp and rank share a row.
+struct StepReading {
+    stamp: i64,
+    /// How many earlier readings of its tag have that stamp.
+    rank: usize,
+    reading: PendingReading,
+    /// A later reading of its tag goes into the grid's row in its place.
+    is_replaced: bool,
+}
+
+enum PendingReading {
+    InSlot(usize, TagReading),
+    Extra(ExtraReading),
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct DeviceReadings {
+    episode: Option<EpisodeId>,
+    point: i64,
+    /// For each slot: the readings that wait for the rows of `point`, and the last that was in a row.
+    waiting: Vec<Vec<TagReading>>,
+    held: Vec<Option<TagReading>>,
+    extra: Vec<ExtraReading>,
+    /// The last point that has had its row.
+    #[serde(default)]
+    written: Option<i64>,
+
+    /// On a stream, the last message that went into a row, by which the row is known.
+    message: String,
+    /// In milliseconds since 1970.
+    heard_at: i64,
+}
+
+fn value(said: ReadingValue<'_>, slot: Option<&WideColumn>, tally: &mut RowCounts) -> TagValue {
+    match (said, slot.map(|slot| slot.is_numeric)) {
+        (ReadingValue::Number(number), Some(false)) => return TagValue::Word(number.to_string()),
+        (ReadingValue::Number(number), _) => return TagValue::Number(number),
+        (ReadingValue::Word(word), Some(false) | None) => return TagValue::Word(word.to_owned()),
+        // Among words, `Fault` and `Shutdown` are states.
+        (ReadingValue::Nothing(word), Some(false)) if is_error_text(word) && !is_missing(word) => {
+            return TagValue::Word(word.to_owned());
+        }
+        (ReadingValue::Nothing(""), _) => {}
+        (ReadingValue::Word(word) | ReadingValue::Nothing(word), _) => tally.count_missing(word),
+        (ReadingValue::Bad(quality), _) => tally.count_missing(&format!("quality {quality}")),
+    }
+    TagValue::Missing
+}
+
+impl DeviceReadings {
+    fn new(pivot: &Pivot, episode: Option<EpisodeId>, point: i64) -> Self {
+        Self {
+            episode,
+            point,
+            waiting: vec![Vec::new(); pivot.slots.len()],
+            held: vec![None; pivot.slots.len()],
+            ..Self::default()
+        }
+    }
+
+    fn is_open(&self) -> bool {
+        !self.extra.is_empty() || self.waiting.iter().any(|readings| !readings.is_empty())
+    }
+
+    /// Each reading waits for a row, unless only the last of a step is to be written. A kept column's value is no
+    /// reading, and needs no row of its own.
+    fn add(&mut self, pivot: &Pivot, slot: usize, reading: TagReading) {
+        let waiting = &mut self.waiting[slot];
+        let is_kept = slot < pivot.readings.kept.len();
+        match waiting.last_mut() {
+            None => waiting.push(reading),
+            Some(last) if pivot.writes_all => {
+                let is_repeat = is_kept || pivot.readings.settings.dedupe && last.2 == reading.2;
+                if !is_repeat || last.0 != reading.0 {
+                    waiting.insert(waiting.partition_point(|earlier| earlier.1 <= reading.1), reading);
+                }
+            }
+            Some(_) if !is_kept && !pivot.grid.is_regular() => waiting.push(reading),
+            Some(last) if last.1 > reading.1 => {}
+            Some(last) => *last = reading,
+        }
+    }
+
+    fn is_held(&self, pivot: &Pivot, slot: usize, seconds: f64) -> bool {
+        self.held[slot].as_ref().is_some_and(|TagReading(_, since, _)| {
+            pivot.slots[slot].lasts || seconds - since <= pivot.stale * (1.0 + 1e-6) && pivot.stale > 0.0
+        })
+    }
+
+    /// A row of what is held, with the readings of the slots that `are_fresh` even if no value is held at all.
+    fn row(&self, pivot: &Pivot, device: &str, stamp: i64, are_fresh: &[bool], extra: Vec<ExtraReading>) -> WideRow {
+        let seconds = pivot.readings.columns.clock.to_seconds()(stamp);
+        let cell = |(slot, &is_fresh): (usize, &bool)| match &self.held[slot] {
+            Some(TagReading(value, ..)) if is_fresh || self.is_held(pivot, slot, seconds) => (value.clone(), is_fresh),
+            _ => (TagValue::Missing, false),
+        };
+        let member = |ExtraReading(tag, value, _)| match value {
+            TagValue::Missing => (tag, serde_json::Value::Null),
+            TagValue::Number(number) => (tag, number.into()),
+            TagValue::Word(word) => (tag, word.into()),
+        };
+        WideRow {
+            device: device.to_owned(),
+            episode: self.episode.clone(),
+            stamp,
+            placement: Placement::OnGrid,
+            cells: are_fresh.iter().enumerate().map(cell).collect(),
+            extra: (!extra.is_empty())
+                .then(|| serde_json::Value::Object(extra.into_iter().map(member).collect()).to_string()),
+            message: self.message.clone(),
+        }
+    }
+
+    /// The row of the open point that takes the readings of this rank.
+    fn grid_row(&mut self, pivot: &Pivot, device: &str, rank: usize, extra: Vec<ExtraReading>) -> WideRow {
+        let take = |(waiting, held): (&Vec<TagReading>, &mut Option<TagReading>)| {
+            waiting.get(rank).map(|reading| *held = Some(reading.clone())).is_some()
+        };
+        let are_fresh = Vec::from_iter(self.waiting.iter().zip(&mut self.held).map(take));
+        let mut row = self.row(pivot, device, pivot.grid.stamp(self.point), &are_fresh, extra);
+        if rank > 0 {
+            row.message += &format!("+{rank}");
+        }
+        self.written = Some(self.point);
+        row
+    }
+
+    /// The waiting readings in the order of their rows. Only each tag's last goes on waiting.
+    fn take_turns(&mut self, pivot: &Pivot) -> Vec<StepReading> {
+        let at_point = pivot.grid.stamp(self.point);
+        let mut turns = Vec::<StepReading>::new();
+        let mut add = |stamp: Option<i64>, is_first: bool, is_replaced: bool, reading: PendingReading| {
+            let stamp = stamp.unwrap_or(at_point);
+            let rank = turns.last().filter(|last| !is_first && last.stamp == stamp).map_or(0, |last| last.rank + 1);
+            turns.push(StepReading { stamp, rank, reading, is_replaced });
+        };
+        for (slot, waiting) in self.waiting.iter_mut().enumerate() {
+            let all = std::mem::take(waiting);
+            let count = all.len();
+            waiting.extend(all.last().cloned());
+            for (place, reading) in all.into_iter().enumerate() {
+                let is_replaced = place + 1 < count && slot >= pivot.readings.kept.len();
+                add(reading.2, place == 0, is_replaced, PendingReading::InSlot(slot, reading));
+            }
+        }
+        let mut extra = std::mem::take(&mut self.extra);
+        extra.sort_by(|a, b| (&a.0, a.2).cmp(&(&b.0, b.2)));
+        for of_tag in extra.chunk_by(|a, b| a.0 == b.0) {
+            self.extra.extend(of_tag.last().cloned());
+            for (place, reading) in of_tag[..of_tag.len() - 1].iter().enumerate() {
+                add(reading.2, place == 0, true, PendingReading::Extra(reading.clone()));
+            }
+        }
+        turns.sort_by_key(|turn| (turn.stamp, turn.rank));
+        turns
+    }
+
+    /// Gives a row at its own time to each reading that a later one of the open step replaces.
+    fn write_replaced(&mut self, pivot: &Pivot, device: &str, rows: &mut Vec<WideRow>) {
+        if self.extra.len() < 2 && self.waiting.iter().all(|readings| readings.len() < 2) {
+            return;
+        }
+        // An episode that ended within this step has had the step's row, and time must not go back.
+        let earliest = self.written.map_or(i64::MIN, |point| pivot.grid.stamp(point));
+        let mut count = 0;
+        let mut is_after_gap = self.written.is_none_or(|point| point + 1 < self.point);
+        for turns in self.take_turns(pivot).chunk_by(|a, b| (a.stamp, a.rank) == (b.stamp, b.rank)) {
+            let mut extra = Vec::new();
+            for turn in turns {
+                match &turn.reading {
+                    PendingReading::InSlot(slot, reading) => self.held[*slot] = Some(reading.clone()),
+                    PendingReading::Extra(reading) => extra.push(reading.clone()),
+                }
+            }
+            if !turns.iter().any(|turn| turn.is_replaced) {
+                continue;
+            }
+            let mut are_fresh = vec![false; pivot.slots.len()];
+            for turn in turns {
+                if let PendingReading::InSlot(slot, _) = turn.reading {
+                    are_fresh[slot] = true;
+                }
+            }
+            let mut row = self.row(pivot, device, turns[0].stamp.max(earliest), &are_fresh, extra);
+            row.cells.iter_mut().for_each(|(_, is_new)| *is_new = false);
+            row.placement = if std::mem::take(&mut is_after_gap) { Placement::AfterGap } else { Placement::Between };
+            count += 1;
+            row.message += &format!("-{count}");
+            rows.push(row);
+        }
+    }
+
+    /// The readings of the tags without a slot, for each row of the open point.
+    fn take_extra(&mut self, pivot: &Pivot) -> Vec<Vec<ExtraReading>> {
+        let mut ranks = HashMap::<String, usize>::new();
+        let mut by_rank = Vec::<Vec<ExtraReading>>::new();
+        for reading in self.extra.drain(..) {
+            let rank = match pivot.grid.is_regular() {
+                true => 0,
+                false => *ranks.entry(reading.0.clone()).and_modify(|rank| *rank += 1).or_default(),
+            };
+            by_rank.resize_with(by_rank.len().max(rank + 1), Vec::new);
+            by_rank[rank].push(reading);
+        }
+        by_rank
+    }
+
+    fn close(&mut self, pivot: &Pivot, device: &str, rows: &mut Vec<WideRow>) {
+        if pivot.writes_all {
+            self.write_replaced(pivot, device, rows);
+        }
+        let mut extra = self.take_extra(pivot);
+        extra.resize_with(self.waiting.iter().map(Vec::len).max().unwrap_or(0).max(extra.len()), Vec::new);
+        rows.extend(extra.into_iter().enumerate().map(|(rank, extra)| self.grid_row(pivot, device, rank, extra)));
+        self.waiting.iter_mut().for_each(Vec::clear);
+    }
+
+    /// Keeps what waits within bounds, before one more reading comes for this slot.
+    fn make_room(&mut self, pivot: &Pivot, device: &str, slot: Option<usize>, rows: &mut Vec<WideRow>) {
+        let count = |track: &Self| slot.map_or(track.extra.len(), |slot| track.waiting[slot].len());
+        if count(self) < MOST_OPEN {
+            return;
+        }
+        if pivot.writes_all {
+            self.write_replaced(pivot, device, rows);
+        }
+        if count(self) >= MOST_OPEN / 2 {
+            self.close(pivot, device, rows);
+        }
+    }
+
+    /// The points between have rows for as long as some sensor's value is held.
+    fn advance(&mut self, pivot: &Pivot, device: &str, point: i64, rows: &mut Vec<WideRow>) {
+        self.close(pivot, device, rows);
+        let seconds = pivot.readings.columns.clock.to_seconds();
+        for between in (self.point + 1..point).take_while(|_| pivot.grid.is_regular()) {
+            let now = seconds(pivot.grid.stamp(between));
+            if !(0..pivot.slots.len()).any(|slot| !pivot.slots[slot].lasts && self.is_held(pivot, slot, now)) {
+                break;
+            }
+            self.point = between;
+            rows.push(self.grid_row(pivot, device, 0, Vec::new()));
+        }
+        self.point = point;
+    }
+}
+
+impl Aligner {
+    /// Takes readings in the order of their device's time, and gives the rows that they complete.
+    /// One that is late has a row of its own.
+    pub fn add(&mut self, pivot: &Pivot, batch: &RecordBatch, now: i64, tally: &mut RowCounts) -> Result<RecordBatch> {
+        let rows = self.rows(pivot, batch, now, tally)?;
+        pivot.batch(&rows, tally)
+    }
+
+    /// As [`Aligner::add`], but the rows are not yet a batch.
+    pub fn rows(
+        &mut self,
+        pivot: &Pivot,
+        batch: &RecordBatch,
+        now: i64,
+        tally: &mut RowCounts,
+    ) -> Result<Vec<WideRow>> {
+        let (readings, view, mut rows) = (&pivot.readings, ReadingBatch::new(batch), Vec::new());
+        let (devices, seconds) = (batch.column(DEVICE).as_string::<i32>(), readings.columns.clock.to_seconds());
+        let episodes =
+            readings.columns.roles.episode.as_ref().map(|_| EpisodeIds::new(batch.column(EPISODE))).transpose()?;
+        let kept = readings.kept.iter().filter_map(|column| readings.columns.place(&column.name));
+        let kept = kept.map(|place| Ok(cast(batch.column(place), &DataType::Utf8)?)).collect::<Result<Vec<_>>>()?;
+        let messages = batch.column_by_name(MESSAGE).and_then(|ids| ids.as_string_opt::<i32>());
+        for (row, &stamp) in stamps(batch).iter().enumerate() {
+            let (device, tag, point) = (devices.value(row), view.channels.value(row), pivot.grid.point(stamp));
+            let slot = pivot.places.get(tag).copied();
+            if slot.is_none() && !pivot.has_extra {
+                (tally.readings, tally.unselected) = (tally.readings - 1, tally.unselected + 1);
+                continue;
+            }
+            let fresh = || DeviceReadings::new(pivot, episodes.as_ref().map(|ids| ids.get(row)), point);
+            let track = match self.devices.get_mut(device) {
+                Some(track) => track,
+                None => self.devices.entry(device.to_owned()).or_insert_with(fresh),
+            };
+            let is_same = episodes.as_ref().zip(track.episode.as_ref()).is_none_or(|(ids, id)| ids.is(row, id));
+            let mut late = (point < track.point && (is_same || !readings.columns.clock.is_numeric())).then(fresh);
+            let track = late.as_mut().unwrap_or(track);
+            if !is_same {
+                track.close(pivot, device, &mut rows);
+                // A set point outlasts the episode, unless the time starts again.
+                *track = DeviceReadings {
+                    held: if point < track.point { fresh().held } else { std::mem::take(&mut track.held) },
+                    written: if point < track.point { None } else { track.written },
+                    ..fresh()
+                };
+            }
+            if point > track.point {
+                track.advance(pivot, device, point, &mut rows);
+            }
+            track.make_room(pivot, device, slot, &mut rows);
+            let reading = |value: TagValue| TagReading(value, seconds(stamp), Some(stamp));
+            for (slot, texts) in kept.iter().enumerate().filter(|(_, texts)| texts.is_valid(row)) {
+                let text = texts.as_string::<i32>().value(row);
+                let said = real(text, false)
+                    .filter(|_| pivot.slots[slot].is_numeric)
+                    .map_or(ReadingValue::Word(text), ReadingValue::Number);
+                track.add(pivot, slot, reading(value(said, pivot.slots.get(slot), tally)));
+            }
+            let value = value(view.said(row, readings), slot.map(|slot| &pivot.slots[slot]), tally);
+            match slot {
+                Some(slot) => track.add(pivot, slot, reading(value)),
+                None => track.extra.push(ExtraReading(tag.to_owned(), value, Some(stamp))),
+            }
+            messages.inspect(|ids| ids.value(row).clone_into(&mut track.message));
+            track.heard_at = now;
+            late.into_iter().for_each(|mut track| track.close(pivot, device, &mut rows));
+        }
+        Ok(rows)
+    }
+
+    /// The open rows of the devices that have been silent since then.
+    pub fn flush(&mut self, pivot: &Pivot, heard_before: i64, tally: &mut RowCounts) -> Result<RecordBatch> {
+        let mut rows = Vec::new();
+        for (device, track) in
+            self.devices.iter_mut().filter(|(_, track)| track.heard_at < heard_before && track.is_open())
+        {
+            track.close(pivot, device, &mut rows);
+        }
+        pivot.batch(&rows, tally)
+    }
+}

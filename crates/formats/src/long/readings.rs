@@ -1,0 +1,316 @@
+//! Takes each row of a long table apart: whose it is, when, of what, and its number or its word.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, Float64Array, RecordBatch, StringArray, new_null_array};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Float64Type};
+
+use super::names::{UNITS, ValueType, is_among, is_value, value_type};
+use crate::cells::real;
+use crate::columns::{Columns, learn_column, union};
+use crate::header::{Column, Header, Spellings};
+use crate::message::layout::{EXTRA, MESSAGE};
+use crate::normalise::{Selection, normalise};
+use crate::quality::Qualities;
+use crate::read::Chunk;
+use crate::rejects::{Reject, RejectReason, RowCounts, flaw, flaw_in};
+use crate::settings::input::InputSettings;
+use crate::template::Template;
+use crate::text_values::{is_missing, stands_for_nothing};
+use crate::time::parts::parts;
+use crate::units::are_same;
+use crate::zone::LastSteps;
+use undrift_core::error::Result;
+use undrift_core::model::roles::Roles;
+
+pub const CHANNEL: &str = "undrift:channel";
+const NUMBER: &str = "undrift:number";
+const WORD: &str = "undrift:word";
+const QUALITY: &str = "undrift:quality";
+
+#[derive(Clone)]
+pub struct Readings {
+    pub columns: Arc<Columns>,
+    pub settings: InputSettings,
+    /// The other columns that go into the wide rows, and those that do not.
+    pub kept: Vec<Column>,
+    pub dropped: Vec<Column>,
+    /// The column that holds each reading's unit.
+    pub unit: Option<String>,
+    /// On a stream, which cannot be surveyed beforehand: the unit that each channel's readings must have.
+    pub required_units: BTreeMap<String, String>,
+    /// The tags that have no column, since few devices have them.
+    pub rare: Vec<Column>,
+    pub qualities: Qualities,
+    /// The columns that hold the values; a reading has its value in one of them.
+    pub values: Vec<String>,
+    with_dropped: Arc<Columns>,
+    template: Option<Template>,
+    pub spellings: Spellings,
+    missing: Vec<String>,
+}
+
+/// One batch of readings.
+pub struct ReadingBatch<'a> {
+    pub channels: &'a StringArray,
+    numbers: &'a Float64Array,
+    words: &'a StringArray,
+    qualities: &'a StringArray,
+}
+
+pub enum ReadingValue<'a> {
+    Number(f64),
+    Word(&'a str),
+    /// With the text that says so, or the quality.
+    Nothing(&'a str),
+    Bad(&'a str),
+}
+
+impl<'a> ReadingBatch<'a> {
+    pub fn new(batch: &'a RecordBatch) -> Self {
+        let [channels, words, qualities] = [CHANNEL, WORD, QUALITY].map(|name| batch[name].as_string());
+        Self { channels, numbers: batch[NUMBER].as_primitive::<Float64Type>(), words, qualities }
+    }
+
+    pub fn quality(&self, row: usize) -> Option<&'a str> {
+        self.qualities.is_valid(row).then(|| self.qualities.value(row).trim()).filter(|quality| !quality.is_empty())
+    }
+
+    /// Whatever its quality.
+    pub fn value(&self, row: usize, readings: &Readings) -> ReadingValue<'a> {
+        match if self.words.is_valid(row) { self.words.value(row) } else { "" } {
+            _ if self.numbers.is_valid(row) => ReadingValue::Number(self.numbers.value(row)),
+            word if stands_for_nothing(word, &readings.missing) => ReadingValue::Nothing(word),
+            word => ReadingValue::Word(word),
+        }
+    }
+
+    pub fn said(&self, row: usize, readings: &Readings) -> ReadingValue<'a> {
+        self.quality(row)
+            .filter(|quality| !readings.qualities.is_good(quality))
+            .map_or_else(|| self.value(row, readings), ReadingValue::Bad)
+    }
+}
+
+/// On a stream, a field that the first messages lacked has no column, and is among each row's extra fields.
+fn among_extra(batch: &RecordBatch, is_wanted: impl Fn(&str) -> bool) -> Option<ArrayRef> {
+    let extra = batch.column_by_name(EXTRA)?.as_string_opt::<i32>().filter(|extra| extra.null_count() < extra.len())?;
+    let find = |object: Option<&str>| {
+        let object: serde_json::Map<_, _> = serde_json::from_str(object?).ok()?;
+        let (_, value) = object.iter().find(|(name, _)| is_wanted(name))?;
+        Some(value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+    };
+    Some(Arc::new(extra.iter().map(find).collect::<StringArray>()))
+}
+
+fn numbers_and_words(values: &ArrayRef, decimal_comma: bool) -> Result<(Float64Array, StringArray)> {
+    if values.data_type().is_numeric() {
+        let numbers = cast(values, &DataType::Float64)?.as_primitive::<Float64Type>().clone();
+        return Ok((numbers, StringArray::new_null(values.len())));
+    }
+    let words = cast(values, &DataType::Utf8)?.as_string::<i32>().clone();
+    Ok((words.iter().map(|word| real(word?.trim(), decimal_comma)).collect(), words))
+}
+
+impl Readings {
+    /// `keys` has no values. The columns that are `named` elsewhere are kept, and tags take those spellings.
+    pub fn new(headers: &[Header], mut keys: Roles, settings: &InputSettings, named: &[String]) -> Result<Self> {
+        let (template, all) = (settings.tag_template()?, Header::new("", union(headers)?));
+        let names_device = template.as_ref().is_some_and(|template| template.has("device"));
+        keys.device = keys.device.or(names_device.then(|| "device".to_owned()));
+        let time = parts(&keys.time, |name| all.column(name).is_some());
+        let is_key = |name: &String| time.iter().chain(&keys.device).chain(&keys.episode).any(|key| key == name);
+        let values = parts(settings.value.as_deref().unwrap_or(""), |name| all.column(name).is_some());
+        let is_read = |name: &String| {
+            values.contains(name) || [&settings.tag, &settings.quality].iter().any(|own| own.as_ref() == Some(name))
+        };
+        let is_kept = |name: &String| {
+            settings.keep.iter().chain(named).chain(&settings.peers).any(|kept| kept == name)
+                || name == learn_column(settings)
+        };
+        let others = all.columns.iter().filter(|column| {
+            !is_key(&column.name) && !is_read(&column.name) && ![EXTRA, MESSAGE].contains(&column.name.as_str())
+        });
+        let (kept, dropped): (Vec<Column>, Vec<Column>) = others.cloned().partition(|column| is_kept(&column.name));
+        let narrowed = |header: &Header| {
+            let mut header = header.clone();
+            header.columns.retain(|column| !names_device || keys.device.as_ref() != Some(&column.name));
+            let texts = [CHANNEL, WORD, QUALITY].into_iter().chain(keys.device.as_deref().filter(|_| names_device));
+            header.columns.extend(
+                texts.map(|name| Column::new(name, DataType::Utf8)).chain([Column::new(NUMBER, DataType::Float64)]),
+            );
+            header
+        };
+        let headers = Vec::from_iter(headers.iter().map(narrowed));
+        let plain = InputSettings { learn: None, columns: Default::default(), tag: None, ..settings.clone() };
+        let mut with_dropped = Columns::new(&headers, keys.clone(), &plain)?;
+        with_dropped.leave_out(is_read);
+        let mut columns = Columns::new(&headers, keys.clone(), &plain)?;
+        columns.leave_out(|name| is_read(name) || dropped.iter().any(|column| column.name == *name));
+        let mut spellings = Spellings::default();
+        named.iter().chain(settings.columns.keys()).for_each(|name| spellings.learn(name));
+        let is_unit = |column: &&Column| {
+            is_among(&column.name, UNITS)
+                && !column.mostly.is_numeric()
+                && !settings.columns.get(&column.name).is_some_and(|own| own.ignore)
+        };
+        let unit = dropped.iter().chain(&kept).find(is_unit).map(|column| column.name.clone());
+        let is_lost = |column: &Column| !column.mostly.is_null() && unit.as_ref() != Some(&column.name);
+        let dropped = dropped.into_iter().filter(is_lost).collect();
+        Ok(Self {
+            columns: Arc::new(columns),
+            settings: settings.clone(),
+            kept,
+            dropped,
+            unit,
+            required_units: BTreeMap::new(),
+            rare: Vec::new(),
+            qualities: Qualities::new(settings.quality.clone().unwrap_or_default(), settings),
+            values,
+            with_dropped: Arc::new(with_dropped),
+            template,
+            spellings,
+            missing: settings.missing_words(),
+        })
+    }
+
+    /// The same, but their batches carry the dropped columns too.
+    pub fn with_dropped(&self) -> Self {
+        Self { columns: self.with_dropped.clone(), ..self.clone() }
+    }
+
+    /// Each row's number, or else its word, from the first of the value columns that has one.
+    fn values(
+        &self,
+        batch: &RecordBatch,
+        table: &Header,
+        flaws: &mut BTreeMap<usize, RejectReason>,
+    ) -> Result<[ArrayRef; 2]> {
+        let mut all: Option<(Float64Array, StringArray)> = None;
+        let named = self.values.iter().filter_map(|name| Some((name.as_str(), batch.column_by_name(name)?.clone())));
+        for (name, values) in named.chain(among_extra(batch, is_value).map(|values| (EXTRA, values))) {
+            let (numbers, words) = numbers_and_words(&values, table.decimal_comma(name))?;
+            let Some((earlier_numbers, earlier_words)) = all.take() else {
+                all = Some((numbers, words));
+                continue;
+            };
+            // A text beside a number is only its spelling.
+            let is_rival = name != EXTRA && value_type(name) != Some(ValueType::Text);
+            let first_number = |(row, pair): (usize, (Option<f64>, Option<f64>))| {
+                if is_rival && pair.0.zip(pair.1).is_some_and(|(earlier, own)| earlier != own) {
+                    let kind = format!("`{name}` and another value column hold different numbers (see input.value)");
+                    flaws.entry(row).or_insert(flaw(kind));
+                }
+                pair.0.or(pair.1)
+            };
+            let first_words = earlier_words.iter().zip(&words);
+            all = Some((
+                earlier_numbers.iter().zip(&numbers).enumerate().map(first_number).collect(),
+                first_words
+                    .map(|(earlier, own)| earlier.filter(|word| !is_missing(word)).or(own).or(earlier))
+                    .collect(),
+            ));
+        }
+        let rows = batch.num_rows();
+        let (numbers, words) = all.unwrap_or_else(|| (Float64Array::new_null(rows), StringArray::new_null(rows)));
+        Ok([Arc::new(numbers), Arc::new(words)])
+    }
+
+    fn check_units(
+        &self,
+        batch: &RecordBatch,
+        channels: &StringArray,
+        flaws: &mut BTreeMap<usize, RejectReason>,
+    ) -> Result<()> {
+        let units = self.unit.as_ref().and_then(|name| batch.column_by_name(name));
+        let Some(units) = units.filter(|_| !self.required_units.is_empty()) else { return Ok(()) };
+        let units = cast(units, &DataType::Utf8)?;
+        for (row, (channel, unit)) in channels.iter().zip(units.as_string::<i32>()).enumerate() {
+            let Some((channel, unit)) = channel.zip(unit.map(str::trim)) else { continue };
+            if let Some(required) = self.required_units.get(channel)
+                && unit != required
+                && !is_missing(unit)
+                && !are_same(unit, required)
+            {
+                flaws
+                    .entry(row)
+                    .or_insert(flaw_in(format!("`{channel}` is not in `{required}`, as the model's is"), unit));
+            }
+        }
+        Ok(())
+    }
+
+    /// The device, if the tag names it, and the channel. A channel gives way to a key of the same name.
+    fn split<'a>(&self, tag: &'a str) -> Option<(Option<&'a str>, String)> {
+        let parts = self.template.as_ref().map_or(Some(vec![("channel", tag)]), |template| template.split(tag))?;
+        let part = |wanted: &str| parts.iter().find(|(name, _)| *name == wanted).map(|(_, text)| *text);
+        let (channel, keys) = (self.spellings.of(part("channel")?), &self.columns.roles);
+        let mut taken = keys
+            .device
+            .iter()
+            .chain(&keys.episode)
+            .chain([&keys.time])
+            .chain(self.kept.iter().map(|column| &column.name));
+        Some((
+            part("device"),
+            if taken.any(|name| name == channel) { format!("{channel}_tag") } else { channel.to_owned() },
+        ))
+    }
+
+    /// As [`normalise`] does for a wide table. The rows count as readings.
+    pub fn take(
+        &self,
+        mut chunk: Chunk,
+        table: &Header,
+        (tally, paces): (&mut RowCounts, &mut LastSteps),
+    ) -> Result<(RecordBatch, Vec<Reject>)> {
+        let (batch, settings) = (&chunk.batch, &self.settings);
+        let named = |name: &Option<String>| {
+            name.as_ref()
+                .and_then(|name| batch.column_by_name(name))
+                .cloned()
+                .unwrap_or_else(|| new_null_array(&DataType::Utf8, batch.num_rows()))
+        };
+        let (tags, mut known) = (cast(&named(&settings.tag), &DataType::Utf8)?, HashMap::new());
+        let tags = Vec::from_iter(tags.as_string::<i32>().iter().map(|tag| tag.unwrap_or("").trim()));
+        for (row, &tag) in tags.iter().enumerate() {
+            if known.entry(tag).or_insert_with(|| self.split(tag).filter(|_| !tag.is_empty())).is_none() {
+                let flaw = if tag.is_empty() {
+                    flaw("the tag is missing")
+                } else {
+                    flaw_in("the tag does not fit input.tag_pattern", tag)
+                };
+                chunk.flaws.entry(row).or_insert(flaw);
+            }
+        }
+        let split = || tags.iter().map(|tag| known[tag].as_ref());
+        let [numbers, words] = self.values(batch, table, &mut chunk.flaws)?;
+        let channels: ArrayRef = Arc::new(split().map(|parts| Some(&parts?.1)).collect::<StringArray>());
+        self.check_units(batch, channels.as_string(), &mut chunk.flaws)?;
+        let mut added = vec![
+            (CHANNEL, channels),
+            (NUMBER, numbers),
+            (WORD, words),
+            (QUALITY, cast(&named(&settings.quality), &DataType::Utf8)?),
+        ];
+        if let Some(name) = self
+            .columns
+            .roles
+            .device
+            .as_deref()
+            .filter(|_| self.template.as_ref().is_some_and(|template| template.has("device")))
+        {
+            added.push((name, Arc::new(split().map(|parts| parts?.0).collect::<StringArray>())));
+        }
+        let own =
+            batch.schema_ref().fields().iter().map(|field| field.name().as_str()).zip(batch.columns().iter().cloned());
+        // Of two columns of one name, the first is read.
+        chunk.batch = RecordBatch::try_from_iter(added.into_iter().chain(own))?;
+        let mut counts = RowCounts::default();
+        let taken = normalise(chunk, table, &self.columns, &Selection::default(), (&mut counts, paces))?;
+        tally.add(&RowCounts { readings: counts.accepted, accepted: 0, ..counts });
+        Ok(taken)
+    }
+}

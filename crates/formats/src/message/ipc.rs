@@ -1,0 +1,166 @@
+//! A message that is an Arrow IPC stream or file, and so holds many rows.
+
+use std::io::Cursor;
+use std::ops::Range;
+use std::panic::catch_unwind;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, make_array};
+use arrow::buffer::NullBuffer;
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field, Float64Type, Int64Type, TimeUnit, TimestampNanosecondType};
+use arrow::error::ArrowError;
+use arrow::ipc::reader::StreamReader;
+use arrow::json::writer::{EncoderOptions, make_encoder};
+
+use super::MOST_BYTES;
+use super::fields::{FieldValue, Fields, MOST_DEPTH, too_deep};
+use crate::rejects::{Parsed, RejectReason, flaw, flaw_in};
+
+/// How large a message may be once it is unpacked, in bytes and in values.
+const MOST_UNPACKED: usize = 4 * MOST_BYTES;
+const MOST_VALUES: usize = MOST_UNPACKED / 8;
+const CONTINUATION: [u8; 4] = [0xff; 4];
+
+pub fn announces_itself(payload: &[u8]) -> bool {
+    payload.starts_with(&CONTINUATION) || payload.starts_with(b"ARROW1")
+}
+
+fn damaged(cause: impl ToString) -> RejectReason {
+    flaw_in("the message is not valid Arrow IPC", &cause.to_string())
+}
+
+/// A batch's columns, each as one of the few types that a [`FieldValue`] has.
+pub struct FlatBatch {
+    pub rows: usize,
+    /// The paths alone.
+    names: Fields,
+    /// With whether its text is JSON.
+    columns: Vec<(Range<usize>, ArrayRef, bool)>,
+}
+
+pub fn read(payload: &[u8]) -> Parsed<Vec<FlatBatch>> {
+    // A file is a stream between a padded signature and a footer.
+    let stream = &payload[payload.windows(4).take(65).position(|word| word == CONTINUATION).unwrap_or(0)..];
+    let decode = || {
+        let (stream, rest) = stream.split_at(measure(stream)?);
+        if rest.len() > 2 * CONTINUATION.len() && !payload.starts_with(b"ARROW1") {
+            return Err(damaged("more follows the end of its stream"));
+        }
+        let batches = StreamReader::try_new(Cursor::new(stream), None).map_err(damaged)?;
+        let flats: Vec<FlatBatch> =
+            batches.map(|batch| FlatBatch::new(&batch.map_err(damaged)?)).collect::<Parsed<_>>()?;
+        let values = flats.iter().map(|flat| flat.rows.saturating_mul(flat.columns.len().max(1)));
+        if values.fold(0, usize::saturating_add) > MOST_VALUES { Err(too_large()) } else { Ok(flats) }
+    };
+    catch_unwind(decode).unwrap_or_else(|_| Err(damaged("its contents make no sense")))
+}
+
+fn too_large() -> RejectReason {
+    flaw(format!("the message unpacks to more than {} MiB", MOST_UNPACKED >> 20))
+}
+
+/// Checks the sizes that the stream announces before anything is allocated, and returns its length.
+fn measure(stream: &[u8]) -> Parsed<usize> {
+    let (mut rest, mut unpacked, mut values) = (stream, 0u64, 0u64);
+    let cut_short = || damaged("it is cut short");
+    while let Some(framed) = rest.strip_prefix(&CONTINUATION) {
+        let (length, framed) = framed.split_first_chunk().ok_or_else(cut_short)?;
+        let (header, framed) = framed.split_at_checked(u32::from_le_bytes(*length) as usize).ok_or_else(cut_short)?;
+        if header.is_empty() {
+            return Ok(stream.len() - rest.len());
+        }
+        let message = arrow::ipc::root_as_message(header).map_err(damaged)?;
+        let body;
+        (body, rest) = framed.split_at_checked(message.bodyLength() as usize).ok_or_else(cut_short)?;
+        let Some(batch) = message.header_as_record_batch().or_else(|| message.header_as_dictionary_batch()?.data())
+        else {
+            continue;
+        };
+        let lengths = batch.nodes().into_iter().flatten().map(|node| node.length() as u64);
+        values = lengths.fold(values, u64::saturating_add);
+        for buffer in batch.buffers().into_iter().flatten().filter(|buffer| buffer.length() > 0) {
+            let stated = body.get(buffer.offset() as usize..).and_then(|bytes| bytes.first_chunk());
+            let stated = stated.filter(|_| batch.compression().is_some()).map(|size| i64::from_le_bytes(*size));
+            unpacked = unpacked.saturating_add(stated.unwrap_or(0).max(buffer.length()) as u64);
+        }
+        if unpacked > MOST_UNPACKED as u64 || values > MOST_VALUES as u64 {
+            return Err(too_large());
+        }
+    }
+    if rest.is_empty() { Ok(stream.len()) } else { Err(cut_short()) }
+}
+
+impl FlatBatch {
+    fn new(batch: &RecordBatch) -> Parsed<Self> {
+        let mut flat = Self { rows: batch.num_rows(), names: Fields::default(), columns: Vec::new() };
+        for (field, column) in batch.schema_ref().fields().iter().zip(batch.columns()) {
+            flat.add(&(0..0), field.name(), column.clone(), 1)?;
+        }
+        Ok(flat)
+    }
+
+    fn add(&mut self, parent: &Range<usize>, name: &str, column: ArrayRef, depth: usize) -> Parsed<()> {
+        let path = self.names.path(parent, name)?;
+        let Some(object) = column.as_struct_opt() else {
+            self.names.add(path.clone(), FieldValue::Null)?;
+            self.columns.push((path, simplified(&column).map_err(damaged)?, is_list(column.data_type())));
+            return Ok(());
+        };
+        if depth == MOST_DEPTH {
+            return too_deep();
+        }
+        object.fields().iter().zip(object.columns()).try_for_each(|(field, member)| {
+            let nulls = NullBuffer::union(object.nulls(), member.nulls());
+            let hidden = member.to_data().into_builder().nulls(nulls).build().map_or(member.clone(), make_array);
+            self.add(&path, field.name(), hidden, depth + 1)
+        })
+    }
+
+    pub fn row(&self, row: usize, fields: &mut Fields) {
+        fields.clear();
+        fields.keep(&self.names.text);
+        for (path, column, is_json) in &self.columns {
+            let cell = match column.data_type() {
+                _ if column.is_null(row) => FieldValue::Null,
+                DataType::Float64 => FieldValue::Real(column.as_primitive::<Float64Type>().value(row)),
+                DataType::Int64 => FieldValue::Whole(column.as_primitive::<Int64Type>().value(row)),
+                DataType::Boolean => FieldValue::Flag(column.as_boolean().value(row)),
+                DataType::Timestamp(..) => {
+                    FieldValue::Instant(column.as_primitive::<TimestampNanosecondType>().value(row))
+                }
+                _ if *is_json => FieldValue::Json(fields.keep(column.as_string::<i32>().value(row))),
+                _ => FieldValue::Text(fields.keep(column.as_string::<i32>().value(row))),
+            };
+            fields.cells.push((path.clone(), cell));
+        }
+    }
+}
+
+/// Or anything else that only JSON can spell.
+fn is_list(data_type: &DataType) -> bool {
+    data_type.is_nested() || data_type.is_binary() || *data_type == DataType::UInt64
+}
+
+fn simplified(column: &ArrayRef) -> Result<ArrayRef, ArrowError> {
+    let plain = match column.data_type() {
+        DataType::Dictionary(_, values) => return simplified(&cast(column, values)?),
+        DataType::UInt64 if cast(column, &DataType::Int64)?.null_count() == column.null_count() => DataType::Int64,
+        other if is_list(other) => {
+            let (field, options) = (Field::new("", other.clone(), true).into(), EncoderOptions::default());
+            let mut encoder = make_encoder(&field, column, &options)?;
+            let spell = |row: usize| {
+                let mut text = Vec::new();
+                (!encoder.is_null(row)).then(|| encoder.encode(row, &mut text)).and(String::from_utf8(text).ok())
+            };
+            return Ok(std::sync::Arc::new((0..column.len()).map(spell).collect::<arrow::array::StringArray>()));
+        }
+        DataType::Boolean => DataType::Boolean,
+        DataType::Timestamp(..) | DataType::Date32 | DataType::Date64 => {
+            DataType::Timestamp(TimeUnit::Nanosecond, None)
+        }
+        other if other.is_integer() => DataType::Int64,
+        other if other.is_numeric() => DataType::Float64,
+        _ => DataType::Utf8,
+    };
+    cast(column, &plain)
+}

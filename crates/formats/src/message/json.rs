@@ -1,0 +1,103 @@
+//! A message that is one JSON object. `NaN` and `Infinity` are read too, since Python writes them.
+
+use std::ops::Range;
+
+use jiter::{Jiter, JiterError, NumberAny, NumberInt, Peek};
+
+use super::fields::{FieldValue, Fields, MOST_DEPTH, too_deep};
+use crate::rejects::{Parsed, RejectReason, flaw, flaw_in};
+
+fn invalid(cause: JiterError) -> RejectReason {
+    flaw_in("the message is not valid JSON", &format!("{} at byte {}", cause.error_type, cause.index + 1))
+}
+
+pub fn read(payload: &[u8], fields: &mut Fields) -> Parsed<()> {
+    let payload = payload.strip_prefix("\u{feff}".as_bytes()).unwrap_or(payload);
+    let mut parser = Jiter::new(payload).with_allow_inf_nan();
+    match parser.peek().map_err(invalid)? {
+        Peek::Object => object(payload, &mut parser, &(0..0), 1, fields)?,
+        Peek::Array => return Err(flaw("the message is a JSON list; send each row as a message of its own")),
+        _ => return Err(flaw("the message is not a JSON object, an Arrow IPC batch or framed Avro")),
+    }
+    parser.finish().map_err(invalid)
+}
+
+fn object(
+    payload: &[u8],
+    parser: &mut Jiter<'_>,
+    parent: &Range<usize>,
+    depth: usize,
+    fields: &mut Fields,
+) -> Parsed<()> {
+    if depth > MOST_DEPTH {
+        return too_deep();
+    }
+    let mut name = parser.known_object().map_err(invalid)?;
+    while let Some(key) = name {
+        let path = fields.path(parent, key)?;
+        match parser.peek().map_err(invalid)? {
+            Peek::Object => object(payload, parser, &path, depth + 1, fields)?,
+            peek => {
+                let cell = value(payload, parser, peek, depth, fields)?;
+                fields.add(path, cell)?;
+            }
+        }
+        name = parser.next_key().map_err(invalid)?;
+    }
+    Ok(())
+}
+
+#[inline]
+fn value(payload: &[u8], parser: &mut Jiter<'_>, peek: Peek, depth: usize, fields: &mut Fields) -> Parsed<FieldValue> {
+    let start = parser.current_index();
+    match peek {
+        Peek::Null => return parser.known_null().map(|()| FieldValue::Null).map_err(invalid),
+        Peek::True | Peek::False => return parser.known_bool(peek).map(FieldValue::Flag).map_err(invalid),
+        Peek::String => return parser.known_str().map(|text| FieldValue::Text(fields.keep(text))).map_err(invalid),
+        Peek::Array => skip(parser, peek, depth + 1)?,
+        _ if is_long_integer(&payload[start..]) => parser.known_skip(peek).map_err(invalid)?,
+        _ => {
+            return match parser.known_number(peek).map_err(invalid)? {
+                // `-0` is a float's spelling in some languages, and would lose its sign.
+                NumberAny::Int(NumberInt::Int(0)) if peek == Peek::Minus => Ok(FieldValue::Real(-0.0)),
+                NumberAny::Int(NumberInt::Int(number)) => Ok(FieldValue::Whole(number)),
+                NumberAny::Float(number) => {
+                    fields.keep_numeral(str::from_utf8(parser.slice_to_current(start)).unwrap_or_default());
+                    Ok(FieldValue::Real(number))
+                }
+            };
+        }
+    }
+    let text = str::from_utf8(parser.slice_to_current(start)).map_err(|_| flaw("the message is not UTF-8"))?;
+    Ok(text.parse().map_or_else(|_| FieldValue::Json(fields.keep(text)), FieldValue::Whole))
+}
+
+/// The parser refuses whole numbers of nineteen digits or more, such as times in nanoseconds.
+#[inline]
+fn is_long_integer(text: &[u8]) -> bool {
+    let digits = text.strip_prefix(b"-").unwrap_or(text);
+    digits.first_chunk::<19>().is_some_and(|digits| digits.iter().all(u8::is_ascii_digit))
+}
+
+fn skip(parser: &mut Jiter<'_>, peek: Peek, depth: usize) -> Parsed<()> {
+    match peek {
+        Peek::Array | Peek::Object if depth > MOST_DEPTH => return too_deep(),
+        Peek::Array => {
+            let mut item = parser.known_array().map_err(invalid)?;
+            while let Some(peek) = item {
+                skip(parser, peek, depth + 1)?;
+                item = parser.array_step().map_err(invalid)?;
+            }
+        }
+        Peek::Object => {
+            let mut more = parser.known_object().map_err(invalid)?.is_some();
+            while more {
+                let peek = parser.peek().map_err(invalid)?;
+                skip(parser, peek, depth + 1)?;
+                more = parser.next_key().map_err(invalid)?.is_some();
+            }
+        }
+        _ => parser.known_skip(peek).map_err(invalid)?,
+    }
+    Ok(())
+}

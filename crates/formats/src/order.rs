@@ -1,0 +1,125 @@
+//! What "in order" means for an input, and whether it is so already.
+//!
+//! Rows are ordered by time. But where a numeric time starts again in each episode, as a step
+//! count does, they are ordered by episode first.
+
+use std::collections::HashMap;
+
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
+
+use crate::columns::Columns;
+use crate::episode_id::{EpisodeId, EpisodeIds};
+use crate::normalise::{KeyColumns, keys};
+use crate::read::InputTable;
+use undrift_core::error::Result;
+
+const SCAN_ROWS: usize = 65_536;
+/// This many episodes are enough to tell whether time starts again.
+const SAMPLED_EPISODES: usize = 4096;
+
+/// The episode's rank where that matters, then the stamp.
+pub type SortKey = (i64, i64);
+
+#[derive(Clone, Default)]
+pub struct RowOrder {
+    by_episode: bool,
+    /// The newest row comes first, so of rows that share a time, the last is the earliest.
+    pub is_reversed: bool,
+    /// Episodes whose names are no numbers rank as they first appear on their device.
+    ranks: HashMap<(String, EpisodeId), i64>,
+}
+
+impl RowOrder {
+    pub fn choose(tables: &[InputTable], columns: &Columns) -> Result<Self> {
+        let by_episode = columns.clock.is_numeric()
+            && !columns.roles.time.is_empty()
+            && columns.roles.episode.is_some()
+            && time_starts_again(tables, columns)?;
+        Ok(Self { by_episode, ..Self::default() })
+    }
+
+    pub fn forwards(self) -> Self {
+        Self { is_reversed: false, ..self }
+    }
+
+    pub fn is_by_episode(&self) -> bool {
+        self.by_episode
+    }
+
+    pub fn keys(&mut self, devices: &ArrayRef, episodes: &ArrayRef, stamps: &Int64Array) -> Result<Vec<SortKey>> {
+        if !self.by_episode {
+            return Ok(stamps.values().iter().map(|&stamp| (0, stamp)).collect());
+        }
+        let episodes = EpisodeIds::new(episodes)?;
+        let mut rank = |row: usize| match episodes.get(row) {
+            EpisodeId::Number(number) => number,
+            text => {
+                let next = self.ranks.len() as i64;
+                *self.ranks.entry((devices.as_string::<i32>().value(row).to_owned(), text)).or_insert(next)
+            }
+        };
+        Ok(stamps.values().iter().enumerate().map(|(row, &stamp)| (rank(row), stamp)).collect())
+    }
+
+    /// Reads no more columns than it must, and stops at the first rows out of order.
+    pub fn holds_in(&mut self, tables: &[InputTable], columns: &Columns) -> Result<bool> {
+        let roles = &columns.roles;
+        let names = roles.device.iter().chain(&roles.episode).filter(|_| self.by_episode);
+        let only: Vec<&str> = names.chain(&columns.clock.parts).map(String::as_str).collect();
+        let mut last = (i64::MIN, i64::MIN);
+        for table in tables {
+            for chunk in table.skim(&only, SCAN_ROWS)? {
+                let KeyColumns { devices, episodes, stamps, .. } = keys(&chunk?.batch, &table.header, columns)?;
+                let keys = self.keys(&devices, &episodes, &stamps)?.into_iter().enumerate();
+                let keys = Vec::from_iter(keys.filter(|(row, _)| stamps.is_valid(*row)).map(|(_, key)| key));
+                if !keys.is_sorted() || keys.first().is_some_and(|first| *first < last) {
+                    let falls = keys.windows(2).map(|pair| pair[0].cmp(&pair[1]) as i64).sum::<i64>();
+                    self.is_reversed = falls > 0;
+                    return Ok(false);
+                }
+                last = keys.last().copied().unwrap_or(last);
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// Whether most of a device's episodes begin before the one before is half over.
+fn time_starts_again(tables: &[InputTable], columns: &Columns) -> Result<bool> {
+    let roles = &columns.roles;
+    let only: Vec<&str> =
+        roles.device.iter().chain(&roles.episode).chain(&columns.clock.parts).map(String::as_str).collect();
+    let seconds = columns.clock.to_seconds();
+    let mut spans: HashMap<String, HashMap<EpisodeId, (f64, f64)>> = HashMap::new();
+    let mut sampled = 0;
+    for table in tables {
+        for chunk in table.skim(&only, SCAN_ROWS)? {
+            let keys = keys(&chunk?.batch, &table.header, columns)?;
+            let (devices, episodes) = (keys.devices.as_string::<i32>(), EpisodeIds::new(&keys.episodes)?);
+            for row in (0..devices.len()).filter(|&row| keys.stamps.is_valid(row) && keys.episodes.is_valid(row)) {
+                // Few devices are sampled, so that each has several episodes in the sample.
+                if spans.len() < SAMPLED_EPISODES / 64 && !spans.contains_key(devices.value(row)) {
+                    spans.insert(devices.value(row).to_owned(), HashMap::new());
+                }
+                let Some(of_device) = spans.get_mut(devices.value(row)) else { continue };
+                let time = seconds(keys.stamps.value(row));
+                match of_device.get_mut(&episodes.get(row)) {
+                    Some(span) => *span = (span.0.min(time), span.1.max(time)),
+                    None if sampled < SAMPLED_EPISODES => {
+                        of_device.insert(episodes.get(row), (time, time));
+                        sampled += 1;
+                    }
+                    None => {}
+                }
+            }
+        }
+    }
+    let mut votes = 0i64;
+    for of_device in spans.values() {
+        let mut spans: Vec<(f64, f64)> = of_device.values().copied().collect();
+        spans.sort_by(|a, b| a.0.total_cmp(&b.0).then(b.1.total_cmp(&a.1)));
+        votes +=
+            spans.windows(2).map(|pair| if pair[1].0 <= 0.5 * (pair[0].0 + pair[0].1) { 1 } else { -1 }).sum::<i64>();
+    }
+    Ok(votes > 0)
+}

@@ -1,0 +1,67 @@
+//! Whether a file that lacks its last line end was cut within its last cell.
+
+use std::io::{Read, Seek, SeekFrom};
+
+use super::split::Separator;
+use crate::read::unpack::FileContents;
+use crate::text_values::is_digits;
+use undrift_core::error::{Error, Result};
+
+const TAIL_BYTES: u64 = 1 << 18;
+/// The last line is compared with at most so many before it, and with no fewer than so many.
+const MOST_LINES: usize = 200;
+const FEWEST_LINES: usize = 8;
+
+/// The rows begin at the byte `from`.
+pub fn is_cut(contents: &FileContents, from: usize, separator: Separator) -> Result<bool> {
+    let mut file = contents.open()?;
+    let mut tail = Vec::new();
+    let mut read = || {
+        let start = file.metadata()?.len().saturating_sub(TAIL_BYTES).max(from as u64);
+        file.seek(SeekFrom::Start(start))?;
+        file.read_to_end(&mut tail)
+    };
+    read().map_err(|cause| Error::reading(&contents.path, cause))?;
+    let tail = String::from_utf8_lossy(&tail);
+    // A file may be padded with zero bytes after a loss of power.
+    let tail = tail.trim_end_matches('\0');
+    if tail.ends_with(['\n', '\r', '"']) {
+        return Ok(false);
+    }
+    let parts_cells = |mark: char| match separator {
+        Separator::Byte(byte) => mark == char::from(byte),
+        Separator::Blanks { .. } => mark.is_whitespace(),
+    };
+    let lines = tail.rsplit(['\n', '\r']).map(|line| line.trim_end_matches(' ')).filter(|line| !line.is_empty());
+    let cells =
+        Vec::from_iter(lines.take(1 + MOST_LINES).filter_map(|line| Some(line.rsplit(parts_cells).next()?.trim())));
+    Ok(cells.split_first().is_some_and(|(last, others)| others.len() >= FEWEST_LINES && falls_short(last, others)))
+}
+
+/// The digits after the mark of a plain number.
+fn decimals(cell: &str) -> Option<usize> {
+    let (whole, fraction) = cell.split_once(['.', ',']).unwrap_or((cell, ""));
+    (is_digits(whole.trim_start_matches('-')) && (fraction.is_empty() || is_digits(fraction))).then_some(fraction.len())
+}
+
+/// Whether `last` lacks something that all the `others` have. Where they vary, a little less shows nothing.
+fn falls_short(last: &str, others: &[&str]) -> bool {
+    // An empty cell is read as missing, which is right either way.
+    if last.is_empty() {
+        return false;
+    }
+    let lengths = || others.iter().map(|other| other.len());
+    let theirs = Vec::from_iter(others.iter().filter_map(|other| decimals(other)));
+    match (decimals(last), theirs.iter().min().zip(theirs.iter().max())) {
+        (Some(own), Some((&least, &most))) if most > 0 => {
+            let is_zero = last.bytes().all(|byte| b"0.,".contains(&byte));
+            own < least && (least == most || 2 * own < least && !is_zero)
+        }
+        _ if last.starts_with(|mark: char| mark.is_ascii_digit()) => {
+            lengths().min() == lengths().max()
+                && lengths().all(|length| length > last.len())
+                && others.iter().any(|other| other.as_bytes()[0] == last.as_bytes()[0])
+        }
+        _ => !others.contains(&last) && others.iter().any(|other| other.starts_with(last)) && last.len() > 1,
+    }
+}

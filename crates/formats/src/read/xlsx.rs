@@ -1,0 +1,140 @@
+//! Copies one sheet of a workbook to CSV, a record for each row, so that it is understood as text is.
+
+use std::fs::File;
+use std::io::{BufReader, Write};
+
+use calamine::{DataRef, ExcelDateTime, Reader, SheetType, SheetVisible, Xlsx};
+
+use super::binary::damaged;
+use super::check_width;
+use super::unpack::{FileContents, UnpackLimit, no_room};
+use crate::settings::input::InputSettings;
+use undrift_core::error::{Error, Result};
+use undrift_core::text::{listed, unknown_name};
+
+/// A sheet with fewer numbers holds notes, and is no rival to one with data.
+const FEWEST_NUMBERS: usize = 20;
+const MOST_ROWS: u32 = 1 << 20;
+
+type Workbook = Xlsx<BufReader<File>>;
+
+pub struct Worksheet {
+    pub contents: FileContents,
+    pub name: String,
+    /// The other sheets that hold data, if none was asked for.
+    pub rivals: Vec<String>,
+}
+
+pub fn read(contents: &FileContents, name: &str, limit: UnpackLimit, settings: &InputSettings) -> Result<Worksheet> {
+    check_archive(contents, name, limit)?;
+    let mut book = Workbook::new(BufReader::new(contents.open()?)).map_err(|cause| damaged(name, cause))?;
+    let sheets = book.sheets_metadata().iter().filter(|sheet| sheet.typ == SheetType::WorkSheet);
+    let shown = sheets.filter(|sheet| sheet.visible == SheetVisible::Visible || settings.sheet.is_some());
+    let mut names = Vec::from_iter(shown.map(|sheet| sheet.name.clone()));
+    match &settings.sheet {
+        Some(asked) if names.contains(asked) => names = vec![asked.clone()],
+        Some(asked) => {
+            return Err(Error::failure(format!("{name}: {} Check input.sheet.", unknown_name("sheet", asked, &names))));
+        }
+        None if names.len() > 1 => {
+            let counts = Vec::from_iter(names.iter().map(|sheet| numbers_in(&mut book, sheet)));
+            let mut is_fullest = counts.iter().map(|count| Some(count) == counts.iter().max());
+            names.retain(|_| is_fullest.next() == Some(true));
+        }
+        None => {}
+    }
+    let Some((first, rivals)) = names.split_first() else { return Err(damaged(name, "it shows no sheet")) };
+    let decimal = settings.decimal.unwrap_or('.');
+    let contents = FileContents::written(|text| copy(&mut book, (name, first), decimal, limit, text))?;
+    Ok(Worksheet { contents, name: first.clone(), rivals: rivals.to_vec() })
+}
+
+/// The sizes that an archive states may be false, so it is unpacked once to no place.
+fn check_archive(contents: &FileContents, name: &str, limit: UnpackLimit) -> Result<()> {
+    let mut archive = zip::ZipArchive::new(BufReader::new(contents.open()?)).map_err(|cause| damaged(name, cause))?;
+    if archive.index_for_name("xl/workbook.xml").is_none() {
+        return Err(Error::failure(format!(
+            "{name} is a zip archive, and no xlsx workbook. Unpack it; or if it is a spreadsheet, save it as xlsx or CSV."
+        )));
+    }
+    let mut bytes = 0;
+    for index in 0..archive.len() {
+        bytes +=
+            limit.copy(name, archive.by_index(index).map_err(|cause| damaged(name, cause))?, &mut std::io::sink())?;
+        limit.check(name, bytes)?;
+    }
+    Ok(())
+}
+
+/// Counts no further than is needed.
+fn numbers_in(book: &mut Workbook, sheet: &str) -> usize {
+    let Ok(mut cells) = book.worksheet_cells_reader(sheet) else { return 0 };
+    let is_number = |value: &DataRef<'_>| match value {
+        DataRef::Int(_) | DataRef::Float(_) | DataRef::DateTime(_) => true,
+        other => spelled(other, '.').trim_matches('"').parse::<f64>().is_ok(),
+    };
+    let cells = std::iter::from_fn(|| cells.next_cell().ok().flatten());
+    cells.filter(|cell| is_number(cell.get_value())).take(FEWEST_NUMBERS).count()
+}
+
+fn copy(
+    book: &mut Workbook,
+    (name, sheet): (&str, &str),
+    decimal: char,
+    limit: UnpackLimit,
+    text: &mut dyn Write,
+) -> Result<()> {
+    let mut cells = book.worksheet_cells_reader(sheet).map_err(|cause| damaged(name, cause))?;
+    let (mut last, mut bytes) = ((0, 0), 0);
+    while let Some(cell) = cells.next_cell().map_err(|cause| damaged(name, cause))? {
+        let ((row, column), value) = (cell.get_position(), spelled(cell.get_value(), decimal));
+        if value.is_empty() {
+            continue;
+        }
+        if (row, column) < last || (row, column) == last && bytes > 0 || row >= MOST_ROWS {
+            return Err(damaged(name, format_args!("the cells of {} are out of order", listed(&[sheet]))));
+        }
+        check_width(name, column as usize + 1)?;
+        let skipped = if row == last.0 { column - last.1 } else { column };
+        let piece = "\n".repeat((row - last.0) as usize) + &",".repeat(skipped as usize) + &value;
+        (last, bytes) = ((row, column), bytes + piece.len() as u64);
+        limit.check(name, bytes)?;
+        text.write_all(piece.as_bytes()).map_err(no_room)?;
+    }
+    text.write_all(b"\n").map_err(no_room)
+}
+
+fn spelled(value: &DataRef<'_>, decimal: char) -> String {
+    let quoted =
+        |text: &str| if text.is_empty() { String::new() } else { format!("\"{}\"", text.replace('"', "\"\"")) };
+    match value {
+        DataRef::Empty => String::new(),
+        DataRef::Int(number) => number.to_string(),
+        DataRef::Float(number) if decimal == ',' => quoted(&number.to_string().replace('.', ",")),
+        DataRef::Float(number) => number.to_string(),
+        DataRef::Bool(flag) => flag.to_string(),
+        DataRef::Error(error) => error.to_string(),
+        DataRef::SharedString(text) => quoted(text),
+        DataRef::String(text) | DataRef::DateTimeIso(text) | DataRef::DurationIso(text) => quoted(text),
+        DataRef::DateTime(time) => moment(time),
+    }
+}
+
+fn moment(time: &ExcelDateTime) -> String {
+    const DAY: i64 = 86_400_000;
+    let clock =
+        |ms: i64| format!("{:02}:{:02}:{:02}.{:03}", ms / 3_600_000, ms / 60_000 % 60, ms / 1000 % 60, ms % 1000);
+    let milliseconds = (time.as_f64() * DAY as f64).round() as i64;
+    if time.is_duration() || milliseconds < DAY {
+        return clock(milliseconds).trim_end_matches(".000").to_owned();
+    }
+    // The workbook's own calendar gives the day, and rounding may carry into the next.
+    let (year, month, day, hour, ..) = time.to_ymd_hms_milli();
+    let carries = hour >= 23 && milliseconds % DAY == 0;
+    let date = chrono::NaiveDate::from_ymd_opt(year.into(), month.into(), day.into());
+    let date = date.and_then(|date| if carries { date.succ_opt() } else { Some(date) });
+    date.map_or_else(
+        || "#VALUE!".to_owned(),
+        |date| format!("{date} {}", clock(milliseconds % DAY).trim_end_matches(".000")),
+    )
+}

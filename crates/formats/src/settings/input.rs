@@ -1,0 +1,357 @@
+//! What the user can say about how an input is understood, and what a model remembers of it.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::{DurationSetting, TimeSetting};
+use crate::long::names::value_type;
+use crate::template::Template;
+use undrift_core::error::{Error, Result};
+use undrift_core::model::Model;
+use undrift_core::model::special_values::Validity;
+
+/// They say what the logs mean, which stays the same from the reference to the field; a file's format may not.
+const REMEMBERED: &str = "date_order time_unit time_format zone trust_times path_pattern missing columns tag value quality good tag_pattern grid per_step stale keep list";
+
+/// Where the rows come from, and how they are understood.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct InputSettings {
+    /// For `run`: files, folders, globs, `s3://BUCKET/KEY` or `kafka://HOST:PORT/TOPIC`; `-` is standard input.
+    pub paths: Vec<String>,
+    /// The column that names the machine. An empty name means that there is none.
+    pub device: Option<String>,
+    /// The column that names the episode. An empty name means that there is none.
+    pub episode: Option<String>,
+    /// The column that holds the time, or several with commas between. An empty name means the rows' order.
+    pub time: Option<String>,
+    /// The column that is false or 0 on rows that must not be learned from; `learn` by default.
+    pub learn: Option<String>,
+    /// Devices with the same value in this column, such as a site, are evidence for one another.
+    /// The model remembers it.
+    pub peers: Option<String>,
+    /// How old a peer's value may be; by default, three of that peer's usual steps between values.
+    pub peers_within: Option<DurationSetting>,
+    /// The order of day, month and year, where the dates themselves leave it open.
+    pub date_order: Option<DateOrder>,
+    /// What a numeric time counts, if that is not to be detected.
+    pub time_unit: Option<TimeUnitSetting>,
+    /// How times are spelled, if in no usual way: `%d.%m.%Y %H:%M:%S`, say.
+    pub time_format: Option<String>,
+    /// The zone of times that name none, such as `Europe/Berlin` or `+02:00`; by default, UTC.
+    pub zone: Option<String>,
+    /// The times are right, even where a device's rows share them or go through them twice.
+    pub trust_times: bool,
+    /// A CSV file's separator, if it is not to be detected.
+    pub separator: Option<char>,
+    /// A CSV file's decimal mark, `.` or `,`, if it is not to be detected.
+    pub decimal: Option<char>,
+    /// A CSV file's encoding, if it is not to be detected: `shift_jis`, say.
+    pub encoding: Option<String>,
+    /// The line that holds the columns' names, counted from 1, or 0 for none; if it is not to be detected.
+    pub header: Option<u64>,
+    /// Names for the first columns, in place of the file's own.
+    pub names: Vec<String>,
+    /// Which of several tables that lie side by side is read, counted from 1; 0 reads them as one.
+    pub table: Option<usize>,
+    /// The sheet of a workbook, if several hold data.
+    pub sheet: Option<String>,
+    /// The most megabytes that one compressed file or workbook may unpack to.
+    pub unpacked_mb: Option<u64>,
+    /// Takes columns from the end of each file's path, such as `{device}/{episode}.csv`.
+    pub path_pattern: Option<String>,
+    /// Numbers and words that mean "no value" in every column, beside the usual words.
+    pub missing: Vec<Marker>,
+    /// Settings for single columns or tags, by name.
+    pub columns: BTreeMap<String, ColumnSettings>,
+    /// In long form, the column that says what was measured. An empty name means that the table is wide.
+    pub tag: Option<String>,
+    /// In long form, the column that holds the value; or several with commas between, if each type has its own.
+    pub value: Option<String>,
+    /// The column that says whether a row's values are good. An empty name means that there is none.
+    pub quality: Option<String>,
+    /// The qualities that are good; by default, words such as `Good`, and OPC's 192 to 219.
+    pub good: Vec<Marker>,
+    /// Splits a tag, such as `{device}.{channel}`.
+    pub tag_pattern: Option<String>,
+    /// In long form, the time between rows; 0 makes a row of the readings that share a time.
+    pub grid: Option<DurationSetting>,
+    /// In long form, which of a tag's readings within one step of the grid are written: `all`, or the `last` if you set `grid`.
+    pub per_step: Option<PerStep>,
+    /// In long form, how long a value is held; by default, ten steps of the grid. Actions are always held.
+    pub stale: Option<DurationSetting>,
+    /// In long form, other columns that go into the rows.
+    pub keep: Vec<String>,
+    /// In JSON, the list whose items are the rows, or several with commas between. An empty name means that there is none.
+    pub list: Option<String>,
+    /// Leave aside what the model remembers of how its reference was read.
+    pub forget_training: bool,
+    /// Only rows at or after this time are read.
+    pub from: Option<TimeSetting>,
+    /// Only rows before this time are read.
+    pub until: Option<TimeSetting>,
+    /// Only these devices are read; all, if there are none.
+    pub devices: Vec<String>,
+    /// For `run`: skip a row whose device, time and values repeat an earlier one's.
+    pub dedupe: bool,
+}
+
+/// What is special about one column.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ColumnSettings {
+    /// Numbers that mean "no value" here, such as `[-9999]`.
+    pub missing: Vec<f64>,
+    /// A lower value is missing.
+    pub min: Option<f64>,
+    /// A higher value is missing.
+    pub max: Option<f64>,
+    /// For `train`: it is an angle, of which so much is a full turn, such as 360; 0 says that it is none.
+    pub angle: Option<f64>,
+    /// While it is lower, the machine is off and nothing is learned.
+    pub off_below: Option<f64>,
+    /// While it is higher, the machine is off and nothing is learned.
+    pub off_above: Option<f64>,
+    /// For `train`: it is no channel, but an id or a counter, say.
+    pub ignore: bool,
+    /// In a wide table, the column that says whether its values are good.
+    pub quality: Option<String>,
+    /// Its unit, whatever the lines under the header say. Cells that carry their own are converted to it.
+    pub unit: Option<String>,
+    /// An input may lack it altogether.
+    pub optional: bool,
+}
+
+/// A number or a word.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Marker {
+    /// Equal to any spelling of it.
+    Number(f64),
+    /// In any case.
+    Word(String),
+}
+
+/// Which of a tag's readings within one step of the grid are written.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PerStep {
+    /// The last goes into the grid's row, and each of the others into a row at its own time.
+    All,
+    /// Only the last.
+    Last,
+}
+
+/// The order of a date's numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum DateOrder {
+    /// 31/12/2026
+    DayFirst,
+    /// 12/31/2026
+    MonthFirst,
+    /// 26/12/31
+    YearFirst,
+}
+
+/// What a numeric time counts.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum TimeUnitSetting {
+    /// Seconds since 1970.
+    EpochS,
+    /// Milliseconds since 1970.
+    EpochMs,
+    /// Microseconds since 1970.
+    EpochUs,
+    /// Nanoseconds since 1970.
+    EpochNs,
+    /// Days, as spreadsheets count them.
+    Serial,
+    /// Seconds since any start.
+    ElapsedS,
+    /// Milliseconds since any start.
+    ElapsedMs,
+    /// Microseconds since any start.
+    ElapsedUs,
+    /// Nanoseconds since any start.
+    ElapsedNs,
+    /// Steps, or anything else that is no date.
+    Count,
+}
+
+impl DateOrder {
+    pub const ALL: [Self; 3] = [Self::DayFirst, Self::MonthFirst, Self::YearFirst];
+}
+
+impl TimeUnitSetting {
+    pub fn is_dated(self) -> bool {
+        self as u8 <= Self::Serial as u8
+    }
+
+    /// The nanoseconds in one count.
+    pub fn nanoseconds(self) -> i64 {
+        match self {
+            Self::EpochNs | Self::ElapsedNs => 1,
+            Self::EpochUs | Self::ElapsedUs => 1_000,
+            Self::EpochMs | Self::ElapsedMs => 1_000_000,
+            Self::EpochS | Self::ElapsedS | Self::Count => 1_000_000_000,
+            Self::Serial => 86_400_000_000_000,
+        }
+    }
+}
+
+impl Marker {
+    pub fn number(&self) -> Option<f64> {
+        match self {
+            Self::Number(number) => Some(*number),
+            Self::Word(word) => word.parse().ok().filter(|number: &f64| number.is_finite()),
+        }
+    }
+
+    pub fn is(&self, text: &str) -> bool {
+        matches!(self, Self::Word(word) if word.eq_ignore_ascii_case(text))
+            || self.number().is_some_and(|number| text.parse() == Ok(number))
+    }
+}
+
+impl ColumnSettings {
+    pub fn tells_off(&self) -> bool {
+        self.off_below.or(self.off_above).is_some()
+    }
+
+    pub fn is_off(&self, value: f64) -> bool {
+        self.off_below.is_some_and(|least| value < least) || self.off_above.is_some_and(|most| value > most)
+    }
+}
+
+/// Leaves out what is empty, false or null, at any depth. An empty text is a choice.
+pub fn without_unset(value: Value) -> Option<Value> {
+    match value {
+        Value::Null | Value::Bool(false) => None,
+        Value::Array(items) if items.is_empty() => None,
+        Value::Object(table) => {
+            let set = Map::from_iter(table.into_iter().filter_map(|(key, value)| Some((key, without_unset(value)?))));
+            (!set.is_empty()).then_some(set.into())
+        }
+        other => Some(other),
+    }
+}
+
+fn lay_over(under: &mut Value, over: Value) {
+    match (under, over) {
+        (Value::Object(under), Value::Object(over)) => {
+            over.into_iter().for_each(|(key, value)| lay_over(under.entry(key).or_insert(Value::Null), value));
+        }
+        (under, over) => *under = over,
+    }
+}
+
+impl InputSettings {
+    pub fn missing_words(&self) -> Vec<String> {
+        let word = |marker: &Marker| if let Marker::Word(word) = marker { Some(word.clone()) } else { None };
+        self.missing.iter().filter(|marker| marker.number().is_none()).filter_map(word).collect()
+    }
+
+    pub fn validity(&self, column: &str) -> Validity {
+        let own = self.columns.get(column).cloned().unwrap_or_default();
+        let missing = self.missing.iter().filter_map(Marker::number).chain(own.missing).collect();
+        Validity { missing, min: own.min, max: own.max }
+    }
+
+    /// In a wide table, the column that says whether this one's values are good.
+    pub fn quality_of(&self, column: &str) -> Option<String> {
+        if self.is_long() || self.quality.as_deref() == Some("") {
+            return None;
+        }
+        self.columns.get(column).and_then(|own| own.quality.clone()).or_else(|| self.quality.clone())
+    }
+
+    /// Only what is set.
+    pub fn to_json(&self) -> Value {
+        without_unset(serde_json::json!(self)).unwrap_or_else(|| Map::new().into())
+    }
+
+    pub fn from_json(text: &str) -> Result<Self> {
+        serde_json::from_str(text).map_err(|cause| {
+            Error::failure(format!(
+                "the stored input settings cannot be read: {cause}. They are from a newer release: upgrade undrift."
+            ))
+        })
+    }
+
+    /// For the model. What was only detected about the times' spelling is detected anew in each input.
+    pub fn remembered(&self, asked: &Self) -> String {
+        let time_unit = self.time_unit.filter(|unit| !unit.is_dated()).or(asked.time_unit);
+        let (tag, time_format) =
+            (self.tag.clone().filter(|_| asked.tag.is_some() || self.is_long()), asked.time_format.clone());
+        // Another log may have values of other types, in further columns.
+        let is_typed = self.value.iter().flat_map(|names| names.split(',')).any(|name| value_type(name).is_some());
+        let value = if is_typed { asked.value.clone() } else { self.value.clone() };
+        // A unit that overrules one file's header must not hide that another's differs. The model keeps units apart.
+        let mut columns = self.columns.clone();
+        columns.values_mut().for_each(|own| own.unit = None);
+        let mut settings = Self { time_unit, time_format, tag, value, columns, ..self.clone() }.to_json();
+        settings
+            .as_object_mut()
+            .into_iter()
+            .for_each(|all| all.retain(|key, _| REMEMBERED.split(' ').any(|kept| kept == key)));
+        settings.to_string()
+    }
+
+    /// Where these say nothing, what the model remembers holds.
+    pub fn over(&self, model: &Model) -> Result<Self> {
+        let remembered = Some(model.reading()).filter(|text| !text.is_empty() && !self.forget_training);
+        let mut settings = remembered.map_or_else(|| Ok(Self::default()), Self::from_json)?;
+        // Only a grid that the user sets thins the readings, and a model may not say whether its own was set.
+        settings.per_step = match self.grid {
+            Some(_) => None,
+            None => settings.per_step.or(settings.grid.as_ref().map(|_| PerStep::All)),
+        };
+        let mut settings = settings.to_json();
+        lay_over(&mut settings, self.to_json());
+        Self::from_json(&settings.to_string())
+    }
+
+    pub fn is_long(&self) -> bool {
+        self.tag.as_ref().is_some_and(|tag| !tag.is_empty())
+    }
+
+    pub fn tag_template(&self) -> Result<Option<Template>> {
+        self.tag_pattern.as_deref().filter(|pattern| !pattern.is_empty()).map(Template::for_tags).transpose()
+    }
+
+    /// Every column that the settings name.
+    pub fn named_columns(&self) -> impl Iterator<Item = &str> {
+        let roles =
+            [&self.device, &self.episode, &self.time, &self.learn, &self.peers, &self.tag, &self.value, &self.quality];
+        let named = roles.into_iter().flatten().chain(&self.keep).chain(self.columns.keys()).map(String::as_str);
+        let named = named.chain(self.columns.values().filter_map(|own| own.quality.as_deref()));
+        named.chain(self.time.iter().chain(&self.value).flat_map(|names| names.split(',').map(str::trim)))
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.zone.iter().try_for_each(|name| crate::zone::parse(name).map(drop))?;
+        self.tag_template()?;
+        self.path_pattern
+            .iter()
+            .filter(|pattern| !pattern.is_empty())
+            .try_for_each(|pattern| Template::for_paths(pattern).map(drop))?;
+        for (span, key) in [(&self.grid, "input.grid"), (&self.stale, "input.stale")] {
+            span.iter().try_for_each(|span| span.duration(key).map(drop))?;
+        }
+        for (name, own) in &self.columns {
+            let rules = [
+                (own.angle.is_none_or(|turn| turn >= 0.0), "angle", "a full turn, such as 360, or 0 for no angle"),
+                (own.min.zip(own.max).is_none_or(|(min, max)| min <= max), "min", "at most its `max`"),
+            ];
+            if let Some((_, key, rule)) = rules.iter().find(|(holds, ..)| !holds) {
+                return Err(Error::usage(format!("the setting `input.columns.{name}.{key}` must be {rule}.")));
+            }
+        }
+        Ok(())
+    }
+}

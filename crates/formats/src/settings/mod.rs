@@ -1,0 +1,179 @@
+//! What the user can say about the input and the output.
+
+pub mod input;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use undrift_core::error::{Error, Result};
+
+/// A time in ISO 8601, or a number where the time column is numeric.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum TimeSetting {
+    /// A whole number.
+    Step(i64),
+    /// Any other number.
+    Number(f64),
+    /// A date, with or without a time of day.
+    Text(String),
+}
+
+/// A length of time, such as `90s`, `15min`, `12h`, `14d` or `2w`; or a number where the time column is numeric.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum DurationSetting {
+    /// In the units of a numeric time column.
+    Number(f64),
+    /// A number and its unit.
+    Text(String),
+}
+
+impl DurationSetting {
+    /// With `bare`, a number needs no unit. Zero is a length.
+    pub fn seconds(&self, bare: bool) -> Option<f64> {
+        const UNITS: [(&str, f64); 6] =
+            [("ms", 0.001), ("s", 1.0), ("min", 60.0), ("h", 3600.0), ("d", 86_400.0), ("w", 604_800.0)];
+        let (text, mut units) = (self.to_string(), UNITS.into_iter().chain(bare.then_some(("", 1.0))));
+        let length = units.find_map(|(unit, size)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * size));
+        length.filter(|length| *length >= 0.0 && length.is_finite())
+    }
+
+    /// On the machine's clock, where a bare number counts seconds.
+    pub fn duration(&self, setting: &str) -> Result<std::time::Duration> {
+        const CENTURY: f64 = 3.2e9;
+        self.seconds(true).map(|seconds| std::time::Duration::from_secs_f64(seconds.min(CENTURY))).ok_or_else(|| {
+            Error::usage(format!(
+                "the setting `{setting}` is no length of time. Write it like 500ms, 30s, 15min or 2h."
+            ))
+        })
+    }
+}
+
+impl std::fmt::Display for DurationSetting {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Number(number) => number.fmt(formatter),
+            Self::Text(text) => text.fmt(formatter),
+        }
+    }
+}
+
+/// How Kafka topics, and JSON Lines on standard input, are read.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct StreamSettings {
+    /// Where a topic is first read from: `beginning`, the default, `end`, or a time in ISO 8601. A restart goes on from its checkpoint.
+    pub start: Option<String>,
+    /// For `run`: stop at what the topics hold at the start. `train` and `evaluate` always do.
+    pub until_end: bool,
+    /// Go on from the first unread message there is when the checkpoint's has expired, or the topic is truncated or a new one.
+    pub skip_lost: bool,
+    /// Go on when most messages are rejected, or the schema registry forbids reading a message's schema.
+    pub skip_rejected: bool,
+    /// The object in each message whose fields are columns under their own names, such as `payload.data`.
+    pub path: Option<String>,
+    /// For single columns: the path of the field, such as `flow = "sensors.flow.value"`.
+    pub fields: BTreeMap<String, String>,
+    /// The message's key names the device. So it does anyway if the messages have no such field.
+    pub device_from_key: bool,
+    /// The message's own timestamp is the row's time.
+    pub time_from_message: bool,
+    /// For Avro: the address of a schema registry, with `user:password@` if it needs them; or `file:PATH`, which holds that.
+    pub schema_registry: Option<String>,
+    /// For Avro without a registry: the file of the schema that every message is written with.
+    pub avro_schema: Option<PathBuf>,
+    /// Rows wait so long for earlier ones of their device; by default, not at all.
+    pub reorder: Option<DurationSetting>,
+    /// A device's episode is closed after so long without a row; 0 is never. By default ten minutes, or the model's gap between episodes if that is longer.
+    pub idle: Option<DurationSetting>,
+}
+
+/// Any of librdkafka's properties, such as `security.protocol`. The value `file:PATH` stands for that file's contents.
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct KafkaSettings(pub Map<String, Value>);
+
+impl std::fmt::Debug for KafkaSettings {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_list().entries(self.0.keys()).finish()
+    }
+}
+
+/// The format of the tables' files.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum FileFormat {
+    /// Parquet, with snappy.
+    #[default]
+    Parquet,
+    /// Arrow IPC files.
+    Arrow,
+    /// CSV for `corrected`, and Parquet for the other tables.
+    Csv,
+}
+
+/// The format of rows on standard output.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum StdoutFormat {
+    /// A JSON object on each line.
+    #[default]
+    Jsonl,
+    /// An Arrow IPC stream.
+    Arrow,
+    /// CSV, with a header.
+    Csv,
+}
+
+/// How often a row reaches a Kafka topic.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Delivery {
+    /// At once. After a crash some rows come again, with the same `undrift_id`.
+    #[default]
+    AtLeastOnce,
+    /// In a transaction that each checkpoint commits.
+    ExactlyOnce,
+}
+
+/// Where the results go, and what they hold.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct OutputSettings {
+    /// The folder for the six tables and the checkpoints.
+    pub dir: Option<PathBuf>,
+    /// Replace the results that the folder holds.
+    pub overwrite: bool,
+    /// Add each channel's reading to `corrected`, as `NAME_raw`.
+    pub raw: bool,
+    /// Add the standard error of each channel's calibration to `corrected`, as `NAME_se`.
+    pub standard_errors: bool,
+    /// Fill the columns `covariance`, `forecast_mean` and `forecast_covariance` of `episodes`.
+    pub covariance: bool,
+    /// The format of the tables' files.
+    pub files: FileFormat,
+    /// Put files in a folder for each UTC date of their rows; by default, for streams alone, and many dates of few rows share their year's folder.
+    pub by_date: Option<bool>,
+    /// Write times that were read from text or from a count in nanoseconds, and not in microseconds; by default, if the first rows have such digits.
+    pub nanoseconds: Option<bool>,
+    /// A file is closed at this many megabytes; by default, 128.
+    pub roll_mb: Option<u64>,
+    /// Rows too few for a file wait so long for more; by default, five minutes.
+    pub roll_after: Option<DurationSetting>,
+    /// Where corrected rows go as well: `kafka://HOST:PORT/TOPIC`, or `-` for standard output.
+    pub to: Option<String>,
+    /// The same for posteriors.
+    pub posteriors_to: Option<String>,
+    /// The same for alarms.
+    pub alarms_to: Option<String>,
+    /// How often a row reaches a Kafka topic.
+    pub delivery: Delivery,
+    /// The format of rows on standard output.
+    pub stdout: StdoutFormat,
+    /// An address to which each alarm is posted as JSON; or `file:PATH`, which holds it.
+    pub webhook: Option<String>,
+}

@@ -1,0 +1,80 @@
+//! Rows as JSON objects, each with an id that is the same whenever the row is sent again.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field, Schema};
+use arrow::json::writer::{LineDelimited, WriterBuilder};
+use serde_json::{Map, Value};
+
+use super::tables::OutputTable;
+use crate::message::layout::MESSAGE;
+use undrift_core::error::Result;
+
+const ID: &str = "undrift_id";
+const CUT: &str = "undrift_cut";
+
+/// A line for each row. Floats have the digits that read back bit for bit; NaN and infinity are null.
+pub fn lines(batch: &RecordBatch) -> Result<Vec<u8>> {
+    let mut writer = WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(Vec::new());
+    writer.write(batch).and_then(|()| writer.finish())?;
+    Ok(writer.into_inner())
+}
+
+/// Makes the longest values null until the line fits, and lists their names in it.
+pub fn shortened(line: &[u8], room: usize) -> Cow<'_, [u8]> {
+    let Some(mut row) = (line.len() > room).then(|| serde_json::from_slice::<Map<String, Value>>(line).ok()).flatten()
+    else {
+        return line.into();
+    };
+    let mut names = Vec::from_iter(
+        row.iter().filter(|(name, _)| *name != ID).map(|(name, value)| (value.to_string().len(), name.clone())),
+    );
+    names.sort();
+    let (mut cut, mut text) = (Vec::new(), line.to_vec());
+    while let Some((_, name)) = names.pop().filter(|_| text.len() > room) {
+        row.insert(name.clone(), Value::Null);
+        cut.push(name);
+        row.insert(CUT.to_owned(), cut.clone().into());
+        text = serde_json::to_vec(&row).unwrap_or_default();
+    }
+    text.into()
+}
+
+/// The batch holds each device's rows of one epoch together.
+pub fn with_ids(table: OutputTable, batch: &RecordBatch, epoch: u64) -> Result<RecordBatch> {
+    let names: &[&str] = match table {
+        // A line's number and an offset may both start again, but hardly at the same time.
+        OutputTable::Corrected if batch.column_by_name(MESSAGE).is_some() => &[MESSAGE, "time"],
+        OutputTable::Corrected => &["device"],
+        OutputTable::Alarms => &["id", "state"],
+        // An episode that was closed as idle may be longer after a restart.
+        _ => &["device", "episode", "part", "rows", "channel"],
+    };
+    let as_text = |column: &ArrayRef| match column.data_type() {
+        DataType::Timestamp(..) => cast(&cast(column, &DataType::Int64)?, &DataType::Utf8),
+        _ => cast(column, &DataType::Utf8),
+    };
+    let parts = names
+        .iter()
+        .filter_map(|name| batch.column_by_name(name))
+        .map(as_text)
+        .collect::<std::result::Result<Vec<_>, _>>()?;
+    let (part, mut first) = (|place: usize, row: usize| parts[place].as_string::<i32>().value(row), 0);
+    let id = |row: usize| {
+        let joined = Vec::from_iter((0..parts.len()).map(|place| part(place, row))).join("/");
+        first = if part(0, row) == part(0, first) { first } else { row };
+        // Files are cut into the same epochs by every run.
+        if parts.len() == 1 { format!("{joined}/{epoch}/{}", row - first) } else { joined }
+    };
+    let ids: ArrayRef = Arc::new(StringArray::from_iter_values((0..batch.num_rows()).map(id)));
+    let own = batch.schema_ref().fields().iter().zip(batch.columns()).map(|(field, column)| {
+        let name = if field.name() == ID { format!("{ID}_input") } else { field.name().clone() };
+        (Field::clone(field).with_name(name), column.clone())
+    });
+    let (fields, columns): (Vec<Field>, Vec<ArrayRef>) =
+        own.chain([(Field::new(ID, DataType::Utf8, false), ids)]).unzip();
+    Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?)
+}

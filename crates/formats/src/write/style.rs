@@ -1,0 +1,80 @@
+//! What a folder's first start decides about its files. Later starts keep to it, so that the files read as one table.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow::datatypes::{DataType, Schema, TimeUnit, TimestampMicrosecondType, TimestampNanosecondType};
+use serde::{Deserialize, Serialize};
+
+use super::tables::OutputTable;
+use crate::header::Header;
+use crate::read::{self, Projection};
+use crate::settings::input::InputSettings;
+use crate::time::{self, Clock};
+use undrift_core::error::Result;
+
+/// A clock that counts nanoseconds shows them in nearly every row, so the first ones of each file tell.
+const FIRST_ROWS: usize = 1024;
+
+/// The default is that of a folder whose checkpoints record none.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct OutputStyle {
+    /// Times are written in microseconds in place of nanoseconds, which Spark does not read.
+    pub microseconds: bool,
+    /// Many dates of few rows share the folder of their year.
+    pub gathers_dates: bool,
+}
+
+impl OutputStyle {
+    /// The rows as their file has them. The input's own columns stay as they are.
+    pub fn apply(self, table: OutputTable, batch: &RecordBatch) -> Result<RecordBatch> {
+        if !self.microseconds {
+            return Ok(batch.clone());
+        }
+        let mut fields = batch.schema_ref().fields().to_vec();
+        let mut columns = batch.columns().to_vec();
+        for (field, column) in fields.iter_mut().zip(&mut columns) {
+            let is_time =
+                if table == OutputTable::Corrected { field.name() == "time" } else { field.name() != "episode" };
+            if is_time && *field.data_type() == time::utc(TimeUnit::Nanosecond) {
+                let times = column.as_primitive::<TimestampNanosecondType>();
+                let times = times.unary::<_, TimestampMicrosecondType>(|time| time.div_euclid(1000));
+                *column = Arc::new(times.with_timezone("UTC")) as ArrayRef;
+                *field = Arc::new(field.as_ref().clone().with_data_type(column.data_type().clone()));
+            }
+        }
+        Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?)
+    }
+}
+
+fn clock(header: &Header, time: &str, settings: &InputSettings) -> Result<Clock> {
+    Ok(Clock { parts: time::parts::parts(time, |name| header.column(name).is_some()), ..Clock::dated(settings)? })
+}
+
+/// Whether the time of any of these rows, read as a date, has digits below the microsecond.
+pub fn has_nanoseconds(rows: &RecordBatch, header: &Header, time: &str, settings: &InputSettings) -> Result<bool> {
+    let clock = clock(header, time, settings)?;
+    let Some(times) = clock.written(rows)? else { return Ok(false) };
+    let decimal_comma = clock.parts.first().is_some_and(|name| header.decimal_comma(name));
+    Ok(clock.stamps(&times, decimal_comma)?.iter().flatten().any(|stamp| stamp % 1000 != 0))
+}
+
+/// Whether a file's time has the type of nanoseconds, or shows them in its first rows.
+pub fn needs_nanoseconds(tables: &[read::InputTable], time: &str, settings: &InputSettings) -> Result<bool> {
+    for table in tables {
+        let column = table.header.column(time).map(|column| &column.data_type);
+        if matches!(column, Some(DataType::Timestamp(TimeUnit::Nanosecond, _))) {
+            return Ok(true);
+        }
+        let parts = clock(&table.header, time, settings)?.parts;
+        let wish = |name: &str| {
+            if parts.iter().any(|part| part == name) { Projection::AsWritten } else { Projection::Nothing }
+        };
+        if let Some(chunk) = table.read(wish, FIRST_ROWS)?.next()
+            && has_nanoseconds(&chunk?.batch, &table.header, time, settings)?
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}

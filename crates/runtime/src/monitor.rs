@@ -1,0 +1,150 @@
+//! A run's metrics, and the HTTP server that shows them with its health.
+
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use tiny_http::{Header, Response, Server};
+
+use crate::halt::{Halt, locked};
+use undrift_core::error::{Error, Result};
+
+const OPEN_METRICS: &str = "Content-Type: application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// Counters start from zero in each process.
+#[derive(Default)]
+pub struct Monitor {
+    pub rows_in: Counter,
+    pub rows_done: Counter,
+    pub rows_rejected: Counter,
+    pub rows_skipped: Counter,
+    backlogs: Mutex<Vec<Weak<Backlog>>>,
+    pub latency: Latency,
+    pub checkpoints: Counter,
+    pub checkpoint_pause: Gauge<f64, AtomicU64>,
+    pub open_alarms: Family<[(&'static str, String); 1], Gauge>,
+    pub conformal_coverage: Gauge<f64, AtomicU64>,
+    pub devices: Gauge,
+    pub webhook_waiting: Gauge,
+    /// When everything done so far was last known to be committed.
+    pub committed: Mutex<Option<Instant>>,
+    /// The run has recovered, and is taking rows or waiting for them.
+    pub started: AtomicBool,
+    pub source_is_away: AtomicBool,
+    pub sink_is_away: AtomicBool,
+    pub registry_is_away: AtomicBool,
+}
+
+/// The sums of some partitions' offsets. Different threads move them, so the lag grows while reading stalls.
+#[derive(Default)]
+pub struct Backlog {
+    pub end: AtomicI64,
+    pub read: AtomicI64,
+}
+
+pub struct Latency(pub Histogram);
+
+impl Default for Latency {
+    fn default() -> Self {
+        Self(Histogram::new(exponential_buckets(0.00025, 2.0, 16)))
+    }
+}
+
+impl Monitor {
+    /// It counts toward the lag until it is dropped.
+    pub fn backlog(&self) -> Arc<Backlog> {
+        let backlog = Arc::default();
+        let mut backlogs = locked(&self.backlogs);
+        backlogs.retain(|other| other.strong_count() > 0);
+        backlogs.push(Arc::downgrade(&backlog));
+        backlog
+    }
+
+    fn lag(&self) -> i64 {
+        let behind = |backlog: Arc<Backlog>| backlog.end.load(Ordering::Relaxed) - backlog.read.load(Ordering::Relaxed);
+        locked(&self.backlogs).iter().filter_map(Weak::upgrade).map(|backlog| behind(backlog).max(0)).sum()
+    }
+
+    /// Returns the address, which tells the port if `address` left it to the system.
+    pub fn serve(self: &Arc<Self>, address: &str, halt: &Halt) -> Result<String> {
+        let is_port = address.parse::<u16>().is_ok();
+        let address = if is_port { format!("127.0.0.1:{address}") } else { address.to_owned() };
+        let server = Server::http(&address).map_err(|cause| {
+            Error::failure(format!("cannot listen on {address}: {cause}. Give --listen a free PORT or HOST:PORT."))
+        })?;
+        let (bound, monitor, halt) = (server.server_addr().to_string(), self.clone(), halt.clone());
+        self.conformal_coverage.set(f64::NAN);
+        std::thread::spawn(move || {
+            for request in server.incoming_requests() {
+                let plain =
+                    |(code, text): (u16, &str)| Response::from_string(format!("{text}\n")).with_status_code(code);
+                let response = match request.url().split('?').next().unwrap_or_default() {
+                    "/metrics" => (OPEN_METRICS.parse::<Header>().into_iter())
+                        .fold(Response::from_string(monitor.exposition()), Response::with_header),
+                    "/healthz" => plain(if halt.has_failed() { (503, "failed") } else { (200, "ok") }),
+                    "/readyz" => plain(monitor.hindrance(&halt).map_or((200, "ready"), |why| (503, why))),
+                    _ => plain((404, "There are /metrics, /healthz and /readyz.")),
+                };
+                let _ = request.respond(response);
+            }
+        });
+        Ok(bound)
+    }
+
+    fn hindrance(&self, halt: &Halt) -> Option<&'static str> {
+        let hindrances = [
+            (halt.has_failed() || halt.is_asked(), "stopping"),
+            (!self.started.load(Ordering::Relaxed), "starting"),
+            (self.source_is_away.load(Ordering::Relaxed), "the input's broker does not answer"),
+            (self.registry_is_away.load(Ordering::Relaxed), "the schema registry does not answer"),
+            (self.sink_is_away.load(Ordering::Relaxed), "the output's broker does not answer"),
+        ];
+        hindrances.into_iter().find(|(holds, _)| *holds).map(|(_, why)| why)
+    }
+
+    fn exposition(&self) -> String {
+        let (mut registry, mut text) = (Registry::with_prefix("undrift"), String::new());
+        for (name, help, counter) in [
+            ("rows_in", "Rows and messages taken from the input", &self.rows_in),
+            ("rows_done", "Rows that have passed through the dataflow", &self.rows_done),
+            ("rows_rejected", "Rows and messages that could not be used", &self.rows_rejected),
+            ("rows_skipped", "Tombstones, empty messages and repeats", &self.rows_skipped),
+            ("checkpoints", "Checkpoints committed", &self.checkpoints),
+        ] {
+            registry.register(name, help, counter.clone());
+        }
+        let lag = Gauge::default();
+        lag.set(self.lag());
+        for (name, help, gauge) in [
+            ("lag_messages", "Messages in the input's topics that are still to be read", &lag),
+            ("devices", "Devices at the last checkpoint", &self.devices),
+            ("webhook_waiting", "Alarms that the webhook has yet to accept", &self.webhook_waiting),
+        ] {
+            registry.register(name, help, gauge.clone());
+        }
+        let age = Gauge::<f64, AtomicU64>::default();
+        age.set(locked(&self.committed).map_or(f64::NAN, |committed| committed.elapsed().as_secs_f64()));
+        registry.register("checkpoint_age_seconds", "Time since all work was last committed", age);
+        registry.register(
+            "latency_seconds",
+            "Time from reading rows to handing on their results",
+            self.latency.0.clone(),
+        );
+        registry.register(
+            "checkpoint_pause_seconds",
+            "How long rows waited for the last checkpoint",
+            self.checkpoint_pause.clone(),
+        );
+        registry.register("open_alarms", "Alarms raised and not cleared", self.open_alarms.clone());
+        let help = "Share of the episodes with a bounded conformal set whose estimate fell in it";
+        registry.register("conformal_coverage", help, self.conformal_coverage.clone());
+        // Writing to a string cannot fail.
+        let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+        text
+    }
+}

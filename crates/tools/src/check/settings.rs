@@ -1,0 +1,145 @@
+//! A pipeline's settings as they resolve, and a starting file for an input.
+
+use std::io::Write;
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use super::input::{InputFacts, Question};
+use undrift_core::error::{Error, Result};
+use undrift_core::text::printable;
+use undrift_engine::pipeline::Pipeline;
+use undrift_formats::settings::input::{InputSettings, without_unset};
+
+const HIDDEN: &str = "(hidden)";
+
+/// A table that the defaults lack has empty defaults of its own.
+fn differences(own: Value, usual: &Value) -> Option<Value> {
+    match own {
+        own if own == *usual => None,
+        own if usual.is_null() => without_unset(own),
+        Value::Object(table) => {
+            let changed =
+                table.into_iter().filter_map(|(key, value)| Some((key.clone(), differences(value, &usual[&key])?)));
+            Some(Map::from_iter(changed)).filter(|changed| !changed.is_empty()).map(Value::Object)
+        }
+        other => Some(other).filter(|other| !other.is_null()),
+    }
+}
+
+/// Addresses and Kafka's properties may hold passwords, unless they only name a file.
+pub fn shown(pipeline: &Pipeline) -> Value {
+    let mut settings = differences(json!(pipeline), &json!(Pipeline::default())).unwrap_or(json!({}));
+    let hide = |value: &mut Value| {
+        if !value.as_str().is_some_and(|text| text.starts_with("file:")) {
+            *value = HIDDEN.into();
+        }
+    };
+    for pointer in ["/output/webhook", "/stream/schema_registry"] {
+        settings.pointer_mut(pointer).into_iter().for_each(hide);
+    }
+    for pointer in ["/kafka", "/kafka_output"] {
+        let properties = settings.pointer_mut(pointer).and_then(Value::as_object_mut).into_iter().flatten();
+        let is_plain = |name: &str| {
+            ["security.protocol", "sasl.mechanism", "sasl.mechanisms", "group.id", "client.id"].contains(&name)
+                || name.ends_with(".ms")
+        };
+        properties.filter(|(name, _)| !is_plain(name)).for_each(|(_, value)| hide(value));
+    }
+    settings
+}
+
+fn comment(text: &str) -> String {
+    format!("# {}\n", printable(text).replace('\n', " "))
+}
+
+/// `input.columns.a.b.min=1` as a line of `[input]`.
+fn line(setting: &str) -> Option<String> {
+    let rest = setting.strip_prefix("input.")?;
+    if let Some((name, assignment)) =
+        rest.strip_prefix("columns.").and_then(|rest| Some(rest.split_at(rest[..rest.rfind('=')?].rfind('.')?)))
+    {
+        return Some(format!("columns.{}{}", toml::Value::from(name), assignment.replacen('=', " = ", 1)));
+    }
+    let (key, value) = rest.split_once('=')?;
+    let value = value
+        .parse::<i64>()
+        .ok()
+        .filter(|_| ["table", "header"].contains(&key))
+        .map_or_else(|| value.into(), toml::Value::from);
+    Some(if key == "good" { format!("good = [{value}]") } else { format!("{key} = {value}") })
+}
+
+/// What is in doubt or only suspected stays a comment. An existing file is never replaced.
+pub fn write(
+    path: &Path,
+    inputs: &[String],
+    pipeline: &Pipeline,
+    facts: Option<&InputFacts>,
+    to_set: &[Question],
+) -> Result<()> {
+    let folder = std::path::absolute(path).ok().and_then(|whole| Some(whole.parent()?.to_owned())).unwrap_or_default();
+    let from_file = |input: &str| {
+        let whole = std::path::absolute(input).ok().filter(|_| input != "-" && !input.contains("://"));
+        whole.map_or_else(
+            || input.to_owned(),
+            |whole| whole.strip_prefix(&folder).unwrap_or(&whole).display().to_string(),
+        )
+    };
+    let paths = Vec::from_iter(inputs.iter().map(|input| from_file(input)));
+    let settings = facts.map_or(&pipeline.input, |facts| &facts.settings);
+    let mut input = InputSettings {
+        paths: paths.clone(),
+        tag: settings.tag.clone().filter(|tag| !tag.is_empty() || pipeline.input.tag.is_some()),
+        ..settings.clone()
+    }
+    .to_json();
+    let is_doubted = |key: &str| {
+        to_set
+            .iter()
+            .filter_map(|one| one.setting.as_ref())
+            .any(|setting| setting.starts_with(&format!("input.{key}=")))
+    };
+    input.as_object_mut().into_iter().for_each(|all| all.retain(|key, _| !is_doubted(key)));
+    let model = pipeline
+        .model
+        .as_ref()
+        .map_or_else(|| "fleet.model".to_owned(), |model| from_file(&model.display().to_string()));
+    let train = without_unset(
+        json!({"reference": paths, "channels": pipeline.train.channels, "actions": pipeline.train.actions, "trusted": pipeline.train.trusted}),
+    );
+    let spelled = |table: Value| toml::to_string(&table).map_err(|cause| Error::writing(path, cause));
+    let mut text = comment("Train with `undrift train --pipeline FILE`, and correct with `undrift run FILE`.");
+    text += &comment("train.reference names the healthy logs, and input.paths those to correct.");
+    text += &spelled(
+        json!({"version": 1, "model": model, "train": train.unwrap_or(json!({})), "output": {"dir": "results"}}),
+    )?;
+    let columns = input.as_object_mut().and_then(|all| all.shift_remove("columns"));
+    text += &format!("\n{}", spelled(json!({"input": input}))?);
+    let own = columns.iter().filter_map(Value::as_object).flatten();
+    for (name, (key, value)) in
+        own.flat_map(|(name, table)| table.as_object().into_iter().flatten().map(move |entry| (name, entry)))
+    {
+        text += &format!("columns.{}.{key} = {value}\n", toml::Value::from(name.as_str()));
+    }
+    let suspects = facts
+        .iter()
+        .flat_map(|facts| &facts.suspects)
+        .map(|finding| (format!("`{}`: {}.", finding.column, finding.why), Some(&finding.setting)));
+    for (why, setting) in
+        to_set.iter().map(|one| (format!("To be set: {}", one.question), one.setting.as_ref())).chain(suspects)
+    {
+        text += &format!(
+            "\n{}{}",
+            comment(&why),
+            setting.and_then(|setting| line(setting)).map_or(String::new(), |line| comment(&line))
+        );
+    }
+    let taken = |cause: std::io::Error| match cause.kind() {
+        std::io::ErrorKind::AlreadyExists => {
+            Error::failure(format!("{} exists already. Give --write a new name.", path.display()))
+        }
+        _ => Error::writing(path, cause),
+    };
+    std::fs::File::create_new(path).and_then(|mut file| file.write_all(text.as_bytes())).map_err(taken)
+}

@@ -1,0 +1,47 @@
+//! Answers "will this work on my fleet?".
+//!
+//! A bounded sample of healthy [logs] gets each [family](undrift_train::families) of drift in turn. A [trial] runs
+//! the real pipeline on a temporary copy, its tables are [scored](scores) against the drift that was
+//! put in, and the [report] says what that comes to. The same is done with [events] in which every sensor is right.
+//! The papers' [experiments](mod@experiments) need no logs.
+
+mod events;
+pub mod experiments;
+mod logs;
+pub mod report;
+pub mod scores;
+mod trial;
+
+use events::EVENTS;
+use logs::Logs;
+use report::Evaluation;
+use trial::Trial;
+use undrift_core::device::setup::Setup;
+use undrift_core::error::Result;
+use undrift_core::model::Model;
+use undrift_engine::pipeline::Pipeline;
+use undrift_runtime::progress::Progress;
+use undrift_train::families::{FAMILIES, Family};
+
+pub fn evaluate(inputs: &[String], pipeline: &Pipeline, seed: u64, progress: &Progress) -> Result<Evaluation> {
+    let model = Model::load(pipeline.model()?)?;
+    pipeline.check_fit(&model)?;
+    let setup = Setup::new(&model, &pipeline.device_settings())?;
+    let tolerances: Vec<f64> = (0..model.channels().len()).map(|channel| setup.tolerance(channel)).collect();
+    let logs = Logs::read(inputs, &model, pipeline, progress)?;
+
+    progress.begin("Trying drift", Some(((FAMILIES.len() + EVENTS.len()) * logs.kept_rows()) as u64));
+    let mut counts = Vec::new();
+    for family in FAMILIES {
+        counts.push(Trial::new(&logs, &model, family, seed).run(pipeline, &tolerances)?);
+        progress.advance(logs.kept_rows());
+    }
+    let mut event_counts = Vec::new();
+    for event in EVENTS {
+        let eventful = event.put_on(&logs, &model, seed);
+        event_counts.push(Trial::new(&eventful, &model, Family::None, seed).run(pipeline, &tolerances)?);
+        progress.advance(logs.kept_rows());
+    }
+    progress.end();
+    Ok(Evaluation::new(&model, &logs, &counts, &event_counts, pipeline.correction.interval, seed))
+}

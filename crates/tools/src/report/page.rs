@@ -1,0 +1,45 @@
+//! Puts the facts, the style and the scripts into one file.
+
+use std::io::Write;
+use std::path::Path;
+
+use serde_json::Value;
+
+use undrift_core::error::Result;
+
+const FRAME: &str = include_str!("page/frame.html");
+const STYLE: [&str; 2] = [include_str!("page/vendor/uPlot.min.css"), include_str!("page/style.css")];
+const LICENCE: &str = include_str!("page/vendor/LICENSE");
+const COMMON: [&str; 4] = [
+    include_str!("page/vendor/uPlot.iife.min.js"),
+    include_str!("page/elements.js"),
+    include_str!("page/table.js"),
+    include_str!("page/charts.js"),
+];
+pub const RUN: [&str; 6] = [
+    include_str!("page/fleet.js"),
+    include_str!("page/worklist.js"),
+    include_str!("page/map.js"),
+    include_str!("page/trust.js"),
+    include_str!("page/sensor.js"),
+    include_str!("page/run.js"),
+];
+pub const EVALUATION: [&str; 1] = [include_str!("page/evaluation.js")];
+
+/// With no `<` in it, nothing can end the element that holds it.
+pub fn embedded(facts: &Value) -> String {
+    facts.to_string().replace('<', "\\u003c")
+}
+
+/// Returns the file's size.
+pub fn write(path: &Path, scripts: &[&str], facts: &Value) -> Result<usize> {
+    undrift_core::files::check_replaceable(path, undrift_connectors::files::folder::REPORT_MARK, "report")?;
+    let scripts = COMMON.iter().chain(scripts).map(|script| format!("<script>\n{script}</script>\n"));
+    let page = format!(
+        "{FRAME}<style>\n{}</style>\n<script id=\"facts\" type=\"application/json\">{}</script>\n<!-- The charts are drawn by uPlot.\n{LICENCE}\n-->\n{}",
+        STYLE.concat(),
+        embedded(facts),
+        String::from_iter(scripts)
+    );
+    undrift_core::files::replace(path, |file| file.write_all(page.as_bytes())).map(|()| page.len())
+}

@@ -1,0 +1,104 @@
+//! Reads a run's tables back, in whichever format they were written.
+
+use std::path::PathBuf;
+
+use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
+use arrow::buffer::ScalarBuffer;
+use arrow::compute::cast;
+use arrow::compute::kernels::cast_utils::string_to_timestamp_nanos;
+use arrow::datatypes::{DataType, Int64Type, TimeUnit};
+
+use undrift_connectors::files::listing::ListedFile;
+use undrift_core::error::{Error, Result};
+use undrift_formats::context::IoContext;
+use undrift_formats::floats;
+use undrift_formats::read::Projection;
+use undrift_formats::write::csv::inert;
+
+const BATCH_ROWS: usize = 8192;
+
+pub struct TableRows<'a> {
+    batch: RecordBatch,
+    file: &'a str,
+}
+
+/// As CSV gives a name back.
+fn is_spelling(written: &str, name: &str) -> bool {
+    written == name || written == inert(name).trim()
+}
+
+/// `numbers` are the columns that hold nothing else.
+pub fn scan(
+    files: &[PathBuf],
+    others: &[&str],
+    numbers: &[&str],
+    mut take: impl FnMut(&TableRows<'_>) -> Result<()>,
+) -> Result<()> {
+    let wish = |written: &str| match [others, numbers].map(|names| names.iter().any(|name| is_spelling(written, name)))
+    {
+        [true, _] => Projection::AsWritten,
+        [_, true] => Projection::Numbers,
+        _ => Projection::Nothing,
+    };
+    let mut connector = IoContext::plain();
+    (connector.input.separator, connector.input.decimal, connector.input.header) = (Some(','), Some('.'), Some(1));
+    for path in files {
+        let file = path.display().to_string();
+        let table = ListedFile::at(path).open(&connector)?;
+        for chunk in table.read(wish, BATCH_ROWS)? {
+            take(&TableRows { batch: chunk?.batch, file: &file })?;
+        }
+    }
+    Ok(())
+}
+
+impl TableRows<'_> {
+    pub fn count(&self) -> usize {
+        self.batch.num_rows()
+    }
+
+    pub fn column(&self, name: &str) -> Result<&ArrayRef> {
+        let place = self.batch.schema_ref().fields().iter().position(|field| is_spelling(field.name(), name));
+        self.batch.column_by_name(name).or(place.map(|place| self.batch.column(place))).ok_or_else(|| {
+            Error::failure(format!(
+                "{} has no column `{name}`, so it is not as undrift wrote it. Restore it, or run again.",
+                self.file
+            ))
+        })
+    }
+
+    pub fn texts(&self, name: &str) -> Result<StringArray> {
+        Ok(cast(self.column(name)?, &DataType::Utf8)?.as_string().clone())
+    }
+
+    /// NaN where there is none; true is one.
+    pub fn numbers<const N: usize>(&self, names: [&str; N]) -> Result<[ScalarBuffer<f64>; N]> {
+        let mut columns = std::array::from_fn(|_| Vec::new().into());
+        for (column, name) in columns.iter_mut().zip(names) {
+            *column = floats(self.column(name)?)?;
+        }
+        Ok(columns)
+    }
+
+    pub fn is_dated(&self, name: &str) -> Result<bool> {
+        Ok(self.column(name)?.data_type().is_temporal())
+    }
+
+    /// Seconds since 1970, to the microsecond; or the values of a numeric time.
+    pub fn times(&self, name: &str) -> Result<ScalarBuffer<f64>> {
+        let (column, seconds) = (self.column(name)?, |micros: i64| micros as f64 / 1e6);
+        Ok(match column.data_type() {
+            DataType::Timestamp(..) => {
+                let micros = cast(&cast(column, &DataType::Timestamp(TimeUnit::Microsecond, None))?, &DataType::Int64)?;
+                micros.as_primitive::<Int64Type>().iter().map(|micros| micros.map_or(f64::NAN, seconds)).collect()
+            }
+            DataType::Utf8 => {
+                let read = |text: &str| {
+                    text.parse().ok().or_else(|| Some(seconds(string_to_timestamp_nanos(text).ok()? / 1000)))
+                };
+                column.as_string::<i32>().iter().map(|text| text.and_then(read).unwrap_or(f64::NAN)).collect()
+            }
+            _ => floats(column)?,
+        })
+    }
+}

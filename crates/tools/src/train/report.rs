@@ -1,0 +1,187 @@
+//! What `train` tells the user.
+
+use std::path::Path;
+
+use arrow::util::display::array_value_to_string;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::calibrated::CalibratedPeriods;
+use super::detection::Finding;
+use super::sample::ReferenceSample;
+use undrift_core::calibration::Drift;
+use undrift_core::decision::risk::is_vouched_for;
+use undrift_core::error::Result;
+use undrift_core::model::domains::{Domain, Domains};
+use undrift_core::model::{ChannelCard, Model};
+use undrift_core::numeric::Moments;
+use undrift_core::text::short;
+use undrift_formats::columns::{Columns, EPISODE};
+use undrift_formats::episode_id::{self, EpisodeId};
+use undrift_formats::rejects::RowCounts;
+use undrift_train::networks::MethodChoice;
+use undrift_train::suspects::{ReferenceFault, SuspectSegment};
+
+const RELATIVE: &str = "Results are relative to the reference period: a bias that a sensor had throughout it counts as healthy. If you know when sensors were calibrated, give --anchors and --healthy-for.";
+
+#[derive(Serialize)]
+pub struct TrainReport {
+    pub model: String,
+    pub hash: String,
+    pub rows: u64,
+    pub rows_rejected: u64,
+    /// The commonest reasons for rejection.
+    pub rejections: Vec<String>,
+    pub devices: usize,
+    /// The rows and episodes in the sample that was learned from.
+    pub rows_sampled: usize,
+    pub episodes_sampled: usize,
+    /// Where episodes end, if the reference has no episode column.
+    pub gap: Option<f64>,
+    pub max_rows: Option<u64>,
+    pub channels: Vec<ChannelReport>,
+    /// For each group of channels that are judged together.
+    pub beliefs: Vec<MethodChoice>,
+    /// What counts as healthy, in words.
+    pub baseline: String,
+    pub anchors_rejected: u64,
+    /// Of `episodes_sampled`, those that were not learned from, or not in full.
+    pub episodes_left_out: usize,
+    pub left_out: Vec<LeftOut>,
+    /// Likely sentinels, counters, angles and times when the machine is off.
+    pub spotted: Vec<Finding>,
+    /// How often each word or bad quality stood for a missing value.
+    pub missing_values: std::collections::BTreeMap<String, u64>,
+    /// For each channel, which readings a run passes through.
+    pub domains: Vec<Domain>,
+}
+
+/// One channel's fault in an episode, or in a piece of a long one.
+#[derive(Serialize)]
+pub struct LeftOut {
+    pub device: String,
+    /// Null if the reference has no episode column.
+    pub episode: Value,
+    pub start: String,
+    pub end: String,
+    pub channel: String,
+    /// `drift` or `spikes`.
+    pub kind: &'static str,
+    pub why: String,
+}
+
+#[derive(Serialize)]
+pub struct ChannelReport {
+    pub name: String,
+    pub mean: f64,
+    pub sigma: f64,
+    /// In the channel's units, while the other channels are healthy.
+    pub detectable_bias: Option<f64>,
+    /// As a share: 0.05 is a gain of 1.05.
+    pub detectable_gain: Option<f64>,
+    /// What the mode `auto` comes to: `correct` or `monitor`.
+    pub mode: &'static str,
+    /// Whether other columns follow it closely enough to show that a departure of it alone is the sensor's.
+    /// If not, such a departure is only `suspect`.
+    pub vouched_for: bool,
+    /// The error put on healthy held-out values, in sigmas.
+    pub validation_harm: Option<f64>,
+    /// Why it cannot be vouched for, or is only monitored.
+    pub caveat: Option<String>,
+}
+
+impl TrainReport {
+    pub(super) fn new(
+        model: &Model,
+        path: &Path,
+        sample: &ReferenceSample,
+        moments: &[Moments],
+        episodes: usize,
+        tally: &RowCounts,
+    ) -> Self {
+        let mut detectable: Vec<Option<Drift>> = vec![None; model.channels().len()];
+        let mut vouched_for = vec![false; detectable.len()];
+        for (group, healthy) in model.observation().groups.iter().zip(&model.baseline().groups) {
+            for (place, &channel) in group.channels().iter().enumerate() {
+                detectable[channel] = Some(group.discrepancy.detectable(place));
+                vouched_for[channel] = is_vouched_for(group, healthy, place);
+            }
+        }
+        let channel = |(index, card): (usize, &ChannelCard)| {
+            let moments = moments[index];
+            ChannelReport {
+                name: model.channels()[index].clone(),
+                mean: moments.mean,
+                sigma: moments.deviation(),
+                detectable_bias: detectable[index].map(|drift| drift.bias * moments.deviation()),
+                // No sensor is worth a gain error that must be over tenfold to show.
+                detectable_gain: detectable[index]
+                    .map(|drift| drift.log_gain.exp_m1())
+                    .filter(|&gain| !card.offset_only && gain < 10.0),
+                mode: if card.corrects { "correct" } else { "monitor" },
+                vouched_for: vouched_for[index],
+                validation_harm: card.harm,
+                caveat: card.caveat_in_words(),
+            }
+        };
+        let cuts = model.roles().episode.is_none().then(|| model.cuts());
+        Self {
+            model: path.display().to_string(),
+            hash: model.hash().to_owned(),
+            rows: sample.rows,
+            rows_rejected: tally.rejected,
+            spotted: Vec::new(),
+            domains: Domains::new(model).columns[..model.channels().len()].to_vec(),
+            missing_values: tally.missing.clone(),
+            rejections: tally.explanation(),
+            devices: sample.devices(),
+            rows_sampled: sample.kept_rows(),
+            episodes_sampled: episodes,
+            gap: cuts.map(|cuts| cuts.gap),
+            max_rows: cuts.map(|cuts| cuts.max_rows),
+            channels: model.cards().iter().enumerate().map(channel).collect(),
+            beliefs: Vec::new(),
+            baseline: RELATIVE.to_owned(),
+            anchors_rejected: 0,
+            episodes_left_out: 0,
+            left_out: Vec::new(),
+        }
+    }
+
+    /// Adds which rows were taken as healthy, and which were not.
+    pub(super) fn with_provenance(
+        mut self,
+        suspects: &[SuspectSegment<'_>],
+        sample: &ReferenceSample,
+        columns: &Columns,
+        calibrated: Option<&CalibratedPeriods>,
+    ) -> Result<Self> {
+        if let Some(calibrated) = calibrated {
+            (self.baseline, self.anchors_rejected) = (calibrated.baseline(), calibrated.rejected);
+        }
+        for SuspectSegment { segment, column, fault } in suspects {
+            let Some((device, id)) = sample.identify(segment) else { continue };
+            let episode = match (id, columns.schema.field(EPISODE).data_type()) {
+                _ if columns.roles.episode.is_none() => Value::Null,
+                (EpisodeId::Number(number), data_type) if data_type.is_integer() => (*number).into(),
+                (_, data_type) => {
+                    array_value_to_string(&episode_id::column([Some(id)].into_iter(), data_type)?, 0)?.into()
+                }
+            };
+            let [start, end] = [0, segment.seconds.len() - 1].map(|row| columns.clock.spell(segment.seconds[row]));
+            let (kind, why) = match *fault {
+                ReferenceFault::Spike(height) => ("spikes", format!("a spike of {}", short(height))),
+                ReferenceFault::Drift { bias, gain } => {
+                    ("drift", format!("a bias of {} and a gain of {}", short(bias), short(gain)))
+                }
+            };
+            let channel = columns.roles.values().nth(*column).cloned().unwrap_or_default();
+            self.left_out.push(LeftOut { device: device.to_owned(), episode, start, end, channel, kind, why });
+        }
+        let same = |a: &LeftOut, b: &LeftOut| {
+            a.device == b.device && a.episode == b.episode && (!a.episode.is_null() || a.start == b.start)
+        };
+        self.episodes_left_out = self.left_out.chunk_by(same).count();
+        Ok(self)
+    }
+}

@@ -1,0 +1,185 @@
+//! Finds the channels that cannot be vouched for, and sorts the rest into groups.
+
+use crate::design::DeclaredChannels;
+use crate::group::GroupColumns;
+use crate::replay::{EpisodeSummary, ReferenceEpisode};
+use undrift_core::device::settings::SettingsByChannel;
+use undrift_core::model::roles::Roles;
+use undrift_core::model::{Caveat, ChannelCard};
+use undrift_core::numeric::{Matrix, Moments};
+use undrift_core::observation::norms::ColumnNorms;
+
+/// The most channels that are judged jointly. Cost per channel grows with its square, and few
+/// references have the episodes to measure a larger covariance.
+const LARGEST_GROUP: usize = 24;
+/// A channel must be present in this many whole segments.
+pub const FEWEST_SEGMENTS: usize = 8;
+/// Two columns whose correlation is this near to one differ by rounding alone.
+const COPY: f64 = 1e-9;
+/// A channel is related to nothing if no correlation of it reaches this.
+const RELATED: f64 = 0.15;
+/// An input is a regulated channel's set point if their levels agree within this many sigmas.
+const SET_POINT: f64 = 1.0;
+const MOST_ROWS: usize = 20_000;
+
+/// Between every two columns: the correlation of their values, and the strongest of those between
+/// one's value or step and the other's value or step, now or one row earlier.
+pub struct Correlations {
+    values: Matrix,
+    strongest: Matrix,
+}
+
+impl Correlations {
+    pub fn new(segments: &[ReferenceEpisode<'_>], norms: &ColumnNorms) -> Self {
+        let width = norms.mean.len();
+        let total: usize = segments.iter().map(|segment| segment.seconds.len()).sum();
+        let pairs =
+            segments.iter().flat_map(|segment| segment.rows().zip(segment.rows().take(1).chain(segment.rows())));
+        let mut table = Vec::new();
+        for (now, before) in pairs.step_by((total / MOST_ROWS) | 1) {
+            let scaled = |row: &[f64], j: usize| (row[j] - norms.mean[j]) / norms.sigma[j];
+            table.extend((0..width).map(|j| scaled(now, j)));
+            table.extend((0..width).map(|j| scaled(now, j) - scaled(before, j)));
+            table.extend((0..width).map(|j| scaled(before, j)));
+        }
+        let mut table = Matrix::from_vec(3 * width, table.len() / (3 * width), table).transpose();
+        for mut column in table.column_iter_mut() {
+            let mean = column.iter().copied().collect::<Moments>().mean;
+            column.apply(|value| *value = if value.is_finite() { *value - mean } else { 0.0 });
+            column /= column.norm().max(f64::MIN_POSITIVE);
+        }
+        let all = undrift_core::numeric::kernels::gram(&table);
+        let strongest =
+            |a: usize, b: usize| (0..9).map(|k| all[(a + k / 3 * width, b + k % 3 * width)].abs()).fold(0.0, f64::max);
+        Self {
+            values: all.view((0, 0), (width, width)).into_owned(),
+            strongest: Matrix::from_fn(width, width, |a, b| if a == b { 0.0 } else { strongest(a, b) }),
+        }
+    }
+}
+
+/// For each channel, the first channel that is declared to measure the same, or itself.
+pub fn twins(roles: &Roles, settings: &SettingsByChannel) -> Vec<usize> {
+    let place = |name: &String| roles.channels.iter().position(|channel| channel == name);
+    let mut first: Vec<usize> = (0..roles.channels.len()).collect();
+    for (name, own) in settings {
+        for (a, b) in own.redundant_with.iter().filter_map(|other| place(name).zip(place(other))) {
+            let (kept, joined) = (first[a].min(first[b]), first[a].max(first[b]));
+            first.iter_mut().filter(|first| **first == joined).for_each(|first| *first = kept);
+        }
+    }
+    first
+}
+
+pub struct ChannelSurvey<'a> {
+    pub roles: &'a Roles,
+    pub moments: &'a [Moments],
+    pub correlations: Correlations,
+    pub twins: Vec<usize>,
+}
+
+impl ChannelSurvey<'_> {
+    pub fn cards(&self, settings: &SettingsByChannel, replayed: &[EpisodeSummary], stages: usize) -> Vec<ChannelCard> {
+        let channels = self.roles.channels.len();
+        let mut cards: Vec<ChannelCard> = Vec::new();
+        for (channel, name) in self.roles.channels.iter().enumerate() {
+            let present = replayed
+                .iter()
+                .filter(|episode| episode.openings.get(stages - 1).is_some_and(|shapes| shapes[channel].present));
+            // Of two copies, the earlier channel is the original; an input always is.
+            let copies = |&other: &usize| {
+                1.0 - self.correlations.values[(channel, other)].abs() < COPY
+                    && (other >= channels || self.twins[other] != self.twins[channel])
+            };
+            let original = (0..channel).chain(channels..self.moments.len()).find(copies);
+            let caveat = match original {
+                _ if self.moments[channel].count > 1.0 && self.moments[channel].deviation() == 0.0 => {
+                    Some(Caveat::Constant)
+                }
+                _ if present.count() < FEWEST_SEGMENTS => Some(Caveat::TooLittleData),
+                Some(other) => self.roles.values().nth(other).cloned().map(Caveat::CopyOf),
+                None => None,
+            };
+            let own = settings.get(name).cloned().unwrap_or_default();
+            let redundant = self.twins.iter().filter(|&&first| first == self.twins[channel]).count() > 1;
+            cards.push(ChannelCard {
+                regulated: own.regulated,
+                offset_only: own.offset_only,
+                redundant,
+                corrects: caveat.is_none(),
+                harm: None,
+                caveat,
+            });
+        }
+        let copied: Vec<bool> =
+            (0..self.moments.len()).map(|column| cards.get(column).is_some_and(|card| card.caveat.is_some())).collect();
+        let rows = self.moments.iter().map(|moments| moments.count).fold(1.0, f64::max).min(MOST_ROWS as f64);
+        for (channel, card) in cards.iter_mut().enumerate().filter(|(_, card)| card.caveat.is_none()) {
+            let related = |other: usize| {
+                !copied[other] && self.correlations.strongest[(channel, other)] > RELATED.max(4.0 / rows.sqrt())
+            };
+            if !(0..self.moments.len()).any(related) {
+                card.caveat = Some(Caveat::Unrelated);
+            }
+        }
+        cards
+    }
+
+    /// Joins the most strongly related channels first, as long as their group stays small enough.
+    pub fn groups(&self, cards: &[ChannelCard]) -> Vec<GroupColumns> {
+        let channels = cards.len();
+        let judged: Vec<usize> =
+            (0..channels).filter(|&channel| matches!(cards[channel].caveat, None | Some(Caveat::Unrelated))).collect();
+        let tie = |(a, b): (usize, usize)| {
+            if self.twins[a] == self.twins[b] { 2.0 } else { self.correlations.strongest[(a, b)] }
+        };
+        let mut pairs: Vec<(usize, usize)> =
+            judged.iter().flat_map(|&a| judged.iter().take_while(move |&&b| b < a).map(move |&b| (a, b))).collect();
+        pairs.sort_by(|&left, &right| tie(right).total_cmp(&tie(left)));
+        let mut group_of: Vec<usize> = (0..channels).collect();
+        let mut sizes = vec![1; channels];
+        for (a, b) in pairs {
+            let (kept, joined) = (group_of[a].min(group_of[b]), group_of[a].max(group_of[b]));
+            if kept != joined && sizes[kept] + sizes[joined] <= LARGEST_GROUP {
+                sizes[kept] += sizes[joined];
+                group_of.iter_mut().filter(|group| **group == joined).for_each(|group| *group = kept);
+            }
+        }
+        let leaders = judged.iter().filter(|&&channel| group_of[channel] == channel);
+        leaders
+            .map(|&leader| {
+                self.members(judged.iter().copied().filter(|&channel| group_of[channel] == leader).collect(), cards)
+            })
+            .collect()
+    }
+
+    fn members(&self, mut columns: Vec<usize>, cards: &[ChannelCard]) -> GroupColumns {
+        let places = || columns.iter().copied().enumerate();
+        let first_twin = |channel: usize| columns.iter().position(|&other| self.twins[other] == self.twins[channel]);
+        let declared = DeclaredChannels {
+            regulated: places().filter(|&(_, channel)| cards[channel].regulated).map(|(place, _)| place).collect(),
+            twins: places()
+                .filter_map(|(place, channel)| Some((place, first_twin(channel).filter(|&first| first != place)?)))
+                .collect(),
+        };
+        let free_gain = columns.iter().map(|&channel| !cards[channel].offset_only).collect();
+        let regulated: Vec<usize> = declared.regulated.iter().map(|&place| columns[place]).collect();
+        columns
+            .extend(self.inputs().filter(|&input| !regulated.iter().any(|&channel| self.is_set_point(input, channel))));
+        GroupColumns { columns, free_gain, declared }
+    }
+
+    /// The inputs that vary. One that never did says nothing about the channels.
+    pub fn inputs(&self) -> impl Iterator<Item = usize> {
+        (self.roles.channels.len()..self.moments.len()).filter(|&input| self.moments[input].deviation() > 0.0)
+    }
+
+    /// A set point predicts the reading and not the true value, so it would vouch for any bias.
+    fn is_set_point(&self, input: usize, channel: usize) -> bool {
+        let (theirs, mine) = (self.moments[input], self.moments[channel]);
+        let together = 2.0 * self.correlations.values[(input, channel)] * theirs.deviation() * mine.deviation();
+        let apart =
+            (theirs.mean - mine.mean).powi(2) + theirs.deviation().powi(2) + mine.deviation().powi(2) - together;
+        apart < (SET_POINT * mine.deviation()).powi(2)
+    }
+}

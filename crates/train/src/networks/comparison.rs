@@ -1,0 +1,150 @@
+//! Tries the whole estimator on held-out episodes, with and without a network.
+
+use std::sync::OnceLock;
+
+use rayon::prelude::*;
+
+use super::calibration::NetworkCalibration;
+use super::{MethodChoice, adopt};
+use crate::baseline;
+use crate::families::Family;
+use crate::fit::TrainingSet;
+use crate::validate::{self, ValidationSplit};
+use undrift_core::decision::baseline::Baseline;
+use undrift_core::device::setup::Setup;
+use undrift_core::model::ChannelCard;
+use undrift_core::observation::ObservationModel;
+use undrift_core::observation::network::Method;
+use undrift_core::text::short;
+
+/// A network earns its cost if it leaves at most this share of the error without it, and so do particles.
+const EARNED: f64 = 0.9;
+/// It may move healthy values this much more than the linear belief does, in sigmas.
+const MORE_HARM: f64 = 0.02;
+const DRIFTS: [Family; 3] = [Family::Step, Family::Wander, Family::Fresh];
+
+pub struct Comparison<'a> {
+    recipe: &'a TrainingSet<'a>,
+    cards: Vec<ChannelCard>,
+    kept: &'a [usize],
+    tried: &'a [usize],
+    baseline: OnceLock<Baseline>,
+    /// Fitted to the kept episodes when first needed, and what it scores.
+    linear: OnceLock<(ObservationModel, ComparisonScores)>,
+}
+
+struct ComparisonScores {
+    healthy: ValidationSplit,
+    /// For each family, each channel's error.
+    errors: Vec<Vec<f64>>,
+}
+
+fn root_mean_square(errors: &[f64], channels: &[usize]) -> f64 {
+    (channels.iter().map(|&channel| errors[channel].powi(2)).sum::<f64>() / channels.len() as f64).sqrt()
+}
+
+impl ComparisonScores {
+    /// The geometric mean over the families.
+    fn error(&self, channels: &[usize]) -> f64 {
+        let logs = self.errors.iter().map(|errors| root_mean_square(errors, channels).max(1e-3).ln());
+        (logs.sum::<f64>() / self.errors.len() as f64).exp()
+    }
+}
+
+impl<'a> Comparison<'a> {
+    pub fn new(recipe: &'a TrainingSet<'a>, cards: Vec<ChannelCard>, kept: &'a [usize], tried: &'a [usize]) -> Self {
+        Self { recipe, cards, kept, tried, baseline: OnceLock::new(), linear: OnceLock::new() }
+    }
+
+    fn baseline(&self) -> &Baseline {
+        self.baseline.get_or_init(|| baseline::fit(self.recipe, self.kept))
+    }
+
+    fn unguarded(&self, observation: ObservationModel) -> Setup {
+        validate::unguarded(self.recipe, &self.cards, observation, self.baseline())
+    }
+
+    fn score(&self, observation: &ObservationModel) -> ComparisonScores {
+        let (recipe, cards, tried) = (self.recipe, &self.cards, self.tried);
+        let setup = self.unguarded(observation.clone());
+        let (healthy, errors) = rayon::join(
+            || validate::healthy(recipe, cards, observation.clone(), self.baseline(), tried),
+            || DRIFTS.par_iter().map(|&family| validate::run(recipe, &setup, tried, family).harm).collect(),
+        );
+        ComparisonScores { healthy, errors }
+    }
+
+    /// They are tried on fresh calibrations, where no history says which mode to climb.
+    fn needs_particles(&self, observation: &ObservationModel, group: usize) -> bool {
+        let error = |has_several_modes: bool| {
+            let mut observation = observation.clone();
+            observation.groups[group]
+                .nonlinear
+                .iter_mut()
+                .for_each(|nonlinear| nonlinear.has_several_modes = has_several_modes);
+            let setup = self.unguarded(observation);
+            let errors = validate::run(self.recipe, &setup, self.tried, Family::Fresh).harm;
+            root_mean_square(&errors, setup.observation().groups[group].channels())
+        };
+        let (with, without) = rayon::join(|| error(true), || error(false));
+        with < EARNED * without
+    }
+
+    /// The best candidate and its trial on healthy rows, or why the linear belief stays alone.
+    pub fn judge(
+        &self,
+        group: usize,
+        candidates: Vec<NetworkCalibration>,
+        method: Method,
+        choice: &mut MethodChoice,
+    ) -> Result<(NetworkCalibration, ValidationSplit), String> {
+        let (linear, before) = self.linear.get_or_init(|| {
+            let observation = self.recipe.observation(self.kept);
+            let scores = self.score(&observation);
+            (observation, scores)
+        });
+        let channels = linear.groups[group].channels();
+        let with = |measured: &NetworkCalibration| {
+            let mut observation = linear.clone();
+            adopt(&mut observation, group, measured);
+            observation
+        };
+        let scored = |mut measured: NetworkCalibration| {
+            if method == Method::Auto {
+                measured.nonlinear.has_several_modes = self.needs_particles(&with(&measured), group);
+            }
+            (self.score(&with(&measured)), measured)
+        };
+        let best =
+            candidates.into_iter().map(scored).min_by(|a, b| a.0.error(channels).total_cmp(&b.0.error(channels)));
+        let (after, measured) = best.ok_or("no network was trained")?;
+        let [without, with] = [before, &after].map(|scores| scores.error(channels));
+        let [harm_before, harm] = [before, &after].map(|scores| root_mean_square(&scores.healthy.harm, channels));
+        (choice.linear_error, choice.network_error) = (Some(without), Some(with));
+        let kind = measured.nonlinear.network.law.kind();
+        let compared = format!(
+            "of drift put on held-out episodes, it leaves {} sigma with the {}, and {} without",
+            short(with),
+            kind.name(),
+            short(without)
+        );
+        if method == Method::Auto && with > EARNED * without {
+            return Err(format!("a network does not earn its cost: {compared}"));
+        }
+        if method == Method::Auto && harm > harm_before + MORE_HARM {
+            return Err(format!("the {} moved healthy held-out values by {} sigma", kind.name(), short(harm)));
+        }
+        (choice.method, choice.network) = (measured.nonlinear.name(), Some(kind));
+        let search = if measured.nonlinear.has_several_modes {
+            "particles run while there is doubt"
+        } else {
+            "it needs no particles"
+        };
+        choice.why = if method == Method::Auto {
+            format!("{compared}; {search}")
+        } else {
+            format!("it was asked for; {compared}")
+        };
+        Ok((measured, after.healthy))
+    }
+}
