@@ -1,33 +1,37 @@
-//! Posts alarms in their order, from a thread of its own, so that an endpoint that is down holds up
-//! no rows. An alarm waits until it has been accepted, and those that wait are part of each checkpoint.
+//! Posts alarms in order from a thread of its own, so that an endpoint that is down delays no rows.
+//! An alarm stays queued until the endpoint accepts it, and the queue is part of each checkpoint.
 
 use std::collections::{HashSet, VecDeque};
-use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use undrift_formats::context::{Endpoint, IoContext};
+use backon::{BackoffBuilder, BlockingRetryable, ExponentialBuilder};
+
+use undrift_formats::context::IoContext;
+use undrift_formats::endpoint::Endpoint;
 use undrift_runtime::halt::locked;
 
+/// The pause doubles from the first to the longest, both in an outage and between rounds of refused alarms.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// However many alarms have been refused, on average no more than one is offered again in this time.
+/// However many alarms have been refused, on average at most one is retried in this time.
 const PAUSE_PER_REFUSAL: Duration = Duration::from_millis(100);
-/// At the end of a run, it gives up once the endpoint has taken nothing for so long.
+/// The end of a run stops waiting once the endpoint has accepted nothing for this long.
 const LAST_WAIT: Duration = Duration::from_secs(10);
 
 pub struct Webhook {
     queue: Arc<Mutex<AlarmQueue>>,
-    bell: SyncSender<()>,
-    connector: IoContext,
+    poster: Thread,
+    io: IoContext,
 }
 
-/// A refusal may be about one alarm or about all. So that alarm is set aside, the others go on, and it is offered again.
+/// The endpoint may object to just one alarm. So a refused alarm is set aside for later, while the others go on.
 #[derive(Default)]
 struct AlarmQueue {
-    /// Each of these came before all that are `due`.
+    /// These are all older than those in `due`.
     refused: Vec<String>,
-    /// The incidents of those. Their later alarms are set aside too, so that none is cleared before it is raised.
+    /// The incidents in `refused`. Their later alarms are set aside too, so that none is cleared before it is raised.
     incidents: HashSet<String>,
     due: VecDeque<String>,
 }
@@ -41,7 +45,7 @@ impl AlarmQueue {
         self.refused.len() + self.due.len()
     }
 
-    /// The alarm to post, which stays at the front.
+    /// The alarm to post next. It stays at the front of `due` until the endpoint has answered.
     fn next(&mut self) -> Option<String> {
         while let Some(alarm) = self.due.pop_front_if(|alarm| self.incidents.contains(&incident(alarm))) {
             self.refused.push(alarm);
@@ -56,107 +60,93 @@ impl AlarmQueue {
         }
     }
 
-    fn offer_again(&mut self) {
+    fn retry_refused(&mut self) {
         self.incidents.clear();
         self.refused.drain(..).rev().for_each(|alarm| self.due.push_front(alarm));
     }
 }
 
-struct Poster {
-    endpoint: Endpoint,
-    queue: Arc<Mutex<AlarmQueue>>,
-    connector: IoContext,
-    /// After a failure of the endpoint, and between two rounds of the refused alarms.
-    outage_pause: Duration,
-    round_pause: Duration,
-}
-
-impl Poster {
-    /// Until the [`Webhook`] is dropped.
-    fn run(mut self, rings: &Receiver<()>) {
-        let mut round_began = Instant::now();
-        while Arc::strong_count(&self.queue) > 1 {
-            let mut queue = locked(&self.queue);
-            let pause = self.round_pause.max(PAUSE_PER_REFUSAL * queue.incidents.len() as u32);
-            if queue.len() == 0 {
-                self.round_pause = FIRST_PAUSE;
-            }
-            if queue.refused.is_empty() {
-                round_began = Instant::now();
-            } else if queue.due.is_empty() && round_began.elapsed() >= pause {
-                queue.offer_again();
-                self.round_pause = LONGEST_PAUSE.min(2 * self.round_pause);
-            }
-            let next = queue.next();
-            drop(queue);
-            match next {
-                Some(alarm) => self.post(&alarm),
-                None if rings.recv_timeout(FIRST_PAUSE) == Err(RecvTimeoutError::Disconnected) => return,
-                None => {}
-            }
+/// Posts the queue's alarms until the [`Webhook`], which holds the only other reference to the queue, is dropped.
+fn post_alarms(endpoint: &Endpoint, queue: &Arc<Mutex<AlarmQueue>>, io: &IoContext) {
+    let is_dropped = || Arc::strong_count(queue) == 1;
+    let warn = |problem: &str| io.progress.warn("webhook", &format!("The webhook at {} {problem}", endpoint.host));
+    let backoff =
+        ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_delay(LONGEST_PAUSE).without_max_times();
+    let mut outage_pauses = backoff.build();
+    let mut round_pause = FIRST_PAUSE;
+    let mut first_refusal = Instant::now();
+    while !is_dropped() {
+        let mut alarms = locked(queue);
+        let pause = round_pause.max(PAUSE_PER_REFUSAL * alarms.incidents.len() as u32);
+        if alarms.len() == 0 {
+            round_pause = FIRST_PAUSE;
+        } else if alarms.due.is_empty() && first_refusal.elapsed() >= pause {
+            alarms.retry_refused();
+            round_pause = LONGEST_PAUSE.min(2 * round_pause);
         }
-    }
-
-    fn post(&mut self, alarm: &str) {
-        let (IoContext { progress, monitor, .. }, host) = (&self.connector, &self.endpoint.host);
-        let answer = self.endpoint.post(alarm);
-        let mut queue = locked(&self.queue);
-        let why = match answer {
-            Ok(200..300) => {
-                queue.due.pop_front();
-                monitor.webhook_waiting.set(queue.len() as i64);
-                self.outage_pause = FIRST_PAUSE;
-                return;
-            }
-            Ok(status @ (400 | 409 | 413 | 415 | 422)) => {
-                if queue.refused.is_empty() && self.round_pause == FIRST_PAUSE {
-                    progress.warn("webhook", &format!("The webhook at {host} refuses an alarm with status {status}. Check that it takes an alarm's row as a JSON object. Refused alarms are kept, and offered again."));
-                }
-                return queue.set_aside();
-            }
-            Ok(status) => format!("its status is {status}"),
-            Err(why) => why,
+        let next = alarms.next();
+        drop(alarms);
+        let Some(alarm) = next else {
+            thread::park_timeout(FIRST_PAUSE);
+            continue;
         };
-        drop(queue);
-        if self.outage_pause == FIRST_PAUSE {
-            progress.warn("webhook", &format!("The webhook at {host} takes no alarms: {why}. Trying again."));
+        // Gives the status that accepts or refuses this alarm, or `None` once the run is over. An error is an outage.
+        let attempt = || match (!is_dropped()).then(|| endpoint.post(&alarm)).transpose()? {
+            answer @ (None | Some(200..300 | 400 | 409 | 413 | 415 | 422)) => Ok(answer),
+            Some(status) => Err(format!("its status is {status}")),
+        };
+        let report_outage = |why: &String, pause: Duration| {
+            if pause == FIRST_PAUSE {
+                warn(&format!("takes no alarms: {why}. Trying again."));
+            }
+        };
+        let Ok(Some(status)) = attempt.retry(&mut outage_pauses).notify(report_outage).call() else { return };
+        let mut alarms = locked(queue);
+        if status < 300 {
+            alarms.due.pop_front();
+            io.monitor.webhook_waiting.set(alarms.len() as i64);
+            outage_pauses = backoff.build();
+            continue;
         }
-        std::thread::sleep(self.outage_pause);
-        self.outage_pause = LONGEST_PAUSE.min(2 * self.outage_pause);
+        if alarms.refused.is_empty() {
+            first_refusal = Instant::now();
+            if round_pause == FIRST_PAUSE {
+                warn(&format!(
+                    "refuses an alarm with status {status}. Check that it takes an alarm's row as a JSON object. Refused alarms are kept, and offered again."
+                ));
+            }
+        }
+        alarms.set_aside();
     }
 }
 
 impl Webhook {
-    pub fn start(endpoint: Endpoint, connector: &IoContext) -> Self {
-        let (bell, rings) = sync_channel(1);
+    pub fn start(endpoint: Endpoint, io: &IoContext) -> Self {
         let queue = Arc::<Mutex<AlarmQueue>>::default();
-        let poster = Poster {
-            endpoint,
-            queue: queue.clone(),
-            connector: connector.clone(),
-            outage_pause: FIRST_PAUSE,
-            round_pause: FIRST_PAUSE,
-        };
-        std::thread::spawn(move || poster.run(&rings));
-        Self { queue, bell, connector: connector.clone() }
+        let (poster_queue, poster_io) = (queue.clone(), io.clone());
+        let poster = thread::spawn(move || post_alarms(&endpoint, &poster_queue, &poster_io));
+        Self { queue, poster: poster.thread().clone(), io: io.clone() }
     }
 
     pub fn post(&self, alarms: impl Iterator<Item = String>) {
         let mut queue = locked(&self.queue);
         queue.due.extend(alarms);
-        self.connector.monitor.webhook_waiting.set(queue.len() as i64);
-        let _ = self.bell.try_send(());
+        self.io.monitor.webhook_waiting.set(queue.len() as i64);
+        self.poster.unpark();
     }
 
-    /// With `is_last`, it first lets the endpoint take what it will.
+    /// The alarms that have not been accepted. With `is_last`, it first waits while the endpoint keeps accepting some.
     pub fn waiting(&self, is_last: bool) -> Vec<String> {
-        let (mut count, mut since) = (usize::MAX, Instant::now());
-        while is_last && !locked(&self.queue).due.is_empty() && since.elapsed() < LAST_WAIT {
+        let mut count = usize::MAX;
+        let mut last_progress = Instant::now();
+        while is_last && !locked(&self.queue).due.is_empty() && last_progress.elapsed() < LAST_WAIT {
             let left = locked(&self.queue).len();
-            // A run that was told to stop does not wait for a long queue.
-            since = if left < count && !self.connector.halt.is_asked() { Instant::now() } else { since };
+            // A run that was asked to stop does not wait for a long queue.
+            if left < count && !self.io.halt.is_asked() {
+                last_progress = Instant::now();
+            }
             count = left;
-            std::thread::sleep(Duration::from_millis(10));
+            thread::sleep(Duration::from_millis(10));
         }
         let queue = locked(&self.queue);
         queue.refused.iter().chain(&queue.due).cloned().collect()

@@ -11,6 +11,7 @@ mod cells;
 pub mod columns;
 pub mod context;
 pub mod digest;
+pub mod endpoint;
 pub mod episode_id;
 pub mod header;
 pub mod long;

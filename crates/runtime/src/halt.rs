@@ -10,38 +10,34 @@ use signal_hook::flag;
 
 use undrift_core::error::{Error, Result};
 
-/// After a request to stop, an outage is waited out for so long.
+/// After a request to stop, a run waits this long for an outage to end.
 const GRACE: Duration = Duration::from_secs(20);
 
-/// Clones share their state.
+/// The stop request and the first error of one run. Clones share their state.
 #[derive(Clone, Default)]
 pub struct Halt(Arc<HaltState>);
 
+#[derive(Default)]
 struct HaltState {
     asked: Arc<AtomicBool>,
-    /// Nothing has been done yet that a stop would have to commit.
+    /// There is nothing to commit yet, so a signal ends the process at once.
     preparing: Arc<AtomicBool>,
-    noticed: OnceLock<Instant>,
+    /// When a wait during an outage first saw the request to stop.
+    grace_start: OnceLock<Instant>,
     failure: OnceLock<Error>,
-    sleepers: Mutex<Vec<Thread>>,
+    parked_threads: Mutex<Vec<Thread>>,
 }
 
-impl Default for HaltState {
-    fn default() -> Self {
-        let (asked, noticed, failure, sleepers) = Default::default();
-        Self { asked, preparing: Arc::new(true.into()), noticed, failure, sleepers }
-    }
-}
-
-/// A panic stops the whole run, so what it left half done is never used.
+/// Ignores poisoning: a panic stops the whole run, so the data that it left half changed is never used.
 pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Halt {
-    /// SIGTERM and Ctrl-C ask it to stop. A second Ctrl-C ends the process, which is safe at any moment.
+    /// SIGTERM and Ctrl-C ask the run to stop. A second Ctrl-C ends the process, which is safe at any moment.
     pub fn on_signals() -> Result<Self> {
         let halt = Self::default();
+        halt.0.preparing.store(true, Ordering::SeqCst);
         let listen = || {
             flag::register_conditional_shutdown(SIGINT, 1, halt.0.asked.clone())?;
             for signal in [SIGINT, SIGTERM] {
@@ -54,7 +50,7 @@ impl Halt {
         Ok(halt)
     }
 
-    /// From now on a signal is a request, and no longer ends the process at once.
+    /// From now on a signal asks the run to stop, and no longer ends the process at once.
     pub fn arm(&self) {
         self.0.preparing.store(false, Ordering::SeqCst);
     }
@@ -68,7 +64,7 @@ impl Halt {
         self.0.asked.load(Ordering::SeqCst)
     }
 
-    /// The first error is the run's.
+    /// Fails the run if the result is an error. Only the first error is kept.
     pub fn note<T>(&self, result: Result<T>) -> Option<T> {
         result.map_err(|error| self.fail(error)).ok()
     }
@@ -86,24 +82,28 @@ impl Halt {
         self.0.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Sleeps during an outage of `what`, unless the run may wait no longer.
-    pub fn wait_for(&self, what: &str, pause: Duration) -> Result<()> {
+    /// Fails if the run may wait no longer for `what`, which is down.
+    pub fn check_outage(&self, what: &str) -> Result<()> {
         self.check()?;
-        if self.is_asked() && self.0.noticed.get_or_init(Instant::now).elapsed() > GRACE {
+        if self.is_asked() && self.0.grace_start.get_or_init(Instant::now).elapsed() > GRACE {
             return Err(Error::failure(format!(
                 "{what} does not answer, so the run stopped without a last checkpoint. Nothing is lost: the same command goes on from the one before."
             )));
         }
-        thread::sleep(pause);
         Ok(())
     }
 
-    /// [`Halt::wake`] is to unpark this thread.
+    /// Sleeps during an outage of `what`, unless the run may wait no longer.
+    pub fn wait_for(&self, what: &str, pause: Duration) -> Result<()> {
+        self.check_outage(what).map(|()| thread::sleep(pause))
+    }
+
+    /// Adds the current thread to those that [`Halt::wake`] unparks.
     pub fn enlist(&self) {
-        locked(&self.0.sleepers).push(thread::current());
+        locked(&self.0.parked_threads).push(thread::current());
     }
 
     pub fn wake(&self) {
-        locked(&self.0.sleepers).iter().for_each(Thread::unpark);
+        locked(&self.0.parked_threads).iter().for_each(Thread::unpark);
     }
 }

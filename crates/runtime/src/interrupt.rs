@@ -1,6 +1,6 @@
-//! Ends long work from outside, where the process must live on.
+//! Cancels long work without ending the process, as the Python package needs.
 //!
-//! Training has no partial result to keep, so its threads simply unwind from the next [`point`].
+//! Training has no partial result to keep, so its threads unwind from their next call of [`check`].
 
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -8,26 +8,30 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use crate::halt::Halt;
 use undrift_core::error::{Error, Result};
 
+pub use crate::interrupt::check as point; // SHIM
+pub use crate::interrupt::interruptible as heeding; // SHIM
+pub use crate::interrupt::propagate as heritage; // SHIM
+
 thread_local! {
-    static HEEDED: RefCell<Option<Halt>> = const { RefCell::new(None) };
+    static CURRENT: RefCell<Option<Halt>> = const { RefCell::new(None) };
 }
 
-/// Does the work, which ends early if `halt` fails.
-pub fn heeding<T>(halt: &Halt, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let earlier = HEEDED.replace(Some(halt.clone()));
+/// Does the work, and unwinds it at its next [`check`] if `halt` fails.
+pub fn interruptible<T>(halt: &Halt, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let earlier = CURRENT.replace(Some(halt.clone()));
     let outcome = catch_unwind(AssertUnwindSafe(work));
-    HEEDED.set(earlier);
+    CURRENT.set(earlier);
     outcome.unwrap_or_else(|panic| halt.check().and(Err(Error::from_panic(&*panic))))
 }
 
-/// What another thread must call to heed the same as this one.
-pub fn heritage() -> impl Fn() + Send + Sync + 'static {
-    let halt = HEEDED.with_borrow(Clone::clone);
-    move || HEEDED.set(halt.clone())
+/// Returns a function that makes the thread that calls it obey the same [`Halt`] as this thread.
+pub fn propagate() -> impl Fn() + Send + Sync + 'static {
+    let halt = CURRENT.with_borrow(Clone::clone);
+    move || CURRENT.set(halt.clone())
 }
 
-pub fn point() {
-    if HEEDED.with_borrow(|halt| halt.as_ref().is_some_and(Halt::has_failed)) {
+pub fn check() {
+    if CURRENT.with_borrow(|halt| halt.as_ref().is_some_and(Halt::has_failed)) {
         resume_unwind(Box::new("interrupted"));
     }
 }

@@ -1,4 +1,4 @@
-//! What all long work needs: a way to be stopped, and ways to say how far it has got.
+//! What all long work needs: cancellation, progress and logging, and metrics.
 
 pub mod halt;
 pub mod interrupt;

@@ -1,4 +1,4 @@
-//! A run's metrics, and the HTTP server that shows them with its health.
+//! A run's metrics, and the HTTP server for `/metrics`, `/healthz` and `/readyz`.
 
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
@@ -40,7 +40,8 @@ pub struct Monitor {
     pub registry_is_away: AtomicBool,
 }
 
-/// The sums of some partitions' offsets. Different threads move them, so the lag grows while reading stalls.
+/// The end and the read offsets, each summed over some partitions. Separate threads update the two, so the lag
+/// `end - read` keeps growing while reading stalls.
 #[derive(Default)]
 pub struct Backlog {
     pub end: AtomicI64,
@@ -56,7 +57,7 @@ impl Default for Latency {
 }
 
 impl Monitor {
-    /// It counts toward the lag until it is dropped.
+    /// A new backlog, which counts toward the lag until it is dropped.
     pub fn backlog(&self) -> Arc<Backlog> {
         let backlog = Arc::default();
         let mut backlogs = locked(&self.backlogs);
@@ -70,25 +71,28 @@ impl Monitor {
         locked(&self.backlogs).iter().filter_map(Weak::upgrade).map(|backlog| behind(backlog).max(0)).sum()
     }
 
-    /// Returns the address, which tells the port if `address` left it to the system.
+    /// Starts the server. Returns the bound address, which has the actual port if `address` asked for port 0.
     pub fn serve(self: &Arc<Self>, address: &str, halt: &Halt) -> Result<String> {
         let is_port = address.parse::<u16>().is_ok();
         let address = if is_port { format!("127.0.0.1:{address}") } else { address.to_owned() };
         let server = Server::http(&address).map_err(|cause| {
             Error::failure(format!("cannot listen on {address}: {cause}. Give --listen a free PORT or HOST:PORT."))
         })?;
-        let (bound, monitor, halt) = (server.server_addr().to_string(), self.clone(), halt.clone());
+        let bound = server.server_addr().to_string();
+        let (monitor, halt) = (self.clone(), halt.clone());
         self.conformal_coverage.set(f64::NAN);
+        let plain = |code: u16, text: &str| Response::from_string(format!("{text}\n")).with_status_code(code);
         std::thread::spawn(move || {
             for request in server.incoming_requests() {
-                let plain =
-                    |(code, text): (u16, &str)| Response::from_string(format!("{text}\n")).with_status_code(code);
                 let response = match request.url().split('?').next().unwrap_or_default() {
                     "/metrics" => (OPEN_METRICS.parse::<Header>().into_iter())
                         .fold(Response::from_string(monitor.exposition()), Response::with_header),
-                    "/healthz" => plain(if halt.has_failed() { (503, "failed") } else { (200, "ok") }),
-                    "/readyz" => plain(monitor.hindrance(&halt).map_or((200, "ready"), |why| (503, why))),
-                    _ => plain((404, "There are /metrics, /healthz and /readyz.")),
+                    "/healthz" if halt.has_failed() => plain(503, "failed"),
+                    "/healthz" => plain(200, "ok"),
+                    "/readyz" => {
+                        monitor.why_not_ready(&halt).map_or_else(|| plain(200, "ready"), |why| plain(503, why))
+                    }
+                    _ => plain(404, "There are /metrics, /healthz and /readyz."),
                 };
                 let _ = request.respond(response);
             }
@@ -96,19 +100,19 @@ impl Monitor {
         Ok(bound)
     }
 
-    fn hindrance(&self, halt: &Halt) -> Option<&'static str> {
-        let hindrances = [
+    fn why_not_ready(&self, halt: &Halt) -> Option<&'static str> {
+        let reasons = [
             (halt.has_failed() || halt.is_asked(), "stopping"),
             (!self.started.load(Ordering::Relaxed), "starting"),
             (self.source_is_away.load(Ordering::Relaxed), "the input's broker does not answer"),
             (self.registry_is_away.load(Ordering::Relaxed), "the schema registry does not answer"),
             (self.sink_is_away.load(Ordering::Relaxed), "the output's broker does not answer"),
         ];
-        hindrances.into_iter().find(|(holds, _)| *holds).map(|(_, why)| why)
+        reasons.into_iter().find(|(holds, _)| *holds).map(|(_, why)| why)
     }
 
     fn exposition(&self) -> String {
-        let (mut registry, mut text) = (Registry::with_prefix("undrift"), String::new());
+        let mut registry = Registry::with_prefix("undrift");
         for (name, help, counter) in [
             ("rows_in", "Rows and messages taken from the input", &self.rows_in),
             ("rows_done", "Rows that have passed through the dataflow", &self.rows_done),
@@ -130,19 +134,14 @@ impl Monitor {
         let age = Gauge::<f64, AtomicU64>::default();
         age.set(locked(&self.committed).map_or(f64::NAN, |committed| committed.elapsed().as_secs_f64()));
         registry.register("checkpoint_age_seconds", "Time since all work was last committed", age);
-        registry.register(
-            "latency_seconds",
-            "Time from reading rows to handing on their results",
-            self.latency.0.clone(),
-        );
-        registry.register(
-            "checkpoint_pause_seconds",
-            "How long rows waited for the last checkpoint",
-            self.checkpoint_pause.clone(),
-        );
+        let help = "Time from reading rows to handing on their results";
+        registry.register("latency_seconds", help, self.latency.0.clone());
+        let help = "How long rows waited for the last checkpoint";
+        registry.register("checkpoint_pause_seconds", help, self.checkpoint_pause.clone());
         registry.register("open_alarms", "Alarms raised and not cleared", self.open_alarms.clone());
         let help = "Share of the episodes with a bounded conformal set whose estimate fell in it";
         registry.register("conformal_coverage", help, self.conformal_coverage.clone());
+        let mut text = String::new();
         // Writing to a string cannot fail.
         let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
         text

@@ -1,5 +1,4 @@
-//! What long work tells the user meanwhile. It all goes to standard error, and the bar shows only
-//! on a terminal.
+//! The log and the progress bar of one job. Both go to standard error, and the bar shows only on a terminal.
 
 use std::io::Write;
 use std::sync::{Arc, Mutex};
@@ -11,14 +10,14 @@ use serde_json::{Value, json};
 use crate::halt::locked;
 use undrift_core::text::printable;
 
-/// The work whose rows are counted even if their total is not known.
+/// The phase whose bar counts rows even if their total is not known.
 pub const CORRECTING: &str = "Correcting";
 
 #[derive(Clone)]
 pub struct Progress {
     bar: ProgressBar,
     log: Option<LogFormat>,
-    /// Where lines go in place of standard error.
+    /// If set, log lines are kept here and not printed.
     collected: Option<Arc<Mutex<Vec<String>>>>,
 }
 
@@ -30,18 +29,21 @@ pub enum LogFormat {
     Json,
 }
 
+impl Default for Progress {
+    fn default() -> Self {
+        Self { bar: ProgressBar::hidden(), log: None, collected: None }
+    }
+}
+
 impl Progress {
     pub fn new(log: LogFormat) -> Self {
-        Self {
-            bar: if log == LogFormat::Text { ProgressBar::no_length() } else { ProgressBar::hidden() },
-            log: Some(log),
-            collected: None,
-        }
+        let bar = if log == LogFormat::Text { ProgressBar::no_length() } else { ProgressBar::hidden() };
+        Self { bar, log: Some(log), collected: None }
     }
 
-    /// For work on temporary files, of which the user should hear nothing.
+    /// No log and no bar, for work on temporary files.
     pub fn silent() -> Self {
-        Self { bar: ProgressBar::hidden(), log: None, collected: None }
+        Self::default()
     }
 
     /// Keeps the messages, as JSON, for a host that has its own log.
@@ -50,10 +52,10 @@ impl Progress {
     }
 
     pub fn take_collected(&self) -> Vec<String> {
-        self.collected.iter().flat_map(|lines| std::mem::take(&mut *locked(lines))).collect()
+        self.collected.as_ref().map(|lines| std::mem::take(&mut *locked(lines))).unwrap_or_default()
     }
 
-    /// `rows` is the total, if it is known.
+    /// Starts the bar for a phase of the work. `rows` is the total, if it is known.
     pub fn begin(&self, what: &'static str, rows: Option<u64>) {
         let template = if rows.is_some() {
             "{msg} {wide_bar} {human_pos}/{human_len} rows, {eta} left"
@@ -73,7 +75,7 @@ impl Progress {
         self.bar.inc(rows as u64);
     }
 
-    /// For rows that go to the same terminal as the bar would.
+    /// Hides the bar, for when rows are printed to the same terminal.
     pub fn hide(&self) {
         self.bar.set_draw_target(indicatif::ProgressDrawTarget::hidden());
     }
@@ -94,17 +96,19 @@ impl Progress {
         self.write(Some("error"), json!({"level": "error", "event": "failed", "message": message}));
     }
 
-    /// Text for a person, which a log for programs has no use for.
+    /// Prints the text without a label, and only in the text log.
     pub fn say(&self, text: &str) {
         if self.log == Some(LogFormat::Text) {
             let _ = writeln!(std::io::stderr(), "{}", printable(text));
         }
     }
 
-    /// An event that only programs want; `fields` is an object.
+    /// Writes an event only to the JSON log. `fields` is an object.
     pub fn record(&self, event: &str, fields: Value) {
         let mut line = json!({"level": "info", "event": event});
-        fields.as_object().into_iter().flatten().for_each(|(key, value)| line[key] = value.clone());
+        for (key, value) in fields.as_object().into_iter().flatten() {
+            line[key] = value.clone();
+        }
         self.write(None, line);
     }
 
@@ -119,11 +123,12 @@ impl Progress {
             }
             _ => return,
         };
-        if let Some(lines) = &self.collected {
-            return locked(lines).extend(label.map(|_| line));
+        match &self.collected {
+            Some(lines) if label.is_some() => locked(lines).push(line),
+            Some(_) => {}
+            // A log reader that has gone away must not stop the work.
+            None => self.bar.suspend(|| _ = std::io::stderr().write_all(line.as_bytes())),
         }
-        // A log reader that has gone away must not stop the work.
-        self.bar.suspend(|| _ = std::io::stderr().write_all(line.as_bytes()));
     }
 
     pub fn end(&self) {

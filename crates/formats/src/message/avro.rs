@@ -1,4 +1,4 @@
-//! A message that is one Avro record, after Confluent's frame: a zero byte and the schema's id.
+//! Parses a message that is one Avro record. The record follows Confluent's header: a zero byte and the schema's id.
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use super::fields::{FieldValue, Fields, MOST_DEPTH, too_deep};
 use crate::rejects::{Parsed, flaw, flaw_in};
 use undrift_core::text::hex;
 
-/// A schema, last after those that it refers to.
+/// The schemas that a schema refers to, followed by that schema itself.
 pub struct WriterSchema(Vec<Schema>);
 
 impl WriterSchema {
@@ -37,8 +37,8 @@ impl WriterSchema {
 
     pub fn read(&self, mut body: &[u8], fields: &mut Fields) -> Parsed<()> {
         let unfit = |cause: apache_avro::Error| flaw_in("the message does not fit its Avro schema", &cause.to_string());
-        let (schema, names) = (&self.0[self.0.len() - 1], ResolvedSchema::new_with_schemata(self.0.iter().collect()));
-        let names = names.map_err(unfit)?;
+        let schema = &self.0[self.0.len() - 1];
+        let names = ResolvedSchema::new_with_schemata(self.0.iter().collect()).map_err(unfit)?;
         let reader = GenericDatumReader::builder(schema).resolved_writer_schemata(names.clone()).build();
         let value = reader.and_then(|reader| reader.read_value(&mut body)).map_err(unfit)?;
         if !body.is_empty() {
@@ -79,11 +79,8 @@ impl AvroVisitor<'_> {
             }
             (Value::Record(_) | Value::Map(_), _) if depth > MOST_DEPTH => return too_deep(),
             (Value::Record(values), Schema::Record(record)) => {
-                return self.members(
-                    &path,
-                    values.into_iter().zip(record.fields.iter().map(|field| &field.schema)),
-                    depth,
-                );
+                let schemas = record.fields.iter().map(|field| &field.schema);
+                return self.members(&path, values.into_iter().zip(schemas), depth);
             }
             (Value::Map(values), Schema::Map(map)) => {
                 let mut values = Vec::from_iter(values);

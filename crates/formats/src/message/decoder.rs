@@ -1,4 +1,4 @@
-//! Fits messages to their stream's layout, and gives them as a chunk like any file's.
+//! Decodes messages into a chunk of rows with their stream's layout, like a chunk of a file.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
@@ -10,8 +10,8 @@ use arrow::array::{
 use arrow::datatypes::{Field, Schema, SchemaRef};
 
 use super::fields::{FieldValue, Fields};
-use super::formats::MessageParser;
 use super::layout::{FieldType, Naming, StreamLayout};
+use super::parser::MessageParser;
 use super::renames::RenameDetector;
 use super::{Message, Messages};
 use crate::context::IoContext;
@@ -25,8 +25,8 @@ use undrift_core::numeric::stable_hash;
 use undrift_runtime::progress::Progress;
 
 pub struct Decoder {
-    formats: MessageParser,
-    fitter: RowBuilder,
+    parser: MessageParser,
+    row_builder: RowBuilder,
     schema: SchemaRef,
 }
 
@@ -36,17 +36,17 @@ struct RowBuilder {
     clock: Clock,
     /// The user's words for a missing value.
     missing: Vec<String>,
-    places: HashMap<String, usize>,
+    slot_by_name: HashMap<String, usize>,
     spellings: Spellings,
-    /// The path at each place of the last row, with its claim; most rows repeat them.
+    /// By field index, the last row's path and the slot that it matched. Most rows repeat the paths.
     recent: Vec<(String, Option<SlotMatch>)>,
-    /// For each slot, the rank and the place of the field that fills it in this row.
-    chosen: Vec<Option<(u8, usize)>>,
-    /// The places of this row's fields that fill none.
-    spare: Vec<usize>,
-    /// The slot of the episodes' names, if they are kept as numbers or times and the stream may yet bring others.
-    numbered: Option<usize>,
-    /// `None` once the user has been told of such another name.
+    /// For each slot, the field that fills it in this row.
+    chosen: Vec<Option<ChosenField>>,
+    /// The indices of this row's fields that fill no slot, and so go to `extra_fields`.
+    extra: Vec<usize>,
+    /// The episode's slot, if its type is not text and a live stream may yet bring a name that does not fit it.
+    episode_slot: Option<usize>,
+    /// `None` once the user has been warned of such a name.
     progress: Option<Progress>,
     renames: Option<RenameDetector>,
 }
@@ -59,6 +59,12 @@ struct SlotMatch {
     is_loose: bool,
 }
 
+#[derive(Clone, Copy)]
+struct ChosenField {
+    field: usize,
+    rank: u8,
+}
+
 enum ColumnBuilder {
     Flags(BooleanBuilder),
     Wholes(Int64Builder),
@@ -68,143 +74,151 @@ enum ColumnBuilder {
 }
 
 impl Decoder {
-    pub fn new(layout: StreamLayout, connector: &IoContext) -> Result<Self> {
+    pub fn new(layout: StreamLayout, io: &IoContext) -> Result<Self> {
         let fields = layout.columns().into_iter().map(|column| Field::new(column.name, column.data_type, true));
-        let formats = MessageParser::new(connector, layout.avro_id)?;
+        let parser = MessageParser::new(io, layout.avro_id)?;
         let mut spellings = Spellings::default();
         layout.slots.iter().for_each(|slot| spellings.learn(&slot.name));
-        let fitter = RowBuilder {
-            naming: Naming::new(&connector.stream),
-            clock: Clock::dated(&connector.input)?,
-            missing: connector.input.missing_words(),
-            places: layout.slots.iter().enumerate().map(|(place, slot)| (slot.name.clone(), place)).collect(),
+        let row_builder = RowBuilder {
+            naming: Naming::new(&io.stream),
+            clock: Clock::dated(&io.input)?,
+            missing: io.input.missing_words(),
+            slot_by_name: layout.slots.iter().enumerate().map(|(index, slot)| (slot.name.clone(), index)).collect(),
             recent: Vec::new(),
             chosen: vec![None; layout.slots.len()],
-            spare: Vec::new(),
+            extra: Vec::new(),
             spellings,
-            numbered: None,
-            progress: Some(connector.progress.clone()),
+            episode_slot: None,
+            progress: Some(io.progress.clone()),
             renames: None,
             layout,
         };
-        Ok(Self { formats, fitter, schema: Arc::new(Schema::new(Vec::from_iter(fields))) })
+        Ok(Self { parser, row_builder, schema: Arc::new(Schema::new(Vec::from_iter(fields))) })
     }
 
-    /// For a stream that goes on, and so may outgrow its layout. `episode` is the column of that role.
-    pub fn live(layout: StreamLayout, episode: Option<&String>, connector: &IoContext) -> Result<Self> {
-        let mut this = Self::new(layout, connector)?;
-        let (slots, input) = (&this.fitter.layout.slots, &connector.input);
-        let value = input.is_long().then(|| input.value.as_deref().unwrap_or("value"));
-        let renames = RenameDetector::new(slots, |slot| slot.needed || value == Some(&slot.name), &connector.progress);
-        this.fitter.numbered =
-            slots.iter().position(|slot| Some(&slot.name) == episode && slot.kind != FieldType::Text);
-        this.fitter.renames = Some(renames);
+    /// For a live stream, whose later messages may not fit the layout. `episode` names the episode's column.
+    pub fn live(layout: StreamLayout, episode: Option<&String>, io: &IoContext) -> Result<Self> {
+        let mut this = Self::new(layout, io)?;
+        let RowBuilder { layout: StreamLayout { slots, .. }, renames, episode_slot, .. } = &mut this.row_builder;
+        let value = io.input.is_long().then(|| io.input.value.as_deref().unwrap_or("value"));
+        *renames = Some(RenameDetector::new(slots, |slot| slot.needed || value == Some(&slot.name), &io.progress));
+        *episode_slot = slots.iter().position(|slot| Some(&slot.name) == episode && slot.kind != FieldType::Text);
         Ok(this)
     }
 
     pub fn decode(&mut self, messages: Messages) -> Result<Chunk> {
-        let (fitter, count) = (&mut self.fitter, messages.len());
-        let mut builders: Vec<ColumnBuilder> =
-            fitter.layout.slots.iter().map(|slot| ColumnBuilder::new(slot.kind, count)).collect();
+        let Self { parser, row_builder, schema } = self;
+        let count = messages.len();
+        let mut builders =
+            Vec::from_iter(row_builder.layout.slots.iter().map(|slot| ColumnBuilder::new(slot.kind, count)));
         let [mut extras, mut ids] = [0, 12 * count].map(|bytes| StringBuilder::with_capacity(count, bytes));
-        let (mut rows, mut flaws, mut malformed, mut skipped) =
-            (Vec::new(), BTreeMap::new(), Vec::new(), messages.repeats);
+        let mut rows = Vec::new();
+        let mut flaws = BTreeMap::new();
+        let mut malformed = Vec::new();
+        let mut skipped = messages.repeats;
         for (index, message) in messages.iter().enumerate() {
             if message.is_blank() {
                 skipped += 1;
                 continue;
             }
             let take = |fields: &mut Fields, in_batch: Option<usize>| {
-                flaws.extend(fitter.fit(message, fields, &mut builders).map(|flaw| (rows.len(), flaw)));
-                extras.append_option((!fitter.spare.is_empty()).then(|| fields.object(&fitter.spare)));
-                name(message, in_batch, &mut ids);
+                if let Some(reason) = row_builder.append(message, fields, &mut builders) {
+                    flaws.insert(rows.len(), reason);
+                }
+                extras.append_option((!row_builder.extra.is_empty()).then(|| fields.object(&row_builder.extra)));
+                append_id(message, in_batch, &mut ids);
                 rows.push((index, in_batch.is_none()));
             };
-            malformed.extend(self.formats.read(message.payload, take)?.err().map(|flaw| message.reject(flaw)));
+            if let Some(reason) = parser.read(message.payload, take)? {
+                malformed.push(message.reject(reason));
+            }
         }
         let added = [extras, ids].map(|mut texts| Arc::new(texts.finish()) as ArrayRef);
-        let batch = RecordBatch::try_new(
-            self.schema.clone(),
-            builders.into_iter().map(ColumnBuilder::finish).chain(added).collect(),
-        )?;
+        let columns = builders.into_iter().map(ColumnBuilder::finish).chain(added).collect();
+        let batch = RecordBatch::try_new(schema.clone(), columns)?;
         Ok(Chunk { batch, origin: ChunkOrigin::Messages { messages, rows, skipped }, flaws, malformed })
     }
 }
 
-/// `topic:partition:offset` or the line's number, and then `#row` within a batch.
-fn name(message: Message<'_>, in_batch: Option<usize>, ids: &mut StringBuilder) {
+/// A row's id is `topic:partition:offset` or the line's number, followed by `#row` if the message is a batch.
+fn append_id(message: Message<'_>, in_batch: Option<usize>, ids: &mut StringBuilder) {
     // Writing to a builder cannot fail.
-    message.envelope.partition.iter().for_each(|from| _ = write!(ids, "{}:{}:", from.topic, from.number));
+    if let Some(partition) = &message.envelope.partition {
+        let _ = write!(ids, "{}:{}:", partition.topic, partition.number);
+    }
     let _ = write!(ids, "{}", message.envelope.offset);
-    in_batch.inspect(|row| _ = write!(ids, "#{row}"));
+    if let Some(row) = in_batch {
+        let _ = write!(ids, "#{row}");
+    }
     ids.append_value("");
 }
 
 impl RowBuilder {
-    /// Adds one value to each builder, and returns what spoils the row, if anything.
-    fn fit(
+    /// Adds one value to each builder. Returns the reason if the row must be rejected.
+    fn append(
         &mut self,
         message: Message<'_>,
         fields: &mut Fields,
         builders: &mut [ColumnBuilder],
     ) -> Option<RejectReason> {
-        self.choose(fields);
-        let (rank, own) = (if self.layout.as_fallback { 0 } else { u8::MAX }, fields.cells.len());
+        self.assign_fields(fields);
+        let rank = if self.layout.as_fallback { 0 } else { u8::MAX };
+        let payload_fields = fields.cells.len();
         if let Some(slot) = self.layout.key {
             let key = str::from_utf8(message.key).ok().filter(|key| !key.is_empty() && !key.starts_with('\0'));
             // Connect's JSON converter writes a key with its quotes.
             let key = key.map(|key| key.strip_prefix('"').and_then(|key| key.strip_suffix('"')).unwrap_or(key));
             let cell = key.map_or(FieldValue::Null, |key| FieldValue::Text(fields.keep(key)));
             fields.cells.push((0..0, cell));
-            self.claim(slot, rank, fields.cells.len() - 1);
+            self.assign(slot, rank, fields.cells.len() - 1);
         }
         if let Some(slot) = self.layout.timestamp {
             let nanoseconds = message.envelope.timestamp.and_then(|milliseconds| milliseconds.checked_mul(1_000_000));
             fields.cells.push((0..0, nanoseconds.map_or(FieldValue::Null, FieldValue::Instant)));
-            self.claim(slot, rank, fields.cells.len() - 1);
+            self.assign(slot, rank, fields.cells.len() - 1);
         }
         if let Some(renames) = &mut self.renames {
-            let own_spare = Vec::from_iter(self.spare.iter().copied().filter(|&place| place < own));
-            renames.look_at(fields, &own_spare, |slot| self.chosen[slot].is_some());
+            let extra = self.extra.iter().copied().filter(|&field| field < payload_fields);
+            renames.update(fields, extra, |slot| self.chosen[slot].is_some());
         }
         self.number_episode(fields);
-        let mut flaw = None;
+        let mut reason = None;
         for ((slot, builder), chosen) in self.layout.slots.iter().zip(builders).zip(&self.chosen) {
-            let cell = chosen.map_or(&FieldValue::Null, |(_, place)| &fields.cells[place].1);
-            if let (ColumnBuilder::Texts(texts), &Some((_, place)), true) = (&mut *builder, chosen, slot.needed)
-                && let Some(name) = fields.name(place)
+            let field = chosen.map(|chosen| chosen.field);
+            let cell = field.map_or(&FieldValue::Null, |field| &fields.cells[field].1);
+            if let (ColumnBuilder::Texts(texts), Some(field), true) = (&mut *builder, field, slot.needed)
+                && let Some(name) = fields.name(field)
             {
                 texts.append_value(name);
-            } else if !builder.add(cell, fields, slot.needed, (&self.clock, &self.missing)) {
-                self.spare.extend(chosen.map(|(_, place)| place));
+            } else if !builder.add(cell, fields, slot.needed, &self.clock, &self.missing) {
+                self.extra.extend(field);
                 let problem = match slot.kind {
                     FieldType::Real => "is not a number",
                     FieldType::Whole => "is not a whole number, as it was in the stream's first messages",
                     FieldType::Instant => "is no time (see input.date_order and input.time_format)",
                     _ => "cannot be read",
                 };
-                flaw = flaw.or_else(|| {
-                    slot.needed.then(|| flaw_in(format!("`{}` {problem}", slot.name), &fields.spell(cell)))
-                });
+                if slot.needed && reason.is_none() {
+                    reason = Some(flaw_in(format!("`{}` {problem}", slot.name), &fields.spell(cell)));
+                }
             }
         }
-        self.spare.retain(|&place| place < own);
-        self.spare.sort_unstable();
-        flaw
+        self.extra.retain(|&field| field < payload_fields);
+        self.extra.sort_unstable();
+        reason
     }
 
-    /// A table's column cannot change its type. So an episode whose name does not fit it gets a negative number,
-    /// which is a digest of the name, and the name goes to the spare fields.
+    /// A table's column cannot change its type. So an episode whose name does not fit the type gets a negative number,
+    /// which is a hash of the name, and the name goes to `extra_fields`.
     fn number_episode(&mut self, fields: &mut Fields) {
-        let Some(slot) = self.numbered else { return };
-        let Some((rank, place)) = self.chosen[slot] else { return };
+        let Some(slot) = self.episode_slot else { return };
+        let Some(ChosenField { field, rank }) = self.chosen[slot] else { return };
         let kind = self.layout.slots[slot].kind;
-        if let (FieldType::Whole, FieldValue::Whole(_)) | (FieldType::Instant, FieldValue::Instant(_)) =
-            (kind, &fields.cells[place].1)
-        {
-            return;
+        match (kind, &fields.cells[field].1) {
+            (FieldType::Whole, FieldValue::Whole(_)) | (FieldType::Instant, FieldValue::Instant(_)) => return,
+            _ => {}
         }
-        let Some(name) = fields.name(place) else { return };
+        let Some(name) = fields.name(field) else { return };
         let fits = match kind {
             FieldType::Whole => plain_integer(&name).is_some(),
             FieldType::Real => name.parse::<f64>().is_ok_and(|value| value.to_string() == name),
@@ -222,67 +236,67 @@ impl RowBuilder {
                 name.chars().take(60).collect::<String>()
             ));
         }
-        fields.cells.push((
-            0..0,
-            if kind == FieldType::Instant { FieldValue::Instant(number) } else { FieldValue::Whole(number) },
-        ));
-        self.chosen[slot] = Some((rank, fields.cells.len() - 1));
-        self.spare.push(place);
+        let cell = if kind == FieldType::Instant { FieldValue::Instant(number) } else { FieldValue::Whole(number) };
+        fields.cells.push((0..0, cell));
+        self.chosen[slot] = Some(ChosenField { field: fields.cells.len() - 1, rank });
+        self.extra.push(field);
     }
 
-    fn choose(&mut self, fields: &Fields) {
+    fn assign_fields(&mut self, fields: &Fields) {
         self.chosen.fill(None);
-        self.spare.clear();
+        self.extra.clear();
         self.recent.resize(self.recent.len().max(fields.cells.len()), Default::default());
-        for ((path, _), (known, claim)) in fields.cells.iter().zip(&mut self.recent) {
+        for ((path, _), (known, matched)) in fields.cells.iter().zip(&mut self.recent) {
             let path = fields.at(path);
             if known != path {
                 let (name, rank) = self.naming.column(path);
                 let spelled = self.spellings.of(name);
                 path.clone_into(known);
-                *claim = self.places.get(spelled).map(|&slot| SlotMatch { slot, rank, is_loose: spelled != name });
+                *matched =
+                    self.slot_by_name.get(spelled).map(|&slot| SlotMatch { slot, rank, is_loose: spelled != name });
             }
         }
-        for (place, (_, cell)) in fields.cells.iter().enumerate() {
+        for (field, (_, cell)) in fields.cells.iter().enumerate() {
             // Fields that differ from one another only in spelling, as `MM` and `mm` do, keep their names.
             let is_shared = |slot: usize| {
-                let claims = self.recent[..fields.cells.len()].iter().filter_map(|(_, claim)| *claim);
-                claims.filter(|claim| claim.slot == slot).count() > 1
+                let matches = self.recent[..fields.cells.len()].iter().filter_map(|(_, matched)| *matched);
+                matches.filter(|matched| matched.slot == slot).count() > 1
             };
-            match self.recent[place].1 {
+            match self.recent[field].1 {
                 _ if matches!(cell, FieldValue::Null) => {}
                 Some(SlotMatch { slot, rank, is_loose }) if !is_loose || !is_shared(slot) => {
-                    self.claim(slot, rank, place)
+                    self.assign(slot, rank, field)
                 }
-                _ => self.spare.push(place),
+                _ => self.extra.push(field),
             }
         }
     }
 
+    /// The higher rank fills the slot, and of equal ranks the later field. The other field becomes an extra one.
     #[inline]
-    fn claim(&mut self, slot: usize, rank: u8, place: usize) {
+    fn assign(&mut self, slot: usize, rank: u8, field: usize) {
         match self.chosen[slot] {
-            Some((stronger, _)) if stronger > rank => self.spare.push(place),
-            _ => self.spare.extend(self.chosen[slot].replace((rank, place)).map(|(_, weaker)| weaker)),
+            Some(chosen) if chosen.rank > rank => self.extra.push(field),
+            _ => self.extra.extend(self.chosen[slot].replace(ChosenField { field, rank }).map(|old| old.field)),
         }
     }
 }
 
-/// The float, if it is exactly that whole number.
-fn exactly(number: i64) -> Option<f64> {
-    Some(number as f64).filter(|_| number.unsigned_abs() <= 1 << 53)
+/// The number as a float, if that loses no digits.
+fn exact_float(number: i64) -> Option<f64> {
+    (number.unsigned_abs() <= 1 << 53).then_some(number as f64)
 }
 
-/// Nanoseconds in the unit that makes this a time since 1970 within some thousand years. A number
-/// that may be a date, as 20260301 is, has none.
+/// The unit of a Unix time, in nanoseconds: the longest of s, ms, µs and ns that puts it within about 3,000 years
+/// of 1970. A number that may be a date, such as 20260301, has none.
 fn epoch_unit(count: f64) -> Option<i64> {
     let unit = [(1e11, 1_000_000_000), (1e14, 1_000_000), (1e17, 1_000)].iter().find(|(limit, _)| count.abs() < *limit);
     (!(19e6..21e6).contains(&count)).then_some(unit.map_or(1, |unit| unit.1))
 }
 
-fn instant_of(count: f64) -> Option<i64> {
+fn epoch_to_nanoseconds(count: f64) -> Option<i64> {
     let unit = epoch_unit(count)?;
-    // Today's seconds in a float are good to a microsecond, and the digits beyond it are noise.
+    // A float holds today's Unix time in seconds to about a microsecond, so finer digits are rounded off.
     let fraction = (count.fract() * unit as f64 / 1e3).round() as i64 * 1000;
     (count.abs() < 9e18).then(|| (count as i64).checked_mul(unit)?.checked_add(fraction)).flatten()
 }
@@ -298,22 +312,19 @@ impl ColumnBuilder {
         }
     }
 
-    /// Adds the value or else a null, and returns whether it fitted. Only with `coerce` does text
-    /// become a number, since a column without a role is to come out as it went in.
+    /// Adds the value, or a null if it does not fit. Returns whether it fitted or stands for a missing value.
+    /// Text is parsed only with `coerce`, since a column without a role must come out as it went in.
     #[inline]
-    fn add(&mut self, cell: &FieldValue, fields: &Fields, coerce: bool, (clock, own): (&Clock, &[String])) -> bool {
-        let text = || {
-            if let (FieldValue::Text(text) | FieldValue::Json(text), true) = (cell, coerce) {
-                Some(fields.at(text).trim())
-            } else {
-                None
-            }
+    fn add(&mut self, cell: &FieldValue, fields: &Fields, coerce: bool, clock: &Clock, missing: &[String]) -> bool {
+        let text = || match cell {
+            FieldValue::Text(text) | FieldValue::Json(text) if coerce => Some(fields.at(text).trim()),
+            _ => None,
         };
         let filled = match self {
             Self::Reals(reals) => {
                 let value = match *cell {
                     FieldValue::Real(value) => Some(value),
-                    FieldValue::Whole(value) => exactly(value).or(coerce.then_some(value as f64)),
+                    FieldValue::Whole(value) => exact_float(value).or(coerce.then_some(value as f64)),
                     FieldValue::Flag(flag) => coerce.then_some(flag.into()),
                     _ => text().and_then(|text| number(text, false).or_else(|| boolean(text).map(f64::from))),
                 };
@@ -323,7 +334,7 @@ impl ColumnBuilder {
             Self::Wholes(wholes) => {
                 let value = match *cell {
                     FieldValue::Whole(value) => Some(value),
-                    FieldValue::Real(value) => Some(value as i64).filter(|&whole| exactly(whole) == Some(value)),
+                    FieldValue::Real(value) => Some(value as i64).filter(|&whole| exact_float(whole) == Some(value)),
                     _ => text().and_then(plain_integer),
                 };
                 wholes.append_option(value);
@@ -339,7 +350,7 @@ impl ColumnBuilder {
                 value.is_some()
             }
             Self::Texts(texts) => {
-                // A needed text is a name, and comes here only if it is none.
+                // A needed text column holds names, which the caller adds. A value that comes here is not a name.
                 let name = (!coerce && !matches!(cell, FieldValue::Null)).then(|| fields.spell(cell));
                 texts.append_option(name.as_ref());
                 name.is_some()
@@ -350,17 +361,17 @@ impl ColumnBuilder {
                     FieldValue::Instant(nanoseconds) => Some(nanoseconds),
                     FieldValue::Whole(count) if coerce && clock.format.is_none() => whole(count),
                     FieldValue::Whole(count) if coerce => clock.parse(&count.to_string(), false),
-                    FieldValue::Real(count) if coerce => instant_of(count),
+                    FieldValue::Real(count) if coerce => epoch_to_nanoseconds(count),
                     _ => text().and_then(|text| {
-                        let counted = || number(text, false).filter(|_| clock.format.is_none());
-                        clock.parse(text, false).or_else(|| instant_of(counted()?))
+                        let counted = || if clock.format.is_none() { number(text, false) } else { None };
+                        clock.parse(text, false).or_else(|| epoch_to_nanoseconds(counted()?))
                     }),
                 };
                 instants.append_option(value);
                 value.is_some()
             }
         };
-        filled || matches!(cell, FieldValue::Null) || text().is_some_and(|text| stands_for_nothing(text, own))
+        filled || matches!(cell, FieldValue::Null) || text().is_some_and(|text| stands_for_nothing(text, missing))
     }
 
     fn finish(self) -> ArrayRef {

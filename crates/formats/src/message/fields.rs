@@ -1,15 +1,16 @@
 //! One row of a message, whatever its format: a flat list of paths and values.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use crate::rejects::{Parsed, flaw};
 
-/// How deep objects and lists may lie in one another.
+/// How deeply objects and lists may be nested.
 pub const MOST_DEPTH: usize = 32;
 const MOST_FIELDS: usize = 4096;
 const MOST_PATH_BYTES: usize = 512;
 
-/// Ranges are of [`Fields::text`].
+/// The ranges index [`Fields::text`].
 #[derive(Clone, Debug)]
 pub enum FieldValue {
     Null,
@@ -19,17 +20,17 @@ pub enum FieldValue {
     /// In nanoseconds since 1970.
     Instant(i64),
     Text(Range<usize>),
-    /// A list, or a number too long for the others, as JSON spells it.
+    /// The JSON text of a list, or of a number that is too long for the other variants.
     Json(Range<usize>),
 }
 
 #[derive(Default)]
 pub struct Fields {
     pub text: String,
-    /// A path joins the names of the objects round a field, and its own, with dots.
+    /// Each field's path and value. A path joins the names of the enclosing objects and of the field with dots.
     pub cells: Vec<(Range<usize>, FieldValue)>,
-    /// For each [`FieldValue::Real`] that came as text: where its path begins, in rising order, and that text. A cell keeps
-    /// its path when lists are unfolded, but not its place.
+    /// For each [`FieldValue::Real`] that came as text: the start of its path, in rising order, and that text. The key
+    /// is the path and not the index, since unfolding lists moves cells.
     numerals: Vec<(usize, Range<usize>)>,
     next_numeral: Option<Range<usize>>,
 }
@@ -46,31 +47,30 @@ impl Fields {
         self.next_numeral = None;
     }
 
-    /// Keeps how the number of the next cell is written.
+    /// Stores the original text of the number that is added next.
     #[inline]
     pub fn keep_numeral(&mut self, text: &str) {
         self.next_numeral = Some(self.keep(text));
     }
 
-    /// The value at this place as its producer wrote it, which tells `1.10` from `1.1`.
-    pub fn written(&self, place: usize) -> std::borrow::Cow<'_, str> {
-        let (path, cell) = &self.cells[place];
+    /// The value as its producer wrote it, which tells `1.10` from `1.1`.
+    pub fn written(&self, index: usize) -> Cow<'_, str> {
+        let (path, cell) = &self.cells[index];
         match (cell, self.numerals.binary_search_by_key(&path.start, |(start, _)| *start)) {
             (FieldValue::Real(_), Ok(found)) => self.at(&self.numerals[found].1).into(),
             _ => self.spell(cell),
         }
     }
 
-    /// The value at this place as the name of a device or an episode. It is the same whether its producer writes
-    /// 7 or 7.0, and an empty one is none.
-    pub fn name(&self, place: usize) -> Option<std::borrow::Cow<'_, str>> {
-        match &self.cells[place].1 {
+    /// The value as the name of a device or an episode. 7 and 7.0 give the same name, and an empty text gives none.
+    pub fn name(&self, index: usize) -> Option<Cow<'_, str>> {
+        match &self.cells[index].1 {
             FieldValue::Null => None,
             FieldValue::Json(text) if self.at(text).starts_with(['[', '{']) => None,
             &FieldValue::Real(value) if value.fract() == 0.0 && value.abs() <= (1u64 << 53) as f64 => {
                 Some((value as i64).to_string().into())
             }
-            _ => Some(self.written(place)).filter(|text| !text.is_empty()),
+            _ => Some(self.written(index)).filter(|text| !text.is_empty()),
         }
     }
 
@@ -111,7 +111,7 @@ impl Fields {
     }
 
     /// The value as text, without quotes.
-    pub fn spell(&self, cell: &FieldValue) -> std::borrow::Cow<'_, str> {
+    pub fn spell(&self, cell: &FieldValue) -> Cow<'_, str> {
         match cell {
             FieldValue::Null => "null".into(),
             FieldValue::Flag(flag) => flag.to_string().into(),
@@ -125,16 +125,16 @@ impl Fields {
         }
     }
 
-    /// The cells at these places as one JSON object.
-    pub fn object(&self, places: &[usize]) -> String {
+    /// The cells at these indices as one JSON object.
+    pub fn object(&self, indices: &[usize]) -> String {
         let quoted = |text: &str| serde_json::Value::from(text).to_string();
-        let member = |&place: &usize| {
-            let (path, cell) = &self.cells[place];
+        let member = |&index: &usize| {
+            let (path, cell) = &self.cells[index];
             let is_text = matches!(cell, FieldValue::Text(_) | FieldValue::Instant(_))
                 || matches!(cell, FieldValue::Real(number) if !number.is_finite());
-            let value = if is_text { self.spell(cell) } else { self.written(place) };
+            let value = if is_text { self.spell(cell) } else { self.written(index) };
             format!("{}:{}", quoted(self.at(path)), if is_text { quoted(&value).into() } else { value })
         };
-        format!("{{{}}}", places.iter().map(member).collect::<Vec<_>>().join(","))
+        format!("{{{}}}", indices.iter().map(member).collect::<Vec<_>>().join(","))
     }
 }

@@ -1,4 +1,4 @@
-//! A message that is an Arrow IPC stream or file, and so holds many rows.
+//! Parses a message that is an Arrow IPC stream or file, and so holds many rows.
 
 use std::io::Cursor;
 use std::ops::Range;
@@ -21,7 +21,7 @@ const MOST_UNPACKED: usize = 4 * MOST_BYTES;
 const MOST_VALUES: usize = MOST_UNPACKED / 8;
 const CONTINUATION: [u8; 4] = [0xff; 4];
 
-pub fn announces_itself(payload: &[u8]) -> bool {
+pub fn is_ipc(payload: &[u8]) -> bool {
     payload.starts_with(&CONTINUATION) || payload.starts_with(b"ARROW1")
 }
 
@@ -29,20 +29,26 @@ fn damaged(cause: impl ToString) -> RejectReason {
     flaw_in("the message is not valid Arrow IPC", &cause.to_string())
 }
 
-/// A batch's columns, each as one of the few types that a [`FieldValue`] has.
-pub struct FlatBatch {
-    pub rows: usize,
-    /// The paths alone.
+/// A batch with its structs flattened, and each column cast to one of the types of [`FieldValue`].
+struct FlatBatch {
+    rows: usize,
+    /// Holds the text of the columns' paths.
     names: Fields,
-    /// With whether its text is JSON.
-    columns: Vec<(Range<usize>, ArrayRef, bool)>,
+    columns: Vec<FlatColumn>,
 }
 
-pub fn read(payload: &[u8]) -> Parsed<Vec<FlatBatch>> {
+struct FlatColumn {
+    path: Range<usize>,
+    values: ArrayRef,
+    is_json: bool,
+}
+
+/// Calls `take` with each row and its number, once the whole message has been decoded.
+pub fn read(payload: &[u8], fields: &mut Fields, mut take: impl FnMut(&mut Fields, Option<usize>)) -> Parsed<()> {
     // A file is a stream between a padded signature and a footer.
     let stream = &payload[payload.windows(4).take(65).position(|word| word == CONTINUATION).unwrap_or(0)..];
     let decode = || {
-        let (stream, rest) = stream.split_at(measure(stream)?);
+        let (stream, rest) = stream.split_at(checked_length(stream)?);
         if rest.len() > 2 * CONTINUATION.len() && !payload.starts_with(b"ARROW1") {
             return Err(damaged("more follows the end of its stream"));
         }
@@ -52,7 +58,13 @@ pub fn read(payload: &[u8]) -> Parsed<Vec<FlatBatch>> {
         let values = flats.iter().map(|flat| flat.rows.saturating_mul(flat.columns.len().max(1)));
         if values.fold(0, usize::saturating_add) > MOST_VALUES { Err(too_large()) } else { Ok(flats) }
     };
-    catch_unwind(decode).unwrap_or_else(|_| Err(damaged("its contents make no sense")))
+    let batches = catch_unwind(decode).unwrap_or_else(|_| Err(damaged("its contents make no sense")))?;
+    let rows = batches.iter().flat_map(|batch| (0..batch.rows).map(move |row| (batch, row)));
+    for (number, (batch, row)) in rows.enumerate() {
+        batch.row(row, fields);
+        take(fields, Some(number));
+    }
+    Ok(())
 }
 
 fn too_large() -> RejectReason {
@@ -60,8 +72,9 @@ fn too_large() -> RejectReason {
 }
 
 /// Checks the sizes that the stream announces before anything is allocated, and returns its length.
-fn measure(stream: &[u8]) -> Parsed<usize> {
-    let (mut rest, mut unpacked, mut values) = (stream, 0u64, 0u64);
+fn checked_length(stream: &[u8]) -> Parsed<usize> {
+    let mut rest = stream;
+    let (mut unpacked, mut values) = (0u64, 0u64);
     let cut_short = || damaged("it is cut short");
     while let Some(framed) = rest.strip_prefix(&CONTINUATION) {
         let (length, framed) = framed.split_first_chunk().ok_or_else(cut_short)?;
@@ -79,9 +92,10 @@ fn measure(stream: &[u8]) -> Parsed<usize> {
         let lengths = batch.nodes().into_iter().flatten().map(|node| node.length() as u64);
         values = lengths.fold(values, u64::saturating_add);
         for buffer in batch.buffers().into_iter().flatten().filter(|buffer| buffer.length() > 0) {
-            let stated = body.get(buffer.offset() as usize..).and_then(|bytes| bytes.first_chunk());
-            let stated = stated.filter(|_| batch.compression().is_some()).map(|size| i64::from_le_bytes(*size));
-            unpacked = unpacked.saturating_add(stated.unwrap_or(0).max(buffer.length()) as u64);
+            // A compressed buffer begins with its unpacked size.
+            let prefix = batch.compression().and_then(|_| body.get(buffer.offset() as usize..)?.first_chunk());
+            let stated = prefix.map_or(0, |size| i64::from_le_bytes(*size));
+            unpacked = unpacked.saturating_add(stated.max(buffer.length()) as u64);
         }
         if unpacked > MOST_UNPACKED as u64 || values > MOST_VALUES as u64 {
             return Err(too_large());
@@ -103,7 +117,8 @@ impl FlatBatch {
         let path = self.names.path(parent, name)?;
         let Some(object) = column.as_struct_opt() else {
             self.names.add(path.clone(), FieldValue::Null)?;
-            self.columns.push((path, simplified(&column).map_err(damaged)?, is_list(column.data_type())));
+            let values = simplified(&column).map_err(damaged)?;
+            self.columns.push(FlatColumn { path, values, is_json: needs_json(column.data_type()) });
             return Ok(());
         };
         if depth == MOST_DEPTH {
@@ -111,15 +126,15 @@ impl FlatBatch {
         }
         object.fields().iter().zip(object.columns()).try_for_each(|(field, member)| {
             let nulls = NullBuffer::union(object.nulls(), member.nulls());
-            let hidden = member.to_data().into_builder().nulls(nulls).build().map_or(member.clone(), make_array);
-            self.add(&path, field.name(), hidden, depth + 1)
+            let masked = member.to_data().into_builder().nulls(nulls).build().map_or(member.clone(), make_array);
+            self.add(&path, field.name(), masked, depth + 1)
         })
     }
 
-    pub fn row(&self, row: usize, fields: &mut Fields) {
+    fn row(&self, row: usize, fields: &mut Fields) {
         fields.clear();
         fields.keep(&self.names.text);
-        for (path, column, is_json) in &self.columns {
+        for FlatColumn { path, values: column, is_json } in &self.columns {
             let cell = match column.data_type() {
                 _ if column.is_null(row) => FieldValue::Null,
                 DataType::Float64 => FieldValue::Real(column.as_primitive::<Float64Type>().value(row)),
@@ -136,8 +151,8 @@ impl FlatBatch {
     }
 }
 
-/// Or anything else that only JSON can spell.
-fn is_list(data_type: &DataType) -> bool {
+/// Whether no other [`FieldValue`] than `Json` can hold values of this type.
+fn needs_json(data_type: &DataType) -> bool {
     data_type.is_nested() || data_type.is_binary() || *data_type == DataType::UInt64
 }
 
@@ -145,14 +160,15 @@ fn simplified(column: &ArrayRef) -> Result<ArrayRef, ArrowError> {
     let plain = match column.data_type() {
         DataType::Dictionary(_, values) => return simplified(&cast(column, values)?),
         DataType::UInt64 if cast(column, &DataType::Int64)?.null_count() == column.null_count() => DataType::Int64,
-        other if is_list(other) => {
-            let (field, options) = (Field::new("", other.clone(), true).into(), EncoderOptions::default());
+        other if needs_json(other) => {
+            let field = Field::new("", other.clone(), true).into();
+            let options = EncoderOptions::default();
             let mut encoder = make_encoder(&field, column, &options)?;
-            let spell = |row: usize| {
+            let encode = |row: usize| {
                 let mut text = Vec::new();
                 (!encoder.is_null(row)).then(|| encoder.encode(row, &mut text)).and(String::from_utf8(text).ok())
             };
-            return Ok(std::sync::Arc::new((0..column.len()).map(spell).collect::<arrow::array::StringArray>()));
+            return Ok(std::sync::Arc::new((0..column.len()).map(encode).collect::<arrow::array::StringArray>()));
         }
         DataType::Boolean => DataType::Boolean,
         DataType::Timestamp(..) | DataType::Date32 | DataType::Date64 => {

@@ -1,4 +1,4 @@
-//! A message that is one JSON object. `NaN` and `Infinity` are read too, since Python writes them.
+//! Parses a message that is one JSON object. `NaN` and `Infinity` are read too, since Python writes them.
 
 use std::ops::Range;
 
@@ -58,7 +58,7 @@ fn value(payload: &[u8], parser: &mut Jiter<'_>, peek: Peek, depth: usize, field
         _ if is_long_integer(&payload[start..]) => parser.known_skip(peek).map_err(invalid)?,
         _ => {
             return match parser.known_number(peek).map_err(invalid)? {
-                // `-0` is a float's spelling in some languages, and would lose its sign.
+                // Some languages write the float -0.0 as `-0`, which would lose its sign as an integer.
                 NumberAny::Int(NumberInt::Int(0)) if peek == Peek::Minus => Ok(FieldValue::Real(-0.0)),
                 NumberAny::Int(NumberInt::Int(number)) => Ok(FieldValue::Whole(number)),
                 NumberAny::Float(number) => {

@@ -6,10 +6,11 @@
 mod avro;
 pub mod decoder;
 pub mod fields;
-mod formats;
+pub mod inference;
 mod ipc;
 pub mod json;
 pub mod layout;
+mod parser;
 mod registry;
 mod renames;
 

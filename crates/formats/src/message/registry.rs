@@ -1,28 +1,37 @@
-//! Finds the Avro schema that a message was written with.
+//! Finds the Avro schema that a message was written with, in a local file or in a Confluent schema registry.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use backon::BlockingRetryable;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
 use super::avro::WriterSchema;
 use super::fields::Fields;
-use crate::context::{Endpoint, IoContext};
-use crate::rejects::{Parsed, flaw, flaw_in};
-use undrift_core::error::{Error, Result};
+use crate::context::IoContext;
+use crate::endpoint::{Endpoint, EndpointResponse};
+use crate::rejects::{Parsed, RejectReason, flaw, flaw_in};
+use undrift_core::error::Error;
 
 const SETTING: &str = "stream.schema_registry";
-/// Any message that starts with a zero byte names an id, so what is remembered of them is bounded.
+/// The cache is bounded, since any message that starts with a zero byte names a schema id.
 const MOST_SCHEMAS: usize = 4096;
 const MOST_REFERENCES: usize = 256;
-/// A registry's replica may be behind, so its "no" counts only so long.
-const REFUSAL_LASTS: Duration = Duration::from_secs(2);
+/// A failed lookup is cached only briefly, since the replica that answered may have been behind.
+const FAILURE_LIFETIME: Duration = Duration::from_secs(2);
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+/// Why an Avro message gave no row: it is rejected, or the whole run must stop.
+pub enum AvroError {
+    Rejected(RejectReason),
+    Fatal(Error),
+}
 
 pub enum AvroSchemas {
     None,
-    /// Avro does not name its fields, so a message with another id than the first would be misread.
+    /// `id` is that of the first messages. An Avro record does not name its fields, so another id would be misread.
     Local {
         writer: WriterSchema,
         digest: u64,
@@ -33,8 +42,13 @@ pub enum AvroSchemas {
 
 pub struct SchemaRegistry {
     endpoint: Endpoint,
-    connector: IoContext,
-    known: HashMap<u32, (Parsed<WriterSchema>, Instant)>,
+    io: IoContext,
+    cache: HashMap<u32, CachedSchema>,
+}
+
+struct CachedSchema {
+    writer: Parsed<WriterSchema>,
+    fetched: Instant,
 }
 
 #[derive(Deserialize)]
@@ -49,18 +63,20 @@ struct RegisteredSchema {
 
 #[derive(Deserialize)]
 struct SchemaReference {
-    /// Of the type that it defines.
+    /// The name of the type that the other schema defines.
     name: Option<String>,
     subject: String,
     version: i64,
 }
 
-enum RegistryAnswer {
-    Found(RegisteredSchema),
+enum LookupError {
     Unknown,
-    /// The user is known, and may not read this schema.
+    Unauthorised,
+    /// The login is valid, but may not read this schema.
     Forbidden,
     Outage(String),
+    /// The run may wait for the registry no longer.
+    Halted(Error),
 }
 
 /// The texts of schemas, each after those that it refers to.
@@ -71,37 +87,29 @@ struct ResolvedSchemas {
 }
 
 impl AvroSchemas {
-    pub fn new(connector: &IoContext, earlier: Option<(u64, u32)>) -> Result<Self> {
-        if let Some(path) = &connector.stream.avro_schema {
+    /// `earlier` is the digest of the local schema and its id, if an earlier start found them.
+    pub fn new(io: &IoContext, earlier: Option<(u64, u32)>) -> Result<Self, Error> {
+        if let Some(path) = &io.stream.avro_schema {
             let text = std::fs::read_to_string(path).map_err(|cause| Error::reading(path, cause))?;
-            let digest = crate::digest::of_value(&text);
-            let local =
-                |writer| Self::Local { writer, digest, id: earlier.filter(|old| old.0 == digest).map(|old| old.1) };
-            return WriterSchema::parse(text.trim_start_matches('\u{feff}'), &[]).map(local).map_err(|why| {
+            let writer = WriterSchema::parse(text.trim_start_matches('\u{feff}'), &[]).map_err(|why| {
                 Error::failure(format!("{} is no Avro schema: {why}. Give the producer's .avsc file.", path.display()))
-            });
+            })?;
+            let digest = crate::digest::of_value(&text);
+            let id = earlier.and_then(|(earlier_digest, id)| (earlier_digest == digest).then_some(id));
+            return Ok(Self::Local { writer, digest, id });
         }
-        let Some(url) = &connector.stream.schema_registry else { return Ok(Self::None) };
-        let registry = SchemaRegistry {
-            endpoint: Endpoint::new(url, SETTING)?,
-            connector: connector.clone(),
-            known: HashMap::new(),
-        };
-        // Any answer shows that the address and the password are right. The schema itself may be somebody else's.
-        match registry.get("schemas/ids/1")? {
-            RegistryAnswer::Found(_) | RegistryAnswer::Unknown | RegistryAnswer::Forbidden => {
-                Ok(Self::Registry(Box::new(registry)))
-            }
-            RegistryAnswer::Outage(why) => Err(Error::failure(format!(
-                "the schema registry at {} does not answer: {why}. Check `{SETTING}`.",
-                registry.endpoint.host
-            ))),
+        let Some(url) = &io.stream.schema_registry else { return Ok(Self::None) };
+        let registry = SchemaRegistry { endpoint: Endpoint::new(url, SETTING)?, io: io.clone(), cache: HashMap::new() };
+        // Any answer shows that the URL and the login are right. Schema 1 may well belong to somebody else.
+        let path = "schemas/ids/1";
+        match registry.get(path) {
+            Ok(_) | Err(LookupError::Unknown | LookupError::Forbidden) => Ok(Self::Registry(Box::new(registry))),
+            Err(error) => Err(registry.explain(error, path)),
         }
     }
 
-    /// An outage of the registry is waited out, since it is no fault of the message.
-    pub fn read(&mut self, id: u32, body: &[u8], fields: &mut Fields) -> Result<Parsed<()>> {
-        Ok(match self {
+    pub fn read(&mut self, id: u32, body: &[u8], fields: &mut Fields) -> Result<(), AvroError> {
+        let parsed = match self {
             Self::None => {
                 Err(flaw("the message may be Avro, which needs stream.schema_registry or stream.avro_schema"))
             }
@@ -111,110 +119,105 @@ impl AvroSchemas {
                 &id.to_string(),
             )),
             Self::Local { writer, id: own, .. } => writer.read(body, fields).map(|()| *own = Some(id)),
-            Self::Registry(registry) => {
-                if registry
-                    .known
-                    .get(&id)
-                    .is_none_or(|(writer, asked)| writer.is_err() && asked.elapsed() > REFUSAL_LASTS)
-                {
-                    if registry.known.len() == MOST_SCHEMAS {
-                        registry.known.clear();
-                    }
-                    let writer = registry.fetch(id)?;
-                    registry.known.insert(id, (writer, Instant::now()));
-                }
-                registry.known[&id].0.as_ref().map_err(Clone::clone).and_then(|writer| writer.read(body, fields))
-            }
-        })
+            Self::Registry(registry) => registry.schema(id)?.read(body, fields),
+        };
+        parsed.map_err(AvroError::Rejected)
     }
 }
 
 impl SchemaRegistry {
-    fn get(&self, path: &str) -> Result<RegistryAnswer> {
-        let mut response = match self.endpoint.get(path) {
-            Ok(response) => response,
-            Err(why) => return Ok(RegistryAnswer::Outage(why)),
-        };
-        let (status, body) = (response.status().as_u16(), response.body_mut().read_to_vec().unwrap_or_default());
-        // A registry's own "not found" has a code such as 40403; a wrong path or a proxy's has none.
-        let is_unknown =
-            || serde_json::from_slice::<serde_json::Value>(&body).is_ok_and(|error| error["error_code"] != 404);
-        Ok(match status {
-            200 => serde_json::from_slice(&body).map_or_else(
-                |_| RegistryAnswer::Outage("its answer is not a schema".to_owned()),
-                RegistryAnswer::Found,
-            ),
-            404 | 422 if is_unknown() => RegistryAnswer::Unknown,
-            403 => RegistryAnswer::Forbidden,
-            401 => {
-                return Err(Error::failure(format!(
-                    "the schema registry at {} refuses access (401). Check the user and the password in `{SETTING}`.",
-                    self.endpoint.host
-                )));
+    fn schema(&mut self, id: u32) -> Result<&WriterSchema, AvroError> {
+        let has_expired = |cached: &CachedSchema| cached.writer.is_err() && cached.fetched.elapsed() > FAILURE_LIFETIME;
+        if self.cache.get(&id).is_none_or(has_expired) {
+            if self.cache.len() == MOST_SCHEMAS {
+                self.cache.clear();
             }
-            _ => RegistryAnswer::Outage(format!("its status is {status}")),
-        })
-    }
-
-    /// The inner error says why the messages of this schema cannot be read.
-    fn await_answer(&self, path: &str) -> Result<std::result::Result<RegisteredSchema, &'static str>> {
-        let what = format!("the schema registry at {}", self.endpoint.host);
-        let is_away = &self.connector.monitor.registry_is_away;
-        let answer = loop {
-            match self.get(path)? {
-                RegistryAnswer::Found(found) if found.kind.as_ref().is_none_or(|kind| kind == "AVRO") => {
-                    break Ok(found);
-                }
-                RegistryAnswer::Found(_) => break Err("the schema of this id is not Avro"),
-                RegistryAnswer::Unknown => break Err("the registry has no schema of this id"),
-                RegistryAnswer::Forbidden if self.connector.stream.skip_rejected => {
-                    break Err("the registry forbids reading the schema of this id");
-                }
-                RegistryAnswer::Forbidden => {
-                    return Err(Error::failure(format!(
-                        "{what} refuses access (403) to {path}, which a message needs. Give the user in `{SETTING}` the right to read it, or reject such messages with stream.skip_rejected=true."
-                    )));
-                }
-                RegistryAnswer::Outage(why) if !is_away.swap(true, Ordering::Relaxed) => {
-                    self.connector.progress.warn("outage", &format!("{what} does not answer: {why}. Trying again."));
-                }
-                RegistryAnswer::Outage(_) => self.connector.halt.wait_for(&what, Duration::from_secs(1))?,
-            }
-        };
-        is_away.store(false, Ordering::Relaxed);
-        Ok(answer)
-    }
-
-    /// Depth first. Of two references to one type the first counts, as it does in the registry.
-    fn gather(&self, path: &str, gathered: &mut ResolvedSchemas) -> Result<std::result::Result<(), &'static str>> {
-        if gathered.names.len() > MOST_REFERENCES {
-            return Ok(Err("the schema of this id refers to too many others"));
+            let mut resolved = ResolvedSchemas::default();
+            let writer = match self.resolve(id, &format!("schemas/ids/{id}"), &mut resolved) {
+                Ok(()) => WriterSchema::parse(&resolved.schemas.pop().unwrap_or_default(), &resolved.schemas)
+                    .map_err(|why| flaw_in("the message's schema cannot be read", &why)),
+                Err(AvroError::Rejected(reason)) => Err(reason),
+                Err(fatal) => return Err(fatal),
+            };
+            self.cache.insert(id, CachedSchema { writer, fetched: Instant::now() });
         }
-        let RegisteredSchema { schema, references, .. } = match self.await_answer(path)? {
-            Ok(found) => found,
-            Err(why) => return Ok(Err(why)),
+        self.cache[&id].writer.as_ref().map_err(|reason| AvroError::Rejected(reason.clone()))
+    }
+
+    /// Adds the schema at `path` after its references, depth first. Of two references to one type the first counts,
+    /// as it does in the registry.
+    fn resolve(&self, id: u32, path: &str, resolved: &mut ResolvedSchemas) -> Result<(), AvroError> {
+        let reject = |why: &str| Err(AvroError::Rejected(flaw_in(why, &id.to_string())));
+        if resolved.names.len() > MOST_REFERENCES {
+            return reject("the schema of this id refers to too many others");
+        }
+        let RegisteredSchema { schema, references, .. } = match self.get_with_retries(path) {
+            Ok(found) if found.kind.as_ref().is_none_or(|kind| kind == "AVRO") => found,
+            Ok(_) => return reject("the schema of this id is not Avro"),
+            Err(LookupError::Unknown) => return reject("the registry has no schema of this id"),
+            Err(LookupError::Forbidden) if self.io.stream.skip_rejected => {
+                return reject("the registry forbids reading the schema of this id");
+            }
+            Err(error) => return Err(AvroError::Fatal(self.explain(error, path))),
         };
         for SchemaReference { name, subject, version } in references {
             let path = format!("subjects/{}/versions/{version}", utf8_percent_encode(&subject, NON_ALPHANUMERIC));
-            if gathered.names.insert(name.unwrap_or_else(|| path.clone()))
-                && let Err(why) = self.gather(&path, gathered)?
-            {
-                return Ok(Err(why));
+            if resolved.names.insert(name.unwrap_or_else(|| path.clone())) {
+                self.resolve(id, &path, resolved)?;
             }
         }
-        if !gathered.schemas.contains(&schema) {
-            gathered.schemas.push(schema);
+        if !resolved.schemas.contains(&schema) {
+            resolved.schemas.push(schema);
         }
-        Ok(Ok(()))
+        Ok(())
     }
 
-    fn fetch(&self, id: u32) -> Result<Parsed<WriterSchema>> {
-        let mut gathered = ResolvedSchemas::default();
-        if let Err(why) = self.gather(&format!("schemas/ids/{id}"), &mut gathered)? {
-            return Ok(Err(flaw_in(why, &id.to_string())));
+    /// Waits out an outage, since that is no fault of the message. The first retry follows at once.
+    fn get_with_retries(&self, path: &str) -> Result<RegisteredSchema, LookupError> {
+        let IoContext { halt, progress, monitor, .. } = &self.io;
+        let what = format!("the schema registry at {}", self.endpoint.host);
+        let attempt = || {
+            let answer = self.get(path);
+            if let Err(LookupError::Outage(why)) = &answer {
+                halt.check_outage(&what).map_err(LookupError::Halted)?;
+                if !monitor.registry_is_away.swap(true, Ordering::Relaxed) {
+                    progress.warn("outage", &format!("{what} does not answer: {why}. Trying again."));
+                }
+            }
+            answer
+        };
+        let pauses = std::iter::once(Duration::ZERO).chain(std::iter::repeat(RETRY_PAUSE));
+        let answer = attempt.retry(pauses).when(|error| matches!(error, LookupError::Outage(_))).call();
+        monitor.registry_is_away.store(false, Ordering::Relaxed);
+        answer
+    }
+
+    fn get(&self, path: &str) -> Result<RegisteredSchema, LookupError> {
+        let EndpointResponse { status, body } = self.endpoint.get(path).map_err(LookupError::Outage)?;
+        // A registry's own "not found" has a code such as 40403; a wrong path or a proxy's has none.
+        let is_unknown =
+            || serde_json::from_slice::<serde_json::Value>(&body).is_ok_and(|error| error["error_code"] != 404);
+        match status {
+            200 => serde_json::from_slice(&body).or(Err(LookupError::Outage("its answer is not a schema".to_owned()))),
+            404 | 422 if is_unknown() => Err(LookupError::Unknown),
+            401 => Err(LookupError::Unauthorised),
+            403 => Err(LookupError::Forbidden),
+            _ => Err(LookupError::Outage(format!("its status is {status}"))),
         }
-        let schema = gathered.schemas.pop().unwrap_or_default();
-        Ok(WriterSchema::parse(&schema, &gathered.schemas)
-            .map_err(|why| flaw_in("the message's schema cannot be read", &why)))
+    }
+
+    fn explain(&self, error: LookupError, path: &str) -> Error {
+        let problem = match error {
+            LookupError::Halted(error) => return error,
+            LookupError::Outage(why) => format!("does not answer: {why}. Check `{SETTING}`."),
+            LookupError::Unauthorised => {
+                format!("refuses access (401). Check the user and the password in `{SETTING}`.")
+            }
+            LookupError::Unknown => format!("has nothing at {path}."),
+            LookupError::Forbidden => format!(
+                "refuses access (403) to {path}, which a message needs. Give the user in `{SETTING}` the right to read it, or reject such messages with stream.skip_rejected=true."
+            ),
+        };
+        Error::failure(format!("the schema registry at {} {problem}", self.endpoint.host))
     }
 }

@@ -1,4 +1,4 @@
-//! One file of a table, in any of the formats.
+//! Writes, merges and reads back the files of an output table, in any of the formats.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -21,6 +21,9 @@ use crate::settings::FileFormat;
 use undrift_core::error::{Error, Result};
 use undrift_core::files::{close, close_buffered};
 
+pub use crate::write::file::cast_to_schema as conformed; // SHIM
+pub use crate::write::file::is_written_by_undrift as is_signed; // SHIM
+
 const BATCH_ROWS: usize = 8192;
 
 pub enum TableFile {
@@ -34,13 +37,13 @@ impl FileFormat {
         ["parquet", "arrow", "csv"][self as usize]
     }
 
-    /// The other tables have lists and bytes, which CSV would spoil.
+    /// The format of this table. CSV applies only to `corrected`, since the others have lists and bytes.
     pub fn of(self, table: OutputTable) -> Self {
         if self == Self::Csv && table != OutputTable::Corrected { Self::Parquet } else { self }
     }
 }
 
-/// With the format's version, and without dictionaries, which may not change within an IPC file.
+/// Adds the format's version, and unpacks dictionaries, since they may not change within an IPC file.
 pub fn ipc_schema(schema: &Schema) -> SchemaRef {
     let plain = |field: &Arc<Field>| match field.data_type() {
         DataType::Dictionary(_, values) => Field::clone(field).with_data_type(DataType::clone(values)),
@@ -50,7 +53,7 @@ pub fn ipc_schema(schema: &Schema) -> SchemaRef {
     Arc::new(Schema::new_with_metadata(Vec::from_iter(schema.fields().iter().map(plain)), version))
 }
 
-pub fn conformed(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+pub fn cast_to_schema(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
     let columns = batch.columns().iter().zip(schema.fields()).map(|(column, field)| cast(column, field.data_type()));
     Ok(RecordBatch::try_new(schema.clone(), columns.collect::<std::result::Result<_, _>>()?)?)
 }
@@ -82,7 +85,7 @@ impl TableFile {
                 file.write_all(&csv::lines(batch, false)?).map_err(|cause| Error::writing(path, cause))
             }
             Self::Arrow(writer, path) => {
-                writer.write(&conformed(batch, writer.schema())?).map_err(|cause| Error::writing(path, cause))
+                writer.write(&cast_to_schema(batch, writer.schema())?).map_err(|cause| Error::writing(path, cause))
             }
         }
     }
@@ -90,8 +93,8 @@ impl TableFile {
     pub fn bytes(&self) -> u64 {
         match self {
             Self::Parquet(file) => file.bytes(),
-            Self::Csv(file, _) => file.metadata().map_or(0, |facts| facts.len()),
-            Self::Arrow(writer, _) => writer.get_ref().get_ref().metadata().map_or(0, |facts| facts.len()),
+            Self::Csv(file, _) => file.metadata().map_or(0, |metadata| metadata.len()),
+            Self::Arrow(writer, _) => writer.get_ref().get_ref().metadata().map_or(0, |metadata| metadata.len()),
         }
     }
 
@@ -107,27 +110,26 @@ impl TableFile {
     }
 }
 
-/// Writes the rows of some small files, in their order, as one. It goes a batch at a time, since rows take many times
-/// the room of their file.
+/// Joins small files into one, in order. It holds one batch at a time, since decoded rows are far larger than a file.
 pub fn merge(parts: &[PathBuf], whole: &Path, format: FileFormat) -> Result<()> {
     if format == FileFormat::Csv {
         return csv::merge(parts, whole);
     }
     let schema = Arc::new(Schema::new(reader(&parts[0], format)?.schema().fields().clone()));
     let mut file = TableFile::create(whole, schema.clone(), format)?;
-    let mut gathered = BatchCoalescer::new(schema.clone(), BATCH_ROWS);
+    let mut coalescer = BatchCoalescer::new(schema.clone(), BATCH_ROWS);
     for path in parts {
         for batch in reader(path, format)? {
             // The coalescer does not check types.
             let batch = batch.and_then(|batch| RecordBatch::try_new(schema.clone(), batch.columns().to_vec()));
-            gathered.push_batch(batch.map_err(|cause| Error::reading(path, cause))?)?;
-            while let Some(full) = gathered.next_completed_batch() {
+            coalescer.push_batch(batch.map_err(|cause| Error::reading(path, cause))?)?;
+            while let Some(full) = coalescer.next_completed_batch() {
                 file.write(&full)?;
             }
         }
     }
-    gathered.finish_buffered_batch()?;
-    gathered.next_completed_batch().map_or(Ok(()), |rest| file.write(&rest))?;
+    coalescer.finish_buffered_batch()?;
+    coalescer.next_completed_batch().map_or(Ok(()), |rest| file.write(&rest))?;
     file.close()
 }
 
@@ -141,8 +143,8 @@ pub fn reader(path: &Path, format: FileFormat) -> Result<Box<dyn RecordBatchRead
     })
 }
 
-/// Whether the file says that undrift wrote it. `None` if it cannot say, being CSV or damaged.
-pub fn is_signed(path: &Path) -> Option<bool> {
+/// Whether the file's metadata has [`FORMAT_KEY`]. `None` if the file is CSV or is damaged.
+pub fn is_written_by_undrift(path: &Path) -> Option<bool> {
     let file = File::open(path).ok()?;
     match path.extension()?.to_str()? {
         "parquet" => {

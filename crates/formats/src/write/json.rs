@@ -1,4 +1,4 @@
-//! Rows as JSON objects, each with an id that is the same whenever the row is sent again.
+//! Writes rows as JSON objects, each with an id that stays the same when the row is sent again.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -13,6 +13,8 @@ use super::tables::OutputTable;
 use crate::message::layout::MESSAGE;
 use undrift_core::error::Result;
 
+pub use crate::write::json::fit_to_size as shortened; // SHIM
+
 const ID: &str = "undrift_id";
 const CUT: &str = "undrift_cut";
 
@@ -23,18 +25,20 @@ pub fn lines(batch: &RecordBatch) -> Result<Vec<u8>> {
     Ok(writer.into_inner())
 }
 
-/// Makes the longest values null until the line fits, and lists their names in it.
-pub fn shortened(line: &[u8], room: usize) -> Cow<'_, [u8]> {
-    let Some(mut row) = (line.len() > room).then(|| serde_json::from_slice::<Map<String, Value>>(line).ok()).flatten()
-    else {
+/// Replaces the longest values with null until the line fits, and lists their names in `undrift_cut`.
+pub fn fit_to_size(line: &[u8], most_bytes: usize) -> Cow<'_, [u8]> {
+    if line.len() <= most_bytes {
         return line.into();
-    };
-    let mut names = Vec::from_iter(
-        row.iter().filter(|(name, _)| *name != ID).map(|(name, value)| (value.to_string().len(), name.clone())),
-    );
+    }
+    let Ok(mut row) = serde_json::from_slice::<Map<String, Value>>(line) else { return line.into() };
+    let values = row.iter().filter(|(name, _)| *name != ID);
+    let mut names = Vec::from_iter(values.map(|(name, value)| (value.to_string().len(), name.clone())));
     names.sort();
-    let (mut cut, mut text) = (Vec::new(), line.to_vec());
-    while let Some((_, name)) = names.pop().filter(|_| text.len() > room) {
+    let mut cut = Vec::new();
+    let mut text = line.to_vec();
+    while text.len() > most_bytes
+        && let Some((_, name)) = names.pop()
+    {
         row.insert(name.clone(), Value::Null);
         cut.push(name);
         row.insert(CUT.to_owned(), cut.clone().into());
@@ -43,10 +47,10 @@ pub fn shortened(line: &[u8], room: usize) -> Cow<'_, [u8]> {
     text.into()
 }
 
-/// The batch holds each device's rows of one epoch together.
+/// Adds the column `undrift_id`. The batch must hold one epoch's rows, with each device's rows together.
 pub fn with_ids(table: OutputTable, batch: &RecordBatch, epoch: u64) -> Result<RecordBatch> {
     let names: &[&str] = match table {
-        // A line's number and an offset may both start again, but hardly at the same time.
+        // Line numbers and offsets can start again from zero, so the id has the time too.
         OutputTable::Corrected if batch.column_by_name(MESSAGE).is_some() => &[MESSAGE, "time"],
         OutputTable::Corrected => &["device"],
         OutputTable::Alarms => &["id", "state"],
@@ -57,16 +61,14 @@ pub fn with_ids(table: OutputTable, batch: &RecordBatch, epoch: u64) -> Result<R
         DataType::Timestamp(..) => cast(&cast(column, &DataType::Int64)?, &DataType::Utf8),
         _ => cast(column, &DataType::Utf8),
     };
-    let parts = names
-        .iter()
-        .filter_map(|name| batch.column_by_name(name))
-        .map(as_text)
-        .collect::<std::result::Result<Vec<_>, _>>()?;
-    let (part, mut first) = (|place: usize, row: usize| parts[place].as_string::<i32>().value(row), 0);
+    let columns = names.iter().filter_map(|name| batch.column_by_name(name));
+    let parts = columns.map(as_text).collect::<std::result::Result<Vec<_>, _>>()?;
+    let part = |index: usize, row: usize| parts[index].as_string::<i32>().value(row);
+    let mut first = 0;
     let id = |row: usize| {
-        let joined = Vec::from_iter((0..parts.len()).map(|place| part(place, row))).join("/");
+        let joined = Vec::from_iter((0..parts.len()).map(|index| part(index, row))).join("/");
         first = if part(0, row) == part(0, first) { first } else { row };
-        // Files are cut into the same epochs by every run.
+        // A row from a file is known by its epoch and its index among its device's rows, which every run repeats.
         if parts.len() == 1 { format!("{joined}/{epoch}/{}", row - first) } else { joined }
     };
     let ids: ArrayRef = Arc::new(StringArray::from_iter_values((0..batch.num_rows()).map(id)));

@@ -1,7 +1,4 @@
-//! The six output [tables], and where they go.
-//!
-//! A [sink] writes rows to staged [files](file). A checkpoint puts those on the [shelf], which
-//! decides when they are published in the output [folder]. [Outlets](outlets) send rows on at once.
+//! The six output [tables], and their encodings: [files](mod@file) of Parquet, Arrow or CSV, and [json] lines.
 
 pub mod csv;
 pub mod file;

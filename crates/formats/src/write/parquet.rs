@@ -1,4 +1,4 @@
-//! One Parquet file, written the way that is fastest for noisy floats.
+//! Writes one Parquet file, with the settings that are fastest for noisy floats.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -31,11 +31,12 @@ impl ParquetFile {
             .set_max_row_group_bytes(Some(group_bytes))
             .set_key_value_metadata(Some(vec![KeyValue::new(FORMAT_KEY.to_owned(), FORMAT.to_string())]));
         for field in schema.fields() {
-            let (path, is_float) = (ColumnPath::new(vec![field.name().clone()]), field.data_type().is_floating());
+            let path = ColumnPath::new(vec![field.name().clone()]);
+            let is_float = field.data_type().is_floating();
             if is_float {
                 properties = properties.set_column_dictionary_enabled(path.clone(), false);
             }
-            // Nearly every page spans the range of these, so their bounds would let a reader skip nothing.
+            // Nearly every page spans the whole range of these columns, so statistics would let a reader skip nothing.
             if is_float && field.name() != "time" || field.name() == "status" {
                 properties = properties.set_column_statistics_enabled(path, EnabledStatistics::None);
             }
@@ -50,7 +51,7 @@ impl ParquetFile {
         self.writer.write(batch).map_err(|cause| Error::writing(&self.path, cause))
     }
 
-    /// About how large it will be.
+    /// An estimate of the file's size if it were closed now.
     pub fn bytes(&self) -> u64 {
         (self.writer.bytes_written() + self.writer.in_progress_size()) as u64
     }

@@ -1,4 +1,4 @@
-//! What a folder's first start decides about its files. Later starts keep to it, so that the files read as one table.
+//! The choices that the first run in a folder makes about its files. Later runs keep them, so the files form one table.
 
 use std::sync::Arc;
 
@@ -13,20 +13,20 @@ use crate::settings::input::InputSettings;
 use crate::time::{self, Clock};
 use undrift_core::error::Result;
 
-/// A clock that counts nanoseconds shows them in nearly every row, so the first ones of each file tell.
+/// This many rows of each file are checked for nanoseconds. A clock that has them shows them in nearly every row.
 const FIRST_ROWS: usize = 1024;
 
-/// The default is that of a folder whose checkpoints record none.
+/// The default is the style of a folder whose checkpoints record none.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct OutputStyle {
     /// Times are written in microseconds in place of nanoseconds, which Spark does not read.
     pub microseconds: bool,
-    /// Many dates of few rows share the folder of their year.
+    /// If there are many dates with few rows each, they share one folder for each year.
     pub gathers_dates: bool,
 }
 
 impl OutputStyle {
-    /// The rows as their file has them. The input's own columns stay as they are.
+    /// Converts undrift's own time columns to the style's unit. The input's other columns stay as they are.
     pub fn apply(self, table: OutputTable, batch: &RecordBatch) -> Result<RecordBatch> {
         if !self.microseconds {
             return Ok(batch.clone());
@@ -67,10 +67,10 @@ pub fn needs_nanoseconds(tables: &[read::InputTable], time: &str, settings: &Inp
             return Ok(true);
         }
         let parts = clock(&table.header, time, settings)?.parts;
-        let wish = |name: &str| {
+        let projection = |name: &str| {
             if parts.iter().any(|part| part == name) { Projection::AsWritten } else { Projection::Nothing }
         };
-        if let Some(chunk) = table.read(wish, FIRST_ROWS)?.next()
+        if let Some(chunk) = table.read(projection, FIRST_ROWS)?.next()
             && has_nanoseconds(&chunk?.batch, &table.header, time, settings)?
         {
             return Ok(true);

@@ -90,9 +90,9 @@ pub struct OutputSchemas {
     schemas: Vec<SchemaRef>,
 }
 
-type NamedColumns = (&'static str, ArrayRef);
+type NamedColumn = (&'static str, ArrayRef);
 
-fn batch(columns: impl IntoIterator<Item = NamedColumns>) -> Result<RecordBatch> {
+fn batch(columns: impl IntoIterator<Item = NamedColumn>) -> Result<RecordBatch> {
     Ok(RecordBatch::try_from_iter_with_nullable(columns.into_iter().map(|(name, column)| (name, column, true)))?)
 }
 
@@ -118,9 +118,10 @@ fn lists<Row>(rows: &[Row], of: impl Fn(&Row) -> Option<Vec<f64>>) -> ArrayRef {
     Arc::new(lists.finish())
 }
 
-fn intervals<Row>(names: [&'static str; 3], rows: &[Row], of: impl Fn(&Row) -> Option<Interval>) -> [NamedColumns; 3] {
-    let picks: [fn(Interval) -> f64; 3] = [|interval| interval.mean, |interval| interval.low, |interval| interval.high];
-    std::array::from_fn(|end| (names[end], floats(rows, |row| of(row).map(picks[end]))))
+fn intervals<Row>(names: [&'static str; 3], rows: &[Row], of: impl Fn(&Row) -> Option<Interval>) -> [NamedColumn; 3] {
+    let bounds: [fn(Interval) -> f64; 3] =
+        [|interval| interval.mean, |interval| interval.low, |interval| interval.high];
+    std::array::from_fn(|end| (names[end], floats(rows, |row| of(row).map(bounds[end]))))
 }
 
 const BIAS: [&str; 3] = ["bias", "bias_lo", "bias_hi"];
@@ -152,16 +153,13 @@ impl OutputSchemas {
         fields.extend(self.columns.carried_places().map(kept));
         fields.extend([Field::new("status", DataType::Utf8, true), kept(NON_FINITE)]);
         let mut taken: HashSet<String> = fields.iter().map(|field| field.name().to_lowercase()).collect();
-        let channels = || self.columns.values[..self.model.channels().len()].iter().map(|&index| kept(index));
-        for field in channels().filter(|_| self.settings.raw) {
-            fields.push(Field::new(
-                free_name(field.name().clone(), "_raw", &mut taken),
-                field.data_type().clone(),
-                true,
-            ));
+        let channels = || self.columns.values[..self.model.channels().len()].iter().map(|&index| input.field(index));
+        let mut name = |field: &Field, suffix| free_name(field.name().clone(), suffix, &mut taken);
+        if self.settings.raw {
+            fields.extend(channels().map(|field| Field::new(name(field, "_raw"), field.data_type().clone(), true)));
         }
-        for field in channels().filter(|_| self.settings.standard_errors) {
-            fields.push(Field::new(free_name(field.name().clone(), "_se", &mut taken), DataType::Float64, true));
+        if self.settings.standard_errors {
+            fields.extend(channels().map(|field| Field::new(name(field, "_se"), DataType::Float64, true)));
         }
         Arc::new(Schema::new(fields))
     }
@@ -188,7 +186,7 @@ impl OutputSchemas {
         ])
     }
 
-    fn which_episode(&self, rows: &[&EpisodeRecord]) -> Result<Vec<NamedColumns>> {
+    fn episode_keys(&self, rows: &[&EpisodeRecord]) -> Result<Vec<NamedColumn>> {
         Ok(vec![
             ("device", texts(rows, |row| &row.device)),
             ("episode", self.episode_ids(rows.iter().map(|row| Some(&row.id)))?),
@@ -205,7 +203,7 @@ impl OutputSchemas {
             episodes.iter().flat_map(|episode| std::iter::repeat_n(episode, channels.len())).collect();
         let rows: Vec<(&String, &Posterior)> =
             episodes.iter().flat_map(|episode| channels.iter().zip(&episode.report.posteriors)).collect();
-        let mut columns = self.which_episode(&owners)?;
+        let mut columns = self.episode_keys(&owners)?;
         columns.insert(2, ("channel", texts(&rows, |row| row.0)));
         columns.extend(intervals(GAIN, &rows, |row| Some(row.1.gain)));
         columns.push(("offset", floats(&rows, |row| row.1.offset)));
@@ -219,17 +217,19 @@ impl OutputSchemas {
         batch(columns)
     }
 
-    /// A model with a network falls back on the linear path where that has nothing to say.
+    /// An episode without diagnostics was estimated by the linear model, even if there is a network.
     fn method(&self, report: &EpisodeReport) -> String {
         let mut networks = self.model.observation().groups.iter().filter_map(|group| group.nonlinear.as_ref());
-        let name = networks
-            .next()
-            .map_or("linear", |network| report.diagnostics.map_or("linear_fallback", |_| network.name()));
+        let name = match networks.next() {
+            None => "linear",
+            Some(_) if report.diagnostics.is_none() => "linear_fallback",
+            Some(network) => network.name(),
+        };
         if self.hindsight { format!("{name}_hindsight") } else { name.to_owned() }
     }
 
     pub fn episodes(&self, rows: &[EpisodeRecord]) -> Result<RecordBatch> {
-        let mut columns = self.which_episode(&rows.iter().collect::<Vec<_>>())?;
+        let mut columns = self.episode_keys(&rows.iter().collect::<Vec<_>>())?;
         let mut names = ListBuilder::new(arrow::array::StringBuilder::new());
         rows.iter().for_each(|_| names.append_value(self.model.channels().iter().map(Some)));
         let means = |of: fn(&Posterior) -> f64| lists(rows, |row| Some(row.report.posteriors.iter().map(of).collect()));

@@ -1,0 +1,138 @@
+//! The HTTP client of the webhook and the schema registry. Their URLs may hold a password or a token, so it follows no
+//! redirects, and its errors name only the host.
+
+use std::io::Read;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use percent_encoding::percent_decode_str;
+use reqwest::blocking::{Client, RequestBuilder, Response};
+use reqwest::{Proxy, Url, redirect::Policy};
+
+use crate::context::resolve_secret;
+use undrift_core::error::Error;
+
+/// The limit for a whole request, from connecting to the end of the response's body.
+const TIMEOUT: Duration = Duration::from_secs(10);
+const MOST_BODY_BYTES: u64 = 10 << 20;
+const MALFORMED: &str =
+    "must be an address like https://HOST:PORT/PATH, or https://USER:PASSWORD@HOST:PORT/PATH; http:// will do too";
+const AMBIGUOUS: &str = "does not show where its password ends and its host begins. Write `/` in a password as %2F, `?` as %3F and `#` as %23, and any `@` but the one before the host as %40";
+
+#[derive(Clone)]
+pub struct Endpoint {
+    client: Client,
+    /// The URL without its user and password.
+    url: String,
+    authorization: Option<String>,
+    /// `HOST` or `HOST:PORT`: the only part of the URL that may be printed.
+    pub host: String,
+}
+
+pub struct EndpointResponse {
+    pub status: u16,
+    pub body: Vec<u8>,
+}
+
+impl Endpoint {
+    pub fn new(value: &str, setting: &str) -> Result<Self, Error> {
+        let invalid = |why: &str| Error::usage(format!("the setting `{setting}` {why}."));
+        let address = resolve_secret(value, setting)?;
+        let (scheme, rest) = address.split_once("://").ok_or_else(|| invalid(MALFORMED))?;
+        let login_end = end_of_login(rest).map_err(invalid)?;
+        let location = login_end.map_or(rest, |at| &rest[at + 1..]);
+        let host = authority(location).to_owned();
+        let url = format!("{scheme}://{location}");
+        // `Url` repairs input such as `http:///PATH`, and could then take a secret path for the host.
+        let is_strict = ["http", "https"].contains(&scheme.to_lowercase().as_str())
+            && is_host(&host)
+            && !url.contains(|c: char| c == '\\' || c.is_whitespace());
+        let (true, Ok(parsed)) = (is_strict, Url::parse(&url)) else { return Err(invalid(MALFORMED)) };
+        let authorization = login_end.map(|at| {
+            let (user, password) = rest[..at].split_once(':').unwrap_or((&rest[..at], ""));
+            let login = Vec::from_iter(percent_decode_str(user).chain(*b":").chain(percent_decode_str(password)));
+            format!("Basic {}", BASE64_STANDARD.encode(login))
+        });
+        let mut builder = Client::builder().tls_backend_native().http1_only().redirect(Policy::none()).no_proxy();
+        if let Some(proxy) = proxy_for(parsed.host_str().unwrap_or_default()) {
+            builder = builder.proxy(proxy);
+        }
+        let client = builder.user_agent("undrift").build();
+        let client = client.map_err(|error| Error::failure(format!("cannot connect to {host}: {}.", cause(error))))?;
+        Ok(Self { client, url, authorization, host })
+    }
+
+    /// Requests a path below the URL. The error says why there is no response.
+    pub fn get(&self, path: &str) -> Result<EndpointResponse, String> {
+        let response = self.send(self.client.get(format!("{}/{path}", self.url.trim_end_matches('/'))))?;
+        let mut answer = EndpointResponse { status: response.status().as_u16(), body: Vec::new() };
+        // A body that is cut short fails later, when it is parsed.
+        let _ = response.take(MOST_BODY_BYTES).read_to_end(&mut answer.body);
+        Ok(answer)
+    }
+
+    /// Returns the response's status, or why there is no response.
+    pub fn post(&self, json: &str) -> Result<u16, String> {
+        let request = self.client.post(&self.url).header("content-type", "application/json").body(json.to_owned());
+        Ok(self.send(request)?.status().as_u16())
+    }
+
+    fn send(&self, mut request: RequestBuilder) -> Result<Response, String> {
+        if let Some(authorization) = &self.authorization {
+            request = request.header("authorization", authorization);
+        }
+        request.timeout(TIMEOUT).send().map_err(cause)
+    }
+}
+
+/// The most specific message in the error's chain of causes. It never holds the URL.
+fn cause(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |&error| error.source());
+    let most_specific = |outer: String, inner: String| if outer.contains(&inner) { outer } else { inner };
+    chain.map(ToString::to_string).reduce(most_specific).unwrap_or_default()
+}
+
+/// The first proxy that the environment names, whatever the URL's scheme, unless `NO_PROXY` exempts the host.
+/// SOCKS is not supported, so such a proxy is ignored.
+fn proxy_for(host: &str) -> Option<Proxy> {
+    let values = |name: &str| [name.to_owned(), name.to_lowercase()].into_iter().flat_map(std::env::var);
+    let exempts = |pattern: &str| match pattern {
+        _ if pattern.starts_with(['*', '.']) => host.ends_with(pattern.trim_start_matches('*')),
+        _ if pattern.ends_with(['*', '.']) => host.starts_with(pattern.trim_end_matches('*')),
+        _ => host == pattern,
+    };
+    let is_exempt = values("NO_PROXY").next().is_some_and(|patterns| patterns.to_lowercase().split(',').any(exempts));
+    let url = ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY"].into_iter().flat_map(values).find(|url| !url.is_empty())?;
+    if is_exempt || url.starts_with("socks") { None } else { Proxy::all(url).ok() }
+}
+
+/// The part before the path, of a URL without its scheme.
+fn authority(text: &str) -> &str {
+    text.split(['/', '?', '#']).next().unwrap_or(text)
+}
+
+/// Whether this is `HOST` or `HOST:PORT`.
+fn is_host(text: &str) -> bool {
+    let after_brackets = text.rsplit(']').next().unwrap_or(text);
+    !text.is_empty() && after_brackets.split_once(':').is_none_or(|(_, port)| port.parse::<u16>().is_ok())
+}
+
+/// The index of the `@` that ends `USER:PASSWORD`, in a URL without its scheme. A password may hold a `/` and a path an
+/// `@`, so some URLs have two readings. Those are refused, since one reading would send the password to another host.
+fn end_of_login(rest: &str) -> Result<Option<usize>, &'static str> {
+    let authority = authority(rest);
+    match rest.rfind('@') {
+        Some(at) if at > authority.len() => {
+            let could_be_login = rest[..at].rsplit(']').next().is_some_and(|text| text.contains(':'));
+            if !could_be_login && !authority.contains('@') {
+                Ok(None)
+            } else if rest.find('@') == Some(at) && !is_host(authority) {
+                Ok(Some(at))
+            } else {
+                Err(AMBIGUOUS)
+            }
+        }
+        at => Ok(at),
+    }
+}
