@@ -6,7 +6,7 @@ use std::path::Path;
 
 use crate::error::{Error, Result};
 
-/// A file that undrift wrote says so within this many bytes.
+/// A file that undrift wrote has its signature within this many bytes.
 const HEAD_BYTES: u64 = 1024;
 
 /// Writes beside `path` and then renames. Creates the folder if need be.
@@ -14,7 +14,9 @@ pub fn replace(path: &Path, fill: impl FnOnce(&mut File) -> std::io::Result<()>)
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let draft = path.with_file_name(format!(".{name}.{}.tmp", std::process::id()));
     let write = || {
-        draft.parent().map(fs::create_dir_all).transpose()?;
+        if let Some(folder) = draft.parent() {
+            fs::create_dir_all(folder)?;
+        }
         let mut file = File::create(&draft)?;
         fill(&mut file)?;
         file.sync_all()?;
@@ -37,7 +39,7 @@ pub fn final_name(name: &str) -> &str {
     }
 }
 
-/// Whether the text is a number of 64 bits as undrift spells one: a hash, or the name of one start of a run.
+/// Whether the text is 16 lower-case hexadecimal digits, as in a hash or the id of one start of a run.
 pub fn is_token(text: &str) -> bool {
     text.len() == 16 && text.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
 }
@@ -49,14 +51,14 @@ pub fn head(path: &Path) -> std::io::Result<Vec<u8>> {
     Ok(head)
 }
 
-/// Whether the file has this mark among its first bytes.
-pub fn is_marked(path: &Path, mark: &[u8]) -> bool {
-    head(path).is_ok_and(|head| head.windows(mark.len()).any(|bytes| bytes == mark))
+/// Whether the file has this signature among its first bytes.
+pub fn is_marked(path: &Path, signature: &[u8]) -> bool {
+    head(path).is_ok_and(|head| head.windows(signature.len()).any(|bytes| bytes == signature))
 }
 
-/// Fails if writing to `path` would replace anything but an earlier `kind` of file, which has this mark.
-pub fn check_replaceable(path: &Path, mark: &[u8], kind: &str) -> Result<()> {
-    if path.metadata().is_ok_and(|facts| facts.is_file() && facts.len() > 0) && !is_marked(path, mark) {
+/// Fails if writing to `path` would replace anything but an earlier `kind` of file, which has this signature.
+pub fn check_replaceable(path: &Path, signature: &[u8], kind: &str) -> Result<()> {
+    if path.metadata().is_ok_and(|facts| facts.is_file() && facts.len() > 0) && !is_marked(path, signature) {
         return Err(Error::usage(format!(
             "{} is no {kind} of undrift's, and would be overwritten. Move it, or name another file.",
             path.display()
@@ -89,11 +91,8 @@ pub fn close_buffered(file: BufWriter<File>) -> std::io::Result<()> {
 
 /// Returns once the file is on disk.
 pub fn sync(path: &Path) -> Result<()> {
-    File::options()
-        .append(true)
-        .open(path)
-        .and_then(|file| file.sync_all())
-        .map_err(|cause| Error::writing(path, cause))
+    let file = File::options().append(true).open(path);
+    file.and_then(|file| file.sync_all()).map_err(|cause| Error::writing(path, cause))
 }
 
 /// Makes new names outlast a power cut, where the system lets a folder be opened and synchronised.

@@ -9,13 +9,10 @@ use crate::text::unknown_name;
 /// `place` says where the text came from.
 pub fn from_toml(text: &str, place: &str) -> Result<Value> {
     let table: toml::Table = text.parse().map_err(|cause: toml::de::Error| {
-        let line = cause
-            .span()
-            .map_or(1, |span| text.as_bytes().iter().take(span.start).filter(|&&byte| byte == b'\n').count() + 1);
-        Error::usage(format!(
-            "{place}:{line}: this is not valid TOML: {}. Mend that line; text needs quotes.",
-            cause.message().trim()
-        ))
+        let start = cause.span().map_or(0, |span| span.start);
+        let line = text.bytes().take(start).filter(|&byte| byte == b'\n').count() + 1;
+        let cause = cause.message().trim();
+        Error::usage(format!("{place}:{line}: this is not valid TOML: {cause}. Mend that line; text needs quotes."))
     })?;
     Ok(plain(toml::Value::Table(table)))
 }
@@ -40,7 +37,8 @@ fn plain(value: toml::Value) -> Value {
 
 pub fn typed<Settings: DeserializeOwned>(settings: &Value, place: &str) -> Result<Settings> {
     serde_path_to_error::deserialize(settings).map_err(|error| {
-        let (key, cause) = (error.path().to_string(), error.inner().to_string());
+        let key = error.path().to_string();
+        let cause = error.inner().to_string();
         // serde writes: unknown field `given`, expected one of `first`, `second`
         let quoted: Vec<&str> = cause.split('`').skip(1).step_by(2).collect();
         Error::usage(match quoted.split_first() {

@@ -20,14 +20,11 @@ pub fn duration(seconds: f64) -> String {
 /// The known name that `name` most likely misspells.
 pub fn nearest<'a>(name: &str, known: &'a [impl AsRef<str>]) -> Option<&'a str> {
     let likeness = |other: &str| strsim::jaro_winkler(&name.to_lowercase(), &other.to_lowercase());
-    known
-        .iter()
-        .map(AsRef::as_ref)
-        .filter(|other| likeness(other) > 0.75)
-        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    let similar = known.iter().map(AsRef::as_ref).filter(|other| likeness(other) > 0.75);
+    similar.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
-/// Says that there is no such thing, and what there is.
+/// Says that there is no `thing` of this name, and suggests the nearest name or lists the known ones.
 pub fn unknown_name(thing: &str, name: &str, known: &[impl AsRef<str>]) -> String {
     match nearest(name, known) {
         Some(meant) => format!("there is no {thing} `{name}`. Did you mean `{meant}`?"),
@@ -46,7 +43,7 @@ pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// Users' text with its control characters spelled out, so that it cannot steer a terminal.
+/// Escapes the control characters in a user's text, so that it cannot steer a terminal.
 pub fn printable(text: &str) -> String {
     text.chars()
         .flat_map(|c| if c.is_control() && c != '\n' { c.escape_default().collect() } else { vec![c] })

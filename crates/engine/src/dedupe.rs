@@ -1,4 +1,4 @@
-//! For `dedupe`: knows a device's row when it comes again.
+//! Recognises a row that a device has sent before, for the setting `dedupe`.
 
 use std::collections::{HashSet, VecDeque};
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use undrift_formats::digest;
 
-/// A late row is compared with so many of its device's latest.
+/// A late row is compared with this many of its device's latest rows.
 const ROWS_REMEMBERED: usize = 1024;
 
 /// Digests of the rows at the latest time, and of the latest rows.

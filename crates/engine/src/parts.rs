@@ -16,7 +16,7 @@ pub struct EpisodePartCounts {
     /// count their episodes, and then this does not grow.
     counted: VecDeque<(i64, i64)>,
     /// The last part of every other episode, and of counted ones that were opened again; the latest first.
-    /// Each goes by a digest, since a name may be long.
+    /// Each is keyed by a digest, since a name may be long.
     others: VecDeque<([u8; 8], u32)>,
 }
 
@@ -38,7 +38,7 @@ impl EpisodePartCounts {
             || self.others.iter().any(|(other, _)| *other == digest)
     }
 
-    /// The part that begins now.
+    /// Opens an episode, and returns how often it was opened before.
     pub fn open(&mut self, id: &EpisodeId) -> u32 {
         match (id, self.counted.back_mut()) {
             (&EpisodeId::Number(number), Some((_, last))) if last.checked_add(1) == Some(number) => *last = number,
@@ -48,11 +48,8 @@ impl EpisodePartCounts {
             }
             _ => {
                 let digest = digest(id);
-                let earlier = self
-                    .others
-                    .iter()
-                    .position(|(other, _)| *other == digest)
-                    .and_then(|place| self.others.remove(place));
+                let place = self.others.iter().position(|(other, _)| *other == digest);
+                let earlier = place.and_then(|place| self.others.remove(place));
                 let part = earlier.map_or_else(|| self.has(id).into(), |(_, part)| part + 1);
                 self.others.truncate(REMEMBERED - 1);
                 self.others.push_front((digest, part));

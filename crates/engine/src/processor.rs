@@ -1,15 +1,17 @@
 //! What a device's rows are given to: the estimator, or in hindsight's second pass, its plan.
 
 use undrift_core::calibration::Drift;
+use undrift_core::device::Device;
 use undrift_core::device::applier::Applier;
+use undrift_core::device::event::DeviceEvent;
 use undrift_core::device::hindsight::backfill::Backfill;
+use undrift_core::device::ingest::RowConsumer;
 use undrift_core::device::setup::Setup;
-use undrift_core::device::{Device, DeviceEvent};
 use undrift_core::model::warm_start::DeviceSummary;
 
 pub enum RowProcessor {
     Causal(Box<Device>),
-    /// With how the first pass left the device.
+    /// The plan, and the device's summary at the end of the first pass.
     Backfill(Box<Backfill>, DeviceSummary),
 }
 
@@ -19,26 +21,10 @@ impl RowProcessor {
     }
 
     #[inline(always)]
-    pub fn is_cut(&self, setup: &Setup, seconds: f64) -> bool {
+    pub fn consumer(&mut self) -> RowConsumer<'_> {
         match self {
-            Self::Causal(device) => device.is_cut(setup, seconds),
-            Self::Backfill(plan, _) => plan.is_cut(),
-        }
-    }
-
-    #[inline(always)]
-    pub fn push(
-        &mut self,
-        setup: &Setup,
-        seconds: f64,
-        row: &[f64],
-        learn: bool,
-        written: bool,
-        events: &mut Vec<DeviceEvent>,
-    ) {
-        match self {
-            Self::Causal(device) => device.push(setup, seconds, row, learn, events),
-            Self::Backfill(plan, _) => plan.push(setup, row, written, events),
+            Self::Causal(device) => RowConsumer::Causal(device),
+            Self::Backfill(plan, _) => RowConsumer::Backfill(plan),
         }
     }
 
@@ -61,14 +47,14 @@ impl RowProcessor {
         }
     }
 
-    pub fn standing(&self, setup: &Setup) -> DeviceSummary {
+    pub fn summary(&self, setup: &Setup) -> DeviceSummary {
         match self {
-            Self::Causal(device) => device.standing(setup),
-            Self::Backfill(_, standing) => standing.clone(),
+            Self::Causal(device) => device.summary(setup),
+            Self::Backfill(_, summary) => summary.clone(),
         }
     }
 
-    /// Those that the device's rows have not reached.
+    /// The number of anchors that the device's rows have not reached.
     pub fn anchors_waiting(&self) -> usize {
         match self {
             Self::Causal(device) => device.anchors_waiting(),

@@ -1,5 +1,4 @@
-//! A parcel's columns on their way through the devices: read a row at a time, and copied only
-//! where something is corrected.
+//! A batch's columns on their way through the devices. A column is copied only if one of its values is corrected.
 
 use std::sync::Arc;
 
@@ -22,7 +21,7 @@ pub struct BatchRows {
     pub stamps: Int64Array,
     /// `None` where undrift cuts the episodes itself.
     pub episodes: Option<EpisodeIds>,
-    pub evidence: Observations,
+    pub observations: Observations,
     /// For each channel; empty until one of its values is corrected.
     corrected: Vec<Vec<f64>>,
     standard_errors: Vec<Vec<f64>>,
@@ -38,12 +37,14 @@ pub struct BatchRows {
 
 impl BatchRows {
     pub fn new(batch: RecordBatch, schemas: &OutputSchemas, cohort: Option<usize>) -> Result<Self> {
-        let (columns, count, channels) = (&schemas.columns, batch.num_rows(), schemas.model.channels().len());
+        let columns = &schemas.columns;
+        let count = batch.num_rows();
+        let channels = schemas.model.channels().len();
         let cut = columns.roles.episode.is_none();
         Ok(Self {
             stamps: batch.column(STAMP).as_primitive::<Int64Type>().clone(),
             episodes: (!cut).then(|| EpisodeIds::new(batch.column(EPISODE))).transpose()?,
-            evidence: Observations::new(&batch, columns)?,
+            observations: Observations::new(&batch, columns)?,
             corrected: vec![Vec::new(); channels],
             standard_errors: vec![vec![0.0; count]; if schemas.settings.standard_errors { channels } else { 0 }],
             statuses: vec![Status::Unchanged; count],
@@ -60,7 +61,7 @@ impl BatchRows {
         self.batch.column(DEVICE).as_string::<i32>().value(row)
     }
 
-    /// `None` where it is missing, which leaves a device in the cohort that it had.
+    /// The row's cohort. `None` where it is missing, which leaves a device in the cohort that it had.
     pub fn cohort(&self, row: usize) -> Option<String> {
         let column = self.batch.column(self.cohort?);
         arrow::util::display::array_value_to_string(column, row).ok().filter(|name| !name.is_empty())
@@ -69,15 +70,16 @@ impl BatchRows {
     /// Says which episode the row is of, if undrift cuts them.
     #[inline(always)]
     pub fn number(&mut self, row: usize, episode: i64) {
-        self.numbers.get_mut(row).into_iter().for_each(|number| *number = episode);
+        if let Some(number) = self.numbers.get_mut(row) {
+            *number = episode;
+        }
     }
 
     #[inline(always)]
     pub fn correct(&mut self, row: usize, values: &[f64], device: &RowProcessor, setup: &Setup) {
-        for (channel, value) in device.applier().corrected(values) {
-            let Some(value) = setup.domains.written(channel, values[channel], value) else { continue };
+        for (channel, value) in device.applier().written(setup, values) {
             if self.corrected[channel].is_empty() {
-                self.corrected[channel].extend_from_slice(&self.evidence.values[channel]);
+                self.corrected[channel].extend_from_slice(&self.observations.values[channel]);
             }
             self.corrected[channel][row] = value;
             self.statuses[row] = Status::Corrected;
@@ -87,19 +89,20 @@ impl BatchRows {
         }
     }
 
-    /// After [`BatchRows::correct`].
+    /// Must follow [`BatchRows::correct`], whose status it replaces.
     pub fn mark_late(&mut self, row: usize) {
         self.late_changed += u64::from(std::mem::replace(&mut self.statuses[row], Status::Late) == Status::Corrected);
     }
 
-    /// The batch for the `corrected` table. Of `labels`, one for each row, it keeps those of its rows.
+    /// The batch for the `corrected` table. `labels` has an entry for each row, and loses those of rows left out.
     pub fn finish(
         self,
         schemas: &OutputSchemas,
         labels: &mut Vec<u32>,
         counts: &mut WorkerCounts,
     ) -> Result<RecordBatch> {
-        let (input, places) = (self.batch.columns(), &schemas.columns.values[..self.corrected.len()]);
+        let input = self.batch.columns();
+        let places = &schemas.columns.values[..self.corrected.len()];
         let like = |values: Vec<f64>, place: usize| {
             Arc::new(Float64Array::new(values.into(), input[place].nulls().cloned())) as ArrayRef
         };
@@ -112,7 +115,9 @@ impl BatchRows {
         let statuses = Arc::new(StringArray::from_iter_values(self.statuses.iter().map(|status| status.name())));
         let mut columns = vec![input[DEVICE].clone(), episodes, schemas.columns.clock.column(self.stamps)?];
         columns.extend(carried.into_iter().chain([statuses, input[NON_FINITE].clone()]));
-        columns.extend(places.iter().filter(|_| schemas.settings.raw).map(|&place| input[place].clone()));
+        if schemas.settings.raw {
+            columns.extend(places.iter().map(|&place| input[place].clone()));
+        }
         columns.extend(self.standard_errors.into_iter().zip(places).map(|(errors, &place)| like(errors, place)));
         let mut batch = RecordBatch::try_new(schemas.of(OutputTable::Corrected), columns)?;
         if !self.left_out.is_empty() {

@@ -1,4 +1,4 @@
-//! Neither packing nor gliding may show in a device, and packing must keep it small.
+//! Neither restoring a device nor accumulating its rows may change it, and its stored form must stay small.
 
 use std::fs::File;
 use std::path::Path;
@@ -10,10 +10,11 @@ use rand::RngExt;
 
 use crate::simulate::{FIELD, REFERENCE, SimulatedFleet};
 use undrift_core::calibration::anchor::Anchor;
+use undrift_core::device::Device;
 use undrift_core::device::anchors::ReceivedAnchor;
+use undrift_core::device::event::DeviceEvent;
 use undrift_core::device::setup::Setup;
 use undrift_core::device::stored::StoredDevice;
-use undrift_core::device::{Device, DeviceEvent};
 use undrift_core::model::Model;
 use undrift_core::numeric::seeded;
 use undrift_engine::pipeline::Pipeline;
@@ -70,7 +71,7 @@ fn advance(device: &mut Device, setup: &Setup, log: &Log, row: usize) -> Vec<Vec
         DeviceEvent::Applied { channel, from_row, calibration, .. } => saved(&(channel, from_row, calibration)),
         DeviceEvent::Alarm(alarm) => saved(alarm),
         DeviceEvent::Episode(report) => saved(&(&report.posteriors, report.fit.score)),
-        DeviceEvent::Lesson(lesson) => saved(lesson),
+        DeviceEvent::SufficientStats(stats) => saved(stats),
         DeviceEvent::Refused { why, .. } => panic!("{why}"),
     };
     events.iter().map(bits).chain([stored(device, setup)]).collect()
@@ -128,19 +129,19 @@ fn spoil(log: &mut Log, seed: u64) {
 }
 
 #[test]
-fn a_device_that_glides_is_the_same_bit_for_bit_as_one_that_takes_each_row() {
+fn a_device_that_accumulates_is_the_same_bit_for_bit_as_one_that_takes_each_row() {
     let fleet = SimulatedFleet { devices: 8, episodes: 4, rows: 400, drifted: 0.5, ..FLEET };
     let (setup, mut logs) = simulated(fleet);
     logs.iter_mut().zip(0..).step_by(2).for_each(|(log, seed)| spoil(log, seed));
-    let (mut glided, mut room) = (0, Vec::new());
+    let (mut accumulated, mut scratch) = (0, Vec::new());
     for (number, log) in logs.iter().enumerate() {
         let [mut plain, mut batch] = [(); 2].map(|()| Device::new(&setup, ""));
         for episode in log.chunks(fleet.rows) {
             let mut rest = episode;
             while !rest.is_empty() {
                 let (seconds, rows): (Vec<f64>, Vec<Vec<f64>>) = rest.iter().take(rest.len() % 70 + 1).cloned().unzip();
-                let taken = if batch.may_batch(&setup) {
-                    batch.push_batch(&setup, &seconds, &rows.concat(), &mut room)
+                let taken = if batch.may_accumulate(&setup) {
+                    batch.accumulate(&setup, &seconds, &rows.concat(), &mut scratch)
                 } else {
                     0
                 };
@@ -157,10 +158,10 @@ fn a_device_that_glides_is_the_same_bit_for_bit_as_one_that_takes_each_row() {
                     "device {number}, {} rows before the end",
                     rest.len()
                 );
-                glided += taken;
+                accumulated += taken;
             }
             [&mut plain, &mut batch].into_iter().for_each(|device| device.end_episode(&setup, &mut Vec::new()));
         }
     }
-    assert!(glided > fleet.devices * fleet.episodes * fleet.rows / 2, "{glided}");
+    assert!(accumulated > fleet.devices * fleet.episodes * fleet.rows / 2, "{accumulated}");
 }

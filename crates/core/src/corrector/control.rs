@@ -16,16 +16,16 @@ use crate::model::Model;
 use crate::text::listed;
 
 enum LearnerHandle {
-    Here(Box<Stepper>),
-    Away(Background),
+    Inline(Box<Stepper>),
+    Background(Background),
 }
 
 /// An observation holds the channels, and then the trusted channels.
 pub struct ControlLoop {
     setup: Setup,
     learner: LearnerHandle,
-    lens: CorrectionSnapshot,
-    place: ControlState,
+    snapshot: CorrectionSnapshot,
+    state: ControlState,
     refusals: Vec<Error>,
     row: Vec<f64>,
     errors: Vec<f64>,
@@ -43,47 +43,46 @@ impl ControlLoop {
         Self::resume(Stepper::new(corrector, None), ControlState { in_background, ..ControlState::default() })
     }
 
-    fn resume(stepper: Stepper, place: ControlState) -> Result<Self> {
+    fn resume(stepper: Stepper, state: ControlState) -> Result<Self> {
         let setup = stepper.corrector.setup.clone();
-        let lens = CorrectionSnapshot::of(&stepper.corrector.device, &setup);
-        let learner = if place.in_background {
-            LearnerHandle::Away(Background::start(stepper)?)
+        let snapshot = CorrectionSnapshot::of(&stepper.corrector.device, &setup);
+        let learner = if state.in_background {
+            LearnerHandle::Background(Background::start(stepper)?)
         } else {
-            LearnerHandle::Here(stepper.into())
+            LearnerHandle::Inline(stepper.into())
         };
-        Ok(Self { setup, learner, lens, place, refusals: Vec::new(), row: Vec::new(), errors: Vec::new() })
+        Ok(Self { setup, learner, snapshot, state, refusals: Vec::new(), row: Vec::new(), errors: Vec::new() })
     }
 
-    /// One that goes on alone from here.
+    /// An independent copy in the same state.
     pub fn duplicate(&mut self) -> Result<Self> {
-        let stepper = self.ask(|stepper| stepper.clone())?;
-        Self::resume(stepper, self.place.clone())
+        let stepper = self.call(|stepper| stepper.clone())?;
+        Self::resume(stepper, self.state.clone())
     }
 
-    /// All that it is, with its model.
+    /// Its whole state, with its model.
     pub fn save(&mut self) -> Result<Vec<u8>> {
-        let stepper = self.ask(|stepper| stepper.clone())?;
-        saved::write(stepper, self.place.clone())
+        let stepper = self.call(|stepper| stepper.clone())?;
+        saved::write(stepper, self.state.clone())
     }
 
-    /// From what [`ControlLoop::save`] gave.
+    /// Reads the bytes that [`ControlLoop::save`] gave.
     pub fn restore(bytes: &[u8]) -> Result<Self> {
-        saved::read(bytes).and_then(|(stepper, place)| Self::resume(stepper, place))
+        saved::read(bytes).and_then(|(stepper, state)| Self::resume(stepper, state))
     }
 
-    /// Its model.
     pub fn model(&self) -> &Model {
         &self.setup.model
     }
 
-    /// That of the last step.
+    /// The time of the last step.
     pub fn time(&self) -> Option<f64> {
-        self.place.time
+        self.state.time
     }
 
     /// The steps that the background thread had no time to learn from.
     pub fn unlearned(&self) -> u64 {
-        self.place.unlearned
+        self.state.unlearned
     }
 
     fn actions(&self) -> Range<usize> {
@@ -102,72 +101,75 @@ impl ControlLoop {
 
     /// Without a time, rows follow one another at the reference's pace.
     fn when(&self, time: Option<f64>) -> Result<f64> {
-        let next = || self.place.time.map_or(0.0, |last| last + self.setup.observation().norms.pace.typical);
+        let next = || self.state.time.map_or(0.0, |last| last + self.setup.observation().norms.pace.typical);
         super::finite_time(time.unwrap_or_else(next))
     }
 
     /// Returns the corrected observation and its standard errors.
     pub fn step(&mut self, observation: &[f64], last_action: Option<&[f64]>, time: Option<f64>) -> Result<[&[f64]; 2]> {
-        let (actions, columns) = (self.actions(), self.setup.observation().norms.mean.len());
+        let actions = self.actions();
+        let columns = self.setup.observation().norms.mean.len();
         if observation.len() + actions.len() != columns {
             let mut names = self.setup.model.columns();
             names.drain(actions);
             return Err(wrong_length("observation", observation.len(), &names));
         }
-        let (mut last_action, time) = (self.check_action(last_action)?, self.when(time)?);
-        if last_action.is_empty() && !actions.is_empty() && self.place.awaits_action {
+        let mut last_action = self.check_action(last_action)?;
+        let time = self.when(time)?;
+        if last_action.is_empty() && !actions.is_empty() && self.state.awaits_action {
             return Err(Error::usage(
                 "the last action is missing. Give the one that led to this observation, with NaN for what is not known; or end the episode first.",
             ));
         }
         observation.clone_into(&mut self.row);
         self.row.splice(actions.start..actions.start, actions.clone().map(|_| f64::NAN));
-        let is_swamped = matches!(&self.learner, LearnerHandle::Away(thread) if thread.is_swamped());
-        // After a step that was passed over, this is not the action of the row that waits.
-        if std::mem::replace(&mut self.place.has_skipped, is_swamped) {
+        let is_swamped = matches!(&self.learner, LearnerHandle::Background(thread) if thread.is_swamped());
+        // After a skipped step, the last action does not belong to the pending row.
+        if std::mem::replace(&mut self.state.has_skipped, is_swamped) {
             last_action.clear();
         }
         let row = self.row.clone();
         match is_swamped {
-            true => self.place.unlearned += 1,
-            false => self.tell(move |stepper| stepper.step(time, row, &last_action))?,
+            true => self.state.unlearned += 1,
+            false => self.send(move |stepper| stepper.step(time, row, &last_action))?,
         }
-        (self.place.time, self.place.awaits_action) = (Some(time), true);
-        self.look();
+        (self.state.time, self.state.awaits_action) = (Some(time), true);
+        self.correct();
         self.row.drain(actions);
         Ok([&self.row, &self.errors[..observation.len()]])
     }
 
     /// As [`Corrector::push`], with the standard errors.
     pub fn push(&mut self, row: &[f64], time: Option<f64>) -> Result<[&[f64]; 2]> {
-        let (time, whole) = (self.when(time)?, row.to_vec());
-        self.ask(move |stepper| stepper.complete(&[]).and_then(|()| stepper.corrector.push(time, &whole).map(drop)))??;
-        (self.place.time, self.place.awaits_action) = (Some(time), false);
+        let time = self.when(time)?;
+        let whole = row.to_vec();
+        self.call(move |stepper| stepper.complete(&[]).and_then(|()| stepper.corrector.push(time, &whole).map(drop)))??;
+        (self.state.time, self.state.awaits_action) = (Some(time), false);
         row.clone_into(&mut self.row);
-        self.look();
+        self.correct();
         Ok([&self.row, &self.errors])
     }
 
-    fn look(&mut self) {
+    fn correct(&mut self) {
         self.listen();
         self.errors.resize(self.row.len(), 0.0);
-        self.lens.look(&self.setup, &mut self.row, &mut self.errors);
+        self.snapshot.correct(&self.setup, &mut self.row, &mut self.errors);
     }
 
     /// `last_action` is the one taken after the last observation, if any was.
     pub fn end_episode(&mut self, last_action: Option<&[f64]>) -> Result<()> {
-        let last_action = self.check_action(last_action.filter(|_| !self.place.has_skipped))?;
-        self.place.awaits_action = false;
-        self.tell(move |stepper| {
+        let last_action = self.check_action(if self.state.has_skipped { None } else { last_action })?;
+        self.state.awaits_action = false;
+        self.send(move |stepper| {
             stepper.complete(&last_action)?;
             stepper.corrector.end_episode();
-            Ok(stepper.news())
+            Ok(stepper.update())
         })
     }
 
     /// As [`Corrector::freeze`] and [`Corrector::unfreeze`].
     pub fn set_frozen(&mut self, frozen: bool) -> Result<()> {
-        self.tell(move |stepper| {
+        self.send(move |stepper| {
             stepper.corrector.frozen = frozen;
             Ok(LearnerUpdate::default())
         })
@@ -175,45 +177,47 @@ impl ControlLoop {
 
     /// As [`Corrector::anchor`].
     pub fn anchor(&mut self, anchor: Anchor) -> Result<()> {
-        self.ask(|stepper| stepper.corrector.anchor(anchor))?
+        self.call(|stepper| stepper.corrector.anchor(anchor))?
     }
 
     /// As [`Corrector::posterior`].
     pub fn posterior(&mut self) -> Result<Vec<Posterior>> {
-        self.ask(|stepper| stepper.corrector.posterior())
+        self.call(|stepper| stepper.corrector.posterior())
     }
 
     /// As [`Corrector::take_alarms`] and [`Corrector::take_refusals`].
     pub fn take_news(&mut self) -> (Vec<Alarm>, Vec<Error>) {
         self.listen();
-        (std::mem::take(&mut self.place.alarms), std::mem::take(&mut self.refusals))
+        (std::mem::take(&mut self.state.alarms), std::mem::take(&mut self.refusals))
     }
 
     fn listen(&mut self) {
-        if let LearnerHandle::Away(thread) = &self.learner {
-            self.take(thread.news());
+        if let LearnerHandle::Background(thread) = &self.learner {
+            self.take(thread.update());
         }
     }
 
-    fn take(&mut self, LearnerUpdate { lens, mut alarms, mut refusals }: LearnerUpdate) {
-        lens.into_iter().for_each(|lens| self.lens = lens);
-        self.place.alarms.append(&mut alarms);
+    fn take(&mut self, LearnerUpdate { snapshot, mut alarms, mut refusals }: LearnerUpdate) {
+        if let Some(snapshot) = snapshot {
+            self.snapshot = snapshot;
+        }
+        self.state.alarms.append(&mut alarms);
         self.refusals.append(&mut refusals);
     }
 
-    fn tell(&mut self, work: impl FnOnce(&mut Stepper) -> Result<LearnerUpdate> + Send + 'static) -> Result<()> {
+    fn send(&mut self, work: impl FnOnce(&mut Stepper) -> Result<LearnerUpdate> + Send + 'static) -> Result<()> {
         match &mut self.learner {
-            LearnerHandle::Here(stepper) => work(stepper).map(|news| self.take(news)),
-            LearnerHandle::Away(thread) => thread.tell(work),
+            LearnerHandle::Inline(stepper) => work(stepper).map(|update| self.take(update)),
+            LearnerHandle::Background(thread) => thread.send(work),
         }
     }
 
-    fn ask<T: Send + 'static>(&mut self, work: impl FnOnce(&mut Stepper) -> T + Send + 'static) -> Result<T> {
-        let (answer, news) = match &mut self.learner {
-            LearnerHandle::Here(stepper) => (work(stepper), stepper.news()),
-            LearnerHandle::Away(thread) => thread.ask(work)?,
+    fn call<T: Send + 'static>(&mut self, work: impl FnOnce(&mut Stepper) -> T + Send + 'static) -> Result<T> {
+        let (answer, update) = match &mut self.learner {
+            LearnerHandle::Inline(stepper) => (work(stepper), stepper.update()),
+            LearnerHandle::Background(thread) => thread.call(work)?,
         };
-        self.take(news);
+        self.take(update);
         Ok(answer)
     }
 }

@@ -1,4 +1,4 @@
-//! The library's way in: one device, a row at a time.
+//! The library's entry point: one device, a row at a time.
 
 mod background;
 pub mod control;
@@ -8,17 +8,19 @@ mod stepper;
 
 use crate::calibration::anchor::Anchor;
 use crate::calibration::{Posterior, Status};
+use crate::device::Device;
 use crate::device::alarms::Alarm;
 use crate::device::anchors::ReceivedAnchor;
-use crate::device::lateness::{Lateness, RowArrival};
+use crate::device::event::DeviceEvent;
+use crate::device::ingest::{self, RowConsumer, RowHost, RowInfo, RowOutcome, RowTarget};
+use crate::device::lateness::Lateness;
 use crate::device::settings::{self, DeviceSettings};
 use crate::device::setup::Setup;
-use crate::device::{Device, DeviceEvent};
 use crate::error::Error;
 use crate::model::Model;
 use crate::settings_text::{from_json, from_toml, typed};
 
-/// A reading may be of any of so many latest rows.
+/// A `reading` anchor may refer to any of this many latest rows.
 const ROWS_KEPT: usize = 4096;
 
 /// Corrects one device's rows as they arrive. It starts from the model's fleet prior and learns from
@@ -29,22 +31,28 @@ const ROWS_KEPT: usize = 4096;
 #[derive(Clone)]
 pub struct Corrector {
     setup: Setup,
-    /// What the setup was made from; the settings are JSON.
+    /// The settings that the setup was made from, as JSON.
     settings: String,
     cohort: String,
     device: Device,
-    /// How often what is applied has changed.
-    changes: u64,
     frozen: bool,
     lateness: Lateness,
     prepared: Vec<f64>,
     row: Vec<f64>,
-    events: Vec<DeviceEvent>,
-    alarms: Vec<Alarm>,
-    /// As of the end of the last episode, until the next begins.
-    ended: Option<Vec<Posterior>>,
-    /// How many it has been given.
+    /// How many anchors it has been given.
     anchors: usize,
+    outbox: Outbox,
+}
+
+/// What the device's events have left for the caller.
+#[derive(Clone, Default)]
+struct Outbox {
+    events: Vec<DeviceEvent>,
+    /// How often what is applied has changed.
+    changes: u64,
+    alarms: Vec<Alarm>,
+    /// The posteriors at the end of the last episode, until the next begins.
+    ended: Option<Vec<Posterior>>,
     refusals: Vec<Error>,
 }
 
@@ -61,7 +69,7 @@ pub struct Corrected<'a> {
 impl Corrector {
     /// A corrector for a device with no history, with the default settings.
     pub fn new(model: &Model) -> Self {
-        Self::from_setup(Setup::with_defaults(model))
+        Self::from_setup(Setup::with_defaults(model), "{}".to_owned(), "", "")
     }
 
     /// As [`Corrector::new`], with the `[correction]`, `[channels.NAME]`, `[alarms]`, `[anchors]`,
@@ -81,7 +89,7 @@ impl Corrector {
                 "a corrector takes rows as they come, so it has no hindsight. Use `undrift run --hindsight`.",
             ));
         }
-        Ok(Self { settings: json.to_owned(), ..Self::from_setup(Setup::new(model, &settings)?) })
+        Ok(Self::from_setup(Setup::new(model, &settings)?, json.to_owned(), "", ""))
     }
 
     /// Starts again as this device of this cohort, which may be empty. With a model that
@@ -89,17 +97,11 @@ impl Corrector {
     #[must_use]
     pub fn for_device(self, device: &str, cohort: &str) -> Self {
         let prior = self.setup.fleet_stats().prior(cohort);
-        let setup = Setup { prior, ..self.setup };
-        Self {
-            device: listening(&setup, device),
-            settings: self.settings,
-            cohort: cohort.to_owned(),
-            ..Self::from_setup(setup)
-        }
+        Self::from_setup(Setup { prior, ..self.setup }, self.settings, device, cohort)
     }
 
-    /// Takes an outside fact. One from the past revises what is believed now, and one from the
-    /// future waits for its rows.
+    /// Takes an anchor, which is an outside fact about a sensor. An anchor from the past revises the present
+    /// estimates, and one from the future waits for its rows.
     ///
     /// # Errors
     /// If it names an unknown channel, makes no sense, is older than the last 128 episodes, or is a
@@ -107,44 +109,38 @@ impl Corrector {
     /// in [`Corrector::take_refusals`].
     pub fn anchor(&mut self, anchor: Anchor) -> Result<(), Error> {
         anchor.check(self.setup.model.channels()).map_err(refusal)?;
-        let earlier = self.refusals.len();
+        let earlier = self.outbox.refusals.len();
         self.anchors += 1;
-        self.device.tell(
-            &self.setup,
-            ReceivedAnchor { anchor, received: f64::MIN, number: self.anchors },
-            &mut self.events,
-        );
-        self.file_events();
-        if let Some(ended) = &mut self.ended {
-            let revised = self.device.posteriors(&self.setup).into_iter().zip(ended.iter());
-            *ended = revised
-                .map(|(new, old)| Posterior { forecast: old.forecast, conformal: old.conformal, ..new })
-                .collect();
+        let anchor = ReceivedAnchor { anchor, received: f64::MIN, number: self.anchors };
+        self.device.add_anchor(&self.setup, anchor, &mut self.outbox.events);
+        self.outbox.drain_events();
+        if let Some(ended) = &mut self.outbox.ended {
+            for (old, new) in ended.iter_mut().zip(self.device.posteriors(&self.setup)) {
+                *old = Posterior { forecast: old.forecast, conformal: old.conformal, ..new };
+            }
         }
-        self.refusals.drain(earlier..).next().map_or(Ok(()), Err)
+        self.outbox.refusals.drain(earlier..).next().map_or(Ok(()), Err)
     }
 
     /// Why anchors that had waited for their rows could not be used, since the last call.
     pub fn take_refusals(&mut self) -> Vec<Error> {
-        std::mem::take(&mut self.refusals)
+        std::mem::take(&mut self.outbox.refusals)
     }
 
-    fn from_setup(setup: Setup) -> Self {
+    fn from_setup(setup: Setup, settings: String, name: &str, cohort: &str) -> Self {
+        let mut device = Device::new(&setup, name);
+        device.listen(ROWS_KEPT);
         Self {
-            device: listening(&setup, ""),
+            device,
             setup,
-            settings: "{}".to_owned(),
-            cohort: String::new(),
-            changes: 0,
+            settings,
+            cohort: cohort.to_owned(),
             frozen: false,
             lateness: Lateness::default(),
             prepared: Vec::new(),
             row: Vec::new(),
-            events: Vec::new(),
-            alarms: Vec::new(),
-            ended: None,
             anchors: 0,
-            refusals: Vec::new(),
+            outbox: Outbox::default(),
         }
     }
 
@@ -152,8 +148,9 @@ impl Corrector {
     ///
     /// `row` is in the order of [`Model::columns`], with NaN for a missing value. `time` is in
     /// seconds, or in the units of the numeric time column that the model was trained on. A row
-    /// earlier than the last of its episode is [late](Status::Late); after 20 of those on end, the
-    /// clock is taken to have been set back. At times that the device has been through, it takes 4,096.
+    /// earlier than the last of its episode is [late](Status::Late). After 20 consecutive late rows, the clock is
+    /// taken to have been set back. Rows at times that the device has already covered are probably being sent
+    /// again, so for those the limit is 4,096.
     ///
     /// # Errors
     /// If the row has the wrong length or the time is not finite. The row is then not taken.
@@ -167,46 +164,29 @@ impl Corrector {
             )));
         }
         finite_time(time)?;
-        let arrival = self.lateness.admit(time, self.device.is_late(time));
-        if arrival == RowArrival::ClockReset {
-            self.device.forget_clock(&self.setup);
-        }
-        let (late, mut prepared) = (arrival == RowArrival::Late, std::mem::take(&mut self.prepared));
-        row.clone_into(&mut prepared);
-        self.setup.prepare(&mut prepared);
-        if late {
-            self.device.bound(&self.setup, &prepared, &mut self.events);
-        } else {
-            if self.device.is_cut(&self.setup, time) {
-                self.end_episode();
-            }
-            let learn = !self.frozen && !self.setup.model.quirks().is_off(&prepared);
-            self.device.push(&self.setup, time, &prepared, learn, &mut self.events);
-            self.ended = None;
-        }
-        self.file_events();
-        self.row.clear();
-        self.row.extend_from_slice(row);
-        let mut status = Status::Unchanged;
-        for (channel, value) in self.device.applier().corrected(&prepared) {
-            if let Some(value) = self.setup.domains.written(channel, prepared[channel], value) {
-                self.row[channel] = value;
-                status = Status::Corrected;
-            }
-        }
-        self.prepared = prepared;
-        Ok(Corrected { values: &self.row, status: if late { Status::Late } else { status } })
+        row.clone_into(&mut self.prepared);
+        row.clone_into(&mut self.row);
+        let Self { setup, device, lateness, outbox, row, .. } = self;
+        let info = RowInfo {
+            is_behind: device.is_late(time),
+            continues_episode: device.is_in_episode(),
+            learn: !self.frozen,
+            ..RowInfo::ORDINARY
+        };
+        let mut host = SingleRow { setup, device, lateness, outbox, info, row, status: Status::Unchanged };
+        ingest::push_batch(&mut host, setup, &[time], &mut self.prepared, &mut Vec::new());
+        Ok(Corrected { values: host.row, status: host.status })
     }
 
     /// Ends the episode: a trip, a shift, a cycle. Without an open one, it does nothing.
     pub fn end_episode(&mut self) {
-        self.device.end_episode(&self.setup, &mut self.events);
-        self.file_events();
+        self.device.end_episode(&self.setup, &mut self.outbox.events);
+        self.outbox.drain_events();
     }
 
-    /// What is believed now about each of [`Model::channels`].
+    /// The present estimate for each of [`Model::channels`].
     pub fn posterior(&self) -> Vec<Posterior> {
-        self.ended.clone().unwrap_or_else(|| self.device.posteriors(&self.setup))
+        self.outbox.ended.clone().unwrap_or_else(|| self.device.posteriors(&self.setup))
     }
 
     /// Stops learning, as during maintenance. Rows are still corrected as before.
@@ -221,26 +201,63 @@ impl Corrector {
 
     /// The alarms raised and cleared since the last call.
     pub fn take_alarms(&mut self) -> Vec<Alarm> {
-        std::mem::take(&mut self.alarms)
+        std::mem::take(&mut self.outbox.alarms)
     }
+}
 
-    fn file_events(&mut self) {
+impl Outbox {
+    fn drain_events(&mut self) {
         for event in self.events.drain(..) {
             match event {
                 DeviceEvent::Alarm(alarm) => self.alarms.push(alarm),
                 DeviceEvent::Episode(report) => self.ended = Some(report.posteriors),
                 DeviceEvent::Refused { why, .. } => self.refusals.push(refusal(why)),
                 DeviceEvent::Applied { .. } => self.changes += 1,
-                DeviceEvent::Lesson(_) => {}
+                DeviceEvent::SufficientStats(_) => {}
             }
         }
     }
 }
 
-fn listening(setup: &Setup, name: &str) -> Device {
-    let mut device = Device::new(setup, name);
-    device.listen(ROWS_KEPT);
-    device
+/// Hosts the batch of one row that [`Corrector::push`] takes.
+struct SingleRow<'a> {
+    setup: &'a Setup,
+    device: &'a mut Device,
+    lateness: &'a mut Lateness,
+    outbox: &'a mut Outbox,
+    info: RowInfo,
+    row: &'a mut [f64],
+    status: Status,
+}
+
+impl RowHost for SingleRow<'_> {
+    fn target(&mut self) -> RowTarget<'_> {
+        let consumer = RowConsumer::Causal(self.device);
+        RowTarget { consumer, lateness: self.lateness, events: &mut self.outbox.events }
+    }
+
+    fn describe(&self, _: usize, _: Option<usize>) -> RowInfo {
+        self.info
+    }
+
+    fn before_push(&mut self, _: usize, _: f64, begins_episode: bool) {
+        if begins_episode {
+            self.device.end_episode(self.setup, &mut self.outbox.events);
+            self.outbox.drain_events();
+            self.outbox.ended = None;
+        }
+    }
+
+    fn finish(&mut self, _: usize, values: &[f64], _: RowInfo, outcome: RowOutcome) {
+        self.outbox.drain_events();
+        for (channel, value) in self.device.applier().written(self.setup, values) {
+            self.row[channel] = value;
+            self.status = Status::Corrected;
+        }
+        if outcome == RowOutcome::Late {
+            self.status = Status::Late;
+        }
+    }
 }
 
 fn finite_time(time: f64) -> Result<f64, Error> {
@@ -254,10 +271,7 @@ fn refusal(why: String) -> Error {
 
 impl std::fmt::Debug for Corrector {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter
-            .debug_struct("Corrector")
-            .field("model", &self.setup.model)
-            .field("frozen", &self.frozen)
-            .finish_non_exhaustive()
+        let mut fields = formatter.debug_struct("Corrector");
+        fields.field("model", &self.setup.model).field("frozen", &self.frozen).finish_non_exhaustive()
     }
 }

@@ -1,4 +1,4 @@
-//! A control loop as bytes, [sealed](crate::store::sealed) like a model.
+//! A control loop as bytes, [framed](crate::store::sealed) like a model.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +14,7 @@ use crate::store::cache::FINGERPRINT;
 use crate::store::sealed::{FrameError, Framing};
 use crate::store::{VERSION, version1};
 
-const SEAL: Framing = Framing { signature: b"UNDRIFTL", upgrade: version1::corrector };
+const FRAMING: Framing = Framing { signature: b"UNDRIFTL", upgrade: version1::corrector };
 
 /// What the control thread keeps.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ pub struct ControlState {
 
 #[derive(Serialize, Deserialize)]
 struct StoredControlLoop {
-    /// Of the estimator that wrote the device's cache.
+    /// The fingerprint of the estimator that wrote the device's cache.
     #[serde(default)]
     fingerprint: String,
     #[serde(with = "serde_bytes")]
@@ -42,32 +42,29 @@ struct StoredControlLoop {
     ended: Option<Vec<Posterior>>,
     anchors: usize,
     waiting: Option<PendingObservation>,
-    place: ControlState,
+    #[serde(rename = "place")]
+    state: ControlState,
 }
 
-pub fn write(Stepper { corrector, waiting, .. }: Stepper, place: ControlState) -> Result<Vec<u8>> {
-    let Corrector { setup, settings, cohort, device, frozen, lateness, ended, anchors, .. } = corrector;
-    let fingerprint = FINGERPRINT.to_owned();
-    let model = setup.model.bytes().to_vec();
-    let device = StoredDevice::new(&device, &setup)?;
-    SEAL.close(&StoredControlLoop {
-        fingerprint,
-        model,
-        settings,
-        cohort,
-        device,
-        frozen,
-        lateness,
-        ended,
-        anchors,
+pub fn write(Stepper { corrector, waiting, .. }: Stepper, state: ControlState) -> Result<Vec<u8>> {
+    let stored = StoredControlLoop {
+        fingerprint: FINGERPRINT.to_owned(),
+        model: corrector.setup.model.bytes().to_vec(),
+        device: StoredDevice::new(&corrector.device, &corrector.setup)?,
+        settings: corrector.settings,
+        cohort: corrector.cohort,
+        frozen: corrector.frozen,
+        lateness: corrector.lateness,
+        ended: corrector.outbox.ended,
+        anchors: corrector.anchors,
         waiting,
-        place,
-    })
-    .map(|(bytes, _)| bytes)
+        state,
+    };
+    FRAMING.close(&stored).map(|(bytes, _)| bytes)
 }
 
 pub fn read(bytes: &[u8]) -> Result<(Stepper, ControlState)> {
-    let refusal = |flaw: FrameError| match flaw {
+    let refusal = |error: FrameError| match error {
         FrameError::Newer(version) => Error::failure(format!(
             "the saved corrector has format version {version}, and this undrift reads up to {VERSION}. Upgrade undrift."
         )),
@@ -76,26 +73,12 @@ pub fn read(bytes: &[u8]) -> Result<(Stepper, ControlState)> {
         )),
         _ => Error::failure("the saved corrector is damaged or cut short. Copy it again, or start a new one."),
     };
-    let (
-        StoredControlLoop {
-            fingerprint,
-            model,
-            settings,
-            cohort,
-            device,
-            frozen,
-            lateness,
-            ended,
-            anchors,
-            waiting,
-            place,
-        },
-        _,
-    ) = SEAL.open(bytes).map_err(refusal)?;
-    let fresh = Corrector::with_json(&Model::from_bytes(&model)?, &settings)?.for_device("", &cohort);
-    let device = device
-        .restore(&fresh.setup, "", fingerprint == FINGERPRINT)
-        .map_err(FrameError::Unreadable)
-        .map_err(refusal)?;
-    Ok((Stepper::new(Corrector { device, frozen, lateness, ended, anchors, ..fresh }, waiting), place))
+    let stored: StoredControlLoop = FRAMING.open(bytes).map_err(refusal)?.0;
+    let StoredControlLoop { frozen, lateness, ended, anchors, .. } = stored;
+    let model = Model::from_bytes(&stored.model)?;
+    let mut fresh = Corrector::with_json(&model, &stored.settings)?.for_device("", &stored.cohort);
+    fresh.outbox.ended = ended;
+    let device = stored.device.restore(&fresh.setup, "", stored.fingerprint == FINGERPRINT);
+    let device = device.map_err(FrameError::Unreadable).map_err(refusal)?;
+    Ok((Stepper::new(Corrector { device, frozen, lateness, anchors, ..fresh }, stored.waiting), stored.state))
 }

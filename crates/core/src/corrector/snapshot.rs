@@ -1,4 +1,4 @@
-//! What is applied to a device's rows at one moment, apart from all that it has learned.
+//! A copy of what is applied to a device's rows at one moment, without the estimator's state.
 
 use crate::calibration::Drift;
 use crate::device::Device;
@@ -7,7 +7,7 @@ use crate::device::setup::Setup;
 
 pub struct CorrectionSnapshot {
     applier: Applier,
-    /// Each channel's mean and deviation.
+    /// The mean and the standard deviation of each channel's drift.
     drifts: Vec<(Drift, Drift)>,
     prepared: Vec<f64>,
 }
@@ -19,13 +19,13 @@ impl CorrectionSnapshot {
     }
 
     /// Corrects the row in place, and gives the channels' standard errors.
-    pub fn look(&mut self, setup: &Setup, row: &mut [f64], errors: &mut [f64]) {
+    pub fn correct(&mut self, setup: &Setup, row: &mut [f64], errors: &mut [f64]) {
         let Self { applier, drifts, prepared } = self;
         (*row).clone_into(prepared);
         setup.prepare(prepared);
         applier.bound(setup, prepared, 0, &mut Vec::new());
-        for (channel, value) in applier.corrected(prepared) {
-            row[channel] = setup.domains.written(channel, prepared[channel], value).unwrap_or(row[channel]);
+        for (channel, value) in applier.written(setup, prepared) {
+            row[channel] = value;
         }
         for (channel, (error, drift)) in errors.iter_mut().zip(drifts).enumerate() {
             *error = setup.standard_error(channel, *drift, prepared[channel]);

@@ -21,20 +21,20 @@ pub struct PendingObservation {
 pub struct Stepper {
     pub corrector: Corrector,
     pub waiting: Option<PendingObservation>,
-    /// The corrector's revision at the last news.
-    told: Option<u64>,
+    /// The corrector's revision when the last update was taken.
+    last_revision: Option<u64>,
 }
 
 #[derive(Default)]
 pub struct LearnerUpdate {
-    pub lens: Option<CorrectionSnapshot>,
+    pub snapshot: Option<CorrectionSnapshot>,
     pub alarms: Vec<Alarm>,
     pub refusals: Vec<Error>,
 }
 
 impl LearnerUpdate {
     pub fn add(&mut self, mut later: Self) {
-        self.lens = later.lens.or(self.lens.take());
+        self.snapshot = later.snapshot.or(self.snapshot.take());
         self.alarms.append(&mut later.alarms);
         self.refusals.append(&mut later.refusals);
     }
@@ -42,10 +42,10 @@ impl LearnerUpdate {
 
 impl Stepper {
     pub fn new(corrector: Corrector, waiting: Option<PendingObservation>) -> Self {
-        Self { corrector, waiting, told: None }
+        Self { corrector, waiting, last_revision: None }
     }
 
-    /// Takes a sound row whose actions are NaN. `last_action` is empty if it is not known.
+    /// Takes a row of the right length whose actions are NaN. `last_action` is empty if it is not known.
     pub fn step(&mut self, time: f64, row: Vec<f64>, last_action: &[f64]) -> Result<LearnerUpdate> {
         self.complete(last_action)?;
         if self.corrector.setup.model.roles().actions.is_empty() {
@@ -53,25 +53,26 @@ impl Stepper {
         } else {
             self.waiting = Some(PendingObservation { time, row, frozen: self.corrector.frozen });
         }
-        let mut news = self.news();
-        self.foresee(&mut news)?;
-        Ok(news)
+        let mut update = self.update();
+        self.preview(&mut update)?;
+        Ok(update)
     }
 
-    /// An episode's first row must have the episode's forecast, so a copy takes it at once.
-    fn foresee(&mut self, news: &mut LearnerUpdate) -> Result<()> {
+    /// An episode's first row must be corrected by the episode's forecast, so a copy of the corrector takes it at once.
+    fn preview(&mut self, update: &mut LearnerUpdate) -> Result<()> {
         let Corrector { device, setup, .. } = &self.corrector;
-        if let Some(first) =
-            self.waiting.as_ref().filter(|first| !device.is_in_episode() || device.is_cut(setup, first.time))
+        if let Some(first) = &self.waiting
+            && (!device.is_in_episode() || device.is_cut(setup, first.time))
         {
             let mut copy = self.corrector.clone();
             copy.push(first.time, &first.row)?;
-            (news.lens, self.told) = (Some(CorrectionSnapshot::of(&copy.device, setup)), None);
+            update.snapshot = Some(CorrectionSnapshot::of(&copy.device, setup));
+            self.last_revision = None;
         }
         Ok(())
     }
 
-    /// Learns from the row that waits.
+    /// Fills in the waiting row's action, and learns from it.
     pub fn complete(&mut self, action: &[f64]) -> Result<()> {
         let Some(PendingObservation { time, mut row, frozen }) = self.waiting.take() else { return Ok(()) };
         row[self.corrector.setup.policies.len()..][..action.len()].copy_from_slice(action);
@@ -81,10 +82,11 @@ impl Stepper {
         outcome
     }
 
-    pub fn news(&mut self) -> LearnerUpdate {
-        let (corrector, revision) = (&mut self.corrector, self.told.take());
-        self.told = Some(corrector.device.revision() + corrector.changes);
-        let lens = (self.told != revision).then(|| CorrectionSnapshot::of(&corrector.device, &corrector.setup));
-        LearnerUpdate { lens, alarms: corrector.take_alarms(), refusals: corrector.take_refusals() }
+    pub fn update(&mut self) -> LearnerUpdate {
+        let corrector = &mut self.corrector;
+        let revision = self.last_revision.replace(corrector.device.revision() + corrector.outbox.changes);
+        let snapshot =
+            (self.last_revision != revision).then(|| CorrectionSnapshot::of(&corrector.device, &corrector.setup));
+        LearnerUpdate { snapshot, alarms: corrector.take_alarms(), refusals: corrector.take_refusals() }
     }
 }

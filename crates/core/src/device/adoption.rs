@@ -1,17 +1,18 @@
 //! Moves a device to a newly trained model of the same channels. The estimator's state is in the old
-//! model's terms, so its conclusions go over instead, as between one run and the next.
+//! model's units, so only its summary is carried over, as between one run and the next.
 
+use super::Device;
 use super::applied::{Applied, Reason};
 use super::decider::Decider;
+use super::event::DeviceEvent;
 use super::journal::Journal;
 use super::setup::Setup;
 use super::tracker::Tracker;
-use super::{Device, DeviceEvent};
 use crate::calibration::Drift;
 use crate::numeric::stable_hash;
 
 impl Device {
-    /// Its episode must have ended. Alarms, anchors, what is applied and the count of rows all go on.
+    /// Its episode must have ended. Alarms, anchors, what is applied and the count of rows are all kept.
     pub fn adopt(&mut self, name: &str, old: &Setup, new: &Setup, events: &mut Vec<DeviceEvent>) {
         let (from, to) = (&old.observation().norms, &new.observation().norms);
         let scale = |channel: usize| from.sigma[channel] / to.sigma[channel].max(f64::MIN_POSITIVE);
@@ -20,10 +21,10 @@ impl Device {
             let moved = (to.mean[channel] - from.mean[channel]) / from.sigma[channel];
             Drift { bias: (drift.bias + drift.log_gain.exp_m1() * moved) * scale(channel), ..drift }
         };
-        let mut standing = self.standing(old);
-        for own in &mut standing.channels {
-            let widened = |deviation: Drift| Drift { bias: deviation.bias * scale(own.channel), ..deviation };
-            own.drift = own.drift.map(|(mean, deviation)| (convert(own.channel, mean), widened(deviation)));
+        let mut summary = self.summary(old);
+        for own in &mut summary.channels {
+            let widened = |std_dev: Drift| Drift { bias: std_dev.bias * scale(own.channel), ..std_dev };
+            own.drift = own.drift.map(|(mean, std_dev)| (convert(own.channel, mean), widened(std_dev)));
             own.normal = convert(own.channel, own.normal);
         }
         // A channel that the new model does not estimate would otherwise be corrected for ever.
@@ -33,11 +34,12 @@ impl Device {
             self.applier.decide(old, channel, (Applied::default(), Reason::Cleared), self.rows, events);
         }
         self.applier.convert(convert);
-        self.anchors.unsight();
-        self.judge = Decider::new(new);
+        self.anchors.unplace();
+        self.decider = Decider::new(new);
         let earlier = std::mem::replace(&mut self.tracker, Tracker::new(new, stable_hash(name.as_bytes(), 0)));
         let journaled = &mut self.tracker.journaled;
         journaled.journal = earlier.journaled.journal.map(|_| Journal::new(&journaled.estimator, Vec::new()));
-        (self.tracker.looks, self.standing) = (earlier.looks, Some(standing));
+        self.tracker.updates = earlier.updates;
+        self.pending_summary = Some(summary);
     }
 }

@@ -1,9 +1,11 @@
 //! What the alarms about drift, suspects and a changed machine say.
 
-use super::alarm_monitor::SensorView;
-use super::alarms::{Alarm, AlarmKind};
+use super::alarms::{Alarm, AlarmKind, IncidentChange};
+use super::decider::Decider;
 use super::setup::Setup;
+use super::tracker::Tracker;
 use crate::decision::Cause;
+use crate::estimate::marginal::Marginal;
 use crate::text::{listed, short};
 
 /// A reading this many times larger or smaller than expected is likelier in another unit than drifted.
@@ -17,6 +19,17 @@ pub fn process_change(setup: &Setup, moved: Option<&[usize]>) -> String {
     format!(
         "The machine behaves unlike anything in the reference, so its values pass through.{which} Check the process; if this is its new normal, train again with logs that include it."
     )
+}
+
+/// All that is known of one channel now.
+pub struct SensorView<'a> {
+    pub setup: &'a Setup,
+    pub tracker: &'a Tracker,
+    pub decider: &'a Decider,
+    pub channel: usize,
+    pub marginal: &'a Marginal,
+    /// An anchor has just been used for it.
+    pub is_anchored: bool,
 }
 
 impl SensorView<'_> {
@@ -50,7 +63,7 @@ impl SensorView<'_> {
         format!("{now}, and up to {} off within its working range", short(worst * sigma))
     }
 
-    /// The reading over what the other columns imply, if that looks like a change of unit. One near a power of ten is taken for it.
+    /// The reading over what the other columns imply, if that looks like a change of unit; rounded near a power of ten.
     fn unit_factor(&self) -> Option<f64> {
         let (index, place) = self.setup.places[self.channel]?;
         let observation = self.setup.observation();
@@ -63,16 +76,16 @@ impl SensorView<'_> {
         (is_clear && power.abs() > OTHER_UNIT.log10()).then_some(rounded)
     }
 
-    fn alarm(&self, kind: AlarmKind, change: (bool, u64), message: String) -> Alarm {
+    pub fn alarm(&self, kind: AlarmKind, change: IncidentChange, message: String) -> Alarm {
         let (bias, gain) = self.setup.intervals(self.channel, self.marginal);
-        Alarm { bias: Some(bias), gain: Some(gain), ..Alarm::new(kind, Some(self.name()), change, message) }
+        Alarm { bias: Some(bias), gain: Some(gain), ..change.alarm(kind, Some(self.name()), message) }
     }
 }
 
-pub fn drift(sensor: &SensorView<'_>, change @ (raised, _): (bool, u64)) -> Alarm {
+pub fn drift(sensor: &SensorView<'_>, change @ IncidentChange { raised, .. }: IncidentChange) -> Alarm {
     let name = sensor.name();
     if let Some(mix) = sensor.tracker.mix(sensor.channel) {
-        return Alarm::new(AlarmKind::Drift, Some(name), change, mix.complaint(name));
+        return change.alarm(AlarmKind::Drift, Some(name), mix.complaint(name));
     }
     let tolerance = short(sensor.setup.tolerance(sensor.channel));
     let message = match () {
@@ -80,7 +93,7 @@ pub fn drift(sensor: &SensorView<'_>, change @ (raised, _): (bool, u64)) -> Alar
             "{name} reads {}, past its tolerance of {tolerance}. Recalibrate or replace the sensor.",
             sensor.error()
         ),
-        () if sensor.judge.cause(sensor.channel).is_suspect() => {
+        () if sensor.decider.cause(sensor.channel).is_suspect() => {
             format!("{name} can no longer be shown to be the sensor's fault.")
         }
         () => format!("{name} no longer shows a bias past its tolerance of {tolerance}."),
@@ -88,15 +101,15 @@ pub fn drift(sensor: &SensorView<'_>, change @ (raised, _): (bool, u64)) -> Alar
     sensor.alarm(AlarmKind::Drift, change, message)
 }
 
-pub fn suspect(sensor: &SensorView<'_>, change @ (raised, _): (bool, u64)) -> Alarm {
+pub fn suspect(sensor: &SensorView<'_>, change @ IncidentChange { raised, .. }: IncidentChange) -> Alarm {
     let name = sensor.name();
     let message = match sensor.unit_factor() {
         _ if !raised && sensor.is_anchored => format!("{name} has been settled by an anchor."),
-        _ if !raised && sensor.judge.moved.is_some() => format!("{name} is part of a change of the machine."),
-        _ if !raised && sensor.judge.holds_off(sensor.setup, sensor.channel) => {
+        _ if !raised && sensor.decider.moved.is_some() => format!("{name} is part of a change of the machine."),
+        _ if !raised && sensor.decider.holds_off(sensor.setup, sensor.channel) => {
             format!("{name} is now held to have drifted.")
         }
-        _ if !raised && sensor.judge.cause(sensor.channel).is_suspect() => {
+        _ if !raised && sensor.decider.cause(sensor.channel).is_suspect() => {
             format!("{name} is back within its tolerance, or part of a change of the machine.")
         }
         _ if !raised => format!("{name} no longer departs from the other channels."),
@@ -105,7 +118,7 @@ pub fn suspect(sensor: &SensorView<'_>, change @ (raised, _): (bool, u64)) -> Al
             short(factor)
         ),
         None => {
-            let why = match sensor.judge.cause(sensor.channel) {
+            let why = match sensor.decider.cause(sensor.channel) {
                 Cause::Uncorroborated => "the other channels do not show that the quantity itself is unchanged",
                 _ => "more has changed, or by more, than drift usually explains",
             };

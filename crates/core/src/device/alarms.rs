@@ -14,15 +14,15 @@ pub enum AlarmKind {
     Stuck,
     /// The machine does something that the reference never did.
     ProcessChange,
-    /// A channel's bias is creeping, and is forecast to pass its tolerance.
+    /// A channel's bias is changing steadily, and is forecast to pass its tolerance.
     Due,
     /// An episode's estimate lies outside the conformal set round its forecast.
     ForecastMiss,
-    /// Many devices have the same new trouble at once.
+    /// Many devices have raised the same kind of alarm at about the same time.
     FleetShift,
     /// A channel departs from the others, and it may be the sensor or the machine. Its values pass through.
     Suspect,
-    /// A sensor, or without one a device, has stopped reporting.
+    /// A sensor has stopped reporting, or a whole device has if the alarm names no channel.
     Silent,
 }
 
@@ -64,17 +64,26 @@ pub struct Alarm {
     pub message: String,
 }
 
+/// An incident has just been raised or cleared.
+#[derive(Clone, Copy)]
+pub struct IncidentChange {
+    pub raised: bool,
+    pub since_row: u64,
+}
+
+impl IncidentChange {
+    /// An alarm without an estimate.
+    pub fn alarm(self, kind: AlarmKind, channel: Option<&str>, message: impl Into<String>) -> Alarm {
+        let Self { raised, since_row } = self;
+        let channel = channel.map(str::to_owned);
+        Alarm { kind, channel, raised, since_row, bias: None, gain: None, due_in: None, message: message.into() }
+    }
+}
+
 impl Alarm {
-    /// One without an estimate. `change` is whether it is now raised, and the row at which it was.
     #[doc(hidden)]
-    pub fn new(
-        kind: AlarmKind,
-        channel: Option<&str>,
-        (raised, since_row): (bool, u64),
-        message: impl Into<String>,
-    ) -> Self {
-        let (channel, message) = (channel.map(str::to_owned), message.into());
-        Self { kind, channel, raised, since_row, bias: None, gain: None, due_in: None, message }
+    pub fn new(kind: AlarmKind, channel: Option<&str>, change: (bool, u64), message: impl Into<String>) -> Self {
+        IncidentChange { raised: change.0, since_row: change.1 }.alarm(kind, channel, message)
     }
 }
 
@@ -107,17 +116,17 @@ impl Incident {
         self.since_row.is_some()
     }
 
-    /// If the state changes: whether it is now raised, and the row at which it was.
-    pub fn update(&mut self, sign: Indication, row: u64, calm_rows: u64) -> Option<(bool, u64)> {
-        match (sign, self.since_row) {
+    /// Raises the incident on trouble, and clears it after `calm_rows` rows of calm.
+    pub fn update(&mut self, indication: Indication, row: u64, calm_rows: u64) -> Option<IncidentChange> {
+        match (indication, self.since_row) {
             (Indication::Trouble, None) => {
                 self.since_row = Some(row);
-                Some((true, row))
+                Some(IncidentChange { raised: true, since_row: row })
             }
             (Indication::Calm, Some(since_row)) => {
                 (row.saturating_sub(*self.calm_since.get_or_insert(row)) >= calm_rows).then(|| {
                     *self = Self::default();
-                    (false, since_row)
+                    IncidentChange { raised: false, since_row }
                 })
             }
             _ => {

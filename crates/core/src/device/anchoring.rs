@@ -1,79 +1,64 @@
 //! How a device takes anchors: in time, late, in place of an earlier one, or withdrawn.
 
+use super::Device;
 use super::anchors::{PlacedAnchor, ReceivedAnchor};
 use super::applied::Reason;
-use super::journal::{EPISODES_KEPT, Journal};
+use super::event::DeviceEvent;
+use super::journal::{EPISODES_KEPT, ExpectedRevision, Journal};
 use super::setup::Setup;
-use super::{Device, DeviceEvent};
 use crate::calibration::anchor::AnchorValue;
 use crate::decision::Cause;
 use crate::estimate::filter::STALE_EPISODES;
 
 impl Device {
     /// Gives a device that has had no row the anchors that are known so far, in their table's order.
-    pub fn expect(&mut self, notices: &[ReceivedAnchor]) {
+    pub fn expect(&mut self, entries: &[ReceivedAnchor]) {
         let hindsight = self.tracker.journaled.recorder.is_some();
-        let (mut times, mut needs) = (std::collections::HashMap::new(), Vec::new());
-        for ReceivedAnchor { anchor, received, .. } in notices {
+        let mut times = std::collections::HashMap::new();
+        let mut expected = Vec::new();
+        for &ReceivedAnchor { ref anchor, received, .. } in entries {
             let replaced = anchor.id.as_ref().and_then(|id| times.insert(id, anchor.seconds));
-            needs.extend(
-                replaced
-                    .into_iter()
-                    .chain((*received > anchor.seconds).then_some(anchor.seconds))
-                    .map(|from| (from, *received)),
-            );
+            let late = (received > anchor.seconds).then_some(anchor.seconds);
+            let revision = |goes_back_to| ExpectedRevision { goes_back_to, received };
+            expected.extend(replaced.into_iter().chain(late).map(revision));
         }
-        // One with an id may be replaced by a later run.
-        if !needs.is_empty() || !times.is_empty() && !hindsight {
-            self.tracker.journaled.journal = Some(Journal::new(&self.tracker.journaled.estimator, needs));
+        // An anchor with an id may be replaced by a later run.
+        if !expected.is_empty() || !times.is_empty() && !hindsight {
+            self.tracker.journaled.journal = Some(Journal::new(&self.tracker.journaled.estimator, expected));
         }
-        self.anchors.announced = notices.to_vec();
-        let mut by_time = notices.to_vec();
+        self.anchors.announced = entries.to_vec();
+        let mut by_time = entries.to_vec();
         by_time.sort_by(|a, b| a.anchor.seconds.total_cmp(&b.anchor.seconds));
-        by_time.into_iter().for_each(|notice| self.anchors.add(notice));
+        by_time.into_iter().for_each(|entry| self.anchors.add(entry));
     }
 
-    /// Readies a device that has had no row for anchors that come unannounced, with readings of up
-    /// to so many rows back.
+    /// Readies a device for anchors that come unannounced, with readings of up to `rows` rows back.
     pub fn listen(&mut self, rows: usize) {
         let journaled = &mut self.tracker.journaled;
         journaled.journal.get_or_insert_with(|| Journal::new(&journaled.estimator, Vec::new()));
         self.anchors.rows_kept = rows;
     }
 
-    /// All that it has been told to expect.
+    /// Every anchor that the device has been given.
     pub fn announced(&self) -> &[ReceivedAnchor] {
         &self.anchors.announced
     }
 
-    /// Takes an anchor now. One whose time the rows have not reached waits for them.
-    pub fn tell(&mut self, setup: &Setup, notice: ReceivedAnchor, events: &mut Vec<DeviceEvent>) {
-        let journaled = &mut self.tracker.journaled;
-        journaled.journal.get_or_insert_with(|| Journal::new(&journaled.estimator, Vec::new()));
-        notice.anchor.id.iter().for_each(|id| self.anchors.cancel(id));
-        self.anchors.announced.push(notice.clone());
-        self.anchors.add(notice);
-        let due = self.anchors_due(setup, self.last_seconds.unwrap_or(f64::MIN), None, events);
+    /// Takes an anchor now. If the rows have not reached its time, it waits for them.
+    pub fn add_anchor(&mut self, setup: &Setup, entry: ReceivedAnchor, events: &mut Vec<DeviceEvent>) {
+        self.listen(self.anchors.rows_kept);
+        if let Some(id) = &entry.anchor.id {
+            self.anchors.cancel(id);
+        }
+        self.anchors.announced.push(entry.clone());
+        self.anchors.add(entry);
+        let due = self.anchors.due(setup, self.last_seconds.unwrap_or(f64::MIN), events);
         self.use_anchors(setup, due, events);
-        events.extend(self.tracker.journaled.lessons.drain(..).map(DeviceEvent::Lesson));
+        events.extend(self.tracker.journaled.sufficient_stats.drain(..).map(DeviceEvent::SufficientStats));
     }
 
     pub fn anchors_waiting(&self) -> usize {
         self.anchors.waiting()
-    }
-
-    pub(super) fn anchors_due(
-        &mut self,
-        setup: &Setup,
-        seconds: f64,
-        row: Option<&[f64]>,
-        events: &mut Vec<DeviceEvent>,
-    ) -> Vec<PlacedAnchor> {
-        row.inspect(|row| self.anchors.see(seconds, &row[..setup.places.len()]));
-        let refuse = |(number, why)| events.push(DeviceEvent::Refused { number, why });
-        let (due, refused): (Vec<_>, Vec<_>) = self.anchors.due(setup, seconds).into_iter().partition(Result::is_ok);
-        refused.into_iter().filter_map(Result::err).for_each(refuse);
-        due.into_iter().flatten().collect()
     }
 
     /// Whether an anchor that is due as an episode begins is about the time before it. A reset is
@@ -92,24 +77,22 @@ impl Device {
         }
         let mut channels = Vec::new();
         for placed in due {
-            self.unmix_no_more_after(setup, &placed);
+            self.reset_unmixing(setup, &placed);
             match self.use_anchor(setup, &placed) {
-                Ok(()) if placed.notice.anchor.fact == AnchorValue::Confirmed => {
-                    channels.extend(placed.confirms(setup))
-                }
+                Ok(()) if placed.entry.anchor.fact == AnchorValue::Confirmed => channels.extend(placed.confirms(setup)),
                 Ok(()) if placed.anchor_observations.is_empty() => channels.extend(0..setup.places.len()),
                 Ok(()) => channels.extend(placed.anchor_observations.iter().map(|(channel, _)| *channel)),
-                Err(why) => events.push(DeviceEvent::Refused { number: placed.notice.number, why }),
+                Err(why) => events.push(DeviceEvent::Refused { number: placed.entry.number, why }),
             }
         }
         self.tracker.journaled.revise(setup);
         self.tracker.reconsider(setup);
-        self.anchor_is_news = true;
-        self.judge.review(setup, &mut self.tracker);
+        self.has_new_anchor = true;
+        self.decider.review(setup, &mut self.tracker);
         if self.episode.is_some() {
             self.decide(setup, Reason::Anchor, events);
         }
-        self.watch.after_refresh(setup, &self.tracker, &self.judge, self.rows, &channels, events);
+        self.alarm_monitor.after_refresh(setup, &self.tracker, &self.decider, self.rows, &channels, events);
     }
 
     fn use_anchor(&mut self, setup: &Setup, placed: &PlacedAnchor) -> Result<(), String> {
@@ -118,9 +101,10 @@ impl Device {
                 "{what} is more than {EPISODES_KEPT} episodes old or from before a change of model or release, and the device's state no longer goes back so far"
             ))
         };
-        let (journal, id) = (&mut self.tracker.journaled.journal, placed.notice.anchor.id.as_ref());
-        let late = journal.as_ref().is_some_and(|journal| journal.has_passed(placed.seconds))
-            && !placed.anchor_observations.is_empty();
+        let journal = &mut self.tracker.journaled.journal;
+        let id = placed.entry.anchor.id.as_ref();
+        let observes = !placed.anchor_observations.is_empty();
+        let late = observes && journal.as_ref().is_some_and(|journal| journal.has_passed(placed.seconds));
         if late && journal.as_ref().is_some_and(|journal| !journal.reaches(placed.seconds)) {
             return too_old("the anchor");
         }
@@ -130,18 +114,19 @@ impl Device {
             }
             self.anchors.in_use.remove(id);
         }
-        self.anchors.in_use.extend(id.filter(|_| !placed.anchor_observations.is_empty()).cloned());
-        // One from just before an episode may be used just after its forecast, and is not late for that.
+        if observes {
+            self.anchors.in_use.extend(id.cloned());
+        }
+        // An anchor from just before an episode is used just after its forecast, which does not make it late.
         let late = late
             && !(self.episode.is_none()
                 && self.last_seconds.is_none_or(|last| last < placed.seconds)
-                && placed.notice.received <= placed.notice.anchor.seconds);
+                && placed.entry.received <= placed.entry.anchor.seconds);
         if placed.resets() && !late && self.episode.is_some() {
             self.tracker.break_segment(setup);
         }
-        if let Some(crossing) =
-            self.tracker.crossing.as_mut().filter(|crossing| placed.resets() || placed.seconds >= crossing.seconds)
-        {
+        let crossing = self.tracker.crossing.as_mut();
+        if let Some(crossing) = crossing.filter(|crossing| placed.resets() || placed.seconds >= crossing.seconds) {
             crossing.settled.extend(placed.anchor_observations.iter().map(|(channel, _)| *channel));
         }
         self.tracker.journaled.anchor(setup, placed, late);
@@ -151,23 +136,23 @@ impl Device {
 
     /// A confirmation stands until an anchor takes its id, or says what the channel's calibration is.
     fn confirm(&mut self, setup: &Setup, placed: &PlacedAnchor) {
-        let id = &placed.notice.anchor.id;
+        let id = &placed.entry.anchor.id;
         if let Some(id) = id {
-            self.judge.withdraw(id);
+            self.decider.withdraw(id);
         }
         let now = self.tracker.journaled.now;
         for &(channel, _) in &placed.anchor_observations {
-            if placed.notice.anchor.fact == AnchorValue::NotDrift {
-                self.judge.deny(setup, channel, now.moment.age);
+            if placed.entry.anchor.fact == AnchorValue::NotDrift {
+                self.decider.deny(setup, channel, now.time.age);
             }
-            self.judge.settle(channel);
+            self.decider.settle(channel);
         }
-        let age = now.moment.age + (placed.seconds - now.seconds) / setup.observation().spacing;
-        // One that names no channel is about those that depart now, and not about any that may yet.
-        let is_named = placed.notice.anchor.channel.is_some();
+        let age = now.time.age + (placed.seconds - now.seconds) / setup.observation().spacing;
+        // A confirmation that names no channel is about those that depart now, and not about any that depart later.
+        let is_named = placed.entry.anchor.channel.is_some();
         for channel in placed.confirms(setup) {
-            if is_named || self.judge.cause(channel) != Cause::None {
-                self.judge.confirm(channel, id.clone(), age);
+            if is_named || self.decider.cause(channel) != Cause::None {
+                self.decider.confirm(channel, id.clone(), age);
             }
         }
     }

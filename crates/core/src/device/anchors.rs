@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
+use super::event::DeviceEvent;
 use super::setup::Setup;
 use crate::calibration::Drift;
 use crate::calibration::anchor::{Anchor, AnchorValue};
@@ -19,39 +20,40 @@ const MEASURED_ERROR: f64 = 0.01;
 pub struct ReceivedAnchor {
     pub anchor: Anchor,
     pub received: f64,
-    /// Tells whoever gave it which one was refused.
+    /// Identifies the anchor to its sender if it is refused.
     pub number: usize,
 }
 
-/// An anchor that can be used.
+/// An anchor that has been turned into observations of the filter's state.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PlacedAnchor {
-    pub notice: ReceivedAnchor,
-    /// For a reading, its row's time.
+    #[serde(rename = "notice")]
+    pub entry: ReceivedAnchor,
+    /// The anchor's time, or for a reading that of its row.
     pub seconds: f64,
     pub anchor_observations: Vec<(usize, AnchorObservation)>,
 }
 
-/// The last word on each id among some notices in their table's order, less what was withdrawn.
-pub fn settled<'a>(notices: impl IntoIterator<Item = &'a ReceivedAnchor>) -> Vec<&'a ReceivedAnchor> {
-    let mut notices: Vec<&ReceivedAnchor> = notices.into_iter().collect();
+/// Keeps the last of the anchors that share an id, and drops withdrawals. They must be in their table's order.
+pub fn settled<'a>(entries: impl IntoIterator<Item = &'a ReceivedAnchor>) -> Vec<&'a ReceivedAnchor> {
+    let mut entries: Vec<&ReceivedAnchor> = entries.into_iter().collect();
     let last: HashMap<&String, usize> =
-        notices.iter().filter_map(|notice| Some((notice.anchor.id.as_ref()?, notice.number))).collect();
-    notices.retain(|ReceivedAnchor { anchor, number, .. }| {
+        entries.iter().filter_map(|entry| Some((entry.anchor.id.as_ref()?, entry.number))).collect();
+    entries.retain(|ReceivedAnchor { anchor, number, .. }| {
         anchor.fact != AnchorValue::Withdrawn && anchor.id.as_ref().is_none_or(|id| last[id] == *number)
     });
-    notices
+    entries
 }
 
 impl PlacedAnchor {
     /// Whether it is one of the two answers to a `suspect` alarm.
     pub fn is_answer(&self) -> bool {
-        matches!(self.notice.anchor.fact, AnchorValue::Confirmed | AnchorValue::NotDrift)
+        matches!(self.entry.anchor.fact, AnchorValue::Confirmed | AnchorValue::NotDrift)
     }
 
     /// The estimated channels that it confirms to be off.
     pub fn confirms(&self, setup: &Setup) -> Vec<usize> {
-        let anchor = &self.notice.anchor;
+        let anchor = &self.entry.anchor;
         let is_named = |&channel: &usize| anchor.channel.as_ref().is_none_or(|name| name == setup.model.name(channel));
         let channels = (0..setup.places.len()).filter(|&channel| setup.places[channel].is_some());
         if anchor.fact == AnchorValue::Confirmed { channels.filter(is_named).collect() } else { Vec::new() }
@@ -64,17 +66,18 @@ impl PlacedAnchor {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct AnchorQueue {
-    /// All that it has been given.
+    /// Every anchor that the device has been given.
     pub announced: Vec<ReceivedAnchor>,
-    /// By time; and once the rows have passed that, by when they become known.
+    /// The anchors whose time the rows have not reached, by time.
     ahead: VecDeque<ReceivedAnchor>,
+    /// Those whose time has passed but which are not yet known, by the time at which they are received.
     unreceived: VecDeque<PlacedAnchor>,
     /// The ids of the anchors that are in use.
     pub in_use: HashSet<String>,
     /// The latest rows: each one's time, and its channels.
     #[serde(with = "crate::store::floats")]
     recent: VecDeque<f64>,
-    /// How many are kept for readings that come unannounced.
+    /// How many rows are kept for readings that come unannounced.
     pub rows_kept: usize,
 }
 
@@ -82,58 +85,58 @@ pub struct AnchorQueue {
 const ROWS_NEAR: usize = 16;
 
 impl AnchorQueue {
-    pub fn add(&mut self, notice: ReceivedAnchor) {
-        self.ahead.insert(self.ahead.partition_point(|other| other.anchor.seconds <= notice.anchor.seconds), notice);
+    pub fn add(&mut self, entry: ReceivedAnchor) {
+        self.ahead.insert(self.ahead.partition_point(|other| other.anchor.seconds <= entry.anchor.seconds), entry);
     }
 
     /// Forgets the anchors with this id that are still to be used.
     pub fn cancel(&mut self, id: &str) {
-        self.ahead.retain(|notice| notice.anchor.id.as_deref() != Some(id));
+        self.ahead.retain(|entry| entry.anchor.id.as_deref() != Some(id));
     }
 
-    /// Those that have been sighted but not used are sighted again, in another model's units.
-    pub fn unsight(&mut self) {
-        std::mem::take(&mut self.unreceived).into_iter().for_each(|placed| self.add(placed.notice));
+    /// Puts the placed but unused anchors back, so that they are placed again in another model's units.
+    pub fn unplace(&mut self) {
+        std::mem::take(&mut self.unreceived).into_iter().for_each(|placed| self.add(placed.entry));
     }
 
-    /// Sums up, channel by channel, the anchors that were in force at this time; zero if there were none.
+    /// For each channel, a digest of the anchors that were in force at this time; zero if there were none.
     pub fn digests(&self, setup: &Setup, seconds: f64) -> Vec<u64> {
-        let known = settled(self.announced.iter().filter(|notice| notice.received <= seconds));
+        let known = settled(self.announced.iter().filter(|entry| entry.received <= seconds));
         let digest = |name: &String| {
-            let own =
-                known.iter().filter(|notice| notice.anchor.channel.as_ref().is_none_or(|channel| channel == name));
-            own.map(|notice| notice.anchor.digest()).fold(0, u64::wrapping_add)
+            let own = known.iter().filter(|entry| entry.anchor.channel.as_ref().is_none_or(|channel| channel == name));
+            own.map(|entry| entry.anchor.digest()).fold(0, u64::wrapping_add)
         };
         setup.model.channels().iter().map(digest).collect()
     }
 
-    /// Drops the anchors that the run which left `standing` has used. Where a channel's have changed
-    /// since, or are about to, what that run concluded of it is dropped instead.
-    pub fn pass_over(&mut self, setup: &Setup, standing: &mut DeviceSummary) {
+    /// Drops the anchors that were used by the run which left `summary`. If a channel's anchors have changed
+    /// since, or are about to, they are kept and the channel's summary is dropped instead.
+    pub fn pass_over(&mut self, setup: &Setup, summary: &mut DeviceSummary) {
         let (old, new): (Vec<&ReceivedAnchor>, Vec<&ReceivedAnchor>) =
-            self.announced.iter().partition(|notice| notice.received <= standing.seconds);
-        let revised: HashSet<&String> = new.iter().filter_map(|notice| notice.anchor.id.as_ref()).collect();
-        let (mut old, digests) = (settled(old), self.digests(setup, standing.seconds));
-        let is_about = |notice: &ReceivedAnchor, channel: usize| {
-            notice.anchor.channel.as_ref().is_none_or(|name| name == setup.model.name(channel))
+            self.announced.iter().partition(|entry| entry.received <= summary.seconds);
+        let revised: HashSet<&String> = new.iter().filter_map(|entry| entry.anchor.id.as_ref()).collect();
+        let mut old = settled(old);
+        let digests = self.digests(setup, summary.seconds);
+        let is_about = |entry: &ReceivedAnchor, channel: usize| {
+            entry.anchor.channel.as_ref().is_none_or(|name| name == setup.model.name(channel))
         };
-        let is_revised = |notice: &ReceivedAnchor| notice.anchor.id.as_ref().is_some_and(|id| revised.contains(id));
+        let is_revised = |entry: &ReceivedAnchor| entry.anchor.id.as_ref().is_some_and(|id| revised.contains(id));
         let has_changed = |&channel: &usize| {
-            digests[channel] != 0 && Some(&digests[channel]) != standing.anchors.get(channel)
-                || old.iter().any(|notice| is_revised(notice) && is_about(notice, channel))
+            digests[channel] != 0 && Some(&digests[channel]) != summary.anchors.get(channel)
+                || old.iter().any(|entry| is_revised(entry) && is_about(entry, channel))
         };
         // A table that has nothing but a withdrawal left of a channel's anchors has changed too.
         let emptied = |&channel: &usize| {
             digests[channel] == 0
-                && standing.anchors.get(channel).is_some_and(|&digest| digest != 0)
-                && self.announced.iter().any(|notice| notice.received <= standing.seconds && is_about(notice, channel))
+                && summary.anchors.get(channel).is_some_and(|&digest| digest != 0)
+                && self.announced.iter().any(|entry| entry.received <= summary.seconds && is_about(entry, channel))
         };
         let changed: Vec<usize> =
             (0..digests.len()).filter(|channel| has_changed(channel) || emptied(channel)).collect();
-        standing.channels.retain(|own| !changed.contains(&own.channel));
-        old.retain(|notice| changed.iter().any(|&channel| is_about(notice, channel)));
-        let kept: HashSet<usize> = old.iter().map(|notice| notice.number).collect();
-        self.ahead.retain(|notice| notice.received > standing.seconds || kept.contains(&notice.number));
+        summary.channels.retain(|own| !changed.contains(&own.channel));
+        old.retain(|entry| changed.iter().any(|&channel| is_about(entry, channel)));
+        let kept: HashSet<usize> = old.iter().map(|entry| entry.number).collect();
+        self.ahead.retain(|entry| entry.received > summary.seconds || kept.contains(&entry.number));
     }
 
     #[inline(always)]
@@ -152,38 +155,34 @@ impl AnchorQueue {
         self.recent.drain(..surplus);
     }
 
-    /// The anchors that are known and hold by this time, or why they cannot be used.
-    pub fn due(&mut self, setup: &Setup, seconds: f64) -> Vec<Result<PlacedAnchor, (usize, String)>> {
-        let mut due = Vec::new();
-        while let Some(notice) = self.ahead.pop_front_if(|notice| notice.anchor.seconds <= seconds) {
-            match self.sight(setup, &notice.anchor) {
-                Ok((seconds, anchor_observations)) => {
-                    let at = self.unreceived.partition_point(|other| {
-                        (other.notice.received, other.notice.number) <= (notice.received, notice.number)
-                    });
-                    self.unreceived.insert(at, PlacedAnchor { notice, seconds, anchor_observations });
+    /// Takes the anchors that are known and hold by this time. Those that cannot be used become events.
+    pub fn due(&mut self, setup: &Setup, seconds: f64, events: &mut Vec<DeviceEvent>) -> Vec<PlacedAnchor> {
+        while let Some(entry) = self.ahead.pop_front_if(|entry| entry.anchor.seconds <= seconds) {
+            let number = entry.number;
+            match self.place(setup, entry) {
+                Ok(placed) => {
+                    let order = |placed: &PlacedAnchor| (placed.entry.received, placed.entry.number);
+                    let at = self.unreceived.partition_point(|other| order(other) <= order(&placed));
+                    self.unreceived.insert(at, placed);
                 }
-                Err(why) => due.push(Err((notice.number, why))),
+                Err(why) => events.push(DeviceEvent::Refused { number, why }),
             }
         }
-        due.extend(
-            std::iter::from_fn(|| self.unreceived.pop_front_if(|placed| placed.notice.received <= seconds)).map(Ok),
-        );
-        due
+        std::iter::from_fn(|| self.unreceived.pop_front_if(|placed| placed.entry.received <= seconds)).collect()
     }
 
-    fn sight(&self, setup: &Setup, anchor: &Anchor) -> Result<(f64, Vec<(usize, AnchorObservation)>), String> {
-        let (norms, named) = (&setup.observation().norms, anchor.check(setup.model.channels())?);
+    fn place(&self, setup: &Setup, entry: ReceivedAnchor) -> Result<PlacedAnchor, String> {
+        let anchor = &entry.anchor;
+        let norms = &setup.observation().norms;
+        let named = anchor.check(setup.model.channels())?;
         if let Some(channel) = named.filter(|&channel| setup.places[channel].is_none()) {
-            return Err(format!(
-                "`{}` is passed through and not estimated; see what `train` said of it",
-                setup.model.name(channel)
-            ));
+            let name = setup.model.name(channel);
+            return Err(format!("`{name}` is passed through and not estimated; see what `train` said of it"));
         }
-        let (mut seconds, mut anchor_observations) = (anchor.seconds, Vec::new());
-        for channel in (0..setup.places.len())
-            .filter(|&channel| named.map_or(setup.places[channel].is_some(), |named| named == channel))
-        {
+        let mut seconds = anchor.seconds;
+        let mut anchor_observations = Vec::new();
+        let is_about = |&channel: &usize| named.map_or(setup.places[channel].is_some(), |named| named == channel);
+        for channel in (0..setup.places.len()).filter(is_about) {
             let (mean, sigma) = (norms.mean[channel], norms.sigma[channel]);
             let stated = anchor.uncertainty.map(|size| size / sigma);
             let anchor_observation = match anchor.fact {
@@ -195,11 +194,8 @@ impl AnchorQueue {
                     let rows_apart = (seconds - anchor.seconds).abs() / norms.pace.typical.max(1e-300);
                     let moved = (norms.step[channel] * rows_apart.sqrt()).min(1.0);
                     let error = stated.unwrap_or(norms.step[channel] / 2f64.sqrt()).hypot(moved);
-                    AnchorObservation::Reading {
-                        observed: (observed - mean) / sigma,
-                        truth: (reference - mean) / sigma,
-                        error,
-                    }
+                    let truth = (reference - mean) / sigma;
+                    AnchorObservation::Reading { observed: (observed - mean) / sigma, truth, error }
                 }
                 AnchorValue::Measured { gain, offset } => AnchorObservation::Measured {
                     drift: Drift { bias: ((gain - 1.0) * mean + offset) / sigma, log_gain: gain.ln() },
@@ -218,20 +214,21 @@ impl AnchorQueue {
             }
             anchor_observations.push((channel, anchor_observation));
         }
-        Ok((seconds, anchor_observations))
+        Ok(PlacedAnchor { entry, seconds, anchor_observations })
     }
 
     /// The time and the value of the row nearest to `seconds` that has one.
     fn nearest(&self, setup: &Setup, channel: usize, seconds: f64) -> Result<(f64, f64), String> {
-        let (norms, width) = (&setup.observation().norms, setup.places.len() + 1);
+        let norms = &setup.observation().norms;
+        let width = setup.places.len() + 1;
         let row = |at: usize| (self.recent[at * width], self.recent[at * width + 1 + channel]);
         // A spike says nothing about the calibration.
-        let leaps = |at: usize, back: usize| {
+        let jumps = |at: usize, back: usize| {
             let ((time, value), (earlier, before)) = (row(at), row(at - back));
             time - earlier <= back as f64 * norms.pace.longest
                 && (value - before).abs() > norms.step_limit[channel] * norms.sigma[channel]
         };
-        let rows = (0..self.recent.len() / width).filter(|&at| at < 2 || !(leaps(at, 1) && leaps(at, 2))).map(row);
+        let rows = (0..self.recent.len() / width).filter(|&at| at < 2 || !(jumps(at, 1) && jumps(at, 2))).map(row);
         let apart = |row: &(f64, f64)| (row.0 - seconds).abs();
         let near = rows.filter(|row| row.1.is_finite() && apart(row) <= setup.reading_within);
         near.min_by(|a, b| apart(a).total_cmp(&apart(b))).ok_or_else(|| {

@@ -29,6 +29,9 @@ impl Reason {
     }
 }
 
+/// What to apply and why. It is a tuple because hindsight's plan stores it as a list.
+pub type Decision = (Applied, Reason);
+
 /// `true = observed + shift + stretch × observed`, in sigmas. Bounds are linear in this form.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Applied {
@@ -51,9 +54,8 @@ impl Applied {
         self.shift.abs() + self.stretch.abs() * range
     }
 
-    /// What to apply next, and why. The bounds hold for every reading
-    /// within `reach` of the mean; the bias has the first claim on them.
-    pub fn next(self, drift: Drift, policy: &Policy, reach: f64, occasion: Reason) -> (Self, Reason) {
+    /// Moves toward undoing `drift`. The bounds hold within `reach` sigmas of the mean, and limit the gain first.
+    pub fn next(self, drift: Drift, policy: &Policy, reach: f64, occasion: Reason) -> Decision {
         let wanted = if policy.corrects && drift != Drift::NONE { Self::undoing(drift) } else { Self::default() };
         let shift = wanted.shift.clamp(-policy.max_correction, policy.max_correction);
         let range = reach + if policy.max_correction.is_finite() { policy.max_correction } else { shift.abs() };

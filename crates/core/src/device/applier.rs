@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::DeviceEvent;
-use super::applied::{Applied, Reason};
+use super::applied::{Applied, Decision, Reason};
+use super::event::DeviceEvent;
 use super::setup::Setup;
 use super::unmixer::UnmixingRow;
 use crate::calibration::{Calibration, Drift};
@@ -11,7 +11,7 @@ use crate::packed::PerChannel;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Applier {
-    /// What was decided for each channel, and what is in force; a wild reading can part them.
+    /// What was decided for each channel. What is in force differs while `max_correction` binds on a reading.
     pub decided: Vec<Applied>,
     in_force: Vec<Applied>,
     /// The channels that are being corrected, and how.
@@ -24,20 +24,14 @@ pub struct Applier {
 impl Applier {
     pub fn new(channels: usize) -> Self {
         let none = vec![Applied::default(); channels];
-        Self {
-            decided: none.clone(),
-            in_force: none,
-            corrections: Vec::new(),
-            mixes: PerChannel::default(),
-            remixed: Vec::new(),
-        }
+        Self { decided: none.clone(), in_force: none, ..Self::default() }
     }
 
     pub fn corrects(&self, channel: usize) -> bool {
         self.corrections.iter().any(|(corrected, _)| *corrected == channel)
     }
 
-    /// Each channel that is corrected in this row, and its value. One that is mixed with a missing one is not.
+    /// Each corrected channel and its value in this row. A channel that is mixed with a missing one is left out.
     #[inline(always)]
     pub fn corrected(&self, row: &[f64]) -> impl Iterator<Item = (usize, f64)> {
         self.corrections.iter().filter_map(|&(channel, calibration)| {
@@ -46,13 +40,20 @@ impl Applier {
         })
     }
 
-    /// A reversal needs none, since it is a negative gain.
+    /// As [`Applier::corrected`], with the values that the output gets: those that the channel's domain allows.
+    #[inline(always)]
+    pub fn written(&self, setup: &Setup, row: &[f64]) -> impl Iterator<Item = (usize, f64)> {
+        let corrected = self.corrected(row);
+        corrected.filter_map(|(channel, value)| Some((channel, setup.domains.written(channel, row[channel], value)?)))
+    }
+
+    /// The weights that unmix a channel. A reversal needs none, since it is a negative gain.
     #[inline(always)]
     fn matrix_row(&self, channel: usize) -> Option<&UnmixingRow> {
         self.mixes.get(channel)?.as_ref().filter(|mix| !mix.is_reversal())
     }
 
-    /// It takes effect with the channel's next decision.
+    /// Sets how a channel is unmixed, from its next decision on.
     pub fn mix(&mut self, channel: usize, mix: Option<&UnmixingRow>) {
         if self.mixes.get(channel).and_then(Option::as_ref) != mix {
             self.mixes.change(channel, |own| *own = mix.cloned());
@@ -60,19 +61,12 @@ impl Applier {
         }
     }
 
-    pub fn decide(
-        &mut self,
-        setup: &Setup,
-        channel: usize,
-        (applied, reason): (Applied, Reason),
-        row: u64,
-        events: &mut Vec<DeviceEvent>,
-    ) {
-        self.decided[channel] = applied;
-        self.enforce(setup, channel, (applied, reason), row, events);
+    pub fn decide(&mut self, setup: &Setup, channel: usize, next: Decision, row: u64, events: &mut Vec<DeviceEvent>) {
+        self.decided[channel] = next.0;
+        self.enforce(setup, channel, next, row, events);
     }
 
-    /// Restates what is applied, which stays the same in the channels' own units.
+    /// Converts what is applied to another model's sigmas. It stays the same in the channels' own units.
     pub fn convert(&mut self, convert: impl Fn(usize, Drift) -> Drift) {
         for all in [&mut self.decided, &mut self.in_force] {
             for (channel, applied) in all.iter_mut().enumerate().filter(|(_, applied)| **applied != Applied::default())
@@ -93,14 +87,8 @@ impl Applier {
         }
     }
 
-    fn enforce(
-        &mut self,
-        setup: &Setup,
-        channel: usize,
-        (applied, reason): (Applied, Reason),
-        row: u64,
-        events: &mut Vec<DeviceEvent>,
-    ) {
+    fn enforce(&mut self, setup: &Setup, channel: usize, next: Decision, row: u64, events: &mut Vec<DeviceEvent>) {
+        let (applied, reason) = next;
         let is_remixed = self.remixed.extract_if(.., |other| *other == channel).count() > 0;
         if std::mem::replace(&mut self.in_force[channel], applied) == applied && !is_remixed {
             return;

@@ -7,21 +7,21 @@ use crate::estimate::filter::STALE_EPISODES;
 
 /// A new departure's estimate settles within so many episodes.
 const SETTLING_EPISODES: f64 = 1.0;
-/// A confirmation ends once its sensor has seemed right for so many.
+/// A confirmation ends once its sensor has seemed healthy for this many episodes.
 const RIGHT_EPISODES: f64 = 0.5;
 
 /// Ages are the device's, in usual episodes.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Confirmation {
     pub id: Option<String>,
-    /// At the anchor's time.
+    /// The device's age at the anchor's time.
     age: f64,
-    /// The drift that it stands for, and the age at which that last showed.
+    /// The drift that is confirmed, and the age at which it was last seen.
     drift: Option<Drift>,
     seen: f64,
 }
 
-/// How a channel stands now.
+/// A channel's state at the device's present age.
 pub struct ChannelStatus {
     pub age: f64,
     pub estimate: Drift,

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::clock::DeviceClock;
 use crate::observation::ObservationModel;
 use crate::observation::breaks::{BreakKind, BreakStep, SETTLING_ROWS, StepDistribution, step};
 use crate::observation::screen::{Screen, WILDEST};
@@ -9,53 +10,34 @@ use crate::observation::screen::{Screen, WILDEST};
 #[derive(Clone, Serialize, Deserialize)]
 pub struct BreakCrossing {
     pub kind: BreakKind,
-    /// In sigmas; NaN where there was no value.
+    /// Each channel's last value before the break and first after it, in sigmas; NaN where there was none.
     before: Vec<f64>,
     first: Vec<f64>,
     /// The first row after the break, and its time.
     pub row: u64,
     pub seconds: f64,
-    /// An anchor since the break has said more about these channels than their step can.
+    /// The channels whose step is ignored, because an anchor since the break says more about them.
     pub settled: Vec<usize>,
 }
 
 impl BreakCrossing {
     /// `None` if the reference had too few such breaks.
-    pub fn new(
-        observation: &ObservationModel,
-        kind: BreakKind,
-        screen: &Screen,
-        row: u64,
-        seconds: f64,
-    ) -> Option<Self> {
+    pub fn new(observation: &ObservationModel, kind: BreakKind, screen: &Screen, now: DeviceClock) -> Option<Self> {
         let value = |channel: usize| if screen.stale[channel] > 0.0 { f64::NAN } else { screen.value[channel] };
         let before = observation.breaks.contains_key(&kind).then(|| (0..observation.channels).map(value).collect())?;
-        Some(Self { kind, before, first: Vec::new(), row, seconds, settled: Vec::new() })
+        Some(Self { kind, before, first: Vec::new(), row: now.row, seconds: now.seconds, settled: Vec::new() })
     }
 
     /// Takes a row after the break, and returns the steps once they have settled.
-    pub fn take(
-        &mut self,
-        observation: &ObservationModel,
-        values: &[f64],
-        row: u64,
-    ) -> Option<Vec<(usize, BreakStep)>> {
-        let scaled =
-            |channel: usize| (values[channel] - observation.norms.mean[channel]) / observation.norms.sigma[channel];
+    pub fn take(&mut self, model: &ObservationModel, values: &[f64], row: u64) -> Option<Vec<(usize, BreakStep)>> {
+        let scaled = |channel: usize| (values[channel] - model.norms.mean[channel]) / model.norms.sigma[channel];
         if self.first.is_empty() {
-            self.first = (0..observation.channels).map(scaled).collect();
+            self.first = (0..model.channels).map(scaled).collect();
         }
         let of = |(channel, &law): (usize, &StepDistribution)| {
             (channel, BreakStep { size: step(self.before[channel], self.first[channel], scaled(channel)), law })
         };
-        let steps = || {
-            observation.breaks[&self.kind]
-                .iter()
-                .enumerate()
-                .map(of)
-                .filter(|(_, step)| step.size.abs() < WILDEST)
-                .collect()
-        };
-        (row + 1 >= self.row + SETTLING_ROWS as u64).then(steps)
+        let steps = model.breaks[&self.kind].iter().enumerate().map(of).filter(|(_, step)| step.size.abs() < WILDEST);
+        (row + 1 >= self.row + SETTLING_ROWS as u64).then(|| steps.collect())
     }
 }

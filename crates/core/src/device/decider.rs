@@ -17,12 +17,12 @@ use crate::packed::PerChannel;
 
 /// A round's trial of recurrence is made after this share of an episode, when the estimate has settled.
 const TRIAL_SHARE: f64 = 0.25;
-/// A changed machine is as it was once the evidence has fallen to this share of what showed the change.
+/// A change of the machine ends once the evidence has fallen to this share of the threshold that began it.
 const CHANGE_ENDS: f64 = 0.5;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct ChannelDecision {
-    record: DecisionState,
+    state: DecisionState,
     /// The device's age when the departure began.
     since: f64,
     /// The bias that was last undone in the moving statistics.
@@ -30,6 +30,7 @@ struct ChannelDecision {
     /// The round whose forecast is an earlier run's estimate, and so no outside fact.
     resumed_in: Option<u64>,
     can_be_undone: bool,
+    is_confirmed: bool,
     /// The device's age when it last showed a departure that belongs to a known change of the machine.
     with_machine: Option<f64>,
 }
@@ -42,8 +43,8 @@ pub struct Decider {
     pub recurrence: Recurrence,
     /// For each group, the moving mean of the scatter of its rows.
     scatters: Vec<f64>,
-    /// The share of its recent rows that sensors did not explain. A machine that has changed tends to stay so.
-    pub doubt: f64,
+    /// The share of recent rows that sensor drift did not explain. It raises the prior odds of a changed machine.
+    pub unexplained_share: f64,
     /// All sensors are known to drift.
     pub presumes: bool,
     /// While the machine is changed: the columns that moved, the furthest first.
@@ -63,40 +64,40 @@ impl Decider {
 
     /// Goes on from an earlier run, whose estimates are the forecast for this `round`.
     pub fn resume(&mut self, setup: &Setup, summary: &DeviceSummary, round: u64) {
-        self.doubt = summary.doubt;
+        self.unexplained_share = summary.unexplained_share;
         self.recurrence.evidence = summary.recurrence;
-        for own in summary.channels.iter().filter(|own| !own.vouched) {
+        for own in summary.channels.iter().filter(|own| !own.is_anchored) {
             if let Some((drift, _)) = own.drift {
-                self.channels[own.channel].record = DecisionState::resumed(drift, setup.tuning());
+                self.channels[own.channel].state = DecisionState::resumed(drift, setup.tuning());
                 self.channels[own.channel].resumed_in = Some(round);
             }
         }
     }
 
     pub fn cause(&self, channel: usize) -> Cause {
-        self.channels[channel].record.cause
+        self.channels[channel].state.cause
     }
 
     /// What may be applied to the channel.
     pub fn drift(&self, channel: usize) -> Drift {
         let own = &self.channels[channel];
-        if own.can_be_undone { own.record.drift } else { Drift::NONE }
+        if own.can_be_undone { own.state.drift } else { Drift::NONE }
     }
 
-    /// Whether any departure is being held back, and may be either.
+    /// Whether any departure is being held back, because it may be the sensor's or the machine's.
     pub fn has_suspects(&self) -> bool {
-        self.channels.iter().any(|own| own.record.cause.is_suspect())
+        self.channels.iter().any(|own| own.state.cause.is_suspect())
     }
 
     pub fn holds_off(&self, setup: &Setup, channel: usize) -> bool {
-        let record = &self.channels[channel].record;
-        record.cause.holds_off(record.drift, setup.policies[channel].tolerance)
+        let state = &self.channels[channel].state;
+        state.cause.holds_off(state.drift, setup.policies[channel].tolerance)
     }
 
     /// Whether the sensor has been held to be off for long enough to send someone to it.
     pub fn is_sure(&self, setup: &Setup, channel: usize) -> bool {
-        let record = &self.channels[channel].record;
-        self.holds_off(setup, channel) && (record.cause != Cause::Sensor || record.is_sure(setup.tuning()))
+        let state = &self.channels[channel].state;
+        self.holds_off(setup, channel) && (state.cause != Cause::Sensor || state.is_sure(setup.tuning()))
     }
 
     /// The drift that anchors or a supplied forecast show.
@@ -108,28 +109,28 @@ impl Decider {
         self.channels[channel].resumed_in == Some(tracker.journaled.estimator.round)
     }
 
-    /// Someone says that the departure which was under way at this age is the sensor's.
+    /// Notes a `confirmed` anchor: the departure that was under way at this age is the sensor's.
     pub fn confirm(&mut self, channel: usize, id: Option<String>, age: f64) {
         self.confirmations.change(channel, |own| *own = Some(Box::new(Confirmation::new(id, age))));
     }
 
-    /// An anchor has said what the channel's calibration is.
+    /// Ends a channel's confirmation, because an anchor has stated its calibration.
     pub fn settle(&mut self, channel: usize) {
         self.confirmations.change(channel, |own| *own = None);
         self.channels[channel].resumed_in = None;
     }
 
-    /// Someone has found the readings of a departing channel true, so the machine has changed. The other
-    /// departures that are held back, or that began with it, are then no easier to put down to their sensors.
+    /// Notes a `not_drift` anchor on a departing channel, which shows that the machine has changed. Other
+    /// departures that are held back, or that began with this one, lose their evidence against the sensor.
     pub fn deny(&mut self, setup: &Setup, channel: usize, age: f64) {
         if self.cause(channel) == Cause::None {
             return;
         }
         let since = self.channels[channel].since;
-        for own in self.channels.iter_mut().filter(|own| own.record.cause != Cause::None) {
-            if !own.record.cause.is_sensor() || (own.since - since).abs() < setup.tuning().same_onset {
+        for own in self.channels.iter_mut().filter(|own| own.state.cause != Cause::None) {
+            if !own.state.cause.is_sensor() || (own.since - since).abs() < setup.tuning().same_onset {
                 own.with_machine = Some(age);
-                own.record.forfeit();
+                own.state.forfeit();
             }
         }
     }
@@ -139,59 +140,58 @@ impl Decider {
         for (channel, own) in self.channels.iter_mut().enumerate() {
             let has_id = |confirmation: &mut Box<Confirmation>| confirmation.id.as_deref() == Some(id);
             if self.confirmations.change(channel, |slot| slot.take_if(has_id)).is_some() {
-                own.record = DecisionState::default();
+                own.state = DecisionState::default();
             }
         }
     }
 
-    /// What the filter says of a channel, and whether that has been confirmed.
-    fn claim(&mut self, setup: &Setup, tracker: &Tracker, channel: usize, normal: Drift) -> (ChannelEstimate, bool) {
-        let Some(marginal) = &tracker.marginals[channel] else { return (ChannelEstimate::default(), false) };
+    /// What the filter says of a channel, and how much of that anchors support.
+    fn channel_estimate(&mut self, setup: &Setup, tracker: &Tracker, channel: usize, normal: Drift) -> ChannelEstimate {
+        self.channels[channel].is_confirmed = false;
+        let Some(marginal) = &tracker.marginals[channel] else { return ChannelEstimate::default() };
         let policy = &setup.policies[channel];
-        let age = tracker.journaled.now.moment.age;
+        let age = tracker.journaled.now.time.age;
         let anchored = self.anchored(tracker, channel);
         let is_supplied = tracker.is_supplied(setup, channel) && !self.is_resumed(tracker, channel);
         let is_presumed = self.presumes || policy.presumes || is_supplied || tracker.mix(channel).is_some();
         let own = &mut self.channels[channel];
-        let goes_on = own.record.cause != Cause::None || own.record.drift != Drift::NONE;
+        let goes_on = own.state.cause != Cause::None || own.state.drift != Drift::NONE;
         let estimate = marginal.worth_undoing(setup.tuning(), policy.tolerance, goes_on, is_presumed);
         own.can_be_undone = marginal.can_be_undone(setup.tuning());
         if !goes_on {
             own.since = age;
         }
-        let sight = ChannelStatus { age, estimate, since: own.since, is_machine_changed: self.moved.is_some() };
+        let status = ChannelStatus { age, estimate, since: own.since, is_machine_changed: self.moved.is_some() };
         let mut confirmed = None;
         if self.confirmations.get(channel).is_some() {
             self.confirmations.change(channel, |slot| {
-                confirmed = slot.as_mut().and_then(|confirmation| confirmation.follow(&sight));
+                confirmed = slot.as_mut().and_then(|confirmation| confirmation.follow(&status));
                 slot.take_if(|confirmation| confirmation.has_lapsed(age));
             });
         }
         let supported = estimate.supported_by(confirmed.or(anchored), policy.tolerance);
-        // A gain that an anchor has settled needs no room for the filter's limits.
+        own.is_confirmed = confirmed.is_some();
+        // A gain that an anchor supports may be undone even where the filter's own estimate may not.
         own.can_be_undone |= supported != Drift::NONE && supported.log_gain > setup.tuning().weakest_gain.ln();
-        own.with_machine = own
-            .with_machine
-            .filter(|&seen| age < seen + 1.0)
-            .map(|seen| if estimate == supported { seen } else { age });
-        let claim = ChannelEstimate {
+        let recent = own.with_machine.filter(|&seen| age < seen + 1.0);
+        own.with_machine = recent.map(|seen| if estimate == supported { seen } else { age });
+        ChannelEstimate {
             estimate,
             supported,
             departure: estimate.beyond(supported),
             normal,
             since: own.since,
-            is_established: own.record.cause == Cause::Sensor
-                || own.record.drift != Drift::NONE && supported == Drift::NONE,
+            is_established: own.state.cause == Cause::Sensor
+                || own.state.drift != Drift::NONE && supported == Drift::NONE,
             is_presumed,
             is_unbounded: policy.presumes,
-        };
-        (claim, confirmed.is_some())
+        }
     }
 
-    /// Folds the open block with the claims undone, and returns its length in typical rows.
-    fn fold(&mut self, setup: &Setup, claims: &[ChannelEstimate]) -> f64 {
+    /// Adds the open block to the moving statistics with the estimates undone. Returns its length in typical rows.
+    fn fold(&mut self, setup: &Setup, estimates: &[ChannelEstimate]) -> f64 {
         let baseline = setup.model.baseline();
-        let undone = |column: usize| claims.get(column).map_or(Drift::NONE, ChannelEstimate::apparent);
+        let undone = |column: usize| estimates.get(column).map_or(Drift::NONE, ChannelEstimate::apparent);
         let rows = self.moving.fold(baseline.scales, undone);
         let earlier = 1.0 - baseline.scales.rate(rows);
         for (group, healthy) in setup.observation().groups.iter().zip(&baseline.groups) {
@@ -210,70 +210,71 @@ impl Decider {
         let fleet = tracker.journaled.prior.as_ref().unwrap_or(&setup.prior).trials;
         self.presumes = self.recurrence.is_shown(fleet, tuning) || is_most(anchored, count);
         let normals = tracker.normals(setup).into_iter().enumerate();
-        let (claims, confirmed): (Vec<ChannelEstimate>, Vec<bool>) =
-            normals.map(|(channel, normal)| self.claim(setup, tracker, channel, normal)).unzip();
-        let rows = self.fold(setup, &claims);
+        let estimates =
+            Vec::from_iter(normals.map(|(channel, normal)| self.channel_estimate(setup, tracker, channel, normal)));
+        let rows = self.fold(setup, &estimates);
         let whole = setup.observation().whole_episode();
 
         let baseline = setup.model.baseline();
         let groups = &setup.observation().groups;
         let evidence = Vec::from_iter(groups.iter().zip(&baseline.groups).map(|(group, healthy)| {
-            let claims = group.channels().iter().map(|&channel| claims[channel]).collect();
-            GroupEvidence::new(group, baseline, healthy, &self.moving, &tracker.screen, claims)
+            let estimates = group.channels().iter().map(|&channel| estimates[channel]).collect();
+            GroupEvidence::new(group, baseline, healthy, &self.moving, &tracker.screen, estimates)
         }));
-        let bar = if self.moved.is_some() { CHANGE_ENDS } else { 1.0 };
-        let is_changed = tracker.process_changed || evidence.iter().any(|group| group.change() > bar);
-        let mut is_news = is_changed != self.moved.is_some();
-        if is_news {
+        let threshold = if self.moved.is_some() { CHANGE_ENDS } else { 1.0 };
+        let is_changed = tracker.process_changed || evidence.iter().any(|group| group.change() > threshold);
+        let mut is_revised = is_changed != self.moved.is_some();
+        if is_revised {
             self.moved = is_changed.then(|| moved(&evidence));
         }
 
-        let prior_odds = (tuning.doubt_weight * self.doubt).exp();
+        let prior_odds = (tuning.doubt_weight * self.unexplained_share).exp();
         let mut unexplained = f64::from(is_changed);
         for ((group, evidence), scatter) in groups.iter().zip(&evidence).zip(&mut self.scatters) {
             if rows > 0.0 {
                 *scatter += baseline.scales.rate(rows) * (evidence.scatter() - *scatter);
             }
             unexplained += f64::from(evidence.is_scattered(*scatter));
-            let departs = group.channels().iter().any(|&channel| claims[channel].departs());
+            let departs = group.channels().iter().any(|&channel| estimates[channel].departs());
             let risks = (departs && !is_changed).then(|| (evidence.risks(*scatter), evidence.risks_if_presumed()));
             for (place, &channel) in group.channels().iter().enumerate() {
                 let own = &mut self.channels[channel];
-                let case = ChannelReview {
-                    claim: claims[channel],
+                let review = ChannelReview {
+                    claim: estimates[channel],
                     risks: risks.as_ref().map(|(alone, presumed)| Risks {
                         alone: if own.with_machine.is_some() { f64::INFINITY } else { alone[place] },
                         presumed: presumed[place],
                     }),
                     prior_odds,
                     tolerance: setup.policies[channel].tolerance,
-                    is_confirmed: confirmed[channel],
+                    is_confirmed: own.is_confirmed,
                     can_be_undone: own.can_be_undone,
                     is_absent: tracker.screen.stale[channel] > 0.0,
                 };
-                unexplained += case.unexplained(tuning);
-                is_news |= own.record.update(&case, rows / whole, tuning);
+                unexplained += review.unexplained(tuning);
+                is_revised |= own.state.update(&review, rows / whole, tuning);
                 if let Some(recorder) = &mut tracker.journaled.recorder {
                     let cause =
-                        if is_changed && !own.record.cause.is_sensor() { Cause::Machine } else { own.record.cause };
+                        if is_changed && !own.state.cause.is_sensor() { Cause::Machine } else { own.state.cause };
                     recorder.decide(channel, tracker.journaled.now.row, cause);
                 }
             }
         }
-        self.doubt += (rows / whole / tuning.doubt_episodes).min(1.0) * (unexplained.min(1.0) - self.doubt);
+        self.unexplained_share +=
+            (rows / whole / tuning.doubt_episodes).min(1.0) * (unexplained.min(1.0) - self.unexplained_share);
 
         let round = tracker.journaled.estimator.round;
         if self.recurrence.is_due(round) && tracker.rows_in_round() >= TRIAL_SHARE * whole {
             let estimated = groups.iter().flat_map(|group| group.channels());
-            let biases = estimated.map(|&channel| claims[channel].estimate.bias).collect();
+            let biases = estimated.map(|&channel| estimates[channel].estimate.bias).collect();
             let is_sound = !is_changed && evidence.iter().all(GroupEvidence::is_sound);
             if let Some(trial) = self.recurrence.try_round(round, biases, is_sound, tuning)
                 && setup.teaches
             {
-                tracker.journaled.lessons.push(SufficientStats::of_trial(round, trial));
+                tracker.journaled.sufficient_stats.push(SufficientStats::of_trial(round, trial));
             }
         }
-        is_news
+        is_revised
     }
 }
 

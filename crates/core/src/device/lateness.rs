@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-/// After this many late rows on end, the clock is taken to have been set back.
+/// After this many consecutive late rows, the clock is taken to have been set back.
 const MOST_LATE_ROWS: usize = 20;
-/// Rows of a time that the device has already been through are more likely being sent again.
+/// The same limit for rows whose times the device has already covered, since those are probably being sent again.
 const MOST_REPEATED_ROWS: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,7 +21,8 @@ pub struct Lateness {
     span: Option<[f64; 2]>,
     /// The widest gap between rows. A clock that has jumped ahead and comes back lands in it.
     gap: [f64; 2],
-    late_on_end: usize,
+    #[serde(rename = "late_on_end")]
+    consecutive_late: usize,
 }
 
 impl Lateness {
@@ -31,12 +32,12 @@ impl Lateness {
         let [earliest, last] = self.span.unwrap_or([seconds; 2]);
         if !is_behind {
             self.gap = if seconds - last > self.gap[1] - self.gap[0] { [last, seconds] } else { self.gap };
-            (self.span, self.late_on_end) = (Some([earliest.min(seconds), seconds]), 0);
+            (self.span, self.consecutive_late) = (Some([earliest.min(seconds), seconds]), 0);
             return RowArrival::InOrder;
         }
         let is_covered = seconds >= earliest && !(self.gap[0] < seconds && seconds < self.gap[1]);
-        if self.late_on_end < if is_covered { MOST_REPEATED_ROWS } else { MOST_LATE_ROWS } {
-            self.late_on_end += 1;
+        if self.consecutive_late < if is_covered { MOST_REPEATED_ROWS } else { MOST_LATE_ROWS } {
+            self.consecutive_late += 1;
             return RowArrival::Late;
         }
         *self = Self { span: Some([seconds; 2]), ..Self::default() };

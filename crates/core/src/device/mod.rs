@@ -1,8 +1,9 @@
 //! One device over time: its episodes, what is applied to its channels, and its alarms.
 //!
-//! A [`Device`] is a state machine that takes a row at a time. It knows nothing of Arrow or
-//! timely, so a file, a stream and the library give the same values.
+//! A [`Device`] is a state machine that knows nothing of Arrow or timely. Rows reach it through
+//! [`ingest::push_batch`], so a file, a stream and the library give the same values.
 
+mod accumulate;
 mod adoption;
 mod alarm_monitor;
 mod alarm_text;
@@ -11,12 +12,14 @@ mod anchoring;
 pub mod anchors;
 pub mod applied;
 pub mod applier;
-mod batch;
+mod clock;
 mod confirmation;
 mod crossing;
 mod decider;
 mod estimator;
+pub mod event;
 pub mod hindsight;
+pub mod ingest;
 mod journal;
 mod journaled;
 pub mod lateness;
@@ -32,75 +35,47 @@ mod unmixer;
 mod unmixing;
 mod warm;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::calibration::{Calibration, Drift, Interval, Posterior};
+use crate::calibration::{Drift, Posterior};
 use crate::estimate::marginal::Marginal;
 use crate::forecast::prior::CohortPrior;
-use crate::forecast::sufficient_stats::SufficientStats;
 use crate::forecast::supplied::SuppliedForecast;
 use crate::model::warm_start::DeviceSummary;
 use crate::numeric::stable_hash;
 use crate::observation::breaks::BreakKind;
 use crate::observation::norms::{RowWeight, SamplingClock};
 use alarm_monitor::AlarmMonitor;
-use alarms::Alarm;
-use anchors::AnchorQueue;
+use anchors::{AnchorQueue, PlacedAnchor};
 use applied::{Applied, Reason};
 use applier::Applier;
 use decider::Decider;
+use event::DeviceEvent;
 use liveness::Liveness;
-use report::{EpisodeReport, PosteriorContext};
+use report::{BiasForecast, EpisodeReport, PosteriorContext};
 use settings::{Apply, Policy};
 use setup::Setup;
 use tracker::Tracker;
 
-/// What a row or the end of an episode gave rise to.
-#[derive(Clone)]
-pub enum DeviceEvent {
-    /// From the device's row `from_row` on, this is applied to the channel.
-    Applied {
-        channel: usize,
-        from_row: u64,
-        calibration: Calibration,
-        /// It is applied to the sum of all channels with these weights, and not to the channel itself.
-        weights: Option<Vec<f64>>,
-        reason: Reason,
-    },
-    Alarm(Alarm),
-    Episode(Box<EpisodeReport>),
-    Lesson(SufficientStats),
-    /// The [notice](ReceivedAnchor) of this number cannot be used.
-    Refused {
-        number: usize,
-        why: String,
-    },
-}
-
-impl DeviceEvent {
-    /// Whether it changes what is applied to this channel from this row on.
-    fn applies(&self, channel: usize, row: u64) -> bool {
-        matches!(*self, Self::Applied { channel: other, from_row, .. } if (other, from_row) == (channel, row))
-    }
-}
-
-/// Its serialised form is only the cache in a [`StoredDevice`].
+/// Its serialised form is only the cache in a [`stored::StoredDevice`].
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Device {
     tracker: Tracker,
-    judge: Decider,
-    watch: AlarmMonitor,
+    decider: Decider,
+    alarm_monitor: AlarmMonitor,
     #[serde(skip)]
     applier: Applier,
     #[serde(skip)]
     anchors: AnchorQueue,
     /// An anchor has been used since the last decision on what to apply.
-    anchor_is_news: bool,
+    has_new_anchor: bool,
     episode: Option<OpenEpisode>,
-    /// How an earlier run left it, and a forecast from outside; each is for the next episode.
-    standing: Option<DeviceSummary>,
+    /// The summary that an earlier run left. The next episode starts from it.
+    pending_summary: Option<DeviceSummary>,
+    /// A forecast from outside, for the next episode.
     supplied: Option<SuppliedForecast>,
     rows: u64,
     last_seconds: Option<f64>,
@@ -112,13 +87,12 @@ pub struct Device {
 struct OpenEpisode {
     rows: u64,
     off_pace: u64,
-    metronome: SamplingClock,
+    sampling_clock: SamplingClock,
     /// The channels that were being corrected when it began, or that its forecast corrects.
     suspected: Vec<bool>,
-    /// Of each channel's bias, with the conformal interval.
-    forecasts: Vec<(Interval, Option<Interval>)>,
+    forecasts: Vec<BiasForecast>,
     /// The channels that have given evidence.
-    heard: Vec<bool>,
+    has_evidence: Vec<bool>,
 }
 
 impl Device {
@@ -127,13 +101,13 @@ impl Device {
         let observation = setup.observation();
         Self {
             tracker: Tracker::new(setup, stable_hash(name.as_bytes(), 0)),
-            judge: Decider::new(setup),
-            watch: AlarmMonitor::default(),
+            decider: Decider::new(setup),
+            alarm_monitor: AlarmMonitor::default(),
             applier: Applier::new(observation.channels),
             anchors: AnchorQueue::default(),
-            anchor_is_news: false,
+            has_new_anchor: false,
             episode: None,
-            standing: setup.model.warm_start().devices.get(name).cloned(),
+            pending_summary: setup.model.warm_start().devices.get(name).cloned(),
             supplied: None,
             rows: 0,
             last_seconds: None,
@@ -142,20 +116,20 @@ impl Device {
         }
     }
 
-    /// The episodes that begin from now on start from this.
+    /// Sets the fleet's prior for the episodes that begin from now on.
     pub fn advise(&mut self, prior: Arc<CohortPrior>) {
         self.tracker.journaled.prior = Some(prior);
     }
 
-    /// The next episode starts from this.
+    /// Sets a forecast from outside for the next episode.
     pub fn supply(&mut self, forecast: SuppliedForecast) {
         self.supplied = Some(forecast);
     }
 
-    pub fn standing(&self, setup: &Setup) -> DeviceSummary {
-        // One that is still waiting for its episode is newer than all that the tracker knows.
-        let mut summary =
-            self.standing.clone().unwrap_or_else(|| warm::standing(setup, &self.tracker, &self.judge, &self.anchors));
+    pub fn summary(&self, setup: &Setup) -> DeviceSummary {
+        // A summary that is still waiting for its episode is newer than all that the tracker knows.
+        let current = || warm::summarise(setup, &self.tracker, &self.decider, &self.anchors);
+        let mut summary = self.pending_summary.clone().unwrap_or_else(current);
         // A mixed channel's drift is of its unmixed values, and the next run must find the matrix anew.
         summary.channels.retain(|own| self.tracker.mix(own.channel).is_none());
         summary
@@ -171,7 +145,7 @@ impl Device {
         (marginal.mean(), marginal.deviation())
     }
 
-    /// It rises whenever [`Device::drift`] may have changed.
+    /// A counter that rises whenever [`Device::drift`] may have changed.
     pub fn revision(&self) -> u64 {
         self.tracker.revision
     }
@@ -194,74 +168,92 @@ impl Device {
         cuts.ends_episode(seconds - last, episode.rows)
     }
 
-    /// Takes the next row, which is not late. Afterwards [`Device::applier`] is for that row.
-    ///
-    /// Whatever this does for every row, [`Device::push_batch`] must do too, or [`Device::may_batch`] rule out.
+    /// Takes the next row, which has been prepared and is not late. Afterwards [`Device::applier`] is for that row.
     #[inline(always)]
     pub fn push(&mut self, setup: &Setup, seconds: f64, row: &[f64], learn: bool, events: &mut Vec<DeviceEvent>) {
-        let (observation, elapsed, earlier) =
-            (setup.observation(), self.last_seconds.map(|last| seconds - last), events.len());
+        let observation = setup.observation();
+        let elapsed = self.last_seconds.map(|last| seconds - last);
+        let earlier = events.len();
         let mut is_passed_over = false;
-        let tick = match (&mut self.episode, elapsed) {
-            (Some(OpenEpisode { metronome, .. }), Some(elapsed)) if self.learning => {
-                is_passed_over = learn && metronome.passes_over(observation.norms.pace, elapsed);
+        // `None` after a hole in the rows that is too long to bridge.
+        let row_weight = match (&mut self.episode, elapsed) {
+            (Some(OpenEpisode { sampling_clock, .. }), Some(elapsed)) if self.learning => {
+                is_passed_over = learn && sampling_clock.passes_over(observation.norms.pace, elapsed);
                 if is_passed_over {
                     Some(RowWeight::PASSED_OVER)
                 } else {
-                    metronome.tick(observation.norms.pace, elapsed)
+                    sampling_clock.tick(observation.norms.pace, elapsed)
                 }
             }
             _ => Some(RowWeight::REGULAR),
         };
-        if self.episode.is_some() && (learn != self.learning || tick.is_none()) {
+        if self.episode.is_some() && (learn != self.learning || row_weight.is_none()) {
             self.tracker.pause(setup);
         }
         self.learning = learn;
-        let (unmixed, is_remixed) = match self.tracker.unmixer {
-            Some(_) => self.unmixed(setup, row, learn && tick.is_some_and(|tick| tick.regular), learn),
-            None => (Vec::new(), false),
-        };
-        let (observed, row) = (row, if unmixed.is_empty() { row } else { &unmixed });
+        let is_regular = row_weight.is_some_and(|row_weight| row_weight.regular);
+        let row_weight = row_weight.unwrap_or(RowWeight::REGULAR);
+        let mut unmixed = Vec::new();
+        let is_remixed = self.tracker.unmixer.is_some() && self.unmix(setup, row, is_regular, &mut unmixed);
+        let observed = row;
+        let row = if unmixed.is_empty() { row } else { &unmixed };
         self.move_to(setup, seconds);
-        let after_break = |&elapsed: &f64| self.episode.is_none() || elapsed > observation.norms.pace.longest;
-        if let Some(elapsed) = elapsed.filter(|_| learn).filter(after_break) {
-            self.tracker
-                .cross(observation, BreakKind::new(self.episode.is_none(), elapsed / observation.norms.pace.typical));
+        let pace = observation.norms.pace;
+        if let Some(elapsed) = elapsed
+            && learn
+            && (self.episode.is_none() || elapsed > pace.longest)
+        {
+            self.tracker.cross(observation, BreakKind::new(self.episode.is_none(), elapsed / pace.typical));
         }
         if self.rows == 0 {
             // Rows from before the earlier run's end must not start from their own future.
-            self.standing.take_if(|standing| standing.seconds >= seconds);
-            self.standing.iter_mut().for_each(|standing| self.anchors.pass_over(setup, standing));
+            self.pending_summary.take_if(|summary| summary.seconds >= seconds);
+            if let Some(summary) = &mut self.pending_summary {
+                self.anchors.pass_over(setup, summary);
+            }
         }
-        let due = if self.anchors.is_idle() { Vec::new() } else { self.anchors_due(setup, seconds, Some(row), events) };
+        let mut due = Vec::new();
+        if !self.anchors.is_idle() {
+            self.anchors.see(seconds, &row[..setup.places.len()]);
+            due = self.anchors.due(setup, seconds, events);
+        }
         if self.episode.is_none() {
             self.begin_episode(setup, due, events);
         } else if !due.is_empty() {
             self.use_anchors(setup, due, events);
         }
         if is_remixed {
-            self.remix(setup, events);
+            // The gains and offsets were learned under another mixing.
+            self.tracker.begin_anew(setup);
+            self.review(setup, events);
         }
         if learn && !is_passed_over {
-            let is_refreshed = self.tracker.observe(setup, row, tick.unwrap_or(RowWeight::REGULAR));
+            let is_refreshed = self.tracker.observe(setup, row, row_weight);
             let scales = setup.model.baseline().scales;
-            self.judge.moving.add(scales, &observation.norms, &self.tracker.screen, tick.unwrap_or(RowWeight::REGULAR));
+            self.decider.moving.add(scales, &observation.norms, &self.tracker.screen, row_weight);
             if is_refreshed {
                 self.refreshed(setup, events);
-            } else if self.judge.moving.room(scales) == 0 {
+            } else if self.decider.moving.room(scales) == 0 {
                 self.review_block(setup, events);
             }
             self.liveness.after_row(setup, &self.tracker.screen, observed, self.rows, events);
         }
         self.bound(setup, observed, events);
+        if events.len() > earlier || !self.tracker.journaled.sufficient_stats.is_empty() {
+            self.flush(events, earlier, self.rows);
+        }
+        self.count_row(seconds, is_regular);
+    }
+
+    /// Counts a row that has been taken.
+    #[inline(always)]
+    fn count_row(&mut self, seconds: f64, is_regular: bool) {
         if let Some(episode) = &mut self.episode {
             episode.rows += 1;
-            episode.off_pace += u64::from(!tick.is_some_and(|tick| tick.regular));
+            episode.off_pace += u64::from(!is_regular);
         }
-        if events.len() > earlier || !self.tracker.journaled.lessons.is_empty() {
-            self.hand_on(events, earlier, self.rows);
-        }
-        (self.rows, self.last_seconds) = (self.rows + 1, Some(seconds));
+        self.rows += 1;
+        self.last_seconds = Some(seconds);
     }
 
     /// Tells the tracker the next row's number and time.
@@ -269,46 +261,46 @@ impl Device {
     fn move_to(&mut self, setup: &Setup, seconds: f64) {
         let now = &mut self.tracker.journaled.now;
         (now.row, now.seconds) = (self.rows, seconds);
-        now.moment.age += self.last_seconds.map_or(0.0, |last| (seconds - last).max(0.0) / setup.observation().spacing);
+        now.time.age += self.last_seconds.map_or(0.0, |last| (seconds - last).max(0.0) / setup.observation().spacing);
     }
 
-    /// Adds the lessons to the events, and keeps those from `earlier` on for hindsight.
-    fn hand_on(&mut self, events: &mut Vec<DeviceEvent>, earlier: usize, row: u64) {
+    /// Records the events from index `earlier` on for hindsight, and appends the pending sufficient statistics.
+    fn flush(&mut self, events: &mut Vec<DeviceEvent>, earlier: usize, row: u64) {
         let journaled = &mut self.tracker.journaled;
-        journaled.recorder.iter_mut().for_each(|recorder| recorder.keep(events.iter().skip(earlier), row));
-        // A changed machine says nothing about how sensors drift, but a revision still holds, and so does a trial.
-        let lessons = journaled
-            .lessons
-            .drain(..)
-            .filter(|lesson| lesson.revised || lesson.is_trial() || self.judge.moved.is_none());
-        events.extend(lessons.map(DeviceEvent::Lesson));
+        if let Some(recorder) = &mut journaled.recorder {
+            recorder.keep(events.iter().skip(earlier), row);
+        }
+        // A changed machine says nothing about how sensors drift, but revisions and trials of recurrence still count.
+        let pending = journaled.sufficient_stats.drain(..);
+        let valid = pending.filter(|stats| stats.revised || stats.is_trial() || self.decider.moved.is_none());
+        events.extend(valid.map(DeviceEvent::SufficientStats));
     }
 
     /// Keeps the corrections within their bounds for this row.
     #[inline(always)]
-    pub fn bound(&mut self, setup: &Setup, row: &[f64], events: &mut Vec<DeviceEvent>) {
+    fn bound(&mut self, setup: &Setup, row: &[f64], events: &mut Vec<DeviceEvent>) {
         self.applier.bound(setup, row, self.rows, events);
     }
 
-    /// Takes the next row's time as it comes, since the clock has been set back.
-    pub fn forget_clock(&mut self, setup: &Setup) {
+    /// Accepts any time for the next row, because the device's clock has been set back.
+    fn forget_clock(&mut self, setup: &Setup) {
         self.tracker.pause(setup);
         self.last_seconds = None;
     }
 
-    /// While learning is stopped, nothing moves but by an anchor.
-    fn begin_episode(&mut self, setup: &Setup, mut due: Vec<anchors::PlacedAnchor>, events: &mut Vec<DeviceEvent>) {
+    /// Makes the episode's forecast, and uses the anchors that are `due`. While not learning, only anchors move it.
+    fn begin_episode(&mut self, setup: &Setup, mut due: Vec<PlacedAnchor>, events: &mut Vec<DeviceEvent>) {
         let observation = setup.observation();
         let corrected_before = self.applier.decided.clone();
         let mut resumed = None;
-        if let Some(standing) = self.standing.take() {
-            // An answer that was given between two runs is about what the first of them left open.
-            for placed in due.iter_mut().filter(|placed| placed.is_answer() && placed.seconds > standing.seconds) {
+        if let Some(summary) = self.pending_summary.take() {
+            // An answer that was given between two runs is about the alarms that the first run left open.
+            for placed in due.iter_mut().filter(|placed| placed.is_answer() && placed.seconds > summary.seconds) {
                 placed.seconds = self.tracker.journaled.now.seconds;
             }
-            due.sort_by_key(|placed| placed.is_answer() && placed.seconds > standing.seconds);
-            resumed = warm::resume(setup, &mut self.tracker, &standing);
-            self.judge.resume(setup, &standing, self.tracker.journaled.estimator.round + 1);
+            due.sort_by_key(|placed| placed.is_answer() && placed.seconds > summary.seconds);
+            resumed = warm::resume(setup, &mut self.tracker, &summary);
+            self.decider.resume(setup, &summary, self.tracker.journaled.estimator.round + 1);
         }
         let past = due.iter().take_while(|placed| self.is_of_the_past(setup, placed)).count();
         let before = due.drain(..past).collect();
@@ -317,68 +309,67 @@ impl Device {
         if self.learning || self.tracker.journaled.estimator.round == 0 {
             self.tracker.begin_episode(setup, supplied);
         }
-        let resets =
-            due.drain(..due.iter().rposition(anchors::PlacedAnchor::resets).map_or(0, |last| last + 1)).collect();
+        let resets = due.drain(..due.iter().rposition(PlacedAnchor::resets).map_or(0, |last| last + 1)).collect();
         self.use_anchors(setup, resets, events);
         let conformal = self.tracker.journaled.estimator.conformal(setup);
-        let forecast = |channel: usize| {
-            let interval = |(mean, half): (f64, f64)| Interval { mean, low: mean - half, high: mean + half };
-            let conformal = conformal[channel].map(interval);
-            (
-                setup.bias(channel, &self.marginal(channel)),
-                conformal.map(|bias| bias.map(|bias| bias * observation.norms.sigma[channel])),
-            )
+        let forecast = |channel: usize| BiasForecast {
+            bias: setup.bias(channel, &self.marginal(channel)),
+            conformal: conformal[channel].map(|set| set.map(|bias| bias * observation.norms.sigma[channel])),
         };
-        let (forecasts, heard) = ((0..observation.channels).map(forecast).collect(), vec![false; observation.channels]);
+        let forecasts = (0..observation.channels).map(forecast).collect();
         self.use_anchors(setup, due, events);
-        if self.learning || self.rows == 0 || self.anchor_is_news {
-            self.judge.review(setup, &mut self.tracker);
-            self.decide(setup, if self.anchor_is_news { Reason::Anchor } else { Reason::Forecast }, events);
+        if self.learning || self.rows == 0 || self.has_new_anchor {
+            self.decider.review(setup, &mut self.tracker);
+            self.decide(setup, if self.has_new_anchor { Reason::Anchor } else { Reason::Forecast }, events);
         }
         if !self.learning {
             self.tracker.pause(setup);
         }
         let is_suspected = |(before, now): (&Applied, &Applied)| [*before, *now] != [Applied::default(); 2];
         let suspected = corrected_before.iter().zip(&self.applier.decided).map(is_suspected).collect();
-        self.episode = Some(OpenEpisode {
-            rows: 0,
-            off_pace: 0,
-            metronome: SamplingClock::default(),
-            suspected,
-            forecasts,
-            heard,
-        });
+        let has_evidence = vec![false; observation.channels];
+        let sampling_clock = SamplingClock::default();
+        self.episode = Some(OpenEpisode { rows: 0, off_pace: 0, sampling_clock, suspected, forecasts, has_evidence });
     }
 
     fn refreshed(&mut self, setup: &Setup, events: &mut Vec<DeviceEvent>) {
         if let Some(episode) = &mut self.episode {
-            episode.heard.iter_mut().zip(&self.tracker.screen.stale).for_each(|(heard, stale)| *heard = *stale == 0.0);
+            episode
+                .has_evidence
+                .iter_mut()
+                .zip(&self.tracker.screen.stale)
+                .for_each(|(has_evidence, stale)| *has_evidence = *stale == 0.0);
         }
-        self.judge.review(setup, &mut self.tracker);
-        self.decide(setup, Reason::Drift, events);
-        self.watch.after_refresh(setup, &self.tracker, &self.judge, self.rows, &[], events);
+        self.review(setup, events);
     }
 
-    /// The estimate is as it was, but more rows may have shown whose doing it is.
+    /// Decides again after the posterior has changed, and updates the alarms.
+    fn review(&mut self, setup: &Setup, events: &mut Vec<DeviceEvent>) {
+        self.decider.review(setup, &mut self.tracker);
+        self.decide(setup, Reason::Drift, events);
+        self.alarm_monitor.after_refresh(setup, &self.tracker, &self.decider, self.rows, &[], events);
+    }
+
+    /// The estimate is unchanged, but a further block of rows may show whether the sensor or the machine is the cause.
     fn review_block(&mut self, setup: &Setup, events: &mut Vec<DeviceEvent>) {
-        let is_news = self.judge.review(setup, &mut self.tracker);
-        if is_news {
+        let is_revised = self.decider.review(setup, &mut self.tracker);
+        if is_revised {
             self.decide(setup, Reason::Drift, events);
         }
-        if is_news || self.judge.has_suspects() {
-            self.watch.after_refresh(setup, &self.tracker, &self.judge, self.rows, &[], events);
+        if is_revised || self.decider.has_suspects() {
+            self.alarm_monitor.after_refresh(setup, &self.tracker, &self.decider, self.rows, &[], events);
         }
     }
 
-    /// Without an open episode, it decides for the one that is beginning.
+    /// Sets what is applied to each channel. Without an open episode, it decides for the one that is beginning.
     fn decide(&mut self, setup: &Setup, occasion: Reason, events: &mut Vec<DeviceEvent>) {
-        self.anchor_is_news = false;
+        self.has_new_anchor = false;
         for (channel, policy) in setup.policies.iter().enumerate() {
             if self.tracker.marginals[channel].is_none() {
                 continue;
             }
             if let Some(episode) = &self.episode {
-                // This row's step may have been taken already.
+                // With `max_step`, a correction changes at most once per row.
                 let is_changed = || events.iter().any(|event| event.applies(channel, self.rows));
                 let stepped = policy.max_step.is_finite() && (episode.rows == 0 || is_changed());
                 // One value alone may be a spike, so it does not start a correction of a healthy channel.
@@ -394,73 +385,65 @@ impl Device {
             let mix = self.tracker.mix(channel);
             let corrects =
                 policy.corrects && (mix.is_none() || policy.max_step.min(policy.max_correction).is_infinite());
-            self.applier.mix(channel, mix.filter(|_| corrects));
+            self.applier.mix(channel, if corrects { mix } else { None });
             let policy = &Policy { corrects: corrects && !self.tracker.is_broken(setup, channel), ..*policy };
-            let next = self.applier.decided[channel].next(
-                self.judge.drift(channel),
-                policy,
-                setup.observation().norms.reach[channel],
-                occasion,
-            );
+            let reach = setup.observation().norms.reach[channel];
+            let next = self.applier.decided[channel].next(self.decider.drift(channel), policy, reach, occasion);
             self.applier.decide(setup, channel, next, self.rows, events);
         }
     }
 
     pub fn end_episode(&mut self, setup: &Setup, events: &mut Vec<DeviceEvent>) {
         let Some(&OpenEpisode { rows, off_pace, .. }) = self.episode.as_ref() else { return };
-        let (earlier, last_row) = (events.len(), self.rows - 1);
+        let earlier = events.len();
+        let last_row = self.rows - 1;
         self.tracker.pause(setup);
-        self.judge.review(setup, &mut self.tracker);
-        self.watch.after_refresh(setup, &self.tracker, &self.judge, last_row, &[], events);
+        self.decider.review(setup, &mut self.tracker);
+        self.alarm_monitor.after_refresh(setup, &self.tracker, &self.decider, last_row, &[], events);
         let journaled = &self.tracker.journaled;
-        let spreads = journaled.estimator.spreads(setup, journaled.now.moment);
+        let by_group = journaled.estimator.posteriors(setup, journaled.now.time);
+        let joints = || [&by_group, &journaled.estimator.forecast()].map(|of| report::joint(setup, of));
         let report = EpisodeReport {
             rows,
             off_pace,
             posteriors: self.posteriors(setup),
-            heard: (0..setup.places.len()).map(|channel| self.has_heard(setup, channel)).collect(),
-            joints: setup
-                .covariance
-                .then(|| [&spreads, &journaled.estimator.forecast()].map(|of| report::joint(setup, of))),
+            has_evidence: (0..setup.places.len()).map(|channel| self.has_evidence_on(setup, channel)).collect(),
+            joints: setup.covariance.then(joints),
             process_changed: self.is_changed(),
             misfit: self.tracker.misfit,
-            novelty: self.tracker.strangeness.overall,
-            fit: journaled.estimator.fit(&spreads),
+            novelty: self.tracker.novelty.overall,
+            fit: journaled.estimator.score(&by_group),
             diagnostics: self.tracker.smc.as_mut().and_then(|smc| smc.diagnostics.take()),
         };
-        self.watch.after_episode(setup, report.in_conformal_set(), last_row, events);
+        self.alarm_monitor.after_episode(setup, report.in_conformal_set(), last_row, events);
         events.push(DeviceEvent::Episode(Box::new(report)));
-        self.hand_on(events, earlier, last_row);
+        self.flush(events, earlier, last_row);
         self.episode = None;
     }
 
-    pub fn marginal(&self, channel: usize) -> std::borrow::Cow<'_, Marginal> {
-        self.tracker.marginals[channel]
-            .as_ref()
-            .map_or_else(|| std::borrow::Cow::Owned(Marginal::ignorant()), std::borrow::Cow::Borrowed)
+    fn marginal(&self, channel: usize) -> Cow<'_, Marginal> {
+        self.tracker.marginals[channel].as_ref().map_or_else(|| Cow::Owned(Marginal::ignorant()), Cow::Borrowed)
     }
 
     fn is_changed(&self) -> bool {
-        self.tracker.abstaining || self.judge.moved.is_some()
+        self.tracker.abstaining || self.decider.moved.is_some()
     }
 
-    fn has_heard(&self, setup: &Setup, channel: usize) -> bool {
-        let heard = self.learning && self.episode.as_ref().is_some_and(|episode| episode.heard[channel]);
-        let heard = heard || self.episode.is_none() && self.anchor_is_news;
-        heard && !self.tracker.is_broken(setup, channel) && self.tracker.marginals[channel].is_some()
+    fn has_evidence_on(&self, setup: &Setup, channel: usize) -> bool {
+        let has_evidence = self.learning && self.episode.as_ref().is_some_and(|episode| episode.has_evidence[channel]);
+        let has_evidence = has_evidence || self.episode.is_none() && self.has_new_anchor;
+        has_evidence && !self.tracker.is_broken(setup, channel) && self.tracker.marginals[channel].is_some()
     }
 
     pub fn posteriors(&self, setup: &Setup) -> Vec<Posterior> {
         let posterior = |channel: usize| {
-            let (forecast, conformal) = self.episode.as_ref().map(|episode| episode.forecasts[channel]).unzip();
             let known = PosteriorContext {
                 is_changed: self.is_changed(),
-                heard: self.has_heard(setup, channel),
-                holds_off: self.judge.holds_off(setup, channel),
-                cause: self.judge.cause(channel),
-                alarm: self.watch.has_drifted(channel),
-                forecast,
-                conformal: conformal.flatten(),
+                has_evidence: self.has_evidence_on(setup, channel),
+                holds_off: self.decider.holds_off(setup, channel),
+                cause: self.decider.cause(channel),
+                alarm: self.alarm_monitor.has_drifted(channel),
+                forecast: self.episode.as_ref().map(|episode| episode.forecasts[channel]),
             };
             report::posterior(setup, channel, &self.marginal(channel), known)
         };

@@ -1,4 +1,4 @@
-//! What is said of an episode at its end.
+//! The report on an episode at its end.
 
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +21,8 @@ pub struct EpisodeReport {
     pub off_pace: u64,
     pub posteriors: Vec<Posterior>,
     /// Which channels the episode's rows were evidence about.
-    pub heard: Vec<bool>,
+    #[serde(rename = "heard")]
+    pub has_evidence: Vec<bool>,
     /// The posterior and the forecast, if covariances are asked for.
     pub joints: Option<[JointPosterior; 2]>,
     pub process_changed: bool,
@@ -35,27 +36,34 @@ pub struct EpisodeReport {
 }
 
 impl EpisodeReport {
-    /// `None` while the set is unbounded.
+    /// Whether the estimate lies in the conformal set; `None` while the set is unbounded.
     pub fn in_conformal_set(&self) -> Option<bool> {
         self.fit.radius.is_finite().then_some(self.fit.score <= self.fit.radius)
     }
 }
 
-/// All of a posterior that does not follow from its marginal.
+/// The forecast of a channel's bias, in its own units.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct BiasForecast {
+    pub bias: Interval,
+    pub conformal: Option<Interval>,
+}
+
+/// The parts of a [`Posterior`] that do not follow from its marginal.
 #[derive(Clone, Copy)]
 pub struct PosteriorContext {
     pub is_changed: bool,
     /// Whether the decision holds the sensor to be off, and what it puts a departure down to.
     pub holds_off: bool,
     pub cause: Cause,
-    pub heard: bool,
+    pub has_evidence: bool,
     pub alarm: bool,
-    pub forecast: Option<Interval>,
-    pub conformal: Option<Interval>,
+    pub forecast: Option<BiasForecast>,
 }
 
 pub fn posterior(setup: &Setup, channel: usize, marginal: &Marginal, known: PosteriorContext) -> Posterior {
-    let ((bias, gain), p_drift) = (setup.intervals(channel, marginal), marginal.p_drift());
+    let (bias, gain) = setup.intervals(channel, marginal);
+    let p_drift = marginal.p_drift();
     let tolerance = setup.policies[channel].tolerance;
     let is_beyond = || marginal.beyond(setup.tuning(), tolerance) > 0.5;
     // A drift too small to be worth correcting is still reported.
@@ -63,18 +71,18 @@ pub fn posterior(setup: &Setup, channel: usize, marginal: &Marginal, known: Post
     let verdict = match () {
         () if known.is_changed => Verdict::ProcessChange,
         () if !known.holds_off && known.cause.is_suspect() && is_beyond() => Verdict::Suspect,
-        () if !known.heard => Verdict::Unknown,
+        () if !known.has_evidence => Verdict::Unknown,
         () if known.holds_off || is_slight() => Verdict::Drifted,
         () if known.cause.is_suspect() => Verdict::Unknown,
         () if marginal.may_be_beyond(tolerance) < RULED_OUT => Verdict::Healthy,
         () => Verdict::Unknown,
     };
     let offset = bias.mean - (gain.mean - 1.0) * setup.observation().norms.mean[channel];
-    let PosteriorContext { alarm, forecast, conformal, .. } = known;
-    Posterior { gain, offset, bias, p_drift, verdict, alarm, forecast: forecast.unwrap_or(bias), conformal }
+    let BiasForecast { bias: forecast, conformal } = known.forecast.unwrap_or(BiasForecast { bias, conformal: None });
+    Posterior { gain, offset, bias, p_drift, verdict, alarm: known.alarm, forecast, conformal }
 }
 
-/// Over each channel's bias, in its own units, and then each one's log gain.
+/// A normal distribution over each channel's bias, in its own units, and then each channel's log gain.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct JointPosterior {
     pub mean: Vec<f64>,
@@ -82,17 +90,19 @@ pub struct JointPosterior {
     pub covariance: Vec<f64>,
 }
 
-/// Groups are independent of one another.
-pub fn joint(setup: &Setup, spreads: &[MvNormal]) -> JointPosterior {
-    let (channels, observation, unknown) = (setup.places.len(), setup.observation(), Marginal::ignorant().unseen);
+/// Joins the groups' distributions, which are independent of one another.
+pub fn joint(setup: &Setup, by_group: &[MvNormal]) -> JointPosterior {
+    let channels = setup.places.len();
+    let observation = setup.observation();
+    let unknown = Marginal::ignorant().unseen;
     let variance = |k: usize, _| if k < channels { unknown.bias } else { unknown.log_gain }.powi(2);
-    let (mut mean, mut whole) =
-        (vec![0.0; 2 * channels], Matrix::from_diagonal(&Vector::from_fn(2 * channels, variance)));
+    let mut mean = vec![0.0; 2 * channels];
+    let mut whole = Matrix::from_diagonal(&Vector::from_fn(2 * channels, variance));
     let unit = |k: usize| observation.norms.sigma[..channels].get(k).copied().unwrap_or(1.0);
-    for (spread, group) in spreads.iter().zip(&observation.groups) {
+    for (normal, group) in by_group.iter().zip(&observation.groups) {
         let gains = group.channels().iter().map(|channel| channels + channel);
         let places: Vec<usize> = group.channels().iter().copied().chain(gains).collect();
-        for ((column, &to), centre) in spread.padded().column_iter().zip(&places).zip(&spread.mean) {
+        for ((column, &to), centre) in normal.padded().column_iter().zip(&places).zip(&normal.mean) {
             mean[to] = centre * unit(to);
             places.iter().zip(&column).for_each(|(&row, value)| whole[(row, to)] = *value);
         }

@@ -15,10 +15,10 @@ use crate::tuning::{Tuning, TuningOverrides};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum CorrectionMode {
-    /// Correct what can be shown to be the sensor, and hold back the rest as `suspect`.
+    /// Correct a departure that can be shown to be the sensor's fault. Report any other as `suspect`, uncorrected.
     #[default]
     Auto,
-    /// The process does not change, so correct whatever has the form of drift. A shutdown is still left alone.
+    /// Assume that the process does not change, and correct whatever looks like drift. A shutdown is left alone.
     Correct,
     /// Estimate and alarm, but pass the values through.
     Monitor,
@@ -43,15 +43,15 @@ pub struct CorrectionSettings {
     pub mode: CorrectionMode,
     /// When what is applied may change.
     pub apply: Apply,
-    /// The error beyond which a sensor needs attention, anywhere in its working range, in sigmas.
+    /// A sensor needs attention if its error exceeds this many sigmas anywhere in its working range.
     pub tolerance_sigmas: f64,
     /// The most that one change of the correction may move a value, in sigmas.
     pub max_step_sigmas: Option<f64>,
     /// The most that the correction may move a value, in sigmas.
     pub max_correction_sigmas: Option<f64>,
-    /// The probability that the reported intervals hold.
+    /// The probability that a reported interval contains the true value.
     pub interval: f64,
-    /// For `run` on finished logs: correct each row with whole episodes, later ones too.
+    /// For `run` on finished logs: correct each row using all of its device's rows, including later ones.
     pub hindsight: bool,
 }
 
@@ -77,7 +77,7 @@ pub struct ChannelSettings {
     pub mode: Option<CorrectionMode>,
     /// When what is applied may change.
     pub apply: Option<Apply>,
-    /// The error beyond which the sensor needs attention, anywhere in its working range.
+    /// The sensor needs attention if its error exceeds this anywhere in its working range.
     pub tolerance: Option<f64>,
     /// The most that one change of the correction may move a value.
     pub max_step: Option<f64>,
@@ -115,15 +115,15 @@ impl Default for AlarmSettings {
     }
 }
 
-/// Outside facts about sensors.
+/// Where to find anchors, which are outside facts about sensors such as calibrations.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct AnchorSettings {
     /// Anchors: files, folders, globs or `kafka://HOST:PORT/TOPIC`.
     pub paths: Vec<String>,
-    /// A `reading` is of the nearest row within this many seconds, or units of a numeric time; by default, five rows' time.
+    /// The most time between a `reading` and its row, in seconds or the units of a numeric time. By default, five rows' time.
     pub within: Option<f64>,
-    /// With a topic of anchors: how many of each device's latest rows a `reading` may be of; by default, 1,024.
+    /// With a topic of anchors: how many of each device's latest rows are kept to match a `reading`. By default, 1,024.
     pub rows_kept: Option<usize>,
 }
 
@@ -147,7 +147,7 @@ pub type SettingsByChannel = BTreeMap<String, ChannelSettings>;
 #[derive(Clone, Copy)]
 pub struct Policy {
     pub corrects: bool,
-    /// The user vouches that the process does not change.
+    /// The user has stated that the process does not change.
     pub presumes: bool,
     pub apply: Apply,
     pub tolerance: f64,
@@ -193,13 +193,10 @@ pub fn check(settings: &DeviceSettings) -> Result<()> {
     if !(all.interval > 0.0 && all.interval < 1.0) {
         return Err(Error::usage("the setting `correction.interval` must be between 0 and 1, such as 0.9."));
     }
-    let sizes = |section: &str, ending: &str, sizes: [Option<f64>; 3]| match ["tolerance", "max_step", "max_correction"]
-        .iter()
-        .zip(sizes)
-        .find(|(_, size)| size.is_some_and(|size| size <= 0.0))
-    {
-        Some((key, _)) => Err(Error::usage(format!("the setting `{section}.{key}{ending}` must be above zero."))),
-        None => Ok(()),
+    let sizes = |section: &str, ending: &str, sizes: [Option<f64>; 3]| {
+        let mut named = ["tolerance", "max_step", "max_correction"].iter().zip(sizes);
+        let Some((key, _)) = named.find(|(_, size)| size.is_some_and(|size| size <= 0.0)) else { return Ok(()) };
+        Err(Error::usage(format!("the setting `{section}.{key}{ending}` must be above zero.")))
     };
     sizes("correction", "_sigmas", [Some(all.tolerance_sigmas), all.max_step_sigmas, all.max_correction_sigmas])?;
     by_channel.iter().try_for_each(|(name, own)| {

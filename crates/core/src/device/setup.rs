@@ -19,7 +19,7 @@ use crate::observation::ObservationModel;
 use crate::text::unknown_name;
 use crate::tuning::Tuning;
 
-/// A reading is of a row this many typical rows away at most, unless the user says otherwise.
+/// By default, a `reading` anchor is matched to a row at most this many typical rows away.
 const READING_ROWS: f64 = 5.0;
 
 #[derive(Clone)]
@@ -41,10 +41,11 @@ pub struct Setup {
     pub fleet: FleetSettings,
     pub particles: ParticleSettings,
     pub aforl: AforlSettings,
-    /// The model's own, for a device that is told no other.
+    /// The model's own prior, used until the device is given the fleet's.
     pub prior: Arc<CohortPrior>,
-    /// Whether devices give lessons, and whether they keep what hindsight needs.
+    /// Whether devices emit sufficient statistics for the fleet.
     pub teaches: bool,
+    /// Whether devices record what hindsight needs.
     pub hindsight: bool,
     pub domains: Domains,
     pub silence: SilenceLimits,
@@ -54,10 +55,8 @@ impl Setup {
     pub fn new(model: &Model, settings: &DeviceSettings) -> Result<Self> {
         for (name, own) in &settings.channels {
             let Some(channel) = model.channels().iter().position(|channel| channel == name) else {
-                return Err(Error::usage(format!(
-                    "settings under `channels`: {}",
-                    unknown_name("channel", name, model.channels())
-                )));
+                let unknown = unknown_name("channel", name, model.channels());
+                return Err(Error::usage(format!("settings under `channels`: {unknown}")));
             };
             let card = &model.cards()[channel];
             let declared = model.observation().coupling.as_ref().and_then(|coupling| coupling.declared(channel));
@@ -89,18 +88,15 @@ impl Setup {
         Self::resolve(model, &DeviceSettings::default())
     }
 
-    /// Without checking that the settings fit the model.
+    /// As [`Setup::new`], without checking that the settings fit the model.
     pub fn resolve(model: &Model, settings: &DeviceSettings) -> Self {
-        let (all, by_channel, observation) = (&settings.correction, &settings.channels, model.observation());
+        let all = &settings.correction;
+        let observation = model.observation();
         let plain = ChannelSettings::default();
         let tuning = model.tuning().with(&settings.tuning).unwrap_or_else(|_| model.tuning().clone());
         let policy = |(channel, name): (usize, &String)| {
-            Policy::new(
-                all,
-                by_channel.get(name).unwrap_or(&plain),
-                model.observation().norms.sigma[channel],
-                model.cards()[channel].corrects,
-            )
+            let own = settings.channels.get(name).unwrap_or(&plain);
+            Policy::new(all, own, observation.norms.sigma[channel], model.cards()[channel].corrects)
         };
         let policies: Vec<Policy> = model.channels().iter().enumerate().map(policy).collect();
         let bounded = (0..policies.len()).filter(|&channel| policies[channel].max_correction.is_finite()).collect();
@@ -130,7 +126,8 @@ impl Setup {
         }
     }
 
-    /// Makes a row as the estimator takes it: NaN where there is no measurement, and angles on a line.
+    /// Puts NaN where a row has no measurement, and unwraps its angles.
+    #[inline(always)]
     pub fn prepare(&self, row: &mut [f64]) {
         self.model.quirks().prepare(row);
         self.domains.screen(row);
@@ -141,14 +138,13 @@ impl Setup {
         fleet_stats(&self.model, &self.fleet)
     }
 
-    /// The error that an uncertain calibration, given by its mean and deviation, leaves in one
-    /// reading, in the channel's units.
+    /// The standard error of one corrected reading, in the channel's units, from the drift's mean and std. deviation.
     pub fn standard_error(&self, channel: usize, drift: (Drift, Drift), reading: f64) -> f64 {
         let norms = &self.observation().norms;
         Marginal::standard_error(drift, (reading - norms.mean[channel]) / norms.sigma[channel]) * norms.sigma[channel]
     }
 
-    /// In the channel's units.
+    /// The channel's tolerance, in its own units.
     pub fn tolerance(&self, channel: usize) -> f64 {
         self.policies[channel].tolerance * self.observation().norms.sigma[channel]
     }
@@ -174,7 +170,7 @@ impl Setup {
         marginal.interval(self.level, |drift| drift.bias).map(|bias| bias * self.observation().norms.sigma[channel])
     }
 
-    /// The bias and the gain.
+    /// The intervals of the bias and of the gain.
     pub fn intervals(&self, channel: usize, marginal: &Marginal) -> (Interval, Interval) {
         (self.bias(channel, marginal), marginal.interval(self.level, |drift| drift.log_gain).map(f64::exp))
     }

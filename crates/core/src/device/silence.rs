@@ -5,24 +5,24 @@ use serde::{Deserialize, Serialize};
 use super::settings::AlarmSettings;
 use crate::model::Model;
 
-/// Silence begins at this many times the reference's longest pause,
+/// Silence begins at this many times the reference's longest pause.
 const REFERENCE_MARGIN: f64 = 3.0;
-/// and at this many times a pause that the device itself has made twice.
+/// If the device itself has twice made a longer pause, silence begins at this many times that.
 const OWN_MARGIN: f64 = 1.5;
-/// It takes at least so many rows, and this share of an episode; and for a device, so many seconds.
+/// Lower bounds on the length of a silence: in rows, in episodes, and for a whole device in seconds.
 const LEAST_ROWS: f64 = 20.0;
 const LEAST_EPISODES: f64 = 0.25;
 const LEAST_SECONDS: f64 = 600.0;
 /// A pause that does not come again within so many times its length is forgotten.
 const REMEMBERED: f64 = 50.0;
 
-/// What the model and the settings allow.
+/// The longest pauses that the model and the settings allow.
 #[derive(Clone)]
 pub struct SilenceLimits {
     pub sensors: Vec<SensorLimit>,
     /// In seconds; infinite where devices are not watched.
     pub device: f64,
-    /// The user has set that, so a device's own pauses do not move it.
+    /// The user has set `device`, so a device's own pauses do not lengthen it.
     pub is_set: bool,
 }
 
@@ -36,20 +36,18 @@ pub struct SensorLimit {
 
 impl SilenceLimits {
     pub fn new(model: &Model, settings: &AlarmSettings) -> Self {
-        let (observation, habits) = (model.observation(), model.habits());
+        let observation = model.observation();
+        let reporting = model.habits();
         let pace = observation.norms.pace;
         let least_rows = LEAST_ROWS.max(LEAST_EPISODES * observation.whole_episode());
         // Where the model has not measured a pause, an episode stands in for it.
         let sensor = |column: usize| {
-            let habits = habits.column(column);
-            let gap = habits.longest_gap.unwrap_or(observation.whole_episode());
-            SensorLimit {
-                column,
-                rows: least_rows.max(REFERENCE_MARGIN * (gap + 1.0)),
-                is_expected: habits.on_every_device,
-            }
+            let reporting = reporting.column(column);
+            let gap = reporting.longest_gap.unwrap_or(observation.whole_episode());
+            let rows = least_rows.max(REFERENCE_MARGIN * (gap + 1.0));
+            SensorLimit { column, rows, is_expected: reporting.on_every_device }
         };
-        let pause = habits.longest_pause.unwrap_or(observation.spacing).max(pace.longest);
+        let pause = reporting.longest_pause.unwrap_or(observation.spacing).max(pace.longest);
         let device = match settings.silent_after {
             Some(0.0) => f64::INFINITY,
             Some(seconds) => seconds,
@@ -58,7 +56,7 @@ impl SilenceLimits {
         Self { sensors: model.roles().sensors().map(sensor).collect(), device, is_set: settings.silent_after.is_some() }
     }
 
-    /// The user says that some devices lack these columns.
+    /// Marks the columns that, by the user's settings, some devices lack.
     pub fn with_optional(mut self, is_optional: impl Fn(usize) -> bool) -> Self {
         self.sensors.iter_mut().for_each(|sensor| sensor.is_expected &= !is_optional(sensor.column));
         self
@@ -70,9 +68,8 @@ impl SilenceLimits {
     }
 }
 
-/// The two longest pauses of late. One is an outage, and two are a habit, such as nights or weekends.
-///
-/// Lengths and moments are in one unit: rows, or seconds.
+/// The two longest recent pauses. One long pause is an outage; two are a pattern, such as nights or weekends.
+/// Lengths and times are in one unit: rows, or seconds.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pauses {
     longest: f64,

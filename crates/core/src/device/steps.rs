@@ -33,7 +33,8 @@ pub fn find(
 }
 
 fn agreed(group: &Group, size: usize, changes: [&[f64]; 2], screen: &Screen, noisy: &[u32]) -> Option<Vec<Jump>> {
-    let (columns, test) = (&group.columns, group.jumps.get(size).filter(|test| !test.is_calm(group.pick(changes[0])))?);
+    let test = group.jumps.get(size).filter(|test| !test.is_calm(group.pick(changes[0])))?;
+    let columns = &group.columns;
     let [mut change, mut before] = changes.map(|all| Vec::from_iter(group.pick(all)));
     let ignored: Vec<usize> =
         (0..columns.len()).filter(|&j| change[j].is_nan() || before[j].is_nan() || noisy[columns[j]] > 0).collect();

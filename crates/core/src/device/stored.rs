@@ -1,6 +1,5 @@
 //! A device as it is stored: what it has concluded and done, by field names, and the rest as a
-//! [cache](crate::store::cache). Without the cache it starts again from its summary, as after
-//! [a change of model](Device::adopt).
+//! [cache](crate::store::cache). Without the cache it restarts from its summary, as in [`Device::adopt`].
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +8,7 @@ use super::anchors::AnchorQueue;
 use super::applier::Applier;
 use super::setup::Setup;
 use super::unmixer::StoredUnmixer;
-use super::{Device, warm};
+use super::{Device, OpenEpisode, warm};
 use crate::error::Error;
 use crate::model::warm_start::DeviceSummary;
 use crate::store::DecodeError;
@@ -27,7 +26,8 @@ pub struct StoredDevice {
     mixing: Option<StoredUnmixer>,
     alarms: Vec<OpenAlarm>,
     anchors: AnchorQueue,
-    anchor_is_news: bool,
+    #[serde(rename = "anchor_is_news")]
+    has_new_anchor: bool,
     /// The whole [`Device`] but its applier and its anchors.
     #[serde(default)]
     cache: Cache,
@@ -38,13 +38,13 @@ pub struct StoredDevice {
 struct StoredEpisode {
     rows: u64,
     off_pace: u64,
-    heard: Vec<bool>,
+    #[serde(rename = "heard")]
+    has_evidence: Vec<bool>,
 }
 
 impl StoredDevice {
     pub fn new(device: &Device, setup: &Setup) -> Result<Self, Error> {
-        let concluded =
-            || (device.rows > 0).then(|| warm::standing(setup, &device.tracker, &device.judge, &device.anchors));
+        let concluded = || warm::summarise(setup, &device.tracker, &device.decider, &device.anchors);
         Ok(Self {
             rows: device.rows,
             last_seconds: device.last_seconds,
@@ -52,14 +52,14 @@ impl StoredDevice {
             episode: device.episode.as_ref().map(|open| StoredEpisode {
                 rows: open.rows,
                 off_pace: open.off_pace,
-                heard: open.heard.clone(),
+                has_evidence: open.has_evidence.clone(),
             }),
-            summary: device.standing.clone().or_else(concluded),
+            summary: device.pending_summary.clone().or_else(|| (device.rows > 0).then(concluded)),
             applier: device.applier.clone(),
-            mixing: device.tracker.unmixer.as_ref().map(|unmixer| unmixer.found()),
-            alarms: device.watch.open_alarms(&device.liveness),
+            mixing: device.tracker.unmixer.as_ref().map(|unmixer| unmixer.stored()),
+            alarms: device.alarm_monitor.open_alarms(&device.liveness),
             anchors: device.anchors.clone(),
-            anchor_is_news: device.anchor_is_news,
+            has_new_anchor: device.has_new_anchor,
             cache: Cache::new(device)?,
         })
     }
@@ -75,17 +75,17 @@ impl StoredDevice {
 
     fn rebuild(self, setup: &Setup, name: &str) -> Device {
         let mut device = Device::new(setup, name);
-        // These give it a journal if its anchors may need one.
+        // These two calls give the device a journal if its anchors may need one.
         device.expect(&self.anchors.announced);
         if self.anchors.rows_kept > 0 {
             device.listen(self.anchors.rows_kept);
         }
         device.anchors = self.anchors;
-        device.standing = self.summary;
+        device.pending_summary = self.summary;
         device.rows = self.rows;
         device.last_seconds = self.last_seconds;
         device.learning = self.learning;
-        if let Some(summary) = &mut device.standing
+        if let Some(summary) = &mut device.pending_summary
             && self.rows > 0
         {
             summary.anchors = device.anchors.digests(setup, summary.seconds);
@@ -93,30 +93,21 @@ impl StoredDevice {
             device.tracker.journaled.now.seconds = summary.seconds;
         }
         if let (Some(unmixer), Some(mixing)) = (&mut device.tracker.unmixer, self.mixing) {
-            unmixer.take_up(mixing);
+            unmixer.restore(mixing);
         }
         if let Some(episode) = self.episode {
+            // The episode goes on from the summary alone, and its report will count all its rows.
             device.applier = self.applier.clone();
-            device.reopen(setup, episode);
+            device.begin_episode(setup, Vec::new(), &mut Vec::new());
+            // The next rows are from the middle of an episode, and must not be judged as its opening.
+            device.tracker.pause(setup);
+            let StoredEpisode { rows, off_pace, has_evidence } = episode;
+            device.episode = device.episode.take().map(|open| OpenEpisode { rows, off_pace, has_evidence, ..open });
         }
         // What is applied stays as it was until new evidence changes it, so the audit trail needs no entry.
         device.applier = self.applier;
-        device.anchor_is_news = self.anchor_is_news;
-        self.alarms.into_iter().for_each(|alarm| device.watch.reopen(&mut device.liveness, alarm));
+        device.has_new_anchor = self.has_new_anchor;
+        self.alarms.into_iter().for_each(|alarm| device.alarm_monitor.reopen(&mut device.liveness, alarm));
         device
-    }
-}
-
-impl Device {
-    /// Goes on with an episode from the summary alone. Its report will count all its rows.
-    fn reopen(&mut self, setup: &Setup, episode: StoredEpisode) {
-        self.begin_episode(setup, Vec::new(), &mut Vec::new());
-        // The next rows are from the middle of an episode, and must not be judged as its opening.
-        self.tracker.pause(setup);
-        if let Some(open) = &mut self.episode {
-            open.rows = episode.rows;
-            open.off_pace = episode.off_pace;
-            open.heard = episode.heard;
-        }
     }
 }

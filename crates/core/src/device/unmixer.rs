@@ -11,9 +11,9 @@ use crate::observation::coupling::{AcceptanceThreshold, Coupling, MixingTerm, Re
 
 /// The share of the earlier episodes' rows that still counts after one more.
 const KEPT: f64 = 0.8;
-/// A channel that is saturated for this many rows on end is left as it reads, and so found to be stuck.
+/// A channel that is saturated for this many consecutive rows is left as it reads, and so found to be stuck.
 const LONGEST_SATURATION: u32 = 500;
-/// A matrix is dropped once it has gone unconfirmed for so many times the rows of the longest look.
+/// A matrix is dropped once it has gone unconfirmed for this many times the rows of the longest test.
 const PATIENCE: usize = 4;
 
 /// How one channel is unmixed, in the channels' own units: `Σ weight × observed + constant`.
@@ -24,7 +24,7 @@ pub struct UnmixingRow {
 }
 
 impl UnmixingRow {
-    /// Without the constant.
+    /// The weighted sum of a row, without the constant.
     pub fn of(&self, row: &[f64]) -> f64 {
         self.weights.iter().map(|&(channel, weight)| weight * row[channel]).sum()
     }
@@ -48,7 +48,7 @@ pub struct Unmixer {
     /// For each channel that is mixed.
     pub mixes: Vec<(usize, UnmixingRow)>,
     recent: RecentRows,
-    /// Of this episode, and of the earlier ones that had the current matrix.
+    /// The scatter of this episode's rows, and the pooled one of earlier episodes that had the current matrix.
     own: RowScatter,
     pooled: RowScatter,
     saturated: Vec<u32>,
@@ -56,7 +56,7 @@ pub struct Unmixer {
     unconfirmed: usize,
 }
 
-/// What an [`Unmixer`] has found, without the sums that it found it by.
+/// What an [`Unmixer`] has found, without its running sums.
 #[derive(Serialize, Deserialize)]
 pub struct StoredUnmixer {
     current: Option<(Matrix, Vec<MixingTerm>)>,
@@ -77,11 +77,11 @@ impl Unmixer {
         }
     }
 
-    pub fn found(&self) -> StoredUnmixer {
+    pub fn stored(&self) -> StoredUnmixer {
         StoredUnmixer { current: self.current.clone(), mixes: self.mixes.clone() }
     }
 
-    pub fn take_up(&mut self, mixing: StoredUnmixer) {
+    pub fn restore(&mut self, mixing: StoredUnmixer) {
         self.current = mixing.current;
         self.mixes = mixing.mixes;
     }
@@ -120,45 +120,46 @@ impl Unmixer {
         if is_saturated {
             let mut filled = row.to_vec();
             censored::fill(coupling, &self.recent, &mut filled, drift, &mut seeded(0, number));
-            for (&column, _) in
-                coupling.columns.iter().zip(&self.saturated).filter(|(_, rows)| (1..LONGEST_SATURATION).contains(*rows))
-            {
-                // The law is of unmixed rows, so it cannot say what a mixed one would have read.
+            let columns = coupling.columns.iter().zip(&self.saturated);
+            for (&column, _) in columns.filter(|(_, rows)| (1..LONGEST_SATURATION).contains(*rows)) {
+                // The distribution is of unmixed rows, so it cannot say what a mixed one would have read.
                 row[column] = if self.current.is_none() { filled[column] } else { f64::NAN };
             }
         }
         let rows = self.recent.push(&coupling.scaled(row), &coupling.step_limit);
-        let Some(rows) = rows.filter(|_| !coupling.parts.is_empty()) else { return false };
+        let (Some(rows), false) = (rows, coupling.parts.is_empty()) else { return false };
         self.own.add(rows);
-        let Some(at) = coupling.bars.iter().position(|bar| bar.rows as f64 == self.own.count) else { return false };
-        let has_changed = self.look(coupling, coupling.bars[at]);
+        let Some(at) = coupling.bars.iter().position(|threshold| threshold.rows as f64 == self.own.count) else {
+            return false;
+        };
+        let has_changed = self.refit(coupling, coupling.bars[at]);
         if at + 1 == coupling.bars.len() {
             self.pool();
         }
         has_changed
     }
 
-    /// The matrix is left as it is unless the rows speak clearly against it.
-    fn look(&mut self, coupling: &Coupling, bar: AcceptanceThreshold) -> bool {
+    /// Replaces the matrix only if a new fit is clearly better. Returns whether it did.
+    fn refit(&mut self, coupling: &Coupling, threshold: AcceptanceThreshold) -> bool {
         let problem = UnmixingProblem::new(coupling, &self.own);
-        let fresh = problem.select(bar.gain);
+        let fresh = problem.select(threshold.gain);
         let kept = self.current.as_ref().map(|(matrix, parts)| {
             let (matrix, cost) = problem.rescaled(matrix);
             Unmixing { matrix, parts: parts.clone(), cost }
         });
-        let restores = |unmixing: &Unmixing| problem.misfit(unmixing) < bar.misfit;
+        let restores = |unmixing: &Unmixing| problem.misfit(unmixing) < threshold.misfit;
         let is_better = match (&kept, fresh.parts.is_empty()) {
             (Some(kept), true) => fresh.cost < kept.cost,
-            (Some(kept), false) => restores(&fresh) && fresh.cost < kept.cost - bar.gain,
+            (Some(kept), false) => restores(&fresh) && fresh.cost < kept.cost - threshold.gain,
             (None, is_plain) => !is_plain && restores(&fresh),
         };
         if is_better || kept.is_some_and(|kept| restores(&kept) || !fresh.parts.is_empty() && restores(&fresh)) {
             self.unconfirmed = 0;
         }
         if is_better {
-            // These rows may be of both, so the next look starts without them.
-            (self.own, self.pooled) =
-                (RowScatter::new(coupling.columns.len()), RowScatter::new(coupling.columns.len()));
+            // These rows may be from before and after the change, so the next test starts without them.
+            self.own = RowScatter::new(coupling.columns.len());
+            self.pooled = RowScatter::new(coupling.columns.len());
             self.adopt(coupling, fresh, None);
         }
         is_better
@@ -176,11 +177,11 @@ impl Unmixer {
     pub fn begin_episode(&mut self, coupling: &Coupling) {
         self.interrupt();
         self.pool();
-        let bar = coupling.bars.iter().rfind(|bar| self.pooled.count >= bar.rows as f64);
-        if let Some(((matrix, parts), bar)) = self.current.clone().zip(bar) {
+        let threshold = coupling.bars.iter().rfind(|threshold| self.pooled.count >= threshold.rows as f64);
+        if let Some(((matrix, parts), threshold)) = self.current.clone().zip(threshold) {
             let problem = UnmixingProblem::new(coupling, &self.pooled);
             let refined = problem.fit(&parts, &matrix);
-            if problem.misfit(&refined) < bar.misfit {
+            if problem.misfit(&refined) < threshold.misfit {
                 self.adopt(coupling, refined, Some(&matrix));
             }
         }

@@ -1,4 +1,4 @@
-//! Carries how a device stands from the end of one run to the start of another.
+//! Carries a device's summary from the end of one run to the start of another.
 
 use super::anchors::AnchorQueue;
 use super::decider::Decider;
@@ -12,55 +12,51 @@ use crate::forecast::supplied::SuppliedForecast;
 use crate::model::warm_start::{ChannelSummary, DeviceSummary};
 use crate::numeric::{Matrix, Vector};
 
-pub fn standing(setup: &Setup, tracker: &Tracker, judge: &Decider, anchors: &AnchorQueue) -> DeviceSummary {
+pub fn summarise(setup: &Setup, tracker: &Tracker, decider: &Decider, anchors: &AnchorQueue) -> DeviceSummary {
     let normals = tracker.normals(setup);
     let of = |channel: usize| {
         let marginal = tracker.marginals[channel].as_ref()?;
         // The next run applies what it is handed, so a departure that is held back must be found again.
-        let drift = (judge.drift(channel) != Drift::NONE).then(|| (judge.drift(channel), marginal.deviation()));
+        let drift = (decider.drift(channel) != Drift::NONE).then(|| (decider.drift(channel), marginal.deviation()));
         let normal = normals[channel];
-        (drift.is_some() || normal != Drift::NONE).then_some(ChannelSummary {
-            channel,
-            drift,
-            vouched: judge.anchored(tracker, channel).is_some() || judge.cause(channel) == Cause::Confirmed,
-            normal,
-        })
+        let is_anchored = decider.anchored(tracker, channel).is_some() || decider.cause(channel) == Cause::Confirmed;
+        (drift.is_some() || normal != Drift::NONE).then_some(ChannelSummary { channel, drift, is_anchored, normal })
     };
     let seconds = tracker.journaled.now.seconds;
     DeviceSummary {
         seconds,
         anchors: anchors.digests(setup, seconds),
-        doubt: judge.doubt,
-        recurrence: judge.recurrence.evidence,
+        unexplained_share: decider.unexplained_share,
+        recurrence: decider.recurrence.evidence,
         channels: (0..setup.places.len()).filter_map(of).collect(),
     }
 }
 
-/// For a device that has had no row yet. Returns the forecast for its first episode.
-pub fn resume(setup: &Setup, tracker: &mut Tracker, standing: &DeviceSummary) -> Option<SuppliedForecast> {
-    let (journaled, mut drifted) = (&mut tracker.journaled, Vec::new());
-    for &ChannelSummary { channel, drift, vouched, normal } in &standing.channels {
+/// Loads a summary into the tracker of a device that has had no row. Returns the forecast for its first episode.
+pub fn resume(setup: &Setup, tracker: &mut Tracker, summary: &DeviceSummary) -> Option<SuppliedForecast> {
+    let journaled = &mut tracker.journaled;
+    let mut drifted = Vec::new();
+    for &ChannelSummary { channel, drift, is_anchored, normal } in &summary.channels {
         let Some((group, place)) = setup.places[channel] else { continue };
-        drifted.extend(drift.map(|drift| (channel, drift)));
-        if let Some((drift, deviation)) = drift.filter(|_| vouched) {
-            journaled.recall(
-                setup,
-                channel,
-                AnchorObservation::Measured { drift, error: deviation.bias.min(drift.size() / 4.0) },
-            );
+        if let Some((drift, std_dev)) = drift {
+            drifted.push((channel, (drift, std_dev)));
+            if is_anchored {
+                let error = std_dev.bias.min(drift.size() / 4.0);
+                journaled.recall(setup, channel, AnchorObservation::Measured { drift, error });
+            }
         }
         if normal != Drift::NONE {
-            journaled.make(setup, FilterOp::Normal { group, place, normal });
+            journaled.apply(setup, FilterOp::Normal { group, place, normal });
         }
     }
     let stacked = |of: fn(&(Drift, Drift)) -> Drift| {
-        let (biases, gains) =
-            (drifted.iter().map(|one| of(&one.1).bias), drifted.iter().map(|one| of(&one.1).log_gain));
+        let biases = drifted.iter().map(|one| of(&one.1).bias);
+        let gains = drifted.iter().map(|one| of(&one.1).log_gain);
         Vector::from_iterator(2 * drifted.len(), biases.chain(gains))
     };
     (!drifted.is_empty()).then(|| SuppliedForecast {
         channels: drifted.iter().map(|one| one.0).collect(),
         mean: stacked(|drift| drift.0),
-        covariance: Matrix::from_diagonal(&stacked(|drift| drift.1.map(|deviation| deviation * deviation))),
+        covariance: Matrix::from_diagonal(&stacked(|drift| drift.1.map(|std_dev| std_dev * std_dev))),
     })
 }

@@ -3,18 +3,17 @@
 use serde::Serialize;
 
 use super::Model;
-use super::sentinels::looks_marked;
+use super::sentinels::is_sentinel;
 use super::special_values::SpecialValues;
 
-/// No calibration error explains a reading that is still so many times the plausible range's
-/// half-width from the mean after its correction.
+/// A corrected value is impossible beyond this many half-widths of the plausible range from the mean.
 const ABSURD: f64 = 25.0;
 
 /// `train --json` lists these, so that the `corrected` table can be reproduced.
 #[derive(Clone, Serialize)]
 pub struct Domain {
     pub column: String,
-    /// Outside this range, zero and the loggers' marks stand for "no value".
+    /// Outside this range, zero and the loggers' sentinels stand for "no value".
     pub plausible_min: f64,
     pub plausible_max: f64,
     /// A reading passes through if its correction would lie outside this range.
@@ -33,12 +32,13 @@ pub struct Domains {
     /// The plausible ranges again, laid out for vector instructions.
     lows: Vec<f64>,
     highs: Vec<f64>,
-    quirks: SpecialValues,
+    special_values: SpecialValues,
 }
 
 impl Domain {
     fn new(model: &Model, column: usize) -> Self {
-        let (norms, habits) = (&model.observation().norms, model.habits().column(column));
+        let norms = &model.observation().norms;
+        let reporting = model.habits().column(column);
         let mean = norms.mean[column];
         let is_angle = model.quirks().angle(column).is_some();
         let mut domain = Self {
@@ -57,11 +57,11 @@ impl Domain {
         let reach = norms.reach[column] * norms.sigma[column];
         (domain.plausible_min, domain.plausible_max) = (mean - reach, mean + reach);
         (domain.possible_min, domain.possible_max) = (mean - ABSURD * reach, mean + ABSURD * reach);
-        domain.kept.extend(habits.resting);
-        if !habits.crosses_zero && habits.resting != Some(0.0) {
+        domain.kept.extend(reporting.resting);
+        if !reporting.crosses_zero && reporting.resting != Some(0.0) {
             domain.kept.push(0.0);
         }
-        domain.never_negative = habits.never_negative;
+        domain.never_negative = reporting.never_negative;
         domain
     }
 }
@@ -72,12 +72,12 @@ impl Domains {
         Self {
             lows: columns.iter().map(|domain| domain.plausible_min).collect(),
             highs: columns.iter().map(|domain| domain.plausible_max).collect(),
-            quirks: model.quirks().clone(),
+            special_values: model.quirks().clone(),
             columns,
         }
     }
 
-    /// Puts NaN in place of the readings that are no measurement, in a row that has been [prepared](SpecialValues::prepare).
+    /// Puts NaN in place of readings that are no measurement. The row has been through [`SpecialValues::prepare`].
     #[inline(always)]
     pub fn screen(&self, row: &mut [f64]) {
         let ranges = self.lows.iter().zip(&self.highs);
@@ -89,10 +89,10 @@ impl Domains {
     #[cold]
     fn screen_with_care(&self, row: &mut [f64]) {
         // A machine that is off does read zero.
-        let is_off = self.quirks.is_off(row);
+        let is_off = self.special_values.is_off(row);
         for (value, domain) in row.iter_mut().zip(&self.columns) {
             let is_implausible = *value < domain.plausible_min || *value > domain.plausible_max;
-            if is_implausible && (*value == 0.0 && !is_off || looks_marked(*value)) {
+            if is_implausible && (*value == 0.0 && !is_off || is_sentinel(*value)) {
                 *value = f64::NAN;
             }
         }
@@ -109,6 +109,6 @@ impl Domains {
             let floored = corrected.max(reading.min(0.0));
             return (floored != reading).then_some(floored);
         }
-        Some(self.quirks.written(channel, corrected))
+        Some(self.special_values.written(channel, corrected))
     }
 }

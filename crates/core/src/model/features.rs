@@ -28,7 +28,7 @@ pub fn compiled() -> FeatureConstants {
     all.into_iter().map(|(name, values)| (name.to_owned(), values)).collect()
 }
 
-/// The first constant in which a model differs from this build, in words. One that only either has is no difference.
+/// Describes the first constant in which a model differs from this build. One that either lacks is ignored.
 pub fn mismatch(stored: &FeatureConstants) -> Option<String> {
     compiled().iter().find_map(|(name, here)| {
         let there = stored.get(name).filter(|there| *there != here)?;

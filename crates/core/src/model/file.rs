@@ -1,4 +1,4 @@
-//! The model's file, which is [sealed](crate::store::sealed).
+//! The model's file, which is [framed](crate::store::sealed) with a signature and a checksum.
 
 use std::borrow::Cow;
 use std::io::Read;
@@ -6,21 +6,21 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::ModelContents;
+use super::contents::ModelContents;
 use super::features::{self, FeatureConstants};
 use crate::error::{Error, Result};
 use crate::store::sealed::{FrameError, Framing};
 use crate::store::{VERSION, version1};
 use crate::text::hex;
 
-const SEAL: Framing = Framing { signature: b"UNDRIFT\0", upgrade: version1::model };
+const FRAMING: Framing = Framing { signature: b"UNDRIFT\0", upgrade: version1::model };
+/// The model's hash is this many bytes of the checksum.
+const HASH_BYTES: usize = 8;
 
 /// Fails if saving a model there would replace a file of another kind.
 pub fn check_replaceable(path: &Path) -> Result<()> {
-    crate::files::check_replaceable(path, SEAL.signature, "model")
+    crate::files::check_replaceable(path, FRAMING.signature, "model")
 }
-/// The model's hash is this many bytes of the checksum.
-const HASH_BYTES: usize = 8;
 
 #[derive(Serialize, Deserialize)]
 struct StoredModel<'a> {
@@ -37,12 +37,12 @@ pub struct ModelBytes {
 
 pub fn encode(contents: &ModelContents) -> Result<ModelBytes> {
     let stored = StoredModel { features: features::compiled(), contents: Cow::Borrowed(contents) };
-    SEAL.close(&stored).map(|(bytes, checksum)| ModelBytes { bytes, hash: hex(&checksum[..HASH_BYTES]) })
+    FRAMING.close(&stored).map(|(bytes, checksum)| ModelBytes { bytes, hash: hex(&checksum[..HASH_BYTES]) })
 }
 
-/// Messages call it `name`.
+/// `name` is what error messages call the model.
 pub fn decode(bytes: Vec<u8>, name: &str) -> Result<(ModelContents, ModelBytes)> {
-    let why = |flaw: FrameError| match flaw {
+    let why = |error: FrameError| match error {
         FrameError::Foreign => {
             "is not an undrift model, or is damaged. Give the file that `undrift train --model` wrote.".to_owned()
         }
@@ -55,7 +55,7 @@ pub fn decode(bytes: Vec<u8>, name: &str) -> Result<(ModelContents, ModelBytes)>
         }
     };
     let (stored, checksum): (StoredModel<'_>, _) =
-        SEAL.open(&bytes).map_err(|flaw| Error::failure(format!("{name} {}", why(flaw))))?;
+        FRAMING.open(&bytes).map_err(|error| Error::failure(format!("{name} {}", why(error))))?;
     if let Some(mismatch) = features::mismatch(&stored.features) {
         return Err(Error::failure(format!(
             "{name} was trained on other features than this undrift computes: {mismatch}. Run `undrift train` again."
@@ -79,8 +79,8 @@ pub fn read(path: &Path) -> Result<(ModelContents, ModelBytes)> {
     let mut file = std::fs::File::open(path).map_err(unreadable)?;
     let mut bytes = Vec::new();
     // A log that was given by mistake may be vast.
-    file.by_ref().take(SEAL.signature.len() as u64).read_to_end(&mut bytes).map_err(unreadable)?;
-    if bytes == SEAL.signature {
+    file.by_ref().take(FRAMING.signature.len() as u64).read_to_end(&mut bytes).map_err(unreadable)?;
+    if bytes == FRAMING.signature {
         file.read_to_end(&mut bytes).map_err(unreadable)?;
     }
     decode(bytes, &name)

@@ -1,5 +1,6 @@
 //! What `train` saves and `run` loads.
 
+pub mod contents;
 pub mod domains;
 mod features;
 pub mod file;
@@ -14,12 +15,13 @@ use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use crate::decision::baseline::Baseline;
 use crate::error::Error;
 use crate::observation::ObservationModel;
 use crate::tuning::Tuning;
+pub use contents::Caveat; // SHIM
+pub use contents::ChannelCard; // SHIM
+pub use contents::ModelContents; // SHIM
 use reporting::ReportingStats;
 use roles::{EpisodeLimits, Roles, TimeKind};
 use special_values::SpecialValues;
@@ -29,105 +31,17 @@ use warm_start::WarmStart;
 #[derive(Clone)]
 pub struct Model {
     contents: Arc<ModelContents>,
-    /// The stored one, or else what the rest implies.
+    /// The stored baseline, or for a model of version 1 the one that its observation model implies.
     baseline: Arc<Baseline>,
     /// The stored constants, with any overrides.
     tuning: Arc<Tuning>,
     file: Arc<file::ModelBytes>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct ModelContents {
-    pub roles: Roles,
-    pub time_kind: TimeKind,
-    /// The input settings that `run` takes over, as JSON; or nothing.
-    pub reading: String,
-    pub quirks: SpecialValues,
-    /// Where episodes end in logs that have no episode column.
-    pub cuts: EpisodeLimits,
-    pub cards: Vec<ChannelCard>,
-    pub observation: ObservationModel,
-    pub warm_start: WarmStart,
-    /// Format version 1 has none.
-    #[serde(default)]
-    pub baseline: Option<Baseline>,
-    #[serde(default)]
-    pub tuning: Tuning,
-    #[serde(default)]
-    pub habits: ReportingStats,
-    /// Of the columns for which the reference stated one.
-    #[serde(default)]
-    pub units: BTreeMap<String, String>,
-}
-
-/// What `train` found out about one channel.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct ChannelCard {
-    pub regulated: bool,
-    pub offset_only: bool,
-    pub redundant: bool,
-    /// Whether the mode `auto` corrects it.
-    pub corrects: bool,
-    /// The error that validation put on its healthy values, in sigmas, if it could be validated.
-    pub harm: Option<f64>,
-    pub caveat: Option<Caveat>,
-}
-
-/// Why a channel cannot be vouched for.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Caveat {
-    Constant,
-    CopyOf(String),
-    Unrelated,
-    TooLittleData,
-}
-
-impl ChannelCard {
-    pub fn caveat_in_words(&self) -> Option<String> {
-        Some(match &self.caveat {
-            Some(Caveat::Constant) => "constant in the reference, so it is passed through".to_owned(),
-            Some(Caveat::CopyOf(original)) => format!("a copy of {original}, so it is passed through"),
-            Some(Caveat::TooLittleData) => {
-                "too little data, so it is passed through; train on more healthy episodes".to_owned()
-            }
-            Some(Caveat::Unrelated) => {
-                "related to nothing, so only its own usual level is evidence, and a departure from that is only suspect"
-                    .to_owned()
-            }
-            None if !self.corrects => {
-                "correcting it did harm on held-out healthy logs, so it is only monitored".to_owned()
-            }
-            None => return None,
-        })
-    }
-}
-
-impl ModelContents {
-    /// Of plain logs, and before any run.
-    pub fn new(roles: &Roles, cuts: EpisodeLimits, cards: Vec<ChannelCard>, observation: ObservationModel) -> Self {
-        let (time_kind, reading, quirks, warm_start, baseline, tuning) = Default::default();
-
-        Self {
-            roles: roles.clone(),
-            time_kind,
-            reading,
-            quirks,
-            cuts,
-            cards,
-            observation,
-            warm_start,
-            baseline,
-            tuning,
-            habits: ReportingStats::default(),
-            units: BTreeMap::new(),
-        }
-    }
-}
-
 impl Model {
     fn from_file((contents, file): (ModelContents, file::ModelBytes)) -> Self {
         let mut baseline = contents.baseline.clone().unwrap_or_else(|| Baseline::implied_by(&contents.observation));
-        // Where an angle is laid out on a line depends on its drift, so no value of it is out of range.
+        // How an angle is unwrapped depends on its drift, so no value of it is out of range.
         for angle in &contents.quirks.angles {
             baseline.columns[angle.column].low = f64::MIN;
             baseline.columns[angle.column].high = f64::MAX;
@@ -207,7 +121,7 @@ impl Model {
         model.copy_to(path).map(|()| model)
     }
 
-    /// Writes a copy that holds this experience in place of its own.
+    /// Writes a copy with this warm start in place of its own.
     #[doc(hidden)]
     pub fn save_with(&self, warm_start: WarmStart, path: &Path) -> Result<Self, Error> {
         Self::save(ModelContents { warm_start, ..ModelContents::clone(&self.contents) }, path)
@@ -252,24 +166,7 @@ impl Model {
     /// Whether the two differ at most in what runs have learned.
     #[doc(hidden)]
     pub fn has_training_of(&self, other: &Self) -> bool {
-        let training = |model: &Self| {
-            let ModelContents {
-                roles,
-                time_kind,
-                reading: _,
-                quirks,
-                cuts,
-                cards,
-                observation,
-                warm_start: _,
-                baseline,
-                tuning,
-                habits: _,
-                units: _,
-            } = &*model.contents;
-            postcard::to_stdvec(&(roles, time_kind, quirks, cuts, cards, observation, baseline, tuning)).ok()
-        };
-        self.hash() == other.hash() || training(self) == training(other)
+        self.hash() == other.hash() || self.contents.trained_bytes() == other.contents.trained_bytes()
     }
 
     #[doc(hidden)]

@@ -6,23 +6,23 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ReportingStats {
-    /// In the order of a row; or none.
+    /// In the order of a row, or empty.
     pub columns: Vec<ColumnReporting>,
-    /// The longest time between two rows of a device, which nine devices in ten kept within.
+    /// The 90th percentile over devices of the longest time between two rows.
     pub longest_pause: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ColumnReporting {
-    /// The most rows without a value between two with one, which nine devices in ten kept within.
+    /// The 90th percentile over devices of the most rows without a value between two that have one.
     pub longest_gap: Option<f64>,
     pub on_every_device: bool,
     /// It was never negative, and neither its name nor its settings say that it can be.
     pub never_negative: bool,
     /// It read exactly zero now and then, on its way between negative and positive values.
     pub crosses_zero: bool,
-    /// A value that it sat on, as a pyranometer does at night.
+    /// A value at which it often rested, as a pyranometer does at night.
     pub resting: Option<f64>,
 }
 

@@ -16,7 +16,7 @@ pub struct Roles {
     pub trusted: Vec<String>,
 }
 
-/// A peer column's name is the channel's, this, and that of the column that says who is a peer.
+/// A peer column's name is the channel's name, this text, and the name of the column that groups the peers.
 const OF_PEERS: &str = " of peers by ";
 
 impl Roles {
@@ -37,7 +37,7 @@ impl Roles {
         first.strip_prefix(self.channels.first()?.as_str())?.strip_prefix(OF_PEERS)
     }
 
-    /// The last of a row's values.
+    /// The columns that hold the peers' centres. They are the last of a row.
     pub fn peer_columns(&self) -> &[String] {
         self.peers().map_or(&[], |_| &self.trusted[self.trusted.len() - self.channels.len()..])
     }

@@ -1,7 +1,7 @@
 //! The numbers that loggers write for "no value".
 
-/// Beside runs of nines: round numbers, and the ends of integer types.
-const MARKS: [f64; 17] = [
+/// The sentinels other than runs of nines: round numbers, and the limits of integer types.
+const SENTINELS: [f64; 17] = [
     -1.0,
     -100.0,
     -127.0,
@@ -21,16 +21,18 @@ const MARKS: [f64; 17] = [
     4_294_967_295.0,
 ];
 
-/// 99, −999.9 and their like.
+/// Whether the value is a run of nines, such as 99 or −999.9.
 pub fn is_nines(value: f64) -> bool {
     let text = (value as f32).abs().to_string();
     value.abs() >= 99.0 && text.bytes().all(|byte| b"9.".contains(&byte))
 }
 
-pub fn looks_marked(value: f64) -> bool {
+pub use is_sentinel as looks_marked; // SHIM
+
+pub fn is_sentinel(value: f64) -> bool {
     // A run of nines lies just under a power of ten, which is quicker to test than its spelling.
     value.abs().log10().fract() > 0.99 && is_nines(value)
         || value.abs() >= 2e9 && value.abs().log2().fract() < 1e-6
         || value.abs() >= 1e30
-        || MARKS.iter().any(|&mark| mark as f32 == value as f32)
+        || SENTINELS.iter().any(|&sentinel| sentinel as f32 == value as f32)
 }

@@ -1,4 +1,4 @@
-//! Values that are not what they seem: those that stand for "no value", angles, and the zeros of a machine that is off.
+//! Values that need special handling: those that stand for "no value", angles, and the zeros of a machine that is off.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,10 +10,10 @@ pub struct Validity {
 }
 
 impl Validity {
-    /// In single precision, since a logger's -999.9 may have passed through it.
+    /// Compares in single precision, since a logger's -999.9 may have been stored in it.
     #[inline]
     pub fn excludes(&self, value: f64) -> bool {
-        self.missing.iter().any(|&mark| mark as f32 == value as f32)
+        self.missing.iter().any(|&sentinel| sentinel as f32 == value as f32)
             || self.min.is_some_and(|min| value < min)
             || self.max.is_some_and(|max| value > max)
     }
@@ -23,12 +23,12 @@ impl Validity {
 pub struct Angle {
     pub column: usize,
     pub turn: f64,
-    /// The logs write it from here to a turn further.
+    /// The logs write the angle between `low` and `low + turn`.
     pub low: f64,
-    /// Its circular mean, round which it is laid out on a line.
+    /// The circular mean. The angle is unwrapped to within half a turn of it.
     pub centre: f64,
-    /// An earlier angle that it turns with, and by how much it leads that one. It is then laid out
-    /// round that one, so that the two never part by a turn.
+    /// The column of an earlier angle that this one turns with, and its lead over that one. It is then unwrapped
+    /// round that one, so that the two never differ by a whole turn.
     pub follows: Option<(usize, f64)>,
 }
 
@@ -58,13 +58,14 @@ impl SpecialValues {
         self.validities.is_empty() && self.angles.is_empty() && self.off_signs.is_empty()
     }
 
-    /// Whether most of the signs say that the machine is off, so that one dead sensor among several does not.
+    /// Whether most indicators say that the machine is off. One dead sensor among several is not enough.
     #[inline(always)]
     pub fn is_off(&self, row: &[f64]) -> bool {
-        2 * self.off_signs.iter().filter(|sign| row[sign.column].abs() < sign.below).count() > self.off_signs.len()
+        2 * self.off_signs.iter().filter(|indicator| row[indicator.column].abs() < indicator.below).count()
+            > self.off_signs.len()
     }
 
-    /// Makes a row as the estimator takes it: NaN where there is no value, and angles on a line.
+    /// Puts NaN where a row has no value, and unwraps its angles.
     #[inline(always)]
     pub fn prepare(&self, row: &mut [f64]) {
         for (column, validity) in &self.validities {

@@ -13,7 +13,7 @@ pub struct WarmStart {
     pub devices: BTreeMap<String, DeviceSummary>,
 }
 
-/// How a device stood after its last row. It holds conclusions, and none of the estimator's own
+/// The conclusions about a device after its last row. It holds none of the estimator's own
 /// state, so that it stays readable when the estimator changes.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct DeviceSummary {
@@ -23,8 +23,8 @@ pub struct DeviceSummary {
     /// Healthy channels of a unit like the reference's are left out.
     pub channels: Vec<ChannelSummary>,
     /// The share of its recent rows that sensors did not explain.
-    #[serde(default)]
-    pub doubt: f64,
+    #[serde(default, rename = "doubt")]
+    pub unexplained_share: f64,
     /// The log likelihood ratio that all its sensors drift.
     #[serde(default)]
     pub recurrence: f64,
@@ -36,7 +36,8 @@ pub struct ChannelSummary {
     /// The mean and the standard deviation, unless the sensor is healthy.
     pub drift: Option<(Drift, Drift)>,
     /// The drift rests on anchors.
-    pub vouched: bool,
+    #[serde(rename = "vouched")]
+    pub is_anchored: bool,
     /// How the unit itself differs from the reference's.
     pub normal: Drift,
 }

@@ -1,8 +1,8 @@
 //! The stored formats: models, checkpoints and saved correctors.
 //!
-//! What must outlast a release is CBOR with field names. A field that is added needs
-//! `#[serde(default)]`, one that is renamed keeps its stored name by `#[serde(rename)]`, and one that is removed goes into the
-//! list in [`retired`]. The estimator's working state is only a [cache], and may change freely.
+//! What must outlast a release is CBOR with field names. A field that is added needs `#[serde(default)]`, one that
+//! is renamed keeps its stored name by `#[serde(rename)]`, and one that is removed goes into the list in
+//! `retired.rs`. The estimator's working state is only a [cache], and may change freely.
 //! [`version1`] turns the files of the first format into the same named values.
 
 pub mod cache;
@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 
 use crate::error::Error;
 
-/// Of the format that is written.
+/// The version of the format that is written.
 pub const VERSION: u32 = 2;
 
 /// Why some bytes are not the value that they should be.

@@ -1,5 +1,5 @@
 //! Finds stored fields that nothing reads. Serde ignores those, so renaming an optional field would
-//! otherwise lose what users have stored, in silence.
+//! otherwise silently lose what users have stored.
 
 use ciborium::Value;
 

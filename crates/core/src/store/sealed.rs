@@ -33,11 +33,8 @@ impl Framing {
     }
 
     pub fn open<T: Serialize + DeserializeOwned>(&self, bytes: &[u8]) -> Result<(T, Checksum), FrameError> {
-        let (version, rest) = bytes
-            .strip_prefix(self.signature)
-            .ok_or(FrameError::Foreign)?
-            .split_first_chunk()
-            .ok_or(FrameError::Damaged)?;
+        let rest = bytes.strip_prefix(self.signature).ok_or(FrameError::Foreign)?;
+        let (version, rest) = rest.split_first_chunk().ok_or(FrameError::Damaged)?;
         let version = u32::from_le_bytes(*version);
         if version > VERSION {
             return Err(FrameError::Newer(version));

@@ -1,18 +1,19 @@
-//! The hot loop: one device's rows of a parcel, in order.
+//! Passes one device's rows of a batch to the core's [`push_batch`], and stores what comes of them.
 
 use std::ops::Range;
 
-use super::{DeviceState, OutputRecords};
+use super::{DeviceState, EpisodeState, OutputRecords};
 use crate::rows::BatchRows;
 use crate::shared::Shared;
-use undrift_core::device::lateness::RowArrival;
+use undrift_core::device::ingest::{RowHost, RowInfo, RowOutcome, RowTarget, push_batch};
 use undrift_core::forecast::fleet_stats::FleetStats;
+use undrift_core::forecast::supplied::SuppliedForecast;
+use undrift_core::model::special_values::SpecialValues;
+use undrift_formats::episode_id::EpisodeId;
 use undrift_formats::observations::Placement;
 
-/// So many rows are turned from columns into rows at a time.
+/// Columns are transposed into rows this many at a time.
 const TILE_ROWS: usize = 64;
-/// Fewer are quicker taken one by one.
-const FEWEST_BATCHED: usize = 6;
 
 /// Working memory, which all of a worker's devices share.
 #[derive(Default)]
@@ -21,7 +22,7 @@ pub struct Scratch {
     spare: Vec<f64>,
 }
 
-/// What a device's rows are taken with, and what they give.
+/// The batch that a device's rows are in, and the worker's state that they need.
 pub struct IngestContext<'a> {
     pub rows: &'a mut BatchRows,
     pub shared: &'a Shared,
@@ -29,134 +30,155 @@ pub struct IngestContext<'a> {
     pub records: &'a mut OutputRecords,
 }
 
-/// The code for a row is inlined here, so that it is compiled for the widest vectors.
-#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
-pub fn take_rows(
-    state: &mut DeviceState,
-    range: Range<usize>,
-    mut taking: IngestContext<'_>,
-    Scratch { tile, spare }: &mut Scratch,
-) {
-    let Shared { setup, schemas, .. } = taking.shared;
-    let (width, to_seconds) = (schemas.columns.values.len(), schemas.columns.clock.to_seconds());
-    let mut seconds = [0.0; TILE_ROWS];
-    tile.resize(width * TILE_ROWS, 0.0);
-    for start in range.clone().step_by(TILE_ROWS) {
-        let (end, mut row) = (range.end.min(start + TILE_ROWS), start);
-        taking.rows.evidence.show(start..end, setup.model.quirks(), tile);
-        tile.chunks_exact_mut(width).take(end - start).for_each(|row| setup.domains.screen(row));
-        seconds.iter_mut().zip(&taking.rows.stamps.values()[start..end]).for_each(|(to, &at)| *to = to_seconds(at));
-        while row < end {
-            row += taking.push_batch(
-                state,
-                row,
-                &seconds[row - start..end - start],
-                &tile[(row - start) * width..],
-                spare,
-            );
-            if row < end {
-                taking.take(state, row, seconds[row - start], &tile[(row - start) * width..][..width], spare);
-                row += 1;
-            }
+impl DeviceState {
+    pub fn take(&mut self, range: Range<usize>, context: IngestContext<'_>, scratch: &mut Scratch) {
+        self.has_changed = true;
+        self.update.arrives = self.episode.is_none();
+        // An endless episode is given new priors too.
+        if self.episode.is_some()
+            && let Some(device) = self.processor.device()
+        {
+            device.advise(context.fleet_stats.prior(&self.update.cohort));
         }
+        push_tiles(TileHost { state: self, context, start: range.start }, range, scratch);
     }
 }
 
-impl IngestContext<'_> {
-    /// Does what [`IngestContext::take`] would for the rows from `first` on, as long as they are [ordinary](undrift_core::device::Device::push_batch).
-    /// Returns how many were.
+/// The code for a row is inlined here, so that it is compiled for the widest vectors.
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
+fn push_tiles(mut host: TileHost<'_, '_>, range: Range<usize>, Scratch { tile, spare }: &mut Scratch) {
+    let Shared { setup, schemas, .. } = host.context.shared;
+    let width = schemas.columns.values.len();
+    let to_seconds = schemas.columns.clock.to_seconds();
+    let mut seconds = [0.0; TILE_ROWS];
+    tile.resize(width * TILE_ROWS, 0.0);
+    for start in range.clone().step_by(TILE_ROWS) {
+        let end = range.end.min(start + TILE_ROWS);
+        let rows = &host.context.rows;
+        // The values are copied as they are, since `push_batch` handles the special ones.
+        rows.observations.show(start..end, &SpecialValues::default(), tile);
+        seconds.iter_mut().zip(&rows.stamps.values()[start..end]).for_each(|(to, &at)| *to = to_seconds(at));
+        host.start = start;
+        push_batch(&mut host, setup, &seconds[..end - start], &mut tile[..(end - start) * width], spare);
+    }
+}
+
+/// Hosts the tile that begins at the batch's row `start`.
+struct TileHost<'a, 'b> {
+    state: &'a mut DeviceState,
+    context: IngestContext<'b>,
+    start: usize,
+}
+
+impl TileHost<'_, '_> {
+    /// Whether the batch's row names the device's latest episode, which may have been closed.
     #[inline(always)]
-    fn push_batch(
-        &mut self,
-        state: &mut DeviceState,
-        first: usize,
-        seconds: &[f64],
-        tile: &[f64],
-        spare: &mut Vec<f64>,
-    ) -> usize {
-        let (setup, Self { rows, shared, .. }) = (&self.shared.setup, self);
-        let (Some(open), Some(device)) = (&mut state.episode, state.machine.device()) else { return 0 };
-        if seconds.len() < FEWEST_BATCHED || shared.dedupe || !open.is_open || !open.written || !device.may_batch(setup)
-        {
-            return 0;
-        }
-        let mut last = open.span[1];
-        let width = shared.schemas.columns.values.len();
-        let goes_on = |&row: &usize| {
-            let stamp = rows.stamps.value(row);
-            let is_same = rows.episodes.as_ref().is_none_or(|ids| ids.is(row, &open.id));
-            let is_next = std::mem::replace(&mut last, stamp) <= stamp && shared.period.contains(&stamp);
-            is_same
-                && is_next
-                && rows.evidence.is_whole(row)
-                && !setup.model.quirks().is_off(&tile[(row - first) * width..])
-        };
-        let ordinary = (first..first + seconds.len()).take_while(goes_on).count();
-        let taken = device.push_batch(setup, &seconds[..ordinary], tile, spare);
-        let values = tile.chunks_exact(width);
-        for ((row, &seconds), values) in (first..first + taken).zip(seconds).zip(values) {
-            state.lateness.admit(seconds, false);
-            open.span[1] = rows.stamps.value(row);
-            rows.number(row, state.opened - 1);
-            rows.correct(row, values, &state.machine, setup);
-        }
-        taken
+    fn is_same_episode(&self, row: usize) -> bool {
+        let ids = self.context.rows.episodes.as_ref();
+        self.state.episode.as_ref().is_some_and(|last| ids.is_none_or(|ids| ids.is(row, &last.id)))
     }
 
-    /// Takes any row. [`IngestContext::push_batch`] must stay in step with this.
+    fn begin_episode(&mut self, row: usize) {
+        let Self { state, context: IngestContext { rows, shared, fleet_stats, records }, .. } = self;
+        state.close(&shared.setup, shared, records);
+        let id = rows.episodes.as_ref().map_or(EpisodeId::Number(state.opened), |ids| ids.get(row));
+        let part = state.parts.open(&id);
+        if let Some(cohort) = rows.cohort(row) {
+            state.update.cohort = cohort.into();
+        }
+        if let Some(device) = state.processor.device() {
+            device.advise(fleet_stats.prior(&state.update.cohort));
+            if part == 0
+                && let Some(forecast) = shared.forecasts.get(&state.update.device, &id)
+            {
+                device.supply(SuppliedForecast::clone(&forecast));
+                records.forecasts_used += 1;
+            }
+        }
+        let span = [rows.stamps.value(row); 2];
+        state.episode = Some(EpisodeState { is_open: true, id, part, span, written: false });
+        state.opened += 1;
+    }
+}
+
+impl RowHost for TileHost<'_, '_> {
     #[inline(always)]
-    fn take(&mut self, state: &mut DeviceState, row: usize, seconds: f64, values: &[f64], spare: &mut Vec<f64>) {
-        let Self { rows, shared, fleet_stats, records } = self;
-        let (setup, columns, stamp) = (&shared.setup, &shared.schemas.columns, rows.stamps.value(row));
-        let learn = rows.evidence.learns(row) && !setup.model.quirks().is_off(values);
-        let written = shared.period.contains(&stamp);
-        let is_same =
-            state.episode.as_ref().is_some_and(|last| rows.episodes.as_ref().is_none_or(|ids| ids.is(row, &last.id)));
-        // A count may start again in each episode.
-        let starts_again = || {
-            columns.clock.is_numeric()
-                && !is_same
-                && rows.episodes.as_ref().is_some_and(|ids| !state.parts.has(&ids.get(row)))
+    fn target(&mut self) -> RowTarget<'_> {
+        let DeviceState { processor, lateness, .. } = self.state;
+        RowTarget { consumer: processor.consumer(), lateness, events: &mut self.context.records.events }
+    }
+
+    #[inline(always)]
+    fn describe(&self, row: usize, after: Option<usize>) -> RowInfo {
+        let Self { state, context: IngestContext { rows, shared, .. }, start } = self;
+        let row = start + row;
+        let stamp = rows.stamps.value(row);
+        let last = after.map(|after| rows.stamps.value(start + after)).or(state.last_stamp());
+        let is_same = self.is_same_episode(row);
+        // A numeric time may start again in each new episode.
+        let is_new = || !is_same && rows.episodes.as_ref().is_some_and(|ids| !state.parts.has(&ids.get(row)));
+        let starts_again = || shared.schemas.columns.clock.is_numeric() && is_new();
+        RowInfo {
+            is_behind: last.is_some_and(|last| stamp < last) && !starts_again(),
+            continues_episode: is_same && state.is_open(),
+            is_between: rows.observations.placement(row) == Placement::Between,
+            learn: rows.observations.learns(row),
+            is_written: shared.period.contains(&stamp),
+            is_whole: !shared.dedupe && rows.observations.is_whole(row),
+        }
+    }
+
+    #[inline(always)]
+    fn accept(&mut self, row: usize, values: &[f64], info: RowInfo) -> bool {
+        let row = self.start + row;
+        let is_duplicate = self.context.shared.dedupe && {
+            let is_same = self.is_same_episode(row);
+            let stamp = self.context.rows.stamps.value(row);
+            self.state.deduplicator.get_or_insert_default().has_seen(stamp, values, info.is_behind, is_same)
         };
-        let is_behind = state.episode.as_ref().is_some_and(|last| stamp < last.span[1]) && !starts_again();
-        let repeats =
-            shared.dedupe && state.repeats.get_or_insert_default().has_seen(stamp, values, is_behind, is_same);
-        if repeats || !written {
-            rows.left_out.push(row);
-            rows.unselected += usize::from(!written);
+        if is_duplicate || !info.is_written {
+            self.context.rows.left_out.push(row);
+            self.context.rows.unselected += usize::from(!info.is_written);
         }
-        if repeats {
-            return;
+        !is_duplicate
+    }
+
+    #[inline(always)]
+    fn before_push(&mut self, row: usize, seconds: f64, begins_episode: bool) {
+        let Shared { setup, schemas, .. } = self.context.shared;
+        if let Some(last) = self.state.last_stamp() {
+            self.state.presence.add_pause(seconds - schemas.columns.clock.to_seconds()(last), seconds, &setup.silence);
         }
-        let arrival = state.lateness.admit(seconds, is_behind);
-        let is_between = rows.evidence.placement(row) == Placement::Between && !is_behind && is_same && state.is_open();
-        if arrival == RowArrival::Late || is_between {
-            state.take_late(values, shared, records);
-        } else {
-            if let (RowArrival::ClockReset, Some(device)) = (arrival, state.machine.device()) {
-                device.forget_clock(setup);
-            }
-            if let Some(last) = &state.episode {
-                state.presence.add_pause(seconds - columns.clock.to_seconds()(last.span[1]), seconds, &setup.silence);
-            }
-            if !is_same || !state.is_open() || rows.episodes.is_none() && state.machine.is_cut(setup, seconds) {
-                state.close(setup, shared, records);
-                state.open(rows, row, shared, fleet_stats, records);
-            }
-            let heard = rows.evidence.heard(row, columns, values, spare);
-            state.machine.push(setup, seconds, heard, learn, written, &mut records.events);
-            if let Some(open) = &mut state.episode {
-                (open.span, open.written) = ([open.span[0].min(stamp), stamp], open.written || written);
-            }
-            if !records.events.is_empty() {
-                state.file(shared, records);
-            }
+        if begins_episode {
+            self.begin_episode(self.start + row);
         }
+    }
+
+    #[inline(always)]
+    fn evidence<'a>(&self, row: usize, values: &'a [f64], scratch: &'a mut Vec<f64>) -> &'a [f64] {
+        self.context.rows.observations.heard(self.start + row, &self.context.shared.schemas.columns, values, scratch)
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, row: usize, values: &[f64], info: RowInfo, outcome: RowOutcome) {
+        let Self { state, context: IngestContext { rows, shared, records, .. }, start } = self;
+        let row = *start + row;
+        if outcome == RowOutcome::Pushed
+            && let Some(open) = &mut state.episode
+        {
+            let stamp = rows.stamps.value(row);
+            open.span = [open.span[0].min(stamp), stamp];
+            open.written |= info.is_written;
+        }
+        if !records.events.is_empty() {
+            state.record_events(shared, records);
+        }
+        state.late += u64::from(outcome != RowOutcome::Pushed);
         rows.number(row, state.opened - 1);
-        if written {
-            rows.correct(row, values, &state.machine, setup);
+        if info.is_written {
+            rows.correct(row, values, &state.processor, &shared.setup);
         }
-        if arrival == RowArrival::Late {
+        if outcome == RowOutcome::Late {
             rows.mark_late(row);
         }
     }

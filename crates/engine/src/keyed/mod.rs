@@ -1,10 +1,10 @@
-//! All that is kept of one device, and how its rows become records.
+//! The engine's state for one device, and how the device's events become output records.
 
 pub mod ingest;
 mod presence;
+mod silence;
 pub mod stored;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -14,42 +14,40 @@ use crate::dedupe::Deduplicator;
 use crate::parts::EpisodePartCounts;
 use crate::processor::RowProcessor;
 use crate::report::DeviceTotals;
-use crate::rows::BatchRows;
 use crate::shared::Shared;
 use crate::summary::Attention;
-use ingest::{IngestContext, Scratch};
 use presence::Presence;
+use undrift_core::device::Device;
 use undrift_core::device::alarms::AlarmKind;
 use undrift_core::device::anchors::ReceivedAnchor;
+use undrift_core::device::event::DeviceEvent;
 use undrift_core::device::lateness::Lateness;
 use undrift_core::device::setup::Setup;
-use undrift_core::device::{Device, DeviceEvent};
 use undrift_core::forecast::fleet_stats::FleetStats;
-use undrift_core::forecast::supplied::SuppliedForecast;
 use undrift_formats::episode_id::EpisodeId;
 use undrift_formats::write::tables::{AlarmRecord, CorrectionRecord, EpisodeRecord};
 
-/// In a device's first episodes, an alarm is about how it arrived.
+/// An alarm in a device's first episodes is about the state in which it arrived, and not about a new change.
 const YOUNG_EPISODES: i64 = 2;
 
 pub struct DeviceState {
-    machine: RowProcessor,
-    /// The latest, which may have been closed.
+    processor: RowProcessor,
+    /// The latest episode, which may have been closed.
     episode: Option<EpisodeState>,
     parts: EpisodePartCounts,
     opened: i64,
     lateness: Lateness,
-    /// The late rows so far, which the device itself has not counted.
+    /// The rows so far that the estimator did not see, and so has not counted.
     late: u64,
-    repeats: Option<Box<Deduplicator>>,
-    /// Holds the device's name and cohort, and what it has yet to tell the fleet.
-    bulletin: DeviceUpdate,
+    deduplicator: Option<Box<Deduplicator>>,
+    /// Holds the device's name and cohort, and what it has yet to send to the fleet's aggregator.
+    update: DeviceUpdate,
     open_alarms: Vec<AlarmRecord>,
-    /// Each channel's, at the end of the last episode written; empty if none was.
+    /// Each channel's bias at the end of the last episode that was written; empty if none was.
     biases: Vec<f64>,
     /// When its last row was read, in milliseconds since 1970.
     pub heard_at: i64,
-    /// Since the last checkpoint.
+    /// Whether it has changed since the last checkpoint.
     pub has_changed: bool,
     presence: Presence,
 }
@@ -59,6 +57,7 @@ struct EpisodeState {
     is_open: bool,
     id: EpisodeId,
     part: u32,
+    /// The stamps of its earliest row and of its last.
     span: [i64; 2],
     /// Some of its rows are in the period that is written.
     written: bool,
@@ -79,21 +78,19 @@ impl DeviceState {
         Self::with(name.to_owned(), RowProcessor::Causal(Box::new(Device::new(&shared.setup, name)))).listening(shared)
     }
 
-    fn with(device: String, machine: RowProcessor) -> Self {
-        let (episode, parts, opened, lateness, late, repeats, open_alarms, biases, heard_at) = Default::default();
-        let bulletin = DeviceUpdate { device, ..DeviceUpdate::default() };
+    fn with(device: String, processor: RowProcessor) -> Self {
         Self {
-            machine,
-            episode,
-            parts,
-            opened,
-            lateness,
-            late,
-            repeats,
-            bulletin,
-            open_alarms,
-            biases,
-            heard_at,
+            processor,
+            episode: None,
+            parts: EpisodePartCounts::default(),
+            opened: 0,
+            lateness: Lateness::default(),
+            late: 0,
+            deduplicator: None,
+            update: DeviceUpdate { device, ..DeviceUpdate::default() },
+            open_alarms: Vec::new(),
+            biases: Vec::new(),
+            heard_at: 0,
             has_changed: true,
             presence: Presence::default(),
         }
@@ -101,11 +98,11 @@ impl DeviceState {
 
     /// Makes it ready for anchors at any time, if the run has a topic of them.
     pub fn listening(mut self, shared: &Shared) -> Self {
-        self.machine
-            .device()
-            .filter(|_| shared.rows_kept > 0)
-            .into_iter()
-            .for_each(|device| device.listen(shared.rows_kept));
+        if shared.rows_kept > 0
+            && let Some(device) = self.processor.device()
+        {
+            device.listen(shared.rows_kept);
+        }
         self
     }
 
@@ -113,31 +110,41 @@ impl DeviceState {
         self.episode.as_ref().is_some_and(|episode| episode.is_open)
     }
 
+    #[inline(always)]
+    fn last_stamp(&self) -> Option<i64> {
+        self.episode.as_ref().map(|episode| episode.span[1])
+    }
+
     pub fn tell(
         &mut self,
-        notices: Vec<ReceivedAnchor>,
+        entries: Vec<ReceivedAnchor>,
         shared: &Shared,
         fleet_stats: &mut FleetStats,
         records: &mut OutputRecords,
     ) {
         self.has_changed = true;
-        let Some(device) = self.machine.device() else { return };
+        let Some(device) = self.processor.device() else { return };
         if self.episode.is_none() {
-            // Before its first row, a device is told all at once.
-            let all = [device.announced(), &notices].concat();
-            *self = Self::new(&self.bulletin.device, shared);
-            return self.machine.device().into_iter().for_each(|device| device.expect(&all));
+            // Before its first row, a device starts again with all its anchors, so that it can plan its journal.
+            let all = [device.announced(), &entries].concat();
+            *self = Self::new(&self.update.device, shared);
+            if let Some(device) = self.processor.device() {
+                device.expect(&all);
+            }
+            return;
         }
-        device.advise(fleet_stats.prior(&self.bulletin.cohort));
-        notices.into_iter().for_each(|notice| device.tell(&shared.setup, notice, &mut records.events));
-        self.file(shared, records);
+        device.advise(fleet_stats.prior(&self.update.cohort));
+        entries.into_iter().for_each(|entry| device.add_anchor(&shared.setup, entry, &mut records.events));
+        self.record_events(shared, records);
     }
 
     /// Ends the episode of a device that is silent, or whose input has ended.
     pub fn rest(&mut self, shared: &Shared, records: &mut OutputRecords) {
         self.close(&shared.setup, shared, records);
         // Otherwise each silent device would keep one of the fleet's old priors alive.
-        self.machine.device().into_iter().for_each(|device| device.advise(shared.setup.prior.clone()));
+        if let Some(device) = self.processor.device() {
+            device.advise(shared.setup.prior.clone());
+        }
     }
 
     /// Moves it from the earlier model to the run's.
@@ -145,11 +152,11 @@ impl DeviceState {
         let Some(earlier) = &shared.earlier else { return };
         self.has_changed = true;
         self.close(earlier, shared, records);
-        self.bulletin.lessons.clear();
-        let Some(device) = self.machine.device() else { return };
+        self.update.lessons.clear();
+        let Some(device) = self.processor.device() else { return };
         if self.episode.is_some() {
-            device.adopt(&self.bulletin.device, earlier, &shared.setup, &mut records.events);
-            self.file(shared, records);
+            device.adopt(&self.update.device, earlier, &shared.setup, &mut records.events);
+            self.record_events(shared, records);
         } else {
             self.tell(Vec::new(), shared, &mut shared.setup.fleet_stats(), records);
         }
@@ -157,120 +164,79 @@ impl DeviceState {
 
     /// Starts it again for hindsight's second pass, with the plan that the first has made.
     pub fn into_backfill(self, shared: &Shared) -> Self {
-        let standing = self.machine.standing(&shared.setup);
-        let machine = match self.machine {
+        let summary = self.processor.summary(&shared.setup);
+        let processor = match self.processor {
             RowProcessor::Causal(device) if self.episode.is_some() => {
-                RowProcessor::Backfill(Box::new(device.into_backfill(&shared.setup)), standing)
+                RowProcessor::Backfill(Box::new(device.into_backfill(&shared.setup)), summary)
             }
             unseen => unseen,
         };
-        Self::with(self.bulletin.device, machine)
+        Self::with(self.update.device, processor)
     }
 
-    pub fn count_in(&self, census: &mut DeviceTotals, Shared { setup, brief, .. }: &Shared) {
-        let name = &self.bulletin.device;
-        census.anchors_waiting += self.machine.anchors_waiting() as u64;
+    pub fn count_in(&self, totals: &mut DeviceTotals, shared: &Shared) {
+        let setup = &shared.setup;
+        let name = &self.update.device;
+        totals.anchors_waiting += self.processor.anchors_waiting() as u64;
         if self.episode.is_none() {
-            return census.unseen.extend(matches!(self.machine, RowProcessor::Causal(_)).then(|| name.clone()));
+            return totals.unseen.extend(matches!(self.processor, RowProcessor::Causal(_)).then(|| name.clone()));
         }
-        census.warm_start.devices.extend(brief.saves_model.then(|| (name.clone(), self.machine.standing(setup))));
+        totals
+            .warm_start
+            .devices
+            .extend(shared.brief.saves_model.then(|| (name.clone(), self.processor.summary(setup))));
         if self.biases.is_empty() && !self.episode.as_ref().is_some_and(|episode| episode.written) {
             return;
         }
-        census.devices += 1;
+        totals.devices += 1;
         for record @ AlarmRecord { alarm, .. } in &self.open_alarms {
             let channel = setup.model.channels().iter().position(|name| Some(name) == alarm.channel.as_ref());
-            let drifted =
-                channel.filter(|_| matches!(alarm.kind, AlarmKind::Drift | AlarmKind::Suspect | AlarmKind::Due));
-            // Its alarm may have been raised for a bias, before the matrix was found.
-            let mixed = drifted.and_then(|channel| self.machine.mixed(setup, channel));
-            let (drifted, plain) = (drifted.filter(|_| mixed.is_none()), Attention::of(record));
-            let bias =
-                |channel: usize| {
-                    self.biases.get(channel).copied().filter(|_| !self.is_open()).unwrap_or_else(|| {
-                        self.machine.drift(channel).0.bias * setup.observation().norms.sigma[channel]
-                    })
-                };
-            census.attention.push(Attention {
+            let is_drift = matches!(alarm.kind, AlarmKind::Drift | AlarmKind::Suspect | AlarmKind::Due);
+            // The alarm may have been raised for a bias, before the channel was found to be mixed.
+            let mixed = if is_drift { channel.and_then(|channel| self.processor.mixed(setup, channel)) } else { None };
+            let drifted = if is_drift && mixed.is_none() { channel } else { None };
+            let plain = Attention::of(record);
+            let bias = |channel: usize| match self.biases.get(channel) {
+                Some(&bias) if !self.is_open() => bias,
+                _ => self.processor.drift(channel).0.bias * setup.observation().norms.sigma[channel],
+            };
+            totals.attention.push(Attention {
                 bias: drifted.map(bias),
-                gain: drifted.map(|channel| self.machine.drift(channel).0.log_gain.exp()),
+                gain: drifted.map(|channel| self.processor.drift(channel).0.log_gain.exp()),
                 tolerance: drifted.map(|channel| setup.tolerance(channel)),
-                corrected: channel.is_some_and(|channel| self.machine.applier().corrects(channel)),
+                corrected: channel.is_some_and(|channel| self.processor.applier().corrects(channel)),
                 message: mixed.unwrap_or(plain.message),
                 ..plain
             });
         }
     }
 
-    /// Takes what the device has to tell the fleet, if anything.
+    /// Takes what the device has to send to the fleet's aggregator, if anything.
     pub fn bulletin(&mut self) -> Option<DeviceUpdate> {
-        let DeviceUpdate { device, cohort, .. } = &self.bulletin;
-        let next = (!self.bulletin.is_empty()).then(|| DeviceUpdate {
-            device: device.clone(),
-            cohort: cohort.clone(),
-            ..DeviceUpdate::default()
-        })?;
-        Some(std::mem::replace(&mut self.bulletin, next))
-    }
-
-    pub fn take(&mut self, range: Range<usize>, taking: IngestContext<'_>, room: &mut Scratch) {
-        (self.has_changed, self.bulletin.arrives) = (true, self.episode.is_none());
-        // An endless episode is given new priors too.
-        if let Some(device) = self.machine.device().filter(|_| self.episode.is_some()) {
-            device.advise(taking.fleet_stats.prior(&self.bulletin.cohort));
-        }
-        ingest::take_rows(self, range, taking, room);
-    }
-
-    fn open(
-        &mut self,
-        rows: &BatchRows,
-        row: usize,
-        shared: &Shared,
-        fleet_stats: &mut FleetStats,
-        records: &mut OutputRecords,
-    ) {
-        let id = rows.episodes.as_ref().map_or(EpisodeId::Number(self.opened), |ids| ids.get(row));
-        let part = self.parts.open(&id);
-        rows.cohort(row).into_iter().for_each(|cohort| self.bulletin.cohort = cohort.into());
-        if let Some(device) = self.machine.device() {
-            device.advise(fleet_stats.prior(&self.bulletin.cohort));
-            if let Some(forecast) = shared.forecasts.get(&self.bulletin.device, &id).filter(|_| part == 0) {
-                device.supply(SuppliedForecast::clone(&forecast));
-                records.forecasts_used += 1;
-            }
-        }
-        self.episode =
-            Some(EpisodeState { is_open: true, id, part, span: [rows.stamps.value(row); 2], written: false });
-        self.opened += 1;
+        let DeviceUpdate { device, cohort, .. } = &self.update;
+        let next = || DeviceUpdate { device: device.clone(), cohort: cohort.clone(), ..DeviceUpdate::default() };
+        (!self.update.is_empty()).then(next).map(|next| std::mem::replace(&mut self.update, next))
     }
 
     fn close(&mut self, setup: &Setup, shared: &Shared, records: &mut OutputRecords) {
         if let Some(episode) = self.episode.as_mut().filter(|episode| episode.is_open) {
-            (episode.is_open, self.has_changed) = (false, true);
-            self.machine.end_episode(setup, &mut records.events);
-            self.file(shared, records);
+            episode.is_open = false;
+            self.has_changed = true;
+            self.processor.end_episode(setup, &mut records.events);
+            self.record_events(shared, records);
         }
-    }
-
-    /// Corrects it with what is in force, and learns nothing from it.
-    #[cold]
-    fn take_late(&mut self, values: &[f64], shared: &Shared, records: &mut OutputRecords) {
-        self.machine.device().into_iter().for_each(|device| device.bound(&shared.setup, values, &mut records.events));
-        self.file(shared, records);
-        self.late += 1;
     }
 
     /// Turns the events of the episode's latest row into records.
-    fn file(&mut self, shared: &Shared, records: &mut OutputRecords) {
-        if let Some(open) = &self.episode {
-            self.file_at(open.span[1], shared, records);
+    fn record_events(&mut self, shared: &Shared, records: &mut OutputRecords) {
+        if let Some(stamp) = self.last_stamp() {
+            self.record_events_at(stamp, shared, records);
         }
     }
 
-    fn file_at(&mut self, stamp: i64, shared: &Shared, records: &mut OutputRecords) {
+    fn record_events_at(&mut self, stamp: i64, shared: &Shared, records: &mut OutputRecords) {
         let Some(open) = &self.episode else { return };
-        let device: Arc<str> = self.bulletin.device.as_str().into();
+        let device: Arc<str> = self.update.device.as_str().into();
         for event in records.events.drain(..) {
             match event {
                 DeviceEvent::Applied { channel, from_row, calibration, weights, reason } => {
@@ -286,22 +252,17 @@ impl DeviceState {
                 }
                 DeviceEvent::Alarm(alarm) if stamp < shared.period.end => {
                     let due = alarm.due_in.map(|time| shared.schemas.columns.clock.later(stamp, time));
-                    let record = AlarmRecord {
-                        device: Some(device.to_string()),
-                        episode: Some(open.id.clone()),
-                        stamp,
-                        due,
-                        alarm,
-                    };
+                    let device = Some(device.to_string());
+                    let record = AlarmRecord { device, episode: Some(open.id.clone()), stamp, due, alarm };
                     self.open_alarms.retain(|other| {
                         (other.alarm.kind, &other.alarm.channel) != (record.alarm.kind, &record.alarm.channel)
                     });
                     self.open_alarms.extend(record.alarm.raised.then(|| record.clone()));
-                    self.bulletin.alarms.push((record, self.opened <= YOUNG_EPISODES));
+                    self.update.alarms.push((record, self.opened <= YOUNG_EPISODES));
                 }
                 DeviceEvent::Alarm(_) => {}
                 DeviceEvent::Episode(report) => {
-                    self.bulletin.episodes_ended += 1;
+                    self.update.episodes_ended += 1;
                     if open.written {
                         self.biases = report.posteriors.iter().map(|posterior| posterior.bias.mean).collect();
                         records.episodes.push(EpisodeRecord {
@@ -313,7 +274,7 @@ impl DeviceState {
                         });
                     }
                 }
-                DeviceEvent::Lesson(lesson) => self.bulletin.lessons.push(PackedSufficientStats::new(&lesson)),
+                DeviceEvent::SufficientStats(stats) => self.update.lessons.push(PackedSufficientStats::new(&stats)),
                 DeviceEvent::Refused { number, why } => records.refused.push((number, why)),
             }
         }

@@ -21,14 +21,16 @@ use undrift_formats::write::tables::AlarmRecord;
 /// The fields are those of [`DeviceState`].
 #[derive(Serialize, Deserialize)]
 pub struct StoredDeviceState {
-    machine: StoredProcessor,
+    #[serde(rename = "machine")]
+    processor: StoredProcessor,
     episode: Option<EpisodeState>,
     parts: EpisodePartCounts,
     opened: i64,
     lateness: Lateness,
     late: u64,
-    repeats: Option<Box<Deduplicator>>,
-    /// A checkpoint drains the dataflow, so this is all that a bulletin still holds.
+    #[serde(rename = "repeats")]
+    deduplicator: Option<Box<Deduplicator>>,
+    /// A checkpoint drains the dataflow, so this is all that the pending update still holds.
     cohort: Cohort,
     open_alarms: Vec<AlarmRecord>,
     biases: Vec<f64>,
@@ -40,35 +42,35 @@ pub struct StoredDeviceState {
 #[derive(Serialize, Deserialize)]
 enum StoredProcessor {
     Causal(Box<StoredDevice>),
-    /// Rows have been written by this plan, so it is no cache: the rest must follow the same one.
+    /// The plan is durable, because the remaining rows must follow the one by which earlier rows were written.
     Backfill(Box<Backfill>, DeviceSummary),
 }
 
 impl StoredDeviceState {
-    pub fn new(keyed: &DeviceState, setup: &Setup) -> Result<Self, Error> {
+    pub fn new(state: &DeviceState, setup: &Setup) -> Result<Self, Error> {
         Ok(Self {
-            machine: match &keyed.machine {
+            processor: match &state.processor {
                 RowProcessor::Causal(device) => StoredProcessor::Causal(StoredDevice::new(device, setup)?.into()),
                 RowProcessor::Backfill(plan, summary) => StoredProcessor::Backfill(plan.clone(), summary.clone()),
             },
-            episode: keyed.episode.clone(),
-            parts: keyed.parts.clone(),
-            opened: keyed.opened,
-            lateness: keyed.lateness.clone(),
-            late: keyed.late,
-            repeats: keyed.repeats.clone(),
-            cohort: keyed.bulletin.cohort.clone(),
-            open_alarms: keyed.open_alarms.clone(),
-            biases: keyed.biases.clone(),
-            heard_at: keyed.heard_at,
-            presence: keyed.presence.clone(),
+            episode: state.episode.clone(),
+            parts: state.parts.clone(),
+            opened: state.opened,
+            lateness: state.lateness.clone(),
+            late: state.late,
+            deduplicator: state.deduplicator.clone(),
+            cohort: state.update.cohort.clone(),
+            open_alarms: state.open_alarms.clone(),
+            biases: state.biases.clone(),
+            heard_at: state.heard_at,
+            presence: state.presence.clone(),
         })
     }
 
     /// As [`StoredDevice::restore`].
     pub fn restore(self, setup: &Setup, name: &str, keeps_cache: bool) -> Result<DeviceState, DecodeError> {
         Ok(DeviceState {
-            machine: match self.machine {
+            processor: match self.processor {
                 StoredProcessor::Causal(device) => {
                     RowProcessor::Causal(device.restore(setup, name, keeps_cache)?.into())
                 }
@@ -79,13 +81,13 @@ impl StoredDeviceState {
             opened: self.opened,
             lateness: self.lateness,
             late: self.late,
-            repeats: self.repeats,
-            bulletin: DeviceUpdate { device: name.to_owned(), cohort: self.cohort, ..DeviceUpdate::default() },
+            deduplicator: self.deduplicator,
+            update: DeviceUpdate { device: name.to_owned(), cohort: self.cohort, ..DeviceUpdate::default() },
             open_alarms: self.open_alarms,
             biases: self.biases,
             heard_at: self.heard_at,
             presence: self.presence,
-            // A ledger has one fingerprint, so the next one must not name a dropped cache.
+            // A manifest has one fingerprint, so the next one must not refer to a dropped cache.
             has_changed: !keeps_cache,
         })
     }

@@ -1,4 +1,4 @@
-//! The incidents that are open, which outlast the rest of a watch.
+//! The incidents that are open. They are stored durably, unlike the rest of an [`AlarmMonitor`].
 
 use serde::{Deserialize, Serialize};
 

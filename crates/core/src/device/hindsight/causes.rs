@@ -1,31 +1,30 @@
-//! Which pieces of a channel's smoothed drift are corrected. Each takes the decision that stood at its end,
-//! unless the machine was changed at any time in it,
-//! and a departure that was later shown to be the sensor's was so from its beginning.
+//! Decides which pieces of a channel's smoothed drift are corrected. Each takes the decision that stood at its end,
+//! unless the machine was changed during it. A departure later shown to be the sensor's counts so from its start.
 
-use super::plan::Pieces;
+use super::plan::Piece;
 use crate::calibration::Drift;
 use crate::decision::Cause;
 use crate::device::setup::Setup;
 
 /// For each piece, its cause and the drift that may be applied. `decided` are the rows at which the first
-/// pass changed its mind, and `presumed` is whether the sensor is known to drift by the end of the log.
+/// pass changed its decision, and `presumed` is whether the sensor is known to drift by the end of the log.
 pub fn settle(
     setup: &Setup,
     channel: usize,
-    pieces: &Pieces,
+    pieces: &[Piece],
     decided: &[(u64, Cause)],
     presumed: bool,
 ) -> Vec<(Cause, Drift)> {
     let tolerance = setup.policies[channel].tolerance;
     let mut estimates: Vec<Drift> = Vec::with_capacity(pieces.len());
-    for (_, marginal) in pieces {
+    for Piece { marginal, .. } in pieces {
         let goes_on = estimates.last().is_some_and(|&last| last != Drift::NONE);
         estimates.push(marginal.worth_undoing(setup.tuning(), tolerance, goes_on, presumed));
     }
     let mut settled = Vec::with_capacity(pieces.len());
     let mut later = Cause::None;
-    for (at, ((start, marginal), &estimate)) in pieces.iter().zip(&estimates).enumerate().rev() {
-        let end = pieces.get(at + 1).map_or(u64::MAX, |next| next.0);
+    for (at, (Piece { row: start, marginal }, &estimate)) in pieces.iter().zip(&estimates).enumerate().rev() {
+        let end = pieces.get(at + 1).map_or(u64::MAX, |next| next.row);
         let first = decided.partition_point(|&(row, _)| row <= *start).saturating_sub(1);
         let during = &decided[..decided.partition_point(|&(row, _)| row < end)];
         let was_changed = during.iter().skip(first).any(|&(_, cause)| cause == Cause::Machine);

@@ -1,22 +1,23 @@
-//! Finds each channel's clearest step in a stretch of rows, to the row. Most are the process's; one
+//! Finds the row of each channel's clearest step in a segment. Most steps are the process's own, so a step
 //! matters only if the drift turns out to have changed by about as much.
 
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
+use crate::device::clock::DeviceClock;
 use crate::numeric::kernels::column;
+use crate::observation::Group;
 use crate::observation::breaks::{BreakStep, StepDistribution};
 use crate::observation::jumps::{BlockMeans, DELAY, block_rows, held};
 use crate::observation::screen::{Screen, WILDEST};
-use crate::observation::{Group, ObservationModel};
 
-/// A step is kept from this many standard errors, and this many sigmas.
+/// A step is kept only if it exceeds this many standard errors, and this many sigmas.
 const LEAST_SCORE: f64 = 3.0;
 const LEAST_SIZE: f64 = 0.2;
 /// The process seldom steps by this many standard errors.
 const CLEAR_SCORE: f64 = 5.0;
-/// One row's step is the whole jump if it is this share of it.
+/// A jump is placed at a single row if that row's step is at least this share of it.
 const SHARP: f64 = 0.6;
 /// Enough rows for the largest blocks.
 const ROWS: usize = (DELAY + 1) * 64;
@@ -31,7 +32,7 @@ pub struct ChangePoint {
 }
 
 impl ChangePoint {
-    /// Whether the process seldom steps so.
+    /// Whether the step is larger than the process usually makes.
     pub fn is_clear(&self) -> bool {
         self.score > CLEAR_SCORE
     }
@@ -60,38 +61,31 @@ impl ChangePointSearch {
     }
 
     /// `finished` is how many sizes of block this row has finished.
-    pub fn see(
-        &mut self,
-        observation: &ObservationModel,
-        screen: &Screen,
-        blocks: &BlockMeans,
-        finished: usize,
-        row: u64,
-        age: f64,
-    ) {
+    pub fn see(&mut self, groups: &[Group], screen: &Screen, blocks: &BlockMeans, finished: usize, clock: DeviceClock) {
         if self.rows.len() == ROWS {
             self.rows.pop_front();
             self.values.drain(..screen.value.len());
         }
-        self.rows.push_back(row);
+        self.rows.push_back(clock.row);
         // The screen holds a wild value back for a row or two, which would put its step late.
         self.values.extend(screen.reading.iter().map(|reading| reading.clamp(-WILDEST, WILDEST)));
         for size in 0..finished {
             let change = |back: usize| blocks.change(size, back, &screen.gain);
             let Some((now, before)) = change(0).zip(change(1)) else { continue };
-            observation.groups.iter().for_each(|group| self.look(group, size, [&now, &before], screen, age));
+            groups.iter().for_each(|group| self.test(group, size, [&now, &before], screen, clock.time.age));
         }
     }
 
-    fn look(&mut self, group: &Group, size: usize, [now, before]: [&[f64]; 2], screen: &Screen, age: f64) {
+    fn test(&mut self, group: &Group, size: usize, [now, before]: [&[f64]; 2], screen: &Screen, age: f64) {
         let Some(test) = group.jumps.get(size) else { return };
         let now = test.scores(group.pick(now));
         if now.iter().any(|score| score.abs() > LEAST_SCORE) {
             let before = test.scores(group.pick(before));
             for (place, &channel) in group.channels().iter().enumerate() {
                 let (now, before) = (now[place], before[place]);
-                let (score, error, side) =
-                    (held(now, before), test.precision[(place, place)].sqrt().recip(), usize::from(now < 0.0));
+                let score = held(now, before);
+                let error = test.precision[(place, place)].sqrt().recip();
+                let side = usize::from(now < 0.0);
                 if score > self.best[channel][side].map_or(LEAST_SCORE, |best| best.score) && score * error > LEAST_SIZE
                 {
                     let step = BreakStep {
@@ -107,16 +101,13 @@ impl ChangePointSearch {
 
     /// The row at which the part of a channel that the other columns do not explain stepped by `by`.
     fn locate(&self, group: &Group, size: usize, place: usize, screen: &Screen, by: f64) -> u64 {
-        let (weights, block, width) =
-            (column(&group.jumps[size].precision, place), block_rows(size), screen.value.len());
+        let weights = column(&group.jumps[size].precision, place);
+        let block = block_rows(size);
+        let width = screen.value.len();
         let first = self.rows.len().saturating_sub(DELAY * block);
         let own = |row: usize| {
-            let terms = group
-                .columns
-                .iter()
-                .zip(weights)
-                .map(|(&j, weight)| weight * self.values[row * width + j] / screen.gain[j]);
-            terms.sum::<f64>() / weights[place] / by
+            let term = |(&j, weight): (&usize, &f64)| weight * self.values[row * width + j] / screen.gain[j];
+            group.columns.iter().zip(weights).map(term).sum::<f64>() / weights[place] / by
         };
         let series: Vec<f64> = (first..self.rows.len()).map(own).collect();
         let steepest = |reach: usize| {

@@ -6,15 +6,15 @@ use super::change_point::{ChangePoint, ChangePointSearch};
 use super::visits::{CandidateJump, Visit};
 use crate::calibration::Drift;
 use crate::decision::Cause;
-use crate::device::DeviceEvent;
 use crate::device::alarms::Alarm;
+use crate::device::clock::DeviceClock;
 use crate::device::estimator::Estimator;
-use crate::device::journaled::DeviceClock;
+use crate::device::event::DeviceEvent;
 use crate::device::report::EpisodeReport;
 use crate::device::setup::Setup;
 use crate::estimate::anchoring::AnchorObservation;
 use crate::estimate::smoother::SmootherLink;
-use crate::observation::ObservationModel;
+use crate::observation::Group;
 use crate::observation::breaks::BreakStep;
 use crate::observation::jumps::BlockMeans;
 use crate::observation::screen::Screen;
@@ -23,10 +23,11 @@ use crate::observation::screen::Screen;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RecordedSegment {
     pub rows: std::ops::Range<u64>,
-    /// At its first row and at its last.
-    pub ages: [f64; 2],
+    /// The device's age at the first row and at the last.
+    pub first_age: f64,
+    pub last_age: f64,
     pub extra_variance: f64,
-    /// Each by rising channel.
+    /// These lists are sorted by channel.
     pub links: Vec<(usize, SmootherLink)>,
     pub steps: Vec<(usize, ChangePoint)>,
     /// The unit's own normal, where anchors have shown one.
@@ -35,9 +36,9 @@ pub struct RecordedSegment {
     pub cut_short: bool,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Recorder {
-    pub stretches: Vec<RecordedSegment>,
+    pub segments: Vec<RecordedSegment>,
     /// By channel.
     pub visits: Vec<Vec<Visit>>,
     pub breaks: Vec<Vec<CandidateJump>>,
@@ -46,7 +47,7 @@ pub struct Recorder {
     /// Each with its row.
     pub alarms: Vec<(u64, Alarm)>,
     pub episodes: Vec<EpisodeReport>,
-    locator: ChangePointSearch,
+    change_points: ChangePointSearch,
     began: Option<DeviceClock>,
     last_age: f64,
 }
@@ -54,53 +55,40 @@ pub struct Recorder {
 impl Recorder {
     pub fn new(setup: &Setup) -> Self {
         let channels = setup.places.len();
-        let (stretches, alarms, episodes) = Default::default();
-        let (visits, breaks) = (vec![Vec::new(); channels], vec![Vec::new(); channels]);
         Self {
-            stretches,
-            visits,
-            breaks,
+            visits: vec![Vec::new(); channels],
+            breaks: vec![Vec::new(); channels],
             causes: vec![Vec::new(); channels],
-            alarms,
-            episodes,
-            locator: ChangePointSearch::new(channels),
-            began: None,
-            last_age: 0.0,
+            change_points: ChangePointSearch::new(channels),
+            ..Self::default()
         }
     }
 
-    pub fn see(
-        &mut self,
-        observation: &ObservationModel,
-        screen: &Screen,
-        blocks: &BlockMeans,
-        finished: usize,
-        now: DeviceClock,
-    ) {
-        self.last_age = now.moment.age;
-        self.locator.see(observation, screen, blocks, finished, now.row, now.moment.age);
+    pub fn see(&mut self, groups: &[Group], screen: &Screen, blocks: &BlockMeans, finished: usize, now: DeviceClock) {
+        self.last_age = now.time.age;
+        self.change_points.see(groups, screen, blocks, finished, now);
     }
 
-    /// The row at `now` is the next stretch's first.
-    pub fn end_stretch(&mut self, setup: &Setup, estimator: &Estimator, now: DeviceClock, cut_short: bool) {
+    /// Ends the open segment. The row at `now` is the next one's first.
+    pub fn end_segment(&mut self, setup: &Setup, estimator: &Estimator, now: DeviceClock, cut_short: bool) {
         let Some(began) = self.began.replace(now) else { return };
         let mut links = Vec::new();
         for (filter, group) in estimator.filters.iter().zip(&setup.observation().groups) {
-            links.extend(filter.links(group, now.moment).into_iter().map(|(place, link)| (group.columns[place], link)));
+            links.extend(filter.links(group, now.time).into_iter().map(|(place, link)| (group.columns[place], link)));
         }
         links.sort_by_key(|(channel, _)| *channel);
         let normal = |(channel, place): (usize, &Option<(usize, usize)>)| {
-            let (group, place) = place.filter(|_| !self.visits[channel].is_empty())?;
-            Some((channel, estimator.filters[group].normal(place)))
+            let (group, place) = (*place)?;
+            (!self.visits[channel].is_empty()).then(|| (channel, estimator.filters[group].normal(place)))
         };
         let normals = setup.places.iter().enumerate().filter_map(normal).collect();
-        let (ages, steps) = ([began.moment.age, self.last_age.max(began.moment.age)], self.locator.take());
-        self.stretches.push(RecordedSegment {
+        self.segments.push(RecordedSegment {
             rows: began.row..now.row,
-            ages,
-            extra_variance: now.moment.extra_variance,
+            first_age: began.time.age,
+            last_age: self.last_age.max(began.time.age),
+            extra_variance: now.time.extra_variance,
             links,
-            steps,
+            steps: self.change_points.take(),
             normals,
             cut_short,
         });
@@ -113,14 +101,13 @@ impl Recorder {
     }
 
     pub fn cross(&mut self, steps: &[(usize, BreakStep)], row: u64, age: f64) {
-        // A step well within the process's own places nothing.
-        steps
-            .iter()
-            .filter(|(_, step)| step.size.abs() > 2.0 * step.law.scale)
-            .for_each(|&(channel, step)| self.breaks[channel].push(CandidateJump { row, age, step, at_break: true }));
+        // A step within the process's own scatter is no evidence of a jump.
+        for &(channel, step) in steps.iter().filter(|(_, step)| step.size.abs() > 2.0 * step.law.scale) {
+            self.breaks[channel].push(CandidateJump { row, age, step, at_break: true });
+        }
     }
 
-    /// `estimator` has just used the anchor.
+    /// Records an anchor that `estimator` has just used.
     pub fn visit(
         &mut self,
         setup: &Setup,
@@ -130,13 +117,10 @@ impl Recorder {
         row: u64,
         age: f64,
     ) {
-        let track = setup.places[channel].and_then(|(group, place)| estimator.filters[group].track(place));
-        self.visits[channel].extend(track.map(|track| Visit {
-            row,
-            age,
-            found: track.anchor_prior(age),
-            resets: anchor_observation.resets(),
-        }));
+        let Some((group, place)) = setup.places[channel] else { return };
+        let Some(filter) = estimator.filters[group].track(place) else { return };
+        let resets = anchor_observation.resets();
+        self.visits[channel].push(Visit { row, age, found: filter.anchor_prior(age), resets });
     }
 
     pub fn keep<'a>(&mut self, events: impl Iterator<Item = &'a DeviceEvent>, row: u64) {

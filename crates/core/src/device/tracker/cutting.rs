@@ -1,4 +1,4 @@
-//! Ends a segment where a channel stepped, between blocks of rows or across a break.
+//! Finds the steps that end a segment: between blocks of rows, or across a break.
 
 use super::Tracker;
 use crate::device::estimator::{Estimator, FilterOp};
@@ -9,43 +9,46 @@ use crate::observation::breaks::{BreakStep, SETTLING_ROWS};
 use crate::observation::jumps::{DELAY, Jump, block_rows};
 
 impl Tracker {
-    /// Returns whether the posterior was refreshed.
+    /// Whether this round may have another jump.
+    #[inline(always)]
+    pub(super) fn may_jump(&self, setup: &Setup) -> bool {
+        self.jumps < setup.tuning().most_jumps as u32
+    }
+
+    /// Gives the filter the steps across a break once they have settled. Returns whether the posterior was refreshed.
     pub(super) fn finish_crossing(&mut self, setup: &Setup, row: &[f64]) -> bool {
         let now = self.journaled.now;
-        let Some(mut steps) =
-            self.crossing.as_mut().and_then(|crossing| crossing.take(setup.observation(), row, now.row))
-        else {
-            return false;
-        };
-        let Some(crossing) = self.crossing.take() else { return false };
-        self.journaled.recorder.iter_mut().for_each(|recorder| recorder.cross(&steps, crossing.row, now.moment.age));
+        let Some(crossing) = &mut self.crossing else { return false };
+        let Some(mut steps) = crossing.take(setup.observation(), row, now.row) else { return false };
+        if let Some(recorder) = &mut self.journaled.recorder {
+            recorder.cross(&steps, crossing.row, now.time.age);
+        }
         steps.retain(|(channel, _)| !crossing.settled.contains(channel));
-        let leapt = !crossing.kind.between_episodes
-            && self.jumps < setup.tuning().most_jumps as u32
-            && self.cut_at_leap(setup, &steps);
-        let vouched = |estimator: &Estimator| -> Vec<_> {
-            let of =
-                |&(group, place): &(usize, usize)| estimator.filters[group].track(place).map(|track| track.drift());
-            setup.places.iter().flatten().map(of).collect()
+        let is_hole = !crossing.kind.between_episodes;
+        self.crossing = None;
+        let jumped = is_hole && self.may_jump(setup) && self.cut_at_jump(setup, &steps);
+        let anchored = |estimator: &Estimator| -> Vec<_> {
+            let filters = setup.places.iter().flatten().map(|&(group, place)| estimator.filters[group].track(place));
+            filters.map(|filter| filter.map(|filter| filter.drift())).collect()
         };
-        let before = vouched(&self.journaled.estimator);
-        self.journaled.make(setup, FilterOp::Cross(steps));
-        let moved = leapt || vouched(&self.journaled.estimator) != before;
+        let before = anchored(&self.journaled.estimator);
+        self.journaled.apply(setup, FilterOp::Cross(steps));
+        let moved = jumped || anchored(&self.journaled.estimator) != before;
         if moved {
             self.reconsider(setup);
         }
         moved
     }
 
-    /// Begins a new segment if a channel leapt across a hole, and returns whether one did.
-    fn cut_at_leap(&mut self, setup: &Setup, steps: &[(usize, BreakStep)]) -> bool {
+    /// Begins a new segment if a channel jumped across a hole in the rows, and returns whether one did.
+    fn cut_at_jump(&mut self, setup: &Setup, steps: &[(usize, BreakStep)]) -> bool {
         let jump = |&(channel, step): &(usize, BreakStep)| {
-            let (group, place) = setup.places[channel].filter(|_| step.is_leap())?;
+            let (group, place) = setup.places[channel]?;
             Some((group, Jump { channel: place, size: step.size / self.screen.gain[channel], error: step.law.scale }))
         };
-        let leaps: Vec<(usize, Jump)> = steps.iter().filter_map(jump).collect();
-        let Some(&(group, _)) = leaps.first() else { return false };
-        let jumps = leaps.into_iter().filter(|leap| leap.0 == group).map(|leap| leap.1).collect();
+        let all = Vec::from_iter(steps.iter().filter(|(_, step)| step.is_leap()).filter_map(jump));
+        let Some(&(group, _)) = all.first() else { return false };
+        let jumps = all.into_iter().filter(|(other, _)| *other == group).map(|(_, jump)| jump).collect();
         self.cut(setup, SETTLING_ROWS, FilterOp::Jump { group, jumps });
         true
     }
@@ -53,18 +56,19 @@ impl Tracker {
     /// Ends the segment at a step that was `spoiled` rows ago at most.
     fn cut(&mut self, setup: &Setup, spoiled: usize, jump: FilterOp) {
         self.close(setup, spoiled as f64);
-        self.journaled.make(setup, jump);
+        self.journaled.apply(setup, jump);
         self.open(setup, SegmentStart::Window);
         self.restart_blocks(setup.observation());
         self.jumps += 1;
     }
 
+    /// Tests the `finished` sizes of block that the last row completed. Returns whether a jump ended the segment.
     #[inline(always)]
     pub(super) fn watch_for_jumps(&mut self, setup: &Setup, finished: usize) -> bool {
+        let observation = setup.observation();
         for size in 0..finished {
-            if !steps::is_calm(&self.blocks, setup.observation(), size, &self.screen)
-                && let Some((group, jumps)) =
-                    steps::find(&self.blocks, setup.observation(), size, &self.screen, &self.noisy)
+            if !steps::is_calm(&self.blocks, observation, size, &self.screen)
+                && let Some((group, jumps)) = steps::find(&self.blocks, observation, size, &self.screen, &self.noisy)
             {
                 self.cut(setup, DELAY * block_rows(size), FilterOp::Jump { group, jumps });
                 return true;

@@ -1,6 +1,6 @@
 //! Turns one device's rows into segments, and keeps the posterior up to date as they grow.
 
-mod batch;
+mod accumulate;
 mod cutting;
 mod smc;
 
@@ -26,11 +26,11 @@ use crate::observation::{ObservationModel, SegmentStart, TELLING_SHARE};
 use crate::tuning::Tuning;
 use smc::SmcStates;
 
-/// Only so many stages can show that an opening began late.
+/// Only this many first stages can show that logging began after the episode did.
 const FIRST_STAGES: usize = 3;
 /// The share by which one segment moves the running measure of extrapolation.
 const EXTRAPOLATION_RATE: f64 = 0.25;
-/// The share of that which counts if the segments before were familiar.
+/// The share of a segment's extrapolation that counts if the segments before it were within the reference.
 const ODD_SEGMENT_SHARE: f64 = 0.2;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,20 +38,20 @@ pub struct Tracker {
     pub screen: Screen,
     /// The posterior of each channel; empty for one that is in no group.
     pub marginals: Vec<Option<Marginal>>,
-    /// How often they have been replaced, in this process.
+    /// How often the marginals have been replaced in this process.
     #[serde(skip)]
     pub revision: u64,
     /// The process has changed, so nothing is learned.
     pub process_changed: bool,
-    /// The last measurement, if only a first glimpse, was too strange to use.
+    /// The last measurement was too unlike the reference to use, so the marginals are the prior's.
     pub abstaining: bool,
     /// The variance of the last residual, as a multiple of the reference's.
     pub misfit: f64,
-    pub strangeness: NoveltyScore,
-    /// How many measurements there have been, and whether the last was more than a glimpse.
-    pub looks: u64,
-    pub telling: bool,
-    /// For how many looks each column's roughness has said nothing about its gain.
+    pub novelty: NoveltyScore,
+    /// The number of stages measured, and whether the last covered enough of an episode to be trusted alone.
+    pub updates: u64,
+    pub is_informative: bool,
+    /// For each column, the number of consecutive updates in which its roughness said nothing about its gain.
     noisy: Vec<u32>,
     pub journaled: JournaledFilter,
     pub crossing: Option<BreakCrossing>,
@@ -60,11 +60,11 @@ pub struct Tracker {
     summary: Summary,
     blocks: BlockMeans,
     segment: Option<OpenSegment>,
-    /// Typical rows since the calibration was last given a chance to move.
+    /// Typical rows since the filter's last prediction step, which began this round.
     since_prediction: f64,
-    /// The steps seen in that time.
+    /// The jumps found in this round.
     jumps: u32,
-    /// How far beyond the reference the inputs have been of late.
+    /// A moving mean of how far the inputs lie beyond the reference.
     extrapolation: Option<f64>,
 }
 
@@ -73,8 +73,15 @@ struct OpenSegment {
     start: SegmentStart,
     /// The next stage to reach.
     stage: usize,
-    /// The shapes and network likelihoods at the last two stages, since a jump is noticed late and may spoil the newest.
-    measured: Vec<(usize, PackedStats, NetworkLikelihoods)>,
+    /// The last two stages, newest first. A jump is noticed late, and may spoil the newest.
+    measured: Vec<MeasuredStage>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct MeasuredStage {
+    stage: usize,
+    summaries: PackedStats,
+    networks: NetworkLikelihoods,
 }
 
 impl Tracker {
@@ -87,10 +94,10 @@ impl Tracker {
             process_changed: false,
             abstaining: false,
             misfit: 1.0,
-            strangeness: NoveltyScore::default(),
+            novelty: NoveltyScore::default(),
             noisy: vec![0; observation.norms.mean.len()],
-            looks: 0,
-            telling: false,
+            updates: 0,
+            is_informative: false,
             journaled: JournaledFilter::new(setup, seed),
             crossing: None,
             unmixer: observation.coupling.as_ref().map(|coupling| Box::new(Unmixer::new(coupling))),
@@ -104,10 +111,10 @@ impl Tracker {
         }
     }
 
-    /// Leaves the forecast in `marginals`.
+    /// Predicts the next episode, and leaves its forecast in `marginals`.
     pub fn begin_episode(&mut self, setup: &Setup, supplied: Option<SuppliedForecast>) {
         self.pause(setup);
-        self.journaled.make(setup, FilterOp::Round(supplied));
+        self.journaled.apply(setup, FilterOp::Round(supplied));
         (self.since_prediction, self.jumps) = (0.0, 0);
         self.open(setup, SegmentStart::Opening);
         self.adopt_prior(setup.observation());
@@ -115,9 +122,11 @@ impl Tracker {
 
     /// Forgets all drift, and the open segment, and goes on from mid-episode.
     pub fn begin_anew(&mut self, setup: &Setup) {
-        (self.segment, self.crossing, self.process_changed, self.abstaining) = (None, None, false, false);
+        self.segment = None;
+        self.crossing = None;
+        (self.process_changed, self.abstaining) = (false, false);
         self.noisy.fill(0);
-        self.journaled.make(setup, FilterOp::Forget);
+        self.journaled.apply(setup, FilterOp::Forget);
         self.begin_episode(setup, None);
         self.open(setup, SegmentStart::Window);
     }
@@ -137,45 +146,45 @@ impl Tracker {
         setup.places[channel].is_some_and(|(group, place)| self.journaled.estimator.filters[group].is_supplied(place))
     }
 
-    /// In typical rows.
+    /// The length of this round so far, in typical rows.
     pub fn rows_in_round(&self) -> f64 {
         self.since_prediction
     }
 
     /// The next row comes after a break of this kind.
     pub fn cross(&mut self, observation: &ObservationModel, kind: BreakKind) {
-        let now = self.journaled.now;
-        self.crossing = BreakCrossing::new(observation, kind, &self.screen, now.row, now.seconds);
+        self.crossing = BreakCrossing::new(observation, kind, &self.screen, self.journaled.now);
     }
 
     /// A sensor is about to be reset, so the rows so far are of another calibration than the next.
     pub fn break_segment(&mut self, setup: &Setup) {
         if self.segment.is_none() || self.summary.length > 0.0 {
             self.pause(setup);
-            self.go_on(setup);
+            self.open_next_segment(setup);
         }
     }
 
     /// Reads the posterior again after an anchor.
     pub fn reconsider(&mut self, setup: &Setup) {
-        match self.latest() {
-            Some((start, stage, shapes)) => drop(self.measure(setup, (start, stage), &shapes, self.networks(), false)),
-            None => self.adopt_prior(setup.observation()),
+        if !self.measure_again(setup, false) {
+            self.adopt_prior(setup.observation());
         }
     }
 
-    /// What the linear belief last measured of the open segment.
-    fn latest(&self) -> Option<(SegmentStart, usize, Vec<SummaryStats>)> {
-        let segment = self.segment.as_ref()?;
-        segment.measured.first().map(|(stage, shapes, _)| (segment.start, *stage, shapes.unpack()))
+    /// Measures the open segment's latest stage again, and returns whether it has one.
+    fn measure_again(&mut self, setup: &Setup, update_networks: bool) -> bool {
+        let Some(&OpenSegment { start, ref measured, .. }) = self.segment.as_ref() else { return false };
+        let Some(&MeasuredStage { stage, ref summaries, .. }) = measured.first() else { return false };
+        let summaries = summaries.unpack();
+        if update_networks && let Some(smc) = &mut self.smc {
+            smc.update(setup, &self.journaled, &self.marginals, start, stage, &summaries);
+        }
+        self.measure(setup, start, stage, &summaries, self.networks(), false);
+        true
     }
 
-    /// Networks look more often than the linear belief does. Returns whether the posterior was refreshed.
-    fn look_between_stages(&mut self, setup: &Setup) -> bool {
-        let Some((start, stage, shapes)) = self.latest() else { return false };
-        self.sound(setup, start, stage, &shapes);
-        self.measure(setup, (start, stage), &shapes, self.networks(), false);
-        true
+    fn networks(&self) -> NetworkLikelihoods {
+        self.smc.as_ref().map_or_else(NetworkLikelihoods::new, |smc| smc.networks.clone())
     }
 
     /// Learns what the open segment showed. The next row will not follow on from the last.
@@ -185,29 +194,32 @@ impl Tracker {
         self.restart_blocks(setup.observation());
     }
 
-    /// Returns whether the posterior was refreshed. [`Tracker::push_batch`] must stay in step with this.
+    /// Takes a row, and returns whether the posterior was refreshed.
     #[inline(always)]
-    pub fn observe(&mut self, setup: &Setup, row: &[f64], tick: RowWeight) -> bool {
+    pub fn observe(&mut self, setup: &Setup, row: &[f64], row_weight: RowWeight) -> bool {
         let observation = setup.observation();
-        self.screen.take(&observation.norms, row, tick);
+        self.screen.take(&observation.norms, row, row_weight);
         let finished = self.blocks.add(&self.screen);
         if let Some(recorder) = &mut self.journaled.recorder {
-            recorder.see(observation, &self.screen, &self.blocks, finished, self.journaled.now);
+            recorder.see(&observation.groups, &self.screen, &self.blocks, finished, self.journaled.now);
         }
-        let jumped =
-            finished > 0 && self.jumps < setup.tuning().most_jumps as u32 && self.watch_for_jumps(setup, finished);
+        let jumped = finished > 0 && self.may_jump(setup) && self.watch_for_jumps(setup, finished);
         if self.segment.is_none() {
-            self.go_on(setup);
+            self.open_next_segment(setup);
         }
         let crossed = self.crossing.is_some() && self.finish_crossing(setup, row);
-        self.summary.add(&observation.norms, &self.screen, tick);
-        let scouted = self.smc.is_some() && self.scout(setup, tick);
-        self.since_prediction += tick.weight;
+        self.summary.add(&observation.norms, &self.screen, row_weight);
+        // Networks are updated between stages too.
+        let networks_due = self
+            .smc
+            .as_mut()
+            .is_some_and(|smc| smc.push(setup, &self.screen, &self.noisy, row_weight, self.since_prediction));
+        self.since_prediction += row_weight.weight;
         let due = self.next_stage(observation).is_some_and(|length| self.summary.length >= length);
         if due {
             self.reach_stage(setup);
         }
-        due || scouted && self.look_between_stages(setup) || jumped || crossed
+        due || networks_due && self.measure_again(setup, true) || jumped || crossed
     }
 
     /// The length at which the open segment is next measured.
@@ -222,13 +234,13 @@ impl Tracker {
         self.noisy[channel] >= setup.tuning().broken_looks as u32
     }
 
-    /// Starts a segment in mid-episode. An episode that outlasts the reference's is given the
-    /// same chances to drift as a run of ordinary ones.
-    fn go_on(&mut self, setup: &Setup) {
+    /// Starts a segment in mid-episode. An episode that outlasts the reference's gets a prediction step for each
+    /// episode's worth of rows, so that it may drift as much as a run of ordinary ones.
+    fn open_next_segment(&mut self, setup: &Setup) {
         let observation = setup.observation();
         let whole = observation.whole_episode();
         let overdue = self.since_prediction >= if observation.seamless { whole } else { 2.0 * whole };
-        self.journaled.make(setup, if overdue { FilterOp::Round(None) } else { FilterOp::Seam });
+        self.journaled.apply(setup, if overdue { FilterOp::Round(None) } else { FilterOp::Seam });
         if overdue {
             (self.since_prediction, self.jumps) = (0.0, 0);
         }
@@ -238,7 +250,9 @@ impl Tracker {
     fn open(&mut self, setup: &Setup, start: SegmentStart) {
         let observation = setup.observation();
         self.summary.restart(observation.norms.mean.len());
-        self.smc.iter_mut().for_each(|smc| smc.restart(observation));
+        if let Some(smc) = &mut self.smc {
+            smc.restart(observation);
+        }
         let too_soon = |&length: &usize| {
             start == SegmentStart::Window && (length as f64) < observation.whole_episode() / setup.tuning().patience
         };
@@ -256,26 +270,30 @@ impl Tracker {
         let Some(mut segment) = self.segment.take() else { return };
         let lengths = &observation.schedule(segment.start).lengths;
         let stage = lengths.partition_point(|&length| length as f64 <= self.summary.length) - 1;
-        let (shapes, last) = (self.summary.shapes(&observation.norms), stage + 1 == lengths.len());
+        let summaries = self.summary.shapes(&observation.norms);
+        let last = stage + 1 == lengths.len();
         // Only the first rows can show that logging began late, and windows share their lengths.
         let may_be_late =
             segment.start == SegmentStart::Opening && stage < FIRST_STAGES.min(observation.windows.lengths.len() - 1);
-        let is_strange_as =
-            |start: SegmentStart| is_strange(observation.schedule(start).novelty[stage].judge(&shapes), setup.tuning());
-        if may_be_late && is_strange_as(SegmentStart::Opening) && !is_strange_as(SegmentStart::Window) {
+        let is_novel_as = |start: SegmentStart| {
+            is_novel(observation.schedule(start).novelty[stage].judge(&summaries), setup.tuning())
+        };
+        if may_be_late && is_novel_as(SegmentStart::Opening) && !is_novel_as(SegmentStart::Window) {
             segment.start = SegmentStart::Window;
         }
-        self.sound(setup, segment.start, stage, &shapes);
-        if self.measure(setup, (segment.start, stage), &shapes, self.networks(), last) > setup.tuning().late_start
-            && may_be_late
-        {
+        if let Some(smc) = &mut self.smc {
+            smc.update(setup, &self.journaled, &self.marginals, segment.start, stage, &summaries);
+        }
+        let began_late = self.measure(setup, segment.start, stage, &summaries, self.networks(), last);
+        if may_be_late && began_late > setup.tuning().late_start {
             segment.start = SegmentStart::Window;
         }
-        self.looks += 1;
+        self.updates += 1;
         if !last {
             segment.stage = stage + 1;
             segment.measured.truncate(1);
-            segment.measured.insert(0, (stage, PackedStats::new(&shapes), self.networks()));
+            let summaries = PackedStats::new(&summaries);
+            segment.measured.insert(0, MeasuredStage { stage, summaries, networks: self.networks() });
             self.segment = Some(segment);
         }
     }
@@ -284,90 +302,84 @@ impl Tracker {
     fn close(&mut self, setup: &Setup, spoiled: f64) {
         let observation = setup.observation();
         let Some(OpenSegment { start, measured, .. }) = self.segment.take() else { return };
-        let sound = |stage: usize| observation.schedule(start).lengths[stage] as f64 <= self.summary.length - spoiled;
-        if let Some((stage, shapes, networks)) = measured.into_iter().find(|(stage, ..)| sound(*stage)) {
+        let lengths = &observation.schedule(start).lengths;
+        let is_unspoiled = |measured: &MeasuredStage| lengths[measured.stage] as f64 <= self.summary.length - spoiled;
+        if let Some(MeasuredStage { stage, summaries, networks }) = measured.into_iter().find(is_unspoiled) {
             let networks = if spoiled == 0.0 { self.networks() } else { networks };
-            self.measure(setup, (start, stage), &shapes.unpack(), networks, true);
+            self.measure(setup, start, stage, &summaries.unpack(), networks, true);
         }
     }
 
-    /// Returns the chance that an opening began late.
+    /// Updates the marginals; with `last`, also the filter. Returns the probability that logging began late.
     fn measure(
         &mut self,
         setup: &Setup,
-        (start, stage): (SegmentStart, usize),
-        shapes: &[SummaryStats],
+        start: SegmentStart,
+        stage: usize,
+        summaries: &[SummaryStats],
         networks: NetworkLikelihoods,
         last: bool,
     ) -> f64 {
         let observation = setup.observation();
         let schedule = observation.schedule(start);
-        self.strangeness = schedule.novelty[stage].judge(shapes);
-        self.telling = schedule.lengths[stage] as f64 >= TELLING_SHARE * observation.whole_episode();
-        if self.telling {
-            self.process_changed = self.strangeness.overall > setup.tuning().most_novelty;
-            schedule.novelty[stage].mark_noisy(shapes, &mut self.noisy);
+        self.novelty = schedule.novelty[stage].judge(summaries);
+        self.is_informative = schedule.lengths[stage] as f64 >= TELLING_SHARE * observation.whole_episode();
+        if self.is_informative {
+            self.process_changed = self.novelty.overall > setup.tuning().most_novelty;
+            schedule.novelty[stage].mark_noisy(summaries, &mut self.noisy);
         }
-        self.abstaining = self.process_changed || !self.telling && is_strange(self.strangeness, setup.tuning());
+        self.abstaining = self.process_changed || !self.is_informative && is_novel(self.novelty, setup.tuning());
         let mut began_late = 0f64;
         if self.abstaining {
             self.adopt_prior(observation);
         } else {
-            (self.journaled.now.moment.extra_variance, self.misfit) = (self.extrapolation_error(setup), 0.0);
-            let heard = |(shape, &noisy): (&SummaryStats, &u32)| SummaryStats {
-                present: shape.present && noisy < setup.tuning().broken_looks as u32,
-                rough: shape.rough.filter(|_| noisy == 0),
-                ..*shape
+            let time = &mut self.journaled.now.time;
+            time.extra_variance = extrapolation_error(setup.tuning(), self.novelty.extrapolation, self.extrapolation);
+            let time = *time;
+            self.misfit = 0.0;
+            let usable = |(column, &noisy): (&SummaryStats, &u32)| SummaryStats {
+                present: column.present && noisy < setup.tuning().broken_looks as u32,
+                rough: column.rough.filter(|_| noisy == 0),
+                ..*column
             };
-            let shapes: Vec<SummaryStats> = shapes.iter().zip(&self.noisy).map(heard).collect();
+            let summaries: Vec<SummaryStats> = summaries.iter().zip(&self.noisy).map(usable).collect();
             let measured = match last {
-                true => self.journaled.make(setup, FilterOp::Learn { start, stage, shapes, networks }),
-                false => self.journaled.estimator.measure(
-                    setup,
-                    (start, stage),
-                    &shapes,
-                    &networks,
-                    self.journaled.now.moment,
-                    false,
-                ),
+                true => self.journaled.apply(setup, FilterOp::Learn { start, stage, summaries, networks }),
+                false => self.journaled.estimator.measure(setup, start, stage, &summaries, &networks, time, false),
             };
             self.revision += 1;
             for (measured, group) in measured.into_iter().zip(&observation.groups) {
-                (self.misfit, began_late) = (self.misfit.max(measured.misfit), began_late.max(measured.began_late));
+                self.misfit = self.misfit.max(measured.misfit);
+                began_late = began_late.max(measured.began_late);
                 adopt(&mut self.marginals, &mut self.screen, group.channels(), measured.marginals);
             }
         }
         if last {
-            self.smc.iter_mut().for_each(|smc| smc.rest());
-            let lately = self.extrapolation.get_or_insert(self.strangeness.extrapolation);
-            *lately += EXTRAPOLATION_RATE * (self.strangeness.extrapolation - *lately);
+            if let Some(smc) = &mut self.smc {
+                smc.release();
+            }
+            let lately = self.extrapolation.get_or_insert(self.novelty.extrapolation);
+            *lately += EXTRAPOLATION_RATE * (self.novelty.extrapolation - *lately);
         }
         began_late
-    }
-
-    /// The variance of the model error that comes of running beyond the reference. One odd
-    /// segment is mostly let off.
-    fn extrapolation_error(&self, setup: &Setup) -> f64 {
-        let now = self.strangeness.extrapolation;
-        setup.tuning().extrapolation_error.powi(2)
-            * now.min(self.extrapolation.unwrap_or(now)).max(now * ODD_SEGMENT_SHARE)
     }
 
     fn adopt_prior(&mut self, observation: &ObservationModel) {
         self.revision += 1;
         for (filter, group) in self.journaled.estimator.filters.iter().zip(&observation.groups) {
-            adopt(
-                &mut self.marginals,
-                &mut self.screen,
-                group.channels(),
-                filter.prior_marginals(group, self.journaled.now.moment),
-            );
+            let marginals = filter.prior_marginals(group, self.journaled.now.time);
+            adopt(&mut self.marginals, &mut self.screen, group.channels(), marginals);
         }
     }
 }
 
-fn is_strange(strangeness: NoveltyScore, tuning: &Tuning) -> bool {
-    strangeness.overall > tuning.most_novelty || strangeness.extrapolation > tuning.strange_start
+/// The variance of the model error from running beyond the reference. A single odd segment counts only in part.
+fn extrapolation_error(tuning: &Tuning, now: f64, lately: Option<f64>) -> f64 {
+    tuning.extrapolation_error.powi(2) * now.min(lately.unwrap_or(now)).max(now * ODD_SEGMENT_SHARE)
+}
+
+fn is_novel(novelty: NoveltyScore, tuning: &Tuning) -> bool {
+    novelty.overall > tuning.most_novelty || novelty.extrapolation > tuning.strange_start
 }
 
 fn adopt(all: &mut [Option<Marginal>], screen: &mut Screen, channels: &[usize], marginals: Vec<Marginal>) {

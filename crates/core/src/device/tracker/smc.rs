@@ -1,9 +1,9 @@
-//! Lets each group's network look at the open segment.
+//! Runs sequential Monte Carlo on the open segment, for each group that has a network.
 
 use serde::{Deserialize, Serialize};
 
-use super::Tracker;
 use crate::calibration::Drift;
+use crate::device::journaled::JournaledFilter;
 use crate::device::setup::Setup;
 use crate::estimate::filter::SegmentInput;
 use crate::estimate::marginal::Marginal;
@@ -13,123 +13,107 @@ use crate::estimate::particles::smc::{Diagnostics, SmcContext, SmcState};
 use crate::forecast::conformal::MvNormal;
 use crate::numeric::{Matrix, Vector, seeded};
 use crate::observation::norms::RowWeight;
+use crate::observation::screen::Screen;
 use crate::observation::summary::SummaryStats;
-use crate::observation::{self, Group, ObservationModel};
+use crate::observation::{Group, ObservationModel, SegmentStart};
 
-/// A share of the broad law's variance is added to the linear posterior's. Particles are there to find other
-/// modes, and a needle of certainty would hold them all.
+/// This share of the broad proposal's covariance is added to the linear posterior's. Particles are there to find
+/// other modes, and a very narrow proposal would keep them all in one.
 const BLUR: f64 = 0.05;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct SmcStates {
     /// By group.
-    scouts: Vec<SmcState>,
-    /// Of the last look; `None` if no network had anything to say.
+    states: Vec<SmcState>,
+    /// From the last update; `None` if no network gave a likelihood.
     pub diagnostics: Option<Diagnostics>,
     pub networks: NetworkLikelihoods,
     /// Random numbers depend on these two alone, so a restart does not show in them.
     seed: u64,
-    looks: u64,
+    updates: u64,
 }
 
 impl SmcStates {
-    /// `None` if the belief is all linear.
+    /// `None` if the observation model is all linear.
     pub fn new(setup: &Setup, seed: u64) -> Option<Box<Self>> {
-        let (scouts, diagnostics, networks) = Default::default();
         let has_network = setup.observation().groups.iter().any(|group| group.nonlinear.is_some());
-        has_network
-            .then(|| Box::new(Self { scouts, diagnostics, networks, seed: seed ^ setup.particles.seed, looks: 0 }))
+        has_network.then(|| Box::new(Self { seed: seed ^ setup.particles.seed, ..Self::default() }))
     }
 
     pub fn restart(&mut self, observation: &ObservationModel) {
-        (self.scouts, self.networks) = (vec![SmcState::default(); observation.groups.len()], NetworkLikelihoods::new());
+        self.states = vec![SmcState::default(); observation.groups.len()];
+        self.networks = NetworkLikelihoods::new();
     }
 
     /// Frees the particles and the windows of a segment that has ended.
-    pub fn rest(&mut self) {
-        self.scouts.clear();
+    pub fn release(&mut self) {
+        self.states.clear();
+    }
+
+    /// Takes the screened row, `rows` typical rows into the round. Returns whether an update is due.
+    pub fn push(&mut self, setup: &Setup, screen: &Screen, noisy: &[u32], row_weight: RowWeight, rows: f64) -> bool {
+        let mut is_due = false;
+        for (state, group) in self.states.iter_mut().zip(&setup.observation().groups) {
+            let Some(nonlinear) = &group.nonlinear else { continue };
+            if !row_weight.regular {
+                state.trail.window.clear();
+            }
+            let is_evidence = |column: usize| screen.stale[column] == 0.0 && noisy[column] == 0;
+            let value = |&column: &usize| if is_evidence(column) { screen.value[column] } else { f64::NAN };
+            state.trail.push(&nonlinear.network, group.columns.iter().map(value), rows, setup.particles.windows);
+            is_due |= state.is_due(nonlinear);
+        }
+        is_due
+    }
+
+    /// Renews the network likelihoods. `summaries` are what the linear model last measured.
+    pub fn update(
+        &mut self,
+        setup: &Setup,
+        journaled: &JournaledFilter,
+        marginals: &[Option<Marginal>],
+        start: SegmentStart,
+        stage: usize,
+        summaries: &[SummaryStats],
+    ) {
+        let ObservationModel { groups, norms, .. } = setup.observation();
+        let Setup { particles, aforl, .. } = setup;
+        let time = journaled.now.time;
+        self.updates += 1;
+        self.diagnostics = None;
+        self.networks = vec![None; groups.len()];
+        let mut random = seeded(self.seed, self.updates);
+        for (index, (state, group)) in self.states.iter_mut().zip(groups).enumerate() {
+            let Group { nonlinear: Some(nonlinear), free_gain, .. } = group else { continue };
+            let linear = || {
+                let mut filter = journaled.estimator.filters[index].clone();
+                let stage = &group.stages(start)[stage];
+                let input = SegmentInput { stage, norms, shapes: summaries, network: None, moment: time };
+                let unexpected = filter.unexpected(group, &input);
+                filter.measure(group, &input, true);
+                let expected = filter.spread(group, time);
+                let broad = unexpected.unwrap_or_else(|| fresh(expected.mean.clone(), free_gain));
+                let covariance = expected.covariance + &broad.covariance * BLUR;
+                InitialProposal::new(&MvNormal { covariance, ..expected }, &broad, particles.safety)
+            };
+            let set = || if setup.fleet.truncate { journaled.estimator.set(index) } else { None };
+            let believed = independent_normal(marginals, group);
+            let context = SmcContext { nonlinear, free_gain, particles, aforl, believed, linear: &linear, set: &set };
+            if let Some((network, diagnostics)) = state.look(&context, &mut random) {
+                self.networks[index] = Some(network);
+                self.diagnostics = Some(self.diagnostics.map_or(diagnostics, |other| other.and(diagnostics)));
+            }
+        }
     }
 }
 
-/// Each channel by itself.
-fn spread_of(marginals: &[Option<Marginal>], group: &Group) -> MvNormal {
+/// A normal law with the means and variances of a group's marginals, and no correlation.
+fn independent_normal(marginals: &[Option<Marginal>], group: &Group) -> MvNormal {
     let of = |pick: fn(&Marginal) -> Drift| {
         let drifts = group.channels().iter().map(|&channel| marginals[channel].as_ref().map_or(Drift::NONE, pick));
         let (biases, log_gains): (Vec<f64>, Vec<f64>) = drifts.map(|drift| (drift.bias, drift.log_gain)).unzip();
         Vector::from_vec([biases, log_gains].concat())
     };
-    MvNormal {
-        mean: of(Marginal::mean),
-        covariance: Matrix::from_diagonal(&of(Marginal::deviation).map(|size| size * size)),
-    }
-}
-
-impl Tracker {
-    /// Takes the screened row, and returns whether it is time for a look.
-    pub(super) fn scout(&mut self, setup: &Setup, tick: RowWeight) -> bool {
-        let Some(smc) = self.smc.as_mut() else { return false };
-        let mut is_due = false;
-        for (scout, group) in smc.scouts.iter_mut().zip(&setup.observation().groups) {
-            let Some(nonlinear) = &group.nonlinear else { continue };
-            if !tick.regular {
-                scout.trail.window.clear();
-            }
-            let is_evidence = |column: usize| self.screen.stale[column] == 0.0 && self.noisy[column] == 0;
-            let row = group
-                .columns
-                .iter()
-                .map(|&column| if is_evidence(column) { self.screen.value[column] } else { f64::NAN });
-            scout.trail.push(&nonlinear.network, row, self.since_prediction, setup.particles.windows);
-            is_due |= scout.is_due(nonlinear);
-        }
-        is_due
-    }
-
-    /// Renews the network likelihoods. `shapes` are what the linear belief last measured.
-    pub(super) fn sound(
-        &mut self,
-        setup: &Setup,
-        start: observation::SegmentStart,
-        stage: usize,
-        shapes: &[SummaryStats],
-    ) {
-        let Some(smc) = &mut self.smc else { return };
-        let (observation, estimator, moment) =
-            (setup.observation(), &self.journaled.estimator, self.journaled.now.moment);
-        smc.looks += 1;
-        (smc.diagnostics, smc.networks) = (None, vec![None; observation.groups.len()]);
-        let mut random = seeded(smc.seed, smc.looks);
-        for (index, (scout, group)) in smc.scouts.iter_mut().zip(&observation.groups).enumerate() {
-            let Some(nonlinear) = &group.nonlinear else { continue };
-            let linear = || {
-                let (mut filter, stage) = (estimator.filters[index].clone(), &group.stages(start)[stage]);
-                let reading = SegmentInput { stage, norms: &observation.norms, shapes, network: None, moment };
-                let unexpected = filter.unexpected(group, &reading);
-                filter.measure(group, &reading, true);
-                let expected = filter.spread(group, moment);
-                let broad = unexpected.unwrap_or_else(|| fresh(expected.mean.clone(), &group.free_gain));
-                let covariance = expected.covariance + &broad.covariance * BLUR;
-                InitialProposal::new(&MvNormal { covariance, ..expected }, &broad, setup.particles.safety)
-            };
-            let set = || estimator.set(index).filter(|_| setup.fleet.truncate);
-            let (particles, aforl, believed) = (&setup.particles, &setup.aforl, spread_of(&self.marginals, group));
-            let look = SmcContext {
-                nonlinear,
-                free_gain: &group.free_gain,
-                particles,
-                aforl,
-                believed,
-                linear: &linear,
-                set: &set,
-            };
-            if let Some((network, diagnostics)) = scout.look(&look, &mut random) {
-                smc.networks[index] = Some(network);
-                smc.diagnostics = Some(smc.diagnostics.map_or(diagnostics, |other| other.and(diagnostics)));
-            }
-        }
-    }
-
-    pub(super) fn networks(&self) -> NetworkLikelihoods {
-        self.smc.as_ref().map_or_else(NetworkLikelihoods::new, |smc| smc.networks.clone())
-    }
+    let variances = of(Marginal::deviation).map(|size| size * size);
+    MvNormal { mean: of(Marginal::mean), covariance: Matrix::from_diagonal(&variances) }
 }

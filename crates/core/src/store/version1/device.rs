@@ -1,12 +1,14 @@
 //! Picks a device's durable state out of version 1, which stored only the estimator's working state. The
-//! conclusions are drawn from that by the formulas of the release that wrote it.
+//! conclusions are computed from that by the formulas of the release that wrote it. Fields keep their stored names.
 
 use ciborium::{Value, cbor};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::ChannelPlaces;
 use crate::store::DecodeError;
+
+/// For each channel, its group and its place there, unless it is not estimated.
+pub type ChannelPlaces = [Option<(usize, usize)>];
 
 /// A hypothesis's state had so many entries for each channel, with the unit's normal bias and log gain at these.
 const SLOTS: usize = 13;
@@ -180,7 +182,7 @@ impl MarginalV1 {
             .then_some((DriftV1 { bias, log_gain }, DriftV1 { bias: bias_deviation, log_gain: gain_deviation }))
     }
 
-    /// The mean weighs a part by its blame, and the deviation by at least half. What is left is healthy.
+    /// The mean weights each component by `blame`, and the variance by at least a half. The remaining weight is healthy.
     fn moments(&self, pick: fn(DriftV1) -> f64) -> (f64, f64) {
         let mean: f64 = self.parts.iter().map(|part| part.weight * part.blame * pick(part.mean)).sum();
         let mut healthy: f64 = 1.0;
@@ -195,7 +197,7 @@ impl MarginalV1 {
 }
 
 impl BeamV1 {
-    /// Of one entry of the state, over all hypotheses. Each stored only where it differs from the base.
+    /// The mean of one entry of the state over all hypotheses, each of which stored only its differences from `base`.
     fn mean(&self, entry: usize) -> f64 {
         let share = |hypothesis: &HypothesisV1| {
             let own = self.states.get(hypothesis.state).and_then(|state| unpack(&state.mean, entry));
@@ -205,7 +207,7 @@ impl BeamV1 {
     }
 }
 
-/// An entry, if it is there. Each run of 32 is a mask of those that are, followed by them in single precision.
+/// Reads one entry, if present. Each run of 32 is a mask of the entries that are present, and then those as `f32`.
 fn unpack(packed: &[u8], entry: usize) -> Option<f64> {
     let words = packed.as_chunks().0;
     let mask = |at: usize| words.get(at).copied().map(u32::from_le_bytes);

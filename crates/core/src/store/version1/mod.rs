@@ -7,10 +7,12 @@ mod layout;
 use ciborium::{Value, cbor};
 
 use super::DecodeError;
+use device::ChannelPlaces;
 use layout::read;
 
-/// For each channel, its group and its place there, unless it is not estimated.
-type ChannelPlaces = [Option<(usize, usize)>];
+pub use aggregator as intake; // SHIM
+pub use device_state as keyed; // SHIM
+pub use manifest as ledger; // SHIM
 
 /// The signature, the version and the checksum of a sealed file.
 const HEADER_BYTES: usize = 8 + 4 + 32;
@@ -36,13 +38,13 @@ fn field<'a>(record: &'a mut Value, name: &str) -> Result<&'a mut (Value, Value)
 
 pub fn model(bytes: &[u8]) -> Result<Value, DecodeError> {
     let mut contents = read("Contents", bytes)?;
-    // Without measured laws the risk is never low, so evidence builds up slowly and the usual bar is out of reach.
+    // Version 1 has no measured baseline, so its risks are never low and the usual thresholds are out of reach.
     let tuning = cbor!({ "clear_risk" => 0.03, "evidence_needed" => 16.0 })?;
     contents.as_map_mut().ok_or("the model is no record")?.push(("tuning".into(), tuning));
     Ok(Value::Map(vec![("features".into(), features()?), ("contents".into(), contents)]))
 }
 
-pub fn ledger(bytes: &[u8]) -> Result<Value, DecodeError> {
+pub fn manifest(bytes: &[u8]) -> Result<Value, DecodeError> {
     read("Ledger", bytes)
 }
 
@@ -50,20 +52,20 @@ pub fn replica(bytes: &[u8]) -> Result<Value, DecodeError> {
     read("Replica", bytes)
 }
 
-pub fn intake(bytes: &[u8]) -> Result<Value, DecodeError> {
+pub fn aggregator(bytes: &[u8]) -> Result<Value, DecodeError> {
     read("Intake", bytes)
 }
 
 /// One device of a checkpoint. `places` are of the model that it was saved with.
-pub fn keyed(bytes: &[u8], places: &ChannelPlaces) -> Result<Value, DecodeError> {
-    let mut keyed = read("Keyed", bytes)?;
-    // A checkpoint drains the dataflow, so a bulletin has nothing left to tell.
-    let bulletin = field(&mut keyed, "bulletin")?;
-    *bulletin = field(&mut bulletin.1, "cohort")?.clone();
-    if let Ok((_, causal)) = field(&mut field(&mut keyed, "machine")?.1, "Causal") {
+pub fn device_state(bytes: &[u8], places: &ChannelPlaces) -> Result<Value, DecodeError> {
+    let mut state = read("Keyed", bytes)?;
+    // A checkpoint drains the dataflow, so the device's pending update holds nothing but its cohort.
+    let update = field(&mut state, "bulletin")?;
+    *update = field(&mut update.1, "cohort")?.clone();
+    if let Ok((_, causal)) = field(&mut field(&mut state, "machine")?.1, "Causal") {
         *causal = device::durable(causal, places)?;
     }
-    Ok(keyed)
+    Ok(state)
 }
 
 pub fn corrector(bytes: &[u8]) -> Result<Value, DecodeError> {

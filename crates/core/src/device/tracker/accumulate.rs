@@ -1,4 +1,4 @@
-//! The tracker's part in [taking a run of ordinary rows](crate::device::batch).
+//! The tracker's part in [accumulating a run of ordinary rows](crate::device::Device::accumulate).
 
 use super::Tracker;
 use crate::device::setup::Setup;
@@ -6,28 +6,29 @@ use crate::device::steps;
 
 impl Tracker {
     #[inline(always)]
-    pub fn may_batch(&self) -> bool {
+    pub fn may_accumulate(&self) -> bool {
         self.screen.settled
             && self.summary.has_every_column()
             && self.crossing.is_none()
             && self.unmixer.is_none()
             && self.smc.is_none()
             && self.journaled.recorder.is_none()
-            && self.journaled.lessons.is_empty()
+            && self.journaled.sufficient_stats.is_empty()
     }
 
     /// Takes the leading rows for which [`Tracker::observe`] would only add to its sums, and returns how many.
     /// Their screened values are left at the start of `room`.
     #[inline(always)]
-    pub fn push_batch(&mut self, setup: &Setup, rows: &[f64], room: &mut Vec<f64>) -> usize {
-        let (observation, width) = (setup.observation(), self.screen.value.len());
+    pub fn accumulate(&mut self, setup: &Setup, rows: &[f64], scratch: &mut Vec<f64>) -> usize {
+        let observation = setup.observation();
+        let width = self.screen.value.len();
         let Some(due) = self.next_stage(observation) else { return 0 };
         let rows = &rows[..rows.len().min(width * (due - self.summary.length - 1.0) as usize)];
-        room.resize(room.len().max(rows.len()), 0.0);
-        let good = self.screen.preview(&observation.norms, rows, room);
-        let calm = self.add_while_calm(setup, &room[..good * width]);
-        self.screen.take_good(&room[..calm * width]);
-        self.summary.add_rows(&room[..calm * width], &self.screen.stepped, 1.0);
+        scratch.resize(scratch.len().max(rows.len()), 0.0);
+        let good = self.screen.preview(&observation.norms, rows, scratch);
+        let calm = self.add_while_calm(setup, &scratch[..good * width]);
+        self.screen.take_good(&scratch[..calm * width]);
+        self.summary.add_rows(&scratch[..calm * width], &self.screen.stepped, 1.0);
         (0..calm).for_each(|_| self.since_prediction += 1.0);
         calm
     }
@@ -38,12 +39,11 @@ impl Tracker {
         if scaled.is_empty() {
             return 0;
         }
-        let (rows, before) = (scaled.chunks_exact(self.screen.value.len()), self.blocks.clone());
+        let rows = scaled.chunks_exact(self.screen.value.len());
+        let before = self.blocks.clone();
         for (calm, row) in rows.clone().enumerate() {
             for size in 0..self.blocks.add_good(row) {
-                if self.jumps < setup.tuning().most_jumps as u32
-                    && !steps::is_calm(&self.blocks, setup.observation(), size, &self.screen)
-                {
+                if self.may_jump(setup) && !steps::is_calm(&self.blocks, setup.observation(), size, &self.screen) {
                     self.blocks = before;
                     rows.take(calm).for_each(|row| _ = self.blocks.add_good(row));
                     return calm;

@@ -1,0 +1,106 @@
+//! The parts of a model that are stored in its file.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::reporting::ReportingStats;
+use super::roles::{EpisodeLimits, Roles, TimeKind};
+use super::special_values::SpecialValues;
+use super::warm_start::WarmStart;
+use crate::decision::baseline::Baseline;
+use crate::observation::ObservationModel;
+use crate::tuning::Tuning;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ModelContents {
+    pub roles: Roles,
+    pub time_kind: TimeKind,
+    /// The input settings that `run` takes over, as JSON; or nothing.
+    pub reading: String,
+    #[serde(rename = "quirks")]
+    pub quirks: SpecialValues,
+    /// Where episodes end in logs that have no episode column.
+    pub cuts: EpisodeLimits,
+    pub cards: Vec<ChannelCard>,
+    pub observation: ObservationModel,
+    pub warm_start: WarmStart,
+    /// Format version 1 has none.
+    #[serde(default)]
+    pub baseline: Option<Baseline>,
+    #[serde(default)]
+    pub tuning: Tuning,
+    #[serde(default, rename = "habits")]
+    pub habits: ReportingStats,
+    /// The unit of each column for which the reference stated one.
+    #[serde(default)]
+    pub units: BTreeMap<String, String>,
+}
+
+/// What `train` found out about one channel.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct ChannelCard {
+    pub regulated: bool,
+    pub offset_only: bool,
+    pub redundant: bool,
+    /// Whether the mode `auto` corrects it.
+    pub corrects: bool,
+    /// The error that validation put on its healthy values, in sigmas, if it could be validated.
+    pub harm: Option<f64>,
+    pub caveat: Option<Caveat>,
+}
+
+/// Why a channel's estimates cannot be relied on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Caveat {
+    Constant,
+    CopyOf(String),
+    Unrelated,
+    TooLittleData,
+}
+
+impl ChannelCard {
+    pub fn caveat_in_words(&self) -> Option<String> {
+        Some(match &self.caveat {
+            Some(Caveat::Constant) => "constant in the reference, so it is passed through".to_owned(),
+            Some(Caveat::CopyOf(original)) => format!("a copy of {original}, so it is passed through"),
+            Some(Caveat::TooLittleData) => {
+                "too little data, so it is passed through; train on more healthy episodes".to_owned()
+            }
+            Some(Caveat::Unrelated) => {
+                "related to nothing, so only its own usual level is evidence, and a departure from that is only suspect"
+                    .to_owned()
+            }
+            None if !self.corrects => {
+                "correcting it did harm on held-out healthy logs, so it is only monitored".to_owned()
+            }
+            None => return None,
+        })
+    }
+}
+
+impl ModelContents {
+    /// A model of plain logs, with no warm start.
+    pub fn new(roles: &Roles, cuts: EpisodeLimits, cards: Vec<ChannelCard>, observation: ObservationModel) -> Self {
+        Self {
+            roles: roles.clone(),
+            time_kind: TimeKind::default(),
+            reading: String::new(),
+            quirks: SpecialValues::default(),
+            cuts,
+            cards,
+            observation,
+            warm_start: WarmStart::default(),
+            baseline: None,
+            tuning: Tuning::default(),
+            habits: ReportingStats::default(),
+            units: BTreeMap::new(),
+        }
+    }
+
+    /// Encodes the fields that the estimator's state depends on, to compare two models. A new such field belongs here.
+    pub(super) fn trained_bytes(&self) -> Option<Vec<u8>> {
+        let Self { roles, time_kind, quirks, cuts, cards, observation, baseline, tuning, .. } = self;
+        postcard::to_stdvec(&(roles, time_kind, quirks, cuts, cards, observation, baseline, tuning)).ok()
+    }
+}

@@ -1,0 +1,66 @@
+//! Raises and clears a device's `silent` alarm, by the fleet's clock or the wall clock.
+
+use super::{DeviceState, OutputRecords};
+use crate::protocol::ListeningPeriod;
+use crate::shared::Shared;
+use undrift_core::device::alarms::{AlarmKind, IncidentChange};
+use undrift_core::device::event::DeviceEvent;
+use undrift_core::text::duration;
+
+impl DeviceState {
+    /// `now` is the fleet's clock.
+    pub fn answer_roll_call(&mut self, now: f64, shared: &Shared, records: &mut OutputRecords) {
+        self.has_changed |= self.presence.quiet_since.is_none();
+        let since = *self.presence.quiet_since.get_or_insert(now);
+        self.raise_if_silent(now - since, " while other devices went on", shared, records);
+    }
+
+    pub fn look_at_wall_clock(&mut self, listened: ListeningPeriod, shared: &Shared, records: &mut OutputRecords) {
+        let milliseconds = listened.until.saturating_sub(self.heard_at.max(listened.from));
+        self.raise_if_silent(milliseconds as f64 / 1000.0, "", shared, records);
+    }
+
+    fn raise_if_silent(&mut self, quiet: f64, meanwhile: &str, shared: &Shared, records: &mut OutputRecords) {
+        let limits = &shared.setup.silence;
+        let clock = &shared.schemas.columns.clock;
+        if quiet < limits.device || self.presence.raised_at.is_some() {
+            return;
+        }
+        let Some(last) = self.last_stamp() else { return };
+        let seconds = clock.to_seconds()(last);
+        let limit = if limits.is_set { limits.device } else { self.presence.pauses.limit(limits.device, seconds) };
+        if quiet < limit {
+            return;
+        }
+        let stamp = if clock.is_numeric() { last } else { clock.later(last, limit) };
+        self.presence.raised_at = Some(stamp);
+        let message = format!(
+            "The device has gone silent: after {}, it sent no row for {}{meanwhile}. Check its power and its connection.",
+            clock.spell(seconds),
+            duration(limit)
+        );
+        self.record_silence(stamp, &message, shared, records);
+    }
+
+    /// Clears the alarm before the next rows are taken. The first has this stamp, and they were read at `read_at`.
+    pub fn hear(&mut self, stamp: i64, read_at: i64, shared: &Shared, records: &mut OutputRecords) {
+        let waited = read_at.saturating_sub(std::mem::replace(&mut self.heard_at, read_at)) as f64 / 1000.0;
+        self.presence.quiet_since = None;
+        let Some(raised_at) = self.presence.raised_at.take() else { return };
+        self.record_silence(stamp.max(raised_at.saturating_add(1)), "The device is reporting again.", shared, records);
+        self.presence.incidents += 1;
+        // A device that sends its rows in batches pauses on the wall clock, and its rows' times do not show it.
+        let to_seconds = shared.schemas.columns.clock.to_seconds();
+        let shown = self.last_stamp().map_or(0.0, |last| to_seconds(stamp) - to_seconds(last));
+        if shared.brief.is_stream && 2.0 * shown < waited {
+            self.presence.add_pause(waited, to_seconds(stamp), &shared.setup.silence);
+        }
+    }
+
+    fn record_silence(&mut self, stamp: i64, message: &str, shared: &Shared, records: &mut OutputRecords) {
+        self.has_changed = true;
+        let change = IncidentChange { raised: self.presence.raised_at.is_some(), since_row: self.presence.incidents };
+        records.events.push(DeviceEvent::Alarm(change.alarm(AlarmKind::Silent, None, message)));
+        self.record_events_at(stamp, shared, records);
+    }
+}
