@@ -31,9 +31,9 @@ impl Error {
 
     #[doc(hidden)]
     pub fn writing(path: &Path, cause: impl Display) -> Self {
+        let path = path.display();
         Self::failure(format!(
-            "cannot write {}: {cause}. Choose a folder that you may write to and that has space.",
-            path.display()
+            "cannot write {path}: {cause}. Choose a folder that you may write to and that has space."
         ))
     }
 

@@ -45,7 +45,6 @@ pub fn hex(bytes: &[u8]) -> String {
 
 /// Escapes the control characters in a user's text, so that it cannot steer a terminal.
 pub fn printable(text: &str) -> String {
-    text.chars()
-        .flat_map(|c| if c.is_control() && c != '\n' { c.escape_default().collect() } else { vec![c] })
-        .collect()
+    let escape = |c: char| if c.is_control() && c != '\n' { c.escape_default().collect() } else { vec![c] };
+    text.chars().flat_map(escape).collect()
 }

@@ -140,11 +140,8 @@ fn a_device_that_accumulates_is_the_same_bit_for_bit_as_one_that_takes_each_row(
             let mut rest = episode;
             while !rest.is_empty() {
                 let (seconds, rows): (Vec<f64>, Vec<Vec<f64>>) = rest.iter().take(rest.len() % 70 + 1).cloned().unzip();
-                let taken = if batch.may_accumulate(&setup) {
-                    batch.accumulate(&setup, &seconds, &rows.concat(), &mut scratch)
-                } else {
-                    0
-                };
+                let may = batch.may_accumulate(&setup);
+                let taken = if may { batch.accumulate(&setup, &seconds, &rows.concat(), &mut scratch) } else { 0 };
                 let mut events = Vec::new();
                 for (seconds, row) in rest.split_off(..taken.max(1)).unwrap() {
                     plain.push(&setup, *seconds, row, true, &mut events);

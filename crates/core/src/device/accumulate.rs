@@ -23,8 +23,7 @@ impl Device {
         let norms = &setup.observation().norms;
         let is_on_pace = |&(&seconds, rows): &(&f64, u64)| {
             let elapsed = seconds - std::mem::replace(&mut last, seconds);
-            episode.sampling_clock.is_on_pace(norms.pace, elapsed)
-                && !setup.cuts.is_some_and(|cuts| cuts.ends_episode(elapsed, rows))
+            episode.sampling_clock.is_on_pace(norms.pace, elapsed) && !setup.ends_episode(elapsed, rows)
         };
         // The row that fills a block is due for a review.
         let scales = setup.model.baseline().scales;

@@ -65,10 +65,7 @@ impl Device {
     /// about the rows that follow it.
     pub(super) fn is_of_the_past(&self, setup: &Setup, placed: &PlacedAnchor) -> bool {
         let before = (self.tracker.journaled.now.seconds - placed.seconds) / setup.observation().spacing;
-        match placed.resets() {
-            true => self.rows == 0 && before > STALE_EPISODES,
-            false => before > 0.0,
-        }
+        if placed.resets() { self.rows == 0 && before > STALE_EPISODES } else { before > 0.0 }
     }
 
     pub(super) fn use_anchors(&mut self, setup: &Setup, due: Vec<PlacedAnchor>, events: &mut Vec<DeviceEvent>) {

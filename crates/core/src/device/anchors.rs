@@ -45,6 +45,13 @@ pub fn settled<'a>(entries: impl IntoIterator<Item = &'a ReceivedAnchor>) -> Vec
     entries
 }
 
+impl ReceivedAnchor {
+    /// An anchor that names no channel is about all of them.
+    fn is_about(&self, setup: &Setup, channel: usize) -> bool {
+        self.anchor.channel.as_ref().is_none_or(|name| name == setup.model.name(channel))
+    }
+}
+
 impl PlacedAnchor {
     /// Whether it is one of the two answers to a `suspect` alarm.
     pub fn is_answer(&self) -> bool {
@@ -53,10 +60,9 @@ impl PlacedAnchor {
 
     /// The estimated channels that it confirms to be off.
     pub fn confirms(&self, setup: &Setup) -> Vec<usize> {
-        let anchor = &self.entry.anchor;
-        let is_named = |&channel: &usize| anchor.channel.as_ref().is_none_or(|name| name == setup.model.name(channel));
-        let channels = (0..setup.places.len()).filter(|&channel| setup.places[channel].is_some());
-        if anchor.fact == AnchorValue::Confirmed { channels.filter(is_named).collect() } else { Vec::new() }
+        let is_confirmed = |&channel: &usize| setup.places[channel].is_some() && self.entry.is_about(setup, channel);
+        let channels = (0..setup.places.len()).filter(is_confirmed);
+        if self.entry.anchor.fact == AnchorValue::Confirmed { channels.collect() } else { Vec::new() }
     }
 
     pub fn resets(&self) -> bool {
@@ -102,39 +108,36 @@ impl AnchorQueue {
     /// For each channel, a digest of the anchors that were in force at this time; zero if there were none.
     pub fn digests(&self, setup: &Setup, seconds: f64) -> Vec<u64> {
         let known = settled(self.announced.iter().filter(|entry| entry.received <= seconds));
-        let digest = |name: &String| {
-            let own = known.iter().filter(|entry| entry.anchor.channel.as_ref().is_none_or(|channel| channel == name));
+        let digest = |channel: usize| {
+            let own = known.iter().filter(|entry| entry.is_about(setup, channel));
             own.map(|entry| entry.anchor.digest()).fold(0, u64::wrapping_add)
         };
-        setup.model.channels().iter().map(digest).collect()
+        (0..setup.places.len()).map(digest).collect()
     }
 
     /// Drops the anchors that were used by the run which left `summary`. If a channel's anchors have changed
     /// since, or are about to, they are kept and the channel's summary is dropped instead.
     pub fn pass_over(&mut self, setup: &Setup, summary: &mut DeviceSummary) {
-        let (old, new): (Vec<&ReceivedAnchor>, Vec<&ReceivedAnchor>) =
-            self.announced.iter().partition(|entry| entry.received <= summary.seconds);
-        let revised: HashSet<&String> = new.iter().filter_map(|entry| entry.anchor.id.as_ref()).collect();
-        let mut old = settled(old);
+        let is_old = |entry: &&ReceivedAnchor| entry.received <= summary.seconds;
+        let new = self.announced.iter().filter(|entry| !is_old(entry));
+        let revised: HashSet<&String> = new.filter_map(|entry| entry.anchor.id.as_ref()).collect();
+        let mut old = settled(self.announced.iter().filter(is_old));
         let digests = self.digests(setup, summary.seconds);
-        let is_about = |entry: &ReceivedAnchor, channel: usize| {
-            entry.anchor.channel.as_ref().is_none_or(|name| name == setup.model.name(channel))
-        };
         let is_revised = |entry: &ReceivedAnchor| entry.anchor.id.as_ref().is_some_and(|id| revised.contains(id));
         let has_changed = |&channel: &usize| {
             digests[channel] != 0 && Some(&digests[channel]) != summary.anchors.get(channel)
-                || old.iter().any(|entry| is_revised(entry) && is_about(entry, channel))
+                || old.iter().any(|entry| is_revised(entry) && entry.is_about(setup, channel))
         };
         // A table that has nothing but a withdrawal left of a channel's anchors has changed too.
         let emptied = |&channel: &usize| {
             digests[channel] == 0
                 && summary.anchors.get(channel).is_some_and(|&digest| digest != 0)
-                && self.announced.iter().any(|entry| entry.received <= summary.seconds && is_about(entry, channel))
+                && self.announced.iter().filter(is_old).any(|entry| entry.is_about(setup, channel))
         };
         let changed: Vec<usize> =
             (0..digests.len()).filter(|channel| has_changed(channel) || emptied(channel)).collect();
         summary.channels.retain(|own| !changed.contains(&own.channel));
-        old.retain(|entry| changed.iter().any(|&channel| is_about(entry, channel)));
+        old.retain(|entry| changed.iter().any(|&channel| entry.is_about(setup, channel)));
         let kept: HashSet<usize> = old.iter().map(|entry| entry.number).collect();
         self.ahead.retain(|entry| entry.received > summary.seconds || kept.contains(&entry.number));
     }

@@ -112,10 +112,9 @@ impl Applier {
             self.matrix_row(channel).map(|mix| (0..self.decided.len()).map(|other| weight(mix, other)).collect());
         // The audit trail has one row for a channel and a row, however often it changed there.
         let is_this = |event: &DeviceEvent| event.applies(channel, row);
-        let anchored = |event: &DeviceEvent| {
-            is_this(event) && matches!(event, DeviceEvent::Applied { reason: Reason::Anchor, .. })
-        };
-        let reason = if reason == Reason::Drift && events.iter().any(anchored) { Reason::Anchor } else { reason };
+        let is_anchored = |event: &DeviceEvent| matches!(event, DeviceEvent::Applied { reason: Reason::Anchor, .. });
+        let follows_anchor = reason == Reason::Drift && events.iter().any(|event| is_this(event) && is_anchored(event));
+        let reason = if follows_anchor { Reason::Anchor } else { reason };
         events.retain(|event| !is_this(event));
         events.push(DeviceEvent::Applied { channel, from_row: row, calibration, weights, reason });
     }

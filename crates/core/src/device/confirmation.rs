@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::calibration::Drift;
 use crate::estimate::filter::STALE_EPISODES;
 
-/// A new departure's estimate settles within so many episodes.
+/// A new departure's estimate settles within this many episodes.
 const SETTLING_EPISODES: f64 = 1.0;
 /// A confirmation ends once its sensor has seemed healthy for this many episodes.
 const RIGHT_EPISODES: f64 = 0.5;

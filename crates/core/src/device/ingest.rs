@@ -93,21 +93,22 @@ pub fn push_batch(host: &mut impl RowHost, setup: &Setup, seconds: &[f64], rows:
     let mut next = 0;
     while next < seconds.len() {
         // A run of ordinary rows only adds to the estimator's sums, which is quicker done for all of it at once.
-        if seconds.len() - next >= FEWEST_ACCUMULATED
-            && matches!(host.target().consumer, RowConsumer::Causal(device) if device.may_accumulate(setup))
+        let may_accumulate = seconds.len() - next >= FEWEST_ACCUMULATED
+            && matches!(host.target().consumer, RowConsumer::Causal(device) if device.may_accumulate(setup));
+        let mut end = next;
+        while may_accumulate
+            && end < seconds.len()
+            && classify(host, setup, end, (end > next).then(|| end - 1), values(end)) == RowInfo::ORDINARY
         {
-            let mut end = next;
-            while end < seconds.len()
-                && classify(host, setup, end, (end > next).then(|| end - 1), values(end)) == RowInfo::ORDINARY
-            {
-                end += 1;
-            }
-            if let RowConsumer::Causal(device) = host.target().consumer {
-                for _ in 0..device.accumulate(setup, &seconds[next..end], &rows[next * width..], scratch) {
-                    host.target().lateness.admit(seconds[next], false);
-                    host.finish(next, values(next), RowInfo::ORDINARY, RowOutcome::Pushed);
-                    next += 1;
-                }
+            end += 1;
+        }
+        if end > next
+            && let RowConsumer::Causal(device) = host.target().consumer
+        {
+            for _ in 0..device.accumulate(setup, &seconds[next..end], &rows[next * width..], scratch) {
+                host.target().lateness.admit(seconds[next], false);
+                host.finish(next, values(next), RowInfo::ORDINARY, RowOutcome::Pushed);
+                next += 1;
             }
         }
         if next < seconds.len() {

@@ -11,7 +11,7 @@ use crate::estimate::filter::ReadoutTime;
 use crate::forecast::prior::CohortPrior;
 use crate::forecast::sufficient_stats::SufficientStats;
 
-/// A page holds this many episodes, and so many whole pages are kept.
+/// A page holds this many episodes, and `PAGES` whole pages are kept.
 const PAGE: u64 = 32;
 const PAGES: usize = 4;
 pub const EPISODES_KEPT: u64 = PAGE * PAGES as u64;

@@ -93,7 +93,7 @@ impl Liveness {
         if absent == 0 {
             return None;
         }
-        let lacks_evidence = absent == self.rows_seen;
+        let has_never_reported = absent == self.rows_seen;
         let indication = if reports {
             self.pauses.change(column, |pauses| pauses.add(absent as f64, sensor.rows, row as f64));
             Indication::Calm
@@ -101,7 +101,7 @@ impl Liveness {
             self.absent[column] = absent;
             let began = row.saturating_sub(absent) as f64;
             let limit = self.pauses.get(column).map_or(sensor.rows, |pauses| pauses.limit(sensor.rows, began));
-            if (absent as f64) < limit || lacks_evidence && !sensor.is_expected {
+            if (absent as f64) < limit || has_never_reported && !sensor.is_expected {
                 return None;
             }
             Indication::Trouble
@@ -109,7 +109,7 @@ impl Liveness {
         let change = self.silent.change(column, |incident| incident.update(indication, row, 0))?;
         let name = setup.model.name(column);
         let message = match change.raised {
-            true if lacks_evidence => format!(
+            true if has_never_reported => format!(
                 "{name} has had no measurement in the device's first {absent} rows, though every device of the reference had it. Check its name in the input; if this device does not have it, set input.columns.{name}.optional=true."
             ),
             true => format!(

@@ -162,43 +162,37 @@ impl Device {
     /// Whether the open episode must end before a row at this time, where no column marks them.
     #[inline(always)]
     pub fn is_cut(&self, setup: &Setup, seconds: f64) -> bool {
-        let (Some(cuts), Some(episode), Some(last)) = (setup.cuts, &self.episode, self.last_seconds) else {
-            return false;
-        };
-        cuts.ends_episode(seconds - last, episode.rows)
+        let (Some(episode), Some(last)) = (&self.episode, self.last_seconds) else { return false };
+        setup.ends_episode(seconds - last, episode.rows)
     }
 
     /// Takes the next row, which has been prepared and is not late. Afterwards [`Device::applier`] is for that row.
     #[inline(always)]
     pub fn push(&mut self, setup: &Setup, seconds: f64, row: &[f64], learn: bool, events: &mut Vec<DeviceEvent>) {
         let observation = setup.observation();
+        let pace = observation.norms.pace;
         let elapsed = self.last_seconds.map(|last| seconds - last);
         let earlier = events.len();
         let mut is_passed_over = false;
         // `None` after a hole in the rows that is too long to bridge.
-        let row_weight = match (&mut self.episode, elapsed) {
+        let weighed = match (&mut self.episode, elapsed) {
             (Some(OpenEpisode { sampling_clock, .. }), Some(elapsed)) if self.learning => {
-                is_passed_over = learn && sampling_clock.passes_over(observation.norms.pace, elapsed);
-                if is_passed_over {
-                    Some(RowWeight::PASSED_OVER)
-                } else {
-                    sampling_clock.tick(observation.norms.pace, elapsed)
-                }
+                is_passed_over = learn && sampling_clock.passes_over(pace, elapsed);
+                if is_passed_over { Some(RowWeight::PASSED_OVER) } else { sampling_clock.tick(pace, elapsed) }
             }
             _ => Some(RowWeight::REGULAR),
         };
-        if self.episode.is_some() && (learn != self.learning || row_weight.is_none()) {
+        if self.episode.is_some() && (learn != self.learning || weighed.is_none()) {
             self.tracker.pause(setup);
         }
         self.learning = learn;
-        let is_regular = row_weight.is_some_and(|row_weight| row_weight.regular);
-        let row_weight = row_weight.unwrap_or(RowWeight::REGULAR);
+        let is_regular = weighed.is_some_and(|weight| weight.regular);
+        let row_weight = weighed.unwrap_or(RowWeight::REGULAR);
         let mut unmixed = Vec::new();
         let is_remixed = self.tracker.unmixer.is_some() && self.unmix(setup, row, is_regular, &mut unmixed);
         let observed = row;
         let row = if unmixed.is_empty() { row } else { &unmixed };
         self.move_to(setup, seconds);
-        let pace = observation.norms.pace;
         if let Some(elapsed) = elapsed
             && learn
             && (self.episode.is_none() || elapsed > pace.longest)
@@ -334,11 +328,8 @@ impl Device {
 
     fn refreshed(&mut self, setup: &Setup, events: &mut Vec<DeviceEvent>) {
         if let Some(episode) = &mut self.episode {
-            episode
-                .has_evidence
-                .iter_mut()
-                .zip(&self.tracker.screen.stale)
-                .for_each(|(has_evidence, stale)| *has_evidence = *stale == 0.0);
+            let stale = &self.tracker.screen.stale;
+            episode.has_evidence.iter_mut().zip(stale).for_each(|(has, stale)| *has = *stale == 0.0);
         }
         self.review(setup, events);
     }

@@ -105,7 +105,7 @@ pub struct AlarmSettings {
     pub forecast_miss: bool,
     /// Raise `due` when a sensor is forecast to pass its tolerance within this many episodes; 0 for never.
     pub due_episodes: u32,
-    /// Raise `silent` for a device after so many seconds without a row; 0 for never. By default, three times its usual longest pause.
+    /// Raise `silent` for a device after this many seconds without a row; 0 for never. By default, three times its usual longest pause.
     pub silent_after: Option<f64>,
 }
 

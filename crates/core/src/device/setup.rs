@@ -133,6 +133,12 @@ impl Setup {
         self.domains.screen(row);
     }
 
+    /// Whether undrift cuts an episode of `rows` rows before a row that comes `elapsed` after its last.
+    #[inline(always)]
+    pub fn ends_episode(&self, elapsed: f64, rows: u64) -> bool {
+        self.cuts.is_some_and(|limits| limits.ends_episode(elapsed, rows))
+    }
+
     /// What the model knows of the fleet.
     pub fn fleet_stats(&self) -> FleetStats {
         fleet_stats(&self.model, &self.fleet)

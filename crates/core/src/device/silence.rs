@@ -13,7 +13,7 @@ const OWN_MARGIN: f64 = 1.5;
 const LEAST_ROWS: f64 = 20.0;
 const LEAST_EPISODES: f64 = 0.25;
 const LEAST_SECONDS: f64 = 600.0;
-/// A pause that does not come again within so many times its length is forgotten.
+/// A pause that does not come again within this many times its length is forgotten.
 const REMEMBERED: f64 = 50.0;
 
 /// The longest pauses that the model and the settings allow.

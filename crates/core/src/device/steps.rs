@@ -47,6 +47,6 @@ fn agreed(group: &Group, size: usize, changes: [&[f64]; 2], screen: &Screen, noi
         let moves = screen.flat[columns[first.channel]] < block_rows(size) as f64;
         moves.then_some(if first.size.abs() > second.size.abs() { *first } else { second })
     };
-    Some(test.explain(&change, &ignored).into_iter().filter_map(confirm).collect::<Vec<_>>())
-        .filter(|jumps| !jumps.is_empty())
+    let jumps = Vec::from_iter(test.explain(&change, &ignored).into_iter().filter_map(confirm));
+    (!jumps.is_empty()).then_some(jumps)
 }

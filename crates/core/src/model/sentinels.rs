@@ -27,7 +27,7 @@ pub fn is_nines(value: f64) -> bool {
     value.abs() >= 99.0 && text.bytes().all(|byte| b"9.".contains(&byte))
 }
 
-pub use is_sentinel as looks_marked; // SHIM
+pub use self::is_sentinel as looks_marked; // SHIM
 
 pub fn is_sentinel(value: f64) -> bool {
     // A run of nines lies just under a power of ten, which is quicker to test than its spelling.

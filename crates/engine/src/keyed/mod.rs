@@ -181,10 +181,9 @@ impl DeviceState {
         if self.episode.is_none() {
             return totals.unseen.extend(matches!(self.processor, RowProcessor::Causal(_)).then(|| name.clone()));
         }
-        totals
-            .warm_start
-            .devices
-            .extend(shared.brief.saves_model.then(|| (name.clone(), self.processor.summary(setup))));
+        if shared.brief.saves_model {
+            totals.warm_start.devices.insert(name.clone(), self.processor.summary(setup));
+        }
         if self.biases.is_empty() && !self.episode.as_ref().is_some_and(|episode| episode.written) {
             return;
         }
@@ -240,15 +239,10 @@ impl DeviceState {
         for event in records.events.drain(..) {
             match event {
                 DeviceEvent::Applied { channel, from_row, calibration, weights, reason } => {
-                    records.corrections.push(CorrectionRecord {
-                        device: device.clone(),
-                        channel,
-                        stamp,
-                        from_row: from_row + self.late,
-                        calibration,
-                        weights,
-                        reason,
-                    });
+                    let device = device.clone();
+                    let from_row = from_row + self.late;
+                    let record = CorrectionRecord { device, channel, stamp, from_row, calibration, weights, reason };
+                    records.corrections.push(record);
                 }
                 DeviceEvent::Alarm(alarm) if stamp < shared.period.end => {
                     let due = alarm.due_in.map(|time| shared.schemas.columns.clock.later(stamp, time));
@@ -265,13 +259,8 @@ impl DeviceState {
                     self.update.episodes_ended += 1;
                     if open.written {
                         self.biases = report.posteriors.iter().map(|posterior| posterior.bias.mean).collect();
-                        records.episodes.push(EpisodeRecord {
-                            device: device.clone(),
-                            id: open.id.clone(),
-                            part: open.part,
-                            span: open.span,
-                            report,
-                        });
+                        let EpisodeState { id, part, span, .. } = open.clone();
+                        records.episodes.push(EpisodeRecord { device: device.clone(), id, part, span, report });
                     }
                 }
                 DeviceEvent::SufficientStats(stats) => self.update.lessons.push(PackedSufficientStats::new(&stats)),

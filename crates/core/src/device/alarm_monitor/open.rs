@@ -28,9 +28,8 @@ impl AlarmMonitor {
         for (kind, incidents) in of_sensors {
             all.extend(incidents.iter().map(|(column, incident)| (kind, Some(column), incident)));
         }
-        all.into_iter()
-            .filter_map(|(kind, column, incident)| Some(OpenAlarm { kind, column, since_row: incident.since_row()? }))
-            .collect()
+        let open = all.into_iter().filter_map(|(kind, column, incident)| Some((kind, column, incident.since_row()?)));
+        open.map(|(kind, column, since_row)| OpenAlarm { kind, column, since_row }).collect()
     }
 
     /// Takes an incident as raised already. A kind that is added here belongs in [`AlarmMonitor::open_alarms`] too.

@@ -118,7 +118,8 @@ impl ChangePointSearch {
                 .map(|at| (rise(at), at))
                 .fold((f64::MIN, 0), |best, next| if next.0 > best.0 { next } else { best })
         };
-        let (broad, sharp) = (steepest(block).1, steepest(1));
-        self.rows[first + if sharp.0 > SHARP && sharp.1.abs_diff(broad) < block { sharp.1 } else { broad }]
+        let (_, broad) = steepest(block);
+        let (rise, sharp) = steepest(1);
+        self.rows[first + if rise > SHARP && sharp.abs_diff(broad) < block { sharp } else { broad }]
     }
 }

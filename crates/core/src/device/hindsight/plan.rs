@@ -2,7 +2,7 @@
 
 use super::change_point::ChangePoint;
 use super::recorder::{RecordedSegment, Recorder};
-use super::visits::{CandidateJump, Interpolation};
+use super::visits::{self, CandidateJump, Interpolation};
 use crate::calibration::Drift;
 use crate::device::setup::Setup;
 use crate::estimate::marginal::Marginal;
@@ -66,12 +66,7 @@ pub fn pieces(setup: &Setup, recorder: &Recorder, channel: usize) -> Option<Vec<
         let age =
             |row: f64| first + (last - first) * (row - rows.start as f64) / (rows.end - rows.start - 1).max(1) as f64;
         let SegmentSplit { row: split, before, after } = split(segment, channel, &smoothed, index);
-        let bias = |row: f64| {
-            interpolation
-                .at(rows.start, age(row))
-                .and_then(|anchor_prior| anchor_prior.mean)
-                .map_or(0.0, |drift| drift.bias)
-        };
+        let bias = |row: f64| interpolation.at(rows.start, age(row)).map_or(0.0, visits::bias);
         let rise = (bias(rows.end as f64) - bias(rows.start as f64)).abs();
         let steps = (rise / RAMP_STEP).ceil().clamp(1.0, MOST_RAMP_STEPS) as u64;
         let mut cuts: Vec<u64> =
@@ -108,7 +103,8 @@ fn smoothed(segments: &[RecordedSegment], channel: usize) -> Vec<Smoothed> {
 
 /// For each segment, how much of its apparent drift the next anchor showed to be the unit's normal.
 fn normals_to_come(recorder: &Recorder, channel: usize) -> impl Iterator<Item = Drift> {
-    let (segments, visits) = (&recorder.segments, &recorder.visits[channel]);
+    let segments = &recorder.segments;
+    let visits = &recorder.visits[channel];
     let normal =
         move |segment: &RecordedSegment| of_channel(&segment.normals, channel).next().copied().unwrap_or_default();
     segments.iter().map(move |segment| {

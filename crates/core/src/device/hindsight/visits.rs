@@ -53,7 +53,7 @@ struct VisitInterval {
 
 pub struct Interpolation(Vec<VisitInterval>);
 
-fn bias(anchor_prior: AnchorPrior) -> f64 {
+pub fn bias(anchor_prior: AnchorPrior) -> f64 {
     anchor_prior.mean.map_or(0.0, |drift| drift.bias)
 }
 
@@ -78,17 +78,11 @@ impl Interpolation {
         Self(visits.iter().enumerate().map(interval).collect())
     }
 
-    /// The rows at which the bias may jump.
+    /// The rows at which the bias may jump, in no order.
     pub fn cuts(&self) -> Vec<u64> {
-        let of = |interval: &VisitInterval| {
-            interval
-                .trajectories
-                .iter()
-                .filter_map(|trajectory| Some(trajectory.jump?.row))
-                .chain([interval.from.row])
-                .collect::<Vec<_>>()
-        };
-        self.0.iter().flat_map(of).collect()
+        let trajectories = self.0.iter().flat_map(|interval| &interval.trajectories);
+        let jumps = trajectories.filter_map(|trajectory| Some(trajectory.jump?.row));
+        jumps.chain(self.0.iter().map(|interval| interval.from.row)).collect()
     }
 
     pub fn at(&self, row: u64, age: f64) -> Option<AnchorPrior> {

@@ -210,10 +210,9 @@ impl Tracker {
         let crossed = self.crossing.is_some() && self.finish_crossing(setup, row);
         self.summary.add(&observation.norms, &self.screen, row_weight);
         // Networks are updated between stages too.
-        let networks_due = self
-            .smc
-            .as_mut()
-            .is_some_and(|smc| smc.push(setup, &self.screen, &self.noisy, row_weight, self.since_prediction));
+        let Self { smc, screen, noisy, since_prediction, .. } = self;
+        let networks_due =
+            smc.as_mut().is_some_and(|smc| smc.push(setup, screen, noisy, row_weight, *since_prediction));
         self.since_prediction += row_weight.weight;
         let due = self.next_stage(observation).is_some_and(|length| self.summary.length >= length);
         if due {
@@ -333,13 +332,12 @@ impl Tracker {
         if self.abstaining {
             self.adopt_prior(observation);
         } else {
-            let time = &mut self.journaled.now.time;
-            time.extra_variance = extrapolation_error(setup.tuning(), self.novelty.extrapolation, self.extrapolation);
-            let time = *time;
+            self.journaled.now.time.extra_variance = extrapolation_error(setup, self.novelty, self.extrapolation);
+            let time = self.journaled.now.time;
             self.misfit = 0.0;
             let usable = |(column, &noisy): (&SummaryStats, &u32)| SummaryStats {
                 present: column.present && noisy < setup.tuning().broken_looks as u32,
-                rough: column.rough.filter(|_| noisy == 0),
+                rough: if noisy == 0 { column.rough } else { None },
                 ..*column
             };
             let summaries: Vec<SummaryStats> = summaries.iter().zip(&self.noisy).map(usable).collect();
@@ -374,8 +372,8 @@ impl Tracker {
 }
 
 /// The variance of the model error from running beyond the reference. A single odd segment counts only in part.
-fn extrapolation_error(tuning: &Tuning, now: f64, lately: Option<f64>) -> f64 {
-    tuning.extrapolation_error.powi(2) * now.min(lately.unwrap_or(now)).max(now * ODD_SEGMENT_SHARE)
+fn extrapolation_error(setup: &Setup, NoveltyScore { extrapolation: now, .. }: NoveltyScore, mean: Option<f64>) -> f64 {
+    setup.tuning().extrapolation_error.powi(2) * now.min(mean.unwrap_or(now)).max(now * ODD_SEGMENT_SHARE)
 }
 
 fn is_novel(novelty: NoveltyScore, tuning: &Tuning) -> bool {

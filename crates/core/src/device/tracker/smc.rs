@@ -107,7 +107,7 @@ impl SmcStates {
     }
 }
 
-/// A normal law with the means and variances of a group's marginals, and no correlation.
+/// A normal distribution with the means and variances of a group's marginals, and no correlation.
 fn independent_normal(marginals: &[Option<Marginal>], group: &Group) -> MvNormal {
     let of = |pick: fn(&Marginal) -> Drift| {
         let drifts = group.channels().iter().map(|&channel| marginals[channel].as_ref().map_or(Drift::NONE, pick));

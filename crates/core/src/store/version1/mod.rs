@@ -10,9 +10,9 @@ use super::DecodeError;
 use device::ChannelPlaces;
 use layout::read;
 
-pub use aggregator as intake; // SHIM
-pub use device_state as keyed; // SHIM
-pub use manifest as ledger; // SHIM
+pub use self::aggregator as intake; // SHIM
+pub use self::device_state as keyed; // SHIM
+pub use self::manifest as ledger; // SHIM
 
 /// The signature, the version and the checksum of a sealed file.
 const HEADER_BYTES: usize = 8 + 4 + 32;
