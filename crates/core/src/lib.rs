@@ -1,4 +1,4 @@
-//! The mathematics of undrift, free of Arrow, Kafka and timely.
+//! The mathematics of undrift, free of Arrow, Kafka and timely. Start with [`estimate`], the filter, and [`device`].
 
 pub mod calibration;
 pub mod corrector;

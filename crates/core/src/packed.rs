@@ -1,7 +1,7 @@
-//! Small forms for what each device keeps between one look at its rows and the next.
+//! Compact storage for what each device keeps between updates.
 //!
-//! Arithmetic is in double precision, and what waits is rounded to single. That happens when it is
-//! packed and not when it is saved, so a device that was saved goes on as one that was not.
+//! Arithmetic is in double precision, and stored values are rounded to single. They are rounded when packed and not
+//! when saved, so a restored device continues bit for bit.
 
 use std::sync::Arc;
 
@@ -9,9 +9,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::numeric::Matrix;
 
-/// Numbers in single precision, less those that a base has already. Clones share their memory.
+/// Single-precision numbers, stored only where they differ from a base. Clones share their memory.
 ///
-/// Each run of 32 numbers is a mask of those that differ from the base, followed by them.
+/// Each run of 32 numbers is stored as a bit mask of those that differ, followed by their values.
 #[derive(Clone, Default)]
 pub struct PackedFloats(Arc<[u8]>);
 
@@ -31,7 +31,7 @@ impl PackedFloats {
         let mut words = Vec::with_capacity(values.len() + values.len().div_ceil(RUN));
         for (run, base) in values.chunks(RUN).zip(bases) {
             let (mut kept, mut count, mut mask) = ([[0; 4]; RUN], 0, 0u32);
-            // Each is written, and overwritten unless it differs: a branch would be guessed wrongly too often.
+            // Every value is written, and overwritten unless it differs: a branch would often be mispredicted.
             for (at, (&value, &base)) in run.iter().zip(base).enumerate() {
                 let differs = value as f32 != base as f32;
                 kept[count % RUN] = (value as f32).clamp(f32::MIN, f32::MAX).to_le_bytes();
@@ -47,7 +47,7 @@ impl PackedFloats {
         self.over(vec![0.0; length])
     }
 
-    /// Makes the changes to their base.
+    /// Applies the stored changes to their base.
     pub fn over(&self, mut base: Vec<f64>) -> Vec<f64> {
         let mut words = self.0.as_chunks::<4>().0;
         for run in base.chunks_mut(RUN) {
@@ -66,7 +66,7 @@ impl PackedFloats {
     }
 }
 
-/// Of the ones in a mask, rising.
+/// The positions of a mask's set bits, in rising order.
 fn places(mut mask: u32) -> impl Iterator<Item = usize> {
     (0..mask.count_ones()).map(move |_| {
         let place = mask.trailing_zeros();
@@ -97,7 +97,7 @@ pub struct PackedCovariance {
 impl PackedCovariance {
     pub fn new(covariance: &Matrix) -> Self {
         let size = covariance.nrows();
-        // Rounding takes no more than this from an eigenvalue of the correlations, so none turns negative.
+        // Rounding lowers an eigenvalue of the correlations by at most this, so adding it keeps them positive.
         let margin = 0.5 * size as f64 * f64::from(f32::EPSILON);
         let mut triangle = Vec::with_capacity(size * (size + 1) / 2);
         for column in 0..size {

@@ -32,57 +32,57 @@ macro_rules! tuning {
 tuning! {
     // The decision between sensor and machine.
 
-    /// The cost of erasing a change of the machine over that of leaving drift, times the prior odds of such a change.
+    /// The cost of erasing a real change over that of leaving drift, times the prior odds of such a change.
     loss_ratio = 2.0,
-    /// Added to the logarithm of that when related channels depart the same way.
+    /// Added to `ln loss_ratio` when related channels depart in the same direction.
     common_cause = 2.0,
     /// The variance of a real change of a quantity, beyond that of its healthy moving mean.
     change_variance = 0.1,
-    /// The squared Mahalanobis distance of the corrected levels at which a correction is held back, over its healthy 95% point.
+    /// The limit on the corrected levels' squared Mahalanobis distance, as a multiple of its healthy 95th percentile.
     most_distance = 2.0,
-    /// The same for a channel's texture, in healthy standard deviations.
+    /// The limit on a corrected channel's texture, in healthy standard deviations.
     most_texture = 4.3,
-    /// The same for how far a corrected row lies beyond the reference's range.
+    /// The limit on how far a corrected row lies outside the reference's range.
     most_excess = 0.6,
-    /// The same for the size of a bias, and of a log gain.
+    /// The limit on the size of a bias that is corrected.
     most_bias = 12.0,
-    /// See `most_bias`.
+    /// The limit on the size of a log gain that is corrected.
     most_log_gain = 2.0,
     /// The factor on the limits of distance and range where all sensors are known to drift.
     lenience = 3.0,
-    /// The factor there on the limit of texture.
+    /// The factor on `most_texture` where all sensors are known to drift.
     texture_lenience = 1.5,
-    /// Departures that begin within so many episodes of one another have one cause, and so are not two failed sensors.
+    /// Departures that begin within this many episodes of one another have one cause, and are not two failed sensors.
     same_onset = 0.25,
     /// A correction begins at once below this risk.
     clear_risk = 0.05,
-    /// Otherwise it waits until `∫ (error / tolerance)² / √risk dt` reaches this.
+    /// At a higher risk, it begins when the evidence `∫ (error / tolerance)² / √risk dt` reaches this.
     evidence_needed = 48.0,
-    /// A correction raises the `drift` alarm once that has reached this.
+    /// A correction raises the `drift` alarm once its evidence has reached this.
     alarm_evidence = 16.0,
-    /// An error of more than so many tolerances counts there as no larger, so that one wild spell proves little.
+    /// The cap on `error / tolerance` in that evidence, so that one wild period proves little.
     most_tolerances = 3.0,
-    /// A correction outlives a spell of high risk, unchanged, for this share of the time that it has stood.
+    /// While its risk is high, a correction is held unchanged for this share of the time that it has been in force.
     grace_share = 0.25,
-    /// And for this many episodes at most.
+    /// The longest that it is held in that way, in episodes.
     most_grace = 2.0,
     /// A correction that is in force stays until its expected loss is this many times that of withholding it.
     hysteresis = 2.0,
     /// The log odds of a changed machine rise by this much if its recent rows have all been unexplained.
     doubt_weight = 10.0,
-    /// Recent means over about so many episodes.
+    /// The number of episodes over which the share of unexplained rows is averaged.
     doubt_episodes = 12.0,
-    /// Each departure that nothing vouches for counts as this share of an unexplained one.
+    /// A departure that no other channel corroborates counts as this share of an unexplained one.
     uncorroborated_doubt = 0.33,
     /// The scatter of single rows at which a correction is held back, in healthy standard deviations.
     most_scatter = 2.8,
     /// The machine has changed when no drift brings the squared distance below this multiple of its healthy 95% point.
     changed_distance = 8.0,
-    /// Or when two channels' textures are this many healthy standard deviations out.
+    /// It has also changed when two channels' textures are this many healthy standard deviations out.
     changed_texture = 7.0,
-    /// Or when three channels depart by this much at once, where that is not known of the sensors.
+    /// It has also changed when three channels depart by this much at once, unless their sensors are known to drift.
     changed_bias = 4.0,
-    /// Or when three columns of one row lie this far beyond the reference's range.
+    /// It has also changed when three columns of one row lie this far outside the reference's range.
     changed_excess = 2.0,
     /// The prior log odds against all of a fleet's sensors changing again and again.
     recurrence_bar = 6.0,
@@ -91,7 +91,7 @@ tuning! {
 
     // The prior.
 
-    /// The chance that some channel is off in a device's first episode.
+    /// The probability that some channel is off in a device's first episode.
     first_jump_chance = 0.1,
     /// The sizes of jumps have a power-law tail: each class is four times the last, and this much rarer.
     size_class_rarity = 8.0,
@@ -101,27 +101,29 @@ tuning! {
     transient_exponent = 2.0,
     /// How many episodes a ramp may have gone on before it is proposed.
     ramp_backdating = 2.0,
-    /// The share of a ramp's usual slope by which the slope itself moves per episode.
+    /// The standard deviation of the change in a ramp's slope per episode, as a share of the usual slope.
     ramp_bend = 0.12,
-    /// How much a faulty channel moves per episode, as a share of a redrawn calibration. It lets a wrong first estimate be undone.
+    /// A faulty channel's process noise per episode, as a share of a redraw's size. It lets a wrong estimate be undone.
     settling = 0.02,
     /// The same for a device whose sensors are all off and steady.
     steady_settling = 0.01,
-    /// After a step in mid-episode: the prior weight that the process made it.
+    /// The prior weight that the process caused a step in mid-episode.
     step_by_process = 0.45,
-    /// That the sensor jumped.
+    /// The prior weight that the sensor jumped.
     step_by_jump = 0.25,
-    /// That all sensors took new calibrations.
+    /// The prior weight that all sensors took new calibrations.
     step_by_redraw = 0.01,
-    /// That the sensor was put right, if the step cancels a known bias.
+    /// The prior weight that the sensor was repaired, if the step cancels a known bias.
     step_by_repair = 2.0,
     /// How many earlier calibrations a device may return to.
     calibrations_kept = 4.0,
-    /// The share of a calibration's precision that counts when the device returns to it. Were it all, each return would confirm the first estimate.
+    /// The share of a calibration's precision that is kept on a return to it. At 1, returns would confirm the first
+    /// fit.
     recalled = 0.3,
-    /// A new device is given hypotheses for at most this many channels that its cohort's devices arrived with off.
+    /// The most channels for which a new device gets a hypothesis because its cohort's devices often start with them
+    /// off.
     most_arrivals = 3.0,
-    /// The chance that a supplied forecast is wrong altogether.
+    /// The probability that a supplied forecast is wrong altogether.
     forecast_misleads = 0.1,
     /// The time between episodes is unusual beyond this factor.
     unusual_gap = 2.0,
@@ -136,28 +138,28 @@ tuning! {
     unconverged_penalty = 1.0,
     /// The least scale of the Student-t noise: a residual that happens to be small must not sharpen the evidence.
     least_noise = 1.0,
-    /// The share of a hypothesis's variance that is reported while a network is heard.
+    /// The share of a hypothesis's variance that is reported while a network contributes.
     network_variance = 0.65,
-    /// An opening goes on as a window if it is this likely to have begun late.
+    /// An opening is treated as a window if the probability that logging began late exceeds this.
     late_start = 0.7,
     /// Nothing is learned from a segment whose novelty is above this.
     most_novelty = 1.0,
-    /// Nor from the first rows of one that lie this far beyond the reference, as a squared distance.
+    /// Nor is anything learned from first rows whose squared distance beyond the reference exceeds this.
     strange_start = 15.0,
     /// The model error for each standard deviation that the inputs run beyond the reference.
     extrapolation_error = 0.15,
-    /// A channel is no evidence after so many looks at which its steps and its spread had parted.
+    /// A channel is no evidence after this many updates at which the ratio of its spread to its steps was abnormal.
     broken_looks = 6.0,
-    /// More steps than this in one episode are no calibration's.
+    /// More steps than this in one episode are not attributed to calibration.
     most_jumps = 2.0,
-    /// After a step, the first look comes after one part in so many of an episode, since a process often steps back.
+    /// After a step, the first update waits for an episode's length divided by this, since a process often steps back.
     patience = 40.0,
 
     // The model's discrepancy.
 
     /// The factor on the standard errors by which a drift must stand out from the discrepancy.
     discrepancy_bar = 1.0,
-    /// A slow drift counts as no larger than this.
+    /// The cap on a slow drift's size when its significance is judged.
     largest_slow = 1.5,
     /// The most that a fleet's faults raise the prior odds of drift over discrepancy.
     most_prior_odds = 150.0,
@@ -165,20 +167,20 @@ tuning! {
     youth = 1.0,
     /// The share of the discrepancy's variance that passes for drift when no channel is healthy.
     dense_variance = 1.0,
-    /// A drift that hides in a departure which is put down to the discrepancy has this share of its square as variance.
+    /// A departure that is attributed to discrepancy may hide a drift, whose variance is this share of its square.
     hidden_share = 0.5,
 
     // Anchors.
 
-    /// The chance that an anchor finds what a hypothesis did not foresee.
+    /// The probability that an anchor finds a drift that a hypothesis did not predict.
     anchor_unforeseen = 0.02,
     /// With more channels off than this, a hypothesis holds all to be off.
     most_faults = 6.0,
-    /// One to put a jump down to the unit's own normal where an anchor has settled the sensor; zero not to.
+    /// 1 attributes a jump to the unit's own normal where an anchor has settled the sensor; 0 does not.
     anchored_baseline = 1.0,
-    /// One to believe a leap across a break in the rows while the level bears it out; zero not to.
+    /// 1 accepts a jump across a break in the rows while the channel's level agrees with it; 0 does not.
     leaps = 1.0,
-    /// One to follow each anchored channel by its anchors alone, beside the hypotheses; zero not to.
+    /// 1 also tracks each anchored channel by its anchors alone; 0 does not.
     track = 1.0,
 
     // What is applied and reported.
@@ -187,19 +189,19 @@ tuning! {
     begins_at = 0.8,
     /// It ends below this one. Where the sensor is known to drift, it also begins above this one.
     ends_at = 0.5,
-    /// Nor does it begin for a drift below this, or a fifth of the tolerance if that is less.
+    /// A correction does not begin for a drift below this, or below a fifth of the tolerance if that is less.
     least_drift = 0.1,
     /// A sensor with less gain than this is dead, and correcting it would pass off its noise as data.
     weakest_gain = 0.2,
     /// A gain above this is at the edge of what the filter can fit, and so no estimate.
     strongest_gain = 15.0,
-    /// One to wait for a second value before a healthy channel is corrected; zero not to.
+    /// 1 waits for a second value before a healthy channel is corrected; 0 does not.
     hasty = 1.0,
     /// An alarm is raised above this probability that the tolerance is passed.
     alarm_at = 0.7,
     /// It clears below this one.
     alarm_clears_at = 0.25,
-    /// How many looks an alarm takes, unless one is a good look.
+    /// The number of updates that an alarm needs, unless one of them rests on enough rows.
     alarm_looks = 2.0,
     /// The tolerance holds for readings within this many sigmas of the reference's mean.
     working_range = 2.0,
@@ -211,10 +213,8 @@ impl Tuning {
         for (name, &value) in overrides {
             if !values.contains_key(name) {
                 let known = Vec::from_iter(values.keys().cloned());
-                return Err(Error::usage(format!(
-                    "settings under `tuning`: {}",
-                    unknown_name("constant", name, &known)
-                )));
+                let unknown = unknown_name("constant", name, &known);
+                return Err(Error::usage(format!("settings under `tuning`: {unknown}")));
             }
             if !(value >= 0.0 && value.is_finite()) {
                 return Err(Error::usage(format!("the setting `tuning.{name}` must be a number, zero or more.")));

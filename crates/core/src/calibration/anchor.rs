@@ -1,4 +1,4 @@
-//! Outside facts about a sensor.
+//! Anchors: facts about a sensor that come from outside its logs.
 
 use serde::{Deserialize, Serialize};
 
@@ -34,7 +34,7 @@ pub enum AnchorValue {
     Replaced,
     NotDrift,
     Withdrawn,
-    /// What was suspect is the sensor.
+    /// The suspect departure is the sensor's.
     Confirmed,
 }
 
@@ -63,13 +63,13 @@ impl Anchor {
         Self::new(time, AnchorValue::Replaced)
     }
 
-    /// Someone looked, and every sensor, or the one named with [`Anchor::of`], is right.
+    /// An inspection found every sensor, or the one named with [`Anchor::of`], to be right.
     pub fn not_drift(time: f64) -> Self {
         Self::new(time, AnchorValue::NotDrift)
     }
 
-    /// Someone looked, and what is suspect of every sensor, or of the one named with [`Anchor::of`], is the
-    /// sensor's own. The estimate is then applied.
+    /// An inspection found that the suspect departure of every channel, or of the one named with [`Anchor::of`], is the
+    /// sensor's fault. The estimate is then applied.
     pub fn confirmed(time: f64) -> Self {
         Self::new(time, AnchorValue::Confirmed)
     }
@@ -97,7 +97,7 @@ impl Anchor {
         Self { uncertainty: Some(uncertainty), ..self }
     }
 
-    /// The same for the same fact, in every release.
+    /// A hash of the time, the value and the uncertainty, which is the same in every release.
     #[doc(hidden)]
     pub fn digest(&self) -> u64 {
         let (kind, first, second) = match self.fact {
@@ -112,7 +112,7 @@ impl Anchor {
         crate::numeric::stable_hash(numbers.map(f64::to_le_bytes).as_flattened(), kind)
     }
 
-    /// The place of its channel among `channels`, unless it is about all; or why it cannot be used.
+    /// The index of its channel among `channels`, or `None` if it is about all. The error says why it cannot be used.
     #[doc(hidden)]
     pub fn check(&self, channels: &[String]) -> Result<Option<usize>, String> {
         let is_positive = |value: f64| value > 0.0 && value.is_finite();

@@ -1,4 +1,4 @@
-//! The words that every part shares: a sensor's calibration, and what is concluded about it.
+//! The types that every part shares: a sensor's calibration, and what is concluded about it.
 
 pub mod anchor;
 
@@ -31,9 +31,9 @@ pub struct Drift {
     pub log_gain: f64,
 }
 
-/// The standard deviation of a new miscalibration of every channel at once, before any was seen.
+/// The prior standard deviation of a redraw, in which every channel takes a new calibration.
 pub const FRESH_SIZE: Drift = Drift { bias: 1.1, log_gain: 0.15 };
-/// The same of one channel's jump.
+/// The prior standard deviation of one channel's jump.
 pub const JUMP_SIZE: Drift = Drift { bias: 1.5, log_gain: 0.15 };
 
 impl Drift {
@@ -183,7 +183,7 @@ impl Interval {
     }
 }
 
-/// What is believed about one channel of one device, in the channel's own units.
+/// The estimate for one channel of one device, in the channel's own units.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Posterior {
@@ -201,6 +201,6 @@ pub struct Posterior {
     pub alarm: bool,
     /// The bias that was predicted before the episode began.
     pub forecast: Interval,
-    /// The conformal interval round that prediction; `None` while it is unbounded for want of scores.
+    /// The conformal interval around that prediction; `None` while there are too few scores to bound it.
     pub conformal: Option<Interval>,
 }

@@ -1,4 +1,4 @@
-//! The law of the [moving statistics](super::moving) on a healthy machine with healthy sensors.
+//! The distribution of the [moving statistics](super::moving) on a healthy machine with healthy sensors.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +9,7 @@ use crate::observation::features::LEVEL;
 use crate::observation::screen::Screen;
 use crate::observation::{Group, ObservationModel};
 
-/// No moving level is taken to be steadier than this, in sigmas.
+/// The least standard deviation of a moving level, in sigmas.
 pub const LEVEL_FLOOR: f64 = 0.05;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,15 +45,15 @@ impl SplitNormal {
     }
 }
 
-/// Over the group's columns: its channels, then the inputs.
+/// Each matrix is over the group's columns: its channels, then the inputs.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct GroupBaseline {
-    /// Of the moving levels, with room for what a good correction leaves; and without that room.
+    /// The moments of the moving levels. `level` is widened for the error that a good correction leaves; `fine` is not.
     pub level: SecondMoments,
     pub fine: SecondMoments,
     /// `None` if it was not measured.
     pub activity: Option<SecondMoments>,
-    /// Of single rows, with the band of their moving [scatter](scatter). `None` likewise.
+    /// The moments of single rows, and the distribution of their moving [`scatter`]; `None` if not measured.
     pub rows: Option<(SecondMoments, SplitNormal)>,
     /// The squared Mahalanobis distance that 95% of held-out levels stayed within.
     pub far: f64,
@@ -79,7 +79,7 @@ impl SecondMoments {
     }
 }
 
-/// A point under a Gaussian law, of which some entries have been integrated out.
+/// A point under a zero-mean Gaussian, of which some entries have been marginalised out.
 #[derive(Clone)]
 pub struct MarginalPoint {
     values: Vec<f64>,
@@ -129,9 +129,9 @@ impl MarginalPoint {
     }
 }
 
-/// How far a row's columns are from agreeing with one another: `ln(1 + q)`, where `q` is its squared distance
-/// given its most extreme column, so that a hard-working machine is not held against it. The `excused` columns
-/// are left out, and then the worst of the first `channels`, which may have just failed.
+/// How much a row's columns disagree: `ln(1 + q)`, where `q` is its squared Mahalanobis distance given its most extreme
+/// column, so that a heavy load does not count. The `excused` columns are left out, and then the worst of the first
+/// `channels`, which may have just failed.
 pub fn scatter(law: &SecondMoments, row: Vec<f64>, channels: usize, excused: impl Fn(usize) -> bool) -> f64 {
     let size = row.len();
     let mut row = MarginalPoint::new(law, row);
@@ -144,8 +144,8 @@ pub fn scatter(law: &SecondMoments, row: Vec<f64>, channels: usize, excused: imp
 }
 
 impl Baseline {
-    /// What follows from the observation model alone, for a model file that holds no baseline. The spread of
-    /// half an episode's level and the correlations of changes between blocks are there; textures and ranges are not.
+    /// A baseline for a model file that holds none. The observation model gives the spread of half an episode's level
+    /// and the correlations of changes between blocks, but no measured textures or ranges.
     pub fn implied_by(observation: &ObservationModel) -> Self {
         let norms = &observation.norms;
         let column = |column: usize| {
@@ -170,8 +170,8 @@ impl Baseline {
 }
 
 impl GroupBaseline {
-    /// An estimate changes some rows after the sensor did, so the moving level holds rows that were corrected by
-    /// the wrong one. Up to the `changes` of the biases, what the other columns do not explain is put down to that.
+    /// An estimate lags the sensor by some rows, so the moving level includes rows that were corrected wrongly. This
+    /// removes each channel's residual given the other columns, up to the size of the change in its bias.
     pub fn backdate(&self, group: &Group, levels: &mut [f64], changes: impl Fn(usize) -> f64) {
         let mut changed =
             Vec::from_iter((0..group.layout.channels).filter(|&place| changes(group.columns[place]) != 0.0));
@@ -189,7 +189,7 @@ impl GroupBaseline {
         }
     }
 
-    /// What the other columns of the screen's present row lead one to expect of a channel.
+    /// The conditional mean of a channel, given the other columns of the screen's current row.
     pub fn expected(&self, group: &Group, screen: &Screen, channel: usize) -> f64 {
         let law = self.rows.as_ref().map_or(&self.level, |(law, _)| law);
         let row = MarginalPoint::new(law, group.pick(&screen.value).collect());
@@ -211,7 +211,7 @@ impl GroupBaseline {
             fine: SecondMoments::new(covariance),
             activity: None,
             rows: None,
-            // About the 95% point of a chi-squared law, and half as much again for its heavier tails.
+            // About the 95th percentile of a chi-squared distribution, times 1.5 for heavier tails.
             far: 1.5 * (size as f64 + 2.5 * (size as f64).sqrt()),
             coupling: (0..group.layout.channels).map(|channel| changes.coupling(channel)).collect(),
         }

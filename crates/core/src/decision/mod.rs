@@ -1,10 +1,8 @@
-//! Sensor or machine? The filter says how far each channel departs from what the others imply. This
-//! decides, by least expected loss, whether a departure is corrected.
+//! Decides, by least expected loss, whether a departure that the filter has found is the sensor's and is corrected.
 //!
-//! The evidence is a device's [moving] statistics, which the filter was not fitted to, set against their
-//! healthy [baseline]. [risk] weighs each departure against the ways in which a machine changes,
-//! [sequential] follows that risk over time, and
-//! [recurrence] learns whether all sensors drift at once.
+//! The evidence is a device's [moving] statistics, which the filter was not fitted to, compared with their healthy
+//! [baseline]. [risk] weighs each departure against the ways in which a machine can change, [sequential] follows that
+//! risk over time, and [recurrence] tests whether all sensors drift at once.
 
 pub mod baseline;
 pub mod moving;
@@ -16,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::calibration::Drift;
 
-/// What a channel's departure is put down to.
+/// What a channel's departure is attributed to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cause {
     /// There is no departure worth correcting.
@@ -39,8 +37,8 @@ impl Cause {
         matches!(self, Self::Sensor | Self::Confirmed)
     }
 
-    /// Whether the sensor is held to be off, given the drift that may be `applied`: that is all of its
-    /// estimate, or more than its tolerance.
+    /// Whether the sensor counts as off. Any `applied` drift does if the cause is the sensor or none; otherwise, it
+    /// must exceed the tolerance.
     pub fn holds_off(self, applied: Drift, tolerance: f64) -> bool {
         applied.size() > if self == Self::None || self.is_sensor() { 0.0 } else { tolerance }
     }

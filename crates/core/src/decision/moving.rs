@@ -24,7 +24,7 @@ impl TimeScales {
         Self { span, block: (span / 4.0).min(64.0) as u32, lag: (episode_rows / 8.0).clamp(3.0, 8.0) }
     }
 
-    /// The share by which so many rows move a mean.
+    /// The weight of this many rows in a moving mean: `1 − exp(−rows / span)`.
     pub fn rate(self, rows: f64) -> f64 {
         -(-rows / self.span).exp_m1()
     }
@@ -66,7 +66,7 @@ impl StepStats {
         self.zip(usual, |own, usual| 0.95 * own + 0.05 * usual)
     }
 
-    /// Statistics that a gain and an offset, once undone, leave as they were. The arcsine evens a share's variance.
+    /// The textures: statistics that a corrected drift leaves unchanged. The arcsine stabilises a share's variance.
     pub fn textures(self, usual: Self) -> [f64; TEXTURES] {
         let own = self.steadied(usual);
         let in_steps = |size: f64| ((size + STILL) / (own.step + STILL)).ln();
@@ -129,12 +129,8 @@ pub struct MovingStats {
 impl MovingStats {
     /// The means start as the reference's.
     pub fn new(usual: &[StepStats]) -> Self {
-        Self {
-            level: vec![0.0; usual.len()],
-            motion: usual.to_vec(),
-            open: vec![OpenBlock::default(); usual.len()],
-            rows: 0.0,
-        }
+        let open = vec![OpenBlock::default(); usual.len()];
+        Self { level: vec![0.0; usual.len()], motion: usual.to_vec(), open, rows: 0.0 }
     }
 
     /// How many more rows fill the block.
@@ -143,7 +139,7 @@ impl MovingStats {
         (f64::from(scales.block) - self.rows).ceil() as usize
     }
 
-    /// Takes the row that the screen has just taken.
+    /// Adds the screen's current row.
     #[inline(always)]
     pub fn add(&mut self, scales: TimeScales, norms: &ColumnNorms, screen: &Screen, tick: RowWeight) {
         if screen.settled {
@@ -163,7 +159,7 @@ impl MovingStats {
         self.rows += tick.weight;
     }
 
-    /// Takes rows, end to end, in which every value is good and follows on from the last.
+    /// Adds consecutive rows in which every value is good.
     #[inline(always)]
     pub fn add_good(&mut self, scales: TimeScales, rows: &[f64]) {
         let kept = 1.0 - scales.lag.recip();

@@ -1,15 +1,15 @@
-//! Whether all of a device's sensors drift at once, as the papers assume.
+//! Tests whether all of a device's sensors drift at once, as the papers assume.
 //!
-//! Any change of a machine's levels can be written as such a drift, so one case proves nothing. But no
-//! machine takes a new state in episode after episode, back and forth, and looks healthy each time that it
-//! is undone. So each episode is one trial of a sequential probability ratio test.
+//! Any change of a machine's levels can be written as such a drift, so one case proves nothing. But a machine does not
+//! change back and forth in every episode and look healthy each time that this is corrected. So each episode is one
+//! trial of a sequential probability ratio test.
 
 use serde::{Deserialize, Serialize};
 
 use crate::tuning::Tuning;
 
-/// The shares of trials in which all biases have changed again, in which the departures cannot be drift, and
-/// of the rest: if all sensors drift, and if they do not.
+/// The probabilities of a trial's outcomes if all sensors drift, and if they do not. The outcomes are that most biases
+/// changed again, that the rows look unhealthy even when corrected, and anything else.
 const IF_SO: TrialCounts = TrialCounts { changed: 0.2, unsound: 0.03, other: 0.77 };
 const IF_NOT: TrialCounts = TrialCounts { changed: 0.02, unsound: 0.15, other: 0.83 };
 /// A change whose cosine with the last departure is above this is one fault growing.
@@ -55,7 +55,7 @@ impl Recurrence {
         round > self.round
     }
 
-    /// Returns the trial, unless it is the device's first round, which has nothing to differ from.
+    /// Runs one trial and returns its outcome; `None` in the device's first round, which has nothing to differ from.
     pub fn try_round(&mut self, round: u64, biases: Vec<f64>, is_sound: bool, tuning: &Tuning) -> Option<TrialCounts> {
         let is_dense = |sizes: &[f64]| {
             is_most(sizes.iter().filter(|size| size.abs() > tuning.recurrence_step).count(), sizes.len())
@@ -65,11 +65,9 @@ impl Recurrence {
         let lengths = (product(&change, &change) * product(&self.biases, &self.biases)).sqrt();
         let grows = product(&change, &self.biases) > GROWING * lengths;
         let counts = is_sound && is_dense(&biases);
-        let trial = match () {
-            () if !is_sound => TrialCounts { unsound: 1.0, ..TrialCounts::default() },
-            () if counts && is_dense(&change) && !grows => TrialCounts { changed: 1.0, ..TrialCounts::default() },
-            () => TrialCounts { other: 1.0, ..TrialCounts::default() },
-        };
+        let changed = counts && is_dense(&change) && !grows;
+        let other = is_sound && !changed;
+        let trial = TrialCounts { changed: changed.into(), unsound: (!is_sound).into(), other: other.into() };
         self.biases = if counts { biases } else { Vec::new() };
         if std::mem::replace(&mut self.round, round) == 0 {
             return None;

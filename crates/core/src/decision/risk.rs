@@ -13,15 +13,15 @@ use crate::tuning::Tuning;
 
 /// The degrees of freedom of those tails.
 const TAILS: i32 = 8;
-/// So many sensors may be off before any is corrected. A machine moves more channels than that.
+/// The most new departures that one explanation blames. A change of the machine moves more channels than that.
 const AT_ONCE: usize = 2;
 /// A column has moved if its level is this many of its healthy standard deviations out.
 const MOVED: f64 = 3.0;
 
-/// What the filter says of one channel.
+/// The filter's estimate for one channel.
 #[derive(Clone, Copy, Default)]
 pub struct ChannelEstimate {
-    /// The drift that it would undo, the part of that which outside facts support, and the rest.
+    /// The estimated drift, the part of it that anchors or forecasts support, and the remainder.
     pub estimate: Drift,
     pub supported: Drift,
     pub departure: Drift,
@@ -48,7 +48,7 @@ impl ChannelEstimate {
     }
 }
 
-/// One group's rows, set against what the filter claims. Lists are by place in the group.
+/// One group's moving statistics, compared with the filter's estimates. Lists are by place in the group.
 pub struct GroupEvidence<'a> {
     group: &'a Group,
     baseline: &'a Baseline,
@@ -57,7 +57,7 @@ pub struct GroupEvidence<'a> {
     moving: &'a MovingStats,
     screen: &'a Screen,
     claims: Vec<ChannelEstimate>,
-    /// The levels with every claim undone. Stale columns are left out.
+    /// The levels with every estimate corrected. Stale columns are left out.
     restored: MarginalPoint,
     /// For each channel, the root of the sum of its textures' squared z-scores.
     textures: Vec<f64>,
@@ -105,15 +105,15 @@ impl<'a> GroupEvidence<'a> {
         }
         let texture = |&column: &usize| {
             let own = &baseline.columns[column];
-            let values = moving.motion[column].textures(own.usual);
-            own.textures
-                .iter()
-                .zip(values)
-                .filter_map(|(band, value)| Some(band.as_ref()?.distance(value)))
-                .fold(0.0, f64::hypot)
+            let values = own.textures.iter().zip(moving.motion[column].textures(own.usual));
+            values.filter_map(|(band, value)| Some(band.as_ref()?.distance(value))).fold(0.0, f64::hypot)
         };
         let textures = group.channels().iter().map(texture).collect();
         Self { group, baseline, healthy, tuning: &group.tuning, moving, screen, claims, restored, textures }
+    }
+
+    fn is_stale(&self, place: usize) -> bool {
+        self.screen.stale[self.group.columns[place]] > 0.0
     }
 
     fn departing(&self) -> impl Iterator<Item = usize> {
@@ -122,9 +122,8 @@ impl<'a> GroupEvidence<'a> {
 
     /// The departures that are being corrected, or whose sensors are known to drift.
     fn known(&self) -> Vec<usize> {
-        self.departing()
-            .filter(|&channel| self.claims[channel].is_established || self.claims[channel].is_presumed)
-            .collect()
+        let is_known = |claim: &ChannelEstimate| claim.is_established || claim.is_presumed;
+        self.departing().filter(|&channel| is_known(&self.claims[channel])).collect()
     }
 
     /// The levels if only the `undone` departures are corrected. The others count as if they had held
@@ -142,12 +141,12 @@ impl<'a> GroupEvidence<'a> {
         let of = move |(place, &column): (usize, &usize)| {
             let claim = self.claims.get(place).copied().unwrap_or_default();
             // A machine at rest often repeats one value, which the screen does not pass.
-            let is_flat = self.screen.stale[column] > 0.0 && self.screen.flat[column] > 0.0;
-            let value =
-                claim.apparent().undone(if is_flat { self.screen.reading[column] } else { self.screen.value[column] });
+            let is_flat = self.is_stale(place) && self.screen.flat[column] > 0.0;
+            let reading = if is_flat { self.screen.reading[column] } else { self.screen.value[column] };
+            let value = claim.apparent().undone(reading);
             let value = if undone.contains(&place) { value } else { claim.departure.observed(value) };
             let own = &self.baseline.columns[column];
-            if self.screen.stale[column] > 0.0 && !is_flat { 0.0 } else { (value - own.high).max(own.low - value) }
+            if self.is_stale(place) && !is_flat { 0.0 } else { (value - own.high).max(own.low - value) }
         };
         self.group.columns.iter().enumerate().map(of)
     }
@@ -156,18 +155,13 @@ impl<'a> GroupEvidence<'a> {
     pub fn scatter(&self) -> f64 {
         let Some((law, band)) = &self.healthy.rows else { return 0.0 };
         let claim = |place: usize| self.claims.get(place).copied().unwrap_or_default();
-        let row = self
-            .group
-            .pick(&self.screen.value)
-            .enumerate()
-            .map(|(place, value)| claim(place).normal.undone(value))
-            .collect();
-        let excused =
-            |place: usize| claim(place).estimate != Drift::NONE || self.screen.stale[self.group.columns[place]] > 0.0;
+        let row = self.group.pick(&self.screen.value).enumerate();
+        let row = row.map(|(place, value)| claim(place).normal.undone(value)).collect();
+        let excused = |place: usize| claim(place).estimate != Drift::NONE || self.is_stale(place);
         scatter(law, row, self.claims.len(), excused) - band.middle
     }
 
-    /// A moving mean of that, as a share of its limit.
+    /// The moving mean of [`GroupEvidence::scatter`], as a share of its limit.
     fn scatter_share(&self, scatter: f64) -> f64 {
         self.healthy.rows.as_ref().map_or(0.0, |(_, band)| scatter.max(0.0) / band.above / self.tuning.most_scatter)
     }
@@ -176,23 +170,18 @@ impl<'a> GroupEvidence<'a> {
         self.scatter_share(scatter) > 1.0
     }
 
-    /// The risk that the machine has changed in a way that undoing these departures does not restore.
+    /// The risk that correcting these departures leaves the rows unhealthy: `(distance / limit)⁴ + (excess / limit)⁴`.
     fn unrestored(&self, undone: &[usize], lenience: f64) -> f64 {
         // One row in the tail of a noisy column should not end a correction that has stood.
         let has_stood = undone.iter().all(|&channel| self.claims[channel].is_established);
         let most_excess = self.tuning.most_excess * if has_stood { self.tuning.lenience } else { lenience };
         let distance = self.levels(undone).squared_distance() / self.healthy.far;
-        let is_fresh = |&(_, &column): &(f64, &usize)| self.screen.stale[column] == 0.0;
-        let excess = self
-            .excesses(undone)
-            .zip(&self.group.columns)
-            .filter(is_fresh)
-            .map(|(excess, _)| excess)
-            .fold(0.0, f64::max);
+        let fresh = self.excesses(undone).enumerate().filter(|&(place, _)| !self.is_stale(place));
+        let excess = fresh.map(|(_, excess)| excess).fold(0.0, f64::max);
         (distance / (lenience * self.tuning.most_distance)).powi(TAILS / 2) + (excess / most_excess).powi(TAILS / 2)
     }
 
-    /// The risk that a channel has changed in a way, or by an amount, that sensors do not.
+    /// The risk that a channel changed in a way that sensors do not: `(texture / limit)⁸ + (size / limit)⁸`.
     fn unlike_drift(&self, channel: usize, lenience: f64) -> f64 {
         let ChannelEstimate { departure, is_unbounded, .. } = self.claims[channel];
         let size = (departure.bias / self.tuning.most_bias).hypot(departure.log_gain / self.tuning.most_log_gain);
@@ -201,12 +190,9 @@ impl<'a> GroupEvidence<'a> {
     }
 
     fn finely(&self, levels: &MarginalPoint) -> MarginalPoint {
-        let columns = &self.group.columns;
-        let mut point =
-            MarginalPoint::new(&self.healthy.fine, (0..columns.len()).map(|place| levels.value(place)).collect());
-        (0..columns.len())
-            .filter(|&place| self.screen.stale[columns[place]] > 0.0)
-            .for_each(|place| point.leave_out(place));
+        let places = 0..self.group.columns.len();
+        let mut point = MarginalPoint::new(&self.healthy.fine, places.clone().map(|at| levels.value(at)).collect());
+        places.filter(|&place| self.is_stale(place)).for_each(|place| point.leave_out(place));
         point
     }
 
@@ -215,7 +201,8 @@ impl<'a> GroupEvidence<'a> {
         MarginalPoint::new(law, self.group.columns.iter().map(of).collect())
     }
 
-    /// The risk that the quantity really changed. The `blamed` channels cannot vouch for it.
+    /// The risk that the quantity really changed: `loss_ratio × exp(common_cause × brought_along − log Bayes factor)`.
+    /// The `blamed` channels give no evidence.
     fn uncorroborated(&self, channel: usize, blamed: &[usize]) -> f64 {
         let alone = |law: &SecondMoments| law.covariance[(channel, channel)] + self.tuning.change_variance;
         let shown_by = |law: &SecondMoments, mut point: MarginalPoint| {
@@ -258,18 +245,15 @@ impl<'a> GroupEvidence<'a> {
     /// For each channel that departs, the risk of correcting it if all sensors are known to drift.
     pub fn risks_if_presumed(&self) -> Vec<f64> {
         let unrestored = self.unrestored(&Vec::from_iter(self.departing()), self.tuning.lenience);
-        (0..self.claims.len())
-            .map(|channel| unrestored + self.unlike_drift(channel, self.tuning.texture_lenience))
-            .collect()
+        let risk = |channel: usize| unrestored + self.unlike_drift(channel, self.tuning.texture_lenience);
+        (0..self.claims.len()).map(risk).collect()
     }
 
-    /// For each channel, the least risk among the accounts that blame it. An account blames the established
-    /// and the presumed departures, and up to two more: those that the other columns explain least,
-    /// unless they began together with another.
-    /// `scatter` is the moving mean of [`GroupEvidence::scatter`].
+    /// For each channel, the least risk among the explanations that blame it. An explanation blames the established and
+    /// the presumed departures, and up to two more: those that the other columns explain least, unless they began
+    /// together with another. `scatter` is the moving mean of [`GroupEvidence::scatter`].
     pub fn risks(&self, scatter: f64) -> Vec<f64> {
         let mut risks = vec![f64::INFINITY; self.claims.len()];
-
         let mut blamed = self.known();
         if self.departing().all(|channel| self.claims[channel].is_presumed) {
             return risks;
@@ -307,9 +291,11 @@ impl<'a> GroupEvidence<'a> {
         let mut rest = self.restored.clone();
         let limit = self.tuning.changed_distance * self.healthy.far;
         for _ in 0..AT_ONCE {
-            if rest.squared_distance() > 0.25 * limit {
-                let worst = (0..self.claims.len()).max_by(|&a, &b| rest.surprise(a).total_cmp(&rest.surprise(b)));
-                worst.into_iter().for_each(|channel| rest.leave_out(channel));
+            if rest.squared_distance() > 0.25 * limit
+                && let Some(worst) =
+                    (0..self.claims.len()).max_by(|&a, &b| rest.surprise(a).total_cmp(&rest.surprise(b)))
+            {
+                rest.leave_out(worst);
             }
         }
         let size = |claim: &ChannelEstimate| if claim.is_presumed { 0.0 } else { claim.departure.bias.abs() };
@@ -324,13 +310,9 @@ impl<'a> GroupEvidence<'a> {
     fn overshoot(&self) -> f64 {
         let lenience = if self.claims.iter().any(|claim| claim.is_presumed) { self.tuning.lenience } else { 1.0 };
         // No drift moves an input or freezes a reading, so those count double.
-        let is_beyond_drift =
-            |place: usize| place >= self.claims.len() || self.screen.stale[self.group.columns[place]] > 0.0;
+        let factor = |place: usize| if place >= self.claims.len() || self.is_stale(place) { 2.0 } else { 1.0 };
         let known = self.known();
-        let weighed = self
-            .excesses(&known)
-            .enumerate()
-            .map(|(place, excess)| if is_beyond_drift(place) { 2.0 * excess } else { excess });
+        let weighed = self.excesses(&known).enumerate().map(|(place, excess)| factor(place) * excess);
         nth_largest(weighed, AT_ONCE) / (lenience * self.tuning.changed_excess)
     }
 
@@ -341,7 +323,7 @@ impl<'a> GroupEvidence<'a> {
             && self.change() < 1.0
     }
 
-    /// The model's columns that are unlike themselves, each with how many healthy standard deviations it is out.
+    /// The model's columns that are abnormal, each with its z-score.
     pub fn moved(&self) -> Vec<(usize, f64)> {
         let levels = self.levels(&[]);
         let excesses = Vec::from_iter(self.excesses(&self.known()));
@@ -349,16 +331,14 @@ impl<'a> GroupEvidence<'a> {
             // The moving mean lags, so the present row counts too.
             let score = levels.value(place).abs() / self.healthy.level.covariance[(place, place)].sqrt();
             let score = score.max(MOVED * excesses[place] / self.tuning.most_excess);
-            (
-                column,
-                score.max(MOVED * self.textures.get(place).map_or(0.0, |texture| texture / self.tuning.most_texture)),
-            )
+            let texture = self.textures.get(place).map_or(0.0, |texture| texture / self.tuning.most_texture);
+            (column, score.max(MOVED * texture))
         };
         self.group.columns.iter().enumerate().map(of).filter(|&(_, score)| score > MOVED).collect()
     }
 }
 
-/// Counted from zero; zero if there are too few.
+/// `rank` counts from zero. The result is zero if there are too few values.
 fn nth_largest(values: impl Iterator<Item = f64>, rank: usize) -> f64 {
     let mut values = Vec::from_iter(values);
     values.sort_by(|a, b| b.total_cmp(a));

@@ -1,5 +1,5 @@
-//! Turns one channel's risk, review by review, into a cause. A clear case is corrected at once, a close one
-//! only after it has lasted, and a correction that has long stood outlives a short spell of trouble.
+//! Turns one channel's risk over time into a decision. A clear case is corrected at once and a close one only after it
+//! has lasted. A correction that has long been in force survives a short period of high risk.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,10 +8,10 @@ use super::risk::ChannelEstimate;
 use crate::calibration::Drift;
 use crate::tuning::Tuning;
 
-/// Evidence that is not renewed falls to a share of 1/e within so many episodes.
+/// The time constant with which evidence decays while it is not renewed, in episodes.
 const EVIDENCE_LASTS: f64 = 0.5;
 
-/// Of correcting a channel: by the accounts that blame few sensors, and by the one that blames all.
+/// The risk of correcting a channel, under the explanations that blame few sensors and under the one that blames all.
 #[derive(Clone, Copy)]
 pub struct Risks {
     pub alone: f64,
@@ -23,7 +23,7 @@ pub struct ChannelReview {
     pub claim: ChannelEstimate,
     /// `None` while the machine is changed, or nothing in the group departs.
     pub risks: Option<Risks>,
-    /// Of a changed machine, from its recent rows.
+    /// The factor on the risk from the share of recent rows that were unexplained.
     pub prior_odds: f64,
     pub tolerance: f64,
     pub is_confirmed: bool,
@@ -42,7 +42,7 @@ impl ChannelReview {
         if self.claim.is_established { tuning.hysteresis } else { 1.0 }
     }
 
-    /// Why it is held back, if it is.
+    /// The reason to report if the correction is held back.
     fn objection(&self) -> Cause {
         match self.risks {
             None => Cause::Machine,
@@ -51,7 +51,7 @@ impl ChannelReview {
         }
     }
 
-    /// How far it counts toward doubt about the machine. The prior odds are left out, or doubt would feed itself.
+    /// Its weight in the share of unexplained rows. The prior odds are left out, or that share would feed itself.
     pub fn unexplained(&self, tuning: &Tuning) -> f64 {
         match self.objection() {
             _ if !self.claim.departs() || self.risk() < self.bar(tuning) => 0.0,
@@ -64,7 +64,7 @@ impl ChannelReview {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct DecisionState {
     pub cause: Cause,
-    /// The drift that is put down to the sensor.
+    /// The drift that is attributed to the sensor.
     pub drift: Drift,
     /// `∫ (error / tolerance)² / √risk dt`, with time in episodes, while the risk was below its bar.
     evidence: f64,
@@ -73,12 +73,12 @@ pub struct DecisionState {
 }
 
 impl DecisionState {
-    /// Of a drift that an earlier run was correcting.
+    /// The state for a drift that an earlier run was correcting.
     pub fn resumed(drift: Drift, tuning: &Tuning) -> Self {
         Self { cause: Cause::None, drift, evidence: tuning.evidence_needed, grace: tuning.most_grace / 2.0 }
     }
 
-    /// Gives up what the correction has earned by standing.
+    /// Gives up the grace period that the correction has earned.
     pub fn forfeit(&mut self) {
         self.grace = 0.0;
     }
@@ -104,16 +104,15 @@ impl DecisionState {
             case.risks.is_none() || case.is_absent || (claim.estimate - self.drift).size() <= case.tolerance;
         let stays =
             claim.is_established && is_unmoved && (self.grace > episodes || case.is_absent && case.risks.is_some());
-        (self.cause, self.drift) = match () {
-            () if !claim.departs() && case.is_confirmed => (Cause::Confirmed, claim.estimate),
-            () if !claim.departs() => (Cause::None, claim.estimate),
-            () if is_acceptable
-                && (is_known || risk < tuning.clear_risk || self.evidence >= tuning.evidence_needed) =>
-            {
-                (Cause::Sensor, claim.estimate)
-            }
-            () if stays => (Cause::Sensor, self.drift),
-            () => (case.objection(), claim.supported),
+        let is_proven = is_known || risk < tuning.clear_risk || self.evidence >= tuning.evidence_needed;
+        (self.cause, self.drift) = if !claim.departs() {
+            (if case.is_confirmed { Cause::Confirmed } else { Cause::None }, claim.estimate)
+        } else if is_acceptable && is_proven {
+            (Cause::Sensor, claim.estimate)
+        } else if stays {
+            (Cause::Sensor, self.drift)
+        } else {
+            (case.objection(), claim.supported)
         };
         if self.cause != Cause::Sensor && !is_acceptable {
             self.evidence *= (-episodes / EVIDENCE_LASTS).exp();

@@ -1,6 +1,5 @@
-//! What anchors alone say about one channel: its bias, its gain and how fast it creeps. Between
-//! anchors it is carried forward, and across a break in the rows it follows a step that the process
-//! would not make. Time is counted in usual episodes.
+//! A Kalman filter of one channel's bias, log gain and slope, from its anchors alone. Across a break in the rows, it
+//! also follows a step that the process would not make. Time is counted in usual episodes.
 
 use nalgebra::{Matrix3, Vector3};
 use serde::{Deserialize, Serialize};
@@ -11,16 +10,16 @@ use crate::calibration::{Drift, JUMP_SIZE};
 use crate::numeric::{log_normal, softmax};
 use crate::observation::breaks::BreakStep;
 
-/// The standard deviation of a creep's rate, in sigmas per episode.
+/// The prior standard deviation of the slope, in sigmas per episode.
 pub const RATE: f64 = 0.03;
-/// A rate is trusted for about this many episodes.
+/// The time constant with which the slope reverts to zero, in episodes.
 const RATE_LASTS: f64 = 40.0;
 /// The standard deviation of a log gain that no anchor has measured.
 const GAIN: f64 = 0.03;
-/// The chance at a break in the rows that the sensor was put right, and that it jumped.
+/// The probabilities at a break in the rows that the sensor was repaired, and that it jumped.
 pub const REPAIRED: f64 = 0.1;
 pub const JUMPED: f64 = 0.005;
-/// The chance per episode of either, unseen.
+/// The probability per episode of each of those happening unseen.
 pub const UNSEEN: f64 = 0.01;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -35,12 +34,13 @@ pub struct AnchorFilter {
 }
 
 impl AnchorFilter {
-    /// Nothing is known yet.
+    /// Starts from a vague prior.
     pub fn new(time: f64) -> Self {
         let covariance = Matrix3::from_diagonal(&Vector3::new(100.0, GAIN, RATE).map(|size| size * size));
         Self { mean: Vector3::zeros(), covariance, time, anchored: time, off: false }
     }
 
+    /// Predicts over a time `t`: `slope ← k × slope` and `bias ← bias + τ (1 − k) × slope`, with `k = exp(−t / τ)`.
     fn at(&self, time: f64) -> Self {
         let passed = (time - self.time).max(0.0);
         let kept = (-passed / RATE_LASTS).exp();
@@ -56,22 +56,17 @@ impl AnchorFilter {
         Drift { bias: self.mean[0], log_gain: self.mean[1] }
     }
 
-    /// The rate of the bias, and its variance.
-    pub fn rate(&self) -> (f64, f64) {
-        (self.mean[2], self.covariance[(2, 2)])
-    }
-
     pub fn anchor_prior(&self, time: f64) -> AnchorPrior {
         let now = self.at(time);
         let unseen = JUMP_SIZE * (UNSEEN * (time - self.anchored)).clamp(0.0, 1.0).sqrt() * 0.5;
         let known = Drift { bias: now.covariance[(0, 0)], log_gain: now.covariance[(1, 1)] }
             .map(|variance| variance.max(0.0).sqrt());
-        // A sensor that was found right is left alone, unless it is known to creep.
+        // A sensor that was found right is left alone, unless its predicted bias exceeds one standard deviation.
         let off = self.off || now.mean[0].powi(2) > now.covariance[(0, 0)] && time > self.time;
         AnchorPrior {
             mean: off.then(|| now.drift()),
             deviation: known.zip(unseen, f64::hypot),
-            rate: [now.mean[2], now.rate().1.sqrt()],
+            rate: [now.mean[2], now.covariance[(2, 2)].sqrt()],
             is_fact: true,
         }
     }
@@ -83,6 +78,7 @@ impl AnchorFilter {
         (self.mean[0], self.covariance[(0, 0)]) = (bias, variance);
     }
 
+    /// Updates three hypotheses by the anchor, and merges them by moment matching.
     pub fn anchor(&mut self, time: f64, anchor_observation: AnchorObservation) {
         let (mut crept, passed) = (self.at(time), time - self.anchored);
         if matches!(anchor_observation, AnchorObservation::Reset { replaced: true }) {
@@ -91,26 +87,23 @@ impl AnchorFilter {
         if !matches!(anchor_observation, AnchorObservation::Reading { .. }) {
             crept.covariance[(1, 1)] += JUMP_SIZE.log_gain.powi(2);
         }
-        // It crept as expected, it jumped, or it was put right at some time since the last anchor.
+        // Since the last anchor, the bias ramped as expected, jumped, or was repaired at a uniformly random time.
         let (mut jumped, mut repaired) = (crept.clone(), crept.clone());
         jumped.restart(crept.mean[0], crept.covariance[(0, 0)] + JUMP_SIZE.bias.powi(2));
-        let (rate, doubt) = crept.rate();
-        repaired.restart(0.5 * passed * rate, passed * passed * (rate * rate / 12.0 + doubt / 3.0));
+        let (rate, rate_variance) = (crept.mean[2], crept.covariance[(2, 2)]);
+        repaired.restart(0.5 * passed * rate, passed * passed * (rate * rate / 12.0 + rate_variance / 3.0));
         let unseen = (UNSEEN * passed).clamp(1e-3, 0.3);
         let mut hypotheses = [crept, jumped, repaired];
         let mut shares = [1.0 - 2.0 * unseen, unseen, unseen].map(f64::ln);
         if anchor_observation.resets() {
             shares = [f64::MIN, 0.0, f64::MIN];
         }
-        hypotheses
-            .iter_mut()
-            .zip(&mut shares)
-            .for_each(|(hypothesis, share)| *share += hypothesis.condition(anchor_observation));
+        for (hypothesis, share) in hypotheses.iter_mut().zip(&mut shares) {
+            *share += hypothesis.condition(anchor_observation);
+        }
         softmax(&mut shares);
         self.mean = hypotheses.iter().zip(shares).map(|(hypothesis, share)| share * hypothesis.mean).sum();
-        let spread = |hypothesis: &Self| {
-            hypothesis.covariance + (hypothesis.mean - self.mean) * (hypothesis.mean - self.mean).transpose()
-        };
+        let spread = |one: &Self| one.covariance + (one.mean - self.mean) * (one.mean - self.mean).transpose();
         self.covariance = hypotheses.iter().zip(shares).map(|(hypothesis, share)| share * spread(hypothesis)).sum();
         // Several readings of one sensor may show together what none shows alone.
         self.off =
@@ -118,7 +111,7 @@ impl AnchorFilter {
         (self.time, self.anchored) = (time, time);
     }
 
-    /// Returns the log likelihood.
+    /// The Kalman update by each scalar of the anchor. Returns the log likelihood.
     fn condition(&mut self, anchor_observation: AnchorObservation) -> f64 {
         let mut log_likelihood = 0.0;
         for index in 0..2 {

@@ -1,7 +1,7 @@
-//! What is known of one channel from outside the hypotheses: its anchors, and a leap across a break.
+//! What is known of one channel from outside the hypotheses: its anchors, and a jump across a break in the rows.
 //!
-//! Model error that lasts cannot make a leap. But a leap alone does not say whether the sensor went
-//! wrong or was put right, so it is believed only while the channel's level bears it out.
+//! Persistent model error cannot cause such a jump. But the jump alone does not say whether the sensor failed or was
+//! repaired, so it is accepted only while the channel's level agrees with it.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,16 +12,16 @@ use crate::calibration::Drift;
 use crate::observation::breaks::BreakStep;
 use crate::observation::discrepancy::LEAST_BAR;
 
-/// A level bears a leap out if each is this share of the other, and belies it below that share.
+/// A level confirms a jump if each is at least the first share of the other, and refutes it below the second.
 const BORNE_OUT: f64 = 0.5;
 const BELIED: f64 = 0.35;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct AnchorState {
     track: Option<AnchorFilter>,
-    /// The track rests on a leap, and on no anchor.
+    /// The filter rests on a jump, and on no anchor.
     unanchored: bool,
-    /// A leap that the next segment is to judge.
+    /// A jump that the next segment is to confirm.
     leap: Option<BreakStep>,
 }
 
@@ -35,7 +35,9 @@ impl AnchorState {
     }
 
     pub fn anchor(&mut self, age: f64, anchor_observation: AnchorObservation) {
-        self.track.take_if(|_| self.unanchored);
+        if self.unanchored {
+            self.track = None;
+        }
         self.track.get_or_insert_with(|| AnchorFilter::new(age)).anchor(age, anchor_observation);
         (self.unanchored, self.leap) = (false, None);
     }
@@ -43,7 +45,8 @@ impl AnchorState {
     pub fn cross(&mut self, age: f64, step: BreakStep) {
         match &mut self.track {
             Some(track) => track.cross(age, step),
-            None => self.leap = Some(step).filter(|step| step.is_leap()).or(self.leap),
+            None if step.is_leap() => self.leap = Some(step),
+            None => {}
         }
         self.track.take_if(|track| self.unanchored && track.anchor_prior(age).mean.is_none());
     }
@@ -52,8 +55,8 @@ impl AnchorState {
         self.leap.is_some() || self.unanchored && self.track.is_some()
     }
 
-    /// `level` is the bias that a segment shows without any memory, and `error` that of its error
-    /// which lasts. Until the segment's `last` look, a leap can only be borne out.
+    /// `level` is the bias that a segment shows without memories, and `error` is the standard deviation of its
+    /// discrepancy. Before the segment's `last` update, a jump can be confirmed but not refuted.
     pub fn judge(&mut self, age: f64, level: f64, error: f64, last: bool) {
         self.track.take_if(|track| last && level / track.drift().bias < BELIED);
         let Some(leap) = (if last { self.leap.take() } else { self.leap }) else { return };

@@ -1,11 +1,13 @@
-//! Revises the hypotheses by an outside fact about one channel.
+//! Updates the hypotheses by an anchor, which is a linear observation of one channel's drift.
+//!
+//! With innovation `e` of variance `S`, `w ∝ w × (N(e; 0, S) + anchor_unforeseen × N(e; 0, S + jump² + e² / 4))`. Where
+//! the second term is the larger, the drift's variance is widened before the Kalman update.
 
 use serde::{Deserialize, Serialize};
 
 use super::hypothesis::{
     BIAS, ChannelFault, Hypothesis, LOG_GAIN, NORMAL_BIAS, NORMAL_GAIN, Transition, drift_in, entry, merge,
 };
-use super::predict::{add_process_noise_to_all, all_repaired, repaired};
 use super::update::WILDEST_LOG_GAIN;
 use crate::calibration::{Drift, JUMP_SIZE};
 use crate::forecast::Regime;
@@ -14,9 +16,9 @@ use crate::observation::Group;
 
 /// An anchor within this many standard errors of healthy agrees with it.
 pub const AGREES: f64 = 3.0;
-/// No anchor is taken to be surer than this, in sigmas.
+/// The least standard error of an anchor, in sigmas.
 const FINEST: f64 = 1e-3;
-/// Nor is any believed beyond this.
+/// An anchor beyond this many sigmas is rejected.
 const WILDEST: f64 = 1e4;
 
 /// An anchor in sigmas, for one channel.
@@ -32,13 +34,13 @@ pub enum AnchorObservation {
         drift: Drift,
         error: f64,
     },
-    /// The sensor was made right.
+    /// The sensor was calibrated or replaced.
     Reset {
         replaced: bool,
     },
 }
 
-/// One number that an anchor gives: `slopes · drift` is `surprise` above what was expected.
+/// One scalar of an anchor: `innovation = jacobian · (drift − expected) + e`, where `e` has the variance `noise`.
 pub struct ScalarObservation {
     pub slopes: Drift,
     pub surprise: f64,
@@ -46,14 +48,11 @@ pub struct ScalarObservation {
 }
 
 impl AnchorObservation {
-    /// The `index`th number that it gives, were the drift `expected`.
+    /// The anchor's `index`th scalar, linearised at the drift `expected`.
     pub fn check(self, index: usize, expected: Drift) -> Option<ScalarObservation> {
         let check = |bias: f64, log_gain: f64, surprise: f64, error: f64| {
-            Some(ScalarObservation {
-                slopes: Drift { bias, log_gain },
-                surprise,
-                noise: error.clamp(FINEST, WILDEST).powi(2),
-            })
+            let noise = error.clamp(FINEST, WILDEST).powi(2);
+            Some(ScalarObservation { slopes: Drift { bias, log_gain }, surprise, noise })
         };
         match (self, index) {
             (Self::Reading { observed, truth, error }, 0) => {
@@ -75,7 +74,7 @@ impl AnchorObservation {
         matches!(self, Self::Reset { .. })
     }
 
-    /// Why it is beyond belief, if it is.
+    /// The reason to reject it as implausible, if there is one.
     pub fn flaw(self) -> Option<&'static str> {
         match self {
             Self::Reading { observed, truth, .. } if observed.abs().max(truth.abs()) > WILDEST => {
@@ -98,7 +97,7 @@ pub struct AnchorUpdate<'a> {
     pub anchor_observation: AnchorObservation,
     /// The standard deviation of the unit's own normal, before the anchor.
     pub normal: Drift,
-    /// With this one, anchors have just found every channel healthy.
+    /// Whether anchors, this one included, have just found every channel healthy.
     pub all_healthy: bool,
 }
 
@@ -114,10 +113,8 @@ impl AnchorUpdate<'_> {
             }
         }
         if self.all_healthy {
-            let dense = revised
-                .extract_if(.., |hypothesis| hypothesis.regime != Regime::Sparse)
-                .map(all_repaired)
-                .collect::<Vec<_>>();
+            let dense = revised.extract_if(.., |hypothesis| hypothesis.regime != Regime::Sparse);
+            let dense = Vec::from_iter(dense.map(Hypothesis::all_repaired));
             revised.extend(dense);
         }
         let total: f64 = revised.iter().map(|hypothesis| hypothesis.weight).sum();
@@ -131,8 +128,8 @@ impl AnchorUpdate<'_> {
             hypothesis.add_process_noise(self.group, self.channel, BIAS, Drift::NONE);
             hypothesis
         } else if hypothesis.fault(self.channel).is_some() {
-            // A repair with notice says nothing about how often there are others.
-            Hypothesis { transition: hypothesis.transition, ..repaired(hypothesis.clone(), self.channel) }
+            // An announced repair must not count toward the rate of unannounced ones.
+            Hypothesis { transition: hypothesis.transition, ..hypothesis.clone().repaired(self.channel) }
         } else {
             hypothesis
         }
@@ -141,15 +138,13 @@ impl AnchorUpdate<'_> {
     fn revised(&self, mut hypothesis: Hypothesis) -> Hypothesis {
         let (channel, before) = (self.channel, drift_in(&hypothesis.state.mean, self.channel));
         if hypothesis.fault(channel) == Some(ChannelFault::Transient) {
-            hypothesis = repaired(hypothesis, channel);
+            hypothesis = hypothesis.repaired(channel);
         }
         let is_off = hypothesis.holds_off(channel);
         hypothesis.add_process_noise(self.group, channel, NORMAL_BIAS, self.normal);
-        // What the rows have shown is the drift and the normal together, so doubt about one is doubt
-        // about the other.
-        for (slot, normal, size) in
-            [(BIAS, NORMAL_BIAS, self.normal.bias), (LOG_GAIN, NORMAL_GAIN, self.normal.log_gain)]
-        {
+        // The rows show only drift + normal, so the new variance must leave that of their sum unchanged.
+        let Drift { bias, log_gain } = self.normal;
+        for (slot, normal, size) in [(BIAS, NORMAL_BIAS, bias), (LOG_GAIN, NORMAL_GAIN, log_gain)] {
             let (drift, normal) = (entry(channel, slot), entry(channel, normal));
             for (first, second, sign) in [(drift, drift, 1.0), (drift, normal, -1.0), (normal, drift, -1.0)] {
                 hypothesis.state.widen(first, second, sign * size * size);
@@ -179,13 +174,10 @@ impl AnchorUpdate<'_> {
             hypothesis.transition = Transition::Jump(channel);
         }
         self.condition(&mut hypothesis);
-        if hypothesis.faults.iter().filter(|(_, fault)| fault.is_drift()).count()
-            > self.group.tuning.most_faults as usize
-        {
-            return Hypothesis {
-                transition: Transition::Plain,
-                ..add_process_noise_to_all(hypothesis, self.group, Regime::Steady, Drift::NONE)
-            };
+        let faults = hypothesis.faults.iter().filter(|(_, fault)| fault.is_drift()).count();
+        if faults > self.group.tuning.most_faults as usize {
+            hypothesis.transition = Transition::Plain;
+            return hypothesis.dense(self.group, Regime::Steady, Drift::NONE);
         }
         if healthy && hypothesis.regime == Regime::Sparse { self.healed(hypothesis) } else { hypothesis }
     }

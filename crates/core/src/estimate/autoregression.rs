@@ -1,19 +1,17 @@
-//! The sequels in which every channel takes a step of the fleet's autoregression.
+//! The autoregressive transition: `θ(e) = A₁ θ(e−1) + … + c + w`, with the fleet's weights and a heavy-tailed `w`.
 
 use super::hypothesis::{BIAS, Hypothesis, Transition, entries};
-use super::predict::add_process_noise_to_all;
 use crate::calibration::Drift;
 use crate::forecast::Regime;
-use crate::forecast::conformal::MvNormal;
 use crate::forecast::var::Var;
 use crate::numeric::{Matrix, Vector};
 use crate::observation::Group;
 use crate::packed::PackedCovariance;
 
-/// Steps have heavy tails: one in so many has this many times the variance.
+/// The step `w` is a scale mixture: with this probability, it has `SHOCK` times the variance.
 const SHOCK_CHANCE: f64 = 0.1;
 pub const SHOCK: f64 = 8.0;
-/// Each size of step, its chance, and the factor on its variance.
+/// Each size of step, its probability, and the factor on its variance.
 pub const STEPS: [(Transition, f64, f64); 2] =
     [(Transition::Step, 1.0 - SHOCK_CHANCE, 1.0), (Transition::Shock, SHOCK_CHANCE, SHOCK)];
 
@@ -21,20 +19,16 @@ pub struct Autoregressive<'a> {
     pub var: &'a Var,
     /// The covariance of this device's steps.
     pub step: &'a PackedCovariance,
-    /// What the weights act on beside the latest drift: earlier ones, and a one.
+    /// The regressors after the latest drift: the earlier drifts, and a one for the intercept.
     pub rest: Vector,
-    /// The hypothesis has its drift in the slots of the segment before already.
+    /// Whether the hypotheses have copied their drift to the `LAST_BIAS` slots already.
     pub has_last: bool,
 }
 
 impl Autoregressive<'_> {
-    pub fn usual(&self) -> MvNormal {
-        MvNormal { mean: self.var.usual.0.clone(), covariance: self.var.usual.1.clone() }
-    }
-
-    /// With the chance `by_clock`, it wanders for `gap` episodes' worth of time instead of one.
-    /// The noise of one episode's step is left to the beam, which keeps one state for all sizes of step.
-    pub fn on(
+    /// With probability `by_clock`, the process runs for `gap` episodes instead of one. The beam adds the noise of a
+    /// one-episode step, so that it can keep one state for all sizes of step.
+    pub fn predict(
         &self,
         mut hypothesis: Hypothesis,
         group: &Group,
@@ -48,9 +42,9 @@ impl Autoregressive<'_> {
         let drifts = entries(hypothesis.channels(), BIAS);
         let moved = |mut hypothesis: Hypothesis, weights: &Matrix, transition: Transition, chance: f64| {
             hypothesis.state.transform(&drifts, weights);
-            hypothesis = add_process_noise_to_all(hypothesis, group, Regime::Autoregressive, Drift::NONE);
+            hypothesis = hypothesis.dense(group, Regime::Autoregressive, Drift::NONE);
             hypothesis.state.shift(&drifts, &(weights.columns(drifts.len(), self.rest.len()) * &self.rest));
-            Hypothesis { weight: hypothesis.weight * chance, transition, ..hypothesis }
+            Hypothesis { transition, ..hypothesis.scaled(chance) }
         };
         if by_clock > 0.0 {
             let (weights, step) = self.var.over(gap, &self.step.unpack());

@@ -1,5 +1,4 @@
-//! A group's hypotheses as they are kept between measurements. Most looks weigh only the leader, so
-//! each is unpacked when it is needed.
+//! A group's hypotheses, packed between updates. Most updates need only the leader, so each is unpacked on demand.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,15 +10,15 @@ use crate::packed::{PackedCovariance, PackedFloats};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Beam {
-    /// Each with its place among the states.
+    /// Likeliest first. Each holds the index of its state.
     hypotheses: Vec<Hypothesis<usize>>,
     states: Vec<PackedState>,
     /// The first hypothesis's mean, which the others mostly share: they differ in a channel or two.
     base: PackedFloats,
     entries: usize,
-    /// What the hypotheses that wander have yet to add to their state. Most devices share the fleet's.
+    /// The noise that the autoregressive hypotheses have yet to add to their state. Most devices share the fleet's.
     step: Option<PackedCovariance>,
-    /// For each hypothesis after the first: what its greater uncertainty cost it at an earlier look, in log evidence.
+    /// For each hypothesis after the first, the log evidence that its greater uncertainty cost it at an earlier update.
     pub handicaps: Vec<f32>,
 }
 
@@ -48,18 +47,16 @@ impl Beam {
         }
     }
 
-    /// The hypothesis that is about to take a step of this covariance becomes one for each size of step.
+    /// Splits the hypothesis that is about to take a step of this covariance into one for each size of step.
     pub fn with_step(mut self, step: PackedCovariance) -> Self {
         let Some(at) = self.hypotheses.iter().position(|hypothesis| hypothesis.transition == Transition::Step) else {
             return self;
         };
         let hypothesis = self.hypotheses.remove(at);
         self.hypotheses.reserve_exact(STEPS.len());
-        self.hypotheses.extend(STEPS.map(|(transition, chance, _)| Hypothesis {
-            weight: hypothesis.weight * chance,
-            transition,
-            ..hypothesis.clone()
-        }));
+        for (transition, probability, _) in STEPS {
+            self.hypotheses.push(Hypothesis { transition, ..hypothesis.clone().scaled(probability) });
+        }
         self.hypotheses.sort_by(|a, b| b.weight.total_cmp(&a.weight));
         Self { step: Some(step), ..self }
     }
@@ -87,10 +84,10 @@ impl Beam {
     pub fn hypothesis(&self, outline: &Hypothesis<usize>) -> Hypothesis {
         let PackedState { free, covariance, .. } = &self.states[outline.state];
         let free = free.iter().map(|&entry| entry.into()).collect();
-        let mut hypothesis =
-            outline.with_state(Gaussian { mean: self.mean(outline), free, covariance: covariance.unpack() });
-        if let (Some(step), Some(&(.., scale))) =
-            (&self.step, STEPS.iter().find(|(transition, ..)| *transition == hypothesis.transition))
+        let state = Gaussian { mean: self.mean(outline), free, covariance: covariance.unpack() };
+        let mut hypothesis = outline.with_state(state);
+        if let Some(step) = &self.step
+            && let Some(&(.., scale)) = STEPS.iter().find(|(transition, ..)| *transition == outline.transition)
         {
             hypothesis.state.add_noise(&entries(hypothesis.channels(), BIAS), &step.unpack(), scale);
         }
@@ -103,11 +100,8 @@ impl Beam {
 
     /// The hypotheses that are likely enough to show in the posterior.
     pub fn reported(&self) -> Vec<Hypothesis> {
-        self.hypotheses
-            .iter()
-            .filter(|outline| outline.weight >= REPORTED)
-            .map(|outline| self.hypothesis(outline))
-            .collect()
+        let likely = self.hypotheses.iter().filter(|outline| outline.weight >= REPORTED);
+        likely.map(|outline| self.hypothesis(outline)).collect()
     }
 
     pub fn change_each(&mut self, change: impl Fn(&mut Hypothesis)) {

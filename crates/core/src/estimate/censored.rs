@@ -1,6 +1,6 @@
-//! A saturated reading only says that the value lay beyond a bound. Taken as the value it would look
-//! like a lost gain, and left out like a bias. So for the evidence, a value is drawn in its place from
-//! what the rows before it and the other channels say, given that it lay beyond.
+//! Imputes saturated readings, which say only that the value lay beyond a bound. Taken as the value, one would look
+//! like a lost gain; left out, like a bias. So it is replaced by a draw from its truncated normal distribution, given
+//! the earlier rows and the other channels.
 
 use rand::RngExt;
 use rand_distr::{Exp1, StandardNormal};
@@ -13,15 +13,17 @@ use crate::observation::coupling::{Coupling, RecentRows};
 pub fn beyond(bound: f64, random: &mut Random) -> f64 {
     // Robert's exponential proposal for the tail; each way accepts at least half of its draws.
     let rate = 0.5 * (bound + (bound * bound + 4.0).sqrt());
-    let mut propose = || match bound < 0.0 {
-        true => Some(random.sample::<f64, _>(StandardNormal)).filter(|&draw| draw >= bound),
-        false => Some(bound + random.sample::<f64, _>(Exp1) / rate)
-            .filter(|draw| random.random::<f64>().ln() <= -0.5 * (draw - rate).powi(2)),
+    let mut propose = || {
+        if bound < 0.0 {
+            return Some(random.sample::<f64, _>(StandardNormal)).filter(|&draw| draw >= bound);
+        }
+        let draw = bound + random.sample::<f64, _>(Exp1) / rate;
+        (random.random::<f64>().ln() <= -0.5 * (draw - rate).powi(2)).then_some(draw)
     };
     (0..64).find_map(|_| propose()).unwrap_or(bound)
 }
 
-/// Replaces the saturated readings of `row`, by NaN if it has a hole. `drift` gives what is believed of each of the coupling's channels.
+/// Replaces the saturated readings of `row`, by NaN if it has a hole. `drift` gives each channel's estimate.
 pub fn fill(
     coupling: &Coupling,
     recent: &RecentRows,
@@ -31,7 +33,7 @@ pub fn fill(
 ) {
     let width = coupling.columns.len();
     let undone = |(at, value): (usize, f64)| match at % width {
-        place if place < coupling.channels => (value - drift(place).bias) * (-drift(place).log_gain).exp(),
+        place if place < coupling.channels => drift(place).undone(value),
         _ => value,
     };
     let rows = Vector::from_vec(recent.with(&coupling.scaled(row)).into_iter().enumerate().map(undone).collect());

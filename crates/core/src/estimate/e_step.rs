@@ -1,4 +1,4 @@
-//! What a segment's posterior adds to the statistics that forecasts are made from.
+//! The E-step of EM: adds `Σ_h w_h E[statistic | h]` to the sufficient statistics that priors are fitted to.
 
 use super::autoregression::SHOCK;
 use super::hypothesis::{BIAS, BIAS_RATE, ChannelFault, Hypothesis, LAST_BIAS, Transition, drift_in, entries, pair_in};
@@ -9,31 +9,29 @@ use crate::forecast::transitions::Rate;
 use crate::forecast::{REGIMES, Regime};
 use crate::numeric::{Matrix, Vector};
 
-/// A hypothesis with less of the weight teaches nothing about sizes.
+/// A hypothesis with less weight than this does not count toward the sizes of redraws and steps.
 const TELLING: f64 = 0.02;
 
 pub struct EStep<'a> {
     pub readout: Readout<'a>,
-    /// The segment is its episode's first, and its device's.
+    /// Whether the segment is the first of its episode, and of its device.
     pub opens: bool,
     pub first: bool,
-    /// The time since the last episode was unusual, and the device had a calibration to return to.
+    /// Whether the time since the last episode was unusual, and whether the device had a calibration to return to.
     pub uneven: bool,
     pub could_return: bool,
-    /// What the autoregression acts on beside the latest drift.
+    /// The autoregression's regressors after the latest drift.
     pub rest: &'a Vector,
 }
 
 impl EStep<'_> {
-    /// Drift counts as far as it is significant, or a changed process would teach the
-    /// fleet to expect it.
+    /// A drift is weighted by its significance; otherwise a changed process would make the fleet expect drift.
     pub fn count(&self, hypothesis: &Hypothesis, lesson: &mut History) {
         let (weight, mean, transitions) = (hypothesis.weight, &hypothesis.state.mean, &mut lesson.transitions);
         let significances = self.readout.own_significances(hypothesis);
         let significance = |channel: usize| significances.iter().find(|one| one.0 == channel).map_or(0.0, |one| one.1);
         let squares = |channel: usize, slot: usize| {
-            pair_in(mean, channel, slot)
-                .zip(hypothesis.variance(channel, slot), |mean, variance| mean * mean + variance)
+            pair_in(mean, channel, slot).map(|mean| mean * mean) + hypothesis.variance(channel, slot)
         };
         let regime_weight = weight * if hypothesis.regime == Regime::Sparse { 1.0 } else { significance(0) };
         if self.opens {
@@ -45,8 +43,7 @@ impl EStep<'_> {
         for from in REGIMES {
             transitions.count_move(Some(from), hypothesis.regime, regime_weight * hypothesis.origin[from as usize]);
         }
-        let moves_on = hypothesis.regime == Regime::Autoregressive
-            || hypothesis.faults.iter().any(|(_, fault)| *fault == ChannelFault::Ramp);
+        let moves_on = hypothesis.regime == Regime::Autoregressive || hypothesis.has_fault(ChannelFault::Ramp);
         if self.uneven && self.opens && moves_on {
             transitions.count(Rate::ByClock, weight * f64::from(hypothesis.transition == Transition::ByClock), weight);
         }
@@ -64,7 +61,7 @@ impl EStep<'_> {
             transitions.count(Rate::Creep, 0.0, weight);
             transitions.count(
                 Rate::Transient,
-                weight * f64::from(hypothesis.faults.iter().any(|(_, fault)| *fault == ChannelFault::Transient)),
+                weight * f64::from(hypothesis.has_fault(ChannelFault::Transient)),
                 weight,
             );
         }
@@ -79,7 +76,7 @@ impl EStep<'_> {
             }
             transitions.count(Rate::CreepRepair, 0.0, weight);
             transitions.count_size(Rate::RampSlope, squares(channel, BIAS_RATE), weight);
-            // A creep is never seen beginning. One that has gone on for n episodes is an nth of a start.
+            // A ramp's start is never observed. One that has gone on for n episodes counts as 1/n of a start.
             let pace = (pair_in(mean, channel, BIAS_RATE).size() / drift_in(mean, channel).size().max(1e-9)).min(0.5);
             transitions.count(Rate::Creep, weight * pace, 0.0);
         }
@@ -92,13 +89,10 @@ impl EStep<'_> {
                 transitions.count(Rate::Return, regime_weight * f64::from(returned), regime_weight);
             }
             let total = (0..hypothesis.channels()).fold(Drift::NONE, |sum, channel| sum + squares(channel, BIAS));
-            transitions.count_size(
-                Rate::FreshSize,
-                total * (1.0 / hypothesis.channels() as f64),
-                regime_weight * f64::from(!returned),
-            );
+            let mean_square = total * (1.0 / hypothesis.channels() as f64);
+            transitions.count_size(Rate::FreshSize, mean_square, regime_weight * f64::from(!returned));
         }
-        // A shock says as much about an ordinary step as its size allows, as in a Student-t fit.
+        // A shock is weighted by the inverse of its variance factor, as in EM for a Student-t.
         match hypothesis.transition {
             Transition::Step => lesson.moments.add(regime_weight, &self.moments(hypothesis)),
             Transition::Shock => lesson.moments.add(regime_weight / SHOCK, &self.moments(hypothesis)),
@@ -106,6 +100,7 @@ impl EStep<'_> {
         }
     }
 
+    /// `E[z zᵀ]` for `z = [drift, last drift, other regressors]`.
     fn moments(&self, hypothesis: &Hypothesis) -> Matrix {
         let both = hypothesis.state.block(&[BIAS, LAST_BIAS].map(|slot| entries(hypothesis.channels(), slot)).concat());
         let mean = Vector::from_iterator(both.mean.len() + self.rest.len(), both.mean.iter().chain(self.rest).copied());

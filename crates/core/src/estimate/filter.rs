@@ -1,4 +1,5 @@
-//! Carries one group's hypotheses through one device's segments.
+//! The Gaussian-sum filter of one group of one device. [`Filter::predict`] makes the prior of a segment, the update
+//! sets `w_h ∝ w_h p(data | h)`, and the last update of a segment becomes the state for the next prediction.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,17 +8,17 @@ use super::anchor_state::AnchorState;
 use super::anchoring::{AnchorObservation, AnchorUpdate};
 use super::beam::Beam;
 use super::forecasting::{EpisodePrior, ForecastState};
-use super::hypothesis::{
-    BIAS, Hypothesis, LAST_BIAS, LAST_GAIN, MEMORY, NORMAL_BIAS, SLOTS, Transition, entries, entry, merge, pair_in,
-};
+use super::hypothesis::{BIAS, Hypothesis, NORMAL_BIAS, Transition, entries, entry, merge, pair_in};
+use super::likelihood::Likelihood;
 use super::marginal::Marginal;
 use super::measurement::Measurement;
 use super::memory::MemoryUpdate;
-use super::network::NetworkLikelihood;
 use super::predict;
-use super::proposals::ProposalPrior;
-use super::readout::{AnchorPrior, Readout, healthy};
+use super::proposals::Proposer;
+use super::readout::{AnchorPrior, ExtraVariance, Readout, healthy};
 use super::search::{HypothesisSearch, WeightedHypothesis};
+pub use super::segment::ReadoutTime; // SHIM
+pub use super::segment::SegmentInput; // SHIM
 use super::smoother::{SmootherLink, links};
 use super::update::{Candidates, Update};
 use crate::calibration::{Drift, FRESH_SIZE};
@@ -27,24 +28,22 @@ use crate::forecast::history::History;
 use crate::numeric::softmax;
 use crate::observation::breaks::BreakStep;
 use crate::observation::jumps::Jump;
-use crate::observation::norms::ColumnNorms;
-use crate::observation::summary::SummaryStats;
-use crate::observation::{Group, Stage, TELLING_SHARE};
+use crate::observation::{Group, INFORMATIVE_SHARE};
 use crate::packed::PerChannel;
 
 /// A hypothesis with less of the weight than this is dropped.
 const FORGOTTEN: f64 = 1e-6;
-/// The same for a hypothesis of single faults, which is cheap to propose again.
+/// The same limit for a hypothesis of single faults, which is cheap to propose again.
 const FORGOTTEN_FAULT: f64 = 1e-4;
 /// The most hypotheses that outlive a segment.
 const BEAM: usize = 10;
-/// An anchor from so many episodes before a device's first row no longer vouches for that row: drift
-/// since then is likelier than a unit that differs.
+/// An anchor from this many episodes before a device's first row no longer updates the hypotheses: drift since then is
+/// likelier than a unit that differs.
 pub const STALE_EPISODES: f64 = 2.0;
-/// And one from so many says nothing at all: the sensor has likely been serviced since.
+/// An anchor from this many episodes before is ignored: the sensor has probably been serviced since.
 const FORGOTTEN_EPISODES: f64 = 100.0;
 
-/// What is unexpected is looked for this much more widely than is usual, before the rows and after them.
+/// The factor on the standard deviations of the prior, and again of the posterior, in [`Filter::unexpected`].
 const UNEXPECTED: f64 = 1.4;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -55,16 +54,15 @@ pub struct Filter {
     /// How many episodes' worth of rows each channel's memories rest on.
     seen: Vec<f64>,
     segments: u64,
-
     outside: PerChannel<AnchorState>,
     /// The channels whose drift an anchor has settled for this segment, and those that it found healthy.
     anchored: Vec<bool>,
     cleared: Vec<bool>,
-    /// Every hypothesis keeps the drift of the segment before, for hindsight.
+    /// Whether every hypothesis keeps the drift of the segment before, which the smoother needs.
     linked: bool,
-    /// The group has a network, but the last segment was learned without it.
+    /// Whether the last segment was learned without a network.
     unaided: bool,
-    /// An anchor, in this run or an earlier one, may have shown a normal.
+    /// Whether any unit's normal may be other than zero, from an anchor in this run or an earlier one.
     has_normals: bool,
 }
 
@@ -79,35 +77,17 @@ pub enum Boundary<'a> {
     Jump(&'a [Jump]),
 }
 
-/// When a posterior is read, and how far the model can be trusted then.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct ReadoutTime {
-    /// In usual episodes since the device's first row.
-    pub age: f64,
-    /// Extra variance of the lasting model error.
-    pub extra_variance: f64,
-}
-
-/// A segment so far.
-pub struct SegmentInput<'a> {
-    pub stage: &'a Stage,
-    pub norms: &'a ColumnNorms,
-    pub shapes: &'a [SummaryStats],
-    pub network: Option<&'a NetworkLikelihood>,
-    pub moment: ReadoutTime,
-}
-
 pub struct SegmentPosterior {
     pub marginals: Vec<Marginal>,
     /// The variance left unexplained, as a multiple of the reference's.
     pub misfit: f64,
-    /// The chance that the segment is no opening after all.
+    /// The probability that logging began late, so that the segment is no opening.
     pub began_late: f64,
 }
 
-/// The variance that a channel's lasting error regains while its group's network is silent.
+/// The variance that a channel's discrepancy regains while its group's network gives no likelihood.
 fn unaided(group: &Group, channel: usize, is_silent: bool) -> f64 {
-    group.nonlinear.as_ref().filter(|_| is_silent).map_or(0.0, |nonlinear| nonlinear.unaided[channel])
+    if is_silent && let Some(nonlinear) = &group.nonlinear { nonlinear.unaided[channel] } else { 0.0 }
 }
 
 impl Filter {
@@ -117,7 +97,6 @@ impl Filter {
             forecasting: ForecastState::new(channels),
             seen: vec![0.0; channels],
             segments: 0,
-
             outside: PerChannel::default(),
             anchored: vec![false; channels],
             cleared: vec![false; channels],
@@ -130,8 +109,8 @@ impl Filter {
     pub fn predict(&mut self, group: &Group, boundary: Boundary<'_>) {
         let hypotheses = self.settled_hypotheses();
         let beam = match boundary {
-            Boundary::Episode(outlook) => {
-                self.forecasting.predict(hypotheses, group, outlook, self.segments == 0, self.linked)
+            Boundary::Episode(prior) => {
+                self.forecasting.predict(hypotheses, group, prior, self.segments == 0, self.linked)
             }
             Boundary::Seam => Beam::new(&hypotheses),
             Boundary::Jump(jumps) => Beam::new(&merge(
@@ -146,8 +125,8 @@ impl Filter {
         }
     }
 
-    /// Truncates the prior, which leaves this share of its variance. Shocks, fresh calibrations and
-    /// new jumps are the safety component, and stay whole.
+    /// Approximates truncating the prior to the conformal set by scaling its variance. Shocks, redraws and new jumps
+    /// are the safety component, and are not scaled.
     pub fn confine(&mut self, variance_left: f64) {
         self.beam.change_each(|hypothesis| {
             if hypothesis.transition != Transition::Shock && hypothesis.regime != Regime::Redraw {
@@ -160,13 +139,9 @@ impl Filter {
 
     /// How the unit itself differs from the reference's in a channel, as far as anchors have shown.
     pub fn normal(&self, channel: usize) -> Drift {
-        let share = |hypothesis: &Hypothesis<usize>| {
-            pair_in(&self.beam.mean(hypothesis), channel, NORMAL_BIAS) * hypothesis.weight
-        };
-        self.beam.outlines().iter().fold(Drift::NONE, |sum, hypothesis| sum + share(hypothesis))
+        self.normals()[channel]
     }
 
-    /// [`Filter::normal`] of every channel, with each hypothesis unpacked once.
     pub fn normals(&self) -> Vec<Drift> {
         let mut normals = vec![Drift::NONE; self.seen.len()];
         if !self.has_normals {
@@ -181,7 +156,7 @@ impl Filter {
         normals
     }
 
-    /// Takes up a normal that an earlier run learned.
+    /// Restores a normal that an earlier run learned.
     pub fn set_normal(&mut self, group: &Group, channel: usize, normal: Drift) {
         self.has_normals = true;
         self.beam.change_each(|hypothesis| {
@@ -190,26 +165,16 @@ impl Filter {
         });
     }
 
-    /// The hypotheses, less what mattered in the last segment only, and the unlikely ones.
+    /// The reduction step: merges the hypotheses that now differ only in their past, and keeps the likeliest.
     fn settled_hypotheses(&self) -> Vec<Hypothesis> {
         let mut hypotheses = self.beam.hypotheses();
-        for hypothesis in &mut hypotheses {
-            let passed: Vec<usize> =
-                hypothesis.faults.iter().filter(|(_, fault)| !fault.is_drift()).map(|&(channel, _)| channel).collect();
-            if !passed.is_empty() {
-                hypothesis.reset(|channel| passed.contains(&channel));
-                hypothesis.state.fix_at_mean(|entry| entry % SLOTS >= MEMORY && passed.contains(&(entry / SLOTS)));
-                hypothesis.faults.retain(|(_, fault)| fault.is_drift());
-            }
-            hypothesis.state.clear(|entry| matches!(entry % SLOTS, LAST_BIAS | LAST_GAIN));
-            (hypothesis.transition, hypothesis.origin) = (Transition::Plain, [0.0; 4]);
-        }
+        hypotheses.iter_mut().for_each(Hypothesis::end_segment);
         let mut hypotheses = merge(hypotheses);
-        hypotheses.retain(|hypothesis| {
-            hypothesis.weight > if hypothesis.faults.is_empty() { FORGOTTEN } else { FORGOTTEN_FAULT }
-        });
+        hypotheses.retain(|one| one.weight > if one.faults.is_empty() { FORGOTTEN } else { FORGOTTEN_FAULT });
         hypotheses.truncate(BEAM);
-        hypotheses.iter_mut().filter(|_| self.linked).for_each(Hypothesis::keep_last);
+        if self.linked {
+            hypotheses.iter_mut().for_each(Hypothesis::keep_last);
+        }
         hypotheses
     }
 
@@ -224,7 +189,7 @@ impl Filter {
             return;
         }
         let known = self.anchor_prior_of(channel, moment.age);
-        // The lasting error may have moved the unit's normal since the last anchor, unless that was just now.
+        // The discrepancy may have moved the unit's normal since the last anchor, unless that was just now.
         let normal = healthy(group, channel, moment.extra_variance, known).unseen;
         if group.tuning.track > 0.0 {
             self.outside.change(channel, |outside| outside.anchor(moment.age, anchor_observation));
@@ -237,8 +202,8 @@ impl Filter {
             self.forecasting.forget(channel, anchor_observation == AnchorObservation::Reset { replaced: true });
         }
         self.has_normals = true;
-        let anchoring =
-            AnchorUpdate { group, channel, anchor_observation, normal, all_healthy: !self.cleared.contains(&false) };
+        let all_healthy = !self.cleared.contains(&false);
+        let anchoring = AnchorUpdate { group, channel, anchor_observation, normal, all_healthy };
         self.beam = Beam::new(&anchoring.apply(self.beam.hypotheses()));
     }
 
@@ -255,7 +220,7 @@ impl Filter {
         self.outside.get(channel)?.track()
     }
 
-    /// Takes what the segments since the last call have taught.
+    /// Takes the sufficient statistics of the segments since the last call.
     pub fn take_lesson(&mut self) -> History {
         self.forecasting.take_lesson()
     }
@@ -267,36 +232,37 @@ impl Filter {
     fn anchor_priors(&self, age: f64) -> Vec<Option<AnchorPrior>> {
         let of = |channel: usize| {
             let anchors = self.anchor_prior_of(channel, age);
-            self.forecasting.supplied(channel).filter(|_| !self.anchored[channel]).or(anchors)
+            if self.anchored[channel] { anchors } else { self.forecasting.supplied(channel).or(anchors) }
         };
         (0..self.seen.len()).map(of).collect()
     }
 
     fn read<T>(&self, group: &Group, moment: ReadoutTime, read: impl FnOnce(Readout<'_>) -> T) -> T {
+        let extra_variance = |channel: usize| {
+            let variance = moment.extra_variance + unaided(group, channel, self.unaided);
+            ExtraVariance { significance: variance, unseen: variance }
+        };
         read(Readout {
             group,
-            extra_variances: &(0..self.seen.len())
-                .map(|channel| [moment.extra_variance + unaided(group, channel, self.unaided); 2])
-                .collect::<Vec<_>>(),
+            extra_variances: &Vec::from_iter((0..self.seen.len()).map(extra_variance)),
             anchor_priors: &self.anchor_priors(moment.age),
             seen: &self.seen,
             prior_odds: self.forecasting.expected.prior_odds(&group.tuning),
         })
     }
 
-    /// What is believed without a new measurement.
+    /// Each channel's marginal under the current beam, without an update.
     pub fn prior_marginals(&self, group: &Group, moment: ReadoutTime) -> Vec<Marginal> {
         self.read(group, moment, |readout| {
             let mut marginals = readout.healthy();
             for hypothesis @ Hypothesis { weight, state, .. } in &self.beam.reported() {
-                readout.add(&mut marginals, hypothesis, *weight, &state.mean, |entry| {
-                    state.covariance_of(entry, entry).max(0.0)
-                });
+                readout.add(&mut marginals, hypothesis, *weight, &state.mean, |entry| state.variance(entry));
             }
             marginals
         })
     }
 
+    /// The mean and the covariance of the mixture, over the biases and then the log gains.
     pub fn spread(&self, group: &Group, moment: ReadoutTime) -> MvNormal {
         self.read(group, moment, |readout| readout.spread(&self.beam.reported()))
     }
@@ -305,105 +271,103 @@ impl Filter {
         self.read(group, moment, |readout| links(&self.beam.reported(), readout))
     }
 
-    /// The posterior given the segment so far. With `last`, the segment ends here and is learned.
-    pub fn measure(&mut self, group: &Group, reading: &SegmentInput<'_>, last: bool) -> SegmentPosterior {
-        let seen = Measurement::new(group, reading.stage, reading.norms, reading.shapes, &self.seen);
-        let ReadoutTime { age, extra_variance } = reading.moment;
-        let odds =
-            ProposalPrior { expected: &self.forecasting.expected, first: self.segments == 1, anchored: &self.anchored };
-        let network = reading.network;
-        let mut weighed = HypothesisSearch { beam: &mut self.beam, seen: &seen, network, odds, last }.run();
+    /// The posterior given the segment so far, always from the segment's prior. With `last`, it replaces that prior.
+    pub fn measure(&mut self, group: &Group, segment: &SegmentInput<'_>, last: bool) -> SegmentPosterior {
+        let SegmentInput { stage, moment: time, .. } = *segment;
+        let measurement = Measurement::new(group, stage, segment.norms, segment.shapes, &self.seen);
+        let proposer = Proposer {
+            group,
+            transitions: &self.forecasting.expected,
+            transients: &stage.transient,
+            observed: &measurement.observed,
+            first: self.segments == 1,
+            anchored: &self.anchored,
+        };
+        let further = &segment.further();
+        let mut weighed =
+            HypothesisSearch { beam: &mut self.beam, primary: &measurement, further, proposer, last }.run();
         // A hypothesis whose arithmetic has broken down is no evidence, and must not spoil the others.
         weighed.retain(|one| one.log_weight.is_finite() && one.mean().iter().all(|value| value.is_finite()));
         if weighed.is_empty() {
-            return SegmentPosterior {
-                marginals: self.prior_marginals(group, reading.moment),
-                misfit: f64::MAX,
-                began_late: 0.0,
-            };
+            let marginals = self.prior_marginals(group, time);
+            return SegmentPosterior { marginals, misfit: f64::MAX, began_late: 0.0 };
         }
         let mut shares: Vec<f64> = weighed.iter().map(|one| one.log_weight).collect();
         softmax(&mut shares);
-        let extra_variances = |channel: usize| {
-            let extra_variance = extra_variance + unaided(group, channel, network.is_none());
-            let blind = extra_variance + seen.blindness(channel);
-            // A channel that is absent now is still known from before.
-            [if seen.observed[channel].shape.present { blind } else { extra_variance }, blind]
-        };
-        if (last || reading.stage.share >= TELLING_SHARE) && group.tuning.leaps > 0.0 {
-            self.judge_leaps(&seen, reading.moment, last);
+        if (last || stage.share >= INFORMATIVE_SHARE) && group.tuning.leaps > 0.0 {
+            self.judge_leaps(&measurement, time, last);
         }
-        let (extra_variances, anchor_priors) =
-            ((0..self.seen.len()).map(extra_variances).collect::<Vec<_>>(), self.anchor_priors(age));
-        let episodes = self.seen.clone();
+        let extra_variance = |channel: usize| {
+            let usual = time.extra_variance + unaided(group, channel, !segment.is_aided());
+            let unseen = usual + measurement.extra_variance(channel);
+            // A channel that is absent now is still known from before.
+            let significance = if measurement.observed[channel].shape.present { unseen } else { usual };
+            ExtraVariance { significance, unseen }
+        };
         let readout = Readout {
             group,
-            extra_variances: &extra_variances,
-            anchor_priors: &anchor_priors,
-            seen: &episodes,
+            extra_variances: &Vec::from_iter((0..self.seen.len()).map(extra_variance)),
+            anchor_priors: &self.anchor_priors(time.age),
+            seen: &self.seen.clone(),
             prior_odds: self.forecasting.expected.prior_odds(&group.tuning),
         };
-        let (mut marginals, mut misfit, mut began_late) = (readout.healthy(), 0.0, 0.0);
-        marginals
-            .iter_mut()
-            .filter(|_| network.is_some())
-            .for_each(|marginal| marginal.scale *= group.tuning.network_variance);
-        for (one @ WeightedHypothesis { hypothesis, update, .. }, &weight) in weighed.iter().zip(&shares) {
-            readout.add(&mut marginals, hypothesis, weight, one.mean(), |entry| one.variance(entry));
-            let late = update.fits.iter().filter(|fit| seen.candidates[fit.candidate].trained.began_late);
-            began_late += weight * late.map(|fit| fit.share).sum::<f64>();
-            misfit += weight * update.best().solved.noise;
+        let mut posterior = SegmentPosterior { marginals: readout.healthy(), misfit: 0.0, began_late: 0.0 };
+        if segment.is_aided() {
+            posterior.marginals.iter_mut().for_each(|marginal| marginal.scale *= group.tuning.network_variance);
+        }
+        for (one, &weight) in weighed.iter().zip(&shares) {
+            readout.add(&mut posterior.marginals, &one.hypothesis, weight, one.mean(), |entry| one.variance(entry));
+            let late = one.update.fits.iter().filter(|fit| measurement.model(fit.candidate).began_late);
+            posterior.began_late += weight * late.map(|fit| fit.share).sum::<f64>();
+            posterior.misfit += weight * one.update.best().solved.noise;
         }
         if last {
-            let hypotheses = self.learn(&seen, weighed, &shares);
+            let hypotheses = self.learn(&measurement, weighed, shares);
             self.forecasting.learn(&hypotheses, Readout { prior_odds: 1.0, ..readout });
             self.beam = Beam::new(&hypotheses);
             self.anchored.fill(false);
-            self.unaided = network.is_none();
+            self.unaided = !segment.is_aided();
         }
-        SegmentPosterior { marginals, misfit, began_late }
+        posterior
     }
 
-    /// The linear posterior if every channel had just taken a fresh calibration, whatever was expected.
-    pub fn unexpected(&self, group: &Group, reading: &SegmentInput<'_>) -> Option<MvNormal> {
-        let seen = Measurement::new(group, reading.stage, reading.norms, reading.shapes, &self.seen);
-        let mut hypothesis =
-            predict::fresh(self.beam.hypothesis(self.beam.outlines().first()?), group, FRESH_SIZE * UNEXPECTED);
-        Update::new(&hypothesis.state, &seen, &Candidates::All).apply(&mut hypothesis.state);
-        let MvNormal { mean, covariance } = hypothesis.state.block(&entries(hypothesis.channels(), BIAS));
-        Some(MvNormal { mean, covariance: covariance * UNEXPECTED * UNEXPECTED })
-            .filter(|spread| spread.covariance.iter().chain(&spread.mean).all(|value| value.is_finite()))
+    /// The posterior from the summary statistics alone, under a broad prior in which every channel was just redrawn.
+    pub fn unexpected(&self, group: &Group, segment: &SegmentInput<'_>) -> Option<MvNormal> {
+        let measurement = Measurement::new(group, segment.stage, segment.norms, segment.shapes, &self.seen);
+        let leader = self.beam.hypothesis(self.beam.outlines().first()?);
+        let mut state = leader.redrawn(group, FRESH_SIZE * UNEXPECTED).state;
+        Update::new(&state, &measurement, &Candidates::All, &group.tuning).apply(&mut state);
+        let MvNormal { mean, covariance } = state.block(&entries(self.seen.len(), BIAS));
+        let covariance = covariance * UNEXPECTED * UNEXPECTED;
+        covariance.iter().chain(&mean).all(|value| value.is_finite()).then_some(MvNormal { mean, covariance })
     }
 
-    fn judge_leaps(&mut self, seen: &Measurement<'_>, ReadoutTime { age, extra_variance }: ReadoutTime, last: bool) {
-        let leapt: Vec<usize> =
-            self.outside.iter().filter(|(_, outside)| outside.needs_level()).map(|(channel, _)| channel).collect();
-        if leapt.is_empty() {
+    /// Checks the jumps across breaks in the rows against the levels that the segment shows.
+    fn judge_leaps(&mut self, measurement: &Measurement<'_>, time: ReadoutTime, last: bool) {
+        let pending = self.outside.iter().filter(|(_, state)| state.needs_level());
+        let pending: Vec<usize> = pending.map(|(channel, _)| channel).collect();
+        if pending.is_empty() {
             return;
         }
-        let bias = |(channel, outside): (usize, &AnchorState)| Some((channel, outside.anchor_prior(age)?.mean?.bias));
+        let bias = |(channel, state): (usize, &AnchorState)| Some((channel, state.anchor_prior(time.age)?.mean?.bias));
         let known: Vec<(usize, f64)> = self.outside.iter().filter_map(bias).collect();
-        for channel in leapt {
-            let discrepancy = &seen.group.discrepancy;
-            let error = (discrepancy.error(channel).bias.powi(2) + extra_variance + seen.blindness(channel)).sqrt();
-            if let Some(level) = seen.level(channel, &known) {
-                self.outside.change(channel, |outside| outside.judge(age, level, error, last));
+        for channel in pending {
+            let discrepancy = measurement.group.discrepancy.error(channel).bias.powi(2);
+            let error = (discrepancy + time.extra_variance + measurement.extra_variance(channel)).sqrt();
+            if let Some(level) = measurement.level(channel, &known) {
+                self.outside.change(channel, |state| state.judge(time.age, level, error, last));
             }
         }
     }
 
-    /// Returns the posterior.
-    fn learn(&mut self, seen: &Measurement<'_>, weighed: Vec<WeightedHypothesis>, shares: &[f64]) -> Vec<Hypothesis> {
-        let remembering = MemoryUpdate::new(seen, &self.seen);
-        let posterior = |(weighed, &share): (WeightedHypothesis, &f64)| {
-            let mut hypothesis = weighed.into_posterior(share);
-            remembering.update(&mut hypothesis);
-            hypothesis
-        };
-        let hypotheses =
-            weighed.into_iter().zip(shares).filter(|(_, share)| **share > FORGOTTEN).map(posterior).collect();
-        for (so_far, observed) in self.seen.iter_mut().zip(&seen.observed) {
-            *so_far += if observed.shape.present { seen.stage.share } else { 0.0 };
+    /// Returns the posterior hypotheses, with the segment added to their memories.
+    fn learn(&mut self, segment: &Measurement, weighed: Vec<WeightedHypothesis>, shares: Vec<f64>) -> Vec<Hypothesis> {
+        let memory = MemoryUpdate::new(segment, &self.seen);
+        let kept = weighed.into_iter().zip(shares).filter(|&(_, share)| share > FORGOTTEN);
+        let mut hypotheses = Vec::from_iter(kept.map(|(one, share)| one.into_posterior(share)));
+        hypotheses.iter_mut().for_each(|hypothesis| memory.update(hypothesis));
+        for (so_far, observed) in self.seen.iter_mut().zip(&segment.observed) {
+            *so_far += if observed.shape.present { segment.stage.share } else { 0.0 };
         }
         hypotheses
     }

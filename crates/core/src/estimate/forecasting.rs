@@ -1,4 +1,4 @@
-//! One group's side of forecasting: what it expects of an episode, and what it keeps of each.
+//! One group's link to [`crate::forecast`]: it builds each episode's prior, and collects each posterior's statistics.
 
 use serde::{Deserialize, Serialize};
 
@@ -35,16 +35,16 @@ pub struct EpisodePrior<'a> {
 pub struct ForecastState {
     pub expected: TransitionPrior,
     history: PackedHistory,
-    /// Most are taken as soon as they are learned.
+    /// The sufficient statistics that have not been taken yet.
     lesson: Option<Box<History>>,
     /// The calibrations that all channels have held for a while, the latest last.
     held: Vec<PackedNormal>,
-    /// The latest of them is the present one.
+    /// Whether the latest of them is the present one.
     holding: bool,
-    /// The drifts before the latest, one after another, and a one.
+    /// The autoregression's other regressors: the drifts before the latest, and a one for the intercept.
     rest: Vector,
     supplied: Option<Box<SuppliedForecast>>,
-    /// Nothing of this episode has been learned yet.
+    /// Whether no segment of this episode has been learned yet.
     opens: bool,
     first: bool,
     uneven: bool,
@@ -93,7 +93,7 @@ impl ForecastState {
         self.expected.allow_for(gap);
         (self.opens, self.first, self.uneven) = (true, first, gap != 1.0);
         let step = history.step(var, settings.forecaster != Forecaster::Ar);
-        let predict = Prediction {
+        let prediction = Prediction {
             group,
             expected: &self.expected,
             autoregression: Autoregressive { var, step: &step, rest: self.rest.clone(), has_last },
@@ -101,7 +101,7 @@ impl ForecastState {
             earlier: self.earlier().iter().map(PackedNormal::unpack).collect(),
             arrivals: first.then(|| prior.transitions.arrivals()),
         };
-        let beam = Beam::new(&predict.of(hypotheses)).with_step(step);
+        let beam = Beam::new(&prediction.of(hypotheses)).with_step(step);
         self.supplied = outlook.supplied.and_then(|supplied| supplied.within(group.channels())).map(Box::new);
         match &self.supplied {
             Some(supplied) => Beam::new(&predict::supplied(beam.hypotheses(), group, supplied)),
@@ -109,23 +109,19 @@ impl ForecastState {
         }
     }
 
-    /// Whether a forecast from outside covers a channel in this episode.
+    /// Whether the user's forecast covers a channel in this episode.
     pub fn is_supplied(&self, channel: usize) -> bool {
         self.supplied.as_ref().is_some_and(|supplied| supplied.channels.contains(&channel))
     }
 
-    /// What a forecast from outside says of a channel in this episode.
+    /// The user's forecast for a channel in this episode.
     pub fn supplied(&self, channel: usize) -> Option<AnchorPrior> {
         let SuppliedForecast { channels, mean, covariance } = self.supplied.as_deref()?;
         let at = channels.iter().position(|&other| other == channel)?;
         let pair = |of: &dyn Fn(usize) -> f64| Drift { bias: of(at), log_gain: of(channels.len() + at) };
-        let mean = Some(pair(&|k| mean[k])).filter(|&mean| mean != Drift::NONE)?;
-        Some(AnchorPrior {
-            mean: Some(mean),
-            deviation: pair(&|k| covariance[(k, k)].max(1e-12).sqrt()),
-            rate: [0.0; 2],
-            is_fact: true,
-        })
+        let mean = pair(&|k| mean[k]);
+        let deviation = pair(&|k| covariance[(k, k)].max(1e-12).sqrt());
+        (mean != Drift::NONE).then_some(AnchorPrior { mean: Some(mean), deviation, rate: [0.0; 2], is_fact: true })
     }
 
     /// `hypotheses` are a finished segment's posterior.
@@ -169,7 +165,7 @@ impl ForecastState {
         self.history = PackedHistory::new(history);
     }
 
-    /// A sensor was made right, so there is no going back to an earlier calibration.
+    /// After a sensor was reset, the device cannot return to an earlier calibration.
     pub fn forget(&mut self, channel: usize, replaced: bool) {
         (self.held, self.holding) = (Vec::new(), false);
         if replaced {

@@ -26,7 +26,11 @@ impl Gaussian {
         self.place(first).zip(self.place(second)).map_or(0.0, |at| self.covariance[at])
     }
 
-    /// Makes room for these entries to be uncertain.
+    pub fn variance(&self, entry: usize) -> f64 {
+        self.covariance_of(entry, entry).max(0.0)
+    }
+
+    /// Makes these entries free, with zero variance.
     pub fn augment(&mut self, entries: impl IntoIterator<Item = usize>) {
         let mut free: Vec<usize> = entries.into_iter().filter(|&entry| self.place(entry).is_none()).collect();
         if free.is_empty() {
@@ -52,7 +56,7 @@ impl Gaussian {
         }
     }
 
-    /// Takes these entries as known from now on, at their means.
+    /// Drops the variance of these entries, and keeps their means.
     pub fn fix_at_mean(&mut self, pinned: impl Fn(usize) -> bool) {
         let kept: Vec<usize> = (0..self.free.len()).filter(|&place| !pinned(self.free[place])).collect();
         if kept.len() < self.free.len() {
@@ -67,7 +71,7 @@ impl Gaussian {
         self.fix_at_mean(cleared);
     }
 
-    /// Over these entries.
+    /// The marginal distribution of these entries.
     pub fn block(&self, entries: &[usize]) -> MvNormal {
         let places: Vec<Option<usize>> = entries.iter().map(|&entry| self.place(entry)).collect();
         let of = |a: usize, b: usize| places[a].zip(places[b]).map_or(0.0, |at| self.covariance[at]);
@@ -77,18 +81,18 @@ impl Gaussian {
         }
     }
 
-    /// Adds something independent to these entries. Known entries stay known.
+    /// Adds an independent Gaussian to these entries. Known entries stay known.
     pub fn add(&mut self, entries: &[usize], mean: &Vector, covariance: &Matrix) {
         self.shift(entries, mean);
         self.add_noise(entries, covariance, 1.0);
     }
 
-    /// Known entries stay as they are.
+    /// `m ← m + by` on those of these entries that are free.
     pub fn shift(&mut self, entries: &[usize], by: &Vector) {
         self.places(entries).into_iter().for_each(|(index, _)| self.mean[entries[index]] += by[index]);
     }
 
-    /// Known entries stay known.
+    /// `P ← P + scale × covariance` on those of these entries that are free.
     pub fn add_noise(&mut self, entries: &[usize], covariance: &Matrix, scale: f64) {
         let (places, size) = (self.places(entries), self.free.len());
         for &(index, place) in &places {
@@ -127,11 +131,14 @@ impl Gaussian {
         terms.iter().map(with).sum::<f64>().max(0.0)
     }
 
-    /// Learns that a weighted sum of entries is `surprise` above its mean, up to noise of this variance.
+    /// The Kalman update by one scalar `hᵀ θ`, with `terms` as `h`: `S = hᵀ P h + noise`,
+    /// `m ← m + P h × innovation / S` and `P ← P − P h hᵀ P / S`.
     pub fn condition(&mut self, terms: &[(usize, f64)], surprise: f64, noise: f64) {
         let (spread, mut cross) = (self.variance_of(terms) + noise, Vector::zeros(self.free.len()));
         for &(entry, weight) in terms {
-            self.place(entry).inspect(|&at| cross.axpy(weight, &self.covariance.column(at), 1.0));
+            if let Some(at) = self.place(entry) {
+                cross.axpy(weight, &self.covariance.column(at), 1.0);
+            }
         }
         self.free.iter().zip(&cross).for_each(|(&entry, by)| self.mean[entry] += by * surprise / spread);
         add_outer(&mut self.covariance, -1.0 / spread, cross.as_slice(), cross.as_slice());
@@ -155,15 +162,14 @@ impl Gaussian {
         self.covariance.row_mut(to).tr_copy_from(&column);
     }
 
-    /// The Gaussian with the mean and covariance of a mixture, whose shares sum to one.
+    /// Moment matching: `m = Σ w m_i` and `P = Σ w (P_i + (m_i − m)(m_i − m)ᵀ)`, for weights that sum to one.
     pub fn merge(parts: &[(f64, &Gaussian)]) -> Self {
         let mut merged = Self::certain(vec![0.0; parts[0].1.mean.len()]);
         merged.augment(parts.iter().flat_map(|(_, part)| part.free.iter().copied()));
         parts.iter().for_each(|(share, part)| add_scaled(&mut merged.mean, *share, &part.mean));
         for &(share, part) in parts {
             part.add_covariance_to(&mut merged.covariance, &merged.free, share);
-            let apart = merged.free.iter().map(|&entry| part.mean[entry] - merged.mean[entry]);
-            let apart = Vec::from_iter(apart);
+            let apart = Vec::from_iter(merged.free.iter().map(|&entry| part.mean[entry] - merged.mean[entry]));
             add_outer(&mut merged.covariance, share, &apart, &apart);
         }
         merged

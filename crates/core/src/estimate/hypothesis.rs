@@ -1,4 +1,4 @@
-//! One account of how a device's sensors have drifted.
+//! One component of the Gaussian sum: a regime, a set of faults, a weight, and a Gaussian over the state.
 
 use serde::{Deserialize, Serialize};
 
@@ -38,18 +38,18 @@ pub fn is_log_gain(entry: usize) -> bool {
     matches!(entry % SLOTS, LOG_GAIN | NORMAL_GAIN)
 }
 
-/// How a hypothesis got from the last segment to this one, where that teaches something.
+/// How a hypothesis got from the last segment to this one, where the E-step counts that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Transition {
     Plain,
-    /// It wandered by an ordinary step, or by a much larger one.
+    /// An ordinary autoregressive step, and a much larger one.
     Step,
     Shock,
-    /// It wandered or crept for as long as the clock says, and not for one episode.
+    /// The process ran for the time that passed on the clock, and not for one episode.
     ByClock,
-    /// It took up one of the calibrations that the device has had.
+    /// A return to the earlier calibration with this index.
     Return(usize),
-    /// It follows a forecast from outside.
+    /// It follows the user's forecast.
     Supplied,
     Jump(usize),
     Creep,
@@ -61,9 +61,9 @@ pub enum Transition {
 pub enum ChannelFault {
     Jumped,
     Ramp,
-    /// A passing oddity of the process that looks like drift for one segment.
+    /// A disturbance of the process that looks like drift for one segment.
     Transient,
-    /// Just put right: only its memories are still uncertain.
+    /// Just repaired: only its memories are still uncertain.
     Repaired,
 }
 
@@ -80,7 +80,7 @@ pub struct Hypothesis<State = Gaussian> {
     pub faults: Vec<(usize, ChannelFault)>,
     pub weight: f64,
     pub state: State,
-    /// The chance that it came from each regime.
+    /// The probability that it came from each regime.
     pub origin: ByRegime,
     pub transition: Transition,
 }
@@ -90,19 +90,18 @@ impl<State> Hypothesis<State> {
         let Self { regime, weight, origin, transition, .. } = *self;
         Hypothesis { regime, faults: self.faults.clone(), weight, state, origin, transition }
     }
+
+    /// The branch that is taken with this probability.
+    pub fn scaled(self, probability: f64) -> Self {
+        Self { weight: self.weight * probability, ..self }
+    }
 }
 
 impl Hypothesis {
     pub fn healthy(channels: usize) -> Self {
         let state = Gaussian::certain(vec![0.0; channels * SLOTS]);
-        Self {
-            regime: Regime::Sparse,
-            faults: Vec::new(),
-            weight: 1.0,
-            state,
-            origin: [0.0; 4],
-            transition: Transition::Plain,
-        }
+        let transition = Transition::Plain;
+        Self { regime: Regime::Sparse, faults: Vec::new(), weight: 1.0, state, origin: [0.0; 4], transition }
     }
 
     pub fn channels(&self) -> usize {
@@ -125,17 +124,21 @@ impl Hypothesis {
         (0..all).chain(self.faults.iter().filter(|(_, fault)| fault.is_drift()).map(|&(channel, _)| channel))
     }
 
+    pub fn has_fault(&self, kind: ChannelFault) -> bool {
+        self.faults.iter().any(|&(_, fault)| fault == kind)
+    }
+
     pub fn holds_off(&self, channel: usize) -> bool {
         self.regime != Regime::Sparse || self.fault(channel).is_some_and(ChannelFault::is_drift)
     }
 
-    /// Of a channel's pair of slots from `slot` on.
+    /// The variances of a channel's pair of slots from `slot` on.
     pub fn variance(&self, channel: usize, slot: usize) -> Drift {
-        let of = |slot: usize| self.state.covariance_of(entry(channel, slot), entry(channel, slot)).max(0.0);
+        let of = |slot: usize| self.state.variance(entry(channel, slot));
         Drift { bias: of(slot), log_gain: of(slot + 1) }
     }
 
-    /// Adds independent variance to a channel's drift, or to the pair of slots from `slot` on.
+    /// Adds `size²` to the variances of a channel's pair of slots from `slot` on.
     pub fn add_process_noise(&mut self, group: &Group, channel: usize, slot: usize, size: Drift) {
         let (bias, log_gain) = (entry(channel, slot), entry(channel, slot + 1));
         self.state.augment([bias].into_iter().chain(group.free_gain[channel].then_some(log_gain)));
@@ -145,8 +148,51 @@ impl Hypothesis {
 
     /// Makes these channels exactly healthy. Their memories and their normal stay as they are.
     pub fn reset(&mut self, healed: impl Fn(usize) -> bool) {
-        self.state
-            .clear(|entry| matches!(entry % SLOTS, BIAS | LOG_GAIN | BIAS_RATE | GAIN_RATE) && healed(entry / SLOTS));
+        self.state.clear(|at| matches!(at % SLOTS, BIAS | LOG_GAIN | BIAS_RATE | GAIN_RATE) && healed(at / SLOTS));
+    }
+
+    /// Resets one channel and marks it as repaired.
+    pub fn repaired(mut self, channel: usize) -> Self {
+        self.transition =
+            self.fault(channel).filter(|fault| fault.is_drift()).map_or(self.transition, Transition::Repair);
+        self.reset(|healed| healed == channel);
+        self.set_fault(channel, ChannelFault::Repaired);
+        self
+    }
+
+    pub fn all_repaired(mut self) -> Self {
+        self.reset(|_| true);
+        self.faults = (0..self.channels()).map(|channel| (channel, ChannelFault::Repaired)).collect();
+        Self { regime: Regime::Sparse, ..self }
+    }
+
+    /// Enters a regime in which all channels are off: `θ ← θ + N(0, size²)` for each, and slopes are dropped.
+    pub fn dense(mut self, group: &Group, regime: Regime, size: Drift) -> Self {
+        let channels = self.channels();
+        self.state.clear(|entry| matches!(entry % SLOTS, BIAS_RATE | GAIN_RATE));
+        let gains = (0..channels).filter(|&channel| group.free_gain[channel]).map(|channel| entry(channel, LOG_GAIN));
+        self.state.augment((0..channels).map(|channel| entry(channel, BIAS)).chain(gains));
+        if size != Drift::NONE {
+            (0..channels).for_each(|channel| self.add_process_noise(group, channel, BIAS, size));
+        }
+        Self { regime, faults: Vec::new(), ..self }
+    }
+
+    /// `θ ~ N(0, size²)` for every channel, whatever it was.
+    pub fn redrawn(mut self, group: &Group, size: Drift) -> Self {
+        self.reset(|_| true);
+        self.dense(group, Regime::Redraw, size)
+    }
+
+    /// Drops what mattered only in the last segment: transients, marks of repair, and how it was reached.
+    pub fn end_segment(&mut self) {
+        let passed = Vec::from_iter(self.faults.extract_if(.., |(_, fault)| !fault.is_drift()).map(|one| one.0));
+        if !passed.is_empty() {
+            self.reset(|channel| passed.contains(&channel));
+            self.state.fix_at_mean(|entry| entry % SLOTS >= MEMORY && passed.contains(&(entry / SLOTS)));
+        }
+        self.state.clear(|entry| matches!(entry % SLOTS, LAST_BIAS | LAST_GAIN));
+        (self.transition, self.origin) = (Transition::Plain, [0.0; 4]);
     }
 
     /// Gives all free gains one value, as uncertain as each of them was. A single fault is then an offset.
@@ -185,7 +231,7 @@ pub fn apparent_in(mean: &[f64], channel: usize) -> Drift {
     drift_in(mean, channel) + pair_in(mean, channel, NORMAL_BIAS)
 }
 
-/// Joins hypotheses that differ only in their past; the likeliest comes first.
+/// Merges, by moment matching, the hypotheses with equal regime, faults and transition. The likeliest comes first.
 pub fn merge(mut hypotheses: Vec<Hypothesis>) -> Vec<Hypothesis> {
     hypotheses.retain(|hypothesis| hypothesis.weight > 0.0);
     let order =

@@ -1,8 +1,9 @@
-//! The posterior as it is reported: for each channel by itself.
+//! One channel's reported posterior. With weights `w`, significances `a`, and `u` the drift that could go unseen, it is
+//! `Σ w a N(m, P) + Σ w (1 − a) N(0, u² + hidden_share × m²) + (1 − Σ w) N(0, u²)`.
 
 use serde::{Deserialize, Serialize};
 
-use crate::calibration::{Drift, Interval};
+use crate::calibration::{Drift, FRESH_SIZE, Interval};
 use crate::numeric::normal_cdf;
 use crate::tuning::Tuning;
 
@@ -14,7 +15,7 @@ pub struct Marginal {
     pub unseen: Drift,
     /// The factor on a hypothesis's own variance.
     pub scale: f64,
-    /// The variance that lasting model error adds to a drift that was seen.
+    /// The variance that the discrepancy adds to a drift that was seen.
     pub discrepancy: Drift,
     /// The standard deviation that a device which has had few episodes adds to `unseen`.
     pub unmet: Drift,
@@ -31,22 +32,22 @@ pub struct MarginalComponent {
     pub significance: f64,
     pub mean: Drift,
     pub deviation: Drift,
-    /// How fast the bias creeps per episode, and the standard deviation of that.
+    /// The bias's slope per episode, and the standard deviation of that.
     pub rate: [f64; 2],
+}
+
+/// One Gaussian of a mixture over a bias or a log gain.
+#[derive(Clone, Copy)]
+struct WeightedNormal {
+    weight: f64,
+    mean: f64,
+    std_dev: f64,
 }
 
 impl Marginal {
     /// For a channel about which nothing can be learned.
     pub fn ignorant() -> Self {
-        Self {
-            parts: Vec::new(),
-            unseen: crate::calibration::FRESH_SIZE,
-            scale: 1.0,
-            discrepancy: Drift::NONE,
-            unmet: Drift::NONE,
-            anchored: None,
-            hidden_share: 0.0,
-        }
+        Self { unseen: FRESH_SIZE, scale: 1.0, ..Self::default() }
     }
 
     pub fn p_drift(&self) -> f64 {
@@ -64,11 +65,8 @@ impl Marginal {
     pub fn deviation(&self) -> Drift {
         let centre = self.mean();
         let of = |pick: fn(Drift) -> f64| {
-            self.components(pick)
-                .iter()
-                .map(|(weight, mean, deviation)| weight * ((mean - pick(centre)).powi(2) + deviation * deviation))
-                .sum::<f64>()
-                .sqrt()
+            let square = |one: WeightedNormal| (one.mean - pick(centre)).powi(2) + one.std_dev * one.std_dev;
+            self.components(pick).into_iter().map(|one| one.weight * square(one)).sum::<f64>().sqrt()
         };
         Drift { bias: of(|drift| drift.bias), log_gain: of(|drift| drift.log_gain) }
     }
@@ -79,8 +77,8 @@ impl Marginal {
         (deviation.bias * shrink).hypot(deviation.log_gain * (reading - mean.bias) * shrink)
     }
 
-    /// The mean if a correction is worth making, or if one that `goes_on` is worth keeping; otherwise none.
-    /// Healthy data comes first, so the bar is high unless the sensor is `presumed` to drift.
+    /// The mean if it is worth correcting, and otherwise no drift. To protect healthy data the threshold is high,
+    /// unless the correction `goes_on` from before or the sensor is `presumed` to drift.
     pub fn worth_undoing(&self, tuning: &Tuning, tolerance: f64, goes_on: bool, presumed: bool) -> Drift {
         let mean = self.mean();
         let least = if goes_on || self.anchored.is_some() { 0.0 } else { tuning.least_drift.min(0.2 * tolerance) };
@@ -99,7 +97,7 @@ impl Marginal {
         self.beyond_after(tuning, tolerance, 0.0)
     }
 
-    /// The same so many episodes from now, if its ramp goes on. The error at a true value x is `bias + (gain − 1) x`.
+    /// The same after this many episodes more of its ramp. The error at a true value x is `bias + (gain − 1) x`.
     pub fn beyond_after(&self, tuning: &Tuning, tolerance: f64, episodes: f64) -> f64 {
         let of = |part: &MarginalComponent, truth: f64| {
             let mean = part.mean.observed(truth) - truth + episodes * part.rate[0];
@@ -113,10 +111,8 @@ impl Marginal {
 
     /// The probability that the bias is beyond `tolerance`, counting also the drift that cannot be ruled out.
     pub fn may_be_beyond(&self, tolerance: f64) -> f64 {
-        self.components(|drift| drift.bias)
-            .iter()
-            .map(|&(weight, mean, deviation)| weight * tails(mean, deviation, tolerance))
-            .sum()
+        let components = self.components(|drift| drift.bias);
+        components.iter().map(|one| one.weight * tails(one.mean, one.std_dev, tolerance)).sum()
     }
 
     /// The central interval that holds `level` of the mass, widened to hold the mean.
@@ -127,42 +123,43 @@ impl Marginal {
         Interval { mean, low: quantile(&components, tail).min(mean), high: quantile(&components, 1.0 - tail).max(mean) }
     }
 
-    /// The mixture as (weight, mean, deviation). The mean, the interval and the deviation are all of this.
-    /// Where a departure is put down to the discrepancy, a drift of either sign may hide in it.
-    fn components(&self, pick: fn(Drift) -> f64) -> Vec<(f64, f64, f64)> {
+    /// The mixture in the module's formula, from which the standard deviation and the intervals are computed.
+    fn components(&self, pick: fn(Drift) -> f64) -> Vec<WeightedNormal> {
         let unseen = pick(self.unseen).hypot(pick(self.unmet));
         let mut components = Vec::with_capacity(2 * self.parts.len() + 1);
+        let mut add = |weight, mean, std_dev| components.push(WeightedNormal { weight, mean, std_dev });
         let mut healthy = 1.0;
         for part in &self.parts {
-            components.push((part.weight * part.significance, pick(part.mean), pick(part.deviation)));
+            add(part.weight * part.significance, pick(part.mean), pick(part.deviation));
             if part.significance < 1.0 {
                 let hidden = (unseen * unseen + self.hidden_share * pick(part.mean).powi(2)).sqrt();
-                components.push((part.weight * (1.0 - part.significance), 0.0, hidden));
+                add(part.weight * (1.0 - part.significance), 0.0, hidden);
             }
             healthy -= part.weight;
         }
-        components.push((f64::max(healthy, 0.0), 0.0, unseen));
+        add(f64::max(healthy, 0.0), 0.0, unseen);
         components
     }
 }
 
+/// `P(|x| > bound)` for a normal `x`.
 fn tails(mean: f64, deviation: f64, bound: f64) -> f64 {
     normal_cdf((mean - bound) / deviation) + normal_cdf((-mean - bound) / deviation)
 }
 
-/// Of a mixture of (weight, mean, deviation), by Newton's method inside a shrinking bracket.
-fn quantile(components: &[(f64, f64, f64)], share: f64) -> f64 {
-    let ends = |side: f64| components.iter().map(move |&(_, mean, deviation)| mean + side * deviation);
+/// A mixture's quantile, by Newton's method inside a shrinking bracket.
+fn quantile(components: &[WeightedNormal], share: f64) -> f64 {
+    let ends = |side: f64| components.iter().map(move |one| one.mean + side * one.std_dev);
     let (mut low, mut high) = (ends(-6.0).fold(f64::MAX, f64::min), ends(6.0).fold(f64::MIN, f64::max));
     let heaviest =
-        components.iter().fold(components[0], |best, &component| if component.0 > best.0 { component } else { best });
-    let mut value = heaviest.1 + (share - 0.5) * 3.6 * heaviest.2;
+        components.iter().fold(components[0], |best, &one| if one.weight > best.weight { one } else { best });
+    let mut value = heaviest.mean + (share - 0.5) * 3.6 * heaviest.std_dev;
     for _ in 0..60 {
         let (mut excess, mut density) = (-share, 0.0);
-        for &(weight, mean, deviation) in components {
-            let score = (value - mean) / deviation.max(1e-300);
+        for &WeightedNormal { weight, mean, std_dev } in components {
+            let score = (value - mean) / std_dev.max(1e-300);
             excess += weight * normal_cdf(score);
-            density += weight * (-0.5 * score * score).exp() / (deviation.max(1e-300) * std::f64::consts::TAU.sqrt());
+            density += weight * (-0.5 * score * score).exp() / (std_dev.max(1e-300) * std::f64::consts::TAU.sqrt());
         }
         if excess.abs() < 1e-6 || high == low {
             break;
@@ -179,19 +176,9 @@ mod tests {
     use super::*;
 
     fn off(weight: f64, significance: f64, mean: Drift) -> Marginal {
-        let part = MarginalComponent {
-            weight,
-            significance,
-            mean,
-            deviation: Drift { bias: 0.1, log_gain: 0.01 },
-            rate: [0.0; 2],
-        };
-        Marginal {
-            parts: vec![part],
-            unseen: Drift { bias: 0.2, log_gain: 0.01 },
-            hidden_share: 0.5,
-            ..Marginal::ignorant()
-        }
+        let deviation = Drift { bias: 0.1, log_gain: 0.01 };
+        let parts = vec![MarginalComponent { weight, significance, mean, deviation, rate: [0.0; 2] }];
+        Marginal { parts, unseen: Drift { bias: 0.2, log_gain: 0.01 }, hidden_share: 0.5, ..Marginal::ignorant() }
     }
 
     #[test]

@@ -1,11 +1,14 @@
-//! A segment's summary, made ready for any number of hypotheses to be weighed against it.
+//! The Student-t synthetic likelihood of a segment's summary statistics. Candidate `k` has the residual
+//! `r_k(θ) = W_k [s(θ), memories]`, where `s(θ)` are the features of the rows corrected by `θ`, and `J = exp(−Σ γ)`.
 
 use std::cell::OnceCell;
 
-use super::hypothesis::{MEMORY, entry};
+use super::hypothesis::{MEMORY, NORMAL_GAIN, SLOTS, apparent_in, entry, is_log_gain};
+use super::likelihood::{Likelihood, Linearisation};
+use super::solve::Jacobian;
 use crate::calibration::Drift;
-use crate::numeric::Vector;
 use crate::numeric::kernels::{add_columns, add_scaled};
+use crate::numeric::{Matrix, Vector};
 use crate::observation::features::{
     CorrectedFeatures, LEAST_SEEN, LEVEL, LOG_ROUGH, LOG_SPREAD, MEMORIES, ObservedStats, VIEWS,
 };
@@ -20,150 +23,182 @@ const MISSING_SPREAD: f64 = 30.0;
 pub struct Measurement<'a> {
     pub group: &'a Group,
     pub stage: &'a Stage,
-    /// For each of the group's columns: as seen, and with no drift undone.
+    /// For each of the group's columns: its statistics, and their features with no drift corrected.
     pub observed: Vec<ObservedStats>,
     pub raw: Vec<CorrectedFeatures>,
-    /// The views of `raw`, one column after another.
-    pub views: Vec<f64>,
-    pub candidates: Vec<CandidateModel<'a>>,
+    /// The features of `raw`, one column after another.
+    pub features: Vec<f64>,
+    candidates: Vec<CandidateModel<'a>>,
     /// The features that are missing or blurred.
     flaws: Vec<DegradedFeature>,
 }
 
-/// One of the stage's relations. Most looks try only the first, so the rest is worked out when it is needed.
-pub struct CandidateModel<'a> {
-    pub trained: &'a ResidualModel,
+/// One of the stage's residual models. Most updates try only the first, so its products are computed on demand.
+struct CandidateModel<'a> {
+    trained: &'a ResidualModel,
     flawed: OnceCell<ResidualModel>,
-    pub log_chance: f64,
-    /// The weights times the views as seen.
+    log_prior: f64,
+    /// The weights times the uncorrected features.
     base: OnceCell<Vector>,
 }
 
 impl<'a> Measurement<'a> {
     /// `seen` is how many episodes' worth of rows each channel's memories rest on.
-    pub fn new(group: &'a Group, stage: &'a Stage, norms: &ColumnNorms, shapes: &[SummaryStats], seen: &[f64]) -> Self {
-        let observed: Vec<ObservedStats> =
-            group.columns.iter().map(|&column| ObservedStats::new(shapes, norms, column)).collect();
+    pub fn new(group: &'a Group, stage: &'a Stage, norms: &ColumnNorms, stats: &[SummaryStats], seen: &[f64]) -> Self {
+        let observed = Vec::from_iter(group.columns.iter().map(|&column| ObservedStats::new(stats, norms, column)));
         let raw: Vec<CorrectedFeatures> = observed.iter().map(|column| column.undo(Drift::NONE)).collect();
-        let views = raw.iter().map(|column| column.views).collect::<Vec<_>>().into_flattened();
+        let features = raw.iter().map(|column| column.views).collect::<Vec<_>>().into_flattened();
         let remembers = seen.iter().any(|&seen| seen >= LEAST_SEEN);
-        let flaws = flaws(group, stage, &observed, |channel| remembers && seen[channel] < LEAST_SEEN);
+        let flaws = degraded(group, stage, &observed, |channel| remembers && seen[channel] < LEAST_SEEN);
         let usable = || stage.relations.iter().filter(|relation| remembers || !relation.remembers);
         let total: f64 = usable().map(|relation| relation.chance).sum();
         let candidate = |relation: &'a ResidualModel| CandidateModel {
             trained: relation,
             flawed: OnceCell::new(),
-            log_chance: (relation.chance / total).ln(),
+            log_prior: (relation.chance / total).ln(),
             base: OnceCell::new(),
         };
         let candidates = usable().map(candidate).collect();
-        Self { group, stage, observed, raw, views, candidates, flaws }
+        Self { group, stage, observed, raw, features, candidates, flaws }
     }
 
-    /// A candidate's relation, fitted to what is missing.
-    pub fn relation<'b>(&self, candidate: &'b CandidateModel<'_>) -> &'b ResidualModel {
-        match self.flaws.is_empty() {
-            true => candidate.trained,
-            false => candidate.flawed.get_or_init(|| candidate.trained.allowing_for(&self.flaws)),
-        }
-    }
-
-    /// A candidate's residual, before any centre, given a hypothesis's memories and its corrected channels.
-    pub fn residual(
-        &self,
-        candidate: &CandidateModel<'_>,
-        mean: &[f64],
-        undone: &[(usize, CorrectedFeatures)],
-    ) -> Vector {
-        let (layout, relation) = (self.group.layout, self.relation(candidate));
-        let base = candidate.base.get_or_init(|| {
-            let mut base = Vector::zeros(relation.weights.nrows());
-            add_columns(base.as_mut_slice(), relation.columns(0, layout.views()), &self.views);
+    /// `r = W × [features, memories]`, with the memories of the state `mean`, and the `undone` channels corrected.
+    fn residual(&self, candidate: usize, mean: &[f64], undone: &[(usize, CorrectedFeatures)]) -> Vector {
+        let layout = self.group.layout;
+        let model = self.model(candidate);
+        let base = self.candidates[candidate].base.get_or_init(|| {
+            let mut base = Vector::zeros(model.weights.nrows());
+            add_columns(base.as_mut_slice(), model.columns(0, layout.views()), &self.features);
             base
         });
         let mut residual = base.clone();
-        if relation.remembers {
+        if model.remembers {
             let mut memories = Vec::with_capacity(layout.channels * MEMORIES);
-            (0..layout.channels)
-                .for_each(|channel| memories.extend_from_slice(&mean[entry(channel, MEMORY)..][..MEMORIES]));
-            add_columns(residual.as_mut_slice(), relation.columns(layout.views(), memories.len()), &memories);
+            for channel in 0..layout.channels {
+                memories.extend_from_slice(&mean[entry(channel, MEMORY)..][..MEMORIES]);
+            }
+            add_columns(residual.as_mut_slice(), model.columns(layout.views(), memories.len()), &memories);
         }
         for (channel, undone) in undone {
-            let moved: [f64; VIEWS] = std::array::from_fn(|view| undone.views[view] - self.raw[*channel].views[view]);
-            add_columns(residual.as_mut_slice(), relation.columns(layout.view(*channel, 0), VIEWS), &moved);
+            let moved: [f64; VIEWS] = std::array::from_fn(|at| undone.views[at] - self.raw[*channel].views[at]);
+            add_columns(residual.as_mut_slice(), model.columns(layout.view(*channel, 0), VIEWS), &moved);
         }
         residual
     }
 
-    /// Adds how the residual varies with a channel's bias to `slope`.
-    pub fn by_bias(&self, relation: &ResidualModel, channel: usize, undone: &CorrectedFeatures, slope: &mut [f64]) {
-        add_scaled(slope, undone.level_by_bias, relation.columns(self.group.layout.view(channel, LEVEL), 1));
+    /// Adds a channel's `∂r/∂bias` to `column`.
+    fn by_bias(&self, model: &ResidualModel, channel: usize, undone: &CorrectedFeatures, column: &mut [f64]) {
+        add_scaled(column, undone.level_by_bias, model.columns(self.group.layout.view(channel, LEVEL), 1));
     }
 
-    /// Adds how the residual varies with a channel's log gain to `slope`.
-    pub fn by_log_gain(&self, relation: &ResidualModel, channel: usize, undone: &CorrectedFeatures, slope: &mut [f64]) {
-        add_columns(slope, relation.columns(self.group.layout.view(channel, 0), VIEWS), &undone.by_log_gain);
+    /// Adds a channel's `∂r/∂log_gain` to `column`.
+    fn by_log_gain(&self, model: &ResidualModel, channel: usize, undone: &CorrectedFeatures, column: &mut [f64]) {
+        add_columns(column, model.columns(self.group.layout.view(channel, 0), VIEWS), &undone.by_log_gain);
     }
 
-    /// The bias that a channel shows by itself, without memory or modes, once the others have been
-    /// relieved of the biases in `known`.
+    /// The least-squares bias of one channel, without memories or modes, once the others' `known` biases are removed.
     pub fn level(&self, channel: usize, known: &[(usize, f64)]) -> Option<f64> {
-        let plain = self
-            .candidates
-            .iter()
-            .rfind(|candidate| !candidate.trained.began_late)
-            .filter(|_| self.observed[channel].shape.present)?;
+        if !self.observed[channel].shape.present {
+            return None;
+        }
+        let plain = self.candidates.iter().rposition(|candidate| !candidate.trained.began_late)?;
         let undo = |&(other, bias): &(usize, f64)| (other, self.observed[other].undo(Drift { bias, log_gain: 0.0 }));
-        let undone: Vec<(usize, CorrectedFeatures)> =
-            known.iter().filter(|(other, _)| *other != channel).map(undo).collect();
-        let residual = self.residual(plain, &[], &undone) - self.relation(plain).centres.column(0);
-        let slope = self.relation(plain).weights.column(self.group.layout.view(channel, LEVEL));
+        let undone = Vec::from_iter(known.iter().filter(|(other, _)| *other != channel).map(undo));
+        let residual = self.residual(plain, &[], &undone) - self.model(plain).centres.column(0);
+        let slope = self.model(plain).weights.column(self.group.layout.view(channel, LEVEL));
         Some(slope.dot(&residual) / slope.norm_squared().max(1e-12))
     }
 
-    /// What this measurement adds to the variance of a channel's lasting error: the cost of missing
-    /// and blurred features; and all of a window's error, since it has no memory to take out what lasts.
-    pub fn blindness(&self, channel: usize) -> f64 {
-        let (Some(now), Some(whole)) = (self.candidates.last(), self.stage.relations.last()) else { return 0.0 };
+    /// The variance that this segment adds to a channel's discrepancy: that of its degraded features, or all of the
+    /// error of a window, which has no memories to remove persistent error.
+    pub fn extra_variance(&self, channel: usize) -> f64 {
+        let Some(last) = self.candidates.len().checked_sub(1) else { return 0.0 };
         let level = self.group.layout.view(channel, LEVEL);
-        let variance = |relation: &ResidualModel| relation.weights.column(level).norm_squared().max(1e-12).recip();
-        match (self.stage.is_window(), !self.flaws.is_empty()) {
-            (true, _) => variance(self.relation(now)),
-            (false, true) => (variance(self.relation(now)) - variance(whole)).max(0.0),
-            (false, false) => 0.0,
+        let variance = |model: &ResidualModel| model.weights.column(level).norm_squared().max(1e-12).recip();
+        match self.stage.relations.last() {
+            _ if self.stage.is_window() => variance(self.model(last)),
+            Some(whole) if !self.flaws.is_empty() => (variance(self.model(last)) - variance(whole)).max(0.0),
+            _ => 0.0,
         }
     }
 }
 
-/// A missing feature is noise with its reference mean and deviation. `unmet` says which channels'
-/// memories are missing.
-fn flaws(
+impl Likelihood for Measurement<'_> {
+    fn candidates(&self) -> usize {
+        self.candidates.len()
+    }
+
+    fn model(&self, candidate: usize) -> &ResidualModel {
+        let CandidateModel { trained, flawed, .. } = &self.candidates[candidate];
+        if self.flaws.is_empty() { trained } else { flawed.get_or_init(|| trained.allowing_for(&self.flaws)) }
+    }
+
+    fn log_prior(&self, candidate: usize) -> f64 {
+        self.candidates[candidate].log_prior
+    }
+
+    fn linearise(&self, candidate: usize, free: &[usize], point: &[f64]) -> Linearisation {
+        let model = self.model(candidate);
+        let rows = model.weights.nrows();
+        let matters = |entry: usize| entry % SLOTS <= NORMAL_GAIN || entry % SLOTS >= MEMORY && model.remembers;
+        let places: Vec<usize> = (0..free.len()).filter(|&at| matters(free[at])).collect();
+        let mut columns = Matrix::zeros(rows, places.len());
+        let mut undone: Vec<(usize, CorrectedFeatures)> = Vec::new();
+        for (&at, column) in places.iter().zip(columns.as_mut_slice().chunks_exact_mut(rows)) {
+            let (channel, slot) = (free[at] / SLOTS, free[at] % SLOTS);
+            if slot >= MEMORY {
+                column.copy_from_slice(model.columns(self.group.layout.memory(channel, slot - MEMORY), 1));
+                continue;
+            }
+            if undone.last().is_none_or(|(last, _)| *last != channel) {
+                undone.push((channel, self.observed[channel].undo(apparent_in(point, channel))));
+            }
+            let derivative = if is_log_gain(free[at]) { Self::by_log_gain } else { Self::by_bias };
+            derivative(self, model, channel, &undone[undone.len() - 1].1, column);
+        }
+        Linearisation { residual: self.residual(candidate, point, &undone), jacobian: Jacobian { columns, places } }
+    }
+
+    fn drift_jacobian(&self, candidate: usize, channel: usize, by_bias: &mut [f64], by_log_gain: &mut [f64]) {
+        self.by_bias(self.model(candidate), channel, &self.raw[channel], by_bias);
+        self.by_log_gain(self.model(candidate), channel, &self.raw[channel], by_log_gain);
+    }
+
+    fn is_linear(&self) -> bool {
+        false
+    }
+
+    fn has_gain_factor(&self, channel: usize) -> bool {
+        self.observed[channel].shape.present
+    }
+}
+
+/// A missing feature is noise with the reference's mean and spread. `is_new` tells the channels without memories.
+fn degraded(
     group: &Group,
     stage: &Stage,
     observed: &[ObservedStats],
-    unmet: impl Fn(usize) -> bool,
+    is_new: impl Fn(usize) -> bool,
 ) -> Vec<DegradedFeature> {
-    let (layout, mut flaws) = (group.layout, Vec::new());
+    let layout = group.layout;
+    let mut degraded = Vec::new();
     let missing = |feature: usize, error: f64| DegradedFeature { feature, error, stand_in: Some(stage.usual[feature]) };
     for (column, observed) in observed.iter().enumerate() {
-        for view in (0..VIEWS).filter(|&view| !observed.has(view)) {
-            let (feature, may_drift) = (layout.view(column, view), column < layout.channels && view <= LOG_SPREAD);
+        for kind in (0..VIEWS).filter(|&kind| !observed.has(kind)) {
+            let feature = layout.view(column, kind);
+            let may_drift = column < layout.channels && kind <= LOG_SPREAD;
             let spread = stage.spread[feature];
-            flaws.push(missing(feature, if may_drift { MISSING_SPREAD * spread.max(0.1) } else { spread }));
+            degraded.push(missing(feature, if may_drift { MISSING_SPREAD * spread.max(0.1) } else { spread }));
         }
-        let blurred = [LEVEL, LOG_ROUGH]
-            .into_iter()
-            .zip(observed.shape.blur)
-            .filter(|&(view, error)| error > 0.0 && observed.has(view));
-        flaws.extend(blurred.map(|(view, error)| DegradedFeature {
-            feature: layout.view(column, view),
-            error,
-            stand_in: None,
-        }));
+        for (kind, error) in [LEVEL, LOG_ROUGH].into_iter().zip(observed.shape.blur) {
+            if error > 0.0 && observed.has(kind) {
+                degraded.push(DegradedFeature { feature: layout.view(column, kind), error, stand_in: None });
+            }
+        }
     }
-    for channel in (0..layout.channels).filter(|&channel| unmet(channel)) {
+    for channel in (0..layout.channels).filter(|&channel| is_new(channel)) {
         let memories = layout.memory(channel, 0)..layout.memory(channel, MEMORIES);
-        flaws.extend(memories.map(|feature| missing(feature, stage.spread[feature])));
+        degraded.extend(memories.map(|feature| missing(feature, stage.spread[feature])));
     }
-    flaws
+    degraded
 }

@@ -1,41 +1,39 @@
-//! What a hypothesis remembers of a finished segment.
+//! Updates a hypothesis's memories, its moving averages of past segments: `memory ← memory + rate × (value − memory)`.
 
 use super::hypothesis::{BIAS, Hypothesis, LOG_GAIN, MEMORY, NORMAL_BIAS, NORMAL_GAIN, apparent_in, entry};
 use super::measurement::Measurement;
 use crate::numeric::kernels::add_columns;
 use crate::observation::features::{
-    ColumnFeatures, LAST_LEVEL, LEVEL, LOG_ROUGH, MEMORIES, USUAL_LEVEL, USUAL_ROUGH, VIEWS, memorable, memory_rates,
+    ColumnFeatures, LAST_LEVEL, LEVEL, LOG_ROUGH, MEMORIES, ObservedStats, USUAL_LEVEL, USUAL_ROUGH, VIEWS, memorable,
+    memory_rates,
 };
 
-/// The memories whose uncertainty is tracked, and the view that each follows.
+/// The memories whose uncertainty is tracked, and the feature that each follows.
 const UNCERTAIN: [(usize, usize); 3] = [(LAST_LEVEL, LEVEL), (USUAL_LEVEL, LEVEL), (USUAL_ROUGH, LOG_ROUGH)];
 
 pub struct MemoryUpdate<'a> {
     seen: &'a Measurement<'a>,
     /// By channel; zero for what is missing.
     rates: Vec<[f64; MEMORIES]>,
-    /// With no drift undone.
+    /// Each channel's level as predicted from steps and inputs, with no drift corrected.
     hints: Vec<f64>,
 }
 
 impl<'a> MemoryUpdate<'a> {
     /// `so_far` is how many episodes' worth of rows each channel's memories rest on.
     pub fn new(seen: &'a Measurement<'a>, so_far: &[f64]) -> Self {
-        let rates = |(so_far, observed): (&f64, &crate::observation::features::ObservedStats)| {
-            let mut rates = if observed.shape.present && !seen.stage.is_window() {
-                memory_rates(*so_far, seen.stage.share)
-            } else {
-                [0.0; MEMORIES]
-            };
+        let rates = |(so_far, observed): (&f64, &ObservedStats)| {
+            let counts = observed.shape.present && !seen.stage.is_window();
+            let mut rates = if counts { memory_rates(*so_far, seen.stage.share) } else { [0.0; MEMORIES] };
             rates[USUAL_ROUGH] *= f64::from(observed.has(LOG_ROUGH));
             rates
         };
         let mut hints = vec![0.0; so_far.len()];
-        add_columns(&mut hints, seen.group.hint.as_slice(), &seen.views);
+        add_columns(&mut hints, seen.group.hint.as_slice(), &seen.features);
         Self { seen, rates: so_far.iter().zip(&seen.observed).map(rates).collect(), hints }
     }
 
-    /// Moves a hypothesis's memories toward the segment's true values, as the hypothesis sees them.
+    /// The values are corrected by the hypothesis's own drift, so the memories become correlated with that drift.
     pub fn update(&self, hypothesis: &mut Hypothesis) {
         let channels = hypothesis.channels();
         let mut drifted: Vec<usize> = hypothesis.drifted().collect();
@@ -44,9 +42,8 @@ impl<'a> MemoryUpdate<'a> {
         drifted.dedup();
         let mut views: Vec<ColumnFeatures> = self.seen.raw[..channels].iter().map(|raw| raw.views).collect();
         let mut hints = self.hints.clone();
-        hypothesis
-            .state
-            .augment(drifted.iter().flat_map(|&channel| UNCERTAIN.map(|(memory, _)| entry(channel, MEMORY + memory))));
+        let memories = |&channel: &usize| UNCERTAIN.map(|(memory, _)| entry(channel, MEMORY + memory));
+        hypothesis.state.augment(drifted.iter().flat_map(memories));
         for channel in drifted {
             let undone = self.seen.observed[channel].undo(apparent_in(&hypothesis.state.mean, channel));
             let moved: ColumnFeatures = std::array::from_fn(|view| undone.views[view] - views[channel][view]);

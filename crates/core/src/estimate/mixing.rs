@@ -20,7 +20,7 @@ pub struct UnmixingProblem<'a> {
     coupling: &'a Coupling,
     quadratic: Matrix,
     linear: Vector,
-    /// The cost under a law that is fitted to the rows, which no matrix can beat.
+    /// The cost under a distribution that is fitted to these very rows, which no matrix can beat.
     least: f64,
 }
 
@@ -55,8 +55,8 @@ impl<'a> UnmixingProblem<'a> {
         Self { coupling, quadratic, linear: Vector::from_column_slice(linear.as_slice()), least }
     }
 
-    /// How far the unmixed rows are from following the reference's law. Noise, a stuck sensor or a changed
-    /// process leave much of it, whatever the matrix.
+    /// How far the unmixed rows are from the reference's distribution. Noise, a stuck sensor or a changed process keep
+    /// it large for any matrix.
     pub fn misfit(&self, unmixing: &Unmixing) -> f64 {
         unmixing.cost - self.least
     }
@@ -66,7 +66,7 @@ impl<'a> UnmixingProblem<'a> {
         (0.5 * &self.quadratic * &entries + &self.linear).dot(&entries) - matrix.determinant().abs().ln()
     }
 
-    /// Newton's method, damped as Levenberg did. `free` has a column for each way in which the entries may move.
+    /// Newton's method with Levenberg's damping. `free` has a column for each direction in which the entries may move.
     fn descend(&self, mut matrix: Matrix, free: &Matrix) -> (Matrix, f64) {
         let (size, mut cost, mut damping) = (matrix.nrows(), self.cost(&matrix), 0.1);
         let (pulls, ways) = (free.transpose() * &self.quadratic, free.ncols());
@@ -77,11 +77,8 @@ impl<'a> UnmixingProblem<'a> {
             let turns: Vec<Matrix> =
                 free.as_slice().chunks_exact(size * size).map(|way| &inverse * square(way)).collect();
             let flat = |of: fn(&Matrix) -> Matrix| {
-                Matrix::from_iterator(
-                    size * size,
-                    ways,
-                    turns.iter().flat_map(|transition| of(transition).data.as_vec().clone()),
-                )
+                let entries = turns.iter().flat_map(|turn| Vec::from(of(turn).data));
+                Matrix::from_iterator(size * size, ways, entries)
             };
             let gradient = &pulls * Vector::from_column_slice(matrix.as_slice()) + &constant
                 - Vector::from_fn(ways, |way, _| turns[way].trace());
@@ -89,7 +86,7 @@ impl<'a> UnmixingProblem<'a> {
                 + flat(Matrix::transpose).transpose() * flat(Matrix::clone)
                 + Matrix::identity(ways, ways) * damping;
             let next = curvature.cholesky().map(|factor| &matrix - square((free * factor.solve(&gradient)).as_slice()));
-            // A long step could leap over a singular matrix, and reverse a channel that may not be.
+            // A long step could cross a singular matrix, and so reverse a channel that is not reversible.
             let next = next.filter(|next| (next * &inverse).symmetric_part().cholesky().is_some());
             match next.map(|next| (self.cost(&next), next)).filter(|(lower, _)| *lower <= cost) {
                 Some((lower, next)) if cost - lower < SETTLED => return (next, lower),
@@ -111,8 +108,9 @@ impl<'a> UnmixingProblem<'a> {
     pub fn fit(&self, parts: &[MixingTerm], start: &Matrix) -> Unmixing {
         let size = self.coupling.channels;
         let in_block = |at: usize| {
-            let holds = |part: &MixingTerm| matches!(part, MixingTerm::Block(places) if places.contains(&(at % size)) && places.contains(&(at / size)));
-            at % size == at / size || parts.iter().any(holds)
+            let (row, column) = (at % size, at / size);
+            let holds = |places: &[usize]| places.contains(&row) && places.contains(&column);
+            row == column || parts.iter().any(|part| matches!(part, MixingTerm::Block(places) if holds(places)))
         };
         let rank =
             parts.iter().find_map(|part| if let MixingTerm::CrossTalk { rank } = part { Some(*rank) } else { None });
@@ -157,10 +155,8 @@ impl<'a> UnmixingProblem<'a> {
 fn with_low_rank(matrix: &Matrix, rank: usize, kept: impl Fn(usize) -> bool) -> Matrix {
     let size = matrix.nrows();
     let merged = |on_kept: &Matrix, elsewhere: &Matrix| {
-        Matrix::from_fn(
-            size,
-            size,
-            |row, column| if kept(row + column * size) { on_kept } else { elsewhere }[(row, column)],
+        elsewhere.map_with_location(
+            |row, column, value| if kept(row + column * size) { on_kept[(row, column)] } else { value },
         )
     };
     let mut low = Matrix::zeros(size, size);

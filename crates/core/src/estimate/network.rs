@@ -1,17 +1,18 @@
-//! What a network makes of a segment: a likelihood over the drift, as a few heavy-tailed components.
-//!
-//! It is a second measurement beside the linear one. So every hypothesis is weighed against it, and exact
-//! health, anchors, forecasts and hindsight work as they do without it.
+//! A network's likelihood of one segment: a mixture of Student-t components over the apparent drift `d`, with the
+//! residuals `r_k = S_k^(−½) (d − mode_k)`. The [particles](super::particles) find the modes.
 
 use serde::{Deserialize, Serialize};
 
+use super::hypothesis::{NORMAL_GAIN, SLOTS, apparent_in, is_log_gain};
+use super::likelihood::{Likelihood, Linearisation};
 use super::particles::settings::PointEstimate;
-use crate::numeric::kernels::Whitener;
+use super::solve::Jacobian;
+use crate::numeric::kernels::{Whitener, add_columns};
 use crate::numeric::{Matrix, Vector, softmax};
 use crate::observation::residual::ResidualModel;
 
-/// The linear measurement is of the same rows, and shares some of the error. This factor on the variance
-/// keeps the two together from being too sure.
+/// The summary statistics come from the same rows and share some of the error. This factor on the variance keeps the
+/// product of the two likelihoods from being overconfident.
 pub const OVERLAP: f64 = 2.0;
 
 /// By group; empty where all are linear.
@@ -26,13 +27,12 @@ pub struct LikelihoodComponent {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct NetworkLikelihood {
     /// Each acts on the biases and then the log gains.
-    pub components: Vec<ResidualModel>,
-    /// Each hypothesis takes its likeliest component alone.
-    pub commits: bool,
+    components: Vec<ResidualModel>,
+    output: PointEstimate,
 }
 
 impl NetworkLikelihood {
-    /// `doubt` is a factor on the variances. `None` unless all numbers are finite.
+    /// `widening` is a factor on the variances. `None` unless all numbers are finite.
     pub fn new(
         components: Vec<LikelihoodComponent>,
         doubt: f64,
@@ -59,15 +59,47 @@ impl NetworkLikelihood {
         let is_sound = |component: &ResidualModel| {
             component.weights.iter().chain(&component.centres).all(|value| value.is_finite())
         };
-        (is_finite && !components.is_empty() && components.iter().all(is_sound))
-            .then_some(Self { components, commits: output == PointEstimate::Map })
+        (is_finite && !components.is_empty() && components.iter().all(is_sound)).then_some(Self { components, output })
+    }
+}
+
+impl Likelihood for NetworkLikelihood {
+    fn candidates(&self) -> usize {
+        self.components.len()
     }
 
-    /// The log evidence of a hypothesis that is sure of the truth; none is likely to do much better.
-    pub fn hope(&self) -> f64 {
-        let of = |component: &ResidualModel| {
-            component.chance.ln() - component.half_log_det - 0.25 * component.centres.nrows() as f64
-        };
-        self.components.iter().map(of).fold(f64::MIN, f64::max)
+    fn model(&self, candidate: usize) -> &ResidualModel {
+        &self.components[candidate]
+    }
+
+    fn log_prior(&self, candidate: usize) -> f64 {
+        self.components[candidate].chance.ln()
+    }
+
+    fn linearise(&self, candidate: usize, free: &[usize], point: &[f64]) -> Linearisation {
+        let weights = &self.components[candidate].weights;
+        let channels = point.len() / SLOTS;
+        let drifts = || (0..channels).map(|channel| apparent_in(point, channel));
+        let apparent: Vec<f64> = drifts().map(|drift| drift.bias).chain(drifts().map(|drift| drift.log_gain)).collect();
+        let mut residual = Vector::zeros(2 * channels);
+        add_columns(residual.as_mut_slice(), weights.as_slice(), &apparent);
+        let places: Vec<usize> = (0..free.len()).filter(|&at| free[at] % SLOTS <= NORMAL_GAIN).collect();
+        let axis = |&at: &usize| free[at] / SLOTS + channels * usize::from(is_log_gain(free[at]));
+        let columns = weights.select_columns(&Vec::from_iter(places.iter().map(axis)));
+        Linearisation { residual, jacobian: Jacobian { columns, places } }
+    }
+
+    fn drift_jacobian(&self, candidate: usize, channel: usize, by_bias: &mut [f64], by_log_gain: &mut [f64]) {
+        let component = &self.components[candidate];
+        by_bias.copy_from_slice(component.columns(channel, 1));
+        by_log_gain.copy_from_slice(component.columns(component.weights.ncols() / 2 + channel, 1));
+    }
+
+    fn is_linear(&self) -> bool {
+        true
+    }
+
+    fn keeps_best_only(&self) -> bool {
+        self.output == PointEstimate::Map
     }
 }

@@ -1,4 +1,11 @@
-//! How each hypothesis may go on into the next segment, before anything of it is seen.
+//! The prediction step: each hypothesis branches into one for each transition, with the weight `w × p(transition)`.
+//!
+//! ```text
+//! sparse          θ ← θ + slope + w on faulty channels, or θ ← 0 on a repair; healthy channels stay at 0
+//! steady          θ ← θ + w with a small w
+//! autoregressive  θ ← A₁ θ + … + c + w
+//! redraw          θ ~ N(0, size²), or θ returns to an earlier calibration
+//! ```
 
 use super::autoregression::Autoregressive;
 use super::hypothesis::{
@@ -14,10 +21,10 @@ use crate::observation::Group;
 use crate::observation::features::{LAST_LEVEL, USUAL_LEVEL, USUAL_ROUGH};
 use crate::observation::jumps::Jump;
 
-/// A hypothesis less likely than this only goes on as it was.
+/// A hypothesis with less weight than this keeps its regime and its faults.
 const BRANCHING: f64 = 0.02;
 
-/// All that decides how the hypotheses go on into a new episode.
+/// Everything that decides the prior of a new episode.
 pub struct Prediction<'a> {
     pub group: &'a Group,
     pub expected: &'a TransitionPrior,
@@ -26,7 +33,7 @@ pub struct Prediction<'a> {
     pub gap: f64,
     /// The calibrations that the device has had, other than its present one.
     pub earlier: Vec<MvNormal>,
-    /// For a device's first episode.
+    /// The channels that new devices often start with off; `None` after the first episode.
     pub arrivals: Option<Vec<InitialOffset>>,
 }
 
@@ -34,32 +41,24 @@ impl Prediction<'_> {
     /// A branch whose transition is [`Transition::Step`] has yet to take the step's noise.
     pub fn of(&self, hypotheses: Vec<Hypothesis>) -> Vec<Hypothesis> {
         let (first, mut branches) = (self.arrivals.is_some(), Vec::new());
+        let Self { group, autoregression: model, .. } = self;
         let lead_sparse = hypotheses.iter().position(|hypothesis| hypothesis.regime == Regime::Sparse);
         for (rank, mut hypothesis) in hypotheses.into_iter().enumerate() {
             let chances = self.expected.regimes((!first).then_some(hypothesis.regime));
             hypothesis.origin = REGIMES.map(|regime| f64::from(!first && regime == hypothesis.regime));
             let (from, may_branch) = (hypothesis.regime, hypothesis.weight > BRANCHING);
             let leaves = |to: Regime| to != from && may_branch && (from != Regime::Sparse || Some(rank) == lead_sparse);
-            let mut go_on = |to: Regime, mut branch: Hypothesis| {
-                branch.weight *= chances[to as usize];
+            let mut go_on = |to: Regime, hypothesis: Hypothesis| {
+                let branch = hypothesis.scaled(chances[to as usize]);
                 match to {
                     _ if branch.weight == 0.0 => {}
                     Regime::Sparse if first => self.arrive(branch, &mut branches),
                     Regime::Sparse if from == to => self.sparse(branch, &mut branches),
-                    Regime::Sparse => branches.push(all_repaired(branch)),
-                    Regime::Steady => branches.push(add_process_noise_to_all(
-                        branch,
-                        self.group,
-                        to,
-                        FRESH_SIZE * self.group.tuning.steady_settling,
-                    )),
-                    Regime::Autoregressive if first => {
-                        branches.push(anew(branch, self.group, to, &self.autoregression.usual()))
-                    }
-                    Regime::Autoregressive => {
-                        self.autoregression.on(branch, self.group, self.gap, self.by_clock(), &mut branches)
-                    }
-                    Regime::Redraw => self.change(branch, &mut branches),
+                    Regime::Sparse => branches.push(branch.all_repaired()),
+                    Regime::Steady => branches.push(branch.dense(group, to, FRESH_SIZE * group.tuning.steady_settling)),
+                    Regime::Autoregressive if first => branches.push(drawn_from(branch, group, to, &model.var.usual)),
+                    Regime::Autoregressive => model.predict(branch, group, self.gap, self.by_clock(), &mut branches),
+                    Regime::Redraw => self.redraw(branch, &mut branches),
                 }
             };
             REGIMES.into_iter().filter(|&to| leaves(to)).for_each(|to| go_on(to, hypothesis.clone()));
@@ -72,11 +71,12 @@ impl Prediction<'_> {
         if self.gap == 1.0 { 0.0 } else { self.expected.chance(Rate::ByClock) }
     }
 
+    /// A new device has a branch for each subset of the channels that its cohort often starts with off.
     fn arrive(&self, hypothesis: Hypothesis, branches: &mut Vec<Hypothesis>) {
         let mut hypotheses = vec![hypothesis];
         for arrival in self.arrivals.iter().flatten().take(self.group.tuning.most_arrivals as usize) {
             for at in 0..hypotheses.len() {
-                let mut off = Hypothesis { weight: hypotheses[at].weight * arrival.chance, ..hypotheses[at].clone() };
+                let mut off = hypotheses[at].clone().scaled(arrival.chance);
                 hypotheses[at].weight -= off.weight;
                 off.set_fault(arrival.channel, ChannelFault::Jumped);
                 off.add_process_noise(self.group, arrival.channel, BIAS, arrival.deviation);
@@ -88,131 +88,96 @@ impl Prediction<'_> {
         branches.extend(hypotheses);
     }
 
-    fn change(&self, hypothesis: Hypothesis, branches: &mut Vec<Hypothesis>) {
-        let returns = if self.earlier.is_empty() || hypothesis.regime == Regime::Sparse {
-            0.0
-        } else {
-            self.expected.chance(Rate::Return)
-        };
+    /// All channels take a new calibration, or return to an earlier one.
+    fn redraw(&self, hypothesis: Hypothesis, branches: &mut Vec<Hypothesis>) {
+        let tuning = &self.group.tuning;
+        let can_return = !self.earlier.is_empty() && hypothesis.regime != Regime::Sparse;
+        let p_return = if can_return { self.expected.chance(Rate::Return) } else { 0.0 };
         let size = self.expected.size(Rate::FreshSize);
-        for (number, calibration) in self.earlier.iter().enumerate().filter(|_| returns > 0.0) {
-            let weight = hypothesis.weight * returns / self.earlier.len() as f64;
-            let faded = MvNormal {
-                mean: calibration.mean.clone(),
-                covariance: &calibration.covariance / self.group.tuning.recalled,
-            };
-            let mut back = anew(
-                Hypothesis { weight, transition: Transition::Return(number), ..hypothesis.clone() },
-                self.group,
-                Regime::Redraw,
-                &faded,
-            );
-            // What is forgotten of it is made up by the law of any calibration, which is centred on zero.
+        let earlier = if p_return > 0.0 { &self.earlier[..] } else { &[] };
+        for (number, MvNormal { mean, covariance }) in earlier.iter().enumerate() {
+            let weight = hypothesis.weight * p_return / earlier.len() as f64;
+            let back = Hypothesis { weight, transition: Transition::Return(number), ..hypothesis.clone() };
+            // The share `recalled` of the precision is the earlier posterior's, and the rest is that of `N(0, size²)`.
+            let faded = MvNormal { mean: mean.clone(), covariance: covariance / tuning.recalled };
+            let mut back = drawn_from(back, self.group, Regime::Redraw, &faded);
             for entry in entries(hypothesis.channels(), BIAS) {
                 let usual = if entry % SLOTS == BIAS { size.bias } else { size.log_gain };
-                back.state.condition(
-                    &[(entry, 1.0)],
-                    -back.state.mean[entry],
-                    usual * usual / (1.0 - self.group.tuning.recalled),
-                );
+                back.state.condition(&[(entry, 1.0)], -back.state.mean[entry], usual * usual / (1.0 - tuning.recalled));
             }
-            branches.push(add_process_noise_to_all(
-                back,
-                self.group,
-                Regime::Redraw,
-                FRESH_SIZE * self.group.tuning.settling,
-            ));
+            branches.push(back.dense(self.group, Regime::Redraw, FRESH_SIZE * tuning.settling));
         }
-        branches.push(fresh(
-            Hypothesis { weight: hypothesis.weight * (1.0 - returns), ..hypothesis },
-            self.group,
-            size,
-        ));
+        branches.push(hypothesis.scaled(1.0 - p_return).redrawn(self.group, size));
     }
 
+    /// Each fault goes on, or is repaired without notice.
     fn sparse(&self, hypothesis: Hypothesis, branches: &mut Vec<Hypothesis>) {
-        let creeps = hypothesis.faults.iter().any(|(_, fault)| *fault == ChannelFault::Ramp);
-        let by_clock = if creeps { self.by_clock() } else { 0.0 };
+        let by_clock = if hypothesis.has_fault(ChannelFault::Ramp) { self.by_clock() } else { 0.0 };
         if by_clock > 0.0 {
-            let hypothesis = Hypothesis {
-                weight: hypothesis.weight * by_clock,
-                transition: Transition::ByClock,
-                ..hypothesis.clone()
-            };
-            branches.push(self.crept(hypothesis, self.gap));
+            let branch = Hypothesis { transition: Transition::ByClock, ..hypothesis.clone().scaled(by_clock) };
+            branches.push(self.advanced(branch, self.gap));
         }
-        let mut hypothesis = self.crept(Hypothesis { weight: hypothesis.weight * (1.0 - by_clock), ..hypothesis }, 1.0);
+        let hypothesis = self.advanced(hypothesis.scaled(1.0 - by_clock), 1.0);
         let mut stays = 1.0;
-        for &(channel, fault) in hypothesis.faults.iter().filter(|_| hypothesis.weight > BRANCHING) {
-            let chance =
-                self.expected.chance(if fault == ChannelFault::Ramp { Rate::CreepRepair } else { Rate::Repair });
-            branches.push(repaired(Hypothesis { weight: hypothesis.weight * chance, ..hypothesis.clone() }, channel));
-            stays *= 1.0 - chance;
+        if hypothesis.weight > BRANCHING {
+            for &(channel, fault) in &hypothesis.faults {
+                let rate = if fault == ChannelFault::Ramp { Rate::CreepRepair } else { Rate::Repair };
+                branches.push(hypothesis.clone().scaled(self.expected.chance(rate)).repaired(channel));
+                stays *= 1.0 - self.expected.chance(rate);
+            }
         }
-        hypothesis.weight *= stays;
-        branches.push(hypothesis);
+        branches.push(hypothesis.scaled(stays));
     }
 
-    fn crept(&self, mut hypothesis: Hypothesis, episodes: f64) -> Hypothesis {
+    /// `θ ← θ + episodes × slope + w` for each faulty channel. A ramp's slope follows a random walk too.
+    fn advanced(&self, mut hypothesis: Hypothesis, episodes: f64) -> Hypothesis {
+        let noise = FRESH_SIZE * (self.group.tuning.settling * episodes.sqrt());
         for (channel, fault) in hypothesis.faults.clone() {
             if fault == ChannelFault::Ramp {
+                let state = &mut hypothesis.state;
                 for (slot, rate) in [(BIAS, BIAS_RATE), (LOG_GAIN, GAIN_RATE)] {
-                    hypothesis.state.mean[entry(channel, slot)] +=
-                        episodes * hypothesis.state.mean[entry(channel, rate)];
-                    hypothesis.state.mix_covariance(entry(channel, slot), 1.0, &[(entry(channel, rate), episodes)]);
+                    state.mean[entry(channel, slot)] += episodes * state.mean[entry(channel, rate)];
+                    state.mix_covariance(entry(channel, slot), 1.0, &[(entry(channel, rate), episodes)]);
                 }
-                hypothesis.add_process_noise(
-                    self.group,
-                    channel,
-                    BIAS_RATE,
-                    self.expected.size(Rate::RampSlope) * (self.group.tuning.ramp_bend * episodes.sqrt()),
-                );
+                let bend = self.expected.size(Rate::RampSlope) * (self.group.tuning.ramp_bend * episodes.sqrt());
+                hypothesis.add_process_noise(self.group, channel, BIAS_RATE, bend);
             }
-            hypothesis.add_process_noise(
-                self.group,
-                channel,
-                BIAS,
-                FRESH_SIZE * (self.group.tuning.settling * episodes.sqrt()),
-            );
+            hypothesis.add_process_noise(self.group, channel, BIAS, noise);
         }
         hypothesis
     }
 }
 
-/// Each hypothesis with an outside forecast in place of its own, and as it was in case that misleads.
+/// Splits each hypothesis in two: one follows the user's forecast, and one stays as it was, in case that is wrong.
 pub fn supplied(hypotheses: Vec<Hypothesis>, group: &Group, forecast: &SuppliedForecast) -> Vec<Hypothesis> {
-    let (mut branches, channels) = (Vec::new(), &forecast.channels);
-    let places: Vec<usize> =
-        [BIAS, LOG_GAIN].iter().flat_map(|&slot| channels.iter().map(move |&channel| entry(channel, slot))).collect();
+    let channels = &forecast.channels;
+    let places = [BIAS, LOG_GAIN].map(|slot| Vec::from_iter(channels.iter().map(|&at| entry(at, slot)))).concat();
+    let mut branches = Vec::new();
     for hypothesis in hypotheses {
-        let mut told = Hypothesis {
-            weight: hypothesis.weight * (1.0 - group.tuning.forecast_misleads),
-            transition: Transition::Supplied,
-            ..hypothesis.clone()
-        };
-        told.reset(|channel| channels.contains(&channel));
-        if channels.len() == told.channels() {
-            told = add_process_noise_to_all(told, group, Regime::Autoregressive, Drift::NONE);
+        let mut follows = hypothesis.clone().scaled(1.0 - group.tuning.forecast_misleads);
+        follows.transition = Transition::Supplied;
+        follows.reset(|channel| channels.contains(&channel));
+        if channels.len() == follows.channels() {
+            follows = follows.dense(group, Regime::Autoregressive, Drift::NONE);
         }
         for &channel in channels {
-            told.add_process_noise(group, channel, BIAS, Drift::NONE);
-            if told.regime == Regime::Sparse {
-                told.set_fault(channel, ChannelFault::Jumped);
+            follows.add_process_noise(group, channel, BIAS, Drift::NONE);
+            if follows.regime == Regime::Sparse {
+                follows.set_fault(channel, ChannelFault::Jumped);
             }
         }
-        told.state.add(&places, &forecast.mean, &forecast.covariance);
-        branches
-            .extend([told, Hypothesis { weight: hypothesis.weight * group.tuning.forecast_misleads, ..hypothesis }]);
+        follows.state.add(&places, &forecast.mean, &forecast.covariance);
+        branches.extend([follows, hypothesis.scaled(group.tuning.forecast_misleads)]);
     }
     merge(branches)
 }
 
-/// The hypotheses after a step was seen in mid-episode: the process did it, the sensor jumped, it was
-/// put right, or all took a new calibration. A jump is less likely than not until rows confirm it.
+/// The branches after a step in mid-episode: the process caused it, the sensor jumped, it was repaired, or all channels
+/// were redrawn. A jump is less likely than not until rows confirm it.
 pub fn after_jump(hypotheses: &[Hypothesis], group: &Group, jump: Jump) -> Vec<Hypothesis> {
     let (mut branches, channel) = (Vec::new(), jump.channel);
     for hypothesis in hypotheses {
-        let with_chance = |chance: f64| Hypothesis { weight: hypothesis.weight * chance, ..hypothesis.clone() };
+        let with_chance = |chance: f64| hypothesis.clone().scaled(chance);
         let (sparse, before) = (hypothesis.regime == Regime::Sparse, drift_in(&hypothesis.state.mean, channel));
         branches.push(with_chance(group.tuning.step_by_process));
         if hypothesis.weight < BRANCHING {
@@ -227,24 +192,16 @@ pub fn after_jump(hypotheses: &[Hypothesis], group: &Group, jump: Jump) -> Vec<H
             jumped.set_fault(channel, ChannelFault::Jumped);
             jumped.transition = Transition::Jump(channel);
         }
-        branches.extend([jumped, fresh(with_chance(group.tuning.step_by_redraw), group, FRESH_SIZE)]);
-        // A step that cancels a known bias is no coincidence, so it outweighs the other accounts.
+        branches.extend([jumped, with_chance(group.tuning.step_by_redraw).redrawn(group, FRESH_SIZE)]);
+        // A step that cancels a known bias is unlikely by coincidence, so a repair outweighs the other branches.
         if sparse && (before.bias + jump.size).abs() < 0.5 * before.bias.abs() {
-            branches.push(repaired(with_chance(group.tuning.step_by_repair), channel));
+            branches.push(with_chance(group.tuning.step_by_repair).repaired(channel));
         }
     }
     branches
 }
 
-pub fn repaired(mut hypothesis: Hypothesis, channel: usize) -> Hypothesis {
-    hypothesis.transition =
-        hypothesis.fault(channel).filter(|fault| fault.is_drift()).map_or(hypothesis.transition, Transition::Repair);
-    hypothesis.reset(|healed| healed == channel);
-    hypothesis.set_fault(channel, ChannelFault::Repaired);
-    hypothesis
-}
-
-/// Creep shows only after some episodes, so it may have been under way, memories included.
+/// Gives a channel a slope `~ N(0, rate²)`. A ramp shows only after some episodes, so it is backdated.
 pub fn begin_creeping(
     mut hypothesis: Hypothesis,
     group: &Group,
@@ -259,7 +216,7 @@ pub fn begin_creeping(
     hypothesis.add_process_noise(group, channel, BIAS_RATE, rate);
     hypothesis.add_process_noise(group, channel, LAST_BIAS, Drift::NONE);
     hypothesis.state.augment([LAST_LEVEL, USUAL_LEVEL, USUAL_ROUGH].map(|memory| entry(channel, MEMORY + memory)));
-    // How many episodes' worth of the rate each has moved by; the memories lag behind.
+    // Each slot has moved by this many episodes times the slope; the memories lag behind.
     let follows = [
         (BIAS, BIAS_RATE, under_way + 0.5),
         (LOG_GAIN, GAIN_RATE, under_way + 0.5),
@@ -275,32 +232,9 @@ pub fn begin_creeping(
     hypothesis
 }
 
-pub fn all_repaired(mut hypothesis: Hypothesis) -> Hypothesis {
-    hypothesis.reset(|_| true);
-    hypothesis.faults = (0..hypothesis.channels()).map(|channel| (channel, ChannelFault::Repaired)).collect();
-    Hypothesis { regime: Regime::Sparse, ..hypothesis }
-}
-
-/// Opens every channel's drift, adds independent steps of this size, and forgets any rates.
-pub fn add_process_noise_to_all(mut hypothesis: Hypothesis, group: &Group, regime: Regime, size: Drift) -> Hypothesis {
-    let channels = hypothesis.channels();
-    hypothesis.state.clear(|entry| matches!(entry % SLOTS, BIAS_RATE | GAIN_RATE));
-    let gains = (0..channels).filter(|&channel| group.free_gain[channel]).map(|channel| entry(channel, LOG_GAIN));
-    hypothesis.state.augment((0..channels).map(|channel| entry(channel, BIAS)).chain(gains));
-    (0..channels)
-        .filter(|_| size != Drift::NONE)
-        .for_each(|channel| hypothesis.add_process_noise(group, channel, BIAS, size));
-    Hypothesis { regime, faults: Vec::new(), ..hypothesis }
-}
-
-pub fn fresh(mut hypothesis: Hypothesis, group: &Group, size: Drift) -> Hypothesis {
-    hypothesis.reset(|_| true);
-    add_process_noise_to_all(hypothesis, group, Regime::Redraw, size)
-}
-
-/// Every channel takes a calibration from this law, whatever it had.
-fn anew(hypothesis: Hypothesis, group: &Group, regime: Regime, law: &MvNormal) -> Hypothesis {
-    let mut hypothesis = Hypothesis { regime, ..fresh(hypothesis, group, Drift::NONE) };
-    hypothesis.state.add(&entries(hypothesis.channels(), BIAS), &law.mean, &law.covariance);
+/// Every channel takes a calibration from this distribution, whatever it had.
+fn drawn_from(hypothesis: Hypothesis, group: &Group, regime: Regime, prior: &MvNormal) -> Hypothesis {
+    let mut hypothesis = Hypothesis { regime, ..hypothesis.redrawn(group, Drift::NONE) };
+    hypothesis.state.add(&entries(hypothesis.channels(), BIAS), &prior.mean, &prior.covariance);
     hypothesis
 }

@@ -1,4 +1,4 @@
-//! Reads the reported posterior off the hypotheses, with the lasting model error added.
+//! Turns the hypotheses into each channel's [`Marginal`], with the discrepancy's variance added.
 
 use super::hypothesis::{BIAS, BIAS_RATE, ChannelFault, Hypothesis, LOG_GAIN, drift_in, entry};
 use super::marginal::{Marginal, MarginalComponent};
@@ -13,21 +13,20 @@ use crate::observation::Group;
 /// A hypothesis with less of the weight than this is left out.
 pub const REPORTED: f64 = 1e-3;
 
-/// What is known of a channel from outside its rows. It takes the place of "healthy" as what stands
-/// unless the rows are convincing.
+/// What is known of a channel from outside its rows. It replaces zero drift as the null hypothesis.
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub struct AnchorPrior {
     /// `None` if the sensor is right.
     pub mean: Option<Drift>,
     pub deviation: Drift,
-    /// Of the bias per episode, with its standard deviation.
+    /// The bias's slope per episode, and the standard deviation of that.
     pub rate: [f64; 2],
-    /// It comes from an anchor or a supplied forecast, and not from a leap in the rows.
+    /// Whether it comes from an anchor or a supplied forecast, and not from a jump in the rows.
     pub is_fact: bool,
 }
 
-/// A channel's posterior before any hypothesis is added: healthy, as far as could be seen. `doubt` is
-/// extra variance of its lasting error.
+/// A channel's marginal before any hypothesis is added. The drift that could go unseen has the variance
+/// `1 / (1 / (discrepancy² + extra_variance) + 1 / redraw²)`.
 pub fn healthy(group: &Group, channel: usize, extra_variance: f64, anchor_prior: Option<AnchorPrior>) -> Marginal {
     let hidden =
         |error: f64, prior: f64| (1.0 / (error * error + extra_variance) + 1.0 / (prior * prior)).sqrt().recip();
@@ -36,19 +35,18 @@ pub fn healthy(group: &Group, channel: usize, extra_variance: f64, anchor_prior:
     unseen = anchor_prior.map_or(unseen, |anchor_prior| unseen.zip(anchor_prior.deviation, f64::min));
     let discrepancy = unseen.map(|error| error * error) * group.discrepancy.uncounted();
     Marginal {
-        parts: Vec::new(),
         unseen,
         scale: group.unpadded,
         discrepancy,
-        unmet: Drift::NONE,
         anchored: anchor_prior.filter(|prior| prior.is_fact).and_then(|prior| prior.mean),
         hidden_share: group.tuning.hidden_share,
+        ..Marginal::default()
     }
 }
 
 impl Marginal {
-    /// Adds what a hypothesis says: `None` for healthy, else the drift and its own variance. As far as
-    /// that is not significant, what is vouched for stands.
+    /// Adds a hypothesis. `told` is its mean and variance, or `None` if it has the channel healthy. The share of its
+    /// weight that is not significant goes to the anchor prior.
     pub fn add(
         &mut self,
         weight: f64,
@@ -57,40 +55,33 @@ impl Marginal {
         rate: [f64; 2],
         anchor_prior: Option<AnchorPrior>,
     ) {
-        let deviation = |variance: Drift| (variance * self.scale + self.discrepancy).map(f64::sqrt);
-        let part = told.map(|(mean, variance)| MarginalComponent {
-            weight,
-            significance,
-            mean,
-            deviation: deviation(variance),
-            rate,
+        let part = told.map(|(mean, variance)| {
+            let deviation = (variance * self.scale + self.discrepancy).map(f64::sqrt);
+            MarginalComponent { weight, significance, mean, deviation, rate }
         });
-        let Some(AnchorPrior { mean: Some(mean), deviation, rate, .. }) = anchor_prior else {
+        let Some(AnchorPrior { mean: Some(mean), mut deviation, rate, .. }) = anchor_prior else {
             return self.parts.extend(part);
         };
-        self.parts.extend(part.map(|part| MarginalComponent {
-            weight: weight * significance,
-            significance: 1.0,
-            ..part
-        }));
-        // A hypothesis that agrees with it says how well.
-        let agreed =
-            part.map_or(deviation, |part| deviation.zip(part.deviation.zip(part.mean - mean, f64::hypot), f64::min));
-        self.parts.push(MarginalComponent {
-            weight: weight * (1.0 - significance),
-            significance: 1.0,
-            mean,
-            deviation: agreed,
-            rate,
-        });
+        if let Some(part) = part {
+            self.parts.push(MarginalComponent { weight: weight * significance, significance: 1.0, ..part });
+            // A hypothesis that agrees with the anchor prior narrows it.
+            deviation = deviation.zip(part.deviation.zip(part.mean - mean, f64::hypot), f64::min);
+        }
+        let weight = weight * (1.0 - significance);
+        self.parts.push(MarginalComponent { weight, significance: 1.0, mean, deviation, rate });
     }
+}
+
+/// The variance added to one channel's discrepancy, in judging a drift and in bounding one that went unseen.
+pub struct ExtraVariance {
+    pub significance: f64,
+    pub unseen: f64,
 }
 
 #[derive(Clone, Copy)]
 pub struct Readout<'a> {
     pub group: &'a Group,
-    /// By channel: extra variance of the lasting error, for significance and for what may have gone unseen.
-    pub extra_variances: &'a [[f64; 2]],
+    pub extra_variances: &'a [ExtraVariance],
     pub anchor_priors: &'a [Option<AnchorPrior>],
     /// How many episodes' worth of rows each channel has had.
     pub seen: &'a [f64],
@@ -101,10 +92,10 @@ impl Readout<'_> {
     pub fn healthy(&self) -> Vec<Marginal> {
         let of = |channel: usize| {
             let mut marginal =
-                healthy(self.group, channel, self.extra_variances[channel][1], self.anchor_priors[channel]);
+                healthy(self.group, channel, self.extra_variances[channel].unseen, self.anchor_priors[channel]);
             let one_episode = self.group.discrepancy.one_episode[channel].zip(FRESH_SIZE, f64::min);
-            // A device's first episodes are taken for its normal, though they may hide a drift as large
-            // as one episode's error. That doubt fades as it is averaged over more.
+            // A device's first episodes set its memories, though they may hide a drift as large as one episode's error.
+            // That variance falls as one over the number of episodes.
             let youth = self.group.tuning.youth / (self.seen[channel] + 1.0);
             let unmet = one_episode * youth.sqrt();
             marginal.scale += youth;
@@ -127,11 +118,9 @@ impl Readout<'_> {
         if weight < REPORTED {
             return;
         }
-        for (channel, significance) in self.significances(hypothesis, mean, |channel| {
-            self.anchor_priors[channel].and_then(|anchor_prior| anchor_prior.mean)
-        }) {
+        for (channel, significance) in self.significances(hypothesis, mean, |channel| self.anchored(channel)) {
             let of = |slot: usize| variance(entry(channel, slot));
-            // With no healthy channel to vouch for the others, more of the lasting error passes for drift.
+            // With no healthy channel to compare the others with, more of the discrepancy passes for drift.
             let dense = hypothesis.regime != Regime::Sparse && self.anchor_priors[channel].is_none();
             let discrepancy = self.group.discrepancy.together[channel]
                 * (f64::from(dense) * self.group.tuning.dense_variance * self.group.discrepancy.uncounted());
@@ -147,35 +136,31 @@ impl Readout<'_> {
 
     /// How clearly the rows alone show some sensor to be off in this hypothesis: from 0 at even odds to 1.
     pub fn clear_fault(&self, hypothesis: &Hypothesis) -> f64 {
-        self.significances(hypothesis, &hypothesis.state.mean, |_| None)
-            .iter()
-            .map(|one| 2.0 * one.1 - 1.0)
-            .fold(0.0, f64::max)
+        let significances = self.significances(hypothesis, &hypothesis.state.mean, |_| None);
+        significances.iter().map(|(_, significance)| 2.0 * significance - 1.0).fold(0.0, f64::max)
     }
 
-    /// For each channel that a hypothesis holds to be off, the chance that it is; an anchored one is believed.
+    fn anchored(&self, channel: usize) -> Option<Drift> {
+        self.anchor_priors[channel]?.mean
+    }
+
+    /// The significance of each channel that a hypothesis has off. It is one where an anchor prior has it off too.
     pub fn own_significances(&self, hypothesis: &Hypothesis) -> Vec<(usize, f64)> {
         let mut significances = self.significances(hypothesis, &hypothesis.state.mean, |_| None);
-        let is_off =
-            |channel: usize| self.anchor_priors[channel].is_some_and(|anchor_prior| anchor_prior.mean.is_some());
-        significances
-            .iter_mut()
-            .filter(|(channel, _)| is_off(*channel))
-            .for_each(|(_, significance)| *significance = 1.0);
+        for (_, significance) in significances.iter_mut().filter(|(channel, _)| self.anchored(*channel).is_some()) {
+            *significance = 1.0;
+        }
         significances
     }
 
-    /// Of the mixture. A hypothesis's drift counts as far as it is significant.
+    /// The mixture's mean and covariance, with each hypothesis's drift weighted by its significance.
     pub fn spread(&self, hypotheses: &[Hypothesis]) -> MvNormal {
         let channels = self.anchor_priors.len();
         let (mut mean, mut second) = (Vector::zeros(2 * channels), Matrix::zeros(2 * channels, 2 * channels));
         for hypothesis in hypotheses.iter().filter(|hypothesis| hypothesis.weight > REPORTED) {
             let state = &hypothesis.state;
             let both = |&(channel, significance): &(usize, f64)| {
-                [
-                    (channel, entry(channel, BIAS), significance),
-                    (channels + channel, entry(channel, LOG_GAIN), significance),
-                ]
+                [BIAS, LOG_GAIN].map(|slot| (slot * channels + channel, entry(channel, slot), significance))
             };
             let placed = |(row, entry, significance): (usize, usize, f64)| {
                 Some((row, state.mean[entry], state.place(entry)?, significance))
@@ -199,8 +184,8 @@ impl Readout<'_> {
         MvNormal { mean, covariance: second }
     }
 
-    /// For each channel on which a hypothesis parts from what would otherwise stand, the significance of
-    /// the difference. In a sparse hypothesis, each fault must also stand by itself.
+    /// The significance of each channel's difference from its null hypothesis, `standing`. In a sparse hypothesis, each
+    /// fault must also be significant by itself.
     fn significances(
         &self,
         hypothesis: &Hypothesis,
@@ -212,7 +197,7 @@ impl Readout<'_> {
             (off, standing) => Some((channel, drift_in(mean, channel) * f64::from(off) - standing.unwrap_or_default())),
         };
         let drifts: Vec<(usize, Drift)> = (0..self.anchor_priors.len()).filter_map(apart).collect();
-        let extra_variance = |channel: usize| self.extra_variances[channel][0];
+        let extra_variance = |channel: usize| self.extra_variances[channel].significance;
         let sparse = hypothesis.regime == Regime::Sparse;
         let sudden = |one: &(usize, Drift)| sparse && hypothesis.fault(one.0) != Some(ChannelFault::Ramp);
         let together = significance(self.group, &drifts, drifts.iter().any(sudden), extra_variance, self.prior_odds);

@@ -1,195 +1,217 @@
-//! Decides which hypotheses a measurement is weighed against. Most segments hold no surprise, and
-//! then the leading hypothesis alone is enough.
+//! Decides which hypotheses are updated, by branch and bound: one is skipped if `ln w` plus the log evidence that it
+//! could attain falls short of the best so far. Most segments hold no surprise, and then the leader alone is enough.
 
 use super::beam::Beam;
 use super::gaussian::Gaussian;
 use super::hypothesis::Hypothesis;
-use super::measurement::Measurement;
-use super::network::NetworkLikelihood;
-use super::proposals::{self, JumpFits, ProposalPrior};
+use super::likelihood::Likelihood;
+use super::proposals::{JumpFits, Proposal, Proposer};
 use super::update::{Candidates, Update};
 use crate::forecast::Regime;
 
 /// How many channels may jump at one moment in a sparse hypothesis.
 const JUMPS_AT_ONCE: usize = 3;
-/// At a segment's end, hypotheses are weighed even if they can only come this near to the best, in
-/// log weight. Before that, only those that might lead.
+/// At a segment's end, a hypothesis is updated if its bound comes this near to the best log weight. Before that, only
+/// one that might lead is updated.
 const LAST_MARGIN: f64 = 3.0;
-/// The leader is unsurprised if its log evidence is this near to an ordinary one.
+/// The leader fits well if its log evidence is this near to the attainable one.
 const CALM: f64 = 4.0;
-/// Its near relatives then try only the candidates to which it gave this share.
+/// Similar hypotheses then try only the candidates to which the leader gave more than this share.
 const SUITED: f64 = 0.15;
-/// A jump that raises its parent's log weight by this much is always weighed.
+/// A jump that raises its parent's log weight by this much is always updated.
 const STEP_UP: f64 = 5.0;
-/// More rows raise the cost of uncertainty, as a rule. This share of an earlier look's is counted on.
+/// Uncertainty usually costs more evidence as rows arrive, so the bound counts on this share of its earlier cost.
 const HANDICAP_KEPT: f64 = 0.7;
 
 /// The most uncertain entries that two faults add to a hypothesis.
 const TWO_FAULTS: usize = 18;
 
-/// A hypothesis, carried or newly born, and what the measurement makes of it.
+/// A hypothesis of the prior with its updates. `log_weight` is `ln w` plus the log evidence of each.
 pub struct WeightedHypothesis {
     pub hypothesis: Hypothesis,
-    pub update: Update,
     pub log_weight: f64,
-    /// With a network likelihood: the state after `update`, and its own update by that. A network likelihood may have several
-    /// modes, so it comes last.
-    by_network: Option<(Gaussian, Update)>,
+    /// The update by the primary likelihood.
+    pub update: Update,
+    further: Vec<FurtherUpdate>,
+}
+
+/// The update by a further likelihood, whose `prior` is the posterior under those before it.
+struct FurtherUpdate {
+    prior: Gaussian,
+    update: Update,
 }
 
 impl WeightedHypothesis {
     fn last(&self) -> (&Gaussian, &Update) {
-        self.by_network.as_ref().map_or((&self.hypothesis.state, &self.update), |(state, update)| (state, update))
+        self.further.last().map_or((&self.hypothesis.state, &self.update), |last| (&last.prior, &last.update))
     }
 
-    /// Of the posterior.
+    /// The posterior mean.
     pub fn mean(&self) -> &[f64] {
         &self.last().1.mean
     }
 
     pub fn variance(&self, entry: usize) -> f64 {
-        self.last().1.variance(self.last().0, entry)
+        let (prior, update) = self.last();
+        update.variance(prior, entry)
     }
 
-    pub fn into_posterior(self, weight: f64) -> Hypothesis {
-        let (mut state, update) = self.by_network.unwrap_or((self.hypothesis.state, self.update));
-        update.apply(&mut state);
-        Hypothesis { state, weight, ..self.hypothesis }
+    pub fn into_posterior(mut self, weight: f64) -> Hypothesis {
+        let mut last =
+            self.further.pop().unwrap_or(FurtherUpdate { prior: self.hypothesis.state, update: self.update });
+        last.update.apply(&mut last.prior);
+        Hypothesis { state: last.prior, weight, ..self.hypothesis }
     }
 
-    fn network_evidence(&self) -> f64 {
-        self.by_network.as_ref().map_or(0.0, |(_, update)| update.log_evidence)
+    /// The summed log evidence of the further likelihoods with these indices.
+    fn further_evidence(&self, among: impl Fn(usize) -> bool) -> f64 {
+        (0..self.further.len()).filter(|&at| among(at)).fold(0.0, |sum, at| sum + self.further[at].update.log_evidence)
     }
 }
 
 pub struct HypothesisSearch<'a> {
-    /// The likeliest first.
     pub beam: &'a mut Beam,
-    pub seen: &'a Measurement<'a>,
-    pub network: Option<&'a NetworkLikelihood>,
-
-    pub odds: ProposalPrior<'a>,
-    /// The segment ends here, so a hypothesis that is passed over is lost.
+    /// The search saves work by trying only some candidates of this likelihood. Of each further one, it tries all.
+    pub primary: &'a dyn Likelihood,
+    pub further: &'a [&'a dyn Likelihood],
+    pub proposer: Proposer<'a>,
+    /// The segment ends here, so a hypothesis that is skipped is lost.
     pub last: bool,
 }
 
 impl HypothesisSearch<'_> {
     pub fn run(self) -> Vec<WeightedHypothesis> {
-        let usual = if self.last { Candidates::All } else { Candidates::UntilOneFits };
         let mut handicaps = std::mem::take(&mut self.beam.handicaps);
         let Some((leader, others)) = self.beam.outlines().split_first() else { return Vec::new() };
+        let usual = self.usual_candidates();
         let mut weighed = vec![self.weigh(self.beam.hypothesis(leader), &usual)];
         let lead = &weighed[0].update;
-        let (linear_hope, margin) = (lead.hope(self.seen), if self.last { LAST_MARGIN } else { 0.0 });
-        let suited =
-            Candidates::Only(lead.fits.iter().filter(|fit| fit.share > SUITED).map(|fit| fit.candidate).collect());
-        let calm = linear_hope - lead.log_evidence < CALM;
-        let hope = linear_hope + self.network.map_or(0.0, |network| network.hope().max(weighed[0].network_evidence()));
+        let margin = if self.last { LAST_MARGIN } else { 0.0 };
+        let suited = lead.fits.iter().filter(|fit| fit.share > SUITED);
+        let suited = Candidates::Only(suited.map(|fit| fit.candidate).collect());
+        let calm = lead.attainable - lead.log_evidence < CALM;
+        let attainable = self.further.iter().enumerate().fold(lead.attainable, |sum, (at, &likelihood)| {
+            sum + evidence_of_truth(likelihood).max(weighed[0].further_evidence(|other| other == at))
+        });
         handicaps.resize(others.len(), 0.0);
         for (place, hypothesis) in others.iter().enumerate() {
             let handicap = if self.last { 0.0 } else { f64::from(handicaps[place]) };
-            // It differs from the leader in a channel or two, so it is cheap to weigh.
-            let few = hypothesis.regime == Regime::Sparse
-                && self.beam.uncertain(hypothesis) <= self.beam.uncertain(leader) + TWO_FAULTS;
-            let alike =
-                hypothesis.regime != Regime::Sparse && leader.regime != Regime::Sparse && hypothesis.weight < 0.1;
-            // A slow creep gathers its evidence over many episodes, from a small start.
-            if self.last && few || hypothesis.weight.ln() + hope - handicap + margin > heaviest(&weighed) {
+            let is_sparse = hypothesis.regime == Regime::Sparse;
+            // It differs from the leader in a channel or two, so its update is cheap.
+            let few = is_sparse && self.beam.uncertain(hypothesis) <= self.beam.uncertain(leader) + TWO_FAULTS;
+            let alike = !is_sparse && leader.regime != Regime::Sparse && hypothesis.weight < 0.1;
+            // Cheap ones are never lost: a slow ramp gathers its evidence over many episodes, from a small weight.
+            if self.last && few || hypothesis.weight.ln() + attainable - handicap + margin > heaviest(&weighed) {
                 let is_suited = calm && (few || alike);
                 let one = self.weigh(self.beam.hypothesis(hypothesis), if is_suited { &suited } else { &usual });
                 if !is_suited {
-                    handicaps[place] = (HANDICAP_KEPT * (linear_hope - one.update.hope(self.seen))).max(0.0) as f32;
+                    let cost = weighed[0].update.attainable - one.update.attainable;
+                    handicaps[place] = (HANDICAP_KEPT * cost).max(0.0) as f32;
                 }
                 weighed.push(one);
             }
         }
         self.beam.handicaps = handicaps;
-        self.propose(&mut weighed, hope, margin, &suited);
+        self.propose(&mut weighed, attainable, margin, &suited);
         weighed
     }
 
+    fn usual_candidates(&self) -> Candidates {
+        if self.last { Candidates::All } else { Candidates::UntilOneFits }
+    }
+
+    /// Updates a hypothesis by each likelihood in turn.
     fn weigh(&self, mut hypothesis: Hypothesis, candidates: &Candidates) -> WeightedHypothesis {
-        if self.seen.group.shares_gain {
-            hypothesis.share_gain(self.seen.group);
+        let group = self.proposer.group;
+        if group.shares_gain {
+            hypothesis.share_gain(group);
         }
-        let update = Update::new(&hypothesis.state, self.seen, candidates);
-        let by_network = self.network.filter(|_| update.log_evidence.is_finite()).map(|network| {
-            let mut state = hypothesis.state.clone();
-            update.apply(&mut state);
-            let update = Update::by_network(&state, network, self.seen.group.tuning.least_noise);
-            (state, update)
-        });
-        let weighed = WeightedHypothesis {
-            log_weight: hypothesis.weight.ln() + update.log_evidence,
-            hypothesis,
-            update,
-            by_network,
-        };
-        WeightedHypothesis { log_weight: weighed.log_weight + weighed.network_evidence(), ..weighed }
+        let update = Update::new(&hypothesis.state, self.primary, candidates, &group.tuning);
+        let log_weight = hypothesis.weight.ln() + update.log_evidence;
+        let mut weighed = WeightedHypothesis { hypothesis, log_weight, update, further: Vec::new() };
+        for &likelihood in self.further {
+            let (state, update) = weighed.last();
+            if !update.log_evidence.is_finite() {
+                break;
+            }
+            let mut prior = state.clone();
+            update.apply(&mut prior);
+            let update = Update::new(&prior, likelihood, &Candidates::All, &group.tuning);
+            weighed.log_weight += update.log_evidence;
+            weighed.further.push(FurtherUpdate { prior, update });
+        }
+        weighed
     }
 
-    fn screen_network(&self, weighed: &WeightedHypothesis) -> Option<JumpFits> {
-        Some(JumpFits::by_network(&weighed.by_network.as_ref()?.1, self.seen, self.network?))
+    fn screen_further(&self, parent: &WeightedHypothesis) -> impl Iterator<Item = JumpFits> {
+        parent.further.iter().zip(self.further).map(|(one, &likelihood)| self.proposer.screen(&one.update, likelihood))
     }
 
-    /// The jumps that either measurement calls for, and that might reach a log weight of `bar`.
-    fn jumps(&self, parent: &WeightedHypothesis, screened: &JumpFits, bar: f64) -> Vec<(Hypothesis, Candidates)> {
-        let by = |screened: &JumpFits, other_evidence: f64| {
-            proposals::jumps(&parent.hypothesis, screened, self.seen, self.odds, bar - other_evidence)
-        };
-        let mut born = by(screened, parent.network_evidence());
-        if let Some(screened) = self.screen_network(parent) {
-            // A jump that restores one fit may well restore the other.
-            for (hypothesis, _) in by(&screened, parent.update.hope(self.seen)) {
-                born.retain(|(other, _)| {
-                    (&other.faults, other.transition) != (&hypothesis.faults, hypothesis.transition)
-                });
-                born.push((hypothesis, if self.last { Candidates::All } else { Candidates::UntilOneFits }));
+    /// The jumps that any likelihood calls for, and that might reach a log weight of `bar`.
+    fn jumps(&self, parent: &WeightedHypothesis, screened: &JumpFits, bar: f64) -> Vec<Proposal> {
+        let mut proposals = self.proposer.jumps(&parent.hypothesis, screened, bar - parent.further_evidence(|_| true));
+        for (at, screened) in self.screen_further(parent).enumerate() {
+            // A jump that restores this fit may well restore the primary one too.
+            let elsewhere = parent.update.attainable + parent.further_evidence(|other| other != at);
+            for Proposal { hypothesis: new, .. } in self.proposer.jumps(&parent.hypothesis, &screened, bar - elsewhere)
+            {
+                proposals
+                    .retain(|old| old.hypothesis.faults != new.faults || old.hypothesis.transition != new.transition);
+                proposals.push(Proposal { hypothesis: new, candidates: self.usual_candidates() });
             }
         }
-        born
+        proposals
     }
 
-    /// Jumps are tried on the sparse hypotheses that led before and after the measurement, and then
-    /// on whichever new hypothesis beat its parents.
-    fn propose(&self, weighed: &mut Vec<WeightedHypothesis>, hope: f64, margin: f64, suited: &Candidates) {
-        let sparse: Vec<usize> =
-            (0..weighed.len()).filter(|&at| weighed[at].hypothesis.regime == Regime::Sparse).collect();
-        let mut parents: Vec<usize> =
-            sparse.first().copied().into_iter().chain(best_of(sparse.iter().copied(), weighed)).collect();
+    /// Proposes jumps from the sparse hypotheses that led before and after the update, and then from whichever
+    /// proposal beat its parents. At a segment's end, also proposes ramps from the leader.
+    fn propose(&self, weighed: &mut Vec<WeightedHypothesis>, attainable: f64, margin: f64, suited: &Candidates) {
+        let sparse = || (0..weighed.len()).filter(|&at| weighed[at].hypothesis.regime == Regime::Sparse);
+        let mut parents: Vec<usize> = sparse().take(1).chain(best_of(sparse(), weighed)).collect();
         parents.dedup();
         let mut lead_screen = None;
         for _ in 0..JUMPS_AT_ONCE {
-            let (worthwhile, born_from) = (heaviest(weighed) - margin, weighed.len());
+            let worthwhile = heaviest(weighed) - margin;
+            let first_new = weighed.len();
             for &parent in &parents {
                 let WeightedHypothesis { hypothesis, update, log_weight, .. } = &weighed[parent];
-                if parent > 0 && hypothesis.weight.ln() + hope + margin < worthwhile {
+                if parent > 0 && hypothesis.weight.ln() + attainable + margin < worthwhile {
                     continue;
                 }
-                let screened = JumpFits::new(update, self.seen);
-                // A jump that explains much is worth having, though it takes another to catch up.
+                let screened = self.proposer.screen(update, self.primary);
+                // A jump that explains much is kept even if it needs a second jump to catch up with the best.
                 let bar = worthwhile.min(log_weight + STEP_UP);
-                for (born, candidates) in self.jumps(&weighed[parent], &screened, bar) {
-                    weighed.push(self.weigh(born, &candidates));
+                for proposal in self.jumps(&weighed[parent], &screened, bar) {
+                    weighed.push(self.weigh(proposal.hypothesis, &proposal.candidates));
                 }
-                lead_screen = lead_screen.or((parent == 0).then_some(screened));
+                if parent == 0 {
+                    lead_screen = Some(screened);
+                }
             }
-            let improved =
-                |&at: &usize| parents.iter().all(|&parent| weighed[at].log_weight > weighed[parent].log_weight);
-            parents = best_of(born_from..weighed.len(), weighed).filter(improved).into_iter().collect();
+            let improved = |&at: &usize| parents.iter().all(|&old| weighed[at].log_weight > weighed[old].log_weight);
+            parents = best_of(first_new..weighed.len(), weighed).filter(improved).into_iter().collect();
         }
-        let Some(screened) = lead_screen else { return };
-        if self.last {
-            let screens = [screened].into_iter().chain(self.screen_network(&weighed[0]));
-            let mut born: Vec<Hypothesis> = Vec::new();
-            for screened in screens {
-                let more = proposals::creeps(&weighed[0].hypothesis, &screened, self.seen.group, self.odds);
-                born.retain(|hypothesis| more.iter().all(|other| other.faults != hypothesis.faults));
-                born.extend(more);
+        if let Some(screened) = lead_screen
+            && self.last
+        {
+            let mut ramps: Vec<Hypothesis> = Vec::new();
+            for screened in [screened].into_iter().chain(self.screen_further(&weighed[0])) {
+                let more = self.proposer.ramps(&weighed[0].hypothesis, &screened);
+                ramps.retain(|hypothesis| more.iter().all(|other| other.faults != hypothesis.faults));
+                ramps.extend(more);
             }
-            weighed.extend(born.into_iter().map(|hypothesis| self.weigh(hypothesis, suited)));
+            weighed.extend(ramps.into_iter().map(|hypothesis| self.weigh(hypothesis, suited)));
         }
     }
+}
+
+/// About the log evidence of a hypothesis that is sure of the true state: `max ln π_k − ½ ln |S_k| − rows / 4`.
+fn evidence_of_truth(likelihood: &dyn Likelihood) -> f64 {
+    let of = |candidate: usize| {
+        let model = likelihood.model(candidate);
+        likelihood.log_prior(candidate) - model.half_log_det - 0.25 * model.centres.nrows() as f64
+    };
+    (0..likelihood.candidates()).map(of).fold(f64::MIN, f64::max)
 }
 
 fn heaviest(weighed: &[WeightedHypothesis]) -> f64 {

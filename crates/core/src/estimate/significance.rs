@@ -1,19 +1,19 @@
-//! Drift or discrepancy? The filter adds up episodes, so model error that lasts can convince it of any
-//! small drift. Here all episodes count as one: a drift is real only as far as it stands out from the
-//! discrepancy, which is the model error that lasted through whole spells of the reference.
+//! Tells drift from model error. The filter adds up episodes, so persistent model error can convince it of any small
+//! drift. Here all episodes count as one: a drift is significant only as far as it stands out from the discrepancy,
+//! which is the model error that did not average out over long periods of the reference.
 
 use crate::calibration::Drift;
 use crate::observation::Group;
 
-/// Chance alone adds about one to the squared distance for each further channel, so the bar's
-/// square rises by this share of itself.
+/// Noise adds about one to the squared distance for each further channel, so the threshold's square rises by this share
+/// of itself for each.
 const FOR_EACH_MORE: f64 = 0.2;
-/// The odds grow as this power of the squared distance, as between two heavy-tailed laws.
+/// The odds grow as this power of the squared distance, as between two heavy-tailed distributions.
 const STEEPNESS: i32 = 3;
 
-/// The probability that `drifts`, judged together, are more than discrepancy. Its odds are
-/// `prior_odds × (D² / bar²)³`, where `D` is their Mahalanobis distance under the discrepancy's law.
-/// `extra_variance` widens that law, as when the machine runs beyond what the reference saw.
+/// The probability that `drifts`, judged together, are more than discrepancy. Its odds are `prior_odds × (D² / bar²)³`,
+/// where `D` is their Mahalanobis distance under the discrepancy's distribution. `extra_variance` widens that, as when
+/// the machine runs outside the reference's range.
 pub fn significance(
     group: &Group,
     drifts: &[(usize, Drift)],

@@ -1,24 +1,25 @@
-//! How each channel's drift in one segment is tied to its drift in the segment before. Followed
-//! backward, these links smooth a device's whole past.
+//! The backward pass of hindsight: a Rauch-Tung-Striebel smoother for each channel. With
+//! `G = cov(before, now) / P_now`, each hypothesis gives `m_before += G (m_smoothed − m_now)` and
+//! `P_before += G² (P_smoothed − P_now)`.
 
-use super::hypothesis::{BIAS, ChannelFault, Hypothesis, LAST_BIAS, entry, pair_in};
+use super::hypothesis::{BIAS, ChannelFault, Hypothesis, LAST_BIAS, LOG_GAIN, entry, pair_in};
 use super::readout::{REPORTED, Readout};
 use crate::calibration::Drift;
 use crate::numeric::log_normal;
 
-/// A Gaussian over a drift, with the bias and the log gain taken apart.
+/// A Gaussian over a drift, with the bias and the log gain independent.
 #[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub struct DiagonalGaussian {
     pub mean: Drift,
     pub variance: Drift,
 }
 
-/// What one hypothesis says of one channel. `None` is exactly healthy.
+/// One hypothesis's joint distribution of a channel's drift now and a segment before. `None` is exactly healthy.
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub struct SmootherLink {
     weight: f64,
     significance: f64,
-    creeps: bool,
+    is_ramp: bool,
     now: Option<DiagonalGaussian>,
     before: Option<DiagonalGaussian>,
     covariance: Drift,
@@ -27,12 +28,12 @@ pub struct SmootherLink {
 /// One channel in one segment, given all rows.
 #[derive(Clone, Copy, Default)]
 pub struct Smoothed {
-    /// The chance that the hypotheses hold it off, and that its drift is then significant.
+    /// The probability that the channel is off, and that its drift is then significant.
     pub chance: f64,
     pub significance: f64,
-    /// If it is off.
+    /// The drift, given that the channel is off.
     pub estimate: DiagonalGaussian,
-    /// The chance that it then crept here from the segment before, and by how much.
+    /// The probability that it then ramped here from the segment before, and by how much.
     pub creeps: f64,
     rise: Drift,
 }
@@ -48,21 +49,16 @@ pub fn links(hypotheses: &[Hypothesis], readout: Readout<'_>) -> Vec<(usize, Smo
                 variance: hypothesis.variance(channel, slot),
             };
             let significance = significances.iter().find(|one| one.0 == channel).map(|one| one.1);
-            let (now, before) =
-                (significance.map(|_| of(BIAS)), Some(of(LAST_BIAS)).filter(|last| last.variance.bias > 0.0));
-            let tie =
-                |slot: usize| hypothesis.state.covariance_of(entry(channel, slot), entry(channel, LAST_BIAS + slot));
-            let (covariance, creeps) =
-                (Drift { bias: tie(0), log_gain: tie(1) }, hypothesis.fault(channel) == Some(ChannelFault::Ramp));
-            let link = SmootherLink {
-                weight: hypothesis.weight,
-                significance: significance.unwrap_or(0.0),
-                creeps,
-                now,
-                before,
-                covariance,
-            };
-            links.extend(now.or(before).map(|_| (channel, link)));
+            let now = significance.map(|_| of(BIAS));
+            let before = Some(of(LAST_BIAS)).filter(|last| last.variance.bias > 0.0);
+            if now.is_some() || before.is_some() {
+                let lagged = |at: usize| hypothesis.state.covariance_of(at, at + LAST_BIAS);
+                let covariance =
+                    Drift { bias: lagged(entry(channel, BIAS)), log_gain: lagged(entry(channel, LOG_GAIN)) };
+                let is_ramp = hypothesis.fault(channel) == Some(ChannelFault::Ramp);
+                let (weight, significance) = (hypothesis.weight, significance.unwrap_or(0.0));
+                links.push((channel, SmootherLink { weight, significance, is_ramp, now, before, covariance }));
+            }
         }
     }
     links.sort_by_key(|(channel, _)| *channel);
@@ -76,13 +72,8 @@ fn collapsed(parts: impl Iterator<Item = (f64, DiagonalGaussian)> + Clone) -> (f
         parts.clone().fold(Drift::NONE, |sum, (weight, part)| sum + of(part) * (weight / total.max(1e-300)))
     };
     let mean = average(&|part| part.mean);
-    (
-        total,
-        DiagonalGaussian {
-            mean,
-            variance: average(&|part| part.variance + (part.mean - mean).map(|apart| apart * apart)),
-        },
-    )
+    let variance = average(&|part| part.variance + (part.mean - mean).map(|apart| apart * apart));
+    (total, DiagonalGaussian { mean, variance })
 }
 
 /// One step backward. `later` is what the later segments say of this one, unless it is the last.
@@ -113,12 +104,12 @@ pub fn smooth(links: &[SmootherLink], later: Option<Smoothed>) -> (Smoothed, Smo
         before.push((this.chance * share, DiagonalGaussian { mean: last.mean + times(mean - now.mean), variance }));
     }
     if shares.is_empty() {
-        // A creep is noticed late, so it runs on backward at its pace until it is gone.
+        // A ramp is noticed late, so it is extrapolated backward until it reaches zero.
         let earlier = mean - this.rise;
         let goes_on = earlier.bias * mean.bias > 0.0 && earlier.bias.abs() < mean.bias.abs();
         before.extend(goes_on.then_some((this.chance * this.creeps, DiagonalGaussian { mean: earlier, variance })));
     } else {
-        this.creeps = this.creeps.max(average(|link| f64::from(link.creeps)));
+        this.creeps = this.creeps.max(average(|link| f64::from(link.is_ramp)));
     }
     let goes_on: f64 = before.iter().map(|(weight, _)| weight).sum();
     let repaired = links.iter().filter(|link| link.now.is_none());
@@ -126,14 +117,7 @@ pub fn smooth(links: &[SmootherLink], later: Option<Smoothed>) -> (Smoothed, Smo
     before.extend(repaired.filter_map(|link| Some(((1.0 - this.chance) * link.weight / healthy, link.before?))));
     let (chance, estimate) = collapsed(before.iter().copied());
     let kept = goes_on / chance.max(1e-300);
-    (
-        this,
-        Smoothed {
-            chance: chance.min(1.0),
-            significance: kept * this.significance,
-            estimate,
-            creeps: kept * this.creeps,
-            rise: mean - estimate.mean,
-        },
-    )
+    let significance = kept * this.significance;
+    let rise = mean - estimate.mean;
+    (this, Smoothed { chance: chance.min(1.0), significance, estimate, creeps: kept * this.creeps, rise })
 }

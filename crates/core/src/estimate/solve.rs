@@ -1,9 +1,10 @@
-//! The linear step of every update: `residual + slope × x − centre` is Student-t noise, for one of
-//! several centres, and `x` has a Gaussian prior with mean zero.
+//! The linear step of every update: `e_m + H x` is Student-t noise, where `e_m = residual − centre_m` for one of the
+//! operating modes `m`, and `x ~ N(0, P)`.
 //!
-//! A Student-t is a Gaussian whose variance is scaled by an inverse gamma factor. That factor is
-//! iterated to its likeliest value, and integrated out around it. It is never taken below one: a
-//! residual that happens to be small must not make the evidence sharper than it was measured to be.
+//! A Student-t is `N(0, s I)` with an inverse gamma `s`. Given `s`, `S = H P Hᵀ + s I` and `K = P Hᵀ S⁻¹`. Mode `m` has
+//! the weight `π_m N(e_m; 0, S)`, the mean `−K e_m` and the covariance `P − K S Kᵀ`; the modes are moment matched. `s`
+//! is iterated to its likeliest value, and integrated out around it. It is kept at one or more, so that a residual that
+//! happens to be small does not make the evidence sharper than it was measured to be.
 
 use std::borrow::Cow;
 
@@ -41,7 +42,7 @@ pub struct LinearUpdate {
     disagreement: Matrix,
 }
 
-/// The problem in as few dimensions as the slope has independent columns.
+/// The problem projected onto the span of the Jacobian's columns.
 struct ReducedProblem<'a> {
     slope: Cow<'a, Matrix>,
     errors: Matrix,
@@ -68,7 +69,7 @@ fn square(values: &[f64]) -> f64 {
     dot(values, values)
 }
 
-/// Gram and Schmidt's basis of the columns' span.
+/// An orthonormal basis of the columns' span, by modified Gram-Schmidt.
 #[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
 fn orthonormal(columns: &Matrix) -> Matrix {
     let rows = columns.nrows();

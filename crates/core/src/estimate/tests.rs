@@ -4,12 +4,13 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use rand_distr::{ChiSquared, StandardNormal};
 
-use super::filter::{Boundary, Filter, ReadoutTime, SegmentInput};
+use super::filter::{Boundary, Filter};
 use super::forecasting::EpisodePrior;
 use super::gaussian::Gaussian;
 use super::hypothesis::{BIAS, Hypothesis, LOG_GAIN, entry};
 use super::marginal::{Marginal, MarginalComponent};
 use super::measurement::Measurement;
+use super::segment::{ReadoutTime, SegmentInput};
 use super::solve::{Jacobian, solve};
 use super::update::{Candidates, Update};
 use crate::calibration::{Drift, FRESH_SIZE};
@@ -87,13 +88,8 @@ fn with_gaussian_noise_the_solution_is_the_textbook_one() {
 fn an_outlier_has_the_student_t_density() {
     let (freedom, residual) = (4.0, [3.0, -5.0, 2.0, 0.5]);
     let none = Jacobian { columns: Matrix::zeros(4, 0), places: Vec::new() };
-    let solved = solve(
-        &relation(Matrix::zeros(0, 0), Matrix::zeros(4, 1), freedom),
-        &residual,
-        &none,
-        &Matrix::zeros(0, 0),
-        1.0,
-    );
+    let model = relation(Matrix::zeros(0, 0), Matrix::zeros(4, 1), freedom);
+    let solved = solve(&model, &residual, &none, &Matrix::zeros(0, 0), 1.0);
     // Γ(4) / Γ(2) / (ν/2)² × (1 + χ²/ν)^−4; the Gaussian's 2π is left out everywhere.
     let expected = (6.0f64 / 4.0 * (1.0 + 38.25 / freedom).powi(-4)).ln();
     assert!((solved.log_evidence - expected).abs() < 1e-9);
@@ -110,25 +106,15 @@ struct World {
 impl World {
     fn new(channels: usize, freedom: f64) -> Self {
         let layout = FeatureLayout { channels, columns: channels };
-        let within = |a: usize, b: usize| {
-            if a / channels != b / channels {
-                0.0
-            } else if a == b {
-                1.0
-            } else {
-                0.7
-            }
-        };
+        let within = |a: usize, b: usize| if a == b { 1.0 } else { 0.7 * f64::from(a / channels == b / channels) };
         let scatter =
             Matrix::from_fn(2 * channels, 2 * channels, |a, b| within(a, b) * if a < channels { 0.09 } else { 0.01 });
         let whitener = Whitener::new(scatter.clone());
         let target = |row: usize| layout.view(row % channels, if row < channels { LEVEL } else { LOG_ROUGH });
         let weights = &whitener.inverse_root
             * Matrix::from_fn(2 * channels, layout.size(), |row, feature| f64::from(feature == target(row)));
-        let relations = vec![ResidualModel {
-            half_log_det: whitener.half_log_det,
-            ..relation(weights, Matrix::zeros(2 * channels, 1), freedom)
-        }];
+        let model = relation(weights, Matrix::zeros(2 * channels, 1), freedom);
+        let relations = vec![ResidualModel { half_log_det: whitener.half_log_det, ..model }];
         let (tiny, none) = (vec![Drift { bias: 1e-3, log_gain: 1e-3 }; channels], Vector::zeros(layout.size()));
         let stage = Stage { share: 1.0, relations, usual: none.clone(), spread: none, transient: tiny.clone() };
         let discrepancy = Discrepancy {
@@ -182,7 +168,7 @@ fn the_posterior_of_a_bias_and_a_gain_matches_a_grid() {
         let mut hypothesis = Hypothesis::healthy(3);
         hypothesis.add_process_noise(&world.group, 1, BIAS, size);
         let seen = Measurement::new(&world.group, &world.group.openings[0], &world.norms, &shapes, &[0.0; 3]);
-        let update = Update::new(&hypothesis.state, &seen, &Candidates::All);
+        let update = Update::new(&hypothesis.state, &seen, &Candidates::All, &world.group.tuning);
 
         // prior × density of the true summary × the Jacobian, with no linearising.
         let precision = (&world.root * world.root.transpose()).try_inverse().unwrap();
@@ -206,10 +192,8 @@ fn the_posterior_of_a_bias_and_a_gain_matches_a_grid() {
             let mean = sums[at] / sums[0];
             let deviation = (sums[at + 1] / sums[0] - mean * mean).sqrt();
             assert!((update.mean[entry(1, slot)] - mean).abs() < 0.2 * deviation, "{truth:?}");
-            assert!(
-                (update.variance(&hypothesis.state, entry(1, slot)).sqrt() / deviation - 1.0).abs() < 0.2,
-                "{truth:?}"
-            );
+            let found = update.variance(&hypothesis.state, entry(1, slot)).sqrt();
+            assert!((found / deviation - 1.0).abs() < 0.2, "{truth:?}");
         }
     }
 }
@@ -230,26 +214,20 @@ fn intervals_are_calibrated_on_data_drawn_from_the_model() {
             let drifts = [draw(), draw(), draw(), draw()];
             let shapes = world.observe(&drifts, &mut random);
             filter.take_lesson();
-            filter.predict(
-                &world.group,
-                Boundary::Episode(EpisodePrior { prior: &prior, settings: &settings, gap: 1.0, supplied: None }),
-            );
-            let reading = SegmentInput {
-                stage: &world.group.openings[0],
-                norms: &world.norms,
-                shapes: &shapes,
-                network: None,
-                moment: ReadoutTime::default(),
-            };
-            // The first episodes teach the filter that this device's sensors change every time.
-            for (marginal, drift) in
-                filter.measure(&world.group, &reading, true).marginals.iter().zip(drifts).filter(|_| episode >= 5)
-            {
+            let episode_prior = EpisodePrior { prior: &prior, settings: &settings, gap: 1.0, supplied: None };
+            filter.predict(&world.group, Boundary::Episode(episode_prior));
+            let (stage, norms) = (&world.group.openings[0], &world.norms);
+            let segment = SegmentInput { stage, norms, shapes: &shapes, network: None, moment: ReadoutTime::default() };
+            let marginals = filter.measure(&world.group, &segment, true).marginals;
+            // The filter needs the first episodes to learn that this device's sensors change every time.
+            if episode < 5 {
+                continue;
+            }
+            let picks: [fn(Drift) -> f64; 2] = [|drift| drift.bias, |drift| drift.log_gain];
+            for (marginal, drift) in marginals.iter().zip(drifts) {
                 trials += 1.0;
                 for (held, level) in held.iter_mut().zip([0.5, 0.9]) {
-                    for (held, pick) in
-                        held.iter_mut().zip([(|drift| drift.bias) as fn(Drift) -> f64, |drift| drift.log_gain])
-                    {
+                    for (held, pick) in held.iter_mut().zip(picks) {
                         let interval = marginal.interval(level, pick);
                         *held += f64::from((interval.low..=interval.high).contains(&pick(drift)));
                     }
@@ -258,11 +236,8 @@ fn intervals_are_calibrated_on_data_drawn_from_the_model() {
         }
     }
     for (held, level) in held.into_iter().zip([0.5, 0.9]) {
-        assert!(
-            held.iter().all(|count| (count / trials - level).abs() < 0.04),
-            "{level}: {:?}",
-            held.map(|count| count / trials)
-        );
+        let coverage = held.map(|count| count / trials);
+        assert!(coverage.iter().all(|share| (share - level).abs() < 0.04), "{level}: {coverage:?}");
     }
 }
 
@@ -284,16 +259,10 @@ fn a_mixture_has_the_interval_and_the_moments_of_its_samples() {
     samples.sort_by(f64::total_cmp);
     let (interval, samples) = (marginal.interval(0.9, |drift| drift.bias), Vector::from_vec(samples));
     assert!((interval.low - samples[10_000]).abs() < 0.03 && (interval.high - samples[190_000]).abs() < 0.01);
-    assert!(
-        (interval.mean - samples.mean()).abs() < 0.01
-            && (marginal.deviation().bias - samples.variance().sqrt()).abs() < 0.01
-    );
-    assert!(
-        (marginal.beyond(&Default::default(), 0.5)
-            - samples.iter().filter(|value| value.abs() > 0.5).count() as f64 / 2e5)
-            .abs()
-            < 0.005
-    );
+    assert!((interval.mean - samples.mean()).abs() < 0.01);
+    assert!((marginal.deviation().bias - samples.variance().sqrt()).abs() < 0.01);
+    let beyond = samples.iter().filter(|value| value.abs() > 0.5).count() as f64 / 2e5;
+    assert!((marginal.beyond(&Default::default(), 0.5) - beyond).abs() < 0.005);
 }
 
 #[test]

@@ -1,29 +1,30 @@
-//! Weighs one hypothesis against a measurement: an iterated Kalman update under each other relation.
+//! The iterated extended Kalman update of one hypothesis by one [`Likelihood`].
+//!
+//! Each candidate model `k` is updated by itself, and gets the share `∝ π_k p(data | k)`. The posterior is their
+//! moment-matched mixture, and the evidence is `Σ π_k p(data | k)`.
 
 use super::gaussian::Gaussian;
-use super::hypothesis::{MEMORY, NORMAL_GAIN, SLOTS, apparent_in, is_log_gain};
-use super::measurement::{CandidateModel, Measurement};
-use super::network::NetworkLikelihood;
-use super::solve::{Jacobian, LinearUpdate, solve};
+use super::hypothesis::{SLOTS, is_log_gain};
+use super::likelihood::{Likelihood, Linearisation};
+use super::solve::{LinearUpdate, solve};
 use crate::numeric::kernels::{add_columns, add_outer, add_scaled, column};
-use crate::numeric::{Matrix, Vector, softmax};
-use crate::observation::features::CorrectedFeatures;
-use crate::observation::residual::ResidualModel;
+use crate::numeric::{Vector, softmax};
+use crate::tuning::Tuning;
 
 const MOST_ROUNDS: usize = 6;
 /// The rounds end once no log gain moves by more than this.
 const SETTLED_GAIN: f64 = 0.2;
-/// The line also errs by the bias's move times the log gain's, which must be below this.
+/// The linearisation also errs by the bias's move times the log gain's, which must be below this.
 const SETTLED_PRODUCT: f64 = 0.03;
 const LONGEST_STRIDE: f64 = 0.6;
 /// No log gain goes beyond this, a factor of twenty.
 pub const WILDEST_LOG_GAIN: f64 = 3.0;
-/// A relation with a smaller share is left out of the covariance.
+/// A candidate with a smaller share is left out of the covariance.
 const NEGLIGIBLE: f64 = 1e-3;
 /// A residual is of ordinary size up to this multiple of the reference's variance.
 const ORDINARY_NOISE: f64 = 1.3;
 
-/// Which of a measurement's candidates to try.
+/// Which of a likelihood's candidates to try.
 pub enum Candidates {
     All,
     /// In order, until one leaves a residual of ordinary size.
@@ -34,10 +35,12 @@ pub enum Candidates {
 
 pub struct Update {
     pub log_evidence: f64,
+    /// The log evidence had the residual been of ordinary size. No other hypothesis is likely to do much better.
+    pub attainable: f64,
     /// The posterior mean of the whole state.
     pub mean: Vec<f64>,
     pub fits: Vec<CandidateUpdate>,
-    /// The mean of the fits' means.
+    /// The weighted mean of the fits' moves of the free entries.
     moved: Vector,
 }
 
@@ -52,75 +55,45 @@ pub struct CandidateUpdate {
 }
 
 impl Update {
-    pub fn new(prior: &Gaussian, seen: &Measurement<'_>, candidates: &Candidates) -> Self {
-        let (centre, log_jacobian) = tilt(prior, seen);
-        let (mut point, mut fits) = (centre.clone(), Vec::with_capacity(seen.candidates.len()));
-        for (index, candidate) in seen.candidates.iter().enumerate() {
-            if matches!(candidates, Candidates::Only(only) if !only.is_empty() && !only.contains(&index)) {
+    pub fn new(prior: &Gaussian, likelihood: &dyn Likelihood, candidates: &Candidates, tuning: &Tuning) -> Self {
+        let (mut centre, log_jacobian) = tilt(prior, likelihood);
+        let mut point = centre.clone();
+        let mut fits = Vec::with_capacity(likelihood.candidates());
+        for candidate in 0..likelihood.candidates() {
+            if matches!(candidates, Candidates::Only(only) if !only.is_empty() && !only.contains(&candidate)) {
                 continue;
             }
-            let (solved, residual) = iterate(prior, &centre, &mut point, seen, candidate);
-            let fits_well = solved.noise < ORDINARY_NOISE;
-            let log_evidence = solved.log_evidence + candidate.log_chance + log_jacobian;
-            fits.push(CandidateUpdate { candidate: index, share: 0.0, log_evidence, residual, solved });
+            let fit = iterate(prior, &centre, &mut point, likelihood, candidate, tuning);
+            let fits_well = fit.solved.noise < ORDINARY_NOISE;
+            fits.push(CandidateUpdate { log_evidence: fit.log_evidence + log_jacobian, ..fit });
             if fits_well && matches!(candidates, Candidates::UntilOneFits) {
                 break;
             }
         }
-        Self::mixed(prior, &centre, fits)
-    }
-
-    /// The update by a network's network likelihood, whose components are the candidates.
-    pub fn by_network(prior: &Gaussian, network: &NetworkLikelihood, least_noise: f64) -> Self {
-        let channels = prior.mean.len() / SLOTS;
-        let drifts = || (0..channels).map(|channel| apparent_in(&prior.mean, channel));
-        let apparent: Vec<f64> = drifts().map(|drift| drift.bias).chain(drifts().map(|drift| drift.log_gain)).collect();
-        let places: Vec<usize> = (0..prior.free.len()).filter(|&at| prior.free[at] % SLOTS <= NORMAL_GAIN).collect();
-        let axis = |&at: &usize| prior.free[at] / SLOTS + channels * usize::from(is_log_gain(prior.free[at]));
-        let axes: Vec<usize> = places.iter().map(axis).collect();
-        let fit = |(candidate, component): (usize, &ResidualModel)| {
-            let mut residual = Vector::zeros(2 * channels);
-            add_columns(residual.as_mut_slice(), component.weights.as_slice(), &apparent);
-            let slope = Jacobian { columns: component.weights.select_columns(&axes), places: places.clone() };
-            let solved = solve(component, residual.as_slice(), &slope, &prior.covariance, least_noise);
-            let residual = residual_at_mean(residual, &slope, component, &solved);
-            CandidateUpdate {
-                candidate,
-                share: 0.0,
-                log_evidence: solved.log_evidence + component.chance.ln(),
-                residual,
-                solved,
-            }
-        };
-        let mut fits: Vec<CandidateUpdate> = network.components.iter().enumerate().map(fit).collect();
-        if network.commits {
+        if likelihood.keeps_best_only() {
             fits.sort_by(|a, b| b.log_evidence.total_cmp(&a.log_evidence));
             fits.truncate(1);
         }
-        Self::mixed(prior, &prior.mean, fits)
-    }
-
-    fn mixed(prior: &Gaussian, centre: &[f64], mut fits: Vec<CandidateUpdate>) -> Self {
         let mut shares: Vec<f64> = fits.iter().map(|fit| fit.log_evidence).collect();
-        let (log_evidence, mut point) = (softmax(&mut shares), centre.to_vec());
+        let log_evidence = softmax(&mut shares);
         let mut moved = Vector::zeros(prior.free.len());
         for (fit, share) in fits.iter_mut().zip(shares) {
             fit.share = share;
             moved.axpy(share, &fit.solved.mean, 1.0);
         }
-        place(&mut point, centre, &prior.free, &moved);
-        Self { log_evidence, mean: point, fits, moved }
+        for (&entry, by) in prior.free.iter().zip(&moved) {
+            centre[entry] += by;
+            if is_log_gain(entry) {
+                centre[entry] = centre[entry].clamp(-WILDEST_LOG_GAIN, WILDEST_LOG_GAIN);
+            }
+        }
+        let ordinary = |fit: &CandidateUpdate| likelihood.log_prior(fit.candidate) + fit.solved.ordinary;
+        let attainable = fits.iter().map(ordinary).fold(log_evidence, f64::max);
+        Self { log_evidence, attainable, mean: centre, fits, moved }
     }
 
     fn likely(&self) -> impl Iterator<Item = &CandidateUpdate> {
         self.fits.iter().filter(|fit| fit.share > NEGLIGIBLE)
-    }
-
-    /// The log evidence that a hypothesis with this one's uncertainty would get from an ordinary
-    /// residual. No other hypothesis is likely to do much better.
-    pub fn hope(&self, seen: &Measurement<'_>) -> f64 {
-        let ordinary = |fit: &CandidateUpdate| seen.candidates[fit.candidate].log_chance + fit.solved.ordinary;
-        self.fits.iter().map(ordinary).fold(self.log_evidence, f64::max)
     }
 
     pub fn best(&self) -> &CandidateUpdate {
@@ -149,10 +122,10 @@ impl Update {
     }
 }
 
-/// The density of an observed level is that of the true one times `exp(−log_gain)`. Without that
-/// factor, squashing the residuals would pay. It shifts the prior's mean and scales its mass.
-fn tilt(prior: &Gaussian, seen: &Measurement<'_>) -> (Vec<f64>, f64) {
-    let counts = |entry: usize| is_log_gain(entry) && seen.observed[entry / SLOTS].shape.present;
+/// Multiplies the prior by `J = exp(−gᵀθ)`, where `g` picks the log gains; without it, large gains would be favoured
+/// for shrinking the residuals. Returns the new mean `m − P g`, and the log mass `−gᵀm + ½ gᵀP g`.
+fn tilt(prior: &Gaussian, likelihood: &dyn Likelihood) -> (Vec<f64>, f64) {
+    let counts = |entry: usize| is_log_gain(entry) && likelihood.has_gain_factor(entry / SLOTS);
     let gains = || prior.free.iter().enumerate().filter(|(_, entry)| counts(**entry));
     let mut centre = prior.mean.clone();
     for (at, _) in gains() {
@@ -162,90 +135,44 @@ fn tilt(prior: &Gaussian, seen: &Measurement<'_>) -> (Vec<f64>, f64) {
     (centre, log_mass)
 }
 
-fn place(point: &mut [f64], centre: &[f64], free: &[usize], moved: &Vector) {
-    for (&entry, by) in free.iter().zip(moved.iter()) {
-        point[entry] = centre[entry] + by;
-        if is_log_gain(entry) {
-            point[entry] = point[entry].clamp(-WILDEST_LOG_GAIN, WILDEST_LOG_GAIN);
-        }
-    }
-}
-
-/// Linearises at `point`, solves, and moves `point` there, until the gains have settled.
+/// Gauss-Newton iteration: linearises at `point`, updates the prior `N(centre, P)`, and moves `point` to the result.
 fn iterate(
     prior: &Gaussian,
     centre: &[f64],
     point: &mut [f64],
-    seen: &Measurement<'_>,
-    candidate: &CandidateModel<'_>,
-) -> (LinearUpdate, Vector) {
+    likelihood: &dyn Likelihood,
+    candidate: usize,
+    tuning: &Tuning,
+) -> CandidateUpdate {
+    let model = likelihood.model(candidate);
     let mut round = 0;
     loop {
-        let (mut residual, slope) = linearise(&prior.free, point, seen, candidate);
-        let back: Vec<f64> = slope.places.iter().map(|&at| centre[prior.free[at]] - point[prior.free[at]]).collect();
-        add_columns(residual.as_mut_slice(), slope.columns.as_slice(), &back);
-        let mut solved = solve(
-            seen.relation(candidate),
-            residual.as_slice(),
-            &slope,
-            &prior.covariance,
-            seen.group.tuning.least_noise,
-        );
-        let moved = |at: usize| (centre[prior.free[at]] + solved.mean[at] - point[prior.free[at]]).abs();
-        // A free log gain comes right after its bias.
-        let gains = || (0..prior.free.len()).filter(|&at| is_log_gain(prior.free[at]));
-        let stride = gains().map(moved).fold(0.0, f64::max);
-        let settled = stride < SETTLED_GAIN && gains().all(|at| moved(at) * moved(at - 1) < SETTLED_PRODUCT);
-        // A long stride would overshoot, since gains act through an exponential.
-        let share = (LONGEST_STRIDE / stride).min(1.0);
-        for (&entry, moved) in prior.free.iter().zip(&solved.mean) {
-            point[entry] += share * (centre[entry] + moved - point[entry]);
-        }
         round += 1;
-        if round == MOST_ROUNDS || settled {
-            // Penalise a Gauss-Newton step that has not converged: its linearisation is not valid there.
-            solved.log_evidence -=
-                seen.group.tuning.unconverged_penalty * ((stride / SETTLED_GAIN).powi(2).max(1.0) - 1.0);
-            let residual = residual_at_mean(residual, &slope, seen.relation(candidate), &solved);
-            return (solved, residual);
-        }
-    }
-}
-
-/// The residual at the posterior mean, in the likeliest mode.
-fn residual_at_mean(mut residual: Vector, slope: &Jacobian, relation: &ResidualModel, solved: &LinearUpdate) -> Vector {
-    let moved: Vec<f64> = slope.places.iter().map(|&at| solved.mean[at]).collect();
-    add_columns(residual.as_mut_slice(), slope.columns.as_slice(), &moved);
-    add_scaled(residual.as_mut_slice(), -1.0, column(&relation.centres, solved.mode));
-    residual
-}
-
-/// The residual at `point`, and how it varies with the free entries.
-fn linearise(
-    free: &[usize],
-    point: &[f64],
-    seen: &Measurement<'_>,
-    candidate: &CandidateModel<'_>,
-) -> (Vector, Jacobian) {
-    let relation = seen.relation(candidate);
-    let rows = relation.weights.nrows();
-    let matters = |entry: usize| entry % SLOTS <= NORMAL_GAIN || entry % SLOTS >= MEMORY && relation.remembers;
-    let places: Vec<usize> = (0..free.len()).filter(|&at| matters(free[at])).collect();
-    let mut columns = Matrix::zeros(rows, places.len());
-    let mut undone: Vec<(usize, CorrectedFeatures)> = Vec::new();
-    for (&at, column) in places.iter().zip(columns.as_mut_slice().chunks_exact_mut(rows)) {
-        let (channel, slot) = (free[at] / SLOTS, free[at] % SLOTS);
-        if slot < MEMORY && undone.last().is_none_or(|(last, _)| *last != channel) {
-            undone.push((channel, seen.observed[channel].undo(apparent_in(point, channel))));
-        }
-        match (slot, undone.last()) {
-            (MEMORY.., _) => {
-                column.copy_from_slice(relation.columns(seen.group.layout.memory(channel, slot - MEMORY), 1))
+        let Linearisation { mut residual, jacobian } = likelihood.linearise(candidate, &prior.free, point);
+        let back: Vec<f64> = jacobian.places.iter().map(|&at| centre[prior.free[at]] - point[prior.free[at]]).collect();
+        add_columns(residual.as_mut_slice(), jacobian.columns.as_slice(), &back);
+        let mut solved = solve(model, residual.as_slice(), &jacobian, &prior.covariance, tuning.least_noise);
+        if !likelihood.is_linear() {
+            let moved = |at: usize| (centre[prior.free[at]] + solved.mean[at] - point[prior.free[at]]).abs();
+            let gains = || (0..prior.free.len()).filter(|&at| is_log_gain(prior.free[at]));
+            let stride = gains().map(moved).fold(0.0, f64::max);
+            // A free log gain comes right after its bias.
+            let settled = stride < SETTLED_GAIN && gains().all(|at| moved(at) * moved(at - 1) < SETTLED_PRODUCT);
+            // A long step would overshoot, since gains act through an exponential.
+            let share = (LONGEST_STRIDE / stride).min(1.0);
+            for (&entry, moved) in prior.free.iter().zip(&solved.mean) {
+                point[entry] += share * (centre[entry] + moved - point[entry]);
             }
-            (_, Some((_, undone))) if is_log_gain(free[at]) => seen.by_log_gain(relation, channel, undone, column),
-            (_, Some((_, undone))) => seen.by_bias(relation, channel, undone, column),
-            (_, None) => {}
+            if round < MOST_ROUNDS && !settled {
+                continue;
+            }
+            // Penalise a Gauss-Newton step that has not converged: its linearisation is not valid there.
+            solved.log_evidence -= tuning.unconverged_penalty * ((stride / SETTLED_GAIN).powi(2).max(1.0) - 1.0);
         }
+        let moved: Vec<f64> = jacobian.places.iter().map(|&at| solved.mean[at]).collect();
+        add_columns(residual.as_mut_slice(), jacobian.columns.as_slice(), &moved);
+        add_scaled(residual.as_mut_slice(), -1.0, column(&model.centres, solved.mode));
+        let log_evidence = solved.log_evidence + likelihood.log_prior(candidate);
+        return CandidateUpdate { candidate, share: 0.0, log_evidence, residual, solved };
     }
-    (seen.residual(candidate, point, &undone), Jacobian { columns, places })
 }

@@ -9,7 +9,7 @@ use crate::numeric::kernels::Cholesky;
 use crate::numeric::{Matrix, Vector, stable_hash};
 use crate::packed::PackedCovariance;
 
-/// Bins are this wide in the logarithm of a score, and a score is rounded up.
+/// Bins are this wide in the logarithm of a score, which is rounded up.
 pub const BIN: f64 = 0.01;
 pub const SMALLEST_SCORE: f64 = 1e-3;
 /// How far one episode moves the logarithm of an adaptive radius: up by `coverage` times this on
@@ -25,7 +25,7 @@ pub struct MvNormal {
     pub covariance: Matrix,
 }
 
-/// A spread as it is kept from one row to another.
+/// An [`MvNormal`] in compact storage.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PackedNormal {
     mean: Vector,
@@ -44,14 +44,14 @@ impl PackedNormal {
 
 /// Distances from a forecast, in its standard deviations.
 pub struct ConformalScores {
-    /// Mahalanobis's, over all biases and log gains.
+    /// The Mahalanobis distance over all biases and log gains.
     pub joint: f64,
-    /// Of each channel's bias.
+    /// The z-score of each channel's bias.
     pub channels: Vec<Option<f64>>,
 }
 
 impl MvNormal {
-    /// The covariance as distances use it.
+    /// The covariance, made invertible by a small addition to its diagonal.
     pub fn padded(&self) -> Matrix {
         let mut padded = self.covariance.clone();
         (0..self.mean.len()).for_each(|k| padded[(k, k)] += FINEST * FINEST);
@@ -68,8 +68,8 @@ impl MvNormal {
         (root.squared_distance((point - &self.mean).data.into()), root.half_log_det)
     }
 
-    /// One value that the truth might have, given this posterior. Scoring the mean would shrink the
-    /// sets wherever the evidence is weak, since it has stayed near the forecast there.
+    /// One draw, which is scored in place of the unknown truth. Scoring the posterior mean would shrink the sets
+    /// wherever the evidence is weak, since the mean stays near the forecast there.
     pub fn draw(&self, seed: u64) -> Vector {
         let uniform =
             |k: usize| ((stable_hash(&(k as u64).to_le_bytes(), seed) >> 11) as f64 + 0.5) / (1u64 << 53) as f64;
@@ -84,9 +84,8 @@ impl ConformalScores {
     /// Each set and its score's bin.
     pub fn bins(&self) -> impl Iterator<Item = (u32, u16)> + '_ {
         let bin = |score: f64| ((score / SMALLEST_SCORE).ln() / BIN).ceil().clamp(0.0, 3000.0) as u16;
-        (0..)
-            .zip([Some(self.joint)].into_iter().chain(self.channels.iter().copied()))
-            .filter_map(move |(set, score)| Some((set, bin(score?))))
+        let scores = [Some(self.joint)].into_iter().chain(self.channels.iter().copied());
+        (0..).zip(scores).filter_map(move |(set, score)| Some((set, bin(score?))))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The sums of the fleet's lessons, by cohort, and the priors that follow from them.
+//! The sums of the fleet's sufficient statistics, by cohort, and the priors that follow from them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -38,7 +38,7 @@ pub struct FleetStats {
     groups: Vec<usize>,
     #[serde(skip)]
     channels: usize,
-    /// What the model brought. It gives way as the window fills.
+    /// The sums that came with the model. Their weight falls as the window fills.
     inherited: BTreeMap<String, FixedPointSums<f64>>,
     inherited_pool: FixedPointSums<f64>,
     cohorts: BTreeMap<String, FixedPointSums<i64>>,
@@ -53,7 +53,10 @@ fn episodes(sums: &FixedPointSums<f64>) -> f64 {
 }
 
 fn add(to: &mut FixedPointSums<f64>, scale: f64, sums: &FixedPointSums<f64>) {
-    for (slot, values) in sums.iter().filter(|_| scale != 0.0) {
+    if scale == 0.0 {
+        return;
+    }
+    for (slot, values) in sums {
         add_scaled(to.entry(*slot).or_insert_with(|| vec![0.0; values.len()]), scale, values);
     }
 }
@@ -75,13 +78,13 @@ impl FleetStats {
         Self { settings, groups, channels, inherited, inherited_pool, cohorts, pool, adaptations, priors }
     }
 
-    /// Goes on from a checkpoint's sums.
+    /// Continues from a checkpoint's sums.
     pub fn restore(&mut self, saved: Self) {
         let (settings, groups) = (self.settings.clone(), self.groups.clone());
         *self = Self { settings, groups, channels: self.channels, ..saved };
     }
 
-    /// Treats all that it has learned as brought by the model.
+    /// Treats everything learned so far as having come with the model.
     pub fn inherit(&mut self) {
         *self = Self::new(&self.settings, self.groups.clone(), self.channels, &self.learned());
     }
@@ -101,9 +104,9 @@ impl FleetStats {
         let radii = self.radii(&self.pooled(cohort, |slot| matches!(slot, SumKind::Scores { .. })));
         let own = self.adaptations.entry(cohort.to_owned()).or_default();
         own.resize(radii.len(), Adaptation::default());
-        scores
-            .iter()
-            .for_each(|&(set, bin)| own[set as usize].follow(radii[set as usize], bin, self.settings.coverage));
+        for &(set, bin) in scores {
+            own[set as usize].follow(radii[set as usize], bin, self.settings.coverage);
+        }
         self.priors.remove(cohort);
     }
 
@@ -120,13 +123,13 @@ impl FleetStats {
             GroupPrior::new(transitions, VarMoments::unpack(of(SumKind::Moments(group)), size), channels)
         };
         let mut radii = self.radii(&sums);
-        let adaptations = self.adaptations.get(cohort).into_iter().flatten().filter(|_| self.settings.adaptive);
-        radii.iter_mut().zip(adaptations).for_each(|(radius, own)| *radius = own.applied_to(*radius));
-        let trials = sums.get(&SumKind::Trials).map_or_else(TrialCounts::default, |sums| TrialCounts {
-            changed: sums[0],
-            unsound: sums[1],
-            other: sums[2],
-        });
+        if self.settings.adaptive
+            && let Some(adaptations) = self.adaptations.get(cohort)
+        {
+            radii.iter_mut().zip(adaptations).for_each(|(radius, own)| *radius = own.applied_to(*radius));
+        }
+        let counts = |sums: &Vec<f64>| TrialCounts { changed: sums[0], unsound: sums[1], other: sums[2] };
+        let trials = sums.get(&SumKind::Trials).map(counts).unwrap_or_default();
         let prior = Arc::new(CohortPrior { trials, groups: (0..).zip(&self.groups).map(group).collect(), radii });
         self.priors.insert(cohort.into(), prior.clone());
         prior
@@ -177,9 +180,8 @@ impl FleetStats {
     fn radii(&self, sums: &FixedPointSums<f64>) -> Vec<f64> {
         let of = |set: u32| {
             let mut counts = Vec::new();
-            for (slot, own) in
-                sums.range(SumKind::Scores { set, first_bin: 0 }..SumKind::Scores { set: set + 1, first_bin: 0 })
-            {
+            let start = |set: u32| SumKind::Scores { set, first_bin: 0 };
+            for (slot, own) in sums.range(start(set)..start(set + 1)) {
                 if let SumKind::Scores { first_bin, .. } = *slot {
                     counts.extend((first_bin..).zip(own.iter().copied()));
                 }

@@ -7,12 +7,12 @@ use super::transitions::TransitionStats;
 use super::var::{Var, scatter};
 use crate::packed::{PackedCovariance, PackedFloats};
 
-/// What is learned fades by this share per episode, so that a device may change its ways.
+/// The sums decay by this share per episode, so that a device's behaviour may change.
 const FORGETTING: f64 = 0.01;
 /// The fleet's steps count as no more than this many of the device's own.
 const MOST_FLEET_STEPS: f64 = 300.0;
 
-/// What some segments showed about one group of channels.
+/// The sufficient statistics of some segments, for one group of channels.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct History {
     pub transitions: TransitionStats,
@@ -25,10 +25,9 @@ impl History {
     }
 
     pub fn add(&mut self, episode: &mut Self) {
-        self.transitions
-            .sums()
-            .zip(episode.transitions.sums())
-            .for_each(|(sum, new)| *sum = (1.0 - FORGETTING) * *sum + *new);
+        for (sum, new) in self.transitions.sums().zip(episode.transitions.sums()) {
+            *sum = (1.0 - FORGETTING) * *sum + *new;
+        }
         if episode.moments.steps() > 0.0 {
             self.moments.0 *= 1.0 - FORGETTING * episode.moments.steps();
             self.moments.add(1.0, &episode.moments.0);

@@ -1,9 +1,8 @@
-//! The prior for a device's next episode, learned from its own past and from the fleet's.
+//! The empirical-Bayes prior for a device's next episode, learned from its own past and from the fleet's.
 //!
-//! Each finished episode is a [lesson](lesson): additive statistics in fixed point. A sliding
-//! [window] of them is summed into the fleet's [fleet_stats], which gives each cohort a [prior]:
-//! how often sensors do what ([transitions]), how they [wander](var), and how large a [conformal] set
-//! must be. A device blends that with its own [history].
+//! Each finished episode gives additive [statistics](sufficient_stats) in fixed point. A sliding [window] of them is
+//! summed into the [fleet_stats], which give each cohort a [prior]: the rates of [transitions], an
+//! [autoregression](var), and the radii of the [conformal] sets. A device blends that with its own [history].
 
 pub mod conformal;
 pub mod fleet_stats;

@@ -1,4 +1,4 @@
-//! What a cohort's devices are told before an episode.
+//! The prior that a cohort's devices share.
 
 use std::sync::OnceLock;
 
@@ -10,7 +10,7 @@ use crate::decision::recurrence::TrialCounts;
 
 pub struct CohortPrior {
     pub groups: Vec<GroupPrior>,
-    /// Of the joint conformal set, and then of each channel's; infinite while scores are too few.
+    /// The radius of the joint conformal set, and then of each channel's; infinite while scores are too few.
     pub radii: Vec<f64>,
     pub trials: TrialCounts,
 }

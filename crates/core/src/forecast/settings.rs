@@ -1,15 +1,15 @@
-//! What the user decides about learning from the fleet.
+//! The settings for learning from the fleet.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 
-/// The form of the forecast for sensors that all wander.
+/// The form of the autoregressive forecast, for devices whose sensors all move from episode to episode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Forecaster {
-    /// Every bias and gain may follow every other, with shrinkage.
+    /// Every bias and gain may depend on the past of every other, with shrinkage.
     #[default]
     Var,
     /// Channels move together only through a few common factors.
@@ -28,7 +28,7 @@ pub struct FleetSettings {
     pub cohort: Option<String>,
     /// How many of each cohort's latest episodes are learned from.
     pub window: usize,
-    /// The form of the forecast for sensors that all wander.
+    /// The form of the autoregressive forecast, for devices whose sensors all move from episode to episode.
     pub forecaster: Forecaster,
     /// How many past episodes that forecast looks at.
     pub order: usize,
@@ -36,7 +36,7 @@ pub struct FleetSettings {
     pub factors: usize,
     /// The share of the episodes that the conformal sets cover.
     pub coverage: f64,
-    /// Follow recent misses, so that the sets keep their coverage when the fleet changes.
+    /// Adapt the conformal sets to recent misses, so that they keep their coverage when the fleet changes.
     pub adaptive: bool,
     /// Confine the prior to the conformal set, apart from its safety component.
     pub truncate: bool,

@@ -1,5 +1,5 @@
-//! What one episode teaches the fleet. Sums of floats depend on their order and do not retract
-//! exactly, so lessons are in fixed point.
+//! One episode's contribution to the fleet's sums. Sums of floats depend on their order and do not retract exactly, so
+//! these are in fixed point.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use crate::decision::recurrence::TrialCounts;
 
 /// The integer that stands for one.
 pub const ONE: f64 = (1u64 << 24) as f64;
-/// No value counts as larger, so that the sums of a billion lessons fit.
+/// Values are clamped to this, so that the sums of a billion episodes fit.
 const LARGEST: f64 = 500.0;
 /// So many neighbouring bins of scores are one sum. A sum for each would make thousands of changes in an
 /// epoch, and one for all would make every change long. Models and checkpoints store these sums.
@@ -37,9 +37,9 @@ pub enum SumKind {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SufficientStats {
-    /// With the device, this names it. A later lesson of the same name replaces it.
+    /// With the device's name, this is the key. Later statistics with the same key replace these.
     pub number: u64,
-    /// It is the new version of one that was sent before.
+    /// Whether these revise statistics that were sent before.
     pub revised: bool,
     pub sums: Vec<(SumKind, Vec<i64>)>,
     /// Each set and its score's bin.
@@ -64,13 +64,13 @@ impl SufficientStats {
         Self { number: 2 * round, revised: false, sums, scores: Vec::new() }
     }
 
-    /// How far the forecast of that episode was off; without scores, it teaches nothing.
+    /// The conformal scores of that episode, if it has any.
     pub fn of_scores(round: u64, scores: Option<&ConformalScores>) -> Self {
         let scores = scores.into_iter().flat_map(ConformalScores::bins).collect();
         Self { number: 2 * round + 1, revised: false, sums: Vec::new(), scores }
     }
 
-    /// Whether all sensors changed again in that episode. It is sent early, so it has a name of its own.
+    /// That episode's trial of recurrence. It is sent early, so it has a key of its own.
     pub fn of_trial(round: u64, trial: TrialCounts) -> Self {
         let sums = vec![(SumKind::Trials, [trial.changed, trial.unsound, trial.other].map(fixed).to_vec())];
         Self { number: u64::MAX - round, revised: false, sums, scores: Vec::new() }

@@ -16,7 +16,7 @@ pub struct SuppliedForecast {
 }
 
 impl SuppliedForecast {
-    /// The part about some channels, by their places among `members`, if there is any.
+    /// The marginal forecast of those channels that are among `members`, renumbered by their places there.
     pub fn within(&self, members: &[usize]) -> Option<Self> {
         let place = |(at, channel): (usize, &usize)| Some((at, members.iter().position(|member| member == channel)?));
         let (kept, channels): (Vec<usize>, Vec<usize>) = self.channels.iter().enumerate().filter_map(place).unzip();

@@ -1,5 +1,5 @@
-//! How often sensors jump, creep, get repaired or return to an earlier calibration, and by how
-//! much. Each is a ratio of two sums, so what devices have seen can be added up.
+//! How often sensors jump, ramp, get repaired or return to an earlier calibration, and by how much. Each rate is a
+//! ratio of two sums, so the counts of devices can be added up.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,19 +9,19 @@ use crate::tuning::Tuning;
 
 #[derive(Clone, Copy)]
 pub enum Rate {
-    /// The chance per episode that some channel jumps, and that one begins to creep.
+    /// The probability per episode that some channel jumps, and that one begins to ramp.
     Jump,
     Creep,
-    /// The chance per episode that a jump, and that a creep, is put right without notice.
+    /// The probability per episode that a jump, and that a ramp, is repaired without notice.
     Repair,
     CreepRepair,
-    /// The chance that another calibration is one that the device has had before.
+    /// The probability that a redraw is a return to an earlier calibration.
     Return,
-    /// The chance that drift goes by the clock, and not by the episode.
+    /// The probability that drift advances with the clock, and not with the count of episodes.
     ByClock,
     /// The share of the episodes in which the rows alone clearly show some sensor to be off.
     Faulty,
-    /// The chance per episode that the process mimics a fault of some channel, and then stops.
+    /// The probability per episode that the process mimics a fault of some channel, and then stops.
     Transient,
     /// Each size takes two places: the mean square of the bias, and of the log gain.
     JumpSize = 8,
@@ -31,7 +31,7 @@ pub enum Rate {
 
 pub const RATES: usize = 14;
 
-/// Each habit before anything was seen, and how many observations that guess is worth.
+/// Each rate's prior mean, and how many observations that is worth.
 const PSEUDO_COUNTS: [(f64, f64); RATES] = [
     (0.03, 60.0),
     (0.03, 60.0),
@@ -49,8 +49,8 @@ const PSEUDO_COUNTS: [(f64, f64); RATES] = [
     (0.0036 * FRESH_SIZE.log_gain * FRESH_SIZE.log_gain, 10.0),
 ];
 
-/// Imagined counts of moves from one regime (row) to the next (column), and of first episodes.
-/// Health is sticky, so that leaving it takes evidence.
+/// Pseudo-counts of transitions from one regime (row) to the next (column); the last row is for first episodes. The
+/// sparse regime is sticky, so that leaving it takes evidence.
 const PSEUDO_MOVES: [ByRegime; 5] = [
     [20.0, 0.0, 0.01, 0.01],
     [0.05, 3.0, 0.05, 0.4],
@@ -63,7 +63,7 @@ const EVEN_JUMPS: f64 = 2.0;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TransitionStats {
-    /// From each regime, and then from nothing.
+    /// Counts from each regime, and then of first episodes.
     moves: [ByRegime; 5],
     ratios: [[f64; 2]; RATES],
     channels: Vec<ChannelStats>,
@@ -77,7 +77,7 @@ struct ChannelStats {
     arrivals: [f64; 5],
 }
 
-/// How one channel of a new device is apt to be off.
+/// The prior for one channel that new devices often start with off.
 pub struct InitialOffset {
     pub channel: usize,
     pub chance: f64,
@@ -101,7 +101,7 @@ impl TransitionStats {
         *ratio = [ratio[0] + sum, ratio[1] + weight];
     }
 
-    /// One wild size counts as fourfold.
+    /// A size counts as at most four times the prior's, so that one outlier has little effect.
     pub fn count_size(&mut self, size: Rate, squares: Drift, weight: f64) {
         for (at, square) in [(size as usize, squares.bias), (size as usize + 1, squares.log_gain)] {
             self.ratios[at][0] += weight * square.min(16.0 * PSEUDO_COUNTS[at].0);
@@ -127,7 +127,7 @@ impl TransitionStats {
         self.channels[channel].arrivals.iter_mut().zip(seen).for_each(|(sum, value)| *sum += weight * value);
     }
 
-    /// The channels that new devices have had off more often than not by chance, commonest first.
+    /// The channels that more than one new device has started with off, commonest first.
     pub fn arrivals(&self) -> Vec<InitialOffset> {
         let devices = self.moves[4][Regime::Sparse as usize] + 1.0;
         let arrival = |(channel, own): (usize, &ChannelStats)| {
@@ -151,11 +151,11 @@ impl TransitionStats {
     }
 }
 
-/// What one device expects of its next episode: the guess, the fleet and its own past together.
+/// One device's rates: `(pseudo-sum + trust × fleet's sum + own sum) / (the same of the counts)`.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TransitionPrior {
     moves: [ByRegime; 5],
-    transitions: [f64; RATES],
+    rates: [f64; RATES],
     /// Each channel's share of the jumps.
     pub jump_shares: Vec<f64>,
 }
@@ -171,7 +171,7 @@ impl TransitionPrior {
             let total: f64 = counts.iter().sum();
             std::array::from_fn(|to| (counts[to] / total).max(tuning.safety_share * imagined[to] / worth))
         });
-        let transitions: [f64; RATES] = std::array::from_fn(|rate| {
+        let rates: [f64; RATES] = std::array::from_fn(|rate| {
             let ((guess, worth), seen, own) = (PSEUDO_COUNTS[rate], fleet.ratios[rate], own.ratios[rate]);
             let trust = trust(worth, seen[1].max(1e-9));
             let value = (guess * worth + trust * seen[0] + own[0]) / (worth + trust * seen[1] + own[1]);
@@ -182,16 +182,16 @@ impl TransitionPrior {
         let mut jump_shares: Vec<f64> = fleet.channels.iter().zip(&own.channels).map(jumps).collect();
         let (total, least) = (jump_shares.iter().sum::<f64>(), tuning.safety_share / jump_shares.len() as f64);
         jump_shares.iter_mut().for_each(|share| *share = (*share / total).max(least));
-        Self { moves, transitions, jump_shares }
+        Self { moves, rates, jump_shares }
     }
 
-    /// The chance of each regime after `from`, or in a device's first episode.
+    /// The probability of each regime after `from`, or in a device's first episode.
     pub fn regimes(&self, from: Option<Regime>) -> ByRegime {
         self.moves[from.map_or(4, |from| from as usize)]
     }
 
     pub fn chance(&self, rate: Rate) -> f64 {
-        self.transitions[rate as usize]
+        self.rates[rate as usize]
     }
 
     /// The factor on the odds that a departure is drift and not discrepancy. Where sensors are
@@ -201,13 +201,13 @@ impl TransitionPrior {
     }
 
     pub fn size(&self, size: Rate) -> Drift {
-        Drift { bias: self.transitions[size as usize].sqrt(), log_gain: self.transitions[size as usize + 1].sqrt() }
+        Drift { bias: self.rates[size as usize].sqrt(), log_gain: self.rates[size as usize + 1].sqrt() }
     }
 
     /// Makes a jump likelier as far as drift goes by the clock and `gap` is longer than usual.
     pub fn allow_for(&mut self, gap: f64) {
         let exposure = 1.0 + self.chance(Rate::ByClock) * (gap - 1.0);
-        let jump = &mut self.transitions[Rate::Jump as usize];
+        let jump = &mut self.rates[Rate::Jump as usize];
         *jump = (1.0 - (1.0 - *jump).powf(exposure)).min(jump.max(0.3));
     }
 }

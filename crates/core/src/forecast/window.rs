@@ -1,4 +1,4 @@
-//! Keeps each cohort's latest lessons, and says what enters and what leaves.
+//! Keeps the statistics of each cohort's latest episodes, and reports what enters and what leaves.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
@@ -12,7 +12,7 @@ type StatsKey = (String, u64);
 /// A sum to add; a retraction is negated.
 pub type SumChange = ((Cohort, SumKind), Vec<i64>);
 
-/// What some lessons have changed, by cohort.
+/// The changes to each cohort's sums.
 #[derive(Default)]
 pub struct CohortChanges(BTreeMap<Cohort, FixedPointSums<i64>>);
 
@@ -39,7 +39,7 @@ pub struct StatsWindow {
 
 impl StatsWindow {
     pub fn new(episodes: usize) -> Self {
-        // An episode gives one lesson of moves, one of scores and one trial.
+        // An episode gives three entries: its transitions, its scores and its trial.
         Self { lessons: 3 * episodes, queues: BTreeMap::new(), held: HashMap::new() }
     }
 
@@ -55,8 +55,11 @@ impl StatsWindow {
             self.held.insert(name.clone(), (cohort.clone(), lesson));
             let queue = self.queues.entry(cohort.clone()).or_default();
             queue.push_back(name);
-            let oldest = (queue.len() > self.lessons).then(|| queue.pop_front()).flatten();
-            oldest.and_then(|name| self.held.remove(&name)).inspect(|(cohort, old)| changes.add(cohort, old, -1));
+            if queue.len() > self.lessons
+                && let Some((cohort, old)) = queue.pop_front().and_then(|name| self.held.remove(&name))
+            {
+                changes.add(cohort, &old, -1);
+            }
         }
     }
 }

@@ -1,6 +1,5 @@
-//! Products and factors of small, column-major matrices.
-//!
-//! Each is compiled for the plain processor, AVX2 and AVX-512, and chosen at run time. All add in the same order.
+//! Products and factors of small, column-major matrices. Each is compiled for the plain processor, AVX2 and AVX-512,
+//! and chosen at run time. All add in the same order, except the large products that are left to nalgebra.
 
 use super::Matrix;
 
@@ -90,10 +89,8 @@ pub fn sandwich(slope: &Matrix, places: &[usize], covariance: &Matrix) -> (Matri
         add_terms(target, places.iter().map(|&place| weights[place]).zip(columns_of(slope, rows)));
     }
     for (index, target) in spread.as_mut_slice().chunks_exact_mut(rows.max(1)).enumerate() {
-        add_terms(
-            target,
-            places.iter().enumerate().map(|(k, &place)| (slope[k * rows + index], column(&cross, place))),
-        );
+        let terms = places.iter().enumerate().map(|(k, &place)| (slope[k * rows + index], column(&cross, place)));
+        add_terms(target, terms);
     }
     (cross, spread)
 }
@@ -132,7 +129,7 @@ pub fn gram(matrix: &Matrix) -> Matrix {
     product(&matrix.transpose(), matrix)
 }
 
-/// Cholesky's lower triangular root of a covariance.
+/// The lower triangular Cholesky factor of a covariance.
 pub struct Cholesky {
     pub lower: Matrix,
     /// Half the log determinant of the covariance.
@@ -140,8 +137,8 @@ pub struct Cholesky {
 }
 
 impl Cholesky {
-    /// Reads the lower triangle. A pivot that rounding has eaten is raised to a tiny positive
-    /// one, so a singular covariance gives large numbers and never NaN.
+    /// Reads the lower triangle. A pivot that rounding has made too small is raised to a tiny positive one, so a
+    /// singular covariance gives large numbers and never NaN.
     pub fn new(mut covariance: Matrix) -> Self {
         let size = covariance.nrows();
         let half_log_det = factor(covariance.as_mut_slice(), size);

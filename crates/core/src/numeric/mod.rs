@@ -73,7 +73,7 @@ pub fn stable_hash(bytes: &[u8], seed: u64) -> u64 {
     hash ^ (hash >> 31)
 }
 
-/// Named, so that no release of the crate behind it changes a result.
+/// The algorithm is named, so that no release of `rand` changes a result.
 pub type Random = rand::rngs::ChaCha8Rng;
 
 pub fn seeded(seed: u64, occasion: u64) -> Random {

@@ -1,5 +1,5 @@
-//! How far a healthy channel moves across a break in the rows: a hole, or the end of an episode.
-//! Sensors are serviced and swapped in such breaks, and a process seldom leaps in a short one.
+//! How far a healthy channel moves across a break in the rows: a hole, or the end of an episode. Sensors are serviced
+//! and swapped in such breaks, and a process seldom jumps in a short one.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,14 +17,11 @@ const MARGIN: f64 = 1.25;
 
 /// The step from `before`, given the first value after the break and the last that settles it.
 pub fn step(before: f64, first: f64, settled: f64) -> f64 {
-    if (before + first + settled).is_nan() {
-        f64::NAN
-    } else {
-        held(first - before, settled - before).copysign(first - before)
-    }
+    let size = held(first - before, settled - before).copysign(first - before);
+    if (before + first + settled).is_nan() { f64::NAN } else { size }
 }
 
-/// Which breaks are alike.
+/// The class of breaks that share a distribution of steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct BreakKind {
     pub between_episodes: bool,
@@ -38,15 +35,15 @@ impl BreakKind {
     }
 }
 
-/// In sigmas.
+/// The healthy steps across one kind of break, in sigmas.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct StepDistribution {
-    /// Of a Student-t with three degrees of freedom.
+    /// The scale of a Student-t with three degrees of freedom.
     pub scale: f64,
     pub largest: f64,
 }
 
-/// Each channel's law, for the kinds of break that the reference had enough of.
+/// Each channel's distribution, for the kinds of break that the reference had enough of.
 pub type Breaks = std::collections::BTreeMap<BreakKind, Vec<StepDistribution>>;
 
 /// One channel's step across one break.
@@ -57,24 +54,24 @@ pub struct BreakStep {
 }
 
 impl BreakStep {
-    /// How far the step may be from a change of bias of this size.
+    /// The scale of the step's error, if the bias changed by this much.
     pub fn doubt(self, change: f64) -> f64 {
         self.law.scale.hypot(UNSETTLED * change)
     }
 
-    /// Were the bias to have changed by `change`, give or take this variance.
+    /// The step's Student-t log density, given a change of the bias with this mean and variance.
     pub fn log_density(self, change: f64, variance: f64) -> f64 {
         let scale = (self.doubt(change).powi(2) + variance).sqrt();
         (2.0 / (std::f64::consts::PI * 3f64.sqrt() * scale)).ln()
             - 2.0 * (((self.size - change) / scale).powi(2) / 3.0).ln_1p()
     }
 
-    /// Whether it is beyond any that the reference made.
+    /// Whether the step is larger than any in the reference, by a margin.
     pub fn is_leap(self) -> bool {
         self.size.abs() > (MARGIN * self.law.largest).max(SMALLEST_JUMP)
     }
 
-    /// Were the sensor to have jumped. Only a leap is ever taken for that.
+    /// The step's log density, given that the sensor jumped. A step that the reference could have made is never a jump.
     pub fn log_jump_density(self) -> f64 {
         if !self.is_leap() {
             return f64::MIN;

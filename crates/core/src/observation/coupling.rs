@@ -1,7 +1,7 @@
-//! For sensors that may do more than scale and shift: a linear law of each row given the two before.
+//! For sensors that may do more than scale and shift: a linear Gaussian model of each row given the two before.
 //!
-//! It exists only if the user declares a matrix, a reversible sign or a saturation. Those show in how
-//! single rows follow one another, which the summaries of the linear belief do not keep.
+//! It exists only if the user declares a matrix, a reversible sign or a saturation. Those show in how single rows
+//! follow one another, which the summary statistics do not keep.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ pub const ROWS: usize = 3;
 /// No row is predicted better than this, in sigmas.
 const FINEST: f64 = 0.01;
 
-/// For `train`: what the channels' gains may do beyond each drifting by itself.
+/// For `train`: the ways in which the channels' gains may be related, instead of each drifting by itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct GainSettings {
@@ -39,7 +39,7 @@ pub struct Coupling {
     /// The channels that it covers, then the inputs.
     pub columns: Vec<usize>,
     pub channels: usize,
-    /// Of every column.
+    /// The reference's mean and sigma of each of those columns.
     pub mean: Vec<f64>,
     pub sigma: Vec<f64>,
     /// `weights × rows − centre` is standard normal, for the latest rows in sigmas, the latest first.
@@ -54,13 +54,13 @@ pub struct Coupling {
     pub bars: Vec<AcceptanceThreshold>,
 }
 
-/// What a matrix must do to be believed after so many rows. Both are in log likelihood for each row.
+/// The thresholds for accepting a matrix after this many rows. Both are in log likelihood per row.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct AcceptanceThreshold {
     pub rows: usize,
     /// What each of its parts must gain.
     pub gain: f64,
-    /// The most by which it may fall short of a law that is fitted to those rows.
+    /// The most by which it may fall short of a model that is fitted to those rows.
     pub misfit: f64,
 }
 
@@ -125,11 +125,8 @@ pub struct RowScatter {
 
 impl RowScatter {
     pub fn new(columns: usize) -> Self {
-        Self {
-            count: 0.0,
-            mean: Vector::zeros(ROWS * columns),
-            products: Matrix::zeros(ROWS * columns, ROWS * columns),
-        }
+        let size = ROWS * columns;
+        Self { count: 0.0, mean: Vector::zeros(size), products: Matrix::zeros(size, size) }
     }
 
     pub fn add(&mut self, rows: &[f64]) {
@@ -155,7 +152,8 @@ impl RowScatter {
         (slopes, errors)
     }
 
-    /// Adds another episode's to a share of its own. Each keeps its own mean, since offsets differ.
+    /// Adds another episode's scatter to the share `kept` of this one. Each is about its own mean, since offsets
+    /// differ.
     pub fn pool(&mut self, kept: f64, other: &Self) {
         (self.count, self.products) = (kept * self.count + other.count, kept * &self.products + &other.products);
     }

@@ -11,7 +11,7 @@ pub const LEAST_BAR: f64 = 2.5;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Discrepancy {
-    /// Of the error, seen as a drift: each channel's bias, then each one's log gain.
+    /// The precision of the error, expressed as a drift: each channel's bias, then each one's log gain.
     pub precision: Matrix,
     /// The smallest drift that each channel shows in one episode, as a standard error.
     pub one_episode: Vec<Drift>,
@@ -28,8 +28,8 @@ impl Discrepancy {
         Drift { bias: of(channel), log_gain: of(self.precision.nrows() / 2 + channel) }
     }
 
-    /// The share of this error's variance that a hypothesis's own does not already hold. Where errors do
-    /// not persist, this one is only what is left of them in an average, and the hypothesis holds it.
+    /// The share of this error's variance that a hypothesis's variance does not already include. Where errors do not
+    /// persist, the discrepancy is only their remainder in an average, which the hypothesis includes.
     pub fn uncounted(&self) -> f64 {
         ((self.bar / LEAST_BAR).powi(2) - 1.0).min(1.0)
     }

@@ -1,5 +1,5 @@
-//! The vector that relations act on: a few views of each column, then what the device remembers
-//! of each channel from earlier episodes.
+//! The vector that residual models act on: some features of each column, then the device's memories of each channel,
+//! which are moving averages over earlier episodes.
 
 use serde::{Deserialize, Serialize};
 
@@ -55,14 +55,15 @@ impl FeatureLayout {
     }
 }
 
-/// A column's shape with what is needed to take its logarithms.
+/// A column's summary statistics, with the floors that are added before taking logarithms.
 #[derive(Clone, Copy)]
 pub struct ObservedStats {
     pub shape: SummaryStats,
-    floors: [f64; 2],
+    rough_floor: f64,
+    spread_floor: f64,
 }
 
-/// The views that a sensor would have given without some drift, and how they vary with it.
+/// A column's features after correcting a drift, and their derivatives by that drift.
 pub struct CorrectedFeatures {
     pub views: ColumnFeatures,
     /// Only the level depends on the bias.
@@ -72,14 +73,14 @@ pub struct CorrectedFeatures {
 
 impl ObservedStats {
     pub fn new(shapes: &[SummaryStats], norms: &ColumnNorms, column: usize) -> Self {
-        Self { shape: shapes[column], floors: [norms.rough_floor[column], norms.spread_floor[column]] }
+        Self { shape: shapes[column], rough_floor: norms.rough_floor[column], spread_floor: norms.spread_floor[column] }
     }
 
     pub fn has(&self, view: usize) -> bool {
         self.shape.present && (view != LOG_ROUGH || self.shape.rough.is_some())
     }
 
-    /// `true = (observed − bias) × exp(−log_gain)`, applied to every view. Missing views are zero.
+    /// `true = (observed − bias) × exp(−log_gain)`, applied to every feature. Missing features are zero.
     pub fn undo(&self, drift: Drift) -> CorrectedFeatures {
         let (shape, shrink) = (&self.shape, (-drift.log_gain).exp());
         let mut views = [0.0; VIEWS];
@@ -92,7 +93,7 @@ impl ObservedStats {
         views = views.map(|value| value * shrink);
         let mut by_log_gain = views.map(|value| -value);
         let sizes = [(LOG_ROUGH, shape.rough), (LOG_SPREAD, Some(shape.spread))];
-        for ((view, size), floor) in sizes.into_iter().zip(self.floors) {
+        for ((view, size), floor) in sizes.into_iter().zip([self.rough_floor, self.spread_floor]) {
             if let Some(size) = size {
                 views[view] = (size * shrink + floor).ln();
                 by_log_gain[view] = -size * shrink / (size * shrink + floor);

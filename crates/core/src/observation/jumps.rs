@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 use smallvec::smallvec;
 
-use super::ByColumn;
+use super::norms::ByColumn;
 use super::screen::Screen;
 use crate::numeric::Matrix;
 use crate::numeric::kernels::{add_terms, columns_of, dot, dots};
@@ -14,9 +14,9 @@ use crate::numeric::lanes::{self, by_lanes};
 pub const BLOCK: usize = 4;
 /// A jump is found at most this many blocks after it happened.
 pub const DELAY: usize = 5;
-/// The other columns kept still if their mean squared score is below this.
+/// The other columns did not move if their mean squared score is below this.
 const ORDINARY_REST: f64 = 4.0;
-/// Or if they moved by no more than this share of the channel's own squared score.
+/// Nor did they if they moved by no more than this share of the channel's own squared score.
 const DWARFED: f64 = 0.1;
 /// Channels whose squared scores are this close cannot be told apart.
 const TIED: f64 = 25.0;
@@ -26,7 +26,7 @@ pub const SMALLEST_JUMP: f64 = 0.5;
 /// The test for one block size and one group.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct JumpTest {
-    /// Of the healthy changes between blocks, over the group's columns.
+    /// The precision of the healthy changes between blocks, over the group's columns.
     pub precision: Matrix,
     /// For each channel, the largest healthy score, with a margin.
     pub limits: Vec<f64>,
@@ -50,7 +50,7 @@ impl JumpTest {
         scores
     }
 
-    /// Whether every score is within its limit; a NaN is not. It spares the roots, since it is asked every few rows.
+    /// Whether every score is within its limit; a NaN is not. It runs every few rows, so it avoids square roots.
     #[inline(always)]
     pub fn is_calm(&self, change: impl Iterator<Item = f64> + Clone) -> bool {
         let diagonal = self.precision.as_slice().iter().step_by(self.precision.nrows() + 1);
@@ -113,7 +113,9 @@ impl BlockMeans {
     /// Returns how many sizes, from the smallest up, finished a block with this row.
     #[inline(always)]
     pub fn add(&mut self, screen: &Screen) -> usize {
-        if let Some(smallest) = self.sizes.first_mut().filter(|_| !screen.settled) {
+        if !screen.settled
+            && let Some(smallest) = self.sizes.first_mut()
+        {
             for (sum, _) in smallest.sum.iter_mut().zip(&screen.stale).filter(|(_, stale)| **stale > 0.0) {
                 *sum = f64::NAN;
             }
@@ -130,15 +132,17 @@ impl BlockMeans {
         while let Some((size, larger)) =
             self.sizes[finished..].split_first_mut().filter(|(size, _)| size.filled == BLOCK)
         {
-            larger.iter_mut().take(1).for_each(|next| next.add(&size.sum));
+            if let Some(next) = larger.first_mut() {
+                next.add(&size.sum);
+            }
             size.finish();
             finished += 1;
         }
         finished
     }
 
-    /// The change across two blocks, `back` blocks ago, in true sigmas. A jump shows whole twice
-    /// in a row, wherever in a block it fell; a blip shows once.
+    /// The change across two blocks, `back` blocks ago, divided by the gain. A jump shows in full twice in a row,
+    /// wherever in a block it fell; a transient shows once.
     #[inline(always)]
     pub fn change(&self, size: usize, back: usize, gain: &[f64]) -> Option<ByColumn> {
         let BlockSize { sum, means, .. } = self.sizes.get(size).filter(|size| size.finished >= DELAY)?;
@@ -177,7 +181,7 @@ pub fn block_rows(size: usize) -> usize {
     BLOCK.pow(size as u32 + 1)
 }
 
-/// The size of two consecutive scores as far as they agree.
+/// The smaller size of two consecutive scores, or zero if their signs differ.
 pub fn held(now: f64, before: f64) -> f64 {
     if now * before > 0.0 { now.abs().min(before.abs()) } else { 0.0 }
 }

@@ -1,14 +1,12 @@
-//! What healthy behaviour looks like.
+//! The observation model: what the rows of a healthy device look like.
 //!
-//! Rows are [screened](screen) and folded into a [summary] of the stretch so far. At a few
-//! lengths, the [stages](Stage), that summary is one measurement of the calibration: healthy
-//! summaries obey [relations](relation) whose error was measured on held-out reference data. So
-//! the evidence never grows as if rows were independent.
+//! Rows are [screened](screen) and added to the [summary] statistics of the segment so far. At a few lengths, the
+//! [stages](Stage), those are one measurement of the calibration: healthy statistics follow [residual] models whose
+//! error was measured on held-out reference data. So the evidence never grows as if rows were independent.
 //!
-//! Where it pays, a group also has a [network], whose evidence is a second measurement.
+//! Where validation shows that it pays, a group also has a [network], which gives a second likelihood.
 //!
-//! Columns are numbered with the channels first, then the actions and trusted channels, which
-//! are both called inputs here.
+//! Columns are numbered with the channels first, then the inputs, which are the actions and the trusted channels.
 
 pub mod breaks;
 pub mod coupling;
@@ -30,12 +28,11 @@ use crate::calibration::Drift;
 use crate::numeric::{Matrix, Vector};
 use crate::tuning::Tuning;
 use features::FeatureLayout;
+pub use norms::ByColumn; // SHIM
 
-/// A value for each column. One is needed every few rows, so it is seldom allocated.
-pub type ByColumn = smallvec::SmallVec<[f64; 32]>;
-
-/// A start says little. From this share of a whole episode on, a segment is telling.
-pub const TELLING_SHARE: f64 = 0.25;
+/// A segment is informative from this share of a whole episode on.
+pub const INFORMATIVE_SHARE: f64 = 0.25;
+pub use self::INFORMATIVE_SHARE as TELLING_SHARE; // SHIM
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ObservationModel {
@@ -90,19 +87,19 @@ pub struct Group {
     pub layout: FeatureLayout,
     /// For each channel, whether its gain may differ from one.
     pub free_gain: Vec<bool>,
-    /// Those that may are all the same.
+    /// Whether all free gains are equal.
     pub shares_gain: bool,
-    /// Each channel's level as guessed from steps and inputs, as weights on the features.
+    /// The weights on the features that predict each channel's level from steps and inputs.
     pub hint: Matrix,
     pub openings: Vec<Stage>,
     pub windows: Vec<Stage>,
     pub discrepancy: discrepancy::Discrepancy,
-    /// The relations' errors are padded, to be safe in deciding. Intervals take this share of the
-    /// variance that follows from them.
+    /// The residual models' errors are widened to make decisions safe. Intervals take this share of the resulting
+    /// variance.
     pub unpadded: f64,
     pub jumps: Vec<jumps::JumpTest>,
     pub nonlinear: Option<network::CalibratedNetwork>,
-    /// Those in force. The model hands them out.
+    /// The constants in force, which the model sets when it is loaded.
     #[serde(skip)]
     pub tuning: Arc<Tuning>,
 }
@@ -112,7 +109,7 @@ impl Group {
         &self.columns[..self.layout.channels]
     }
 
-    /// Of a value for each of the model's columns, the group's own.
+    /// Picks the group's own values from those of all the model's columns.
     #[inline(always)]
     pub fn pick(&self, all: &[f64]) -> impl Iterator<Item = f64> + Clone {
         self.columns.iter().map(|&column| all[column])
@@ -131,12 +128,13 @@ impl Group {
 pub struct Stage {
     /// The share of a whole opening that this length is; zero for a window, which is not remembered.
     pub share: f64,
-    /// Rival descriptions of the summary. The last uses neither memory nor modes.
+    /// The candidate models of the summary statistics. The last uses neither memories nor modes.
+    #[serde(rename = "relations")]
     pub relations: Vec<residual::ResidualModel>,
-    /// Each feature's reference mean and deviation, which stand in for it when it is missing.
+    /// Each feature's mean and standard deviation in the reference, which replace it when it is missing.
     pub usual: Vector,
     pub spread: Vector,
-    /// The size of the passing oddities that each channel shows by itself.
+    /// The usual size of each channel's transients.
     pub transient: Vec<Drift>,
 }
 

@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-/// A reading that is no evidence in any case.
+/// A value for each column. One is needed every few rows, so it stays on the stack for up to 32 columns.
+pub type ByColumn = smallvec::SmallVec<[f64; 32]>;
+
+/// The `drop_out` of a column that has none. Such a reading would be no evidence in any case.
 pub const NO_DROP_OUT: f64 = f64::MAX;
 
 /// One entry per column. Kept as parallel arrays so that a row is handled with vector instructions.
@@ -84,14 +87,14 @@ impl SamplingClock {
         passes
     }
 
-    /// `None` after a hole.
+    /// Advances the clock, and returns the row's weight; `None` after a hole.
     #[inline(always)]
     pub fn tick(&mut self, pace: Pace, elapsed: f64) -> Option<RowWeight> {
         let elapsed = elapsed + std::mem::take(&mut self.passed);
         if pace.typical <= 0.0 || self.is_on_pace(pace, elapsed) {
             return Some(RowWeight::REGULAR);
         }
-        // A clock too coarse for its rows stands still, and then leaps.
+        // A clock that is too coarse for its rows stands still, and then jumps.
         let weight = if elapsed == 0.0 { 1.0 } else { elapsed / pace.typical - self.ahead };
         self.ahead = if elapsed == 0.0 { self.ahead + 1.0 } else { 0.0 };
         let bridged = weight <= Self::HEAVIEST.max(2.0 * pace.longest / pace.typical);

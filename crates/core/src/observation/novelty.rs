@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 use super::summary::SummaryStats;
 use crate::numeric::Moments;
 
-/// An input within this many deviations is familiar even if the reference never went so far.
+/// An input within this many standard deviations is familiar even if the reference never went so far.
 const NEAR: f64 = 2.5;
-/// A noisy channel is quiet again within this many.
+/// A noisy channel is quiet again within this many standard deviations.
 const QUIET: f64 = 1.5;
 /// No statistic is taken to be steadier than this.
 const LEAST_SPREAD: f64 = 0.05;
@@ -18,9 +18,9 @@ const STILL: f64 = 0.01;
 const MOST_OF_ONE: f64 = 25.0;
 /// Nor does one of a channel add more than this to the extrapolation.
 const MOST_OF_A_CHANNEL: f64 = 5.0;
-/// The process has changed beyond this multiple of the reference's largest mean squared distance,
+/// The process has changed beyond this multiple of the reference's largest mean squared distance.
 const MARGIN: f64 = 2.0;
-/// or beyond this extrapolation, which is one input about seven deviations out.
+/// It has also changed beyond this extrapolation, which is one input about seven standard deviations out.
 const FARTHEST_EXTRAPOLATION: f64 = 50.0;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -92,6 +92,7 @@ impl Novelty {
         }))
     }
 
+    /// The mean squared z-score, and the sum of the squared z-scores' excess over the reference's largest.
     fn distances(&self, shapes: &[SummaryStats]) -> (f64, f64) {
         let (mut total, mut beyond) = (0.0, 0.0);
         for (index, (value, usual)) in self.invariants(shapes).zip(&self.usual).enumerate() {
@@ -104,14 +105,11 @@ impl Novelty {
         (total / self.usual.len().max(1) as f64, beyond)
     }
 
-    /// A gain scales a channel's steps and its spread alike, and noise does not. A channel is marked
-    /// when they part further than in the reference, and stays so until they are clearly together.
+    /// A gain scales a channel's steps and its spread alike, and noise does not. `noisy` counts the updates since their
+    /// ratio left the reference's range, until it is clearly back inside.
     pub fn mark_noisy(&self, shapes: &[SummaryStats], noisy: &mut [u32]) {
-        let distances: Vec<f64> = self
-            .invariants(shapes)
-            .zip(&self.usual)
-            .map(|(value, usual)| ((value - usual.centre) / usual.spread).powi(2))
-            .collect();
+        let squared_score = |(value, usual): (f64, &ReferenceStats)| ((value - usual.centre) / usual.spread).powi(2);
+        let distances: Vec<f64> = self.invariants(shapes).zip(&self.usual).map(squared_score).collect();
         for (place, &column) in self.channels.iter().enumerate() {
             let limit = |index: usize| if noisy[column] > 0 { QUIET * QUIET } else { self.usual[index].farthest };
             let parted = [2 * place, 2 * place + 1].into_iter().any(|index| distances[index] > limit(index));
@@ -121,9 +119,7 @@ impl Novelty {
 
     pub fn judge(&self, shapes: &[SummaryStats]) -> NoveltyScore {
         let (distance, extrapolation) = self.distances(shapes);
-        NoveltyScore {
-            overall: (distance / (MARGIN * self.farthest + 1.0)).max(extrapolation / FARTHEST_EXTRAPOLATION),
-            extrapolation,
-        }
+        let overall = (distance / (MARGIN * self.farthest + 1.0)).max(extrapolation / FARTHEST_EXTRAPOLATION);
+        NoveltyScore { overall, extrapolation }
     }
 }

@@ -1,5 +1,5 @@
-//! One description of healthy summaries: `weights × features − centre` is Student-t noise of unit
-//! scale, for the centre of one of the machine's operating modes.
+//! One model of healthy summary statistics: `weights × features − centre` is Student-t noise of unit scale, for the
+//! centre of one of the machine's operating modes.
 
 use serde::{Deserialize, Serialize};
 
@@ -16,11 +16,12 @@ pub struct ResidualModel {
     /// Half the log determinant of the errors' scatter before they were whitened.
     pub half_log_det: f64,
     pub degrees_of_freedom: f64,
-    /// The prior weight among the stage's relations.
+    /// The prior weight among the stage's models.
+    #[serde(rename = "chance")]
     pub chance: f64,
     /// Whether the weights use the device's memories.
     pub remembers: bool,
-    /// It stands among an opening's relations for the chance that logging began late.
+    /// Whether this is the model, among an opening's, for logging that began late.
     pub began_late: bool,
 }
 
@@ -31,7 +32,7 @@ impl ResidualModel {
         &self.weights.as_slice()[first * rows..(first + count) * rows]
     }
 
-    /// The relation when some features are not known exactly.
+    /// The model with the errors of the degraded features added to its noise.
     pub fn allowing_for(&self, flaws: &[DegradedFeature]) -> Self {
         let Self { mut weights, mut centres, mut half_log_det, log_mode_shares, .. } = self.clone();
         // With noise `1 + v vᵀ`, the residual is white again once it is shrunk along `v` by `√(1 + |v|²)`.

@@ -3,8 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::ByColumn;
-use super::norms::{ColumnNorms, NO_DROP_OUT, RowWeight};
+use super::norms::{ByColumn, ColumnNorms, NO_DROP_OUT, RowWeight};
 use crate::numeric::lanes::{by_lanes, change, load, store};
 
 /// A wild value that outlasts this many rows is a new level and no spike.
@@ -81,7 +80,7 @@ impl Screen {
         }
     }
 
-    /// How many of these rows, one after another, would leave a settled screen so. Their values go to `scaled`.
+    /// How many of these rows, in order, would keep a settled screen settled. Their values go to `scaled`.
     #[inline(always)]
     pub fn preview(&self, norms: &ColumnNorms, rows: &[f64], scaled: &mut [f64]) -> usize {
         let count = self.value.len();
@@ -93,7 +92,7 @@ impl Screen {
             let limit = change::<WIDTH>(&mut of(&norms.step_limit), 0, |j, limit| limit * gain[j].max(1.0));
             let drop_out = if norms.drop_out.is_empty() { [NO_DROP_OUT; WIDTH] } else { of(&norms.drop_out) };
             let (mut before, mut flat) = (of(&self.value), of(&self.flat));
-            // Lanes count their good rows and never branch, or the compiler would take them apart.
+            // Lanes count their good rows without branching, or the compiler would not vectorise them.
             let (mut still_good, mut counts) = ([1.0; WIDTH], [0.0; WIDTH]);
             for row in 0..good {
                 let raw = load::<WIDTH>(rows, row * count + at);

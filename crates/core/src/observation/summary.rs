@@ -47,7 +47,7 @@ pub struct SummaryStats {
     pub trend: [f64; LAGS],
 }
 
-/// Each column's shape, as it is kept until the segment ends.
+/// Each column's summary statistics, packed until the segment ends.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PackedStats {
     columns: usize,
@@ -176,14 +176,12 @@ impl Summary {
         let level = sum / self.length;
         let back = |lag: usize| recent[(self.rows + LAGS - lag) % LAGS];
         let expected_steps = ((self.length - 1.0) / (1.0 + usual_gap)).floor();
+        let rough_variance = 1.0 / steps.max(1.0) - 1.0 / expected_steps.max(1.0);
         SummaryStats {
             present: stale <= MOST_STALE * self.length + usual_gap && !self.awaited.contains(&j),
             level,
             rough: (steps >= LEAST_STEPS * expected_steps).then(|| travel / steps.max(1.0)),
-            blur: [
-                guessed.sqrt() / self.length,
-                (1.0 / steps.max(1.0) - 1.0 / expected_steps.max(1.0)).max(0.0).sqrt(),
-            ],
+            blur: [guessed.sqrt() / self.length, rough_variance.max(0.0).sqrt()],
             spread: if high > low { (squares / self.length - level * level).max(0.0).sqrt() } else { 0.0 },
             marks: [first, back(0), low, high].map(|value| value - level),
             trend: std::array::from_fn(|lag| (back(lag) - first) / self.length),

@@ -1,7 +1,7 @@
-//! Sequential Monte Carlo for a drift that stays as it is: iterated batch importance sampling.
+//! Sequential Monte Carlo for a constant drift: iterated batch importance sampling.
 //!
-//! Particles that were only reweighted would collapse. So a new cloud takes its likelihood on by
-//! degrees, and whenever few particles carry the weight they are resampled and moved by Metropolis steps.
+//! Particles that were only reweighted would collapse. So a new cloud is tempered, through `prior × likelihood^power`
+//! with a rising power, and whenever few particles carry the weight they are resampled and moved by Metropolis steps.
 
 use rand::RngExt;
 use serde::{Deserialize, Serialize};
@@ -19,9 +19,9 @@ const COLLAPSED: f64 = 0.04;
 /// between two particles, which can hop between modes.
 const NEW_DRAWS: f64 = 0.1;
 const HOPS: f64 = 0.1;
-/// The others are a share of such a difference, which is at least this.
+/// The other proposals are a log-uniform share of such a difference, which is at least this.
 const SHORTEST: f64 = 0.03;
-/// This share of a broad draw is added, so that copies of one particle can part.
+/// This share of a broad draw is added, so that copies of one particle can separate.
 const JITTER: f64 = 0.02;
 
 /// The log likelihood of each column.
@@ -34,34 +34,28 @@ pub struct ParticleCloud {
     pub points: Matrix,
     log_weights: Vec<f64>,
     log_likelihoods: Vec<f64>,
-    /// As the last step left it, before any resampling.
+    /// The effective sample size after the last step, before any resampling.
     pub effective_size: f64,
 }
 
-/// A likelihood that is no number rules its particle out.
+/// A particle whose likelihood is not finite is ruled out.
 fn evaluate(likelihood: ParticleLogLikelihood<'_>, points: &Matrix) -> Vec<f64> {
     likelihood(points).into_iter().map(|value| if value.is_finite() { value } else { f64::NEG_INFINITY }).collect()
 }
 
-/// Zero if no particle is alive.
+/// `1 / Σ w²`, or zero if no particle is alive.
 fn effective_size(mut log_weights: Vec<f64>) -> f64 {
     softmax(&mut log_weights);
-    Some(log_weights.iter().map(|weight| weight * weight).sum::<f64>().recip())
-        .filter(|size| size.is_finite())
-        .unwrap_or(0.0)
+    let size = log_weights.iter().map(|weight| weight * weight).sum::<f64>().recip();
+    if size.is_finite() { size } else { 0.0 }
 }
 
 impl ParticleCloud {
     /// Draws from `start`, with no evidence yet.
     pub fn drawn(start: InitialProposal, count: usize, random: &mut Random) -> Self {
         let points = Matrix::from_columns(&(0..count).map(|_| start.draw(random)).collect::<Vec<_>>());
-        Self {
-            start,
-            points,
-            log_weights: vec![0.0; count],
-            log_likelihoods: vec![0.0; count],
-            effective_size: count as f64,
-        }
+        let zeros = vec![0.0; count];
+        Self { start, points, log_weights: zeros.clone(), log_likelihoods: zeros, effective_size: count as f64 }
     }
 
     /// Draws from `start`, and tempers to the posterior. `None` if all particles die.
@@ -88,7 +82,8 @@ impl ParticleCloud {
         Some(cloud)
     }
 
-    /// Goes on to a new likelihood. Returns whether the cloud still stands for the posterior.
+    /// Reweights by the ratio of a new likelihood to the last. Returns whether the cloud still represents the
+    /// posterior.
     pub fn advance(
         &mut self,
         likelihood: ParticleLogLikelihood<'_>,
@@ -124,7 +119,7 @@ impl ParticleCloud {
         low
     }
 
-    /// Returns whether any particle is alive.
+    /// Resamples and moves if the effective size is low, or `anyway`. Returns whether any particle is alive.
     fn refresh(
         &mut self,
         likelihood: ParticleLogLikelihood<'_>,
@@ -156,7 +151,7 @@ impl ParticleCloud {
         self.log_weights.fill(0.0);
     }
 
-    /// One Metropolis step of every particle. Differences between particles have the posterior's own shape.
+    /// One differential-evolution Metropolis step of every particle, whose proposals have the posterior's own scale.
     fn rejuvenate(&mut self, likelihood: ParticleLogLikelihood<'_>, power: f64, random: &mut Random) {
         let count = self.points.ncols();
         let (mut proposals, mut is_new) = (self.points.clone(), vec![false; count]);
@@ -184,14 +179,14 @@ impl ParticleCloud {
         }
     }
 
-    /// They sum to one.
+    /// The normalised weights.
     pub fn weights(&self) -> Vec<f64> {
         let mut weights = self.log_weights.clone();
         softmax(&mut weights);
         weights
     }
 
-    /// Of each particle, up to a constant.
+    /// Each particle's log posterior density, up to a constant.
     pub fn log_posteriors(&self) -> Vec<f64> {
         let priors = self.start.log_densities(&self.points);
         priors.into_iter().zip(&self.log_likelihoods).map(|(prior, likelihood)| prior + likelihood).collect()

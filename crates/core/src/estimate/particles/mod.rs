@@ -1,11 +1,11 @@
-//! Inference under a nonlinear belief: Bayes-FORL and AFORL.
+//! Turns a network's energies into a [likelihood](super::network) for the filter, by Bayes-FORL or AFORL.
 //!
-//! The [potential] is a stretch's mean energy as a function of the drift. A [cloud] of particles, drawn
-//! from a [start], finds its modes, and each is [climbed](climb) to its peak. A [scout] does that as
-//! the rows come, or lets AFORL [select](selector) among generated windows. Either way the result is a
-//! [sounding](super::network), which the filter's hypotheses are weighed against.
+//! The likelihood is `exp(−β U(θ))`, where the [potential] `U` is the mean energy of a segment's corrected [windows],
+//! and `β` is an inverse temperature. A [cloud] of particles, drawn from a [proposal], finds its modes, and [newton]
+//! refines each. AFORL instead runs a [selector] on generated windows. [smc] does either as the rows arrive.
 
 pub mod cloud;
+pub mod context;
 pub mod newton;
 pub mod potential;
 pub mod proposal;

@@ -1,12 +1,12 @@
-//! The local optimiser: Newton's method from a point to the nearest peak of the likelihood.
+//! Newton's method from a point to the nearest mode. It minimises `β U(θ)` plus a weak Gaussian penalty.
 
 use super::potential::{Expansion, Potential};
 use crate::numeric::{Matrix, Vector};
 
-/// A climb is held to its first biases, and to gains of one, by a law this many times as wide as a fresh
-/// calibration. That settles a direction which the rows do not excite, and counts for little elsewhere.
+/// The penalty is centred on the starting biases and on gains of one, and is this many times as wide as a redraw. It
+/// settles a direction that the rows do not excite, and counts for little elsewhere.
 const TETHER: f64 = 2.0;
-/// It ends when a step would raise the log likelihood by less than this.
+/// The iteration ends when a step would raise the log likelihood by less than this.
 const SETTLED: f64 = 0.1;
 /// A direction is flat if the rows leave more than half of a fresh calibration's variance in it.
 const FLAT: f64 = 1.0;
@@ -16,7 +16,7 @@ pub struct LocalMaximum {
     pub drift: Vector,
     /// The mean energy of a window there.
     pub energy: f64,
-    /// Of the Gaussian that has the peak's curvature.
+    /// The covariance of the Laplace approximation.
     pub covariance: Matrix,
     /// How many directions the rows say next to nothing about.
     pub flat: usize,
@@ -38,7 +38,7 @@ impl LocalMaximum {
 }
 
 impl NewtonOptimiser<'_> {
-    /// Evaluates the potential at most `steps` times more than once. `None` if its arithmetic fails.
+    /// Takes at most `steps` steps. `None` if the arithmetic fails.
     pub fn climb(&self, from: &Vector, steps: usize) -> Option<LocalMaximum> {
         let home = from.map_with_location(|axis, _, part| if 2 * axis < from.len() { part } else { 0.0 });
         let pull = |drift: &Vector| (drift - &home).component_div(self.sizes) / TETHER;
@@ -51,7 +51,7 @@ impl NewtonOptimiser<'_> {
             if -0.5 * stride * step.dot(&gradient) < SETTLED {
                 break;
             }
-            // Where the potential bends the wrong way, a whole step would be far too long.
+            // Where the curvature is negative, a whole step would be far too long.
             stride = f64::min(stride, step.component_div(self.sizes).amax().recip());
             let next = &peak.drift + step * stride;
             let there = self.potential.expand(&next);

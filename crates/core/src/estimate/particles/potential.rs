@@ -1,31 +1,36 @@
-//! A stretch's mean energy, as a function of the drift: each channel's bias, then each one's log gain.
+//! The potential `U(θ) = Σ_i w_i E(window i corrected by θ) + Σ log_gain`, for each bias and then each log gain.
 //!
-//! Undoing a drift takes a window's level to `(level − bias) × exp(−log_gain)` and its log size of steps
-//! to `size − log_gain`. The first has a Jacobian, which adds the log gain to the energy.
+//! Correcting takes a window's level to `(level − bias) × exp(−log_gain)` and its log size of steps to
+//! `size − log_gain`. The last term of `U` is the Jacobian of the first of these.
 
 use super::windows::EmbeddedWindow;
 use crate::numeric::{Matrix, Vector};
 use crate::observation::network::Network;
 use crate::observation::network::layers::{LANES, Lanes, each, larger, ln};
 
-/// A window may be one that the network does not know, and must not rule a calibration out alone. So an
-/// energy above the ordinary counts by its logarithm, on a scale of one and this much for each channel.
-/// That is the least which still outgrows the Jacobian.
+/// A window that the network does not know must not rule out a calibration alone. So an energy above the ordinary
+/// counts by its logarithm, on a scale of `1 + SOFTENING × channels`, the least that still outgrows the Jacobian.
 const SOFTENING: f32 = 0.6;
-/// It stands in for an energy that is larger, or no number.
+/// The cap on an energy, which also replaces NaN.
 const HIGHEST: f32 = 1e12;
 /// Beyond the states of the reference the network is not trusted, and the energy rises on this scale.
 const DOMAIN_EDGE: f32 = 0.25;
 
 pub struct Potential<'a> {
     network: &'a Network,
-    /// Each window with its context and its weight.
-    terms: Vec<(&'a EmbeddedWindow, Vec<f32>, f32)>,
-    /// How much of the stretch's worth forgetting leaves.
+    terms: Vec<WindowTerm<'a>>,
+    /// The windows' mean weight before normalising, which is one without forgetting.
     pub remembered: f64,
 }
 
-/// The potential near a point.
+#[derive(Clone)]
+struct WindowTerm<'a> {
+    window: &'a EmbeddedWindow,
+    context: Vec<f32>,
+    weight: f32,
+}
+
+/// The potential's second-order Taylor expansion.
 pub struct Expansion {
     pub energy: f64,
     pub gradient: Vector,
@@ -36,7 +41,7 @@ fn softening(channels: usize) -> f32 {
     1.0 + SOFTENING * channels as f32
 }
 
-/// What an energy counts for, and how fast that rises with it.
+/// The softened energy, and its derivative by the energy.
 #[inline(always)]
 fn softened(energy: f32, ordinary: f32, scale: f32) -> (f32, f32) {
     let energy = if energy < HIGHEST { energy } else { HIGHEST };
@@ -55,23 +60,25 @@ impl<'a> Potential<'a> {
         let latest = glimpses.last().map_or(0, |glimpse| glimpse.row);
         let weight = |glimpse: &EmbeddedWindow| forgetting.powf((latest - glimpse.row) as f64);
         let total: f64 = glimpses.iter().map(weight).sum();
-        let term = |glimpse: &'a EmbeddedWindow| {
-            (glimpse, network.context(&glimpse.embedding), (weight(glimpse) / total) as f32)
+        let term = |glimpse: &'a EmbeddedWindow| WindowTerm {
+            window: glimpse,
+            context: network.context(&glimpse.embedding),
+            weight: (weight(glimpse) / total) as f32,
         };
         let remembered = total / glimpses.len().max(1) as f64;
         Self { network, terms: glimpses.iter().map(term).collect(), remembered }
     }
 
-    /// The same of at most so many windows, evenly spread.
+    /// The potential of at most this many windows, evenly spread.
     pub fn thinned(&self, most: usize) -> Self {
         let mut terms: Vec<_> =
             self.terms.iter().rev().step_by(self.terms.len().div_ceil(most).max(1)).cloned().collect();
-        let total: f32 = terms.iter().map(|term| term.2).sum();
-        terms.iter_mut().for_each(|term| term.2 /= total);
+        let total: f32 = terms.iter().map(|term| term.weight).sum();
+        terms.iter_mut().for_each(|term| term.weight /= total);
         Self { terms, ..*self }
     }
 
-    /// Of each column.
+    /// The potential at each column of `drifts`.
     pub fn energies(&self, drifts: &Matrix) -> Vec<f64> {
         let (size, count) = drifts.shape();
         let entry =
@@ -83,14 +90,14 @@ impl<'a> Potential<'a> {
         sums.as_flattened().iter().zip(drifts.as_slice().chunks_exact(size)).map(with_jacobian).collect()
     }
 
-    /// The curvature leaves out how the undoing itself bends, as Gauss and Newton did.
+    /// The curvature is the Gauss-Newton one: it leaves out the second derivatives of the correction.
     pub fn expand(&self, drift: &Vector) -> Expansion {
         let (size, channels) = (drift.len(), drift.len() / 2);
         let shrinks: Vec<f32> = drift.iter().skip(channels).map(|log_gain| (-log_gain).exp() as f32).collect();
         let [mut target, mut slope, mut moved, mut sums] = [(); 4].map(|()| vec![0f32; size]);
         let [mut bend, mut half, mut curvature] = [(); 3].map(|()| vec![0f32; size * size]);
         let mut energy = drift.rows(channels, channels).sum();
-        for (glimpse, context, weight) in &self.terms {
+        for WindowTerm { window: glimpse, context, weight } in &self.terms {
             for channel in 0..channels {
                 let (size, is_scaled) = (channels + channel, f32::from(glimpse.scaled[channel]));
                 target[channel] = (glimpse.target[channel] - drift[channel] as f32) * shrinks[channel];
@@ -98,7 +105,7 @@ impl<'a> Potential<'a> {
                 (moved[channel], moved[size]) = (target[channel], is_scaled);
             }
             energy += f64::from(weight * self.expand_window(context, &target, &mut slope, &mut bend));
-            // From derivatives by the target to those by the drift, less a sign.
+            // The chain rule from derivatives by the target to those by the drift, up to a sign.
             let carry = |from: &[f32], to: &mut [f32], weight: f32| {
                 let ((by_level, by_size), (by_bias, by_gain)) = (from.split_at(channels), to.split_at_mut(channels));
                 for k in 0..channels {
@@ -146,7 +153,7 @@ fn sum_energies(potential: &Potential<'_>, drifts: &[Lanes], channels: usize) ->
     let shrinks: Vec<Lanes> = log_gains.map(|log_gain| log_gain.map(|log_gain| (-log_gain).exp())).collect();
     let mut targets = drifts.to_vec();
     let [mut sums, mut energies] = [(); 2].map(|()| vec![[0.0; LANES]; drifts.len() / size]);
-    for (glimpse, context, weight) in &potential.terms {
+    for WindowTerm { window: glimpse, context, weight } in &potential.terms {
         let blocks = targets.chunks_exact_mut(size).zip(drifts.chunks_exact(size)).zip(shrinks.chunks_exact(channels));
         for ((target, drift), shrink) in blocks {
             for channel in 0..channels {

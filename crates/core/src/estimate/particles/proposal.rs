@@ -1,4 +1,4 @@
-//! The law that particles start from: what is expected, within its conformal set, mixed with a broad one.
+//! The distribution that particles start from: `(1 − safety) × expected`, within its conformal set, `+ safety × broad`.
 
 use rand::RngExt;
 use rand_distr::StandardNormal;
@@ -9,9 +9,9 @@ use crate::forecast::conformal::MvNormal;
 use crate::numeric::kernels::{Whitener, product};
 use crate::numeric::{Matrix, Random, Vector};
 
-/// The deviation of a log gain that is known to be zero.
+/// The standard deviation of a log gain that is known to be zero.
 const PINNED: f64 = 1e-3;
-/// The share of the expected law that lies in the set is counted on this many draws, and is at least one of them.
+/// The number of draws that estimate the mass inside the conformal set.
 const TRIES: usize = 256;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -43,7 +43,7 @@ impl FactoredNormal {
         product(&self.inverse_root, &apart).column_iter().map(|column| column.norm_squared()).collect()
     }
 
-    /// Of each column, less a constant of the dimension.
+    /// The log density of each column, less a constant of the dimension.
     pub fn log_densities(&self, points: &Matrix) -> Vec<f64> {
         self.distances(points).into_iter().map(|distance| -0.5 * distance - self.half_log_det).collect()
     }
@@ -55,7 +55,7 @@ pub fn fresh_sizes(free_gain: &[bool]) -> Vector {
     Vector::from_iterator(2 * free_gain.len(), free_gain.iter().map(|_| FRESH_SIZE.bias).chain(gains))
 }
 
-/// The law of a fresh calibration, moved to this mean.
+/// The distribution of a redraw, moved to this mean.
 pub fn fresh(mean: Vector, free_gain: &[bool]) -> MvNormal {
     MvNormal { mean, covariance: Matrix::from_diagonal(&fresh_sizes(free_gain).map(|size| size * size)) }
 }
@@ -65,27 +65,35 @@ pub struct InitialProposal {
     pub expected: FactoredNormal,
     pub broad: FactoredNormal,
     safety: f64,
-    /// A centre and a radius, and the share of the expected law that lies within.
-    set: Option<(FactoredNormal, f64, f64)>,
+    set: Option<ConformalSet>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct ConformalSet {
+    forecast: FactoredNormal,
+    radius: f64,
+    /// The share of the expected distribution that lies inside.
+    mass: f64,
 }
 
 impl InitialProposal {
-    /// `safety` is the broad law's share.
+    /// `safety` is the broad distribution's weight.
     pub fn new(expected: &MvNormal, broad: &MvNormal, safety: f64) -> Self {
         Self { expected: FactoredNormal::new(expected), broad: FactoredNormal::new(broad), safety, set: None }
     }
 
-    /// Truncates the expected law to a conformal set, unless that would leave nearly nothing of it.
+    /// Truncates the expected distribution to a conformal set, unless that would leave almost nothing of it.
     pub fn within(self, forecast: &MvNormal, radius: f64, random: &mut Random) -> Self {
         let forecast = FactoredNormal::new(forecast);
         let draws = Matrix::from_columns(&(0..TRIES).map(|_| self.expected.draw(random)).collect::<Vec<_>>());
         let inside = forecast.distances(&draws).iter().filter(|&&distance| distance <= radius * radius).count();
-        Self { set: (inside > 0).then_some((forecast, radius, inside as f64 / TRIES as f64)), ..self }
+        let set = ConformalSet { forecast, radius, mass: inside as f64 / TRIES as f64 };
+        Self { set: (inside > 0).then_some(set), ..self }
     }
 
     fn inside(&self, points: &Matrix) -> Vec<bool> {
-        let Some((centre, radius, _)) = &self.set else { return vec![true; points.ncols()] };
-        centre.distances(points).into_iter().map(|distance| distance <= radius * radius).collect()
+        let Some(ConformalSet { forecast, radius, .. }) = &self.set else { return vec![true; points.ncols()] };
+        forecast.distances(points).into_iter().map(|distance| distance <= radius * radius).collect()
     }
 
     pub fn draw(&self, random: &mut Random) -> Vector {
@@ -99,7 +107,7 @@ impl InitialProposal {
     }
 
     pub fn log_densities(&self, points: &Matrix) -> Vec<f64> {
-        let log_share = ((1.0 - self.safety) / self.set.as_ref().map_or(1.0, |set| set.2)).ln();
+        let log_share = ((1.0 - self.safety) / self.set.as_ref().map_or(1.0, |set| set.mass)).ln();
         let mixed = |((expected, broad), inside): ((f64, f64), bool)| {
             let (expected, broad) = (expected + log_share + f64::from(inside).ln(), broad + self.safety.ln());
             let top = expected.max(broad);

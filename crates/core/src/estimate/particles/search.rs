@@ -1,13 +1,13 @@
-//! Bayes-FORL over one stretch of rows: finds the modes of its likelihood, with particles while
-//! there may be several, and with the local optimiser alone once one is left.
+//! Bayes-FORL over one segment: finds the modes of its likelihood, with particles while there may be several, and with
+//! Newton's method alone once one is left.
 
 use serde::{Deserialize, Serialize};
 
 use super::cloud::ParticleCloud;
+use super::context::{Diagnostics, SmcContext};
 use super::newton::{LocalMaximum, NewtonOptimiser};
 use super::potential::Potential;
 use super::proposal::{FactoredNormal, fresh, fresh_sizes};
-use super::smc::{Diagnostics, SmcContext};
 use super::windows::WindowSample;
 use crate::estimate::network::{LikelihoodComponent, NetworkLikelihood};
 use crate::forecast::conformal::MvNormal;
@@ -16,24 +16,24 @@ use crate::numeric::{Matrix, Random, Vector, softmax};
 use crate::observation::network::{LengthCalibration, Method};
 
 const MOST_PEAKS: usize = 6;
-/// Newton's steps for a peak that was there at the last look, and for a new one.
+/// Newton's steps for a mode that was there at the last update, and for a new one.
 const STEPS_ON: usize = 3;
 const STEPS_ANEW: usize = 8;
-/// Particles need only find the modes, which are then climbed with all windows. So they see at most so many,
-/// and as if those were worth at most this.
+/// Particles only locate the modes, which are then refined with all windows. So they see at most this many windows, at
+/// an inverse temperature of at most `SHARPEST`.
 const SKETCH_WINDOWS: usize = 12;
 const SHARPEST: f64 = 6.0;
-/// A network errs more about how often places are visited than about their shape. So between modes only this
-/// share of the likelihood counts, and a lead in it counts by its logarithm beyond this.
+/// A network errs more in the masses of modes than in their shapes. So between modes only this share of the log
+/// likelihood counts, and a lead beyond `TRUSTED_LEAD` counts by its logarithm.
 const BETWEEN_MODES: f64 = 0.5;
 const TRUSTED_LEAD: f64 = 2.0;
-/// What is believed is in doubt once some mode has this much more log likelihood.
+/// The current estimate is refuted once some mode has this much more log likelihood.
 const REFUTED: f64 = 15.0;
 /// A mode with less of the posterior than this is dropped.
 const NEGLIGIBLE: f64 = 0.01;
-/// A fit is poor beyond one leeway, and beyond so many no calibration restores it.
+/// A fit is poor at one leeway above the usual energy. At this many, the network gives no likelihood.
 const HOPELESS: f64 = 4.0;
-/// The linear posterior leaves doubt if it is this many times as wide as a peak, in some bias.
+/// The linear posterior is ambiguous if it is this many times as wide as a mode, in some bias.
 const DOUBTFUL: f64 = 3.0;
 /// A point belongs to a peak within this multiple of the usual squared distance.
 const NEAR: f64 = 2.0;
@@ -49,7 +49,7 @@ pub struct ModeSearch {
     drawn_at: Option<u64>,
 }
 
-/// A peak with the error that held-out stretches showed.
+/// A mode whose covariance includes the error that held-out segments showed.
 struct PosteriorMode {
     peak: LocalMaximum,
     covariance: Matrix,
@@ -57,15 +57,15 @@ struct PosteriorMode {
     log_mass: f64,
 }
 
-fn between_modes(worth: f64) -> f64 {
-    worth * BETWEEN_MODES
+fn as_column(point: &Vector) -> Matrix {
+    Matrix::from_columns(std::slice::from_ref(point))
 }
 
 impl PosteriorMode {
     fn new(peak: LocalMaximum, rung: &LengthCalibration, worth: f64) -> Self {
         let covariance = &peak.covariance * rung.widening + &rung.error * (rung.worth / worth);
         let Whitener { inverse_root, half_log_det } = Whitener::new(peak.covariance.clone());
-        Self { log_mass: half_log_det - between_modes(worth) * peak.energy, peak, covariance, inverse_root }
+        Self { log_mass: half_log_det - worth * BETWEEN_MODES * peak.energy, peak, covariance, inverse_root }
     }
 
     fn distance(&self, point: &Vector) -> f64 {
@@ -110,10 +110,10 @@ impl ModeSet<'_> {
     }
 
     fn energy_at(&self, point: &Vector) -> f64 {
-        self.climber.potential.energies(&Matrix::from_columns(std::slice::from_ref(point)))[0]
+        self.climber.potential.energies(&as_column(point))[0]
     }
 
-    /// Whether the fit is poor, or much better somewhere else than where the drift was believed to be.
+    /// Whether the fit is poor, or much better somewhere else than at the current estimate.
     fn refute(&self, believed: &Vector) -> bool {
         let least = self.found.iter().map(|mode| mode.peak.energy).fold(f64::MAX, f64::min);
         self.surprise() > 1.0 || self.climber.worth * (self.energy_at(believed) - least) > REFUTED
@@ -127,9 +127,7 @@ impl ModeSet<'_> {
 
     /// Their log posterior masses under a prior, up to a constant.
     fn log_shares(&self, prior: impl Fn(&Matrix) -> Vec<f64>) -> Vec<f64> {
-        let of = |(mode, mass): (&PosteriorMode, f64)| {
-            mass + prior(&Matrix::from_columns(std::slice::from_ref(&mode.peak.drift)))[0]
-        };
+        let of = |(mode, mass): (&PosteriorMode, f64)| mass + prior(&as_column(&mode.peak.drift))[0];
         self.found.iter().zip(self.log_masses()).map(of).collect()
     }
 
@@ -139,8 +137,8 @@ impl ModeSet<'_> {
         (best - self.rung.usual) / self.rung.leeway
     }
 
-    /// Climbs from the likeliest particles that no mode holds. Returns the weights of those that are left.
-    /// The particles have felt the share `felt` of the likelihood.
+    /// Optimises from the likeliest particles that no mode holds. Returns the weights of those that are left. The
+    /// particles' target has the likelihood to the power `felt`.
     fn cover(&mut self, cloud: &ParticleCloud, felt: f64) -> Vec<f64> {
         let (mut left, densities) = (cloud.weights(), cloud.log_posteriors());
         let (points, mut marked): (Vec<Vector>, _) = (cloud.points.column_iter().map(Vector::from).collect(), 0);
@@ -151,9 +149,12 @@ impl ModeSet<'_> {
                 });
             }
             marked = self.found.len();
+            let is_significant = left.iter().sum::<f64>() > 10.0 * NEGLIGIBLE;
+            if !is_significant {
+                break;
+            }
             let open = (0..left.len()).filter(|&at| left[at] > 0.0);
-            let best = open.max_by(|&a, &b| densities[a].total_cmp(&densities[b]));
-            let Some(best) = best.filter(|_| left.iter().sum::<f64>() > 10.0 * NEGLIGIBLE) else { break };
+            let Some(best) = open.max_by(|&a, &b| densities[a].total_cmp(&densities[b])) else { break };
             self.add(&points[best], STEPS_ON);
             left[best] = 0.0;
         }
@@ -176,9 +177,9 @@ impl ModeSet<'_> {
         shares
     }
 
-    /// One broad bump for the particles that no mode holds, which have the weights `left`.
+    /// One broad component for the particles that no mode holds, which have the weights `left`.
     fn remainder(&self, cloud: &ParticleCloud, left: &[f64]) -> Option<LikelihoodComponent> {
-        // They are reweighted to the broad law, so that dividing by it leaves the likelihood.
+        // They are reweighted to the broad prior, so that dividing by it leaves the likelihood.
         let broad = |points: &Matrix| cloud.start.broad.log_densities(points);
         let ratios: Vec<f64> = (broad(&cloud.points).into_iter().zip(cloud.start.log_densities(&cloud.points)))
             .map(|(broad, start)| (broad - start).min(5.0).exp())
@@ -190,15 +191,13 @@ impl ModeSet<'_> {
         }
         let MvNormal { mean, covariance } = cloud.spread(&left);
         let held = softmax(&mut self.log_shares(broad));
-        let blurred = MvNormal { covariance: &covariance + &self.rung.error, mean };
-        let log_prior = broad(&Matrix::from_columns(std::slice::from_ref(&blurred.mean)))[0];
-        let log_mass = held + (share / (1.0 - share).max(NEGLIGIBLE)).ln() - log_prior;
-        Some(LikelihoodComponent { drift: blurred.mean, covariance: blurred.covariance, log_mass })
+        let log_mass = held + (share / (1.0 - share).max(NEGLIGIBLE)).ln() - broad(&as_column(&mean))[0];
+        Some(LikelihoodComponent { drift: mean, covariance: &covariance + &self.rung.error, log_mass })
     }
 }
 
 impl ModeSearch {
-    /// `None` if the network has nothing to say: the particles have died, or no calibration restores the fit.
+    /// `None` if all particles have died, or if no calibration restores the fit.
     pub fn sound(
         &mut self,
         look: &SmcContext<'_>,
@@ -211,15 +210,12 @@ impl ModeSearch {
             fresh_sizes(look.free_gain),
         );
         let worth = rung.worth * potential.remembered / settings.temperature;
-        let mut modes = ModeSet {
-            found: Vec::new(),
-            climber: NewtonOptimiser { potential: &potential, worth, sizes: &sizes },
-            rung,
-        };
+        let climber = NewtonOptimiser { potential: &potential, worth, sizes: &sizes };
+        let mut modes = ModeSet { found: Vec::new(), climber, rung };
         self.peaks.iter().for_each(|peak| modes.add(peak, STEPS_ON));
         modes.add(&look.believed.mean, if self.peaks.is_empty() { STEPS_ANEW } else { STEPS_ON });
 
-        let (sketch, felt) = (potential.thinned(SKETCH_WINDOWS), between_modes(worth).min(SHARPEST));
+        let (sketch, felt) = (potential.thinned(SKETCH_WINDOWS), (worth * BETWEEN_MODES).min(SHARPEST));
         let likelihood = |points: &Matrix| sketch.energies(points).into_iter().map(|energy| -felt * energy).collect();
         let has_collapsed = self.cloud.take_if(|cloud| !cloud.advance(&likelihood, settings, random)).is_some();
         let (always, several) = (look.nonlinear.method == Method::BayesForl, look.nonlinear.has_several_modes);
@@ -229,7 +225,7 @@ impl ModeSearch {
             (0..look.free_gain.len()).any(|axis| wider(axis) > DOUBTFUL.powi(2))
         };
         let is_new = self.drawn_at.is_none() && (always || several && modes.found.iter().any(is_wide));
-        // Drawing is dear, so a fit that stays poor has it done only as often as the rows double.
+        // Drawing is expensive, so while the fit stays poor it is repeated only when the rows have doubled.
         let may_draw = self.drawn_at.is_none_or(|rows| trail.rows >= 2 * rows);
         if has_collapsed || is_new || is_poor && may_draw {
             let start = (look.linear)();
@@ -244,20 +240,17 @@ impl ModeSearch {
             }
         }
 
-        let left = self.cloud.as_ref().map(|cloud| modes.cover(cloud, felt / worth));
-        let remainder = self
-            .cloud
-            .as_ref()
-            .zip(left)
-            .filter(|_| felt == between_modes(worth))
-            .and_then(|(cloud, left)| modes.remainder(cloud, &left));
+        let remainder = self.cloud.as_ref().and_then(|cloud| {
+            let left = modes.cover(cloud, felt / worth);
+            if felt == worth * BETWEEN_MODES { modes.remainder(cloud, &left) } else { None }
+        });
         let broad = FactoredNormal::new(&fresh(look.believed.mean.clone(), look.free_gain));
         let shares = modes.rank(|points| {
             self.cloud.as_ref().map_or_else(|| broad.log_densities(points), |cloud| cloud.start.log_densities(points))
         });
         self.peaks = modes.found.iter().map(|mode| mode.peak.drift.clone()).collect();
         let surprise = modes.surprise();
-        let lead = modes.found.first().filter(|_| surprise < HOPELESS)?;
+        let lead = if surprise < HOPELESS { modes.found.first()? } else { return None };
         let mean = shares.iter().zip(&self.peaks).fold(&sizes * 0.0, |sum, (share, peak)| sum + peak * *share);
         let gap = match &self.cloud {
             Some(cloud) => cloud.spread(&cloud.weights()).mean - cloud.likeliest(),
@@ -280,9 +273,9 @@ impl ModeSearch {
                 modes.vouch_for(&(&sizes * 0.0));
             }
         }
-        let component = |(log_mass, mode): (f64, PosteriorMode)| LikelihoodComponent {
-            drift: mode.peak.drift,
-            covariance: mode.covariance,
+        let component = |(log_mass, PosteriorMode { peak, covariance, .. })| LikelihoodComponent {
+            drift: peak.drift,
+            covariance,
             log_mass,
         };
         let components = modes.log_masses().into_iter().zip(modes.found).map(component).chain(remainder).collect();

@@ -20,7 +20,7 @@ const MOST_PICKS: usize = 128;
 pub struct AforlSelector {
     candidates: usize,
     picks: Vec<Vector>,
-    /// Of the latest selection: the best score less the second, and the least standard deviation of a channel in its window.
+    /// For the latest selection: its lead in score, and the least standard deviation of a channel in its window.
     pub score_gap: f64,
     pub excitation: f64,
 }
@@ -67,7 +67,7 @@ impl AforlSelector {
         let (Density::Mixture(generator), true) = (&network.law, glimpse.is_full) else { return None };
         let (channels, context) = (windowing.channels(), network.context(&glimpse.embedding));
         let observed: Vec<Vec<f64>> = (0..channels).map(|channel| rows(windowing, &glimpse.target, channel)).collect();
-        // The ridge is what a prior of a fresh calibration's width comes to.
+        // The ridge is equivalent to a prior on the gain that is as wide as a redraw.
         let ridge = (settings.noise / FRESH_SIZE.log_gain).powi(2);
         self.candidates = self.candidates.max(settings.candidates);
         let mut drifts = Matrix::zeros(2 * channels, self.candidates);

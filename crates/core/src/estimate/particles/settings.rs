@@ -1,4 +1,4 @@
-//! What the user decides about particles and candidates. They act only where the model has a network.
+//! The settings of the particles and of AFORL's candidates. They apply only where the model has a network.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -20,15 +20,15 @@ pub enum PointEstimate {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ParticleSettings {
-    /// How many particles there are.
+    /// The number of particles.
     pub count: usize,
-    /// They are resampled when the effective sample size falls below this share of them.
+    /// The particles are resampled when the effective sample size falls below this share of their number.
     pub resample_below: f64,
-    /// The Metropolis moves that each makes after a resampling.
+    /// The number of Metropolis moves that each particle makes after a resampling.
     pub moves: usize,
-    /// The share that starts from a broad law, in case the forecast and the linear posterior mislead.
+    /// The share of the particles drawn from a broad prior, in case the forecast and the linear posterior are wrong.
     pub safety: f64,
-    /// The most windows in the product; a longer stretch is subsampled evenly.
+    /// The most windows of rows that the network evaluates; those of a longer segment are subsampled evenly.
     pub windows: usize,
     /// The factor by which a window's weight shrinks with each later row; 1 forgets nothing.
     pub forgetting: f64,
@@ -36,7 +36,7 @@ pub struct ParticleSettings {
     pub temperature: f64,
     /// Which point of the posterior is reported and applied.
     pub output: PointEstimate,
-    /// Another seed gives other random numbers.
+    /// The seed of the particles' random numbers.
     pub seed: u64,
 }
 
@@ -62,9 +62,9 @@ impl Default for ParticleSettings {
 pub struct AforlSettings {
     /// How many candidates an episode starts with.
     pub candidates: usize,
-    /// They grow to at most this many.
+    /// The largest number of candidates.
     pub most_candidates: usize,
-    /// They grow while the best two scores are closer than this.
+    /// The number of candidates grows while the best two scores are closer than this.
     pub confident_gap: f64,
     /// The residual that a good candidate may leave, in sigmas.
     pub noise: f64,
@@ -81,31 +81,22 @@ impl Default for AforlSettings {
 pub fn check(particles: &ParticleSettings, aforl: &AforlSettings) -> Result<()> {
     let is_share = |share: f64| (0.0..=1.0).contains(&share);
     let is_size = |size: f64| (1e-3..=1e3).contains(&size);
+    let &ParticleSettings { count, resample_below, moves, safety, windows, forgetting, temperature, .. } = particles;
+    let &AforlSettings { candidates, most_candidates, confident_gap, noise, gains: [low, high] } = aforl;
+    let holds_one = (1e-3..=1.0).contains(&low) && (1.0..=1e3).contains(&high);
     let rules = [
-        ((16..=65_536).contains(&particles.count), "particles.count", "from 16 to 65536"),
-        (is_share(particles.resample_below), "particles.resample_below", "from 0 to 1"),
-        (particles.moves <= 100, "particles.moves", "at most 100"),
-        (is_share(particles.safety), "particles.safety", "from 0 to 1"),
-        ((2..=4096).contains(&particles.windows), "particles.windows", "from 2 to 4096"),
-        (
-            is_share(particles.forgetting) && particles.forgetting > 0.0,
-            "particles.forgetting",
-            "above 0, and at most 1",
-        ),
-        (is_size(particles.temperature), "particles.temperature", "from 0.001 to 1000"),
-        ((2..=65_536).contains(&aforl.most_candidates), "aforl.most_candidates", "from 2 to 65536"),
-        (
-            (2..=aforl.most_candidates).contains(&aforl.candidates),
-            "aforl.candidates",
-            "from 2 to aforl.most_candidates",
-        ),
-        (aforl.confident_gap >= 0.0, "aforl.confident_gap", "zero or more"),
-        (is_size(aforl.noise), "aforl.noise", "from 0.001 to 1000"),
-        (
-            (1e-3..=1.0).contains(&aforl.gains[0]) && (1.0..=1e3).contains(&aforl.gains[1]),
-            "aforl.gains",
-            "two gains above zero with 1 between them, such as [0.5, 2]",
-        ),
+        ((16..=65_536).contains(&count), "particles.count", "from 16 to 65536"),
+        (is_share(resample_below), "particles.resample_below", "from 0 to 1"),
+        (moves <= 100, "particles.moves", "at most 100"),
+        (is_share(safety), "particles.safety", "from 0 to 1"),
+        ((2..=4096).contains(&windows), "particles.windows", "from 2 to 4096"),
+        (is_share(forgetting) && forgetting > 0.0, "particles.forgetting", "above 0, and at most 1"),
+        (is_size(temperature), "particles.temperature", "from 0.001 to 1000"),
+        ((2..=65_536).contains(&most_candidates), "aforl.most_candidates", "from 2 to 65536"),
+        ((2..=most_candidates).contains(&candidates), "aforl.candidates", "from 2 to aforl.most_candidates"),
+        (confident_gap >= 0.0, "aforl.confident_gap", "zero or more"),
+        (is_size(noise), "aforl.noise", "from 0.001 to 1000"),
+        (holds_one, "aforl.gains", "two gains above zero with 1 between them, such as [0.5, 2]"),
     ];
     match rules.into_iter().find(|(holds, ..)| !holds) {
         Some((_, key, rule)) => Err(Error::usage(format!("the setting `{key}` must be {rule}."))),

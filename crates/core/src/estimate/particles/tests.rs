@@ -16,10 +16,8 @@ use crate::observation::network::window::{Encoding, Windowing};
 use crate::observation::network::{Density, Network, NetworkKind};
 
 fn round(mean: &[f64], deviation: f64) -> MvNormal {
-    MvNormal {
-        mean: Vector::from_column_slice(mean),
-        covariance: Matrix::identity(mean.len(), mean.len()) * deviation * deviation,
-    }
+    let covariance = Matrix::identity(mean.len(), mean.len()) * deviation * deviation;
+    MvNormal { mean: Vector::from_column_slice(mean), covariance }
 }
 
 fn many() -> ParticleSettings {
@@ -39,13 +37,8 @@ fn on_a_linear_model_the_sampler_finds_the_closed_form() {
     let of_rows = |rows: usize, points: &Matrix| {
         of_each(points, |point| -0.5 * (&slopes * point - &seen).rows(0, rows).norm_squared())
     };
-    let mut cloud = ParticleCloud::new(
-        InitialProposal::new(&prior, &prior, 0.0),
-        &|points| of_rows(8, points),
-        &many(),
-        &mut random,
-    )
-    .unwrap();
+    let start = InitialProposal::new(&prior, &prior, 0.0);
+    let mut cloud = ParticleCloud::new(start, &|points| of_rows(8, points), &many(), &mut random).unwrap();
     for rows in 8..=40 {
         assert!(cloud.advance(&|points| of_rows(rows, points), &many(), &mut random));
         let slopes = slopes.rows(0, rows);
@@ -75,20 +68,10 @@ fn on_two_modes_the_sampler_agrees_with_a_grid() {
     }
     for seed in 0..3 {
         let start = InitialProposal::new(&round(&[0.4, 0.0], 0.7), &round(&[0.0; 2], 2.0), 0.3);
-        let cloud = ParticleCloud::new(
-            start,
-            &|points| of_each(points, |point| likelihood(point.as_slice())),
-            &many(),
-            &mut seeded(seed, 0),
-        )
-        .unwrap();
-        let share: f64 = cloud
-            .weights()
-            .iter()
-            .zip(&cloud.points.row(0))
-            .filter(|(_, first)| **first > 0.0)
-            .map(|(weight, _)| weight)
-            .sum();
+        let of_points = |points: &Matrix| of_each(points, |point| likelihood(point.as_slice()));
+        let cloud = ParticleCloud::new(start, &of_points, &many(), &mut seeded(seed, 0)).unwrap();
+        let on_right = |(at, weight): (usize, f64)| if cloud.points[(0, at)] > 0.0 { weight } else { 0.0 };
+        let share: f64 = cloud.weights().into_iter().enumerate().map(on_right).sum();
         assert!((share - on_the_right / total).abs() < 0.04, "{share} for {}", on_the_right / total);
         assert!((cloud.spread(&cloud.weights()).mean[1] - mean / total).abs() < 0.04);
         assert!((cloud.likeliest()[0] - 1.0).abs() < 0.03);
@@ -120,28 +103,18 @@ fn particles_without_a_number_die_and_a_dead_cloud_says_so() {
 
 /// Every window has this head.
 fn network(law: Density, head: &[f32], channels: usize) -> Network {
-    let windowing = Windowing {
-        encoding: Encoding::Scaled,
-        lags: vec![1],
-        steps: vec![1.0; channels],
-        floors: vec![0.0; channels],
-        whole: 1.0,
-    };
+    let (steps, floors) = (vec![1.0; channels], vec![0.0; channels]);
+    let windowing = Windowing { encoding: Encoding::Scaled, lags: vec![1], steps, floors, whole: 1.0 };
     let head = Dense { weights: Vec::new(), bias: head.to_vec() };
     Network { windowing, encoder: Vec::new(), head, law, domain: vec![[-50.0, 50.0]; 2 * channels], ordinary: 1e6 }
 }
 
 fn glimpses(targets: impl Iterator<Item = Vec<f32>>) -> Vec<EmbeddedWindow> {
-    targets
-        .zip(0..)
-        .map(|(target, row)| EmbeddedWindow {
-            row,
-            is_full: true,
-            embedding: Vec::new(),
-            scaled: vec![true; target.len() / 2],
-            target,
-        })
-        .collect()
+    let window = |(target, row): (Vec<f32>, u64)| {
+        let scaled = vec![true; target.len() / 2];
+        EmbeddedWindow { row, is_full: true, embedding: Vec::new(), scaled, target }
+    };
+    targets.zip(0..).map(window).collect()
 }
 
 #[test]
@@ -169,10 +142,8 @@ fn the_potential_is_the_weighted_energy_of_the_corrected_windows_with_the_jacobi
             let slope = |axis: usize| {
                 (exact(&(&drift + Vector::from_fn(4, |at, _| 1e-4 * f64::from(at == axis)))) - exact(&drift)) / 1e-4
             };
-            assert!(
-                (0..4).all(|axis| (expansion.gradient[axis] - slope(axis)).abs() < 0.1 + 0.05 * slope(axis).abs()),
-                "{kind:?}"
-            );
+            let agrees = |axis: usize| (expansion.gradient[axis] - slope(axis)).abs() < 0.1 + 0.05 * slope(axis).abs();
+            assert!((0..4).all(agrees), "{kind:?}");
         }
     }
 }
@@ -195,11 +166,8 @@ fn a_climb_finds_the_gain_and_the_bias_and_counts_what_is_flat() {
 fn beyond_the_reference_the_energy_rises() {
     let flat = network(Density::Mixture(Mixture::new(2, vec![0.0])), &[0.0, 0.0, 0.0, -6.0, -6.0], 1);
     let (network, glimpses) = (Network { domain: vec![[-1.0, 1.0]; 2], ..flat }, glimpses([vec![0.0; 2]].into_iter()));
-    let energies = Potential::new(&network, &glimpses, 1.0).energies(&Matrix::from_row_slice(
-        2,
-        3,
-        &[0.0, 0.9, 2.0, 0.0, 0.0, 0.0],
-    ));
+    let drifts = Matrix::from_row_slice(2, 3, &[0.0, 0.9, 2.0, 0.0, 0.0, 0.0]);
+    let energies = Potential::new(&network, &glimpses, 1.0).energies(&drifts);
     assert!((energies[1] - energies[0]).abs() < 1e-3 && (energies[2] - energies[0] - 8.0).abs() < 1e-3);
 }
 

@@ -1,4 +1,4 @@
-//! The windows of a stretch of rows that its product is taken over.
+//! The sample of a segment's windows that the potential averages over.
 
 use serde::{Deserialize, Serialize};
 
@@ -27,7 +27,7 @@ pub struct WindowSample {
 }
 
 impl WindowSample {
-    /// `row` is the group's columns in sigmas, and `age` the episode's rows before it. Returns whether its window was kept.
+    /// `row` is the group's columns in sigmas, after `age` rows of the episode. Returns whether its window was kept.
     pub fn push(&mut self, network: &Network, row: impl Iterator<Item = f64>, age: f64, most: usize) -> bool {
         if !self.window.push(&network.windowing, row) {
             return false;

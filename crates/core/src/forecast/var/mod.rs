@@ -1,5 +1,6 @@
-//! The vector autoregression of wandering sensors: `drift = weights × [earlier drifts, 1] + step`.
+//! The vector autoregression of drift: `drift = weights × [earlier drifts, 1] + step`.
 
+use super::conformal::MvNormal;
 use super::moments::VarMoments;
 use super::settings::{FleetSettings, Forecaster};
 use crate::calibration::FRESH_SIZE;
@@ -7,17 +8,17 @@ use crate::numeric::kernels::Whitener;
 use crate::numeric::{Matrix, Vector};
 use crate::packed::PackedCovariance;
 
-/// A step before any was seen, as a share of [`FRESH_SIZE`]: of a bias, and of a log gain.
+/// The prior size of a step, as a share of [`FRESH_SIZE`]: for a bias, and for a log gain.
 const FIRST_STEP: [f64; 2] = [0.35, 0.2];
-/// How many steps the guesses are worth.
+/// How many observed steps the prior is worth.
 const PSEUDO_STEPS: f64 = 2.0;
-/// Weights are shrunk toward one that all channels share. This is how far from it a channel's weight
-/// on its own past is expected to be, and any other, in steps for each deviation of what it weighs.
+/// Weights are shrunk toward one that all channels share. These are the prior standard deviations of a channel's weight
+/// on its own past and of any other weight, in steps per standard deviation of the regressor.
 const OWN_WEIGHT: f64 = 0.2;
 const OTHER_WEIGHT: f64 = 0.02;
-/// No part of a drift is kept more than this from one episode to the next, so no forecast explodes.
+/// The largest modulus of a root of the autoregression, so that no forecast explodes.
 const MOST_KEPT: f64 = 0.995;
-/// Moments are expectations, which scatter less than draws do: as if this share were drawn.
+/// The moments are expectations, which vary less than draws do: by about this share.
 const SAMPLED_SHARE: f64 = 0.15;
 /// With so many steps for each dimension, a sample covariance counts as much as its factors.
 const STEPS_PER_DIMENSION: f64 = 10.0;
@@ -29,16 +30,16 @@ pub struct Var {
     pub weights: Matrix,
     /// The covariance of a step.
     pub step: Matrix,
-    /// The same, for devices to share.
+    /// The same covariance, packed for devices to share.
     pub packed_step: PackedCovariance,
     /// The mean and covariance of a drift whose past is unknown.
-    pub usual: (Vector, Matrix),
-    /// How many steps it rests on, imagined ones included.
+    pub usual: MvNormal,
+    /// How many steps it rests on, the prior's pseudo-steps included.
     pub steps: f64,
 }
 
 impl Var {
-    fn new(weights: Matrix, step: Matrix, usual: (Vector, Matrix), steps: f64) -> Self {
+    fn new(weights: Matrix, step: Matrix, usual: MvNormal, steps: f64) -> Self {
         Self { weights, packed_step: PackedCovariance::new(&step), step, usual, steps }
     }
 
@@ -52,11 +53,11 @@ impl Var {
         let shared = shared_weights(&moments, channels);
         if seen.steps() == 0.0 {
             let step = scatter(&moments, &shared) / steps;
-            return Self::new(shared, step, (mean, spread), steps);
+            return Self::new(shared, step, MvNormal { mean, covariance: spread }, steps);
         }
         // A chain of steps shows fewer independent levels than it has steps.
-        let usual = (mean, shaped(&spread, 0.25 * steps, settings));
-        let weights = stable(weights(&moments, &shared, &usual.1, settings), settings.order);
+        let usual = MvNormal { mean, covariance: shaped(&spread, 0.25 * steps, settings) };
+        let weights = stable(weights(&moments, &shared, &usual.covariance, settings), settings.order);
         let step = shaped(&(scatter(&moments, &weights) / steps), steps, settings);
         Self::new(weights, step, usual, steps)
     }
@@ -104,8 +105,8 @@ fn shared_weights(moments: &VarMoments, channels: usize) -> Matrix {
     weights
 }
 
-/// Least squares, row by row, with each weight drawn toward its `centre` as by `ridge(row, column)`
-/// further observations' squares. An infinite ridge holds it there.
+/// Ridge regression, row by row, with the penalty `ridge(row, column) × (weight − centre)²`. An infinite ridge holds
+/// the weight at its centre.
 fn regress(moments: &VarMoments, centre: &Matrix, ridge: impl Fn(usize, usize) -> f64) -> Matrix {
     let (size, past) = centre.shape();
     let squares = moments.0.view((size, size), (past, past));
@@ -126,10 +127,13 @@ fn weights(moments: &VarMoments, shared: &Matrix, spread: &Matrix, settings: &Fl
     let ridge = |crossing: bool| {
         move |row: usize, column: usize| {
             let square = moments.0[(size + column, size + column)] / moments.steps();
-            match () {
-                () if column == past - 1 || column % size == row => square / OWN_WEIGHT.powi(2),
-                () if crossing => square / OTHER_WEIGHT.powi(2),
-                () => f64::INFINITY,
+            let is_own = column == past - 1 || column % size == row;
+            if is_own {
+                square / OWN_WEIGHT.powi(2)
+            } else if crossing {
+                square / OTHER_WEIGHT.powi(2)
+            } else {
+                f64::INFINITY
             }
         }
     };
@@ -161,7 +165,7 @@ pub fn scatter(moments: &VarMoments, weights: &Matrix) -> Matrix {
     &residual * &moments.0 * residual.transpose()
 }
 
-/// The deviations of a covariance, and its correlations' eigenvalues and axes, the largest first.
+/// A covariance's standard deviations, and its correlations' eigenvalues and axes, the largest first.
 fn principal(covariance: &Matrix) -> (Vector, Vec<f64>, Matrix) {
     let size = covariance.nrows();
     let least = |k: usize| {
@@ -195,15 +199,15 @@ fn shaped(covariance: &Matrix, count: f64, settings: &FleetSettings) -> Matrix {
     let mut unique = own(&loadings * loadings.transpose());
     for _ in 0..if factors > 0 { 8 } else { 0 } {
         let weighted = Matrix::from_fn(factors, size, |factor, k| loadings[(k, factor)] / unique[k]);
-        let doubt = Whitener::new(Matrix::identity(factors, factors) + &weighted * &loadings).precision();
-        let scores = &doubt * weighted;
+        let posterior = Whitener::new(Matrix::identity(factors, factors) + &weighted * &loadings).precision();
+        let scores = &posterior * weighted;
         let cross = &sample * scores.transpose();
-        loadings = &cross * Whitener::new(doubt + scores * &cross).precision();
+        loadings = &cross * Whitener::new(posterior + scores * &cross).precision();
         unique = own(&loadings * cross.transpose());
     }
     let mut shaped = &loadings * loadings.transpose() + Matrix::from_diagonal(&unique);
     if settings.forecaster == Forecaster::Var {
-        // With many observations, the sample speaks for itself.
+        // With many observations, the sample covariance takes over.
         let trust = count / (count + STEPS_PER_DIMENSION * size as f64);
         shaped = (1.0 - trust) * shaped + trust * sample;
     }

@@ -1,3 +1,5 @@
+use std::iter::repeat;
+
 use super::*;
 
 /// Forty steps of a VAR(2) in two dimensions, driven by a linear congruential generator.
@@ -64,19 +66,14 @@ fn constant_collinear_and_explosive_histories_give_a_stable_forecast() {
         of(|t| [t.sin(), -t.sin(), t.sin(), 0.0]),
         of(|t| [1.08f64.powf(t), t, 0.0, 0.0]),
     ];
-    for (history, forecaster, order) in histories
-        .iter()
-        .flat_map(|history| FORECASTERS.into_iter().flat_map(move |form| [1, 3].map(|order| (history, form, order))))
-    {
+    let forms = FORECASTERS.into_iter().flat_map(|form| [(form, 1), (form, 3)]);
+    for (history, (forecaster, order)) in histories.iter().flat_map(|history| repeat(history).zip(forms.clone())) {
         let var = Var::fit(&VarMoments(1000.0 * moments(history, order).0), 2, &settings(forecaster, order));
-        assert!(var.weights.iter().chain(&var.step).chain(&var.usual.1).all(|value| value.is_finite()));
-        assert!(var.step.clone().cholesky().is_some() && var.usual.1.clone().cholesky().is_some());
+        assert!(var.weights.iter().chain(&var.step).chain(&var.usual.covariance).all(|value| value.is_finite()));
+        assert!(var.step.clone().cholesky().is_some() && var.usual.covariance.clone().cholesky().is_some());
         let lags = 4 * order;
-        let roots = companion(&var.weights)
-            .view((0, 0), (lags, lags))
-            .into_owned()
-            .try_schur(1e-12, 100_000)
-            .map(|schur| schur.complex_eigenvalues());
+        let dynamics = companion(&var.weights).view((0, 0), (lags, lags)).into_owned();
+        let roots = dynamics.try_schur(1e-12, 100_000).map(|schur| schur.complex_eigenvalues());
         assert!(roots.iter().flatten().all(|root| root.re.hypot(root.im) < 1.0), "{forecaster:?} {order}: {roots:?}");
         assert!(var.over(5000.0, &var.step).0.columns(0, lags).amax() < 0.01);
     }

@@ -1,5 +1,5 @@
-//! The energy network that a diffusion model is distilled to: a bowl that the window places, and
-//! two smooth layers that shape it. It is one pass, where the diffusion model would need many.
+//! The energy network that a diffusion model is distilled to: a quadratic term whose centre depends on the window, plus
+//! two smooth layers. It takes one pass, where the diffusion model would need many.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,7 @@ use super::mixture::SHARPEST;
 /// The layers see the target magnified by this, since its fine detail matters.
 pub const MAGNIFIED: f32 = 4.0;
 
-/// The context is the bowl's centre, its log sharpness, the first layer's bias, and a constant.
+/// The context is the quadratic's centre, its log sharpness, the first layer's bias, and a constant.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Distilled {
     pub size: usize,

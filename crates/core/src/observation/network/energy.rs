@@ -1,4 +1,4 @@
-//! The one interface of all nonlinear beliefs.
+//! The interface that all kinds of network share.
 
 use super::layers::{LANES, Lanes};
 

@@ -1,9 +1,9 @@
-//! Nonlinear beliefs: how plausible a short [window] of corrected rows looks, as an [energy].
+//! Nonlinear observation models: how plausible a short [window] of corrected rows is, as an [energy].
 //!
-//! A window is split into what no gain or offset can move, and the rest: each channel's level and the
-//! size of its steps. A network embeds the first part once, and gives a law for the second, on which
-//! any number of calibrations are then tried. Windows overlap and model error lasts, so a [`LengthCalibration`] says
-//! how much a stretch of them is worth.
+//! A window is split into what no gain or offset can move, and the rest: each channel's level and the size of its
+//! steps. A network embeds the first part once, and gives a density for the second, on which any number of calibrations
+//! are then tried. Windows overlap and model error persists, so a [`LengthCalibration`] says how many independent
+//! windows a segment is worth.
 
 pub mod distilled;
 pub mod energy;
@@ -26,7 +26,7 @@ use layers::Dense;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Method {
-    /// A network is added where validation shows that it pays, and particles run only while there is doubt.
+    /// A network is added where validation shows that it helps, and particles run only while the fit is ambiguous.
     #[default]
     Auto,
     /// No network.
@@ -83,9 +83,10 @@ impl Density {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Network {
     pub windowing: window::Windowing,
-    /// From a window's features to its embedding, and from that to what the law needs.
+    /// From a window's features to its embedding, and from that to the density's parameters.
     pub encoder: Vec<Dense>,
     pub head: Dense,
+    #[serde(rename = "law")]
     pub law: Density,
     /// The lowest and the highest of each target in the reference.
     pub domain: Vec<[f32; 2]>,
@@ -103,13 +104,13 @@ impl Network {
     }
 
     pub fn energy(&self, context: &[f32], target: &[f32]) -> f32 {
-        let (block, mut energy): (Vec<_>, _) =
-            (target.iter().map(|&value| [value; layers::LANES]).collect(), [[0.0; layers::LANES]]);
+        let block = Vec::from_iter(target.iter().map(|&value| [value; layers::LANES]));
+        let mut energy = [[0.0; layers::LANES]];
         self.law.energy().energies(context, &block, &mut energy);
         energy[0][0]
     }
 
-    /// All that the law needs of a window, whichever calibration is tried.
+    /// The density's parameters for a window, which are the same for every calibration.
     pub fn context(&self, embedding: &[f32]) -> Vec<f32> {
         self.law.energy().prepare(self.head.apply(embedding))
     }
@@ -121,21 +122,22 @@ pub struct CalibratedNetwork {
     pub method: Method,
     pub network: Network,
     /// By rising length.
+    #[serde(rename = "ladder")]
     pub ladder: Vec<LengthCalibration>,
-    /// Particles did better on held-out episodes than climbing from the linear posterior, or were asked for.
+    /// Whether particles were asked for, or beat Newton's method from the linear posterior on held-out episodes.
     pub has_several_modes: bool,
-    /// The variance of each bias's lasting error while the network has nothing to say.
+    /// The variance of each bias's discrepancy while the network gives no likelihood.
     pub unaided: Vec<f64>,
 }
 
-/// What held-out healthy stretches of one length showed.
+/// The network's calibration on held-out healthy segments of one length.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LengthCalibration {
     pub rows: f64,
     /// The inverse temperature on the windows' mean energy: how many independent windows they are worth.
+    #[serde(rename = "worth")]
     pub worth: f64,
-    /// The false drift that they showed had a Student-t law, whose scatter is this factor on a peak's own
-    /// covariance, plus this model error.
+    /// Their estimated drift was Student-t, with the scatter `widening × a mode's covariance + error`.
     pub widening: f64,
     pub error: Matrix,
     pub degrees_of_freedom: f64,
@@ -145,7 +147,7 @@ pub struct LengthCalibration {
 }
 
 impl CalibratedNetwork {
-    /// The longest that a stretch of so many rows has reached.
+    /// The calibration for the longest length that this many rows have reached.
     pub fn rung(&self, rows: f64) -> &LengthCalibration {
         &self.ladder[self.ladder.partition_point(|rung| rung.rows <= rows).max(1) - 1]
     }

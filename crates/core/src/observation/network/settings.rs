@@ -1,4 +1,4 @@
-//! What the user decides about networks. They are all for `train`; the model remembers them.
+//! The settings of networks. They are all for `train`, and the model stores them.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::window::{Centre, Encoding};
 use super::{Method, NetworkKind};
 
-/// For `train`: the nonlinear beliefs.
+/// For `train`: whether and how a neural network is added to the observation model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct BeliefSettings {
@@ -16,15 +16,15 @@ pub struct BeliefSettings {
     pub networks: Vec<NetworkKind>,
     /// How many steps back a network sees.
     pub window: usize,
-    /// False gives a network the steps as they come, and not freed of their scale.
+    /// Divide the steps that a network sees by their mean size, so that no gain changes them; false leaves them raw.
     pub invariant: bool,
     /// For the method `aforl`: how the logarithms of a window's steps are centred.
     pub centre: Centre,
     /// The most training steps, of 256 windows each.
     pub steps: usize,
-    /// The size of the first of those steps.
+    /// The initial learning rate.
     pub learning_rate: f64,
-    /// Another seed gives other weights.
+    /// The seed of the network's random initial weights and of its training.
     pub seed: u64,
 }
 
@@ -56,22 +56,20 @@ impl BeliefSettings {
         }
     }
 
-    /// Whether each holds, its key, and the rule.
+    /// For each rule: whether it holds, the setting's key, and what the setting must be.
     pub fn rules(&self) -> [(bool, &'static str, &'static str); 5] {
+        let fits_aforl = self.method != Method::Aforl || self.kinds() == [NetworkKind::Mixture];
+        let fits_linear = self.method != Method::Linear || self.networks.is_empty();
         [
             ((3..=256).contains(&self.window), "belief.window", "from 3 to 256"),
             ((100..=1_000_000).contains(&self.steps), "belief.steps", "from 100 to 1000000"),
             (self.learning_rate > 0.0, "belief.learning_rate", "above zero"),
             (
-                self.method != Method::Aforl || self.kinds() == [NetworkKind::Mixture],
+                fits_aforl,
                 "belief.networks",
                 "the mixture alone with the method aforl, which draws its candidates from one",
             ),
-            (
-                self.method != Method::Linear || self.networks.is_empty(),
-                "belief.networks",
-                "empty with the method linear, which has no network",
-            ),
+            (fits_linear, "belief.networks", "empty with the method linear, which has no network"),
         ]
     }
 }

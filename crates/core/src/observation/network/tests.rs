@@ -1,4 +1,4 @@
-//! The kernels against plain arithmetic in double precision, and the laws against what makes them densities.
+//! The kernels against plain arithmetic in double precision, and the densities against their integrals.
 
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
@@ -21,10 +21,8 @@ pub fn numbers(count: usize, size: f32, random: &mut ChaCha8Rng) -> Vec<f32> {
 }
 
 fn dense(inputs: usize, outputs: usize, random: &mut ChaCha8Rng) -> Dense {
-    Dense {
-        weights: numbers(inputs * outputs, 0.5 / (inputs as f32).sqrt(), random),
-        bias: numbers(outputs, 0.2, random),
-    }
+    let weights = numbers(inputs * outputs, 0.5 / (inputs as f32).sqrt(), random);
+    Dense { weights, bias: numbers(outputs, 0.2, random) }
 }
 
 /// With random weights, and a head's output for it.
@@ -77,12 +75,8 @@ pub fn plain_energy(law: &Density, head: &[f32], target: &[f64]) -> f64 {
                 let kept: Vec<f64> =
                     (0..size).map(|axis| state[axis] * f64::from(!moves(size, number, axis))).collect();
                 let hidden = through(first, &kept, &head[2 * size + number * WIDTH..][..WIDTH], |value| value.max(0.0));
-                let change = through(
-                    third,
-                    &through(second, &hidden, &second.bias, |value| value.max(0.0)),
-                    &third.bias,
-                    |value| value,
-                );
+                let hidden = through(second, &hidden, &second.bias, |value| value.max(0.0));
+                let change = through(third, &hidden, &third.bias, |value| value);
                 for axis in (0..size).filter(|&axis| moves(size, number, axis)) {
                     let log = bounded(change[size + axis], STRETCH);
                     (state[axis], stretched) = ((state[axis] - change[axis]) * log.exp(), stretched + log);
@@ -128,10 +122,8 @@ fn vectorised_energies_are_the_scalar_ones() {
         let targets: Vec<Vec<f32>> = (0..3 * LANES).map(|_| numbers(size, 1.0, &mut random)).collect();
         for (target, energy) in targets.iter().zip(energies(&law, &head, &targets)) {
             let exact = plain_energy(&law, &head, &target.iter().map(|&value| value.into()).collect::<Vec<_>>());
-            assert!(
-                (f64::from(energy) - exact).abs() < 1e-4 * (1.0 + exact.abs()),
-                "{kind:?} of {size}: {energy} for {exact}"
-            );
+            let error = (f64::from(energy) - exact).abs();
+            assert!(error < 1e-4 * (1.0 + exact.abs()), "{kind:?} of {size}: {energy} for {exact}");
         }
     }
 }
@@ -139,20 +131,14 @@ fn vectorised_energies_are_the_scalar_ones() {
 #[test]
 fn the_densities_of_the_flow_and_the_mixture_integrate_to_one() {
     let mut random = ChaCha8Rng::seed_from_u64(1);
-    for (kind, size, points) in [
-        (NetworkKind::Flow, 2, 400usize),
-        (NetworkKind::Flow, 2, 400),
-        (NetworkKind::Flow, 3, 96),
-        (NetworkKind::Mixture, 2, 400),
-    ] {
+    let [mixture, flow, _] = KINDS;
+    for (kind, size, points) in [(flow, 2, 400usize), (flow, 2, 400), (flow, 3, 96), (mixture, 2, 400)] {
         let ((law, head), step) = (any_law(kind, size, &mut random), 24.0 / points as f32);
         let point =
             |at: usize| (0..size).map(|axis| (at / points.pow(axis as u32) % points) as f32 * step - 12.0).collect();
         let grid: Vec<Vec<f32>> = (0..points.pow(size as u32)).map(point).collect();
-        let total: f64 = energies(&law, &head, &grid)
-            .iter()
-            .map(|&energy| f64::from((-energy).exp() * step.powi(size as i32)))
-            .sum();
+        let mass = |energy: f32| f64::from((-energy).exp() * step.powi(size as i32));
+        let total: f64 = energies(&law, &head, &grid).into_iter().map(mass).sum();
         assert!((total - 1.0).abs() < 5e-3, "{kind:?} of {size}: {total}");
     }
 }
@@ -168,10 +154,8 @@ fn the_mixtures_own_derivatives_are_those_by_differences() {
         let energy = law.energy().expand(&context, &target, gradient, curvature);
         assert!((energy - by_differences(law.energy(), &context, &target, slope, bend)).abs() < 1e-3);
         // Components with a slight share are left out of the mixture's own.
-        assert!(
-            own.iter().zip(other).all(|(own, other)| (own - other).abs() < 0.1 + 0.05 * other.abs()),
-            "{own:?} {other:?}"
-        );
+        let agrees = own.iter().zip(other).all(|(own, other)| (own - other).abs() < 0.1 + 0.05 * other.abs());
+        assert!(agrees, "{own:?} {other:?}");
     }
 }
 
@@ -193,13 +177,8 @@ fn no_gain_or_offset_moves_the_features() {
     let (gains, offsets) = ([1.7, 0.4, 1.0], [-3.0, 0.8, 0.0]);
     let encodings = [Centre::Mean, Centre::Median, Centre::Huber].map(Encoding::Logarithms);
     for encoding in encodings.into_iter().chain([Encoding::Scaled, Encoding::Raw]) {
-        let windowing = Windowing {
-            encoding,
-            lags: Windowing::ladder(21),
-            steps: vec![1.0; 2],
-            floors: vec![1e-9; 2],
-            whole: 100.0,
-        };
+        let lags = Windowing::ladder(21);
+        let windowing = Windowing { encoding, lags, steps: vec![1.0; 2], floors: vec![1e-9; 2], whole: 100.0 };
         let ([mut healthy, mut drifted], mut moved) = ([RowWindow::default(), RowWindow::default()], 0f32);
         for age in 0..60 {
             let row: Vec<f64> = numbers(3, 1.0, &mut random).into_iter().map(f64::from).collect();

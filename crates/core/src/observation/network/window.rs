@@ -26,11 +26,11 @@ pub const KNOTS: usize = 4;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Centre {
-    /// On their mean.
+    /// Centre them on their mean.
     Mean,
-    /// On their median.
+    /// Centre them on their median.
     Median,
-    /// On Huber's mean, which limits the pull of each.
+    /// Centre them on their Huber mean, which limits the influence of outliers.
     #[default]
     Huber,
 }
