@@ -30,7 +30,9 @@ impl PackedFloats {
     fn of_runs<'a>(values: &[f64], bases: impl Iterator<Item = &'a [f64]>) -> Self {
         let mut words = Vec::with_capacity(values.len() + values.len().div_ceil(RUN));
         for (run, base) in values.chunks(RUN).zip(bases) {
-            let (mut kept, mut count, mut mask) = ([[0; 4]; RUN], 0, 0u32);
+            let mut kept = [[0; 4]; RUN];
+            let mut count = 0;
+            let mut mask = 0u32;
             // Every value is written, and overwritten unless it differs: a branch would often be mispredicted.
             for (at, (&value, &base)) in run.iter().zip(base).enumerate() {
                 let differs = value as f32 != base as f32;
@@ -143,7 +145,8 @@ impl<T: Default + PartialEq> PerChannel<T> {
     }
 
     pub fn change<Outcome>(&mut self, channel: usize, change: impl FnOnce(&mut T) -> Outcome) -> Outcome {
-        let (place, mut fresh) = (self.place(channel), T::default());
+        let place = self.place(channel);
+        let mut fresh = T::default();
         let outcome = change(place.map_or(&mut fresh, |at| &mut self.0[at].1));
         match place {
             Ok(at) if self.0[at].1 == fresh => drop(self.0.remove(at)),

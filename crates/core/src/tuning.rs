@@ -117,11 +117,9 @@ tuning! {
     step_by_repair = 2.0,
     /// How many earlier calibrations a device may return to.
     calibrations_kept = 4.0,
-    /// The share of a calibration's precision that is kept on a return to it. At 1, returns would confirm the first
-    /// fit.
+    /// The share of a calibration's precision that is kept on a return to it, so that returns do not confirm it.
     recalled = 0.3,
-    /// The most channels for which a new device gets a hypothesis because its cohort's devices often start with them
-    /// off.
+    /// The most channels that a new device is suspected of starting with off, from its cohort's record.
     most_arrivals = 3.0,
     /// The probability that a supplied forecast is wrong altogether.
     forecast_misleads = 0.1,

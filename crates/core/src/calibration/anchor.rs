@@ -116,7 +116,7 @@ impl Anchor {
     #[doc(hidden)]
     pub fn check(&self, channels: &[String]) -> Result<Option<usize>, String> {
         let is_positive = |value: f64| value > 0.0 && value.is_finite();
-        let flaw = match self.fact {
+        let reason = match self.fact {
             AnchorValue::Withdrawn if self.id.is_none() => "`withdrawn` needs the `id` of the anchor to forget",
             AnchorValue::Withdrawn => return Ok(None),
             _ if !self.seconds.is_finite() => "the time is not finite",
@@ -136,6 +136,6 @@ impl Anchor {
                 return self.channel.as_ref().map(place).transpose();
             }
         };
-        Err(flaw.to_owned())
+        Err(reason.to_owned())
     }
 }

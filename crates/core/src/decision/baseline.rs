@@ -87,8 +87,8 @@ pub struct MarginalPoint {
 }
 
 impl MarginalPoint {
-    pub fn new(law: &SecondMoments, values: Vec<f64>) -> Self {
-        Self { values, precision: law.precision.clone() }
+    pub fn new(moments: &SecondMoments, values: Vec<f64>) -> Self {
+        Self { values, precision: moments.precision.clone() }
     }
 
     pub fn value(&self, at: usize) -> f64 {
@@ -132,14 +132,14 @@ impl MarginalPoint {
 /// How much a row's columns disagree: `ln(1 + q)`, where `q` is its squared Mahalanobis distance given its most extreme
 /// column, so that a heavy load does not count. The `excused` columns are left out, and then the worst of the first
 /// `channels`, which may have just failed.
-pub fn scatter(law: &SecondMoments, row: Vec<f64>, channels: usize, excused: impl Fn(usize) -> bool) -> f64 {
+pub fn scatter(moments: &SecondMoments, row: Vec<f64>, channels: usize, excused: impl Fn(usize) -> bool) -> f64 {
     let size = row.len();
-    let mut row = MarginalPoint::new(law, row);
+    let mut row = MarginalPoint::new(moments, row);
     (0..size).filter(|&at| excused(at)).for_each(|at| row.leave_out(at));
     let worst = (0..channels).max_by(|&a, &b| row.surprise(a).total_cmp(&row.surprise(b)));
     let is_kept = |&at: &usize| !excused(at) && Some(at) != worst;
     let extreme =
-        (0..size).filter(is_kept).map(|at| row.value(at).powi(2) / law.covariance[(at, at)]).fold(0.0, f64::max);
+        (0..size).filter(is_kept).map(|at| row.value(at).powi(2) / moments.covariance[(at, at)]).fold(0.0, f64::max);
     (row.squared_distance() - worst.map_or(0.0, |at| row.surprise(at)) - extreme).max(0.0).ln_1p()
 }
 
@@ -191,8 +191,8 @@ impl GroupBaseline {
 
     /// The conditional mean of a channel, given the other columns of the screen's current row.
     pub fn expected(&self, group: &Group, screen: &Screen, channel: usize) -> f64 {
-        let law = self.rows.as_ref().map_or(&self.level, |(law, _)| law);
-        let row = MarginalPoint::new(law, group.pick(&screen.value).collect());
+        let moments = self.rows.as_ref().map_or(&self.level, |(moments, _)| moments);
+        let row = MarginalPoint::new(moments, group.pick(&screen.value).collect());
         row.value(channel) - row.given_others(channel).map_or(0.0, |(residual, _)| residual)
     }
 

@@ -14,7 +14,7 @@ use crate::observation::screen::Screen;
 pub struct TimeScales {
     pub span: f64,
     pub block: u32,
-    /// A column's swing is the sum of its steps over about so many rows.
+    /// A column's swing is the sum of its steps over about this many rows.
     pub lag: f64,
 }
 
@@ -141,22 +141,22 @@ impl MovingStats {
 
     /// Adds the screen's current row.
     #[inline(always)]
-    pub fn add(&mut self, scales: TimeScales, norms: &ColumnNorms, screen: &Screen, tick: RowWeight) {
+    pub fn add(&mut self, scales: TimeScales, norms: &ColumnNorms, screen: &Screen, row_weight: RowWeight) {
         if screen.settled {
             return self.add_good(scales, &screen.value);
         }
         for (column, open) in self.open.iter_mut().enumerate() {
             let value = screen.value[column];
             if screen.stale[column] == 0.0 {
-                open.add_level(value, tick.weight);
+                open.add_level(value, row_weight.weight);
             }
             // The filter takes no evidence from a flat stretch, but here that is the texture itself.
-            if screen.stepped[column] > 0.0 || tick.regular && screen.flat[column] > norms.flat_limit[column] {
+            if screen.stepped[column] > 0.0 || row_weight.regular && screen.flat[column] > norms.flat_limit[column] {
                 open.add_step(value, 1.0 - scales.lag.recip());
             }
             open.value = value;
         }
-        self.rows += tick.weight;
+        self.rows += row_weight.weight;
     }
 
     /// Adds consecutive rows in which every value is good.

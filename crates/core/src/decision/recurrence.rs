@@ -31,7 +31,7 @@ impl TrialCounts {
     }
 }
 
-/// Whether so many of a device's channels are most of them. Two may fail together by chance.
+/// Whether this many of a device's channels are most of them. Two may fail together by chance.
 pub fn is_most(count: usize, channels: usize) -> bool {
     count >= 3 && 2 * count >= channels
 }

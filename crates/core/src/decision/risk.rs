@@ -56,7 +56,7 @@ pub struct GroupEvidence<'a> {
     tuning: &'a Tuning,
     moving: &'a MovingStats,
     screen: &'a Screen,
-    claims: Vec<ChannelEstimate>,
+    estimates: Vec<ChannelEstimate>,
     /// The levels with every estimate corrected. Stale columns are left out.
     restored: MarginalPoint,
     /// For each channel, the root of the sum of its textures' squared z-scores.
@@ -95,7 +95,7 @@ impl<'a> GroupEvidence<'a> {
         healthy: &'a GroupBaseline,
         moving: &'a MovingStats,
         screen: &'a Screen,
-        claims: Vec<ChannelEstimate>,
+        estimates: Vec<ChannelEstimate>,
     ) -> Self {
         let mut restored = MarginalPoint::new(&healthy.level, group.pick(&moving.level).collect());
         for (place, &column) in group.columns.iter().enumerate() {
@@ -109,7 +109,7 @@ impl<'a> GroupEvidence<'a> {
             values.filter_map(|(band, value)| Some(band.as_ref()?.distance(value))).fold(0.0, f64::hypot)
         };
         let textures = group.channels().iter().map(texture).collect();
-        Self { group, baseline, healthy, tuning: &group.tuning, moving, screen, claims, restored, textures }
+        Self { group, baseline, healthy, tuning: &group.tuning, moving, screen, estimates, restored, textures }
     }
 
     fn is_stale(&self, place: usize) -> bool {
@@ -117,13 +117,13 @@ impl<'a> GroupEvidence<'a> {
     }
 
     fn departing(&self) -> impl Iterator<Item = usize> {
-        (0..self.claims.len()).filter(|&channel| self.claims[channel].departs())
+        (0..self.estimates.len()).filter(|&channel| self.estimates[channel].departs())
     }
 
     /// The departures that are being corrected, or whose sensors are known to drift.
     fn known(&self) -> Vec<usize> {
-        let is_known = |claim: &ChannelEstimate| claim.is_established || claim.is_presumed;
-        self.departing().filter(|&channel| is_known(&self.claims[channel])).collect()
+        let is_known = |estimate: &ChannelEstimate| estimate.is_established || estimate.is_presumed;
+        self.departing().filter(|&channel| is_known(&self.estimates[channel])).collect()
     }
 
     /// The levels if only the `undone` departures are corrected. The others count as if they had held
@@ -131,7 +131,7 @@ impl<'a> GroupEvidence<'a> {
     fn levels(&self, undone: &[usize]) -> MarginalPoint {
         let mut levels = self.restored.clone();
         for channel in self.departing().filter(|channel| !undone.contains(channel)) {
-            levels.set(channel, self.claims[channel].departure.observed(levels.value(channel)));
+            levels.set(channel, self.estimates[channel].departure.observed(levels.value(channel)));
         }
         levels
     }
@@ -139,12 +139,12 @@ impl<'a> GroupEvidence<'a> {
     /// How far each column of the present row then lies beyond the reference's range.
     fn excesses(&self, undone: &[usize]) -> impl Iterator<Item = f64> {
         let of = move |(place, &column): (usize, &usize)| {
-            let claim = self.claims.get(place).copied().unwrap_or_default();
+            let estimate = self.estimates.get(place).copied().unwrap_or_default();
             // A machine at rest often repeats one value, which the screen does not pass.
             let is_flat = self.is_stale(place) && self.screen.flat[column] > 0.0;
             let reading = if is_flat { self.screen.reading[column] } else { self.screen.value[column] };
-            let value = claim.apparent().undone(reading);
-            let value = if undone.contains(&place) { value } else { claim.departure.observed(value) };
+            let value = estimate.apparent().undone(reading);
+            let value = if undone.contains(&place) { value } else { estimate.departure.observed(value) };
             let own = &self.baseline.columns[column];
             if self.is_stale(place) && !is_flat { 0.0 } else { (value - own.high).max(own.low - value) }
         };
@@ -153,12 +153,12 @@ impl<'a> GroupEvidence<'a> {
 
     /// The scatter of the present row's columns that do not depart, less its healthy median.
     pub fn scatter(&self) -> f64 {
-        let Some((law, band)) = &self.healthy.rows else { return 0.0 };
-        let claim = |place: usize| self.claims.get(place).copied().unwrap_or_default();
+        let Some((moments, band)) = &self.healthy.rows else { return 0.0 };
+        let estimate = |place: usize| self.estimates.get(place).copied().unwrap_or_default();
         let row = self.group.pick(&self.screen.value).enumerate();
-        let row = row.map(|(place, value)| claim(place).normal.undone(value)).collect();
-        let excused = |place: usize| claim(place).estimate != Drift::NONE || self.is_stale(place);
-        scatter(law, row, self.claims.len(), excused) - band.middle
+        let row = row.map(|(place, value)| estimate(place).normal.undone(value)).collect();
+        let excused = |place: usize| estimate(place).estimate != Drift::NONE || self.is_stale(place);
+        scatter(moments, row, self.estimates.len(), excused) - band.middle
     }
 
     /// The moving mean of [`GroupEvidence::scatter`], as a share of its limit.
@@ -173,7 +173,7 @@ impl<'a> GroupEvidence<'a> {
     /// The risk that correcting these departures leaves the rows unhealthy: `(distance / limit)⁴ + (excess / limit)⁴`.
     fn unrestored(&self, undone: &[usize], lenience: f64) -> f64 {
         // One row in the tail of a noisy column should not end a correction that has stood.
-        let has_stood = undone.iter().all(|&channel| self.claims[channel].is_established);
+        let has_stood = undone.iter().all(|&channel| self.estimates[channel].is_established);
         let most_excess = self.tuning.most_excess * if has_stood { self.tuning.lenience } else { lenience };
         let distance = self.levels(undone).squared_distance() / self.healthy.far;
         let fresh = self.excesses(undone).enumerate().filter(|&(place, _)| !self.is_stale(place));
@@ -183,7 +183,7 @@ impl<'a> GroupEvidence<'a> {
 
     /// The risk that a channel changed in a way that sensors do not: `(texture / limit)⁸ + (size / limit)⁸`.
     fn unlike_drift(&self, channel: usize, lenience: f64) -> f64 {
-        let ChannelEstimate { departure, is_unbounded, .. } = self.claims[channel];
+        let ChannelEstimate { departure, is_unbounded, .. } = self.estimates[channel];
         let size = (departure.bias / self.tuning.most_bias).hypot(departure.log_gain / self.tuning.most_log_gain);
         let texture = self.textures[channel] / (lenience * self.tuning.most_texture);
         texture.powi(TAILS) + if is_unbounded { 0.0 } else { size.powi(TAILS) }
@@ -196,22 +196,22 @@ impl<'a> GroupEvidence<'a> {
         point
     }
 
-    fn activities(&self, law: &SecondMoments) -> MarginalPoint {
+    fn activities(&self, moments: &SecondMoments) -> MarginalPoint {
         let of = |&column: &usize| self.moving.motion[column].activity(self.baseline.columns[column].usual);
-        MarginalPoint::new(law, self.group.columns.iter().map(of).collect())
+        MarginalPoint::new(moments, self.group.columns.iter().map(of).collect())
     }
 
     /// The risk that the quantity really changed: `loss_ratio × exp(common_cause × brought_along − log Bayes factor)`.
     /// The `blamed` channels give no evidence.
     fn uncorroborated(&self, channel: usize, blamed: &[usize]) -> f64 {
-        let alone = |law: &SecondMoments| law.covariance[(channel, channel)] + self.tuning.change_variance;
-        let shown_by = |law: &SecondMoments, mut point: MarginalPoint| {
+        let alone = |moments: &SecondMoments| moments.covariance[(channel, channel)] + self.tuning.change_variance;
+        let shown_by = |moments: &SecondMoments, mut point: MarginalPoint| {
             blamed.iter().filter(|&&other| other != channel).for_each(|&other| point.leave_out(other));
             let (residual, given) = point.given_others(channel)?;
-            Some(log_bayes_factor(point.value(channel), alone(law), residual, given))
+            Some(log_bayes_factor(point.value(channel), alone(moments), residual, given))
         };
         let levels = self.levels(&[]);
-        let departure = self.claims[channel].departure;
+        let departure = self.estimates[channel].departure;
         let brought_along = self.brought_along(channel);
         // A network cannot leave a channel out, so it would let two that move together vouch for one another.
         let by_network = self.group.nonlinear.as_ref().map(|_| {
@@ -220,10 +220,10 @@ impl<'a> GroupEvidence<'a> {
             shown.min((1.0 - brought_along) * f64::from(TAILS) * network_coupling(self.group, channel))
         });
         // A level that did not move says nothing of a gain, which shows in how much the channel swings.
-        let by_gain = self.healthy.activity.as_ref().and_then(|law| {
-            let activities = self.activities(law);
+        let by_gain = self.healthy.activity.as_ref().and_then(|moments| {
+            let activities = self.activities(moments);
             let agrees = activities.given_others(channel)?.0 * departure.log_gain > 0.0;
-            if agrees { shown_by(law, activities) } else { None }
+            if agrees { shown_by(moments, activities) } else { None }
         });
         let by_level = shown_by(&self.healthy.fine, self.finely(&levels));
         let shown = [by_level, by_gain, by_network].into_iter().flatten().fold(f64::MIN, f64::max);
@@ -236,9 +236,9 @@ impl<'a> GroupEvidence<'a> {
         let covariance = &self.healthy.level.covariance;
         let others = self.departing().filter(|&other| other != channel);
         let pull = |other: usize| {
-            covariance[(channel, other)] / covariance[(other, other)] * self.claims[other].departure.bias
+            covariance[(channel, other)] / covariance[(other, other)] * self.estimates[other].departure.bias
         };
-        let share = others.map(pull).sum::<f64>() / self.claims[channel].departure.bias;
+        let share = others.map(pull).sum::<f64>() / self.estimates[channel].departure.bias;
         if share > 0.0 { share.min(1.0) } else { 0.0 }
     }
 
@@ -246,16 +246,16 @@ impl<'a> GroupEvidence<'a> {
     pub fn risks_if_presumed(&self) -> Vec<f64> {
         let unrestored = self.unrestored(&Vec::from_iter(self.departing()), self.tuning.lenience);
         let risk = |channel: usize| unrestored + self.unlike_drift(channel, self.tuning.texture_lenience);
-        (0..self.claims.len()).map(risk).collect()
+        (0..self.estimates.len()).map(risk).collect()
     }
 
     /// For each channel, the least risk among the explanations that blame it. An explanation blames the established and
     /// the presumed departures, and up to two more: those that the other columns explain least, unless they began
     /// together with another. `scatter` is the moving mean of [`GroupEvidence::scatter`].
     pub fn risks(&self, scatter: f64) -> Vec<f64> {
-        let mut risks = vec![f64::INFINITY; self.claims.len()];
+        let mut risks = vec![f64::INFINITY; self.estimates.len()];
         let mut blamed = self.known();
-        if self.departing().all(|channel| self.claims[channel].is_presumed) {
+        if self.departing().all(|channel| self.estimates[channel].is_presumed) {
             return risks;
         }
         let scattered = self.scatter_share(scatter).powi(TAILS);
@@ -267,8 +267,10 @@ impl<'a> GroupEvidence<'a> {
             if new > 0 {
                 let open = self.departing().filter(|channel| !blamed.contains(channel));
                 let Some(next) = open.max_by(|&a, &b| rest.surprise(a).total_cmp(&rest.surprise(b))) else { break };
-                let apart = |other: &usize| (self.claims[*other].since - self.claims[next].since).abs();
-                if blamed.iter().any(|other| apart(other) < self.tuning.same_onset && !self.claims[*other].is_presumed)
+                let apart = |other: &usize| (self.estimates[*other].since - self.estimates[next].since).abs();
+                if blamed
+                    .iter()
+                    .any(|other| apart(other) < self.tuning.same_onset && !self.estimates[*other].is_presumed)
                 {
                     break;
                 }
@@ -276,9 +278,9 @@ impl<'a> GroupEvidence<'a> {
                 blamed.push(next);
             }
             let unlike_drift: f64 = blamed.iter().map(|&channel| self.unlike_drift(channel, 1.0)).sum();
-            let of_account = self.unrestored(&blamed, 1.0) + scattered + unlike_drift;
+            let of_explanation = self.unrestored(&blamed, 1.0) + scattered + unlike_drift;
             for &channel in &blamed {
-                let risk = of_account + self.uncorroborated(channel, &blamed);
+                let risk = of_explanation + self.uncorroborated(channel, &blamed);
                 risks[channel] = risks[channel].min(risk);
             }
         }
@@ -293,27 +295,28 @@ impl<'a> GroupEvidence<'a> {
         for _ in 0..AT_ONCE {
             if rest.squared_distance() > 0.25 * limit
                 && let Some(worst) =
-                    (0..self.claims.len()).max_by(|&a, &b| rest.surprise(a).total_cmp(&rest.surprise(b)))
+                    (0..self.estimates.len()).max_by(|&a, &b| rest.surprise(a).total_cmp(&rest.surprise(b)))
             {
                 rest.leave_out(worst);
             }
         }
-        let size = |claim: &ChannelEstimate| if claim.is_presumed { 0.0 } else { claim.departure.bias.abs() };
+        let size = |estimate: &ChannelEstimate| if estimate.is_presumed { 0.0 } else { estimate.departure.bias.abs() };
         (rest.squared_distance() / limit)
             .max(nth_largest(self.textures.iter().copied(), 1) / self.tuning.changed_texture)
-            .max(nth_largest(self.claims.iter().map(size), AT_ONCE) / self.tuning.changed_bias)
+            .max(nth_largest(self.estimates.iter().map(size), AT_ONCE) / self.tuning.changed_bias)
             .max(self.overshoot())
     }
 
     /// How far the third furthest column lies beyond its range, as a share of the limit. Where all sensors are
     /// known to drift, their new calibrations may not have been fitted yet, so the limit is wider.
     fn overshoot(&self) -> f64 {
-        let lenience = if self.claims.iter().any(|claim| claim.is_presumed) { self.tuning.lenience } else { 1.0 };
+        let lenience =
+            if self.estimates.iter().any(|estimate| estimate.is_presumed) { self.tuning.lenience } else { 1.0 };
         // No drift moves an input or freezes a reading, so those count double.
-        let factor = |place: usize| if place >= self.claims.len() || self.is_stale(place) { 2.0 } else { 1.0 };
+        let factor = |place: usize| if place >= self.estimates.len() || self.is_stale(place) { 2.0 } else { 1.0 };
         let known = self.known();
-        let weighed = self.excesses(&known).enumerate().map(|(place, excess)| factor(place) * excess);
-        nth_largest(weighed, AT_ONCE) / (lenience * self.tuning.changed_excess)
+        let weighted = self.excesses(&known).enumerate().map(|(place, excess)| factor(place) * excess);
+        nth_largest(weighted, AT_ONCE) / (lenience * self.tuning.changed_excess)
     }
 
     /// Whether the rows look healthy once every departure is undone, and none is gross.

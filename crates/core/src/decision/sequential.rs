@@ -88,31 +88,32 @@ impl DecisionState {
     }
 
     /// `episodes` have passed since the last review. Returns whether the conclusion changed.
-    pub fn update(&mut self, case: &ChannelReview, episodes: f64, tuning: &Tuning) -> bool {
-        let claim = &case.claim;
+    pub fn update(&mut self, review: &ChannelReview, episodes: f64, tuning: &Tuning) -> bool {
+        let estimate = &review.claim;
         let before = (self.cause, self.is_sure(tuning));
-        let risk = if claim.is_unbounded { case.risk() } else { case.risk() * case.prior_odds };
-        let is_acceptable = claim.departs() && case.can_be_undone && risk < case.bar(tuning);
-        let is_known = claim.is_established || claim.is_presumed;
+        let risk = if estimate.is_unbounded { review.risk() } else { review.risk() * review.prior_odds };
+        let is_acceptable = estimate.departs() && review.can_be_undone && risk < review.bar(tuning);
+        let is_known = estimate.is_established || estimate.is_presumed;
         if is_acceptable {
-            let urgency = (claim.estimate.error() / case.tolerance).min(tuning.most_tolerances).powi(2);
+            let urgency = (estimate.estimate.error() / review.tolerance).min(tuning.most_tolerances).powi(2);
             let gained = episodes * urgency / risk.clamp(1e-12, 1.0).sqrt();
             self.evidence = (self.evidence + gained).min(2.0 * tuning.evidence_needed);
         }
         // A changed machine says nothing against a correction from before, and nor does a channel without values.
         let is_unmoved =
-            case.risks.is_none() || case.is_absent || (claim.estimate - self.drift).size() <= case.tolerance;
-        let stays =
-            claim.is_established && is_unmoved && (self.grace > episodes || case.is_absent && case.risks.is_some());
+            review.risks.is_none() || review.is_absent || (estimate.estimate - self.drift).size() <= review.tolerance;
+        let stays = estimate.is_established
+            && is_unmoved
+            && (self.grace > episodes || review.is_absent && review.risks.is_some());
         let is_proven = is_known || risk < tuning.clear_risk || self.evidence >= tuning.evidence_needed;
-        (self.cause, self.drift) = if !claim.departs() {
-            (if case.is_confirmed { Cause::Confirmed } else { Cause::None }, claim.estimate)
+        (self.cause, self.drift) = if !estimate.departs() {
+            (if review.is_confirmed { Cause::Confirmed } else { Cause::None }, estimate.estimate)
         } else if is_acceptable && is_proven {
-            (Cause::Sensor, claim.estimate)
+            (Cause::Sensor, estimate.estimate)
         } else if stays {
             (Cause::Sensor, self.drift)
         } else {
-            (case.objection(), claim.supported)
+            (review.objection(), estimate.supported)
         };
         if self.cause != Cause::Sensor && !is_acceptable {
             self.evidence *= (-episodes / EVIDENCE_LASTS).exp();
@@ -133,10 +134,10 @@ mod tests {
     /// The cause in each tenth of an episode, for a bias of two tolerances with these risks.
     fn causes(risks: impl Iterator<Item = f64>) -> Vec<Cause> {
         let estimate = Drift { bias: 1.0, log_gain: 0.0 };
-        let mut record = DecisionState::default();
-        let review = |alone: f64| {
-            let is_established = record.cause == Cause::Sensor;
-            let case = ChannelReview {
+        let mut state = DecisionState::default();
+        let cause_at = |alone: f64| {
+            let is_established = state.cause == Cause::Sensor;
+            let review = ChannelReview {
                 claim: ChannelEstimate { estimate, departure: estimate, is_established, ..ChannelEstimate::default() },
                 risks: Some(Risks { alone, presumed: 0.1 }),
                 prior_odds: 1.0,
@@ -145,10 +146,10 @@ mod tests {
                 can_be_undone: true,
                 is_absent: false,
             };
-            record.update(&case, 0.1, &Tuning { evidence_needed: 10.0, grace_share: 0.25, ..Tuning::default() });
-            record.cause
+            state.update(&review, 0.1, &Tuning { evidence_needed: 10.0, grace_share: 0.25, ..Tuning::default() });
+            state.cause
         };
-        risks.map(review).collect()
+        risks.map(cause_at).collect()
     }
 
     #[test]

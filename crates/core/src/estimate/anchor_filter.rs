@@ -79,49 +79,49 @@ impl AnchorFilter {
     }
 
     /// Updates three hypotheses by the anchor, and merges them by moment matching.
-    pub fn anchor(&mut self, time: f64, anchor_observation: AnchorObservation) {
-        let (mut crept, passed) = (self.at(time), time - self.anchored);
-        if matches!(anchor_observation, AnchorObservation::Reset { replaced: true }) {
-            crept = Self::new(time);
+    pub fn anchor(&mut self, time: f64, anchor: AnchorObservation) {
+        let mut ramped = self.at(time);
+        let passed = time - self.anchored;
+        if matches!(anchor, AnchorObservation::Reset { replaced: true }) {
+            ramped = Self::new(time);
         }
-        if !matches!(anchor_observation, AnchorObservation::Reading { .. }) {
-            crept.covariance[(1, 1)] += JUMP_SIZE.log_gain.powi(2);
+        if !matches!(anchor, AnchorObservation::Reading { .. }) {
+            ramped.covariance[(1, 1)] += JUMP_SIZE.log_gain.powi(2);
         }
         // Since the last anchor, the bias ramped as expected, jumped, or was repaired at a uniformly random time.
-        let (mut jumped, mut repaired) = (crept.clone(), crept.clone());
-        jumped.restart(crept.mean[0], crept.covariance[(0, 0)] + JUMP_SIZE.bias.powi(2));
-        let (rate, rate_variance) = (crept.mean[2], crept.covariance[(2, 2)]);
+        let (mut jumped, mut repaired) = (ramped.clone(), ramped.clone());
+        jumped.restart(ramped.mean[0], ramped.covariance[(0, 0)] + JUMP_SIZE.bias.powi(2));
+        let (rate, rate_variance) = (ramped.mean[2], ramped.covariance[(2, 2)]);
         repaired.restart(0.5 * passed * rate, passed * passed * (rate * rate / 12.0 + rate_variance / 3.0));
         let unseen = (UNSEEN * passed).clamp(1e-3, 0.3);
-        let mut hypotheses = [crept, jumped, repaired];
+        let mut hypotheses = [ramped, jumped, repaired];
         let mut shares = [1.0 - 2.0 * unseen, unseen, unseen].map(f64::ln);
-        if anchor_observation.resets() {
+        if anchor.resets() {
             shares = [f64::MIN, 0.0, f64::MIN];
         }
         for (hypothesis, share) in hypotheses.iter_mut().zip(&mut shares) {
-            *share += hypothesis.condition(anchor_observation);
+            *share += hypothesis.condition(anchor);
         }
         softmax(&mut shares);
         self.mean = hypotheses.iter().zip(shares).map(|(hypothesis, share)| share * hypothesis.mean).sum();
-        let spread = |one: &Self| one.covariance + (one.mean - self.mean) * (one.mean - self.mean).transpose();
-        self.covariance = hypotheses.iter().zip(shares).map(|(hypothesis, share)| share * spread(hypothesis)).sum();
+        let variance = |one: &Self| one.covariance + (one.mean - self.mean) * (one.mean - self.mean).transpose();
+        self.covariance = hypotheses.iter().zip(shares).map(|(hypothesis, share)| share * variance(hypothesis)).sum();
         // Several readings of one sensor may show together what none shows alone.
-        self.off =
-            !anchor_observation.finds_healthy() || self.mean[0].powi(2) > AGREES * AGREES * self.covariance[(0, 0)];
+        self.off = !anchor.finds_healthy() || self.mean[0].powi(2) > AGREES * AGREES * self.covariance[(0, 0)];
         (self.time, self.anchored) = (time, time);
     }
 
     /// The Kalman update by each scalar of the anchor. Returns the log likelihood.
-    fn condition(&mut self, anchor_observation: AnchorObservation) -> f64 {
+    fn condition(&mut self, anchor: AnchorObservation) -> f64 {
         let mut log_likelihood = 0.0;
         for index in 0..2 {
-            let Some(check) = anchor_observation.check(index, self.drift()) else { continue };
-            let slopes = Vector3::new(check.slopes.bias, check.slopes.log_gain, 0.0);
-            let cross = self.covariance * slopes;
-            let spread = slopes.dot(&cross) + check.noise;
-            self.mean += cross * check.surprise / spread;
-            self.covariance -= cross * cross.transpose() / spread;
-            log_likelihood += log_normal(check.surprise, spread);
+            let Some(scalar) = anchor.scalar(index, self.drift()) else { continue };
+            let jacobian = Vector3::new(scalar.jacobian.bias, scalar.jacobian.log_gain, 0.0);
+            let cross = self.covariance * jacobian;
+            let variance = jacobian.dot(&cross) + scalar.noise;
+            self.mean += cross * scalar.innovation / variance;
+            self.covariance -= cross * cross.transpose() / variance;
+            log_likelihood += log_normal(scalar.innovation, variance);
         }
         log_likelihood
     }

@@ -13,58 +13,62 @@ use crate::observation::breaks::BreakStep;
 use crate::observation::discrepancy::LEAST_BAR;
 
 /// A level confirms a jump if each is at least the first share of the other, and refutes it below the second.
-const BORNE_OUT: f64 = 0.5;
-const BELIED: f64 = 0.35;
+const CONFIRMING: f64 = 0.5;
+const REFUTING: f64 = 0.35;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct AnchorState {
-    track: Option<AnchorFilter>,
+    filter: Option<AnchorFilter>,
     /// The filter rests on a jump, and on no anchor.
     unanchored: bool,
     /// A jump that the next segment is to confirm.
-    leap: Option<BreakStep>,
+    jump: Option<BreakStep>,
 }
 
 impl AnchorState {
-    pub fn track(&self) -> Option<&AnchorFilter> {
-        self.track.as_ref()
+    pub fn filter(&self) -> Option<&AnchorFilter> {
+        self.filter.as_ref()
     }
 
     pub fn anchor_prior(&self, age: f64) -> Option<AnchorPrior> {
-        self.track.as_ref().map(|track| AnchorPrior { is_fact: !self.unanchored, ..track.anchor_prior(age) })
+        self.filter.as_ref().map(|filter| AnchorPrior { is_fact: !self.unanchored, ..filter.anchor_prior(age) })
     }
 
-    pub fn anchor(&mut self, age: f64, anchor_observation: AnchorObservation) {
+    pub fn anchor(&mut self, age: f64, anchor: AnchorObservation) {
         if self.unanchored {
-            self.track = None;
+            self.filter = None;
         }
-        self.track.get_or_insert_with(|| AnchorFilter::new(age)).anchor(age, anchor_observation);
-        (self.unanchored, self.leap) = (false, None);
+        self.filter.get_or_insert_with(|| AnchorFilter::new(age)).anchor(age, anchor);
+        (self.unanchored, self.jump) = (false, None);
     }
 
     pub fn cross(&mut self, age: f64, step: BreakStep) {
-        match &mut self.track {
-            Some(track) => track.cross(age, step),
-            None if step.is_leap() => self.leap = Some(step),
+        match &mut self.filter {
+            Some(filter) => filter.cross(age, step),
+            None if step.is_leap() => self.jump = Some(step),
             None => {}
         }
-        self.track.take_if(|track| self.unanchored && track.anchor_prior(age).mean.is_none());
+        self.filter.take_if(|filter| self.unanchored && filter.anchor_prior(age).mean.is_none());
     }
 
     pub fn needs_level(&self) -> bool {
-        self.leap.is_some() || self.unanchored && self.track.is_some()
+        self.jump.is_some() || self.unanchored && self.filter.is_some()
     }
 
     /// `level` is the bias that a segment shows without memories, and `error` is the standard deviation of its
     /// discrepancy. Before the segment's `last` update, a jump can be confirmed but not refuted.
-    pub fn judge(&mut self, age: f64, level: f64, error: f64, last: bool) {
-        self.track.take_if(|track| last && level / track.drift().bias < BELIED);
-        let Some(leap) = (if last { self.leap.take() } else { self.leap }) else { return };
-        let (less, more) = (level.abs().min(leap.size.abs()), level.abs().max(leap.size.abs()));
-        if level * leap.size > 0.0 && less > (BORNE_OUT * more).max(LEAST_BAR * error) {
-            let doubt = leap.doubt(leap.size);
-            let bias = leap.size + (level - leap.size) * doubt * doubt / (doubt * doubt + (LEAST_BAR * error).powi(2));
-            self.anchor(age, AnchorObservation::Measured { drift: Drift { bias, log_gain: 0.0 }, error: 0.5 * doubt });
+    pub fn check_level(&mut self, age: f64, level: f64, error: f64, last: bool) {
+        self.filter.take_if(|filter| last && level / filter.drift().bias < REFUTING);
+        let Some(jump) = (if last { self.jump.take() } else { self.jump }) else { return };
+        let (less, more) = (level.abs().min(jump.size.abs()), level.abs().max(jump.size.abs()));
+        if level * jump.size > 0.0 && less > (CONFIRMING * more).max(LEAST_BAR * error) {
+            let std_dev = jump.doubt(jump.size);
+            let bias =
+                jump.size + (level - jump.size) * std_dev * std_dev / (std_dev * std_dev + (LEAST_BAR * error).powi(2));
+            self.anchor(
+                age,
+                AnchorObservation::Measured { drift: Drift { bias, log_gain: 0.0 }, error: 0.5 * std_dev },
+            );
             self.unanchored = true;
         }
     }

@@ -42,32 +42,32 @@ pub enum AnchorObservation {
 
 /// One scalar of an anchor: `innovation = jacobian · (drift − expected) + e`, where `e` has the variance `noise`.
 pub struct ScalarObservation {
-    pub slopes: Drift,
-    pub surprise: f64,
+    pub jacobian: Drift,
+    pub innovation: f64,
     pub noise: f64,
 }
 
 impl AnchorObservation {
     /// The anchor's `index`th scalar, linearised at the drift `expected`.
-    pub fn check(self, index: usize, expected: Drift) -> Option<ScalarObservation> {
-        let check = |bias: f64, log_gain: f64, surprise: f64, error: f64| {
+    pub fn scalar(self, index: usize, expected: Drift) -> Option<ScalarObservation> {
+        let scalar = |bias: f64, log_gain: f64, innovation: f64, error: f64| {
             let noise = error.clamp(FINEST, WILDEST).powi(2);
-            Some(ScalarObservation { slopes: Drift { bias, log_gain }, surprise, noise })
+            Some(ScalarObservation { jacobian: Drift { bias, log_gain }, innovation, noise })
         };
         match (self, index) {
             (Self::Reading { observed, truth, error }, 0) => {
                 let scaled = expected.log_gain.exp() * truth;
-                check(1.0, scaled, observed - scaled - expected.bias, error)
+                scalar(1.0, scaled, observed - scaled - expected.bias, error)
             }
-            (Self::Measured { drift, error }, 0) => check(1.0, 0.0, drift.bias - expected.bias, error),
-            (Self::Measured { drift, error }, 1) => check(0.0, 1.0, drift.log_gain - expected.log_gain, error),
-            (Self::Reset { .. }, _) => Self::Measured { drift: Drift::NONE, error: 0.0 }.check(index, expected),
+            (Self::Measured { drift, error }, 0) => scalar(1.0, 0.0, drift.bias - expected.bias, error),
+            (Self::Measured { drift, error }, 1) => scalar(0.0, 1.0, drift.log_gain - expected.log_gain, error),
+            (Self::Reset { .. }, _) => Self::Measured { drift: Drift::NONE, error: 0.0 }.scalar(index, expected),
             _ => None,
         }
     }
 
-    fn checks(self, expected: Drift) -> impl Iterator<Item = ScalarObservation> {
-        (0..2).filter_map(move |index| self.check(index, expected))
+    fn scalars(self, expected: Drift) -> impl Iterator<Item = ScalarObservation> {
+        (0..2).filter_map(move |index| self.scalar(index, expected))
     }
 
     pub fn resets(self) -> bool {
@@ -87,14 +87,14 @@ impl AnchorObservation {
     }
 
     pub fn finds_healthy(self) -> bool {
-        self.checks(Drift::NONE).all(|check| check.surprise.powi(2) <= AGREES * AGREES * check.noise)
+        self.scalars(Drift::NONE).all(|scalar| scalar.innovation.powi(2) <= AGREES * AGREES * scalar.noise)
     }
 }
 
 pub struct AnchorUpdate<'a> {
     pub group: &'a Group,
     pub channel: usize,
-    pub anchor_observation: AnchorObservation,
+    pub anchor: AnchorObservation,
     /// The standard deviation of the unit's own normal, before the anchor.
     pub normal: Drift,
     /// Whether anchors, this one included, have just found every channel healthy.
@@ -105,7 +105,7 @@ impl AnchorUpdate<'_> {
     pub fn apply(&self, hypotheses: Vec<Hypothesis>) -> Vec<Hypothesis> {
         let mut revised = Vec::new();
         for mut hypothesis in hypotheses {
-            if self.anchor_observation.resets() {
+            if self.anchor.resets() {
                 hypothesis.add_process_noise(self.group, self.channel, NORMAL_BIAS, self.normal);
                 revised.push(self.healed(hypothesis));
             } else {
@@ -136,7 +136,8 @@ impl AnchorUpdate<'_> {
     }
 
     fn revised(&self, mut hypothesis: Hypothesis) -> Hypothesis {
-        let (channel, before) = (self.channel, drift_in(&hypothesis.state.mean, self.channel));
+        let channel = self.channel;
+        let before = drift_in(&hypothesis.state.mean, self.channel);
         if hypothesis.fault(channel) == Some(ChannelFault::Transient) {
             hypothesis = hypothesis.repaired(channel);
         }
@@ -151,20 +152,21 @@ impl AnchorUpdate<'_> {
             }
         }
         let (mut foreseen, mut unforeseen) = (0.0, self.group.tuning.anchor_unforeseen.ln());
-        let mut surprises = Drift::NONE;
-        for check in self.anchor_observation.checks(drift_in(&hypothesis.state.mean, channel)) {
-            let spread = hypothesis.state.variance_of(&self.terms(&check)) + check.noise;
-            let jump = check.slopes.zip(JUMP_SIZE, |slope, size| slope * size).size();
-            foreseen += log_normal(check.surprise, spread);
-            unforeseen += log_normal(check.surprise, spread + jump * jump + 0.25 * check.surprise.powi(2));
-            *(if check.slopes.bias == 0.0 { &mut surprises.log_gain } else { &mut surprises.bias }) = check.surprise;
+        let mut innovations = Drift::NONE;
+        for scalar in self.anchor.scalars(drift_in(&hypothesis.state.mean, channel)) {
+            let variance = hypothesis.state.variance_of(&self.terms(&scalar)) + scalar.noise;
+            let jump = scalar.jacobian.zip(JUMP_SIZE, |slope, size| slope * size).size();
+            foreseen += log_normal(scalar.innovation, variance);
+            unforeseen += log_normal(scalar.innovation, variance + jump * jump + 0.25 * scalar.innovation.powi(2));
+            *(if scalar.jacobian.bias == 0.0 { &mut innovations.log_gain } else { &mut innovations.bias }) =
+                scalar.innovation;
         }
         hypothesis.weight *= (foreseen.exp() + unforeseen.exp()).max(1e-100);
-        let healthy = self.anchor_observation.finds_healthy();
+        let healthy = self.anchor.finds_healthy();
         if foreseen < unforeseen && (is_off || !healthy) {
             // Either the sensor has just moved, or the hypothesis has mistaken the unit's normal.
-            hypothesis.add_process_noise(self.group, channel, BIAS, JUMP_SIZE.zip(surprises, f64::hypot));
-            let mistaken = if healthy { before * -1.0 } else { surprises };
+            hypothesis.add_process_noise(self.group, channel, BIAS, JUMP_SIZE.zip(innovations, f64::hypot));
+            let mistaken = if healthy { before * -1.0 } else { innovations };
             hypothesis.add_process_noise(self.group, channel, NORMAL_BIAS, mistaken.map(|size| 0.7 * size.abs()));
             hypothesis.state.mean[entry(channel, NORMAL_BIAS)] -= 0.5 * mistaken.bias;
         }
@@ -182,14 +184,14 @@ impl AnchorUpdate<'_> {
         if healthy && hypothesis.regime == Regime::Sparse { self.healed(hypothesis) } else { hypothesis }
     }
 
-    fn terms(&self, check: &ScalarObservation) -> [(usize, f64); 2] {
-        [(entry(self.channel, BIAS), check.slopes.bias), (entry(self.channel, LOG_GAIN), check.slopes.log_gain)]
+    fn terms(&self, scalar: &ScalarObservation) -> [(usize, f64); 2] {
+        [(entry(self.channel, BIAS), scalar.jacobian.bias), (entry(self.channel, LOG_GAIN), scalar.jacobian.log_gain)]
     }
 
     fn condition(&self, hypothesis: &mut Hypothesis) {
         for index in 0..2 {
-            if let Some(check) = self.anchor_observation.check(index, drift_in(&hypothesis.state.mean, self.channel)) {
-                hypothesis.state.condition(&self.terms(&check), check.surprise, check.noise);
+            if let Some(scalar) = self.anchor.scalar(index, drift_in(&hypothesis.state.mean, self.channel)) {
+                hypothesis.state.condition(&self.terms(&scalar), scalar.innovation, scalar.noise);
             }
         }
     }

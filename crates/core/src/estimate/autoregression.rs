@@ -9,18 +9,18 @@ use crate::observation::Group;
 use crate::packed::PackedCovariance;
 
 /// The step `w` is a scale mixture: with this probability, it has `SHOCK` times the variance.
-const SHOCK_CHANCE: f64 = 0.1;
+const SHOCK_PROBABILITY: f64 = 0.1;
 pub const SHOCK: f64 = 8.0;
 /// Each size of step, its probability, and the factor on its variance.
 pub const STEPS: [(Transition, f64, f64); 2] =
-    [(Transition::Step, 1.0 - SHOCK_CHANCE, 1.0), (Transition::Shock, SHOCK_CHANCE, SHOCK)];
+    [(Transition::Step, 1.0 - SHOCK_PROBABILITY, 1.0), (Transition::Shock, SHOCK_PROBABILITY, SHOCK)];
 
 pub struct Autoregressive<'a> {
     pub var: &'a Var,
     /// The covariance of this device's steps.
     pub step: &'a PackedCovariance,
     /// The regressors after the latest drift: the earlier drifts, and a one for the intercept.
-    pub rest: Vector,
+    pub regressors: Vector,
     /// Whether the hypotheses have copied their drift to the `LAST_BIAS` slots already.
     pub has_last: bool,
 }
@@ -40,11 +40,11 @@ impl Autoregressive<'_> {
             hypothesis.keep_last();
         }
         let drifts = entries(hypothesis.channels(), BIAS);
-        let moved = |mut hypothesis: Hypothesis, weights: &Matrix, transition: Transition, chance: f64| {
+        let moved = |mut hypothesis: Hypothesis, weights: &Matrix, transition: Transition, probability: f64| {
             hypothesis.state.transform(&drifts, weights);
             hypothesis = hypothesis.dense(group, Regime::Autoregressive, Drift::NONE);
-            hypothesis.state.shift(&drifts, &(weights.columns(drifts.len(), self.rest.len()) * &self.rest));
-            Hypothesis { transition, ..hypothesis.scaled(chance) }
+            hypothesis.state.shift(&drifts, &(weights.columns(drifts.len(), self.regressors.len()) * &self.regressors));
+            Hypothesis { transition, ..hypothesis.scaled(probability) }
         };
         if by_clock > 0.0 {
             let (weights, step) = self.var.over(gap, &self.step.unpack());

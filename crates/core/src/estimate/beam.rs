@@ -118,7 +118,8 @@ mod tests {
 
     #[test]
     fn each_size_of_step_is_added_to_the_one_state_even_after_saving() {
-        let (drifts, step) = (entries(2, BIAS), Matrix::identity(4, 4) + Matrix::repeat(4, 4, 0.25));
+        let drifts = entries(2, BIAS);
+        let step = Matrix::identity(4, 4) + Matrix::repeat(4, 4, 0.25);
         let mut wanders = Hypothesis { weight: 0.4, transition: Transition::Step, ..Hypothesis::healthy(2) };
         wanders.state.augment(drifts.clone());
         wanders.state.mean[drifts[1]] = 0.5;
@@ -126,9 +127,9 @@ mod tests {
         let saved = postcard::to_stdvec(&beam.with_step(PackedCovariance::new(&step))).unwrap();
         let hypotheses = postcard::from_bytes::<Beam>(&saved).unwrap().hypotheses();
         assert!(hypotheses.len() == 3 && hypotheses[0].state.free.is_empty());
-        for (hypothesis, (transition, chance, scale)) in hypotheses[1..].iter().zip(STEPS) {
+        for (hypothesis, (transition, probability, scale)) in hypotheses[1..].iter().zip(STEPS) {
             let drift = hypothesis.state.block(&drifts);
-            assert_eq!((hypothesis.transition, hypothesis.weight, drift.mean[1]), (transition, 0.4 * chance, 0.5));
+            assert_eq!((hypothesis.transition, hypothesis.weight, drift.mean[1]), (transition, 0.4 * probability, 0.5));
             assert!((drift.covariance - scale * &step).amax() < 1e-5);
         }
     }

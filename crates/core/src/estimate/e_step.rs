@@ -10,7 +10,7 @@ use crate::forecast::{REGIMES, Regime};
 use crate::numeric::{Matrix, Vector};
 
 /// A hypothesis with less weight than this does not count toward the sizes of redraws and steps.
-const TELLING: f64 = 0.02;
+const LEAST_WEIGHT: f64 = 0.02;
 
 pub struct EStep<'a> {
     pub readout: Readout<'a>,
@@ -21,13 +21,15 @@ pub struct EStep<'a> {
     pub uneven: bool,
     pub could_return: bool,
     /// The autoregression's regressors after the latest drift.
-    pub rest: &'a Vector,
+    pub regressors: &'a Vector,
 }
 
 impl EStep<'_> {
     /// A drift is weighted by its significance; otherwise a changed process would make the fleet expect drift.
-    pub fn count(&self, hypothesis: &Hypothesis, lesson: &mut History) {
-        let (weight, mean, transitions) = (hypothesis.weight, &hypothesis.state.mean, &mut lesson.transitions);
+    pub fn count(&self, hypothesis: &Hypothesis, stats: &mut History) {
+        let weight = hypothesis.weight;
+        let mean = &hypothesis.state.mean;
+        let transitions = &mut stats.transitions;
         let significances = self.readout.own_significances(hypothesis);
         let significance = |channel: usize| significances.iter().find(|one| one.0 == channel).map_or(0.0, |one| one.1);
         let squares = |channel: usize, slot: usize| {
@@ -52,13 +54,13 @@ impl EStep<'_> {
                 transitions.count_jump(channel, weight * significance(channel));
                 transitions.count_size(Rate::JumpSize, squares(channel, BIAS), weight * significance(channel));
             }
-            Transition::Repair(ChannelFault::Ramp) => transitions.count(Rate::CreepRepair, weight, weight),
+            Transition::Repair(ChannelFault::Ramp) => transitions.count(Rate::RampRepair, weight, weight),
             Transition::Repair(_) => transitions.count(Rate::Repair, weight, weight),
             _ => {}
         }
         if hypothesis.regime == Regime::Sparse && self.opens {
             transitions.count(Rate::Jump, 0.0, weight);
-            transitions.count(Rate::Creep, 0.0, weight);
+            transitions.count(Rate::Ramp, 0.0, weight);
             transitions.count(
                 Rate::Transient,
                 weight * f64::from(hypothesis.has_fault(ChannelFault::Transient)),
@@ -74,13 +76,13 @@ impl EStep<'_> {
                 transitions.count(Rate::Repair, 0.0, weight);
                 continue;
             }
-            transitions.count(Rate::CreepRepair, 0.0, weight);
+            transitions.count(Rate::RampRepair, 0.0, weight);
             transitions.count_size(Rate::RampSlope, squares(channel, BIAS_RATE), weight);
             // A ramp's start is never observed. One that has gone on for n episodes counts as 1/n of a start.
             let pace = (pair_in(mean, channel, BIAS_RATE).size() / drift_in(mean, channel).size().max(1e-9)).min(0.5);
-            transitions.count(Rate::Creep, weight * pace, 0.0);
+            transitions.count(Rate::Ramp, weight * pace, 0.0);
         }
-        if regime_weight < TELLING || hypothesis.transition == Transition::Supplied {
+        if regime_weight < LEAST_WEIGHT || hypothesis.transition == Transition::Supplied {
             return;
         }
         if hypothesis.regime == Regime::Redraw && self.opens {
@@ -94,8 +96,8 @@ impl EStep<'_> {
         }
         // A shock is weighted by the inverse of its variance factor, as in EM for a Student-t.
         match hypothesis.transition {
-            Transition::Step => lesson.moments.add(regime_weight, &self.moments(hypothesis)),
-            Transition::Shock => lesson.moments.add(regime_weight / SHOCK, &self.moments(hypothesis)),
+            Transition::Step => stats.moments.add(regime_weight, &self.moments(hypothesis)),
+            Transition::Shock => stats.moments.add(regime_weight / SHOCK, &self.moments(hypothesis)),
             _ => {}
         }
     }
@@ -103,7 +105,10 @@ impl EStep<'_> {
     /// `E[z zᵀ]` for `z = [drift, last drift, other regressors]`.
     fn moments(&self, hypothesis: &Hypothesis) -> Matrix {
         let both = hypothesis.state.block(&[BIAS, LAST_BIAS].map(|slot| entries(hypothesis.channels(), slot)).concat());
-        let mean = Vector::from_iterator(both.mean.len() + self.rest.len(), both.mean.iter().chain(self.rest).copied());
+        let mean = Vector::from_iterator(
+            both.mean.len() + self.regressors.len(),
+            both.mean.iter().chain(self.regressors).copied(),
+        );
         let mut moments = &mean * mean.transpose();
         let mut corner = moments.view_mut((0, 0), both.covariance.shape());
         corner += both.covariance;

@@ -52,9 +52,9 @@ pub struct Filter {
     beam: Beam,
     forecasting: ForecastState,
     /// How many episodes' worth of rows each channel's memories rest on.
-    seen: Vec<f64>,
+    episodes: Vec<f64>,
     segments: u64,
-    outside: PerChannel<AnchorState>,
+    anchor_states: PerChannel<AnchorState>,
     /// The channels whose drift an anchor has settled for this segment, and those that it found healthy.
     anchored: Vec<bool>,
     cleared: Vec<bool>,
@@ -95,9 +95,9 @@ impl Filter {
         Self {
             beam: Beam::new(&[Hypothesis::healthy(channels)]),
             forecasting: ForecastState::new(channels),
-            seen: vec![0.0; channels],
+            episodes: vec![0.0; channels],
             segments: 0,
-            outside: PerChannel::default(),
+            anchor_states: PerChannel::default(),
             anchored: vec![false; channels],
             cleared: vec![false; channels],
             linked,
@@ -143,7 +143,7 @@ impl Filter {
     }
 
     pub fn normals(&self) -> Vec<Drift> {
-        let mut normals = vec![Drift::NONE; self.seen.len()];
+        let mut normals = vec![Drift::NONE; self.episodes.len()];
         if !self.has_normals {
             return normals;
         }
@@ -178,38 +178,32 @@ impl Filter {
         hypotheses
     }
 
-    pub fn anchor(
-        &mut self,
-        group: &Group,
-        channel: usize,
-        anchor_observation: AnchorObservation,
-        moment: ReadoutTime,
-    ) {
-        if moment.age < -FORGOTTEN_EPISODES {
+    pub fn anchor(&mut self, group: &Group, channel: usize, anchor: AnchorObservation, time: ReadoutTime) {
+        if time.age < -FORGOTTEN_EPISODES {
             return;
         }
-        let known = self.anchor_prior_of(channel, moment.age);
+        let known = self.anchor_prior_of(channel, time.age);
         // The discrepancy may have moved the unit's normal since the last anchor, unless that was just now.
-        let normal = healthy(group, channel, moment.extra_variance, known).unseen;
+        let normal = healthy(group, channel, time.extra_variance, known).unseen;
         if group.tuning.track > 0.0 {
-            self.outside.change(channel, |outside| outside.anchor(moment.age, anchor_observation));
+            self.anchor_states.change(channel, |state| state.anchor(time.age, anchor));
         }
-        if moment.age < -STALE_EPISODES {
+        if time.age < -STALE_EPISODES {
             return;
         }
-        (self.anchored[channel], self.cleared[channel]) = (true, anchor_observation.finds_healthy());
-        if anchor_observation.resets() {
-            self.forecasting.forget(channel, anchor_observation == AnchorObservation::Reset { replaced: true });
+        (self.anchored[channel], self.cleared[channel]) = (true, anchor.finds_healthy());
+        if anchor.resets() {
+            self.forecasting.forget(channel, anchor == AnchorObservation::Reset { replaced: true });
         }
         self.has_normals = true;
         let all_healthy = !self.cleared.contains(&false);
-        let anchoring = AnchorUpdate { group, channel, anchor_observation, normal, all_healthy };
+        let anchoring = AnchorUpdate { group, channel, anchor, normal, all_healthy };
         self.beam = Beam::new(&anchoring.apply(self.beam.hypotheses()));
     }
 
     /// Takes one channel's step across a break in the rows.
     pub fn cross(&mut self, channel: usize, age: f64, step: BreakStep) {
-        self.outside.change(channel, |outside| outside.cross(age, step));
+        self.anchor_states.change(channel, |state| state.cross(age, step));
     }
 
     pub fn is_supplied(&self, channel: usize) -> bool {
@@ -217,7 +211,7 @@ impl Filter {
     }
 
     pub fn track(&self, channel: usize) -> Option<&AnchorFilter> {
-        self.outside.get(channel)?.track()
+        self.anchor_states.get(channel)?.filter()
     }
 
     /// Takes the sufficient statistics of the segments since the last call.
@@ -226,7 +220,7 @@ impl Filter {
     }
 
     fn anchor_prior_of(&self, channel: usize, age: f64) -> Option<AnchorPrior> {
-        self.outside.get(channel)?.anchor_prior(age)
+        self.anchor_states.get(channel)?.anchor_prior(age)
     }
 
     fn anchor_priors(&self, age: f64) -> Vec<Option<AnchorPrior>> {
@@ -234,26 +228,26 @@ impl Filter {
             let anchors = self.anchor_prior_of(channel, age);
             if self.anchored[channel] { anchors } else { self.forecasting.supplied(channel).or(anchors) }
         };
-        (0..self.seen.len()).map(of).collect()
+        (0..self.episodes.len()).map(of).collect()
     }
 
-    fn read<T>(&self, group: &Group, moment: ReadoutTime, read: impl FnOnce(Readout<'_>) -> T) -> T {
+    fn read<T>(&self, group: &Group, time: ReadoutTime, read: impl FnOnce(Readout<'_>) -> T) -> T {
         let extra_variance = |channel: usize| {
-            let variance = moment.extra_variance + unaided(group, channel, self.unaided);
+            let variance = time.extra_variance + unaided(group, channel, self.unaided);
             ExtraVariance { significance: variance, unseen: variance }
         };
         read(Readout {
             group,
-            extra_variances: &Vec::from_iter((0..self.seen.len()).map(extra_variance)),
-            anchor_priors: &self.anchor_priors(moment.age),
-            seen: &self.seen,
-            prior_odds: self.forecasting.expected.prior_odds(&group.tuning),
+            extra_variances: &Vec::from_iter((0..self.episodes.len()).map(extra_variance)),
+            anchor_priors: &self.anchor_priors(time.age),
+            episodes: &self.episodes,
+            prior_odds: self.forecasting.transitions.prior_odds(&group.tuning),
         })
     }
 
     /// Each channel's marginal under the current beam, without an update.
-    pub fn prior_marginals(&self, group: &Group, moment: ReadoutTime) -> Vec<Marginal> {
-        self.read(group, moment, |readout| {
+    pub fn prior_marginals(&self, group: &Group, time: ReadoutTime) -> Vec<Marginal> {
+        self.read(group, time, |readout| {
             let mut marginals = readout.healthy();
             for hypothesis @ Hypothesis { weight, state, .. } in &self.beam.reported() {
                 readout.add(&mut marginals, hypothesis, *weight, &state.mean, |entry| state.variance(entry));
@@ -263,66 +257,66 @@ impl Filter {
     }
 
     /// The mean and the covariance of the mixture, over the biases and then the log gains.
-    pub fn spread(&self, group: &Group, moment: ReadoutTime) -> MvNormal {
-        self.read(group, moment, |readout| readout.spread(&self.beam.reported()))
+    pub fn spread(&self, group: &Group, time: ReadoutTime) -> MvNormal {
+        self.read(group, time, |readout| readout.spread(&self.beam.reported()))
     }
 
-    pub fn links(&self, group: &Group, moment: ReadoutTime) -> Vec<(usize, SmootherLink)> {
-        self.read(group, moment, |readout| links(&self.beam.reported(), readout))
+    pub fn links(&self, group: &Group, time: ReadoutTime) -> Vec<(usize, SmootherLink)> {
+        self.read(group, time, |readout| links(&self.beam.reported(), readout))
     }
 
     /// The posterior given the segment so far, always from the segment's prior. With `last`, it replaces that prior.
     pub fn measure(&mut self, group: &Group, segment: &SegmentInput<'_>, last: bool) -> SegmentPosterior {
         let SegmentInput { stage, moment: time, .. } = *segment;
-        let measurement = Measurement::new(group, stage, segment.norms, segment.shapes, &self.seen);
+        let measurement = Measurement::new(group, stage, segment.norms, segment.shapes, &self.episodes);
         let proposer = Proposer {
             group,
-            transitions: &self.forecasting.expected,
+            transitions: &self.forecasting.transitions,
             transients: &stage.transient,
             observed: &measurement.observed,
             first: self.segments == 1,
             anchored: &self.anchored,
         };
         let further = &segment.further();
-        let mut weighed =
+        let mut weighted =
             HypothesisSearch { beam: &mut self.beam, primary: &measurement, further, proposer, last }.run();
         // A hypothesis whose arithmetic has broken down is no evidence, and must not spoil the others.
-        weighed.retain(|one| one.log_weight.is_finite() && one.mean().iter().all(|value| value.is_finite()));
-        if weighed.is_empty() {
+        weighted.retain(|one| one.log_weight.is_finite() && one.mean().iter().all(|value| value.is_finite()));
+        if weighted.is_empty() {
             let marginals = self.prior_marginals(group, time);
             return SegmentPosterior { marginals, misfit: f64::MAX, began_late: 0.0 };
         }
-        let mut shares: Vec<f64> = weighed.iter().map(|one| one.log_weight).collect();
+        let mut shares: Vec<f64> = weighted.iter().map(|one| one.log_weight).collect();
         softmax(&mut shares);
         if (last || stage.share >= INFORMATIVE_SHARE) && group.tuning.leaps > 0.0 {
-            self.judge_leaps(&measurement, time, last);
+            self.check_jumps(&measurement, time, last);
         }
         let extra_variance = |channel: usize| {
             let usual = time.extra_variance + unaided(group, channel, !segment.is_aided());
             let unseen = usual + measurement.extra_variance(channel);
             // A channel that is absent now is still known from before.
-            let significance = if measurement.observed[channel].shape.present { unseen } else { usual };
+            let significance = if measurement.observed[channel].stats.present { unseen } else { usual };
             ExtraVariance { significance, unseen }
         };
         let readout = Readout {
             group,
-            extra_variances: &Vec::from_iter((0..self.seen.len()).map(extra_variance)),
+            extra_variances: &Vec::from_iter((0..self.episodes.len()).map(extra_variance)),
             anchor_priors: &self.anchor_priors(time.age),
-            seen: &self.seen.clone(),
-            prior_odds: self.forecasting.expected.prior_odds(&group.tuning),
+            episodes: &self.episodes.clone(),
+            prior_odds: self.forecasting.transitions.prior_odds(&group.tuning),
         };
         let mut posterior = SegmentPosterior { marginals: readout.healthy(), misfit: 0.0, began_late: 0.0 };
         if segment.is_aided() {
             posterior.marginals.iter_mut().for_each(|marginal| marginal.scale *= group.tuning.network_variance);
         }
-        for (one, &weight) in weighed.iter().zip(&shares) {
+        for (one, &weight) in weighted.iter().zip(&shares) {
             readout.add(&mut posterior.marginals, &one.hypothesis, weight, one.mean(), |entry| one.variance(entry));
             let late = one.update.fits.iter().filter(|fit| measurement.model(fit.candidate).began_late);
             posterior.began_late += weight * late.map(|fit| fit.share).sum::<f64>();
             posterior.misfit += weight * one.update.best().solved.noise;
         }
         if last {
-            let hypotheses = self.learn(&measurement, weighed, shares);
+            let hypotheses = self.learn(&measurement, weighted, shares);
             self.forecasting.learn(&hypotheses, Readout { prior_odds: 1.0, ..readout });
             self.beam = Beam::new(&hypotheses);
             self.anchored.fill(false);
@@ -333,41 +327,41 @@ impl Filter {
 
     /// The posterior from the summary statistics alone, under a broad prior in which every channel was just redrawn.
     pub fn unexpected(&self, group: &Group, segment: &SegmentInput<'_>) -> Option<MvNormal> {
-        let measurement = Measurement::new(group, segment.stage, segment.norms, segment.shapes, &self.seen);
+        let measurement = Measurement::new(group, segment.stage, segment.norms, segment.shapes, &self.episodes);
         let leader = self.beam.hypothesis(self.beam.outlines().first()?);
         let mut state = leader.redrawn(group, FRESH_SIZE * UNEXPECTED).state;
         Update::new(&state, &measurement, &Candidates::All, &group.tuning).apply(&mut state);
-        let MvNormal { mean, covariance } = state.block(&entries(self.seen.len(), BIAS));
+        let MvNormal { mean, covariance } = state.block(&entries(self.episodes.len(), BIAS));
         let covariance = covariance * UNEXPECTED * UNEXPECTED;
         covariance.iter().chain(&mean).all(|value| value.is_finite()).then_some(MvNormal { mean, covariance })
     }
 
     /// Checks the jumps across breaks in the rows against the levels that the segment shows.
-    fn judge_leaps(&mut self, measurement: &Measurement<'_>, time: ReadoutTime, last: bool) {
-        let pending = self.outside.iter().filter(|(_, state)| state.needs_level());
+    fn check_jumps(&mut self, measurement: &Measurement<'_>, time: ReadoutTime, last: bool) {
+        let pending = self.anchor_states.iter().filter(|(_, state)| state.needs_level());
         let pending: Vec<usize> = pending.map(|(channel, _)| channel).collect();
         if pending.is_empty() {
             return;
         }
         let bias = |(channel, state): (usize, &AnchorState)| Some((channel, state.anchor_prior(time.age)?.mean?.bias));
-        let known: Vec<(usize, f64)> = self.outside.iter().filter_map(bias).collect();
+        let known: Vec<(usize, f64)> = self.anchor_states.iter().filter_map(bias).collect();
         for channel in pending {
             let discrepancy = measurement.group.discrepancy.error(channel).bias.powi(2);
             let error = (discrepancy + time.extra_variance + measurement.extra_variance(channel)).sqrt();
             if let Some(level) = measurement.level(channel, &known) {
-                self.outside.change(channel, |state| state.judge(time.age, level, error, last));
+                self.anchor_states.change(channel, |state| state.check_level(time.age, level, error, last));
             }
         }
     }
 
     /// Returns the posterior hypotheses, with the segment added to their memories.
-    fn learn(&mut self, segment: &Measurement, weighed: Vec<WeightedHypothesis>, shares: Vec<f64>) -> Vec<Hypothesis> {
-        let memory = MemoryUpdate::new(segment, &self.seen);
-        let kept = weighed.into_iter().zip(shares).filter(|&(_, share)| share > FORGOTTEN);
+    fn learn(&mut self, segment: &Measurement, weighted: Vec<WeightedHypothesis>, shares: Vec<f64>) -> Vec<Hypothesis> {
+        let memory = MemoryUpdate::new(segment, &self.episodes);
+        let kept = weighted.into_iter().zip(shares).filter(|&(_, share)| share > FORGOTTEN);
         let mut hypotheses = Vec::from_iter(kept.map(|(one, share)| one.into_posterior(share)));
         hypotheses.iter_mut().for_each(|hypothesis| memory.update(hypothesis));
-        for (so_far, observed) in self.seen.iter_mut().zip(&segment.observed) {
-            *so_far += if observed.shape.present { segment.stage.share } else { 0.0 };
+        for (so_far, observed) in self.episodes.iter_mut().zip(&segment.observed) {
+            *so_far += if observed.stats.present { segment.stage.share } else { 0.0 };
         }
         hypotheses
     }

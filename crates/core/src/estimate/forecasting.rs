@@ -33,16 +33,16 @@ pub struct EpisodePrior<'a> {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ForecastState {
-    pub expected: TransitionPrior,
+    pub transitions: TransitionPrior,
     history: PackedHistory,
     /// The sufficient statistics that have not been taken yet.
-    lesson: Option<Box<History>>,
+    stats: Option<Box<History>>,
     /// The calibrations that all channels have held for a while, the latest last.
-    held: Vec<PackedNormal>,
+    calibrations: Vec<PackedNormal>,
     /// Whether the latest of them is the present one.
     holding: bool,
     /// The autoregression's other regressors: the drifts before the latest, and a one for the intercept.
-    rest: Vector,
+    regressors: Vector,
     supplied: Option<Box<SuppliedForecast>>,
     /// Whether no segment of this episode has been learned yet.
     opens: bool,
@@ -54,12 +54,12 @@ impl ForecastState {
     pub fn new(channels: usize) -> Self {
         let none = History::none(channels);
         Self {
-            expected: TransitionPrior::new(&none.transitions, &none.transitions, &Tuning::default()),
+            transitions: TransitionPrior::new(&none.transitions, &none.transitions, &Tuning::default()),
             history: PackedHistory::new(none),
-            lesson: None,
-            held: Vec::new(),
+            stats: None,
+            calibrations: Vec::new(),
             holding: false,
-            rest: Vector::zeros(0),
+            regressors: Vector::zeros(0),
             supplied: None,
             opens: false,
             first: true,
@@ -68,41 +68,42 @@ impl ForecastState {
     }
 
     fn channels(&self) -> usize {
-        self.expected.jump_shares.len()
+        self.transitions.jump_shares.len()
     }
 
     fn earlier(&self) -> &[PackedNormal] {
-        &self.held[..self.held.len() - usize::from(self.holding)]
+        &self.calibrations[..self.calibrations.len() - usize::from(self.holding)]
     }
 
     pub fn predict(
         &mut self,
         hypotheses: Vec<Hypothesis>,
         group: &Group,
-        outlook: EpisodePrior<'_>,
+        episode: EpisodePrior<'_>,
         first: bool,
         has_last: bool,
     ) -> Beam {
-        let EpisodePrior { prior, settings, gap, .. } = outlook;
-        let (var, drifts) = (prior.var(settings), entries(group.layout.channels, BIAS));
-        if self.rest.is_empty() {
-            self.rest = Vector::zeros(drifts.len() * (settings.order - 1)).push(1.0);
+        let EpisodePrior { prior, settings, gap, .. } = episode;
+        let var = prior.var(settings);
+        let drifts = entries(group.layout.channels, BIAS);
+        if self.regressors.is_empty() {
+            self.regressors = Vector::zeros(drifts.len() * (settings.order - 1)).push(1.0);
         }
         let history = self.history.unpack(self.channels());
-        self.expected = TransitionPrior::new(&prior.transitions, &history.transitions, &group.tuning);
-        self.expected.allow_for(gap);
+        self.transitions = TransitionPrior::new(&prior.transitions, &history.transitions, &group.tuning);
+        self.transitions.allow_for(gap);
         (self.opens, self.first, self.uneven) = (true, first, gap != 1.0);
         let step = history.step(var, settings.forecaster != Forecaster::Ar);
         let prediction = Prediction {
             group,
-            expected: &self.expected,
-            autoregression: Autoregressive { var, step: &step, rest: self.rest.clone(), has_last },
+            transitions: &self.transitions,
+            autoregression: Autoregressive { var, step: &step, regressors: self.regressors.clone(), has_last },
             gap,
             earlier: self.earlier().iter().map(PackedNormal::unpack).collect(),
             arrivals: first.then(|| prior.transitions.arrivals()),
         };
         let beam = Beam::new(&prediction.of(hypotheses)).with_step(step);
-        self.supplied = outlook.supplied.and_then(|supplied| supplied.within(group.channels())).map(Box::new);
+        self.supplied = episode.supplied.and_then(|supplied| supplied.within(group.channels())).map(Box::new);
         match &self.supplied {
             Some(supplied) => Beam::new(&predict::supplied(beam.hypotheses(), group, supplied)),
             None => beam,
@@ -120,43 +121,50 @@ impl ForecastState {
         let at = channels.iter().position(|&other| other == channel)?;
         let pair = |of: &dyn Fn(usize) -> f64| Drift { bias: of(at), log_gain: of(channels.len() + at) };
         let mean = pair(&|k| mean[k]);
-        let deviation = pair(&|k| covariance[(k, k)].max(1e-12).sqrt());
-        (mean != Drift::NONE).then_some(AnchorPrior { mean: Some(mean), deviation, rate: [0.0; 2], is_fact: true })
+        let std_dev = pair(&|k| covariance[(k, k)].max(1e-12).sqrt());
+        (mean != Drift::NONE).then_some(AnchorPrior {
+            mean: Some(mean),
+            deviation: std_dev,
+            rate: [0.0; 2],
+            is_fact: true,
+        })
     }
 
     /// `hypotheses` are a finished segment's posterior.
     pub fn learn(&mut self, hypotheses: &[Hypothesis], readout: Readout<'_>) {
         let Self { opens, uneven, .. } = *self;
         let kept = readout.group.tuning.calibrations_kept as usize;
-        let (first, could_return) = (self.first && opens, !self.earlier().is_empty() && !self.first);
-        let e_step = EStep { readout, opens, first, uneven, could_return, rest: &self.rest };
+        let first = self.first && opens;
+        let could_return = !self.earlier().is_empty() && !self.first;
+        let e_step = EStep { readout, opens, first, uneven, could_return, regressors: &self.regressors };
         let channels = self.channels();
-        let lesson = self.lesson.get_or_insert_with(|| Box::new(History::none(channels)));
-        hypotheses.iter().for_each(|hypothesis| e_step.count(hypothesis, lesson));
+        let stats = self.stats.get_or_insert_with(|| Box::new(History::none(channels)));
+        hypotheses.iter().for_each(|hypothesis| e_step.count(hypothesis, stats));
         self.opens = false;
         let Some(lead) = hypotheses.iter().max_by(|a, b| a.weight.total_cmp(&b.weight)) else { return };
-        if opens && self.rest.len() > 1 {
-            let (last, lags) = (lead.state.block(&entries(lead.channels(), LAST_BIAS)).mean, self.rest.len() - 1);
-            self.rest.as_mut_slice()[..lags].rotate_right(last.len());
-            self.rest.rows_mut(0, last.len()).copy_from(&last);
+        if opens && self.regressors.len() > 1 {
+            let last = lead.state.block(&entries(lead.channels(), LAST_BIAS)).mean;
+            let lags = self.regressors.len() - 1;
+            self.regressors.as_mut_slice()[..lags].rotate_right(last.len());
+            self.regressors.rows_mut(0, last.len()).copy_from(&last);
         }
         let holds = lead.regime == Regime::Steady || matches!(lead.transition, Transition::Return(_));
         match lead.transition {
-            Transition::Return(number) if number < self.held.len() => drop(self.held.remove(number)),
-            _ if holds && self.holding => drop(self.held.pop()),
+            Transition::Return(number) if number < self.calibrations.len() => drop(self.calibrations.remove(number)),
+            _ if holds && self.holding => drop(self.calibrations.pop()),
             _ => {}
         }
         if holds {
-            self.held.drain(..self.held.len().saturating_sub(kept));
-            self.held.push(PackedNormal::new(&lead.state.block(&entries(channels, BIAS))));
+            self.calibrations.drain(..self.calibrations.len().saturating_sub(kept));
+            self.calibrations.push(PackedNormal::new(&lead.state.block(&entries(channels, BIAS))));
         }
         self.holding = holds;
     }
 
     pub fn take_lesson(&mut self) -> History {
-        let mut lesson = self.lesson.take().map_or_else(|| History::none(self.channels()), |lesson| *lesson);
-        self.change_history(|history| history.add(&mut lesson));
-        lesson
+        let mut stats = self.stats.take().map_or_else(|| History::none(self.channels()), |stats| *stats);
+        self.change_history(|history| history.add(&mut stats));
+        stats
     }
 
     fn change_history(&mut self, change: impl FnOnce(&mut History)) {
@@ -167,7 +175,7 @@ impl ForecastState {
 
     /// After a sensor was reset, the device cannot return to an earlier calibration.
     pub fn forget(&mut self, channel: usize, replaced: bool) {
-        (self.held, self.holding) = (Vec::new(), false);
+        (self.calibrations, self.holding) = (Vec::new(), false);
         if replaced {
             self.change_history(|history| history.forget(channel));
         }

@@ -94,7 +94,8 @@ impl Gaussian {
 
     /// `P ← P + scale × covariance` on those of these entries that are free.
     pub fn add_noise(&mut self, entries: &[usize], covariance: &Matrix, scale: f64) {
-        let (places, size) = (self.places(entries), self.free.len());
+        let places = self.places(entries);
+        let size = self.free.len();
         for &(index, place) in &places {
             let (to, from) = (&mut self.covariance.as_mut_slice()[place * size..][..size], column(covariance, index));
             places.iter().for_each(|&(index, place)| to[place] += scale * from[index]);
@@ -133,15 +134,16 @@ impl Gaussian {
 
     /// The Kalman update by one scalar `hᵀ θ`, with `terms` as `h`: `S = hᵀ P h + noise`,
     /// `m ← m + P h × innovation / S` and `P ← P − P h hᵀ P / S`.
-    pub fn condition(&mut self, terms: &[(usize, f64)], surprise: f64, noise: f64) {
-        let (spread, mut cross) = (self.variance_of(terms) + noise, Vector::zeros(self.free.len()));
+    pub fn condition(&mut self, terms: &[(usize, f64)], innovation: f64, noise: f64) {
+        let variance = self.variance_of(terms) + noise;
+        let mut cross = Vector::zeros(self.free.len());
         for &(entry, weight) in terms {
             if let Some(at) = self.place(entry) {
                 cross.axpy(weight, &self.covariance.column(at), 1.0);
             }
         }
-        self.free.iter().zip(&cross).for_each(|(&entry, by)| self.mean[entry] += by * surprise / spread);
-        add_outer(&mut self.covariance, -1.0 / spread, cross.as_slice(), cross.as_slice());
+        self.free.iter().zip(&cross).for_each(|(&entry, by)| self.mean[entry] += by * innovation / variance);
+        add_outer(&mut self.covariance, -1.0 / variance, cross.as_slice(), cross.as_slice());
     }
 
     /// Adds to the covariance of two entries, in that order only. Known entries stay known.

@@ -52,7 +52,7 @@ pub enum Transition {
     /// It follows the user's forecast.
     Supplied,
     Jump(usize),
-    Creep,
+    Ramp,
     Repair(ChannelFault),
 }
 
@@ -202,7 +202,8 @@ impl Hypothesis {
         if self.regime == Regime::Sparse || gains.is_empty() {
             return self.state.clear(|entry| matches!(entry % SLOTS, LOG_GAIN | GAIN_RATE));
         }
-        let (each, ones) = (self.state.block(&gains).covariance, Matrix::repeat(gains.len(), gains.len(), 1.0));
+        let each = self.state.block(&gains).covariance;
+        let ones = Matrix::repeat(gains.len(), gains.len(), 1.0);
         self.state.transform(&gains, &(&ones / gains.len() as f64));
         self.state.add_noise(&gains, &ones, (each.diagonal().mean() - each.mean()).max(0.0));
     }

@@ -72,9 +72,9 @@ impl Marginal {
     }
 
     /// The error that the uncertain calibration leaves in a reading; all in sigmas.
-    pub fn standard_error((mean, deviation): (Drift, Drift), reading: f64) -> f64 {
+    pub fn standard_error((mean, std_dev): (Drift, Drift), reading: f64) -> f64 {
         let shrink = (-mean.log_gain).exp();
-        (deviation.bias * shrink).hypot(deviation.log_gain * (reading - mean.bias) * shrink)
+        (std_dev.bias * shrink).hypot(std_dev.log_gain * (reading - mean.bias) * shrink)
     }
 
     /// The mean if it is worth correcting, and otherwise no drift. To protect healthy data the threshold is high,
@@ -143,8 +143,8 @@ impl Marginal {
 }
 
 /// `P(|x| > bound)` for a normal `x`.
-fn tails(mean: f64, deviation: f64, bound: f64) -> f64 {
-    normal_cdf((mean - bound) / deviation) + normal_cdf((-mean - bound) / deviation)
+fn tails(mean: f64, std_dev: f64, bound: f64) -> f64 {
+    normal_cdf((mean - bound) / std_dev) + normal_cdf((-mean - bound) / std_dev)
 }
 
 /// A mixture's quantile, by Newton's method inside a shrinking bracket.
@@ -176,8 +176,8 @@ mod tests {
     use super::*;
 
     fn off(weight: f64, significance: f64, mean: Drift) -> Marginal {
-        let deviation = Drift { bias: 0.1, log_gain: 0.01 };
-        let parts = vec![MarginalComponent { weight, significance, mean, deviation, rate: [0.0; 2] }];
+        let std_dev = Drift { bias: 0.1, log_gain: 0.01 };
+        let parts = vec![MarginalComponent { weight, significance, mean, deviation: std_dev, rate: [0.0; 2] }];
         Marginal { parts, unseen: Drift { bias: 0.2, log_gain: 0.01 }, hidden_share: 0.5, ..Marginal::ignorant() }
     }
 

@@ -10,7 +10,7 @@ use crate::calibration::Drift;
 use crate::numeric::kernels::{add_columns, add_scaled};
 use crate::numeric::{Matrix, Vector};
 use crate::observation::features::{
-    CorrectedFeatures, LEAST_SEEN, LEVEL, LOG_ROUGH, LOG_SPREAD, MEMORIES, ObservedStats, VIEWS,
+    CorrectedFeatures, FEATURES, LEAST_SEEN, LEVEL, LOG_ROUGH, LOG_SPREAD, MEMORIES, ObservedStats,
 };
 use crate::observation::norms::ColumnNorms;
 use crate::observation::residual::{DegradedFeature, ResidualModel};
@@ -30,13 +30,13 @@ pub struct Measurement<'a> {
     pub features: Vec<f64>,
     candidates: Vec<CandidateModel<'a>>,
     /// The features that are missing or blurred.
-    flaws: Vec<DegradedFeature>,
+    degraded: Vec<DegradedFeature>,
 }
 
 /// One of the stage's residual models. Most updates try only the first, so its products are computed on demand.
 struct CandidateModel<'a> {
     trained: &'a ResidualModel,
-    flawed: OnceCell<ResidualModel>,
+    widened: OnceCell<ResidualModel>,
     log_prior: f64,
     /// The weights times the uncorrected features.
     base: OnceCell<Vector>,
@@ -44,22 +44,28 @@ struct CandidateModel<'a> {
 
 impl<'a> Measurement<'a> {
     /// `seen` is how many episodes' worth of rows each channel's memories rest on.
-    pub fn new(group: &'a Group, stage: &'a Stage, norms: &ColumnNorms, stats: &[SummaryStats], seen: &[f64]) -> Self {
+    pub fn new(
+        group: &'a Group,
+        stage: &'a Stage,
+        norms: &ColumnNorms,
+        stats: &[SummaryStats],
+        episodes: &[f64],
+    ) -> Self {
         let observed = Vec::from_iter(group.columns.iter().map(|&column| ObservedStats::new(stats, norms, column)));
         let raw: Vec<CorrectedFeatures> = observed.iter().map(|column| column.undo(Drift::NONE)).collect();
         let features = raw.iter().map(|column| column.views).collect::<Vec<_>>().into_flattened();
-        let remembers = seen.iter().any(|&seen| seen >= LEAST_SEEN);
-        let flaws = degraded(group, stage, &observed, |channel| remembers && seen[channel] < LEAST_SEEN);
-        let usable = || stage.relations.iter().filter(|relation| remembers || !relation.remembers);
-        let total: f64 = usable().map(|relation| relation.chance).sum();
-        let candidate = |relation: &'a ResidualModel| CandidateModel {
-            trained: relation,
-            flawed: OnceCell::new(),
-            log_prior: (relation.chance / total).ln(),
+        let remembers = episodes.iter().any(|&episodes| episodes >= LEAST_SEEN);
+        let degraded = degraded(group, stage, &observed, |channel| remembers && episodes[channel] < LEAST_SEEN);
+        let usable = || stage.relations.iter().filter(|model| remembers || !model.remembers);
+        let total: f64 = usable().map(|model| model.chance).sum();
+        let candidate = |model: &'a ResidualModel| CandidateModel {
+            trained: model,
+            widened: OnceCell::new(),
+            log_prior: (model.chance / total).ln(),
             base: OnceCell::new(),
         };
         let candidates = usable().map(candidate).collect();
-        Self { group, stage, observed, raw, features, candidates, flaws }
+        Self { group, stage, observed, raw, features, candidates, degraded }
     }
 
     /// `r = W × [features, memories]`, with the memories of the state `mean`, and the `undone` channels corrected.
@@ -80,8 +86,8 @@ impl<'a> Measurement<'a> {
             add_columns(residual.as_mut_slice(), model.columns(layout.views(), memories.len()), &memories);
         }
         for (channel, undone) in undone {
-            let moved: [f64; VIEWS] = std::array::from_fn(|at| undone.views[at] - self.raw[*channel].views[at]);
-            add_columns(residual.as_mut_slice(), model.columns(layout.view(*channel, 0), VIEWS), &moved);
+            let moved: [f64; FEATURES] = std::array::from_fn(|at| undone.views[at] - self.raw[*channel].views[at]);
+            add_columns(residual.as_mut_slice(), model.columns(layout.view(*channel, 0), FEATURES), &moved);
         }
         residual
     }
@@ -93,12 +99,12 @@ impl<'a> Measurement<'a> {
 
     /// Adds a channel's `∂r/∂log_gain` to `column`.
     fn by_log_gain(&self, model: &ResidualModel, channel: usize, undone: &CorrectedFeatures, column: &mut [f64]) {
-        add_columns(column, model.columns(self.group.layout.view(channel, 0), VIEWS), &undone.by_log_gain);
+        add_columns(column, model.columns(self.group.layout.view(channel, 0), FEATURES), &undone.by_log_gain);
     }
 
     /// The least-squares bias of one channel, without memories or modes, once the others' `known` biases are removed.
     pub fn level(&self, channel: usize, known: &[(usize, f64)]) -> Option<f64> {
-        if !self.observed[channel].shape.present {
+        if !self.observed[channel].stats.present {
             return None;
         }
         let plain = self.candidates.iter().rposition(|candidate| !candidate.trained.began_late)?;
@@ -117,7 +123,7 @@ impl<'a> Measurement<'a> {
         let variance = |model: &ResidualModel| model.weights.column(level).norm_squared().max(1e-12).recip();
         match self.stage.relations.last() {
             _ if self.stage.is_window() => variance(self.model(last)),
-            Some(whole) if !self.flaws.is_empty() => (variance(self.model(last)) - variance(whole)).max(0.0),
+            Some(whole) if !self.degraded.is_empty() => (variance(self.model(last)) - variance(whole)).max(0.0),
             _ => 0.0,
         }
     }
@@ -129,8 +135,8 @@ impl Likelihood for Measurement<'_> {
     }
 
     fn model(&self, candidate: usize) -> &ResidualModel {
-        let CandidateModel { trained, flawed, .. } = &self.candidates[candidate];
-        if self.flaws.is_empty() { trained } else { flawed.get_or_init(|| trained.allowing_for(&self.flaws)) }
+        let CandidateModel { trained, widened: flawed, .. } = &self.candidates[candidate];
+        if self.degraded.is_empty() { trained } else { flawed.get_or_init(|| trained.allowing_for(&self.degraded)) }
     }
 
     fn log_prior(&self, candidate: usize) -> f64 {
@@ -169,7 +175,7 @@ impl Likelihood for Measurement<'_> {
     }
 
     fn has_gain_factor(&self, channel: usize) -> bool {
-        self.observed[channel].shape.present
+        self.observed[channel].stats.present
     }
 }
 
@@ -184,13 +190,13 @@ fn degraded(
     let mut degraded = Vec::new();
     let missing = |feature: usize, error: f64| DegradedFeature { feature, error, stand_in: Some(stage.usual[feature]) };
     for (column, observed) in observed.iter().enumerate() {
-        for kind in (0..VIEWS).filter(|&kind| !observed.has(kind)) {
+        for kind in (0..FEATURES).filter(|&kind| !observed.has(kind)) {
             let feature = layout.view(column, kind);
             let may_drift = column < layout.channels && kind <= LOG_SPREAD;
             let spread = stage.spread[feature];
             degraded.push(missing(feature, if may_drift { MISSING_SPREAD * spread.max(0.1) } else { spread }));
         }
-        for (kind, error) in [LEVEL, LOG_ROUGH].into_iter().zip(observed.shape.blur) {
+        for (kind, error) in [LEVEL, LOG_ROUGH].into_iter().zip(observed.stats.blur) {
             if error > 0.0 && observed.has(kind) {
                 degraded.push(DegradedFeature { feature: layout.view(column, kind), error, stand_in: None });
             }

@@ -33,7 +33,9 @@ pub struct Unmixing {
 
 impl<'a> UnmixingProblem<'a> {
     pub fn new(coupling: &'a Coupling, scatter: &RowScatter) -> Self {
-        let (size, width, covariance) = (coupling.channels, coupling.columns.len(), scatter.covariance());
+        let size = coupling.channels;
+        let width = coupling.columns.len();
+        let covariance = scatter.covariance();
         let of_channels = |back: usize| coupling.weights.columns(back * width, size);
         let mut of_inputs = coupling.weights.clone();
         (0..ROWS).for_each(|back| of_inputs.columns_mut(back * width, size).fill(0.0));
@@ -68,9 +70,13 @@ impl<'a> UnmixingProblem<'a> {
 
     /// Newton's method with Levenberg's damping. `free` has a column for each direction in which the entries may move.
     fn descend(&self, mut matrix: Matrix, free: &Matrix) -> (Matrix, f64) {
-        let (size, mut cost, mut damping) = (matrix.nrows(), self.cost(&matrix), 0.1);
-        let (pulls, ways) = (free.transpose() * &self.quadratic, free.ncols());
-        let (bends, constant) = (&pulls * free, free.tr_mul(&self.linear));
+        let size = matrix.nrows();
+        let mut cost = self.cost(&matrix);
+        let mut damping = 0.1;
+        let pulls = free.transpose() * &self.quadratic;
+        let ways = free.ncols();
+        let bends = &pulls * free;
+        let constant = free.tr_mul(&self.linear);
         let square = |entries: &[f64]| Matrix::from_column_slice(size, size, entries);
         for _ in 0..NEWTON_STEPS {
             let Some(inverse) = matrix.clone().try_inverse() else { break };

@@ -35,27 +35,27 @@ impl NetworkLikelihood {
     /// `widening` is a factor on the variances. `None` unless all numbers are finite.
     pub fn new(
         components: Vec<LikelihoodComponent>,
-        doubt: f64,
+        widening: f64,
         degrees_of_freedom: f64,
         output: PointEstimate,
     ) -> Option<Self> {
-        let mut chances: Vec<f64> = components.iter().map(|component| component.log_mass).collect();
-        softmax(&mut chances);
-        let relation = |(LikelihoodComponent { drift, covariance, .. }, chance): (LikelihoodComponent, f64)| {
-            let Whitener { inverse_root, half_log_det } = Whitener::new(covariance * (OVERLAP * doubt));
+        let mut probabilities: Vec<f64> = components.iter().map(|component| component.log_mass).collect();
+        softmax(&mut probabilities);
+        let model = |(LikelihoodComponent { drift, covariance, .. }, probability): (LikelihoodComponent, f64)| {
+            let Whitener { inverse_root, half_log_det } = Whitener::new(covariance * (OVERLAP * widening));
             ResidualModel {
                 centres: Matrix::from_columns(&[&inverse_root * drift]),
                 weights: inverse_root,
                 log_mode_shares: vec![0.0],
                 half_log_det,
                 degrees_of_freedom,
-                chance: chance.max(f64::MIN_POSITIVE),
+                chance: probability.max(f64::MIN_POSITIVE),
                 remembers: false,
                 began_late: false,
             }
         };
-        let is_finite = chances.iter().all(|chance| chance.is_finite());
-        let components: Vec<ResidualModel> = components.into_iter().zip(chances).map(relation).collect();
+        let is_finite = probabilities.iter().all(|probability| probability.is_finite());
+        let components: Vec<ResidualModel> = components.into_iter().zip(probabilities).map(model).collect();
         let is_sound = |component: &ResidualModel| {
             component.weights.iter().chain(&component.centres).all(|value| value.is_finite())
         };

@@ -27,7 +27,7 @@ const BRANCHING: f64 = 0.02;
 /// Everything that decides the prior of a new episode.
 pub struct Prediction<'a> {
     pub group: &'a Group,
-    pub expected: &'a TransitionPrior,
+    pub transitions: &'a TransitionPrior,
     pub autoregression: Autoregressive<'a>,
     /// The time since the last episode began, as a multiple of the usual; one, unless it is unusual.
     pub gap: f64,
@@ -40,16 +40,18 @@ pub struct Prediction<'a> {
 impl Prediction<'_> {
     /// A branch whose transition is [`Transition::Step`] has yet to take the step's noise.
     pub fn of(&self, hypotheses: Vec<Hypothesis>) -> Vec<Hypothesis> {
-        let (first, mut branches) = (self.arrivals.is_some(), Vec::new());
+        let first = self.arrivals.is_some();
+        let mut branches = Vec::new();
         let Self { group, autoregression: model, .. } = self;
         let lead_sparse = hypotheses.iter().position(|hypothesis| hypothesis.regime == Regime::Sparse);
         for (rank, mut hypothesis) in hypotheses.into_iter().enumerate() {
-            let chances = self.expected.regimes((!first).then_some(hypothesis.regime));
+            let probabilities = self.transitions.regimes((!first).then_some(hypothesis.regime));
             hypothesis.origin = REGIMES.map(|regime| f64::from(!first && regime == hypothesis.regime));
-            let (from, may_branch) = (hypothesis.regime, hypothesis.weight > BRANCHING);
+            let from = hypothesis.regime;
+            let may_branch = hypothesis.weight > BRANCHING;
             let leaves = |to: Regime| to != from && may_branch && (from != Regime::Sparse || Some(rank) == lead_sparse);
             let mut go_on = |to: Regime, hypothesis: Hypothesis| {
-                let branch = hypothesis.scaled(chances[to as usize]);
+                let branch = hypothesis.scaled(probabilities[to as usize]);
                 match to {
                     _ if branch.weight == 0.0 => {}
                     Regime::Sparse if first => self.arrive(branch, &mut branches),
@@ -68,7 +70,7 @@ impl Prediction<'_> {
     }
 
     fn by_clock(&self) -> f64 {
-        if self.gap == 1.0 { 0.0 } else { self.expected.chance(Rate::ByClock) }
+        if self.gap == 1.0 { 0.0 } else { self.transitions.probability(Rate::ByClock) }
     }
 
     /// A new device has a branch for each subset of the channels that its cohort often starts with off.
@@ -76,10 +78,10 @@ impl Prediction<'_> {
         let mut hypotheses = vec![hypothesis];
         for arrival in self.arrivals.iter().flatten().take(self.group.tuning.most_arrivals as usize) {
             for at in 0..hypotheses.len() {
-                let mut off = hypotheses[at].clone().scaled(arrival.chance);
+                let mut off = hypotheses[at].clone().scaled(arrival.probability);
                 hypotheses[at].weight -= off.weight;
                 off.set_fault(arrival.channel, ChannelFault::Jumped);
-                off.add_process_noise(self.group, arrival.channel, BIAS, arrival.deviation);
+                off.add_process_noise(self.group, arrival.channel, BIAS, arrival.std_dev);
                 off.state.mean[entry(arrival.channel, BIAS)] = arrival.mean.bias;
                 off.state.mean[entry(arrival.channel, LOG_GAIN)] = arrival.mean.log_gain;
                 hypotheses.push(off);
@@ -92,8 +94,8 @@ impl Prediction<'_> {
     fn redraw(&self, hypothesis: Hypothesis, branches: &mut Vec<Hypothesis>) {
         let tuning = &self.group.tuning;
         let can_return = !self.earlier.is_empty() && hypothesis.regime != Regime::Sparse;
-        let p_return = if can_return { self.expected.chance(Rate::Return) } else { 0.0 };
-        let size = self.expected.size(Rate::FreshSize);
+        let p_return = if can_return { self.transitions.probability(Rate::Return) } else { 0.0 };
+        let size = self.transitions.size(Rate::FreshSize);
         let earlier = if p_return > 0.0 { &self.earlier[..] } else { &[] };
         for (number, MvNormal { mean, covariance }) in earlier.iter().enumerate() {
             let weight = hypothesis.weight * p_return / earlier.len() as f64;
@@ -121,9 +123,9 @@ impl Prediction<'_> {
         let mut stays = 1.0;
         if hypothesis.weight > BRANCHING {
             for &(channel, fault) in &hypothesis.faults {
-                let rate = if fault == ChannelFault::Ramp { Rate::CreepRepair } else { Rate::Repair };
-                branches.push(hypothesis.clone().scaled(self.expected.chance(rate)).repaired(channel));
-                stays *= 1.0 - self.expected.chance(rate);
+                let rate = if fault == ChannelFault::Ramp { Rate::RampRepair } else { Rate::Repair };
+                branches.push(hypothesis.clone().scaled(self.transitions.probability(rate)).repaired(channel));
+                stays *= 1.0 - self.transitions.probability(rate);
             }
         }
         branches.push(hypothesis.scaled(stays));
@@ -139,7 +141,7 @@ impl Prediction<'_> {
                     state.mean[entry(channel, slot)] += episodes * state.mean[entry(channel, rate)];
                     state.mix_covariance(entry(channel, slot), 1.0, &[(entry(channel, rate), episodes)]);
                 }
-                let bend = self.expected.size(Rate::RampSlope) * (self.group.tuning.ramp_bend * episodes.sqrt());
+                let bend = self.transitions.size(Rate::RampSlope) * (self.group.tuning.ramp_bend * episodes.sqrt());
                 hypothesis.add_process_noise(self.group, channel, BIAS_RATE, bend);
             }
             hypothesis.add_process_noise(self.group, channel, BIAS, noise);
@@ -175,41 +177,38 @@ pub fn supplied(hypotheses: Vec<Hypothesis>, group: &Group, forecast: &SuppliedF
 /// The branches after a step in mid-episode: the process caused it, the sensor jumped, it was repaired, or all channels
 /// were redrawn. A jump is less likely than not until rows confirm it.
 pub fn after_jump(hypotheses: &[Hypothesis], group: &Group, jump: Jump) -> Vec<Hypothesis> {
-    let (mut branches, channel) = (Vec::new(), jump.channel);
+    let mut branches = Vec::new();
+    let channel = jump.channel;
     for hypothesis in hypotheses {
-        let with_chance = |chance: f64| hypothesis.clone().scaled(chance);
-        let (sparse, before) = (hypothesis.regime == Regime::Sparse, drift_in(&hypothesis.state.mean, channel));
-        branches.push(with_chance(group.tuning.step_by_process));
+        let branch = |probability: f64| hypothesis.clone().scaled(probability);
+        let sparse = hypothesis.regime == Regime::Sparse;
+        let before = drift_in(&hypothesis.state.mean, channel);
+        branches.push(branch(group.tuning.step_by_process));
         if hypothesis.weight < BRANCHING {
             continue;
         }
-        let (mut jumped, gain) = (with_chance(group.tuning.step_by_jump), before.log_gain.exp().max(1.0));
+        let mut jumped = branch(group.tuning.step_by_jump);
+        let gain = before.log_gain.exp().max(1.0);
         // A change of gain moves the reading too, by an amount that is not known yet.
-        let doubt = jump.error.hypot(FRESH_SIZE.log_gain + 0.1 * jump.size.abs());
+        let std_dev = jump.error.hypot(FRESH_SIZE.log_gain + 0.1 * jump.size.abs());
         jumped.state.mean[entry(channel, BIAS)] += before.log_gain.exp() * jump.size;
-        jumped.add_process_noise(group, channel, BIAS, Drift { bias: gain * doubt, ..FRESH_SIZE });
+        jumped.add_process_noise(group, channel, BIAS, Drift { bias: gain * std_dev, ..FRESH_SIZE });
         if sparse && hypothesis.fault(channel).is_none() {
             jumped.set_fault(channel, ChannelFault::Jumped);
             jumped.transition = Transition::Jump(channel);
         }
-        branches.extend([jumped, with_chance(group.tuning.step_by_redraw).redrawn(group, FRESH_SIZE)]);
+        branches.extend([jumped, branch(group.tuning.step_by_redraw).redrawn(group, FRESH_SIZE)]);
         // A step that cancels a known bias is unlikely by coincidence, so a repair outweighs the other branches.
         if sparse && (before.bias + jump.size).abs() < 0.5 * before.bias.abs() {
-            branches.push(with_chance(group.tuning.step_by_repair).repaired(channel));
+            branches.push(branch(group.tuning.step_by_repair).repaired(channel));
         }
     }
     branches
 }
 
 /// Gives a channel a slope `~ N(0, rate²)`. A ramp shows only after some episodes, so it is backdated.
-pub fn begin_creeping(
-    mut hypothesis: Hypothesis,
-    group: &Group,
-    channel: usize,
-    rate: Drift,
-    first: bool,
-) -> Hypothesis {
-    hypothesis.transition = Transition::Creep;
+pub fn begin_ramp(mut hypothesis: Hypothesis, group: &Group, channel: usize, rate: Drift, first: bool) -> Hypothesis {
+    hypothesis.transition = Transition::Ramp;
     let under_way = if first { 0.0 } else { group.tuning.ramp_backdating };
     hypothesis.set_fault(channel, ChannelFault::Ramp);
     hypothesis.add_process_noise(group, channel, BIAS, Drift::NONE);

@@ -3,7 +3,7 @@
 
 use super::hypothesis::{BIAS, ChannelFault, Hypothesis, NORMAL_BIAS, Transition};
 use super::likelihood::Likelihood;
-use super::predict::begin_creeping;
+use super::predict::begin_ramp;
 use super::update::{CandidateUpdate, Candidates, Update};
 use crate::calibration::{Drift, JUMP_SIZE};
 use crate::forecast::transitions::{Rate, TransitionPrior};
@@ -17,11 +17,11 @@ const LARGER: f64 = 4.0;
 /// The largest standard deviation of a new log gain; beyond it, linearising fails.
 const WIDEST_LOG_GAIN: f64 = 1.0;
 /// The most channels that are proposed from one hypothesis.
-const CANDIDATES: usize = 2;
+const MOST_CHANNELS: usize = 2;
 /// A candidate whose rough log evidence is this far below the best one's is not tried.
 const OUTDONE: f64 = 3.0;
 /// A ramp is proposed for a channel that is off by this many standard errors.
-const LEAST_LEAN: f64 = 1.0;
+const LEAST_RAMP_SCORE: f64 = 1.0;
 /// A size is ordinary for its class within this many standard deviations.
 const ORDINARY: f64 = 2.5;
 
@@ -87,7 +87,7 @@ impl Proposer<'_> {
                 by_gain.fill(0.0);
             }
             let freedom = likelihood.model(fit.candidate).degrees_of_freedom;
-            fits.push(fit_jump(fit, freedom, by_bias, by_gain, self.observed[channel].shape.level));
+            fits.push(fit_jump(fit, freedom, by_bias, by_gain, self.observed[channel].stats.level));
         }
         let best = update.fits.iter().position(|fit| fit.candidate == update.best().candidate).unwrap_or(0);
         JumpFits { fits, candidates: update.fits.len(), best }
@@ -97,9 +97,9 @@ impl Proposer<'_> {
     /// class `k` has the weight `parent × p(jump) × the channel's share of jumps / size_class_rarity^k`.
     pub fn jumps(&self, parent: &Hypothesis, screened: &JumpFits, bar: f64) -> Vec<Proposal> {
         let tuning = &self.group.tuning;
-        let p_any = if self.first { tuning.first_jump_chance } else { self.transitions.chance(Rate::Jump) };
+        let p_any = if self.first { tuning.first_jump_chance } else { self.transitions.probability(Rate::Jump) };
         let p_jump = |channel: usize| p_any * self.transitions.jump_shares[channel];
-        let p_transient = self.transitions.chance(Rate::Transient) / parent.channels() as f64;
+        let p_transient = self.transitions.probability(Rate::Transient) / parent.channels() as f64;
         let mut likely: Vec<(usize, JumpFit)> = (0..parent.channels())
             .filter(|&channel| self.anchored[channel] || parent.fault(channel).is_none_or(ChannelFault::is_drift))
             .map(|channel| (channel, screened.likeliest(channel)))
@@ -108,7 +108,7 @@ impl Proposer<'_> {
         likely.sort_by(|a, b| b.1.log_evidence.total_cmp(&a.1.log_evidence));
         let is_close = |best: &JumpFit| best.log_evidence > likely[0].1.log_evidence - 2.0 * OUTDONE;
         let mut proposals = Vec::new();
-        for &(channel, best) in likely.iter().take(CANDIDATES).filter(|(_, best)| is_close(best)) {
+        for &(channel, best) in likely.iter().take(MOST_CHANNELS).filter(|(_, best)| is_close(best)) {
             let mut add = |fault: ChannelFault, probability: f64, size: Drift| {
                 let mut hypothesis = parent.clone().scaled(probability);
                 if fault.is_drift() && self.anchored[channel] && tuning.anchored_baseline > 0.0 {
@@ -144,15 +144,15 @@ impl Proposer<'_> {
         let mut scores: Vec<(usize, f64)> = (0..parent.channels())
             .filter(|&channel| parent.fault(channel).is_none() && !self.anchored[channel])
             .map(|channel| (channel, score(screened.of(channel)[screened.best])))
-            .filter(|&(_, score)| score > LEAST_LEAN)
+            .filter(|&(_, score)| score > LEAST_RAMP_SCORE)
             .collect();
         scores.sort_by(|a, b| b.1.total_cmp(&a.1));
-        let weight = parent.weight * self.transitions.chance(Rate::Creep) / parent.channels() as f64;
+        let weight = parent.weight * self.transitions.probability(Rate::Ramp) / parent.channels() as f64;
         let slope = self.transitions.size(Rate::RampSlope);
         let begin = |&(channel, _): &(usize, f64)| {
-            begin_creeping(Hypothesis { weight, ..parent.clone() }, self.group, channel, slope, self.first)
+            begin_ramp(Hypothesis { weight, ..parent.clone() }, self.group, channel, slope, self.first)
         };
-        scores.iter().take(CANDIDATES).map(begin).collect()
+        scores.iter().take(MOST_CHANNELS).map(begin).collect()
     }
 }
 
@@ -185,7 +185,8 @@ fn fit_jump(fit: &CandidateUpdate, freedom: f64, by_bias: &[f64], by_gain: &[f64
         bias: (gain * pull_bias - both * pull_gain) / volume,
         log_gain: (bias * pull_gain - both * pull_bias) / volume,
     };
-    let (before, count) = (freedom + dot(residual, residual), freedom + residual.len() as f64);
+    let before = freedom + dot(residual, residual);
+    let count = freedom + residual.len() as f64;
     let after = (before - size.bias * pull_bias - size.log_gain * pull_gain).max(freedom);
     // The gain in fit, less the Occam factor of two more parameters.
     let gained = 0.5 * count * (before / after).ln()

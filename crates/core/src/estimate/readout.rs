@@ -27,18 +27,18 @@ pub struct AnchorPrior {
 
 /// A channel's marginal before any hypothesis is added. The drift that could go unseen has the variance
 /// `1 / (1 / (discrepancy² + extra_variance) + 1 / redraw²)`.
-pub fn healthy(group: &Group, channel: usize, extra_variance: f64, anchor_prior: Option<AnchorPrior>) -> Marginal {
+pub fn healthy(group: &Group, channel: usize, extra_variance: f64, anchor: Option<AnchorPrior>) -> Marginal {
     let hidden =
         |error: f64, prior: f64| (1.0 / (error * error + extra_variance) + 1.0 / (prior * prior)).sqrt().recip();
     let mut unseen = group.discrepancy.error(channel).zip(FRESH_SIZE, hidden);
     unseen.log_gain *= f64::from(group.free_gain[channel]);
-    unseen = anchor_prior.map_or(unseen, |anchor_prior| unseen.zip(anchor_prior.deviation, f64::min));
+    unseen = anchor.map_or(unseen, |anchor| unseen.zip(anchor.deviation, f64::min));
     let discrepancy = unseen.map(|error| error * error) * group.discrepancy.uncounted();
     Marginal {
         unseen,
         scale: group.unpadded,
         discrepancy,
-        anchored: anchor_prior.filter(|prior| prior.is_fact).and_then(|prior| prior.mean),
+        anchored: anchor.filter(|prior| prior.is_fact).and_then(|prior| prior.mean),
         hidden_share: group.tuning.hidden_share,
         ..Marginal::default()
     }
@@ -53,22 +53,22 @@ impl Marginal {
         significance: f64,
         told: Option<(Drift, Drift)>,
         rate: [f64; 2],
-        anchor_prior: Option<AnchorPrior>,
+        anchor: Option<AnchorPrior>,
     ) {
         let part = told.map(|(mean, variance)| {
-            let deviation = (variance * self.scale + self.discrepancy).map(f64::sqrt);
-            MarginalComponent { weight, significance, mean, deviation, rate }
+            let std_dev = (variance * self.scale + self.discrepancy).map(f64::sqrt);
+            MarginalComponent { weight, significance, mean, deviation: std_dev, rate }
         });
-        let Some(AnchorPrior { mean: Some(mean), mut deviation, rate, .. }) = anchor_prior else {
+        let Some(AnchorPrior { mean: Some(mean), deviation: mut std_dev, rate, .. }) = anchor else {
             return self.parts.extend(part);
         };
         if let Some(part) = part {
             self.parts.push(MarginalComponent { weight: weight * significance, significance: 1.0, ..part });
             // A hypothesis that agrees with the anchor prior narrows it.
-            deviation = deviation.zip(part.deviation.zip(part.mean - mean, f64::hypot), f64::min);
+            std_dev = std_dev.zip(part.deviation.zip(part.mean - mean, f64::hypot), f64::min);
         }
         let weight = weight * (1.0 - significance);
-        self.parts.push(MarginalComponent { weight, significance: 1.0, mean, deviation, rate });
+        self.parts.push(MarginalComponent { weight, significance: 1.0, mean, deviation: std_dev, rate });
     }
 }
 
@@ -84,7 +84,7 @@ pub struct Readout<'a> {
     pub extra_variances: &'a [ExtraVariance],
     pub anchor_priors: &'a [Option<AnchorPrior>],
     /// How many episodes' worth of rows each channel has had.
-    pub seen: &'a [f64],
+    pub episodes: &'a [f64],
     pub prior_odds: f64,
 }
 
@@ -96,7 +96,7 @@ impl Readout<'_> {
             let one_episode = self.group.discrepancy.one_episode[channel].zip(FRESH_SIZE, f64::min);
             // A device's first episodes set its memories, though they may hide a drift as large as one episode's error.
             // That variance falls as one over the number of episodes.
-            let youth = self.group.tuning.youth / (self.seen[channel] + 1.0);
+            let youth = self.group.tuning.youth / (self.episodes[channel] + 1.0);
             let unmet = one_episode * youth.sqrt();
             marginal.scale += youth;
             marginal.unmet = Drift { log_gain: unmet.log_gain * f64::from(self.group.free_gain[channel]), ..unmet }

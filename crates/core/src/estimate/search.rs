@@ -84,14 +84,14 @@ impl HypothesisSearch<'_> {
         let mut handicaps = std::mem::take(&mut self.beam.handicaps);
         let Some((leader, others)) = self.beam.outlines().split_first() else { return Vec::new() };
         let usual = self.usual_candidates();
-        let mut weighed = vec![self.weigh(self.beam.hypothesis(leader), &usual)];
-        let lead = &weighed[0].update;
+        let mut weighted = vec![self.update(self.beam.hypothesis(leader), &usual)];
+        let lead = &weighted[0].update;
         let margin = if self.last { LAST_MARGIN } else { 0.0 };
         let suited = lead.fits.iter().filter(|fit| fit.share > SUITED);
         let suited = Candidates::Only(suited.map(|fit| fit.candidate).collect());
         let calm = lead.attainable - lead.log_evidence < CALM;
         let attainable = self.further.iter().enumerate().fold(lead.attainable, |sum, (at, &likelihood)| {
-            sum + evidence_of_truth(likelihood).max(weighed[0].further_evidence(|other| other == at))
+            sum + evidence_of_truth(likelihood).max(weighted[0].further_evidence(|other| other == at))
         });
         handicaps.resize(others.len(), 0.0);
         for (place, hypothesis) in others.iter().enumerate() {
@@ -101,19 +101,19 @@ impl HypothesisSearch<'_> {
             let few = is_sparse && self.beam.uncertain(hypothesis) <= self.beam.uncertain(leader) + TWO_FAULTS;
             let alike = !is_sparse && leader.regime != Regime::Sparse && hypothesis.weight < 0.1;
             // Cheap ones are never lost: a slow ramp gathers its evidence over many episodes, from a small weight.
-            if self.last && few || hypothesis.weight.ln() + attainable - handicap + margin > heaviest(&weighed) {
+            if self.last && few || hypothesis.weight.ln() + attainable - handicap + margin > heaviest(&weighted) {
                 let is_suited = calm && (few || alike);
-                let one = self.weigh(self.beam.hypothesis(hypothesis), if is_suited { &suited } else { &usual });
+                let one = self.update(self.beam.hypothesis(hypothesis), if is_suited { &suited } else { &usual });
                 if !is_suited {
-                    let cost = weighed[0].update.attainable - one.update.attainable;
+                    let cost = weighted[0].update.attainable - one.update.attainable;
                     handicaps[place] = (HANDICAP_KEPT * cost).max(0.0) as f32;
                 }
-                weighed.push(one);
+                weighted.push(one);
             }
         }
         self.beam.handicaps = handicaps;
-        self.propose(&mut weighed, attainable, margin, &suited);
-        weighed
+        self.propose(&mut weighted, attainable, margin, &suited);
+        weighted
     }
 
     fn usual_candidates(&self) -> Candidates {
@@ -121,26 +121,26 @@ impl HypothesisSearch<'_> {
     }
 
     /// Updates a hypothesis by each likelihood in turn.
-    fn weigh(&self, mut hypothesis: Hypothesis, candidates: &Candidates) -> WeightedHypothesis {
+    fn update(&self, mut hypothesis: Hypothesis, candidates: &Candidates) -> WeightedHypothesis {
         let group = self.proposer.group;
         if group.shares_gain {
             hypothesis.share_gain(group);
         }
         let update = Update::new(&hypothesis.state, self.primary, candidates, &group.tuning);
         let log_weight = hypothesis.weight.ln() + update.log_evidence;
-        let mut weighed = WeightedHypothesis { hypothesis, log_weight, update, further: Vec::new() };
+        let mut weighted = WeightedHypothesis { hypothesis, log_weight, update, further: Vec::new() };
         for &likelihood in self.further {
-            let (state, update) = weighed.last();
+            let (state, update) = weighted.last();
             if !update.log_evidence.is_finite() {
                 break;
             }
             let mut prior = state.clone();
             update.apply(&mut prior);
             let update = Update::new(&prior, likelihood, &Candidates::All, &group.tuning);
-            weighed.log_weight += update.log_evidence;
-            weighed.further.push(FurtherUpdate { prior, update });
+            weighted.log_weight += update.log_evidence;
+            weighted.further.push(FurtherUpdate { prior, update });
         }
-        weighed
+        weighted
     }
 
     fn screen_further(&self, parent: &WeightedHypothesis) -> impl Iterator<Item = JumpFits> {
@@ -165,42 +165,42 @@ impl HypothesisSearch<'_> {
 
     /// Proposes jumps from the sparse hypotheses that led before and after the update, and then from whichever
     /// proposal beat its parents. At a segment's end, also proposes ramps from the leader.
-    fn propose(&self, weighed: &mut Vec<WeightedHypothesis>, attainable: f64, margin: f64, suited: &Candidates) {
-        let sparse = || (0..weighed.len()).filter(|&at| weighed[at].hypothesis.regime == Regime::Sparse);
-        let mut parents: Vec<usize> = sparse().take(1).chain(best_of(sparse(), weighed)).collect();
+    fn propose(&self, weighted: &mut Vec<WeightedHypothesis>, attainable: f64, margin: f64, suited: &Candidates) {
+        let sparse = || (0..weighted.len()).filter(|&at| weighted[at].hypothesis.regime == Regime::Sparse);
+        let mut parents: Vec<usize> = sparse().take(1).chain(best_of(sparse(), weighted)).collect();
         parents.dedup();
         let mut lead_screen = None;
         for _ in 0..JUMPS_AT_ONCE {
-            let worthwhile = heaviest(weighed) - margin;
-            let first_new = weighed.len();
+            let worthwhile = heaviest(weighted) - margin;
+            let first_new = weighted.len();
             for &parent in &parents {
-                let WeightedHypothesis { hypothesis, update, log_weight, .. } = &weighed[parent];
+                let WeightedHypothesis { hypothesis, update, log_weight, .. } = &weighted[parent];
                 if parent > 0 && hypothesis.weight.ln() + attainable + margin < worthwhile {
                     continue;
                 }
                 let screened = self.proposer.screen(update, self.primary);
                 // A jump that explains much is kept even if it needs a second jump to catch up with the best.
                 let bar = worthwhile.min(log_weight + STEP_UP);
-                for proposal in self.jumps(&weighed[parent], &screened, bar) {
-                    weighed.push(self.weigh(proposal.hypothesis, &proposal.candidates));
+                for proposal in self.jumps(&weighted[parent], &screened, bar) {
+                    weighted.push(self.update(proposal.hypothesis, &proposal.candidates));
                 }
                 if parent == 0 {
                     lead_screen = Some(screened);
                 }
             }
-            let improved = |&at: &usize| parents.iter().all(|&old| weighed[at].log_weight > weighed[old].log_weight);
-            parents = best_of(first_new..weighed.len(), weighed).filter(improved).into_iter().collect();
+            let improved = |&at: &usize| parents.iter().all(|&old| weighted[at].log_weight > weighted[old].log_weight);
+            parents = best_of(first_new..weighted.len(), weighted).filter(improved).into_iter().collect();
         }
         if let Some(screened) = lead_screen
             && self.last
         {
             let mut ramps: Vec<Hypothesis> = Vec::new();
-            for screened in [screened].into_iter().chain(self.screen_further(&weighed[0])) {
-                let more = self.proposer.ramps(&weighed[0].hypothesis, &screened);
+            for screened in [screened].into_iter().chain(self.screen_further(&weighted[0])) {
+                let more = self.proposer.ramps(&weighted[0].hypothesis, &screened);
                 ramps.retain(|hypothesis| more.iter().all(|other| other.faults != hypothesis.faults));
                 ramps.extend(more);
             }
-            weighed.extend(ramps.into_iter().map(|hypothesis| self.weigh(hypothesis, suited)));
+            weighted.extend(ramps.into_iter().map(|hypothesis| self.update(hypothesis, suited)));
         }
     }
 }
@@ -214,10 +214,10 @@ fn evidence_of_truth(likelihood: &dyn Likelihood) -> f64 {
     (0..likelihood.candidates()).map(of).fold(f64::MIN, f64::max)
 }
 
-fn heaviest(weighed: &[WeightedHypothesis]) -> f64 {
-    weighed.iter().map(|one| one.log_weight).fold(f64::MIN, f64::max)
+fn heaviest(weighted: &[WeightedHypothesis]) -> f64 {
+    weighted.iter().map(|one| one.log_weight).fold(f64::MIN, f64::max)
 }
 
-fn best_of(among: impl Iterator<Item = usize>, weighed: &[WeightedHypothesis]) -> Option<usize> {
-    among.max_by(|&a, &b| weighed[a].log_weight.total_cmp(&weighed[b].log_weight))
+fn best_of(among: impl Iterator<Item = usize>, weighted: &[WeightedHypothesis]) -> Option<usize> {
+    among.max_by(|&a, &b| weighted[a].log_weight.total_cmp(&weighted[b].log_weight))
 }

@@ -56,7 +56,8 @@ pub fn links(hypotheses: &[Hypothesis], readout: Readout<'_>) -> Vec<(usize, Smo
                 let covariance =
                     Drift { bias: lagged(entry(channel, BIAS)), log_gain: lagged(entry(channel, LOG_GAIN)) };
                 let is_ramp = hypothesis.fault(channel) == Some(ChannelFault::Ramp);
-                let (weight, significance) = (hypothesis.weight, significance.unwrap_or(0.0));
+                let weight = hypothesis.weight;
+                let significance = significance.unwrap_or(0.0);
                 links.push((channel, SmootherLink { weight, significance, is_ramp, now, before, covariance }));
             }
         }
@@ -115,9 +116,9 @@ pub fn smooth(links: &[SmootherLink], later: Option<Smoothed>) -> (Smoothed, Smo
     let repaired = links.iter().filter(|link| link.now.is_none());
     let healthy = (1.0 - filtered).max(repaired.clone().map(|link| link.weight).sum());
     before.extend(repaired.filter_map(|link| Some(((1.0 - this.chance) * link.weight / healthy, link.before?))));
-    let (chance, estimate) = collapsed(before.iter().copied());
-    let kept = goes_on / chance.max(1e-300);
+    let (probability, estimate) = collapsed(before.iter().copied());
+    let kept = goes_on / probability.max(1e-300);
     let significance = kept * this.significance;
     let rise = mean - estimate.mean;
-    (this, Smoothed { chance: chance.min(1.0), significance, estimate, creeps: kept * this.creeps, rise })
+    (this, Smoothed { chance: probability.min(1.0), significance, estimate, creeps: kept * this.creeps, rise })
 }

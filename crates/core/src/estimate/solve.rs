@@ -44,24 +44,24 @@ pub struct LinearUpdate {
 
 /// The problem projected onto the span of the Jacobian's columns.
 struct ReducedProblem<'a> {
-    slope: Cow<'a, Matrix>,
+    jacobian: Cow<'a, Matrix>,
     errors: Matrix,
     /// For each mode, the squared error that no `x` can change.
     beyond: Vec<f64>,
 }
 
 impl<'a> ReducedProblem<'a> {
-    fn new(slope: &'a Matrix, errors: Matrix) -> Self {
+    fn new(jacobian: &'a Matrix, errors: Matrix) -> Self {
         let (rows, modes) = errors.shape();
-        if 3 * slope.ncols() >= 2 * rows {
-            return Self { slope: Cow::Borrowed(slope), errors, beyond: vec![0.0; modes] };
+        if 3 * jacobian.ncols() >= 2 * rows {
+            return Self { jacobian: Cow::Borrowed(jacobian), errors, beyond: vec![0.0; modes] };
         }
-        let basis = orthonormal(slope);
+        let basis = orthonormal(jacobian);
         let project = |of: &Matrix| Matrix::from_vec(basis.ncols(), of.ncols(), dots(&basis, of.as_slice()));
         let inside = project(&errors);
         let beyond =
             (0..modes).map(|mode| (square(column(&errors, mode)) - square(column(&inside, mode))).max(0.0)).collect();
-        Self { slope: Cow::Owned(project(slope)), errors: inside, beyond }
+        Self { jacobian: Cow::Owned(project(jacobian)), errors: inside, beyond }
     }
 }
 
@@ -93,28 +93,29 @@ fn orthonormal(columns: &Matrix) -> Matrix {
 }
 
 pub fn solve(
-    relation: &ResidualModel,
+    model: &ResidualModel,
     residual: &[f64],
-    slope: &Jacobian,
+    jacobian: &Jacobian,
     prior: &Matrix,
     least_noise: f64,
 ) -> LinearUpdate {
-    let mut errors = -&relation.centres;
+    let mut errors = -&model.centres;
     errors.as_mut_slice().chunks_exact_mut(residual.len()).for_each(|error| add_scaled(error, 1.0, residual));
-    let ReducedProblem { slope: columns, errors, beyond } = ReducedProblem::new(&slope.columns, errors);
+    let ReducedProblem { jacobian: columns, errors, beyond } = ReducedProblem::new(&jacobian.columns, errors);
     let (inside, outside) = (columns.nrows(), (residual.len() - columns.nrows()) as f64);
-    let (cross, signal) = sandwich(&columns, &slope.places, prior);
-    let freedom = relation.degrees_of_freedom;
+    let (cross, signal) = sandwich(&columns, &jacobian.places, prior);
+    let freedom = model.degrees_of_freedom;
     let least = beyond.iter().copied().fold(f64::MAX, f64::min);
-    let (mut noise, mut round) = (((freedom + least) / (freedom + outside)).max(least_noise), 0);
+    let mut noise = ((freedom + least) / (freedom + outside)).max(least_noise);
+    let mut round = 0;
     loop {
-        let mut spread = signal.clone();
-        (0..inside).for_each(|k| spread[(k, k)] += noise);
-        let Whitener { inverse_root, half_log_det } = Whitener::new(spread);
+        let mut covariance = signal.clone();
+        (0..inside).for_each(|k| covariance[(k, k)] += noise);
+        let Whitener { inverse_root, half_log_det } = Whitener::new(covariance);
         let whitened = product(&inverse_root, &errors);
         let misfit = |mode: usize| square(column(&whitened, mode)) + beyond[mode] / noise;
         let mut shares: Vec<f64> =
-            relation.log_mode_shares.iter().enumerate().map(|(mode, share)| share - 0.5 * misfit(mode)).collect();
+            model.log_mode_shares.iter().enumerate().map(|(mode, share)| share - 0.5 * misfit(mode)).collect();
         let log_fit = softmax(&mut shares);
         let mode = (0..shares.len()).max_by(|&a, &b| shares[a].total_cmp(&shares[b])).unwrap_or(0);
         let pull_of = |whitened: &[f64]| if inside == 0 { Vec::new() } else { dots(&inverse_root, whitened) };
@@ -131,9 +132,9 @@ pub fn solve(
         let log_gamma = |count: f64, squares: f64| {
             0.5 * count * (0.5 * squares / noise).ln() - libm::lgamma(0.5 * count) - 0.5 * squares / noise
         };
-        let volume = half_log_det + 0.5 * outside * noise.ln() + relation.half_log_det;
+        let volume = half_log_det + 0.5 * outside * noise.ln() + model.half_log_det;
         let log_evidence = log_fit - volume + log_gamma(freedom, freedom) - log_gamma(count, unexplained);
-        let ordinary = relation.log_mode_shares[mode] - volume + 0.5 * (count - freedom) * noise.ln()
+        let ordinary = model.log_mode_shares[mode] - volume + 0.5 * (count - freedom) * noise.ln()
             - 0.5 * residual.len() as f64
             - 0.5 * (count / freedom).ln();
 

@@ -34,7 +34,7 @@ fn random_matrix(rows: usize, columns: usize, random: &mut ChaCha8Rng) -> Matrix
     Matrix::from_fn(rows, columns, |_, _| normal(random))
 }
 
-fn relation(weights: Matrix, centres: Matrix, degrees_of_freedom: f64) -> ResidualModel {
+fn residual_model(weights: Matrix, centres: Matrix, degrees_of_freedom: f64) -> ResidualModel {
     let log_mode_shares = vec![-(centres.ncols() as f64).ln(); centres.ncols()];
     ResidualModel {
         weights,
@@ -55,16 +55,17 @@ fn with_gaussian_noise_the_solution_is_the_textbook_one() {
     for (rows, unknowns, modes) in [(8, 2, 1), (8, 3, 3), (4, 9, 1), (6, 6, 4), (32, 40, 2)] {
         let root = random_matrix(unknowns + 1, unknowns + 1, &mut random);
         let prior = &root * root.transpose() / unknowns as f64;
-        let slope = Jacobian { columns: random_matrix(rows, unknowns, &mut random), places: (1..=unknowns).collect() };
-        let relation = relation(Matrix::zeros(0, 0), 0.4 * random_matrix(rows, modes, &mut random), 1e9);
+        let jacobian =
+            Jacobian { columns: random_matrix(rows, unknowns, &mut random), places: (1..=unknowns).collect() };
+        let model = residual_model(Matrix::zeros(0, 0), 0.4 * random_matrix(rows, modes, &mut random), 1e9);
         let residual = Vector::from_fn(rows, |_, _| normal(&mut random));
-        let solved = solve(&relation, residual.as_slice(), &slope, &prior, 1.0);
+        let solved = solve(&model, residual.as_slice(), &jacobian, &prior, 1.0);
 
-        let whole_slope = slope.columns.clone().insert_column(0, 0.0);
-        let spread = &whole_slope * &prior * whole_slope.transpose() + Matrix::identity(rows, rows);
+        let whole_jacobian = jacobian.columns.clone().insert_column(0, 0.0);
+        let spread = &whole_jacobian * &prior * whole_jacobian.transpose() + Matrix::identity(rows, rows);
         let precision = spread.clone().try_inverse().unwrap();
-        let gain = &prior * whole_slope.transpose() * &precision;
-        let errors: Vec<Vector> = relation.centres.column_iter().map(|centre| &residual - centre).collect();
+        let gain = &prior * whole_jacobian.transpose() * &precision;
+        let errors: Vec<Vector> = model.centres.column_iter().map(|centre| &residual - centre).collect();
         let densities: Vec<f64> =
             errors.iter().map(|error| (-0.5 * error.dot(&(&precision * error))).exp() / modes as f64).collect();
         let total: f64 = densities.iter().sum();
@@ -73,7 +74,7 @@ fn with_gaussian_noise_the_solution_is_the_textbook_one() {
         let apart = errors.iter().map(|error| -&gain * error - &mean);
         let between: Matrix =
             apart.zip(&densities).map(|(apart, density)| &apart * apart.transpose() * (density / total)).sum();
-        let expected = &prior - &gain * &whole_slope * &prior + between;
+        let expected = &prior - &gain * &whole_jacobian * &prior + between;
 
         let mut covariance = prior.clone();
         solved.add_covariance_change(1.0, &mut covariance);
@@ -86,9 +87,10 @@ fn with_gaussian_noise_the_solution_is_the_textbook_one() {
 
 #[test]
 fn an_outlier_has_the_student_t_density() {
-    let (freedom, residual) = (4.0, [3.0, -5.0, 2.0, 0.5]);
+    let freedom = 4.0;
+    let residual = [3.0, -5.0, 2.0, 0.5];
     let none = Jacobian { columns: Matrix::zeros(4, 0), places: Vec::new() };
-    let model = relation(Matrix::zeros(0, 0), Matrix::zeros(4, 1), freedom);
+    let model = residual_model(Matrix::zeros(0, 0), Matrix::zeros(4, 1), freedom);
     let solved = solve(&model, &residual, &none, &Matrix::zeros(0, 0), 1.0);
     // Γ(4) / Γ(2) / (ν/2)² × (1 + χ²/ν)^−4; the Gaussian's 2π is left out everywhere.
     let expected = (6.0f64 / 4.0 * (1.0 + 38.25 / freedom).powi(-4)).ln();
@@ -113,9 +115,10 @@ impl World {
         let target = |row: usize| layout.view(row % channels, if row < channels { LEVEL } else { LOG_ROUGH });
         let weights = &whitener.inverse_root
             * Matrix::from_fn(2 * channels, layout.size(), |row, feature| f64::from(feature == target(row)));
-        let model = relation(weights, Matrix::zeros(2 * channels, 1), freedom);
+        let model = residual_model(weights, Matrix::zeros(2 * channels, 1), freedom);
         let relations = vec![ResidualModel { half_log_det: whitener.half_log_det, ..model }];
-        let (tiny, none) = (vec![Drift { bias: 1e-3, log_gain: 1e-3 }; channels], Vector::zeros(layout.size()));
+        let tiny = vec![Drift { bias: 1e-3, log_gain: 1e-3 }; channels];
+        let none = Vector::zeros(layout.size());
         let stage = Stage { share: 1.0, relations, usual: none.clone(), spread: none, transient: tiny.clone() };
         let discrepancy = Discrepancy {
             precision: 1e8 * Matrix::identity(2 * channels, 2 * channels),
@@ -149,35 +152,40 @@ impl World {
     fn observe(&self, drifts: &[Drift], random: &mut ChaCha8Rng) -> Vec<SummaryStats> {
         let scale = (self.freedom / random.sample(ChiSquared::new(self.freedom).unwrap())).sqrt();
         let truth = &self.root * Vector::from_fn(2 * drifts.len(), |_, _| scale * normal(random));
-        let shape = |(channel, drift): (usize, &Drift)| SummaryStats {
+        let summary = |(channel, drift): (usize, &Drift)| SummaryStats {
             present: true,
             level: drift.log_gain.exp() * truth[channel] + drift.bias,
             rough: Some((truth[drifts.len() + channel] + drift.log_gain).exp()),
             ..SummaryStats::default()
         };
-        drifts.iter().enumerate().map(shape).collect()
+        drifts.iter().enumerate().map(summary).collect()
     }
 }
 
 #[test]
 fn the_posterior_of_a_bias_and_a_gain_matches_a_grid() {
-    let (world, mut random) = (World::new(3, 1e6), ChaCha8Rng::seed_from_u64(1));
+    let world = World::new(3, 1e6);
+    let mut random = ChaCha8Rng::seed_from_u64(1);
     let size = Drift { bias: 1.5, log_gain: 0.3 };
     for truth in [Drift::NONE, Drift { bias: 1.2, log_gain: 0.4 }, Drift { bias: -3.0, log_gain: -0.7 }] {
-        let shapes = world.observe(&[Drift::NONE, truth, Drift::NONE], &mut random);
+        let summaries = world.observe(&[Drift::NONE, truth, Drift::NONE], &mut random);
         let mut hypothesis = Hypothesis::healthy(3);
         hypothesis.add_process_noise(&world.group, 1, BIAS, size);
-        let seen = Measurement::new(&world.group, &world.group.openings[0], &world.norms, &shapes, &[0.0; 3]);
+        let seen = Measurement::new(&world.group, &world.group.openings[0], &world.norms, &summaries, &[0.0; 3]);
         let update = Update::new(&hypothesis.state, &seen, &Candidates::All, &world.group.tuning);
 
         // prior × density of the true summary × the Jacobian, with no linearising.
         let precision = (&world.root * world.root.transpose()).try_inverse().unwrap();
-        let (step, mut sums) = (0.01, [0.0; 5]);
+        let step = 0.01;
+        let mut sums = [0.0; 5];
         for (bias, log_gain) in
             (-500..500).flat_map(|a| (-150..150).map(move |b| (step * f64::from(a), step * f64::from(b))))
         {
             let mut summary =
-                Vector::from_fn(6, |k, _| if k < 3 { shapes[k].level } else { shapes[k - 3].rough.unwrap().ln() });
+                Vector::from_fn(
+                    6,
+                    |k, _| if k < 3 { summaries[k].level } else { summaries[k - 3].rough.unwrap().ln() },
+                );
             (summary[1], summary[4]) = ((summary[1] - bias) * (-log_gain).exp(), summary[4] - log_gain);
             let energy =
                 summary.dot(&(&precision * &summary)) + (bias / size.bias).powi(2) + (log_gain / size.log_gain).powi(2);
@@ -190,20 +198,22 @@ fn the_posterior_of_a_bias_and_a_gain_matches_a_grid() {
         assert!((update.log_evidence - (sums[0] / world.root.determinant()).ln()).abs() < 0.15, "{truth:?}");
         for (slot, at) in [(BIAS, 1), (LOG_GAIN, 3)] {
             let mean = sums[at] / sums[0];
-            let deviation = (sums[at + 1] / sums[0] - mean * mean).sqrt();
-            assert!((update.mean[entry(1, slot)] - mean).abs() < 0.2 * deviation, "{truth:?}");
+            let std_dev = (sums[at + 1] / sums[0] - mean * mean).sqrt();
+            assert!((update.mean[entry(1, slot)] - mean).abs() < 0.2 * std_dev, "{truth:?}");
             let found = update.variance(&hypothesis.state, entry(1, slot)).sqrt();
-            assert!((found / deviation - 1.0).abs() < 0.2, "{truth:?}");
+            assert!((found / std_dev - 1.0).abs() < 0.2, "{truth:?}");
         }
     }
 }
 
 #[test]
 fn intervals_are_calibrated_on_data_drawn_from_the_model() {
-    let (world, mut random) = (World::new(4, 14.0), ChaCha8Rng::seed_from_u64(2));
-    let (prior, settings) =
-        (GroupPrior::new(TransitionStats::none(4), Default::default(), 4), FleetSettings::default());
-    let (mut held, mut trials) = ([[0.0; 2]; 2], 0.0);
+    let world = World::new(4, 14.0);
+    let mut random = ChaCha8Rng::seed_from_u64(2);
+    let prior = GroupPrior::new(TransitionStats::none(4), Default::default(), 4);
+    let settings = FleetSettings::default();
+    let mut held = [[0.0; 2]; 2];
+    let mut trials = 0.0;
     for _ in 0..60 {
         let mut filter = Filter::new(4, false);
         for episode in 0..25 {
@@ -212,12 +222,14 @@ fn intervals_are_calibrated_on_data_drawn_from_the_model() {
                 log_gain: FRESH_SIZE.log_gain * normal(&mut random),
             };
             let drifts = [draw(), draw(), draw(), draw()];
-            let shapes = world.observe(&drifts, &mut random);
+            let summaries = world.observe(&drifts, &mut random);
             filter.take_lesson();
             let episode_prior = EpisodePrior { prior: &prior, settings: &settings, gap: 1.0, supplied: None };
             filter.predict(&world.group, Boundary::Episode(episode_prior));
-            let (stage, norms) = (&world.group.openings[0], &world.norms);
-            let segment = SegmentInput { stage, norms, shapes: &shapes, network: None, moment: ReadoutTime::default() };
+            let stage = &world.group.openings[0];
+            let norms = &world.norms;
+            let segment =
+                SegmentInput { stage, norms, shapes: &summaries, network: None, moment: ReadoutTime::default() };
             let marginals = filter.measure(&world.group, &segment, true).marginals;
             // The filter needs the first episodes to learn that this device's sensors change every time.
             if episode < 5 {
@@ -257,7 +269,8 @@ fn a_mixture_has_the_interval_and_the_moments_of_its_samples() {
     };
     let mut samples: Vec<f64> = (0..200_000).map(draw).collect();
     samples.sort_by(f64::total_cmp);
-    let (interval, samples) = (marginal.interval(0.9, |drift| drift.bias), Vector::from_vec(samples));
+    let interval = marginal.interval(0.9, |drift| drift.bias);
+    let samples = Vector::from_vec(samples);
     assert!((interval.low - samples[10_000]).abs() < 0.03 && (interval.high - samples[190_000]).abs() < 0.01);
     assert!((interval.mean - samples.mean()).abs() < 0.01);
     assert!((marginal.deviation().bias - samples.variance().sqrt()).abs() < 0.01);

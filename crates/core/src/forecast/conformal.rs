@@ -33,8 +33,8 @@ pub struct PackedNormal {
 }
 
 impl PackedNormal {
-    pub fn new(spread: &MvNormal) -> Self {
-        Self { mean: spread.mean.clone(), covariance: PackedCovariance::new(&spread.covariance) }
+    pub fn new(normal: &MvNormal) -> Self {
+        Self { mean: normal.mean.clone(), covariance: PackedCovariance::new(&normal.covariance) }
     }
 
     pub fn unpack(&self) -> MvNormal {

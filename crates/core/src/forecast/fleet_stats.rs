@@ -56,19 +56,19 @@ fn add(to: &mut FixedPointSums<f64>, scale: f64, sums: &FixedPointSums<f64>) {
     if scale == 0.0 {
         return;
     }
-    for (slot, values) in sums {
-        add_scaled(to.entry(*slot).or_insert_with(|| vec![0.0; values.len()]), scale, values);
+    for (kind, values) in sums {
+        add_scaled(to.entry(*kind).or_insert_with(|| vec![0.0; values.len()]), scale, values);
     }
 }
 
 impl FleetStats {
     pub fn new(settings: &FleetSettings, groups: Vec<usize>, channels: usize, learned: &StoredFleetStats) -> Self {
         let usable =
-            |(slot, _): &(&SumKind, _)| learned.order == settings.order || !matches!(slot, SumKind::Moments(_));
+            |(kind, _): &(&SumKind, _)| learned.order == settings.order || !matches!(kind, SumKind::Moments(_));
         let (mut inherited, mut inherited_pool) = (BTreeMap::new(), FixedPointSums::new());
         for (cohort, (sums, _)) in &learned.cohorts {
             let sums: FixedPointSums<f64> =
-                sums.iter().filter(usable).map(|(slot, values)| (*slot, values.clone())).collect();
+                sums.iter().filter(usable).map(|(kind, values)| (*kind, values.clone())).collect();
             add(&mut inherited_pool, 1.0, &sums);
             inherited.insert(cohort.clone(), sums);
         }
@@ -90,9 +90,9 @@ impl FleetStats {
     }
 
     /// Adds a sum, or with a negative `times` takes it back.
-    pub fn change(&mut self, cohort: &str, slot: SumKind, values: &[i64], times: i64) {
-        add_times(self.cohorts.entry(cohort.to_owned()).or_default(), slot, values, times);
-        add_times(&mut self.pool, slot, values, times);
+    pub fn change(&mut self, cohort: &str, kind: SumKind, values: &[i64], times: i64) {
+        add_times(self.cohorts.entry(cohort.to_owned()).or_default(), kind, values, times);
+        add_times(&mut self.pool, kind, values, times);
         self.priors.clear();
     }
 
@@ -101,7 +101,7 @@ impl FleetStats {
         if !self.settings.adaptive || scores.is_empty() {
             return;
         }
-        let radii = self.radii(&self.pooled(cohort, |slot| matches!(slot, SumKind::Scores { .. })));
+        let radii = self.radii(&self.pooled(cohort, |kind| matches!(kind, SumKind::Scores { .. })));
         let own = self.adaptations.entry(cohort.to_owned()).or_default();
         own.resize(radii.len(), Adaptation::default());
         for &(set, bin) in scores {
@@ -116,8 +116,8 @@ impl FleetStats {
         }
         let sums = self.pooled(cohort, |_| true);
         let group = |(group, &channels): (u32, &usize)| {
-            let (mut transitions, of) =
-                (TransitionStats::none(channels), |slot: SumKind| sums.get(&slot).map_or(&[][..], Vec::as_slice));
+            let mut transitions = TransitionStats::none(channels);
+            let of = |kind: SumKind| sums.get(&kind).map_or(&[][..], Vec::as_slice);
             transitions.sums().zip(of(SumKind::TransitionStats(group))).for_each(|(sum, value)| *sum = *value);
             let size = VarMoments::size(channels, self.settings.order);
             GroupPrior::new(transitions, VarMoments::unpack(of(SumKind::Moments(group)), size), channels)
@@ -154,9 +154,9 @@ impl FleetStats {
         old: Option<&FixedPointSums<f64>>,
         wanted: &dyn Fn(SumKind) -> bool,
     ) -> FixedPointSums<f64> {
-        let kept = new.into_iter().flatten().filter(|(slot, _)| **slot == SumKind::Episodes || wanted(**slot));
+        let kept = new.into_iter().flatten().filter(|(kind, _)| **kind == SumKind::Episodes || wanted(**kind));
         let mut sums =
-            kept.map(|(slot, values)| (*slot, values.iter().map(|&value| value as f64 / ONE).collect())).collect();
+            kept.map(|(kind, values)| (*kind, values.iter().map(|&value| value as f64 / ONE).collect())).collect();
         if let Some(old) = old {
             let room = (self.settings.window as f64 - episodes(&sums)).max(0.0);
             add(&mut sums, (room / episodes(old).max(1.0)).min(1.0), old);
@@ -181,8 +181,8 @@ impl FleetStats {
         let of = |set: u32| {
             let mut counts = Vec::new();
             let start = |set: u32| SumKind::Scores { set, first_bin: 0 };
-            for (slot, own) in sums.range(start(set)..start(set + 1)) {
-                if let SumKind::Scores { first_bin, .. } = *slot {
+            for (kind, own) in sums.range(start(set)..start(set + 1)) {
+                if let SumKind::Scores { first_bin, .. } = *kind {
                     counts.extend((first_bin..).zip(own.iter().copied()));
                 }
             }

@@ -46,7 +46,8 @@ impl History {
         if self.moments.steps() == 0.0 {
             return fleet.packed_step.clone();
         }
-        let (own, trust) = (scatter(&self.moments, &fleet.weights), fleet.steps.min(MOST_FLEET_STEPS));
+        let own = scatter(&self.moments, &fleet.weights);
+        let trust = fleet.steps.min(MOST_FLEET_STEPS);
         let channels = own.nrows() / 2;
         let own =
             own.map_with_location(|a, b, value| if a == b || coupled && a.max(b) < channels { value } else { 0.0 });

@@ -13,7 +13,7 @@ use crate::decision::recurrence::TrialCounts;
 pub const ONE: f64 = (1u64 << 24) as f64;
 /// Values are clamped to this, so that the sums of a billion episodes fit.
 const LARGEST: f64 = 500.0;
-/// So many neighbouring bins of scores are one sum. A sum for each would make thousands of changes in an
+/// This many neighbouring bins of scores are one sum. A sum for each would make thousands of changes in an
 /// epoch, and one for all would make every change long. Models and checkpoints store these sums.
 pub const BINS_OF_A_SLOT: u16 = 32;
 
@@ -82,20 +82,20 @@ impl SufficientStats {
 
     /// With a `sign` of −1, takes it back.
     pub fn add_to(&self, sums: &mut FixedPointSums<i64>, sign: i64) {
-        self.sums.iter().for_each(|(slot, values)| add_times(sums, *slot, values, sign));
+        self.sums.iter().for_each(|(kind, values)| add_times(sums, *kind, values, sign));
         for &(set, bin) in &self.scores {
-            let slot = SumKind::Scores { set, first_bin: bin - bin % BINS_OF_A_SLOT };
-            let counts = sums.entry(slot).or_insert_with(|| vec![0; BINS_OF_A_SLOT.into()]);
+            let kind = SumKind::Scores { set, first_bin: bin - bin % BINS_OF_A_SLOT };
+            let counts = sums.entry(kind).or_insert_with(|| vec![0; BINS_OF_A_SLOT.into()]);
             counts[usize::from(bin % BINS_OF_A_SLOT)] += sign * fixed(1.0);
         }
     }
 }
 
 /// A sum that comes to nothing is removed.
-pub fn add_times(sums: &mut FixedPointSums<i64>, slot: SumKind, values: &[i64], times: i64) {
-    let held = sums.entry(slot).or_insert_with(|| vec![0; values.len()]);
+pub fn add_times(sums: &mut FixedPointSums<i64>, kind: SumKind, values: &[i64], times: i64) {
+    let held = sums.entry(kind).or_insert_with(|| vec![0; values.len()]);
     held.iter_mut().zip(values).for_each(|(held, value)| *held += times * value);
     if held.iter().all(|&value| value == 0) {
-        sums.remove(&slot);
+        sums.remove(&kind);
     }
 }

@@ -11,10 +11,10 @@ use crate::tuning::Tuning;
 pub enum Rate {
     /// The probability per episode that some channel jumps, and that one begins to ramp.
     Jump,
-    Creep,
+    Ramp,
     /// The probability per episode that a jump, and that a ramp, is repaired without notice.
     Repair,
-    CreepRepair,
+    RampRepair,
     /// The probability that a redraw is a return to an earlier calibration.
     Return,
     /// The probability that drift advances with the clock, and not with the count of episodes.
@@ -80,9 +80,9 @@ struct ChannelStats {
 /// The prior for one channel that new devices often start with off.
 pub struct InitialOffset {
     pub channel: usize,
-    pub chance: f64,
+    pub probability: f64,
     pub mean: Drift,
-    pub deviation: Drift,
+    pub std_dev: Drift,
 }
 
 impl TransitionStats {
@@ -132,21 +132,21 @@ impl TransitionStats {
         let devices = self.moves[4][Regime::Sparse as usize] + 1.0;
         let arrival = |(channel, own): (usize, &ChannelStats)| {
             let [count, bias, bias_square, gain, gain_square] = own.arrivals;
-            let deviation = |sum: f64, square: f64, usual: f64| {
+            let std_dev = |sum: f64, square: f64, usual: f64| {
                 (((square - sum * sum / count).max(0.0) + 0.25 * usual * usual) / count).sqrt()
             };
             (count > 1.5).then(|| InitialOffset {
                 channel,
-                chance: (count / devices).min(0.95),
+                probability: (count / devices).min(0.95),
                 mean: Drift { bias: bias / count, log_gain: gain / count },
-                deviation: Drift {
-                    bias: deviation(bias, bias_square, JUMP_SIZE.bias),
-                    log_gain: deviation(gain, gain_square, JUMP_SIZE.log_gain),
+                std_dev: Drift {
+                    bias: std_dev(bias, bias_square, JUMP_SIZE.bias),
+                    log_gain: std_dev(gain, gain_square, JUMP_SIZE.log_gain),
                 },
             })
         };
         let mut arrivals: Vec<InitialOffset> = self.channels.iter().enumerate().filter_map(arrival).collect();
-        arrivals.sort_by(|a, b| b.chance.total_cmp(&a.chance));
+        arrivals.sort_by(|a, b| b.probability.total_cmp(&a.probability));
         arrivals
     }
 }
@@ -162,25 +162,26 @@ pub struct TransitionPrior {
 
 impl TransitionPrior {
     pub fn new(fleet: &TransitionStats, own: &TransitionStats, tuning: &Tuning) -> Self {
-        let trust = |imagined: f64, seen: f64| (tuning.fleet_worth * imagined / seen).min(1.0);
+        let trust = |prior: f64, seen: f64| (tuning.fleet_worth * prior / seen).min(1.0);
         let moves = std::array::from_fn(|from| {
-            let (imagined, seen) = (PSEUDO_MOVES[from], fleet.moves[from]);
-            let worth: f64 = imagined.iter().sum();
+            let (prior, seen) = (PSEUDO_MOVES[from], fleet.moves[from]);
+            let worth: f64 = prior.iter().sum();
             let trust = trust(worth, seen.iter().sum::<f64>().max(1e-9));
-            let counts: ByRegime = std::array::from_fn(|to| imagined[to] + trust * seen[to] + own.moves[from][to]);
+            let counts: ByRegime = std::array::from_fn(|to| prior[to] + trust * seen[to] + own.moves[from][to]);
             let total: f64 = counts.iter().sum();
-            std::array::from_fn(|to| (counts[to] / total).max(tuning.safety_share * imagined[to] / worth))
+            std::array::from_fn(|to| (counts[to] / total).max(tuning.safety_share * prior[to] / worth))
         });
         let rates: [f64; RATES] = std::array::from_fn(|rate| {
             let ((guess, worth), seen, own) = (PSEUDO_COUNTS[rate], fleet.ratios[rate], own.ratios[rate]);
             let trust = trust(worth, seen[1].max(1e-9));
             let value = (guess * worth + trust * seen[0] + own[0]) / (worth + trust * seen[1] + own[1]);
-            let is_chance = rate < Rate::JumpSize as usize;
-            value.max(tuning.safety_share * guess).min(if is_chance { 0.98 } else { f64::MAX })
+            let is_probability = rate < Rate::JumpSize as usize;
+            value.max(tuning.safety_share * guess).min(if is_probability { 0.98 } else { f64::MAX })
         });
         let jumps = |(fleet, own): (&ChannelStats, &ChannelStats)| EVEN_JUMPS + fleet.jumps + own.jumps;
         let mut jump_shares: Vec<f64> = fleet.channels.iter().zip(&own.channels).map(jumps).collect();
-        let (total, least) = (jump_shares.iter().sum::<f64>(), tuning.safety_share / jump_shares.len() as f64);
+        let total = jump_shares.iter().sum::<f64>();
+        let least = tuning.safety_share / jump_shares.len() as f64;
         jump_shares.iter_mut().for_each(|share| *share = (*share / total).max(least));
         Self { moves, rates, jump_shares }
     }
@@ -190,14 +191,14 @@ impl TransitionPrior {
         self.moves[from.map_or(4, |from| from as usize)]
     }
 
-    pub fn chance(&self, rate: Rate) -> f64 {
+    pub fn probability(&self, rate: Rate) -> f64 {
         self.rates[rate as usize]
     }
 
     /// The factor on the odds that a departure is drift and not discrepancy. Where sensors are
     /// often clearly off, an unclear case is likelier to be one too.
     pub fn prior_odds(&self, tuning: &Tuning) -> f64 {
-        tuning.most_prior_odds.powf((2.0 * self.chance(Rate::Faulty)).min(1.0))
+        tuning.most_prior_odds.powf((2.0 * self.probability(Rate::Faulty)).min(1.0))
     }
 
     pub fn size(&self, size: Rate) -> Drift {
@@ -206,7 +207,7 @@ impl TransitionPrior {
 
     /// Makes a jump likelier as far as drift goes by the clock and `gap` is longer than usual.
     pub fn allow_for(&mut self, gap: f64) {
-        let exposure = 1.0 + self.chance(Rate::ByClock) * (gap - 1.0);
+        let exposure = 1.0 + self.probability(Rate::ByClock) * (gap - 1.0);
         let jump = &mut self.rates[Rate::Jump as usize];
         *jump = (1.0 - (1.0 - *jump).powf(exposure)).min(jump.max(0.3));
     }

@@ -17,8 +17,8 @@ pub type SumChange = ((Cohort, SumKind), Vec<i64>);
 pub struct CohortChanges(BTreeMap<Cohort, FixedPointSums<i64>>);
 
 impl CohortChanges {
-    fn add(&mut self, cohort: &Cohort, lesson: &SufficientStats, sign: i64) {
-        lesson.add_to(self.0.entry(cohort.clone()).or_default(), sign);
+    fn add(&mut self, cohort: &Cohort, stats: &SufficientStats, sign: i64) {
+        stats.add_to(self.0.entry(cohort.clone()).or_default(), sign);
     }
 
     pub fn into_list(self) -> Vec<SumChange> {
@@ -31,7 +31,7 @@ impl CohortChanges {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct StatsWindow {
-    lessons: usize,
+    capacity: usize,
     /// By cohort, the oldest first.
     queues: BTreeMap<Cohort, VecDeque<StatsKey>>,
     held: HashMap<StatsKey, (Cohort, SufficientStats)>,
@@ -40,25 +40,25 @@ pub struct StatsWindow {
 impl StatsWindow {
     pub fn new(episodes: usize) -> Self {
         // An episode gives three entries: its transitions, its scores and its trial.
-        Self { lessons: 3 * episodes, queues: BTreeMap::new(), held: HashMap::new() }
+        Self { capacity: 3 * episodes, queues: BTreeMap::new(), held: HashMap::new() }
     }
 
     /// A revision takes its original's place, unless that has left or never entered.
-    pub fn take(&mut self, cohort: &Cohort, device: &str, lesson: SufficientStats, changes: &mut CohortChanges) {
-        let name = (device.to_owned(), lesson.number);
+    pub fn take(&mut self, cohort: &Cohort, device: &str, stats: SufficientStats, changes: &mut CohortChanges) {
+        let name = (device.to_owned(), stats.number);
         if let Some((cohort, held)) = self.held.get_mut(&name) {
             changes.add(cohort, held, -1);
-            changes.add(cohort, &lesson, 1);
-            *held = lesson;
-        } else if !lesson.revised {
-            changes.add(cohort, &lesson, 1);
-            self.held.insert(name.clone(), (cohort.clone(), lesson));
+            changes.add(cohort, &stats, 1);
+            *held = stats;
+        } else if !stats.revised {
+            changes.add(cohort, &stats, 1);
+            self.held.insert(name.clone(), (cohort.clone(), stats));
             let queue = self.queues.entry(cohort.clone()).or_default();
             queue.push_back(name);
-            if queue.len() > self.lessons
+            if queue.len() > self.capacity
                 && let Some((cohort, old)) = queue.pop_front().and_then(|name| self.held.remove(&name))
             {
-                changes.add(cohort, &old, -1);
+                changes.add(&cohort, &old, -1);
             }
         }
     }

@@ -72,7 +72,8 @@ pub fn product(left: &Matrix, right: &Matrix) -> Matrix {
     if left.len() * right.ncols() > SMALL_PRODUCT {
         return left * right;
     }
-    let (rows, mut result) = (left.nrows(), Matrix::zeros(left.nrows(), right.ncols()));
+    let rows = left.nrows();
+    let mut result = Matrix::zeros(left.nrows(), right.ncols());
     for (index, target) in result.as_mut_slice().chunks_exact_mut(rows.max(1)).enumerate() {
         add_terms(target, column(right, index).iter().copied().zip(columns_of(left.as_slice(), rows)));
     }
@@ -82,7 +83,8 @@ pub fn product(left: &Matrix, right: &Matrix) -> Matrix {
 /// `slope × covariance` and `slope × covariance × slopeᵀ`, for a slope that is zero but in the columns at `places`.
 #[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
 pub fn sandwich(slope: &Matrix, places: &[usize], covariance: &Matrix) -> (Matrix, Matrix) {
-    let (rows, slope) = (slope.nrows(), slope.as_slice());
+    let rows = slope.nrows();
+    let slope = slope.as_slice();
     let (mut cross, mut spread) = (Matrix::zeros(rows, covariance.ncols()), Matrix::zeros(rows, rows));
     for (index, target) in cross.as_mut_slice().chunks_exact_mut(rows.max(1)).enumerate() {
         let weights = column(covariance, index);
@@ -148,7 +150,8 @@ impl Cholesky {
     /// `pointᵀ × covariance⁻¹ × point`.
     pub fn squared_distance(&self, mut point: Vec<f64>) -> f64 {
         for j in 0..point.len() {
-            let ((done, rest), column) = (point.split_at_mut(j + 1), column(&self.lower, j));
+            let (done, rest) = point.split_at_mut(j + 1);
+            let column = column(&self.lower, j);
             done[j] /= column[j];
             add_scaled(rest, -done[j], &column[j + 1..]);
         }
@@ -185,7 +188,9 @@ fn factor(root: &mut [f64], size: usize) -> f64 {
     let mut half_log_det = 0.0;
     for j in 0..size {
         let (done, rest) = root.split_at_mut(j * size);
-        let (column, top, done) = (&mut rest[..size], top(j, size), &*done);
+        let column = &mut rest[..size];
+        let top = top(j, size);
+        let done = &*done;
         let least = (column[j] * 1e-13).max(1e-200);
         add_terms(&mut column[top..], columns_of(done, size).take(j).map(|earlier| (-earlier[j], &earlier[top..])));
         let pivot = column[j].max(least).sqrt();
@@ -204,8 +209,11 @@ fn inverse(lower: &Matrix) -> Matrix {
     let size = lower.nrows();
     let mut inverse = Matrix::zeros(size, size);
     for j in (0..size).rev() {
-        let ((rest, done), own) = (inverse.as_mut_slice().split_at_mut((j + 1) * size), column(lower, j));
-        let (target, top, shrink) = (&mut rest[j * size..], top(j, size), 1.0 / own[j]);
+        let (rest, done) = inverse.as_mut_slice().split_at_mut((j + 1) * size);
+        let own = column(lower, j);
+        let target = &mut rest[j * size..];
+        let top = top(j, size);
+        let shrink = 1.0 / own[j];
         let later = own[j + 1..].iter().zip(columns_of(done, size));
         add_terms(&mut target[top..], later.map(|(weight, later)| (-shrink * weight, &later[top..])));
         target[j] = shrink;
@@ -233,7 +241,8 @@ mod tests {
         for (rows, inner, columns) in sizes() {
             let (left, right) = (scrambled(rows, inner), scrambled(inner, columns));
             let plain = |row, column| (0..inner).fold(0.0, |sum, k| sum + left[(row, k)] * right[(k, column)]);
-            let (expected, mut first) = (Matrix::from_fn(rows, columns, plain), vec![0.0; rows]);
+            let expected = Matrix::from_fn(rows, columns, plain);
+            let mut first = vec![0.0; rows];
             add_columns(&mut first, left.as_slice(), column(&right, 0));
             assert_eq!((&product(&left, &right), &first[..]), (&expected, column(&expected, 0)));
             assert!(
@@ -246,8 +255,10 @@ mod tests {
     fn the_other_kernels_agree_with_nalgebra_at_every_size() {
         for (rows, inner, _) in sizes() {
             let left = scrambled(rows, inner);
-            let (covariance, point) = (&left * left.transpose() + Matrix::identity(rows, rows), left.column(0));
-            let (whitener, root) = (Whitener::new(covariance.clone()), Cholesky::new(covariance.clone()));
+            let covariance = &left * left.transpose() + Matrix::identity(rows, rows);
+            let point = left.column(0);
+            let whitener = Whitener::new(covariance.clone());
+            let root = Cholesky::new(covariance.clone());
             let precision = covariance.clone().try_inverse().unwrap();
             assert!((whitener.half_log_det - 0.5 * covariance.determinant().ln()).abs() < 1e-10);
             assert!((whitener.precision() - &precision).amax() < 1e-10);
@@ -255,7 +266,8 @@ mod tests {
             assert!((root.squared_distance(point.as_slice().to_vec()) - (precision * point).dot(&point)).abs() < 1e-10);
 
             let places = Vec::from_iter((0..rows).step_by(2));
-            let (slope, mut whole) = (scrambled(inner, places.len()), Matrix::zeros(inner, rows));
+            let slope = scrambled(inner, places.len());
+            let mut whole = Matrix::zeros(inner, rows);
             places.iter().enumerate().for_each(|(k, &place)| whole.set_column(place, &slope.column(k)));
             let (mut cross, spread) = sandwich(&slope, &places, &covariance);
             assert!((spread - &whole * &covariance * whole.transpose()).amax() < 1e-10);

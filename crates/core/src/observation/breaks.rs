@@ -7,7 +7,7 @@ use super::jumps::{SMALLEST_JUMP, held};
 use crate::calibration::JUMP_SIZE;
 use crate::numeric::log_normal;
 
-/// A step counts as far as it still shows in the last of so many rows after the break. That leaves
+/// A step counts as far as it still shows in the last of this many rows after the break. That leaves
 /// out a spike, a trend, and some of what a sensor does as it settles.
 pub const SETTLING_ROWS: usize = 4;
 /// A sensor that has been handled errs by this share of its step until it has settled.

@@ -78,7 +78,8 @@ impl Coupling {
 
     /// Which way a channel's reading is saturated: one at the top, minus one at the bottom.
     pub fn saturation(&self, place: usize, row: &[f64]) -> Option<f64> {
-        let (reading, [low, high]) = (row[self.columns[place]], self.limits[place]);
+        let reading = row[self.columns[place]];
+        let [low, high] = self.limits[place];
         // A limit such as 0.1 is not quite that number in a float32 column.
         let slack = 1e-7 * reading.abs();
         let side = f64::from(reading + slack >= high) - f64::from(reading - slack <= low);
@@ -93,9 +94,9 @@ pub struct RecentRows(Vec<f64>);
 impl RecentRows {
     /// A row with a hole or a spike empties them. Returns them all, the latest first, if they are enough.
     pub fn push(&mut self, scaled: &[f64], step_limit: &[f64]) -> Option<&[f64]> {
-        let leaps =
+        let jumps =
             scaled.iter().zip(&self.0).zip(step_limit).any(|((now, before), limit)| (now - before).abs() > *limit);
-        if leaps || !scaled.iter().all(|value| value.abs() < super::screen::WILDEST) {
+        if jumps || !scaled.iter().all(|value| value.abs() < super::screen::WILDEST) {
             self.clear();
             return None;
         }
@@ -142,18 +143,16 @@ impl RowScatter {
 
     /// The slopes of the first `channels` entries on the others, and the covariance of their errors.
     pub fn regress(&self, channels: usize) -> (Matrix, Matrix) {
-        let (covariance, others) = (self.covariance(), self.mean.len() - channels);
-        let (known, cross) = (
-            covariance.view((channels, channels), (others, others)),
-            covariance.view((0, channels), (channels, others)),
-        );
+        let covariance = self.covariance();
+        let others = self.mean.len() - channels;
+        let known = covariance.view((channels, channels), (others, others));
+        let cross = covariance.view((0, channels), (channels, others));
         let slopes = cross * Whitener::new(known.into_owned()).precision();
         let errors = covariance.view((0, 0), (channels, channels)) - &slopes * cross.transpose();
         (slopes, errors)
     }
 
-    /// Adds another episode's scatter to the share `kept` of this one. Each is about its own mean, since offsets
-    /// differ.
+    /// Adds another episode's scatter to the share `kept` of this one. Means are not pooled, since offsets differ.
     pub fn pool(&mut self, kept: f64, other: &Self) {
         (self.count, self.products) = (kept * self.count + other.count, kept * &self.products + &other.products);
     }

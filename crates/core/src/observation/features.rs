@@ -14,7 +14,8 @@ pub const LOG_SPREAD: usize = 2;
 pub const MARKS: usize = 3;
 /// The first of the [`SummaryStats::trend`]s.
 pub const TREND: usize = 7;
-pub const VIEWS: usize = TREND + LAGS;
+pub const FEATURES: usize = TREND + LAGS;
+pub use self::FEATURES as VIEWS; // SHIM
 
 pub const LAST_LEVEL: usize = 0;
 pub const USUAL_LEVEL: usize = 1;
@@ -28,7 +29,7 @@ pub const MEMORY_RATES: [f64; MEMORIES] = [1.0, 0.25, 0.35, 1.0, 0.25];
 /// A memory is used once it rests on this share of an episode.
 pub const LEAST_SEEN: f64 = 0.5;
 
-pub type ColumnFeatures = [f64; VIEWS];
+pub type ColumnFeatures = [f64; FEATURES];
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct FeatureLayout {
@@ -37,17 +38,17 @@ pub struct FeatureLayout {
 }
 
 impl FeatureLayout {
-    pub fn view(self, column: usize, view: usize) -> usize {
-        column * VIEWS + view
+    pub fn view(self, column: usize, feature: usize) -> usize {
+        column * FEATURES + feature
     }
 
     pub fn memory(self, channel: usize, memory: usize) -> usize {
-        self.columns * VIEWS + channel * MEMORIES + memory
+        self.columns * FEATURES + channel * MEMORIES + memory
     }
 
     /// The number of features without the memories.
     pub fn views(self) -> usize {
-        self.columns * VIEWS
+        self.columns * FEATURES
     }
 
     pub fn size(self) -> usize {
@@ -58,7 +59,7 @@ impl FeatureLayout {
 /// A column's summary statistics, with the floors that are added before taking logarithms.
 #[derive(Clone, Copy)]
 pub struct ObservedStats {
-    pub shape: SummaryStats,
+    pub stats: SummaryStats,
     rough_floor: f64,
     spread_floor: f64,
 }
@@ -72,34 +73,39 @@ pub struct CorrectedFeatures {
 }
 
 impl ObservedStats {
-    pub fn new(shapes: &[SummaryStats], norms: &ColumnNorms, column: usize) -> Self {
-        Self { shape: shapes[column], rough_floor: norms.rough_floor[column], spread_floor: norms.spread_floor[column] }
+    pub fn new(summaries: &[SummaryStats], norms: &ColumnNorms, column: usize) -> Self {
+        Self {
+            stats: summaries[column],
+            rough_floor: norms.rough_floor[column],
+            spread_floor: norms.spread_floor[column],
+        }
     }
 
-    pub fn has(&self, view: usize) -> bool {
-        self.shape.present && (view != LOG_ROUGH || self.shape.rough.is_some())
+    pub fn has(&self, feature: usize) -> bool {
+        self.stats.present && (feature != LOG_ROUGH || self.stats.rough.is_some())
     }
 
     /// `true = (observed − bias) × exp(−log_gain)`, applied to every feature. Missing features are zero.
     pub fn undo(&self, drift: Drift) -> CorrectedFeatures {
-        let (shape, shrink) = (&self.shape, (-drift.log_gain).exp());
-        let mut views = [0.0; VIEWS];
-        if !shape.present {
-            return CorrectedFeatures { views, level_by_bias: 0.0, by_log_gain: views };
+        let summary = &self.stats;
+        let shrink = (-drift.log_gain).exp();
+        let mut features = [0.0; FEATURES];
+        if !summary.present {
+            return CorrectedFeatures { views: features, level_by_bias: 0.0, by_log_gain: features };
         }
-        views[LEVEL] = shape.level - drift.bias;
-        views[MARKS..TREND].copy_from_slice(&shape.marks);
-        views[TREND..].copy_from_slice(&shape.trend);
-        views = views.map(|value| value * shrink);
-        let mut by_log_gain = views.map(|value| -value);
-        let sizes = [(LOG_ROUGH, shape.rough), (LOG_SPREAD, Some(shape.spread))];
-        for ((view, size), floor) in sizes.into_iter().zip([self.rough_floor, self.spread_floor]) {
+        features[LEVEL] = summary.level - drift.bias;
+        features[MARKS..TREND].copy_from_slice(&summary.marks);
+        features[TREND..].copy_from_slice(&summary.trend);
+        features = features.map(|value| value * shrink);
+        let mut by_log_gain = features.map(|value| -value);
+        let sizes = [(LOG_ROUGH, summary.rough), (LOG_SPREAD, Some(summary.spread))];
+        for ((feature, size), floor) in sizes.into_iter().zip([self.rough_floor, self.spread_floor]) {
             if let Some(size) = size {
-                views[view] = (size * shrink + floor).ln();
-                by_log_gain[view] = -size * shrink / (size * shrink + floor);
+                features[feature] = (size * shrink + floor).ln();
+                by_log_gain[feature] = -size * shrink / (size * shrink + floor);
             }
         }
-        CorrectedFeatures { views, level_by_bias: -shrink, by_log_gain }
+        CorrectedFeatures { views: features, level_by_bias: -shrink, by_log_gain }
     }
 }
 
@@ -109,6 +115,7 @@ pub fn memory_rates(seen: f64, share: f64) -> [f64; MEMORIES] {
 }
 
 /// What each memory of a channel moves toward.
-pub fn memorable(views: &[f64], hint: f64) -> [f64; MEMORIES] {
-    [views[LEVEL], views[LEVEL], views[LOG_ROUGH], hint, hint]
+pub fn memory_targets(features: &[f64], hint: f64) -> [f64; MEMORIES] {
+    [features[LEVEL], features[LEVEL], features[LOG_ROUGH], hint, hint]
 }
+pub use self::memory_targets as memorable; // SHIM

@@ -79,7 +79,8 @@ impl JumpTest {
         let channels = || (0..self.limits.len()).filter(|j| !ignored.contains(j));
         let best = channels().map(squared_score).fold(0.0, f64::max);
         let jump = |channel: usize| {
-            let (squared, information) = (squared_score(channel), precision[(channel, channel)]);
+            let squared = squared_score(channel);
+            let information = precision[(channel, channel)];
             let alone = whole - squared < ORDINARY_REST * change.len() as f64 + DWARFED * squared;
             let jump = Jump { channel, size: pull[channel] / information, error: information.sqrt().recip() };
             let clear = squared > self.limits[channel].powi(2) && jump.size.abs() > SMALLEST_JUMP;
@@ -106,7 +107,8 @@ struct BlockSize {
 
 impl BlockMeans {
     pub fn restart(&mut self, columns: usize, sizes: usize) {
-        let (sum, means) = (vec![0.0; columns].into(), vec![0.0; DELAY * columns].into());
+        let sum = vec![0.0; columns].into();
+        let means = vec![0.0; DELAY * columns].into();
         self.sizes = vec![BlockSize { sum, filled: 0, means, finished: 0 }; sizes];
     }
 

@@ -65,7 +65,7 @@ impl Novelty {
     fn fit(segments: &[&[SummaryStats]], channels: &[usize], inputs: &[usize]) -> Self {
         let mut novelty =
             Self { channels: channels.to_vec(), inputs: inputs.to_vec(), usual: Vec::new(), farthest: 0.0 };
-        let table: Vec<Vec<f64>> = segments.iter().map(|shapes| novelty.invariants(shapes).collect()).collect();
+        let table: Vec<Vec<f64>> = segments.iter().map(|summaries| novelty.invariants(summaries).collect()).collect();
         for index in 0..2 * channels.len() + 3 * inputs.len() {
             let moments: Moments = table.iter().map(|row| row[index]).collect();
             let (centre, spread) = (moments.mean, moments.deviation() + LEAST_SPREAD);
@@ -73,29 +73,30 @@ impl Novelty {
             let spread = if moments.count < 2.0 { f64::MAX } else { spread };
             novelty.usual.push(ReferenceStats { centre, spread, farthest: distances.fold(NEAR * NEAR, f64::max) });
         }
-        novelty.farthest = segments.iter().map(|shapes| novelty.distances(shapes).0).fold(0.0, f64::max);
+        novelty.farthest = segments.iter().map(|summaries| novelty.distances(summaries).0).fold(0.0, f64::max);
         novelty
     }
 
     /// Each channel's range and spread in steps, then each input's level, roughness and spread. NaN where missing.
-    fn invariants<'a>(&'a self, shapes: &'a [SummaryStats]) -> impl Iterator<Item = f64> + 'a {
-        let rough = |shape: &SummaryStats| shape.rough.filter(|_| shape.present).unwrap_or(f64::NAN);
+    fn invariants<'a>(&'a self, summaries: &'a [SummaryStats]) -> impl Iterator<Item = f64> + 'a {
+        let rough = |summary: &SummaryStats| if summary.present { summary.rough.unwrap_or(f64::NAN) } else { f64::NAN };
         let reach = self.channels.iter().flat_map(move |&column| {
-            let (shape, step) = (&shapes[column], rough(&shapes[column]));
-            [shape.marks[3] - shape.marks[2], shape.spread]
+            let summary = &summaries[column];
+            let step = rough(&summaries[column]);
+            [summary.marks[3] - summary.marks[2], summary.spread]
                 .map(|size| if step == 0.0 { 0.0 } else { (1.0 + size / step).ln() })
         });
         reach.chain(self.inputs.iter().flat_map(move |&column| {
-            let shape = &shapes[column];
-            let known = |value: f64| if shape.present { value } else { f64::NAN };
-            [known(shape.level), (rough(shape) + STILL).ln(), known((shape.spread + STILL).ln())]
+            let summary = &summaries[column];
+            let known = |value: f64| if summary.present { value } else { f64::NAN };
+            [known(summary.level), (rough(summary) + STILL).ln(), known((summary.spread + STILL).ln())]
         }))
     }
 
     /// The mean squared z-score, and the sum of the squared z-scores' excess over the reference's largest.
-    fn distances(&self, shapes: &[SummaryStats]) -> (f64, f64) {
+    fn distances(&self, summaries: &[SummaryStats]) -> (f64, f64) {
         let (mut total, mut beyond) = (0.0, 0.0);
-        for (index, (value, usual)) in self.invariants(shapes).zip(&self.usual).enumerate() {
+        for (index, (value, usual)) in self.invariants(summaries).zip(&self.usual).enumerate() {
             let distance = if value.is_nan() { 1.0 } else { ((value - usual.centre) / usual.spread).powi(2) };
             total += distance.min(MOST_OF_ONE);
             // One sensor that turns noisy or quiet is not a changed process.
@@ -107,9 +108,9 @@ impl Novelty {
 
     /// A gain scales a channel's steps and its spread alike, and noise does not. `noisy` counts the updates since their
     /// ratio left the reference's range, until it is clearly back inside.
-    pub fn mark_noisy(&self, shapes: &[SummaryStats], noisy: &mut [u32]) {
+    pub fn mark_noisy(&self, summaries: &[SummaryStats], noisy: &mut [u32]) {
         let squared_score = |(value, usual): (f64, &ReferenceStats)| ((value - usual.centre) / usual.spread).powi(2);
-        let distances: Vec<f64> = self.invariants(shapes).zip(&self.usual).map(squared_score).collect();
+        let distances: Vec<f64> = self.invariants(summaries).zip(&self.usual).map(squared_score).collect();
         for (place, &column) in self.channels.iter().enumerate() {
             let limit = |index: usize| if noisy[column] > 0 { QUIET * QUIET } else { self.usual[index].farthest };
             let parted = [2 * place, 2 * place + 1].into_iter().any(|index| distances[index] > limit(index));
@@ -117,8 +118,8 @@ impl Novelty {
         }
     }
 
-    pub fn judge(&self, shapes: &[SummaryStats]) -> NoveltyScore {
-        let (distance, extrapolation) = self.distances(shapes);
+    pub fn judge(&self, summaries: &[SummaryStats]) -> NoveltyScore {
+        let (distance, extrapolation) = self.distances(summaries);
         let overall = (distance / (MARGIN * self.farthest + 1.0)).max(extrapolation / FARTHEST_EXTRAPOLATION);
         NoveltyScore { overall, extrapolation }
     }

@@ -33,19 +33,19 @@ impl ResidualModel {
     }
 
     /// The model with the errors of the degraded features added to its noise.
-    pub fn allowing_for(&self, flaws: &[DegradedFeature]) -> Self {
+    pub fn allowing_for(&self, degraded: &[DegradedFeature]) -> Self {
         let Self { mut weights, mut centres, mut half_log_det, log_mode_shares, .. } = self.clone();
         // With noise `1 + v vᵀ`, the residual is white again once it is shrunk along `v` by `√(1 + |v|²)`.
-        for flaw in flaws {
-            let along = column(&weights, flaw.feature).to_vec();
-            let stretch = (1.0 + flaw.error.powi(2) * dot(&along, &along)).sqrt();
+        for one in degraded {
+            let along = column(&weights, one.feature).to_vec();
+            let stretch = (1.0 + one.error.powi(2) * dot(&along, &along)).sqrt();
             for matrix in [&mut weights, &mut centres] {
                 let parts = dots(matrix, &along);
-                add_outer(matrix, -flaw.error.powi(2) / (stretch * (1.0 + stretch)), &along, &parts);
+                add_outer(matrix, -one.error.powi(2) / (stretch * (1.0 + stretch)), &along, &parts);
             }
             half_log_det += stretch.ln();
         }
-        for (feature, value) in flaws.iter().filter_map(|flaw| Some((flaw.feature, flaw.stand_in?))) {
+        for (feature, value) in degraded.iter().filter_map(|one| Some((one.feature, one.stand_in?))) {
             centres.column_iter_mut().for_each(|mut centre| centre.axpy(-value, &weights.column(feature), 1.0));
             weights.column_mut(feature).fill(0.0);
         }

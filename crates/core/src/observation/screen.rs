@@ -37,7 +37,7 @@ pub struct Screen {
     /// The last value of each column, good or not.
     pub reading: Vec<f64>,
     age: Vec<f64>,
-    doubted: Vec<f64>,
+    wild_rows: Vec<f64>,
 }
 
 /// The count of repeats after one more reading.
@@ -59,24 +59,24 @@ impl Screen {
             gain: vec![1.0; columns],
             reading: vec![f64::MAX; columns],
             age: vec![NEVER; columns],
-            doubted: vec![0.0; columns],
+            wild_rows: vec![0.0; columns],
         }
     }
 
     /// The next row does not follow on from the last.
     pub fn interrupt(&mut self) {
         self.age.fill(NEVER);
-        self.doubted.fill(0.0);
+        self.wild_rows.fill(0.0);
         self.settled = false;
     }
 
     #[inline(always)]
-    pub fn take(&mut self, norms: &ColumnNorms, row: &[f64], tick: RowWeight) {
+    pub fn take(&mut self, norms: &ColumnNorms, row: &[f64], row_weight: RowWeight) {
         let mut scaled = ByColumn::from_slice(row);
-        if self.settled && tick.regular && self.preview(norms, row, &mut scaled) == 1 {
+        if self.settled && row_weight.regular && self.preview(norms, row, &mut scaled) == 1 {
             self.take_good(&scaled);
         } else {
-            self.take_with_care(norms, row, tick);
+            self.take_checked(norms, row, row_weight);
         }
     }
 
@@ -131,33 +131,34 @@ impl Screen {
         });
     }
 
-    fn take_with_care(&mut self, norms: &ColumnNorms, row: &[f64], tick: RowWeight) {
+    fn take_checked(&mut self, norms: &ColumnNorms, row: &[f64], row_weight: RowWeight) {
         self.settled = true;
         for (j, raw) in row.iter().enumerate() {
             let scaled = (raw - norms.mean[j]) / norms.sigma[j];
             if scaled.is_finite() {
-                self.flat[j] = if scaled == self.reading[j] { self.flat[j] + tick.weight.min(1.0) } else { 0.0 };
+                self.flat[j] = if scaled == self.reading[j] { self.flat[j] + row_weight.weight.min(1.0) } else { 0.0 };
                 self.reading[j] = scaled;
             }
-            let (scaled, age) = (self.reading[j], self.age[j]);
+            let scaled = self.reading[j];
+            let age = self.age[j];
             let drops_out = norms.drop_out.get(j) == Some(raw);
             let usable = raw.is_finite() && !drops_out && scaled.abs() < WILDEST && self.flat[j] <= norms.flat_limit[j];
-            let skipped = (age - norms.usual_gap[j]).max(0.0) + tick.weight.max(1.0);
+            let skipped = (age - norms.usual_gap[j]).max(0.0) + row_weight.weight.max(1.0);
             let limit = (norms.step_limit[j] * skipped).min(norms.reach[j]) * self.gain[j].max(1.0);
             let calm = (scaled - self.value[j]).abs() <= limit;
             // With nothing to follow on from, any ordinary value will do, and two wild ones too.
             let starts = age == NEVER || self.alone[j] && !calm;
-            let opens = starts && (scaled.abs() <= norms.reach[j] || self.doubted[j] > 0.0);
-            let good = usable && (calm || opens || self.doubted[j] >= SPIKE_ROWS);
-            let stepped = good && calm && tick.regular && age <= norms.usual_gap[j];
+            let opens = starts && (scaled.abs() <= norms.reach[j] || self.wild_rows[j] > 0.0);
+            let good = usable && (calm || opens || self.wild_rows[j] >= SPIKE_ROWS);
+            let stepped = good && calm && row_weight.regular && age <= norms.usual_gap[j];
             if good {
-                let confirmed = self.doubted[j] > 0.0 && scaled.abs() > norms.reach[j];
-                (self.value[j], self.age[j], self.doubted[j]) = (scaled, 0.0, 0.0);
+                let confirmed = self.wild_rows[j] > 0.0 && scaled.abs() > norms.reach[j];
+                (self.value[j], self.age[j], self.wild_rows[j]) = (scaled, 0.0, 0.0);
                 // Two wild values in a row confirm one another.
                 self.alone[j] = starts && !(age == NEVER && confirmed);
             } else {
                 self.age[j] += 1.0;
-                self.doubted[j] += f64::from(usable);
+                self.wild_rows[j] += f64::from(usable);
             }
             self.stepped[j] = f64::from(stepped);
             let too_flat = self.flat[j] > norms.flat_limit[j];
@@ -166,7 +167,7 @@ impl Screen {
             let strayed = |rows: f64| rows * rows * (rows * norms.step[j].powi(2)).min(1.0);
             let held = if self.age[j] == NEVER { 0.0 } else { self.age[j] - norms.usual_gap[j] };
             let in_hole = if held > 0.0 { strayed(held) - strayed(held - 1.0) } else { 0.0 };
-            self.guessed[j] = in_hole + strayed((tick.weight - 1.0).max(0.0));
+            self.guessed[j] = in_hole + strayed((row_weight.weight - 1.0).max(0.0));
             self.settled &= stepped;
         }
     }

@@ -57,22 +57,22 @@ pub struct PackedStats {
 impl PackedStats {
     const NUMBERS: usize = 10 + LAGS;
 
-    pub fn new(shapes: &[SummaryStats]) -> Self {
-        let mut numbers = Vec::with_capacity(Self::NUMBERS * shapes.len());
-        for &SummaryStats { present, level, rough, blur, spread, marks, trend } in shapes {
+    pub fn new(summaries: &[SummaryStats]) -> Self {
+        let mut numbers = Vec::with_capacity(Self::NUMBERS * summaries.len());
+        for &SummaryStats { present, level, rough, blur, spread, marks, trend } in summaries {
             numbers.extend([f64::from(!present), level, rough.unwrap_or(f64::NAN), spread]);
             numbers.extend(blur.into_iter().chain(marks).chain(trend));
         }
-        Self { columns: shapes.len(), numbers: PackedFloats::new(&numbers) }
+        Self { columns: summaries.len(), numbers: PackedFloats::new(&numbers) }
     }
 
     pub fn unpack(&self) -> Vec<SummaryStats> {
-        let shape = |&numbers: &[f64; Self::NUMBERS]| {
+        let summary = |&numbers: &[f64; Self::NUMBERS]| {
             let [absent, level, rough, spread, level_blur, rough_blur, first, last, low, high, trend @ ..] = numbers;
             let (rough, blur) = ((!rough.is_nan()).then_some(rough), [level_blur, rough_blur]);
             SummaryStats { present: absent == 0.0, level, rough, blur, spread, marks: [first, last, low, high], trend }
         };
-        self.numbers.unpack(Self::NUMBERS * self.columns).as_chunks().0.iter().map(shape).collect()
+        self.numbers.unpack(Self::NUMBERS * self.columns).as_chunks().0.iter().map(summary).collect()
     }
 }
 
@@ -92,7 +92,7 @@ impl Summary {
     }
 
     #[inline(always)]
-    pub fn add(&mut self, norms: &ColumnNorms, screen: &Screen, tick: RowWeight) {
+    pub fn add(&mut self, norms: &ColumnNorms, screen: &Screen, row_weight: RowWeight) {
         let count = screen.value.len();
         if !screen.settled {
             let first = &self.sums[..count];
@@ -100,9 +100,9 @@ impl Summary {
                 .extend((0..count).filter(|&j| screen.alone[j] && self.rows > 0 && screen.value[j] != first[j]));
         }
         if !self.awaited.is_empty() {
-            self.welcome(screen, &norms.step);
+            self.initialise_columns(screen, &norms.step);
         }
-        let (weight, follows) = if self.rows == 0 { (1.0, 0.0) } else { (tick.weight, 1.0) };
+        let (weight, follows) = if self.rows == 0 { (1.0, 0.0) } else { (row_weight.weight, 1.0) };
         self.add_rows(&screen.value, &screen.stepped, weight);
         if !screen.settled {
             let ([.., stale, guessed, _, _], _) = split(&mut self.sums, count);
@@ -118,7 +118,8 @@ impl Summary {
     /// Adds screened rows, one after another, which all have these steps and this weight.
     #[inline(always)]
     pub fn add_rows(&mut self, values: &[f64], stepped: &[f64], weight: f64) {
-        let (count, earlier) = (stepped.len(), self.rows);
+        let count = stepped.len();
+        let earlier = self.rows;
         let rows = values.len() / count;
         let ([_, sum, squares, travel, steps, _, _, low, high], recent) = split(&mut self.sums, count);
         let mut sums = [sum, squares, travel, steps, low, high];
@@ -148,7 +149,7 @@ impl Summary {
     }
 
     /// A column's first value also stands for the rows before it.
-    fn welcome(&mut self, screen: &Screen, step: &[f64]) {
+    fn initialise_columns(&mut self, screen: &Screen, step: &[f64]) {
         let ([first, sum, squares, _, _, stale, guessed, low, high], recent) =
             split(&mut self.sums, screen.value.len());
         self.awaited.retain(|&j| {
@@ -167,10 +168,10 @@ impl Summary {
     }
 
     pub fn shapes(&self, norms: &ColumnNorms) -> Vec<SummaryStats> {
-        (0..self.sums.len() / SUMS).map(|j| self.shape(j, norms.usual_gap[j])).collect()
+        (0..self.sums.len() / SUMS).map(|j| self.column_stats(j, norms.usual_gap[j])).collect()
     }
 
-    fn shape(&self, j: usize, usual_gap: f64) -> SummaryStats {
+    fn column_stats(&self, j: usize, usual_gap: f64) -> SummaryStats {
         let [first, sum, squares, travel, steps, stale, guessed, low, high, recent @ ..]: [f64; SUMS] =
             std::array::from_fn(|part| self.sums[part * (self.sums.len() / SUMS) + j]);
         let level = sum / self.length;

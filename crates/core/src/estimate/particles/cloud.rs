@@ -11,7 +11,7 @@ use super::settings::ParticleSettings;
 use crate::forecast::conformal::MvNormal;
 use crate::numeric::{Matrix, Random, Vector, softmax};
 
-/// Tempering takes the rest of the likelihood at once after so many steps.
+/// Tempering takes the rest of the likelihood at once after this many steps.
 const MOST_STEPS: usize = 24;
 /// A cloud whose effective size falls below this share in one step no longer stands for the posterior.
 const COLLAPSED: f64 = 0.04;
@@ -69,7 +69,7 @@ impl ParticleCloud {
         cloud.log_likelihoods = evaluate(likelihood, &cloud.points);
         let mut power = 0.0;
         for step in 1..=MOST_STEPS {
-            let more = if step == MOST_STEPS { 1.0 - power } else { cloud.bearable(1.0 - power, settings) };
+            let more = if step == MOST_STEPS { 1.0 - power } else { cloud.next_power(1.0 - power, settings) };
             cloud.log_weights = cloud.reweighted(more);
             power += more;
             if !cloud.refresh(likelihood, power, power < 1.0 - 1e-9, settings, random) {
@@ -82,8 +82,7 @@ impl ParticleCloud {
         Some(cloud)
     }
 
-    /// Reweights by the ratio of a new likelihood to the last. Returns whether the cloud still represents the
-    /// posterior.
+    /// Reweights by the ratio of a new likelihood to the last. Returns whether the cloud has not collapsed.
     pub fn advance(
         &mut self,
         likelihood: ParticleLogLikelihood<'_>,
@@ -106,7 +105,7 @@ impl ParticleCloud {
     }
 
     /// The largest power of the likelihood, up to `most`, that leaves enough effective particles.
-    fn bearable(&self, most: f64, settings: &ParticleSettings) -> f64 {
+    fn next_power(&self, most: f64, settings: &ParticleSettings) -> f64 {
         let bears = |power: f64| effective_size(self.reweighted(power)) >= settings.resample_below * self.len();
         if bears(most) {
             return most;
@@ -139,7 +138,8 @@ impl ParticleCloud {
 
     /// Systematic resampling.
     fn resample(&mut self, random: &mut Random) {
-        let (mut chosen, mut owed) = (Vec::new(), random.random::<f64>());
+        let mut chosen = Vec::new();
+        let mut owed = random.random::<f64>();
         for (particle, weight) in self.weights().into_iter().enumerate() {
             owed += weight * self.len();
             chosen.extend(std::iter::repeat_n(particle, owed as usize));
@@ -154,7 +154,8 @@ impl ParticleCloud {
     /// One differential-evolution Metropolis step of every particle, whose proposals have the posterior's own scale.
     fn rejuvenate(&mut self, likelihood: ParticleLogLikelihood<'_>, power: f64, random: &mut Random) {
         let count = self.points.ncols();
-        let (mut proposals, mut is_new) = (self.points.clone(), vec![false; count]);
+        let mut proposals = self.points.clone();
+        let mut is_new = vec![false; count];
         for (mut proposal, is_new) in proposals.column_iter_mut().zip(&mut is_new) {
             let kind: f64 = random.random();
             *is_new = kind < NEW_DRAWS;

@@ -44,7 +44,8 @@ impl NewtonOptimiser<'_> {
         let pull = |drift: &Vector| (drift - &home).component_div(self.sizes) / TETHER;
         let cost = |drift: &Vector, at: &Expansion| self.worth * at.energy + 0.5 * pull(drift).norm_squared();
         let mut at = self.potential.expand(from);
-        let (mut peak, mut stride) = (self.peak(from.clone(), &at)?, 1.0);
+        let mut peak = self.peak(from.clone(), &at)?;
+        let mut stride = 1.0;
         for _ in 0..steps {
             let gradient = &at.gradient * self.worth + pull(&peak.drift).component_div(self.sizes) / TETHER;
             let step = -&peak.covariance * &gradient;

@@ -56,17 +56,17 @@ fn outside(value: f32, [low, high]: [f32; 2]) -> f32 {
 }
 
 impl<'a> Potential<'a> {
-    pub fn new(network: &'a Network, glimpses: &'a [EmbeddedWindow], forgetting: f64) -> Self {
-        let latest = glimpses.last().map_or(0, |glimpse| glimpse.row);
-        let weight = |glimpse: &EmbeddedWindow| forgetting.powf((latest - glimpse.row) as f64);
-        let total: f64 = glimpses.iter().map(weight).sum();
-        let term = |glimpse: &'a EmbeddedWindow| WindowTerm {
-            window: glimpse,
-            context: network.context(&glimpse.embedding),
-            weight: (weight(glimpse) / total) as f32,
+    pub fn new(network: &'a Network, windows: &'a [EmbeddedWindow], forgetting: f64) -> Self {
+        let latest = windows.last().map_or(0, |window| window.row);
+        let weight = |window: &EmbeddedWindow| forgetting.powf((latest - window.row) as f64);
+        let total: f64 = windows.iter().map(weight).sum();
+        let term = |window: &'a EmbeddedWindow| WindowTerm {
+            window,
+            context: network.context(&window.embedding),
+            weight: (weight(window) / total) as f32,
         };
-        let remembered = total / glimpses.len().max(1) as f64;
-        Self { network, terms: glimpses.iter().map(term).collect(), remembered }
+        let remembered = total / windows.len().max(1) as f64;
+        Self { network, terms: windows.iter().map(term).collect(), remembered }
     }
 
     /// The potential of at most this many windows, evenly spread.
@@ -97,11 +97,12 @@ impl<'a> Potential<'a> {
         let [mut target, mut slope, mut moved, mut sums] = [(); 4].map(|()| vec![0f32; size]);
         let [mut bend, mut half, mut curvature] = [(); 3].map(|()| vec![0f32; size * size]);
         let mut energy = drift.rows(channels, channels).sum();
-        for WindowTerm { window: glimpse, context, weight } in &self.terms {
+        for WindowTerm { window, context, weight } in &self.terms {
             for channel in 0..channels {
-                let (size, is_scaled) = (channels + channel, f32::from(glimpse.scaled[channel]));
-                target[channel] = (glimpse.target[channel] - drift[channel] as f32) * shrinks[channel];
-                target[size] = glimpse.target[size] - is_scaled * drift[size] as f32;
+                let size = channels + channel;
+                let is_scaled = f32::from(window.scaled[channel]);
+                target[channel] = (window.target[channel] - drift[channel] as f32) * shrinks[channel];
+                target[size] = window.target[size] - is_scaled * drift[size] as f32;
                 (moved[channel], moved[size]) = (target[channel], is_scaled);
             }
             energy += f64::from(weight * self.expand_window(context, &target, &mut slope, &mut bend));
@@ -116,8 +117,8 @@ impl<'a> Potential<'a> {
             carry(&slope, &mut sums, -weight);
             half.fill(0.0);
             bend.chunks_exact(size).zip(half.chunks_exact_mut(size)).for_each(|(from, to)| carry(from, to, *weight));
-            let ((by_level, by_size), (by_bias, by_gain)) =
-                (half.split_at(channels * size), curvature.split_at_mut(channels * size));
+            let (by_level, by_size) = half.split_at(channels * size);
+            let (by_bias, by_gain) = curvature.split_at_mut(channels * size);
             for k in 0..channels {
                 for at in k * size..(k + 1) * size {
                     by_bias[at] += shrinks[k] * by_level[at];
@@ -133,7 +134,8 @@ impl<'a> Potential<'a> {
     }
 
     fn expand_window(&self, context: &[f32], target: &[f32], slope: &mut [f32], bend: &mut [f32]) -> f32 {
-        let (size, mut known) = (target.len(), self.network.law.energy().expand(context, target, slope, bend));
+        let size = target.len();
+        let mut known = self.network.law.energy().expand(context, target, slope, bend);
         for (axis, (&value, &ends)) in target.iter().zip(&self.network.domain).enumerate() {
             let beyond = outside(value, ends);
             known += 0.5 * beyond * beyond;
@@ -148,17 +150,20 @@ impl<'a> Potential<'a> {
 
 #[multiversion::multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
 fn sum_energies(potential: &Potential<'_>, drifts: &[Lanes], channels: usize) -> Vec<Lanes> {
-    let (size, network, scale) = (2 * channels, potential.network, softening(channels));
+    let size = 2 * channels;
+    let network = potential.network;
+    let scale = softening(channels);
     let log_gains = drifts.chunks_exact(size).flat_map(|block| &block[channels..]);
     let shrinks: Vec<Lanes> = log_gains.map(|log_gain| log_gain.map(|log_gain| (-log_gain).exp())).collect();
     let mut targets = drifts.to_vec();
     let [mut sums, mut energies] = [(); 2].map(|()| vec![[0.0; LANES]; drifts.len() / size]);
-    for WindowTerm { window: glimpse, context, weight } in &potential.terms {
+    for WindowTerm { window, context, weight } in &potential.terms {
         let blocks = targets.chunks_exact_mut(size).zip(drifts.chunks_exact(size)).zip(shrinks.chunks_exact(channels));
         for ((target, drift), shrink) in blocks {
             for channel in 0..channels {
-                let (at, is_scaled) = (channels + channel, f32::from(glimpse.scaled[channel]));
-                let (level, steps) = (glimpse.target[channel], glimpse.target[at]);
+                let at = channels + channel;
+                let is_scaled = f32::from(window.scaled[channel]);
+                let (level, steps) = (window.target[channel], window.target[at]);
                 target[channel] = each(|lane| (level - drift[channel][lane]) * shrink[channel][lane]);
                 target[at] = each(|lane| steps - is_scaled * drift[at][lane]);
             }

@@ -23,9 +23,9 @@ pub struct FactoredNormal {
 }
 
 impl FactoredNormal {
-    pub fn new(spread: &MvNormal) -> Self {
-        let Whitener { inverse_root, half_log_det } = Whitener::new(spread.padded());
-        Self { mean: spread.mean.clone(), root: spread.padded() * inverse_root.transpose(), inverse_root, half_log_det }
+    pub fn new(normal: &MvNormal) -> Self {
+        let Whitener { inverse_root, half_log_det } = Whitener::new(normal.padded());
+        Self { mean: normal.mean.clone(), root: normal.padded() * inverse_root.transpose(), inverse_root, half_log_det }
     }
 
     pub fn draw(&self, random: &mut Random) -> Vector {

@@ -34,7 +34,7 @@ const NEGLIGIBLE: f64 = 0.01;
 /// A fit is poor at one leeway above the usual energy. At this many, the network gives no likelihood.
 const HOPELESS: f64 = 4.0;
 /// The linear posterior is ambiguous if it is this many times as wide as a mode, in some bias.
-const DOUBTFUL: f64 = 3.0;
+const AMBIGUOUS: f64 = 3.0;
 /// A point belongs to a peak within this multiple of the usual squared distance.
 const NEAR: f64 = 2.0;
 /// The modes misjudge a point if its log likelihood is this much above theirs.
@@ -62,10 +62,10 @@ fn as_column(point: &Vector) -> Matrix {
 }
 
 impl PosteriorMode {
-    fn new(peak: LocalMaximum, rung: &LengthCalibration, worth: f64) -> Self {
-        let covariance = &peak.covariance * rung.widening + &rung.error * (rung.worth / worth);
+    fn new(peak: LocalMaximum, calibration: &LengthCalibration, beta: f64) -> Self {
+        let covariance = &peak.covariance * calibration.widening + &calibration.error * (calibration.worth / beta);
         let Whitener { inverse_root, half_log_det } = Whitener::new(peak.covariance.clone());
-        Self { log_mass: half_log_det - worth * BETWEEN_MODES * peak.energy, peak, covariance, inverse_root }
+        Self { log_mass: half_log_det - beta * BETWEEN_MODES * peak.energy, peak, covariance, inverse_root }
     }
 
     fn distance(&self, point: &Vector) -> f64 {
@@ -79,19 +79,19 @@ impl PosteriorMode {
 
 struct ModeSet<'a> {
     found: Vec<PosteriorMode>,
-    climber: NewtonOptimiser<'a>,
-    rung: &'a LengthCalibration,
+    optimiser: NewtonOptimiser<'a>,
+    calibration: &'a LengthCalibration,
 }
 
 impl ModeSet<'_> {
     fn add(&mut self, from: &Vector, steps: usize) {
         // A poor fit is often no peak at all, and so wide that it seems to hold everything.
-        let fits = |mode: &&PosteriorMode| mode.peak.misfit() < self.rung.usual + self.rung.leeway;
+        let fits = |mode: &&PosteriorMode| mode.peak.misfit() < self.calibration.usual + self.calibration.leeway;
         if self.found.iter().filter(fits).any(|mode| mode.holds(from)) {
             return;
         }
-        let Some(peak) = self.climber.climb(from, steps) else { return };
-        let mode = PosteriorMode::new(peak, self.rung, self.climber.worth);
+        let Some(peak) = self.optimiser.climb(from, steps) else { return };
+        let mode = PosteriorMode::new(peak, self.calibration, self.optimiser.worth);
         match self.found.iter_mut().find(|other| other.holds(&mode.peak.drift)) {
             Some(same) if same.peak.energy > mode.peak.energy => *same = mode,
             Some(_) => {}
@@ -101,28 +101,30 @@ impl ModeSet<'_> {
 
     /// Adds a mode at the point itself if the likelihood there is higher than the others make it. A ridge or a
     /// shoulder has no peak of its own, and a hypothesis that is sure of this point must not suffer for that.
-    fn vouch_for(&mut self, point: &Vector) {
-        let (worth, here) = (self.climber.worth, self.energy_at(point));
-        let height = |mode: &PosteriorMode| -worth * mode.peak.energy - 0.5 * mode.distance(point);
-        if -worth * here > self.found.iter().map(height).fold(f64::MIN, f64::max) + UNDERRATED {
-            self.found.extend(self.climber.climb(point, 0).map(|here| PosteriorMode::new(here, self.rung, worth)));
+    fn add_if_underrated(&mut self, point: &Vector) {
+        let beta = self.optimiser.worth;
+        let here = self.energy_at(point);
+        let height = |mode: &PosteriorMode| -beta * mode.peak.energy - 0.5 * mode.distance(point);
+        if -beta * here > self.found.iter().map(height).fold(f64::MIN, f64::max) + UNDERRATED {
+            let peak = self.optimiser.climb(point, 0);
+            self.found.extend(peak.map(|peak| PosteriorMode::new(peak, self.calibration, beta)));
         }
     }
 
     fn energy_at(&self, point: &Vector) -> f64 {
-        self.climber.potential.energies(&as_column(point))[0]
+        self.optimiser.potential.energies(&as_column(point))[0]
     }
 
     /// Whether the fit is poor, or much better somewhere else than at the current estimate.
-    fn refute(&self, believed: &Vector) -> bool {
+    fn refute(&self, estimate: &Vector) -> bool {
         let least = self.found.iter().map(|mode| mode.peak.energy).fold(f64::MAX, f64::min);
-        self.surprise() > 1.0 || self.climber.worth * (self.energy_at(believed) - least) > REFUTED
+        self.surprise() > 1.0 || self.optimiser.worth * (self.energy_at(estimate) - least) > REFUTED
     }
 
     /// The logarithms of the modes' masses.
     fn log_masses(&self) -> Vec<f64> {
-        let (most, trusted) = (self.found.iter().map(|mode| mode.log_mass).fold(f64::MIN, f64::max), TRUSTED_LEAD);
-        self.found.iter().map(|mode| most - trusted * ((most - mode.log_mass) / trusted).ln_1p()).collect()
+        let most = self.found.iter().map(|mode| mode.log_mass).fold(f64::MIN, f64::max);
+        self.found.iter().map(|mode| most - TRUSTED_LEAD * ((most - mode.log_mass) / TRUSTED_LEAD).ln_1p()).collect()
     }
 
     /// Their log posterior masses under a prior, up to a constant.
@@ -134,18 +136,20 @@ impl ModeSet<'_> {
     /// How far the best fit is above the usual, in leeways.
     fn surprise(&self) -> f64 {
         let best = self.found.iter().map(|mode| mode.peak.misfit()).fold(f64::MAX, f64::min);
-        (best - self.rung.usual) / self.rung.leeway
+        (best - self.calibration.usual) / self.calibration.leeway
     }
 
     /// Optimises from the likeliest particles that no mode holds. Returns the weights of those that are left. The
     /// particles' target has the likelihood to the power `felt`.
-    fn cover(&mut self, cloud: &ParticleCloud, felt: f64) -> Vec<f64> {
-        let (mut left, densities) = (cloud.weights(), cloud.log_posteriors());
-        let (points, mut marked): (Vec<Vector>, _) = (cloud.points.column_iter().map(Vector::from).collect(), 0);
+    fn cover(&mut self, cloud: &ParticleCloud, power: f64) -> Vec<f64> {
+        let mut left = cloud.weights();
+        let densities = cloud.log_posteriors();
+        let points: Vec<Vector> = cloud.points.column_iter().map(Vector::from).collect();
+        let mut marked = 0;
         for _ in 0..MOST_PEAKS {
             for mode in &self.found[marked..] {
                 left.iter_mut().zip(&points).for_each(|(left, point)| {
-                    *left *= f64::from(*left > 0.0 && felt * mode.distance(point) > NEAR * point.len() as f64)
+                    *left *= f64::from(*left > 0.0 && power * mode.distance(point) > NEAR * point.len() as f64)
                 });
             }
             marked = self.found.len();
@@ -192,47 +196,48 @@ impl ModeSet<'_> {
         let MvNormal { mean, covariance } = cloud.spread(&left);
         let held = softmax(&mut self.log_shares(broad));
         let log_mass = held + (share / (1.0 - share).max(NEGLIGIBLE)).ln() - broad(&as_column(&mean))[0];
-        Some(LikelihoodComponent { drift: mean, covariance: &covariance + &self.rung.error, log_mass })
+        Some(LikelihoodComponent { drift: mean, covariance: &covariance + &self.calibration.error, log_mass })
     }
 }
 
 impl ModeSearch {
     /// `None` if all particles have died, or if no calibration restores the fit.
-    pub fn sound(
+    pub fn likelihood(
         &mut self,
-        look: &SmcContext<'_>,
-        trail: &WindowSample,
+        context: &SmcContext<'_>,
+        sample: &WindowSample,
         random: &mut Random,
     ) -> Option<(NetworkLikelihood, Diagnostics)> {
-        let (settings, rung) = (look.particles, look.nonlinear.rung(trail.rows as f64));
-        let (potential, sizes) = (
-            Potential::new(&look.nonlinear.network, &trail.glimpses, settings.forgetting),
-            fresh_sizes(look.free_gain),
-        );
-        let worth = rung.worth * potential.remembered / settings.temperature;
-        let climber = NewtonOptimiser { potential: &potential, worth, sizes: &sizes };
-        let mut modes = ModeSet { found: Vec::new(), climber, rung };
+        let settings = context.particles;
+        let calibration = context.nonlinear.rung(sample.rows as f64);
+        let potential = Potential::new(&context.nonlinear.network, &sample.glimpses, settings.forgetting);
+        let sizes = fresh_sizes(context.free_gain);
+        let beta = calibration.worth * potential.remembered / settings.temperature;
+        let optimiser = NewtonOptimiser { potential: &potential, worth: beta, sizes: &sizes };
+        let mut modes = ModeSet { found: Vec::new(), optimiser, calibration };
         self.peaks.iter().for_each(|peak| modes.add(peak, STEPS_ON));
-        modes.add(&look.believed.mean, if self.peaks.is_empty() { STEPS_ANEW } else { STEPS_ON });
+        modes.add(&context.believed.mean, if self.peaks.is_empty() { STEPS_ANEW } else { STEPS_ON });
 
-        let (sketch, felt) = (potential.thinned(SKETCH_WINDOWS), (worth * BETWEEN_MODES).min(SHARPEST));
-        let likelihood = |points: &Matrix| sketch.energies(points).into_iter().map(|energy| -felt * energy).collect();
+        let sketch = potential.thinned(SKETCH_WINDOWS);
+        let power = (beta * BETWEEN_MODES).min(SHARPEST);
+        let likelihood = |points: &Matrix| sketch.energies(points).into_iter().map(|energy| -power * energy).collect();
         let has_collapsed = self.cloud.take_if(|cloud| !cloud.advance(&likelihood, settings, random)).is_some();
-        let (always, several) = (look.nonlinear.method == Method::BayesForl, look.nonlinear.has_several_modes);
-        let is_poor = if several { modes.refute(&look.believed.mean) } else { modes.surprise() > 1.0 };
+        let always = context.nonlinear.method == Method::BayesForl;
+        let several = context.nonlinear.has_several_modes;
+        let is_poor = if several { modes.refute(&context.believed.mean) } else { modes.surprise() > 1.0 };
         let is_wide = |mode: &PosteriorMode| {
-            let wider = |axis| look.believed.covariance[(axis, axis)] / mode.peak.covariance[(axis, axis)];
-            (0..look.free_gain.len()).any(|axis| wider(axis) > DOUBTFUL.powi(2))
+            let wider = |axis| context.believed.covariance[(axis, axis)] / mode.peak.covariance[(axis, axis)];
+            (0..context.free_gain.len()).any(|axis| wider(axis) > AMBIGUOUS.powi(2))
         };
         let is_new = self.drawn_at.is_none() && (always || several && modes.found.iter().any(is_wide));
         // Drawing is expensive, so while the fit stays poor it is repeated only when the rows have doubled.
-        let may_draw = self.drawn_at.is_none_or(|rows| trail.rows >= 2 * rows);
+        let may_draw = self.drawn_at.is_none_or(|rows| sample.rows >= 2 * rows);
         if has_collapsed || is_new || is_poor && may_draw {
-            let start = (look.linear)();
-            [&start.expected, &start.broad].into_iter().for_each(|law| modes.add(&law.mean, STEPS_ANEW));
-            self.drawn_at = Some(trail.rows);
+            let start = (context.linear)();
+            [&start.expected, &start.broad].into_iter().for_each(|density| modes.add(&density.mean, STEPS_ANEW));
+            self.drawn_at = Some(sample.rows);
             if always || several {
-                let start = match (look.set)() {
+                let start = match (context.set)() {
                     Some((forecast, radius)) => start.within(&forecast, radius, random),
                     None => start,
                 };
@@ -241,10 +246,10 @@ impl ModeSearch {
         }
 
         let remainder = self.cloud.as_ref().and_then(|cloud| {
-            let left = modes.cover(cloud, felt / worth);
-            if felt == worth * BETWEEN_MODES { modes.remainder(cloud, &left) } else { None }
+            let left = modes.cover(cloud, power / beta);
+            if power == beta * BETWEEN_MODES { modes.remainder(cloud, &left) } else { None }
         });
-        let broad = FactoredNormal::new(&fresh(look.believed.mean.clone(), look.free_gain));
+        let broad = FactoredNormal::new(&fresh(context.believed.mean.clone(), context.free_gain));
         let shares = modes.rank(|points| {
             self.cloud.as_ref().map_or_else(|| broad.log_densities(points), |cloud| cloud.start.log_densities(points))
         });
@@ -256,7 +261,7 @@ impl ModeSearch {
             Some(cloud) => cloud.spread(&cloud.weights()).mean - cloud.likeliest(),
             None => mean - &lead.peak.drift,
         };
-        let pinned = look.free_gain.iter().filter(|is_free| !**is_free).count();
+        let pinned = context.free_gain.iter().filter(|is_free| !**is_free).count();
         let diagnostics = Diagnostics {
             effective_size: self.cloud.as_ref().map(|cloud| cloud.effective_size),
             modes: Some(shares.iter().filter(|&&share| share > NEGLIGIBLE).count() as u64),
@@ -268,9 +273,9 @@ impl ModeSearch {
             self.cloud = None;
         }
         if several {
-            modes.vouch_for(&look.believed.mean);
-            if look.believed.mean.iter().any(|&part| part != 0.0) {
-                modes.vouch_for(&(&sizes * 0.0));
+            modes.add_if_underrated(&context.believed.mean);
+            if context.believed.mean.iter().any(|&part| part != 0.0) {
+                modes.add_if_underrated(&(&sizes * 0.0));
             }
         }
         let component = |(log_mass, PosteriorMode { peak, covariance, .. })| LikelihoodComponent {
@@ -279,8 +284,12 @@ impl ModeSearch {
             log_mass,
         };
         let components = modes.log_masses().into_iter().zip(modes.found).map(component).chain(remainder).collect();
-        let network =
-            NetworkLikelihood::new(components, surprise.max(1.0).powi(2), rung.degrees_of_freedom, settings.output)?;
+        let network = NetworkLikelihood::new(
+            components,
+            surprise.max(1.0).powi(2),
+            calibration.degrees_of_freedom,
+            settings.output,
+        )?;
         Some((network, diagnostics))
     }
 }

@@ -27,7 +27,8 @@ pub struct AforlSelector {
 
 /// A channel's rows in a window that is given as a target.
 fn rows(windowing: &Windowing, target: &[f32], channel: usize) -> Vec<f64> {
-    let (channels, level) = (windowing.channels(), f64::from(target[channel]));
+    let channels = windowing.channels();
+    let level = f64::from(target[channel]);
     let changes = &target[channels + channel * (target.len() / channels - 1)..];
     let earlier = windowing.knots(channel).zip(changes).map(|((_, unit), &change)| level + unit * f64::from(change));
     earlier.chain([level]).collect()
@@ -58,15 +59,16 @@ impl AforlSelector {
     pub fn select(
         &mut self,
         network: &Network,
-        glimpse: &EmbeddedWindow,
+        window: &EmbeddedWindow,
         (prior, free_gain): (&InitialProposal, &[bool]),
         settings: &AforlSettings,
         random: &mut Random,
     ) -> Option<&Vector> {
         let windowing = &network.windowing;
-        let (Density::Mixture(generator), true) = (&network.law, glimpse.is_full) else { return None };
-        let (channels, context) = (windowing.channels(), network.context(&glimpse.embedding));
-        let observed: Vec<Vec<f64>> = (0..channels).map(|channel| rows(windowing, &glimpse.target, channel)).collect();
+        let (Density::Mixture(generator), true) = (&network.law, window.is_full) else { return None };
+        let channels = windowing.channels();
+        let context = network.context(&window.embedding);
+        let observed: Vec<Vec<f64>> = (0..channels).map(|channel| rows(windowing, &window.target, channel)).collect();
         // The ridge is equivalent to a prior on the gain that is as wide as a redraw.
         let ridge = (settings.noise / FRESH_SIZE.log_gain).powi(2);
         self.candidates = self.candidates.max(settings.candidates);

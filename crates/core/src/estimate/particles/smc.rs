@@ -21,34 +21,35 @@ pub struct SmcState {
     /// AFORL's prior: the posterior at the first update, which its own selections have not influenced.
     prior: Option<InitialProposal>,
     /// The number of rows at the last update.
-    looked_at: u64,
+    updated_at: u64,
 }
 
 impl SmcState {
     /// Whether the rows have reached another calibrated length since the last update.
     pub fn is_due(&self, nonlinear: &CalibratedNetwork) -> bool {
-        nonlinear.rung(self.trail.rows as f64).rows > self.looked_at as f64 && self.trail.rows > self.looked_at
+        nonlinear.rung(self.trail.rows as f64).rows > self.updated_at as f64 && self.trail.rows > self.updated_at
     }
 
     /// `None` if the network gives no likelihood, so that the filter uses the summary statistics alone.
-    pub fn look(&mut self, look: &SmcContext<'_>, random: &mut Random) -> Option<(NetworkLikelihood, Diagnostics)> {
-        let earlier = std::mem::replace(&mut self.looked_at, self.trail.rows);
+    pub fn look(&mut self, context: &SmcContext<'_>, random: &mut Random) -> Option<(NetworkLikelihood, Diagnostics)> {
+        let earlier = std::mem::replace(&mut self.updated_at, self.trail.rows);
         if self.trail.glimpses.is_empty() {
             return None;
         }
-        if look.nonlinear.method != Method::Aforl {
-            return self.search.sound(look, &self.trail, random);
+        if context.nonlinear.method != Method::Aforl {
+            return self.search.likelihood(context, &self.trail, random);
         }
-        let network = &look.nonlinear.network;
-        let prior = self.prior.get_or_insert_with(look.linear);
-        for glimpse in self.trail.glimpses.iter().filter(|glimpse| glimpse.row >= earlier) {
-            self.selector.select(network, glimpse, (prior, look.free_gain), look.aforl, random);
+        let network = &context.nonlinear.network;
+        let prior = self.prior.get_or_insert_with(context.linear);
+        for window in self.trail.glimpses.iter().filter(|window| window.row >= earlier) {
+            self.selector.select(network, window, (prior, context.free_gain), context.aforl, random);
         }
-        let rung = look.nonlinear.rung(self.trail.rows as f64);
+        let calibration = context.nonlinear.rung(self.trail.rows as f64);
         let drift = self.selector.estimate()?;
-        let components = vec![LikelihoodComponent { drift, covariance: rung.error.clone(), log_mass: 0.0 }];
-        let temperature = look.particles.temperature;
-        let network = NetworkLikelihood::new(components, temperature, rung.degrees_of_freedom, PointEstimate::Mean)?;
+        let components = vec![LikelihoodComponent { drift, covariance: calibration.error.clone(), log_mass: 0.0 }];
+        let temperature = context.particles.temperature;
+        let network =
+            NetworkLikelihood::new(components, temperature, calibration.degrees_of_freedom, PointEstimate::Mean)?;
         let (score_gap, excitation) = (Some(self.selector.score_gap), Some(self.selector.excitation));
         Some((network, Diagnostics { score_gap, excitation, ..Diagnostics::default() }))
     }

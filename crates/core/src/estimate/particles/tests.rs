@@ -11,12 +11,12 @@ use crate::forecast::conformal::MvNormal;
 use crate::numeric::{Matrix, Vector, seeded};
 use crate::observation::network::layers::Dense;
 use crate::observation::network::mixture::Mixture;
-use crate::observation::network::tests::{any_law, numbers, plain_energy};
+use crate::observation::network::tests::{any_density, numbers, plain_energy};
 use crate::observation::network::window::{Encoding, Windowing};
 use crate::observation::network::{Density, Network, NetworkKind};
 
-fn round(mean: &[f64], deviation: f64) -> MvNormal {
-    let covariance = Matrix::identity(mean.len(), mean.len()) * deviation * deviation;
+fn round(mean: &[f64], std_dev: f64) -> MvNormal {
+    let covariance = Matrix::identity(mean.len(), mean.len()) * std_dev * std_dev;
     MvNormal { mean: Vector::from_column_slice(mean), covariance }
 }
 
@@ -30,7 +30,8 @@ fn of_each(points: &Matrix, of: impl Fn(Vector) -> f64) -> Vec<f64> {
 
 #[test]
 fn on_a_linear_model_the_sampler_finds_the_closed_form() {
-    let (mut random, prior) = (seeded(0, 0), round(&[0.3, -0.2, 0.0], 1.0));
+    let mut random = seeded(0, 0);
+    let prior = round(&[0.3, -0.2, 0.0], 1.0);
     let slopes = Matrix::from_iterator(40, 3, numbers(120, 2.0, &mut random).into_iter().map(f64::from));
     let noise = Vector::from_iterator(40, numbers(40, 1.0, &mut random).into_iter().map(f64::from));
     let seen = &slopes * Vector::from_vec(vec![1.5, 0.5, -1.0]) + noise;
@@ -80,7 +81,8 @@ fn on_two_modes_the_sampler_agrees_with_a_grid() {
 
 #[test]
 fn truncation_keeps_particles_in_the_set_and_the_safety_share_follows_a_shock() {
-    let (forecast, broad) = (round(&[0.0; 2], 0.2), round(&[0.0; 2], 2.0));
+    let forecast = round(&[0.0; 2], 0.2);
+    let broad = round(&[0.0; 2], 2.0);
     let shock = |points: &Matrix| of_each(points, |point| -0.5 * (point.add_scalar(-2.0) / 0.1).norm_squared());
     let [confined, safe] = [0.0, 0.05].map(|safety| {
         let start = InitialProposal::new(&forecast, &broad, safety).within(&forecast, 1.5, &mut seeded(1, 0));
@@ -92,8 +94,11 @@ fn truncation_keeps_particles_in_the_set_and_the_safety_share_follows_a_shock() 
 
 #[test]
 fn particles_without_a_number_die_and_a_dead_cloud_says_so() {
-    let (prior, settings, mut random) = (round(&[0.0; 2], 1.0), ParticleSettings::default(), seeded(2, 0));
-    let (start, dead) = (InitialProposal::new(&prior, &prior, 0.1), |points: &Matrix| vec![f64::NAN; points.ncols()]);
+    let prior = round(&[0.0; 2], 1.0);
+    let settings = ParticleSettings::default();
+    let mut random = seeded(2, 0);
+    let start = InitialProposal::new(&prior, &prior, 0.1);
+    let dead = |points: &Matrix| vec![f64::NAN; points.ncols()];
     assert!(ParticleCloud::new(start.clone(), &dead, &settings, &mut random).is_none());
     let mut cloud =
         ParticleCloud::new(start, &|points| of_each(points, |point| point[0].ln()), &settings, &mut random).unwrap();
@@ -102,14 +107,21 @@ fn particles_without_a_number_die_and_a_dead_cloud_says_so() {
 }
 
 /// Every window has this head.
-fn network(law: Density, head: &[f32], channels: usize) -> Network {
+fn network(density: Density, head: &[f32], channels: usize) -> Network {
     let (steps, floors) = (vec![1.0; channels], vec![0.0; channels]);
     let windowing = Windowing { encoding: Encoding::Scaled, lags: vec![1], steps, floors, whole: 1.0 };
     let head = Dense { weights: Vec::new(), bias: head.to_vec() };
-    Network { windowing, encoder: Vec::new(), head, law, domain: vec![[-50.0, 50.0]; 2 * channels], ordinary: 1e6 }
+    Network {
+        windowing,
+        encoder: Vec::new(),
+        head,
+        law: density,
+        domain: vec![[-50.0, 50.0]; 2 * channels],
+        ordinary: 1e6,
+    }
 }
 
-fn glimpses(targets: impl Iterator<Item = Vec<f32>>) -> Vec<EmbeddedWindow> {
+fn windows(targets: impl Iterator<Item = Vec<f32>>) -> Vec<EmbeddedWindow> {
     let window = |(target, row): (Vec<f32>, u64)| {
         let scaled = vec![true; target.len() / 2];
         EmbeddedWindow { row, is_full: true, embedding: Vec::new(), scaled, target }
@@ -121,21 +133,20 @@ fn glimpses(targets: impl Iterator<Item = Vec<f32>>) -> Vec<EmbeddedWindow> {
 fn the_potential_is_the_weighted_energy_of_the_corrected_windows_with_the_jacobian() {
     let mut random = seeded(3, 0);
     for kind in [NetworkKind::Mixture, NetworkKind::Flow, NetworkKind::Diffusion] {
-        let (law, head) = any_law(kind, 4, &mut random);
-        let (network, glimpses) = (network(law, &head, 2), glimpses((0..6).map(|_| numbers(4, 0.7, &mut random))));
+        let (density, head) = any_density(kind, 4, &mut random);
+        let network = network(density, &head, 2);
+        let windows = windows((0..6).map(|_| numbers(4, 0.7, &mut random)));
         let exact = |drift: &Vector| {
-            let energy = |glimpse: &EmbeddedWindow| {
+            let energy = |window: &EmbeddedWindow| {
                 let undone = |axis: usize| {
-                    (f64::from(glimpse.target[axis]) - drift[axis]) / if axis < 2 { drift[2 + axis].exp() } else { 1.0 }
+                    (f64::from(window.target[axis]) - drift[axis]) / if axis < 2 { drift[2 + axis].exp() } else { 1.0 }
                 };
-                0.5f64.powi(5 - glimpse.row as i32) * plain_energy(&network.law, &head, &[0, 1, 2, 3].map(undone))
+                0.5f64.powi(5 - window.row as i32) * plain_energy(&network.law, &head, &[0, 1, 2, 3].map(undone))
             };
-            glimpses.iter().map(energy).sum::<f64>() / (2.0 - 0.5f64.powi(5)) + drift[2] + drift[3]
+            windows.iter().map(energy).sum::<f64>() / (2.0 - 0.5f64.powi(5)) + drift[2] + drift[3]
         };
-        let (potential, drifts) = (
-            Potential::new(&network, &glimpses, 0.5),
-            Matrix::from_iterator(4, 21, numbers(84, 0.3, &mut random).into_iter().map(f64::from)),
-        );
+        let potential = Potential::new(&network, &windows, 0.5);
+        let drifts = Matrix::from_iterator(4, 21, numbers(84, 0.3, &mut random).into_iter().map(f64::from));
         for (drift, energy) in drifts.column_iter().map(Vector::from).zip(potential.energies(&drifts)) {
             let expansion = potential.expand(&drift);
             assert!((energy - exact(&drift)).abs() < 1e-3 && (expansion.energy - energy).abs() < 1e-3, "{kind:?}");
@@ -152,22 +163,24 @@ fn the_potential_is_the_weighted_energy_of_the_corrected_windows_with_the_jacobi
 fn a_climb_finds_the_gain_and_the_bias_and_counts_what_is_flat() {
     // Healthy levels are standard normal, and the steps' sizes say nothing.
     let network = network(Density::Mixture(Mixture::new(2, vec![0.0])), &[0.0, 0.0, 0.0, 0.0, -6.0], 1);
-    let glimpses = glimpses([-1.0, 1.0].into_iter().map(|level| vec![0.7 + 1.3 * level, 0.0]));
-    let (potential, sizes) = (Potential::new(&network, &glimpses, 1.0), Vector::from_vec(vec![1.0, 0.15]));
-    let peak = |worth: f64| {
-        NewtonOptimiser { potential: &potential, worth, sizes: &sizes }.climb(&Vector::zeros(2), 30).unwrap()
+    let windows = windows([-1.0, 1.0].into_iter().map(|level| vec![0.7 + 1.3 * level, 0.0]));
+    let potential = Potential::new(&network, &windows, 1.0);
+    let sizes = Vector::from_vec(vec![1.0, 0.15]);
+    let peak = |beta: f64| {
+        NewtonOptimiser { potential: &potential, worth: beta, sizes: &sizes }.climb(&Vector::zeros(2), 30).unwrap()
     };
     assert!((peak(1e4).drift[0] - 0.7).abs() < 0.01 && (peak(1e4).drift[1].exp() - 1.3).abs() < 0.01);
     assert!((peak(1e4).covariance[(0, 0)].sqrt() - 0.013).abs() < 1e-3);
-    assert_eq!([1e4, 10.0, 0.1].map(|worth| peak(worth).flat), [0, 1, 2]);
+    assert_eq!([1e4, 10.0, 0.1].map(|beta| peak(beta).flat), [0, 1, 2]);
 }
 
 #[test]
 fn beyond_the_reference_the_energy_rises() {
     let flat = network(Density::Mixture(Mixture::new(2, vec![0.0])), &[0.0, 0.0, 0.0, -6.0, -6.0], 1);
-    let (network, glimpses) = (Network { domain: vec![[-1.0, 1.0]; 2], ..flat }, glimpses([vec![0.0; 2]].into_iter()));
+    let network = Network { domain: vec![[-1.0, 1.0]; 2], ..flat };
+    let windows = windows([vec![0.0; 2]].into_iter());
     let drifts = Matrix::from_row_slice(2, 3, &[0.0, 0.9, 2.0, 0.0, 0.0, 0.0]);
-    let energies = Potential::new(&network, &glimpses, 1.0).energies(&drifts);
+    let energies = Potential::new(&network, &windows, 1.0).energies(&drifts);
     assert!((energies[1] - energies[0]).abs() < 1e-3 && (energies[2] - energies[0] - 8.0).abs() < 1e-3);
 }
 

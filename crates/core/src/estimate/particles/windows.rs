@@ -36,7 +36,7 @@ impl WindowSample {
         self.rows += 1;
         if self.glimpses.len() >= most && row.is_multiple_of(1 << self.halvings) {
             self.halvings += 1;
-            self.glimpses.retain(|glimpse| glimpse.row.is_multiple_of(1 << self.halvings));
+            self.glimpses.retain(|window| window.row.is_multiple_of(1 << self.halvings));
         }
         let is_kept = row.is_multiple_of(1 << self.halvings);
         if is_kept {

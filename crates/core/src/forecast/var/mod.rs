@@ -20,7 +20,7 @@ const OTHER_WEIGHT: f64 = 0.02;
 const MOST_KEPT: f64 = 0.995;
 /// The moments are expectations, which vary less than draws do: by about this share.
 const SAMPLED_SHARE: f64 = 0.15;
-/// With so many steps for each dimension, a sample covariance counts as much as its factors.
+/// With this many steps for each dimension, a sample covariance counts as much as its factors.
 const STEPS_PER_DIMENSION: f64 = 10.0;
 /// The smallest step, as a share of the guess's variance: constant histories leave room to move.
 const LEAST_STEP: f64 = 1e-4;
@@ -44,19 +44,20 @@ impl Var {
     }
 
     pub fn fit(seen: &VarMoments, channels: usize, settings: &FleetSettings) -> Self {
-        let (size, steps) = (2 * channels, seen.steps() + PSEUDO_STEPS);
-        let mut moments = imagined(channels, settings.order);
+        let size = 2 * channels;
+        let steps = seen.steps() + PSEUDO_STEPS;
+        let mut moments = prior_moments(channels, settings.order);
         moments.add(1.0, &seen.0);
         let last = moments.0.nrows() - 1;
         let mean = moments.0.view((0, last), (size, 1)).column(0) / (steps + PSEUDO_STEPS);
-        let spread = moments.0.view((0, 0), (size, size)) / steps - &mean * mean.transpose();
+        let covariance = moments.0.view((0, 0), (size, size)) / steps - &mean * mean.transpose();
         let shared = shared_weights(&moments, channels);
         if seen.steps() == 0.0 {
             let step = scatter(&moments, &shared) / steps;
-            return Self::new(shared, step, MvNormal { mean, covariance: spread }, steps);
+            return Self::new(shared, step, MvNormal { mean, covariance }, steps);
         }
         // A chain of steps shows fewer independent levels than it has steps.
-        let usual = MvNormal { mean, covariance: shaped(&spread, 0.25 * steps, settings) };
+        let usual = MvNormal { mean, covariance: shaped(&covariance, 0.25 * steps, settings) };
         let weights = stable(weights(&moments, &shared, &usual.covariance, settings), settings.order);
         let step = shaped(&(scatter(&moments, &weights) / steps), steps, settings);
         Self::new(weights, step, usual, steps)
@@ -70,18 +71,20 @@ impl Var {
             return (gap * &self.weights + (1.0 - gap) * stay, gap * step);
         }
         let companion = companion(&self.weights);
-        let (mut reach, mut spread) = (Matrix::identity(size, companion.ncols()), Matrix::zeros(size, size));
+        let mut reach = Matrix::identity(size, companion.ncols());
+        let mut covariance = Matrix::zeros(size, size);
         for _ in 0..gap.round() as usize {
-            spread += reach.columns(0, size) * step * reach.columns(0, size).transpose();
+            covariance += reach.columns(0, size) * step * reach.columns(0, size).transpose();
             reach *= &companion;
         }
-        (reach, spread)
+        (reach, covariance)
     }
 }
 
 /// The moments of a few steps of independent walks whose size is that of a fresh calibration.
-fn imagined(channels: usize, order: usize) -> VarMoments {
-    let (size, all) = (2 * channels, VarMoments::size(channels, order));
+fn prior_moments(channels: usize, order: usize) -> VarMoments {
+    let size = 2 * channels;
+    let all = VarMoments::size(channels, order);
     let entry = |row: usize, column: usize| {
         if row == all - 1 || column == all - 1 || row % size != column % size {
             return f64::from(row == column);
@@ -95,7 +98,8 @@ fn imagined(channels: usize, order: usize) -> VarMoments {
 
 /// One weight on the last episode for all biases, and one for all log gains.
 fn shared_weights(moments: &VarMoments, channels: usize) -> Matrix {
-    let (size, moments) = (2 * channels, &moments.0);
+    let size = 2 * channels;
+    let moments = &moments.0;
     let mut weights = Matrix::zeros(size, moments.nrows() - size);
     for kind in [0..channels, channels..size] {
         let sum = |from: usize| kind.clone().map(|k| moments[(from + k, size + k)]).sum::<f64>();
@@ -110,7 +114,8 @@ fn shared_weights(moments: &VarMoments, channels: usize) -> Matrix {
 fn regress(moments: &VarMoments, centre: &Matrix, ridge: impl Fn(usize, usize) -> f64) -> Matrix {
     let (size, past) = centre.shape();
     let squares = moments.0.view((size, size), (past, past));
-    let (unexplained, mut weights) = (moments.0.view((0, size), (size, past)) - centre * squares, centre.clone());
+    let unexplained = moments.0.view((0, size), (size, past)) - centre * squares;
+    let mut weights = centre.clone();
     for row in 0..size {
         let free: Vec<usize> = (0..past).filter(|&column| ridge(row, column).is_finite()).collect();
         let mut normal = Matrix::from_fn(free.len(), free.len(), |a, b| squares[(free[a], free[b])]);
@@ -122,7 +127,7 @@ fn regress(moments: &VarMoments, centre: &Matrix, ridge: impl Fn(usize, usize) -
     weights
 }
 
-fn weights(moments: &VarMoments, shared: &Matrix, spread: &Matrix, settings: &FleetSettings) -> Matrix {
+fn weights(moments: &VarMoments, shared: &Matrix, covariance: &Matrix, settings: &FleetSettings) -> Matrix {
     let (size, past) = shared.shape();
     let ridge = |crossing: bool| {
         move |row: usize, column: usize| {
@@ -143,7 +148,7 @@ fn weights(moments: &VarMoments, shared: &Matrix, spread: &Matrix, settings: &Fl
         Forecaster::Factor => {
             // What other channels add is confined to the factors, on both sides.
             let (own, all) = (regress(moments, shared, ridge(false)), regress(moments, shared, ridge(true)));
-            let (scales, _, axes) = principal(spread);
+            let (scales, _, axes) = principal(covariance);
             let axes = axes.columns(0, settings.factors.min(size));
             let onto = Matrix::from_diagonal(&scales) * axes * axes.transpose();
             let onto = onto * Matrix::from_diagonal(&scales.map(f64::recip));
@@ -184,7 +189,8 @@ fn principal(covariance: &Matrix) -> (Vector, Vec<f64>, Matrix) {
 
 /// A covariance of `count` observations, brought to the forecaster's form: factors plus a diagonal.
 fn shaped(covariance: &Matrix, count: f64, settings: &FleetSettings) -> Matrix {
-    let (size, (scales, values, axes)) = (covariance.nrows(), principal(covariance));
+    let size = covariance.nrows();
+    let (scales, values, axes) = principal(covariance);
     // Noise alone gives eigenvalues up to this multiple of one (Marchenko and Pastur).
     let edge = (1.0 + (SAMPLED_SHARE * size as f64 / count).sqrt()).powi(2);
     let factors = match settings.forecaster {
@@ -226,10 +232,12 @@ fn companion(weights: &Matrix) -> Matrix {
 
 /// Scales the weights so that no root of the autoregression is beyond [`MOST_KEPT`].
 fn stable(mut weights: Matrix, order: usize) -> Matrix {
-    let (size, lags) = (weights.nrows(), weights.ncols() - 1);
+    let size = weights.nrows();
+    let lags = weights.ncols() - 1;
     // The norms of high powers grow as the largest root does (Gelfand).
-    let (mut power, mut log_norm, mut log_root) =
-        (companion(&weights).view((0, 0), (lags, lags)).into_owned(), 0.0, 0.0);
+    let mut power = companion(&weights).view((0, 0), (lags, lags)).into_owned();
+    let mut log_norm = 0.0;
+    let mut log_root = 0.0;
     for squaring in 0..10 {
         let norm = power.norm().max(1e-300);
         log_root = (log_norm + norm.ln()) / f64::from(1 << squaring) * 2.0;

@@ -97,7 +97,8 @@ fn each_form_has_the_couplings_that_it_promises() {
 #[test]
 fn a_longer_gap_follows_the_closed_form() {
     let var = Var::fit(&VarMoments::default(), 1, &FleetSettings::default());
-    let (kept, step) = (var.weights[(0, 0)], var.step[(0, 0)]);
+    let kept = var.weights[(0, 0)];
+    let step = var.step[(0, 0)];
     let (weights, spread) = var.over(7.0, &var.step);
     assert!((weights[(0, 0)] - kept.powi(7)).abs() < 1e-12);
     assert!((spread[(0, 0)] - step * (1.0 - kept.powi(14)) / (1.0 - kept * kept)).abs() < 1e-12);

@@ -30,8 +30,9 @@ impl Energy for Distilled {
 }
 
 #[multiversion::multiversion(targets("x86_64+avx512f", "x86_64+avx2+fma"))]
-fn energies_of(law: &Distilled, context: &[f32], targets: &[Lanes], energies: &mut [Lanes]) {
-    let (size, [inner, middle, outer]) = (law.size, &law.layers);
+fn energies_of(density: &Distilled, context: &[f32], targets: &[Lanes], energies: &mut [Lanes]) {
+    let size = density.size;
+    let [inner, middle, outer] = &density.layers;
     let room = |count: usize| vec![[0.0; LANES]; count];
     let [mut input, mut first, mut second] = [size, inner.bias.len(), middle.bias.len()].map(room);
     let (bias, constant) = context[2 * size..].split_at(inner.bias.len());

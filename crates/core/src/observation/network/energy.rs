@@ -12,7 +12,7 @@ pub trait Energy {
         head
     }
 
-    /// `targets` are blocks of particles, each with an entry for every dimension, and `energies` has one for each block.
+    /// `targets` are blocks of particles, each with an entry per dimension. `energies` has one entry per block.
     fn energies(&self, context: &[f32], targets: &[Lanes], energies: &mut [Lanes]);
 
     /// Returns the energy of one target, and fills in its first and second derivatives.
@@ -23,7 +23,7 @@ pub trait Energy {
 
 /// Evaluates the target, a step either way along each axis, and the same along each pair's diagonal.
 pub fn by_differences(
-    law: &(impl Energy + ?Sized),
+    density: &(impl Energy + ?Sized),
     context: &[f32],
     target: &[f32],
     gradient: &mut [f32],
@@ -41,7 +41,7 @@ pub fn by_differences(
         }
     }
     let mut energies = vec![[0.0; LANES]; blocks];
-    law.energies(context, &points, &mut energies);
+    density.energies(context, &points, &mut energies);
     let energies = energies.as_flattened();
     let ends = |first: usize, second: usize| &energies[first * (first + 1) + 2 * second + 1..][..2];
     let bend = |first, second| (ends(first, second).iter().sum::<f32>() - 2.0 * energies[0]) / (STEP * STEP);

@@ -38,7 +38,8 @@ impl Energy for Flow {
 
 #[multiversion::multiversion(targets("x86_64+avx512f", "x86_64+avx2+fma"))]
 fn energies_of(flow: &Flow, context: &[f32], targets: &[Lanes], energies: &mut [Lanes]) {
-    let (size, width) = (flow.size, flow.couplings.first().map_or(1, |layers| layers[0].bias.len()));
+    let size = flow.size;
+    let width = flow.couplings.first().map_or(1, |layers| layers[0].bias.len());
     let room = |count: usize| vec![[0.0; LANES]; count];
     let [mut state, mut kept, mut first, mut second, mut change] = [size, size, width, width, 2 * size].map(room);
     for (block, energy) in targets.chunks_exact(size).zip(energies) {

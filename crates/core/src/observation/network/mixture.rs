@@ -58,7 +58,8 @@ impl Mixture {
     }
 
     fn lines(&self) -> &[Vec<ComponentLanes>; 2] {
-        let (size, chunks) = (self.size, self.size.div_ceil(CHUNK));
+        let size = self.size;
+        let chunks = self.size.div_ceil(CHUNK);
         let unpack = |by_columns: bool| {
             let mut lines = Vec::new();
             for shear in self.shears.chunks_exact(size * (size - 1) / 2) {
@@ -78,7 +79,8 @@ impl Mixture {
     /// `size` is the mixture's.
     #[inline(always)]
     fn component<'a>(&'a self, size: usize, entry: &'a [f32]) -> MixtureComponent<'a> {
-        let (number, below) = (entry[0] as u32 as usize, size * (size - 1) / 2);
+        let number = entry[0] as u32 as usize;
+        let below = size * (size - 1) / 2;
         MixtureComponent {
             number,
             shear: &self.shears[number * below..][..below],
@@ -115,7 +117,8 @@ impl Mixture {
 impl Energy for Mixture {
     /// The head gives every component's logit, then their centres, then their log sharpnesses.
     fn prepare(&self, head: Vec<f32>) -> Vec<f32> {
-        let (size, count) = (self.size, head.len() / (1 + 2 * self.size));
+        let size = self.size;
+        let count = head.len() / (1 + 2 * self.size);
         let (logits, rest) = head.split_at(count);
         let (centres, sharpnesses) = rest.split_at(count * size);
         let top = logits.iter().copied().fold(f32::MIN, f32::max);
@@ -149,7 +152,8 @@ fn energies_of(mixture: &Mixture, context: &[f32], targets: &[Lanes], energies: 
         let mut top = [f32::MIN; LANES];
         for entry in context.chunks_exact(3 + 2 * size) {
             let component = mixture.component(size, entry);
-            let (mut squares, mut shear) = ([0.0; LANES], component.shear.iter());
+            let mut squares = [0.0; LANES];
+            let mut shear = component.shear.iter();
             for (axis, (centre, sharpness)) in component.centre.iter().zip(component.sharpness).enumerate() {
                 let mut apart = each(|lane| block[axis][lane] - centre);
                 for (earlier, by) in block[..axis].iter().zip(&mut shear) {
@@ -206,13 +210,17 @@ fn expand_in(
     gradient: &mut [f32],
     curvature: &mut [f32],
 ) -> f32 {
-    let (chunks, [rows, columns], target) = (size.div_ceil(CHUNK), mixture.lines(), &target[..size]);
-    let (square, count) = (size * chunks, context.len() / (3 + 2 * size));
+    let chunks = size.div_ceil(CHUNK);
+    let [rows, columns] = mixture.lines();
+    let target = &target[..size];
+    let square = size * chunks;
+    let count = context.len() / (3 + 2 * size);
     let mut room = vec![[0.0; CHUNK]; (count + size + 2) * chunks];
     let (scores, room) = room.split_at_mut(count * chunks);
     let (bends, room) = room.split_at_mut(square);
     let (slope, own) = room.split_at_mut(chunks);
-    let (mut densities, mut top) = (Vec::with_capacity(count), f32::MIN);
+    let mut densities = Vec::with_capacity(count);
+    let mut top = f32::MIN;
     for (entry, scores) in context.chunks_exact(3 + 2 * size).zip(scores.chunks_exact_mut(chunks)) {
         let component = mixture.component(size, entry);
         let columns = &columns[component.number * square..][..square];
@@ -223,7 +231,8 @@ fn expand_in(
             }
             *scores = sum;
         }
-        let (scores, mut squares) = (&mut scores.as_flattened_mut()[..size], 0.0);
+        let scores = &mut scores.as_flattened_mut()[..size];
+        let mut squares = 0.0;
         for (axis, score) in scores.iter_mut().enumerate() {
             *score = component.sharpness[axis] * (*score - component.centre[axis]);
             squares += *score * *score;
@@ -238,8 +247,8 @@ fn expand_in(
         if share < SLIGHT {
             continue;
         }
-        let (component, scores) =
-            (mixture.component(size, &context[at * (3 + 2 * size)..]), &scores[at * chunks..][..chunks]);
+        let component = mixture.component(size, &context[at * (3 + 2 * size)..]);
+        let scores = &scores[at * chunks..][..chunks];
         let rows = rows[component.number * square..][..square].chunks_exact(chunks);
         own.fill([0.0; CHUNK]);
         for (axis, ((row, score), sharpness)) in rows.zip(scores.as_flattened()).zip(component.sharpness).enumerate() {

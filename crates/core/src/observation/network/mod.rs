@@ -73,9 +73,9 @@ impl Density {
 
     pub fn energy(&self) -> &dyn Energy {
         match self {
-            Self::Mixture(law) => law,
-            Self::Flow(law) => law,
-            Self::Distilled(law) => law,
+            Self::Mixture(density) => density,
+            Self::Flow(density) => density,
+            Self::Distilled(density) => density,
         }
     }
 }
@@ -149,7 +149,7 @@ pub struct LengthCalibration {
 impl CalibratedNetwork {
     /// The calibration for the longest length that this many rows have reached.
     pub fn rung(&self, rows: f64) -> &LengthCalibration {
-        &self.ladder[self.ladder.partition_point(|rung| rung.rows <= rows).max(1) - 1]
+        &self.ladder[self.ladder.partition_point(|calibration| calibration.rows <= rows).max(1) - 1]
     }
 
     /// As the `episodes` table names it.

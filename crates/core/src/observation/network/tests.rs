@@ -26,9 +26,9 @@ fn dense(inputs: usize, outputs: usize, random: &mut ChaCha8Rng) -> Dense {
 }
 
 /// With random weights, and a head's output for it.
-pub fn any_law(kind: NetworkKind, size: usize, random: &mut ChaCha8Rng) -> (Density, Vec<f32>) {
+pub fn any_density(kind: NetworkKind, size: usize, random: &mut ChaCha8Rng) -> (Density, Vec<f32>) {
     let mut layers = |outputs| [dense(size, WIDTH, random), dense(WIDTH, WIDTH, random), dense(WIDTH, outputs, random)];
-    let (law, head) = match kind {
+    let (density, head) = match kind {
         NetworkKind::Flow => {
             (Density::Flow(Flow { size, couplings: (0..4).map(|_| layers(2 * size)).collect() }), 2 * size + 4 * WIDTH)
         }
@@ -38,7 +38,7 @@ pub fn any_law(kind: NetworkKind, size: usize, random: &mut ChaCha8Rng) -> (Dens
             (Density::Mixture(Mixture::new(size, shears)), COMPONENTS * (1 + 2 * size))
         }
     };
-    (law, numbers(head, 0.4, random))
+    (density, numbers(head, 0.4, random))
 }
 
 fn through(layer: &Dense, input: &[f64], bias: &[f32], bend: fn(f64) -> f64) -> Vec<f64> {
@@ -49,13 +49,14 @@ fn through(layer: &Dense, input: &[f64], bias: &[f32], bend: fn(f64) -> f64) -> 
 }
 
 /// One target's energy, from the formulas alone.
-pub fn plain_energy(law: &Density, head: &[f32], target: &[f64]) -> f64 {
-    let (size, of) = (target.len(), |at: usize| f64::from(head[at]));
+pub fn plain_energy(density: &Density, head: &[f32], target: &[f64]) -> f64 {
+    let size = target.len();
+    let of = |at: usize| f64::from(head[at]);
     let normal = |score: f64| 0.5 * (score * score + std::f64::consts::TAU.ln());
-    match law {
+    match density {
         Density::Mixture(mixture) => {
             let mut shears = mixture.shears.iter();
-            let mut density = |number: usize| {
+            let mut component = |number: usize| {
                 let mut energy = |axis: usize| {
                     let sheared: f64 = (0..axis).map(|other| target[other] * f64::from(*shears.next().unwrap())).sum();
                     let [centre, log] = [0, COMPONENTS * size].map(|skip| of(COMPONENTS + skip + number * size + axis));
@@ -64,7 +65,7 @@ pub fn plain_energy(law: &Density, head: &[f32], target: &[f64]) -> f64 {
                 (of(number) - (0..size).map(&mut energy).sum::<f64>()).exp()
             };
             (0..COMPONENTS).map(|number| of(number).exp()).sum::<f64>().ln()
-                - (0..COMPONENTS).map(&mut density).sum::<f64>().ln()
+                - (0..COMPONENTS).map(&mut component).sum::<f64>().ln()
         }
         Density::Flow(flow) => {
             let bounded = |value: f64, limit: f32| value / (value / f64::from(limit)).hypot(1.0);
@@ -95,12 +96,12 @@ pub fn plain_energy(law: &Density, head: &[f32], target: &[f64]) -> f64 {
     }
 }
 
-fn energies(law: &Density, head: &[f32], targets: &[Vec<f32>]) -> Vec<f32> {
+fn energies(density: &Density, head: &[f32], targets: &[Vec<f32>]) -> Vec<f32> {
     let block =
         |block: &[Vec<f32>]| (0..block[0].len()).map(|axis| each(|lane| block[lane][axis])).collect::<Vec<Lanes>>();
     let (blocks, mut energies): (Vec<Lanes>, _) =
         (targets.chunks(LANES).flat_map(block).collect(), vec![[0.0; LANES]; targets.len() / LANES]);
-    law.energy().energies(&law.energy().prepare(head.to_vec()), &blocks, &mut energies);
+    density.energy().energies(&density.energy().prepare(head.to_vec()), &blocks, &mut energies);
     energies.concat()
 }
 
@@ -118,10 +119,10 @@ fn the_quick_functions_agree_with_the_library() {
 fn vectorised_energies_are_the_scalar_ones() {
     let mut random = ChaCha8Rng::seed_from_u64(0);
     for (kind, size) in KINDS.into_iter().flat_map(|kind| [2, 3, 8, 14].map(|size| (kind, size))) {
-        let (law, head) = any_law(kind, size, &mut random);
+        let (density, head) = any_density(kind, size, &mut random);
         let targets: Vec<Vec<f32>> = (0..3 * LANES).map(|_| numbers(size, 1.0, &mut random)).collect();
-        for (target, energy) in targets.iter().zip(energies(&law, &head, &targets)) {
-            let exact = plain_energy(&law, &head, &target.iter().map(|&value| value.into()).collect::<Vec<_>>());
+        for (target, energy) in targets.iter().zip(energies(&density, &head, &targets)) {
+            let exact = plain_energy(&density, &head, &target.iter().map(|&value| value.into()).collect::<Vec<_>>());
             let error = (f64::from(energy) - exact).abs();
             assert!(error < 1e-4 * (1.0 + exact.abs()), "{kind:?} of {size}: {energy} for {exact}");
         }
@@ -133,12 +134,13 @@ fn the_densities_of_the_flow_and_the_mixture_integrate_to_one() {
     let mut random = ChaCha8Rng::seed_from_u64(1);
     let [mixture, flow, _] = KINDS;
     for (kind, size, points) in [(flow, 2, 400usize), (flow, 2, 400), (flow, 3, 96), (mixture, 2, 400)] {
-        let ((law, head), step) = (any_law(kind, size, &mut random), 24.0 / points as f32);
+        let (density, head) = any_density(kind, size, &mut random);
+        let step = 24.0 / points as f32;
         let point =
             |at: usize| (0..size).map(|axis| (at / points.pow(axis as u32) % points) as f32 * step - 12.0).collect();
         let grid: Vec<Vec<f32>> = (0..points.pow(size as u32)).map(point).collect();
         let mass = |energy: f32| f64::from((-energy).exp() * step.powi(size as i32));
-        let total: f64 = energies(&law, &head, &grid).into_iter().map(mass).sum();
+        let total: f64 = energies(&density, &head, &grid).into_iter().map(mass).sum();
         assert!((total - 1.0).abs() < 5e-3, "{kind:?} of {size}: {total}");
     }
 }
@@ -147,12 +149,13 @@ fn the_densities_of_the_flow_and_the_mixture_integrate_to_one() {
 fn the_mixtures_own_derivatives_are_those_by_differences() {
     let mut random = ChaCha8Rng::seed_from_u64(2);
     for _ in 0..20 {
-        let (law, head) = any_law(NetworkKind::Mixture, 4, &mut random);
-        let (context, target) = (law.energy().prepare(head), numbers(4, 0.6, &mut random));
+        let (density, head) = any_density(NetworkKind::Mixture, 4, &mut random);
+        let context = density.energy().prepare(head);
+        let target = numbers(4, 0.6, &mut random);
         let [mut own, mut other] = [[0.0; 20]; 2];
         let ((gradient, curvature), (slope, bend)) = (own.split_at_mut(4), other.split_at_mut(4));
-        let energy = law.energy().expand(&context, &target, gradient, curvature);
-        assert!((energy - by_differences(law.energy(), &context, &target, slope, bend)).abs() < 1e-3);
+        let energy = density.energy().expand(&context, &target, gradient, curvature);
+        assert!((energy - by_differences(density.energy(), &context, &target, slope, bend)).abs() < 1e-3);
         // Components with a slight share are left out of the mixture's own.
         let agrees = own.iter().zip(other).all(|(own, other)| (own - other).abs() < 0.1 + 0.05 * other.abs());
         assert!(agrees, "{own:?} {other:?}");
@@ -162,13 +165,15 @@ fn the_mixtures_own_derivatives_are_those_by_differences() {
 #[test]
 fn the_mixtures_draws_follow_its_density() {
     let mut random = ChaCha8Rng::seed_from_u64(3);
-    let (law, head) = any_law(NetworkKind::Mixture, 2, &mut random);
-    let (Density::Mixture(mixture), context) = (&law, law.energy().prepare(head.clone())) else { unreachable!() };
+    let (density, head) = any_density(NetworkKind::Mixture, 2, &mut random);
+    let (Density::Mixture(mixture), context) = (&density, density.energy().prepare(head.clone())) else {
+        unreachable!()
+    };
     let is_in_square = |draw: &Vec<f32>| draw.iter().all(|value| (0.0..1.0).contains(value));
     let share = (0..40_000).map(|_| mixture.draw(&context, &mut random)).filter(is_in_square).count() as f64 / 40_000.0;
-    let density =
-        |at: usize| (-plain_energy(&law, &head, &[at / 50, at % 50].map(|step| (step as f64 + 0.5) / 50.0))).exp();
-    assert!((share - (0..2500).map(density).sum::<f64>() / 2500.0).abs() < 0.005);
+    let in_cell =
+        |at: usize| (-plain_energy(&density, &head, &[at / 50, at % 50].map(|step| (step as f64 + 0.5) / 50.0))).exp();
+    assert!((share - (0..2500).map(in_cell).sum::<f64>() / 2500.0).abs() < 0.005);
 }
 
 #[test]
@@ -179,7 +184,8 @@ fn no_gain_or_offset_moves_the_features() {
     for encoding in encodings.into_iter().chain([Encoding::Scaled, Encoding::Raw]) {
         let lags = Windowing::ladder(21);
         let windowing = Windowing { encoding, lags, steps: vec![1.0; 2], floors: vec![1e-9; 2], whole: 100.0 };
-        let ([mut healthy, mut drifted], mut moved) = ([RowWindow::default(), RowWindow::default()], 0f32);
+        let [mut healthy, mut drifted] = [RowWindow::default(), RowWindow::default()];
+        let mut moved = 0f32;
         for age in 0..60 {
             let row: Vec<f64> = numbers(3, 1.0, &mut random).into_iter().map(f64::from).collect();
             healthy.push(&windowing, row.iter().copied());

@@ -113,7 +113,7 @@ impl RowWindow {
 }
 
 impl Windowing {
-    /// The lags of a window of so many steps.
+    /// The lags of a window of this many steps.
     pub fn ladder(reach: usize) -> Vec<usize> {
         let next = |&lag: &usize| (lag < reach).then(|| ((lag as f64 * GROWTH).round() as usize).min(reach));
         std::iter::successors(Some(1), next).collect()
@@ -135,7 +135,8 @@ impl Windowing {
 
     /// `age` is how many rows of the episode came before. The window is not empty.
     pub fn split(&self, window: &RowWindow, age: f64) -> SplitWindow {
-        let (channels, steps) = (self.channels(), window.rows.len() - 1);
+        let channels = self.channels();
+        let steps = window.rows.len() - 1;
         let spans = || {
             let bounds = [0].iter().chain(&self.lags).zip(&self.lags);
             bounds.map(move |(&near, &far)| (near.min(steps), far.min(steps)))
