@@ -1,4 +1,4 @@
-//! One group's side of forecasting: what it expects of an episode, and what it keeps of each.
+//! One group's link to [`crate::forecast`]: it builds each episode's prior, and collects each posterior's statistics.
 
 use serde::{Deserialize, Serialize};
 
@@ -33,18 +33,18 @@ pub struct EpisodePrior<'a> {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ForecastState {
-    pub expected: TransitionPrior,
+    pub transitions: TransitionPrior,
     history: PackedHistory,
-    /// Most are taken as soon as they are learned.
-    lesson: Option<Box<History>>,
+    /// The sufficient statistics that have not been taken yet.
+    stats: Option<Box<History>>,
     /// The calibrations that all channels have held for a while, the latest last.
-    held: Vec<PackedNormal>,
-    /// The latest of them is the present one.
+    calibrations: Vec<PackedNormal>,
+    /// Whether the latest of them is the present one.
     holding: bool,
-    /// The drifts before the latest, one after another, and a one.
-    rest: Vector,
+    /// The autoregression's other regressors: the drifts before the latest, and a one for the intercept.
+    regressors: Vector,
     supplied: Option<Box<SuppliedForecast>>,
-    /// Nothing of this episode has been learned yet.
+    /// Whether no segment of this episode has been learned yet.
     opens: bool,
     first: bool,
     uneven: bool,
@@ -54,12 +54,12 @@ impl ForecastState {
     pub fn new(channels: usize) -> Self {
         let none = History::none(channels);
         Self {
-            expected: TransitionPrior::new(&none.transitions, &none.transitions, &Tuning::default()),
+            transitions: TransitionPrior::new(&none.transitions, &none.transitions, &Tuning::default()),
             history: PackedHistory::new(none),
-            lesson: None,
-            held: Vec::new(),
+            stats: None,
+            calibrations: Vec::new(),
             holding: false,
-            rest: Vector::zeros(0),
+            regressors: Vector::zeros(0),
             supplied: None,
             opens: false,
             first: true,
@@ -68,61 +68,63 @@ impl ForecastState {
     }
 
     fn channels(&self) -> usize {
-        self.expected.jump_shares.len()
+        self.transitions.jump_shares.len()
     }
 
     fn earlier(&self) -> &[PackedNormal] {
-        &self.held[..self.held.len() - usize::from(self.holding)]
+        &self.calibrations[..self.calibrations.len() - usize::from(self.holding)]
     }
 
     pub fn predict(
         &mut self,
         hypotheses: Vec<Hypothesis>,
         group: &Group,
-        outlook: EpisodePrior<'_>,
+        episode: EpisodePrior<'_>,
         first: bool,
         has_last: bool,
     ) -> Beam {
-        let EpisodePrior { prior, settings, gap, .. } = outlook;
-        let (var, drifts) = (prior.var(settings), entries(group.layout.channels, BIAS));
-        if self.rest.is_empty() {
-            self.rest = Vector::zeros(drifts.len() * (settings.order - 1)).push(1.0);
+        let EpisodePrior { prior, settings, gap, .. } = episode;
+        let var = prior.var(settings);
+        let drifts = entries(group.layout.channels, BIAS);
+        if self.regressors.is_empty() {
+            self.regressors = Vector::zeros(drifts.len() * (settings.order - 1)).push(1.0);
         }
         let history = self.history.unpack(self.channels());
-        self.expected = TransitionPrior::new(&prior.transitions, &history.transitions, &group.tuning);
-        self.expected.allow_for(gap);
+        self.transitions = TransitionPrior::new(&prior.transitions, &history.transitions, &group.tuning);
+        self.transitions.allow_for(gap);
         (self.opens, self.first, self.uneven) = (true, first, gap != 1.0);
         let step = history.step(var, settings.forecaster != Forecaster::Ar);
-        let predict = Prediction {
+        let prediction = Prediction {
             group,
-            expected: &self.expected,
-            autoregression: Autoregressive { var, step: &step, rest: self.rest.clone(), has_last },
+            transitions: &self.transitions,
+            autoregression: Autoregressive { var, step: &step, regressors: self.regressors.clone(), has_last },
             gap,
             earlier: self.earlier().iter().map(PackedNormal::unpack).collect(),
             arrivals: first.then(|| prior.transitions.arrivals()),
         };
-        let beam = Beam::new(&predict.of(hypotheses)).with_step(step);
-        self.supplied = outlook.supplied.and_then(|supplied| supplied.within(group.channels())).map(Box::new);
+        let beam = Beam::new(&prediction.of(hypotheses)).with_step(step);
+        self.supplied = episode.supplied.and_then(|supplied| supplied.within(group.channels())).map(Box::new);
         match &self.supplied {
             Some(supplied) => Beam::new(&predict::supplied(beam.hypotheses(), group, supplied)),
             None => beam,
         }
     }
 
-    /// Whether a forecast from outside covers a channel in this episode.
+    /// Whether the user's forecast covers a channel in this episode.
     pub fn is_supplied(&self, channel: usize) -> bool {
         self.supplied.as_ref().is_some_and(|supplied| supplied.channels.contains(&channel))
     }
 
-    /// What a forecast from outside says of a channel in this episode.
+    /// The user's forecast for a channel in this episode.
     pub fn supplied(&self, channel: usize) -> Option<AnchorPrior> {
         let SuppliedForecast { channels, mean, covariance } = self.supplied.as_deref()?;
         let at = channels.iter().position(|&other| other == channel)?;
         let pair = |of: &dyn Fn(usize) -> f64| Drift { bias: of(at), log_gain: of(channels.len() + at) };
-        let mean = Some(pair(&|k| mean[k])).filter(|&mean| mean != Drift::NONE)?;
-        Some(AnchorPrior {
+        let mean = pair(&|k| mean[k]);
+        let std_dev = pair(&|k| covariance[(k, k)].max(1e-12).sqrt());
+        (mean != Drift::NONE).then_some(AnchorPrior {
             mean: Some(mean),
-            deviation: pair(&|k| covariance[(k, k)].max(1e-12).sqrt()),
+            deviation: std_dev,
             rate: [0.0; 2],
             is_fact: true,
         })
@@ -132,35 +134,37 @@ impl ForecastState {
     pub fn learn(&mut self, hypotheses: &[Hypothesis], readout: Readout<'_>) {
         let Self { opens, uneven, .. } = *self;
         let kept = readout.group.tuning.calibrations_kept as usize;
-        let (first, could_return) = (self.first && opens, !self.earlier().is_empty() && !self.first);
-        let e_step = EStep { readout, opens, first, uneven, could_return, rest: &self.rest };
+        let first = self.first && opens;
+        let could_return = !self.earlier().is_empty() && !self.first;
+        let e_step = EStep { readout, opens, first, uneven, could_return, regressors: &self.regressors };
         let channels = self.channels();
-        let lesson = self.lesson.get_or_insert_with(|| Box::new(History::none(channels)));
-        hypotheses.iter().for_each(|hypothesis| e_step.count(hypothesis, lesson));
+        let stats = self.stats.get_or_insert_with(|| Box::new(History::none(channels)));
+        hypotheses.iter().for_each(|hypothesis| e_step.count(hypothesis, stats));
         self.opens = false;
         let Some(lead) = hypotheses.iter().max_by(|a, b| a.weight.total_cmp(&b.weight)) else { return };
-        if opens && self.rest.len() > 1 {
-            let (last, lags) = (lead.state.block(&entries(lead.channels(), LAST_BIAS)).mean, self.rest.len() - 1);
-            self.rest.as_mut_slice()[..lags].rotate_right(last.len());
-            self.rest.rows_mut(0, last.len()).copy_from(&last);
+        if opens && self.regressors.len() > 1 {
+            let last = lead.state.block(&entries(lead.channels(), LAST_BIAS)).mean;
+            let lags = self.regressors.len() - 1;
+            self.regressors.as_mut_slice()[..lags].rotate_right(last.len());
+            self.regressors.rows_mut(0, last.len()).copy_from(&last);
         }
         let holds = lead.regime == Regime::Steady || matches!(lead.transition, Transition::Return(_));
         match lead.transition {
-            Transition::Return(number) if number < self.held.len() => drop(self.held.remove(number)),
-            _ if holds && self.holding => drop(self.held.pop()),
+            Transition::Return(number) if number < self.calibrations.len() => drop(self.calibrations.remove(number)),
+            _ if holds && self.holding => drop(self.calibrations.pop()),
             _ => {}
         }
         if holds {
-            self.held.drain(..self.held.len().saturating_sub(kept));
-            self.held.push(PackedNormal::new(&lead.state.block(&entries(channels, BIAS))));
+            self.calibrations.drain(..self.calibrations.len().saturating_sub(kept));
+            self.calibrations.push(PackedNormal::new(&lead.state.block(&entries(channels, BIAS))));
         }
         self.holding = holds;
     }
 
     pub fn take_lesson(&mut self) -> History {
-        let mut lesson = self.lesson.take().map_or_else(|| History::none(self.channels()), |lesson| *lesson);
-        self.change_history(|history| history.add(&mut lesson));
-        lesson
+        let mut stats = self.stats.take().map_or_else(|| History::none(self.channels()), |stats| *stats);
+        self.change_history(|history| history.add(&mut stats));
+        stats
     }
 
     fn change_history(&mut self, change: impl FnOnce(&mut History)) {
@@ -169,9 +173,9 @@ impl ForecastState {
         self.history = PackedHistory::new(history);
     }
 
-    /// A sensor was made right, so there is no going back to an earlier calibration.
+    /// After a sensor was reset, the device cannot return to an earlier calibration.
     pub fn forget(&mut self, channel: usize, replaced: bool) {
-        (self.held, self.holding) = (Vec::new(), false);
+        (self.calibrations, self.holding) = (Vec::new(), false);
         if replaced {
             self.change_history(|history| history.forget(channel));
         }

@@ -1,4 +1,4 @@
-//! The sums of the fleet's lessons, by cohort, and the priors that follow from them.
+//! The sums of the fleet's sufficient statistics, by cohort, and the priors that follow from them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -38,7 +38,7 @@ pub struct FleetStats {
     groups: Vec<usize>,
     #[serde(skip)]
     channels: usize,
-    /// What the model brought. It gives way as the window fills.
+    /// The sums that came with the model. Their weight falls as the window fills.
     inherited: BTreeMap<String, FixedPointSums<f64>>,
     inherited_pool: FixedPointSums<f64>,
     cohorts: BTreeMap<String, FixedPointSums<i64>>,
@@ -53,19 +53,22 @@ fn episodes(sums: &FixedPointSums<f64>) -> f64 {
 }
 
 fn add(to: &mut FixedPointSums<f64>, scale: f64, sums: &FixedPointSums<f64>) {
-    for (slot, values) in sums.iter().filter(|_| scale != 0.0) {
-        add_scaled(to.entry(*slot).or_insert_with(|| vec![0.0; values.len()]), scale, values);
+    if scale == 0.0 {
+        return;
+    }
+    for (kind, values) in sums {
+        add_scaled(to.entry(*kind).or_insert_with(|| vec![0.0; values.len()]), scale, values);
     }
 }
 
 impl FleetStats {
     pub fn new(settings: &FleetSettings, groups: Vec<usize>, channels: usize, learned: &StoredFleetStats) -> Self {
         let usable =
-            |(slot, _): &(&SumKind, _)| learned.order == settings.order || !matches!(slot, SumKind::Moments(_));
+            |(kind, _): &(&SumKind, _)| learned.order == settings.order || !matches!(kind, SumKind::Moments(_));
         let (mut inherited, mut inherited_pool) = (BTreeMap::new(), FixedPointSums::new());
         for (cohort, (sums, _)) in &learned.cohorts {
             let sums: FixedPointSums<f64> =
-                sums.iter().filter(usable).map(|(slot, values)| (*slot, values.clone())).collect();
+                sums.iter().filter(usable).map(|(kind, values)| (*kind, values.clone())).collect();
             add(&mut inherited_pool, 1.0, &sums);
             inherited.insert(cohort.clone(), sums);
         }
@@ -75,21 +78,21 @@ impl FleetStats {
         Self { settings, groups, channels, inherited, inherited_pool, cohorts, pool, adaptations, priors }
     }
 
-    /// Goes on from a checkpoint's sums.
+    /// Continues from a checkpoint's sums.
     pub fn restore(&mut self, saved: Self) {
         let (settings, groups) = (self.settings.clone(), self.groups.clone());
         *self = Self { settings, groups, channels: self.channels, ..saved };
     }
 
-    /// Treats all that it has learned as brought by the model.
+    /// Treats everything learned so far as having come with the model.
     pub fn inherit(&mut self) {
         *self = Self::new(&self.settings, self.groups.clone(), self.channels, &self.learned());
     }
 
     /// Adds a sum, or with a negative `times` takes it back.
-    pub fn change(&mut self, cohort: &str, slot: SumKind, values: &[i64], times: i64) {
-        add_times(self.cohorts.entry(cohort.to_owned()).or_default(), slot, values, times);
-        add_times(&mut self.pool, slot, values, times);
+    pub fn change(&mut self, cohort: &str, kind: SumKind, values: &[i64], times: i64) {
+        add_times(self.cohorts.entry(cohort.to_owned()).or_default(), kind, values, times);
+        add_times(&mut self.pool, kind, values, times);
         self.priors.clear();
     }
 
@@ -98,12 +101,12 @@ impl FleetStats {
         if !self.settings.adaptive || scores.is_empty() {
             return;
         }
-        let radii = self.radii(&self.pooled(cohort, |slot| matches!(slot, SumKind::Scores { .. })));
+        let radii = self.radii(&self.pooled(cohort, |kind| matches!(kind, SumKind::Scores { .. })));
         let own = self.adaptations.entry(cohort.to_owned()).or_default();
         own.resize(radii.len(), Adaptation::default());
-        scores
-            .iter()
-            .for_each(|&(set, bin)| own[set as usize].follow(radii[set as usize], bin, self.settings.coverage));
+        for &(set, bin) in scores {
+            own[set as usize].follow(radii[set as usize], bin, self.settings.coverage);
+        }
         self.priors.remove(cohort);
     }
 
@@ -113,20 +116,20 @@ impl FleetStats {
         }
         let sums = self.pooled(cohort, |_| true);
         let group = |(group, &channels): (u32, &usize)| {
-            let (mut transitions, of) =
-                (TransitionStats::none(channels), |slot: SumKind| sums.get(&slot).map_or(&[][..], Vec::as_slice));
+            let mut transitions = TransitionStats::none(channels);
+            let of = |kind: SumKind| sums.get(&kind).map_or(&[][..], Vec::as_slice);
             transitions.sums().zip(of(SumKind::TransitionStats(group))).for_each(|(sum, value)| *sum = *value);
             let size = VarMoments::size(channels, self.settings.order);
             GroupPrior::new(transitions, VarMoments::unpack(of(SumKind::Moments(group)), size), channels)
         };
         let mut radii = self.radii(&sums);
-        let adaptations = self.adaptations.get(cohort).into_iter().flatten().filter(|_| self.settings.adaptive);
-        radii.iter_mut().zip(adaptations).for_each(|(radius, own)| *radius = own.applied_to(*radius));
-        let trials = sums.get(&SumKind::Trials).map_or_else(TrialCounts::default, |sums| TrialCounts {
-            changed: sums[0],
-            unsound: sums[1],
-            other: sums[2],
-        });
+        if self.settings.adaptive
+            && let Some(adaptations) = self.adaptations.get(cohort)
+        {
+            radii.iter_mut().zip(adaptations).for_each(|(radius, own)| *radius = own.applied_to(*radius));
+        }
+        let counts = |sums: &Vec<f64>| TrialCounts { changed: sums[0], unsound: sums[1], other: sums[2] };
+        let trials = sums.get(&SumKind::Trials).map(counts).unwrap_or_default();
         let prior = Arc::new(CohortPrior { trials, groups: (0..).zip(&self.groups).map(group).collect(), radii });
         self.priors.insert(cohort.into(), prior.clone());
         prior
@@ -151,9 +154,9 @@ impl FleetStats {
         old: Option<&FixedPointSums<f64>>,
         wanted: &dyn Fn(SumKind) -> bool,
     ) -> FixedPointSums<f64> {
-        let kept = new.into_iter().flatten().filter(|(slot, _)| **slot == SumKind::Episodes || wanted(**slot));
+        let kept = new.into_iter().flatten().filter(|(kind, _)| **kind == SumKind::Episodes || wanted(**kind));
         let mut sums =
-            kept.map(|(slot, values)| (*slot, values.iter().map(|&value| value as f64 / ONE).collect())).collect();
+            kept.map(|(kind, values)| (*kind, values.iter().map(|&value| value as f64 / ONE).collect())).collect();
         if let Some(old) = old {
             let room = (self.settings.window as f64 - episodes(&sums)).max(0.0);
             add(&mut sums, (room / episodes(old).max(1.0)).min(1.0), old);
@@ -177,10 +180,9 @@ impl FleetStats {
     fn radii(&self, sums: &FixedPointSums<f64>) -> Vec<f64> {
         let of = |set: u32| {
             let mut counts = Vec::new();
-            for (slot, own) in
-                sums.range(SumKind::Scores { set, first_bin: 0 }..SumKind::Scores { set: set + 1, first_bin: 0 })
-            {
-                if let SumKind::Scores { first_bin, .. } = *slot {
+            let start = |set: u32| SumKind::Scores { set, first_bin: 0 };
+            for (kind, own) in sums.range(start(set)..start(set + 1)) {
+                if let SumKind::Scores { first_bin, .. } = *kind {
                     counts.extend((first_bin..).zip(own.iter().copied()));
                 }
             }

@@ -1,5 +1,5 @@
-//! What one episode teaches the fleet. Sums of floats depend on their order and do not retract
-//! exactly, so lessons are in fixed point.
+//! One episode's contribution to the fleet's sums. Sums of floats depend on their order and do not retract exactly, so
+//! these are in fixed point.
 
 use std::collections::BTreeMap;
 
@@ -11,9 +11,9 @@ use crate::decision::recurrence::TrialCounts;
 
 /// The integer that stands for one.
 pub const ONE: f64 = (1u64 << 24) as f64;
-/// No value counts as larger, so that the sums of a billion lessons fit.
+/// Values are clamped to this, so that the sums of a billion episodes fit.
 const LARGEST: f64 = 500.0;
-/// So many neighbouring bins of scores are one sum. A sum for each would make thousands of changes in an
+/// This many neighbouring bins of scores are one sum. A sum for each would make thousands of changes in an
 /// epoch, and one for all would make every change long. Models and checkpoints store these sums.
 pub const BINS_OF_A_SLOT: u16 = 32;
 
@@ -37,9 +37,9 @@ pub enum SumKind {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SufficientStats {
-    /// With the device, this names it. A later lesson of the same name replaces it.
+    /// With the device's name, this is the key. Later statistics with the same key replace these.
     pub number: u64,
-    /// It is the new version of one that was sent before.
+    /// Whether these revise statistics that were sent before.
     pub revised: bool,
     pub sums: Vec<(SumKind, Vec<i64>)>,
     /// Each set and its score's bin.
@@ -64,13 +64,13 @@ impl SufficientStats {
         Self { number: 2 * round, revised: false, sums, scores: Vec::new() }
     }
 
-    /// How far the forecast of that episode was off; without scores, it teaches nothing.
+    /// The conformal scores of that episode, if it has any.
     pub fn of_scores(round: u64, scores: Option<&ConformalScores>) -> Self {
         let scores = scores.into_iter().flat_map(ConformalScores::bins).collect();
         Self { number: 2 * round + 1, revised: false, sums: Vec::new(), scores }
     }
 
-    /// Whether all sensors changed again in that episode. It is sent early, so it has a name of its own.
+    /// That episode's trial of recurrence. It is sent early, so it has a key of its own.
     pub fn of_trial(round: u64, trial: TrialCounts) -> Self {
         let sums = vec![(SumKind::Trials, [trial.changed, trial.unsound, trial.other].map(fixed).to_vec())];
         Self { number: u64::MAX - round, revised: false, sums, scores: Vec::new() }
@@ -82,20 +82,20 @@ impl SufficientStats {
 
     /// With a `sign` of −1, takes it back.
     pub fn add_to(&self, sums: &mut FixedPointSums<i64>, sign: i64) {
-        self.sums.iter().for_each(|(slot, values)| add_times(sums, *slot, values, sign));
+        self.sums.iter().for_each(|(kind, values)| add_times(sums, *kind, values, sign));
         for &(set, bin) in &self.scores {
-            let slot = SumKind::Scores { set, first_bin: bin - bin % BINS_OF_A_SLOT };
-            let counts = sums.entry(slot).or_insert_with(|| vec![0; BINS_OF_A_SLOT.into()]);
+            let kind = SumKind::Scores { set, first_bin: bin - bin % BINS_OF_A_SLOT };
+            let counts = sums.entry(kind).or_insert_with(|| vec![0; BINS_OF_A_SLOT.into()]);
             counts[usize::from(bin % BINS_OF_A_SLOT)] += sign * fixed(1.0);
         }
     }
 }
 
 /// A sum that comes to nothing is removed.
-pub fn add_times(sums: &mut FixedPointSums<i64>, slot: SumKind, values: &[i64], times: i64) {
-    let held = sums.entry(slot).or_insert_with(|| vec![0; values.len()]);
+pub fn add_times(sums: &mut FixedPointSums<i64>, kind: SumKind, values: &[i64], times: i64) {
+    let held = sums.entry(kind).or_insert_with(|| vec![0; values.len()]);
     held.iter_mut().zip(values).for_each(|(held, value)| *held += times * value);
     if held.iter().all(|&value| value == 0) {
-        sums.remove(&slot);
+        sums.remove(&kind);
     }
 }

@@ -1,5 +1,5 @@
-//! How often sensors jump, creep, get repaired or return to an earlier calibration, and by how
-//! much. Each is a ratio of two sums, so what devices have seen can be added up.
+//! How often sensors jump, ramp, get repaired or return to an earlier calibration, and by how much. Each rate is a
+//! ratio of two sums, so the counts of devices can be added up.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,19 +9,19 @@ use crate::tuning::Tuning;
 
 #[derive(Clone, Copy)]
 pub enum Rate {
-    /// The chance per episode that some channel jumps, and that one begins to creep.
+    /// The probability per episode that some channel jumps, and that one begins to ramp.
     Jump,
-    Creep,
-    /// The chance per episode that a jump, and that a creep, is put right without notice.
+    Ramp,
+    /// The probability per episode that a jump, and that a ramp, is repaired without notice.
     Repair,
-    CreepRepair,
-    /// The chance that another calibration is one that the device has had before.
+    RampRepair,
+    /// The probability that a redraw is a return to an earlier calibration.
     Return,
-    /// The chance that drift goes by the clock, and not by the episode.
+    /// The probability that drift advances with the clock, and not with the count of episodes.
     ByClock,
     /// The share of the episodes in which the rows alone clearly show some sensor to be off.
     Faulty,
-    /// The chance per episode that the process mimics a fault of some channel, and then stops.
+    /// The probability per episode that the process mimics a fault of some channel, and then stops.
     Transient,
     /// Each size takes two places: the mean square of the bias, and of the log gain.
     JumpSize = 8,
@@ -31,7 +31,7 @@ pub enum Rate {
 
 pub const RATES: usize = 14;
 
-/// Each habit before anything was seen, and how many observations that guess is worth.
+/// Each rate's prior mean, and how many observations that is worth.
 const PSEUDO_COUNTS: [(f64, f64); RATES] = [
     (0.03, 60.0),
     (0.03, 60.0),
@@ -49,8 +49,8 @@ const PSEUDO_COUNTS: [(f64, f64); RATES] = [
     (0.0036 * FRESH_SIZE.log_gain * FRESH_SIZE.log_gain, 10.0),
 ];
 
-/// Imagined counts of moves from one regime (row) to the next (column), and of first episodes.
-/// Health is sticky, so that leaving it takes evidence.
+/// Pseudo-counts of transitions from one regime (row) to the next (column); the last row is for first episodes. The
+/// sparse regime is sticky, so that leaving it takes evidence.
 const PSEUDO_MOVES: [ByRegime; 5] = [
     [20.0, 0.0, 0.01, 0.01],
     [0.05, 3.0, 0.05, 0.4],
@@ -63,7 +63,7 @@ const EVEN_JUMPS: f64 = 2.0;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TransitionStats {
-    /// From each regime, and then from nothing.
+    /// Counts from each regime, and then of first episodes.
     moves: [ByRegime; 5],
     ratios: [[f64; 2]; RATES],
     channels: Vec<ChannelStats>,
@@ -77,12 +77,12 @@ struct ChannelStats {
     arrivals: [f64; 5],
 }
 
-/// How one channel of a new device is apt to be off.
+/// The prior for one channel that new devices often start with off.
 pub struct InitialOffset {
     pub channel: usize,
-    pub chance: f64,
+    pub probability: f64,
     pub mean: Drift,
-    pub deviation: Drift,
+    pub std_dev: Drift,
 }
 
 impl TransitionStats {
@@ -101,7 +101,7 @@ impl TransitionStats {
         *ratio = [ratio[0] + sum, ratio[1] + weight];
     }
 
-    /// One wild size counts as fourfold.
+    /// A size counts as at most four times the prior's, so that one outlier has little effect.
     pub fn count_size(&mut self, size: Rate, squares: Drift, weight: f64) {
         for (at, square) in [(size as usize, squares.bias), (size as usize + 1, squares.log_gain)] {
             self.ratios[at][0] += weight * square.min(16.0 * PSEUDO_COUNTS[at].0);
@@ -127,87 +127,88 @@ impl TransitionStats {
         self.channels[channel].arrivals.iter_mut().zip(seen).for_each(|(sum, value)| *sum += weight * value);
     }
 
-    /// The channels that new devices have had off more often than not by chance, commonest first.
+    /// The channels that more than one new device has started with off, commonest first.
     pub fn arrivals(&self) -> Vec<InitialOffset> {
         let devices = self.moves[4][Regime::Sparse as usize] + 1.0;
         let arrival = |(channel, own): (usize, &ChannelStats)| {
             let [count, bias, bias_square, gain, gain_square] = own.arrivals;
-            let deviation = |sum: f64, square: f64, usual: f64| {
+            let std_dev = |sum: f64, square: f64, usual: f64| {
                 (((square - sum * sum / count).max(0.0) + 0.25 * usual * usual) / count).sqrt()
             };
             (count > 1.5).then(|| InitialOffset {
                 channel,
-                chance: (count / devices).min(0.95),
+                probability: (count / devices).min(0.95),
                 mean: Drift { bias: bias / count, log_gain: gain / count },
-                deviation: Drift {
-                    bias: deviation(bias, bias_square, JUMP_SIZE.bias),
-                    log_gain: deviation(gain, gain_square, JUMP_SIZE.log_gain),
+                std_dev: Drift {
+                    bias: std_dev(bias, bias_square, JUMP_SIZE.bias),
+                    log_gain: std_dev(gain, gain_square, JUMP_SIZE.log_gain),
                 },
             })
         };
         let mut arrivals: Vec<InitialOffset> = self.channels.iter().enumerate().filter_map(arrival).collect();
-        arrivals.sort_by(|a, b| b.chance.total_cmp(&a.chance));
+        arrivals.sort_by(|a, b| b.probability.total_cmp(&a.probability));
         arrivals
     }
 }
 
-/// What one device expects of its next episode: the guess, the fleet and its own past together.
+/// One device's rates: `(pseudo-sum + trust × fleet's sum + own sum) / (the same of the counts)`.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TransitionPrior {
     moves: [ByRegime; 5],
-    transitions: [f64; RATES],
+    rates: [f64; RATES],
     /// Each channel's share of the jumps.
     pub jump_shares: Vec<f64>,
 }
 
 impl TransitionPrior {
     pub fn new(fleet: &TransitionStats, own: &TransitionStats, tuning: &Tuning) -> Self {
-        let trust = |imagined: f64, seen: f64| (tuning.fleet_worth * imagined / seen).min(1.0);
+        let trust = |prior: f64, seen: f64| (tuning.fleet_worth * prior / seen).min(1.0);
         let moves = std::array::from_fn(|from| {
-            let (imagined, seen) = (PSEUDO_MOVES[from], fleet.moves[from]);
-            let worth: f64 = imagined.iter().sum();
+            let (prior, seen) = (PSEUDO_MOVES[from], fleet.moves[from]);
+            let worth: f64 = prior.iter().sum();
             let trust = trust(worth, seen.iter().sum::<f64>().max(1e-9));
-            let counts: ByRegime = std::array::from_fn(|to| imagined[to] + trust * seen[to] + own.moves[from][to]);
+            let counts: ByRegime = std::array::from_fn(|to| prior[to] + trust * seen[to] + own.moves[from][to]);
             let total: f64 = counts.iter().sum();
-            std::array::from_fn(|to| (counts[to] / total).max(tuning.safety_share * imagined[to] / worth))
+            std::array::from_fn(|to| (counts[to] / total).max(tuning.safety_share * prior[to] / worth))
         });
-        let transitions: [f64; RATES] = std::array::from_fn(|rate| {
+        let rates: [f64; RATES] = std::array::from_fn(|rate| {
             let ((guess, worth), seen, own) = (PSEUDO_COUNTS[rate], fleet.ratios[rate], own.ratios[rate]);
             let trust = trust(worth, seen[1].max(1e-9));
             let value = (guess * worth + trust * seen[0] + own[0]) / (worth + trust * seen[1] + own[1]);
-            let is_chance = rate < Rate::JumpSize as usize;
-            value.max(tuning.safety_share * guess).min(if is_chance { 0.98 } else { f64::MAX })
+            let is_probability = rate < Rate::JumpSize as usize;
+            value.max(tuning.safety_share * guess).min(if is_probability { 0.98 } else { f64::MAX })
         });
         let jumps = |(fleet, own): (&ChannelStats, &ChannelStats)| EVEN_JUMPS + fleet.jumps + own.jumps;
         let mut jump_shares: Vec<f64> = fleet.channels.iter().zip(&own.channels).map(jumps).collect();
-        let (total, least) = (jump_shares.iter().sum::<f64>(), tuning.safety_share / jump_shares.len() as f64);
+        let total = jump_shares.iter().sum::<f64>();
+        let least = tuning.safety_share / jump_shares.len() as f64;
         jump_shares.iter_mut().for_each(|share| *share = (*share / total).max(least));
-        Self { moves, transitions, jump_shares }
+        Self { moves, rates, jump_shares }
     }
 
-    /// The chance of each regime after `from`, or in a device's first episode.
+    /// The probability of each regime after `from`, or in a device's first episode.
     pub fn regimes(&self, from: Option<Regime>) -> ByRegime {
         self.moves[from.map_or(4, |from| from as usize)]
     }
 
-    pub fn chance(&self, rate: Rate) -> f64 {
-        self.transitions[rate as usize]
+    pub fn probability(&self, rate: Rate) -> f64 {
+        self.rates[rate as usize]
     }
 
     /// The factor on the odds that a departure is drift and not discrepancy. Where sensors are
     /// often clearly off, an unclear case is likelier to be one too.
     pub fn prior_odds(&self, tuning: &Tuning) -> f64 {
-        tuning.most_prior_odds.powf((2.0 * self.chance(Rate::Faulty)).min(1.0))
+        tuning.most_prior_odds.powf((2.0 * self.probability(Rate::Faulty)).min(1.0))
     }
 
     pub fn size(&self, size: Rate) -> Drift {
-        Drift { bias: self.transitions[size as usize].sqrt(), log_gain: self.transitions[size as usize + 1].sqrt() }
+        Drift { bias: self.rates[size as usize].sqrt(), log_gain: self.rates[size as usize + 1].sqrt() }
     }
 
     /// Makes a jump likelier as far as drift goes by the clock and `gap` is longer than usual.
     pub fn allow_for(&mut self, gap: f64) {
-        let exposure = 1.0 + self.chance(Rate::ByClock) * (gap - 1.0);
-        let jump = &mut self.transitions[Rate::Jump as usize];
+        let exposure = 1.0 + self.probability(Rate::ByClock) * (gap - 1.0);
+        let jump = &mut self.rates[Rate::Jump as usize];
         *jump = (1.0 - (1.0 - *jump).powf(exposure)).min(jump.max(0.3));
     }
 }

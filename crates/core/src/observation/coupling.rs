@@ -1,7 +1,7 @@
-//! For sensors that may do more than scale and shift: a linear law of each row given the two before.
+//! For sensors that may do more than scale and shift: a linear Gaussian model of each row given the two before.
 //!
-//! It exists only if the user declares a matrix, a reversible sign or a saturation. Those show in how
-//! single rows follow one another, which the summaries of the linear belief do not keep.
+//! It exists only if the user declares a matrix, a reversible sign or a saturation. Those show in how single rows
+//! follow one another, which the summary statistics do not keep.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ pub const ROWS: usize = 3;
 /// No row is predicted better than this, in sigmas.
 const FINEST: f64 = 0.01;
 
-/// For `train`: what the channels' gains may do beyond each drifting by itself.
+/// For `train`: the ways in which the channels' gains may be related, instead of each drifting by itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct GainSettings {
@@ -39,7 +39,7 @@ pub struct Coupling {
     /// The channels that it covers, then the inputs.
     pub columns: Vec<usize>,
     pub channels: usize,
-    /// Of every column.
+    /// The reference's mean and sigma of each of those columns.
     pub mean: Vec<f64>,
     pub sigma: Vec<f64>,
     /// `weights × rows − centre` is standard normal, for the latest rows in sigmas, the latest first.
@@ -54,13 +54,13 @@ pub struct Coupling {
     pub bars: Vec<AcceptanceThreshold>,
 }
 
-/// What a matrix must do to be believed after so many rows. Both are in log likelihood for each row.
+/// The thresholds for accepting a matrix after this many rows. Both are in log likelihood per row.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct AcceptanceThreshold {
     pub rows: usize,
     /// What each of its parts must gain.
     pub gain: f64,
-    /// The most by which it may fall short of a law that is fitted to those rows.
+    /// The most by which it may fall short of a model that is fitted to those rows.
     pub misfit: f64,
 }
 
@@ -78,7 +78,8 @@ impl Coupling {
 
     /// Which way a channel's reading is saturated: one at the top, minus one at the bottom.
     pub fn saturation(&self, place: usize, row: &[f64]) -> Option<f64> {
-        let (reading, [low, high]) = (row[self.columns[place]], self.limits[place]);
+        let reading = row[self.columns[place]];
+        let [low, high] = self.limits[place];
         // A limit such as 0.1 is not quite that number in a float32 column.
         let slack = 1e-7 * reading.abs();
         let side = f64::from(reading + slack >= high) - f64::from(reading - slack <= low);
@@ -93,9 +94,9 @@ pub struct RecentRows(Vec<f64>);
 impl RecentRows {
     /// A row with a hole or a spike empties them. Returns them all, the latest first, if they are enough.
     pub fn push(&mut self, scaled: &[f64], step_limit: &[f64]) -> Option<&[f64]> {
-        let leaps =
+        let jumps =
             scaled.iter().zip(&self.0).zip(step_limit).any(|((now, before), limit)| (now - before).abs() > *limit);
-        if leaps || !scaled.iter().all(|value| value.abs() < super::screen::WILDEST) {
+        if jumps || !scaled.iter().all(|value| value.abs() < super::screen::WILDEST) {
             self.clear();
             return None;
         }
@@ -125,11 +126,8 @@ pub struct RowScatter {
 
 impl RowScatter {
     pub fn new(columns: usize) -> Self {
-        Self {
-            count: 0.0,
-            mean: Vector::zeros(ROWS * columns),
-            products: Matrix::zeros(ROWS * columns, ROWS * columns),
-        }
+        let size = ROWS * columns;
+        Self { count: 0.0, mean: Vector::zeros(size), products: Matrix::zeros(size, size) }
     }
 
     pub fn add(&mut self, rows: &[f64]) {
@@ -145,17 +143,16 @@ impl RowScatter {
 
     /// The slopes of the first `channels` entries on the others, and the covariance of their errors.
     pub fn regress(&self, channels: usize) -> (Matrix, Matrix) {
-        let (covariance, others) = (self.covariance(), self.mean.len() - channels);
-        let (known, cross) = (
-            covariance.view((channels, channels), (others, others)),
-            covariance.view((0, channels), (channels, others)),
-        );
+        let covariance = self.covariance();
+        let others = self.mean.len() - channels;
+        let known = covariance.view((channels, channels), (others, others));
+        let cross = covariance.view((0, channels), (channels, others));
         let slopes = cross * Whitener::new(known.into_owned()).precision();
         let errors = covariance.view((0, 0), (channels, channels)) - &slopes * cross.transpose();
         (slopes, errors)
     }
 
-    /// Adds another episode's to a share of its own. Each keeps its own mean, since offsets differ.
+    /// Adds another episode's scatter to the share `kept` of this one. Means are not pooled, since offsets differ.
     pub fn pool(&mut self, kept: f64, other: &Self) {
         (self.count, self.products) = (kept * self.count + other.count, kept * &self.products + &other.products);
     }

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 use super::summary::SummaryStats;
 use crate::numeric::Moments;
 
-/// An input within this many deviations is familiar even if the reference never went so far.
+/// An input within this many standard deviations is familiar even if the reference never went so far.
 const NEAR: f64 = 2.5;
-/// A noisy channel is quiet again within this many.
+/// A noisy channel is quiet again within this many standard deviations.
 const QUIET: f64 = 1.5;
 /// No statistic is taken to be steadier than this.
 const LEAST_SPREAD: f64 = 0.05;
@@ -18,9 +18,9 @@ const STILL: f64 = 0.01;
 const MOST_OF_ONE: f64 = 25.0;
 /// Nor does one of a channel add more than this to the extrapolation.
 const MOST_OF_A_CHANNEL: f64 = 5.0;
-/// The process has changed beyond this multiple of the reference's largest mean squared distance,
+/// The process has changed beyond this multiple of the reference's largest mean squared distance.
 const MARGIN: f64 = 2.0;
-/// or beyond this extrapolation, which is one input about seven deviations out.
+/// It has also changed beyond this extrapolation, which is one input about seven standard deviations out.
 const FARTHEST_EXTRAPOLATION: f64 = 50.0;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -65,7 +65,7 @@ impl Novelty {
     fn fit(segments: &[&[SummaryStats]], channels: &[usize], inputs: &[usize]) -> Self {
         let mut novelty =
             Self { channels: channels.to_vec(), inputs: inputs.to_vec(), usual: Vec::new(), farthest: 0.0 };
-        let table: Vec<Vec<f64>> = segments.iter().map(|shapes| novelty.invariants(shapes).collect()).collect();
+        let table: Vec<Vec<f64>> = segments.iter().map(|summaries| novelty.invariants(summaries).collect()).collect();
         for index in 0..2 * channels.len() + 3 * inputs.len() {
             let moments: Moments = table.iter().map(|row| row[index]).collect();
             let (centre, spread) = (moments.mean, moments.deviation() + LEAST_SPREAD);
@@ -73,28 +73,30 @@ impl Novelty {
             let spread = if moments.count < 2.0 { f64::MAX } else { spread };
             novelty.usual.push(ReferenceStats { centre, spread, farthest: distances.fold(NEAR * NEAR, f64::max) });
         }
-        novelty.farthest = segments.iter().map(|shapes| novelty.distances(shapes).0).fold(0.0, f64::max);
+        novelty.farthest = segments.iter().map(|summaries| novelty.distances(summaries).0).fold(0.0, f64::max);
         novelty
     }
 
     /// Each channel's range and spread in steps, then each input's level, roughness and spread. NaN where missing.
-    fn invariants<'a>(&'a self, shapes: &'a [SummaryStats]) -> impl Iterator<Item = f64> + 'a {
-        let rough = |shape: &SummaryStats| shape.rough.filter(|_| shape.present).unwrap_or(f64::NAN);
+    fn invariants<'a>(&'a self, summaries: &'a [SummaryStats]) -> impl Iterator<Item = f64> + 'a {
+        let rough = |summary: &SummaryStats| if summary.present { summary.rough.unwrap_or(f64::NAN) } else { f64::NAN };
         let reach = self.channels.iter().flat_map(move |&column| {
-            let (shape, step) = (&shapes[column], rough(&shapes[column]));
-            [shape.marks[3] - shape.marks[2], shape.spread]
+            let summary = &summaries[column];
+            let step = rough(&summaries[column]);
+            [summary.marks[3] - summary.marks[2], summary.spread]
                 .map(|size| if step == 0.0 { 0.0 } else { (1.0 + size / step).ln() })
         });
         reach.chain(self.inputs.iter().flat_map(move |&column| {
-            let shape = &shapes[column];
-            let known = |value: f64| if shape.present { value } else { f64::NAN };
-            [known(shape.level), (rough(shape) + STILL).ln(), known((shape.spread + STILL).ln())]
+            let summary = &summaries[column];
+            let known = |value: f64| if summary.present { value } else { f64::NAN };
+            [known(summary.level), (rough(summary) + STILL).ln(), known((summary.spread + STILL).ln())]
         }))
     }
 
-    fn distances(&self, shapes: &[SummaryStats]) -> (f64, f64) {
+    /// The mean squared z-score, and the sum of the squared z-scores' excess over the reference's largest.
+    fn distances(&self, summaries: &[SummaryStats]) -> (f64, f64) {
         let (mut total, mut beyond) = (0.0, 0.0);
-        for (index, (value, usual)) in self.invariants(shapes).zip(&self.usual).enumerate() {
+        for (index, (value, usual)) in self.invariants(summaries).zip(&self.usual).enumerate() {
             let distance = if value.is_nan() { 1.0 } else { ((value - usual.centre) / usual.spread).powi(2) };
             total += distance.min(MOST_OF_ONE);
             // One sensor that turns noisy or quiet is not a changed process.
@@ -104,14 +106,11 @@ impl Novelty {
         (total / self.usual.len().max(1) as f64, beyond)
     }
 
-    /// A gain scales a channel's steps and its spread alike, and noise does not. A channel is marked
-    /// when they part further than in the reference, and stays so until they are clearly together.
-    pub fn mark_noisy(&self, shapes: &[SummaryStats], noisy: &mut [u32]) {
-        let distances: Vec<f64> = self
-            .invariants(shapes)
-            .zip(&self.usual)
-            .map(|(value, usual)| ((value - usual.centre) / usual.spread).powi(2))
-            .collect();
+    /// A gain scales a channel's steps and its spread alike, and noise does not. `noisy` counts the updates since their
+    /// ratio left the reference's range, until it is clearly back inside.
+    pub fn mark_noisy(&self, summaries: &[SummaryStats], noisy: &mut [u32]) {
+        let squared_score = |(value, usual): (f64, &ReferenceStats)| ((value - usual.centre) / usual.spread).powi(2);
+        let distances: Vec<f64> = self.invariants(summaries).zip(&self.usual).map(squared_score).collect();
         for (place, &column) in self.channels.iter().enumerate() {
             let limit = |index: usize| if noisy[column] > 0 { QUIET * QUIET } else { self.usual[index].farthest };
             let parted = [2 * place, 2 * place + 1].into_iter().any(|index| distances[index] > limit(index));
@@ -119,11 +118,9 @@ impl Novelty {
         }
     }
 
-    pub fn judge(&self, shapes: &[SummaryStats]) -> NoveltyScore {
-        let (distance, extrapolation) = self.distances(shapes);
-        NoveltyScore {
-            overall: (distance / (MARGIN * self.farthest + 1.0)).max(extrapolation / FARTHEST_EXTRAPOLATION),
-            extrapolation,
-        }
+    pub fn judge(&self, summaries: &[SummaryStats]) -> NoveltyScore {
+        let (distance, extrapolation) = self.distances(summaries);
+        let overall = (distance / (MARGIN * self.farthest + 1.0)).max(extrapolation / FARTHEST_EXTRAPOLATION);
+        NoveltyScore { overall, extrapolation }
     }
 }

@@ -1,7 +1,7 @@
-//! Sequential Monte Carlo for a drift that stays as it is: iterated batch importance sampling.
+//! Sequential Monte Carlo for a constant drift: iterated batch importance sampling.
 //!
-//! Particles that were only reweighted would collapse. So a new cloud takes its likelihood on by
-//! degrees, and whenever few particles carry the weight they are resampled and moved by Metropolis steps.
+//! Particles that were only reweighted would collapse. So a new cloud is tempered, through `prior × likelihood^power`
+//! with a rising power, and whenever few particles carry the weight they are resampled and moved by Metropolis steps.
 
 use rand::RngExt;
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,7 @@ use super::settings::ParticleSettings;
 use crate::forecast::conformal::MvNormal;
 use crate::numeric::{Matrix, Random, Vector, softmax};
 
-/// Tempering takes the rest of the likelihood at once after so many steps.
+/// Tempering takes the rest of the likelihood at once after this many steps.
 const MOST_STEPS: usize = 24;
 /// A cloud whose effective size falls below this share in one step no longer stands for the posterior.
 const COLLAPSED: f64 = 0.04;
@@ -19,9 +19,9 @@ const COLLAPSED: f64 = 0.04;
 /// between two particles, which can hop between modes.
 const NEW_DRAWS: f64 = 0.1;
 const HOPS: f64 = 0.1;
-/// The others are a share of such a difference, which is at least this.
+/// The other proposals are a log-uniform share of such a difference, which is at least this.
 const SHORTEST: f64 = 0.03;
-/// This share of a broad draw is added, so that copies of one particle can part.
+/// This share of a broad draw is added, so that copies of one particle can separate.
 const JITTER: f64 = 0.02;
 
 /// The log likelihood of each column.
@@ -34,34 +34,28 @@ pub struct ParticleCloud {
     pub points: Matrix,
     log_weights: Vec<f64>,
     log_likelihoods: Vec<f64>,
-    /// As the last step left it, before any resampling.
+    /// The effective sample size after the last step, before any resampling.
     pub effective_size: f64,
 }
 
-/// A likelihood that is no number rules its particle out.
+/// A particle whose likelihood is not finite is ruled out.
 fn evaluate(likelihood: ParticleLogLikelihood<'_>, points: &Matrix) -> Vec<f64> {
     likelihood(points).into_iter().map(|value| if value.is_finite() { value } else { f64::NEG_INFINITY }).collect()
 }
 
-/// Zero if no particle is alive.
+/// `1 / Σ w²`, or zero if no particle is alive.
 fn effective_size(mut log_weights: Vec<f64>) -> f64 {
     softmax(&mut log_weights);
-    Some(log_weights.iter().map(|weight| weight * weight).sum::<f64>().recip())
-        .filter(|size| size.is_finite())
-        .unwrap_or(0.0)
+    let size = log_weights.iter().map(|weight| weight * weight).sum::<f64>().recip();
+    if size.is_finite() { size } else { 0.0 }
 }
 
 impl ParticleCloud {
     /// Draws from `start`, with no evidence yet.
     pub fn drawn(start: InitialProposal, count: usize, random: &mut Random) -> Self {
         let points = Matrix::from_columns(&(0..count).map(|_| start.draw(random)).collect::<Vec<_>>());
-        Self {
-            start,
-            points,
-            log_weights: vec![0.0; count],
-            log_likelihoods: vec![0.0; count],
-            effective_size: count as f64,
-        }
+        let zeros = vec![0.0; count];
+        Self { start, points, log_weights: zeros.clone(), log_likelihoods: zeros, effective_size: count as f64 }
     }
 
     /// Draws from `start`, and tempers to the posterior. `None` if all particles die.
@@ -75,7 +69,7 @@ impl ParticleCloud {
         cloud.log_likelihoods = evaluate(likelihood, &cloud.points);
         let mut power = 0.0;
         for step in 1..=MOST_STEPS {
-            let more = if step == MOST_STEPS { 1.0 - power } else { cloud.bearable(1.0 - power, settings) };
+            let more = if step == MOST_STEPS { 1.0 - power } else { cloud.next_power(1.0 - power, settings) };
             cloud.log_weights = cloud.reweighted(more);
             power += more;
             if !cloud.refresh(likelihood, power, power < 1.0 - 1e-9, settings, random) {
@@ -88,7 +82,7 @@ impl ParticleCloud {
         Some(cloud)
     }
 
-    /// Goes on to a new likelihood. Returns whether the cloud still stands for the posterior.
+    /// Reweights by the ratio of a new likelihood to the last. Returns whether the cloud has not collapsed.
     pub fn advance(
         &mut self,
         likelihood: ParticleLogLikelihood<'_>,
@@ -111,7 +105,7 @@ impl ParticleCloud {
     }
 
     /// The largest power of the likelihood, up to `most`, that leaves enough effective particles.
-    fn bearable(&self, most: f64, settings: &ParticleSettings) -> f64 {
+    fn next_power(&self, most: f64, settings: &ParticleSettings) -> f64 {
         let bears = |power: f64| effective_size(self.reweighted(power)) >= settings.resample_below * self.len();
         if bears(most) {
             return most;
@@ -124,7 +118,7 @@ impl ParticleCloud {
         low
     }
 
-    /// Returns whether any particle is alive.
+    /// Resamples and moves if the effective size is low, or `anyway`. Returns whether any particle is alive.
     fn refresh(
         &mut self,
         likelihood: ParticleLogLikelihood<'_>,
@@ -144,7 +138,8 @@ impl ParticleCloud {
 
     /// Systematic resampling.
     fn resample(&mut self, random: &mut Random) {
-        let (mut chosen, mut owed) = (Vec::new(), random.random::<f64>());
+        let mut chosen = Vec::new();
+        let mut owed = random.random::<f64>();
         for (particle, weight) in self.weights().into_iter().enumerate() {
             owed += weight * self.len();
             chosen.extend(std::iter::repeat_n(particle, owed as usize));
@@ -156,10 +151,11 @@ impl ParticleCloud {
         self.log_weights.fill(0.0);
     }
 
-    /// One Metropolis step of every particle. Differences between particles have the posterior's own shape.
+    /// One differential-evolution Metropolis step of every particle, whose proposals have the posterior's own scale.
     fn rejuvenate(&mut self, likelihood: ParticleLogLikelihood<'_>, power: f64, random: &mut Random) {
         let count = self.points.ncols();
-        let (mut proposals, mut is_new) = (self.points.clone(), vec![false; count]);
+        let mut proposals = self.points.clone();
+        let mut is_new = vec![false; count];
         for (mut proposal, is_new) in proposals.column_iter_mut().zip(&mut is_new) {
             let kind: f64 = random.random();
             *is_new = kind < NEW_DRAWS;
@@ -184,14 +180,14 @@ impl ParticleCloud {
         }
     }
 
-    /// They sum to one.
+    /// The normalised weights.
     pub fn weights(&self) -> Vec<f64> {
         let mut weights = self.log_weights.clone();
         softmax(&mut weights);
         weights
     }
 
-    /// Of each particle, up to a constant.
+    /// Each particle's log posterior density, up to a constant.
     pub fn log_posteriors(&self) -> Vec<f64> {
         let priors = self.start.log_densities(&self.points);
         priors.into_iter().zip(&self.log_likelihoods).map(|(prior, likelihood)| prior + likelihood).collect()

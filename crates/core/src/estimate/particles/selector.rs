@@ -20,14 +20,15 @@ const MOST_PICKS: usize = 128;
 pub struct AforlSelector {
     candidates: usize,
     picks: Vec<Vector>,
-    /// Of the latest selection: the best score less the second, and the least standard deviation of a channel in its window.
+    /// For the latest selection: its lead in score, and the least standard deviation of a channel in its window.
     pub score_gap: f64,
     pub excitation: f64,
 }
 
 /// A channel's rows in a window that is given as a target.
 fn rows(windowing: &Windowing, target: &[f32], channel: usize) -> Vec<f64> {
-    let (channels, level) = (windowing.channels(), f64::from(target[channel]));
+    let channels = windowing.channels();
+    let level = f64::from(target[channel]);
     let changes = &target[channels + channel * (target.len() / channels - 1)..];
     let earlier = windowing.knots(channel).zip(changes).map(|((_, unit), &change)| level + unit * f64::from(change));
     earlier.chain([level]).collect()
@@ -58,16 +59,17 @@ impl AforlSelector {
     pub fn select(
         &mut self,
         network: &Network,
-        glimpse: &EmbeddedWindow,
+        window: &EmbeddedWindow,
         (prior, free_gain): (&InitialProposal, &[bool]),
         settings: &AforlSettings,
         random: &mut Random,
     ) -> Option<&Vector> {
         let windowing = &network.windowing;
-        let (Density::Mixture(generator), true) = (&network.law, glimpse.is_full) else { return None };
-        let (channels, context) = (windowing.channels(), network.context(&glimpse.embedding));
-        let observed: Vec<Vec<f64>> = (0..channels).map(|channel| rows(windowing, &glimpse.target, channel)).collect();
-        // The ridge is what a prior of a fresh calibration's width comes to.
+        let (Density::Mixture(generator), true) = (&network.law, window.is_full) else { return None };
+        let channels = windowing.channels();
+        let context = network.context(&window.embedding);
+        let observed: Vec<Vec<f64>> = (0..channels).map(|channel| rows(windowing, &window.target, channel)).collect();
+        // The ridge is equivalent to a prior on the gain that is as wide as a redraw.
         let ridge = (settings.noise / FRESH_SIZE.log_gain).powi(2);
         self.candidates = self.candidates.max(settings.candidates);
         let mut drifts = Matrix::zeros(2 * channels, self.candidates);

@@ -1,5 +1,5 @@
-//! The energy network that a diffusion model is distilled to: a bowl that the window places, and
-//! two smooth layers that shape it. It is one pass, where the diffusion model would need many.
+//! The energy network that a diffusion model is distilled to: a quadratic term whose centre depends on the window, plus
+//! two smooth layers. It takes one pass, where the diffusion model would need many.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,7 @@ use super::mixture::SHARPEST;
 /// The layers see the target magnified by this, since its fine detail matters.
 pub const MAGNIFIED: f32 = 4.0;
 
-/// The context is the bowl's centre, its log sharpness, the first layer's bias, and a constant.
+/// The context is the quadratic's centre, its log sharpness, the first layer's bias, and a constant.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Distilled {
     pub size: usize,
@@ -30,8 +30,9 @@ impl Energy for Distilled {
 }
 
 #[multiversion::multiversion(targets("x86_64+avx512f", "x86_64+avx2+fma"))]
-fn energies_of(law: &Distilled, context: &[f32], targets: &[Lanes], energies: &mut [Lanes]) {
-    let (size, [inner, middle, outer]) = (law.size, &law.layers);
+fn energies_of(density: &Distilled, context: &[f32], targets: &[Lanes], energies: &mut [Lanes]) {
+    let size = density.size;
+    let [inner, middle, outer] = &density.layers;
     let room = |count: usize| vec![[0.0; LANES]; count];
     let [mut input, mut first, mut second] = [size, inner.bias.len(), middle.bias.len()].map(room);
     let (bias, constant) = context[2 * size..].split_at(inner.bias.len());
