@@ -1,4 +1,4 @@
-//! What the Python package calls. It is released together with that, and is no part of the API.
+//! What the Python package calls. It is released together with that package, and is no part of the API.
 
 use std::path::Path;
 
@@ -21,14 +21,12 @@ pub struct Job {
     progress: Progress,
 }
 
-/// A pipeline file, and settings as JSON that beat it and one another in turn.
-pub type JobSettings<'a> = (Option<&'a Path>, &'a [String]);
-
-fn pipeline((file, settings): JobSettings<'_>) -> Result<Pipeline> {
+/// A pipeline file, overridden by each of the `settings` in turn, which are JSON.
+fn pipeline(file: Option<&Path>, settings: &[String]) -> Result<Pipeline> {
     let mut layers = SettingsLayers::load(file)?;
-    settings
-        .iter()
-        .try_for_each(|settings| layers.merge(&undrift_core::settings_text::from_json(settings)?, "the settings"))?;
+    for json in settings {
+        layers.merge(&undrift_core::settings_text::from_json(json)?, "the settings")?;
+    }
     layers.resolve()
 }
 
@@ -39,7 +37,7 @@ impl Default for Job {
 }
 
 impl Job {
-    /// The work soon ends with an error.
+    /// Makes the work end soon, with an error.
     pub fn interrupt(&self) {
         self.halt.fail(Error::failure("the work was interrupted."));
     }
@@ -49,7 +47,7 @@ impl Job {
         self.progress.take_collected()
     }
 
-    /// Makes an input of a table, since every input is read more than once.
+    /// Writes a table to an Arrow IPC file, since every input is read more than once.
     pub fn spool(&self, table: impl RecordBatchReader, path: &Path) -> Result<()> {
         let unwritable = |cause: &dyn std::fmt::Display| Error::writing(path, cause);
         let file = std::fs::File::create(path).map_err(|cause| unwritable(&cause))?;
@@ -62,17 +60,17 @@ impl Job {
         undrift_core::files::close_buffered(file).map_err(|cause| unwritable(&cause))
     }
 
-    /// Each of these returns what its command prints with `--json`.
-    pub fn train(&self, settings: JobSettings<'_>) -> Result<String> {
-        self.attend(|| Ok(json!(undrift_tools::train::train(&pipeline(settings)?, &self.progress)?)))
+    /// Returns what `undrift train --json` prints.
+    pub fn train(&self, file: Option<&Path>, settings: &[String]) -> Result<String> {
+        self.attend(|| Ok(json!(undrift_tools::train::train(&pipeline(file, settings)?, &self.progress)?)))
     }
 
-    /// See [`Job::train`].
-    pub fn run(&self, settings: JobSettings<'_>) -> Result<String> {
-        self.attend(|| Ok(json!(undrift_engine::job::run(&pipeline(settings)?, &self.halt, &self.progress)?)))
+    /// Returns what `undrift run --json` prints.
+    pub fn run(&self, file: Option<&Path>, settings: &[String]) -> Result<String> {
+        self.attend(|| Ok(json!(undrift_engine::job::run(&pipeline(file, settings)?, &self.halt, &self.progress)?)))
     }
 
-    /// See [`Job::train`].
+    /// Returns what `undrift report --json` prints.
     pub fn report(&self, folder: &Path, file: Option<&Path>, devices: &[String]) -> Result<String> {
         self.attend(|| Ok(json!(undrift_tools::report::run::of_run(folder, file, devices, &self.progress)?)))
     }
@@ -87,22 +85,22 @@ pub fn is_usage(error: &Error) -> bool {
     error.is_usage()
 }
 
-/// The names of its actions.
+/// The names of a model's actions.
 pub fn actions(model: &Model) -> &[String] {
     &model.roles().actions
 }
 
-/// As its file holds it.
+/// A model's bytes, as its file holds them.
 pub fn model_bytes(model: &Model) -> &[u8] {
     model.bytes()
 }
 
-/// From [`model_bytes`].
+/// The inverse of [`model_bytes`].
 pub fn model_from(bytes: &[u8]) -> Result<Model> {
     Model::from_bytes(bytes)
 }
 
-/// Replaces the file in one step.
+/// Saves a model, replacing the file atomically.
 pub fn save_model(model: &Model, path: &Path) -> Result<()> {
     model.copy_to(path)
 }

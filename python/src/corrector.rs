@@ -1,4 +1,4 @@
-//! The corrector. Its subclass in Python leaves `step` and `push` as they are, since they must be quick.
+//! The native base class of `Corrector`. The Python subclass does not wrap `step` and `push`, which must be quick.
 
 use numpy::{PyArray1, PyArrayDescrMethods, PyArrayMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyTypeError;
@@ -14,10 +14,10 @@ type Pair<'py> = (Bound<'py, PyArray1<f64>>, Bound<'py, PyArray1<f64>>);
 #[pyclass(subclass, module = "undrift._native")]
 pub struct Corrector(Option<ControlLoop>);
 
-/// Anything that NumPy takes for a number or a flat list of numbers. A pandas Series goes by its labels, if it
-/// has one for each of the `model`'s columns of this kind.
+/// Converts anything that NumPy takes for a number or a flat list of numbers. A pandas Series is read by its labels, if
+/// it has one for each of the model's columns of this kind.
 fn numbers(what: &str, given: &Bound<'_, PyAny>, model: &undrift::Model) -> PyResult<Vec<f64>> {
-    // A subclass may have a mask, and a view of bytes need not be aligned.
+    // The quick path is for plain arrays only: a subclass may have a mask, and a view of bytes may be unaligned.
     if let Some(values) = given.cast_exact::<PyArray1<f64>>().ok().and_then(|array| array.to_vec().ok()) {
         return Ok(values);
     }
@@ -33,10 +33,9 @@ fn numbers(what: &str, given: &Bound<'_, PyAny>, model: &undrift::Model) -> PyRe
         return Err(PyTypeError::new_err(message));
     }
     if array.ndim() > 1 {
-        let message = format!(
-            "the {what} has the shape {:?}, and must be flat. Use one corrector for each device.",
-            array.shape()
-        );
+        let shape = array.shape();
+        let message =
+            format!("the {what} has the shape {shape:?}, and must be flat. Use one corrector for each device.");
         return Err(UsageError::new_err(message));
     }
     let floats = array.call_method1("astype", ("float64",))?;
@@ -57,7 +56,7 @@ impl Corrector {
         self.0.as_mut().ok_or_else(|| UsageError::new_err("the corrector has no model. Call Corrector.__init__ first."))
     }
 
-    /// For work that may wait for the background thread, or refresh the posterior.
+    /// Releases the interpreter's lock, for work that may wait for the background thread or refresh the posterior.
     fn detached<T: Send>(
         &mut self,
         py: Python<'_>,
@@ -88,7 +87,8 @@ impl Corrector {
         time: Option<f64>,
     ) -> PyResult<Pair<'py>> {
         let model = self.inner()?.model();
-        let (values, last_action) = (numbers("observation", observation, model)?, action(last_action, model)?);
+        let values = numbers("observation", observation, model)?;
+        let last_action = action(last_action, model)?;
         Ok(pair(observation.py(), self.inner()?.step(&values, last_action.as_deref(), time).map_err(raised)?))
     }
 
@@ -149,20 +149,20 @@ impl Corrector {
         Ok(self.inner()?.time())
     }
 
-    /// `anchor` is as JSON.
+    /// Takes the anchor as JSON.
     fn _anchor(&mut self, py: Python<'_>, anchor: &str) -> PyResult<()> {
         let anchor: Anchor = serde_json::from_str(anchor)
             .map_err(|cause| UsageError::new_err(format!("the anchor cannot be used: {cause}.")))?;
         self.detached(py, |inner| inner.anchor(anchor))
     }
 
-    /// As JSON, with the verdicts' names.
+    /// Each channel's posterior with its verdict's name, as JSON.
     fn _posterior(&mut self, py: Python<'_>) -> PyResult<String> {
         let posteriors = self.detached(py, ControlLoop::posterior)?;
         Ok(serde_json::json!(Vec::from_iter(posteriors.iter().map(|one| (one, one.verdict.name())))).to_string())
     }
 
-    /// Each alarm as JSON, with its kind's name; and why anchors that had waited were of no use.
+    /// Each new alarm with its kind's name, as JSON; and the reason for each waiting anchor that was refused.
     fn _take_news(&mut self) -> PyResult<(Vec<String>, Vec<String>)> {
         let (alarms, refusals) = self.inner()?.take_news();
         let alarms = alarms.iter().map(|alarm| serde_json::json!([alarm, alarm.kind.name()]).to_string());

@@ -1,4 +1,4 @@
-//! Long work, done on a thread of its own while the caller's looks out for Ctrl-C.
+//! Runs long work on its own thread, while the caller's thread checks for Ctrl-C.
 
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -12,7 +12,7 @@ use undrift::embedding;
 use crate::errors::raised;
 
 const SIGNAL_CHECKS: Duration = Duration::from_millis(50);
-/// As much as a main thread has.
+/// The size of a main thread's stack.
 const STACK_BYTES: usize = 8 << 20;
 
 #[pyclass(frozen, module = "undrift._native")]
@@ -49,11 +49,11 @@ impl Job {
     }
 
     fn train(&self, py: Python<'_>, file: Option<PathBuf>, settings: Vec<String>) -> PyResult<String> {
-        self.attend(py, || self.0.train((file.as_deref(), &settings)))
+        self.attend(py, || self.0.train(file.as_deref(), &settings))
     }
 
     fn run(&self, py: Python<'_>, file: Option<PathBuf>, settings: Vec<String>) -> PyResult<String> {
-        self.attend(py, || self.0.run((file.as_deref(), &settings)))
+        self.attend(py, || self.0.run(file.as_deref(), &settings))
     }
 
     fn report(&self, py: Python<'_>, folder: PathBuf, file: Option<PathBuf>, devices: Vec<String>) -> PyResult<String> {

@@ -1,4 +1,4 @@
-//! A model.
+//! The native part of `undrift.Model`.
 
 use std::path::PathBuf;
 

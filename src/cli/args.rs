@@ -48,7 +48,7 @@ pub enum Subcommands {
         /// Keep the data, the model and the results in this folder [default: keep only undrift-demo.html]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
-        /// Replace files of the same names that are not a demo's
+        /// Replace existing files in --out, even if an earlier demo did not write them
         #[arg(long)]
         overwrite: bool,
     },
@@ -56,18 +56,18 @@ pub enum Subcommands {
     Train(Box<TrainArgs>),
     /// Correct logs or a live stream, and write posteriors and alarms
     Run(Box<RunArgs>),
-    /// Say how logs are understood, or how a pipeline file resolves; nothing is run
+    /// Show how logs are read, or which settings a pipeline file gives, without running anything
     Check(Box<CheckArgs>),
-    /// Put known drift on healthy logs, and say how much of it is recovered
+    /// Add known drift to healthy logs, and measure how much of it a model recovers
     Evaluate(Box<EvaluateArgs>),
-    /// Write a fleet with known drift, and its truth
+    /// Write logs of a simulated fleet with known drift, and their true values
     Simulate(SimulateArgs),
-    /// Write DIR/report.html: the sensors to see to, and the evidence
+    /// Write DIR/report.html, which shows the sensors that need attention and why
     Report {
         /// The --out folder of a run, which may still be going
         #[arg(value_name = "DIR")]
         folder: PathBuf,
-        /// Write this file instead
+        /// Write the report to this file instead of DIR/report.html
         #[arg(long, value_name = "FILE")]
         out: Option<PathBuf>,
         /// Report only on these devices
@@ -88,9 +88,17 @@ struct RoleArgs {
     /// Commands and set points, which are known exactly
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     actions: Vec<String>,
-    /// Sensors that are evidence, and are never corrected
+    /// Sensors that are taken to be right: they help to judge the channels, and are never corrected
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     trusted: Vec<String>,
+}
+
+impl RoleArgs {
+    fn set_in(&self, layers: &mut SettingsLayers) {
+        set_list(layers, &["train", "channels"], &self.channels);
+        set_list(layers, &["train", "actions"], &self.actions);
+        set_list(layers, &["train", "trusted"], &self.trusted);
+    }
 }
 
 #[derive(Args)]
@@ -112,19 +120,19 @@ pub struct TrainArgs {
     /// Channels that measure the same quantity; repeat the flag for each such set
     #[arg(long, value_name = "A,B")]
     redundant: Vec<String>,
-    /// A table of anchors, for --healthy-for; may be repeated
+    /// A table of anchors that says when sensors were calibrated, for --healthy-for; may be repeated
     #[arg(long, value_name = "INPUT")]
     anchors: Vec<String>,
     /// Learn only from this long after each calibration in --anchors, such as 14d
     #[arg(long, value_name = "LENGTH")]
     healthy_for: Option<String>,
-    /// How drift is inferred; auto adds a network where validation shows that it pays [default: auto]
+    /// How drift is inferred; auto adds a neural network only if it lowers the error on held-out logs [default: auto]
     #[arg(long, value_name = "NAME", value_parser = ["auto", "linear", "bayes_forl", "aforl"])]
     method: Option<String>,
-    /// The kinds of network to try; with these, the method is bayes_forl unless it is given [default: mixture]
+    /// The kinds of network to try; giving this also sets --method bayes_forl, unless --method is given [default: mixture]
     #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = ["mixture", "flow", "diffusion"])]
     network: Vec<String>,
-    /// Leave out no episode for drift or spikes
+    /// Learn from every episode, even those that seem to have drift or spikes
     #[arg(long)]
     keep_all: bool,
     /// A pipeline file with settings
@@ -136,7 +144,7 @@ pub struct TrainArgs {
 
 #[derive(Args)]
 pub struct RunArgs {
-    /// A file with settings; flags beat it
+    /// A pipeline file with settings; flags override it
     #[arg(value_name = "PIPELINE.toml")]
     pipeline: Option<PathBuf>,
     /// Logs to correct: a file, a folder, a glob, s3://BUCKET/KEY, kafka://HOST:PORT/TOPIC, or - for standard input; may be repeated
@@ -151,40 +159,40 @@ pub struct RunArgs {
     /// Also send corrected rows to kafka://HOST:PORT/TOPIC, or with - to standard output
     #[arg(long, value_name = "OUTPUT")]
     to: Option<String>,
-    /// Stop at what the topics hold now
+    /// Stop after the messages that the topics hold now, instead of waiting for more
     #[arg(long)]
     until_end: bool,
     /// Serve /metrics, /healthz and /readyz at PORT of 127.0.0.1, or at HOST:PORT
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<String>,
-    /// Start a new folder from a file in another's checkpoints folder, to roll back
+    /// Roll back: start a new --out folder from this file in another run's checkpoints folder
     #[arg(long, value_name = "FILE")]
     from_checkpoint: Option<String>,
     /// Run on this many processes, each started with the same settings and its own --process
     #[arg(long, value_name = "N")]
     processes: Option<usize>,
-    /// Which of the processes this is, from 0
+    /// The number of this process, counted from 0
     #[arg(long, value_name = "N")]
     process: Option<usize>,
     /// Where each process listens, without authentication [default: 127.0.0.1, from port 2101]
     #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
     hosts: Vec<String>,
-    /// Outside facts about sensors, such as calibrations and true readings; may be repeated
+    /// A table of facts about sensors, such as calibrations and true readings; may be repeated
     #[arg(long, value_name = "INPUT")]
     anchors: Vec<String>,
-    /// For finished logs: use whole episodes, later ones too; --from and --until then only choose the rows to write
+    /// For finished logs: correct each row using later rows too; --from and --until then only choose the rows to write
     #[arg(long)]
     hindsight: bool,
-    /// The column that divides the fleet into cohorts, which learn apart
+    /// The column that divides the fleet into cohorts, each of which learns its own drift statistics
     #[arg(long, value_name = "COLUMN")]
     cohort: Option<String>,
-    /// Your own forecasts of the drift; may be repeated
+    /// A table of your own forecasts of the drift; may be repeated
     #[arg(long, value_name = "INPUT")]
     forecasts: Vec<String>,
     /// Write a copy of the model that also holds what this run learned
     #[arg(long, value_name = "FILE")]
     save_model: Option<String>,
-    /// Replace the results that the folder holds
+    /// Replace the results that the --out folder already holds
     #[arg(long)]
     overwrite: bool,
     #[command(flatten)]
@@ -196,7 +204,7 @@ pub struct EvaluateArgs {
     /// Healthy logs that the model was not trained on: files, folders, globs, or - for standard input
     #[arg(value_name = "INPUT", required_unless_present = "experiments")]
     pub logs: Vec<String>,
-    /// Instead, compare methods on simulated machines in closed loop, and write tables and plots to this folder
+    /// Instead of evaluating logs, compare methods on simulated machines in closed loop, and write tables and plots to this folder
     #[arg(long, value_name = "DIR", conflicts_with_all = ["logs", "model"])]
     pub experiments: Option<PathBuf>,
     /// The episodes of each simulated device in the experiments
@@ -208,7 +216,7 @@ pub struct EvaluateArgs {
     /// Also write the figures as a page, such as evaluation.html
     #[arg(long, value_name = "FILE", conflicts_with = "experiments")]
     pub report: Option<PathBuf>,
-    /// The same seed gives the same drift
+    /// The seed of the random drift; the same seed gives the same drift
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
     /// A pipeline file with the settings to try
@@ -245,18 +253,14 @@ pub struct CheckArgs {
 }
 
 impl CheckArgs {
-    /// With the logs, which are none if a pipeline file is to be checked.
+    /// Also returns the logs to check, of which there are none if a pipeline file is to be checked.
     pub fn pipeline(&self) -> Result<(&[String], Pipeline)> {
         let (inputs, file) = match &self.inputs[..] {
             [file] if file.to_lowercase().ends_with(".toml") => (&[][..], Some(PathBuf::from(file))),
             inputs => (inputs, self.pipeline.clone()),
         };
         let mut layers = self.common.layers(file.as_ref(), self.model.as_ref())?;
-        for (key, list) in
-            [("channels", &self.roles.channels), ("actions", &self.roles.actions), ("trusted", &self.roles.trusted)]
-        {
-            set_list(&mut layers, &["train", key], list);
-        }
+        self.roles.set_in(&mut layers);
         Ok((inputs, layers.resolve()?))
     }
 }
@@ -269,10 +273,10 @@ struct CommonArgs {
     /// The column that names the episode, or '' for none [default: episode, or the model's]
     #[arg(long, value_name = "COLUMN")]
     episode: Option<String>,
-    /// The column that holds the time, several as DATE,TIME, or '' for the rows' order [default: detected, or the model's]
+    /// The column that holds the time; or several, as in DATE,TIME; or '' to use the order of the rows [default: detected, or the model's]
     #[arg(long, value_name = "COLUMN")]
     time: Option<String>,
-    /// Devices that share this column's value, such as a site, are evidence for one another [default: the model's]
+    /// Compare each device with the others that have the same value in this column, such as a site [default: the model's]
     #[arg(long, value_name = "COLUMN")]
     peers: Option<String>,
     /// Read only rows at or after this time
@@ -281,7 +285,7 @@ struct CommonArgs {
     /// Read only rows before this time
     #[arg(long, value_name = "TIME", allow_negative_numbers = true)]
     until: Option<String>,
-    /// Where a topic is first read from: beginning, end or a time [default: beginning]
+    /// Where to start reading a topic the first time: beginning, end or a time [default: beginning]
     #[arg(long, value_name = "WHERE")]
     start: Option<String>,
     /// Read only these devices
@@ -300,34 +304,34 @@ pub struct SimulateArgs {
     /// The folder to write to
     #[arg(long, value_name = "DIR", required_unless_present = "to")]
     pub out: Option<PathBuf>,
-    /// Publish the field's rows as JSON to kafka://HOST:PORT/TOPIC, or with - to standard output
+    /// Publish the drifted rows as JSON to kafka://HOST:PORT/TOPIC, or with - to standard output
     #[arg(long, value_name = "OUTPUT")]
     pub to: Option<String>,
-    /// Publish this many rows a second [default: as fast as can be]
+    /// Publish this many rows a second [default: as fast as possible]
     #[arg(long, value_name = "ROWS", requires = "to", value_parser = rate)]
     pub rate: Option<f64>,
     /// A setting for the connection, such as kafka.security.protocol=ssl; may be repeated
     #[arg(long, value_name = "KEY=VALUE", requires = "to")]
     set: Vec<String>,
-    /// Pumping stations in the field
+    /// The number of pumping stations
     #[arg(long, value_name = "N", default_value_t = SimulatedFleet::DEMO.devices as u32, value_parser = value_parser!(u32).range(1..=1_000_000))]
     devices: u32,
-    /// Episodes of each station
+    /// The number of episodes of each station
     #[arg(long, value_name = "N", default_value_t = SimulatedFleet::DEMO.episodes as u32, value_parser = value_parser!(u32).range(1..=100_000))]
     episodes: u32,
-    /// Rows in each episode
+    /// The number of rows in each episode
     #[arg(long, value_name = "N", default_value_t = SimulatedFleet::DEMO.rows as u32, value_parser = value_parser!(u32).range(1..=1_000_000))]
     rows: u32,
-    /// Pumps in each station; each has 8 channels and 2 actions
+    /// The number of pumps in each station; each has 8 channels and 2 actions
     #[arg(long, value_name = "N", default_value_t = SimulatedFleet::DEMO.pumps as u32, value_parser = value_parser!(u32).range(1..=31))]
     pumps: u32,
     /// The share of the stations whose sensors drift
     #[arg(long, value_name = "SHARE", default_value_t = SimulatedFleet::DEMO.drifted, value_parser = share)]
     drifted: f64,
-    /// The same seed gives the same fleet
+    /// The seed of the simulation; the same seed gives the same fleet
     #[arg(long, value_name = "N", default_value_t = SimulatedFleet::DEMO.seed)]
     seed: u64,
-    /// Replace the files that the folder holds
+    /// Replace the files that the --out folder already holds
     #[arg(long)]
     pub overwrite: bool,
 }
@@ -347,23 +351,21 @@ fn set_list(layers: &mut SettingsLayers, path: &[&str], list: &[String]) {
 }
 
 fn set_given(layers: &mut SettingsLayers, path: &[&str], value: Option<impl Into<serde_json::Value>>) {
-    value.into_iter().for_each(|value| layers.set(path, value));
+    if let Some(value) = value {
+        layers.set(path, value);
+    }
 }
 
 impl CommonArgs {
     fn layers(&self, pipeline: Option<&PathBuf>, model: Option<&String>) -> Result<SettingsLayers> {
         let mut layers = SettingsLayers::load(pipeline.map(PathBuf::as_path))?;
         self.set.iter().try_for_each(|assignment| layers.assign(assignment))?;
-        for (key, value) in [
-            ("device", &self.device),
-            ("episode", &self.episode),
-            ("time", &self.time),
-            ("peers", &self.peers),
-            ("from", &self.from),
-            ("until", &self.until),
-        ] {
-            set_given(&mut layers, &["input", key], value.clone());
-        }
+        set_given(&mut layers, &["input", "device"], self.device.clone());
+        set_given(&mut layers, &["input", "episode"], self.episode.clone());
+        set_given(&mut layers, &["input", "time"], self.time.clone());
+        set_given(&mut layers, &["input", "peers"], self.peers.clone());
+        set_given(&mut layers, &["input", "from"], self.from.clone());
+        set_given(&mut layers, &["input", "until"], self.until.clone());
         set_list(&mut layers, &["input", "devices"], &self.devices);
         set_given(&mut layers, &["stream", "start"], self.start.clone());
         set_given(&mut layers, &["run", "workers"], self.workers);
@@ -375,14 +377,8 @@ impl CommonArgs {
 impl TrainArgs {
     pub fn pipeline(&self) -> Result<Pipeline> {
         let mut layers = self.common.layers(self.pipeline.as_ref(), self.model.as_ref())?;
-        for (key, list) in [
-            ("reference", &self.reference),
-            ("channels", &self.roles.channels),
-            ("actions", &self.roles.actions),
-            ("trusted", &self.roles.trusted),
-        ] {
-            set_list(&mut layers, &["train", key], list);
-        }
+        set_list(&mut layers, &["train", "reference"], &self.reference);
+        self.roles.set_in(&mut layers);
         for (key, names) in [("regulated", &self.regulated), ("offset_only", &self.offset_only)] {
             names.iter().for_each(|name| layers.set(&["channels", name.trim(), key], true));
         }
@@ -420,9 +416,10 @@ impl RunArgs {
             Some("-") if self.to.as_deref().is_some_and(|to| to != "-") => {
                 return Err(Error::usage("--out - and --to both say where corrected rows go. Give --out a folder."));
             }
-            Some("-") => [("to", Some("-")), ("dir", None)]
-                .into_iter()
-                .for_each(|(key, value)| layers.set(&["output", key], value)),
+            Some("-") => {
+                layers.set(&["output", "to"], "-");
+                layers.set(&["output", "dir"], serde_json::Value::Null);
+            }
             folder => set_given(&mut layers, &["output", "dir"], folder),
         }
         set_given(&mut layers, &["stream", "until_end"], self.until_end.then_some(true));

@@ -12,10 +12,8 @@ use undrift_tools::check::profile::ChannelFacts;
 pub fn in_words(check: &CheckReport, shows_settings: bool) -> String {
     let mut text = String::new();
     if shows_settings {
-        text += &format!(
-            "Settings that are not at their default:\n\n{}\n",
-            toml::to_string(&check.settings).unwrap_or_default()
-        );
+        let settings = toml::to_string(&check.settings).unwrap_or_default();
+        text += &format!("Settings that are not at their default:\n\n{settings}\n");
     }
     text += &check.input.as_ref().map_or(String::new(), input);
     text += if check.to_set.is_empty() { "\nNothing remains to be set.\n" } else { "\nTo be set:\n" };
@@ -27,18 +25,10 @@ pub fn in_words(check: &CheckReport, shows_settings: bool) -> String {
 }
 
 fn input(facts: &InputFacts) -> String {
-    let mut text = format!(
-        "Format: {}, in {} form; {}.\n",
-        facts.formats.join("; "),
-        facts.form,
-        count(facts.files as u64, "file")
-    );
-    text += &format!(
-        "Rows: {}, and {} rejected.\n{}",
-        HumanCount(facts.rows),
-        HumanCount(facts.rows_rejected),
-        rejections(&facts.rejections)
-    );
+    let files = count(facts.files as u64, "file");
+    let mut text = format!("Format: {}, in {} form; {files}.\n", facts.formats.join("; "), facts.form);
+    text += &format!("Rows: {}, and {} rejected.\n", HumanCount(facts.rows), HumanCount(facts.rows_rejected));
+    text += &rejections(&facts.rejections);
     let names =
         if facts.device_names.is_empty() { String::new() } else { format!(" ({})", listed(&facts.device_names)) };
     let episodes = facts.episodes.map_or("cut at gaps".to_owned(), |episodes| HumanCount(episodes as u64).to_string());
@@ -64,15 +54,8 @@ fn input(facts: &InputFacts) -> String {
         let channel = facts.channels.iter().find(|channel| channel.name == column.name);
         let figure = |of: fn(&ChannelFacts) -> Option<f64>| channel.and_then(of).map_or(String::new(), short);
         let missing = channel.map_or(String::new(), |channel| HumanCount(channel.missing).to_string());
-        [
-            column.name.clone(),
-            column.role.to_owned(),
-            column.kind.to_owned(),
-            missing,
-            figure(|one| one.mean),
-            figure(|one| one.min),
-            figure(|one| one.max),
-        ]
+        let [mean, min, max] = [figure(|one| one.mean), figure(|one| one.min), figure(|one| one.max)];
+        [column.name.clone(), column.role.to_owned(), column.kind.to_owned(), missing, mean, min, max]
     });
     text += &format!("\n{}", table(["column", "role", "type", "missing", "mean", "min", "max"], rows));
     text += &missing_values(&facts.missing_values);

@@ -32,7 +32,8 @@ pub struct Demo {
 
 pub fn demo(out: Option<&Path>, overwrite: bool, progress: &Progress) -> Result<Demo> {
     let scratch = tempfile::tempdir().map_err(|cause| Error::writing(&std::env::temp_dir(), cause))?;
-    let (folder, fleet) = (out.unwrap_or(scratch.path()), SimulatedFleet::DEMO);
+    let folder = out.unwrap_or(scratch.path());
+    let fleet = SimulatedFleet::DEMO;
     let overwrite = overwrite || folder.join(MARK).exists();
     fleet.write(folder, overwrite, progress)?;
     let mut pipeline = SettingsLayers::read(&folder.join(PIPELINE))?.resolve()?;
@@ -43,7 +44,7 @@ pub fn demo(out: Option<&Path>, overwrite: bool, progress: &Progress) -> Result<
     let score = score(folder, &folder.join(RESULTS).join("corrected"), &Model::load(pipeline.model()?)?)?;
     let page = out.is_none().then_some(Path::new(LONE_REPORT));
     let report = match undrift_tools::report::run::of_run(&folder.join(RESULTS), page, &[], progress) {
-        // The working folder was not asked for, and may be closed to us.
+        // The user did not ask for a file in the working folder, which may be read-only.
         Err(error) if out.is_none() => {
             progress.warn("report", &error.to_string());
             None

@@ -1,4 +1,4 @@
-//! An evaluation in words.
+//! What `evaluate` found, in words.
 
 use super::print::{MOST_LISTED, count, table};
 use undrift_tools::evaluate::report::Evaluation;
@@ -6,26 +6,26 @@ use undrift_tools::evaluate::scores::TrialMetrics;
 
 const HEADER: [&str; 8] = ["channel", "drift", "error removed", "harm", "coverage", "false alarms", "caught", "delay"];
 
-fn row(channel: &str, family: &str, figures: &TrialMetrics) -> [String; 8] {
+fn row(channel: &str, family: &str, metrics: &TrialMetrics) -> [String; 8] {
     let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
     let percent =
         |share: Option<f64>, digits: usize| or_dash(share.map(|share| format!("{:.digits$}%", 100.0 * share)));
-    let delay = figures.delay_episodes.zip(figures.delay_rows);
+    let delay = metrics.delay_episodes.zip(metrics.delay_rows);
     [
         channel.to_owned(),
         family.replace('_', " "),
-        percent(figures.error_removed, 0),
-        or_dash(figures.harm.map(|harm| format!("{harm:.3}"))),
-        percent(figures.coverage, 0),
-        percent(figures.false_alarms, 1),
+        percent(metrics.error_removed, 0),
+        or_dash(metrics.harm.map(|harm| format!("{harm:.3}"))),
+        percent(metrics.coverage, 0),
+        percent(metrics.false_alarms, 1),
         or_dash(
-            figures.caught.map(|share| format!("{:.0} of {}", share * figures.incidents as f64, figures.incidents)),
+            metrics.caught.map(|share| format!("{:.0} of {}", share * metrics.incidents as f64, metrics.incidents)),
         ),
         or_dash(delay.map(|(episodes, rows)| format!("{episodes:.1} episodes ({})", count(rows as u64, "row")))),
     ]
 }
 
-/// Over all channels, with the one that was harmed most.
+/// A table of each event over all channels, with the channel that was harmed most.
 fn events(report: &Evaluation) -> String {
     let rows = report.events.iter().enumerate().map(|(place, all)| {
         let harms = report.channels.iter().filter_map(|channel| Some((&channel.name, channel.events[place].harm?)));
@@ -45,16 +45,14 @@ fn events(report: &Evaluation) -> String {
 }
 
 pub fn in_words(report: &Evaluation) -> String {
-    let used = format!(
-        "{} of {}, in {}",
-        count(report.rows_used as u64, "row"),
-        count(report.devices_used as u64, "device"),
-        count(report.episodes_used as u64, "episode")
-    );
+    let rows = count(report.rows_used as u64, "row");
+    let devices = count(report.devices_used as u64, "device");
+    let used = format!("{rows} of {devices}, in {}", count(report.episodes_used as u64, "episode"));
     let mut text = match report.rows == report.rows_used as u64 {
         true => format!("Put drift on {used}"),
         false => {
-            let (rows, devices) = (count(report.rows, "row"), count(report.devices as u64, "device"));
+            let rows = count(report.rows, "row");
+            let devices = count(report.devices as u64, "device");
             format!("Read {rows} of {devices}, and put drift on a sample: {used}")
         }
     };
@@ -62,7 +60,7 @@ pub fn in_words(report: &Evaluation) -> String {
     let own = report.channels.iter().take(MOST_LISTED).map(|channel| (channel.name.as_str(), &channel.families));
     let rows = own.chain([("all channels", &report.families)]).flat_map(|(name, families)| {
         let named = std::iter::once(name).chain(std::iter::repeat("")).zip(families);
-        named.map(|(name, each)| row(name, each.family.into(), &each.figures))
+        named.map(|(name, each)| row(name, each.family.into(), &each.metrics))
     });
     text += &table(HEADER, rows);
     if report.channels.len() > MOST_LISTED {

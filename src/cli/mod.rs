@@ -1,4 +1,5 @@
-//! The command line: argument parsing and printing only.
+//! The command line: `args` turns flags into a pipeline, `execute` calls the command's crate, and `print`, `checking`
+//! and `evaluation` put the result into words.
 
 mod args;
 mod checking;
@@ -7,22 +8,24 @@ mod evaluation;
 mod print;
 
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use serde::Serialize;
 
-use args::{Arguments, EvaluateArgs, Subcommands};
+use args::{Arguments, Subcommands};
 use undrift_connectors::outlets::Routes;
 use undrift_core::error::{Error, Result};
 use undrift_core::text::printable;
 use undrift_runtime::halt::Halt;
 use undrift_runtime::progress::Progress;
+use undrift_tools::evaluate::experiments;
 
 /// Exits with 0 on success, 1 on failure and 2 on wrong usage.
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    // Every panic is caught and becomes one message; a backtrace is there for whoever asks.
+    // Every panic is caught and becomes one message. UNDRIFT_BACKTRACE keeps the usual output too.
     if std::env::var_os("UNDRIFT_BACKTRACE").is_none() {
         std::panic::set_hook(Box::new(|_| {}));
     }
@@ -42,7 +45,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// Returns what is to be printed, unless standard output has rows.
+/// Returns the text to print, or `None` if the command has used standard output itself.
 fn execute(arguments: &Arguments, progress: &Progress) -> Result<Option<String>> {
     let json = arguments.json;
     Ok(Some(match &arguments.command {
@@ -55,12 +58,9 @@ fn execute(arguments: &Arguments, progress: &Progress) -> Result<Option<String>>
         Subcommands::Run(run) => {
             let pipeline = run.pipeline()?;
             let summary = undrift_engine::job::run(&pipeline, &Halt::on_signals()?, progress)?;
-            let hint = pipeline
-                .output
-                .dir
-                .as_ref()
-                .map(|folder| format!("\nFor the evidence: undrift report {}", folder.display()));
-            let text = show(json, &summary, |summary| print::run(summary) + &hint.clone().unwrap_or_default());
+            let hint = |folder: &Path| format!("\nFor the evidence: undrift report {}", folder.display());
+            let hint = pipeline.output.dir.as_deref().map(hint).unwrap_or_default();
+            let text = show(json, &summary, |summary| print::run(summary) + &hint);
             progress.record("finished", serde_json::json!({"summary": summary}));
             if Routes::new(&pipeline.output)?.stdout.is_some() {
                 progress.say(text.trim_end());
@@ -68,23 +68,18 @@ fn execute(arguments: &Arguments, progress: &Progress) -> Result<Option<String>>
             }
             text
         }
-        Subcommands::Evaluate(evaluate)
-            if let EvaluateArgs { experiments: Some(folder), episodes, seed, .. } = &**evaluate =>
-        {
-            let results = undrift_tools::evaluate::experiments::experiments(
-                folder,
-                *episodes as usize,
-                *seed,
-                &evaluate.pipeline()?,
-                progress,
-            )?;
+        Subcommands::Evaluate(evaluate) if let Some(folder) = &evaluate.experiments => {
+            let pipeline = evaluate.pipeline()?;
+            let results = experiments::run(folder, evaluate.episodes as usize, evaluate.seed, &pipeline, progress)?;
             show(json, &results, |results| format!("{}\nWrote {}.", results.page, results.files.join(", ")))
         }
         Subcommands::Evaluate(evaluate) => {
             evaluate.report.as_deref().map_or(Ok(()), undrift_tools::report::check_name)?;
             let report =
                 undrift_tools::evaluate::evaluate(&evaluate.logs, &evaluate.pipeline()?, evaluate.seed, progress)?;
-            evaluate.report.iter().try_for_each(|page| undrift_tools::report::of_evaluation(&report, page))?;
+            if let Some(page) = &evaluate.report {
+                undrift_tools::report::of_evaluation(&report, page)?;
+            }
             let written = evaluate.report.as_ref().map_or(String::new(), |page| format!("Wrote {}.", page.display()));
             show(json, &report, |report| evaluation::in_words(report) + &written)
         }
@@ -95,7 +90,9 @@ fn execute(arguments: &Arguments, progress: &Progress) -> Result<Option<String>>
         }
         Subcommands::Simulate(simulate) => {
             let fleet = simulate.fleet();
-            simulate.out.iter().try_for_each(|out| fleet.write(out, simulate.overwrite, progress))?;
+            if let Some(out) = &simulate.out {
+                fleet.write(out, simulate.overwrite, progress)?;
+            }
             if let Some(to) = &simulate.to {
                 fleet.publish(to, simulate.rate, &simulate.pipeline()?.connector(&Halt::default(), progress))?;
                 if to == "-" {

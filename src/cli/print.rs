@@ -1,4 +1,4 @@
-//! Results in words.
+//! The results of `train`, `run`, `simulate`, `report` and `demo` in words, and helpers for printing.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -14,12 +14,12 @@ use undrift_tools::train::detection::Finding;
 use undrift_tools::train::report::{ChannelReport, LeftOut, TrainReport};
 
 pub const MOST_LISTED: usize = 25;
-/// Beyond this share of `unknown` verdicts, having no alarms is little comfort.
+/// Beyond this share of `unknown` verdicts, the summary warns that an absence of alarms says little.
 const MOSTLY_UNKNOWN: f64 = 0.1;
 const MOSTLY_OFF_PACE: f64 = 0.4;
-/// With fewer episodes, the reference has not shown how one differs from the next.
-/// A gain is mentioned from this far from one.
+/// A gain is mentioned if it differs from one by this much.
 const NOTABLE_GAIN: f64 = 0.05;
+/// With fewer episodes, the reference has not shown how one differs from the next.
 const FEW_EPISODES: usize = 20;
 
 pub fn count(count: u64, thing: &str) -> String {
@@ -42,7 +42,7 @@ pub fn rejections(reasons: &[String]) -> String {
     reasons.iter().map(|reason| format!("  rejected: {reason}\n")).collect()
 }
 
-/// As a shell takes it.
+/// The `--set` flag for a setting, quoted for a shell.
 pub fn flag(setting: &str) -> String {
     let is_plain = setting.chars().all(|mark| mark.is_ascii_alphanumeric() || "._=-,".contains(mark));
     if is_plain { format!("--set {setting}") } else { format!("--set '{}'", setting.replace('\'', "'\\''")) }
@@ -62,11 +62,9 @@ pub fn missing_values(words: &BTreeMap<String, u64>) -> String {
 }
 
 pub fn train(report: &TrainReport) -> String {
-    let (rows, devices, episodes) = (
-        count(report.rows, "row"),
-        count(report.devices as u64, "device"),
-        count(report.episodes_sampled as u64, "episode"),
-    );
+    let rows = count(report.rows, "row");
+    let devices = count(report.devices as u64, "device");
+    let episodes = count(report.episodes_sampled as u64, "episode");
     let mut text = match report.rows == report.rows_sampled as u64 {
         true => format!("Learned from {rows} of {devices}, in {episodes}.\n"),
         false => format!("Read {rows} of {devices}, and learned from a sample of {episodes}.\n"),
@@ -90,15 +88,8 @@ pub fn train(report: &TrainReport) -> String {
         let gain = channel.detectable_gain.map(|gain| format!("{}%", short(100.0 * gain)));
         let [bias, gain] = [bias, gain].map(|size| size.unwrap_or_else(|| "-".to_owned()));
         let vouched_for = if channel.vouched_for { "yes" } else { "no" }.to_owned();
-        [
-            channel.name.clone(),
-            short(channel.mean),
-            short(channel.sigma),
-            bias,
-            gain,
-            vouched_for,
-            channel.mode.to_owned(),
-        ]
+        let [mean, sigma] = [channel.mean, channel.sigma].map(short);
+        [channel.name.clone(), mean, sigma, bias, gain, vouched_for, channel.mode.to_owned()]
     };
     text += "\n";
     text += &table(
@@ -108,11 +99,8 @@ pub fn train(report: &TrainReport) -> String {
     if report.channels.iter().any(|channel| !channel.vouched_for && channel.detectable_bias.is_some()) {
         text += "\nWhere no other column vouches for a channel, a departure of it alone is `suspect`, and is corrected once it is `confirmed`.\n";
     }
-    let caveats: String = report
-        .channels
-        .iter()
-        .filter_map(|channel| Some(format!("  {}: {}\n", channel.name, channel.caveat.as_ref()?)))
-        .collect();
+    let caveat = |channel: &ChannelReport| Some(format!("  {}: {}\n", channel.name, channel.caveat.as_ref()?));
+    let caveats: String = report.channels.iter().filter_map(caveat).collect();
     if !caveats.is_empty() {
         text += &format!("\nCannot vouch for:\n{caveats}");
     }
@@ -130,6 +118,11 @@ pub fn train(report: &TrainReport) -> String {
     text + &format!("\n{}\nWrote {} (model {}).\n", report.baseline, report.model, report.hash)
 }
 
+/// The line that ends a table which shows only the first `MOST_LISTED` of its rows.
+fn and_more(rows: usize) -> String {
+    if rows > MOST_LISTED { format!("  and {} more; --json lists all.\n", rows - MOST_LISTED) } else { String::new() }
+}
+
 fn left_out(report: &TrainReport) -> String {
     if report.left_out.is_empty() {
         return String::new();
@@ -141,10 +134,7 @@ fn left_out(report: &TrainReport) -> String {
     };
     let listed =
         table(["device", "episode", "from", "channel", "why"], report.left_out.iter().take(MOST_LISTED).map(row));
-    let more = match report.left_out.len().saturating_sub(MOST_LISTED) {
-        0 => String::new(),
-        more => format!("  and {more} more; --json lists all.\n"),
-    };
+    let more = and_more(report.left_out.len());
     format!(
         "\nLeft out {} with drift or spikes; if they are healthy, give --keep-all:\n{listed}{more}",
         count(report.episodes_left_out as u64, "episode")
@@ -162,26 +152,17 @@ pub fn run(summary: &RunSummary) -> String {
     let [taken, out, rejected, skipped, changed] =
         [summary.rows_in, summary.rows_out, summary.rows_rejected, summary.rows_skipped, summary.rows_changed]
             .map(HumanCount);
-    text += &format!(
-        "Rows: {taken} in, {out} out, {rejected} rejected, {skipped} skipped.\n{}",
-        rejections(&summary.rejections)
-    );
-    text += &format!(
-        "Corrected {changed} of them, over {} and {}.\n",
-        count(summary.devices, "device"),
-        count(summary.episodes, "episode")
-    );
+    text += &format!("Rows: {taken} in, {out} out, {rejected} rejected, {skipped} skipped.\n");
+    text += &rejections(&summary.rejections);
+    let (devices, episodes) = (count(summary.devices, "device"), count(summary.episodes, "episode"));
+    text += &format!("Corrected {changed} of them, over {devices} and {episodes}.\n");
     if summary.rows_earlier > 0 && !summary.up_to_date {
-        text += &format!(
-            "This start took {} of the rows; earlier ones the rest.\n",
-            HumanCount(summary.rows_in - summary.rows_earlier)
-        );
+        let rows = HumanCount(summary.rows_in - summary.rows_earlier);
+        text += &format!("This start took {rows} of the rows; earlier ones the rest.\n");
     }
     if summary.rows_late > 0 {
-        text += &format!(
-            "Late, and so not learned from: {}. On a stream, stream.reorder waits for such rows.\n",
-            count(summary.rows_late, "row")
-        );
+        let rows = count(summary.rows_late, "row");
+        text += &format!("Late, and so not learned from: {rows}. On a stream, stream.reorder waits for such rows.\n");
     }
     if summary.rows_unselected > 0 {
         text += &format!("Left out by the selection: {}.\n", count(summary.rows_unselected, "row"));
@@ -191,10 +172,8 @@ pub fn run(summary: &RunSummary) -> String {
     }
     text += &missing_values(&summary.missing_values);
     if summary.non_finite_values > 0 {
-        text += &format!(
-            "Made null for being NaN, infinite or not valid: {}.\n",
-            count(summary.non_finite_values, "value")
-        );
+        let values = count(summary.non_finite_values, "value");
+        text += &format!("Made null for being NaN, infinite or not valid: {values}.\n");
     }
     if summary.off_pace_share > MOSTLY_OFF_PACE {
         text += &format!(
@@ -208,7 +187,7 @@ pub fn run(summary: &RunSummary) -> String {
             100.0 * summary.unknown_share
         );
     }
-    text += &facts(&summary.facts);
+    text += &side_inputs(&summary.facts);
     text += &match summary.conformal_coverage {
         Some(share) => format!(
             "The estimate lay in the conformal set round its forecast in {:.0}% of the {} with a bounded set.\n",
@@ -221,22 +200,19 @@ pub fn run(summary: &RunSummary) -> String {
     text + &attention(summary)
 }
 
-fn facts(counts: &SideInputCounts) -> String {
-    let line = |what: &str, idle: &str, [used, unused, rejected]: [u64; 3]| match used + unused + rejected {
-        0 => String::new(),
-        _ => format!(
-            "{what}: {} used, {} {idle}, {} rejected.\n",
-            HumanCount(used),
-            HumanCount(unused),
-            HumanCount(rejected)
-        ),
+fn side_inputs(counts: &SideInputCounts) -> String {
+    let line = |what: &str, idle: &str, numbers: [u64; 3]| {
+        let [used, unused, rejected] = numbers.map(HumanCount);
+        if numbers == [0; 3] {
+            String::new()
+        } else {
+            format!("{what}: {used} used, {unused} {idle}, {rejected} rejected.\n")
+        }
     };
-    line("Anchors", "waiting for rows", [counts.anchors_used, counts.anchors_waiting, counts.anchors_rejected])
-        + &line(
-            "Forecasts",
-            "for no episode of these logs",
-            [counts.forecasts_used, counts.forecasts_unmatched, counts.forecasts_rejected],
-        )
+    let anchors = [counts.anchors_used, counts.anchors_waiting, counts.anchors_rejected];
+    let forecasts = [counts.forecasts_used, counts.forecasts_unmatched, counts.forecasts_rejected];
+    line("Anchors", "waiting for rows", anchors)
+        + &line("Forecasts", "for no episode of these logs", forecasts)
         + &rejections(&counts.rejections)
 }
 
@@ -253,14 +229,12 @@ fn attention(summary: &RunSummary) -> String {
     let row = |item: &Attention| {
         let problem = match (item.bias.zip(item.tolerance), item.kind.as_str()) {
             (Some((bias, tolerance)), _) => {
-                let (side, handling) = (
-                    if bias > 0.0 { "high" } else { "low" },
-                    match item.kind.as_str() {
-                        _ if item.corrected => "being corrected",
-                        "suspect" => "held back until `confirmed`",
-                        _ => "not corrected",
-                    },
-                );
+                let side = if bias > 0.0 { "high" } else { "low" };
+                let handling = match item.kind.as_str() {
+                    _ if item.corrected => "being corrected",
+                    "suspect" => "held back until `confirmed`",
+                    _ => "not corrected",
+                };
                 let reads = if item.kind == "suspect" { "may read" } else { "reads" };
                 let trend = if item.kind == "due" { " and is creeping" } else { "" };
                 // A gain can take a sensor past its tolerance while it is right at its usual value.
@@ -269,15 +243,12 @@ fn attention(summary: &RunSummary) -> String {
                 let past = if is_back { "was past tolerance, and now " } else { "" };
                 let gain = gain
                     .map_or_else(String::new, |gain| format!(" at its usual value, with a gain of {}", short(gain)));
-                format!(
-                    "{past}{reads} {} too {side}{gain}{trend} (tolerance {}), {handling}",
-                    short(bias.abs()),
-                    short(tolerance)
-                )
+                let bias = short(bias.abs());
+                let tolerance = short(tolerance);
+                format!("{past}{reads} {bias} too {side}{gain}{trend} (tolerance {tolerance}), {handling}")
             }
             (None, "silent") => "has stopped reporting".to_owned(),
             (None, "stuck") => "repeats one value".to_owned(),
-
             (None, _) => item.message.clone(),
         };
         let [device, channel] =
@@ -285,13 +256,7 @@ fn attention(summary: &RunSummary) -> String {
         [device, channel, item.kind.clone(), problem]
     };
     let listed = table(["device", "channel", "alarm", "problem"], summary.attention.iter().take(MOST_LISTED).map(row));
-    let more = summary
-        .attention
-        .len()
-        .checked_sub(MOST_LISTED)
-        .filter(|&more| more > 0)
-        .map(|more| format!("  and {more} more; --json lists all.\n"));
-    format!("\nNeeds attention:\n{listed}{}{history}", more.unwrap_or_default())
+    format!("\nNeeds attention:\n{listed}{}{history}", and_more(summary.attention.len()))
 }
 
 pub fn simulate(fleet: &SimulatedFleet, folder: Option<&Path>, topic: Option<&str>) -> String {
@@ -326,8 +291,8 @@ pub fn report(written: &WrittenReport) -> String {
         ),
     };
     let room = (written.sensors_charted < written.sensors).then(|| {
-        let (devices, sensors) =
-            (count(written.devices_shown as u64, "device"), count(written.sensors_charted as u64, "sensor"));
+        let devices = count(written.devices_shown as u64, "device");
+        let sensors = count(written.sensors_charted as u64, "sensor");
         format!(
             "It has room for {devices} and the charts of {sensors}, the most urgent first; --devices gives others.\n"
         )
@@ -337,13 +302,8 @@ pub fn report(written: &WrittenReport) -> String {
 
 pub fn demo(demo: &Demo) -> String {
     let rows = [("drifted", demo.score.drifted), ("healthy", demo.score.healthy)].map(|(kind, errors)| {
-        [
-            kind.to_owned(),
-            HumanCount(errors.values).to_string(),
-            format!("{:.3}", errors.before),
-            format!("{:.3}", errors.after),
-            HumanCount(errors.changed).to_string(),
-        ]
+        let [before, after] = [errors.before, errors.after].map(|error| format!("{error:.3}"));
+        [kind.to_owned(), HumanCount(errors.values).to_string(), before, after, HumanCount(errors.changed).to_string()]
     });
     let errors = table(["sensors", "values", "error before", "error after", "values changed"], rows.into_iter());
     let kept = match &demo.folder {

@@ -1,5 +1,9 @@
-//! The work of the commands other than `run`.
+//! The commands other than `run`, a module each. Each returns a result for the caller to print.
+//!
+//! In the order of use: [`check`] the logs, [`train`] a model, [`evaluate`] it, and [`report`] on a run. [`simulate`]
+//! makes logs with known drift to try them on.
 
+mod batches;
 pub mod check;
 #[cfg(test)]
 mod device_tests;

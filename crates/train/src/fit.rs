@@ -1,172 +1,120 @@
-//! From reference episodes to a model's contents.
+//! Runs the steps of training in order, from reference episodes to a model's contents.
 
 use rayon::prelude::*;
 
-use crate::group::{self, GroupColumns};
 use crate::grouping::{ChannelSurvey, Correlations, FEWEST_SEGMENTS, twins};
-use crate::networks::{self, MethodChoice};
-use crate::plan::{SegmentPlan, plan};
-use crate::replay::{EpisodeSummary, ReferenceEpisode, replay};
-use crate::settings::FitSettings;
+use crate::networks::comparison::MethodChoice;
+use crate::plan::plan;
+use crate::replay::{ReferenceEpisode, replay, values_of};
 use crate::suspects::CleanedReference;
-use crate::{baseline, breaks, drifted, norms, spikes, validate};
-use undrift_core::decision::baseline::Baseline;
+use crate::training_set::TrainingSet;
+use crate::{baseline, drifted, networks, norms, spikes, validate};
+use undrift_core::device::settings::SettingsByChannel;
 use undrift_core::model::roles::{EpisodeLimits, Roles};
-use undrift_core::model::{Caveat, ChannelCard, ModelContents};
+use undrift_core::model::{Caveat, ChannelCard, Model, ModelContents};
 use undrift_core::numeric::{Moments, stable_hash};
+use undrift_core::observation::ObservationModel;
 use undrift_core::observation::coupling::Coupling;
-use undrift_core::observation::norms::ColumnNorms;
-use undrift_core::observation::novelty::Novelty;
-use undrift_core::observation::summary::SummaryStats;
-use undrift_core::observation::{Group, ObservationModel, Schedule};
-use undrift_core::tuning::Tuning;
+use undrift_core::observation::network::settings::BeliefSettings;
+use undrift_core::tuning::{Tuning, TuningOverrides};
 
 /// More segments than this add little to regressions of a dozen weights.
 const MOST_SEGMENTS: usize = 900;
 /// Segments times columns are kept below this, to bound memory.
-const MOST_SHAPES: usize = 80_000;
-/// Segments are left out in runs of this many, so that those kept have their predecessors.
+const MOST_SUMMARIES: usize = 80_000;
+/// Segments are sampled in runs of this many, so that most of those kept have their predecessors.
 const RUN: usize = 30;
 
-/// A long episode is worth one more for each so many rows.
+/// A long episode counts as one episode for each this many rows.
 const ROWS_PER_EPISODE: usize = 100;
 /// Validation holds out a quarter of the episodes, and must be left with enough to fit to.
 const FEWEST_EPISODES: usize = (4 * FEWEST_SEGMENTS).div_ceil(3);
 
-/// Everything that fitting a belief needs, apart from which segments to use.
-pub struct TrainingSet<'a> {
-    pub roles: &'a Roles,
-    pub cuts: EpisodeLimits,
+/// The settings that affect fitting.
+pub struct FitSettings<'a> {
+    pub channels: &'a SettingsByChannel,
+    pub belief: &'a BeliefSettings,
+    pub tuning: &'a TuningOverrides,
+    /// All channels have one gain.
     pub shares_gain: bool,
-    pub norms: ColumnNorms,
-    pub plan: SegmentPlan<'a>,
-    pub replayed: Vec<EpisodeSummary>,
-    pub groups: Vec<GroupColumns>,
-    pub tuning: Tuning,
+    /// Segments with a suspected sensor fault are not left out.
+    pub keep_all: bool,
 }
 
-/// `moments` are each column's, over the whole reference.
+/// Also returns what was left out, and each group's method. `moments` are each column's, over the whole reference.
 pub fn fit<'a>(
     episodes: &[ReferenceEpisode<'a>],
     moments: &[Moments],
     roles: &'a Roles,
-    cuts: EpisodeLimits,
+    limits: EpisodeLimits,
     coupling: Option<Coupling>,
     settings: &FitSettings<'_>,
 ) -> (ModelContents, CleanedReference<'a>, Vec<MethodChoice>) {
     let mut plan = plan(episodes);
-    plan.segments = thinned(&plan.segments, MOST_SEGMENTS.min(MOST_SHAPES / moments.len()));
-    let mut cleaning = CleanedReference::new(episodes, plan, moments);
-    let prepared = |cleaning: &CleanedReference<'a>| prepare(cleaning, roles, cuts, settings);
+    plan.segments = thinned(&plan.segments, MOST_SEGMENTS.min(MOST_SUMMARIES / moments.len()));
+    let mut cleaned = CleanedReference::new(episodes, plan, moments);
+    let prepared = |cleaned: &CleanedReference<'a>| prepare(cleaned, roles, limits, settings);
     if !settings.keep_all {
-        cleaning.leave_out(spikes::find(&cleaning.plan.segments, roles));
+        cleaned.leave_out(spikes::find(&cleaned.plan.segments, roles));
     }
-    let (mut recipe, mut cards) = prepared(&cleaning);
-    if !settings.keep_all && cleaning.leave_out(drifted::find(&recipe)) {
-        drop(recipe);
-        (recipe, cards) = prepared(&cleaning);
+    let (mut set, mut cards) = prepared(&cleaned);
+    if !settings.keep_all && cleaned.leave_out(drifted::find(&set)) {
+        drop(set);
+        (set, cards) = prepared(&cleaned);
     }
-    distrust_if_scarce(&recipe, episodes, &mut cards);
-    let every: Vec<usize> = (0..recipe.replayed.len()).collect();
-    let (mut observation, trials) = rayon::join(|| recipe.observation(&every), || validate::trials(&recipe, &cards));
-    let (choices, of_networks) = networks::choose(&recipe, &mut observation, &cards, settings.belief);
+    monitor_if_scarce(&set, episodes, &mut cards);
+    let every: Vec<usize> = (0..set.summaries.len()).collect();
+    let (mut observation, trials) = rayon::join(|| set.observation(&every), || validate::trials(&set, &cards));
+    let (choices, of_networks) = networks::choose(&set, &mut observation, &cards, settings.belief);
     validate::conclude(&trials.into_iter().chain(of_networks).collect::<Vec<_>>(), &mut cards);
-    let contents = recipe.contents(cards, ObservationModel { coupling, ..observation }, baseline::fit(&recipe, &every));
-    (contents, cleaning, choices)
+    let contents = set.contents(cards, ObservationModel { coupling, ..observation }, baseline::fit(&set, &every));
+    (contents, cleaned, choices)
 }
 
+/// Fits to simulated episodes of one length, with a row each second. Each log is a device, and its rows end to end.
+pub fn in_memory(logs: &[(usize, Vec<f64>)], roles: &Roles, settings: &FitSettings<'_>) -> Model {
+    let width = roles.values().count();
+    let rows = logs[0].1.len() / width;
+    let clock: Vec<f64> = (0..rows * logs.len()).map(|row| row as f64).collect();
+    let episode = |at: usize| {
+        let (device, values) = &logs[at];
+        let seconds = &clock[at * rows..][..rows];
+        let follows = at > 0 && logs[at - 1].0 == *device;
+        ReferenceEpisode { device: *device, follows, places: seconds, seconds, values }
+    };
+    let episodes = Vec::from_iter((0..logs.len()).map(episode));
+    let moments: Vec<Moments> = (0..width).map(|column| values_of(&episodes, column).collect()).collect();
+    let limits = EpisodeLimits { gap: f64::MAX, max_rows: u64::MAX };
+    Model::unsaved(fit(&episodes, &moments, roles, limits, None, settings).0)
+}
+
+/// Measures the norms, summarises each segment, and groups the channels.
 fn prepare<'a>(
-    cleaning: &CleanedReference<'a>,
+    cleaned: &CleanedReference<'a>,
     roles: &'a Roles,
-    cuts: EpisodeLimits,
+    limits: EpisodeLimits,
     settings: &FitSettings<'_>,
 ) -> (TrainingSet<'a>, Vec<ChannelCard>) {
-    let CleanedReference { episodes, moments, plan, .. } = cleaning;
+    let CleanedReference { episodes, moments, plan, .. } = cleaned;
     let norms = norms::measure(episodes, moments, roles);
-    let replayed: Vec<EpisodeSummary> =
-        plan.segments.par_iter().map(|&segment| replay(segment, &norms, &plan.lengths)).collect();
-    let survey = ChannelSurvey {
-        roles,
-        moments,
-        correlations: Correlations::new(&plan.segments, &norms),
-        twins: twins(roles, settings.channels),
-    };
-    let cards = survey.cards(settings.channels, &replayed, plan.lengths.openings.len());
-    (
-        TrainingSet {
-            roles,
-            cuts,
-            shares_gain: settings.shares_gain,
-            norms,
-            plan: plan.clone(),
-            replayed,
-            groups: survey.groups(&cards),
-            tuning: Tuning::default().with(settings.tuning).unwrap_or_default(),
-        },
-        cards,
-    )
+    let summaries: Vec<_> = plan.segments.par_iter().map(|&segment| replay(segment, &norms, &plan.lengths)).collect();
+    let correlations = Correlations::new(&plan.segments, &norms);
+    let survey = ChannelSurvey { roles, moments, correlations, twins: twins(roles, settings.channels) };
+    let cards = survey.cards(settings.channels, &summaries, plan.lengths.openings.len());
+    let groups = survey.groups(&cards);
+    let tuning = Tuning::default().with(settings.tuning).unwrap_or_default();
+    let shares_gain = settings.shares_gain;
+    (TrainingSet { roles, limits, shares_gain, norms, plan: plan.clone(), summaries, groups, tuning }, cards)
 }
 
-/// With fewer episodes than a group has channels, there are directions in which the reference never
-/// showed the process move. With too few to hold some out, nothing shows that correcting is safe: pieces
-/// of one episode are too alike to stand for new ones. Such channels are still estimated, but not corrected.
-fn distrust_if_scarce(recipe: &TrainingSet<'_>, episodes: &[ReferenceEpisode<'_>], cards: &mut [ChannelCard]) {
+/// Turns off correction, but not estimation, for a group with too few episodes. With fewer episodes than channels, the
+/// reference cannot have shown every direction in which the process moves. With too few to hold some out, nothing shows
+/// that correcting is safe, since pieces of one episode are too alike to stand for new ones.
+fn monitor_if_scarce(set: &TrainingSet<'_>, episodes: &[ReferenceEpisode<'_>], cards: &mut [ChannelCard]) {
     let worth: usize = episodes.iter().map(|episode| (episode.seconds.len() / ROWS_PER_EPISODE).max(1)).sum();
-    for members in recipe.groups.iter().filter(|members| worth < members.free_gain.len().max(FEWEST_EPISODES)) {
-        for &channel in &members.columns[..members.free_gain.len()] {
+    for members in set.groups.iter().filter(|members| worth < members.free_gain.len().max(FEWEST_EPISODES)) {
+        for &channel in members.channels() {
             (cards[channel].caveat, cards[channel].corrects) = (Some(Caveat::TooLittleData), false);
-        }
-    }
-}
-
-impl TrainingSet<'_> {
-    pub fn contents(
-        &self,
-        cards: Vec<ChannelCard>,
-        observation: ObservationModel,
-        baseline: Baseline,
-    ) -> ModelContents {
-        let tuning = self.tuning.clone();
-        ModelContents {
-            baseline: Some(baseline),
-            tuning,
-            ..ModelContents::new(self.roles, self.cuts, cards, observation)
-        }
-    }
-
-    pub fn observation(&self, chosen: &[usize]) -> ObservationModel {
-        let (channels, lengths) = (self.roles.channels.len(), &self.plan.lengths);
-        let episodes: Vec<&EpisodeSummary> = chosen.iter().map(|&index| &self.replayed[index]).collect();
-        let groups = self
-            .groups
-            .par_iter()
-            .map(|members| Group {
-                shares_gain: self.shares_gain,
-                ..group::fit(&episodes, members, &self.norms, lengths)
-            })
-            .collect();
-        let judged: Vec<usize> =
-            self.groups.iter().flat_map(|members| &members.columns[..members.free_gain.len()]).copied().collect();
-        let inputs: Vec<usize> = (channels..self.norms.mean.len()).collect();
-        let schedule = |lengths: &[usize], pick: fn(&EpisodeSummary) -> &[Vec<SummaryStats>]| {
-            let reached = |stage: usize| {
-                episodes.iter().filter_map(|episode| Some(pick(episode).get(stage)?.as_slice())).collect::<Vec<_>>()
-            };
-            Schedule {
-                lengths: lengths.to_vec(),
-                novelty: Novelty::fit_all((0..lengths.len()).map(reached), &judged, &inputs),
-            }
-        };
-        ObservationModel {
-            norms: self.norms.clone(),
-            channels,
-            openings: schedule(&lengths.openings, |episode| &episode.openings),
-            windows: schedule(&lengths.windows, |episode| &episode.windows),
-            seamless: self.plan.seamless,
-            groups,
-            spacing: breaks::spacing(&self.plan.segments),
-            breaks: breaks::measure(&self.plan.segments, &self.norms, channels),
-            coupling: None,
         }
     }
 }

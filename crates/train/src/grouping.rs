@@ -1,4 +1,4 @@
-//! Finds the channels that cannot be vouched for, and sorts the rest into groups.
+//! Finds the channels that cannot be estimated, and clusters the others into groups that are modelled jointly.
 
 use crate::design::DeclaredChannels;
 use crate::group::GroupColumns;
@@ -9,14 +9,14 @@ use undrift_core::model::{Caveat, ChannelCard};
 use undrift_core::numeric::{Matrix, Moments};
 use undrift_core::observation::norms::ColumnNorms;
 
-/// The most channels that are judged jointly. Cost per channel grows with its square, and few
-/// references have the episodes to measure a larger covariance.
+/// The most channels in a group. The cost per channel grows with its square, and few references have enough episodes to
+/// measure a larger covariance.
 const LARGEST_GROUP: usize = 24;
 /// A channel must be present in this many whole segments.
 pub const FEWEST_SEGMENTS: usize = 8;
 /// Two columns whose correlation is this near to one differ by rounding alone.
 const COPY: f64 = 1e-9;
-/// A channel is related to nothing if no correlation of it reaches this.
+/// A channel is unrelated if none of its correlations reaches this.
 const RELATED: f64 = 0.15;
 /// An input is a regulated channel's set point if their levels agree within this many sigmas.
 const SET_POINT: f64 = 1.0;
@@ -58,7 +58,7 @@ impl Correlations {
     }
 }
 
-/// For each channel, the first channel that is declared to measure the same, or itself.
+/// For each channel, the first channel that is declared to measure the same quantity, which may be itself.
 pub fn twins(roles: &Roles, settings: &SettingsByChannel) -> Vec<usize> {
     let place = |name: &String| roles.channels.iter().position(|channel| channel == name);
     let mut first: Vec<usize> = (0..roles.channels.len()).collect();
@@ -79,44 +79,38 @@ pub struct ChannelSurvey<'a> {
 }
 
 impl ChannelSurvey<'_> {
-    pub fn cards(&self, settings: &SettingsByChannel, replayed: &[EpisodeSummary], stages: usize) -> Vec<ChannelCard> {
+    /// Each channel's declared properties, and its caveat if it is constant, scarce, a copy or unrelated.
+    pub fn cards(&self, settings: &SettingsByChannel, summaries: &[EpisodeSummary], stages: usize) -> Vec<ChannelCard> {
         let channels = self.roles.channels.len();
         let mut cards: Vec<ChannelCard> = Vec::new();
         for (channel, name) in self.roles.channels.iter().enumerate() {
-            let present = replayed
-                .iter()
-                .filter(|episode| episode.openings.get(stages - 1).is_some_and(|shapes| shapes[channel].present));
+            let whole = summaries.iter().filter_map(|episode| episode.openings.get(stages - 1));
+            let present = whole.filter(|stats| stats[channel].present);
             // Of two copies, the earlier channel is the original; an input always is.
             let copies = |&other: &usize| {
                 1.0 - self.correlations.values[(channel, other)].abs() < COPY
                     && (other >= channels || self.twins[other] != self.twins[channel])
             };
             let original = (0..channel).chain(channels..self.moments.len()).find(copies);
+            let moments = self.moments[channel];
             let caveat = match original {
-                _ if self.moments[channel].count > 1.0 && self.moments[channel].deviation() == 0.0 => {
-                    Some(Caveat::Constant)
-                }
+                _ if moments.count > 1.0 && moments.deviation() == 0.0 => Some(Caveat::Constant),
                 _ if present.count() < FEWEST_SEGMENTS => Some(Caveat::TooLittleData),
                 Some(other) => self.roles.values().nth(other).cloned().map(Caveat::CopyOf),
                 None => None,
             };
             let own = settings.get(name).cloned().unwrap_or_default();
             let redundant = self.twins.iter().filter(|&&first| first == self.twins[channel]).count() > 1;
-            cards.push(ChannelCard {
-                regulated: own.regulated,
-                offset_only: own.offset_only,
-                redundant,
-                corrects: caveat.is_none(),
-                harm: None,
-                caveat,
-            });
+            let (regulated, offset_only) = (own.regulated, own.offset_only);
+            let corrects = caveat.is_none();
+            cards.push(ChannelCard { regulated, offset_only, redundant, corrects, harm: None, caveat });
         }
-        let copied: Vec<bool> =
-            (0..self.moments.len()).map(|column| cards.get(column).is_some_and(|card| card.caveat.is_some())).collect();
+        let has_caveat = Vec::from_iter(cards.iter().map(|card| card.caveat.is_some()));
         let rows = self.moments.iter().map(|moments| moments.count).fold(1.0, f64::max).min(MOST_ROWS as f64);
         for (channel, card) in cards.iter_mut().enumerate().filter(|(_, card)| card.caveat.is_none()) {
+            let threshold = RELATED.max(4.0 / rows.sqrt());
             let related = |other: usize| {
-                !copied[other] && self.correlations.strongest[(channel, other)] > RELATED.max(4.0 / rows.sqrt())
+                has_caveat.get(other) != Some(&true) && self.correlations.strongest[(channel, other)] > threshold
             };
             if !(0..self.moments.len()).any(related) {
                 card.caveat = Some(Caveat::Unrelated);
@@ -125,16 +119,16 @@ impl ChannelSurvey<'_> {
         cards
     }
 
-    /// Joins the most strongly related channels first, as long as their group stays small enough.
+    /// Single-linkage clustering: joins the most correlated channels first, up to `LARGEST_GROUP` in a group.
     pub fn groups(&self, cards: &[ChannelCard]) -> Vec<GroupColumns> {
         let channels = cards.len();
-        let judged: Vec<usize> =
+        let modelled: Vec<usize> =
             (0..channels).filter(|&channel| matches!(cards[channel].caveat, None | Some(Caveat::Unrelated))).collect();
         let tie = |(a, b): (usize, usize)| {
             if self.twins[a] == self.twins[b] { 2.0 } else { self.correlations.strongest[(a, b)] }
         };
         let mut pairs: Vec<(usize, usize)> =
-            judged.iter().flat_map(|&a| judged.iter().take_while(move |&&b| b < a).map(move |&b| (a, b))).collect();
+            modelled.iter().flat_map(|&a| modelled.iter().take_while(move |&&b| b < a).map(move |&b| (a, b))).collect();
         pairs.sort_by(|&left, &right| tie(right).total_cmp(&tie(left)));
         let mut group_of: Vec<usize> = (0..channels).collect();
         let mut sizes = vec![1; channels];
@@ -145,12 +139,9 @@ impl ChannelSurvey<'_> {
                 group_of.iter_mut().filter(|group| **group == joined).for_each(|group| *group = kept);
             }
         }
-        let leaders = judged.iter().filter(|&&channel| group_of[channel] == channel);
-        leaders
-            .map(|&leader| {
-                self.members(judged.iter().copied().filter(|&channel| group_of[channel] == leader).collect(), cards)
-            })
-            .collect()
+        let leaders = modelled.iter().filter(|&&channel| group_of[channel] == channel);
+        let group = |leader: usize| modelled.iter().copied().filter(|&channel| group_of[channel] == leader).collect();
+        leaders.map(|&leader| self.members(group(leader), cards)).collect()
     }
 
     fn members(&self, mut columns: Vec<usize>, cards: &[ChannelCard]) -> GroupColumns {
@@ -164,17 +155,15 @@ impl ChannelSurvey<'_> {
         };
         let free_gain = columns.iter().map(|&channel| !cards[channel].offset_only).collect();
         let regulated: Vec<usize> = declared.regulated.iter().map(|&place| columns[place]).collect();
-        columns
-            .extend(self.inputs().filter(|&input| !regulated.iter().any(|&channel| self.is_set_point(input, channel))));
+        let is_set_point = |input: usize| regulated.iter().any(|&channel| self.is_set_point(input, channel));
+        // An input that never varied says nothing about the channels.
+        let inputs = (cards.len()..self.moments.len()).filter(|&input| self.moments[input].deviation() > 0.0);
+        columns.extend(inputs.filter(|&input| !is_set_point(input)));
         GroupColumns { columns, free_gain, declared }
     }
 
-    /// The inputs that vary. One that never did says nothing about the channels.
-    pub fn inputs(&self) -> impl Iterator<Item = usize> {
-        (self.roles.channels.len()..self.moments.len()).filter(|&input| self.moments[input].deviation() > 0.0)
-    }
-
-    /// A set point predicts the reading and not the true value, so it would vouch for any bias.
+    /// Whether `E[(input − channel)²] < (SET_POINT σ)²`. A set point predicts the reading and not the true value, so as
+    /// a regressor it would hide any bias.
     fn is_set_point(&self, input: usize, channel: usize) -> bool {
         let (theirs, mine) = (self.moments[input], self.moments[channel]);
         let together = 2.0 * self.correlations.values[(input, channel)] * theirs.deviation() * mine.deviation();

@@ -4,7 +4,7 @@ use crate::regress::cluster_means;
 use undrift_core::numeric::{Matrix, Vector};
 
 const ROUNDS: usize = 12;
-/// There are √episodes / this many modes.
+/// The number of modes is `√episodes / SPARSENESS`.
 const SPARSENESS: f64 = 1.6;
 
 pub struct OperatingModes {
@@ -17,8 +17,7 @@ impl OperatingModes {
         Self { centres: Matrix::zeros(1, channels) }
     }
 
-    /// The number of modes grows as the root of the episodes, so that each is well measured. They
-    /// are split off one by one from the widest, which needs no random start.
+    /// Adds one mode at a time, by splitting the widest along its first principal axis, so it needs no random start.
     pub fn find(levels: &Matrix) -> Self {
         let wanted = ((levels.nrows() as f64).sqrt() / SPARSENESS).round() as usize;
         let even = Vector::repeat(levels.nrows(), 1.0);

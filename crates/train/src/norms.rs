@@ -1,6 +1,6 @@
-//! Measures what is ordinary for each column by itself.
+//! Measures each column by itself: its mean and sigma, its usual steps, and the limits for spikes and stuck values.
 
-use crate::replay::ReferenceEpisode;
+use crate::replay::{ReferenceEpisode, values_of};
 use undrift_core::model::roles::Roles;
 use undrift_core::numeric::{Moments, quantile};
 use undrift_core::observation::norms::{ColumnNorms, NO_DROP_OUT, Pace};
@@ -8,7 +8,7 @@ use undrift_core::observation::norms::{ColumnNorms, NO_DROP_OUT, Pace};
 /// Steps beyond this quantile, times the margin, are spikes. The reference may hold a few.
 const STEP_QUANTILE: f64 = 0.9995;
 const MARGIN: f64 = 1.5;
-/// No step or move smaller than these is a spike, in sigmas.
+/// In sigmas: no smaller step, and no smaller distance from the mean, is a spike.
 const LEAST_STEP_LIMIT: f64 = 0.5;
 const LEAST_REACH: f64 = 4.0;
 /// The floor under a logarithm, as a share of the typical size.
@@ -22,7 +22,9 @@ pub fn measure(episodes: &[ReferenceEpisode<'_>], moments: &[Moments], roles: &R
     for (column, moments) in moments.iter().enumerate() {
         let sigma = if moments.deviation() > 0.0 { moments.deviation() } else { 1.0 };
         let (mut steps, mut sizes, mut gaps, mut spreads) = (Vec::new(), Vec::new(), Vec::new(), Moments::default());
-        let (mut last, mut flat, mut longest_flat) = (f64::NAN, 0.0, 0f64);
+        let mut last = f64::NAN;
+        let mut flat = 0.0;
+        let mut longest_flat = 0f64;
         for episode in episodes {
             let mut last_row = None;
             let mut within = Moments::default();
@@ -44,9 +46,8 @@ pub fn measure(episodes: &[ReferenceEpisode<'_>], moments: &[Moments], roles: &R
         let step_limit = extreme(&mut steps).max(LEAST_STEP_LIMIT);
         norms.mean.push(moments.mean);
         norms.sigma.push(sigma);
-        norms.step.push(
-            (steps.iter().map(|step| step.min(step_limit).powi(2)).sum::<f64>() / steps.len().max(1) as f64).sqrt(),
-        );
+        let squares = steps.iter().map(|step| step.min(step_limit).powi(2));
+        norms.step.push((squares.sum::<f64>() / steps.len().max(1) as f64).sqrt());
         norms.step_limit.push(step_limit);
         norms.reach.push(extreme(&mut sizes).max(LEAST_REACH).max(step_limit));
         norms.flat_limit.push(MARGIN * longest_flat + 2.0);
@@ -55,8 +56,7 @@ pub fn measure(episodes: &[ReferenceEpisode<'_>], moments: &[Moments], roles: &R
         norms.spread_floor.push(FLOOR_SHARE * spreads.mean + 1e-9);
     }
     let is_never_zero = |&column: &usize| {
-        let values = episodes.iter().flat_map(|episode| episode.rows().map(move |row| row[column]));
-        values.filter(|value| value.is_finite()).all(|value| value * moments[column].mean > 0.0)
+        values_of(episodes, column).filter(|value| value.is_finite()).all(|value| value * moments[column].mean > 0.0)
     };
     norms.drop_out = vec![NO_DROP_OUT; moments.len()];
     roles.sensors().filter(is_never_zero).for_each(|column| norms.drop_out[column] = 0.0);

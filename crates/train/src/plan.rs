@@ -1,5 +1,4 @@
-//! Decides the shape of the belief before anything is fitted: how long a segment is, and at which
-//! lengths it is measured.
+//! Decides how long a segment is, and the lengths (stages) at which its summary statistics are modelled.
 
 use crate::replay::{ReferenceEpisode, StageLengths};
 use undrift_core::numeric::quantile;
@@ -15,8 +14,8 @@ const MOST_BLOCK_SIZES: usize = 3;
 #[derive(Clone)]
 pub struct SegmentPlan<'a> {
     pub lengths: StageLengths,
+    /// Whether episodes are cut into several segments.
     pub seamless: bool,
-    /// The episodes, cut if the plan is seamless.
     pub segments: Vec<ReferenceEpisode<'a>>,
 }
 
@@ -26,7 +25,8 @@ pub fn plan<'a>(episodes: &[ReferenceEpisode<'a>]) -> SegmentPlan<'a> {
     let median = quantile(&mut sizes, 0.5).unwrap_or(1.0) as usize;
     let scarce = episodes.len() < ENOUGH_EPISODES;
     let pieces = median.div_ceil(if scarce { whole_when_cut(rows) } else { LONGEST_SEGMENT });
-    let (whole, seamless) = (median / pieces, pieces > 1);
+    let whole = median / pieces;
+    let seamless = pieces > 1;
     let segments =
         if seamless { episodes.iter().flat_map(|&episode| cut(episode, whole)).collect() } else { episodes.to_vec() };
     let block_sizes = (0..MOST_BLOCK_SIZES).take_while(|&size| (DELAY + 1) * block_rows(size) <= whole).count();
@@ -37,7 +37,7 @@ pub fn plan<'a>(episodes: &[ReferenceEpisode<'a>]) -> SegmentPlan<'a> {
     SegmentPlan { lengths, seamless, segments }
 }
 
-/// The length of a segment, for a reference of so many rows that has no episodes to go by.
+/// The length of a segment, when a reference with this many rows has too few episodes and is cut.
 pub fn whole_when_cut(rows: usize) -> usize {
     (rows / WHEN_CUT).clamp(8, LONGEST_SEGMENT / 4)
 }

@@ -1,5 +1,4 @@
-//! Passes the reference through the same screen and summary that a run uses, and keeps what they
-//! give at each stage.
+//! The reference's episodes, and their summary statistics at each stage, computed by the same code as in a run.
 
 use undrift_core::numeric::stable_hash;
 use undrift_core::observation::ByColumn;
@@ -14,7 +13,7 @@ pub struct ReferenceEpisode<'a> {
     pub device: usize,
     /// The episode before it in the list is the device's previous one.
     pub follows: bool,
-    /// Each row's place in the whole reference, which orders the rows of all devices in time.
+    /// Each row's position in the whole reference, which orders the rows of all devices in time.
     pub places: &'a [f64],
     pub seconds: &'a [f64],
     /// Row after row, NaN where missing.
@@ -25,6 +24,16 @@ impl<'a> ReferenceEpisode<'a> {
     pub fn rows(self) -> impl Iterator<Item = &'a [f64]> {
         self.values.chunks_exact((self.values.len() / self.seconds.len()).max(1))
     }
+
+    /// One column's values, without the missing ones.
+    pub fn present(self, column: usize) -> impl Iterator<Item = f64> {
+        self.rows().map(move |row| row[column]).filter(|value| value.is_finite())
+    }
+}
+
+/// One column of all these episodes; NaN where missing.
+pub fn values_of(episodes: &[ReferenceEpisode<'_>], column: usize) -> impl Iterator<Item = f64> {
+    episodes.iter().flat_map(move |episode| episode.rows().map(move |row| row[column]))
 }
 
 /// One episode, summarised.
@@ -32,16 +41,23 @@ pub struct EpisodeSummary {
     pub device: usize,
     pub follows: bool,
     pub began: f64,
-    /// The shapes at each opening length that it reached.
+    /// Each column's statistics over the first rows, for each opening length that the episode reached.
     pub openings: Vec<Vec<SummaryStats>>,
-    /// The shapes of one window of each length that fits, placed at random.
+    /// The same over one window of each length that fits, placed at random.
     pub windows: Vec<Vec<SummaryStats>>,
     /// The screened rows, NaN where stale.
     pub screened: Vec<f64>,
-    /// For each block size, the last two changes between blocks, at every block.
-    pub changes: Vec<Vec<[Vec<f64>; 2]>>,
+    /// For each block size and each block, the change between block means there and one block earlier.
+    pub changes: Vec<Vec<BlockChanges>>,
 }
 
+#[derive(Clone)]
+pub struct BlockChanges {
+    pub now: Vec<f64>,
+    pub before: Vec<f64>,
+}
+
+/// The stages' lengths in rows: openings start with the episode, and windows start anywhere in it.
 #[derive(Clone)]
 pub struct StageLengths {
     pub openings: Vec<usize>,
@@ -49,28 +65,32 @@ pub struct StageLengths {
     pub block_sizes: usize,
 }
 
-/// Shows `take` each row's number, the screen that has just taken it, and its tick.
+/// The row that the screen took last; NaN where stale.
+pub fn fresh_values(screen: &Screen) -> impl Iterator<Item = f64> {
+    screen.value.iter().zip(&screen.stale).map(|(&value, &stale)| if stale > 0.0 { f64::NAN } else { value })
+}
+
+/// Calls `take` with each row's index, the screen that has just taken the row, and the row's weight.
 pub fn screen_rows(
     episode: ReferenceEpisode<'_>,
     norms: &ColumnNorms,
     mut take: impl FnMut(usize, &Screen, RowWeight),
 ) {
     let mut screen = Screen::new(norms.mean.len());
-    let mut metronome = SamplingClock::default();
+    let mut clock = SamplingClock::default();
     for (index, row) in episode.rows().enumerate() {
         let elapsed = index.checked_sub(1).map(|before| episode.seconds[index] - episode.seconds[before]);
-        let tick = elapsed.map_or(Some(RowWeight::REGULAR), |elapsed| metronome.tick(norms.pace, elapsed));
-        // A hole in the reference is taken as it comes, which only widens the errors measured.
-        let tick = tick.unwrap_or(RowWeight { weight: 1.0, regular: false });
-        screen.take(norms, row, tick);
-        take(index, &screen, tick);
+        let weight = elapsed.map_or(Some(RowWeight::REGULAR), |elapsed| clock.tick(norms.pace, elapsed));
+        // The row after a gap counts as one irregular row, which can only widen the errors that are measured.
+        let weight = weight.unwrap_or(RowWeight { weight: 1.0, regular: false });
+        screen.take(norms, row, weight);
+        take(index, &screen, weight);
     }
 }
 
 pub fn replay(episode: ReferenceEpisode<'_>, norms: &ColumnNorms, lengths: &StageLengths) -> EpisodeSummary {
     undrift_runtime::interrupt::point();
     let (columns, rows) = (norms.mean.len(), episode.seconds.len());
-
     let fresh = || {
         let mut summary = Summary::default();
         summary.restart(columns);
@@ -81,35 +101,29 @@ pub fn replay(episode: ReferenceEpisode<'_>, norms: &ColumnNorms, lengths: &Stag
     };
     let fitting = lengths.windows.iter().filter(|&&length| length <= rows);
     let mut windows: Vec<_> = fitting.map(|&length| (place(length), length as f64, fresh())).collect();
-    let (mut opening, mut blocks) = (fresh(), BlockMeans::default());
+    let mut opening = fresh();
+    let mut blocks = BlockMeans::default();
     blocks.restart(columns, lengths.block_sizes);
-    let (mut openings, mut screened, mut changes) = (Vec::new(), Vec::new(), vec![Vec::new(); lengths.block_sizes]);
-    screen_rows(episode, norms, |index, screen, tick| {
-        screened.extend(
-            screen.value.iter().zip(&screen.stale).map(|(&value, &stale)| if stale > 0.0 { f64::NAN } else { value }),
-        );
-        opening.add(norms, screen, tick);
+    let mut openings = Vec::new();
+    let mut screened = Vec::new();
+    let mut changes = vec![Vec::new(); lengths.block_sizes];
+    screen_rows(episode, norms, |index, screen, weight| {
+        screened.extend(fresh_values(screen));
+        opening.add(norms, screen, weight);
         while lengths.openings.get(openings.len()).is_some_and(|&length| opening.length >= length as f64) {
             openings.push(opening.shapes(norms));
         }
-        for (_, _, summary) in
-            windows.iter_mut().filter(|(from, length, summary)| index >= *from && summary.length < *length)
-        {
-            summary.add(norms, screen, tick);
+        for (from, length, summary) in &mut windows {
+            if index >= *from && summary.length < *length {
+                summary.add(norms, screen, weight);
+            }
         }
         for (size, changes) in changes.iter_mut().enumerate().take(blocks.add(screen)) {
             let change = |back: usize| blocks.change(size, back, &screen.gain).map(ByColumn::into_vec);
-            changes.extend(change(0).zip(change(1)).map(<[_; 2]>::from));
+            changes.extend(change(0).zip(change(1)).map(|(now, before)| BlockChanges { now, before }));
         }
     });
     let windows = windows.iter().map(|(_, _, summary)| summary.shapes(norms)).collect();
-    EpisodeSummary {
-        device: episode.device,
-        follows: episode.follows,
-        began: episode.places[0],
-        openings,
-        windows,
-        screened,
-        changes,
-    }
+    let ReferenceEpisode { device, follows, places, .. } = episode;
+    EpisodeSummary { device, follows, began: places[0], openings, windows, screened, changes }
 }

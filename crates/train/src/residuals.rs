@@ -1,4 +1,4 @@
-//! Fits the relations of one stage, and measures their errors on episodes that they did not see.
+//! Fits one stage's residual models: `W × features − centre ~ Student-t`, with the scatter of held-out residuals.
 
 use crate::design::{DeclaredChannels, Design, designs};
 use crate::modes::OperatingModes;
@@ -11,21 +11,35 @@ use undrift_core::observation::Stage;
 use undrift_core::observation::features::{FeatureLayout, LEVEL};
 use undrift_core::observation::residual::ResidualModel;
 
-/// Whether each relation uses the device's memories, whether it uses operating modes, and its
-/// chance. Those with modes describe the usual episode tightly; those without cover the odd ones.
-const CANDIDATES: [(bool, bool, f64); 4] =
-    [(true, true, 0.6), (true, false, 0.3), (false, true, 0.06), (false, false, 0.04)];
-/// The factor on the variance of the relations without modes.
+/// The factor on the variance of the models without modes.
 const WIDER: f64 = 1.5;
-/// A regulated level must vary between segments by this many sigmas to be learned about.
+/// A regulated level's effect is only learned if its standard deviation between segments is this many sigmas.
 const LEAST_EXCITED: f64 = 0.3;
 const FOLDS: usize = 6;
-/// No relation between log sizes is trusted beyond this.
+/// The least standard deviation of a residual of log roughness.
 const FINEST_LOG: f64 = 0.02;
 /// Memories and modes are only used with this many segments to learn them from.
 const ENOUGH: usize = 15;
-/// A channel's passing oddities are sized by this share of its worst errors.
-const ODD_SHARE: f64 = 0.025;
+/// A transient's size is the root mean square of this share of a channel's worst residuals.
+const TRANSIENT_SHARE: f64 = 0.025;
+
+/// One of a stage's residual models. Those with operating modes fit usual episodes tightly; the others cover the rest.
+#[derive(Clone, Copy)]
+pub struct Candidate {
+    remembers: bool,
+    modal: bool,
+    probability: f64,
+}
+
+impl Candidate {
+    pub const PLAIN: Self = Self { remembers: false, modal: false, probability: 0.04 };
+    const ALL: [Self; 4] = [
+        Self { remembers: true, modal: true, probability: 0.6 },
+        Self { remembers: true, modal: false, probability: 0.3 },
+        Self { remembers: false, modal: true, probability: 0.06 },
+        Self::PLAIN,
+    ];
+}
 
 /// The reference segments of one stage, device by device and in time order.
 pub struct StageSamples {
@@ -41,7 +55,7 @@ pub struct Fitter<'a> {
     pub declared: &'a DeclaredChannels,
 }
 
-/// `weights × features − centre` are the errors, before whitening.
+/// `weights × features − centre` are the residuals, before whitening.
 pub struct LinearFit {
     pub weights: Matrix,
     /// A row per mode.
@@ -50,13 +64,13 @@ pub struct LinearFit {
     modes: OperatingModes,
 }
 
-/// A design's columns, evaluated on every segment.
+/// A design's targets, own regressors and shared regressors, evaluated on every segment.
 struct DesignMatrix {
     design: Design,
     values: [Matrix; 3],
 }
 
-/// Runs of consecutive rows, so that held-out errors show how long model error lasts.
+/// Each row's fold. Folds are runs of consecutive rows, so that held-out residuals include the error that lasts.
 pub fn in_runs(count: usize) -> Vec<usize> {
     (0..count).map(|row| row * FOLDS / count).collect()
 }
@@ -64,61 +78,55 @@ pub fn in_runs(count: usize) -> Vec<usize> {
 impl Fitter<'_> {
     pub fn stage(&self, table: &StageSamples, share: f64) -> Stage {
         let remembering = table.features.select_rows(&table.remembering);
-        let mut relations = Vec::new();
+        let mut models = Vec::new();
         let mut transient = Vec::new();
-        for (remembers, modal, chance) in CANDIDATES {
+        for candidate @ Candidate { remembers, modal, probability } in Candidate::ALL {
             let features = if remembers { &remembering } else { &table.features };
             let count = features.nrows();
             // Modes would bring back the usual level of a regulated channel.
             if (remembers || modal) && count < ENOUGH || modal && !self.declared.regulated.is_empty() {
                 continue;
             }
-            // A mode may have been visited only once, so its folds are short runs dealt in turn.
+            // A mode may have been visited only once, so its folds are short runs taken in turn.
             let folds =
                 if modal { (0..count).map(|row| row / (1 + count / 60) % FOLDS).collect() } else { in_runs(count) };
-            let (linear, errors) = self.validated(features, &folds, remembers, modal);
-            let law = scatter::fit(&errors, &self.floors(), if modal { scatter::CORE } else { scatter::WHOLE });
-            let whitener = Whitener::new(law.matrix * if modal { 1.0 } else { WIDER });
+            let (linear, errors) = self.validated(features, &folds, candidate);
+            let student = scatter::fit(&errors, &self.floors(), if modal { scatter::CORE } else { scatter::WHOLE });
+            let whitener = Whitener::new(student.matrix * if modal { 1.0 } else { WIDER });
             if !modal && transient.is_empty() {
                 transient = self.transients(&errors);
             }
-            relations.push(ResidualModel {
+            models.push(ResidualModel {
                 weights: &whitener.inverse_root * linear.weights,
                 centres: &whitener.inverse_root * linear.centres.transpose(),
                 log_mode_shares: linear.shares.iter().map(|share| share.ln()).collect(),
                 half_log_det: whitener.half_log_det,
-                degrees_of_freedom: law.degrees_of_freedom,
-                chance,
+                degrees_of_freedom: student.degrees_of_freedom,
+                chance: probability,
                 remembers,
                 began_late: false,
             });
         }
-        let moments: Vec<Moments> =
-            table.features.column_iter().map(|column| column.iter().copied().collect()).collect();
-        let of_each = |pick: fn(&Moments) -> f64| Vector::from_iterator(moments.len(), moments.iter().map(pick));
-        Stage {
-            share,
-            relations,
-            usual: of_each(|moments| moments.mean),
-            spread: of_each(Moments::deviation),
-            transient,
-        }
+        let moments: Vec<Moments> = table.features.column_iter().map(|one| one.iter().copied().collect()).collect();
+        let usual = Vector::from_iterator(moments.len(), moments.iter().map(|moments| moments.mean));
+        let spread = Vector::from_iterator(moments.len(), moments.iter().map(Moments::deviation));
+        Stage { share, relations: models, usual, spread, transient }
     }
 
     pub fn floors(&self) -> Vec<f64> {
         [FINEST, FINEST_LOG].into_iter().flat_map(|floor| vec![floor; self.layout.channels]).collect()
     }
 
-    /// The fit on all rows, and each row's error under the fit that left its fold out.
-    pub fn validated(&self, features: &Matrix, folds: &[usize], remembers: bool, modal: bool) -> (LinearFit, Matrix) {
+    /// The fit on all rows, and each row's residuals under the fit that left its fold out.
+    pub fn validated(&self, features: &Matrix, folds: &[usize], candidate: Candidate) -> (LinearFit, Matrix) {
+        let Candidate { remembers, modal, .. } = candidate;
         let evaluate = |design: Design| DesignMatrix {
             values: [&design.targets, &design.own, &design.shared].map(|columns| features * columns),
             design,
         };
         let designs = designs(self.layout, self.hint, self.declared, remembers).map(evaluate);
-        let levels = features.select_columns(
-            &(0..self.layout.channels).map(|channel| self.layout.view(channel, LEVEL)).collect::<Vec<_>>(),
-        );
+        let columns = Vec::from_iter((0..self.layout.channels).map(|channel| self.layout.view(channel, LEVEL)));
+        let levels = features.select_columns(&columns);
         let mut errors = Matrix::zeros(features.nrows(), 2 * self.layout.channels);
         let every: Vec<usize> = (0..features.nrows()).collect();
         for fold in 0..FOLDS {
@@ -159,16 +167,15 @@ impl Fitter<'_> {
             let errors = &design.targets
                 - &design.own * fit.weights.rows(0, own.ncols())
                 - &design.shared * fit.weights.rows(own.ncols(), shared.ncols());
-            let means = cluster_means(&(&features * &errors), &mode, &fit.trust);
+            let means = cluster_means(&(&features * &errors), &mode, &fit.row_weights);
             centres.view_mut((0, half * channels), means.shape()).copy_from(&means);
             weights.rows_mut(half * channels, channels).tr_copy_from(&errors);
         }
         LinearFit { weights, centres, shares, modes }
     }
 
-    /// A controller holds a regulated reading at its usual level whatever the bias. So the part of
-    /// the errors that the level itself predicts is removed, which leaves what the inputs and the
-    /// other channels say about it.
+    /// A controller holds a regulated reading at its usual level whatever the bias. So the residuals are regressed on
+    /// that level and the fitted part is removed, which leaves what the inputs and the other channels say.
     fn hide_regulated_levels(&self, levels: &Matrix, linear: &mut LinearFit, errors: &mut Matrix) {
         if self.declared.regulated.is_empty() {
             return;
@@ -178,14 +185,10 @@ impl Fitter<'_> {
         hidden.row_iter_mut().for_each(|mut row| row -= &mean);
         let mut slopes = Whitener::new(gram(&hidden)).precision() * hidden.tr_mul(errors);
         // If the set point never moved, the reference cannot show what another level would do.
-        for (k, &channel) in self
-            .declared
-            .regulated
-            .iter()
-            .enumerate()
-            .filter(|(k, _)| hidden.column(*k).variance() < LEAST_EXCITED.powi(2))
-        {
-            slopes.row_mut(k).tr_copy_from(&linear.weights.column(self.layout.view(channel, LEVEL)));
+        for (k, &channel) in self.declared.regulated.iter().enumerate() {
+            if hidden.column(k).variance() < LEAST_EXCITED.powi(2) {
+                slopes.row_mut(k).tr_copy_from(&linear.weights.column(self.layout.view(channel, LEVEL)));
+            }
         }
         *errors -= &hidden * &slopes;
         linear.centres -= mean * &slopes;
@@ -194,18 +197,18 @@ impl Fitter<'_> {
         }
     }
 
+    /// Sizes transients from each residual given the others, `(Λ e)ₖ / Λₖₖ` for the precision `Λ`.
     fn transients(&self, errors: &Matrix) -> Vec<Drift> {
-        let (floors, channels) = (self.floors(), self.layout.channels);
+        let floors = self.floors();
+        let channels = self.layout.channels;
         let precision = Whitener::new(scatter::fit(errors, &floors, scatter::WHOLE).matrix).precision();
         let pulls = errors * &precision;
         let size = |k: usize| {
             let mut alone: Vec<f64> = pulls.column(k).iter().map(|pull| (pull / precision[(k, k)]).powi(2)).collect();
             alone.sort_by(|a, b| b.total_cmp(a));
-            let worst = &alone[..=(alone.len() as f64 * ODD_SHARE) as usize];
+            let worst = &alone[..=(alone.len() as f64 * TRANSIENT_SHARE) as usize];
             (worst.iter().sum::<f64>() / worst.len() as f64 + floors[k] * floors[k]).sqrt()
         };
-        (0..channels)
-            .map(|channel| Drift { bias: size(channel), log_gain: size(channels + channel).min(1.0) })
-            .collect()
+        (0..channels).map(|at| Drift { bias: size(at), log_gain: size(channels + at).min(1.0) }).collect()
     }
 }

@@ -1,7 +1,6 @@
-//! The two parts of a group's belief that are fitted on rows, of which there are many, and not on
-//! episodes, of which there are few.
+//! The two parts of a group's model that are fitted on rows and not on episodes: the hint and the jump test.
 
-use crate::replay::EpisodeSummary;
+use crate::replay::{BlockChanges, EpisodeSummary};
 use undrift_core::numeric::Matrix;
 use undrift_core::numeric::kernels::{Whitener, gram};
 use undrift_core::observation::features::{FeatureLayout, LEVEL, TREND};
@@ -10,16 +9,16 @@ use undrift_core::observation::summary::LAGS;
 
 /// More rows than this add nothing to a regression of a hundred weights.
 const MOST_ROWS: usize = 40_000;
-/// A jump must score this much more than anything in the reference, and this many standard
-/// errors. The test runs every few rows, and real steps have heavy tails.
+/// A jump must score this many times the reference's highest score, and at least this many standard errors. The margins
+/// are wide because the test runs every few rows, and real steps have heavy tails.
 const JUMP_MARGIN: f64 = 3.0;
 const LEAST_JUMP_SCORE: f64 = 6.0;
-/// No change between blocks is taken to be steadier than this, in sigmas.
+/// The least standard deviation of a change between blocks, in sigmas.
 const FINEST_CHANGE: f64 = 0.03;
 
-/// Regresses each channel's value on the last steps of all channels and the last values of the
-/// inputs. Steps do not show a bias, so the guess does not either. Its mean over a segment is
-/// linear in the features, and those weights are returned.
+/// Regresses each channel's value on the last steps of all channels and the last values of the inputs. A bias does not
+/// show in steps, so it does not show in this prediction, the hint. The hint's mean over a segment is linear in the
+/// features, and those weights are returned.
 pub fn fit_hint(episodes: &[&EpisodeSummary], columns: &[usize], layout: FeatureLayout, width: usize) -> Matrix {
     let rows: usize = episodes.iter().map(|episode| episode.screened.len() / width).sum();
     let size = LAGS * layout.columns + 1;
@@ -30,12 +29,10 @@ pub fn fit_hint(episodes: &[&EpisodeSummary], columns: &[usize], layout: Feature
     for (episode, row) in every_row.step_by((rows / MOST_ROWS) | 1) {
         let at = |back: usize, place: usize| episode.screened[row.saturating_sub(back) * width + columns[place]];
         let start = table.len();
+        let term =
+            |lag, place| if place < layout.channels { at(lag, place) - at(lag + 1, place) } else { at(lag, place) };
         for place in 0..layout.columns {
-            table.extend(
-                (0..LAGS).map(|lag| {
-                    if place < layout.channels { at(lag, place) - at(lag + 1, place) } else { at(lag, place) }
-                }),
-            );
+            table.extend((0..LAGS).map(|lag| term(lag, place)));
         }
         table.push(1.0);
         table.extend((0..layout.channels).map(|place| at(0, place)));
@@ -49,8 +46,8 @@ pub fn fit_hint(episodes: &[&EpisodeSummary], columns: &[usize], layout: Feature
 
     let mut hint = Matrix::zeros(layout.channels, layout.views());
     for (place, lag) in (0..layout.columns).flat_map(|place| (0..LAGS).map(move |lag| (place, lag))) {
-        let mut add = |view: usize, sign: f64| {
-            hint.column_mut(layout.view(place, view)).axpy(sign, &weights.row(place * LAGS + lag).transpose(), 1.0)
+        let mut add = |feature: usize, sign: f64| {
+            hint.column_mut(layout.view(place, feature)).axpy(sign, &weights.row(place * LAGS + lag).transpose(), 1.0)
         };
         if place < layout.channels {
             add(TREND + lag, 1.0);
@@ -63,32 +60,27 @@ pub fn fit_hint(episodes: &[&EpisodeSummary], columns: &[usize], layout: Feature
     hint
 }
 
-/// `None` if the reference has too few blocks of this size to say what a healthy change is.
+/// Fits the precision of healthy changes between block means, and each channel's limit on its score. `None` if the
+/// reference has too few blocks of this size.
 pub fn fit_jump_test(
     episodes: &[&EpisodeSummary],
     size: usize,
     columns: &[usize],
     channels: usize,
 ) -> Option<JumpTest> {
-    let pick = |change: &[f64]| {
-        columns.iter().map(|&j| if change[j].is_nan() { 0.0 } else { change[j] }).collect::<Vec<f64>>()
-    };
-    let pairs: Vec<[Vec<f64>; 2]> = episodes
-        .iter()
-        .flat_map(|episode| &episode.changes[size])
-        .map(|[now, before]| [pick(now), pick(before)])
-        .collect();
+    let pick = |change: &[f64], at: usize| if change[columns[at]].is_nan() { 0.0 } else { change[columns[at]] };
+    let pairs = Vec::from_iter(episodes.iter().flat_map(|episode| &episode.changes[size]));
     if pairs.len() < 5 * columns.len().max(20) {
         return None;
     }
-    let changes = Matrix::from_fn(pairs.len(), columns.len(), |row, column| pairs[row][0][column]);
+    let changes = Matrix::from_fn(pairs.len(), columns.len(), |row, at| pick(&pairs[row].now, at));
     let floor = Matrix::identity(columns.len(), columns.len()) * FINEST_CHANGE.powi(2);
     let mut test = JumpTest {
         precision: Whitener::new(gram(&changes) / pairs.len() as f64 + floor).precision(),
         limits: vec![LEAST_JUMP_SCORE; channels],
     };
-    for pair in &pairs {
-        let [now, before] = pair.each_ref().map(|change| test.scores(change.iter().copied()));
+    for BlockChanges { now, before } in pairs {
+        let [now, before] = [now, before].map(|change| test.scores((0..columns.len()).map(|at| pick(change, at))));
         for (limit, (now, before)) in test.limits.iter_mut().zip(now.iter().zip(&before)) {
             *limit = limit.max(JUMP_MARGIN * held(*now, *before));
         }

@@ -27,22 +27,22 @@ fn in_column<'a>(segments: &[ReferenceEpisode<'a>], column: usize) -> Vec<Suspec
     peaks.sort_by(|a, b| a.0.abs().total_cmp(&b.0.abs()));
     let surely_healthy = ((1.0 - MOST_FAULTY) * peaks.len() as f64).ceil() as usize;
     let stands_apart = |&rank: &usize| {
-        let (height, below) = (peaks[rank].0.abs(), peaks[rank - 1].0.abs());
-        // A column that is flat but for its peaks, such as a pulse, has them for its signal.
+        let height = peaks[rank].0.abs();
+        let below = peaks[rank - 1].0.abs();
+        // In a column that is flat but for its peaks, such as a pulse, the peaks are the signal.
         below > 0.0 && height > APART * below && height > LEAST_SIGMAS * smoothed.deviation()
     };
     let first = (surely_healthy.max(1)..peaks.len()).find(stands_apart).unwrap_or(peaks.len());
-    peaks[first..]
-        .iter()
-        .map(|&(height, segment)| SuspectSegment { segment, column, fault: ReferenceFault::Spike(height) })
-        .collect()
+    let suspect = |&(height, segment)| SuspectSegment { segment, column, fault: ReferenceFault::Spike(height) };
+    peaks[first..].iter().map(suspect).collect()
 }
 
 /// The furthest that a value lies from its neighbours' median. The medians go into `smoothed`.
 fn highest_peak(segment: ReferenceEpisode<'_>, column: usize, smoothed: &mut Moments) -> Option<f64> {
     const WIDTH: usize = 2 * LONGEST + 1;
-    let values: Vec<f64> = segment.rows().map(|row| row[column]).filter(|value| value.is_finite()).collect();
-    let (last_start, mut highest) = (values.len().checked_sub(WIDTH)?, 0f64);
+    let values = Vec::from_iter(segment.present(column));
+    let last_start = values.len().checked_sub(WIDTH)?;
+    let mut highest = 0f64;
     for (row, value) in values.iter().enumerate() {
         let start = row.saturating_sub(LONGEST).min(last_start);
         let mut near: [f64; WIDTH] = std::array::from_fn(|step| values[start + step]);

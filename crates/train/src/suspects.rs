@@ -1,17 +1,15 @@
 //! Leaves out the segments of a reference in which a sensor was at fault.
 //!
-//! Healthy logs have odd episodes too, and a belief that never met them takes the next one for
-//! drift. So a segment goes only if it has [spikes](crate::spikes) or has [drifted](crate::drifted)
-//! beyond doubt, and only if enough others have too.
+//! Healthy logs have unusual episodes too, and a model that never saw them takes the next one for drift. So a segment
+//! is left out only if it clearly has spikes or drift, and only if enough other segments have too.
 
 use crate::plan::SegmentPlan;
-use crate::replay::ReferenceEpisode;
+use crate::replay::{ReferenceEpisode, values_of};
 use undrift_core::numeric::Moments;
 
 /// At most this share of the segments can be found at fault; the rest define what is healthy.
 pub const MOST_FAULTY: f64 = 0.25;
-/// Faults that are rarer than this cannot be told from the process's own rare events, and the
-/// belief's heavy tails absorb them.
+/// Rarer faults cannot be told from the process's own rare events, and the model's heavy tails absorb them.
 const LEAST_FAULTY: f64 = 0.03;
 const FEWEST_FAULTY: usize = 3;
 
@@ -65,7 +63,7 @@ impl<'a> CleanedReference<'a> {
         // Segments beyond the plan's were not looked at, so they no longer count either.
         self.episodes.clone_from(&self.plan.segments);
         for (column, moments) in self.moments.iter_mut().enumerate() {
-            *moments = self.episodes.iter().flat_map(|segment| segment.rows().map(|row| row[column])).collect();
+            *moments = values_of(&self.episodes, column).collect();
         }
         self.suspects.extend(found);
         self.suspects.sort_by_key(|suspect| (place(&suspect.segment), suspect.column));

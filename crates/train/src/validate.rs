@@ -1,14 +1,12 @@
-//! Tries the whole estimator on healthy logs that its belief has not seen: later time, and other
-//! devices. Whatever it finds there is false, and whatever it changes is harm.
-//!
-//! A channel that is harmed is only monitored.
+//! Runs the whole estimator on healthy segments that it was not fitted to: later time, and other devices. Any change
+//! that it makes there is harm, and a channel that is harmed is monitored but not corrected.
 
 use rayon::prelude::*;
 
 use crate::baseline;
 use crate::families::{Family, Planner};
-use crate::fit::TrainingSet;
 use crate::grouping::FEWEST_SEGMENTS;
+use crate::training_set::TrainingSet;
 use undrift_core::calibration::{Calibration, Drift};
 use undrift_core::decision::baseline::Baseline;
 use undrift_core::device::Device;
@@ -20,50 +18,63 @@ use undrift_core::observation::ObservationModel;
 
 /// The share of the reference that is held out.
 const HELD_OUT: f64 = 0.25;
-/// A channel is only monitored if its healthy values were moved by more than this, in sigmas. It
-/// is half the default tolerance.
+/// The most harm for a channel that is corrected, in sigmas. It is half the default tolerance.
 const MOST_HARM: f64 = 0.25;
 
-/// One way of holding out.
-pub struct ValidationSplit {
-    /// The root mean square error of each channel after correction, in sigmas.
-    pub harm: Vec<f64>,
+/// The root mean square error of each channel after correction, in sigmas.
+pub type ChannelErrors = Vec<f64>;
+
+/// The segments' indices, split in two.
+pub struct Fold {
+    pub held_out: Vec<usize>,
+    pub kept: Vec<usize>,
 }
 
-/// Which segments are the latest share, and which are of the last share of the devices.
-pub fn splits(recipe: &TrainingSet<'_>, share: f64) -> [Vec<bool>; 2] {
-    let replayed = &recipe.replayed;
-    let mut starts: Vec<f64> = replayed.iter().map(|episode| episode.began).collect();
+impl Fold {
+    pub fn new(segments: usize, is_held_out: impl Fn(usize) -> bool) -> Self {
+        let (held_out, kept) = (0..segments).partition(|&at| is_held_out(at));
+        Self { held_out, kept }
+    }
+}
+
+/// Whether each segment is among this share of the latest.
+pub fn latest(set: &TrainingSet<'_>, share: f64) -> Vec<bool> {
+    let mut starts = Vec::from_iter(set.summaries.iter().map(|episode| episode.began));
     let later = quantile(&mut starts, 1.0 - share).unwrap_or(f64::MAX);
-    let by_time: Vec<bool> = replayed.iter().map(|episode| episode.began > later).collect();
-    let mut devices: Vec<usize> = replayed.iter().map(|episode| episode.device).collect();
+    set.summaries.iter().map(|episode| episode.began > later).collect()
+}
+
+/// Whether each segment belongs to this share of the last devices.
+pub fn of_last_devices(set: &TrainingSet<'_>, share: f64) -> Vec<bool> {
+    let mut devices = Vec::from_iter(set.summaries.iter().map(|episode| episode.device));
     devices.dedup();
     let others = &devices[devices.len() - (devices.len() as f64 * share).ceil() as usize..];
-    [by_time, replayed.iter().map(|episode| others.contains(&episode.device)).collect()]
+    set.summaries.iter().map(|episode| others.contains(&episode.device)).collect()
 }
 
-pub fn trials(recipe: &TrainingSet<'_>, cards: &[ChannelCard]) -> Vec<ValidationSplit> {
-    let trial = |held_out: &Vec<bool>| {
-        let (tried, kept): (Vec<usize>, Vec<usize>) = (0..held_out.len()).partition(|&index| held_out[index]);
-        (!tried.is_empty() && suffices(recipe, &kept))
-            .then(|| healthy(recipe, cards, recipe.observation(&kept), &baseline::fit(recipe, &kept), &tried))
+/// The harm on later time and on other devices, where enough segments are left to fit to.
+pub fn trials(set: &TrainingSet<'_>, cards: &[ChannelCard]) -> Vec<ChannelErrors> {
+    let trial = |is_held_out: &Vec<bool>| {
+        let Fold { held_out, kept } = Fold::new(is_held_out.len(), |at| is_held_out[at]);
+        (!held_out.is_empty() && suffices(set, &kept))
+            .then(|| healthy(set, cards, set.observation(&kept), &baseline::fit(set, &kept), &held_out))
     };
-    splits(recipe, HELD_OUT).par_iter().filter_map(trial).collect()
+    [latest(set, HELD_OUT), of_last_devices(set, HELD_OUT)].par_iter().filter_map(trial).collect()
 }
 
-/// Whether a belief can be fitted to these segments.
-pub fn suffices(recipe: &TrainingSet<'_>, kept: &[usize]) -> bool {
-    let is_whole = |index: &&usize| recipe.replayed[**index].openings.len() == recipe.plan.lengths.openings.len();
+/// Whether these segments are enough to fit an observation model.
+pub fn suffices(set: &TrainingSet<'_>, kept: &[usize]) -> bool {
+    let is_whole = |index: &&usize| set.summaries[**index].openings.len() == set.plan.lengths.openings.len();
     kept.iter().filter(is_whole).count() >= FEWEST_SEGMENTS
 }
 
-fn model(recipe: &TrainingSet<'_>, cards: &[ChannelCard], observation: ObservationModel, baseline: &Baseline) -> Model {
-    Model::unsaved(recipe.contents(cards.to_vec(), observation, baseline.clone()))
+fn model(set: &TrainingSet<'_>, cards: &[ChannelCard], observation: ObservationModel, baseline: &Baseline) -> Model {
+    Model::unsaved(set.contents(cards.to_vec(), observation, baseline.clone()))
 }
 
-/// For trials that compare estimators on drift. Nothing is held back, since that would add one error to all of them.
+/// A setup that never withholds a correction, since that would add the same error to all the estimators compared.
 pub fn unguarded(
-    recipe: &TrainingSet<'_>,
+    set: &TrainingSet<'_>,
     cards: &[ChannelCard],
     observation: ObservationModel,
     baseline: &Baseline,
@@ -74,28 +85,31 @@ pub fn unguarded(
         tuning: limits.into_iter().map(|limit| (limit.to_owned(), 1e9)).collect(),
         ..DeviceSettings::default()
     };
-    Setup::resolve(&model(recipe, cards, observation, baseline), &settings)
+    Setup::resolve(&model(set, cards, observation, baseline), &settings)
 }
 
 pub fn healthy(
-    recipe: &TrainingSet<'_>,
+    set: &TrainingSet<'_>,
     cards: &[ChannelCard],
     observation: ObservationModel,
     baseline: &Baseline,
-    tried: &[usize],
-) -> ValidationSplit {
-    run(recipe, &Setup::with_defaults(&model(recipe, cards, observation, baseline)), tried, Family::None)
+    held_out: &[usize],
+) -> ChannelErrors {
+    run(set, &Setup::with_defaults(&model(set, cards, observation, baseline)), held_out, Family::None)
 }
 
-/// With drift of this family put on the segments.
-pub fn run(recipe: &TrainingSet<'_>, setup: &Setup, tried: &[usize], family: Family) -> ValidationSplit {
-    let (channels, norms) = (setup.policies.len(), &recipe.norms);
-    let (mut squares, mut rows, mut events) = (vec![0.0; channels], 0.0, Vec::new());
+/// Adds drift of this family to the held-out segments, and corrects them.
+pub fn run(set: &TrainingSet<'_>, setup: &Setup, held_out: &[usize], family: Family) -> ChannelErrors {
+    let channels = setup.policies.len();
+    let norms = &set.norms;
+    let mut squares = vec![0.0; channels];
+    let mut rows = 0.0;
+    let mut events = Vec::new();
     let mut planner = Planner::new(family, channels, 0);
     let mut row = Vec::new();
-    for run in tried.chunk_by(|&before, &next| before + 1 == next && recipe.replayed[next].follows) {
+    for run in held_out.chunk_by(|&before, &next| before + 1 == next && set.summaries[next].follows) {
         let mut device = Device::new(setup, "");
-        for (segment, planned) in run.iter().map(|&index| recipe.plan.segments[index]).zip(planner.device(run.len())) {
+        for (segment, planned) in run.iter().map(|&index| set.plan.segments[index]).zip(planner.device(run.len())) {
             undrift_runtime::interrupt::point();
             let put = |(channel, drift): (usize, &Drift)| {
                 let Some((group, place)) = setup.places[channel] else { return Calibration::EXACT };
@@ -118,12 +132,13 @@ pub fn run(recipe: &TrainingSet<'_>, setup: &Setup, tried: &[usize], family: Fam
             events.clear();
         }
     }
-    ValidationSplit { harm: squares.iter().map(|sum| (sum / rows).sqrt()).collect() }
+    squares.iter().map(|sum| (sum / rows).sqrt()).collect()
 }
 
-pub fn conclude(trials: &[ValidationSplit], cards: &mut [ChannelCard]) {
+/// Records each channel's worst harm, and turns off its correction if that is too much.
+pub fn conclude(trials: &[ChannelErrors], cards: &mut [ChannelCard]) {
     for (channel, card) in cards.iter_mut().enumerate().filter(|(_, card)| card.corrects) {
-        card.harm = trials.iter().map(|trial| trial.harm[channel]).reduce(f64::max);
+        card.harm = trials.iter().map(|harm| harm[channel]).reduce(f64::max);
         card.corrects = card.harm.is_none_or(|harm| harm <= MOST_HARM);
     }
 }

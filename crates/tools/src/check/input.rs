@@ -1,4 +1,4 @@
-//! What `check` finds out about an input. Where there is a doubt, it goes on with one reading.
+//! What `check` finds out about an input. Where the input is ambiguous, it picks one interpretation and goes on.
 
 use std::collections::BTreeMap;
 
@@ -7,8 +7,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::profile::{ChannelFacts, Profile};
-use crate::train::SORT_BYTES;
-use crate::train::detection::{Finding, spot};
+use crate::batches::for_each_batch;
+use crate::train::detection::{Finding, detect};
 use crate::train::roles::assign;
 use crate::train::sample::ReferenceSample;
 use undrift_connectors::files::input::InputFiles;
@@ -54,7 +54,7 @@ pub struct InputFacts {
     pub rows_rejected: u64,
     pub rows_unselected: u64,
     pub rejections: Vec<String>,
-    /// In ISO 8601, or numbers; null without times, or while they are in doubt.
+    /// In ISO 8601, or numbers; null without times, or while they are ambiguous.
     pub first_time: Value,
     pub last_time: Value,
     pub devices: usize,
@@ -62,9 +62,9 @@ pub struct InputFacts {
     pub device_names: Vec<String>,
     /// Null where no column marks them.
     pub episodes: Option<usize>,
-    /// The median time between a device's rows, in seconds or in the units of a count; and the
-    /// steps that are over three times as long.
+    /// The median time between a device's rows, in seconds or in the units of a count.
     pub step: Option<f64>,
+    /// The steps that are over three times as long.
     pub gaps: u64,
     pub longest_step: Option<f64>,
     pub rows_sharing_a_time: u64,
@@ -92,30 +92,28 @@ struct InputScan {
     columns: std::sync::Arc<Columns>,
     profile: Profile,
     sample: ReferenceSample,
-    tally: RowCounts,
+    counts: RowCounts,
     notes: Vec<String>,
 }
 
-/// Each reading of a long table counts once, so they are not put on a grid.
+/// Reads all rows. A long table's readings are not put on a grid, so that each counts once.
 fn pass(files: &InputFiles, roles: Roles, progress: &Progress) -> Result<InputScan> {
     let mut files = files.clone();
-    files.long.iter_mut().for_each(|(readings, _)| readings.settings.grid = Some(DurationSetting::Number(0.0)));
+    if let Some((readings, _)) = &mut files.long {
+        readings.settings.grid = Some(DurationSetting::Number(0.0));
+    }
     let source = files.despite_doubts(roles)?;
     let (columns, notes) = (source.columns.clone(), source.notes.clone());
-    let (mut profile, mut sample) = (Profile::default(), ReferenceSample::of_usual_size(columns.values.len()));
-    progress.begin("Reading", source.rows());
-    let (batches, tally) = source.read(&std::env::temp_dir(), SORT_BYTES, |_, _| Ok(()))?;
-    for batch in batches {
-        let batch = batch?;
-        profile.add(&batch, &columns)?;
-        sample.add(&batch, &columns, &SpecialValues::default(), None)?;
-        progress.advance(batch.num_rows());
-    }
-    let tally = tally.get();
-    tally.failure().map_or(Ok(InputScan { columns, profile, sample, tally, notes }), |why| Err(Error::failure(why)))
+    let mut profile = Profile::default();
+    let mut sample = ReferenceSample::new(columns.values.len());
+    let counts = for_each_batch(source, &[], progress, |batch| {
+        profile.add(batch, &columns)?;
+        sample.add(batch, &columns, &SpecialValues::default(), None)
+    })?;
+    Ok(InputScan { columns, profile, sample, counts, notes })
 }
 
-/// With a channel for each other column that holds numbers or nothing. A table without one has a blank.
+/// These roles, with every other column that holds numbers, or nothing, as a channel.
 fn with_all_numbers(roles: &Roles, columns: &[Column], settings: &InputSettings) -> Roles {
     let keys = roles.device.iter().chain(&roles.episode).chain([&roles.time]).map(String::as_str);
     let keys = Vec::from_iter(keys.chain(roles.time.split(',').map(str::trim)).chain([learn_column(settings)]));
@@ -124,11 +122,8 @@ fn with_all_numbers(roles: &Roles, columns: &[Column], settings: &InputSettings)
             column.mostly.is_numeric() || column.mostly.is_null() || roles.channels.contains(&column.name);
         holds_numbers && !keys.contains(&column.name.as_str()) && !roles.actions.contains(&column.name)
     };
-    Roles {
-        channels: columns.iter().filter(is_channel).map(|column| column.name.clone()).collect(),
-        trusted: Vec::new(),
-        ..roles.clone()
-    }
+    let channels = columns.iter().filter(is_channel).map(|column| column.name.clone()).collect();
+    Roles { channels, trusted: Vec::new(), ..roles.clone() }
 }
 
 pub fn describe(
@@ -138,13 +133,17 @@ pub fn describe(
     to_set: &mut Vec<Question>,
     progress: &Progress,
 ) -> Result<InputFacts> {
-    let connector = pipeline.connector(&Default::default(), progress);
-    let connector = model.iter().try_fold(connector, |connector, model| connector.for_model(model))?;
-    let mut files = InputFiles::open(paths, &connector, model)?;
-    if model.is_none() && pipeline.train.channels.is_empty() {
-        files.ask_about_text(&connector.names)?;
+    let mut io = pipeline.connector(&Default::default(), progress);
+    if let Some(model) = model {
+        io = io.for_model(model)?;
     }
-    let (columns, settings, silent) = (files.columns()?, &files.settings, &Progress::silent());
+    let mut files = InputFiles::open(paths, &io, model)?;
+    if model.is_none() && pipeline.train.channels.is_empty() {
+        files.ask_about_text(&io.names)?;
+    }
+    let columns = files.columns()?;
+    let settings = &files.settings;
+    let silent = &Progress::silent();
     let roles = match model {
         Some(model) => roles_in(&columns, model, settings, silent),
         None => assign(&columns, &Pipeline { input: settings.clone(), ..pipeline.clone() }, silent),
@@ -153,20 +152,10 @@ pub fn describe(
     let mut roles =
         roles.unwrap_or_else(|_| Roles { time: settings.time.clone().unwrap_or_default(), ..Roles::default() });
     roles.actions.retain(|name| columns.iter().any(|column| column.name == *name));
-    // With less and less understood, until the rows can be read.
-    let mut bare = InputFiles {
-        settings: InputSettings {
-            tag: None,
-            from: None,
-            until: None,
-            learn: None,
-            quality: None,
-            columns: BTreeMap::new(),
-            ..settings.clone()
-        },
-        long: None,
-        ..files.clone()
-    };
+    // If the rows cannot be read as the settings ask, try without the optional settings, and then without any roles.
+    let plain = InputSettings { tag: None, from: None, until: None, learn: None, quality: None, ..settings.clone() };
+    let mut bare = InputFiles { settings: plain, long: None, ..files.clone() };
+    bare.settings.columns.clear();
     bare.settings.devices.clear();
     let attempts = [
         (&files, with_all_numbers(&roles, &columns, settings)),
@@ -176,71 +165,69 @@ pub fn describe(
     let found = attempts
         .into_iter()
         .find_map(|(files, roles)| pass(files, roles, progress).map_err(|error| problems.push(error)).ok());
-    let Some(InputScan { columns: read, profile, sample, tally, mut notes }) = found else {
+    let Some(InputScan { columns: read, profile, sample, counts, mut notes }) = found else {
         return Err(problems.swap_remove(0));
     };
-    let doubts = files.doubts_about(&roles).into_iter();
-    let doubts = doubts.map(|doubt| Question {
-        question: doubt.question,
-        setting: Some(doubt.setting).filter(|setting| !setting.is_empty()),
+    let ambiguities = files.doubts_about(&roles).into_iter();
+    let ambiguities = ambiguities.map(|ambiguity| Question {
+        question: ambiguity.question,
+        setting: Some(ambiguity.setting).filter(|setting| !setting.is_empty()),
     });
-    for question in doubts.chain(problems.first().map(Question::about)) {
+    for question in ambiguities.chain(problems.first().map(Question::about)) {
         let is_known =
             |known: &Question| *known == question || known.setting.is_some() && known.setting == question.setting;
-        to_set.extend((!to_set.iter().any(is_known)).then_some(question));
+        if !to_set.iter().any(is_known) {
+            to_set.push(question);
+        }
     }
-    let mut suspects = spot(&sample.episodes(None), &read.roles, settings);
+    let mut suspects = detect(&sample.episodes(None), &read.roles, settings);
     suspects.retain(|finding| roles.values().any(|name| *name == finding.column));
     let is_timed = !read.roles.time.is_empty()
         && !to_set.iter().filter_map(|one| one.setting.as_ref()).any(|setting| setting.starts_with("input.date_order"));
-    let [first_time, last_time] = [0, 1].map(|end| match profile.span.filter(|_| is_timed).map(|span| span[end]) {
+    let time = |seconds: Option<f64>| match seconds {
+        _ if !is_timed => Value::Null,
         None => Value::Null,
         Some(seconds) if read.clock.data_type.is_integer() => (read.clock.count(seconds) as i64).into(),
         Some(seconds) if read.clock.is_numeric() => read.clock.count(seconds).into(),
         Some(seconds) => chrono::DateTime::from_timestamp_micros((1e6 * seconds).round() as i64)
             .map(|time| time.to_rfc3339_opts(chrono::SecondsFormat::AutoSi, true))
             .into(),
-    });
+    };
     let column_facts =
         column_facts(&files, &roles, &read, &suspects, pipeline.train.channels.is_empty() && model.is_none())?;
     if settings.device.is_none() && roles.device.is_none() {
         notes.extend(device_hint(&column_facts));
     }
-    let (mut formats, mut names) = (
-        Vec::from_iter(files.tables.iter().map(|table| table.format().to_owned())),
-        Vec::from_iter(profile.devices.keys().cloned()),
-    );
+    let mut formats = Vec::from_iter(files.tables.iter().map(|table| table.format().to_owned()));
+    let mut names = Vec::from_iter(profile.devices.keys().cloned());
     formats.sort();
     formats.dedup();
     names.sort();
     names.truncate(if read.roles.device.is_some() { MOST_NAMED } else { 0 });
-    let pace = profile.pace().filter(|_| !read.roles.time.is_empty());
+    let pace = if read.roles.time.is_empty() { None } else { profile.pace() };
+    let episodes = profile.devices.values().map(|device| device.episodes.len()).sum();
     Ok(InputFacts {
         files: files.tables.len(),
         formats,
         form: if files.long.is_some() { "long" } else { "wide" },
-        rows: if tally.readings > 0 { tally.readings } else { tally.accepted },
-        rows_rejected: tally.rejected,
-        rows_unselected: tally.unselected,
-        rejections: tally.explanation(),
-        first_time,
-        last_time,
+        rows: if counts.readings > 0 { counts.readings } else { counts.accepted },
+        rows_rejected: counts.rejected,
+        rows_unselected: counts.unselected,
+        rejections: counts.explanation(),
+        first_time: time(profile.first_seconds),
+        last_time: time(profile.last_seconds),
         devices: profile.devices.len(),
         device_names: names,
-        episodes: read
-            .roles
-            .episode
-            .as_ref()
-            .map(|_| profile.devices.values().map(|device| device.episodes.len()).sum()),
-        step: pace.map(|pace| pace.0),
-        gaps: pace.map_or(0, |pace| pace.1),
-        longest_step: pace.map(|pace| pace.2),
+        episodes: read.roles.episode.is_some().then_some(episodes),
+        step: pace.map(|pace| pace.median),
+        gaps: pace.map_or(0, |pace| pace.gaps),
+        longest_step: pace.map(|pace| pace.longest),
         rows_sharing_a_time: profile.shared_times,
         rows_repeated: profile.repeats,
         rows_not_learned_from: profile.off,
         columns: column_facts,
         channels: profile.channels(&read),
-        missing_values: tally.missing,
+        missing_values: counts.missing,
         suspects,
         notes,
         counts_seconds: !read.clock.is_numeric() || read.clock.unit.is_some(),
@@ -255,12 +242,9 @@ fn device_hint(columns: &[ColumnFacts]) -> Option<String> {
             && ["other", "id"].contains(&column.role)
     };
     let names = Vec::from_iter(columns.iter().filter(may_be).map(|column| format!("`{}`", column.name)));
-    (!names.is_empty()).then(|| {
-        format!(
-            "The input is read as one device. If {} tells several apart, name it with --device.",
-            names.join(" or ")
-        )
-    })
+    let names = names.join(" or ");
+    (!names.is_empty())
+        .then(|| format!("The input is read as one device. If {names} tells several apart, name it with --device."))
 }
 
 /// The files' own columns, and then a long table's tags.
@@ -271,13 +255,10 @@ fn column_facts(
     suspects: &[Finding],
     are_chosen: bool,
 ) -> Result<Vec<ColumnFacts>> {
-    let (settings, mut columns) = (&files.settings, InputFiles { long: None, ..files.clone() }.columns()?);
-    let tags = Vec::from_iter(
-        files
-            .columns()?
-            .into_iter()
-            .filter(|tag| tag.name != roles.time && columns.iter().all(|own| own.name != tag.name)),
-    );
+    let settings = &files.settings;
+    let mut columns = InputFiles { long: None, ..files.clone() }.columns()?;
+    let mut tags = files.columns()?;
+    tags.retain(|tag| tag.name != roles.time && columns.iter().all(|own| own.name != tag.name));
     columns.extend(tags);
     let facts = |Column { name, mostly, .. }: Column| {
         let is = |role: &Option<String>| role.as_ref() == Some(&name);

@@ -1,4 +1,7 @@
-//! Says how an input is understood and how a pipeline's settings resolve. It runs nothing.
+//! `check`: says how an input is understood and how a pipeline's settings resolve, without running anything.
+//!
+//! [`input`] reads the logs once into a [`profile`], and collects the questions that a setting must answer. `settings`
+//! shows the resolved settings, and writes a starting pipeline file.
 
 pub mod input;
 pub mod profile;
@@ -23,13 +26,13 @@ pub struct CheckReport {
     pub input: Option<InputFacts>,
     /// What stands in the way of `train` or `run`.
     pub to_set: Vec<Question>,
-    /// Those that are not at their default, after the file, the environment and the flags; without secrets.
+    /// The settings that are not at their default, after the file, the environment and the flags; without secrets.
     pub settings: Value,
     /// The pipeline file that was written.
     pub written: Option<String>,
 }
 
-/// Without `inputs`, those of the pipeline are checked, but for its streams.
+/// Without `inputs`, the pipeline's own inputs are checked, apart from its streams.
 pub fn check(inputs: &[String], pipeline: &Pipeline, write: Option<&Path>, progress: &Progress) -> Result<CheckReport> {
     let is_awaited = |path: &&Path| !path.exists() && (inputs.is_empty() || !pipeline.train.reference.is_empty());
     let model = pipeline.model.as_deref().filter(|path| !is_awaited(path)).map(Model::load).transpose()?;
@@ -40,18 +43,14 @@ pub fn check(inputs: &[String], pipeline: &Pipeline, write: Option<&Path>, progr
     }
     let mut paths = inputs.to_vec();
     if inputs.is_empty() {
-        let (is_for_run, reference) = (!pipeline.input.paths.is_empty(), &pipeline.train.reference);
+        let is_for_run = !pipeline.input.paths.is_empty();
+        let reference = &pipeline.train.reference;
         ask(if is_for_run || reference.is_empty() { pipeline.check_for_run() } else { pipeline.model().map(drop) });
-        pipeline
-            .model
-            .as_deref()
-            .filter(is_awaited)
-            .inspect(|path| progress.note(&format!("There is no {} yet; `undrift train` writes it.", path.display())));
-        paths.clone_from(if is_for_run && (model.is_some() || reference.is_empty()) {
-            &pipeline.input.paths
-        } else {
-            reference
-        });
+        if let Some(path) = pipeline.model.as_deref().filter(is_awaited) {
+            progress.note(&format!("There is no {} yet; `undrift train` writes it.", path.display()));
+        }
+        let checks_run = is_for_run && (model.is_some() || reference.is_empty());
+        paths.clone_from(if checks_run { &pipeline.input.paths } else { reference });
         if paths.extract_if(.., |path| path == "-" || kafka::is_address(path)).count() > 0 {
             progress.note(
                 "The pipeline's streams are not read. To read one to its present end, give it to `check` by itself.",
@@ -61,11 +60,9 @@ pub fn check(inputs: &[String], pipeline: &Pipeline, write: Option<&Path>, progr
     let input = (!paths.is_empty())
         .then(|| input::describe(&paths, pipeline, model.as_ref(), &mut to_set, progress))
         .transpose()?;
-    write.iter().try_for_each(|path| settings::write(path, &paths, pipeline, input.as_ref(), &to_set))?;
-    Ok(CheckReport {
-        input,
-        to_set,
-        settings: settings::shown(pipeline),
-        written: write.map(|path| path.display().to_string()),
-    })
+    if let Some(path) = write {
+        settings::write(path, &paths, pipeline, input.as_ref(), &to_set)?;
+    }
+    let written = write.map(|path| path.display().to_string());
+    Ok(CheckReport { input, to_set, settings: settings::shown(pipeline), written })
 }

@@ -26,19 +26,36 @@ pub struct ChannelFacts {
 #[derive(Default)]
 pub struct Profile {
     pub devices: FxHashMap<String, DeviceProfile>,
-    /// In seconds.
-    pub span: Option<[f64; 2]>,
-    /// Rows that have the time of their device's last, and of those, the ones that have its values too.
+    pub first_seconds: Option<f64>,
+    pub last_seconds: Option<f64>,
+    /// Rows with the same time as their device's previous row; and of those, the ones with the same values too.
     pub shared_times: u64,
     pub repeats: u64,
     pub off: u64,
-    /// How many steps between a device's rows there are, by their length to three digits.
+    /// A histogram of the steps between a device's rows, by the bits of their length rounded to three digits.
     steps: FxHashMap<u64, u64>,
-    values: Vec<(Moments, [f64; 2], u64)>,
+    values: Vec<ColumnProfile>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct ColumnProfile {
+    moments: Moments,
+    min: f64,
+    max: f64,
+    missing: u64,
+}
+
+/// The steps between a device's rows. A gap is a step over three times the median.
+#[derive(Clone, Copy)]
+pub struct StepSummary {
+    pub median: f64,
+    pub gaps: u64,
+    pub longest: f64,
 }
 
 #[derive(Default)]
 pub struct DeviceProfile {
+    /// The time of its last row, and a hash of that row's values.
     last: Option<(f64, u64)>,
     episode: Option<EpisodeId>,
     pub episodes: HashSet<EpisodeId>,
@@ -46,22 +63,25 @@ pub struct DeviceProfile {
 
 impl Profile {
     pub fn add(&mut self, batch: &RecordBatch, columns: &Columns) -> Result<()> {
-        let (evidence, names, to_seconds) =
-            (Observations::new(batch, columns)?, batch.column(DEVICE).as_string::<i32>(), columns.clock.to_seconds());
+        let observations = Observations::new(batch, columns)?;
+        let names = batch.column(DEVICE).as_string::<i32>();
+        let to_seconds = columns.clock.to_seconds();
         let ids = columns.roles.episode.as_ref().map(|_| EpisodeIds::new(batch.column(EPISODE))).transpose()?;
-        self.values.resize(evidence.values.len(), (Moments::default(), [f64::INFINITY, f64::NEG_INFINITY], 0));
+        let empty = ColumnProfile { min: f64::INFINITY, max: f64::NEG_INFINITY, ..ColumnProfile::default() };
+        self.values.resize(observations.values.len(), empty);
         for (row, &stamp) in stamps(batch).iter().enumerate() {
-            let (seconds, mut digest) = (to_seconds(stamp), 0u64);
-            for (place, (moments, [low, high], missing)) in
-                self.values.iter_mut().enumerate().filter(|(place, _)| evidence.is_new(row, *place))
-            {
-                let value = evidence.values[place][row];
-                moments.add(value);
-                (*low, *high, *missing) = (low.min(value), high.max(value), *missing + u64::from(!value.is_finite()));
+            let seconds = to_seconds(stamp);
+            let mut digest = 0u64;
+            for (place, column) in self.values.iter_mut().enumerate().filter(|(at, _)| observations.is_new(row, *at)) {
+                let value = observations.values[place][row];
+                column.moments.add(value);
+                (column.min, column.max) = (column.min.min(value), column.max.max(value));
+                column.missing += u64::from(!value.is_finite());
                 digest = digest.rotate_left(7).wrapping_mul(31) ^ value.to_bits();
             }
-            self.span = Some(self.span.map_or([seconds; 2], |[first, last]| [first.min(seconds), last.max(seconds)]));
-            self.off += u64::from(!evidence.learns(row));
+            self.first_seconds = Some(self.first_seconds.map_or(seconds, |first| first.min(seconds)));
+            self.last_seconds = Some(self.last_seconds.map_or(seconds, |last| last.max(seconds)));
+            self.off += u64::from(!observations.learns(row));
             let device = match self.devices.get_mut(names.value(row)) {
                 Some(device) => device,
                 None => self.devices.entry(names.value(row).to_owned()).or_default(),
@@ -71,8 +91,8 @@ impl Profile {
             }
             match device.last.replace((seconds, digest)) {
                 Some((last, same)) if last == seconds => {
-                    (self.shared_times, self.repeats) =
-                        (self.shared_times + 1, self.repeats + u64::from(same == digest));
+                    self.shared_times += 1;
+                    self.repeats += u64::from(same == digest);
                 }
                 Some((last, _)) if last < seconds => {
                     let unit = 10f64.powi(2 - (seconds - last).log10().floor() as i32);
@@ -84,27 +104,24 @@ impl Profile {
         Ok(())
     }
 
-    /// The median step, how many are over three times that, and the longest.
-    pub fn pace(&self) -> Option<(f64, u64, f64)> {
+    pub fn pace(&self) -> Option<StepSummary> {
         let mut steps = Vec::from_iter(self.steps.iter().map(|(bits, count)| (f64::from_bits(*bits), *count)));
         steps.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let (all, mut passed) = (steps.iter().map(|(_, count)| count).sum::<u64>(), 0);
+        let all = steps.iter().map(|(_, count)| count).sum::<u64>();
+        let mut passed = 0;
         let is_middle = |(_, count): &&(f64, u64)| {
             passed += count;
             2 * passed >= all
         };
-        let usual = steps.iter().find(is_middle)?.0;
-        Some((
-            usual,
-            steps.iter().filter(|(step, _)| *step > 3.0 * usual).map(|(_, count)| count).sum(),
-            steps.last()?.0,
-        ))
+        let median = steps.iter().find(is_middle)?.0;
+        let gaps = steps.iter().filter(|(step, _)| *step > 3.0 * median).map(|(_, count)| count).sum();
+        Some(StepSummary { median, gaps, longest: steps.last()?.0 })
     }
 
     pub fn channels(&self, columns: &Columns) -> Vec<ChannelFacts> {
         let facts = |(place, name): (usize, &String)| {
-            let (moments, [low, high], missing) = self.values.get(place).copied().unwrap_or_default();
-            let [mean, min, max] = [moments.mean, low, high].map(|figure| (moments.count > 0.0).then_some(figure));
+            let ColumnProfile { moments, min, max, missing } = self.values.get(place).copied().unwrap_or_default();
+            let [mean, min, max] = [moments.mean, min, max].map(|value| (moments.count > 0.0).then_some(value));
             ChannelFacts { name: name.clone(), mean, min, max, values: moments.count as u64, missing }
         };
         columns.roles.values().enumerate().map(facts).collect()

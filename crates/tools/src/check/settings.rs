@@ -13,7 +13,7 @@ use undrift_formats::settings::input::{InputSettings, without_unset};
 
 const HIDDEN: &str = "(hidden)";
 
-/// A table that the defaults lack has empty defaults of its own.
+/// The parts of `own` that differ from the defaults, `usual`. Where there is no default, unset values are dropped.
 fn differences(own: Value, usual: &Value) -> Option<Value> {
     match own {
         own if own == *usual => None,
@@ -27,7 +27,7 @@ fn differences(own: Value, usual: &Value) -> Option<Value> {
     }
 }
 
-/// Addresses and Kafka's properties may hold passwords, unless they only name a file.
+/// The settings that differ from the defaults. Values that may hold a password are hidden, unless they name a file.
 pub fn shown(pipeline: &Pipeline) -> Value {
     let mut settings = differences(json!(pipeline), &json!(Pipeline::default())).unwrap_or(json!({}));
     let hide = |value: &mut Value| {
@@ -36,7 +36,9 @@ pub fn shown(pipeline: &Pipeline) -> Value {
         }
     };
     for pointer in ["/output/webhook", "/stream/schema_registry"] {
-        settings.pointer_mut(pointer).into_iter().for_each(hide);
+        if let Some(value) = settings.pointer_mut(pointer) {
+            hide(value);
+        }
     }
     for pointer in ["/kafka", "/kafka_output"] {
         let properties = settings.pointer_mut(pointer).and_then(Value::as_object_mut).into_iter().flatten();
@@ -62,15 +64,14 @@ fn line(setting: &str) -> Option<String> {
         return Some(format!("columns.{}{}", toml::Value::from(name), assignment.replacen('=', " = ", 1)));
     }
     let (key, value) = rest.split_once('=')?;
-    let value = value
-        .parse::<i64>()
-        .ok()
-        .filter(|_| ["table", "header"].contains(&key))
-        .map_or_else(|| value.into(), toml::Value::from);
+    let value: toml::Value = match value.parse::<i64>() {
+        Ok(number) if ["table", "header"].contains(&key) => number.into(),
+        _ => value.into(),
+    };
     Some(if key == "good" { format!("good = [{value}]") } else { format!("{key} = {value}") })
 }
 
-/// What is in doubt or only suspected stays a comment. An existing file is never replaced.
+/// Writes a starting pipeline file. Ambiguous or suspected settings become comments. No existing file is replaced.
 pub fn write(
     path: &Path,
     inputs: &[String],
@@ -79,32 +80,21 @@ pub fn write(
     to_set: &[Question],
 ) -> Result<()> {
     let folder = std::path::absolute(path).ok().and_then(|whole| Some(whole.parent()?.to_owned())).unwrap_or_default();
-    let from_file = |input: &str| {
-        let whole = std::path::absolute(input).ok().filter(|_| input != "-" && !input.contains("://"));
-        whole.map_or_else(
-            || input.to_owned(),
-            |whole| whole.strip_prefix(&folder).unwrap_or(&whole).display().to_string(),
-        )
+    let from_file = |input: &str| match std::path::absolute(input) {
+        Ok(whole) if input != "-" && !input.contains("://") => {
+            whole.strip_prefix(&folder).unwrap_or(&whole).display().to_string()
+        }
+        _ => input.to_owned(),
     };
     let paths = Vec::from_iter(inputs.iter().map(|input| from_file(input)));
     let settings = facts.map_or(&pipeline.input, |facts| &facts.settings);
-    let mut input = InputSettings {
-        paths: paths.clone(),
-        tag: settings.tag.clone().filter(|tag| !tag.is_empty() || pipeline.input.tag.is_some()),
-        ..settings.clone()
+    let tag = settings.tag.clone().filter(|tag| !tag.is_empty() || pipeline.input.tag.is_some());
+    let mut input = InputSettings { paths: paths.clone(), tag, ..settings.clone() }.to_json();
+    let asked = Vec::from_iter(to_set.iter().filter_map(|one| one.setting.as_ref()));
+    if let Some(all) = input.as_object_mut() {
+        all.retain(|key, _| !asked.iter().any(|setting| setting.starts_with(&format!("input.{key}="))));
     }
-    .to_json();
-    let is_doubted = |key: &str| {
-        to_set
-            .iter()
-            .filter_map(|one| one.setting.as_ref())
-            .any(|setting| setting.starts_with(&format!("input.{key}=")))
-    };
-    input.as_object_mut().into_iter().for_each(|all| all.retain(|key, _| !is_doubted(key)));
-    let model = pipeline
-        .model
-        .as_ref()
-        .map_or_else(|| "fleet.model".to_owned(), |model| from_file(&model.display().to_string()));
+    let model = pipeline.model.as_ref().map_or("fleet.model".into(), |model| from_file(&model.display().to_string()));
     let train = without_unset(
         json!({"reference": paths, "channels": pipeline.train.channels, "actions": pipeline.train.actions, "trusted": pipeline.train.trusted}),
     );
@@ -116,24 +106,20 @@ pub fn write(
     )?;
     let columns = input.as_object_mut().and_then(|all| all.shift_remove("columns"));
     text += &format!("\n{}", spelled(json!({"input": input}))?);
-    let own = columns.iter().filter_map(Value::as_object).flatten();
-    for (name, (key, value)) in
-        own.flat_map(|(name, table)| table.as_object().into_iter().flatten().map(move |entry| (name, entry)))
-    {
-        text += &format!("columns.{}.{key} = {value}\n", toml::Value::from(name.as_str()));
+    for (name, table) in columns.iter().filter_map(Value::as_object).flatten() {
+        for (key, value) in table.as_object().into_iter().flatten() {
+            text += &format!("columns.{}.{key} = {value}\n", toml::Value::from(name.as_str()));
+        }
     }
-    let suspects = facts
-        .iter()
-        .flat_map(|facts| &facts.suspects)
-        .map(|finding| (format!("`{}`: {}.", finding.column, finding.why), Some(&finding.setting)));
-    for (why, setting) in
-        to_set.iter().map(|one| (format!("To be set: {}", one.question), one.setting.as_ref())).chain(suspects)
-    {
-        text += &format!(
-            "\n{}{}",
-            comment(&why),
-            setting.and_then(|setting| line(setting)).map_or(String::new(), |line| comment(&line))
-        );
+    let mut suggest = |why: String, setting: Option<&str>| {
+        text += &format!("\n{}", comment(&why));
+        text.extend(setting.and_then(line).map(|line| comment(&line)));
+    };
+    for one in to_set {
+        suggest(format!("To be set: {}", one.question), one.setting.as_deref());
+    }
+    for finding in facts.iter().flat_map(|facts| &facts.suspects) {
+        suggest(format!("`{}`: {}.", finding.column, finding.why), Some(&finding.setting));
     }
     let taken = |cause: std::io::Error| match cause.kind() {
         std::io::ErrorKind::AlreadyExists => {

@@ -1,5 +1,4 @@
-//! Things that happen to a machine or to its logging while every sensor is right. What is logged
-//! is then the truth, so any change to it is harm.
+//! Events in a machine or its logging during which every sensor is right, so that any correction is harm.
 
 use std::ops::Range;
 
@@ -12,9 +11,9 @@ use super::logs::{DeviceLog, Logs};
 use undrift_core::model::Model;
 use undrift_core::numeric::quantile;
 
-/// In a shutdown, a channel that has no resting value settles so many sigmas below its mean,
+/// In a shutdown, a channel that has no resting value settles this many sigmas below its mean.
 const SETTLED_SIGMAS: Range<f64> = 3.0..6.0;
-/// with a time constant of this share of an episode, and then shows this much noise, in sigmas.
+/// The time constant of a shutdown, as a share of an episode; and the noise at rest, in sigmas.
 const TIME_CONSTANT: Range<f64> = 0.01..0.2;
 const RESTING_NOISE: f64 = 0.01;
 /// A cap lies at this quantile of the values that it is put on.
@@ -41,8 +40,8 @@ impl From<ProcessEvent> for &'static str {
 }
 
 impl ProcessEvent {
-    /// The logs with this event in the middle third of each device's rows. One that strikes a single channel takes
-    /// them in turn, on more copies of the devices if they are too few.
+    /// The logs with this event in the middle third of each device's rows. An event in a single channel takes the
+    /// channels in turn, and the devices are copied if they are too few for that.
     pub fn put_on(self, logs: &Logs, model: &Model, seed: u64) -> Logs {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let channels = model.channels().len();
@@ -63,8 +62,9 @@ impl ProcessEvent {
             let channel = (first + number) % channels;
             match self {
                 Self::Shutdown => {
-                    (0..channels)
-                        .for_each(|channel| edit(channel, &mut |series| settle(series, model, channel, &mut random)));
+                    for channel in 0..channels {
+                        edit(channel, &mut |series| settle(series, model, channel, &mut random));
+                    }
                     (channels..channels + model.roles().actions.len()).for_each(|action| edit(action, &mut withdraw));
                 }
                 Self::Capped => edit(channel, &mut |series| cap(series, random.random_range(CAP_QUANTILE))),
@@ -81,10 +81,11 @@ impl ProcessEvent {
 /// A first-order lag from the first value to a resting level.
 fn settle(series: &mut [f64], model: &Model, channel: usize, random: &mut ChaCha8Rng) {
     let Some(&start) = series.first() else { return };
-    let (norms, habits) = (&model.observation().norms, model.habits().column(channel));
+    let norms = &model.observation().norms;
+    let reporting = model.habits().column(channel);
     let (mean, sigma) = (norms.mean[channel], norms.sigma[channel]);
-    let floor = if habits.never_negative { 0.0 } else { f64::MIN };
-    let level = habits.resting.unwrap_or(mean - sigma * random.random_range(SETTLED_SIGMAS)).max(floor);
+    let floor = if reporting.never_negative { 0.0 } else { f64::MIN };
+    let level = reporting.resting.unwrap_or(mean - sigma * random.random_range(SETTLED_SIGMAS)).max(floor);
     let time_constant = random.random_range(TIME_CONSTANT) * model.observation().whole_episode();
     for (row, value) in series.iter_mut().enumerate() {
         let noise = RESTING_NOISE * sigma * random.sample::<f64, _>(StandardNormal);
@@ -105,7 +106,7 @@ fn cap(series: &mut [f64], share: f64) {
     }
 }
 
-/// The mean of the last so many values.
+/// A moving mean of the last `rows` values.
 fn smooth(series: &mut [f64], rows: usize) {
     for row in (0..series.len()).rev() {
         let window = &series[(row + 1).saturating_sub(rows)..=row];
@@ -113,10 +114,11 @@ fn smooth(series: &mut [f64], rows: usize) {
     }
 }
 
-/// Straight lines between the values that are so many rows apart.
+/// Keeps one value in `rows`, and interpolates linearly between them.
 fn interpolate(series: &mut [f64], rows: usize) {
     for kept in (rows..series.len()).step_by(rows) {
-        let (from, to) = (series[kept - rows], series[kept]);
+        let from = series[kept - rows];
+        let to = series[kept];
         (1..rows).for_each(|row| series[kept - rows + row] = from + (to - from) * row as f64 / rows as f64);
     }
 }

@@ -1,13 +1,12 @@
-//! As much of the healthy logs as can be tried in reasonable time: whole devices chosen at random,
-//! and where even a few are too long, their beginnings.
+//! A bounded sample of the healthy logs: whole devices chosen at random, cut short if even a few are too long.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
-use arrow::datatypes::Int64Type;
 
+use crate::batches::for_each_batch;
 use undrift_connectors::files::input::InputFiles;
 use undrift_core::error::{Error, Result};
 use undrift_core::model::Model;
@@ -17,7 +16,7 @@ use undrift_core::model::special_values::SpecialValues;
 use undrift_core::numeric::stable_hash;
 use undrift_engine::job::roles::roles_in;
 use undrift_engine::pipeline::Pipeline;
-use undrift_formats::columns::{Columns, DEVICE, EPISODE, STAMP};
+use undrift_formats::columns::{Columns, DEVICE, EPISODE, stamps};
 use undrift_formats::episode_id::{EpisodeId, EpisodeIds};
 use undrift_formats::observations::{Observations, Placement};
 use undrift_runtime::progress::Progress;
@@ -26,15 +25,13 @@ use undrift_runtime::progress::Progress;
 const MOST_VALUES: usize = 4 << 20;
 /// Ending an episode takes about as long as this many rows.
 const EPISODE_ROWS: usize = 200;
-/// With no more devices than this, the logs are cut short and no longer thinned.
+/// Once only this many devices are left, their logs are cut short instead of dropping more.
 const FEWEST_DEVICES: usize = 8;
-/// Small logs are tried several times over, each with other drift, until there are this many
-/// episodes for each channel. That gives each channel a few faults of its own.
+/// Small logs are copied, each copy with other drift, up to this many episodes for each channel.
 const EPISODES_PER_CHANNEL: usize = 60;
 const MOST_COPIES: usize = 16;
-/// A fault needs an episode before it, and some to be found in.
+/// A fault needs a healthy episode before it, and some episodes in which to be found.
 const FEWEST_EPISODES: usize = 3;
-const SORT_BYTES: usize = 128 << 20;
 
 pub struct Logs {
     pub columns: Arc<Columns>,
@@ -64,16 +61,16 @@ impl DeviceLog {
         self.starts[number]..self.starts.get(number + 1).copied().unwrap_or(self.stamps.len())
     }
 
-    /// In rows.
+    /// The time that a trial of it takes, in rows.
     fn cost(&self) -> usize {
         self.stamps.len() + EPISODE_ROWS * self.starts.len()
     }
 }
 
 struct LogSampler {
-    cuts: EpisodeLimits,
+    limits: EpisodeLimits,
     domains: Domains,
-    /// By a random rank.
+    /// By a hash of the device's name, which serves as a random rank.
     kept: BTreeMap<u64, DeviceLog>,
     seen: HashSet<u64>,
     /// No device of this rank or a later one is kept.
@@ -86,17 +83,18 @@ fn budget(columns: &Columns) -> usize {
 }
 
 impl LogSampler {
-    fn add(&mut self, batch: &RecordBatch, columns: &Columns, quirks: &SpecialValues) -> Result<()> {
-        let (evidence, mut shown, mut room) =
-            (Observations::new(batch, columns)?, vec![0.0; columns.values.len()], Vec::new());
+    fn add(&mut self, batch: &RecordBatch, columns: &Columns, special: &SpecialValues) -> Result<()> {
+        let observations = Observations::new(batch, columns)?;
+        let mut shown = vec![0.0; columns.values.len()];
+        let mut room = Vec::new();
         let ids = columns.roles.episode.as_ref().map(|_| EpisodeIds::new(batch.column(EPISODE))).transpose()?;
-        let (names, stamps) =
-            (batch.column(DEVICE).as_string::<i32>(), batch.column(STAMP).as_primitive::<Int64Type>());
-        let (to_seconds, budget) = (columns.clock.to_seconds(), budget(columns));
-        for (row, &stamp) in stamps.values().iter().enumerate() {
+        let names = batch.column(DEVICE).as_string::<i32>();
+        let to_seconds = columns.clock.to_seconds();
+        let budget = budget(columns);
+        for (row, &stamp) in stamps(batch).iter().enumerate() {
             let rank = stable_hash(names.value(row).as_bytes(), 0);
             self.seen.insert(rank);
-            if rank >= self.cutoff || self.cost > budget || evidence.placement(row) != Placement::OnGrid {
+            if rank >= self.cutoff || self.cost > budget || observations.placement(row) != Placement::OnGrid {
                 continue;
             }
             let log = self.kept.entry(rank).or_default();
@@ -105,7 +103,7 @@ impl LogSampler {
                 (Some(ids), _) => !log.current.as_ref().is_some_and(|id| ids.is(row, id)),
                 (None, Some(&last)) => {
                     let rows = log.episode(log.episodes() - 1).len() as u64;
-                    self.cuts.ends_episode(to_seconds(stamp) - to_seconds(last), rows)
+                    self.limits.ends_episode(to_seconds(stamp) - to_seconds(last), rows)
                 }
             };
             if begins {
@@ -113,10 +111,10 @@ impl LogSampler {
                 log.starts.push(log.stamps.len());
             }
             log.stamps.push(stamp);
-            evidence.show(row..row + 1, quirks, &mut shown);
+            observations.show(row..row + 1, special, &mut shown);
             self.domains.screen(&mut shown);
-            log.values.extend_from_slice(evidence.heard(row, columns, &shown, &mut room));
-            log.learn.push(evidence.learns(row) && !quirks.is_off(&shown));
+            log.values.extend_from_slice(observations.heard(row, columns, &shown, &mut room));
+            log.learn.push(observations.learns(row) && !special.is_off(&shown));
             self.cost += 1 + EPISODE_ROWS * usize::from(begins);
             while self.cost > budget && self.kept.len() > FEWEST_DEVICES {
                 let Some((rank, dropped)) = self.kept.pop_last() else { break };
@@ -129,45 +127,26 @@ impl LogSampler {
 
 impl Logs {
     pub fn read(inputs: &[String], model: &Model, pipeline: &Pipeline, progress: &Progress) -> Result<Self> {
-        let files = InputFiles::open(
-            inputs,
-            &pipeline.connector(&Default::default(), progress).for_model(model)?,
-            Some(model),
-        )?;
+        let io = pipeline.connector(&Default::default(), progress).for_model(model)?;
+        let files = InputFiles::open(inputs, &io, Some(model))?;
         let roles = roles_in(&files.columns()?, model, &files.settings, progress)?;
         let source = files.with_roles(roles)?;
         source.notes.iter().for_each(|note| progress.note(note));
-        let (columns, cuts) = (source.columns.clone(), pipeline.episodes.or(model.cuts()));
-        let mut sampler = LogSampler {
-            cuts,
-            domains: Domains::new(model),
-            kept: BTreeMap::new(),
-            seen: HashSet::new(),
-            cutoff: u64::MAX,
-            cost: 0,
-        };
-        progress.begin("Reading", source.rows());
-        let (batches, tally) = source.read(&std::env::temp_dir(), SORT_BYTES, |_, _| Ok(()))?;
-        for batch in batches {
-            let batch = batch?;
-            sampler.add(&batch, &columns, model.quirks())?;
-            progress.advance(batch.num_rows());
-        }
-        let tally = tally.get();
-        tally.absentees(&pipeline.input.devices).inspect(|note| progress.note(note));
-        tally.failure().map_or(Ok(()), |why| Err(Error::failure(why)))?;
-        tally.explanation().iter().for_each(|reason| progress.note(&format!("Rows rejected: {reason}")));
+        let columns = source.columns.clone();
+        let limits = pipeline.episodes.or(model.cuts());
+        let domains = Domains::new(model);
+        let mut sampler =
+            LogSampler { limits, domains, kept: BTreeMap::new(), seen: HashSet::new(), cutoff: u64::MAX, cost: 0 };
+        let add = |batch: &RecordBatch| sampler.add(batch, &columns, model.quirks());
+        let counts = for_each_batch(source, &pipeline.input.devices, progress, add)?;
+        counts.explanation().iter().for_each(|reason| progress.note(&format!("Rows rejected: {reason}")));
         if sampler.kept.values().all(|log| log.episodes() < FEWEST_EPISODES) {
             return Err(Error::failure(format!(
                 "no device in the logs has {FEWEST_EPISODES} episodes, so there is no room for drift to begin and be found. Give longer logs, or cut shorter episodes with --episode '' and episodes.max_rows; check --from, --until and --devices if you gave them."
             )));
         }
-        Ok(Self {
-            columns,
-            devices: sampler.kept.into_values().collect(),
-            rows: tally.accepted,
-            device_count: sampler.seen.len(),
-        })
+        let devices = sampler.kept.into_values().collect();
+        Ok(Self { columns, devices, rows: counts.accepted, device_count: sampler.seen.len() })
     }
 
     pub fn kept_rows(&self) -> usize {
@@ -178,7 +157,7 @@ impl Logs {
         self.devices.iter().map(DeviceLog::episodes).sum()
     }
 
-    /// How many times over each device gets drift.
+    /// How many copies of each device get drift.
     pub fn copies(&self) -> usize {
         let wanted = (EPISODES_PER_CHANNEL * self.columns.roles.channels.len()).div_ceil(self.episodes());
         let affordable = budget(&self.columns) / self.devices.iter().map(DeviceLog::cost).sum::<usize>();

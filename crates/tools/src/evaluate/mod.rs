@@ -1,9 +1,11 @@
-//! Answers "will this work on my fleet?".
+//! `evaluate`: measures how much known drift a model recovers on the user's own logs.
 //!
-//! A bounded sample of healthy [logs] gets each [family](undrift_train::families) of drift in turn. A [trial] runs
-//! the real pipeline on a temporary copy, its tables are [scored](scores) against the drift that was
-//! put in, and the [report] says what that comes to. The same is done with [events] in which every sensor is right.
-//! The papers' [experiments](mod@experiments) need no logs.
+//! 1. `logs` keeps a bounded sample of healthy logs.
+//! 2. For each [family](undrift_train::families) of drift, a `trial` runs the real pipeline on a drifted copy.
+//! 3. [`scores`] compares its tables with the drift that was added.
+//! 4. The same is done for `events` in which every sensor is right, and [`report`] gives a verdict.
+//!
+//! The papers' [`experiments`] simulate their own logs.
 
 mod events;
 pub mod experiments;
@@ -31,17 +33,17 @@ pub fn evaluate(inputs: &[String], pipeline: &Pipeline, seed: u64, progress: &Pr
     let logs = Logs::read(inputs, &model, pipeline, progress)?;
 
     progress.begin("Trying drift", Some(((FAMILIES.len() + EVENTS.len()) * logs.kept_rows()) as u64));
-    let mut counts = Vec::new();
+    let mut totals = Vec::new();
     for family in FAMILIES {
-        counts.push(Trial::new(&logs, &model, family, seed).run(pipeline, &tolerances)?);
+        totals.push(Trial::new(&logs, &model, family, seed).run(pipeline, &tolerances)?);
         progress.advance(logs.kept_rows());
     }
-    let mut event_counts = Vec::new();
+    let mut event_totals = Vec::new();
     for event in EVENTS {
         let eventful = event.put_on(&logs, &model, seed);
-        event_counts.push(Trial::new(&eventful, &model, Family::None, seed).run(pipeline, &tolerances)?);
+        event_totals.push(Trial::new(&eventful, &model, Family::None, seed).run(pipeline, &tolerances)?);
         progress.advance(logs.kept_rows());
     }
     progress.end();
-    Ok(Evaluation::new(&model, &logs, &counts, &event_counts, pipeline.correction.interval, seed))
+    Ok(Evaluation::new(&model, &logs, &totals, &event_totals, pipeline.correction.interval, seed))
 }

@@ -19,7 +19,7 @@ const MOST_REMOVED: f64 = 0.5;
 const SOME_REMOVED: f64 = 0.2;
 /// Alarms alone are of use if they catch this share of the incidents.
 const MOSTLY_CAUGHT: f64 = 0.5;
-/// With fewer episodes, one odd episode moves the figures by several percent.
+/// With fewer episodes, one unusual episode moves the metrics by several percent.
 const FEW_EPISODES: usize = 30;
 
 #[derive(Serialize)]
@@ -28,7 +28,7 @@ pub struct Evaluation {
     pub seed: u64,
     pub rows: u64,
     pub devices: usize,
-    /// The sample that drift was put on, and how many times over.
+    /// The sample that drift was added to, and how many copies of it were made.
     pub rows_used: usize,
     pub devices_used: usize,
     pub episodes_used: usize,
@@ -47,7 +47,7 @@ pub struct Evaluation {
 pub struct FamilyReport {
     pub family: Family,
     #[serde(flatten)]
-    pub figures: TrialMetrics,
+    pub metrics: TrialMetrics,
 }
 
 #[derive(Serialize)]
@@ -58,7 +58,7 @@ pub struct ChannelEvaluation {
     pub events: Vec<EventReport>,
 }
 
-/// Every sensor is right throughout. The figures are as in [`TrialMetrics`].
+/// Every sensor is right throughout. The fields are as in [`TrialMetrics`].
 #[derive(Serialize)]
 pub struct EventReport {
     pub event: ProcessEvent,
@@ -96,15 +96,16 @@ const OUTCOMES: [(Outcome, &str); 6] = [
 /// `families` begins with the one that has no drift.
 fn outcome(families: &[FamilyReport]) -> Outcome {
     let mean = |of: fn(&TrialMetrics) -> Option<f64>| {
-        families.iter().filter_map(|each| of(&each.figures)).collect::<Moments>().mean
+        families.iter().filter_map(|each| of(&each.metrics)).collect::<Moments>().mean
     };
-    let (healthy, removed) = (&families[0].figures, mean(|figures| figures.error_removed));
+    let healthy = &families[0].metrics;
+    let removed = mean(|metrics| metrics.error_removed);
     match healthy.harm {
         None => Outcome::Absent,
         _ if is_unsafe(healthy.harm, healthy.false_alarms) => Outcome::Unsafe,
         _ if removed >= MOST_REMOVED => Outcome::Works,
         _ if removed >= SOME_REMOVED => Outcome::Helps,
-        _ if mean(|figures| figures.caught) >= MOSTLY_CAUGHT => Outcome::AlarmsOnly,
+        _ if mean(|metrics| metrics.caught) >= MOSTLY_CAUGHT => Outcome::AlarmsOnly,
         _ => Outcome::Misses,
     }
 }
@@ -157,41 +158,35 @@ fn warnings(model: &Model, logs: &Logs) -> Vec<String> {
 }
 
 impl Evaluation {
-    /// `counts` are by family, then by channel; and `event_counts` by event.
+    /// `totals` are by family, then by channel; and `event_totals` by event.
     pub(super) fn new(
         model: &Model,
         logs: &Logs,
-        counts: &[Vec<TrialTotals>],
-        event_counts: &[Vec<TrialTotals>],
+        totals: &[Vec<TrialTotals>],
+        event_totals: &[Vec<TrialTotals>],
         interval: f64,
         seed: u64,
     ) -> Self {
         let episode_rows = logs.kept_rows() as f64 / logs.episodes() as f64;
         let by_family = |channels: std::ops::Range<usize>| {
-            let figures =
-                counts.iter().map(|counts| TrialTotals::pooled(&counts[channels.clone()]).figures(episode_rows));
-            FAMILIES
-                .into_iter()
-                .zip(figures)
-                .map(|(family, figures)| FamilyReport { family, figures })
-                .collect::<Vec<_>>()
+            let report = |(family, totals): (Family, &Vec<TrialTotals>)| FamilyReport {
+                family,
+                metrics: TrialTotals::pooled(&totals[channels.clone()]).metrics(episode_rows),
+            };
+            Vec::from_iter(FAMILIES.into_iter().zip(totals).map(report))
         };
         let by_event = |channels: std::ops::Range<usize>| {
-            let report = |(event, counts): (ProcessEvent, &Vec<TrialTotals>)| {
+            let report = |(event, totals): (ProcessEvent, &Vec<TrialTotals>)| {
                 let TrialMetrics { harm, false_alarms, .. } =
-                    TrialTotals::pooled(&counts[channels.clone()]).figures(episode_rows);
+                    TrialTotals::pooled(&totals[channels.clone()]).metrics(episode_rows);
                 EventReport { event, harm, false_alarms }
             };
-            EVENTS.into_iter().zip(event_counts).map(report).collect::<Vec<_>>()
+            EVENTS.into_iter().zip(event_totals).map(report).collect::<Vec<_>>()
         };
         let channel = |(place, name): (usize, &String)| {
             let families = by_family(place..place + 1);
-            ChannelEvaluation {
-                name: name.clone(),
-                outcome: outcome(&families),
-                families,
-                events: by_event(place..place + 1),
-            }
+            let events = by_event(place..place + 1);
+            ChannelEvaluation { name: name.clone(), outcome: outcome(&families), families, events }
         };
         let channels: Vec<ChannelEvaluation> = model.channels().iter().enumerate().map(channel).collect();
         Self {

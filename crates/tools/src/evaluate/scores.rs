@@ -1,10 +1,10 @@
-//! What a trial counts for a channel, and the figures that come of it.
+//! A trial's totals for one channel, and the metrics that follow from them.
 
 use serde::Serialize;
 
 use undrift_core::numeric::quantile;
 
-/// Sums are in whole units of this size, so that the order of a table's rows does not show in them.
+/// Sums are in fixed point with this unit, so that they do not depend on the order of a table's rows.
 const GRAIN: f64 = 1e-12;
 
 #[derive(Clone, Copy, Default)]
@@ -42,7 +42,7 @@ pub struct TrialTotals {
     delays: Vec<f64>,
 }
 
-/// Each is `None` where nothing could show it. Errors are root mean squares, in sigmas.
+/// Each is `None` if there was nothing to measure it on. Errors are root mean squares, in sigmas.
 #[derive(Serialize)]
 pub struct TrialMetrics {
     /// Of the drifted values.
@@ -56,7 +56,7 @@ pub struct TrialMetrics {
     pub coverage: Option<f64>,
     /// The share of the healthy episodes that ended with a drift alarm open.
     pub false_alarms: Option<f64>,
-    /// The spells past tolerance, and the share of them that had an alarm.
+    /// The periods in which the bias was past tolerance, and the share of them that had an alarm.
     pub incidents: u64,
     pub caught: Option<f64>,
     /// The median over those that were caught.
@@ -97,17 +97,15 @@ impl TrialTotals {
         all
     }
 
-    pub fn figures(&self, episode_rows: f64) -> TrialMetrics {
+    pub fn metrics(&self, episode_rows: f64) -> TrialMetrics {
         let [error_before, error_after, harm] =
             [self.before, self.after, self.harm].map(|mean| mean.get().map(f64::sqrt));
         let delay_rows = quantile(&mut self.delays.clone(), 0.5);
+        let removed = |(before, after): (f64, f64)| (before > 0.0).then(|| 1.0 - after / before);
         TrialMetrics {
             error_before,
             error_after,
-            error_removed: error_before
-                .filter(|&before| before > 0.0)
-                .zip(error_after)
-                .map(|(before, after)| 1.0 - after / before),
+            error_removed: error_before.zip(error_after).and_then(removed),
             harm,
             coverage: self.covered.get(),
             false_alarms: self.false_alarms.get(),

@@ -1,4 +1,4 @@
-//! One family of drift: put on a temporary copy of the logs, run, and read back from the tables.
+//! Adds one family of drift to a temporary copy of the logs, runs the pipeline on it, and scores the output tables.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -30,8 +30,8 @@ const KEYS: [&str; 5] = ["evaluate:device", "evaluate:episode", "evaluate:time",
 pub struct Trial<'a> {
     logs: &'a Logs,
     model: &'a Model,
-    /// Each is named by its place.
-    units: Vec<DriftedDevice<'a>>,
+    /// A device's name in the copy is its index here.
+    devices: Vec<DriftedDevice<'a>>,
 }
 
 /// One copy of a device, with its drift.
@@ -48,8 +48,8 @@ impl DriftedDevice<'_> {
     }
 
     fn drift(&self, episode: usize, row: usize, column: usize) -> Drift {
-        let planned = self.plan[episode].drifts.get(column).filter(|_| self.drifting(episode).contains(&row));
-        planned.copied().unwrap_or(Drift::NONE)
+        let planned = self.plan[episode].drifts.get(column).copied().unwrap_or(Drift::NONE);
+        if self.drifting(episode).contains(&row) { planned } else { Drift::NONE }
     }
 
     /// The runs of rows in which a channel's bias is past `tolerance` sigmas.
@@ -65,33 +65,32 @@ impl<'a> Trial<'a> {
     pub fn new(logs: &'a Logs, model: &'a Model, family: Family, seed: u64) -> Self {
         let mut planner = Planner::new(family, model.channels().len(), seed);
         let copies = if family == Family::None { 1 } else { logs.copies() };
-        let units = (0..copies)
-            .flat_map(|_| &logs.devices)
-            .map(|log| DriftedDevice { log, plan: planner.device(log.episodes()) });
-        Self { logs, model, units: units.collect() }
+        let copied = (0..copies).flat_map(|_| &logs.devices);
+        let devices = copied.map(|log| DriftedDevice { log, plan: planner.device(log.episodes()) });
+        Self { logs, model, devices: devices.collect() }
     }
 
-    /// Returns each channel's counts. `tolerances` are in the channels' units.
+    /// Returns each channel's totals. `tolerances` are in the channels' units.
     pub fn run(&self, settings: &Pipeline, tolerances: &[f64]) -> Result<Vec<TrialTotals>> {
         let scratch = tempfile::tempdir().map_err(|cause| Error::writing(&std::env::temp_dir(), cause))?;
-        let (copy, out) = (scratch.path().join("logs.parquet"), scratch.path().join("out"));
+        let copy = scratch.path().join("logs.parquet");
+        let out = scratch.path().join("out");
         self.write(&copy)?;
         let [device, episode, time, _, learn] = KEYS.map(|name| Some(name.to_owned()));
-        let (paths, dedupe) = (vec![copy.display().to_string()], settings.input.dedupe);
         let pipeline = Pipeline {
             input: InputSettings {
-                paths,
+                paths: vec![copy.display().to_string()],
+                dedupe: settings.input.dedupe,
                 device,
                 episode,
                 time,
                 learn,
-                dedupe,
                 time_unit: self.logs.columns.clock.unit,
                 forget_training: true,
                 ..InputSettings::default()
             },
             output: OutputSettings { dir: Some(out.clone()), ..OutputSettings::default() },
-            // They tell of the real sensors, and would contradict the drift.
+            // Anchors describe the real sensors, and would contradict the added drift.
             anchors: AnchorSettings::default(),
             fleet: FleetSettings { cohort: None, forecasts: Vec::new(), save: None, ..settings.fleet.clone() },
             checkpoint: CheckpointSettings { enabled: false, ..CheckpointSettings::default() },
@@ -101,11 +100,11 @@ impl<'a> Trial<'a> {
             ..settings.clone()
         };
         undrift_engine::job::run(&pipeline, &Default::default(), &Progress::silent())?;
-        let mut counts = vec![TrialTotals::default(); tolerances.len()];
-        self.score_values(&out, &mut counts)?;
-        self.score_posteriors(&out, &mut counts)?;
-        self.score_alarms(&out, tolerances, &mut counts)?;
-        Ok(counts)
+        let mut totals = vec![TrialTotals::default(); tolerances.len()];
+        self.score_values(&out, &mut totals)?;
+        self.score_posteriors(&out, &mut totals)?;
+        self.score_alarms(&out, tolerances, &mut totals)?;
+        Ok(totals)
     }
 
     fn sigma(&self, channel: usize) -> f64 {
@@ -113,27 +112,28 @@ impl<'a> Trial<'a> {
     }
 
     /// The healthy value, and what the drifted sensor reads.
-    fn values(&self, unit: &DriftedDevice<'_>, episode: usize, row: usize, column: usize) -> (f64, f64) {
-        let healthy = unit.log.values[row * self.logs.columns.values.len() + column];
-        let calibration =
-            unit.drift(episode, row, column).in_units(self.model.observation().norms.mean[column], self.sigma(column));
+    fn values(&self, device: &DriftedDevice<'_>, episode: usize, row: usize, column: usize) -> (f64, f64) {
+        let healthy = device.log.values[row * self.logs.columns.values.len() + column];
+        let mean = self.model.observation().norms.mean[column];
+        let calibration = device.drift(episode, row, column).in_units(mean, self.sigma(column));
         (healthy, calibration.gain * healthy + calibration.offset)
     }
 
     fn write(&self, path: &Path) -> Result<()> {
         let mut rows: Vec<[usize; 3]> = Vec::new();
-        for (place, DriftedDevice { log, .. }) in self.units.iter().enumerate() {
+        for (place, DriftedDevice { log, .. }) in self.devices.iter().enumerate() {
             rows.extend(
                 (0..log.episodes()).flat_map(|episode| log.episode(episode).map(move |row| [place, episode, row])),
             );
         }
         let numbers = |key: usize| Arc::new(Int64Array::from_iter_values(rows.iter().map(|row| row[key] as i64)));
-        let stamps = rows.iter().map(|&[unit, _, row]| self.units[unit].log.stamps[row]);
-        let learn: Vec<bool> = rows.iter().map(|&[unit, _, row]| self.units[unit].log.learn[row]).collect();
+        let stamps = rows.iter().map(|&[device, _, row]| self.devices[device].log.stamps[row]);
+        let learn: Vec<bool> = rows.iter().map(|&[device, _, row]| self.devices[device].log.learn[row]).collect();
         let times = self.logs.columns.clock.column(Int64Array::from_iter_values(stamps))?;
         let keys: [ArrayRef; 5] = [numbers(0), numbers(1), times, numbers(2), Arc::new(BooleanArray::from(learn))];
         let values = self.model.columns().into_iter().enumerate().map(|(column, name)| {
-            let read = rows.iter().map(|&[unit, episode, row]| self.values(&self.units[unit], episode, row, column).1);
+            let read =
+                rows.iter().map(|&[device, episode, row]| self.values(&self.devices[device], episode, row, column).1);
             let read: Float64Array = read.map(|value| (!value.is_nan()).then_some(value)).collect();
             (name, Arc::new(read) as ArrayRef)
         });
@@ -143,74 +143,76 @@ impl<'a> Trial<'a> {
         file.close()
     }
 
-    /// Each row's unit and episode.
+    /// Each row's device and episode.
     fn owners(&self, batch: &RecordBatch) -> Result<Vec<(usize, usize)>> {
-        let (units, episodes) = (floats(&batch["device"])?, floats(&batch["episode"])?);
-        Ok(units.iter().zip(&episodes).map(|(&unit, &episode)| (unit as usize, episode as usize)).collect())
+        let (devices, episodes) = (floats(&batch["device"])?, floats(&batch["episode"])?);
+        Ok(devices.iter().zip(&episodes).map(|(&device, &episode)| (device as usize, episode as usize)).collect())
     }
 
     fn channel(&self, names: &StringArray, row: usize) -> Option<usize> {
         self.model.channels().iter().position(|name| name == names.value(row))
     }
 
-    fn score_values(&self, out: &Path, counts: &mut [TrialTotals]) -> Result<()> {
+    fn score_values(&self, out: &Path, totals: &mut [TrialTotals]) -> Result<()> {
         for batch in table(out, "corrected")? {
-            let (owners, rows) = (self.owners(&batch)?, floats(&batch[KEYS[3]])?);
-            for (channel, counts) in counts.iter_mut().enumerate() {
+            let owners = self.owners(&batch)?;
+            let rows = floats(&batch[KEYS[3]])?;
+            for (channel, totals) in totals.iter_mut().enumerate() {
                 // By place, since a channel may have been renamed.
                 let corrected = floats(batch.column(KEYS.len() + channel))?;
-                for ((&(unit, episode), &row), corrected) in owners.iter().zip(&rows).zip(&corrected) {
-                    let (healthy, read) = self.values(&self.units[unit], episode, row as usize, channel);
+                for ((&(device, episode), &row), corrected) in owners.iter().zip(&rows).zip(&corrected) {
+                    let (healthy, read) = self.values(&self.devices[device], episode, row as usize, channel);
                     let [before, after] = [read, *corrected].map(|value| {
                         (self.model.quirks().beside(channel, value, healthy) - healthy) / self.sigma(channel)
                     });
-                    counts.add_value(before, after);
+                    totals.add_value(before, after);
                 }
             }
         }
         Ok(())
     }
 
-    fn score_posteriors(&self, out: &Path, counts: &mut [TrialTotals]) -> Result<()> {
+    fn score_posteriors(&self, out: &Path, totals: &mut [TrialTotals]) -> Result<()> {
         for batch in table(out, "posteriors")? {
             let (low, high, alarm) = (floats(&batch["bias_lo"])?, floats(&batch["bias_hi"])?, floats(&batch["alarm"])?);
-            for (row, (unit, episode)) in self.owners(&batch)?.into_iter().enumerate() {
+            for (row, (device, episode)) in self.owners(&batch)?.into_iter().enumerate() {
                 let Some(channel) = self.channel(batch["channel"].as_string(), row) else { continue };
-                let drift = self.units[unit].plan[episode].drifts[channel];
+                let drift = self.devices[device].plan[episode].drifts[channel];
                 if drift == Drift::NONE {
-                    counts[channel].false_alarms.add(alarm[row]);
+                    totals[channel].false_alarms.add(alarm[row]);
                 } else {
                     let bias = drift.bias * self.sigma(channel);
-                    counts[channel].covered.add(f64::from(low[row] <= bias && bias <= high[row]));
+                    totals[channel].covered.add(f64::from(low[row] <= bias && bias <= high[row]));
                 }
             }
         }
         Ok(())
     }
 
-    fn score_alarms(&self, out: &Path, tolerances: &[f64], counts: &mut [TrialTotals]) -> Result<()> {
-        // By unit and channel: the rows at which a drift alarm was raised (true) or cleared.
+    fn score_alarms(&self, out: &Path, tolerances: &[f64], totals: &mut [TrialTotals]) -> Result<()> {
+        // By device and channel: the rows at which a drift alarm was raised (true) or cleared.
         let mut events: HashMap<(usize, usize), Vec<(usize, bool)>> = HashMap::new();
         for batch in table(out, "alarms")? {
             let [kinds, states, names] = ["kind", "state", "channel"].map(|name| batch[name].as_string::<i32>());
             let stamps = self.logs.columns.clock.stamps(&batch["time"], false)?;
-            for (row, (unit, episode)) in self.owners(&batch)?.into_iter().enumerate() {
-                let Some(channel) = self.channel(names, row).filter(|_| kinds.value(row) == "drift") else { continue };
-                let (log, raised) = (self.units[unit].log, states.value(row) == "raised");
+            for (row, (device, episode)) in self.owners(&batch)?.into_iter().enumerate() {
+                let (Some(channel), "drift") = (self.channel(names, row), kinds.value(row)) else { continue };
+                let log = self.devices[device].log;
+                let raised = states.value(row) == "raised";
                 let rows = log.episode(episode);
                 let at = rows.start + log.stamps[rows].partition_point(|&stamp| stamp < stamps.value(row));
-                events.entry((unit, channel)).or_default().push((at, raised));
+                events.entry((device, channel)).or_default().push((at, raised));
             }
         }
         events.values_mut().for_each(|events| events.sort_by_key(|(row, _)| *row));
-        for (place, unit) in self.units.iter().enumerate() {
-            for (channel, counts) in counts.iter_mut().enumerate() {
+        for (place, device) in self.devices.iter().enumerate() {
+            for (channel, totals) in totals.iter_mut().enumerate() {
                 let events = events.get(&(place, channel)).map_or(&[][..], Vec::as_slice);
-                for rows in unit.incidents(channel, tolerances[channel] / self.sigma(channel)) {
+                for rows in device.incidents(channel, tolerances[channel] / self.sigma(channel)) {
                     let (earlier, later) = events.split_at(events.partition_point(|(row, _)| *row < rows.start));
                     let already = earlier.last().filter(|(_, raised)| *raised).map(|_| 0);
                     let first = later.iter().find(|(row, raised)| *raised && rows.contains(row));
-                    counts.add_incident(already.or(first.map(|(row, _)| row - rows.start)));
+                    totals.add_incident(already.or(first.map(|(row, _)| row - rows.start)));
                 }
             }
         }

@@ -1,6 +1,6 @@
-//! Pages for people: one HTML file each, which works offline.
+//! Reports on a [`run`] or on an evaluation, each as one HTML file that works offline.
 //!
-//! Rust gathers the facts as JSON, and the scripts in `page/` lay them out. Users' text reaches a
+//! Rust gathers the facts as JSON, `page` embeds them, and the scripts in `page/` lay them out. Users' text reaches a
 //! page only within that JSON, and the scripts only ever set it as text.
 
 mod page;
@@ -17,7 +17,7 @@ pub fn of_evaluation(evaluation: &Evaluation, path: &Path) -> Result<()> {
     page::write(path, &page::EVALUATION, &json!(evaluation)).map(drop)
 }
 
-/// Keeps a slip of the hand from replacing a log or a model.
+/// Refuses a name that does not end in `.html`, so that a mistyped one cannot replace a log or a model.
 pub fn check_name(path: &Path) -> Result<()> {
     let is_page =
         path.extension().is_some_and(|ending| ["html", "htm"].iter().any(|own| ending.eq_ignore_ascii_case(own)));

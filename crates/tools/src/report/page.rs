@@ -26,7 +26,7 @@ pub const RUN: [&str; 6] = [
 ];
 pub const EVALUATION: [&str; 1] = [include_str!("page/evaluation.js")];
 
-/// With no `<` in it, nothing can end the element that holds it.
+/// The facts as JSON with every `<` escaped, so that no text can end the script element that holds them.
 pub fn embedded(facts: &Value) -> String {
     facts.to_string().replace('<', "\\u003c")
 }

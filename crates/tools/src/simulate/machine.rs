@@ -5,16 +5,23 @@ use rand::RngExt;
 use rand::rngs::ChaCha8Rng;
 use rand_distr::StandardNormal;
 
-/// One pump's sensors: the name, the usual value, the usual variation, and the noise.
-pub const SENSORS: [(&str, f64, f64, f64); 8] = [
-    ("speed_rpm", 2200.0, 390.0, 8.0),
-    ("flow_m3h", 52.0, 15.0, 0.6),
-    ("inlet_bar", 1.6, 0.17, 0.012),
-    ("outlet_bar", 4.4, 1.0, 0.03),
-    ("current_a", 17.0, 6.5, 0.25),
-    ("motor_c", 48.0, 11.0, 0.15),
-    ("bearing_c", 37.0, 7.0, 0.12),
-    ("vibration_mms", 2.4, 0.75, 0.12),
+pub struct SensorSpec {
+    name: &'static str,
+    pub mean: f64,
+    pub sigma: f64,
+    noise: f64,
+}
+
+/// One pump's sensors.
+pub const SENSORS: [SensorSpec; 8] = [
+    SensorSpec { name: "speed_rpm", mean: 2200.0, sigma: 390.0, noise: 8.0 },
+    SensorSpec { name: "flow_m3h", mean: 52.0, sigma: 15.0, noise: 0.6 },
+    SensorSpec { name: "inlet_bar", mean: 1.6, sigma: 0.17, noise: 0.012 },
+    SensorSpec { name: "outlet_bar", mean: 4.4, sigma: 1.0, noise: 0.03 },
+    SensorSpec { name: "current_a", mean: 17.0, sigma: 6.5, noise: 0.25 },
+    SensorSpec { name: "motor_c", mean: 48.0, sigma: 11.0, noise: 0.15 },
+    SensorSpec { name: "bearing_c", mean: 37.0, sigma: 7.0, noise: 0.12 },
+    SensorSpec { name: "vibration_mms", mean: 2.4, sigma: 0.75, noise: 0.12 },
 ];
 const COMMANDS: [&str; 2] = ["speed_command", "valve_command"];
 /// Seconds that a duty point is held, on average.
@@ -30,19 +37,11 @@ pub struct Names {
 
 impl Names {
     pub fn new(pumps: usize) -> Self {
-        let of_each = |names: &[&str]| {
-            let numbered = |pump: usize| {
-                names
-                    .iter()
-                    .map(move |name| if pumps == 1 { (*name).to_owned() } else { format!("p{}_{name}", pump + 1) })
-            };
-            (0..pumps).flat_map(numbered).collect()
-        };
-        Self {
-            channels: of_each(&SENSORS.map(|sensor| sensor.0)),
-            actions: of_each(&COMMANDS),
-            trusted: vec!["ambient_c".to_owned()],
-        }
+        let numbered = |pump: usize, name: &str| if pumps == 1 { name.to_owned() } else { format!("p{pump}_{name}") };
+        let of_each =
+            |names: &[&str]| (1..=pumps).flat_map(|pump| names.iter().map(move |name| numbered(pump, name))).collect();
+        let channels = of_each(&SENSORS.map(|sensor| sensor.name));
+        Self { channels, actions: of_each(&COMMANDS), trusted: vec!["ambient_c".to_owned()] }
     }
 }
 
@@ -98,9 +97,8 @@ impl Station {
         self.supply += 0.05 * (2.0 - self.supply) + 0.006 * normal(&mut self.random);
         for pump in &mut self.pumps {
             let readings = pump.step(self.ambient, self.supply);
-            row.extend(
-                readings.iter().zip(SENSORS).map(|(reading, (.., noise))| reading + noise * normal(&mut self.random)),
-            );
+            let noises = SENSORS.iter().map(|sensor| sensor.noise * normal(&mut self.random));
+            row.extend(readings.iter().zip(noises).map(|(reading, noise)| reading + noise));
             if self.random.random_bool(1.0 / DUTY_SECONDS) {
                 pump.choose_duty(&mut self.random);
             }
@@ -122,21 +120,14 @@ impl Pump {
         // Where the pump's curve, 6 speed² − 2 flow², meets the valve's and the pipe's.
         let system = resistance * (1.5 + 2.0 / (self.valve * self.valve));
         let flow = (6.0 * head * self.speed * self.speed / (2.0 + system)).sqrt();
-        let (inlet, rise) = (supply - 0.9 * flow * flow, system * flow * flow);
+        let inlet = supply - 0.9 * flow * flow;
+        let rise = system * flow * flow;
         let power = losses * (0.19 * flow * rise + 0.25 * self.speed.powi(3));
         self.motor += (ambient + 10.0 + 55.0 * power - self.motor) / 45.0;
         self.bearing += (0.5 * (ambient + self.motor) + 9.0 * self.speed * self.speed - self.bearing) / 70.0;
         // A pump shakes more the further it runs from its best point.
         let vibration = imbalance * (0.6 + 3.0 * self.speed * self.speed) + 6.0 * (flow - 0.9 * self.speed).powi(2);
-        [
-            2950.0 * self.speed * (1.0 - 0.02 * power),
-            85.0 * flow,
-            inlet,
-            inlet + rise,
-            4.0 + 32.0 * power,
-            self.motor,
-            self.bearing,
-            vibration,
-        ]
+        let rpm = 2950.0 * self.speed * (1.0 - 0.02 * power);
+        [rpm, 85.0 * flow, inlet, inlet + rise, 4.0 + 32.0 * power, self.motor, self.bearing, vibration]
     }
 }

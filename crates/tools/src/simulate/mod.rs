@@ -1,4 +1,7 @@
-//! A fleet with known drift, and its truth.
+//! `simulate`: a fleet of pumping stations with known drift.
+//!
+//! `machine` gives the true values, and `drift` each sensor's calibration. `writer` writes the rows to Parquet, or
+//! `publisher` sends them as a stream. [`score`] compares a run with the truth. [`loops`] has the experiments' plants.
 
 mod drift;
 pub mod loops;
@@ -7,6 +10,7 @@ mod publisher;
 pub mod score;
 mod writer;
 
+use std::io::Write;
 use std::path::Path;
 
 use rand::SeedableRng;
@@ -14,11 +18,11 @@ use rand::rngs::ChaCha8Rng;
 use serde::Serialize;
 
 use drift::FaultSchedule;
-use machine::{Names, Station};
+use machine::{Names, SENSORS, Station};
 use undrift_core::error::{Error, Result};
 use undrift_core::numeric::stable_hash;
 use undrift_runtime::progress::Progress;
-use writer::{DriftTable, LogTable};
+use writer::{SimulatedRow, TableWriter};
 
 /// 2026-01-01, in milliseconds.
 const FIRST_MOMENT: i64 = 1_767_225_600_000;
@@ -43,10 +47,10 @@ pub struct SimulatedFleet {
     pub seed: u64,
 }
 
-/// The reference is of other machines than the field, and of earlier time.
+/// The reference has other machines than the field, and comes earlier.
 const REFERENCE_DEVICES: usize = 16;
 const REFERENCE_EPISODES: usize = 20;
-/// In one episode. `train` would cut a longer one, and leave most of it out.
+/// The most rows in an episode of the reference. `train` would leave most of a longer one out.
 const MOST_REFERENCE_ROWS: usize = 10_000;
 
 impl SimulatedFleet {
@@ -57,11 +61,8 @@ impl SimulatedFleet {
     }
 
     pub fn write(&self, folder: &Path, overwrite: bool, progress: &Progress) -> Result<()> {
-        if let Some(taken) = [REFERENCE, FIELD, TRUTH, DRIFT, PIPELINE]
-            .map(|name| folder.join(name))
-            .into_iter()
-            .find(|path| path.exists() && !overwrite)
-        {
+        let files = [REFERENCE, FIELD, TRUTH, DRIFT, PIPELINE].map(|name| folder.join(name));
+        if !overwrite && let Some(taken) = files.iter().find(|path| path.exists()) {
             return Err(Error::failure(format!(
                 "{} exists already. Choose another --out, or replace it with --overwrite.",
                 taken.display()
@@ -74,26 +75,25 @@ impl SimulatedFleet {
         let count = |fleet: &Self| (fleet.devices * fleet.episodes * fleet.rows) as u64;
         progress.begin("Simulating", Some(count(&reference) + count(self)));
 
-        let mut healthy = LogTable::create(&folder.join(REFERENCE), &names)?;
+        let log = |name: &str| TableWriter::log(&folder.join(name), &names);
+        let mut healthy = log(REFERENCE)?;
         reference.operate("reference", 0, progress, |row| healthy.add(row, row.truth))?;
         healthy.close()?;
 
-        let (mut field, mut truth) =
-            (LogTable::create(&folder.join(FIELD), &names)?, LogTable::create(&folder.join(TRUTH), &names)?);
-        let (mut drift, mut observed) = (DriftTable::create(&folder.join(DRIFT), &names)?, Vec::new());
+        let (mut field, mut truth) = (log(FIELD)?, log(TRUTH)?);
+        let mut drift = TableWriter::drift(&folder.join(DRIFT))?;
+        let mut observed = Vec::new();
         self.operate("station", REFERENCE_EPISODES, progress, |row| {
             row.observe(&mut observed);
             if row.is_last {
-                drift.add(row)?;
+                drift.add(row, &names.channels)?;
             }
             field.add(row, &observed).and_then(|()| truth.add(row, row.truth))
         })?;
         field.close().and_then(|()| truth.close()).and_then(|()| drift.close())?;
         progress.end();
         let pipeline = pipeline_text(&names);
-        undrift_core::files::replace(&folder.join(PIPELINE), |file| {
-            std::io::Write::write_all(file, pipeline.as_bytes())
-        })
+        undrift_core::files::replace(&folder.join(PIPELINE), |file| file.write_all(pipeline.as_bytes()))
     }
 
     /// Gives every row of every device, in time order.
@@ -109,13 +109,12 @@ impl SimulatedFleet {
         let unit = |device: usize| {
             let name = format!("{kind}-{:0digits$}", device + 1);
             let number = (drifted_before(device + 1) > drifted_before(device)).then(|| drifted_before(device));
-            (
-                Station::new(self.pumps, self.random("machine", &name)),
-                FaultSchedule::new(number, self, self.random("drift", &name)),
-                name,
-            )
+            let channels = self.pumps * SENSORS.len();
+            let faults = FaultSchedule::new(number, channels, self.episodes, self.rows, self.random("drift", &name));
+            (Station::new(self.pumps, self.random("machine", &name)), faults, name)
         };
-        let (mut units, mut truth): (Vec<_>, _) = ((0..self.devices).map(unit).collect(), Vec::new());
+        let mut units: Vec<_> = (0..self.devices).map(unit).collect();
+        let mut truth = Vec::new();
         for episode in 0..self.episodes {
             let began = FIRST_MOMENT + 1000 * (first_shift + episode) as i64 * (self.rows as i64 + BREAK);
             for row in 0..self.rows {
@@ -125,40 +124,14 @@ impl SimulatedFleet {
                     }
                     station.step(&mut truth);
                     let calibrations = schedule.at(episode, row);
-                    take(&SimulatedRow {
-                        device,
-                        episode,
-                        millisecond: began + 1000 * row as i64,
-                        is_last: row + 1 == self.rows,
-                        truth: &truth,
-                        calibrations,
-                    })?;
+                    let millisecond = began + 1000 * row as i64;
+                    let is_last = row + 1 == self.rows;
+                    take(&SimulatedRow { device, episode, millisecond, is_last, truth: &truth, calibrations })?;
                 }
                 progress.advance(self.devices);
             }
         }
         Ok(())
-    }
-}
-
-struct SimulatedRow<'a> {
-    device: &'a str,
-    episode: usize,
-    millisecond: i64,
-    is_last: bool,
-    /// What healthy sensors would read, noise included; then the actions and the weather.
-    truth: &'a [f64],
-    calibrations: &'a [undrift_core::calibration::Calibration],
-}
-
-impl SimulatedRow<'_> {
-    /// What the sensors do read.
-    fn observe(&self, observed: &mut Vec<f64>) {
-        self.truth.clone_into(observed);
-        observed
-            .iter_mut()
-            .zip(self.calibrations)
-            .for_each(|(value, calibration)| *value = calibration.gain * *value + calibration.offset);
     }
 }
 

@@ -4,7 +4,8 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use super::machine::Names;
-use super::{REFERENCE_EPISODES, SimulatedFleet, SimulatedRow};
+use super::writer::SimulatedRow;
+use super::{REFERENCE_EPISODES, SimulatedFleet};
 use undrift_connectors::kafka::TopicAddress;
 use undrift_connectors::kafka::producer::Producer;
 use undrift_core::error::{Error, Result};
@@ -12,22 +13,23 @@ use undrift_formats::context::IoContext;
 
 impl SimulatedFleet {
     /// The field's rows, each with its device as the key. `rate` is in rows a second.
-    pub fn publish(&self, to: &str, rate: Option<f64>, connector: &IoContext) -> Result<()> {
+    pub fn publish(&self, to: &str, rate: Option<f64>, io: &IoContext) -> Result<()> {
         let address = (to != "-").then(|| TopicAddress::parse(to)).transpose()?;
-        let producer = address
-            .as_ref()
-            .map(|address| Producer::connect(std::slice::from_ref(address), &Default::default(), None, connector))
-            .transpose()?;
-        let (names, mut stdout) = (Names::new(self.pumps), std::io::BufWriter::new(std::io::stdout()));
-        let keys = Vec::from_iter(
-            [names.channels, names.actions, names.trusted].concat().iter().map(|name| format!(",\"{name}\":")),
-        );
+        let connect = |address| Producer::connect(std::slice::from_ref(address), &Default::default(), None, io);
+        let producer = address.as_ref().map(connect).transpose()?;
+        let names = Names::new(self.pumps);
+        let mut stdout = std::io::BufWriter::new(std::io::stdout());
+        let columns = [names.channels, names.actions, names.trusted].concat();
+        let keys = Vec::from_iter(columns.iter().map(|name| format!(",\"{name}\":")));
         let closed = |cause| {
             Error::failure(format!("cannot write to standard output: {cause}. Check the program that reads it."))
         };
-        let (began, mut sent, mut line, mut observed) = (Instant::now(), 0.0, Vec::new(), Vec::new());
-        connector.progress.begin("Publishing", Some((self.devices * self.episodes * self.rows) as u64));
-        self.operate("station", REFERENCE_EPISODES, &connector.progress, |row| {
+        let began = Instant::now();
+        let mut sent = 0.0;
+        let mut line = Vec::new();
+        let mut observed = Vec::new();
+        io.progress.begin("Publishing", Some((self.devices * self.episodes * self.rows) as u64));
+        self.operate("station", REFERENCE_EPISODES, &io.progress, |row| {
             let early =
                 rate.and_then(|rate| Duration::try_from_secs_f64(sent / rate).ok()?.checked_sub(began.elapsed()));
             if let Some(early) = early {
@@ -43,7 +45,7 @@ impl SimulatedFleet {
             }
         })?;
         stdout.flush().map_err(closed)?;
-        producer.iter().try_for_each(Producer::flush).and_then(|()| connector.halt.check())
+        producer.iter().try_for_each(Producer::flush).and_then(|()| io.halt.check())
     }
 }
 

@@ -4,14 +4,13 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use arrow::array::AsArray;
-use arrow::datatypes::Int64Type;
 use serde::Serialize;
 
 use super::{FIELD, TRUTH};
 use undrift_connectors::files::input::InputFiles;
 use undrift_core::error::Result;
 use undrift_core::model::Model;
-use undrift_formats::columns::{DEVICE, STAMP};
+use undrift_formats::columns::{DEVICE, stamps};
 use undrift_formats::context::IoContext;
 use undrift_formats::floats;
 
@@ -46,11 +45,9 @@ pub fn score(folder: &Path, corrected: &Path, model: &Model) -> Result<Score> {
             sum.changed += u64::from(corrected[channel] != field[channel]);
         }
     }
-    let root_mean = |squares: f64, values: u64| (squares / values.max(1) as f64).sqrt();
-    let [drifted, healthy] = sums.map(|sum| Errors {
-        before: root_mean(sum.before, sum.values),
-        after: root_mean(sum.after, sum.values),
-        ..sum
+    let [drifted, healthy] = sums.map(|sum| {
+        let root_mean = |squares: f64| (squares / sum.values.max(1) as f64).sqrt();
+        Errors { before: root_mean(sum.before), after: root_mean(sum.after), ..sum }
     });
     Ok(Score { drifted, healthy })
 }
@@ -59,14 +56,15 @@ pub fn score(folder: &Path, corrected: &Path, model: &Model) -> Result<Score> {
 fn load(path: &Path, model: &Model) -> Result<HashMap<(String, i64), Vec<f64>>> {
     let source = InputFiles::open(&[path.display().to_string()], &IoContext::plain(), None)?
         .with_roles(model.roles().clone())?;
-    let (places, mut rows) = (source.columns.values[..model.channels().len()].to_vec(), HashMap::new());
+    let places = source.columns.values[..model.channels().len()].to_vec();
+    let mut rows = HashMap::new();
     for batch in source.read(&std::env::temp_dir(), usize::MAX, |_, _| Ok(()))?.0 {
         let batch = batch?;
         let columns = places.iter().map(|&place| floats(batch.column(place))).collect::<Result<Vec<_>>>()?;
-        let (devices, stamps) =
-            (batch.column(DEVICE).as_string::<i32>(), batch.column(STAMP).as_primitive::<Int64Type>());
+        let devices = batch.column(DEVICE).as_string::<i32>();
+        let stamps = stamps(&batch);
         let values = |row: usize| columns.iter().map(|column| column[row]).collect();
-        rows.extend((0..batch.num_rows()).map(|row| ((devices.value(row).to_owned(), stamps.value(row)), values(row))));
+        rows.extend((0..batch.num_rows()).map(|row| ((devices.value(row).to_owned(), stamps[row]), values(row))));
     }
     Ok(rows)
 }

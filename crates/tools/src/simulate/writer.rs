@@ -1,4 +1,4 @@
-//! Writes simulated rows to Parquet, a batch at a time.
+//! A simulated row, and the Parquet tables that such rows are written to.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -7,15 +7,35 @@ use arrow::array::{
     ArrayBuilder, ArrayRef, Float64Builder, Int64Builder, RecordBatch, StringBuilder, TimestampMillisecondBuilder,
 };
 
-use super::SimulatedRow;
 use super::machine::Names;
+use undrift_core::calibration::Calibration;
 use undrift_core::error::Result;
 use undrift_formats::write::parquet::{ParquetFile, ROW_GROUP_BYTES};
 
 const BATCH_ROWS: usize = 16_384;
 
+pub struct SimulatedRow<'a> {
+    pub device: &'a str,
+    pub episode: usize,
+    pub millisecond: i64,
+    pub is_last: bool,
+    /// What healthy sensors would read, noise included; then the actions and the weather.
+    pub truth: &'a [f64],
+    pub calibrations: &'a [Calibration],
+}
+
+impl SimulatedRow<'_> {
+    /// What the drifted sensors read.
+    pub fn observe(&self, observed: &mut Vec<f64>) {
+        self.truth.clone_into(observed);
+        for (value, calibration) in observed.iter_mut().zip(self.calibrations) {
+            *value = calibration.gain * *value + calibration.offset;
+        }
+    }
+}
+
 /// A table of a device, an episode, one more key, and some floats.
-struct TableWriter<Key> {
+pub struct TableWriter<Key> {
     file: Option<ParquetFile>,
     names: Vec<String>,
     devices: StringBuilder,
@@ -26,16 +46,10 @@ struct TableWriter<Key> {
 
 impl<Key: ArrayBuilder> TableWriter<Key> {
     fn create(path: &Path, key: &str, keys: Key, values: Vec<String>) -> Result<Self> {
-        let builders = values.iter().map(|_| Float64Builder::new()).collect();
-        let names = ["device", "episode", key].map(str::to_owned).into_iter().chain(values).collect();
-        let mut table = Self {
-            file: None,
-            names,
-            devices: StringBuilder::new(),
-            episodes: Int64Builder::new(),
-            keys,
-            values: builders,
-        };
+        let names = ["device", "episode", key].map(str::to_owned).into_iter().chain(values.iter().cloned()).collect();
+        let values = values.iter().map(|_| Float64Builder::new()).collect();
+        let mut table =
+            Self { file: None, names, devices: StringBuilder::new(), episodes: Int64Builder::new(), keys, values };
         table.file = Some(ParquetFile::create(path, table.batch()?.schema(), ROW_GROUP_BYTES)?);
         Ok(table)
     }
@@ -46,8 +60,8 @@ impl<Key: ArrayBuilder> TableWriter<Key> {
         Ok(RecordBatch::try_from_iter(self.names.iter().zip(columns))?)
     }
 
-    /// The row's key must have been added.
-    fn add(&mut self, row: &SimulatedRow<'_>, values: &[f64]) -> Result<()> {
+    /// Completes a row whose key has just been appended.
+    fn append(&mut self, row: &SimulatedRow<'_>, values: &[f64]) -> Result<()> {
         self.devices.append_value(row.device);
         self.episodes.append_value(row.episode as i64);
         self.values.iter_mut().zip(values).for_each(|(column, &value)| column.append_value(value));
@@ -59,49 +73,34 @@ impl<Key: ArrayBuilder> TableWriter<Key> {
         self.file.as_mut().map_or(Ok(()), |file| file.write(&batch))
     }
 
-    fn close(mut self) -> Result<()> {
+    pub fn close(mut self) -> Result<()> {
         self.flush()?;
         self.file.map_or(Ok(()), ParquetFile::close)
     }
 }
 
-pub struct LogTable(TableWriter<TimestampMillisecondBuilder>);
-
-impl LogTable {
-    pub fn create(path: &Path, names: &Names) -> Result<Self> {
+impl TableWriter<TimestampMillisecondBuilder> {
+    pub fn log(path: &Path, names: &Names) -> Result<Self> {
         let values = [names.channels.as_slice(), &names.actions, &names.trusted].concat();
-        TableWriter::create(path, "time", TimestampMillisecondBuilder::new().with_timezone("UTC"), values).map(Self)
+        Self::create(path, "time", TimestampMillisecondBuilder::new().with_timezone("UTC"), values)
     }
 
     pub fn add(&mut self, row: &SimulatedRow<'_>, values: &[f64]) -> Result<()> {
-        self.0.keys.append_value(row.millisecond);
-        self.0.add(row, values)
-    }
-
-    pub fn close(self) -> Result<()> {
-        self.0.close()
+        self.keys.append_value(row.millisecond);
+        self.append(row, values)
     }
 }
 
-/// Each channel's calibration at the end of each episode.
-pub struct DriftTable(TableWriter<StringBuilder>, Vec<String>);
-
-impl DriftTable {
-    pub fn create(path: &Path, names: &Names) -> Result<Self> {
-        Ok(Self(
-            TableWriter::create(path, "channel", StringBuilder::new(), vec!["gain".to_owned(), "offset".to_owned()])?,
-            names.channels.clone(),
-        ))
+impl TableWriter<StringBuilder> {
+    /// Each channel's calibration at the end of each episode.
+    pub fn drift(path: &Path) -> Result<Self> {
+        Self::create(path, "channel", StringBuilder::new(), vec!["gain".to_owned(), "offset".to_owned()])
     }
 
-    pub fn add(&mut self, row: &SimulatedRow<'_>) -> Result<()> {
-        self.1.iter().zip(row.calibrations).try_for_each(|(channel, calibration)| {
-            self.0.keys.append_value(channel);
-            self.0.add(row, &[calibration.gain, calibration.offset])
+    pub fn add(&mut self, row: &SimulatedRow<'_>, channels: &[String]) -> Result<()> {
+        channels.iter().zip(row.calibrations).try_for_each(|(channel, calibration)| {
+            self.keys.append_value(channel);
+            self.append(row, &[calibration.gain, calibration.offset])
         })
-    }
-
-    pub fn close(self) -> Result<()> {
-        self.0.close()
     }
 }

@@ -1,4 +1,4 @@
-//! The spells after each calibration, in which a sensor is taken to be healthy.
+//! The periods after each calibration in which a sensor is taken to be healthy (`--healthy-for`).
 
 use std::collections::HashMap;
 
@@ -22,34 +22,34 @@ pub struct CalibratedPeriods {
 }
 
 /// The anchors that no later row has replaced or withdrawn.
-fn standing(notices: &[AnchorRecord]) -> impl Iterator<Item = &AnchorRecord> {
-    let key = |place: usize| Some((&notices[place].device, notices[place].anchor.id.as_ref()?));
-    let last: HashMap<_, usize> = (0..notices.len()).filter_map(|place| Some((key(place)?, place))).collect();
-    (0..notices.len())
-        .filter(move |&place| key(place).is_none_or(|key| last[&key] == place))
-        .map(|place| &notices[place])
+fn standing(records: &[AnchorRecord]) -> impl Iterator<Item = &AnchorRecord> {
+    let key = |place: usize| Some((&records[place].device, records[place].anchor.id.as_ref()?));
+    let last: HashMap<_, usize> = (0..records.len()).filter_map(|place| Some((key(place)?, place))).collect();
+    let stands = move |&place: &usize| key(place).is_none_or(|key| last[&key] == place);
+    (0..records.len()).filter(stands).map(|place| &records[place])
 }
 
 impl CalibratedPeriods {
     /// `None` unless `train.healthy_for` is set.
-    pub fn read(pipeline: &Pipeline, columns: &Columns, connector: &IoContext) -> Result<Option<Self>> {
+    pub fn read(pipeline: &Pipeline, columns: &Columns, io: &IoContext) -> Result<Option<Self>> {
         let Some(span) = &pipeline.train.healthy_for else { return Ok(None) };
-        let (paths, roles) = (&pipeline.anchors.paths, &columns.roles);
+        let paths = &pipeline.anchors.paths;
+        let roles = &columns.roles;
         if paths.is_empty() {
             return Err(Error::usage(
                 "--healthy-for counts from each calibration, and none are named. Give --anchors FILE, or set `anchors.paths`.",
             ));
         }
         let length = columns.clock.length(span, "--healthy-for")?;
-        let table = anchors::read(paths, &roles.channels, &columns.clock, roles.device.is_some(), connector)?;
-        let mut tally = RowCounts::default();
-        table.rejects.iter().for_each(|(file, rejects)| tally.count(file, rejects));
-        tally.explanation().iter().for_each(|reason| connector.progress.note(&format!("Anchors rejected: {reason}")));
-        let mut this = Self { times: FxHashMap::default(), length, anchors: 0, rejected: tally.rejected };
-        let anchor_priors = |notice: &&AnchorRecord| {
-            matches!(notice.anchor.fact, AnchorValue::Calibrated | AnchorValue::Replaced | AnchorValue::NotDrift)
+        let table = anchors::read(paths, &roles.channels, &columns.clock, roles.device.is_some(), io)?;
+        let mut counts = RowCounts::default();
+        table.rejects.iter().for_each(|(file, rejects)| counts.count(file, rejects));
+        counts.explanation().iter().for_each(|reason| io.progress.note(&format!("Anchors rejected: {reason}")));
+        let mut this = Self { times: FxHashMap::default(), length, anchors: 0, rejected: counts.rejected };
+        let shows_healthy = |record: &&AnchorRecord| {
+            matches!(record.anchor.fact, AnchorValue::Calibrated | AnchorValue::Replaced | AnchorValue::NotDrift)
         };
-        for AnchorRecord { device, anchor, .. } in standing(&table.notices).filter(anchor_priors) {
+        for AnchorRecord { device, anchor, .. } in standing(&table.notices).filter(shows_healthy) {
             let times = this.times.entry(device.clone()).or_insert_with(|| vec![Vec::new(); roles.channels.len()]);
             for (times, name) in times.iter_mut().zip(&roles.channels) {
                 times.extend(anchor.channel.as_ref().is_none_or(|channel| channel == name).then_some(anchor.seconds));
@@ -66,7 +66,7 @@ impl CalibratedPeriods {
         let never = |(channel, _): &(usize, &String)| this.times.values().all(|times| times[*channel].is_empty());
         let unvouched: Vec<&String> = roles.channels.iter().enumerate().filter(never).map(|(_, name)| name).collect();
         if !unvouched.is_empty() {
-            connector.progress.note(&format!(
+            io.progress.note(&format!(
                 "No anchor vouches for {}, so nothing is learned of them. Add anchors, or declare them --trusted.",
                 listed(&unvouched)
             ));
@@ -74,7 +74,7 @@ impl CalibratedPeriods {
         Ok(Some(this))
     }
 
-    /// Empties the channels of a row that are in no healthy spell, and returns whether any is in one.
+    /// Sets a row's channels to NaN where they are outside a healthy period, and returns whether any is inside one.
     pub fn blank_others(&self, device: &str, seconds: f64, row: &mut [f64]) -> bool {
         let mut any = false;
         for (times, value) in self.times.get(device).into_iter().flatten().zip(row) {

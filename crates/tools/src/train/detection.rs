@@ -1,4 +1,4 @@
-//! Spots the columns and the values that are not measurements as the others are.
+//! Detects columns and values that are not ordinary measurements: sentinels, counters, ids, angles and rest at zero.
 
 use serde::Serialize;
 
@@ -11,16 +11,16 @@ use undrift_formats::settings::input::InputSettings;
 use undrift_formats::text_values::words;
 use undrift_train::replay::ReferenceEpisode;
 
-/// With fewer distinct values, a column is a code, whose gaps say nothing.
+/// A column with fewer distinct values is a code, and the gaps between its values mean nothing.
 const FEWEST_LEVELS: usize = 5;
 const MOST_SENTINELS: usize = 4;
-/// Garbage begins at this multiple of the median size, and some of it lies as many times further out.
+/// Values are garbage from this multiple of the median size, provided that some are this many times larger again.
 const GARBAGE_FACTOR: f64 = 1e6;
 const FEWEST_RISES: usize = 20;
-/// A counter rises so many times for each reset, and so many for each other fall.
+/// A counter rises at least this many times for each reset, and for each other fall.
 const RISES_PER_RESET: usize = 5;
 const RISES_PER_FALL: usize = 200;
-/// An angle that fills less of its turn may be some other quantity, whatever its name, and it does not wrap.
+/// An angle must fill this share of its turn. Otherwise it never wraps, and may be another quantity despite its name.
 const FILLED_TURN: f64 = 0.9;
 const ID_WORDS: &str = "id serial sn index idx record seq sequence";
 const ANGLE_WORDS: &str = "dir wdir direction heading angle yaw azimuth bearing course phase";
@@ -43,17 +43,17 @@ pub struct Finding {
     pub why: String,
     /// As `--set` takes it.
     pub setting: String,
-    /// Whether `train` treats the column so without the setting.
+    /// Whether `train` applies it even without the setting.
     pub applied: bool,
     #[serde(skip)]
     pub sentinels: Vec<f64>,
-    /// The bound beyond which its values are garbage: the lower if it is negative, and else the upper.
+    /// The bound beyond which values are garbage: a lower bound if it is negative, and otherwise an upper one.
     #[serde(skip)]
     pub bound: Option<f64>,
     /// An angle's full turn.
     #[serde(skip)]
     pub turn: Option<f64>,
-    /// The columns that show the machine to be off, each with the value that it is then below.
+    /// The columns that show that the machine is off, each with the value that it is then below.
     #[serde(skip)]
     pub off_signs: Vec<(String, f64)>,
 }
@@ -84,22 +84,19 @@ impl FindingKind {
     }
 }
 
-/// Takes them out of the `sorted` values. An action may well sit far from its other values.
+/// Removes the sentinels from the `sorted` values, and returns them. An action may rightly sit far from its others.
 fn sentinels(sorted: &mut Vec<f64>, is_action: bool) -> Vec<f64> {
     let mut found = Vec::new();
-    while let Some(mark) =
-        sorted.first().into_iter().chain(sorted.last()).copied().find(|&end| is_sentinel(end, sorted, is_action))
-    {
-        sorted.retain(|&value| value != mark);
-        found.push(mark);
-        if found.len() == MOST_SENTINELS {
-            break;
-        }
+    while found.len() < MOST_SENTINELS {
+        let mut ends = sorted.first().into_iter().chain(sorted.last()).copied();
+        let Some(sentinel) = ends.find(|&end| is_sentinel(end, sorted, is_action)) else { break };
+        sorted.retain(|&value| value != sentinel);
+        found.push(sentinel);
     }
     found
 }
 
-/// The size from which values are garbage, as a misread register gives, if they are of too many kinds to be sentinels.
+/// The size from which values are garbage, as from a misread register, if they are too varied to be sentinels.
 fn garbage_bound(sorted: &[f64]) -> Option<f64> {
     let mut sizes = Vec::from_iter(sorted.iter().map(|value| value.abs()).filter(|&size| size > 0.0 && size < 1e30));
     let usual = quantile(&mut sizes, 0.5)?.max(1e3);
@@ -113,7 +110,8 @@ fn is_sentinel(end: f64, sorted: &[f64], is_action: bool) -> bool {
     let count = sorted.partition_point(|&value| value <= end) - sorted.partition_point(|&value| value < end);
     let rest = if sorted[0] == end { &sorted[count..] } else { &sorted[..sorted.len() - count] };
     let (Some(&low), Some(&high)) = (rest.first(), rest.last()) else { return is_nines(end) && !is_action };
-    let (gap, levels) = ((end - low).abs().min((end - high).abs()), rest.chunk_by(f64::eq).count());
+    let gap = (end - low).abs().min((end - high).abs());
+    let levels = rest.chunk_by(f64::eq).count();
     let spread = |share: usize| rest[rest.len() - 1 - rest.len() / share] - rest[rest.len() / share];
     if levels < FEWEST_LEVELS {
         return is_nines(end) && gap > 10.0 * (high - low) && !is_action;
@@ -121,7 +119,7 @@ fn is_sentinel(end: f64, sorted: &[f64], is_action: bool) -> bool {
     // A value just beyond the others is their tail, however round it is.
     let is_apart = gap >= 0.5 * spread(4) && gap > 5.0 * spread(50) / levels as f64;
     let is_small = end == -1.0 && (low < 0.0 || count < 3);
-    // One between zero and the others is rather the level of a machine at rest.
+    // A value between zero and the others is more likely the level of a machine at rest.
     let is_far = (end < 0.0 || end > high.max(0.0)) && count >= 3 && spread(100) > 0.0 && gap >= 10.0 * spread(100);
     is_apart && (looks_marked(end) && !is_small || is_far && !is_action)
 }
@@ -130,7 +128,7 @@ pub fn has_word(name: &str, known: &str) -> bool {
     words(name).iter().any(|word| known.split(' ').any(|known| known == word))
 }
 
-/// The full turn, if the values fill one and jump from its end to its start, or the name says so.
+/// An angle's full turn, if the values fit in one and either wrap round it or have an angle's name.
 fn turn(name: &str, sorted: &[f64], steps: &[[f64; 2]]) -> Option<f64> {
     let (low, high) = (*sorted.first()?, *sorted.last()?);
     [std::f64::consts::TAU, 360.0].into_iter().find(|&turn| {
@@ -141,7 +139,7 @@ fn turn(name: &str, sorted: &[f64], steps: &[[f64; 2]]) -> Option<f64> {
     })
 }
 
-/// Whether it all but never falls, except to start again from about its least value.
+/// Whether the column almost never falls, except to restart from about its least value.
 fn counts_up(least: f64, steps: &[[f64; 2]]) -> bool {
     let rises = steps.iter().filter(|[from, to]| to > from).count();
     let falls = steps.iter().filter(|[from, to]| to < from);
@@ -149,67 +147,57 @@ fn counts_up(least: f64, steps: &[[f64; 2]]) -> bool {
     rises >= FEWEST_RISES && RISES_PER_RESET * resets <= rises && RISES_PER_FALL * (falls.count() - resets) <= rises
 }
 
-/// The share of the rows in which it rests at zero, and a value between that and its others.
-fn rest(sorted: &[f64], steps: &[[f64; 2]]) -> Option<(f64, f64)> {
+/// `None` unless the column rests at zero for long periods.
+fn rest(column: usize, sorted: &[f64], steps: &[[f64; 2]]) -> Option<RestingColumn> {
     let running = &sorted[sorted.partition_point(|&value| value <= 0.0)..];
-    let (share, starts) = (
-        1.0 - running.len() as f64 / sorted.len() as f64,
-        steps.iter().filter(|[from, to]| *from == 0.0 && *to > 0.0).count(),
-    );
+    let share = 1.0 - running.len() as f64 / sorted.len() as f64;
+    let starts = steps.iter().filter(|[from, to]| *from == 0.0 && *to > 0.0).count();
     let is_restful = sorted.first() == Some(&0.0)
         && (0.05..0.9).contains(&share)
         && 20 * starts.max(1) <= sorted.len() - running.len();
-    (is_restful && running.chunk_by(f64::eq).count() >= FEWEST_RISES)
-        .then(|| (share, 0.5 * running[running.len() / 100]))
+    (is_restful && running.chunk_by(f64::eq).count() >= FEWEST_RISES).then(|| RestingColumn {
+        column,
+        share,
+        below: 0.5 * running[running.len() / 100],
+    })
 }
 
-/// What the settings already say of a column is not found again.
-pub fn spot(episodes: &[ReferenceEpisode<'_>], roles: &Roles, settings: &InputSettings) -> Vec<Finding> {
+/// What the settings already say of a column is not reported again.
+pub fn detect(episodes: &[ReferenceEpisode<'_>], roles: &Roles, settings: &InputSettings) -> Vec<Finding> {
     let mut findings = Vec::new();
     let mut resting = Vec::new();
     let mut ignored = Vec::new();
     for (column, name) in roles.values().enumerate().filter(|(_, name)| !roles.peer_columns().contains(name)) {
         let own = settings.columns.get(name).cloned().unwrap_or_default();
         let finding = |kind: FindingKind, why: String, setting: String| Finding::new(name, kind, why, &setting);
-        let of = |episode: &ReferenceEpisode<'_>| {
-            Vec::from_iter(episode.rows().map(|row| row[column]).filter(|value| value.is_finite()))
-        };
-        let runs = Vec::from_iter(episodes.iter().map(of));
+        let runs = Vec::from_iter(episodes.iter().map(|episode| Vec::from_iter(episode.present(column))));
         let mut sorted = runs.concat();
         sorted.sort_unstable_by(f64::total_cmp);
-        let (count, is_action) = (sorted.len(), roles.actions.contains(name));
+        let count = sorted.len();
+        let is_action = roles.actions.contains(name);
         let bound = garbage_bound(&sorted).unwrap_or(f64::INFINITY);
         for (key, side, end) in [("min", "below", -bound), ("max", "above", bound)] {
             let beyond = sorted.iter().filter(|&&value| value / end > 1.0).count();
             if beyond > 0 {
                 let why = format!("its {beyond} values {side} {end:e} seem to be garbage");
-                findings.push(Finding {
-                    bound: Some(end),
-                    ..finding(FindingKind::Sentinel, why, format!("{key}={end:e}"))
-                });
+                let garbage = finding(FindingKind::Sentinel, why, format!("{key}={end:e}"));
+                findings.push(Finding { bound: Some(end), ..garbage });
             }
         }
         sorted.retain(|value| value.abs() <= bound);
         let ordinary = sorted.len();
-        let marks = sentinels(&mut sorted, is_action);
-        if !marks.is_empty() {
-            let spelled = |marks: &[f64]| {
-                Vec::from_iter(
-                    marks.iter().map(|&mark| if mark.abs() < 1e15 { mark.to_string() } else { format!("{mark:e}") }),
-                )
-                .join(", ")
-            };
-            let why = format!(
-                "{} seems to mean \"no value\", in {}% of its values",
-                spelled(&marks),
-                short(100.0 * (ordinary - sorted.len()) as f64 / count as f64)
-            );
-            let setting = format!("missing=[{}]", spelled(&[&own.missing[..], &marks].concat()));
-            findings.push(Finding { sentinels: marks.clone(), ..finding(FindingKind::Sentinel, why, setting) });
+        let found = sentinels(&mut sorted, is_action);
+        if !found.is_empty() {
+            let spell = |&value: &f64| if value.abs() < 1e15 { value.to_string() } else { format!("{value:e}") };
+            let spelled = |values: &[f64]| Vec::from_iter(values.iter().map(spell)).join(", ");
+            let share = short(100.0 * (ordinary - sorted.len()) as f64 / count as f64);
+            let why = format!("{} seems to mean \"no value\", in {share}% of its values", spelled(&found));
+            let setting = format!("missing=[{}]", spelled(&[&own.missing[..], &found].concat()));
+            findings.push(Finding { sentinels: found.clone(), ..finding(FindingKind::Sentinel, why, setting) });
         }
         let steps = runs.iter().flat_map(|run| run.array_windows::<2>().copied());
         let steps =
-            Vec::from_iter(steps.filter(|step| !step.iter().any(|value| marks.contains(value) || value.abs() > bound)));
+            Vec::from_iter(steps.filter(|step| !step.iter().any(|value| found.contains(value) || value.abs() > bound)));
         let no_channel = match () {
             () if !roles.channels.contains(name) || own.angle.is_some_and(|turn| turn > 0.0) => None,
             () if sorted.is_empty() => {
@@ -226,16 +214,15 @@ pub fn spot(episodes: &[ReferenceEpisode<'_>], roles: &Roles, settings: &InputSe
         if let Some((kind, why)) = no_channel {
             findings.push(finding(kind, why.to_owned(), "ignore=true".to_owned()));
             ignored.push(column);
-        } else if let Some(turn) = turn(name, &sorted, &steps).filter(|_| own.angle.is_none()) {
+        } else if own.angle.is_none()
+            && let Some(turn) = turn(name, &sorted, &steps)
+        {
             let applied = sorted[sorted.len() - 1] - sorted[0] > FILLED_TURN * turn;
             let why = if applied { "it looks like an angle" } else { "it may be an angle, though it never goes round" };
-            findings.push(Finding {
-                applied,
-                turn: Some(turn),
-                ..finding(FindingKind::Angle, why.to_owned(), format!("angle={turn}"))
-            });
-        } else if let Some((share, below)) = rest(&sorted, &steps) {
-            resting.push(RestingColumn { column, share, below });
+            let angle = finding(FindingKind::Angle, why.to_owned(), format!("angle={turn}"));
+            findings.push(Finding { applied, turn: Some(turn), ..angle });
+        } else {
+            resting.extend(rest(column, &sorted, &steps));
         }
     }
     if !settings.columns.values().any(|own| own.tells_off()) {
@@ -245,7 +232,7 @@ pub fn spot(episodes: &[ReferenceEpisode<'_>], roles: &Roles, settings: &InputSe
     findings
 }
 
-/// Without `signs`, it suggests the column that rests least, which would leave out least.
+/// Without `signs`, it suggests the column that rests least, since that would leave out the fewest rows.
 fn off_finding(resting: &[RestingColumn], signs: &[RestingColumn], roles: &Roles) -> Option<Finding> {
     let name = |resting: &RestingColumn| roles.values().nth(resting.column).cloned().unwrap_or_default();
     let first = signs.first().or(resting.first())?;

@@ -1,9 +1,10 @@
-//! Learns healthy behaviour from a reference, and measures how far that can be trusted.
+//! `train`: reads the reference, has [`undrift_train`] fit a model to it, and reports.
 //!
-//! One pass keeps a bounded [sample] of the [reference], or of its [calibrated] spells. That is rid of
-//! [suspects] and [replayed](replay) into summaries, its channels are [grouped](grouping), each
-//! [group] is fitted and its errors measured out of fold, and the whole estimator is
-//! [validated](validate) on later time and other devices.
+//! 1. [`roles`] gives each column its role.
+//! 2. `reference` reads a bounded [`sample`] of the logs, or of their `calibrated` periods.
+//! 3. [`detection`] and `off` find sentinels, counters, angles and times at rest, which become `special_values`.
+//! 4. `outliers` removes impossible values, and the sample is cut into episodes and fitted.
+//! 5. `reporting` measures how the columns report, the model is saved, and [`report`] describes it.
 
 mod calibrated;
 pub mod detection;
@@ -20,46 +21,44 @@ use reference::Reference;
 use report::TrainReport;
 use undrift_connectors::files::input::InputFiles;
 use undrift_core::error::{Error, Result};
-use undrift_core::model::roles::{EpisodeLimits, Roles};
-use undrift_core::model::{Model, ModelContents};
+use undrift_core::model::Model;
+use undrift_core::model::roles::Roles;
 use undrift_core::numeric::Moments;
 use undrift_engine::pipeline::Pipeline;
 use undrift_runtime::progress::Progress;
-use undrift_train::replay::ReferenceEpisode;
-use undrift_train::settings::FitSettings;
+use undrift_train::coupling;
+use undrift_train::fit::{FitSettings, fit};
 
-pub const SORT_BYTES: usize = 128 << 20;
 /// The squares of larger values, and their sums, could overflow.
 const LARGEST_VALUE: f64 = 1e100;
 
 pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     let (reference, path) = (pipeline.reference()?, pipeline.model()?);
-    let connector = pipeline.connector(&Default::default(), progress);
-    let mut files = InputFiles::open(reference, &connector, None)?;
+    let io = pipeline.connector(&Default::default(), progress);
+    let mut files = InputFiles::open(reference, &io, None)?;
     if pipeline.train.channels.is_empty() {
-        files.ask_about_text(&connector.names)?;
+        files.ask_about_text(&io.names)?;
     }
-    if files
-        .paths()
-        .into_iter()
-        .flatten()
-        .any(|input| input.canonicalize().is_ok_and(|input| path.canonicalize().is_ok_and(|model| model == input)))
-    {
+    let mut inputs = files.paths().into_iter().flatten().filter_map(|input| input.canonicalize().ok());
+    if path.canonicalize().is_ok_and(|model| inputs.any(|input| input == model)) {
         return Err(Error::usage(format!(
             "--model {} is one of the inputs, and would be overwritten. Name another file.",
             path.display()
         )));
     }
     undrift_core::model::file::check_replaceable(path)?;
-    let (asked, mut pipeline) = (&pipeline.input, Pipeline { input: files.settings.clone(), ..pipeline.clone() });
-    let (Reference { columns, mut sample, tally, calibrated }, quirks, spotted) =
-        Reference::read(&files, &pipeline, &connector)?;
+    let asked = &pipeline.input;
+    let mut pipeline = Pipeline { input: files.settings.clone(), ..pipeline.clone() };
+    let (reference, special, spotted) = Reference::read(&files, &pipeline, &io)?;
+    let Reference { columns, mut sample, counts, calibrated } = reference;
     let roles = columns.roles.clone();
-    for name in quirks.angles.iter().filter_map(|angle| roles.channels.get(angle.column)) {
+    for name in special.angles.iter().filter_map(|angle| roles.channels.get(angle.column)) {
         pipeline.channels.entry(name.clone()).or_default().offset_only = true;
     }
     let pipeline = &pipeline;
-    if let Some(column) = roles.peers().filter(|_| sample.lacks(roles.peer_columns().len())) {
+    if let Some(column) = roles.peers()
+        && sample.lacks(roles.peer_columns().len())
+    {
         return Err(Error::failure(format!(
             "no device has two others with the same `{column}` at the same time, so there are no peers to learn from. Check that column, raise input.peers_within, or leave out --peers."
         )));
@@ -70,38 +69,26 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
         progress.note(&format!("`{name}` has {removed} values far beyond all its others. They were left out; if they mean \"missing\", set input.columns.{name}.min and max."));
     }
     check_sizes(&sample.moments, &roles)?;
-    let cuts = pipeline.episodes.or(sample.propose_cuts(roles.episode.is_some()));
-    let episodes = sample.episodes(roles.episode.is_none().then_some(cuts));
-    let (coupling, filled) = pipeline.run.in_parallel(|| {
-        undrift_train::coupling::fit(&episodes, &sample.moments, &roles, &pipeline.gains, &pipeline.channels)
-    })?;
-    let episodes = undrift_train::coupling::with_values(&episodes, &filled);
-    let (contents, cleaning, choices) = pipeline.run.in_parallel(|| {
-        Ok(undrift_train::fit::fit(&episodes, &sample.moments, &roles, cuts, coupling, &fit_settings(pipeline)))
-    })?;
-    let habits = reporting::measure(&sample, &roles, &pipeline.input);
-    let model = Model::save(
-        ModelContents {
-            time_kind: columns.clock.kind(),
-            reading: pipeline.input.remembered(asked),
-            quirks,
-            habits,
-            units: roles.values().filter_map(|name| Some((name.clone(), files.units.get(name)?.clone()))).collect(),
-            ..contents
-        },
-        path,
-    )?;
+    let limits = pipeline.episodes.or(sample.propose_limits(roles.episode.is_some()));
+    let episodes = sample.episodes(roles.episode.is_none().then_some(limits));
+    let fit_coupling = || coupling::fit(&episodes, &sample.moments, &roles, &pipeline.gains, &pipeline.channels);
+    let (coupling, filled) = pipeline.run.in_parallel(fit_coupling)?;
+    let episodes = coupling::with_values(&episodes, &filled);
+    let fit_model = || Ok(fit(&episodes, &sample.moments, &roles, limits, coupling, &fit_settings(pipeline)));
+    let (mut contents, cleaned, choices) = pipeline.run.in_parallel(fit_model)?;
+    contents.habits = reporting::measure(&sample, &roles, &pipeline.input);
+    contents.time_kind = columns.clock.kind();
+    contents.reading = pipeline.input.remembered(asked);
+    contents.quirks = special;
+    contents.units = roles.values().filter_map(|name| Some((name.clone(), files.units.get(name)?.clone()))).collect();
+    let model = Model::save(contents, path)?;
     progress.end();
-    let report = TrainReport::new(&model, path, &sample, &cleaning.moments, episodes.len(), &tally);
-    TrainReport { beliefs: choices, spotted, ..report }.with_provenance(
-        &cleaning.suspects,
-        &sample,
-        &columns,
-        calibrated.as_ref(),
-    )
+    let report = TrainReport::new(&model, path, &sample, &cleaned.moments, episodes.len(), &counts);
+    let report = TrainReport { beliefs: choices, spotted, ..report };
+    report.with_provenance(&cleaned.suspects, &sample, &columns, calibrated.as_ref())
 }
 
-fn fit_settings(pipeline: &Pipeline) -> FitSettings<'_> {
+pub(crate) fn fit_settings(pipeline: &Pipeline) -> FitSettings<'_> {
     FitSettings {
         channels: &pipeline.channels,
         belief: &pipeline.belief,
@@ -119,26 +106,4 @@ fn check_sizes(moments: &[Moments], roles: &Roles) -> Result<()> {
         ))),
         None => Ok(()),
     }
-}
-
-/// From simulated episodes of one length, a row each second: each one's device, and its rows end to end.
-pub fn in_memory(logs: &[(usize, Vec<f64>)], roles: &Roles, pipeline: &Pipeline) -> Model {
-    let width = roles.values().count();
-    let rows = logs[0].1.len() / width;
-    let clock: Vec<f64> = (0..rows * logs.len()).map(|row| row as f64).collect();
-    let episode = |at: usize| {
-        let ((device, values), seconds) = (&logs[at], &clock[at * rows..][..rows]);
-        ReferenceEpisode {
-            device: *device,
-            follows: at > 0 && logs[at - 1].0 == *device,
-            places: seconds,
-            seconds,
-            values,
-        }
-    };
-    let episodes: Vec<ReferenceEpisode<'_>> = (0..logs.len()).map(episode).collect();
-    let column = |column: usize| episodes.iter().flat_map(|episode| episode.rows().map(|row| row[column])).collect();
-    let (moments, cuts): (Vec<Moments>, _) =
-        ((0..width).map(column).collect(), EpisodeLimits { gap: f64::MAX, max_rows: u64::MAX });
-    Model::unsaved(undrift_train::fit::fit(&episodes, &moments, roles, cuts, None, &fit_settings(pipeline)).0)
 }

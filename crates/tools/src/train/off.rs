@@ -1,5 +1,5 @@
-//! Tells a machine that is off from one in which some column merely rests at zero, as a car's speed
-//! does at the lights. Only the first makes rows that are not worth learning from.
+//! Tells a machine that is off from one in which a column merely rests at zero, as a car's speed does at traffic
+//! lights. Only the first gives rows that should not be learned from.
 
 use undrift_core::model::roles::Roles;
 use undrift_core::numeric::quantile;
@@ -9,16 +9,16 @@ use undrift_train::replay::ReferenceEpisode;
 const STILL: f64 = 0.1;
 /// A channel has left its working range if its median moves by this many interquartile ranges.
 const AWAY: f64 = 2.0;
-/// Of so many channels, one may go on as ever, as the ambient temperature does.
+/// One channel in this many may carry on unchanged, as the ambient temperature does.
 const CHANNELS_FOR_AN_EXCEPTION: usize = 5;
 /// Two columns rest together if both do in this share of the rows in which either does.
 const TOGETHER: f64 = 0.8;
 
-/// A column that sits at zero for long spells.
+/// A column that stays at zero for long periods.
 #[derive(Clone)]
 pub struct RestingColumn {
     pub column: usize,
-    /// Of the rows.
+    /// The share of the rows in which it rests.
     pub share: f64,
     /// A value between zero and its others.
     pub below: f64,
@@ -35,7 +35,7 @@ struct Quartiles {
     interquartile: f64,
 }
 
-fn spread(values: impl Iterator<Item = f64>) -> Option<Quartiles> {
+fn quartiles(values: impl Iterator<Item = f64>) -> Option<Quartiles> {
     let mut values = Vec::from_iter(values.filter(|value| value.is_finite()));
     let interquartile = quantile(&mut values, 0.75)? - quantile(&mut values, 0.25)?;
     Some(Quartiles { median: quantile(&mut values, 0.5)?, interquartile })
@@ -44,11 +44,11 @@ fn spread(values: impl Iterator<Item = f64>) -> Option<Quartiles> {
 /// Whether the other channels stand still or leave their working range while this column rests.
 fn stops_the_machine(resting: &RestingColumn, rows: &[&[f64]], channels: &[usize]) -> bool {
     let stops = |&channel: &usize| {
-        let of = |rests: bool| spread(rows.iter().filter(|row| resting.rests(row) == rests).map(|row| row[channel]));
+        let of = |rests: bool| quartiles(rows.iter().filter(|row| resting.rests(row) == rests).map(|row| row[channel]));
         let (off, running) = (of(true)?, of(false)?);
         let is_still = off.interquartile <= STILL * running.interquartile;
         let is_away = (off.median - running.median).abs() > AWAY * running.interquartile;
-        // One that hardly moves at any time says nothing.
+        // A channel that hardly ever moves is no evidence either way.
         (running.interquartile > 0.0 || is_away).then_some(is_still || is_away)
     };
     let votes = Vec::from_iter(channels.iter().filter(|&&channel| channel != resting.column).filter_map(stops));
@@ -56,8 +56,8 @@ fn stops_the_machine(resting: &RestingColumn, rows: &[&[f64]], channels: &[usize
     votes.len() >= 2 && exceptions <= votes.len() / CHANNELS_FOR_AN_EXCEPTION
 }
 
-/// The columns whose zeros show that the machine is off, if there are any. `candidates` are by rising share, and
-/// `ignored` are the columns that are no channels after all.
+/// The columns whose zeros show that the machine is off, if any. `candidates` are sorted by rising share, and `ignored`
+/// are the columns that turned out not to be channels.
 pub fn signs(
     candidates: &[RestingColumn],
     episodes: &[ReferenceEpisode<'_>],

@@ -3,7 +3,7 @@
 
 use undrift_core::numeric::{Moments, quantile};
 
-/// A value is impossible this many times the width of the middle 98% away from them.
+/// A value is impossible if it lies this many times the width of the middle 98% beyond that range.
 const FENCE: f64 = 20.0;
 
 /// The range of believable values, if the column varies enough to tell.

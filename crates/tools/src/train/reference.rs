@@ -1,13 +1,15 @@
-//! Reads the reference. If it has columns that are no channels, or values that are none, it is read
-//! again without them, so that no figure has seen them.
+//! Reads the reference. If some columns or values turn out not to be measurements, it is read again without them, so
+//! that no statistic includes them.
 
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
+
 use super::calibrated::CalibratedPeriods;
-use super::detection::{Finding, spot};
+use super::detection::{Finding, detect};
 use super::sample::ReferenceSample;
-use super::special_values::quirks;
-use super::{SORT_BYTES, roles};
+use super::{roles, special_values};
+use crate::batches::for_each_batch;
 use undrift_connectors::files::input::InputFiles;
 use undrift_connectors::files::ordered::OrderedInput;
 use undrift_core::error::{Error, Result};
@@ -21,7 +23,7 @@ use undrift_formats::rejects::RowCounts;
 pub struct Reference {
     pub columns: Arc<Columns>,
     pub sample: ReferenceSample,
-    pub tally: RowCounts,
+    pub counts: RowCounts,
     pub calibrated: Option<CalibratedPeriods>,
 }
 
@@ -29,53 +31,43 @@ impl Reference {
     pub fn read(
         files: &InputFiles,
         pipeline: &Pipeline,
-        connector: &IoContext,
+        io: &IoContext,
     ) -> Result<(Self, SpecialValues, Vec<Finding>)> {
-        let roles = roles::assign(&files.columns()?, pipeline, &connector.progress)?;
+        let roles = roles::assign(&files.columns()?, pipeline, &io.progress)?;
         let source = files.with_roles(roles.clone())?;
-        source.notes.iter().for_each(|note| connector.progress.note(note));
-        let first = Self::pass(source, &SpecialValues::default(), pipeline, connector)?;
+        source.notes.iter().for_each(|note| io.progress.note(note));
+        let first = Self::pass(source, &SpecialValues::default(), pipeline, io)?;
         let episodes = first.sample.episodes(None);
-        let mut findings = spot(&episodes, &roles, &pipeline.input);
-        // What the user calls a channel is one.
+        let mut findings = detect(&episodes, &roles, &pipeline.input);
+        // A column that the user names as a channel stays one.
         let is_named = |name: &String| !pipeline.train.channels.is_empty() || pipeline.channels.contains_key(name);
         findings.retain(|finding| !finding.kind.is_no_channel() || !is_named(&finding.column));
-        let mut dropped = Vec::from_iter(
-            findings.iter().filter(|finding| finding.kind.is_no_channel()).map(|finding| &finding.column),
-        );
+        let not_channels = findings.iter().filter(|finding| finding.kind.is_no_channel());
+        let mut dropped = Vec::from_iter(not_channels.map(|finding| &finding.column));
         if dropped.len() == roles.channels.len() {
             dropped.clear();
         } else if !dropped.is_empty() {
-            connector.progress.note(&format!(
+            io.progress.note(&format!(
                 "Not taken as channels, being counters, ids or empty: {}. --channels says otherwise.",
                 listed(&dropped)
             ));
         }
         let kept = roles::without(&roles, &dropped, pipeline)?;
-        let quirks = quirks(&episodes, [&roles, &kept], &pipeline.input, &findings);
-        if dropped.is_empty() && quirks.is_empty() {
-            return Ok((first, quirks, findings));
+        let special = special_values::collect(&episodes, &roles, &kept, &pipeline.input, &findings);
+        if dropped.is_empty() && special.is_empty() {
+            return Ok((first, special, findings));
         }
         drop(first);
-        Ok((Self::pass(files.with_roles(kept)?, &quirks, pipeline, connector)?, quirks, findings))
+        Ok((Self::pass(files.with_roles(kept)?, &special, pipeline, io)?, special, findings))
     }
 
-    fn pass(source: OrderedInput, quirks: &SpecialValues, pipeline: &Pipeline, connector: &IoContext) -> Result<Self> {
-        let (columns, progress) = (source.columns.clone(), &connector.progress);
-        let calibrated = CalibratedPeriods::read(pipeline, &columns, connector)?;
-
-        progress.begin("Reading", source.rows());
-        let (batches, tally) = source.read(&std::env::temp_dir(), SORT_BYTES, |_, _| Ok(()))?;
-        let mut sample = ReferenceSample::of_usual_size(columns.values.len());
-        for batch in batches {
-            let batch = batch?;
-            sample.add(&batch, &columns, quirks, calibrated.as_ref())?;
-            progress.advance(batch.num_rows());
-        }
-        let tally = tally.get();
-        tally.absentees(&pipeline.input.devices).inspect(|note| progress.note(note));
-        tally.failure().map_or(Ok(()), |why| Err(Error::failure(why)))?;
-        if sample.rows == 0 && tally.accepted > 0 && calibrated.is_some() {
+    fn pass(source: OrderedInput, special: &SpecialValues, pipeline: &Pipeline, io: &IoContext) -> Result<Self> {
+        let columns = source.columns.clone();
+        let calibrated = CalibratedPeriods::read(pipeline, &columns, io)?;
+        let mut sample = ReferenceSample::new(columns.values.len());
+        let add = |batch: &RecordBatch| sample.add(batch, &columns, special, calibrated.as_ref());
+        let counts = for_each_batch(source, &pipeline.input.devices, &io.progress, add)?;
+        if sample.rows == 0 && counts.accepted > 0 && calibrated.is_some() {
             return Err(Error::failure(
                 "no row of the reference comes within --healthy-for after a calibration of its device. Check that the anchors' devices and times are written as the logs' are.",
             ));
@@ -85,7 +77,6 @@ impl Reference {
                 "the reference has no rows to learn from. Check the input, and --from, --until and --devices if you gave them.",
             ));
         }
-
-        Ok(Self { columns, sample, tally, calibrated })
+        Ok(Self { columns, sample, counts, calibrated })
     }
 }

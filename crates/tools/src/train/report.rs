@@ -19,7 +19,7 @@ use undrift_core::text::short;
 use undrift_formats::columns::{Columns, EPISODE};
 use undrift_formats::episode_id::{self, EpisodeId};
 use undrift_formats::rejects::RowCounts;
-use undrift_train::networks::MethodChoice;
+use undrift_train::networks::comparison::MethodChoice;
 use undrift_train::suspects::{ReferenceFault, SuspectSegment};
 
 const RELATIVE: &str = "Results are relative to the reference period: a bias that a sensor had throughout it counts as healthy. If you know when sensors were calibrated, give --anchors and --healthy-for.";
@@ -40,7 +40,7 @@ pub struct TrainReport {
     pub gap: Option<f64>,
     pub max_rows: Option<u64>,
     pub channels: Vec<ChannelReport>,
-    /// For each group of channels that are judged together.
+    /// The method of each group of channels.
     pub beliefs: Vec<MethodChoice>,
     /// What counts as healthy, in words.
     pub baseline: String,
@@ -79,10 +79,9 @@ pub struct ChannelReport {
     pub detectable_bias: Option<f64>,
     /// As a share: 0.05 is a gain of 1.05.
     pub detectable_gain: Option<f64>,
-    /// What the mode `auto` comes to: `correct` or `monitor`.
+    /// What the mode `auto` resolves to: `correct` or `monitor`.
     pub mode: &'static str,
-    /// Whether other columns follow it closely enough to show that a departure of it alone is the sensor's.
-    /// If not, such a departure is only `suspect`.
+    /// Whether other columns predict it well enough to blame a departure on the sensor. If not, that is only `suspect`.
     pub vouched_for: bool,
     /// The error put on healthy held-out values, in sigmas.
     pub validation_harm: Option<f64>,
@@ -97,7 +96,7 @@ impl TrainReport {
         sample: &ReferenceSample,
         moments: &[Moments],
         episodes: usize,
-        tally: &RowCounts,
+        counts: &RowCounts,
     ) -> Self {
         let mut detectable: Vec<Option<Drift>> = vec![None; model.channels().len()];
         let mut vouched_for = vec![false; detectable.len()];
@@ -109,36 +108,35 @@ impl TrainReport {
         }
         let channel = |(index, card): (usize, &ChannelCard)| {
             let moments = moments[index];
+            let gain = detectable[index].map(|drift| drift.log_gain.exp_m1());
             ChannelReport {
                 name: model.channels()[index].clone(),
                 mean: moments.mean,
                 sigma: moments.deviation(),
                 detectable_bias: detectable[index].map(|drift| drift.bias * moments.deviation()),
-                // No sensor is worth a gain error that must be over tenfold to show.
-                detectable_gain: detectable[index]
-                    .map(|drift| drift.log_gain.exp_m1())
-                    .filter(|&gain| !card.offset_only && gain < 10.0),
+                // A gain error that would have to be over tenfold counts as undetectable.
+                detectable_gain: gain.filter(|&gain| !card.offset_only && gain < 10.0),
                 mode: if card.corrects { "correct" } else { "monitor" },
                 vouched_for: vouched_for[index],
                 validation_harm: card.harm,
                 caveat: card.caveat_in_words(),
             }
         };
-        let cuts = model.roles().episode.is_none().then(|| model.cuts());
+        let limits = model.roles().episode.is_none().then(|| model.cuts());
         Self {
             model: path.display().to_string(),
             hash: model.hash().to_owned(),
             rows: sample.rows,
-            rows_rejected: tally.rejected,
+            rows_rejected: counts.rejected,
             spotted: Vec::new(),
             domains: Domains::new(model).columns[..model.channels().len()].to_vec(),
-            missing_values: tally.missing.clone(),
-            rejections: tally.explanation(),
+            missing_values: counts.missing.clone(),
+            rejections: counts.explanation(),
             devices: sample.devices(),
             rows_sampled: sample.kept_rows(),
             episodes_sampled: episodes,
-            gap: cuts.map(|cuts| cuts.gap),
-            max_rows: cuts.map(|cuts| cuts.max_rows),
+            gap: limits.map(|limits| limits.gap),
+            max_rows: limits.map(|limits| limits.max_rows),
             channels: model.cards().iter().enumerate().map(channel).collect(),
             beliefs: Vec::new(),
             baseline: RELATIVE.to_owned(),

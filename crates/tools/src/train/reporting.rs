@@ -1,4 +1,4 @@
-//! Measures how the reference's columns reported.
+//! Measures how the reference's columns report: their gaps, their signs, and the values at which they rest.
 
 use std::collections::BTreeMap;
 
@@ -8,22 +8,21 @@ use undrift_core::model::reporting::{ColumnReporting, ReportingStats};
 use undrift_core::model::roles::Roles;
 use undrift_core::numeric::quantile;
 use undrift_formats::settings::input::InputSettings;
-use undrift_train::replay::ReferenceEpisode;
+use undrift_train::replay::{ReferenceEpisode, values_of};
 
 /// A pause is usual if this share of the devices kept within it. The others may have had an outage.
 const USUAL_SHARE: f64 = 0.9;
-/// A column rests on a value that it has in this share of its rows,
+/// A resting value fills at least this share of a column's rows.
 const RESTING_SHARE: f64 = 0.02;
-/// and this many times as often as the next value on either side, which rounding alone would not give.
+/// It is also this many times as common as the next value on either side, which rounding alone would not give.
 const RESTING_EXCESS: usize = 5;
-/// Quantities whose zero is a convention, so that a summer's reference does not show their range.
+/// Quantities whose zero is a convention, so they may turn negative even if a summer's reference never does.
 const SIGNED_WORDS: &str = "temp temperature celsius degc degf dew dewpoint ambient outdoor altitude elevation";
 
 pub fn measure(sample: &ReferenceSample, roles: &Roles, settings: &InputSettings) -> ReportingStats {
     let episodes = sample.episodes(None);
     let of_column = |(column, name): (usize, &String)| {
-        let values = episodes.iter().flat_map(|episode| episode.rows().map(|row| row[column]));
-        let mut sorted = Vec::from_iter(values.filter(|value| value.is_finite()));
+        let mut sorted = Vec::from_iter(values_of(&episodes, column).filter(|value| value.is_finite()));
         sorted.sort_unstable_by(f64::total_cmp);
         let was_negative = sorted.first().is_some_and(|&least| least < 0.0);
         let may_be_negative = settings.validity(name).min.map_or(has_word(name, SIGNED_WORDS), |min| min < 0.0);
@@ -52,8 +51,7 @@ fn atom(sorted: &[f64], value: f64) -> Option<usize> {
     (stands_out && own.len() as f64 >= RESTING_SHARE * sorted.len() as f64).then_some(own.len())
 }
 
-/// The commonest atom at zero or at an end of the range. One in the middle is rather a set point, where a
-/// drifted reading sits too.
+/// The commonest atom at zero or at an end of the range. One in between is more likely a set point.
 fn resting(sorted: &[f64]) -> Option<f64> {
     let atoms = [*sorted.first()?, *sorted.last()?, 0.0].map(|value| Some((atom(sorted, value)?, value)));
     atoms.into_iter().flatten().max_by_key(|(count, _)| *count).map(|(_, value)| value)

@@ -43,15 +43,9 @@ pub fn assign(columns: &[Column], pipeline: &Pipeline, progress: &Progress) -> R
     let peers = input.peers.as_ref().filter(|name| !name.is_empty());
     let time = parts(&roles.time, |name| columns.iter().any(|column| column.name == name));
     let mut taken: HashSet<&str> = HashSet::new();
-    if let Some(name) = roles
-        .device
-        .iter()
-        .chain(&roles.episode)
-        .chain(&time)
-        .chain(roles.values())
-        .chain(peers.filter(|&name| roles.episode.as_ref() != Some(name)))
-        .find(|name| !taken.insert(name))
-    {
+    let peers_column = peers.filter(|&name| roles.episode.as_ref() != Some(name));
+    let keys = roles.device.iter().chain(&roles.episode).chain(&time);
+    if let Some(name) = keys.chain(roles.values()).chain(peers_column).find(|name| !taken.insert(name)) {
         return Err(Error::usage(format!(
             "column `{name}` is named twice among the device, episode, time, peers, channels, actions and trusted channels. Give it one role."
         )));
@@ -91,12 +85,13 @@ fn is_row_label(name: &str) -> bool {
 pub fn without(roles: &Roles, dropped: &[&String], pipeline: &Pipeline) -> Result<Roles> {
     let channels = roles.channels.iter().filter(|name| !dropped.contains(name)).cloned().collect();
     let own = Roles { channels, trusted: pipeline.train.trusted.clone(), ..roles.clone() };
-    let kept = roles.peers().into_iter().fold(own, Roles::with_peers);
+    let kept = if let Some(column) = roles.peers() { own.with_peers(column) } else { own };
     check(&kept, pipeline).map(|()| kept)
 }
 
 fn check(roles: &Roles, pipeline: &Pipeline) -> Result<()> {
-    let (channels, inputs) = (roles.channels.len(), roles.actions.len() + roles.trusted.len());
+    let channels = roles.channels.len();
+    let inputs = roles.actions.len() + roles.trusted.len();
     if channels == 0 {
         return Err(Error::failure(
             "the reference has no numeric column that could be a channel. Check how its numbers are written, or name the channels with --channels.",

@@ -1,13 +1,11 @@
 //! A bounded sample of the reference, taken in one pass.
 //!
-//! Each device's rows are cut into long stretches, and each stretch gets a random rank. Whenever
-//! the sample is too large, the last in rank is dropped. So every stretch has the same chance,
-//! and episodes stay whole and beside their neighbours.
+//! Each device's rows are cut into long chunks, and each chunk gets a random rank. Whenever the sample is too large,
+//! the last in rank is dropped. So every chunk is equally likely to stay, and consecutive episodes stay together.
 
 use std::collections::BTreeMap;
 
 use arrow::array::{AsArray, RecordBatch};
-use arrow::datatypes::Int64Type;
 use rustc_hash::FxHashMap;
 
 use super::calibrated::CalibratedPeriods;
@@ -16,38 +14,40 @@ use undrift_core::error::Result;
 use undrift_core::model::roles::EpisodeLimits;
 use undrift_core::model::special_values::SpecialValues;
 use undrift_core::numeric::{Moments, quantile, stable_hash};
-use undrift_formats::columns::{Columns, DEVICE, EPISODE, STAMP};
+use undrift_formats::columns::{Columns, DEVICE, EPISODE, stamps};
 use undrift_formats::episode_id::{EpisodeId, EpisodeIds};
 use undrift_formats::observations::{Observations, Placement};
 use undrift_train::plan::{ENOUGH_EPISODES, whole_when_cut};
 use undrift_train::replay::ReferenceEpisode;
 
-/// 96 MiB of them.
+/// 96 MiB of values.
 const MOST_VALUES: usize = 12 << 20;
-/// A full sample holds at least this many stretches.
-const STRETCHES: usize = 16;
-/// A pause ends an episode if it is this many times longer than nearly all steps.
+/// A full sample holds at least this many chunks.
+const CHUNKS: usize = 16;
+/// A pause ends an episode if it is this many times the 75% quantile of the steps.
 const GAP_FACTOR: f64 = 20.0;
 
+#[derive(Default)]
 pub struct ReferenceSample {
-    /// Each column's, over all rows.
+    /// Each column's moments, over all rows and not only the sample's.
     pub moments: Vec<Moments>,
     pub rows: u64,
     devices: FxHashMap<String, DeviceCounters>,
-    /// By rank, device and number.
-    stretches: BTreeMap<(u64, usize, u64), SampledRows>,
-    /// No stretch of this rank or a later one is kept.
+    /// By rank, device, and the chunk's number within the device.
+    chunks: BTreeMap<(u64, usize, u64), SampledRows>,
+    /// No chunk of this rank or a later one is kept.
     cutoff: u64,
     kept_rows: usize,
     most_rows: usize,
 }
 
+#[derive(Default)]
 struct DeviceCounters {
     index: usize,
     rows: u64,
     /// `None` after a row that may not be learned from.
     episode: Option<EpisodeId>,
-    /// The time of its last row, and the longest between two, whether or not they may be learned from.
+    /// The time of its last row, and its longest pause, counting rows that may not be learned from too.
     last_seconds: f64,
     longest_pause: f64,
 }
@@ -59,104 +59,93 @@ struct SampledRows {
     values: Vec<f64>,
     /// The rows at which episodes begin.
     starts: Vec<usize>,
-    /// Each episode's name, after the place of its first row here.
+    /// Each episode's name, with the position of its first row in this chunk.
     names: Vec<(f64, EpisodeId)>,
 }
 
 impl ReferenceSample {
-    pub fn of_usual_size(columns: usize) -> Self {
-        Self::new(columns, MOST_VALUES)
-    }
-
-    fn new(columns: usize, most_values: usize) -> Self {
-        let (moments, most_rows) = (vec![Moments::default(); columns], most_values / (columns + 2));
-        Self {
-            moments,
-            rows: 0,
-            devices: FxHashMap::default(),
-            stretches: BTreeMap::new(),
-            cutoff: u64::MAX,
-            kept_rows: 0,
-            most_rows,
-        }
+    pub fn new(columns: usize) -> Self {
+        let moments = vec![Moments::default(); columns];
+        Self { moments, cutoff: u64::MAX, most_rows: MOST_VALUES / (columns + 2), ..Self::default() }
     }
 
     pub fn devices(&self) -> usize {
-        self.devices.values().filter(|seen| seen.rows > 0).count()
+        self.devices.values().filter(|counters| counters.rows > 0).count()
     }
 
-    /// Of each device that had rows at two times.
+    /// The longest pause of each device that had rows at two different times.
     pub fn longest_pauses(&self) -> Vec<f64> {
-        self.devices.values().map(|seen| seen.longest_pause).filter(|&pause| pause > 0.0).collect()
+        self.devices.values().map(|counters| counters.longest_pause).filter(|&pause| pause > 0.0).collect()
     }
 
     pub fn kept_rows(&self) -> usize {
         self.kept_rows
     }
 
-    /// Whether so many of the last columns never had a value.
+    /// Whether the last `columns` columns never had a value.
     pub fn lacks(&self, columns: usize) -> bool {
         self.moments.iter().rev().take(columns).all(|moments| moments.count == 0.0)
     }
 
     /// The names of the device and the episode that some of the sample's rows belong to.
     pub fn identify(&self, episode: &ReferenceEpisode<'_>) -> Option<(&str, &EpisodeId)> {
-        let (device, _) = self.devices.iter().find(|(_, seen)| seen.index == episode.device)?;
-        let own = self.stretches.iter().filter(|((_, device, _), _)| *device == episode.device);
-        let begun = own.flat_map(|(_, stretch)| &stretch.names).filter(|(place, _)| *place <= episode.places[0]);
+        let (device, _) = self.devices.iter().find(|(_, counters)| counters.index == episode.device)?;
+        let own = self.chunks.iter().filter(|((_, device, _), _)| *device == episode.device);
+        let begun = own.flat_map(|(_, chunk)| &chunk.names).filter(|(place, _)| *place <= episode.places[0]);
         Some((device, &begun.max_by(|a, b| a.0.total_cmp(&b.0))?.1))
     }
 
-    /// With `calibrated`, a channel's values count only where that vouches for them.
+    /// With `calibrated`, a channel's values count only within its healthy periods.
     pub fn add(
         &mut self,
         batch: &RecordBatch,
         columns: &Columns,
-        quirks: &SpecialValues,
+        special: &SpecialValues,
         calibrated: Option<&CalibratedPeriods>,
     ) -> Result<()> {
-        let evidence = Observations::new(batch, columns)?;
-        let (names, stamps) =
-            (batch.column(DEVICE).as_string::<i32>(), batch.column(STAMP).as_primitive::<Int64Type>());
+        let observations = Observations::new(batch, columns)?;
+        let names = batch.column(DEVICE).as_string::<i32>();
+        let stamps = stamps(batch);
         let ids = columns.roles.episode.as_ref().map(|_| EpisodeIds::new(batch.column(EPISODE))).transpose()?;
         let to_seconds = columns.clock.to_seconds();
-        let (mut shown, mut room, mut taken) = (vec![0.0; columns.values.len()], Vec::new(), Vec::new());
-        for row in (0..batch.num_rows()).filter(|&row| evidence.placement(row) == Placement::OnGrid) {
-            let (name, index) = (names.value(row), self.devices.len());
+        let mut shown = vec![0.0; columns.values.len()];
+        let mut room = Vec::new();
+        let mut taken = Vec::new();
+        for row in (0..batch.num_rows()).filter(|&row| observations.placement(row) == Placement::OnGrid) {
+            let name = names.value(row);
+            let index = self.devices.len();
             if !self.devices.contains_key(name) {
-                self.devices.insert(
-                    name.to_owned(),
-                    DeviceCounters { index, rows: 0, episode: None, last_seconds: f64::MAX, longest_pause: 0.0 },
-                );
+                let new = DeviceCounters { index, last_seconds: f64::MAX, ..DeviceCounters::default() };
+                self.devices.insert(name.to_owned(), new);
             }
-            let Some(seen) = self.devices.get_mut(name) else { continue };
-            let seconds = to_seconds(stamps.value(row));
-            seen.longest_pause = seen.longest_pause.max(seconds - seen.last_seconds);
-            seen.last_seconds = seconds;
-            evidence.show(row..row + 1, quirks, &mut shown);
-            evidence.heard(row, columns, &shown, &mut room).clone_into(&mut taken);
+            let Some(counters) = self.devices.get_mut(name) else { continue };
+            let seconds = to_seconds(stamps[row]);
+            counters.longest_pause = counters.longest_pause.max(seconds - counters.last_seconds);
+            counters.last_seconds = seconds;
+            observations.show(row..row + 1, special, &mut shown);
+            observations.heard(row, columns, &shown, &mut room).clone_into(&mut taken);
             let vouched = calibrated.is_none_or(|calibrated| calibrated.blank_others(name, seconds, &mut taken));
-            if !vouched || !evidence.learns(row) || quirks.is_off(&shown) {
-                seen.episode = None;
+            if !vouched || !observations.learns(row) || special.is_off(&shown) {
+                counters.episode = None;
                 continue;
             }
-            let begins = !seen.episode.as_ref().is_some_and(|id| ids.as_ref().is_none_or(|ids| ids.is(row, id)));
+            let begins = !counters.episode.as_ref().is_some_and(|id| ids.as_ref().is_none_or(|ids| ids.is(row, id)));
             if begins {
-                seen.episode = Some(ids.as_ref().map_or(EpisodeId::Number(0), |ids| ids.get(row)));
+                counters.episode = Some(ids.as_ref().map_or(EpisodeId::Number(0), |ids| ids.get(row)));
             }
             self.moments.iter_mut().zip(&taken).for_each(|(moments, &value)| moments.add(value));
-            let number = seen.rows / (self.most_rows / STRETCHES) as u64;
+            let number = counters.rows / (self.most_rows / CHUNKS) as u64;
             let rank = stable_hash(name.as_bytes(), number);
-            (seen.rows, self.rows) = (seen.rows + 1, self.rows + 1);
+            (counters.rows, self.rows) = (counters.rows + 1, self.rows + 1);
             if rank < self.cutoff {
-                let stretch = self.stretches.entry((rank, seen.index, number)).or_default();
-                stretch.starts.extend(begins.then_some(stretch.seconds.len()));
-                if begins || stretch.names.is_empty() {
-                    stretch.names.extend(seen.episode.clone().map(|id| (self.rows as f64, id)));
+                let chunk = self.chunks.entry((rank, counters.index, number)).or_default();
+                chunk.starts.extend(begins.then_some(chunk.seconds.len()));
+                if begins || chunk.names.is_empty() {
+                    chunk.names.extend(counters.episode.clone().map(|id| (self.rows as f64, id)));
                 }
-                stretch.places.push(self.rows as f64);
-                stretch.seconds.push(seconds);
-                stretch.values.extend_from_slice(&taken);
+                chunk.places.push(self.rows as f64);
+                chunk.seconds.push(seconds);
+                chunk.values.extend_from_slice(&taken);
                 self.kept_rows += 1;
                 self.trim();
             }
@@ -166,8 +155,8 @@ impl ReferenceSample {
 
     fn trim(&mut self) {
         while self.kept_rows > self.most_rows {
-            let Some(((rank, ..), stretch)) = self.stretches.pop_last() else { return };
-            (self.cutoff, self.kept_rows) = (rank, self.kept_rows - stretch.seconds.len());
+            let Some(((rank, ..), chunk)) = self.chunks.pop_last() else { return };
+            (self.cutoff, self.kept_rows) = (rank, self.kept_rows - chunk.seconds.len());
         }
     }
 
@@ -175,11 +164,8 @@ impl ReferenceSample {
     pub fn remove_outliers(&mut self) -> Vec<usize> {
         let width = self.moments.len();
         let mut clean = |column: usize| {
-            let mut values: Vec<&mut f64> = self
-                .stretches
-                .values_mut()
-                .flat_map(|stretch| stretch.values.iter_mut().skip(column).step_by(width))
-                .collect();
+            let cells = self.chunks.values_mut().flat_map(|chunk| chunk.values.iter_mut().skip(column).step_by(width));
+            let mut values = Vec::from_iter(cells);
             let Some(fence) = fence(values.iter().map(|value| **value).collect()) else { return 0 };
             let impossible = values.iter_mut().filter(|value| value.is_finite() && !fence.contains(**value));
             let mut removed = 0;
@@ -191,43 +177,42 @@ impl ReferenceSample {
         (0..width).map(&mut clean).collect()
     }
 
-    /// Device by device, in time order. With `cuts`, episodes also end where those say.
-    pub fn episodes(&self, cuts: Option<EpisodeLimits>) -> Vec<ReferenceEpisode<'_>> {
-        let mut stretches: Vec<_> =
-            self.stretches.iter().map(|(&(_, device, number), stretch)| ((device, number), stretch)).collect();
-        stretches.sort_by_key(|(place, _)| *place);
-        let (mut episodes, width) = (Vec::new(), self.moments.len());
-        for ((device, _), stretch) in stretches {
-            let (mut starts, mut marked) = (Vec::new(), stretch.starts.iter().peekable());
-            for row in 0..stretch.seconds.len() {
+    /// Device by device, in time order. With `limits`, episodes also end at long gaps and at the most rows.
+    pub fn episodes(&self, limits: Option<EpisodeLimits>) -> Vec<ReferenceEpisode<'_>> {
+        let mut chunks: Vec<_> =
+            self.chunks.iter().map(|(&(_, device, number), chunk)| ((device, number), chunk)).collect();
+        chunks.sort_by_key(|(place, _)| *place);
+        let mut episodes = Vec::new();
+        let width = self.moments.len();
+        for ((device, _), chunk) in chunks {
+            let mut starts = Vec::new();
+            let mut marked = chunk.starts.iter().peekable();
+            for row in 0..chunk.seconds.len() {
                 let length = (row - starts.last().unwrap_or(&0)) as u64;
-                if marked.next_if_eq(&&row).is_some()
-                    || row > 0
-                        && cuts.is_some_and(|cuts| {
-                            cuts.ends_episode(stretch.seconds[row] - stretch.seconds[row - 1], length)
-                        })
-                {
+                let step = || chunk.seconds[row] - chunk.seconds[row - 1];
+                let is_cut = row > 0 && limits.is_some_and(|limits| limits.ends_episode(step(), length));
+                if marked.next_if_eq(&&row).is_some() || is_cut {
                     starts.push(row);
                 }
             }
-            // The tail of an episode that began earlier is no opening, unless it is most of the stretch.
-            if starts.first().is_none_or(|&first| 2 * first > stretch.seconds.len()) {
+            // The tail of an episode that began in an earlier chunk is dropped, unless it is most of this one.
+            if starts.first().is_none_or(|&first| 2 * first > chunk.seconds.len()) {
                 starts.insert(0, 0);
             }
-            starts.push(stretch.seconds.len());
+            starts.push(chunk.seconds.len());
             episodes.extend(starts.windows(2).enumerate().map(|(index, span)| ReferenceEpisode {
                 device,
                 follows: index > 0,
-                places: &stretch.places[span[0]..span[1]],
-                seconds: &stretch.seconds[span[0]..span[1]],
-                values: &stretch.values[span[0] * width..span[1] * width],
+                places: &chunk.places[span[0]..span[1]],
+                seconds: &chunk.seconds[span[0]..span[1]],
+                values: &chunk.values[span[0] * width..span[1] * width],
             }));
         }
         episodes
     }
 
-    /// `marked` says that a column marks the reference's episodes.
-    pub fn propose_cuts(&self, marked: bool) -> EpisodeLimits {
+    /// The gap and the length at which episodes should end. `marked` says that a column marks the reference's.
+    pub fn propose_limits(&self, marked: bool) -> EpisodeLimits {
         let steps = |episode: &ReferenceEpisode<'_>| {
             episode.seconds.windows(2).map(|pair| pair[1] - pair[0]).filter(|&step| step > 0.0).collect::<Vec<_>>()
         };
@@ -235,7 +220,7 @@ impl ReferenceSample {
         let gap = quantile(&mut steps, 0.75).map_or(f64::MAX, |step| GAP_FACTOR * step);
         let episodes = self.episodes((!marked).then_some(EpisodeLimits { gap, max_rows: u64::MAX }));
         let mut lengths: Vec<f64> = episodes.iter().map(|episode| episode.seconds.len() as f64).collect();
-        let natural = quantile(&mut lengths, 0.9).filter(|_| marked || episodes.len() >= ENOUGH_EPISODES);
+        let natural = if marked || episodes.len() >= ENOUGH_EPISODES { quantile(&mut lengths, 0.9) } else { None };
         EpisodeLimits { gap, max_rows: natural.map_or(whole_when_cut(self.kept_rows) as u64, |long| 2 * long as u64) }
     }
 }

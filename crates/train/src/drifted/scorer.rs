@@ -1,119 +1,114 @@
-//! A group's relations, fitted to some segments, as a measure for any segment.
+//! A group's regression, fitted to some segments and used to score any segment for drift.
 
 use rayon::prelude::*;
 
 use super::explain::{Explanation, WhitenedSegment};
-use crate::fit::TrainingSet;
-use crate::group::{GroupColumns, complete, views};
+use crate::group::{GroupColumns, column_features, complete};
 use crate::replay::{EpisodeSummary, ReferenceEpisode};
-use crate::residuals::{Fitter, in_runs};
+use crate::residuals::{Candidate, Fitter, in_runs};
 use crate::row_models::fit_hint;
 use crate::scatter;
+use crate::training_set::TrainingSet;
 use undrift_core::calibration::Drift;
 use undrift_core::numeric::kernels::{Whitener, gram};
 use undrift_core::numeric::{Matrix, Moments, Vector};
 use undrift_core::observation::features::{FeatureLayout, LEVEL, LOG_ROUGH, ObservedStats, VIEWS};
 use undrift_core::observation::summary::SummaryStats;
 
-/// In standard deviations from a feature's mean.
+/// The regression is trusted within this many standard deviations of a feature's mean.
 const FITTED_RANGE: f64 = 3.0;
-/// Drift of all channels can mimic any kind of episode, so it is an explanation only where this
-/// many segments have shown the kinds that there are.
+/// Drift of all channels can mimic any kind of episode, so it is only tried when this many segments were fitted.
 const PLENTY: usize = 50;
-/// Each further look finds more of a large gain; a slight one moves no feature out of its range.
-const SECOND_LOOKS: usize = 2;
+/// How many more times a segment is explained with its gain undone, unless the log gain is slight.
+const GAIN_REFITS: usize = 2;
 const SLIGHT_LOG_GAIN: f64 = 0.2;
-/// A channel that rests this many times as long as in any fitted segment only looks as if its gain
-/// had fallen: no drift makes values repeat.
+/// A channel that holds one value this many times as long as in any fitted segment is stuck or resting, not drifted.
 const REST_MARGIN: usize = 4;
 
-/// What all of a group's judges share.
+/// What all of a group's scorers share.
 pub struct ScoringContext<'a> {
-    recipe: &'a TrainingSet<'a>,
+    set: &'a TrainingSet<'a>,
     members: &'a GroupColumns,
     layout: FeatureLayout,
     hint: Matrix,
-    /// By segment and channel, the most rows on end that held one value.
+    /// By segment and channel, the longest run of equal values.
     rests: Vec<Vec<usize>>,
 }
 
 pub struct SegmentScorer<'a> {
-    examiner: &'a ScoringContext<'a>,
+    context: &'a ScoringContext<'a>,
     stage: usize,
-    /// The segments that were fitted, in order, and a column of whitened held-out errors for each.
-    core: Vec<usize>,
+    /// The segments that were fitted, in order, and a column of whitened held-out residuals for each.
+    fitted: Vec<usize>,
     held_out: Matrix,
-    /// `weights × features − centre` are any other segment's.
+    /// Any other segment's whitened residuals are `weights × features − centre`.
     weights: Matrix,
     centre: Vector,
-    /// Each feature's moments, and each channel's sigma, over the core.
+    /// Each feature's moments, and each channel's sigma, over the fitted segments.
     usual: Vec<Moments>,
     sigmas: Vec<f64>,
     longest_rests: Vec<usize>,
 }
 
 fn longest_rest(segment: ReferenceEpisode<'_>, column: usize) -> usize {
-    let values: Vec<f64> = segment.rows().map(|row| row[column]).filter(|value| value.is_finite()).collect();
-    values.chunk_by(f64::eq).map(<[f64]>::len).max().unwrap_or(0)
+    Vec::from_iter(segment.present(column)).chunk_by(f64::eq).map(<[f64]>::len).max().unwrap_or(0)
 }
 
 impl<'a> ScoringContext<'a> {
-    pub fn new(recipe: &'a TrainingSet<'a>, members: &'a GroupColumns) -> Self {
+    pub fn new(set: &'a TrainingSet<'a>, members: &'a GroupColumns) -> Self {
         let layout = FeatureLayout { channels: members.free_gain.len(), columns: members.columns.len() };
-        let every: Vec<&EpisodeSummary> = recipe.replayed.iter().collect();
-        let hint = fit_hint(&every, &members.columns, layout, recipe.norms.mean.len());
+        let every: Vec<&EpisodeSummary> = set.summaries.iter().collect();
+        let hint = fit_hint(&every, &members.columns, layout, set.norms.mean.len());
         let rests = |&segment: &ReferenceEpisode<'_>| {
-            members.columns[..layout.channels].iter().map(|&column| longest_rest(segment, column)).collect()
+            members.channels().iter().map(|&column| longest_rest(segment, column)).collect()
         };
-        Self { recipe, members, layout, hint, rests: recipe.plan.segments.par_iter().map(rests).collect() }
+        Self { set, members, layout, hint, rests: set.plan.segments.par_iter().map(rests).collect() }
     }
 
     fn channels(&self) -> &[usize] {
-        &self.members.columns[..self.layout.channels]
+        self.members.channels()
     }
 
-    fn shapes(&self, stage: usize, segment: usize) -> &[SummaryStats] {
-        &self.recipe.replayed[segment].openings[stage]
+    fn stats(&self, stage: usize, segment: usize) -> &[SummaryStats] {
+        &self.set.summaries[segment].openings[stage]
     }
 
-    /// Without memories, which would learn a lasting drift.
+    /// The memories are zero, since they would absorb a lasting drift.
     fn features(&self, stage: usize, segment: usize) -> Vec<f64> {
-        let mut features = views(self.shapes(stage, segment), &self.members.columns, &self.recipe.norms);
+        let mut features = column_features(self.stats(stage, segment), &self.members.columns, &self.set.norms);
         features.resize(self.layout.size(), 0.0);
         features
     }
 
-    pub fn fit(&self, stage: usize, core: Vec<usize>) -> SegmentScorer<'_> {
-        let rows = core.iter().map(|&segment| (self.features(stage, segment), false));
-        let table = complete(rows.collect(), self.layout).features;
+    pub fn fit(&self, stage: usize, fitted: Vec<usize>) -> SegmentScorer<'_> {
+        let table = complete(&Vec::from_iter(fitted.iter().map(|&segment| self.features(stage, segment))), self.layout);
         let fitter = Fitter { layout: self.layout, hint: &self.hint, declared: &self.members.declared };
-        let (linear, held_out) = fitter.validated(&table, &in_runs(core.len()), false, false);
+        let (linear, held_out) = fitter.validated(&table, &in_runs(fitted.len()), Candidate::PLAIN);
         let root = Whitener::new(scatter::fit(&held_out, &fitter.floors(), scatter::WHOLE).matrix).inverse_root;
         let sigma = |&column: &usize| {
-            let shapes = core.iter().map(|&segment| self.shapes(stage, segment)[column]).filter(|shape| shape.present);
-            let within: Moments = shapes.clone().map(|shape| shape.spread.powi(2)).collect();
-            (shapes.map(|shape| shape.level).collect::<Moments>().deviation().powi(2) + within.mean).sqrt()
+            let stats = fitted.iter().map(|&segment| self.stats(stage, segment)[column]).filter(|one| one.present);
+            let within: Moments = stats.clone().map(|one| one.spread.powi(2)).collect();
+            (stats.map(|one| one.level).collect::<Moments>().deviation().powi(2) + within.mean).sqrt()
         };
-        let rest = |place: usize| core.iter().map(|&segment| self.rests[segment][place]).max().unwrap_or(0);
+        let rest = |place: usize| fitted.iter().map(|&segment| self.rests[segment][place]).max().unwrap_or(0);
         SegmentScorer {
             longest_rests: (0..self.layout.channels).map(rest).collect(),
-            examiner: self,
+            context: self,
             stage,
             held_out: &root * held_out.transpose(),
             weights: &root * linear.weights,
             centre: &root * linear.centres.row(0).transpose(),
             usual: table.column_iter().map(|column| column.iter().copied().collect()).collect(),
             sigmas: self.channels().iter().map(sigma).collect(),
-            core,
+            fitted,
         }
     }
 }
 
 impl SegmentScorer<'_> {
-    /// The errors that each segment has, over the segments that were fitted. The larger it is, the
-    /// more kinds of healthy episode the core has missed.
+    /// Residuals per segment ÷ fitted segments. The larger it is, the more kinds of healthy episode the fit missed.
     pub fn scarcity(&self) -> f64 {
-        self.centre.len() as f64 / self.core.len() as f64
+        self.centre.len() as f64 / self.fitted.len() as f64
     }
 
     pub fn reaches(&self, segment: &EpisodeSummary) -> bool {
@@ -122,8 +117,9 @@ impl SegmentScorer<'_> {
 
     /// The `count` segments in which a drift of one channel would explain most, in order.
     pub fn most_drifted(&self, place: usize, segments: &[usize], count: usize) -> Vec<usize> {
-        let relief = |&segment: &usize| (self.with_case(segment, &[], |case| case.relief(place)), segment);
-        let mut ranked: Vec<(f64, usize)> = segments.par_iter().map(relief).collect();
+        let misfit_reduction =
+            |&segment: &usize| (self.with_whitened(segment, &[], |whitened| whitened.misfit_reduction(place)), segment);
+        let mut ranked: Vec<(f64, usize)> = segments.par_iter().map(misfit_reduction).collect();
         ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
         let mut chosen: Vec<usize> = ranked.iter().take(count).map(|(_, segment)| *segment).collect();
         chosen.sort_unstable();
@@ -132,26 +128,26 @@ impl SegmentScorer<'_> {
 
     pub fn explain(&self, segment: usize) -> Explanation {
         undrift_runtime::interrupt::point();
-        let (mut drifts, mut strength) = self.with_case(segment, &[], |case| case.best());
-        // A gain itself takes a channel's features out of their range, so it is undone before they are doubted.
-        for _ in 0..SECOND_LOOKS {
+        let (mut drifts, mut strength) = self.with_whitened(segment, &[], |whitened| whitened.best());
+        // A large gain moves a channel's features out of the fitted range, so undo it before widening their errors.
+        for _ in 0..GAIN_REFITS {
             if drifts.iter().all(|(_, drift)| drift.log_gain.abs() < SLIGHT_LOG_GAIN) {
                 break;
             }
-            (drifts, strength) = self.with_case(segment, &drifts, |case| case.best());
+            (drifts, strength) = self.with_whitened(segment, &drifts, |whitened| whitened.best());
         }
-        let rests = &self.examiner.rests[segment];
+        let rests = &self.context.rests[segment];
         if drifts.iter().any(|&(place, _)| rests[place] > REST_MARGIN * self.longest_rests[place]) {
             strength = 0.0;
         }
-        let drifts = drifts.into_iter().map(|(place, drift)| (self.examiner.channels()[place], drift)).collect();
+        let drifts = drifts.into_iter().map(|(place, drift)| (self.context.channels()[place], drift)).collect();
         Explanation { segment, drifts, strength }
     }
 
-    /// The standard error with which a feature counts. An absent one may have been anything usual.
-    /// And a relation is not trusted beyond the range that it was fitted on, except in the features
-    /// that show drift; otherwise a kind of episode that the core lacks would look drifted.
-    fn doubt(&self, feature: usize, value: f64) -> f64 {
+    /// The standard deviation of a feature's own error, where positive. A missing feature has its usual spread. One
+    /// beyond the fitted range has the excess, or an unseen kind of episode would look drifted; but the features that
+    /// show drift are exact.
+    fn std_dev(&self, feature: usize, value: f64) -> f64 {
         let usual = self.usual[feature];
         let shows_drift = feature / VIEWS < self.sigmas.len() && [LEVEL, LOG_ROUGH].contains(&(feature % VIEWS));
         match value {
@@ -161,45 +157,48 @@ impl SegmentScorer<'_> {
         }
     }
 
-    fn with_case<T>(&self, segment: usize, supposed: &[(usize, Drift)], look: impl Fn(&WhitenedSegment<'_>) -> T) -> T {
-        let examiner = self.examiner;
-        let mut features = Vector::from_vec(examiner.features(self.stage, segment));
+    /// Calls `then` on the whitened segment. The `supposed` drifts are undone only to find the features' errors.
+    fn with_whitened<T>(
+        &self,
+        segment: usize,
+        supposed: &[(usize, Drift)],
+        then: impl Fn(&WhitenedSegment<'_>) -> T,
+    ) -> T {
+        let context = self.context;
+        let mut features = Vector::from_vec(context.features(self.stage, segment));
         let observe =
-            |&column: &usize| ObservedStats::new(examiner.shapes(self.stage, segment), &examiner.recipe.norms, column);
-        let observed: Vec<ObservedStats> = examiner.channels().iter().map(observe).collect();
+            |&column: &usize| ObservedStats::new(context.stats(self.stage, segment), &context.set.norms, column);
+        let observed: Vec<ObservedStats> = context.channels().iter().map(observe).collect();
         let mut undone = features.clone();
         for &(place, drift) in supposed {
-            let views = observed[place].undo(drift).views.into_iter().enumerate();
-            views
-                .filter(|(view, _)| observed[place].has(*view))
-                .for_each(|(view, value)| undone[place * VIEWS + view] = value);
+            let values = observed[place].undo(drift).views;
+            (0..VIEWS).filter(|&at| observed[place].has(at)).for_each(|at| undone[place * VIEWS + at] = values[at]);
         }
-        let doubts: Vec<(usize, f64)> =
-            (0..features.len()).map(|at| (at, self.doubt(at, undone[at]))).filter(|(_, doubt)| *doubt > 0.0).collect();
+        let std_devs = (0..features.len()).map(|at| (at, self.std_dev(at, undone[at])));
+        let std_devs = Vec::from_iter(std_devs.filter(|(_, std_dev)| *std_dev > 0.0));
         let is_whole = features.iter().all(|value| !value.is_nan());
-        features
-            .iter_mut()
-            .zip(&self.usual)
-            .filter(|(value, _)| value.is_nan())
-            .for_each(|(value, usual)| *value = usual.mean);
-        let mut errors = match self.core.binary_search(&segment) {
+        for (value, usual) in features.iter_mut().zip(&self.usual).filter(|(value, _)| value.is_nan()) {
+            *value = usual.mean;
+        }
+        let mut errors = match self.fitted.binary_search(&segment) {
             Ok(row) if is_whole => self.held_out.column(row).into_owned(),
             _ => &self.weights * features - &self.centre,
         };
-        let widened = (!doubts.is_empty()).then(|| {
-            let noise =
-                Matrix::from_fn(doubts.len(), errors.len(), |k, row| self.weights[(row, doubts[k].0)] * doubts[k].1);
+        let widened = (!std_devs.is_empty()).then(|| {
+            let noise = Matrix::from_fn(std_devs.len(), errors.len(), |k, row| {
+                self.weights[(row, std_devs[k].0)] * std_devs[k].1
+            });
             let root = Whitener::new(Matrix::identity(errors.len(), errors.len()) + gram(&noise)).inverse_root;
             errors = &root * &errors;
             root * &self.weights
         });
-        look(&WhitenedSegment {
+        then(&WhitenedSegment {
             errors,
             weights: widened.as_ref().unwrap_or(&self.weights),
             observed,
-            free_gain: &examiner.members.free_gain,
+            free_gain: &context.members.free_gain,
             sigmas: &self.sigmas,
-            all_may_drift: self.core.len() >= PLENTY,
+            all_may_drift: self.fitted.len() >= PLENTY,
         })
     }
 }

@@ -3,40 +3,53 @@
 use std::sync::OnceLock;
 
 use rayon::prelude::*;
+use serde::Serialize;
 
-use super::calibration::NetworkCalibration;
-use super::{MethodChoice, adopt};
+use super::calibration::{NetworkCalibration, adopt};
 use crate::baseline;
 use crate::families::Family;
-use crate::fit::TrainingSet;
-use crate::validate::{self, ValidationSplit};
+use crate::training_set::TrainingSet;
+use crate::validate::{self, ChannelErrors};
 use undrift_core::decision::baseline::Baseline;
 use undrift_core::device::setup::Setup;
 use undrift_core::model::ChannelCard;
 use undrift_core::observation::ObservationModel;
-use undrift_core::observation::network::Method;
+use undrift_core::observation::network::{Method, NetworkKind};
 use undrift_core::text::short;
 
-/// A network earns its cost if it leaves at most this share of the error without it, and so do particles.
+/// A network is kept if it leaves at most this share of the error without it. The same rule decides on particles.
 const EARNED: f64 = 0.9;
-/// It may move healthy values this much more than the linear belief does, in sigmas.
+/// A network may move healthy values this much more than the linear model does, in sigmas.
 const MORE_HARM: f64 = 0.02;
 const DRIFTS: [Family; 3] = [Family::Step, Family::Wander, Family::Fresh];
 
+/// What `train` chose for one group of channels.
+#[derive(Clone, Default, Serialize)]
+pub struct MethodChoice {
+    pub channels: Vec<String>,
+    /// `linear`, `bayes_forl` or `aforl`.
+    pub method: &'static str,
+    pub network: Option<NetworkKind>,
+    pub why: String,
+    /// The error that is left of drift put on held-out episodes, in sigmas, without and with the network.
+    pub linear_error: Option<f64>,
+    pub network_error: Option<f64>,
+}
+
 pub struct Comparison<'a> {
-    recipe: &'a TrainingSet<'a>,
+    set: &'a TrainingSet<'a>,
     cards: Vec<ChannelCard>,
     kept: &'a [usize],
-    tried: &'a [usize],
+    held_out: &'a [usize],
     baseline: OnceLock<Baseline>,
-    /// Fitted to the kept episodes when first needed, and what it scores.
+    /// The linear model and its scores, fitted to the kept episodes when first needed.
     linear: OnceLock<(ObservationModel, ComparisonScores)>,
 }
 
 struct ComparisonScores {
-    healthy: ValidationSplit,
-    /// For each family, each channel's error.
-    errors: Vec<Vec<f64>>,
+    healthy: ChannelErrors,
+    /// For each of `DRIFTS`.
+    errors: Vec<ChannelErrors>,
 }
 
 fn root_mean_square(errors: &[f64], channels: &[usize]) -> f64 {
@@ -52,54 +65,55 @@ impl ComparisonScores {
 }
 
 impl<'a> Comparison<'a> {
-    pub fn new(recipe: &'a TrainingSet<'a>, cards: Vec<ChannelCard>, kept: &'a [usize], tried: &'a [usize]) -> Self {
-        Self { recipe, cards, kept, tried, baseline: OnceLock::new(), linear: OnceLock::new() }
+    pub fn new(set: &'a TrainingSet<'a>, cards: Vec<ChannelCard>, kept: &'a [usize], held_out: &'a [usize]) -> Self {
+        Self { set, cards, kept, held_out, baseline: OnceLock::new(), linear: OnceLock::new() }
     }
 
     fn baseline(&self) -> &Baseline {
-        self.baseline.get_or_init(|| baseline::fit(self.recipe, self.kept))
+        self.baseline.get_or_init(|| baseline::fit(self.set, self.kept))
     }
 
     fn unguarded(&self, observation: ObservationModel) -> Setup {
-        validate::unguarded(self.recipe, &self.cards, observation, self.baseline())
+        validate::unguarded(self.set, &self.cards, observation, self.baseline())
     }
 
     fn score(&self, observation: &ObservationModel) -> ComparisonScores {
-        let (recipe, cards, tried) = (self.recipe, &self.cards, self.tried);
+        let set = self.set;
+        let cards = &self.cards;
+        let held_out = self.held_out;
         let setup = self.unguarded(observation.clone());
         let (healthy, errors) = rayon::join(
-            || validate::healthy(recipe, cards, observation.clone(), self.baseline(), tried),
-            || DRIFTS.par_iter().map(|&family| validate::run(recipe, &setup, tried, family).harm).collect(),
+            || validate::healthy(set, cards, observation.clone(), self.baseline(), held_out),
+            || DRIFTS.par_iter().map(|&family| validate::run(set, &setup, held_out, family)).collect(),
         );
         ComparisonScores { healthy, errors }
     }
 
-    /// They are tried on fresh calibrations, where no history says which mode to climb.
+    /// Particles are tried on drift that is redrawn in each episode, where no history says which mode is right.
     fn needs_particles(&self, observation: &ObservationModel, group: usize) -> bool {
         let error = |has_several_modes: bool| {
             let mut observation = observation.clone();
-            observation.groups[group]
-                .nonlinear
-                .iter_mut()
-                .for_each(|nonlinear| nonlinear.has_several_modes = has_several_modes);
+            if let Some(nonlinear) = &mut observation.groups[group].nonlinear {
+                nonlinear.has_several_modes = has_several_modes;
+            }
             let setup = self.unguarded(observation);
-            let errors = validate::run(self.recipe, &setup, self.tried, Family::Fresh).harm;
+            let errors = validate::run(self.set, &setup, self.held_out, Family::Fresh);
             root_mean_square(&errors, setup.observation().groups[group].channels())
         };
         let (with, without) = rayon::join(|| error(true), || error(false));
         with < EARNED * without
     }
 
-    /// The best candidate and its trial on healthy rows, or why the linear belief stays alone.
-    pub fn judge(
+    /// The best candidate and its errors on healthy rows, or why none is kept. Records the comparison in `choice`.
+    pub fn select(
         &self,
         group: usize,
         candidates: Vec<NetworkCalibration>,
         method: Method,
         choice: &mut MethodChoice,
-    ) -> Result<(NetworkCalibration, ValidationSplit), String> {
+    ) -> Result<(NetworkCalibration, ChannelErrors), String> {
         let (linear, before) = self.linear.get_or_init(|| {
-            let observation = self.recipe.observation(self.kept);
+            let observation = self.set.observation(self.kept);
             let scores = self.score(&observation);
             (observation, scores)
         });
@@ -119,7 +133,7 @@ impl<'a> Comparison<'a> {
             candidates.into_iter().map(scored).min_by(|a, b| a.0.error(channels).total_cmp(&b.0.error(channels)));
         let (after, measured) = best.ok_or("no network was trained")?;
         let [without, with] = [before, &after].map(|scores| scores.error(channels));
-        let [harm_before, harm] = [before, &after].map(|scores| root_mean_square(&scores.healthy.harm, channels));
+        let [harm_before, harm] = [before, &after].map(|scores| root_mean_square(&scores.healthy, channels));
         (choice.linear_error, choice.network_error) = (Some(without), Some(with));
         let kind = measured.nonlinear.network.law.kind();
         let compared = format!(

@@ -1,4 +1,4 @@
-//! The reference's windows, as a network learns from them.
+//! Turns the reference's rows into a network's training examples: a window's features, and a target.
 
 use rand::RngExt;
 
@@ -8,21 +8,21 @@ use undrift_core::observation::network::window::{RowWindow, Windowing};
 
 /// More numbers than this add little, and take memory.
 const MOST_NUMBERS: usize = 16_000_000;
-/// In the field a window also starts again in mid-episode, after a hole or a jump; here that has this chance per row.
+/// The probability per row of restarting the window, as a run does after a gap or a jump.
 const RESTART: f64 = 0.004;
-/// A step has little signal if it is among this share of the smallest.
+/// This quantile of a channel's steps is the floor under its scale.
 const LOW_SIGNAL: f64 = 0.05;
 const LEAST_STEP: f64 = 1e-4;
 /// The domain leaves out this share of the targets at each end, so that no lone outlier widens it.
 const OUTLYING: f64 = 1e-4;
 
-/// One segment's screened rows.
+/// One segment's screened rows, restricted to one group's columns.
 #[derive(Clone, Copy)]
 pub struct ScreenedSegment<'a> {
     /// Of all columns, NaN where stale.
     pub values: &'a [f64],
     pub width: usize,
-    /// The group's.
+    /// The group's columns.
     pub columns: &'a [usize],
     /// How many rows of the episode came before.
     pub age: usize,
@@ -42,15 +42,16 @@ impl ScreenedSegment<'_> {
     }
 }
 
+/// Chooses the windows' lags, and each channel's scale. `whole` is the rows in a whole episode.
 pub fn windowing(
-    stretches: &[ScreenedSegment<'_>],
+    segments: &[ScreenedSegment<'_>],
     channels: usize,
     whole: f64,
     settings: &BeliefSettings,
 ) -> Windowing {
     let of = |channel: usize| {
-        let steps = stretches.iter().flat_map(|stretch| {
-            let values = || stretch.values.iter().skip(stretch.columns[channel]).step_by(stretch.width);
+        let steps = segments.iter().flat_map(|segment| {
+            let values = || segment.values.iter().skip(segment.columns[channel]).step_by(segment.width);
             values().zip(values().skip(1)).map(|(before, now)| (now - before).abs())
         });
         let mut sizes: Vec<f64> = steps.filter(|&size| size > 0.0).collect();
@@ -72,18 +73,19 @@ pub struct Examples {
 }
 
 impl Examples {
-    pub fn new(stretches: &[ScreenedSegment<'_>], windowing: &Windowing) -> Self {
-        let numbers = stretches.iter().map(|stretch| stretch.len() * stretch.columns.len()).sum::<usize>();
+    pub fn new(segments: &[ScreenedSegment<'_>], windowing: &Windowing) -> Self {
+        let numbers = segments.iter().map(|segment| segment.len() * segment.columns.len()).sum::<usize>();
         let share = MOST_NUMBERS as f64 / (numbers * (windowing.lags.len() + 2)) as f64;
-        let (mut examples, mut random) = (Self::default(), seeded(0, 0));
-        for stretch in stretches {
+        let mut examples = Self::default();
+        let mut random = seeded(0, 0);
+        for segment in segments {
             let mut window = RowWindow::default();
-            for row in 0..stretch.len() {
+            for row in 0..segment.len() {
                 if random.random_bool(RESTART) {
                     window.clear();
                 }
-                if window.push(windowing, stretch.row(row)) && random.random::<f64>() < share {
-                    let split = windowing.split(&window, (stretch.age + row) as f64);
+                if window.push(windowing, segment.row(row)) && random.random::<f64>() < share {
+                    let split = windowing.split(&window, (segment.age + row) as f64);
                     examples.features.extend(split.features);
                     examples.targets.extend(split.target);
                     examples.count += 1;
@@ -93,16 +95,19 @@ impl Examples {
         examples
     }
 
-    /// Of the features and of the target.
-    pub fn sizes(&self) -> (usize, usize) {
-        (self.features.len() / self.count.max(1), self.targets.len() / self.count.max(1))
+    pub fn feature_size(&self) -> usize {
+        self.features.len() / self.count.max(1)
     }
 
+    pub fn target_size(&self) -> usize {
+        self.targets.len() / self.count.max(1)
+    }
+
+    /// The range of each axis of the targets.
     pub fn domain(&self) -> Vec<[f32; 2]> {
-        let size = self.sizes().1;
+        let size = self.target_size();
         let ends = |axis: usize| {
-            let mut values: Vec<f64> =
-                self.targets.iter().skip(axis).step_by(size).map(|&value| value.into()).collect();
+            let mut values = Vec::from_iter(self.targets.iter().skip(axis).step_by(size).copied().map(f64::from));
             [OUTLYING, 1.0 - OUTLYING].map(|share| quantile(&mut values, share).unwrap_or(0.0) as f32)
         };
         (0..size).map(ends).collect()

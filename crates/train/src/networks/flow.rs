@@ -16,22 +16,24 @@ struct CouplingLayer {
     layers: [Layer; 3],
 }
 
+/// `x / √(1 + (x / limit)²)`, which stays within `±limit`.
 fn bounded(value: &Tensor, limit: f32) -> Result<Tensor> {
     value / value.sqr()?.affine(f64::from(limit).powi(-2), 1.0)?.sqrt()?
 }
 
-/// `None` if training diverged.
-pub fn train(course: TrainingPlan<'_>, windowing: &Windowing) -> Result<Option<Network>> {
-    let (mut learner, size) = (Trainer::new(course.seed), course.taught.sizes().1);
-    let encoder = learner.encoder(course)?;
-    let [shift, stretch] = [learner.layer(EMBEDDING, size, 0.1)?, learner.layer(EMBEDDING, size, 0.05)?];
+/// Minimises `½ |z|² − Σ log scales`, where `z` is the target after all the layers. `None` if training diverged.
+pub fn train(plan: TrainingPlan<'_>, windowing: &Windowing) -> Result<Option<Network>> {
+    let mut trainer = Trainer::new(plan.seed);
+    let size = plan.training.target_size();
+    let encoder = trainer.encoder(plan)?;
+    let [shift, stretch] = [trainer.layer(EMBEDDING, size, 0.1)?, trainer.layer(EMBEDDING, size, 0.05)?];
     let mut coupling = |_| {
         let layers = [
-            learner.layer(size, WIDTH, 1.0)?,
-            learner.layer(WIDTH, WIDTH, 1.0)?,
-            learner.layer(WIDTH, 2 * size, 0.02)?,
+            trainer.layer(size, WIDTH, 1.0)?,
+            trainer.layer(WIDTH, WIDTH, 1.0)?,
+            trainer.layer(WIDTH, 2 * size, 0.02)?,
         ];
-        Ok(CouplingLayer { of_window: learner.layer(EMBEDDING, WIDTH, 0.5)?, layers })
+        Ok(CouplingLayer { of_window: trainer.layer(EMBEDDING, WIDTH, 0.5)?, layers })
     };
     let couplings: Vec<CouplingLayer> = (0..COUPLINGS).map(&mut coupling).collect::<Result<_>>()?;
     let loss = |batch: &MiniBatch, _: &mut Random| {
@@ -49,13 +51,13 @@ pub fn train(course: TrainingPlan<'_>, windowing: &Windowing) -> Result<Option<N
         }
         row_sums(&((state.sqr()? * 0.5)? - log_scales)?)
     };
-    if !learner.descend(course, &loss)? {
+    if !trainer.descend(plan, &loss)? {
         return Ok(None);
     }
     let export = |CouplingLayer { layers: [first, second, third], .. }: &CouplingLayer| {
         Ok([first.export()?, second.export()?, third.export()?])
     };
-    let law = Density::Flow(Flow { size, couplings: couplings.iter().map(export).collect::<Result<_>>()? });
+    let density = Density::Flow(Flow { size, couplings: couplings.iter().map(export).collect::<Result<_>>()? });
     let head: Vec<&Layer> = [&shift, &stretch].into_iter().chain(couplings.iter().map(|one| &one.of_window)).collect();
-    encoder.into_network(&head, law, course, windowing).map(Some)
+    encoder.into_network(&head, density, plan, windowing).map(Some)
 }

@@ -1,4 +1,4 @@
-//! What candle trains and the kernels then evaluate, against a law that is known.
+//! Trains each kind of network on a known distribution, and checks the energy that the run-time kernels give.
 
 use rand::RngExt;
 use rand_distr::StandardNormal;
@@ -14,7 +14,8 @@ const NOISE: f32 = 0.2;
 
 /// The first target follows the feature, and the second the first.
 fn examples(count: usize, seed: u64) -> Examples {
-    let (mut examples, mut random) = (Examples { count, ..Examples::default() }, seeded(seed, 0));
+    let mut examples = Examples { count, ..Examples::default() };
+    let mut random = seeded(seed, 0);
     for _ in 0..count {
         let draws: [f32; 3] = std::array::from_fn(|_| random.sample(StandardNormal));
         let first = 0.5 * draws[0] + NOISE * draws[1];
@@ -27,19 +28,20 @@ fn examples(count: usize, seed: u64) -> Examples {
 fn trained(kind: NetworkKind, steps: usize, learning_rate: f64) -> Result<Network, String> {
     let windowing =
         Windowing { encoding: Encoding::Scaled, lags: vec![1], steps: vec![1.0], floors: vec![0.0], whole: 1.0 };
-    let course =
-        TrainingPlan { taught: &examples(5000, 0), held_out: &examples(1000, 1), steps, learning_rate, seed: 0 };
-    train_kind(kind, course, &windowing)
+    let plan =
+        TrainingPlan { training: &examples(5000, 0), held_out: &examples(1000, 1), steps, learning_rate, seed: 0 };
+    train_kind(kind, plan, &windowing)
 }
 
 #[test]
 fn the_mixture_and_the_flow_reach_the_laws_entropy() {
-    let (tried, entropy) = (examples(4000, 2), 1.0 + (std::f32::consts::TAU * NOISE * NOISE).ln());
+    let held_out = examples(4000, 2);
+    let entropy = 1.0 + (std::f32::consts::TAU * NOISE * NOISE).ln();
     for kind in [NetworkKind::Mixture, NetworkKind::Flow] {
         let network = trained(kind, 400, 0.01).unwrap();
         let energy =
             |(feature, target): (&f32, &[f32])| network.energy(&network.context(&network.embed(&[*feature])), target);
-        let mean = tried.features.iter().zip(tried.targets.chunks(2)).map(energy).sum::<f32>() / 4000.0;
+        let mean = held_out.features.iter().zip(held_out.targets.chunks(2)).map(energy).sum::<f32>() / 4000.0;
         assert!((mean - entropy).abs() < 0.1, "{kind:?}: {mean} for {entropy}");
     }
 }

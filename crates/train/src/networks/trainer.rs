@@ -1,4 +1,4 @@
-//! What training any network with candle takes: layers, seeded batches, and a guarded descent.
+//! What all networks' training shares: layers, seeded mini-batches, and AdamW with early stopping.
 
 use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::{AdamW, Optimizer, ParamsAdamW};
@@ -6,7 +6,7 @@ use rand::RngExt;
 use rand_distr::StandardNormal;
 
 use super::examples::Examples;
-use undrift_core::numeric::{Random, seeded};
+use undrift_core::numeric::{Random, quantile, seeded};
 use undrift_core::observation::network::layers::Dense;
 use undrift_core::observation::network::window::Windowing;
 use undrift_core::observation::network::{Density, Network};
@@ -14,33 +14,33 @@ use undrift_core::observation::network::{Density, Network};
 pub const BATCH: usize = 256;
 const HIDDEN: usize = 128;
 pub const EMBEDDING: usize = 64;
-/// Targets get this much noise, in sigmas. No density is then sharper, and the digits of a coarse sensor blur.
+/// The noise added to targets, in sigmas. It bounds a density's sharpness, and smooths a quantised sensor.
 const DITHER: f32 = 0.02;
 const WEIGHT_DECAY: f64 = 0.02;
 const LONGEST_GRADIENT: f64 = 10.0;
-/// The held-out loss is checked this many times, on this many windows.
+/// How many times the held-out loss is checked, and on how many windows.
 const CHECKS: usize = 24;
 const CHECKED: usize = 2048;
-/// It counts each window's loss as no worse than at this quantile, as a run bounds what one window can say.
+/// The held-out loss of a window is capped at this quantile, as a run also caps the evidence of one window.
 const BOUNDED: f64 = 0.98;
 /// The share of the held-out windows whose energy counts as ordinary.
 const ORDINARY: f64 = 0.8;
-/// After so many checks without a better loss, the best weights are taken up again at a lower rate.
+/// After `PATIENCE` checks without a better loss, the best weights are restored and the rate is multiplied by `LOWER`.
 const PATIENCE: usize = 3;
 const LOWER: f64 = 0.3;
-/// Training ends when that has happened so often.
+/// Training ends after this many such restarts.
 const MOST_SETBACKS: usize = 3;
 
 #[derive(Clone, Copy)]
 pub struct TrainingPlan<'a> {
-    pub taught: &'a Examples,
+    pub training: &'a Examples,
     pub held_out: &'a Examples,
     pub steps: usize,
     pub learning_rate: f64,
     pub seed: u64,
 }
 
-/// Its last row of weights is the bias.
+/// A dense layer. The last row of its weights is the bias.
 pub struct Layer(Var);
 
 impl Layer {
@@ -62,9 +62,9 @@ impl Layer {
 }
 
 /// Layers side by side, as one.
-pub fn joined(layers: &[&Layer]) -> Result<Dense> {
-    Layer(Var::from_tensor(&Tensor::cat(&layers.iter().map(|layer| layer.0.as_tensor()).collect::<Vec<_>>(), 1)?)?)
-        .export()
+fn joined(layers: &[&Layer]) -> Result<Dense> {
+    let tensors = Vec::from_iter(layers.iter().map(|layer| layer.0.as_tensor()));
+    Layer(Var::from_tensor(&Tensor::cat(&tensors, 1)?)?).export()
 }
 
 pub struct Encoder([Layer; 2]);
@@ -77,30 +77,26 @@ impl Encoder {
     pub fn into_network(
         self,
         head: &[&Layer],
-        law: Density,
-        course: TrainingPlan<'_>,
+        density: Density,
+        plan: TrainingPlan<'_>,
         windowing: &Windowing,
     ) -> Result<Network> {
-        let (encoder, windowing) = (self.0.iter().map(Layer::export).collect::<Result<_>>()?, windowing.clone());
-        let network =
-            Network { windowing, encoder, head: joined(head)?, law, domain: course.taught.domain(), ordinary: 0.0 };
-        let (examples, (features, size)) = (course.held_out, course.held_out.sizes());
-        let windows = examples.features.chunks_exact(features).zip(examples.targets.chunks_exact(size));
+        let encoder = self.0.iter().map(Layer::export).collect::<Result<_>>()?;
+        let windowing = windowing.clone();
+        let domain = plan.training.domain();
+        let network = Network { windowing, encoder, head: joined(head)?, law: density, domain, ordinary: 0.0 };
+        let examples = plan.held_out;
+        let features = examples.features.chunks_exact(examples.feature_size());
+        let windows = features.zip(examples.targets.chunks_exact(examples.target_size()));
         let energy = |(features, target)| f64::from(network.energy(&network.context(&network.embed(features)), target));
         let mut energies: Vec<f64> = windows.step_by(examples.count.div_ceil(CHECKED)).map(energy).collect();
-        Ok(Network {
-            ordinary: undrift_core::numeric::quantile(&mut energies, ORDINARY).unwrap_or(0.0) as f32,
-            ..network
-        })
+        Ok(Network { ordinary: quantile(&mut energies, ORDINARY).unwrap_or(0.0) as f32, ..network })
     }
 }
 
 pub fn constant(rows: usize, columns: usize, mut of: impl FnMut(usize, usize) -> f32) -> Result<Tensor> {
-    Tensor::from_vec(
-        (0..rows * columns).map(|at| of(at / columns, at % columns)).collect(),
-        (rows, columns),
-        &Device::Cpu,
-    )
+    let values = (0..rows * columns).map(|at| of(at / columns, at % columns));
+    Tensor::from_vec(values.collect(), (rows, columns), &Device::Cpu)
 }
 
 /// Each row's sum, as a column.
@@ -115,11 +111,10 @@ pub struct MiniBatch {
 
 impl MiniBatch {
     fn drawn(examples: &Examples, count: usize, random: &mut Random) -> Result<Self> {
-        let (picks, (features, targets)): (Vec<usize>, _) =
-            ((0..count).map(|_| random.random_range(0..examples.count)).collect(), examples.sizes());
-        let dither = DITHER;
+        let picks = Vec::from_iter((0..count).map(|_| random.random_range(0..examples.count)));
+        let (features, targets) = (examples.feature_size(), examples.target_size());
         let dithered = |row: usize, axis: usize| {
-            examples.targets[picks[row] * targets + axis] + dither * random.sample::<f32, _>(StandardNormal)
+            examples.targets[picks[row] * targets + axis] + DITHER * random.sample::<f32, _>(StandardNormal)
         };
         let features = constant(count, features, |row, at| examples.features[picks[row] * features + at])?;
         Ok(Self { features, targets: constant(count, targets, dithered)? })
@@ -130,7 +125,7 @@ impl MiniBatch {
 pub type Loss<'a> = &'a dyn Fn(&MiniBatch, &mut Random) -> Result<Tensor>;
 
 pub struct Trainer {
-    /// Those that the next descent will train.
+    /// The variables that the next call of `descend` trains.
     variables: Vec<Var>,
     pub random: Random,
 }
@@ -145,7 +140,7 @@ impl Trainer {
         Ok(self.variables[self.variables.len() - 1].clone())
     }
 
-    /// With `scale` one, its outputs start about as large as its inputs. `bias` gives each output's.
+    /// He initialisation times `scale`. `bias` gives each output's initial bias.
     pub fn biased(&mut self, inputs: usize, outputs: usize, scale: f32, bias: impl Fn(usize) -> f32) -> Result<Layer> {
         let size = scale * (2.0 / inputs as f32).sqrt();
         let start = constant(inputs + 1, outputs, |input, output| match input == inputs {
@@ -159,18 +154,18 @@ impl Trainer {
         self.biased(inputs, outputs, scale, |_| 0.0)
     }
 
-    pub fn encoder(&mut self, course: TrainingPlan<'_>) -> Result<Encoder> {
-        Ok(Encoder([self.layer(course.taught.sizes().0, HIDDEN, 1.0)?, self.layer(HIDDEN, EMBEDDING, 1.0)?]))
+    pub fn encoder(&mut self, plan: TrainingPlan<'_>) -> Result<Encoder> {
+        Ok(Encoder([self.layer(plan.training.feature_size(), HIDDEN, 1.0)?, self.layer(HIDDEN, EMBEDDING, 1.0)?]))
     }
 
-    /// Leaves the weights that did best on held-out windows, and returns whether they beat those it began with.
-    pub fn descend(&mut self, course: TrainingPlan<'_>, loss: Loss<'_>) -> Result<bool> {
+    /// Keeps the weights with the best held-out loss, and returns whether they beat the initial ones.
+    pub fn descend(&mut self, plan: TrainingPlan<'_>, loss: Loss<'_>) -> Result<bool> {
         let variables = std::mem::take(&mut self.variables);
-        let checked = MiniBatch::drawn(course.held_out, CHECKED, &mut self.random)?;
+        let checked = MiniBatch::drawn(plan.held_out, CHECKED, &mut self.random)?;
         let check = || -> Result<f64> {
-            let losses = loss(&checked, &mut seeded(course.seed, 2))?.flatten_all()?.to_vec1::<f32>()?;
+            let losses = loss(&checked, &mut seeded(plan.seed, 2))?.flatten_all()?.to_vec1::<f32>()?;
             let mut losses: Vec<f64> = losses.into_iter().map(f64::from).collect();
-            let bound = undrift_core::numeric::quantile(&mut losses, BOUNDED).unwrap_or(0.0);
+            let bound = quantile(&mut losses, BOUNDED).unwrap_or(0.0);
             Ok(losses.iter().map(|&loss| if loss > bound { bound } else { loss }).sum::<f64>() / CHECKED as f64)
         };
         let copy = || variables.iter().map(|variable| variable.detach().copy()).collect::<Result<Vec<_>>>();
@@ -179,15 +174,19 @@ impl Trainer {
             AdamW::new(variables.clone(), ParamsAdamW { beta2: 0.99, weight_decay: WEIGHT_DECAY, ..Default::default() })
         };
         let first = check()?;
-        let (mut best, mut kept, mut adam) = (first, copy()?, optimiser()?);
-        let (mut rate, mut waited, mut setbacks) = (course.learning_rate, 0, 0);
-        for step in 1..=course.steps {
+        let mut best = first;
+        let mut kept = copy()?;
+        let mut adam = optimiser()?;
+        let mut rate = plan.learning_rate;
+        let mut waited = 0;
+        let mut setbacks = 0;
+        for step in 1..=plan.steps {
             undrift_runtime::interrupt::point();
-            let done = step as f64 / course.steps as f64;
+            let done = step as f64 / plan.steps as f64;
             adam.set_learning_rate(rate * (step as f64 / 50.0).min(1.0) * (2.0 * (1.0 - done)).clamp(0.01, 1.0));
-            let batch = MiniBatch::drawn(course.taught, BATCH, &mut self.random)?;
+            let batch = MiniBatch::drawn(plan.training, BATCH, &mut self.random)?;
             take_step(&mut adam, &variables, &loss(&batch, &mut self.random)?.mean_all()?)?;
-            if !step.is_multiple_of(course.steps.div_ceil(CHECKS)) && step < course.steps {
+            if !step.is_multiple_of(plan.steps.div_ceil(CHECKS)) && step < plan.steps {
                 continue;
             }
             let now = check()?;
@@ -207,17 +206,20 @@ impl Trainer {
     }
 }
 
-/// A gradient that is no number is passed over, and a long one is shortened.
+/// Skips a gradient that is not finite, and clips one that is longer than `LONGEST_GRADIENT`.
 fn take_step(adam: &mut AdamW, variables: &[Var], loss: &Tensor) -> Result<()> {
-    let (mut gradients, mut squares) = (loss.backward()?, 0.0);
+    let mut gradients = loss.backward()?;
+    let mut squares = 0.0;
     for gradient in variables.iter().filter_map(|variable| gradients.get(variable)) {
         squares += gradient.flatten_all()?.to_vec1::<f32>()?.iter().map(|&part| f64::from(part * part)).sum::<f64>();
     }
     if !squares.is_finite() {
         return Ok(());
     }
-    for variable in variables.iter().filter(|_| squares.sqrt() > LONGEST_GRADIENT) {
-        if let Some(gradient) = gradients.remove(variable) {
+    for variable in variables {
+        if squares.sqrt() > LONGEST_GRADIENT
+            && let Some(gradient) = gradients.remove(variable)
+        {
             gradients.insert(variable, (gradient * (LONGEST_GRADIENT / squares.sqrt()))?);
         }
     }

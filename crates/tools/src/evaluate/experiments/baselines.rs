@@ -1,5 +1,7 @@
 //! The methods that the papers compare theirs with.
 
+use std::ops::RangeInclusive;
+
 use super::drifts::Forecast;
 use super::papers::{EVERY, intervals};
 use super::rollout::{StateEstimator, undo};
@@ -10,7 +12,7 @@ use undrift_core::numeric::{Matrix, Random, Vector};
 use undrift_core::observation::network::window::RowWindow;
 use undrift_core::observation::network::{Density, Network};
 
-/// Closest match draws so many from the belief, and as many from the forecast.
+/// Closest match draws this many samples from the network, and as many from the forecast.
 const SAMPLES: usize = 50;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -20,57 +22,66 @@ pub enum DriftSource {
     Prior,
 }
 
-/// Undoes one drift all through the episode.
-pub struct Fixed(pub DriftSource, pub Option<MvNormal>);
+/// Undoes one fixed drift throughout the episode.
+pub struct Fixed {
+    pub source: DriftSource,
+    pub drift: Option<MvNormal>,
+}
 
 impl StateEstimator for Fixed {
-    fn begin(&mut self, Forecast { spread, .. }: &Forecast, truth: &Vector) {
-        let mean = [truth * 0.0, truth.clone(), spread.mean.clone()].into_iter().nth(self.0 as usize);
-        self.1 = mean.map(|mean| MvNormal { mean, covariance: spread.covariance.clone() });
+    fn begin(&mut self, Forecast { gaussian, .. }: &Forecast, truth: &Vector) {
+        let mean = [truth * 0.0, truth.clone(), gaussian.mean.clone()].into_iter().nth(self.source as usize);
+        self.drift = mean.map(|mean| MvNormal { mean, covariance: gaussian.covariance.clone() });
     }
 
     fn step(&mut self, row: &[f64]) -> Vec<f64> {
-        self.1.as_ref().map_or_else(Vec::new, |spread| undo(row, &spread.mean))
+        self.drift.as_ref().map_or_else(Vec::new, |drift| undo(row, &drift.mean))
     }
 
-    fn end(&mut self) -> Vec<[f64; 2]> {
-        self.1.iter().filter(|_| self.0 == DriftSource::Prior).flat_map(intervals).collect()
+    fn end(&mut self) -> Vec<RangeInclusive<f64>> {
+        if self.source == DriftSource::Prior { self.drift.iter().flat_map(intervals).collect() } else { Vec::new() }
     }
 }
 
-/// FORL's fusion: in each dimension, the forecast's sample that is nearest to any of the belief's.
+/// FORL's fusion: in each dimension, the forecast's sample that is nearest to any of the network's.
 pub struct ClosestMatch<'a> {
     pub network: &'a Network,
     pub random: Random,
-    /// The window, the rows so far, the forecast's samples, and the drift that was last put together from them.
-    pub state: (RowWindow, usize, Vec<Vector>, Vector),
+    pub state: MatchState,
+}
+
+#[derive(Default)]
+pub struct MatchState {
+    window: RowWindow,
+    rows: usize,
+    /// Samples of the forecast, and the drift that was last put together from them.
+    forecasts: Vec<Vector>,
+    drift: Vector,
 }
 
 impl StateEstimator for ClosestMatch<'_> {
     fn begin(&mut self, forecast: &Forecast, _: &Vector) {
-        let law = FactoredNormal::new(&forecast.spread);
-        self.state = (RowWindow::default(), 0, (0..SAMPLES).map(|_| law.draw(&mut self.random)).collect(), law.mean);
+        let normal = FactoredNormal::new(&forecast.gaussian);
+        let forecasts = (0..SAMPLES).map(|_| normal.draw(&mut self.random)).collect();
+        self.state = MatchState { forecasts, drift: normal.mean, ..MatchState::default() };
     }
 
     fn step(&mut self, row: &[f64]) -> Vec<f64> {
-        let ((window, rows, forecasts, drift), network) = (&mut self.state, self.network);
+        let MatchState { window, rows, forecasts, drift } = &mut self.state;
+        let network = self.network;
         window.push(&network.windowing, row.iter().copied());
-        if let (Density::Mixture(observation), true) =
-            (&network.law, *rows >= network.windowing.reach() && rows.is_multiple_of(EVERY))
-        {
+        let is_due = *rows >= network.windowing.reach() && rows.is_multiple_of(EVERY);
+        if is_due && let Density::Mixture(mixture) = &network.law {
             let context = network.context(&network.embed(&network.windowing.split(window, *rows as f64).features));
-            let believed: Vec<Vec<f32>> = (0..SAMPLES).map(|_| observation.draw(&context, &mut self.random)).collect();
+            let drawn: Vec<Vec<f32>> = (0..SAMPLES).map(|_| mixture.draw(&context, &mut self.random)).collect();
             let states: Vec<Vec<f64>> = forecasts.iter().map(|drift| undo(row, drift)).collect();
             let channels = drift.len() / 2;
             for channel in 0..channels {
                 let gap = |at: usize| {
-                    believed
-                        .iter()
-                        .map(|state| (f64::from(state[channel]) - states[at][channel]).abs())
-                        .fold(f64::MAX, f64::min)
+                    let gaps = drawn.iter().map(|state| (f64::from(state[channel]) - states[at][channel]).abs());
+                    gaps.fold(f64::MAX, f64::min)
                 };
-                let nearest =
-                    (0..SAMPLES).map(|at| (gap(at), at)).min_by(|a, b| a.0.total_cmp(&b.0)).map_or(0, |best| best.1);
+                let nearest = (0..SAMPLES).min_by(|&a, &b| gap(a).total_cmp(&gap(b))).unwrap_or(0);
                 [channel, channels + channel].into_iter().for_each(|axis| drift[axis] = forecasts[nearest][axis]);
             }
         }
@@ -89,10 +100,8 @@ impl Dynamics {
     pub fn fit(episodes: &[Vec<Vec<f64>>], channels: usize) -> Self {
         let pairs: Vec<&[Vec<f64>]> = episodes.iter().flat_map(|rows| rows.windows(2)).collect();
         let known: Vec<Vector> = pairs.iter().map(|pair| Self::known(&pair[0][..channels], &pair[1])).collect();
-        let (known, next) = (
-            Matrix::from_columns(&known).transpose(),
-            Matrix::from_fn(pairs.len(), channels, |at, channel| pairs[at][1][channel]),
-        );
+        let known = Matrix::from_columns(&known).transpose();
+        let next = Matrix::from_fn(pairs.len(), channels, |at, channel| pairs[at][1][channel]);
         let weights = Whitener::new(gram(&known)).precision() * known.tr_mul(&next);
         Self { variances: (next - known * &weights).row_variance().transpose(), weights: weights.transpose() }
     }
@@ -111,12 +120,12 @@ pub struct DynamicsRegression<'a> {
 }
 
 impl StateEstimator for DynamicsRegression<'_> {
-    fn begin(&mut self, Forecast { spread, .. }: &Forecast, _: &Vector) {
-        let channels = spread.mean.len() / 2;
+    fn begin(&mut self, Forecast { gaussian, .. }: &Forecast, _: &Vector) {
+        let channels = gaussian.mean.len() / 2;
         let line = |channel: usize| {
             let both = [channel, channels + channel];
-            let mean = Vector::from_vec(vec![spread.mean[channel], spread.mean[channels + channel].exp()]);
-            MvNormal { mean, covariance: spread.covariance.select_rows(&both).select_columns(&both) }
+            let mean = Vector::from_vec(vec![gaussian.mean[channel], gaussian.mean[channels + channel].exp()]);
+            MvNormal { mean, covariance: gaussian.covariance.select_rows(&both).select_columns(&both) }
         };
         (self.lines, self.last) = ((0..channels).map(line).collect(), Vec::new());
     }
@@ -132,12 +141,8 @@ impl StateEstimator for DynamicsRegression<'_> {
                 covariance.ger(-variance.recip(), &cross, &cross, 1.0);
             }
         }
-        self.last = self
-            .lines
-            .iter()
-            .zip(row)
-            .map(|(line, value)| (value - line.mean[0]) / line.mean[1].clamp(0.5, 2.0))
-            .collect();
+        let undone = |(line, value): (&MvNormal, &f64)| (value - line.mean[0]) / line.mean[1].clamp(0.5, 2.0);
+        self.last = self.lines.iter().zip(row).map(undone).collect();
         self.last.clone()
     }
 }

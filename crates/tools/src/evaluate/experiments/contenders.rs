@@ -1,4 +1,6 @@
-//! Everything that is learned of one plant, and the methods that are built on it.
+//! The methods that are compared, and the models that they need of one plant.
+
+use std::ops::RangeInclusive;
 
 use rand::RngExt;
 use rayon::prelude::*;
@@ -7,20 +9,22 @@ use super::baselines::{ClosestMatch, DriftSource, Dynamics, DynamicsRegression, 
 use super::drifts::Forecast;
 use super::papers::{Aforl, BayesForl, Options};
 use super::recurrent::{Recurrent, Trained};
-use super::rollout::{EXPLORING, StateEstimator, drive};
+use super::rollout::{REFERENCE_NOISE, StateEstimator, drive};
 use crate::simulate::loops::Plant;
+use crate::train::fit_settings;
 use undrift_core::device::Device;
 use undrift_core::device::settings::CorrectionMode;
 use undrift_core::device::setup::Setup;
 use undrift_core::error::{Error, Result};
+use undrift_core::forecast::conformal::MvNormal;
 use undrift_core::forecast::supplied::SuppliedForecast;
-use undrift_core::model::Model;
 use undrift_core::model::roles::Roles;
 use undrift_core::numeric::{Vector, seeded};
 use undrift_core::observation::network::settings::BeliefSettings;
 use undrift_core::observation::network::{CalibratedNetwork, Method};
 use undrift_core::observation::norms::ColumnNorms;
 use undrift_engine::pipeline::Pipeline;
+use undrift_train::fit::in_memory;
 
 const REFERENCE_DEVICES: u64 = 8;
 const REFERENCE_EPISODES: u64 = 30;
@@ -60,7 +64,7 @@ pub enum Contender {
     Recurrent,
     BayesForl(Training, Options),
     Aforl,
-    /// The product, and whether it is given the scenario's prior. If not, no drift is ever revealed to it.
+    /// undrift itself, and whether it is given the scenario's prior. Without that, no drift is ever revealed to it.
     Undrift(Training, bool),
 }
 
@@ -82,11 +86,12 @@ pub struct TrainedMethods {
 }
 
 impl TrainedMethods {
-    /// From healthy logs of the same controller, which explores more in some episodes than in others.
+    /// Trains on healthy logs of the same controller, with more exploration noise in some episodes than in others.
     pub fn new<P: Plant>(trainings: &[Training], pipeline: &Pipeline, seed: u64) -> Result<Self> {
         let log = |number: u64| {
-            let (mut random, mut values) = (seeded(seed ^ number << 32, 5), Vec::new());
-            let noise = EXPLORING * random.random::<f64>();
+            let mut random = seeded(seed ^ number << 32, 5);
+            let mut values = Vec::new();
+            let noise = REFERENCE_NOISE * random.random::<f64>();
             drive(P::new(&mut random), noise, &mut random, |plant, action| {
                 values.extend(plant.state().iter().chain(action));
                 plant.state()
@@ -98,11 +103,8 @@ impl TrainedMethods {
             [P::CHANNELS, P::ACTIONS].map(|names| names.iter().map(|&name| name.to_owned()).collect());
         let roles = Roles { episode: Some("episode".to_owned()), channels, actions, ..Roles::default() };
         let train = |&training: &Training| {
-            let model: Model = crate::train::in_memory(
-                &logs,
-                &roles,
-                &Pipeline { belief: training.settings(&pipeline.belief), ..Pipeline::default() },
-            );
+            let asked = Pipeline { belief: training.settings(&pipeline.belief), ..Pipeline::default() };
+            let model = in_memory(&logs, &roles, &fit_settings(&asked));
             // The papers assume that the process does not change.
             let mut settings = pipeline.device_settings();
             settings.correction.mode = CorrectionMode::Correct;
@@ -129,7 +131,8 @@ impl TrainedMethods {
     }
 
     pub fn estimator(&self, contender: Contender, seed: u64) -> Result<Box<dyn StateEstimator + '_>> {
-        let (setup, random) = (self.setup(contender.training()), seeded(seed, 6));
+        let setup = self.setup(contender.training());
+        let random = seeded(seed, 6);
         let nonlinear = || -> Result<&CalibratedNetwork> {
             let found = setup.observation().groups.first().and_then(|group| group.nonlinear.as_ref());
             found.ok_or_else(|| {
@@ -137,18 +140,14 @@ impl TrainedMethods {
             })
         };
         Ok(match contender {
-            Contender::Fixed(source) => Box::new(Fixed(source, None)),
-            Contender::ClosestMatch => Box::new(ClosestMatch {
-                network: &nonlinear()?.network,
-                random,
-                state: (Default::default(), 0, Vec::new(), Vector::zeros(0)),
-            }),
+            Contender::Fixed(source) => Box::new(Fixed { source, drift: None }),
+            Contender::ClosestMatch => {
+                Box::new(ClosestMatch { network: &nonlinear()?.network, random, state: Default::default() })
+            }
             Contender::Regression => {
                 Box::new(DynamicsRegression { dynamics: &self.dynamics, lines: Vec::new(), last: Vec::new() })
             }
-            Contender::Recurrent => {
-                Box::new(Recurrent { trained: &self.recurrent, state: (Vec::new(), Vec::new(), 0, Vector::zeros(0)) })
-            }
+            Contender::Recurrent => Box::new(Recurrent { trained: &self.recurrent, state: Default::default() }),
             Contender::BayesForl(_, options) => {
                 Box::new(BayesForl { nonlinear: nonlinear()?, options, random, state: None })
             }
@@ -168,39 +167,30 @@ struct Undrift<'a> {
 }
 
 impl StateEstimator for Undrift<'_> {
-    fn begin(&mut self, Forecast { spread, .. }: &Forecast, _: &Vector) {
+    fn begin(&mut self, Forecast { gaussian, .. }: &Forecast, _: &Vector) {
         if self.is_told {
-            let channels = (0..spread.mean.len() / 2).collect();
-            self.device.supply(SuppliedForecast {
-                channels,
-                mean: spread.mean.clone(),
-                covariance: spread.covariance.clone(),
-            });
+            let channels = (0..gaussian.mean.len() / 2).collect();
+            let MvNormal { mean, covariance } = gaussian.clone();
+            self.device.supply(SuppliedForecast { channels, mean, covariance });
         }
     }
 
     fn step(&mut self, row: &[f64]) -> Vec<f64> {
-        let (ColumnNorms { mean, sigma, .. }, mut channels) =
-            (&self.setup.observation().norms, row[..self.setup.policies.len()].to_vec());
-        let row: Vec<f64> =
-            row.iter().enumerate().map(|(column, value)| value * sigma[column] + mean[column]).collect();
+        let ColumnNorms { mean, sigma, .. } = &self.setup.observation().norms;
+        let mut channels = row[..self.setup.policies.len()].to_vec();
+        let row = Vec::from_iter(row.iter().enumerate().map(|(column, value)| value * sigma[column] + mean[column]));
         self.rows += 1.0;
         self.device.push(self.setup, self.rows, &row, true, &mut Vec::new());
-        self.device
-            .applier()
-            .corrected(&row)
-            .for_each(|(channel, value)| channels[channel] = (value - mean[channel]) / sigma[channel]);
+        for (channel, value) in self.device.applier().corrected(&row) {
+            channels[channel] = (value - mean[channel]) / sigma[channel];
+        }
         channels
     }
 
-    fn end(&mut self) -> Vec<[f64; 2]> {
+    fn end(&mut self) -> Vec<RangeInclusive<f64>> {
         let posteriors = self.device.posteriors(self.setup);
         self.device.end_episode(self.setup, &mut Vec::new());
         let sigmas = &self.setup.observation().norms.sigma;
-        posteriors
-            .iter()
-            .zip(sigmas)
-            .map(|(posterior, sigma)| [posterior.bias.low / sigma, posterior.bias.high / sigma])
-            .collect()
+        posteriors.iter().zip(sigmas).map(|(one, sigma)| one.bias.low / sigma..=one.bias.high / sigma).collect()
     }
 }

@@ -15,14 +15,15 @@ use undrift_core::numeric::{Matrix, Random, Vector, quantile, seeded};
 pub const BIAS: f64 = 0.3;
 pub const LOG_GAIN: f64 = 0.05;
 const PERSISTENCE: f64 = 0.9;
-/// The share of a step's variance that a common cause has, in `var` and `shocks`, and in `factor`.
-const COMMON: [f64; 2] = [0.5, 0.95];
-const SHOCK_CHANCE: f64 = 0.08;
+/// The share of a step's variance that comes from a common cause: usually, and in [`Process::Factor`].
+const COMMON: f64 = 0.5;
+const COMMON_IN_FACTOR: f64 = 0.95;
+const SHOCK_PROBABILITY: f64 = 0.08;
 const SHOCK: f64 = 4.0;
-const SWITCH_CHANCE: f64 = 0.15;
-/// The oracle's prior is off by this share of the drift's size, and says so.
+const SWITCH_PROBABILITY: f64 = 0.15;
+/// The standard deviation of the oracle prior's error, and of that prior, as a share of the drift's size.
 const ORACLE_ERROR: f64 = 0.1;
-/// The forecaster is fitted to so many revealed episodes, and its conformal set to as many more.
+/// The forecaster is fitted to this many revealed episodes, and its conformal set to as many more.
 const REVEALED: usize = 200;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -60,8 +61,8 @@ pub struct Scenario {
 }
 
 pub struct Forecast {
-    pub spread: MvNormal,
-    /// The distances from their forecasts of drifts that it was not fitted to.
+    pub gaussian: MvNormal,
+    /// The conformal scores: the Mahalanobis distances of held-out drifts from their forecasts.
     pub scores: Vec<f64>,
 }
 
@@ -78,7 +79,7 @@ pub fn sizes(channels: usize) -> Vector {
 impl Scenario {
     pub const USUAL: Self = Self { process: Process::Var, gains: Gains::Diagonal, prior: PriorKind::Learned };
 
-    /// A draw of unit size, of which this share of the biases' variance is common.
+    /// A drift with unit variances. `common` is the share of the biases' variance that has a common cause.
     fn draw(self, channels: usize, common: f64, random: &mut Random) -> Vector {
         let mut normal = || random.sample::<f64, _>(StandardNormal);
         let (cause, shared) = (normal(), normal());
@@ -93,12 +94,13 @@ impl Scenario {
     }
 
     fn series(self, channels: usize, episodes: usize, random: &mut Random) -> Vec<Vector> {
-        let common = if self.process == Process::Factor { COMMON[1] } else { COMMON[0] };
+        let common = if self.process == Process::Factor { COMMON_IN_FACTOR } else { COMMON };
         let regimes = [(); 3].map(|()| self.draw(channels, 0.0, random));
-        let (mut drift, mut regime) = (self.draw(channels, common, random), 0);
+        let mut drift = self.draw(channels, common, random);
+        let mut regime = 0;
         let next = |_| {
-            regime += if random.random_bool(SWITCH_CHANCE) { random.random_range(1..3) } else { 0 };
-            let is_shock = self.process == Process::Shocks && random.random_bool(SHOCK_CHANCE);
+            regime += if random.random_bool(SWITCH_PROBABILITY) { random.random_range(1..3) } else { 0 };
+            let is_shock = self.process == Process::Shocks && random.random_bool(SHOCK_PROBABILITY);
             let step = (1.0 - PERSISTENCE * PERSISTENCE).sqrt() * if is_shock { SHOCK } else { 1.0 };
             drift = match self.process {
                 Process::Independent => self.draw(channels, 0.0, random),
@@ -110,7 +112,7 @@ impl Scenario {
         (0..episodes).map(next).collect()
     }
 
-    /// One device's drifts, each with what was forecast of it. They do not depend on the prior.
+    /// One device's drifts, each with its forecast. The drifts do not depend on the kind of prior.
     pub fn device(self, channels: usize, episodes: usize, seed: u64) -> Vec<(Vector, Forecast)> {
         let series = self.series(channels, 2 * REVEALED + episodes, &mut seeded(seed, 0));
         let mut moments = VarMoments(Matrix::zeros(4 * channels + 1, 4 * channels + 1));
@@ -121,7 +123,7 @@ impl Scenario {
         let forecaster = if self.prior == PriorKind::PerChannel { Forecaster::Ar } else { Forecaster::Var };
         let var = Var::fit(&moments, channels, &FleetSettings { forecaster, ..FleetSettings::default() });
         let usual = Matrix::from_diagonal(&sizes(channels).map(|size| size * size));
-        let spread = |at: usize| match self.prior {
+        let gaussian = |at: usize| match self.prior {
             PriorKind::Learned | PriorKind::PerChannel => {
                 MvNormal { mean: &var.weights * series[at - 1].push(1.0), covariance: var.step.clone() }
             }
@@ -131,9 +133,9 @@ impl Scenario {
                 MvNormal { mean: around.draw(seed ^ (at as u64) << 20), ..around }
             }
         };
-        let scores: Vec<f64> = (REVEALED..2 * REVEALED).map(|at| spread(at).distance(&series[at]).0.sqrt()).collect();
+        let scores: Vec<f64> = (REVEALED..2 * REVEALED).map(|at| gaussian(at).distance(&series[at]).0.sqrt()).collect();
         (2 * REVEALED..series.len())
-            .map(|at| (series[at].clone(), Forecast { spread: spread(at), scores: scores.clone() }))
+            .map(|at| (series[at].clone(), Forecast { gaussian: gaussian(at), scores: scores.clone() }))
             .collect()
     }
 }

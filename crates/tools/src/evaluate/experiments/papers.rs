@@ -1,5 +1,7 @@
-//! The papers' two methods by themselves, as they are written: no linear belief, no healthy state, and no
-//! memory from one episode to the next but the forecast.
+//! Bayes-FORL and AFORL as the papers describe them: without the linear model, without a healthy state, and with no
+//! memory between episodes but the forecast.
+
+use std::ops::RangeInclusive;
 
 use super::drifts::{Forecast, sizes};
 use super::rollout::{StateEstimator, undo};
@@ -13,29 +15,31 @@ use undrift_core::forecast::conformal::MvNormal;
 use undrift_core::numeric::{Matrix, Random, Vector};
 use undrift_core::observation::network::CalibratedNetwork;
 
-/// The estimate is renewed once in so many rows.
+/// The estimate is updated once in this many rows.
 pub const EVERY: usize = 8;
 /// The safety component is this many times as wide as the drift.
 const BROAD: f64 = 2.0;
 const NINETY_PERCENT: f64 = 1.645;
 
-pub fn intervals(spread: &MvNormal) -> Vec<[f64; 2]> {
+/// Each bias's 90% interval.
+pub fn intervals(gaussian: &MvNormal) -> Vec<RangeInclusive<f64>> {
     let of = |channel: usize| {
-        [-1.0, 1.0].map(|side| spread.mean[channel] + side * NINETY_PERCENT * spread.deviation(channel))
+        let half = NINETY_PERCENT * gaussian.deviation(channel);
+        gaussian.mean[channel] - half..=gaussian.mean[channel] + half
     };
-    (0..spread.mean.len() / 2).map(of).collect()
+    (0..gaussian.mean.len() / 2).map(of).collect()
 }
 
-fn start(Forecast { spread, .. }: &Forecast, safety: f64) -> InitialProposal {
-    let covariance = Matrix::from_diagonal(&sizes(spread.mean.len() / 2).map(|size| (BROAD * size).powi(2)));
-    InitialProposal::new(spread, &MvNormal { mean: spread.mean.clone(), covariance }, safety)
+fn start(Forecast { gaussian, .. }: &Forecast, safety: f64) -> InitialProposal {
+    let covariance = Matrix::from_diagonal(&sizes(gaussian.mean.len() / 2).map(|size| (BROAD * size).powi(2)));
+    InitialProposal::new(gaussian, &MvNormal { mean: gaussian.mean.clone(), covariance }, safety)
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Options {
     pub particles: usize,
     pub moves: usize,
-    /// At the temperature that held-out episodes gave; otherwise each window counts in full.
+    /// Whether the likelihood has its calibrated weight; otherwise each window counts in full.
     pub tempered: bool,
     pub safety: f64,
     /// The coverage of the conformal set that the forecast is truncated to.
@@ -52,31 +56,42 @@ pub struct BayesForl<'a> {
     pub nonlinear: &'a CalibratedNetwork,
     pub options: Options,
     pub random: Random,
-    pub state: Option<(WindowSample, ParticleCloud, Vector)>,
+    pub state: Option<EpisodeSearch<ParticleCloud>>,
+}
+
+/// A method's state within one episode.
+pub struct EpisodeSearch<Search> {
+    sample: WindowSample,
+    search: Search,
+    drift: Vector,
+}
+
+impl<Search> EpisodeSearch<Search> {
+    fn new(search: Search, forecast: &Forecast) -> Self {
+        Self { sample: WindowSample::default(), search, drift: forecast.gaussian.mean.clone() }
+    }
 }
 
 impl StateEstimator for BayesForl<'_> {
     fn begin(&mut self, forecast: &Forecast, _: &Vector) {
         let start = start(forecast, self.options.safety);
         let start = match self.options.truncation {
-            Some(coverage) => start.within(&forecast.spread, forecast.radius(coverage), &mut self.random),
+            Some(coverage) => start.within(&forecast.gaussian, forecast.radius(coverage), &mut self.random),
             None => start,
         };
         let cloud = ParticleCloud::drawn(start, self.options.particles, &mut self.random);
-        self.state = Some((WindowSample::default(), cloud, forecast.spread.mean.clone()));
+        self.state = Some(EpisodeSearch::new(cloud, forecast));
     }
 
     fn step(&mut self, row: &[f64]) -> Vec<f64> {
-        let (Some((trail, cloud, drift)), Options { moves, tempered, output, .. }) = (&mut self.state, self.options)
-        else {
-            return Vec::new();
-        };
-        let (network, settings) =
-            (&self.nonlinear.network, ParticleSettings { moves, windows: 32, ..ParticleSettings::default() });
-        trail.push(network, row.iter().copied(), trail.rows as f64, settings.windows);
-        if (trail.rows as usize).is_multiple_of(EVERY) || trail.rows.is_power_of_two() {
-            let worth = if tempered { self.nonlinear.rung(trail.rows as f64).worth } else { trail.rows as f64 };
-            let potential = Potential::new(network, &trail.glimpses, 1.0);
+        let Some(EpisodeSearch { sample, search: cloud, drift }) = &mut self.state else { return Vec::new() };
+        let Options { moves, tempered, output, .. } = self.options;
+        let network = &self.nonlinear.network;
+        let settings = ParticleSettings { moves, windows: 32, ..ParticleSettings::default() };
+        sample.push(network, row.iter().copied(), sample.rows as f64, settings.windows);
+        if (sample.rows as usize).is_multiple_of(EVERY) || sample.rows.is_power_of_two() {
+            let worth = if tempered { self.nonlinear.rung(sample.rows as f64).worth } else { sample.rows as f64 };
+            let potential = Potential::new(network, &sample.glimpses, 1.0);
             let likelihood =
                 |points: &Matrix| potential.energies(points).into_iter().map(|energy| -worth * energy).collect();
             cloud.advance(&likelihood, &settings, &mut self.random);
@@ -85,42 +100,36 @@ impl StateEstimator for BayesForl<'_> {
         undo(row, drift)
     }
 
-    fn end(&mut self) -> Vec<[f64; 2]> {
-        self.state.iter().flat_map(|(_, cloud, _)| intervals(&cloud.spread(&cloud.weights()))).collect()
+    fn end(&mut self) -> Vec<RangeInclusive<f64>> {
+        self.state.iter().flat_map(|state| intervals(&state.search.spread(&state.search.weights()))).collect()
     }
 }
 
 pub struct Aforl<'a> {
     pub nonlinear: &'a CalibratedNetwork,
     pub random: Random,
-    pub state: Option<(WindowSample, AforlSelector, InitialProposal, Vector)>,
+    pub state: Option<EpisodeSearch<(AforlSelector, InitialProposal)>>,
 }
 
 impl StateEstimator for Aforl<'_> {
     fn begin(&mut self, forecast: &Forecast, _: &Vector) {
-        self.state = Some((
-            WindowSample::default(),
-            AforlSelector::default(),
-            start(forecast, 0.0),
-            forecast.spread.mean.clone(),
-        ));
+        self.state = Some(EpisodeSearch::new((AforlSelector::default(), start(forecast, 0.0)), forecast));
     }
 
     fn step(&mut self, row: &[f64]) -> Vec<f64> {
-        let (Some((trail, selector, prior, drift)), network) = (&mut self.state, &self.nonlinear.network) else {
+        let Some(EpisodeSearch { sample, search: (selector, prior), drift }) = &mut self.state else {
             return Vec::new();
         };
-        trail.push(network, row.iter().copied(), trail.rows as f64, usize::MAX);
-        let is_due = (trail.rows as usize).is_multiple_of(EVERY);
-        if let Some(glimpse) = trail.glimpses.pop().filter(|_| is_due) {
-            selector.select(
-                network,
-                &glimpse,
-                (prior, &vec![true; drift.len() / 2]),
-                &AforlSettings::default(),
-                &mut self.random,
-            );
-            selector.estimate().into_iter().for_each(|estimate| *drift = estimate);
+        let network = &self.nonlinear.network;
+        sample.push(network, row.iter().copied(), sample.rows as f64, usize::MAX);
+        let is_due = (sample.rows as usize).is_multiple_of(EVERY);
+        let last = sample.glimpses.pop();
+        if is_due && let Some(window) = last {
+            let free_gain = vec![true; drift.len() / 2];
+            selector.select(network, &window, (prior, &free_gain), &AforlSettings::default(), &mut self.random);
+            if let Some(estimate) = selector.estimate() {
+                *drift = estimate;
+            }
         }
         undo(row, drift)
     }

@@ -1,4 +1,4 @@
-//! Which contender meets which scenario, in which table.
+//! Which method is tried on which scenario, and in which table the result goes.
 
 use super::baselines::DriftSource;
 use super::contenders::{Contender, Training};
@@ -10,7 +10,7 @@ pub const NONE: Contender = Contender::Fixed(DriftSource::Nothing);
 pub const ORACLE: Contender = Contender::Fixed(DriftSource::Truth);
 const BAYES_FORL: Contender = Contender::BayesForl(Training::BayesForl, Options::USUAL);
 
-/// Those with `true` meet every scenario.
+/// Each method's name, and whether it is tried on every scenario or only on the usual one.
 const METHODS: [(&str, Contender, bool); 13] = [
     ("No correction", NONE, true),
     ("Oracle", ORACLE, false),
@@ -46,14 +46,8 @@ pub struct PlanEntry {
 }
 
 pub fn methods() -> Vec<PlanEntry> {
-    let entry = |(method, contender, _)| PlanEntry {
-        table: ResultTable::Methods,
-        method,
-        variant: "",
-        contender,
-        scenario: Scenario::USUAL,
-    };
-    METHODS.map(entry).to_vec()
+    let (table, scenario) = (ResultTable::Methods, Scenario::USUAL);
+    METHODS.map(|(method, contender, _)| PlanEntry { table, method, variant: "", contender, scenario }).to_vec()
 }
 
 pub fn scenarios() -> Vec<PlanEntry> {
@@ -69,21 +63,17 @@ pub fn scenarios() -> Vec<PlanEntry> {
         ("Oracle prior", Scenario { prior: PriorKind::Oracle, ..usual }),
         ("Uninformative prior", Scenario { prior: PriorKind::Uninformative, ..usual }),
     ];
+    let table = ResultTable::Scenarios;
     let entries = |(variant, scenario)| {
-        let met = METHODS.into_iter().filter(|method| method.2);
-        met.map(move |(method, contender, _)| PlanEntry {
-            table: ResultTable::Scenarios,
-            method,
-            variant,
-            contender,
-            scenario,
-        })
+        let tried = METHODS.into_iter().filter(|&(.., on_every_scenario)| on_every_scenario);
+        tried.map(move |(method, contender, _)| PlanEntry { table, method, variant, contender, scenario })
     };
     scenarios.into_iter().flat_map(entries).collect()
 }
 
 pub fn ablations() -> Vec<PlanEntry> {
-    let (usual, shocks) = (Scenario::USUAL, Scenario { process: Process::Shocks, ..Scenario::USUAL });
+    let usual = Scenario::USUAL;
+    let shocks = Scenario { process: Process::Shocks, ..Scenario::USUAL };
     let factor = Scenario { process: Process::Factor, ..usual };
     let with = |options: Options| Contender::BayesForl(Training::BayesForl, options);
     let trained = |training: Training| Contender::BayesForl(training, Options::USUAL);
@@ -105,13 +95,7 @@ pub fn ablations() -> Vec<PlanEntry> {
         ("Factor, joint prior", BAYES_FORL, factor),
         ("Factor, prior for each channel", BAYES_FORL, Scenario { prior: PriorKind::PerChannel, ..factor }),
     ];
-    variants
-        .map(|(variant, contender, scenario)| PlanEntry {
-            table: ResultTable::Ablations,
-            method: "Bayes-FORL",
-            variant,
-            contender,
-            scenario,
-        })
-        .to_vec()
+    let table = ResultTable::Ablations;
+    let method = "Bayes-FORL";
+    variants.map(|(variant, contender, scenario)| PlanEntry { table, method, variant, contender, scenario }).to_vec()
 }

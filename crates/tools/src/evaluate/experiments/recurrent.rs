@@ -1,5 +1,5 @@
-//! A small gated recurrent network that reads drifted rows and says what the drift is. It is trained on
-//! the reference with drift put on it, since without that it would learn to change nothing.
+//! A baseline: a small gated recurrent network that estimates the drift from drifted rows. It is trained on the
+//! reference with random drift added.
 
 use candle_core::{Result, Tensor};
 use rand::RngExt;
@@ -13,7 +13,7 @@ use undrift_train::networks::examples::Examples;
 use undrift_train::networks::trainer::{Layer, MiniBatch, Trainer, TrainingPlan, constant, row_sums};
 
 const WIDTH: usize = 32;
-/// It reads one row in so many, and is trained on sequences of so many of those.
+/// The network reads one row in `STRIDE`, and is trained on sequences of `LENGTH` such rows.
 const STRIDE: usize = 5;
 const LENGTH: usize = 40;
 const DRIFTS_PER_EPISODE: usize = 40;
@@ -51,53 +51,62 @@ fn examples(episodes: &[Vec<Vec<f64>>], channels: usize, random: &mut Random) ->
 impl Trained {
     /// `episodes` are healthy rows in sigmas.
     pub fn new(episodes: &[Vec<Vec<f64>>], channels: usize, steps: usize) -> Result<Self> {
-        let (mut learner, (held_out, taught)) = (Trainer::new(0), episodes.split_at(episodes.len() / 8));
-        let [taught, held_out] = [taught, held_out].map(|episodes| examples(episodes, channels, &mut seeded(0, 4)));
-        let inputs = taught.sizes().0 / LENGTH;
+        let mut trainer = Trainer::new(0);
+        let (held_out, training) = episodes.split_at(episodes.len() / 8);
+        let [training, held_out] = [training, held_out].map(|episodes| examples(episodes, channels, &mut seeded(0, 4)));
+        let inputs = training.feature_size() / LENGTH;
         let layers: [Layer; 3] = [
-            learner.biased(inputs + WIDTH, WIDTH, 0.5, |_| -1.0)?,
-            learner.layer(inputs + WIDTH, WIDTH, 0.7)?,
-            learner.layer(WIDTH, 2 * channels, 0.3)?,
+            trainer.biased(inputs + WIDTH, WIDTH, 0.5, |_| -1.0)?,
+            trainer.layer(inputs + WIDTH, WIDTH, 0.7)?,
+            trainer.layer(WIDTH, 2 * channels, 0.3)?,
         ];
         let loss = |batch: &MiniBatch, _: &mut Random| {
             let rows = batch.targets.dim(0)?;
-            let (mut state, mut squares) =
-                (constant(rows, WIDTH, |_, _| 0.0)?, constant(rows, 2 * channels, |_, _| 0.0)?);
+            let mut state = constant(rows, WIDTH, |_, _| 0.0)?;
+            let mut squares = constant(rows, 2 * channels, |_, _| 0.0)?;
             for at in 0..LENGTH {
                 let both = Tensor::cat(&[&batch.features.narrow(1, at * inputs, inputs)?.contiguous()?, &state], 1)?;
-                let (gate, candidate) =
-                    (squash(&layers[0].apply(&both)?)?.affine(0.5, 0.5)?, squash(&layers[1].apply(&both)?)?);
+                let gate = squash(&layers[0].apply(&both)?)?.affine(0.5, 0.5)?;
+                let candidate = squash(&layers[1].apply(&both)?)?;
                 state = (&state + (gate * (candidate - &state)?)?)?;
                 squares = (squares + (layers[2].apply(&state)? - &batch.targets)?.sqr()?)?;
             }
             row_sums(&squares)? / LENGTH as f64
         };
-        learner.descend(
-            TrainingPlan { taught: &taught, held_out: &held_out, steps, learning_rate: 0.01, seed: 0 },
-            &loss,
-        )?;
+        let plan = TrainingPlan { training: &training, held_out: &held_out, steps, learning_rate: 0.01, seed: 0 };
+        trainer.descend(plan, &loss)?;
         Ok(Self { layers: [layers[0].export()?, layers[1].export()?, layers[2].export()?] })
     }
 }
 
-/// Into the range from minus one to one; quicker than the hyperbolic tangent.
+/// `x / √(x² + 1)`, which lies between −1 and 1, and is quicker than the hyperbolic tangent.
 fn squash(value: &Tensor) -> Result<Tensor> {
     value / (value.sqr()? + 1.0)?.sqrt()?
 }
 
 pub struct Recurrent<'a> {
     pub trained: &'a Trained,
-    /// Its own, the last row that was read, the rows so far, and its answer.
-    pub state: (Vec<f32>, Vec<f64>, usize, Vector),
+    pub state: RecurrentState,
+}
+
+#[derive(Default)]
+pub struct RecurrentState {
+    hidden: Vec<f32>,
+    /// The last row that was read.
+    last: Vec<f64>,
+    rows: usize,
+    drift: Vector,
 }
 
 impl StateEstimator for Recurrent<'_> {
     fn begin(&mut self, _: &Forecast, truth: &Vector) {
-        self.state = (vec![0.0; WIDTH], Vec::new(), 0, Vector::zeros(truth.len()));
+        let drift = Vector::zeros(truth.len());
+        self.state = RecurrentState { hidden: vec![0.0; WIDTH], drift, ..RecurrentState::default() };
     }
 
     fn step(&mut self, row: &[f64]) -> Vec<f64> {
-        let ((state, last, rows, drift), [gate, candidate, answer]) = (&mut self.state, &self.trained.layers);
+        let RecurrentState { hidden: state, last, rows, drift } = &mut self.state;
+        let [gate, candidate, answer] = &self.trained.layers;
         if rows.is_multiple_of(STRIDE) {
             let channels = drift.len() / 2;
             let both: Vec<f32> =

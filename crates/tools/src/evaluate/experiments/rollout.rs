@@ -1,5 +1,7 @@
 //! Runs a plant in closed loop, and records what the papers measure.
 
+use std::ops::RangeInclusive;
+
 use rand::RngExt;
 use rand_distr::StandardNormal;
 
@@ -9,11 +11,11 @@ use undrift_core::numeric::{Random, Vector, quantile, seeded};
 use undrift_core::observation::norms::ColumnNorms;
 
 pub const DISCOUNT: f64 = 0.99;
-/// Noise on the actions: its largest size in the reference, its size in the field, and the share that lasts a row.
-pub const EXPLORING: f64 = 0.8;
-const TREMBLING: f64 = 0.2;
-const LASTING: f64 = 0.85;
-/// Lipschitz constants are measured by nudges of this many sigmas, at so many states, each with so many rollouts.
+/// The autoregressive noise on the actions: its largest size in the reference, its size in the field, its coefficient.
+pub const REFERENCE_NOISE: f64 = 0.8;
+const FIELD_NOISE: f64 = 0.2;
+const NOISE_PERSISTENCE: f64 = 0.85;
+/// Lipschitz constants are measured by nudges of `NUDGE` sigmas, at `STATES` states, with `ROLLOUTS` rollouts at each.
 const NUDGE: f64 = 0.1;
 const STATES: u64 = 48;
 const ROLLOUTS: u64 = 16;
@@ -23,11 +25,11 @@ pub trait StateEstimator {
     /// `truth` is for the oracle alone.
     fn begin(&mut self, forecast: &Forecast, truth: &Vector);
 
-    /// Returns the channels.
+    /// Returns the estimated true values of the channels.
     fn step(&mut self, row: &[f64]) -> Vec<f64>;
 
     /// Each bias's 90% interval, if it has any.
-    fn end(&mut self) -> Vec<[f64; 2]> {
+    fn end(&mut self) -> Vec<RangeInclusive<f64>> {
         Vec::new()
     }
 }
@@ -46,20 +48,20 @@ pub struct Rollout {
     pub covered: Option<f64>,
 }
 
-/// Drives the plant for an episode. `believe` is given the state and the last action, and says what the controller is told.
+/// Runs an episode, and returns its rewards. `observe` gives the controller's input from the plant and the last action.
 pub fn drive<P: Plant>(
     mut plant: P,
     noise: f64,
     random: &mut Random,
-    mut believe: impl FnMut(&P, &[f64]) -> Vec<f64>,
+    mut observe: impl FnMut(&P, &[f64]) -> Vec<f64>,
 ) -> Vec<f64> {
-    let (mut action, mut gusts) = (vec![0.0; P::ACTIONS.len()], vec![0.0; P::ACTIONS.len()]);
+    let (mut action, mut disturbances) = (vec![0.0; P::ACTIONS.len()], vec![0.0; P::ACTIONS.len()]);
     let step = |_| {
-        let wanted = plant.act(&believe(&plant, &action));
-        for ((action, gust), wanted) in action.iter_mut().zip(&mut gusts).zip(wanted) {
-            *gust =
-                LASTING * *gust + noise * (1.0 - LASTING * LASTING).sqrt() * random.sample::<f64, _>(StandardNormal);
-            *action = (wanted + *gust).clamp(-1.0, 1.0);
+        let wanted = plant.act(&observe(&plant, &action));
+        for ((action, disturbance), wanted) in action.iter_mut().zip(&mut disturbances).zip(wanted) {
+            let std_dev = noise * (1.0 - NOISE_PERSISTENCE * NOISE_PERSISTENCE).sqrt();
+            *disturbance = NOISE_PERSISTENCE * *disturbance + std_dev * random.sample::<f64, _>(StandardNormal);
+            *action = (wanted + *disturbance).clamp(-1.0, 1.0);
         }
         plant.step(&action, random)
     };
@@ -70,16 +72,18 @@ fn discounted(rewards: &[f64]) -> f64 {
     rewards.iter().rfold(0.0, |later, reward| reward + DISCOUNT * later)
 }
 
-/// Every method meets the same start and the same noise for one seed.
+/// For one seed, every method gets the same start and the same noise.
 pub fn episode<P: Plant>(
     estimator: &mut dyn StateEstimator,
     (drift, forecast): &(Vector, Forecast),
     norms: &ColumnNorms,
     seed: u64,
 ) -> Rollout {
-    let (mut random, mut errors, channels) = (seeded(seed, 1), Vec::with_capacity(P::ROWS), P::CHANNELS.len());
+    let mut random = seeded(seed, 1);
+    let mut errors = Vec::with_capacity(P::ROWS);
+    let channels = P::CHANNELS.len();
     estimator.begin(forecast, drift);
-    let rewards = drive(P::new(&mut random), TREMBLING, &mut random, |plant, action| {
+    let rewards = drive(P::new(&mut random), FIELD_NOISE, &mut random, |plant, action| {
         let scaled = |(column, value): (usize, &f64)| (value - norms.mean[column]) / norms.sigma[column];
         let truth: Vec<f64> = plant.state().iter().chain(action).enumerate().map(scaled).collect();
         let mut row = truth.clone();
@@ -91,29 +95,30 @@ pub fn episode<P: Plant>(
         estimate.iter().enumerate().map(|(column, value)| value * norms.sigma[column] + norms.mean[column]).collect()
     });
     let intervals = estimator.end();
-    let held = intervals.iter().zip(drift).filter(|([low, high], bias)| (low..=high).contains(bias)).count();
+    let held = intervals.iter().zip(drift).filter(|(interval, bias)| interval.contains(*bias)).count();
     let covered = (!intervals.is_empty()).then(|| held as f64 / channels as f64);
     Rollout { errors, total: rewards.iter().sum(), discounted: discounted(&rewards), covered }
 }
 
 /// The factor on the largest mean error in Bayes-FORL's bound on the value lost: `L_Q (1 + L_π) / (1 − γ)`.
-/// Both constants are the largest slopes met at some of the oracle's states, so the true ones are no smaller.
+/// Both constants are the largest slopes found at some of the oracle's states, so they are lower bounds.
 pub fn bound_factor<P: Plant>(norms: &ColumnNorms) -> f64 {
     let slopes = |seed: u64| {
-        let (mut random, mut visited) = (seeded(seed, 2), Vec::new());
-        drive(P::new(&mut random), TREMBLING, &mut random, |plant, _| {
+        let mut random = seeded(seed, 2);
+        let mut visited = Vec::new();
+        drive(P::new(&mut random), FIELD_NOISE, &mut random, |plant, _| {
             visited.push(plant.clone());
             plant.state()
         });
-        let (plant, direction) =
-            (&visited[P::ROWS / 2], Vector::from_fn(P::CHANNELS.len(), |_, _| random.sample::<f64, _>(StandardNormal)));
+        let plant = &visited[P::ROWS / 2];
+        let direction = Vector::from_fn(P::CHANNELS.len(), |_, _| random.sample::<f64, _>(StandardNormal));
         let by: Vec<f64> =
             direction.normalize().iter().zip(&norms.sigma).map(|(part, sigma)| NUDGE * part * sigma).collect();
         let mut nudged = plant.clone();
         nudged.nudge(&by);
         let value = |plant: &P| {
             let of = |rollout: u64| {
-                discounted(&drive(plant.clone(), TREMBLING, &mut seeded(rollout, 3), |plant, _| plant.state()))
+                discounted(&drive(plant.clone(), FIELD_NOISE, &mut seeded(rollout, 3), |plant, _| plant.state()))
             };
             (0..ROLLOUTS).map(of).sum::<f64>() / ROLLOUTS as f64
         };

@@ -1,13 +1,12 @@
-//! Alarms and anchors.
+//! Reads the alarms and the anchors into each device's timeline.
 
 use std::collections::BTreeMap;
 
 use arrow::array::Array;
-use serde::Serialize;
 
-use super::fleet::{Axis, EpisodeEstimate, FleetStatus};
-use super::posteriors::ESTIMATE;
-use super::tables::scan;
+use super::fleet::{DeviceStatus, FleetStatus, TimelineEvent};
+use super::history::{Axis, Band, EpisodeEstimate};
+use super::tables::{ESTIMATE, scan};
 use undrift_core::calibration::Verdict;
 use undrift_core::calibration::anchor::AnchorValue;
 use undrift_core::device::anchors::{ReceivedAnchor, settled};
@@ -16,40 +15,19 @@ use undrift_core::text::short;
 use undrift_engine::checkpoint::snapshot::Snapshot;
 use undrift_formats::write::tables::OutputTable;
 
-#[derive(Clone, Default, Serialize)]
-pub struct TimelineEvent {
-    pub at: f64,
-    /// `None` if it is about all.
-    #[serde(skip)]
-    pub channel: Option<usize>,
-    /// `raised`, `cleared` or `anchor`.
-    pub what: &'static str,
-    pub kind: String,
-    pub text: String,
-    /// What an anchor found.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub bias: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub reference: Option<f64>,
-}
-
-/// A bias that was measured from outside.
+/// A bias that an anchor measured.
 pub struct MeasuredBias {
-    /// The places of its device and its channel.
+    /// The indices of its device and its channel.
     pub sensor: (usize, usize),
     pub at: f64,
     pub bias: f64,
 }
 
-fn described(fact: AnchorValue, mean: Option<f64>) -> TimelineEvent {
-    let event = |kind: &str, text: String| TimelineEvent {
-        what: "anchor",
-        kind: kind.to_owned(),
-        text,
-        ..TimelineEvent::default()
-    };
+fn described(anchor_value: AnchorValue, mean: Option<f64>) -> TimelineEvent {
+    let anchor = TimelineEvent { what: "anchor", ..TimelineEvent::default() };
+    let event = |kind: &str, text: String| TimelineEvent { kind: kind.to_owned(), text, ..anchor.clone() };
     let right = |kind: &str, text: &str| TimelineEvent { bias: Some(0.0), ..event(kind, text.to_owned()) };
-    match fact {
+    match anchor_value {
         AnchorValue::Reading(value) => {
             TimelineEvent { reference: Some(value), ..event("reading", format!("The true value was {value}.")) }
         }
@@ -66,42 +44,30 @@ fn described(fact: AnchorValue, mean: Option<f64>) -> TimelineEvent {
     }
 }
 
-/// Returns the checks that the intervals can be held against, in the order of their sensors and times.
+/// Returns the measured biases that can test the intervals, sorted by sensor and time.
 pub fn read_anchors(snapshot: &Snapshot, fleet: &mut FleetStatus) -> Result<Vec<MeasuredBias>> {
-    let Some((ledger, understanding)) =
-        snapshot.ledger.as_ref().and_then(|ledger| Some((ledger, ledger.understanding.as_ref()?)))
-    else {
-        return Ok(Vec::new());
-    };
-    let (clock, mut by_device, mut checks) =
-        (understanding.columns()?.clock, BTreeMap::<&str, Vec<ReceivedAnchor>>::new(), Vec::new());
-    for (number, notice) in ledger.book.notices().into_iter().enumerate() {
-        by_device.entry(&notice.device).or_default().push(ReceivedAnchor {
-            anchor: notice.anchor.clone(),
-            received: notice.received,
-            number,
-        });
+    let Some(manifest) = &snapshot.ledger else { return Ok(Vec::new()) };
+    let Some(schema) = &manifest.understanding else { return Ok(Vec::new()) };
+    let clock = schema.columns()?.clock;
+    let mut by_device = BTreeMap::<&str, Vec<ReceivedAnchor>>::new();
+    let mut checks = Vec::new();
+    for (number, record) in manifest.book.notices().into_iter().enumerate() {
+        let anchor = ReceivedAnchor { anchor: record.anchor.clone(), received: record.received, number };
+        by_device.entry(&record.device).or_default().push(anchor);
     }
-    for (name, notices) in by_device {
+    for (name, records) in by_device {
         let Some(device) = fleet.knows(name).then(|| fleet.place(name)).flatten() else { continue };
-        for ReceivedAnchor { anchor, .. } in settled(notices.iter()) {
-            let channel = anchor
-                .channel
-                .as_deref()
-                .map_or((fleet.basis.channels.len() == 1).then_some(0), |name| fleet.channel(name));
+        for ReceivedAnchor { anchor, .. } in settled(records.iter()) {
+            let only = (fleet.metadata.channels.len() == 1).then_some(0);
+            let channel = anchor.channel.as_deref().map_or(only, |name| fleet.channel(name));
             let at = if clock.is_numeric() { clock.count(anchor.seconds) } else { anchor.seconds };
-            let event = TimelineEvent {
-                at,
-                channel,
-                ..described(anchor.fact, channel.map(|place| fleet.basis.channels[place].mean))
-            };
-            // Hindsight has seen the check.
-            let is_test = matches!(anchor.fact, AnchorValue::Measured { .. }) && !fleet.basis.hindsight;
-            checks.extend(channel.zip(event.bias).filter(|_| is_test).map(|(channel, bias)| MeasuredBias {
-                sensor: (device, channel),
-                at,
-                bias,
-            }));
+            let mean = channel.map(|place| fleet.metadata.channels[place].mean);
+            let event = TimelineEvent { at, channel, ..described(anchor.fact, mean) };
+            // With hindsight the intervals have already used the measurement, so it cannot test them.
+            let is_test = matches!(anchor.fact, AnchorValue::Measured { .. }) && !fleet.metadata.hindsight;
+            if is_test && let Some((channel, bias)) = channel.zip(event.bias) {
+                checks.push(MeasuredBias { sensor: (device, channel), at, bias });
+            }
             fleet.devices[device].events.push(event);
         }
     }
@@ -109,7 +75,7 @@ pub fn read_anchors(snapshot: &Snapshot, fleet: &mut FleetStatus) -> Result<Vec<
     Ok(checks)
 }
 
-/// After the posteriors, since an alarm in an episode that is still open is newer than they are.
+/// Must follow the posteriors, since an alarm in an episode that is still open is newer than they are.
 pub fn read_alarms(snapshot: &Snapshot, fleet: &mut FleetStatus) -> Result<()> {
     let texts = ["id", "device", "channel", "kind", "state", "episode", "message"];
     let mut open_shifts = BTreeMap::new();
@@ -117,7 +83,9 @@ pub fn read_alarms(snapshot: &Snapshot, fleet: &mut FleetStatus) -> Result<()> {
         let [ids, names, channels, kinds, states, episodes, messages] = texts.map(|name| rows.texts(name));
         let (ids, names, channels, kinds, states, episodes, messages) =
             (ids?, names?, channels?, kinds?, states?, episodes?, messages?);
-        let (times, dues, estimates) = (rows.times("time")?, rows.times("due")?, rows.numbers(ESTIMATE)?);
+        let times = rows.times("time")?;
+        let dues = rows.times("due")?;
+        let estimates = rows.numbers(ESTIMATE)?;
         for row in 0..rows.count() {
             let what = if states.value(row) == "raised" { "raised" } else { "cleared" };
             let channel = channels.is_valid(row).then(|| fleet.channel(channels.value(row))).flatten();
@@ -134,15 +102,10 @@ pub fn read_alarms(snapshot: &Snapshot, fleet: &mut FleetStatus) -> Result<()> {
                 let number = fleet.episode_places.get(&(device, episodes.value(row).to_owned()));
                 (event.at, due) = (number.copied().unwrap_or(fleet.devices[device].episodes + 1).into(), None);
             }
-            let [bias, low, high, gain @ ..] = estimates.each_ref().map(|column| column[row] as f32);
+            let [bias, gain] = [0, 3].map(|first| Band::read(&estimates[first..], row));
             let verdict = if what == "raised" { Verdict::Drifted } else { Verdict::Unknown };
-            take_alarm(
-                fleet,
-                device,
-                event.clone(),
-                EpisodeEstimate { at: event.at, bias: [bias, low, high], gain, verdict },
-                due,
-            );
+            let estimate = EpisodeEstimate { at: event.at, bias, gain, verdict };
+            take_alarm(&mut fleet.devices[device], event, estimate, due);
         }
         Ok(())
     })?;
@@ -151,14 +114,8 @@ pub fn read_alarms(snapshot: &Snapshot, fleet: &mut FleetStatus) -> Result<()> {
     Ok(())
 }
 
-fn take_alarm(
-    fleet: &mut FleetStatus,
-    device: usize,
-    event: TimelineEvent,
-    estimate: EpisodeEstimate,
-    due: Option<f64>,
-) {
-    let (device, since) = (&mut fleet.devices[device], (event.what == "raised").then_some(event.at));
+fn take_alarm(device: &mut DeviceStatus, event: TimelineEvent, estimate: EpisodeEstimate, due: Option<f64>) {
+    let since = (event.what == "raised").then_some(event.at);
     match (event.kind.as_str(), event.channel.map(|channel| &mut device.sensors[channel])) {
         ("process_change", _) => device.changed_since = since,
         ("stuck", Some(sensor)) => sensor.stuck_since = since,
@@ -166,7 +123,7 @@ fn take_alarm(
         ("drift", Some(sensor)) if sensor.latest.is_none_or(|latest| latest.at < event.at) => {
             (sensor.drift_since, sensor.latest) = (since, Some(estimate));
         }
-        // The posteriors know only in which episode it was raised.
+        // The posteriors give only the episode in which it was raised, and the alarm gives the time.
         ("drift", Some(sensor)) if since.is_some() && sensor.drift_since.is_some() => {
             let is_earlier_incident = |at: &f64| sensor.calm_at.is_some_and(|calm| *at <= calm);
             sensor.drift_since = since.filter(|at| !is_earlier_incident(at)).or(sensor.drift_since);

@@ -3,24 +3,12 @@
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::events::TimelineEvent;
-use super::history::SensorHistory;
+use super::history::{Axis, EpisodeEstimate, SensorHistory};
 use super::trace::Trace;
 use undrift_core::calibration::Verdict;
 use undrift_engine::metadata::{ChannelMetadata, RunMetadata};
 
-/// What the charts run along.
-#[derive(Clone, Copy, Default, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Axis {
-    #[default]
-    Date,
-    Number,
-    /// Each device's episodes, counted from one, since the time starts again in each.
-    Episode,
-}
-
-/// The page has the same list. The most urgent is last.
+/// In rising order of urgency. The page's scripts have the same list.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum SensorState {
     Healthy,
@@ -42,15 +30,21 @@ pub enum NoVerdictReason {
     Absent,
 }
 
-/// A mean, and the ends of its interval.
-pub type Band = [f32; 3];
-
-#[derive(Clone, Copy)]
-pub struct EpisodeEstimate {
+#[derive(Clone, Default, Serialize)]
+pub struct TimelineEvent {
     pub at: f64,
-    pub bias: Band,
-    pub gain: Band,
-    pub verdict: Verdict,
+    /// `None` if it concerns all channels.
+    #[serde(skip)]
+    pub channel: Option<usize>,
+    /// `raised`, `cleared` or `anchor`.
+    pub what: &'static str,
+    pub kind: String,
+    pub text: String,
+    /// What an anchor found.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bias: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reference: Option<f64>,
 }
 
 #[derive(Clone, Default)]
@@ -84,7 +78,7 @@ pub struct DeviceStatus {
     pub changed_since: Option<f64>,
     pub sensors: Vec<SensorStatus>,
     pub events: Vec<TimelineEvent>,
-    /// Only for those whose charts may find room in the page.
+    /// Only for the devices whose charts may fit in the page.
     pub detail: Option<Box<Detail>>,
 }
 
@@ -95,14 +89,14 @@ pub struct Detail {
 
 #[derive(Default)]
 pub struct FleetStatus {
-    pub basis: RunMetadata,
+    pub metadata: RunMetadata,
     pub axis: Axis,
     pub devices: Vec<DeviceStatus>,
     /// Alarms about many devices at once.
     pub events: Vec<TimelineEvent>,
     /// Where the axis is [`Axis::Episode`], each named episode's place on it.
     pub episode_places: FxHashMap<(usize, String), u32>,
-    /// If any are named, the others are passed over.
+    /// If any devices are named here, the others are skipped.
     only: Vec<String>,
     device_places: FxHashMap<String, usize>,
     channel_places: FxHashMap<String, usize>,
@@ -121,11 +115,12 @@ impl SensorStatus {
         }
     }
 
-    /// Since when it has been in its state; or without a verdict, when it was last found healthy.
+    /// Since when it has been in its state; or, if it has no verdict, when it was last found healthy.
     pub fn since(&self) -> Option<f64> {
         match self.state() {
             SensorState::Healthy => None,
-            SensorState::Unjudged => self.healthy_at.filter(|_| self.off_since.is_none()),
+            SensorState::Unjudged if self.off_since.is_some() => None,
+            SensorState::Unjudged => self.healthy_at,
             SensorState::Off | SensorState::Suspect => self.off_since,
             SensorState::Due => self.due_since,
             SensorState::Drift => self.drift_since,
@@ -135,9 +130,9 @@ impl SensorStatus {
 
     fn urgency(&self, channel: &ChannelMetadata) -> (u8, u32) {
         let error =
-            |latest: EpisodeEstimate| latest.bias[0].abs() + 2.0 * channel.sigma as f32 * (latest.gain[0] - 1.0).abs();
+            |one: EpisodeEstimate| one.bias.mean.abs() + 2.0 * channel.sigma as f32 * (one.gain.mean - 1.0).abs();
         let size = self.latest.map_or(0.0, error) / channel.tolerance as f32;
-        // The bits of floats that are not negative are in the floats' order.
+        // The bits of non-negative floats sort as the floats do.
         (self.state() as u8, size.to_bits())
     }
 }
@@ -156,9 +151,9 @@ impl DeviceStatus {
 }
 
 impl FleetStatus {
-    pub fn new(basis: &RunMetadata, only: &[String]) -> Self {
-        let channel_places = basis.channels.iter().map(|channel| channel.name.clone()).zip(0..).collect();
-        Self { basis: basis.clone(), only: only.to_vec(), channel_places, ..Self::default() }
+    pub fn new(metadata: &RunMetadata, only: &[String]) -> Self {
+        let channel_places = metadata.channels.iter().map(|channel| channel.name.clone()).zip(0..).collect();
+        Self { metadata: metadata.clone(), only: only.to_vec(), channel_places, ..Self::default() }
     }
 
     pub fn most_devices(&self) -> Option<usize> {
@@ -169,7 +164,7 @@ impl FleetStatus {
         self.device_places.contains_key(device)
     }
 
-    /// Enters a device that is new.
+    /// The device's index, after adding the device if it is new. `None` if it is not selected.
     pub fn place(&mut self, name: &str) -> Option<usize> {
         if let Some(&place) = self.device_places.get(name) {
             return Some(place);
@@ -177,7 +172,7 @@ impl FleetStatus {
         if !self.only.is_empty() && !self.only.iter().any(|wanted| wanted == name) {
             return None;
         }
-        let sensors = vec![SensorStatus::default(); self.basis.channels.len()];
+        let sensors = vec![SensorStatus::default(); self.metadata.channels.len()];
         self.device_places.insert(name.to_owned(), self.devices.len());
         self.devices.push(DeviceStatus { name: name.to_owned(), sensors, ..DeviceStatus::default() });
         Some(self.devices.len() - 1)
@@ -192,7 +187,8 @@ impl FleetStatus {
         let mut places = Vec::from_iter(0..self.devices.len());
         places.sort_by_cached_key(|&place| {
             let DeviceStatus { sensors, name, .. } = &self.devices[place];
-            let worst = sensors.iter().zip(&self.basis.channels).map(|(sensor, channel)| sensor.urgency(channel)).max();
+            let worst =
+                sensors.iter().zip(&self.metadata.channels).map(|(sensor, channel)| sensor.urgency(channel)).max();
             (std::cmp::Reverse(worst), name)
         });
         places

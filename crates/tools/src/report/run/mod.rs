@@ -1,7 +1,8 @@
 //! The report of a run, from its folder alone.
 //!
-//! One pass over the small [tables] finds where each sensor of the [fleet] stands. The most urgent
-//! devices then get a [history] and a [trace], and the page gets as much of these [facts] as it has room for.
+//! 1. `episodes`, `events` and `posteriors` read the small `tables`, and fill in each sensor's status in `fleet`.
+//! 2. The most urgent devices get charts: a `history` of their episodes, and a `trace` of their `rows`.
+//! 3. `payload` packs as much of that as fits in the page.
 
 mod episodes;
 mod events;
@@ -9,6 +10,7 @@ mod fleet;
 mod history;
 mod payload;
 mod posteriors;
+mod rows;
 mod tables;
 mod trace;
 
@@ -27,7 +29,7 @@ use undrift_core::text::listed;
 use undrift_engine::checkpoint::snapshot::Snapshot;
 use undrift_runtime::progress::Progress;
 
-/// No more sensors' charts than this could find room.
+/// The most sensors whose charts could fit in a page.
 const MOST_DETAILED: usize = 200_000;
 /// The points of all charts of a kind together, and the fewest and the most of one.
 const POINTS: usize = 1_500_000;
@@ -44,29 +46,26 @@ pub struct WrittenReport {
     pub sensors: usize,
     /// Those with an open `drift`, `due` or `stuck` alarm, and those that are suspect.
     pub sensors_to_see: usize,
-    /// What the page had room for.
+    /// How many fitted in the page.
     pub devices_shown: usize,
     pub sensors_charted: usize,
 }
 
-/// With `only` these devices, if any are named.
+/// Reports on `only` these devices, if any are named.
 pub fn of_run(root: &Path, file: Option<&Path>, only: &[String], progress: &Progress) -> Result<WrittenReport> {
     file.map_or(Ok(()), super::check_name)?;
     progress.begin("Reading the results", None);
     let snapshot = Snapshot::take(root)?;
     let mut fleet = FleetStatus::new(&snapshot.basis, only);
-    let stretches = episodes::read(&snapshot, &mut fleet)?;
+    let periods = episodes::read(&snapshot, &mut fleet)?;
     let checks = events::read_anchors(&snapshot, &mut fleet)?;
     let coverages = posteriors::read_states(&snapshot, &mut fleet, &checks)?;
     events::read_alarms(&snapshot, &mut fleet)?;
     read_details(&snapshot, &mut fleet)?;
     let absent = Vec::from_iter(only.iter().filter(|name| !fleet.knows(name)));
     if !absent.is_empty() {
-        return Err(Error::usage(format!(
-            "{} has no results of {}. Check --devices.",
-            root.display(),
-            listed(&absent)
-        )));
+        let absent = listed(&absent);
+        return Err(Error::usage(format!("{} has no results of {absent}. Check --devices.", root.display())));
     }
 
     let packed = payload::pack(&fleet, &fleet.by_urgency());
@@ -78,20 +77,21 @@ pub fn of_run(root: &Path, file: Option<&Path>, only: &[String], progress: &Prog
         Some(summary) if summary.stopped => "stopped",
         Some(_) => "finished",
     };
-    let (devices_shown, path) = (packed.devices.len(), file.map_or_else(|| root.join(REPORT), Path::to_owned));
+    let devices_shown = packed.devices.len();
+    let path = file.map_or_else(|| root.join(REPORT), Path::to_owned);
     let mut facts = json!({
         "name": root.canonicalize().ok().and_then(|whole| Some(whole.file_name()?.to_string_lossy().into_owned())),
         "written": undrift_formats::time::now() / 1000,
         "run": run,
         "axis": fleet.axis,
-        "basis": fleet.basis,
+        "basis": fleet.metadata,
         "summary": summary(&snapshot),
-        "flaws": snapshot.ledger.as_ref().map(|ledger| ledger.reading.tally().flaws),
+        "flaws": snapshot.ledger.as_ref().map(|manifest| manifest.reading.tally().flaws),
         "isSelection": !only.is_empty(),
         "deviceCount": fleet.devices.len(),
         "states": states,
         "shifts": fleet.events,
-        "stretches": stretches,
+        "stretches": periods,
         "coverages": coverages,
     });
     (facts["devices"], facts["blocks"]) = (packed.devices.into(), packed.blocks.into());
@@ -108,9 +108,9 @@ pub fn of_run(root: &Path, file: Option<&Path>, only: &[String], progress: &Prog
 }
 
 fn read_details(snapshot: &Snapshot, fleet: &mut FleetStatus) -> Result<()> {
-    let channels = fleet.basis.channels.len().max(1);
+    let channels = fleet.metadata.channels.len().max(1);
     let most_devices = MOST_DETAILED / channels;
-    let expected = fleet.devices.len().max(snapshot.ledger.as_ref().map_or(0, |ledger| ledger.held as usize));
+    let expected = fleet.devices.len().max(snapshot.ledger.as_ref().map_or(0, |manifest| manifest.held as usize));
     let expected = fleet.most_devices().unwrap_or(expected).clamp(1, most_devices);
     let points = (POINTS / (expected * channels)).clamp(FEWEST_POINTS, MOST_POINTS);
     let give_detail = |fleet: &mut FleetStatus, place: usize| {
@@ -120,8 +120,8 @@ fn read_details(snapshot: &Snapshot, fleet: &mut FleetStatus) -> Result<()> {
     };
     fleet.by_urgency().into_iter().take(most_devices).for_each(|place| give_detail(fleet, place));
     posteriors::read_histories(snapshot, fleet)?;
-    trace::read_rows(snapshot, fleet, |fleet, place| _ = (place < most_devices).then(|| give_detail(fleet, place)))?;
-    trace::read_corrections(snapshot, fleet)
+    rows::read_corrected(snapshot, fleet, most_devices, give_detail)?;
+    rows::read_corrections(snapshot, fleet)
 }
 
 /// Without the open alarms, which the page has from the tables.

@@ -1,4 +1,4 @@
-//! The fleet as the page takes it, cut to a size that a browser opens at once.
+//! The fleet's data for the page, cut to a size that a browser opens quickly.
 //!
 //! The overview is plain JSON. The sensors' charts are in compressed blocks, which the page unpacks
 //! when one of them is opened. Both are filled in order of urgency until their room is used.
@@ -10,8 +10,8 @@ use flate2::Compression;
 use flate2::write::DeflateEncoder;
 use serde_json::{Value, json};
 
-use super::fleet::{Axis, Band, Detail, DeviceStatus, FleetStatus, SensorState};
-use super::history::HistoryPoint;
+use super::fleet::{Detail, DeviceStatus, FleetStatus, SensorState};
+use super::history::{Axis, Band, HistoryPoint};
 use super::trace::TraceSample;
 use crate::report::page::embedded;
 use undrift_engine::metadata::ChannelMetadata;
@@ -32,12 +32,13 @@ pub struct PackedCharts {
 
 /// A whole number is written without a point.
 fn rounded(value: impl Into<f64>, decimals: i32) -> Value {
-    let (value, scale) = (value.into(), 10f64.powi(decimals.abs()));
+    let value = value.into();
+    let scale = 10f64.powi(decimals.abs());
     let value = if decimals < 0 { (value / scale).round() * scale } else { (value * scale).round() / scale };
     if value.fract() == 0.0 && value.abs() < 1e15 { json!(value as i64) } else { json!(value) }
 }
 
-/// Enough for three digits of the tolerance.
+/// The decimals that give the tolerance three significant digits.
 fn decimals(channel: &ChannelMetadata) -> i32 {
     (2.0 - channel.tolerance.min(channel.sigma).log10().floor()).clamp(-300.0, 300.0) as i32
 }
@@ -51,22 +52,25 @@ fn share(part: u64, whole: u64) -> Value {
     rounded((100.0 * part as f64 / whole.max(1) as f64).max(0.1 * f64::from(part > 0)), 1)
 }
 
-/// The page has the names of these fields.
+/// A list of values without keys, to save room. The page's scripts name them by position.
 fn overview(device: &DeviceStatus, channels: &[ChannelMetadata]) -> Value {
     let sensor = |(place, channel): (usize, &ChannelMetadata)| {
         let sensor = &device.sensors[place];
-        let [bias, gain] =
-            sensor.latest.filter(|_| channel.estimated).map_or([[f32::NAN; 3]; 2], |latest| [latest.bias, latest.gain]);
-        let mut fields = vec![json!(sensor.state() as u8)];
-        fields.extend(bias.map(|bias| rounded(bias, decimals(channel))));
+        let (bias, gain) = match sensor.latest {
+            Some(latest) if channel.estimated => (latest.bias, latest.gain.mean),
+            _ => (Band::at(f32::NAN), f32::NAN),
+        };
+        let state = sensor.state();
+        let mut fields = vec![json!(state as u8)];
+        fields.extend([bias.mean, bias.low, bias.high].map(|bias| rounded(bias, decimals(channel))));
         fields.extend([
-            rounded(gain[0], GAIN_DECIMALS),
+            rounded(gain, GAIN_DECIMALS),
             share(sensor.missing, device.rows),
             share(sensor.unjudged.into(), sensor.episodes.into()),
             json!(u8::from(sensor.is_corrected)),
-            json!(if sensor.state() == SensorState::Unjudged { device.why_unjudged(place, channel) as u8 } else { 0 }),
+            json!(if state == SensorState::Unjudged { device.why_unjudged(place, channel) as u8 } else { 0 }),
             moment(sensor.since()),
-            moment(sensor.due.filter(|_| sensor.state() == SensorState::Due)),
+            moment(if state == SensorState::Due { sensor.due } else { None }),
         ]);
         while fields.len() > 5 && fields.last().is_some_and(|field| field.is_null() || *field == 0) {
             fields.pop();
@@ -74,18 +78,11 @@ fn overview(device: &DeviceStatus, channels: &[ChannelMetadata]) -> Value {
         fields
     };
     let sensors = Vec::from_iter(channels.iter().enumerate().map(sensor));
-    json!([
-        device.name,
-        device.episodes,
-        device.rows,
-        device.late,
-        moment(device.last_end),
-        moment(device.changed_since),
-        sensors
-    ])
+    let DeviceStatus { name, episodes, rows, late, .. } = device;
+    json!([name, episodes, rows, late, moment(device.last_end), moment(device.changed_since), sensors])
 }
 
-/// The first value, and then each one's step from the one before, which repeat and so compress.
+/// Delta encoding: the first value, and then the differences, which repeat and so compress well.
 fn steps(values: impl Iterator<Item = f64>) -> Vec<Value> {
     let mut last = 0.0;
     values.map(|value| rounded(value - std::mem::replace(&mut last, value), 6)).collect()
@@ -97,11 +94,13 @@ fn charts(
     rows: &[(&TraceSample, Vec<f64>)],
     place: usize,
 ) -> Value {
-    let (history, decimals) = (&detail.histories[place], decimals(&fleet.basis.channels[place]));
+    let history = &detail.histories[place];
+    let decimals = decimals(&fleet.metadata.channels[place]);
     let mut points = history.points.clone();
     points.sort_by(|a, b| a.estimate.at.total_cmp(&b.estimate.at));
     let band = |of: fn(&HistoryPoint) -> Band, decimals: i32| {
-        [0, 1, 2].map(|end| Vec::from_iter(points.iter().map(|point| rounded(of(point)[end], decimals))))
+        let ends: [fn(Band) -> f32; 3] = [|band| band.mean, |band| band.low, |band| band.high];
+        ends.map(|end| Vec::from_iter(points.iter().map(|point| rounded(end(of(point)), decimals))))
     };
     let mut events = Vec::from_iter(device.events.iter().filter(|event| event.channel.is_none_or(|own| own == place)));
     events.sort_by(|a, b| a.at.total_cmp(&b.at));
@@ -132,7 +131,8 @@ fn block(sensors: &[(usize, String)]) -> Value {
 
 /// `order` has the devices' places, the most urgent first.
 pub fn pack(fleet: &FleetStatus, order: &[usize]) -> PackedCharts {
-    let (channels, mut bytes) = (&fleet.basis.channels, 0);
+    let channels = &fleet.metadata.channels;
+    let mut bytes = 0;
     let mut fits = |value: &Value, most: usize| {
         bytes += embedded(value).len() + 1;
         bytes <= most
@@ -142,22 +142,20 @@ pub fn pack(fleet: &FleetStatus, order: &[usize]) -> PackedCharts {
         devices.clone().map(|device| overview(device, channels)).take_while(|row| fits(row, MOST_OVERVIEW_BYTES)),
     );
     let of_device = |is_urgent: bool, (row, device): (usize, &DeviceStatus)| {
-        let places = Vec::from_iter(
-            (0..channels.len()).filter(|&place| (device.sensors[place].state() > SensorState::Unjudged) == is_urgent),
-        );
-        let detail = device.detail.as_deref().filter(|_| !places.is_empty())?;
+        let is_wanted = |&place: &usize| (device.sensors[place].state() > SensorState::Unjudged) == is_urgent;
+        let places = Vec::from_iter((0..channels.len()).filter(is_wanted));
+        let detail = if places.is_empty() { None } else { device.detail.as_deref() }?;
         let rows = detail.trace.with_readings(channels);
         let sensor =
             |place: usize| (row * channels.len() + place, charts(fleet, (device, detail), &rows, place).to_string());
         Some(Vec::from_iter(places.into_iter().map(sensor)))
     };
     let shown = || devices.clone().take(listed.len()).enumerate();
-    let mut sensors = [true, false]
-        .into_iter()
-        .flat_map(|is_urgent| shown().filter_map(move |device| of_device(is_urgent, device)))
-        .flatten();
+    let of_kind = |is_urgent| shown().filter_map(move |device| of_device(is_urgent, device));
+    let mut sensors = [true, false].into_iter().flat_map(of_kind).flatten();
     let next_block = || {
-        let (mut taken, mut size) = (Vec::new(), 0);
+        let mut taken = Vec::new();
+        let mut size = 0;
         while let Some(sensor) = (size < BLOCK_BYTES).then(|| sensors.next()).flatten() {
             size += sensor.1.len();
             taken.push(sensor);

@@ -16,36 +16,38 @@ use undrift_formats::read::Projection;
 use undrift_formats::write::csv::inert;
 
 const BATCH_ROWS: usize = 8192;
+/// The columns of an estimate, in the tables of posteriors and of alarms.
+pub const ESTIMATE: [&str; 6] = ["bias", "bias_lo", "bias_hi", "gain", "gain_lo", "gain_hi"];
 
 pub struct TableRows<'a> {
     batch: RecordBatch,
     file: &'a str,
 }
 
-/// As CSV gives a name back.
+/// Whether `written` is this name, as it is or as the CSV writer escapes it.
 fn is_spelling(written: &str, name: &str) -> bool {
     written == name || written == inert(name).trim()
 }
 
-/// `numbers` are the columns that hold nothing else.
+/// Gives `take` each batch of these columns: `numbers` as floats, and `others` as they were written.
 pub fn scan(
     files: &[PathBuf],
     others: &[&str],
     numbers: &[&str],
     mut take: impl FnMut(&TableRows<'_>) -> Result<()>,
 ) -> Result<()> {
-    let wish = |written: &str| match [others, numbers].map(|names| names.iter().any(|name| is_spelling(written, name)))
-    {
-        [true, _] => Projection::AsWritten,
-        [_, true] => Projection::Numbers,
+    let is_among = |names: &[&str], written: &str| names.iter().any(|name| is_spelling(written, name));
+    let projection = |written: &str| match written {
+        _ if is_among(others, written) => Projection::AsWritten,
+        _ if is_among(numbers, written) => Projection::Numbers,
         _ => Projection::Nothing,
     };
-    let mut connector = IoContext::plain();
-    (connector.input.separator, connector.input.decimal, connector.input.header) = (Some(','), Some('.'), Some(1));
+    let mut io = IoContext::plain();
+    (io.input.separator, io.input.decimal, io.input.header) = (Some(','), Some('.'), Some(1));
     for path in files {
         let file = path.display().to_string();
-        let table = ListedFile::at(path).open(&connector)?;
-        for chunk in table.read(wish, BATCH_ROWS)? {
+        let table = ListedFile::at(path).open(&io)?;
+        for chunk in table.read(projection, BATCH_ROWS)? {
             take(&TableRows { batch: chunk?.batch, file: &file })?;
         }
     }
@@ -59,19 +61,16 @@ impl TableRows<'_> {
 
     pub fn column(&self, name: &str) -> Result<&ArrayRef> {
         let place = self.batch.schema_ref().fields().iter().position(|field| is_spelling(field.name(), name));
-        self.batch.column_by_name(name).or(place.map(|place| self.batch.column(place))).ok_or_else(|| {
-            Error::failure(format!(
-                "{} has no column `{name}`, so it is not as undrift wrote it. Restore it, or run again.",
-                self.file
-            ))
-        })
+        let column = self.batch.column_by_name(name).or(place.map(|place| self.batch.column(place)));
+        let advice = "so it is not as undrift wrote it. Restore it, or run again.";
+        column.ok_or_else(|| Error::failure(format!("{} has no column `{name}`, {advice}", self.file)))
     }
 
     pub fn texts(&self, name: &str) -> Result<StringArray> {
         Ok(cast(self.column(name)?, &DataType::Utf8)?.as_string().clone())
     }
 
-    /// NaN where there is none; true is one.
+    /// NaN for a null, and one for true.
     pub fn numbers<const N: usize>(&self, names: [&str; N]) -> Result<[ScalarBuffer<f64>; N]> {
         let mut columns = std::array::from_fn(|_| Vec::new().into());
         for (column, name) in columns.iter_mut().zip(names) {
@@ -86,7 +85,8 @@ impl TableRows<'_> {
 
     /// Seconds since 1970, to the microsecond; or the values of a numeric time.
     pub fn times(&self, name: &str) -> Result<ScalarBuffer<f64>> {
-        let (column, seconds) = (self.column(name)?, |micros: i64| micros as f64 / 1e6);
+        let column = self.column(name)?;
+        let seconds = |micros: i64| micros as f64 / 1e6;
         Ok(match column.data_type() {
             DataType::Timestamp(..) => {
                 let micros = cast(&cast(column, &DataType::Timestamp(TimeUnit::Microsecond, None))?, &DataType::Int64)?;

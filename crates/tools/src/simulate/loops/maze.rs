@@ -11,7 +11,7 @@ const MAP: [&[u8; 9]; 7] =
 /// In cells, as all lengths are.
 const RADIUS: f64 = 0.2;
 const REACHED: f64 = 0.35;
-/// For each row: the speed that a full push adds, the share that drag leaves, and the shaking.
+/// For each row: the speed that a full push adds, the share of the speed that drag leaves, and the noise.
 const PUSH: f64 = 0.025;
 const DRAG: f64 = 0.85;
 const SHAKING: f64 = 0.001;
@@ -56,7 +56,8 @@ fn any_open(random: &mut Random) -> MazeCell {
 impl Maze {
     /// A breadth-first search from the goal.
     fn aim(&mut self, goal: MazeCell) {
-        let (mut queue, mut seen) = (std::collections::VecDeque::from([goal]), vec![goal]);
+        let mut queue = std::collections::VecDeque::from([goal]);
+        let mut seen = vec![goal];
         (self.goal, self.way) = (goal, [[goal; 9]; 7]);
         while let Some(from @ [x, y]) = queue.pop_front() {
             for next in [[x - 1, y], [x + 1, y], [x, y - 1], [x, y + 1]] {
@@ -69,7 +70,7 @@ impl Maze {
         }
     }
 
-    /// Returns whether it could.
+    /// Moves along one axis unless a wall is in the way, and returns whether it moved.
     fn slide(&mut self, axis: usize, by: f64) -> bool {
         let mut moved = self.position;
         moved[axis] += by;
@@ -101,11 +102,11 @@ impl Plant for Maze {
         }
     }
 
-    fn act(&self, believed: &[f64]) -> Vec<f64> {
-        let [x, y] = cell_of([believed[0], believed[1]]);
+    fn act(&self, estimate: &[f64]) -> Vec<f64> {
+        let [x, y] = cell_of([estimate[0], estimate[1]]);
         let next = centre(self.way[y][x]);
         (0..2)
-            .map(|axis| (PULL * (next[axis] - believed[axis]) - BRAKE * believed[2 + axis]).clamp(-1.0, 1.0))
+            .map(|axis| (PULL * (next[axis] - estimate[axis]) - BRAKE * estimate[2 + axis]).clamp(-1.0, 1.0))
             .collect()
     }
 
@@ -117,7 +118,8 @@ impl Plant for Maze {
                 self.speed[axis] *= -BOUNCE;
             }
         }
-        let ([x, y], next) = (centre(self.goal), any_open(random));
+        let [x, y] = centre(self.goal);
+        let next = any_open(random);
         let has_arrived = (self.position[0] - x).hypot(self.position[1] - y) < REACHED;
         if has_arrived {
             self.aim(next);

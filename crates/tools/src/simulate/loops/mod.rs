@@ -1,4 +1,4 @@
-//! Machines with a frozen controller, which acts on what it is told the state is.
+//! Simulated machines in closed loop with a frozen controller, which acts on an estimate of the state.
 
 pub mod maze;
 pub mod tanks;
@@ -9,10 +9,10 @@ pub trait Plant: Clone + Send + Sync {
     const NAME: &'static str;
     const CHANNELS: &'static [&'static str];
     const ACTIONS: &'static [&'static str];
-    /// Of an episode.
+    /// The rows in an episode.
     const ROWS: usize;
 
-    /// As an episode begins.
+    /// A random state at the start of an episode.
     fn new(random: &mut Random) -> Self;
 
     fn state(&self) -> Vec<f64>;
@@ -21,7 +21,7 @@ pub trait Plant: Clone + Send + Sync {
     fn nudge(&mut self, by: &[f64]);
 
     /// The controller. Each action is within plus and minus one.
-    fn act(&self, believed: &[f64]) -> Vec<f64>;
+    fn act(&self, estimate: &[f64]) -> Vec<f64>;
 
     /// Returns the reward.
     fn step(&mut self, action: &[f64], random: &mut Random) -> f64;

@@ -8,10 +8,10 @@ use undrift_core::numeric::Random;
 
 /// A tank drains this much in a row, times the root of its level. A full pump gives that at level one.
 const DRAIN: f64 = 0.08;
-/// The chance in each row of a new set point.
+/// The probability in each row of a new set point.
 const CHANGE: f64 = 0.012;
 const RIPPLE: f64 = 0.002;
-/// A row earns half when the level is this far from the set point.
+/// A row's reward is one half when the level is this far from the set point.
 const CLOSE: f64 = 0.03;
 
 #[derive(Clone)]
@@ -44,8 +44,8 @@ impl Plant for Tanks {
         self.levels = [0, 1].map(|tank| (self.levels[tank] + by[tank]).max(0.0));
     }
 
-    fn act(&self, believed: &[f64]) -> Vec<f64> {
-        let pump = self.wanted.sqrt() + 2.5 * (self.wanted - believed[1]) + (self.wanted - believed[0]);
+    fn act(&self, estimate: &[f64]) -> Vec<f64> {
+        let pump = self.wanted.sqrt() + 2.5 * (self.wanted - estimate[1]) + (self.wanted - estimate[0]);
         vec![(2.0 * pump / 1.2 - 1.0).clamp(-1.0, 1.0)]
     }
 

@@ -1,0 +1,63 @@
+//! The reference, summarised and grouped, from which an observation model is fitted to any subset of segments.
+
+use rayon::prelude::*;
+
+use crate::breaks;
+use crate::group::{self, GroupColumns};
+use crate::plan::SegmentPlan;
+use crate::replay::EpisodeSummary;
+use undrift_core::decision::baseline::Baseline;
+use undrift_core::model::roles::{EpisodeLimits, Roles};
+use undrift_core::model::{ChannelCard, ModelContents};
+use undrift_core::observation::norms::ColumnNorms;
+use undrift_core::observation::novelty::Novelty;
+use undrift_core::observation::summary::SummaryStats;
+use undrift_core::observation::{Group, ObservationModel, Schedule};
+use undrift_core::tuning::Tuning;
+
+pub struct TrainingSet<'a> {
+    pub roles: &'a Roles,
+    pub limits: EpisodeLimits,
+    pub shares_gain: bool,
+    pub norms: ColumnNorms,
+    pub plan: SegmentPlan<'a>,
+    pub summaries: Vec<EpisodeSummary>,
+    pub groups: Vec<GroupColumns>,
+    pub tuning: Tuning,
+}
+
+impl TrainingSet<'_> {
+    pub fn contents(&self, cards: Vec<ChannelCard>, model: ObservationModel, baseline: Baseline) -> ModelContents {
+        let contents = ModelContents::new(self.roles, self.limits, cards, model);
+        ModelContents { baseline: Some(baseline), tuning: self.tuning.clone(), ..contents }
+    }
+
+    /// Fits to the segments whose indices are `chosen`.
+    pub fn observation(&self, chosen: &[usize]) -> ObservationModel {
+        let channels = self.roles.channels.len();
+        let lengths = &self.plan.lengths;
+        let episodes: Vec<&EpisodeSummary> = chosen.iter().map(|&index| &self.summaries[index]).collect();
+        let fit = |members: &GroupColumns| group::fit(&episodes, members, &self.norms, lengths);
+        let groups = self.groups.par_iter().map(fit).map(|group| Group { shares_gain: self.shares_gain, ..group });
+        let modelled = Vec::from_iter(self.groups.iter().flat_map(GroupColumns::channels).copied());
+        let inputs: Vec<usize> = (channels..self.norms.mean.len()).collect();
+        let schedule = |lengths: &[usize], pick: fn(&EpisodeSummary) -> &[Vec<SummaryStats>]| {
+            let reached = |stage: usize| {
+                episodes.iter().filter_map(|episode| Some(pick(episode).get(stage)?.as_slice())).collect::<Vec<_>>()
+            };
+            let novelty = Novelty::fit_all((0..lengths.len()).map(reached), &modelled, &inputs);
+            Schedule { lengths: lengths.to_vec(), novelty }
+        };
+        ObservationModel {
+            norms: self.norms.clone(),
+            channels,
+            openings: schedule(&lengths.openings, |episode| &episode.openings),
+            windows: schedule(&lengths.windows, |episode| &episode.windows),
+            seamless: self.plan.seamless,
+            groups: groups.collect(),
+            spacing: breaks::spacing(&self.plan.segments),
+            breaks: breaks::measure(&self.plan.segments, &self.norms, channels),
+            coupling: None,
+        }
+    }
+}
