@@ -1,17 +1,17 @@
-//! A twelve-hour clock that has lost its AM and PM gives mornings and afternoons the same stamps. In
-//! time order, their rows would be shuffled into one another.
+//! Detects a twelve-hour clock that has lost its AM and PM. It gives mornings and afternoons the same stamps, so
+//! sorting by time would interleave their rows.
 
 use arrow::array::AsArray;
 use rustc_hash::FxHashMap;
 
-use crate::columns::Columns;
-use crate::header::Ambiguity;
-use crate::normalise::keys;
 use crate::read::InputTable;
 use crate::settings::input::InputSettings;
+use crate::table::columns::Columns;
+use crate::table::header::Ambiguity;
+use crate::table::normalise::keys;
 use undrift_core::error::Result;
 
-/// It goes by so many of the input's first rows, and most inputs are cleared by the first chunk.
+/// At most this many rows are read. For most inputs, the first chunk has an hour above 12, which ends the search.
 const MOST_ROWS: usize = 1 << 18;
 const CHUNK_ROWS: usize = 4096;
 const HOUR: i64 = 3600;
@@ -19,16 +19,16 @@ const DAY: i64 = 24 * HOUR;
 /// The hours that such a clock shows, as bits: 0 to 11, or 1 to 12.
 const DIALS: [u32; 2] = [0xfff, 0xfff << 1];
 
-/// How each device's rows follow one another.
+/// The hours that occur, as bits, and counts of the steps from a device's row to its next.
 #[derive(Default)]
 struct HalfDaySteps {
     hours: u32,
     forward: usize,
-    /// To the same stamp.
+    /// Steps to the same stamp.
     tied: usize,
-    /// Back by most of the dial, within one date.
+    /// Steps back by more than ten hours, within one date.
     wrapped: usize,
-    /// Where one of those two was first seen.
+    /// The place of the first tied or wrapped step.
     first: Option<String>,
 }
 
@@ -37,8 +37,8 @@ impl HalfDaySteps {
         DIALS.iter().any(|dial| self.hours & !dial == 0)
     }
 
-    /// As logged, the time goes back at one o'clock. Once sorted, every stamp of the whole dial comes twice.
-    fn show_half_days(&self) -> bool {
+    /// As logged, the time goes back at one o'clock. If sorted, all twelve hours occur and each stamp comes twice.
+    fn suggest_half_days(&self) -> bool {
         let is_as_logged = self.wrapped > 0 && self.forward > 5 * self.wrapped;
         let is_sorted =
             DIALS.contains(&self.hours) && (self.forward / 2..=self.forward + self.forward / 8).contains(&self.tied);
@@ -47,13 +47,9 @@ impl HalfDaySteps {
 }
 
 /// A user who gives `input.time_format` has said what the hours mean.
-pub fn doubt(tables: &[InputTable], columns: &Columns, settings: &InputSettings) -> Result<Option<Ambiguity>> {
+pub fn detect(tables: &[InputTable], columns: &Columns, settings: &InputSettings) -> Result<Option<Ambiguity>> {
     let clock = &columns.clock;
-    if clock.is_numeric()
-        || columns.roles.time.is_empty()
-        || settings.time_format.is_some()
-        || settings.time_unit.is_some()
-    {
+    if clock.is_numeric() || settings.time_format.is_some() || settings.time_unit.is_some() {
         return Ok(None);
     }
     let names = Vec::from_iter(columns.roles.device.iter().chain(&clock.parts));
@@ -90,7 +86,10 @@ pub fn doubt(tables: &[InputTable], columns: &Columns, settings: &InputSettings)
             }
         }
     }
-    let (true, Some(place)) = (steps.show_half_days(), &steps.first) else { return Ok(None) };
+    let Some(place) = &steps.first else { return Ok(None) };
+    if !steps.suggest_half_days() {
+        return Ok(None);
+    }
     let question = format!(
         "{place}: `{}` seems to be a twelve-hour clock without AM and PM: it has no hour after 12, and a device goes through the same times twice, so mornings and afternoons cannot be told apart. Export the times with 24 hours, or with AM and PM; if they are right as they are, set input.trust_times=true.",
         columns.roles.time

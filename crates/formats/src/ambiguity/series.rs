@@ -1,43 +1,41 @@
-//! Rows of several series that would be read as one, since the column that tells them apart has no role.
+//! Detects a wide table with several series that would be read as one, since the column that names them has no role.
 
 use std::hash::{Hash, Hasher};
 
-use arrow::array::{Array, AsArray, StringArray};
-use arrow::compute::cast;
-use arrow::datatypes::DataType;
+use arrow::array::{Array, StringArray};
 use rustc_hash::{FxHashMap, FxHashSet, FxHasher};
 
+use super::parallel::{SeriesPoint, runs_in_parallel};
 use super::timeline::{Timeline, Zones, opening_rows};
-use crate::columns::{Columns, learn_column};
-use crate::header::{Ambiguity, Column};
-use crate::long::series::{SeriesPoint, runs_in_parallel};
-use crate::normalise::keys;
 use crate::read::{InputTable, Projection};
 use crate::settings::input::InputSettings;
-use crate::text_values::{number, words};
+use crate::table::cells::strings;
+use crate::table::columns::{Columns, learn_column};
+use crate::table::header::{Ambiguity, Column, value_type_of};
+use crate::table::normalise::keys;
 use crate::time::Clock;
-use crate::time::choice::speaks_of_time;
-use crate::time::parts::fraction_digits;
-use crate::time::spelling::is_moment;
+use crate::time::parts::{fraction_digits, has_time_word};
+use crate::time::spelling::is_date_or_time;
+use crate::values::text::{number, words};
 use undrift_core::error::Result;
 
 const DEVICE_WORDS: &str = "device machine asset unit serial turbine vehicle station site location node equipment";
-/// Fewer rows show no pattern.
+/// A smaller sample is not judged.
 const FEWEST_ROWS: usize = 8;
-/// The sample has at most so many times the rows of the file's opening.
+/// The sample has at most this many times the rows of the file's opening.
 const MOST_OPENINGS: usize = 4;
 
 pub fn may_name_a_device(column: &str) -> bool {
     names_a_machine(column) || words(column).last().is_some_and(|word| word == "id")
 }
 
-/// As `asset` and `device_id` do, but not `product_id`.
+/// Whether the name is like `asset` or `device_id`, and unlike `product_id`.
 fn names_a_machine(column: &str) -> bool {
     let last = words(column).into_iter().rfind(|word| word != "id");
     last.is_some_and(|word| DEVICE_WORDS.split(' ').any(|known| known == word))
 }
 
-/// All texts are kept as hashes.
+/// A sampled row, with hashes in place of its texts.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct SeriesRow {
     /// The device and the episode.
@@ -91,14 +89,13 @@ impl SeriesSample {
                 break;
             }
             let Some(&first) = rows.first() else { continue };
-            let text = |cells: &dyn Array| Ok(cast(cells, &DataType::Utf8)?.as_string::<i32>().clone());
-            let text_of = |column: &Column| text(&chunk.batch[column.name.as_str()]);
-            let series = [text(&keys.devices)?, text(&keys.episodes)?];
+            let text_of = |column: &Column| strings(&chunk.batch[column.name.as_str()]);
+            let series = [strings(&keys.devices)?, strings(&keys.episodes)?];
             let labels = labels.iter().map(|column| text_of(column)).collect::<Result<Vec<_>>>()?;
             let values = numbers.iter().map(|column| text_of(column)).collect::<Result<Vec<_>>>()?;
             let measured = |row: usize| number(values.first()?.value(row), numbers.first()?.decimal_comma);
             for (holds_times, cells) in sample.holds_times.iter_mut().zip(&labels) {
-                *holds_times |= is_moment(cells.value(first));
+                *holds_times |= is_date_or_time(cells.value(first));
             }
             taken += rows.len();
             for at in rows {
@@ -121,8 +118,8 @@ impl SeriesSample {
         Ok(sample)
     }
 
-    /// The positions of the rows that come back to a time which their series had left, with other values.
-    /// The hour that comes twice is a matter for the zone.
+    /// The positions of the rows that return, with other values, to a time that their series had left. An hour that
+    /// comes twice when clocks go back does not count, since [`Timeline`] reports that.
     fn revisits(&self, clock: &Clock) -> Vec<u64> {
         let mut zones = Zones::new(clock);
         let to_seconds = clock.to_seconds();
@@ -142,16 +139,16 @@ impl SeriesSample {
     }
 }
 
-/// What becomes of rows in time order when one column's labels split them.
+/// Statistics of the rows in time order, after each series is split into parts by one column's labels.
 struct LabelSplit {
-    /// The parts, as a multiple of the series that there were, and their mean count of rows.
+    /// The mean number of parts of a series, and of rows of a part.
     parts: f64,
     rows_per_part: f64,
     /// The rows that still share their time with the one before in their part.
     ties: usize,
     /// The rows whose label differs from that of the row before in their series.
     changes: usize,
-    /// The parts of some series keep a steady pace side by side.
+    /// Whether the parts of some series are regular and run at the same time.
     is_regular: bool,
 }
 
@@ -164,16 +161,13 @@ impl LabelSplit {
             series.entry(row.series).or_default().entry(row.labels[label]).or_default().push(point);
         }
         let parts = Vec::from_iter(series.values().flat_map(FxHashMap::values));
+        let neighbours = parts.iter().flat_map(|points| points.windows(2));
         let changes =
             |pair: &&[&SeriesRow]| pair[0].series == pair[1].series && pair[0].labels[label] != pair[1].labels[label];
         Self {
             parts: parts.len() as f64 / series.len() as f64,
             rows_per_part: sorted.len() as f64 / parts.len() as f64,
-            ties: parts
-                .iter()
-                .flat_map(|points| points.windows(2))
-                .filter(|pair| pair[0].seconds == pair[1].seconds)
-                .count(),
+            ties: neighbours.filter(|pair| pair[0].seconds == pair[1].seconds).count(),
             changes: sorted.windows(2).filter(changes).count(),
             is_regular: series.values().any(runs_in_parallel),
         }
@@ -188,15 +182,15 @@ fn labels<'a>(table: &'a InputTable, columns: &Columns, settings: &InputSettings
             && !name.starts_with("undrift:")
             && !settings.named_columns().chain(taken.iter().map(String::as_str)).any(|named| named == name)
     };
-    let is_label = |column: &&Column| match &column.mostly {
-        DataType::Dictionary(_, values) => values.is_string() || values.is_integer(),
-        other => other.is_string() || other.is_integer(),
+    let is_label = |column: &&Column| {
+        let plain = value_type_of(&column.mostly);
+        plain.is_string() || plain.is_integer()
     };
     table.header.columns.iter().filter(is_label).filter(|column| is_free(&column.name)).collect()
 }
 
-/// Rows that share a time and have nothing to tell them apart come from a coarse clock, and raise no doubt.
-pub fn doubt(
+/// Rows that share a time, with no column to tell them apart, come from a coarse clock and raise no question.
+pub fn detect(
     table: &InputTable,
     columns: &Columns,
     settings: &InputSettings,
@@ -220,19 +214,20 @@ pub fn doubt(
         return Ok(None);
     }
     sorted.sort_by_key(|row| (row.series, row.stamp));
-    let moments = Vec::from_iter(sorted.chunk_by(|a, b| (a.series, a.stamp) == (b.series, b.stamp)).map(<[_]>::len));
-    let ties = sorted.len() - moments.len();
-    let is_crowded = 3 * ties >= sorted.len();
-    let largest_crowd = moments.iter().copied().max().unwrap_or(0) as f64;
+    let group_sizes =
+        Vec::from_iter(sorted.chunk_by(|a, b| (a.series, a.stamp) == (b.series, b.stamp)).map(<[_]>::len));
+    let ties = sorted.len() - group_sizes.len();
+    let has_many_ties = 3 * ties >= sorted.len();
+    let largest_group = group_sizes.iter().copied().max().unwrap_or(0) as f64;
     let (file, time) = (&table.header.name, &roles.time);
     let mut order = Vec::from_iter(0..labels.len());
     order.sort_by_key(|&label| !may_name_a_device(&labels[label].name));
     for label in order {
         let Column { name, mostly, .. } = labels[label];
         let split = LabelSplit::new(&sorted, label, columns);
-        let settles_ties = is_crowded && 10 * split.ties <= ties;
-        if sample.holds_times[label] || speaks_of_time(&words(name)) || fraction_digits(name).is_some() {
-            if settles_ties {
+        let breaks_ties = has_many_ties && 10 * split.ties <= ties;
+        if sample.holds_times[label] || has_time_word(&words(name)) || fraction_digits(name).is_some() {
+            if breaks_ties {
                 let question = format!(
                     "{file}: many rows share their `{time}`, and `{name}` seems to hold a finer time. Name it with --time, alone or after `{time}` and a comma; if the times are right as they are, set input.trust_times=true."
                 );
@@ -244,7 +239,7 @@ pub fn doubt(
         let is_named = may_name_a_device(name);
         let is_name = is_named || !mostly.is_integer();
         let interleaves = split.rows_per_part >= 3.0 && 3 * split.changes >= sorted.len();
-        let is_key = settles_ties && (is_name || split.parts <= 2.0 * largest_crowd)
+        let is_key = breaks_ties && (is_name || split.parts <= 2.0 * largest_group)
             || is_name && (lacks_device && !is_one_device && names_a_machine(name) || split.is_regular);
         if !interleaves || !is_key {
             continue;

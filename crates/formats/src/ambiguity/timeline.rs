@@ -4,18 +4,17 @@ use std::ops::RangeInclusive;
 
 use arrow::array::timezone::Tz;
 use arrow::array::{Array, ArrayRef, AsArray};
-use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use chrono::MappedLocalTime;
 use rustc_hash::FxHashMap;
 
-use crate::columns::Columns;
-use crate::episode_id::{EpisodeId, EpisodeIds};
-use crate::header::{Ambiguity, Header};
-use crate::normalise::keys;
 use crate::read::InputTable;
-use crate::time::Clock;
-use crate::zone;
+use crate::table::cells::strings;
+use crate::table::columns::Columns;
+use crate::table::episode_id::{EpisodeId, EpisodeIds};
+use crate::table::header::{Ambiguity, Header};
+use crate::table::normalise::keys;
+use crate::time::{Clock, zone};
 use undrift_core::error::Result;
 
 const SCAN_ROWS: usize = 65_536;
@@ -33,17 +32,17 @@ const ZONE_COLUMNS: &str = "tz tzcd timezone zeitzone utcoffset tzoffset gmtoffs
 
 #[derive(Default)]
 pub struct Timeline {
-    /// The steps from a device's row to its next, by their sign.
+    /// Counts of the steps from a device's row to its next, by their sign.
     rising: StepCounts,
     falling: StepCounts,
     tied: StepCounts,
-    /// Where a count first fell to under a tenth of itself.
+    /// The place where a numeric time first fell below a tenth of its previous value.
     restart: Option<String>,
-    /// The stamps that the file's opening spans.
+    /// The range of the stamps in the file's first rows, which are called its opening.
     pub opening: Option<RangeInclusive<i64>>,
-    /// A device left that span, and came back to it later in the file.
+    /// Whether a device left that range and came back to it later in the file.
     pub returns: bool,
-    /// Some of its times name no zone.
+    /// Whether some times name no zone.
     is_local: bool,
 }
 
@@ -67,7 +66,7 @@ struct LatestTime {
     step: f64,
 }
 
-/// The zones in which a time on the wall comes twice, remembered by the half hour.
+/// Finds a zone in which a local time comes twice. Results are cached for each half hour.
 pub struct Zones {
     set: Option<Tz>,
     known: FxHashMap<i64, Option<&'static str>>,
@@ -78,7 +77,7 @@ impl Zones {
         Self { set: clock.zone, known: FxHashMap::default() }
     }
 
-    /// The zone that is set is called [`SET_ZONE`].
+    /// The zone's name, or [`SET_ZONE`] if it is the one in the settings.
     pub fn showing_twice(&mut self, seconds: f64) -> Option<&'static str> {
         let is_twice = |zone: Tz| matches!(zone::instants(&zone, seconds as i64, 1), MappedLocalTime::Ambiguous(..));
         let search = || match self.set {
@@ -93,14 +92,13 @@ pub fn opening_rows(table: &InputTable) -> usize {
     (OPENING_CELLS / table.header.columns.len().max(1)).min(OPENING_ROWS)
 }
 
-/// By the first of these times.
+/// Judges by the first time that is not null.
 fn lacks_a_zone(times: &ArrayRef, clock: &Clock) -> Result<bool> {
     if times.data_type().is_temporal() {
         return Ok(matches!(times.data_type(), DataType::Timestamp(_, None)));
     }
     let Some(row) = (0..times.len()).find(|&row| times.is_valid(row)) else { return Ok(false) };
-    let text = cast(&times.slice(row, 1), &DataType::Utf8)?;
-    Ok(clock.is_local(text.as_string::<i32>().value(0).trim()))
+    Ok(clock.is_local(strings(&times.slice(row, 1))?.value(0).trim()))
 }
 
 impl Timeline {
@@ -121,10 +119,7 @@ impl Timeline {
             let episodes = episode.map(|_| EpisodeIds::new(&keys.episodes)).transpose()?;
             let is_local = may_be_local && keys.times.as_ref().map_or(Ok(false), |times| lacks_a_zone(times, clock))?;
             timeline.is_local |= is_local;
-            let tags = tag
-                .and_then(|tag| chunk.batch.column_by_name(tag))
-                .map(|tags| cast(tags, &DataType::Utf8))
-                .transpose()?;
+            let tags = tag.and_then(|tag| chunk.batch.column_by_name(tag)).map(|tags| strings(tags)).transpose()?;
             if timeline.opening.is_none() {
                 let first = || keys.stamps.iter().take(opening_rows(table)).flatten();
                 timeline.opening = first().min().zip(first().max()).map(|(from, until)| from..=until);
@@ -133,7 +128,7 @@ impl Timeline {
                 let Some((mut device, stamp)) = device.zip(stamp) else { continue };
                 if let Some(tags) = &tags {
                     key.clear();
-                    key.extend([device, "\0", tags.as_string::<i32>().value(row)]);
+                    key.extend([device, "\0", tags.value(row)]);
                     device = &key;
                 }
                 let is_same_episode = |latest: &&mut LatestTime| {
@@ -148,10 +143,8 @@ impl Timeline {
                 let before = to_seconds(latest.stamp);
                 let now = to_seconds(stamp);
                 let step = now - before;
-                timeline.returns |= timeline
-                    .opening
-                    .as_ref()
-                    .is_some_and(|span| span.contains(&stamp) && !span.contains(&latest.stamp));
+                let is_in_opening = |stamp| timeline.opening.as_ref().is_some_and(|span| span.contains(&stamp));
+                timeline.returns |= is_in_opening(stamp) && !is_in_opening(latest.stamp);
                 if clock.is_numeric() && (0.0..before / 10.0).contains(&now) {
                     timeline.restart.get_or_insert_with(place);
                 }
@@ -163,7 +156,7 @@ impl Timeline {
                 steps.count += 1;
                 // The clocks go back by an hour less one step. A row that is merely late goes back by little.
                 let turns = step * latest.step < 0.0 && step.abs() + 2.0 * latest.step.abs() >= HALF_HOUR;
-                // With a zone, the rows before tell which pass a row is of, unless the two have been sorted into one.
+                // With a zone, earlier rows tell which pass a row is in, unless sorting has merged the passes.
                 let is_unclear = match clock.zone {
                     Some(_) => step == 0.0 && latest.step.abs() < HALF_HOUR,
                     None => step == 0.0 || turns && step.abs() < 2.0 * HALF_HOUR,
@@ -186,7 +179,7 @@ impl Timeline {
         Ok(timeline)
     }
 
-    /// The steps against the file's direction, unless its rows are shuffled.
+    /// The steps against the file's main direction. `None` if it has none, as when its rows are shuffled.
     fn exceptions(&self) -> Option<&StepCounts> {
         let pairs = [(&self.rising, &self.falling), (&self.falling, &self.rising)];
         pairs.into_iter().find(|(most, others)| most.count > 5 * others.count).map(|(_, others)| others)
@@ -201,7 +194,7 @@ impl Timeline {
         self.tied.count == 0 && self.rising.count.min(self.falling.count) == 0
     }
 
-    pub fn zone_doubt(&self, table: &InputTable, columns: &Columns) -> Option<Ambiguity> {
+    pub fn zone_ambiguity(&self, table: &InputTable, columns: &Columns) -> Option<Ambiguity> {
         self.zone_elsewhere(&table.header, columns).or_else(|| self.repeated_hour(columns))
     }
 
@@ -219,7 +212,7 @@ impl Timeline {
         Some(Ambiguity::new("", question))
     }
 
-    /// Hourly rows, and those that have been sorted, show that hour by ties alone.
+    /// Asks about an hour that comes twice. In hourly or sorted rows, it shows only as tied times.
     fn repeated_hour(&self, columns: &Columns) -> Option<Ambiguity> {
         let tied = (2 * self.tied.in_repeated_hour > self.tied.count).then_some(&self.tied);
         let RepeatedHour { place, zone } =

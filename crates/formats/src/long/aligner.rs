@@ -3,22 +3,21 @@
 use std::collections::{BTreeMap, HashMap};
 
 use arrow::array::{Array, AsArray, RecordBatch};
-use arrow::compute::cast;
-use arrow::datatypes::DataType;
+
 use serde::{Deserialize, Serialize};
 
-use super::pivot::{Pivot, TagValue, WideColumn, WideRow};
+use super::pivot::{Pivot, TagValue, WideCell, WideColumn, WideRow};
 use super::readings::{ReadingBatch, ReadingValue};
-use crate::cells::real;
-use crate::columns::{DEVICE, EPISODE, stamps};
-use crate::episode_id::{EpisodeId, EpisodeIds};
 use crate::message::layout::MESSAGE;
-use crate::observations::Placement;
-use crate::rejects::RowCounts;
-use crate::text_values::{is_error_text, is_missing};
+use crate::table::cells::{real, strings};
+use crate::table::columns::{DEVICE, EPISODE, stamps};
+use crate::table::episode_id::{EpisodeId, EpisodeIds};
+use crate::table::observations::Placement;
+use crate::table::rejects::RowCounts;
+use crate::values::text::{is_error_text, is_missing};
 use undrift_core::error::Result;
 
-/// So many readings of one tag wait for their row, and so many of tags without a slot.
+/// At most this many readings wait for their row: of each tag with a slot, and of all tags without one.
 const MOST_OPEN: usize = 4096;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -26,8 +25,8 @@ pub struct Aligner {
     devices: BTreeMap<String, DeviceReadings>,
 }
 
-/// A value, its time in seconds, and its stamp. These two are stored as lists, which in format version 1 end before
-/// the stamp.
+/// A value, its time in seconds, and its stamp. This and [`ExtraReading`] are stored as lists, which have no stamp in
+/// format version 1.
 #[derive(Clone, Serialize, Deserialize)]
 struct TagReading(TagValue, f64, #[serde(default)] Option<i64>);
 
@@ -41,7 +40,7 @@ struct StepReading {
     /// How many earlier readings of its tag have that stamp.
     rank: usize,
     reading: PendingReading,
-    /// A later reading of its tag goes into the grid's row in its place.
+    /// Whether a later reading of its tag takes its place in the grid's row.
     is_replaced: bool,
 }
 
@@ -64,12 +63,12 @@ struct DeviceReadings {
 
     /// On a stream, the last message that went into a row, by which the row is known.
     message: String,
-    /// In milliseconds since 1970.
+    /// When the device's last reading arrived, in milliseconds since 1970.
     heard_at: i64,
 }
 
-fn value(said: ReadingValue<'_>, slot: Option<&WideColumn>, tally: &mut RowCounts) -> TagValue {
-    match (said, slot.map(|slot| slot.is_numeric)) {
+fn value(parsed: ReadingValue<'_>, slot: Option<&WideColumn>, counts: &mut RowCounts) -> TagValue {
+    match (parsed, slot.map(|slot| slot.is_numeric)) {
         (ReadingValue::Number(number), Some(false)) => return TagValue::Word(number.to_string()),
         (ReadingValue::Number(number), _) => return TagValue::Number(number),
         (ReadingValue::Word(word), Some(false) | None) => return TagValue::Word(word.to_owned()),
@@ -78,29 +77,24 @@ fn value(said: ReadingValue<'_>, slot: Option<&WideColumn>, tally: &mut RowCount
             return TagValue::Word(word.to_owned());
         }
         (ReadingValue::Nothing(""), _) => {}
-        (ReadingValue::Word(word) | ReadingValue::Nothing(word), _) => tally.count_missing(word),
-        (ReadingValue::Bad(quality), _) => tally.count_missing(&format!("quality {quality}")),
+        (ReadingValue::Word(word) | ReadingValue::Nothing(word), _) => counts.count_missing(word),
+        (ReadingValue::Bad(quality), _) => counts.count_missing(&format!("quality {quality}")),
     }
     TagValue::Missing
 }
 
 impl DeviceReadings {
     fn new(pivot: &Pivot, episode: Option<EpisodeId>, point: i64) -> Self {
-        Self {
-            episode,
-            point,
-            waiting: vec![Vec::new(); pivot.slots.len()],
-            held: vec![None; pivot.slots.len()],
-            ..Self::default()
-        }
+        let slots = pivot.slots.len();
+        Self { episode, point, waiting: vec![Vec::new(); slots], held: vec![None; slots], ..Self::default() }
     }
 
     fn is_open(&self) -> bool {
         !self.extra.is_empty() || self.waiting.iter().any(|readings| !readings.is_empty())
     }
 
-    /// Each reading waits for a row, unless only the last of a step is to be written. A kept column's value is no
-    /// reading, and needs no row of its own.
+    /// Queues a reading. With `per_step = last`, it replaces the earlier one of its step. So does a kept column's
+    /// value, which needs no row of its own.
     fn add(&mut self, pivot: &Pivot, slot: usize, reading: TagReading) {
         let waiting = &mut self.waiting[slot];
         let is_kept = slot < pivot.readings.kept.len();
@@ -124,12 +118,14 @@ impl DeviceReadings {
         })
     }
 
-    /// A row of what is held, with the readings of the slots that `are_fresh` even if no value is held at all.
+    /// A row of the held values that are not stale. The slots that `are_fresh` are included even if `stale` is zero.
     fn row(&self, pivot: &Pivot, device: &str, stamp: i64, are_fresh: &[bool], extra: Vec<ExtraReading>) -> WideRow {
         let seconds = pivot.readings.columns.clock.to_seconds()(stamp);
         let cell = |(slot, &is_fresh): (usize, &bool)| match &self.held[slot] {
-            Some(TagReading(value, ..)) if is_fresh || self.is_held(pivot, slot, seconds) => (value.clone(), is_fresh),
-            _ => (TagValue::Missing, false),
+            Some(TagReading(value, ..)) if is_fresh || self.is_held(pivot, slot, seconds) => {
+                WideCell { value: value.clone(), is_new: is_fresh }
+            }
+            _ => WideCell { value: TagValue::Missing, is_new: false },
         };
         let member = |ExtraReading(tag, value, _)| match value {
             TagValue::Missing => (tag, serde_json::Value::Null),
@@ -162,14 +158,15 @@ impl DeviceReadings {
         row
     }
 
-    /// The waiting readings in the order of their rows. Only each tag's last goes on waiting.
-    fn take_turns(&mut self, pivot: &Pivot) -> Vec<StepReading> {
+    /// Takes the waiting readings, in the order of their rows. Only each tag's last reading goes on waiting.
+    fn take_waiting(&mut self, pivot: &Pivot) -> Vec<StepReading> {
         let at_point = pivot.grid.stamp(self.point);
-        let mut turns = Vec::<StepReading>::new();
+        let mut step_readings = Vec::<StepReading>::new();
         let mut add = |stamp: Option<i64>, is_first: bool, is_replaced: bool, reading: PendingReading| {
             let stamp = stamp.unwrap_or(at_point);
-            let rank = turns.last().filter(|last| !is_first && last.stamp == stamp).map_or(0, |last| last.rank + 1);
-            turns.push(StepReading { stamp, rank, reading, is_replaced });
+            let rank =
+                step_readings.last().filter(|last| !is_first && last.stamp == stamp).map_or(0, |last| last.rank + 1);
+            step_readings.push(StepReading { stamp, rank, reading, is_replaced });
         };
         for (slot, waiting) in self.waiting.iter_mut().enumerate() {
             let all = std::mem::take(waiting);
@@ -188,8 +185,8 @@ impl DeviceReadings {
                 add(reading.2, place == 0, true, PendingReading::Extra(reading.clone()));
             }
         }
-        turns.sort_by_key(|turn| (turn.stamp, turn.rank));
-        turns
+        step_readings.sort_by_key(|pending| (pending.stamp, pending.rank));
+        step_readings
     }
 
     /// Gives a row at its own time to each reading that a later one of the open step replaces.
@@ -197,29 +194,29 @@ impl DeviceReadings {
         if self.extra.len() < 2 && self.waiting.iter().all(|readings| readings.len() < 2) {
             return;
         }
-        // An episode that ended within this step has had the step's row, and time must not go back.
+        // An episode that ended within this step has already written the step's row, and time must not go back.
         let earliest = self.written.map_or(i64::MIN, |point| pivot.grid.stamp(point));
         let mut count = 0;
         let mut is_after_gap = self.written.is_none_or(|point| point + 1 < self.point);
-        for turns in self.take_turns(pivot).chunk_by(|a, b| (a.stamp, a.rank) == (b.stamp, b.rank)) {
+        for step_readings in self.take_waiting(pivot).chunk_by(|a, b| (a.stamp, a.rank) == (b.stamp, b.rank)) {
             let mut extra = Vec::new();
-            for turn in turns {
-                match &turn.reading {
+            for pending in step_readings {
+                match &pending.reading {
                     PendingReading::InSlot(slot, reading) => self.held[*slot] = Some(reading.clone()),
                     PendingReading::Extra(reading) => extra.push(reading.clone()),
                 }
             }
-            if !turns.iter().any(|turn| turn.is_replaced) {
+            if !step_readings.iter().any(|pending| pending.is_replaced) {
                 continue;
             }
             let mut are_fresh = vec![false; pivot.slots.len()];
-            for turn in turns {
-                if let PendingReading::InSlot(slot, _) = turn.reading {
+            for pending in step_readings {
+                if let PendingReading::InSlot(slot, _) = pending.reading {
                     are_fresh[slot] = true;
                 }
             }
-            let mut row = self.row(pivot, device, turns[0].stamp.max(earliest), &are_fresh, extra);
-            row.cells.iter_mut().for_each(|(_, is_new)| *is_new = false);
+            let mut row = self.row(pivot, device, step_readings[0].stamp.max(earliest), &are_fresh, extra);
+            row.cells.iter_mut().for_each(|cell| cell.is_new = false);
             row.placement = if std::mem::take(&mut is_after_gap) { Placement::AfterGap } else { Placement::Between };
             count += 1;
             row.message += &format!("-{count}");
@@ -252,9 +249,9 @@ impl DeviceReadings {
         self.waiting.iter_mut().for_each(Vec::clear);
     }
 
-    /// Keeps what waits within bounds, before one more reading comes for this slot.
+    /// Bounds the waiting readings by writing rows early, before one more is added to this slot.
     fn make_room(&mut self, pivot: &Pivot, device: &str, slot: Option<usize>, rows: &mut Vec<WideRow>) {
-        let count = |track: &Self| slot.map_or(track.extra.len(), |slot| track.waiting[slot].len());
+        let count = |state: &Self| slot.map_or(state.extra.len(), |slot| state.waiting[slot].len());
         if count(self) < MOST_OPEN {
             return;
         }
@@ -266,7 +263,7 @@ impl DeviceReadings {
         }
     }
 
-    /// The points between have rows for as long as some sensor's value is held.
+    /// Closes the open point and moves to `point`. Points in between get rows while some sensor's value is still held.
     fn advance(&mut self, pivot: &Pivot, device: &str, point: i64, rows: &mut Vec<WideRow>) {
         self.close(pivot, device, rows);
         let seconds = pivot.readings.columns.clock.to_seconds();
@@ -283,11 +280,11 @@ impl DeviceReadings {
 }
 
 impl Aligner {
-    /// Takes readings in the order of their device's time, and gives the rows that they complete.
-    /// One that is late has a row of its own.
-    pub fn add(&mut self, pivot: &Pivot, batch: &RecordBatch, now: i64, tally: &mut RowCounts) -> Result<RecordBatch> {
-        let rows = self.rows(pivot, batch, now, tally)?;
-        pivot.batch(&rows, tally)
+    /// Takes readings in each device's time order, and returns the rows that they complete. A late one gets its own
+    /// row.
+    pub fn add(&mut self, pivot: &Pivot, batch: &RecordBatch, now: i64, counts: &mut RowCounts) -> Result<RecordBatch> {
+        let rows = self.rows(pivot, batch, now, counts)?;
+        pivot.batch(&rows, counts)
     }
 
     /// As [`Aligner::add`], but the rows are not yet a batch.
@@ -296,71 +293,78 @@ impl Aligner {
         pivot: &Pivot,
         batch: &RecordBatch,
         now: i64,
-        tally: &mut RowCounts,
+        counts: &mut RowCounts,
     ) -> Result<Vec<WideRow>> {
-        let (readings, view, mut rows) = (&pivot.readings, ReadingBatch::new(batch), Vec::new());
-        let (devices, seconds) = (batch.column(DEVICE).as_string::<i32>(), readings.columns.clock.to_seconds());
+        let readings = &pivot.readings;
+        let cells = ReadingBatch::new(batch);
+        let mut rows = Vec::new();
+        let devices = batch.column(DEVICE).as_string::<i32>();
+        let seconds = readings.columns.clock.to_seconds();
         let episodes =
             readings.columns.roles.episode.as_ref().map(|_| EpisodeIds::new(batch.column(EPISODE))).transpose()?;
         let kept = readings.kept.iter().filter_map(|column| readings.columns.place(&column.name));
-        let kept = kept.map(|place| Ok(cast(batch.column(place), &DataType::Utf8)?)).collect::<Result<Vec<_>>>()?;
+        let kept = kept.map(|place| strings(batch.column(place))).collect::<Result<Vec<_>>>()?;
         let messages = batch.column_by_name(MESSAGE).and_then(|ids| ids.as_string_opt::<i32>());
         for (row, &stamp) in stamps(batch).iter().enumerate() {
-            let (device, tag, point) = (devices.value(row), view.channels.value(row), pivot.grid.point(stamp));
+            let (device, tag, point) = (devices.value(row), cells.channels.value(row), pivot.grid.point(stamp));
             let slot = pivot.places.get(tag).copied();
             if slot.is_none() && !pivot.has_extra {
-                (tally.readings, tally.unselected) = (tally.readings - 1, tally.unselected + 1);
+                counts.readings -= 1;
+                counts.unselected += 1;
                 continue;
             }
             let fresh = || DeviceReadings::new(pivot, episodes.as_ref().map(|ids| ids.get(row)), point);
-            let track = match self.devices.get_mut(device) {
-                Some(track) => track,
+            let state = match self.devices.get_mut(device) {
+                Some(state) => state,
                 None => self.devices.entry(device.to_owned()).or_insert_with(fresh),
             };
-            let is_same = episodes.as_ref().zip(track.episode.as_ref()).is_none_or(|(ids, id)| ids.is(row, id));
-            let mut late = (point < track.point && (is_same || !readings.columns.clock.is_numeric())).then(fresh);
-            let track = late.as_mut().unwrap_or(track);
+            let is_same = episodes.as_ref().zip(state.episode.as_ref()).is_none_or(|(ids, id)| ids.is(row, id));
+            let mut late = (point < state.point && (is_same || !readings.columns.clock.is_numeric())).then(fresh);
+            let state = late.as_mut().unwrap_or(state);
             if !is_same {
-                track.close(pivot, device, &mut rows);
-                // A set point outlasts the episode, unless the time starts again.
-                *track = DeviceReadings {
-                    held: if point < track.point { fresh().held } else { std::mem::take(&mut track.held) },
-                    written: if point < track.point { None } else { track.written },
+                state.close(pivot, device, &mut rows);
+                // Held values, such as set points, carry over to the next episode unless the time starts again.
+                *state = DeviceReadings {
+                    held: if point < state.point { fresh().held } else { std::mem::take(&mut state.held) },
+                    written: if point < state.point { None } else { state.written },
                     ..fresh()
                 };
             }
-            if point > track.point {
-                track.advance(pivot, device, point, &mut rows);
+            if point > state.point {
+                state.advance(pivot, device, point, &mut rows);
             }
-            track.make_room(pivot, device, slot, &mut rows);
+            state.make_room(pivot, device, slot, &mut rows);
             let reading = |value: TagValue| TagReading(value, seconds(stamp), Some(stamp));
             for (slot, texts) in kept.iter().enumerate().filter(|(_, texts)| texts.is_valid(row)) {
-                let text = texts.as_string::<i32>().value(row);
-                let said = real(text, false)
-                    .filter(|_| pivot.slots[slot].is_numeric)
-                    .map_or(ReadingValue::Word(text), ReadingValue::Number);
-                track.add(pivot, slot, reading(value(said, pivot.slots.get(slot), tally)));
+                let text = texts.value(row);
+                let number = if pivot.slots[slot].is_numeric { real(text, false) } else { None };
+                let parsed = number.map_or(ReadingValue::Word(text), ReadingValue::Number);
+                state.add(pivot, slot, reading(value(parsed, pivot.slots.get(slot), counts)));
             }
-            let value = value(view.said(row, readings), slot.map(|slot| &pivot.slots[slot]), tally);
+            let value = value(cells.good_value(row, readings), slot.map(|slot| &pivot.slots[slot]), counts);
             match slot {
-                Some(slot) => track.add(pivot, slot, reading(value)),
-                None => track.extra.push(ExtraReading(tag.to_owned(), value, Some(stamp))),
+                Some(slot) => state.add(pivot, slot, reading(value)),
+                None => state.extra.push(ExtraReading(tag.to_owned(), value, Some(stamp))),
             }
-            messages.inspect(|ids| ids.value(row).clone_into(&mut track.message));
-            track.heard_at = now;
-            late.into_iter().for_each(|mut track| track.close(pivot, device, &mut rows));
+            if let Some(ids) = messages {
+                ids.value(row).clone_into(&mut state.message);
+            }
+            state.heard_at = now;
+            if let Some(mut late) = late {
+                late.close(pivot, device, &mut rows);
+            }
         }
         Ok(rows)
     }
 
-    /// The open rows of the devices that have been silent since then.
-    pub fn flush(&mut self, pivot: &Pivot, heard_before: i64, tally: &mut RowCounts) -> Result<RecordBatch> {
+    /// Closes the open rows of the devices whose last reading arrived before `heard_before`.
+    pub fn flush(&mut self, pivot: &Pivot, heard_before: i64, counts: &mut RowCounts) -> Result<RecordBatch> {
         let mut rows = Vec::new();
-        for (device, track) in
-            self.devices.iter_mut().filter(|(_, track)| track.heard_at < heard_before && track.is_open())
-        {
-            track.close(pivot, device, &mut rows);
+        for (device, state) in &mut self.devices {
+            if state.heard_at < heard_before && state.is_open() {
+                state.close(pivot, device, &mut rows);
+            }
         }
-        pivot.batch(&rows, tally)
+        pivot.batch(&rows, counts)
     }
 }

@@ -5,22 +5,22 @@
 
 use std::ops::Range;
 
-use super::names::{is_among, is_dated, is_tag, is_time, is_value};
-use crate::header::Ambiguity;
+use super::names::{is_dated, is_tag, is_time, is_value};
 use crate::message::fields::{FieldValue, Fields};
 use crate::message::json;
-use crate::rejects::{Parsed, flaw};
 use crate::settings::input::InputSettings;
-use crate::text_values::words;
+use crate::table::header::Ambiguity;
+use crate::table::rejects::{Parsed, rejection};
+use crate::values::text::{is_among, words};
 use undrift_core::text::listed;
 
 /// A list of this name says nothing about what was measured.
 const GENERIC: &str = "value values data datapoints points samples readings history series measurements";
-/// Their items have a key and a value, but are no readings.
+/// The items of these lists have a key and a value, but are not readings.
 const METADATA: &str = "attributes properties labels dimensions headers metadata alarms alerts events errors";
-/// One object's rows may hold so many bytes together.
+/// The most bytes that the rows of one object may hold together.
 const MOST_BYTES: usize = 256 << 20;
-/// Fewer whole numbers beside a list are taken for counters and ids.
+/// Whole numbers beside a list are channels if there are this many; otherwise they are counters or ids.
 const FEWEST_WHOLE_CHANNELS: usize = 3;
 
 type ListField = (Range<usize>, FieldValue);
@@ -38,8 +38,8 @@ pub enum Lists {
 /// The items of a list that is valid JSON.
 fn items(list: &str) -> Vec<&str> {
     let (mut depth, mut is_quoted, mut is_escaped) = (0usize, false, false);
-    let is_between = |mark: char| {
-        match mark {
+    let is_between = |symbol: char| {
+        match symbol {
             _ if is_escaped => is_escaped = false,
             '\\' if is_quoted => is_escaped = true,
             '"' => is_quoted = !is_quoted,
@@ -47,7 +47,7 @@ fn items(list: &str) -> Vec<&str> {
             '}' | ']' if !is_quoted => depth = depth.saturating_sub(1),
             _ => {}
         }
-        mark == ',' && depth == 0 && !is_quoted
+        symbol == ',' && depth == 0 && !is_quoted
     };
     let inner = list.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or("");
     inner.split(is_between).map(str::trim).filter(|item| !item.is_empty()).collect()
@@ -107,7 +107,7 @@ fn pairs_as_objects(pairs: &[&str], is_named: bool) -> Option<Vec<String>> {
     Some(pairs.iter().map(object).collect())
 }
 
-/// The rows of the list at `path`, unless it is no list of readings.
+/// The rows of the list at `path`. `None` if it does not hold readings.
 fn rows_of(path: &str, list: &str, is_named: bool, fields: &mut Fields) -> Parsed<Option<Vec<ListRow>>> {
     let items = items(list);
     let objects = if items.iter().all(|item| item.starts_with('{')) {
@@ -132,7 +132,7 @@ fn rows_of(path: &str, list: &str, is_named: bool, fields: &mut Fields) -> Parse
     Ok((is_named || rows.iter().any(is_reading)).then_some(rows))
 }
 
-/// What the readings in the list at `path` are of, if only its name says so.
+/// The tag of the readings in the list at `path`, if only the list's name gives one.
 fn tag_of<'a>(path: &'a str, fields: &Fields, own: &[ListField]) -> Option<&'a str> {
     let (parent, name) = path.rsplit_once('.').unwrap_or(("", path));
     match is_among(name, GENERIC) {
@@ -142,7 +142,7 @@ fn tag_of<'a>(path: &'a str, fields: &Fields, own: &[ListField]) -> Option<&'a s
     }
 }
 
-/// A row for each item of a list of times, with the items of the lists that are as long. It takes those from `own`.
+/// Zips a list of times with the lists of the same length into rows, and removes those lists from `own`.
 fn zipped(own: &mut ListRow, fields: &mut Fields) -> Parsed<Vec<ListRow>> {
     let holds_times = |field: &&ListField| {
         is_time(fields.at(&field.0))
@@ -171,7 +171,7 @@ fn zipped(own: &mut ListRow, fields: &mut Fields) -> Parsed<Vec<ListRow>> {
 fn surround(rows: &mut [ListRow], around: &[ListField], fields: &mut Fields) -> Parsed<()> {
     let bytes = |(_, cell): &ListField| size_of::<ListField>() + fields.spell(cell).len();
     if around.iter().map(bytes).sum::<usize>().saturating_mul(rows.len()) > MOST_BYTES {
-        return Err(flaw("the message holds too many readings; split its lists"));
+        return Err(rejection("the message holds too many readings; split its lists"));
     }
     let renamed = Vec::from_iter(around.iter().map(|(path, _)| format!("parent.{}", fields.at(path))));
     let renamed = Vec::from_iter(renamed.iter().map(|name| fields.keep(name)));
@@ -201,7 +201,7 @@ impl Lists {
         Self::asked(settings).unwrap_or(if settings.is_long() { Self::Found } else { Self::None })
     }
 
-    /// By a file's first objects. Those that have a field which `is_needed` are rows themselves.
+    /// Decides by a file's first objects. If one has a field that `is_needed`, the objects are rows themselves.
     pub fn of_file<'a>(
         name: &str,
         objects: impl Iterator<Item = &'a [u8]>,
@@ -236,20 +236,20 @@ impl Lists {
                 }
             }
         }
-        let (lists, doubted) = match (is_wide, readings.is_empty()) {
+        let (lists, unclear) = match (is_wide, readings.is_empty()) {
             (true, _) => (Self::None, readings),
             (false, true) => (Self::Found, others),
             (false, false) => (Self::Found, Vec::new()),
         };
-        let setting = format!("input.list={}", doubted.join(","));
+        let setting = format!("input.list={}", unclear.join(","));
         let question = format!(
             "{name}: the items of {} may be readings. Set {setting} to read each as a row, or input.list to '' to read each object as one.",
-            listed(&doubted)
+            listed(&unclear)
         );
-        (lists, (!doubted.is_empty()).then(|| Ambiguity::new(setting, question)))
+        (lists, (!unclear.is_empty()).then(|| Ambiguity::new(setting, question)))
     }
 
-    /// The rows in an object with these fields, unless it is one itself.
+    /// The rows in an object with these fields. `None` if the object is a row itself.
     fn unfold(&self, own: &[ListField], fields: &mut Fields) -> Parsed<Option<Vec<ListRow>>> {
         let is_open = |field: &ListField| match self {
             Self::None => false,
@@ -266,11 +266,15 @@ impl Lists {
             let list = list_in(fields, field).unwrap_or("").to_owned();
             let path = fields.at(&field.0).to_owned();
             let Some(mut found) = (if is_open { rows_of(&path, &list, is_named, fields)? } else { None }) else {
-                around.extend((list != "[]").then(|| field.clone()));
+                if list != "[]" {
+                    around.push(field.clone());
+                }
                 continue;
             };
             let is_untagged = |row: &ListRow| has(fields, row, is_value) && !has(fields, row, is_tag);
-            if let Some(tag) = tag_of(&path, fields, own).filter(|_| found.iter().all(is_untagged)) {
+            if let Some(tag) = tag_of(&path, fields, own)
+                && found.iter().all(is_untagged)
+            {
                 let tag = (fields.keep("tag"), FieldValue::Text(fields.keep(tag)));
                 found.iter_mut().for_each(|row| row.push(tag.clone()));
             }
@@ -283,8 +287,8 @@ impl Lists {
         Ok((!rows.is_empty()).then_some(rows))
     }
 
-    /// Gives `take` each row of the object in `fields`, with its number if there may be several; or none, if the
-    /// object is flawed.
+    /// Calls `take` for each row of the object in `fields`, with its number if it is from a list. Rejection precedes
+    /// any call.
     pub fn each_row(&self, fields: &mut Fields, mut take: impl FnMut(&mut Fields, Option<usize>)) -> Parsed<()> {
         if matches!(self, Self::None) || !fields.cells.iter().any(|field| list_in(fields, field).is_some()) {
             take(fields, None);

@@ -1,10 +1,10 @@
-//! What historians and brokers call the columns of a long table. The lists are in [`loose`] spelling.
+//! What historians and brokers call the columns of a long table. The lists are in [loose](crate::values::text::loose) spelling.
 
-use crate::text_values::{loose, number, words};
-use crate::time::choice::speaks_of_time;
-use crate::time::spelling::{ParsedTime, is_moment};
+use crate::time::parts::has_time_word;
+use crate::time::spelling::{EPOCHS, ParsedTime};
+use crate::values::text::{is_among, number, words};
 
-/// The likeliest first.
+/// Names of the tag's column, the likeliest first.
 pub const TAGS: &str = "tag tagname tagpath field varname variable series metric metricname metric.name measurename \
     signal channel parameter point pointname sensor messstelle name key target entityid";
 /// These name a tag by its number.
@@ -16,13 +16,6 @@ pub const UNITS: &str =
 
 const NUMBER_TYPES: &str = "float double dbl real numeric num number int integer long bigint bool boolean";
 const TEXT_TYPES: &str = "string str text varchar date";
-/// The years 2000 to 2100, in seconds since 1970.
-const EPOCHS: std::ops::Range<f64> = 946_684_800.0..4_102_444_800.0;
-
-pub fn is_among(name: &str, known: &str) -> bool {
-    let name = loose(name);
-    known.split(' ').any(|known| known == name)
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ValueType {
@@ -49,7 +42,7 @@ pub fn is_tag(name: &str) -> bool {
 }
 
 pub fn is_time(name: &str) -> bool {
-    speaks_of_time(&words(name)) || is_among(name, "t ts times timestamps") || name.ends_with("_at")
+    has_time_word(&words(name)) || is_among(name, "t ts times timestamps") || name.ends_with("_at")
 }
 
 /// In seconds, if the text counts seconds, milliseconds, microseconds or nanoseconds since 1970.
@@ -62,6 +55,6 @@ pub fn epoch_seconds(text: &str) -> Option<f64> {
 pub fn is_dated(text: &str) -> bool {
     match number(text, false) {
         Some(_) => epoch_seconds(text).is_some(),
-        None => is_moment(text) && ParsedTime::read(text).is_some_and(|written| written.has_date()),
+        None => ParsedTime::read(text).is_some_and(|parsed| parsed.has_date() && parsed.is_valid()),
     }
 }

@@ -8,16 +8,16 @@ use arrow::datatypes::DataType;
 use serde::{Deserialize, Serialize};
 
 use super::readings::Readings;
-use crate::columns::{Columns, EPISODE, MUTED_NAME, learn_column};
-use crate::episode_id::{self, EpisodeId};
-use crate::header::{Column, Header};
 use crate::message::layout::{EXTRA, MESSAGE};
-use crate::normalise::{Selection, normalise};
-use crate::observations::{FIRST_VALUE, PLACEMENT, Placement};
 use crate::read::{Chunk, ChunkOrigin};
-use crate::rejects::RowCounts;
 use crate::settings::DurationSetting;
 use crate::settings::input::PerStep;
+use crate::table::columns::{Columns, EPISODE, MUTED_NAME, learn_column};
+use crate::table::episode_id::{self, EpisodeId};
+use crate::table::header::{Column, Header};
+use crate::table::normalise::{Selection, normalise};
+use crate::table::observations::{FIRST_VALUE, PLACEMENT, Placement};
+use crate::table::rejects::RowCounts;
 use crate::time::{Clock, ordered};
 use undrift_core::error::{Error, Result};
 
@@ -33,14 +33,24 @@ pub enum TagValue {
     Word(String),
 }
 
+impl TagValue {
+    fn number(&self) -> Option<f64> {
+        if let Self::Number(number) = self { Some(*number) } else { None }
+    }
+
+    fn word(&self) -> Option<&str> {
+        if let Self::Word(word) = self { Some(word) } else { None }
+    }
+}
+
 pub struct WideColumn {
     pub name: String,
     pub is_numeric: bool,
-    /// It is held until it changes.
+    /// Whether its value is held until it changes, without going stale.
     pub lasts: bool,
 }
 
-/// The instants that rows are made for, numbered. Without a step, each stamp is one.
+/// Numbers the instants that rows are made for, which are called points. Without a step, each stamp is a point.
 pub struct TimeGrid {
     clock: Clock,
     /// In seconds.
@@ -61,7 +71,7 @@ impl TimeGrid {
         if self.clock.data_type.is_floating() { ticks } else { ticks.round().max(1.0) }
     }
 
-    /// The first that is not before the stamp.
+    /// The first point that is not before the stamp.
     pub fn point(&self, stamp: i64) -> i64 {
         match self.step.map(|step| self.ticks(step)) {
             None => stamp,
@@ -98,15 +108,21 @@ pub struct Pivot {
     selection: Selection,
 }
 
-/// One wide row. Each cell says whether its value is new.
+/// A wide row, with a cell for each of the pivot's slots.
 pub struct WideRow {
     pub device: String,
     pub episode: Option<EpisodeId>,
     pub stamp: i64,
     pub placement: Placement,
-    pub cells: Vec<(TagValue, bool)>,
+    pub cells: Vec<WideCell>,
     pub extra: Option<String>,
     pub message: String,
+}
+
+pub struct WideCell {
+    pub value: TagValue,
+    /// False if the value is only held from an earlier row.
+    pub is_new: bool,
 }
 
 /// The wide table's columns, for these tags.
@@ -122,8 +138,8 @@ pub fn header(name: &str, readings: &Readings, tags: Vec<Column>) -> Header {
     Header::new(name, device.chain(episode).chain(time).chain(kept).chain(tags).collect())
 }
 
-/// Lays the wide table out as the `earlier` rows that it adds to: the tags that those have columns for get them, and
-/// the others go where they went there.
+/// Lays the wide table out like the `earlier` rows that it adds to. Tags that had a column there get one, and the
+/// others go into the extra column, if there was one.
 pub fn follow((readings, wide): &mut (Readings, Header), earlier: &Header) {
     let known = HashSet::<&str>::from_iter(earlier.names());
     wide.columns.retain(|column| column.name != EXTRA);
@@ -137,17 +153,18 @@ pub fn follow((readings, wide): &mut (Readings, Header), earlier: &Header) {
 impl Pivot {
     /// `header` and `columns` are the wide table's.
     pub fn new(readings: Readings, header: Header, columns: Arc<Columns>, selection: Selection) -> Result<Self> {
-        let (settings, clock, roles) = (&readings.settings, &readings.columns.clock, &columns.roles);
+        let settings = &readings.settings;
+        let clock = &readings.columns.clock;
+        let roles = &columns.roles;
         if roles.time.is_empty() {
             return Err(Error::failure(format!(
                 "{} is in long form, whose readings are joined by their times. Name that column with --time.",
                 header.name
             )));
         }
-        let length = |span: &Option<DurationSetting>, key: &str| {
-            span.as_ref()
-                .map(|span| if span.seconds(true) == Some(0.0) { Ok(0.0) } else { clock.length(span, key) })
-                .transpose()
+        let length = |duration: &Option<DurationSetting>, key: &str| match duration {
+            Some(duration) if duration.seconds(true) == Some(0.0) => Ok(Some(0.0)),
+            duration => duration.as_ref().map(|duration| clock.length(duration, key)).transpose(),
         };
         let step = length(&settings.grid, "input.grid")?.filter(|step| *step > 0.0);
         let stale = length(&settings.stale, "input.stale")?.unwrap_or(USUAL_HOLD * step.unwrap_or(0.0));
@@ -159,25 +176,16 @@ impl Pivot {
         let is_key =
             |name: &String| roles.device.iter().chain(&roles.episode).chain([&roles.time]).any(|key| key == name);
         let slot = |(place, column): (usize, &Column)| {
-            let (name, is_learn) = (&column.name, column.name == learn_column(settings));
+            let name = &column.name;
+            let is_learn = column.name == learn_column(settings);
             let tells_off = settings.columns.get(name).is_some_and(|own| own.tells_off());
-            WideColumn {
-                name: name.clone(),
-                is_numeric: column.mostly.is_numeric()
-                    || is_learn
-                    || tells_off
-                    || roles.values().any(|value| value == name),
-                lasts: place < readings.kept.len() || is_learn || roles.actions.contains(name),
-            }
+            let is_value = roles.values().any(|value| value == name);
+            let is_numeric = column.mostly.is_numeric() || is_learn || tells_off || is_value;
+            let lasts = place < readings.kept.len() || is_learn || roles.actions.contains(name);
+            WideColumn { name: name.clone(), is_numeric, lasts }
         };
-        let slots = Vec::from_iter(
-            header
-                .columns
-                .iter()
-                .filter(|column| !is_key(&column.name) && ![EXTRA, MESSAGE].contains(&column.name.as_str()))
-                .enumerate()
-                .map(slot),
-        );
+        let has_slot = |column: &&Column| !is_key(&column.name) && ![EXTRA, MESSAGE].contains(&column.name.as_str());
+        let slots = Vec::from_iter(header.columns.iter().filter(has_slot).enumerate().map(slot));
         Ok(Self {
             places: slots.iter().map(|slot| slot.name.clone()).zip(0..).collect(),
             grid: TimeGrid { clock: clock.clone(), step },
@@ -192,14 +200,14 @@ impl Pivot {
         })
     }
 
-    /// So many readings make a batch of bounded size, however long each is held.
+    /// The most readings to align at once, so that the batch has a bounded size however long each is held.
     pub fn most_readings(&self) -> usize {
         let rows = self.grid.step.map_or(1.0, |step| 1.0 + self.stale / step);
         (BATCH_VALUES / rows / (self.slots.len() + 1) as f64).max(1.0) as usize
     }
 
-    /// In the input's common schema.
-    pub fn batch(&self, rows: &[WideRow], tally: &mut RowCounts) -> Result<RecordBatch> {
+    /// Converts wide rows to a batch in the input's common schema.
+    pub fn batch(&self, rows: &[WideRow], counts: &mut RowCounts) -> Result<RecordBatch> {
         let Columns { roles, clock, schema, .. } = &*self.readings.columns;
         if rows.is_empty() {
             return Ok(RecordBatch::new_empty(self.columns.schema.clone()));
@@ -210,32 +218,20 @@ impl Pivot {
             columns.push((name, Arc::new(StringArray::from_iter_values(rows.iter().map(|row| &row.device)))));
         }
         if let Some(name) = &roles.episode {
-            columns.push((
-                name,
-                episode_id::column(rows.iter().map(|row| row.episode.as_ref()), schema.field(EPISODE).data_type())?,
-            ));
+            let episodes = rows.iter().map(|row| row.episode.as_ref());
+            columns.push((name, episode_id::column(episodes, schema.field(EPISODE).data_type())?));
         }
         for (place, slot) in self.slots.iter().enumerate() {
-            let cells = rows.iter().map(|row| &row.cells[place].0);
-            columns.push((
-                &slot.name,
-                match slot.is_numeric {
-                    true => Arc::new(
-                        cells
-                            .map(|cell| if let TagValue::Number(number) = cell { Some(*number) } else { None })
-                            .collect::<Float64Array>(),
-                    ),
-                    false => Arc::new(
-                        cells
-                            .map(|cell| if let TagValue::Word(word) = cell { Some(word) } else { None })
-                            .collect::<StringArray>(),
-                    ),
-                },
-            ));
+            let cells = rows.iter().map(|row| &row.cells[place].value);
+            let column: ArrayRef = match slot.is_numeric {
+                true => Arc::new(Float64Array::from_iter(cells.map(TagValue::number))),
+                false => Arc::new(StringArray::from_iter(cells.map(TagValue::word))),
+            };
+            columns.push((&slot.name, column));
         }
         let values = Vec::from_iter(self.columns.roles.values().map(|name| self.places.get(name)));
         let flags = |row: &WideRow| {
-            let is_old = values.iter().map(|place| u8::from(place.is_some_and(|&place| !row.cells[place].1)));
+            let is_old = values.iter().map(|place| u8::from(place.is_some_and(|&place| !row.cells[place].is_new)));
             let mut flags = Vec::from_iter([0; FIRST_VALUE].into_iter().chain(is_old));
             flags[PLACEMENT] = row.placement as u8;
             flags.iter().any(|&flag| flag != 0).then_some(flags)
@@ -250,6 +246,6 @@ impl Pivot {
             malformed: Vec::new(),
         };
         // Every key and every number has been read already, so no row is rejected here.
-        Ok(normalise(chunk, &self.header, &self.columns, &self.selection, (tally, &mut Default::default()))?.0)
+        Ok(normalise(chunk, &self.header, &self.columns, &self.selection, (counts, &mut Default::default()))?.0)
     }
 }

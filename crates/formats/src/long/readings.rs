@@ -1,4 +1,4 @@
-//! Takes each row of a long table apart: whose it is, when, of what, and its number or its word.
+//! Parses each row of a long table into its device, time, channel, and number or word.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -7,25 +7,24 @@ use arrow::array::{Array, ArrayRef, AsArray, Float64Array, RecordBatch, StringAr
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type};
 
-use super::names::{UNITS, ValueType, is_among, is_value, value_type};
-use crate::cells::real;
-use crate::columns::{Columns, learn_column, union};
-use crate::header::{Column, Header, Spellings};
+use super::names::{UNITS, ValueType, is_value, value_type};
 use crate::message::layout::{EXTRA, MESSAGE};
-use crate::normalise::{Selection, normalise};
-use crate::quality::Qualities;
 use crate::read::Chunk;
-use crate::rejects::{Reject, RejectReason, RowCounts, flaw, flaw_in};
 use crate::settings::input::InputSettings;
-use crate::template::Template;
-use crate::text_values::{is_missing, stands_for_nothing};
+use crate::settings::template::Template;
+use crate::table::cells::{real, strings};
+use crate::table::columns::{CHANNEL, Columns, learn_column, union};
+use crate::table::header::{Column, Header, Spellings};
+use crate::table::normalise::{Selection, normalise};
+use crate::table::rejects::{Reject, RejectReason, RowCounts, rejection, rejection_of};
+use crate::time::local::LastSteps;
 use crate::time::parts::parts;
-use crate::units::are_same;
-use crate::zone::LastSteps;
+use crate::values::quality::Qualities;
+use crate::values::text::{is_among, is_missing, stands_for_nothing};
+use crate::values::units::are_same;
 use undrift_core::error::Result;
 use undrift_core::model::roles::Roles;
 
-pub const CHANNEL: &str = "undrift:channel";
 const NUMBER: &str = "undrift:number";
 const WORD: &str = "undrift:word";
 const QUALITY: &str = "undrift:quality";
@@ -63,7 +62,7 @@ pub struct ReadingBatch<'a> {
 pub enum ReadingValue<'a> {
     Number(f64),
     Word(&'a str),
-    /// With the text that says so, or the quality.
+    /// No value, with the text that says so; and a value of bad quality, with that quality.
     Nothing(&'a str),
     Bad(&'a str),
 }
@@ -78,7 +77,7 @@ impl<'a> ReadingBatch<'a> {
         self.qualities.is_valid(row).then(|| self.qualities.value(row).trim()).filter(|quality| !quality.is_empty())
     }
 
-    /// Whatever its quality.
+    /// The row's value, whatever its quality.
     pub fn value(&self, row: usize, readings: &Readings) -> ReadingValue<'a> {
         match if self.words.is_valid(row) { self.words.value(row) } else { "" } {
             _ if self.numbers.is_valid(row) => ReadingValue::Number(self.numbers.value(row)),
@@ -87,10 +86,9 @@ impl<'a> ReadingBatch<'a> {
         }
     }
 
-    pub fn said(&self, row: usize, readings: &Readings) -> ReadingValue<'a> {
-        self.quality(row)
-            .filter(|quality| !readings.qualities.is_good(quality))
-            .map_or_else(|| self.value(row, readings), ReadingValue::Bad)
+    pub fn good_value(&self, row: usize, readings: &Readings) -> ReadingValue<'a> {
+        let bad = self.quality(row).filter(|quality| !readings.qualities.is_good(quality));
+        bad.map_or_else(|| self.value(row, readings), ReadingValue::Bad)
     }
 }
 
@@ -105,19 +103,32 @@ fn among_extra(batch: &RecordBatch, is_wanted: impl Fn(&str) -> bool) -> Option<
     Some(Arc::new(extra.iter().map(find).collect::<StringArray>()))
 }
 
-fn numbers_and_words(values: &ArrayRef, decimal_comma: bool) -> Result<(Float64Array, StringArray)> {
+/// The device, if the tag names it, and the channel.
+struct TagParts<'a> {
+    device: Option<&'a str>,
+    channel: String,
+}
+
+/// A column of values, as numbers where they can be read so, and as they are written.
+struct ValueArrays {
+    numbers: Float64Array,
+    words: StringArray,
+}
+
+fn numbers_and_words(values: &ArrayRef, decimal_comma: bool) -> Result<ValueArrays> {
     if values.data_type().is_numeric() {
         let numbers = cast(values, &DataType::Float64)?.as_primitive::<Float64Type>().clone();
-        return Ok((numbers, StringArray::new_null(values.len())));
+        return Ok(ValueArrays { numbers, words: StringArray::new_null(values.len()) });
     }
-    let words = cast(values, &DataType::Utf8)?.as_string::<i32>().clone();
-    Ok((words.iter().map(|word| real(word?.trim(), decimal_comma)).collect(), words))
+    let words = strings(values)?;
+    Ok(ValueArrays { numbers: words.iter().map(|word| real(word?.trim(), decimal_comma)).collect(), words })
 }
 
 impl Readings {
-    /// `keys` has no values. The columns that are `named` elsewhere are kept, and tags take those spellings.
+    /// `keys` has only the device, episode and time. `named` columns are kept, and tags take those spellings.
     pub fn new(headers: &[Header], mut keys: Roles, settings: &InputSettings, named: &[String]) -> Result<Self> {
-        let (template, all) = (settings.tag_template()?, Header::new("", union(headers)?));
+        let template = settings.tag_template()?;
+        let all = Header::new("", union(headers)?);
         let names_device = template.as_ref().is_some_and(|template| template.has("device"));
         keys.device = keys.device.or(names_device.then(|| "device".to_owned()));
         let time = parts(&keys.time, |name| all.column(name).is_some());
@@ -137,10 +148,10 @@ impl Readings {
         let narrowed = |header: &Header| {
             let mut header = header.clone();
             header.columns.retain(|column| !names_device || keys.device.as_ref() != Some(&column.name));
-            let texts = [CHANNEL, WORD, QUALITY].into_iter().chain(keys.device.as_deref().filter(|_| names_device));
-            header.columns.extend(
-                texts.map(|name| Column::new(name, DataType::Utf8)).chain([Column::new(NUMBER, DataType::Float64)]),
-            );
+            let device = if names_device { keys.device.as_deref() } else { None };
+            let texts = [CHANNEL, WORD, QUALITY].into_iter().chain(device);
+            header.columns.extend(texts.map(|name| Column::new(name, DataType::Utf8)));
+            header.columns.push(Column::new(NUMBER, DataType::Float64));
             header
         };
         let headers = Vec::from_iter(headers.iter().map(narrowed));
@@ -186,131 +197,119 @@ impl Readings {
         &self,
         batch: &RecordBatch,
         table: &Header,
-        flaws: &mut BTreeMap<usize, RejectReason>,
-    ) -> Result<[ArrayRef; 2]> {
-        let mut all: Option<(Float64Array, StringArray)> = None;
+        reasons: &mut BTreeMap<usize, RejectReason>,
+    ) -> Result<ValueArrays> {
+        let mut all: Option<ValueArrays> = None;
         let named = self.values.iter().filter_map(|name| Some((name.as_str(), batch.column_by_name(name)?.clone())));
         for (name, values) in named.chain(among_extra(batch, is_value).map(|values| (EXTRA, values))) {
-            let (numbers, words) = numbers_and_words(&values, table.decimal_comma(name))?;
-            let Some((earlier_numbers, earlier_words)) = all.take() else {
-                all = Some((numbers, words));
+            let own = numbers_and_words(&values, table.decimal_comma(name))?;
+            let Some(earlier) = all.take() else {
+                all = Some(own);
                 continue;
             };
-            // A text beside a number is only its spelling.
+            // A text column beside a number only spells that number, so it cannot contradict it.
             let is_rival = name != EXTRA && value_type(name) != Some(ValueType::Text);
             let first_number = |(row, pair): (usize, (Option<f64>, Option<f64>))| {
                 if is_rival && pair.0.zip(pair.1).is_some_and(|(earlier, own)| earlier != own) {
                     let kind = format!("`{name}` and another value column hold different numbers (see input.value)");
-                    flaws.entry(row).or_insert(flaw(kind));
+                    reasons.entry(row).or_insert(rejection(kind));
                 }
                 pair.0.or(pair.1)
             };
-            let first_words = earlier_words.iter().zip(&words);
-            all = Some((
-                earlier_numbers.iter().zip(&numbers).enumerate().map(first_number).collect(),
-                first_words
-                    .map(|(earlier, own)| earlier.filter(|word| !is_missing(word)).or(own).or(earlier))
-                    .collect(),
-            ));
+            let numbers = earlier.numbers.iter().zip(&own.numbers).enumerate().map(first_number).collect();
+            let words = earlier.words.iter().zip(&own.words);
+            let words = words.map(|(earlier, own)| earlier.filter(|word| !is_missing(word)).or(own).or(earlier));
+            all = Some(ValueArrays { numbers, words: words.collect() });
         }
         let rows = batch.num_rows();
-        let (numbers, words) = all.unwrap_or_else(|| (Float64Array::new_null(rows), StringArray::new_null(rows)));
-        Ok([Arc::new(numbers), Arc::new(words)])
+        Ok(all.unwrap_or_else(|| ValueArrays {
+            numbers: Float64Array::new_null(rows),
+            words: StringArray::new_null(rows),
+        }))
     }
 
     fn check_units(
         &self,
         batch: &RecordBatch,
         channels: &StringArray,
-        flaws: &mut BTreeMap<usize, RejectReason>,
+        reasons: &mut BTreeMap<usize, RejectReason>,
     ) -> Result<()> {
-        let units = self.unit.as_ref().and_then(|name| batch.column_by_name(name));
-        let Some(units) = units.filter(|_| !self.required_units.is_empty()) else { return Ok(()) };
-        let units = cast(units, &DataType::Utf8)?;
-        for (row, (channel, unit)) in channels.iter().zip(units.as_string::<i32>()).enumerate() {
+        if self.required_units.is_empty() {
+            return Ok(());
+        }
+        let Some(units) = self.unit.as_ref().and_then(|name| batch.column_by_name(name)) else { return Ok(()) };
+        for (row, (channel, unit)) in channels.iter().zip(&strings(units)?).enumerate() {
             let Some((channel, unit)) = channel.zip(unit.map(str::trim)) else { continue };
             if let Some(required) = self.required_units.get(channel)
                 && unit != required
                 && !is_missing(unit)
                 && !are_same(unit, required)
             {
-                flaws
-                    .entry(row)
-                    .or_insert(flaw_in(format!("`{channel}` is not in `{required}`, as the model's is"), unit));
+                let kind = format!("`{channel}` is not in `{required}`, as the model's is");
+                reasons.entry(row).or_insert(rejection_of(kind, unit));
             }
         }
         Ok(())
     }
 
-    /// The device, if the tag names it, and the channel. A channel gives way to a key of the same name.
-    fn split<'a>(&self, tag: &'a str) -> Option<(Option<&'a str>, String)> {
+    /// Splits a tag by `input.tag_pattern`. A channel with the name of a key or a kept column gets `_tag` appended.
+    fn split<'a>(&self, tag: &'a str) -> Option<TagParts<'a>> {
         let parts = self.template.as_ref().map_or(Some(vec![("channel", tag)]), |template| template.split(tag))?;
         let part = |wanted: &str| parts.iter().find(|(name, _)| *name == wanted).map(|(_, text)| *text);
-        let (channel, keys) = (self.spellings.of(part("channel")?), &self.columns.roles);
-        let mut taken = keys
-            .device
-            .iter()
-            .chain(&keys.episode)
-            .chain([&keys.time])
-            .chain(self.kept.iter().map(|column| &column.name));
-        Some((
-            part("device"),
-            if taken.any(|name| name == channel) { format!("{channel}_tag") } else { channel.to_owned() },
-        ))
+        let channel = self.spellings.of(part("channel")?);
+        let keys = &self.columns.roles;
+        let is_key = keys.device.iter().chain(&keys.episode).chain([&keys.time]).any(|name| name == channel);
+        let is_taken = is_key || self.kept.iter().any(|column| column.name == channel);
+        let channel = if is_taken { format!("{channel}_tag") } else { channel.to_owned() };
+        Some(TagParts { device: part("device"), channel })
     }
 
-    /// As [`normalise`] does for a wide table. The rows count as readings.
+    /// Normalises a chunk as [`normalise`] does a wide table's. Accepted rows are counted as readings.
     pub fn take(
         &self,
         mut chunk: Chunk,
         table: &Header,
-        (tally, paces): (&mut RowCounts, &mut LastSteps),
+        (counts, last_steps): (&mut RowCounts, &mut LastSteps),
     ) -> Result<(RecordBatch, Vec<Reject>)> {
-        let (batch, settings) = (&chunk.batch, &self.settings);
+        let batch = &chunk.batch;
+        let settings = &self.settings;
         let named = |name: &Option<String>| {
-            name.as_ref()
-                .and_then(|name| batch.column_by_name(name))
-                .cloned()
-                .unwrap_or_else(|| new_null_array(&DataType::Utf8, batch.num_rows()))
+            let column = name.as_ref().and_then(|name| batch.column_by_name(name));
+            column.cloned().unwrap_or_else(|| new_null_array(&DataType::Utf8, batch.num_rows()))
         };
-        let (tags, mut known) = (cast(&named(&settings.tag), &DataType::Utf8)?, HashMap::new());
-        let tags = Vec::from_iter(tags.as_string::<i32>().iter().map(|tag| tag.unwrap_or("").trim()));
+        let tags = strings(&named(&settings.tag))?;
+        let mut known = HashMap::new();
+        let tags = Vec::from_iter(tags.iter().map(|tag| tag.unwrap_or("").trim()));
         for (row, &tag) in tags.iter().enumerate() {
-            if known.entry(tag).or_insert_with(|| self.split(tag).filter(|_| !tag.is_empty())).is_none() {
-                let flaw = if tag.is_empty() {
-                    flaw("the tag is missing")
-                } else {
-                    flaw_in("the tag does not fit input.tag_pattern", tag)
-                };
-                chunk.flaws.entry(row).or_insert(flaw);
+            if known.entry(tag).or_insert_with(|| if tag.is_empty() { None } else { self.split(tag) }).is_none() {
+                chunk.flaws.entry(row).or_insert(match tag {
+                    "" => rejection("the tag is missing"),
+                    _ => rejection_of("the tag does not fit input.tag_pattern", tag),
+                });
             }
         }
         let split = || tags.iter().map(|tag| known[tag].as_ref());
-        let [numbers, words] = self.values(batch, table, &mut chunk.flaws)?;
-        let channels: ArrayRef = Arc::new(split().map(|parts| Some(&parts?.1)).collect::<StringArray>());
+        let ValueArrays { numbers, words } = self.values(batch, table, &mut chunk.flaws)?;
+        let channels: ArrayRef = Arc::new(split().map(|parts| Some(&parts?.channel)).collect::<StringArray>());
         self.check_units(batch, channels.as_string(), &mut chunk.flaws)?;
         let mut added = vec![
             (CHANNEL, channels),
-            (NUMBER, numbers),
-            (WORD, words),
+            (NUMBER, Arc::new(numbers)),
+            (WORD, Arc::new(words)),
             (QUALITY, cast(&named(&settings.quality), &DataType::Utf8)?),
         ];
-        if let Some(name) = self
-            .columns
-            .roles
-            .device
-            .as_deref()
-            .filter(|_| self.template.as_ref().is_some_and(|template| template.has("device")))
+        if let Some(name) = &self.columns.roles.device
+            && self.template.as_ref().is_some_and(|template| template.has("device"))
         {
-            added.push((name, Arc::new(split().map(|parts| parts?.0).collect::<StringArray>())));
+            added.push((name, Arc::new(split().map(|parts| parts?.device).collect::<StringArray>())));
         }
         let own =
             batch.schema_ref().fields().iter().map(|field| field.name().as_str()).zip(batch.columns().iter().cloned());
         // Of two columns of one name, the first is read.
         chunk.batch = RecordBatch::try_from_iter(added.into_iter().chain(own))?;
-        let mut counts = RowCounts::default();
-        let taken = normalise(chunk, table, &self.columns, &Selection::default(), (&mut counts, paces))?;
-        tally.add(&RowCounts { readings: counts.accepted, accepted: 0, ..counts });
+        let mut own = RowCounts::default();
+        let taken = normalise(chunk, table, &self.columns, &Selection::default(), (&mut own, last_steps))?;
+        counts.add(&RowCounts { readings: own.accepted, accepted: 0, ..own });
         Ok(taken)
     }
 }

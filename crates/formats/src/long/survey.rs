@@ -3,42 +3,42 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use arrow::array::{Array, AsArray};
-use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::dropped::DroppedColumns;
 use super::pivot::{self, MOST_HOLD, USUAL_HOLD};
 use super::readings::{ReadingBatch, ReadingValue, Readings};
-use crate::columns::{DEVICE, learn_column, stamps};
-use crate::header::{Ambiguity, Column, Header};
 use crate::message::layout::EXTRA;
 use crate::read::{Chunk, InputTable, MOST_COLUMNS, Projection};
-use crate::rejects::MOST_KINDS;
 use crate::settings::DurationSetting;
 use crate::settings::input::PerStep;
-use crate::text_values::{is_missing, loose, number};
-use crate::time::spelling::is_moment;
-use crate::units::are_same;
-use crate::zone::LastSteps;
+use crate::table::cells::strings;
+use crate::table::columns::{DEVICE, learn_column, stamps};
+use crate::table::header::{Ambiguity, Column, Header};
+use crate::table::rejects::MOST_KINDS;
+use crate::time::local::LastSteps;
+use crate::values::embedded::hides_number;
+use crate::values::text::{is_missing, loose, number_of};
+use crate::values::units::are_same;
 use undrift_core::error::{Error, Result};
 use undrift_core::numeric::{quantile, stable_hash};
 use undrift_core::text::listed;
 
-/// With those that get no column.
+/// The most tags that an input may have, including those that get no column.
 const MOST_TAGS: usize = 1 << 20;
-/// A tag is rare if fewer than one in so many devices have it. The others are then at most so many times the tags of
-/// the mean device, however many devices there are.
+/// A tag is rare if fewer than one in this many devices have it. The common tags then number at most this many times
+/// the mean device's tags, however large the fleet is.
 const RARITY: usize = 16;
-/// Rare tags get columns only while there are at most so many: for a model's input, and for a reference, in which
-/// any of them may become a channel.
+/// Rare tags get columns only if there are at most this many: in a model's input, and in a reference, where any of them
+/// may become a channel.
 const MOST_RARE_CARRIED: usize = 64;
 const MOST_RARE_LEARNED: usize = 512;
-/// Words that begin with so many different numbers are measurements, and no names of states.
+/// A tag's words are measurements, and not names of states, if this many distinct ones begin with a number.
 const FEWEST_MEASURED: usize = 4;
 const SCAN_ROWS: usize = 65_536;
 const SAMPLED: usize = 512;
-/// The lengths that a grid is rounded up to, in seconds, times a power of ten below the first.
+/// The steps that a grid is rounded up to, in seconds. Below one second, they are scaled by a power of ten.
 const ROUND: [f64; 16] =
     [1.0, 2.0, 5.0, 10.0, 15.0, 20.0, 30.0, 60.0, 120.0, 300.0, 600.0, 900.0, 1800.0, 3600.0, 21_600.0, 86_400.0];
 
@@ -54,13 +54,14 @@ struct Tag {
     hidden: Vec<String>,
     hidden_count: u64,
     devices: FxHashSet<usize>,
-    /// Of the first device that has it: the last time, and the first steps.
+    /// The first device that has the tag, with its latest time; and that device's first steps, in seconds.
     first: Option<(String, f64)>,
     steps: Vec<f64>,
 }
 
+#[derive(Default)]
 pub struct TagSurvey {
-    /// The first table's.
+    /// The name of the first table.
     name: String,
     tags: Vec<Tag>,
     places: FxHashMap<String, usize>,
@@ -69,27 +70,13 @@ pub struct TagSurvey {
     /// The tags at some instants of some devices, chosen by their hash.
     instants: BTreeMap<u64, FxHashSet<usize>>,
     dropped: DroppedColumns,
-    paces: LastSteps,
-}
-
-/// Such as `950 W`, or `48,1` where the decimal mark is a point.
-fn hides_number(word: &str) -> bool {
-    let end = word.find(|mark: char| !mark.is_ascii_digit() && !"+-.,".contains(mark)).unwrap_or(word.len());
-    let (digits, unit) = word.split_at(end);
-    number(digits, false).or_else(|| number(digits, true)).is_some()
-        && unit.bytes().filter(u8::is_ascii_digit).count() <= 1
-        && !is_moment(word)
+    last_steps: LastSteps,
 }
 
 fn add_distinct(known: &mut Vec<String>, text: &str, most: usize) {
     if known.len() < most && known.iter().all(|other| other != text) {
         known.push(text.to_owned());
     }
-}
-
-fn number_of(known: &mut FxHashMap<String, usize>, name: &str) -> usize {
-    let next = known.len();
-    known.get(name).copied().unwrap_or_else(|| *known.entry(name.to_owned()).or_insert(next))
 }
 
 fn too_many_tags(table: &str, most: usize) -> Error {
@@ -104,7 +91,7 @@ fn rounded(seconds: f64) -> f64 {
 }
 
 impl TagSurvey {
-    /// Tags that differ from one another only in case or spacing keep their names.
+    /// Surveys all files. Tags that differ from one another only in case or spacing keep their names.
     pub fn of(tables: &[InputTable], readings: &mut Readings) -> Result<Self> {
         let mut spellings = std::mem::take(&mut readings.spellings);
         let mut survey = Self::new(tables.first().map_or("the input", |table| &table.header.name), readings);
@@ -122,7 +109,7 @@ impl TagSurvey {
         Ok(survey)
     }
 
-    /// Of a stream's first messages.
+    /// Surveys a stream's first messages.
     pub fn of_sample(chunk: Chunk, header: &Header, readings: &Readings) -> Result<Self> {
         let mut survey = Self::new(&header.name, readings);
         survey.add(chunk, header, &readings.with_dropped())?;
@@ -130,29 +117,19 @@ impl TagSurvey {
     }
 
     fn new(name: &str, readings: &Readings) -> Self {
-        let (tags, places, devices, qualities, instants, paces) = Default::default();
-        Self {
-            name: name.to_owned(),
-            tags,
-            places,
-            devices,
-            qualities,
-            instants,
-            dropped: DroppedColumns::new(readings),
-            paces,
-        }
+        Self { name: name.to_owned(), dropped: DroppedColumns::new(readings), ..Self::default() }
     }
 
     fn add(&mut self, chunk: Chunk, header: &Header, readings: &Readings) -> Result<()> {
-        let (batch, _) = readings.take(chunk, header, (&mut Default::default(), &mut self.paces))?;
+        let (batch, _) = readings.take(chunk, header, (&mut Default::default(), &mut self.last_steps))?;
         self.dropped.add(&batch, readings)?;
-        let view = ReadingBatch::new(&batch);
+        let parsed = ReadingBatch::new(&batch);
         let devices = batch.column(DEVICE).as_string::<i32>();
         let units = readings.unit.as_ref().and_then(|name| readings.columns.place(name));
-        let units = units.map(|place| cast(batch.column(place), &DataType::Utf8)).transpose()?;
+        let units = units.map(|place| strings(batch.column(place))).transpose()?;
         let seconds = readings.columns.clock.to_seconds();
         for (row, &stamp) in stamps(&batch).iter().enumerate() {
-            let name = view.channels.value(row);
+            let name = parsed.channels.value(row);
             let place = number_of(&mut self.places, name);
             if place == MOST_TAGS {
                 return Err(too_many_tags(&header.name, MOST_TAGS));
@@ -161,24 +138,24 @@ impl TagSurvey {
                 self.tags.push(Tag { name: name.to_owned(), ..Tag::default() });
             }
             self.tags[place].devices.insert(number_of(&mut self.devices, devices.value(row)));
-            let said = view.value(row, readings);
-            if let (ReadingValue::Number(_), Some(units)) = (&said, units.as_ref().filter(|units| units.is_valid(row)))
+            let value = parsed.value(row, readings);
+            if let (ReadingValue::Number(_), Some(units)) = (&value, units.as_ref().filter(|units| units.is_valid(row)))
             {
-                let unit = units.as_string::<i32>().value(row).trim();
+                let unit = units.value(row).trim();
                 let first = self.tags[place].units.first();
                 if !is_missing(unit) && first.is_none_or(|first| first != unit && !are_same(first, unit)) {
                     add_distinct(&mut self.tags[place].units, unit, 2);
                 }
             }
-            self.add_value(place, &said, view.quality(row).unwrap_or(""));
+            self.add_value(place, &value, parsed.quality(row).unwrap_or(""));
             self.add_time(place, devices.value(row), seconds(stamp));
         }
         Ok(())
     }
 
-    fn add_value(&mut self, place: usize, said: &ReadingValue<'_>, quality: &str) {
+    fn add_value(&mut self, place: usize, value: &ReadingValue<'_>, quality: &str) {
         let tag = &mut self.tags[place];
-        match said {
+        match value {
             ReadingValue::Number(_) => tag.numbers += 1,
             ReadingValue::Word(word) => {
                 tag.words += 1;
@@ -212,22 +189,20 @@ impl TagSurvey {
 
     /// What must be asked before the rows are made. `is_time_open` says that neither the user nor the model named it.
     pub fn doubts(&self, readings: &mut Readings, is_time_open: bool, has_model: bool) -> Result<Vec<Ambiguity>> {
-        let mut doubts = Vec::from_iter(readings.qualities.settle(&self.qualities));
+        let mut ambiguities = Vec::from_iter(readings.qualities.settle(&self.qualities));
         if is_time_open {
-            doubts.extend(self.dropped.time_doubt(&self.name, readings)?);
+            ambiguities.extend(self.dropped.time_ambiguity(&self.name, readings)?);
         }
-        doubts.extend(self.dropped.series_doubt(&self.name, readings));
+        ambiguities.extend(self.dropped.series_ambiguity(&self.name, readings));
         let is_ignored = |tag: &Tag| readings.settings.columns.get(&tag.name).is_some_and(|own| own.ignore);
-        for Tag { name, units, hidden, hidden_count, numbers, words, .. } in
-            self.tags.iter().filter(|tag| !is_ignored(tag))
-        {
+        let tags = self.tags.iter().filter(|tag| !is_ignored(tag));
+        for Tag { name, units, hidden, hidden_count, numbers, words, .. } in tags {
             if let (Some(column), [first, second]) = (&readings.unit, &units[..]) {
                 let question = format!(
                     "{}: by column `{column}`, the tag `{name}` is in {first} and also in {second}. Bring its readings to one unit. If these are the same unit, set input.columns.{column}.ignore=true; if they are machines, give --device {column}.",
                     self.name
                 );
-                let doubt = Ambiguity::new("", question);
-                doubts.push(Ambiguity { column: Some(name.clone()), ..doubt });
+                ambiguities.push(Ambiguity::in_column(name, question));
             }
             if hidden.len() == FEWEST_MEASURED && 10 * hidden_count >= numbers + words {
                 let setting = format!("input.columns.{name}.ignore=true");
@@ -236,49 +211,49 @@ impl TagSurvey {
                     self.name, hidden[0]
                 );
                 // Without a model, any tag may be meant as a channel.
-                doubts.push(Ambiguity { column: has_model.then(|| name.clone()), ..Ambiguity::new(setting, question) });
+                ambiguities
+                    .push(Ambiguity { column: has_model.then(|| name.clone()), ..Ambiguity::new(setting, question) });
             }
         }
-        Ok(doubts)
+        Ok(ambiguities)
     }
 
-    /// Sets the grid and the staleness, unless the user has set the grid. Tags that mostly share their
-    /// times need none; others get the usual step of the middle one. A slow tag is held for two of its steps.
+    /// Sets `grid` and `stale`, unless the user has set the grid. Tags that mostly share their times need no grid;
+    /// otherwise its step is the median of the tags' median steps. A value is held for two steps of the slowest tag.
     pub fn settle_grid(&self, readings: &mut Readings, notes: &mut Vec<String>) {
-        let span = |seconds: f64| {
-            if readings.columns.clock.is_numeric() {
-                DurationSetting::Number(seconds)
-            } else {
-                DurationSetting::Text(format!("{seconds}s"))
-            }
+        let duration = |seconds: f64| match readings.columns.clock.is_numeric() {
+            true => DurationSetting::Number(seconds),
+            false => DurationSetting::Text(format!("{seconds}s")),
         };
         let mut steps = Vec::from_iter(self.tags.iter().filter_map(|tag| quantile(&mut tag.steps.clone(), 0.5)));
-        let [step, slowest] = [0.5, 1.0].map(|share| quantile(&mut steps, share).map_or(0.0, rounded));
+        let step = quantile(&mut steps, 0.5).map_or(0.0, rounded);
+        let slowest = quantile(&mut steps, 1.0).map_or(0.0, rounded);
         let count =
             |least: usize| self.instants.values().map(FxHashSet::len).filter(|&tags| tags >= least).sum::<usize>();
-        let (is_sparse, settings) =
-            (steps.len() > 1 && 2 * count(2.max(steps.len().min(16) / 4)) < count(1), &mut readings.settings);
+        let is_sparse = steps.len() > 1 && 2 * count(2.max(steps.len().min(16) / 4)) < count(1);
+        let settings = &mut readings.settings;
         if settings.grid.is_some() {
             settings.per_step.get_or_insert(PerStep::Last);
             return;
         }
         settings.per_step.get_or_insert(PerStep::All);
-        settings.grid = Some(if is_sparse { span(step) } else { DurationSetting::Number(0.0) });
-        notes.extend(is_sparse.then(|| {
-            format!(
+        settings.grid = Some(if is_sparse { duration(step) } else { DurationSetting::Number(0.0) });
+        if is_sparse {
+            notes.push(format!(
                 "The tags do not share their times, so they are aligned to a grid of {}; input.grid sets another.",
-                span(step)
-            )
-        }));
+                duration(step)
+            ));
+        }
         if slowest > step && settings.stale.is_none() {
-            let stale =
-                settings.stale.insert(span(rounded((2.0 * slowest).clamp(USUAL_HOLD * step, 0.1 * MOST_HOLD * step))));
+            let stale = settings
+                .stale
+                .insert(duration(rounded((2.0 * slowest).clamp(USUAL_HOLD * step, 0.1 * MOST_HOLD * step))));
             notes.push(format!("A value is held for {stale} at most; input.stale sets another limit."));
         }
     }
 
-    /// The wide table. It has a column for each tag that is `needed`, or has had a good value and is not one of very
-    /// many rare ones.
+    /// The wide table's header. It has a column for each tag that is `needed`, or that has had a good value and is not
+    /// one of too many rare ones.
     pub fn header(
         &self,
         readings: &mut Readings,
@@ -287,14 +262,14 @@ impl TagSurvey {
         notes: &mut Vec<String>,
     ) -> Result<Header> {
         let needed = FxHashSet::from_iter(needed);
-        let is_heard = |tag: &&Tag| {
+        let is_kept = |tag: &&Tag| {
             needed.contains(&tag.name)
                 || tag.qualities.iter().any(|quality| quality.is_empty() || readings.qualities.is_good(quality))
         };
-        let (mut heard, silent): (Vec<&Tag>, Vec<&Tag>) = self.tags.iter().partition(is_heard);
+        let (mut kept, never_good): (Vec<&Tag>, Vec<&Tag>) = self.tags.iter().partition(is_kept);
         let names = |tags: &[&Tag]| listed(&Vec::from_iter(tags.iter().map(|tag| &tag.name)));
-        if !silent.is_empty() {
-            notes.push(format!("Left out, since they never have a good value: {}.", names(&silent)));
+        if !never_good.is_empty() {
+            notes.push(format!("Left out, since they never have a good value: {}.", names(&never_good)));
         }
         let is_rare = |tag: &Tag| {
             RARITY * tag.devices.len() < self.devices.len()
@@ -303,15 +278,15 @@ impl TagSurvey {
                 && tag.name != learn_column(&readings.settings)
         };
         let most = if has_model { MOST_RARE_CARRIED } else { MOST_RARE_LEARNED };
-        let are_many = heard.iter().filter(|tag| is_rare(tag)).count() > most;
-        let rare = Vec::from_iter(heard.extract_if(.., |tag| are_many && is_rare(tag)));
-        if heard.len() > MOST_COLUMNS {
+        let are_many = kept.iter().filter(|tag| is_rare(tag)).count() > most;
+        let rare = Vec::from_iter(kept.extract_if(.., |tag| are_many && is_rare(tag)));
+        if kept.len() > MOST_COLUMNS {
             return Err(too_many_tags(&self.name, MOST_COLUMNS));
         }
         let column = |tag: &&Tag| {
             Column::new(&tag.name, if tag.words > tag.numbers { DataType::Utf8 } else { DataType::Float64 })
         };
-        let mut columns = Vec::from_iter(heard.iter().map(column));
+        let mut columns = Vec::from_iter(kept.iter().map(column));
         if are_many {
             notes.push(format!("Few devices have these tags, so they go into `{EXTRA}`: {}.", names(&rare)));
             columns.push(Column::new(EXTRA, DataType::Utf8));
@@ -320,7 +295,7 @@ impl TagSurvey {
         Ok(Header { units: self.units(), ..pivot::header(&self.name, readings, columns) })
     }
 
-    /// Of each tag that has one.
+    /// The unit of each tag that has one.
     pub fn units(&self) -> HashMap<String, String> {
         self.tags.iter().filter_map(|tag| Some((tag.name.clone(), tag.units.first()?.clone()))).collect()
     }

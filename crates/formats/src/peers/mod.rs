@@ -1,7 +1,7 @@
 //! Fills each row's peer columns with the [centre](pool) of the other devices at its site.
 //!
-//! It follows the ordering and precedes the exchange by device, so it sees all rows in one order,
-//! whatever the number of workers. Rows of one time are all taken in before any is answered.
+//! This follows the ordering and precedes the exchange by device, so it sees all rows in one order, whatever the number
+//! of workers. All rows of one time enter the pools before any of them gets its centres.
 
 mod pool;
 
@@ -9,14 +9,15 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, RecordBatch};
-use arrow::compute::{cast, concat_batches, filter_record_batch};
-use arrow::datatypes::DataType;
+use arrow::compute::{concat_batches, filter_record_batch};
 use rustc_hash::FxHashMap;
 
-use crate::columns::{Columns, DEVICE, stamps};
-use crate::observations::Observations;
+use crate::order::sort::Batches;
 use crate::settings::DurationSetting;
-use crate::sort::Batches;
+use crate::table::cells::strings;
+use crate::table::columns::{Columns, DEVICE, stamps};
+use crate::table::observations::Observations;
+use crate::values::text::number_of;
 use pool::Pool;
 use undrift_core::error::Result;
 
@@ -25,7 +26,7 @@ pub struct Peers {
     columns: Arc<Columns>,
     site_column: usize,
     within: Option<f64>,
-    /// The devices whose rows go on; all, if there are none.
+    /// The devices whose rows are passed on. An empty set selects all.
     selected: HashSet<String>,
     site_places: FxHashMap<String, usize>,
     sites: Vec<Site>,
@@ -39,10 +40,10 @@ struct Site {
     pools: Vec<Pool>,
 }
 
-/// Numbers names as they first appear.
-fn number(places: &mut FxHashMap<String, usize>, name: &str) -> usize {
-    let next = places.len();
-    places.get(name).copied().unwrap_or_else(|| *places.entry(name.to_owned()).or_insert(next))
+struct PeerRow {
+    row: usize,
+    site: usize,
+    member: usize,
 }
 
 impl Peers {
@@ -65,53 +66,57 @@ impl Peers {
     }
 
     pub fn fill(mut self, batches: Batches) -> Batches {
-        let (mut batches, mut held) = (batches.fuse(), Vec::new());
+        let mut batches = batches.fuse();
+        let mut held = Vec::new();
         let filled = std::iter::from_fn(move || {
-            let whole = whole_moments(&mut batches, &mut held).transpose()?;
-            Some(whole.and_then(|batch| self.answer(&batch)))
+            let whole = next_whole_times(&mut batches, &mut held).transpose()?;
+            Some(whole.and_then(|batch| self.with_centres(&batch)))
         });
         Box::new(filled.filter(|batch| !batch.as_ref().is_ok_and(|batch| batch.num_rows() == 0)))
     }
 
-    /// The site's place, and the device's place there.
-    fn seat(&mut self, site: &str, device: &str) -> (usize, usize) {
-        let site = number(&mut self.site_places, site);
+    /// Numbers the site, and the device within it, if they are new.
+    fn locate(&mut self, row: usize, site: &str, device: &str) -> PeerRow {
+        let site = number_of(&mut self.site_places, site);
         if site == self.sites.len() {
             let pools = vec![Pool::default(); self.columns.roles.channels.len()];
             self.sites.push(Site { members: FxHashMap::default(), pools });
         }
-        (site, number(&mut self.sites[site].members, device))
+        PeerRow { row, site, member: number_of(&mut self.sites[site].members, device) }
     }
 
-    fn answer(&mut self, batch: &RecordBatch) -> Result<RecordBatch> {
-        let (columns, rows) = (self.columns.clone(), batch.num_rows());
-        let evidence = Observations::new(batch, &columns)?;
-        let values = &evidence.values[..columns.roles.channels.len()];
-        let sites = cast(batch.column(self.site_column), &DataType::Utf8)?;
-        let (sites, devices) = (sites.as_string::<i32>(), batch.column(DEVICE).as_string::<i32>());
-        let (to_seconds, mut centres) = (columns.clock.to_seconds(), vec![vec![None; rows]; values.len()]);
-        let (mut first, mut seats) = (0, Vec::new());
-        for moment in stamps(batch).chunk_by(i64::eq) {
+    fn with_centres(&mut self, batch: &RecordBatch) -> Result<RecordBatch> {
+        let columns = self.columns.clone();
+        let rows = batch.num_rows();
+        let observations = Observations::new(batch, &columns)?;
+        let values = &observations.values[..columns.roles.channels.len()];
+        let sites = strings(batch.column(self.site_column))?;
+        let devices = batch.column(DEVICE).as_string::<i32>();
+        let to_seconds = columns.clock.to_seconds();
+        let mut centres = vec![vec![None; rows]; values.len()];
+        let mut first = 0;
+        let mut located = Vec::new();
+        for same_time in stamps(batch).chunk_by(i64::eq) {
             // Time starts again in each episode of some inputs.
-            if moment[0] < std::mem::replace(&mut self.last_stamp, moment[0]) {
+            if same_time[0] < std::mem::replace(&mut self.last_stamp, same_time[0]) {
                 self.site_places.clear();
                 self.sites.clear();
             }
-            let placed = (first..first + moment.len()).filter(|&row| sites.is_valid(row));
-            seats.clear();
-            seats.extend(placed.map(|row| (row, self.seat(sites.value(row), devices.value(row)))));
-            let now = to_seconds(moment[0]);
+            let placed = (first..first + same_time.len()).filter(|&row| sites.is_valid(row));
+            located.clear();
+            located.extend(placed.map(|row| self.locate(row, sites.value(row), devices.value(row))));
+            let now = to_seconds(same_time[0]);
             for (channel, (values, centres)) in values.iter().zip(&mut centres).enumerate() {
-                for &(row, (site, member)) in &seats {
-                    if values[row].is_finite() && evidence.learns(row) && evidence.is_new(row, channel) {
+                for &PeerRow { row, site, member } in &located {
+                    if values[row].is_finite() && observations.learns(row) && observations.is_new(row, channel) {
                         self.sites[site].pools[channel].report(member, now, values[row], self.within);
                     }
                 }
-                for &(row, (site, member)) in &seats {
+                for &PeerRow { row, site, member } in &located {
                     centres[row] = self.sites[site].pools[channel].centre_without(member, now, values[row]);
                 }
             }
-            first += moment.len();
+            first += same_time.len();
         }
         let mut all = batch.columns()[..columns.carried_places().end].to_vec();
         all.extend(centres.into_iter().map(|centres| Arc::new(Float64Array::from(centres)) as ArrayRef));
@@ -120,8 +125,8 @@ impl Peers {
     }
 }
 
-/// The next batch that does not end amid rows of one time. `held` has those that wait for their fellows.
-fn whole_moments(
+/// The next batch that does not end amid rows of one time. `held` keeps the rows whose time may continue.
+fn next_whole_times(
     batches: &mut impl Iterator<Item = Result<RecordBatch>>,
     held: &mut Vec<RecordBatch>,
 ) -> Result<Option<RecordBatch>> {

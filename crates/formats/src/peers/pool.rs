@@ -10,7 +10,7 @@ use crate::time::ordered;
 /// A value is stale after this many of its device's usual steps, which forgives two lost rows.
 const STALE_STEPS: f64 = 3.0;
 
-/// A float as an integer in the same order, and whose it is.
+/// A float as an integer that sorts alike, and the index of its member.
 type RankedValue = (i64, usize);
 
 fn entry(value: f64, member: usize) -> RankedValue {
@@ -27,7 +27,7 @@ pub struct Pool {
     lower: BTreeSet<RankedValue>,
     upper: BTreeSet<RankedValue>,
     members: Vec<PoolMember>,
-    /// When to look whether a member's value has gone stale.
+    /// The times at which to check whether a member's value has gone stale.
     checks: BinaryHeap<Reverse<RankedValue>>,
 }
 
@@ -38,7 +38,7 @@ struct PoolMember {
     /// The last times between its values, the latest first; zero where it has had too few.
     steps: [f64; 3],
     fresh_until: f64,
-    /// Its one entry in `checks` that counts.
+    /// Its current entry in `checks`. Any others there are outdated.
     check: Option<RankedValue>,
 }
 
@@ -51,7 +51,7 @@ impl PoolMember {
 }
 
 impl Pool {
-    /// `within` is how long the value stays fresh, if the user has said.
+    /// Records a member's new value. `within` is how long that stays fresh, if the user has set it.
     pub fn report(&mut self, index: usize, now: f64, value: f64, within: Option<f64>) {
         if index >= self.members.len() {
             self.members.resize(index + 1, PoolMember::default());
@@ -99,9 +99,8 @@ impl Pool {
         }
     }
 
-    /// The median of the others. A lone peer gives none, since nothing would tell which of the two
-    /// had drifted. Of two, one drifted peer would move the mean, so the device's `own` value decides
-    /// where between them the centre lies.
+    /// The median of the other members' fresh values. A lone peer gives `None`, since nothing tells which of the two
+    /// has drifted. With two peers, one drifted peer would move their mean, so `own` is clamped between them instead.
     pub fn centre_without(&mut self, index: usize, now: f64, own: f64) -> Option<f64> {
         self.drop_stale(now);
         let left_out = self.members.get(index).and_then(|member| member.held);

@@ -6,14 +6,16 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{DurationSetting, TimeSetting};
+use super::template::Template;
+use super::{DateOrder, DurationSetting, TimeSetting};
 use crate::long::names::value_type;
-use crate::template::Template;
 use undrift_core::error::{Error, Result};
 use undrift_core::model::Model;
 use undrift_core::model::special_values::Validity;
 
-/// They say what the logs mean, which stays the same from the reference to the field; a file's format may not.
+pub use super::TimeUnitSetting; // SHIM
+
+/// A model remembers these, since what the logs mean is the same in the field. A file's format may not be.
 const REMEMBERED: &str = "date_order time_unit time_format zone trust_times path_pattern missing columns tag value quality good tag_pattern grid per_step stale keep list";
 
 /// Where the rows come from, and how they are understood.
@@ -39,19 +41,19 @@ pub struct InputSettings {
     pub date_order: Option<DateOrder>,
     /// What a numeric time counts, if that is not to be detected.
     pub time_unit: Option<TimeUnitSetting>,
-    /// How times are spelled, if in no usual way: `%d.%m.%Y %H:%M:%S`, say.
+    /// The format of times that are not recognised automatically, such as `%d.%m.%Y %H:%M:%S`.
     pub time_format: Option<String>,
     /// The zone of times that name none, such as `Europe/Berlin` or `+02:00`; by default, UTC.
     pub zone: Option<String>,
-    /// The times are right, even where a device's rows share them or go through them twice.
+    /// Take the times as right, even where a device's rows share a time or pass through the same times twice.
     pub trust_times: bool,
     /// A CSV file's separator, if it is not to be detected.
     pub separator: Option<char>,
     /// A CSV file's decimal mark, `.` or `,`, if it is not to be detected.
     pub decimal: Option<char>,
-    /// A CSV file's encoding, if it is not to be detected: `shift_jis`, say.
+    /// A CSV file's encoding, such as `shift_jis`, if it is not to be detected.
     pub encoding: Option<String>,
-    /// The line that holds the columns' names, counted from 1, or 0 for none; if it is not to be detected.
+    /// The line that holds the columns' names, counted from 1, or 0 for none. By default, it is detected.
     pub header: Option<u64>,
     /// Names for the first columns, in place of the file's own.
     pub names: Vec<String>,
@@ -87,7 +89,7 @@ pub struct InputSettings {
     pub keep: Vec<String>,
     /// In JSON, the list whose items are the rows, or several with commas between. An empty name means that there is none.
     pub list: Option<String>,
-    /// Leave aside what the model remembers of how its reference was read.
+    /// Ignore the input settings that the model remembers from training.
     pub forget_training: bool,
     /// Only rows at or after this time are read.
     pub from: Option<TimeSetting>,
@@ -99,29 +101,29 @@ pub struct InputSettings {
     pub dedupe: bool,
 }
 
-/// What is special about one column.
+/// Settings for one column or tag.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ColumnSettings {
     /// Numbers that mean "no value" here, such as `[-9999]`.
     pub missing: Vec<f64>,
-    /// A lower value is missing.
+    /// Values below this are treated as missing.
     pub min: Option<f64>,
-    /// A higher value is missing.
+    /// Values above this are treated as missing.
     pub max: Option<f64>,
-    /// For `train`: it is an angle, of which so much is a full turn, such as 360; 0 says that it is none.
+    /// For `train`: the column is an angle, and this is a full turn, such as 360. Use 0 for a column that is not an angle.
     pub angle: Option<f64>,
-    /// While it is lower, the machine is off and nothing is learned.
+    /// While the column is below this, the machine is off and nothing is learned.
     pub off_below: Option<f64>,
-    /// While it is higher, the machine is off and nothing is learned.
+    /// While the column is above this, the machine is off and nothing is learned.
     pub off_above: Option<f64>,
-    /// For `train`: it is no channel, but an id or a counter, say.
+    /// For `train`: the column is not a channel. Use it for an id or a counter, for example.
     pub ignore: bool,
     /// In a wide table, the column that says whether its values are good.
     pub quality: Option<String>,
     /// Its unit, whatever the lines under the header say. Cells that carry their own are converted to it.
     pub unit: Option<String>,
-    /// An input may lack it altogether.
+    /// The input may lack this column altogether.
     pub optional: bool,
 }
 
@@ -129,9 +131,9 @@ pub struct ColumnSettings {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged)]
 pub enum Marker {
-    /// Equal to any spelling of it.
+    /// A number, which matches any spelling of it.
     Number(f64),
-    /// In any case.
+    /// A word, which matches in any letter case.
     Word(String),
 }
 
@@ -141,67 +143,8 @@ pub enum Marker {
 pub enum PerStep {
     /// The last goes into the grid's row, and each of the others into a row at its own time.
     All,
-    /// Only the last.
+    /// Only the last reading is written.
     Last,
-}
-
-/// The order of a date's numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum DateOrder {
-    /// 31/12/2026
-    DayFirst,
-    /// 12/31/2026
-    MonthFirst,
-    /// 26/12/31
-    YearFirst,
-}
-
-/// What a numeric time counts.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum TimeUnitSetting {
-    /// Seconds since 1970.
-    EpochS,
-    /// Milliseconds since 1970.
-    EpochMs,
-    /// Microseconds since 1970.
-    EpochUs,
-    /// Nanoseconds since 1970.
-    EpochNs,
-    /// Days, as spreadsheets count them.
-    Serial,
-    /// Seconds since any start.
-    ElapsedS,
-    /// Milliseconds since any start.
-    ElapsedMs,
-    /// Microseconds since any start.
-    ElapsedUs,
-    /// Nanoseconds since any start.
-    ElapsedNs,
-    /// Steps, or anything else that is no date.
-    Count,
-}
-
-impl DateOrder {
-    pub const ALL: [Self; 3] = [Self::DayFirst, Self::MonthFirst, Self::YearFirst];
-}
-
-impl TimeUnitSetting {
-    pub fn is_dated(self) -> bool {
-        self as u8 <= Self::Serial as u8
-    }
-
-    /// The nanoseconds in one count.
-    pub fn nanoseconds(self) -> i64 {
-        match self {
-            Self::EpochNs | Self::ElapsedNs => 1,
-            Self::EpochUs | Self::ElapsedUs => 1_000,
-            Self::EpochMs | Self::ElapsedMs => 1_000_000,
-            Self::EpochS | Self::ElapsedS | Self::Count => 1_000_000_000,
-            Self::Serial => 86_400_000_000_000,
-        }
-    }
 }
 
 impl Marker {
@@ -228,7 +171,7 @@ impl ColumnSettings {
     }
 }
 
-/// Leaves out what is empty, false or null, at any depth. An empty text is a choice.
+/// Removes what is empty, false or null, at any depth. An empty string stays, since it means "none".
 pub fn without_unset(value: Value) -> Option<Value> {
     match value {
         Value::Null | Value::Bool(false) => None,
@@ -241,10 +184,10 @@ pub fn without_unset(value: Value) -> Option<Value> {
     }
 }
 
-fn lay_over(under: &mut Value, over: Value) {
+fn overlay(under: &mut Value, over: Value) {
     match (under, over) {
         (Value::Object(under), Value::Object(over)) => {
-            over.into_iter().for_each(|(key, value)| lay_over(under.entry(key).or_insert(Value::Null), value));
+            over.into_iter().for_each(|(key, value)| overlay(under.entry(key).or_insert(Value::Null), value));
         }
         (under, over) => *under = over,
     }
@@ -270,7 +213,7 @@ impl InputSettings {
         self.columns.get(column).and_then(|own| own.quality.clone()).or_else(|| self.quality.clone())
     }
 
-    /// Only what is set.
+    /// The settings that are set, as JSON.
     pub fn to_json(&self) -> Value {
         without_unset(serde_json::json!(self)).unwrap_or_else(|| Map::new().into())
     }
@@ -283,11 +226,11 @@ impl InputSettings {
         })
     }
 
-    /// For the model. What was only detected about the times' spelling is detected anew in each input.
+    /// The JSON that a model stores. What was only detected about the times' spelling is detected anew in each input.
     pub fn remembered(&self, asked: &Self) -> String {
         let time_unit = self.time_unit.filter(|unit| !unit.is_dated()).or(asked.time_unit);
         let (tag, time_format) =
-            (self.tag.clone().filter(|_| asked.tag.is_some() || self.is_long()), asked.time_format.clone());
+            (if asked.tag.is_some() || self.is_long() { self.tag.clone() } else { None }, asked.time_format.clone());
         // Another log may have values of other types, in further columns.
         let is_typed = self.value.iter().flat_map(|names| names.split(',')).any(|name| value_type(name).is_some());
         let value = if is_typed { asked.value.clone() } else { self.value.clone() };
@@ -295,24 +238,23 @@ impl InputSettings {
         let mut columns = self.columns.clone();
         columns.values_mut().for_each(|own| own.unit = None);
         let mut settings = Self { time_unit, time_format, tag, value, columns, ..self.clone() }.to_json();
-        settings
-            .as_object_mut()
-            .into_iter()
-            .for_each(|all| all.retain(|key, _| REMEMBERED.split(' ').any(|kept| kept == key)));
+        if let Some(all) = settings.as_object_mut() {
+            all.retain(|key, _| REMEMBERED.split(' ').any(|kept| kept == key));
+        }
         settings.to_string()
     }
 
-    /// Where these say nothing, what the model remembers holds.
+    /// These settings laid over those that the model remembers.
     pub fn over(&self, model: &Model) -> Result<Self> {
         let remembered = Some(model.reading()).filter(|text| !text.is_empty() && !self.forget_training);
         let mut settings = remembered.map_or_else(|| Ok(Self::default()), Self::from_json)?;
-        // Only a grid that the user sets thins the readings, and a model may not say whether its own was set.
+        // Only a grid that the user sets drops readings, and an older model does not say whether its grid was set.
         settings.per_step = match self.grid {
             Some(_) => None,
             None => settings.per_step.or(settings.grid.as_ref().map(|_| PerStep::All)),
         };
         let mut settings = settings.to_json();
-        lay_over(&mut settings, self.to_json());
+        overlay(&mut settings, self.to_json());
         Self::from_json(&settings.to_string())
     }
 
@@ -334,15 +276,11 @@ impl InputSettings {
     }
 
     pub fn check(&self) -> Result<()> {
-        self.zone.iter().try_for_each(|name| crate::zone::parse(name).map(drop))?;
+        self.zone.as_deref().map(crate::time::zone::parse).transpose()?;
         self.tag_template()?;
-        self.path_pattern
-            .iter()
-            .filter(|pattern| !pattern.is_empty())
-            .try_for_each(|pattern| Template::for_paths(pattern).map(drop))?;
-        for (span, key) in [(&self.grid, "input.grid"), (&self.stale, "input.stale")] {
-            span.iter().try_for_each(|span| span.duration(key).map(drop))?;
-        }
+        self.path_pattern.as_deref().filter(|pattern| !pattern.is_empty()).map(Template::for_paths).transpose()?;
+        self.grid.as_ref().map(|grid| grid.duration("input.grid")).transpose()?;
+        self.stale.as_ref().map(|stale| stale.duration("input.stale")).transpose()?;
         for (name, own) in &self.columns {
             let rules = [
                 (own.angle.is_none_or(|turn| turn >= 0.0), "angle", "a full turn, such as 360, or 0 for no angle"),

@@ -1,6 +1,7 @@
 //! What the user can say about the input and the output.
 
 pub mod input;
+pub mod template;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -34,16 +35,17 @@ pub enum DurationSetting {
 }
 
 impl DurationSetting {
-    /// With `bare`, a number needs no unit. Zero is a length.
+    /// The length in seconds, which may be zero. With `bare`, a number needs no unit.
     pub fn seconds(&self, bare: bool) -> Option<f64> {
         const UNITS: [(&str, f64); 6] =
             [("ms", 0.001), ("s", 1.0), ("min", 60.0), ("h", 3600.0), ("d", 86_400.0), ("w", 604_800.0)];
-        let (text, mut units) = (self.to_string(), UNITS.into_iter().chain(bare.then_some(("", 1.0))));
+        let text = self.to_string();
+        let mut units = UNITS.into_iter().chain(bare.then_some(("", 1.0)));
         let length = units.find_map(|(unit, size)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * size));
         length.filter(|length| *length >= 0.0 && length.is_finite())
     }
 
-    /// On the machine's clock, where a bare number counts seconds.
+    /// The length as wall-clock time, where a bare number counts seconds.
     pub fn duration(&self, setting: &str) -> Result<std::time::Duration> {
         const CENTURY: f64 = 3.2e9;
         self.seconds(true).map(|seconds| std::time::Duration::from_secs_f64(seconds.min(CENTURY))).ok_or_else(|| {
@@ -63,6 +65,65 @@ impl std::fmt::Display for DurationSetting {
     }
 }
 
+/// The order of a date's numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum DateOrder {
+    /// 31/12/2026
+    DayFirst,
+    /// 12/31/2026
+    MonthFirst,
+    /// 26/12/31
+    YearFirst,
+}
+
+/// What a numeric time counts.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum TimeUnitSetting {
+    /// Seconds since 1970.
+    EpochS,
+    /// Milliseconds since 1970.
+    EpochMs,
+    /// Microseconds since 1970.
+    EpochUs,
+    /// Nanoseconds since 1970.
+    EpochNs,
+    /// Days, as spreadsheets count them.
+    Serial,
+    /// Seconds since any start.
+    ElapsedS,
+    /// Milliseconds since any start.
+    ElapsedMs,
+    /// Microseconds since any start.
+    ElapsedUs,
+    /// Nanoseconds since any start.
+    ElapsedNs,
+    /// Steps, or anything else that is no date.
+    Count,
+}
+
+impl DateOrder {
+    pub const ALL: [Self; 3] = [Self::DayFirst, Self::MonthFirst, Self::YearFirst];
+}
+
+impl TimeUnitSetting {
+    pub fn is_dated(self) -> bool {
+        self as u8 <= Self::Serial as u8
+    }
+
+    /// The nanoseconds in one count.
+    pub fn nanoseconds(self) -> i64 {
+        match self {
+            Self::EpochNs | Self::ElapsedNs => 1,
+            Self::EpochUs | Self::ElapsedUs => 1_000,
+            Self::EpochMs | Self::ElapsedMs => 1_000_000,
+            Self::EpochS | Self::ElapsedS | Self::Count => 1_000_000_000,
+            Self::Serial => 86_400_000_000_000,
+        }
+    }
+}
+
 /// How Kafka topics, and JSON Lines on standard input, are read.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -71,25 +132,25 @@ pub struct StreamSettings {
     pub start: Option<String>,
     /// For `run`: stop at what the topics hold at the start. `train` and `evaluate` always do.
     pub until_end: bool,
-    /// Go on from the first unread message there is when the checkpoint's has expired, or the topic is truncated or a new one.
+    /// Continue from the first available message if the checkpoint's has expired, or the topic was truncated or recreated.
     pub skip_lost: bool,
-    /// Go on when most messages are rejected, or the schema registry forbids reading a message's schema.
+    /// Continue when most messages are rejected, or the schema registry forbids reading a message's schema.
     pub skip_rejected: bool,
     /// The object in each message whose fields are columns under their own names, such as `payload.data`.
     pub path: Option<String>,
     /// For single columns: the path of the field, such as `flow = "sensors.flow.value"`.
     pub fields: BTreeMap<String, String>,
-    /// The message's key names the device. So it does anyway if the messages have no such field.
+    /// Take the device from the message's key. This is also done if the messages have no device field.
     pub device_from_key: bool,
-    /// The message's own timestamp is the row's time.
+    /// Take the row's time from the message's own timestamp.
     pub time_from_message: bool,
     /// For Avro: the address of a schema registry, with `user:password@` if it needs them; or `file:PATH`, which holds that.
     pub schema_registry: Option<String>,
     /// For Avro without a registry: the file of the schema that every message is written with.
     pub avro_schema: Option<PathBuf>,
-    /// Rows wait so long for earlier ones of their device; by default, not at all.
+    /// How long a row waits for earlier rows of its device. By default, it does not wait.
     pub reorder: Option<DurationSetting>,
-    /// A device's episode is closed after so long without a row; 0 is never. By default ten minutes, or the model's gap between episodes if that is longer.
+    /// A device's episode is closed after this long without a row; 0 means never. The default is ten minutes, or the model's gap between episodes if that is longer.
     pub idle: Option<DurationSetting>,
 }
 
@@ -133,10 +194,10 @@ pub enum StdoutFormat {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Delivery {
-    /// At once. After a crash some rows come again, with the same `undrift_id`.
+    /// Rows are sent at once. After a crash some are sent again, with the same `undrift_id`.
     #[default]
     AtLeastOnce,
-    /// In a transaction that each checkpoint commits.
+    /// Rows are sent in a transaction that each checkpoint commits.
     ExactlyOnce,
 }
 
@@ -156,19 +217,19 @@ pub struct OutputSettings {
     pub covariance: bool,
     /// The format of the tables' files.
     pub files: FileFormat,
-    /// Put files in a folder for each UTC date of their rows; by default, for streams alone, and many dates of few rows share their year's folder.
+    /// Put files in a folder for each UTC date of their rows. By default this is done only for streams, and many dates with few rows share their year's folder.
     pub by_date: Option<bool>,
-    /// Write times that were read from text or from a count in nanoseconds, and not in microseconds; by default, if the first rows have such digits.
+    /// Write times that were read from text or from a count in nanoseconds instead of microseconds. By default, this is done if the first rows have such digits.
     pub nanoseconds: Option<bool>,
     /// A file is closed at this many megabytes; by default, 128.
     pub roll_mb: Option<u64>,
-    /// Rows too few for a file wait so long for more; by default, five minutes.
+    /// How long rows wait for more when they are too few for a file. The default is five minutes.
     pub roll_after: Option<DurationSetting>,
     /// Where corrected rows go as well: `kafka://HOST:PORT/TOPIC`, or `-` for standard output.
     pub to: Option<String>,
-    /// The same for posteriors.
+    /// Where posteriors go as well, written as for `to`.
     pub posteriors_to: Option<String>,
-    /// The same for alarms.
+    /// Where alarms go as well, written as for `to`.
     pub alarms_to: Option<String>,
     /// How often a row reaches a Kafka topic.
     pub delivery: Delivery,

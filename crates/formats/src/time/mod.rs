@@ -1,11 +1,9 @@
 //! The time column. Whatever its type, each time becomes a *stamp*: an integer in the same order.
 
-pub mod choice;
-pub mod inference;
+pub mod local;
 pub mod parts;
 pub mod spelling;
-
-use std::sync::Arc;
+pub mod zone;
 
 use arrow::array::timezone::Tz;
 use arrow::array::{Array, ArrayRef, AsArray, Float64Array, Int64Array, RecordBatch};
@@ -14,13 +12,16 @@ use arrow::compute::kernels::cast_utils::{string_to_datetime, string_to_timestam
 use arrow::datatypes::{DataType, Float64Type, Int64Type, TimeUnit};
 use chrono::{DateTime, FixedOffset, NaiveDate, NaiveDateTime};
 
-use crate::header::Header;
-use crate::settings::input::{DateOrder, InputSettings, TimeUnitSetting};
-use crate::settings::{DurationSetting, TimeSetting};
-use crate::{text_values, zone};
+use crate::settings::input::InputSettings;
+use crate::settings::{DateOrder, DurationSetting, TimeSetting, TimeUnitSetting};
+use crate::table::cells::strings;
+use crate::table::header::Header;
+use crate::values::text;
 use spelling::{ParsedTime, SECOND, billionths};
 use undrift_core::error::{Error, Result};
 use undrift_core::model::roles::TimeKind;
+
+pub use crate::detect::{time_column as choice, time_spelling as inference}; // SHIM
 
 /// The day that spreadsheets count from, in days before 1970.
 const SERIAL_DAYS: f64 = 25_569.0;
@@ -52,18 +53,18 @@ fn output_type(input: &DataType) -> Option<DataType> {
 
 #[derive(Clone)]
 pub struct Clock {
-    /// In the output.
+    /// The type of the time column in the output.
     pub data_type: DataType,
-    /// The input's columns that spell the time; none, if the rows' order is the time.
+    /// The input's columns that hold the time. It is empty if the rows' order is the time.
     pub parts: Vec<String>,
     pub format: Option<String>,
     pub order: Option<DateOrder>,
     pub unit: Option<TimeUnitSetting>,
-    /// Of times that name none, if not UTC. [`Clock::stamps`] and [`Clock::parse`] leave it to their callers.
+    /// The zone of times that name none. [`Clock::stamps`] and [`Clock::parse`] do not apply it; their callers do.
     pub zone: Option<Tz>,
 }
 
-/// Turns a float's bits into an integer in the same order, and back.
+/// Maps a float's bits to an integer that sorts as the float does. It is its own inverse.
 pub fn ordered(bits: i64) -> i64 {
     bits ^ ((bits >> 63) as u64 >> 1) as i64
 }
@@ -72,20 +73,20 @@ fn float_stamp(value: f64) -> Option<i64> {
     value.is_finite().then(|| ordered(value.to_bits() as i64))
 }
 
-/// Nanoseconds since 1970. Whole numbers and decimals of a second are taken digit by digit.
+/// A count since an epoch, in nanoseconds since 1970. Plain decimals are converted exactly, without a float.
 fn counted(text: &str, unit: TimeUnitSetting, decimal_comma: bool) -> Option<i64> {
     let (whole, fraction) = text.split_once(if decimal_comma { ',' } else { '.' }).unwrap_or((text, "0"));
-    if unit != TimeUnitSetting::Serial && text_values::is_digits(whole) && text_values::is_digits(fraction) {
+    if unit != TimeUnitSetting::Serial && text::is_digits(whole) && text::is_digits(fraction) {
         let within = billionths(fraction) * unit.nanoseconds() / SECOND;
         return whole.parse::<i64>().ok()?.checked_mul(unit.nanoseconds())?.checked_add(within);
     }
-    let count = text_values::number(text, decimal_comma).filter(|count| count.is_finite())?;
-    // A day's fraction is good to a millisecond, and other floats to a microsecond.
+    let count = text::number(text, decimal_comma).filter(|count| count.is_finite())?;
+    // A serial date is rounded to a millisecond, and other floats to a microsecond, which is their precision.
     let (count, tick) = if unit == TimeUnitSetting::Serial { (count - SERIAL_DAYS, 1_000_000) } else { (count, 1_000) };
     ((count * (unit.nanoseconds() as f64 / tick as f64)).round() as i64).checked_mul(tick)
 }
 
-fn formatted(text: &str, format: &str) -> Option<i64> {
+pub fn formatted(text: &str, format: &str) -> Option<i64> {
     let zoned = DateTime::parse_from_str(text, format).map(|time| time.naive_utc());
     let time = zoned.or_else(|_| NaiveDateTime::parse_from_str(text, format));
     time.or_else(|_| NaiveDate::parse_from_str(text, format).map(Into::into)).ok()?.and_utc().timestamp_nanos_opt()
@@ -108,7 +109,7 @@ impl Clock {
         })
     }
 
-    /// `None` if the column's type is no time's.
+    /// The clock for a time in these columns. `None` if their type cannot hold a time.
     pub fn of(self, parts: Vec<String>, all: &Header) -> Option<Self> {
         let data_type = match &parts[..] {
             [] => DataType::Int64,
@@ -133,7 +134,7 @@ impl Clock {
         parts::joined(batch, &self.parts, self.format.is_some())
     }
 
-    /// Whether the text is a time on the wall, which says nothing of its zone.
+    /// Whether the text is a local time, which names no zone or offset.
     pub fn is_local(&self, text: &str) -> bool {
         let read_in = |seconds: i32| string_to_datetime(&FixedOffset::east_opt(seconds)?, text).ok();
         match (self.format.as_deref().filter(|format| formatted(text, format).is_some()), self.unit) {
@@ -146,17 +147,21 @@ impl Clock {
         }
     }
 
-    /// For a time that has no rows round it, and so must be unambiguous by itself.
+    /// Parses a single time, in the clock's zone. Without neighbouring rows, one in a repeated hour gives `None`.
     fn parse_alone(&self, text: &str) -> Option<i64> {
-        let (stamp, zone) = (self.parse(text, false)?, self.zone.filter(|_| !self.is_numeric() && self.is_local(text)));
-        zone.map_or(Some(stamp), |zone| zone::instants(&zone, stamp, self.ticks_per_second()).single())
+        let stamp = self.parse(text, false)?;
+        match &self.zone {
+            Some(zone) if !self.is_numeric() && self.is_local(text) => {
+                zone::instants(zone, stamp, self.ticks_per_second()).single()
+            }
+            _ => Some(stamp),
+        }
     }
 
     /// How many of a numeric time's units make a second.
     fn counts_per_second(&self) -> f64 {
-        self.unit
-            .filter(|unit| self.is_numeric() && !unit.is_dated())
-            .map_or(1.0, |unit| (SECOND / unit.nanoseconds()) as f64)
+        let unit = self.unit.filter(|unit| self.is_numeric() && !unit.is_dated());
+        unit.map_or(1.0, |unit| (SECOND / unit.nanoseconds()) as f64)
     }
 
     pub fn is_numeric(&self) -> bool {
@@ -207,14 +212,14 @@ impl Clock {
             return Ok(counts.as_primitive::<Int64Type>().unary_opt(|count| count.checked_mul(unit.nanoseconds())));
         }
         if is_count || column.data_type().is_string() {
-            let texts = cast(&column, &DataType::Utf8)?;
-            return Ok(texts.as_string::<i32>().iter().map(|text| self.parse(text?.trim(), decimal_comma)).collect());
+            return Ok(strings(&column)?.iter().map(|text| self.parse(text?.trim(), decimal_comma)).collect());
         }
-        if let Some(finest) = match column.data_type() {
+        let finest = match column.data_type() {
             DataType::Duration(_) => Some(DataType::Duration(TimeUnit::Nanosecond)),
             DataType::Time32(_) | DataType::Time64(_) => Some(DataType::Time64(TimeUnit::Nanosecond)),
             _ => None,
-        } {
+        };
+        if let Some(finest) = finest {
             let (ticks, scale) = (cast(&cast(&column, &finest)?, &DataType::Int64)?, self.counts_per_second());
             return Ok(ticks.as_primitive::<Int64Type>().unary_opt(|ticks| float_stamp(ticks as f64 / 1e9 * scale)));
         }
@@ -230,8 +235,8 @@ impl Clock {
 
     pub fn parse(&self, text: &str, decimal_comma: bool) -> Option<i64> {
         if self.data_type.is_floating() {
-            let of_day = || Some(ParsedTime::read(text).filter(|written| !written.has_date())?.clock? as f64 / 1e9);
-            let count = text_values::number(text, decimal_comma).or_else(|| Some(of_day()? * self.counts_per_second()));
+            let of_day = || Some(ParsedTime::read(text)?.time_of_day()? as f64 / 1e9);
+            let count = text::number(text, decimal_comma).or_else(|| Some(of_day()? * self.counts_per_second()));
             return count.and_then(float_stamp);
         }
         if self.is_numeric() {
@@ -242,7 +247,7 @@ impl Clock {
             (None, Some(unit)) if unit.is_dated() => counted(text, unit, decimal_comma),
             _ => None,
         };
-        let usual = || ParsedTime::read(text).filter(|_| self.format.is_none())?.instant(self.order);
+        let usual = || if self.format.is_some() { None } else { ParsedTime::read(text)?.instant(self.order) };
         let nanoseconds = own.or_else(|| string_to_timestamp_nanos(text).ok()).or_else(usual)?;
         Some(nanoseconds.div_euclid(SECOND / self.ticks_per_second()))
     }
@@ -261,19 +266,14 @@ impl Clock {
     }
 
     /// The stamp of `--from` or `--until`.
-    pub fn bound(&self, moment: &TimeSetting, flag: &str) -> Result<i64> {
-        let text = match moment {
+    pub fn bound(&self, time: &TimeSetting, flag: &str) -> Result<i64> {
+        let text = match time {
             TimeSetting::Step(step) => step.to_string(),
             TimeSetting::Number(number) => number.to_string(),
             TimeSetting::Text(text) => text.clone(),
         };
-        let rounded_up = || {
-            text.parse::<f64>()
-                .ok()
-                .filter(|number| self.is_numeric() && number.is_finite())
-                .map(|number| number.ceil() as i64)
-        };
-        self.parse_alone(&text).or_else(rounded_up).ok_or_else(|| {
+        let number = || text.parse::<f64>().ok().filter(|number| self.is_numeric() && number.is_finite());
+        self.parse_alone(&text).or_else(|| Some(number()?.ceil() as i64)).ok_or_else(|| {
             let example = if self.is_numeric() {
                 "a number, as the time column holds"
             } else {
@@ -283,7 +283,7 @@ impl Clock {
         })
     }
 
-    /// The stamp of so many seconds after this one.
+    /// The stamp that is `seconds` after this one.
     pub fn later(&self, stamp: i64, seconds: f64) -> i64 {
         match self.data_type.is_floating() {
             true => float_stamp((self.to_seconds()(stamp) + seconds) * self.counts_per_second()).unwrap_or(stamp),
@@ -291,42 +291,38 @@ impl Clock {
         }
     }
 
-    /// A length of time on the scale of [`Clock::to_seconds`]. With a unit, a numeric time is taken
-    /// to count seconds.
-    pub fn length(&self, span: &DurationSetting, setting: &str) -> Result<f64> {
-        span.seconds(self.is_numeric()).filter(|length| *length > 0.0).ok_or_else(|| {
+    /// A length of time on the scale of [`Clock::to_seconds`]. If it has a unit, a numeric time is taken as seconds.
+    pub fn length(&self, duration: &DurationSetting, setting: &str) -> Result<f64> {
+        duration.seconds(self.is_numeric()).filter(|length| *length > 0.0).ok_or_else(|| {
             let example = if self.is_numeric() {
                 "a number above zero, in the units of the time column"
             } else {
                 "a number above zero and its unit, such as 90s, 15min, 12h, 14d or 2w"
             };
-            Error::usage(format!("{setting} `{span}` is no length of time. Give {example}."))
+            Error::usage(format!("{setting} `{duration}` is no length of time. Give {example}."))
         })
     }
 
-    /// A numeric time from [`Clock::to_seconds`], as its column has it.
+    /// Converts a value of [`Clock::to_seconds`] back to the units of a numeric time column.
     pub fn count(&self, seconds: f64) -> f64 {
         let count = seconds * self.counts_per_second();
         if self.data_type.is_floating() { count } else { count.round() }
     }
 
-    /// A time from [`Clock::to_seconds`], for people.
+    /// Formats a value of [`Clock::to_seconds`] for a message.
     pub fn spell(&self, seconds: f64) -> String {
-        let date = DateTime::from_timestamp_millis((1000.0 * seconds).round() as i64).filter(|_| !self.is_numeric());
-        date.map_or_else(
-            || self.count(seconds).to_string(),
-            |date| date.to_rfc3339_opts(chrono::SecondsFormat::AutoSi, true),
-        )
+        match DateTime::from_timestamp_millis((1000.0 * seconds).round() as i64) {
+            Some(date) if !self.is_numeric() => date.to_rfc3339_opts(chrono::SecondsFormat::AutoSi, true),
+            _ => self.count(seconds).to_string(),
+        }
     }
 
-    /// The times behind some stamps, in the output's type.
+    /// Converts stamps to a column of the output's type.
     pub fn column(&self, stamps: Int64Array) -> Result<ArrayRef> {
-        let values: ArrayRef = if self.data_type.is_floating() {
+        if self.data_type.is_floating() {
             let floats: Float64Array = stamps.unary(|stamp| f64::from_bits(ordered(stamp) as u64));
-            Arc::new(floats)
-        } else {
-            Arc::new(stamps)
-        };
-        Ok(cast(&values, &self.data_type)?)
+            return Ok(cast(&floats, &self.data_type)?);
+        }
+        Ok(cast(&stamps, &self.data_type)?)
     }
 }

@@ -2,16 +2,21 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
-use arrow::compute::cast;
-use arrow::datatypes::DataType;
+use arrow::array::{Array, ArrayRef, RecordBatch, StringArray};
 
 use super::spelling::dotted_clock;
-use crate::header::Header;
-use crate::text_values::{is_digits, number, words};
+use crate::table::cells::strings;
+use crate::table::header::Header;
+use crate::values::text::{is_digits, number, words};
 use undrift_core::error::Result;
 
-/// The columns that a setting names. One whose own name holds a comma stays one.
+const TIME_WORDS: &str = "time timestamp stamp tstamp datetime date datum zeit zeitstempel uhrzeit heure fecha hora tiempo temps epoch elapsed";
+
+pub fn has_time_word(words: &[String]) -> bool {
+    words.iter().any(|word| TIME_WORDS.split(' ').any(|known| known == word))
+}
+
+/// Splits a setting into column names at its commas, unless the whole of it names one column.
 pub fn parts(time: &str, is_column: impl Fn(&str) -> bool) -> Vec<String> {
     match time {
         "" => Vec::new(),
@@ -41,24 +46,24 @@ pub fn is_count(parts: &[String], header: &Header) -> bool {
     }
 }
 
-/// As one column. For a format of the user's, the parts just have spaces between them.
+/// Joins the parts into one column of text. With `input.time_format`, they are only separated by spaces.
 pub fn joined(batch: &RecordBatch, parts: &[String], has_format: bool) -> Result<Option<ArrayRef>> {
     let columns = parts.iter().map(|name| batch.column_by_name(name)).collect::<Option<Vec<_>>>().unwrap_or_default();
     if columns.len() < 2 {
         return Ok(columns.first().copied().cloned());
     }
-    let texts = columns.into_iter().map(|column| Ok(cast(column, &DataType::Utf8)?)).collect::<Result<Vec<_>>>()?;
+    let texts = columns.into_iter().map(|column| strings(column)).collect::<Result<Vec<_>>>()?;
     let digits = parts.last().and_then(|name| fraction_digits(name));
     let join = |row: usize| {
-        let cells = texts.iter().map(|texts| texts.is_valid(row).then(|| texts.as_string::<i32>().value(row).trim()));
+        let cells = texts.iter().map(|texts| texts.is_valid(row).then(|| texts.value(row).trim()));
         let cells = cells.collect::<Option<Vec<&str>>>()?;
         Some(if has_format { cells.join(" ") } else { spelled(&cells, digits).unwrap_or_else(|| cells.join(" | ")) })
     };
     Ok(Some(Arc::new((0..batch.num_rows()).map(join).collect::<StringArray>())))
 }
 
-/// A date or its three parts, and then a time of day or its parts, down to a fraction of a second.
-/// That has so many `digits`, if its column's name tells; else it is a fraction or milliseconds.
+/// Spells one time from a date or its three fields, a time of day or its fields, and a fraction of a second. The
+/// fraction has `digits` decimals if its column's name says so; otherwise it is below 1, or counts milliseconds.
 fn spelled(cells: &[&str], digits: Option<usize>) -> Option<String> {
     let cells = Vec::from_iter(
         cells.iter().map(|cell| cell.strip_suffix(".0").filter(|whole| is_digits(whole)).unwrap_or(cell)),
@@ -80,7 +85,7 @@ fn spelled(cells: &[&str], digits: Option<usize>) -> Option<String> {
         [date, rest @ ..] if date.len() == 8 && is_digits(date) => {
             (format!("{}-{}-{}", &date[..4], &date[4..6], &date[6..]), rest)
         }
-        // A timestamp's midnight stays where a fraction is yet to follow.
+        // A lone timestamp keeps its `00:00:00`, since the caller appends a fraction to it.
         [instant] => return Some((*instant).to_owned()),
         [date, rest @ ..] => (date.trim_end_matches("T00:00:00").trim_end_matches(" 00:00:00").to_owned(), rest),
         [] => return None,
@@ -112,6 +117,7 @@ fn spelled(cells: &[&str], digits: Option<usize>) -> Option<String> {
 /// The fraction goes after the seconds, and before any zone or `PM`.
 fn with_fraction(time: &str, fraction: &str) -> String {
     let from = time.find(':').unwrap_or(0);
-    let end = time[from..].find(|mark: char| !mark.is_ascii_digit() && mark != ':').map_or(time.len(), |at| from + at);
+    let end =
+        time[from..].find(|symbol: char| !symbol.is_ascii_digit() && symbol != ':').map_or(time.len(), |at| from + at);
     format!("{}.{fraction}{}", &time[..end], &time[end..])
 }

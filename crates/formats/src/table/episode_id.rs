@@ -54,14 +54,11 @@ impl EpisodeIds {
 
 /// A column of the input's type.
 pub fn column<'a>(ids: impl Iterator<Item = Option<&'a EpisodeId>>, data_type: &DataType) -> Result<ArrayRef> {
+    let number = |id: Option<&EpisodeId>| if let EpisodeId::Number(number) = id? { Some(*number) } else { None };
+    let text = |id: Option<&'a EpisodeId>| if let EpisodeId::Text(text) = id? { Some(text) } else { None };
     let plain: ArrayRef = match is_numbered(data_type) {
-        true => Arc::new(
-            ids.map(|id| if let Some(EpisodeId::Number(number)) = id { Some(*number) } else { None })
-                .collect::<Int64Array>(),
-        ),
-        false => Arc::new(
-            ids.map(|id| if let Some(EpisodeId::Text(text)) = id { Some(text) } else { None }).collect::<StringArray>(),
-        ),
+        true => Arc::new(Int64Array::from_iter(ids.map(number))),
+        false => Arc::new(StringArray::from_iter(ids.map(text))),
     };
     Ok(cast(&plain, data_type)?)
 }

@@ -7,13 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::message::Partition;
 
-/// A tally tells so many kinds of flaw apart, however long a stream runs.
+pub use self::{rejection as flaw, rejection_of as flaw_in}; // SHIM
+
+/// At most this many kinds of reason are counted separately, so that an endless stream needs bounded memory.
 pub const MOST_KINDS: usize = 256;
 
 /// What is wrong with a row.
 #[derive(Clone)]
 pub struct RejectReason {
-    /// The same for all rows with this kind of flaw, so that they can be counted.
+    /// The same text for all rows that are rejected for this reason, so that they can be counted.
     pub kind: String,
     /// The offending value, if there is one.
     pub value: Option<String>,
@@ -22,28 +24,26 @@ pub struct RejectReason {
 /// A row's contents, or why it cannot be used.
 pub type Parsed<T> = std::result::Result<T, RejectReason>;
 
-pub fn flaw(kind: impl Into<String>) -> RejectReason {
+pub fn rejection(kind: impl Into<String>) -> RejectReason {
     RejectReason { kind: kind.into(), value: None }
 }
 
-pub fn flaw_in(kind: impl Into<String>, value: &str) -> RejectReason {
+pub fn rejection_of(kind: impl Into<String>, value: &str) -> RejectReason {
     RejectReason { kind: kind.into(), value: Some(value.to_owned()) }
 }
 
 impl RejectReason {
     pub fn reason(&self) -> String {
         const SHOWN: usize = 60;
-        self.value.as_ref().map_or_else(
-            || self.kind.clone(),
-            |value| format!("{}: {:?}", self.kind, value.chars().take(SHOWN).collect::<String>()),
-        )
+        let Some(value) = &self.value else { return self.kind.clone() };
+        format!("{}: {:?}", self.kind, value.chars().take(SHOWN).collect::<String>())
     }
 }
 
 #[derive(Clone)]
 pub struct Reject {
     pub partition: Option<Arc<Partition>>,
-    /// A message's offset; or else the line of a text file or the row, which count from one.
+    /// A message's offset, or else the number of the line or the row, counted from one.
     pub position: u64,
     pub flaw: RejectReason,
     pub original: Vec<u8>,
@@ -76,13 +76,14 @@ pub struct RowCounts {
     pub unselected: u64,
     /// The devices of `devices` that the input has.
     pub asked_for: BTreeSet<String>,
-    /// Of a long table, the rows that the accepted ones were made from.
+    /// In long form, the number of readings that the accepted rows were made from.
     pub readings: u64,
     /// How often each word stood for a missing value.
     pub missing: BTreeMap<String, u64>,
     /// Channel values that were NaN, infinite or not valid.
     pub non_finite: u64,
-    /// For each kind of flaw: how many rows had it, and the first.
+    /// For each kind of reason: how many rows were rejected for it, and a description of the first.
+    #[serde(rename = "flaws")]
     pub flaws: BTreeMap<String, (u64, String)>,
 }
 
@@ -128,11 +129,11 @@ impl RowCounts {
             .then(|| format!("The input has no device named {}. Check --devices.", undrift_core::text::listed(&absent)))
     }
 
-    /// The commonest flaws, a line each.
+    /// The three commonest reasons, a line each.
     pub fn explanation(&self) -> Vec<String> {
-        let mut flaws: Vec<&(u64, String)> = self.flaws.values().collect();
-        flaws.sort_by_key(|(count, _)| std::cmp::Reverse(*count));
-        flaws.iter().take(3).map(|(count, first)| format!("{count} like {first}")).collect()
+        let mut reasons: Vec<&(u64, String)> = self.flaws.values().collect();
+        reasons.sort_by_key(|(count, _)| std::cmp::Reverse(*count));
+        reasons.iter().take(3).map(|(count, first)| format!("{count} like {first}")).collect()
     }
 
     /// Why the input as a whole is of no use, if most of it was rejected.

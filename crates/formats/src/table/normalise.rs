@@ -10,18 +10,18 @@ use arrow::compute::{cast, filter_record_batch};
 use arrow::datatypes::DataType;
 use arrow::util::display::array_value_to_string;
 
-use crate::cells::{convert, valid_only};
-use crate::columns::{CarriedColumn, ColumnUse, Columns, EPISODE, FIRST_CARRIED, MUTED, MUTED_NAME, ONLY_DEVICE};
-use crate::header::Header;
-use crate::long::readings::CHANNEL;
-use crate::observations::OFF;
+use super::cells::{InvalidValues, convert, floats, good_only, valid_only};
+use super::columns::{
+    CHANNEL, CarriedColumn, ColumnUse, Columns, EPISODE, FIRST_CARRIED, MUTED, MUTED_NAME, ONLY_DEVICE,
+};
+use super::header::Header;
+use super::observations::OFF;
+use super::rejects::{Reject, RejectReason, RowCounts, rejection_of};
 use crate::read::{Chunk, ChunkOrigin};
-use crate::rejects::{Reject, RejectReason, RowCounts};
 use crate::settings::input::InputSettings;
-use crate::text_values::{is_censored, stands_for_nothing};
-use crate::units;
-use crate::wide_quality::good_only;
-use crate::zone::{self, LastSteps};
+use crate::time::local::{LastSteps, from_offset};
+use crate::values::text::{is_censored, stands_for_nothing};
+use crate::values::units;
 use undrift_core::error::Result;
 use undrift_core::model::special_values::Validity;
 
@@ -36,13 +36,13 @@ pub struct Selection {
 impl Selection {
     pub fn new(settings: &InputSettings, columns: &Columns) -> Result<Self> {
         Ok(Self {
-            from: settings.from.as_ref().map(|moment| columns.clock.bound(moment, "--from")).transpose()?,
-            until: settings.until.as_ref().map(|moment| columns.clock.bound(moment, "--until")).transpose()?,
+            from: settings.from.as_ref().map(|time| columns.clock.bound(time, "--from")).transpose()?,
+            until: settings.until.as_ref().map(|time| columns.clock.bound(time, "--until")).transpose()?,
             devices: settings.devices.iter().cloned().collect(),
         })
     }
 
-    /// Empty for all.
+    /// The devices that the user asked for. An empty set selects all.
     pub fn devices(&self) -> &HashSet<String> {
         &self.devices
     }
@@ -51,7 +51,7 @@ impl Selection {
         self.from.is_none() && self.until.is_none() && self.devices.is_empty()
     }
 
-    /// A row that may be wanted, but whose time or device is unreadable, is wanted.
+    /// An unreadable time or device does not exclude a row, so that it is reported as rejected.
     fn wants(&self, device: Option<&str>, stamp: Option<i64>) -> bool {
         let timely =
             |stamp: i64| self.from.is_none_or(|from| stamp >= from) && self.until.is_none_or(|until| stamp < until);
@@ -64,14 +64,15 @@ pub struct KeyColumns {
     pub devices: ArrayRef,
     pub episodes: ArrayRef,
     pub stamps: Int64Array,
-    /// As they are written.
+    /// The times as the input has them.
     pub times: Option<ArrayRef>,
 }
 
 pub fn keys(batch: &RecordBatch, table: &Header, columns: &Columns) -> Result<KeyColumns> {
     let named = |role: &Option<String>| role.as_ref().and_then(|name| batch.column_by_name(name));
     let episode_type = columns.schema.field(EPISODE).data_type();
-    let (times, clock) = (columns.clock.written(batch)?, &columns.clock);
+    let times = columns.clock.written(batch)?;
+    let clock = &columns.clock;
     let decimal_comma = |name: Option<&String>| name.is_some_and(|name| table.decimal_comma(name));
     Ok(KeyColumns {
         devices: match named(&columns.roles.device) {
@@ -88,7 +89,7 @@ pub fn keys(batch: &RecordBatch, table: &Header, columns: &Columns) -> Result<Ke
             Some(times) => {
                 let stamps = clock.stamps(times, clock.parts.len() == 1 && decimal_comma(clock.parts.first()))?;
                 match table.utc_offset(&clock.parts) {
-                    Some(seconds) => zone::from_offset(stamps, times, clock, seconds)?,
+                    Some(seconds) => from_offset(stamps, times, clock, seconds)?,
                     None => stamps,
                 }
             }
@@ -98,7 +99,7 @@ pub fn keys(batch: &RecordBatch, table: &Header, columns: &Columns) -> Result<Ke
     })
 }
 
-/// pandas writes a missing number as NaN, which is no name.
+/// pandas writes a missing number as NaN, which must not become a name.
 fn without_nan(column: &ArrayRef) -> Result<ArrayRef> {
     if column.data_type().is_floating() {
         valid_only(column.clone(), "", &Validity::default(), &mut BTreeMap::new())
@@ -112,20 +113,21 @@ pub fn normalise(
     table: &Header,
     columns: &Columns,
     selection: &Selection,
-    (tally, paces): (&mut RowCounts, &mut LastSteps),
+    (counts, last_steps): (&mut RowCounts, &mut LastSteps),
 ) -> Result<(RecordBatch, Vec<Reject>)> {
-    let Chunk { batch, origin, mut flaws, malformed: mut rejects } = chunk;
-    let (rows, roles) = (batch.num_rows(), &columns.roles);
+    let Chunk { batch, origin, flaws: mut reasons, malformed: mut rejects } = chunk;
+    let rows = batch.num_rows();
+    let roles = &columns.roles;
     let KeyColumns { devices, episodes, stamps, times } = keys(&batch, table, columns)?;
     let stamps = match &times {
         Some(_) if table.utc_offset(&columns.clock.parts).is_some() => stamps,
         Some(times) => {
-            paces.localise(stamps, times, (&devices, batch.column_by_name(CHANNEL)), &columns.clock, &mut flaws)?
+            last_steps.localise(stamps, times, &devices, batch.column_by_name(CHANNEL), &columns.clock, &mut reasons)?
         }
-        None => paces.count(&devices),
+        None => last_steps.count(&devices),
     };
     if let ChunkOrigin::Messages { skipped, .. } = origin {
-        tally.skipped += skipped;
+        counts.skipped += skipped;
     }
     let named = |role: &Option<String>| role.as_ref().and_then(|name| batch.column_by_name(name));
     let needed: [(Option<&ArrayRef>, &dyn Array, &str); 3] = [
@@ -134,29 +136,23 @@ pub fn normalise(
         (named(&roles.episode), &episodes, "episode"),
     ];
     for (original, converted, role) in needed {
-        let Some(original) = original.filter(|_| converted.null_count() > 0) else { continue };
+        let (Some(original), 1..) = (original, converted.null_count()) else { continue };
         let nulls = original.logical_nulls();
         for row in (0..rows).filter(|&row| converted.is_null(row)) {
-            let value = array_value_to_string(original, row)
-                .ok()
-                .filter(|_| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)));
+            let is_written = nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));
+            let value = if is_written { array_value_to_string(original, row).ok() } else { None };
             let kind = format!("the {role} {}", if value.is_some() { "cannot be read" } else { "is missing" });
-            flaws.entry(row).or_insert(RejectReason { kind, value });
+            reasons.entry(row).or_insert(RejectReason { kind, value });
         }
     }
-    let (mut carried, mut non_finite) = (Vec::new(), BTreeMap::<usize, Vec<String>>::new());
-    for (CarriedColumn { name, used, validity, quality, .. }, field) in
-        columns.carried.iter().zip(&columns.schema.fields()[FIRST_CARRIED..])
-    {
+    let mut carried = Vec::new();
+    let mut non_finite = InvalidValues::new();
+    let fields = &columns.schema.fields()[FIRST_CARRIED..];
+    for (CarriedColumn { name, used, validity, quality, .. }, field) in columns.carried.iter().zip(fields) {
         let other = |row: usize, text: &str| match stands_for_nothing(text, &columns.missing) {
             true if is_censored(text) => non_finite.entry(row).or_default().push(format!("{name}={text}")),
-            true => tally.count_missing(text),
-            false => {
-                _ = flaws.entry(row).or_insert_with(|| RejectReason {
-                    kind: format!("`{name}` is not a number"),
-                    value: Some(text.to_owned()),
-                })
-            }
+            true => counts.count_missing(text),
+            false => _ = reasons.entry(row).or_insert_with(|| rejection_of(format!("`{name}` is not a number"), text)),
         };
         let mut column = match (batch.column_by_name(name), table.column(name)) {
             (Some(cells), Some(own)) if *used != ColumnUse::Unused => {
@@ -168,7 +164,7 @@ pub fn normalise(
         if let Some(quality) = quality
             && let Some(codes) = batch.column_by_name(&quality.column)
         {
-            column = good_only(column, name, codes, quality, &mut non_finite)?;
+            column = good_only(column, name, codes, |code| quality.is_bad(code), &mut non_finite)?;
         }
         let is_screened = *used == ColumnUse::Channel || *validity != Validity::default();
         carried.push(if is_screened { valid_only(column, name, validity, &mut non_finite)? } else { column });
@@ -176,58 +172,51 @@ pub fn normalise(
     let muted = muted(&batch, &carried, columns)?;
     let mut keep = vec![true; rows];
     if !selection.is_everything() {
-        keep = devices
-            .as_string::<i32>()
-            .iter()
-            .zip(&stamps)
-            .map(|(device, stamp)| selection.wants(device, stamp))
-            .collect();
-        let present: HashSet<&str> =
-            devices.as_string::<i32>().iter().flatten().filter(|name| selection.devices.contains(*name)).collect();
-        tally.asked_for.extend(present.into_iter().map(str::to_owned));
-        tally.unselected += keep.iter().filter(|wanted| !**wanted).count() as u64;
+        let names = devices.as_string::<i32>();
+        keep = names.iter().zip(&stamps).map(|(device, stamp)| selection.wants(device, stamp)).collect();
+        let present: HashSet<&str> = names.iter().flatten().filter(|name| selection.devices.contains(*name)).collect();
+        counts.asked_for.extend(present.into_iter().map(str::to_owned));
+        counts.unselected += keep.iter().filter(|wanted| !**wanted).count() as u64;
     }
-    // Other devices' rows go on as peers, and are dropped once they have served.
-    let serves = |row: usize| !flaws.contains_key(&row) && selection.wants(None, Some(stamps.value(row)));
-    let serving: Option<Vec<bool>> = columns.site.map(|_| (0..rows).map(serves).collect());
-    for (row, flaw) in flaws {
+    // Unselected devices' rows are kept as peers, and dropped after the peers' centres are computed.
+    let is_peer = |row: usize| !reasons.contains_key(&row) && selection.wants(None, Some(stamps.value(row)));
+    let are_peers: Option<Vec<bool>> = columns.site.map(|_| (0..rows).map(is_peer).collect());
+    for (row, reason) in reasons {
         if std::mem::take(&mut keep[row]) {
-            rejects.push(reject(&batch, &origin, row, flaw));
+            rejects.push(reject(&batch, &origin, row, reason));
         }
     }
-    tally.non_finite +=
-        non_finite.iter().filter(|(row, _)| keep[**row]).map(|(_, marks)| marks.len() as u64).sum::<u64>();
-    let marks: ArrayRef = match non_finite.is_empty() {
+    counts.non_finite +=
+        non_finite.iter().filter(|(row, _)| keep[**row]).map(|(_, invalid)| invalid.len() as u64).sum::<u64>();
+    let invalid: ArrayRef = match non_finite.is_empty() {
         true => new_null_array(&DataType::Utf8, rows),
-        false => {
-            Arc::new((0..rows).map(|row| non_finite.get(&row).map(|marks| marks.join(", "))).collect::<StringArray>())
-        }
+        false => Arc::new(StringArray::from_iter((0..rows).map(|row| Some(non_finite.get(&row)?.join(", "))))),
     };
     let mut all: Vec<ArrayRef> =
-        [devices, episodes, Arc::new(stamps), marks, muted].into_iter().chain(carried).collect();
+        [devices, episodes, Arc::new(stamps), invalid, muted].into_iter().chain(carried).collect();
     all.resize_with(columns.schema.fields().len(), || new_null_array(&DataType::Float64, rows));
-    tally.accepted += keep.iter().filter(|wanted| **wanted).count() as u64;
-    let keep = BooleanArray::from(serving.unwrap_or(keep));
+    counts.accepted += keep.iter().filter(|wanted| **wanted).count() as u64;
+    let keep = BooleanArray::from(are_peers.unwrap_or(keep));
     let accepted = filter_record_batch(&RecordBatch::try_new(columns.schema.clone(), all)?, &keep)?;
     rejects.sort_by_key(|reject| reject.position);
-    tally.count(&table.name, &rejects);
+    counts.count(&table.name, &rejects);
     Ok((accepted, rejects))
 }
 
-/// The flags that the rows bring, with those of the rows in which the machine is off.
+/// The rows' own flags, with [`OFF`] set where the machine is off.
 fn muted(batch: &RecordBatch, carried: &[ArrayRef], columns: &Columns) -> Result<ArrayRef> {
     let data_type = columns.schema.field(MUTED).data_type();
     let brought = batch.column_by_name(MUTED_NAME).filter(|column| column.data_type() == data_type).cloned();
     let brought = brought.unwrap_or_else(|| new_null_array(data_type, batch.num_rows()));
-    let telling =
+    let off_columns =
         columns.carried.iter().zip(carried).filter_map(|(column, values)| Some((column.off.as_ref()?, values)));
-    let telling = telling.map(|(rule, values)| Ok((rule, crate::floats(values)?))).collect::<Result<Vec<_>>>()?;
-    if telling.is_empty() {
+    let off_columns = off_columns.map(|(rule, values)| Ok((rule, floats(values)?))).collect::<Result<Vec<_>>>()?;
+    if off_columns.is_empty() {
         return Ok(brought);
     }
     let flagged = |(row, flags): (usize, Option<&[u8]>)| {
         let mut flags = flags.map(<[u8]>::to_vec);
-        if telling.iter().any(|(rule, values)| rule.is_off(values[row])) {
+        if off_columns.iter().any(|(rule, values)| rule.is_off(values[row])) {
             flags.get_or_insert_with(|| vec![0; OFF + 1])[OFF] = 1;
         }
         flags
@@ -235,10 +224,11 @@ fn muted(batch: &RecordBatch, carried: &[ArrayRef], columns: &Columns) -> Result
     Ok(Arc::new(brought.as_binary::<i32>().iter().enumerate().map(flagged).collect::<BinaryArray>()))
 }
 
-/// A row that has no bytes of its own is spelled as a JSON object of texts.
-pub fn reject(batch: &RecordBatch, origin: &ChunkOrigin, row: usize, flaw: RejectReason) -> Reject {
-    origin.reject(row, flaw, || {
-        let cell = |column: &ArrayRef| array_value_to_string(column, row).ok().filter(|_| column.is_valid(row)).into();
+/// Rejects a row. If the input has no bytes for it, it is recorded as a JSON object of texts.
+pub fn reject(batch: &RecordBatch, origin: &ChunkOrigin, row: usize, reason: RejectReason) -> Reject {
+    origin.reject(row, reason, || {
+        let cell =
+            |column: &ArrayRef| column.is_valid(row).then(|| array_value_to_string(column, row).ok()).flatten().into();
         let columns = batch.schema_ref().fields().iter().zip(batch.columns());
         let cells = columns.map(|(field, column)| (field.name().clone(), cell(column)));
         serde_json::Value::Object(cells.collect()).to_string().into_bytes()

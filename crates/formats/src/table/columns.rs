@@ -7,14 +7,13 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::can_cast_types;
 use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef};
 
-use crate::header::{Column, Header};
-use crate::quality::Qualities;
+use super::header::{Column, Header, missing_column, value_type_of};
 use crate::settings::input::{ColumnSettings, InputSettings};
 use crate::time::{self, Clock};
+use crate::values::quality::Qualities;
 use undrift_core::error::{Error, Result};
 use undrift_core::model::roles::Roles;
 use undrift_core::model::special_values::Validity;
-use undrift_core::text::unknown_name;
 
 // The first columns of the schema; the input's other columns follow in their own order.
 pub const DEVICE: usize = 0;
@@ -24,10 +23,12 @@ pub const EPISODE: usize = 1;
 pub const STAMP: usize = 2;
 /// The channels that were NaN, infinite or not valid in this row, with their values.
 pub const NON_FINITE: usize = 3;
-/// What in this row is no [evidence](crate::observations). It has the null type where that cannot be.
+/// [Flags](super::observations) for what must not be learned from. It has the null type if no row can have any.
 pub const MUTED: usize = 4;
 pub const MUTED_NAME: &str = "undrift:muted";
 pub const FIRST_CARRIED: usize = 5;
+/// In a batch of readings in long form, the column that names each reading's channel.
+pub const CHANNEL: &str = "undrift:channel";
 
 /// The names that the `corrected` table gives its own columns.
 const RESERVED: [&str; 6] = ["device", "episode", "time", "non_finite", MUTED_NAME, "status"];
@@ -44,11 +45,11 @@ pub enum ColumnUse {
 }
 
 pub struct CarriedColumn {
-    /// In the input.
+    /// Its name in the input.
     pub name: String,
     pub used: ColumnUse,
     pub validity: Validity,
-    /// If it tells when the machine is off.
+    /// Its settings, if they say at which of its values the machine is off.
     pub off: Option<ColumnSettings>,
     /// The column that says whether its values are good.
     pub quality: Option<Qualities>,
@@ -65,8 +66,8 @@ pub struct Columns {
     /// The places in the schema of a row's values, and of the `learn` column.
     pub values: Vec<usize>,
     pub learn: Option<usize>,
-    /// The place of the column that says who is a peer, unless the input brings the peers' centres
-    /// or none are needed. Those that we compute follow the carried columns.
+    /// The place of the column that groups peers, if their centres are to be computed. Those follow the carried
+    /// columns.
     pub site: Option<usize>,
 }
 
@@ -90,11 +91,9 @@ pub fn union(tables: &[Header]) -> Result<Vec<Column>> {
                 table.name, column.name, column.data_type, known.data_type
             ))
         };
-        let types = (
-            common(&known.data_type, &column.data_type).ok_or_else(clash)?,
-            common(&known.mostly, &column.mostly).ok_or_else(clash)?,
-        );
-        (known.data_type, known.mostly) = types;
+        let data_type = common(&known.data_type, &column.data_type).ok_or_else(clash)?;
+        known.mostly = common(&known.mostly, &column.mostly).ok_or_else(clash)?;
+        known.data_type = data_type;
     }
     Ok(all)
 }
@@ -115,7 +114,7 @@ pub fn learn_column(settings: &InputSettings) -> &str {
     settings.learn.as_deref().unwrap_or("learn")
 }
 
-/// Every file needs the keys. A value may be lacking in some, or with `optional` in all.
+/// Checks that every file has the keys, and that some file has each value unless it is `optional`.
 fn require(
     tables: &[Header],
     all: &mut Header,
@@ -128,8 +127,8 @@ fn require(
             return Err(missing(table, name, roles));
         }
     }
-    let telling = settings.columns.iter().filter(|(_, own)| own.tells_off()).map(|(name, _)| name);
-    for name in roles.values().filter(|name| !roles.peer_columns().contains(name)).chain(telling) {
+    let off_columns = settings.columns.iter().filter(|(_, own)| own.tells_off()).map(|(name, _)| name);
+    for name in roles.values().filter(|name| !roles.peer_columns().contains(name)).chain(off_columns) {
         match all.column(name) {
             Some(_) => {}
             None if settings.columns.get(name).is_some_and(|own| own.optional) => {
@@ -172,52 +171,44 @@ fn clock(tables: &[Header], all: &Header, parts: Vec<String>, settings: &InputSe
 impl Columns {
     pub fn new(tables: &[Header], roles: Roles, settings: &InputSettings) -> Result<Self> {
         let mut all = Header::new(tables.last().map_or("the input", |table| &table.name), union(tables)?);
-        let brought = |name: &str| all.column(name).is_some();
-        let site = roles.peers().filter(|_| !roles.peer_columns().iter().any(|name| brought(name))).map(str::to_owned);
-        let (computed, parts) =
-            (if site.is_some() { roles.peer_columns() } else { &[] }, time::parts::parts(&roles.time, brought));
+        let has_column = |name: &str| all.column(name).is_some();
+        let has_centres = roles.peer_columns().iter().any(|name| has_column(name));
+        let site = if has_centres { None } else { roles.peers().map(str::to_owned) };
+        let computed = if site.is_some() { roles.peer_columns() } else { &[] };
+        let parts = time::parts::parts(&roles.time, has_column);
         let keys = [&roles.device, &roles.episode, &settings.learn, &site].into_iter().flatten().chain(&parts);
         require(tables, &mut all, &Vec::from_iter(keys), &roles, settings)?;
         let clock = clock(tables, &all, parts, settings)?;
-        let (mut episode_type, mut carried, mut types) = (DataType::Int64, Vec::new(), Vec::new());
+        let mut episode_type = DataType::Int64;
+        let mut carried = Vec::new();
+        let mut types = Vec::new();
         for column @ Column { name, .. } in &all.columns {
             let is = |role: &Option<String>| role.as_ref() == Some(name);
-            let plain =
-                if let DataType::Dictionary(_, values) = &column.data_type { values } else { &column.data_type };
-            if (is(&roles.device) || is(&roles.episode) || is(&site))
-                && (plain.is_nested() || !can_cast_types(plain, &DataType::Utf8))
-            {
+            let plain = value_type_of(&column.data_type);
+            let is_name = is(&roles.device) || is(&roles.episode) || is(&site);
+            if is_name && (plain.is_nested() || !can_cast_types(plain, &DataType::Utf8)) {
                 return Err(unfit(&all, name, "a name must be text or a number"));
             }
             if is(&roles.episode) {
                 episode_type = if *plain == DataType::Null { DataType::Int64 } else { plain.clone() };
             } else if !is(&roles.device) && !clock.parts.contains(name) {
                 let off = settings.columns.get(name).filter(|own| own.tells_off()).cloned();
+                let is_value = roles.values().any(|value| value == name);
                 let used = match () {
                     () if roles.channels.contains(name) => ColumnUse::Channel,
-                    () if roles.values().any(|value| value == name)
-                        || name == learn_column(settings)
-                        || off.is_some() =>
-                    {
-                        ColumnUse::Number
-                    }
+                    () if is_value || name == learn_column(settings) || off.is_some() => ColumnUse::Number,
                     () => ColumnUse::Unused,
                 };
                 types.push(carried_type(column, used).ok_or_else(|| unfit(&all, name, "its role needs numbers"))?);
                 let validity = if used == ColumnUse::Unused { Validity::default() } else { settings.validity(name) };
-                let quality = if roles.values().any(|value| value == name) { settings.quality_of(name) } else { None };
+                let quality = if is_value { settings.quality_of(name) } else { None };
                 let quality = quality.map(|column| Qualities::new(column, settings));
                 carried.push(CarriedColumn { name: name.clone(), used, validity, off, quality });
             }
         }
         let may_mute = settings.is_long() || carried.iter().any(|column| column.off.is_some());
-        let own = [
-            DataType::Utf8,
-            episode_type,
-            DataType::Int64,
-            DataType::Utf8,
-            if may_mute { DataType::Binary } else { DataType::Null },
-        ];
+        let muted_type = if may_mute { DataType::Binary } else { DataType::Null };
+        let own = [DataType::Utf8, episode_type, DataType::Int64, DataType::Utf8, muted_type];
         let names = RESERVED[..FIRST_CARRIED].iter().map(|&name| name.to_owned()).chain(output_names(&carried));
         let fields: Vec<Field> = names
             .zip(own.into_iter().chain(types))
@@ -243,16 +234,16 @@ impl Columns {
         })
     }
 
-    /// For a table that has no values, and whose rows are not learned from.
+    /// Drops carried columns. It is only valid without value columns, since their places would shift.
     pub fn leave_out(&mut self, is_unwanted: impl Fn(&String) -> bool) {
         let is_kept = |place: usize| place < FIRST_CARRIED || !is_unwanted(&self.carried[place - FIRST_CARRIED].name);
         let fields = self.schema.fields().iter().enumerate().filter(|(place, _)| is_kept(*place));
-        (self.schema, self.learn) =
-            (Arc::new(Schema::new(Vec::from_iter(fields.map(|(_, field)| field.clone())))), None);
+        self.schema = Arc::new(Schema::new(Vec::from_iter(fields.map(|(_, field)| field.clone()))));
+        self.learn = None;
         self.carried.retain(|column| !is_unwanted(&column.name));
     }
 
-    /// In the schema, of the input's column of this name, unless it is a key.
+    /// The place in the schema of the input's column of this name, unless it is a key.
     pub fn place(&self, name: &str) -> Option<usize> {
         self.carried.iter().position(|column| column.name == name).map(|index| FIRST_CARRIED + index)
     }
@@ -282,7 +273,7 @@ fn carried_type(column: &Column, used: ColumnUse) -> Option<DataType> {
     if kept { Some(column.mostly.clone()) } else { converts.then_some(DataType::Float64) }
 }
 
-/// A name that we use, in any case, gets `_input` added until it is free.
+/// A name that is reserved, in any letter case, gets `_input` appended until it is free.
 fn output_names(carried: &[CarriedColumn]) -> Vec<String> {
     let mut taken: HashSet<String> = carried.iter().map(|column| column.name.to_lowercase()).collect();
     let rename = |CarriedColumn { name, .. }: &CarriedColumn| {
@@ -295,7 +286,7 @@ fn output_names(carried: &[CarriedColumn]) -> Vec<String> {
     carried.iter().map(rename).collect()
 }
 
-/// `taken` holds lower-case names, since some readers ignore case.
+/// Appends the suffix until the name is not `taken`. Names are compared in lower case, since some readers ignore case.
 pub fn free_name(mut name: String, suffix: &str, taken: &mut HashSet<String>) -> String {
     loop {
         name.push_str(suffix);
@@ -323,9 +314,4 @@ fn missing(table: &Header, name: &str, roles: &Roles) -> Error {
         () => "Check the settings that name it.",
     };
     Error::failure(missing_column(table, name, remedy))
-}
-
-pub fn missing_column(table: &Header, name: &str, remedy: &str) -> String {
-    let names = Vec::from_iter(table.names().into_iter().filter(|name| !name.starts_with("undrift:")));
-    format!("{}: {} {remedy}", table.name, unknown_name("column", name, &names))
 }

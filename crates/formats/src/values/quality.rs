@@ -1,15 +1,14 @@
-//! Which qualities are good. How often a code occurs says nothing: a sensor may be dead for most of a log.
+//! Decides which qualities are good. A code's frequency is not used, since a sensor may be dead for most of a log.
 
 use std::collections::BTreeSet;
 
-use crate::header::Ambiguity;
-use crate::long::names::is_among;
+use super::text::{is_among, is_error_text, truth, words};
 use crate::settings::input::{InputSettings, Marker};
-use crate::text_values::{is_error_text, truth, words};
+use crate::table::header::Ambiguity;
 use undrift_core::text::listed;
 
 const GOOD_WORDS: [&str; 6] = ["ok", "okay", "valid", "validated", "true", "gut"];
-/// An alarm or an override is none of these: the value is then still the sensor's.
+/// Alarms and overrides are not listed, since the value is then still the sensor's.
 const BAD_WORDS: &str = "not fault failed failure error invalid down stale disabled null offline schlecht";
 /// OPC DA's good qualities.
 const GOOD_CODES: std::ops::Range<f64> = 192.0..220.0;
@@ -17,7 +16,7 @@ const GOOD_CODES: std::ops::Range<f64> = 192.0..220.0;
 #[derive(Clone)]
 pub struct Qualities {
     pub column: String,
-    /// The user's.
+    /// The qualities that `input.good` lists.
     good: Vec<Marker>,
     /// The code that the column's name makes good: an OPC UA status code of 0, a validity flag of 1, and the like.
     by_name: Option<f64>,
@@ -40,12 +39,11 @@ pub fn is_opc_word(quality: &str) -> bool {
 }
 
 fn is_plainly_bad(quality: &str) -> bool {
+    // In a JSON object, the word may follow a key.
+    let searched = if quality.starts_with('{') { usize::MAX } else { 1 };
     ["bad", "uncertain", "false"].iter().any(|word| begins(quality, word))
         || is_error_text(quality)
-        || words(quality)
-            .iter()
-            .take(if quality.starts_with('{') { usize::MAX } else { 1 })
-            .any(|word| is_among(word, BAD_WORDS))
+        || words(quality).iter().take(searched).any(|word| is_among(word, BAD_WORDS))
 }
 
 impl Qualities {
@@ -64,7 +62,7 @@ impl Qualities {
         }
         match &words(quality)[..] {
             _ if begins(quality, "good") => true,
-            [no, flaw] if no == "no" => is_among(flaw, BAD_WORDS),
+            [no, word] if no == "no" => is_among(word, BAD_WORDS),
             [first, ..] if GOOD_WORDS.contains(&first.as_str()) => true,
             _ => code(quality).is_some_and(|code| GOOD_CODES.contains(&code)),
         }
@@ -85,8 +83,7 @@ impl Qualities {
             && (!self.good.is_empty() || code(quality).is_some() || truth(quality).is_some() || is_plainly_bad(quality))
     }
 
-    /// Asks where none of the qualities that were `seen` counts as good, though one may be. Afterwards that one
-    /// does, so that `check` can go on.
+    /// Asks if no quality that was `seen` counts as good, though one may be. That one then does, so `check` can go on.
     pub fn settle(&mut self, seen: &BTreeSet<String>) -> Option<Ambiguity> {
         if seen.iter().any(|quality| self.is_good(quality)) {
             return None;

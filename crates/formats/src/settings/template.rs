@@ -18,12 +18,12 @@ impl Template {
         Ok(template)
     }
 
-    /// It fits the end of a path, and no part spans folders.
+    /// The pattern matches the end of a path, and no part spans folders.
     pub fn for_paths(pattern: &str) -> Result<Self> {
         Self::new(pattern, "input.path_pattern", "(?:^|/)", "[^/]")
     }
 
-    /// One that has a named group is a regular expression already.
+    /// A pattern with a named group is taken as a regular expression.
     fn new(pattern: &str, setting: &str, start: &str, any: &str) -> Result<Self> {
         let wrong = |why: &dyn std::fmt::Display| {
             Error::usage(format!(
@@ -31,7 +31,8 @@ impl Template {
             ))
         };
         let (mut expression, mut rest) = (String::new(), pattern);
-        while let Some(at) = rest.find(['{', '*']).filter(|_| !pattern.contains("(?")) {
+        let is_regex = pattern.contains("(?");
+        while !is_regex && let Some(at) = rest.find(['{', '*']) {
             expression += &escape(&rest[..at]);
             if rest[at..].starts_with('*') {
                 (expression, rest) = (format!("{expression}{any}*"), &rest[at + 1..]);
@@ -40,7 +41,7 @@ impl Template {
                 (expression, rest) = (format!("{expression}(?<{name}>{any}+)"), after);
             }
         }
-        expression += &if pattern.contains("(?") { pattern.to_owned() } else { escape(rest) };
+        expression += &if is_regex { pattern.to_owned() } else { escape(rest) };
         let template = Self(Regex::new(&format!("{start}(?:{expression})$")).map_err(|cause| wrong(&cause))?);
         if template.names().count() == 0 { Err(wrong(&"it names no part")) } else { Ok(template) }
     }

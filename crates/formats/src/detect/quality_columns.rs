@@ -1,54 +1,34 @@
-//! Columns that say whether a wide table's values are good.
+//! Finds the columns that say whether a table's values are good.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch};
-use arrow::compute::{cast, nullif};
+use arrow::array::{Array, RecordBatch};
 use arrow::datatypes::DataType;
 
-use crate::columns::missing_column;
-use crate::header::{Ambiguity, Column, Header};
-use crate::quality::{Qualities, is_opc_word};
-use crate::read::InputTable;
+use crate::read::{InputTable, Projection};
 use crate::settings::input::InputSettings;
-use crate::text_values::{is_missing, loose};
+use crate::table::cells::strings;
+use crate::table::header::{Ambiguity, Column, Header, missing_column};
+use crate::values::quality::{Qualities, is_opc_word};
+use crate::values::text::{is_among, is_missing, loose};
 use undrift_core::error::Result;
 
 /// A column of such a name holds qualities, whatever its codes. One of the vaguer names may hold a machine's state.
 const NAMES: [&str; 7] = ["quality", "qualität", "statuscode", "validity", "valid", "questionable", "qc"];
 const VAGUE_NAMES: [&str; 3] = ["status", "flag", "q"];
-/// Codes come in few kinds, unlike a measured quality.
+/// A column with more distinct values is a measured quality, and holds no codes.
 const MOST_CODES: usize = 8;
 /// Of numbers, only OPC's plain "good" marks a column of qualities.
 const OPC_GOOD: f64 = 192.0;
 const FIRST_ROWS: usize = 1024;
-
-/// Makes the values null whose `codes` are bad, and notes them by row.
-pub fn good_only(
-    column: ArrayRef,
-    name: &str,
-    codes: &ArrayRef,
-    qualities: &Qualities,
-    marks: &mut BTreeMap<usize, Vec<String>>,
-) -> Result<ArrayRef> {
-    let codes = cast(codes, &DataType::Utf8)?;
-    let values = crate::floats(&column)?;
-    let is_bad = |(row, code): (usize, Option<&str>)| {
-        let is_bad = |code: &str| !is_missing(code) && qualities.is_bad(code);
-        Some(column.is_valid(row) && code.map(str::trim).is_some_and(is_bad))
-    };
-    let bad: BooleanArray = codes.as_string::<i32>().iter().enumerate().map(is_bad).collect();
-    bad.values().set_indices().for_each(|row| marks.entry(row).or_default().push(format!("{name}={}", values[row])));
-    Ok(nullif(&column, &bad)?)
-}
+const FIRST_READINGS: usize = 256;
 
 /// The codes in a column of these rows.
 pub fn codes_in(rows: &RecordBatch, name: &str) -> Vec<String> {
-    let Some(Ok(codes)) = rows.column_by_name(name).map(|codes| cast(codes, &DataType::Utf8)) else {
+    let Some(Ok(codes)) = rows.column_by_name(name).map(|codes| strings(codes)) else {
         return Vec::new();
     };
-    let codes = codes.as_string::<i32>().iter().flatten().map(str::trim).filter(|code| !is_missing(code));
-    codes.map(str::to_owned).collect()
+    codes.iter().flatten().map(str::trim).filter(|code| !is_missing(code)).map(str::to_owned).collect()
 }
 
 /// The column's first codes, from the first file that has it.
@@ -70,9 +50,8 @@ fn subject<'a>(quality: &str, names: &[&str], numbers: &[&'a Column]) -> Option<
     let others = Vec::from_iter(numbers.iter().map(|column| &column.name).filter(|name| *name != quality));
     match others[..] {
         [only] if stem.is_empty() => Some(only),
-        _ => others
-            .into_iter()
-            .find(|name| !stem.is_empty() && [stem, &format!("{stem}value")].contains(&plain(name).as_str())),
+        _ if stem.is_empty() => None,
+        _ => others.into_iter().find(|name| [stem, &format!("{stem}value")].contains(&plain(name).as_str())),
     }
 }
 
@@ -86,8 +65,8 @@ fn are_known(codes: &[String], known: &Qualities) -> bool {
     has_good && 2 * codes.iter().filter(is_known).count() > codes.len()
 }
 
-/// Finds the columns of qualities by their `first_codes`, and asks about those that cannot be made out.
-/// Where a model `remembers` such a column, the field logs may lack it.
+/// Finds a wide table's quality columns by their `first_codes`, and asks about unclear ones. If a model `remembers`
+/// such a column, the field logs may lack it.
 pub fn settle(
     all: &Header,
     first_codes: impl Fn(&str) -> Result<Vec<String>>,
@@ -95,9 +74,9 @@ pub fn settle(
     remembers: bool,
     notes: &mut Vec<String>,
 ) -> Result<Vec<Ambiguity>> {
-    let mut doubts = Vec::new();
+    let mut ambiguities = Vec::new();
     if settings.quality.is_none() {
-        doubts.extend(find(all, &first_codes, settings, notes)?);
+        ambiguities.extend(find(all, &first_codes, settings, notes)?);
     }
     let own = settings.columns.values().filter_map(|own| own.quality.clone());
     let qualities = match settings.quality.as_deref() {
@@ -108,17 +87,17 @@ pub fn settle(
         match all.column(&name) {
             Some(column) => {
                 let seen = first_codes(&name)?.into_iter().collect();
-                doubts.extend(Qualities::new(name.clone(), settings).settle(&seen));
+                ambiguities.extend(Qualities::new(name.clone(), settings).settle(&seen));
                 if column.mostly.is_numeric() {
                     settings.columns.entry(name).or_default().ignore = true;
                 }
             }
             None if remembers => {}
-            None => doubts
+            None => ambiguities
                 .push(Ambiguity::new("", missing_column(all, &name, "Check the setting that names it as a quality."))),
         }
     }
-    Ok(doubts)
+    Ok(ambiguities)
 }
 
 /// A plain `quality` beside several channels may be the product's, so there is a question about it.
@@ -132,7 +111,7 @@ fn find(
     let is_key = |name: &str| keys.iter().any(|key| key == name || key.split(',').any(|part| part.trim() == name));
     let free = Vec::from_iter(all.columns.iter().filter(|column| !is_key(&column.name)));
     let numbers = Vec::from_iter(free.iter().copied().filter(|column| column.mostly.is_numeric()));
-    let mut doubt = None;
+    let mut ambiguity = None;
     for Column { name, mostly, .. } in free {
         let known = Qualities::new(name.clone(), &InputSettings::default());
         let named = subject(name, &NAMES, &numbers);
@@ -145,7 +124,7 @@ fn find(
                     "{}: `{name}` may say whether each row's values are good. If so, set input.quality={name}, which makes the bad ones null; if it is about something else, set input.quality to ''.",
                     all.name
                 );
-                doubt = Some(Ambiguity::new(format!("input.quality={name}"), question));
+                ambiguity = Some(Ambiguity::new(format!("input.quality={name}"), question));
             }
             continue;
         };
@@ -163,5 +142,32 @@ fn find(
             settings.columns.entry(subject.clone()).or_default().quality = Some(name.clone());
         }
     }
-    Ok(doubt)
+    Ok(ambiguity)
+}
+
+/// Finds a long table's quality column by the first file's first rows.
+pub fn find_quality(tables: &[InputTable], settings: &mut InputSettings, notes: &mut Vec<String>) -> Result<()> {
+    let Some(table) = tables.first() else { return Ok(()) };
+    if let Some(chunk) = table.read(|_| Projection::AsWritten, FIRST_READINGS)?.next().transpose()? {
+        find_quality_in(&chunk.batch, settings, notes);
+    }
+    Ok(())
+}
+
+/// Whatever its name, a column that mostly says `Good`, `Bad` or `Uncertain` is the quality.
+pub fn find_quality_in(rows: &RecordBatch, settings: &mut InputSettings, notes: &mut Vec<String>) {
+    if settings.quality.as_deref() != Some("") {
+        return;
+    }
+    for (field, column) in rows.schema_ref().fields().iter().zip(rows.columns()) {
+        let is_taken = settings.named_columns().any(|name| name == field.name());
+        let Ok(texts) = strings(column) else { continue };
+        let is_quality = |cell: &&str| is_opc_word(cell.trim()) || *cell == "192" && is_among(field.name(), "q status");
+        let qualities = texts.iter().flatten().filter(is_quality);
+        if !is_taken && 2 * qualities.count() > texts.len() {
+            notes.push(format!("`{}` is read as the quality; input.quality='' ignores it.", field.name()));
+            settings.quality = Some(field.name().clone());
+            break;
+        }
+    }
 }

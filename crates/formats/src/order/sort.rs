@@ -5,6 +5,7 @@ use std::collections::BinaryHeap;
 use std::fs::File;
 use std::io::Seek;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::interleave_record_batch;
@@ -12,8 +13,8 @@ use arrow::datatypes::Int64Type;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 
-use crate::columns::{DEVICE, EPISODE, STAMP};
-use crate::order::{RowOrder, SortKey};
+use super::{RowOrder, SortKey};
+use crate::table::columns::{DEVICE, EPISODE, STAMP};
 use undrift_core::error::{Error, Result};
 use undrift_runtime::halt::locked;
 
@@ -23,8 +24,8 @@ pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 const FAN_IN: usize = 32;
 
 pub struct Sorter {
-    pub order: std::sync::Arc<std::sync::Mutex<RowOrder>>,
-    /// Where runs go. They have no names, so nothing is left behind.
+    pub order: Arc<Mutex<RowOrder>>,
+    /// The folder for runs. Their files have no names, so nothing is left behind.
     pub scratch: PathBuf,
     /// The most bytes of rows that are sorted at once.
     pub run_bytes: usize,
@@ -34,8 +35,8 @@ pub struct Sorter {
 
 impl Sorter {
     pub fn sort(self, unsorted: Batches) -> Result<Batches> {
-        // Each run has been through so many merges. Later rows are always in later runs.
-        let mut runs: Vec<(usize, File)> = Vec::new();
+        // Later rows are always in later runs, which keeps the sort stable.
+        let mut runs: Vec<SpilledRun> = Vec::new();
         let (mut held, mut bytes) = (Vec::new(), 0);
         for batch in unsorted {
             let batch = batch?;
@@ -46,22 +47,22 @@ impl Sorter {
                 + batch.num_rows() * size_of::<(SortKey, usize, usize)>();
             held.push(batch);
             if bytes >= self.run_bytes {
-                runs.push((0, self.spill(self.sort_in_memory(std::mem::take(&mut held))?)?));
+                runs.push(SpilledRun { merges: 0, file: self.spill(self.sort_in_memory(std::mem::take(&mut held))?)? });
                 bytes = 0;
             }
             while let Some(first) =
-                runs.len().checked_sub(FAN_IN).filter(|&first| runs[first].0 == runs[runs.len() - 1].0)
+                runs.len().checked_sub(FAN_IN).filter(|&first| runs[first].merges == runs[runs.len() - 1].merges)
             {
-                let depth = runs[first].0 + 1;
+                let merges = runs[first].merges + 1;
                 let merged = self.merge(runs.split_off(first), None)?;
-                runs.push((depth, self.spill(merged)?));
+                runs.push(SpilledRun { merges, file: self.spill(merged)? });
             }
         }
         let last = self.sort_in_memory(held)?;
         if runs.is_empty() { Ok(last) } else { self.merge(runs, Some(last)) }
     }
 
-    fn keys(order: &std::sync::Mutex<RowOrder>, batch: &RecordBatch) -> Result<Vec<SortKey>> {
+    fn keys(order: &Mutex<RowOrder>, batch: &RecordBatch) -> Result<Vec<SortKey>> {
         locked(order).keys(batch.column(DEVICE), batch.column(EPISODE), batch.column(STAMP).as_primitive::<Int64Type>())
     }
 
@@ -91,7 +92,8 @@ impl Sorter {
         let Some(first) = sorted.next().transpose()? else { return Ok(file) };
         let mut writer = StreamWriter::try_new_buffered(&mut file, first.schema_ref()).map_err(|cause| full(&cause))?;
         for batch in [Ok(first)].into_iter().chain(sorted) {
-            let (batch, rows) = (batch?, self.batch_rows.div_ceil(8));
+            let batch = batch?;
+            let rows = self.batch_rows.div_ceil(8);
             for from in (0..batch.num_rows()).step_by(rows) {
                 writer.write(&batch.slice(from, rows.min(batch.num_rows() - from))).map_err(|cause| full(&cause))?;
             }
@@ -102,15 +104,11 @@ impl Sorter {
         Ok(file)
     }
 
-    fn merge(&self, runs: Vec<(usize, File)>, last: Option<Batches>) -> Result<Batches> {
-        let mut merge = Merge {
-            order: self.order.clone(),
-            runs: Vec::new(),
-            heads: BinaryHeap::new(),
-            batch_rows: self.batch_rows,
-        };
-        let reopen = |(_, file): (usize, File)| -> Result<Batches> {
-            Ok(Box::new(StreamReader::try_new_buffered(file, None)?.map(|batch| Ok(batch?))))
+    fn merge(&self, runs: Vec<SpilledRun>, last: Option<Batches>) -> Result<Batches> {
+        let order = self.order.clone();
+        let mut merge = Merge { order, runs: Vec::new(), heads: BinaryHeap::new(), batch_rows: self.batch_rows };
+        let reopen = |run: SpilledRun| -> Result<Batches> {
+            Ok(Box::new(StreamReader::try_new_buffered(run.file, None)?.map(|batch| Ok(batch?))))
         };
         let mut runs = Vec::from_iter(runs.into_iter().map(reopen).chain(last.map(Ok)));
         if locked(&self.order).is_reversed {
@@ -131,6 +129,12 @@ fn scratch_error(folder: &Path, cause: &dyn std::fmt::Display) -> Error {
     ))
 }
 
+struct SpilledRun {
+    /// How many merges its rows have been through. Only runs with the same count are merged early.
+    merges: usize,
+    file: File,
+}
+
 struct SortedRun {
     batches: Batches,
     batch: Option<RecordBatch>,
@@ -139,7 +143,7 @@ struct SortedRun {
 }
 
 struct Merge {
-    order: std::sync::Arc<std::sync::Mutex<RowOrder>>,
+    order: Arc<Mutex<RowOrder>>,
     runs: Vec<SortedRun>,
     /// The next key of each run that has one. Of equal keys, the earlier run's goes first.
     heads: BinaryHeap<Reverse<(SortKey, usize)>>,
@@ -151,7 +155,8 @@ impl Merge {
         let run = &mut self.runs[index];
         run.batch = run.batches.next().transpose()?;
         if let Some(batch) = &run.batch {
-            (run.keys, run.row) = (Sorter::keys(&self.order, batch)?, 0);
+            run.keys = Sorter::keys(&self.order, batch)?;
+            run.row = 0;
             self.heads.extend(run.keys.first().map(|&key| Reverse((key, index))));
         }
         Ok(())
@@ -177,18 +182,15 @@ impl Merge {
                 }
             }
         }
-        Ok(if picks.is_empty() {
-            None
-        } else {
-            Some(interleave_record_batch(&sources.iter().collect::<Vec<_>>(), &picks)?)
-        })
+        if picks.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(interleave_record_batch(&sources.iter().collect::<Vec<_>>(), &picks)?))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use arrow::array::{ArrayRef, Int64Array};
 
     use super::*;

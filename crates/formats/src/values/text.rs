@@ -1,4 +1,6 @@
-//! Numbers, truths and names that arrive as text.
+//! Reads numbers, booleans, missing values and names from text.
+
+use rustc_hash::FxHashMap;
 
 const MISSING: [&str; 14] =
     ["", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "\\n", "-", "–", "—", "--"];
@@ -16,14 +18,14 @@ pub fn is_missing(text: &str) -> bool {
     text.len() <= 4 && MISSING.iter().any(|word| text.eq_ignore_ascii_case(word))
 }
 
-/// A value beyond the sensor's range, such as `<9.0` or `ND`. It is only a bound, and so no evidence.
+/// Whether it is beyond the sensor's range, such as `<9.0` or `ND`. That is only a bound, so it is not learned from.
 pub fn is_censored(text: &str) -> bool {
     let bound = text.strip_prefix(['<', '>', '≤', '≥']).map(|rest| rest.trim_start_matches(['=', ' ']));
-    bound.is_some_and(|bound| bound.starts_with(|mark: char| mark.is_ascii_digit() || "-.".contains(mark)))
+    bound.is_some_and(|bound| bound.starts_with(|symbol: char| symbol.is_ascii_digit() || "-.".contains(symbol)))
         || BELOW_DETECTION.iter().any(|word| text.eq_ignore_ascii_case(word))
 }
 
-/// Such as `#DIV/0!`, `I/O Timeout`, `[-11059] No Good Data` or `???`.
+/// Whether it is an error message, such as `#DIV/0!`, `I/O Timeout`, `[-11059] No Good Data` or `???`.
 pub fn is_error_text(text: &str) -> bool {
     let is_spreadsheets = text.starts_with('#') && text.ends_with(['!', '?']) || text.starts_with("Err:");
     let is_filler = text.bytes().all(|byte| b"#?*-.".contains(&byte));
@@ -36,7 +38,7 @@ pub fn is_error_text(text: &str) -> bool {
         }
 }
 
-/// In a column of numbers. `own` are the user's words for it.
+/// Whether the text means "no value" in a column of numbers. `own` are the user's words for that.
 pub fn stands_for_nothing(text: &str, own: &[String]) -> bool {
     is_missing(text)
         || own.iter().any(|word| word.eq_ignore_ascii_case(text))
@@ -48,7 +50,7 @@ fn one_of(text: &str, pairs: &[[&str; 2]]) -> Option<bool> {
     pairs.iter().find_map(|pair| pair.iter().position(|word| text.eq_ignore_ascii_case(word))).map(|place| place == 1)
 }
 
-/// Only the words that a boolean column prints back.
+/// Reads only `true` and `false`, which a boolean column writes back unchanged.
 pub fn truth(text: &str) -> Option<bool> {
     one_of(text, &[["false", "true"]])
 }
@@ -58,18 +60,18 @@ pub fn boolean(text: &str) -> Option<bool> {
     one_of(text, &[["false", "true"], ["off", "on"], ["no", "yes"]]).or_else(|| one_of(text, &translated))
 }
 
-/// Thousands may be grouped by the other mark, by spaces or by apostrophes.
+/// Reads a number. Thousands may be grouped by the other decimal mark, by spaces or by apostrophes.
 #[inline]
 pub fn number(text: &str, decimal_comma: bool) -> Option<f64> {
     let plain = if decimal_comma { None } else { fast_float2::parse(text).ok() };
-    plain.or_else(|| dressed_number(text, decimal_comma))
+    plain.or_else(|| grouped_number(text, decimal_comma))
 }
 
-fn dressed_number(text: &str, decimal_comma: bool) -> Option<f64> {
+fn grouped_number(text: &str, decimal_comma: bool) -> Option<f64> {
     let (decimal, other) = if decimal_comma { (',', '.') } else { ('.', ',') };
     let unsigned = text.strip_prefix(['-', '−', '+']).unwrap_or(text);
     let (whole, fraction) = unsigned.split_once(decimal).unwrap_or((unsigned, ""));
-    let grouping = whole.chars().find(|&mark| mark == other || " '’\u{a0}\u{202f}".contains(mark));
+    let grouping = whole.chars().find(|&symbol| symbol == other || " '’\u{a0}\u{202f}".contains(symbol));
     let mut plain = String::from(if text.starts_with(['-', '−']) { "-" } else { "+" });
     for (place, group) in whole.split(grouping.unwrap_or(decimal)).enumerate() {
         let fits =
@@ -89,26 +91,43 @@ pub fn is_digits(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// Only a whole number that prints back the same, so that `007` stays text.
+/// Reads a whole number only if it prints back the same, so that `007` stays text.
 pub fn plain_integer(text: &str) -> Option<i64> {
     let digits = text.strip_prefix('-').unwrap_or(text);
-    text.parse().ok().filter(|_| text == "0" || !digits.starts_with(['0', '+']))
+    if text == "0" || !digits.starts_with(['0', '+']) { text.parse().ok() } else { None }
 }
 
 /// A name without its case and its spacing.
 pub fn loose(name: &str) -> String {
-    name.chars().filter(|&mark| !mark.is_whitespace() && !"_-/".contains(mark)).flat_map(char::to_lowercase).collect()
+    name.chars()
+        .filter(|&symbol| !symbol.is_whitespace() && !"_-/".contains(symbol))
+        .flat_map(char::to_lowercase)
+        .collect()
+}
+
+/// Whether the name, in [`loose`] spelling, is one of the `known` words, which are separated by spaces.
+pub fn is_among(name: &str, known: &str) -> bool {
+    let name = loose(name);
+    known.split(' ').any(|known| known == name)
+}
+
+/// Numbers names in the order in which they first appear.
+pub fn number_of(known: &mut FxHashMap<String, usize>, name: &str) -> usize {
+    let next = known.len();
+    known.get(name).copied().unwrap_or_else(|| *known.entry(name.to_owned()).or_insert(next))
 }
 
 /// The words of a name in lower case: `GPSTime (ms)` and `gps_time_ms` both end in `ms`.
 pub fn words(name: &str) -> Vec<String> {
     let (mut spaced, mut last) = (String::new(), ' ');
-    for mark in name.chars() {
-        spaced.extend((mark.is_uppercase() && last.is_lowercase()).then_some(' '));
-        spaced.extend(mark.to_lowercase());
-        last = mark;
+    for symbol in name.chars() {
+        if symbol.is_uppercase() && last.is_lowercase() {
+            spaced.push(' ');
+        }
+        spaced.extend(symbol.to_lowercase());
+        last = symbol;
     }
-    spaced.split(|mark: char| !mark.is_alphabetic()).filter(|word| !word.is_empty()).map(str::to_owned).collect()
+    spaced.split(|symbol: char| !symbol.is_alphabetic()).filter(|word| !word.is_empty()).map(str::to_owned).collect()
 }
 
 #[cfg(test)]

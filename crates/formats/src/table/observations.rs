@@ -5,8 +5,8 @@ use std::ops::Range;
 use arrow::array::{Array, AsArray, BinaryArray, RecordBatch};
 use arrow::buffer::ScalarBuffer;
 
-use crate::columns::{Columns, MUTED};
-use crate::floats;
+use super::cells::floats;
+use super::columns::{Columns, MUTED};
 use undrift_core::error::Result;
 use undrift_core::model::special_values::SpecialValues;
 
@@ -20,14 +20,14 @@ pub const FIRST_VALUE: usize = 2;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Placement {
     OnGrid,
-    /// It is corrected with what is in force, and the estimator does not see it.
+    /// The row is corrected with the current calibration, and the estimator does not see it.
     Between,
-    /// The same, but it is the first after a gap, where an episode may begin. So the estimator sees its time.
+    /// As `Between`, but the first row after a gap. An episode may begin there, so the estimator sees its time.
     AfterGap,
 }
 
 pub struct Observations {
-    /// In the order of a row.
+    /// A column for each value, in the order in which the estimator takes them.
     pub values: Vec<ScalarBuffer<f64>>,
     learn: Option<ScalarBuffer<f64>>,
     muted: Option<BinaryArray>,
@@ -52,7 +52,7 @@ impl Observations {
         self.learn.as_ref().is_none_or(|learn| learn[row] != 0.0) && self.flags(row).get(OFF) != Some(&1)
     }
 
-    /// Whether all of the row is evidence.
+    /// Whether the row is learned from, is on the grid, and has a new reading of every value.
     #[inline(always)]
     pub fn is_whole(&self, row: usize) -> bool {
         self.learns(row) && !self.flags(row).contains(&1)
@@ -71,25 +71,25 @@ impl Observations {
         self.flags(row).get(FIRST_VALUE + value) != Some(&1)
     }
 
-    /// Some rows, one after another, with the values that are only held. Columns that are read a row at a time drive
-    /// one another out of the cache.
+    /// Copies rows into `values`, one after another, including held values. It reads a column at a time, since many
+    /// columns that are read a row at a time evict one another from the cache.
     #[inline(always)]
-    pub fn show(&self, rows: Range<usize>, quirks: &SpecialValues, values: &mut [f64]) {
+    pub fn show(&self, rows: Range<usize>, special_values: &SpecialValues, values: &mut [f64]) {
         let width = self.values.len().max(1);
         for (place, column) in self.values.iter().enumerate() {
             values.chunks_exact_mut(width).zip(&column[rows.clone()]).for_each(|(row, value)| row[place] = *value);
         }
-        values.chunks_exact_mut(width).take(rows.len()).for_each(|row| quirks.prepare(row));
+        values.chunks_exact_mut(width).take(rows.len()).for_each(|row| special_values.prepare(row));
     }
 
-    /// Of the values that are [shown](Self::show), those that are evidence. A held action is still in force.
+    /// The row with NaN for each sensor value that is only held. A held action stays, since it is still in force.
     #[inline(always)]
-    pub fn heard<'a>(&self, row: usize, columns: &Columns, shown: &'a [f64], room: &'a mut Vec<f64>) -> &'a [f64] {
+    pub fn heard<'a>(&self, row: usize, columns: &Columns, values: &'a [f64], buffer: &'a mut Vec<f64>) -> &'a [f64] {
         if self.flags(row).len() <= FIRST_VALUE {
-            return shown;
+            return values;
         }
-        shown.clone_into(room);
-        columns.roles.sensors().filter(|&value| !self.is_new(row, value)).for_each(|value| room[value] = f64::NAN);
-        room
+        values.clone_into(buffer);
+        columns.roles.sensors().filter(|&value| !self.is_new(row, value)).for_each(|value| buffer[value] = f64::NAN);
+        buffer
     }
 }

@@ -3,29 +3,35 @@
 //! Rows are ordered by time. But where a numeric time starts again in each episode, as a step
 //! count does, they are ordered by episode first.
 
+pub mod sort;
+
 use std::collections::HashMap;
 
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
 
-use crate::columns::Columns;
-use crate::episode_id::{EpisodeId, EpisodeIds};
-use crate::normalise::{KeyColumns, keys};
 use crate::read::InputTable;
+use crate::table::columns::Columns;
+use crate::table::episode_id::{EpisodeId, EpisodeIds};
+use crate::table::normalise::{KeyColumns, keys};
 use undrift_core::error::Result;
 
 const SCAN_ROWS: usize = 65_536;
 /// This many episodes are enough to tell whether time starts again.
 const SAMPLED_EPISODES: usize = 4096;
 
-/// The episode's rank where that matters, then the stamp.
-pub type SortKey = (i64, i64);
+/// The episode's rank, which is 0 unless rows are ordered by episode, and then the stamp.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SortKey {
+    episode: i64,
+    stamp: i64,
+}
 
 #[derive(Clone, Default)]
 pub struct RowOrder {
     by_episode: bool,
-    /// The newest row comes first, so of rows that share a time, the last is the earliest.
+    /// Whether the newest row comes first. Of rows that share a time, the last is then the earliest.
     pub is_reversed: bool,
-    /// Episodes whose names are no numbers rank as they first appear on their device.
+    /// Episodes with text for names are ranked in the order in which they first appear.
     ranks: HashMap<(String, EpisodeId), i64>,
 }
 
@@ -48,7 +54,7 @@ impl RowOrder {
 
     pub fn keys(&mut self, devices: &ArrayRef, episodes: &ArrayRef, stamps: &Int64Array) -> Result<Vec<SortKey>> {
         if !self.by_episode {
-            return Ok(stamps.values().iter().map(|&stamp| (0, stamp)).collect());
+            return Ok(stamps.values().iter().map(|&stamp| SortKey { episode: 0, stamp }).collect());
         }
         let episodes = EpisodeIds::new(episodes)?;
         let mut rank = |row: usize| match episodes.get(row) {
@@ -58,15 +64,17 @@ impl RowOrder {
                 *self.ranks.entry((devices.as_string::<i32>().value(row).to_owned(), text)).or_insert(next)
             }
         };
-        Ok(stamps.values().iter().enumerate().map(|(row, &stamp)| (rank(row), stamp)).collect())
+        Ok(stamps.values().iter().enumerate().map(|(row, &stamp)| SortKey { episode: rank(row), stamp }).collect())
     }
 
-    /// Reads no more columns than it must, and stops at the first rows out of order.
+    /// Whether the input is already in order. It reads only the key columns, and stops at the first unordered chunk.
     pub fn holds_in(&mut self, tables: &[InputTable], columns: &Columns) -> Result<bool> {
         let roles = &columns.roles;
-        let names = roles.device.iter().chain(&roles.episode).filter(|_| self.by_episode);
-        let only: Vec<&str> = names.chain(&columns.clock.parts).map(String::as_str).collect();
-        let mut last = (i64::MIN, i64::MIN);
+        let mut only = Vec::from_iter(&columns.clock.parts);
+        if self.by_episode {
+            only.extend(roles.device.iter().chain(&roles.episode));
+        }
+        let mut last = SortKey { episode: i64::MIN, stamp: i64::MIN };
         for table in tables {
             for chunk in table.skim(&only, SCAN_ROWS)? {
                 let KeyColumns { devices, episodes, stamps, .. } = keys(&chunk?.batch, &table.header, columns)?;
@@ -84,18 +92,18 @@ impl RowOrder {
     }
 }
 
-/// Whether most of a device's episodes begin before the one before is half over.
+/// Whether most episodes begin before their device's previous episode is half over.
 fn time_starts_again(tables: &[InputTable], columns: &Columns) -> Result<bool> {
     let roles = &columns.roles;
-    let only: Vec<&str> =
-        roles.device.iter().chain(&roles.episode).chain(&columns.clock.parts).map(String::as_str).collect();
+    let only = Vec::from_iter(roles.device.iter().chain(&roles.episode).chain(&columns.clock.parts));
     let seconds = columns.clock.to_seconds();
     let mut spans: HashMap<String, HashMap<EpisodeId, (f64, f64)>> = HashMap::new();
     let mut sampled = 0;
     for table in tables {
         for chunk in table.skim(&only, SCAN_ROWS)? {
             let keys = keys(&chunk?.batch, &table.header, columns)?;
-            let (devices, episodes) = (keys.devices.as_string::<i32>(), EpisodeIds::new(&keys.episodes)?);
+            let devices = keys.devices.as_string::<i32>();
+            let episodes = EpisodeIds::new(&keys.episodes)?;
             for row in (0..devices.len()).filter(|&row| keys.stamps.is_valid(row) && keys.episodes.is_valid(row)) {
                 // Few devices are sampled, so that each has several episodes in the sample.
                 if spans.len() < SAMPLED_EPISODES / 64 && !spans.contains_key(devices.value(row)) {
