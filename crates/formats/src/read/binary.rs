@@ -1,16 +1,15 @@
 //! Parquet and Arrow IPC files.
 
-use std::fmt::Display;
-
 use arrow::array::RecordBatchReader;
 use arrow::ipc::reader::{FileReader, StreamReader};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
+use super::chunk::{Chunk, ChunkOrigin, Chunks, Projection};
+use super::int96;
 use super::local::LocalFile;
-use super::unpack::FileContents;
-use super::{Chunk, ChunkOrigin, Chunks, Projection, int96};
-use crate::header::Column;
+use super::unpack::{FileContents, damaged};
+use crate::header::{Column, Header};
 use undrift_core::error::{Error, Result};
 
 #[derive(Clone, Copy)]
@@ -20,14 +19,8 @@ pub enum BinaryFormat {
     IpcStream,
 }
 
-pub fn damaged(name: &str, cause: impl Display) -> Error {
-    Error::failure(format!(
-        "{name} is truncated or damaged ({cause}). Copy or export it again; if it is still being written, wait until it is closed."
-    ))
-}
-
 impl BinaryFormat {
-    /// `None` for what may be text.
+    /// `None` if the file may be text or a workbook.
     pub fn detect(name: &str, head: &[u8]) -> Result<Option<Self>> {
         let ending = name.rsplit('.').next().unwrap_or("").to_lowercase();
         let refuse = |what: &str, remedy: &str| {
@@ -52,64 +45,57 @@ impl BinaryFormat {
     }
 }
 
-/// The reader, and the number of rows if the file states it.
+type BatchReader = Box<dyn RecordBatchReader + Send>;
+
+/// Also returns the number of rows, if the file states it. Only Parquet can leave columns out.
 fn open(
-    contents: &FileContents,
-    name: &str,
+    file: std::fs::File,
     format: BinaryFormat,
-    wishes: &[Projection],
+    projections: &[Projection],
     batch_rows: usize,
-) -> Result<(Box<dyn RecordBatchReader + Send>, Option<u64>)> {
-    let opened = contents.open()?;
-    let broken = |cause: &dyn Display| damaged(name, cause);
+) -> std::result::Result<(BatchReader, Option<u64>), Box<dyn std::error::Error>> {
     Ok(match format {
         BinaryFormat::Parquet => {
-            let metadata = int96::metadata(&opened).map_err(|cause| broken(&cause))?;
-            let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(opened, metadata);
-            let wanted =
-                (0..builder.schema().fields().len()).filter(|&place| wishes.get(place) != Some(&Projection::Nothing));
+            let metadata = int96::metadata(&file)?;
+            let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata);
+            let is_wanted = |place: &usize| projections.get(*place) != Some(&Projection::Nothing);
+            let wanted = (0..builder.schema().fields().len()).filter(is_wanted);
             let mask = ProjectionMask::roots(builder.parquet_schema(), wanted);
             let rows = u64::try_from(builder.metadata().file_metadata().num_rows()).ok();
-            (
-                Box::new(
-                    builder
-                        .with_projection(mask)
-                        .with_batch_size(batch_rows)
-                        .build()
-                        .map_err(|cause| broken(&cause))?,
-                ),
-                rows,
-            )
+            (Box::new(builder.with_projection(mask).with_batch_size(batch_rows).build()?), rows)
         }
-        BinaryFormat::IpcFile => {
-            (Box::new(FileReader::try_new_buffered(opened, None).map_err(|cause| broken(&cause))?), None)
-        }
-        BinaryFormat::IpcStream => {
-            (Box::new(StreamReader::try_new_buffered(opened, None).map_err(|cause| broken(&cause))?), None)
-        }
+        BinaryFormat::IpcFile => (Box::new(FileReader::try_new_buffered(file, None)?), None),
+        BinaryFormat::IpcStream => (Box::new(StreamReader::try_new_buffered(file, None)?), None),
     })
 }
 
-pub fn describe(contents: &FileContents, file: &LocalFile, format: BinaryFormat) -> Result<(Vec<Column>, Option<u64>)> {
-    let (reader, rows) = open(contents, &file.name, format, &[], 1)?;
-    let schema = reader.schema();
-    let mut columns = Vec::from_iter(schema.fields().iter().map(|it| Column::new(it.name(), it.data_type().clone())));
+/// Gives the header its columns, and returns the number of rows if the file states it.
+pub fn describe(
+    contents: &FileContents,
+    file: &LocalFile,
+    format: BinaryFormat,
+    header: &mut Header,
+) -> Result<Option<u64>> {
+    let (reader, rows) = open(contents.open()?, format, &[], 1).map_err(|cause| damaged(&file.name, cause))?;
+    header.columns = reader.schema().fields().iter().map(|it| Column::new(it.name(), it.data_type().clone())).collect();
     if let (BinaryFormat::Parquet, Some(earlier)) = (format, &file.earlier) {
-        int96::follow(&contents.open()?, &mut columns, earlier).map_err(|cause| damaged(&file.name, cause))?;
+        int96::match_earlier(&contents.open()?, &mut header.columns, earlier)
+            .map_err(|cause| damaged(&file.name, cause))?;
     }
-    Ok((columns, rows))
+    Ok(rows)
 }
 
 pub fn read(
     contents: &FileContents,
     name: &str,
     format: BinaryFormat,
-    wishes: &[Projection],
+    projections: &[Projection],
     batch_rows: usize,
 ) -> Result<Chunks> {
-    let (reader, _) = open(contents, name, format, wishes, batch_rows)?;
-    let (name, mut rows) = (name.to_owned(), 0);
-    // An IPC file's batches are as large as its writer liked.
+    let (reader, _) = open(contents.open()?, format, projections, batch_rows).map_err(|cause| damaged(name, cause))?;
+    let name = name.to_owned();
+    let mut rows = 0;
+    // An IPC file's batches have the size that its writer chose, so large ones are sliced.
     let pieces = reader.flat_map(move |batch| match batch {
         Ok(batch) => (0..batch.num_rows())
             .step_by(batch_rows)
@@ -118,7 +104,8 @@ pub fn read(
         Err(cause) => vec![Err(damaged(&name, cause))],
     });
     Ok(Box::new(pieces.map(move |batch| {
-        let (batch, origin) = (batch?, ChunkOrigin::Rows(rows));
+        let batch = batch?;
+        let origin = ChunkOrigin::Rows(rows);
         rows += batch.num_rows() as u64;
         Ok(Chunk { batch, origin, flaws: Default::default(), malformed: Vec::new() })
     })))

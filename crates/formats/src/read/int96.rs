@@ -1,6 +1,6 @@
 //! INT96, in which Spark, Hive and Impala write instants: a day and its nanoseconds, in UTC.
 //!
-//! The Parquet reader takes it for nanoseconds in no zone. Those reach only from 1677 to 2262, and wrap round beyond.
+//! By default the Parquet reader gives nanoseconds without a zone, which overflow outside the years 1677 to 2262.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ fn places(metadata: &ArrowReaderMetadata) -> Vec<usize> {
     fields.enumerate().filter(|(_, field)| is_int96(field)).map(|(place, _)| place).collect()
 }
 
-/// Gives each INT96 column at any depth its type. `leaves` tells of each leaf in turn whether it is one.
+/// Gives each INT96 column at any depth its type. `leaves` says for each leaf in turn whether it is INT96.
 fn retyped(field: &FieldRef, leaves: &mut dyn Iterator<Item = bool>, unit: TimeUnit, is_utc: bool) -> FieldRef {
     let mut inner = |field: &FieldRef| retyped(field, leaves, unit, is_utc);
     let data_type = match field.data_type() {
@@ -96,8 +96,8 @@ pub fn metadata(file: &File) -> Result<ArrowReaderMetadata> {
     with_units(&plain, |place| if fine.contains(&place) { TimeUnit::Nanosecond } else { TimeUnit::Microsecond })
 }
 
-/// INT96 has no unit of its own, so it takes the type of timestamp that the results have.
-pub fn follow(file: &File, columns: &mut [Column], earlier: &Header) -> Result<()> {
+/// INT96 has no unit of its own, so it takes the timestamp type of the earlier results.
+pub fn match_earlier(file: &File, columns: &mut [Column], earlier: &Header) -> Result<()> {
     for place in places(&ArrowReaderMetadata::load(file, ArrowReaderOptions::new())?) {
         let name = columns[place].name.clone();
         if let Some(Column { data_type: had @ DataType::Timestamp(TimeUnit::Nanosecond, _), .. }) =

@@ -16,7 +16,7 @@ pub struct LocalFile {
     pub spooled: Option<TempPath>,
     /// `Some` if the file holds a stream's messages.
     pub layout: Option<StreamLayout>,
-    /// The columns whose one value is recorded by the table that the file is part of.
+    /// For a file of a Delta table: the partition columns, whose values are in the table's log.
     pub partition_values: Vec<PartitionValue>,
     /// The columns of the earlier results that its rows are added to.
     pub earlier: Option<Arc<Header>>,

@@ -1,17 +1,18 @@
-//! Reads one file, in whichever format its first bytes announce.
+//! Reads one file, in the format that its first bytes show.
 
 mod binary;
+pub mod chunk;
 mod int96;
+pub mod limits;
 pub mod local;
 mod partitions;
 pub mod spool;
 #[cfg(test)]
 mod tests;
-mod text;
+pub(crate) mod text;
 mod unpack;
 mod xlsx;
 
-use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
@@ -21,140 +22,133 @@ use arrow::datatypes::{Field, Schema};
 use crate::context::IoContext;
 use crate::header::{Ambiguity, Column, Header};
 use crate::message::layout::StreamLayout;
-use crate::message::{Message, Messages};
-use crate::rejects::{Reject, RejectReason};
+use binary::BinaryFormat;
+pub use chunk::Chunk; // SHIM
+pub use chunk::ChunkOrigin; // SHIM
+pub use chunk::Chunks; // SHIM
+pub use chunk::Projection; // SHIM
+pub use limits::MOST_COLUMNS; // SHIM
+pub use limits::check_width; // SHIM
 use local::LocalFile;
 use partitions::PathColumns;
 use text::TextFile;
 use undrift_core::error::{Error, Result};
 use undrift_core::text::listed;
-use unpack::{FileContents, UnpackLimit};
-
-/// The most columns that an input may have.
-pub const MOST_COLUMNS: usize = 4096;
+use unpack::{FileContents, UnpackLimit, damaged};
 
 pub struct InputTable {
     pub file: LocalFile,
     pub header: Header,
+    /// `None` where the format does not state it.
     pub rows: Option<u64>,
     format: InputFormat,
     partitions: PathColumns,
 }
 
 enum InputFormat {
-    Binary(binary::BinaryFormat, FileContents),
+    Binary(BinaryFormat, FileContents),
     Text(Box<TextFile>),
     Messages(StreamLayout, Box<IoContext>),
 }
 
-/// How a column of a text file is wanted. Other formats have their own types.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Projection {
-    Nothing,
-    AsWritten,
-    /// As written, and the rest of each line is not looked at.
-    Skim,
-    /// As floats, in the chunks where it holds nothing else.
-    Numbers,
-}
-
-/// Rows as the file has them.
-pub struct Chunk {
-    pub batch: RecordBatch,
-    pub origin: ChunkOrigin,
-    /// What is known to be wrong with some rows.
-    pub flaws: BTreeMap<usize, RejectReason>,
-    /// Lines that are no rows.
-    pub malformed: Vec<Reject>,
-}
-
-pub enum ChunkOrigin {
-    /// The batch follows this many rows.
-    Rows(u64),
-    /// Each row's line number, and where its bytes lie in `text`.
-    Lines { lines: Vec<(u64, std::ops::Range<usize>)>, text: Vec<u8> },
-    /// Each row's message, and whether it is all of that; and how many messages held nothing new.
-    Messages { messages: Messages, rows: Vec<(usize, bool)>, skipped: u64 },
-}
-
-impl ChunkOrigin {
-    /// A row of a binary file or of a batch has no bytes of its own, so `spell` gives it some.
-    pub fn reject(&self, row: usize, flaw: RejectReason, spell: impl FnOnce() -> Vec<u8>) -> Reject {
-        match self {
-            Self::Rows(_) => Reject { partition: None, position: self.position(row), flaw, original: spell() },
-            Self::Lines { lines, text } => {
-                Reject { partition: None, position: lines[row].0, flaw, original: text[lines[row].1.clone()].to_vec() }
-            }
-            Self::Messages { messages, rows, .. } => match (messages.get(rows[row].0), rows[row].1) {
-                (message, true) => message.reject(flaw),
-                (message, false) => Message { payload: &spell(), ..message }.reject(flaw),
-            },
-        }
-    }
-
-    pub fn position(&self, row: usize) -> u64 {
-        match self {
-            Self::Rows(before) => before + row as u64 + 1,
-            Self::Lines { lines, .. } => lines[row].0,
-            Self::Messages { messages, rows, .. } => messages.get(rows[row].0).envelope.offset as u64,
-        }
-    }
-}
-
-pub type Chunks = Box<dyn Iterator<Item = Result<Chunk>> + Send>;
-
 impl InputTable {
-    pub fn open(mut file: LocalFile, connector: &IoContext) -> Result<Self> {
+    pub fn open(mut file: LocalFile, io: &IoContext) -> Result<Self> {
         if let Some(layout) = file.layout.take() {
-            let (header, partitions) = (Header::new(&file.name, layout.columns()), PathColumns::default());
-            return Ok(Self {
-                file,
-                header,
-                rows: None,
-                format: InputFormat::Messages(layout, connector.clone().into()),
-                partitions,
-            });
+            let header = Header::new(&file.name, layout.columns());
+            let format = InputFormat::Messages(layout, io.clone().into());
+            return Ok(Self { file, header, rows: None, format, partitions: PathColumns::default() });
         }
-        let (format, mut header, rows) = guarded(&file.name, || describe(&file, connector))?;
+        let mut table = guarded(&file.name.clone(), || Self::describe(file, io))?;
+        let Self { file, header, partitions, .. } = &mut table;
         let mut names = std::collections::HashSet::new();
         if let Some(Column { name, .. }) = header.columns.iter().find(|column| !names.insert(&column.name)) {
             return Err(Error::failure(format!("{} has two columns named `{name}`. Rename one of them.", file.name)));
         }
         check_width(&file.name, header.columns.len())?;
-        let partitions = PathColumns::of(&file, &header.columns, connector.input.path_pattern.as_deref())?;
+        *partitions = PathColumns::of(file, &header.columns, io.input.path_pattern.as_deref())?;
         header.columns.extend(partitions.columns());
-        Ok(Self { header, file, rows, format, partitions })
+        Ok(table)
     }
 
-    /// In words.
+    /// Finds the format and the file's own columns.
+    fn describe(file: LocalFile, io: &IoContext) -> Result<Self> {
+        let name = &file.name;
+        let limit = UnpackLimit::of(&file.path, &io.input);
+        let contents = FileContents::at(&file.path).unpacked(name, limit)?;
+        let head = contents.head(8)?;
+        let mut header = Header::new(name, Vec::new());
+        let partitions = PathColumns::default();
+        if let Some(format) = BinaryFormat::detect(name, &head)? {
+            let rows = binary::describe(&contents, &file, format, &mut header)?;
+            return Ok(Self { file, header, rows, format: InputFormat::Binary(format, contents), partitions });
+        }
+        let text = if head.starts_with(b"PK\x03\x04") {
+            let xlsx::Worksheet { contents, name: sheet, alternatives } =
+                xlsx::read(&contents, name, limit, &io.input)?;
+            let text = TextFile::open(contents, Some(&sheet), io, &mut header)?;
+            if !alternatives.is_empty() {
+                let others = listed(&alternatives);
+                let question =
+                    format!("{name} has data in the sheets {sheet} and {others}. Name one with input.sheet.");
+                header.doubts.push(Ambiguity::new(format!("input.sheet={sheet}"), question));
+            }
+            text
+        } else {
+            TextFile::open(contents, None, io, &mut header)?
+        };
+        Ok(Self { file, header, rows: Some(text.rows), format: InputFormat::Text(text.into()), partitions })
+    }
+
+    /// The format, in words for the user.
     pub fn format(&self) -> &str {
         match &self.format {
-            InputFormat::Binary(binary::BinaryFormat::Parquet, _) => "Parquet",
+            InputFormat::Binary(BinaryFormat::Parquet, _) => "Parquet",
             InputFormat::Binary(..) => "Arrow IPC",
             InputFormat::Text(text) => &text.description,
             InputFormat::Messages(..) => "a stream of messages",
         }
     }
 
-    /// The columns that are wished for, under the header's names.
-    pub fn read(&self, wish: impl Fn(&str) -> Projection, batch_rows: usize) -> Result<Chunks> {
+    /// The file's [digest](crate::digest::of_file). Only uncompressed text has one, as a by-product of its scan.
+    pub fn digest(&self) -> Option<u64> {
+        match &self.format {
+            InputFormat::Text(text) if text.source.contents.path == self.file.path => text.source.digest(),
+            _ => None,
+        }
+    }
+
+    /// Reads the projected columns, under the names that the header has now.
+    pub fn read(&self, projection: impl Fn(&str) -> Projection, batch_rows: usize) -> Result<Chunks> {
+        self.chunks(projection, batch_rows, false)
+    }
+
+    /// Reads a few columns as they are written. The chunks may lack their original bytes and their malformed lines.
+    pub fn skim(&self, names: &[impl AsRef<str>], batch_rows: usize) -> Result<Chunks> {
+        let is_wanted = |name: &str| names.iter().any(|wanted| wanted.as_ref() == name);
+        self.chunks(|name| if is_wanted(name) { Projection::AsWritten } else { Projection::Nothing }, batch_rows, true)
+    }
+
+    fn chunks(&self, projection: impl Fn(&str) -> Projection, batch_rows: usize, is_skim: bool) -> Result<Chunks> {
         let columns = &self.header.columns;
-        let wishes = Vec::from_iter(columns.iter().map(|column| wish(&column.name)));
+        let projections = Vec::from_iter(columns.iter().map(|column| projection(&column.name)));
+        // The file's own columns come first, and those of its path after them.
         let own = columns.len() - self.partitions.columns().count();
-        let (name, partitions) = (self.file.name.clone(), self.partitions.clone());
+        let name = self.file.name.clone();
+        let partitions = self.partitions.clone();
         let mut chunks = match &self.format {
             InputFormat::Binary(format, contents) => {
-                guarded(&name, || binary::read(contents, &name, *format, &wishes[..own], batch_rows))?
+                guarded(&name, || binary::read(contents, &name, *format, &projections[..own], batch_rows))?
             }
-            InputFormat::Text(text) => text.read(columns, &wishes[..own], batch_rows)?,
-            InputFormat::Messages(layout, connector) => spool::read(&self.file.path, layout, connector)?,
+            InputFormat::Text(text) => text.read(columns, &projections[..own], batch_rows, is_skim)?,
+            InputFormat::Messages(layout, io) => spool::read(&self.file.path, layout, io)?,
         };
-        let wanted = Vec::from_iter((0..columns.len()).filter(|&place| wishes[place] != Projection::Nothing));
+        let wanted = Vec::from_iter((0..columns.len()).filter(|&place| projections[place] != Projection::Nothing));
         let names = Vec::from_iter(wanted.iter().map(|&place| columns[place].name.clone()));
         let complete = move |chunk: Chunk| {
             undrift_runtime::interrupt::point();
-            let (given, rows) = (chunk.batch.columns(), chunk.batch.num_rows());
-            // Some formats cannot leave columns out.
+            let given = chunk.batch.columns();
+            let rows = chunk.batch.num_rows();
+            // Some formats cannot leave columns out, and give all of them.
             let column = |(at, &place): (usize, &usize)| match place.checked_sub(own) {
                 Some(partition) => partitions.column(partition, rows),
                 None => given[if given.len() == own { place } else { at }].clone(),
@@ -162,61 +156,16 @@ impl InputTable {
             let cells = Vec::from_iter(wanted.iter().enumerate().map(column));
             let fields =
                 names.iter().zip(&cells).map(|(name, cells)| Field::new(name, cells.data_type().clone(), true));
-            let (schema, options) =
-                (Schema::new(Vec::from_iter(fields)), RecordBatchOptions::new().with_row_count(Some(rows)));
-            Ok(Chunk { batch: RecordBatch::try_new_with_options(Arc::new(schema), cells, &options)?, ..chunk })
+            let schema = Arc::new(Schema::new(Vec::from_iter(fields)));
+            let options = RecordBatchOptions::new().with_row_count(Some(rows));
+            Ok(Chunk { batch: RecordBatch::try_new_with_options(schema, cells, &options)?, ..chunk })
         };
         let chunks = std::iter::from_fn(move || guarded(&name, || chunks.next().transpose()).transpose());
         Ok(Box::new(chunks.map(move |chunk| complete(chunk?))))
     }
-
-    /// For a quick look: a line with too many fields may pass for a row.
-    pub fn skim(&self, names: &[impl AsRef<str>], batch_rows: usize) -> Result<Chunks> {
-        self.read(
-            |name| {
-                if names.iter().any(|wanted| wanted.as_ref() == name) { Projection::Skim } else { Projection::Nothing }
-            },
-            batch_rows,
-        )
-    }
 }
 
-fn describe(file: &LocalFile, connector: &IoContext) -> Result<(InputFormat, Header, Option<u64>)> {
-    let (name, limit) = (&file.name, UnpackLimit::of(&file.path, &connector.input));
-    let contents = FileContents::at(&file.path).unpacked(name, limit)?;
-    let head = contents.head(8)?;
-    if let Some(format) = binary::BinaryFormat::detect(name, &head)? {
-        let (columns, rows) = binary::describe(&contents, file, format)?;
-        return Ok((InputFormat::Binary(format, contents), Header::new(name, columns), rows));
-    }
-    let (text, header, rows) = if head.starts_with(b"PK\x03\x04") {
-        let sheet = xlsx::read(&contents, name, limit, &connector.input)?;
-        let (text, mut header, rows) = TextFile::open(sheet.contents, name, Some(&sheet.name), connector)?;
-        let question = format!(
-            "{name} has data in the sheets {} and {}. Name one with input.sheet.",
-            sheet.name,
-            listed(&sheet.rivals)
-        );
-        header.doubts.extend(
-            (!sheet.rivals.is_empty()).then(|| Ambiguity::new(format!("input.sheet={}", sheet.name), question)),
-        );
-        (text, header, rows)
-    } else {
-        TextFile::open(contents, name, None, connector)?
-    };
-    Ok((InputFormat::Text(text.into()), header, Some(rows)))
-}
-
-pub fn check_width(name: &str, columns: usize) -> Result<()> {
-    if columns > MOST_COLUMNS {
-        return Err(Error::failure(format!(
-            "{name} has too many columns: the limit is {MOST_COLUMNS}. Leave out those that are not needed."
-        )));
-    }
-    Ok(())
-}
-
-/// The decoders panic on some damaged files.
+/// Turns a panic into an error, because the libraries' decoders panic on some damaged files.
 fn guarded<T>(name: &str, read: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(|_| Err(binary::damaged(name, "its contents make no sense")))
+    catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(|_| Err(damaged(name, "its contents make no sense")))
 }

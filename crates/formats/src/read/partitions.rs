@@ -23,7 +23,7 @@ struct PathColumn {
 }
 
 impl PathColumn {
-    /// Leading zeros keep it text, as they do in a file.
+    /// Leading zeros keep the value as text, as they do in a file.
     fn spelled(name: String, value: Option<String>) -> Self {
         let data_type = match &value {
             Some(value) if plain_integer(value).is_some() => DataType::Int64,
@@ -33,9 +33,9 @@ impl PathColumn {
         Self { name, value, data_type }
     }
 
-    /// One value says little of a column's type. So it takes the type that the results have, if it can:
+    /// One value says little of a column's type. So it takes the type of the earlier results, if it can:
     /// `month=01` after `month=12` is the number 1.
-    fn follow(&mut self, earlier: &Header) {
+    fn match_earlier(&mut self, earlier: &Header) {
         let is_whole = self.value.as_ref().is_none_or(|value| value.parse::<i64>().is_ok());
         match earlier.find([self.name.as_str()]).map(|column| &column.data_type) {
             Some(DataType::Int64) if is_whole => self.data_type = DataType::Int64,
@@ -50,7 +50,7 @@ impl PathColumn {
 pub struct PathColumns(Vec<PathColumn>);
 
 impl PathColumns {
-    /// A column that the file has itself is taken from the file; of two folders, the inner counts.
+    /// A column that the file has itself overrides the path, and an inner folder overrides an outer one.
     pub fn of(file: &LocalFile, columns: &[Column], pattern: Option<&str>) -> Result<Self> {
         let decode = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
         let is_own = |name: &str| columns.iter().any(|column| loose(&column.name) == loose(name));
@@ -62,9 +62,10 @@ impl PathColumns {
         }));
         let template = pattern.filter(|pattern| !pattern.is_empty()).map(Template::for_paths).transpose()?;
         if let Some(template) = template.filter(|template| !template.names().all(is_own)) {
-            let whole = std::path::absolute(&file.name).ok().filter(|_| file.spooled.is_none());
-            let path = whole
-                .map_or_else(|| file.name.clone(), |whole| whole.display().to_string().replace(MAIN_SEPARATOR, "/"));
+            let path = match std::path::absolute(&file.name) {
+                Ok(whole) if file.spooled.is_none() => whole.display().to_string().replace(MAIN_SEPARATOR, "/"),
+                _ => file.name.clone(),
+            };
             let parts = template.split(&path).ok_or_else(|| {
                 Error::failure(format!(
                     "the path of {} does not end as input.path_pattern `{}` says. Change the pattern, or leave the file out.",
@@ -87,7 +88,7 @@ impl PathColumns {
             }
         }
         if let Some(earlier) = &file.earlier {
-            found.iter_mut().for_each(|partition| partition.follow(earlier));
+            found.iter_mut().for_each(|partition| partition.match_earlier(earlier));
         }
         Ok(Self(found))
     }

@@ -1,3 +1,5 @@
+use std::sync::atomic::Ordering;
+
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 
@@ -17,7 +19,9 @@ fn arbitrary_bytes_never_panic_a_parser() {
             .collect();
         let _ = (is_moment(&text), number(&text, true), number(&text, false), stands_for_nothing(&text, &[]));
         let mut bytes = text.into_bytes();
-        bytes.iter_mut().filter(|_| round % 5 == 0).step_by(3).for_each(|byte| *byte = random.random());
+        if round % 5 == 0 {
+            bytes.iter_mut().step_by(3).for_each(|byte| *byte = random.random());
+        }
         std::fs::write(&file, &bytes).unwrap();
         let input = LocalFile { name: "log".to_owned(), ..LocalFile::at(file.path()) };
         let read = |table: InputTable| {
@@ -34,4 +38,52 @@ fn arbitrary_bytes_never_panic_a_parser() {
         }
     }
     assert!(tables > 200, "{tables}");
+}
+
+fn open(bytes: &[u8]) -> (tempfile::NamedTempFile, InputTable) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    let table = InputTable::open(LocalFile::at(file.path()), &IoContext::plain()).unwrap();
+    (file, table)
+}
+
+/// The line number and the first column's text of each row.
+fn cells(chunks: Result<Chunks>) -> Vec<(u64, String)> {
+    let mut cells = Vec::new();
+    for Chunk { batch, origin, .. } in chunks.unwrap().map(Result::unwrap) {
+        let texts = arrow::array::as_string_array(batch.column(0));
+        cells.extend((0..batch.num_rows()).map(|row| (origin.position(row), texts.value(row).to_owned())));
+    }
+    cells
+}
+
+#[test]
+fn a_csv_file_is_read_twice_however_often_its_keys_are_skimmed() {
+    let rows = String::from_iter((0..200_000).map(|row| format!("{row},pump,{row}.25,1.5\n")));
+    // The only byte beyond ASCII comes long after the sample.
+    let bytes = [b"time,device,flow,heat\n", rows.as_bytes(), b"a comment\n200000,S\xfcd,1.5,1.5\n"].concat();
+    let (file, table) = open(&bytes);
+    let skimmed = cells(table.skim(&["device"], 1000));
+    assert_eq!(skimmed.last(), Some(&(200_003, "Süd".to_owned())));
+    assert_eq!(cells(table.skim(&["time", "device"], 65_536)).len(), 200_001);
+    let devices = |name: &str| if name == "device" { Projection::AsWritten } else { Projection::Nothing };
+    assert!(cells(table.read(devices, 8192)) == skimmed);
+    let InputFormat::Text(text) = &table.format else { unreachable!() };
+    let sample = 2 << 20;
+    assert_eq!(text.source.bytes_read.load(Ordering::Relaxed), 2 * bytes.len() + sample);
+    assert_eq!(table.digest(), crate::digest::of_file(file.path()).ok());
+    assert_eq!(cells(table.skim(&["flow"], 1000))[1].1, "1.25", "a column that is not cached is read from the file");
+}
+
+#[test]
+fn units_read_the_same_in_every_documented_encoding() {
+    for name in ["°C", "µm", "m²", "µg/m³", "Größe"] {
+        let text = format!("time,{name},x {name}\n1,2,3\n2,3,4\n");
+        let legacy = encoding_rs::WINDOWS_1252.encode(&text).0.into_owned();
+        let unmarked = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        let damaged = [text.as_bytes(), b"3,4,\xff\n"].concat();
+        for bytes in [legacy, unmarked, damaged] {
+            assert_eq!(open(&bytes).1.header.names()[1], name);
+        }
+    }
 }

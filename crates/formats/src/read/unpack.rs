@@ -6,18 +6,23 @@ use std::path::{Path, PathBuf};
 
 use tempfile::{NamedTempFile, TempPath};
 
-use super::binary::damaged;
 use crate::settings::input::InputSettings;
 use undrift_core::error::{Error, Result};
 
-/// A file may unpack to so many times its size, or to so many megabytes if that is more.
+/// By default a file may unpack to `MOST_GROWTH` times its size, or to `LEAST_LIMIT_MB` if that is more.
 const MOST_GROWTH: u64 = 200;
 const LEAST_LIMIT_MB: u64 = 256;
 
-/// Where a file's contents are to be read from.
+/// The file itself, or a temporary copy that is deleted when this is dropped.
 pub struct FileContents {
     pub path: PathBuf,
     _copy: Option<TempPath>,
+}
+
+pub fn damaged(name: &str, cause: impl std::fmt::Display) -> Error {
+    Error::failure(format!(
+        "{name} is truncated or damaged ({cause}). Copy or export it again; if it is still being written, wait until it is closed."
+    ))
 }
 
 pub fn no_room(cause: impl std::fmt::Display) -> Error {
@@ -32,6 +37,10 @@ impl FileContents {
     pub fn written(write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<Self> {
         let mut file = BufWriter::new(NamedTempFile::new().map_err(no_room)?);
         write(&mut file)?;
+        Self::of_copy(file)
+    }
+
+    pub fn of_copy(file: BufWriter<NamedTempFile>) -> Result<Self> {
         let (file, copy) = file.into_inner().map_err(|cause| no_room(cause.error()))?.into_parts();
         undrift_core::files::close(file).map_err(no_room)?;
         Ok(Self { path: copy.to_path_buf(), _copy: Some(copy) })
@@ -47,7 +56,7 @@ impl FileContents {
         Ok(head)
     }
 
-    /// Itself, unless it is gzip or zstd.
+    /// Unpacks gzip and zstd to a temporary copy, and returns anything else as it is.
     pub fn unpacked(self, name: &str, limit: UnpackLimit) -> Result<Self> {
         let unpacker: Box<dyn Read> = match self.head(4)?[..] {
             [0x1f, 0x8b, ..] => Box::new(flate2::read::MultiGzDecoder::new(self.open()?)),
@@ -83,7 +92,8 @@ impl UnpackLimit {
 
     /// Returns the count of bytes.
     pub fn copy(self, name: &str, from: impl Read, to: &mut dyn Write) -> Result<u64> {
-        let (mut from, mut bytes) = (BufReader::with_capacity(1 << 18, from), 0);
+        let mut from = BufReader::with_capacity(1 << 18, from);
+        let mut bytes = 0;
         loop {
             let block = from.fill_buf().map_err(|cause| damaged(name, cause))?;
             let length = block.len();

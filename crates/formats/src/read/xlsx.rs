@@ -1,18 +1,18 @@
-//! Copies one sheet of a workbook to CSV, a record for each row, so that it is understood as text is.
+//! Copies one sheet of a workbook to CSV. Its header and types are then detected as those of any text file are, and a
+//! rejected row has a line to show.
 
 use std::fs::File;
 use std::io::{BufReader, Write};
 
 use calamine::{DataRef, ExcelDateTime, Reader, SheetType, SheetVisible, Xlsx};
 
-use super::binary::damaged;
-use super::check_width;
-use super::unpack::{FileContents, UnpackLimit, no_room};
+use super::limits::check_width;
+use super::unpack::{FileContents, UnpackLimit, damaged, no_room};
 use crate::settings::input::InputSettings;
 use undrift_core::error::{Error, Result};
 use undrift_core::text::{listed, unknown_name};
 
-/// A sheet with fewer numbers holds notes, and is no rival to one with data.
+/// A sheet with fewer numbers is taken for notes, if another sheet has more.
 const FEWEST_NUMBERS: usize = 20;
 const MOST_ROWS: u32 = 1 << 20;
 
@@ -22,7 +22,7 @@ pub struct Worksheet {
     pub contents: FileContents,
     pub name: String,
     /// The other sheets that hold data, if none was asked for.
-    pub rivals: Vec<String>,
+    pub alternatives: Vec<String>,
 }
 
 pub fn read(contents: &FileContents, name: &str, limit: UnpackLimit, settings: &InputSettings) -> Result<Worksheet> {
@@ -43,13 +43,13 @@ pub fn read(contents: &FileContents, name: &str, limit: UnpackLimit, settings: &
         }
         None => {}
     }
-    let Some((first, rivals)) = names.split_first() else { return Err(damaged(name, "it shows no sheet")) };
+    let Some((first, alternatives)) = names.split_first() else { return Err(damaged(name, "it shows no sheet")) };
     let decimal = settings.decimal.unwrap_or('.');
-    let contents = FileContents::written(|text| copy(&mut book, (name, first), decimal, limit, text))?;
-    Ok(Worksheet { contents, name: first.clone(), rivals: rivals.to_vec() })
+    let contents = FileContents::written(|text| copy(&mut book, name, first, decimal, limit, text))?;
+    Ok(Worksheet { contents, name: first.clone(), alternatives: alternatives.to_vec() })
 }
 
-/// The sizes that an archive states may be false, so it is unpacked once to no place.
+/// The sizes that an archive states may be false, so it is unpacked once and the bytes are counted.
 fn check_archive(contents: &FileContents, name: &str, limit: UnpackLimit) -> Result<()> {
     let mut archive = zip::ZipArchive::new(BufReader::new(contents.open()?)).map_err(|cause| damaged(name, cause))?;
     if archive.index_for_name("xl/workbook.xml").is_none() {
@@ -66,12 +66,12 @@ fn check_archive(contents: &FileContents, name: &str, limit: UnpackLimit) -> Res
     Ok(())
 }
 
-/// Counts no further than is needed.
+/// Counts the numbers in a sheet, up to `FEWEST_NUMBERS`.
 fn numbers_in(book: &mut Workbook, sheet: &str) -> usize {
     let Ok(mut cells) = book.worksheet_cells_reader(sheet) else { return 0 };
     let is_number = |value: &DataRef<'_>| match value {
         DataRef::Int(_) | DataRef::Float(_) | DataRef::DateTime(_) => true,
-        other => spelled(other, '.').trim_matches('"').parse::<f64>().is_ok(),
+        other => csv_field(other, '.').trim_matches('"').parse::<f64>().is_ok(),
     };
     let cells = std::iter::from_fn(|| cells.next_cell().ok().flatten());
     cells.filter(|cell| is_number(cell.get_value())).take(FEWEST_NUMBERS).count()
@@ -79,15 +79,18 @@ fn numbers_in(book: &mut Workbook, sheet: &str) -> usize {
 
 fn copy(
     book: &mut Workbook,
-    (name, sheet): (&str, &str),
+    name: &str,
+    sheet: &str,
     decimal: char,
     limit: UnpackLimit,
     text: &mut dyn Write,
 ) -> Result<()> {
     let mut cells = book.worksheet_cells_reader(sheet).map_err(|cause| damaged(name, cause))?;
-    let (mut last, mut bytes) = ((0, 0), 0);
+    let mut last = (0, 0);
+    let mut bytes = 0;
     while let Some(cell) = cells.next_cell().map_err(|cause| damaged(name, cause))? {
-        let ((row, column), value) = (cell.get_position(), spelled(cell.get_value(), decimal));
+        let (row, column) = cell.get_position();
+        let value = csv_field(cell.get_value(), decimal);
         if value.is_empty() {
             continue;
         }
@@ -97,14 +100,15 @@ fn copy(
         check_width(name, column as usize + 1)?;
         let skipped = if row == last.0 { column - last.1 } else { column };
         let piece = "\n".repeat((row - last.0) as usize) + &",".repeat(skipped as usize) + &value;
-        (last, bytes) = ((row, column), bytes + piece.len() as u64);
+        last = (row, column);
+        bytes += piece.len() as u64;
         limit.check(name, bytes)?;
         text.write_all(piece.as_bytes()).map_err(no_room)?;
     }
     text.write_all(b"\n").map_err(no_room)
 }
 
-fn spelled(value: &DataRef<'_>, decimal: char) -> String {
+fn csv_field(value: &DataRef<'_>, decimal: char) -> String {
     let quoted =
         |text: &str| if text.is_empty() { String::new() } else { format!("\"{}\"", text.replace('"', "\"\"")) };
     match value {
@@ -116,11 +120,11 @@ fn spelled(value: &DataRef<'_>, decimal: char) -> String {
         DataRef::Error(error) => error.to_string(),
         DataRef::SharedString(text) => quoted(text),
         DataRef::String(text) | DataRef::DateTimeIso(text) | DataRef::DurationIso(text) => quoted(text),
-        DataRef::DateTime(time) => moment(time),
+        DataRef::DateTime(time) => time_text(time),
     }
 }
 
-fn moment(time: &ExcelDateTime) -> String {
+fn time_text(time: &ExcelDateTime) -> String {
     const DAY: i64 = 86_400_000;
     let clock =
         |ms: i64| format!("{:02}:{:02}:{:02}.{:03}", ms / 3_600_000, ms / 60_000 % 60, ms / 1000 % 60, ms % 1000);

@@ -3,19 +3,18 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::decode::MARK;
-use super::grid::{LONGEST_ROW, NEVER_CLOSED, TOO_LONG};
+use super::encoding::BOM;
 use super::shape::{CellKind, SampledRecord, TableShape};
+use super::source::{LONGEST_ROW, NEVER_CLOSED, TOO_LONG, TextPosition};
 use super::split::Separator;
-use crate::header::Ambiguity;
-use crate::read::check_width;
+use crate::header::{Ambiguity, Header};
+use crate::read::limits::check_width;
 use crate::settings::input::InputSettings;
 use crate::text_values::loose;
 use crate::units;
 use undrift_core::error::{Error, Result};
 
-pub const SAMPLE_BYTES: usize = 2 << 20;
-/// In order of preference: a comma also turns up inside numbers, and a space inside names. The last is one column.
+/// In order of preference: commas also occur in numbers, and spaces in names. The last stands for a single column.
 const SEPARATORS: [Separator; 8] = [
     Separator::Byte(b'\t'),
     Separator::Byte(b';'),
@@ -31,17 +30,17 @@ const SEPARATORS: [Separator; 8] = [
 pub struct Dialect {
     pub separator: Separator,
     pub is_sheet: bool,
-    /// Of all of a line's fields; empty where there is none.
+    /// The name of each of a line's fields, or an empty string.
     pub names: Vec<String>,
-    /// What the rows under the header say of each.
+    /// The unit of each field, from the rows under the header.
     pub units: Vec<String>,
     /// The fields of the table that is read.
     pub fields: Range<usize>,
     /// A field that holds a value in nearly every row.
     pub key: Option<usize>,
     pub header_line: Option<u64>,
-    /// The byte and the line at which the rows begin.
-    pub start: (usize, u64),
+    /// Where the rows begin.
+    pub start: TextPosition,
     /// The lines above the rows, which a logger may write again.
     pub preamble: HashSet<Vec<u8>>,
     /// The last line [was cut](super::last_line) within its last cell.
@@ -56,6 +55,7 @@ fn no_table(name: &str) -> Error {
 
 /// Excel's `sep=;` on the first line.
 fn announced(text: &[u8]) -> Option<u8> {
+    let text = text.strip_prefix(BOM).unwrap_or(text);
     match text.strip_prefix(b"\"").unwrap_or(text) {
         &[b's', b'e', b'p', b'=', separator, b'\r' | b'\n' | b'"', ..] => Some(separator),
         _ => None,
@@ -63,18 +63,14 @@ fn announced(text: &[u8]) -> Option<u8> {
 }
 
 fn best_shape(sample: &[u8], is_sheet: bool, settings: &InputSettings) -> Option<TableShape> {
-    let from = if sample.starts_with(MARK) { MARK.len() } else { 0 };
-    let known =
-        if is_sheet { Some(b',') } else { settings.separator.map(|mark| mark as u8).or(announced(&sample[from..])) };
+    let known = if is_sheet { Some(b',') } else { settings.separator.map(|mark| mark as u8).or(announced(sample)) };
     let separators = match known {
         None => &SEPARATORS[..],
         Some(b' ') => &SEPARATORS[4..7],
         Some(byte) => &[Separator::Byte(byte)],
     };
     let occurs = |separator: &&Separator| !matches!(separator, Separator::Byte(byte @ 1..) if known.is_none() && !sample.contains(byte));
-    let shape = |&separator: &Separator| {
-        TableShape::of(sample, from, sample.len() < SAMPLE_BYTES, (separator, is_sheet), settings.header)
-    };
+    let shape = |&separator: &Separator| TableShape::of(sample, separator, is_sheet, settings.header);
     let is_table = |shape: &TableShape| {
         let width = shape.header.map_or(shape.columns.len(), |header| shape.records[header].filled());
         let is_single = shape.separator == Separator::Byte(0) || known.is_some();
@@ -95,12 +91,9 @@ fn best_shape(sample: &[u8], is_sheet: bool, settings: &InputSettings) -> Option
 }
 
 impl Dialect {
-    pub fn detect(
-        sample: &[u8],
-        name: &str,
-        is_sheet: bool,
-        settings: &InputSettings,
-    ) -> Result<(Self, Vec<Ambiguity>)> {
+    /// Adds its questions and notes to the file's `header`.
+    pub fn detect(sample: &[u8], is_sheet: bool, settings: &InputSettings, header: &mut Header) -> Result<Self> {
+        let name = &header.name;
         if sample.iter().take(4096).skip_while(|&&byte| byte != 0).any(|byte| (1..8).contains(byte)) {
             return Err(no_table(name));
         }
@@ -116,7 +109,8 @@ impl Dialect {
                 "{name}:{line}: input.header names this line, which is empty or not among the first thousand. Count lines from 1."
             )));
         }
-        let (records, below) = (&shape.records, shape.header.map_or(0, |header| header + 1));
+        let records = &shape.records;
+        let below = shape.header.map_or(0, |header| header + 1);
         let is_row = |record: &SampledRecord| match shape.header {
             Some(_) => record.has_values() || shape.digits == 0,
             None => {
@@ -131,13 +125,17 @@ impl Dialect {
         let known = |record: &&SampledRecord| record.cells.iter().filter(|cell| units::is_known(cell)).count();
         let row_of_units = records[below..first_row].iter().rev().max_by_key(known);
         let unit = |field: usize| {
-            if shape.columns.get(field) != Some(&CellKind::Moment) {
+            if shape.columns.get(field) != Some(&CellKind::Time) {
                 return row_of_units.and_then(|record| record.cells.get(field)).cloned().unwrap_or_default();
             }
             let cells = records[below..first_row].iter().filter_map(|record| record.cells.get(field));
             Vec::from_iter(cells.map(String::as_str)).join(" ")
         };
-        let after_all = records.last().map_or((0, 1), |last| (last.place.end, last.line));
+        let start = match (records.get(first_row), records.last()) {
+            (Some(row), _) => TextPosition { offset: row.bytes.start, line: row.line },
+            (None, Some(last)) => TextPosition { offset: last.bytes.end, line: last.line },
+            (None, None) => TextPosition { offset: 0, line: 1 },
+        };
         let mut dialect = Self {
             separator: shape.separator,
             is_sheet,
@@ -146,16 +144,24 @@ impl Dialect {
             names,
             key: shape.key,
             header_line: shape.header.map(|header| records[header].line),
-            start: records.get(first_row).map_or(after_all, |record| (record.place.start, record.line)),
+            start,
             is_cut: false,
-            preamble: records[..first_row].iter().map(|record| sample[record.place.clone()].to_vec()).collect(),
+            preamble: records[..first_row].iter().map(|record| sample[record.bytes.clone()].to_vec()).collect(),
         };
-        let doubts =
-            [dialect.choose_table(&records[first_row..], name, settings.table)?, rows_above(&shape, name, settings)];
-        Ok((dialect, doubts.into_iter().flatten().collect()))
+        header.doubts.extend(dialect.choose_table(&records[first_row..], name, settings.table)?);
+        if settings.header.is_none() {
+            header.doubts.extend(rows_above(&shape, name));
+        }
+        if dialect.header_line.is_none() && settings.names.is_empty() {
+            let note = format!(
+                "{name} has no header, so its columns are column_1, column_2 and so on; input.names names them."
+            );
+            header.notes.push(note);
+        }
+        Ok(dialect)
     }
 
-    /// Tables that lie side by side are parted by an empty column, or begin with the same name.
+    /// Tables that lie side by side are separated by an empty column, or begin with the same name.
     fn choose_table(&mut self, rows: &[SampledRecord], name: &str, asked: Option<usize>) -> Result<Option<Ambiguity>> {
         let is_gap =
             |field: usize| self.names[field].is_empty() && rows.iter().all(|row| row.kind(field) == CellKind::Empty);
@@ -192,12 +198,12 @@ impl Dialect {
     }
 }
 
-/// A line with a lone quote is no record. Above the header that is a title, but below it a row would be lost.
+/// The sample skips a line with an unclosed quote. Above the header it is a title, but below it a row would be lost.
 fn check_quotes(sample: &[u8], records: &[SampledRecord], name: &str) -> Result<()> {
     for pair in records.windows(2) {
-        let between = &sample[pair[0].place.end..pair[1].place.start];
-        if let Some(quote) =
-            between.iter().position(|&byte| byte == b'"').filter(|_| between.iter().any(u8::is_ascii_alphanumeric))
+        let between = &sample[pair[0].bytes.end..pair[1].bytes.start];
+        if let Some(quote) = memchr::memchr(b'"', between)
+            && between.iter().any(u8::is_ascii_alphanumeric)
         {
             let line = pair[0].line + between[..quote].iter().filter(|&&byte| byte == b'\n').count() as u64;
             return Err(Error::failure(format!("{name}:{line}: {NEVER_CLOSED}. Mend that line.")));
@@ -210,7 +216,7 @@ fn names(shape: &TableShape, rows: &[SampledRecord], settings: &InputSettings) -
     let widest = rows.iter().filter(|row| shape.fits(row)).map(SampledRecord::filled).max().unwrap_or(0);
     let mut names =
         shape.header.map_or_else(|| vec![String::new(); shape.columns.len()], |at| shape.records[at].cells.clone());
-    // R gives its row numbers no name, and no empty one either.
+    // R writes no header cell for its column of row numbers.
     let counts_rows = || rows.iter().take(8).zip(1..).all(|(row, number)| row.cells[0] == number.to_string());
     if shape.columns.len() == names.len() + 1 && counts_rows() {
         names.insert(0, String::new());
@@ -226,17 +232,18 @@ fn names(shape: &TableShape, rows: &[SampledRecord], settings: &InputSettings) -
     names
 }
 
-/// What is above the header is not read, so it must not be data.
-fn rows_above(shape: &TableShape, name: &str, settings: &InputSettings) -> Option<Ambiguity> {
-    let header = shape.header.filter(|_| settings.header.is_none())?;
+/// Asks if a line above the header looks like a row, because such lines are not read.
+fn rows_above(shape: &TableShape, name: &str) -> Option<Ambiguity> {
+    let header = shape.header?;
     let is_alike = |record: &&SampledRecord| {
-        let is_keyed = shape.key.is_some_and(|key| shape.columns[key] == CellKind::Moment) || record.kind(0).is_value();
+        let is_keyed = shape.key.is_some_and(|key| shape.columns[key] == CellKind::Time) || record.kind(0).is_value();
         shape.fits(record)
             && is_keyed
             && record.filled() >= shape.columns.len()
             && (record.kind(0) != CellKind::Word || shape.columns.len() > 2)
     };
-    let (row, line) = (shape.records[..header].iter().find(is_alike)?.line, shape.records[header].line);
+    let row = shape.records[..header].iter().find(is_alike)?.line;
+    let line = shape.records[header].line;
     Some(Ambiguity::new(
         format!("input.header={line}"),
         format!(

@@ -1,69 +1,66 @@
 //! Some rows of a text file as cells, whatever its syntax.
 
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
-use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BinaryBuilder, Float64Builder, StringArray};
 
-use crate::read::unpack::FileContents;
+use crate::read::chunk::RowLine;
 use crate::rejects::{Reject, RejectReason};
 use crate::text_values::number;
-use undrift_core::error::{Error, Result};
+use undrift_core::error::Result;
 
-pub const LONGEST_ROW: usize = 1 << 20;
-/// Small enough for the processor's cache, since each column is a pass over it.
-const BLOCK_BYTES: usize = 1 << 19;
 pub const MOST_CELLS: usize = 1 << 20;
 
-/// Where a cell's bytes begin and end. Those of a cell that had to be unescaped are [kept](Cells::keep) apart.
-pub type CellSpan = [u32; 2];
-const APART: u32 = 1 << 30;
+/// The range of a cell in [`Cells::bytes`]. The default is an empty cell.
+#[derive(Clone, Copy, Default)]
+pub struct CellSpan {
+    pub from: u32,
+    pub until: u32,
+}
 
 #[derive(Default)]
 pub struct Cells {
     pub spans: Vec<CellSpan>,
-    apart: Vec<u8>,
+    /// The cells' contents, without quotes and escapes.
+    pub bytes: Vec<u8>,
 }
 
 impl Cells {
-    pub fn keep(&mut self, bytes: &[u8]) -> CellSpan {
-        self.apart.extend_from_slice(bytes);
-        [self.apart.len() - bytes.len(), self.apart.len()].map(|at| at as u32 + APART)
+    pub fn store(&mut self, cell: &[u8]) -> CellSpan {
+        let from = self.bytes.len() as u32;
+        self.bytes.extend_from_slice(cell);
+        CellSpan { from, until: self.bytes.len() as u32 }
     }
 
     #[inline(always)]
-    pub fn bytes<'a>(&'a self, text: &'a [u8], [from, until]: CellSpan) -> &'a [u8] {
-        if from < APART {
-            &text[from as usize..until as usize]
-        } else {
-            &self.apart[(from - APART) as usize..(until - APART) as usize]
-        }
+    pub fn get(&self, span: CellSpan) -> &[u8] {
+        &self.bytes[span.from as usize..span.until as usize]
     }
 }
 
 #[derive(Default)]
 pub struct CellGrid {
+    /// The block of the file that the rows are in.
     pub text: Vec<u8>,
     /// Row after row, each of `width` cells, all of them UTF-8.
     pub cells: Cells,
     pub width: usize,
-    /// Each row's line number, and where it lies in `text`.
-    pub lines: Vec<(u64, Range<usize>)>,
+    pub lines: Vec<RowLine>,
     pub malformed: Vec<Reject>,
     pub short_rows: u64,
+    /// For JSON, the names of all the columns so far.
+    pub names: Vec<String>,
 }
 
 impl CellGrid {
-    pub fn reject(&mut self, line: u64, flaw: RejectReason, original: &[u8]) {
-        self.malformed.push(Reject { partition: None, position: line, flaw, original: original.to_vec() });
+    pub fn reject(&mut self, line: u64, reason: RejectReason, original: &[u8]) {
+        self.malformed.push(Reject { partition: None, position: line, flaw: reason, original: original.to_vec() });
     }
 
     #[inline(always)]
     pub fn column(&self, place: usize) -> impl Iterator<Item = &[u8]> {
-        let spans = self.cells.spans.chunks_exact(self.width.max(1));
-        spans.map(move |row| row.get(place).map_or(&[][..], |&span| self.cells.bytes(&self.text, span)))
+        let rows = self.cells.spans.chunks_exact(self.width.max(1));
+        rows.map(move |row| row.get(place).map_or(&[][..], |&span| self.cells.get(span)))
     }
 
     pub fn texts(&self, place: usize) -> Result<ArrayRef> {
@@ -89,44 +86,3 @@ impl CellGrid {
         Some(Arc::new(numbers.finish()))
     }
 }
-
-/// A file's text, a block at a time.
-pub struct TextBlocks {
-    pub name: String,
-    file: File,
-    rest: Vec<u8>,
-    pub has_ended: bool,
-}
-
-impl TextBlocks {
-    pub fn open(contents: &FileContents, name: &str, from: usize) -> Result<Self> {
-        let mut file = contents.open()?;
-        file.seek(SeekFrom::Start(from as u64)).map_err(|cause| Error::reading(&contents.path, cause))?;
-        Ok(Self { name: name.to_owned(), file, rest: Vec::new(), has_ended: false })
-    }
-
-    /// What was left over and some more. `line` is the one that it begins on.
-    pub fn next(&mut self, line: u64, is_stuck: bool) -> Result<Vec<u8>> {
-        let mut text = std::mem::take(&mut self.rest);
-        if is_stuck && text.len() > LONGEST_ROW {
-            return Err(self.broken(line, TOO_LONG));
-        }
-        if !self.has_ended && (is_stuck || text.len() < BLOCK_BYTES) {
-            text.reserve(BLOCK_BYTES);
-            let count = (&mut self.file).take(BLOCK_BYTES as u64).read_to_end(&mut text);
-            self.has_ended = count.map_err(|cause| Error::reading(self.name.as_ref(), cause))? < BLOCK_BYTES;
-        }
-        Ok(text)
-    }
-
-    pub fn leave(&mut self, rest: &[u8]) {
-        self.rest = rest.to_vec();
-    }
-
-    pub fn broken(&self, line: u64, cause: &str) -> Error {
-        Error::failure(format!("{}:{line}: {cause}. Mend that line.", self.name))
-    }
-}
-
-pub const NEVER_CLOSED: &str = "a quote is opened and never closed";
-pub const TOO_LONG: &str = "the row is longer than the limit of 1 MiB, or has a quote that is never closed";

@@ -6,11 +6,32 @@ use std::collections::BTreeSet;
 use arrow::datatypes::DataType;
 
 use super::grid::CellGrid;
-use crate::ambiguity::hidden_numbers::FEWEST_LEVELS;
+use crate::header::Column;
 use crate::text_values::{boolean, is_digits, is_missing, number, plain_integer, stands_for_nothing, truth};
 use crate::units::{self, Quantity};
 
 const MOST_UNITS: usize = 16;
+/// Measurements have at least this many distinct values, whereas labels such as `v1.2` or `Room 1.01` have few.
+pub const FEWEST_LEVELS: usize = 12;
+
+#[derive(Clone, Copy, Default)]
+pub struct ByMark<T> {
+    pub point: T,
+    pub comma: T,
+}
+
+impl<T> ByMark<T> {
+    /// The entry of the mark that is not the decimal mark.
+    pub fn other_than(self, decimal_comma: bool) -> T {
+        if decimal_comma { self.point } else { self.comma }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Example {
+    pub line: u64,
+    pub cell: String,
+}
 
 /// How many cells are of each kind.
 #[derive(Clone, Default)]
@@ -22,52 +43,25 @@ pub struct TypeInference {
     floats: u64,
     /// Numbers that would not come back the same, such as `007` or one of twenty digits.
     codes: u64,
-    /// Those that need a decimal point, and a decimal comma.
-    marked: [u64; 2],
-    /// Those like `1.234`, and like `1,234`.
-    either: [u64; 2],
+    /// Numbers whose mark can only be a decimal mark.
+    marked: ByMark<u64>,
+    /// Numbers like `1.234` and `1,234`, whose mark may also group thousands.
+    ambiguous: ByMark<u64>,
     /// Those like `1.234.567`, which may as well be addresses.
     dotted: u64,
     truths: u64,
     switches: u64,
     words: u64,
-    /// The line and the text of the first like `1,234`.
-    pub doubtful: Option<(u64, String)>,
+    pub first_ambiguous_comma: Example,
     /// Some number is like `1.10`, which a float would not tell from `1.1`.
-    pub has_trailing_zeros: bool,
+    has_trailing_zeros: bool,
     /// Numbers with a unit, which are also counted as numbers, and their units.
     quantities: u64,
     units: BTreeSet<String>,
-    /// They are measurements, and no labels such as `2.1a` or `3 West`: a known unit stands apart from its number, or
-    /// the numbers with decimals come in many kinds.
+    /// The quantities are measurements, and not labels such as `2.1a` or `3 West`: a known unit is set apart from its
+    /// number, or the numbers with decimals have many distinct values (`levels`).
     has_measurement: bool,
     levels: BTreeSet<String>,
-}
-
-/// Has the top bit of the first byte that is no digit, and of none before. A byte is a digit if neither adding
-/// 0x46 nor taking 0x30 sets that bit.
-#[inline(always)]
-fn others(eight: &[u8]) -> u64 {
-    let word = eight.first_chunk().map_or(0, |&bytes| u64::from_le_bytes(bytes));
-    (word.wrapping_add(0x4646_4646_4646_4646) | word.wrapping_sub(0x3030_3030_3030_3030)) & 0x8080_8080_8080_8080
-}
-
-/// The count of a cell's first bytes that are digits.
-#[inline(always)]
-fn digits(cell: &[u8]) -> usize {
-    match others(cell) {
-        others if others != 0 && cell.len() >= 8 => others.trailing_zeros() as usize / 8,
-        _ => cell.iter().take_while(|byte| byte.is_ascii_digit()).count(),
-    }
-}
-
-/// Three words cover a long fraction whatever its length, which spares the processor a guess.
-#[inline(always)]
-fn is_all_digits(cell: &[u8]) -> bool {
-    match cell.len() {
-        length @ 8..=24 => others(cell) | others(&cell[length / 2 - 4..]) | others(&cell[length - 8..]) == 0,
-        _ => cell.iter().all(u8::is_ascii_digit),
-    }
 }
 
 #[inline(always)]
@@ -76,18 +70,18 @@ fn has_trailing_zero(fraction: &[u8]) -> bool {
 }
 
 impl TypeInference {
-    /// `own` are the user's words for a missing value.
-    pub fn add(&mut self, grid: &CellGrid, place: usize, own: &[String]) {
-        for (cell, (line, _)) in grid.column(place).zip(&grid.lines).filter(|(cell, _)| !cell.is_empty()) {
+    /// `missing` are the user's words for a missing value.
+    pub fn add(&mut self, grid: &CellGrid, place: usize, missing: &[String]) {
+        for (cell, line) in grid.column(place).zip(&grid.lines).filter(|(cell, _)| !cell.is_empty()) {
             let unsigned = cell.strip_prefix(b"-").unwrap_or(cell);
-            let whole = digits(unsigned);
+            let whole = unsigned.iter().take_while(|byte| byte.is_ascii_digit()).count();
             let is_padded = whole == 0 || unsigned[0] == b'0' && whole > 1;
             match &unsigned[whole..] {
                 [] if !is_padded && whole < 19 && cell != b"-0" => self.integers += 1,
-                [b'.', fraction @ ..] if !is_padded && is_all_digits(fraction) => {
+                [b'.', fraction @ ..] if !is_padded && fraction.iter().all(u8::is_ascii_digit) => {
                     self.has_trailing_zeros = self.has_trailing_zeros || has_trailing_zero(fraction);
                     let may_group = fraction.len() == 3 && whole <= 3 && unsigned[0] != b'0';
-                    *if may_group { &mut self.either[0] } else { &mut self.marked[0] } += 1;
+                    *if may_group { &mut self.ambiguous.point } else { &mut self.marked.point } += 1;
                 }
                 // Dates and times.
                 [b'-' | b'/' | b':', b'0'..=b'9', ..] if whole > 0 => self.words += 1,
@@ -95,20 +89,20 @@ impl TypeInference {
                 _ if whole == 0 && self.words > 1000 && self.words > 100 * self.numbers() && unsigned.len() > 20 => {
                     self.words += 1
                 }
-                _ => self.add_other(str::from_utf8(cell).unwrap_or(""), *line, own),
+                _ => self.add_other(str::from_utf8(cell).unwrap_or(""), line.number, missing),
             }
         }
     }
 
-    fn add_other(&mut self, cell: &str, line: u64, own: &[String]) {
+    fn add_other(&mut self, cell: &str, line: u64, missing: &[String]) {
         let is_named = cell.starts_with(|mark: char| mark.is_alphabetic() && !"iI".contains(mark));
         let readings = if is_named { [None; 2] } else { [false, true].map(|comma| number(cell, comma)) };
         if !is_named
             && readings == [None; 2]
             && let Some(quantity) = Quantity::read(cell)
-            && !stands_for_nothing(cell, own)
+            && !stands_for_nothing(cell, missing)
         {
-            return self.add_quantity(cell, &quantity, line, own);
+            return self.add_quantity(cell, &quantity, line, missing);
         }
         if let (Some(_), Some((_, fraction))) = (readings[1], cell.split_once(',')) {
             self.has_trailing_zeros |= has_trailing_zero(fraction.as_bytes());
@@ -119,18 +113,20 @@ impl TypeInference {
             [Some(_), _] if plain_integer(cell).is_some() => &mut self.integers,
             [Some(_), _] if is_padded || is_digits(cell.trim_start_matches('+')) => &mut self.codes,
             [Some(point), Some(comma)] if point == comma => &mut self.floats,
-            [Some(_), Some(_)] if cell.contains('.') => &mut self.either[0],
+            [Some(_), Some(_)] if cell.contains('.') => &mut self.ambiguous.point,
             [Some(_), Some(_)] => {
-                self.doubtful.get_or_insert_with(|| (line, cell.to_owned()));
-                &mut self.either[1]
+                if self.ambiguous.comma == 0 {
+                    self.first_ambiguous_comma = Example { line, cell: cell.to_owned() };
+                }
+                &mut self.ambiguous.comma
             }
-            [Some(_), None] => &mut self.marked[0],
-            [None, Some(_)] if cell.contains(',') => &mut self.marked[1],
+            [Some(_), None] => &mut self.marked.point,
+            [None, Some(_)] if cell.contains(',') => &mut self.marked.comma,
             [None, Some(_)] => &mut self.dotted,
             _ if truth(cell).is_some() => &mut self.truths,
             _ if boolean(cell).is_some() => &mut self.switches,
-            _ if (!is_named || !own.is_empty() || cell.bytes().all(|byte| !byte.is_ascii_digit()))
-                && stands_for_nothing(cell, own) =>
+            _ if (!is_named || !missing.is_empty() || cell.bytes().all(|byte| !byte.is_ascii_digit()))
+                && stands_for_nothing(cell, missing) =>
             {
                 &mut self.error_texts
             }
@@ -138,7 +134,7 @@ impl TypeInference {
         } += 1;
     }
 
-    fn add_quantity(&mut self, cell: &str, &Quantity { number, unit }: &Quantity<'_>, line: u64, own: &[String]) {
+    fn add_quantity(&mut self, cell: &str, &Quantity { number, unit }: &Quantity<'_>, line: u64, missing: &[String]) {
         if !self.has_measurement {
             let is_set_apart = cell.len() > number.len() + unit.len() || !unit.starts_with(char::is_alphabetic);
             if number.contains(['.', ',']) && !self.levels.contains(number) {
@@ -150,7 +146,7 @@ impl TypeInference {
             self.units.insert(unit.to_owned());
         }
         self.quantities += 1;
-        self.add_other(number, line, own);
+        self.add_other(number, line, missing);
     }
 
     /// The units in its cells, if most carry one.
@@ -168,7 +164,15 @@ impl TypeInference {
     }
 
     fn numbers(&self) -> u64 {
-        self.integers + self.floats + self.codes + self.marked.iter().chain(&self.either).sum::<u64>()
+        self.integers + self.floats + self.codes + self.fractions()
+    }
+
+    fn fractions(&self) -> u64 {
+        self.marked.point + self.marked.comma + self.ambiguous.point + self.ambiguous.comma
+    }
+
+    pub fn has_fractions(&self) -> bool {
+        self.fractions() > self.words
     }
 
     pub fn is_empty(&self) -> bool {
@@ -178,17 +182,20 @@ impl TypeInference {
 
     /// Whether its own numbers show that the decimal mark is a comma, or is not.
     pub fn decimal_comma(&self) -> Option<bool> {
-        (self.marked != [0, 0] && self.numbers() >= self.words).then_some(self.marked[1] > self.marked[0])
+        (self.marked.point + self.marked.comma > 0 && self.numbers() >= self.words)
+            .then_some(self.marked.comma > self.marked.point)
     }
 
     /// Whether it has numbers like `1.234`, and like `1,234`.
-    pub fn has_either(&self) -> [bool; 2] {
-        self.either.map(|count| count > 0 && self.numbers() >= self.words)
+    pub fn has_ambiguous(&self) -> ByMark<bool> {
+        let has = |count: u64| count > 0 && self.numbers() >= self.words;
+        ByMark { point: has(self.ambiguous.point), comma: has(self.ambiguous.comma) }
     }
 
-    /// The type of all cells, and that of most.
-    pub fn types(&self, decimal_comma: bool) -> (DataType, DataType) {
-        let (misfits, booleans) = (self.marked[usize::from(!decimal_comma)], self.truths + self.switches);
+    /// The column, with the type of all its cells and that of most.
+    pub fn column(&self, name: &str, decimal_comma: bool) -> Column {
+        let misfits = self.marked.other_than(decimal_comma);
+        let booleans = self.truths + self.switches;
         let (dotted, addresses) = if decimal_comma { (self.dotted, 0) } else { (0, self.dotted) };
         let labels = if !self.has_measurement || self.units().is_empty() { self.quantities } else { 0 };
         let numbers = (self.numbers() + dotted - misfits).saturating_sub(labels);
@@ -201,23 +208,7 @@ impl TypeInference {
             () if self.numbers() + dotted - misfits == self.integers && booleans == 0 => (DataType::Int64, words),
             () => (DataType::Float64, self.codes + booleans + words),
         };
-        (if others + self.error_texts == 0 { mostly.clone() } else { DataType::Utf8 }, mostly)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn any_other_byte_at_any_place_ends_the_digits() {
-        for (length, other) in (1..30).flat_map(|length| (0..=255u8).map(move |other| (length, other))) {
-            for place in 0..length {
-                let mut cell = Vec::from_iter((b'0'..=b'9').cycle().take(length));
-                cell[place] = other;
-                let expected = if other.is_ascii_digit() { length } else { place };
-                assert_eq!((digits(&cell), is_all_digits(&cell)), (expected, expected == length));
-            }
-        }
+        let data_type = if others + self.error_texts == 0 { mostly.clone() } else { DataType::Utf8 };
+        Column { mostly, decimal_comma, has_trailing_zeros: self.has_trailing_zeros, ..Column::new(name, data_type) }
     }
 }

@@ -1,24 +1,26 @@
 //! Reads JSON objects as rows: one on each line, one after another, or in a list.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use memchr::{memchr, memchr_iter};
 
-use super::decode::MARK;
-use super::grid::{CellGrid, CellSpan, LONGEST_ROW, MOST_CELLS, TOO_LONG, TextBlocks};
+use super::encoding::BOM;
+use super::grid::{CellGrid, CellSpan, MOST_CELLS};
+use super::source::{LONGEST_ROW, TOO_LONG, TextBlocks, TextPosition, TextSource};
 use crate::context::IoContext;
-use crate::header::{Ambiguity, Spellings};
+use crate::header::{Header, Spellings};
 use crate::long::lists::{Lists, holds_series};
 use crate::message::fields::{FieldValue, Fields};
 use crate::message::json;
 use crate::message::layout::Naming;
-use crate::read::check_width;
-use crate::read::unpack::FileContents;
+use crate::read::chunk::RowLine;
+use crate::read::limits::check_width;
 use undrift_core::error::{Error, Result};
 
-/// So many objects show whether a file's lists hold readings.
+/// The number of objects that decide whether a file's lists hold readings.
 const SAMPLED_OBJECTS: usize = 256;
-/// The rows of one block may have so many cells, once their lists are unfolded.
+/// The most cells that the rows of one block may have, once their lists are unfolded.
 const MOST_UNFOLDED_CELLS: usize = 16 * MOST_CELLS;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -30,7 +32,9 @@ pub enum JsonForm {
 
 /// Where the object or the list at the text's start ends.
 fn end_of_value(text: &[u8]) -> Option<usize> {
-    let (mut depth, mut is_quoted, mut is_escaped) = (0usize, false, false);
+    let mut depth = 0usize;
+    let mut is_quoted = false;
+    let mut is_escaped = false;
     let is_end = |&byte: &u8| {
         match byte {
             _ if is_escaped => is_escaped = false,
@@ -50,10 +54,11 @@ fn list_in(text: &[u8]) -> Option<usize> {
     memchr_iter(b'[', text).map(|at| at + 1).find(|&at| text[at..].trim_ascii_start().starts_with(b"{"))
 }
 
-/// With the byte at which the rows begin. `None` for what is no JSON.
-pub fn detect(sample: &[u8], name: &str) -> Result<Option<(JsonForm, usize)>> {
-    let text = sample.strip_prefix(MARK).unwrap_or(sample).trim_ascii_start();
-    let (from, second) = (sample.len() - text.len(), text.get(1..).unwrap_or(&[]).trim_ascii_start().first());
+/// The form, and the byte at which the rows begin. `None` if the text is not JSON.
+fn detect_form(sample: &[u8], name: &str) -> Result<Option<(JsonForm, usize)>> {
+    let text = sample.strip_prefix(BOM).unwrap_or(sample).trim_ascii_start();
+    let from = sample.len() - text.len();
+    let second = text.get(1..).unwrap_or(&[]).trim_ascii_start().first();
     let no_rows = || {
         Error::failure(format!(
             "{name} is JSON, but no list of objects. Write an object for each row; in pandas, that is orient=\"records\"."
@@ -73,9 +78,7 @@ pub fn detect(sample: &[u8], name: &str) -> Result<Option<(JsonForm, usize)>> {
             Some(end) if holds_series(&text[..end]) => Some((JsonForm::Objects, from)),
             end => match list_in(text) {
                 Some(at)
-                    if !has_lines
-                        || text[..at].iter().filter(|&&byte| byte == b'\n').count() < 1 && end.is_some()
-                        || !text[..at].contains(&b'}') =>
+                    if !has_lines || !text[..at].contains(&b'\n') && end.is_some() || !text[..at].contains(&b'}') =>
                 {
                     Some((JsonForm::List, from + at))
                 }
@@ -88,7 +91,7 @@ pub fn detect(sample: &[u8], name: &str) -> Result<Option<(JsonForm, usize)>> {
     })
 }
 
-/// As pandas writes by default: an object or a list for each column.
+/// Whether the object has an object or a list for each column, as pandas writes by default.
 fn holds_columns(object: &[u8]) -> bool {
     let mut fields = Fields::default();
     let _ = json::read(object, &mut fields);
@@ -97,17 +100,28 @@ fn holds_columns(object: &[u8]) -> bool {
     !fields.cells.is_empty() && fields.cells.iter().all(is_column)
 }
 
-/// How an object's fields become rows and columns.
+/// Where a file's objects are, and how their fields become rows and columns.
 #[derive(Clone)]
-pub struct Mapping {
+pub struct JsonLayout {
+    pub form: JsonForm,
+    start: TextPosition,
     naming: Naming,
     lists: Lists,
+    /// The columns. The scan adds to them as it meets new fields.
+    pub names: Vec<String>,
 }
 
-impl Mapping {
-    /// `sample` is the file's start, from where its rows begin.
-    pub fn new(mut sample: &[u8], name: &str, connector: &IoContext, doubts: &mut Vec<Ambiguity>) -> Self {
-        let naming = Naming::new(&connector.stream);
+impl JsonLayout {
+    /// `None` if the text is not JSON. Adds its questions and notes to the file's `header`.
+    pub fn detect(sample: &[u8], io: &IoContext, header: &mut Header) -> Result<Option<Self>> {
+        let name = &header.name;
+        let Some((form, offset)) = detect_form(sample, name)? else { return Ok(None) };
+        let (before, mut sample) = sample.split_at(offset);
+        if form == JsonForm::List && before.contains(&b'{') {
+            header.notes.push(format!("{name}: only its list is read, and not the fields round it."));
+        }
+        let start = TextPosition { offset, line: 1 + memchr_iter(b'\n', before).count() as u64 };
+        let naming = Naming::new(&io.stream);
         let objects = std::iter::from_fn(|| {
             let rest = &sample[memchr(b'{', sample)?..];
             let object;
@@ -116,20 +130,23 @@ impl Mapping {
         });
         let is_needed = |path: &str| {
             let (column, _) = naming.column(path);
-            connector.names.iter().any(|name| name == column) || connector.input.value.as_deref() == Some(column)
+            io.names.iter().any(|name| name == column) || io.input.value.as_deref() == Some(column)
         };
-        let (lists, doubt) = Lists::of_file(name, objects.take(SAMPLED_OBJECTS), &connector.input, is_needed);
-        doubts.extend(doubt);
-        Self { naming, lists }
+        let (lists, ambiguity) = Lists::of_file(name, objects.take(SAMPLED_OBJECTS), &io.input, is_needed);
+        header.doubts.extend(ambiguity);
+        Ok(Some(Self { form, start, naming, lists, names: Vec::new() }))
     }
+}
+
+struct FoundCell {
+    row: usize,
+    place: usize,
+    span: CellSpan,
 }
 
 pub struct JsonRows {
     blocks: TextBlocks,
-    form: JsonForm,
-    mapping: Mapping,
-    /// It grows as new fields turn up.
-    pub names: Vec<String>,
+    layout: JsonLayout,
     places: HashMap<String, usize>,
     spellings: Spellings,
     line: u64,
@@ -138,41 +155,36 @@ pub struct JsonRows {
 }
 
 impl JsonRows {
-    pub fn open(
-        contents: &FileContents,
-        name: &str,
-        (form, from): (JsonForm, usize),
-        mapping: &Mapping,
-        names: &[String],
-    ) -> Result<Self> {
+    pub fn open(source: &Arc<TextSource>, layout: &JsonLayout) -> Result<Self> {
         let mut spellings = Spellings::default();
-        names.iter().for_each(|name| spellings.learn(name));
+        layout.names.iter().for_each(|name| spellings.learn(name));
         Ok(Self {
-            line: 1 + memchr_iter(b'\n', &contents.head(from)?).count() as u64,
-            blocks: TextBlocks::open(contents, name, from)?,
-            form,
-            mapping: mapping.clone(),
-            names: names.to_vec(),
-            places: names.iter().cloned().zip(0..).collect(),
+            blocks: TextBlocks::open(source, layout.start.offset)?,
+            line: layout.start.line,
+            places: layout.names.iter().cloned().zip(0..).collect(),
+            layout: layout.clone(),
             spellings,
             is_closed: false,
         })
     }
 
     pub fn next(&mut self, most_rows: usize) -> Result<Option<CellGrid>> {
-        let lists = self.mapping.lists.clone();
+        let lists = self.layout.lists.clone();
         let mut is_stuck = false;
         loop {
             let text = self.blocks.next(self.line, is_stuck)?;
-            if text.is_empty() && self.form == JsonForm::List && !self.is_closed {
+            if text.is_empty() && self.layout.form == JsonForm::List && !self.is_closed {
                 return Err(self.blocks.broken(self.line, "the file ends before its list does"));
             }
             if text.is_empty() {
                 return Ok(None);
             }
-            let (mut grid, mut fields, mut found, mut at) = (CellGrid::default(), Fields::default(), Vec::new(), 0);
+            let mut grid = CellGrid::default();
+            let mut fields = Fields::default();
+            let mut found = Vec::new();
+            let mut at = 0;
             while grid.lines.len() + grid.malformed.len() < most_rows
-                && grid.lines.len() * self.names.len() < MOST_CELLS
+                && grid.lines.len() * self.layout.names.len() < MOST_CELLS
             {
                 let Some(end) = self.next_object(&text, &mut at)? else { break };
                 fields.clear();
@@ -180,43 +192,44 @@ impl JsonRows {
                 let take = |fields: &mut Fields, _| {
                     if outcome.is_ok() {
                         outcome = self.take(fields, &mut grid, &mut found);
-                        grid.lines.push((self.line, at..end));
+                        grid.lines.push(RowLine { number: self.line, bytes: at..end });
                     }
                 };
                 let read = json::read(&text[at..end], &mut fields).and_then(|()| lists.each_row(&mut fields, take));
                 outcome?;
-                if let Err(mut flaw) = read {
-                    flaw.kind = flaw.kind.replace("message", "row");
-                    grid.reject(self.line, flaw, &text[at..end]);
+                if let Err(mut reason) = read {
+                    reason.kind = reason.kind.replace("message", "row");
+                    grid.reject(self.line, reason, &text[at..end]);
                 }
-                (self.line, at) = (self.line + memchr_iter(b'\n', &text[at..end]).count() as u64, end);
+                self.line += memchr_iter(b'\n', &text[at..end]).count() as u64;
+                at = end;
             }
-            self.blocks.leave(&text[at..]);
+            self.blocks.rest = text[at..].to_vec();
             is_stuck = at == 0;
             if !is_stuck {
-                grid.width = self.names.len().max(1);
-                grid.cells.spans = vec![[0, 0]; grid.width * grid.lines.len()];
-                found.into_iter().for_each(|(row, place, span)| grid.cells.spans[row * grid.width + place] = span);
-                return Ok(Some(CellGrid { text, ..grid }));
+                grid.width = self.layout.names.len().max(1);
+                grid.cells.spans = vec![CellSpan::default(); grid.width * grid.lines.len()];
+                found.into_iter().for_each(|cell| grid.cells.spans[cell.row * grid.width + cell.place] = cell.span);
+                return Ok(Some(CellGrid { text, names: self.layout.names.clone(), ..grid }));
             }
         }
     }
 
-    /// Moves `at` to its start, and returns its end.
+    /// Moves `at` to the start of the next object, and returns its end.
     fn next_object(&mut self, text: &[u8], at: &mut usize) -> Result<Option<usize>> {
         while let Some(&byte) = text.get(*at).filter(|&&byte| byte <= b' ' || b",]".contains(&byte) || self.is_closed) {
             self.line += u64::from(byte == b'\n');
-            self.is_closed |= byte == b']' && self.form == JsonForm::List;
+            self.is_closed |= byte == b']' && self.layout.form == JsonForm::List;
             if byte == b'[' && text[*at + 1..].trim_ascii_start().starts_with(b"{") {
                 return Err(Error::failure(format!(
                     "{}:{}: a second list of objects begins here. Put each list in a file of its own; they can be read together.",
-                    self.blocks.name, self.line
+                    self.blocks.source.name, self.line
                 )));
             }
             *at += 1;
         }
         let rest = &text[*at..];
-        let length = match (self.form, rest.first()) {
+        let length = match (self.layout.form, rest.first()) {
             (_, None) => return Ok(None),
             (JsonForm::Lines, _) => memchr(b'\n', rest),
             (_, Some(b'{' | b'[')) => end_of_value(rest),
@@ -224,7 +237,7 @@ impl JsonRows {
         };
         match length {
             Some(length) if length > LONGEST_ROW => Err(self.blocks.broken(self.line, TOO_LONG)),
-            None if self.blocks.has_ended && self.form != JsonForm::Lines => {
+            None if self.blocks.has_ended && self.layout.form != JsonForm::Lines => {
                 Err(self.blocks.broken(self.line, "the object that begins here is never closed"))
             }
             _ => Ok(length
@@ -233,12 +246,12 @@ impl JsonRows {
         }
     }
 
-    /// Of two fields that give one column, the one whose claim is stronger goes last.
-    fn take(&mut self, fields: &Fields, grid: &mut CellGrid, found: &mut Vec<(usize, usize, CellSpan)>) -> Result<()> {
-        if grid.lines.len() * self.names.len() > MOST_UNFOLDED_CELLS {
+    /// Adds one row's cells. If two fields give the same column, the one of higher rank comes last and so wins.
+    fn take(&mut self, fields: &Fields, grid: &mut CellGrid, found: &mut Vec<FoundCell>) -> Result<()> {
+        if grid.lines.len() * self.layout.names.len() > MOST_UNFOLDED_CELLS {
             return Err(self.blocks.broken(self.line, "its lists hold too many different fields"));
         }
-        let column = |(at, (path, _)): (usize, &(_, FieldValue))| (self.mapping.naming.column(fields.at(path)), at);
+        let column = |(at, (path, _)): (usize, &(_, FieldValue))| (self.layout.naming.column(fields.at(path)), at);
         let mut named = Vec::from_iter(fields.cells.iter().enumerate().map(column));
         named.sort_by_key(|((_, rank), _)| *rank);
         for &((name, _), at) in &named {
@@ -247,15 +260,16 @@ impl JsonRows {
                 let known = self.spellings.of(name);
                 self.places.get(known).filter(|_| named.iter().all(|((other, _), _)| *other != known))
             };
-            let place = self.places.get(name).or_else(respelled).copied().unwrap_or(self.names.len());
-            if place == self.names.len() {
-                check_width(&self.blocks.name, place + 1)?;
+            let place = self.places.get(name).or_else(respelled).copied().unwrap_or(self.layout.names.len());
+            if place == self.layout.names.len() {
+                check_width(&self.blocks.source.name, place + 1)?;
                 self.places.insert(name.to_owned(), place);
-                self.names.push(name.to_owned());
+                self.layout.names.push(name.to_owned());
                 self.spellings.learn(name);
             }
             if !matches!(fields.cells[at].1, FieldValue::Null) {
-                found.push((grid.lines.len(), place, grid.cells.keep(fields.written(at).trim().as_bytes())));
+                let span = grid.cells.store(fields.written(at).trim().as_bytes());
+                found.push(FoundCell { row: grid.lines.len(), place, span });
             }
         }
         Ok(())

@@ -1,253 +1,249 @@
-//! Text files, delimited or JSON. Each is [decoded](decode), split into a [grid] of cells, and typed
-//! by a [census] of all of them.
+//! Text files, delimited or JSON. Each is [decoded](source) and split into a [grid] of cells.
+//!
+//! A file is read twice. Opening it scans every cell to [infer the types](inference), and keeps the
+//! [columns that may be keys](key_cache). The second pass reads the rows.
 
-mod ahead;
-mod decode;
 mod delimited;
 mod dialect;
+mod encoding;
 mod grid;
-mod inference;
+pub mod inference;
 mod json;
+mod key_cache;
 mod last_line;
+mod prefetch;
 mod shape;
+mod source;
 mod split;
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::mpsc::Receiver;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{Field, Schema};
 
+use super::chunk::{Chunk, ChunkOrigin, Chunks, Projection};
 use super::unpack::FileContents;
-use super::{Chunk, ChunkOrigin, Chunks, Projection};
 use crate::context::IoContext;
 use crate::header::{Ambiguity, Column, Header};
 use crate::settings::input::InputSettings;
+use crate::text_values::{loose, words};
+use crate::time::choice::speaks_of_time;
 use crate::{units, zone};
-use ahead::Prefetcher;
-use dialect::{Dialect, SAMPLE_BYTES};
+use delimited::DelimitedRows;
+use dialect::Dialect;
 use grid::CellGrid;
-use inference::TypeInference;
+use inference::{ByMark, TypeInference};
+use json::{JsonForm, JsonLayout, JsonRows};
+use key_cache::{KeyCache, KeyCacheWriter};
+use prefetch::prefetch;
+use source::{BLOCK_BYTES, TextBlocks, TextSource};
 use split::Separator;
 use undrift_core::error::Result;
 use undrift_core::text::listed;
 
 pub struct TextFile {
-    contents: FileContents,
-    name: String,
+    pub source: Arc<TextSource>,
     syntax: Syntax,
     /// For each of the header's columns, its place in the grid.
     places: Vec<usize>,
+    keys: Option<KeyCache>,
+    pub rows: u64,
     pub description: String,
 }
 
 enum Syntax {
     Delimited(Dialect),
-    Json((json::JsonForm, usize), json::Mapping, Vec<String>),
-}
-
-enum TextRows {
-    Delimited(delimited::DelimitedRows),
-    Json(json::JsonRows),
-}
-
-impl TextRows {
-    fn next(&mut self, most_rows: usize) -> Result<Option<CellGrid>> {
-        match self {
-            Self::Delimited(rows) => rows.next(most_rows),
-            Self::Json(rows) => rows.next(most_rows),
-        }
-    }
+    Json(JsonLayout),
 }
 
 impl TextFile {
-    /// With the header, and the number of rows. `sheet` names the one that the text is a copy of.
-    pub fn open(
-        contents: FileContents,
-        name: &str,
-        sheet: Option<&str>,
-        connector: &IoContext,
-    ) -> Result<(Self, Header, u64)> {
-        let (settings, mut header) = (&connector.input, Header::new(name, Vec::new()));
-        let label = if sheet.is_some() { Some("utf-8") } else { settings.encoding.as_deref() };
-        let (contents, encoding) = decode::to_utf8(contents, name, label)?;
-        let sample = contents.head(SAMPLE_BYTES)?;
-        let (syntax, description) = match json::detect(if sheet.is_some() { &[] } else { &sample }, name)? {
-            Some(form) => {
-                if form.0 == json::JsonForm::List && sample[..form.1].contains(&b'{') {
-                    header.notes.push(format!("{name}: only its list is read, and not the fields round it."));
+    /// Scans the file and fills in its `header`. `sheet` names the worksheet that the text is a copy of.
+    pub fn open(contents: FileContents, sheet: Option<&str>, io: &IoContext, header: &mut Header) -> Result<Self> {
+        let label = if sheet.is_some() { Some("utf-8") } else { io.input.encoding.as_deref() };
+        let source = TextSource::new(contents, &header.name, label)?;
+        let sample = TextBlocks::sample(&source)?;
+        let layout = if sheet.is_some() { None } else { JsonLayout::detect(&sample, io, header)? };
+        let syntax = if let Some(layout) = layout {
+            Syntax::Json(layout)
+        } else {
+            let mut dialect = Dialect::detect(&sample, sheet.is_some(), &io.input, header)?;
+            dialect.is_cut = last_line::is_cut(&source, &sample, dialect.start.offset, dialect.separator)?;
+            let preamble = dialect.preamble.iter().map(|line| String::from_utf8_lossy(line));
+            header.line_about_zone =
+                preamble.filter(|line| zone::is_stated_in(line)).min().map(|line| line.chars().take(60).collect());
+            Syntax::Delimited(dialect)
+        };
+        let mut text = Self { source, syntax, places: Vec::new(), keys: None, rows: 0, description: String::new() };
+        // A file of one block is as quick to read again as a cache would be.
+        let inferences = text.scan(io, sample.len() > BLOCK_BYTES, header)?;
+        text.add_columns(inferences, &io.input, header);
+        let encoding = text.source.encoding().name();
+        text.description = match &text.syntax {
+            Syntax::Json(layout) if layout.form == JsonForm::Lines => format!("JSON Lines in {encoding}"),
+            Syntax::Json(_) => format!("JSON in {encoding}"),
+            Syntax::Delimited(Dialect { separator, header_line, .. }) => {
+                let place = header_line.map_or("no header".to_owned(), |line| format!("the header on line {line}"));
+                match sheet {
+                    Some(sheet) => format!("xlsx, sheet `{sheet}`, with {place}"),
+                    None => format!("{encoding} text, split at {separator}, with {place}"),
                 }
-                let kind = if form.0 == json::JsonForm::Lines { "JSON Lines" } else { "JSON" };
-                (
-                    Syntax::Json(
-                        form,
-                        json::Mapping::new(&sample[form.1..], name, connector, &mut header.doubts),
-                        Vec::new(),
-                    ),
-                    format!("{kind} in {}", encoding.name()),
-                )
-            }
-            None => {
-                let mut dialect;
-                (dialect, header.doubts) = Dialect::detect(&sample, name, sheet.is_some(), settings)?;
-                let preamble = dialect.preamble.iter().map(|line| String::from_utf8_lossy(line));
-                header.line_about_zone =
-                    preamble.filter(|line| zone::is_stated_in(line)).min().map(|line| line.chars().take(60).collect());
-                dialect.is_cut = last_line::is_cut(&contents, dialect.start.0, dialect.separator)?;
-                let kind = sheet.map_or_else(
-                    || format!("{} text, split at {}", encoding.name(), dialect.separator),
-                    |sheet| format!("xlsx, sheet `{sheet}`"),
-                );
-                let place = dialect
-                    .header_line
-                    .map_or_else(|| "no header".to_owned(), |line| format!("the header on line {line}"));
-                if dialect.header_line.is_none() && settings.names.is_empty() {
-                    header.notes.push(format!(
-                        "{name} has no header, so its columns are column_1, column_2 and so on; input.names names them."
-                    ));
-                }
-                (Syntax::Delimited(dialect), format!("{kind}, with {place}"))
             }
         };
-        let mut text = Self { contents, name: name.to_owned(), syntax, places: Vec::new(), description };
-        let rows = text.describe(&mut header, settings)?;
-        Ok((text, header, rows))
-    }
-
-    fn rows(&self, wanted: Option<usize>) -> Result<TextRows> {
-        Ok(match &self.syntax {
-            Syntax::Delimited(dialect) => TextRows::Delimited(delimited::DelimitedRows::open(
-                &self.contents,
-                &self.name,
-                dialect,
-                wanted.unwrap_or(dialect.fields.len()),
-            )?),
-            Syntax::Json(form, naming, names) => {
-                TextRows::Json(json::JsonRows::open(&self.contents, &self.name, *form, naming, names)?)
-            }
-        })
-    }
-
-    fn describe(&mut self, header: &mut Header, settings: &InputSettings) -> Result<u64> {
-        let (mut rows, own) = (Prefetcher::new(self.rows(None)?, usize::MAX)?, settings.missing_words());
-        let (mut censuses, mut count, mut short) = (Vec::<TypeInference>::new(), 0, 0);
-        while let Some(grid) = rows.next().transpose()? {
-            censuses.resize(grid.width, TypeInference::default());
-            censuses.iter_mut().enumerate().for_each(|(place, census)| census.add(&grid, place, &own));
-            (count, short) = (count + grid.lines.len() as u64, short + grid.short_rows);
+        if header.columns.iter().any(|column| column.decimal_comma) {
+            text.description += " and decimal commas";
         }
+        Ok(text)
+    }
+
+    fn grids(&self, most_rows: usize) -> Result<Receiver<Result<CellGrid>>> {
+        match &self.syntax {
+            Syntax::Delimited(dialect) => {
+                let mut rows = DelimitedRows::open(&self.source, dialect)?;
+                prefetch(move || rows.next(most_rows))
+            }
+            Syntax::Json(layout) => {
+                let mut rows = JsonRows::open(&self.source, layout)?;
+                prefetch(move || rows.next(most_rows))
+            }
+        }
+    }
+
+    /// The first pass over the file. Returns the type inference of each place in the grid.
+    fn scan(&mut self, io: &IoContext, caches_keys: bool, header: &mut Header) -> Result<Vec<TypeInference>> {
+        let missing = io.input.missing_words();
+        let mut inferences = Vec::<TypeInference>::new();
+        let mut keys = None;
+        let mut short = 0;
+        for grid in self.grids(usize::MAX)? {
+            let grid = grid?;
+            inferences.resize(grid.width, TypeInference::default());
+            inferences.iter_mut().enumerate().for_each(|(place, inference)| inference.add(&grid, place, &missing));
+            match &mut self.syntax {
+                Syntax::Delimited(Dialect { names, fields, .. }) if caches_keys && self.rows == 0 => {
+                    let is_key =
+                        |&place: &usize| place == 0 || may_be_key(&names[fields.start + place], &inferences[place], io);
+                    keys = KeyCacheWriter::create((0..grid.width).filter(is_key).collect());
+                }
+                Syntax::Delimited(_) => {}
+                Syntax::Json(layout) => layout.names.clone_from(&grid.names),
+            }
+            keys = keys.and_then(|keys| keys.append(&grid));
+            self.rows += grid.lines.len() as u64;
+            short += grid.short_rows;
+        }
+        self.keys = keys.and_then(KeyCacheWriter::finish);
         if short > 0 {
             header.notes.push(format!(
                 "{}: {short} rows have fewer fields than the header; their last values count as missing.",
-                self.name
+                header.name
             ));
         }
-        let (names, units, separator) = match (&mut self.syntax, rows.rows) {
-            (Syntax::Json(.., names), Some(TextRows::Json(rows))) => {
-                *names = rows.names;
-                (&names[..], &[][..], None)
-            }
-            (Syntax::Delimited(Dialect { names, units, fields, separator, is_sheet, .. }), _) => {
+        Ok(inferences)
+    }
+
+    /// Gives the header its columns, each with a name, a type, a decimal mark and a unit.
+    fn add_columns(&mut self, mut inferences: Vec<TypeInference>, settings: &InputSettings, header: &mut Header) {
+        let file = &self.source.name;
+        // JSON and worksheets have no separator. Their native numbers have points, whatever those in their strings have.
+        let (names, units, separator) = match &self.syntax {
+            Syntax::Json(layout) => (&layout.names[..], &[][..], None),
+            Syntax::Delimited(Dialect { names, units, fields, separator, is_sheet, .. }) => {
                 (&names[fields.clone()], &units[fields.clone()], (!*is_sheet).then_some(*separator))
             }
-            _ => return Ok(0),
         };
-        censuses.resize(names.len(), TypeInference::default());
+        inferences.resize(names.len(), TypeInference::default());
         self.places =
-            (0..names.len()).filter(|&place| !names[place].is_empty() || !censuses[place].is_empty()).collect();
-        let shown: HashSet<bool> = censuses.iter().filter_map(TypeInference::decimal_comma).collect();
-        let (mut taken, mut grouped) = (HashSet::from_iter(names.iter().cloned()), Vec::new());
+            (0..names.len()).filter(|&place| !names[place].is_empty() || !inferences[place].is_empty()).collect();
+        let shown: HashSet<bool> = inferences.iter().filter_map(TypeInference::decimal_comma).collect();
+        let mut taken = HashSet::from_iter(names.iter().cloned());
+        let mut grouped = Vec::new();
         for &place in &self.places {
-            let (census, name) = (&censuses[place], own_name(names, place, &mut taken, header));
-            // A sheet's or JSON's own numbers have points, whatever those in its text have.
-            let own = census.decimal_comma().filter(|&comma| comma || separator.is_some() || !census.has_either()[1]);
-            let marks = (settings.decimal.map(|mark| mark == ',').or(own), census.has_either());
-            let doubt = |question: String| Ambiguity {
-                column: Some(name.clone()),
-                ..Ambiguity::new("input.decimal=.", question)
-            };
-            let decimal_comma = decimal_comma(marks, &shown, separator).unwrap_or_else(|| {
-                let (line, cell) = census.doubtful.clone().unwrap_or_default();
-                header.doubts.push(doubt(format!(
-                    "{}:{line}: in column `{name}`, `{cell}` may have a decimal comma or a thousands mark. Set input.decimal to \",\" for the first, or to \".\" for the second.",
-                    self.name
+            let inference = &inferences[place];
+            let name = unique_name(names, place, &mut taken, header);
+            let ambiguous = inference.has_ambiguous();
+            let own = inference.decimal_comma().filter(|&comma| comma || separator.is_some() || !ambiguous.comma);
+            let known = settings.decimal.map(|mark| mark == ',').or(own);
+            let ask = |setting, question| Ambiguity { column: Some(name.clone()), ..Ambiguity::new(setting, question) };
+            let decimal_comma = known.or(infer_decimal_comma(ambiguous, &shown, separator)).unwrap_or_else(|| {
+                let inference::Example { line, cell } = &inference.first_ambiguous_comma;
+                header.doubts.push(ask("input.decimal=.", format!(
+                    "{file}:{line}: in column `{name}`, `{cell}` may have a decimal comma or a thousands mark. Set input.decimal to \",\" for the first, or to \".\" for the second."
                 )));
                 false
             });
-            if marks == (None, [true, false]) && shown.is_empty() && separator.is_some() {
-                header.assumed_points.push(doubt(format!(
-                    "{}: the points in column `{name}` may group thousands, since another file has decimal commas. If so, set input.decimal to \",\"; if not, run the files apart.",
-                    self.name
+            if known.is_none() && ambiguous.point && !ambiguous.comma && shown.is_empty() && separator.is_some() {
+                header.assumed_points.push(ask("input.decimal=.", format!(
+                    "{file}: the points in column `{name}` may group thousands, since another file has decimal commas. If so, set input.decimal to \",\"; if not, run the files apart."
                 )));
             }
-            grouped.extend(
-                (marks.0.is_none() && marks.1[usize::from(!decimal_comma)] && !shown.is_empty()).then(|| name.clone()),
-            );
-            let (data_type, mostly) = census.types(decimal_comma);
+            if known.is_none() && ambiguous.other_than(decimal_comma) && !shown.is_empty() {
+                grouped.push(name.clone());
+            }
             header.units.extend(units.get(place).map(|unit| (name.clone(), unit.clone())));
-            let in_cells = census.units();
+            let in_cells = inference.units();
             let unit_in_cells = units::common(in_cells.iter().copied()).map(str::to_owned);
             if !in_cells.is_empty() && unit_in_cells.is_none() {
-                let question = format!(
-                    "{}: column `{name}` holds numbers in several units: {}. Export them in one unit, or set input.columns.{name}.ignore=true.",
-                    self.name,
+                header.doubts.push(ask("", format!(
+                    "{file}: column `{name}` holds numbers in several units: {}. Export them in one unit, or set input.columns.{name}.ignore=true.",
                     listed(&in_cells)
-                );
-                header.doubts.push(Ambiguity { column: Some(name.clone()), ..Ambiguity::new("", question) });
+                )));
             }
-            let has_trailing_zeros = census.has_trailing_zeros;
-            header.columns.push(Column {
-                name,
-                data_type,
-                mostly,
-                decimal_comma,
-                unit_in_cells,
-                has_trailing_zeros,
-                utc_offset: None,
-            });
+            header.columns.push(Column { unit_in_cells, ..inference.column(&name, decimal_comma) });
         }
         if !grouped.is_empty() {
-            header.notes.push(format!(
-                "{}: by the other columns' decimal mark, the one in {} groups thousands.",
-                self.name,
-                listed(&grouped)
-            ));
+            let columns = listed(&grouped);
+            header
+                .notes
+                .push(format!("{file}: by the other columns' decimal mark, the one in {columns} groups thousands."));
         }
-        if header.columns.iter().any(|column| column.decimal_comma) {
-            self.description += " and decimal commas";
-        }
-        Ok(count)
     }
 
-    /// There is a wish for each of the text's own columns.
-    pub fn read(&self, columns: &[Column], wishes: &[Projection], most_rows: usize) -> Result<Chunks> {
-        let all = self.places.iter().zip(columns).zip(wishes).filter(|(_, wish)| **wish != Projection::Nothing);
-        let wanted = Vec::from_iter(all.map(|((&place, column), &wish)| (place, column.clone(), wish)));
-        let last = wanted.last().map(|(place, ..)| place + 1).filter(|_| wishes.contains(&Projection::Skim));
-        let grids = Prefetcher::new(self.rows(last)?, most_rows)?;
+    /// `projections` has an entry for each of the file's own columns. A skim is served from the cache if it can be.
+    pub fn read(
+        &self,
+        columns: &[Column],
+        projections: &[Projection],
+        most_rows: usize,
+        is_skim: bool,
+    ) -> Result<Chunks> {
+        let all = self.places.iter().copied().zip(columns.iter().cloned()).zip(projections.iter().copied());
+        let wanted = Vec::from_iter(all.filter(|(_, projection)| *projection != Projection::Nothing));
+        if is_skim
+            && let Some(keys) = &self.keys
+            && let Some(chunks) = keys.read(wanted.iter().map(|((place, _), _)| *place), most_rows)?
+        {
+            return Ok(chunks);
+        }
         let chunk = move |grid: CellGrid| {
-            let column = |(place, column, wish): &(usize, Column, Projection)| {
+            let mut fields = Vec::new();
+            let mut arrays = Vec::new();
+            for ((place, column), projection) in &wanted {
                 let numbers =
-                    if *wish == Projection::Numbers { grid.numbers(*place, column.decimal_comma) } else { None };
+                    if *projection == Projection::Numbers { grid.numbers(*place, column.decimal_comma) } else { None };
                 let cells = numbers.map_or_else(|| grid.texts(*place), Ok)?;
-                Ok((Field::new(&column.name, cells.data_type().clone(), true), cells))
-            };
-            let (fields, cells): (Vec<Field>, _) = wanted.iter().map(column).collect::<Result<_>>()?;
+                fields.push(Field::new(&column.name, cells.data_type().clone(), true));
+                arrays.push(cells);
+            }
             let options = RecordBatchOptions::new().with_row_count(Some(grid.lines.len()));
-            let batch = RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), cells, &options)?;
-            Ok(Chunk {
-                batch,
-                origin: ChunkOrigin::Lines { lines: grid.lines, text: grid.text },
-                flaws: Default::default(),
-                malformed: grid.malformed,
-            })
+            let batch = RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), arrays, &options)?;
+            let origin = ChunkOrigin::Lines { lines: grid.lines, text: grid.text };
+            Ok(Chunk { batch, origin, flaws: Default::default(), malformed: grid.malformed })
         };
-        Ok(Box::new(grids.map(move |grid| chunk(grid?))))
+        Ok(Box::new(self.grids(most_rows)?.into_iter().map(move |grid| chunk(grid?))))
     }
 }
 
-/// Gives a name to a column that has none, or has an earlier one's.
-fn own_name(names: &[String], place: usize, taken: &mut HashSet<String>, header: &mut Header) -> String {
+/// Judges by a column's name and its first rows. Measurements are left out, since they are most of a file.
+fn may_be_key(name: &str, first_rows: &TypeInference, io: &IoContext) -> bool {
+    let is_this = |other: &str| loose(other) == loose(name);
+    let is_measured = first_rows.has_fractions() || io.names.iter().any(|channel| is_this(channel));
+    !is_measured || speaks_of_time(&words(name)) || io.input.named_columns().chain(["t", "ts"]).any(is_this)
+}
+
+/// Gives a name to a column that has none, or that has an earlier column's.
+fn unique_name(names: &[String], place: usize, taken: &mut HashSet<String>, header: &mut Header) -> String {
     let name = &names[place];
     if !name.is_empty() && !names[..place].contains(name) {
         return name.clone();
@@ -255,22 +251,18 @@ fn own_name(names: &[String], place: usize, taken: &mut HashSet<String>, header:
     let (stem, first) = if name.is_empty() { ("column", place + 1) } else { (name.as_str(), 2) };
     let free =
         (first..).map(|number| format!("{stem}_{number}")).find(|free| taken.insert(free.clone())).unwrap_or_default();
-    header.twins.extend((!name.is_empty()).then(|| (name.clone(), free.clone())));
+    if !name.is_empty() {
+        header.twins.push((name.clone(), free.clone()));
+    }
     free
 }
 
-/// `own` is what is set or what the column shows, and `shown` what the others do. Without a
-/// `separator`, the format's own numbers have points. `None` where nothing tells.
-fn decimal_comma(
-    (own, either): (Option<bool>, [bool; 2]),
-    shown: &HashSet<bool>,
-    separator: Option<Separator>,
-) -> Option<bool> {
-    let agreed =
-        shown.iter().next().copied().filter(|&comma| shown.len() == 1 && (separator.is_some() || comma && !either[0]));
-    own.or(agreed).or(match either {
-        [_, false] => Some(false),
-        [false, true] if separator == Some(Separator::Byte(b';')) && shown.is_empty() => Some(true),
+/// For a column whose own numbers do not show their decimal mark. `shown` has what the other columns show.
+fn infer_decimal_comma(ambiguous: ByMark<bool>, shown: &HashSet<bool>, separator: Option<Separator>) -> Option<bool> {
+    match Vec::from_iter(shown)[..] {
+        [&comma] if separator.is_some() || comma && !ambiguous.point => Some(comma),
+        _ if !ambiguous.comma => Some(false),
+        [] if !ambiguous.point && separator == Some(Separator::Byte(b';')) => Some(true),
         _ => None,
-    })
+    }
 }

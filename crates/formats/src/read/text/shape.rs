@@ -5,9 +5,11 @@
 
 use std::collections::HashSet;
 
+use super::encoding::BOM;
 use super::grid::Cells;
-use super::split::{Separator, SplitResult};
-use crate::read::MOST_COLUMNS;
+use super::source::SAMPLE_BYTES;
+use super::split::{Separator, SplitResult, Splitter};
+use crate::read::limits::MOST_COLUMNS;
 use crate::text_values::{is_missing, loose, number, stands_for_nothing, words};
 use crate::time::spelling::is_moment;
 
@@ -20,16 +22,15 @@ const UNITS: &str = "s ms us µs sec min h hz v mv a ma w kw mw wh kwh k c degc 
 pub enum CellKind {
     Empty,
     /// `NA` and its like.
-    Void,
+    Missing,
     Number,
-    Moment,
+    Time,
     Word,
 }
 
 pub struct SampledRecord {
     pub line: u64,
-    /// Where its bytes lie.
-    pub place: std::ops::Range<usize>,
+    pub bytes: std::ops::Range<usize>,
     pub cells: Vec<String>,
     kinds: Vec<CellKind>,
 }
@@ -42,7 +43,7 @@ pub struct TableShape {
     /// The first column that nearly always holds a value.
     pub key: Option<usize>,
     pub header: Option<usize>,
-    /// The digits that are read as values, by which separators are compared.
+    /// How many digits are read as values. The separator that gives the most is preferred.
     pub digits: usize,
 }
 
@@ -52,19 +53,19 @@ impl CellKind {
         match () {
             () if cell.is_empty() => Self::Empty,
             () if has_digit && number(cell, false).or_else(|| number(cell, true)).is_some() => Self::Number,
-            () if has_digit && is_moment(cell) => Self::Moment,
-            () if stands_for_nothing(cell, &[]) || number(cell, false).is_some() => Self::Void,
+            () if has_digit && is_moment(cell) => Self::Time,
+            () if stands_for_nothing(cell, &[]) || number(cell, false).is_some() => Self::Missing,
             () => Self::Word,
         }
     }
 
     pub fn is_value(self) -> bool {
-        matches!(self, Self::Number | Self::Moment)
+        matches!(self, Self::Number | Self::Time)
     }
 }
 
 impl SampledRecord {
-    /// Less the empty cells at its end.
+    /// The number of cells, not counting empty ones at the end.
     pub fn filled(&self) -> usize {
         self.kinds.iter().rposition(|&kind| kind != CellKind::Empty).map_or(0, |last| last + 1)
     }
@@ -77,53 +78,56 @@ impl SampledRecord {
         self.kinds.iter().any(|kind| kind.is_value())
     }
 
-    /// A column may well be called `error`.
+    /// An error word counts as a name, since a column may be called `error`.
     fn is_name(&self, column: usize) -> bool {
-        self.kind(column) == CellKind::Word || self.kind(column) == CellKind::Void && !is_missing(&self.cells[column])
+        self.kind(column) == CellKind::Word
+            || self.kind(column) == CellKind::Missing && !is_missing(&self.cells[column])
     }
 }
 
-/// Those that are not empty. In a sheet, a line is a record.
-fn records(text: &[u8], from: usize, is_whole: bool, separator: Separator, is_sheet: bool) -> Vec<SampledRecord> {
-    let (mut records, mut at, mut line, mut count) = (Vec::new(), from, 1, 0);
+/// The first records that are not empty. In a sheet, line breaks within cells do not count as lines.
+fn records(text: &[u8], separator: Separator, is_sheet: bool) -> Vec<SampledRecord> {
+    let mut splitter = Splitter::new(separator);
+    let mut records = Vec::new();
+    let mut at = if text.starts_with(BOM) { BOM.len() } else { 0 };
+    let mut line = 1;
+    let mut count = 0;
     while at < text.len() && records.len() < MOST_RECORDS && (count < MOST_SAMPLED_CELLS || records.len() < 64) {
         let mut cells = Cells::default();
-        let SplitResult::Record { end, next, breaks } =
-            separator.split(text, at, is_whole, MOST_COLUMNS + 1, &mut cells)
+        let SplitResult::Record { end, next, breaks } = splitter.split(text, at, text.len() < SAMPLE_BYTES, &mut cells)
         else {
             // A title may hold a lone quote.
             let Some(length) = text[at..].iter().position(|&byte| byte == b'\n') else { break };
-            (at, line, count) = (at + length + 1, line + 1, count + MOST_SAMPLED_CELLS / 64);
+            at += length + 1;
+            line += 1;
+            count += MOST_SAMPLED_CELLS / 64;
             if count > MOST_SAMPLED_CELLS { break } else { continue }
         };
         let spans = cells.spans.iter().take(MOST_COLUMNS + 1);
-        let cells =
-            Vec::from_iter(spans.map(|&span| String::from_utf8_lossy(cells.bytes(text, span)).trim().to_owned()));
+        let cells = Vec::from_iter(spans.map(|&span| String::from_utf8_lossy(cells.get(span)).trim().to_owned()));
         let mut record =
-            SampledRecord { line, place: at..end, kinds: cells.iter().map(|cell| CellKind::of(cell)).collect(), cells };
+            SampledRecord { line, bytes: at..end, kinds: cells.iter().map(|cell| CellKind::of(cell)).collect(), cells };
         if matches!(separator, Separator::Blanks { .. }) && record.cells[0] == "#" {
-            _ = (record.cells.remove(0), record.kinds.remove(0));
+            record.cells.remove(0);
+            record.kinds.remove(0);
         }
         count += record.filled();
-        records.extend((record.filled() > 0).then_some(record));
-        (at, line) = (next, line + 1 + if is_sheet { 0 } else { breaks });
+        if record.filled() > 0 {
+            records.push(record);
+        }
+        at = next;
+        line += 1 + if is_sheet { 0 } else { breaks };
     }
     records
 }
 
 impl TableShape {
-    /// `header` is its line, if the user has said; 0 is none.
-    pub fn of(
-        text: &[u8],
-        from: usize,
-        is_whole: bool,
-        (separator, is_sheet): (Separator, bool),
-        header: Option<u64>,
-    ) -> Self {
-        let records = records(text, from, is_whole, separator, is_sheet);
+    /// `header` is the header's line if the user gave it, or 0 if the user said that there is none.
+    pub fn of(sample: &[u8], separator: Separator, is_sheet: bool, header: Option<u64>) -> Self {
+        let records = records(sample, separator, is_sheet);
         let rows = records.iter().filter(|record| record.has_values() && record.line > header.unwrap_or(0));
-        let columns = usual_kinds(rows.collect());
-        let mut shape = Self { separator, records, key: columns.1, columns: columns.0, header: None, digits: 0 };
+        let (columns, key) = usual_kinds(rows.collect());
+        let mut shape = Self { separator, records, key, columns, header: None, digits: 0 };
         shape.header = match header {
             Some(line) => shape.records.iter().position(|record| record.line == line),
             None => shape.find_header(),
@@ -153,9 +157,8 @@ impl TableShape {
     fn may_be_header(&self, record: &SampledRecord) -> bool {
         let named = self.valued().filter(|&column| record.kind(column) != CellKind::Empty).count();
         let names = self.valued().filter(|&column| record.is_name(column)).count();
-        let is_dated = self
-            .valued()
-            .any(|column| self.columns[column] == CellKind::Moment && record.kind(column) == CellKind::Moment);
+        let is_dated =
+            self.valued().any(|column| self.columns[column] == CellKind::Time && record.kind(column) == CellKind::Time);
         let is_aligned = matches!(self.separator, Separator::Blanks { .. });
         let is_wide =
             if is_aligned { record.filled() == self.columns.len() } else { 2 * record.filled() > self.columns.len() };
@@ -166,8 +169,8 @@ impl TableShape {
             && !self.fits(record)
     }
 
-    /// Names differ from one another, and are no units.
-    fn merit(&self, record: &SampledRecord) -> (isize, bool) {
+    /// Ranks candidates for the header by their distinct names that are not units, then by whether one names a time.
+    fn header_score(&self, record: &SampledRecord) -> (isize, bool) {
         let is_unit = |cell: &&String| {
             cell.starts_with(['[', '(', '°'])
                 || cell.len() <= 6 && cell.contains('/')
@@ -204,11 +207,11 @@ impl TableShape {
         let start = (first..records.len())
             .find(|&from| is_run(from))
             .or_else(|| (first..records.len()).find(|&at| fits[at]))?;
-        (first..start).filter(|&at| self.may_be_header(&records[at])).max_by_key(|&at| self.merit(&records[at]))
+        (first..start).filter(|&at| self.may_be_header(&records[at])).max_by_key(|&at| self.header_score(&records[at]))
     }
 }
 
-/// With the key column. Of a long preamble and few rows, the later records are the rows.
+/// The usual kind of each column, and the key column. Later records count most, since a preamble may be long.
 fn usual_kinds(mut rows: Vec<&SampledRecord>) -> (Vec<CellKind>, Option<usize>) {
     let mut widths = Vec::from_iter(rows.iter().map(|record| record.filled()));
     widths.sort_unstable();
@@ -219,7 +222,7 @@ fn usual_kinds(mut rows: Vec<&SampledRecord>) -> (Vec<CellKind>, Option<usize>) 
     rows.drain(..rows.len() / 3);
     let count = |column: usize, kind: CellKind| rows.iter().filter(|record| record.kind(column) == kind).count();
     let usual = |column: usize| {
-        let counts = [CellKind::Word, CellKind::Number, CellKind::Moment].map(|kind| (count(column, kind), kind));
+        let counts = [CellKind::Word, CellKind::Number, CellKind::Time].map(|kind| (count(column, kind), kind));
         // A column that mixes words and numbers, as a long table's does, takes either.
         let is_mixed = 8 * counts[0].0 > counts[1].0 + counts[2].0 && counts[0].0 > 1;
         let most = counts.into_iter().max_by_key(|(count, _)| *count).filter(|(count, _)| *count > 0);
@@ -229,6 +232,6 @@ fn usual_kinds(mut rows: Vec<&SampledRecord>) -> (Vec<CellKind>, Option<usize>) 
     let is_steady = |kind: CellKind| {
         (0..width).find(|&column| columns[column] == kind && 10 * count(column, kind) >= 7 * rows.len())
     };
-    let key = is_steady(CellKind::Moment).or_else(|| is_steady(CellKind::Number));
+    let key = is_steady(CellKind::Time).or_else(|| is_steady(CellKind::Number));
     (columns, key)
 }

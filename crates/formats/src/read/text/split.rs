@@ -1,13 +1,18 @@
 //! Splits one record of delimited text into cells.
+//!
+//! `csv_core` splits the records that follow RFC 4180. It would misread the others without an error, so a lenient
+//! splitter takes those: cells between runs of blanks, padding before a quote, and stray or unclosed quotes.
 
-use memchr::{memchr, memchr_iter, memchr2, memchr3};
+use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
+use memchr::{memchr, memchr_iter, memchr2};
 
 use super::grid::{CellSpan, Cells};
+use crate::read::limits::MOST_COLUMNS;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Separator {
     Byte(u8),
-    /// At least so many blanks. With `joins_times`, a time of day belongs to the date before it.
+    /// A run of at least `least` blanks. With `joins_times`, a time of day belongs to the date before it.
     Blanks {
         least: usize,
         joins_times: bool,
@@ -15,7 +20,7 @@ pub enum Separator {
 }
 
 pub enum SplitResult {
-    /// Its bytes end at `end`, the next one's begin at `next`, and it holds so many line ends.
+    /// The record ends at `end`, the next one begins at `next`, and its quoted cells hold `breaks` line ends.
     Record {
         end: usize,
         next: usize,
@@ -26,32 +31,61 @@ pub enum SplitResult {
     NeverClosed,
 }
 
-#[inline(always)]
-fn trimmed(text: &[u8], mut from: usize, mut until: usize) -> CellSpan {
-    while from < until && text[from] <= b' ' {
-        from += 1;
-    }
-    while from < until && text[until - 1] <= b' ' {
-        until -= 1;
-    }
-    [from as u32, until as u32]
+pub struct Splitter {
+    separator: Separator,
+    reader: Reader,
+    /// The reader's output: one record's cells, and where each ends. A larger record is split leniently.
+    output: Vec<u8>,
+    ends: Vec<usize>,
 }
 
-const BLOCK: usize = u64::BITS as usize;
+impl Splitter {
+    pub fn new(separator: Separator) -> Self {
+        let delimiter = if let Separator::Byte(byte) = separator { byte } else { b' ' };
+        let reader = ReaderBuilder::new().delimiter(delimiter).build();
+        Self { separator, reader, output: vec![0; 1 << 17], ends: vec![0; MOST_COLUMNS] }
+    }
 
-/// A bit for each of the first block's bytes that is `wanted`. Cells are too short for a search each.
-#[inline(always)]
-fn places_of(wanted: u8, text: &[u8]) -> u64 {
-    const EACH: u64 = u64::MAX / 255;
-    let Some(block) = text.first_chunk::<BLOCK>() else {
-        return text.iter().rfold(0, |places, &byte| places << 1 | u64::from(byte == wanted));
-    };
-    block.as_chunks::<8>().0.iter().rfold(0, |places, &eight| {
-        let apart = u64::from_le_bytes(eight) ^ (EACH * u64::from(wanted));
-        // Only a byte that is zero gets no top bit from this sum. The product gathers those bits in the top byte.
-        let zeros = !(((apart & (0x7f * EACH)) + 0x7f * EACH) | apart) & (0x80 * EACH);
-        places << 8 | (zeros >> 7).wrapping_mul(0x0102_0408_1020_4080) >> 56
+    /// Adds the cells of the record at `from`. If the text `is_last`, the file ends with it.
+    pub fn split(&mut self, text: &[u8], from: usize, is_last: bool, cells: &mut Cells) -> SplitResult {
+        // The reader would skip an empty line without counting it, and drop a byte-order mark.
+        if let Separator::Byte(separator) = self.separator
+            && !matches!(text[from..], [b'\n' | b'\r', ..] | [0xef, 0xbb, 0xbf, ..])
+        {
+            self.reader.reset();
+            let (result, read, written, count) =
+                self.reader.read_record(&text[from..], &mut self.output, &mut self.ends);
+            if result == ReadRecordResult::Record && has_regular_quotes(&text[from..from + read - 1], separator) {
+                let base = cells.store(&self.output[..written]).from;
+                let mut start = base;
+                for until in self.ends[..count].iter().map(|&end| base + end as u32) {
+                    push_trimmed(cells, CellSpan { from: std::mem::replace(&mut start, until), until });
+                }
+                let end = from + read - 1;
+                return ended(text, end, self.reader.line() - 1 - u64::from(text[end] == b'\n'), is_last);
+            }
+        }
+        self.separator.split_leniently(text, from, is_last, cells)
+    }
+}
+
+/// Whether each opening quote begins a cell and each closing quote ends one, unless it is doubled.
+fn has_regular_quotes(record: &[u8], separator: u8) -> bool {
+    memchr_iter(b'"', record).enumerate().all(|(count, at)| {
+        let outside = if count % 2 == 0 { record[..at].last() } else { record.get(at + 1) };
+        outside.is_none_or(|&byte| byte == separator || byte == b'"')
     })
+}
+
+#[inline(always)]
+fn push_trimmed(cells: &mut Cells, mut span: CellSpan) {
+    while span.from < span.until && cells.bytes[span.from as usize] <= b' ' {
+        span.from += 1;
+    }
+    while span.from < span.until && cells.bytes[span.until as usize - 1] <= b' ' {
+        span.until -= 1;
+    }
+    cells.spans.push(span);
 }
 
 fn is_line_end(byte: u8) -> bool {
@@ -70,29 +104,6 @@ fn ended(text: &[u8], end: usize, breaks: u64, is_last: bool) -> SplitResult {
 }
 
 impl Separator {
-    /// Adds the cells of the record at `from`, or at least the first `most`. No more text follows if it `is_last`.
-    #[inline]
-    pub fn split(self, text: &[u8], from: usize, is_last: bool, most: usize, cells: &mut Cells) -> SplitResult {
-        let end = memchr3(b'\n', b'\r', b'"', &text[from..]).map_or(text.len(), |at| from + at);
-        let (Self::Byte(separator), false) = (self, text.get(end) == Some(&b'"')) else {
-            return self.split_with_care(text, from, is_last, cells);
-        };
-        let (mut start, first) = (from, cells.spans.len());
-        for (block, at) in text[from..end].chunks(BLOCK).zip((from..).step_by(BLOCK)) {
-            let mut places = places_of(separator, &text[at..]) & (u64::MAX >> (BLOCK - block.len()));
-            while places != 0 && cells.spans.len() - first < most {
-                let until = at + places.trailing_zeros() as usize;
-                cells.spans.push(trimmed(text, start, until));
-                (start, places) = (until + 1, places & (places - 1));
-            }
-            if cells.spans.len() - first == most {
-                break;
-            }
-        }
-        cells.spans.push(trimmed(text, start, end));
-        ended(text, end, 0, is_last)
-    }
-
     fn is_padding(self, byte: u8) -> bool {
         (byte == b' ' || byte == b'\t') && self != Self::Byte(byte)
     }
@@ -110,47 +121,32 @@ impl Separator {
         }
     }
 
-    fn split_with_care(self, text: &[u8], mut at: usize, is_last: bool, cells: &mut Cells) -> SplitResult {
+    fn split_leniently(self, text: &[u8], mut at: usize, is_last: bool, cells: &mut Cells) -> SplitResult {
         let past_padding = |at: usize| at + text[at..].iter().take_while(|&&byte| self.is_padding(byte)).count();
         let mut breaks = 0;
         loop {
             at = past_padding(at);
             let mut quoted = None;
             if text.get(at) == Some(&b'"') {
-                let close = closing_quote(text, at + 1);
-                let inside = &text[at + 1..close.unwrap_or(text.len())];
-                let spans_lines = memchr2(b'\n', b'\r', inside).is_some();
-                let ends_there = |close: &usize| {
-                    [close + 1, past_padding(close + 1)].iter().any(|&end| self.ends_cell(text, at, end))
+                let Some(close) = closing_quote(text, at + 1).filter(|close| is_last || close + 1 < text.len()) else {
+                    return if is_last { SplitResult::NeverClosed } else { SplitResult::Unfinished };
                 };
-                match close.filter(ends_there) {
-                    Some(close) if close + 1 < text.len() || is_last => quoted = Some((close, inside)),
-                    _ if !is_last && close.is_none_or(|close| close + 1 == text.len()) => {
-                        return SplitResult::Unfinished;
-                    }
-                    _ if spans_lines || close.is_none() => return SplitResult::NeverClosed,
-                    // A quote with more after it, as in `"5" pipe`, is part of the cell.
-                    _ => {}
+                let inside = &text[at + 1..close];
+                // A quote with more after it on the same line, as in `"5" pipe`, is part of an unquoted cell.
+                if self.ends_cell(text, at, close + 1) || self.ends_cell(text, at, past_padding(close + 1)) {
+                    quoted = Some(inside);
+                } else if memchr2(b'\n', b'\r', inside).is_some() {
+                    return SplitResult::NeverClosed;
                 }
             }
-            let end = match quoted {
-                Some((close, inside)) => {
-                    breaks += memchr_iter(b'\n', inside).count() as u64;
-                    let is_plain = memchr(b'"', inside).is_none();
-                    let span = if is_plain {
-                        trimmed(text, at + 1, close)
-                    } else {
-                        cells.keep(unescaped(inside).trim_ascii())
-                    };
-                    cells.spans.push(span);
-                    close + 1
-                }
-                None => {
-                    let end = (at..text.len()).find(|&end| self.ends_cell(text, at, end)).unwrap_or(text.len());
-                    cells.spans.push(trimmed(text, at, end));
-                    end
-                }
+            let (span, end) = if let Some(inside) = quoted {
+                breaks += memchr_iter(b'\n', inside).count() as u64;
+                (store_unescaped(cells, inside), at + inside.len() + 2)
+            } else {
+                let end = (at..text.len()).find(|&end| self.ends_cell(text, at, end)).unwrap_or(text.len());
+                (cells.store(&text[at..end]), end)
             };
+            push_trimmed(cells, span);
             at = past_padding(end);
             if text.get(at).is_none_or(|&byte| is_line_end(byte)) {
                 return ended(text, at, breaks, is_last);
@@ -170,13 +166,11 @@ fn closing_quote(text: &[u8], mut from: usize) -> Option<usize> {
     }
 }
 
-fn unescaped(inside: &[u8]) -> Vec<u8> {
-    let mut is_second = true;
-    let is_kept = |byte: &u8| {
-        is_second ^= *byte == b'"';
-        *byte != b'"' || is_second
-    };
-    inside.iter().copied().filter(is_kept).collect()
+/// Quotes inside a quoted cell come in pairs, so every other piece is just the second quote of a pair.
+fn store_unescaped(cells: &mut Cells, inside: &[u8]) -> CellSpan {
+    let from = cells.bytes.len() as u32;
+    cells.bytes.extend(inside.split_inclusive(|&byte| byte == b'"').step_by(2).flatten());
+    CellSpan { from, until: cells.bytes.len() as u32 }
 }
 
 impl std::fmt::Display for Separator {

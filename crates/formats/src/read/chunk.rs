@@ -1,0 +1,76 @@
+//! What every reader produces: batches of rows, with the place that each row came from.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use arrow::array::RecordBatch;
+
+use crate::message::{Message, Messages};
+use crate::rejects::{Reject, RejectReason};
+use undrift_core::error::Result;
+
+/// Whether a column is read and, in a text file, as which type. Other formats have their own types.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Projection {
+    Nothing,
+    AsWritten,
+    /// As floats, in the chunks where it holds nothing else.
+    Numbers,
+}
+
+/// Rows as the input has them, before they are normalised.
+pub struct Chunk {
+    pub batch: RecordBatch,
+    pub origin: ChunkOrigin,
+    /// The rows of the batch that must be rejected, and why.
+    pub flaws: BTreeMap<usize, RejectReason>,
+    /// The lines or messages that could not be read as rows.
+    pub malformed: Vec<Reject>,
+}
+
+pub type Chunks = Box<dyn Iterator<Item = Result<Chunk>> + Send>;
+
+/// A row's line number, and the range of its bytes in the text of its chunk.
+pub struct RowLine {
+    pub number: u64,
+    pub bytes: Range<usize>,
+}
+
+pub enum ChunkOrigin {
+    /// The number of rows before the batch.
+    Rows(u64),
+    Lines {
+        lines: Vec<RowLine>,
+        text: Vec<u8>,
+    },
+    /// `rows` has the index of each row's message, and whether the row is that whole message. `skipped` counts the
+    /// messages that held nothing new.
+    Messages {
+        messages: Messages,
+        rows: Vec<(usize, bool)>,
+        skipped: u64,
+    },
+}
+
+impl ChunkOrigin {
+    /// `spell` writes out a row that has no bytes of its own, as in a binary file or a message of several rows.
+    pub fn reject(&self, row: usize, reason: RejectReason, spell: impl FnOnce() -> Vec<u8>) -> Reject {
+        let original = match self {
+            Self::Rows(_) => spell(),
+            Self::Lines { lines, text } => text[lines[row].bytes.clone()].to_vec(),
+            Self::Messages { messages, rows, .. } => match (messages.get(rows[row].0), rows[row].1) {
+                (message, true) => return message.reject(reason),
+                (message, false) => return Message { payload: &spell(), ..message }.reject(reason),
+            },
+        };
+        Reject { partition: None, position: self.position(row), flaw: reason, original }
+    }
+
+    pub fn position(&self, row: usize) -> u64 {
+        match self {
+            Self::Rows(before) => before + row as u64 + 1,
+            Self::Lines { lines, .. } => lines[row].number,
+            Self::Messages { messages, rows, .. } => messages.get(rows[row].0).envelope.offset as u64,
+        }
+    }
+}
