@@ -87,3 +87,12 @@ fn units_read_the_same_in_every_documented_encoding() {
         }
     }
 }
+
+#[test]
+fn a_stray_byte_long_before_the_first_utf8_does_not_decide_the_encoding() {
+    let rows = String::from_iter((0..300_000).map(|row| format!("{row},pump,{row}.25\n")));
+    let bytes = [b"time,device,flow\n0,\xff,1.5\n", rows.as_bytes(), "1,Süd,1.5\n2,Süd,1.5\n".as_bytes()].concat();
+    let (_file, table) = open(&bytes);
+    let last = table.skim(&["device"], 1000).unwrap().last().unwrap().unwrap().batch;
+    assert_eq!(arrow::array::as_string_array(last.column(0)).iter().next_back(), Some(Some("Süd")));
+}

@@ -63,6 +63,16 @@ impl TextFile {
     pub fn open(contents: FileContents, sheet: Option<&str>, io: &IoContext, header: &mut Header) -> Result<Self> {
         let label = if sheet.is_some() { Some("utf-8") } else { io.input.encoding.as_deref() };
         let source = TextSource::new(contents, &header.name, label)?;
+        let unscanned = header.clone();
+        let text = Self::of_source(source.clone(), sheet, io, header)?;
+        if !source.revise_encoding() {
+            return Ok(text);
+        }
+        *header = unscanned;
+        Self::of_source(source, sheet, io, header)
+    }
+
+    fn of_source(source: Arc<TextSource>, sheet: Option<&str>, io: &IoContext, header: &mut Header) -> Result<Self> {
         let sample = TextBlocks::sample(&source)?;
         let layout = if sheet.is_some() { None } else { JsonLayout::detect(&sample, io, header)? };
         let syntax = if let Some(layout) = layout {

@@ -2,14 +2,15 @@
 
 use std::fs::File;
 use std::io::{self, Cursor, Read, Seek, SeekFrom};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use encoding_rs::{Encoding, UTF_8};
 
-use super::encoding::{self, Bytes};
+use super::encoding::{self, Bytes, Utf8Vote};
 use crate::digest::Digester;
 use crate::read::unpack::FileContents;
 use undrift_core::error::{Error, Result};
+use undrift_runtime::halt::locked;
 
 /// Small enough for the processor's cache, since each column is a pass over the block.
 pub const BLOCK_BYTES: usize = 1 << 19;
@@ -30,7 +31,9 @@ pub struct TextSource {
     pub name: String,
     pub contents: FileContents,
     /// Unless it is declared, it is unset while all the text so far is ASCII.
-    encoding: OnceLock<&'static Encoding>,
+    encoding: Mutex<Option<&'static Encoding>>,
+    /// Over the whole file, unless the encoding is declared.
+    vote: Option<Mutex<Utf8Vote>>,
     digest: OnceLock<u64>,
     #[cfg(test)]
     pub bytes_read: std::sync::atomic::AtomicUsize,
@@ -43,7 +46,8 @@ impl TextSource {
         Ok(Arc::new(Self {
             name: name.to_owned(),
             contents,
-            encoding: declared.map_or_else(OnceLock::new, OnceLock::from),
+            encoding: declared.into(),
+vote: declared.is_none().then(Mutex::default),
             digest: OnceLock::new(),
             #[cfg(test)]
             bytes_read: 0.into(),
@@ -51,7 +55,14 @@ impl TextSource {
     }
 
     pub fn encoding(&self) -> &'static Encoding {
-        self.encoding.get().unwrap_or(&UTF_8)
+        locked(&self.encoding).unwrap_or(UTF_8)
+    }
+
+    /// The first pass decodes by a guess from the first text that is not ASCII. Afterwards the whole file decides.
+    /// Returns whether it overrules the guess.
+    pub fn revise_encoding(&self) -> bool {
+        let Some(winner) = self.vote.as_ref().map(|vote| locked(vote).winner()) else { return false };
+        locked(&self.encoding).replace(winner).unwrap_or(UTF_8) != winner
     }
 
     /// `None` until the blocks have been read to their end.
@@ -87,7 +98,12 @@ impl Read for RawFile {
         self.source.bytes_read.fetch_add(count, std::sync::atomic::Ordering::Relaxed);
         match &mut self.digester {
             Some(digester) if count == 0 && !buffer.is_empty() => _ = self.source.digest.set(digester.finish()),
-            Some(digester) => digester.update(&buffer[..count]),
+            Some(digester) => {
+                digester.update(&buffer[..count]);
+                if let Some(vote) = &self.source.vote {
+                    locked(vote).add(&buffer[..count]);
+                }
+            }
             None => {}
         }
         Ok(count)
@@ -116,7 +132,7 @@ impl TextBlocks {
     }
 
     fn new(source: &Arc<TextSource>, digester: Option<Digester>) -> Result<Self> {
-        let known = source.encoding.get().copied();
+        let known = *locked(&source.encoding);
         let input =
             encoding::decode(RawFile { file: source.contents.open()?, source: source.clone(), digester }, known);
         Ok(Self { source: source.clone(), input, is_decoded: known.is_some(), rest: Vec::new(), has_ended: false })
@@ -134,7 +150,7 @@ impl TextBlocks {
         // The text so far was ASCII, which is the same in every encoding that can be guessed. Decoding starts here.
         let mut raw = text.split_off(from);
         (&mut self.input).take(LONGEST_ROW as u64).read_to_end(&mut raw).map_err(unreadable)?;
-        let guessed = *self.source.encoding.get_or_init(|| encoding::guess(&raw));
+        let guessed = *locked(&self.source.encoding).get_or_insert_with(|| Utf8Vote::default().add(&raw).winner());
         let later = std::mem::replace(&mut self.input, Box::new(io::empty()));
         self.input = encoding::decode(Cursor::new(raw).chain(later), Some(guessed));
         self.is_decoded = true;
