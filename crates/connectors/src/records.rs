@@ -55,7 +55,10 @@ pub fn without_point(text: &str) -> Option<&str> {
 
 /// pandas turns whole numbers into floats where their column has holes. That is undone.
 fn as_text(column: &ArrayRef) -> Option<StringArray> {
-    let texts = cast(column, &DataType::Utf8).ok().filter(|_| !column.data_type().is_nested())?;
+    if column.data_type().is_nested() {
+        return None;
+    }
+    let texts = cast(column, &DataType::Utf8).ok()?;
     let is_nan = |text: &str| column.data_type().is_floating() && text == "NaN";
     let cells = || texts.as_string::<i32>().iter().map(|cell| cell.filter(|text| !is_nan(text)));
     let widened = cells().any(|cell| cell.is_none()) && cells().flatten().all(|text| without_point(text).is_some());
@@ -168,7 +171,9 @@ impl RecordFile {
         let mut seen = std::collections::HashSet::new();
         for name in self.header.columns.iter().map(|column| &column.name) {
             let is_meant = |other: &&&str| !self.has(other) && misspells(name, other);
-            if let Some(meant) = known.iter().find(is_meant).filter(|_| !known.contains(&plain(name).as_str())) {
+            if let Some(meant) = known.iter().find(is_meant)
+                && !known.contains(&plain(name).as_str())
+            {
                 return Err(Error::failure(format!(
                     "{}: column `{name}` looks like `{meant}`, misspelt. Rename it, to that or to something else.",
                     self.name()
@@ -302,7 +307,8 @@ pub mod fixtures {
     }
 
     pub fn parquet(columns: Vec<(&str, ArrayRef)>) -> NamedTempFile {
-        let (file, batch) = (NamedTempFile::new().unwrap(), RecordBatch::try_from_iter(columns).unwrap());
+        let file = NamedTempFile::new().unwrap();
+        let batch = RecordBatch::try_from_iter(columns).unwrap();
         let mut writer = parquet::arrow::ArrowWriter::try_new(file.reopen().unwrap(), batch.schema(), None).unwrap();
         writer.write(&batch).unwrap();
         writer.close().unwrap();

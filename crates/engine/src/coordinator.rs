@@ -1,9 +1,8 @@
-//! Decides what enters the dataflow next: the feed's next epoch, nothing until there is room, or a
-//! checkpoint.
+//! Decides what enters the dataflow next: the feed's next epoch, nothing until there is room, or a checkpoint.
 //!
-//! For a checkpoint it lets the dataflow drain, and asks each worker for a report. Those and the
-//! feed's position are then of one moment. Rows flow again while the commit goes to disk, unless a
-//! Kafka transaction has to be committed with it.
+//! For a checkpoint it lets the dataflow drain, and asks each worker for a report, so that the reports and the feed's
+//! position describe the same moment. Rows flow again while the commit goes to disk, unless a sink's transaction has to
+//! be committed with it.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -11,12 +10,10 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::checkpoint::committer::Committer;
-use crate::checkpoint::manifest::InputProgress;
-use crate::feed::{EpochInput, Feed, FeedContext, FeedPoll};
+use crate::feed::{EndReason, EpochInput, Feed, FeedContext, FeedPoll};
 use crate::pipeline::operation::LONGEST_INTERVAL;
-use crate::protocol::{Command, ReportRequest};
+use crate::protocol::{Command, ReportRequest, TICKS};
 use crate::report::{DeviceTotals, WorkerReport};
-use crate::worker::TICKS;
 use undrift_connectors::outlets::Outlets;
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::IoContext;
@@ -24,11 +21,11 @@ use undrift_runtime::halt::locked;
 
 /// The feed runs at most this many epochs ahead of the sinks, which bounds memory.
 const EPOCHS_IN_FLIGHT: usize = 6;
-/// An epoch of fewer rows is not followed until it is done, nor within so short a time. Each has its
-/// price, here and at the broker, and what comes meanwhile makes the next one.
+/// After an epoch of fewer rows, the next waits until that one is done and `GATHERING` has passed. Every epoch has a
+/// fixed cost, here and at the broker, so rows are gathered meanwhile.
 const FEW_ROWS: usize = 128;
 const GATHERING: Duration = Duration::from_millis(2);
-/// By default a checkpoint comes after this many times the pause that the last one caused, but no sooner than this.
+/// The default interval between checkpoints is this multiple of the last one's pause, and at least `SHORTEST_INTERVAL`.
 const WORK_PER_PAUSE: u32 = 200;
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(10);
 const UNTIL_WOKEN: Duration = Duration::MAX;
@@ -39,19 +36,6 @@ pub enum CoordinatorStep {
     End,
 }
 
-/// Why the dataflow ends.
-#[derive(Clone, PartialEq)]
-pub enum EndReason {
-    Finished,
-    Stopped,
-    /// Most of the input was rejected.
-    Unusable(String),
-    /// A stream cannot be read any further. What it has given is committed, since it may not be there to be read again.
-    Broken(String),
-    /// A stream has come to reject most of its messages, and no checkpoint may pass them.
-    Rejecting(String),
-}
-
 enum Phase {
     Flowing,
     Draining,
@@ -59,68 +43,75 @@ enum Phase {
     Over,
 }
 
+/// A logical time that has been given out, and has not passed the sinks yet.
+struct InFlight {
+    time: u64,
+    rows: usize,
+    read_at: Instant,
+}
+
 pub struct Coordinator {
     feed: Box<dyn Feed>,
-    desk: FeedContext,
-    /// It is away while it commits.
-    keeper: Option<Committer>,
+    context: FeedContext,
+    /// `None` while a commit is in progress.
+    committer: Option<Committer>,
     commit: Option<JoinHandle<Committer>>,
     is_transactional: bool,
-    /// What must be given before anything else, a checkpoint too.
+    /// Inputs that go before the feed's next epoch, and before a checkpoint.
     urgent: VecDeque<EpochInput>,
     phase: Phase,
     ending: Option<EndReason>,
-    /// The last time given out, and each that is not done yet with its rows and when they were read.
+    /// The last logical time given out.
     time: u64,
-    in_flight: VecDeque<(u64, usize, Instant)>,
+    in_flight: VecDeque<InFlight>,
     gathering_until: Option<Instant>,
     interval: Option<Duration>,
     next_checkpoint: Instant,
     whole: bool,
-    census: DeviceTotals,
-    connector: IoContext,
+    totals: DeviceTotals,
+    io: IoContext,
 }
 
-/// All that the last checkpoint needs. The keeper is gone only after a panic.
+/// What the last checkpoint needs. The committer is `None` only after a panic.
 pub struct FinalState {
-    pub keeper: Option<Committer>,
+    pub committer: Option<Committer>,
     pub feed: Box<dyn Feed>,
     pub ending: Option<EndReason>,
-    pub census: DeviceTotals,
+    pub totals: DeviceTotals,
 }
 
 impl Coordinator {
     pub fn new(
         feed: Box<dyn Feed>,
-        desk: FeedContext,
-        keeper: Committer,
+        context: FeedContext,
+        committer: Committer,
         urgent: Vec<EpochInput>,
         interval: Option<Duration>,
-        connector: &IoContext,
+        io: &IoContext,
     ) -> Self {
-        let (commit, ending, in_flight, whole, census) = Default::default();
+        let (commit, ending, in_flight, whole, totals) = Default::default();
         Self {
-            time: TICKS * keeper.ledger.epoch,
-            is_transactional: keeper.outlets.transactions.is_some(),
-            keeper: Some(keeper),
+            time: TICKS * committer.manifest.epoch,
+            is_transactional: committer.outlets.transactional().is_some(),
+            committer: Some(committer),
             urgent: urgent.into(),
             phase: Phase::Flowing,
             gathering_until: None,
             next_checkpoint: Instant::now() + interval.unwrap_or(SHORTEST_INTERVAL),
-            connector: connector.clone(),
+            io: io.clone(),
             feed,
-            desk,
+            context,
             commit,
             ending,
             in_flight,
             interval,
             whole,
-            census,
+            totals,
         }
     }
 
     pub fn outlets(&self) -> Option<Arc<Outlets>> {
-        self.keeper.as_ref().map(|keeper| keeper.outlets.clone())
+        self.committer.as_ref().map(|committer| committer.outlets.clone())
     }
 
     /// Every time before `done_before` has passed the sinks.
@@ -137,16 +128,17 @@ impl Coordinator {
             Phase::Over => Ok(CoordinatorStep::End),
             _ if !self.in_flight.is_empty() => Ok(CoordinatorStep::Wait(UNTIL_WOKEN)),
             Phase::Draining => {
-                let Some(keeper) = &self.keeper else { return Ok(CoordinatorStep::Wait(UNTIL_WOKEN)) };
-                (self.whole, self.phase) = (keeper.ledger.needs_compacting(), Phase::Reporting(Instant::now()));
+                let Some(committer) = &self.committer else { return Ok(CoordinatorStep::Wait(UNTIL_WOKEN)) };
+                self.whole = committer.manifest.needs_compacting();
+                self.phase = Phase::Reporting(Instant::now());
                 let request = ReportRequest { whole: self.whole, is_last: self.ending.is_some() };
                 Ok(self.give(self.time + 1, EpochInput::ForAll(Command::Report(request))))
             }
-            // A process that has failed hands in none, and is about to say why.
+            // A process that has failed sends no report, but its error halts the run.
             Phase::Reporting(_) if locked(reports).len() < workers => Ok(CoordinatorStep::Wait(UNTIL_WOKEN)),
             Phase::Reporting(since) => {
                 self.checkpoint(std::mem::take(&mut locked(reports)))?;
-                self.connector.monitor.checkpoint_pause.set(since.elapsed().as_secs_f64());
+                self.io.monitor.checkpoint_pause.set(since.elapsed().as_secs_f64());
                 let usual = (WORK_PER_PAUSE * since.elapsed()).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL);
                 self.next_checkpoint = Instant::now() + self.interval.unwrap_or(usual);
                 Ok(CoordinatorStep::Wait(Duration::ZERO))
@@ -155,29 +147,29 @@ impl Coordinator {
     }
 
     fn retire(&mut self, done_before: u64) {
-        let IoContext { monitor, progress, .. } = &self.connector;
-        while let Some((_, rows, read)) = self.in_flight.pop_front_if(|(time, ..)| *time < done_before) {
+        let IoContext { monitor, progress, .. } = &self.io;
+        while let Some(InFlight { rows, read_at, .. }) = self.in_flight.pop_front_if(|first| first.time < done_before) {
             if rows > 0 {
-                monitor.latency.0.observe(read.elapsed().as_secs_f64());
+                monitor.latency.0.observe(read_at.elapsed().as_secs_f64());
                 monitor.rows_done.inc_by(rows as u64);
                 progress.advance(rows);
             }
         }
     }
 
-    fn give(&mut self, time: u64, cue: EpochInput) -> CoordinatorStep {
-        (self.time, self.gathering_until) =
-            (time, (1..FEW_ROWS).contains(&cue.rows()).then(|| Instant::now() + GATHERING));
-        self.connector.monitor.rows_in.inc_by(cue.rows() as u64);
-        self.in_flight.push_back((time, cue.rows(), Instant::now()));
-        CoordinatorStep::Give(time, cue)
+    fn give(&mut self, time: u64, input: EpochInput) -> CoordinatorStep {
+        self.time = time;
+        self.gathering_until = (1..FEW_ROWS).contains(&input.rows()).then(|| Instant::now() + GATHERING);
+        self.io.monitor.rows_in.inc_by(input.rows() as u64);
+        self.in_flight.push_back(InFlight { time, rows: input.rows(), read_at: Instant::now() });
+        CoordinatorStep::Give(time, input)
     }
 
     fn flow(&mut self) -> Result<CoordinatorStep> {
         let is_drained = self.in_flight.is_empty();
         let has_room = self.in_flight.len() < EPOCHS_IN_FLIGHT
-            && self.in_flight.back().is_none_or(|&(_, rows, _)| !(1..FEW_ROWS).contains(&rows));
-        if !has_room || self.is_transactional && self.keeper.is_none() {
+            && self.in_flight.back().is_none_or(|last| !(1..FEW_ROWS).contains(&last.rows));
+        if !has_room || self.is_transactional && self.committer.is_none() {
             return Ok(CoordinatorStep::Wait(UNTIL_WOKEN));
         }
         if let Some(pause) = self.gathering_until.and_then(|until| until.checked_duration_since(Instant::now())) {
@@ -185,26 +177,31 @@ impl Coordinator {
         }
         let epoch = TICKS * (self.time / TICKS + 1);
         if !self.urgent.is_empty() {
-            // The intake starts again at the turn, and must have taken all that came before.
-            let next = self.urgent.pop_front_if(|cue| is_drained || !matches!(cue, EpochInput::ForAll(Command::Turn)));
-            return Ok(next.map_or(CoordinatorStep::Wait(UNTIL_WOKEN), |cue| self.give(epoch, cue)));
+            // The aggregator is reset between hindsight's passes, so it must first have taken all earlier epochs.
+            let next =
+                self.urgent.pop_front_if(|input| is_drained || !matches!(input, EpochInput::ForAll(Command::Turn)));
+            return Ok(next.map_or(CoordinatorStep::Wait(UNTIL_WOKEN), |input| self.give(epoch, input)));
         }
-        if self.connector.halt.is_asked() && self.feed.may_stop() {
+        if self.io.halt.is_asked() && self.feed.may_stop() {
             return Ok(self.drain(Some(EndReason::Stopped)));
         }
         let is_due = (Instant::now() >= self.next_checkpoint || self.feed.awaits_commit())
-            && self.keeper.as_ref().is_some_and(|keeper| keeper.ledger.is_resumable || !keeper.has_folder())
+            && self
+                .committer
+                .as_ref()
+                .is_some_and(|committer| committer.manifest.is_resumable || !committer.has_folder())
             && self.feed.may_commit();
-        // An epoch has room for this report and the last one. A stream that gives nothing gets an empty epoch.
+        // A report may only follow an epoch directly, so that a tick is left for the last report. An idle stream
+        // therefore gets an empty epoch first.
         if is_due && self.time.is_multiple_of(TICKS) {
             return Ok(self.drain(None));
         }
-        Ok(match self.feed.next(&mut self.desk)? {
-            FeedPoll::Cue(turn @ EpochInput::ForAll(Command::Turn)) => {
+        Ok(match self.feed.next(&mut self.context)? {
+            FeedPoll::Input(turn @ EpochInput::ForAll(Command::Turn)) => {
                 self.urgent.push_back(turn);
                 CoordinatorStep::Wait(Duration::ZERO)
             }
-            FeedPoll::Cue(cue) => self.give(epoch, cue),
+            FeedPoll::Input(input) => self.give(epoch, input),
             FeedPoll::Nothing if is_due => self.give(epoch, EpochInput::Rows { batches: Vec::new(), roll_call: None }),
             FeedPoll::Nothing => CoordinatorStep::Wait(UNTIL_WOKEN),
             FeedPoll::End(ending) => self.drain(Some(ending)),
@@ -217,25 +214,28 @@ impl Coordinator {
     }
 
     fn checkpoint(&mut self, mut reports: Vec<WorkerReport>) -> Result<()> {
-        let Some(keeper) = &mut self.keeper else { return Ok(()) };
+        let Some(committer) = &mut self.committer else { return Ok(()) };
         reports.sort_by_key(|report| report.worker);
-        reports.iter().try_for_each(|report| self.desk.refuse(&report.refused))?;
-        let ledger = &mut keeper.ledger;
-        ledger.absorb(&mut reports, self.whole, &self.connector.monitor);
-        ledger.shelf.waiting.extend(self.desk.rejected.close()?);
-        ledger.webhook = keeper.outlets.flush(self.ending.is_some())?;
-        (ledger.epoch, ledger.reading, ledger.book) = (self.time / TICKS, self.feed.reading(), self.desk.book.clone());
-        self.connector.halt.check()?;
+        reports.iter().try_for_each(|report| self.context.refuse(&report.refused))?;
+        let manifest = &mut committer.manifest;
+        manifest.absorb(&mut reports, self.whole, &self.io.monitor);
+        manifest.pending.waiting.extend(self.context.rejected.close()?);
+        manifest.webhook = committer.outlets.prepare(self.ending.is_some())?;
+        manifest.epoch = self.time / TICKS;
+        manifest.reading = self.feed.progress();
+        manifest.book = self.context.anchor_log.clone();
+        self.io.halt.check()?;
         if self.ending.is_some() {
-            self.census = DeviceTotals::total(reports.into_iter().map(|report| report.census));
+            self.totals = DeviceTotals::total(reports.into_iter().map(|report| report.totals));
             self.phase = Phase::Over;
             return Ok(());
         }
-        let (Some(mut keeper), halt) = (self.keeper.take(), self.connector.halt.clone()) else { return Ok(()) };
+        let Some(mut committer) = self.committer.take() else { return Ok(()) };
+        let halt = self.io.halt.clone();
         self.commit = Some(std::thread::spawn(move || {
-            halt.note(keeper.commit(false));
+            halt.note(committer.commit(false));
             halt.wake();
-            keeper
+            committer
         }));
         self.phase = Phase::Flowing;
         Ok(())
@@ -243,18 +243,18 @@ impl Coordinator {
 
     fn await_commit(&mut self) -> Result<()> {
         if let Some(commit) = self.commit.take_if(|commit| commit.is_finished()) {
-            self.keeper = Some(commit.join().map_err(|panic| Error::from_panic(&*panic))?);
-            self.connector.halt.check()?;
-            if let Some(InputProgress::Stream(stream)) = self.keeper.as_ref().map(|keeper| &keeper.ledger.reading) {
-                self.feed.acknowledge(stream, false);
+            self.committer = Some(commit.join().map_err(|panic| Error::from_panic(&*panic))?);
+            self.io.halt.check()?;
+            if let Some(committer) = &self.committer {
+                self.feed.acknowledge(&committer.manifest.reading, false);
             }
         }
         Ok(())
     }
 
-    /// Once the workers have ended.
+    /// Call it once the workers have ended.
     pub fn finish(self) -> FinalState {
-        let keeper = self.keeper.or_else(|| self.commit?.join().ok());
-        FinalState { keeper, feed: self.feed, ending: self.ending, census: self.census }
+        let committer = self.committer.or_else(|| self.commit?.join().ok());
+        FinalState { committer, feed: self.feed, ending: self.ending, totals: self.totals }
     }
 }

@@ -1,21 +1,22 @@
-//! One worker's devices, and what they give: tables, bulletins for the fleet, and counts.
+//! One worker's devices, and their output: tables, updates for the fleet, and counts.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use serde::{Deserialize, Serialize};
 
-use crate::aggregator::DeviceUpdate;
 use crate::checkpoint::blob::{Blob, BlobWriter};
 use crate::fleet::Replica;
 use crate::keyed::ingest::{IngestContext, Scratch};
 use crate::keyed::stored::StoredDeviceState;
 use crate::keyed::{DeviceState, OutputRecords};
-use crate::protocol::{KeyedBatch, owner, shard};
+use crate::protocol::{KeyedBatch, Pass, WorkerIndex, owner, shard};
 use crate::report::{DeviceTotals, WorkerReport};
 use crate::rows::BatchRows;
-use crate::shared::{Pass, Shared};
+use crate::shared::Shared;
 use crate::summary::WorkerCounts;
+use crate::update::DeviceUpdate;
 use undrift_core::device::anchors::ReceivedAnchor;
 use undrift_core::error::{Error, Result};
 use undrift_core::store::version1;
@@ -28,8 +29,14 @@ const MOST_COHORTS: usize = 1000;
 
 #[derive(Clone)]
 pub enum DeviceOutput {
-    Written(TableBatch),
-    Bulletin(DeviceUpdate),
+    Table(TableBatch),
+    ForAggregator(AggregatorInput),
+}
+
+/// What goes to the first worker.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum AggregatorInput {
+    Update(DeviceUpdate),
     Report(Box<WorkerReport>),
 }
 
@@ -43,12 +50,11 @@ pub struct TableBatch {
 
 pub struct Devices {
     shared: Arc<Shared>,
-    /// This worker's number, and how many there are.
-    seat: (usize, usize),
+    worker: WorkerIndex,
     pub pass: Pass,
     states: BTreeMap<Box<str>, DeviceState>,
     records: OutputRecords,
-    room: Scratch,
+    scratch: Scratch,
     /// The rows since memory was checked.
     unchecked: usize,
     pub replica: Replica,
@@ -58,26 +64,35 @@ pub struct Devices {
 
 pub type Emit<'a> = &'a mut dyn FnMut(DeviceOutput);
 
+fn emit_update(state: &mut DeviceState, emit: Emit<'_>) {
+    if let Some(update) = state.bulletin() {
+        emit(DeviceOutput::ForAggregator(AggregatorInput::Update(update)));
+    }
+}
+
 impl Devices {
     /// Starts with this worker's share of the checkpoint's devices, whoever saved them.
-    pub fn restore(shared: Arc<Shared>, seat: (usize, usize), replica: Replica) -> Result<Self> {
+    pub fn restore(shared: Arc<Shared>, worker: WorkerIndex, replica: Replica) -> Result<Self> {
         let mut states = BTreeMap::new();
         let setup = shared.earlier.as_ref().unwrap_or(&shared.setup);
-        for blob in shared.brief.devices.iter().rev().filter(|blob| blob.seat.1 != seat.1 || blob.seat == seat) {
+        for blob in
+            shared.brief.devices.iter().rev().filter(|blob| blob.worker.peers != worker.peers || blob.worker == worker)
+        {
             blob.read(&shared.checkpoints, |name, entry| {
-                if owner(name, seat.1) == seat.0 && !states.contains_key(name) {
+                if owner(name, worker.peers) == worker.index && !states.contains_key(name) {
                     let stored: StoredDeviceState = entry.decode(|bytes| version1::keyed(bytes, &setup.places))?;
                     let state = stored.restore(setup, name, shared.brief.keeps_caches);
                     states.insert(name.into(), state.map_err(|cause| entry.damaged(cause))?.listening(&shared));
                     if states.len().is_multiple_of(CHECKED_DEVICES) {
-                        shared.memory.check(states.len() * seat.1)?;
+                        shared.memory.check(states.len() * worker.peers)?;
                     }
                 }
                 Ok(())
             })?;
         }
-        let (pass, (records, room, counts, refused)) = (shared.brief.pass, Default::default());
-        Ok(Self { shared, seat, pass, states, records, room, unchecked: CHECKED_ROWS, replica, counts, refused })
+        let pass = shared.brief.pass;
+        let (records, scratch, counts, refused) = Default::default();
+        Ok(Self { shared, worker, pass, states, records, scratch, unchecked: CHECKED_ROWS, replica, counts, refused })
     }
 
     pub fn process(
@@ -86,7 +101,8 @@ impl Devices {
         emit: Emit<'_>,
     ) -> Result<()> {
         let shared = self.shared.clone();
-        let (mut rows, mut start) = (BatchRows::new(rows.batch, &shared.schemas, shared.cohort)?, 0);
+        let mut rows = BatchRows::new(rows.batch, &shared.schemas, shared.cohort)?;
+        let mut start = 0;
         for end in ends {
             let name = rows.device(start);
             let state = match self.states.get_mut(name) {
@@ -102,17 +118,18 @@ impl Devices {
                 }
             };
             state.hear(rows.stamps.value(start), read_at, &shared, &mut self.records);
-            let (fleet_stats, records) = (&mut self.replica.fleet_stats, &mut self.records);
+            let fleet_stats = &mut self.replica.fleet_stats;
+            let records = &mut self.records;
             state.take(
                 start..end,
                 IngestContext { rows: &mut rows, shared: &shared, fleet_stats, records },
-                &mut self.room,
+                &mut self.scratch,
             );
-            state.bulletin().into_iter().for_each(|bulletin| emit(DeviceOutput::Bulletin(bulletin)));
+            emit_update(state, emit);
             (self.unchecked, start) = (self.unchecked + end - start, end);
             if self.unchecked >= CHECKED_ROWS {
                 self.unchecked = 0;
-                shared.memory.check(self.states.len() * self.seat.1)?;
+                shared.memory.check(self.states.len() * self.worker.peers)?;
             }
         }
         if self.replica.fleet_stats.cohorts() > MOST_COHORTS {
@@ -122,7 +139,7 @@ impl Devices {
         }
         if self.pass != Pass::Survey {
             let batch = rows.finish(&shared.schemas, &mut places, &mut self.counts)?;
-            emit(DeviceOutput::Written(TableBatch { table: OutputTable::Corrected, batch, places }));
+            emit(DeviceOutput::Table(TableBatch { table: OutputTable::Corrected, batch, places }));
         }
         self.flush(emit)
     }
@@ -130,11 +147,11 @@ impl Devices {
     pub fn tell(&mut self, name: &str, notices: Vec<ReceivedAnchor>, emit: Emit<'_>) -> Result<()> {
         let state = self.states.entry(name.into()).or_insert_with(|| DeviceState::new(name, &self.shared));
         state.tell(notices, &self.shared, &mut self.replica.fleet_stats, &mut self.records);
-        state.bulletin().into_iter().for_each(|bulletin| emit(DeviceOutput::Bulletin(bulletin)));
+        emit_update(state, emit);
         self.flush(emit)
     }
 
-    /// Does something to each device of a shard that `is_due`.
+    /// Applies `act` to each device of a shard for which `is_due` holds.
     pub fn sweep(
         &mut self,
         which: u8,
@@ -144,20 +161,20 @@ impl Devices {
     ) -> Result<()> {
         for (_, state) in self.states.iter_mut().filter(|(name, state)| is_due(state) && shard(name) == which) {
             act(state, &self.shared, &mut self.records);
-            state.bulletin().into_iter().for_each(|bulletin| emit(DeviceOutput::Bulletin(bulletin)));
+            emit_update(state, emit);
         }
         self.flush(emit)
     }
 
-    /// `now` is the fleet's clock.
+    /// Checks every device for silence. `now` is the fleet's clock.
     pub fn call_roll(&mut self, now: f64, emit: Emit<'_>) {
         for state in self.states.values_mut() {
             state.answer_roll_call(now, &self.shared, &mut self.records);
-            state.bulletin().into_iter().for_each(|bulletin| emit(DeviceOutput::Bulletin(bulletin)));
+            emit_update(state, emit);
         }
     }
 
-    /// From hindsight's first pass to its second.
+    /// Switches from hindsight's first pass to its second.
     pub fn turn(&mut self) {
         let surveyed = std::mem::take(&mut self.states).into_iter();
         self.states = surveyed.map(|(name, state)| (name, state.into_backfill(&self.shared))).collect();
@@ -165,8 +182,8 @@ impl Devices {
     }
 
     fn flush(&mut self, emit: Emit<'_>) -> Result<()> {
-        let (OutputRecords { corrections, episodes, refused, forecasts_used, .. }, schemas) =
-            (std::mem::take(&mut self.records), &self.shared.schemas);
+        let OutputRecords { corrections, episodes, refused, forecasts_used, .. } = std::mem::take(&mut self.records);
+        let schemas = &self.shared.schemas;
         self.refused.extend(refused);
         self.counts.forecasts_used += forecasts_used;
         if self.pass == Pass::Survey {
@@ -174,7 +191,7 @@ impl Devices {
         }
         self.counts.add_episodes(&episodes);
         let mut write = |table: OutputTable, batch: RecordBatch| {
-            emit(DeviceOutput::Written(TableBatch { table, batch, places: Vec::new() }))
+            emit(DeviceOutput::Table(TableBatch { table, batch, places: Vec::new() }))
         };
         if !corrections.is_empty() {
             write(OutputTable::Corrections, schemas.corrections(&corrections)?);
@@ -186,13 +203,13 @@ impl Devices {
         Ok(())
     }
 
-    /// Writes those that have changed, or with `whole` all.
+    /// Saves the devices that have changed, or with `whole` all of them.
     pub fn save(&mut self, name: String, whole: bool) -> Result<Option<Blob>> {
         let mut due = self.states.iter_mut().filter(|(_, state)| whole || state.has_changed).peekable();
         if due.peek().is_none() {
             return Ok(None);
         }
-        let mut writer = BlobWriter::create(&self.shared.checkpoints, name, self.seat)?;
+        let mut writer = BlobWriter::create(&self.shared.checkpoints, name, self.worker)?;
         for (name, state) in due {
             writer.add(name, &StoredDeviceState::new(state, &self.shared.setup)?)?;
             state.has_changed = false;
@@ -200,17 +217,18 @@ impl Devices {
         writer.finish().map(Some)
     }
 
-    /// The devices' part, without their files.
+    /// The devices' part of the worker's report, without any files.
     pub fn report(&mut self, is_last: bool) -> WorkerReport {
-        let mut census = DeviceTotals::default();
-        self.states.values().filter(|_| is_last).for_each(|state| state.count_in(&mut census, &self.shared));
-        let (counts, refused) = (std::mem::take(&mut self.counts), std::mem::take(&mut self.refused));
+        let mut totals = DeviceTotals::default();
+        if is_last {
+            self.states.values().for_each(|state| state.count_in(&mut totals, &self.shared));
+        }
         WorkerReport {
-            worker: self.seat.0,
+            worker: self.worker.index,
             held: self.states.len() as u64,
-            counts,
-            refused,
-            census,
+            counts: std::mem::take(&mut self.counts),
+            refused: std::mem::take(&mut self.refused),
+            totals,
             ..WorkerReport::default()
         }
     }

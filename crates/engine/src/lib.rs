@@ -1,24 +1,24 @@
-//! The dataflow of a run.
+//! The dataflow of a run. [`job::run`] sets it up, and `dataflow::connect` is the whole graph.
 //!
 //! ```text
-//! feed ─ conductor ─ exchange by device ─ devices ─┬─ tables ───────────────────┬─ sink, outlets
-//!            ▲                               ▲     └─ bulletins ─ intake ─ alarms ┘
-//!        checkpoint ◄─ reports               └─ news ◄─ differential ◄─┘
+//! feed ─ coordinator ─ exchange by device ─ devices ─┬─ tables ──────────────────────────────┬─ files, sinks
+//!             ▲                                ▲     └─ device updates ─ aggregator ─ alarms ┘
+//!         checkpoint ◄─ reports                └─ fleet updates ◄─ differential ◄─┘
 //! ```
 //!
-//! Logical time is position in the input: an epoch is a range of rows or of offsets, which a [feed]
-//! gives. Any worker may take a turn as the [conductor], and sends each worker a [parcel] of its own
-//! devices' rows. A worker takes an epoch's parcels once its frontier has passed, so the [state of
-//! each device](keyed) sees its rows in order, whatever the number of workers or [processes](cluster).
+//! Logical time is position in the input: an epoch is a range of rows or of offsets, which a `feed` gives. Any worker
+//! may take a turn as the `coordinator`, and sends each worker its own devices' rows, as messages of the `protocol`. A
+//! worker takes an epoch's messages once its frontier has passed, so the state of each device, in `keyed`, sees its rows
+//! in order, whatever the number of workers or of processes in the `cluster`.
 //!
-//! What the devices learn goes through one [intake] into the [fleet]'s collection, and comes back
-//! to every worker a fixed number of epochs later, so no result depends on a race. Nothing is
-//! published but by a [checkpoint].
+//! The devices' sufficient statistics go through one `aggregator` into the `fleet`'s sums, and come back to every
+//! worker a fixed number of epochs later, so no result depends on a race. Only a [checkpoint] publishes files.
 
 mod aggregator;
 pub mod checkpoint;
 mod cluster;
 mod coordinator;
+mod dataflow;
 mod dedupe;
 mod devices;
 mod feed;
@@ -35,8 +35,11 @@ mod processor;
 mod protocol;
 mod report;
 mod rows;
+mod schema;
 mod shared;
 mod shift;
 mod state;
 pub mod summary;
+mod update;
 mod worker;
+mod worker_context;

@@ -32,7 +32,8 @@ pub struct ChannelMetadata {
 
 impl RunMetadata {
     pub fn new(Shared { setup, schemas, .. }: &Shared) -> Self {
-        let (model, norms) = (&setup.model, &setup.observation().norms);
+        let model = &setup.model;
+        let norms = &setup.observation().norms;
         let channel = |(place, name): (usize, &String)| ChannelMetadata {
             name: name.clone(),
             column: schemas.columns.schema.field(schemas.columns.values[place]).name().clone(),

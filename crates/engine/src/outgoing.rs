@@ -1,4 +1,4 @@
-//! The operators that bring rows to the outlets, which only the first process has.
+//! The operators that bring rows to the sinks, which only the first process has. Their output streams are empty.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use timely::dataflow::operators::vec::Map;
 
 use crate::devices::TableBatch;
 use crate::operators::{EpochStream, NoOutput};
-use crate::worker::{TICKS, WorkerContext};
+use crate::protocol::TICKS;
+use crate::worker_context::WorkerContext;
 use undrift_core::error::Result;
 use undrift_formats::wire::WireBatch;
 use undrift_formats::write::tables::OutputTable;
@@ -24,38 +25,41 @@ struct Outgoing {
     places: Vec<u32>,
 }
 
-/// Each stream is empty, and shows how far its outlet has got.
-pub fn connect<'scope>(
-    tables: &EpochStream<'scope, TableBatch>,
-    job: &Arc<WorkerContext>,
-) -> Vec<EpochStream<'scope, ()>> {
-    let only = |wanted: Vec<OutputTable>| {
-        let outgoing = move |TableBatch { table, batch, places }: TableBatch| {
-            (wanted.contains(&table) && batch.num_rows() > 0).then(|| Outgoing { table, rows: batch.into(), places })
-        };
-        tables.clone().flat_map(outgoing)
-    };
-    let brief = &job.shared.brief;
-    let sent = (!brief.sent.is_empty()).then(|| send(only(brief.sent.clone()), job.clone()));
-    sent.into_iter().chain(brief.printed.map(|table| print(only(vec![table]), job.clone()))).collect()
+fn select<'scope>(tables: &EpochStream<'scope, TableBatch>, wanted: Vec<OutputTable>) -> EpochStream<'scope, Outgoing> {
+    tables.clone().flat_map(move |TableBatch { table, batch, places }| {
+        (wanted.contains(&table) && batch.num_rows() > 0).then(|| Outgoing { table, rows: batch.into(), places })
+    })
 }
 
-/// All of one worker's rows go through one other, or itself, so each device keeps its order.
-fn send<'scope>(rows: EpochStream<'scope, Outgoing>, job: Arc<WorkerContext>) -> EpochStream<'scope, ()> {
+/// Writes tables to their sinks. All of one worker's rows go through the same sender, so each device keeps its order.
+pub fn send<'scope>(
+    tables: &EpochStream<'scope, TableBatch>,
+    wanted: Vec<OutputTable>,
+    job: Arc<WorkerContext>,
+) -> EpochStream<'scope, ()> {
+    let rows = select(tables, wanted);
     let sender = (rows.scope().index() % job.shared.brief.workers) as u64;
     rows.unary::<NoOutput, _, _, _>(Exchange::new(move |_: &Outgoing| sender), "Send", move |_, _| {
         move |input, _| {
             input.for_each_stamp(|time, batches| {
                 let epoch = time.least().map_or(0, |time| time / TICKS);
                 for Outgoing { table, rows, .. } in batches.flat_map(std::mem::take) {
-                    job.outlets.iter().for_each(|outlets| _ = job.halt.note(outlets.send(table, &rows.batch, epoch)));
+                    if let Some(outlets) = &job.outlets {
+                        job.halt.note(outlets.send(table, &rows.batch, epoch));
+                    }
                 }
             });
         }
     })
 }
 
-fn print<'scope>(rows: EpochStream<'scope, Outgoing>, job: Arc<WorkerContext>) -> EpochStream<'scope, ()> {
+/// Brings a table to the first worker, which writes each epoch of it to the pipe once the epoch is complete.
+pub fn print<'scope>(
+    tables: &EpochStream<'scope, TableBatch>,
+    table: OutputTable,
+    job: Arc<WorkerContext>,
+) -> EpochStream<'scope, ()> {
+    let rows = select(tables, vec![table]);
     rows.unary_frontier::<NoOutput, _, _, _>(Exchange::new(|_: &Outgoing| 0), "Print", move |_, _| {
         let mut waiting = BTreeMap::new();
         move |(input, frontier), _| {
@@ -68,16 +72,16 @@ fn print<'scope>(rows: EpochStream<'scope, Outgoing>, job: Arc<WorkerContext>) -
                     .extend(batches.flat_map(std::mem::take));
             });
             while let Some(ready) = waiting.first_entry().filter(|ready| !frontier.less_equal(ready.key())) {
-                let (_capability, parts) = ready.remove();
-                job.outlets
-                    .iter()
-                    .for_each(|outlets| _ = job.halt.note(in_order(&parts).and_then(|rows| outlets.print(&rows))));
+                let (time, (_capability, parts)) = ready.remove_entry();
+                if let Some(outlets) = &job.outlets {
+                    job.halt.note(in_order(&parts).and_then(|rows| outlets.print(&rows, time / TICKS)));
+                }
             }
         }
     })
 }
 
-/// Corrected rows come out as they went in.
+/// Puts corrected rows back in the order of the input.
 fn in_order(parts: &[Outgoing]) -> Result<RecordBatch> {
     let batches = Vec::from_iter(parts.iter().map(|part| &part.rows.batch));
     let mut picks =

@@ -1,4 +1,4 @@
-//! What one worker is told at one time: mostly, its own devices' rows of an epoch.
+//! The messages that the coordinator sends to workers: mostly, a worker's own devices' rows of one epoch.
 
 use arrow::array::{AsArray, RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
@@ -11,17 +11,49 @@ use undrift_core::numeric::stable_hash;
 use undrift_formats::columns::DEVICE;
 use undrift_formats::wire::WireBatch;
 
-/// Devices are closed so many shards apart, which bounds what one epoch gives.
+/// An epoch spans this many of timely's logical times. Reports take those after the first, so that a checkpoint does
+/// not change how many epochs pass before the fleet's statistics are used.
+pub const TICKS: u64 = 4;
+/// Devices are closed in this many shards, one for each epoch, which bounds the output of an epoch.
 pub const SHARDS: u8 = 32;
-/// A parcel is full with so many rows, or devices. The rest of the dataflow gets its turn between parcels, and the
-/// fleet's news takes several turns of every worker to come round.
+/// A message is full with this many rows, or `MOST_DEVICES`. Other operators run between messages, and a fleet update
+/// needs several turns of every worker to come round.
 const FULL_ROWS: usize = 4096;
 const MOST_DEVICES: usize = 512;
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub enum Pass {
+    #[default]
+    Causal,
+    /// Hindsight's first pass, which writes nothing. `Backfill` is its second.
+    Survey,
+    Backfill,
+}
+
+/// A worker's place among all workers of all processes. It is stored as a pair.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(from = "(usize, usize)", into = "(usize, usize)")]
+pub struct WorkerIndex {
+    pub index: usize,
+    pub peers: usize,
+}
+
+impl From<(usize, usize)> for WorkerIndex {
+    fn from((index, peers): (usize, usize)) -> Self {
+        Self { index, peers }
+    }
+}
+
+impl From<WorkerIndex> for (usize, usize) {
+    fn from(worker: WorkerIndex) -> Self {
+        (worker.index, worker.peers)
+    }
+}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct WorkerMessage {
     pub worker: usize,
-    pub order: Command,
+    pub command: Command,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -33,7 +65,7 @@ pub enum Command {
     Close {
         shard: u8,
         heard_before: i64,
-        /// On a stream, the shard's devices are also held against the wall clock.
+        /// On a stream, the shard's devices are also checked for silence by the wall clock.
         listened: Option<ListeningPeriod>,
     },
     /// Moves a shard's devices to the run's new model.
@@ -43,11 +75,11 @@ pub enum Command {
     /// Hindsight's first pass is over.
     Turn,
     Report(ReportRequest),
-    /// Holds all devices against this reading of the fleet's clock.
+    /// Checks all devices for silence, at this reading of the fleet's clock.
     RollCall(f64),
 }
 
-/// The time in which this start has had all that the stream brought, in milliseconds since 1970.
+/// The period in which this start has read all of the stream, in milliseconds since 1970.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct ListeningPeriod {
     pub from: i64,
@@ -84,11 +116,14 @@ pub fn shard(device: &str) -> u8 {
 
 /// The rows of each device, in the order in which they and the devices come.
 pub fn by_device(rows: &RecordBatch) -> Vec<(&str, Vec<u32>)> {
-    let (names, mut places) = (rows.column(DEVICE).as_string::<i32>(), FxHashMap::<&str, usize>::default());
+    let names = rows.column(DEVICE).as_string::<i32>();
+    let mut places = FxHashMap::<&str, usize>::default();
     let mut devices: Vec<(&str, Vec<u32>)> = Vec::new();
-    // Devices mostly come in runs or in turns, so the one that followed the last time spares most hashing.
-    let (mut followers, mut last) = (Vec::<usize>::new(), 0);
-    let (mut counts, mut owners) = (Vec::<usize>::new(), Vec::with_capacity(rows.num_rows()));
+    // Devices mostly come in runs or in turns, so guessing the device that followed last time saves most hashing.
+    let mut followers = Vec::<usize>::new();
+    let mut last = 0;
+    let mut counts = Vec::<usize>::new();
+    let mut owners = Vec::with_capacity(rows.num_rows());
     for row in 0..rows.num_rows() {
         let name = names.value(row);
         let place = followers.get(last).copied().filter(|&guess| devices[guess].0 == name).unwrap_or_else(|| {
@@ -109,8 +144,8 @@ pub fn by_device(rows: &RecordBatch) -> Vec<(&str, Vec<u32>)> {
 }
 
 impl WorkerMessage {
-    pub fn for_all(order: &Command, workers: usize) -> Vec<Self> {
-        (0..workers).map(|worker| Self { worker, order: order.clone() }).collect()
+    pub fn for_all(command: &Command, workers: usize) -> Vec<Self> {
+        (0..workers).map(|worker| Self { worker, command: command.clone() }).collect()
     }
 
     pub fn split(epoch: &[RecordBatch], workers: usize, read_at: i64) -> Result<Vec<Self>> {
@@ -121,23 +156,26 @@ impl WorkerMessage {
         };
         let mut devices = Vec::from_iter(by_device(&rows).into_iter().map(|(name, own)| (owner(name, workers), own)));
         devices.sort_by_key(|(worker, _)| *worker);
-        let mut parcels = Vec::new();
-        // A worker's parcels are slices of one batch, which keeps no other worker's rows in memory.
+        let mut messages = Vec::new();
+        // A worker's messages are slices of one batch, which keeps no other worker's rows in memory.
         for devices in devices.chunk_by(|a, b| a.0 == b.0) {
-            let order = UInt32Array::from(Vec::from_iter(devices.iter().map(|(_, own)| own.as_slice())).concat());
-            let (rows, mut start, mut ends) = (take_record_batch(&rows, &order)?, 0, Vec::new());
+            let picks = UInt32Array::from(Vec::from_iter(devices.iter().map(|(_, own)| own.as_slice())).concat());
+            let rows = take_record_batch(&rows, &picks)?;
+            let mut start = 0;
+            let mut ends = Vec::new();
             for &(worker, ref own) in devices {
                 let count = ends.last().unwrap_or(&0) + own.len();
                 ends.push(count);
-                if count >= FULL_ROWS || ends.len() == MOST_DEVICES || start + count == order.len() {
-                    let (rows, places) = (rows.slice(start, count).into(), order.values()[start..][..count].to_vec());
-                    let share = KeyedBatch { rows, ends: std::mem::take(&mut ends), places, read_at };
-                    parcels.push(Self { worker, order: Command::Rows(share) });
+                if count >= FULL_ROWS || ends.len() == MOST_DEVICES || start + count == picks.len() {
+                    let rows = rows.slice(start, count).into();
+                    let places = picks.values()[start..][..count].to_vec();
+                    let keyed = KeyedBatch { rows, ends: std::mem::take(&mut ends), places, read_at };
+                    messages.push(Self { worker, command: Command::Rows(keyed) });
                     start += count;
                 }
             }
         }
-        Ok(parcels)
+        Ok(messages)
     }
 }
 
@@ -150,33 +188,33 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_row_is_in_one_parcel_with_the_rest_of_its_device() {
+    fn every_row_is_in_one_message_with_the_rest_of_its_device() {
         let name = |row: usize| if row.is_multiple_of(2) { "giant".to_owned() } else { (row % 4001).to_string() };
         let devices = Arc::new(StringArray::from_iter_values((0..20_000).map(name))) as ArrayRef;
         let (mut places, mut names) = (Vec::new(), Vec::new());
-        for WorkerMessage { worker, order } in
+        for WorkerMessage { worker, command } in
             WorkerMessage::split(&[RecordBatch::try_from_iter([("device", devices)]).unwrap()], 3, 0).unwrap()
         {
-            let Command::Rows(share) = order else { panic!("these are rows") };
-            let column = share.rows.batch.column(DEVICE).as_string::<i32>();
-            assert!(share.ends.len() <= MOST_DEVICES && share.ends.last() == Some(&share.places.len()));
-            assert!(column.iter().zip(&share.places).all(|(own, &place)| own.unwrap() == name(place as usize)));
-            names.extend(share.ends.iter().map(|end| column.value(end - 1).to_owned()));
+            let Command::Rows(keyed) = command else { panic!("these are rows") };
+            let column = keyed.rows.batch.column(DEVICE).as_string::<i32>();
+            assert!(keyed.ends.len() <= MOST_DEVICES && keyed.ends.last() == Some(&keyed.places.len()));
+            assert!(column.iter().zip(&keyed.places).all(|(own, &place)| own.unwrap() == name(place as usize)));
+            names.extend(keyed.ends.iter().map(|end| column.value(end - 1).to_owned()));
             assert!(column.iter().all(|own| owner(own.unwrap(), 3) == worker));
-            places.extend(share.places);
+            places.extend(keyed.places);
         }
         places.sort_unstable();
         assert_eq!((places, names.len()), (Vec::from_iter(0..20_000), 4002));
     }
 
     #[test]
-    fn a_parcel_survives_the_trip_between_processes() {
+    fn a_message_survives_the_trip_between_processes() {
         let devices = Arc::new(StringArray::from(vec!["b", "a", "b"])) as ArrayRef;
-        let parcels =
+        let messages =
             WorkerMessage::split(&[RecordBatch::try_from_iter([("device", devices)]).unwrap()], 1, 0).unwrap();
-        let back: WorkerMessage = postcard::from_bytes(&postcard::to_stdvec(&parcels[0]).unwrap()).unwrap();
-        let Command::Rows(share) = back.order else { panic!("these are rows") };
-        assert_eq!(share.rows.batch.column(DEVICE).as_string::<i32>(), &StringArray::from(vec!["b", "b", "a"]));
-        assert_eq!((share.ends, share.places), (vec![2, 3], vec![0, 2, 1]));
+        let back: WorkerMessage = postcard::from_bytes(&postcard::to_stdvec(&messages[0]).unwrap()).unwrap();
+        let Command::Rows(keyed) = back.command else { panic!("these are rows") };
+        assert_eq!(keyed.rows.batch.column(DEVICE).as_string::<i32>(), &StringArray::from(vec!["b", "b", "a"]));
+        assert_eq!((keyed.ends, keyed.places), (vec![2, 3], vec![0, 2, 1]));
     }
 }

@@ -7,13 +7,13 @@ use crate::summary::{Attention, WorkerCounts};
 use undrift_connectors::files::pending::StagedFile;
 use undrift_core::model::warm_start::WarmStart;
 
-/// All but the census is since the worker's last one.
+/// Files and counts are those since the worker's last report.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct WorkerReport {
     pub worker: usize,
-    pub segments: Vec<StagedFile>,
+    pub staged_files: Vec<StagedFile>,
     pub devices: Option<Blob>,
-    /// From the first worker.
+    /// Only the first worker saves the fleet.
     pub fleet: Option<Blob>,
     /// How many devices it holds, saved or not.
     pub held: u64,
@@ -21,7 +21,7 @@ pub struct WorkerReport {
     /// The number of each anchor that could not be used, and why.
     pub refused: Vec<(usize, String)>,
     /// Empty but for the last report.
-    pub census: DeviceTotals,
+    pub totals: DeviceTotals,
 }
 
 /// How the devices stand at the end of a run.
@@ -29,16 +29,16 @@ pub struct WorkerReport {
 pub struct DeviceTotals {
     pub devices: u64,
     pub attention: Vec<Attention>,
-    /// Those that their devices' rows did not reach.
+    /// The anchors whose times their devices' rows did not reach.
     pub anchors_waiting: u64,
     /// Devices that have anchors and no rows.
     pub unseen: Vec<String>,
-    /// If the model is to be saved.
+    /// Empty unless the model is to be saved.
     pub warm_start: WarmStart,
 }
 
 impl DeviceTotals {
-    /// The first worker's comes first, as it knows the fleet.
+    /// The first worker's part must come first, since only it has the fleet's statistics.
     pub fn total(parts: impl Iterator<Item = Self>) -> Self {
         let add = |mut total: Self, part: Self| {
             (total.devices, total.anchors_waiting) =

@@ -1,4 +1,4 @@
-//! What all workers of a process share, and the brief from which every process makes the same.
+//! The settings that all workers of a process share, and the job spec from which every process derives them.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -7,10 +7,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::blob::Blob;
-use crate::checkpoint::manifest::InputSchema;
 use crate::checkpoint::store::CheckpointStore;
 use crate::memory::MemoryLimit;
 use crate::pipeline::Pipeline;
+use crate::protocol::Pass;
+use crate::schema::InputSchema;
 use undrift_connectors::files::folder::staging;
 use undrift_connectors::files::staging::RollingPolicy;
 use undrift_connectors::forecasts::{self, Forecasts};
@@ -27,17 +28,8 @@ use undrift_runtime::progress::Progress;
 const ROLL_MB: u64 = 128;
 /// A stream's rows wait while a row group is written, so its groups are small.
 const STREAM_GROUP_BYTES: usize = 2 << 20;
-/// With a topic of anchors, a reading may be of so many rows back.
+/// With a topic of anchors, a reading may by default refer to a row this far back.
 const ROWS_KEPT: usize = 1024;
-
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub enum Pass {
-    #[default]
-    Causal,
-    /// Hindsight's first, which writes nothing, and its second.
-    Survey,
-    Backfill,
-}
 
 /// What the first process has found out, and tells the others.
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,9 +37,9 @@ pub struct JobSpec {
     pub attempt: String,
     /// In each process.
     pub workers: usize,
-    pub understanding: InputSchema,
+    pub schema: InputSchema,
     pub is_stream: bool,
-    /// Anchors may come at any time.
+    /// Whether anchors may come at any time, from a topic.
     pub listens: bool,
     /// The tables that go to a topic or the webhook, and the one that is printed.
     pub sent: Vec<OutputTable>,
@@ -55,14 +47,14 @@ pub struct JobSpec {
     pub saves_model: bool,
     pub saves_state: bool,
     pub pass: Pass,
-    /// The checkpoint's.
+    /// The blobs of the checkpoint that the run starts from.
     pub devices: Vec<Blob>,
     pub fleet: Option<Blob>,
     /// Whether this estimator wrote the caches in those.
     pub keeps_caches: bool,
     /// The hash of the model that those were made with, if its training was another.
     pub earlier_model: Option<String>,
-    /// By these the others know that they were started with the same.
+    /// Digests by which the other processes check that they have the same model and settings.
     pub model: String,
     pub settings: u64,
 }
@@ -70,7 +62,7 @@ pub struct JobSpec {
 pub struct Shared {
     pub brief: JobSpec,
     pub setup: Setup,
-    /// For devices that have yet to be moved from the earlier model.
+    /// The setup of the earlier model, for devices that have yet to adopt the new one.
     pub earlier: Option<Setup>,
     pub schemas: OutputSchemas,
     pub forecasts: Forecasts,
@@ -83,13 +75,14 @@ pub struct Shared {
     pub rows_kept: usize,
     pub memory: MemoryLimit,
     /// `None` where no files are written.
-    pub filing: Option<RollingPolicy>,
+    pub rolling: Option<RollingPolicy>,
     pub checkpoints: PathBuf,
 }
 
-pub fn filing(pipeline: &Pipeline, attempt: &str, is_stream: bool) -> Option<RollingPolicy> {
-    let (output, attempt, by_date) =
-        (&pipeline.output, attempt.to_owned(), pipeline.output.by_date.unwrap_or(is_stream));
+pub fn rolling_policy(pipeline: &Pipeline, attempt: &str, is_stream: bool) -> Option<RollingPolicy> {
+    let output = &pipeline.output;
+    let attempt = attempt.to_owned();
+    let by_date = pipeline.output.by_date.unwrap_or(is_stream);
     let roll_bytes = output.roll_mb.unwrap_or(ROLL_MB).saturating_mul(1 << 20);
     let group_bytes = if is_stream { STREAM_GROUP_BYTES } else { ROW_GROUP_BYTES };
     Some(RollingPolicy {
@@ -104,11 +97,13 @@ pub fn filing(pipeline: &Pipeline, attempt: &str, is_stream: bool) -> Option<Rol
 }
 
 impl Shared {
-    pub fn new(pipeline: &Pipeline, model: &Model, brief: JobSpec, progress: &Progress) -> Result<Self> {
-        let (columns, hindsight) = (Arc::new(brief.understanding.columns()?), pipeline.correction.hindsight);
+    pub fn new(pipeline: &Pipeline, model: &Model, spec: JobSpec, progress: &Progress) -> Result<Self> {
+        let columns = Arc::new(spec.schema.columns()?);
+        let hindsight = pipeline.correction.hindsight;
         let settings = device_settings(pipeline, model, &columns, progress);
-        let bound = |moment: &Option<_>, flag: &str, otherwise: i64| {
-            moment.as_ref().filter(|_| hindsight).map_or(Ok(otherwise), |moment| columns.clock.bound(moment, flag))
+        let bound = |moment: &Option<_>, flag: &str, otherwise: i64| match moment {
+            Some(moment) if hindsight => columns.clock.bound(moment, flag),
+            _ => Ok(otherwise),
         };
         let input = pipeline.input.over(model)?;
         let is_optional = |column: usize| input.columns.get(model.name(column)).is_some_and(|own| own.optional);
@@ -121,9 +116,9 @@ impl Shared {
             ..setup
         };
         let checkpoints = CheckpointStore::folder_in(pipeline.output.dir.as_deref().unwrap_or(Path::new("")));
-        let earlier =
-            brief.earlier_model.as_ref().map(|hash| CheckpointStore::model(&checkpoints, hash)).transpose()?;
-        let (tables, has_devices) = (&pipeline.fleet.forecasts, columns.roles.device.is_some());
+        let earlier = spec.earlier_model.as_ref().map(|hash| CheckpointStore::model(&checkpoints, hash)).transpose()?;
+        let tables = &pipeline.fleet.forecasts;
+        let has_devices = columns.roles.device.is_some();
         Ok(Self {
             setup: for_run(Setup::new(model, &settings)?),
             earlier: earlier.map(|model| for_run(Setup::resolve(&model, &settings))),
@@ -137,19 +132,20 @@ impl Shared {
             cohort: settings.fleet.cohort.as_ref().map(|name| cohort_place(name, &columns)).transpose()?,
             period: bound(&pipeline.input.from, "--from", i64::MIN)?
                 ..bound(&pipeline.input.until, "--until", i64::MAX)?,
-            rows_kept: if brief.listens { pipeline.anchors.rows_kept.unwrap_or(ROWS_KEPT).max(1) } else { 0 },
+            rows_kept: if spec.listens { pipeline.anchors.rows_kept.unwrap_or(ROWS_KEPT).max(1) } else { 0 },
             memory: MemoryLimit::new(pipeline.run.memory_mb),
-            filing: filing(pipeline, &brief.attempt, brief.is_stream)
-                .map(|filing| RollingPolicy { style: brief.understanding.style, ..filing }),
+            rolling: rolling_policy(pipeline, &spec.attempt, spec.is_stream)
+                .map(|rolling| RollingPolicy { style: spec.schema.style, ..rolling }),
             checkpoints,
-            brief,
+            brief: spec,
         })
     }
 }
 
-/// The model remembers its cohorts' column.
+/// The pipeline's settings, with the model's cohort column unless another is set.
 fn device_settings(pipeline: &Pipeline, model: &Model, columns: &Columns, progress: &Progress) -> DeviceSettings {
-    let (learned, mut settings) = (&model.warm_start().fleet, pipeline.device_settings());
+    let learned = &model.warm_start().fleet;
+    let mut settings = pipeline.device_settings();
     let has = |name: &&String| columns.place(name).is_some();
     settings.fleet.cohort =
         settings.fleet.cohort.or(learned.cohort.as_ref().filter(has).cloned()).filter(|name| !name.is_empty());

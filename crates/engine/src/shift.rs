@@ -1,4 +1,4 @@
-//! Notices when many of a cohort's devices get the same trouble at once, and makes one alarm of it.
+//! Detects that many of a cohort's devices get the same kind of alarm at once, and raises one alarm in their place.
 //!
 //! Devices' clocks may be wrong, so time is counted in rounds: episodes ended for each device.
 
@@ -6,16 +6,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::aggregator::DeviceUpdate;
+use crate::update::DeviceUpdate;
 use undrift_core::device::alarms::{Alarm, AlarmKind};
 use undrift_formats::write::tables::AlarmRecord;
 
 /// Alarms are "at once" within this many rounds.
 const AT_ONCE: f64 = 1.5;
-/// A shift takes this many devices, and this share of them,
+/// A shift needs max(FEWEST_DEVICES, LEAST_SHARE × devices) + BEYOND_CHANCE × expected alarms of one kind. Expected is
+/// the larger of that kind's usual number and the present number in the opposite direction.
 const FEWEST_DEVICES: f64 = 5.0;
 const LEAST_SHARE: f64 = 0.1;
-/// and this many times what chance gives: the usual number, and that of the opposite trouble.
 const BEYOND_CHANCE: f64 = 4.0;
 
 /// A channel and whether it reads high, or `None` for a changed process.
@@ -28,9 +28,9 @@ pub struct ShiftDetector {
     devices: f64,
     episodes: f64,
     rounds: f64,
-    /// How often each trouble has ever begun.
+    /// How many alarms of each kind have ever been raised.
     begun: BTreeMap<ShiftKind, f64>,
-    /// The troubles that began of late and still last, each with its round.
+    /// The recent alarms that are still open, each with its round.
     recent: BTreeMap<SensorKey, (ShiftKind, f64)>,
     shift: Option<Shift>,
 }
@@ -38,8 +38,9 @@ pub struct ShiftDetector {
 #[derive(Serialize, Deserialize)]
 struct Shift {
     raised: AlarmRecord,
-    troubles: BTreeSet<ShiftKind>,
-    /// The sensors that still have them, each with its own alarm if that has been held back.
+    #[serde(rename = "troubles")]
+    kinds: BTreeSet<ShiftKind>,
+    /// The sensors that are still affected, each with its own alarm if that has been held back.
     members: BTreeMap<SensorKey, Option<AlarmRecord>>,
     most_members: usize,
 }
@@ -49,7 +50,7 @@ fn sensor(record: &AlarmRecord) -> Option<SensorKey> {
         .then(|| (record.device.clone(), record.alarm.channel.clone()))
 }
 
-fn trouble(alarm: &Alarm) -> ShiftKind {
+fn kind_of(alarm: &Alarm) -> ShiftKind {
     alarm.channel.clone().zip(alarm.bias.map(|bias| bias.mean > 0.0))
 }
 
@@ -62,23 +63,22 @@ impl ShiftDetector {
         self.shift.as_ref().map(|shift| &shift.raised)
     }
 
-    /// Takes one epoch's alarms out of the bulletins, and returns those to be written.
-    pub fn take(&mut self, cohort: &str, bulletins: &mut [DeviceUpdate]) -> Vec<AlarmRecord> {
-        self.devices += bulletins.iter().filter(|bulletin| bulletin.arrives).count() as f64;
-        let ended = bulletins.iter().map(|bulletin| bulletin.episodes_ended).sum::<u64>() as f64;
+    /// Takes one epoch's alarms out of the updates, and returns those to be written.
+    pub fn take(&mut self, cohort: &str, updates: &mut [DeviceUpdate]) -> Vec<AlarmRecord> {
+        self.devices += updates.iter().filter(|update| update.arrives).count() as f64;
+        let ended = updates.iter().map(|update| update.episodes_ended).sum::<u64>() as f64;
         (self.episodes, self.rounds) = (self.episodes + ended, self.rounds + ended / self.devices.max(1.0));
-        let alarms: Vec<(AlarmRecord, bool)> =
-            bulletins.iter_mut().flat_map(|bulletin| bulletin.alarms.drain(..)).collect();
+        let alarms: Vec<(AlarmRecord, bool)> = updates.iter_mut().flat_map(|update| update.alarms.drain(..)).collect();
         if alarms.is_empty() {
             return Vec::new();
         }
         for (record, young) in &alarms {
-            let (Some(sensor), trouble) = (sensor(record), trouble(&record.alarm)) else { continue };
+            let (Some(sensor), kind) = (sensor(record), kind_of(&record.alarm)) else { continue };
             self.recent.remove(&sensor);
             if record.alarm.raised {
-                *self.begun.entry(trouble.clone()).or_default() += 1.0;
-                // A device that arrives with a trouble has not just got it.
-                self.recent.extend((!young).then_some((sensor, (trouble, self.rounds))));
+                *self.begun.entry(kind.clone()).or_default() += 1.0;
+                // An alarm in a device's first episodes may be about an old fault, so it is no sign of a shift.
+                self.recent.extend((!young).then_some((sensor, (kind, self.rounds))));
             }
         }
         self.recent.retain(|_, (_, round)| self.rounds - *round <= AT_ONCE);
@@ -99,22 +99,22 @@ impl ShiftDetector {
         written
     }
 
-    /// Returns the alarm if a shift begins. One that is open takes in any further trouble.
+    /// Returns the alarm if a shift begins. A shift that is already open takes in any further kinds.
     fn detect(&mut self, cohort: &str, stamp: i64) -> Option<AlarmRecord> {
         let mut counts: BTreeMap<&ShiftKind, f64> = BTreeMap::new();
-        self.recent.values().for_each(|(trouble, _)| *counts.entry(trouble).or_default() += 1.0);
-        let is_shift = |&(trouble, &count): &(&&ShiftKind, &f64)| {
-            let opposite = trouble.as_ref().and_then(|(channel, high)| counts.get(&Some((channel.clone(), !high))));
-            let usual = (self.begun[*trouble] - count) * AT_ONCE * self.devices / self.episodes.max(self.devices);
+        self.recent.values().for_each(|(kind, _)| *counts.entry(kind).or_default() += 1.0);
+        let is_shift = |&(kind, &count): &(&&ShiftKind, &f64)| {
+            let opposite = kind.as_ref().and_then(|(channel, high)| counts.get(&Some((channel.clone(), !high))));
+            let usual = (self.begun[*kind] - count) * AT_ONCE * self.devices / self.episodes.max(self.devices);
             count
                 >= FEWEST_DEVICES.max(LEAST_SHARE * self.devices)
                     + BEYOND_CHANCE * usual.max(opposite.copied().unwrap_or(0.0))
         };
         let found: Vec<(&ShiftKind, f64)> =
-            counts.iter().filter(is_shift).map(|(&trouble, &count)| (trouble, count)).collect();
+            counts.iter().filter(is_shift).map(|(&kind, &count)| (kind, count)).collect();
         let &(first, count) = found.iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
-        let (begins, of_cohort) =
-            (self.shift.is_none(), if cohort.is_empty() { String::new() } else { format!(" of cohort {cohort}") });
+        let begins = self.shift.is_none();
+        let of_cohort = if cohort.is_empty() { String::new() } else { format!(" of cohort {cohort}") };
         let what = first.as_ref().map_or("behave unlike the reference".to_owned(), |(channel, high)| {
             format!("read {channel} too {}", if *high { "high" } else { "low" })
         });
@@ -132,13 +132,13 @@ impl ShiftDetector {
             );
             Shift {
                 raised: AlarmRecord { device: None, episode: None, stamp, due: None, alarm },
-                troubles: BTreeSet::new(),
+                kinds: BTreeSet::new(),
                 members: BTreeMap::new(),
                 most_members: 0,
             }
         });
-        shift.troubles.extend(found.iter().map(|(trouble, _)| (*trouble).clone()));
-        for (sensor, _) in self.recent.iter().filter(|(_, (trouble, _))| shift.troubles.contains(trouble)) {
+        shift.kinds.extend(found.iter().map(|(kind, _)| (*kind).clone()));
+        for (sensor, _) in self.recent.iter().filter(|(_, (kind, _))| shift.kinds.contains(kind)) {
             shift.members.entry(sensor.clone()).or_default();
         }
         begins.then(|| shift.raised.clone())
@@ -150,7 +150,7 @@ impl ShiftDetector {
         if !record.alarm.raised {
             return shift.members.remove(&sensor).flatten().is_none().then_some(record);
         }
-        if !shift.troubles.contains(&trouble(&record.alarm)) {
+        if !shift.kinds.contains(&kind_of(&record.alarm)) {
             return Some(record);
         }
         shift.members.insert(sensor, Some(record));

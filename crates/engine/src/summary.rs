@@ -2,8 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::manifest::Manifest;
-use crate::report::DeviceTotals;
 use undrift_core::calibration::Verdict;
 use undrift_core::device::alarms::AlarmKind;
 use undrift_core::model::Model;
@@ -87,7 +85,7 @@ pub struct Attention {
     pub message: String,
 }
 
-/// What the workers count.
+/// The counts that workers report at each checkpoint.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct WorkerCounts {
     pub rows: u64,
@@ -98,12 +96,13 @@ pub struct WorkerCounts {
     pub forecasts_used: u64,
     pub raised: u64,
     pub cleared: u64,
-    episodes: u64,
-    bounded: u64,
-    covered: u64,
-    off_pace: u64,
-    verdicts: u64,
-    unknown: u64,
+    pub episodes: u64,
+    /// The episodes whose conformal set was bounded, and those of them whose estimate fell in it.
+    pub bounded: u64,
+    pub covered: u64,
+    pub off_pace: u64,
+    pub verdicts: u64,
+    pub unknown: u64,
 }
 
 impl WorkerCounts {
@@ -144,7 +143,9 @@ impl WorkerCounts {
 
 impl Attention {
     pub(super) fn of(AlarmRecord { device, alarm, .. }: &AlarmRecord) -> Self {
-        let (channel, kind, message) = (alarm.channel.clone(), alarm.kind.name().to_owned(), alarm.message.clone());
+        let channel = alarm.channel.clone();
+        let kind = alarm.kind.name().to_owned();
+        let message = alarm.message.clone();
         Self {
             device: device.clone(),
             channel,
@@ -174,38 +175,5 @@ impl RunSummary {
                 .total_cmp(&urgency(a))
                 .then_with(|| (&a.device, &a.channel, &a.kind).cmp(&(&b.device, &b.channel, &b.kind)))
         });
-    }
-
-    /// Of all that the ledger's folder holds.
-    pub(super) fn new(ledger: &Manifest, census: &DeviceTotals, forecasts: usize) -> Self {
-        let (counts, tally, attention) = (&ledger.counts, ledger.reading.tally(), census.attention.clone());
-        Self {
-            rows_in: ledger.rows_in(),
-            rows_out: counts.rows,
-            rows_rejected: tally.rejected,
-            rows_skipped: tally.skipped + counts.skipped,
-            rows_changed: counts.changed,
-            rows_late: counts.late,
-            rows_unselected: tally.unselected + counts.unselected,
-            rows_earlier: 0,
-            readings: tally.readings,
-            non_finite_values: tally.non_finite,
-            missing_values: tally.missing.clone(),
-            devices: census.devices,
-            episodes: counts.episodes,
-            alarms_raised: counts.raised,
-            alarms_cleared: counts.cleared,
-            conformal_episodes: counts.bounded,
-            conformal_coverage: counts.conformal_coverage(),
-            facts: ledger.book.counts(census.anchors_waiting, counts.forecasts_used, forecasts),
-            saved_model: None,
-            unknown_share: counts.unknown as f64 / counts.verdicts.max(1) as f64,
-            off_pace_share: counts.off_pace as f64 / counts.rows.max(1) as f64,
-            rejections: tally.explanation(),
-            attention,
-            model: ledger.model.clone(),
-            up_to_date: false,
-            stopped: false,
-        }
     }
 }

@@ -6,13 +6,13 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::{AnchorRecord, AnchorRow, Withdrawal};
+use super::record::{AnchorRecord, AnchorRow, Withdrawal};
 use undrift_core::calibration::anchor::{Anchor, AnchorValue};
 use undrift_formats::rejects::{Parsed, flaw_in};
 use undrift_formats::text_values::is_missing;
 
 pub struct AnchorIds {
-    /// `None` for all.
+    /// The ids that belong to their device. `None` means that all do.
     per_device: Option<HashSet<String>>,
     /// By id, then by device.
     latest: HashMap<String, BTreeMap<String, AnchorTimes>>,
@@ -49,7 +49,7 @@ impl AnchorIds {
         ids
     }
 
-    /// The notices that the table's next row comes to.
+    /// The anchors and withdrawals that follow from the table's next row.
     pub fn resolve(&mut self, entry: AnchorRow) -> Parsed<Vec<AnchorRecord>> {
         match entry {
             AnchorRow::Fact(notice) => Ok(self.state(notice)),
@@ -59,7 +59,8 @@ impl AnchorIds {
 
     fn state(&mut self, mut notice: AnchorRecord) -> Vec<AnchorRecord> {
         let Some(id) = notice.anchor.id.clone() else { return vec![notice] };
-        let (holders, mut notices) = (self.latest.entry(id.clone()).or_default(), Vec::new());
+        let holders = self.latest.entry(id.clone()).or_default();
+        let mut notices = Vec::new();
         let replaced = if self.per_device.as_ref().is_none_or(|ids| ids.contains(&id)) {
             holders.remove_entry(&notice.device)
         } else {

@@ -1,244 +1,37 @@
-//! Reads anchors, from tables and from [topics](topic).
+//! Reads anchors, from [tables](table) and from [topics](topic).
 
 mod ids;
-#[cfg(test)]
-mod tests;
+pub mod record;
+pub mod table;
 pub mod topic;
 
-use std::path::PathBuf;
-
-use arrow::datatypes::{DataType, TimeUnit};
-
-use crate::kafka;
-use crate::records::{Record, RecordFile, Records, RejectsByFile};
-use ids::AnchorIds;
-use topic::AnchorTopics;
-use undrift_core::calibration::anchor::{Anchor, AnchorValue};
-use undrift_core::error::{Error, Result};
-use undrift_core::text::unknown_name;
+use crate::registry;
+use crate::source::SourcePosition;
+use table::{AnchorTable, read_tables};
+use topic::{AnchorDecoder, AnchorTopics};
+use undrift_core::error::Result;
 use undrift_formats::context::IoContext;
-use undrift_formats::message::Stream;
-use undrift_formats::rejects::{Parsed, RowLocation, flaw, flaw_in};
-use undrift_formats::text_values::{is_missing, loose};
-use undrift_formats::time::inference::date_order;
-use undrift_formats::time::{Clock, utc};
+use undrift_formats::time::Clock;
 
-const KINDS: [&str; 7] = ["reading", "measured", "calibrated", "replaced", "not_drift", "confirmed", "withdrawn"];
+pub use record::AnchorRecord; // SHIM
 
-const TIMES: [&str; 2] = ["time", "received"];
-
-#[derive(Default)]
-pub struct AnchorTable {
-    /// In file order. A device's notices with one id are received in that order too.
-    pub notices: Vec<AnchorRecord>,
-    /// Each notice's.
-    pub places: Vec<RowLocation>,
-    pub rejects: RejectsByFile,
-    pub paths: Vec<PathBuf>,
-}
-
-impl AnchorTable {
-    fn append(&mut self, mut later: Self) {
-        self.notices.append(&mut later.notices);
-        self.places.append(&mut later.places);
-        self.rejects.append(&mut later.rejects);
-    }
-}
-
-/// An anchor, whose it is, and when it became known.
-#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-pub struct AnchorRecord {
-    pub device: String,
-    /// On the rows' clock, and never before the anchor's own time.
-    pub received: f64,
-    pub anchor: Anchor,
-}
-
-/// A row that is sound by itself.
-enum AnchorRow {
-    Fact(AnchorRecord),
-    Withdrawal(Withdrawal),
-}
-
-/// What is `None` comes from the anchor that is withdrawn.
-struct Withdrawal {
-    id: String,
-    device: Option<String>,
-    seconds: Option<f64>,
-    received: Option<f64>,
-}
-
-/// `clock` is the logs', and `has_devices` says whether they have a device column. A topic is read
+/// `clock` is that of the logs, and `has_devices` says whether they have a device column. A topic is read
 /// from its beginning to its present end.
 pub fn read(
     inputs: &[String],
     channels: &[String],
     clock: &Clock,
     has_devices: bool,
-    connector: &IoContext,
+    io: &IoContext,
 ) -> Result<AnchorTable> {
-    let (topics, tables): (Vec<String>, Vec<String>) =
-        inputs.iter().cloned().partition(|input| kafka::is_address(input));
+    let tables = Vec::from_iter(inputs.iter().filter(|input| !registry::is_topic(input)).cloned());
     let mut anchors = read_tables(&tables, channels, clock, has_devices)?;
-    if !topics.is_empty() {
-        let stream = AnchorTopics::connect(&topics, &Default::default(), true, connector)?;
-        let mut topics = AnchorTopics::new(&topics, stream, (channels, clock, has_devices), &[], connector)?;
-        while !topics.stream.has_ended() {
-            anchors.append(topics.poll()?);
-            connector.halt.wait_for("Kafka", std::time::Duration::from_millis(1))?;
+    if let Some(mut topics) = AnchorTopics::open(inputs, &SourcePosition::default(), true, io)? {
+        let mut decoder = AnchorDecoder::new(&topics.name, channels, clock, has_devices, &[], io)?;
+        while !topics.source.has_ended() {
+            anchors.append(decoder.read(&mut *topics.source)?);
+            io.halt.wait_for(&topics.name, std::time::Duration::from_millis(1))?;
         }
     }
     Ok(anchors)
-}
-
-fn read_tables(inputs: &[String], channels: &[String], clock: &Clock, has_devices: bool) -> Result<AnchorTable> {
-    let records = Records::read(inputs)?;
-    let mut entries = Vec::new();
-    for file in &records.files {
-        check_columns(file, channels, has_devices)?;
-        let clock = own_clock(file, clock)?;
-        check_times(file, &clock)?;
-        entries.extend(file.rows().map(|record| (record, entry(record, channels, &clock, has_devices))));
-    }
-    if !has_devices {
-        records.check_one_device()?;
-    }
-    let mut ids = AnchorIds::new(entries.iter().filter_map(|(_, entry)| match entry {
-        Ok(AnchorRow::Fact(notice)) => Some(notice),
-        _ => None,
-    }));
-    Ok(resolve(&records, entries, &mut ids))
-}
-
-fn resolve(records: &Records, entries: Vec<(Record<'_>, Parsed<AnchorRow>)>, ids: &mut AnchorIds) -> AnchorTable {
-    let (mut notices, mut places, mut flawed) = (Vec::new(), Vec::new(), Vec::new());
-    for (record, entry) in entries {
-        match entry.and_then(|entry| ids.resolve(entry)) {
-            Ok(resolved) => notices.extend(resolved),
-            Err(flaw) => flawed.push((record, flaw)),
-        }
-        places.resize(notices.len(), record.place());
-    }
-    AnchorTable { notices, places, rejects: records.rejects(flawed), paths: records.paths() }
-}
-
-fn kind(record: Record<'_>) -> Option<String> {
-    record.value("kind").map(|kind| kind.to_lowercase().replace([' ', '-'], "_"))
-}
-
-fn check_columns(file: &RecordFile, channels: &[String], has_devices: bool) -> Result<()> {
-    file.check_spelling(&["reference", "gain", "offset", "uncertainty", "received"])?;
-    file.require("kind", &format!("A table of anchors needs it, to hold one of: {}.", KINDS.join(", ")))?;
-    if file.has("bias") && file.rows().any(|record| kind(record).as_deref() == Some("measured")) {
-        file.require("offset", "A check is given as `gain` and `offset`, which is the bias if the gain is one.")?;
-    }
-    if file.rows().all(|record| kind(record).as_deref() == Some("withdrawn")) {
-        return Ok(());
-    }
-    let needed = [
-        ("time", true, "A table of anchors needs it, to say when each fact held."),
-        ("device", has_devices, "A table of anchors needs it under that name, whatever the logs call it."),
-        ("channel", channels.len() > 1, "A table of anchors needs it; leave it empty where a row is about all."),
-    ];
-    needed.iter().filter(|(_, applies, _)| *applies).try_for_each(|(column, _, remedy)| file.require(column, remedy))
-}
-
-/// People write anchors by hand, so their dates may be spelled otherwise than the `logs`' are.
-fn own_clock(file: &RecordFile, logs: &Clock) -> Result<Clock> {
-    let cells = || {
-        file.rows().flat_map(|record| TIMES.into_iter().filter_map(move |column| Some((record, record.value(column)?))))
-    };
-    let unread = |clock: &Clock| cells().filter(|(_, text)| clock.seconds_in(text, false).is_none()).count();
-    if logs.is_numeric() || logs.format.is_some() && unread(logs) == 0 {
-        return Ok(logs.clone());
-    }
-    let placed = cells().map(|(record, text)| (text, format!("{}:{}", file.name(), record.place().position)));
-    let own = Clock { format: None, order: date_order(placed, logs.order)?, ..logs.clone() };
-    Ok(if logs.format.is_some() && unread(logs) <= unread(&own) { logs.clone() } else { own })
-}
-
-/// A column of which no time can be read is one mistake and not many.
-fn check_times(file: &RecordFile, clock: &Clock) -> Result<()> {
-    let (other_type, found, needed) = match clock.is_numeric() {
-        true => (utc(TimeUnit::Nanosecond), "dates", "numbers"),
-        false => (DataType::Float64, "numbers", "dates"),
-    };
-    let other = Clock::plain(other_type);
-    for column in TIMES {
-        let fits = |clock: &Clock| file.rows().any(|record| matches!(time(record, column, clock), Ok(Some(_))));
-        if !fits(clock) && fits(&other) {
-            return Err(Error::failure(format!(
-                "{}: column `{column}` holds {found}, but the logs' times are {needed}. Write the anchors' times as the logs' are.",
-                file.name()
-            )));
-        }
-        if !fits(clock)
-            && let Some(record) = file.rows().find(|record| record.value(column).is_some())
-        {
-            return Err(Error::failure(format!(
-                "{}:{}: `{}` cannot be read as a time, nor can any other in column `{column}`. Write the anchors' times as the logs' are.",
-                file.name(),
-                record.place().position,
-                record.value(column).unwrap_or_default()
-            )));
-        }
-    }
-    Ok(())
-}
-
-fn time(record: Record<'_>, column: &str, clock: &Clock) -> Parsed<Option<f64>> {
-    let read = |text: &str| {
-        clock
-            .seconds_in(text, record.decimal_comma(column))
-            .ok_or_else(|| flaw_in(format!("`{column}` cannot be read"), text))
-    };
-    record.value(column).map(read).transpose()
-}
-
-fn fact(record: Record<'_>) -> Parsed<AnchorValue> {
-    Ok(match kind(record).ok_or_else(|| flaw("the kind is missing"))?.as_str() {
-        "reading" => {
-            AnchorValue::Reading(record.number("reference")?.ok_or_else(|| flaw("a `reading` needs a `reference`"))?)
-        }
-        "measured" => match (record.number("gain")?, record.number("offset")?) {
-            (None, None) => return Err(flaw("`measured` needs a `gain`, an `offset` or both")),
-            (gain, offset) => AnchorValue::Measured { gain: gain.unwrap_or(1.0), offset: offset.unwrap_or(0.0) },
-        },
-        "calibrated" => AnchorValue::Calibrated,
-        "replaced" => AnchorValue::Replaced,
-        "not_drift" => AnchorValue::NotDrift,
-        "confirmed" => AnchorValue::Confirmed,
-        "withdrawn" => AnchorValue::Withdrawn,
-        other => return Err(flaw(unknown_name("kind", other, &KINDS))),
-    })
-}
-
-fn entry(record: Record<'_>, channels: &[String], clock: &Clock, has_devices: bool) -> Parsed<AnchorRow> {
-    record.check()?;
-    let (fact, id) = (fact(record)?, record.value("id").map(str::to_owned));
-    let (seconds, received) = (time(record, "time", clock)?, time(record, "received", clock)?);
-    let device = record.device(has_devices).map(str::to_owned);
-    if fact == AnchorValue::Withdrawn {
-        let id = id.ok_or_else(|| flaw("`withdrawn` needs the `id` of the anchor to forget"))?;
-        return Ok(AnchorRow::Withdrawal(Withdrawal { id, device, seconds, received }));
-    }
-    // `Na` is an empty cell, unless it is sodium.
-    let named = record.text("channel").and_then(|name| {
-        let alike = Vec::from_iter(channels.iter().filter(|channel| loose(channel) == loose(name)));
-        let is_meant = |channel: &&String| *channel == name || alike.len() == 1 && !is_missing(name);
-        alike.iter().copied().find(is_meant).map(String::as_str)
-    });
-    let anchor = Anchor {
-        id,
-        channel: named.or(record.value("channel")).map(str::to_owned),
-        seconds: seconds.ok_or_else(|| flaw("the time is missing"))?,
-        fact,
-        uncertainty: record.number("uncertainty")?,
-    };
-    anchor.check(channels).map_err(flaw)?;
-    Ok(AnchorRow::Fact(AnchorRecord {
-        device: device.ok_or_else(|| flaw("the device is missing"))?,
-        received: received.map_or(anchor.seconds, |received| received.max(anchor.seconds)),
-        anchor,
-    }))
 }

@@ -1,17 +1,17 @@
 //! Anchors that come as messages, with the fields that a table has as columns.
 
 use super::ids::AnchorIds;
-use super::{AnchorRecord, AnchorTable, TIMES, entry, resolve};
-use crate::kafka::TopicAddress;
-use crate::kafka::source::TopicStream;
-use crate::kafka::start::StartOffset;
+use super::record::AnchorRecord;
+use super::table::{AnchorTable, TIMES, entry, resolve};
 use crate::records::{Record, Records, misspells};
+use crate::registry;
+use crate::source::{ReadOptions, Source, SourcePosition, StartOffset};
 use undrift_core::error::Result;
 use undrift_formats::context::IoContext;
 use undrift_formats::header::Header;
+use undrift_formats::message::batch::Messages;
 use undrift_formats::message::decoder::Decoder;
 use undrift_formats::message::layout::{EXTRA, FieldType, StreamColumn, StreamLayout};
-use undrift_formats::message::{Messages, Stream, StreamPosition};
 use undrift_formats::rejects::{Parsed, flaw};
 use undrift_formats::settings::StreamSettings;
 use undrift_formats::time::Clock;
@@ -20,7 +20,26 @@ const TEXTS: [&str; 8] = ["device", "channel", "kind", "id", "reference", "gain"
 const BATCH_MESSAGES: usize = 4096;
 
 pub struct AnchorTopics {
-    pub stream: TopicStream,
+    pub name: String,
+    pub source: Box<dyn Source>,
+}
+
+impl AnchorTopics {
+    /// Opens the topics among these inputs. They are read from their beginning, since an old anchor still says how a
+    /// sensor stands.
+    pub fn open(
+        inputs: &[String],
+        position: &SourcePosition,
+        is_bounded: bool,
+        io: &IoContext,
+    ) -> Result<Option<Self>> {
+        let Some(topics) = registry::topics(inputs)? else { return Ok(None) };
+        let source = topics.open(ReadOptions { position, start: StartOffset::Beginning, is_bounded }, io)?;
+        Ok(Some(Self { name: topics.name(), source }))
+    }
+}
+
+pub struct AnchorDecoder {
     decoder: Decoder,
     header: Header,
     ids: AnchorIds,
@@ -29,28 +48,16 @@ pub struct AnchorTopics {
     has_devices: bool,
 }
 
-impl AnchorTopics {
-    /// An old anchor still says how a sensor stands, so they are read from the beginning.
-    pub fn connect(
-        inputs: &[String],
-        earlier: &StreamPosition,
-        is_bounded: bool,
-        connector: &IoContext,
-    ) -> Result<TopicStream> {
-        let addresses: Vec<TopicAddress> =
-            inputs.iter().map(|input| TopicAddress::parse(input)).collect::<Result<_>>()?;
-        TopicStream::open(&addresses, earlier, StartOffset::Beginning, is_bounded, connector)
-    }
-
-    /// `logs` are their channels, their clock, and whether they name devices. `earlier` anchors may be withdrawn.
+impl AnchorDecoder {
+    /// `channels`, `clock` and `has_devices` describe the logs. A message may withdraw one of the `earlier` anchors.
     pub fn new(
-        inputs: &[String],
-        stream: TopicStream,
-        logs: (&[String], &Clock, bool),
+        name: &str,
+        channels: &[String],
+        clock: &Clock,
+        has_devices: bool,
         earlier: &[&AnchorRecord],
-        connector: &IoContext,
+        io: &IoContext,
     ) -> Result<Self> {
-        let (channels, clock, has_devices) = logs;
         let time = if clock.is_numeric() {
             FieldType::Real
         } else if clock.zone.is_some() {
@@ -63,16 +70,15 @@ impl AnchorTopics {
             .map(|(name, kind)| StreamColumn { name: name.to_owned(), kind, needed: kind != FieldType::Text })
             .collect();
         let layout = StreamLayout { slots, key: Some(0), timestamp: None, as_fallback: true, avro_id: None };
-        // The paths and the local schema are the telemetry's.
-        let schema_registry = connector.stream.schema_registry.clone();
+        // The field paths and the local schema in the settings describe the logs, so they are not used here.
+        let schema_registry = io.stream.schema_registry.clone();
         let own = IoContext {
             stream: StreamSettings { schema_registry, ..Default::default() },
             input: Default::default(),
-            ..connector.clone()
+            ..io.clone()
         };
         Ok(Self {
-            stream,
-            header: Header::new(&inputs.join(", "), layout.columns()),
+            header: Header::new(name, layout.columns()),
             decoder: Decoder::new(layout, &own)?,
             ids: AnchorIds::of_stream(earlier.iter().copied()),
             channels: channels.to_vec(),
@@ -81,10 +87,10 @@ impl AnchorTopics {
         })
     }
 
-    /// Those that have come since the last call.
-    pub fn poll(&mut self) -> Result<AnchorTable> {
+    /// Reads the anchors that have come since the last call.
+    pub fn read(&mut self, source: &mut dyn Source) -> Result<AnchorTable> {
         let mut messages = Messages::default();
-        self.stream.poll(&mut messages, BATCH_MESSAGES)?;
+        source.read(&mut messages, BATCH_MESSAGES)?;
         if messages.is_empty() {
             return Ok(AnchorTable::default());
         }

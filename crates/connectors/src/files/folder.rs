@@ -51,7 +51,7 @@ pub enum FolderContents {
 /// Holds the folder's lock until it is dropped.
 pub struct OutputFolder {
     pub root: PathBuf,
-    /// Some file systems cannot.
+    /// False on a file system that has no locks.
     pub is_locked: bool,
     is_new: bool,
     _lock: File,
@@ -138,7 +138,8 @@ fn is_filed(path: &Path, table: OutputTable) -> bool {
 
 impl OutputFolder {
     pub fn claim(root: &Path, attempt: &str, inputs: &[PathBuf]) -> Result<Self> {
-        let (unwritable, is_new) = (|cause| Error::writing(root, cause), !root.exists());
+        let unwritable = |cause| Error::writing(root, cause);
+        let is_new = !root.exists();
         fs::create_dir_all(root).map_err(unwritable)?;
         if head(&root.join(LOCK)).is_ok_and(|holder| !holder.is_empty() && !str::from_utf8(&holder).is_ok_and(is_token))
         {
@@ -156,10 +157,8 @@ impl OutputFolder {
             .and_then(|()| lock.write_all(attempt.as_bytes()))
             .and_then(|()| lock.sync_all())
             .map_err(unwritable)?;
-        let (folder, whole) = (
-            Self { root: root.to_owned(), is_new, is_locked: locking.is_ok(), _lock: lock },
-            root.canonicalize().map_err(unwritable)?,
-        );
+        let folder = Self { root: root.to_owned(), is_new, is_locked: locking.is_ok(), _lock: lock };
+        let whole = root.canonicalize().map_err(unwritable)?;
         let is_inside = |input: &&PathBuf| {
             input
                 .canonicalize()
@@ -181,7 +180,7 @@ impl OutputFolder {
         }
     }
 
-    /// Of any version.
+    /// Whether the folder has a `run.json` that any release wrote.
     fn has_record(&self) -> bool {
         fs::read(self.root.join(RECORD)).is_ok_and(|bytes| serde_json::from_slice::<RunRecord>(&bytes).is_ok())
     }
@@ -190,7 +189,8 @@ impl OutputFolder {
         TABLES.iter().flat_map(|&table| self.files(table)).any(|path| is_signed(&path) == Some(true))
     }
 
-    /// The tables' files, if undrift wrote them all. One that cannot say so itself needs the folder to be undrift's.
+    /// The tables' files, if undrift wrote them all. A file without undrift's signature counts only if the folder is
+    /// undrift's.
     pub fn own_files(&self) -> Result<Vec<PathBuf>> {
         let is_own_folder = self.has_record() || self.has_signed_file();
         let mut own = Vec::new();
@@ -224,11 +224,11 @@ impl OutputFolder {
         TABLES.iter().any(|&table| self.files(table).is_empty())
     }
 
-    /// A published file that this shelf knows nothing of, and which a later one must have made.
-    pub fn file_beyond(&self, shelf: &PendingFiles) -> Option<PathBuf> {
+    /// A published file that these pending files do not account for, and which a later checkpoint must have made.
+    pub fn file_beyond(&self, pending: &PendingFiles) -> Option<PathBuf> {
         let is_beyond = |table: OutputTable, path: &PathBuf| {
             let is_placeholder = path.parent().is_some_and(|folder| folder.ends_with(table.name()));
-            part_number(path).is_some_and(|number| number >= shelf.parts[table as usize].max(is_placeholder.into()))
+            part_number(path).is_some_and(|number| number >= pending.parts[table as usize].max(is_placeholder.into()))
         };
         TABLES.iter().find_map(|&table| self.files(table).into_iter().find(|path| is_beyond(table, path)))
     }
@@ -255,10 +255,11 @@ impl OutputFolder {
     }
 
     /// Gives each table that has had no rows a file of none, so that readers find its schema.
-    pub fn show_schemas(&self, schemas: &OutputSchemas, style: OutputStyle, shelf: &PendingFiles) -> Result<()> {
+    pub fn show_schemas(&self, schemas: &OutputSchemas, style: OutputStyle, pending: &PendingFiles) -> Result<()> {
         fs::create_dir_all(staging(&self.root)).map_err(|cause| Error::writing(&self.root, cause))?;
-        for table in TABLES.into_iter().filter(|&table| shelf.parts[table as usize] == 0) {
-            let (draft, format) = (staging(&self.root).join(PLACEHOLDER), schemas.settings.files.of(table));
+        for table in TABLES.into_iter().filter(|&table| pending.parts[table as usize] == 0) {
+            let draft = staging(&self.root).join(PLACEHOLDER);
+            let format = schemas.settings.files.of(table);
             let schema = style.apply(table, &RecordBatch::new_empty(schemas.of(table)))?.schema();
             TableFile::create(&draft, schema, format)?.close().and_then(|()| sync(&draft))?;
             self.publish(&[Rename { staged: PLACEHOLDER.to_owned(), table, path: part_name(0, format) }])?;
@@ -271,9 +272,11 @@ impl OutputFolder {
     pub fn publish(&self, moves: &[Rename]) -> Result<()> {
         let mut touched = BTreeSet::new();
         for Rename { staged, table, path } in moves {
-            let (from, table) = (staging(&self.root).join(staged), self.root.join(table.name()));
+            let from = staging(&self.root).join(staged);
+            let table = self.root.join(table.name());
             let to = table.join(path);
-            let (folder, name) = (to.parent().unwrap_or(&table).to_owned(), to.file_name().unwrap_or_default());
+            let folder = to.parent().unwrap_or(&table).to_owned();
+            let name = to.file_name().unwrap_or_default();
             if from.exists() {
                 fs::create_dir_all(&folder)
                     .and_then(|()| fs::rename(&from, &to))
@@ -287,11 +290,11 @@ impl OutputFolder {
         touched.iter().try_for_each(|folder| sync_folder(folder))
     }
 
-    /// Removes every staged file that the shelf does not need. No sink may be writing.
-    pub fn sweep(&self, shelf: &PendingFiles) {
-        let waiting = shelf.waiting.iter().map(|segment| &segment.name);
+    /// Removes every staged file that is not pending. No worker may be writing meanwhile.
+    pub fn sweep(&self, pending: &PendingFiles) {
+        let waiting = pending.waiting.iter().map(|staged_file| &staged_file.name);
         let kept: HashSet<&str> =
-            waiting.chain(shelf.moves.iter().map(|one| &one.staged)).map(String::as_str).collect();
+            waiting.chain(pending.moves.iter().map(|one| &one.staged)).map(String::as_str).collect();
         for entry in fs::read_dir(staging(&self.root)).into_iter().flatten().flatten() {
             if entry.file_name().to_str().is_some_and(|name| is_staged_name(final_name(name)) && !kept.contains(name)) {
                 let _ = fs::remove_file(entry.path());

@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::datatypes::DataType;
 
 use super::listing::{ListedFile, Listing};
 use super::ordered::OrderedInput;
-use crate::kafka::source::TopicStream;
-use crate::kafka::start::StartOffset;
-use crate::kafka::{self, TopicAddress};
-use crate::stdio::lines::{self, LineStream};
+use crate::registry;
+use crate::source::{ReadOptions, SourcePosition, StartOffset, StreamInput};
 use undrift_core::error::{Error, Result};
 use undrift_core::model::Model;
 use undrift_core::model::roles::Roles;
@@ -23,9 +22,10 @@ use undrift_formats::header::{Ambiguity, Column, Header, Spellings};
 use undrift_formats::long::detection;
 use undrift_formats::long::readings::Readings;
 use undrift_formats::long::survey::TagSurvey;
-use undrift_formats::message::StreamPosition;
+use undrift_formats::message::batch::Messages;
 use undrift_formats::message::layout::{LayoutHints, ROW};
-use undrift_formats::read::{InputTable, Projection, spool};
+use undrift_formats::read::spool::{BATCH_MESSAGES, SpoolWriter};
+use undrift_formats::read::{InputTable, Projection};
 use undrift_formats::settings::input::InputSettings;
 use undrift_formats::time::inference::TimeInference;
 use undrift_formats::time::{choice, parts::parts};
@@ -37,54 +37,66 @@ const FIRST_ROWS: usize = 256;
 #[derive(Clone)]
 pub struct InputFiles {
     pub tables: Arc<Vec<InputTable>>,
-    /// The user's, with all that has been found out.
+    /// The user's settings, with all that has been inferred.
     pub settings: InputSettings,
-    /// For long form, with the header of the wide table.
+    /// Only in long form: the readings, and the header of the wide table.
     pub long: Option<(Readings, Header)>,
     /// The columns that the results have already, if these files add to some.
     pub earlier: Option<Header>,
     /// What the user should know about how the input was understood.
     pub notes: Vec<String>,
     pub doubts: Vec<Ambiguity>,
-    /// Of the columns and tags that state one.
+    /// The units of the columns and tags that state one.
     pub units: BTreeMap<String, String>,
 }
 
 /// The files that the inputs name. A stream is read to its present end, and becomes one.
 pub fn list(
     inputs: &[String],
-    connector: &IoContext,
+    io: &IoContext,
     model: Option<&Model>,
     output: Option<&Path>,
 ) -> Result<Vec<ListedFile>> {
-    let (topics, mut paths): (Vec<String>, Vec<String>) =
-        inputs.iter().cloned().partition(|input| kafka::is_address(input));
-    // With a model, JSON Lines on standard input have the columns of a stream, whether or not they end.
-    let has_lines = model.is_some() && paths.iter().any(|path| path == "-") && lines::is_json();
-    paths.retain(|path| !has_lines || path != "-");
-    let (Listing { mut files, ignored, .. }, hints) =
-        (Listing::new(&paths, output)?, LayoutHints::new(&connector.input, model));
+    // With a model, messages in a pipe have the columns of a stream, whether or not they end.
+    let pipe = if model.is_some() { registry::pipe(inputs) } else { None };
+    let is_piped = |input: &String| pipe.as_ref().is_some_and(|pipe| pipe.addresses.contains(input));
+    let paths = Vec::from_iter(inputs.iter().filter(|input| !registry::is_topic(input) && !is_piped(input)).cloned());
+    let Listing { mut files, ignored, .. } = Listing::new(&paths, output)?;
     if !ignored.is_empty() {
-        connector.progress.note(&format!("Not read, being empty or of other kinds: {}.", listed(&ignored)));
+        io.progress.note(&format!("Not read, being empty or of other kinds: {}.", listed(&ignored)));
     }
-    if has_lines {
-        let mut stream = LineStream::open(&StreamPosition::default(), &connector.halt);
-        let (copy, layout) = spool::write(lines::NAME, &mut stream, hints.clone(), connector)?;
-        files.push(ListedFile { layout: Some(layout), ..ListedFile::of_copy(lines::NAME.to_owned(), copy)? });
+    if let Some(pipe) = &pipe {
+        files.push(spool(pipe, StartOffset::Beginning, model, io)?);
     }
-    if !topics.is_empty() {
-        let addresses: Vec<TopicAddress> =
-            topics.iter().map(|topic| TopicAddress::parse(topic)).collect::<Result<_>>()?;
-        let start = StartOffset::parse(connector.stream.start.as_deref())?;
-        let mut stream = TopicStream::open(&addresses, &StreamPosition::default(), start, true, connector)?;
-        let name = topics.join(", ");
-        let (copy, layout) = spool::write(&name, &mut stream, hints, connector)?;
-        files.push(ListedFile { layout: Some(layout), ..ListedFile::of_copy(name, copy)? });
+    if let Some(topics) = registry::topics(inputs)? {
+        files.push(spool(&topics, StartOffset::parse(io.stream.start.as_deref())?, model, io)?);
     }
     Ok(files)
 }
 
-/// The device, the episode and the time of a long table. One that the model has is missed only if
+/// Copies a stream, up to its present end, to a temporary file.
+fn spool(stream: &StreamInput, start: StartOffset, model: Option<&Model>, io: &IoContext) -> Result<ListedFile> {
+    let mut source = stream.open(ReadOptions { position: &SourcePosition::default(), start, is_bounded: true }, io)?;
+    let mut writer = SpoolWriter::new(LayoutHints::new(&io.input, model), io)?;
+    while !source.has_ended() {
+        let mut messages = Messages::default();
+        source.read(&mut messages, BATCH_MESSAGES)?;
+        if messages.is_empty() {
+            io.halt.wait_for("the input", Duration::from_millis(1))?;
+        } else {
+            writer.write(&messages)?;
+        }
+    }
+    if !writer.inference.has_rows() {
+        return Err(writer.inference.failure(&stream.name()));
+    }
+    let (layout, notes) = writer.inference.layout();
+    let copy = writer.finish()?;
+    notes.iter().for_each(|note| io.progress.note(note));
+    Ok(ListedFile { layout: Some(layout), ..ListedFile::of_copy(stream.name(), copy)? })
+}
+
+/// The device, episode and time columns of a long table. A key of the model's that the table lacks is still required if
 /// another column might be it.
 pub fn keys(header: &Header, settings: &InputSettings, model: Option<&Model>) -> Roles {
     let is_stranger = |column: &Column| {
@@ -104,11 +116,11 @@ pub fn keys(header: &Header, settings: &InputSettings, model: Option<&Model>) ->
 }
 
 /// The episodes, sites or cohorts `1.1` and `1.10` are two, so such a column stays text.
-fn keep_names_as_written(header: &mut Header, connector: &IoContext, model: Option<&Model>) {
+fn keep_names_as_written(header: &mut Header, io: &IoContext, model: Option<&Model>) {
     let trained = model.and_then(|model| model.roles().episode.as_ref());
     let usual = header.find(["episode"]).map(|column| column.name.clone());
-    let keys = [connector.input.episode.as_ref(), connector.input.peers.as_ref(), trained, usual.as_ref()];
-    let names = Vec::from_iter(keys.into_iter().flatten().chain(&connector.names));
+    let keys = [io.input.episode.as_ref(), io.input.peers.as_ref(), trained, usual.as_ref()];
+    let names = Vec::from_iter(keys.into_iter().flatten().chain(&io.names));
     for column in &mut header.columns {
         if column.has_trailing_zeros && names.contains(&&column.name) {
             column.data_type = DataType::Utf8;
@@ -118,62 +130,62 @@ fn keep_names_as_written(header: &mut Header, connector: &IoContext, model: Opti
 
 impl InputFiles {
     /// `model` tells how the input is to be understood, unless one is being trained.
-    pub fn open(inputs: &[String], connector: &IoContext, model: Option<&Model>) -> Result<Self> {
-        Self::of(list(inputs, connector, model, None)?, connector, model)
+    pub fn open(inputs: &[String], io: &IoContext, model: Option<&Model>) -> Result<Self> {
+        Self::of(list(inputs, io, model, None)?, io, model)
     }
 
-    pub fn of(files: Vec<ListedFile>, connector: &IoContext, model: Option<&Model>) -> Result<Self> {
-        let (settings, mut spellings) = (connector.input.clone(), Spellings::default());
+    pub fn of(files: Vec<ListedFile>, io: &IoContext, model: Option<&Model>) -> Result<Self> {
+        let settings = io.input.clone();
+        let mut spellings = Spellings::default();
         let trained = model
             .map(Model::roles)
             .into_iter()
             .flat_map(|roles| roles.device.iter().chain(&roles.episode).chain([&roles.time]));
-        let named = connector.names.iter().chain(trained).flat_map(|name| name.split(',').chain([name.as_str()]));
+        let named = io.names.iter().chain(trained).flat_map(|name| name.split(',').chain([name.as_str()]));
         settings.named_columns().chain(named).for_each(|name| spellings.learn(name));
-        let mut tables = files.into_iter().map(|file| file.open(connector)).collect::<Result<Vec<_>>>()?;
-        let mut units = ExpectedUnits::new(model.map(Model::units), &connector.input);
+        let mut tables = files.into_iter().map(|file| file.open(io)).collect::<Result<Vec<_>>>()?;
+        let mut units = ExpectedUnits::new(model.map(Model::units), &io.input);
         for table in &mut tables {
             zone::read_offsets(&mut table.header);
             spellings.impose(&mut table.header);
-            read_unit_columns(table, &connector.input)?;
+            read_unit_columns(table, &io.input)?;
             let header = &mut table.header;
-            keep_names_as_written(header, connector, model);
-            let doubts = units.impose(header);
-            header.doubts.extend(doubts);
+            keep_names_as_written(header, io, model);
+            let ambiguities = units.impose(header);
+            header.doubts.extend(ambiguities);
         }
         let notes = tables.iter().flat_map(|table| table.header.notes.clone()).take(8).collect();
         let headers = || tables.iter().map(|table| &table.header);
         let has_commas = headers().flat_map(|header| &header.columns).any(|column| column.decimal_comma);
-        let assumed = headers().filter(|_| has_commas).flat_map(|header| &header.assumed_points);
-        let doubts = headers().flat_map(|header| &header.doubts).chain(assumed).cloned().collect();
+        let assumed = headers().flat_map(|header| if has_commas { &header.assumed_points[..] } else { &[] });
+        let ambiguities = headers().flat_map(|header| &header.doubts).chain(assumed).cloned().collect();
         let mut files = Self {
             tables: Arc::new(tables),
             settings,
             long: None,
             earlier: None,
             notes,
-            doubts,
+            doubts: ambiguities,
             units: BTreeMap::new(),
         };
         let all = Header::new(files.tables.first().map_or("the input", |table| &table.header.name), files.columns()?);
-        files.settle_keys(&all, &connector.names, model);
-        files.settle_time(&all, &connector.names, model)?;
-        let values = model.map_or(&connector.names[..], Model::channels);
+        files.settle_keys(&all, &io.names, model);
+        files.settle_time(&all, &io.names, model)?;
+        let values = model.map_or(&io.names[..], Model::channels);
         files.doubts.extend(detection::settle(&all, &mut files.settings, values, &mut files.notes));
         if files.settings.is_long() {
-            if connector.input.quality.is_none() {
+            if io.input.quality.is_none() {
                 detection::find_quality(&files.tables, &mut files.settings, &mut files.notes)?;
             }
-            match Readings::new(&files.headers(), keys(&all, &files.settings, model), &files.settings, &connector.names)
-            {
-                Ok(readings) => files.survey(readings, connector, model)?,
+            match Readings::new(&files.headers(), keys(&all, &files.settings, model), &files.settings, &io.names) {
+                Ok(readings) => files.survey(readings, io, model)?,
                 Err(error) => {
                     files.settings.tag = Some(String::new());
                     files.doubts.push(Ambiguity::new("", error.to_string()));
                 }
             }
         } else {
-            files.settle_wide(&all, connector, model)?;
+            files.settle_wide(&all, io, model)?;
         }
         if let Some((_, wide)) = &mut files.long {
             files.doubts.extend(units.impose(wide));
@@ -182,36 +194,36 @@ impl InputFiles {
         Ok(files)
     }
 
-    /// Until then, their order shows nothing.
+    /// Whether the times can be read without ambiguity. If not, the rows' order cannot be checked.
     fn has_readable_times(&self) -> bool {
         let is_choice =
-            |doubt: &Ambiguity| doubt.setting.strip_prefix("input.time=").is_some_and(|name| !name.is_empty());
-        self.doubts.iter().all(|doubt| doubt.column.is_some() || is_choice(doubt))
+            |ambiguity: &Ambiguity| ambiguity.setting.strip_prefix("input.time=").is_some_and(|name| !name.is_empty());
+        self.doubts.iter().all(|ambiguity| ambiguity.column.is_some() || is_choice(ambiguity))
     }
 
-    fn settle_wide(&mut self, all: &Header, connector: &IoContext, model: Option<&Model>) -> Result<()> {
+    fn settle_wide(&mut self, all: &Header, io: &IoContext, model: Option<&Model>) -> Result<()> {
         let codes = |name: &str| wide_quality::first_codes(&self.tables, name);
         self.doubts.extend(wide_quality::settle(all, codes, &mut self.settings, model.is_some(), &mut self.notes)?);
         if self.has_readable_times()
             && let Ok(columns) = Columns::new(&self.headers(), keys(all, &self.settings, model), &self.settings)
         {
-            self.doubts.extend(ambiguity::about_order(&self.tables, &columns, &self.settings, connector)?);
+            self.doubts.extend(ambiguity::about_order(&self.tables, &columns, &self.settings, io)?);
         }
         Ok(())
     }
 
-    /// For channels that are chosen by their type: asks about the columns of text that may be channels too.
+    /// Adds an ambiguity for each text column that may be a channel. It applies when channels are chosen by their type.
     pub fn ask_about_text(&mut self, taken: &[String]) -> Result<()> {
-        let Some(table) = self.tables.first().filter(|_| self.long.is_none()) else { return Ok(()) };
+        let (Some(table), None) = (self.tables.first(), &self.long) else { return Ok(()) };
         let is_free = |name: &str| {
             !self.settings.named_columns().chain(taken.iter().map(String::as_str)).any(|named| named == name)
         };
-        let doubts = hidden_numbers::doubts(table, is_free)?;
-        self.doubts.extend(doubts);
+        let ambiguities = hidden_numbers::doubts(table, is_free)?;
+        self.doubts.extend(ambiguities);
         Ok(())
     }
 
-    /// `Device` is the device too.
+    /// Finds the columns `device` and `episode` in any letter case.
     fn settle_keys(&mut self, all: &Header, taken: &[String], model: Option<&Model>) {
         let trained = model.map(Model::roles).cloned().unwrap_or_default();
         let pattern = self.settings.path_pattern.clone().unwrap_or_default();
@@ -237,8 +249,8 @@ impl InputFiles {
         {
             Some(time) => time,
             None => {
-                let (found, doubt) = self.find_time(all, taken)?;
-                self.doubts.extend(doubt);
+                let (found, ambiguity) = self.find_time(all, taken)?;
+                self.doubts.extend(ambiguity);
                 match (found.as_str(), trained) {
                     ("", Some(trained)) => trained,
                     ("", None) => {
@@ -260,20 +272,20 @@ impl InputFiles {
                 }
             }
         };
-        let settler = TimeInference {
+        let inference = TimeInference {
             tables: &self.tables,
             parts: &parts(&time),
             settings: &mut self.settings,
             notes: &mut self.notes,
         };
-        self.doubts.extend(settler.settle(model.map(Model::time_kind))?);
+        self.doubts.extend(inference.settle(model.map(Model::time_kind))?);
         self.doubts
             .extend(self.tables.iter().find_map(|table| zone::doubt(&table.header, &parts(&time), &self.settings)));
         self.settings.time = Some(time);
         Ok(())
     }
 
-    /// By the first rows that there are.
+    /// Chooses the time column from the first rows of the input.
     fn find_time(&self, all: &Header, taken: &[String]) -> Result<(String, Option<Ambiguity>)> {
         let keys = self.settings.device.iter().chain(&self.settings.episode);
         let long = detection::tag_and_values(all, self.settings.tag.as_deref(), self.settings.value.as_deref());
@@ -289,15 +301,15 @@ impl InputFiles {
         Ok((all.find(["time"]).map_or(String::new(), |column| column.name.clone()), None))
     }
 
-    fn survey(&mut self, mut readings: Readings, connector: &IoContext, model: Option<&Model>) -> Result<()> {
+    fn survey(&mut self, mut readings: Readings, io: &IoContext, model: Option<&Model>) -> Result<()> {
         if self.has_readable_times() {
             self.doubts.extend(ambiguity::about_readings(&self.tables, &readings.columns, &self.settings)?);
         }
         let survey = TagSurvey::of(&self.tables, &mut readings)?;
-        let named = connector.input.time.as_ref().or(model.map(|model| &model.roles().time));
+        let named = io.input.time.as_ref().or(model.map(|model| &model.roles().time));
         self.doubts.extend(survey.doubts(&mut readings, named != self.settings.time.as_ref(), model.is_some())?);
         survey.settle_grid(&mut readings, &mut self.notes);
-        let header = survey.header(&mut readings, &connector.names, model.is_some(), &mut self.notes)?;
+        let header = survey.header(&mut readings, &io.names, model.is_some(), &mut self.notes)?;
         let dropped = format!(
             "Left out of the rows: {}. If one names the machine, give --device, and if one is the quality, input.quality; input.keep keeps others.",
             listed(&Vec::from_iter(readings.dropped.iter().map(|column| &column.name)))
@@ -310,7 +322,7 @@ impl InputFiles {
         Ok(())
     }
 
-    /// Of the rows that come out.
+    /// The headers of the rows after any pivot, and of the earlier results.
     fn headers(&self) -> Vec<Header> {
         let own = Vec::from_iter(self.tables.iter().map(|table| &table.header));
         self.earlier.iter().chain(self.long.as_ref().map_or(own, |(_, wide)| vec![wide])).cloned().collect()
@@ -325,15 +337,16 @@ impl InputFiles {
         self.tables.iter().map(|table| table.file.spooled.is_none().then_some(table.file.path.as_path())).collect()
     }
 
-    /// The doubts that matter with these roles.
+    /// The ambiguities that matter with these roles.
     pub fn doubts_about(&self, roles: &Roles) -> Vec<Ambiguity> {
         let is_used = |name: &str| {
             let own = [&roles.device, &roles.episode, &self.settings.value, &self.settings.tag].into_iter().flatten();
             let parts = roles.time.split(',').chain(self.settings.value.iter().flat_map(|value| value.split(',')));
             own.chain(roles.values()).map(String::as_str).chain(parts).any(|used| used == name)
         };
-        let mut doubts =
-            Vec::from_iter(self.doubts.iter().filter(|doubt| doubt.column.as_deref().is_none_or(is_used)).cloned());
+        let mut ambiguities = Vec::from_iter(
+            self.doubts.iter().filter(|ambiguity| ambiguity.column.as_deref().is_none_or(is_used)).cloned(),
+        );
         for header in self.tables.iter().map(|table| &table.header) {
             let is_aside = |name: &str| {
                 self.settings.columns.get(name).is_some_and(|own| own.ignore)
@@ -347,22 +360,23 @@ impl InputFiles {
                     "{} has two columns named `{first}`; the later is called `{later}` here. Rename one of them, or set {setting}.",
                     header.name
                 );
-                doubts.push(Ambiguity::new(setting, question));
+                ambiguities.push(Ambiguity::new(setting, question));
             }
         }
-        doubts
+        ambiguities
     }
 
-    /// Fails if there is a doubt.
+    /// Fails if an ambiguity matters with these roles.
     pub fn with_roles(&self, roles: Roles) -> Result<OrderedInput> {
         match self.doubts_about(&roles).into_iter().next() {
-            Some(doubt) => Err(Error::failure(doubt.question)),
+            Some(ambiguity) => Err(Error::failure(ambiguity.question)),
             None => self.despite_doubts(roles),
         }
     }
 
     pub fn despite_doubts(&self, roles: Roles) -> Result<OrderedInput> {
-        let (headers, mut notes) = (self.headers(), self.notes.clone());
+        let headers = self.headers();
+        let mut notes = self.notes.clone();
         let is_lacking = |name: &&String| {
             headers.iter().any(|header| header.column(name).is_none()) && !roles.peer_columns().contains(name)
         };
@@ -371,6 +385,7 @@ impl InputFiles {
             (!lacking.is_empty())
                 .then(|| format!("Not in every file, and missing in the rows of the others: {}.", listed(&lacking))),
         );
-        OrderedInput::new(self, Arc::new(Columns::new(&headers, roles, &self.settings)?), notes)
+        let columns = Arc::new(Columns::new(&headers, roles, &self.settings)?);
+        OrderedInput::new(&self.tables, &self.settings, self.long.as_ref(), columns, notes)
     }
 }

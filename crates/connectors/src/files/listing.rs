@@ -8,9 +8,12 @@ use std::sync::Arc;
 
 use tempfile::{NamedTempFile, TempPath};
 
-use super::lake::{TableFormat, TableRoot, delta};
-use super::s3::search::{self, Match};
-use super::s3::{self, Bucket, Object, S3Error};
+use super::lake::delta::{DeltaFile, DeltaTable};
+use super::lake::root::{FileLocation, TableFormat, TableRoot};
+use crate::connector::InputAccess;
+use crate::registry;
+use crate::s3::search::Match;
+use crate::s3::{Bucket, Object, S3Error};
 use undrift_core::error::{Error, Result};
 use undrift_core::text::listed;
 use undrift_formats::context::IoContext;
@@ -19,7 +22,7 @@ use undrift_formats::message::layout::StreamLayout;
 use undrift_formats::read::InputTable;
 use undrift_formats::read::local::LocalFile;
 
-/// What is read from a folder. A file that is named by itself may end in anything.
+/// The endings of the files that are read from a folder. A file that is named by itself may end in anything.
 const BINARY_ENDINGS: [&str; 8] = ["parquet", "pq", "parq", "arrow", "arrows", "ipc", "feather", "xlsx"];
 const TEXT_ENDINGS: [&str; 6] = ["csv", "tsv", "psv", "jsonl", "ndjson", "lvm"];
 /// Notes and settings end so too, so these are read only from a folder that has none of the others.
@@ -32,7 +35,7 @@ enum EndingRank {
     Table,
 }
 
-fn promise(name: &str, bytes: u64) -> EndingRank {
+fn rank(name: &str, bytes: u64) -> EndingRank {
     let name = name.to_lowercase();
     let ending = name.trim_end_matches(".gz").trim_end_matches(".zst").rsplit('.').next().unwrap_or("");
     match () {
@@ -52,9 +55,9 @@ fn promise(name: &str, bytes: u64) -> EndingRank {
 }
 
 /// Which of a folder's files are read.
-fn is_read(promises: &[EndingRank]) -> impl Iterator<Item = bool> {
-    let least = if promises.contains(&EndingRank::Table) { EndingRank::Table } else { EndingRank::Vague };
-    promises.iter().map(move |promise| *promise >= least)
+fn is_read(ranks: &[EndingRank]) -> impl Iterator<Item = bool> {
+    let least = if ranks.contains(&EndingRank::Table) { EndingRank::Table } else { EndingRank::Vague };
+    ranks.iter().map(move |rank| *rank >= least)
 }
 
 /// Tools keep their own files under such names. A partition's column may begin with `_` too.
@@ -69,7 +72,7 @@ pub struct ListedFile {
     pub name: String,
     /// Holds standard input, a pipe or an object, since every input is read more than once.
     pub spooled: Option<TempPath>,
-    /// If the file holds a stream's messages.
+    /// Set if the file holds a stream's messages.
     pub layout: Option<StreamLayout>,
     pub context: FileContext,
 }
@@ -78,8 +81,8 @@ pub struct ListedFile {
 #[derive(Default)]
 pub struct FileContext {
     pub object: Option<Object>,
-    /// If it is part of a Delta table.
-    pub member: Option<delta::DeltaFile>,
+    /// Set if the file is part of a Delta table.
+    pub member: Option<DeltaFile>,
     /// The columns of the results that it adds to.
     pub earlier: Option<Arc<Header>>,
 }
@@ -103,6 +106,15 @@ impl ListedFile {
         }
     }
 
+    pub fn of_member(member: DeltaFile) -> Self {
+        let mut listed = match member.table.root.file(&member.file.path, member.file.bytes) {
+            FileLocation::Disk(path) => Self::at(&path),
+            FileLocation::Object(object) => Self::of_object(object),
+        };
+        listed.context.member = Some(member);
+        listed
+    }
+
     pub fn of_copy(name: String, copy: NamedTempFile) -> Result<Self> {
         let (file, path) = copy.into_parts();
         undrift_core::files::close(file).map_err(no_room)?;
@@ -118,7 +130,7 @@ impl ListedFile {
         InputTable::open(LocalFile { path, name, spooled, layout, partition_values, earlier }, context)
     }
 
-    /// Afterwards its contents are at its path.
+    /// Downloads the file if it is remote, so that its contents are at its path.
     pub fn fetch(&mut self) -> Result<()> {
         match (&self.context.object, &self.context.member) {
             (Some(object), member) if self.spooled.is_none() => {
@@ -146,7 +158,7 @@ pub struct Listing {
     /// How many files have been reached, counting repeats.
     reached: usize,
     /// The folders that have been asked whether they are tables, by their whole paths.
-    tables: HashMap<String, Option<Arc<delta::DeltaTable>>>,
+    tables: HashMap<String, Option<Arc<DeltaTable>>>,
 }
 
 impl Listing {
@@ -162,8 +174,8 @@ impl Listing {
         listing.seen.extend(output.map(OsString::from));
         for input in inputs {
             let before = listing.reached;
-            if input.starts_with(s3::SCHEME) {
-                search::find(input)?.into_iter().try_for_each(|found| listing.add_match(found, input))?;
+            if let Some(InputAccess::Objects(find)) = registry::input(input) {
+                find(input)?.into_iter().try_for_each(|found| listing.add_match(found, input))?;
             } else {
                 for path in expand(input)? {
                     listing.add_named(&path, Path::new(input) == path)?;
@@ -183,10 +195,10 @@ impl Listing {
         Ok(listing)
     }
 
-    fn table_at(&mut self, root: &TableRoot) -> Result<Option<Arc<delta::DeltaTable>>> {
+    fn table_at(&mut self, root: &TableRoot) -> Result<Option<Arc<DeltaTable>>> {
         let whole = root.whole_prefix();
         if !self.tables.contains_key(&whole) {
-            self.tables.insert(whole.clone(), root.kind()?.map(|kind| kind.open(root)).transpose()?);
+            self.tables.insert(whole.clone(), root.kind()?.map(|kind| open_table(kind, root)).transpose()?);
         }
         Ok(self.tables[&whole].clone())
     }
@@ -214,18 +226,18 @@ impl Listing {
     }
 
     /// Returns how many files the table has there.
-    fn add_members(&mut self, table: &Arc<delta::DeltaTable>, within: &str) -> Result<usize> {
+    fn add_members(&mut self, table: &Arc<DeltaTable>, within: &str) -> Result<usize> {
         let files = table.files_at(within)?;
         let count = files.len();
         self.reached += count;
         let is_new = |file: &ListedFile| {
             self.seen.insert(file.path.canonicalize().map_or_else(|_| (&file.name).into(), OsString::from))
         };
-        self.files.extend(files.into_iter().filter(is_new));
+        self.files.extend(files.into_iter().map(ListedFile::of_member).filter(is_new));
         Ok(count)
     }
 
-    /// A path that the user wrote out, or one that a glob matches.
+    /// Adds a path that the user wrote out, or one that a glob matches.
     fn add_named(&mut self, path: &Path, is_written_out: bool) -> Result<()> {
         let is_in_table = match path.file_name() {
             Some(name) if path.is_file() => {
@@ -277,7 +289,7 @@ impl Listing {
         entries.sort();
         entries.retain(|entry| !entry.file_name().is_some_and(|name| is_hidden(&name.to_string_lossy())));
         let of_entry =
-            |entry: &PathBuf| promise(&entry.to_string_lossy(), entry.metadata().map_or(1, |facts| facts.len()));
+            |entry: &PathBuf| rank(&entry.to_string_lossy(), entry.metadata().map_or(1, |facts| facts.len()));
         for (entry, is_read) in entries.iter().zip(is_read(&Vec::from_iter(entries.iter().map(of_entry)))) {
             // A results folder's own record is no log, and neither is a note beside folders of logs.
             let is_aside = of_entry(entry) == EndingRank::Vague && entries.iter().any(|other| other.is_dir());
@@ -304,7 +316,7 @@ impl Listing {
         }
     }
 
-    /// All that a folder holds, at any depth.
+    /// Adds the objects that a folder holds, at any depth.
     fn add_objects(&mut self, bucket: &Arc<Bucket>, prefix: &str, mut objects: Vec<Object>) -> Result<()> {
         let is_shown = |path: &str| !path[prefix.len()..].split('/').any(is_hidden);
         let mut tables: BTreeMap<String, TableFormat> = BTreeMap::new();
@@ -320,14 +332,14 @@ impl Listing {
             return Ok(());
         }
         for (root, kind) in &tables {
-            self.add_members(&kind.open(&TableRoot::Bucket(bucket.clone(), root.clone()))?, "")?;
+            self.add_members(&open_table(*kind, &TableRoot::Bucket(bucket.clone(), root.clone()))?, "")?;
         }
         objects.retain(|Object { key, .. }| {
             key.starts_with(prefix) && is_shown(key) && !folders_of(key).any(|root| tables.contains_key(root))
         });
-        let mut promises = Vec::from_iter(objects.iter().map(|object| promise(&object.key, object.bytes)));
-        promises.extend(tables.values().map(|_| EndingRank::Table));
-        objects.into_iter().zip(is_read(&promises)).for_each(|(object, is_read)| self.add_object(object, is_read));
+        let mut ranks = Vec::from_iter(objects.iter().map(|object| rank(&object.key, object.bytes)));
+        ranks.extend(tables.values().map(|_| EndingRank::Table));
+        objects.into_iter().zip(is_read(&ranks)).for_each(|(object, is_read)| self.add_object(object, is_read));
         Ok(())
     }
 
@@ -348,6 +360,11 @@ impl Listing {
         self.files.push(ListedFile::of_copy(name, copy)?);
         Ok(())
     }
+}
+
+fn open_table(format: TableFormat, root: &TableRoot) -> Result<Arc<DeltaTable>> {
+    format.check_readable(root)?;
+    DeltaTable::open(root.clone()).map(Arc::new)
 }
 
 /// The prefixes of the folders that hold an object, from the bucket's own inwards.

@@ -6,16 +6,18 @@ use std::sync::{Arc, Mutex};
 use arrow::array::RecordBatch;
 use arrow::datatypes::DataType;
 
-use super::input::InputFiles;
 use undrift_core::error::Result;
 use undrift_formats::columns::{Columns, FIRST_CARRIED};
+use undrift_formats::header::Header;
 use undrift_formats::long::aligner::Aligner;
 use undrift_formats::long::pivot::Pivot;
+use undrift_formats::long::readings::Readings;
 use undrift_formats::normalise::{Selection, normalise};
 use undrift_formats::order::RowOrder;
 use undrift_formats::peers::Peers;
 use undrift_formats::read::{InputTable, Projection};
 use undrift_formats::rejects::{Reject, RowCounts};
+use undrift_formats::settings::input::InputSettings;
 use undrift_formats::sort::{Batches, Sorter};
 use undrift_formats::zone::LastSteps;
 use undrift_runtime::halt::locked;
@@ -38,7 +40,7 @@ pub struct OrderedInput {
     in_order: bool,
     pivot: Option<Arc<Pivot>>,
     peers: Option<Peers>,
-    /// Where the rows' order is the time, it goes on from so many earlier rows.
+    /// Where the rows' order is the time, it goes on from this many earlier rows.
     pub earlier_rows: u64,
 }
 
@@ -57,8 +59,9 @@ fn without_empty(batches: impl Iterator<Item = Result<RecordBatch>> + Send + 'st
 }
 
 /// Readings in order, as wide rows in the order of each device.
-fn aligned(readings: Batches, pivot: Arc<Pivot>, tally: SharedRowCounts) -> Batches {
-    let (most, mut aligner) = (pivot.most_readings(), Aligner::default());
+fn aligned(readings: Batches, pivot: Arc<Pivot>, row_counts: SharedRowCounts) -> Batches {
+    let most = pivot.most_readings();
+    let mut aligner = Aligner::default();
     let pieces = readings.flat_map(move |batch| match batch {
         Ok(batch) => (0..batch.num_rows())
             .step_by(most)
@@ -70,15 +73,15 @@ fn aligned(readings: Batches, pivot: Arc<Pivot>, tally: SharedRowCounts) -> Batc
     let batch_rows = (BATCH_VALUES / 2 / (pivot.slots.len() + 1)).min(BATCH_ROWS / 4);
     let mut rows = Vec::new();
     let batches = pieces.map(Some).chain([None]).map(move |piece| -> Result<Vec<RecordBatch>> {
-        let tally = &mut *locked(&tally.0);
+        let row_counts = &mut *locked(&row_counts.0);
         let Some(piece) = piece else {
-            return Ok(vec![pivot.batch(&rows, tally)?, aligner.flush(&pivot, i64::MAX, tally)?]);
+            return Ok(vec![pivot.batch(&rows, row_counts)?, aligner.flush(&pivot, i64::MAX, row_counts)?]);
         };
-        rows.extend(aligner.rows(&pivot, &piece?, 0, tally)?);
+        rows.extend(aligner.rows(&pivot, &piece?, 0, row_counts)?);
         if rows.len() < batch_rows {
             return Ok(Vec::new());
         }
-        Ok(vec![pivot.batch(&std::mem::take(&mut rows), tally)?])
+        Ok(vec![pivot.batch(&std::mem::take(&mut rows), row_counts)?])
     });
     without_empty(batches.flat_map(|batches| match batches {
         Ok(batches) => batches.into_iter().map(Ok).collect(),
@@ -87,10 +90,16 @@ fn aligned(readings: Batches, pivot: Arc<Pivot>, tally: SharedRowCounts) -> Batc
 }
 
 impl OrderedInput {
-    pub fn new(files: &InputFiles, columns: Arc<Columns>, mut notes: Vec<String>) -> Result<Self> {
-        let (InputFiles { tables, settings, long, .. }, selection) =
-            (files, Selection::new(&files.settings, &columns)?);
-        let as_written = long.as_ref().map_or(&columns, |(readings, _)| &readings.columns);
+    /// For long form, `long` has the readings and the header of the wide table.
+    pub fn new(
+        tables: &Arc<Vec<InputTable>>,
+        settings: &InputSettings,
+        long: Option<&(Readings, Header)>,
+        columns: Arc<Columns>,
+        mut notes: Vec<String>,
+    ) -> Result<Self> {
+        let selection = Selection::new(settings, &columns)?;
+        let as_written = long.map_or(&columns, |(readings, _)| &readings.columns);
         let mut order = RowOrder::choose(tables, as_written)?;
         if order.is_by_episode() {
             notes.push(format!(
@@ -102,7 +111,7 @@ impl OrderedInput {
         let in_order =
             columns.roles.time.is_empty() || order.holds_in(tables, as_written)? && columns.clock.zone.is_none();
         let pivot =
-            long.clone().map(|(readings, header)| Pivot::new(readings, header, columns.clone(), selection.clone()));
+            long.cloned().map(|(readings, header)| Pivot::new(readings, header, columns.clone(), selection.clone()));
         Ok(Self {
             tables: tables.clone(),
             pivot: pivot.transpose()?.map(Arc::new),
@@ -118,14 +127,14 @@ impl OrderedInput {
 
     /// The number of rows, if every file states it.
     pub fn rows(&self) -> Option<u64> {
-        self.tables.iter().map(|table| table.rows.filter(|_| self.pivot.is_none())).sum()
+        self.tables.iter().map(|table| if self.pivot.is_none() { table.rows } else { None }).sum()
     }
 
     pub fn time_starts_again(&self) -> bool {
         self.order.is_by_episode()
     }
 
-    fn wish(&self, name: &str) -> Projection {
+    fn projection(&self, name: &str) -> Projection {
         let place = self.columns.place(name).filter(|&place| place >= FIRST_CARRIED && self.pivot.is_none());
         let is_real = place.is_some_and(|place| *self.columns.schema.field(place).data_type() == DataType::Float64);
         if is_real { Projection::Numbers } else { Projection::AsWritten }
@@ -139,18 +148,22 @@ impl OrderedInput {
         sort_bytes: usize,
         mut on_rejects: impl FnMut(&str, Vec<Reject>) -> Result<()> + Send + 'static,
     ) -> Result<(Batches, SharedRowCounts)> {
-        let (batch_rows, tally) = (batch_rows(&self.columns), SharedRowCounts::default());
-        let (opened, this, counts, mut paces) =
-            (self.clone(), self.clone(), tally.clone(), LastSteps::counting_from(self.earlier_rows));
+        let batch_rows = batch_rows(&self.columns);
+        let row_counts = SharedRowCounts::default();
+        let opened = self.clone();
+        let this = self.clone();
+        let counts = row_counts.clone();
+        let mut last_steps = LastSteps::counting_from(self.earlier_rows);
         let chunks = (0..self.tables.len()).flat_map(move |index| {
-            let chunks = opened.tables[index].read(|name| opened.wish(name), batch_rows);
+            let chunks = opened.tables[index].read(|name| opened.projection(name), batch_rows);
             chunks.unwrap_or_else(|error| Box::new(std::iter::once(Err(error)))).map(move |chunk| (index, chunk))
         });
         let batches = without_empty(chunks.map(move |(index, chunk)| {
-            let (InputTable { header, file, .. }, counts) = (&this.tables[index], &mut *locked(&counts.0));
+            let InputTable { header, file, .. } = &this.tables[index];
+            let counts = &mut *locked(&counts.0);
             let (batch, rejects) = match &this.pivot {
-                Some(pivot) => pivot.readings.take(chunk?, header, (counts, &mut paces))?,
-                None => normalise(chunk?, header, &this.columns, &this.selection, (counts, &mut paces))?,
+                Some(pivot) => pivot.readings.take(chunk?, header, (counts, &mut last_steps))?,
+                None => normalise(chunk?, header, &this.columns, &this.selection, (counts, &mut last_steps))?,
             };
             if !rejects.is_empty() {
                 on_rejects(&file.name, rejects)?;
@@ -168,8 +181,8 @@ impl OrderedInput {
         };
         let mut batches = if self.in_order { batches } else { sort(self.order.clone(), batches)? };
         if let Some(pivot) = self.pivot {
-            batches = sort(self.order.forwards(), aligned(batches, pivot, tally.clone()))?;
+            batches = sort(self.order.forwards(), aligned(batches, pivot, row_counts.clone()))?;
         }
-        Ok((if let Some(peers) = self.peers { peers.fill(batches) } else { batches }, tally))
+        Ok((if let Some(peers) = self.peers { peers.fill(batches) } else { batches }, row_counts))
     }
 }

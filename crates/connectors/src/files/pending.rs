@@ -18,7 +18,7 @@ const WORTHY_BYTES: u64 = 8 << 20;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StagedFile {
     pub table: OutputTable,
-    /// Since 1970.
+    /// In days since 1970.
     pub day: Option<i64>,
     /// It holds rows of any date in the year that begins on that day.
     #[serde(default)]
@@ -27,7 +27,7 @@ pub struct StagedFile {
     pub bytes: u64,
     /// In milliseconds since 1970.
     pub begun: i64,
-    /// Once it is kept waiting.
+    /// Set once a checkpoint keeps the file pending.
     pub checksum: Option<u64>,
 }
 
@@ -59,24 +59,25 @@ impl PendingFiles {
     /// Each list is to become one file. A year's rows are due at once, after those of the table's dates, so that the
     /// files are numbered in the order of their rows.
     pub fn take_due(&mut self, roll_bytes: u64, begun_by: i64) -> Vec<Vec<StagedFile>> {
-        let (worthy, mut files) = (WORTHY_BYTES.min(roll_bytes / 2), Vec::<Vec<StagedFile>>::new());
+        let worthy = WORTHY_BYTES.min(roll_bytes / 2);
+        let mut files = Vec::<Vec<StagedFile>>::new();
         let with_years = Vec::from_iter(self.waiting.iter().filter(|it| it.is_year).map(|it| it.table));
         let mut queues: BTreeMap<_, Vec<StagedFile>> = BTreeMap::new();
         self.waiting
             .drain(..)
-            .for_each(|segment| queues.entry((segment.table, segment.is_year, segment.day)).or_default().push(segment));
-        let size = |segments: &[StagedFile]| segments.iter().map(|segment| segment.bytes).sum::<u64>();
+            .for_each(|file| queues.entry((file.table, file.is_year, file.day)).or_default().push(file));
+        let size = |parts: &[StagedFile]| parts.iter().map(|file| file.bytes).sum::<u64>();
         for queue in queues.into_values() {
-            let may_wait = |segment: &StagedFile| segment.begun > begun_by && !with_years.contains(&segment.table);
+            let may_wait = |file: &StagedFile| file.begun > begun_by && !with_years.contains(&file.table);
             if size(&queue) < worthy && queue.iter().all(may_wait) {
                 self.waiting.extend(queue);
                 continue;
             }
             let mut filled = u64::MAX;
-            for segment in queue {
-                match files.last_mut().filter(|_| filled < worthy && segment.bytes < worthy) {
-                    Some(file) => file.push(segment),
-                    None => files.push(vec![segment]),
+            for file in queue {
+                match files.last_mut() {
+                    Some(merged) if filled < worthy && file.bytes < worthy => merged.push(file),
+                    _ => files.push(vec![file]),
                 }
                 filled = files.last().map_or(0, |file| size(file));
             }
@@ -102,8 +103,8 @@ impl PendingFiles {
 mod tests {
     use super::*;
 
-    fn shelf(segments: &[(i64, u64, i64)]) -> PendingFiles {
-        let segment = |(number, &(day, bytes, begun)): (usize, &(i64, u64, i64))| StagedFile {
+    fn pending(parts: &[(i64, u64, i64)]) -> PendingFiles {
+        let file = |(number, &(day, bytes, begun)): (usize, &(i64, u64, i64))| StagedFile {
             table: OutputTable::Corrected,
             day: Some(day),
             is_year: false,
@@ -112,20 +113,20 @@ mod tests {
             begun,
             checksum: None,
         };
-        PendingFiles { waiting: segments.iter().enumerate().map(segment).collect(), ..PendingFiles::default() }
+        PendingFiles { waiting: parts.iter().enumerate().map(file).collect(), ..PendingFiles::default() }
     }
 
     fn names(files: Vec<Vec<StagedFile>>) -> Vec<String> {
-        files.iter().map(|file| file.iter().map(|segment| segment.name.as_str()).collect()).collect()
+        files.iter().map(|file| file.iter().map(|file| file.name.as_str()).collect()).collect()
     }
 
     #[test]
     fn small_files_wait_for_size_or_age_and_keep_their_order() {
-        let mut young = shelf(&[(0, 10, 5), (1, 10, 9), (0, 10, 9)]);
+        let mut young = pending(&[(0, 10, 5), (1, 10, 9), (0, 10, 9)]);
         assert!(young.take_due(200, 4).is_empty());
         assert_eq!(names(young.take_due(200, 5)), ["02"]);
         assert_eq!(names(young.take_due(200, i64::MAX)), ["1"]);
-        let mut full = shelf(&[(0, 10, 9), (0, 10, 9), (0, 200, 9), (0, 60, 9), (0, 60, 9), (0, 60, 9), (1, 99, 9)]);
+        let mut full = pending(&[(0, 10, 9), (0, 10, 9), (0, 200, 9), (0, 60, 9), (0, 60, 9), (0, 60, 9), (1, 99, 9)]);
         assert_eq!(names(full.take_due(200, 0)), ["01", "2", "34", "5"]);
         let last = full.waiting[0].clone();
         full.place("6".to_owned(), &last, FileFormat::Parquet);

@@ -1,4 +1,4 @@
-//! Writes one worker's rows to staged files, by table and date. No rows, no file.
+//! Writes one worker's rows to staged files, by table and date. A table without rows gets no file.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -16,12 +16,13 @@ use undrift_formats::write::file::TableFile;
 use undrift_formats::write::style::OutputStyle;
 use undrift_formats::write::tables::{OutputTable, TABLES};
 
-/// A live stream's batches are tiny, and each write has its price. So they are gathered to so many rows or batches.
+/// A live stream's batches are tiny, and each write has a fixed cost. So they are gathered up to this many rows or
+/// batches.
 const GATHERED_ROWS: usize = 2048;
 const GATHERED_BATCHES: usize = 64;
-/// Rows of so many dates may come mixed before their files get small.
+/// At most this many dates of a table have an open file.
 const MOST_OPEN: usize = 8;
-/// Where more dates than that come between two checkpoints, each needs so many rows on average to have a file.
+/// Where more dates than that come between two checkpoints, each needs this many rows on average to have a file.
 const ROWS_OF_A_DATE: usize = 8192;
 
 /// How a run's files are made.
@@ -42,7 +43,7 @@ pub struct RollingPolicy {
 struct DateSpread {
     days: BTreeSet<i64>,
     rows: usize,
-    /// Once so, it stays so.
+    /// Whether the dates have too few rows for a file each. Once set, it stays set.
     is_thin: bool,
 }
 
@@ -56,24 +57,24 @@ impl DateSpread {
 
 pub struct StagingWriter {
     /// `None` where the run has no folder.
-    filing: Option<RollingPolicy>,
+    rolling: Option<RollingPolicy>,
     writer: String,
     made: u64,
     gathered: [Vec<RecordBatch>; TABLES.len()],
-    /// For each table, the one last written to last.
+    /// Each table's open files, the most recently written last.
     open: [Vec<(StagedFile, TableFile)>; TABLES.len()],
     closed: Vec<StagedFile>,
     spreads: [DateSpread; TABLES.len()],
 }
 
 impl StagingWriter {
-    pub fn new(filing: Option<RollingPolicy>, writer: impl ToString) -> Self {
+    pub fn new(rolling: Option<RollingPolicy>, writer: impl ToString) -> Self {
         let (made, gathered, open, closed) = Default::default();
-        Self { filing, writer: writer.to_string(), made, gathered, open, closed, spreads: Default::default() }
+        Self { rolling, writer: writer.to_string(), made, gathered, open, closed, spreads: Default::default() }
     }
 
     pub fn write(&mut self, table: OutputTable, batch: &RecordBatch) -> Result<()> {
-        if batch.num_rows() == 0 || self.filing.is_none() {
+        if batch.num_rows() == 0 || self.rolling.is_none() {
             return Ok(());
         }
         if batch.num_rows() >= GATHERED_ROWS {
@@ -92,13 +93,13 @@ impl StagingWriter {
     }
 
     fn file(&mut self, table: OutputTable, batch: &RecordBatch) -> Result<()> {
-        let Some(filing) = self.filing.clone() else { return Ok(()) };
-        let batch = &filing.style.apply(table, batch)?;
-        let column = if filing.by_date { table.time_column() } else { None };
+        let Some(rolling) = self.rolling.clone() else { return Ok(()) };
+        let batch = &rolling.style.apply(table, batch)?;
+        let column = if rolling.by_date { table.time_column() } else { None };
         let mut days = rows_by_day(batch, column)?;
         let spread = &mut self.spreads[table as usize];
         spread.add(&days);
-        let is_year = filing.style.gathers_dates && spread.is_thin;
+        let is_year = rolling.style.gathers_dates && spread.is_thin;
         if is_year {
             days = by_year(days);
         }
@@ -106,29 +107,30 @@ impl StagingWriter {
         for (day, rows) in days {
             let rows = if is_whole { batch.clone() } else { take_record_batch(batch, &UInt32Array::from(rows))? };
             let open = &mut self.open[table as usize];
-            let (segment, mut file) =
-                match open.iter().position(|(segment, _)| segment.day == day && segment.is_year == is_year) {
+            let (staged_file, mut file) =
+                match open.iter().position(|(staged_file, _)| staged_file.day == day && staged_file.is_year == is_year)
+                {
                     Some(place) => open.remove(place),
                     None => {
                         self.made += 1;
-                        let name = format!("{}-{}-{}.tmp", filing.attempt, self.writer, self.made);
+                        let name = format!("{}-{}-{}.tmp", rolling.attempt, self.writer, self.made);
                         let file = TableFile::in_groups(
-                            &filing.staging.join(&name),
+                            &rolling.staging.join(&name),
                             rows.schema(),
-                            filing.format.of(table),
-                            filing.group_bytes,
+                            rolling.format.of(table),
+                            rolling.group_bytes,
                         )?;
                         (StagedFile { table, day, is_year, name, bytes: 0, begun: now(), checksum: None }, file)
                     }
                 };
             file.write(&rows)?;
-            let is_full = file.bytes() >= filing.roll_bytes;
-            open.push((segment, file));
+            let is_full = file.bytes() >= rolling.roll_bytes;
+            open.push((staged_file, file));
             if is_full || open.len() > MOST_OPEN {
                 let done = open.remove(if is_full { open.len() - 1 } else { 0 });
-                self.closed.push(finish(done, &filing)?);
+                self.closed.push(finish(done, &rolling)?);
             }
-            share_memory(open, filing.group_bytes)?;
+            share_memory(open, rolling.group_bytes)?;
         }
         Ok(())
     }
@@ -136,9 +138,9 @@ impl StagingWriter {
     /// All files since the last call, which may not be on disk yet.
     pub fn close(&mut self) -> Result<Vec<StagedFile>> {
         TABLES.into_iter().try_for_each(|table| self.flush(table))?;
-        if let Some(filing) = &self.filing {
+        if let Some(rolling) = &self.rolling {
             for file in self.open.iter_mut().flat_map(std::mem::take) {
-                self.closed.push(finish(file, filing)?);
+                self.closed.push(finish(file, rolling)?);
             }
         }
         self.spreads = Default::default();
@@ -159,16 +161,16 @@ fn share_memory(open: &mut [(StagedFile, TableFile)], mut room: usize) -> Result
     Ok(())
 }
 
-fn finish((segment, file): (StagedFile, TableFile), filing: &RollingPolicy) -> Result<StagedFile> {
-    let path = filing.staging.join(&segment.name);
+fn finish((staged_file, file): (StagedFile, TableFile), rolling: &RollingPolicy) -> Result<StagedFile> {
+    let path = rolling.staging.join(&staged_file.name);
     file.close()?;
-    Ok(StagedFile { bytes: path.metadata().map_err(|cause| Error::writing(&path, cause))?.len(), ..segment })
+    Ok(StagedFile { bytes: path.metadata().map_err(|cause| Error::writing(&path, cause))?.len(), ..staged_file })
 }
 
 /// The numbers of each day's rows. Days count from 1970, and a numeric time has none.
 type Days = BTreeMap<Option<i64>, Vec<u32>>;
 
-/// Under the first day of each year, and in their first order.
+/// Regroups the rows under the first day of each year, in their original order.
 fn by_year(days: Days) -> Days {
     let first_of_year = |day: i64| {
         let date = i32::try_from(day).ok().and_then(NaiveDate::from_epoch_days);
@@ -192,7 +194,8 @@ fn rows_by_day(batch: &RecordBatch, column: Option<&str>) -> Result<Days> {
         TimeUnit::Microsecond => 1_000_000,
         TimeUnit::Nanosecond => 1_000_000_000,
     };
-    let (stamps, day_of) = (cast(times, &DataType::Int64)?, |stamp: i64| stamp.div_euclid(86_400 * ticks));
+    let stamps = cast(times, &DataType::Int64)?;
+    let day_of = |stamp: i64| stamp.div_euclid(86_400 * ticks);
     let stamps = stamps.as_primitive::<Int64Type>();
     let [first, last] = [arrow::compute::min(stamps), arrow::compute::max(stamps)].map(|stamp| stamp.map(day_of));
     if first == last {
@@ -239,6 +242,6 @@ mod tests {
         let held = |(_, file): &(_, TableFile)| if let TableFile::Parquet(file) = file { file.held_bytes() } else { 0 };
         let held = Vec::from_iter(sink.open[OutputTable::Corrected as usize].iter().map(held).map(|bytes| bytes > 0));
         assert_eq!(held, [false, false, false, false, true, true]);
-        assert!(sink.close().unwrap().iter().all(|segment| segment.bytes > 8 * rows as u64));
+        assert!(sink.close().unwrap().iter().all(|staged_file| staged_file.bytes > 8 * rows as u64));
     }
 }

@@ -88,7 +88,8 @@ fn read_for(inputs: &[String], channels: &[String], sigmas: &[f64], has_devices:
     if !has_devices {
         records.check_one_device()?;
     }
-    let (mut gathered, mut flawed) = (HashMap::<_, ForecastRows<'_>>::new(), Vec::new());
+    let mut gathered = HashMap::<_, ForecastRows<'_>>::new();
+    let mut flawed = Vec::new();
     for record in records.rows() {
         let mut take = || {
             let device = record.device(has_devices).ok_or_else(|| flaw("the device is missing"))?;

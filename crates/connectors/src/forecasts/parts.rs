@@ -70,7 +70,8 @@ fn finite(record: Record<'_>, column: &str) -> Parsed<Option<Vec<f64>>> {
 /// It is judged as correlations, so that the channels' units do not matter.
 fn covariance(entries: &[f64], channels: usize) -> Parsed<Matrix> {
     let size = [2 * channels, channels].into_iter().find(|size| size * size == entries.len()).ok_or_else(|| {
-        let (found, biases) = (entries.len(), channels * channels);
+        let found = entries.len();
+        let biases = channels * channels;
         flaw(format!("`covariance` has {found} values, and needs {biases}, or {} with log gains", 4 * biases))
     })?;
     let given = Matrix::from_row_slice(size, size, entries);
@@ -99,7 +100,8 @@ pub fn join(parts: &[SuppliedForecast]) -> SuppliedForecast {
     let mut channels: Vec<usize> = parts.iter().flat_map(|part| part.channels.clone()).collect();
     channels.sort_unstable();
     let count = channels.len();
-    let (mut mean, mut covariance) = (Vector::zeros(2 * count), Matrix::zeros(2 * count, 2 * count));
+    let mut mean = Vector::zeros(2 * count);
+    let mut covariance = Matrix::zeros(2 * count, 2 * count);
     for part in parts {
         let biases = part.channels.iter().map(|channel| channels.partition_point(|other| other < channel));
         let places: Vec<usize> = biases.clone().chain(biases.map(|place| count + place)).collect();
@@ -120,11 +122,12 @@ pub fn summarise(samples: &[SuppliedForecast]) -> Parsed<SuppliedForecast> {
         return Err(flaw("the samples of this device and episode are not all about the same channels"));
     }
     let draws = Matrix::from_columns(&samples.iter().map(|sample| sample.mean.clone()).collect::<Vec<_>>());
-    let (count, mean) = (samples.len() as f64, draws.column_mean());
+    let count = samples.len() as f64;
+    let mean = draws.column_mean();
     let apart = draws.map_with_location(|row, _, value| value - mean[row]);
     // (n + 1) / (n − 1) allows for the error of the mean and of the spread.
     let scatter = &apart * apart.transpose() * ((count + 1.0) / (count - 1.0).powi(2));
-    // With few samples for the dimensions, chance correlations would leave some directions certain.
+    // With few samples for the dimensions, spurious correlations would leave some directions certain.
     let varying = scatter.diagonal().iter().filter(|&&variance| variance > 0.0).count() as f64;
     let covariance = scatter.map_with_location(|row, column, value| match row == column {
         true if row < first.channels.len() => value + STRAY_SAMPLE * STRAY_SAMPLE / count,

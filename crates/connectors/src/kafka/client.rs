@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use backon::BlockingRetryable;
 use rdkafka::client::{Client, ClientContext};
 use rdkafka::config::{ClientConfig, FromClientConfigAndContext, RDKafkaLogLevel};
 use rdkafka::consumer::ConsumerContext;
@@ -13,6 +14,7 @@ use rdkafka::message::Message;
 use rdkafka::producer::{DeliveryResult, ProducerContext};
 use serde_json::Value;
 
+use crate::retry::RetryPolicy;
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::{IoContext, revealed};
 use undrift_formats::settings::KafkaSettings;
@@ -23,6 +25,7 @@ use undrift_runtime::progress::Progress;
 const FIRST_CONTACT: Duration = Duration::from_secs(10);
 const TOPIC_APPEARS: Duration = Duration::from_secs(5);
 pub const REQUEST: Duration = Duration::from_secs(2);
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 pub type Properties = BTreeMap<String, String>;
 
@@ -49,15 +52,21 @@ pub struct ClientEvents {
     halt: Halt,
     progress: Progress,
     is_debugging: bool,
-    /// The latest reason why a broker could not be used, and whether it refused us.
-    trouble: Mutex<Option<(String, bool)>>,
+    trouble: Mutex<Option<BrokerTrouble>>,
     /// Messages that the broker has acknowledged.
     pub delivered: AtomicU64,
 }
 
+/// The latest reason why a broker could not be used.
+struct BrokerTrouble {
+    reason: String,
+    /// The broker was reached, and refused this client.
+    is_refusal: bool,
+}
+
 impl ClientEvents {
     pub fn trouble(&self) -> String {
-        locked(&self.trouble).as_ref().map_or_else(|| "it does not answer".to_owned(), |(why, _)| why.clone())
+        locked(&self.trouble).as_ref().map_or_else(|| "it does not answer".to_owned(), |last| last.reason.clone())
     }
 }
 
@@ -72,8 +81,8 @@ impl ClientContext for ClientEvents {
         use RDKafkaErrorCode::{Authentication, BrokerTransportFailure, Fatal, Resolve, SSL, SaslAuthenticationFailed};
         match error.rdkafka_error_code() {
             Some(code @ (Authentication | SaslAuthenticationFailed | SSL | BrokerTransportFailure | Resolve)) => {
-                let refused = !matches!(code, BrokerTransportFailure | Resolve);
-                locked(&self.trouble).replace((reason.to_owned(), refused));
+                let is_refusal = !matches!(code, BrokerTransportFailure | Resolve);
+                locked(&self.trouble).replace(BrokerTrouble { reason: reason.to_owned(), is_refusal });
             }
             Some(Fatal) => self.halt.fail(Error::failure(format!(
                 "Kafka at {} has ended this client: {reason}. The same command goes on from the last checkpoint.",
@@ -108,13 +117,13 @@ impl ProducerContext for ClientEvents {
     }
 }
 
-/// The user's properties beat the `defaults`, and the `fixed` ones beat theirs.
+/// The user's properties override the `defaults`, and the `fixed` ones override the user's.
 pub fn create<Made: FromClientConfigAndContext<ClientEvents>>(
     brokers: &str,
     defaults: &[(&str, &str)],
     given: &Properties,
     fixed: &[(&str, &str)],
-    connector: &IoContext,
+    io: &IoContext,
 ) -> Result<Made> {
     if let Some(key) = ["bootstrap.servers", "metadata.broker.list"].into_iter().find(|key| given.contains_key(*key)) {
         return Err(Error::usage(format!(
@@ -131,8 +140,9 @@ pub fn create<Made: FromClientConfigAndContext<ClientEvents>>(
     }
     let is_debugging = given.contains_key("debug");
     config.set_log_level(if is_debugging { RDKafkaLogLevel::Debug } else { RDKafkaLogLevel::Emerg });
-    let (halt, progress, (trouble, delivered)) =
-        (connector.halt.clone(), connector.progress.clone(), Default::default());
+    let halt = io.halt.clone();
+    let progress = io.progress.clone();
+    let (trouble, delivered) = Default::default();
     let context = ClientEvents { brokers: brokers.to_owned(), halt, progress, is_debugging, trouble, delivered };
     config.create_with_context(context).map_err(|cause| {
         // The error's own text would hold the value, which may be a secret.
@@ -146,17 +156,34 @@ pub fn create<Made: FromClientConfigAndContext<ClientEvents>>(
     })
 }
 
-/// The numbers of a topic's partitions. The inner error is the broker's answer, the outer that there is none.
-pub fn partitions(
-    client: &Client<ClientEvents>,
-    topic: &str,
-    timeout: Duration,
-) -> std::result::Result<std::result::Result<Vec<i32>, RDKafkaErrorCode>, KafkaError> {
-    let metadata = client.fetch_metadata(Some(topic), timeout)?;
-    let Some(found) = metadata.topics().first() else { return Ok(Err(RDKafkaErrorCode::UnknownTopicOrPartition)) };
-    let numbers = Vec::from_iter(found.partitions().iter().map(|partition| partition.id()));
-    let none_yet = numbers.is_empty().then_some(RDKafkaErrorCode::LeaderNotAvailable);
-    Ok(found.error().map(Into::into).or(none_yet).map_or(Ok(numbers), Err))
+pub fn retry_policy(timeout: Duration, io: &IoContext) -> RetryPolicy<'_> {
+    RetryPolicy { peer: "Kafka", pause: RETRY_PAUSE, timeout, halt: &io.halt }
+}
+
+pub enum MetadataError {
+    /// The broker answered with this error about the topic.
+    Topic(RDKafkaErrorCode),
+    NoAnswer(KafkaError),
+}
+
+impl From<MetadataError> for KafkaError {
+    fn from(error: MetadataError) -> Self {
+        match error {
+            MetadataError::Topic(code) => Self::MetadataFetch(code),
+            MetadataError::NoAnswer(cause) => cause,
+        }
+    }
+}
+
+/// The numbers of a topic's partitions.
+pub fn partitions(client: &Client<ClientEvents>, topic: &str) -> std::result::Result<Vec<i32>, MetadataError> {
+    let metadata = client.fetch_metadata(Some(topic), REQUEST).map_err(MetadataError::NoAnswer)?;
+    let found = metadata.topics().first().ok_or(MetadataError::Topic(RDKafkaErrorCode::UnknownTopicOrPartition))?;
+    match found.error() {
+        Some(code) => Err(MetadataError::Topic(code.into())),
+        None if found.partitions().is_empty() => Err(MetadataError::Topic(RDKafkaErrorCode::LeaderNotAvailable)),
+        None => Ok(found.partitions().iter().map(|partition| partition.id()).collect()),
+    }
 }
 
 /// A broker to ask about a topic: one that leads a partition of it, or else any. Left to itself, librdkafka
@@ -167,37 +194,39 @@ pub fn informant(client: &Client<ClientEvents>, topic: &str) -> Option<i32> {
     leaders.chain(metadata.brokers().iter().map(|broker| broker.id())).find(|&id| id >= 0)
 }
 
-/// As [`partitions`], for the start of a run. `serve` lets the client report its errors.
+/// As [`partitions`], but it retries, as the start of a run must. `serve` lets the client report its errors.
 pub fn first_contact(client: &Client<ClientEvents>, topic: &str, serve: impl Fn()) -> Result<Vec<i32>> {
-    let (began, context) = (Instant::now(), client.context());
-    let brokers = &context.brokers;
-    loop {
-        let answer = partitions(client, topic, REQUEST);
+    use RDKafkaErrorCode::{TopicAuthorizationFailed, UnknownTopicOrPartition};
+    let began = Instant::now();
+    let context = client.context();
+    let is_refused = || locked(&context.trouble).as_ref().is_some_and(|last| last.is_refusal);
+    let attempt = || {
+        let answer = partitions(client, topic);
         serve();
-        let refused = locked(&context.trouble).as_ref().is_some_and(|(_, refused)| *refused);
-        let failure = match answer {
-            Ok(Ok(numbers)) => return Ok(numbers),
-            Ok(Err(RDKafkaErrorCode::UnknownTopicOrPartition)) if began.elapsed() > TOPIC_APPEARS => {
+        answer
+    };
+    let is_transient = |error: &MetadataError| match error {
+        MetadataError::Topic(UnknownTopicOrPartition) => began.elapsed() <= TOPIC_APPEARS,
+        MetadataError::Topic(code) => *code != TopicAuthorizationFailed && began.elapsed() <= FIRST_CONTACT,
+        MetadataError::NoAnswer(_) => !is_refused() && began.elapsed() <= FIRST_CONTACT,
+    };
+    let brokers = &context.brokers;
+    attempt.retry(std::iter::repeat(RETRY_PAUSE)).when(is_transient).call().map_err(|error| {
+        Error::failure(match error {
+            MetadataError::Topic(UnknownTopicOrPartition) => {
                 format!("Kafka at {brokers} has no topic `{topic}`. Check the name, or create the topic.")
             }
-            Ok(Err(code)) if began.elapsed() > FIRST_CONTACT || code == RDKafkaErrorCode::TopicAuthorizationFailed => {
-                format!(
-                    "the topic `{topic}` at {brokers} cannot be used: {code}. Check the topic, and this user's rights to it."
-                )
-            }
-            Err(_) if refused => format!(
+            MetadataError::Topic(code) => format!(
+                "the topic `{topic}` at {brokers} cannot be used: {code}. Check the topic, and this user's rights to it."
+            ),
+            MetadataError::NoAnswer(_) if is_refused() => format!(
                 "Kafka at {brokers} refuses the connection: {}. Check the user, the password and the certificates under `kafka`.",
                 context.trouble()
             ),
-            Err(_) if began.elapsed() > FIRST_CONTACT => format!(
+            MetadataError::NoAnswer(_) => format!(
                 "cannot reach Kafka at {brokers}: {}. Check the address, that the broker is up, and kafka.security.protocol.",
                 context.trouble()
             ),
-            _ => {
-                std::thread::sleep(Duration::from_millis(200));
-                continue;
-            }
-        };
-        return Err(Error::failure(failure));
-    }
+        })
+    })
 }

@@ -10,13 +10,13 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::types::RDKafkaAdminOp;
 
-use super::client::{ClientEvents, Properties, REQUEST, create, informant};
+use super::client::{ClientEvents, Properties, REQUEST, create, informant, retry_policy};
+use super::offset::TopicId;
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::IoContext;
-use undrift_formats::message::TopicId;
 
-/// An answer also covers what is fetched so soon after the question. Before a message of a new topic
-/// can come, a fetch of the old one must fail, and librdkafka then pauses for twice as long.
+/// An answer also vouches for what is fetched within this time of the question. Before a message of a new topic can
+/// come, a fetch of the old one must fail, and librdkafka then pauses for twice this time.
 const ANSWER_LASTS: Duration = Duration::from_millis(250);
 const FIRST_ANSWER: Duration = Duration::from_secs(10);
 
@@ -34,26 +34,18 @@ pub struct TopicIdCheck {
 }
 
 impl TopicIdCheck {
-    pub fn learn(brokers: &str, topics: &[String], given: &Properties, connector: &IoContext) -> Result<Self> {
+    pub fn learn(brokers: &str, topics: &[String], given: &Properties, io: &IoContext) -> Result<Self> {
         let mut given = given.clone();
         given.remove("group.id");
-        let client = create(brokers, &[], &given, &[], connector)?;
+        let client = create(brokers, &[], &given, &[], io)?;
         let topics = topics.iter().filter_map(|topic| CString::new(topic.as_str()).ok()).collect();
         let mut this = Self { client, topics, broker: None, ids: TopicIds::new(), confirmed: Instant::now() };
-        loop {
-            match this.describe() {
-                Ok(ids) => {
-                    this.ids = ids;
-                    return Ok(this);
-                }
-                Err(cause) if this.confirmed.elapsed() > FIRST_ANSWER => {
-                    return Err(Error::failure(format!(
-                        "Kafka at {brokers} does not describe its topics: {cause}. Check that the addresses which its brokers advertise can be reached from here."
-                    )));
-                }
-                Err(_) => connector.halt.wait_for("Kafka", Duration::from_millis(200))?,
-            }
-        }
+        this.ids = retry_policy(FIRST_ANSWER, io).call(|| this.describe(), |cause| {
+            Error::failure(format!(
+                "Kafka at {brokers} does not describe its topics: {cause}. Check that the addresses which its brokers advertise can be reached from here."
+            ))
+        })?;
+        Ok(this)
     }
 
     pub fn of(&self, topic: &str) -> Option<TopicId> {

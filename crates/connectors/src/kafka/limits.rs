@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use rdkafka::admin::{AdminClient, AdminOptions, OwnedResourceSpecifier, ResourceSpecifier};
 
-use super::TopicAddress;
+use super::address::TopicAddress;
 use super::client::{ClientEvents, Properties, REQUEST, create, informant};
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::IoContext;
@@ -15,9 +15,9 @@ pub fn ask(
     brokers: &str,
     topics: &[TopicAddress],
     given: &Properties,
-    connector: &IoContext,
+    io: &IoContext,
 ) -> Result<HashMap<String, usize>> {
-    let admin: AdminClient<ClientEvents> = create(brokers, &[], given, &[], connector)?;
+    let admin: AdminClient<ClientEvents> = create(brokers, &[], given, &[], io)?;
     let asked = Vec::from_iter(topics.iter().map(|address| ResourceSpecifier::Topic(&address.topic)));
     let broker = topics.first().and_then(|address| informant(admin.inner(), &address.topic));
     let options = AdminOptions::new().request_timeout(Some(2 * REQUEST)).broker_id(broker);

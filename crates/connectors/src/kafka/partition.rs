@@ -1,5 +1,5 @@
-//! One partition on its way in. Each has a queue of its own, so that librdkafka holds back those
-//! that are ahead, and a backlog takes no memory.
+//! Reads one partition. Each has a queue of its own, so that librdkafka holds back those that are ahead, and a backlog
+//! takes no memory.
 
 use std::ffi::CString;
 use std::sync::Arc;
@@ -12,19 +12,20 @@ use rdkafka::{Message, Offset, TopicPartitionList};
 use twox_hash::XxHash3_64;
 
 use super::client::ClientEvents;
-use super::start::{OffsetLoss, PartitionExtent, first_offset};
+use super::offset::{ConsumedBounds, OffsetLoss, PartitionExtent, PartitionOffset, first_offset};
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::IoContext;
-use undrift_formats::message::{ConsumedBounds, Envelope, Messages, Partition, PartitionOffset};
+use undrift_formats::message::batch::{Envelope, Messages};
+use undrift_formats::message::partition::Partition;
 
 const STEP: Duration = Duration::from_millis(10);
-/// The search for where a log was truncated begins so many offsets back, and then goes eight times as far each time.
+/// The search for where a log was truncated begins this many offsets back, and then goes eight times as far each time.
 const FIRST_REACH: i64 = 1024;
 
 pub struct PartitionReader {
     pub partition: Arc<Partition>,
     /// How far it has been read, and how far its messages have been handed on.
-    pub mark: PartitionOffset,
+    pub position: PartitionOffset,
     pub settled: PartitionOffset,
     /// A bounded run stops at this offset.
     pub limit: Option<i64>,
@@ -38,7 +39,7 @@ pub struct PartitionReader {
     payload: Vec<u8>,
     /// The place of the last message given, in the batch that is being filled.
     given: Option<usize>,
-    /// Nothing more is coming for now, so nobody should wait for it.
+    /// Whether nothing more is coming for now, so that the other partitions should not wait for this one.
     is_quiet: bool,
     state: ReaderState,
 }
@@ -52,7 +53,7 @@ pub struct NextMessage {
 
 #[derive(Clone, Copy, PartialEq)]
 enum ReaderState {
-    /// The mark's last message has yet to come again.
+    /// Waiting for the last message read to come again, which shows that the topic is the same.
     Verifying,
     /// Looking for the first message that was written after a truncation, from `reach` offsets back.
     Searching {
@@ -72,19 +73,19 @@ impl PartitionReader {
     pub fn open(
         consumer: &Arc<BaseConsumer<ClientEvents>>,
         partition: Partition,
-        mark: PartitionOffset,
+        position: PartitionOffset,
         extent: PartitionExtent,
-        connector: &IoContext,
+        io: &IoContext,
     ) -> Result<Self> {
         let unknown = || Error::failure(format!("the topic `{}` cannot be read. Check its name.", partition.topic));
         let mut queue = consumer.split_partition_queue(&partition.topic, partition.number).ok_or_else(unknown)?;
         let topic = CString::new(partition.topic.as_str()).map_err(|_| unknown())?;
-        let halt = connector.halt.clone();
+        let halt = io.halt.clone();
         queue.set_nonempty_callback(move || halt.wake());
-        let mut lane = Self {
+        let mut reader = Self {
             partition: Arc::new(partition),
-            mark,
-            settled: mark,
+            position,
+            settled: position,
             limit: None,
             extent,
             consumer: consumer.clone(),
@@ -97,31 +98,33 @@ impl PartitionReader {
             is_quiet: false,
             state: ReaderState::Verifying,
         };
-        let from = match OffsetLoss::of(mark, extent) {
-            Some(loss) => lane.skip(loss, connector)?,
-            None => first_offset(mark, extent.oldest),
+        let from = match OffsetLoss::of(position, extent) {
+            Some(loss) => reader.skip(loss, io)?,
+            None => first_offset(position, extent.oldest),
         };
-        if lane.state == ReaderState::Verifying && from == mark.next {
-            lane.begin_reading();
+        if reader.state == ReaderState::Verifying && from == position.next {
+            reader.begin_reading();
         }
-        lane.settled = lane.mark;
-        lane.consumer.incremental_assign(&lane.at(from)?).map_err(|cause| lane.unreadable(&cause))?;
-        Ok(lane)
+        reader.settled = reader.position;
+        reader.consumer.incremental_assign(&reader.at(from)?).map_err(|cause| reader.unreadable(&cause))?;
+        Ok(reader)
     }
 
     fn begin_reading(&mut self) {
         self.state = ReaderState::Reading;
-        self.mark.topic_id = self.extent.topic_id;
+        self.position.topic_id = self.extent.topic_id;
     }
 
     fn at(&self, offset: i64) -> Result<TopicPartitionList> {
-        let (mut list, Partition { topic, number }) = (TopicPartitionList::new(), &*self.partition);
+        let mut list = TopicPartitionList::new();
+        let Partition { topic, number } = &*self.partition;
         list.add_partition_offset(topic, *number, Offset::Offset(offset)).map_err(|cause| self.unreadable(&cause))?;
         Ok(list)
     }
 
     fn unreadable(&self, cause: &KafkaError) -> Error {
-        let (Partition { topic, number }, next) = (&*self.partition, self.mark.next);
+        let Partition { topic, number } = &*self.partition;
+        let next = self.position.next;
         if *cause == KafkaError::MessageConsumption(RDKafkaErrorCode::BadMessage) {
             return Error::failure(format!(
                 "the messages of the topic `{topic}`, partition {number}, at offset {next} are damaged, or fail their checksum. The same command fetches them again. If the broker's copy is damaged, delete the records up to their end, and set stream.skip_lost=true."
@@ -133,7 +136,7 @@ impl PartitionReader {
     }
 
     pub fn has_ended(&self) -> bool {
-        self.limit.is_some_and(|limit| self.mark.next >= limit) && self.state == ReaderState::Reading
+        self.limit.is_some_and(|limit| self.position.next >= limit) && self.state == ReaderState::Reading
     }
 
     pub fn is_refused(&self) -> bool {
@@ -142,7 +145,9 @@ impl PartitionReader {
 
     /// Whether the broker's last answer spoke of messages that have not come yet.
     fn has_backlog(&self) -> bool {
-        let (mut oldest, mut end, client) = (-1, -1, self.consumer.client().native_ptr());
+        let mut oldest = -1;
+        let mut end = -1;
+        let client = self.consumer.client().native_ptr();
         // SAFETY: the client and the name outlive the call, which only reads what librdkafka has cached.
         unsafe {
             rdkafka::bindings::rd_kafka_get_watermark_offsets(
@@ -153,11 +158,11 @@ impl PartitionReader {
                 &mut end,
             );
         }
-        !self.is_quiet && (end < 0 || end > self.mark.next || self.state != ReaderState::Reading)
+        !self.is_quiet && (end < 0 || end > self.position.next || self.state != ReaderState::Reading)
     }
 
     /// Fetches the next message. Until `deadline` it waits for one that is known to be on its way.
-    pub fn fill(&mut self, deadline: Option<Instant>, into: &mut Messages, connector: &IoContext) -> Result<()> {
+    pub fn fill(&mut self, deadline: Option<Instant>, into: &mut Messages, io: &IoContext) -> Result<()> {
         let mut timeout = Duration::ZERO;
         while self.head.is_none() && !self.has_ended() && !self.is_refused() {
             let fetched = self.queue.poll(timeout).map(|result| {
@@ -169,11 +174,12 @@ impl PartitionReader {
                 Ok(NextMessage { offset: message.offset(), timestamp: message.timestamp().to_millis(), leader_epoch })
             });
             match fetched {
-                Some(Ok(head)) => self.admit(head, into, connector)?,
-                Some(Err(cause)) => self.handle(&cause, connector)?,
+                Some(Ok(head)) => self.admit(head, into, io)?,
+                Some(Err(cause)) => self.handle(&cause, io)?,
+                None if deadline.is_none() || !self.has_backlog() => break,
                 None => {
-                    let Some(deadline) = deadline.filter(|_| self.has_backlog()) else { break };
-                    (self.is_quiet, timeout) = (Instant::now() > deadline || connector.halt.is_asked(), STEP);
+                    self.is_quiet = Some(Instant::now()) > deadline || io.halt.is_asked();
+                    timeout = STEP;
                 }
             }
             timeout = if self.is_quiet { Duration::ZERO } else { timeout };
@@ -181,12 +187,12 @@ impl PartitionReader {
         Ok(())
     }
 
-    fn admit(&mut self, head: NextMessage, into: &mut Messages, connector: &IoContext) -> Result<()> {
+    fn admit(&mut self, head: NextMessage, into: &mut Messages, io: &IoContext) -> Result<()> {
         self.is_quiet = false;
         match self.state {
-            ReaderState::Verifying if head.offset < self.mark.next => {
-                if self.mark.last != Some((head.offset, digest(&self.key, &self.payload, head.timestamp))) {
-                    return self.recover(connector);
+            ReaderState::Verifying if head.offset < self.position.next => {
+                if self.position.last != Some((head.offset, digest(&self.key, &self.payload, head.timestamp))) {
+                    return self.recover(io);
                 }
                 self.begin_reading();
                 self.note_taken(head);
@@ -198,22 +204,23 @@ impl PartitionReader {
             }
             _ => {}
         }
-        if self.arrive(head.offset, connector)? {
+        if self.arrive(head.offset, io)? {
             match self.limit.filter(|&limit| head.offset >= limit) {
-                _ if head.offset < self.mark.next => into.repeats += 1,
-                Some(limit) => self.mark.next = self.mark.next.max(limit),
+                _ if head.offset < self.position.next => into.repeats += 1,
+                Some(limit) => self.position.next = self.position.next.max(limit),
                 None => self.head = Some(head),
             }
         }
         Ok(())
     }
 
-    /// At an offset that has not been taken before. Returns whether reading goes on there, and not further back.
-    fn arrive(&mut self, offset: i64, connector: &IoContext) -> Result<bool> {
+    /// Handles the first offset that has not been taken before. Returns whether reading goes on there, and not further
+    /// back.
+    fn arrive(&mut self, offset: i64, io: &IoContext) -> Result<bool> {
         match self.state {
             ReaderState::Reading | ReaderState::Refused => return Ok(true),
-            ReaderState::Verifying if self.extent.is_of_another_topic(self.mark) => {
-                return self.recover(connector).map(|()| false);
+            ReaderState::Verifying if self.extent.is_of_another_topic(self.position) => {
+                return self.recover(io).map(|()| false);
             }
             // The last message has been compacted away.
             ReaderState::Verifying => {}
@@ -221,28 +228,26 @@ impl PartitionReader {
                 let from = self.search(reach.saturating_mul(8));
                 return self.seek(from).map(|()| false);
             }
-            ReaderState::Searching { .. } => {
-                self.go_on_from(offset.min(self.kept_end()), OffsetLoss::Truncated, connector)
-            }
+            ReaderState::Searching { .. } => self.go_on_from(offset.min(self.kept_end()), OffsetLoss::Truncated, io),
         }
         self.begin_reading();
         Ok(true)
     }
 
-    fn handle(&mut self, cause: &KafkaError, connector: &IoContext) -> Result<()> {
+    fn handle(&mut self, cause: &KafkaError, io: &IoContext) -> Result<()> {
         use RDKafkaErrorCode::{
             AutoOffsetReset, BadCompression, BadMessage, LogTruncation, MessageSizeTooLarge, NotImplemented,
             TopicAuthorizationFailed,
         };
         match cause {
             KafkaError::PartitionEOF(_) => {
-                if self.arrive(i64::MAX, connector)? {
+                if self.arrive(i64::MAX, io)? {
                     // Transaction markers, aborted and compacted messages take offsets and give nothing.
                     let end = self.limit.or_else(|| {
                         let positions = self.consumer.position().ok()?;
                         positions.find_partition(&self.partition.topic, self.partition.number)?.offset().to_raw()
                     });
-                    self.mark.next = self.mark.next.max(end.unwrap_or(0));
+                    self.position.next = self.position.next.max(end.unwrap_or(0));
                     self.is_quiet = true;
                 }
                 Ok(())
@@ -260,30 +265,30 @@ impl PartitionReader {
         }
     }
 
-    /// The partition has proved not to hold the mark's last message.
-    fn recover(&mut self, connector: &IoContext) -> Result<()> {
-        let from = self.skip(OffsetLoss::of_mismatch(self.mark, self.extent), connector)?;
+    /// Handles a partition that no longer holds the last message read.
+    fn recover(&mut self, io: &IoContext) -> Result<()> {
+        let from = self.skip(OffsetLoss::of_mismatch(self.position, self.extent), io)?;
         self.seek(from)
     }
 
     /// The offset to fetch from after a loss, if the user allows going on.
-    fn skip(&mut self, loss: OffsetLoss, connector: &IoContext) -> Result<i64> {
-        if !connector.stream.skip_lost {
-            return Err(loss.error(&self.partition, self.mark));
+    fn skip(&mut self, loss: OffsetLoss, io: &IoContext) -> Result<i64> {
+        if !io.stream.skip_lost {
+            return Err(loss.error(&self.partition, self.position));
         }
         if loss == OffsetLoss::Truncated {
             return Ok(self.search(FIRST_REACH));
         }
-        self.go_on_from(self.extent.oldest, loss, connector);
-        self.mark.taken = None;
+        self.go_on_from(self.extent.oldest, loss, io);
+        self.position.taken = None;
         self.begin_reading();
-        Ok(self.mark.next)
+        Ok(self.position.next)
     }
 
-    fn go_on_from(&mut self, offset: i64, loss: OffsetLoss, connector: &IoContext) {
-        let why = loss.describe(&self.partition, self.mark);
-        connector.progress.warn("skipped", &format!("Going on from offset {offset}, though {why}."));
-        self.mark = PartitionOffset { next: offset, last: None, ..self.mark };
+    fn go_on_from(&mut self, offset: i64, loss: OffsetLoss, io: &IoContext) {
+        let why = loss.describe(&self.partition, self.position);
+        io.progress.warn("skipped", &format!("Going on from offset {offset}, though {why}."));
+        self.position = PartitionOffset { next: offset, last: None, ..self.position };
     }
 
     /// Returns the offset at which the search begins.
@@ -294,7 +299,7 @@ impl PartitionReader {
 
     /// No message that was taken before a truncation lies at this offset or beyond.
     fn kept_end(&self) -> i64 {
-        self.mark.next.min(self.extent.end)
+        self.position.next.min(self.extent.end)
     }
 
     /// A log is truncated when another leader takes over, whose messages then have a later epoch. One that is
@@ -303,11 +308,11 @@ impl PartitionReader {
         let is_within = |taken: ConsumedBounds| {
             head.leader_epoch <= taken.leader_epoch && (head.offset < taken.from || head.timestamp <= taken.timestamp)
         };
-        head.offset < self.kept_end() && self.mark.taken.is_none_or(is_within)
+        head.offset < self.kept_end() && self.position.taken.is_none_or(is_within)
     }
 
     fn note_taken(&mut self, NextMessage { offset, timestamp, leader_epoch }: NextMessage) {
-        let taken = self.mark.taken.get_or_insert(ConsumedBounds { from: offset, leader_epoch, timestamp });
+        let taken = self.position.taken.get_or_insert(ConsumedBounds { from: offset, leader_epoch, timestamp });
         taken.leader_epoch = taken.leader_epoch.max(leader_epoch);
         taken.timestamp = taken.timestamp.max(timestamp);
     }
@@ -321,14 +326,14 @@ impl PartitionReader {
     pub fn give(&mut self, into: &mut Messages) {
         let Some(head @ NextMessage { offset, timestamp, .. }) = self.head.take() else { return };
         self.note_taken(head);
-        (self.mark.next, self.given) = (offset + 1, Some(into.len()));
+        (self.position.next, self.given) = (offset + 1, Some(into.len()));
         into.push(Envelope { partition: Some(self.partition.clone()), offset, timestamp }, &self.key, &self.payload);
     }
 
-    /// Completes the mark, once the batch is full.
+    /// Records the digest of the last message given, once the batch is full.
     pub fn remember(&mut self, batch: &Messages) {
         if let Some(last) = self.given.take().map(|place| batch.get(place)) {
-            self.mark.last = Some((last.envelope.offset, digest(last.key, last.payload, last.envelope.timestamp)));
+            self.position.last = Some((last.envelope.offset, digest(last.key, last.payload, last.envelope.timestamp)));
         }
     }
 }

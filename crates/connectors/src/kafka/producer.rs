@@ -8,8 +8,10 @@ use std::time::{Duration, Instant};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::{BaseRecord, Producer as _, ThreadedProducer};
 
+use super::address::TopicAddress;
 use super::client::{ClientEvents, Properties, create, first_contact, properties};
-use super::{TopicAddress, limits};
+use super::limits;
+use crate::sink::WriteOptions;
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::IoContext;
 use undrift_formats::settings::KafkaSettings;
@@ -28,7 +30,7 @@ const DEFAULTS: [(&str, &str); 5] = [
     ("enable.idempotence", "true"),
     ("message.timeout.ms", "0"),
     ("queue.buffering.max.kbytes", "65536"),
-    // The Java client's, so that a device keeps the partition that it has in other topics.
+    // The Java client's partitioner, so that a device keeps the partition that it has in other topics.
     ("partitioner", "murmur2_random"),
     // Without it, a small message waits for the last one's acknowledgement.
     ("socket.nagle.disable", "true"),
@@ -37,29 +39,29 @@ const DEFAULTS: [(&str, &str); 5] = [
 pub struct Producer {
     pub(super) inner: ThreadedProducer<ClientEvents>,
     pub(super) given: Properties,
-    pub(super) connector: IoContext,
+    pub(super) io: IoContext,
     sent: AtomicU64,
     /// The most bytes of a message, by topic.
     limits: HashMap<String, usize>,
 }
 
 impl Producer {
-    /// `own` are properties that beat the connector's. With `transactional`, it has that id.
+    /// The properties in `own` override those in `io`. With `transactional`, the producer's id names that run.
     pub fn connect(
         topics: &[TopicAddress],
         own: &KafkaSettings,
-        transactional: Option<(&str, Duration)>,
-        connector: &IoContext,
+        transactional: Option<WriteOptions<'_>>,
+        io: &IoContext,
     ) -> Result<Self> {
-        let (brokers, mut given) =
-            (TopicAddress::common_brokers(topics, "output's topics")?, properties(&connector.kafka)?);
+        let brokers = TopicAddress::common_brokers(topics, "output's topics")?;
+        let mut given = properties(&io.kafka)?;
         given.extend(properties(own)?);
-        let (mut defaults, mut fixed) = (DEFAULTS.to_vec(), vec![("delivery.report.only.error", "false")]);
-        let timeout = transactional.map(|(_, timeout)| timeout.as_millis().to_string());
+        let mut defaults = DEFAULTS.to_vec();
+        let mut fixed = vec![("delivery.report.only.error", "false")];
+        let timeout = transactional.map(|options| options.transaction_timeout.as_millis().to_string());
         // The user's own id is a prefix, as rights are granted by one.
-        let id = transactional
-            .map(|(run, _)| format!("{}-{run}", given.get("transactional.id").map_or("undrift", String::as_str)));
-        given.remove("transactional.id");
+        let prefix = given.remove("transactional.id").unwrap_or_else(|| "undrift".to_owned());
+        let id = transactional.map(|options| format!("{prefix}-{}", options.run));
         defaults.extend(timeout.as_deref().map(|timeout| ("transaction.timeout.ms", timeout)));
         // After it has started over from the bootstrap list, librdkafka waits for ever for the coordinator that it had.
         defaults.extend(transactional.map(|_| ("metadata.recovery.strategy", "none")));
@@ -67,13 +69,13 @@ impl Producer {
         let largest = LARGEST_MESSAGE.to_string();
         defaults.push(("message.max.bytes", &largest));
         let connect = |given: &Properties| -> Result<ThreadedProducer<ClientEvents>> {
-            let inner: ThreadedProducer<ClientEvents> = create(brokers, &defaults, given, &fixed, connector)?;
+            let inner: ThreadedProducer<ClientEvents> = create(brokers, &defaults, given, &fixed, io)?;
             topics.iter().try_for_each(|address| first_contact(inner.client(), &address.topic, || ()).map(drop))?;
             Ok(inner)
         };
         // The first contact may create the topics, so their limits are asked for after it.
         let mut inner = connect(&given)?;
-        let told = limits::ask(brokers, topics, &given, connector)?;
+        let told = limits::ask(brokers, topics, &given, io)?;
         let bytes = |key: &str| given.get(key).and_then(|text| text.parse::<usize>().ok());
         let chosen = bytes("message.max.bytes");
         let limit = |topic: &String| match told.get(topic) {
@@ -86,7 +88,7 @@ impl Producer {
             given.insert("batch.size".to_owned(), least.to_string());
             inner = connect(&given)?;
         }
-        Ok(Self { inner, given, connector: connector.clone(), sent: 0.into(), limits })
+        Ok(Self { inner, given, io: io.clone(), sent: 0.into(), limits })
     }
 
     /// The most bytes of key and payload that a message to this topic may have.
@@ -120,7 +122,8 @@ impl Producer {
     }
 
     pub(super) fn until(&self, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
-        let (IoContext { halt, progress, monitor, .. }, mut began) = (&self.connector, None);
+        let IoContext { halt, progress, monitor, .. } = &self.io;
+        let mut began = None;
         while !is_done()? {
             let what = format!("Kafka at {}", self.brokers());
             if began.get_or_insert_with(Instant::now).elapsed() > OUTAGE

@@ -32,10 +32,11 @@ impl Transactions {
         let name = format!("{}-{run}", producer.given.get("group.id").map_or(GROUP, String::as_str));
         let fixed =
             [("group.id", name.as_str()), ("enable.auto.commit", "false"), ("isolation.level", "read_committed")];
-        let group = Arc::new(create(producer.brokers(), &[], &producer.given, &fixed, &producer.connector)?);
+        let group = Arc::new(create(producer.brokers(), &[], &producer.given, &fixed, &producer.io)?);
         // Closing a consumer waits for its broker, and has nothing to save.
         std::mem::forget(Arc::clone(&group));
-        let (this, began) = (Self { producer, group, topic: topic.to_owned() }, Instant::now());
+        let this = Self { producer, group, topic: topic.to_owned() };
+        let began = Instant::now();
         this.retry(|| match this.producer.inner.init_transactions(ATTEMPT) {
             Err(cause) if began.elapsed() > FENCING => Err(KafkaError::ClientCreation(cause.to_string())),
             other => other,

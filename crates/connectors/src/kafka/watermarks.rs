@@ -13,30 +13,41 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::{Offset, TopicPartitionList};
 
 use super::client::{ClientEvents, REQUEST, partitions};
+use super::offset::TopicOffsets;
 use undrift_core::error::Error;
 use undrift_formats::context::IoContext;
-use undrift_formats::message::StreamPosition;
 use undrift_formats::time::now;
 use undrift_runtime::halt::locked;
 use undrift_runtime::monitor::Backlog;
 
 const EVERY: Duration = Duration::from_secs(1);
-/// A broker that is starting may not know its topics yet, so one is gone only after so long.
+/// A broker that is starting may not know its topics yet, so one is gone only after this long.
 const MISSING_FOR: Duration = Duration::from_secs(20);
-/// The last offsets are a courtesy to lag tools, and worth no longer a wait.
+/// Only lag tools need the last offsets, so a run waits no longer than this for their commit.
 const LAST_COMMIT: Duration = Duration::from_secs(5);
 
 /// By topic and partition.
 pub type Offsets = BTreeMap<(String, i32), i64>;
 
-/// Where the partitions ended at a moment, in milliseconds since 1970.
-pub type HighWatermarks = (i64, Offsets);
+/// Where the partitions ended at one moment.
+#[derive(Clone)]
+pub struct HighWatermarks {
+    /// In milliseconds since 1970.
+    pub asked_at: i64,
+    pub ends: Offsets,
+}
+
+struct CommitRequest {
+    position: TopicOffsets,
+    /// Dropping it tells the requester that the commit is over.
+    _done: Sender<()>,
+}
 
 pub struct WatermarkPoller {
     /// The error is that a topic has been deleted.
     latest: Arc<Mutex<Option<Result<HighWatermarks, Error>>>>,
-    commits: Sender<(StreamPosition, Sender<()>)>,
-    /// The asking ends when this is dropped.
+    commits: Sender<CommitRequest>,
+    /// The polling thread ends when this is dropped.
     _alive: Sender<()>,
 }
 
@@ -48,7 +59,8 @@ pub fn offsets(
 ) -> KafkaResult<Offsets> {
     let mut asked = TopicPartitionList::new();
     partitions.iter().try_for_each(|(topic, number)| asked.add_partition_offset(topic, *number, at))?;
-    let (answer, mut found) = (consumer.offsets_for_times(asked, REQUEST)?, Offsets::new());
+    let answer = consumer.offsets_for_times(asked, REQUEST)?;
+    let mut found = Offsets::new();
     for partition in answer.elements() {
         partition.error()?;
         if let Offset::Offset(offset) = partition.offset() {
@@ -64,18 +76,23 @@ impl WatermarkPoller {
         consumer: Arc<BaseConsumer<ClientEvents>>,
         topics: Vec<String>,
         backlog: Weak<Backlog>,
-        connector: IoContext,
+        io: IoContext,
     ) -> Self {
-        let ((commits, requests), latest) = (channel::<(StreamPosition, Sender<()>)>(), Arc::new(Mutex::new(None)));
-        let (found, (_alive, ended)) = (latest.clone(), channel());
-        let (committer, settings) = (consumer.clone(), connector.clone());
+        let (commits, requests) = channel();
+        let latest = Arc::new(Mutex::new(None));
+        let found = latest.clone();
+        let (_alive, ended) = channel();
+        let committer = consumer.clone();
+        let settings = io.clone();
         std::thread::spawn(move || commit_all(&committer, &requests, &settings));
         std::thread::spawn(move || {
-            let (mut answered, mut is_away) = (Instant::now(), false);
-            let IoContext { progress, monitor, .. } = &connector;
+            let mut answered = Instant::now();
+            let mut is_away = false;
+            let IoContext { progress, monitor, .. } = &io;
             let brokers = &consumer.context().brokers;
             while ended.recv_timeout(EVERY) == Err(RecvTimeoutError::Timeout) {
-                let (asked, ends) = (now(), ends(&consumer, &topics));
+                let asked_at = now();
+                let ends = ends(&consumer, &topics);
                 let is_missing =
                     matches!(&ends, Err((_, KafkaError::MetadataFetch(RDKafkaErrorCode::UnknownTopicOrPartition))));
                 match (&ends, is_away) {
@@ -96,7 +113,7 @@ impl WatermarkPoller {
                     if let Some(backlog) = backlog.upgrade() {
                         backlog.end.store(ends.values().sum(), Ordering::Relaxed);
                     }
-                    *locked(&found) = Some(Ok((asked, ends)));
+                    *locked(&found) = Some(Ok(HighWatermarks { asked_at, ends }));
                 }
             }
         });
@@ -108,9 +125,9 @@ impl WatermarkPoller {
         locked(&self.latest).take().transpose()
     }
 
-    pub fn commit(&self, position: &StreamPosition, wait: bool) {
+    pub fn commit(&self, position: TopicOffsets, wait: bool) {
         let (done, finished) = channel();
-        if self.commits.send((position.clone(), done)).is_ok() && wait {
+        if self.commits.send(CommitRequest { position, _done: done }).is_ok() && wait {
             let _ = finished.recv_timeout(LAST_COMMIT);
         }
     }
@@ -119,37 +136,36 @@ impl WatermarkPoller {
 fn ends<'a>(consumer: &BaseConsumer<ClientEvents>, topics: &'a [String]) -> Result<Offsets, (&'a String, KafkaError)> {
     let mut all = Offsets::new();
     for topic in topics {
-        let found =
-            partitions(consumer.client(), topic, REQUEST).and_then(|found| found.map_err(KafkaError::MetadataFetch));
+        let found = partitions(consumer.client(), topic).map_err(KafkaError::from);
         let named = found.map(|numbers| Vec::from_iter(numbers.into_iter().map(|number| (topic.clone(), number))));
         all.extend(named.and_then(|named| offsets(consumer, &named, Offset::End)).map_err(|cause| (topic, cause))?);
     }
     Ok(all)
 }
 
-/// Of the positions that have piled up, only the last.
-fn commit_all(
-    consumer: &BaseConsumer<ClientEvents>,
-    requests: &Receiver<(StreamPosition, Sender<()>)>,
-    connector: &IoContext,
-) {
+/// Commits offsets to the consumer group. Of the requests that have piled up, only the last is sent.
+fn commit_all(consumer: &BaseConsumer<ClientEvents>, requests: &Receiver<CommitRequest>, io: &IoContext) {
     let mut warned = false;
     for first in requests {
-        let (position, _done) = requests.try_iter().last().unwrap_or(first);
-        let is_away = || connector.monitor.source_is_away.load(Ordering::Relaxed);
-        let cause = (!is_away()).then(|| commit(consumer, &position).err()).flatten();
-        if let Some(cause) = cause.filter(|_| !is_away() && !std::mem::replace(&mut warned, true)) {
-            connector.progress.warn("group", &format!("Offsets could not be committed to the consumer group: {cause}. Only lag tools need them; give this run a kafka.group.id of its own."));
+        let request = requests.try_iter().last().unwrap_or(first);
+        let is_away = || io.monitor.source_is_away.load(Ordering::Relaxed);
+        if !is_away()
+            && let Err(cause) = commit(consumer, &request.position)
+            && !is_away()
+            && !warned
+        {
+            warned = true;
+            io.progress.warn("group", &format!("Offsets could not be committed to the consumer group: {cause}. Only lag tools need them; give this run a kafka.group.id of its own."));
         }
     }
 }
 
-fn commit(consumer: &BaseConsumer<ClientEvents>, position: &StreamPosition) -> KafkaResult<()> {
+fn commit(consumer: &BaseConsumer<ClientEvents>, position: &TopicOffsets) -> KafkaResult<()> {
     let mut list = TopicPartitionList::new();
-    for (topic, marks) in &position.topics {
-        marks
+    for (topic, offsets) in position {
+        offsets
             .iter()
-            .try_for_each(|(&number, mark)| list.add_partition_offset(topic, number, Offset::Offset(mark.next)))?;
+            .try_for_each(|(&number, offset)| list.add_partition_offset(topic, number, Offset::Offset(offset.next)))?;
     }
     consumer.commit(&list, CommitMode::Sync)
 }

@@ -5,20 +5,25 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, TryRecvError, sync_channel};
 
+use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
+use crate::source::{ReadOptions, Source, SourceFactory, SourcePosition, Split};
 use undrift_core::error::{Error, Result};
-use undrift_formats::message::{Envelope, LinesRead, MOST_BYTES, Messages, Stream, StreamPosition};
+use undrift_formats::context::IoContext;
+use undrift_formats::message::batch::{BATCH_BYTES, Envelope, MOST_BYTES, Messages};
 use undrift_formats::time::now;
 use undrift_runtime::halt::Halt;
 
-pub const NAME: &str = "standard input";
+const NAME: &str = "standard input";
+/// The name of the stored position, which is an `Option<LinesRead>`.
+const POSITION: &str = "lines";
 /// A program may always begin with the same banner, so it takes this many lines to know an earlier input.
 const OPENING_LINES: usize = 16;
 const MOST_OPENINGS: usize = 4096;
 const BLOCK_BYTES: usize = 1 << 18;
 
-/// Waits for the first bytes, which stay to be read.
+/// Whether the input begins as JSON Lines do. It waits for the first bytes, and does not consume them.
 pub fn is_json() -> bool {
     let has_object = |head: &[u8]| {
         let head = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head).trim_ascii_start();
@@ -34,18 +39,45 @@ pub fn is_json() -> bool {
     std::io::stdin().lock().fill_buf().is_ok_and(has_object)
 }
 
-pub struct LineStream {
+/// Digests by which the same lines are recognised when they are sent again.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct LinesRead {
+    count: i64,
+    /// The digests of the first line, of the first two, and so on.
+    opening: Vec<u64>,
+    all: u64,
+    /// The last digest of `opening`, for each earlier input.
+    earlier_openings: Vec<u64>,
+}
+
+pub struct StdinFactory;
+
+impl SourceFactory for StdinFactory {
+    fn name(&self, _: &[String]) -> String {
+        NAME.to_owned()
+    }
+
+    fn continues(&self, _: &[String], position: &SourcePosition) -> Result<bool> {
+        Ok(!position.has_other_than(POSITION))
+    }
+
+    fn open(&self, _: &[String], options: ReadOptions<'_>, io: &IoContext) -> Result<Box<dyn Source>> {
+        Ok(Box::new(LineSource::open(options.position.get(POSITION)?, &io.halt)))
+    }
+}
+
+struct LineSource {
     blocks: Receiver<std::io::Result<Vec<u8>>>,
-    /// The reader has a block that it has yet to hand over.
+    /// Whether the reading thread has a block that it has yet to hand over.
     reading: Arc<AtomicBool>,
     block: Vec<u8>,
     used: usize,
     line: Vec<u8>,
     read: LinesRead,
-    /// What an earlier run took, until these lines have either passed it or proved to be others.
+    /// What an earlier start read. It is kept until these lines have passed it, or have proved to be other lines.
     earlier: Option<LinesRead>,
-    /// The opening lines, while they are the same as that run's.
-    doubtful: Messages,
+    /// The opening lines, held back while they are the same as the earlier start's.
+    withheld: Messages,
     ended: bool,
     drained_at: Option<i64>,
     halt: Halt,
@@ -53,10 +85,12 @@ pub struct LineStream {
     emptied: bool,
 }
 
-impl LineStream {
-    pub fn open(earlier: &StreamPosition, halt: &Halt) -> Self {
-        let ((sender, blocks), reading) = (sync_channel(1), Arc::new(AtomicBool::new(false)));
-        let (busy, run) = (reading.clone(), halt.clone());
+impl LineSource {
+    fn open(earlier: Option<LinesRead>, halt: &Halt) -> Self {
+        let (sender, blocks) = sync_channel(1);
+        let reading = Arc::new(AtomicBool::new(false));
+        let busy = reading.clone();
+        let run = halt.clone();
         std::thread::spawn(move || {
             let mut buffer = vec![0; BLOCK_BYTES];
             while !run.is_asked() {
@@ -72,10 +106,10 @@ impl LineStream {
             }
         });
         let read = LinesRead {
-            earlier_openings: earlier.lines.iter().flat_map(|lines| lines.earlier_openings.clone()).collect(),
+            earlier_openings: earlier.iter().flat_map(|lines| lines.earlier_openings.clone()).collect(),
             ..LinesRead::default()
         };
-        let (block, used, line, doubtful, ended, drained_at, emptied) = Default::default();
+        let (block, used, line, withheld, ended, drained_at, emptied) = Default::default();
         Self {
             blocks,
             reading,
@@ -83,8 +117,8 @@ impl LineStream {
             used,
             line,
             read,
-            doubtful,
-            earlier: earlier.lines.clone(),
+            withheld,
+            earlier,
             ended,
             drained_at,
             halt: halt.clone(),
@@ -96,14 +130,14 @@ impl LineStream {
         let line = self.line.strip_suffix(b"\r").unwrap_or(&self.line);
         let all = XxHash3_64::oneshot_with_seed(self.read.all, line);
         (self.read.count, self.read.all) = (self.read.count + 1, all);
-        let (envelope, place) =
-            (Envelope { partition: None, offset: self.read.count, timestamp: Some(now()) }, self.read.opening.len());
+        let envelope = Envelope { partition: None, offset: self.read.count, timestamp: Some(now()) };
+        let place = self.read.opening.len();
         if place < OPENING_LINES {
             self.read.opening.push(all);
             if let Some(other) = self.earlier.take_if(|earlier| earlier.opening.get(place) != Some(&all)) {
                 self.read.earlier_openings.extend(other.opening.get(OPENING_LINES - 1));
                 self.read.earlier_openings.drain(..self.read.earlier_openings.len().saturating_sub(MOST_OPENINGS));
-                std::mem::take(&mut self.doubtful)
+                std::mem::take(&mut self.withheld)
                     .iter()
                     .for_each(|line| into.push(line.envelope.clone(), &[], line.payload));
             }
@@ -113,10 +147,11 @@ impl LineStream {
         }
         match &self.earlier {
             None => into.push(envelope, &[], line),
-            Some(earlier) if earlier.count > self.read.count => (place < OPENING_LINES)
-                .then_some(envelope)
-                .into_iter()
-                .for_each(|envelope| self.doubtful.push(envelope, &[], line)),
+            Some(earlier) if earlier.count > self.read.count => {
+                if place < OPENING_LINES {
+                    self.withheld.push(envelope, &[], line);
+                }
+            }
             Some(earlier) if earlier.all == all => self.earlier = None,
             Some(_) => return Err(changed()),
         }
@@ -131,9 +166,13 @@ fn changed() -> Error {
     ))
 }
 
-impl Stream for LineStream {
-    fn poll(&mut self, into: &mut Messages, most: usize) -> Result<()> {
-        while into.len() < most && into.bytes() < undrift_formats::message::BATCH_BYTES && !self.ended {
+impl Source for LineSource {
+    fn splits(&self) -> Vec<Split> {
+        vec![Split { partition: None, lag: 0 }]
+    }
+
+    fn read(&mut self, into: &mut Messages, most: usize) -> Result<()> {
+        while into.len() < most && into.bytes() < BATCH_BYTES && !self.ended {
             let rest = &self.block[self.used..];
             let length = rest.iter().position(|&byte| byte == b'\n');
             let piece = &rest[..length.unwrap_or(rest.len())];
@@ -177,10 +216,12 @@ impl Stream for LineStream {
         self.drained_at
     }
 
-    fn position(&self) -> StreamPosition {
-        StreamPosition {
-            lines: self.earlier.clone().or(Some(self.read.clone()).filter(|read| read.count > 0)),
-            ..StreamPosition::default()
-        }
+    fn position(&self) -> SourcePosition {
+        SourcePosition::new(POSITION, &self.earlier.as_ref().or((self.read.count > 0).then_some(&self.read)))
+    }
+
+    fn replay_advice(&self, committed: &SourcePosition) -> String {
+        let lines: Option<LinesRead> = committed.get(POSITION).unwrap_or_default();
+        format!("send the lines after line {} again", lines.map_or(0, |lines| lines.count))
     }
 }

@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{SEAL, damaged};
+use crate::protocol::WorkerIndex;
 use undrift_core::error::{Error, Result};
 use undrift_core::store::cache::Cache;
 use undrift_core::store::{self, DecodeError, VERSION};
@@ -17,9 +18,10 @@ use undrift_core::store::{self, DecodeError, VERSION};
 pub struct Blob {
     pub name: String,
     pub entries: u64,
-    /// The number of the worker that wrote it, and how many there were.
-    pub seat: (usize, usize),
-    /// Once it is on disk.
+    /// The worker that wrote it.
+    #[serde(rename = "seat")]
+    pub worker: WorkerIndex,
+    /// `None` until the file has been synced.
     pub checksum: Option<u64>,
 }
 
@@ -37,7 +39,7 @@ pub struct BlobEntry<'a> {
 }
 
 impl BlobEntry<'_> {
-    /// `upgrade` reads it in version 1.
+    /// `upgrade` converts an entry of format version 1.
     pub fn decode<T: Serialize + DeserializeOwned>(
         &self,
         upgrade: impl FnOnce(&[u8]) -> std::result::Result<Value, DecodeError>,
@@ -45,7 +47,7 @@ impl BlobEntry<'_> {
         store::decode(self.version, self.bytes, upgrade).map_err(|cause| self.damaged(cause))
     }
 
-    /// For an entry that is a [`Cache`] of this estimator's.
+    /// Decodes an entry that is a [`Cache`] written by this estimator.
     pub fn cached<T: DeserializeOwned>(&self) -> Result<T> {
         let cache: Cache = self.decode(|_| Err("version 1 has no caches".into()))?;
         cache.open().map_err(|cause| self.damaged(cause))
@@ -57,14 +59,14 @@ impl BlobEntry<'_> {
 }
 
 impl BlobWriter {
-    pub fn create(folder: &Path, name: String, seat: (usize, usize)) -> Result<Self> {
+    pub fn create(folder: &Path, name: String, worker: WorkerIndex) -> Result<Self> {
         let path = folder.join(&name);
         let mut file =
             BufWriter::with_capacity(1 << 18, File::create(&path).map_err(|cause| Error::writing(&path, cause))?);
         file.write_all(SEAL.signature)
             .and_then(|()| file.write_all(&VERSION.to_le_bytes()))
             .map_err(|cause| Error::writing(&path, cause))?;
-        Ok(Self { blob: Blob { name, entries: 0, seat, checksum: None }, path, file, buffer: Vec::new() })
+        Ok(Self { blob: Blob { name, entries: 0, worker, checksum: None }, path, file, buffer: Vec::new() })
     }
 
     pub fn add(&mut self, name: &str, value: &impl Serialize) -> Result<()> {
@@ -87,7 +89,7 @@ impl BlobWriter {
 }
 
 impl Blob {
-    /// Its checksum must have been verified.
+    /// Gives `take` each entry. The blob's checksum must have been verified.
     pub fn read(&self, folder: &Path, mut take: impl FnMut(&str, BlobEntry<'_>) -> Result<()>) -> Result<()> {
         let path = &folder.join(&self.name);
         let mut file = BufReader::with_capacity(1 << 18, File::open(path).map_err(|cause| damaged(path, cause))?);

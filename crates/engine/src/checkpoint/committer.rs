@@ -10,11 +10,12 @@ use super::manifest::Manifest;
 use super::store::{CheckpointStore, CommitStage};
 use crate::metadata::RunMetadata;
 use crate::pipeline::Pipeline;
-use crate::shared::filing;
+use crate::shared::rolling_policy;
 use undrift_connectors::files::folder::{OutputFolder, staging};
 use undrift_connectors::files::pending::StagedFile;
 use undrift_connectors::files::staging::RollingPolicy;
 use undrift_connectors::outlets::Outlets;
+use undrift_connectors::sink::Sink;
 use undrift_core::error::{Error, Result};
 use undrift_core::files::{sync, sync_folder};
 use undrift_formats::context::IoContext;
@@ -28,24 +29,24 @@ const ROLL_AFTER: Duration = Duration::from_secs(300);
 
 pub struct Committer {
     /// The last checkpoint, with whatever has been added for the next.
-    pub ledger: Manifest,
+    pub manifest: Manifest,
     pub outlets: Arc<Outlets>,
     pub attempt: String,
     pub store: CheckpointStore,
     pub folder: OutputFolder,
-    /// The folder says that it holds results.
+    /// Whether `run.json` says that the folder holds results.
     pub is_recorded: bool,
-    /// This start's, once it is known; and whether the folder has yet to be told.
-    basis: Option<RunMetadata>,
-    has_news: bool,
+    /// This start's metadata once it is known, and whether `run.json` still lacks it.
+    metadata: Option<RunMetadata>,
+    has_new_metadata: bool,
     has_begun: bool,
-    /// `None` where the run has no folder of the user's, and so commits nothing.
-    filing: Option<RollingPolicy>,
+    /// `None` if the run has no output folder, and so commits nothing.
+    rolling: Option<RollingPolicy>,
     roll_after: Duration,
     keep: usize,
-    /// Of the last checkpoint's contents.
+    /// The digest of the last checkpoint's contents.
     committed: Option<u64>,
-    pub(super) connector: IoContext,
+    pub(super) io: IoContext,
 }
 
 /// Puts a file on disk, and returns its checksum.
@@ -57,14 +58,14 @@ fn secure(path: PathBuf) -> Result<u64> {
 impl Committer {
     pub(super) fn new(
         pipeline: &Pipeline,
-        (folder, store): (OutputFolder, CheckpointStore),
-        ledger: Manifest,
+        folder: OutputFolder,
+        manifest: Manifest,
         attempt: String,
         outlets: Arc<Outlets>,
-        connector: &IoContext,
+        io: &IoContext,
     ) -> Result<Self> {
         Ok(Self {
-            filing: filing(pipeline, &attempt, false),
+            rolling: rolling_policy(pipeline, &attempt, false),
             roll_after: pipeline
                 .output
                 .roll_after
@@ -72,34 +73,34 @@ impl Committer {
                 .map_or(Ok(ROLL_AFTER), |span| span.duration("output.roll_after"))?,
             keep: pipeline.checkpoint.keep,
             is_recorded: false,
-            basis: None,
-            has_news: false,
+            metadata: None,
+            has_new_metadata: false,
             has_begun: false,
             committed: None,
-            connector: connector.clone(),
-            ledger,
+            io: io.clone(),
+            manifest,
             outlets,
             attempt,
-            store,
+            store: CheckpointStore::new(CheckpointStore::folder_in(&folder.root)),
             folder,
         })
     }
 
-    pub fn describe(&mut self, basis: RunMetadata) {
-        (self.basis, self.has_news) = (Some(basis), true);
+    pub fn describe(&mut self, metadata: RunMetadata) {
+        (self.metadata, self.has_new_metadata) = (Some(metadata), true);
     }
 
     pub fn has_folder(&self) -> bool {
-        self.filing.is_some()
+        self.rolling.is_some()
     }
 
-    /// From here on the folder is this run's, and what an earlier one left uncommitted is gone.
+    /// Takes the folder over, and removes what an earlier start left uncommitted.
     pub fn begin(&mut self) -> Result<()> {
         if std::mem::replace(&mut self.has_begun, true) {
             return Ok(());
         }
         if self.is_recorded {
-            self.ledger.shelf.moves.clear();
+            self.manifest.pending.moves.clear();
         } else {
             let earlier = self.folder.own_files()?;
             self.folder.record(false, json!({}))?;
@@ -109,87 +110,90 @@ impl Committer {
         for folder in [&self.store.folder, &staging(&self.folder.root)] {
             std::fs::create_dir_all(folder).map_err(|cause| Error::writing(folder, cause))?;
         }
-        self.ledger.summary = None;
-        self.ledger.show(&self.connector.monitor);
-        *locked(&self.connector.monitor.committed) = Some(Instant::now());
-        self.outlets.resume(&self.ledger.webhook);
-        self.outlets.transactions.iter().try_for_each(|kafka| kafka.begin())
+        self.manifest.summary = None;
+        self.manifest.show(&self.io.monitor);
+        *locked(&self.io.monitor.committed) = Some(Instant::now());
+        self.outlets.resume(&self.manifest.webhook);
+        self.outlets.transactional().map_or(Ok(()), Sink::begin)
     }
 
-    /// All that was sent must have been acknowledged.
+    /// Writes a checkpoint, if anything has changed, and publishes the files that are due. The sinks must have been
+    /// prepared.
     pub fn commit(&mut self, is_last: bool) -> Result<()> {
         let began = Instant::now();
-        let Some(filing) = self.filing.clone() else { return Ok(()) };
+        let Some(rolling) = self.rolling.clone() else { return Ok(()) };
         // A young run publishes sooner, so that its user sees rows.
-        let wait = (self.roll_after.as_millis() as i64).min((now() - self.ledger.begun) / 2);
-        let due = self.ledger.shelf.take_due(filing.roll_bytes, if is_last { i64::MAX } else { now() - wait });
+        let wait = (self.roll_after.as_millis() as i64).min((now() - self.manifest.begun) / 2);
+        let due = self.manifest.pending.take_due(rolling.roll_bytes, if is_last { i64::MAX } else { now() - wait });
         if !due.is_empty() || Some(self.contents()) != self.committed {
-            self.ledger.number += 1;
-            let spent = self.place(due, &filing)?;
-            self.secure(&filing)?;
+            self.manifest.number += 1;
+            let spent = self.place(due, &rolling)?;
+            self.secure(&rolling)?;
             self.write(is_last)?;
-            if !std::mem::replace(&mut self.is_recorded, true) | std::mem::take(&mut self.has_news) | is_last {
+            if !std::mem::replace(&mut self.is_recorded, true) | std::mem::take(&mut self.has_new_metadata) | is_last {
                 self.record()?;
             }
-            self.folder.publish(&std::mem::take(&mut self.ledger.shelf.moves))?;
+            self.folder.publish(&std::mem::take(&mut self.manifest.pending.moves))?;
             spent.iter().for_each(|path| _ = std::fs::remove_file(path));
-            self.store.prune(self.keep, self.ledger.before_change);
+            self.store.prune(self.keep, self.manifest.before_change);
             self.committed = Some(self.contents());
-            self.connector.monitor.checkpoints.inc();
-            let fields = json!({"number": self.ledger.number, "rows_in": self.ledger.rows_in(), "devices": self.ledger.held, "seconds": began.elapsed().as_secs_f64()});
-            self.connector.progress.record("checkpoint", fields);
+            self.io.monitor.checkpoints.inc();
+            let fields = json!({"number": self.manifest.number, "rows_in": self.manifest.rows_in(), "devices": self.manifest.held, "seconds": began.elapsed().as_secs_f64()});
+            self.io.progress.record("checkpoint", fields);
         }
-        *locked(&self.connector.monitor.committed) = Some(began);
+        *locked(&self.io.monitor.committed) = Some(began);
         Ok(())
     }
 
-    /// Epochs pass on a stream that gives nothing, and that is no change.
+    /// The manifest's digest without the epoch, which advances on an idle stream too.
     fn contents(&mut self) -> u64 {
-        let epoch = std::mem::take(&mut self.ledger.epoch);
-        let digest = digest::of_value(&self.ledger);
-        self.ledger.epoch = epoch;
+        let epoch = std::mem::take(&mut self.manifest.epoch);
+        let digest = digest::of_value(&self.manifest);
+        self.manifest.epoch = epoch;
         digest
     }
 
-    /// Makes one file of each list, and gives it its place. Returns the parts that it no longer needs.
-    fn place(&mut self, due: Vec<Vec<StagedFile>>, filing: &RollingPolicy) -> Result<Vec<PathBuf>> {
+    /// Merges each list into one file, and assigns its path. Returns the merged parts, which can then be removed.
+    fn place(&mut self, due: Vec<Vec<StagedFile>>, rolling: &RollingPolicy) -> Result<Vec<PathBuf>> {
         let mut spent = Vec::new();
         for (index, parts) in due.iter().enumerate() {
-            let (mut name, format) = (parts[0].name.clone(), filing.format.of(parts[0].table));
+            let mut name = parts[0].name.clone();
+            let format = rolling.format.of(parts[0].table);
             if parts.len() > 1 {
-                let paths = Vec::from_iter(parts.iter().map(|part| filing.staging.join(&part.name)));
-                name = format!("{}-merged-{}-{index}.tmp", self.attempt, self.ledger.number);
-                merge(&paths, &filing.staging.join(&name), format)?;
+                let paths = Vec::from_iter(parts.iter().map(|part| rolling.staging.join(&part.name)));
+                name = format!("{}-merged-{}-{index}.tmp", self.attempt, self.manifest.number);
+                merge(&paths, &rolling.staging.join(&name), format)?;
                 spent.extend(paths);
             }
-            sync(&filing.staging.join(&name))?;
-            self.ledger.shelf.place(name, &parts[0], format);
+            sync(&rolling.staging.join(&name))?;
+            self.manifest.pending.place(name, &parts[0], format);
         }
         Ok(spent)
     }
 
-    fn secure(&mut self, filing: &RollingPolicy) -> Result<()> {
-        let Manifest { devices, fleet, shelf, .. } = &mut self.ledger;
+    fn secure(&mut self, rolling: &RollingPolicy) -> Result<()> {
+        let Manifest { devices, fleet, pending, .. } = &mut self.manifest;
         for blob in devices.iter_mut().chain(fleet).filter(|blob| blob.checksum.is_none()) {
             blob.checksum = Some(secure(self.store.folder.join(&blob.name))?);
         }
-        for segment in shelf.waiting.iter_mut().filter(|segment| segment.checksum.is_none()) {
-            segment.checksum = Some(secure(filing.staging.join(&segment.name))?);
+        for staged_file in pending.waiting.iter_mut().filter(|staged_file| staged_file.checksum.is_none()) {
+            staged_file.checksum = Some(secure(rolling.staging.join(&staged_file.name))?);
         }
-        sync_folder(&filing.staging)
+        sync_folder(&rolling.staging)
     }
 
     fn write(&mut self, is_last: bool) -> Result<()> {
-        let Some(kafka) = &self.outlets.transactions else {
-            return self.store.write(&self.ledger, CommitStage::Committed);
+        let Some(sink) = self.outlets.transactional() else {
+            return self.store.write(&self.manifest, CommitStage::Committed);
         };
-        self.store.write(&self.ledger, CommitStage::Prepared)?;
-        kafka.commit(self.ledger.number)?;
-        self.store.promote(self.ledger.number)?;
-        if is_last { Ok(()) } else { kafka.begin() }
+        self.store.write(&self.manifest, CommitStage::Prepared)?;
+        sink.commit(self.manifest.number)?;
+        self.store.promote(self.manifest.number)?;
+        if is_last { Ok(()) } else { sink.begin() }
     }
 
-    /// For a start that has nothing to read. The one before may have been killed between its last commit and clearing up.
+    /// Ends a start that has nothing to read. The start before may have been killed between its last commit and
+    /// clearing up.
     pub fn confirm(mut self) -> Result<()> {
         self.record()?;
         self.clear_up();
@@ -198,26 +202,27 @@ impl Committer {
 
     /// Removes the staged files and states that no checkpoint needs. Nothing may be writing them meanwhile.
     fn clear_up(&mut self) {
-        self.folder.sweep(&self.ledger.shelf);
-        self.store.prune(self.keep, self.ledger.before_change);
+        self.folder.sweep(&self.manifest.pending);
+        self.store.prune(self.keep, self.manifest.before_change);
     }
 
     fn record(&self) -> Result<()> {
-        let Manifest { model, settings, summary, .. } = &self.ledger;
-        self.folder.record(true, json!({"model": model, "settings": settings, "summary": summary, "basis": self.basis}))
+        let Manifest { model, settings, summary, .. } = &self.manifest;
+        self.folder
+            .record(true, json!({"model": model, "settings": settings, "summary": summary, "basis": self.metadata}))
     }
 
-    /// For a new folder whose input is of no use. Returns where the rejected rows are.
+    /// Publishes only the rejected rows, for a new folder whose input is unusable. Returns where they are.
     pub fn publish_rejects(&mut self) -> Result<Option<PathBuf>> {
-        let Some(filing) = self.filing.clone().filter(|_| !self.is_recorded) else { return Ok(None) };
-        self.ledger.shelf.waiting.retain(|segment| segment.table == OutputTable::Rejected);
-        let due = self.ledger.shelf.take_due(filing.roll_bytes, i64::MAX);
-        self.place(due, &filing)?;
-        self.folder.publish(&std::mem::take(&mut self.ledger.shelf.moves))?;
+        let (Some(rolling), false) = (self.rolling.clone(), self.is_recorded) else { return Ok(None) };
+        self.manifest.pending.waiting.retain(|staged_file| staged_file.table == OutputTable::Rejected);
+        let due = self.manifest.pending.take_due(rolling.roll_bytes, i64::MAX);
+        self.place(due, &rolling)?;
+        self.folder.publish(&std::mem::take(&mut self.manifest.pending.moves))?;
         Ok(Some(self.folder.root.join(OutputTable::Rejected.name())))
     }
 
-    /// After a failure, frees the room that uncommitted work takes. It goes by what is on disk.
+    /// Removes uncommitted files after a failure. It trusts the manifest on disk, not the one in memory.
     pub fn tidy(mut self) {
         if self.store.numbers(CommitStage::Prepared).next().is_none() {
             let latest = self
@@ -225,10 +230,10 @@ impl Committer {
                 .numbers(CommitStage::Committed)
                 .max()
                 .map(|number| CheckpointStore::read(&self.store.path(number, CommitStage::Committed)));
-            if let Ok(ledger) = latest.unwrap_or_else(|| Ok(Manifest::default())) {
-                self.ledger = ledger;
+            if let Ok(manifest) = latest.unwrap_or_else(|| Ok(Manifest::default())) {
+                self.manifest = manifest;
                 self.store = CheckpointStore::new(self.store.folder);
-                self.store.take_stock(&self.connector.progress);
+                self.store.take_stock(&self.io.progress);
                 self.clear_up();
             }
         }

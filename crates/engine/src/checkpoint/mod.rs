@@ -1,8 +1,8 @@
 //! Checkpoints: the one commit that makes a run's work count.
 //!
-//! A [ledger] says how far the input has been read, which [blobs](blob) hold the devices and the
-//! fleet, and which staged files belong to the results. Writing it to the [store] is the commit. Only
-//! then are files published, and [recovery] repeats that. The [keeper] does these in their order.
+//! A [manifest] says how far the input has been read, which [blobs](blob) hold the devices and the fleet, and which
+//! staged files belong to the results. Writing it to the [store] is the commit. Only then are files published, and
+//! recovery repeats that step. The [committer] does all this in order.
 
 pub mod blob;
 pub mod committer;

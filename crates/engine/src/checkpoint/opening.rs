@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::committer::Committer;
 use super::damaged;
@@ -10,10 +9,10 @@ use super::manifest::Manifest;
 use super::recovery::{RecoveryRefusal, settle, starting_point};
 use super::store::{CheckpointStore, CommitStage, verify};
 use crate::pipeline::Pipeline;
-use crate::pipeline::operation::LONGEST_INTERVAL;
 use undrift_connectors::files::folder::{OutputFolder, staging};
 use undrift_connectors::files::pending::PendingFiles;
 use undrift_connectors::outlets::Outlets;
+use undrift_connectors::sink::Sink;
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::IoContext;
 use undrift_formats::time::now;
@@ -42,13 +41,13 @@ fn refuse(refusal: RecoveryRefusal, root: &Path) -> Error {
 }
 
 impl Committer {
-    /// Removes no results, unless it is to start from another folder's checkpoint.
-    pub fn open(pipeline: &Pipeline, root: &Path, inputs: &[PathBuf], connector: &IoContext) -> Result<Self> {
+    /// Opens and locks the folder. It removes no results, unless it starts from another folder's checkpoint.
+    pub fn open(pipeline: &Pipeline, root: &Path, inputs: &[PathBuf], io: &IoContext) -> Result<Self> {
         let attempt = unique_name();
-        let (folder, store) =
-            (OutputFolder::claim(root, &attempt, inputs)?, CheckpointStore::new(CheckpointStore::folder_in(root)));
+        let folder = OutputFolder::claim(root, &attempt, inputs)?;
+        let store = CheckpointStore::new(CheckpointStore::folder_in(root));
         if !folder.is_locked {
-            connector.progress.warn(
+            io.progress.warn(
                 "lock",
                 &format!(
                     "The file system of {} has no locks, so nothing keeps a second run out of it.",
@@ -70,64 +69,64 @@ impl Committer {
                 .and_then(|last| Some(CheckpointStore::read(&store.path(last, CommitStage::Committed)).ok()?.run))
         };
         let fresh = || Ok(Manifest { run: name().unwrap_or_else(unique_name), begun: now(), ..Manifest::default() });
-        let ledger =
+        let manifest =
             latest.map_or_else(fresh, |number| CheckpointStore::read(&store.path(number, CommitStage::Committed)))?;
-        let interval = pipeline.checkpoint.interval()?.unwrap_or(LONGEST_INTERVAL);
-        let longest = 2 * interval + Duration::from_secs(60);
-        let outlets =
-            Arc::new(Outlets::connect(&pipeline.output, &pipeline.kafka_output, &ledger.run, longest, connector)?);
-        let mut keeper = Self::new(pipeline, (folder, store), ledger, attempt, outlets, connector)?;
+        let outlets = Arc::new(Outlets::connect(pipeline.write_options(&manifest.run)?, io)?);
+        let mut committer = Self::new(pipeline, folder, manifest, attempt, outlets, io)?;
         let origin = pipeline
             .checkpoint
             .from
             .as_deref()
             .map(|path| std::path::absolute(path).map_err(|cause| Error::reading(path, cause)));
         match (latest, origin.transpose()?) {
-            (Some(_), Some(origin)) if keeper.ledger.origin.as_deref().map(Path::new) != Some(&origin) => {
+            (Some(_), Some(origin)) if committer.manifest.origin.as_deref().map(Path::new) != Some(&origin) => {
                 return Err(Error::failure(format!(
                     "{} holds results already, and --from-checkpoint starts a new folder. Choose another --out.",
                     root.display()
                 )));
             }
-            (Some(latest), _) => keeper.recover(latest)?,
-            (None, Some(origin)) => keeper.branch_from(&origin)?,
+            (Some(latest), _) => committer.recover(latest)?,
+            (None, Some(origin)) => committer.branch_from(&origin)?,
             (None, None) => {}
         }
-        Ok(keeper)
+        Ok(committer)
     }
 
     fn recover(&mut self, latest: u64) -> Result<()> {
-        let (root, marker) =
-            (&self.folder.root, self.outlets.transactions.as_ref().map(|kafka| kafka.committed()).transpose()?);
-        let number = settle(latest, self.store.numbers(CommitStage::Prepared).max(), marker.flatten())
+        let root = &self.folder.root;
+        let marker = self.outlets.transactional().map_or(Ok(None), Sink::recover)?;
+        let number = settle(latest, self.store.numbers(CommitStage::Prepared).max(), marker)
             .map_err(|refusal| refuse(refusal, root))?;
         if number != latest {
-            self.ledger = CheckpointStore::read(&self.store.path(number, CommitStage::Prepared))?;
+            self.manifest = CheckpointStore::read(&self.store.path(number, CommitStage::Prepared))?;
             self.store.promote(number)?;
         }
-        if self.ledger.has_lost_its_survey() {
-            self.survey_again(self.ledger.origin.clone());
+        if self.manifest.has_lost_its_survey() {
+            self.survey_again(self.manifest.origin.clone());
             return Ok(());
         }
-        let shelf = &self.ledger.shelf;
-        if self.folder.file_beyond(shelf).is_some() {
+        let pending = &self.manifest.pending;
+        if self.folder.file_beyond(pending).is_some() {
             return Err(refuse(RecoveryRefusal::Missing, root));
         }
-        self.folder.publish(&shelf.moves)?;
-        shelf.waiting.iter().try_for_each(|segment| verify(&staging(root).join(&segment.name), segment.checksum))?;
-        self.store.verify(&self.ledger)?;
-        self.store.take_stock(&self.connector.progress);
+        self.folder.publish(&pending.moves)?;
+        pending
+            .waiting
+            .iter()
+            .try_for_each(|staged_file| verify(&staging(root).join(&staged_file.name), staged_file.checksum))?;
+        self.store.verify(&self.manifest)?;
+        self.store.take_stock(&self.io.progress);
         self.is_recorded = true;
         Ok(())
     }
 
     /// Starts as `--overwrite` does. Hindsight's first pass has written no results, so none are lost.
     fn survey_again(&mut self, origin: Option<String>) {
-        self.connector.progress.inform(
+        self.io.progress.inform(
             "estimator",
             "The checkpoint is from a release with another estimator, so hindsight starts its first pass again.",
         );
-        self.ledger = Manifest { run: self.ledger.run.clone(), begun: now(), origin, ..Manifest::default() };
+        self.manifest = Manifest { run: self.manifest.run.clone(), begun: now(), origin, ..Manifest::default() };
     }
 
     /// The new folder gets the states, and the rows that the old one had committed but not published.
@@ -155,7 +154,8 @@ impl Committer {
                 path.display()
             )));
         }
-        let (earlier, source) = (CheckpointStore::read(path)?, CheckpointStore::new(path.with_file_name("")));
+        let earlier = CheckpointStore::read(path)?;
+        let source = CheckpointStore::new(path.with_file_name(""));
         if source.folder.canonicalize().ok() == self.store.folder.canonicalize().ok() {
             return Err(Error::usage(
                 "--from-checkpoint starts a new folder, and this is the checkpoint's own. Choose another --out.",
@@ -171,18 +171,29 @@ impl Committer {
         source.verify(&earlier)?;
         self.begin()?;
         self.store.fetch(&earlier, &source)?;
-        let (from, to) = (staging(source.folder.parent().unwrap_or(path)), staging(&self.folder.root));
-        let mut waiting = earlier.shelf.waiting.clone();
-        // One that is gone has been published since.
-        waiting.retain(|segment| from.join(&segment.name).exists());
-        waiting.iter().try_for_each(|segment| verify(&from.join(&segment.name), segment.checksum))?;
-        waiting
-            .iter()
-            .try_for_each(|segment| undrift_core::files::copy(&from.join(&segment.name), &to.join(&segment.name)))?;
-        let (shelf, origin) = (PendingFiles { waiting, ..PendingFiles::default() }, Some(path.display().to_string()));
-        let (run, begun) = (self.ledger.run.clone(), self.ledger.begun);
-        self.ledger =
-            Manifest { run, begun, origin, shelf, before_change: None, webhook: Vec::new(), summary: None, ..earlier };
+        let from = staging(source.folder.parent().unwrap_or(path));
+        let to = staging(&self.folder.root);
+        let mut waiting = earlier.pending.waiting.clone();
+        // A staged file that is gone has been published since.
+        waiting.retain(|staged_file| from.join(&staged_file.name).exists());
+        waiting.iter().try_for_each(|staged_file| verify(&from.join(&staged_file.name), staged_file.checksum))?;
+        waiting.iter().try_for_each(|staged_file| {
+            undrift_core::files::copy(&from.join(&staged_file.name), &to.join(&staged_file.name))
+        })?;
+        let pending = PendingFiles { waiting, ..PendingFiles::default() };
+        let origin = Some(path.display().to_string());
+        let run = self.manifest.run.clone();
+        let begun = self.manifest.begun;
+        self.manifest = Manifest {
+            run,
+            begun,
+            origin,
+            pending,
+            before_change: None,
+            webhook: Vec::new(),
+            summary: None,
+            ..earlier
+        };
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Decides what a start does with what it finds. These functions touch nothing.
+//! Decides which checkpoint a start goes on from. These functions are pure.
 
 use undrift_connectors::files::folder::FolderContents;
 
@@ -29,8 +29,8 @@ pub fn starting_point(
     }
 }
 
-/// The checkpoint that counts. `marker` is the number in the last transaction that Kafka committed,
-/// asked for after the earlier producer was fenced.
+/// The checkpoint that counts. `marker` is the number in the last transaction that the sink committed, asked for after
+/// the earlier writer was fenced.
 pub fn settle(latest: u64, prepared: Option<u64>, marker: Option<u64>) -> Result<u64, RecoveryRefusal> {
     match (prepared.filter(|&number| number > latest), marker) {
         (Some(prepared), Some(marker)) if marker == prepared => Ok(prepared),
@@ -53,7 +53,7 @@ mod tests {
         published: Option<u64>,
     }
 
-    /// The world after each step of each of three commits, in the keeper's order.
+    /// The world after each step of each of three commits, in the committer's order.
     fn history(transactional: bool) -> Vec<World> {
         let (mut world, mut worlds) = (World::default(), vec![World::default()]);
         for number in 1..=3 {

@@ -24,7 +24,7 @@ struct RecordedRun {
 }
 
 pub struct Snapshot {
-    /// Without channels, if nothing has been committed.
+    /// It has no channels if nothing has been committed.
     pub basis: RunMetadata,
     /// The counts so far.
     pub summary: Option<RunSummary>,
@@ -44,29 +44,33 @@ impl Snapshot {
             .map(|it| it.0)
     }
 
-    /// In the order in which they were written.
+    /// The table's files, in the order in which they were written.
     pub fn files(&self, table: OutputTable) -> &[PathBuf] {
         &self.files[table as usize]
     }
 
-    /// With whether all that the checkpoint names was there.
+    /// Also returns whether every file that the checkpoint names was found.
     fn attempt(root: &Path) -> Result<(Self, bool)> {
         let recorded = folder::committed::<RecordedRun>(root)?;
         let store = CheckpointStore::new(CheckpointStore::folder_in(root));
-        let latest = store.numbers(CommitStage::Committed).max().filter(|_| recorded.is_some());
-        let ledger = latest.and_then(|number| CheckpointStore::read(&store.path(number, CommitStage::Committed)).ok());
+        let latest = if recorded.is_some() { store.numbers(CommitStage::Committed).max() } else { None };
+        let manifest =
+            latest.and_then(|number| CheckpointStore::read(&store.path(number, CommitStage::Committed)).ok());
         let RecordedRun { summary, basis } = recorded.unwrap_or_default();
-        let last = ledger.as_ref().map_or(summary, |ledger| ledger.summary.clone());
+        let last = manifest.as_ref().map_or(summary, |manifest| manifest.summary.clone());
         let mut this = Self {
             has_ended: last.is_some(),
-            summary: last.or_else(|| Some(RunSummary::new(ledger.as_ref()?, &DeviceTotals::default(), 0))),
+            summary: last.or_else(|| Some(manifest.as_ref()?.summarise(&DeviceTotals::default(), 0))),
             basis: basis.unwrap_or_default(),
-            ledger,
+            ledger: manifest,
             files: Default::default(),
             copies: tempfile::tempdir().map_err(|cause| Error::writing(&std::env::temp_dir(), cause))?,
         };
         let mut is_whole = latest.is_some() == this.ledger.is_some();
-        for table in TABLES.into_iter().filter(|_| !this.basis.channels.is_empty()) {
+        if this.basis.channels.is_empty() {
+            return Ok((this, is_whole));
+        }
+        for table in TABLES {
             let (files, has_all) = this.gather(root, table);
             (this.files[table as usize], is_whole) = (files, is_whole && has_all);
         }
@@ -75,24 +79,26 @@ impl Snapshot {
 
     /// The tables are published at different times, so only with their staged files do they agree.
     fn gather(&self, root: &Path, table: OutputTable) -> (Vec<PathBuf>, bool) {
-        let shelf = self.ledger.as_ref().map(|ledger| &ledger.shelf);
+        let pending = self.ledger.as_ref().map(|manifest| &manifest.pending);
         let copy = |name: &str| {
             let copy = self.copies.path().join(Path::new(name).file_name()?);
             std::fs::copy(staging(root).join(name), &copy).ok().map(|_| copy)
         };
-        let moves = shelf.iter().flat_map(|shelf| &shelf.moves).filter(|one| one.table == table);
+        let moves = pending.iter().flat_map(|pending| &pending.moves).filter(|one| one.table == table);
         let staged =
             Vec::from_iter(moves.filter_map(|one| Some((part_number(one.path.as_ref())?, copy(&one.staged)?))));
         let is_committed = |number: &u64| {
-            shelf.is_none_or(|shelf| *number < shelf.parts[table as usize]) && staged.iter().all(|one| one.0 != *number)
+            pending.is_none_or(|pending| *number < pending.parts[table as usize])
+                && staged.iter().all(|one| one.0 != *number)
         };
         let published = folder::files(root, table).into_iter();
         let mut parts =
             Vec::from_iter(published.filter_map(|path| Some((part_number(&path).filter(is_committed)?, path))));
         parts.extend(staged);
         parts.sort();
-        let waiting = shelf.iter().flat_map(|shelf| &shelf.waiting).filter(|segment| segment.table == table);
-        let waiting = Vec::from_iter(waiting.map(|segment| copy(&segment.name)));
+        let waiting =
+            pending.iter().flat_map(|pending| &pending.waiting).filter(|staged_file| staged_file.table == table);
+        let waiting = Vec::from_iter(waiting.map(|staged_file| copy(&staged_file.name)));
         let has_all = waiting.iter().all(Option::is_some);
         (parts.into_iter().map(|(_, path)| path).chain(waiting.into_iter().flatten()).collect(), has_all)
     }

@@ -1,4 +1,4 @@
-//! The folder of checkpoints. A ledger's file is [sealed](undrift_core::store::sealed).
+//! The folder of checkpoints. A manifest's file is [sealed](undrift_core::store::sealed).
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
@@ -18,7 +18,7 @@ use undrift_runtime::progress::Progress;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum CommitStage {
-    /// It counts if its Kafka transaction has committed.
+    /// The checkpoint counts only if the sink's transaction has committed.
     Prepared,
     Committed,
 }
@@ -37,12 +37,12 @@ fn model_name(hash: &str) -> String {
     format!("model-{hash}.state")
 }
 
-fn ledger_number(name: &str, stage: CommitStage) -> Option<u64> {
+fn manifest_number(name: &str, stage: CommitStage) -> Option<u64> {
     name.split('.').next()?.parse().ok().filter(|&number| file_name(number, stage) == name)
 }
 
-fn is_ledger_name(name: &str) -> bool {
-    [CommitStage::Prepared, CommitStage::Committed].into_iter().any(|stage| ledger_number(name, stage).is_some())
+fn is_manifest_name(name: &str) -> bool {
+    [CommitStage::Prepared, CommitStage::Committed].into_iter().any(|stage| manifest_number(name, stage).is_some())
 }
 
 /// A state's name holds the hash of its model or the random name of the start that wrote it, so it is nobody else's.
@@ -54,8 +54,12 @@ fn is_state_name(name: &str) -> bool {
     }
 }
 
-fn needs(ledger: &Manifest) -> Vec<String> {
-    ledger.blobs().map(|blob| blob.name.clone()).chain(ledger.models().map(|hash| model_name(hash))).collect()
+fn needs(manifest: &Manifest) -> Vec<String> {
+    manifest
+        .blobs()
+        .map(|blob| blob.name.clone())
+        .chain(manifest.models().into_iter().map(|hash| model_name(hash)))
+        .collect()
 }
 
 pub fn verify(path: &Path, checksum: Option<u64>) -> Result<()> {
@@ -88,18 +92,18 @@ impl CheckpointStore {
     }
 
     pub fn numbers(&self, stage: CommitStage) -> impl Iterator<Item = u64> {
-        self.names().filter_map(move |name| ledger_number(&name, stage))
+        self.names().filter_map(move |name| manifest_number(&name, stage))
     }
 
-    /// Other programs number their checkpoints too, so a ledger must also have the signature, or be cut short within it.
-    fn is_ledger(&self, name: &str) -> bool {
+    /// Other programs number their checkpoints too, so a manifest must also have the signature, or be cut short within it.
+    fn is_manifest(&self, name: &str) -> bool {
         let is_signed = |head: Vec<u8>| head.starts_with(SEAL.signature) || SEAL.signature.starts_with(&head);
-        is_ledger_name(name) && head(&self.folder.join(name)).is_ok_and(is_signed)
+        is_manifest_name(name) && head(&self.folder.join(name)).is_ok_and(is_signed)
     }
 
-    /// Fails if another's file has a name that a ledger may be given.
+    /// Fails if another program's file has a name that a manifest may be given.
     pub fn check_names(&self) -> Result<()> {
-        match self.names().find(|name| is_ledger_name(name) && !self.is_ledger(name)) {
+        match self.names().find(|name| is_manifest_name(name) && !self.is_manifest(name)) {
             Some(name) => Err(in_the_way(&self.folder.join(name))),
             None => Ok(()),
         }
@@ -107,7 +111,7 @@ impl CheckpointStore {
 
     pub fn read(path: &Path) -> Result<Manifest> {
         let bytes = fs::read(path).map_err(|cause| Error::reading(path, cause))?;
-        SEAL.open(&bytes).map(|(ledger, _)| ledger).map_err(|flaw| match flaw {
+        SEAL.open(&bytes).map(|(manifest, _)| manifest).map_err(|flaw| match flaw {
             FrameError::Foreign => damaged(path, "it does not begin as a checkpoint does"),
             FrameError::Damaged => damaged(path, "it is cut short, or its checksum is wrong"),
             FrameError::Newer(version) => Error::failure(format!(
@@ -121,12 +125,12 @@ impl CheckpointStore {
         })
     }
 
-    pub fn write(&mut self, ledger: &Manifest, stage: CommitStage) -> Result<()> {
-        let path = self.path(ledger.number, stage);
-        let (bytes, _) = SEAL.close(ledger)?;
+    pub fn write(&mut self, manifest: &Manifest, stage: CommitStage) -> Result<()> {
+        let path = self.path(manifest.number, stage);
+        let (bytes, _) = SEAL.close(manifest)?;
         sync_folder(&self.folder)?;
         replace(&path, |file| file.write_all(&bytes))?;
-        self.needs.insert(ledger.number, needs(ledger));
+        self.needs.insert(manifest.number, needs(manifest));
         Ok(())
     }
 
@@ -136,15 +140,15 @@ impl CheckpointStore {
         sync_folder(&self.folder)
     }
 
-    pub fn verify(&self, ledger: &Manifest) -> Result<()> {
-        ledger.blobs().try_for_each(|blob| verify(&self.folder.join(&blob.name), blob.checksum))
+    pub fn verify(&self, manifest: &Manifest) -> Result<()> {
+        manifest.blobs().try_for_each(|blob| verify(&self.folder.join(&blob.name), blob.checksum))
     }
 
-    /// Finds out what the checkpoints there are need, so that pruning spares it.
+    /// Notes the files that each existing checkpoint needs, so that pruning keeps them.
     pub fn take_stock(&mut self, progress: &Progress) {
         for number in Vec::from_iter(self.numbers(CommitStage::Committed)) {
             match Self::read(&self.path(number, CommitStage::Committed)) {
-                Ok(ledger) => _ = self.needs.insert(number, needs(&ledger)),
+                Ok(manifest) => _ = self.needs.insert(number, needs(&manifest)),
                 Err(_) => progress.warn(
                     "checkpoint",
                     &format!(
@@ -170,24 +174,25 @@ impl CheckpointStore {
         }
     }
 
-    /// Brings what a ledger needs from another store.
-    pub fn fetch(&self, ledger: &Manifest, from: &Self) -> Result<()> {
-        needs(ledger)
+    /// Copies the files that a manifest needs from another store.
+    pub fn fetch(&self, manifest: &Manifest, from: &Self) -> Result<()> {
+        needs(manifest)
             .iter()
             .try_for_each(|name| undrift_core::files::copy(&from.folder.join(name), &self.folder.join(name)))
     }
 
-    /// Keeps the last `keep` checkpoints and one more, and removes all else that is ours. No worker may be saving.
+    /// Keeps the last `keep` checkpoints and `also`, and removes undrift's other files. No worker may be saving
+    /// meanwhile.
     pub fn prune(&mut self, keep: usize, also: Option<u64>) {
         let oldest = self.needs.keys().rev().take(keep).next_back().copied().unwrap_or(u64::MAX);
         self.needs.retain(|&number, _| number >= oldest || Some(number) == also);
-        let ledgers = self.needs.keys().map(|&number| file_name(number, CommitStage::Committed));
-        let kept: HashSet<String> = ledgers.chain(self.needs.values().flatten().cloned()).collect();
+        let manifests = self.needs.keys().map(|&number| file_name(number, CommitStage::Committed));
+        let kept: HashSet<String> = manifests.chain(self.needs.values().flatten().cloned()).collect();
         let spent = Vec::from_iter(self.names().filter(|name| !kept.contains(name)));
-        let is_draft = |name: &str| final_name(name) != name && is_ledger_name(final_name(name));
-        // Ledgers go first, so that none is ever left without its states.
-        let ledgers = spent.iter().filter(|name| self.is_ledger(name) || is_draft(name));
+        let is_draft = |name: &str| final_name(name) != name && is_manifest_name(final_name(name));
+        // Manifests go first, so that none is ever left without its states.
+        let manifests = spent.iter().filter(|name| self.is_manifest(name) || is_draft(name));
         let states = spent.iter().filter(|name| is_state_name(final_name(name)));
-        ledgers.chain(states).for_each(|name| _ = fs::remove_file(self.folder.join(name)));
+        manifests.chain(states).for_each(|name| _ = fs::remove_file(self.folder.join(name)));
     }
 }

@@ -15,9 +15,10 @@ use undrift_core::error::{Error, Result};
 use undrift_runtime::halt::{Halt, locked};
 
 const BEAT: Duration = Duration::from_millis(250);
-/// A peer that says nothing for so long is taken to be frozen.
+/// A peer that sends nothing for this long is taken to be frozen.
 const SILENCE: Duration = Duration::from_secs(10);
-/// A process that exits with words unread resets the connection, which may lose its own last one.
+/// How long a process waits for its peer to finish. Exiting with unread messages resets the connection, which may lose
+/// the last message sent.
 const FAREWELL: Duration = Duration::from_secs(2);
 const MOST_BYTES: u32 = 1 << 30;
 
@@ -26,7 +27,7 @@ pub enum ControlMessage {
     Alive,
     /// This process has been asked to stop.
     Stop,
-    Brief(Box<JobSpec>),
+    Job(Box<JobSpec>),
     Done(Box<RunSummary>),
     Failed(String),
 }
@@ -36,13 +37,14 @@ pub struct ControlChannel {
     listener: JoinHandle<()>,
 }
 
-fn say(socket: &Mutex<TcpStream>, word: &ControlMessage) -> std::io::Result<()> {
-    let bytes = postcard::to_stdvec(word).map_err(std::io::Error::other)?;
+fn send(socket: &Mutex<TcpStream>, message: &ControlMessage) -> std::io::Result<()> {
+    let bytes = postcard::to_stdvec(message).map_err(std::io::Error::other)?;
     locked(socket).write_all(&[&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat())
 }
 
-fn hear(mut socket: &TcpStream) -> std::io::Result<ControlMessage> {
-    let (mut length, mut bytes) = ([0; 4], Vec::new());
+fn receive(mut socket: &TcpStream) -> std::io::Result<ControlMessage> {
+    let mut length = [0; 4];
+    let mut bytes = Vec::new();
     socket.read_exact(&mut length)?;
     socket.take(u32::from_le_bytes(length).min(MOST_BYTES).into()).read_to_end(&mut bytes)?;
     postcard::from_bytes(&bytes).map_err(std::io::Error::other)
@@ -50,7 +52,7 @@ fn hear(mut socket: &TcpStream) -> std::io::Result<ControlMessage> {
 
 impl ControlChannel {
     /// Whatever goes wrong with the `peer` from now on fails this run.
-    pub fn open(socket: TcpStream, peer: String, heard: Sender<ControlMessage>, halt: &Halt) -> Result<Self> {
+    pub fn open(socket: TcpStream, peer: String, sender: Sender<ControlMessage>, halt: &Halt) -> Result<Self> {
         let reading = socket
             .set_read_timeout(Some(SILENCE))
             .and_then(|()| socket.set_write_timeout(Some(SILENCE)))
@@ -59,19 +61,21 @@ impl ControlChannel {
             Error::failure(format!("the connection to {peer} cannot be used: {cause}. Start all processes again."))
         })?;
         let socket = Arc::new(Mutex::new(socket));
-        let (beating, run, halt) = (socket.clone(), halt.clone(), halt.clone());
+        let beating = socket.clone();
+        let run = halt.clone();
+        let halt = halt.clone();
         std::thread::spawn(move || {
-            while say(&beating, if run.is_asked() { &ControlMessage::Stop } else { &ControlMessage::Alive }).is_ok() {
+            while send(&beating, if run.is_asked() { &ControlMessage::Stop } else { &ControlMessage::Alive }).is_ok() {
                 std::thread::sleep(BEAT);
             }
         });
         let listener = std::thread::spawn(move || {
             let trouble = loop {
-                match hear(&reading) {
+                match receive(&reading) {
                     Ok(ControlMessage::Alive) => {}
                     Ok(ControlMessage::Stop) => halt.ask(),
-                    Ok(word @ ControlMessage::Brief(_)) => _ = heard.send(word),
-                    Ok(word @ ControlMessage::Done(_)) => return drop(heard.send(word)),
+                    Ok(message @ ControlMessage::Job(_)) => _ = sender.send(message),
+                    Ok(message @ ControlMessage::Done(_)) => return drop(sender.send(message)),
                     Ok(ControlMessage::Failed(why)) => {
                         return halt.fail(Error::failure(format!("{peer} has stopped: {why}")));
                     }
@@ -87,9 +91,9 @@ impl ControlChannel {
         Ok(Self { socket, listener })
     }
 
-    /// If the peer has gone, the listener says so.
-    pub fn say(&self, word: &ControlMessage) {
-        let _ = say(&self.socket, word);
+    /// A failure is ignored here, since the listener reports a peer that has gone.
+    pub fn send(&self, message: &ControlMessage) {
+        let _ = send(&self.socket, message);
     }
 
     pub fn close(self) {

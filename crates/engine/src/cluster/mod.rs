@@ -1,8 +1,8 @@
 //! Several processes as one dataflow.
 //!
-//! The first process reads the input, sends to the outlets and commits; all hold devices and write
-//! files. timely's own connections carry the rows. Beside them each process has a [line] to the
-//! first, since timely itself neither notices a frozen peer nor says why one has gone.
+//! The first process reads the input, writes to the sinks and commits; all hold devices and write files. timely's own
+//! connections carry the rows. Each process also has a [control] channel to the first, since timely neither notices a
+//! frozen peer nor says why one has gone.
 
 mod control;
 mod sockets;
@@ -28,46 +28,55 @@ use undrift_runtime::halt::Halt;
 pub struct Cluster {
     roster: Roster,
     listener: TcpListener,
-    /// The first process has one to each other.
-    lines: Vec<ControlChannel>,
-    words: Receiver<ControlMessage>,
+    /// The first process has a channel to each other process, and each of those has one.
+    channels: Vec<ControlChannel>,
+    inbox: Receiver<ControlMessage>,
     halt: Halt,
+}
+
+/// What the first process tells the others.
+pub enum Instruction {
+    Work(Box<JobSpec>),
+    /// It has committed the last checkpoint.
+    Finish(Box<RunSummary>),
 }
 
 impl Cluster {
     /// Waits for the others. `None` for a run of one process.
-    pub fn join(settings: &ClusterSettings, connector: &IoContext) -> Result<Option<Self>> {
+    pub fn join(settings: &ClusterSettings, io: &IoContext) -> Result<Option<Self>> {
         let Some(roster) = Roster::new(settings)? else { return Ok(None) };
-        let (listener, (heard, words), halt) = (roster.listen()?, channel(), connector.halt.clone());
-        connector.progress.inform(
+        let listener = roster.listen()?;
+        let (sender, inbox) = channel();
+        let halt = io.halt.clone();
+        io.progress.inform(
             "cluster",
             &format!("This is {} of {}; waiting for the others.", roster.name(roster.own), roster.hosts.len()),
         );
-        let mut lines = Vec::new();
+        let mut channels = Vec::new();
         let mut keep = |peer: usize, socket| {
-            ControlChannel::open(socket, roster.name(peer), heard.clone(), &halt).map(|line| lines.push(line))
+            ControlChannel::open(socket, roster.name(peer), sender.clone(), &halt).map(|open| channels.push(open))
         };
         match roster.own {
             0 => roster.accept(&listener, Purpose::Line, &halt, keep)?,
             _ => keep(0, roster.call(0, Purpose::Line, &halt)?)?,
         }
-        Ok(Some(Self { roster, listener, lines, words, halt }))
+        Ok(Some(Self { roster, listener, channels, inbox, halt }))
     }
 
     pub fn is_first(&self) -> bool {
         self.roster.own == 0
     }
 
-    pub fn brief(&self, brief: &JobSpec) {
-        self.lines.iter().for_each(|line| line.say(&ControlMessage::Brief(brief.clone().into())));
+    pub fn announce(&self, spec: &JobSpec) {
+        self.channels.iter().for_each(|channel| channel.send(&ControlMessage::Job(spec.clone().into())));
     }
 
-    /// The first process's next word: its brief, or its summary once it has committed.
-    pub fn listen(&self) -> Result<std::result::Result<JobSpec, RunSummary>> {
+    /// Waits for the first process's next instruction.
+    pub fn listen(&self) -> Result<Instruction> {
         loop {
-            match self.words.recv_timeout(Duration::from_millis(20)) {
-                Ok(ControlMessage::Brief(brief)) => return Ok(Ok(*brief)),
-                Ok(ControlMessage::Done(summary)) => return Ok(Err(*summary)),
+            match self.inbox.recv_timeout(Duration::from_millis(20)) {
+                Ok(ControlMessage::Job(spec)) => return Ok(Instruction::Work(spec)),
+                Ok(ControlMessage::Done(summary)) => return Ok(Instruction::Finish(summary)),
                 Ok(_) | Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => self.halt.check()?,
             }
         }
@@ -75,7 +84,8 @@ impl Cluster {
 
     /// Connects every process to every other, for timely.
     pub fn mesh(&self, workers: usize) -> Result<(Vec<AllocatorBuilder>, Box<dyn Any + Send>)> {
-        let (roster, hooks) = (&self.roster, Hooks::default());
+        let roster = &self.roster;
+        let hooks = Hooks::default();
         let mut sockets = (0..roster.own)
             .map(|peer| roster.call(peer, Purpose::Rows, &self.halt).map(Some))
             .collect::<Result<Vec<_>>>()?;
@@ -94,11 +104,11 @@ impl Cluster {
 
     /// Tells the others how this process ends.
     pub fn leave(self, outcome: &Result<RunSummary>) {
-        let word = match outcome {
+        let message = match outcome {
             Ok(summary) => ControlMessage::Done(summary.clone().into()),
             Err(error) => ControlMessage::Failed(error.to_string()),
         };
-        self.lines.iter().for_each(|line| line.say(&word));
-        self.lines.into_iter().for_each(ControlChannel::close);
+        self.channels.iter().for_each(|channel| channel.send(&message));
+        self.channels.into_iter().for_each(ControlChannel::close);
     }
 }

@@ -5,12 +5,13 @@ use std::net::{TcpListener, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use crate::pipeline::operation::ClusterSettings;
+use undrift_connectors::retry::RetryPolicy;
 use undrift_core::error::{Error, Result};
 use undrift_runtime::halt::Halt;
 
-/// timely's own.
+/// timely's default port.
 const FIRST_PORT: usize = 2101;
-/// All processes must be started within so long.
+/// All processes must be started within this time.
 const GATHERING: Duration = Duration::from_secs(60);
 const GREETING: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(20);
@@ -69,22 +70,15 @@ impl Roster {
                 .and_then(|()| socket.write_all(self.greeting(self.own, purpose).as_bytes()))
                 .map(|()| socket)
         };
-        let began = Instant::now();
-        loop {
-            match attempt() {
-                Ok(socket) => return Ok(socket),
-                Err(cause) if began.elapsed() > GATHERING => {
-                    return Err(Error::failure(format!(
-                        "cannot reach {}: {cause}. Start all processes within a minute, with the same --hosts.",
-                        self.name(peer)
-                    )));
-                }
-                Err(_) => halt.wait_for(&self.name(peer), PAUSE)?,
-            }
-        }
+        let name = self.name(peer);
+        RetryPolicy { peer: &name, pause: PAUSE, timeout: GATHERING, halt }.call(attempt, |cause| {
+            Error::failure(format!(
+                "cannot reach {name}: {cause}. Start all processes within a minute, with the same --hosts."
+            ))
+        })
     }
 
-    /// Gives `take` the call of each later process. Anybody else's is dropped.
+    /// Gives `take` the connection from each later process. Other connections are dropped.
     pub fn accept(
         &self,
         listener: &TcpListener,
@@ -92,7 +86,8 @@ impl Roster {
         halt: &Halt,
         mut take: impl FnMut(usize, TcpStream) -> Result<()>,
     ) -> Result<()> {
-        let (began, mut missing) = (Instant::now(), Vec::from_iter(self.own + 1..self.hosts.len()));
+        let began = Instant::now();
+        let mut missing = Vec::from_iter(self.own + 1..self.hosts.len());
         while let Some(&first) = missing.first() {
             let Some((greeting, socket)) =
                 listener.accept().and_then(|(socket, _)| Ok((greeting_on(&socket)?, socket))).ok()
@@ -122,7 +117,7 @@ impl Roster {
     }
 }
 
-/// Reads no byte beyond it.
+/// Reads the greeting one byte at a time, so that nothing after it is consumed.
 fn greeting_on(socket: &TcpStream) -> std::io::Result<String> {
     let mut greeting = String::new();
     socket

@@ -6,7 +6,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use crate::summary::SideInputCounts;
-use undrift_connectors::anchors::{self, AnchorTable};
+use undrift_connectors::anchors::record::AnchorRecord;
+use undrift_connectors::anchors::table::AnchorTable;
 use undrift_connectors::records::RejectsByFile;
 use undrift_core::device::anchors::{ReceivedAnchor, settled};
 use undrift_core::error::{Error, Result};
@@ -17,25 +18,26 @@ pub type AnchorsByDevice = BTreeMap<String, Vec<ReceivedAnchor>>;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct AnchorLog {
-    /// A notice's number is its place here.
-    entries: Vec<(anchors::AnchorRecord, RowLocation)>,
+    /// An anchor's number is its index here.
+    entries: Vec<(AnchorRecord, RowLocation)>,
     refused: u64,
     /// Digests of the tables' rows that have been rejected.
     listed: BTreeSet<u64>,
-    tally: RowCounts,
+    #[serde(rename = "tally")]
+    row_counts: RowCounts,
     forecasts_rejected: u64,
     /// A digest of the forecasts' files.
     pub forecasts: u64,
 }
 
-/// Leaves the last word on each id, known from its own time on.
+/// Keeps only the last anchor of each id, and treats it as received at its own time.
 pub fn settle(notices: &mut Vec<ReceivedAnchor>) {
     let in_time = |notice: &ReceivedAnchor| ReceivedAnchor { received: notice.anchor.seconds, ..notice.clone() };
     *notices = settled(notices.iter()).into_iter().map(in_time).collect();
 }
 
 impl AnchorLog {
-    pub fn notices(&self) -> Vec<&anchors::AnchorRecord> {
+    pub fn notices(&self) -> Vec<&AnchorRecord> {
         self.entries.iter().map(|(notice, _)| notice).collect()
     }
 
@@ -43,11 +45,13 @@ impl AnchorLog {
     pub fn enter(&mut self, anchors: AnchorTable) -> (AnchorsByDevice, RejectsByFile) {
         let mut by_device = AnchorsByDevice::new();
         for (notice, place) in anchors.notices.into_iter().zip(anchors.places) {
-            let (anchor, received, number) = (notice.anchor.clone(), notice.received, self.entries.len());
+            let anchor = notice.anchor.clone();
+            let received = notice.received;
+            let number = self.entries.len();
             by_device.entry(notice.device.clone()).or_default().push(ReceivedAnchor { anchor, received, number });
             self.entries.push((notice, place));
         }
-        anchors.rejects.iter().for_each(|(source, rows)| self.tally.count(source, rows));
+        anchors.rejects.iter().for_each(|(source, rows)| self.row_counts.count(source, rows));
         (by_device, anchors.rejects)
     }
 
@@ -59,7 +63,7 @@ impl AnchorLog {
             .rev()
             .for_each(|(notice, place)| known.entry(digest::of_value(notice)).or_default().push(place));
         let sources: HashSet<String> = tables.places.iter().map(|place| place.source.clone()).collect();
-        let is_new = |(notice, _): &(anchors::AnchorRecord, RowLocation)| {
+        let is_new = |(notice, _): &(AnchorRecord, RowLocation)| {
             known.get_mut(&digest::of_value(notice)).and_then(Vec::pop).is_none()
         };
         let (notices, places) = tables.notices.into_iter().zip(tables.places).filter(is_new).unzip();
@@ -74,11 +78,12 @@ impl AnchorLog {
         Ok(self.enter(AnchorTable { notices, places, rejects, paths: Vec::new() }))
     }
 
-    /// Those of the forecasts' rejected rows that are new.
+    /// Counts and returns the forecasts' rejected rows that no earlier start has listed.
     pub fn enter_forecasts(&mut self, rejects: RejectsByFile) -> RejectsByFile {
-        let (rejects, before) = (self.unlisted(rejects), self.tally.rejected);
-        rejects.iter().for_each(|(source, rows)| self.tally.count(source, rows));
-        self.forecasts_rejected += self.tally.rejected - before;
+        let rejects = self.unlisted(rejects);
+        let before = self.row_counts.rejected;
+        rejects.iter().for_each(|(source, rows)| self.row_counts.count(source, rows));
+        self.forecasts_rejected += self.row_counts.rejected - before;
         rejects
     }
 
@@ -93,7 +98,7 @@ impl AnchorLog {
     /// Takes the number of each anchor that its device could not use, and why.
     pub fn refuse(&mut self, refused: &[(usize, String)]) -> RejectsByFile {
         let reject = |(number, why): &(usize, String)| {
-            let (anchors::AnchorRecord { device, anchor, .. }, RowLocation { source, partition, position }) =
+            let (AnchorRecord { device, anchor, .. }, RowLocation { source, partition, position }) =
                 self.entries.get(*number)?.clone();
             let original = serde_json::json!({"device": device, "anchor": anchor}).to_string().into_bytes();
             Some((
@@ -102,7 +107,7 @@ impl AnchorLog {
             ))
         };
         let rejects: RejectsByFile = refused.iter().filter_map(reject).collect();
-        rejects.iter().for_each(|(source, rows)| self.tally.count(source, rows));
+        rejects.iter().for_each(|(source, rows)| self.row_counts.count(source, rows));
         self.refused += rejects.len() as u64;
         rejects
     }
@@ -111,11 +116,11 @@ impl AnchorLog {
         SideInputCounts {
             anchors_used: (self.entries.len() as u64).saturating_sub(anchors_waiting + self.refused),
             anchors_waiting,
-            anchors_rejected: self.tally.rejected - self.forecasts_rejected,
+            anchors_rejected: self.row_counts.rejected - self.forecasts_rejected,
             forecasts_used,
             forecasts_unmatched: (forecasts as u64).saturating_sub(forecasts_used),
             forecasts_rejected: self.forecasts_rejected,
-            rejections: self.tally.explanation(),
+            rejections: self.row_counts.explanation(),
         }
     }
 }

@@ -11,16 +11,17 @@ use undrift_core::error::Result;
 use undrift_formats::columns::{Columns, EPISODE, stamps};
 use undrift_formats::episode_id::EpisodeIds;
 use undrift_formats::message::layout::MESSAGE;
+use undrift_formats::order::SortKey;
 use undrift_formats::wire::WireBatch;
 
-/// Under a backlog, the window is at most so many rows.
+/// At most about this many rows are held, however short a time they have waited.
 const MOST_HELD: usize = 1 << 18;
-/// Rows are let go so many times in a window's length.
+/// Rows are released this many times in the length of the window.
 const RELEASES: i64 = 8;
 
-type ArrivalKey = (usize, i64);
-
-/// A count may start again in each episode, so there episodes rank first, as they appear.
+/// Gives rows the key by which files are sorted: the episode's rank, then the stamp. The rank differs from `RowOrder`'s
+/// in two ways. A stream cannot be scanned to see whether its time starts again in each episode, so episodes rank
+/// whenever the time is numeric. And they always rank as they appear, even if their names are numbers.
 struct ArrivalKeys<'a> {
     stamps: &'a [i64],
     episodes: Option<EpisodeIds>,
@@ -35,10 +36,10 @@ impl<'a> ArrivalKeys<'a> {
         })
     }
 
-    fn of(&self, device: &[u32]) -> Vec<(ArrivalKey, u32)> {
+    fn of(&self, device: &[u32]) -> Vec<(SortKey, u32)> {
         let mut ranks = rustc_hash::FxHashMap::default();
         let mut rank = |row: usize| {
-            let next = ranks.len();
+            let next = ranks.len() as i64;
             self.episodes.as_ref().map_or(0, |ids| *ranks.entry(ids.get(row)).or_insert(next))
         };
         device.iter().map(|&row| ((rank(row as usize), self.stamps[row as usize]), row)).collect()
@@ -52,14 +53,19 @@ fn picked(rows: &RecordBatch, picks: Vec<u32>) -> Result<RecordBatch> {
 /// Merges each device's partitions by time. Within a partition the order stands, so that nothing
 /// depends on where a batch ends.
 pub fn merge_partitions(rows: RecordBatch, columns: &Columns) -> Result<RecordBatch> {
-    let Some(ids) = rows.column_by_name(MESSAGE).filter(|_| !stamps(&rows).is_sorted()) else { return Ok(rows) };
+    let Some(ids) = rows.column_by_name(MESSAGE) else { return Ok(rows) };
+    if stamps(&rows).is_sorted() {
+        return Ok(rows);
+    }
     let partition =
         |row: u32| ids.as_string::<i32>().value(row as usize).rsplit_once(':').map(|(partition, _)| partition);
-    let (keys, mut picks) = (ArrivalKeys::new(&rows, columns)?, Vec::from_iter(0..rows.num_rows() as u32));
+    let keys = ArrivalKeys::new(&rows, columns)?;
+    let mut picks = Vec::from_iter(0..rows.num_rows() as u32);
     for (_, own) in
         by_device(&rows).into_iter().filter(|(_, own)| own.iter().any(|&row| partition(row) != partition(own[0])))
     {
-        let (mut keyed, mut reached) = (keys.of(&own), rustc_hash::FxHashMap::<_, ArrivalKey>::default());
+        let mut keyed = keys.of(&own);
+        let mut reached = rustc_hash::FxHashMap::<_, SortKey>::default();
         for (key, row) in &mut keyed {
             *key = *reached.entry(partition(*row)).and_modify(|far| *far = (*far).max(*key)).or_insert(*key);
         }
@@ -72,7 +78,7 @@ pub fn merge_partitions(rows: RecordBatch, columns: &Columns) -> Result<RecordBa
 /// Rows that wait for earlier ones of their device.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ReorderBuffer {
-    /// Each with when it was read, in milliseconds since 1970.
+    /// Each batch, after the time at which it was read, in milliseconds since 1970.
     batches: VecDeque<(i64, WireBatch)>,
 }
 
@@ -85,7 +91,7 @@ impl ReorderBuffer {
         self.batches.extend((rows.num_rows() > 0).then(|| (now, rows.into())));
     }
 
-    /// Lets go the rows that have waited for `window` milliseconds, and all that come before them.
+    /// Releases the rows that have waited for `window` milliseconds, and all earlier rows of their devices.
     pub fn release(&mut self, now: i64, window: i64, columns: &Columns) -> Result<Option<RecordBatch>> {
         let Some((first, oldest)) = self.batches.front() else { return Ok(None) };
         let count = self.rows();
@@ -98,7 +104,9 @@ impl ReorderBuffer {
         );
         let due =
             read_at.partition_point(|time| now - time >= window).max(if count < MOST_HELD { 0 } else { count / 2 });
-        let (keys, mut going, mut stays) = (ArrivalKeys::new(&all, columns)?, Vec::new(), vec![true; count]);
+        let keys = ArrivalKeys::new(&all, columns)?;
+        let mut going = Vec::new();
+        let mut stays = vec![true; count];
         for (_, own) in by_device(&all) {
             let mut keyed = keys.of(&own);
             keyed.sort_unstable();

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::inventory::{FileEntry, Inventory};
+use super::file_entry::FileEntry;
 use undrift_connectors::files::lake::delta::{DeltaFile, DeltaTable, StoredDeltaFile};
 use undrift_connectors::files::listing::ListedFile;
 use undrift_core::error::Result;
@@ -12,43 +12,48 @@ fn member_of<'a>(file: &'a ListedFile, table: &DeltaTable) -> Option<&'a DeltaFi
     file.context.member.as_ref().filter(|member| member.table.id == table.id)
 }
 
-fn receipt_of<'a>(entry: &'a FileEntry, table: &DeltaTable) -> Option<&'a StoredDeltaFile> {
-    entry.receipt.as_ref().filter(|receipt| receipt.table == table.id)
+fn stored_of<'a>(entry: &'a FileEntry, table: &DeltaTable) -> Option<&'a StoredDeltaFile> {
+    entry.stored.as_ref().filter(|stored| stored.table == table.id)
 }
 
 /// Where files that were read have left their table, puts the files that are still to be read in the table's place.
-pub fn follow(inventory: &Inventory, mut files: Vec<ListedFile>) -> Result<Vec<ListedFile>> {
+pub fn follow(done: &[FileEntry], current: &[FileEntry], mut files: Vec<ListedFile>) -> Result<Vec<ListedFile>> {
     let mut ids = HashSet::new();
     let tables = files.iter().filter_map(|file| Some(file.context.member.as_ref()?.table.clone()));
     for table in Vec::from_iter(tables.filter(|table| ids.insert(table.id.clone()))) {
-        if let Some(unread) = unread(inventory, &table, &files)? {
+        if let Some(unread) = unread(done, current, &table, &files)? {
             files.retain(|file| member_of(file, &table).is_none());
-            files.extend(unread);
+            files.extend(unread.into_iter().map(ListedFile::of_member));
         }
     }
     Ok(files)
 }
 
-fn unread(inventory: &Inventory, table: &Arc<DeltaTable>, files: &[ListedFile]) -> Result<Option<Vec<ListedFile>>> {
-    let known = || inventory.done.iter().chain(&inventory.current);
+fn unread(
+    done: &[FileEntry],
+    current: &[FileEntry],
+    table: &Arc<DeltaTable>,
+    files: &[ListedFile],
+) -> Result<Option<Vec<DeltaFile>>> {
+    let known = || done.iter().chain(current);
     let prefix = table.root.whole_prefix();
     // A file may have been read as a plain one, before its folder became a table.
-    let path_within = |entry: &FileEntry| match &entry.receipt {
-        Some(_) => Some(receipt_of(entry, table)?.file.path.clone()),
+    let path_within = |entry: &FileEntry| match &entry.stored {
+        Some(_) => Some(stored_of(entry, table)?.file.path.clone()),
         None => Some(entry.path.strip_prefix(&prefix).filter(|path| path.ends_with(".parquet"))?.replace('\\', "/")),
     };
     if table.has_all(&known().filter_map(path_within).collect()) {
         return Ok(None);
     }
     let is_whole = files.iter().filter_map(|file| member_of(file, table)).any(|member| member.is_of_whole);
-    let version = known().filter_map(|entry| receipt_of(entry, table)?.version).max();
+    let version = known().filter_map(|entry| stored_of(entry, table)?.version).max();
     let (true, Some(version)) = (is_whole, version) else {
         return Err(
             table.cannot_follow("files that were read have been replaced, and they were not read as the whole table")
         );
     };
-    let unfinished = inventory.current.iter().filter_map(|entry| receipt_of(entry, table));
-    let mut unread = Vec::from_iter(unfinished.map(|receipt| table.member(receipt.file.clone(), true)));
+    let unfinished = current.iter().filter_map(|entry| stored_of(entry, table));
+    let mut unread = Vec::from_iter(unfinished.map(|stored| table.member(stored.file.clone(), true)));
     unread.extend(table.files_since(version)?);
     Ok(Some(unread))
 }

@@ -3,19 +3,19 @@
 use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 
-use crate::shared::Shared;
 use undrift_connectors::files::ordered::batch_rows;
+use undrift_core::device::setup::Setup;
 use undrift_core::error::{Error, Result};
-use undrift_formats::columns::stamps;
+use undrift_formats::columns::{Columns, stamps};
 use undrift_formats::sort::Batches;
 
-/// What the fleet learns takes some epochs to come back. So they start this small, and double after
-/// so many, which keeps the delay to about a tenth of the rows so far.
+/// What the fleet learns takes some epochs to come back. So epochs start at `FIRST_ROWS` and double after every
+/// `EPOCHS_OF_A_SIZE`, which keeps the delay to about a tenth of the rows so far.
 const FIRST_ROWS: usize = 128;
 const EPOCHS_OF_A_SIZE: u64 = 32;
-/// Nor do they grow beyond this many episodes' worth of rows, so that the fleet keeps up with change.
+/// An epoch holds at most this many episodes' worth of rows, so that the fleet keeps up with change.
 const MOST_EPISODES: usize = 24;
-/// Rows that share a time have no order, so they stay in one epoch, up to so many batches of them.
+/// Rows that share a time have no order, so they stay in one epoch, up to this many batches of them.
 const MOST_TIED_BATCHES: usize = 4;
 
 #[derive(Clone, Copy)]
@@ -25,8 +25,9 @@ pub struct EpochSizes {
 }
 
 impl EpochSizes {
-    pub fn new(Shared { setup, schemas, .. }: &Shared) -> Self {
-        let (batch_rows, episode_rows) = (batch_rows(&schemas.columns), setup.observation().whole_episode() as usize);
+    pub fn new(setup: &Setup, columns: &Columns) -> Self {
+        let batch_rows = batch_rows(columns);
+        let episode_rows = setup.observation().whole_episode() as usize;
         let most_rows =
             if setup.teaches { (MOST_EPISODES * episode_rows).max(4 * FIRST_ROWS).min(batch_rows) } else { batch_rows };
         Self { most_rows, most_tied: MOST_TIED_BATCHES * batch_rows }
@@ -71,10 +72,14 @@ impl Epochs {
     }
 
     /// The next epoch's rows; none at the end of the input.
-    pub fn take(&mut self, cutting: &mut EpochCounter) -> Result<Vec<RecordBatch>> {
-        let (size, mut taken, mut count, mut last) = (cutting.rows(self.sizes), Vec::new(), 0, None);
+    pub fn take(&mut self, epoch_counter: &mut EpochCounter) -> Result<Vec<RecordBatch>> {
+        let size = epoch_counter.rows(self.sizes);
+        let mut taken = Vec::new();
+        let mut count = 0;
+        let mut last = None;
         while let Some(batch) = self.rest.take().map(Ok).or_else(|| self.batches.next()).transpose()? {
-            let (stamps, wanted) = (stamps(&batch), size.saturating_sub(count).min(batch.num_rows()));
+            let stamps = stamps(&batch);
+            let wanted = size.saturating_sub(count).min(batch.num_rows());
             last = stamps[..wanted].last().copied().or(last);
             let room = (size + self.sizes.most_tied - count - wanted).min(stamps.len() - wanted);
             let rows = wanted + stamps[wanted..][..room].iter().take_while(|&&stamp| Some(stamp) == last).count();
@@ -86,7 +91,7 @@ impl Epochs {
             }
         }
         if count > 0 {
-            cutting.advance();
+            epoch_counter.advance();
         }
         Ok(taken)
     }

@@ -6,60 +6,36 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use serde::{Deserialize, Serialize};
-
 use super::epochs::{EpochCounter, EpochSizes, Epochs};
+use super::file_entry::FileEntry;
 use super::fleet_clock::{ClockRules, FleetClock};
-use super::inventory::{FileEntry, Inventory};
-use super::{EpochInput, Feed, FeedContext, FeedPoll};
-use crate::checkpoint::manifest::InputProgress;
-use crate::coordinator::EndReason;
-use crate::protocol::{Command, SHARDS};
-use crate::shared::{Pass, Shared};
+use super::progress::{FileProgress, InputProgress};
+use super::{EndReason, EpochInput, Feed, FeedContext, FeedPoll};
+use crate::protocol::{Command, Pass, SHARDS};
+use crate::shared::Shared;
 use undrift_connectors::files::ordered::{OrderedInput, SharedRowCounts};
 use undrift_core::error::Result;
 use undrift_formats::rejects::{Reject, RowCounts};
 use undrift_runtime::progress::{CORRECTING, Progress};
 
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct FileProgress {
-    pub inventory: Inventory,
-    pub pass: Pass,
-    cutting: EpochCounter,
-    /// Of the current files: the rows given in this pass, the rejected ones written, and the shards closed.
-    rows: u64,
-    rejects: u64,
-    closed: u8,
-    /// Of the files that are done, and of the current ones.
-    tallies: [RowCounts; 2],
-    #[serde(default)]
-    clock: FleetClock,
-}
-
-impl FileProgress {
-    pub fn new(pass: Pass) -> Self {
-        Self { pass, ..Self::default() }
-    }
-
-    pub fn tally(&self) -> RowCounts {
-        let mut tally = self.tallies[0].clone();
-        tally.add(&self.tallies[1]);
-        tally
-    }
+/// Files that are read as one ordered log.
+pub struct FileSet {
+    pub entries: Vec<FileEntry>,
+    pub input: OrderedInput,
 }
 
 struct OpenInput {
     epochs: Epochs,
-    tally: SharedRowCounts,
+    row_counts: SharedRowCounts,
     rejects: Arc<AtomicU64>,
 }
 
 pub struct FileFeed {
     read: FileProgress,
     /// The current files, and then those that the input has gained.
-    queue: VecDeque<(Vec<FileEntry>, OrderedInput)>,
+    queue: VecDeque<FileSet>,
     open: Option<OpenInput>,
-    /// Some of the current files' rows have been committed.
+    /// Whether some of the current files' rows have been committed.
     is_committed: bool,
     sizes: EpochSizes,
     clock_rules: Option<ClockRules>,
@@ -71,44 +47,45 @@ pub struct FileFeed {
 impl FileFeed {
     pub fn new(
         read: FileProgress,
-        queue: Vec<(Vec<FileEntry>, OrderedInput)>,
+        queue: Vec<FileSet>,
         shared: &Shared,
         scratch: PathBuf,
         progress: &Progress,
     ) -> Self {
-        let (is_committed, sizes, sort_bytes) =
-            (!read.inventory.current.is_empty(), EpochSizes::new(shared), shared.memory.sort_bytes());
         Self {
+            is_committed: !read.inventory.current.is_empty(),
             read,
             queue: queue.into(),
             open: None,
-            is_committed,
-            sizes,
-            clock_rules: ClockRules::new(shared),
+            sizes: EpochSizes::new(&shared.setup, &shared.schemas.columns),
+            clock_rules: ClockRules::new(&shared.setup, &shared.schemas.columns),
             scratch,
-            sort_bytes,
+            sort_bytes: shared.memory.sort_bytes(),
             progress: progress.clone(),
         }
     }
 
     fn failure(&self) -> Option<String> {
-        self.open.as_ref().filter(|_| !self.is_committed)?.tally.get().failure()
+        if self.is_committed { None } else { self.open.as_ref()?.row_counts.get().failure() }
     }
 
-    /// After the last shard of a pass. Returns whether there is another over the same files.
+    /// Ends a pass, after its last shard. Returns whether another pass over the same files follows.
     fn end_pass(&mut self) -> bool {
-        let (again, read) = (self.read.pass == Pass::Survey, &mut self.read);
-        let Some(OpenInput { tally, rejects, .. }) = self.open.take() else { return false };
+        let again = self.read.pass == Pass::Survey;
+        let read = &mut self.read;
+        let Some(OpenInput { row_counts, rejects, .. }) = self.open.take() else { return false };
         (read.rows, read.closed, read.rejects) = (0, 0, if again { rejects.load(Ordering::SeqCst) } else { 0 });
         if again {
             read.clock = FleetClock::default();
-            (read.pass, read.cutting, read.tallies[1]) =
-                (Pass::Backfill, EpochCounter::default(), RowCounts { accepted: 0, ..tally.get() });
+            (read.pass, read.epoch_counter, read.counts[1]) =
+                (Pass::Backfill, EpochCounter::default(), RowCounts { accepted: 0, ..row_counts.get() });
         } else {
-            tally.get().failure().inspect(|why| self.progress.warn("rejected", why));
-            read.tallies[0].add(&tally.get());
+            if let Some(why) = row_counts.get().failure() {
+                self.progress.warn("rejected", &why);
+            }
+            read.counts[0].add(&row_counts.get());
             read.inventory.done.append(&mut read.inventory.current);
-            (read.tallies[1], self.is_committed) = Default::default();
+            (read.counts[1], self.is_committed) = Default::default();
             self.queue.pop_front();
         }
         again
@@ -116,45 +93,45 @@ impl FileFeed {
 }
 
 impl Feed for FileFeed {
-    fn prepare(&mut self, desk: &FeedContext) -> Result<()> {
-        let Some((entries, source)) = self.queue.front().filter(|_| self.open.is_none()) else { return Ok(()) };
-        self.progress.begin(if self.read.pass == Pass::Survey { "Estimating" } else { CORRECTING }, source.rows());
-        let (rejects, written, table) = (Arc::new(AtomicU64::new(0)), self.read.rejects, desk.rejected.clone());
+    fn prepare(&mut self, context: &FeedContext) -> Result<()> {
+        let (Some(FileSet { entries, input }), None) = (self.queue.front(), &self.open) else { return Ok(()) };
+        self.progress.begin(if self.read.pass == Pass::Survey { "Estimating" } else { CORRECTING }, input.rows());
+        let rejects = Arc::new(AtomicU64::new(0));
+        let written = self.read.rejects;
+        let table = context.rejected.clone();
         let seen = rejects.clone();
         let reject = move |name: &str, rows: Vec<Reject>| {
             let old = written.saturating_sub(seen.fetch_add(rows.len() as u64, Ordering::SeqCst));
             table.count(name, &rows[rows.len().min(old as usize)..])
         };
-        let mut source = source.clone();
-        source.earlier_rows =
-            self.read.tallies[0].accepted + self.read.tallies[0].rejected + self.read.tallies[0].unselected;
-        let (batches, tally) = source.read(&self.scratch, self.sort_bytes, reject)?;
+        let mut input = input.clone();
+        input.earlier_rows =
+            self.read.counts[0].accepted + self.read.counts[0].rejected + self.read.counts[0].unselected;
+        let (batches, row_counts) = input.read(&self.scratch, self.sort_bytes, reject)?;
         let epochs = Epochs::after(self.read.rows, batches, self.sizes)?;
         self.progress.advance(self.read.rows as usize);
-        (self.read.inventory.current, self.open) = (entries.clone(), Some(OpenInput { epochs, tally, rejects }));
+        (self.read.inventory.current, self.open) = (entries.clone(), Some(OpenInput { epochs, row_counts, rejects }));
         Ok(())
     }
 
-    fn next(&mut self, desk: &mut FeedContext) -> Result<FeedPoll> {
-        self.prepare(desk)?;
+    fn next(&mut self, context: &mut FeedContext) -> Result<FeedPoll> {
+        self.prepare(context)?;
         let Some(open) = &mut self.open else { return Ok(FeedPoll::End(EndReason::Finished)) };
-        let cue = self.read.clock.cue(open.epochs.take(&mut self.read.cutting)?, self.clock_rules);
-        self.read.rows += cue.rows() as u64;
-        if cue.rows() > 0 {
-            return Ok(FeedPoll::Cue(cue));
+        let batches = open.epochs.take(&mut self.read.epoch_counter)?;
+        let roll_call = self.clock_rules.and_then(|rules| self.read.clock.advance(&batches, rules));
+        let input = EpochInput::Rows { batches, roll_call };
+        self.read.rows += input.rows() as u64;
+        if input.rows() > 0 {
+            return Ok(FeedPoll::Input(input));
         }
         if let Some(why) = self.failure() {
             return Ok(FeedPoll::End(EndReason::Unusable(why)));
         }
         if self.read.closed < SHARDS {
             self.read.closed += 1;
-            return Ok(FeedPoll::Cue(EpochInput::ForAll(Command::Close {
-                shard: self.read.closed - 1,
-                heard_before: i64::MAX,
-                listened: None,
-            })));
+            return Ok(FeedPoll::Input(EpochInput::close(self.read.closed - 1)));
         }
-        if self.end_pass() { Ok(FeedPoll::Cue(EpochInput::ForAll(Command::Turn))) } else { self.next(desk) }
+        if self.end_pass() { Ok(FeedPoll::Input(EpochInput::ForAll(Command::Turn))) } else { self.next(context) }
     }
 
     /// An input that is mostly rejected fails as a whole, so none of it is committed while it looks so.
@@ -166,12 +143,12 @@ impl Feed for FileFeed {
         true
     }
 
-    fn reading(&mut self) -> InputProgress {
+    fn progress(&mut self) -> InputProgress {
         if let Some(open) = &self.open {
             let accepted = if self.read.pass == Pass::Survey { 0 } else { self.read.rows };
             let rejects = self.read.rejects.max(open.rejects.load(Ordering::SeqCst));
             (self.read.rejects, self.is_committed) = (rejects, true);
-            self.read.tallies[1] = RowCounts { accepted, rejected: rejects, ..open.tally.get() };
+            self.read.counts[1] = RowCounts { accepted, rejected: rejects, ..open.row_counts.get() };
         }
         InputProgress::Files(self.read.clone())
     }

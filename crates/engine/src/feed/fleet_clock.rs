@@ -4,11 +4,10 @@
 use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 
-use super::EpochInput;
-use crate::shared::Shared;
-use undrift_formats::columns::stamps;
+use undrift_core::device::setup::Setup;
+use undrift_formats::columns::{Columns, stamps};
 
-/// The roll is called so many times in the shortest silence.
+/// Devices are checked for silence, in a roll call, this many times within the shortest silence that raises an alarm.
 const ROLL_CALLS: f64 = 8.0;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -16,12 +15,12 @@ const ROLL_CALLS: f64 = 8.0;
 pub struct FleetClock {
     /// The latest stamp of any row.
     latest: Option<i64>,
-    /// In seconds: what it reads, and what it read at the last roll call.
+    /// The clock's reading now and at the last roll call, in seconds.
     now: f64,
     called_at: f64,
 }
 
-/// What a run's clock goes by.
+/// The constants of a run's fleet clock.
 #[derive(Clone, Copy)]
 pub struct ClockRules {
     ticks_per_second: f64,
@@ -33,8 +32,8 @@ pub struct ClockRules {
 
 impl ClockRules {
     /// `None` where devices are not watched, or the time is a count, which they need not share.
-    pub fn new(Shared { setup, schemas, .. }: &Shared) -> Option<Self> {
-        let (limits, clock) = (&setup.silence, &schemas.columns.clock);
+    pub fn new(setup: &Setup, Columns { clock, .. }: &Columns) -> Option<Self> {
+        let limits = &setup.silence;
         let ticks_per_second = clock.ticks_per_second() as f64;
         (limits.device.is_finite() && !clock.is_numeric()).then(|| Self {
             ticks_per_second,
@@ -45,13 +44,8 @@ impl ClockRules {
 }
 
 impl FleetClock {
-    /// The epoch of these rows, with a roll call if one is due.
-    pub fn cue(&mut self, batches: Vec<RecordBatch>, rules: Option<ClockRules>) -> EpochInput {
-        let roll_call = rules.and_then(|rules| self.advance(&batches, rules));
-        EpochInput::Rows { batches, roll_call }
-    }
-
-    fn advance(&mut self, batches: &[RecordBatch], rules: ClockRules) -> Option<f64> {
+    /// Advances by these rows. Returns the clock's reading if a roll call is due.
+    pub fn advance(&mut self, batches: &[RecordBatch], rules: ClockRules) -> Option<f64> {
         let mut latest = self.latest.or_else(|| batches.iter().flat_map(stamps).next().copied())?;
         let mut ticks = 0i64;
         for &stamp in batches.iter().flat_map(stamps) {

@@ -1,14 +1,16 @@
-//! What the dataflow is fed: the epochs of some [files] or of a [live] stream, and the anchors in the
-//! [book]. A feed can say at any moment how far it has got, and go on from there in another process.
+//! The dataflow's input: the epochs of some [files] or of a [live] stream, and the anchors in the [anchor_log]. A feed
+//! can state its [progress] at any moment, and a later start goes on from there.
 
 pub mod anchor_log;
 mod arrange;
 mod delta;
 mod epochs;
+pub mod file_entry;
 pub mod files;
 mod fleet_clock;
 pub mod inventory;
 pub mod live;
+pub mod progress;
 mod reject_rate;
 
 use std::collections::HashSet;
@@ -16,12 +18,10 @@ use std::sync::{Arc, Mutex};
 
 use arrow::array::RecordBatch;
 
-use crate::checkpoint::manifest::InputProgress;
-use crate::coordinator::EndReason;
 use crate::protocol::{Command, WorkerMessage, owner};
 use crate::shared::Shared;
 use anchor_log::{AnchorLog, AnchorsByDevice};
-use live::StreamProgress;
+use progress::InputProgress;
 use undrift_connectors::files::pending::StagedFile;
 use undrift_connectors::files::staging::StagingWriter;
 use undrift_connectors::records::RejectsByFile;
@@ -44,69 +44,87 @@ pub enum EpochInput {
 }
 
 pub enum FeedPoll {
-    Cue(EpochInput),
+    Input(EpochInput),
     Nothing,
     End(EndReason),
 }
 
+/// Why the dataflow ends.
+#[derive(Clone, PartialEq)]
+pub enum EndReason {
+    Finished,
+    Stopped,
+    /// Most of the input was rejected.
+    Unusable(String),
+    /// A stream cannot be read any further. What it has given is committed, since it may not be there to be read again.
+    Broken(String),
+    /// A stream has come to reject most of its messages, and no checkpoint may pass them.
+    Rejecting(String),
+}
+
 pub trait Feed: Send {
-    /// Whatever may take long before the first epoch.
+    /// Does the slow work that must come before the first epoch.
     fn prepare(&mut self, _: &FeedContext) -> Result<()> {
         Ok(())
     }
 
-    fn next(&mut self, desk: &mut FeedContext) -> Result<FeedPoll>;
+    fn next(&mut self, context: &mut FeedContext) -> Result<FeedPoll>;
 
     /// Whether a checkpoint would now be of use, and whether stopping now would lose nothing.
     fn may_commit(&self) -> bool;
     fn may_stop(&self) -> bool;
 
-    /// It gives nothing more until there has been a checkpoint.
+    /// Whether it gives nothing more until there has been a checkpoint.
     fn awaits_commit(&self) -> bool {
         false
     }
 
-    /// For a checkpoint.
-    fn reading(&mut self) -> InputProgress;
+    /// What the next checkpoint is to store.
+    fn progress(&mut self) -> InputProgress;
 
-    /// A checkpoint now holds this.
-    fn acknowledge(&self, _: &StreamProgress, _is_last: bool) {}
+    /// A committed checkpoint now holds this progress.
+    fn acknowledge(&self, _: &InputProgress, _is_last: bool) {}
 }
 
 impl EpochInput {
+    /// Ends the episodes of all devices in a shard, at the end of the input.
+    fn close(shard: u8) -> Self {
+        Self::ForAll(Command::Close { shard, heard_before: i64::MAX, listened: None })
+    }
+
     pub fn rows(&self) -> usize {
         if let Self::Rows { batches, .. } = self { batches.iter().map(RecordBatch::num_rows).sum() } else { 0 }
     }
 
-    pub fn parcels(self, workers: usize) -> Result<Vec<WorkerMessage>> {
-        let told = |(device, notices): (String, _)| WorkerMessage {
+    pub fn messages(self, workers: usize) -> Result<Vec<WorkerMessage>> {
+        let anchors = |(device, notices): (String, _)| WorkerMessage {
             worker: owner(&device, workers),
-            order: Command::Anchors(device, notices),
+            command: Command::Anchors(device, notices),
         };
         match self {
             Self::Rows { batches, roll_call } => {
-                let mut parcels = WorkerMessage::split(&batches, workers, now())?;
-                parcels.extend(
-                    roll_call.into_iter().flat_map(|now| WorkerMessage::for_all(&Command::RollCall(now), workers)),
-                );
-                Ok(parcels)
+                let mut messages = WorkerMessage::split(&batches, workers, now())?;
+                if let Some(now) = roll_call {
+                    messages.extend(WorkerMessage::for_all(&Command::RollCall(now), workers));
+                }
+                Ok(messages)
             }
-            Self::Anchors(by_device) => Ok(by_device.into_iter().map(told).collect()),
-            Self::ForAll(order) => Ok(WorkerMessage::for_all(&order, workers)),
+            Self::Anchors(by_device) => Ok(by_device.into_iter().map(anchors).collect()),
+            Self::ForAll(command) => Ok(WorkerMessage::for_all(&command, workers)),
         }
     }
 }
 
-/// What a feed writes in.
+/// Where a feed records anchors and rejected rows.
 pub struct FeedContext {
-    pub book: AnchorLog,
+    pub anchor_log: AnchorLog,
     pub rejected: RejectWriter,
 }
 
 impl FeedContext {
     /// Lists the anchors that their devices could not use.
     pub fn refuse(&mut self, refused: &[(usize, String)]) -> Result<()> {
-        self.rejected.list(&self.book.refuse(refused))
+        self.rejected.list(&self.anchor_log.refuse(refused))
     }
 }
 
@@ -114,25 +132,25 @@ impl FeedContext {
 #[derive(Clone)]
 pub struct RejectWriter {
     sink: Option<Arc<Mutex<StagingWriter>>>,
-    /// On a stream, whose summary may be months away: the kinds of flaw that have been warned of.
+    /// The reject reasons that have been warned of. Only a stream warns, since its summary may be months away.
     warned: Option<Arc<Mutex<HashSet<String>>>>,
-    connector: IoContext,
+    io: IoContext,
 }
 
 impl RejectWriter {
-    pub fn new(Shared { filing, brief, .. }: &Shared, connector: &IoContext) -> Self {
-        let sink = filing.clone().map(|filing| Arc::new(StagingWriter::new(Some(filing), "feed").into()));
-        Self { sink, warned: brief.is_stream.then(Arc::default), connector: connector.clone() }
+    pub fn new(Shared { rolling, brief: spec, .. }: &Shared, io: &IoContext) -> Self {
+        let sink = rolling.clone().map(|rolling| Arc::new(StagingWriter::new(Some(rolling), "feed").into()));
+        Self { sink, warned: spec.is_stream.then(Arc::default), io: io.clone() }
     }
 
-    /// For rows of the input.
+    /// Counts and writes rejected rows of the input.
     pub fn count(&self, source: &str, rows: &[Reject]) -> Result<()> {
-        let monitor = &self.connector.monitor;
+        let monitor = &self.io.monitor;
         [&monitor.rows_in, &monitor.rows_rejected].iter().for_each(|counter| _ = counter.inc_by(rows.len() as u64));
         self.write(source, rows)
     }
 
-    /// For anchors and forecasts.
+    /// Writes rejected anchors and forecasts, which do not count as input rows.
     pub fn list(&self, rejects: &RejectsByFile) -> Result<()> {
         rejects.iter().try_for_each(|(source, rows)| self.write(source, rows))
     }
@@ -144,13 +162,13 @@ impl RejectWriter {
             self.sink.is_none() || self.warned.as_ref().is_some_and(|kinds| is_first(&mut locked(kinds)))
         };
         let more = if self.sink.is_some() { ". Any more like it are only in the rejected table." } else { "" };
-        rows.iter().filter(is_news).for_each(|row| {
-            self.connector.progress.warn("rejected", &format!("Rejected {}{more}", row.describe(source)))
-        });
-        self.sink
-            .iter()
-            .filter(|_| !rows.is_empty())
-            .try_for_each(|sink| locked(sink).write(OutputTable::Rejected, &rejected(source, rows)?))
+        rows.iter()
+            .filter(is_news)
+            .for_each(|row| self.io.progress.warn("rejected", &format!("Rejected {}{more}", row.describe(source))));
+        match &self.sink {
+            Some(sink) if !rows.is_empty() => locked(sink).write(OutputTable::Rejected, &rejected(source, rows)?),
+            _ => Ok(()),
+        }
     }
 
     pub fn close(&self) -> Result<Vec<StagedFile>> {

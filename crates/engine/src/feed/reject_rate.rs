@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use undrift_formats::message::Partition;
+use undrift_formats::message::partition::Partition;
 use undrift_formats::read::{Chunk, ChunkOrigin};
 use undrift_formats::rejects::{Reject, RowCounts};
 
-/// A stream is failing from when its rejected rows outnumber the others by so many, until they no longer do.
+/// A stream is failing from when its rejected rows outnumber the others by this many, until they no longer outnumber
+/// them.
 const MOST_EXCESS: u32 = 100;
-/// A failing stream is read on in case it recovers: for so many rejected rows and its backlog, but no longer than this.
+/// A failing stream is read on in case it recovers: until this many rows are rejected and it has no backlog, or for
+/// `LONGEST_FAILING`.
 const MOST_REJECTED: u64 = 1000;
 const LONGEST_FAILING: Duration = Duration::from_secs(30);
 
@@ -27,9 +29,10 @@ impl BatchMessages {
     pub fn of(chunk: &Chunk) -> Self {
         let ChunkOrigin::Messages { messages, rows, .. } = &chunk.origin else { return Self(Vec::new()) };
         let envelopes = messages.iter().map(|message| message.envelope);
-        let mut roll = Vec::from_iter(envelopes.map(|from| (key(from.partition.as_deref(), from.offset as u64), 0)));
-        rows.iter().for_each(|&(message, _)| roll[message].1 += 1);
-        Self(roll)
+        let mut batch_messages =
+            Vec::from_iter(envelopes.map(|from| (key(from.partition.as_deref(), from.offset as u64), 0)));
+        rows.iter().for_each(|&(message, _)| batch_messages[message].1 += 1);
+        Self(batch_messages)
     }
 }
 
@@ -54,10 +57,10 @@ impl RejectRateMonitor {
         self.failing.is_some()
     }
 
-    pub fn count(&mut self, roll: &BatchMessages, rejects: &[Reject], source: &str) {
+    pub fn count(&mut self, batch_messages: &BatchMessages, rejects: &[Reject], source: &str) {
         let mut rejected = HashMap::<MessageKey, u32>::new();
         rejects.iter().for_each(|row| *rejected.entry(key(row.partition.as_deref(), row.position)).or_default() += 1);
-        for (message, rows) in &roll.0 {
+        for (message, rows) in &batch_messages.0 {
             let bad = rejected.get(message).copied().unwrap_or(0);
             self.excess = (self.excess + bad).saturating_sub(rows.saturating_sub(bad)).min(MOST_EXCESS);
             match self.excess {

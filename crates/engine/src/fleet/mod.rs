@@ -1,5 +1,5 @@
-//! The fleet's collection, on differential dataflow. Each lesson that enters or leaves a window is
-//! a difference; the sums by cohort are kept up to date from those alone.
+//! The fleet's sums, on differential dataflow. Each episode's sufficient statistics are a difference when they enter or
+//! leave a window, and the sums by cohort are kept up to date from those differences alone.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ use undrift_core::forecast::fleet_stats::FleetStats;
 use undrift_core::forecast::sufficient_stats::SumKind;
 use undrift_core::forecast::window::SumChange;
 
-/// What devices taught in one epoch is used from this many epochs later. Workers may be so far apart.
+/// The statistics of one epoch are used from this many epochs later, so workers may be this far apart.
 pub const LAG: u64 = 3;
 
 /// What every worker is told about one epoch.
@@ -49,7 +49,7 @@ impl Replica {
         Self { fleet_stats, waiting: BTreeMap::new() }
     }
 
-    /// Without the window, no lesson can be taken back from the sums, so they fade as a model's do.
+    /// Without the window, nothing can be retracted from the sums, so they fade as those saved in a model do.
     pub fn restore(&mut self, saved: Self, keeps_window: bool) {
         self.fleet_stats.restore(saved.fleet_stats);
         self.waiting = saved.waiting;
@@ -59,17 +59,17 @@ impl Replica {
         }
     }
 
-    pub fn hear(&mut self, epoch: u64, news: FleetUpdate) {
-        self.waiting.entry(epoch).or_default().push(news);
+    pub fn receive(&mut self, epoch: u64, update: FleetUpdate) {
+        self.waiting.entry(epoch).or_default().push(update);
     }
 
-    /// Takes in all that is to be known in this epoch, which must have been heard by now.
+    /// Applies the updates that are due by this epoch. They must all have been received.
     pub fn catch_up(&mut self, epoch: u64) {
         while let Some(due) = self.waiting.first_entry().filter(|due| due.key() + LAG <= epoch) {
             let (sums, scores): (Vec<FleetUpdate>, Vec<FleetUpdate>) =
-                due.remove().into_iter().partition(|news| matches!(news, FleetUpdate::Sum { .. }));
-            for news in sums.into_iter().chain(scores) {
-                match news {
+                due.remove().into_iter().partition(|update| matches!(update, FleetUpdate::Sum { .. }));
+            for update in sums.into_iter().chain(scores) {
+                match update {
                     FleetUpdate::Sum { cohort, slot, values, times } => {
                         self.fleet_stats.change(&cohort, slot, &values, times)
                     }

@@ -29,10 +29,10 @@ fn bytes(fleet_stats: &FleetStats) -> Vec<u8> {
     postcard::to_stdvec(&fleet_stats.learned()).unwrap()
 }
 
-/// For each epoch: new lessons, and new versions of earlier ones, by cohort and device.
-fn lessons(seed: u64) -> Vec<Vec<(String, String, SufficientStats)>> {
+/// For each epoch: new statistics, and new versions of earlier ones, by cohort and device.
+fn random_stats(seed: u64) -> Vec<Vec<(String, String, SufficientStats)>> {
     let (mut random, mut numbers) = (ChaCha8Rng::seed_from_u64(seed), [0u64; 6]);
-    let mut lesson = |random: &mut ChaCha8Rng| {
+    let mut stats = |random: &mut ChaCha8Rng| {
         let device = random.random_range(0..numbers.len());
         let revised = numbers[device] > 0 && random.random_bool(0.4);
         numbers[device] += u64::from(!revised);
@@ -49,10 +49,10 @@ fn lessons(seed: u64) -> Vec<Vec<(String, String, SufficientStats)>> {
             SufficientStats { number, revised, sums, scores },
         )
     };
-    (0..EPOCHS).map(|_| (0..random.random_range(0..6)).map(|_| lesson(&mut random)).collect()).collect()
+    (0..EPOCHS).map(|_| (0..random.random_range(0..6)).map(|_| stats(&mut random)).collect()).collect()
 }
 
-/// Sums the latest version of each cohort's latest lessons, three for each episode, with no window and no retraction.
+/// Sums the latest version of each cohort's latest statistics, three for each episode, with no window and no retraction.
 fn from_scratch(epochs: &[Vec<(String, String, SufficientStats)>]) -> FleetStats {
     let (all, mut fleet_stats): (Vec<_>, _) = (epochs.iter().flatten().collect(), fleet_stats());
     for cohort in ["cohort 0", "cohort 1"] {
@@ -70,17 +70,17 @@ fn from_scratch(epochs: &[Vec<(String, String, SufficientStats)>]) -> FleetStats
 fn the_incremental_sums_equal_a_fresh_computation_after_every_epoch() {
     for (seed, workers) in [(0, 1), (1, 2), (2, 3), (3, 3)] {
         let work = move |worker: &mut timely::worker::Worker| {
-            let (epochs, mut window) = (lessons(seed), StatsWindow::new(WINDOW));
+            let (epochs, mut window) = (random_stats(seed), StatsWindow::new(WINDOW));
             let (mut input, replica) = (InputHandle::new(), Rc::new(RefCell::new(Replica::new(fleet_stats()))));
             let hearing = replica.clone();
             let probe = worker.dataflow(|scope| {
-                let news = sums(input.to_stream(scope)).broadcast();
-                news.inspect(move |(epoch, news)| hearing.borrow_mut().hear(*epoch, news.clone())).probe().0
+                let update = sums(input.to_stream(scope)).broadcast();
+                update.inspect(move |(epoch, update)| hearing.borrow_mut().receive(*epoch, update.clone())).probe().0
             });
-            for (epoch, lessons) in (0..).zip(&epochs) {
+            for (epoch, all_stats) in (0..).zip(&epochs) {
                 let mut changes = CohortChanges::default();
-                lessons.iter().for_each(|(cohort, device, lesson)| {
-                    window.take(&cohort.as_str().into(), device, lesson.clone(), &mut changes)
+                all_stats.iter().for_each(|(cohort, device, stats)| {
+                    window.take(&cohort.as_str().into(), device, stats.clone(), &mut changes)
                 });
                 changes
                     .into_list()

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 
-use super::RunContext;
+use super::context::RunContext;
 use super::roles::roles_in;
 use crate::checkpoint::committer::Committer;
-use crate::checkpoint::manifest::InputSchema;
+use crate::schema::InputSchema;
 use undrift_connectors::files::input::keys;
 use undrift_core::error::{Error, Result};
 use undrift_core::model::roles::Roles;
@@ -17,7 +17,7 @@ use undrift_formats::long::detection;
 use undrift_formats::long::pivot::{self, Pivot};
 use undrift_formats::long::readings::Readings;
 use undrift_formats::long::survey::TagSurvey;
-use undrift_formats::message::Messages;
+use undrift_formats::message::batch::Messages;
 use undrift_formats::message::decoder::Decoder;
 use undrift_formats::message::layout::{EXTRA, MESSAGE, StreamLayout};
 use undrift_formats::normalise::Selection;
@@ -26,50 +26,54 @@ use undrift_formats::settings::input::{InputSettings, PerStep};
 use undrift_formats::units::ExpectedUnits;
 use undrift_formats::wide_quality;
 
-pub fn decoded(sample: &Messages, layout: &StreamLayout, connector: &IoContext) -> Result<Chunk> {
+pub fn decoded(sample: &Messages, layout: &StreamLayout, io: &IoContext) -> Result<Chunk> {
     let mut copy = Messages::default();
     sample.iter().for_each(|message| copy.push(message.envelope.clone(), message.key, message.payload));
-    Decoder::new(layout.clone(), connector)?.decode(copy)
+    Decoder::new(layout.clone(), io)?.decode(copy)
 }
 
 /// A stream's tags are not known beforehand. Those that the model or the settings name get columns. Its first
 /// messages, the `sample`, raise the questions that a file of them would.
 pub fn understand(
-    RunContext { model, connector, .. }: &RunContext<'_>,
+    RunContext { model, io, .. }: &RunContext<'_>,
     name: &str,
     layout: &StreamLayout,
     sample: Option<&Messages>,
 ) -> Result<InputSchema> {
     let header = &Header::new(name, layout.columns());
-    let (mut settings, mut columns) = (connector.input.clone(), header.columns.clone());
+    let mut settings = io.input.clone();
+    let mut columns = header.columns.clone();
     if settings.is_long() {
         detection::settle(header, &mut settings, &[], &mut Vec::new())
-            .map_or(Ok(()), |doubt| Err(Error::failure(doubt.question)))?;
-        let sample = sample.map(|sample| decoded(sample, layout, connector)).transpose()?;
-        if let (Some(sample), None) = (&sample, &connector.input.quality) {
+            .map_or(Ok(()), |ambiguity| Err(Error::failure(ambiguity.question)))?;
+        let sample = sample.map(|sample| decoded(sample, layout, io)).transpose()?;
+        if let (Some(sample), None) = (&sample, &io.input.quality) {
             let mut notes = Vec::new();
             detection::find_quality_in(&sample.batch, &mut settings, &mut notes);
-            notes.iter().for_each(|note| connector.progress.note(note));
+            notes.iter().for_each(|note| io.progress.note(note));
         }
         let own = header.columns.iter().filter(|column| ![EXTRA, MESSAGE].contains(&column.name.as_str()));
         settings.time = settings.time.or(Some(model.roles().time.clone()));
         let keys = keys(&Header::new(&header.name, own.cloned().collect()), &settings, Some(model));
-        let mut readings = Readings::new(std::slice::from_ref(header), keys, &settings, &connector.names)?;
+        let mut readings = Readings::new(std::slice::from_ref(header), keys, &settings, &io.names)?;
         if let Some(sample) = sample {
             let survey = TagSurvey::of_sample(sample, header, &readings)?;
-            let mut doubts = survey.doubts(&mut readings, false, true)?;
+            let mut ambiguities = survey.doubts(&mut readings, false, true)?;
             let units = survey.units();
             let tags = units.keys().map(|tag| Column::new(tag, DataType::Float64)).collect();
-            doubts.extend(
+            ambiguities.extend(
                 ExpectedUnits::new(Some(model.units()), &settings)
                     .impose(&mut Header { units, ..Header::new(name, tags) }),
             );
             let is_used = |tag: &String| model.roles().values().any(|value| value == tag);
-            if let Some(doubt) = doubts.into_iter().find(|doubt| doubt.column.as_ref().is_none_or(is_used)) {
-                return Err(Error::failure(doubt.question));
+            if let Some(ambiguity) =
+                ambiguities.into_iter().find(|ambiguity| ambiguity.column.as_ref().is_none_or(is_used))
+            {
+                return Err(Error::failure(ambiguity.question));
             }
         }
-        let (roles, mut tags) = (model.roles(), Vec::<Column>::new());
+        let roles = model.roles();
+        let mut tags = Vec::<Column>::new();
         let is_tag = |name: &&String| header.column(name).is_none() || !settings.columns[*name].ignore;
         for name in roles.values().chain(settings.columns.keys().filter(is_tag)).chain(&settings.learn) {
             if tags.iter().chain(&readings.kept).all(|column| column.name != *name) {
@@ -80,23 +84,23 @@ pub fn understand(
         columns = pivot::header(&header.name, &readings, tags).columns;
         settings = InputSettings { device: readings.columns.roles.device.clone().or(settings.device), ..settings };
     } else if let Some(sample) = sample {
-        let rows = decoded(sample, layout, connector)?.batch;
+        let rows = decoded(sample, layout, io)?.batch;
         let mut notes = Vec::new();
         let codes = |name: &str| Ok(wide_quality::codes_in(&rows, name));
-        let doubts = wide_quality::settle(header, codes, &mut settings, true, &mut notes)?;
-        notes.iter().for_each(|note| connector.progress.note(note));
-        if let Some(doubt) = doubts.into_iter().next() {
-            return Err(Error::failure(doubt.question));
+        let ambiguities = wide_quality::settle(header, codes, &mut settings, true, &mut notes)?;
+        notes.iter().for_each(|note| io.progress.note(note));
+        if let Some(ambiguity) = ambiguities.into_iter().next() {
+            return Err(Error::failure(ambiguity.question));
         }
     }
-    Ok(InputSchema::new(&columns, roles_in(&columns, model, &settings, &connector.progress)?, &settings))
+    Ok(InputSchema::new(&columns, roles_in(&columns, model, &settings, &io.progress)?, &settings))
 }
 
-/// A checkpoint that does not say which readings of a step are written has had only the last. Unless the user set the
-/// grid, the rows that are still to come have all. Files that are partly read must go on as they began, since the
-/// checkpoint counts their wide rows.
-pub fn write_all_from_now(run: &RunContext<'_>, keeper: &mut Committer) -> Result<()> {
-    let Some(known) = &mut keeper.ledger.understanding else { return Ok(()) };
+/// A checkpoint without `per_step` has written only the last reading of each step. Unless the user set the grid, later
+/// rows are written with all readings. Do not call this for files that are partly read, since the checkpoint counts
+/// their wide rows.
+pub fn write_all_from_now(run: &RunContext<'_>, committer: &mut Committer) -> Result<()> {
+    let Some(known) = &mut committer.manifest.understanding else { return Ok(()) };
     let settings = known.settings()?;
     if settings.is_long() && settings.per_step.is_none() && run.pipeline.input.grid.is_none() {
         let settings = InputSettings { per_step: Some(PerStep::All), ..settings };
@@ -107,13 +111,14 @@ pub fn write_all_from_now(run: &RunContext<'_>, keeper: &mut Committer) -> Resul
     Ok(())
 }
 
-pub fn pivot(run: &RunContext<'_>, header: &Header, understanding: &InputSchema) -> Result<Option<Pivot>> {
-    let (settings, wide) = (understanding.settings()?, understanding.header());
+pub fn pivot(run: &RunContext<'_>, header: &Header, schema: &InputSchema) -> Result<Option<Pivot>> {
+    let settings = schema.settings()?;
+    let wide = schema.header();
     if !settings.is_long() {
         return Ok(None);
     }
-    let Roles { device, episode, time, .. } = understanding.roles.clone();
-    let named = Vec::from_iter(run.connector.names.iter().filter(|name| wide.column(name).is_some()).cloned());
+    let Roles { device, episode, time, .. } = schema.roles.clone();
+    let named = Vec::from_iter(run.io.names.iter().filter(|name| wide.column(name).is_some()).cloned());
     let mut readings = Readings::new(
         std::slice::from_ref(header),
         Roles { device, episode, time, ..Roles::default() },
@@ -122,6 +127,6 @@ pub fn pivot(run: &RunContext<'_>, header: &Header, understanding: &InputSchema)
     )?;
     readings.required_units = run.model.units().clone();
     readings.required_units.retain(|name, _| settings.columns.get(name).is_none_or(|own| own.unit.is_none()));
-    let columns = Arc::new(understanding.columns()?);
+    let columns = Arc::new(schema.columns()?);
     Pivot::new(readings, wide, columns.clone(), Selection::new(&settings, &columns)?).map(Some)
 }

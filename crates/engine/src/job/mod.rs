@@ -1,6 +1,7 @@
 //! A whole run, from the pipeline's settings to the last checkpoint.
 
 mod changes;
+mod context;
 mod first_row;
 mod input;
 mod long_stream;
@@ -12,16 +13,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::checkpoint::committer::Committer;
-use crate::checkpoint::manifest::InputProgress;
-use crate::cluster::Cluster;
-use crate::coordinator::{Coordinator, EndReason, FinalState};
-use crate::feed::{EpochInput, FeedContext, RejectWriter};
+use crate::cluster::{Cluster, Instruction};
+use crate::coordinator::{Coordinator, FinalState};
+use crate::feed::{EndReason, EpochInput, FeedContext, RejectWriter};
 use crate::metadata::RunMetadata;
 use crate::pipeline::Pipeline;
 use crate::protocol::{Command, SHARDS};
 use crate::shared::{JobSpec, Shared};
 use crate::summary::RunSummary;
-use crate::worker::WorkerContext;
+use crate::worker_context::WorkerContext;
+use context::RunContext;
 use input::{InputKind, OpenedInput};
 use side_inputs::SideInputs;
 use undrift_connectors::files::folder::is_claimed_by;
@@ -30,57 +31,45 @@ use undrift_core::device::setup::Setup;
 use undrift_core::error::{Error, Result};
 use undrift_core::model::Model;
 use undrift_core::model::warm_start::WarmStart;
-use undrift_formats::context::IoContext;
 use undrift_formats::digest;
 use undrift_formats::write::tables::TABLES;
 use undrift_runtime::halt::{Halt, locked};
 use undrift_runtime::progress::Progress;
 
-struct RunContext<'a> {
-    pipeline: &'a Pipeline,
-    model: Model,
-    connector: IoContext,
-    cluster: Option<Cluster>,
-}
-
 pub fn run(pipeline: &Pipeline, halt: &Halt, progress: &Progress) -> Result<RunSummary> {
     pipeline.check_for_run()?;
     let model = Model::load(pipeline.model()?)?;
-    let connector = pipeline.connector(halt, progress).for_model(&model)?;
+    let io = pipeline.connector(halt, progress).for_model(&model)?;
     pipeline.check_fit(&model)?;
     Setup::new(&model, &pipeline.device_settings())?;
     if let Some(address) = &pipeline.monitor.listen {
-        progress.inform(
-            "listening",
-            &format!("Metrics are at http://{}/metrics.", connector.monitor.serve(address, halt)?),
-        );
+        progress.inform("listening", &format!("Metrics are at http://{}/metrics.", io.monitor.serve(address, halt)?));
     }
-    let run = RunContext { pipeline, model, cluster: Cluster::join(&pipeline.cluster, &connector)?, connector };
-    let outcome = run
-        .cluster
-        .as_ref()
-        .filter(|cluster| !cluster.is_first())
-        .map_or_else(|| run.lead(), |cluster| run.follow(cluster));
-    run.cluster.into_iter().for_each(|cluster| cluster.leave(&outcome));
+    let run = RunContext { pipeline, model, cluster: Cluster::join(&pipeline.cluster, &io)?, io };
+    let Some(cluster) = &run.cluster else { return run.lead() };
+    let outcome = if cluster.is_first() { run.lead() } else { run.follow(cluster) };
+    if let Some(cluster) = run.cluster {
+        cluster.leave(&outcome);
+    }
     outcome
 }
 
 impl RunContext<'_> {
     fn lead(&self) -> Result<RunSummary> {
-        let Self { pipeline, model, connector, .. } = self;
+        let Self { pipeline, model, io, .. } = self;
         let scratch = pipeline.output.dir.is_none().then(tempfile::tempdir).transpose();
         let scratch = scratch.map_err(|cause| Error::writing(&std::env::temp_dir(), cause))?;
         let root =
             pipeline.output.dir.as_deref().or(scratch.as_ref().map(|folder| folder.path())).unwrap_or(Path::new(""));
         let input = InputKind::list(self)?;
         let mut inputs = input.paths();
-        let mut keeper = Committer::open(pipeline, root, &inputs, connector)?;
-        let rows_earlier = keeper.ledger.rows_in();
-        let opened = input.open(self, &mut keeper)?;
-        let shared = Arc::new(Shared::new(pipeline, model, self.brief(&opened, &keeper)?, &connector.progress)?);
-        keeper.describe(RunMetadata::new(&shared));
-        let facts = SideInputs::read(self, &opened, &shared, &keeper.ledger)?;
-        inputs.extend(facts.paths.iter().cloned());
+        let mut committer = Committer::open(pipeline, root, &inputs, io)?;
+        let rows_earlier = committer.manifest.rows_in();
+        let opened = input.open(self, &mut committer)?;
+        let shared = Arc::new(Shared::new(pipeline, model, self.job_spec(&opened, &committer)?, &io.progress)?);
+        committer.describe(RunMetadata::new(&shared));
+        let side_inputs = SideInputs::read(self, &opened, &shared, &committer.manifest)?;
+        inputs.extend(side_inputs.paths.iter().cloned());
         pipeline.fleet.save.as_deref().map_or(Ok(()), |save| protect(save, &inputs))?;
         let saved = |summary: &RunSummary| {
             pipeline
@@ -89,45 +78,52 @@ impl RunContext<'_> {
                 .as_ref()
                 .is_none_or(|path| path.exists() && summary.saved_model == Some(path.display().to_string()))
         };
-        if let Some(summary) = keeper.ledger.summary.clone().filter(|summary| {
-            opened.is_exhausted() && !summary.stopped && saved(summary) && keeper.ledger.webhook.is_empty()
+        if let Some(summary) = committer.manifest.summary.clone().filter(|summary| {
+            opened.is_exhausted() && !summary.stopped && saved(summary) && committer.manifest.webhook.is_empty()
         }) {
-            keeper.confirm()?;
+            committer.confirm()?;
             return Ok(RunSummary { up_to_date: true, rows_earlier, ..summary });
         }
-        let conductor = self.begin(keeper, opened, facts, &shared)?;
-        self.cluster.iter().for_each(|cluster| cluster.brief(&shared.brief));
-        let job = Arc::new(WorkerContext::new(shared.clone(), Some(conductor), connector));
-        connector.halt.arm();
+        let coordinator = self.begin(committer, opened, side_inputs, &shared)?;
+        if let Some(cluster) = &self.cluster {
+            cluster.announce(&shared.brief);
+        }
+        let job = Arc::new(WorkerContext::new(shared.clone(), Some(coordinator), io));
+        io.halt.arm();
         let outcome = job.execute(self.cluster.as_ref());
-        connector.progress.end();
-        let mut finale = locked(&job.conductor).take().map(Coordinator::finish).ok_or_else(lost)?;
-        let summary = outcome.and_then(|()| self.conclude(&mut finale, &shared, rows_earlier));
-        finale.keeper.filter(|_| summary.is_err()).into_iter().for_each(Committer::tidy);
+        io.progress.end();
+        let mut final_state = locked(&job.coordinator).take().map(Coordinator::finish).ok_or_else(lost)?;
+        let summary = outcome.and_then(|()| self.conclude(&mut final_state, &shared, rows_earlier));
+        if summary.is_err()
+            && let Some(committer) = final_state.committer
+        {
+            committer.tidy();
+        }
         summary
     }
 
-    fn brief(&self, opened: &OpenedInput, keeper: &Committer) -> Result<JobSpec> {
-        let (Self { pipeline, model, .. }, ledger, routes) =
-            (self, &keeper.ledger, Routes::new(&self.pipeline.output)?);
+    fn job_spec(&self, opened: &OpenedInput, committer: &Committer) -> Result<JobSpec> {
+        let Self { pipeline, model, .. } = self;
+        let manifest = &committer.manifest;
+        let routes = Routes::new(&pipeline.output)?;
         if routes.stdout.is_some() {
-            self.connector.progress.hide();
+            self.io.progress.hide();
         }
         Ok(JobSpec {
-            attempt: keeper.attempt.clone(),
+            attempt: committer.attempt.clone(),
             workers: pipeline.run.workers(),
-            understanding: ledger.understanding.clone().ok_or_else(lost)?,
+            schema: manifest.understanding.clone().ok_or_else(lost)?,
             is_stream: opened.is_stream(),
             listens: opened.listens(),
             sent: TABLES.into_iter().filter(|&table| routes.sends(table)).collect(),
             printed: routes.stdout,
             saves_model: pipeline.fleet.save.is_some(),
-            saves_state: ledger.is_resumable,
+            saves_state: manifest.is_resumable,
             pass: opened.pass(),
-            devices: ledger.devices.clone(),
-            fleet: ledger.fleet.clone(),
-            keeps_caches: ledger.keeps_caches(),
-            earlier_model: changes::earlier_model(keeper, model)?,
+            devices: manifest.devices.clone(),
+            fleet: manifest.fleet.clone(),
+            keeps_caches: manifest.keeps_caches(),
+            earlier_model: changes::earlier_model(committer, model)?,
             model: model.hash().to_owned(),
             settings: digest::of_value(&pipeline.deciding_settings()),
         })
@@ -136,127 +132,128 @@ impl RunContext<'_> {
     /// Takes the folder over, and makes all ready for the first epoch.
     fn begin(
         &self,
-        mut keeper: Committer,
+        mut committer: Committer,
         opened: OpenedInput,
-        facts: SideInputs,
+        side_inputs: SideInputs,
         shared: &Shared,
     ) -> Result<Coordinator> {
-        let Self { pipeline, model, connector, .. } = self;
-        changes::begin(&mut keeper, model)?;
+        let Self { pipeline, model, io, .. } = self;
+        changes::begin(&mut committer, model)?;
         if !shared.brief.keeps_caches && !pipeline.correction.hindsight {
-            connector.progress.inform(
+            io.progress.inform(
                 "estimator",
                 "The checkpoint is from a release with another estimator. The devices keep their drift, corrections, alarms and anchors.",
             );
         }
         // A stream's layout, and the first transaction, must be committed before any row is sent.
-        if opened.is_stream() || keeper.outlets.transactions.is_some() {
-            keeper.commit(false)?;
+        if opened.is_stream() || committer.outlets.transactional().is_some() {
+            committer.commit(false)?;
         }
-        if keeper.has_folder() {
-            keeper.folder.show_schemas(&shared.schemas, shared.brief.understanding.style, &keeper.ledger.shelf)?;
+        if committer.has_folder() {
+            committer.folder.show_schemas(&shared.schemas, shared.brief.schema.style, &committer.manifest.pending)?;
         }
-        shared.brief.printed.iter().try_for_each(|&table| {
-            keeper.outlets.print(&arrow::array::RecordBatch::new_empty(shared.schemas.of(table)))
-        })?;
-        let desk = FeedContext { book: facts.book, rejected: RejectWriter::new(shared, connector) };
-        desk.rejected.list(&facts.rejects)?;
-        let mut feed = opened.into_feed(self, shared, &desk.book, &keeper.folder.root)?;
-        feed.prepare(&desk)?;
-        let adoption =
-            (0..SHARDS).filter(|_| shared.earlier.is_some()).map(|shard| EpochInput::ForAll(Command::Adopt { shard }));
-        let urgent =
-            adoption.chain((!facts.notices.is_empty()).then_some(EpochInput::Anchors(facts.notices))).collect();
-        Ok(Coordinator::new(feed, desk, keeper, urgent, pipeline.checkpoint.interval()?, connector))
+        if let Some(table) = shared.brief.printed {
+            committer
+                .outlets
+                .print(&arrow::array::RecordBatch::new_empty(shared.schemas.of(table)), committer.manifest.epoch)?;
+        }
+        let context = FeedContext { anchor_log: side_inputs.anchor_log, rejected: RejectWriter::new(shared, io) };
+        context.rejected.list(&side_inputs.rejects)?;
+        let mut feed = opened.into_feed(self, shared, &context.anchor_log, &committer.folder.root)?;
+        feed.prepare(&context)?;
+        let mut urgent = Vec::new();
+        if shared.earlier.is_some() {
+            urgent.extend((0..SHARDS).map(|shard| EpochInput::ForAll(Command::Adopt { shard })));
+        }
+        if !side_inputs.notices.is_empty() {
+            urgent.push(EpochInput::Anchors(side_inputs.notices));
+        }
+        Ok(Coordinator::new(feed, context, committer, urgent, pipeline.checkpoint.interval()?, io))
     }
 
-    /// The last checkpoint, which holds the summary.
-    fn conclude(&self, finale: &mut FinalState, shared: &Shared, rows_earlier: u64) -> Result<RunSummary> {
-        let (FinalState { keeper: Some(keeper), ending: Some(ending), census, feed }, progress) =
-            (finale, &self.connector.progress)
-        else {
+    /// Commits the last checkpoint, which holds the summary.
+    fn conclude(&self, final_state: &mut FinalState, shared: &Shared, rows_earlier: u64) -> Result<RunSummary> {
+        let FinalState { committer: Some(committer), ending: Some(ending), totals, feed } = final_state else {
             return Err(lost());
         };
+        let progress = &self.io.progress;
         if let EndReason::Rejecting(why) = ending {
             return Err(Error::failure(why.clone()));
         }
         let stopped = matches!(ending, EndReason::Stopped | EndReason::Broken(_));
-        keeper
-            .ledger
-            .reading
-            .tally()
-            .absentees(&self.pipeline.input.devices)
-            .filter(|_| !stopped)
-            .inspect(|note| progress.note(note));
+        if !stopped && let Some(note) = committer.manifest.reading.tally().absentees(&self.pipeline.input.devices) {
+            progress.note(&note);
+        }
         if let EndReason::Unusable(why) = ending {
-            let listed =
-                keeper.publish_rejects()?.map(|table| format!("They are listed in {}; nothing else", table.display()));
+            let listed = committer
+                .publish_rejects()?
+                .map(|table| format!("They are listed in {}; nothing else", table.display()));
             return Err(Error::failure(format!("{why} {} was written.", listed.as_deref().unwrap_or("Nothing"))));
         }
-        if stopped && keeper.has_folder() && !keeper.ledger.is_resumable {
+        if stopped && committer.has_folder() && !committer.manifest.is_resumable {
             return Err(Error::failure(
                 "the run was stopped, and with checkpoint.enabled=false nothing of it is kept. The same command starts again.",
             ));
         }
-        if !census.unseen.is_empty() && !stopped {
-            census.unseen.sort();
+        if !totals.unseen.is_empty() && !stopped {
+            totals.unseen.sort();
             progress.note(&format!(
                 "There are anchors but no rows for {}. They wait; check the spelling if that is a surprise.",
-                undrift_core::text::listed(&census.unseen)
+                undrift_core::text::listed(&totals.unseen)
             ));
         }
         let mut summary =
-            RunSummary { stopped, rows_earlier, ..RunSummary::new(&keeper.ledger, census, shared.forecasts.len()) };
+            RunSummary { stopped, rows_earlier, ..committer.manifest.summarise(totals, shared.forecasts.len()) };
         summary.rank(&self.model);
-        if let Some(path) = self.pipeline.fleet.save.as_ref().filter(|_| !stopped || shared.brief.is_stream) {
+        if let Some(path) = &self.pipeline.fleet.save
+            && (!stopped || shared.brief.is_stream)
+        {
             // Devices that the run did not see stay as they were.
-            let WarmStart { fleet, devices } = std::mem::take(&mut census.warm_start);
+            let WarmStart { fleet, devices } = std::mem::take(&mut totals.warm_start);
             let devices = self.model.warm_start().devices.clone().into_iter().chain(devices).collect();
             self.model.save_with(WarmStart { fleet, devices }, path)?;
             summary.saved_model = Some(path.display().to_string());
         }
-        keeper.ledger.summary = Some(summary.clone());
-        keeper.commit(true)?;
-        if let InputProgress::Stream(read) = &keeper.ledger.reading {
-            feed.acknowledge(read, true);
-        }
-        if !keeper.ledger.webhook.is_empty() {
+        committer.manifest.summary = Some(summary.clone());
+        committer.commit(true)?;
+        feed.acknowledge(&committer.manifest.reading, true);
+        if !committer.manifest.webhook.is_empty() {
             progress.warn(
                 "webhook",
                 &format!(
                     "The webhook has not taken {} alarms. The next start sends them.",
-                    keeper.ledger.webhook.len()
+                    committer.manifest.webhook.len()
                 ),
             );
         }
         if let EndReason::Broken(why) = ending { Err(Error::failure(why.clone())) } else { Ok(summary) }
     }
 
-    /// Any process but the first holds its share of the devices, and does as it is told.
+    /// Runs a process other than the first. It holds its share of the devices, and follows the first's job spec.
     fn follow(&self, cluster: &Cluster) -> Result<RunSummary> {
-        let Self { pipeline, model, connector, .. } = self;
-        connector.halt.arm();
-        let brief = match cluster.listen()? {
-            Ok(brief) => brief,
-            Err(summary) => return Ok(summary),
+        let Self { pipeline, model, io, .. } = self;
+        io.halt.arm();
+        let spec = match cluster.listen()? {
+            Instruction::Work(spec) => *spec,
+            Instruction::Finish(summary) => return Ok(*summary),
         };
         let differences = [
-            (brief.model != model.hash(), "has another model than process 0. Give all the same file"),
+            (spec.model != model.hash(), "has another model than process 0. Give all the same file"),
             (
-                brief.settings != digest::of_value(&pipeline.deciding_settings()),
+                spec.settings != digest::of_value(&pipeline.deciding_settings()),
                 "has other settings than process 0. Give all the same pipeline",
             ),
             (
-                !pipeline.output.dir.as_deref().is_some_and(|root| is_claimed_by(root, &brief.attempt)),
+                !pipeline.output.dir.as_deref().is_some_and(|root| is_claimed_by(root, &spec.attempt)),
                 "does not see the output folder of process 0. Give all the same --out, on a shared file system",
             ),
         ];
         if let Some((_, difference)) = differences.iter().find(|(differs, _)| *differs) {
             return Err(Error::failure(format!("this process {difference}.")));
         }
-        let shared = Arc::new(Shared::new(pipeline, model, brief, &connector.progress)?);
-        Arc::new(WorkerContext::new(shared, None, connector)).execute(Some(cluster))?;
-        cluster.listen()?.err().ok_or_else(lost)
+        let shared = Arc::new(Shared::new(pipeline, model, spec, &io.progress)?);
+        Arc::new(WorkerContext::new(shared, None, io)).execute(Some(cluster))?;
+        if let Instruction::Finish(summary) = cluster.listen()? { Ok(*summary) } else { Err(lost()) }
     }
 }
 
@@ -264,7 +261,7 @@ fn lost() -> Error {
     Error::from_panic(&"the run lost its state")
 }
 
-/// Finds out before the work is done that the model could not be saved.
+/// Fails if the model could not be saved, before any work is done.
 fn protect(save: &Path, inputs: &[PathBuf]) -> Result<()> {
     let is_it =
         |input: &PathBuf| input.canonicalize().is_ok_and(|input| save.canonicalize().is_ok_and(|save| save == input));

@@ -8,8 +8,9 @@ use undrift_core::observation::network::Method;
 
 impl Pipeline {
     pub fn check_fit(&self, model: &Model) -> Result<()> {
-        let (belief, gains) = (model.observation(), &self.gains);
-        let parts = || belief.coupling.iter().flat_map(|law| law.parts.iter().map(move |part| (law, part)));
+        let observation = model.observation();
+        let gains = &self.gains;
+        let parts = || observation.coupling.iter().flat_map(|law| law.parts.iter().map(move |part| (law, part)));
         let has_block = |names: &Vec<String>| {
             parts().any(|(law, part)| {
                 let is_named = |&place: &usize| names.contains(&model.channels()[law.columns[place]]);
@@ -18,11 +19,11 @@ impl Pipeline {
         };
         let cross_talk = MixingTerm::CrossTalk { rank: gains.cross_talk };
         // A model is linear if its network could not be trained, whichever method was asked for.
-        let mut methods = belief.groups.iter().filter_map(|group| Some(group.nonlinear.as_ref()?.method));
+        let mut methods = observation.groups.iter().filter_map(|group| Some(group.nonlinear.as_ref()?.method));
         let rules = [
             (gains.blocks.iter().all(has_block), "gains.blocks"),
             (gains.cross_talk == 0 || parts().any(|(_, part)| *part == cross_talk), "gains.cross_talk"),
-            (!gains.shared || belief.groups.iter().all(|group| group.shares_gain), "gains.shared"),
+            (!gains.shared || observation.groups.iter().all(|group| group.shares_gain), "gains.shared"),
             (self.belief.method == Method::Auto || methods.all(|method| method == self.belief.method), "belief.method"),
         ];
         rules.into_iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, key)| {

@@ -95,8 +95,8 @@ impl SettingsLayers {
         Ok(())
     }
 
-    /// librdkafka's are all text, so a password such as 007 stays as it is. It goes last, to beat the
-    /// same property in any other spelling.
+    /// Sets one of librdkafka's properties. They are all text, so a password such as 007 stays as it is. The property
+    /// is moved to the end, so that it overrides any other spelling of itself.
     fn set_property(&mut self, section: &str, property: &str, text: &str) {
         self.0[section].as_object_mut().into_iter().for_each(|properties| _ = properties.shift_remove(property));
         self.set(&[section, property], text);
@@ -137,9 +137,9 @@ impl SettingsLayers {
     /// Lays tables of settings over those there are.
     pub fn merge(&mut self, settings: &Value, place: &str) -> Result<()> {
         fn merge(under: &mut Value, over: &Value) {
-            match over.as_object().filter(|_| under.is_object()) {
-                Some(table) => table.iter().for_each(|(key, value)| merge(&mut under[key], value)),
-                None => *under = over.clone(),
+            match over.as_object() {
+                Some(table) if under.is_object() => table.iter().for_each(|(key, value)| merge(&mut under[key], value)),
+                _ => *under = over.clone(),
             }
         }
         merge(&mut self.0, settings);

@@ -6,14 +6,15 @@ pub mod operation;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use operation::{CheckpointSettings, ClusterSettings, LONGEST_INTERVAL, MOST_WORKERS, MonitorSettings, RunSettings};
-use undrift_connectors::kafka::TopicAddress;
 use undrift_connectors::outlets::Routes;
+use undrift_connectors::sink::WriteOptions;
 use undrift_core::device::settings::{
     AlarmSettings, AnchorSettings, CorrectionSettings, DeviceSettings, SettingsByChannel,
 };
@@ -42,9 +43,9 @@ pub struct Pipeline {
     pub model: Option<PathBuf>,
     pub input: InputSettings,
     pub stream: StreamSettings,
-    /// For every connection to Kafka.
+    /// librdkafka's properties for every connection to Kafka.
     pub kafka: KafkaSettings,
-    /// For the topics that are written, over those of `kafka`.
+    /// librdkafka's properties for the topics that are written. They override those of `kafka`.
     pub kafka_output: KafkaSettings,
     pub anchors: AnchorSettings,
     pub train: TrainSettings,
@@ -123,7 +124,8 @@ impl Pipeline {
             return Err(needed("input", "--input INPUT", "input.paths"));
         }
         self.model()?;
-        let (routes, is_exact) = (Routes::new(&self.output)?, self.output.delivery == Delivery::ExactlyOnce);
+        let routes = Routes::new(&self.output)?;
+        let is_exact = self.output.delivery == Delivery::ExactlyOnce;
         // Only a filter between two pipes can do without checkpoints.
         let is_filter =
             routes.stdout.is_some() && !is_exact && self.checkpoint.from.is_none() && self.cluster.process.is_none();
@@ -135,19 +137,7 @@ impl Pipeline {
                 "brokers end a transaction that lasts too long, so with exactly_once, checkpoint.interval must be at most 5min.",
             ));
         }
-        let is_read = |address: &TopicAddress| {
-            self.input
-                .paths
-                .iter()
-                .chain(&self.anchors.paths)
-                .any(|input| TopicAddress::parse(input).is_ok_and(|input| input == *address))
-        };
-        if let Some((_, address)) = routes.topics.iter().find(|(_, address)| is_read(address)) {
-            return Err(Error::usage(format!(
-                "the topic `{}` is both read and written, so the run would feed on itself. Write to another.",
-                address.topic
-            )));
-        }
+        routes.check_not_read(self.input.paths.iter().chain(&self.anchors.paths))?;
         if is_exact && !self.checkpoint.enabled {
             return Err(Error::usage(
                 "a transaction is committed by a checkpoint, so checkpoint.enabled cannot be false. Leave it out.",
@@ -171,6 +161,12 @@ impl Pipeline {
         }
     }
 
+    /// A transaction lasts from one checkpoint to the next, so it is allowed two intervals and a minute.
+    pub fn write_options<'a>(&'a self, run: &'a str) -> Result<WriteOptions<'a>> {
+        let transaction_timeout = 2 * self.checkpoint.interval()?.unwrap_or(LONGEST_INTERVAL) + Duration::from_secs(60);
+        Ok(WriteOptions { output: &self.output, kafka_output: &self.kafka_output, run, transaction_timeout })
+    }
+
     pub fn device_settings(&self) -> DeviceSettings {
         let Self { correction, channels, alarms, anchors, fleet, particles, aforl, tuning, .. } = self.clone();
         DeviceSettings { correction, channels, alarms, anchors, fleet, particles, aforl, tuning }
@@ -179,7 +175,8 @@ impl Pipeline {
     /// The settings that bear on a run's results, by key. Those at their default are left out, so
     /// that a release which adds one can go on from an earlier one's checkpoint.
     pub fn deciding_settings(&self) -> BTreeMap<String, String> {
-        let (mut own, usual) = (self.flattened(), Self::default().flattened());
+        let mut own = self.flattened();
+        let usual = Self::default().flattened();
         own.retain(|key, value| {
             usual.get(key) != Some(value)
                 && !((key.starts_with("channels.") || key.starts_with("input.columns."))
@@ -195,10 +192,8 @@ impl Pipeline {
                 None => _ = all.insert(key[..key.len() - 1].to_owned(), value.to_string()),
             }
         }
-        let (input, fleet) = (
-            InputSettings { paths: Vec::new(), ..self.input.clone() },
-            FleetSettings { forecasts: Vec::new(), save: None, ..self.fleet.clone() },
-        );
+        let input = InputSettings { paths: Vec::new(), ..self.input.clone() };
+        let fleet = FleetSettings { forecasts: Vec::new(), save: None, ..self.fleet.clone() };
         let OutputSettings { raw, standard_errors, covariance, files, by_date, nanoseconds, .. } = &self.output;
         let StreamSettings { path, fields, device_from_key, time_from_message, .. } = &self.stream;
         let deciding = json!({

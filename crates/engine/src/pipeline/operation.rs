@@ -10,7 +10,7 @@ use undrift_core::error::{Error, Result};
 use undrift_formats::settings::DurationSetting;
 
 pub const MOST_WORKERS: usize = 256;
-/// Between checkpoints, unless the user says otherwise. Twice this is within what a transaction may last.
+/// The longest default interval between checkpoints. A broker lets a transaction last for twice this time.
 pub const LONGEST_INTERVAL: Duration = Duration::from_secs(300);
 
 /// What a run may use of the machine.
@@ -29,9 +29,9 @@ pub struct RunSettings {
 pub struct CheckpointSettings {
     /// Without checkpoints, a run on files starts again after a crash, and no files can be added to it.
     pub enabled: bool,
-    /// The time between them; by default ten seconds, or up to five minutes where the state is large.
+    /// The time between checkpoints. The default is ten seconds, or up to five minutes if the state is large.
     pub interval: Option<DurationSetting>,
-    /// How many are kept.
+    /// The number of checkpoints that are kept.
     pub keep: usize,
     /// Another folder's checkpoint, from which this one starts.
     pub from: Option<PathBuf>,
@@ -41,9 +41,9 @@ pub struct CheckpointSettings {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ClusterSettings {
-    /// How many there are; by default, as many as `hosts`, or one.
+    /// The number of processes. The default is the number of `hosts`, or one.
     pub processes: Option<usize>,
-    /// Which of them this is, from 0.
+    /// The number of this process, counted from 0.
     pub process: Option<usize>,
     /// The `HOST:PORT` at which each listens; by default, 127.0.0.1 with the ports from 2101 on.
     pub hosts: Vec<String>,
@@ -62,7 +62,7 @@ impl RunSettings {
         self.workers.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from).min(MOST_WORKERS))
     }
 
-    /// Lends the workers to whatever `work` does in parallel.
+    /// Runs `work` in a rayon pool with one thread for each worker.
     pub fn in_parallel<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let heed = undrift_runtime::interrupt::heritage();
         let threads =

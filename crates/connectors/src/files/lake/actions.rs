@@ -3,13 +3,15 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::Read;
+use std::path::Path;
 
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use crate::files::listing::ListedFile;
+use super::root::FileLocation;
 use undrift_core::error::{Error, Result};
 
 /// A checkpoint also has each file's statistics, and the files that were removed.
@@ -95,21 +97,22 @@ fn json_of_parquet(file: File) -> std::result::Result<Vec<u8>, Box<dyn std::erro
     Ok(writer.into_inner())
 }
 
-pub fn read(mut file: ListedFile) -> Result<Vec<Action>> {
-    file.fetch()?;
-    let unreadable = |cause| Error::reading(&file.path, cause);
+pub fn read(location: &FileLocation) -> Result<Vec<Action>> {
+    let name = location.name();
+    let mut file = location.open()?;
     let damaged = |cause: &dyn std::fmt::Display| {
         Error::failure(format!(
-            "{}, which is part of a Delta table's log, is truncated or damaged ({cause}). Restore it, or copy the table again.",
-            file.name
+            "{name}, which is part of a Delta table's log, is truncated or damaged ({cause}). Restore it, or copy the table again."
         ))
     };
-    let text = if file.name.ends_with(".parquet") {
-        json_of_parquet(File::open(&file.path).map_err(unreadable)?).map_err(|cause| damaged(&cause))?
+    let text = if name.ends_with(".parquet") {
+        json_of_parquet(file).map_err(|cause| damaged(&cause))?
     } else {
-        std::fs::read(&file.path).map_err(unreadable)?
+        let mut text = Vec::new();
+        file.read_to_end(&mut text).map_err(|cause| Error::reading(Path::new(&name), cause))?;
+        text
     };
-    if text.is_empty() && file.name.ends_with(".json") {
+    if text.is_empty() && name.ends_with(".json") {
         return Err(damaged(&"it is empty"));
     }
     serde_json::Deserializer::from_slice(&text)

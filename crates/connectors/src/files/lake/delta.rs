@@ -7,8 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::actions::{self, Action, DataFile, DeltaMetadata, FileAction, Protocol};
-use super::{DELTA_LOG, TableRoot};
-use crate::files::listing::ListedFile;
+use super::root::{DELTA_LOG, TableRoot};
 use undrift_core::error::{Error, Result};
 use undrift_formats::read::local::PartitionValue;
 
@@ -88,7 +87,7 @@ impl DeltaLog {
 }
 
 fn read(root: &TableRoot, (name, bytes): &(String, u64)) -> Result<Vec<Action>> {
-    actions::read(root.file(&format!("{DELTA_LOG}/{name}"), *bytes))
+    actions::read(&root.file(&format!("{DELTA_LOG}/{name}"), *bytes))
 }
 
 /// The state of a table while its log is replayed.
@@ -176,10 +175,8 @@ impl DeltaTable {
         Ok(Self { root, id: metadata.id, version, partition_columns, files: replay.files, log })
     }
 
-    pub fn member(self: &Arc<Self>, file: DataFile, is_of_whole: bool) -> ListedFile {
-        let mut input = self.root.file(&file.path, file.bytes);
-        input.context.member = Some(DeltaFile { table: self.clone(), file, is_of_whole });
-        input
+    pub fn member(self: &Arc<Self>, file: DataFile, is_of_whole: bool) -> DeltaFile {
+        DeltaFile { table: self.clone(), file, is_of_whole }
     }
 
     /// In the order in which they were written.
@@ -187,7 +184,7 @@ impl DeltaTable {
         self: &Arc<Self>,
         files: impl Iterator<Item = (&'a String, &'a FileAction)>,
         is_of_whole: bool,
-    ) -> Result<Vec<ListedFile>> {
+    ) -> Result<Vec<DeltaFile>> {
         let mut files = Vec::from_iter(files);
         files.sort_by_key(|(_, add)| add.modification_time);
         let member = |(path, add): (&String, &FileAction)| {
@@ -208,14 +205,14 @@ impl DeltaTable {
     }
 
     /// The table's files at this path, or in this folder if it is empty or ends in `/`.
-    pub fn files_at(self: &Arc<Self>, within: &str) -> Result<Vec<ListedFile>> {
+    pub fn files_at(self: &Arc<Self>, within: &str) -> Result<Vec<DeltaFile>> {
         let is_folder = within.is_empty() || within.ends_with('/');
         let is_there = |path: &str| if is_folder { path.starts_with(within) } else { path == within };
         let files = self.files.range(within.to_owned()..).take_while(|(path, _)| is_there(path));
         self.members(files, within.is_empty())
     }
 
-    /// If so, none of the rows in these files can be in another file too.
+    /// Whether the table still has all these files. If so, none of their rows can be in another file too.
     pub fn has_all(&self, paths: &HashSet<String>) -> bool {
         paths.iter().all(|path| self.files.contains_key(path))
     }
@@ -230,7 +227,7 @@ impl DeltaTable {
 
     /// The files that hold the rows which were added after a version, and no others. Where a compaction has
     /// mixed new rows with old ones, these are the files that it replaced.
-    pub fn files_since(self: &Arc<Self>, version: u64) -> Result<Vec<ListedFile>> {
+    pub fn files_since(self: &Arc<Self>, version: u64) -> Result<Vec<DeltaFile>> {
         if version > self.version {
             return Err(self.cannot_follow(&format!("they are of version {version}, which its log no longer reaches")));
         }
@@ -265,12 +262,12 @@ impl StoredDeltaFile {
 }
 
 impl DeltaFile {
-    pub fn receipt(&self) -> StoredDeltaFile {
+    pub fn stored(&self) -> StoredDeltaFile {
         let version = self.is_of_whole.then_some(self.table.version);
         StoredDeltaFile { table: self.table.id.clone(), version, file: self.file.clone() }
     }
 
-    /// The log has them, whatever the file's folders are called. Empty text is a missing value.
+    /// The partition values come from the log, whatever the file's folders are called. Empty text is a missing value.
     pub fn partition_values(&self) -> impl Iterator<Item = PartitionValue> {
         self.table.partition_columns.iter().map(|(name, is_whole_number)| PartitionValue {
             name: name.clone(),

@@ -3,6 +3,7 @@
 //! `object_store` finds the credentials and signs the requests. Its own client is not used, because its paths cannot
 //! spell every key: one with `//` fails a whole listing, and a folder's marker loses its `/`.
 
+pub mod connector;
 mod profile;
 pub mod search;
 
@@ -11,6 +12,7 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::BlockingRetryable;
 use object_store::ClientConfigKey;
 use object_store::aws::{AmazonS3ConfigKey as Key, AwsAuthorizer, AwsCredentialProvider};
 use object_store::client::{HttpClient, HttpConnector, HttpRequestBody, HttpResponse, ReqwestConnector};
@@ -22,9 +24,9 @@ use ureq::http::{Request, StatusCode, header};
 use undrift_core::error::{Error, Result};
 
 pub const SCHEME: &str = "s3://";
-/// A request fails when nothing has come for so long, however long it has taken.
+/// A request fails when nothing has come for this long, however long it has taken.
 const SILENCE: &str = "30s";
-/// So many attempts in a row may bring nothing. The pause between them doubles.
+/// A request is given up after this many attempts in a row that bring nothing. The pause between them doubles.
 const ATTEMPTS: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// What a signed query spells with `%`, and the same for a path.
@@ -114,15 +116,13 @@ fn text_of(response: &HttpResponse, name: &str) -> Option<String> {
 }
 
 /// Repeats the attempt while the link is at fault.
-fn persist<T>(mut attempt: impl FnMut() -> std::result::Result<T, S3Error>) -> std::result::Result<T, S3Error> {
-    for failures in 0..ATTEMPTS - 1 {
-        match attempt() {
-            Err(S3Error::Link(_)) => std::thread::sleep(FIRST_PAUSE * 2_u32.pow(failures)),
-            outcome => return outcome,
-        }
+fn persist<T>(attempt: impl FnMut() -> std::result::Result<T, S3Error>) -> std::result::Result<T, S3Error> {
+    let pauses = (0..ATTEMPTS - 1).map(|failures| FIRST_PAUSE * 2_u32.pow(failures));
+    let sleep = |pause| {
+        std::thread::sleep(pause);
         undrift_runtime::interrupt::point();
-    }
-    attempt()
+    };
+    attempt.retry(pauses).sleep(sleep).when(|error| matches!(error, S3Error::Link(_))).call()
 }
 
 impl Bucket {
@@ -251,7 +251,7 @@ impl Bucket {
         }
     }
 
-    /// It needs no right to list.
+    /// Describes one object. This needs no right to list the bucket.
     pub fn object(self: &Arc<Self>, key: &str) -> std::result::Result<Object, S3Error> {
         let response = persist(|| self.runtime.block_on(self.send(self.request(key).method("HEAD"))))?;
         let bytes = text_of(&response, "content-length").and_then(|length| length.parse().ok());

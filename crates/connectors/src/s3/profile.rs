@@ -46,7 +46,7 @@ fn read(variable_name: &str, usual: &str, headings: &[&str]) -> Option<HashMap<S
     section(&std::fs::read_to_string(path?).ok()?, headings)
 }
 
-/// Later ones beat earlier ones.
+/// The client's settings. A later one overrides an earlier one.
 pub fn settings() -> Result<Vec<(Key, String)>> {
     let variables = std::env::vars_os().filter_map(|(name, value)| {
         let key = name.to_str().filter(|name| name.starts_with("AWS_"))?.to_lowercase().parse().ok()?;

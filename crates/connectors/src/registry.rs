@@ -1,0 +1,60 @@
+//! The list of connectors, and the lookup of an address in it.
+
+use crate::connector::{Connector, InputAccess, OutputAccess, scheme};
+use crate::source::StreamInput;
+use undrift_core::error::{Error, Result};
+
+pub(crate) const CONNECTORS: &[Connector] = &[
+    crate::files::CONNECTOR,
+    crate::s3::connector::CONNECTOR,
+    crate::kafka::connector::CONNECTOR,
+    crate::stdio::CONNECTOR,
+    crate::webhook::CONNECTOR,
+    #[cfg(test)]
+    crate::tests::CONNECTOR,
+];
+
+fn find(address: &str) -> Option<&'static Connector> {
+    CONNECTORS.iter().find(|connector| connector.takes(address))
+}
+
+pub(crate) fn input(address: &str) -> Option<InputAccess> {
+    find(address)?.input
+}
+
+/// How a table is sent to this address. If no connector can, the address is checked as a mistyped Kafka topic.
+pub(crate) fn output(address: &str) -> OutputAccess {
+    match find(address).and_then(|connector| connector.output) {
+        None | Some(OutputAccess::Alarms(_)) => crate::kafka::connector::OUTPUT,
+        Some(access) => access,
+    }
+}
+
+pub fn is_topic(address: &str) -> bool {
+    matches!(input(address), Some(InputAccess::Topics(_)))
+}
+
+/// The topics among these inputs, as one stream.
+pub fn topics(inputs: &[String]) -> Result<Option<StreamInput>> {
+    let mut stream = None;
+    for address in inputs {
+        let Some(InputAccess::Topics(factory)) = input(address) else { continue };
+        factory.check(address)?;
+        let StreamInput { addresses, .. } = stream.get_or_insert(StreamInput { factory, addresses: Vec::new() });
+        if addresses.first().is_some_and(|first| scheme(first) != scheme(address)) {
+            return Err(Error::usage("the topics are on different kinds of broker. Name the same brokers for all."));
+        }
+        addresses.push(address.clone());
+    }
+    Ok(stream)
+}
+
+/// The pipe among these inputs, if it holds messages. This waits for the pipe's first bytes.
+pub fn pipe(inputs: &[String]) -> Option<StreamInput> {
+    inputs.iter().find_map(|address| match input(address)? {
+        InputAccess::Pipe { factory, holds_messages } if holds_messages() => {
+            Some(StreamInput { factory, addresses: vec![address.clone()] })
+        }
+        _ => None,
+    })
+}

@@ -1,0 +1,168 @@
+//! The interface between a run and a stream of messages.
+//!
+//! Every checkpoint stores the source's [position](Source::position), and the source is
+//! [told](Source::acknowledge) once that checkpoint has committed. A source that can replay is opened at the stored
+//! position after a crash, so each message counts exactly once. A source that cannot replay confirms messages to its
+//! broker only when it is told, so each counts at least once.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::compute::kernels::cast_utils::string_to_timestamp_nanos;
+use ciborium::Value;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use undrift_core::error::{Error, Result};
+use undrift_formats::context::IoContext;
+use undrift_formats::message::batch::Messages;
+use undrift_formats::message::partition::Partition;
+
+/// An open stream. It calls `Halt::wake` when it has new messages.
+pub trait Source: Send {
+    /// The parts of the stream that could be read independently. More may appear while it is read.
+    fn splits(&self) -> Vec<Split>;
+
+    /// Adds the messages that are available now, until `into` holds about `most`.
+    fn read(&mut self, into: &mut Messages, most: usize) -> Result<()>;
+
+    fn has_ended(&self) -> bool;
+
+    /// The position after the last message that [`Source::read`] has given.
+    fn position(&self) -> SourcePosition;
+
+    /// A committed checkpoint now holds this position. After the last checkpoint, the process may exit at once.
+    fn acknowledge(&self, _: &SourcePosition, _is_last: bool) {}
+
+    /// A time, in milliseconds since 1970, before which every message has been given.
+    fn complete_until(&self) -> Option<i64>;
+
+    /// Whether it has received messages that it has not given yet, and could not receive again. A run that is asked
+    /// to stop reads those first.
+    fn is_holding(&self) -> bool {
+        false
+    }
+
+    /// Whether the position is still valid after [`Source::read`] has failed, so that it may be committed.
+    fn fails_cleanly(&self) -> bool {
+        false
+    }
+
+    /// Tells the user how the messages after a committed position can be read again.
+    fn replay_advice(&self, _committed: &SourcePosition) -> String {
+        "the same command reads them again".to_owned()
+    }
+
+    /// About how many messages are waiting to be read.
+    fn lag(&self) -> i64 {
+        self.splits().iter().map(|split| split.lag).sum()
+    }
+}
+
+/// A part of a stream whose messages are in order.
+pub struct Split {
+    /// As in the envelopes of its messages.
+    pub partition: Option<Arc<Partition>>,
+    /// About how many messages are waiting. A source that cannot replay must give zero, since a run may pass over a
+    /// backlog in search of the first row and then open the source again.
+    pub lag: i64,
+}
+
+/// How far a stream has been read. Each connector stores a value under a name of its own, and nothing else looks
+/// inside that value. The values are durable: the rules for stored fields apply to their types.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct SourcePosition(BTreeMap<String, Value>);
+
+impl SourcePosition {
+    pub fn new(name: &str, value: &impl Serialize) -> Self {
+        let value = Value::serialized(value).expect("a position is plain data");
+        Self(BTreeMap::from([(name.to_owned(), value)]))
+    }
+
+    /// Gives the default if nothing is stored under this name.
+    pub fn get<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T> {
+        self.0.get(name).map_or_else(|| Ok(T::default()), Value::deserialized).map_err(|cause| {
+            Error::failure(format!(
+                "the checkpoint's position in its {name} cannot be read: {cause}. Unless it is damaged, it is from a newer release: upgrade undrift."
+            ))
+        })
+    }
+
+    /// Whether another connector has stored anything. Version 1 has an empty value for the connector that it did not use.
+    pub fn has_other_than(&self, name: &str) -> bool {
+        let is_empty = |value: &Value| value.is_null() || value.as_map().is_some_and(Vec::is_empty);
+        self.0.iter().any(|(other, value)| other != name && !is_empty(value))
+    }
+}
+
+/// Opens one connector's streams.
+pub trait SourceFactory: Sync {
+    /// Fails if the address is malformed. It makes no connection.
+    fn check(&self, _address: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// What error messages and the `rejected` table call the stream.
+    fn name(&self, addresses: &[String]) -> String {
+        addresses.join(", ")
+    }
+
+    /// Whether these addresses continue the stream that the position is from.
+    fn continues(&self, addresses: &[String], position: &SourcePosition) -> Result<bool>;
+
+    fn open(&self, addresses: &[String], options: ReadOptions<'_>, io: &IoContext) -> Result<Box<dyn Source>>;
+}
+
+#[derive(Clone, Copy)]
+pub struct ReadOptions<'a> {
+    pub position: &'a SourcePosition,
+    /// Where to begin in the topics that `position` does not cover.
+    pub start: StartOffset,
+    /// Whether the source ends once it has given what the stream holds now.
+    pub is_bounded: bool,
+}
+
+/// Addresses of one connector that are read as one stream.
+pub struct StreamInput {
+    pub(crate) factory: &'static dyn SourceFactory,
+    pub addresses: Vec<String>,
+}
+
+impl StreamInput {
+    pub fn name(&self) -> String {
+        self.factory.name(&self.addresses)
+    }
+
+    pub fn continues(&self, position: &SourcePosition) -> Result<bool> {
+        self.factory.continues(&self.addresses, position)
+    }
+
+    pub fn open(&self, options: ReadOptions<'_>, io: &IoContext) -> Result<Box<dyn Source>> {
+        self.factory.open(&self.addresses, options, io)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum StartOffset {
+    Beginning,
+    End,
+    /// In milliseconds since 1970.
+    Time(i64),
+}
+
+impl StartOffset {
+    pub fn parse(text: Option<&str>) -> Result<Self> {
+        match text {
+            None | Some("beginning" | "earliest") => Ok(Self::Beginning),
+            Some("end" | "latest") => Ok(Self::End),
+            Some(time) => {
+                string_to_timestamp_nanos(time).map(|time| Self::Time((time / 1_000_000).max(0))).map_err(|_| {
+                    Error::usage(format!(
+                        "--start `{time}` cannot be read. Give beginning, end, or a time such as 2026-03-01T08:00:00Z."
+                    ))
+                })
+            }
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! How a run has understood its input. Every start in one folder keeps to it.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, Field, Schema};
+use serde::{Deserialize, Serialize};
+
+use undrift_core::error::Result;
+use undrift_core::model::roles::Roles;
+use undrift_formats::columns::Columns;
+use undrift_formats::header::{Column, Header};
+use undrift_formats::settings::input::InputSettings;
+use undrift_formats::wire::WireBatch;
+use undrift_formats::write::style::OutputStyle;
+
+/// The input's columns and their roles, which decide the tables' columns.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct InputSchema {
+    pub roles: Roles,
+    /// Two empty batches: one with the type that holds all of each column's values, and one with the type of most.
+    types: [WireBatch; 2],
+    /// The input settings, with all that was found out, as JSON.
+    settings: String,
+    #[serde(default)]
+    pub style: OutputStyle,
+}
+
+impl InputSchema {
+    pub fn new(columns: &[Column], roles: Roles, settings: &InputSettings) -> Self {
+        let batch = |of: fn(&Column) -> &DataType| {
+            let fields =
+                Vec::from_iter(columns.iter().map(|column| Field::new(&column.name, of(column).clone(), true)));
+            RecordBatch::new_empty(Arc::new(Schema::new(fields))).into()
+        };
+        let settings = InputSettings { paths: Vec::new(), ..settings.clone() }.to_json().to_string();
+        Self {
+            roles,
+            settings,
+            style: OutputStyle::default(),
+            types: [batch(|column| &column.data_type), batch(|column| &column.mostly)],
+        }
+    }
+
+    pub fn header(&self) -> Header {
+        let [all, most] = self.types.each_ref().map(|types| types.batch.schema_ref().fields());
+        let column = |(all, most): (&Arc<Field>, &Arc<Field>)| Column {
+            mostly: most.data_type().clone(),
+            ..Column::new(all.name(), all.data_type().clone())
+        };
+        Header::new("the input", all.iter().zip(most).map(column).collect())
+    }
+
+    pub fn settings(&self) -> Result<InputSettings> {
+        InputSettings::from_json(&self.settings)
+    }
+
+    pub fn columns(&self) -> Result<Columns> {
+        Columns::new(&[self.header()], self.roles.clone(), &self.settings()?)
+    }
+}

@@ -1,0 +1,100 @@
+//! Batches of undecoded messages, as a source gives them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::partition::Partition;
+use crate::rejects::{Reject, RejectReason};
+
+/// The largest message, which is also the longest line.
+pub const MOST_BYTES: usize = 16 << 20;
+/// A source stops filling a batch once it holds this many bytes.
+pub const BATCH_BYTES: usize = 4 << 20;
+
+/// Where a message is from.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Envelope {
+    /// `None` for a line of standard input, whose number is then the offset.
+    pub partition: Option<Arc<Partition>>,
+    pub offset: i64,
+    /// In milliseconds since 1970.
+    pub timestamp: Option<i64>,
+}
+
+/// Some messages in their order, in one buffer.
+#[derive(Default)]
+pub struct Messages {
+    bytes: Vec<u8>,
+    entries: Vec<MessageSpan>,
+    /// The number of further messages that were dropped because they had been read already.
+    pub repeats: u64,
+}
+
+/// Where a message's key and payload lie in the batch's buffer.
+struct MessageSpan {
+    envelope: Envelope,
+    key: Range<usize>,
+    payload: Range<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Message<'a> {
+    pub envelope: &'a Envelope,
+    /// The key and the payload are empty if the message has none.
+    pub key: &'a [u8],
+    pub payload: &'a [u8],
+}
+
+impl Messages {
+    pub fn push(&mut self, envelope: Envelope, key: &[u8], payload: &[u8]) {
+        let [key, payload] = [key, payload].map(|part| {
+            self.bytes.extend_from_slice(part);
+            self.bytes.len() - part.len()..self.bytes.len()
+        });
+        self.entries.push(MessageSpan { envelope, key, payload });
+    }
+
+    pub fn append(&mut self, later: Self) {
+        if self.is_empty() {
+            *self = later;
+        } else {
+            later.iter().for_each(|message| self.push(message.envelope.clone(), message.key, message.payload));
+            self.repeats += later.repeats;
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty() && self.repeats == 0
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub fn get(&self, index: usize) -> Message<'_> {
+        let MessageSpan { envelope, key, payload } = &self.entries[index];
+        Message { envelope, key: &self.bytes[key.clone()], payload: &self.bytes[payload.clone()] }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Message<'_>> {
+        (0..self.len()).map(|index| self.get(index))
+    }
+}
+
+impl Message<'_> {
+    /// Whether the message is a tombstone, or nothing but white space.
+    pub fn is_blank(self) -> bool {
+        self.payload.trim_ascii().is_empty()
+    }
+
+    pub fn reject(self, flaw: RejectReason) -> Reject {
+        let Envelope { partition, offset, .. } = self.envelope;
+        Reject { partition: partition.clone(), position: *offset as u64, flaw, original: self.payload.to_vec() }
+    }
+}
