@@ -76,7 +76,7 @@ impl Job {
     }
 
     fn attend(&self, work: impl FnOnce() -> Result<Value>) -> Result<String> {
-        interrupt::heeding(&self.halt, work).map(|result| result.to_string())
+        interrupt::interruptible(&self.halt, work).map(|result| result.to_string())
     }
 }
 

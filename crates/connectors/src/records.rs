@@ -10,13 +10,13 @@ use arrow::datatypes::DataType;
 use crate::files::listing::{ListedFile, Listing};
 use undrift_core::error::{Error, Result};
 use undrift_core::text::{listed, unknown_name};
-use undrift_formats::columns::ONLY_DEVICE;
 use undrift_formats::context::IoContext;
-use undrift_formats::header::Header;
-use undrift_formats::normalise::reject;
-use undrift_formats::read::{Chunk, Projection};
-use undrift_formats::rejects::{Parsed, Reject, RejectReason, RowLocation, flaw, flaw_in};
-use undrift_formats::text_values::{is_missing, number, plain_integer};
+use undrift_formats::read::chunk::{Chunk, Projection};
+use undrift_formats::table::columns::ONLY_DEVICE;
+use undrift_formats::table::header::Header;
+use undrift_formats::table::normalise::reject;
+use undrift_formats::table::rejects::{Parsed, Reject, RejectReason, RowLocation, rejection, rejection_of};
+use undrift_formats::values::text::{is_missing, number, plain_integer};
 
 const CHUNK_ROWS: usize = 65_536;
 
@@ -207,7 +207,7 @@ impl RecordFile {
 
 impl<'a> Record<'a> {
     pub fn place(self) -> RowLocation {
-        let Reject { partition, position, .. } = self.sheet.chunk.origin.reject(self.row, flaw(""), Vec::new);
+        let Reject { partition, position, .. } = self.sheet.chunk.origin.reject(self.row, rejection(""), Vec::new);
         RowLocation { source: self.file.name().to_owned(), partition, position }
     }
 
@@ -239,15 +239,15 @@ impl<'a> Record<'a> {
         match self.numbers(column)?.as_deref() {
             None => Ok(None),
             Some(&[number]) => Ok(Some(number)),
-            Some(_) => Err(flaw(format!("`{column}` is a list, and not one number"))),
+            Some(_) => Err(rejection(format!("`{column}` is a list, and not one number"))),
         }
     }
 
     /// A list, a list of lists, text such as `[1, 2]`, or one number. A hole in a list is NaN.
     pub fn numbers(self, column: &str) -> Parsed<Option<Vec<f64>>> {
         if let Some(items) = self.items(column) {
-            let values =
-                undrift_formats::floats(&items).map_err(|_| flaw(format!("`{column}` is not a list of numbers")))?;
+            let values = undrift_formats::table::cells::floats(&items)
+                .map_err(|_| rejection(format!("`{column}` is not a list of numbers")))?;
             return Ok(Some(values.to_vec()));
         }
         let Some(text) = self.value(column) else { return Ok(None) };
@@ -258,7 +258,7 @@ impl<'a> Record<'a> {
             }
             false => number(text, self.decimal_comma(column)).map(|value| vec![value]),
         };
-        values.map(Some).ok_or_else(|| flaw_in(format!("`{column}` is not a number"), text))
+        values.map(Some).ok_or_else(|| rejection_of(format!("`{column}` is not a number"), text))
     }
 
     /// A list, or text such as `["a", "b"]`.

@@ -9,8 +9,6 @@ use crate::report::WorkerReport;
 use crate::shift::ShiftDetector;
 use crate::summary::{Attention, WorkerCounts};
 use crate::update;
-pub use crate::update::DeviceUpdate; // SHIM
-pub use crate::update::PackedSufficientStats; // SHIM
 use undrift_core::device::alarms::AlarmKind;
 use undrift_core::forecast::Cohort;
 use undrift_core::forecast::settings::FleetSettings;

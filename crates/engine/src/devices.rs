@@ -80,7 +80,8 @@ impl Devices {
         {
             blob.read(&shared.checkpoints, |name, entry| {
                 if owner(name, worker.peers) == worker.index && !states.contains_key(name) {
-                    let stored: StoredDeviceState = entry.decode(|bytes| version1::keyed(bytes, &setup.places))?;
+                    let stored: StoredDeviceState =
+                        entry.decode(|bytes| version1::device_state(bytes, &setup.places))?;
                     let state = stored.restore(setup, name, shared.brief.keeps_caches);
                     states.insert(name.into(), state.map_err(|cause| entry.damaged(cause))?.listening(&shared));
                     if states.len().is_multiple_of(CHECKED_DEVICES) {

@@ -15,7 +15,7 @@ use crate::operators::{EpochStream, NoOutput};
 use crate::protocol::TICKS;
 use crate::worker_context::WorkerContext;
 use undrift_core::error::Result;
-use undrift_formats::wire::WireBatch;
+use undrift_formats::table::wire::WireBatch;
 use undrift_formats::write::tables::OutputTable;
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 
 use undrift_core::numeric::stable_hash;
-use undrift_formats::episode_id::EpisodeId;
+use undrift_formats::table::episode_id::EpisodeId;
 
 /// A stream has no end, so only this many runs of numbers, and as many other episodes, are remembered.
 const REMEMBERED: usize = 256;

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use undrift_core::device::anchors::ReceivedAnchor;
 use undrift_core::error::Result;
 use undrift_core::numeric::stable_hash;
-use undrift_formats::columns::DEVICE;
-use undrift_formats::wire::WireBatch;
+use undrift_formats::table::columns::DEVICE;
+use undrift_formats::table::wire::WireBatch;
 
 /// An epoch spans this many of timely's logical times. Reports take those after the first, so that a checkpoint does
 /// not change how many epochs pass before the fleet's statistics are used.

@@ -11,9 +11,9 @@ use crate::summary::WorkerCounts;
 use undrift_core::calibration::Status;
 use undrift_core::device::setup::Setup;
 use undrift_core::error::Result;
-use undrift_formats::columns::{DEVICE, EPISODE, FIRST_CARRIED, NON_FINITE, STAMP};
-use undrift_formats::episode_id::EpisodeIds;
-use undrift_formats::observations::Observations;
+use undrift_formats::table::columns::{DEVICE, EPISODE, FIRST_CARRIED, NON_FINITE, STAMP};
+use undrift_formats::table::episode_id::EpisodeIds;
+use undrift_formats::table::observations::Observations;
 use undrift_formats::write::tables::{OutputSchemas, OutputTable};
 
 pub struct BatchRows {

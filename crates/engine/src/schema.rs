@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use undrift_core::error::Result;
 use undrift_core::model::roles::Roles;
-use undrift_formats::columns::Columns;
-use undrift_formats::header::{Column, Header};
 use undrift_formats::settings::input::InputSettings;
-use undrift_formats::wire::WireBatch;
+use undrift_formats::table::columns::Columns;
+use undrift_formats::table::header::{Column, Header};
+use undrift_formats::table::wire::WireBatch;
 use undrift_formats::write::style::OutputStyle;
 
 /// The input's columns and their roles, which decide the tables' columns.

@@ -20,7 +20,7 @@ use undrift_core::device::setup::Setup;
 use undrift_core::error::{Error, Result};
 use undrift_core::model::Model;
 use undrift_core::text::unknown_name;
-use undrift_formats::columns::{Columns, DEVICE, FIRST_CARRIED};
+use undrift_formats::table::columns::{Columns, DEVICE, FIRST_CARRIED};
 use undrift_formats::write::parquet::ROW_GROUP_BYTES;
 use undrift_formats::write::tables::{OutputSchemas, OutputTable};
 use undrift_runtime::progress::Progress;

@@ -41,7 +41,7 @@ impl WorkerState {
             blob.read(&shared.checkpoints, |name, entry| {
                 match name {
                     "replica" if keeps_stats => replica.restore(entry.decode(version1::replica)?, keeps_window),
-                    "intake" if worker.index == 0 => aggregator.restore(entry.decode(version1::intake)?),
+                    "intake" if worker.index == 0 => aggregator.restore(entry.decode(version1::aggregator)?),
                     "window" if worker.index == 0 && keeps_window => aggregator.window = entry.cached()?,
                     _ => {}
                 }

@@ -10,9 +10,6 @@ use undrift_runtime::halt::Halt;
 use undrift_runtime::monitor::Monitor;
 use undrift_runtime::progress::Progress;
 
-pub use crate::context::resolve_secret as revealed; // SHIM
-pub use crate::endpoint::Endpoint; // SHIM
-
 #[derive(Clone, Default)]
 pub struct IoContext {
     pub input: InputSettings,

@@ -19,11 +19,3 @@ pub mod table;
 pub mod time;
 pub mod values;
 pub mod write;
-
-pub use detect::quality_columns as wide_quality; // SHIM
-pub use order::sort; // SHIM
-pub use settings::template; // SHIM
-pub use table::cells::floats; // SHIM
-pub use table::{columns, episode_id, header, normalise, observations, rejects, wire}; // SHIM
-pub use time::zone; // SHIM
-pub use values::{text as text_values, units}; // SHIM

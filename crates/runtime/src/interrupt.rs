@@ -8,10 +8,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use crate::halt::Halt;
 use undrift_core::error::{Error, Result};
 
-pub use crate::interrupt::check as point; // SHIM
-pub use crate::interrupt::interruptible as heeding; // SHIM
-pub use crate::interrupt::propagate as heritage; // SHIM
-
 thread_local! {
     static CURRENT: RefCell<Option<Halt>> = const { RefCell::new(None) };
 }

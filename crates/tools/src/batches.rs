@@ -4,7 +4,7 @@ use arrow::array::RecordBatch;
 
 use undrift_connectors::files::ordered::OrderedInput;
 use undrift_core::error::{Error, Result};
-use undrift_formats::rejects::RowCounts;
+use undrift_formats::table::rejects::RowCounts;
 use undrift_runtime::progress::Progress;
 
 /// The memory for sorting an input that is out of order.

@@ -12,8 +12,8 @@ use undrift_core::numeric::kernels::{Whitener, gram};
 use undrift_core::numeric::{Matrix, Vector, stable_hash};
 use undrift_core::observation::discrepancy::{Discrepancy, LEAST_BAR};
 use undrift_core::observation::features::{
-    FeatureLayout, LEAST_SEEN, LEVEL, LOG_ROUGH, LOG_SPREAD, MEMORIES, ObservedStats, USUAL_ROUGH, VIEWS, memorable,
-    memory_rates,
+    FEATURES, FeatureLayout, LEAST_SEEN, LEVEL, LOG_ROUGH, LOG_SPREAD, MEMORIES, ObservedStats, USUAL_ROUGH,
+    memory_rates, memory_targets,
 };
 use undrift_core::observation::norms::ColumnNorms;
 use undrift_core::observation::residual::ResidualModel;
@@ -116,7 +116,7 @@ pub fn column_features(stats: &[SummaryStats], columns: &[usize], norms: &Column
     let of_column = |&column: &usize| {
         let observed = ObservedStats::new(stats, norms, column);
         let features = observed.undo(Drift::NONE).views;
-        (0..VIEWS).map(move |feature| if observed.has(feature) { features[feature] } else { f64::NAN })
+        (0..FEATURES).map(move |feature| if observed.has(feature) { features[feature] } else { f64::NAN })
     };
     columns.iter().flat_map(of_column).collect()
 }
@@ -143,7 +143,7 @@ fn memories(
         let hints = hint * Vector::from_iterator(features.len(), or_zero);
         for channel in (0..layout.channels).filter(|&channel| !features[layout.view(channel, LEVEL)].is_nan()) {
             let rates = memory_rates(seen[channel], share);
-            let targets = memorable(&features[channel * VIEWS..], hints[channel]);
+            let targets = memory_targets(&features[channel * FEATURES..], hints[channel]);
             let has_roughness = !features[layout.view(channel, LOG_ROUGH)].is_nan();
             for memory in (0..MEMORIES).filter(|&memory| memory != USUAL_ROUGH || has_roughness) {
                 let held = &mut held[channel * MEMORIES + memory];
@@ -162,7 +162,7 @@ pub fn complete(rows: &[Vec<f64>], layout: FeatureLayout) -> Matrix {
     for (feature, mut column) in features.column_iter_mut().enumerate() {
         let donors: Vec<f64> = column.iter().copied().filter(|value| !value.is_nan()).collect();
         for (row, value) in column.iter_mut().enumerate().filter(|(_, value)| value.is_nan()) {
-            let draw = stable_hash(&(row as u64).to_le_bytes(), (feature / VIEWS) as u64) as usize;
+            let draw = stable_hash(&(row as u64).to_le_bytes(), (feature / FEATURES) as u64) as usize;
             *value = donors.get(draw % donors.len().max(1)).copied().unwrap_or(0.0);
         }
     }

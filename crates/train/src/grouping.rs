@@ -4,8 +4,8 @@ use crate::design::DeclaredChannels;
 use crate::group::GroupColumns;
 use crate::replay::{EpisodeSummary, ReferenceEpisode};
 use undrift_core::device::settings::SettingsByChannel;
+use undrift_core::model::contents::{Caveat, ChannelCard};
 use undrift_core::model::roles::Roles;
-use undrift_core::model::{Caveat, ChannelCard};
 use undrift_core::numeric::{Matrix, Moments};
 use undrift_core::observation::norms::ColumnNorms;
 

@@ -24,7 +24,7 @@ pub struct Regression {
 /// `own` holds equally many columns for each target in turn. Every cluster of episodes gets an
 /// intercept of its own, which is not returned.
 pub fn regress(targets: &Matrix, own: &Matrix, shared: &Matrix, cluster: &[usize]) -> Regression {
-    undrift_runtime::interrupt::point();
+    undrift_runtime::interrupt::check();
     let (count, size) = targets.shape();
     let width = own.ncols();
     let each = own.ncols() / size;

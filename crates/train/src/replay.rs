@@ -1,9 +1,8 @@
 //! The reference's episodes, and their summary statistics at each stage, computed by the same code as in a run.
 
 use undrift_core::numeric::stable_hash;
-use undrift_core::observation::ByColumn;
 use undrift_core::observation::jumps::BlockMeans;
-use undrift_core::observation::norms::{ColumnNorms, RowWeight, SamplingClock};
+use undrift_core::observation::norms::{ByColumn, ColumnNorms, RowWeight, SamplingClock};
 use undrift_core::observation::screen::Screen;
 use undrift_core::observation::summary::{Summary, SummaryStats};
 
@@ -89,7 +88,7 @@ pub fn screen_rows(
 }
 
 pub fn replay(episode: ReferenceEpisode<'_>, norms: &ColumnNorms, lengths: &StageLengths) -> EpisodeSummary {
-    undrift_runtime::interrupt::point();
+    undrift_runtime::interrupt::check();
     let (columns, rows) = (norms.mean.len(), episode.seconds.len());
     let fresh = || {
         let mut summary = Summary::default();

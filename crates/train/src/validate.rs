@@ -12,7 +12,8 @@ use undrift_core::decision::baseline::Baseline;
 use undrift_core::device::Device;
 use undrift_core::device::settings::{CorrectionMode, CorrectionSettings, DeviceSettings};
 use undrift_core::device::setup::Setup;
-use undrift_core::model::{ChannelCard, Model};
+use undrift_core::model::Model;
+use undrift_core::model::contents::ChannelCard;
 use undrift_core::numeric::quantile;
 use undrift_core::observation::ObservationModel;
 
@@ -110,7 +111,7 @@ pub fn run(set: &TrainingSet<'_>, setup: &Setup, held_out: &[usize], family: Fam
     for run in held_out.chunk_by(|&before, &next| before + 1 == next && set.summaries[next].follows) {
         let mut device = Device::new(setup, "");
         for (segment, planned) in run.iter().map(|&index| set.plan.segments[index]).zip(planner.device(run.len())) {
-            undrift_runtime::interrupt::point();
+            undrift_runtime::interrupt::check();
             let put = |(channel, drift): (usize, &Drift)| {
                 let Some((group, place)) = setup.places[channel] else { return Calibration::EXACT };
                 let log_gain = drift.log_gain * f64::from(setup.observation().groups[group].free_gain[place]);

@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::record::{AnchorRecord, AnchorRow, Withdrawal};
 use undrift_core::calibration::anchor::{Anchor, AnchorValue};
-use undrift_formats::rejects::{Parsed, flaw_in};
-use undrift_formats::text_values::is_missing;
+use undrift_formats::table::rejects::{Parsed, rejection_of};
+use undrift_formats::values::text::is_missing;
 
 pub struct AnchorIds {
     /// The ids that belong to their device. `None` means that all do.
@@ -80,15 +80,15 @@ impl AnchorIds {
     }
 
     fn withdraw(&mut self, Withdrawal { id, device, seconds, received }: Withdrawal) -> Parsed<AnchorRecord> {
-        let holders = self.latest.get_mut(&id).ok_or_else(|| flaw_in("no earlier anchor has this `id`", &id))?;
+        let holders = self.latest.get_mut(&id).ok_or_else(|| rejection_of("no earlier anchor has this `id`", &id))?;
         let device = device.filter(|name| holders.contains_key(name) || !is_missing(name));
         if device.is_none() && holders.len() > 1 {
-            return Err(flaw_in("several devices have this `id`, so `withdrawn` needs a `device`", &id));
+            return Err(rejection_of("several devices have this `id`, so `withdrawn` needs a `device`", &id));
         }
         let (device, earlier) = holders
             .iter_mut()
             .find(|(holder, _)| device.as_ref().is_none_or(|device| device == *holder))
-            .ok_or_else(|| flaw_in("no earlier anchor of this device has this `id`", &id))?;
+            .ok_or_else(|| rejection_of("no earlier anchor of this device has this `id`", &id))?;
         earlier.received = [seconds, received].into_iter().flatten().fold(earlier.received, f64::max);
         Ok(withdrawn(&id, device, AnchorTimes { seconds: seconds.unwrap_or(earlier.seconds), ..*earlier }))
     }

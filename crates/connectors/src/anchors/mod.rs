@@ -13,8 +13,6 @@ use undrift_core::error::Result;
 use undrift_formats::context::IoContext;
 use undrift_formats::time::Clock;
 
-pub use record::AnchorRecord; // SHIM
-
 /// `clock` is that of the logs, and `has_devices` says whether they have a device column. A topic is read
 /// from its beginning to its present end.
 pub fn read(

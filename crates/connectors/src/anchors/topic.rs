@@ -8,12 +8,12 @@ use crate::registry;
 use crate::source::{ReadOptions, Source, SourcePosition, StartOffset};
 use undrift_core::error::Result;
 use undrift_formats::context::IoContext;
-use undrift_formats::header::Header;
 use undrift_formats::message::batch::Messages;
 use undrift_formats::message::decoder::Decoder;
 use undrift_formats::message::layout::{EXTRA, FieldType, StreamColumn, StreamLayout};
-use undrift_formats::rejects::{Parsed, flaw};
 use undrift_formats::settings::StreamSettings;
+use undrift_formats::table::header::Header;
+use undrift_formats::table::rejects::{Parsed, rejection};
 use undrift_formats::time::Clock;
 
 const TEXTS: [&str; 8] = ["device", "channel", "kind", "id", "reference", "gain", "offset", "uncertainty"];
@@ -112,6 +112,6 @@ fn check_spelling(record: Record<'_>) -> Parsed<()> {
     let mut pairs = absent.flat_map(|meant| others.keys().map(move |name| (name, meant)));
     let wrong = pairs.find(|(name, meant)| name.eq_ignore_ascii_case(meant) || misspells(name, meant));
     wrong.map_or(Ok(()), |(name, meant)| {
-        Err(flaw(format!("the field `{name}` cannot be taken for `{meant}`; check its spelling and its type")))
+        Err(rejection(format!("the field `{name}` cannot be taken for `{meant}`; check its spelling and its type")))
     })
 }

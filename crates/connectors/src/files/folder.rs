@@ -16,7 +16,7 @@ use super::pending::{PendingFiles, Rename, part_name};
 use undrift_core::error::{Error, Result};
 use undrift_core::files::{final_name, head, is_marked, is_token, replace, sync, sync_folder};
 use undrift_formats::settings::FileFormat;
-use undrift_formats::write::file::{TableFile, is_signed};
+use undrift_formats::write::file::{TableFile, is_written_by_undrift};
 use undrift_formats::write::style::OutputStyle;
 use undrift_formats::write::tables::{OutputSchemas, OutputTable, TABLES};
 
@@ -186,7 +186,7 @@ impl OutputFolder {
     }
 
     fn has_signed_file(&self) -> bool {
-        TABLES.iter().flat_map(|&table| self.files(table)).any(|path| is_signed(&path) == Some(true))
+        TABLES.iter().flat_map(|&table| self.files(table)).any(|path| is_written_by_undrift(&path) == Some(true))
     }
 
     /// The tables' files, if undrift wrote them all. A file without undrift's signature counts only if the folder is
@@ -196,7 +196,9 @@ impl OutputFolder {
         let mut own = Vec::new();
         for table in TABLES {
             for path in self.files(table) {
-                if part_number(&path).is_none() || !is_filed(&path, table) || !is_signed(&path).unwrap_or(is_own_folder)
+                if part_number(&path).is_none()
+                    || !is_filed(&path, table)
+                    || !is_written_by_undrift(&path).unwrap_or(is_own_folder)
                 {
                     return Err(in_the_way(&path));
                 }

@@ -16,21 +16,24 @@ use undrift_core::model::Model;
 use undrift_core::model::roles::Roles;
 use undrift_core::text::listed;
 use undrift_formats::ambiguity::{self, hidden_numbers};
-use undrift_formats::columns::{Columns, union};
 use undrift_formats::context::IoContext;
-use undrift_formats::header::{Ambiguity, Column, Header, Spellings};
+use undrift_formats::detect::time_spelling::TimeInference;
+use undrift_formats::detect::unit_columns::read_unit_columns;
+use undrift_formats::detect::{quality_columns, time_column};
 use undrift_formats::long::detection;
 use undrift_formats::long::readings::Readings;
 use undrift_formats::long::survey::TagSurvey;
 use undrift_formats::message::batch::Messages;
-use undrift_formats::message::layout::{LayoutHints, ROW};
+use undrift_formats::message::inference::LayoutHints;
+use undrift_formats::message::layout::ROW;
+use undrift_formats::read::InputTable;
+use undrift_formats::read::chunk::Projection;
 use undrift_formats::read::spool::{BATCH_MESSAGES, SpoolWriter};
-use undrift_formats::read::{InputTable, Projection};
 use undrift_formats::settings::input::InputSettings;
-use undrift_formats::time::inference::TimeInference;
-use undrift_formats::time::{choice, parts::parts};
-use undrift_formats::units::{ExpectedUnits, read_unit_columns};
-use undrift_formats::{wide_quality, zone};
+use undrift_formats::table::columns::{Columns, union};
+use undrift_formats::table::header::{Ambiguity, Column, Header, Spellings};
+use undrift_formats::time::parts::parts;
+use undrift_formats::values::units::ExpectedUnits;
 
 const FIRST_ROWS: usize = 256;
 
@@ -146,7 +149,7 @@ impl InputFiles {
         let mut tables = files.into_iter().map(|file| file.open(io)).collect::<Result<Vec<_>>>()?;
         let mut units = ExpectedUnits::new(model.map(Model::units), &io.input);
         for table in &mut tables {
-            zone::read_offsets(&mut table.header);
+            undrift_formats::table::header::read_offsets(&mut table.header);
             spellings.impose(&mut table.header);
             read_unit_columns(table, &io.input)?;
             let header = &mut table.header;
@@ -175,7 +178,11 @@ impl InputFiles {
         files.doubts.extend(detection::settle(&all, &mut files.settings, values, &mut files.notes));
         if files.settings.is_long() {
             if io.input.quality.is_none() {
-                detection::find_quality(&files.tables, &mut files.settings, &mut files.notes)?;
+                undrift_formats::detect::quality_columns::find_quality(
+                    &files.tables,
+                    &mut files.settings,
+                    &mut files.notes,
+                )?;
             }
             match Readings::new(&files.headers(), keys(&all, &files.settings, model), &files.settings, &io.names) {
                 Ok(readings) => files.survey(readings, io, model)?,
@@ -202,8 +209,8 @@ impl InputFiles {
     }
 
     fn settle_wide(&mut self, all: &Header, io: &IoContext, model: Option<&Model>) -> Result<()> {
-        let codes = |name: &str| wide_quality::first_codes(&self.tables, name);
-        self.doubts.extend(wide_quality::settle(all, codes, &mut self.settings, model.is_some(), &mut self.notes)?);
+        let codes = |name: &str| quality_columns::first_codes(&self.tables, name);
+        self.doubts.extend(quality_columns::settle(all, codes, &mut self.settings, model.is_some(), &mut self.notes)?);
         if self.has_readable_times()
             && let Ok(columns) = Columns::new(&self.headers(), keys(all, &self.settings, model), &self.settings)
         {
@@ -218,7 +225,7 @@ impl InputFiles {
         let is_free = |name: &str| {
             !self.settings.named_columns().chain(taken.iter().map(String::as_str)).any(|named| named == name)
         };
-        let ambiguities = hidden_numbers::doubts(table, is_free)?;
+        let ambiguities = hidden_numbers::detect(table, is_free)?;
         self.doubts.extend(ambiguities);
         Ok(())
     }
@@ -279,8 +286,9 @@ impl InputFiles {
             notes: &mut self.notes,
         };
         self.doubts.extend(inference.settle(model.map(Model::time_kind))?);
-        self.doubts
-            .extend(self.tables.iter().find_map(|table| zone::doubt(&table.header, &parts(&time), &self.settings)));
+        self.doubts.extend(self.tables.iter().find_map(|table| {
+            undrift_formats::ambiguity::stated_zone::detect(&table.header, &parts(&time), &self.settings)
+        }));
         self.settings.time = Some(time);
         Ok(())
     }
@@ -294,7 +302,7 @@ impl InputFiles {
             for chunk in table.read(|_| Projection::AsWritten, FIRST_ROWS)? {
                 let rows = chunk?.batch;
                 if rows.num_rows() > 0 {
-                    return Ok(choice::choose(&table.header, &rows, &taken));
+                    return Ok(time_column::choose(&table.header, &rows, &taken));
                 }
             }
         }

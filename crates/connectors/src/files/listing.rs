@@ -17,10 +17,10 @@ use crate::s3::{Bucket, Object, S3Error};
 use undrift_core::error::{Error, Result};
 use undrift_core::text::listed;
 use undrift_formats::context::IoContext;
-use undrift_formats::header::Header;
 use undrift_formats::message::layout::StreamLayout;
 use undrift_formats::read::InputTable;
 use undrift_formats::read::local::LocalFile;
+use undrift_formats::table::header::Header;
 
 /// The endings of the files that are read from a folder. A file that is named by itself may end in anything.
 const BINARY_ENDINGS: [&str; 8] = ["parquet", "pq", "parq", "arrow", "arrows", "ipc", "feather", "xlsx"];

@@ -7,19 +7,20 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::DataType;
 
 use undrift_core::error::Result;
-use undrift_formats::columns::{Columns, FIRST_CARRIED};
-use undrift_formats::header::Header;
 use undrift_formats::long::aligner::Aligner;
 use undrift_formats::long::pivot::Pivot;
 use undrift_formats::long::readings::Readings;
-use undrift_formats::normalise::{Selection, normalise};
 use undrift_formats::order::RowOrder;
+use undrift_formats::order::sort::{Batches, Sorter};
 use undrift_formats::peers::Peers;
-use undrift_formats::read::{InputTable, Projection};
-use undrift_formats::rejects::{Reject, RowCounts};
+use undrift_formats::read::InputTable;
+use undrift_formats::read::chunk::Projection;
 use undrift_formats::settings::input::InputSettings;
-use undrift_formats::sort::{Batches, Sorter};
-use undrift_formats::zone::LastSteps;
+use undrift_formats::table::columns::{Columns, FIRST_CARRIED};
+use undrift_formats::table::header::Header;
+use undrift_formats::table::normalise::{Selection, normalise};
+use undrift_formats::table::rejects::{Reject, RowCounts};
+use undrift_formats::time::local::LastSteps;
 use undrift_runtime::halt::locked;
 
 /// A batch holds at most this many rows, and about this many values.

@@ -16,8 +16,8 @@ use crate::records::{Record, RecordFile, Records, RejectsByFile, without_point};
 use undrift_core::error::Result;
 use undrift_core::forecast::supplied::SuppliedForecast;
 use undrift_core::model::Model;
-use undrift_formats::episode_id::EpisodeId;
-use undrift_formats::rejects::{Parsed, flaw, flaw_in};
+use undrift_formats::table::episode_id::EpisodeId;
+use undrift_formats::table::rejects::{Parsed, rejection, rejection_of};
 
 /// The nanoseconds in each unit that an episode column of dates or timestamps may count in.
 const TIME_UNITS: [i64; 5] = [86_400_000_000_000, 1_000_000_000, 1_000_000, 1_000, 1];
@@ -58,11 +58,11 @@ impl<'a> ForecastRows<'a> {
     fn add(&mut self, record: Record<'a>, part: SuppliedForecast, channels: &[String]) -> Parsed<()> {
         let sample = record.value("sample");
         if self.parts.keys().next().is_some_and(|other| other.is_some() != sample.is_some()) {
-            return Err(flaw("this device and episode have both samples and a forecast with a spread"));
+            return Err(rejection("this device and episode have both samples and a forecast with a spread"));
         }
         let parts = self.parts.entry(sample).or_default();
         if let Some(&twice) = parts.iter().flat_map(|earlier| &earlier.channels).find(|at| part.channels.contains(at)) {
-            return Err(flaw_in("an earlier row has the same device, episode and channel", &channels[twice]));
+            return Err(rejection_of("an earlier row has the same device, episode and channel", &channels[twice]));
         }
         parts.push(part);
         self.records.push(record);
@@ -92,8 +92,8 @@ fn read_for(inputs: &[String], channels: &[String], sigmas: &[f64], has_devices:
     let mut flawed = Vec::new();
     for record in records.rows() {
         let mut take = || {
-            let device = record.device(has_devices).ok_or_else(|| flaw("the device is missing"))?;
-            let episode = record.text("episode").ok_or_else(|| flaw("the episode is missing"))?;
+            let device = record.device(has_devices).ok_or_else(|| rejection("the device is missing"))?;
+            let episode = record.text("episode").ok_or_else(|| rejection("the episode is missing"))?;
             let part = parts::read(record, channels, sigmas)?;
             gathered.entry((plain(device), EpisodeKey::new(episode))).or_default().add(record, part, channels)
         };

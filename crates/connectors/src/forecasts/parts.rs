@@ -4,7 +4,7 @@ use crate::records::Record;
 use undrift_core::forecast::supplied::SuppliedForecast;
 use undrift_core::numeric::{Matrix, Vector};
 use undrift_core::text::unknown_name;
-use undrift_formats::rejects::{Parsed, flaw, flaw_in};
+use undrift_formats::table::rejects::{Parsed, rejection, rejection_of};
 
 /// A correlation may be off by this much, since covariances are often printed to few digits.
 const ROUNDING: f64 = 1e-4;
@@ -19,28 +19,28 @@ pub fn read(record: Record<'_>, names: &[String], sigmas: &[f64]) -> Parsed<Supp
     let count = channels.len();
     let each = |column: &str| match finite(record, column)? {
         Some(values) if values.len() != count => {
-            Err(flaw(format!("`{column}` has {} values for {count} channels", values.len())))
+            Err(rejection(format!("`{column}` has {} values for {count} channels", values.len())))
         }
         values => Ok(values),
     };
     let both = |bias: Vec<f64>, log_gain: Option<Vec<f64>>| {
         Vector::from_vec([bias, log_gain.unwrap_or_else(|| vec![0.0; count])].concat())
     };
-    let mean = both(each("bias")?.ok_or_else(|| flaw("the bias is missing"))?, each("log_gain")?);
+    let mean = both(each("bias")?.ok_or_else(|| rejection("the bias is missing"))?, each("log_gain")?);
     let covariance = match (record.value("sample"), finite(record, "covariance")?, each("bias_sd")?) {
         (Some(_), None, None) => Matrix::zeros(2 * count, 2 * count),
         (None, Some(entries), None) => covariance(&entries, count)?,
         (None, None, Some(deviations)) => match both(deviations, each("log_gain_sd")?) {
-            deviations if deviations.min() < 0.0 => return Err(flaw("a standard deviation is negative")),
+            deviations if deviations.min() < 0.0 => return Err(rejection("a standard deviation is negative")),
             deviations => Matrix::from_diagonal(&deviations.map(|deviation| deviation * deviation)),
         },
-        _ => return Err(flaw("a row needs exactly one of `covariance`, `bias_sd` and `sample`")),
+        _ => return Err(rejection("a row needs exactly one of `covariance`, `bias_sd` and `sample`")),
     };
     let unit = |at: usize| channels.get(at).map_or(1.0, |&channel| sigmas[channel]);
     let mean = mean.map_with_location(|at, _, value| value / unit(at));
     let covariance = covariance.map_with_location(|row, column, value| value / (unit(row) * unit(column)));
     if mean.amax() > LARGEST || covariance.diagonal().amax() > LARGEST * LARGEST {
-        return Err(flaw("a mean or a spread is beyond a million sigmas"));
+        return Err(rejection("a mean or a spread is beyond a million sigmas"));
     }
     Ok(SuppliedForecast { channels, mean, covariance })
 }
@@ -51,9 +51,9 @@ fn channels(record: Record<'_>, known: &[String]) -> Parsed<Vec<usize>> {
     let mut places = Vec::new();
     for name in &names {
         let place = known.iter().position(|channel| channel == name);
-        let place = place.ok_or_else(|| flaw(unknown_name("channel", name, known)))?;
+        let place = place.ok_or_else(|| rejection(unknown_name("channel", name, known)))?;
         if places.contains(&place) {
-            return Err(flaw_in("a channel is listed twice", name));
+            return Err(rejection_of("a channel is listed twice", name));
         }
         places.push(place);
     }
@@ -62,7 +62,9 @@ fn channels(record: Record<'_>, known: &[String]) -> Parsed<Vec<usize>> {
 
 fn finite(record: Record<'_>, column: &str) -> Parsed<Option<Vec<f64>>> {
     match record.numbers(column)? {
-        Some(values) if !values.iter().all(|value| value.is_finite()) => Err(flaw(format!("`{column}` is not finite"))),
+        Some(values) if !values.iter().all(|value| value.is_finite()) => {
+            Err(rejection(format!("`{column}` is not finite")))
+        }
         values => Ok(values.filter(|values| !values.is_empty())),
     }
 }
@@ -72,10 +74,10 @@ fn covariance(entries: &[f64], channels: usize) -> Parsed<Matrix> {
     let size = [2 * channels, channels].into_iter().find(|size| size * size == entries.len()).ok_or_else(|| {
         let found = entries.len();
         let biases = channels * channels;
-        flaw(format!("`covariance` has {found} values, and needs {biases}, or {} with log gains", 4 * biases))
+        rejection(format!("`covariance` has {found} values, and needs {biases}, or {} with log gains", 4 * biases))
     })?;
     let given = Matrix::from_row_slice(size, size, entries);
-    let indefinite = || flaw("`covariance` is not positive semidefinite");
+    let indefinite = || rejection("`covariance` is not positive semidefinite");
     let deviations = given.diagonal().map(f64::sqrt);
     let scales = &deviations * deviations.transpose();
     let correlations = given.zip_map(&scales, |value, scale| if value == 0.0 { 0.0 } else { value / scale });
@@ -83,7 +85,7 @@ fn covariance(entries: &[f64], channels: usize) -> Parsed<Matrix> {
         return Err(indefinite());
     }
     if (&correlations - correlations.transpose()).amax() > ROUNDING {
-        return Err(flaw("`covariance` is not symmetric"));
+        return Err(rejection("`covariance` is not symmetric"));
     }
     let mut correlations = 0.5 * (&correlations + correlations.transpose());
     let shortfall =
@@ -117,9 +119,9 @@ pub fn join(parts: &[SuppliedForecast]) -> SuppliedForecast {
 
 /// The Gaussian that a further sample would follow, allowing for how few there are.
 pub fn summarise(samples: &[SuppliedForecast]) -> Parsed<SuppliedForecast> {
-    let [first, _, ..] = samples else { return Err(flaw("one sample shows no spread; give at least two")) };
+    let [first, _, ..] = samples else { return Err(rejection("one sample shows no spread; give at least two")) };
     if samples.iter().any(|sample| sample.channels != first.channels) {
-        return Err(flaw("the samples of this device and episode are not all about the same channels"));
+        return Err(rejection("the samples of this device and episode are not all about the same channels"));
     }
     let draws = Matrix::from_columns(&samples.iter().map(|sample| sample.mean.clone()).collect::<Vec<_>>());
     let count = samples.len() as f64;

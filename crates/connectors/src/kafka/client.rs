@@ -16,7 +16,7 @@ use serde_json::Value;
 
 use crate::retry::RetryPolicy;
 use undrift_core::error::{Error, Result};
-use undrift_formats::context::{IoContext, revealed};
+use undrift_formats::context::{IoContext, resolve_secret};
 use undrift_formats::settings::KafkaSettings;
 use undrift_runtime::halt::{Halt, locked};
 use undrift_runtime::progress::Progress;
@@ -36,7 +36,7 @@ pub fn properties(settings: &KafkaSettings) -> Result<Properties> {
             Value::Object(table) => {
                 return table.iter().try_for_each(|(name, value)| add(&format!("{key}.{name}"), value, all));
             }
-            Value::String(text) => revealed(text, &format!("kafka.{key}"))?,
+            Value::String(text) => resolve_secret(text, &format!("kafka.{key}"))?,
             other => other.to_string(),
         };
         all.insert(key.to_owned(), text);

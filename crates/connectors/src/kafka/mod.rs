@@ -7,7 +7,7 @@
 
 pub mod address;
 mod client;
-pub(crate) mod connector;
+pub mod connector;
 mod identity;
 mod limits;
 mod offset;
@@ -17,6 +17,3 @@ mod sink;
 mod source;
 mod transactions;
 mod watermarks;
-
-pub use crate::registry::is_topic as is_address; // SHIM
-pub use address::TopicAddress; // SHIM

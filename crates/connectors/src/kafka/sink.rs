@@ -46,7 +46,7 @@ impl Sink for TopicSink {
                 if devices.is_valid(row) { devices.value(row) } else { batch["id"].as_string::<i32>().value(row) };
             // A row that is too large is shortened, since it would otherwise stop the run at every start.
             let key = &key[..key.floor_char_boundary(room / 2)];
-            self.producer.send(topic, key, &json::shortened(line, room - key.len()))?;
+            self.producer.send(topic, key, &json::fit_to_size(line, room - key.len()))?;
         }
         Ok(())
     }

@@ -120,7 +120,7 @@ fn persist<T>(attempt: impl FnMut() -> std::result::Result<T, S3Error>) -> std::
     let pauses = (0..ATTEMPTS - 1).map(|failures| FIRST_PAUSE * 2_u32.pow(failures));
     let sleep = |pause| {
         std::thread::sleep(pause);
-        undrift_runtime::interrupt::point();
+        undrift_runtime::interrupt::check();
     };
     attempt.retry(pauses).sleep(sleep).when(|error| matches!(error, S3Error::Link(_))).call()
 }
@@ -298,7 +298,7 @@ impl Object {
         }
         let mut body = response.into_body().bytes_stream();
         while let Some(piece) = poll_fn(|context| body.as_mut().poll_next(context)).await {
-            undrift_runtime::interrupt::point();
+            undrift_runtime::interrupt::check();
             let piece = piece.map_err(|cause| S3Error::of_link(&cause))?;
             into.write_all(&piece).map_err(|cause| {
                 let folder = std::env::temp_dir();

@@ -12,7 +12,7 @@ use crate::sink::{Route, Sink, SinkFactory, WriteOptions};
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::IoContext;
 use undrift_formats::settings::StdoutFormat;
-use undrift_formats::write::file::{conformed, ipc_schema};
+use undrift_formats::write::file::{cast_to_schema, ipc_schema};
 use undrift_formats::write::tables::OutputTable;
 use undrift_formats::write::{csv, json};
 use undrift_runtime::halt::locked;
@@ -56,7 +56,7 @@ impl Sink for StdoutSink {
             if let Some(ArrowOutput { writer, schema }) = &mut *arrow
                 && batch.num_rows() > 0
             {
-                writer.write(&conformed(batch, schema)?).map_err(closed)?;
+                writer.write(&cast_to_schema(batch, schema)?).map_err(closed)?;
             }
         }
         stdout().flush().map_err(closed)

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::estimate::filter::ReadoutTime;
+use crate::estimate::segment::ReadoutTime;
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct DeviceClock {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::estimator::{Estimator, FilterOp};
 use super::setup::Setup;
 use crate::estimate::anchoring::AnchorObservation;
-use crate::estimate::filter::ReadoutTime;
+use crate::estimate::segment::ReadoutTime;
 use crate::forecast::prior::CohortPrior;
 use crate::forecast::sufficient_stats::SufficientStats;
 

@@ -12,7 +12,8 @@ use super::hindsight::recorder::Recorder;
 use super::journal::{Journal, JournalEntry};
 use super::setup::Setup;
 use crate::estimate::anchoring::AnchorObservation;
-use crate::estimate::filter::{ReadoutTime, STALE_EPISODES, SegmentPosterior};
+use crate::estimate::filter::{STALE_EPISODES, SegmentPosterior};
+use crate::estimate::segment::ReadoutTime;
 use crate::forecast::prior::CohortPrior;
 use crate::forecast::sufficient_stats::SufficientStats;
 

@@ -7,7 +7,7 @@ use super::setup::Setup;
 use crate::calibration::{Interval, Posterior, Verdict};
 use crate::decision::Cause;
 use crate::estimate::marginal::Marginal;
-use crate::estimate::particles::smc::Diagnostics;
+use crate::estimate::particles::context::Diagnostics;
 use crate::forecast::conformal::MvNormal;
 use crate::numeric::{Matrix, Vector};
 

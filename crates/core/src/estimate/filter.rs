@@ -17,8 +17,7 @@ use super::predict;
 use super::proposals::Proposer;
 use super::readout::{AnchorPrior, ExtraVariance, Readout, healthy};
 use super::search::{HypothesisSearch, WeightedHypothesis};
-pub use super::segment::ReadoutTime; // SHIM
-pub use super::segment::SegmentInput; // SHIM
+use super::segment::{ReadoutTime, SegmentInput};
 use super::smoother::{SmootherLink, links};
 use super::update::{Candidates, Update};
 use crate::calibration::{Drift, FRESH_SIZE};

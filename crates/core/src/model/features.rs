@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 
 use crate::forecast::{conformal, sufficient_stats, transitions};
 use crate::observation::features::{
-    LAST_HINT, LAST_LEVEL, LEVEL, LOG_ROUGH, LOG_SPREAD, MARKS, MEMORIES, MEMORY_RATES, TREND, USUAL_HINT, USUAL_LEVEL,
-    USUAL_ROUGH, VIEWS,
+    FEATURES, LAST_HINT, LAST_LEVEL, LEVEL, LOG_ROUGH, LOG_SPREAD, MARKS, MEMORIES, MEMORY_RATES, TREND, USUAL_HINT,
+    USUAL_LEVEL, USUAL_ROUGH,
 };
 use crate::observation::network::window;
 use crate::observation::{coupling, jumps};
@@ -16,7 +16,7 @@ pub type FeatureConstants = BTreeMap<String, Vec<f64>>;
 pub fn compiled() -> FeatureConstants {
     let whole = |numbers: &[usize]| numbers.iter().map(|&number| number as f64).collect();
     let all = [
-        ("views", whole(&[LEVEL, LOG_ROUGH, LOG_SPREAD, MARKS, TREND, VIEWS])),
+        ("views", whole(&[LEVEL, LOG_ROUGH, LOG_SPREAD, MARKS, TREND, FEATURES])),
         ("memories", whole(&[LAST_LEVEL, USUAL_LEVEL, USUAL_ROUGH, LAST_HINT, USUAL_HINT, MEMORIES])),
         ("memory_rates", MEMORY_RATES.to_vec()),
         ("jump_block", whole(&[jumps::BLOCK])),

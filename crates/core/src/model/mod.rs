@@ -19,9 +19,7 @@ use crate::decision::baseline::Baseline;
 use crate::error::Error;
 use crate::observation::ObservationModel;
 use crate::tuning::Tuning;
-pub use contents::Caveat; // SHIM
-pub use contents::ChannelCard; // SHIM
-pub use contents::ModelContents; // SHIM
+use contents::{ChannelCard, ModelContents};
 use reporting::ReportingStats;
 use roles::{EpisodeLimits, Roles, TimeKind};
 use special_values::SpecialValues;

@@ -15,7 +15,6 @@ pub const MARKS: usize = 3;
 /// The first of the [`SummaryStats::trend`]s.
 pub const TREND: usize = 7;
 pub const FEATURES: usize = TREND + LAGS;
-pub use self::FEATURES as VIEWS; // SHIM
 
 pub const LAST_LEVEL: usize = 0;
 pub const USUAL_LEVEL: usize = 1;
@@ -118,4 +117,3 @@ pub fn memory_rates(seen: f64, share: f64) -> [f64; MEMORIES] {
 pub fn memory_targets(features: &[f64], hint: f64) -> [f64; MEMORIES] {
     [features[LEVEL], features[LEVEL], features[LOG_ROUGH], hint, hint]
 }
-pub use self::memory_targets as memorable; // SHIM

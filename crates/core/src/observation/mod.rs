@@ -28,11 +28,9 @@ use crate::calibration::Drift;
 use crate::numeric::{Matrix, Vector};
 use crate::tuning::Tuning;
 use features::FeatureLayout;
-pub use norms::ByColumn; // SHIM
 
 /// A segment is informative from this share of a whole episode on.
 pub const INFORMATIVE_SHARE: f64 = 0.25;
-pub use self::INFORMATIVE_SHARE as TELLING_SHARE; // SHIM
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ObservationModel {

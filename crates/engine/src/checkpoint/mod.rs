@@ -19,7 +19,7 @@ use undrift_core::store::sealed::Framing;
 use undrift_core::store::version1;
 
 /// Every file of a checkpoint begins with this signature and the format's version.
-const SEAL: Framing = Framing { signature: b"UNDRIFTC", upgrade: version1::ledger };
+const SEAL: Framing = Framing { signature: b"UNDRIFTC", upgrade: version1::manifest };
 
 fn damaged(path: &Path, why: impl std::fmt::Display) -> Error {
     Error::failure(format!(

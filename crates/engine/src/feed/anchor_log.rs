@@ -12,7 +12,7 @@ use undrift_connectors::records::RejectsByFile;
 use undrift_core::device::anchors::{ReceivedAnchor, settled};
 use undrift_core::error::{Error, Result};
 use undrift_formats::digest;
-use undrift_formats::rejects::{Reject, RejectReason, RowCounts, RowLocation};
+use undrift_formats::table::rejects::{Reject, RejectReason, RowCounts, RowLocation};
 
 pub type AnchorsByDevice = BTreeMap<String, Vec<ReceivedAnchor>>;
 

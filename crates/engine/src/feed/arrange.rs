@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::protocol::by_device;
 use undrift_core::error::Result;
-use undrift_formats::columns::{Columns, EPISODE, stamps};
-use undrift_formats::episode_id::EpisodeIds;
 use undrift_formats::message::layout::MESSAGE;
 use undrift_formats::order::SortKey;
-use undrift_formats::wire::WireBatch;
+use undrift_formats::table::columns::{Columns, EPISODE, stamps};
+use undrift_formats::table::episode_id::EpisodeIds;
+use undrift_formats::table::wire::WireBatch;
 
 /// At most about this many rows are held, however short a time they have waited.
 const MOST_HELD: usize = 1 << 18;

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use undrift_connectors::files::ordered::batch_rows;
 use undrift_core::device::setup::Setup;
 use undrift_core::error::{Error, Result};
-use undrift_formats::columns::{Columns, stamps};
-use undrift_formats::sort::Batches;
+use undrift_formats::order::sort::Batches;
+use undrift_formats::table::columns::{Columns, stamps};
 
 /// What the fleet learns takes some epochs to come back. So epochs start at `FIRST_ROWS` and double after every
 /// `EPOCHS_OF_A_SIZE`, which keeps the delay to about a tenth of the rows so far.

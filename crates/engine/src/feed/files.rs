@@ -15,7 +15,7 @@ use crate::protocol::{Command, Pass, SHARDS};
 use crate::shared::Shared;
 use undrift_connectors::files::ordered::{OrderedInput, SharedRowCounts};
 use undrift_core::error::Result;
-use undrift_formats::rejects::{Reject, RowCounts};
+use undrift_formats::table::rejects::{Reject, RowCounts};
 use undrift_runtime::progress::{CORRECTING, Progress};
 
 /// Files that are read as one ordered log.

@@ -5,7 +5,7 @@ use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 
 use undrift_core::device::setup::Setup;
-use undrift_formats::columns::{Columns, stamps};
+use undrift_formats::table::columns::{Columns, stamps};
 
 /// Devices are checked for silence, in a roll call, this many times within the shortest silence that raises an alarm.
 const ROLL_CALLS: f64 = 8.0;

@@ -10,8 +10,8 @@ use crate::protocol::Pass;
 use undrift_connectors::source::SourcePosition;
 use undrift_formats::long::aligner::Aligner;
 use undrift_formats::message::layout::StreamLayout;
-use undrift_formats::rejects::RowCounts;
-use undrift_formats::zone::LastSteps;
+use undrift_formats::table::rejects::RowCounts;
+use undrift_formats::time::local::LastSteps;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub enum InputProgress {

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use undrift_formats::message::partition::Partition;
-use undrift_formats::read::{Chunk, ChunkOrigin};
-use undrift_formats::rejects::{Reject, RowCounts};
+use undrift_formats::read::chunk::{Chunk, ChunkOrigin};
+use undrift_formats::table::rejects::{Reject, RowCounts};
 
 /// A stream is failing from when its rejected rows outnumber the others by this many, until they no longer outnumber
 /// them.

@@ -7,7 +7,8 @@ use super::context::RunContext;
 use undrift_connectors::source::Source;
 use undrift_core::error::Result;
 use undrift_formats::message::batch::Messages;
-use undrift_formats::message::layout::{LayoutHints, LayoutInference, SAMPLE, StreamLayout};
+use undrift_formats::message::inference::{LayoutHints, LayoutInference, SAMPLE_MESSAGES};
+use undrift_formats::message::layout::StreamLayout;
 
 /// At most this many messages of a backlog are searched. If none is a row, a setting must be wrong.
 const MOST_SEARCHED: usize = 1_000_000;
@@ -26,15 +27,16 @@ pub fn await_layout(
     io.monitor.started.store(true, Ordering::Relaxed);
     while !inference.has_rows() {
         let useless = messages.iter().filter(|message| !message.is_blank()).count();
-        if source.has_ended() || dropped + useless >= SAMPLE && (source.lag() == 0 || dropped >= MOST_SEARCHED) {
+        if source.has_ended() || dropped + useless >= SAMPLE_MESSAGES && (source.lag() == 0 || dropped >= MOST_SEARCHED)
+        {
             return Err(inference.failure(name));
         }
-        if useless >= SAMPLE {
+        if useless >= SAMPLE_MESSAGES {
             (dropped, messages) = (dropped + useless, Messages::default());
             inference.start_over();
         }
         let before = messages.len();
-        source.read(&mut messages, before + SAMPLE)?;
+        source.read(&mut messages, before + SAMPLE_MESSAGES)?;
         inference.look_at(&messages)?;
         if messages.len() == before {
             io.halt.wait_for(name, Duration::from_millis(2))?;

@@ -25,9 +25,9 @@ use undrift_connectors::registry;
 use undrift_connectors::source::{ReadOptions, SourcePosition, StartOffset, StreamInput};
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::IoContext;
-use undrift_formats::header::Header;
 use undrift_formats::long::pivot;
 use undrift_formats::settings::input::InputSettings;
+use undrift_formats::table::header::Header;
 
 pub enum InputKind {
     Files(Vec<ListedFile>),

@@ -12,7 +12,7 @@ use undrift_connectors::files::input::keys;
 use undrift_core::error::{Error, Result};
 use undrift_core::model::roles::Roles;
 use undrift_formats::context::IoContext;
-use undrift_formats::header::{Column, Header};
+use undrift_formats::detect::quality_columns;
 use undrift_formats::long::detection;
 use undrift_formats::long::pivot::{self, Pivot};
 use undrift_formats::long::readings::Readings;
@@ -20,11 +20,11 @@ use undrift_formats::long::survey::TagSurvey;
 use undrift_formats::message::batch::Messages;
 use undrift_formats::message::decoder::Decoder;
 use undrift_formats::message::layout::{EXTRA, MESSAGE, StreamLayout};
-use undrift_formats::normalise::Selection;
-use undrift_formats::read::Chunk;
+use undrift_formats::read::chunk::Chunk;
 use undrift_formats::settings::input::{InputSettings, PerStep};
-use undrift_formats::units::ExpectedUnits;
-use undrift_formats::wide_quality;
+use undrift_formats::table::header::{Column, Header};
+use undrift_formats::table::normalise::Selection;
+use undrift_formats::values::units::ExpectedUnits;
 
 pub fn decoded(sample: &Messages, layout: &StreamLayout, io: &IoContext) -> Result<Chunk> {
     let mut copy = Messages::default();
@@ -49,7 +49,7 @@ pub fn understand(
         let sample = sample.map(|sample| decoded(sample, layout, io)).transpose()?;
         if let (Some(sample), None) = (&sample, &io.input.quality) {
             let mut notes = Vec::new();
-            detection::find_quality_in(&sample.batch, &mut settings, &mut notes);
+            undrift_formats::detect::quality_columns::find_quality_in(&sample.batch, &mut settings, &mut notes);
             notes.iter().for_each(|note| io.progress.note(note));
         }
         let own = header.columns.iter().filter(|column| ![EXTRA, MESSAGE].contains(&column.name.as_str()));
@@ -86,8 +86,8 @@ pub fn understand(
     } else if let Some(sample) = sample {
         let rows = decoded(sample, layout, io)?.batch;
         let mut notes = Vec::new();
-        let codes = |name: &str| Ok(wide_quality::codes_in(&rows, name));
-        let ambiguities = wide_quality::settle(header, codes, &mut settings, true, &mut notes)?;
+        let codes = |name: &str| Ok(quality_columns::codes_in(&rows, name));
+        let ambiguities = quality_columns::settle(header, codes, &mut settings, true, &mut notes)?;
         notes.iter().for_each(|note| io.progress.note(note));
         if let Some(ambiguity) = ambiguities.into_iter().next() {
             return Err(Error::failure(ambiguity.question));

@@ -3,9 +3,9 @@
 use undrift_core::error::{Error, Result};
 use undrift_core::model::Model;
 use undrift_core::model::roles::Roles;
-use undrift_formats::header::Column;
 use undrift_formats::message::layout::{EXTRA, MESSAGE, ROW};
 use undrift_formats::settings::input::InputSettings;
+use undrift_formats::table::header::Column;
 use undrift_runtime::progress::Progress;
 
 /// The model's roles, unless the user names other columns. A log may also lack the device or the

@@ -8,9 +8,9 @@ use crate::pipeline::Pipeline;
 use crate::schema::InputSchema;
 use undrift_connectors::files::input::InputFiles;
 use undrift_core::error::Result;
-use undrift_formats::header::Header;
 use undrift_formats::message::batch::Messages;
 use undrift_formats::message::layout::StreamLayout;
+use undrift_formats::table::header::Header;
 use undrift_formats::time::utc;
 use undrift_formats::write::style::{OutputStyle, has_nanoseconds, needs_nanoseconds};
 

@@ -9,8 +9,8 @@ use undrift_core::device::ingest::{RowHost, RowInfo, RowOutcome, RowTarget, push
 use undrift_core::forecast::fleet_stats::FleetStats;
 use undrift_core::forecast::supplied::SuppliedForecast;
 use undrift_core::model::special_values::SpecialValues;
-use undrift_formats::episode_id::EpisodeId;
-use undrift_formats::observations::Placement;
+use undrift_formats::table::episode_id::EpisodeId;
+use undrift_formats::table::observations::Placement;
 
 /// Columns are transposed into rows this many at a time.
 const TILE_ROWS: usize = 64;

@@ -9,13 +9,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::aggregator::{DeviceUpdate, PackedSufficientStats};
 use crate::dedupe::Deduplicator;
 use crate::parts::EpisodePartCounts;
 use crate::processor::RowProcessor;
 use crate::report::DeviceTotals;
 use crate::shared::Shared;
 use crate::summary::Attention;
+use crate::update::{DeviceUpdate, PackedSufficientStats};
 use presence::Presence;
 use undrift_core::device::Device;
 use undrift_core::device::alarms::AlarmKind;
@@ -24,7 +24,7 @@ use undrift_core::device::event::DeviceEvent;
 use undrift_core::device::lateness::Lateness;
 use undrift_core::device::setup::Setup;
 use undrift_core::forecast::fleet_stats::FleetStats;
-use undrift_formats::episode_id::EpisodeId;
+use undrift_formats::table::episode_id::EpisodeId;
 use undrift_formats::write::tables::{AlarmRecord, CorrectionRecord, EpisodeRecord};
 
 /// An alarm in a device's first episodes is about the state in which it arrived, and not about a new change.

@@ -4,10 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use super::presence::Presence;
 use super::{DeviceState, EpisodeState};
-use crate::aggregator::DeviceUpdate;
 use crate::dedupe::Deduplicator;
 use crate::parts::EpisodePartCounts;
 use crate::processor::RowProcessor;
+use crate::update::DeviceUpdate;
 use undrift_core::device::hindsight::backfill::Backfill;
 use undrift_core::device::lateness::Lateness;
 use undrift_core::device::setup::Setup;

@@ -64,7 +64,7 @@ impl RunSettings {
 
     /// Runs `work` in a rayon pool with one thread for each worker.
     pub fn in_parallel<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-        let heed = undrift_runtime::interrupt::heritage();
+        let heed = undrift_runtime::interrupt::propagate();
         let threads =
             rayon::ThreadPoolBuilder::new().num_threads(self.workers()).start_handler(move |_| heed()).build();
         let refusal = |cause| Error::failure(format!("threads could not be started: {cause}. Lower run.workers."));

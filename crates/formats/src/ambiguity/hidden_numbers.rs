@@ -5,13 +5,9 @@ use std::collections::HashSet;
 use crate::read::InputTable;
 use crate::table::cells::strings;
 use crate::table::header::Ambiguity;
-use crate::values::embedded::holds_a_measurement;
+use crate::values::embedded::{FEWEST_LEVELS, holds_a_measurement};
 use crate::values::text::{number, stands_for_nothing};
 use undrift_core::error::Result;
-
-pub use self::detect as doubts; // SHIM
-
-pub use crate::values::embedded::FEWEST_LEVELS; // SHIM
 
 const FIRST_ROWS: usize = 256;
 

@@ -7,7 +7,8 @@ use rustc_hash::{FxHashMap, FxHashSet, FxHasher};
 
 use super::parallel::{SeriesPoint, runs_in_parallel};
 use super::timeline::{Timeline, Zones, opening_rows};
-use crate::read::{InputTable, Projection};
+use crate::read::InputTable;
+use crate::read::chunk::Projection;
 use crate::settings::input::InputSettings;
 use crate::table::cells::strings;
 use crate::table::columns::{Columns, learn_column};

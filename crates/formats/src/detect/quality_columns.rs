@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use arrow::array::{Array, RecordBatch};
 use arrow::datatypes::DataType;
 
-use crate::read::{InputTable, Projection};
+use crate::read::InputTable;
+use crate::read::chunk::Projection;
 use crate::settings::input::InputSettings;
 use crate::table::cells::strings;
 use crate::table::header::{Ambiguity, Column, Header, missing_column};

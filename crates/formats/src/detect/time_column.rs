@@ -13,8 +13,6 @@ use crate::values::text::{is_missing, loose, number, words};
 use TimeContent::{Dates, Instants, Numbers, Other, TimesOfDay};
 use undrift_core::text::listed;
 
-pub use crate::time::parts::has_time_word as speaks_of_time; // SHIM
-
 /// In loose spelling, the likeliest first.
 const USUAL: [&str; 8] = ["time", "timestamp", "datetime", "dateandtime", "ts", "t", "step", "timestep"];
 const CALENDAR: [&str; 6] = [

@@ -11,8 +11,6 @@ use crate::time::parts::{has_time_word, parts};
 use crate::values::text::{is_among, words};
 use undrift_core::text::listed;
 
-pub use crate::detect::quality_columns::{find_quality, find_quality_in}; // SHIM
-
 /// The value column with a usual name, and then those for one type each. Beside `entity_id`, `state` is the value.
 fn usual_values<'a>(header: &'a Header, tag: &str) -> Vec<&'a Column> {
     let mut typed = Vec::from_iter(header.columns.iter().filter(|column| value_type(&column.name).is_some()));

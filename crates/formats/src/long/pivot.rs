@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::readings::Readings;
 use crate::message::layout::{EXTRA, MESSAGE};
-use crate::read::{Chunk, ChunkOrigin};
+use crate::read::chunk::{Chunk, ChunkOrigin};
 use crate::settings::DurationSetting;
 use crate::settings::input::PerStep;
 use crate::table::columns::{Columns, EPISODE, MUTED_NAME, learn_column};

@@ -9,7 +9,7 @@ use arrow::datatypes::{DataType, Float64Type};
 
 use super::names::{UNITS, ValueType, is_value, value_type};
 use crate::message::layout::{EXTRA, MESSAGE};
-use crate::read::Chunk;
+use crate::read::chunk::Chunk;
 use crate::settings::input::InputSettings;
 use crate::settings::template::Template;
 use crate::table::cells::{real, strings};

@@ -7,9 +7,9 @@ use apache_avro::schema::{ResolvedSchema, Schema};
 use apache_avro::types::Value;
 use serde_json::json;
 
-use super::MOST_BYTES;
+use super::batch::MOST_BYTES;
 use super::fields::{FieldValue, Fields, MOST_DEPTH, too_deep};
-use crate::rejects::{Parsed, flaw, flaw_in};
+use crate::table::rejects::{Parsed, rejection, rejection_of};
 use undrift_core::text::hex;
 
 /// The schemas that a schema refers to, followed by that schema itself.
@@ -36,13 +36,14 @@ impl WriterSchema {
     }
 
     pub fn read(&self, mut body: &[u8], fields: &mut Fields) -> Parsed<()> {
-        let unfit = |cause: apache_avro::Error| flaw_in("the message does not fit its Avro schema", &cause.to_string());
+        let unfit =
+            |cause: apache_avro::Error| rejection_of("the message does not fit its Avro schema", &cause.to_string());
         let schema = &self.0[self.0.len() - 1];
         let names = ResolvedSchema::new_with_schemata(self.0.iter().collect()).map_err(unfit)?;
         let reader = GenericDatumReader::builder(schema).resolved_writer_schemata(names.clone()).build();
         let value = reader.and_then(|reader| reader.read_value(&mut body)).map_err(unfit)?;
         if !body.is_empty() {
-            return Err(flaw("the message is longer than its Avro schema allows; it was written with another"));
+            return Err(rejection("the message is longer than its Avro schema allows; it was written with another"));
         }
         AvroVisitor { names: &names, fields }.add(0..0, value, schema, 1)
     }
@@ -87,7 +88,7 @@ impl AvroVisitor<'_> {
                 values.sort_by(|a, b| a.0.cmp(&b.0));
                 return self.members(&path, values.into_iter().zip(std::iter::repeat(&*map.types)), depth);
             }
-            _ if depth == 1 => return Err(flaw("the Avro message is not a record")),
+            _ if depth == 1 => return Err(rejection("the Avro message is not a record")),
             (Value::Null, _) => FieldValue::Null,
             (Value::Boolean(flag), _) => FieldValue::Flag(flag),
             (Value::Int(number) | Value::TimeMillis(number), _) => FieldValue::Whole(number.into()),
@@ -100,7 +101,7 @@ impl AvroVisitor<'_> {
             (Value::TimestampNanos(count) | Value::LocalTimestampNanos(count), _) => FieldValue::Instant(count),
             (Value::Decimal(number), Schema::Decimal(decimal)) => {
                 let bytes = Vec::try_from(number).ok().filter(|bytes: &Vec<u8>| (1..=16).contains(&bytes.len()));
-                let bytes = bytes.ok_or_else(|| flaw("an Avro decimal has more than 38 digits"))?;
+                let bytes = bytes.ok_or_else(|| rejection("an Avro decimal has more than 38 digits"))?;
                 let digits =
                     bytes[1..].iter().fold(i128::from(bytes[0] as i8), |high, &low| high << 8 | i128::from(low));
                 format!("{digits}e-{}", decimal.scale).parse().map_or(FieldValue::Null, FieldValue::Real)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::partition::Partition;
-use crate::rejects::{Reject, RejectReason};
+use crate::table::rejects::{Reject, RejectReason};
 
 /// The largest message, which is also the longest line.
 pub const MOST_BYTES: usize = 16 << 20;

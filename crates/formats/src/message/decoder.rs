@@ -9,17 +9,17 @@ use arrow::array::{
 };
 use arrow::datatypes::{Field, Schema, SchemaRef};
 
+use super::batch::{Message, Messages};
 use super::fields::{FieldValue, Fields};
 use super::layout::{FieldType, Naming, StreamLayout};
 use super::parser::MessageParser;
 use super::renames::RenameDetector;
-use super::{Message, Messages};
 use crate::context::IoContext;
-use crate::header::Spellings;
-use crate::read::{Chunk, ChunkOrigin};
-use crate::rejects::{RejectReason, flaw_in};
-use crate::text_values::{boolean, is_missing, number, plain_integer, stands_for_nothing};
+use crate::read::chunk::{Chunk, ChunkOrigin};
+use crate::table::header::Spellings;
+use crate::table::rejects::{RejectReason, rejection_of};
 use crate::time::Clock;
+use crate::values::text::{boolean, is_missing, number, plain_integer, stands_for_nothing};
 use undrift_core::error::Result;
 use undrift_core::numeric::stable_hash;
 use undrift_runtime::progress::Progress;
@@ -199,7 +199,7 @@ impl RowBuilder {
                     _ => "cannot be read",
                 };
                 if slot.needed && reason.is_none() {
-                    reason = Some(flaw_in(format!("`{}` {problem}", slot.name), &fields.spell(cell)));
+                    reason = Some(rejection_of(format!("`{}` {problem}", slot.name), &fields.spell(cell)));
                 }
             }
         }

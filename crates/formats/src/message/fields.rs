@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use crate::rejects::{Parsed, flaw};
+use crate::table::rejects::{Parsed, rejection};
 
 /// How deeply objects and lists may be nested.
 pub const MOST_DEPTH: usize = 32;
@@ -36,7 +36,7 @@ pub struct Fields {
 }
 
 pub fn too_deep<T>() -> Parsed<T> {
-    Err(flaw(format!("the message is nested more than {MOST_DEPTH} deep")))
+    Err(rejection(format!("the message is nested more than {MOST_DEPTH} deep")))
 }
 
 impl Fields {
@@ -83,7 +83,7 @@ impl Fields {
     #[inline]
     pub fn path(&mut self, parent: &Range<usize>, name: &str) -> Parsed<Range<usize>> {
         if parent.len() + name.len() > MOST_PATH_BYTES {
-            return Err(flaw(format!("a field's path is longer than {MOST_PATH_BYTES} bytes")));
+            return Err(rejection(format!("a field's path is longer than {MOST_PATH_BYTES} bytes")));
         }
         let start = self.text.len();
         if !parent.is_empty() {
@@ -99,7 +99,7 @@ impl Fields {
             self.numerals.push((path.start, numeral));
         }
         if self.cells.len() == MOST_FIELDS {
-            return Err(flaw(format!("the message has more than {MOST_FIELDS} fields")));
+            return Err(rejection(format!("the message has more than {MOST_FIELDS} fields")));
         }
         self.cells.push((path, cell));
         Ok(())

@@ -3,18 +3,18 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use super::Messages;
+use super::batch::Messages;
 use super::fields::{FieldValue, Fields};
 use super::layout::{EXTRA, FieldType, MESSAGE, Naming, StreamColumn, StreamLayout};
 use super::parser::MessageParser;
 use crate::context::IoContext;
-use crate::header::{Header, Spellings};
 use crate::long::detection;
-use crate::read::MOST_COLUMNS;
-use crate::settings::StreamSettings;
-use crate::settings::input::{InputSettings, TimeUnitSetting};
-use crate::text_values::{loose, number};
+use crate::read::limits::MOST_COLUMNS;
+use crate::settings::input::InputSettings;
+use crate::settings::{StreamSettings, TimeUnitSetting};
+use crate::table::header::{Header, Spellings};
 use crate::time::parts::parts;
+use crate::values::text::{loose, number};
 use undrift_core::error::{Error, Result};
 use undrift_core::model::Model;
 use undrift_core::model::roles::TimeKind;

@@ -12,9 +12,9 @@ use arrow::error::ArrowError;
 use arrow::ipc::reader::StreamReader;
 use arrow::json::writer::{EncoderOptions, make_encoder};
 
-use super::MOST_BYTES;
+use super::batch::MOST_BYTES;
 use super::fields::{FieldValue, Fields, MOST_DEPTH, too_deep};
-use crate::rejects::{Parsed, RejectReason, flaw, flaw_in};
+use crate::table::rejects::{Parsed, RejectReason, rejection, rejection_of};
 
 /// How large a message may be once it is unpacked, in bytes and in values.
 const MOST_UNPACKED: usize = 4 * MOST_BYTES;
@@ -26,7 +26,7 @@ pub fn is_ipc(payload: &[u8]) -> bool {
 }
 
 fn damaged(cause: impl ToString) -> RejectReason {
-    flaw_in("the message is not valid Arrow IPC", &cause.to_string())
+    rejection_of("the message is not valid Arrow IPC", &cause.to_string())
 }
 
 /// A batch with its structs flattened, and each column cast to one of the types of [`FieldValue`].
@@ -68,7 +68,7 @@ pub fn read(payload: &[u8], fields: &mut Fields, mut take: impl FnMut(&mut Field
 }
 
 fn too_large() -> RejectReason {
-    flaw(format!("the message unpacks to more than {} MiB", MOST_UNPACKED >> 20))
+    rejection(format!("the message unpacks to more than {} MiB", MOST_UNPACKED >> 20))
 }
 
 /// Checks the sizes that the stream announces before anything is allocated, and returns its length.

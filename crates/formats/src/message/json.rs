@@ -5,10 +5,10 @@ use std::ops::Range;
 use jiter::{Jiter, JiterError, NumberAny, NumberInt, Peek};
 
 use super::fields::{FieldValue, Fields, MOST_DEPTH, too_deep};
-use crate::rejects::{Parsed, RejectReason, flaw, flaw_in};
+use crate::table::rejects::{Parsed, RejectReason, rejection, rejection_of};
 
 fn invalid(cause: JiterError) -> RejectReason {
-    flaw_in("the message is not valid JSON", &format!("{} at byte {}", cause.error_type, cause.index + 1))
+    rejection_of("the message is not valid JSON", &format!("{} at byte {}", cause.error_type, cause.index + 1))
 }
 
 pub fn read(payload: &[u8], fields: &mut Fields) -> Parsed<()> {
@@ -16,8 +16,8 @@ pub fn read(payload: &[u8], fields: &mut Fields) -> Parsed<()> {
     let mut parser = Jiter::new(payload).with_allow_inf_nan();
     match parser.peek().map_err(invalid)? {
         Peek::Object => object(payload, &mut parser, &(0..0), 1, fields)?,
-        Peek::Array => return Err(flaw("the message is a JSON list; send each row as a message of its own")),
-        _ => return Err(flaw("the message is not a JSON object, an Arrow IPC batch or framed Avro")),
+        Peek::Array => return Err(rejection("the message is a JSON list; send each row as a message of its own")),
+        _ => return Err(rejection("the message is not a JSON object, an Arrow IPC batch or framed Avro")),
     }
     parser.finish().map_err(invalid)
 }
@@ -68,7 +68,7 @@ fn value(payload: &[u8], parser: &mut Jiter<'_>, peek: Peek, depth: usize, field
             };
         }
     }
-    let text = str::from_utf8(parser.slice_to_current(start)).map_err(|_| flaw("the message is not UTF-8"))?;
+    let text = str::from_utf8(parser.slice_to_current(start)).map_err(|_| rejection("the message is not UTF-8"))?;
     Ok(text.parse().map_or_else(|_| FieldValue::Json(fields.keep(text)), FieldValue::Whole))
 }
 

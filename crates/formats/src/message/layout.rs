@@ -5,13 +5,9 @@ use std::collections::HashMap;
 use arrow::datatypes::{DataType, TimeUnit};
 use serde::{Deserialize, Serialize};
 
-use crate::header::Column;
 use crate::settings::StreamSettings;
+use crate::table::header::Column;
 use crate::time::utc;
-
-pub use crate::message::inference::LayoutHints; // SHIM
-pub use crate::message::inference::LayoutInference; // SHIM
-pub use crate::message::inference::SAMPLE_MESSAGES as SAMPLE; // SHIM
 
 /// Every stream gains two columns: the fields that fill no other column, as JSON, and the id of the row's message.
 pub const EXTRA: &str = "extra_fields";

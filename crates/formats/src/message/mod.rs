@@ -15,10 +15,3 @@ mod parser;
 pub mod partition;
 mod registry;
 mod renames;
-
-pub use batch::BATCH_BYTES; // SHIM
-pub use batch::Envelope; // SHIM
-pub use batch::MOST_BYTES; // SHIM
-pub use batch::Message; // SHIM
-pub use batch::Messages; // SHIM
-pub use partition::Partition; // SHIM

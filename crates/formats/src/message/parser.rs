@@ -1,11 +1,12 @@
 //! Parses a message as Arrow IPC, Avro or JSON, whichever its first bytes show it to be.
 
+use super::batch::MOST_BYTES;
 use super::fields::Fields;
 use super::registry::{AvroError, AvroSchemas};
-use super::{MOST_BYTES, ipc, json};
+use super::{ipc, json};
 use crate::context::IoContext;
 use crate::long::lists::Lists;
-use crate::rejects::{RejectReason, flaw};
+use crate::table::rejects::{RejectReason, rejection};
 use undrift_core::error::Result;
 
 pub struct MessageParser {
@@ -37,7 +38,7 @@ impl MessageParser {
         fields.clear();
         let parsed = match payload {
             _ if payload.len() > MOST_BYTES => {
-                Err(flaw(format!("the message is larger than {} MiB", MOST_BYTES >> 20)))
+                Err(rejection(format!("the message is larger than {} MiB", MOST_BYTES >> 20)))
             }
             _ if ipc::is_ipc(payload) => return Ok(ipc::read(payload, fields, take).err()),
             &[0, a, b, c, d, ref body @ ..] => {

@@ -12,7 +12,7 @@ use super::avro::WriterSchema;
 use super::fields::Fields;
 use crate::context::IoContext;
 use crate::endpoint::{Endpoint, EndpointResponse};
-use crate::rejects::{Parsed, RejectReason, flaw, flaw_in};
+use crate::table::rejects::{Parsed, RejectReason, rejection, rejection_of};
 use undrift_core::error::Error;
 
 const SETTING: &str = "stream.schema_registry";
@@ -111,10 +111,12 @@ impl AvroSchemas {
     pub fn read(&mut self, id: u32, body: &[u8], fields: &mut Fields) -> Result<(), AvroError> {
         let parsed = match self {
             Self::None => {
-                Err(flaw("the message may be Avro, which needs stream.schema_registry or stream.avro_schema"))
+                Err(rejection("the message may be Avro, which needs stream.schema_registry or stream.avro_schema"))
             }
-            _ if i32::try_from(id).is_err() => Err(flaw("the message begins as Avro does, but not with a schema's id")),
-            Self::Local { id: Some(own), .. } if *own != id => Err(flaw_in(
+            _ if i32::try_from(id).is_err() => {
+                Err(rejection("the message begins as Avro does, but not with a schema's id"))
+            }
+            Self::Local { id: Some(own), .. } if *own != id => Err(rejection_of(
                 "the message has another schema's id than the first ones, so it needs stream.schema_registry",
                 &id.to_string(),
             )),
@@ -135,7 +137,7 @@ impl SchemaRegistry {
             let mut resolved = ResolvedSchemas::default();
             let writer = match self.resolve(id, &format!("schemas/ids/{id}"), &mut resolved) {
                 Ok(()) => WriterSchema::parse(&resolved.schemas.pop().unwrap_or_default(), &resolved.schemas)
-                    .map_err(|why| flaw_in("the message's schema cannot be read", &why)),
+                    .map_err(|why| rejection_of("the message's schema cannot be read", &why)),
                 Err(AvroError::Rejected(reason)) => Err(reason),
                 Err(fatal) => return Err(fatal),
             };
@@ -147,7 +149,7 @@ impl SchemaRegistry {
     /// Adds the schema at `path` after its references, depth first. Of two references to one type the first counts,
     /// as it does in the registry.
     fn resolve(&self, id: u32, path: &str, resolved: &mut ResolvedSchemas) -> Result<(), AvroError> {
-        let reject = |why: &str| Err(AvroError::Rejected(flaw_in(why, &id.to_string())));
+        let reject = |why: &str| Err(AvroError::Rejected(rejection_of(why, &id.to_string())));
         if resolved.names.len() > MOST_REFERENCES {
             return reject("the schema of this id refers to too many others");
         }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use super::fields::{FieldValue, Fields};
 use super::layout::StreamColumn;
-use crate::text_values::number;
+use crate::values::text::number;
 use undrift_core::text::listed;
 use undrift_runtime::progress::Progress;
 

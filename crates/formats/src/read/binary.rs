@@ -9,7 +9,7 @@ use super::chunk::{Chunk, ChunkOrigin, Chunks, Projection};
 use super::int96;
 use super::local::LocalFile;
 use super::unpack::{FileContents, damaged};
-use crate::header::{Column, Header};
+use crate::table::header::{Column, Header};
 use undrift_core::error::{Error, Result};
 
 #[derive(Clone, Copy)]

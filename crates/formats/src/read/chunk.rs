@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use arrow::array::RecordBatch;
 
-use crate::message::{Message, Messages};
-use crate::rejects::{Reject, RejectReason};
+use crate::message::batch::{Message, Messages};
+use crate::table::rejects::{Reject, RejectReason};
 use undrift_core::error::Result;
 
 /// Whether a column is read and, in a text file, as which type. Other formats have their own types.

@@ -14,7 +14,7 @@ use parquet::arrow::{ARROW_SCHEMA_META_KEY, ProjectionMask};
 use parquet::basic::Type;
 use parquet::errors::Result;
 
-use crate::header::{Column, Header};
+use crate::table::header::{Column, Header};
 
 /// The places of the columns that are INT96 themselves, and not within a list or a struct.
 fn places(metadata: &ArrowReaderMetadata) -> Vec<usize> {

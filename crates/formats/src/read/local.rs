@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use tempfile::TempPath;
 
-use crate::header::Header;
 use crate::message::layout::StreamLayout;
+use crate::table::header::Header;
 
 pub struct LocalFile {
     pub path: PathBuf,

@@ -9,7 +9,7 @@ mod partitions;
 pub mod spool;
 #[cfg(test)]
 mod tests;
-pub(crate) mod text;
+mod text;
 mod unpack;
 mod xlsx;
 
@@ -20,15 +20,11 @@ use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{Field, Schema};
 
 use crate::context::IoContext;
-use crate::header::{Ambiguity, Column, Header};
 use crate::message::layout::StreamLayout;
+use crate::table::header::{Ambiguity, Column, Header};
 use binary::BinaryFormat;
-pub use chunk::Chunk; // SHIM
-pub use chunk::ChunkOrigin; // SHIM
-pub use chunk::Chunks; // SHIM
-pub use chunk::Projection; // SHIM
-pub use limits::MOST_COLUMNS; // SHIM
-pub use limits::check_width; // SHIM
+use chunk::{Chunk, Chunks, Projection};
+use limits::check_width;
 use local::LocalFile;
 use partitions::PathColumns;
 use text::TextFile;
@@ -145,7 +141,7 @@ impl InputTable {
         let wanted = Vec::from_iter((0..columns.len()).filter(|&place| projections[place] != Projection::Nothing));
         let names = Vec::from_iter(wanted.iter().map(|&place| columns[place].name.clone()));
         let complete = move |chunk: Chunk| {
-            undrift_runtime::interrupt::point();
+            undrift_runtime::interrupt::check();
             let given = chunk.batch.columns();
             let rows = chunk.batch.num_rows();
             // Some formats cannot leave columns out, and give all of them.

@@ -7,9 +7,9 @@ use arrow::array::{ArrayRef, StringArray};
 use arrow::datatypes::DataType;
 
 use super::local::LocalFile;
-use crate::header::{Column, Header};
-use crate::template::Template;
-use crate::text_values::{loose, plain_integer};
+use crate::settings::template::Template;
+use crate::table::header::{Column, Header};
+use crate::values::text::{loose, plain_integer};
 use undrift_core::error::{Error, Result};
 
 /// What Hive, Spark and pyarrow call a missing value.

@@ -6,11 +6,12 @@ use std::path::Path;
 
 use tempfile::NamedTempFile;
 
-use super::Chunks;
+use super::chunk::Chunks;
 use crate::context::IoContext;
 use crate::message::batch::{BATCH_BYTES, Envelope, Messages};
 use crate::message::decoder::Decoder;
-use crate::message::layout::{LayoutHints, LayoutInference, StreamLayout};
+use crate::message::inference::{LayoutHints, LayoutInference};
+use crate::message::layout::StreamLayout;
 use undrift_core::error::{Error, Result};
 
 pub const BATCH_MESSAGES: usize = 8192;

@@ -4,8 +4,8 @@ use rand::RngExt;
 use rand::seq::IndexedRandom;
 
 use super::*;
-use crate::text_values::{number, stands_for_nothing};
-use crate::time::spelling::is_moment;
+use crate::time::spelling::is_date_or_time;
+use crate::values::text::{number, stands_for_nothing};
 
 const PIECES: &str = ",|;|\t| |\n|\n|\r|\"|{|}|[|]|:|.|-|/|#|0|1|12|2026|1,5|e|T|Z|+|pm|mar|é|年|time|NA|sep=|\"a\":|\u{feff}|\0|2026-03-01|08:00";
 
@@ -17,7 +17,7 @@ fn arbitrary_bytes_never_panic_a_parser() {
         let text: String = (0..random.random_range(0..if round % 2 == 0 { 8 } else { 120 }))
             .map(|_| *pieces.choose(&mut random).unwrap())
             .collect();
-        let _ = (is_moment(&text), number(&text, true), number(&text, false), stands_for_nothing(&text, &[]));
+        let _ = (is_date_or_time(&text), number(&text, true), number(&text, false), stands_for_nothing(&text, &[]));
         let mut bytes = text.into_bytes();
         if round % 5 == 0 {
             bytes.iter_mut().step_by(3).for_each(|byte| *byte = random.random());

@@ -7,13 +7,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::template::Template;
-use super::{DateOrder, DurationSetting, TimeSetting};
+use super::{DateOrder, DurationSetting, TimeSetting, TimeUnitSetting};
 use crate::long::names::value_type;
 use undrift_core::error::{Error, Result};
 use undrift_core::model::Model;
 use undrift_core::model::special_values::Validity;
-
-pub use super::TimeUnitSetting; // SHIM
 
 /// A model remembers these, since what the logs mean is the same in the field. A file's format may not be.
 const REMEMBERED: &str = "date_order time_unit time_format zone trust_times path_pattern missing columns tag value quality good tag_pattern grid per_step stale keep list";

@@ -17,7 +17,7 @@ use super::columns::{
 use super::header::Header;
 use super::observations::OFF;
 use super::rejects::{Reject, RejectReason, RowCounts, rejection_of};
-use crate::read::{Chunk, ChunkOrigin};
+use crate::read::chunk::{Chunk, ChunkOrigin};
 use crate::settings::input::InputSettings;
 use crate::time::local::{LastSteps, from_offset};
 use crate::values::text::{is_censored, stands_for_nothing};

@@ -5,9 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::message::Partition;
-
-pub use self::{rejection as flaw, rejection_of as flaw_in}; // SHIM
+use crate::message::partition::Partition;
 
 /// At most this many kinds of reason are counted separately, so that an endless stream needs bounded memory.
 pub const MOST_KINDS: usize = 256;

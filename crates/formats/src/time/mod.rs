@@ -21,8 +21,6 @@ use spelling::{ParsedTime, SECOND, billionths};
 use undrift_core::error::{Error, Result};
 use undrift_core::model::roles::TimeKind;
 
-pub use crate::detect::{time_column as choice, time_spelling as inference}; // SHIM
-
 /// The day that spreadsheets count from, in days before 1970.
 const SERIAL_DAYS: f64 = 25_569.0;
 

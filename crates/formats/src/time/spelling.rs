@@ -7,8 +7,6 @@ use chrono::NaiveDate;
 
 use crate::settings::DateOrder::{self, DayFirst, MonthFirst, YearFirst};
 
-pub use self::is_date_or_time as is_moment; // SHIM
-
 pub const SECOND: i64 = 1_000_000_000;
 
 /// The years 2000 to 2100, in seconds since 1970.

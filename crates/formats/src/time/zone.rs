@@ -6,10 +6,6 @@ use chrono::{DateTime, MappedLocalTime, Offset, TimeZone};
 use super::spelling::{abbreviates_a_zone, stated_offset};
 use undrift_core::error::{Error, Result};
 
-pub use super::local::LastSteps; // SHIM
-
-pub use crate::{ambiguity::stated_zone::detect as doubt, table::header::read_offsets}; // SHIM
-
 /// The part of a header that names a zone other than UTC.
 pub fn zone_in(text: &str) -> Option<&str> {
     let words = || text.split([' ', ',', ';', '\t', '"', '(', ')', '[', ']']);

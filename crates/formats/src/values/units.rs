@@ -5,13 +5,10 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, StringArray};
 
+use super::embedded::Quantity;
 use super::text::{loose, number};
 use crate::settings::input::InputSettings;
 use crate::table::header::{Ambiguity, Column, Header};
-
-pub use super::embedded::Quantity; // SHIM
-
-pub use crate::detect::unit_columns::read_unit_columns; // SHIM
 
 /// The units that take a prefix, and those that do not, in canonical spelling.
 const SCALABLE: &str = "w wh v a ah va var pa bar hz j g m l n s ohm";

@@ -10,8 +10,6 @@ use arrow::util::display::{ArrayFormatter, FormatOptions};
 
 use undrift_core::error::{Error, Result};
 
-pub use crate::write::csv::escape_formula as inert; // SHIM
-
 /// Puts an apostrophe before text that a spreadsheet would evaluate.
 pub fn escape_formula(text: &str) -> Cow<'_, str> {
     let is_formula = text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);

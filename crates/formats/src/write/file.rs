@@ -21,9 +21,6 @@ use crate::settings::FileFormat;
 use undrift_core::error::{Error, Result};
 use undrift_core::files::{close, close_buffered};
 
-pub use crate::write::file::cast_to_schema as conformed; // SHIM
-pub use crate::write::file::is_written_by_undrift as is_signed; // SHIM
-
 const BATCH_ROWS: usize = 8192;
 
 pub enum TableFile {

@@ -13,8 +13,6 @@ use super::tables::OutputTable;
 use crate::message::layout::MESSAGE;
 use undrift_core::error::Result;
 
-pub use crate::write::json::fit_to_size as shortened; // SHIM
-
 const ID: &str = "undrift_id";
 const CUT: &str = "undrift_cut";
 

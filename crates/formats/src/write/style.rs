@@ -7,9 +7,10 @@ use arrow::datatypes::{DataType, Schema, TimeUnit, TimestampMicrosecondType, Tim
 use serde::{Deserialize, Serialize};
 
 use super::tables::OutputTable;
-use crate::header::Header;
-use crate::read::{self, Projection};
+use crate::read;
+use crate::read::chunk::Projection;
 use crate::settings::input::InputSettings;
+use crate::table::header::Header;
 use crate::time::{self, Clock};
 use undrift_core::error::Result;
 

@@ -9,10 +9,10 @@ use arrow::array::{
 };
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 
-use crate::columns::{Columns, DEVICE, EPISODE, NON_FINITE, STAMP, free_name};
-use crate::episode_id::{self, EpisodeId};
-use crate::rejects::Reject;
 use crate::settings::OutputSettings;
+use crate::table::columns::{Columns, DEVICE, EPISODE, NON_FINITE, STAMP, free_name};
+use crate::table::episode_id::{self, EpisodeId};
+use crate::table::rejects::Reject;
 use undrift_core::calibration::{Calibration, Interval, Posterior};
 use undrift_core::device::alarms::Alarm;
 use undrift_core::device::applied::Reason;

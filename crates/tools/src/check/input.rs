@@ -19,11 +19,11 @@ use undrift_core::model::special_values::SpecialValues;
 use undrift_engine::job::roles::roles_in;
 use undrift_engine::pipeline::Pipeline;
 use undrift_formats::ambiguity::series::may_name_a_device;
-use undrift_formats::columns::{Columns, learn_column};
-use undrift_formats::header::Column;
-use undrift_formats::rejects::RowCounts;
 use undrift_formats::settings::DurationSetting;
 use undrift_formats::settings::input::InputSettings;
+use undrift_formats::table::columns::{Columns, learn_column};
+use undrift_formats::table::header::Column;
+use undrift_formats::table::rejects::RowCounts;
 use undrift_runtime::progress::Progress;
 
 const MOST_NAMED: usize = 100;

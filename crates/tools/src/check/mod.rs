@@ -51,7 +51,7 @@ pub fn check(inputs: &[String], pipeline: &Pipeline, write: Option<&Path>, progr
         }
         let checks_run = is_for_run && (model.is_some() || reference.is_empty());
         paths.clone_from(if checks_run { &pipeline.input.paths } else { reference });
-        if paths.extract_if(.., |path| path == "-" || kafka::is_address(path)).count() > 0 {
+        if paths.extract_if(.., |path| path == "-" || undrift_connectors::registry::is_topic(path)).count() > 0 {
             progress.note(
                 "The pipeline's streams are not read. To read one to its present end, give it to `check` by itself.",
             );

@@ -8,9 +8,9 @@ use serde::Serialize;
 
 use undrift_core::error::Result;
 use undrift_core::numeric::Moments;
-use undrift_formats::columns::{Columns, DEVICE, EPISODE, stamps};
-use undrift_formats::episode_id::{EpisodeId, EpisodeIds};
-use undrift_formats::observations::Observations;
+use undrift_formats::table::columns::{Columns, DEVICE, EPISODE, stamps};
+use undrift_formats::table::episode_id::{EpisodeId, EpisodeIds};
+use undrift_formats::table::observations::Observations;
 
 #[derive(Clone, Serialize)]
 pub struct ChannelFacts {

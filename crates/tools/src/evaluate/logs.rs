@@ -16,9 +16,9 @@ use undrift_core::model::special_values::SpecialValues;
 use undrift_core::numeric::stable_hash;
 use undrift_engine::job::roles::roles_in;
 use undrift_engine::pipeline::Pipeline;
-use undrift_formats::columns::{Columns, DEVICE, EPISODE, stamps};
-use undrift_formats::episode_id::{EpisodeId, EpisodeIds};
-use undrift_formats::observations::{Observations, Placement};
+use undrift_formats::table::columns::{Columns, DEVICE, EPISODE, stamps};
+use undrift_formats::table::episode_id::{EpisodeId, EpisodeIds};
+use undrift_formats::table::observations::{Observations, Placement};
 use undrift_runtime::progress::Progress;
 
 /// The values that one trial may hold, which bounds its memory and its time.

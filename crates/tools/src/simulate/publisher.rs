@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::machine::Names;
 use super::writer::SimulatedRow;
 use super::{REFERENCE_EPISODES, SimulatedFleet};
-use undrift_connectors::kafka::TopicAddress;
+use undrift_connectors::kafka::address::TopicAddress;
 use undrift_connectors::kafka::producer::Producer;
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::IoContext;

@@ -10,9 +10,9 @@ use super::{FIELD, TRUTH};
 use undrift_connectors::files::input::InputFiles;
 use undrift_core::error::Result;
 use undrift_core::model::Model;
-use undrift_formats::columns::{DEVICE, stamps};
 use undrift_formats::context::IoContext;
-use undrift_formats::floats;
+use undrift_formats::table::cells::floats;
+use undrift_formats::table::columns::{DEVICE, stamps};
 
 /// Root mean square errors of some values, in sigmas.
 #[derive(Clone, Copy, Default, Serialize)]

@@ -4,14 +4,15 @@ use std::collections::HashMap;
 
 use rustc_hash::FxHashMap;
 
-use undrift_connectors::anchors::{self, AnchorRecord};
+use undrift_connectors::anchors;
+use undrift_connectors::anchors::record::AnchorRecord;
 use undrift_core::calibration::anchor::AnchorValue;
 use undrift_core::error::{Error, Result};
 use undrift_core::text::listed;
 use undrift_engine::pipeline::Pipeline;
-use undrift_formats::columns::Columns;
 use undrift_formats::context::IoContext;
-use undrift_formats::rejects::RowCounts;
+use undrift_formats::table::columns::Columns;
+use undrift_formats::table::rejects::RowCounts;
 
 pub struct CalibratedPeriods {
     /// By device and channel, the times at which the sensor was known to be right, in order.

@@ -16,9 +16,9 @@ use undrift_core::error::{Error, Result};
 use undrift_core::model::special_values::SpecialValues;
 use undrift_core::text::listed;
 use undrift_engine::pipeline::Pipeline;
-use undrift_formats::columns::Columns;
 use undrift_formats::context::IoContext;
-use undrift_formats::rejects::RowCounts;
+use undrift_formats::table::columns::Columns;
+use undrift_formats::table::rejects::RowCounts;
 
 pub struct Reference {
     pub columns: Arc<Columns>,

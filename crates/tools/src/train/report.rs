@@ -12,13 +12,14 @@ use super::sample::ReferenceSample;
 use undrift_core::calibration::Drift;
 use undrift_core::decision::risk::is_vouched_for;
 use undrift_core::error::Result;
+use undrift_core::model::Model;
+use undrift_core::model::contents::ChannelCard;
 use undrift_core::model::domains::{Domain, Domains};
-use undrift_core::model::{ChannelCard, Model};
 use undrift_core::numeric::Moments;
 use undrift_core::text::short;
-use undrift_formats::columns::{Columns, EPISODE};
-use undrift_formats::episode_id::{self, EpisodeId};
-use undrift_formats::rejects::RowCounts;
+use undrift_formats::table::columns::{Columns, EPISODE};
+use undrift_formats::table::episode_id::{self, EpisodeId};
+use undrift_formats::table::rejects::RowCounts;
 use undrift_train::networks::comparison::MethodChoice;
 use undrift_train::suspects::{ReferenceFault, SuspectSegment};
 

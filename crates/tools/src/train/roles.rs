@@ -8,8 +8,8 @@ use undrift_core::error::{Error, Result};
 use undrift_core::model::roles::Roles;
 use undrift_core::text::{listed, unknown_name};
 use undrift_engine::pipeline::Pipeline;
-use undrift_formats::columns::learn_column;
-use undrift_formats::header::Column;
+use undrift_formats::table::columns::learn_column;
+use undrift_formats::table::header::Column;
 use undrift_formats::time::parts::parts;
 use undrift_runtime::progress::Progress;
 

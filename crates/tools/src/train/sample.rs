@@ -14,9 +14,9 @@ use undrift_core::error::Result;
 use undrift_core::model::roles::EpisodeLimits;
 use undrift_core::model::special_values::SpecialValues;
 use undrift_core::numeric::{Moments, quantile, stable_hash};
-use undrift_formats::columns::{Columns, DEVICE, EPISODE, stamps};
-use undrift_formats::episode_id::{EpisodeId, EpisodeIds};
-use undrift_formats::observations::{Observations, Placement};
+use undrift_formats::table::columns::{Columns, DEVICE, EPISODE, stamps};
+use undrift_formats::table::episode_id::{EpisodeId, EpisodeIds};
+use undrift_formats::table::observations::{Observations, Placement};
 use undrift_train::plan::{ENOUGH_EPISODES, whole_when_cut};
 use undrift_train::replay::ReferenceEpisode;
 

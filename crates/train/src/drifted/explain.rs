@@ -3,7 +3,7 @@
 use undrift_core::calibration::Drift;
 use undrift_core::numeric::kernels::Whitener;
 use undrift_core::numeric::{Matrix, Moments, Vector};
-use undrift_core::observation::features::{LEVEL, ObservedStats, VIEWS};
+use undrift_core::observation::features::{FEATURES, LEVEL, ObservedStats};
 
 /// A healthy segment's mean squared residual is below this. More, with the drift undone, points to the process.
 const MOST_MISFIT: f64 = 2.5;
@@ -91,10 +91,10 @@ impl WhitenedSegment<'_> {
         let mut jacobian = Matrix::zeros(rows + unknowns, unknowns);
         for (k, &(place, drift)) in drifts.iter().enumerate() {
             let observed = &self.observed[place];
-            let weights = self.weights.columns(place * VIEWS, VIEWS);
+            let weights = self.weights.columns(place * FEATURES, FEATURES);
             let undone = observed.undo(drift);
             let seen = observed.undo(Drift::NONE);
-            for feature in 0..VIEWS {
+            for feature in 0..FEATURES {
                 let change = undone.views[feature] - seen.views[feature];
                 errors.rows_mut(0, rows).axpy(change, &weights.column(feature), 1.0);
                 let by_log_gain = if self.free_gain[place] { undone.by_log_gain[feature] } else { 0.0 };

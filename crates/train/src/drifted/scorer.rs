@@ -12,7 +12,7 @@ use crate::training_set::TrainingSet;
 use undrift_core::calibration::Drift;
 use undrift_core::numeric::kernels::{Whitener, gram};
 use undrift_core::numeric::{Matrix, Moments, Vector};
-use undrift_core::observation::features::{FeatureLayout, LEVEL, LOG_ROUGH, ObservedStats, VIEWS};
+use undrift_core::observation::features::{FEATURES, FeatureLayout, LEVEL, LOG_ROUGH, ObservedStats};
 use undrift_core::observation::summary::SummaryStats;
 
 /// The regression is trusted within this many standard deviations of a feature's mean.
@@ -127,7 +127,7 @@ impl SegmentScorer<'_> {
     }
 
     pub fn explain(&self, segment: usize) -> Explanation {
-        undrift_runtime::interrupt::point();
+        undrift_runtime::interrupt::check();
         let (mut drifts, mut strength) = self.with_whitened(segment, &[], |whitened| whitened.best());
         // A large gain moves a channel's features out of the fitted range, so undo it before widening their errors.
         for _ in 0..GAIN_REFITS {
@@ -149,7 +149,7 @@ impl SegmentScorer<'_> {
     /// show drift are exact.
     fn std_dev(&self, feature: usize, value: f64) -> f64 {
         let usual = self.usual[feature];
-        let shows_drift = feature / VIEWS < self.sigmas.len() && [LEVEL, LOG_ROUGH].contains(&(feature % VIEWS));
+        let shows_drift = feature / FEATURES < self.sigmas.len() && [LEVEL, LOG_ROUGH].contains(&(feature % FEATURES));
         match value {
             _ if value.is_nan() => usual.deviation(),
             _ if shows_drift => 0.0,
@@ -172,7 +172,9 @@ impl SegmentScorer<'_> {
         let mut undone = features.clone();
         for &(place, drift) in supposed {
             let values = observed[place].undo(drift).views;
-            (0..VIEWS).filter(|&at| observed[place].has(at)).for_each(|at| undone[place * VIEWS + at] = values[at]);
+            (0..FEATURES)
+                .filter(|&at| observed[place].has(at))
+                .for_each(|at| undone[place * FEATURES + at] = values[at]);
         }
         let std_devs = (0..features.len()).map(|at| (at, self.std_dev(at, undone[at])));
         let std_devs = Vec::from_iter(std_devs.filter(|(_, std_dev)| *std_dev > 0.0));

@@ -62,7 +62,7 @@ struct SegmentCursor<'a> {
 impl SegmentCursor<'_> {
     /// Reads on to this row. Returns the number of rows in the sample before.
     fn reach(&mut self, rows: usize) -> u64 {
-        undrift_runtime::interrupt::point();
+        undrift_runtime::interrupt::check();
         let network = self.network;
         let before = self.sample.rows;
         for row in std::mem::replace(&mut self.rows, rows)..rows {

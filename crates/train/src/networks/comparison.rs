@@ -12,7 +12,7 @@ use crate::training_set::TrainingSet;
 use crate::validate::{self, ChannelErrors};
 use undrift_core::decision::baseline::Baseline;
 use undrift_core::device::setup::Setup;
-use undrift_core::model::ChannelCard;
+use undrift_core::model::contents::ChannelCard;
 use undrift_core::observation::ObservationModel;
 use undrift_core::observation::network::{Method, NetworkKind};
 use undrift_core::text::short;

@@ -24,7 +24,7 @@ use calibration::{NetworkCalibration, adopt, share_left};
 use comparison::{Comparison, MethodChoice};
 use examples::{Examples, ScreenedSegment};
 use trainer::{BATCH, TrainingPlan};
-use undrift_core::model::ChannelCard;
+use undrift_core::model::contents::ChannelCard;
 use undrift_core::observation::network::settings::BeliefSettings;
 use undrift_core::observation::network::window::Windowing;
 use undrift_core::observation::network::{Method, Network, NetworkKind};

@@ -181,7 +181,7 @@ impl Trainer {
         let mut waited = 0;
         let mut setbacks = 0;
         for step in 1..=plan.steps {
-            undrift_runtime::interrupt::point();
+            undrift_runtime::interrupt::check();
             let done = step as f64 / plan.steps as f64;
             adam.set_learning_rate(rate * (step as f64 / 50.0).min(1.0) * (2.0 * (1.0 - done)).clamp(0.01, 1.0));
             let batch = MiniBatch::drawn(plan.training, BATCH, &mut self.random)?;

@@ -13,10 +13,10 @@ use crate::records::{Record, RecordFile, Records, RejectsByFile};
 use undrift_core::calibration::anchor::{Anchor, AnchorValue};
 use undrift_core::error::{Error, Result};
 use undrift_core::text::unknown_name;
-use undrift_formats::rejects::{Parsed, RowLocation, flaw, flaw_in};
-use undrift_formats::text_values::{is_missing, loose};
-use undrift_formats::time::inference::date_order;
+use undrift_formats::detect::time_spelling::date_order;
+use undrift_formats::table::rejects::{Parsed, RowLocation, rejection, rejection_of};
 use undrift_formats::time::{Clock, utc};
+use undrift_formats::values::text::{is_missing, loose};
 
 const KINDS: [&str; 7] = ["reading", "measured", "calibrated", "replaced", "not_drift", "confirmed", "withdrawn"];
 
@@ -150,18 +150,18 @@ fn time(record: Record<'_>, column: &str, clock: &Clock) -> Parsed<Option<f64>> 
     let read = |text: &str| {
         clock
             .seconds_in(text, record.decimal_comma(column))
-            .ok_or_else(|| flaw_in(format!("`{column}` cannot be read"), text))
+            .ok_or_else(|| rejection_of(format!("`{column}` cannot be read"), text))
     };
     record.value(column).map(read).transpose()
 }
 
 fn fact(record: Record<'_>) -> Parsed<AnchorValue> {
-    Ok(match kind(record).ok_or_else(|| flaw("the kind is missing"))?.as_str() {
-        "reading" => {
-            AnchorValue::Reading(record.number("reference")?.ok_or_else(|| flaw("a `reading` needs a `reference`"))?)
-        }
+    Ok(match kind(record).ok_or_else(|| rejection("the kind is missing"))?.as_str() {
+        "reading" => AnchorValue::Reading(
+            record.number("reference")?.ok_or_else(|| rejection("a `reading` needs a `reference`"))?,
+        ),
         "measured" => match (record.number("gain")?, record.number("offset")?) {
-            (None, None) => return Err(flaw("`measured` needs a `gain`, an `offset` or both")),
+            (None, None) => return Err(rejection("`measured` needs a `gain`, an `offset` or both")),
             (gain, offset) => AnchorValue::Measured { gain: gain.unwrap_or(1.0), offset: offset.unwrap_or(0.0) },
         },
         "calibrated" => AnchorValue::Calibrated,
@@ -169,7 +169,7 @@ fn fact(record: Record<'_>) -> Parsed<AnchorValue> {
         "not_drift" => AnchorValue::NotDrift,
         "confirmed" => AnchorValue::Confirmed,
         "withdrawn" => AnchorValue::Withdrawn,
-        other => return Err(flaw(unknown_name("kind", other, &KINDS))),
+        other => return Err(rejection(unknown_name("kind", other, &KINDS))),
     })
 }
 
@@ -181,7 +181,7 @@ pub(super) fn entry(record: Record<'_>, channels: &[String], clock: &Clock, has_
     let received = time(record, "received", clock)?;
     let device = record.device(has_devices).map(str::to_owned);
     if fact == AnchorValue::Withdrawn {
-        let id = id.ok_or_else(|| flaw("`withdrawn` needs the `id` of the anchor to forget"))?;
+        let id = id.ok_or_else(|| rejection("`withdrawn` needs the `id` of the anchor to forget"))?;
         return Ok(AnchorRow::Withdrawal(Withdrawal { id, device, seconds, received }));
     }
     // `Na` is an empty cell, unless it is sodium.
@@ -193,13 +193,13 @@ pub(super) fn entry(record: Record<'_>, channels: &[String], clock: &Clock, has_
     let anchor = Anchor {
         id,
         channel: named.or(record.value("channel")).map(str::to_owned),
-        seconds: seconds.ok_or_else(|| flaw("the time is missing"))?,
+        seconds: seconds.ok_or_else(|| rejection("the time is missing"))?,
         fact,
         uncertainty: record.number("uncertainty")?,
     };
-    anchor.check(channels).map_err(flaw)?;
+    anchor.check(channels).map_err(rejection)?;
     Ok(AnchorRow::Fact(AnchorRecord {
-        device: device.ok_or_else(|| flaw("the device is missing"))?,
+        device: device.ok_or_else(|| rejection("the device is missing"))?,
         received: received.map_or(anchor.seconds, |received| received.max(anchor.seconds)),
         anchor,
     }))

@@ -8,5 +8,5 @@ pub mod backfill;
 mod causes;
 mod change_point;
 mod plan;
-pub(super) mod recorder;
+pub mod recorder;
 mod visits;

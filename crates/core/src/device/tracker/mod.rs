@@ -22,7 +22,7 @@ use crate::observation::norms::RowWeight;
 use crate::observation::novelty::NoveltyScore;
 use crate::observation::screen::Screen;
 use crate::observation::summary::{PackedStats, Summary, SummaryStats};
-use crate::observation::{ObservationModel, SegmentStart, TELLING_SHARE};
+use crate::observation::{INFORMATIVE_SHARE, ObservationModel, SegmentStart};
 use crate::tuning::Tuning;
 use smc::SmcStates;
 
@@ -322,7 +322,7 @@ impl Tracker {
         let observation = setup.observation();
         let schedule = observation.schedule(start);
         self.novelty = schedule.novelty[stage].judge(summaries);
-        self.is_informative = schedule.lengths[stage] as f64 >= TELLING_SHARE * observation.whole_episode();
+        self.is_informative = schedule.lengths[stage] as f64 >= INFORMATIVE_SHARE * observation.whole_episode();
         if self.is_informative {
             self.process_changed = self.novelty.overall > setup.tuning().most_novelty;
             schedule.novelty[stage].mark_noisy(summaries, &mut self.noisy);

@@ -2,8 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-pub use super::context::Diagnostics; // SHIM
-pub use super::context::SmcContext; // SHIM
+use super::context::{Diagnostics, SmcContext};
 use super::proposal::InitialProposal;
 use super::search::ModeSearch;
 use super::selector::AforlSelector;

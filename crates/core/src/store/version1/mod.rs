@@ -10,10 +10,6 @@ use super::DecodeError;
 use device::ChannelPlaces;
 use layout::read;
 
-pub use self::aggregator as intake; // SHIM
-pub use self::device_state as keyed; // SHIM
-pub use self::manifest as ledger; // SHIM
-
 /// The signature, the version and the checksum of a sealed file.
 const HEADER_BYTES: usize = 8 + 4 + 32;
 

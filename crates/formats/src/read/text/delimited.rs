@@ -8,8 +8,8 @@ use super::shape::CellKind;
 use super::source::{LONGEST_ROW, NEVER_CLOSED, TOO_LONG, TextBlocks, TextSource};
 use super::split::{Separator, SplitResult, Splitter};
 use crate::read::chunk::RowLine;
-use crate::rejects::flaw;
-use crate::text_values::loose;
+use crate::table::rejects::rejection;
+use crate::values::text::loose;
 use undrift_core::error::{Error, Result};
 
 const CUT: &str = "the file seems to end within this line, which has no line end and whose last value is shorter than the other lines'";
@@ -99,14 +99,14 @@ impl DelimitedRows {
             };
             let mut kept = 0..0;
             match kind {
-                LineKind::Row if next == end && self.dialect.is_cut => grid.reject(self.line, flaw(CUT), line),
+                LineKind::Row if next == end && self.dialect.is_cut => grid.reject(self.line, rejection(CUT), line),
                 LineKind::Row => {
                     grid.short_rows += u64::from(spans.len() < fields.end && !is_sheet);
                     self.has_short_rows |= grid.short_rows > 0;
                     grid.lines.push(RowLine { number: self.line, bytes: at..end });
                     kept = fields.clone();
                 }
-                LineKind::Rejected(reason) => grid.reject(self.line, flaw(reason), line),
+                LineKind::Rejected(reason) => grid.reject(self.line, rejection(reason), line),
                 LineKind::OtherTable => {
                     return Err(Error::failure(format!(
                         "{}:{}: another header begins here, with other columns than the first. Put each table in a file of its own; they can be read together.",

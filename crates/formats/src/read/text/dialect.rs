@@ -7,11 +7,11 @@ use super::encoding::BOM;
 use super::shape::{CellKind, SampledRecord, TableShape};
 use super::source::{LONGEST_ROW, NEVER_CLOSED, TOO_LONG, TextPosition};
 use super::split::Separator;
-use crate::header::{Ambiguity, Header};
 use crate::read::limits::check_width;
 use crate::settings::input::InputSettings;
-use crate::text_values::loose;
-use crate::units;
+use crate::table::header::{Ambiguity, Header};
+use crate::values::text::loose;
+use crate::values::units;
 use undrift_core::error::{Error, Result};
 
 /// In order of preference: commas also occur in numbers, and spaces in names. The last stands for a single column.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, BinaryBuilder, Float64Builder, StringArray};
 
 use crate::read::chunk::RowLine;
-use crate::rejects::{Reject, RejectReason};
-use crate::text_values::number;
+use crate::table::rejects::{Reject, RejectReason};
+use crate::values::text::number;
 use undrift_core::error::Result;
 
 pub const MOST_CELLS: usize = 1 << 20;

@@ -6,9 +6,10 @@ use std::collections::BTreeSet;
 use arrow::datatypes::DataType;
 
 use super::grid::CellGrid;
-use crate::header::Column;
-use crate::text_values::{boolean, is_digits, is_missing, number, plain_integer, stands_for_nothing, truth};
-use crate::units::{self, Quantity};
+use crate::table::header::Column;
+use crate::values::embedded::Quantity;
+use crate::values::text::{boolean, is_digits, is_missing, number, plain_integer, stands_for_nothing, truth};
+use crate::values::units;
 
 const MOST_UNITS: usize = 16;
 /// Measurements have at least this many distinct values, whereas labels such as `v1.2` or `Room 1.01` have few.

@@ -9,13 +9,13 @@ use super::encoding::BOM;
 use super::grid::{CellGrid, CellSpan, MOST_CELLS};
 use super::source::{LONGEST_ROW, TOO_LONG, TextBlocks, TextPosition, TextSource};
 use crate::context::IoContext;
-use crate::header::{Header, Spellings};
 use crate::long::lists::{Lists, holds_series};
 use crate::message::fields::{FieldValue, Fields};
 use crate::message::json;
 use crate::message::layout::Naming;
 use crate::read::chunk::RowLine;
 use crate::read::limits::check_width;
+use crate::table::header::{Header, Spellings};
 use undrift_core::error::{Error, Result};
 
 /// The number of objects that decide whether a file's lists hold readings.

@@ -2,7 +2,7 @@
 
 use super::source::{SAMPLE_BYTES, TextSource};
 use super::split::Separator;
-use crate::text_values::is_digits;
+use crate::values::text::is_digits;
 use undrift_core::error::Result;
 
 const TAIL_BYTES: usize = 1 << 18;

@@ -7,7 +7,7 @@ mod delimited;
 mod dialect;
 mod encoding;
 mod grid;
-pub mod inference;
+mod inference;
 mod json;
 mod key_cache;
 mod last_line;
@@ -26,11 +26,12 @@ use arrow::datatypes::{Field, Schema};
 use super::chunk::{Chunk, ChunkOrigin, Chunks, Projection};
 use super::unpack::FileContents;
 use crate::context::IoContext;
-use crate::header::{Ambiguity, Column, Header};
 use crate::settings::input::InputSettings;
-use crate::text_values::{loose, words};
-use crate::time::choice::speaks_of_time;
-use crate::{units, zone};
+use crate::table::header::{Ambiguity, Column, Header};
+use crate::time::parts::has_time_word;
+use crate::time::zone;
+use crate::values::text::{loose, words};
+use crate::values::units;
 use delimited::DelimitedRows;
 use dialect::Dialect;
 use grid::CellGrid;
@@ -249,7 +250,7 @@ impl TextFile {
 fn may_be_key(name: &str, first_rows: &TypeInference, io: &IoContext) -> bool {
     let is_this = |other: &str| loose(other) == loose(name);
     let is_measured = first_rows.has_fractions() || io.names.iter().any(|channel| is_this(channel));
-    !is_measured || speaks_of_time(&words(name)) || io.input.named_columns().chain(["t", "ts"]).any(is_this)
+    !is_measured || has_time_word(&words(name)) || io.input.named_columns().chain(["t", "ts"]).any(is_this)
 }
 
 /// Gives a name to a column that has none, or that has an earlier column's.

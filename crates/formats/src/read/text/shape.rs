@@ -10,8 +10,8 @@ use super::grid::Cells;
 use super::source::SAMPLE_BYTES;
 use super::split::{Separator, SplitResult, Splitter};
 use crate::read::limits::MOST_COLUMNS;
-use crate::text_values::{is_missing, loose, number, stands_for_nothing, words};
-use crate::time::spelling::is_moment;
+use crate::time::spelling::is_date_or_time;
+use crate::values::text::{is_missing, loose, number, stands_for_nothing, words};
 
 const MOST_RECORDS: usize = 1000;
 const MOST_SAMPLED_CELLS: usize = 1 << 15;
@@ -53,7 +53,7 @@ impl CellKind {
         match () {
             () if cell.is_empty() => Self::Empty,
             () if has_digit && number(cell, false).or_else(|| number(cell, true)).is_some() => Self::Number,
-            () if has_digit && is_moment(cell) => Self::Time,
+            () if has_digit && is_date_or_time(cell) => Self::Time,
             () if stands_for_nothing(cell, &[]) || number(cell, false).is_some() => Self::Missing,
             () => Self::Word,
         }
@@ -180,7 +180,7 @@ impl TableShape {
             (0..self.columns.len()).filter(|&column| record.is_name(column)).map(|column| &record.cells[column]);
         let names: HashSet<&String> = within.collect();
         let beyond = record.filled().saturating_sub(self.columns.len());
-        let names_time = names.iter().any(|name| crate::time::choice::speaks_of_time(&words(name)));
+        let names_time = names.iter().any(|name| crate::time::parts::has_time_word(&words(name)));
         (2 * names.len() as isize - (names.iter().copied().filter(is_unit).count() + beyond) as isize, names_time)
     }
 

@@ -47,7 +47,7 @@ impl TextSource {
             name: name.to_owned(),
             contents,
             encoding: declared.into(),
-vote: declared.is_none().then(Mutex::default),
+            vote: declared.is_none().then(Mutex::default),
             digest: OnceLock::new(),
             #[cfg(test)]
             bytes_read: 0.into(),

@@ -7,7 +7,7 @@
 mod baselines;
 mod contenders;
 mod drifts;
-pub mod metrics;
+mod metrics;
 mod page;
 mod papers;
 mod plan;

@@ -9,7 +9,7 @@ use super::trace::CorrectionChange;
 use undrift_core::calibration::{Calibration, Status};
 use undrift_core::error::Result;
 use undrift_engine::checkpoint::snapshot::Snapshot;
-use undrift_formats::floats;
+use undrift_formats::table::cells::floats;
 use undrift_formats::write::tables::OutputTable;
 
 /// A device that no other table had gets its charts from `give_detail`, if it is among the first `most_devices`.

@@ -11,9 +11,9 @@ use arrow::datatypes::{DataType, Int64Type, TimeUnit};
 use undrift_connectors::files::listing::ListedFile;
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::IoContext;
-use undrift_formats::floats;
-use undrift_formats::read::Projection;
-use undrift_formats::write::csv::inert;
+use undrift_formats::read::chunk::Projection;
+use undrift_formats::table::cells::floats;
+use undrift_formats::write::csv::escape_formula;
 
 const BATCH_ROWS: usize = 8192;
 /// The columns of an estimate, in the tables of posteriors and of alarms.
@@ -26,7 +26,7 @@ pub struct TableRows<'a> {
 
 /// Whether `written` is this name, as it is or as the CSV writer escapes it.
 fn is_spelling(written: &str, name: &str) -> bool {
-    written == name || written == inert(name).trim()
+    written == name || written == escape_formula(name).trim()
 }
 
 /// Gives `take` each batch of these columns: `numbers` as floats, and `others` as they were written.
