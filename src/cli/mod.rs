@@ -62,7 +62,7 @@ fn execute(arguments: &Arguments, progress: &Progress) -> Result<Option<String>>
             let hint = pipeline.output.dir.as_deref().map(hint).unwrap_or_default();
             let text = show(json, &summary, |summary| print::run(summary) + &hint);
             progress.record("finished", serde_json::json!({"summary": summary}));
-            if Routes::new(&pipeline.output)?.stdout.is_some() {
+            if Routes::new(&pipeline.output)?.printed.is_some() {
                 progress.say(text.trim_end());
                 return Ok(None);
             }
@@ -94,7 +94,7 @@ fn execute(arguments: &Arguments, progress: &Progress) -> Result<Option<String>>
                 fleet.write(out, simulate.overwrite, progress)?;
             }
             if let Some(to) = &simulate.to {
-                fleet.publish(to, simulate.rate, &simulate.pipeline()?.connector(&Halt::default(), progress))?;
+                fleet.publish(to, simulate.rate, &simulate.pipeline()?.io_context(&Halt::default(), progress))?;
                 if to == "-" {
                     return Ok(None);
                 }

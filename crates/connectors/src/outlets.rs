@@ -15,7 +15,7 @@ use undrift_runtime::progress::Progress;
 #[derive(Default)]
 pub struct Routes {
     /// The table that goes to a pipe, in the order of the input.
-    pub stdout: Option<OutputTable>,
+    pub printed: Option<OutputTable>,
     groups: Vec<RouteGroup>,
 }
 
@@ -39,7 +39,7 @@ impl Routes {
             let access = registry::output(&address);
             access.factory().check(&address)?;
             has_transactions |= access.factory().has_transactions();
-            if matches!(access, OutputAccess::Pipe(_)) && this.stdout.replace(table).is_some() {
+            if matches!(access, OutputAccess::Pipe(_)) && this.printed.replace(table).is_some() {
                 return Err(Error::usage("two tables are sent to standard output. Choose one."));
             }
             routes.push(Route { table, address });

@@ -92,7 +92,7 @@ impl Records {
                     table.header.name
                 )));
             }
-            if let Some(doubt) = table.header.doubts.first() {
+            if let Some(doubt) = table.header.ambiguities.first() {
                 let cause = doubt.question.split(". ").next().unwrap_or("");
                 return Err(Error::failure(format!(
                     "{cause}. Save it as one plain table, with decimal points and no thousands marks."
@@ -213,7 +213,7 @@ impl<'a> Record<'a> {
 
     /// Fails if a message's field did not fit its column.
     pub fn check(self) -> Parsed<()> {
-        self.sheet.chunk.flaws.get(&self.row).cloned().map_or(Ok(()), Err)
+        self.sheet.chunk.reject_reasons.get(&self.row).cloned().map_or(Ok(()), Err)
     }
 
     pub fn decimal_comma(self, column: &str) -> bool {
@@ -323,7 +323,7 @@ pub mod fixtures {
     #[track_caller]
     pub fn assert_rejected(rejects: &RejectsByFile, expected: &[(u64, &str)]) {
         let found: Vec<(u64, String)> =
-            rejects.iter().flat_map(|file| &file.1).map(|reject| (reject.position, reject.flaw.reason())).collect();
+            rejects.iter().flat_map(|file| &file.1).map(|reject| (reject.position, reject.reason.describe())).collect();
         let agree = found.iter().zip(expected).all(|(found, meant)| found.0 == meant.0 && found.1.contains(meant.1));
         assert!(agree && found.len() == expected.len(), "{found:#?}");
     }

@@ -82,7 +82,7 @@ impl FleetAggregator {
             };
             aggregated.alarms.extend(detector.take(&cohort, updates));
             let mut scores = Vec::new();
-            for update::DeviceUpdate { device, lessons, .. } in updates {
+            for update::DeviceUpdate { device, stats: lessons, .. } in updates {
                 // New statistics are dropped during a fleet shift, which is not usual drift. Revisions still apply.
                 for stats in lessons
                     .drain(..)

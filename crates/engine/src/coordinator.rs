@@ -182,7 +182,7 @@ impl Coordinator {
                 self.urgent.pop_front_if(|input| is_drained || !matches!(input, EpochInput::ForAll(Command::Turn)));
             return Ok(next.map_or(CoordinatorStep::Wait(UNTIL_WOKEN), |input| self.give(epoch, input)));
         }
-        if self.io.halt.is_asked() && self.feed.may_stop() {
+        if self.io.halt.is_stop_requested() && self.feed.may_stop() {
             return Ok(self.drain(Some(EndReason::Stopped)));
         }
         let is_due = (Instant::now() >= self.next_checkpoint || self.feed.awaits_commit())
@@ -222,8 +222,8 @@ impl Coordinator {
         manifest.pending.waiting.extend(self.context.rejected.close()?);
         manifest.webhook = committer.outlets.prepare(self.ending.is_some())?;
         manifest.epoch = self.time / TICKS;
-        manifest.reading = self.feed.progress();
-        manifest.book = self.context.anchor_log.clone();
+        manifest.progress = self.feed.progress();
+        manifest.anchor_log = self.context.anchor_log.clone();
         self.io.halt.check()?;
         if self.ending.is_some() {
             self.totals = DeviceTotals::total(reports.into_iter().map(|report| report.totals));
@@ -233,7 +233,7 @@ impl Coordinator {
         let Some(mut committer) = self.committer.take() else { return Ok(()) };
         let halt = self.io.halt.clone();
         self.commit = Some(std::thread::spawn(move || {
-            halt.note(committer.commit(false));
+            halt.ok_or_fail(committer.commit(false));
             halt.wake();
             committer
         }));
@@ -246,7 +246,7 @@ impl Coordinator {
             self.committer = Some(commit.join().map_err(|panic| Error::from_panic(&*panic))?);
             self.io.halt.check()?;
             if let Some(committer) = &self.committer {
-                self.feed.acknowledge(&committer.manifest.reading, false);
+                self.feed.acknowledge(&committer.manifest.progress, false);
             }
         }
         Ok(())

@@ -46,7 +46,7 @@ pub fn connect<'scope>(
 
     // Every table is staged in files, and some go to sinks as well.
     let tables = alarms.concat(tables);
-    let spec = &job.shared.brief;
+    let spec = &job.shared.spec;
     let sent = (!spec.sent.is_empty()).then(|| send(&tables, spec.sent.clone(), job.clone()));
     let printed = spec.printed.map(|table| print(&tables, table, job.clone()));
     sent.into_iter().chain(printed).fold(stage_files(tables, state.clone(), job.clone()), Concat::concat)

@@ -65,7 +65,7 @@ pub struct Devices {
 pub type Emit<'a> = &'a mut dyn FnMut(DeviceOutput);
 
 fn emit_update(state: &mut DeviceState, emit: Emit<'_>) {
-    if let Some(update) = state.bulletin() {
+    if let Some(update) = state.take_update() {
         emit(DeviceOutput::ForAggregator(AggregatorInput::Update(update)));
     }
 }
@@ -76,13 +76,13 @@ impl Devices {
         let mut states = BTreeMap::new();
         let setup = shared.earlier.as_ref().unwrap_or(&shared.setup);
         for blob in
-            shared.brief.devices.iter().rev().filter(|blob| blob.worker.peers != worker.peers || blob.worker == worker)
+            shared.spec.devices.iter().rev().filter(|blob| blob.worker.peers != worker.peers || blob.worker == worker)
         {
             blob.read(&shared.checkpoints, |name, entry| {
                 if owner(name, worker.peers) == worker.index && !states.contains_key(name) {
                     let stored: StoredDeviceState =
                         entry.decode(|bytes| version1::device_state(bytes, &setup.places))?;
-                    let state = stored.restore(setup, name, shared.brief.keeps_caches);
+                    let state = stored.restore(setup, name, shared.spec.keeps_caches);
                     states.insert(name.into(), state.map_err(|cause| entry.damaged(cause))?.listening(&shared));
                     if states.len().is_multiple_of(CHECKED_DEVICES) {
                         shared.memory.check(states.len() * worker.peers)?;
@@ -91,7 +91,7 @@ impl Devices {
                 Ok(())
             })?;
         }
-        let pass = shared.brief.pass;
+        let pass = shared.spec.pass;
         let (records, scratch, counts, refused) = Default::default();
         Ok(Self { shared, worker, pass, states, records, scratch, unchecked: CHECKED_ROWS, replica, counts, refused })
     }
@@ -118,10 +118,10 @@ impl Devices {
                     self.states.entry(name.into()).or_insert(DeviceState::new(name, &shared))
                 }
             };
-            state.hear(rows.stamps.value(start), read_at, &shared, &mut self.records);
+            state.note_arrival(rows.stamps.value(start), read_at, &shared, &mut self.records);
             let fleet_stats = &mut self.replica.fleet_stats;
             let records = &mut self.records;
-            state.take(
+            state.push_rows(
                 start..end,
                 IngestContext { rows: &mut rows, shared: &shared, fleet_stats, records },
                 &mut self.scratch,
@@ -147,7 +147,7 @@ impl Devices {
 
     pub fn tell(&mut self, name: &str, notices: Vec<ReceivedAnchor>, emit: Emit<'_>) -> Result<()> {
         let state = self.states.entry(name.into()).or_insert_with(|| DeviceState::new(name, &self.shared));
-        state.tell(notices, &self.shared, &mut self.replica.fleet_stats, &mut self.records);
+        state.add_anchors(notices, &self.shared, &mut self.replica.fleet_stats, &mut self.records);
         emit_update(state, emit);
         self.flush(emit)
     }
@@ -170,7 +170,7 @@ impl Devices {
     /// Checks every device for silence. `now` is the fleet's clock.
     pub fn call_roll(&mut self, now: f64, emit: Emit<'_>) {
         for state in self.states.values_mut() {
-            state.answer_roll_call(now, &self.shared, &mut self.records);
+            state.check_fleet_clock(now, &self.shared, &mut self.records);
             emit_update(state, emit);
         }
     }
@@ -222,7 +222,7 @@ impl Devices {
     pub fn report(&mut self, is_last: bool) -> WorkerReport {
         let mut totals = DeviceTotals::default();
         if is_last {
-            self.states.values().for_each(|state| state.count_in(&mut totals, &self.shared));
+            self.states.values().for_each(|state| state.add_to_totals(&mut totals, &self.shared));
         }
         WorkerReport {
             worker: self.worker.index,

@@ -43,7 +43,7 @@ impl RunMetadata {
             estimated: setup.places[place].is_some(),
             corrects: setup.policies[place].corrects,
             caveat: model.cards()[place].caveat_in_words(),
-            angle: model.quirks().angle(place).map(|angle| [angle.low, angle.low + angle.turn]),
+            angle: model.special_values().angle(place).map(|angle| [angle.low, angle.low + angle.turn]),
         };
         Self {
             interval: setup.level,

@@ -60,7 +60,9 @@ pub fn estimate<'scope>(
             let awaits_fleet = |messages: &VecDeque<WorkerMessage>| match messages[0].command {
                 // A report waits for the fleet updates of all earlier epochs, so that the checkpoint holds them.
                 Command::Report(_) => fleet_frontier.less_than(&(time + TICKS * LAG)),
-                _ => job.shared.setup.teaches && state.pass() != Pass::Backfill && fleet_frontier.less_equal(&time),
+                _ => {
+                    job.shared.setup.learns_fleet && state.pass() != Pass::Backfill && fleet_frontier.less_equal(&time)
+                }
             };
             // One step at a time, so that the sink and the source get their turns.
             if let Some(mut ready) =
@@ -75,7 +77,7 @@ pub fn estimate<'scope>(
                 if let Some(message) = message
                     && !job.halt.has_failed()
                 {
-                    job.halt.note(state.execute(message.command, time, &mut |record| session.give(record)));
+                    job.halt.ok_or_fail(state.execute(message.command, time, &mut |record| session.give(record)));
                 }
                 drop(session);
                 // Lets the other workers go on before this one's next epoch is done.
@@ -129,7 +131,7 @@ pub fn aggregate<'scope>(
                 session.give_iterator(learned.map(|learned| AggregatorOutput::Learned(time, learned)));
                 if state.pass() != Pass::Survey
                     && !aggregated.alarms.is_empty()
-                    && let Some(batch) = job.halt.note(job.shared.schemas.alarms(&aggregated.alarms))
+                    && let Some(batch) = job.halt.ok_or_fail(job.shared.schemas.alarms(&aggregated.alarms))
                 {
                     let table = OutputTable::Alarms;
                     session.give(AggregatorOutput::Alarms(TableBatch { table, batch, places: Vec::new() }));
@@ -146,7 +148,9 @@ pub fn stage_files<'scope>(
 ) -> EpochStream<'scope, ()> {
     tables.unary::<NoOutput, _, _, _>(Pipeline, "Stage files", move |_, _| {
         move |input, _| {
-            input.for_each(|_, tables| tables.drain(..).for_each(|written| _ = job.halt.note(state.write(&written))))
+            input.for_each(|_, tables| {
+                tables.drain(..).for_each(|written| _ = job.halt.ok_or_fail(state.write(&written)))
+            })
         }
     })
 }

@@ -38,14 +38,14 @@ pub fn send<'scope>(
     job: Arc<WorkerContext>,
 ) -> EpochStream<'scope, ()> {
     let rows = select(tables, wanted);
-    let sender = (rows.scope().index() % job.shared.brief.workers) as u64;
+    let sender = (rows.scope().index() % job.shared.spec.workers) as u64;
     rows.unary::<NoOutput, _, _, _>(Exchange::new(move |_: &Outgoing| sender), "Send", move |_, _| {
         move |input, _| {
             input.for_each_stamp(|time, batches| {
                 let epoch = time.least().map_or(0, |time| time / TICKS);
                 for Outgoing { table, rows, .. } in batches.flat_map(std::mem::take) {
                     if let Some(outlets) = &job.outlets {
-                        job.halt.note(outlets.send(table, &rows.batch, epoch));
+                        job.halt.ok_or_fail(outlets.send(table, &rows.batch, epoch));
                     }
                 }
             });
@@ -74,7 +74,7 @@ pub fn print<'scope>(
             while let Some(ready) = waiting.first_entry().filter(|ready| !frontier.less_equal(ready.key())) {
                 let (time, (_capability, parts)) = ready.remove_entry();
                 if let Some(outlets) = &job.outlets {
-                    job.halt.note(in_order(&parts).and_then(|rows| outlets.print(&rows, time / TICKS)));
+                    job.halt.ok_or_fail(in_order(&parts).and_then(|rows| outlets.print(&rows, time / TICKS)));
                 }
             }
         }

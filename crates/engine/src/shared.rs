@@ -60,7 +60,7 @@ pub struct JobSpec {
 }
 
 pub struct Shared {
-    pub brief: JobSpec,
+    pub spec: JobSpec,
     pub setup: Setup,
     /// The setup of the earlier model, for devices that have yet to adopt the new one.
     pub earlier: Option<Setup>,
@@ -109,9 +109,9 @@ impl Shared {
         let is_optional = |column: usize| input.columns.get(model.name(column)).is_some_and(|own| own.optional);
         let for_run = |setup: Setup| Setup {
             silence: setup.silence.clone().with_optional(is_optional),
-            cuts: columns.roles.episode.is_none().then(|| pipeline.episodes.or(setup.model.cuts())),
+            episode_limits: columns.roles.episode.is_none().then(|| pipeline.episodes.or(setup.model.episode_limits())),
             covariance: pipeline.output.covariance,
-            teaches: pipeline.fleet.learn,
+            learns_fleet: pipeline.fleet.learn,
             hindsight,
             ..setup
         };
@@ -137,7 +137,7 @@ impl Shared {
             rolling: rolling_policy(pipeline, &spec.attempt, spec.is_stream)
                 .map(|rolling| RollingPolicy { style: spec.schema.style, ..rolling }),
             checkpoints,
-            brief: spec,
+            spec,
         })
     }
 }

@@ -36,8 +36,8 @@ impl WorkerState {
         let mut aggregator = FleetAggregator::new(&shared.setup.fleet, shared.period.start);
         // Sufficient statistics are in their model's units, so a new model starts from its own.
         let keeps_stats = shared.earlier.is_none();
-        let keeps_window = keeps_stats && shared.brief.keeps_caches;
-        if let Some(blob) = &shared.brief.fleet {
+        let keeps_window = keeps_stats && shared.spec.keeps_caches;
+        if let Some(blob) = &shared.spec.fleet {
             blob.read(&shared.checkpoints, |name, entry| {
                 match name {
                     "replica" if keeps_stats => replica.restore(entry.decode(version1::replica)?, keeps_window),
@@ -104,11 +104,16 @@ impl WorkerState {
             Command::Close { shard, heard_before, listened } => {
                 if let Some(listened) = listened {
                     let look = |state: &mut DeviceState, shared: &Shared, records: &mut _| {
-                        state.look_at_wall_clock(listened, shared, records);
+                        state.check_wall_clock(listened, shared, records);
                     };
                     devices.sweep(shard, |_| true, look, emit)?;
                 }
-                devices.sweep(shard, |state| state.is_open() && state.heard_at < heard_before, DeviceState::rest, emit)
+                devices.sweep(
+                    shard,
+                    |state| state.is_open() && state.heard_at < heard_before,
+                    DeviceState::end_episode,
+                    emit,
+                )
             }
             Command::Adopt { shard } => devices.sweep(shard, |_| true, DeviceState::adopt, emit),
             Command::Turn => {
@@ -131,7 +136,7 @@ impl WorkerState {
         ReportRequest { whole, is_last }: ReportRequest,
         time: u64,
     ) -> Result<WorkerReport> {
-        let spec = &self.shared.brief;
+        let spec = &self.shared.spec;
         let mut report = devices.report(is_last);
         let name = |kind: &str| format!("{kind}-{}-{time}-{}.state", spec.attempt, self.worker.index);
         report.staged_files = self.sink.borrow_mut().close()?;

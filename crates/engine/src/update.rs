@@ -13,7 +13,7 @@ pub struct DeviceUpdate {
     /// Whether this is the device's first update.
     pub arrives: bool,
     pub episodes_ended: u64,
-    pub lessons: Vec<PackedSufficientStats>,
+    pub stats: Vec<PackedSufficientStats>,
     /// Each alarm, and whether it is from the device's first episodes.
     pub alarms: Vec<(AlarmRecord, bool)>,
 }
@@ -36,6 +36,6 @@ impl PackedSufficientStats {
 
 impl DeviceUpdate {
     pub fn is_empty(&self) -> bool {
-        !self.arrives && self.episodes_ended == 0 && self.lessons.is_empty() && self.alarms.is_empty()
+        !self.arrives && self.episodes_ended == 0 && self.stats.is_empty() && self.alarms.is_empty()
     }
 }

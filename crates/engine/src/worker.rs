@@ -31,7 +31,7 @@ impl WorkerContext {
     pub fn execute(self: &Arc<Self>, cluster: Option<&Cluster>) -> Result<()> {
         let stopped =
             |cause: String| Error::failure(format!("the workers could not run: {cause}. Try fewer --workers."));
-        let workers = self.shared.brief.workers;
+        let workers = self.shared.spec.workers;
         let (builders, network) = match cluster {
             Some(cluster) => cluster.mesh(workers)?,
             None => timely::CommunicationConfig::Process(workers).try_build().map_err(stopped)?,
@@ -57,13 +57,13 @@ impl WorkerContext {
         if outcome.is_err() && has_peers {
             std::thread::sleep(EXPLANATION);
         }
-        self.halt.note(outcome.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))));
+        self.halt.ok_or_fail(outcome.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))));
         // A worker that has failed must not wait for the others' frontiers.
         worker.installed_dataflows().into_iter().for_each(|dataflow| worker.drop_dataflow(dataflow));
     }
 
     fn drive(self: &Arc<Self>, worker: &mut Worker) -> Result<()> {
-        self.halt.enlist();
+        self.halt.register_thread();
         let state = Rc::new(WorkerState::restore(
             &self.shared,
             WorkerIndex { index: worker.index(), peers: worker.peers() },

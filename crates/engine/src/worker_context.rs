@@ -36,7 +36,7 @@ impl WorkerContext {
             coordinator: coordinator.into(),
             reports: Mutex::default(),
             time: 0.into(),
-            backlogs: (0..shared.brief.workers).map(|_| AtomicUsize::new(0)).collect(),
+            backlogs: (0..shared.spec.workers).map(|_| AtomicUsize::new(0)).collect(),
             shared,
         }
     }

@@ -55,17 +55,17 @@ impl Halt {
         self.0.preparing.store(false, Ordering::SeqCst);
     }
 
-    pub fn ask(&self) {
+    pub fn request_stop(&self) {
         self.0.asked.store(true, Ordering::SeqCst);
         self.wake();
     }
 
-    pub fn is_asked(&self) -> bool {
+    pub fn is_stop_requested(&self) -> bool {
         self.0.asked.load(Ordering::SeqCst)
     }
 
     /// Fails the run if the result is an error. Only the first error is kept.
-    pub fn note<T>(&self, result: Result<T>) -> Option<T> {
+    pub fn ok_or_fail<T>(&self, result: Result<T>) -> Option<T> {
         result.map_err(|error| self.fail(error)).ok()
     }
 
@@ -85,7 +85,7 @@ impl Halt {
     /// Fails if the run may wait no longer for `what`, which is down.
     pub fn check_outage(&self, what: &str) -> Result<()> {
         self.check()?;
-        if self.is_asked() && self.0.grace_start.get_or_init(Instant::now).elapsed() > GRACE {
+        if self.is_stop_requested() && self.0.grace_start.get_or_init(Instant::now).elapsed() > GRACE {
             return Err(Error::failure(format!(
                 "{what} does not answer, so the run stopped without a last checkpoint. Nothing is lost: the same command goes on from the one before."
             )));
@@ -99,7 +99,7 @@ impl Halt {
     }
 
     /// Adds the current thread to those that [`Halt::wake`] unparks.
-    pub fn enlist(&self) {
+    pub fn register_thread(&self) {
         locked(&self.0.parked_threads).push(thread::current());
     }
 

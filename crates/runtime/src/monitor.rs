@@ -35,9 +35,9 @@ pub struct Monitor {
     pub committed: Mutex<Option<Instant>>,
     /// The run has recovered, and is taking rows or waiting for them.
     pub started: AtomicBool,
-    pub source_is_away: AtomicBool,
-    pub sink_is_away: AtomicBool,
-    pub registry_is_away: AtomicBool,
+    pub source_is_down: AtomicBool,
+    pub sink_is_down: AtomicBool,
+    pub registry_is_down: AtomicBool,
 }
 
 /// The end and the read offsets, each summed over some partitions. Separate threads update the two, so the lag
@@ -102,11 +102,11 @@ impl Monitor {
 
     fn why_not_ready(&self, halt: &Halt) -> Option<&'static str> {
         let reasons = [
-            (halt.has_failed() || halt.is_asked(), "stopping"),
+            (halt.has_failed() || halt.is_stop_requested(), "stopping"),
             (!self.started.load(Ordering::Relaxed), "starting"),
-            (self.source_is_away.load(Ordering::Relaxed), "the input's broker does not answer"),
-            (self.registry_is_away.load(Ordering::Relaxed), "the schema registry does not answer"),
-            (self.sink_is_away.load(Ordering::Relaxed), "the output's broker does not answer"),
+            (self.source_is_down.load(Ordering::Relaxed), "the input's broker does not answer"),
+            (self.registry_is_down.load(Ordering::Relaxed), "the schema registry does not answer"),
+            (self.sink_is_down.load(Ordering::Relaxed), "the output's broker does not answer"),
         ];
         reasons.into_iter().find(|(holds, _)| *holds).map(|(_, why)| why)
     }

@@ -25,7 +25,7 @@ pub fn for_each_batch(
         progress.advance(batch.num_rows());
     }
     let counts = counts.get();
-    if let Some(note) = counts.absentees(selected) {
+    if let Some(note) = counts.absent_devices(selected) {
         progress.note(&note);
     }
     counts.failure().map_or(Ok(counts), |why| Err(Error::failure(why)))

@@ -47,7 +47,7 @@ fn simulated(fleet: SimulatedFleet) -> (Setup, Vec<Log>) {
         (milliseconds as f64 / 1000.0, model.roles().values().map(value).collect())
     };
     let log = |device: usize| (device..field.num_rows()).step_by(fleet.devices).map(row).collect();
-    (Setup { teaches: true, ..Setup::with_defaults(&model) }, (0..fleet.devices).map(log).collect())
+    (Setup { learns_fleet: true, ..Setup::with_defaults(&model) }, (0..fleet.devices).map(log).collect())
 }
 
 fn saved(value: &impl serde::Serialize) -> Vec<u8> {

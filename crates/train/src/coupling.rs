@@ -82,7 +82,7 @@ fn declared(roles: &Roles, gains: &GainSettings, own: &SettingsByChannel) -> Res
 
 /// Adds the channels that are most correlated with a member, up to `MOST_CHANNELS`.
 fn add_predictors(members: &mut Vec<usize>, episodes: &[ReferenceEpisode<'_>], moments: &[Moments], channels: usize) {
-    let scaled = |row: &[f64], column: usize| (row[column] - moments[column].mean) / moments[column].deviation();
+    let scaled = |row: &[f64], column: usize| (row[column] - moments[column].mean) / moments[column].std_dev();
     let strength = |other: usize| {
         let with = |&member: &usize| {
             let rows = episodes.iter().take(MOST_EPISODES).flat_map(|episode| episode.rows());
@@ -91,7 +91,7 @@ fn add_predictors(members: &mut Vec<usize>, episodes: &[ReferenceEpisode<'_>], m
         members.iter().map(with).fold(0.0, f64::max)
     };
     let is_whole =
-        |other: usize| moments[other].count >= 0.9 * moments[members[0]].count && moments[other].deviation() > 0.0;
+        |other: usize| moments[other].count >= 0.9 * moments[members[0]].count && moments[other].std_dev() > 0.0;
     let candidates = (0..channels).filter(|other| !members.contains(other) && is_whole(*other));
     let mut others = Vec::from_iter(candidates.map(|other| (other, strength(other))));
     others.sort_by(|a, b| b.1.total_cmp(&a.1));
@@ -117,7 +117,7 @@ pub fn fit(
         [own.saturates_low.unwrap_or(f64::NEG_INFINITY), own.saturates_high.unwrap_or(f64::INFINITY)]
     };
     let columns: Vec<usize> = members.iter().copied().chain(roles.channels.len()..moments.len()).collect();
-    let sigma = |&column: &usize| Some(moments[column].deviation()).filter(|&sigma| sigma > 0.0).unwrap_or(1.0);
+    let sigma = |&column: &usize| Some(moments[column].std_dev()).filter(|&sigma| sigma > 0.0).unwrap_or(1.0);
     let step_limit = |column: &usize| {
         let pairs = episodes.iter().flat_map(|episode| episode.rows().zip(episode.rows().skip(1)));
         let steps = pairs.map(|(before, now)| (now[*column] - before[*column]).abs());

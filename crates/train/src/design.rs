@@ -23,7 +23,7 @@ pub struct Design {
 /// The regression of the channels' levels, and that of their log roughness.
 pub fn designs(layout: FeatureLayout, hint: &Matrix, declared: &DeclaredChannels, remembers: bool) -> [Design; 2] {
     let unit = |feature: usize| Vector::from_fn(layout.size(), |row, _| f64::from(row == feature));
-    let feature = |column: usize, feature: usize| unit(layout.view(column, feature));
+    let feature = |column: usize, feature: usize| unit(layout.feature(column, feature));
     let memories = |channel: usize, which: &[usize]| {
         let which = if remembers { which } else { &[] };
         Vec::from_iter(which.iter().map(|&memory| unit(layout.memory(channel, memory))))

@@ -73,8 +73,9 @@ pub fn fit(episodes: &[&EpisodeSummary], members: &GroupColumns, norms: &ColumnN
     share_transients(&mut windows, &lengths.windows);
     let last = lengths.openings.len() - 1;
     for (opening, window) in openings[..last].iter_mut().zip(&windows) {
-        let late = |plain: &ResidualModel| ResidualModel { chance: LATE_START, began_late: true, ..plain.clone() };
-        opening.relations.extend(window.relations.last().map(late));
+        let late =
+            |plain: &ResidualModel| ResidualModel { prior_weight: LATE_START, began_late: true, ..plain.clone() };
+        opening.models.extend(window.models.last().map(late));
     }
     let full = Vec::from_iter(episodes.iter().copied().filter(|episode| episode.openings.len() > last));
     let discrepancy = discrepancy(&fitter, &table(last, true), &full, &openings[last]);
@@ -115,7 +116,7 @@ fn share_transients(stages: &mut [Stage], lengths: &[usize]) {
 pub fn column_features(stats: &[SummaryStats], columns: &[usize], norms: &ColumnNorms) -> Vec<f64> {
     let of_column = |&column: &usize| {
         let observed = ObservedStats::new(stats, norms, column);
-        let features = observed.undo(Drift::NONE).views;
+        let features = observed.undo(Drift::NONE).features;
         (0..FEATURES).map(move |feature| if observed.has(feature) { features[feature] } else { f64::NAN })
     };
     columns.iter().flat_map(of_column).collect()
@@ -141,10 +142,10 @@ fn memories(
         let (features, share) = ending(episode);
         let or_zero = features.iter().map(|&value| if value.is_nan() { 0.0 } else { value });
         let hints = hint * Vector::from_iterator(features.len(), or_zero);
-        for channel in (0..layout.channels).filter(|&channel| !features[layout.view(channel, LEVEL)].is_nan()) {
+        for channel in (0..layout.channels).filter(|&channel| !features[layout.feature(channel, LEVEL)].is_nan()) {
             let rates = memory_rates(seen[channel], share);
             let targets = memory_targets(&features[channel * FEATURES..], hints[channel]);
-            let has_roughness = !features[layout.view(channel, LOG_ROUGH)].is_nan();
+            let has_roughness = !features[layout.feature(channel, LOG_ROUGH)].is_nan();
             for memory in (0..MEMORIES).filter(|&memory| memory != USUAL_ROUGH || has_roughness) {
                 let held = &mut held[channel * MEMORIES + memory];
                 *held += rates[memory] * (targets[memory] - *held);
@@ -204,11 +205,11 @@ fn discrepancy(fitter: &Fitter<'_>, table: &StageSamples, episodes: &[&EpisodeSu
     }
     // The residuals' derivative by each channel's bias and log gain, at the reference's mean.
     let by_drift = |weights: &Matrix, k: usize| {
-        let column = |feature: usize| weights.column(fitter.layout.view(k % channels, feature));
+        let column = |feature: usize| weights.column(fitter.layout.feature(k % channels, feature));
         if k < channels { column(LEVEL).into_owned() } else { column(LOG_ROUGH) + column(LOG_SPREAD) }
     };
     let slope = Matrix::from_columns(&(0..2 * channels).map(|k| by_drift(&weights, k)).collect::<Vec<_>>());
-    let plain = stage.relations.iter().find(|model| model.centres.ncols() == 1);
+    let plain = stage.models.iter().find(|model| model.centres.ncols() == 1);
     let error = |k: usize| plain.map_or(f64::MAX, |model| by_drift(&model.weights, k).norm().recip());
     let precision = gram(&(Whitener::new(covariance).inverse_root * slope));
     let one_episode = (0..channels).map(|at| Drift { bias: error(at), log_gain: error(channels + at) }).collect();

@@ -94,7 +94,7 @@ impl ChannelSurvey<'_> {
             let original = (0..channel).chain(channels..self.moments.len()).find(copies);
             let moments = self.moments[channel];
             let caveat = match original {
-                _ if moments.count > 1.0 && moments.deviation() == 0.0 => Some(Caveat::Constant),
+                _ if moments.count > 1.0 && moments.std_dev() == 0.0 => Some(Caveat::Constant),
                 _ if present.count() < FEWEST_SEGMENTS => Some(Caveat::TooLittleData),
                 Some(other) => self.roles.values().nth(other).cloned().map(Caveat::CopyOf),
                 None => None,
@@ -157,7 +157,7 @@ impl ChannelSurvey<'_> {
         let regulated: Vec<usize> = declared.regulated.iter().map(|&place| columns[place]).collect();
         let is_set_point = |input: usize| regulated.iter().any(|&channel| self.is_set_point(input, channel));
         // An input that never varied says nothing about the channels.
-        let inputs = (cards.len()..self.moments.len()).filter(|&input| self.moments[input].deviation() > 0.0);
+        let inputs = (cards.len()..self.moments.len()).filter(|&input| self.moments[input].std_dev() > 0.0);
         columns.extend(inputs.filter(|&input| !is_set_point(input)));
         GroupColumns { columns, free_gain, declared }
     }
@@ -166,9 +166,8 @@ impl ChannelSurvey<'_> {
     /// a regressor it would hide any bias.
     fn is_set_point(&self, input: usize, channel: usize) -> bool {
         let (theirs, mine) = (self.moments[input], self.moments[channel]);
-        let together = 2.0 * self.correlations.values[(input, channel)] * theirs.deviation() * mine.deviation();
-        let apart =
-            (theirs.mean - mine.mean).powi(2) + theirs.deviation().powi(2) + mine.deviation().powi(2) - together;
-        apart < (SET_POINT * mine.deviation()).powi(2)
+        let together = 2.0 * self.correlations.values[(input, channel)] * theirs.std_dev() * mine.std_dev();
+        let apart = (theirs.mean - mine.mean).powi(2) + theirs.std_dev().powi(2) + mine.std_dev().powi(2) - together;
+        apart < (SET_POINT * mine.std_dev()).powi(2)
     }
 }

@@ -20,7 +20,7 @@ const PACE_MARGIN: f64 = 1.3;
 pub fn measure(episodes: &[ReferenceEpisode<'_>], moments: &[Moments], roles: &Roles) -> ColumnNorms {
     let mut norms = ColumnNorms { pace: pace(episodes), ..ColumnNorms::default() };
     for (column, moments) in moments.iter().enumerate() {
-        let sigma = if moments.deviation() > 0.0 { moments.deviation() } else { 1.0 };
+        let sigma = if moments.std_dev() > 0.0 { moments.std_dev() } else { 1.0 };
         let (mut steps, mut sizes, mut gaps, mut spreads) = (Vec::new(), Vec::new(), Vec::new(), Moments::default());
         let mut last = f64::NAN;
         let mut flat = 0.0;
@@ -39,7 +39,7 @@ pub fn measure(episodes: &[ReferenceEpisode<'_>], moments: &[Moments], roles: &R
                 sizes.push(value.abs());
                 within.add(value);
             }
-            spreads.add(within.deviation());
+            spreads.add(within.std_dev());
         }
         let mean_step = steps.iter().sum::<f64>() / steps.len().max(1) as f64;
         let extreme = |values: &mut [f64]| MARGIN * quantile(values, STEP_QUANTILE).unwrap_or(0.0);

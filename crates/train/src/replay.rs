@@ -79,7 +79,7 @@ pub fn screen_rows(
     let mut clock = SamplingClock::default();
     for (index, row) in episode.rows().enumerate() {
         let elapsed = index.checked_sub(1).map(|before| episode.seconds[index] - episode.seconds[before]);
-        let weight = elapsed.map_or(Some(RowWeight::REGULAR), |elapsed| clock.tick(norms.pace, elapsed));
+        let weight = elapsed.map_or(Some(RowWeight::REGULAR), |elapsed| clock.advance(norms.pace, elapsed));
         // The row after a gap counts as one irregular row, which can only widen the errors that are measured.
         let weight = weight.unwrap_or(RowWeight { weight: 1.0, regular: false });
         screen.take(norms, row, weight);
@@ -110,7 +110,7 @@ pub fn replay(episode: ReferenceEpisode<'_>, norms: &ColumnNorms, lengths: &Stag
         screened.extend(fresh_values(screen));
         opening.add(norms, screen, weight);
         while lengths.openings.get(openings.len()).is_some_and(|&length| opening.length >= length as f64) {
-            openings.push(opening.shapes(norms));
+            openings.push(opening.stats(norms));
         }
         for (from, length, summary) in &mut windows {
             if index >= *from && summary.length < *length {
@@ -122,7 +122,7 @@ pub fn replay(episode: ReferenceEpisode<'_>, norms: &ColumnNorms, lengths: &Stag
             changes.extend(change(0).zip(change(1)).map(|(now, before)| BlockChanges { now, before }));
         }
     });
-    let windows = windows.iter().map(|(_, _, summary)| summary.shapes(norms)).collect();
+    let windows = windows.iter().map(|(_, _, summary)| summary.stats(norms)).collect();
     let ReferenceEpisode { device, follows, places, .. } = episode;
     EpisodeSummary { device, follows, began: places[0], openings, windows, screened, changes }
 }

@@ -102,15 +102,15 @@ impl Fitter<'_> {
                 log_mode_shares: linear.shares.iter().map(|share| share.ln()).collect(),
                 half_log_det: whitener.half_log_det,
                 degrees_of_freedom: student.degrees_of_freedom,
-                chance: probability,
+                prior_weight: probability,
                 remembers,
                 began_late: false,
             });
         }
         let moments: Vec<Moments> = table.features.column_iter().map(|one| one.iter().copied().collect()).collect();
         let usual = Vector::from_iterator(moments.len(), moments.iter().map(|moments| moments.mean));
-        let spread = Vector::from_iterator(moments.len(), moments.iter().map(Moments::deviation));
-        Stage { share, relations: models, usual, spread, transient }
+        let spread = Vector::from_iterator(moments.len(), moments.iter().map(Moments::std_dev));
+        Stage { share, models, usual, spread, transient }
     }
 
     pub fn floors(&self) -> Vec<f64> {
@@ -125,7 +125,7 @@ impl Fitter<'_> {
             design,
         };
         let designs = designs(self.layout, self.hint, self.declared, remembers).map(evaluate);
-        let columns = Vec::from_iter((0..self.layout.channels).map(|channel| self.layout.view(channel, LEVEL)));
+        let columns = Vec::from_iter((0..self.layout.channels).map(|channel| self.layout.feature(channel, LEVEL)));
         let levels = features.select_columns(&columns);
         let mut errors = Matrix::zeros(features.nrows(), 2 * self.layout.channels);
         let every: Vec<usize> = (0..features.nrows()).collect();
@@ -187,13 +187,13 @@ impl Fitter<'_> {
         // If the set point never moved, the reference cannot show what another level would do.
         for (k, &channel) in self.declared.regulated.iter().enumerate() {
             if hidden.column(k).variance() < LEAST_EXCITED.powi(2) {
-                slopes.row_mut(k).tr_copy_from(&linear.weights.column(self.layout.view(channel, LEVEL)));
+                slopes.row_mut(k).tr_copy_from(&linear.weights.column(self.layout.feature(channel, LEVEL)));
             }
         }
         *errors -= &hidden * &slopes;
         linear.centres -= mean * &slopes;
         for (&channel, slope) in self.declared.regulated.iter().zip(slopes.row_iter()) {
-            linear.weights.column_mut(self.layout.view(channel, LEVEL)).axpy(-1.0, &slope.transpose(), 1.0);
+            linear.weights.column_mut(self.layout.feature(channel, LEVEL)).axpy(-1.0, &slope.transpose(), 1.0);
         }
     }
 

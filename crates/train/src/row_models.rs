@@ -44,10 +44,14 @@ pub fn fit_hint(episodes: &[&EpisodeSummary], columns: &[usize], layout: Feature
     (0..size).for_each(|k| information[(k, k)] = 1.001 * information[(k, k)] + 1e-9);
     let weights = Whitener::new(information).precision() * products.view((0, size), (size, layout.channels));
 
-    let mut hint = Matrix::zeros(layout.channels, layout.views());
+    let mut hint = Matrix::zeros(layout.channels, layout.features());
     for (place, lag) in (0..layout.columns).flat_map(|place| (0..LAGS).map(move |lag| (place, lag))) {
         let mut add = |feature: usize, sign: f64| {
-            hint.column_mut(layout.view(place, feature)).axpy(sign, &weights.row(place * LAGS + lag).transpose(), 1.0)
+            hint.column_mut(layout.feature(place, feature)).axpy(
+                sign,
+                &weights.row(place * LAGS + lag).transpose(),
+                1.0,
+            )
         };
         if place < layout.channels {
             add(TREND + lag, 1.0);

@@ -30,7 +30,7 @@ fn in_column<'a>(segments: &[ReferenceEpisode<'a>], column: usize) -> Vec<Suspec
         let height = peaks[rank].0.abs();
         let below = peaks[rank - 1].0.abs();
         // In a column that is flat but for its peaks, such as a pulse, the peaks are the signal.
-        below > 0.0 && height > APART * below && height > LEAST_SIGMAS * smoothed.deviation()
+        below > 0.0 && height > APART * below && height > LEAST_SIGMAS * smoothed.std_dev()
     };
     let first = (surely_healthy.max(1)..peaks.len()).find(stands_apart).unwrap_or(peaks.len());
     let suspect = |&(height, segment)| SuspectSegment { segment, column, fault: ReferenceFault::Spike(height) };

@@ -261,7 +261,7 @@ impl OutputFolder {
         fs::create_dir_all(staging(&self.root)).map_err(|cause| Error::writing(&self.root, cause))?;
         for table in TABLES.into_iter().filter(|&table| pending.parts[table as usize] == 0) {
             let draft = staging(&self.root).join(PLACEHOLDER);
-            let format = schemas.settings.files.of(table);
+            let format = schemas.settings.files.for_table(table);
             let schema = style.apply(table, &RecordBatch::new_empty(schemas.of(table)))?.schema();
             TableFile::create(&draft, schema, format)?.close().and_then(|()| sync(&draft))?;
             self.publish(&[Rename { staged: PLACEHOLDER.to_owned(), table, path: part_name(0, format) }])?;

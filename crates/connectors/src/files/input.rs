@@ -48,7 +48,7 @@ pub struct InputFiles {
     pub earlier: Option<Header>,
     /// What the user should know about how the input was understood.
     pub notes: Vec<String>,
-    pub doubts: Vec<Ambiguity>,
+    pub ambiguities: Vec<Ambiguity>,
     /// The units of the columns and tags that state one.
     pub units: BTreeMap<String, String>,
 }
@@ -155,27 +155,27 @@ impl InputFiles {
             let header = &mut table.header;
             keep_names_as_written(header, io, model);
             let ambiguities = units.impose(header);
-            header.doubts.extend(ambiguities);
+            header.ambiguities.extend(ambiguities);
         }
         let notes = tables.iter().flat_map(|table| table.header.notes.clone()).take(8).collect();
         let headers = || tables.iter().map(|table| &table.header);
         let has_commas = headers().flat_map(|header| &header.columns).any(|column| column.decimal_comma);
         let assumed = headers().flat_map(|header| if has_commas { &header.assumed_points[..] } else { &[] });
-        let ambiguities = headers().flat_map(|header| &header.doubts).chain(assumed).cloned().collect();
+        let ambiguities = headers().flat_map(|header| &header.ambiguities).chain(assumed).cloned().collect();
         let mut files = Self {
             tables: Arc::new(tables),
             settings,
             long: None,
             earlier: None,
             notes,
-            doubts: ambiguities,
+            ambiguities,
             units: BTreeMap::new(),
         };
         let all = Header::new(files.tables.first().map_or("the input", |table| &table.header.name), files.columns()?);
         files.settle_keys(&all, &io.names, model);
         files.settle_time(&all, &io.names, model)?;
         let values = model.map_or(&io.names[..], Model::channels);
-        files.doubts.extend(detection::settle(&all, &mut files.settings, values, &mut files.notes));
+        files.ambiguities.extend(detection::settle(&all, &mut files.settings, values, &mut files.notes));
         if files.settings.is_long() {
             if io.input.quality.is_none() {
                 undrift_formats::detect::quality_columns::find_quality(
@@ -188,14 +188,14 @@ impl InputFiles {
                 Ok(readings) => files.survey(readings, io, model)?,
                 Err(error) => {
                     files.settings.tag = Some(String::new());
-                    files.doubts.push(Ambiguity::new("", error.to_string()));
+                    files.ambiguities.push(Ambiguity::new("", error.to_string()));
                 }
             }
         } else {
             files.settle_wide(&all, io, model)?;
         }
         if let Some((_, wide)) = &mut files.long {
-            files.doubts.extend(units.impose(wide));
+            files.ambiguities.extend(units.impose(wide));
         }
         files.units = units.into_units();
         Ok(files)
@@ -205,16 +205,22 @@ impl InputFiles {
     fn has_readable_times(&self) -> bool {
         let is_choice =
             |ambiguity: &Ambiguity| ambiguity.setting.strip_prefix("input.time=").is_some_and(|name| !name.is_empty());
-        self.doubts.iter().all(|ambiguity| ambiguity.column.is_some() || is_choice(ambiguity))
+        self.ambiguities.iter().all(|ambiguity| ambiguity.column.is_some() || is_choice(ambiguity))
     }
 
     fn settle_wide(&mut self, all: &Header, io: &IoContext, model: Option<&Model>) -> Result<()> {
         let codes = |name: &str| quality_columns::first_codes(&self.tables, name);
-        self.doubts.extend(quality_columns::settle(all, codes, &mut self.settings, model.is_some(), &mut self.notes)?);
+        self.ambiguities.extend(quality_columns::settle(
+            all,
+            codes,
+            &mut self.settings,
+            model.is_some(),
+            &mut self.notes,
+        )?);
         if self.has_readable_times()
             && let Ok(columns) = Columns::new(&self.headers(), keys(all, &self.settings, model), &self.settings)
         {
-            self.doubts.extend(ambiguity::about_order(&self.tables, &columns, &self.settings, io)?);
+            self.ambiguities.extend(ambiguity::about_order(&self.tables, &columns, &self.settings, io)?);
         }
         Ok(())
     }
@@ -226,7 +232,7 @@ impl InputFiles {
             !self.settings.named_columns().chain(taken.iter().map(String::as_str)).any(|named| named == name)
         };
         let ambiguities = hidden_numbers::detect(table, is_free)?;
-        self.doubts.extend(ambiguities);
+        self.ambiguities.extend(ambiguities);
         Ok(())
     }
 
@@ -257,7 +263,7 @@ impl InputFiles {
             Some(time) => time,
             None => {
                 let (found, ambiguity) = self.find_time(all, taken)?;
-                self.doubts.extend(ambiguity);
+                self.ambiguities.extend(ambiguity);
                 match (found.as_str(), trained) {
                     ("", Some(trained)) => trained,
                     ("", None) => {
@@ -285,8 +291,8 @@ impl InputFiles {
             settings: &mut self.settings,
             notes: &mut self.notes,
         };
-        self.doubts.extend(inference.settle(model.map(Model::time_kind))?);
-        self.doubts.extend(self.tables.iter().find_map(|table| {
+        self.ambiguities.extend(inference.settle(model.map(Model::time_kind))?);
+        self.ambiguities.extend(self.tables.iter().find_map(|table| {
             undrift_formats::ambiguity::stated_zone::detect(&table.header, &parts(&time), &self.settings)
         }));
         self.settings.time = Some(time);
@@ -311,11 +317,15 @@ impl InputFiles {
 
     fn survey(&mut self, mut readings: Readings, io: &IoContext, model: Option<&Model>) -> Result<()> {
         if self.has_readable_times() {
-            self.doubts.extend(ambiguity::about_readings(&self.tables, &readings.columns, &self.settings)?);
+            self.ambiguities.extend(ambiguity::about_readings(&self.tables, &readings.columns, &self.settings)?);
         }
         let survey = TagSurvey::of(&self.tables, &mut readings)?;
         let named = io.input.time.as_ref().or(model.map(|model| &model.roles().time));
-        self.doubts.extend(survey.doubts(&mut readings, named != self.settings.time.as_ref(), model.is_some())?);
+        self.ambiguities.extend(survey.ambiguities(
+            &mut readings,
+            named != self.settings.time.as_ref(),
+            model.is_some(),
+        )?);
         survey.settle_grid(&mut readings, &mut self.notes);
         let header = survey.header(&mut readings, &io.names, model.is_some(), &mut self.notes)?;
         let dropped = format!(
@@ -346,14 +356,14 @@ impl InputFiles {
     }
 
     /// The ambiguities that matter with these roles.
-    pub fn doubts_about(&self, roles: &Roles) -> Vec<Ambiguity> {
+    pub fn ambiguities_about(&self, roles: &Roles) -> Vec<Ambiguity> {
         let is_used = |name: &str| {
             let own = [&roles.device, &roles.episode, &self.settings.value, &self.settings.tag].into_iter().flatten();
             let parts = roles.time.split(',').chain(self.settings.value.iter().flat_map(|value| value.split(',')));
             own.chain(roles.values()).map(String::as_str).chain(parts).any(|used| used == name)
         };
         let mut ambiguities = Vec::from_iter(
-            self.doubts.iter().filter(|ambiguity| ambiguity.column.as_deref().is_none_or(is_used)).cloned(),
+            self.ambiguities.iter().filter(|ambiguity| ambiguity.column.as_deref().is_none_or(is_used)).cloned(),
         );
         for header in self.tables.iter().map(|table| &table.header) {
             let is_aside = |name: &str| {
@@ -376,13 +386,13 @@ impl InputFiles {
 
     /// Fails if an ambiguity matters with these roles.
     pub fn with_roles(&self, roles: Roles) -> Result<OrderedInput> {
-        match self.doubts_about(&roles).into_iter().next() {
+        match self.ambiguities_about(&roles).into_iter().next() {
             Some(ambiguity) => Err(Error::failure(ambiguity.question)),
-            None => self.despite_doubts(roles),
+            None => self.despite_ambiguities(roles),
         }
     }
 
-    pub fn despite_doubts(&self, roles: Roles) -> Result<OrderedInput> {
+    pub fn despite_ambiguities(&self, roles: Roles) -> Result<OrderedInput> {
         let headers = self.headers();
         let mut notes = self.notes.clone();
         let is_lacking = |name: &&String| {

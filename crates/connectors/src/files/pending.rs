@@ -51,7 +51,7 @@ pub struct PendingFiles {
 
 /// A file's path within its table.
 pub fn part_name(number: u64, format: FileFormat) -> String {
-    format!("part-{number:08}.{}", format.ending())
+    format!("part-{number:08}.{}", format.extension())
 }
 
 impl PendingFiles {

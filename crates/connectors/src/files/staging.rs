@@ -114,10 +114,10 @@ impl StagingWriter {
                     None => {
                         self.made += 1;
                         let name = format!("{}-{}-{}.tmp", rolling.attempt, self.writer, self.made);
-                        let file = TableFile::in_groups(
+                        let file = TableFile::with_group_bytes(
                             &rolling.staging.join(&name),
                             rows.schema(),
-                            rolling.format.of(table),
+                            rolling.format.for_table(table),
                             rolling.group_bytes,
                         )?;
                         (StagedFile { table, day, is_year, name, bytes: 0, begun: now(), checksum: None }, file)
@@ -152,7 +152,7 @@ impl StagingWriter {
 fn share_memory(open: &mut [(StagedFile, TableFile)], mut room: usize) -> Result<()> {
     for (_, file) in open.iter_mut().rev() {
         if let TableFile::Parquet(file) = file {
-            match room.checked_sub(file.held_bytes()) {
+            match room.checked_sub(file.buffered_bytes()) {
                 Some(left) => room = left,
                 None => file.end_group()?,
             }
@@ -239,7 +239,8 @@ mod tests {
             )
             .unwrap();
         }
-        let held = |(_, file): &(_, TableFile)| if let TableFile::Parquet(file) = file { file.held_bytes() } else { 0 };
+        let held =
+            |(_, file): &(_, TableFile)| if let TableFile::Parquet(file) = file { file.buffered_bytes() } else { 0 };
         let held = Vec::from_iter(sink.open[OutputTable::Corrected as usize].iter().map(held).map(|bytes| bytes > 0));
         assert_eq!(held, [false, false, false, false, true, true]);
         assert!(sink.close().unwrap().iter().all(|staged_file| staged_file.bytes > 8 * rows as u64));

@@ -178,7 +178,7 @@ impl PartitionReader {
                 Some(Err(cause)) => self.handle(&cause, io)?,
                 None if deadline.is_none() || !self.has_backlog() => break,
                 None => {
-                    self.is_quiet = Some(Instant::now()) > deadline || io.halt.is_asked();
+                    self.is_quiet = Some(Instant::now()) > deadline || io.halt.is_stop_requested();
                     timeout = STEP;
                 }
             }

@@ -127,14 +127,14 @@ impl Producer {
         while !is_done()? {
             let what = format!("Kafka at {}", self.brokers());
             if began.get_or_insert_with(Instant::now).elapsed() > OUTAGE
-                && !monitor.sink_is_away.swap(true, Ordering::Relaxed)
+                && !monitor.sink_is_down.swap(true, Ordering::Relaxed)
             {
                 progress
                     .warn("outage", &format!("{what} takes no messages: {}. Waiting.", self.inner.context().trouble()));
             }
             halt.wait_for(&what, Duration::from_millis(1))?;
         }
-        if began.is_some() && monitor.sink_is_away.swap(false, Ordering::Relaxed) {
+        if began.is_some() && monitor.sink_is_down.swap(false, Ordering::Relaxed) {
             progress.inform("recovered", &format!("Kafka at {} takes messages again.", self.brokers()));
         }
         Ok(())

@@ -237,7 +237,7 @@ impl TopicSource {
 
     /// Hands on what is held, once it is known to be from the topics that were opened.
     fn release(&mut self, into: &mut Messages) -> Result<()> {
-        if self.is_unanswered && self.io.monitor.source_is_away.load(Ordering::Relaxed) {
+        if self.is_unanswered && self.io.monitor.source_is_down.load(Ordering::Relaxed) {
             return Ok(());
         }
         let answer = self.identity.is_unchanged();

@@ -108,7 +108,7 @@ impl WatermarkPoller {
                     _ => {}
                 }
                 (answered, is_away) = (if is_missing { answered } else { Instant::now() }, ends.is_err());
-                monitor.source_is_away.store(is_away, Ordering::Relaxed);
+                monitor.source_is_down.store(is_away, Ordering::Relaxed);
                 if let Ok(ends) = ends {
                     if let Some(backlog) = backlog.upgrade() {
                         backlog.end.store(ends.values().sum(), Ordering::Relaxed);
@@ -148,7 +148,7 @@ fn commit_all(consumer: &BaseConsumer<ClientEvents>, requests: &Receiver<CommitR
     let mut warned = false;
     for first in requests {
         let request = requests.try_iter().last().unwrap_or(first);
-        let is_away = || io.monitor.source_is_away.load(Ordering::Relaxed);
+        let is_away = || io.monitor.source_is_down.load(Ordering::Relaxed);
         if !is_away()
             && let Err(cause) = commit(consumer, &request.position)
             && !is_away()

@@ -93,7 +93,7 @@ impl LineSource {
         let run = halt.clone();
         std::thread::spawn(move || {
             let mut buffer = vec![0; BLOCK_BYTES];
-            while !run.is_asked() {
+            while !run.is_stop_requested() {
                 let block = std::io::stdin().read(&mut buffer).map(|length| buffer[..length].to_vec());
                 busy.store(true, Ordering::SeqCst);
                 let is_last = !block.as_ref().is_ok_and(|block| !block.is_empty());
@@ -183,7 +183,7 @@ impl Source for LineSource {
                 self.end_line(into)?;
                 continue;
             }
-            let is_quiet = self.halt.is_asked() && !self.reading.load(Ordering::SeqCst);
+            let is_quiet = self.halt.is_stop_requested() && !self.reading.load(Ordering::SeqCst);
             match self.blocks.try_recv() {
                 Ok(Ok(block)) => (self.ended, self.block, self.used) = (block.is_empty(), block, 0),
                 Ok(Err(cause)) => {

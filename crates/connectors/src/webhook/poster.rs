@@ -142,7 +142,7 @@ impl Webhook {
         while is_last && !locked(&self.queue).due.is_empty() && last_progress.elapsed() < LAST_WAIT {
             let left = locked(&self.queue).len();
             // A run that was asked to stop does not wait for a long queue.
-            if left < count && !self.io.halt.is_asked() {
+            if left < count && !self.io.halt.is_stop_requested() {
                 last_progress = Instant::now();
             }
             count = left;

@@ -186,7 +186,7 @@ impl ControlLoop {
     }
 
     /// As [`Corrector::take_alarms`] and [`Corrector::take_refusals`].
-    pub fn take_news(&mut self) -> (Vec<Alarm>, Vec<Error>) {
+    pub fn take_alarms_and_refusals(&mut self) -> (Vec<Alarm>, Vec<Error>) {
         self.listen();
         (std::mem::take(&mut self.state.alarms), std::mem::take(&mut self.refusals))
     }

@@ -201,7 +201,7 @@ impl GroupBaseline {
         let changes = group.jumps.last().map(|test| Whitener::new(test.precision.clone()).precision());
         let changes = SecondMoments::new(changes.unwrap_or_else(|| Matrix::identity(size, size)));
         let stage = group.windows.get(group.windows.len().saturating_sub(2));
-        let spread = |at: usize| stage.map_or(1.0, |stage| stage.spread[group.layout.view(at, LEVEL)]);
+        let spread = |at: usize| stage.map_or(1.0, |stage| stage.spread[group.layout.feature(at, LEVEL)]);
         let scale = |at: usize| spread(at).hypot(0.15) / changes.covariance[(at, at)].sqrt();
         let covariance = Matrix::from_fn(size, size, |a, b| {
             changes.covariance[(a, b)] * scale(a) * scale(b) + f64::from(a == b) * LEVEL_FLOOR.powi(2)

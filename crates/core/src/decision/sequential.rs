@@ -20,7 +20,7 @@ pub struct Risks {
 
 /// One channel at one review.
 pub struct ChannelReview {
-    pub claim: ChannelEstimate,
+    pub estimate: ChannelEstimate,
     /// `None` while the machine is changed, or nothing in the group departs.
     pub risks: Option<Risks>,
     /// The factor on the risk from the share of recent rows that were unexplained.
@@ -34,12 +34,13 @@ pub struct ChannelReview {
 
 impl ChannelReview {
     fn risk(&self) -> f64 {
-        let least = |risks: Risks| if self.claim.is_presumed { risks.alone.min(risks.presumed) } else { risks.alone };
+        let least =
+            |risks: Risks| if self.estimate.is_presumed { risks.alone.min(risks.presumed) } else { risks.alone };
         self.risks.map_or(f64::INFINITY, least)
     }
 
     fn bar(&self, tuning: &Tuning) -> f64 {
-        if self.claim.is_established { tuning.hysteresis } else { 1.0 }
+        if self.estimate.is_established { tuning.hysteresis } else { 1.0 }
     }
 
     /// The reason to report if the correction is held back.
@@ -54,7 +55,7 @@ impl ChannelReview {
     /// Its weight in the share of unexplained rows. The prior odds are left out, or that share would feed itself.
     pub fn unexplained(&self, tuning: &Tuning) -> f64 {
         match self.objection() {
-            _ if !self.claim.departs() || self.risk() < self.bar(tuning) => 0.0,
+            _ if !self.estimate.departs() || self.risk() < self.bar(tuning) => 0.0,
             Cause::Uncorroborated => tuning.uncorroborated_doubt,
             _ => 1.0,
         }
@@ -89,7 +90,7 @@ impl DecisionState {
 
     /// `episodes` have passed since the last review. Returns whether the conclusion changed.
     pub fn update(&mut self, review: &ChannelReview, episodes: f64, tuning: &Tuning) -> bool {
-        let estimate = &review.claim;
+        let estimate = &review.estimate;
         let before = (self.cause, self.is_sure(tuning));
         let risk = if estimate.is_unbounded { review.risk() } else { review.risk() * review.prior_odds };
         let is_acceptable = estimate.departs() && review.can_be_undone && risk < review.bar(tuning);
@@ -138,7 +139,12 @@ mod tests {
         let cause_at = |alone: f64| {
             let is_established = state.cause == Cause::Sensor;
             let review = ChannelReview {
-                claim: ChannelEstimate { estimate, departure: estimate, is_established, ..ChannelEstimate::default() },
+                estimate: ChannelEstimate {
+                    estimate,
+                    departure: estimate,
+                    is_established,
+                    ..ChannelEstimate::default()
+                },
                 risks: Some(Risks { alone, presumed: 0.1 }),
                 prior_odds: 1.0,
                 tolerance: 0.5,

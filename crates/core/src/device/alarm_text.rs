@@ -54,7 +54,7 @@ impl SensorView<'_> {
         let reading = self.reading();
         let error = (reading - drift.undone(reading)) * sigma;
         let side = if error > 0.0 { "high" } else { "low" };
-        let shown = self.setup.model.quirks().written(self.channel, self.in_units(reading));
+        let shown = self.setup.model.special_values().written(self.channel, self.in_units(reading));
         let now = format!("{} too {side} at its present reading of {}", short(error.abs()), short(shown));
         if error.abs() > self.setup.tolerance(self.channel) {
             return now;

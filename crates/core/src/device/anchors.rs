@@ -192,7 +192,7 @@ impl AnchorQueue {
                 AnchorValue::Reading(reference) => {
                     let observed;
                     (seconds, observed) = self.nearest(setup, channel, anchor.seconds)?;
-                    let reference = setup.model.quirks().beside(channel, reference, observed);
+                    let reference = setup.model.special_values().beside(channel, reference, observed);
                     // The sensor's own noise is at most its usual step, and the truth moves on between rows.
                     let rows_apart = (seconds - anchor.seconds).abs() / norms.pace.typical.max(1e-300);
                     let moved = (norms.step[channel] * rows_apart.sqrt()).min(1.0);
@@ -212,7 +212,7 @@ impl AnchorQueue {
                 }
                 AnchorValue::Withdrawn | AnchorValue::Confirmed => continue,
             };
-            if let Some(why) = anchor_observation.flaw() {
+            if let Some(why) = anchor_observation.reject_reason() {
                 return Err(format!("it would make `{}` {why}; check its units", setup.model.name(channel)));
             }
             anchor_observations.push((channel, anchor_observation));

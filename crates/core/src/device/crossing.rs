@@ -35,7 +35,10 @@ impl BreakCrossing {
             self.first = (0..model.channels).map(scaled).collect();
         }
         let of = |(channel, &law): (usize, &StepDistribution)| {
-            (channel, BreakStep { size: step(self.before[channel], self.first[channel], scaled(channel)), law })
+            (
+                channel,
+                BreakStep { size: step(self.before[channel], self.first[channel], scaled(channel)), distribution: law },
+            )
         };
         let steps = model.breaks[&self.kind].iter().enumerate().map(of).filter(|(_, step)| step.size.abs() < WILDEST);
         (row + 1 >= self.row + SETTLING_ROWS as u64).then(|| steps.collect())

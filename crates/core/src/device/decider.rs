@@ -240,7 +240,7 @@ impl Decider {
             for (place, &channel) in group.channels().iter().enumerate() {
                 let own = &mut self.channels[channel];
                 let review = ChannelReview {
-                    claim: estimates[channel],
+                    estimate: estimates[channel],
                     risks: risks.as_ref().map(|(alone, presumed)| Risks {
                         alone: if own.with_machine.is_some() { f64::INFINITY } else { alone[place] },
                         presumed: presumed[place],
@@ -269,7 +269,7 @@ impl Decider {
             let biases = estimated.map(|&channel| estimates[channel].estimate.bias).collect();
             let is_sound = !is_changed && evidence.iter().all(GroupEvidence::is_sound);
             if let Some(trial) = self.recurrence.try_round(round, biases, is_sound, tuning)
-                && setup.teaches
+                && setup.learns_fleet
             {
                 tracker.journaled.sufficient_stats.push(SufficientStats::of_trial(round, trial));
             }

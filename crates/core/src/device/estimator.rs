@@ -124,9 +124,9 @@ impl Estimator {
                 let measured = self.measure(setup, *start, *stage, summaries, networks, time, true);
                 // The statistics of a round's later segments are emitted with those of the next round.
                 if !std::mem::replace(&mut self.has_learned, true) {
-                    let mut by_group: Vec<_> = self.filters.iter_mut().map(Filter::take_lesson).collect();
+                    let mut by_group: Vec<_> = self.filters.iter_mut().map(Filter::take_stats).collect();
                     sufficient_stats
-                        .extend(setup.teaches.then(|| SufficientStats::of_moves(self.round, &mut by_group)));
+                        .extend(setup.learns_fleet.then(|| SufficientStats::of_transitions(self.round, &mut by_group)));
                 }
                 return measured;
             }
@@ -162,7 +162,7 @@ impl Estimator {
         let measure = |(index, (filter, group)): (usize, (&mut Filter, &Group))| {
             let stage = &group.stages(start)[stage];
             let network = networks.get(index).and_then(Option::as_ref);
-            filter.measure(group, &SegmentInput { stage, norms, shapes: summaries, network, moment: time }, last)
+            filter.update(group, &SegmentInput { stage, norms, summaries, network, time }, last)
         };
         self.filters.iter_mut().zip(groups).enumerate().map(measure).collect()
     }
@@ -184,7 +184,7 @@ impl Estimator {
             if passed.abs() > setup.tuning().unusual_gap.ln() && self.round > 1 {
                 gap = passed.exp().clamp(LONGEST_GAP.recip(), LONGEST_GAP);
             }
-            if setup.teaches {
+            if setup.learns_fleet {
                 let scores = (self.has_learned && !self.disturbed).then(|| self.scores(setup, time));
                 sufficient_stats.push(SufficientStats::of_scores(self.round, scores.as_ref()));
             }
@@ -219,7 +219,7 @@ impl Estimator {
     /// The posterior of each group.
     pub fn posteriors(&self, setup: &Setup, time: ReadoutTime) -> Vec<MvNormal> {
         let filters = self.filters.iter().zip(&setup.observation().groups);
-        filters.map(|(filter, group)| filter.spread(group, time)).collect()
+        filters.map(|(filter, group)| filter.joint_posterior(group, time)).collect()
     }
 
     /// Scores one draw from the posterior against this round's forecast. `time` is when the next round begins.
@@ -231,7 +231,7 @@ impl Estimator {
             let truth = posterior.draw(self.seed ^ (self.round << 16) ^ group.columns[0] as u64);
             joint += forecast.distance(&truth).0;
             for (place, &channel) in group.channels().iter().enumerate() {
-                channels[channel] = Some((truth[place] - forecast.mean[place]).abs() / forecast.deviation(place));
+                channels[channel] = Some((truth[place] - forecast.mean[place]).abs() / forecast.std_dev(place));
             }
         }
         ConformalScores { joint: joint.sqrt(), channels }
@@ -258,7 +258,7 @@ impl Estimator {
             let (group, place) = setup.places[channel]?;
             let radius = self.radii.get(channel + 1).filter(|radius| radius.is_finite())?;
             let mean = forecast[group].mean[place];
-            let half = radius * forecast[group].deviation(place);
+            let half = radius * forecast[group].std_dev(place);
             Some(Interval { mean, low: mean - half, high: mean + half })
         };
         (0..setup.places.len()).map(of).collect()

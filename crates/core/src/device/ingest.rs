@@ -121,7 +121,7 @@ pub fn push_batch(host: &mut impl RowHost, setup: &Setup, seconds: &[f64], rows:
 #[inline(always)]
 fn classify(host: &impl RowHost, setup: &Setup, row: usize, after: Option<usize>, values: &[f64]) -> RowInfo {
     let info = host.describe(row, after);
-    RowInfo { learn: info.learn && !setup.model.quirks().is_off(values), ..info }
+    RowInfo { learn: info.learn && !setup.model.special_values().is_off(values), ..info }
 }
 
 #[inline(always)]
@@ -146,7 +146,7 @@ fn push_row(host: &mut impl RowHost, setup: &Setup, row: usize, seconds: f64, va
             }
             device.is_cut(setup, seconds)
         }
-        RowConsumer::Backfill(plan) => setup.cuts.is_some() && plan.is_cut(),
+        RowConsumer::Backfill(plan) => setup.episode_limits.is_some() && plan.is_cut(),
     };
     host.before_push(row, seconds, is_cut || !info.continues_episode);
     let evidence = host.evidence(row, values, scratch);

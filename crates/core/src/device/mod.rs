@@ -142,7 +142,7 @@ impl Device {
     /// The mean and the standard deviation of a channel's drift.
     pub fn drift(&self, channel: usize) -> (Drift, Drift) {
         let marginal = self.marginal(channel);
-        (marginal.mean(), marginal.deviation())
+        (marginal.mean(), marginal.std_dev())
     }
 
     /// A counter that rises whenever [`Device::drift`] may have changed.
@@ -178,7 +178,7 @@ impl Device {
         let weighed = match (&mut self.episode, elapsed) {
             (Some(OpenEpisode { sampling_clock, .. }), Some(elapsed)) if self.learning => {
                 is_passed_over = learn && sampling_clock.passes_over(pace, elapsed);
-                if is_passed_over { Some(RowWeight::PASSED_OVER) } else { sampling_clock.tick(pace, elapsed) }
+                if is_passed_over { Some(RowWeight::PASSED_OVER) } else { sampling_clock.advance(pace, elapsed) }
             }
             _ => Some(RowWeight::REGULAR),
         };

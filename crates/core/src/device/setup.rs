@@ -27,7 +27,7 @@ pub struct Setup {
     pub model: Model,
     pub policies: Vec<Policy>,
     /// Where episodes end, if no column says so.
-    pub cuts: Option<EpisodeLimits>,
+    pub episode_limits: Option<EpisodeLimits>,
     /// The probability that intervals hold.
     pub level: f64,
     /// Whether episodes are reported with their joint covariance.
@@ -44,7 +44,7 @@ pub struct Setup {
     /// The model's own prior, used until the device is given the fleet's.
     pub prior: Arc<CohortPrior>,
     /// Whether devices emit sufficient statistics for the fleet.
-    pub teaches: bool,
+    pub learns_fleet: bool,
     /// Whether devices record what hindsight needs.
     pub hindsight: bool,
     pub domains: Domains,
@@ -100,7 +100,7 @@ impl Setup {
         };
         let policies: Vec<Policy> = model.channels().iter().enumerate().map(policy).collect();
         let bounded = (0..policies.len()).filter(|&channel| policies[channel].max_correction.is_finite()).collect();
-        let cuts = model.roles().episode.is_none().then(|| model.cuts());
+        let cuts = model.roles().episode.is_none().then(|| model.episode_limits());
         let mut places = vec![None; observation.channels];
         for (index, group) in observation.groups.iter().enumerate() {
             group.channels().iter().enumerate().for_each(|(place, &channel)| places[channel] = Some((index, place)));
@@ -108,7 +108,7 @@ impl Setup {
         Self {
             model: model.clone().tuned(tuning),
             policies,
-            cuts,
+            episode_limits: cuts,
             level: all.interval,
             covariance: false,
             bounded,
@@ -119,7 +119,7 @@ impl Setup {
             particles: settings.particles.clone(),
             aforl: settings.aforl.clone(),
             prior: fleet_stats(model, &settings.fleet).prior(""),
-            teaches: false,
+            learns_fleet: false,
             hindsight: false,
             domains: Domains::new(model),
             silence: SilenceLimits::new(model, &settings.alarms),
@@ -129,14 +129,14 @@ impl Setup {
     /// Puts NaN where a row has no measurement, and unwraps its angles.
     #[inline(always)]
     pub fn prepare(&self, row: &mut [f64]) {
-        self.model.quirks().prepare(row);
+        self.model.special_values().prepare(row);
         self.domains.screen(row);
     }
 
     /// Whether undrift cuts an episode of `rows` rows before a row that comes `elapsed` after its last.
     #[inline(always)]
     pub fn ends_episode(&self, elapsed: f64, rows: u64) -> bool {
-        self.cuts.is_some_and(|limits| limits.ends_episode(elapsed, rows))
+        self.episode_limits.is_some_and(|limits| limits.ends_episode(elapsed, rows))
     }
 
     /// What the model knows of the fleet.

@@ -37,7 +37,7 @@ pub struct SensorLimit {
 impl SilenceLimits {
     pub fn new(model: &Model, settings: &AlarmSettings) -> Self {
         let observation = model.observation();
-        let reporting = model.habits();
+        let reporting = model.reporting();
         let pace = observation.norms.pace;
         let least_rows = LEAST_ROWS.max(LEAST_EPISODES * observation.whole_episode());
         // Where the model has not measured a pause, an episode stands in for it.

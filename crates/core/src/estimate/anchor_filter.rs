@@ -65,7 +65,7 @@ impl AnchorFilter {
         let off = self.off || now.mean[0].powi(2) > now.covariance[(0, 0)] && time > self.time;
         AnchorPrior {
             mean: off.then(|| now.drift()),
-            deviation: known.zip(unseen, f64::hypot),
+            std_dev: known.zip(unseen, f64::hypot),
             rate: [now.mean[2], now.covariance[(2, 2)].sqrt()],
             is_fact: true,
         }
@@ -137,7 +137,7 @@ impl AnchorFilter {
             now.restart(0.0, 0.0);
             (now.mean[1], now.off) = (0.0, false);
         } else if jumped > process {
-            now.restart(bias + step.size, variance + step.doubt(step.size).powi(2));
+            now.restart(bias + step.size, variance + step.std_dev(step.size).powi(2));
             now.off = true;
         } else {
             return;

@@ -45,7 +45,7 @@ impl AnchorState {
     pub fn cross(&mut self, age: f64, step: BreakStep) {
         match &mut self.filter {
             Some(filter) => filter.cross(age, step),
-            None if step.is_leap() => self.jump = Some(step),
+            None if step.is_jump() => self.jump = Some(step),
             None => {}
         }
         self.filter.take_if(|filter| self.unanchored && filter.anchor_prior(age).mean.is_none());
@@ -62,7 +62,7 @@ impl AnchorState {
         let Some(jump) = (if last { self.jump.take() } else { self.jump }) else { return };
         let (less, more) = (level.abs().min(jump.size.abs()), level.abs().max(jump.size.abs()));
         if level * jump.size > 0.0 && less > (CONFIRMING * more).max(LEAST_BAR * error) {
-            let std_dev = jump.doubt(jump.size);
+            let std_dev = jump.std_dev(jump.size);
             let bias =
                 jump.size + (level - jump.size) * std_dev * std_dev / (std_dev * std_dev + (LEAST_BAR * error).powi(2));
             self.anchor(

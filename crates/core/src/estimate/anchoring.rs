@@ -75,7 +75,7 @@ impl AnchorObservation {
     }
 
     /// The reason to reject it as implausible, if there is one.
-    pub fn flaw(self) -> Option<&'static str> {
+    pub fn reject_reason(self) -> Option<&'static str> {
         match self {
             Self::Reading { observed, truth, .. } if observed.abs().max(truth.abs()) > WILDEST => {
                 Some("over 10,000 sigmas out")

@@ -209,13 +209,13 @@ impl Filter {
         self.forecasting.is_supplied(channel)
     }
 
-    pub fn track(&self, channel: usize) -> Option<&AnchorFilter> {
+    pub fn anchor_filter(&self, channel: usize) -> Option<&AnchorFilter> {
         self.anchor_states.get(channel)?.filter()
     }
 
     /// Takes the sufficient statistics of the segments since the last call.
-    pub fn take_lesson(&mut self) -> History {
-        self.forecasting.take_lesson()
+    pub fn take_stats(&mut self) -> History {
+        self.forecasting.take_stats()
     }
 
     fn anchor_prior_of(&self, channel: usize, age: f64) -> Option<AnchorPrior> {
@@ -256,7 +256,7 @@ impl Filter {
     }
 
     /// The mean and the covariance of the mixture, over the biases and then the log gains.
-    pub fn spread(&self, group: &Group, time: ReadoutTime) -> MvNormal {
+    pub fn joint_posterior(&self, group: &Group, time: ReadoutTime) -> MvNormal {
         self.read(group, time, |readout| readout.spread(&self.beam.reported()))
     }
 
@@ -265,9 +265,9 @@ impl Filter {
     }
 
     /// The posterior given the segment so far, always from the segment's prior. With `last`, it replaces that prior.
-    pub fn measure(&mut self, group: &Group, segment: &SegmentInput<'_>, last: bool) -> SegmentPosterior {
-        let SegmentInput { stage, moment: time, .. } = *segment;
-        let measurement = Measurement::new(group, stage, segment.norms, segment.shapes, &self.episodes);
+    pub fn update(&mut self, group: &Group, segment: &SegmentInput<'_>, last: bool) -> SegmentPosterior {
+        let SegmentInput { stage, time, .. } = *segment;
+        let measurement = Measurement::new(group, stage, segment.norms, segment.summaries, &self.episodes);
         let proposer = Proposer {
             group,
             transitions: &self.forecasting.transitions,
@@ -326,7 +326,7 @@ impl Filter {
 
     /// The posterior from the summary statistics alone, under a broad prior in which every channel was just redrawn.
     pub fn unexpected(&self, group: &Group, segment: &SegmentInput<'_>) -> Option<MvNormal> {
-        let measurement = Measurement::new(group, segment.stage, segment.norms, segment.shapes, &self.episodes);
+        let measurement = Measurement::new(group, segment.stage, segment.norms, segment.summaries, &self.episodes);
         let leader = self.beam.hypothesis(self.beam.outlines().first()?);
         let mut state = leader.redrawn(group, FRESH_SIZE * UNEXPECTED).state;
         Update::new(&state, &measurement, &Candidates::All, &group.tuning).apply(&mut state);

@@ -122,12 +122,7 @@ impl ForecastState {
         let pair = |of: &dyn Fn(usize) -> f64| Drift { bias: of(at), log_gain: of(channels.len() + at) };
         let mean = pair(&|k| mean[k]);
         let std_dev = pair(&|k| covariance[(k, k)].max(1e-12).sqrt());
-        (mean != Drift::NONE).then_some(AnchorPrior {
-            mean: Some(mean),
-            deviation: std_dev,
-            rate: [0.0; 2],
-            is_fact: true,
-        })
+        (mean != Drift::NONE).then_some(AnchorPrior { mean: Some(mean), std_dev, rate: [0.0; 2], is_fact: true })
     }
 
     /// `hypotheses` are a finished segment's posterior.
@@ -161,7 +156,7 @@ impl ForecastState {
         self.holding = holds;
     }
 
-    pub fn take_lesson(&mut self) -> History {
+    pub fn take_stats(&mut self) -> History {
         let mut stats = self.stats.take().map_or_else(|| History::none(self.channels()), |stats| *stats);
         self.change_history(|history| history.add(&mut stats));
         stats

@@ -31,7 +31,7 @@ pub struct MarginalComponent {
     /// The probability that the drift is more than discrepancy.
     pub significance: f64,
     pub mean: Drift,
-    pub deviation: Drift,
+    pub std_dev: Drift,
     /// The bias's slope per episode, and the standard deviation of that.
     pub rate: [f64; 2],
 }
@@ -62,7 +62,7 @@ impl Marginal {
     }
 
     /// The root mean square distance from [`Marginal::mean`].
-    pub fn deviation(&self) -> Drift {
+    pub fn std_dev(&self) -> Drift {
         let centre = self.mean();
         let of = |pick: fn(Drift) -> f64| {
             let square = |one: WeightedNormal| (one.mean - pick(centre)).powi(2) + one.std_dev * one.std_dev;
@@ -101,8 +101,8 @@ impl Marginal {
     pub fn beyond_after(&self, tuning: &Tuning, tolerance: f64, episodes: f64) -> f64 {
         let of = |part: &MarginalComponent, truth: f64| {
             let mean = part.mean.observed(truth) - truth + episodes * part.rate[0];
-            let by_gain = part.mean.log_gain.exp() * part.deviation.log_gain * truth;
-            let variance = part.deviation.bias.powi(2) + by_gain.powi(2) + (episodes * part.rate[1]).powi(2);
+            let by_gain = part.mean.log_gain.exp() * part.std_dev.log_gain * truth;
+            let variance = part.std_dev.bias.powi(2) + by_gain.powi(2) + (episodes * part.rate[1]).powi(2);
             part.weight * part.significance * tails(mean, variance.sqrt(), tolerance)
         };
         let at = |truth: f64| self.parts.iter().map(|part| of(part, truth)).sum::<f64>();
@@ -130,7 +130,7 @@ impl Marginal {
         let mut add = |weight, mean, std_dev| components.push(WeightedNormal { weight, mean, std_dev });
         let mut healthy = 1.0;
         for part in &self.parts {
-            add(part.weight * part.significance, pick(part.mean), pick(part.deviation));
+            add(part.weight * part.significance, pick(part.mean), pick(part.std_dev));
             if part.significance < 1.0 {
                 let hidden = (unseen * unseen + self.hidden_share * pick(part.mean).powi(2)).sqrt();
                 add(part.weight * (1.0 - part.significance), 0.0, hidden);
@@ -177,7 +177,7 @@ mod tests {
 
     fn off(weight: f64, significance: f64, mean: Drift) -> Marginal {
         let std_dev = Drift { bias: 0.1, log_gain: 0.01 };
-        let parts = vec![MarginalComponent { weight, significance, mean, deviation: std_dev, rate: [0.0; 2] }];
+        let parts = vec![MarginalComponent { weight, significance, mean, std_dev, rate: [0.0; 2] }];
         Marginal { parts, unseen: Drift { bias: 0.2, log_gain: 0.01 }, hidden_share: 0.5, ..Marginal::ignorant() }
     }
 
@@ -198,7 +198,7 @@ mod tests {
         };
         let variance = 0.27 * 4.01 + 0.63 * 2.04 + 0.1 * 0.04 - 0.54 * 0.54;
         let Interval { mean, low, high } = marginal.interval(0.9, |drift| drift.bias);
-        let found = [marginal.p_drift(), mean, marginal.deviation().bias.powi(2), below(low), below(high)];
+        let found = [marginal.p_drift(), mean, marginal.std_dev().bias.powi(2), below(low), below(high)];
         for (found, right) in found.into_iter().zip([0.27, 0.54, variance, 0.05, 0.95]) {
             assert!((found - right).abs() < 1e-5, "{found} for {right}");
         }

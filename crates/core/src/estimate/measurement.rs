@@ -53,15 +53,15 @@ impl<'a> Measurement<'a> {
     ) -> Self {
         let observed = Vec::from_iter(group.columns.iter().map(|&column| ObservedStats::new(stats, norms, column)));
         let raw: Vec<CorrectedFeatures> = observed.iter().map(|column| column.undo(Drift::NONE)).collect();
-        let features = raw.iter().map(|column| column.views).collect::<Vec<_>>().into_flattened();
+        let features = raw.iter().map(|column| column.features).collect::<Vec<_>>().into_flattened();
         let remembers = episodes.iter().any(|&episodes| episodes >= LEAST_SEEN);
         let degraded = degraded(group, stage, &observed, |channel| remembers && episodes[channel] < LEAST_SEEN);
-        let usable = || stage.relations.iter().filter(|model| remembers || !model.remembers);
-        let total: f64 = usable().map(|model| model.chance).sum();
+        let usable = || stage.models.iter().filter(|model| remembers || !model.remembers);
+        let total: f64 = usable().map(|model| model.prior_weight).sum();
         let candidate = |model: &'a ResidualModel| CandidateModel {
             trained: model,
             widened: OnceCell::new(),
-            log_prior: (model.chance / total).ln(),
+            log_prior: (model.prior_weight / total).ln(),
             base: OnceCell::new(),
         };
         let candidates = usable().map(candidate).collect();
@@ -74,7 +74,7 @@ impl<'a> Measurement<'a> {
         let model = self.model(candidate);
         let base = self.candidates[candidate].base.get_or_init(|| {
             let mut base = Vector::zeros(model.weights.nrows());
-            add_columns(base.as_mut_slice(), model.columns(0, layout.views()), &self.features);
+            add_columns(base.as_mut_slice(), model.columns(0, layout.features()), &self.features);
             base
         });
         let mut residual = base.clone();
@@ -83,23 +83,24 @@ impl<'a> Measurement<'a> {
             for channel in 0..layout.channels {
                 memories.extend_from_slice(&mean[entry(channel, MEMORY)..][..MEMORIES]);
             }
-            add_columns(residual.as_mut_slice(), model.columns(layout.views(), memories.len()), &memories);
+            add_columns(residual.as_mut_slice(), model.columns(layout.features(), memories.len()), &memories);
         }
         for (channel, undone) in undone {
-            let moved: [f64; FEATURES] = std::array::from_fn(|at| undone.views[at] - self.raw[*channel].views[at]);
-            add_columns(residual.as_mut_slice(), model.columns(layout.view(*channel, 0), FEATURES), &moved);
+            let moved: [f64; FEATURES] =
+                std::array::from_fn(|at| undone.features[at] - self.raw[*channel].features[at]);
+            add_columns(residual.as_mut_slice(), model.columns(layout.feature(*channel, 0), FEATURES), &moved);
         }
         residual
     }
 
     /// Adds a channel's `∂r/∂bias` to `column`.
     fn by_bias(&self, model: &ResidualModel, channel: usize, undone: &CorrectedFeatures, column: &mut [f64]) {
-        add_scaled(column, undone.level_by_bias, model.columns(self.group.layout.view(channel, LEVEL), 1));
+        add_scaled(column, undone.level_by_bias, model.columns(self.group.layout.feature(channel, LEVEL), 1));
     }
 
     /// Adds a channel's `∂r/∂log_gain` to `column`.
     fn by_log_gain(&self, model: &ResidualModel, channel: usize, undone: &CorrectedFeatures, column: &mut [f64]) {
-        add_columns(column, model.columns(self.group.layout.view(channel, 0), FEATURES), &undone.by_log_gain);
+        add_columns(column, model.columns(self.group.layout.feature(channel, 0), FEATURES), &undone.by_log_gain);
     }
 
     /// The least-squares bias of one channel, without memories or modes, once the others' `known` biases are removed.
@@ -111,7 +112,7 @@ impl<'a> Measurement<'a> {
         let undo = |&(other, bias): &(usize, f64)| (other, self.observed[other].undo(Drift { bias, log_gain: 0.0 }));
         let undone = Vec::from_iter(known.iter().filter(|(other, _)| *other != channel).map(undo));
         let residual = self.residual(plain, &[], &undone) - self.model(plain).centres.column(0);
-        let slope = self.model(plain).weights.column(self.group.layout.view(channel, LEVEL));
+        let slope = self.model(plain).weights.column(self.group.layout.feature(channel, LEVEL));
         Some(slope.dot(&residual) / slope.norm_squared().max(1e-12))
     }
 
@@ -119,9 +120,9 @@ impl<'a> Measurement<'a> {
     /// error of a window, which has no memories to remove persistent error.
     pub fn extra_variance(&self, channel: usize) -> f64 {
         let Some(last) = self.candidates.len().checked_sub(1) else { return 0.0 };
-        let level = self.group.layout.view(channel, LEVEL);
+        let level = self.group.layout.feature(channel, LEVEL);
         let variance = |model: &ResidualModel| model.weights.column(level).norm_squared().max(1e-12).recip();
-        match self.stage.relations.last() {
+        match self.stage.models.last() {
             _ if self.stage.is_window() => variance(self.model(last)),
             Some(whole) if !self.degraded.is_empty() => (variance(self.model(last)) - variance(whole)).max(0.0),
             _ => 0.0,
@@ -191,14 +192,14 @@ fn degraded(
     let missing = |feature: usize, error: f64| DegradedFeature { feature, error, stand_in: Some(stage.usual[feature]) };
     for (column, observed) in observed.iter().enumerate() {
         for kind in (0..FEATURES).filter(|&kind| !observed.has(kind)) {
-            let feature = layout.view(column, kind);
+            let feature = layout.feature(column, kind);
             let may_drift = column < layout.channels && kind <= LOG_SPREAD;
             let spread = stage.spread[feature];
             degraded.push(missing(feature, if may_drift { MISSING_SPREAD * spread.max(0.1) } else { spread }));
         }
         for (kind, error) in [LEVEL, LOG_ROUGH].into_iter().zip(observed.stats.blur) {
             if error > 0.0 && observed.has(kind) {
-                degraded.push(DegradedFeature { feature: layout.view(column, kind), error, stand_in: None });
+                degraded.push(DegradedFeature { feature: layout.feature(column, kind), error, stand_in: None });
             }
         }
     }

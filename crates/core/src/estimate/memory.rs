@@ -40,16 +40,17 @@ impl<'a> MemoryUpdate<'a> {
         drifted.extend((0..channels).filter(|&channel| hypothesis.state.place(entry(channel, NORMAL_BIAS)).is_some()));
         drifted.sort_unstable();
         drifted.dedup();
-        let mut features: Vec<ColumnFeatures> = self.measurement.raw[..channels].iter().map(|raw| raw.views).collect();
+        let mut features: Vec<ColumnFeatures> =
+            self.measurement.raw[..channels].iter().map(|raw| raw.features).collect();
         let mut hints = self.hints.clone();
         let memories = |&channel: &usize| UNCERTAIN.map(|(memory, _)| entry(channel, MEMORY + memory));
         hypothesis.state.augment(drifted.iter().flat_map(memories));
         for channel in drifted {
             let undone = self.measurement.observed[channel].undo(apparent_in(&hypothesis.state.mean, channel));
             let moved: ColumnFeatures =
-                std::array::from_fn(|feature| undone.views[feature] - features[channel][feature]);
+                std::array::from_fn(|feature| undone.features[feature] - features[channel][feature]);
             add_columns(&mut hints, &self.measurement.group.hint.as_slice()[channel * FEATURES * channels..], &moved);
-            features[channel] = undone.views;
+            features[channel] = undone.features;
             for (memory, feature) in UNCERTAIN {
                 let rate = self.rates[channel][memory];
                 let by_bias = if feature == LEVEL { undone.level_by_bias } else { 0.0 };

@@ -49,7 +49,7 @@ impl NetworkLikelihood {
                 log_mode_shares: vec![0.0],
                 half_log_det,
                 degrees_of_freedom,
-                chance: probability.max(f64::MIN_POSITIVE),
+                prior_weight: probability.max(f64::MIN_POSITIVE),
                 remembers: false,
                 began_late: false,
             }
@@ -73,7 +73,7 @@ impl Likelihood for NetworkLikelihood {
     }
 
     fn log_prior(&self, candidate: usize) -> f64 {
-        self.components[candidate].chance.ln()
+        self.components[candidate].prior_weight.ln()
     }
 
     fn linearise(&self, candidate: usize, free: &[usize], point: &[f64]) -> Linearisation {

@@ -18,7 +18,7 @@ pub const REPORTED: f64 = 1e-3;
 pub struct AnchorPrior {
     /// `None` if the sensor is right.
     pub mean: Option<Drift>,
-    pub deviation: Drift,
+    pub std_dev: Drift,
     /// The bias's slope per episode, and the standard deviation of that.
     pub rate: [f64; 2],
     /// Whether it comes from an anchor or a supplied forecast, and not from a jump in the rows.
@@ -32,7 +32,7 @@ pub fn healthy(group: &Group, channel: usize, extra_variance: f64, anchor: Optio
         |error: f64, prior: f64| (1.0 / (error * error + extra_variance) + 1.0 / (prior * prior)).sqrt().recip();
     let mut unseen = group.discrepancy.error(channel).zip(FRESH_SIZE, hidden);
     unseen.log_gain *= f64::from(group.free_gain[channel]);
-    unseen = anchor.map_or(unseen, |anchor| unseen.zip(anchor.deviation, f64::min));
+    unseen = anchor.map_or(unseen, |anchor| unseen.zip(anchor.std_dev, f64::min));
     let discrepancy = unseen.map(|error| error * error) * group.discrepancy.uncounted();
     Marginal {
         unseen,
@@ -57,18 +57,18 @@ impl Marginal {
     ) {
         let part = told.map(|(mean, variance)| {
             let std_dev = (variance * self.scale + self.discrepancy).map(f64::sqrt);
-            MarginalComponent { weight, significance, mean, deviation: std_dev, rate }
+            MarginalComponent { weight, significance, mean, std_dev, rate }
         });
-        let Some(AnchorPrior { mean: Some(mean), deviation: mut std_dev, rate, .. }) = anchor else {
+        let Some(AnchorPrior { mean: Some(mean), std_dev: mut std_dev, rate, .. }) = anchor else {
             return self.parts.extend(part);
         };
         if let Some(part) = part {
             self.parts.push(MarginalComponent { weight: weight * significance, significance: 1.0, ..part });
             // A hypothesis that agrees with the anchor prior narrows it.
-            std_dev = std_dev.zip(part.deviation.zip(part.mean - mean, f64::hypot), f64::min);
+            std_dev = std_dev.zip(part.std_dev.zip(part.mean - mean, f64::hypot), f64::min);
         }
         let weight = weight * (1.0 - significance);
-        self.parts.push(MarginalComponent { weight, significance: 1.0, mean, deviation: std_dev, rate });
+        self.parts.push(MarginalComponent { weight, significance: 1.0, mean, std_dev, rate });
     }
 }
 

@@ -20,9 +20,9 @@ pub struct ReadoutTime {
 pub struct SegmentInput<'a> {
     pub stage: &'a Stage,
     pub norms: &'a ColumnNorms,
-    pub shapes: &'a [SummaryStats],
+    pub summaries: &'a [SummaryStats],
     pub network: Option<&'a NetworkLikelihood>,
-    pub moment: ReadoutTime,
+    pub time: ReadoutTime,
 }
 
 impl SegmentInput<'_> {

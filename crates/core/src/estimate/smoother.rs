@@ -29,12 +29,12 @@ pub struct SmootherLink {
 #[derive(Clone, Copy, Default)]
 pub struct Smoothed {
     /// The probability that the channel is off, and that its drift is then significant.
-    pub chance: f64,
+    pub probability: f64,
     pub significance: f64,
     /// The drift, given that the channel is off.
     pub estimate: DiagonalGaussian,
     /// The probability that it then ramped here from the segment before, and by how much.
-    pub creeps: f64,
+    pub p_ramp: f64,
     rise: Drift,
 }
 
@@ -82,7 +82,7 @@ fn collapsed(parts: impl Iterator<Item = (f64, DiagonalGaussian)> + Clone) -> (f
 pub fn smooth(links: &[SmootherLink], later: Option<Smoothed>) -> (Smoothed, Smoothed) {
     let off = || links.iter().filter_map(|link| Some((link, link.now?)));
     let (filtered, own) = collapsed(off().map(|(link, now)| (link.weight, now)));
-    let mut this = later.unwrap_or(Smoothed { chance: filtered.min(1.0), estimate: own, ..Smoothed::default() });
+    let mut this = later.unwrap_or(Smoothed { probability: filtered.min(1.0), estimate: own, ..Smoothed::default() });
     let DiagonalGaussian { mean, variance } = this.estimate;
     // Each hypothesis that holds it off gets its share by how well it agrees with what is known now.
     let agreement = |now: DiagonalGaussian| {
@@ -102,23 +102,25 @@ pub fn smooth(links: &[SmootherLink], later: Option<Smoothed>) -> (Smoothed, Smo
         let slope = link.covariance.zip(now.variance, |tie, variance| tie / variance.max(1e-12));
         let times = |by: Drift| slope.zip(by, |slope, by| slope * by);
         let variance = (last.variance + times(times(variance - now.variance))).map(|variance| variance.max(1e-9));
-        before.push((this.chance * share, DiagonalGaussian { mean: last.mean + times(mean - now.mean), variance }));
+        before
+            .push((this.probability * share, DiagonalGaussian { mean: last.mean + times(mean - now.mean), variance }));
     }
     if shares.is_empty() {
         // A ramp is noticed late, so it is extrapolated backward until it reaches zero.
         let earlier = mean - this.rise;
         let goes_on = earlier.bias * mean.bias > 0.0 && earlier.bias.abs() < mean.bias.abs();
-        before.extend(goes_on.then_some((this.chance * this.creeps, DiagonalGaussian { mean: earlier, variance })));
+        before
+            .extend(goes_on.then_some((this.probability * this.p_ramp, DiagonalGaussian { mean: earlier, variance })));
     } else {
-        this.creeps = this.creeps.max(average(|link| f64::from(link.is_ramp)));
+        this.p_ramp = this.p_ramp.max(average(|link| f64::from(link.is_ramp)));
     }
     let goes_on: f64 = before.iter().map(|(weight, _)| weight).sum();
     let repaired = links.iter().filter(|link| link.now.is_none());
     let healthy = (1.0 - filtered).max(repaired.clone().map(|link| link.weight).sum());
-    before.extend(repaired.filter_map(|link| Some(((1.0 - this.chance) * link.weight / healthy, link.before?))));
+    before.extend(repaired.filter_map(|link| Some(((1.0 - this.probability) * link.weight / healthy, link.before?))));
     let (probability, estimate) = collapsed(before.iter().copied());
     let kept = goes_on / probability.max(1e-300);
     let significance = kept * this.significance;
     let rise = mean - estimate.mean;
-    (this, Smoothed { chance: probability.min(1.0), significance, estimate, creeps: kept * this.creeps, rise })
+    (this, Smoothed { probability: probability.min(1.0), significance, estimate, p_ramp: kept * this.p_ramp, rise })
 }

@@ -42,7 +42,7 @@ fn residual_model(weights: Matrix, centres: Matrix, degrees_of_freedom: f64) -> 
         log_mode_shares,
         half_log_det: 0.0,
         degrees_of_freedom,
-        chance: 1.0,
+        prior_weight: 1.0,
         remembers: false,
         began_late: false,
     }
@@ -112,21 +112,21 @@ impl World {
         let scatter =
             Matrix::from_fn(2 * channels, 2 * channels, |a, b| within(a, b) * if a < channels { 0.09 } else { 0.01 });
         let whitener = Whitener::new(scatter.clone());
-        let target = |row: usize| layout.view(row % channels, if row < channels { LEVEL } else { LOG_ROUGH });
+        let target = |row: usize| layout.feature(row % channels, if row < channels { LEVEL } else { LOG_ROUGH });
         let weights = &whitener.inverse_root
             * Matrix::from_fn(2 * channels, layout.size(), |row, feature| f64::from(feature == target(row)));
         let model = residual_model(weights, Matrix::zeros(2 * channels, 1), freedom);
         let relations = vec![ResidualModel { half_log_det: whitener.half_log_det, ..model }];
         let tiny = vec![Drift { bias: 1e-3, log_gain: 1e-3 }; channels];
         let none = Vector::zeros(layout.size());
-        let stage = Stage { share: 1.0, relations, usual: none.clone(), spread: none, transient: tiny.clone() };
+        let stage = Stage { share: 1.0, models: relations, usual: none.clone(), spread: none, transient: tiny.clone() };
         let discrepancy = Discrepancy {
             precision: 1e8 * Matrix::identity(2 * channels, 2 * channels),
             one_episode: tiny,
             bar: 2.5,
             together: vec![Drift::NONE; channels],
         };
-        let hint = Matrix::zeros(channels, layout.views());
+        let hint = Matrix::zeros(channels, layout.features());
         let group = Group {
             columns: (0..channels).collect(),
             layout,
@@ -223,14 +223,14 @@ fn intervals_are_calibrated_on_data_drawn_from_the_model() {
             };
             let drifts = [draw(), draw(), draw(), draw()];
             let summaries = world.observe(&drifts, &mut random);
-            filter.take_lesson();
+            filter.take_stats();
             let episode_prior = EpisodePrior { prior: &prior, settings: &settings, gap: 1.0, supplied: None };
             filter.predict(&world.group, Boundary::Episode(episode_prior));
             let stage = &world.group.openings[0];
             let norms = &world.norms;
             let segment =
-                SegmentInput { stage, norms, shapes: &summaries, network: None, moment: ReadoutTime::default() };
-            let marginals = filter.measure(&world.group, &segment, true).marginals;
+                SegmentInput { stage, norms, summaries: &summaries, network: None, time: ReadoutTime::default() };
+            let marginals = filter.update(&world.group, &segment, true).marginals;
             // The filter needs the first episodes to learn that this device's sensors change every time.
             if episode < 5 {
                 continue;
@@ -258,8 +258,8 @@ fn a_mixture_has_the_interval_and_the_moments_of_its_samples() {
     let mut random = ChaCha8Rng::seed_from_u64(3);
     let drift = |bias: f64| Drift { bias, log_gain: 0.0 };
     let parts = vec![
-        MarginalComponent { weight: 0.5, significance: 1.0, mean: drift(2.0), deviation: drift(0.3), rate: [0.0; 2] },
-        MarginalComponent { weight: 0.2, significance: 1.0, mean: drift(-1.0), deviation: drift(1.0), rate: [0.0; 2] },
+        MarginalComponent { weight: 0.5, significance: 1.0, mean: drift(2.0), std_dev: drift(0.3), rate: [0.0; 2] },
+        MarginalComponent { weight: 0.2, significance: 1.0, mean: drift(-1.0), std_dev: drift(1.0), rate: [0.0; 2] },
     ];
     let marginal = Marginal { parts, unseen: drift(0.05), ..Marginal::ignorant() };
     let draw = |_| match random.random_range(0..10) {
@@ -273,7 +273,7 @@ fn a_mixture_has_the_interval_and_the_moments_of_its_samples() {
     let samples = Vector::from_vec(samples);
     assert!((interval.low - samples[10_000]).abs() < 0.03 && (interval.high - samples[190_000]).abs() < 0.01);
     assert!((interval.mean - samples.mean()).abs() < 0.01);
-    assert!((marginal.deviation().bias - samples.variance().sqrt()).abs() < 0.01);
+    assert!((marginal.std_dev().bias - samples.variance().sqrt()).abs() < 0.01);
     let beyond = samples.iter().filter(|value| value.abs() > 0.5).count() as f64 / 2e5;
     assert!((marginal.beyond(&Default::default(), 0.5) - beyond).abs() < 0.005);
 }

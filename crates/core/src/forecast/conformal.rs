@@ -58,7 +58,7 @@ impl MvNormal {
         padded
     }
 
-    pub fn deviation(&self, entry: usize) -> f64 {
+    pub fn std_dev(&self, entry: usize) -> f64 {
         (self.covariance[(entry, entry)].max(0.0) + FINEST * FINEST).sqrt()
     }
 

@@ -52,7 +52,7 @@ fn fixed(value: f64) -> i64 {
 
 impl SufficientStats {
     /// How the sensors moved in a device's `round`th episode, group by group.
-    pub fn of_moves(round: u64, groups: &mut [History]) -> Self {
+    pub fn of_transitions(round: u64, groups: &mut [History]) -> Self {
         let mut sums = vec![(SumKind::Episodes, vec![fixed(1.0)])];
         for (group, history) in (0..).zip(groups) {
             sums.push((SumKind::TransitionStats(group), history.transitions.sums().map(|sum| fixed(*sum)).collect()));

@@ -19,7 +19,7 @@ pub struct ModelContents {
     /// The input settings that `run` takes over, as JSON; or nothing.
     pub reading: String,
     #[serde(rename = "quirks")]
-    pub quirks: SpecialValues,
+    pub special_values: SpecialValues,
     /// Where episodes end in logs that have no episode column.
     pub cuts: EpisodeLimits,
     pub cards: Vec<ChannelCard>,
@@ -31,7 +31,7 @@ pub struct ModelContents {
     #[serde(default)]
     pub tuning: Tuning,
     #[serde(default, rename = "habits")]
-    pub habits: ReportingStats,
+    pub reporting: ReportingStats,
     /// The unit of each column for which the reference stated one.
     #[serde(default)]
     pub units: BTreeMap<String, String>,
@@ -86,21 +86,21 @@ impl ModelContents {
             roles: roles.clone(),
             time_kind: TimeKind::default(),
             reading: String::new(),
-            quirks: SpecialValues::default(),
+            special_values: SpecialValues::default(),
             cuts,
             cards,
             observation,
             warm_start: WarmStart::default(),
             baseline: None,
             tuning: Tuning::default(),
-            habits: ReportingStats::default(),
+            reporting: ReportingStats::default(),
             units: BTreeMap::new(),
         }
     }
 
     /// Encodes the fields that the estimator's state depends on, to compare two models. A new such field belongs here.
     pub(super) fn trained_bytes(&self) -> Option<Vec<u8>> {
-        let Self { roles, time_kind, quirks, cuts, cards, observation, baseline, tuning, .. } = self;
+        let Self { roles, time_kind, special_values: quirks, cuts, cards, observation, baseline, tuning, .. } = self;
         postcard::to_stdvec(&(roles, time_kind, quirks, cuts, cards, observation, baseline, tuning)).ok()
     }
 }

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::Model;
-use super::sentinels::is_sentinel;
+use super::sentinels::is_sentinel_like;
 use super::special_values::SpecialValues;
 
 /// A corrected value is impossible beyond this many half-widths of the plausible range from the mean.
@@ -38,9 +38,9 @@ pub struct Domains {
 impl Domain {
     fn new(model: &Model, column: usize) -> Self {
         let norms = &model.observation().norms;
-        let reporting = model.habits().column(column);
+        let reporting = model.reporting().column(column);
         let mean = norms.mean[column];
-        let is_angle = model.quirks().angle(column).is_some();
+        let is_angle = model.special_values().angle(column).is_some();
         let mut domain = Self {
             column: model.name(column).to_owned(),
             plausible_min: f64::MIN,
@@ -72,7 +72,7 @@ impl Domains {
         Self {
             lows: columns.iter().map(|domain| domain.plausible_min).collect(),
             highs: columns.iter().map(|domain| domain.plausible_max).collect(),
-            special_values: model.quirks().clone(),
+            special_values: model.special_values().clone(),
             columns,
         }
     }
@@ -92,7 +92,7 @@ impl Domains {
         let is_off = self.special_values.is_off(row);
         for (value, domain) in row.iter_mut().zip(&self.columns) {
             let is_implausible = *value < domain.plausible_min || *value > domain.plausible_max;
-            if is_implausible && (*value == 0.0 && !is_off || is_sentinel(*value)) {
+            if is_implausible && (*value == 0.0 && !is_off || is_sentinel_like(*value)) {
                 *value = f64::NAN;
             }
         }

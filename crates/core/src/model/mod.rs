@@ -40,7 +40,7 @@ impl Model {
     fn from_file((contents, file): (ModelContents, file::ModelBytes)) -> Self {
         let mut baseline = contents.baseline.clone().unwrap_or_else(|| Baseline::implied_by(&contents.observation));
         // How an angle is unwrapped depends on its drift, so no value of it is out of range.
-        for angle in &contents.quirks.angles {
+        for angle in &contents.special_values.angles {
             baseline.columns[angle.column].low = f64::MIN;
             baseline.columns[angle.column].high = f64::MAX;
         }
@@ -141,19 +141,19 @@ impl Model {
     }
 
     #[doc(hidden)]
-    pub fn reading(&self) -> &str {
+    pub fn input_settings(&self) -> &str {
         &self.contents.reading
     }
 
     #[inline(always)]
     #[doc(hidden)]
-    pub fn quirks(&self) -> &SpecialValues {
-        &self.contents.quirks
+    pub fn special_values(&self) -> &SpecialValues {
+        &self.contents.special_values
     }
 
     #[doc(hidden)]
-    pub fn habits(&self) -> &ReportingStats {
-        &self.contents.habits
+    pub fn reporting(&self) -> &ReportingStats {
+        &self.contents.reporting
     }
 
     #[doc(hidden)]
@@ -173,7 +173,7 @@ impl Model {
     }
 
     #[doc(hidden)]
-    pub fn cuts(&self) -> EpisodeLimits {
+    pub fn episode_limits(&self) -> EpisodeLimits {
         self.contents.cuts
     }
 

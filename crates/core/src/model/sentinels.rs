@@ -27,7 +27,7 @@ pub fn is_nines(value: f64) -> bool {
     value.abs() >= 99.0 && text.bytes().all(|byte| b"9.".contains(&byte))
 }
 
-pub fn is_sentinel(value: f64) -> bool {
+pub fn is_sentinel_like(value: f64) -> bool {
     // A run of nines lies just under a power of ten, which is quicker to test than its spelling.
     value.abs().log10().fract() > 0.99 && is_nines(value)
         || value.abs() >= 2e9 && value.abs().log2().fract() < 1e-6

@@ -51,7 +51,7 @@ impl Moments {
         }
     }
 
-    pub fn deviation(&self) -> f64 {
+    pub fn std_dev(&self) -> f64 {
         (self.squares / self.count.max(1.0)).sqrt()
     }
 }

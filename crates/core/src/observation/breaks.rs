@@ -50,30 +50,30 @@ pub type Breaks = std::collections::BTreeMap<BreakKind, Vec<StepDistribution>>;
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct BreakStep {
     pub size: f64,
-    pub law: StepDistribution,
+    pub distribution: StepDistribution,
 }
 
 impl BreakStep {
     /// The scale of the step's error, if the bias changed by this much.
-    pub fn doubt(self, change: f64) -> f64 {
-        self.law.scale.hypot(UNSETTLED * change)
+    pub fn std_dev(self, change: f64) -> f64 {
+        self.distribution.scale.hypot(UNSETTLED * change)
     }
 
     /// The step's Student-t log density, given a change of the bias with this mean and variance.
     pub fn log_density(self, change: f64, variance: f64) -> f64 {
-        let scale = (self.doubt(change).powi(2) + variance).sqrt();
+        let scale = (self.std_dev(change).powi(2) + variance).sqrt();
         (2.0 / (std::f64::consts::PI * 3f64.sqrt() * scale)).ln()
             - 2.0 * (((self.size - change) / scale).powi(2) / 3.0).ln_1p()
     }
 
     /// Whether the step is larger than any in the reference, by a margin.
-    pub fn is_leap(self) -> bool {
-        self.size.abs() > (MARGIN * self.law.largest).max(SMALLEST_JUMP)
+    pub fn is_jump(self) -> bool {
+        self.size.abs() > (MARGIN * self.distribution.largest).max(SMALLEST_JUMP)
     }
 
     /// The step's log density, given that the sensor jumped. A step that the reference could have made is never a jump.
     pub fn log_jump_density(self) -> f64 {
-        if !self.is_leap() {
+        if !self.is_jump() {
             return f64::MIN;
         }
         log_normal(self.size, JUMP_SIZE.bias.powi(2) + 0.25 * self.size * self.size)

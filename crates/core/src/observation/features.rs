@@ -37,7 +37,7 @@ pub struct FeatureLayout {
 }
 
 impl FeatureLayout {
-    pub fn view(self, column: usize, feature: usize) -> usize {
+    pub fn feature(self, column: usize, feature: usize) -> usize {
         column * FEATURES + feature
     }
 
@@ -46,7 +46,7 @@ impl FeatureLayout {
     }
 
     /// The number of features without the memories.
-    pub fn views(self) -> usize {
+    pub fn features(self) -> usize {
         self.columns * FEATURES
     }
 
@@ -65,7 +65,7 @@ pub struct ObservedStats {
 
 /// A column's features after correcting a drift, and their derivatives by that drift.
 pub struct CorrectedFeatures {
-    pub views: ColumnFeatures,
+    pub features: ColumnFeatures,
     /// Only the level depends on the bias.
     pub level_by_bias: f64,
     pub by_log_gain: ColumnFeatures,
@@ -90,7 +90,7 @@ impl ObservedStats {
         let shrink = (-drift.log_gain).exp();
         let mut features = [0.0; FEATURES];
         if !summary.present {
-            return CorrectedFeatures { views: features, level_by_bias: 0.0, by_log_gain: features };
+            return CorrectedFeatures { features, level_by_bias: 0.0, by_log_gain: features };
         }
         features[LEVEL] = summary.level - drift.bias;
         features[MARKS..TREND].copy_from_slice(&summary.marks);
@@ -104,7 +104,7 @@ impl ObservedStats {
                 by_log_gain[feature] = -size * shrink / (size * shrink + floor);
             }
         }
-        CorrectedFeatures { views: features, level_by_bias: -shrink, by_log_gain }
+        CorrectedFeatures { features, level_by_bias: -shrink, by_log_gain }
     }
 }
 

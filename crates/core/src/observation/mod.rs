@@ -128,7 +128,7 @@ pub struct Stage {
     pub share: f64,
     /// The candidate models of the summary statistics. The last uses neither memories nor modes.
     #[serde(rename = "relations")]
-    pub relations: Vec<residual::ResidualModel>,
+    pub models: Vec<residual::ResidualModel>,
     /// Each feature's mean and standard deviation in the reference, which replace it when it is missing.
     pub usual: Vector,
     pub spread: Vector,

@@ -89,7 +89,7 @@ impl SamplingClock {
 
     /// Advances the clock, and returns the row's weight; `None` after a hole.
     #[inline(always)]
-    pub fn tick(&mut self, pace: Pace, elapsed: f64) -> Option<RowWeight> {
+    pub fn advance(&mut self, pace: Pace, elapsed: f64) -> Option<RowWeight> {
         let elapsed = elapsed + std::mem::take(&mut self.passed);
         if pace.typical <= 0.0 || self.is_on_pace(pace, elapsed) {
             return Some(RowWeight::REGULAR);

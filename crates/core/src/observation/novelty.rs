@@ -68,7 +68,7 @@ impl Novelty {
         let table: Vec<Vec<f64>> = segments.iter().map(|summaries| novelty.invariants(summaries).collect()).collect();
         for index in 0..2 * channels.len() + 3 * inputs.len() {
             let moments: Moments = table.iter().map(|row| row[index]).collect();
-            let (centre, spread) = (moments.mean, moments.deviation() + LEAST_SPREAD);
+            let (centre, spread) = (moments.mean, moments.std_dev() + LEAST_SPREAD);
             let distances = table.iter().map(|row| ((row[index] - centre) / spread).powi(2));
             let spread = if moments.count < 2.0 { f64::MAX } else { spread };
             novelty.usual.push(ReferenceStats { centre, spread, farthest: distances.fold(NEAR * NEAR, f64::max) });

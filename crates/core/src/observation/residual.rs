@@ -18,7 +18,7 @@ pub struct ResidualModel {
     pub degrees_of_freedom: f64,
     /// The prior weight among the stage's models.
     #[serde(rename = "chance")]
-    pub chance: f64,
+    pub prior_weight: f64,
     /// Whether the weights use the device's memories.
     pub remembers: bool,
     /// Whether this is the model, among an opening's, for logging that began late.

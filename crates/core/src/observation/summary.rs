@@ -167,7 +167,7 @@ impl Summary {
         self.awaited.shrink_to_fit();
     }
 
-    pub fn shapes(&self, norms: &ColumnNorms) -> Vec<SummaryStats> {
+    pub fn stats(&self, norms: &ColumnNorms) -> Vec<SummaryStats> {
         (0..self.sums.len() / SUMS).map(|j| self.column_stats(j, norms.usual_gap[j])).collect()
     }
 

@@ -158,7 +158,7 @@ impl Committer {
         let mut spent = Vec::new();
         for (index, parts) in due.iter().enumerate() {
             let mut name = parts[0].name.clone();
-            let format = rolling.format.of(parts[0].table);
+            let format = rolling.format.for_table(parts[0].table);
             if parts.len() > 1 {
                 let paths = Vec::from_iter(parts.iter().map(|part| rolling.staging.join(&part.name)));
                 name = format!("{}-merged-{}-{index}.tmp", self.attempt, self.manifest.number);

@@ -39,11 +39,11 @@ pub struct Manifest {
     pub fingerprint: String,
     /// `None` until the first row has come.
     #[serde(rename = "understanding")]
-    pub understanding: Option<InputSchema>,
+    pub schema: Option<InputSchema>,
     #[serde(rename = "reading")]
-    pub reading: InputProgress,
+    pub progress: InputProgress,
     #[serde(rename = "book")]
-    pub book: AnchorLog,
+    pub anchor_log: AnchorLog,
     pub epoch: u64,
     /// Whether the states are saved at all.
     pub is_resumable: bool,
@@ -62,7 +62,7 @@ pub struct Manifest {
 
 impl Manifest {
     pub fn rows_in(&self) -> u64 {
-        let row_counts = self.reading.tally();
+        let row_counts = self.progress.row_counts();
         row_counts.accepted + row_counts.rejected + row_counts.skipped - self.counts.unselected
     }
 
@@ -72,7 +72,7 @@ impl Manifest {
 
     /// Hindsight's first pass makes nothing but caches, so without them it must be done again.
     pub fn has_lost_its_survey(&self) -> bool {
-        !self.keeps_caches() && matches!(&self.reading, InputProgress::Files(read) if read.pass == Pass::Survey)
+        !self.keeps_caches() && matches!(&self.progress, InputProgress::Files(read) if read.pass == Pass::Survey)
     }
 
     pub fn needs_compacting(&self) -> bool {
@@ -114,7 +114,7 @@ impl Manifest {
     /// Summarises all that the folder holds.
     pub(crate) fn summarise(&self, totals: &DeviceTotals, forecasts: usize) -> RunSummary {
         let counts = &self.counts;
-        let row_counts = self.reading.tally();
+        let row_counts = self.progress.row_counts();
         RunSummary {
             rows_in: self.rows_in(),
             rows_out: counts.rows,
@@ -133,7 +133,7 @@ impl Manifest {
             alarms_cleared: counts.cleared,
             conformal_episodes: counts.bounded,
             conformal_coverage: counts.conformal_coverage(),
-            facts: self.book.counts(totals.anchors_waiting, counts.forecasts_used, forecasts),
+            facts: self.anchor_log.counts(totals.anchors_waiting, counts.forecasts_used, forecasts),
             saved_model: None,
             unknown_share: counts.unknown as f64 / counts.verdicts.max(1) as f64,
             off_pace_share: counts.off_pace as f64 / counts.rows.max(1) as f64,

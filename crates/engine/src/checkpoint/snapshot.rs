@@ -25,12 +25,12 @@ struct RecordedRun {
 
 pub struct Snapshot {
     /// It has no channels if nothing has been committed.
-    pub basis: RunMetadata,
+    pub metadata: RunMetadata,
     /// The counts so far.
     pub summary: Option<RunSummary>,
     pub has_ended: bool,
     /// `None` if the tables have been parted from their checkpoints.
-    pub ledger: Option<Manifest>,
+    pub manifest: Option<Manifest>,
     files: [Vec<PathBuf>; TABLES.len()],
     copies: TempDir,
 }
@@ -61,13 +61,13 @@ impl Snapshot {
         let mut this = Self {
             has_ended: last.is_some(),
             summary: last.or_else(|| Some(manifest.as_ref()?.summarise(&DeviceTotals::default(), 0))),
-            basis: basis.unwrap_or_default(),
-            ledger: manifest,
+            metadata: basis.unwrap_or_default(),
+            manifest,
             files: Default::default(),
             copies: tempfile::tempdir().map_err(|cause| Error::writing(&std::env::temp_dir(), cause))?,
         };
-        let mut is_whole = latest.is_some() == this.ledger.is_some();
-        if this.basis.channels.is_empty() {
+        let mut is_whole = latest.is_some() == this.manifest.is_some();
+        if this.metadata.channels.is_empty() {
             return Ok((this, is_whole));
         }
         for table in TABLES {
@@ -79,7 +79,7 @@ impl Snapshot {
 
     /// The tables are published at different times, so only with their staged files do they agree.
     fn gather(&self, root: &Path, table: OutputTable) -> (Vec<PathBuf>, bool) {
-        let pending = self.ledger.as_ref().map(|manifest| &manifest.pending);
+        let pending = self.manifest.as_ref().map(|manifest| &manifest.pending);
         let copy = |name: &str| {
             let copy = self.copies.path().join(Path::new(name).file_name()?);
             std::fs::copy(staging(root).join(name), &copy).ok().map(|_| copy)

@@ -65,7 +65,9 @@ impl ControlChannel {
         let run = halt.clone();
         let halt = halt.clone();
         std::thread::spawn(move || {
-            while send(&beating, if run.is_asked() { &ControlMessage::Stop } else { &ControlMessage::Alive }).is_ok() {
+            while send(&beating, if run.is_stop_requested() { &ControlMessage::Stop } else { &ControlMessage::Alive })
+                .is_ok()
+            {
                 std::thread::sleep(BEAT);
             }
         });
@@ -73,7 +75,7 @@ impl ControlChannel {
             let trouble = loop {
                 match receive(&reading) {
                     Ok(ControlMessage::Alive) => {}
-                    Ok(ControlMessage::Stop) => halt.ask(),
+                    Ok(ControlMessage::Stop) => halt.request_stop(),
                     Ok(message @ ControlMessage::Job(_)) => _ = sender.send(message),
                     Ok(message @ ControlMessage::Done(_)) => return drop(sender.send(message)),
                     Ok(ControlMessage::Failed(why)) => {

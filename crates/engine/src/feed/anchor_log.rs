@@ -37,14 +37,14 @@ pub fn settle(notices: &mut Vec<ReceivedAnchor>) {
 }
 
 impl AnchorLog {
-    pub fn notices(&self) -> Vec<&AnchorRecord> {
+    pub fn records(&self) -> Vec<&AnchorRecord> {
         self.entries.iter().map(|(notice, _)| notice).collect()
     }
 
     /// Takes anchors that have not come before.
     pub fn enter(&mut self, anchors: AnchorTable) -> (AnchorsByDevice, RejectsByFile) {
         let mut by_device = AnchorsByDevice::new();
-        for (notice, place) in anchors.notices.into_iter().zip(anchors.places) {
+        for (notice, place) in anchors.records.into_iter().zip(anchors.places) {
             let anchor = notice.anchor.clone();
             let received = notice.received;
             let number = self.entries.len();
@@ -66,7 +66,7 @@ impl AnchorLog {
         let is_new = |(notice, _): &(AnchorRecord, RowLocation)| {
             known.get_mut(&digest::of_value(notice)).and_then(Vec::pop).is_none()
         };
-        let (notices, places) = tables.notices.into_iter().zip(tables.places).filter(is_new).unzip();
+        let (notices, places) = tables.records.into_iter().zip(tables.places).filter(is_new).unzip();
         let gone =
             known.into_values().flatten().filter(|place| place.partition.is_none() && sources.contains(&place.source));
         if let Some(RowLocation { source, position, .. }) = gone.min_by_key(|place| place.position) {
@@ -75,7 +75,7 @@ impl AnchorLog {
             )));
         }
         let rejects = self.unlisted(tables.rejects);
-        Ok(self.enter(AnchorTable { notices, places, rejects, paths: Vec::new() }))
+        Ok(self.enter(AnchorTable { records: notices, places, rejects, paths: Vec::new() }))
     }
 
     /// Counts and returns the forecasts' rejected rows that no earlier start has listed.
@@ -103,7 +103,7 @@ impl AnchorLog {
             let original = serde_json::json!({"device": device, "anchor": anchor}).to_string().into_bytes();
             Some((
                 source,
-                vec![Reject { partition, position, flaw: RejectReason { kind: why.clone(), value: None }, original }],
+                vec![Reject { partition, position, reason: RejectReason { kind: why.clone(), value: None }, original }],
             ))
         };
         let rejects: RejectsByFile = refused.iter().filter_map(reject).collect();

@@ -42,7 +42,10 @@ impl<'a> ArrivalKeys<'a> {
             let next = ranks.len() as i64;
             self.episodes.as_ref().map_or(0, |ids| *ranks.entry(ids.get(row)).or_insert(next))
         };
-        device.iter().map(|&row| ((rank(row as usize), self.stamps[row as usize]), row)).collect()
+        device
+            .iter()
+            .map(|&row| (SortKey { episode: rank(row as usize), stamp: self.stamps[row as usize] }, row))
+            .collect()
     }
 }
 

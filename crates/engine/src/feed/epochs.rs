@@ -28,8 +28,11 @@ impl EpochSizes {
     pub fn new(setup: &Setup, columns: &Columns) -> Self {
         let batch_rows = batch_rows(columns);
         let episode_rows = setup.observation().whole_episode() as usize;
-        let most_rows =
-            if setup.teaches { (MOST_EPISODES * episode_rows).max(4 * FIRST_ROWS).min(batch_rows) } else { batch_rows };
+        let most_rows = if setup.learns_fleet {
+            (MOST_EPISODES * episode_rows).max(4 * FIRST_ROWS).min(batch_rows)
+        } else {
+            batch_rows
+        };
         Self { most_rows, most_tied: MOST_TIED_BATCHES * batch_rows }
     }
 }

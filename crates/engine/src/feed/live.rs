@@ -106,7 +106,7 @@ impl LiveFeed {
     ) -> Result<Self> {
         let columns = shared.schemas.columns.clone();
         let settings = &io.stream;
-        let gap = shared.setup.cuts.unwrap_or(shared.setup.model.cuts()).gap;
+        let gap = shared.setup.episode_limits.unwrap_or(shared.setup.model.episode_limits()).gap;
         let gap = Duration::try_from_secs_f64(if columns.clock.is_numeric() { 0.0 } else { gap }).unwrap_or_default();
         let reorder = settings.reorder.as_ref().map_or(Ok(Duration::ZERO), |span| span.duration("stream.reorder"))?;
         read.aligner = read.aligner.or(stream.pivot.as_ref().map(|_| Aligner::default()));
@@ -178,7 +178,7 @@ impl LiveFeed {
             if let Err(error) =
                 self.stream.source.read(&mut messages, self.read.epoch_counter.rows(self.sizes).min(most))
             {
-                if !self.stream.source.fails_cleanly() || self.io.halt.is_asked() {
+                if !self.stream.source.fails_cleanly() || self.io.halt.is_stop_requested() {
                     return Err(error);
                 }
                 self.breakage = Some(error.to_string());
@@ -238,7 +238,7 @@ impl LiveFeed {
             return None;
         }
         let source = &self.stream.source;
-        let is_last = source.has_ended() || self.breakage.is_some() || self.io.halt.is_asked();
+        let is_last = source.has_ended() || self.breakage.is_some() || self.io.halt.is_stop_requested();
         let Some(reasons) = self.reject_rate.verdict(source.lag() > 0, is_last) else {
             return self.breakage.clone().map(EndReason::Broken);
         };

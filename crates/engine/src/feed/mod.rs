@@ -138,7 +138,7 @@ pub struct RejectWriter {
 }
 
 impl RejectWriter {
-    pub fn new(Shared { rolling, brief: spec, .. }: &Shared, io: &IoContext) -> Self {
+    pub fn new(Shared { rolling, spec, .. }: &Shared, io: &IoContext) -> Self {
         let sink = rolling.clone().map(|rolling| Arc::new(StagingWriter::new(Some(rolling), "feed").into()));
         Self { sink, warned: spec.is_stream.then(Arc::default), io: io.clone() }
     }
@@ -158,7 +158,7 @@ impl RejectWriter {
     fn write(&self, source: &str, rows: &[Reject]) -> Result<()> {
         let is_news = |row: &&Reject| {
             let is_first =
-                |kinds: &mut HashSet<String>| kinds.len() < MOST_KINDS && kinds.insert(row.flaw.kind.clone());
+                |kinds: &mut HashSet<String>| kinds.len() < MOST_KINDS && kinds.insert(row.reason.kind.clone());
             self.sink.is_none() || self.warned.as_ref().is_some_and(|kinds| is_first(&mut locked(kinds)))
         };
         let more = if self.sink.is_some() { ". Any more like it are only in the rejected table." } else { "" };

@@ -22,11 +22,11 @@ pub enum InputProgress {
 }
 
 impl InputProgress {
-    pub fn tally(&self) -> RowCounts {
+    pub fn row_counts(&self) -> RowCounts {
         match self {
             Self::Nothing => RowCounts::default(),
-            Self::Files(read) => read.tally(),
-            Self::Stream(read) => read.tally(),
+            Self::Files(read) => read.row_counts(),
+            Self::Stream(read) => read.row_counts(),
         }
     }
 }
@@ -53,7 +53,7 @@ impl FileProgress {
         Self { pass, ..Self::default() }
     }
 
-    pub fn tally(&self) -> RowCounts {
+    pub fn row_counts(&self) -> RowCounts {
         let mut row_counts = self.counts[0].clone();
         row_counts.add(&self.counts[1]);
         row_counts
@@ -84,7 +84,7 @@ pub struct StreamProgress {
 
 impl StreamProgress {
     /// Rows that are held back are not counted yet.
-    pub fn tally(&self) -> RowCounts {
+    pub fn row_counts(&self) -> RowCounts {
         let held = if self.aligner.is_some() { 0 } else { self.held.rows() as u64 };
         RowCounts { accepted: self.row_counts.accepted - held, ..self.row_counts.clone() }
     }

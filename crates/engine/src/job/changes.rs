@@ -40,7 +40,7 @@ pub fn take_up(
         .chain(manifest.settings.keys())
         .filter(|key| settings.get(*key) != manifest.settings.get(*key))
         .collect();
-    let is_changed = manifest.understanding.is_some() && (!keys.is_empty() || manifest.model != model.hash());
+    let is_changed = manifest.schema.is_some() && (!keys.is_empty() || manifest.model != model.hash());
     if is_changed {
         let is_policy =
             |key: &str| POLICIES.iter().any(|section| key.starts_with(section)) && key != "correction.hindsight";
@@ -91,7 +91,7 @@ pub fn take_up(
     let is_resumable = pipeline.checkpoint.enabled && pipeline.output.dir.is_some();
     manifest.before_change =
         if is_changed && committer.is_recorded { Some(manifest.number) } else { manifest.before_change };
-    manifest.is_resumable = if manifest.understanding.is_some() { manifest.is_resumable } else { is_resumable };
+    manifest.is_resumable = if manifest.schema.is_some() { manifest.is_resumable } else { is_resumable };
     (manifest.model, manifest.settings) = (model.hash().to_owned(), settings);
     Ok(())
 }

@@ -37,12 +37,12 @@ pub fn await_layout(
         }
         let before = messages.len();
         source.read(&mut messages, before + SAMPLE_MESSAGES)?;
-        inference.look_at(&messages)?;
+        inference.add_messages(&messages)?;
         if messages.len() == before {
             io.halt.wait_for(name, Duration::from_millis(2))?;
         }
         if began.take_if(|began| began.elapsed() > SILENT_WAIT && !inference.has_rows()).is_some() {
-            let why = inference.complaint().map_or(String::new(), |why| format!(" In its first message, {why}"));
+            let why = inference.first_problem().map_or(String::new(), |why| format!(" In its first message, {why}"));
             io.progress.inform("waiting", &format!("Waiting for the first row of {name}.{why}"));
         }
     }

@@ -73,8 +73,8 @@ impl InputKind {
 
     /// Afterwards the manifest has the run's model and settings, and knows the input's columns.
     pub fn open(self, run: &RunContext<'_>, committer: &mut Committer) -> Result<OpenedInput> {
-        let is_unused = committer.manifest.understanding.is_none();
-        let opened = match (self, committer.manifest.reading.clone()) {
+        let is_unused = committer.manifest.schema.is_none();
+        let opened = match (self, committer.manifest.progress.clone()) {
             (Self::Files(files), InputProgress::Files(read)) => open_files(run, committer, files, read),
             (Self::Files(files), _) if is_unused => {
                 let pass = if run.pipeline.correction.hindsight { Pass::Survey } else { Pass::Causal };
@@ -130,21 +130,21 @@ fn open_stream(
         Some(layout) => (layout, None),
         None => {
             // The position is committed first, so that a restart before the first row does not move "the end".
-            committer.manifest.reading = InputProgress::Stream(read.clone());
+            committer.manifest.progress = InputProgress::Stream(read.clone());
             changes::begin(committer, model).and_then(|()| committer.commit(false))?;
             let (layout, sample) = await_layout(run, &name, source.as_mut())?;
             if sample.is_none() {
                 source = connect(&read.position)?;
             }
             let schema = long_stream::understand(run, &name, &layout, sample.as_ref())?;
-            committer.manifest.understanding = Some(style::of_stream(run, schema, &layout, sample.as_ref())?);
+            committer.manifest.schema = Some(style::of_stream(run, schema, &layout, sample.as_ref())?);
             (read.layout.insert(layout).clone(), sample)
         }
     };
-    committer.manifest.reading = InputProgress::Stream(read.clone());
+    committer.manifest.progress = InputProgress::Stream(read.clone());
     long_stream::write_all_from_now(run, committer)?;
     let header = Header::new(&name, layout.columns());
-    let known = committer.manifest.understanding.as_ref();
+    let known = committer.manifest.schema.as_ref();
     let pivot = known.map_or(Ok(None), |known| long_stream::pivot(run, &header, known))?;
     Ok(OpenedInput::Stream { read, stream: OpenStream { header, source, layout, pivot, sample }, anchors })
 }
@@ -187,7 +187,7 @@ fn open_files(
         .filter(|listed| !listed.is_empty())
         .map(|listed| open_file_set(run, committer, listed));
     let queue = queue.collect::<Result<_>>()?;
-    committer.manifest.reading = InputProgress::Files(read.clone());
+    committer.manifest.progress = InputProgress::Files(read.clone());
     Ok(OpenedInput::Files { read, queue })
 }
 
@@ -199,20 +199,20 @@ fn open_file_set(
     let (entries, mut files): (_, Vec<ListedFile>) = listed.into_iter().unzip();
     // Files that are added are read as the first were.
     let mut io = io.clone();
-    if let Some(earlier) = &committer.manifest.understanding {
+    if let Some(earlier) = &committer.manifest.schema {
         io = IoContext { input: earlier.settings()?, ..io };
         let header = std::sync::Arc::new(earlier.header());
         files.iter_mut().for_each(|file| file.context.earlier = Some(header.clone()));
     }
     let mut files = InputFiles::of(files, &io, Some(model))?;
-    let schema = match committer.manifest.understanding.clone() {
+    let schema = match committer.manifest.schema.clone() {
         Some(earlier) => earlier,
         None => {
             let roles = roles_in(&files.columns()?, model, &files.settings, &io.progress)?;
             style::of_files(pipeline, InputSchema::new(&files.columns()?, roles, &files.settings), &files)?
         }
     };
-    files.earlier = committer.manifest.understanding.replace(schema.clone()).map(|earlier| earlier.header());
+    files.earlier = committer.manifest.schema.replace(schema.clone()).map(|earlier| earlier.header());
     if let (Some(long), Some(earlier)) = (&mut files.long, &files.earlier) {
         pivot::follow(long, earlier);
     }
@@ -273,7 +273,7 @@ impl OpenedInput {
             Self::Stream { read, stream, anchors } => {
                 let has_devices = columns.roles.device.is_some();
                 let with_decoder = |AnchorTopics { name, source }| {
-                    let earlier = anchor_log.notices();
+                    let earlier = anchor_log.records();
                     let decoder =
                         AnchorDecoder::new(&name, run.model.channels(), &columns.clock, has_devices, &earlier, io);
                     decoder.map(|decoder| AnchorStream { source, decoder })

@@ -58,7 +58,7 @@ pub fn understand(
         let mut readings = Readings::new(std::slice::from_ref(header), keys, &settings, &io.names)?;
         if let Some(sample) = sample {
             let survey = TagSurvey::of_sample(sample, header, &readings)?;
-            let mut ambiguities = survey.doubts(&mut readings, false, true)?;
+            let mut ambiguities = survey.ambiguities(&mut readings, false, true)?;
             let units = survey.units();
             let tags = units.keys().map(|tag| Column::new(tag, DataType::Float64)).collect();
             ambiguities.extend(
@@ -100,7 +100,7 @@ pub fn understand(
 /// rows are written with all readings. Do not call this for files that are partly read, since the checkpoint counts
 /// their wide rows.
 pub fn write_all_from_now(run: &RunContext<'_>, committer: &mut Committer) -> Result<()> {
-    let Some(known) = &mut committer.manifest.understanding else { return Ok(()) };
+    let Some(known) = &mut committer.manifest.schema else { return Ok(()) };
     let settings = known.settings()?;
     if settings.is_long() && settings.per_step.is_none() && run.pipeline.input.grid.is_none() {
         let settings = InputSettings { per_step: Some(PerStep::All), ..settings };

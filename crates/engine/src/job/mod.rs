@@ -39,7 +39,7 @@ use undrift_runtime::progress::Progress;
 pub fn run(pipeline: &Pipeline, halt: &Halt, progress: &Progress) -> Result<RunSummary> {
     pipeline.check_for_run()?;
     let model = Model::load(pipeline.model()?)?;
-    let io = pipeline.connector(halt, progress).for_model(&model)?;
+    let io = pipeline.io_context(halt, progress).for_model(&model)?;
     pipeline.check_fit(&model)?;
     Setup::new(&model, &pipeline.device_settings())?;
     if let Some(address) = &pipeline.monitor.listen {
@@ -86,7 +86,7 @@ impl RunContext<'_> {
         }
         let coordinator = self.begin(committer, opened, side_inputs, &shared)?;
         if let Some(cluster) = &self.cluster {
-            cluster.announce(&shared.brief);
+            cluster.announce(&shared.spec);
         }
         let job = Arc::new(WorkerContext::new(shared.clone(), Some(coordinator), io));
         io.halt.arm();
@@ -106,17 +106,17 @@ impl RunContext<'_> {
         let Self { pipeline, model, .. } = self;
         let manifest = &committer.manifest;
         let routes = Routes::new(&pipeline.output)?;
-        if routes.stdout.is_some() {
+        if routes.printed.is_some() {
             self.io.progress.hide();
         }
         Ok(JobSpec {
             attempt: committer.attempt.clone(),
             workers: pipeline.run.workers(),
-            schema: manifest.understanding.clone().ok_or_else(lost)?,
+            schema: manifest.schema.clone().ok_or_else(lost)?,
             is_stream: opened.is_stream(),
             listens: opened.listens(),
             sent: TABLES.into_iter().filter(|&table| routes.sends(table)).collect(),
-            printed: routes.stdout,
+            printed: routes.printed,
             saves_model: pipeline.fleet.save.is_some(),
             saves_state: manifest.is_resumable,
             pass: opened.pass(),
@@ -139,7 +139,7 @@ impl RunContext<'_> {
     ) -> Result<Coordinator> {
         let Self { pipeline, model, io, .. } = self;
         changes::begin(&mut committer, model)?;
-        if !shared.brief.keeps_caches && !pipeline.correction.hindsight {
+        if !shared.spec.keeps_caches && !pipeline.correction.hindsight {
             io.progress.inform(
                 "estimator",
                 "The checkpoint is from a release with another estimator. The devices keep their drift, corrections, alarms and anchors.",
@@ -150,9 +150,9 @@ impl RunContext<'_> {
             committer.commit(false)?;
         }
         if committer.has_folder() {
-            committer.folder.show_schemas(&shared.schemas, shared.brief.schema.style, &committer.manifest.pending)?;
+            committer.folder.show_schemas(&shared.schemas, shared.spec.schema.style, &committer.manifest.pending)?;
         }
-        if let Some(table) = shared.brief.printed {
+        if let Some(table) = shared.spec.printed {
             committer
                 .outlets
                 .print(&arrow::array::RecordBatch::new_empty(shared.schemas.of(table)), committer.manifest.epoch)?;
@@ -181,7 +181,9 @@ impl RunContext<'_> {
             return Err(Error::failure(why.clone()));
         }
         let stopped = matches!(ending, EndReason::Stopped | EndReason::Broken(_));
-        if !stopped && let Some(note) = committer.manifest.reading.tally().absentees(&self.pipeline.input.devices) {
+        if !stopped
+            && let Some(note) = committer.manifest.progress.row_counts().absent_devices(&self.pipeline.input.devices)
+        {
             progress.note(&note);
         }
         if let EndReason::Unusable(why) = ending {
@@ -206,7 +208,7 @@ impl RunContext<'_> {
             RunSummary { stopped, rows_earlier, ..committer.manifest.summarise(totals, shared.forecasts.len()) };
         summary.rank(&self.model);
         if let Some(path) = &self.pipeline.fleet.save
-            && (!stopped || shared.brief.is_stream)
+            && (!stopped || shared.spec.is_stream)
         {
             // Devices that the run did not see stay as they were.
             let WarmStart { fleet, devices } = std::mem::take(&mut totals.warm_start);
@@ -216,7 +218,7 @@ impl RunContext<'_> {
         }
         committer.manifest.summary = Some(summary.clone());
         committer.commit(true)?;
-        feed.acknowledge(&committer.manifest.reading, true);
+        feed.acknowledge(&committer.manifest.progress, true);
         if !committer.manifest.webhook.is_empty() {
             progress.warn(
                 "webhook",

@@ -39,7 +39,7 @@ impl SideInputs {
             pipeline.anchors.paths.iter().filter(|input| !opened.listens() || !registry::is_topic(input)).cloned(),
         );
         let tables = anchors::read(&inputs, model.channels(), &columns.clock, columns.roles.device.is_some(), io)?;
-        let mut anchor_log = manifest.book.clone();
+        let mut anchor_log = manifest.anchor_log.clone();
         let paths = [&tables.paths[..], &shared.forecasts.paths].concat();
         let (mut notices, mut rejects) = anchor_log.enter_tables(tables)?;
         if hindsight {
@@ -54,7 +54,7 @@ impl SideInputs {
         anchor_log.forecasts = digest::of_value(&forecasts.collect::<Result<Vec<_>>>()?);
         // New anchors and forecasts cannot be applied to rows that are done, so they are refused and not ignored.
         let are_too_late = manifest.states_model.is_some() && (hindsight || opened.is_exhausted());
-        if are_too_late && (!notices.is_empty() || anchor_log.forecasts != manifest.book.forecasts) {
+        if are_too_late && (!notices.is_empty() || anchor_log.forecasts != manifest.anchor_log.forecasts) {
             return Err(Error::failure(
                 "the folder holds results that were made with other anchors or forecasts. New ones are taken up only together with new rows, and not with hindsight. Choose another --out, or replace the results with --overwrite.",
             ));

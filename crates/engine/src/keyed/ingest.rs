@@ -31,7 +31,7 @@ pub struct IngestContext<'a> {
 }
 
 impl DeviceState {
-    pub fn take(&mut self, range: Range<usize>, context: IngestContext<'_>, scratch: &mut Scratch) {
+    pub fn push_rows(&mut self, range: Range<usize>, context: IngestContext<'_>, scratch: &mut Scratch) {
         self.has_changed = true;
         self.update.arrives = self.episode.is_none();
         // An endless episode is given new priors too.
@@ -56,7 +56,7 @@ fn push_tiles(mut host: TileHost<'_, '_>, range: Range<usize>, Scratch { tile, s
         let end = range.end.min(start + TILE_ROWS);
         let rows = &host.context.rows;
         // The values are copied as they are, since `push_batch` handles the special ones.
-        rows.observations.show(start..end, &SpecialValues::default(), tile);
+        rows.observations.copy_rows(start..end, &SpecialValues::default(), tile);
         seconds.iter_mut().zip(&rows.stamps.values()[start..end]).for_each(|(to, &at)| *to = to_seconds(at));
         host.start = start;
         push_batch(&mut host, setup, &seconds[..end - start], &mut tile[..(end - start) * width], spare);
@@ -124,7 +124,7 @@ impl RowHost for TileHost<'_, '_> {
             is_between: rows.observations.placement(row) == Placement::Between,
             learn: rows.observations.learns(row),
             is_written: shared.period.contains(&stamp),
-            is_whole: !shared.dedupe && rows.observations.is_whole(row),
+            is_whole: !shared.dedupe && rows.observations.is_fully_observed(row),
         }
     }
 
@@ -156,7 +156,12 @@ impl RowHost for TileHost<'_, '_> {
 
     #[inline(always)]
     fn evidence<'a>(&self, row: usize, values: &'a [f64], scratch: &'a mut Vec<f64>) -> &'a [f64] {
-        self.context.rows.observations.heard(self.start + row, &self.context.shared.schemas.columns, values, scratch)
+        self.context.rows.observations.without_held(
+            self.start + row,
+            &self.context.shared.schemas.columns,
+            values,
+            scratch,
+        )
     }
 
     #[inline(always)]

@@ -115,7 +115,7 @@ impl DeviceState {
         self.episode.as_ref().map(|episode| episode.span[1])
     }
 
-    pub fn tell(
+    pub fn add_anchors(
         &mut self,
         entries: Vec<ReceivedAnchor>,
         shared: &Shared,
@@ -139,7 +139,7 @@ impl DeviceState {
     }
 
     /// Ends the episode of a device that is silent, or whose input has ended.
-    pub fn rest(&mut self, shared: &Shared, records: &mut OutputRecords) {
+    pub fn end_episode(&mut self, shared: &Shared, records: &mut OutputRecords) {
         self.close(&shared.setup, shared, records);
         // Otherwise each silent device would keep one of the fleet's old priors alive.
         if let Some(device) = self.processor.device() {
@@ -152,13 +152,13 @@ impl DeviceState {
         let Some(earlier) = &shared.earlier else { return };
         self.has_changed = true;
         self.close(earlier, shared, records);
-        self.update.lessons.clear();
+        self.update.stats.clear();
         let Some(device) = self.processor.device() else { return };
         if self.episode.is_some() {
             device.adopt(&self.update.device, earlier, &shared.setup, &mut records.events);
             self.record_events(shared, records);
         } else {
-            self.tell(Vec::new(), shared, &mut shared.setup.fleet_stats(), records);
+            self.add_anchors(Vec::new(), shared, &mut shared.setup.fleet_stats(), records);
         }
     }
 
@@ -174,14 +174,14 @@ impl DeviceState {
         Self::with(self.update.device, processor)
     }
 
-    pub fn count_in(&self, totals: &mut DeviceTotals, shared: &Shared) {
+    pub fn add_to_totals(&self, totals: &mut DeviceTotals, shared: &Shared) {
         let setup = &shared.setup;
         let name = &self.update.device;
         totals.anchors_waiting += self.processor.anchors_waiting() as u64;
         if self.episode.is_none() {
             return totals.unseen.extend(matches!(self.processor, RowProcessor::Causal(_)).then(|| name.clone()));
         }
-        if shared.brief.saves_model {
+        if shared.spec.saves_model {
             totals.warm_start.devices.insert(name.clone(), self.processor.summary(setup));
         }
         if self.biases.is_empty() && !self.episode.as_ref().is_some_and(|episode| episode.written) {
@@ -211,7 +211,7 @@ impl DeviceState {
     }
 
     /// Takes what the device has to send to the fleet's aggregator, if anything.
-    pub fn bulletin(&mut self) -> Option<DeviceUpdate> {
+    pub fn take_update(&mut self) -> Option<DeviceUpdate> {
         let DeviceUpdate { device, cohort, .. } = &self.update;
         let next = || DeviceUpdate { device: device.clone(), cohort: cohort.clone(), ..DeviceUpdate::default() };
         (!self.update.is_empty()).then(next).map(|next| std::mem::replace(&mut self.update, next))
@@ -263,7 +263,7 @@ impl DeviceState {
                         records.episodes.push(EpisodeRecord { device: device.clone(), id, part, span, report });
                     }
                 }
-                DeviceEvent::SufficientStats(stats) => self.update.lessons.push(PackedSufficientStats::new(&stats)),
+                DeviceEvent::SufficientStats(stats) => self.update.stats.push(PackedSufficientStats::new(&stats)),
                 DeviceEvent::Refused { number, why } => records.refused.push((number, why)),
             }
         }

@@ -9,13 +9,13 @@ use undrift_core::text::duration;
 
 impl DeviceState {
     /// `now` is the fleet's clock.
-    pub fn answer_roll_call(&mut self, now: f64, shared: &Shared, records: &mut OutputRecords) {
+    pub fn check_fleet_clock(&mut self, now: f64, shared: &Shared, records: &mut OutputRecords) {
         self.has_changed |= self.presence.quiet_since.is_none();
         let since = *self.presence.quiet_since.get_or_insert(now);
         self.raise_if_silent(now - since, " while other devices went on", shared, records);
     }
 
-    pub fn look_at_wall_clock(&mut self, listened: ListeningPeriod, shared: &Shared, records: &mut OutputRecords) {
+    pub fn check_wall_clock(&mut self, listened: ListeningPeriod, shared: &Shared, records: &mut OutputRecords) {
         let milliseconds = listened.until.saturating_sub(self.heard_at.max(listened.from));
         self.raise_if_silent(milliseconds as f64 / 1000.0, "", shared, records);
     }
@@ -43,7 +43,7 @@ impl DeviceState {
     }
 
     /// Clears the alarm before the next rows are taken. The first has this stamp, and they were read at `read_at`.
-    pub fn hear(&mut self, stamp: i64, read_at: i64, shared: &Shared, records: &mut OutputRecords) {
+    pub fn note_arrival(&mut self, stamp: i64, read_at: i64, shared: &Shared, records: &mut OutputRecords) {
         let waited = read_at.saturating_sub(std::mem::replace(&mut self.heard_at, read_at)) as f64 / 1000.0;
         self.presence.quiet_since = None;
         let Some(raised_at) = self.presence.raised_at.take() else { return };
@@ -52,7 +52,7 @@ impl DeviceState {
         // A device that sends its rows in batches pauses on the wall clock, and its rows' times do not show it.
         let to_seconds = shared.schemas.columns.clock.to_seconds();
         let shown = self.last_stamp().map_or(0.0, |last| to_seconds(stamp) - to_seconds(last));
-        if shared.brief.is_stream && 2.0 * shown < waited {
+        if shared.spec.is_stream && 2.0 * shown < waited {
             self.presence.add_pause(waited, to_seconds(stamp), &shared.setup.silence);
         }
     }

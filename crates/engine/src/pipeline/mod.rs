@@ -128,7 +128,7 @@ impl Pipeline {
         let is_exact = self.output.delivery == Delivery::ExactlyOnce;
         // Only a filter between two pipes can do without checkpoints.
         let is_filter =
-            routes.stdout.is_some() && !is_exact && self.checkpoint.from.is_none() && self.cluster.process.is_none();
+            routes.printed.is_some() && !is_exact && self.checkpoint.from.is_none() && self.cluster.process.is_none();
         if self.output.dir.is_none() && !is_filter {
             return Err(needed("output folder", "--out DIR", "output.dir"));
         }
@@ -146,7 +146,7 @@ impl Pipeline {
         Ok(())
     }
 
-    pub fn connector(&self, halt: &Halt, progress: &Progress) -> IoContext {
+    pub fn io_context(&self, halt: &Halt, progress: &Progress) -> IoContext {
         let Self { input, stream, kafka, .. } = self.clone();
         let values = self.train.channels.iter().chain(&self.train.actions).chain(&self.train.trusted);
         let names = values.chain(self.channels.keys()).chain(&self.fleet.cohort).cloned().collect();

@@ -46,7 +46,7 @@ pub fn read_unit_columns(table: &mut InputTable, settings: &InputSettings) -> Re
                 "{}: by column `{units}`, `{name}` is in `{first}` and also in `{second}`. Convert the values to one unit; if these are two names for one, set input.columns.{name}.unit='{first}'.",
                 header.name
             );
-            header.doubts.push(Ambiguity::in_column(&name, question));
+            header.ambiguities.push(Ambiguity::in_column(&name, question));
         }
         header.units.extend(found.into_iter().next().map(|unit| (name, unit)));
     }

@@ -62,7 +62,7 @@ fn spells_date(item: &str) -> bool {
 }
 
 fn holds_date(fields: &Fields, (path, cell): &ListField) -> bool {
-    is_time(fields.at(path)) && is_dated(&fields.spell(cell))
+    is_time(fields.at(path)) && is_dated(&fields.to_text(cell))
 }
 
 fn has(fields: &Fields, row: &[ListField], is_wanted: fn(&str) -> bool) -> bool {
@@ -169,12 +169,12 @@ fn zipped(own: &mut ListRow, fields: &mut Fields) -> Parsed<Vec<ListRow>> {
 /// Adds the fields round the lists to each row. An item's own time replaces theirs; any other field that has the
 /// name of an item's is called `parent.NAME`.
 fn surround(rows: &mut [ListRow], around: &[ListField], fields: &mut Fields) -> Parsed<()> {
-    let bytes = |(_, cell): &ListField| size_of::<ListField>() + fields.spell(cell).len();
+    let bytes = |(_, cell): &ListField| size_of::<ListField>() + fields.to_text(cell).len();
     if around.iter().map(bytes).sum::<usize>().saturating_mul(rows.len()) > MOST_BYTES {
         return Err(rejection("the message holds too many readings; split its lists"));
     }
     let renamed = Vec::from_iter(around.iter().map(|(path, _)| format!("parent.{}", fields.at(path))));
-    let renamed = Vec::from_iter(renamed.iter().map(|name| fields.keep(name)));
+    let renamed = Vec::from_iter(renamed.iter().map(|name| fields.push_text(name)));
     let are_dates = Vec::from_iter(around.iter().map(|field| holds_date(fields, field)));
     for row in rows {
         let is_timed = row.iter().any(|field| holds_date(fields, field));
@@ -275,7 +275,7 @@ impl Lists {
             if let Some(tag) = tag_of(&path, fields, own)
                 && found.iter().all(is_untagged)
             {
-                let tag = (fields.keep("tag"), FieldValue::Text(fields.keep(tag)));
+                let tag = (fields.push_text("tag"), FieldValue::Text(fields.push_text(tag)));
                 found.iter_mut().for_each(|row| row.push(tag.clone()));
             }
             rows.append(&mut found);

@@ -178,7 +178,7 @@ impl Pivot {
         let slot = |(place, column): (usize, &Column)| {
             let name = &column.name;
             let is_learn = column.name == learn_column(settings);
-            let tells_off = settings.columns.get(name).is_some_and(|own| own.tells_off());
+            let tells_off = settings.columns.get(name).is_some_and(|own| own.has_off_rule());
             let is_value = roles.values().any(|value| value == name);
             let is_numeric = column.mostly.is_numeric() || is_learn || tells_off || is_value;
             let lasts = place < readings.kept.len() || is_learn || roles.actions.contains(name);
@@ -242,7 +242,7 @@ impl Pivot {
         let chunk = Chunk {
             batch: RecordBatch::try_from_iter(columns)?,
             origin: ChunkOrigin::Rows(0),
-            flaws: Default::default(),
+            reject_reasons: Default::default(),
             malformed: Vec::new(),
         };
         // Every key and every number has been read already, so no row is rejected here.

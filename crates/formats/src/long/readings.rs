@@ -282,16 +282,16 @@ impl Readings {
         let tags = Vec::from_iter(tags.iter().map(|tag| tag.unwrap_or("").trim()));
         for (row, &tag) in tags.iter().enumerate() {
             if known.entry(tag).or_insert_with(|| if tag.is_empty() { None } else { self.split(tag) }).is_none() {
-                chunk.flaws.entry(row).or_insert(match tag {
+                chunk.reject_reasons.entry(row).or_insert(match tag {
                     "" => rejection("the tag is missing"),
                     _ => rejection_of("the tag does not fit input.tag_pattern", tag),
                 });
             }
         }
         let split = || tags.iter().map(|tag| known[tag].as_ref());
-        let ValueArrays { numbers, words } = self.values(batch, table, &mut chunk.flaws)?;
+        let ValueArrays { numbers, words } = self.values(batch, table, &mut chunk.reject_reasons)?;
         let channels: ArrayRef = Arc::new(split().map(|parts| Some(&parts?.channel)).collect::<StringArray>());
-        self.check_units(batch, channels.as_string(), &mut chunk.flaws)?;
+        self.check_units(batch, channels.as_string(), &mut chunk.reject_reasons)?;
         let mut added = vec![
             (CHANNEL, channels),
             (NUMBER, Arc::new(numbers)),

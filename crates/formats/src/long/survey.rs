@@ -190,7 +190,7 @@ impl TagSurvey {
     }
 
     /// What must be asked before the rows are made. `is_time_open` says that neither the user nor the model named it.
-    pub fn doubts(&self, readings: &mut Readings, is_time_open: bool, has_model: bool) -> Result<Vec<Ambiguity>> {
+    pub fn ambiguities(&self, readings: &mut Readings, is_time_open: bool, has_model: bool) -> Result<Vec<Ambiguity>> {
         let mut ambiguities = Vec::from_iter(readings.qualities.settle(&self.qualities));
         if is_time_open {
             ambiguities.extend(self.dropped.time_ambiguity(&self.name, readings)?);

@@ -106,13 +106,13 @@ impl AvroVisitor<'_> {
                     bytes[1..].iter().fold(i128::from(bytes[0] as i8), |high, &low| high << 8 | i128::from(low));
                 format!("{digits}e-{}", decimal.scale).parse().map_or(FieldValue::Null, FieldValue::Real)
             }
-            (Value::String(text) | Value::Enum(_, text), _) => FieldValue::Text(self.fields.keep(&text)),
-            (Value::Uuid(id), _) => FieldValue::Text(self.fields.keep(&id.to_string())),
-            (Value::Bytes(bytes) | Value::Fixed(_, bytes), _) => FieldValue::Text(self.fields.keep(&hex(&bytes))),
+            (Value::String(text) | Value::Enum(_, text), _) => FieldValue::Text(self.fields.push_text(&text)),
+            (Value::Uuid(id), _) => FieldValue::Text(self.fields.push_text(&id.to_string())),
+            (Value::Bytes(bytes) | Value::Fixed(_, bytes), _) => FieldValue::Text(self.fields.push_text(&hex(&bytes))),
             (other, _) => match serde_json::Value::try_from(other.clone()) {
-                Ok(json) => FieldValue::Json(self.fields.keep(&json.to_string())),
+                Ok(json) => FieldValue::Json(self.fields.push_text(&json.to_string())),
                 // JSON has no NaN.
-                Err(_) => FieldValue::Text(self.fields.keep(&format!("{other:?}"))),
+                Err(_) => FieldValue::Text(self.fields.push_text(&format!("{other:?}"))),
             },
         };
         self.fields.add(path, cell)

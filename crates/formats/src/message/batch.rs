@@ -95,6 +95,6 @@ impl Message<'_> {
 
     pub fn reject(self, flaw: RejectReason) -> Reject {
         let Envelope { partition, offset, .. } = self.envelope;
-        Reject { partition: partition.clone(), position: *offset as u64, flaw, original: self.payload.to_vec() }
+        Reject { partition: partition.clone(), position: *offset as u64, reason: flaw, original: self.payload.to_vec() }
     }
 }

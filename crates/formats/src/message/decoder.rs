@@ -136,7 +136,7 @@ impl Decoder {
         let added = [extras, ids].map(|mut texts| Arc::new(texts.finish()) as ArrayRef);
         let columns = builders.into_iter().map(ColumnBuilder::finish).chain(added).collect();
         let batch = RecordBatch::try_new(schema.clone(), columns)?;
-        Ok(Chunk { batch, origin: ChunkOrigin::Messages { messages, rows, skipped }, flaws, malformed })
+        Ok(Chunk { batch, origin: ChunkOrigin::Messages { messages, rows, skipped }, reject_reasons: flaws, malformed })
     }
 }
 
@@ -168,7 +168,7 @@ impl RowBuilder {
             let key = str::from_utf8(message.key).ok().filter(|key| !key.is_empty() && !key.starts_with('\0'));
             // Connect's JSON converter writes a key with its quotes.
             let key = key.map(|key| key.strip_prefix('"').and_then(|key| key.strip_suffix('"')).unwrap_or(key));
-            let cell = key.map_or(FieldValue::Null, |key| FieldValue::Text(fields.keep(key)));
+            let cell = key.map_or(FieldValue::Null, |key| FieldValue::Text(fields.push_text(key)));
             fields.cells.push((0..0, cell));
             self.assign(slot, rank, fields.cells.len() - 1);
         }
@@ -199,7 +199,7 @@ impl RowBuilder {
                     _ => "cannot be read",
                 };
                 if slot.needed && reason.is_none() {
-                    reason = Some(rejection_of(format!("`{}` {problem}", slot.name), &fields.spell(cell)));
+                    reason = Some(rejection_of(format!("`{}` {problem}", slot.name), &fields.to_text(cell)));
                 }
             }
         }
@@ -351,7 +351,7 @@ impl ColumnBuilder {
             }
             Self::Texts(texts) => {
                 // A needed text column holds names, which the caller adds. A value that comes here is not a name.
-                let name = (!coerce && !matches!(cell, FieldValue::Null)).then(|| fields.spell(cell));
+                let name = (!coerce && !matches!(cell, FieldValue::Null)).then(|| fields.to_text(cell));
                 texts.append_option(name.as_ref());
                 name.is_some()
             }

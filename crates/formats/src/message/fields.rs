@@ -50,15 +50,15 @@ impl Fields {
     /// Stores the original text of the number that is added next.
     #[inline]
     pub fn keep_numeral(&mut self, text: &str) {
-        self.next_numeral = Some(self.keep(text));
+        self.next_numeral = Some(self.push_text(text));
     }
 
     /// The value as its producer wrote it, which tells `1.10` from `1.1`.
-    pub fn written(&self, index: usize) -> Cow<'_, str> {
+    pub fn as_written(&self, index: usize) -> Cow<'_, str> {
         let (path, cell) = &self.cells[index];
         match (cell, self.numerals.binary_search_by_key(&path.start, |(start, _)| *start)) {
             (FieldValue::Real(_), Ok(found)) => self.at(&self.numerals[found].1).into(),
-            _ => self.spell(cell),
+            _ => self.to_text(cell),
         }
     }
 
@@ -70,11 +70,11 @@ impl Fields {
             &FieldValue::Real(value) if value.fract() == 0.0 && value.abs() <= (1u64 << 53) as f64 => {
                 Some((value as i64).to_string().into())
             }
-            _ => Some(self.written(index)).filter(|text| !text.is_empty()),
+            _ => Some(self.as_written(index)).filter(|text| !text.is_empty()),
         }
     }
 
-    pub fn keep(&mut self, text: &str) -> Range<usize> {
+    pub fn push_text(&mut self, text: &str) -> Range<usize> {
         self.text.push_str(text);
         self.text.len() - text.len()..self.text.len()
     }
@@ -90,7 +90,7 @@ impl Fields {
             self.text.extend_from_within(parent.clone());
             self.text.push('.');
         }
-        Ok(start..self.keep(name).end)
+        Ok(start..self.push_text(name).end)
     }
 
     #[inline]
@@ -111,7 +111,7 @@ impl Fields {
     }
 
     /// The value as text, without quotes.
-    pub fn spell(&self, cell: &FieldValue) -> Cow<'_, str> {
+    pub fn to_text(&self, cell: &FieldValue) -> Cow<'_, str> {
         match cell {
             FieldValue::Null => "null".into(),
             FieldValue::Flag(flag) => flag.to_string().into(),
@@ -132,7 +132,7 @@ impl Fields {
             let (path, cell) = &self.cells[index];
             let is_text = matches!(cell, FieldValue::Text(_) | FieldValue::Instant(_))
                 || matches!(cell, FieldValue::Real(number) if !number.is_finite());
-            let value = if is_text { self.spell(cell) } else { self.written(index) };
+            let value = if is_text { self.to_text(cell) } else { self.as_written(index) };
             format!("{}:{}", quoted(self.at(path)), if is_text { quoted(&value).into() } else { value })
         };
         format!("{{{}}}", indices.iter().map(member).collect::<Vec<_>>().join(","))

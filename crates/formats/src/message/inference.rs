@@ -149,12 +149,12 @@ impl LayoutInference {
     }
 
     /// Counts the messages that are new. `messages` must begin with those of the last call.
-    pub fn look_at(&mut self, messages: &Messages) -> Result<()> {
+    pub fn add_messages(&mut self, messages: &Messages) -> Result<()> {
         let observed = &mut self.observed;
         for message in messages.iter().skip(self.messages_seen).filter(|message| !message.is_blank()) {
             let count = |fields: &mut Fields, _| observed.count(fields, !message.key.is_empty());
             if let Some(reason) = self.parser.read(message.payload, count)? {
-                observed.first_problem.get_or_insert(format!("{}.", reason.reason()));
+                observed.first_problem.get_or_insert(format!("{}.", reason.describe()));
             }
         }
         self.messages_seen = messages.len();
@@ -166,7 +166,7 @@ impl LayoutInference {
         self.messages_seen = 0;
     }
 
-    pub fn complaint(&self) -> Option<&str> {
+    pub fn first_problem(&self) -> Option<&str> {
         if self.has_rows() { None } else { self.observed.first_problem.as_deref() }
     }
 
@@ -176,7 +176,7 @@ impl LayoutInference {
 
     /// The error for a stream whose sample holds no usable row.
     pub fn failure(&self, stream: &str) -> Error {
-        Error::failure(match self.complaint() {
+        Error::failure(match self.first_problem() {
             Some(why) => format!("none of the first messages of {stream} is a row. In the very first, {why}"),
             None => format!("{stream} holds no rows from where it is read. Check its name, and stream.start."),
         })

@@ -133,7 +133,7 @@ impl FlatBatch {
 
     fn row(&self, row: usize, fields: &mut Fields) {
         fields.clear();
-        fields.keep(&self.names.text);
+        fields.push_text(&self.names.text);
         for FlatColumn { path, values: column, is_json } in &self.columns {
             let cell = match column.data_type() {
                 _ if column.is_null(row) => FieldValue::Null,
@@ -143,8 +143,8 @@ impl FlatBatch {
                 DataType::Timestamp(..) => {
                     FieldValue::Instant(column.as_primitive::<TimestampNanosecondType>().value(row))
                 }
-                _ if *is_json => FieldValue::Json(fields.keep(column.as_string::<i32>().value(row))),
-                _ => FieldValue::Text(fields.keep(column.as_string::<i32>().value(row))),
+                _ if *is_json => FieldValue::Json(fields.push_text(column.as_string::<i32>().value(row))),
+                _ => FieldValue::Text(fields.push_text(column.as_string::<i32>().value(row))),
             };
             fields.cells.push((path.clone(), cell));
         }

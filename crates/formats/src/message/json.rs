@@ -53,7 +53,9 @@ fn value(payload: &[u8], parser: &mut Jiter<'_>, peek: Peek, depth: usize, field
     match peek {
         Peek::Null => return parser.known_null().map(|()| FieldValue::Null).map_err(invalid),
         Peek::True | Peek::False => return parser.known_bool(peek).map(FieldValue::Flag).map_err(invalid),
-        Peek::String => return parser.known_str().map(|text| FieldValue::Text(fields.keep(text))).map_err(invalid),
+        Peek::String => {
+            return parser.known_str().map(|text| FieldValue::Text(fields.push_text(text))).map_err(invalid);
+        }
         Peek::Array => skip(parser, peek, depth + 1)?,
         _ if is_long_integer(&payload[start..]) => parser.known_skip(peek).map_err(invalid)?,
         _ => {
@@ -69,7 +71,7 @@ fn value(payload: &[u8], parser: &mut Jiter<'_>, peek: Peek, depth: usize, field
         }
     }
     let text = str::from_utf8(parser.slice_to_current(start)).map_err(|_| rejection("the message is not UTF-8"))?;
-    Ok(text.parse().map_or_else(|_| FieldValue::Json(fields.keep(text)), FieldValue::Whole))
+    Ok(text.parse().map_or_else(|_| FieldValue::Json(fields.push_text(text)), FieldValue::Whole))
 }
 
 /// The parser refuses whole numbers of nineteen digits or more, such as times in nanoseconds.

@@ -182,7 +182,7 @@ impl SchemaRegistry {
             let answer = self.get(path);
             if let Err(LookupError::Outage(why)) = &answer {
                 halt.check_outage(&what).map_err(LookupError::Halted)?;
-                if !monitor.registry_is_away.swap(true, Ordering::Relaxed) {
+                if !monitor.registry_is_down.swap(true, Ordering::Relaxed) {
                     progress.warn("outage", &format!("{what} does not answer: {why}. Trying again."));
                 }
             }
@@ -190,7 +190,7 @@ impl SchemaRegistry {
         };
         let pauses = std::iter::once(Duration::ZERO).chain(std::iter::repeat(RETRY_PAUSE));
         let answer = attempt.retry(pauses).when(|error| matches!(error, LookupError::Outage(_))).call();
-        monitor.registry_is_away.store(false, Ordering::Relaxed);
+        monitor.registry_is_down.store(false, Ordering::Relaxed);
         answer
     }
 

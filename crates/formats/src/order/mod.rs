@@ -22,8 +22,8 @@ const SAMPLED_EPISODES: usize = 4096;
 /// The episode's rank, which is 0 unless rows are ordered by episode, and then the stamp.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SortKey {
-    episode: i64,
-    stamp: i64,
+    pub episode: i64,
+    pub stamp: i64,
 }
 
 #[derive(Clone, Default)]

@@ -107,6 +107,6 @@ pub fn read(
         let batch = batch?;
         let origin = ChunkOrigin::Rows(rows);
         rows += batch.num_rows() as u64;
-        Ok(Chunk { batch, origin, flaws: Default::default(), malformed: Vec::new() })
+        Ok(Chunk { batch, origin, reject_reasons: Default::default(), malformed: Vec::new() })
     })))
 }

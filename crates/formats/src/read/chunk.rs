@@ -23,7 +23,7 @@ pub struct Chunk {
     pub batch: RecordBatch,
     pub origin: ChunkOrigin,
     /// The rows of the batch that must be rejected, and why.
-    pub flaws: BTreeMap<usize, RejectReason>,
+    pub reject_reasons: BTreeMap<usize, RejectReason>,
     /// The lines or messages that could not be read as rows.
     pub malformed: Vec<Reject>,
 }
@@ -63,7 +63,7 @@ impl ChunkOrigin {
                 (message, false) => return Message { payload: &spell(), ..message }.reject(reason),
             },
         };
-        Reject { partition: None, position: self.position(row), flaw: reason, original }
+        Reject { partition: None, position: self.position(row), reason, original }
     }
 
     pub fn position(&self, row: usize) -> u64 {

@@ -86,7 +86,7 @@ impl InputTable {
                 let others = listed(&alternatives);
                 let question =
                     format!("{name} has data in the sheets {sheet} and {others}. Name one with input.sheet.");
-                header.doubts.push(Ambiguity::new(format!("input.sheet={sheet}"), question));
+                header.ambiguities.push(Ambiguity::new(format!("input.sheet={sheet}"), question));
             }
             text
         } else {

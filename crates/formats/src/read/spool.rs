@@ -35,7 +35,7 @@ impl SpoolWriter {
 
     pub fn write(&mut self, messages: &Messages) -> Result<()> {
         self.inference.start_over();
-        self.inference.look_at(messages)?;
+        self.inference.add_messages(messages)?;
         for message in messages.iter() {
             let head = postcard::to_stdvec(message.envelope).map_err(unwritable)?;
             for part in [&head, message.key, message.payload] {

@@ -160,7 +160,7 @@ impl Marker {
 }
 
 impl ColumnSettings {
-    pub fn tells_off(&self) -> bool {
+    pub fn has_off_rule(&self) -> bool {
         self.off_below.or(self.off_above).is_some()
     }
 
@@ -244,7 +244,7 @@ impl InputSettings {
 
     /// These settings laid over those that the model remembers.
     pub fn over(&self, model: &Model) -> Result<Self> {
-        let remembered = Some(model.reading()).filter(|text| !text.is_empty() && !self.forget_training);
+        let remembered = Some(model.input_settings()).filter(|text| !text.is_empty() && !self.forget_training);
         let mut settings = remembered.map_or_else(|| Ok(Self::default()), Self::from_json)?;
         // Only a grid that the user sets drops readings, and an older model does not say whether its grid was set.
         settings.per_step = match self.grid {

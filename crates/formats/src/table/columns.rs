@@ -127,7 +127,7 @@ fn require(
             return Err(missing(table, name, roles));
         }
     }
-    let off_columns = settings.columns.iter().filter(|(_, own)| own.tells_off()).map(|(name, _)| name);
+    let off_columns = settings.columns.iter().filter(|(_, own)| own.has_off_rule()).map(|(name, _)| name);
     for name in roles.values().filter(|name| !roles.peer_columns().contains(name)).chain(off_columns) {
         match all.column(name) {
             Some(_) => {}
@@ -192,7 +192,7 @@ impl Columns {
             if is(&roles.episode) {
                 episode_type = if *plain == DataType::Null { DataType::Int64 } else { plain.clone() };
             } else if !is(&roles.device) && !clock.parts.contains(name) {
-                let off = settings.columns.get(name).filter(|own| own.tells_off()).cloned();
+                let off = settings.columns.get(name).filter(|own| own.has_off_rule()).cloned();
                 let is_value = roles.values().any(|value| value == name);
                 let used = match () {
                     () if roles.channels.contains(name) => ColumnUse::Channel,

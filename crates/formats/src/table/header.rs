@@ -18,7 +18,7 @@ pub struct Header {
     pub twins: Vec<(String, String)>,
     /// A line above the header that names a zone other than UTC.
     pub line_about_zone: Option<String>,
-    pub doubts: Vec<Ambiguity>,
+    pub ambiguities: Vec<Ambiguity>,
     /// Questions that apply only if another file of the input has decimal commas.
     pub assumed_points: Vec<Ambiguity>,
     pub notes: Vec<String>,
@@ -151,7 +151,7 @@ impl Spellings {
             if is_unique { self.of(name) } else { name }.to_owned()
         };
         let unclear = header
-            .doubts
+            .ambiguities
             .iter_mut()
             .chain(&mut header.assumed_points)
             .filter_map(|ambiguity| ambiguity.column.as_mut());

@@ -115,7 +115,7 @@ pub fn normalise(
     selection: &Selection,
     (counts, last_steps): (&mut RowCounts, &mut LastSteps),
 ) -> Result<(RecordBatch, Vec<Reject>)> {
-    let Chunk { batch, origin, flaws: mut reasons, malformed: mut rejects } = chunk;
+    let Chunk { batch, origin, reject_reasons: mut reasons, malformed: mut rejects } = chunk;
     let rows = batch.num_rows();
     let roles = &columns.roles;
     let KeyColumns { devices, episodes, stamps, times } = keys(&batch, table, columns)?;

@@ -54,7 +54,7 @@ impl Observations {
 
     /// Whether the row is learned from, is on the grid, and has a new reading of every value.
     #[inline(always)]
-    pub fn is_whole(&self, row: usize) -> bool {
+    pub fn is_fully_observed(&self, row: usize) -> bool {
         self.learns(row) && !self.flags(row).contains(&1)
     }
 
@@ -74,7 +74,7 @@ impl Observations {
     /// Copies rows into `values`, one after another, including held values. It reads a column at a time, since many
     /// columns that are read a row at a time evict one another from the cache.
     #[inline(always)]
-    pub fn show(&self, rows: Range<usize>, special_values: &SpecialValues, values: &mut [f64]) {
+    pub fn copy_rows(&self, rows: Range<usize>, special_values: &SpecialValues, values: &mut [f64]) {
         let width = self.values.len().max(1);
         for (place, column) in self.values.iter().enumerate() {
             values.chunks_exact_mut(width).zip(&column[rows.clone()]).for_each(|(row, value)| row[place] = *value);
@@ -84,7 +84,13 @@ impl Observations {
 
     /// The row with NaN for each sensor value that is only held. A held action stays, since it is still in force.
     #[inline(always)]
-    pub fn heard<'a>(&self, row: usize, columns: &Columns, values: &'a [f64], buffer: &'a mut Vec<f64>) -> &'a [f64] {
+    pub fn without_held<'a>(
+        &self,
+        row: usize,
+        columns: &Columns,
+        values: &'a [f64],
+        buffer: &'a mut Vec<f64>,
+    ) -> &'a [f64] {
         if self.flags(row).len() <= FIRST_VALUE {
             return values;
         }

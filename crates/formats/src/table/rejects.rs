@@ -31,7 +31,7 @@ pub fn rejection_of(kind: impl Into<String>, value: &str) -> RejectReason {
 }
 
 impl RejectReason {
-    pub fn reason(&self) -> String {
+    pub fn describe(&self) -> String {
         const SHOWN: usize = 60;
         let Some(value) = &self.value else { return self.kind.clone() };
         format!("{}: {:?}", self.kind, value.chars().take(SHOWN).collect::<String>())
@@ -43,7 +43,7 @@ pub struct Reject {
     pub partition: Option<Arc<Partition>>,
     /// A message's offset, or else the number of the line or the row, counted from one.
     pub position: u64,
-    pub flaw: RejectReason,
+    pub reason: RejectReason,
     pub original: Vec<u8>,
 }
 
@@ -51,7 +51,7 @@ impl Reject {
     pub fn describe(&self, source: &str) -> String {
         let place =
             self.partition.as_ref().map_or_else(|| source.to_owned(), |from| format!("{}:{}", from.topic, from.number));
-        format!("{place}:{}: {}", self.position, self.flaw.reason())
+        format!("{place}:{}: {}", self.position, self.reason.describe())
     }
 }
 
@@ -82,15 +82,15 @@ pub struct RowCounts {
     pub non_finite: u64,
     /// For each kind of reason: how many rows were rejected for it, and a description of the first.
     #[serde(rename = "flaws")]
-    pub flaws: BTreeMap<String, (u64, String)>,
+    pub reasons: BTreeMap<String, (u64, String)>,
 }
 
 impl RowCounts {
     pub fn count(&mut self, source: &str, rejects: &[Reject]) {
         self.rejected += rejects.len() as u64;
         for reject in rejects {
-            if self.flaws.len() < MOST_KINDS || self.flaws.contains_key(&reject.flaw.kind) {
-                self.flaws.entry(reject.flaw.kind.clone()).or_insert_with(|| (0, reject.describe(source))).0 += 1;
+            if self.reasons.len() < MOST_KINDS || self.reasons.contains_key(&reject.reason.kind) {
+                self.reasons.entry(reject.reason.kind.clone()).or_insert_with(|| (0, reject.describe(source))).0 += 1;
             }
         }
     }
@@ -113,15 +113,15 @@ impl RowCounts {
         self.unselected += later.unselected;
         self.non_finite += later.non_finite;
         self.asked_for.extend(later.asked_for.iter().cloned());
-        for (kind, (count, first)) in &later.flaws {
-            if self.flaws.len() < MOST_KINDS || self.flaws.contains_key(kind) {
-                self.flaws.entry(kind.clone()).or_insert_with(|| (0, first.clone())).0 += count;
+        for (kind, (count, first)) in &later.reasons {
+            if self.reasons.len() < MOST_KINDS || self.reasons.contains_key(kind) {
+                self.reasons.entry(kind.clone()).or_insert_with(|| (0, first.clone())).0 += count;
             }
         }
     }
 
     /// Says which of the devices that the user asked for have no rows.
-    pub fn absentees(&self, devices: &[String]) -> Option<String> {
+    pub fn absent_devices(&self, devices: &[String]) -> Option<String> {
         let absent: Vec<&String> = devices.iter().filter(|name| !self.asked_for.contains(*name)).collect();
         (!absent.is_empty())
             .then(|| format!("The input has no device named {}. Check --devices.", undrift_core::text::listed(&absent)))
@@ -129,7 +129,7 @@ impl RowCounts {
 
     /// The three commonest reasons, a line each.
     pub fn explanation(&self) -> Vec<String> {
-        let mut reasons: Vec<&(u64, String)> = self.flaws.values().collect();
+        let mut reasons: Vec<&(u64, String)> = self.reasons.values().collect();
         reasons.sort_by_key(|(count, _)| std::cmp::Reverse(*count));
         reasons.iter().take(3).map(|(count, first)| format!("{count} like {first}")).collect()
     }

@@ -30,12 +30,12 @@ pub enum TableFile {
 }
 
 impl FileFormat {
-    pub fn ending(self) -> &'static str {
+    pub fn extension(self) -> &'static str {
         ["parquet", "arrow", "csv"][self as usize]
     }
 
     /// The format of this table. CSV applies only to `corrected`, since the others have lists and bytes.
-    pub fn of(self, table: OutputTable) -> Self {
+    pub fn for_table(self, table: OutputTable) -> Self {
         if self == Self::Csv && table != OutputTable::Corrected { Self::Parquet } else { self }
     }
 }
@@ -57,10 +57,10 @@ pub fn cast_to_schema(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordB
 
 impl TableFile {
     pub fn create(path: &Path, schema: SchemaRef, format: FileFormat) -> Result<Self> {
-        Self::in_groups(path, schema, format, ROW_GROUP_BYTES)
+        Self::with_group_bytes(path, schema, format, ROW_GROUP_BYTES)
     }
 
-    pub fn in_groups(path: &Path, schema: SchemaRef, format: FileFormat, group_bytes: usize) -> Result<Self> {
+    pub fn with_group_bytes(path: &Path, schema: SchemaRef, format: FileFormat, group_bytes: usize) -> Result<Self> {
         if format == FileFormat::Parquet {
             return ParquetFile::create(path, schema, group_bytes).map(|file| Self::Parquet(file.into()));
         }

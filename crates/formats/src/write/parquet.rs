@@ -57,7 +57,7 @@ impl ParquetFile {
     }
 
     /// The encoded size of the row group that it holds in memory.
-    pub fn held_bytes(&self) -> usize {
+    pub fn buffered_bytes(&self) -> usize {
         self.writer.in_progress_size()
     }
 

@@ -289,7 +289,7 @@ pub fn rejected(source: &str, rows: &[Reject]) -> Result<RecordBatch> {
         ("topic", Arc::new(rows.iter().map(|row| Some(&row.partition.as_ref()?.topic)).collect::<StringArray>())),
         ("partition", of_kafka(|row| Some(row.partition.as_ref()?.number.into()))),
         ("offset", of_kafka(|row| row.partition.as_ref().map(|_| row.position as i64))),
-        ("reason", texts(rows, |row| row.flaw.reason())),
+        ("reason", texts(rows, |row| row.reason.describe())),
         ("original", Arc::new(BinaryArray::from_iter_values(rows.iter().map(|row| &row.original)))),
     ])
 }

@@ -102,7 +102,7 @@ fn pass(files: &InputFiles, roles: Roles, progress: &Progress) -> Result<InputSc
     if let Some((readings, _)) = &mut files.long {
         readings.settings.grid = Some(DurationSetting::Number(0.0));
     }
-    let source = files.despite_doubts(roles)?;
+    let source = files.despite_ambiguities(roles)?;
     let (columns, notes) = (source.columns.clone(), source.notes.clone());
     let mut profile = Profile::default();
     let mut sample = ReferenceSample::new(columns.values.len());
@@ -133,7 +133,7 @@ pub fn describe(
     to_set: &mut Vec<Question>,
     progress: &Progress,
 ) -> Result<InputFacts> {
-    let mut io = pipeline.connector(&Default::default(), progress);
+    let mut io = pipeline.io_context(&Default::default(), progress);
     if let Some(model) = model {
         io = io.for_model(model)?;
     }
@@ -148,7 +148,7 @@ pub fn describe(
         Some(model) => roles_in(&columns, model, settings, silent),
         None => assign(&columns, &Pipeline { input: settings.clone(), ..pipeline.clone() }, silent),
     };
-    let mut problems = Vec::from_iter(roles.clone().and_then(|roles| files.despite_doubts(roles)).err());
+    let mut problems = Vec::from_iter(roles.clone().and_then(|roles| files.despite_ambiguities(roles)).err());
     let mut roles =
         roles.unwrap_or_else(|_| Roles { time: settings.time.clone().unwrap_or_default(), ..Roles::default() });
     roles.actions.retain(|name| columns.iter().any(|column| column.name == *name));
@@ -168,7 +168,7 @@ pub fn describe(
     let Some(InputScan { columns: read, profile, sample, counts, mut notes }) = found else {
         return Err(problems.swap_remove(0));
     };
-    let ambiguities = files.doubts_about(&roles).into_iter();
+    let ambiguities = files.ambiguities_about(&roles).into_iter();
     let ambiguities = ambiguities.map(|ambiguity| Question {
         question: ambiguity.question,
         setting: Some(ambiguity.setting).filter(|setting| !setting.is_empty()),

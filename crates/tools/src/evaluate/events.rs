@@ -82,7 +82,7 @@ impl ProcessEvent {
 fn settle(series: &mut [f64], model: &Model, channel: usize, random: &mut ChaCha8Rng) {
     let Some(&start) = series.first() else { return };
     let norms = &model.observation().norms;
-    let reporting = model.habits().column(channel);
+    let reporting = model.reporting().column(channel);
     let (mean, sigma) = (norms.mean[channel], norms.sigma[channel]);
     let floor = if reporting.never_negative { 0.0 } else { f64::MIN };
     let level = reporting.resting.unwrap_or(mean - sigma * random.random_range(SETTLED_SIGMAS)).max(floor);

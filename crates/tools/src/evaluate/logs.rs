@@ -111,9 +111,9 @@ impl LogSampler {
                 log.starts.push(log.stamps.len());
             }
             log.stamps.push(stamp);
-            observations.show(row..row + 1, special, &mut shown);
+            observations.copy_rows(row..row + 1, special, &mut shown);
             self.domains.screen(&mut shown);
-            log.values.extend_from_slice(observations.heard(row, columns, &shown, &mut room));
+            log.values.extend_from_slice(observations.without_held(row, columns, &shown, &mut room));
             log.learn.push(observations.learns(row) && !special.is_off(&shown));
             self.cost += 1 + EPISODE_ROWS * usize::from(begins);
             while self.cost > budget && self.kept.len() > FEWEST_DEVICES {
@@ -127,17 +127,17 @@ impl LogSampler {
 
 impl Logs {
     pub fn read(inputs: &[String], model: &Model, pipeline: &Pipeline, progress: &Progress) -> Result<Self> {
-        let io = pipeline.connector(&Default::default(), progress).for_model(model)?;
+        let io = pipeline.io_context(&Default::default(), progress).for_model(model)?;
         let files = InputFiles::open(inputs, &io, Some(model))?;
         let roles = roles_in(&files.columns()?, model, &files.settings, progress)?;
         let source = files.with_roles(roles)?;
         source.notes.iter().for_each(|note| progress.note(note));
         let columns = source.columns.clone();
-        let limits = pipeline.episodes.or(model.cuts());
+        let limits = pipeline.episodes.or(model.episode_limits());
         let domains = Domains::new(model);
         let mut sampler =
             LogSampler { limits, domains, kept: BTreeMap::new(), seen: HashSet::new(), cutoff: u64::MAX, cost: 0 };
-        let add = |batch: &RecordBatch| sampler.add(batch, &columns, model.quirks());
+        let add = |batch: &RecordBatch| sampler.add(batch, &columns, model.special_values());
         let counts = for_each_batch(source, &pipeline.input.devices, progress, add)?;
         counts.explanation().iter().for_each(|reason| progress.note(&format!("Rows rejected: {reason}")));
         if sampler.kept.values().all(|log| log.episodes() < FEWEST_EPISODES) {

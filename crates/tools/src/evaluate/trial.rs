@@ -163,7 +163,7 @@ impl<'a> Trial<'a> {
                 for ((&(device, episode), &row), corrected) in owners.iter().zip(&rows).zip(&corrected) {
                     let (healthy, read) = self.values(&self.devices[device], episode, row as usize, channel);
                     let [before, after] = [read, *corrected].map(|value| {
-                        (self.model.quirks().beside(channel, value, healthy) - healthy) / self.sigma(channel)
+                        (self.model.special_values().beside(channel, value, healthy) - healthy) / self.sigma(channel)
                     });
                     totals.add_value(before, after);
                 }

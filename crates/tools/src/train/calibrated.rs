@@ -50,7 +50,7 @@ impl CalibratedPeriods {
         let shows_healthy = |record: &&AnchorRecord| {
             matches!(record.anchor.fact, AnchorValue::Calibrated | AnchorValue::Replaced | AnchorValue::NotDrift)
         };
-        for AnchorRecord { device, anchor, .. } in standing(&table.notices).filter(shows_healthy) {
+        for AnchorRecord { device, anchor, .. } in standing(&table.records).filter(shows_healthy) {
             let times = this.times.entry(device.clone()).or_insert_with(|| vec![Vec::new(); roles.channels.len()]);
             for (times, name) in times.iter_mut().zip(&roles.channels) {
                 times.extend(anchor.channel.as_ref().is_none_or(|channel| channel == name).then_some(anchor.seconds));

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::off::{self, RestingColumn};
 use undrift_core::model::roles::Roles;
-use undrift_core::model::sentinels::{is_nines, is_sentinel};
+use undrift_core::model::sentinels::{is_nines, is_sentinel_like};
 use undrift_core::numeric::quantile;
 use undrift_core::text::short;
 use undrift_formats::settings::input::InputSettings;
@@ -121,7 +121,7 @@ fn is_sentinel(end: f64, sorted: &[f64], is_action: bool) -> bool {
     let is_small = end == -1.0 && (low < 0.0 || count < 3);
     // A value between zero and the others is more likely the level of a machine at rest.
     let is_far = (end < 0.0 || end > high.max(0.0)) && count >= 3 && spread(100) > 0.0 && gap >= 10.0 * spread(100);
-    is_apart && (is_sentinel(end) && !is_small || is_far && !is_action)
+    is_apart && (is_sentinel_like(end) && !is_small || is_far && !is_action)
 }
 
 pub fn has_word(name: &str, known: &str) -> bool {
@@ -225,7 +225,7 @@ pub fn detect(episodes: &[ReferenceEpisode<'_>], roles: &Roles, settings: &Input
             resting.extend(rest(column, &sorted, &steps));
         }
     }
-    if !settings.columns.values().any(|own| own.tells_off()) {
+    if !settings.columns.values().any(|own| own.has_off_rule()) {
         resting.sort_by(|a, b| a.share.total_cmp(&b.share));
         findings.extend(off_finding(&resting, &off::signs(&resting, episodes, roles, &ignored), roles));
     }

@@ -34,7 +34,7 @@ const LARGEST_VALUE: f64 = 1e100;
 
 pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     let (reference, path) = (pipeline.reference()?, pipeline.model()?);
-    let io = pipeline.connector(&Default::default(), progress);
+    let io = pipeline.io_context(&Default::default(), progress);
     let mut files = InputFiles::open(reference, &io, None)?;
     if pipeline.train.channels.is_empty() {
         files.ask_about_text(&io.names)?;
@@ -76,10 +76,10 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     let episodes = coupling::with_values(&episodes, &filled);
     let fit_model = || Ok(fit(&episodes, &sample.moments, &roles, limits, coupling, &fit_settings(pipeline)));
     let (mut contents, cleaned, choices) = pipeline.run.in_parallel(fit_model)?;
-    contents.habits = reporting::measure(&sample, &roles, &pipeline.input);
+    contents.reporting = reporting::measure(&sample, &roles, &pipeline.input);
     contents.time_kind = columns.clock.kind();
     contents.reading = pipeline.input.remembered(asked);
-    contents.quirks = special;
+    contents.special_values = special;
     contents.units = roles.values().filter_map(|name| Some((name.clone(), files.units.get(name)?.clone()))).collect();
     let model = Model::save(contents, path)?;
     progress.end();
@@ -99,7 +99,7 @@ pub(crate) fn fit_settings(pipeline: &Pipeline) -> FitSettings<'_> {
 }
 
 fn check_sizes(moments: &[Moments], roles: &Roles) -> Result<()> {
-    let fits = |moments: &Moments| moments.count == 0.0 || moments.mean.abs().max(moments.deviation()) < LARGEST_VALUE;
+    let fits = |moments: &Moments| moments.count == 0.0 || moments.mean.abs().max(moments.std_dev()) < LARGEST_VALUE;
     match roles.values().zip(moments).find(|(_, moments)| !fits(moments)) {
         Some((name, _)) => Err(Error::failure(format!(
             "`{name}` has values beyond {LARGEST_VALUE:e}, which are too large to compute with. Give it in larger units; if they mean \"no value\", set input.columns.{name}.min and max."

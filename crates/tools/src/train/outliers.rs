@@ -15,6 +15,6 @@ pub fn fence(mut values: Vec<f64>) -> Option<std::ops::RangeInclusive<f64>> {
 
 /// The whole reference's moments, unless impossible values have spoiled them; then the sample's.
 pub fn sound_moments(whole: Moments, sample: Moments, removed: usize) -> Moments {
-    let agree = whole.deviation() <= 2.0 * sample.deviation() || sample.deviation() == 0.0;
+    let agree = whole.std_dev() <= 2.0 * sample.std_dev() || sample.std_dev() == 0.0;
     if removed == 0 && agree { whole } else { sample }
 }

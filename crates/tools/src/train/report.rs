@@ -113,8 +113,8 @@ impl TrainReport {
             ChannelReport {
                 name: model.channels()[index].clone(),
                 mean: moments.mean,
-                sigma: moments.deviation(),
-                detectable_bias: detectable[index].map(|drift| drift.bias * moments.deviation()),
+                sigma: moments.std_dev(),
+                detectable_bias: detectable[index].map(|drift| drift.bias * moments.std_dev()),
                 // A gain error that would have to be over tenfold counts as undetectable.
                 detectable_gain: gain.filter(|&gain| !card.offset_only && gain < 10.0),
                 mode: if card.corrects { "correct" } else { "monitor" },
@@ -123,7 +123,7 @@ impl TrainReport {
                 caveat: card.caveat_in_words(),
             }
         };
-        let limits = model.roles().episode.is_none().then(|| model.cuts());
+        let limits = model.roles().episode.is_none().then(|| model.episode_limits());
         Self {
             model: path.display().to_string(),
             hash: model.hash().to_owned(),

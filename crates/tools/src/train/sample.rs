@@ -122,8 +122,8 @@ impl ReferenceSample {
             let seconds = to_seconds(stamps[row]);
             counters.longest_pause = counters.longest_pause.max(seconds - counters.last_seconds);
             counters.last_seconds = seconds;
-            observations.show(row..row + 1, special, &mut shown);
-            observations.heard(row, columns, &shown, &mut room).clone_into(&mut taken);
+            observations.copy_rows(row..row + 1, special, &mut shown);
+            observations.without_held(row, columns, &shown, &mut room).clone_into(&mut taken);
             let vouched = calibrated.is_none_or(|calibrated| calibrated.blank_others(name, seconds, &mut taken));
             if !vouched || !observations.learns(row) || special.is_off(&shown) {
                 counters.episode = None;

@@ -95,7 +95,7 @@ impl WhitenedSegment<'_> {
             let undone = observed.undo(drift);
             let seen = observed.undo(Drift::NONE);
             for feature in 0..FEATURES {
-                let change = undone.views[feature] - seen.views[feature];
+                let change = undone.features[feature] - seen.features[feature];
                 errors.rows_mut(0, rows).axpy(change, &weights.column(feature), 1.0);
                 let by_log_gain = if self.free_gain[place] { undone.by_log_gain[feature] } else { 0.0 };
                 jacobian.column_mut(2 * k + 1).rows_mut(0, rows).axpy(by_log_gain, &weights.column(feature), 1.0);

@@ -88,7 +88,7 @@ impl<'a> ScoringContext<'a> {
         let sigma = |&column: &usize| {
             let stats = fitted.iter().map(|&segment| self.stats(stage, segment)[column]).filter(|one| one.present);
             let within: Moments = stats.clone().map(|one| one.spread.powi(2)).collect();
-            (stats.map(|one| one.level).collect::<Moments>().deviation().powi(2) + within.mean).sqrt()
+            (stats.map(|one| one.level).collect::<Moments>().std_dev().powi(2) + within.mean).sqrt()
         };
         let rest = |place: usize| fitted.iter().map(|&segment| self.rests[segment][place]).max().unwrap_or(0);
         SegmentScorer {
@@ -151,9 +151,9 @@ impl SegmentScorer<'_> {
         let usual = self.usual[feature];
         let shows_drift = feature / FEATURES < self.sigmas.len() && [LEVEL, LOG_ROUGH].contains(&(feature % FEATURES));
         match value {
-            _ if value.is_nan() => usual.deviation(),
+            _ if value.is_nan() => usual.std_dev(),
             _ if shows_drift => 0.0,
-            _ => (value - usual.mean).abs() - FITTED_RANGE * usual.deviation(),
+            _ => (value - usual.mean).abs() - FITTED_RANGE * usual.std_dev(),
         }
     }
 
@@ -171,7 +171,7 @@ impl SegmentScorer<'_> {
         let observed: Vec<ObservedStats> = context.channels().iter().map(observe).collect();
         let mut undone = features.clone();
         for &(place, drift) in supposed {
-            let values = observed[place].undo(drift).views;
+            let values = observed[place].undo(drift).features;
             (0..FEATURES)
                 .filter(|&at| observed[place].has(at))
                 .for_each(|at| undone[place * FEATURES + at] = values[at]);

@@ -74,9 +74,9 @@ impl SegmentCursor<'_> {
 
     /// The local maximum that Newton's method reaches from the truth, which is no drift.
     fn maximise(&self, worth: f64, sizes: &Vector) -> Option<FalseDrift> {
-        let potential = Potential::new(self.network, &self.sample.glimpses, 1.0);
+        let potential = Potential::new(self.network, &self.sample.windows, 1.0);
         let truth = sizes * 0.0;
-        let peak = NewtonOptimiser { potential: &potential, worth, sizes }.climb(&truth, NEWTON_STEPS)?;
+        let peak = NewtonOptimiser { potential: &potential, beta: worth, sizes }.maximise(&truth, NEWTON_STEPS)?;
         let gained = potential.expand(&truth).energy - peak.energy;
         // Each fold's network has its own level of energy, which is taken out.
         let peak = LocalMaximum { energy: peak.energy - f64::from(self.network.ordinary), ..peak };
@@ -91,7 +91,7 @@ impl SegmentCursor<'_> {
         let prior = MvNormal { mean: expected.draw(self.seed), ..expected };
         let prior = InitialProposal::new(&prior, &broad, ParticleSettings::default().safety);
         let mut random = seeded(self.seed, from);
-        for window in self.sample.glimpses.iter().filter(|window| window.row >= from) {
+        for window in self.sample.windows.iter().filter(|window| window.row >= from) {
             self.selector.select(network, window, (&prior, free_gain), &AforlSettings::default(), &mut random);
         }
         self.selector.estimate()
@@ -174,9 +174,9 @@ pub fn measure(
     let mut errors = Matrix::zeros(0, 0);
     for &rows in lengths {
         cursors.retain(|cursor| cursor.segment.len() >= rows);
-        let assumed = ladder.last().map_or(1.0, |rung| rung.worth);
+        let assumed = ladder.last().map_or(1.0, |rung| rung.beta);
         let estimate = |cursor: &mut SegmentCursor<'_>| match cursor.reach(rows) {
-            _ if cursor.sample.glimpses.is_empty() => None,
+            _ if cursor.sample.windows.is_empty() => None,
             from if method == Method::Aforl => Some((cursor.select(from, &group.free_gain)?, None)),
             _ => cursor.maximise(assumed, &sizes).map(|one| (one.peak.drift.clone(), Some(one))),
         };
@@ -200,7 +200,7 @@ pub fn measure(
         whole = Some(student.matrix.clone());
         ladder.push(LengthCalibration {
             rows: rows as f64,
-            worth: measured,
+            beta: measured,
             widening,
             error: student.matrix * share,
             degrees_of_freedom: degrees,
@@ -215,7 +215,8 @@ pub fn measure(
     let discrepancy = &whole * persistence.clamp(LEAST_LASTING, 1.0);
     let unaided = (0..channels).map(|channel| group.discrepancy.error(channel).bias.powi(2)).collect();
     let has_several_modes = method == Method::BayesForl;
-    let nonlinear = CalibratedNetwork { method, network: network.clone(), ladder, has_several_modes, unaided };
+    let nonlinear =
+        CalibratedNetwork { method, network: network.clone(), calibrations: ladder, has_several_modes, unaided };
     Some(NetworkCalibration { nonlinear, discrepancy, whole })
 }
 
@@ -246,9 +247,9 @@ pub fn adopt(observation: &mut ObservationModel, index: usize, measured: &Networ
     let group = &mut observation.groups[index];
     for (stages, schedule) in [(&mut group.openings, &observation.openings), (&mut group.windows, &observation.windows)]
     {
-        let has_rung = |(_, rows): &(_, &usize)| **rows as f64 >= measured.nonlinear.ladder[0].rows;
+        let has_rung = |(_, rows): &(_, &usize)| **rows as f64 >= measured.nonlinear.calibrations[0].rows;
         for (stage, &rows) in stages.iter_mut().zip(&schedule.lengths).filter(has_rung) {
-            let error = &measured.nonlinear.rung(rows as f64).error + &measured.whole;
+            let error = &measured.nonlinear.calibration(rows as f64).error + &measured.whole;
             for (transient, error) in stage.transient.iter_mut().zip(errors_alone(&error)) {
                 *transient = transient.zip(error * TRANSIENT_ERRORS, f64::min);
             }

@@ -135,7 +135,7 @@ impl<'a> Comparison<'a> {
         let [without, with] = [before, &after].map(|scores| scores.error(channels));
         let [harm_before, harm] = [before, &after].map(|scores| root_mean_square(&scores.healthy, channels));
         (choice.linear_error, choice.network_error) = (Some(without), Some(with));
-        let kind = measured.nonlinear.network.law.kind();
+        let kind = measured.nonlinear.network.density.kind();
         let compared = format!(
             "of drift put on held-out episodes, it leaves {} sigma with the {}, and {} without",
             short(with),

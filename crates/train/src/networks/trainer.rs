@@ -84,7 +84,7 @@ impl Encoder {
         let encoder = self.0.iter().map(Layer::export).collect::<Result<_>>()?;
         let windowing = windowing.clone();
         let domain = plan.training.domain();
-        let network = Network { windowing, encoder, head: joined(head)?, law: density, domain, ordinary: 0.0 };
+        let network = Network { windowing, encoder, head: joined(head)?, density, domain, ordinary: 0.0 };
         let examples = plan.held_out;
         let features = examples.features.chunks_exact(examples.feature_size());
         let windows = features.zip(examples.targets.chunks_exact(examples.target_size()));

@@ -25,7 +25,7 @@ pub(super) const TIMES: [&str; 2] = ["time", "received"];
 #[derive(Default)]
 pub struct AnchorTable {
     /// In file order. A device's anchors with one id are received in that order too.
-    pub notices: Vec<AnchorRecord>,
+    pub records: Vec<AnchorRecord>,
     /// Where each anchor was read.
     pub places: Vec<RowLocation>,
     pub rejects: RejectsByFile,
@@ -34,7 +34,7 @@ pub struct AnchorTable {
 
 impl AnchorTable {
     pub(super) fn append(&mut self, mut later: Self) {
-        self.notices.append(&mut later.notices);
+        self.records.append(&mut later.records);
         self.places.append(&mut later.places);
         self.rejects.append(&mut later.rejects);
     }
@@ -79,7 +79,7 @@ pub(super) fn resolve(
         }
         places.resize(notices.len(), record.place());
     }
-    AnchorTable { notices, places, rejects: records.rejects(flawed), paths: records.paths() }
+    AnchorTable { records: notices, places, rejects: records.rejects(flawed), paths: records.paths() }
 }
 
 fn kind(record: Record<'_>) -> Option<String> {

@@ -22,7 +22,7 @@ fn from_csv(text: &str, clock: &Clock) -> Result<AnchorTable> {
 }
 
 fn outline(anchors: &AnchorTable) -> Vec<(&str, f64, f64, AnchorValue)> {
-    let notices = anchors.notices.iter();
+    let notices = anchors.records.iter();
     notices.map(|notice| (notice.device.as_str(), notice.anchor.seconds, notice.received, notice.anchor.fact)).collect()
 }
 
@@ -50,7 +50,7 @@ fn every_kind_is_read_and_every_bad_row_is_rejected_with_its_reason() {
         ("8", 13.0, 13.0, AnchorValue::NotDrift),
     ];
     assert_eq!(outline(&anchors), expected);
-    assert_eq!((anchors.notices[0].anchor.uncertainty, &anchors.notices[3].anchor.channel), (Some(0.1), &None));
+    assert_eq!((anchors.records[0].anchor.uncertainty, &anchors.records[3].anchor.channel), (Some(0.1), &None));
     let reasons = [
         (6, "Did you mean `flow`"),
         (7, "Did you mean `calibrated`"),

@@ -98,7 +98,7 @@ impl Device {
             for (Piece { row, marginal }, &(_, drift)) in pieces.iter().zip(&settled) {
                 if policy.apply == Apply::Immediately || *row == 0 || ends.binary_search(row).is_ok() {
                     let next = applied.next(drift, policy, setup.observation().norms.reach[channel], Reason::Hindsight);
-                    let drift = (marginal.mean(), marginal.deviation());
+                    let drift = (marginal.mean(), marginal.std_dev());
                     if last.replace((next.0, drift)) != Some((next.0, drift)) {
                         changes.push(PlannedChange { row: *row, channel, applied: next, drift });
                     }

@@ -90,7 +90,7 @@ impl ChangePointSearch {
                 {
                     let step = BreakStep {
                         size: (score * error).copysign(now) * screen.gain[channel],
-                        law: StepDistribution { scale: error, largest: 0.0 },
+                        distribution: StepDistribution { scale: error, largest: 0.0 },
                     };
                     let row = self.locate(group, size, place, screen, step.size / screen.gain[channel]);
                     self.best[channel][side] = Some(ChangePoint { row, age, step, score });

@@ -48,15 +48,21 @@ pub fn pieces(setup: &Setup, recorder: &Recorder, channel: usize) -> Option<Vec<
         let mut marginal = healthy(group, place, extra_variance, anchor_prior);
         let estimate = known.estimate;
         let apart = |drift: Drift, anchored: Drift| {
-            significance(group, &[(place, drift - anchored)], known.creeps < 0.5, |_| extra_variance, 1.0)
+            significance(group, &[(place, drift - anchored)], known.p_ramp < 0.5, |_| extra_variance, 1.0)
         };
         let anchored = anchor_prior.and_then(|anchor_prior| anchor_prior.mean);
-        if known.chance > 1e-3 {
+        if known.probability > 1e-3 {
             let significance = anchored.map_or(known.significance, |anchored| apart(estimate.mean, anchored));
-            marginal.add(known.chance, significance, Some((estimate.mean, estimate.variance)), [0.0; 2], anchor_prior);
+            marginal.add(
+                known.probability,
+                significance,
+                Some((estimate.mean, estimate.variance)),
+                [0.0; 2],
+                anchor_prior,
+            );
         }
         if let Some(anchored) = anchored {
-            marginal.add(1.0 - known.chance, apart(Drift::NONE, anchored), None, [0.0; 2], anchor_prior);
+            marginal.add(1.0 - known.probability, apart(Drift::NONE, anchored), None, [0.0; 2], anchor_prior);
         }
         marginal
     };
@@ -147,7 +153,7 @@ fn split(segment: &RecordedSegment, channel: usize, smoothed: &[Smoothed], index
     let this = smoothed[index];
     let before = if segment.cut_short { this } else { smoothed[index.max(1) - 1] };
     let after = smoothed.get(index + 1).copied().unwrap_or(this);
-    let bias = |known: Smoothed| known.chance * known.significance * known.estimate.mean.bias;
+    let bias = |known: Smoothed| known.probability * known.significance * known.estimate.mean.bias;
     let change = bias(after) - bias(before);
     let rows = &segment.rows;
     let matches = |size: f64| (MATCHES.recip()..MATCHES).contains(&(size / change));

@@ -102,7 +102,7 @@ impl Recorder {
 
     pub fn cross(&mut self, steps: &[(usize, BreakStep)], row: u64, age: f64) {
         // A step within the process's own scatter is no evidence of a jump.
-        for &(channel, step) in steps.iter().filter(|(_, step)| step.size.abs() > 2.0 * step.law.scale) {
+        for &(channel, step) in steps.iter().filter(|(_, step)| step.size.abs() > 2.0 * step.distribution.scale) {
             self.breaks[channel].push(CandidateJump { row, age, step, at_break: true });
         }
     }
@@ -118,7 +118,7 @@ impl Recorder {
         age: f64,
     ) {
         let Some((group, place)) = setup.places[channel] else { return };
-        let Some(filter) = estimator.filters[group].track(place) else { return };
+        let Some(filter) = estimator.filters[group].anchor_filter(place) else { return };
         let resets = anchor_observation.resets();
         self.visits[channel].push(Visit { row, age, found: filter.anchor_prior(age), resets });
     }

@@ -61,7 +61,7 @@ impl Interpolation {
     /// `jumps` are by rising row, and the log ends at the age `end`.
     pub fn new(visits: &[Visit], jumps: &[CandidateJump], end: f64) -> Self {
         // Before the first visit, the sensor is taken to have begun right.
-        let unknown = AnchorPrior { is_fact: true, mean: None, deviation: JUMP_SIZE, rate: [0.0, RATE] };
+        let unknown = AnchorPrior { is_fact: true, mean: None, std_dev: JUMP_SIZE, rate: [0.0, RATE] };
         let needs_start = visits.first().is_some_and(|first| first.row > 0 && !first.resets);
         let start = needs_start.then_some(Visit { row: 0, age: 0.0, found: unknown, resets: true });
         let visits: Vec<Visit> = start.into_iter().chain(visits.iter().copied()).collect();
@@ -103,8 +103,8 @@ impl VisitInterval {
     fn weigh(&mut self, jumps: &[CandidateJump], reset_row: Option<u64>) {
         let start = bias(self.from.found);
         let time = self.until - self.from.age;
-        let noise = self.found.map_or(0.0, |found| found.deviation.bias.powi(2)) + 1e-6;
-        let start_variance = self.from.found.deviation.bias.powi(2).min(RATE);
+        let noise = self.found.map_or(0.0, |found| found.std_dev.bias.powi(2)) + 1e-6;
+        let start_variance = self.from.found.std_dev.bias.powi(2).min(RATE);
         // The log density of what the next visit found, given a forecast of it, and where the trajectory ends.
         let arrive = |mean: f64, variance: f64| match self.found {
             Some(found) => {
@@ -127,12 +127,12 @@ impl VisitInterval {
             let against = step.log_density(0.0, 0.0) - if jump.at_break { 0.0 } else { UNBROKEN.ln() };
             let (before, variance) = (start + early, start_variance + early_variance);
             let (share, end) = arrive(late, late_variance);
-            let shown = variance / (variance + step.doubt(step.size).powi(2));
+            let shown = variance / (variance + step.std_dev(step.size).powi(2));
             let prior = if reset_row == Some(jump.row) { 1e3 } else { REPAIRED };
             let share = share + prior.ln() + step.log_density(-before, variance) - against;
             let repaired_from = before - shown * (step.size + before);
             self.trajectories.push(Trajectory { share, jump: Some(jump), before: repaired_from, after: 0.0, end });
-            let whole = variance + late_variance + step.doubt(step.size).powi(2);
+            let whole = variance + late_variance + step.std_dev(step.size).powi(2);
             let (share, end) = arrive(before + step.size + late, whole);
             // A step needs to be beyond the process's own only if no visit bears it out.
             let size = if self.found.is_some() {
@@ -175,12 +175,12 @@ impl VisitInterval {
         let free = if self.found.is_some() { gone * left / time } else { gone };
         let moved =
             if self.found.is_some() { (bias(last) - bias(from.found)).powi(2) * free / time / 4.0 } else { 0.0 };
-        let ends = from.found.deviation.zip(last.deviation, |first, last| line((from.age, first), (self.until, last)));
+        let ends = from.found.std_dev.zip(last.std_dev, |first, last| line((from.age, first), (self.until, last)));
         let deviation = Drift { bias: (ends.bias.powi(2) + apart + moved + (RATE * free).powi(2)).sqrt(), ..ends };
         // Between two visits that found it healthy, a sensor is left alone unless it surely jumped. Such a jump rests
         // on the rows alone, so it is judged like any other departure.
         let is_fact = from.found.mean.or(last.mean).is_some();
         let off = is_fact && (mean != 0.0 || log_gain != 0.0) || mean * mean > 4.0 * apart + 0.01;
-        AnchorPrior { is_fact, mean: off.then_some(Drift { bias: mean, log_gain }), deviation, rate: [0.0; 2] }
+        AnchorPrior { is_fact, mean: off.then_some(Drift { bias: mean, log_gain }), std_dev: deviation, rate: [0.0; 2] }
     }
 }

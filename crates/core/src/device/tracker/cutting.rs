@@ -28,7 +28,8 @@ impl Tracker {
         self.crossing = None;
         let jumped = is_hole && self.may_jump(setup) && self.cut_at_jump(setup, &steps);
         let anchored = |estimator: &Estimator| -> Vec<_> {
-            let filters = setup.places.iter().flatten().map(|&(group, place)| estimator.filters[group].track(place));
+            let filters =
+                setup.places.iter().flatten().map(|&(group, place)| estimator.filters[group].anchor_filter(place));
             filters.map(|filter| filter.map(|filter| filter.drift())).collect()
         };
         let before = anchored(&self.journaled.estimator);
@@ -44,9 +45,12 @@ impl Tracker {
     fn cut_at_jump(&mut self, setup: &Setup, steps: &[(usize, BreakStep)]) -> bool {
         let jump = |&(channel, step): &(usize, BreakStep)| {
             let (group, place) = setup.places[channel]?;
-            Some((group, Jump { channel: place, size: step.size / self.screen.gain[channel], error: step.law.scale }))
+            Some((
+                group,
+                Jump { channel: place, size: step.size / self.screen.gain[channel], error: step.distribution.scale },
+            ))
         };
-        let all = Vec::from_iter(steps.iter().filter(|(_, step)| step.is_leap()).filter_map(jump));
+        let all = Vec::from_iter(steps.iter().filter(|(_, step)| step.is_jump()).filter_map(jump));
         let Some(&(group, _)) = all.first() else { return false };
         let jumps = all.into_iter().filter(|(other, _)| *other == group).map(|(_, jump)| jump).collect();
         self.cut(setup, SETTLING_ROWS, FilterOp::Jump { group, jumps });

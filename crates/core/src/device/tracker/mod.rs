@@ -269,7 +269,7 @@ impl Tracker {
         let Some(mut segment) = self.segment.take() else { return };
         let lengths = &observation.schedule(segment.start).lengths;
         let stage = lengths.partition_point(|&length| length as f64 <= self.summary.length) - 1;
-        let summaries = self.summary.shapes(&observation.norms);
+        let summaries = self.summary.stats(&observation.norms);
         let last = stage + 1 == lengths.len();
         // Only the first rows can show that logging began late, and windows share their lengths.
         let may_be_late =

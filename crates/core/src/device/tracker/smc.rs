@@ -57,11 +57,11 @@ impl SmcStates {
         for (state, group) in self.states.iter_mut().zip(&setup.observation().groups) {
             let Some(nonlinear) = &group.nonlinear else { continue };
             if !row_weight.regular {
-                state.trail.window.clear();
+                state.sample.window.clear();
             }
             let is_evidence = |column: usize| screen.stale[column] == 0.0 && noisy[column] == 0;
             let value = |&column: &usize| if is_evidence(column) { screen.value[column] } else { f64::NAN };
-            state.trail.push(&nonlinear.network, group.columns.iter().map(value), rows, setup.particles.windows);
+            state.sample.push(&nonlinear.network, group.columns.iter().map(value), rows, setup.particles.windows);
             is_due |= state.is_due(nonlinear);
         }
         is_due
@@ -89,18 +89,19 @@ impl SmcStates {
             let linear = || {
                 let mut filter = journaled.estimator.filters[index].clone();
                 let stage = &group.stages(start)[stage];
-                let input = SegmentInput { stage, norms, shapes: summaries, network: None, moment: time };
+                let input = SegmentInput { stage, norms, summaries, network: None, time };
                 let unexpected = filter.unexpected(group, &input);
-                filter.measure(group, &input, true);
-                let expected = filter.spread(group, time);
+                filter.update(group, &input, true);
+                let expected = filter.joint_posterior(group, time);
                 let broad = unexpected.unwrap_or_else(|| fresh(expected.mean.clone(), free_gain));
                 let covariance = expected.covariance + &broad.covariance * BLUR;
                 InitialProposal::new(&MvNormal { covariance, ..expected }, &broad, particles.safety)
             };
             let set = || if setup.fleet.truncate { journaled.estimator.set(index) } else { None };
             let believed = independent_normal(marginals, group);
-            let context = SmcContext { nonlinear, free_gain, particles, aforl, believed, linear: &linear, set: &set };
-            if let Some((network, diagnostics)) = state.look(&context, &mut random) {
+            let context =
+                SmcContext { nonlinear, free_gain, particles, aforl, estimate: believed, linear: &linear, set: &set };
+            if let Some((network, diagnostics)) = state.update(&context, &mut random) {
                 self.networks[index] = Some(network);
                 self.diagnostics = Some(self.diagnostics.map_or(diagnostics, |other| other.and(diagnostics)));
             }
@@ -115,6 +116,6 @@ fn independent_normal(marginals: &[Option<Marginal>], group: &Group) -> MvNormal
         let (biases, log_gains): (Vec<f64>, Vec<f64>) = drifts.map(|drift| (drift.bias, drift.log_gain)).unzip();
         Vector::from_vec([biases, log_gains].concat())
     };
-    let variances = of(Marginal::deviation).map(|size| size * size);
+    let variances = of(Marginal::std_dev).map(|size| size * size);
     MvNormal { mean: of(Marginal::mean), covariance: Matrix::from_diagonal(&variances) }
 }

@@ -201,7 +201,7 @@ impl ParticleCloud {
     }
 
     /// The mean and the covariance under these weights, which need not sum to one.
-    pub fn spread(&self, weights: &[f64]) -> MvNormal {
+    pub fn moments(&self, weights: &[f64]) -> MvNormal {
         let weights = Vector::from_column_slice(weights) / weights.iter().sum::<f64>();
         let mean = &self.points * &weights;
         let apart = self.points.map_with_location(|axis, at, value| (value - mean[axis]) * weights[at].sqrt());

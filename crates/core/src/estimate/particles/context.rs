@@ -42,7 +42,7 @@ pub struct SmcContext<'a> {
     pub particles: &'a ParticleSettings,
     pub aforl: &'a AforlSettings,
     /// The posterior as of the last update, or the forecast before the first.
-    pub believed: MvNormal,
+    pub estimate: MvNormal,
     /// Computes, at some cost, the posterior without the network, mixed with the same under a broad prior.
     pub linear: &'a dyn Fn() -> InitialProposal,
     /// The forecast and the radius of its conformal set, if the prior is truncated.

@@ -25,7 +25,7 @@ pub struct LocalMaximum {
 pub struct NewtonOptimiser<'a> {
     pub potential: &'a Potential<'a>,
     /// The inverse temperature.
-    pub worth: f64,
+    pub beta: f64,
     /// The standard deviations of a fresh calibration.
     pub sizes: &'a Vector,
 }
@@ -39,15 +39,15 @@ impl LocalMaximum {
 
 impl NewtonOptimiser<'_> {
     /// Takes at most `steps` steps. `None` if the arithmetic fails.
-    pub fn climb(&self, from: &Vector, steps: usize) -> Option<LocalMaximum> {
+    pub fn maximise(&self, from: &Vector, steps: usize) -> Option<LocalMaximum> {
         let home = from.map_with_location(|axis, _, part| if 2 * axis < from.len() { part } else { 0.0 });
         let pull = |drift: &Vector| (drift - &home).component_div(self.sizes) / TETHER;
-        let cost = |drift: &Vector, at: &Expansion| self.worth * at.energy + 0.5 * pull(drift).norm_squared();
+        let cost = |drift: &Vector, at: &Expansion| self.beta * at.energy + 0.5 * pull(drift).norm_squared();
         let mut at = self.potential.expand(from);
         let mut peak = self.peak(from.clone(), &at)?;
         let mut stride = 1.0;
         for _ in 0..steps {
-            let gradient = &at.gradient * self.worth + pull(&peak.drift).component_div(self.sizes) / TETHER;
+            let gradient = &at.gradient * self.beta + pull(&peak.drift).component_div(self.sizes) / TETHER;
             let step = -&peak.covariance * &gradient;
             if -0.5 * stride * step.dot(&gradient) < SETTLED {
                 break;
@@ -68,7 +68,7 @@ impl NewtonOptimiser<'_> {
 
     fn peak(&self, drift: Vector, at: &Expansion) -> Option<LocalMaximum> {
         let units = self.sizes * self.sizes.transpose();
-        let scaled = at.curvature.component_mul(&units) * self.worth;
+        let scaled = at.curvature.component_mul(&units) * self.beta;
         let is_sound = at.energy.is_finite() && scaled.iter().chain(&at.gradient).all(|value| value.is_finite());
         let mut eigen = is_sound.then(|| scaled.try_symmetric_eigen(1e-9, 10_000))??;
         let flat = eigen.eigenvalues.iter().filter(|&&value| value < FLAT).count();

@@ -135,7 +135,7 @@ impl<'a> Potential<'a> {
 
     fn expand_window(&self, context: &[f32], target: &[f32], slope: &mut [f32], bend: &mut [f32]) -> f32 {
         let size = target.len();
-        let mut known = self.network.law.energy().expand(context, target, slope, bend);
+        let mut known = self.network.density.energy().expand(context, target, slope, bend);
         for (axis, (&value, &ends)) in target.iter().zip(&self.network.domain).enumerate() {
             let beyond = outside(value, ends);
             known += 0.5 * beyond * beyond;
@@ -168,7 +168,7 @@ fn sum_energies(potential: &Potential<'_>, drifts: &[Lanes], channels: usize) ->
                 target[at] = each(|lane| steps - is_scaled * drift[at][lane]);
             }
         }
-        network.law.energy().energies(context, &targets, &mut energies);
+        network.density.energy().energies(context, &targets, &mut energies);
         for ((target, energy), sum) in targets.chunks_exact(size).zip(&energies).zip(&mut sums) {
             let mut known = *energy;
             for (value, &ends) in target.iter().zip(&network.domain) {

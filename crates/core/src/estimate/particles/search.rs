@@ -63,7 +63,7 @@ fn as_column(point: &Vector) -> Matrix {
 
 impl PosteriorMode {
     fn new(peak: LocalMaximum, calibration: &LengthCalibration, beta: f64) -> Self {
-        let covariance = &peak.covariance * calibration.widening + &calibration.error * (calibration.worth / beta);
+        let covariance = &peak.covariance * calibration.widening + &calibration.error * (calibration.beta / beta);
         let Whitener { inverse_root, half_log_det } = Whitener::new(peak.covariance.clone());
         Self { log_mass: half_log_det - beta * BETWEEN_MODES * peak.energy, peak, covariance, inverse_root }
     }
@@ -90,8 +90,8 @@ impl ModeSet<'_> {
         if self.found.iter().filter(fits).any(|mode| mode.holds(from)) {
             return;
         }
-        let Some(peak) = self.optimiser.climb(from, steps) else { return };
-        let mode = PosteriorMode::new(peak, self.calibration, self.optimiser.worth);
+        let Some(peak) = self.optimiser.maximise(from, steps) else { return };
+        let mode = PosteriorMode::new(peak, self.calibration, self.optimiser.beta);
         match self.found.iter_mut().find(|other| other.holds(&mode.peak.drift)) {
             Some(same) if same.peak.energy > mode.peak.energy => *same = mode,
             Some(_) => {}
@@ -102,11 +102,11 @@ impl ModeSet<'_> {
     /// Adds a mode at the point itself if the likelihood there is higher than the others make it. A ridge or a
     /// shoulder has no peak of its own, and a hypothesis that is sure of this point must not suffer for that.
     fn add_if_underrated(&mut self, point: &Vector) {
-        let beta = self.optimiser.worth;
+        let beta = self.optimiser.beta;
         let here = self.energy_at(point);
         let height = |mode: &PosteriorMode| -beta * mode.peak.energy - 0.5 * mode.distance(point);
         if -beta * here > self.found.iter().map(height).fold(f64::MIN, f64::max) + UNDERRATED {
-            let peak = self.optimiser.climb(point, 0);
+            let peak = self.optimiser.maximise(point, 0);
             self.found.extend(peak.map(|peak| PosteriorMode::new(peak, self.calibration, beta)));
         }
     }
@@ -118,7 +118,7 @@ impl ModeSet<'_> {
     /// Whether the fit is poor, or much better somewhere else than at the current estimate.
     fn refute(&self, estimate: &Vector) -> bool {
         let least = self.found.iter().map(|mode| mode.peak.energy).fold(f64::MAX, f64::min);
-        self.surprise() > 1.0 || self.optimiser.worth * (self.energy_at(estimate) - least) > REFUTED
+        self.surprise() > 1.0 || self.optimiser.beta * (self.energy_at(estimate) - least) > REFUTED
     }
 
     /// The logarithms of the modes' masses.
@@ -193,7 +193,7 @@ impl ModeSet<'_> {
         if share.is_nan() || share < 10.0 * NEGLIGIBLE {
             return None;
         }
-        let MvNormal { mean, covariance } = cloud.spread(&left);
+        let MvNormal { mean, covariance } = cloud.moments(&left);
         let held = softmax(&mut self.log_shares(broad));
         let log_mass = held + (share / (1.0 - share).max(NEGLIGIBLE)).ln() - broad(&as_column(&mean))[0];
         Some(LikelihoodComponent { drift: mean, covariance: &covariance + &self.calibration.error, log_mass })
@@ -209,14 +209,14 @@ impl ModeSearch {
         random: &mut Random,
     ) -> Option<(NetworkLikelihood, Diagnostics)> {
         let settings = context.particles;
-        let calibration = context.nonlinear.rung(sample.rows as f64);
-        let potential = Potential::new(&context.nonlinear.network, &sample.glimpses, settings.forgetting);
+        let calibration = context.nonlinear.calibration(sample.rows as f64);
+        let potential = Potential::new(&context.nonlinear.network, &sample.windows, settings.forgetting);
         let sizes = fresh_sizes(context.free_gain);
-        let beta = calibration.worth * potential.remembered / settings.temperature;
-        let optimiser = NewtonOptimiser { potential: &potential, worth: beta, sizes: &sizes };
+        let beta = calibration.beta * potential.remembered / settings.temperature;
+        let optimiser = NewtonOptimiser { potential: &potential, beta, sizes: &sizes };
         let mut modes = ModeSet { found: Vec::new(), optimiser, calibration };
         self.peaks.iter().for_each(|peak| modes.add(peak, STEPS_ON));
-        modes.add(&context.believed.mean, if self.peaks.is_empty() { STEPS_ANEW } else { STEPS_ON });
+        modes.add(&context.estimate.mean, if self.peaks.is_empty() { STEPS_ANEW } else { STEPS_ON });
 
         let sketch = potential.thinned(SKETCH_WINDOWS);
         let power = (beta * BETWEEN_MODES).min(SHARPEST);
@@ -224,9 +224,9 @@ impl ModeSearch {
         let has_collapsed = self.cloud.take_if(|cloud| !cloud.advance(&likelihood, settings, random)).is_some();
         let always = context.nonlinear.method == Method::BayesForl;
         let several = context.nonlinear.has_several_modes;
-        let is_poor = if several { modes.refute(&context.believed.mean) } else { modes.surprise() > 1.0 };
+        let is_poor = if several { modes.refute(&context.estimate.mean) } else { modes.surprise() > 1.0 };
         let is_wide = |mode: &PosteriorMode| {
-            let wider = |axis| context.believed.covariance[(axis, axis)] / mode.peak.covariance[(axis, axis)];
+            let wider = |axis| context.estimate.covariance[(axis, axis)] / mode.peak.covariance[(axis, axis)];
             (0..context.free_gain.len()).any(|axis| wider(axis) > AMBIGUOUS.powi(2))
         };
         let is_new = self.drawn_at.is_none() && (always || several && modes.found.iter().any(is_wide));
@@ -249,7 +249,7 @@ impl ModeSearch {
             let left = modes.cover(cloud, power / beta);
             if power == beta * BETWEEN_MODES { modes.remainder(cloud, &left) } else { None }
         });
-        let broad = FactoredNormal::new(&fresh(context.believed.mean.clone(), context.free_gain));
+        let broad = FactoredNormal::new(&fresh(context.estimate.mean.clone(), context.free_gain));
         let shares = modes.rank(|points| {
             self.cloud.as_ref().map_or_else(|| broad.log_densities(points), |cloud| cloud.start.log_densities(points))
         });
@@ -258,7 +258,7 @@ impl ModeSearch {
         let lead = if surprise < HOPELESS { modes.found.first()? } else { return None };
         let mean = shares.iter().zip(&self.peaks).fold(&sizes * 0.0, |sum, (share, peak)| sum + peak * *share);
         let gap = match &self.cloud {
-            Some(cloud) => cloud.spread(&cloud.weights()).mean - cloud.likeliest(),
+            Some(cloud) => cloud.moments(&cloud.weights()).mean - cloud.likeliest(),
             None => mean - &lead.peak.drift,
         };
         let pinned = context.free_gain.iter().filter(|is_free| !**is_free).count();
@@ -273,8 +273,8 @@ impl ModeSearch {
             self.cloud = None;
         }
         if several {
-            modes.add_if_underrated(&context.believed.mean);
-            if context.believed.mean.iter().any(|&part| part != 0.0) {
+            modes.add_if_underrated(&context.estimate.mean);
+            if context.estimate.mean.iter().any(|&part| part != 0.0) {
                 modes.add_if_underrated(&(&sizes * 0.0));
             }
         }

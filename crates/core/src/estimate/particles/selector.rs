@@ -65,7 +65,7 @@ impl AforlSelector {
         random: &mut Random,
     ) -> Option<&Vector> {
         let windowing = &network.windowing;
-        let (Density::Mixture(generator), true) = (&network.law, window.is_full) else { return None };
+        let (Density::Mixture(generator), true) = (&network.density, window.is_full) else { return None };
         let channels = windowing.channels();
         let context = network.context(&window.embedding);
         let observed: Vec<Vec<f64>> = (0..channels).map(|channel| rows(windowing, &window.target, channel)).collect();

@@ -14,7 +14,7 @@ use crate::observation::network::{CalibratedNetwork, Method};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct SmcState {
-    pub trail: WindowSample,
+    pub sample: WindowSample,
     search: ModeSearch,
     selector: AforlSelector,
     /// AFORL's prior: the posterior at the first update, which its own selections have not influenced.
@@ -26,24 +26,29 @@ pub struct SmcState {
 impl SmcState {
     /// Whether the rows have reached another calibrated length since the last update.
     pub fn is_due(&self, nonlinear: &CalibratedNetwork) -> bool {
-        nonlinear.rung(self.trail.rows as f64).rows > self.updated_at as f64 && self.trail.rows > self.updated_at
+        nonlinear.calibration(self.sample.rows as f64).rows > self.updated_at as f64
+            && self.sample.rows > self.updated_at
     }
 
     /// `None` if the network gives no likelihood, so that the filter uses the summary statistics alone.
-    pub fn look(&mut self, context: &SmcContext<'_>, random: &mut Random) -> Option<(NetworkLikelihood, Diagnostics)> {
-        let earlier = std::mem::replace(&mut self.updated_at, self.trail.rows);
-        if self.trail.glimpses.is_empty() {
+    pub fn update(
+        &mut self,
+        context: &SmcContext<'_>,
+        random: &mut Random,
+    ) -> Option<(NetworkLikelihood, Diagnostics)> {
+        let earlier = std::mem::replace(&mut self.updated_at, self.sample.rows);
+        if self.sample.windows.is_empty() {
             return None;
         }
         if context.nonlinear.method != Method::Aforl {
-            return self.search.likelihood(context, &self.trail, random);
+            return self.search.likelihood(context, &self.sample, random);
         }
         let network = &context.nonlinear.network;
         let prior = self.prior.get_or_insert_with(context.linear);
-        for window in self.trail.glimpses.iter().filter(|window| window.row >= earlier) {
+        for window in self.sample.windows.iter().filter(|window| window.row >= earlier) {
             self.selector.select(network, window, (prior, context.free_gain), context.aforl, random);
         }
-        let calibration = context.nonlinear.rung(self.trail.rows as f64);
+        let calibration = context.nonlinear.calibration(self.sample.rows as f64);
         let drift = self.selector.estimate()?;
         let components = vec![LikelihoodComponent { drift, covariance: calibration.error.clone(), log_mass: 0.0 }];
         let temperature = context.particles.temperature;

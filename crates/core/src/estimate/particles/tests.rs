@@ -45,7 +45,7 @@ fn on_a_linear_model_the_sampler_finds_the_closed_form() {
         let slopes = slopes.rows(0, rows);
         let covariance = (slopes.tr_mul(&slopes) + Matrix::identity(3, 3)).try_inverse().unwrap();
         let exact = MvNormal { mean: &covariance * (slopes.tr_mul(&seen.rows(0, rows)) + &prior.mean), covariance };
-        let found = cloud.spread(&cloud.weights());
+        let found = cloud.moments(&cloud.weights());
         assert!(exact.distance(&found.mean).0 < 0.03, "{rows} rows");
         assert!((&found.covariance - &exact.covariance).amax() < 0.15 * exact.covariance.amax(), "{rows} rows");
         assert!(exact.distance(&cloud.likeliest()).0 < 0.2);
@@ -74,7 +74,7 @@ fn on_two_modes_the_sampler_agrees_with_a_grid() {
         let on_right = |(at, weight): (usize, f64)| if cloud.points[(0, at)] > 0.0 { weight } else { 0.0 };
         let share: f64 = cloud.weights().into_iter().enumerate().map(on_right).sum();
         assert!((share - on_the_right / total).abs() < 0.04, "{share} for {}", on_the_right / total);
-        assert!((cloud.spread(&cloud.weights()).mean[1] - mean / total).abs() < 0.04);
+        assert!((cloud.moments(&cloud.weights()).mean[1] - mean / total).abs() < 0.04);
         assert!((cloud.likeliest()[0] - 1.0).abs() < 0.03);
     }
 }
@@ -89,7 +89,7 @@ fn truncation_keeps_particles_in_the_set_and_the_safety_share_follows_a_shock() 
         ParticleCloud::new(start, &shock, &ParticleSettings::default(), &mut seeded(1, 1)).unwrap()
     });
     assert!(confined.points.column_iter().all(|point| point.norm() <= 0.3 + 1e-3));
-    assert!(safe.spread(&safe.weights()).mean.add_scalar(-2.0).amax() < 0.05);
+    assert!(safe.moments(&safe.weights()).mean.add_scalar(-2.0).amax() < 0.05);
 }
 
 #[test]
@@ -111,14 +111,7 @@ fn network(density: Density, head: &[f32], channels: usize) -> Network {
     let (steps, floors) = (vec![1.0; channels], vec![0.0; channels]);
     let windowing = Windowing { encoding: Encoding::Scaled, lags: vec![1], steps, floors, whole: 1.0 };
     let head = Dense { weights: Vec::new(), bias: head.to_vec() };
-    Network {
-        windowing,
-        encoder: Vec::new(),
-        head,
-        law: density,
-        domain: vec![[-50.0, 50.0]; 2 * channels],
-        ordinary: 1e6,
-    }
+    Network { windowing, encoder: Vec::new(), head, density, domain: vec![[-50.0, 50.0]; 2 * channels], ordinary: 1e6 }
 }
 
 fn windows(targets: impl Iterator<Item = Vec<f32>>) -> Vec<EmbeddedWindow> {
@@ -141,7 +134,7 @@ fn the_potential_is_the_weighted_energy_of_the_corrected_windows_with_the_jacobi
                 let undone = |axis: usize| {
                     (f64::from(window.target[axis]) - drift[axis]) / if axis < 2 { drift[2 + axis].exp() } else { 1.0 }
                 };
-                0.5f64.powi(5 - window.row as i32) * plain_energy(&network.law, &head, &[0, 1, 2, 3].map(undone))
+                0.5f64.powi(5 - window.row as i32) * plain_energy(&network.density, &head, &[0, 1, 2, 3].map(undone))
             };
             windows.iter().map(energy).sum::<f64>() / (2.0 - 0.5f64.powi(5)) + drift[2] + drift[3]
         };
@@ -167,7 +160,7 @@ fn a_climb_finds_the_gain_and_the_bias_and_counts_what_is_flat() {
     let potential = Potential::new(&network, &windows, 1.0);
     let sizes = Vector::from_vec(vec![1.0, 0.15]);
     let peak = |beta: f64| {
-        NewtonOptimiser { potential: &potential, worth: beta, sizes: &sizes }.climb(&Vector::zeros(2), 30).unwrap()
+        NewtonOptimiser { potential: &potential, beta, sizes: &sizes }.maximise(&Vector::zeros(2), 30).unwrap()
     };
     assert!((peak(1e4).drift[0] - 0.7).abs() < 0.01 && (peak(1e4).drift[1].exp() - 1.3).abs() < 0.01);
     assert!((peak(1e4).covariance[(0, 0)].sqrt() - 0.013).abs() < 1e-3);

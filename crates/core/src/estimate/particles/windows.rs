@@ -20,7 +20,7 @@ pub struct EmbeddedWindow {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct WindowSample {
     pub window: RowWindow,
-    pub glimpses: Vec<EmbeddedWindow>,
+    pub windows: Vec<EmbeddedWindow>,
     /// The rows without a hole.
     pub rows: u64,
     halvings: u32,
@@ -34,15 +34,15 @@ impl WindowSample {
         }
         let row = self.rows;
         self.rows += 1;
-        if self.glimpses.len() >= most && row.is_multiple_of(1 << self.halvings) {
+        if self.windows.len() >= most && row.is_multiple_of(1 << self.halvings) {
             self.halvings += 1;
-            self.glimpses.retain(|window| window.row.is_multiple_of(1 << self.halvings));
+            self.windows.retain(|window| window.row.is_multiple_of(1 << self.halvings));
         }
         let is_kept = row.is_multiple_of(1 << self.halvings);
         if is_kept {
             let SplitWindow { features, target, scaled } = network.windowing.split(&self.window, age);
             let is_full = self.window.is_full(&network.windowing);
-            self.glimpses.push(EmbeddedWindow { row, is_full, embedding: network.embed(&features), target, scaled });
+            self.windows.push(EmbeddedWindow { row, is_full, embedding: network.embed(&features), target, scaled });
         }
         is_kept
     }

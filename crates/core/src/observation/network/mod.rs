@@ -87,7 +87,7 @@ pub struct Network {
     pub encoder: Vec<Dense>,
     pub head: Dense,
     #[serde(rename = "law")]
-    pub law: Density,
+    pub density: Density,
     /// The lowest and the highest of each target in the reference.
     pub domain: Vec<[f32; 2]>,
     /// Few of the held-out windows have a higher energy.
@@ -106,13 +106,13 @@ impl Network {
     pub fn energy(&self, context: &[f32], target: &[f32]) -> f32 {
         let block = Vec::from_iter(target.iter().map(|&value| [value; layers::LANES]));
         let mut energy = [[0.0; layers::LANES]];
-        self.law.energy().energies(context, &block, &mut energy);
+        self.density.energy().energies(context, &block, &mut energy);
         energy[0][0]
     }
 
     /// The density's parameters for a window, which are the same for every calibration.
     pub fn context(&self, embedding: &[f32]) -> Vec<f32> {
-        self.law.energy().prepare(self.head.apply(embedding))
+        self.density.energy().prepare(self.head.apply(embedding))
     }
 }
 
@@ -123,7 +123,7 @@ pub struct CalibratedNetwork {
     pub network: Network,
     /// By rising length.
     #[serde(rename = "ladder")]
-    pub ladder: Vec<LengthCalibration>,
+    pub calibrations: Vec<LengthCalibration>,
     /// Whether particles were asked for, or beat Newton's method from the linear posterior on held-out episodes.
     pub has_several_modes: bool,
     /// The variance of each bias's discrepancy while the network gives no likelihood.
@@ -136,7 +136,7 @@ pub struct LengthCalibration {
     pub rows: f64,
     /// The inverse temperature on the windows' mean energy: how many independent windows they are worth.
     #[serde(rename = "worth")]
-    pub worth: f64,
+    pub beta: f64,
     /// Their estimated drift was Student-t, with the scatter `widening × a mode's covariance + error`.
     pub widening: f64,
     pub error: Matrix,
@@ -148,8 +148,8 @@ pub struct LengthCalibration {
 
 impl CalibratedNetwork {
     /// The calibration for the longest length that this many rows have reached.
-    pub fn rung(&self, rows: f64) -> &LengthCalibration {
-        &self.ladder[self.ladder.partition_point(|calibration| calibration.rows <= rows).max(1) - 1]
+    pub fn calibration(&self, rows: f64) -> &LengthCalibration {
+        &self.calibrations[self.calibrations.partition_point(|calibration| calibration.rows <= rows).max(1) - 1]
     }
 
     /// As the `episodes` table names it.

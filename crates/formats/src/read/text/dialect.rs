@@ -148,9 +148,9 @@ impl Dialect {
             is_cut: false,
             preamble: records[..first_row].iter().map(|record| sample[record.bytes.clone()].to_vec()).collect(),
         };
-        header.doubts.extend(dialect.choose_table(&records[first_row..], name, settings.table)?);
+        header.ambiguities.extend(dialect.choose_table(&records[first_row..], name, settings.table)?);
         if settings.header.is_none() {
-            header.doubts.extend(rows_above(&shape, name));
+            header.ambiguities.extend(rows_above(&shape, name));
         }
         if dialect.header_line.is_none() && settings.names.is_empty() {
             let note = format!(

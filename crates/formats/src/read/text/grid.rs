@@ -54,7 +54,7 @@ pub struct CellGrid {
 
 impl CellGrid {
     pub fn reject(&mut self, line: u64, reason: RejectReason, original: &[u8]) {
-        self.malformed.push(Reject { partition: None, position: line, flaw: reason, original: original.to_vec() });
+        self.malformed.push(Reject { partition: None, position: line, reason, original: original.to_vec() });
     }
 
     #[inline(always)]

@@ -7,13 +7,11 @@ use arrow::datatypes::DataType;
 
 use super::grid::CellGrid;
 use crate::table::header::Column;
-use crate::values::embedded::Quantity;
+use crate::values::embedded::{FEWEST_LEVELS, Quantity};
 use crate::values::text::{boolean, is_digits, is_missing, number, plain_integer, stands_for_nothing, truth};
 use crate::values::units;
 
 const MOST_UNITS: usize = 16;
-/// Measurements have at least this many distinct values, whereas labels such as `v1.2` or `Room 1.01` have few.
-pub const FEWEST_LEVELS: usize = 12;
 
 #[derive(Clone, Copy, Default)]
 pub struct ByMark<T> {

@@ -133,7 +133,7 @@ impl JsonLayout {
             io.names.iter().any(|name| name == column) || io.input.value.as_deref() == Some(column)
         };
         let (lists, ambiguity) = Lists::of_file(name, objects.take(SAMPLED_OBJECTS), &io.input, is_needed);
-        header.doubts.extend(ambiguity);
+        header.ambiguities.extend(ambiguity);
         Ok(Some(Self { form, start, naming, lists, names: Vec::new() }))
     }
 }
@@ -268,7 +268,7 @@ impl JsonRows {
                 self.spellings.learn(name);
             }
             if !matches!(fields.cells[at].1, FieldValue::Null) {
-                let span = grid.cells.store(fields.written(at).trim().as_bytes());
+                let span = grid.cells.store(fields.as_written(at).trim().as_bytes());
                 found.push(FoundCell { row: grid.lines.len(), place, span });
             }
         }

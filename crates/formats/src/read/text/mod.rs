@@ -179,7 +179,7 @@ impl TextFile {
             let ask = |setting, question| Ambiguity { column: Some(name.clone()), ..Ambiguity::new(setting, question) };
             let decimal_comma = known.or(infer_decimal_comma(ambiguous, &shown, separator)).unwrap_or_else(|| {
                 let inference::Example { line, cell } = &inference.first_ambiguous_comma;
-                header.doubts.push(ask("input.decimal=.", format!(
+                header.ambiguities.push(ask("input.decimal=.", format!(
                     "{file}:{line}: in column `{name}`, `{cell}` may have a decimal comma or a thousands mark. Set input.decimal to \",\" for the first, or to \".\" for the second."
                 )));
                 false
@@ -196,7 +196,7 @@ impl TextFile {
             let in_cells = inference.units();
             let unit_in_cells = units::common(in_cells.iter().copied()).map(str::to_owned);
             if !in_cells.is_empty() && unit_in_cells.is_none() {
-                header.doubts.push(ask("", format!(
+                header.ambiguities.push(ask("", format!(
                     "{file}: column `{name}` holds numbers in several units: {}. Export them in one unit, or set input.columns.{name}.ignore=true.",
                     listed(&in_cells)
                 )));
@@ -240,7 +240,7 @@ impl TextFile {
             let options = RecordBatchOptions::new().with_row_count(Some(grid.lines.len()));
             let batch = RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), arrays, &options)?;
             let origin = ChunkOrigin::Lines { lines: grid.lines, text: grid.text };
-            Ok(Chunk { batch, origin, flaws: Default::default(), malformed: grid.malformed })
+            Ok(Chunk { batch, origin, reject_reasons: Default::default(), malformed: grid.malformed })
         };
         Ok(Box::new(self.grids(most_rows)?.into_iter().map(move |grid| chunk(grid?))))
     }

@@ -71,7 +71,7 @@ impl StateEstimator for ClosestMatch<'_> {
         let network = self.network;
         window.push(&network.windowing, row.iter().copied());
         let is_due = *rows >= network.windowing.reach() && rows.is_multiple_of(EVERY);
-        if is_due && let Density::Mixture(mixture) = &network.law {
+        if is_due && let Density::Mixture(mixture) = &network.density {
             let context = network.context(&network.embed(&network.windowing.split(window, *rows as f64).features));
             let drawn: Vec<Vec<f32>> = (0..SAMPLES).map(|_| mixture.draw(&context, &mut self.random)).collect();
             let states: Vec<Vec<f64>> = forecasts.iter().map(|drift| undo(row, drift)).collect();

@@ -79,7 +79,7 @@ fn cvar(mut values: Vec<f64>) -> f64 {
 /// The jackknife's standard error. `of` is given the device to leave out, if any.
 fn jackknife(devices: usize, of: impl Fn(Option<usize>) -> f64) -> Metric {
     let each: Moments = (0..devices).map(|device| of(Some(device))).collect();
-    Metric { value: of(None), standard_error: each.deviation() * (devices as f64 - 1.0).sqrt() }
+    Metric { value: of(None), standard_error: each.std_dev() * (devices as f64 - 1.0).sqrt() }
 }
 
 fn values(runs: &Runs, left_out: Option<usize>, of: impl Fn(&Rollout) -> f64) -> impl Iterator<Item = f64> {

@@ -24,7 +24,7 @@ const NINETY_PERCENT: f64 = 1.645;
 /// Each bias's 90% interval.
 pub fn intervals(gaussian: &MvNormal) -> Vec<RangeInclusive<f64>> {
     let of = |channel: usize| {
-        let half = NINETY_PERCENT * gaussian.deviation(channel);
+        let half = NINETY_PERCENT * gaussian.std_dev(channel);
         gaussian.mean[channel] - half..=gaussian.mean[channel] + half
     };
     (0..gaussian.mean.len() / 2).map(of).collect()
@@ -90,18 +90,19 @@ impl StateEstimator for BayesForl<'_> {
         let settings = ParticleSettings { moves, windows: 32, ..ParticleSettings::default() };
         sample.push(network, row.iter().copied(), sample.rows as f64, settings.windows);
         if (sample.rows as usize).is_multiple_of(EVERY) || sample.rows.is_power_of_two() {
-            let worth = if tempered { self.nonlinear.rung(sample.rows as f64).worth } else { sample.rows as f64 };
-            let potential = Potential::new(network, &sample.glimpses, 1.0);
+            let worth = if tempered { self.nonlinear.calibration(sample.rows as f64).beta } else { sample.rows as f64 };
+            let potential = Potential::new(network, &sample.windows, 1.0);
             let likelihood =
                 |points: &Matrix| potential.energies(points).into_iter().map(|energy| -worth * energy).collect();
             cloud.advance(&likelihood, &settings, &mut self.random);
-            *drift = if output == PointEstimate::Map { cloud.likeliest() } else { cloud.spread(&cloud.weights()).mean };
+            *drift =
+                if output == PointEstimate::Map { cloud.likeliest() } else { cloud.moments(&cloud.weights()).mean };
         }
         undo(row, drift)
     }
 
     fn end(&mut self) -> Vec<RangeInclusive<f64>> {
-        self.state.iter().flat_map(|state| intervals(&state.search.spread(&state.search.weights()))).collect()
+        self.state.iter().flat_map(|state| intervals(&state.search.moments(&state.search.weights()))).collect()
     }
 }
 
@@ -123,7 +124,7 @@ impl StateEstimator for Aforl<'_> {
         let network = &self.nonlinear.network;
         sample.push(network, row.iter().copied(), sample.rows as f64, usize::MAX);
         let is_due = (sample.rows as usize).is_multiple_of(EVERY);
-        let last = sample.glimpses.pop();
+        let last = sample.windows.pop();
         if is_due && let Some(window) = last {
             let free_gain = vec![true; drift.len() / 2];
             selector.select(network, &window, (prior, &free_gain), &AforlSettings::default(), &mut self.random);

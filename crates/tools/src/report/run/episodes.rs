@@ -47,7 +47,7 @@ pub fn read(snapshot: &Snapshot, fleet: &mut FleetStatus) -> Result<Vec<Coverage
         }
         Ok(())
     })?;
-    let clock = snapshot.ledger.as_ref().and_then(|manifest| manifest.understanding.as_ref()?.columns().ok());
+    let clock = snapshot.manifest.as_ref().and_then(|manifest| manifest.schema.as_ref()?.columns().ok());
     fleet.axis = match clock.map_or(is_dated, |columns| !columns.clock.is_numeric()) {
         true => Axis::Date,
         false if restarts > 0 => Axis::Episode,

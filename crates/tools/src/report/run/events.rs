@@ -46,12 +46,12 @@ fn described(anchor_value: AnchorValue, mean: Option<f64>) -> TimelineEvent {
 
 /// Returns the measured biases that can test the intervals, sorted by sensor and time.
 pub fn read_anchors(snapshot: &Snapshot, fleet: &mut FleetStatus) -> Result<Vec<MeasuredBias>> {
-    let Some(manifest) = &snapshot.ledger else { return Ok(Vec::new()) };
-    let Some(schema) = &manifest.understanding else { return Ok(Vec::new()) };
+    let Some(manifest) = &snapshot.manifest else { return Ok(Vec::new()) };
+    let Some(schema) = &manifest.schema else { return Ok(Vec::new()) };
     let clock = schema.columns()?.clock;
     let mut by_device = BTreeMap::<&str, Vec<ReceivedAnchor>>::new();
     let mut checks = Vec::new();
-    for (number, record) in manifest.book.notices().into_iter().enumerate() {
+    for (number, record) in manifest.anchor_log.records().into_iter().enumerate() {
         let anchor = ReceivedAnchor { anchor: record.anchor.clone(), received: record.received, number };
         by_device.entry(&record.device).or_default().push(anchor);
     }

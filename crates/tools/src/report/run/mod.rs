@@ -56,7 +56,7 @@ pub fn of_run(root: &Path, file: Option<&Path>, only: &[String], progress: &Prog
     file.map_or(Ok(()), super::check_name)?;
     progress.begin("Reading the results", None);
     let snapshot = Snapshot::take(root)?;
-    let mut fleet = FleetStatus::new(&snapshot.basis, only);
+    let mut fleet = FleetStatus::new(&snapshot.metadata, only);
     let periods = episodes::read(&snapshot, &mut fleet)?;
     let checks = events::read_anchors(&snapshot, &mut fleet)?;
     let coverages = posteriors::read_states(&snapshot, &mut fleet, &checks)?;
@@ -86,7 +86,7 @@ pub fn of_run(root: &Path, file: Option<&Path>, only: &[String], progress: &Prog
         "axis": fleet.axis,
         "basis": fleet.metadata,
         "summary": summary(&snapshot),
-        "flaws": snapshot.ledger.as_ref().map(|manifest| manifest.reading.tally().flaws),
+        "flaws": snapshot.manifest.as_ref().map(|manifest| manifest.progress.row_counts().reasons),
         "isSelection": !only.is_empty(),
         "deviceCount": fleet.devices.len(),
         "states": states,
@@ -110,7 +110,7 @@ pub fn of_run(root: &Path, file: Option<&Path>, only: &[String], progress: &Prog
 fn read_details(snapshot: &Snapshot, fleet: &mut FleetStatus) -> Result<()> {
     let channels = fleet.metadata.channels.len().max(1);
     let most_devices = MOST_DETAILED / channels;
-    let expected = fleet.devices.len().max(snapshot.ledger.as_ref().map_or(0, |manifest| manifest.held as usize));
+    let expected = fleet.devices.len().max(snapshot.manifest.as_ref().map_or(0, |manifest| manifest.held as usize));
     let expected = fleet.most_devices().unwrap_or(expected).clamp(1, most_devices);
     let points = (POINTS / (expected * channels)).clamp(FEWEST_POINTS, MOST_POINTS);
     let give_detail = |fleet: &mut FleetStatus, place: usize| {

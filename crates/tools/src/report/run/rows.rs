@@ -19,7 +19,7 @@ pub fn read_corrected(
     most_devices: usize,
     give_detail: impl Fn(&mut FleetStatus, usize),
 ) -> Result<()> {
-    let columns = Vec::from_iter(snapshot.basis.channels.iter().map(|channel| channel.column.as_str()));
+    let columns = Vec::from_iter(snapshot.metadata.channels.iter().map(|channel| channel.column.as_str()));
     scan(snapshot.files(OutputTable::Corrected), &["device", "time", "status"], &columns, |rows| {
         let (names, times, statuses) = (rows.texts("device")?, rows.times("time")?, rows.texts("status")?);
         let values = columns.iter().map(|name| floats(rows.column(name)?)).collect::<Result<Vec<_>>>()?;
