@@ -46,7 +46,8 @@ fn a_check_is_used_from_its_time_on() {
         };
         let corrected = folder.corrected("heat");
         assert_eq!(bits(&corrected[..at]), bits(&log.column("heat")[..at]));
-        assert!(rms(&corrected[at..5 * ROWS], &healthy.column("heat")[at..5 * ROWS]) < 0.015);
+        let error = rms(&corrected[at..5 * ROWS], &healthy.column("heat")[at..5 * ROWS]);
+        assert!(error < 0.005, "{error}");
         assert!(rms(&corrected[at..], &healthy.column("heat")[at..]) < 0.035);
         assert_eq!(
             (folder.table("corrections").floats("from_row")[0], &*folder.table("corrections").texts("reason")[0]),
@@ -290,7 +291,7 @@ fn the_library_takes_anchors_late_and_withdraws_them() {
         .anchor(Anchor::reading("heat", time(at), healthy.column("heat")[at]).with_uncertainty(0.001).with_id("r"))
         .unwrap();
     let heat = corrector.posterior()[2].clone();
-    assert!((heat.bias.mean - 0.05).abs() < 0.03 && heat.verdict == Verdict::Drifted, "{heat:?}");
+    assert!((heat.bias.mean - 0.05).abs() < 0.02 && heat.verdict == Verdict::Drifted, "{heat:?}");
     corrector.anchor(Anchor::withdrawn("r")).unwrap();
     assert!(corrector.posterior().iter().zip(&before).all(|(now, was)| (now.bias.high - was.bias.high).abs() < 1e-6));
     assert!(

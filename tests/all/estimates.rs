@@ -273,7 +273,7 @@ fn a_dead_sensor_is_not_amplified_and_a_noisy_one_is_not_drift() {
     assert_eq!(folder.posteriors("power").texts("verdict")[6..], ["suspect"; 14]);
     assert_eq!(folder.table("alarms").only("kind", "suspect").texts("state"), ["raised"]);
     assert!(folder.table("corrections").floats("gain").iter().all(|&gain| gain > 0.15));
-    assert_eq!(bits(&folder.corrected("power")[8 * ROWS..]), bits(&dead.column("power")[8 * ROWS..]));
+    assert_eq!(bits(&folder.corrected("power")[7 * ROWS..]), bits(&dead.column("power")[7 * ROWS..]));
 
     let noisy = truth(25).edited("heat", 5 * ROWS..END, |_, value| value + 0.3 * normal(&mut random));
     folder.run(&noisy, "");

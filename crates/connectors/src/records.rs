@@ -85,7 +85,7 @@ impl RecordChunk {
 impl Records {
     pub fn read(inputs: &[String]) -> Result<Self> {
         let open = |(place, file): (usize, ListedFile)| {
-            let table = file.open(&IoContext::plain())?;
+            let table = file.open(&IoContext::default())?;
             if let Some((name, _)) = table.header.twins.first() {
                 return Err(Error::failure(format!(
                     "{} has two columns named `{name}`. Rename one of them.",

@@ -106,7 +106,7 @@ impl Sink for MemorySink {
 
 #[test]
 fn each_message_reaches_the_sink_once_though_every_start_crashes() -> Result<()> {
-    let io = IoContext::plain();
+    let io = IoContext::default();
     let input = registry::topics(&["memory://in".to_owned()])?.unwrap();
     let to = Some("memory://out".to_owned());
     let output = &OutputSettings { to, delivery: Delivery::ExactlyOnce, ..OutputSettings::default() };
@@ -140,7 +140,7 @@ fn each_message_reaches_the_sink_once_though_every_start_crashes() -> Result<()>
 
 #[test]
 fn a_registered_source_can_be_read_as_a_file() -> Result<()> {
-    let files = InputFiles::open(&["memory://in".to_owned()], &IoContext::plain(), None)?;
+    let files = InputFiles::open(&["memory://in".to_owned()], &IoContext::default(), None)?;
     assert!(files.columns()?.iter().any(|column| column.name == "flow"));
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::update::DeviceUpdate;
-use undrift_core::device::alarms::{Alarm, AlarmKind};
+use undrift_core::device::alarms::{AlarmKind, IncidentChange};
 use undrift_formats::write::tables::AlarmRecord;
 
 /// Alarms are "at once" within this many rounds.
@@ -124,12 +124,9 @@ impl ShiftDetector {
         );
         let shift = self.shift.get_or_insert_with(|| {
             let since = undrift_core::numeric::stable_hash(cohort.as_bytes(), stamp as u64);
-            let alarm = Alarm::new(
-                AlarmKind::FleetShift,
-                first.as_ref().map(|(channel, _)| channel.as_str()),
-                (true, since),
-                message,
-            );
+            let channel = first.as_ref().map(|(channel, _)| channel.as_str());
+            let alarm =
+                IncidentChange { raised: true, since_row: since }.alarm(AlarmKind::FleetShift, channel, message);
             Shift {
                 raised: AlarmRecord { device: None, episode: None, stamp, due: None, alarm },
                 kinds: BTreeSet::new(),

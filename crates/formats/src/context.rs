@@ -23,11 +23,6 @@ pub struct IoContext {
 }
 
 impl IoContext {
-    /// Default settings and no log, for files that need no settings.
-    pub fn plain() -> Self {
-        Self::default()
-    }
-
     /// Adds the model's columns, and the input settings with which its reference was read.
     pub fn for_model(mut self, model: &Model) -> Result<Self> {
         self.names.extend(model.roles().values().cloned().chain(model.roles().peers().map(str::to_owned)));

@@ -41,11 +41,6 @@ impl Progress {
         Self { bar, log: Some(log), collected: None }
     }
 
-    /// No log and no bar, for work on temporary files.
-    pub fn silent() -> Self {
-        Self::default()
-    }
-
     /// Keeps the messages, as JSON, for a host that has its own log.
     pub fn collecting() -> Self {
         Self { collected: Some(Arc::default()), ..Self::new(LogFormat::Json) }

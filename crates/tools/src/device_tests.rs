@@ -31,13 +31,13 @@ fn trained(folder: &Path) -> Model {
     let text = std::fs::read_to_string(folder.join(crate::simulate::PIPELINE)).unwrap();
     pipeline.train = toml::from_str::<Pipeline>(&text).unwrap().train;
     pipeline.train.reference = vec![folder.join(REFERENCE).display().to_string()];
-    crate::train::train(&pipeline, &Progress::silent()).unwrap();
+    crate::train::train(&pipeline, &Progress::default()).unwrap();
     Model::load(folder.join("model")).unwrap()
 }
 
 fn simulated(fleet: SimulatedFleet) -> (Setup, Vec<Log>) {
     let folder = tempfile::tempdir().unwrap();
-    fleet.write(folder.path(), false, &Progress::silent()).unwrap();
+    fleet.write(folder.path(), false, &Progress::default()).unwrap();
     let model = trained(folder.path());
     let reader = ParquetRecordBatchReaderBuilder::try_new(File::open(folder.path().join(FIELD)).unwrap()).unwrap();
     let field: RecordBatch = reader.with_batch_size(1 << 20).build().unwrap().next().unwrap().unwrap();

@@ -13,13 +13,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::BlockingRetryable;
+use http::{Request, StatusCode, header};
 use object_store::ClientConfigKey;
 use object_store::aws::{AmazonS3ConfigKey as Key, AwsAuthorizer, AwsCredentialProvider};
 use object_store::client::{HttpClient, HttpConnector, HttpRequestBody, HttpResponse, ReqwestConnector};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use tokio::runtime::Runtime;
-use ureq::http::{Request, StatusCode, header};
 
 use undrift_core::error::{Error, Result};
 
@@ -178,12 +178,12 @@ impl Bucket {
         format!("{SCHEME}{}/{key}", self.name)
     }
 
-    fn request(&self, key: &str) -> ureq::http::request::Builder {
+    fn request(&self, key: &str) -> http::request::Builder {
         Request::get(format!("{}/{}", self.url, utf8_percent_encode(key, IN_PATH)))
     }
 
     /// Gives the answer only if it is a success.
-    async fn send(&self, request: ureq::http::request::Builder) -> std::result::Result<HttpResponse, S3Error> {
+    async fn send(&self, request: http::request::Builder) -> std::result::Result<HttpResponse, S3Error> {
         let unsendable = |cause: &dyn std::fmt::Display| S3Error::Other(format!("{cause}. Check the address"));
         let mut request = request.body(HttpRequestBody::empty()).map_err(|cause| unsendable(&cause))?;
         if let Some(credentials) = &self.credentials {

@@ -80,13 +80,6 @@ impl IncidentChange {
     }
 }
 
-impl Alarm {
-    #[doc(hidden)]
-    pub fn new(kind: AlarmKind, channel: Option<&str>, change: (bool, u64), message: impl Into<String>) -> Self {
-        IncidentChange { raised: change.0, since_row: change.1 }.alarm(kind, channel, message)
-    }
-}
-
 /// One kind of trouble on one sensor. It is raised at once, but clears only after a calm spell, so
 /// it does not flap.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]

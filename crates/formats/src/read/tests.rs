@@ -30,7 +30,7 @@ fn arbitrary_bytes_never_panic_a_parser() {
                 .chain(table.skim(&table.header.names()[..0], 7)?)
                 .try_for_each(|chunk| chunk.map(drop))
         };
-        match InputTable::open(input, &IoContext::plain()).and_then(read) {
+        match InputTable::open(input, &IoContext::default()).and_then(read) {
             Ok(()) => tables += 1,
             Err(error) => {
                 assert!(!error.to_string().contains("make no sense"), "{:?}", String::from_utf8_lossy(&bytes))
@@ -43,7 +43,7 @@ fn arbitrary_bytes_never_panic_a_parser() {
 fn open(bytes: &[u8]) -> (tempfile::NamedTempFile, InputTable) {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
-    let table = InputTable::open(LocalFile::at(file.path()), &IoContext::plain()).unwrap();
+    let table = InputTable::open(LocalFile::at(file.path()), &IoContext::default()).unwrap();
     (file, table)
 }
 

@@ -143,7 +143,7 @@ pub fn describe(
     }
     let columns = files.columns()?;
     let settings = &files.settings;
-    let silent = &Progress::silent();
+    let silent = &Progress::default();
     let roles = match model {
         Some(model) => roles_in(&columns, model, settings, silent),
         None => assign(&columns, &Pipeline { input: settings.clone(), ..pipeline.clone() }, silent),

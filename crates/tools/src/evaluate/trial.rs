@@ -99,7 +99,7 @@ impl<'a> Trial<'a> {
             stream: Default::default(),
             ..settings.clone()
         };
-        undrift_engine::job::run(&pipeline, &Default::default(), &Progress::silent())?;
+        undrift_engine::job::run(&pipeline, &Default::default(), &Progress::default())?;
         let mut totals = vec![TrialTotals::default(); tolerances.len()];
         self.score_values(&out, &mut totals)?;
         self.score_posteriors(&out, &mut totals)?;

@@ -54,7 +54,7 @@ pub fn score(folder: &Path, corrected: &Path, model: &Model) -> Result<Score> {
 
 /// The channels' values by device and time.
 fn load(path: &Path, model: &Model) -> Result<HashMap<(String, i64), Vec<f64>>> {
-    let source = InputFiles::open(&[path.display().to_string()], &IoContext::plain(), None)?
+    let source = InputFiles::open(&[path.display().to_string()], &IoContext::default(), None)?
         .with_roles(model.roles().clone())?;
     let places = source.columns.values[..model.channels().len()].to_vec();
     let mut rows = HashMap::new();

@@ -42,7 +42,7 @@ pub fn scan(
         _ if is_among(numbers, written) => Projection::Numbers,
         _ => Projection::Nothing,
     };
-    let mut io = IoContext::plain();
+    let mut io = IoContext::default();
     (io.input.separator, io.input.decimal, io.input.header) = (Some(','), Some('.'), Some(1));
     for path in files {
         let file = path.display().to_string();
