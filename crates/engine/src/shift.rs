@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::update::DeviceUpdate;
-use undrift_core::device::alarms::{AlarmKind, IncidentChange};
+use undrift_core::device::alarms::{Alarm, AlarmKind, IncidentChange};
 use undrift_formats::write::tables::AlarmRecord;
 
 /// Alarms are "at once" within this many rounds.

@@ -59,7 +59,7 @@ impl Marginal {
             let std_dev = (variance * self.scale + self.discrepancy).map(f64::sqrt);
             MarginalComponent { weight, significance, mean, std_dev, rate }
         });
-        let Some(AnchorPrior { mean: Some(mean), std_dev: mut std_dev, rate, .. }) = anchor else {
+        let Some(AnchorPrior { mean: Some(mean), mut std_dev, rate, .. }) = anchor else {
             return self.parts.extend(part);
         };
         if let Some(part) = part {
