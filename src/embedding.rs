@@ -6,9 +6,8 @@ use arrow::array::RecordBatchReader;
 use arrow::ipc::writer::StreamWriter;
 use serde_json::{Value, json};
 
-pub use undrift_core::corrector::control::ControlLoop;
+pub use undrift_core::corrector::control::{ControlLoop, CorrectedObservation};
 use undrift_core::error::{Error, Result};
-use undrift_core::model::Model;
 use undrift_engine::pipeline::Pipeline;
 use undrift_engine::pipeline::layers::SettingsLayers;
 use undrift_runtime::halt::Halt;
@@ -78,29 +77,4 @@ impl Job {
     fn attend(&self, work: impl FnOnce() -> Result<Value>) -> Result<String> {
         interrupt::interruptible(&self.halt, work).map(|result| result.to_string())
     }
-}
-
-/// Whether the arguments are at fault, and not the data or the machine.
-pub fn is_usage(error: &Error) -> bool {
-    error.is_usage()
-}
-
-/// The names of a model's actions.
-pub fn actions(model: &Model) -> &[String] {
-    &model.roles().actions
-}
-
-/// A model's bytes, as its file holds them.
-pub fn model_bytes(model: &Model) -> &[u8] {
-    model.bytes()
-}
-
-/// The inverse of [`model_bytes`].
-pub fn model_from(bytes: &[u8]) -> Result<Model> {
-    Model::from_bytes(bytes)
-}
-
-/// Saves a model, replacing the file atomically.
-pub fn save_model(model: &Model, path: &Path) -> Result<()> {
-    model.copy_to(path)
 }

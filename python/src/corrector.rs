@@ -4,7 +4,7 @@ use numpy::{PyArray1, PyArrayDescrMethods, PyArrayMethods, PyUntypedArray, PyUnt
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use undrift::Anchor;
-use undrift::embedding::{self, ControlLoop};
+use undrift::embedding::{ControlLoop, CorrectedObservation};
 
 use crate::errors::{UsageError, raised};
 use crate::model::Model;
@@ -21,7 +21,7 @@ fn numbers(what: &str, given: &Bound<'_, PyAny>, model: &undrift::Model) -> PyRe
     if let Some(values) = given.cast_exact::<PyArray1<f64>>().ok().and_then(|array| array.to_vec().ok()) {
         return Ok(values);
     }
-    let is_action = |name: &str| embedding::actions(model).iter().any(|action| action == name);
+    let is_action = |name: &str| model.roles().actions.iter().any(|action| action == name);
     let mut names = model.columns();
     names.retain(|name| what == "row" || is_action(name) == (what == "action"));
     let is_labelled = given.hasattr("iloc")? && names.iter().all(|name| given.contains(name).unwrap_or(false));
@@ -47,7 +47,7 @@ fn action(given: Option<&Bound<'_, PyAny>>, model: &undrift::Model) -> PyResult<
     given.map(|given| numbers("action", given, model)).transpose()
 }
 
-fn pair<'py>(py: Python<'py>, [values, errors]: [&[f64]; 2]) -> Pair<'py> {
+fn pair<'py>(py: Python<'py>, CorrectedObservation { values, errors }: CorrectedObservation<'_>) -> Pair<'py> {
     (PyArray1::from_slice(py, values), PyArray1::from_slice(py, errors))
 }
 

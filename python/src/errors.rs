@@ -7,5 +7,5 @@ pyo3::import_exception!(undrift._errors, UsageError);
 
 pub fn raised(error: undrift::Error) -> PyErr {
     let message = error.to_string();
-    if undrift::embedding::is_usage(&error) { UsageError::new_err(message) } else { Error::new_err(message) }
+    if error.is_usage() { UsageError::new_err(message) } else { Error::new_err(message) }
 }

@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use undrift::embedding;
 
 use crate::errors::raised;
 
@@ -19,19 +18,19 @@ impl Model {
 
     #[new]
     fn new(saved: &[u8]) -> PyResult<Self> {
-        embedding::model_from(saved).map(Self).map_err(raised)
+        undrift::Model::from_bytes(saved).map(Self).map_err(raised)
     }
 
     fn to_bytes(&self) -> &[u8] {
-        embedding::model_bytes(&self.0)
+        self.0.bytes()
     }
 
     fn save(&self, path: PathBuf) -> PyResult<()> {
-        embedding::save_model(&self.0, &path).map_err(raised)
+        self.0.copy_to(&path).map_err(raised)
     }
 
     fn names(&self) -> (Vec<&str>, Vec<String>, Vec<String>) {
-        (self.0.columns(), self.0.channels().to_vec(), embedding::actions(&self.0).to_vec())
+        (self.0.columns(), self.0.channels().to_vec(), self.0.roles().actions.clone())
     }
 
     fn hash(&self) -> &str {

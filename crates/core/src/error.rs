@@ -54,6 +54,12 @@ impl Error {
     }
 }
 
+/// Fails at the first rule that is broken. A rule is whether it holds, the setting's key, and what the setting must be.
+pub fn check_rules(rules: &[(bool, &str, &str)]) -> Result<()> {
+    let broken = rules.iter().find(|(holds, ..)| !holds);
+    broken.map_or(Ok(()), |(_, key, rule)| Err(Error::usage(format!("the setting `{key}` must be {rule}."))))
+}
+
 #[cfg(feature = "arrow")]
 #[doc(hidden)]
 impl From<arrow_schema::ArrowError> for Error {

@@ -132,7 +132,7 @@ impl Planner {
         while start < plan.len() {
             let (channel, drift) = self.fault();
             let length = self.random.random_range(FAULT_EPISODES);
-            plan[start..].iter_mut().take(length).for_each(|episode| episode.drifts[channel] = scaled(drift, size));
+            plan[start..].iter_mut().take(length).for_each(|episode| episode.drifts[channel] = drift * size);
             if self.family == Family::MidEpisodeJump {
                 plan[start].after = self.random.random_range(JUMP_AT);
             }
@@ -147,7 +147,7 @@ impl Planner {
             let (channel, last) = self.fault();
             let from = self.random.random_range(AGEING_FROM) * episodes;
             for (number, episode) in plan.iter_mut().enumerate().skip(from as usize + 1) {
-                episode.drifts[channel] = scaled(last, (number as f64 + 1.0 - from) / (episodes - from));
+                episode.drifts[channel] = last * ((number as f64 + 1.0 - from) / (episodes - from));
             }
         }
     }
@@ -179,8 +179,4 @@ impl Planner {
             episode.drifts.clone_from(&regimes[current]);
         }
     }
-}
-
-fn scaled(drift: Drift, size: f64) -> Drift {
-    Drift { bias: size * drift.bias, log_gain: size * drift.log_gain }
 }

@@ -30,7 +30,7 @@ pub fn plan<'a>(episodes: &[ReferenceEpisode<'a>]) -> SegmentPlan<'a> {
     let segments =
         if seamless { episodes.iter().flat_map(|&episode| cut(episode, whole)).collect() } else { episodes.to_vec() };
     let block_sizes = (0..MOST_BLOCK_SIZES).take_while(|&size| (DELAY + 1) * block_rows(size) <= whole).count();
-    let openings = ladder(whole);
+    let openings = stage_lengths(whole);
     // A window nearly as long as an episode could only start where openings do.
     let windows = openings.iter().copied().filter(|&length| length == 1 || 5 * length <= 3 * whole).collect();
     let lengths = StageLengths { openings, windows, block_sizes };
@@ -55,7 +55,7 @@ fn cut(episode: ReferenceEpisode<'_>, rows: usize) -> impl Iterator<Item = Refer
 }
 
 /// Lengths from one to `top`, each about twice the last.
-fn ladder(top: usize) -> Vec<usize> {
+fn stage_lengths(top: usize) -> Vec<usize> {
     let steps = (top as f64).log2().ceil().max(1.0);
     let mut lengths: Vec<usize> =
         (0..=steps as usize).map(|step| (top as f64).powf(step as f64 / steps).round() as usize).collect();

@@ -90,19 +90,13 @@ pub fn screen_rows(
 pub fn replay(episode: ReferenceEpisode<'_>, norms: &ColumnNorms, lengths: &StageLengths) -> EpisodeSummary {
     undrift_runtime::interrupt::check();
     let (columns, rows) = (norms.mean.len(), episode.seconds.len());
-    let fresh = || {
-        let mut summary = Summary::default();
-        summary.restart(columns);
-        summary
-    };
     let place = |length: usize| {
         stable_hash(&episode.places[0].to_le_bytes(), (length + episode.device) as u64) as usize % (rows - length + 1)
     };
     let fitting = lengths.windows.iter().filter(|&&length| length <= rows);
-    let mut windows: Vec<_> = fitting.map(|&length| (place(length), length as f64, fresh())).collect();
-    let mut opening = fresh();
-    let mut blocks = BlockMeans::default();
-    blocks.restart(columns, lengths.block_sizes);
+    let mut windows: Vec<_> = fitting.map(|&length| (place(length), length as f64, Summary::new(columns))).collect();
+    let mut opening = Summary::new(columns);
+    let mut blocks = BlockMeans::new(columns, lengths.block_sizes);
     let mut openings = Vec::new();
     let mut screened = Vec::new();
     let mut changes = vec![Vec::new(); lengths.block_sizes];

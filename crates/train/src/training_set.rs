@@ -27,9 +27,27 @@ pub struct TrainingSet<'a> {
 }
 
 impl TrainingSet<'_> {
-    pub fn contents(&self, cards: Vec<ChannelCard>, model: ObservationModel, baseline: Baseline) -> ModelContents {
-        let contents = ModelContents::new(self.roles, self.limits, cards, model);
-        ModelContents { baseline: Some(baseline), tuning: self.tuning.clone(), ..contents }
+    /// A model of plain logs, with no warm start. The caller adds what it knows of how the logs were read.
+    pub fn contents(
+        &self,
+        cards: Vec<ChannelCard>,
+        observation: ObservationModel,
+        baseline: Baseline,
+    ) -> ModelContents {
+        ModelContents {
+            roles: self.roles.clone(),
+            cuts: self.limits,
+            cards,
+            observation,
+            baseline: Some(baseline),
+            tuning: self.tuning.clone(),
+            time_kind: Default::default(),
+            reading: String::new(),
+            special_values: Default::default(),
+            warm_start: Default::default(),
+            reporting: Default::default(),
+            units: Default::default(),
+        }
     }
 
     /// Fits to the segments whose indices are `chosen`.

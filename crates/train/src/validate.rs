@@ -8,14 +8,12 @@ use crate::families::{Family, Planner};
 use crate::grouping::FEWEST_SEGMENTS;
 use crate::training_set::TrainingSet;
 use undrift_core::calibration::{Calibration, Drift};
-use undrift_core::decision::baseline::Baseline;
 use undrift_core::device::Device;
 use undrift_core::device::settings::{CorrectionMode, CorrectionSettings, DeviceSettings};
 use undrift_core::device::setup::Setup;
 use undrift_core::model::Model;
 use undrift_core::model::contents::ChannelCard;
 use undrift_core::numeric::quantile;
-use undrift_core::observation::ObservationModel;
 
 /// The share of the reference that is held out.
 const HELD_OUT: f64 = 0.25;
@@ -57,8 +55,8 @@ pub fn of_last_devices(set: &TrainingSet<'_>, share: f64) -> Vec<bool> {
 pub fn trials(set: &TrainingSet<'_>, cards: &[ChannelCard]) -> Vec<ChannelErrors> {
     let trial = |is_held_out: &Vec<bool>| {
         let Fold { held_out, kept } = Fold::new(is_held_out.len(), |at| is_held_out[at]);
-        (!held_out.is_empty() && suffices(set, &kept))
-            .then(|| healthy(set, cards, set.observation(&kept), &baseline::fit(set, &kept), &held_out))
+        let fit = || Model::unsaved(set.contents(cards.to_vec(), set.observation(&kept), baseline::fit(set, &kept)));
+        (!held_out.is_empty() && suffices(set, &kept)).then(|| healthy(set, &fit(), &held_out))
     };
     [latest(set, HELD_OUT), of_last_devices(set, HELD_OUT)].par_iter().filter_map(trial).collect()
 }
@@ -69,34 +67,19 @@ pub fn suffices(set: &TrainingSet<'_>, kept: &[usize]) -> bool {
     kept.iter().filter(is_whole).count() >= FEWEST_SEGMENTS
 }
 
-fn model(set: &TrainingSet<'_>, cards: &[ChannelCard], observation: ObservationModel, baseline: &Baseline) -> Model {
-    Model::unsaved(set.contents(cards.to_vec(), observation, baseline.clone()))
-}
-
 /// A setup that never withholds a correction, since that would add the same error to all the estimators compared.
-pub fn unguarded(
-    set: &TrainingSet<'_>,
-    cards: &[ChannelCard],
-    observation: ObservationModel,
-    baseline: &Baseline,
-) -> Setup {
+pub fn unguarded(model: &Model) -> Setup {
     let limits = ["lenience", "texture_lenience", "changed_distance", "changed_texture"];
     let settings = DeviceSettings {
         correction: CorrectionSettings { mode: CorrectionMode::Correct, ..CorrectionSettings::default() },
         tuning: limits.into_iter().map(|limit| (limit.to_owned(), 1e9)).collect(),
         ..DeviceSettings::default()
     };
-    Setup::resolve(&model(set, cards, observation, baseline), &settings)
+    Setup::resolve(model, &settings)
 }
 
-pub fn healthy(
-    set: &TrainingSet<'_>,
-    cards: &[ChannelCard],
-    observation: ObservationModel,
-    baseline: &Baseline,
-    held_out: &[usize],
-) -> ChannelErrors {
-    run(set, &Setup::with_defaults(&model(set, cards, observation, baseline)), held_out, Family::None)
+pub fn healthy(set: &TrainingSet<'_>, model: &Model, held_out: &[usize]) -> ChannelErrors {
+    run(set, &Setup::with_defaults(model), held_out, Family::None)
 }
 
 /// Adds drift of this family to the held-out segments, and corrects them.

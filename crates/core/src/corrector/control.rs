@@ -31,6 +31,12 @@ pub struct ControlLoop {
     errors: Vec<f64>,
 }
 
+pub struct CorrectedObservation<'a> {
+    pub values: &'a [f64],
+    /// The standard error that the uncertain calibration leaves in each value.
+    pub errors: &'a [f64],
+}
+
 fn wrong_length(what: &str, given: usize, names: &[&str]) -> Error {
     let needed = if names.is_empty() { "none".to_owned() } else { format!("{}: {}", names.len(), listed(names)) };
     Error::usage(format!("the {what} has {given} values, but the model needs {needed}."))
@@ -105,8 +111,12 @@ impl ControlLoop {
         super::finite_time(time.unwrap_or_else(next))
     }
 
-    /// Returns the corrected observation and its standard errors.
-    pub fn step(&mut self, observation: &[f64], last_action: Option<&[f64]>, time: Option<f64>) -> Result<[&[f64]; 2]> {
+    pub fn step(
+        &mut self,
+        observation: &[f64],
+        last_action: Option<&[f64]>,
+        time: Option<f64>,
+    ) -> Result<CorrectedObservation<'_>> {
         let actions = self.actions();
         let columns = self.setup.observation().norms.mean.len();
         if observation.len() + actions.len() != columns {
@@ -136,18 +146,18 @@ impl ControlLoop {
         (self.state.time, self.state.awaits_action) = (Some(time), true);
         self.correct();
         self.row.drain(actions);
-        Ok([&self.row, &self.errors[..observation.len()]])
+        Ok(CorrectedObservation { values: &self.row, errors: &self.errors[..observation.len()] })
     }
 
     /// As [`Corrector::push`], with the standard errors.
-    pub fn push(&mut self, row: &[f64], time: Option<f64>) -> Result<[&[f64]; 2]> {
+    pub fn push(&mut self, row: &[f64], time: Option<f64>) -> Result<CorrectedObservation<'_>> {
         let time = self.when(time)?;
         let whole = row.to_vec();
         self.call(move |stepper| stepper.complete(&[]).and_then(|()| stepper.corrector.push(time, &whole).map(drop)))??;
         (self.state.time, self.state.awaits_action) = (Some(time), false);
         row.clone_into(&mut self.row);
         self.correct();
-        Ok([&self.row, &self.errors])
+        Ok(CorrectedObservation { values: &self.row, errors: &self.errors })
     }
 
     fn correct(&mut self) {

@@ -77,8 +77,8 @@ impl SensorView<'_> {
     }
 
     pub fn alarm(&self, kind: AlarmKind, change: IncidentChange, message: String) -> Alarm {
-        let (bias, gain) = self.setup.intervals(self.channel, self.marginal);
-        Alarm { bias: Some(bias), gain: Some(gain), ..change.alarm(kind, Some(self.name()), message) }
+        let bias = Some(self.setup.bias(self.channel, self.marginal));
+        Alarm { bias, gain: Some(self.setup.gain(self.marginal)), ..change.alarm(kind, Some(self.name()), message) }
     }
 }
 

@@ -34,11 +34,9 @@ impl BreakCrossing {
         if self.first.is_empty() {
             self.first = (0..model.channels).map(scaled).collect();
         }
-        let of = |(channel, &law): (usize, &StepDistribution)| {
-            (
-                channel,
-                BreakStep { size: step(self.before[channel], self.first[channel], scaled(channel)), distribution: law },
-            )
+        let of = |(channel, &distribution): (usize, &StepDistribution)| {
+            let size = step(self.before[channel], self.first[channel], scaled(channel));
+            (channel, BreakStep { size, distribution })
         };
         let steps = model.breaks[&self.kind].iter().enumerate().map(of).filter(|(_, step)| step.size.abs() < WILDEST);
         (row + 1 >= self.row + SETTLING_ROWS as u64).then(|| steps.collect())

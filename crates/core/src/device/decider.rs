@@ -264,7 +264,7 @@ impl Decider {
             (rows / whole / tuning.doubt_episodes).min(1.0) * (unexplained.min(1.0) - self.unexplained_share);
 
         let round = tracker.journaled.estimator.round;
-        if self.recurrence.is_due(round) && tracker.rows_in_round() >= TRIAL_SHARE * whole {
+        if self.recurrence.is_due(round) && tracker.rows_in_round >= TRIAL_SHARE * whole {
             let estimated = groups.iter().flat_map(|group| group.channels());
             let biases = estimated.map(|&channel| estimates[channel].estimate.bias).collect();
             let is_sound = !is_changed && evidence.iter().all(GroupEvidence::is_sound);

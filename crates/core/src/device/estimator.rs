@@ -14,6 +14,7 @@ use crate::forecast::conformal::{ConformalScores, MvNormal, PackedNormal, trunca
 use crate::forecast::prior::CohortPrior;
 use crate::forecast::sufficient_stats::SufficientStats;
 use crate::forecast::supplied::SuppliedForecast;
+use crate::numeric::kernels::Cholesky;
 use crate::observation::breaks::BreakStep;
 use crate::observation::jumps::Jump;
 use crate::observation::summary::SummaryStats;
@@ -37,12 +38,7 @@ pub enum FilterOp {
         jumps: Vec<Jump>,
     },
     /// A segment has ended.
-    Learn {
-        start: SegmentStart,
-        stage: usize,
-        summaries: Vec<SummaryStats>,
-        networks: NetworkLikelihoods,
-    },
+    Learn(SegmentStats),
     /// Some channels' steps across a break.
     Cross(Vec<(usize, BreakStep)>),
     Anchor {
@@ -56,6 +52,15 @@ pub enum FilterOp {
         place: usize,
         normal: Drift,
     },
+}
+
+/// What a segment has shown by one of its stages.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SegmentStats {
+    pub start: SegmentStart,
+    pub stage: usize,
+    pub summaries: Vec<SummaryStats>,
+    pub networks: NetworkLikelihoods,
 }
 
 /// Compares an episode's estimate with the forecast that was made before it.
@@ -120,8 +125,8 @@ impl Estimator {
                     filter.predict(members, boundary);
                 }
             }
-            FilterOp::Learn { start, stage, summaries, networks } => {
-                let measured = self.measure(setup, *start, *stage, summaries, networks, time, true);
+            FilterOp::Learn(segment) => {
+                let measured = self.measure(setup, segment, time, true);
                 // The statistics of a round's later segments are emitted with those of the next round.
                 if !std::mem::replace(&mut self.has_learned, true) {
                     let mut by_group: Vec<_> = self.filters.iter_mut().map(Filter::take_stats).collect();
@@ -147,17 +152,14 @@ impl Estimator {
         Vec::new()
     }
 
-    #[expect(clippy::too_many_arguments)]
     pub fn measure(
         &mut self,
         setup: &Setup,
-        start: SegmentStart,
-        stage: usize,
-        summaries: &[SummaryStats],
-        networks: &NetworkLikelihoods,
+        segment: &SegmentStats,
         time: ReadoutTime,
         last: bool,
     ) -> Vec<SegmentPosterior> {
+        let &SegmentStats { start, stage, ref summaries, ref networks } = segment;
         let crate::observation::ObservationModel { groups, norms, .. } = setup.observation();
         let measure = |(index, (filter, group)): (usize, (&mut Filter, &Group))| {
             let stage = &group.stages(start)[stage];
@@ -229,7 +231,7 @@ impl Estimator {
         let posteriors = self.posteriors(setup, ReadoutTime { age: self.began, ..time });
         for ((forecast, posterior), group) in self.forecast().iter().zip(posteriors).zip(&setup.observation().groups) {
             let truth = posterior.draw(self.seed ^ (self.round << 16) ^ group.columns[0] as u64);
-            joint += forecast.distance(&truth).0;
+            joint += forecast.squared_distance(&truth);
             for (place, &channel) in group.channels().iter().enumerate() {
                 channels[channel] = Some((truth[place] - forecast.mean[place]).abs() / forecast.std_dev(place));
             }
@@ -240,9 +242,9 @@ impl Estimator {
     pub fn score(&self, posteriors: &[MvNormal]) -> ForecastScore {
         let (mut squares, mut half_log_det, mut size) = (0.0, 0.0, 0.0);
         for (forecast, posterior) in self.forecast().iter().zip(posteriors) {
-            let (distance, volume) = forecast.distance(&posterior.mean);
-            squares += distance;
-            half_log_det += volume;
+            let root = Cholesky::new(forecast.padded());
+            squares += root.squared_distance((&posterior.mean - &forecast.mean).data.into());
+            half_log_det += root.half_log_det;
             size += forecast.mean.len() as f64;
         }
         let radius = self.radii.first().copied().unwrap_or(f64::INFINITY);

@@ -111,7 +111,7 @@ impl Journal {
             |other: &&JournalEntry| other.seconds == entry.seconds && matches!(other.op, FilterOp::Anchor { .. });
         at += entries[at..].iter().take_while(is_tied).count();
         // A segment that a reset fell into is of two calibrations, and evidence of neither.
-        let is_cut = |other: &JournalEntry| matches!(other.op, FilterOp::Learn { .. });
+        let is_cut = |other: &JournalEntry| matches!(other.op, FilterOp::Learn(_));
         if resets && !opens && entries.get(at).is_some_and(is_cut) {
             entries.remove(at);
         }

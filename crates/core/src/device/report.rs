@@ -62,7 +62,8 @@ pub struct PosteriorContext {
 }
 
 pub fn posterior(setup: &Setup, channel: usize, marginal: &Marginal, known: PosteriorContext) -> Posterior {
-    let (bias, gain) = setup.intervals(channel, marginal);
+    let bias = setup.bias(channel, marginal);
+    let gain = setup.gain(marginal);
     let p_drift = marginal.p_drift();
     let tolerance = setup.policies[channel].tolerance;
     let is_beyond = || marginal.beyond(setup.tuning(), tolerance) > 0.5;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, check_rules};
 use crate::estimate::particles;
 use crate::estimate::particles::settings::{AforlSettings, ParticleSettings};
 use crate::forecast::settings::FleetSettings;
@@ -181,18 +181,13 @@ pub fn check(settings: &DeviceSettings) -> Result<()> {
     Tuning::default().with(tuning)?;
     particles::settings::check(particles, aforl)?;
     fleet.check()?;
-    if anchors.within.is_some_and(|within| within < 0.0) {
-        return Err(Error::usage("the setting `anchors.within` must be zero or more."));
-    }
-    if alarms.silent_after.is_some_and(|seconds| !(seconds >= 0.0 && seconds.is_finite())) {
-        return Err(Error::usage("the setting `alarms.silent_after` must be a number of seconds, or 0 for never."));
-    }
-    if alarms.due_episodes > 10_000 {
-        return Err(Error::usage("the setting `alarms.due_episodes` must be at most 10000."));
-    }
-    if !(all.interval > 0.0 && all.interval < 1.0) {
-        return Err(Error::usage("the setting `correction.interval` must be between 0 and 1, such as 0.9."));
-    }
+    let is_duration = |seconds: f64| seconds >= 0.0 && seconds.is_finite();
+    check_rules(&[
+        (anchors.within.is_none_or(|within| within >= 0.0), "anchors.within", "zero or more"),
+        (alarms.silent_after.is_none_or(is_duration), "alarms.silent_after", "a number of seconds, or 0 for never"),
+        (alarms.due_episodes <= 10_000, "alarms.due_episodes", "at most 10000"),
+        (all.interval > 0.0 && all.interval < 1.0, "correction.interval", "between 0 and 1, such as 0.9"),
+    ])?;
     let sizes = |section: &str, ending: &str, sizes: [Option<f64>; 3]| {
         let mut named = ["tolerance", "max_step", "max_correction"].iter().zip(sizes);
         let Some((key, _)) = named.find(|(_, size)| size.is_some_and(|size| size <= 0.0)) else { return Ok(()) };

@@ -100,7 +100,6 @@ impl Setup {
         };
         let policies: Vec<Policy> = model.channels().iter().enumerate().map(policy).collect();
         let bounded = (0..policies.len()).filter(|&channel| policies[channel].max_correction.is_finite()).collect();
-        let cuts = model.roles().episode.is_none().then(|| model.episode_limits());
         let mut places = vec![None; observation.channels];
         for (index, group) in observation.groups.iter().enumerate() {
             group.channels().iter().enumerate().for_each(|(place, &channel)| places[channel] = Some((index, place)));
@@ -108,7 +107,7 @@ impl Setup {
         Self {
             model: model.clone().tuned(tuning),
             policies,
-            episode_limits: cuts,
+            episode_limits: model.roles().episode.is_none().then(|| model.episode_limits()),
             level: all.interval,
             covariance: false,
             bounded,
@@ -176,9 +175,8 @@ impl Setup {
         marginal.interval(self.level, |drift| drift.bias).map(|bias| bias * self.observation().norms.sigma[channel])
     }
 
-    /// The intervals of the bias and of the gain.
-    pub fn intervals(&self, channel: usize, marginal: &Marginal) -> (Interval, Interval) {
-        (self.bias(channel, marginal), marginal.interval(self.level, |drift| drift.log_gain).map(f64::exp))
+    pub fn gain(&self, marginal: &Marginal) -> Interval {
+        marginal.interval(self.level, |drift| drift.log_gain).map(f64::exp)
     }
 }
 

@@ -56,7 +56,7 @@ impl StoredDevice {
             }),
             summary: device.pending_summary.clone().or_else(|| (device.rows > 0).then(concluded)),
             applier: device.applier.clone(),
-            mixing: device.tracker.unmixer.as_ref().map(|unmixer| unmixer.stored()),
+            mixing: device.tracker.unmixer.as_ref().map(|unmixer| unmixer.found.clone()),
             alarms: device.alarm_monitor.open_alarms(&device.liveness),
             anchors: device.anchors.clone(),
             has_new_anchor: device.has_new_anchor,
@@ -93,7 +93,7 @@ impl StoredDevice {
             device.tracker.journaled.now.seconds = summary.seconds;
         }
         if let (Some(unmixer), Some(mixing)) = (&mut device.tracker.unmixer, self.mixing) {
-            unmixer.restore(mixing);
+            unmixer.found = mixing;
         }
         if let Some(episode) = self.episode {
             // The episode goes on from the summary alone, and its report will count all its rows.

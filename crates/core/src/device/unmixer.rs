@@ -43,10 +43,7 @@ impl UnmixingRow {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Unmixer {
-    /// The matrix in sigmas, and its parts; `None` while nothing is mixed.
-    current: Option<(Matrix, Vec<MixingTerm>)>,
-    /// For each channel that is mixed.
-    pub mixes: Vec<(usize, UnmixingRow)>,
+    pub found: StoredUnmixer,
     recent: RecentRows,
     /// The scatter of this episode's rows, and the pooled one of earlier episodes that had the current matrix.
     own: RowScatter,
@@ -57,9 +54,11 @@ pub struct Unmixer {
 }
 
 /// What an [`Unmixer`] has found, without its running sums.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct StoredUnmixer {
+    /// The matrix in sigmas, and its parts; `None` while nothing is mixed.
     current: Option<(Matrix, Vec<MixingTerm>)>,
+    /// For each channel that is mixed.
     mixes: Vec<(usize, UnmixingRow)>,
 }
 
@@ -67,8 +66,7 @@ impl Unmixer {
     pub fn new(coupling: &Coupling) -> Self {
         let none = || RowScatter::new(if coupling.parts.is_empty() { 0 } else { coupling.columns.len() });
         Self {
-            current: None,
-            mixes: Vec::new(),
+            found: StoredUnmixer::default(),
             recent: RecentRows::default(),
             own: none(),
             pooled: none(),
@@ -77,22 +75,13 @@ impl Unmixer {
         }
     }
 
-    pub fn stored(&self) -> StoredUnmixer {
-        StoredUnmixer { current: self.current.clone(), mixes: self.mixes.clone() }
-    }
-
-    pub fn restore(&mut self, mixing: StoredUnmixer) {
-        self.current = mixing.current;
-        self.mixes = mixing.mixes;
-    }
-
     pub fn mix(&self, channel: usize) -> Option<&UnmixingRow> {
-        self.mixes.iter().find(|(mixed, _)| *mixed == channel).map(|(_, mix)| mix)
+        self.found.mixes.iter().find(|(mixed, _)| *mixed == channel).map(|(_, mix)| mix)
     }
 
     /// `observed = this × unmixed`, in sigmas, over the coupling's channels.
     pub fn mixing(&self) -> Option<Matrix> {
-        self.current.as_ref()?.0.clone().try_inverse()
+        self.found.current.as_ref()?.0.clone().try_inverse()
     }
 
     /// The next row does not follow on from the last.
@@ -111,7 +100,7 @@ impl Unmixer {
         for (place, rows) in self.saturated.iter_mut().enumerate() {
             *rows = if coupling.saturation(place, row).is_some() { rows.saturating_add(1) } else { 0 };
         }
-        self.unconfirmed += usize::from(self.current.is_some());
+        self.unconfirmed += usize::from(self.found.current.is_some());
         if coupling.bars.last().is_some_and(|longest| self.unconfirmed > PATIENCE * longest.rows) {
             *self = Self::new(coupling);
             return true;
@@ -123,7 +112,7 @@ impl Unmixer {
             let columns = coupling.columns.iter().zip(&self.saturated);
             for (&column, _) in columns.filter(|(_, rows)| (1..LONGEST_SATURATION).contains(*rows)) {
                 // The distribution is of unmixed rows, so it cannot say what a mixed one would have read.
-                row[column] = if self.current.is_none() { filled[column] } else { f64::NAN };
+                row[column] = if self.found.current.is_none() { filled[column] } else { f64::NAN };
             }
         }
         let rows = self.recent.push(&coupling.scaled(row), &coupling.step_limit);
@@ -143,10 +132,7 @@ impl Unmixer {
     fn refit(&mut self, coupling: &Coupling, threshold: AcceptanceThreshold) -> bool {
         let problem = UnmixingProblem::new(coupling, &self.own);
         let fresh = problem.select(threshold.gain);
-        let kept = self.current.as_ref().map(|(matrix, parts)| {
-            let (matrix, cost) = problem.rescaled(matrix);
-            Unmixing { matrix, parts: parts.clone(), cost }
-        });
+        let kept = self.found.current.as_ref().map(|(matrix, parts)| problem.rescaled(matrix, parts));
         let restores = |unmixing: &Unmixing| problem.misfit(unmixing) < threshold.misfit;
         let is_better = match (&kept, fresh.parts.is_empty()) {
             (Some(kept), true) => fresh.cost < kept.cost,
@@ -168,7 +154,7 @@ impl Unmixer {
     fn pool(&mut self) {
         let columns = self.own.mean.len() / crate::observation::coupling::ROWS;
         let own = std::mem::replace(&mut self.own, RowScatter::new(columns));
-        if self.current.is_some() {
+        if self.found.current.is_some() {
             self.pooled.pool(KEPT, &own);
         }
     }
@@ -178,7 +164,7 @@ impl Unmixer {
         self.interrupt();
         self.pool();
         let threshold = coupling.bars.iter().rfind(|threshold| self.pooled.count >= threshold.rows as f64);
-        if let Some(((matrix, parts), threshold)) = self.current.clone().zip(threshold) {
+        if let Some(((matrix, parts), threshold)) = self.found.current.clone().zip(threshold) {
             let problem = UnmixingProblem::new(coupling, &self.pooled);
             let refined = problem.fit(&parts, &matrix);
             if problem.misfit(&refined) < threshold.misfit {
@@ -190,7 +176,7 @@ impl Unmixer {
     /// A row that mixes nothing keeps only its sign, since its gain is found as usual. The others keep the
     /// lengths that they had `before`, so that the gains found for them stay true.
     fn adopt(&mut self, coupling: &Coupling, Unmixing { mut matrix, parts, .. }: Unmixing, before: Option<&Matrix>) {
-        self.mixes.clear();
+        self.found.mixes.clear();
         for (place, mut row) in matrix.row_iter_mut().enumerate() {
             let is_alone = row.iter().filter(|&&entry| entry != 0.0).count() == 1;
             let length = if is_alone { 1.0 } else { before.map_or(row.norm(), |before| before.row(place).norm()) };
@@ -204,13 +190,13 @@ impl Unmixer {
                 - in_units.iter().zip(&coupling.mean).map(|(weight, mean)| weight * mean).sum::<f64>();
             let weights =
                 coupling.columns.iter().copied().zip(in_units.iter().copied()).filter(|(_, weight)| *weight != 0.0);
-            self.mixes.push((coupling.columns[place], UnmixingRow { weights: weights.collect(), constant }));
+            self.found.mixes.push((coupling.columns[place], UnmixingRow { weights: weights.collect(), constant }));
         }
-        self.current = (!self.mixes.is_empty()).then_some((matrix, parts));
+        self.found.current = (!self.found.mixes.is_empty()).then_some((matrix, parts));
     }
 
     pub fn unmix(&self, row: &mut [f64]) {
-        let unmixed: Vec<f64> = self.mixes.iter().map(|(_, mix)| mix.of(row) + mix.constant).collect();
-        self.mixes.iter().zip(unmixed).for_each(|((channel, _), value)| row[*channel] = value);
+        let unmixed: Vec<f64> = self.found.mixes.iter().map(|(_, mix)| mix.of(row) + mix.constant).collect();
+        self.found.mixes.iter().zip(unmixed).for_each(|((channel, _), value)| row[*channel] = value);
     }
 }

@@ -5,6 +5,7 @@ use nalgebra::{Matrix3, Vector3};
 use serde::{Deserialize, Serialize};
 
 use super::anchoring::{AGREES, AnchorObservation};
+use super::marginal::Slope;
 use super::readout::AnchorPrior;
 use crate::calibration::{Drift, JUMP_SIZE};
 use crate::numeric::{log_normal, softmax};
@@ -66,7 +67,7 @@ impl AnchorFilter {
         AnchorPrior {
             mean: off.then(|| now.drift()),
             std_dev: known.zip(unseen, f64::hypot),
-            rate: [now.mean[2], now.covariance[(2, 2)].sqrt()],
+            slope: Slope { mean: now.mean[2], std_dev: now.covariance[(2, 2)].sqrt() },
             is_fact: true,
         }
     }

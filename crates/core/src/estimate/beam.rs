@@ -120,10 +120,10 @@ mod tests {
     fn each_size_of_step_is_added_to_the_one_state_even_after_saving() {
         let drifts = entries(2, BIAS);
         let step = Matrix::identity(4, 4) + Matrix::repeat(4, 4, 0.25);
-        let mut wanders = Hypothesis { weight: 0.4, transition: Transition::Step, ..Hypothesis::healthy(2) };
-        wanders.state.augment(drifts.clone());
-        wanders.state.mean[drifts[1]] = 0.5;
-        let beam = Beam::new(&[Hypothesis { weight: 0.6, ..Hypothesis::healthy(2) }, wanders]);
+        let mut stepping = Hypothesis { weight: 0.4, transition: Transition::Step, ..Hypothesis::healthy(2) };
+        stepping.state.augment(drifts.clone());
+        stepping.state.mean[drifts[1]] = 0.5;
+        let beam = Beam::new(&[Hypothesis { weight: 0.6, ..Hypothesis::healthy(2) }, stepping]);
         let saved = postcard::to_stdvec(&beam.with_step(PackedCovariance::new(&step))).unwrap();
         let hypotheses = postcard::from_bytes::<Beam>(&saved).unwrap().hypotheses();
         assert!(hypotheses.len() == 3 && hypotheses[0].state.free.is_empty());

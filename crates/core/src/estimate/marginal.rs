@@ -32,8 +32,21 @@ pub struct MarginalComponent {
     pub significance: f64,
     pub mean: Drift,
     pub std_dev: Drift,
-    /// The bias's slope per episode, and the standard deviation of that.
-    pub rate: [f64; 2],
+    pub slope: Slope,
+}
+
+/// A Gaussian over the change of a bias per episode.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Slope {
+    pub mean: f64,
+    pub std_dev: f64,
+}
+
+/// A Gaussian over a drift, with the bias and the log gain independent.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct DiagonalGaussian {
+    pub mean: Drift,
+    pub variance: Drift,
 }
 
 /// One Gaussian of a mixture over a bias or a log gain.
@@ -100,9 +113,9 @@ impl Marginal {
     /// The same after this many episodes more of its ramp. The error at a true value x is `bias + (gain − 1) x`.
     pub fn beyond_after(&self, tuning: &Tuning, tolerance: f64, episodes: f64) -> f64 {
         let of = |part: &MarginalComponent, truth: f64| {
-            let mean = part.mean.observed(truth) - truth + episodes * part.rate[0];
+            let mean = part.mean.observed(truth) - truth + episodes * part.slope.mean;
             let by_gain = part.mean.log_gain.exp() * part.std_dev.log_gain * truth;
-            let variance = part.std_dev.bias.powi(2) + by_gain.powi(2) + (episodes * part.rate[1]).powi(2);
+            let variance = part.std_dev.bias.powi(2) + by_gain.powi(2) + (episodes * part.slope.std_dev).powi(2);
             part.weight * part.significance * tails(mean, variance.sqrt(), tolerance)
         };
         let at = |truth: f64| self.parts.iter().map(|part| of(part, truth)).sum::<f64>();
@@ -177,7 +190,7 @@ mod tests {
 
     fn off(weight: f64, significance: f64, mean: Drift) -> Marginal {
         let std_dev = Drift { bias: 0.1, log_gain: 0.01 };
-        let parts = vec![MarginalComponent { weight, significance, mean, std_dev, rate: [0.0; 2] }];
+        let parts = vec![MarginalComponent { weight, significance, mean, std_dev, slope: Slope::default() }];
         Marginal { parts, unseen: Drift { bias: 0.2, log_gain: 0.01 }, hidden_share: 0.5, ..Marginal::ignorant() }
     }
 
@@ -189,7 +202,7 @@ mod tests {
     }
 
     #[test]
-    fn the_mean_the_deviation_and_the_interval_are_of_one_mixture() {
+    fn the_mean_the_std_dev_and_the_interval_are_of_one_mixture() {
         let marginal = off(0.9, 0.3, Drift { bias: 2.0, log_gain: 0.0 });
         // 27% at 2 ± 0.1; 63% at 0 with a variance of 0.2² + 2²/2; and 10% at 0 ± 0.2.
         let by_hand = [(0.27, 2.0, 0.1), (0.63, 0.0, 2.04f64.sqrt()), (0.1, 0.0, 0.2)];

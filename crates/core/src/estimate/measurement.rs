@@ -43,7 +43,7 @@ struct CandidateModel<'a> {
 }
 
 impl<'a> Measurement<'a> {
-    /// `seen` is how many episodes' worth of rows each channel's memories rest on.
+    /// `episodes` is how many episodes' worth of rows each channel's memories rest on.
     pub fn new(
         group: &'a Group,
         stage: &'a Stage,
@@ -136,8 +136,8 @@ impl Likelihood for Measurement<'_> {
     }
 
     fn model(&self, candidate: usize) -> &ResidualModel {
-        let CandidateModel { trained, widened: flawed, .. } = &self.candidates[candidate];
-        if self.degraded.is_empty() { trained } else { flawed.get_or_init(|| trained.allowing_for(&self.degraded)) }
+        let CandidateModel { trained, widened, .. } = &self.candidates[candidate];
+        if self.degraded.is_empty() { trained } else { widened.get_or_init(|| trained.allowing_for(&self.degraded)) }
     }
 
     fn log_prior(&self, candidate: usize) -> f64 {

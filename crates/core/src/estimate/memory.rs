@@ -20,7 +20,7 @@ pub struct MemoryUpdate<'a> {
 }
 
 impl<'a> MemoryUpdate<'a> {
-    /// `so_far` is how many episodes' worth of rows each channel's memories rest on.
+    /// `episodes` is how many episodes' worth of rows each channel's memories rest on.
     pub fn new(measurement: &'a Measurement<'a>, episodes: &[f64]) -> Self {
         let rates = |(episodes, observed): (&f64, &ObservedStats)| {
             let counts = observed.stats.present && !measurement.stage.is_window();

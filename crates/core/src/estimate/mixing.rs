@@ -69,7 +69,7 @@ impl<'a> UnmixingProblem<'a> {
     }
 
     /// Newton's method with Levenberg's damping. `free` has a column for each direction in which the entries may move.
-    fn descend(&self, mut matrix: Matrix, free: &Matrix) -> (Matrix, f64) {
+    fn descend(&self, mut matrix: Matrix, free: &Matrix, parts: &[MixingTerm]) -> Unmixing {
         let size = matrix.nrows();
         let mut cost = self.cost(&matrix);
         let mut damping = 0.1;
@@ -95,19 +95,21 @@ impl<'a> UnmixingProblem<'a> {
             // A long step could cross a singular matrix, and so reverse a channel that is not reversible.
             let next = next.filter(|next| (next * &inverse).symmetric_part().cholesky().is_some());
             match next.map(|next| (self.cost(&next), next)).filter(|(lower, _)| *lower <= cost) {
-                Some((lower, next)) if cost - lower < SETTLED => return (next, lower),
+                Some((lower, next)) if cost - lower < SETTLED => {
+                    return Unmixing { matrix: next, parts: parts.to_vec(), cost: lower };
+                }
                 Some((lower, next)) => (matrix, cost, damping) = (next, lower, 0.3 * damping),
                 None => damping = 5.0 * damping + 0.01,
             }
         }
-        (matrix, cost)
+        Unmixing { matrix, parts: parts.to_vec(), cost }
     }
 
     /// The best that scaling each of this matrix's rows can do.
-    pub fn rescaled(&self, matrix: &Matrix) -> (Matrix, f64) {
+    pub fn rescaled(&self, matrix: &Matrix, parts: &[MixingTerm]) -> Unmixing {
         let size = matrix.nrows();
         let free = Matrix::from_fn(size * size, size, |at, row| matrix[at] * f64::from(at % size == row));
-        self.descend(matrix.clone(), &free)
+        self.descend(matrix.clone(), &free, parts)
     }
 
     /// The best matrix that has these parts, from this start.
@@ -122,12 +124,9 @@ impl<'a> UnmixingProblem<'a> {
             parts.iter().find_map(|part| if let MixingTerm::CrossTalk { rank } = part { Some(*rank) } else { None });
         let open: Vec<usize> = (0..size * size).filter(|&at| rank.is_some() || in_block(at)).collect();
         let free = Matrix::from_fn(size * size, open.len(), |at, way| f64::from(at == open[way]));
-        let (matrix, cost) = self.descend(start.clone(), &free);
-        let (matrix, cost) = match rank {
-            Some(rank) => self.rescaled(&with_low_rank(&matrix, rank, in_block)),
-            None => (matrix, cost),
-        };
-        Unmixing { matrix, parts: parts.to_vec(), cost }
+        let fitted = self.descend(start.clone(), &free, parts);
+        let Some(rank) = rank else { return fitted };
+        self.rescaled(&with_low_rank(&fitted.matrix, rank, in_block), parts)
     }
 
     /// The best of the fits that have one part more than `so_far`.

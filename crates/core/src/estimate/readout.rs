@@ -1,7 +1,7 @@
 //! Turns the hypotheses into each channel's [`Marginal`], with the discrepancy's variance added.
 
 use super::hypothesis::{BIAS, BIAS_RATE, ChannelFault, Hypothesis, LOG_GAIN, drift_in, entry};
-use super::marginal::{Marginal, MarginalComponent};
+use super::marginal::{DiagonalGaussian, Marginal, MarginalComponent, Slope};
 use super::significance::significance;
 use crate::calibration::{Drift, FRESH_SIZE};
 use crate::forecast::Regime;
@@ -19,8 +19,7 @@ pub struct AnchorPrior {
     /// `None` if the sensor is right.
     pub mean: Option<Drift>,
     pub std_dev: Drift,
-    /// The bias's slope per episode, and the standard deviation of that.
-    pub rate: [f64; 2],
+    pub slope: Slope,
     /// Whether it comes from an anchor or a supplied forecast, and not from a jump in the rows.
     pub is_fact: bool,
 }
@@ -45,21 +44,21 @@ pub fn healthy(group: &Group, channel: usize, extra_variance: f64, anchor: Optio
 }
 
 impl Marginal {
-    /// Adds a hypothesis. `told` is its mean and variance, or `None` if it has the channel healthy. The share of its
-    /// weight that is not significant goes to the anchor prior.
+    /// Adds a hypothesis, whose `drift` is `None` if it has the channel healthy. The share of its weight that is not
+    /// significant goes to the anchor prior.
     pub fn add(
         &mut self,
         weight: f64,
         significance: f64,
-        told: Option<(Drift, Drift)>,
-        rate: [f64; 2],
+        drift: Option<DiagonalGaussian>,
+        slope: Slope,
         anchor: Option<AnchorPrior>,
     ) {
-        let part = told.map(|(mean, variance)| {
+        let part = drift.map(|DiagonalGaussian { mean, variance }| {
             let std_dev = (variance * self.scale + self.discrepancy).map(f64::sqrt);
-            MarginalComponent { weight, significance, mean, std_dev, rate }
+            MarginalComponent { weight, significance, mean, std_dev, slope }
         });
-        let Some(AnchorPrior { mean: Some(mean), mut std_dev, rate, .. }) = anchor else {
+        let Some(AnchorPrior { mean: Some(mean), mut std_dev, slope, .. }) = anchor else {
             return self.parts.extend(part);
         };
         if let Some(part) = part {
@@ -68,7 +67,7 @@ impl Marginal {
             std_dev = std_dev.zip(part.std_dev.zip(part.mean - mean, f64::hypot), f64::min);
         }
         let weight = weight * (1.0 - significance);
-        self.parts.push(MarginalComponent { weight, significance: 1.0, mean, std_dev, rate });
+        self.parts.push(MarginalComponent { weight, significance: 1.0, mean, std_dev, slope });
     }
 }
 
@@ -128,9 +127,10 @@ impl Readout<'_> {
                 bias: of(BIAS) + discrepancy.bias,
                 log_gain: of(LOG_GAIN) + discrepancy.log_gain * f64::from(self.group.free_gain[channel]),
             };
-            let told = hypothesis.holds_off(channel).then(|| (drift_in(mean, channel), variance));
-            let rate = [mean[entry(channel, BIAS_RATE)], of(BIAS_RATE).sqrt()];
-            marginals[channel].add(weight, significance, told, rate, self.anchor_priors[channel]);
+            let drift =
+                hypothesis.holds_off(channel).then(|| DiagonalGaussian { mean: drift_in(mean, channel), variance });
+            let slope = Slope { mean: mean[entry(channel, BIAS_RATE)], std_dev: of(BIAS_RATE).sqrt() };
+            marginals[channel].add(weight, significance, drift, slope, self.anchor_priors[channel]);
         }
     }
 

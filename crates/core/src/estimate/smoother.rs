@@ -3,16 +3,10 @@
 //! `P_before += G² (P_smoothed − P_now)`.
 
 use super::hypothesis::{BIAS, ChannelFault, Hypothesis, LAST_BIAS, LOG_GAIN, entry, pair_in};
+use super::marginal::DiagonalGaussian;
 use super::readout::{REPORTED, Readout};
 use crate::calibration::Drift;
 use crate::numeric::log_normal;
-
-/// A Gaussian over a drift, with the bias and the log gain independent.
-#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
-pub struct DiagonalGaussian {
-    pub mean: Drift,
-    pub variance: Drift,
-}
 
 /// One hypothesis's joint distribution of a channel's drift now and a segment before. `None` is exactly healthy.
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]

@@ -257,10 +257,9 @@ fn intervals_are_calibrated_on_data_drawn_from_the_model() {
 fn a_mixture_has_the_interval_and_the_moments_of_its_samples() {
     let mut random = ChaCha8Rng::seed_from_u64(3);
     let drift = |bias: f64| Drift { bias, log_gain: 0.0 };
-    let parts = vec![
-        MarginalComponent { weight: 0.5, significance: 1.0, mean: drift(2.0), std_dev: drift(0.3), rate: [0.0; 2] },
-        MarginalComponent { weight: 0.2, significance: 1.0, mean: drift(-1.0), std_dev: drift(1.0), rate: [0.0; 2] },
-    ];
+    let slope = Default::default();
+    let component = |weight, mean, std_dev| MarginalComponent { weight, significance: 1.0, mean, std_dev, slope };
+    let parts = vec![component(0.5, drift(2.0), drift(0.3)), component(0.2, drift(-1.0), drift(1.0))];
     let marginal = Marginal { parts, unseen: drift(0.05), ..Marginal::ignorant() };
     let draw = |_| match random.random_range(0..10) {
         0..5 => 2.0 + 0.3 * normal(&mut random),

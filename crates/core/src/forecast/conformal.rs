@@ -62,10 +62,9 @@ impl MvNormal {
         (self.covariance[(entry, entry)].max(0.0) + FINEST * FINEST).sqrt()
     }
 
-    /// The squared Mahalanobis distance of a point, and half the log determinant.
-    pub fn distance(&self, point: &Vector) -> (f64, f64) {
-        let root = Cholesky::new(self.padded());
-        (root.squared_distance((point - &self.mean).data.into()), root.half_log_det)
+    /// The squared Mahalanobis distance of a point.
+    pub fn squared_distance(&self, point: &Vector) -> f64 {
+        Cholesky::new(self.padded()).squared_distance((point - &self.mean).data.into())
     }
 
     /// One draw, which is scored in place of the unknown truth. Scoring the posterior mean would shrink the sets

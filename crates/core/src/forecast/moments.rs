@@ -10,14 +10,8 @@ use crate::packed::symmetric;
 ///
 /// Expectations hold the posterior's uncertainty as well as its mean. A fit to the means alone
 /// would confirm itself, since they were pulled toward the last forecast.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct VarMoments(pub Matrix);
-
-impl Default for VarMoments {
-    fn default() -> Self {
-        Self(Matrix::zeros(0, 0))
-    }
-}
 
 impl VarMoments {
     pub fn size(channels: usize, order: usize) -> usize {

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
+use crate::error::{Result, check_rules};
 
 /// The form of the autoregressive forecast, for devices whose sensors all move from episode to episode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -66,15 +66,11 @@ impl Default for FleetSettings {
 
 impl FleetSettings {
     pub fn check(&self) -> Result<()> {
-        let rules = [
-            ((10..=100_000).contains(&self.window), "window", "from 10 to 100000"),
-            ((1..=4).contains(&self.order), "order", "from 1 to 4"),
-            ((1..=24).contains(&self.factors), "factors", "from 1 to 24"),
-            (self.coverage > 0.0 && self.coverage < 1.0, "coverage", "between 0 and 1, such as 0.9"),
-        ];
-        match rules.into_iter().find(|(holds, ..)| !holds) {
-            Some((_, key, rule)) => Err(Error::usage(format!("the setting `fleet.{key}` must be {rule}."))),
-            None => Ok(()),
-        }
+        check_rules(&[
+            ((10..=100_000).contains(&self.window), "fleet.window", "from 10 to 100000"),
+            ((1..=4).contains(&self.order), "fleet.order", "from 1 to 4"),
+            ((1..=24).contains(&self.factors), "fleet.factors", "from 1 to 24"),
+            (self.coverage > 0.0 && self.coverage < 1.0, "fleet.coverage", "between 0 and 1, such as 0.9"),
+        ])
     }
 }

@@ -15,7 +15,7 @@ pub const ONE: f64 = (1u64 << 24) as f64;
 const LARGEST: f64 = 500.0;
 /// This many neighbouring bins of scores are one sum. A sum for each would make thousands of changes in an
 /// epoch, and one for all would make every change long. Models and checkpoints store these sums.
-pub const BINS_OF_A_SLOT: u16 = 32;
+pub const BINS_PER_SUM: u16 = 32;
 
 pub type FixedPointSums<Value> = BTreeMap<SumKind, Vec<Value>>;
 
@@ -84,9 +84,9 @@ impl SufficientStats {
     pub fn add_to(&self, sums: &mut FixedPointSums<i64>, sign: i64) {
         self.sums.iter().for_each(|(kind, values)| add_times(sums, *kind, values, sign));
         for &(set, bin) in &self.scores {
-            let kind = SumKind::Scores { set, first_bin: bin - bin % BINS_OF_A_SLOT };
-            let counts = sums.entry(kind).or_insert_with(|| vec![0; BINS_OF_A_SLOT.into()]);
-            counts[usize::from(bin % BINS_OF_A_SLOT)] += sign * fixed(1.0);
+            let kind = SumKind::Scores { set, first_bin: bin - bin % BINS_PER_SUM };
+            let counts = sums.entry(kind).or_insert_with(|| vec![0; BINS_PER_SUM.into()]);
+            counts[usize::from(bin % BINS_PER_SUM)] += sign * fixed(1.0);
         }
     }
 }

@@ -23,7 +23,7 @@ impl CohortChanges {
 
     pub fn into_list(self) -> Vec<SumChange> {
         let of = |(cohort, sums): (Cohort, FixedPointSums<i64>)| {
-            sums.into_iter().map(move |(slot, values)| ((cohort.clone(), slot), values))
+            sums.into_iter().map(move |(kind, values)| ((cohort.clone(), kind), values))
         };
         self.0.into_iter().flat_map(of).collect()
     }

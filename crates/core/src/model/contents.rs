@@ -80,27 +80,9 @@ impl ChannelCard {
 }
 
 impl ModelContents {
-    /// A model of plain logs, with no warm start.
-    pub fn new(roles: &Roles, cuts: EpisodeLimits, cards: Vec<ChannelCard>, observation: ObservationModel) -> Self {
-        Self {
-            roles: roles.clone(),
-            time_kind: TimeKind::default(),
-            reading: String::new(),
-            special_values: SpecialValues::default(),
-            cuts,
-            cards,
-            observation,
-            warm_start: WarmStart::default(),
-            baseline: None,
-            tuning: Tuning::default(),
-            reporting: ReportingStats::default(),
-            units: BTreeMap::new(),
-        }
-    }
-
     /// Encodes the fields that the estimator's state depends on, to compare two models. A new such field belongs here.
     pub(super) fn trained_bytes(&self) -> Option<Vec<u8>> {
-        let Self { roles, time_kind, special_values: quirks, cuts, cards, observation, baseline, tuning, .. } = self;
-        postcard::to_stdvec(&(roles, time_kind, quirks, cuts, cards, observation, baseline, tuning)).ok()
+        let Self { roles, time_kind, special_values, cuts, cards, observation, baseline, tuning, .. } = self;
+        postcard::to_stdvec(&(roles, time_kind, special_values, cuts, cards, observation, baseline, tuning)).ok()
     }
 }

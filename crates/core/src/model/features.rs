@@ -23,7 +23,7 @@ pub fn compiled() -> FeatureConstants {
         ("coupling_rows", whole(&[coupling::ROWS])),
         ("network_window", vec![window::MOST_REPEATS, window::WIDEST, window::HUBER, window::KNOTS as f64]),
         ("transition_rates", whole(&[transitions::RATES])),
-        ("score_bins", vec![conformal::BIN, conformal::SMALLEST_SCORE, sufficient_stats::BINS_OF_A_SLOT.into()]),
+        ("score_bins", vec![conformal::BIN, conformal::SMALLEST_SCORE, sufficient_stats::BINS_PER_SUM.into()]),
     ];
     all.into_iter().map(|(name, values)| (name.to_owned(), values)).collect()
 }

@@ -106,10 +106,10 @@ struct BlockSize {
 }
 
 impl BlockMeans {
-    pub fn restart(&mut self, columns: usize, sizes: usize) {
+    pub fn new(columns: usize, sizes: usize) -> Self {
         let sum = vec![0.0; columns].into();
         let means = vec![0.0; DELAY * columns].into();
-        self.sizes = vec![BlockSize { sum, filled: 0, means, finished: 0 }; sizes];
+        Self { sizes: vec![BlockSize { sum, filled: 0, means, finished: 0 }; sizes] }
     }
 
     /// Returns how many sizes, from the smallest up, finished a block with this row.

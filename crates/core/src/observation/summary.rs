@@ -87,8 +87,8 @@ fn split(mut rest: &mut [f64], columns: usize) -> ([&mut [f64]; SUMS - LAGS], &m
 }
 
 impl Summary {
-    pub fn restart(&mut self, columns: usize) {
-        *self = Self { length: 0.0, rows: 0, awaited: (0..columns).collect(), sums: vec![0.0; SUMS * columns].into() };
+    pub fn new(columns: usize) -> Self {
+        Self { length: 0.0, rows: 0, awaited: (0..columns).collect(), sums: vec![0.0; SUMS * columns].into() }
     }
 
     #[inline(always)]

@@ -13,7 +13,6 @@ use serde::Serialize;
 use serde_json::Value;
 
 use input::{InputFacts, Question};
-use undrift_connectors::kafka;
 use undrift_core::device::setup::Setup;
 use undrift_core::error::Result;
 use undrift_core::model::Model;

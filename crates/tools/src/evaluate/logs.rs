@@ -85,8 +85,8 @@ fn budget(columns: &Columns) -> usize {
 impl LogSampler {
     fn add(&mut self, batch: &RecordBatch, columns: &Columns, special: &SpecialValues) -> Result<()> {
         let observations = Observations::new(batch, columns)?;
-        let mut shown = vec![0.0; columns.values.len()];
-        let mut room = Vec::new();
+        let mut prepared = vec![0.0; columns.values.len()];
+        let mut scratch = Vec::new();
         let ids = columns.roles.episode.as_ref().map(|_| EpisodeIds::new(batch.column(EPISODE))).transpose()?;
         let names = batch.column(DEVICE).as_string::<i32>();
         let to_seconds = columns.clock.to_seconds();
@@ -111,10 +111,10 @@ impl LogSampler {
                 log.starts.push(log.stamps.len());
             }
             log.stamps.push(stamp);
-            observations.copy_rows(row..row + 1, special, &mut shown);
-            self.domains.screen(&mut shown);
-            log.values.extend_from_slice(observations.without_held(row, columns, &shown, &mut room));
-            log.learn.push(observations.learns(row) && !special.is_off(&shown));
+            observations.copy_rows(row..row + 1, special, &mut prepared);
+            self.domains.screen(&mut prepared);
+            log.values.extend_from_slice(observations.without_held(row, columns, &prepared, &mut scratch));
+            log.learn.push(observations.learns(row) && !special.is_off(&prepared));
             self.cost += 1 + EPISODE_ROWS * usize::from(begins);
             while self.cost > budget && self.kept.len() > FEWEST_DEVICES {
                 let Some((rank, dropped)) = self.kept.pop_last() else { break };

@@ -58,7 +58,7 @@ impl FaultSchedule {
         let own = &mut self.drifts[self.channel];
         match fault {
             SimulatedFault::Jump if (episode, row) >= self.onset => *own = self.size,
-            SimulatedFault::Ageing => *own = Drift { bias: age * self.size.bias, log_gain: age * self.size.log_gain },
+            SimulatedFault::Ageing => *own = self.size * age,
             SimulatedFault::Repaired => *own = if age <= 0.6 { self.size } else { Drift::NONE },
             SimulatedFault::AllAutoregressive if row == 0 => {
                 for drift in &mut self.drifts {

@@ -3,13 +3,12 @@
 //! 1. [`roles`] gives each column its role.
 //! 2. `reference` reads a bounded [`sample`] of the logs, or of their `calibrated` periods.
 //! 3. [`detection`] and `off` find sentinels, counters, angles and times at rest, which become `special_values`.
-//! 4. `outliers` removes impossible values, and the sample is cut into episodes and fitted.
+//! 4. The sample is cleared of impossible values, cut into episodes and fitted.
 //! 5. `reporting` measures how the columns report, the model is saved, and [`report`] describes it.
 
 mod calibrated;
 pub mod detection;
 mod off;
-mod outliers;
 mod reference;
 pub mod report;
 mod reporting;
@@ -49,15 +48,14 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     undrift_core::model::file::check_replaceable(path)?;
     let asked = &pipeline.input;
     let mut pipeline = Pipeline { input: files.settings.clone(), ..pipeline.clone() };
-    let (reference, special, spotted) = Reference::read(&files, &pipeline, &io)?;
-    let Reference { columns, mut sample, counts, calibrated } = reference;
-    let roles = columns.roles.clone();
+    let (mut reference, special, findings) = Reference::read(&files, &pipeline, &io)?;
+    let roles = reference.columns.roles.clone();
     for name in special.angles.iter().filter_map(|angle| roles.channels.get(angle.column)) {
         pipeline.channels.entry(name.clone()).or_default().offset_only = true;
     }
     let pipeline = &pipeline;
     if let Some(column) = roles.peers()
-        && sample.lacks(roles.peer_columns().len())
+        && reference.sample.lacks(roles.peer_columns().len())
     {
         return Err(Error::failure(format!(
             "no device has two others with the same `{column}` at the same time, so there are no peers to learn from. Check that column, raise input.peers_within, or leave out --peers."
@@ -65,9 +63,11 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     }
 
     progress.begin("Learning", None);
-    for (name, removed) in roles.values().zip(sample.remove_outliers()).filter(|(_, removed)| *removed > 0) {
+    let removed = (0..reference.sample.moments.len()).map(|column| reference.sample.remove_outliers(column));
+    for (name, removed) in roles.values().zip(removed).filter(|(_, removed)| *removed > 0) {
         progress.note(&format!("`{name}` has {removed} values far beyond all its others. They were left out; if they mean \"missing\", set input.columns.{name}.min and max."));
     }
+    let Reference { sample, columns, .. } = &reference;
     check_sizes(&sample.moments, &roles)?;
     let limits = pipeline.episodes.or(sample.propose_limits(roles.episode.is_some()));
     let episodes = sample.episodes(roles.episode.is_none().then_some(limits));
@@ -76,16 +76,14 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     let episodes = coupling::with_values(&episodes, &filled);
     let fit_model = || Ok(fit(&episodes, &sample.moments, &roles, limits, coupling, &fit_settings(pipeline)));
     let (mut contents, cleaned, choices) = pipeline.run.in_parallel(fit_model)?;
-    contents.reporting = reporting::measure(&sample, &roles, &pipeline.input);
+    contents.reporting = reporting::measure(sample, &roles, &pipeline.input);
     contents.time_kind = columns.clock.kind();
     contents.reading = pipeline.input.remembered(asked);
     contents.special_values = special;
     contents.units = roles.values().filter_map(|name| Some((name.clone(), files.units.get(name)?.clone()))).collect();
     let model = Model::save(contents, path)?;
     progress.end();
-    let report = TrainReport::new(&model, path, &sample, &cleaned.moments, episodes.len(), &counts);
-    let report = TrainReport { beliefs: choices, spotted, ..report };
-    report.with_provenance(&cleaned.suspects, &sample, &columns, calibrated.as_ref())
+    TrainReport::new(&model, path, &reference, &cleaned, episodes.len(), choices, findings)
 }
 
 pub(crate) fn fit_settings(pipeline: &Pipeline) -> FitSettings<'_> {

@@ -8,20 +8,18 @@ use serde_json::Value;
 
 use super::calibrated::CalibratedPeriods;
 use super::detection::Finding;
-use super::sample::ReferenceSample;
+use super::reference::Reference;
 use undrift_core::calibration::Drift;
 use undrift_core::decision::risk::is_vouched_for;
 use undrift_core::error::Result;
 use undrift_core::model::Model;
 use undrift_core::model::contents::ChannelCard;
 use undrift_core::model::domains::{Domain, Domains};
-use undrift_core::numeric::Moments;
 use undrift_core::text::short;
-use undrift_formats::table::columns::{Columns, EPISODE};
+use undrift_formats::table::columns::EPISODE;
 use undrift_formats::table::episode_id::{self, EpisodeId};
-use undrift_formats::table::rejects::RowCounts;
 use undrift_train::networks::comparison::MethodChoice;
-use undrift_train::suspects::{ReferenceFault, SuspectSegment};
+use undrift_train::suspects::{CleanedReference, ReferenceFault, SuspectSegment};
 
 const RELATIVE: &str = "Results are relative to the reference period: a bias that a sensor had throughout it counts as healthy. If you know when sensors were calibrated, give --anchors and --healthy-for.";
 
@@ -94,11 +92,13 @@ impl TrainReport {
     pub(super) fn new(
         model: &Model,
         path: &Path,
-        sample: &ReferenceSample,
-        moments: &[Moments],
+        reference: &Reference,
+        cleaned: &CleanedReference<'_>,
         episodes: usize,
-        counts: &RowCounts,
-    ) -> Self {
+        choices: Vec<MethodChoice>,
+        findings: Vec<Finding>,
+    ) -> Result<Self> {
+        let Reference { sample, counts, calibrated, .. } = reference;
         let mut detectable: Vec<Option<Drift>> = vec![None; model.channels().len()];
         let mut vouched_for = vec![false; detectable.len()];
         for (group, healthy) in model.observation().groups.iter().zip(&model.baseline().groups) {
@@ -108,7 +108,7 @@ impl TrainReport {
             }
         }
         let channel = |(index, card): (usize, &ChannelCard)| {
-            let moments = moments[index];
+            let moments = cleaned.moments[index];
             let gain = detectable[index].map(|drift| drift.log_gain.exp_m1());
             ChannelReport {
                 name: model.channels()[index].clone(),
@@ -124,63 +124,52 @@ impl TrainReport {
             }
         };
         let limits = model.roles().episode.is_none().then(|| model.episode_limits());
-        Self {
+        let left_out = left_out(&cleaned.suspects, reference)?;
+        let same = |a: &LeftOut, b: &LeftOut| {
+            a.device == b.device && a.episode == b.episode && (!a.episode.is_null() || a.start == b.start)
+        };
+        Ok(Self {
             model: path.display().to_string(),
             hash: model.hash().to_owned(),
             rows: sample.rows,
             rows_rejected: counts.rejected,
-            spotted: Vec::new(),
+            spotted: findings,
             domains: Domains::new(model).columns[..model.channels().len()].to_vec(),
             missing_values: counts.missing.clone(),
             rejections: counts.explanation(),
             devices: sample.devices(),
-            rows_sampled: sample.kept_rows(),
+            rows_sampled: sample.kept_rows,
             episodes_sampled: episodes,
             gap: limits.map(|limits| limits.gap),
             max_rows: limits.map(|limits| limits.max_rows),
             channels: model.cards().iter().enumerate().map(channel).collect(),
-            beliefs: Vec::new(),
-            baseline: RELATIVE.to_owned(),
-            anchors_rejected: 0,
-            episodes_left_out: 0,
-            left_out: Vec::new(),
-        }
+            beliefs: choices,
+            baseline: calibrated.as_ref().map_or_else(|| RELATIVE.to_owned(), CalibratedPeriods::baseline),
+            anchors_rejected: calibrated.as_ref().map_or(0, |calibrated| calibrated.rejected),
+            episodes_left_out: left_out.chunk_by(same).count(),
+            left_out,
+        })
     }
+}
 
-    /// Adds which rows were taken as healthy, and which were not.
-    pub(super) fn with_provenance(
-        mut self,
-        suspects: &[SuspectSegment<'_>],
-        sample: &ReferenceSample,
-        columns: &Columns,
-        calibrated: Option<&CalibratedPeriods>,
-    ) -> Result<Self> {
-        if let Some(calibrated) = calibrated {
-            (self.baseline, self.anchors_rejected) = (calibrated.baseline(), calibrated.rejected);
-        }
-        for SuspectSegment { segment, column, fault } in suspects {
-            let Some((device, id)) = sample.identify(segment) else { continue };
-            let episode = match (id, columns.schema.field(EPISODE).data_type()) {
-                _ if columns.roles.episode.is_none() => Value::Null,
-                (EpisodeId::Number(number), data_type) if data_type.is_integer() => (*number).into(),
-                (_, data_type) => {
-                    array_value_to_string(&episode_id::column([Some(id)].into_iter(), data_type)?, 0)?.into()
-                }
-            };
-            let [start, end] = [0, segment.seconds.len() - 1].map(|row| columns.clock.spell(segment.seconds[row]));
-            let (kind, why) = match *fault {
-                ReferenceFault::Spike(height) => ("spikes", format!("a spike of {}", short(height))),
-                ReferenceFault::Drift { bias, gain } => {
-                    ("drift", format!("a bias of {} and a gain of {}", short(bias), short(gain)))
-                }
-            };
-            let channel = columns.roles.values().nth(*column).cloned().unwrap_or_default();
-            self.left_out.push(LeftOut { device: device.to_owned(), episode, start, end, channel, kind, why });
-        }
-        let same = |a: &LeftOut, b: &LeftOut| {
-            a.device == b.device && a.episode == b.episode && (!a.episode.is_null() || a.start == b.start)
+fn left_out(suspects: &[SuspectSegment<'_>], Reference { sample, columns, .. }: &Reference) -> Result<Vec<LeftOut>> {
+    let mut left_out = Vec::new();
+    for SuspectSegment { segment, column, fault } in suspects {
+        let Some((device, id)) = sample.identify(segment) else { continue };
+        let episode = match (id, columns.schema.field(EPISODE).data_type()) {
+            _ if columns.roles.episode.is_none() => Value::Null,
+            (EpisodeId::Number(number), data_type) if data_type.is_integer() => (*number).into(),
+            (_, data_type) => array_value_to_string(&episode_id::column([Some(id)].into_iter(), data_type)?, 0)?.into(),
         };
-        self.episodes_left_out = self.left_out.chunk_by(same).count();
-        Ok(self)
+        let [start, end] = [0, segment.seconds.len() - 1].map(|row| columns.clock.spell(segment.seconds[row]));
+        let (kind, why) = match *fault {
+            ReferenceFault::Spike(height) => ("spikes", format!("a spike of {}", short(height))),
+            ReferenceFault::Drift { bias, gain } => {
+                ("drift", format!("a bias of {} and a gain of {}", short(bias), short(gain)))
+            }
+        };
+        let channel = columns.roles.values().nth(*column).cloned().unwrap_or_default();
+        left_out.push(LeftOut { device: device.to_owned(), episode, start, end, channel, kind, why });
     }
+    Ok(left_out)
 }

@@ -9,7 +9,6 @@ use arrow::array::{AsArray, RecordBatch};
 use rustc_hash::FxHashMap;
 
 use super::calibrated::CalibratedPeriods;
-use super::outliers::{fence, sound_moments};
 use undrift_core::error::Result;
 use undrift_core::model::roles::EpisodeLimits;
 use undrift_core::model::special_values::SpecialValues;
@@ -26,6 +25,8 @@ const MOST_VALUES: usize = 12 << 20;
 const CHUNKS: usize = 16;
 /// A pause ends an episode if it is this many times the 75% quantile of the steps.
 const GAP_FACTOR: f64 = 20.0;
+/// A value is impossible if it lies this many times the width of the middle 98% beyond that range.
+const FENCE: f64 = 20.0;
 
 #[derive(Default)]
 pub struct ReferenceSample {
@@ -37,7 +38,7 @@ pub struct ReferenceSample {
     chunks: BTreeMap<(u64, usize, u64), SampledRows>,
     /// No chunk of this rank or a later one is kept.
     cutoff: u64,
-    kept_rows: usize,
+    pub kept_rows: usize,
     most_rows: usize,
 }
 
@@ -78,10 +79,6 @@ impl ReferenceSample {
         self.devices.values().map(|counters| counters.longest_pause).filter(|&pause| pause > 0.0).collect()
     }
 
-    pub fn kept_rows(&self) -> usize {
-        self.kept_rows
-    }
-
     /// Whether the last `columns` columns never had a value.
     pub fn lacks(&self, columns: usize) -> bool {
         self.moments.iter().rev().take(columns).all(|moments| moments.count == 0.0)
@@ -108,8 +105,8 @@ impl ReferenceSample {
         let stamps = stamps(batch);
         let ids = columns.roles.episode.as_ref().map(|_| EpisodeIds::new(batch.column(EPISODE))).transpose()?;
         let to_seconds = columns.clock.to_seconds();
-        let mut shown = vec![0.0; columns.values.len()];
-        let mut room = Vec::new();
+        let mut prepared = vec![0.0; columns.values.len()];
+        let mut scratch = Vec::new();
         let mut taken = Vec::new();
         for row in (0..batch.num_rows()).filter(|&row| observations.placement(row) == Placement::OnGrid) {
             let name = names.value(row);
@@ -122,10 +119,10 @@ impl ReferenceSample {
             let seconds = to_seconds(stamps[row]);
             counters.longest_pause = counters.longest_pause.max(seconds - counters.last_seconds);
             counters.last_seconds = seconds;
-            observations.copy_rows(row..row + 1, special, &mut shown);
-            observations.without_held(row, columns, &shown, &mut room).clone_into(&mut taken);
+            observations.copy_rows(row..row + 1, special, &mut prepared);
+            observations.without_held(row, columns, &prepared, &mut scratch).clone_into(&mut taken);
             let vouched = calibrated.is_none_or(|calibrated| calibrated.blank_others(name, seconds, &mut taken));
-            if !vouched || !observations.learns(row) || special.is_off(&shown) {
+            if !vouched || !observations.learns(row) || special.is_off(&prepared) {
                 counters.episode = None;
                 continue;
             }
@@ -160,21 +157,26 @@ impl ReferenceSample {
         }
     }
 
-    /// Returns how many values each column lost.
-    pub fn remove_outliers(&mut self) -> Vec<usize> {
+    /// Takes impossible values, such as a logger's −9999, out of a column, and returns how many. One of them would
+    /// inflate its channel's sigma, and with it the tolerance, until no drift counted.
+    pub fn remove_outliers(&mut self, column: usize) -> usize {
         let width = self.moments.len();
-        let mut clean = |column: usize| {
-            let cells = self.chunks.values_mut().flat_map(|chunk| chunk.values.iter_mut().skip(column).step_by(width));
-            let mut values = Vec::from_iter(cells);
-            let Some(fence) = fence(values.iter().map(|value| **value).collect()) else { return 0 };
-            let impossible = values.iter_mut().filter(|value| value.is_finite() && !fence.contains(**value));
-            let mut removed = 0;
-            impossible.for_each(|value| (**value, removed) = (f64::NAN, removed + 1));
-            self.moments[column] =
-                sound_moments(self.moments[column], values.iter().map(|value| **value).collect(), removed);
-            removed
-        };
-        (0..width).map(&mut clean).collect()
+        let cells = self.chunks.values_mut().flat_map(|chunk| chunk.values.iter_mut().skip(column).step_by(width));
+        let mut cells = Vec::from_iter(cells.filter(|value| value.is_finite()));
+        let mut values = Vec::from_iter(cells.iter().map(|value| **value));
+        let middle = quantile(&mut values, 0.01).zip(quantile(&mut values, 0.99));
+        let Some((low, high)) = middle.filter(|(low, high)| high > low) else { return 0 };
+        let fence = low - FENCE * (high - low)..=high + FENCE * (high - low);
+        let impossible = cells.iter_mut().filter(|value| !fence.contains(**value));
+        let mut removed = 0;
+        impossible.for_each(|value| (**value, removed) = (f64::NAN, removed + 1));
+        // The sample's moments replace the whole reference's if impossible values have spoiled those.
+        let sample: Moments = cells.iter().map(|value| **value).collect();
+        let agree = self.moments[column].std_dev() <= 2.0 * sample.std_dev() || sample.std_dev() == 0.0;
+        if removed > 0 || !agree {
+            self.moments[column] = sample;
+        }
+        removed
     }
 
     /// Device by device, in time order. With `limits`, episodes also end at long gaps and at the most rows.

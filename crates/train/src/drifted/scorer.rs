@@ -65,10 +65,6 @@ impl<'a> ScoringContext<'a> {
         Self { set, members, layout, hint, rests: set.plan.segments.par_iter().map(rests).collect() }
     }
 
-    fn channels(&self) -> &[usize] {
-        self.members.channels()
-    }
-
     fn stats(&self, stage: usize, segment: usize) -> &[SummaryStats] {
         &self.set.summaries[segment].openings[stage]
     }
@@ -99,7 +95,7 @@ impl<'a> ScoringContext<'a> {
             weights: &root * linear.weights,
             centre: &root * linear.centres.row(0).transpose(),
             usual: table.column_iter().map(|column| column.iter().copied().collect()).collect(),
-            sigmas: self.channels().iter().map(sigma).collect(),
+            sigmas: self.members.channels().iter().map(sigma).collect(),
             fitted,
         }
     }
@@ -140,7 +136,7 @@ impl SegmentScorer<'_> {
         if drifts.iter().any(|&(place, _)| rests[place] > REST_MARGIN * self.longest_rests[place]) {
             strength = 0.0;
         }
-        let drifts = drifts.into_iter().map(|(place, drift)| (self.context.channels()[place], drift)).collect();
+        let drifts = drifts.into_iter().map(|(place, drift)| (self.context.members.channels()[place], drift)).collect();
         Explanation { segment, drifts, strength }
     }
 
@@ -168,7 +164,7 @@ impl SegmentScorer<'_> {
         let mut features = Vector::from_vec(context.features(self.stage, segment));
         let observe =
             |&column: &usize| ObservedStats::new(context.stats(self.stage, segment), &context.set.norms, column);
-        let observed: Vec<ObservedStats> = context.channels().iter().map(observe).collect();
+        let observed: Vec<ObservedStats> = context.members.channels().iter().map(observe).collect();
         let mut undone = features.clone();
         for &(place, drift) in supposed {
             let values = observed[place].undo(drift).features;

@@ -1,7 +1,7 @@
 //! Calibrates a network's likelihood on healthy held-out segments, and adds it to the observation model.
 //!
 //! Any drift that those segments show is error. A true log likelihood gains ½ for each direction that is fitted, so the
-//! energy's weight is `worth = ½ × directions / energy gained`, summed over the segments.
+//! energy's weight is `beta = ½ × directions / energy gained`, summed over the segments.
 
 use rayon::prelude::*;
 
@@ -73,10 +73,10 @@ impl SegmentCursor<'_> {
     }
 
     /// The local maximum that Newton's method reaches from the truth, which is no drift.
-    fn maximise(&self, worth: f64, sizes: &Vector) -> Option<FalseDrift> {
+    fn maximise(&self, beta: f64, sizes: &Vector) -> Option<FalseDrift> {
         let potential = Potential::new(self.network, &self.sample.windows, 1.0);
         let truth = sizes * 0.0;
-        let peak = NewtonOptimiser { potential: &potential, beta: worth, sizes }.maximise(&truth, NEWTON_STEPS)?;
+        let peak = NewtonOptimiser { potential: &potential, beta, sizes }.maximise(&truth, NEWTON_STEPS)?;
         let gained = potential.expand(&truth).energy - peak.energy;
         // Each fold's network has its own level of energy, which is taken out.
         let peak = LocalMaximum { energy: peak.energy - f64::from(self.network.ordinary), ..peak };
@@ -92,7 +92,7 @@ impl SegmentCursor<'_> {
         let prior = InitialProposal::new(&prior, &broad, ParticleSettings::default().safety);
         let mut random = seeded(self.seed, from);
         for window in self.sample.windows.iter().filter(|window| window.row >= from) {
-            self.selector.select(network, window, (&prior, free_gain), &AforlSettings::default(), &mut random);
+            self.selector.select(network, window, &prior, free_gain, &AforlSettings::default(), &mut random);
         }
         self.selector.estimate()
     }
@@ -112,7 +112,7 @@ struct ErrorModel {
     degrees: f64,
 }
 
-/// Maximum likelihood over the grid. `rescale` converts the peaks' covariances to the measured `worth`.
+/// Maximum likelihood over the grid. `rescale` converts the peaks' covariances to the measured `beta`.
 fn fit_error_model(found: &[FalseDrift], rescale: f64, scatter: &Matrix) -> ErrorModel {
     let size = scatter.nrows() as f64;
     let score = |(widening, share): (f64, f64)| {
@@ -169,12 +169,12 @@ pub fn measure(
     let mut cursors: Vec<SegmentCursor<'_>> = segments.zip(0..).map(cursor).collect();
     let sizes = fresh_sizes(&group.free_gain);
     let channels = group.free_gain.len();
-    let mut ladder: Vec<LengthCalibration> = Vec::new();
+    let mut calibrations: Vec<LengthCalibration> = Vec::new();
     let mut whole = None;
     let mut errors = Matrix::zeros(0, 0);
     for &rows in lengths {
         cursors.retain(|cursor| cursor.segment.len() >= rows);
-        let assumed = ladder.last().map_or(1.0, |rung| rung.beta);
+        let assumed = calibrations.last().map_or(1.0, |shorter| shorter.beta);
         let estimate = |cursor: &mut SegmentCursor<'_>| match cursor.reach(rows) {
             _ if cursor.sample.windows.is_empty() => None,
             from if method == Method::Aforl => Some((cursor.select(from, &group.free_gain)?, None)),
@@ -188,17 +188,17 @@ pub fn measure(
         let student = scatter::fit(&errors, &vec![FINEST; 2 * channels], scatter::WHOLE);
         let found: Vec<FalseDrift> = found.into_iter().flatten().collect();
         let total = |of: &dyn Fn(&FalseDrift) -> f64| found.iter().map(of).sum::<f64>().max(1e-9);
-        let worth = 0.5 * total(&|one| (2 * channels - one.peak.flat) as f64) / total(&|one| one.gained);
+        let beta = 0.5 * total(&|one| (2 * channels - one.peak.flat) as f64) / total(&|one| one.gained);
         let mut misfits: Vec<f64> = found.iter().map(|one| one.peak.misfit()).collect();
         let [usual, poor] =
             [0.5, 0.9].map(|share| quantile(&mut misfits, share).unwrap_or(0.0) + f64::from(network.ordinary));
-        let measured = worth.clamp(1e-3, rows as f64);
+        let measured = beta.clamp(1e-3, rows as f64);
         let ErrorModel { widening, share, degrees } = match method {
             Method::Aforl => ErrorModel { widening: 1.0, share: 1.0, degrees: student.degrees_of_freedom },
             _ => fit_error_model(&found, assumed / measured, &student.matrix),
         };
         whole = Some(student.matrix.clone());
-        ladder.push(LengthCalibration {
+        calibrations.push(LengthCalibration {
             rows: rows as f64,
             beta: measured,
             widening,
@@ -215,8 +215,7 @@ pub fn measure(
     let discrepancy = &whole * persistence.clamp(LEAST_LASTING, 1.0);
     let unaided = (0..channels).map(|channel| group.discrepancy.error(channel).bias.powi(2)).collect();
     let has_several_modes = method == Method::BayesForl;
-    let nonlinear =
-        CalibratedNetwork { method, network: network.clone(), calibrations: ladder, has_several_modes, unaided };
+    let nonlinear = CalibratedNetwork { method, network: network.clone(), calibrations, has_several_modes, unaided };
     Some(NetworkCalibration { nonlinear, discrepancy, whole })
 }
 
@@ -247,8 +246,8 @@ pub fn adopt(observation: &mut ObservationModel, index: usize, measured: &Networ
     let group = &mut observation.groups[index];
     for (stages, schedule) in [(&mut group.openings, &observation.openings), (&mut group.windows, &observation.windows)]
     {
-        let has_rung = |(_, rows): &(_, &usize)| **rows as f64 >= measured.nonlinear.calibrations[0].rows;
-        for (stage, &rows) in stages.iter_mut().zip(&schedule.lengths).filter(has_rung) {
+        let is_calibrated = |(_, rows): &(_, &usize)| **rows as f64 >= measured.nonlinear.calibrations[0].rows;
+        for (stage, &rows) in stages.iter_mut().zip(&schedule.lengths).filter(is_calibrated) {
             let error = &measured.nonlinear.calibration(rows as f64).error + &measured.whole;
             for (transient, error) in stage.transient.iter_mut().zip(errors_alone(&error)) {
                 *transient = transient.zip(error * TRANSIENT_ERRORS, f64::min);

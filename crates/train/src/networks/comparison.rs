@@ -11,7 +11,7 @@ use crate::families::Family;
 use crate::training_set::TrainingSet;
 use crate::validate::{self, ChannelErrors};
 use undrift_core::decision::baseline::Baseline;
-use undrift_core::device::setup::Setup;
+use undrift_core::model::Model;
 use undrift_core::model::contents::ChannelCard;
 use undrift_core::observation::ObservationModel;
 use undrift_core::observation::network::{Method, NetworkKind};
@@ -69,21 +69,17 @@ impl<'a> Comparison<'a> {
         Self { set, cards, kept, held_out, baseline: OnceLock::new(), linear: OnceLock::new() }
     }
 
-    fn baseline(&self) -> &Baseline {
-        self.baseline.get_or_init(|| baseline::fit(self.set, self.kept))
-    }
-
-    fn unguarded(&self, observation: ObservationModel) -> Setup {
-        validate::unguarded(self.set, &self.cards, observation, self.baseline())
+    fn model(&self, observation: ObservationModel) -> Model {
+        let baseline = self.baseline.get_or_init(|| baseline::fit(self.set, self.kept));
+        Model::unsaved(self.set.contents(self.cards.clone(), observation, baseline.clone()))
     }
 
     fn score(&self, observation: &ObservationModel) -> ComparisonScores {
-        let set = self.set;
-        let cards = &self.cards;
-        let held_out = self.held_out;
-        let setup = self.unguarded(observation.clone());
+        let Self { set, held_out, .. } = *self;
+        let model = self.model(observation.clone());
+        let setup = validate::unguarded(&model);
         let (healthy, errors) = rayon::join(
-            || validate::healthy(set, cards, observation.clone(), self.baseline(), held_out),
+            || validate::healthy(set, &model, held_out),
             || DRIFTS.par_iter().map(|&family| validate::run(set, &setup, held_out, family)).collect(),
         );
         ComparisonScores { healthy, errors }
@@ -96,7 +92,7 @@ impl<'a> Comparison<'a> {
             if let Some(nonlinear) = &mut observation.groups[group].nonlinear {
                 nonlinear.has_several_modes = has_several_modes;
             }
-            let setup = self.unguarded(observation);
+            let setup = validate::unguarded(&self.model(observation));
             let errors = validate::run(self.set, &setup, self.held_out, Family::Fresh);
             root_mean_square(&errors, setup.observation().groups[group].channels())
         };

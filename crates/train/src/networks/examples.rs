@@ -60,7 +60,7 @@ pub fn windowing(
     };
     let (steps, floors) = (0..channels).map(of).unzip();
     // A window that is most of an episode would hardly ever be full.
-    let lags = Windowing::ladder(settings.window.min(whole as usize / 2).max(3));
+    let lags = Windowing::geometric_lags(settings.window.min(whole as usize / 2).max(3));
     Windowing { encoding: settings.encoding(), lags, steps, floors, whole }
 }
 

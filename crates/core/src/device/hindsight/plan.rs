@@ -5,7 +5,7 @@ use super::recorder::{RecordedSegment, Recorder};
 use super::visits::{self, CandidateJump, Interpolation};
 use crate::calibration::Drift;
 use crate::device::setup::Setup;
-use crate::estimate::marginal::Marginal;
+use crate::estimate::marginal::{Marginal, Slope};
 use crate::estimate::readout::{AnchorPrior, healthy};
 use crate::estimate::significance::significance;
 use crate::estimate::smoother::{Smoothed, SmootherLink, smooth};
@@ -53,16 +53,10 @@ pub fn pieces(setup: &Setup, recorder: &Recorder, channel: usize) -> Option<Vec<
         let anchored = anchor_prior.and_then(|anchor_prior| anchor_prior.mean);
         if known.probability > 1e-3 {
             let significance = anchored.map_or(known.significance, |anchored| apart(estimate.mean, anchored));
-            marginal.add(
-                known.probability,
-                significance,
-                Some((estimate.mean, estimate.variance)),
-                [0.0; 2],
-                anchor_prior,
-            );
+            marginal.add(known.probability, significance, Some(estimate), Slope::default(), anchor_prior);
         }
         if let Some(anchored) = anchored {
-            marginal.add(1.0 - known.probability, apart(Drift::NONE, anchored), None, [0.0; 2], anchor_prior);
+            marginal.add(1.0 - known.probability, apart(Drift::NONE, anchored), None, Slope::default(), anchor_prior);
         }
         marginal
     };

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::calibration::{Drift, JUMP_SIZE};
 use crate::estimate::anchor_filter::{JUMPED, RATE, REPAIRED, UNSEEN};
+use crate::estimate::marginal::Slope;
 use crate::estimate::readout::AnchorPrior;
 use crate::numeric::{log_normal, softmax};
 use crate::observation::breaks::BreakStep;
@@ -61,7 +62,8 @@ impl Interpolation {
     /// `jumps` are by rising row, and the log ends at the age `end`.
     pub fn new(visits: &[Visit], jumps: &[CandidateJump], end: f64) -> Self {
         // Before the first visit, the sensor is taken to have begun right.
-        let unknown = AnchorPrior { is_fact: true, mean: None, std_dev: JUMP_SIZE, rate: [0.0, RATE] };
+        let slope = Slope { mean: 0.0, std_dev: RATE };
+        let unknown = AnchorPrior { is_fact: true, mean: None, std_dev: JUMP_SIZE, slope };
         let needs_start = visits.first().is_some_and(|first| first.row > 0 && !first.resets);
         let start = needs_start.then_some(Visit { row: 0, age: 0.0, found: unknown, resets: true });
         let visits: Vec<Visit> = start.into_iter().chain(visits.iter().copied()).collect();
@@ -93,7 +95,7 @@ impl Interpolation {
 impl VisitInterval {
     /// The mean and the variance of how far a ramp alone moves the bias in this time.
     fn ramp(&self, time: f64) -> (f64, f64) {
-        let [rate, std_dev] = self.from.found.rate;
+        let Slope { mean: rate, std_dev } = self.from.found.slope;
         let time = time.max(0.0);
         let mean = self.from.found.mean.map_or(0.0, |_| rate) * time.min(RATE.recip());
         (mean, (std_dev * std_dev + RATE * RATE) * time * time)
@@ -176,11 +178,11 @@ impl VisitInterval {
         let moved =
             if self.found.is_some() { (bias(last) - bias(from.found)).powi(2) * free / time / 4.0 } else { 0.0 };
         let ends = from.found.std_dev.zip(last.std_dev, |first, last| line((from.age, first), (self.until, last)));
-        let deviation = Drift { bias: (ends.bias.powi(2) + apart + moved + (RATE * free).powi(2)).sqrt(), ..ends };
+        let std_dev = Drift { bias: (ends.bias.powi(2) + apart + moved + (RATE * free).powi(2)).sqrt(), ..ends };
         // Between two visits that found it healthy, a sensor is left alone unless it surely jumped. Such a jump rests
         // on the rows alone, so it is judged like any other departure.
         let is_fact = from.found.mean.or(last.mean).is_some();
         let off = is_fact && (mean != 0.0 || log_gain != 0.0) || mean * mean > 4.0 * apart + 0.01;
-        AnchorPrior { is_fact, mean: off.then_some(Drift { bias: mean, log_gain }), std_dev: deviation, rate: [0.0; 2] }
+        AnchorPrior { is_fact, mean: off.then_some(Drift { bias: mean, log_gain }), std_dev, slope: Slope::default() }
     }
 }

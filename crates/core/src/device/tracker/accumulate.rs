@@ -17,7 +17,7 @@ impl Tracker {
     }
 
     /// Takes the leading rows for which [`Tracker::observe`] would only add to its sums, and returns how many.
-    /// Their screened values are left at the start of `room`.
+    /// Their screened values are left at the start of `scratch`.
     #[inline(always)]
     pub fn accumulate(&mut self, setup: &Setup, rows: &[f64], scratch: &mut Vec<f64>) -> usize {
         let observation = setup.observation();
@@ -29,7 +29,7 @@ impl Tracker {
         let calm = self.add_while_calm(setup, &scratch[..good * width]);
         self.screen.take_good(&scratch[..calm * width]);
         self.summary.add_rows(&scratch[..calm * width], &self.screen.stepped, 1.0);
-        (0..calm).for_each(|_| self.since_prediction += 1.0);
+        (0..calm).for_each(|_| self.rows_in_round += 1.0);
         calm
     }
 

@@ -45,10 +45,8 @@ impl Tracker {
     fn cut_at_jump(&mut self, setup: &Setup, steps: &[(usize, BreakStep)]) -> bool {
         let jump = |&(channel, step): &(usize, BreakStep)| {
             let (group, place) = setup.places[channel]?;
-            Some((
-                group,
-                Jump { channel: place, size: step.size / self.screen.gain[channel], error: step.distribution.scale },
-            ))
+            let size = step.size / self.screen.gain[channel];
+            Some((group, Jump { channel: place, size, error: step.distribution.scale }))
         };
         let all = Vec::from_iter(steps.iter().filter(|(_, step)| step.is_jump()).filter_map(jump));
         let Some(&(group, _)) = all.first() else { return false };

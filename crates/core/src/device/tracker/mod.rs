@@ -7,7 +7,7 @@ mod smc;
 use serde::{Deserialize, Serialize};
 
 use super::crossing::BreakCrossing;
-use super::estimator::FilterOp;
+use super::estimator::{FilterOp, SegmentStats};
 use super::journaled::JournaledFilter;
 use super::setup::Setup;
 use super::unmixer::{Unmixer, UnmixingRow};
@@ -21,7 +21,7 @@ use crate::observation::jumps::BlockMeans;
 use crate::observation::norms::RowWeight;
 use crate::observation::novelty::NoveltyScore;
 use crate::observation::screen::Screen;
-use crate::observation::summary::{PackedStats, Summary, SummaryStats};
+use crate::observation::summary::{PackedStats, Summary};
 use crate::observation::{INFORMATIVE_SHARE, ObservationModel, SegmentStart};
 use crate::tuning::Tuning;
 use smc::SmcStates;
@@ -61,7 +61,7 @@ pub struct Tracker {
     blocks: BlockMeans,
     segment: Option<OpenSegment>,
     /// Typical rows since the filter's last prediction step, which began this round.
-    since_prediction: f64,
+    pub rows_in_round: f64,
     /// The jumps found in this round.
     jumps: u32,
     /// A moving mean of how far the inputs lie beyond the reference.
@@ -105,7 +105,7 @@ impl Tracker {
             summary: Summary::default(),
             blocks: BlockMeans::default(),
             segment: None,
-            since_prediction: 0.0,
+            rows_in_round: 0.0,
             jumps: 0,
             extrapolation: None,
         }
@@ -115,7 +115,7 @@ impl Tracker {
     pub fn begin_episode(&mut self, setup: &Setup, supplied: Option<SuppliedForecast>) {
         self.pause(setup);
         self.journaled.apply(setup, FilterOp::Round(supplied));
-        (self.since_prediction, self.jumps) = (0.0, 0);
+        (self.rows_in_round, self.jumps) = (0.0, 0);
         self.open(setup, SegmentStart::Opening);
         self.adopt_prior(setup.observation());
     }
@@ -146,11 +146,6 @@ impl Tracker {
         setup.places[channel].is_some_and(|(group, place)| self.journaled.estimator.filters[group].is_supplied(place))
     }
 
-    /// The length of this round so far, in typical rows.
-    pub fn rows_in_round(&self) -> f64 {
-        self.since_prediction
-    }
-
     /// The next row comes after a break of this kind.
     pub fn cross(&mut self, observation: &ObservationModel, kind: BreakKind) {
         self.crossing = BreakCrossing::new(observation, kind, &self.screen, self.journaled.now);
@@ -179,7 +174,7 @@ impl Tracker {
         if update_networks && let Some(smc) = &mut self.smc {
             smc.update(setup, &self.journaled, &self.marginals, start, stage, &summaries);
         }
-        self.measure(setup, start, stage, &summaries, self.networks(), false);
+        self.measure(setup, SegmentStats { start, stage, summaries, networks: self.networks() }, false);
         true
     }
 
@@ -210,10 +205,9 @@ impl Tracker {
         let crossed = self.crossing.is_some() && self.finish_crossing(setup, row);
         self.summary.add(&observation.norms, &self.screen, row_weight);
         // Networks are updated between stages too.
-        let Self { smc, screen, noisy, since_prediction, .. } = self;
-        let networks_due =
-            smc.as_mut().is_some_and(|smc| smc.push(setup, screen, noisy, row_weight, *since_prediction));
-        self.since_prediction += row_weight.weight;
+        let Self { smc, screen, noisy, rows_in_round, .. } = self;
+        let networks_due = smc.as_mut().is_some_and(|smc| smc.push(setup, screen, noisy, row_weight, *rows_in_round));
+        self.rows_in_round += row_weight.weight;
         let due = self.next_stage(observation).is_some_and(|length| self.summary.length >= length);
         if due {
             self.reach_stage(setup);
@@ -238,17 +232,17 @@ impl Tracker {
     fn open_next_segment(&mut self, setup: &Setup) {
         let observation = setup.observation();
         let whole = observation.whole_episode();
-        let overdue = self.since_prediction >= if observation.seamless { whole } else { 2.0 * whole };
+        let overdue = self.rows_in_round >= if observation.seamless { whole } else { 2.0 * whole };
         self.journaled.apply(setup, if overdue { FilterOp::Round(None) } else { FilterOp::Seam });
         if overdue {
-            (self.since_prediction, self.jumps) = (0.0, 0);
+            (self.rows_in_round, self.jumps) = (0.0, 0);
         }
         self.open(setup, if observation.seamless { SegmentStart::Opening } else { SegmentStart::Window });
     }
 
     fn open(&mut self, setup: &Setup, start: SegmentStart) {
         let observation = setup.observation();
-        self.summary.restart(observation.norms.mean.len());
+        self.summary = Summary::new(observation.norms.mean.len());
         if let Some(smc) = &mut self.smc {
             smc.restart(observation);
         }
@@ -261,7 +255,7 @@ impl Tracker {
 
     fn restart_blocks(&mut self, observation: &ObservationModel) {
         let sizes = observation.groups.iter().map(|group| group.jumps.len()).max().unwrap_or(0);
-        self.blocks.restart(observation.norms.mean.len(), sizes);
+        self.blocks = BlockMeans::new(observation.norms.mean.len(), sizes);
     }
 
     fn reach_stage(&mut self, setup: &Setup) {
@@ -283,7 +277,9 @@ impl Tracker {
         if let Some(smc) = &mut self.smc {
             smc.update(setup, &self.journaled, &self.marginals, segment.start, stage, &summaries);
         }
-        let began_late = self.measure(setup, segment.start, stage, &summaries, self.networks(), last);
+        let stats =
+            SegmentStats { start: segment.start, stage, summaries: summaries.clone(), networks: self.networks() };
+        let began_late = self.measure(setup, stats, last);
         if may_be_late && began_late > setup.tuning().late_start {
             segment.start = SegmentStart::Window;
         }
@@ -305,20 +301,13 @@ impl Tracker {
         let is_unspoiled = |measured: &MeasuredStage| lengths[measured.stage] as f64 <= self.summary.length - spoiled;
         if let Some(MeasuredStage { stage, summaries, networks }) = measured.into_iter().find(is_unspoiled) {
             let networks = if spoiled == 0.0 { self.networks() } else { networks };
-            self.measure(setup, start, stage, &summaries.unpack(), networks, true);
+            self.measure(setup, SegmentStats { start, stage, summaries: summaries.unpack(), networks }, true);
         }
     }
 
     /// Updates the marginals; with `last`, also the filter. Returns the probability that logging began late.
-    fn measure(
-        &mut self,
-        setup: &Setup,
-        start: SegmentStart,
-        stage: usize,
-        summaries: &[SummaryStats],
-        networks: NetworkLikelihoods,
-        last: bool,
-    ) -> f64 {
+    fn measure(&mut self, setup: &Setup, mut segment: SegmentStats, last: bool) -> f64 {
+        let SegmentStats { start, stage, ref summaries, .. } = segment;
         let observation = setup.observation();
         let schedule = observation.schedule(start);
         self.novelty = schedule.novelty[stage].judge(summaries);
@@ -335,15 +324,13 @@ impl Tracker {
             self.journaled.now.time.extra_variance = extrapolation_error(setup, self.novelty, self.extrapolation);
             let time = self.journaled.now.time;
             self.misfit = 0.0;
-            let usable = |(column, &noisy): (&SummaryStats, &u32)| SummaryStats {
-                present: column.present && noisy < setup.tuning().broken_looks as u32,
-                rough: if noisy == 0 { column.rough } else { None },
-                ..*column
-            };
-            let summaries: Vec<SummaryStats> = summaries.iter().zip(&self.noisy).map(usable).collect();
+            for (column, &noisy) in segment.summaries.iter_mut().zip(&self.noisy) {
+                column.present &= noisy < setup.tuning().broken_looks as u32;
+                column.rough = if noisy == 0 { column.rough } else { None };
+            }
             let measured = match last {
-                true => self.journaled.apply(setup, FilterOp::Learn { start, stage, summaries, networks }),
-                false => self.journaled.estimator.measure(setup, start, stage, &summaries, &networks, time, false),
+                true => self.journaled.apply(setup, FilterOp::Learn(segment)),
+                false => self.journaled.estimator.measure(setup, &segment, time, false),
             };
             self.revision += 1;
             for (measured, group) in measured.into_iter().zip(&observation.groups) {

@@ -98,9 +98,8 @@ impl SmcStates {
                 InitialProposal::new(&MvNormal { covariance, ..expected }, &broad, particles.safety)
             };
             let set = || if setup.fleet.truncate { journaled.estimator.set(index) } else { None };
-            let believed = independent_normal(marginals, group);
-            let context =
-                SmcContext { nonlinear, free_gain, particles, aforl, estimate: believed, linear: &linear, set: &set };
+            let estimate = independent_normal(marginals, group);
+            let context = SmcContext { nonlinear, free_gain, particles, aforl, estimate, linear: &linear, set: &set };
             if let Some((network, diagnostics)) = state.update(&context, &mut random) {
                 self.networks[index] = Some(network);
                 self.diagnostics = Some(self.diagnostics.map_or(diagnostics, |other| other.and(diagnostics)));

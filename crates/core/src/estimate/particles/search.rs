@@ -140,7 +140,7 @@ impl ModeSet<'_> {
     }
 
     /// Optimises from the likeliest particles that no mode holds. Returns the weights of those that are left. The
-    /// particles' target has the likelihood to the power `felt`.
+    /// particles' target has the likelihood raised to `power`.
     fn cover(&mut self, cloud: &ParticleCloud, power: f64) -> Vec<f64> {
         let mut left = cloud.weights();
         let densities = cloud.log_posteriors();

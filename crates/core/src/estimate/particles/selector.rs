@@ -55,17 +55,18 @@ pub fn fit(observed: &[f64], candidate: &[f64], expected: f64, ridge: f64, [low,
 }
 
 impl AforlSelector {
-    /// Returns the selected candidate's drift, or `None` if the window is not full.
+    /// Adds the selected candidate's drift to the selections, unless the window is not full.
     pub fn select(
         &mut self,
         network: &Network,
         window: &EmbeddedWindow,
-        (prior, free_gain): (&InitialProposal, &[bool]),
+        prior: &InitialProposal,
+        free_gain: &[bool],
         settings: &AforlSettings,
         random: &mut Random,
-    ) -> Option<&Vector> {
+    ) {
         let windowing = &network.windowing;
-        let (Density::Mixture(generator), true) = (&network.density, window.is_full) else { return None };
+        let (Density::Mixture(generator), true) = (&network.density, window.is_full) else { return };
         let channels = windowing.channels();
         let context = network.context(&window.embedding);
         let observed: Vec<Vec<f64>> = (0..channels).map(|channel| rows(windowing, &window.target, channel)).collect();
@@ -88,7 +89,7 @@ impl AforlSelector {
         let scores = prior.log_densities(&drifts).into_iter().zip(&fits).map(|(prior, fit)| prior + fit.0);
         let mut ranked: Vec<(usize, f64)> = scores.enumerate().filter(|(_, score)| score.is_finite()).collect();
         ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-        let &[(best, top), (_, second), ..] = ranked.as_slice() else { return None };
+        let &[(best, top), (_, second), ..] = ranked.as_slice() else { return };
         (self.score_gap, self.excitation) = (top - second, fits[best].1);
         if self.score_gap < settings.confident_gap {
             self.candidates = ((GROWTH * self.candidates as f64).ceil() as usize).min(settings.most_candidates);
@@ -97,7 +98,6 @@ impl AforlSelector {
             self.picks = self.picks.iter().step_by(2).cloned().collect();
         }
         self.picks.push(drifts.column(best).into_owned());
-        self.picks.last()
     }
 
     /// The median of the selections. `None` until a window is full: till then, the prior stands.

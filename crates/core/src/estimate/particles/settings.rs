@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
+use crate::error::{Result, check_rules};
 
 /// Which point of a posterior with several modes is reported and applied.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -84,7 +84,7 @@ pub fn check(particles: &ParticleSettings, aforl: &AforlSettings) -> Result<()> 
     let &ParticleSettings { count, resample_below, moves, safety, windows, forgetting, temperature, .. } = particles;
     let &AforlSettings { candidates, most_candidates, confident_gap, noise, gains: [low, high] } = aforl;
     let holds_one = (1e-3..=1.0).contains(&low) && (1.0..=1e3).contains(&high);
-    let rules = [
+    check_rules(&[
         ((16..=65_536).contains(&count), "particles.count", "from 16 to 65536"),
         (is_share(resample_below), "particles.resample_below", "from 0 to 1"),
         (moves <= 100, "particles.moves", "at most 100"),
@@ -97,9 +97,5 @@ pub fn check(particles: &ParticleSettings, aforl: &AforlSettings) -> Result<()> 
         (confident_gap >= 0.0, "aforl.confident_gap", "zero or more"),
         (is_size(noise), "aforl.noise", "from 0.001 to 1000"),
         (holds_one, "aforl.gains", "two gains above zero with 1 between them, such as [0.5, 2]"),
-    ];
-    match rules.into_iter().find(|(holds, ..)| !holds) {
-        Some((_, key, rule)) => Err(Error::usage(format!("the setting `{key}` must be {rule}."))),
-        None => Ok(()),
-    }
+    ])
 }

@@ -46,7 +46,7 @@ impl SmcState {
         let network = &context.nonlinear.network;
         let prior = self.prior.get_or_insert_with(context.linear);
         for window in self.sample.windows.iter().filter(|window| window.row >= earlier) {
-            self.selector.select(network, window, (prior, context.free_gain), context.aforl, random);
+            self.selector.select(network, window, prior, context.free_gain, context.aforl, random);
         }
         let calibration = context.nonlinear.calibration(self.sample.rows as f64);
         let drift = self.selector.estimate()?;

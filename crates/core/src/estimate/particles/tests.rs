@@ -46,9 +46,9 @@ fn on_a_linear_model_the_sampler_finds_the_closed_form() {
         let covariance = (slopes.tr_mul(&slopes) + Matrix::identity(3, 3)).try_inverse().unwrap();
         let exact = MvNormal { mean: &covariance * (slopes.tr_mul(&seen.rows(0, rows)) + &prior.mean), covariance };
         let found = cloud.moments(&cloud.weights());
-        assert!(exact.distance(&found.mean).0 < 0.03, "{rows} rows");
+        assert!(exact.squared_distance(&found.mean) < 0.03, "{rows} rows");
         assert!((&found.covariance - &exact.covariance).amax() < 0.15 * exact.covariance.amax(), "{rows} rows");
-        assert!(exact.distance(&cloud.likeliest()).0 < 0.2);
+        assert!(exact.squared_distance(&cloud.likeliest()) < 0.2);
     }
 }
 

@@ -27,10 +27,10 @@ pub struct WindowSample {
 }
 
 impl WindowSample {
-    /// `row` is the group's columns in sigmas, after `age` rows of the episode. Returns whether its window was kept.
-    pub fn push(&mut self, network: &Network, row: impl Iterator<Item = f64>, age: f64, most: usize) -> bool {
+    /// `row` is the group's columns in sigmas, after `age` rows of the episode.
+    pub fn push(&mut self, network: &Network, row: impl Iterator<Item = f64>, age: f64, most: usize) {
         if !self.window.push(&network.windowing, row) {
-            return false;
+            return;
         }
         let row = self.rows;
         self.rows += 1;
@@ -38,12 +38,10 @@ impl WindowSample {
             self.halvings += 1;
             self.windows.retain(|window| window.row.is_multiple_of(1 << self.halvings));
         }
-        let is_kept = row.is_multiple_of(1 << self.halvings);
-        if is_kept {
+        if row.is_multiple_of(1 << self.halvings) {
             let SplitWindow { features, target, scaled } = network.windowing.split(&self.window, age);
             let is_full = self.window.is_full(&network.windowing);
             self.windows.push(EmbeddedWindow { row, is_full, embedding: network.embed(&features), target, scaled });
         }
-        is_kept
     }
 }

@@ -182,7 +182,7 @@ fn no_gain_or_offset_moves_the_features() {
     let (gains, offsets) = ([1.7, 0.4, 1.0], [-3.0, 0.8, 0.0]);
     let encodings = [Centre::Mean, Centre::Median, Centre::Huber].map(Encoding::Logarithms);
     for encoding in encodings.into_iter().chain([Encoding::Scaled, Encoding::Raw]) {
-        let lags = Windowing::ladder(21);
+        let lags = Windowing::geometric_lags(21);
         let windowing = Windowing { encoding, lags, steps: vec![1.0; 2], floors: vec![1e-9; 2], whole: 100.0 };
         let [mut healthy, mut drifted] = [RowWindow::default(), RowWindow::default()];
         let mut moved = 0f32;

@@ -114,7 +114,7 @@ impl RowWindow {
 
 impl Windowing {
     /// The lags of a window of this many steps.
-    pub fn ladder(reach: usize) -> Vec<usize> {
+    pub fn geometric_lags(reach: usize) -> Vec<usize> {
         let next = |&lag: &usize| (lag < reach).then(|| ((lag as f64 * GROWTH).round() as usize).min(reach));
         std::iter::successors(Some(1), next).collect()
     }

@@ -152,8 +152,8 @@ impl TrainedMethods {
                 Box::new(BayesForl { nonlinear: nonlinear()?, options, random, state: None })
             }
             Contender::Aforl => Box::new(Aforl { nonlinear: nonlinear()?, random, state: None }),
-            Contender::Undrift(_, is_told) => {
-                Box::new(Undrift { setup, device: Device::new(setup, &seed.to_string()), is_told, rows: 0.0 })
+            Contender::Undrift(_, is_given_prior) => {
+                Box::new(Undrift { setup, device: Device::new(setup, &seed.to_string()), is_given_prior, rows: 0.0 })
             }
         })
     }
@@ -162,13 +162,13 @@ impl TrainedMethods {
 struct Undrift<'a> {
     setup: &'a Setup,
     device: Device,
-    is_told: bool,
+    is_given_prior: bool,
     rows: f64,
 }
 
 impl StateEstimator for Undrift<'_> {
     fn begin(&mut self, Forecast { gaussian, .. }: &Forecast, _: &Vector) {
-        if self.is_told {
+        if self.is_given_prior {
             let channels = (0..gaussian.mean.len() / 2).collect();
             let MvNormal { mean, covariance } = gaussian.clone();
             self.device.supply(SuppliedForecast { channels, mean, covariance });

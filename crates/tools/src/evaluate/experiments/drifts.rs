@@ -133,7 +133,8 @@ impl Scenario {
                 MvNormal { mean: around.draw(seed ^ (at as u64) << 20), ..around }
             }
         };
-        let scores: Vec<f64> = (REVEALED..2 * REVEALED).map(|at| gaussian(at).distance(&series[at]).0.sqrt()).collect();
+        let scores: Vec<f64> =
+            (REVEALED..2 * REVEALED).map(|at| gaussian(at).squared_distance(&series[at]).sqrt()).collect();
         (2 * REVEALED..series.len())
             .map(|at| (series[at].clone(), Forecast { gaussian: gaussian(at), scores: scores.clone() }))
             .collect()

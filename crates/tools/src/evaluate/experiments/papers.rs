@@ -90,10 +90,10 @@ impl StateEstimator for BayesForl<'_> {
         let settings = ParticleSettings { moves, windows: 32, ..ParticleSettings::default() };
         sample.push(network, row.iter().copied(), sample.rows as f64, settings.windows);
         if (sample.rows as usize).is_multiple_of(EVERY) || sample.rows.is_power_of_two() {
-            let worth = if tempered { self.nonlinear.calibration(sample.rows as f64).beta } else { sample.rows as f64 };
+            let beta = if tempered { self.nonlinear.calibration(sample.rows as f64).beta } else { sample.rows as f64 };
             let potential = Potential::new(network, &sample.windows, 1.0);
             let likelihood =
-                |points: &Matrix| potential.energies(points).into_iter().map(|energy| -worth * energy).collect();
+                |points: &Matrix| potential.energies(points).into_iter().map(|energy| -beta * energy).collect();
             cloud.advance(&likelihood, &settings, &mut self.random);
             *drift =
                 if output == PointEstimate::Map { cloud.likeliest() } else { cloud.moments(&cloud.weights()).mean };
@@ -127,7 +127,7 @@ impl StateEstimator for Aforl<'_> {
         let last = sample.windows.pop();
         if is_due && let Some(window) = last {
             let free_gain = vec![true; drift.len() / 2];
-            selector.select(network, &window, (prior, &free_gain), &AforlSettings::default(), &mut self.random);
+            selector.select(network, &window, prior, &free_gain, &AforlSettings::default(), &mut self.random);
             if let Some(estimate) = selector.estimate() {
                 *drift = estimate;
             }

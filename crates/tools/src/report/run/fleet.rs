@@ -64,7 +64,7 @@ pub struct SensorStatus {
     pub unjudged: u32,
     pub missing: u64,
     /// The device's rows up to its last value.
-    pub heard_until: u64,
+    pub last_value_row: u64,
 }
 
 #[derive(Default)]
@@ -144,7 +144,7 @@ impl DeviceStatus {
             _ if !channel.estimated => NoVerdictReason::NotEstimated,
             None => NoVerdictReason::NoEpisode,
             Some(latest) if latest.verdict == Verdict::ProcessChange => NoVerdictReason::ProcessChange,
-            _ if 2 * (self.rows - sensor.heard_until) > self.last_episode_rows => NoVerdictReason::Absent,
+            _ if 2 * (self.rows - sensor.last_value_row) > self.last_episode_rows => NoVerdictReason::Absent,
             _ => NoVerdictReason::Unclear,
         }
     }

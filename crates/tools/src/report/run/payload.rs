@@ -90,7 +90,8 @@ fn steps(values: impl Iterator<Item = f64>) -> Vec<Value> {
 
 fn charts(
     fleet: &FleetStatus,
-    (device, detail): (&DeviceStatus, &Detail),
+    device: &DeviceStatus,
+    detail: &Detail,
     rows: &[(&TraceSample, Vec<f64>)],
     place: usize,
 ) -> Value {
@@ -147,7 +148,7 @@ pub fn pack(fleet: &FleetStatus, order: &[usize]) -> PackedCharts {
         let detail = if places.is_empty() { None } else { device.detail.as_deref() }?;
         let rows = detail.trace.with_readings(channels);
         let sensor =
-            |place: usize| (row * channels.len() + place, charts(fleet, (device, detail), &rows, place).to_string());
+            |place: usize| (row * channels.len() + place, charts(fleet, device, detail, &rows, place).to_string());
         Some(Vec::from_iter(places.into_iter().map(sensor)))
     };
     let shown = || devices.clone().take(listed.len()).enumerate();

@@ -44,7 +44,7 @@ pub fn read_corrected(
             }
             (device.rows, device.late) = (device.rows + 1, device.late + u64::from(is_late));
             for (sensor, column) in device.sensors.iter_mut().zip(&values) {
-                if column[row].is_nan() { sensor.missing += 1 } else { sensor.heard_until = device.rows }
+                if column[row].is_nan() { sensor.missing += 1 } else { sensor.last_value_row = device.rows }
             }
         }
         Ok(())
