@@ -2,7 +2,7 @@
 //!
 //! A stream is read through a [`source::Source`], and rows are sent through a [`sink::Sink`]. The [registry] finds
 //! the connector for an address by its scheme. To add one, implement those traits in a new folder, describe it as a
-//! [`connector::Connector`], and list that in the registry.
+//! `Connector`, and list that in the registry.
 //!
 //! [Files](files), on a disk or in S3, are listed and read as tables. They are written by every worker, into a staging
 //! folder from which a checkpoint publishes them.

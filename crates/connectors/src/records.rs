@@ -1,4 +1,4 @@
-//! The small tables that go with the logs, such as anchors: held whole, and read a row at a time.
+//! Reads the small tables that go with the logs, anchors and forecasts. They are held in memory, and read by row.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ use undrift_core::text::{listed, unknown_name};
 use undrift_formats::context::IoContext;
 use undrift_formats::read::chunk::{Chunk, Projection};
 use undrift_formats::table::columns::ONLY_DEVICE;
-use undrift_formats::table::header::Header;
+use undrift_formats::table::header::{DuplicateName, Header};
 use undrift_formats::table::normalise::reject;
 use undrift_formats::table::rejects::{Parsed, Reject, RejectReason, RowLocation, rejection, rejection_of};
 use undrift_formats::values::text::{is_missing, number, plain_integer};
@@ -31,29 +31,30 @@ pub struct RecordFile {
     header: Header,
     /// `None` for a pipe or a stream.
     path: Option<PathBuf>,
+    /// Its index in [`Records::files`].
     place: usize,
-    sheets: Vec<RecordChunk>,
+    chunks: Vec<RecordChunk>,
 }
 
 struct RecordChunk {
     chunk: Chunk,
-    /// Every column that holds no lists, spelled as the logs' names are.
+    /// Every column that holds no lists, as text, by its name in lower case.
     texts: HashMap<String, StringArray>,
 }
 
 #[derive(Clone, Copy)]
 pub struct Record<'a> {
     file: &'a RecordFile,
-    sheet: &'a RecordChunk,
+    part: &'a RecordChunk,
     row: usize,
 }
 
-/// `7.0` as `7`.
+/// Turns `7.0` into `7`. `None` unless the text is a whole number followed by `.0`.
 pub fn without_point(text: &str) -> Option<&str> {
     text.strip_suffix(".0").filter(|whole| plain_integer(whole).is_some())
 }
 
-/// pandas turns whole numbers into floats where their column has holes. That is undone.
+/// pandas writes whole numbers as floats if their column has missing values, so `7.0` is then read as `7`.
 fn as_text(column: &ArrayRef) -> Option<StringArray> {
     if column.data_type().is_nested() {
         return None;
@@ -61,11 +62,11 @@ fn as_text(column: &ArrayRef) -> Option<StringArray> {
     let texts = cast(column, &DataType::Utf8).ok()?;
     let is_nan = |text: &str| column.data_type().is_floating() && text == "NaN";
     let cells = || texts.as_string::<i32>().iter().map(|cell| cell.filter(|text| !is_nan(text)));
-    let widened = cells().any(|cell| cell.is_none()) && cells().flatten().all(|text| without_point(text).is_some());
-    Some(cells().map(|cell| if widened { without_point(cell?) } else { cell }).collect())
+    let was_widened = cells().any(|cell| cell.is_none()) && cells().flatten().all(|text| without_point(text).is_some());
+    Some(cells().map(|cell| if was_widened { without_point(cell?) } else { cell }).collect())
 }
 
-/// Column names count in any case.
+/// Column names are compared without their case and their padding.
 fn plain(name: &str) -> String {
     name.trim().to_lowercase()
 }
@@ -86,35 +87,29 @@ impl Records {
     pub fn read(inputs: &[String]) -> Result<Self> {
         let open = |(place, file): (usize, ListedFile)| {
             let table = file.open(&IoContext::default())?;
-            if let Some((name, _)) = table.header.twins.first() {
+            if let Some(DuplicateName { first: name, .. }) = table.header.duplicates.first() {
                 return Err(Error::failure(format!(
                     "{} has two columns named `{name}`. Rename one of them.",
                     table.header.name
                 )));
             }
-            if let Some(doubt) = table.header.ambiguities.first() {
-                let cause = doubt.question.split(". ").next().unwrap_or("");
+            if let Some(ambiguity) = table.header.ambiguities.first() {
+                let cause = ambiguity.question.split(". ").next().unwrap_or("");
                 return Err(Error::failure(format!(
                     "{cause}. Save it as one plain table, with decimal points and no thousands marks."
                 )));
             }
-            let sheets = table
-                .read(|_| Projection::AsWritten, CHUNK_ROWS)?
-                .map(|chunk| chunk.map(RecordChunk::new))
-                .collect::<Result<_>>()?;
-            Ok(RecordFile {
-                header: table.header,
-                path: table.file.spooled.is_none().then_some(table.file.path),
-                place,
-                sheets,
-            })
+            let chunks = table.read(|_| Projection::AsWritten, CHUNK_ROWS)?;
+            let chunks = chunks.map(|chunk| chunk.map(RecordChunk::new)).collect::<Result<_>>()?;
+            let path = table.file.spooled.is_none().then_some(table.file.path);
+            Ok(RecordFile { header: table.header, path, place, chunks })
         };
         Ok(Self { files: Listing::new(inputs, None)?.files.into_iter().enumerate().map(open).collect::<Result<_>>()? })
     }
 
-    /// Some of a stream's messages.
+    /// Wraps a chunk of a stream's decoded messages.
     pub fn of(header: Header, chunk: Chunk) -> Self {
-        Self { files: vec![RecordFile { header, path: None, place: 0, sheets: vec![RecordChunk::new(chunk)] }] }
+        Self { files: vec![RecordFile { header, path: None, place: 0, chunks: vec![RecordChunk::new(chunk)] }] }
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Record<'_>> {
@@ -125,7 +120,7 @@ impl Records {
         self.files.iter().filter_map(|file| file.path.clone()).collect()
     }
 
-    /// For logs without a device column: rows about several devices cannot all be about that one.
+    /// Fails if the rows name several devices. It is for logs without a device column, which are of one device.
     pub fn check_one_device(&self) -> Result<()> {
         let mut names: Vec<&str> = Vec::new();
         for record in self.rows() {
@@ -141,16 +136,16 @@ impl Records {
         Ok(())
     }
 
-    /// The flawed rows and the lines that are no rows, in order, for each file that has any.
-    pub fn rejects(&self, flawed: Vec<(Record<'_>, RejectReason)>) -> RejectsByFile {
+    /// Lists the `rejected` rows together with the malformed lines, by file and in order of position.
+    pub fn rejects(&self, rejected: Vec<(Record<'_>, RejectReason)>) -> RejectsByFile {
         let mut by_file: BTreeMap<usize, Vec<Reject>> = BTreeMap::new();
         for file in &self.files {
-            for line in file.sheets.iter().flat_map(|sheet| &sheet.chunk.malformed) {
+            for line in file.chunks.iter().flat_map(|part| &part.chunk.malformed) {
                 by_file.entry(file.place).or_default().push(line.clone());
             }
         }
-        for (Record { file, sheet, row }, flaw) in flawed {
-            by_file.entry(file.place).or_default().push(reject(&sheet.chunk.batch, &sheet.chunk.origin, row, flaw));
+        for (Record { file, part, row }, reason) in rejected {
+            by_file.entry(file.place).or_default().push(reject(&part.chunk.batch, &part.chunk.origin, row, reason));
         }
         by_file.values_mut().for_each(|rejects| rejects.sort_by_key(|reject| reject.position));
         by_file.into_iter().map(|(place, rejects)| (self.files[place].name().to_owned(), rejects)).collect()
@@ -166,7 +161,7 @@ impl RecordFile {
         self.header.columns.iter().any(|own| plain(&own.name) == column)
     }
 
-    /// Other columns are ignored, so one that misspells an optional one would go unnoticed.
+    /// Fails if a column misspells a `known` name. Unknown columns are ignored, so the mistake would go unnoticed.
     pub fn check_spelling(&self, known: &[&str]) -> Result<()> {
         let mut seen = std::collections::HashSet::new();
         for name in self.header.columns.iter().map(|column| &column.name) {
@@ -199,21 +194,21 @@ impl RecordFile {
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Record<'_>> {
-        self.sheets
+        self.chunks
             .iter()
-            .flat_map(move |sheet| (0..sheet.chunk.batch.num_rows()).map(move |row| Record { file: self, sheet, row }))
+            .flat_map(move |part| (0..part.chunk.batch.num_rows()).map(move |row| Record { file: self, part, row }))
     }
 }
 
 impl<'a> Record<'a> {
     pub fn place(self) -> RowLocation {
-        let Reject { partition, position, .. } = self.sheet.chunk.origin.reject(self.row, rejection(""), Vec::new);
+        let Reject { partition, position, .. } = self.part.chunk.origin.reject(self.row, rejection(""), Vec::new);
         RowLocation { source: self.file.name().to_owned(), partition, position }
     }
 
     /// Fails if a message's field did not fit its column.
     pub fn check(self) -> Parsed<()> {
-        self.sheet.chunk.reject_reasons.get(&self.row).cloned().map_or(Ok(()), Err)
+        self.part.chunk.reject_reasons.get(&self.row).cloned().map_or(Ok(()), Err)
     }
 
     pub fn decimal_comma(self, column: &str) -> bool {
@@ -222,7 +217,7 @@ impl<'a> Record<'a> {
 
     /// `None` if the cell is empty or the column absent.
     pub fn text(self, column: &str) -> Option<&'a str> {
-        let texts = self.sheet.texts.get(column).filter(|texts| texts.is_valid(self.row))?;
+        let texts = self.part.texts.get(column).filter(|texts| texts.is_valid(self.row))?;
         Some(texts.value(self.row)).filter(|text| !text.trim().is_empty())
     }
 
@@ -243,7 +238,7 @@ impl<'a> Record<'a> {
         }
     }
 
-    /// A list, a list of lists, text such as `[1, 2]`, or one number. A hole in a list is NaN.
+    /// Reads a list, a list of lists, text such as `[1, 2]`, or one number. A null in a list becomes NaN.
     pub fn numbers(self, column: &str) -> Parsed<Option<Vec<f64>>> {
         if let Some(items) = self.items(column) {
             let values = undrift_formats::table::cells::floats(&items)
@@ -261,7 +256,7 @@ impl<'a> Record<'a> {
         values.map(Some).ok_or_else(|| rejection_of(format!("`{column}` is not a number"), text))
     }
 
-    /// A list, or text such as `["a", "b"]`.
+    /// Reads a list, or text such as `["a", "b"]`.
     pub fn names(self, column: &str) -> Option<Vec<String>> {
         if let Some(items) = self.items(column) {
             return Some(as_text(&items)?.iter().map(|name| name.unwrap_or("").to_owned()).collect());
@@ -272,7 +267,7 @@ impl<'a> Record<'a> {
 
     /// The innermost items of a cell that is a list.
     fn items(self, column: &str) -> Option<ArrayRef> {
-        let batch = &self.sheet.chunk.batch;
+        let batch = &self.part.chunk.batch;
         let place = batch.schema_ref().fields().iter().position(|field| plain(field.name()) == column);
         let lists = place.map(|place| batch.column(place)).filter(|lists| lists.is_valid(self.row))?;
         let mut items = list_at(lists, self.row)?;

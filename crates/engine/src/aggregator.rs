@@ -8,7 +8,7 @@ use crate::fleet::FleetUpdate;
 use crate::report::WorkerReport;
 use crate::shift::ShiftDetector;
 use crate::summary::{Attention, WorkerCounts};
-use crate::update;
+use crate::update::DeviceUpdate;
 use undrift_core::device::alarms::AlarmKind;
 use undrift_core::forecast::Cohort;
 use undrift_core::forecast::settings::FleetSettings;
@@ -67,7 +67,7 @@ impl FleetAggregator {
     }
 
     /// Takes all device updates of one epoch.
-    pub fn take(&mut self, mut updates: Vec<update::DeviceUpdate>) -> AggregatedEpoch {
+    pub fn take(&mut self, mut updates: Vec<DeviceUpdate>) -> AggregatedEpoch {
         let mut aggregated = AggregatedEpoch::default();
         let mut changes = CohortChanges::default();
         updates.sort_by(|a, b| (&a.cohort, &a.device).cmp(&(&b.cohort, &b.device)));
@@ -75,20 +75,16 @@ impl FleetAggregator {
             let cohort = updates[0].cohort.clone();
             let Some(detector) = self.detectors.as_mut().map(|detectors| detectors.entry(cohort.clone()).or_default())
             else {
-                aggregated
-                    .alarms
-                    .extend(updates.iter_mut().flat_map(|update| update.alarms.drain(..)).map(|(alarm, _)| alarm));
+                let alarms = updates.iter_mut().flat_map(|update| update.alarms.drain(..));
+                aggregated.alarms.extend(alarms.map(|(alarm, _)| alarm));
                 continue;
             };
             aggregated.alarms.extend(detector.take(&cohort, updates));
             let mut scores = Vec::new();
-            for update::DeviceUpdate { device, stats: lessons, .. } in updates {
+            for DeviceUpdate { device, stats: packed, .. } in updates {
                 // New statistics are dropped during a fleet shift, which is not usual drift. Revisions still apply.
-                for stats in lessons
-                    .drain(..)
-                    .filter_map(|stats| stats.unpack())
-                    .filter(|stats| stats.revised || !detector.is_open())
-                {
+                let unpacked = packed.drain(..).filter_map(|stats| stats.unpack());
+                for stats in unpacked.filter(|stats| stats.revised || detector.open().is_none()) {
                     if !stats.revised {
                         scores.extend(stats.scores.iter());
                     }
@@ -114,10 +110,8 @@ impl FleetAggregator {
         let counts = std::mem::take(&mut self.counts);
         if were_written {
             report.counts.add(&counts);
-            report
-                .totals
-                .attention
-                .extend(self.detectors.iter().flatten().filter_map(|(_, detector)| detector.open()).map(Attention::of));
+            let shifts = self.detectors.iter().flatten().filter_map(|(_, detector)| detector.open());
+            report.totals.attention.extend(shifts.map(Attention::of));
         }
     }
 }

@@ -216,7 +216,8 @@ impl Coordinator {
     fn checkpoint(&mut self, mut reports: Vec<WorkerReport>) -> Result<()> {
         let Some(committer) = &mut self.committer else { return Ok(()) };
         reports.sort_by_key(|report| report.worker);
-        reports.iter().try_for_each(|report| self.context.refuse(&report.refused))?;
+        let FeedContext { anchor_log, rejected } = &mut self.context;
+        reports.iter().try_for_each(|report| rejected.list(&anchor_log.refuse(&report.refused)))?;
         let manifest = &mut committer.manifest;
         manifest.absorb(&mut reports, self.whole, &self.io.monitor);
         manifest.pending.waiting.extend(self.context.rejected.close()?);

@@ -16,10 +16,11 @@ use crate::report::{DeviceTotals, WorkerReport};
 use crate::rows::BatchRows;
 use crate::shared::Shared;
 use crate::summary::WorkerCounts;
-use crate::update::DeviceUpdate;
+use crate::update::{DeviceUpdate, RefusedAnchor};
 use undrift_core::device::anchors::ReceivedAnchor;
 use undrift_core::error::{Error, Result};
 use undrift_core::store::version1;
+use undrift_formats::table::wire::WireBatch;
 use undrift_formats::write::tables::OutputTable;
 
 /// Memory is checked after this many new devices, or this many rows.
@@ -40,12 +41,18 @@ pub enum AggregatorInput {
     Report(Box<WorkerReport>),
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct TableBatch {
     pub table: OutputTable,
-    pub batch: RecordBatch,
+    pub rows: WireBatch,
     /// For corrected rows: each one's place in its epoch.
     pub places: Vec<u32>,
+}
+
+impl TableBatch {
+    pub fn new(table: OutputTable, batch: RecordBatch) -> Self {
+        Self { table, rows: batch.into(), places: Vec::new() }
+    }
 }
 
 pub struct Devices {
@@ -59,7 +66,7 @@ pub struct Devices {
     unchecked: usize,
     pub replica: Replica,
     counts: WorkerCounts,
-    refused: Vec<(usize, String)>,
+    refused: Vec<RefusedAnchor>,
 }
 
 pub type Emit<'a> = &'a mut dyn FnMut(DeviceOutput);
@@ -140,14 +147,14 @@ impl Devices {
         }
         if self.pass != Pass::Survey {
             let batch = rows.finish(&shared.schemas, &mut places, &mut self.counts)?;
-            emit(DeviceOutput::Table(TableBatch { table: OutputTable::Corrected, batch, places }));
+            emit(DeviceOutput::Table(TableBatch { places, ..TableBatch::new(OutputTable::Corrected, batch) }));
         }
         self.flush(emit)
     }
 
-    pub fn tell(&mut self, name: &str, notices: Vec<ReceivedAnchor>, emit: Emit<'_>) -> Result<()> {
+    pub fn add_anchors(&mut self, name: &str, anchors: Vec<ReceivedAnchor>, emit: Emit<'_>) -> Result<()> {
         let state = self.states.entry(name.into()).or_insert_with(|| DeviceState::new(name, &self.shared));
-        state.add_anchors(notices, &self.shared, &mut self.replica.fleet_stats, &mut self.records);
+        state.add_anchors(anchors, &self.shared, &mut self.replica.fleet_stats, &mut self.records);
         emit_update(state, emit);
         self.flush(emit)
     }
@@ -191,9 +198,7 @@ impl Devices {
             return Ok(());
         }
         self.counts.add_episodes(&episodes);
-        let mut write = |table: OutputTable, batch: RecordBatch| {
-            emit(DeviceOutput::Table(TableBatch { table, batch, places: Vec::new() }))
-        };
+        let mut write = |table, batch| emit(DeviceOutput::Table(TableBatch::new(table, batch)));
         if !corrections.is_empty() {
             write(OutputTable::Corrections, schemas.corrections(&corrections)?);
         }

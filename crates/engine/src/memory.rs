@@ -9,14 +9,16 @@ use undrift_runtime::halt::locked;
 
 /// The share of the memory free at the start that a run may use, unless the user sets a limit.
 const SHARE: f64 = 0.8;
-/// A run asks regularly for a block of this size, to learn in good time that little is left. A request of this size or
-/// more may therefore fail, and its caller deals with that.
+/// A run regularly tries to allocate a block of this size, to learn early that little memory is left. The allocator
+/// must therefore let a request of this size or more fail, and not end the process.
 pub const HEADROOM: usize = 96 << 20;
+/// The sort buffer is not halved below this many bytes.
 const LEAST_SORTED: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
 pub struct MemoryLimit {
     bytes: u64,
+    /// Whether the user set the limit, with `run.memory_mb`.
     is_chosen: bool,
 }
 
@@ -27,7 +29,8 @@ impl MemoryLimit {
         Self { bytes, is_chosen: megabytes.is_some() }
     }
 
-    /// How many bytes of rows may be sorted at once.
+    /// How many bytes of rows may be sorted at once: an eighth of the limit, at most 192 MB, and less if four times
+    /// that cannot be allocated.
     pub fn sort_bytes(self) -> usize {
         let mut bytes = (self.bytes / 8).min(192 << 20) as usize;
         while bytes > LEAST_SORTED && !can_allocate(HEADROOM.max(4 * bytes)) {
@@ -71,12 +74,12 @@ fn can_allocate(bytes: usize) -> bool {
     is_given
 }
 
-/// The least that the machine, the container, this process's control group and those above it have left.
+/// The free bytes: the minimum over the machine, the container, this process's control group and the groups above it.
 fn free() -> Option<u64> {
     let mut system = System::new().ok()?;
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
     let groups = [system.cgroup_limits(), of_this_process(Process::cgroup_limits).flatten()];
-    // A group's own figure of free memory leaves out cached files, which give way.
+    // A group's own figure counts the page cache as used, though the kernel can reclaim it.
     let left = |group: CGroupLimits| group.total_memory.saturating_sub(group.rss);
     let machine = Some(system.available_memory()).filter(|&bytes| bytes > 0);
     groups.into_iter().flatten().map(left).chain(machine).min()

@@ -6,8 +6,9 @@ use crate::shared::Shared;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct RunMetadata {
-    /// The probability that the intervals claim, and the conformal sets.
+    /// The nominal probability of the credible intervals.
     pub interval: f64,
+    /// The target coverage of the conformal sets.
     pub coverage: f64,
     pub hindsight: bool,
     pub channels: Vec<ChannelMetadata>,
@@ -18,13 +19,14 @@ pub struct ChannelMetadata {
     pub name: String,
     /// Its name in `corrected`.
     pub column: String,
+    /// Its mean and standard deviation in the healthy reference.
     pub mean: f64,
     pub sigma: f64,
     pub tolerance: f64,
     pub estimated: bool,
-    /// Whether its mode lets it be corrected.
+    /// Whether its mode allows corrections.
     pub corrects: bool,
-    /// Why `train` could not vouch for it.
+    /// The warning that `train` gave about this channel, if any.
     pub caveat: Option<String>,
     /// The ends of its range, if it is an angle.
     pub angle: Option<[f64; 2]>,

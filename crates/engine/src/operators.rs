@@ -133,8 +133,7 @@ pub fn aggregate<'scope>(
                     && !aggregated.alarms.is_empty()
                     && let Some(batch) = job.halt.ok_or_fail(job.shared.schemas.alarms(&aggregated.alarms))
                 {
-                    let table = OutputTable::Alarms;
-                    session.give(AggregatorOutput::Alarms(TableBatch { table, batch, places: Vec::new() }));
+                    session.give(AggregatorOutput::Alarms(TableBatch::new(OutputTable::Alarms, batch)));
                 }
             }
         }

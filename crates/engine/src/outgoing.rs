@@ -5,30 +5,22 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::compute::interleave_record_batch;
-use serde::{Deserialize, Serialize};
 use timely::dataflow::channels::pact::Exchange;
 use timely::dataflow::operators::Operator;
-use timely::dataflow::operators::vec::Map;
+use timely::dataflow::operators::vec::Filter;
 
 use crate::devices::TableBatch;
 use crate::operators::{EpochStream, NoOutput};
 use crate::protocol::TICKS;
 use crate::worker_context::WorkerContext;
 use undrift_core::error::Result;
-use undrift_formats::table::wire::WireBatch;
 use undrift_formats::write::tables::OutputTable;
 
-#[derive(Clone, Serialize, Deserialize)]
-struct Outgoing {
-    table: OutputTable,
-    rows: WireBatch,
-    places: Vec<u32>,
-}
-
-fn select<'scope>(tables: &EpochStream<'scope, TableBatch>, wanted: Vec<OutputTable>) -> EpochStream<'scope, Outgoing> {
-    tables.clone().flat_map(move |TableBatch { table, batch, places }| {
-        (wanted.contains(&table) && batch.num_rows() > 0).then(|| Outgoing { table, rows: batch.into(), places })
-    })
+fn select<'scope>(
+    tables: &EpochStream<'scope, TableBatch>,
+    wanted: Vec<OutputTable>,
+) -> EpochStream<'scope, TableBatch> {
+    tables.clone().filter(move |TableBatch { table, rows, .. }| wanted.contains(table) && rows.batch.num_rows() > 0)
 }
 
 /// Writes tables to their sinks. All of one worker's rows go through the same sender, so each device keeps its order.
@@ -39,11 +31,11 @@ pub fn send<'scope>(
 ) -> EpochStream<'scope, ()> {
     let rows = select(tables, wanted);
     let sender = (rows.scope().index() % job.shared.spec.workers) as u64;
-    rows.unary::<NoOutput, _, _, _>(Exchange::new(move |_: &Outgoing| sender), "Send", move |_, _| {
+    rows.unary::<NoOutput, _, _, _>(Exchange::new(move |_: &TableBatch| sender), "Send", move |_, _| {
         move |input, _| {
             input.for_each_stamp(|time, batches| {
                 let epoch = time.least().map_or(0, |time| time / TICKS);
-                for Outgoing { table, rows, .. } in batches.flat_map(std::mem::take) {
+                for TableBatch { table, rows, .. } in batches.flat_map(std::mem::take) {
                     if let Some(outlets) = &job.outlets {
                         job.halt.ok_or_fail(outlets.send(table, &rows.batch, epoch));
                     }
@@ -60,16 +52,13 @@ pub fn print<'scope>(
     job: Arc<WorkerContext>,
 ) -> EpochStream<'scope, ()> {
     let rows = select(tables, vec![table]);
-    rows.unary_frontier::<NoOutput, _, _, _>(Exchange::new(|_: &Outgoing| 0), "Print", move |_, _| {
+    rows.unary_frontier::<NoOutput, _, _, _>(Exchange::new(|_: &TableBatch| 0), "Print", move |_, _| {
         let mut waiting = BTreeMap::new();
         move |(input, frontier), _| {
             input.for_each_stamp(|time, batches| {
                 let Some(capability) = time.retain_least(0) else { return };
-                waiting
-                    .entry(*capability.time())
-                    .or_insert((capability, Vec::new()))
-                    .1
-                    .extend(batches.flat_map(std::mem::take));
+                let (_, parts) = waiting.entry(*capability.time()).or_insert((capability, Vec::new()));
+                parts.extend(batches.flat_map(std::mem::take));
             });
             while let Some(ready) = waiting.first_entry().filter(|ready| !frontier.less_equal(ready.key())) {
                 let (time, (_capability, parts)) = ready.remove_entry();
@@ -82,7 +71,7 @@ pub fn print<'scope>(
 }
 
 /// Puts corrected rows back in the order of the input.
-fn in_order(parts: &[Outgoing]) -> Result<RecordBatch> {
+fn in_order(parts: &[TableBatch]) -> Result<RecordBatch> {
     let batches = Vec::from_iter(parts.iter().map(|part| &part.rows.batch));
     let mut picks =
         Vec::from_iter((0..parts.len()).flat_map(|part| (0..batches[part].num_rows()).map(move |row| (part, row))));

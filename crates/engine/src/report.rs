@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::blob::Blob;
 use crate::summary::{Attention, WorkerCounts};
+use crate::update::RefusedAnchor;
 use undrift_connectors::files::pending::StagedFile;
 use undrift_core::model::warm_start::WarmStart;
 
@@ -18,8 +19,7 @@ pub struct WorkerReport {
     /// How many devices it holds, saved or not.
     pub held: u64,
     pub counts: WorkerCounts,
-    /// The number of each anchor that could not be used, and why.
-    pub refused: Vec<(usize, String)>,
+    pub refused: Vec<RefusedAnchor>,
     /// Empty but for the last report.
     pub totals: DeviceTotals,
 }
@@ -41,8 +41,8 @@ impl DeviceTotals {
     /// The first worker's part must come first, since only it has the fleet's statistics.
     pub fn total(parts: impl Iterator<Item = Self>) -> Self {
         let add = |mut total: Self, part: Self| {
-            (total.devices, total.anchors_waiting) =
-                (total.devices + part.devices, total.anchors_waiting + part.anchors_waiting);
+            total.devices += part.devices;
+            total.anchors_waiting += part.anchors_waiting;
             total.attention.extend(part.attention);
             total.unseen.extend(part.unseen);
             total.warm_start.devices.extend(part.warm_start.devices);

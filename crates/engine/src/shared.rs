@@ -20,7 +20,7 @@ use undrift_core::device::setup::Setup;
 use undrift_core::error::{Error, Result};
 use undrift_core::model::Model;
 use undrift_core::text::unknown_name;
-use undrift_formats::table::columns::{Columns, DEVICE, FIRST_CARRIED};
+use undrift_formats::table::columns::{Columns, DEVICE};
 use undrift_formats::write::parquet::ROW_GROUP_BYTES;
 use undrift_formats::write::tables::{OutputSchemas, OutputTable};
 use undrift_runtime::progress::Progress;
@@ -81,18 +81,14 @@ pub struct Shared {
 
 pub fn rolling_policy(pipeline: &Pipeline, attempt: &str, is_stream: bool) -> Option<RollingPolicy> {
     let output = &pipeline.output;
-    let attempt = attempt.to_owned();
-    let by_date = pipeline.output.by_date.unwrap_or(is_stream);
-    let roll_bytes = output.roll_mb.unwrap_or(ROLL_MB).saturating_mul(1 << 20);
-    let group_bytes = if is_stream { STREAM_GROUP_BYTES } else { ROW_GROUP_BYTES };
     Some(RollingPolicy {
         staging: staging(output.dir.as_deref()?),
-        attempt,
+        attempt: attempt.to_owned(),
         format: output.files,
-        by_date,
+        by_date: output.by_date.unwrap_or(is_stream),
         style: Default::default(),
-        roll_bytes,
-        group_bytes,
+        roll_bytes: output.roll_mb.unwrap_or(ROLL_MB).saturating_mul(1 << 20),
+        group_bytes: if is_stream { STREAM_GROUP_BYTES } else { ROW_GROUP_BYTES },
     })
 }
 
@@ -117,17 +113,13 @@ impl Shared {
         };
         let checkpoints = CheckpointStore::folder_in(pipeline.output.dir.as_deref().unwrap_or(Path::new("")));
         let earlier = spec.earlier_model.as_ref().map(|hash| CheckpointStore::model(&checkpoints, hash)).transpose()?;
-        let tables = &pipeline.fleet.forecasts;
+        let sigmas = &model.observation().norms.sigma;
         let has_devices = columns.roles.device.is_some();
         Ok(Self {
             setup: for_run(Setup::new(model, &settings)?),
             earlier: earlier.map(|model| for_run(Setup::resolve(&model, &settings))),
-            schemas: OutputSchemas::new(columns.clone(), model, &pipeline.output)?.with_hindsight(hindsight),
-            forecasts: if tables.is_empty() {
-                Forecasts::default()
-            } else {
-                forecasts::read(tables, model, has_devices)?
-            },
+            schemas: OutputSchemas::new(columns.clone(), model, &pipeline.output, hindsight)?,
+            forecasts: forecasts::read(&pipeline.fleet.forecasts, model.channels(), sigmas, has_devices)?,
             dedupe: pipeline.input.dedupe,
             cohort: settings.fleet.cohort.as_ref().map(|name| cohort_place(name, &columns)).transpose()?,
             period: bound(&pipeline.input.from, "--from", i64::MIN)?
@@ -160,8 +152,7 @@ fn device_settings(pipeline: &Pipeline, model: &Model, columns: &Columns, progre
 
 fn cohort_place(name: &String, columns: &Columns) -> Result<usize> {
     let names: Vec<&String> = columns.carried.iter().map(|column| &column.name).collect();
-    let place = names.iter().position(|other| *other == name).map(|index| FIRST_CARRIED + index);
-    place.or((columns.roles.device.as_ref() == Some(name)).then_some(DEVICE)).ok_or_else(|| {
+    columns.place(name).or((columns.roles.device.as_ref() == Some(name)).then_some(DEVICE)).ok_or_else(|| {
         Error::usage(format!(
             "--cohort: {} Name a column of the logs that groups the devices.",
             unknown_name("column", name, &names)

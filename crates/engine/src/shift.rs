@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::update::DeviceUpdate;
-use undrift_core::device::alarms::{AlarmKind, IncidentChange};
+use undrift_core::device::alarms::{Alarm, AlarmKind, IncidentChange};
 use undrift_formats::write::tables::AlarmRecord;
 
 /// Alarms are "at once" within this many rounds.
@@ -55,10 +55,6 @@ fn kind_of(alarm: &Alarm) -> ShiftKind {
 }
 
 impl ShiftDetector {
-    pub fn is_open(&self) -> bool {
-        self.shift.is_some()
-    }
-
     pub fn open(&self) -> Option<&AlarmRecord> {
         self.shift.as_ref().map(|shift| &shift.raised)
     }

@@ -88,7 +88,7 @@ impl WorkerState {
     }
 
     pub fn write(&self, written: &TableBatch) -> Result<()> {
-        self.sink.borrow_mut().write(written.table, &written.batch)
+        self.sink.borrow_mut().write(written.table, &written.rows.batch)
     }
 
     pub fn execute(&self, command: Command, time: u64, emit: Emit<'_>) -> Result<()> {
@@ -96,17 +96,17 @@ impl WorkerState {
         devices.replica.catch_up(time / TICKS);
         match command {
             Command::Rows(keyed) => devices.process(keyed, emit),
-            Command::Anchors(name, notices) => devices.tell(&name, notices, emit),
+            Command::Anchors(name, anchors) => devices.add_anchors(&name, anchors, emit),
             Command::RollCall(now) => {
                 devices.call_roll(now, emit);
                 Ok(())
             }
             Command::Close { shard, heard_before, listened } => {
                 if let Some(listened) = listened {
-                    let look = |state: &mut DeviceState, shared: &Shared, records: &mut _| {
+                    let check = |state: &mut DeviceState, shared: &Shared, records: &mut _| {
                         state.check_wall_clock(listened, shared, records);
                     };
-                    devices.sweep(shard, |_| true, look, emit)?;
+                    devices.sweep(shard, |_| true, check, emit)?;
                 }
                 devices.sweep(
                     shard,

@@ -68,7 +68,7 @@ pub struct SideInputCounts {
     pub rejections: Vec<String>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Attention {
     /// `None` for a shift of the fleet.
     pub device: Option<String>,
@@ -118,22 +118,20 @@ impl WorkerCounts {
     }
 
     pub fn add(&mut self, more: &Self) {
-        *self = Self {
-            rows: self.rows + more.rows,
-            changed: self.changed + more.changed,
-            late: self.late + more.late,
-            skipped: self.skipped + more.skipped,
-            unselected: self.unselected + more.unselected,
-            forecasts_used: self.forecasts_used + more.forecasts_used,
-            raised: self.raised + more.raised,
-            cleared: self.cleared + more.cleared,
-            episodes: self.episodes + more.episodes,
-            bounded: self.bounded + more.bounded,
-            covered: self.covered + more.covered,
-            off_pace: self.off_pace + more.off_pace,
-            verdicts: self.verdicts + more.verdicts,
-            unknown: self.unknown + more.unknown,
-        };
+        self.rows += more.rows;
+        self.changed += more.changed;
+        self.late += more.late;
+        self.skipped += more.skipped;
+        self.unselected += more.unselected;
+        self.forecasts_used += more.forecasts_used;
+        self.raised += more.raised;
+        self.cleared += more.cleared;
+        self.episodes += more.episodes;
+        self.bounded += more.bounded;
+        self.covered += more.covered;
+        self.off_pace += more.off_pace;
+        self.verdicts += more.verdicts;
+        self.unknown += more.unknown;
     }
 
     pub fn conformal_coverage(&self) -> Option<f64> {
@@ -146,16 +144,7 @@ impl Attention {
         let channel = alarm.channel.clone();
         let kind = alarm.kind.name().to_owned();
         let message = alarm.message.clone();
-        Self {
-            device: device.clone(),
-            channel,
-            kind,
-            bias: None,
-            gain: None,
-            tolerance: None,
-            corrected: false,
-            message,
-        }
+        Self { device: device.clone(), channel, kind, message, ..Self::default() }
     }
 }
 

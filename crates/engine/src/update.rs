@@ -18,6 +18,13 @@ pub struct DeviceUpdate {
     pub alarms: Vec<(AlarmRecord, bool)>,
 }
 
+/// An anchor that its device could not use.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RefusedAnchor {
+    pub number: usize,
+    pub why: String,
+}
+
 /// Statistics in postcard's variable-length integers, to save memory when a whole fleet ends its episodes in one epoch.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PackedSufficientStats(#[serde(with = "serde_bytes")] Box<[u8]>);

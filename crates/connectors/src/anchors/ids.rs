@@ -1,8 +1,8 @@
 //! Which earlier anchor a row replaces or withdraws.
 //!
-//! An id names one anchor in the whole table, so that one entered under the wrong device can be
-//! moved. But to read a work order's number or each device's own count that way would silently
-//! lose most anchors, so ids that are plainly such belong to their device.
+//! An id normally names one anchor in the whole table, so that an anchor entered under the wrong device can be moved.
+//! An id that many devices share, such as a work order's number, names one anchor of each device instead. Otherwise
+//! most of those anchors would silently replace one another.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -31,10 +31,10 @@ fn withdrawn(id: &str, device: &str, AnchorTimes { seconds, received }: AnchorTi
 }
 
 impl AnchorIds {
-    pub fn new<'a>(facts: impl Iterator<Item = &'a AnchorRecord>) -> Self {
+    pub fn new<'a>(anchors: impl Iterator<Item = &'a AnchorRecord>) -> Self {
         let mut users: HashMap<&String, HashSet<&String>> = HashMap::new();
-        for notice in facts {
-            notice.anchor.id.iter().for_each(|id| _ = users.entry(id).or_default().insert(&notice.device));
+        for record in anchors {
+            record.anchor.id.iter().for_each(|id| _ = users.entry(id).or_default().insert(&record.device));
         }
         let shared = users.values().filter(|devices| devices.len() > 1).count();
         let sharing_is_usual = shared > 1 && 2 * shared >= users.len();
@@ -45,38 +45,38 @@ impl AnchorIds {
     /// A stream cannot be looked through first, so there every id belongs to its device.
     pub fn of_stream<'a>(earlier: impl Iterator<Item = &'a AnchorRecord>) -> Self {
         let mut ids = Self { per_device: None, latest: HashMap::new() };
-        earlier.filter(|notice| notice.anchor.id.is_some()).for_each(|notice| drop(ids.state(notice.clone())));
+        earlier.filter(|record| record.anchor.id.is_some()).for_each(|record| drop(ids.state(record.clone())));
         ids
     }
 
     /// The anchors and withdrawals that follow from the table's next row.
     pub fn resolve(&mut self, entry: AnchorRow) -> Parsed<Vec<AnchorRecord>> {
         match entry {
-            AnchorRow::Fact(notice) => Ok(self.state(notice)),
-            AnchorRow::Withdrawal(withdrawal) => self.withdraw(withdrawal).map(|notice| vec![notice]),
+            AnchorRow::Fact(record) => Ok(self.state(record)),
+            AnchorRow::Withdrawal(withdrawal) => self.withdraw(withdrawal).map(|record| vec![record]),
         }
     }
 
-    fn state(&mut self, mut notice: AnchorRecord) -> Vec<AnchorRecord> {
-        let Some(id) = notice.anchor.id.clone() else { return vec![notice] };
+    fn state(&mut self, mut record: AnchorRecord) -> Vec<AnchorRecord> {
+        let Some(id) = record.anchor.id.clone() else { return vec![record] };
         let holders = self.latest.entry(id.clone()).or_default();
-        let mut notices = Vec::new();
+        let mut records = Vec::new();
         let replaced = if self.per_device.as_ref().is_none_or(|ids| ids.contains(&id)) {
-            holders.remove_entry(&notice.device)
+            holders.remove_entry(&record.device)
         } else {
             holders.pop_first()
         };
         if let Some((device, earlier)) = replaced {
             // Otherwise the row that it replaces would arrive after it, and stand.
-            notice.received = notice.received.max(earlier.received);
-            if device != notice.device {
-                notices.push(withdrawn(&id, &device, AnchorTimes { received: notice.received, ..earlier }));
+            record.received = record.received.max(earlier.received);
+            if device != record.device {
+                records.push(withdrawn(&id, &device, AnchorTimes { received: record.received, ..earlier }));
             }
         }
         holders
-            .insert(notice.device.clone(), AnchorTimes { seconds: notice.anchor.seconds, received: notice.received });
-        notices.push(notice);
-        notices
+            .insert(record.device.clone(), AnchorTimes { seconds: record.anchor.seconds, received: record.received });
+        records.push(record);
+        records
     }
 
     fn withdraw(&mut self, Withdrawal { id, device, seconds, received }: Withdrawal) -> Parsed<AnchorRecord> {

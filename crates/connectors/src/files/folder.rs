@@ -21,12 +21,12 @@ use undrift_formats::write::style::OutputStyle;
 use undrift_formats::write::tables::{OutputSchemas, OutputTable, TABLES};
 
 pub const REPORT: &str = "report.html";
-/// What every report has near its beginning.
+/// Every report has these bytes near its beginning, which tells it from a file of the same name that a user wrote.
 pub const REPORT_MARK: &[u8] = b"<title>undrift report</title>";
 const RECORD: &str = "run.json";
 const RECORD_VERSION: u32 = 1;
 const STAGING: &str = ".staging";
-/// In the staging folder, while a table's file of no rows is written.
+/// The staged name of the file without rows that shows an empty table's schema.
 const PLACEHOLDER: &str = "empty.tmp";
 const LOCK: &str = ".lock";
 const FORMATS: [FileFormat; 3] = [FileFormat::Parquet, FileFormat::Arrow, FileFormat::Csv];
@@ -34,9 +34,9 @@ const FORMATS: [FileFormat; 3] = [FileFormat::Parquet, FileFormat::Arrow, FileFo
 #[derive(Serialize, Deserialize)]
 struct RunRecord {
     version: u32,
-    /// A checkpoint accounts for the tables. Until then, they hold nothing that must be kept.
+    /// Whether a checkpoint accounts for the tables. Until one does, they hold nothing that must be kept.
     committed: bool,
-    /// For people and their scripts; a restart goes by the checkpoints.
+    /// A description of the run for readers. A restart uses the checkpoints, and not this.
     #[serde(flatten)]
     about: Value,
 }
@@ -61,12 +61,12 @@ pub fn staging(root: &Path) -> PathBuf {
     root.join(STAGING)
 }
 
-/// Whether the folder is the very one that a run of this attempt has claimed.
+/// Whether the folder's lock file names this attempt, which shows that two processes see the same folder.
 pub fn is_claimed_by(root: &Path, attempt: &str) -> bool {
     fs::read_to_string(root.join(LOCK)).is_ok_and(|holder| holder == attempt)
 }
 
-/// What a table's folder and the folders in it hold, but for hidden files.
+/// The files in a table's folder and in its direct subfolders, except hidden ones.
 pub fn files(root: &Path, table: OutputTable) -> Vec<PathBuf> {
     let entries = |folder: &Path| {
         let found = fs::read_dir(folder).into_iter().flatten().flatten();
@@ -78,7 +78,7 @@ pub fn files(root: &Path, table: OutputTable) -> Vec<PathBuf> {
     entries(&root.join(table.name())).into_iter().flat_map(within).collect()
 }
 
-/// What the folder records of its run, for a reader; `None` if it has committed nothing.
+/// The description of the run in `run.json`. `None` if the run has committed nothing.
 pub fn committed<About: DeserializeOwned>(root: &Path) -> Result<Option<About>> {
     let entries = Vec::from_iter(
         fs::read_dir(root).map_err(|cause| Error::reading(root, cause))?.flatten().map(|entry| entry.path()),
@@ -189,8 +189,8 @@ impl OutputFolder {
         TABLES.iter().flat_map(|&table| self.files(table)).any(|path| is_written_by_undrift(&path) == Some(true))
     }
 
-    /// The tables' files, if undrift wrote them all. A file without undrift's signature counts only if the folder is
-    /// undrift's.
+    /// The tables' files. It fails unless undrift wrote them all. A file that cannot show a signature, such as CSV, is
+    /// accepted only if the folder is undrift's.
     pub fn own_files(&self) -> Result<Vec<PathBuf>> {
         let is_own_folder = self.has_record() || self.has_signed_file();
         let mut own = Vec::new();
@@ -226,13 +226,13 @@ impl OutputFolder {
         TABLES.iter().any(|&table| self.files(table).is_empty())
     }
 
-    /// A published file that these pending files do not account for, and which a later checkpoint must have made.
-    pub fn file_beyond(&self, pending: &PendingFiles) -> Option<PathBuf> {
+    /// Whether a published file is numbered beyond these pending files, so that a later checkpoint must have made it.
+    pub fn has_file_beyond(&self, pending: &PendingFiles) -> bool {
         let is_beyond = |table: OutputTable, path: &PathBuf| {
             let is_placeholder = path.parent().is_some_and(|folder| folder.ends_with(table.name()));
             part_number(path).is_some_and(|number| number >= pending.parts[table as usize].max(is_placeholder.into()))
         };
-        TABLES.iter().find_map(|&table| self.files(table).into_iter().find(|path| is_beyond(table, path)))
+        TABLES.iter().any(|&table| self.files(table).iter().any(|path| is_beyond(table, path)))
     }
 
     pub fn record(&self, committed: bool, about: Value) -> Result<()> {
@@ -269,8 +269,8 @@ impl OutputFolder {
         Ok(())
     }
 
-    /// May be repeated: a file that is no longer staged has been published. A table's first file
-    /// takes the place of the empty one.
+    /// Renames staged files into their tables. It may be repeated, since a file that is no longer staged has been
+    /// published. A table's first file replaces its file without rows.
     pub fn publish(&self, moves: &[Rename]) -> Result<()> {
         let mut touched = BTreeSet::new();
         for Rename { staged, table, path } in moves {

@@ -15,7 +15,7 @@ use undrift_core::error::{Error, Result};
 use undrift_core::model::Model;
 use undrift_core::model::roles::Roles;
 use undrift_core::text::listed;
-use undrift_formats::ambiguity::{self, hidden_numbers};
+use undrift_formats::ambiguity::{self, hidden_numbers, stated_zone};
 use undrift_formats::context::IoContext;
 use undrift_formats::detect::time_spelling::TimeInference;
 use undrift_formats::detect::unit_columns::read_unit_columns;
@@ -28,10 +28,11 @@ use undrift_formats::message::inference::LayoutHints;
 use undrift_formats::message::layout::ROW;
 use undrift_formats::read::InputTable;
 use undrift_formats::read::chunk::Projection;
+use undrift_formats::read::local::LocalFile;
 use undrift_formats::read::spool::{BATCH_MESSAGES, SpoolWriter};
 use undrift_formats::settings::input::InputSettings;
 use undrift_formats::table::columns::{Columns, union};
-use undrift_formats::table::header::{Ambiguity, Column, Header, Spellings};
+use undrift_formats::table::header::{Ambiguity, Column, DuplicateName, Header, Spellings, read_offsets};
 use undrift_formats::time::parts::parts;
 use undrift_formats::values::units::ExpectedUnits;
 
@@ -96,17 +97,17 @@ fn spool(stream: &StreamInput, start: StartOffset, model: Option<&Model>, io: &I
     let (layout, notes) = writer.inference.layout();
     let copy = writer.finish()?;
     notes.iter().for_each(|note| io.progress.note(note));
-    Ok(ListedFile { layout: Some(layout), ..ListedFile::of_copy(stream.name(), copy)? })
+    Ok(LocalFile { layout: Some(layout), ..LocalFile::of_copy(stream.name(), copy)? }.into())
 }
 
 /// The device, episode and time columns of a long table. A key of the model's that the table lacks is still required if
 /// another column might be it.
 pub fn keys(header: &Header, settings: &InputSettings, model: Option<&Model>) -> Roles {
-    let is_stranger = |column: &Column| {
+    let is_unexplained = |column: &Column| {
         !column.mostly.is_floating() && !settings.named_columns().chain([ROW]).any(|name| name == column.name)
     };
     let key = |asked: &Option<String>, trained: Option<&String>| {
-        let trained = trained.filter(|name| header.column(name).is_some() || header.columns.iter().any(is_stranger));
+        let trained = trained.filter(|name| header.column(name).is_some() || header.columns.iter().any(is_unexplained));
         asked.as_ref().or(trained).filter(|name| !name.is_empty()).cloned()
     };
     let trained = model.map(Model::roles);
@@ -149,7 +150,7 @@ impl InputFiles {
         let mut tables = files.into_iter().map(|file| file.open(io)).collect::<Result<Vec<_>>>()?;
         let mut units = ExpectedUnits::new(model.map(Model::units), &io.input);
         for table in &mut tables {
-            undrift_formats::table::header::read_offsets(&mut table.header);
+            read_offsets(&mut table.header);
             spellings.impose(&mut table.header);
             read_unit_columns(table, &io.input)?;
             let header = &mut table.header;
@@ -178,11 +179,7 @@ impl InputFiles {
         files.ambiguities.extend(detection::settle(&all, &mut files.settings, values, &mut files.notes));
         if files.settings.is_long() {
             if io.input.quality.is_none() {
-                undrift_formats::detect::quality_columns::find_quality(
-                    &files.tables,
-                    &mut files.settings,
-                    &mut files.notes,
-                )?;
+                quality_columns::find_quality(&files.tables, &mut files.settings, &mut files.notes)?;
             }
             match Readings::new(&files.headers(), keys(&all, &files.settings, model), &files.settings, &io.names) {
                 Ok(readings) => files.survey(readings, io, model)?,
@@ -254,16 +251,11 @@ impl InputFiles {
     fn settle_time(&mut self, all: &Header, taken: &[String], model: Option<&Model>) -> Result<()> {
         let parts = |time: &str| parts(time, |name| all.column(name).is_some());
         let trained = model.map(|model| model.roles().time.clone());
-        let time = match self
-            .settings
-            .time
-            .clone()
-            .or(trained.clone().filter(|time| parts(time).iter().all(|part| all.column(part).is_some())))
-        {
+        let is_present = |time: &String| parts(time).iter().all(|part| all.column(part).is_some());
+        let time = match self.settings.time.clone().or(trained.clone().filter(is_present)) {
             Some(time) => time,
             None => {
-                let (found, ambiguity) = self.find_time(all, taken)?;
-                self.ambiguities.extend(ambiguity);
+                let found = self.find_time(all, taken)?;
                 match (found.as_str(), trained) {
                     ("", Some(trained)) => trained,
                     ("", None) => {
@@ -273,13 +265,10 @@ impl InputFiles {
                         );
                         found
                     }
+                    ("time", _) => found,
                     _ => {
-                        self.notes.extend((found != "time").then(|| {
-                            format!(
-                                "The time is taken from `{}`; --time names another column.",
-                                parts(&found).join("`, `")
-                            )
-                        }));
+                        let names = parts(&found).join("`, `");
+                        self.notes.push(format!("The time is taken from `{names}`; --time names another column."));
                         found
                     }
                 }
@@ -292,15 +281,14 @@ impl InputFiles {
             notes: &mut self.notes,
         };
         self.ambiguities.extend(inference.settle(model.map(Model::time_kind))?);
-        self.ambiguities.extend(self.tables.iter().find_map(|table| {
-            undrift_formats::ambiguity::stated_zone::detect(&table.header, &parts(&time), &self.settings)
-        }));
+        let about_zone = |table: &InputTable| stated_zone::detect(&table.header, &parts(&time), &self.settings);
+        self.ambiguities.extend(self.tables.iter().find_map(about_zone));
         self.settings.time = Some(time);
         Ok(())
     }
 
     /// Chooses the time column from the first rows of the input.
-    fn find_time(&self, all: &Header, taken: &[String]) -> Result<(String, Option<Ambiguity>)> {
+    fn find_time(&mut self, all: &Header, taken: &[String]) -> Result<String> {
         let keys = self.settings.device.iter().chain(&self.settings.episode);
         let long = detection::tag_and_values(all, self.settings.tag.as_deref(), self.settings.value.as_deref());
         let taken = Vec::from_iter(keys.chain(taken).chain(&long).cloned());
@@ -308,11 +296,11 @@ impl InputFiles {
             for chunk in table.read(|_| Projection::AsWritten, FIRST_ROWS)? {
                 let rows = chunk?.batch;
                 if rows.num_rows() > 0 {
-                    return Ok(time_column::choose(&table.header, &rows, &taken));
+                    return Ok(time_column::choose(&table.header, &rows, &taken, &mut self.ambiguities));
                 }
             }
         }
-        Ok((all.find(["time"]).map_or(String::new(), |column| column.name.clone()), None))
+        Ok(all.find(["time"]).map_or(String::new(), |column| column.name.clone()))
     }
 
     fn survey(&mut self, mut readings: Readings, io: &IoContext, model: Option<&Model>) -> Result<()> {
@@ -328,11 +316,12 @@ impl InputFiles {
         )?);
         survey.settle_grid(&mut readings, &mut self.notes);
         let header = survey.header(&mut readings, &io.names, model.is_some(), &mut self.notes)?;
-        let dropped = format!(
-            "Left out of the rows: {}. If one names the machine, give --device, and if one is the quality, input.quality; input.keep keeps others.",
-            listed(&Vec::from_iter(readings.dropped.iter().map(|column| &column.name)))
-        );
-        self.notes.extend((!readings.dropped.is_empty()).then_some(dropped));
+        if !readings.dropped.is_empty() {
+            let dropped = listed(&Vec::from_iter(readings.dropped.iter().map(|column| &column.name)));
+            self.notes.push(format!(
+                "Left out of the rows: {dropped}. If one names the machine, give --device, and if one is the quality, input.quality; input.keep keeps others."
+            ));
+        }
         let keys = &readings.columns.roles;
         self.settings =
             InputSettings { device: keys.device.clone().or(self.settings.device.take()), ..readings.settings.clone() };
@@ -370,9 +359,9 @@ impl InputFiles {
                 self.settings.columns.get(name).is_some_and(|own| own.ignore)
                     || header.column(name).is_none_or(|column| column.mostly.is_null())
             };
-            for (first, later) in
-                header.twins.iter().filter(|(first, later)| is_used(first) && !is_used(later) && !is_aside(later))
-            {
+            let matters =
+                |name: &&DuplicateName| is_used(&name.first) && !is_used(&name.later) && !is_aside(&name.later);
+            for DuplicateName { first, later } in header.duplicates.iter().filter(matters) {
                 let setting = format!("input.columns.{later}.ignore=true");
                 let question = format!(
                     "{} has two columns named `{first}`; the later is called `{later}` here. Rename one of them, or set {setting}.",
@@ -399,10 +388,9 @@ impl InputFiles {
             headers.iter().any(|header| header.column(name).is_none()) && !roles.peer_columns().contains(name)
         };
         let lacking = Vec::from_iter(roles.values().filter(is_lacking));
-        notes.extend(
-            (!lacking.is_empty())
-                .then(|| format!("Not in every file, and missing in the rows of the others: {}.", listed(&lacking))),
-        );
+        if !lacking.is_empty() {
+            notes.push(format!("Not in every file, and missing in the rows of the others: {}.", listed(&lacking)));
+        }
         let columns = Arc::new(Columns::new(&headers, roles, &self.settings)?);
         OrderedInput::new(&self.tables, &self.settings, self.long.as_ref(), columns, notes)
     }

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tempfile::{NamedTempFile, TempPath};
+use tempfile::NamedTempFile;
 
 use super::lake::delta::{DeltaFile, DeltaTable};
 use super::lake::root::{FileLocation, TableFormat, TableRoot};
@@ -17,10 +17,8 @@ use crate::s3::{Bucket, Object, S3Error};
 use undrift_core::error::{Error, Result};
 use undrift_core::text::listed;
 use undrift_formats::context::IoContext;
-use undrift_formats::message::layout::StreamLayout;
 use undrift_formats::read::InputTable;
-use undrift_formats::read::local::LocalFile;
-use undrift_formats::table::header::Header;
+use undrift_formats::read::local::{LocalFile, no_room};
 
 /// The endings of the files that are read from a folder. A file that is named by itself may end in anything.
 const BINARY_ENDINGS: [&str; 8] = ["parquet", "pq", "parq", "arrow", "arrows", "ipc", "feather", "xlsx"];
@@ -38,16 +36,10 @@ enum EndingRank {
 fn rank(name: &str, bytes: u64) -> EndingRank {
     let name = name.to_lowercase();
     let ending = name.trim_end_matches(".gz").trim_end_matches(".zst").rsplit('.').next().unwrap_or("");
+    let file = name.rsplit(['/', '\\']).next().unwrap_or("");
     match () {
-        // Excel's lock on an open workbook.
-        () if name
-            .rsplit(['/', '\\'])
-            .next()
-            .is_some_and(|file| file.starts_with("~$") || file.starts_with("readme")) =>
-        {
-            EndingRank::None
-        }
-        () if bytes == 0 => EndingRank::None,
+        // A name that begins with `~$` is Excel's lock on an open workbook.
+        () if file.starts_with("~$") || file.starts_with("readme") || bytes == 0 => EndingRank::None,
         () if BINARY_ENDINGS.contains(&ending) || TEXT_ENDINGS.contains(&ending) => EndingRank::Table,
         () if VAGUE_ENDINGS.contains(&ending) => EndingRank::Vague,
         () => EndingRank::None,
@@ -66,80 +58,63 @@ fn is_hidden(name: &str) -> bool {
 }
 
 pub struct ListedFile {
-    /// Empty for an object that has yet to be [fetched](Self::fetch).
-    pub path: PathBuf,
-    /// What messages and the `rejected` table call it.
-    pub name: String,
-    /// Holds standard input, a pipe or an object, since every input is read more than once.
-    pub spooled: Option<TempPath>,
-    /// Set if the file holds a stream's messages.
-    pub layout: Option<StreamLayout>,
-    pub context: FileContext,
-}
-
-/// What is known of a file from outside it.
-#[derive(Default)]
-pub struct FileContext {
+    /// Its path is empty for an object that has yet to be [fetched](Self::fetch).
+    pub local: LocalFile,
     pub object: Option<Object>,
     /// Set if the file is part of a Delta table.
     pub member: Option<DeltaFile>,
-    /// The columns of the results that it adds to.
-    pub earlier: Option<Arc<Header>>,
 }
 
-fn no_room(cause: std::io::Error) -> Error {
-    Error::writing(&std::env::temp_dir(), cause)
+impl From<LocalFile> for ListedFile {
+    fn from(local: LocalFile) -> Self {
+        Self { local, object: None, member: None }
+    }
+}
+
+impl std::ops::Deref for ListedFile {
+    type Target = LocalFile;
+
+    fn deref(&self) -> &LocalFile {
+        &self.local
+    }
 }
 
 impl ListedFile {
     pub fn at(path: &Path) -> Self {
-        let name = path.display().to_string();
-        Self { path: path.to_owned(), name, spooled: None, layout: None, context: FileContext::default() }
+        LocalFile::at(path).into()
     }
 
-    pub fn of_object(object: Object) -> Self {
-        let name = object.address();
-        Self {
-            name,
-            context: FileContext { object: Some(object), ..FileContext::default() },
-            ..Self::at(Path::new(""))
-        }
+    fn of_object(object: Object) -> Self {
+        let local = LocalFile { name: object.address(), ..LocalFile::default() };
+        Self { local, object: Some(object), member: None }
     }
 
     pub fn of_member(member: DeltaFile) -> Self {
-        let mut listed = match member.table.root.file(&member.file.path, member.file.bytes) {
+        let listed = match member.table.root.file(&member.file.path, member.file.bytes) {
             FileLocation::Disk(path) => Self::at(&path),
             FileLocation::Object(object) => Self::of_object(object),
         };
-        listed.context.member = Some(member);
-        listed
-    }
-
-    pub fn of_copy(name: String, copy: NamedTempFile) -> Result<Self> {
-        let (file, path) = copy.into_parts();
-        undrift_core::files::close(file).map_err(no_room)?;
-        let own = Self::at(&path);
-        Ok(Self { name, spooled: Some(path), ..own })
+        Self { member: Some(member), ..listed }
     }
 
     /// Fetches the file if it is remote, and reads its header.
-    pub fn open(mut self, context: &IoContext) -> Result<InputTable> {
+    pub fn open(mut self, io: &IoContext) -> Result<InputTable> {
         self.fetch()?;
-        let Self { path, name, spooled, layout, context: FileContext { member, earlier, .. } } = self;
-        let partition_values = member.iter().flat_map(|member| member.partition_values()).collect();
-        InputTable::open(LocalFile { path, name, spooled, layout, partition_values, earlier }, context)
+        self.local.partition_values.extend(self.member.iter().flat_map(DeltaFile::partition_values));
+        InputTable::open(self.local, io)
     }
 
     /// Downloads the file if it is remote, so that its contents are at its path.
     pub fn fetch(&mut self) -> Result<()> {
-        match (&self.context.object, &self.context.member) {
+        match (&self.object, &self.member) {
             (Some(object), member) if self.spooled.is_none() => {
                 let mut copy = NamedTempFile::new().map_err(no_room)?;
-                object.copy(&mut copy).map_err(|trouble| match (trouble, member) {
+                object.copy(&mut copy).map_err(|error| match (error, member) {
                     (S3Error::NoSuchKey, Some(member)) => member.gone(),
-                    (trouble, _) => trouble.at(&self.name),
+                    (error, _) => error.at(&self.name),
                 })?;
-                Self { path: self.path, spooled: self.spooled, .. } = Self::of_copy(String::new(), copy)?;
+                LocalFile { path: self.local.path, spooled: self.local.spooled, .. } =
+                    LocalFile::of_copy(String::new(), copy)?;
                 Ok(())
             }
             (None, Some(member)) if !self.path.exists() => Err(member.gone()),
@@ -248,7 +223,7 @@ impl Listing {
         if is_in_table {
             return Ok(());
         }
-        if !is_written_out && path.metadata().is_ok_and(|facts| facts.is_file() && facts.len() == 0) {
+        if !is_written_out && path.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.len() == 0) {
             self.ignored.push(path.display().to_string());
             return Ok(());
         }
@@ -258,7 +233,7 @@ impl Listing {
     fn add(&mut self, path: &Path) -> Result<()> {
         let name = path.display().to_string();
         if name == "-" {
-            return self.spool("standard input".into(), |copy| piped(&mut std::io::stdin().lock(), copy));
+            return self.spool("standard input".into(), std::io::stdin().lock());
         }
         let unreadable = |cause| Error::reading(path, cause);
         let is_topic = name
@@ -270,7 +245,7 @@ impl Listing {
         }
         let kind = fs::metadata(path).map_err(unreadable)?;
         if !kind.is_file() && !kind.is_dir() {
-            return self.spool(name, |copy| piped(&mut fs::File::open(path).map_err(unreadable)?, copy));
+            return self.spool(name, fs::File::open(path).map_err(unreadable)?);
         }
         let is_new = self.seen.insert(path.canonicalize().map_err(unreadable)?.into());
         self.reached += usize::from(kind.is_file() || !is_new && !self.files.is_empty());
@@ -289,7 +264,7 @@ impl Listing {
         entries.sort();
         entries.retain(|entry| !entry.file_name().is_some_and(|name| is_hidden(&name.to_string_lossy())));
         let of_entry =
-            |entry: &PathBuf| rank(&entry.to_string_lossy(), entry.metadata().map_or(1, |facts| facts.len()));
+            |entry: &PathBuf| rank(&entry.to_string_lossy(), entry.metadata().map_or(1, |metadata| metadata.len()));
         for (entry, is_read) in entries.iter().zip(is_read(&Vec::from_iter(entries.iter().map(of_entry)))) {
             // A results folder's own record is no log, and neither is a note beside folders of logs.
             let is_aside = of_entry(entry) == EndingRank::Vague && entries.iter().any(|other| other.is_dir());
@@ -353,11 +328,11 @@ impl Listing {
         }
     }
 
-    fn spool(&mut self, name: String, fill: impl FnOnce(&mut NamedTempFile) -> Result<()>) -> Result<()> {
+    fn spool(&mut self, name: String, mut pipe: impl std::io::Read) -> Result<()> {
         let mut copy = NamedTempFile::new().map_err(no_room)?;
         self.reached += 1;
-        fill(&mut copy)?;
-        self.files.push(ListedFile::of_copy(name, copy)?);
+        std::io::copy(&mut pipe, &mut copy).map_err(no_room)?;
+        self.files.push(LocalFile::of_copy(name, copy)?.into());
         Ok(())
     }
 }
@@ -370,10 +345,6 @@ fn open_table(format: TableFormat, root: &TableRoot) -> Result<Arc<DeltaTable>> 
 /// The prefixes of the folders that hold an object, from the bucket's own inwards.
 fn folders_of(key: &str) -> impl Iterator<Item = &str> {
     [""].into_iter().chain(key.match_indices('/').map(|(slash, _)| &key[..=slash]))
-}
-
-fn piped(from: &mut impl std::io::Read, copy: &mut NamedTempFile) -> Result<()> {
-    std::io::copy(from, copy).map(drop).map_err(no_room)
 }
 
 fn expand(input: &str) -> Result<Vec<PathBuf>> {

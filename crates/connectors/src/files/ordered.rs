@@ -14,11 +14,11 @@ use undrift_formats::order::RowOrder;
 use undrift_formats::order::sort::{Batches, Sorter};
 use undrift_formats::peers::Peers;
 use undrift_formats::read::InputTable;
-use undrift_formats::read::chunk::Projection;
+use undrift_formats::read::chunk::{Projection, sliced};
 use undrift_formats::settings::input::InputSettings;
 use undrift_formats::table::columns::{Columns, FIRST_CARRIED};
 use undrift_formats::table::header::Header;
-use undrift_formats::table::normalise::{Selection, normalise};
+use undrift_formats::table::normalise::{NormalisedRows, Selection, normalise};
 use undrift_formats::table::rejects::{Reject, RowCounts};
 use undrift_formats::time::local::LastSteps;
 use undrift_runtime::halt::locked;
@@ -63,13 +63,7 @@ fn without_empty(batches: impl Iterator<Item = Result<RecordBatch>> + Send + 'st
 fn aligned(readings: Batches, pivot: Arc<Pivot>, row_counts: SharedRowCounts) -> Batches {
     let most = pivot.most_readings();
     let mut aligner = Aligner::default();
-    let pieces = readings.flat_map(move |batch| match batch {
-        Ok(batch) => (0..batch.num_rows())
-            .step_by(most)
-            .map(|from| Ok(batch.slice(from, most.min(batch.num_rows() - from))))
-            .collect(),
-        Err(error) => vec![Err(error)],
-    });
+    let pieces = readings.flat_map(move |batch| sliced(batch, most));
     // Each batch costs time for every column, so those of a table with many tags must not be small.
     let batch_rows = (BATCH_VALUES / 2 / (pivot.slots.len() + 1)).min(BATCH_ROWS / 4);
     let mut rows = Vec::new();
@@ -78,7 +72,7 @@ fn aligned(readings: Batches, pivot: Arc<Pivot>, row_counts: SharedRowCounts) ->
         let Some(piece) = piece else {
             return Ok(vec![pivot.batch(&rows, row_counts)?, aligner.flush(&pivot, i64::MAX, row_counts)?]);
         };
-        rows.extend(aligner.rows(&pivot, &piece?, 0, row_counts)?);
+        rows.extend(aligner.add(&pivot, &piece?, 0, row_counts)?);
         if rows.len() < batch_rows {
             return Ok(Vec::new());
         }
@@ -102,7 +96,7 @@ impl OrderedInput {
         let selection = Selection::new(settings, &columns)?;
         let as_written = long.map_or(&columns, |(readings, _)| &readings.columns);
         let mut order = RowOrder::choose(tables, as_written)?;
-        if order.is_by_episode() {
+        if order.is_by_episode {
             notes.push(format!(
                 "`{}` starts again in each episode, so rows are ordered by episode first.",
                 columns.roles.time
@@ -116,7 +110,7 @@ impl OrderedInput {
         Ok(Self {
             tables: tables.clone(),
             pivot: pivot.transpose()?.map(Arc::new),
-            peers: Peers::new(&columns, settings.peers_within.as_ref(), selection.devices())?,
+            peers: Peers::new(&columns, settings.peers_within.as_ref(), &selection.devices)?,
             earlier_rows: 0,
             columns,
             notes,
@@ -132,7 +126,7 @@ impl OrderedInput {
     }
 
     pub fn time_starts_again(&self) -> bool {
-        self.order.is_by_episode()
+        self.order.is_by_episode
     }
 
     fn projection(&self, name: &str) -> Projection {
@@ -162,23 +156,18 @@ impl OrderedInput {
         let batches = without_empty(chunks.map(move |(index, chunk)| {
             let InputTable { header, file, .. } = &this.tables[index];
             let counts = &mut *locked(&counts.0);
-            let (batch, rejects) = match &this.pivot {
-                Some(pivot) => pivot.readings.take(chunk?, header, (counts, &mut last_steps))?,
-                None => normalise(chunk?, header, &this.columns, &this.selection, (counts, &mut last_steps))?,
+            let NormalisedRows { rows, rejects } = match &this.pivot {
+                Some(pivot) => pivot.readings.take(chunk?, header, counts, &mut last_steps)?,
+                None => normalise(chunk?, header, &this.columns, &this.selection, counts, &mut last_steps)?,
             };
             if !rejects.is_empty() {
                 on_rejects(&file.name, rejects)?;
             }
-            Ok(batch)
+            Ok(rows)
         }));
         let sort = |order: RowOrder, batches: Batches| {
-            Sorter {
-                order: Arc::new(Mutex::new(order)),
-                scratch: scratch.to_owned(),
-                run_bytes: sort_bytes,
-                batch_rows,
-            }
-            .sort(batches)
+            let order = Arc::new(Mutex::new(order));
+            Sorter { order, scratch: scratch.to_owned(), run_bytes: sort_bytes, batch_rows }.sort(batches)
         };
         let mut batches = if self.in_order { batches } else { sort(self.order.clone(), batches)? };
         if let Some(pivot) = self.pivot {

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 
 use arrow::array::{Array, AsArray, RecordBatch, UInt32Array};
 use arrow::compute::{cast, concat_batches, take_record_batch};
-use arrow::datatypes::{DataType, Int64Type, TimeUnit};
+use arrow::datatypes::{DataType, Int64Type};
 use chrono::{Datelike, NaiveDate};
 
 use super::pending::StagedFile;
 use undrift_core::error::{Error, Result};
 use undrift_formats::settings::FileFormat;
-use undrift_formats::time::now;
+use undrift_formats::time::{Clock, now};
 use undrift_formats::write::file::TableFile;
 use undrift_formats::write::style::OutputStyle;
 use undrift_formats::write::tables::{OutputTable, TABLES};
@@ -22,14 +22,15 @@ const GATHERED_ROWS: usize = 2048;
 const GATHERED_BATCHES: usize = 64;
 /// At most this many dates of a table have an open file.
 const MOST_OPEN: usize = 8;
-/// Where more dates than that come between two checkpoints, each needs this many rows on average to have a file.
+/// If more than `MOST_OPEN` dates come between two checkpoints, and they average fewer rows than this, the rows are
+/// filed by year.
 const ROWS_OF_A_DATE: usize = 8192;
 
 /// How a run's files are made.
 #[derive(Clone)]
 pub struct RollingPolicy {
     pub staging: PathBuf,
-    /// Tells this start's files from those of a process that should have ended.
+    /// This start's random name. It keeps its files apart from those of an earlier process that is still running.
     pub attempt: String,
     pub format: FileFormat,
     pub by_date: bool,
@@ -38,7 +39,7 @@ pub struct RollingPolicy {
     pub group_bytes: usize,
 }
 
-/// What a table has been given since the last checkpoint.
+/// The dates and the number of a table's rows since the last checkpoint.
 #[derive(Default)]
 struct DateSpread {
     days: BTreeSet<i64>,
@@ -135,7 +136,7 @@ impl StagingWriter {
         Ok(())
     }
 
-    /// All files since the last call, which may not be on disk yet.
+    /// Closes and returns all files written since the last call. They have not been synced.
     pub fn close(&mut self) -> Result<Vec<StagedFile>> {
         TABLES.into_iter().try_for_each(|table| self.flush(table))?;
         if let Some(rolling) = &self.rolling {
@@ -148,7 +149,7 @@ impl StagingWriter {
     }
 }
 
-/// A table's open files hold one row group's worth of rows between them. The one that has waited longest gives way.
+/// Limits the bytes that a table's open files buffer together to `room`. The least recently written are flushed first.
 fn share_memory(open: &mut [(StagedFile, TableFile)], mut room: usize) -> Result<()> {
     for (_, file) in open.iter_mut().rev() {
         if let TableFile::Parquet(file) = file {
@@ -185,15 +186,10 @@ fn by_year(days: Days) -> Days {
 fn rows_by_day(batch: &RecordBatch, column: Option<&str>) -> Result<Days> {
     let all_under = |day: Option<i64>| Days::from([(day, Vec::from_iter(0..batch.num_rows() as u32))]);
     let times = column.and_then(|name| batch.column_by_name(name));
-    let Some((times, DataType::Timestamp(unit, _))) = times.map(|times| (times, times.data_type())) else {
+    let Some(times) = times.filter(|times| matches!(times.data_type(), DataType::Timestamp(..))) else {
         return Ok(all_under(None));
     };
-    let ticks: i64 = match unit {
-        TimeUnit::Second => 1,
-        TimeUnit::Millisecond => 1_000,
-        TimeUnit::Microsecond => 1_000_000,
-        TimeUnit::Nanosecond => 1_000_000_000,
-    };
+    let ticks = Clock::plain(times.data_type().clone()).ticks_per_second();
     let stamps = cast(times, &DataType::Int64)?;
     let day_of = |stamp: i64| stamp.div_euclid(86_400 * ticks);
     let stamps = stamps.as_primitive::<Int64Type>();

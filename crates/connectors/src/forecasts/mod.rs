@@ -1,6 +1,6 @@
 //! Reads the forecasts that a user made.
 //!
-//! Whatever the table's form, each row is a [part](parts) of a forecast, or of one of its samples.
+//! Each row gives some channels of one episode's forecast, or of one sample of it. `parts` reads and combines the rows.
 
 mod parts;
 #[cfg(test)]
@@ -15,21 +15,19 @@ use arrow::compute::kernels::cast_utils::string_to_timestamp_nanos;
 use crate::records::{Record, RecordFile, Records, RejectsByFile, without_point};
 use undrift_core::error::Result;
 use undrift_core::forecast::supplied::SuppliedForecast;
-use undrift_core::model::Model;
 use undrift_formats::table::episode_id::EpisodeId;
 use undrift_formats::table::rejects::{Parsed, rejection, rejection_of};
 
 /// The nanoseconds in each unit that an episode column of dates or timestamps may count in.
 const TIME_UNITS: [i64; 5] = [86_400_000_000_000, 1_000_000_000, 1_000_000, 1_000, 1];
 
-#[derive(Default)]
 pub struct Forecasts {
     by_device: HashMap<String, HashMap<EpisodeKey, Arc<SuppliedForecast>>>,
     pub rejects: RejectsByFile,
     pub paths: Vec<PathBuf>,
 }
 
-/// An episode's name, the same whichever type the logs and the table hold it in.
+/// An episode's name in a form that does not depend on the column's type, so that the logs and the table can differ.
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum EpisodeKey {
     Named(String),
@@ -50,7 +48,7 @@ fn plain(name: &str) -> &str {
 #[derive(Default)]
 struct ForecastRows<'a> {
     records: Vec<Record<'a>>,
-    /// By sample; a forecast with a spread of its own is under `None`.
+    /// The parts by their `sample`. The key is `None` for rows that give a standard deviation or a covariance.
     parts: BTreeMap<Option<&'a str>, Vec<SuppliedForecast>>,
 }
 
@@ -77,19 +75,15 @@ impl<'a> ForecastRows<'a> {
     }
 }
 
-/// `has_devices` says whether the logs have a device column.
-pub fn read(inputs: &[String], model: &Model, has_devices: bool) -> Result<Forecasts> {
-    read_for(inputs, model.channels(), &model.observation().norms.sigma, has_devices)
-}
-
-fn read_for(inputs: &[String], channels: &[String], sigmas: &[f64], has_devices: bool) -> Result<Forecasts> {
+/// `sigmas` has an entry for each channel. `has_devices` says whether the logs have a device column.
+pub fn read(inputs: &[String], channels: &[String], sigmas: &[f64], has_devices: bool) -> Result<Forecasts> {
     let records = Records::read(inputs)?;
     records.files.iter().try_for_each(|file| check_columns(file, has_devices))?;
     if !has_devices {
         records.check_one_device()?;
     }
     let mut gathered = HashMap::<_, ForecastRows<'_>>::new();
-    let mut flawed = Vec::new();
+    let mut rejected = Vec::new();
     for record in records.rows() {
         let mut take = || {
             let device = record.device(has_devices).ok_or_else(|| rejection("the device is missing"))?;
@@ -97,16 +91,16 @@ fn read_for(inputs: &[String], channels: &[String], sigmas: &[f64], has_devices:
             let part = parts::read(record, channels, sigmas)?;
             gathered.entry((plain(device), EpisodeKey::new(episode))).or_default().add(record, part, channels)
         };
-        flawed.extend(take().err().map(|flaw| (record, flaw)));
+        rejected.extend(take().err().map(|reason| (record, reason)));
     }
     let mut by_device: HashMap<String, HashMap<_, _>> = HashMap::new();
     for ((device, episode), rows) in gathered {
         match rows.forecast() {
             Ok(forecast) => _ = by_device.entry(device.to_owned()).or_default().insert(episode, Arc::new(forecast)),
-            Err(flaw) => flawed.extend(rows.records.iter().map(|&record| (record, flaw.clone()))),
+            Err(reason) => rejected.extend(rows.records.iter().map(|&record| (record, reason.clone()))),
         }
     }
-    Ok(Forecasts { by_device, rejects: records.rejects(flawed), paths: records.paths() })
+    Ok(Forecasts { by_device, rejects: records.rejects(rejected), paths: records.paths() })
 }
 
 fn check_columns(file: &RecordFile, has_devices: bool) -> Result<()> {

@@ -1,4 +1,4 @@
-//! One row of a table of forecasts as a Gaussian in sigmas, and how such parts add up.
+//! Reads a row of forecasts as a Gaussian over biases, in sigmas, and log gains; and combines such parts into one.
 
 use crate::records::Record;
 use undrift_core::forecast::supplied::SuppliedForecast;
@@ -8,12 +8,12 @@ use undrift_formats::table::rejects::{Parsed, rejection, rejection_of};
 
 /// A correlation may be off by this much, since covariances are often printed to few digits.
 const ROUNDING: f64 = 1e-4;
-/// No mean or spread is larger, in sigmas or in log gain. It keeps their squares far from overflow.
+/// The limit on a mean or a standard deviation, in sigmas or in log gain. It keeps their squares far from overflow.
 const LARGEST: f64 = 1e6;
-/// Samples count as if one more lay this far off in bias, in sigmas, since a few may agree by chance.
-const STRAY_SAMPLE: f64 = 0.1;
+/// In sigmas. The variance of n samples' biases gains PRIOR_STD_DEV² / n, since a few samples may agree by chance.
+const PRIOR_STD_DEV: f64 = 0.1;
 
-/// A sample has a covariance of zero. So has a log gain that is given no spread.
+/// A sample's covariance is zero, and so is the variance of a log gain for which the row gives none.
 pub fn read(record: Record<'_>, names: &[String], sigmas: &[f64]) -> Parsed<SuppliedForecast> {
     let channels = channels(record, names)?;
     let count = channels.len();
@@ -30,9 +30,9 @@ pub fn read(record: Record<'_>, names: &[String], sigmas: &[f64]) -> Parsed<Supp
     let covariance = match (record.value("sample"), finite(record, "covariance")?, each("bias_sd")?) {
         (Some(_), None, None) => Matrix::zeros(2 * count, 2 * count),
         (None, Some(entries), None) => covariance(&entries, count)?,
-        (None, None, Some(deviations)) => match both(deviations, each("log_gain_sd")?) {
-            deviations if deviations.min() < 0.0 => return Err(rejection("a standard deviation is negative")),
-            deviations => Matrix::from_diagonal(&deviations.map(|deviation| deviation * deviation)),
+        (None, None, Some(std_devs)) => match both(std_devs, each("log_gain_sd")?) {
+            std_devs if std_devs.min() < 0.0 => return Err(rejection("a standard deviation is negative")),
+            std_devs => Matrix::from_diagonal(&std_devs.map(|std_dev| std_dev * std_dev)),
         },
         _ => return Err(rejection("a row needs exactly one of `covariance`, `bias_sd` and `sample`")),
     };
@@ -69,7 +69,7 @@ fn finite(record: Record<'_>, column: &str) -> Parsed<Option<Vec<f64>>> {
     }
 }
 
-/// It is judged as correlations, so that the channels' units do not matter.
+/// Checks symmetry and positive semidefiniteness on the correlations, so that the channels' units do not matter.
 fn covariance(entries: &[f64], channels: usize) -> Parsed<Matrix> {
     let size = [2 * channels, channels].into_iter().find(|size| size * size == entries.len()).ok_or_else(|| {
         let found = entries.len();
@@ -78,10 +78,10 @@ fn covariance(entries: &[f64], channels: usize) -> Parsed<Matrix> {
     })?;
     let given = Matrix::from_row_slice(size, size, entries);
     let indefinite = || rejection("`covariance` is not positive semidefinite");
-    let deviations = given.diagonal().map(f64::sqrt);
-    let scales = &deviations * deviations.transpose();
+    let std_devs = given.diagonal().map(f64::sqrt);
+    let scales = &std_devs * std_devs.transpose();
     let correlations = given.zip_map(&scales, |value, scale| if value == 0.0 { 0.0 } else { value / scale });
-    if !correlations.iter().chain(&deviations).all(|value| value.is_finite()) {
+    if !correlations.iter().chain(&std_devs).all(|value| value.is_finite()) {
         return Err(indefinite());
     }
     if (&correlations - correlations.transpose()).amax() > ROUNDING {
@@ -97,7 +97,7 @@ fn covariance(entries: &[f64], channels: usize) -> Parsed<Matrix> {
     Ok(correlations.component_mul(&scales).resize(2 * channels, 2 * channels, 0.0))
 }
 
-/// Independent parts about different channels as one, with the channels in the model's order.
+/// Joins independent parts about different channels into one Gaussian, with the channels in the model's order.
 pub fn join(parts: &[SuppliedForecast]) -> SuppliedForecast {
     let mut channels: Vec<usize> = parts.iter().flat_map(|part| part.channels.clone()).collect();
     channels.sort_unstable();
@@ -117,7 +117,7 @@ pub fn join(parts: &[SuppliedForecast]) -> SuppliedForecast {
     SuppliedForecast { channels, mean, covariance }
 }
 
-/// The Gaussian that a further sample would follow, allowing for how few there are.
+/// The predictive Gaussian of a further sample, widened to allow for the small number of samples.
 pub fn summarise(samples: &[SuppliedForecast]) -> Parsed<SuppliedForecast> {
     let [first, _, ..] = samples else { return Err(rejection("one sample shows no spread; give at least two")) };
     if samples.iter().any(|sample| sample.channels != first.channels) {
@@ -126,13 +126,13 @@ pub fn summarise(samples: &[SuppliedForecast]) -> Parsed<SuppliedForecast> {
     let draws = Matrix::from_columns(&samples.iter().map(|sample| sample.mean.clone()).collect::<Vec<_>>());
     let count = samples.len() as f64;
     let mean = draws.column_mean();
-    let apart = draws.map_with_location(|row, _, value| value - mean[row]);
+    let centred = draws.map_with_location(|row, _, value| value - mean[row]);
     // (n + 1) / (n − 1) allows for the error of the mean and of the spread.
-    let scatter = &apart * apart.transpose() * ((count + 1.0) / (count - 1.0).powi(2));
-    // With few samples for the dimensions, spurious correlations would leave some directions certain.
+    let scatter = &centred * centred.transpose() * ((count + 1.0) / (count - 1.0).powi(2));
+    // Covariances shrink by n / (n + dimensions). With few samples, some directions would otherwise have no variance.
     let varying = scatter.diagonal().iter().filter(|&&variance| variance > 0.0).count() as f64;
     let covariance = scatter.map_with_location(|row, column, value| match row == column {
-        true if row < first.channels.len() => value + STRAY_SAMPLE * STRAY_SAMPLE / count,
+        true if row < first.channels.len() => value + PRIOR_STD_DEV * PRIOR_STD_DEV / count,
         true => value,
         false => value * count / (count + varying),
     });

@@ -8,7 +8,7 @@ use undrift_core::numeric::{Matrix, Vector};
 
 /// The sigmas of `flow` and `heat` are 2 and 10.
 fn load(file: &NamedTempFile) -> Result<Forecasts> {
-    read_for(&inputs(file), &["flow".to_owned(), "heat".to_owned()], &[2.0, 10.0], true)
+    read(&inputs(file), &["flow".to_owned(), "heat".to_owned()], &[2.0, 10.0], true)
 }
 
 fn lists(rows: &[&[f64]]) -> ArrayRef {

@@ -52,21 +52,21 @@ pub struct ClientEvents {
     halt: Halt,
     progress: Progress,
     is_debugging: bool,
-    trouble: Mutex<Option<BrokerTrouble>>,
+    last_error: Mutex<Option<BrokerError>>,
     /// Messages that the broker has acknowledged.
     pub delivered: AtomicU64,
 }
 
 /// The latest reason why a broker could not be used.
-struct BrokerTrouble {
+struct BrokerError {
     reason: String,
     /// The broker was reached, and refused this client.
     is_refusal: bool,
 }
 
 impl ClientEvents {
-    pub fn trouble(&self) -> String {
-        locked(&self.trouble).as_ref().map_or_else(|| "it does not answer".to_owned(), |last| last.reason.clone())
+    pub fn last_error(&self) -> String {
+        locked(&self.last_error).as_ref().map_or_else(|| "it does not answer".to_owned(), |last| last.reason.clone())
     }
 }
 
@@ -82,7 +82,7 @@ impl ClientContext for ClientEvents {
         match error.rdkafka_error_code() {
             Some(code @ (Authentication | SaslAuthenticationFailed | SSL | BrokerTransportFailure | Resolve)) => {
                 let is_refusal = !matches!(code, BrokerTransportFailure | Resolve);
-                locked(&self.trouble).replace(BrokerTrouble { reason: reason.to_owned(), is_refusal });
+                locked(&self.last_error).replace(BrokerError { reason: reason.to_owned(), is_refusal });
             }
             Some(Fatal) => self.halt.fail(Error::failure(format!(
                 "Kafka at {} has ended this client: {reason}. The same command goes on from the last checkpoint.",
@@ -142,8 +142,8 @@ pub fn create<Made: FromClientConfigAndContext<ClientEvents>>(
     config.set_log_level(if is_debugging { RDKafkaLogLevel::Debug } else { RDKafkaLogLevel::Emerg });
     let halt = io.halt.clone();
     let progress = io.progress.clone();
-    let (trouble, delivered) = Default::default();
-    let context = ClientEvents { brokers: brokers.to_owned(), halt, progress, is_debugging, trouble, delivered };
+    let (last_error, delivered) = Default::default();
+    let context = ClientEvents { brokers: brokers.to_owned(), halt, progress, is_debugging, last_error, delivered };
     config.create_with_context(context).map_err(|cause| {
         // The error's own text would hold the value, which may be a secret.
         let why = match cause {
@@ -188,7 +188,7 @@ pub fn partitions(client: &Client<ClientEvents>, topic: &str) -> std::result::Re
 
 /// A broker to ask about a topic: one that leads a partition of it, or else any. Left to itself, librdkafka
 /// asks the controller, which a cluster need not name.
-pub fn informant(client: &Client<ClientEvents>, topic: &str) -> Option<i32> {
+pub fn broker_for(client: &Client<ClientEvents>, topic: &str) -> Option<i32> {
     let metadata = client.fetch_metadata(Some(topic), REQUEST).ok()?;
     let leaders = metadata.topics().iter().flat_map(|topic| topic.partitions()).map(|partition| partition.leader());
     leaders.chain(metadata.brokers().iter().map(|broker| broker.id())).find(|&id| id >= 0)
@@ -199,7 +199,7 @@ pub fn first_contact(client: &Client<ClientEvents>, topic: &str, serve: impl Fn(
     use RDKafkaErrorCode::{TopicAuthorizationFailed, UnknownTopicOrPartition};
     let began = Instant::now();
     let context = client.context();
-    let is_refused = || locked(&context.trouble).as_ref().is_some_and(|last| last.is_refusal);
+    let is_refused = || locked(&context.last_error).as_ref().is_some_and(|last| last.is_refusal);
     let attempt = || {
         let answer = partitions(client, topic);
         serve();
@@ -221,11 +221,11 @@ pub fn first_contact(client: &Client<ClientEvents>, topic: &str, serve: impl Fn(
             ),
             MetadataError::NoAnswer(_) if is_refused() => format!(
                 "Kafka at {brokers} refuses the connection: {}. Check the user, the password and the certificates under `kafka`.",
-                context.trouble()
+                context.last_error()
             ),
             MetadataError::NoAnswer(_) => format!(
                 "cannot reach Kafka at {brokers}: {}. Check the address, that the broker is up, and kafka.security.protocol.",
-                context.trouble()
+                context.last_error()
             ),
         })
     })

@@ -10,7 +10,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::types::RDKafkaAdminOp;
 
-use super::client::{ClientEvents, Properties, REQUEST, create, informant, retry_policy};
+use super::client::{ClientEvents, Properties, REQUEST, broker_for, create, retry_policy};
 use super::offset::TopicId;
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::IoContext;
@@ -68,7 +68,7 @@ impl TopicIdCheck {
     fn describe(&mut self) -> std::result::Result<TopicIds, RDKafkaErrorCode> {
         // Takes the client's reports, which would otherwise pile up.
         while self.client.poll(Duration::ZERO).is_some() {}
-        let find = || informant(self.client.client(), self.topics.first()?.to_str().ok()?);
+        let find = || broker_for(self.client.client(), self.topics.first()?.to_str().ok()?);
         let broker = self.broker.or_else(find).ok_or(RDKafkaErrorCode::BrokerNotAvailable)?;
         let ids = self.ask(broker);
         self.broker = ids.is_ok().then_some(broker);

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use rdkafka::admin::{AdminClient, AdminOptions, OwnedResourceSpecifier, ResourceSpecifier};
 
 use super::address::TopicAddress;
-use super::client::{ClientEvents, Properties, REQUEST, create, informant};
+use super::client::{ClientEvents, Properties, REQUEST, broker_for, create};
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::IoContext;
 
@@ -19,7 +19,7 @@ pub fn ask(
 ) -> Result<HashMap<String, usize>> {
     let admin: AdminClient<ClientEvents> = create(brokers, &[], given, &[], io)?;
     let asked = Vec::from_iter(topics.iter().map(|address| ResourceSpecifier::Topic(&address.topic)));
-    let broker = topics.first().and_then(|address| informant(admin.inner(), &address.topic));
+    let broker = topics.first().and_then(|address| broker_for(admin.inner(), &address.topic));
     let options = AdminOptions::new().request_timeout(Some(2 * REQUEST)).broker_id(broker);
     let request = admin.describe_configs(&asked, &options);
     let runtime = tokio::runtime::Builder::new_current_thread().build();

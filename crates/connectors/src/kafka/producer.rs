@@ -129,8 +129,10 @@ impl Producer {
             if began.get_or_insert_with(Instant::now).elapsed() > OUTAGE
                 && !monitor.sink_is_down.swap(true, Ordering::Relaxed)
             {
-                progress
-                    .warn("outage", &format!("{what} takes no messages: {}. Waiting.", self.inner.context().trouble()));
+                progress.warn(
+                    "outage",
+                    &format!("{what} takes no messages: {}. Waiting.", self.inner.context().last_error()),
+                );
             }
             halt.wait_for(&what, Duration::from_millis(1))?;
         }

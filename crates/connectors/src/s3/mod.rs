@@ -24,12 +24,12 @@ use tokio::runtime::Runtime;
 use undrift_core::error::{Error, Result};
 
 pub const SCHEME: &str = "s3://";
-/// A request fails when nothing has come for this long, however long it has taken.
-const SILENCE: &str = "30s";
+/// A request fails when no bytes have come for this long. Its total time has no limit.
+const READ_TIMEOUT: &str = "30s";
 /// A request is given up after this many attempts in a row that bring nothing. The pause between them doubles.
 const ATTEMPTS: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
-/// What a signed query spells with `%`, and the same for a path.
+/// The characters that are percent-encoded in a signed request's query, and in its path.
 const IN_QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const IN_PATH: &AsciiSet = &IN_QUERY.remove(b'/');
 
@@ -53,10 +53,12 @@ pub struct Object {
     pub etag: Option<String>,
 }
 
+pub type S3Result<T> = std::result::Result<T, S3Error>;
+
 /// Why a request failed.
 pub enum S3Error {
-    /// The store was not reached, broke off, or is out of order. Another attempt may do.
-    Link(String),
+    /// The connection failed, or the store is overloaded or faulty. Another attempt may succeed.
+    Transient(String),
     Denied(String),
     NoSuchKey,
     /// The cause with its remedy.
@@ -69,7 +71,7 @@ struct ListPage {
     #[serde(default)]
     contents: Vec<ListedObject>,
     next_continuation_token: Option<String>,
-    /// Every listing has it, so that no other answer passes for an empty one.
+    /// This field is required, so that an unrelated response does not parse as an empty listing.
     is_truncated: bool,
 }
 
@@ -88,15 +90,15 @@ struct ErrorResponse {
 }
 
 impl S3Error {
-    /// An HTTP client's error says little but for its causes.
-    fn of_link(error: &dyn std::error::Error) -> Self {
+    /// Keeps the innermost cause, since the HTTP client's outer errors say little.
+    fn transient(error: &dyn std::error::Error) -> Self {
         let causes = std::iter::successors(Some(error), |error| error.source());
-        Self::Link(causes.last().map_or(String::new(), ToString::to_string))
+        Self::Transient(causes.last().map_or(String::new(), ToString::to_string))
     }
 
     pub fn at(self, address: &str) -> Error {
         let why = match self {
-            Self::Link(cause) => {
+            Self::Transient(cause) => {
                 format!(
                     "the connection failed {ATTEMPTS} times ({cause}). Check the network and AWS_ENDPOINT, and try again"
                 )
@@ -115,14 +117,14 @@ fn text_of(response: &HttpResponse, name: &str) -> Option<String> {
     Some(response.headers().get(name)?.to_str().ok()?.to_owned())
 }
 
-/// Repeats the attempt while the link is at fault.
-fn persist<T>(attempt: impl FnMut() -> std::result::Result<T, S3Error>) -> std::result::Result<T, S3Error> {
+/// Repeats the attempt after a transient error, with exponential backoff.
+fn with_retries<T>(attempt: impl FnMut() -> S3Result<T>) -> S3Result<T> {
     let pauses = (0..ATTEMPTS - 1).map(|failures| FIRST_PAUSE * 2_u32.pow(failures));
     let sleep = |pause| {
         std::thread::sleep(pause);
         undrift_runtime::interrupt::check();
     };
-    attempt.retry(pauses).sleep(sleep).when(|error| matches!(error, S3Error::Link(_))).call()
+    attempt.retry(pauses).sleep(sleep).when(|error| matches!(error, S3Error::Transient(_))).call()
 }
 
 impl Bucket {
@@ -135,7 +137,7 @@ impl Bucket {
         let mut builder = object_store::aws::AmazonS3Builder::new().with_bucket_name(name);
         let mut options = object_store::ClientOptions::new()
             .with_timeout_disabled()
-            .with_config(ClientConfigKey::ReadTimeout, SILENCE);
+            .with_config(ClientConfigKey::ReadTimeout, READ_TIMEOUT);
         for (key, value) in profile::settings()? {
             if let Key::Client(key) = key {
                 options = options.with_config(key, &value);
@@ -182,8 +184,8 @@ impl Bucket {
         Request::get(format!("{}/{}", self.url, utf8_percent_encode(key, IN_PATH)))
     }
 
-    /// Gives the answer only if it is a success.
-    async fn send(&self, request: http::request::Builder) -> std::result::Result<HttpResponse, S3Error> {
+    /// Signs and sends the request. A status other than success becomes an error.
+    async fn send(&self, request: http::request::Builder) -> S3Result<HttpResponse> {
         let unsendable = |cause: &dyn std::fmt::Display| S3Error::Other(format!("{cause}. Check the address"));
         let mut request = request.body(HttpRequestBody::empty()).map_err(|cause| unsendable(&cause))?;
         if let Some(credentials) = &self.credentials {
@@ -196,7 +198,7 @@ impl Bucket {
             let signer = AwsAuthorizer::new(&credential, "s3", &self.region).with_request_payer(self.requester_pays);
             signer.try_authorize(&mut request, None).map_err(|cause| unsendable(&cause))?;
         }
-        let response = self.client.execute(request).await.map_err(|cause| S3Error::of_link(&cause))?;
+        let response = self.client.execute(request).await.map_err(|cause| S3Error::transient(&cause))?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);
@@ -214,19 +216,19 @@ impl Bucket {
             (StatusCode::PRECONDITION_FAILED, _) => {
                 S3Error::Other("it has been replaced since it was listed. Run the command again".to_owned())
             }
-            (StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS, _) => S3Error::Link(code),
-            _ if status.is_server_error() => S3Error::Link(code),
+            (StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS, _) => S3Error::Transient(code),
+            _ if status.is_server_error() => S3Error::Transient(code),
             _ => S3Error::Other(format!("the store answers {code}. Check the address, AWS_REGION and AWS_ENDPOINT")),
         })
     }
 
-    async fn page(&self, prefix: &str, token: Option<&str>) -> std::result::Result<ListPage, S3Error> {
+    async fn page(&self, prefix: &str, token: Option<&str>) -> S3Result<ListPage> {
         let mut url = format!("{}?list-type=2&prefix={}", self.url, utf8_percent_encode(prefix, IN_QUERY));
         if let Some(token) = token {
             url += &format!("&continuation-token={}", utf8_percent_encode(token, IN_QUERY));
         }
         let body = self.send(Request::get(url)).await?.into_body().bytes().await;
-        let page: ListPage = quick_xml::de::from_reader(&body.map_err(|cause| S3Error::of_link(&cause))?[..])
+        let page: ListPage = quick_xml::de::from_reader(&body.map_err(|cause| S3Error::transient(&cause))?[..])
             .map_err(|cause| S3Error::Other(format!("the answer is no listing ({cause}). Check AWS_ENDPOINT")))?;
         if page.is_truncated && page.next_continuation_token.is_none() {
             return Err(S3Error::Other("the store does not list all its objects. Name a smaller folder".to_owned()));
@@ -234,12 +236,12 @@ impl Bucket {
         Ok(page)
     }
 
-    /// Every object whose key begins so, in the order of the keys.
-    pub fn list(self: &Arc<Self>, prefix: &str) -> std::result::Result<Vec<Object>, S3Error> {
+    /// Lists every object whose key begins with the prefix, in the order of the keys.
+    pub fn list(self: &Arc<Self>, prefix: &str) -> S3Result<Vec<Object>> {
         let mut objects = Vec::new();
         let mut token = None;
         loop {
-            let page = persist(|| self.runtime.block_on(self.page(prefix, token.as_deref())))?;
+            let page = with_retries(|| self.runtime.block_on(self.page(prefix, token.as_deref())))?;
             let object =
                 |it: ListedObject| Object { bucket: self.clone(), key: it.key, bytes: it.size, etag: it.e_tag };
             objects.extend(page.contents.into_iter().map(object));
@@ -252,8 +254,8 @@ impl Bucket {
     }
 
     /// Describes one object. This needs no right to list the bucket.
-    pub fn object(self: &Arc<Self>, key: &str) -> std::result::Result<Object, S3Error> {
-        let response = persist(|| self.runtime.block_on(self.send(self.request(key).method("HEAD"))))?;
+    pub fn object(self: &Arc<Self>, key: &str) -> S3Result<Object> {
+        let response = with_retries(|| self.runtime.block_on(self.send(self.request(key).method("HEAD"))))?;
         let bytes = text_of(&response, "content-length").and_then(|length| length.parse().ok());
         let bytes =
             bytes.ok_or_else(|| S3Error::Other("the store does not tell its size. Check AWS_ENDPOINT".into()))?;
@@ -266,15 +268,15 @@ impl Object {
         self.bucket.address(&self.key)
     }
 
-    /// Goes on where a connection broke, and fails if the object is replaced meanwhile.
-    pub fn copy(&self, into: &mut impl Write) -> std::result::Result<(), S3Error> {
+    /// Downloads the object. It resumes after a broken connection, and fails if the object is replaced meanwhile.
+    pub fn copy(&self, into: &mut impl Write) -> S3Result<()> {
         let mut done = 0;
         while done < self.bytes {
-            persist(|| {
+            with_retries(|| {
                 let before = done;
                 match self.bucket.runtime.block_on(self.copy_rest(&mut done, into)) {
-                    Ok(()) | Err(S3Error::Link(_)) if done > before => Ok(()),
-                    Ok(()) => Err(S3Error::Link("the answer was empty".to_owned())),
+                    Ok(()) | Err(S3Error::Transient(_)) if done > before => Ok(()),
+                    Ok(()) => Err(S3Error::Transient("the answer was empty".to_owned())),
                     failure => failure,
                 }
             })?;
@@ -282,7 +284,7 @@ impl Object {
         Ok(())
     }
 
-    async fn copy_rest(&self, done: &mut u64, into: &mut impl Write) -> std::result::Result<(), S3Error> {
+    async fn copy_rest(&self, done: &mut u64, into: &mut impl Write) -> S3Result<()> {
         let mut request = self.bucket.request(&self.key);
         if *done > 0 {
             request = request.header(header::RANGE, format!("bytes={done}-"));
@@ -299,7 +301,7 @@ impl Object {
         let mut body = response.into_body().bytes_stream();
         while let Some(piece) = poll_fn(|context| body.as_mut().poll_next(context)).await {
             undrift_runtime::interrupt::check();
-            let piece = piece.map_err(|cause| S3Error::of_link(&cause))?;
+            let piece = piece.map_err(|cause| S3Error::transient(&cause))?;
             into.write_all(&piece).map_err(|cause| {
                 let folder = std::env::temp_dir();
                 S3Error::Other(format!(

@@ -1,4 +1,4 @@
-//! Where S3 is and who asks: the `AWS_*` variables, over a profile in the files that the AWS tools share.
+//! Reads S3's endpoint and credentials from the `AWS_*` variables, or else from a profile in the AWS tools' files.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -14,8 +14,8 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// The entries under `[heading]`, or `None` if there is no such section. Of `s3 =` and its like, the entries
-/// that are indented below belong to one service, and are left out.
+/// The entries under `[heading]`, or `None` if there is no such section. Entries that are indented under a line such
+/// as `s3 =` apply to one service only, and are left out.
 fn section(text: &str, headings: &[&str]) -> Option<HashMap<String, String>> {
     let mut found: Option<HashMap<String, String>> = None;
     let mut is_inside = false;

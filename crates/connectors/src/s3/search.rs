@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::{Bucket, Object, S3Error, SCHEME};
+use super::{Bucket, Object, S3Error, S3Result, SCHEME};
 use undrift_core::error::{Error, Result};
 
 const WILD: [char; 3] = ['*', '?', '['];
@@ -27,11 +27,8 @@ fn without_markers(mut objects: Vec<Object>) -> Vec<Object> {
     objects
 }
 
-/// `None` if there is nothing, or if the store will not say, which `denial` then records.
-fn allowed<T>(
-    outcome: std::result::Result<T, S3Error>,
-    denial: &mut Option<S3Error>,
-) -> std::result::Result<Option<T>, S3Error> {
+/// `None` if the key does not exist or access is denied. The first denial is kept in `denial`.
+fn allowed<T>(outcome: S3Result<T>, denial: &mut Option<S3Error>) -> S3Result<Option<T>> {
     match outcome {
         Ok(found) => Ok(Some(found)),
         Err(S3Error::NoSuchKey) => Ok(None),
@@ -64,8 +61,8 @@ fn matching(bucket: &Arc<Bucket>, pattern: &glob::Pattern, objects: Vec<Object>)
     found
 }
 
-/// As on a disk, a name is a pattern only if nothing is called so.
-fn search(bucket: &Arc<Bucket>, key: &str) -> std::result::Result<Vec<Match>, S3Error> {
+/// Tries the key as a folder, then as an object, and only then as a glob, as for a path on a disk.
+fn search(bucket: &Arc<Bucket>, key: &str) -> S3Result<Vec<Match>> {
     let is_folder = key.is_empty() || key.ends_with('/');
     let prefix = if is_folder { key.to_owned() } else { format!("{key}/") };
     let mut denial = None;
@@ -88,5 +85,5 @@ pub fn find(address: &str) -> Result<Vec<Match>> {
     if name.is_empty() {
         return Err(Error::usage(format!("{address} names no bucket. Write it as s3://BUCKET/KEY.")));
     }
-    search(&Bucket::connect(name)?, key).map_err(|trouble| trouble.at(address))
+    search(&Bucket::connect(name)?, key).map_err(|error| error.at(address))
 }

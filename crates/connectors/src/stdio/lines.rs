@@ -137,9 +137,7 @@ impl LineSource {
             if let Some(other) = self.earlier.take_if(|earlier| earlier.opening.get(place) != Some(&all)) {
                 self.read.earlier_openings.extend(other.opening.get(OPENING_LINES - 1));
                 self.read.earlier_openings.drain(..self.read.earlier_openings.len().saturating_sub(MOST_OPENINGS));
-                std::mem::take(&mut self.withheld)
-                    .iter()
-                    .for_each(|line| into.push(line.envelope.clone(), &[], line.payload));
+                into.append(std::mem::take(&mut self.withheld));
             }
             if self.read.earlier_openings.contains(&all) {
                 return Err(changed());

@@ -225,11 +225,7 @@ impl Committer {
     /// Removes uncommitted files after a failure. It trusts the manifest on disk, not the one in memory.
     pub fn tidy(mut self) {
         if self.store.numbers(CommitStage::Prepared).next().is_none() {
-            let latest = self
-                .store
-                .numbers(CommitStage::Committed)
-                .max()
-                .map(|number| CheckpointStore::read(&self.store.path(number, CommitStage::Committed)));
+            let latest = self.store.latest().map(|number| self.store.committed(number));
             if let Ok(manifest) = latest.unwrap_or_else(|| Ok(Manifest::default())) {
                 self.manifest = manifest;
                 self.store = CheckpointStore::new(self.store.folder);

@@ -55,30 +55,19 @@ impl Committer {
                 ),
             );
         }
-        let latest =
-            starting_point(folder.contents(), store.numbers(CommitStage::Committed).max(), pipeline.output.overwrite);
+        let latest = starting_point(folder.contents(), store.latest(), pipeline.output.overwrite);
         let latest = latest.map_err(|refusal| refuse(refusal, root))?;
         if latest.is_none() {
             store.check_names()?;
         }
         // The name of a run that is overwritten stays, so that its open transaction is ended.
-        let name = || {
-            store
-                .numbers(CommitStage::Committed)
-                .max()
-                .and_then(|last| Some(CheckpointStore::read(&store.path(last, CommitStage::Committed)).ok()?.run))
-        };
+        let name = || Some(store.committed(store.latest()?).ok()?.run);
         let fresh = || Ok(Manifest { run: name().unwrap_or_else(unique_name), begun: now(), ..Manifest::default() });
-        let manifest =
-            latest.map_or_else(fresh, |number| CheckpointStore::read(&store.path(number, CommitStage::Committed)))?;
+        let manifest = latest.map_or_else(fresh, |number| store.committed(number))?;
         let outlets = Arc::new(Outlets::connect(pipeline.write_options(&manifest.run)?, io)?);
         let mut committer = Self::new(pipeline, folder, manifest, attempt, outlets, io)?;
-        let origin = pipeline
-            .checkpoint
-            .from
-            .as_deref()
-            .map(|path| std::path::absolute(path).map_err(|cause| Error::reading(path, cause)));
-        match (latest, origin.transpose()?) {
+        let absolute = |path| std::path::absolute(path).map_err(|cause| Error::reading(path, cause));
+        match (latest, pipeline.checkpoint.from.as_deref().map(absolute).transpose()?) {
             (Some(_), Some(origin)) if committer.manifest.origin.as_deref().map(Path::new) != Some(&origin) => {
                 return Err(Error::failure(format!(
                     "{} holds results already, and --from-checkpoint starts a new folder. Choose another --out.",
@@ -106,14 +95,11 @@ impl Committer {
             return Ok(());
         }
         let pending = &self.manifest.pending;
-        if self.folder.file_beyond(pending).is_some() {
+        if self.folder.has_file_beyond(pending) {
             return Err(refuse(RecoveryRefusal::Missing, root));
         }
         self.folder.publish(&pending.moves)?;
-        pending
-            .waiting
-            .iter()
-            .try_for_each(|staged_file| verify(&staging(root).join(&staged_file.name), staged_file.checksum))?;
+        pending.waiting.iter().try_for_each(|file| verify(&staging(root).join(&file.name), file.checksum))?;
         self.store.verify(&self.manifest)?;
         self.store.take_stock(&self.io.progress);
         self.is_recorded = true;
@@ -175,11 +161,9 @@ impl Committer {
         let to = staging(&self.folder.root);
         let mut waiting = earlier.pending.waiting.clone();
         // A staged file that is gone has been published since.
-        waiting.retain(|staged_file| from.join(&staged_file.name).exists());
-        waiting.iter().try_for_each(|staged_file| verify(&from.join(&staged_file.name), staged_file.checksum))?;
-        waiting.iter().try_for_each(|staged_file| {
-            undrift_core::files::copy(&from.join(&staged_file.name), &to.join(&staged_file.name))
-        })?;
+        waiting.retain(|file| from.join(&file.name).exists());
+        waiting.iter().try_for_each(|file| verify(&from.join(&file.name), file.checksum))?;
+        waiting.iter().try_for_each(|file| undrift_core::files::copy(&from.join(&file.name), &to.join(&file.name)))?;
         let pending = PendingFiles { waiting, ..PendingFiles::default() };
         let origin = Some(path.display().to_string());
         let run = self.manifest.run.clone();

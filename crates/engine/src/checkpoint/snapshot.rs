@@ -6,12 +6,13 @@ use serde::Deserialize;
 use tempfile::TempDir;
 
 use super::manifest::Manifest;
-use super::store::{CheckpointStore, CommitStage};
+use super::store::CheckpointStore;
 use crate::metadata::RunMetadata;
 use crate::report::DeviceTotals;
 use crate::summary::RunSummary;
 use undrift_connectors::files::folder::{self, part_number, staging};
-use undrift_core::error::{Error, Result};
+use undrift_core::error::Result;
+use undrift_formats::read::local::no_room;
 use undrift_formats::write::tables::{OutputTable, TABLES};
 
 /// A run may publish a staged file just as it is being copied.
@@ -33,15 +34,19 @@ pub struct Snapshot {
     pub manifest: Option<Manifest>,
     files: [Vec<PathBuf>; TABLES.len()],
     copies: TempDir,
+    /// Whether every file that the checkpoint names was found.
+    is_whole: bool,
 }
 
 impl Snapshot {
     pub fn take(root: &Path) -> Result<Self> {
-        let mut attempts = (1..ATTEMPTS).map(|_| Self::attempt(root));
-        attempts
-            .find(|attempt| !matches!(attempt, Ok((_, false))))
-            .unwrap_or_else(|| Self::attempt(root))
-            .map(|it| it.0)
+        for _ in 1..ATTEMPTS {
+            let snapshot = Self::attempt(root)?;
+            if snapshot.is_whole {
+                return Ok(snapshot);
+            }
+        }
+        Self::attempt(root)
     }
 
     /// The table's files, in the order in which they were written.
@@ -49,36 +54,30 @@ impl Snapshot {
         &self.files[table as usize]
     }
 
-    /// Also returns whether every file that the checkpoint names was found.
-    fn attempt(root: &Path) -> Result<(Self, bool)> {
+    fn attempt(root: &Path) -> Result<Self> {
         let recorded = folder::committed::<RecordedRun>(root)?;
         let store = CheckpointStore::new(CheckpointStore::folder_in(root));
-        let latest = if recorded.is_some() { store.numbers(CommitStage::Committed).max() } else { None };
-        let manifest =
-            latest.and_then(|number| CheckpointStore::read(&store.path(number, CommitStage::Committed)).ok());
+        let latest = if recorded.is_some() { store.latest() } else { None };
+        let manifest = latest.and_then(|number| store.committed(number).ok());
         let RecordedRun { summary, basis } = recorded.unwrap_or_default();
         let last = manifest.as_ref().map_or(summary, |manifest| manifest.summary.clone());
         let mut this = Self {
             has_ended: last.is_some(),
+            is_whole: latest.is_some() == manifest.is_some(),
             summary: last.or_else(|| Some(manifest.as_ref()?.summarise(&DeviceTotals::default(), 0))),
             metadata: basis.unwrap_or_default(),
             manifest,
             files: Default::default(),
-            copies: tempfile::tempdir().map_err(|cause| Error::writing(&std::env::temp_dir(), cause))?,
+            copies: tempfile::tempdir().map_err(no_room)?,
         };
-        let mut is_whole = latest.is_some() == this.manifest.is_some();
-        if this.metadata.channels.is_empty() {
-            return Ok((this, is_whole));
+        if !this.metadata.channels.is_empty() {
+            TABLES.into_iter().for_each(|table| this.gather(root, table));
         }
-        for table in TABLES {
-            let (files, has_all) = this.gather(root, table);
-            (this.files[table as usize], is_whole) = (files, is_whole && has_all);
-        }
-        Ok((this, is_whole))
+        Ok(this)
     }
 
     /// The tables are published at different times, so only with their staged files do they agree.
-    fn gather(&self, root: &Path, table: OutputTable) -> (Vec<PathBuf>, bool) {
+    fn gather(&mut self, root: &Path, table: OutputTable) {
         let pending = self.manifest.as_ref().map(|manifest| &manifest.pending);
         let copy = |name: &str| {
             let copy = self.copies.path().join(Path::new(name).file_name()?);
@@ -96,10 +95,10 @@ impl Snapshot {
             Vec::from_iter(published.filter_map(|path| Some((part_number(&path).filter(is_committed)?, path))));
         parts.extend(staged);
         parts.sort();
-        let waiting =
-            pending.iter().flat_map(|pending| &pending.waiting).filter(|staged_file| staged_file.table == table);
-        let waiting = Vec::from_iter(waiting.map(|staged_file| copy(&staged_file.name)));
-        let has_all = waiting.iter().all(Option::is_some);
-        (parts.into_iter().map(|(_, path)| path).chain(waiting.into_iter().flatten()).collect(), has_all)
+        let waiting = pending.iter().flat_map(|pending| &pending.waiting).filter(|file| file.table == table);
+        let waiting = Vec::from_iter(waiting.map(|file| copy(&file.name)));
+        self.is_whole &= waiting.iter().all(Option::is_some);
+        self.files[table as usize] =
+            parts.into_iter().map(|(_, path)| path).chain(waiting.into_iter().flatten()).collect();
     }
 }

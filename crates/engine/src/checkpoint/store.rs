@@ -95,6 +95,14 @@ impl CheckpointStore {
         self.names().filter_map(move |name| manifest_number(&name, stage))
     }
 
+    pub fn latest(&self) -> Option<u64> {
+        self.numbers(CommitStage::Committed).max()
+    }
+
+    pub fn committed(&self, number: u64) -> Result<Manifest> {
+        Self::read(&self.path(number, CommitStage::Committed))
+    }
+
     /// Other programs number their checkpoints too, so a manifest must also have the signature, or be cut short within it.
     fn is_manifest(&self, name: &str) -> bool {
         let is_signed = |head: Vec<u8>| head.starts_with(SEAL.signature) || SEAL.signature.starts_with(&head);
@@ -111,7 +119,7 @@ impl CheckpointStore {
 
     pub fn read(path: &Path) -> Result<Manifest> {
         let bytes = fs::read(path).map_err(|cause| Error::reading(path, cause))?;
-        SEAL.open(&bytes).map(|(manifest, _)| manifest).map_err(|flaw| match flaw {
+        SEAL.open(&bytes).map(|(manifest, _)| manifest).map_err(|error| match error {
             FrameError::Foreign => damaged(path, "it does not begin as a checkpoint does"),
             FrameError::Damaged => damaged(path, "it is cut short, or its checksum is wrong"),
             FrameError::Newer(version) => Error::failure(format!(
@@ -147,7 +155,7 @@ impl CheckpointStore {
     /// Notes the files that each existing checkpoint needs, so that pruning keeps them.
     pub fn take_stock(&mut self, progress: &Progress) {
         for number in Vec::from_iter(self.numbers(CommitStage::Committed)) {
-            match Self::read(&self.path(number, CommitStage::Committed)) {
+            match self.committed(number) {
                 Ok(manifest) => _ = self.needs.insert(number, needs(&manifest)),
                 Err(_) => progress.warn(
                     "checkpoint",

@@ -72,7 +72,7 @@ impl ControlChannel {
             }
         });
         let listener = std::thread::spawn(move || {
-            let trouble = loop {
+            let problem = loop {
                 match receive(&reading) {
                     Ok(ControlMessage::Alive) => {}
                     Ok(ControlMessage::Stop) => halt.request_stop(),
@@ -88,7 +88,7 @@ impl ControlChannel {
                     Err(_) => break "has gone away".to_owned(),
                 }
             };
-            halt.fail(Error::failure(format!("{peer} {trouble}. Nothing is lost: end it, and start all processes again to go on from the last checkpoint.")));
+            halt.fail(Error::failure(format!("{peer} {problem}. Nothing is lost: end it, and start all processes again to go on from the last checkpoint.")));
         });
         Ok(Self { socket, listener })
     }

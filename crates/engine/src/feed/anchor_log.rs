@@ -6,13 +6,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use crate::summary::SideInputCounts;
+use crate::update::RefusedAnchor;
 use undrift_connectors::anchors::record::AnchorRecord;
 use undrift_connectors::anchors::table::AnchorTable;
 use undrift_connectors::records::RejectsByFile;
 use undrift_core::device::anchors::{ReceivedAnchor, settled};
 use undrift_core::error::{Error, Result};
 use undrift_formats::digest;
-use undrift_formats::table::rejects::{Reject, RejectReason, RowCounts, RowLocation};
+use undrift_formats::table::rejects::{Reject, RowCounts, RowLocation, rejection};
 
 pub type AnchorsByDevice = BTreeMap<String, Vec<ReceivedAnchor>>;
 
@@ -31,25 +32,25 @@ pub struct AnchorLog {
 }
 
 /// Keeps only the last anchor of each id, and treats it as received at its own time.
-pub fn settle(notices: &mut Vec<ReceivedAnchor>) {
-    let in_time = |notice: &ReceivedAnchor| ReceivedAnchor { received: notice.anchor.seconds, ..notice.clone() };
-    *notices = settled(notices.iter()).into_iter().map(in_time).collect();
+pub fn settle(records: &mut Vec<ReceivedAnchor>) {
+    let in_time = |record: &ReceivedAnchor| ReceivedAnchor { received: record.anchor.seconds, ..record.clone() };
+    *records = settled(records.iter()).into_iter().map(in_time).collect();
 }
 
 impl AnchorLog {
     pub fn records(&self) -> Vec<&AnchorRecord> {
-        self.entries.iter().map(|(notice, _)| notice).collect()
+        self.entries.iter().map(|(record, _)| record).collect()
     }
 
     /// Takes anchors that have not come before.
     pub fn enter(&mut self, anchors: AnchorTable) -> (AnchorsByDevice, RejectsByFile) {
         let mut by_device = AnchorsByDevice::new();
-        for (notice, place) in anchors.records.into_iter().zip(anchors.places) {
-            let anchor = notice.anchor.clone();
-            let received = notice.received;
+        for (record, place) in anchors.records.into_iter().zip(anchors.places) {
+            let anchor = record.anchor.clone();
+            let received = record.received;
             let number = self.entries.len();
-            by_device.entry(notice.device.clone()).or_default().push(ReceivedAnchor { anchor, received, number });
-            self.entries.push((notice, place));
+            by_device.entry(record.device.clone()).or_default().push(ReceivedAnchor { anchor, received, number });
+            self.entries.push((record, place));
         }
         anchors.rejects.iter().for_each(|(source, rows)| self.row_counts.count(source, rows));
         (by_device, anchors.rejects)
@@ -58,15 +59,14 @@ impl AnchorLog {
     /// Takes whole tables, of which earlier starts may have taken a part.
     pub fn enter_tables(&mut self, tables: AnchorTable) -> Result<(AnchorsByDevice, RejectsByFile)> {
         let mut known: HashMap<u64, Vec<&RowLocation>> = HashMap::new();
-        self.entries
-            .iter()
-            .rev()
-            .for_each(|(notice, place)| known.entry(digest::of_value(notice)).or_default().push(place));
+        for (record, place) in self.entries.iter().rev() {
+            known.entry(digest::of_value(record)).or_default().push(place);
+        }
         let sources: HashSet<String> = tables.places.iter().map(|place| place.source.clone()).collect();
-        let is_new = |(notice, _): &(AnchorRecord, RowLocation)| {
-            known.get_mut(&digest::of_value(notice)).and_then(Vec::pop).is_none()
+        let is_new = |(record, _): &(AnchorRecord, RowLocation)| {
+            known.get_mut(&digest::of_value(record)).and_then(Vec::pop).is_none()
         };
-        let (notices, places) = tables.records.into_iter().zip(tables.places).filter(is_new).unzip();
+        let (records, places) = tables.records.into_iter().zip(tables.places).filter(is_new).unzip();
         let gone =
             known.into_values().flatten().filter(|place| place.partition.is_none() && sources.contains(&place.source));
         if let Some(RowLocation { source, position, .. }) = gone.min_by_key(|place| place.position) {
@@ -75,7 +75,7 @@ impl AnchorLog {
             )));
         }
         let rejects = self.unlisted(tables.rejects);
-        Ok(self.enter(AnchorTable { records: notices, places, rejects, paths: Vec::new() }))
+        Ok(self.enter(AnchorTable { records, places, rejects, paths: Vec::new() }))
     }
 
     /// Counts and returns the forecasts' rejected rows that no earlier start has listed.
@@ -95,16 +95,13 @@ impl AnchorLog {
         rejects
     }
 
-    /// Takes the number of each anchor that its device could not use, and why.
-    pub fn refuse(&mut self, refused: &[(usize, String)]) -> RejectsByFile {
-        let reject = |(number, why): &(usize, String)| {
+    /// Counts the anchors that their devices could not use, and returns them as rejected rows.
+    pub fn refuse(&mut self, refused: &[RefusedAnchor]) -> RejectsByFile {
+        let reject = |RefusedAnchor { number, why }: &RefusedAnchor| {
             let (AnchorRecord { device, anchor, .. }, RowLocation { source, partition, position }) =
                 self.entries.get(*number)?.clone();
             let original = serde_json::json!({"device": device, "anchor": anchor}).to_string().into_bytes();
-            Some((
-                source,
-                vec![Reject { partition, position, reason: RejectReason { kind: why.clone(), value: None }, original }],
-            ))
+            Some((source, vec![Reject { partition, position, reason: rejection(why), original }]))
         };
         let rejects: RejectsByFile = refused.iter().filter_map(reject).collect();
         rejects.iter().for_each(|(source, rows)| self.row_counts.count(source, rows));

@@ -9,7 +9,7 @@ use undrift_connectors::files::listing::ListedFile;
 use undrift_core::error::Result;
 
 fn member_of<'a>(file: &'a ListedFile, table: &DeltaTable) -> Option<&'a DeltaFile> {
-    file.context.member.as_ref().filter(|member| member.table.id == table.id)
+    file.member.as_ref().filter(|member| member.table.id == table.id)
 }
 
 fn stored_of<'a>(entry: &'a FileEntry, table: &DeltaTable) -> Option<&'a StoredDeltaFile> {
@@ -19,7 +19,7 @@ fn stored_of<'a>(entry: &'a FileEntry, table: &DeltaTable) -> Option<&'a StoredD
 /// Where files that were read have left their table, puts the files that are still to be read in the table's place.
 pub fn follow(done: &[FileEntry], current: &[FileEntry], mut files: Vec<ListedFile>) -> Result<Vec<ListedFile>> {
     let mut ids = HashSet::new();
-    let tables = files.iter().filter_map(|file| Some(file.context.member.as_ref()?.table.clone()));
+    let tables = files.iter().filter_map(|file| Some(file.member.as_ref()?.table.clone()));
     for table in Vec::from_iter(tables.filter(|table| ids.insert(table.id.clone()))) {
         if let Some(unread) = unread(done, current, &table, &files)? {
             files.retain(|file| member_of(file, &table).is_none());

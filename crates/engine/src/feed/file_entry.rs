@@ -11,6 +11,7 @@ use undrift_connectors::files::lake::delta::{DeltaFile, StoredDeltaFile};
 use undrift_connectors::files::listing::ListedFile;
 use undrift_core::error::{Error, Result};
 use undrift_formats::digest;
+use undrift_formats::read::InputTable;
 
 const HEAD_BYTES: u64 = 1 << 16;
 
@@ -22,6 +23,9 @@ pub struct FileEntry {
     /// In nanoseconds since 1970. While this and the size stand, the file is not read again.
     pub(super) modified: Option<u128>,
     pub(super) digest: u64,
+    /// A first run has no entries to compare with, so it leaves the digest to [`FileEntry::complete`].
+    #[serde(skip)]
+    pub(super) lacks_digest: bool,
     /// Whether it has more than one line. A file of only a header is a prefix of every later file, and proves no
     /// growth.
     pub(super) has_lines: bool,
@@ -45,27 +49,46 @@ fn has_lines(path: &Path) -> std::io::Result<bool> {
 
 impl FileEntry {
     pub(super) fn of(file: &mut ListedFile, known: &HashMap<&str, &Self>) -> Result<Self> {
-        let is_on_disk = file.spooled.is_none() && file.context.object.is_none();
+        let is_on_disk = file.spooled.is_none() && file.object.is_none();
         let path = if is_on_disk { whole_path(&file.path) } else { file.name.clone() };
-        let etag = file.context.object.as_ref().and_then(|object| object.etag.clone());
+        let etag = file.object.as_ref().and_then(|object| object.etag.clone());
         let old = known.get(path.as_str()).copied();
-        if let (Some(object), Some(old)) = (&file.context.object, old) {
-            let is_same = etag.is_some() && old.etag == etag || file.context.member.is_some();
+        if let (Some(object), Some(old)) = (&file.object, old) {
+            let is_same = etag.is_some() && old.etag == etag || file.member.is_some();
             if is_same && old.bytes == object.bytes {
                 return Ok(old.clone());
             }
         }
         file.fetch()?;
         let unreadable = |cause| Error::reading(&file.path, cause);
-        let facts = file.path.metadata().map_err(unreadable)?;
-        let bytes = facts.len();
-        let modified = if is_on_disk { facts.modified().ok() } else { None };
+        let metadata = file.path.metadata().map_err(unreadable)?;
+        let bytes = metadata.len();
+        let modified = if is_on_disk { metadata.modified().ok() } else { None };
         let modified = modified.and_then(|time| Some(time.duration_since(UNIX_EPOCH).ok()?.as_nanos()));
         let same = old.filter(|old| modified.is_some() && (old.bytes, old.modified) == (bytes, modified));
-        let digest = same.map_or_else(|| digest::of_file(&file.path), |old| Ok(old.digest)).map_err(unreadable)?;
+        let lacks_digest = known.is_empty();
+        let digest = match same {
+            Some(old) => old.digest,
+            None if lacks_digest => 0,
+            None => digest::of_file(&file.path).map_err(unreadable)?,
+        };
         let has_lines = same.map_or_else(|| has_lines(&file.path), |old| Ok(old.has_lines)).map_err(unreadable)?;
-        let stored = file.context.member.as_ref().map(DeltaFile::stored);
-        Ok(Self { path, bytes, modified, digest, has_lines, etag, stored })
+        let stored = file.member.as_ref().map(DeltaFile::stored);
+        Ok(Self { path, bytes, modified, digest, lacks_digest, has_lines, etag, stored })
+    }
+
+    /// Fills in a digest that is lacking, once the file has been opened. The scan of plain text has found it already,
+    /// unless the file has grown since its size was noted.
+    pub fn complete(&mut self, table: &InputTable) -> Result<()> {
+        if std::mem::take(&mut self.lacks_digest) {
+            let path = &table.file.path;
+            let unreadable = |cause| Error::reading(path, cause);
+            self.digest = match table.digest() {
+                Some(digest) if path.metadata().map_err(unreadable)?.len() == self.bytes => digest,
+                _ => digest::of_beginnings(path, [self.bytes]).map_err(unreadable)?[0],
+            };
+        }
+        Ok(())
     }
 
     /// A key that is equal for files with the same rows. Folders such as `device=7` give equal files different rows,

@@ -85,7 +85,9 @@ impl Inventory {
                     // The stored version stays, since it says how far the table had got when the file was read.
                     found.insert(old.path.clone(), (FileEntry { stored: old.stored.clone(), ..entry }, file));
                 }
-                None if entry.stored.is_none() && read.contains(&entry.rows(paths_matter)) => moved.push(file.name),
+                None if entry.stored.is_none() && read.contains(&entry.rows(paths_matter)) => {
+                    moved.push(file.local.name)
+                }
                 None => gained.push((entry, file)),
             }
         }

@@ -24,7 +24,7 @@ use undrift_formats::message::layout::StreamLayout;
 use undrift_formats::settings::TimeUnitSetting;
 use undrift_formats::table::columns::Columns;
 use undrift_formats::table::header::Header;
-use undrift_formats::table::normalise::{Selection, normalise};
+use undrift_formats::table::normalise::{NormalisedRows, Selection, normalise};
 use undrift_formats::table::rejects::{Reject, RowCounts};
 use undrift_formats::time::now;
 use undrift_runtime::progress::CORRECTING;
@@ -32,7 +32,7 @@ use undrift_runtime::progress::CORRECTING;
 /// A larger epoch would be no faster, and a stream's rows carry their messages with them.
 const MOST_MESSAGES: usize = 8192;
 const LEAST_IDLE: Duration = Duration::from_secs(600);
-/// One shard is looked at for silent devices at least this often.
+/// One shard is checked for silent devices at least this often.
 const SWEEP: Duration = Duration::from_secs(2);
 /// In long form, a device's last row waits for more readings for this many milliseconds plus two steps of the grid.
 const PATIENCE: i64 = 5000;
@@ -145,13 +145,13 @@ impl LiveFeed {
     /// Reads new anchors. No rows are read until the anchors from before the start are in.
     fn new_anchors(&mut self, context: &mut FeedContext) -> Result<Option<FeedPoll>> {
         let Some(AnchorStream { source, decoder }) = &mut self.anchors else { return Ok(None) };
-        let (notices, rejects) = context.anchor_log.enter(decoder.read(source.as_mut())?);
+        let (anchors, rejects) = context.anchor_log.enter(decoder.read(source.as_mut())?);
         context.rejected.list(&rejects)?;
         self.has_anchors |= source.lag() == 0;
-        Ok(if notices.is_empty() {
+        Ok(if anchors.is_empty() {
             (!self.has_anchors).then_some(FeedPoll::Nothing)
         } else {
-            Some(FeedPoll::Input(EpochInput::Anchors(notices)))
+            Some(FeedPoll::Input(EpochInput::Anchors(anchors)))
         })
     }
 
@@ -200,10 +200,10 @@ impl LiveFeed {
         let batch_messages = BatchMessages::of(&chunk);
         let header = &self.stream.header;
         let mut row_counts = RowCounts::default();
-        let counts = (&mut row_counts, &mut self.read.last_steps);
-        let (rows, rejects) = match &self.stream.pivot {
-            Some(pivot) => pivot.readings.take(chunk, header, counts)?,
-            None => normalise(chunk, header, &self.columns, &self.selection, counts)?,
+        let last_steps = &mut self.read.last_steps;
+        let NormalisedRows { rows, rejects } = match &self.stream.pivot {
+            Some(pivot) => pivot.readings.take(chunk, header, &mut row_counts, last_steps)?,
+            None => normalise(chunk, header, &self.columns, &self.selection, &mut row_counts, last_steps)?,
         };
         let was_failing = self.reject_rate.is_failing();
         if !self.io.stream.skip_rejected {
@@ -253,10 +253,11 @@ impl LiveFeed {
     fn widened(&mut self, readings: Option<RecordBatch>, has_ended: bool) -> Result<Option<RecordBatch>> {
         let (Some(pivot), Some(aligner)) = (&self.stream.pivot, &mut self.read.aligner) else { return Ok(readings) };
         if let Some(readings) = readings {
-            return aligner.add(pivot, &readings, now(), &mut self.read.row_counts).map(Some);
+            let rows = aligner.add(pivot, &readings, now(), &mut self.read.row_counts)?;
+            return pivot.batch(&rows, &mut self.read.row_counts).map(Some);
         }
         let patience =
-            pivot.grid.step().map_or(0, |step| (2000.0 * step) as i64).saturating_add(PATIENCE + 2 * self.reorder);
+            pivot.grid.step.map_or(0, |step| (2000.0 * step) as i64).saturating_add(PATIENCE + 2 * self.reorder);
         let complete = if Instant::now() >= self.next_flush { self.stream.source.complete_until() } else { None };
         let Some(complete) = (has_ended && self.read.held.rows() == 0).then_some(i64::MAX).or(complete) else {
             return Ok(None);

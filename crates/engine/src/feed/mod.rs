@@ -64,9 +64,7 @@ pub enum EndReason {
 
 pub trait Feed: Send {
     /// Does the slow work that must come before the first epoch.
-    fn prepare(&mut self, _: &FeedContext) -> Result<()> {
-        Ok(())
-    }
+    fn prepare(&mut self, context: &FeedContext) -> Result<()>;
 
     fn next(&mut self, context: &mut FeedContext) -> Result<FeedPoll>;
 
@@ -97,9 +95,9 @@ impl EpochInput {
     }
 
     pub fn messages(self, workers: usize) -> Result<Vec<WorkerMessage>> {
-        let anchors = |(device, notices): (String, _)| WorkerMessage {
+        let message = |(device, anchors): (String, _)| WorkerMessage {
             worker: owner(&device, workers),
-            command: Command::Anchors(device, notices),
+            command: Command::Anchors(device, anchors),
         };
         match self {
             Self::Rows { batches, roll_call } => {
@@ -109,7 +107,7 @@ impl EpochInput {
                 }
                 Ok(messages)
             }
-            Self::Anchors(by_device) => Ok(by_device.into_iter().map(anchors).collect()),
+            Self::Anchors(by_device) => Ok(by_device.into_iter().map(message).collect()),
             Self::ForAll(command) => Ok(WorkerMessage::for_all(&command, workers)),
         }
     }
@@ -119,13 +117,6 @@ impl EpochInput {
 pub struct FeedContext {
     pub anchor_log: AnchorLog,
     pub rejected: RejectWriter,
-}
-
-impl FeedContext {
-    /// Lists the anchors that their devices could not use.
-    pub fn refuse(&mut self, refused: &[(usize, String)]) -> Result<()> {
-        self.rejected.list(&self.anchor_log.refuse(refused))
-    }
 }
 
 /// The `rejected` table, or standard error where the run has no folder. Clones share it.
@@ -156,14 +147,14 @@ impl RejectWriter {
     }
 
     fn write(&self, source: &str, rows: &[Reject]) -> Result<()> {
-        let is_news = |row: &&Reject| {
+        let is_warned_of = |row: &&Reject| {
             let is_first =
                 |kinds: &mut HashSet<String>| kinds.len() < MOST_KINDS && kinds.insert(row.reason.kind.clone());
             self.sink.is_none() || self.warned.as_ref().is_some_and(|kinds| is_first(&mut locked(kinds)))
         };
         let more = if self.sink.is_some() { ". Any more like it are only in the rejected table." } else { "" };
         rows.iter()
-            .filter(is_news)
+            .filter(is_warned_of)
             .for_each(|row| self.io.progress.warn("rejected", &format!("Rejected {}{more}", row.describe(source))));
         match &self.sink {
             Some(sink) if !rows.is_empty() => locked(sink).write(OutputTable::Rejected, &rejected(source, rows)?),

@@ -31,7 +31,7 @@ impl BatchMessages {
         let envelopes = messages.iter().map(|message| message.envelope);
         let mut batch_messages =
             Vec::from_iter(envelopes.map(|from| (key(from.partition.as_deref(), from.offset as u64), 0)));
-        rows.iter().for_each(|&(message, _)| batch_messages[message].1 += 1);
+        rows.iter().for_each(|row| batch_messages[row.message].1 += 1);
         Self(batch_messages)
     }
 }

@@ -72,10 +72,10 @@ fn the_incremental_sums_equal_a_fresh_computation_after_every_epoch() {
         let work = move |worker: &mut timely::worker::Worker| {
             let (epochs, mut window) = (random_stats(seed), StatsWindow::new(WINDOW));
             let (mut input, replica) = (InputHandle::new(), Rc::new(RefCell::new(Replica::new(fleet_stats()))));
-            let hearing = replica.clone();
+            let receiver = replica.clone();
             let probe = worker.dataflow(|scope| {
                 let update = sums(input.to_stream(scope)).broadcast();
-                update.inspect(move |(epoch, update)| hearing.borrow_mut().receive(*epoch, update.clone())).probe().0
+                update.inspect(move |(epoch, update)| receiver.borrow_mut().receive(*epoch, update.clone())).probe().0
             });
             for (epoch, all_stats) in (0..).zip(&epochs) {
                 let mut changes = CohortChanges::default();

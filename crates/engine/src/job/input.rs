@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use rayon::prelude::*;
+
 use super::changes::{self, AllowedChange, refusal};
 use super::context::RunContext;
 use super::first_row::await_layout;
@@ -136,7 +138,7 @@ fn open_stream(
             if sample.is_none() {
                 source = connect(&read.position)?;
             }
-            let schema = long_stream::understand(run, &name, &layout, sample.as_ref())?;
+            let schema = long_stream::infer_schema(run, &name, &layout, sample.as_ref())?;
             committer.manifest.schema = Some(style::of_stream(run, schema, &layout, sample.as_ref())?);
             (read.layout.insert(layout).clone(), sample)
         }
@@ -196,15 +198,17 @@ fn open_file_set(
     committer: &mut Committer,
     listed: ListedFiles,
 ) -> Result<FileSet> {
-    let (entries, mut files): (_, Vec<ListedFile>) = listed.into_iter().unzip();
+    let (mut entries, mut files): (Vec<_>, Vec<ListedFile>) = listed.into_iter().unzip();
     // Files that are added are read as the first were.
     let mut io = io.clone();
     if let Some(earlier) = &committer.manifest.schema {
         io = IoContext { input: earlier.settings()?, ..io };
         let header = std::sync::Arc::new(earlier.header());
-        files.iter_mut().for_each(|file| file.context.earlier = Some(header.clone()));
+        files.iter_mut().for_each(|file| file.local.earlier = Some(header.clone()));
     }
     let mut files = InputFiles::of(files, &io, Some(model))?;
+    let opened = entries.par_iter_mut().zip(&files.tables[..]);
+    pipeline.run.in_parallel(|| opened.try_for_each(|(entry, table)| entry.complete(table)))?;
     let schema = match committer.manifest.schema.clone() {
         Some(earlier) => earlier,
         None => {

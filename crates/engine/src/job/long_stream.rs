@@ -1,4 +1,4 @@
-//! How a stream's columns are understood, which in long form takes a pivot.
+//! Infers a stream's input schema, and builds the pivot of a stream in long form.
 
 use std::sync::Arc;
 
@@ -27,14 +27,12 @@ use undrift_formats::table::normalise::Selection;
 use undrift_formats::values::units::ExpectedUnits;
 
 pub fn decoded(sample: &Messages, layout: &StreamLayout, io: &IoContext) -> Result<Chunk> {
-    let mut copy = Messages::default();
-    sample.iter().for_each(|message| copy.push(message.envelope.clone(), message.key, message.payload));
-    Decoder::new(layout.clone(), io)?.decode(copy)
+    Decoder::new(layout.clone(), io)?.decode(sample.clone())
 }
 
 /// A stream's tags are not known beforehand. Those that the model or the settings name get columns. Its first
 /// messages, the `sample`, raise the questions that a file of them would.
-pub fn understand(
+pub fn infer_schema(
     RunContext { model, io, .. }: &RunContext<'_>,
     name: &str,
     layout: &StreamLayout,
@@ -49,7 +47,7 @@ pub fn understand(
         let sample = sample.map(|sample| decoded(sample, layout, io)).transpose()?;
         if let (Some(sample), None) = (&sample, &io.input.quality) {
             let mut notes = Vec::new();
-            undrift_formats::detect::quality_columns::find_quality_in(&sample.batch, &mut settings, &mut notes);
+            quality_columns::find_quality_in(&sample.batch, &mut settings, &mut notes);
             notes.iter().for_each(|note| io.progress.note(note));
         }
         let own = header.columns.iter().filter(|column| ![EXTRA, MESSAGE].contains(&column.name.as_str()));

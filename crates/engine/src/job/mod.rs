@@ -32,6 +32,7 @@ use undrift_core::error::{Error, Result};
 use undrift_core::model::Model;
 use undrift_core::model::warm_start::WarmStart;
 use undrift_formats::digest;
+use undrift_formats::read::local::no_room;
 use undrift_formats::write::tables::TABLES;
 use undrift_runtime::halt::{Halt, locked};
 use undrift_runtime::progress::Progress;
@@ -57,8 +58,7 @@ pub fn run(pipeline: &Pipeline, halt: &Halt, progress: &Progress) -> Result<RunS
 impl RunContext<'_> {
     fn lead(&self) -> Result<RunSummary> {
         let Self { pipeline, model, io, .. } = self;
-        let scratch = pipeline.output.dir.is_none().then(tempfile::tempdir).transpose();
-        let scratch = scratch.map_err(|cause| Error::writing(&std::env::temp_dir(), cause))?;
+        let scratch = pipeline.output.dir.is_none().then(tempfile::tempdir).transpose().map_err(no_room)?;
         let root =
             pipeline.output.dir.as_deref().or(scratch.as_ref().map(|folder| folder.path())).unwrap_or(Path::new(""));
         let input = InputKind::list(self)?;
@@ -165,8 +165,8 @@ impl RunContext<'_> {
         if shared.earlier.is_some() {
             urgent.extend((0..SHARDS).map(|shard| EpochInput::ForAll(Command::Adopt { shard })));
         }
-        if !side_inputs.notices.is_empty() {
-            urgent.push(EpochInput::Anchors(side_inputs.notices));
+        if !side_inputs.anchors.is_empty() {
+            urgent.push(EpochInput::Anchors(side_inputs.anchors));
         }
         Ok(Coordinator::new(feed, context, committer, urgent, pipeline.checkpoint.interval()?, io))
     }

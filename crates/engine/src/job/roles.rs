@@ -25,11 +25,11 @@ pub fn roles_in(columns: &[Column], model: &Model, input: &InputSettings, progre
                 .chain(trained.values())
                 .any(|known| known == name)
     };
-    let has_strangers = columns.iter().any(|column| !explained(&column.name) && !column.data_type.is_floating());
+    let has_unexplained = columns.iter().any(|column| !explained(&column.name) && !column.data_type.is_floating());
     let choose = |asked: &Option<String>, trained: &Option<String>, usual: &str, otherwise: &str| match (asked, trained)
     {
         (Some(name), _) => (!name.is_empty()).then(|| name.clone()),
-        (None, Some(name)) if has(name) || has_strangers => Some(name.clone()),
+        (None, Some(name)) if has(name) || has_unexplained => Some(name.clone()),
         (None, None) if has(usual) && !explained(&usual.to_owned()) => Some(usual.to_owned()),
         _ => {
             progress.note(&format!("There is no {usual} column, so {otherwise}."));

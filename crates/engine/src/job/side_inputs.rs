@@ -15,7 +15,7 @@ use undrift_formats::digest;
 pub struct SideInputs {
     /// The checkpoint's log, with the new anchors entered.
     pub anchor_log: AnchorLog,
-    pub notices: AnchorsByDevice,
+    pub anchors: AnchorsByDevice,
     pub rejects: RejectsByFile,
     pub paths: Vec<PathBuf>,
 }
@@ -41,24 +41,21 @@ impl SideInputs {
         let tables = anchors::read(&inputs, model.channels(), &columns.clock, columns.roles.device.is_some(), io)?;
         let mut anchor_log = manifest.anchor_log.clone();
         let paths = [&tables.paths[..], &shared.forecasts.paths].concat();
-        let (mut notices, mut rejects) = anchor_log.enter_tables(tables)?;
+        let (mut anchors, mut rejects) = anchor_log.enter_tables(tables)?;
         if hindsight {
-            notices.values_mut().for_each(settle);
+            anchors.values_mut().for_each(settle);
         }
         rejects.extend(anchor_log.enter_forecasts(shared.forecasts.rejects.clone()));
-        let forecasts = shared
-            .forecasts
-            .paths
-            .iter()
-            .map(|path| digest::of_file(path).map_err(|cause| Error::reading(path, cause)));
-        anchor_log.forecasts = digest::of_value(&forecasts.collect::<Result<Vec<_>>>()?);
+        let of_file = |path: &PathBuf| digest::of_file(path).map_err(|cause| Error::reading(path, cause));
+        anchor_log.forecasts =
+            digest::of_value(&shared.forecasts.paths.iter().map(of_file).collect::<Result<Vec<_>>>()?);
         // New anchors and forecasts cannot be applied to rows that are done, so they are refused and not ignored.
         let are_too_late = manifest.states_model.is_some() && (hindsight || opened.is_exhausted());
-        if are_too_late && (!notices.is_empty() || anchor_log.forecasts != manifest.anchor_log.forecasts) {
+        if are_too_late && (!anchors.is_empty() || anchor_log.forecasts != manifest.anchor_log.forecasts) {
             return Err(Error::failure(
                 "the folder holds results that were made with other anchors or forecasts. New ones are taken up only together with new rows, and not with hindsight. Choose another --out, or replace the results with --overwrite.",
             ));
         }
-        Ok(Self { anchor_log, notices, rejects, paths })
+        Ok(Self { anchor_log, anchors, rejects, paths })
     }
 }

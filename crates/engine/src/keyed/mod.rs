@@ -15,7 +15,7 @@ use crate::processor::RowProcessor;
 use crate::report::DeviceTotals;
 use crate::shared::Shared;
 use crate::summary::Attention;
-use crate::update::{DeviceUpdate, PackedSufficientStats};
+use crate::update::{DeviceUpdate, PackedSufficientStats, RefusedAnchor};
 use presence::Presence;
 use undrift_core::device::Device;
 use undrift_core::device::alarms::AlarmKind;
@@ -68,8 +68,7 @@ pub struct OutputRecords {
     events: Vec<DeviceEvent>,
     pub corrections: Vec<CorrectionRecord>,
     pub episodes: Vec<EpisodeRecord>,
-    /// The number of each anchor that could not be used, and why.
-    pub refused: Vec<(usize, String)>,
+    pub refused: Vec<RefusedAnchor>,
     pub forecasts_used: u64,
 }
 
@@ -259,12 +258,12 @@ impl DeviceState {
                     self.update.episodes_ended += 1;
                     if open.written {
                         self.biases = report.posteriors.iter().map(|posterior| posterior.bias.mean).collect();
-                        let EpisodeState { id, part, span, .. } = open.clone();
-                        records.episodes.push(EpisodeRecord { device: device.clone(), id, part, span, report });
+                        let EpisodeState { id, part, span: [start, end], .. } = open.clone();
+                        records.episodes.push(EpisodeRecord { device: device.clone(), id, part, start, end, report });
                     }
                 }
                 DeviceEvent::SufficientStats(stats) => self.update.stats.push(PackedSufficientStats::new(&stats)),
-                DeviceEvent::Refused { number, why } => records.refused.push((number, why)),
+                DeviceEvent::Refused { number, why } => records.refused.push(RefusedAnchor { number, why }),
             }
         }
     }

@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 use super::Pipeline;
 use undrift_core::error::{Error, Result};
 use undrift_core::settings_text::{from_toml, typed};
+use undrift_formats::settings::input::overlay;
 
 const PREFIX: &str = "UNDRIFT__";
 const KAFKA: [&str; 2] = ["kafka", "kafka_output"];
@@ -136,13 +137,7 @@ impl SettingsLayers {
 
     /// Lays tables of settings over those there are.
     pub fn merge(&mut self, settings: &Value, place: &str) -> Result<()> {
-        fn merge(under: &mut Value, over: &Value) {
-            match over.as_object() {
-                Some(table) if under.is_object() => table.iter().for_each(|(key, value)| merge(&mut under[key], value)),
-                _ => *under = over.clone(),
-            }
-        }
-        merge(&mut self.0, settings);
+        overlay(&mut self.0, settings.clone());
         typed::<Pipeline>(&self.0, place).map(drop)
     }
 

@@ -150,15 +150,8 @@ impl Pipeline {
         let Self { input, stream, kafka, .. } = self.clone();
         let values = self.train.channels.iter().chain(&self.train.actions).chain(&self.train.trusted);
         let names = values.chain(self.channels.keys()).chain(&self.fleet.cohort).cloned().collect();
-        IoContext {
-            input,
-            names,
-            stream,
-            kafka,
-            halt: halt.clone(),
-            progress: progress.clone(),
-            monitor: Default::default(),
-        }
+        let monitor = Default::default();
+        IoContext { input, names, stream, kafka, halt: halt.clone(), progress: progress.clone(), monitor }
     }
 
     /// A transaction lasts from one checkpoint to the next, so it is allowed two intervals and a minute.

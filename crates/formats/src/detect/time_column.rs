@@ -167,8 +167,8 @@ fn unread_time(header: &Header, all: &[TimeCandidate<'_>]) -> Option<Ambiguity> 
     Some(Ambiguity::new(format!("input.time={name}"), question))
 }
 
-/// The value for `input.time`, and a question if the choice is not clear. The `taken` columns have other roles.
-pub fn choose(header: &Header, rows: &RecordBatch, taken: &[String]) -> (String, Option<Ambiguity>) {
+/// The value for `input.time`. It adds an ambiguity if the choice is not clear. The `taken` columns have other roles.
+pub fn choose(header: &Header, rows: &RecordBatch, taken: &[String], ambiguities: &mut Vec<Ambiguity>) -> String {
     let columns =
         rows.schema_ref().fields().iter().zip(rows.columns()).filter(|(field, _)| !taken.contains(field.name()));
     let candidates =
@@ -223,16 +223,17 @@ pub fn choose(header: &Header, rows: &RecordBatch, taken: &[String]) -> (String,
         },
     };
     if let Some(split) = with_fraction(&all, &time) {
-        return (split, None);
+        return split;
     }
     if time.is_empty() {
-        return (time, unread_time(header, &all));
+        ambiguities.extend(unread_time(header, &all));
+    } else if others.len() > 1 {
+        let question = format!(
+            "{}: the time may be in {}. Name its column with --time, or several with commas between.",
+            header.name,
+            listed(&others)
+        );
+        ambiguities.push(Ambiguity::new(format!("input.time={time}"), question));
     }
-    let question = format!(
-        "{}: the time may be in {}. Name its column with --time, or several with commas between.",
-        header.name,
-        listed(&others)
-    );
-    let ambiguity = (others.len() > 1).then(|| Ambiguity::new(format!("input.time={time}"), question));
-    (time, ambiguity)
+    time
 }

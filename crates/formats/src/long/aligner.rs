@@ -280,15 +280,9 @@ impl DeviceReadings {
 }
 
 impl Aligner {
-    /// Takes readings in each device's time order, and returns the rows that they complete. A late one gets its own
-    /// row.
-    pub fn add(&mut self, pivot: &Pivot, batch: &RecordBatch, now: i64, counts: &mut RowCounts) -> Result<RecordBatch> {
-        let rows = self.rows(pivot, batch, now, counts)?;
-        pivot.batch(&rows, counts)
-    }
-
-    /// As [`Aligner::add`], but the rows are not yet a batch.
-    pub fn rows(
+    /// Takes readings in each device's time order, and returns the rows that they complete. A late reading gets a
+    /// row of its own.
+    pub fn add(
         &mut self,
         pivot: &Pivot,
         batch: &RecordBatch,

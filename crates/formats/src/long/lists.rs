@@ -9,7 +9,7 @@ use super::names::{is_dated, is_tag, is_time, is_value};
 use crate::message::fields::{FieldValue, Fields};
 use crate::message::json;
 use crate::settings::input::InputSettings;
-use crate::table::header::Ambiguity;
+use crate::table::header::{Ambiguity, Header};
 use crate::table::rejects::{Parsed, rejection};
 use crate::values::text::{is_among, words};
 use undrift_core::text::listed;
@@ -37,18 +37,8 @@ pub enum Lists {
 
 /// The items of a list that is valid JSON.
 fn items(list: &str) -> Vec<&str> {
-    let (mut depth, mut is_quoted, mut is_escaped) = (0usize, false, false);
-    let is_between = |symbol: char| {
-        match symbol {
-            _ if is_escaped => is_escaped = false,
-            '\\' if is_quoted => is_escaped = true,
-            '"' => is_quoted = !is_quoted,
-            '{' | '[' if !is_quoted => depth += 1,
-            '}' | ']' if !is_quoted => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-        symbol == ',' && depth == 0 && !is_quoted
-    };
+    let mut nesting = json::Nesting::default();
+    let is_between = |symbol: char| nesting.step(symbol) == 0 && !nesting.is_quoted && symbol == ',';
     let inner = list.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or("");
     inner.split(is_between).map(str::trim).filter(|item| !item.is_empty()).collect()
 }
@@ -203,13 +193,13 @@ impl Lists {
 
     /// Decides by a file's first objects. If one has a field that `is_needed`, the objects are rows themselves.
     pub fn of_file<'a>(
-        name: &str,
+        header: &mut Header,
         objects: impl Iterator<Item = &'a [u8]>,
         settings: &InputSettings,
         is_needed: impl Fn(&str) -> bool,
-    ) -> (Self, Option<Ambiguity>) {
+    ) -> Self {
         if let Some(asked) = Self::asked(settings) {
-            return (asked, None);
+            return asked;
         }
         let (mut readings, mut others) = (Vec::new(), Vec::new());
         let mut is_wide = false;
@@ -219,7 +209,7 @@ impl Lists {
             if own.iter().any(|field| list_in(fields, field).is_none() && is_needed(fields.at(&field.0)))
                 || has(fields, &own, is_value)
             {
-                return (Self::None, None);
+                return Self::None;
             }
             is_wide |= has_channels(fields, &own);
             let is_unfolded = matches!(Self::Found.unfold(&own, fields), Ok(Some(_)));
@@ -243,10 +233,14 @@ impl Lists {
         };
         let setting = format!("input.list={}", unclear.join(","));
         let question = format!(
-            "{name}: the items of {} may be readings. Set {setting} to read each as a row, or input.list to '' to read each object as one.",
+            "{}: the items of {} may be readings. Set {setting} to read each as a row, or input.list to '' to read each object as one.",
+            header.name,
             listed(&unclear)
         );
-        (lists, (!unclear.is_empty()).then(|| Ambiguity::new(setting, question)))
+        if !unclear.is_empty() {
+            header.ambiguities.push(Ambiguity::new(setting, question));
+        }
+        lists
     }
 
     /// The rows in an object with these fields. `None` if the object is a row itself.

@@ -54,14 +54,10 @@ pub struct WideColumn {
 pub struct TimeGrid {
     clock: Clock,
     /// In seconds.
-    step: Option<f64>,
+    pub step: Option<f64>,
 }
 
 impl TimeGrid {
-    pub fn step(&self) -> Option<f64> {
-        self.step
-    }
-
     pub fn is_regular(&self) -> bool {
         self.step.is_some()
     }
@@ -239,13 +235,8 @@ impl Pivot {
         columns.push((MUTED_NAME, Arc::new(rows.iter().map(flags).collect::<BinaryArray>())));
         columns.push((EXTRA, Arc::new(rows.iter().map(|row| row.extra.as_ref()).collect::<StringArray>())));
         columns.push((MESSAGE, Arc::new(StringArray::from_iter_values(rows.iter().map(|row| &row.message)))));
-        let chunk = Chunk {
-            batch: RecordBatch::try_from_iter(columns)?,
-            origin: ChunkOrigin::Rows(0),
-            reject_reasons: Default::default(),
-            malformed: Vec::new(),
-        };
+        let chunk = Chunk::new(RecordBatch::try_from_iter(columns)?, ChunkOrigin::Rows(0));
         // Every key and every number has been read already, so no row is rejected here.
-        Ok(normalise(chunk, &self.header, &self.columns, &self.selection, (counts, &mut Default::default()))?.0)
+        Ok(normalise(chunk, &self.header, &self.columns, &self.selection, counts, &mut Default::default())?.rows)
     }
 }

@@ -15,8 +15,8 @@ use crate::settings::template::Template;
 use crate::table::cells::{real, strings};
 use crate::table::columns::{CHANNEL, Columns, learn_column, union};
 use crate::table::header::{Column, Header, Spellings};
-use crate::table::normalise::{Selection, normalise};
-use crate::table::rejects::{Reject, RejectReason, RowCounts, rejection, rejection_of};
+use crate::table::normalise::{NormalisedRows, Selection, normalise};
+use crate::table::rejects::{RejectReason, RowCounts, rejection, rejection_of};
 use crate::time::local::LastSteps;
 use crate::time::parts::parts;
 use crate::values::quality::Qualities;
@@ -269,8 +269,9 @@ impl Readings {
         &self,
         mut chunk: Chunk,
         table: &Header,
-        (counts, last_steps): (&mut RowCounts, &mut LastSteps),
-    ) -> Result<(RecordBatch, Vec<Reject>)> {
+        counts: &mut RowCounts,
+        last_steps: &mut LastSteps,
+    ) -> Result<NormalisedRows> {
         let batch = &chunk.batch;
         let settings = &self.settings;
         let named = |name: &Option<String>| {
@@ -308,7 +309,7 @@ impl Readings {
         // Of two columns of one name, the first is read.
         chunk.batch = RecordBatch::try_from_iter(added.into_iter().chain(own))?;
         let mut own = RowCounts::default();
-        let taken = normalise(chunk, table, &self.columns, &Selection::default(), (&mut own, last_steps))?;
+        let taken = normalise(chunk, table, &self.columns, &Selection::default(), &mut own, last_steps)?;
         counts.add(&RowCounts { readings: own.accepted, accepted: 0, ..own });
         Ok(taken)
     }

@@ -11,7 +11,7 @@ use super::pivot::{self, MOST_HOLD, USUAL_HOLD};
 use super::readings::{ReadingBatch, ReadingValue, Readings};
 use crate::message::layout::EXTRA;
 use crate::read::InputTable;
-use crate::read::chunk::{Chunk, Projection};
+use crate::read::chunk::Chunk;
 use crate::read::limits::MOST_COLUMNS;
 use crate::settings::DurationSetting;
 use crate::settings::input::PerStep;
@@ -99,7 +99,7 @@ impl TagSurvey {
         let mut survey = Self::new(tables.first().map_or("the input", |table| &table.header.name), readings);
         let with_dropped = readings.with_dropped();
         for table in tables {
-            for chunk in table.read(|_| Projection::AsWritten, SCAN_ROWS)? {
+            for chunk in table.skim(&table.header.names(), SCAN_ROWS)? {
                 survey.add(chunk?, &table.header, &with_dropped)?;
             }
         }
@@ -123,7 +123,7 @@ impl TagSurvey {
     }
 
     fn add(&mut self, chunk: Chunk, header: &Header, readings: &Readings) -> Result<()> {
-        let (batch, _) = readings.take(chunk, header, (&mut Default::default(), &mut self.last_steps))?;
+        let batch = readings.take(chunk, header, &mut Default::default(), &mut self.last_steps)?.rows;
         self.dropped.add(&batch, readings)?;
         let parsed = ReadingBatch::new(&batch);
         let devices = batch.column(DEVICE).as_string::<i32>();

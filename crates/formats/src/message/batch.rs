@@ -24,7 +24,7 @@ pub struct Envelope {
 }
 
 /// Some messages in their order, in one buffer.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Messages {
     bytes: Vec<u8>,
     entries: Vec<MessageSpan>,
@@ -33,6 +33,7 @@ pub struct Messages {
 }
 
 /// Where a message's key and payload lie in the batch's buffer.
+#[derive(Clone)]
 struct MessageSpan {
     envelope: Envelope,
     key: Range<usize>,
@@ -93,8 +94,8 @@ impl Message<'_> {
         self.payload.trim_ascii().is_empty()
     }
 
-    pub fn reject(self, flaw: RejectReason) -> Reject {
+    pub fn reject(self, reason: RejectReason) -> Reject {
         let Envelope { partition, offset, .. } = self.envelope;
-        Reject { partition: partition.clone(), position: *offset as u64, reason: flaw, original: self.payload.to_vec() }
+        Reject { partition: partition.clone(), position: *offset as u64, reason, original: self.payload.to_vec() }
     }
 }

@@ -15,7 +15,7 @@ use super::layout::{FieldType, Naming, StreamLayout};
 use super::parser::MessageParser;
 use super::renames::RenameDetector;
 use crate::context::IoContext;
-use crate::read::chunk::{Chunk, ChunkOrigin};
+use crate::read::chunk::{Chunk, ChunkOrigin, MessageRow};
 use crate::table::header::Spellings;
 use crate::table::rejects::{RejectReason, rejection_of};
 use crate::time::Clock;
@@ -113,7 +113,7 @@ impl Decoder {
             Vec::from_iter(row_builder.layout.slots.iter().map(|slot| ColumnBuilder::new(slot.kind, count)));
         let [mut extras, mut ids] = [0, 12 * count].map(|bytes| StringBuilder::with_capacity(count, bytes));
         let mut rows = Vec::new();
-        let mut flaws = BTreeMap::new();
+        let mut reject_reasons = BTreeMap::new();
         let mut malformed = Vec::new();
         let mut skipped = messages.repeats;
         for (index, message) in messages.iter().enumerate() {
@@ -123,11 +123,11 @@ impl Decoder {
             }
             let take = |fields: &mut Fields, in_batch: Option<usize>| {
                 if let Some(reason) = row_builder.append(message, fields, &mut builders) {
-                    flaws.insert(rows.len(), reason);
+                    reject_reasons.insert(rows.len(), reason);
                 }
                 extras.append_option((!row_builder.extra.is_empty()).then(|| fields.object(&row_builder.extra)));
                 append_id(message, in_batch, &mut ids);
-                rows.push((index, in_batch.is_none()));
+                rows.push(MessageRow { message: index, is_whole: in_batch.is_none() });
             };
             if let Some(reason) = parser.read(message.payload, take)? {
                 malformed.push(message.reject(reason));
@@ -136,7 +136,7 @@ impl Decoder {
         let added = [extras, ids].map(|mut texts| Arc::new(texts.finish()) as ArrayRef);
         let columns = builders.into_iter().map(ColumnBuilder::finish).chain(added).collect();
         let batch = RecordBatch::try_new(schema.clone(), columns)?;
-        Ok(Chunk { batch, origin: ChunkOrigin::Messages { messages, rows, skipped }, reject_reasons: flaws, malformed })
+        Ok(Chunk { batch, origin: ChunkOrigin::Messages { messages, rows, skipped }, reject_reasons, malformed })
     }
 }
 

@@ -7,6 +7,30 @@ use jiter::{Jiter, JiterError, NumberAny, NumberInt, Peek};
 use super::fields::{FieldValue, Fields, MOST_DEPTH, too_deep};
 use crate::table::rejects::{Parsed, RejectReason, rejection, rejection_of};
 
+/// Follows the brackets and quotes of JSON text, without parsing it.
+#[derive(Default)]
+pub struct Nesting {
+    depth: usize,
+    pub is_quoted: bool,
+    is_escaped: bool,
+}
+
+impl Nesting {
+    /// Returns the number of brackets that are open after this character.
+    #[inline]
+    pub fn step(&mut self, symbol: char) -> usize {
+        match symbol {
+            _ if self.is_escaped => self.is_escaped = false,
+            '\\' if self.is_quoted => self.is_escaped = true,
+            '"' => self.is_quoted = !self.is_quoted,
+            '{' | '[' if !self.is_quoted => self.depth += 1,
+            '}' | ']' if !self.is_quoted => self.depth = self.depth.saturating_sub(1),
+            _ => {}
+        }
+        self.depth
+    }
+}
+
 fn invalid(cause: JiterError) -> RejectReason {
     rejection_of("the message is not valid JSON", &format!("{} at byte {}", cause.error_type, cause.index + 1))
 }

@@ -1,7 +1,7 @@
 //! Streams of messages, and how they become rows.
 //!
-//! Each [format](formats) turns a message into the same flat [fields]. A stream has no schema, so its
-//! [layout] is taken from the first messages, and the [decoder] then fits every row to that.
+//! The `parser` turns a message of any format into the same flat [fields]. A stream has no schema, so its [layout] is
+//! [inferred](inference) from the first messages, and the [decoder] then fits every row to that.
 
 mod avro;
 pub mod batch;

@@ -28,7 +28,7 @@ pub struct SortKey {
 
 #[derive(Clone, Default)]
 pub struct RowOrder {
-    by_episode: bool,
+    pub is_by_episode: bool,
     /// Whether the newest row comes first. Of rows that share a time, the last is then the earliest.
     pub is_reversed: bool,
     /// Episodes with text for names are ranked in the order in which they first appear.
@@ -37,23 +37,19 @@ pub struct RowOrder {
 
 impl RowOrder {
     pub fn choose(tables: &[InputTable], columns: &Columns) -> Result<Self> {
-        let by_episode = columns.clock.is_numeric()
+        let is_by_episode = columns.clock.is_numeric()
             && !columns.roles.time.is_empty()
             && columns.roles.episode.is_some()
             && time_starts_again(tables, columns)?;
-        Ok(Self { by_episode, ..Self::default() })
+        Ok(Self { is_by_episode, ..Self::default() })
     }
 
     pub fn forwards(self) -> Self {
         Self { is_reversed: false, ..self }
     }
 
-    pub fn is_by_episode(&self) -> bool {
-        self.by_episode
-    }
-
     pub fn keys(&mut self, devices: &ArrayRef, episodes: &ArrayRef, stamps: &Int64Array) -> Result<Vec<SortKey>> {
-        if !self.by_episode {
+        if !self.is_by_episode {
             return Ok(stamps.values().iter().map(|&stamp| SortKey { episode: 0, stamp }).collect());
         }
         let episodes = EpisodeIds::new(episodes)?;
@@ -71,7 +67,7 @@ impl RowOrder {
     pub fn holds_in(&mut self, tables: &[InputTable], columns: &Columns) -> Result<bool> {
         let roles = &columns.roles;
         let mut only = Vec::from_iter(&columns.clock.parts);
-        if self.by_episode {
+        if self.is_by_episode {
             only.extend(roles.device.iter().chain(&roles.episode));
         }
         let mut last = SortKey { episode: i64::MIN, stamp: i64::MIN };

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::fs::File;
 use std::io::Seek;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use arrow::array::{AsArray, RecordBatch};
@@ -14,6 +14,7 @@ use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 
 use super::{RowOrder, SortKey};
+use crate::read::chunk::sliced;
 use crate::table::columns::{DEVICE, EPISODE, STAMP};
 use undrift_core::error::{Error, Result};
 use undrift_runtime::halt::locked;
@@ -87,16 +88,18 @@ impl Sorter {
     }
 
     fn spill(&self, mut sorted: Batches) -> Result<File> {
-        let full = |cause: &dyn std::fmt::Display| scratch_error(&self.scratch, cause);
+        let full = |cause: &dyn std::fmt::Display| {
+            let folder = self.scratch.display();
+            Error::failure(format!(
+                "cannot sort the input in {folder}: {cause}. Make room there, or give the rows in time order."
+            ))
+        };
         let mut file = tempfile::tempfile_in(&self.scratch).map_err(|cause| full(&cause))?;
         let Some(first) = sorted.next().transpose()? else { return Ok(file) };
         let mut writer = StreamWriter::try_new_buffered(&mut file, first.schema_ref()).map_err(|cause| full(&cause))?;
-        for batch in [Ok(first)].into_iter().chain(sorted) {
-            let batch = batch?;
-            let rows = self.batch_rows.div_ceil(8);
-            for from in (0..batch.num_rows()).step_by(rows) {
-                writer.write(&batch.slice(from, rows.min(batch.num_rows() - from))).map_err(|cause| full(&cause))?;
-            }
+        for batch in [Ok(first)].into_iter().chain(sorted).flat_map(|batch| sliced(batch, self.batch_rows.div_ceil(8)))
+        {
+            writer.write(&batch?).map_err(|cause| full(&cause))?;
         }
         writer.finish().map_err(|cause| full(&cause))?;
         drop(writer);
@@ -120,13 +123,6 @@ impl Sorter {
         }
         Ok(Box::new(std::iter::from_fn(move || merge.next().transpose())))
     }
-}
-
-fn scratch_error(folder: &Path, cause: &dyn std::fmt::Display) -> Error {
-    Error::failure(format!(
-        "cannot sort the input in {}: {cause}. Make room there, or give the rows in time order.",
-        folder.display()
-    ))
 }
 
 struct SpilledRun {

@@ -1,4 +1,4 @@
-//! Fills each row's peer columns with the [centre](pool) of the other devices at its site.
+//! Fills each row's peer columns with the median of the other devices at its site.
 //!
 //! This follows the ordering and precedes the exchange by device, so it sees all rows in one order, whatever the number
 //! of workers. All rows of one time enter the pools before any of them gets its centres.

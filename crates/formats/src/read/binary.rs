@@ -5,7 +5,7 @@ use arrow::ipc::reader::{FileReader, StreamReader};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
-use super::chunk::{Chunk, ChunkOrigin, Chunks, Projection};
+use super::chunk::{Chunk, ChunkOrigin, Chunks, Projection, sliced};
 use super::int96;
 use super::local::LocalFile;
 use super::unpack::{FileContents, damaged};
@@ -96,17 +96,11 @@ pub fn read(
     let name = name.to_owned();
     let mut rows = 0;
     // An IPC file's batches have the size that its writer chose, so large ones are sliced.
-    let pieces = reader.flat_map(move |batch| match batch {
-        Ok(batch) => (0..batch.num_rows())
-            .step_by(batch_rows)
-            .map(|from| Ok(batch.slice(from, batch_rows.min(batch.num_rows() - from))))
-            .collect(),
-        Err(cause) => vec![Err(damaged(&name, cause))],
-    });
+    let pieces = reader.flat_map(move |batch| sliced(batch.map_err(|cause| damaged(&name, cause)), batch_rows));
     Ok(Box::new(pieces.map(move |batch| {
         let batch = batch?;
         let origin = ChunkOrigin::Rows(rows);
         rows += batch.num_rows() as u64;
-        Ok(Chunk { batch, origin, reject_reasons: Default::default(), malformed: Vec::new() })
+        Ok(Chunk::new(batch, origin))
     })))
 }

@@ -28,12 +28,31 @@ pub struct Chunk {
     pub malformed: Vec<Reject>,
 }
 
+impl Chunk {
+    pub fn new(batch: RecordBatch, origin: ChunkOrigin) -> Self {
+        Self { batch, origin, reject_reasons: BTreeMap::new(), malformed: Vec::new() }
+    }
+}
+
+/// Cuts a batch into slices of at most `most_rows`. An error is passed on.
+pub fn sliced(batch: Result<RecordBatch>, most_rows: usize) -> Vec<Result<RecordBatch>> {
+    let Ok(batch) = &batch else { return vec![batch] };
+    let rows = batch.num_rows();
+    (0..rows).step_by(most_rows).map(|from| Ok(batch.slice(from, most_rows.min(rows - from)))).collect()
+}
+
 pub type Chunks = Box<dyn Iterator<Item = Result<Chunk>> + Send>;
 
 /// A row's line number, and the range of its bytes in the text of its chunk.
 pub struct RowLine {
     pub number: u64,
     pub bytes: Range<usize>,
+}
+
+/// The index of a row's message, and whether the row is that whole message.
+pub struct MessageRow {
+    pub message: usize,
+    pub is_whole: bool,
 }
 
 pub enum ChunkOrigin {
@@ -43,11 +62,10 @@ pub enum ChunkOrigin {
         lines: Vec<RowLine>,
         text: Vec<u8>,
     },
-    /// `rows` has the index of each row's message, and whether the row is that whole message. `skipped` counts the
-    /// messages that held nothing new.
+    /// `skipped` counts the messages that held nothing new.
     Messages {
         messages: Messages,
-        rows: Vec<(usize, bool)>,
+        rows: Vec<MessageRow>,
         skipped: u64,
     },
 }
@@ -58,7 +76,7 @@ impl ChunkOrigin {
         let original = match self {
             Self::Rows(_) => spell(),
             Self::Lines { lines, text } => text[lines[row].bytes.clone()].to_vec(),
-            Self::Messages { messages, rows, .. } => match (messages.get(rows[row].0), rows[row].1) {
+            Self::Messages { messages, rows, .. } => match (messages.get(rows[row].message), rows[row].is_whole) {
                 (message, true) => return message.reject(reason),
                 (message, false) => return Message { payload: &spell(), ..message }.reject(reason),
             },
@@ -70,7 +88,7 @@ impl ChunkOrigin {
         match self {
             Self::Rows(before) => before + row as u64 + 1,
             Self::Lines { lines, .. } => lines[row].number,
-            Self::Messages { messages, rows, .. } => messages.get(rows[row].0).envelope.offset as u64,
+            Self::Messages { messages, rows, .. } => messages.get(rows[row].message).envelope.offset as u64,
         }
     }
 }

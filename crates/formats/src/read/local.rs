@@ -3,16 +3,19 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tempfile::TempPath;
+use arrow::datatypes::DataType;
+use tempfile::{NamedTempFile, TempPath};
 
 use crate::message::layout::StreamLayout;
 use crate::table::header::Header;
+use undrift_core::error::{Error, Result};
 
+#[derive(Default)]
 pub struct LocalFile {
     pub path: PathBuf,
     /// What messages and the `rejected` table call it.
     pub name: String,
-    /// The temporary copy of standard input, a pipe or an object, which is deleted when this is dropped.
+    /// Standard input, a pipe or an object is copied, since every input is read twice. Dropping this deletes the copy.
     pub spooled: Option<TempPath>,
     /// `Some` if the file holds a stream's messages.
     pub layout: Option<StreamLayout>,
@@ -22,15 +25,27 @@ pub struct LocalFile {
     pub earlier: Option<Arc<Header>>,
 }
 
+/// A column with one value for the whole file, which its path or its table's log gives.
+#[derive(Clone)]
 pub struct PartitionValue {
     pub name: String,
     pub value: Option<String>,
-    pub is_whole_number: bool,
+    pub data_type: DataType,
+}
+
+/// The error for a temporary file that cannot be written.
+pub fn no_room(cause: impl std::fmt::Display) -> Error {
+    Error::writing(&std::env::temp_dir(), cause)
 }
 
 impl LocalFile {
     pub fn at(path: &Path) -> Self {
-        let name = path.display().to_string();
-        Self { path: path.to_owned(), name, spooled: None, layout: None, partition_values: Vec::new(), earlier: None }
+        Self { path: path.to_owned(), name: path.display().to_string(), ..Self::default() }
+    }
+
+    pub fn of_copy(name: String, copy: NamedTempFile) -> Result<Self> {
+        let (file, path) = copy.into_parts();
+        undrift_core::files::close(file).map_err(no_room)?;
+        Ok(Self { path: path.to_path_buf(), name, spooled: Some(path), ..Self::default() })
     }
 }

@@ -118,7 +118,7 @@ impl InputTable {
         self.chunks(projection, batch_rows, false)
     }
 
-    /// Reads a few columns as they are written. The chunks may lack their original bytes and their malformed lines.
+    /// Reads the named columns as they are written. The chunks may lack their original bytes and their malformed lines.
     pub fn skim(&self, names: &[impl AsRef<str>], batch_rows: usize) -> Result<Chunks> {
         let is_wanted = |name: &str| names.iter().any(|wanted| wanted.as_ref() == name);
         self.chunks(|name| if is_wanted(name) { Projection::AsWritten } else { Projection::Nothing }, batch_rows, true)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, StringArray};
 use arrow::datatypes::DataType;
 
-use super::local::LocalFile;
+use super::local::{LocalFile, PartitionValue};
 use crate::settings::template::Template;
 use crate::table::header::{Column, Header};
 use crate::values::text::{loose, plain_integer};
@@ -15,14 +15,7 @@ use undrift_core::error::{Error, Result};
 /// What Hive, Spark and pyarrow call a missing value.
 const MISSING: &str = "__HIVE_DEFAULT_PARTITION__";
 
-#[derive(Clone)]
-struct PathColumn {
-    name: String,
-    value: Option<String>,
-    data_type: DataType,
-}
-
-impl PathColumn {
+impl PartitionValue {
     /// Leading zeros keep the value as text, as they do in a file.
     fn spelled(name: String, value: Option<String>) -> Self {
         let data_type = match &value {
@@ -47,19 +40,14 @@ impl PathColumn {
 }
 
 #[derive(Clone, Default)]
-pub struct PathColumns(Vec<PathColumn>);
+pub struct PathColumns(Vec<PartitionValue>);
 
 impl PathColumns {
     /// A column that the file has itself overrides the path, and an inner folder overrides an outer one.
     pub fn of(file: &LocalFile, columns: &[Column], pattern: Option<&str>) -> Result<Self> {
         let decode = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
         let is_own = |name: &str| columns.iter().any(|column| loose(&column.name) == loose(name));
-        let logged = file.partition_values.iter().filter(|it| !is_own(&it.name));
-        let mut found = Vec::from_iter(logged.map(|it| PathColumn {
-            name: it.name.clone(),
-            value: it.value.clone(),
-            data_type: if it.is_whole_number { DataType::Int64 } else { DataType::Utf8 },
-        }));
+        let mut found = Vec::from_iter(file.partition_values.iter().filter(|it| !is_own(&it.name)).cloned());
         let template = pattern.filter(|pattern| !pattern.is_empty()).map(Template::for_paths).transpose()?;
         if let Some(template) = template.filter(|template| !template.names().all(is_own)) {
             let path = match std::path::absolute(&file.name) {
@@ -75,7 +63,7 @@ impl PathColumns {
             })?;
             for (name, part) in parts {
                 if !is_own(name) && found.iter().all(|other| other.name != name) {
-                    found.push(PathColumn::spelled(name.to_owned(), Some(part.to_owned())));
+                    found.push(PartitionValue::spelled(name.to_owned(), Some(part.to_owned())));
                 }
             }
         }
@@ -84,7 +72,7 @@ impl PathColumns {
         {
             let name = decode(name);
             if !name.is_empty() && !is_own(&name) && found.iter().all(|other| other.name != name) {
-                found.insert(0, PathColumn::spelled(name, (value != MISSING).then(|| decode(value))));
+                found.insert(0, PartitionValue::spelled(name, (value != MISSING).then(|| decode(value))));
             }
         }
         if let Some(earlier) = &file.earlier {

@@ -7,6 +7,7 @@ use std::path::Path;
 use tempfile::NamedTempFile;
 
 use super::chunk::Chunks;
+use super::local::no_room;
 use crate::context::IoContext;
 use crate::message::batch::{BATCH_BYTES, Envelope, Messages};
 use crate::message::decoder::Decoder;
@@ -23,13 +24,9 @@ pub struct SpoolWriter {
     pub inference: LayoutInference,
 }
 
-fn unwritable(cause: impl std::fmt::Display) -> Error {
-    Error::writing(&std::env::temp_dir(), cause)
-}
-
 impl SpoolWriter {
     pub fn new(hints: LayoutHints, io: &IoContext) -> Result<Self> {
-        let file = BufWriter::new(NamedTempFile::new().map_err(unwritable)?);
+        let file = BufWriter::new(NamedTempFile::new().map_err(no_room)?);
         Ok(Self { file, inference: LayoutInference::new(hints, io)? })
     }
 
@@ -37,17 +34,17 @@ impl SpoolWriter {
         self.inference.start_over();
         self.inference.add_messages(messages)?;
         for message in messages.iter() {
-            let head = postcard::to_stdvec(message.envelope).map_err(unwritable)?;
+            let head = postcard::to_stdvec(message.envelope).map_err(no_room)?;
             for part in [&head, message.key, message.payload] {
-                self.file.write_all(&(part.len() as u32).to_le_bytes()).map_err(unwritable)?;
-                self.file.write_all(part).map_err(unwritable)?;
+                self.file.write_all(&(part.len() as u32).to_le_bytes()).map_err(no_room)?;
+                self.file.write_all(part).map_err(no_room)?;
             }
         }
         Ok(())
     }
 
     pub fn finish(self) -> Result<NamedTempFile> {
-        self.file.into_inner().map_err(|cause| unwritable(cause.error()))
+        self.file.into_inner().map_err(|cause| no_room(cause.error()))
     }
 }
 

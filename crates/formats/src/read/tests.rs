@@ -76,6 +76,17 @@ fn a_csv_file_is_read_twice_however_often_its_keys_are_skimmed() {
 }
 
 #[test]
+fn every_column_of_a_long_table_is_skimmed_without_reading_the_file() {
+    let rows = String::from_iter((0..100_000).map(|row| format!("{row},flow,{row}.25\n")));
+    let (_file, table) = open(format!("time,tag,value\n{rows}").as_bytes());
+    let InputFormat::Text(text) = &table.format else { unreachable!() };
+    let scanned = text.source.bytes_read.load(Ordering::Relaxed);
+    let skimmed = Vec::from_iter(table.skim(&table.header.names(), 65_536).unwrap().map(|chunk| chunk.unwrap().batch));
+    assert_eq!(text.source.bytes_read.load(Ordering::Relaxed), scanned);
+    assert!(table.read(|_| Projection::AsWritten, 65_536).unwrap().map(|chunk| chunk.unwrap().batch).eq(skimmed));
+}
+
+#[test]
 fn units_read_the_same_in_every_documented_encoding() {
     for name in ["°C", "µm", "m²", "µg/m³", "Größe"] {
         let text = format!("time,{name},x {name}\n1,2,3\n2,3,4\n");

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use tempfile::{NamedTempFile, TempPath};
 
+use super::local::no_room;
 use crate::settings::input::InputSettings;
 use undrift_core::error::{Error, Result};
 
@@ -23,10 +24,6 @@ pub fn damaged(name: &str, cause: impl std::fmt::Display) -> Error {
     Error::failure(format!(
         "{name} is truncated or damaged ({cause}). Copy or export it again; if it is still being written, wait until it is closed."
     ))
-}
-
-pub fn no_room(cause: impl std::fmt::Display) -> Error {
-    Error::writing(&std::env::temp_dir(), cause)
 }
 
 impl FileContents {

@@ -7,7 +7,8 @@ use std::io::{BufReader, Write};
 use calamine::{DataRef, ExcelDateTime, Reader, SheetType, SheetVisible, Xlsx};
 
 use super::limits::check_width;
-use super::unpack::{FileContents, UnpackLimit, damaged, no_room};
+use super::local::no_room;
+use super::unpack::{FileContents, UnpackLimit, damaged};
 use crate::settings::input::InputSettings;
 use undrift_core::error::{Error, Result};
 use undrift_core::text::{listed, unknown_name};

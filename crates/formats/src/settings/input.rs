@@ -182,7 +182,8 @@ pub fn without_unset(value: Value) -> Option<Value> {
     }
 }
 
-fn overlay(under: &mut Value, over: Value) {
+/// Merges objects at any depth. Any other value of `over` replaces the one in `under`.
+pub fn overlay(under: &mut Value, over: Value) {
     match (under, over) {
         (Value::Object(under), Value::Object(over)) => {
             over.into_iter().for_each(|(key, value)| overlay(under.entry(key).or_insert(Value::Null), value));

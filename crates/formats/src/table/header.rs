@@ -14,14 +14,20 @@ pub struct Header {
     pub columns: Vec<Column>,
     /// Each column's unit, from the lines under its name.
     pub units: HashMap<String, String>,
-    /// Each name that several columns had, with the new name that a later one of them was given.
-    pub twins: Vec<(String, String)>,
+    pub duplicates: Vec<DuplicateName>,
     /// A line above the header that names a zone other than UTC.
     pub line_about_zone: Option<String>,
     pub ambiguities: Vec<Ambiguity>,
     /// Questions that apply only if another file of the input has decimal commas.
     pub assumed_points: Vec<Ambiguity>,
     pub notes: Vec<String>,
+}
+
+/// A name that several columns had, and the new name that a later one of them was given.
+#[derive(Clone)]
+pub struct DuplicateName {
+    pub first: String,
+    pub later: String,
 }
 
 #[derive(Clone)]
@@ -155,9 +161,10 @@ impl Spellings {
             .iter_mut()
             .chain(&mut header.assumed_points)
             .filter_map(|ambiguity| ambiguity.column.as_mut());
-        let twins = header.twins.iter_mut().flat_map(|(first, later)| [first, later]);
+        let duplicates =
+            header.duplicates.iter_mut().flat_map(|duplicate| [&mut duplicate.first, &mut duplicate.later]);
         let names = header.columns.iter_mut().map(|column| &mut column.name);
-        names.chain(unclear).chain(twins).for_each(|name| *name = spelled(name));
+        names.chain(unclear).chain(duplicates).for_each(|name| *name = spelled(name));
         header.units = header.units.drain().map(|(name, unit)| (spelled(&name), unit)).collect();
         header.columns.iter().for_each(|column| self.learn(&column.name));
     }

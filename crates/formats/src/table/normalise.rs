@@ -30,7 +30,8 @@ use undrift_core::model::special_values::Validity;
 pub struct Selection {
     from: Option<i64>,
     until: Option<i64>,
-    devices: HashSet<String>,
+    /// An empty set selects all.
+    pub devices: HashSet<String>,
 }
 
 impl Selection {
@@ -40,11 +41,6 @@ impl Selection {
             until: settings.until.as_ref().map(|time| columns.clock.bound(time, "--until")).transpose()?,
             devices: settings.devices.iter().cloned().collect(),
         })
-    }
-
-    /// The devices that the user asked for. An empty set selects all.
-    pub fn devices(&self) -> &HashSet<String> {
-        &self.devices
     }
 
     fn is_everything(&self) -> bool {
@@ -108,13 +104,19 @@ fn without_nan(column: &ArrayRef) -> Result<ArrayRef> {
     }
 }
 
+pub struct NormalisedRows {
+    pub rows: RecordBatch,
+    pub rejects: Vec<Reject>,
+}
+
 pub fn normalise(
     chunk: Chunk,
     table: &Header,
     columns: &Columns,
     selection: &Selection,
-    (counts, last_steps): (&mut RowCounts, &mut LastSteps),
-) -> Result<(RecordBatch, Vec<Reject>)> {
+    counts: &mut RowCounts,
+    last_steps: &mut LastSteps,
+) -> Result<NormalisedRows> {
     let Chunk { batch, origin, reject_reasons: mut reasons, malformed: mut rejects } = chunk;
     let rows = batch.num_rows();
     let roles = &columns.roles;
@@ -200,7 +202,7 @@ pub fn normalise(
     let accepted = filter_record_batch(&RecordBatch::try_new(columns.schema.clone(), all)?, &keep)?;
     rejects.sort_by_key(|reject| reject.position);
     counts.count(&table.name, &rejects);
-    Ok((accepted, rejects))
+    Ok(NormalisedRows { rows: accepted, rejects })
 }
 
 /// The rows' own flags, with [`OFF`] set where the machine is off.

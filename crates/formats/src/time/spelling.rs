@@ -1,7 +1,7 @@
 //! Reads dates and times of day that are not in ISO 8601.
 //!
 //! A text is cut into its date, time of day and offset, which may come in any order. chrono reads the date, by one of
-//! [`DATE_FORMATS`]. It cannot read the others, which may be `24:00`, `37:12:05`, `08:30:00,5` or `GMT+1`.
+//! `DATE_FORMATS`. It cannot read the others, which may be `24:00`, `37:12:05`, `08:30:00,5` or `GMT+1`.
 
 use chrono::NaiveDate;
 

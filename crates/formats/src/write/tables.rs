@@ -66,7 +66,8 @@ pub struct EpisodeRecord {
     pub id: EpisodeId,
     pub part: u32,
     /// The stamps of its first and its last row.
-    pub span: [i64; 2],
+    pub start: i64,
+    pub end: i64,
     pub report: Box<EpisodeReport>,
 }
 
@@ -128,17 +129,13 @@ const BIAS: [&str; 3] = ["bias", "bias_lo", "bias_hi"];
 const GAIN: [&str; 3] = ["gain", "gain_lo", "gain_hi"];
 
 impl OutputSchemas {
-    pub fn new(columns: Arc<Columns>, model: &Model, settings: &OutputSettings) -> Result<Self> {
+    pub fn new(columns: Arc<Columns>, model: &Model, settings: &OutputSettings, hindsight: bool) -> Result<Self> {
         let mut this =
-            Self { columns, model: model.clone(), settings: settings.clone(), hindsight: false, schemas: Vec::new() };
+            Self { columns, model: model.clone(), settings: settings.clone(), hindsight, schemas: Vec::new() };
         let empty =
             [this.corrections(&[])?, this.posteriors(&[])?, this.episodes(&[])?, this.alarms(&[])?, rejected("", &[])?];
         this.schemas = [this.corrected_schema()].into_iter().chain(empty.iter().map(RecordBatch::schema)).collect();
         Ok(this)
-    }
-
-    pub fn with_hindsight(self, hindsight: bool) -> Self {
-        Self { hindsight, ..self }
     }
 
     pub fn of(&self, table: OutputTable) -> SchemaRef {
@@ -191,8 +188,8 @@ impl OutputSchemas {
             ("device", texts(rows, |row| &row.device)),
             ("episode", self.episode_ids(rows.iter().map(|row| Some(&row.id)))?),
             ("part", counts(rows, |row| u64::from(row.part))),
-            ("start", self.times(rows, |row| row.span[0])?),
-            ("end", self.times(rows, |row| row.span[1])?),
+            ("start", self.times(rows, |row| row.start)?),
+            ("end", self.times(rows, |row| row.end)?),
             ("rows", counts(rows, |row| row.report.rows)),
         ])
     }

@@ -58,7 +58,7 @@ pub(super) fn read_tables(
         records.check_one_device()?;
     }
     let mut ids = AnchorIds::new(entries.iter().filter_map(|(_, entry)| match entry {
-        Ok(AnchorRow::Fact(notice)) => Some(notice),
+        Ok(AnchorRow::Fact(anchor)) => Some(anchor),
         _ => None,
     }));
     Ok(resolve(&records, entries, &mut ids))
@@ -69,17 +69,17 @@ pub(super) fn resolve(
     entries: Vec<(Record<'_>, Parsed<AnchorRow>)>,
     ids: &mut AnchorIds,
 ) -> AnchorTable {
-    let mut notices = Vec::new();
+    let mut anchors = Vec::new();
     let mut places = Vec::new();
-    let mut flawed = Vec::new();
+    let mut rejected = Vec::new();
     for (record, entry) in entries {
         match entry.and_then(|entry| ids.resolve(entry)) {
-            Ok(resolved) => notices.extend(resolved),
-            Err(flaw) => flawed.push((record, flaw)),
+            Ok(resolved) => anchors.extend(resolved),
+            Err(reason) => rejected.push((record, reason)),
         }
-        places.resize(notices.len(), record.place());
+        places.resize(anchors.len(), record.place());
     }
-    AnchorTable { records: notices, places, rejects: records.rejects(flawed), paths: records.paths() }
+    AnchorTable { records: anchors, places, rejects: records.rejects(rejected), paths: records.paths() }
 }
 
 fn kind(record: Record<'_>) -> Option<String> {

@@ -22,8 +22,8 @@ fn from_csv(text: &str, clock: &Clock) -> Result<AnchorTable> {
 }
 
 fn outline(anchors: &AnchorTable) -> Vec<(&str, f64, f64, AnchorValue)> {
-    let notices = anchors.records.iter();
-    notices.map(|notice| (notice.device.as_str(), notice.anchor.seconds, notice.received, notice.anchor.fact)).collect()
+    let records = anchors.records.iter();
+    records.map(|record| (record.device.as_str(), record.anchor.seconds, record.received, record.anchor.fact)).collect()
 }
 
 #[test]

@@ -1,17 +1,19 @@
 //! Delta tables. The log has a commit for each version, which adds and removes files, and now and then a
-//! checkpoint of all files so far. The table is what the last checkpoint and the commits after it leave.
+//! checkpoint of all files so far. The table's files are found by replaying the commits after the last checkpoint.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use arrow::datatypes::DataType;
 use serde::{Deserialize, Serialize};
 
 use super::actions::{self, Action, DataFile, DeltaMetadata, FileAction, Protocol};
 use super::root::{DELTA_LOG, TableRoot};
 use undrift_core::error::{Error, Result};
 use undrift_formats::read::local::PartitionValue;
+use undrift_formats::table::header::Column;
 
-/// The features that a table may demand of its readers. The first two are refused where they are in use.
+/// The reader features that a table may list. The first two are refused if the table actually uses them.
 const FEATURES: [&str; 6] =
     ["columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "variantType"];
 const NEWEST_READER_VERSION: u32 = 3;
@@ -33,8 +35,7 @@ pub struct DeltaTable {
     /// It stays the same when the table is moved.
     pub id: String,
     version: u64,
-    /// Their names, and whether they hold whole numbers.
-    partition_columns: Vec<(String, bool)>,
+    partition_columns: Vec<Column>,
     files: LiveFiles,
     log: DeltaLog,
 }
@@ -44,7 +45,7 @@ pub struct DeltaTable {
 pub struct DeltaFile {
     pub table: Arc<DeltaTable>,
     pub file: DataFile,
-    /// The input is the whole table, and not some of its files.
+    /// Whether the input names the whole table, and not just some of its files.
     pub is_of_whole: bool,
 }
 
@@ -52,7 +53,7 @@ pub struct DeltaFile {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct StoredDeltaFile {
     pub table: String,
-    /// With the files that were listed beside it, the run has all rows up to this version.
+    /// If the whole table was read: the version up to which the run has all its rows.
     pub version: Option<u64>,
     pub file: DataFile,
 }
@@ -80,7 +81,7 @@ impl DeltaLog {
                 log.checkpoints.entry((version, count)).or_default().push((name, bytes));
             }
         }
-        // A writer may be amid a checkpoint, or have died there.
+        // A checkpoint that lacks parts is still being written, or its writer has died.
         log.checkpoints.retain(|(_, count), parts| parts.len() >= *count);
         Ok(log)
     }
@@ -99,7 +100,7 @@ struct LogReplay {
 }
 
 impl LogReplay {
-    /// The actions of one commit are in no order, and may remove a file to add it in another form.
+    /// Applies removals first, since a commit's actions are unordered and may remove a file and add it again.
     fn apply(&mut self, actions: Vec<Action>) {
         for gone in actions.iter().filter_map(|action| action.remove.as_ref()) {
             self.files.remove(&decoded(&gone.path));
@@ -169,7 +170,7 @@ impl DeltaTable {
         let typed = |name: String| {
             let field = schema["fields"].as_array().into_iter().flatten().find(|field| field["name"] == name);
             let is_whole = field.and_then(|field| field["type"].as_str()).is_some_and(|it| WHOLE_NUMBERS.contains(&it));
-            (name, is_whole)
+            Column::new(&name, if is_whole { DataType::Int64 } else { DataType::Utf8 })
         };
         let partition_columns = metadata.partition_columns.into_iter().map(typed).collect();
         Ok(Self { root, id: metadata.id, version, partition_columns, files: replay.files, log })
@@ -179,7 +180,7 @@ impl DeltaTable {
         DeltaFile { table: self.clone(), file, is_of_whole }
     }
 
-    /// In the order in which they were written.
+    /// Checks that these files can be read, and returns them in the order in which they were written.
     fn members<'a>(
         self: &Arc<Self>,
         files: impl Iterator<Item = (&'a String, &'a FileAction)>,
@@ -217,7 +218,7 @@ impl DeltaTable {
         paths.iter().all(|path| self.files.contains_key(path))
     }
 
-    /// The error for a table that cannot be added to some results.
+    /// The error for a table whose new rows cannot be told from those that were read before.
     pub fn cannot_follow(&self, why: &str) -> Error {
         Error::failure(format!(
             "the new rows of the Delta table {} cannot be told from those that are in the results: {why}. Start again with --overwrite, or choose another --out.",
@@ -245,7 +246,7 @@ impl DeltaTable {
             if touches_old && adds_rows {
                 return Err(self.cannot_follow(&format!("version {next} rewrote some of them")));
             }
-            // Otherwise the commit compacts old rows, or only describes some files anew.
+            // A commit is skipped if it only compacts old rows, or only rewrites the metadata of some files.
             if adds_rows || !adds || removes && !touches_old {
                 new.apply(actions);
             }
@@ -255,7 +256,7 @@ impl DeltaTable {
 }
 
 impl StoredDeltaFile {
-    /// It stays the same when the table is moved.
+    /// Identifies the file, even after its table has been moved.
     pub fn key(&self) -> String {
         format!("{}/{}", self.table, self.file.path)
     }
@@ -269,10 +270,10 @@ impl DeltaFile {
 
     /// The partition values come from the log, whatever the file's folders are called. Empty text is a missing value.
     pub fn partition_values(&self) -> impl Iterator<Item = PartitionValue> {
-        self.table.partition_columns.iter().map(|(name, is_whole_number)| PartitionValue {
+        self.table.partition_columns.iter().map(|Column { name, data_type, .. }| PartitionValue {
             name: name.clone(),
             value: self.file.partition.get(name).cloned().flatten().filter(|value| !value.is_empty()),
-            is_whole_number: *is_whole_number,
+            data_type: data_type.clone(),
         })
     }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use crate::s3::{Bucket, Object, S3Error};
 use undrift_core::error::{Error, Result};
+use undrift_formats::read::local::no_room;
 
 pub const DELTA_LOG: &str = "_delta_log";
 const HUDI_RECORD: &str = ".hoodie";
@@ -43,12 +44,11 @@ impl FileLocation {
 
     /// An object is first copied to a temporary file.
     pub fn open(&self) -> Result<File> {
-        let no_room = |cause| Error::writing(&std::env::temp_dir(), cause);
         match self {
             Self::Disk(path) => File::open(path).map_err(|cause| Error::reading(path, cause)),
             Self::Object(object) => {
                 let mut copy = tempfile::tempfile().map_err(no_room)?;
-                object.copy(&mut copy).map_err(|trouble| trouble.at(&object.address()))?;
+                object.copy(&mut copy).map_err(|error| error.at(&object.address()))?;
                 copy.rewind().map_err(no_room)?;
                 Ok(copy)
             }
@@ -147,7 +147,7 @@ impl TableRoot {
                 match bucket.list(&prefix) {
                     Ok(objects) => Ok(objects.into_iter().filter_map(described).collect()),
                     Err(S3Error::Denied(_)) => Ok(Vec::new()),
-                    Err(trouble) => Err(trouble.at(&bucket.address(&prefix))),
+                    Err(error) => Err(error.at(&bucket.address(&prefix))),
                 }
             }
         }

@@ -32,21 +32,8 @@ pub enum JsonForm {
 
 /// Where the object or the list at the text's start ends.
 fn end_of_value(text: &[u8]) -> Option<usize> {
-    let mut depth = 0usize;
-    let mut is_quoted = false;
-    let mut is_escaped = false;
-    let is_end = |&byte: &u8| {
-        match byte {
-            _ if is_escaped => is_escaped = false,
-            b'\\' if is_quoted => is_escaped = true,
-            b'"' => is_quoted = !is_quoted,
-            b'{' | b'[' if !is_quoted => depth += 1,
-            b'}' | b']' if !is_quoted => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-        depth == 0
-    };
-    text.iter().position(is_end).map(|last| last + 1)
+    let mut nesting = json::Nesting::default();
+    text.iter().position(|&byte| nesting.step(byte.into()) == 0).map(|last| last + 1)
 }
 
 /// The place after the bracket that opens the first list of objects.
@@ -132,8 +119,7 @@ impl JsonLayout {
             let (column, _) = naming.column(path);
             io.names.iter().any(|name| name == column) || io.input.value.as_deref() == Some(column)
         };
-        let (lists, ambiguity) = Lists::of_file(name, objects.take(SAMPLED_OBJECTS), &io.input, is_needed);
-        header.ambiguities.extend(ambiguity);
+        let lists = Lists::of_file(header, objects.take(SAMPLED_OBJECTS), &io.input, is_needed);
         Ok(Some(Self { form, start, naming, lists, names: Vec::new() }))
     }
 }

@@ -26,8 +26,9 @@ use arrow::datatypes::{Field, Schema};
 use super::chunk::{Chunk, ChunkOrigin, Chunks, Projection};
 use super::unpack::FileContents;
 use crate::context::IoContext;
+use crate::long::names::{is_tag, is_value};
 use crate::settings::input::InputSettings;
-use crate::table::header::{Ambiguity, Column, Header};
+use crate::table::header::{Ambiguity, Column, DuplicateName, Header};
 use crate::time::parts::has_time_word;
 use crate::time::zone;
 use crate::values::text::{loose, words};
@@ -133,8 +134,10 @@ impl TextFile {
             inferences.iter_mut().enumerate().for_each(|(place, inference)| inference.add(&grid, place, &missing));
             match &mut self.syntax {
                 Syntax::Delimited(Dialect { names, fields, .. }) if caches_keys && self.rows == 0 => {
+                    let names = &names[fields.clone()];
+                    let is_long = may_be_long(names, &io.input);
                     let is_key =
-                        |&place: &usize| place == 0 || may_be_key(&names[fields.start + place], &inferences[place], io);
+                        |&place: &usize| is_long || place == 0 || may_be_key(&names[place], &inferences[place], io);
                     keys = KeyCacheWriter::create((0..grid.width).filter(is_key).collect());
                 }
                 Syntax::Delimited(_) => {}
@@ -240,10 +243,17 @@ impl TextFile {
             let options = RecordBatchOptions::new().with_row_count(Some(grid.lines.len()));
             let batch = RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), arrays, &options)?;
             let origin = ChunkOrigin::Lines { lines: grid.lines, text: grid.text };
-            Ok(Chunk { batch, origin, reject_reasons: Default::default(), malformed: grid.malformed })
+            Ok(Chunk { malformed: grid.malformed, ..Chunk::new(batch, origin) })
         };
         Ok(Box::new(self.grids(most_rows)?.into_iter().map(move |grid| chunk(grid?))))
     }
+}
+
+/// Whether the columns suggest long form. All of them are then cached, since the survey of tags reads them all.
+fn may_be_long(names: &[String], settings: &InputSettings) -> bool {
+    let has_named_tag =
+        settings.is_long() && names.iter().any(|name| Some(loose(name)) == settings.tag.as_deref().map(loose));
+    has_named_tag || names.iter().any(|name| is_tag(name)) && names.iter().any(|name| is_value(name))
 }
 
 /// Judges by a column's name and its first rows. Measurements are left out, since they are most of a file.
@@ -263,7 +273,7 @@ fn unique_name(names: &[String], place: usize, taken: &mut HashSet<String>, head
     let free =
         (first..).map(|number| format!("{stem}_{number}")).find(|free| taken.insert(free.clone())).unwrap_or_default();
     if !name.is_empty() {
-        header.twins.push((name.clone(), free.clone()));
+        header.duplicates.push(DuplicateName { first: name.clone(), later: free.clone() });
     }
     free
 }
