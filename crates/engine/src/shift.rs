@@ -55,10 +55,6 @@ fn kind_of(alarm: &Alarm) -> ShiftKind {
 }
 
 impl ShiftDetector {
-    pub fn is_open(&self) -> bool {
-        self.shift.is_some()
-    }
-
     pub fn open(&self) -> Option<&AlarmRecord> {
         self.shift.as_ref().map(|shift| &shift.raised)
     }
