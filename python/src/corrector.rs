@@ -163,7 +163,7 @@ impl Corrector {
     }
 
     /// Each new alarm with its kind's name, as JSON; and the reason for each waiting anchor that was refused.
-    fn _take_news(&mut self) -> PyResult<(Vec<String>, Vec<String>)> {
+    fn _take_alarms_and_refusals(&mut self) -> PyResult<(Vec<String>, Vec<String>)> {
         let (alarms, refusals) = self.inner()?.take_alarms_and_refusals();
         let alarms = alarms.iter().map(|alarm| serde_json::json!([alarm, alarm.kind.name()]).to_string());
         Ok((alarms.collect(), refusals.iter().map(ToString::to_string).collect()))

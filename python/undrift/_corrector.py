@@ -142,7 +142,7 @@ class Corrector(_native.Corrector):
 
     def take_alarms(self) -> list[Alarm]:
         """The alarms raised and cleared since the last call. It warns of anchors that waited and were of no use."""
-        alarms, refusals = self._take_news()
+        alarms, refusals = self._take_alarms_and_refusals()
         for refusal in refusals:
             warnings.warn(refusal, stacklevel=2)
         return [Alarm(**_fields(alarm) | {"kind": kind}) for alarm, kind in map(json.loads, alarms)]

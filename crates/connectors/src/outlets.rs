@@ -61,6 +61,11 @@ impl Routes {
                 this.groups.push(RouteGroup { access, routes });
             }
         }
+        // Only one commit can decide a checkpoint, so exactly once holds for one kind of broker at a time.
+        let brokers = this.groups.iter().filter(|group| matches!(group.access, OutputAccess::Topics(_)));
+        if settings.delivery == Delivery::ExactlyOnce && brokers.count() > 1 {
+            return Err(Error::usage("exactly-once delivery needs all topics on one kind of broker. Name only one."));
+        }
         Ok(this)
     }
 

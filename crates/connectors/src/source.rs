@@ -34,6 +34,11 @@ pub trait Source: Send {
     /// A committed checkpoint now holds this position. After the last checkpoint, the process may exit at once.
     fn acknowledge(&self, _: &SourcePosition, _is_last: bool) {}
 
+    /// Whether its broker sends no more until it has had an acknowledgement. The next checkpoint then comes at once.
+    fn awaits_acknowledgement(&self) -> bool {
+        false
+    }
+
     /// A time, in milliseconds since 1970, before which every message has been given.
     fn complete_until(&self) -> Option<i64>;
 

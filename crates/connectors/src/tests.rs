@@ -8,7 +8,7 @@ use ciborium::cbor;
 
 use crate::connector::{Connector, InputAccess, OutputAccess};
 use crate::files::input::InputFiles;
-use crate::outlets::Outlets;
+use crate::outlets::{Outlets, Routes};
 use crate::registry;
 use crate::sink::{Route, Sink, SinkFactory, WriteOptions};
 use crate::source::{ReadOptions, Source, SourceFactory, SourcePosition, Split, StartOffset};
@@ -153,4 +153,13 @@ fn a_position_of_version_1_belongs_to_the_connector_that_wrote_it() -> Result<()
     assert!(continues("kafka://broker/in")? && !continues("kafka://broker/other")? && !continues("memory://in")?);
     assert!(!position.has_other_than("topics"));
     Ok(())
+}
+
+#[test]
+fn exactly_once_is_refused_across_two_kinds_of_broker() {
+    let to = Some("memory://out".to_owned());
+    let mut output = OutputSettings { to, alarms_to: Some("kafka://broker/a".to_owned()), ..OutputSettings::default() };
+    assert!(Routes::new(&output).is_ok());
+    output.delivery = Delivery::ExactlyOnce;
+    assert!(Routes::new(&output).is_err_and(|error| error.to_string().contains("one kind of broker")));
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::percent_decode_str;
 use reqwest::blocking::{Client, RequestBuilder, Response};
-use reqwest::{Proxy, Url, redirect::Policy};
+use reqwest::{Url, redirect::Policy};
 
 use crate::context::resolve_secret;
 use undrift_core::error::Error;
@@ -47,17 +47,16 @@ impl Endpoint {
         let is_strict = ["http", "https"].contains(&scheme.to_lowercase().as_str())
             && is_host(&host)
             && !url.contains(|c: char| c == '\\' || c.is_whitespace());
-        let (true, Ok(parsed)) = (is_strict, Url::parse(&url)) else { return Err(invalid(MALFORMED)) };
+        if !is_strict || Url::parse(&url).is_err() {
+            return Err(invalid(MALFORMED));
+        }
         let authorization = login_end.map(|at| {
             let (user, password) = rest[..at].split_once(':').unwrap_or((&rest[..at], ""));
             let login = Vec::from_iter(percent_decode_str(user).chain(*b":").chain(percent_decode_str(password)));
             format!("Basic {}", BASE64_STANDARD.encode(login))
         });
-        let mut builder = Client::builder().tls_backend_native().http1_only().redirect(Policy::none()).no_proxy();
-        if let Some(proxy) = proxy_for(parsed.host_str().unwrap_or_default()) {
-            builder = builder.proxy(proxy);
-        }
-        let client = builder.user_agent("undrift").build();
+        let client =
+            Client::builder().tls_backend_native().http1_only().redirect(Policy::none()).user_agent("undrift").build();
         let client = client.map_err(|error| Error::failure(format!("cannot connect to {host}: {}.", cause(error))))?;
         Ok(Self { client, url, authorization, host })
     }
@@ -91,20 +90,6 @@ fn cause(error: reqwest::Error) -> String {
     let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |&error| error.source());
     let most_specific = |outer: String, inner: String| if outer.contains(&inner) { outer } else { inner };
     chain.map(ToString::to_string).reduce(most_specific).unwrap_or_default()
-}
-
-/// The first proxy that the environment names, whatever the URL's scheme, unless `NO_PROXY` exempts the host.
-/// SOCKS is not supported, so such a proxy is ignored.
-fn proxy_for(host: &str) -> Option<Proxy> {
-    let values = |name: &str| [name.to_owned(), name.to_lowercase()].into_iter().flat_map(std::env::var);
-    let exempts = |pattern: &str| match pattern {
-        _ if pattern.starts_with(['*', '.']) => host.ends_with(pattern.trim_start_matches('*')),
-        _ if pattern.ends_with(['*', '.']) => host.starts_with(pattern.trim_end_matches('*')),
-        _ => host == pattern,
-    };
-    let is_exempt = values("NO_PROXY").next().is_some_and(|patterns| patterns.to_lowercase().split(',').any(exempts));
-    let url = ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY"].into_iter().flat_map(values).find(|url| !url.is_empty())?;
-    if is_exempt || url.starts_with("socks") { None } else { Proxy::all(url).ok() }
 }
 
 /// The part before the path, of a URL without its scheme.

@@ -169,6 +169,10 @@ impl LiveFeed {
         Some(EpochInput::ForAll(Command::Close { shard: self.swept, heard_before, listened }))
     }
 
+    fn is_withholding(&self) -> bool {
+        self.withheld.as_ref().is_some_and(|withheld| !withheld.is_free)
+    }
+
     /// An error of a stream that fails cleanly is kept until its rows have been committed.
     fn new_messages(&mut self) -> Result<Messages> {
         let mut messages = self.stream.sample.take().unwrap_or_default();
@@ -313,7 +317,7 @@ impl Feed for LiveFeed {
     }
 
     fn may_commit(&self) -> bool {
-        self.stream.sample.is_none() && (!self.reject_rate.is_failing() || self.awaits_commit())
+        self.stream.sample.is_none() && (!self.reject_rate.is_failing() || self.is_withholding())
     }
 
     fn may_stop(&self) -> bool {
@@ -322,7 +326,7 @@ impl Feed for LiveFeed {
     }
 
     fn awaits_commit(&self) -> bool {
-        self.withheld.as_ref().is_some_and(|withheld| !withheld.is_free)
+        self.is_withholding() || self.stream.source.awaits_acknowledgement()
     }
 
     fn progress(&mut self) -> InputProgress {

@@ -135,10 +135,7 @@ impl TextFile {
             match &mut self.syntax {
                 Syntax::Delimited(Dialect { names, fields, .. }) if caches_keys && self.rows == 0 => {
                     let names = &names[fields.clone()];
-                    let is_long = may_be_long(names, &io.input);
-                    let is_key =
-                        |&place: &usize| is_long || place == 0 || may_be_key(&names[place], &inferences[place], io);
-                    keys = KeyCacheWriter::create((0..grid.width).filter(is_key).collect());
+                    keys = KeyCacheWriter::create(key_places(names, &inferences, io));
                 }
                 Syntax::Delimited(_) => {}
                 Syntax::Json(layout) => layout.names.clone_from(&grid.names),
@@ -256,11 +253,20 @@ fn may_be_long(names: &[String], settings: &InputSettings) -> bool {
     has_named_tag || names.iter().any(|name| is_tag(name)) && names.iter().any(|name| is_value(name))
 }
 
-/// Judges by a column's name and its first rows. Measurements are left out, since they are most of a file.
-fn may_be_key(name: &str, first_rows: &TypeInference, io: &IoContext) -> bool {
-    let is_this = |other: &str| loose(other) == loose(name);
-    let is_measured = first_rows.has_fractions() || io.names.iter().any(|channel| is_this(channel));
-    !is_measured || has_time_word(&words(name)) || io.input.named_columns().chain(["t", "ts"]).any(is_this)
+/// The columns to cache, judged by their names and first rows. Measurements are left out, since they are most of a wide
+/// file. They may be whole numbers too, so only the first few columns without fractions are taken for labels.
+fn key_places(names: &[String], first_rows: &[TypeInference], io: &IoContext) -> Vec<usize> {
+    const MOST_LABELS: usize = 8;
+    let is_long = may_be_long(names, &io.input);
+    let mut labels = 0;
+    let is_key = |&place: &usize| {
+        let is_this = |other: &str| loose(other) == loose(&names[place]);
+        let is_label = !first_rows[place].has_fractions() && !io.names.iter().any(|channel| is_this(channel));
+        labels += usize::from(is_label);
+        let is_named = has_time_word(&words(&names[place])) || io.input.named_columns().chain(["t", "ts"]).any(is_this);
+        is_long || place == 0 || is_named || is_label && labels <= MOST_LABELS
+    };
+    (0..first_rows.len()).filter(is_key).collect()
 }
 
 /// Gives a name to a column that has none, or that has an earlier column's.
