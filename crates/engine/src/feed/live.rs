@@ -279,7 +279,7 @@ impl Feed for LiveFeed {
     }
 
     fn next(&mut self, context: &mut FeedContext) -> Result<FeedPoll> {
-        if self.awaits_commit() {
+        if self.is_withholding() {
             return Ok(FeedPoll::Nothing);
         }
         if let Some(ending) = self.failure() {
@@ -289,7 +289,7 @@ impl Feed for LiveFeed {
             return Ok(next);
         }
         let mut rows = self.new_rows(context)?;
-        if self.awaits_commit() || self.breakage.is_some() {
+        if self.is_withholding() || self.breakage.is_some() {
             // An empty epoch, so that the next step comes at once.
             return Ok(FeedPoll::Input(EpochInput::Rows { batches: Vec::new(), roll_call: None }));
         }
