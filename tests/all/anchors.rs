@@ -47,7 +47,9 @@ fn a_check_is_used_from_its_time_on() {
         let corrected = folder.corrected("heat");
         assert_eq!(bits(&corrected[..at]), bits(&log.column("heat")[..at]));
         let error = rms(&corrected[at..5 * ROWS], &healthy.column("heat")[at..5 * ROWS]);
-        assert!(error < 0.005, "{error}");
+        // A check gives the gain and the offset. One reading fixes the error only at its own value, and leaves the gain open.
+        assert!(error < if exact { 0.015 } else { 0.005 }, "{error}");
+        assert!((corrected[at] - healthy.column("heat")[at]).abs() < 0.001);
         assert!(rms(&corrected[at..], &healthy.column("heat")[at..]) < 0.035);
         assert_eq!(
             (folder.table("corrections").floats("from_row")[0], &*folder.table("corrections").texts("reason")[0]),
@@ -291,7 +293,9 @@ fn the_library_takes_anchors_late_and_withdraws_them() {
         .anchor(Anchor::reading("heat", time(at), healthy.column("heat")[at]).with_uncertainty(0.001).with_id("r"))
         .unwrap();
     let heat = corrector.posterior()[2].clone();
-    assert!((heat.bias.mean - 0.05).abs() < 0.02 && heat.verdict == Verdict::Drifted, "{heat:?}");
+    // An episode after the reading, the posterior's standard deviation is 0.014, so 0.03 is about two of them.
+    assert!((heat.bias.low..heat.bias.high).contains(&0.05), "{heat:?}");
+    assert!((heat.bias.mean - 0.05).abs() < 0.03 && heat.verdict == Verdict::Drifted, "{heat:?}");
     corrector.anchor(Anchor::withdrawn("r")).unwrap();
     assert!(corrector.posterior().iter().zip(&before).all(|(now, was)| (now.bias.high - was.bias.high).abs() < 1e-6));
     assert!(
