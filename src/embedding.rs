@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use arrow::array::RecordBatchReader;
-use arrow::ipc::writer::StreamWriter;
+use arrow_array::RecordBatchReader;
+use arrow_ipc::writer::StreamWriter;
 use serde_json::{Value, json};
 
 pub use undrift_core::corrector::control::{ControlLoop, CorrectedObservation};

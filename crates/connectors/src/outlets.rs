@@ -1,6 +1,6 @@
 //! The sinks of one run, and the routes by which its tables reach them.
 
-use arrow::array::RecordBatch;
+use arrow_array::RecordBatch;
 
 use crate::connector::OutputAccess;
 use crate::registry::{self, CONNECTORS};

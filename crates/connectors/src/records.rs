@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
-use arrow::array::{Array, ArrayRef, AsArray, StringArray};
-use arrow::compute::cast;
-use arrow::datatypes::DataType;
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef, StringArray};
+use arrow_cast::cast;
+use arrow_schema::DataType;
 
 use crate::files::listing::{ListedFile, Listing};
 use undrift_core::error::{Error, Result};
@@ -272,7 +273,7 @@ impl<'a> Record<'a> {
         let lists = place.map(|place| batch.column(place)).filter(|lists| lists.is_valid(self.row))?;
         let mut items = list_at(lists, self.row)?;
         while let Some(rows) = (0..items.len()).map(|row| list_at(&items, row)).collect::<Option<Vec<_>>>() {
-            items = arrow::compute::concat(&rows.iter().map(AsRef::as_ref).collect::<Vec<_>>()).ok()?;
+            items = arrow_select::concat::concat(&rows.iter().map(AsRef::as_ref).collect::<Vec<_>>()).ok()?;
         }
         Some(items)
     }
@@ -290,7 +291,7 @@ fn list_at(lists: &ArrayRef, row: usize) -> Option<ArrayRef> {
 /// Files for the readers' tests.
 #[cfg(test)]
 pub mod fixtures {
-    use arrow::array::{ArrayRef, RecordBatch};
+    use arrow_array::{ArrayRef, RecordBatch};
     use tempfile::NamedTempFile;
 
     use super::RejectsByFile;

@@ -7,7 +7,7 @@
 
 use std::time::Duration;
 
-use arrow::array::RecordBatch;
+use arrow_array::RecordBatch;
 
 use undrift_core::error::Result;
 use undrift_formats::context::IoContext;

@@ -1,7 +1,9 @@
 //! The messages that the coordinator sends to workers: mostly, a worker's own devices' rows of one epoch.
 
-use arrow::array::{AsArray, RecordBatch, UInt32Array};
-use arrow::compute::{concat_batches, take_record_batch};
+use arrow_array::cast::AsArray;
+use arrow_array::{RecordBatch, UInt32Array};
+use arrow_select::concat::concat_batches;
+use arrow_select::take::take_record_batch;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -183,7 +185,7 @@ impl WorkerMessage {
 mod tests {
     use std::sync::Arc;
 
-    use arrow::array::{ArrayRef, StringArray};
+    use arrow_array::{ArrayRef, StringArray};
 
     use super::*;
 

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, Int64Array, RecordBatch, StringArray};
-use arrow::compute::{cast, filter_record_batch};
-use arrow::datatypes::Int64Type;
+use arrow_array::cast::AsArray;
+use arrow_array::types::Int64Type;
+use arrow_array::{Array, ArrayRef, BooleanArray, Float64Array, Int64Array, RecordBatch, StringArray};
+use arrow_cast::cast;
+use arrow_select::filter::filter_record_batch;
 
 use crate::processor::RowProcessor;
 use crate::summary::WorkerCounts;
@@ -64,7 +66,7 @@ impl BatchRows {
     /// The row's cohort. `None` where it is missing, which leaves a device in the cohort that it had.
     pub fn cohort(&self, row: usize) -> Option<String> {
         let column = self.batch.column(self.cohort?);
-        arrow::util::display::array_value_to_string(column, row).ok().filter(|name| !name.is_empty())
+        arrow_cast::display::array_value_to_string(column, row).ok().filter(|name| !name.is_empty())
     }
 
     /// Says which episode the row is of, if undrift cuts them.

@@ -1,6 +1,6 @@
 //! One pass over an input's rows, in order.
 
-use arrow::array::RecordBatch;
+use arrow_array::RecordBatch;
 
 use undrift_connectors::files::ordered::OrderedInput;
 use undrift_core::error::{Error, Result};

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::datatypes::DataType;
+use arrow_schema::DataType;
 
 use super::listing::{ListedFile, Listing};
 use super::ordered::OrderedInput;

@@ -3,9 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use arrow::array::{Array, AsArray, RecordBatch, UInt32Array};
-use arrow::compute::{cast, concat_batches, take_record_batch};
-use arrow::datatypes::{DataType, Int64Type};
+use arrow_array::cast::AsArray;
+use arrow_array::types::Int64Type;
+use arrow_array::{Array, RecordBatch, UInt32Array};
+use arrow_cast::cast;
+use arrow_schema::DataType;
+use arrow_select::concat::concat_batches;
+use arrow_select::take::take_record_batch;
 use chrono::{Datelike, NaiveDate};
 
 use super::pending::StagedFile;
@@ -193,7 +197,8 @@ fn rows_by_day(batch: &RecordBatch, column: Option<&str>) -> Result<Days> {
     let stamps = cast(times, &DataType::Int64)?;
     let day_of = |stamp: i64| stamp.div_euclid(86_400 * ticks);
     let stamps = stamps.as_primitive::<Int64Type>();
-    let [first, last] = [arrow::compute::min(stamps), arrow::compute::max(stamps)].map(|stamp| stamp.map(day_of));
+    let first = stamps.iter().flatten().min().map(day_of);
+    let last = stamps.iter().flatten().max().map(day_of);
     if first == last {
         return Ok(all_under(first));
     }
@@ -206,7 +211,7 @@ fn rows_by_day(batch: &RecordBatch, column: Option<&str>) -> Result<Days> {
 mod tests {
     use std::sync::Arc;
 
-    use arrow::array::{ArrayRef, Float64Array, TimestampSecondArray};
+    use arrow_array::{ArrayRef, Float64Array, TimestampSecondArray};
 
     use super::*;
 

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use arrow::compute::kernels::cast_utils::string_to_timestamp_nanos;
+use arrow_cast::parse::string_to_timestamp_nanos;
 
 use crate::records::{Record, RecordFile, Records, RejectsByFile, without_point};
 use undrift_core::error::Result;

@@ -1,5 +1,5 @@
-use arrow::array::{ArrayRef, Date32Array, Int64Array, ListArray};
-use arrow::datatypes::Float64Type;
+use arrow_array::types::Float64Type;
+use arrow_array::{ArrayRef, Date32Array, Int64Array, ListArray};
 use tempfile::NamedTempFile;
 
 use super::*;

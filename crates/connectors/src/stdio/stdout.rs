@@ -4,9 +4,9 @@ use std::io::{Stdout, Write, stdout};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
-use arrow::ipc::writer::StreamWriter;
+use arrow_array::RecordBatch;
+use arrow_ipc::writer::StreamWriter;
+use arrow_schema::SchemaRef;
 
 use crate::sink::{Route, Sink, SinkFactory, WriteOptions};
 use undrift_core::error::{Error, Result};

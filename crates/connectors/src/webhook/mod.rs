@@ -2,7 +2,7 @@
 
 mod poster;
 
-use arrow::array::RecordBatch;
+use arrow_array::RecordBatch;
 
 use crate::connector::{Connector, OutputAccess};
 use crate::sink::{Route, Sink, SinkFactory, WriteOptions};

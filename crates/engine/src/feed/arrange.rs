@@ -2,8 +2,10 @@
 
 use std::collections::VecDeque;
 
-use arrow::array::{AsArray, RecordBatch, UInt32Array};
-use arrow::compute::{concat_batches, take_record_batch};
+use arrow_array::cast::AsArray;
+use arrow_array::{RecordBatch, UInt32Array};
+use arrow_select::concat::concat_batches;
+use arrow_select::take::take_record_batch;
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::by_device;

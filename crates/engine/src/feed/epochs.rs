@@ -1,6 +1,6 @@
 //! Cuts the ordered rows into epochs, at places that do not depend on how the files are laid out.
 
-use arrow::array::RecordBatch;
+use arrow_array::RecordBatch;
 use serde::{Deserialize, Serialize};
 
 use undrift_connectors::files::ordered::batch_rows;

@@ -1,7 +1,7 @@
 //! The time that the fleet has spent reporting. A device is silent by this clock only if others go on
 //! without it, so a hole in the whole log, the log's end and one row with a wild date count for little.
 
-use arrow::array::RecordBatch;
+use arrow_array::RecordBatch;
 use serde::{Deserialize, Serialize};
 
 use undrift_core::device::setup::Setup;

@@ -16,7 +16,7 @@ mod reject_rate;
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
-use arrow::array::RecordBatch;
+use arrow_array::RecordBatch;
 
 use crate::protocol::{Command, WorkerMessage, owner};
 use crate::shared::Shared;

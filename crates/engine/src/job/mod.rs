@@ -155,7 +155,7 @@ impl RunContext<'_> {
         if let Some(table) = shared.spec.printed {
             committer
                 .outlets
-                .print(&arrow::array::RecordBatch::new_empty(shared.schemas.of(table)), committer.manifest.epoch)?;
+                .print(&arrow_array::RecordBatch::new_empty(shared.schemas.of(table)), committer.manifest.epoch)?;
         }
         let context = FeedContext { anchor_log: side_inputs.anchor_log, rejected: RejectWriter::new(shared, io) };
         context.rejected.list(&side_inputs.rejects)?;

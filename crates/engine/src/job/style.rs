@@ -1,6 +1,6 @@
 //! Chooses the [`OutputStyle`] of a new folder, from the settings and the input's first rows.
 
-use arrow::datatypes::TimeUnit;
+use arrow_schema::TimeUnit;
 
 use super::context::RunContext;
 use super::long_stream::decoded;

@@ -1,7 +1,7 @@
 //! Detects a twelve-hour clock that has lost its AM and PM. It gives mornings and afternoons the same stamps, so
 //! sorting by time would interleave their rows.
 
-use arrow::array::AsArray;
+use arrow_array::cast::AsArray;
 use rustc_hash::FxHashMap;
 
 use crate::read::InputTable;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use arrow::array::AsArray;
+use arrow_array::cast::AsArray;
 
 use crate::read::InputTable;
 use crate::settings::input::InputSettings;

@@ -2,7 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 
-use arrow::array::{Array, StringArray};
+use arrow_array::{Array, StringArray};
 use rustc_hash::{FxHashMap, FxHashSet, FxHasher};
 
 use super::parallel::{SeriesPoint, runs_in_parallel};

@@ -2,9 +2,10 @@
 
 use std::ops::RangeInclusive;
 
-use arrow::array::timezone::Tz;
-use arrow::array::{Array, ArrayRef, AsArray};
-use arrow::datatypes::DataType;
+use arrow_array::cast::AsArray;
+use arrow_array::timezone::Tz;
+use arrow_array::{Array, ArrayRef};
+use arrow_schema::DataType;
 use chrono::MappedLocalTime;
 use rustc_hash::FxHashMap;
 

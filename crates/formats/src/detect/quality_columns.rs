@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use arrow::array::{Array, RecordBatch};
-use arrow::datatypes::DataType;
+use arrow_array::{Array, RecordBatch};
+use arrow_schema::DataType;
 
 use crate::read::InputTable;
 use crate::read::chunk::Projection;

@@ -1,8 +1,8 @@
 //! Which of a table's columns hold the time, judged by their names and their first rows.
 
-use arrow::array::{ArrayRef, RecordBatch};
-use arrow::compute::cast;
-use arrow::datatypes::DataType;
+use arrow_array::{ArrayRef, RecordBatch};
+use arrow_cast::cast;
+use arrow_schema::DataType;
 
 use super::time_spelling::may_be_epoch;
 use crate::table::cells::strings;

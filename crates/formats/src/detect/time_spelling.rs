@@ -1,6 +1,6 @@
 //! Infers what a time column's spelling leaves open: the unit of its numbers, and the order of its dates.
 
-use arrow::array::RecordBatch;
+use arrow_array::RecordBatch;
 
 use crate::read::InputTable;
 use crate::settings::input::InputSettings;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use arrow::datatypes::DataType;
+use arrow_schema::DataType;
 
 use super::names::{QUALITIES, TAG_NUMBERS, TAGS, VALUES, is_value, value_type};
 use crate::settings::input::InputSettings;

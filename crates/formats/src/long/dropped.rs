@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use arrow::array::{Array, RecordBatch, StringArray};
+use arrow_array::{Array, RecordBatch, StringArray};
 use rustc_hash::FxHashMap;
 
 use super::names::{epoch_seconds, is_dated, is_time};

@@ -4,13 +4,14 @@ use std::io::Cursor;
 use std::ops::Range;
 use std::panic::catch_unwind;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, make_array};
-use arrow::buffer::NullBuffer;
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, Float64Type, Int64Type, TimeUnit, TimestampNanosecondType};
-use arrow::error::ArrowError;
-use arrow::ipc::reader::StreamReader;
-use arrow::json::writer::{EncoderOptions, make_encoder};
+use arrow_array::cast::AsArray;
+use arrow_array::types::{Float64Type, Int64Type, TimestampNanosecondType};
+use arrow_array::{Array, ArrayRef, RecordBatch, make_array};
+use arrow_buffer::NullBuffer;
+use arrow_cast::cast;
+use arrow_ipc::reader::StreamReader;
+use arrow_json::writer::{EncoderOptions, make_encoder};
+use arrow_schema::{ArrowError, DataType, Field, TimeUnit};
 
 use super::batch::MOST_BYTES;
 use super::fields::{FieldValue, Fields, MOST_DEPTH, too_deep};
@@ -82,7 +83,7 @@ fn checked_length(stream: &[u8]) -> Parsed<usize> {
         if header.is_empty() {
             return Ok(stream.len() - rest.len());
         }
-        let message = arrow::ipc::root_as_message(header).map_err(damaged)?;
+        let message = arrow_ipc::root_as_message(header).map_err(damaged)?;
         let body;
         (body, rest) = framed.split_at_checked(message.bodyLength() as usize).ok_or_else(cut_short)?;
         let Some(batch) = message.header_as_record_batch().or_else(|| message.header_as_dictionary_batch()?.data())
@@ -168,7 +169,7 @@ fn simplified(column: &ArrayRef) -> Result<ArrayRef, ArrowError> {
                 let mut text = Vec::new();
                 (!encoder.is_null(row)).then(|| encoder.encode(row, &mut text)).and(String::from_utf8(text).ok())
             };
-            return Ok(std::sync::Arc::new((0..column.len()).map(encode).collect::<arrow::array::StringArray>()));
+            return Ok(std::sync::Arc::new((0..column.len()).map(encode).collect::<arrow_array::StringArray>()));
         }
         DataType::Boolean => DataType::Boolean,
         DataType::Timestamp(..) | DataType::Date32 | DataType::Date64 => {

@@ -7,7 +7,8 @@ pub mod sort;
 
 use std::collections::HashMap;
 
-use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef, Int64Array};
 
 use crate::read::InputTable;
 use crate::table::columns::Columns;

@@ -7,11 +7,12 @@ use std::io::Seek;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use arrow::array::{AsArray, RecordBatch};
-use arrow::compute::interleave_record_batch;
-use arrow::datatypes::Int64Type;
-use arrow::ipc::reader::StreamReader;
-use arrow::ipc::writer::StreamWriter;
+use arrow_array::RecordBatch;
+use arrow_array::cast::AsArray;
+use arrow_array::types::Int64Type;
+use arrow_ipc::reader::StreamReader;
+use arrow_ipc::writer::StreamWriter;
+use arrow_select::interleave::interleave_record_batch;
 
 use super::{RowOrder, SortKey};
 use crate::read::chunk::sliced;
@@ -41,7 +42,7 @@ impl Sorter {
         let (mut held, mut bytes) = (Vec::new(), 0);
         for batch in unsorted {
             let batch = batch?;
-            let size = |column: &arrow::array::ArrayRef| {
+            let size = |column: &arrow_array::ArrayRef| {
                 column.to_data().get_slice_memory_size().unwrap_or(column.get_array_memory_size())
             };
             bytes += batch.columns().iter().map(size).sum::<usize>()
@@ -187,7 +188,7 @@ impl Merge {
 
 #[cfg(test)]
 mod tests {
-    use arrow::array::{ArrayRef, Int64Array};
+    use arrow_array::{ArrayRef, Int64Array};
 
     use super::*;
     use undrift_core::numeric::stable_hash;

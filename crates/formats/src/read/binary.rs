@@ -1,7 +1,7 @@
 //! Parquet and Arrow IPC files.
 
-use arrow::array::RecordBatchReader;
-use arrow::ipc::reader::{FileReader, StreamReader};
+use arrow_array::RecordBatchReader;
+use arrow_ipc::reader::{FileReader, StreamReader};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 

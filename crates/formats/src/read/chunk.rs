@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use arrow::array::RecordBatch;
+use arrow_array::RecordBatch;
 
 use crate::message::batch::{Message, Messages};
 use crate::table::rejects::{Reject, RejectReason};

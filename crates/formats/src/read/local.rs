@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use arrow::datatypes::DataType;
+use arrow_schema::DataType;
 use tempfile::{NamedTempFile, TempPath};
 
 use crate::message::layout::StreamLayout;

@@ -3,8 +3,8 @@
 use std::path::{MAIN_SEPARATOR, Path};
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, StringArray};
-use arrow::datatypes::DataType;
+use arrow_array::{ArrayRef, StringArray};
+use arrow_schema::DataType;
 
 use super::local::{LocalFile, PartitionValue};
 use crate::settings::template::Template;

@@ -51,7 +51,7 @@ fn open(bytes: &[u8]) -> (tempfile::NamedTempFile, InputTable) {
 fn cells(chunks: Result<Chunks>) -> Vec<(u64, String)> {
     let mut cells = Vec::new();
     for Chunk { batch, origin, .. } in chunks.unwrap().map(Result::unwrap) {
-        let texts = arrow::array::as_string_array(batch.column(0));
+        let texts = arrow_array::cast::as_string_array(batch.column(0));
         cells.extend((0..batch.num_rows()).map(|row| (origin.position(row), texts.value(row).to_owned())));
     }
     cells
@@ -105,5 +105,5 @@ fn a_stray_byte_long_before_the_first_utf8_does_not_decide_the_encoding() {
     let bytes = [b"time,device,flow\n0,\xff,1.5\n", rows.as_bytes(), "1,Süd,1.5\n2,Süd,1.5\n".as_bytes()].concat();
     let (_file, table) = open(&bytes);
     let last = table.skim(&["device"], 1000).unwrap().last().unwrap().unwrap().batch;
-    assert_eq!(arrow::array::as_string_array(last.column(0)).iter().next_back(), Some(Some("Süd")));
+    assert_eq!(arrow_array::cast::as_string_array(last.column(0)).iter().next_back(), Some(Some("Süd")));
 }

@@ -3,9 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::array::{AsArray, RecordBatch};
-use arrow::compute::can_cast_types;
-use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef};
+use arrow_array::RecordBatch;
+use arrow_array::cast::AsArray;
+use arrow_array::types::Int64Type;
+use arrow_cast::can_cast_types;
+use arrow_schema::{DataType, Field, Schema, SchemaRef};
 
 use super::header::{Column, Header, missing_column, value_type_of};
 use crate::settings::input::{ColumnSettings, InputSettings};

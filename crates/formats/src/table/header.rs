@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use arrow::datatypes::DataType;
+use arrow_schema::DataType;
 
 use crate::time::spelling::stated_offset;
 use crate::values::text::loose;

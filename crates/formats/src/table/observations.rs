@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use arrow::array::{Array, AsArray, BinaryArray, RecordBatch};
-use arrow::buffer::ScalarBuffer;
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, BinaryArray, RecordBatch};
+use arrow_buffer::ScalarBuffer;
 
 use super::cells::floats;
 use super::columns::{Columns, MUTED};

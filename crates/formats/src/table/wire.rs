@@ -3,10 +3,10 @@
 
 use std::sync::OnceLock;
 
-use arrow::array::RecordBatch;
-use arrow::error::ArrowError;
-use arrow::ipc::reader::StreamReader;
-use arrow::ipc::writer::StreamWriter;
+use arrow_array::RecordBatch;
+use arrow_ipc::reader::StreamReader;
+use arrow_ipc::writer::StreamWriter;
+use arrow_schema::ArrowError;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 #[derive(Clone)]

@@ -5,11 +5,13 @@ pub mod parts;
 pub mod spelling;
 pub mod zone;
 
-use arrow::array::timezone::Tz;
-use arrow::array::{Array, ArrayRef, AsArray, Float64Array, Int64Array, RecordBatch};
-use arrow::compute::cast;
-use arrow::compute::kernels::cast_utils::{string_to_datetime, string_to_timestamp_nanos};
-use arrow::datatypes::{DataType, Float64Type, Int64Type, TimeUnit};
+use arrow_array::cast::AsArray;
+use arrow_array::timezone::Tz;
+use arrow_array::types::{Float64Type, Int64Type};
+use arrow_array::{Array, ArrayRef, Float64Array, Int64Array, RecordBatch};
+use arrow_cast::cast;
+use arrow_cast::parse::{string_to_datetime, string_to_timestamp_nanos};
+use arrow_schema::{DataType, TimeUnit};
 use chrono::{DateTime, FixedOffset, NaiveDate, NaiveDateTime};
 
 use crate::settings::input::InputSettings;

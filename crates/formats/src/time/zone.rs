@@ -1,6 +1,6 @@
 //! Time zones: their names in settings and headers, and the instants that a local time can mean.
 
-use arrow::array::timezone::Tz;
+use arrow_array::timezone::Tz;
 use chrono::{DateTime, MappedLocalTime, Offset, TimeZone};
 
 use super::spelling::{abbreviates_a_zone, stated_offset};

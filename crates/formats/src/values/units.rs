@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, StringArray};
+use arrow_array::cast::AsArray;
+use arrow_array::{ArrayRef, StringArray};
 
 use super::embedded::Quantity;
 use super::text::{loose, number};

@@ -3,10 +3,11 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, Schema};
-use arrow::json::writer::{LineDelimited, WriterBuilder};
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef, RecordBatch, StringArray};
+use arrow_cast::cast;
+use arrow_json::writer::{LineDelimited, WriterBuilder};
+use arrow_schema::{DataType, Field, Schema};
 use serde_json::{Map, Value};
 
 use super::tables::OutputTable;

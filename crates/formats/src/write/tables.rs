@@ -3,11 +3,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use arrow::array::{
-    ArrayRef, BinaryArray, BooleanArray, Float64Array, Float64Builder, Int64Array, ListBuilder, RecordBatch,
-    StringArray,
-};
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow_array::builder::{Float64Builder, ListBuilder};
+use arrow_array::{ArrayRef, BinaryArray, BooleanArray, Float64Array, Int64Array, RecordBatch, StringArray};
+use arrow_schema::{DataType, Field, Schema, SchemaRef};
 
 use crate::settings::OutputSettings;
 use crate::table::columns::{Columns, DEVICE, EPISODE, NON_FINITE, STAMP, free_name};
@@ -227,7 +225,7 @@ impl OutputSchemas {
 
     pub fn episodes(&self, rows: &[EpisodeRecord]) -> Result<RecordBatch> {
         let mut columns = self.episode_keys(&rows.iter().collect::<Vec<_>>())?;
-        let mut names = ListBuilder::new(arrow::array::StringBuilder::new());
+        let mut names = ListBuilder::new(arrow_array::builder::StringBuilder::new());
         rows.iter().for_each(|_| names.append_value(self.model.channels().iter().map(Some)));
         let means = |of: fn(&Posterior) -> f64| lists(rows, |row| Some(row.report.posteriors.iter().map(of).collect()));
         columns.extend([

@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 
-use arrow::array::{AsArray, RecordBatch};
+use arrow_array::RecordBatch;
+use arrow_array::cast::AsArray;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow_array::RecordBatch;
 
 use super::calibrated::CalibratedPeriods;
 use super::detection::{Finding, detect};

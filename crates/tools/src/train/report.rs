@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use arrow::util::display::array_value_to_string;
+use arrow_cast::display::array_value_to_string;
 use serde::Serialize;
 use serde_json::Value;
 

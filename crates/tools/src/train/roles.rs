@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use arrow::datatypes::DataType;
+use arrow_schema::DataType;
 
 use undrift_core::error::{Error, Result};
 use undrift_core::model::roles::Roles;

@@ -5,7 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use arrow::array::{AsArray, RecordBatch};
+use arrow_array::RecordBatch;
+use arrow_array::cast::AsArray;
 use rustc_hash::FxHashMap;
 
 use super::calibrated::CalibratedPeriods;

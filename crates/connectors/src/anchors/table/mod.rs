@@ -5,7 +5,7 @@ mod tests;
 
 use std::path::PathBuf;
 
-use arrow::datatypes::{DataType, TimeUnit};
+use arrow_schema::{DataType, TimeUnit};
 
 use super::ids::AnchorIds;
 use super::record::{AnchorRecord, AnchorRow, Withdrawal};

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use arrow::array::{Float64Array, StringArray, TimestampMicrosecondArray};
+use arrow_array::{Float64Array, StringArray, TimestampMicrosecondArray};
 
 use super::*;
 use crate::records::fixtures::{assert_rejected, csv, inputs, parquet};

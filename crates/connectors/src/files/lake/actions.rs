@@ -89,7 +89,7 @@ pub struct DataFile {
 fn json_of_parquet(file: File) -> std::result::Result<Vec<u8>, Box<dyn std::error::Error>> {
     let builder = ParquetRecordBatchReaderBuilder::try_new(file)?;
     let mask = ProjectionMask::columns(builder.parquet_schema(), COLUMNS);
-    let mut writer = arrow::json::LineDelimitedWriter::new(Vec::new());
+    let mut writer = arrow_json::LineDelimitedWriter::new(Vec::new());
     for batch in builder.with_projection(mask).build()? {
         writer.write(&batch?)?;
     }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BinaryBuilder, Float64Builder, StringArray};
+use arrow_array::builder::{BinaryBuilder, Float64Builder};
+use arrow_array::{ArrayRef, StringArray};
 
 use crate::read::chunk::RowLine;
 use crate::table::rejects::{Reject, RejectReason};

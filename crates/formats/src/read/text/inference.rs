@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use arrow::datatypes::DataType;
+use arrow_schema::DataType;
 
 use super::grid::CellGrid;
 use crate::table::header::Column;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use arrow::array::Array;
+use arrow_array::Array;
 
 use super::fleet::{DeviceStatus, FleetStatus, TimelineEvent};
 use super::history::{Axis, Band, EpisodeEstimate};

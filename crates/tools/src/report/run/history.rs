@@ -1,6 +1,6 @@
 //! The points of a sensor's charts: its episodes' estimates, thinned to what a chart can show.
 
-use arrow::buffer::ScalarBuffer;
+use arrow_buffer::ScalarBuffer;
 use serde::Serialize;
 
 use undrift_core::calibration::Verdict;

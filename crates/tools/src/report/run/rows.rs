@@ -1,6 +1,7 @@
 //! Reads the `corrected` and `corrections` tables into each device's counts and [trace](super::trace).
 
-use arrow::array::{Array, AsArray};
+use arrow_array::Array;
+use arrow_array::cast::AsArray;
 
 use super::fleet::FleetStatus;
 use super::history::Axis;

@@ -2,11 +2,13 @@
 
 use std::path::PathBuf;
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
-use arrow::buffer::ScalarBuffer;
-use arrow::compute::cast;
-use arrow::compute::kernels::cast_utils::string_to_timestamp_nanos;
-use arrow::datatypes::{DataType, Int64Type, TimeUnit};
+use arrow_array::cast::AsArray;
+use arrow_array::types::Int64Type;
+use arrow_array::{ArrayRef, RecordBatch, StringArray};
+use arrow_buffer::ScalarBuffer;
+use arrow_cast::cast;
+use arrow_cast::parse::string_to_timestamp_nanos;
+use arrow_schema::{DataType, TimeUnit};
 
 use undrift_connectors::files::listing::ListedFile;
 use undrift_core::error::{Error, Result};
