@@ -95,7 +95,7 @@ def train(
     device: str | None = None,
     episode: str | None = None,
     time: str | None = None,
-    method: Literal["auto", "linear", "bayes_forl", "aforl"] | None = None,
+    method: Literal["auto", "linear", "dynamics", "bayes_forl", "aforl"] | None = None,
     anchors: Any = None,
     settings: Settings | Path | None = None,
 ) -> Model:

@@ -126,8 +126,8 @@ pub struct TrainArgs {
     /// Learn only from this long after each calibration in --anchors, such as 14d
     #[arg(long, value_name = "LENGTH")]
     healthy_for: Option<String>,
-    /// How drift is inferred; auto adds a neural network only if it lowers the error on held-out logs [default: auto]
-    #[arg(long, value_name = "NAME", value_parser = ["auto", "linear", "bayes_forl", "aforl"])]
+    /// How drift is inferred; auto uses the plant's dynamics or a neural network only if that lowers the error on held-out logs [default: auto]
+    #[arg(long, value_name = "NAME", value_parser = ["auto", "linear", "dynamics", "bayes_forl", "aforl"])]
     method: Option<String>,
     /// The kinds of network to try; giving this also sets --method bayes_forl, unless --method is given [default: mixture]
     #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = ["mixture", "flow", "diffusion"])]

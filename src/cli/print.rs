@@ -109,6 +109,12 @@ pub fn train(report: &TrainReport) -> String {
         let which = if report.beliefs.len() > 1 { format!(" for {}", listed(&choice.channels)) } else { String::new() };
         let network = choice.network.map_or_else(String::new, |kind| format!(" with a {}", kind.name()));
         text += &format!("Method{which}: {}{network}, since {}.\n", choice.method, choice.why);
+        if !choice.blind.is_empty() {
+            let blind = listed(&choice.blind);
+            text += &format!(
+                "The dynamics do not depend on {blind}, whose offsets show mainly where the plant meets its limits.\n"
+            );
+        }
     }
     text += &left_out(report);
     let (applied, suggested): (Vec<Finding>, Vec<Finding>) =

@@ -153,6 +153,41 @@ tuning! {
     /// After a step, the first update waits for an episode's length divided by this, since a process often steps back.
     patience = 40.0,
 
+    // The plant's dynamics.
+
+    /// The size `ℓ` of a place, for `train`. Evidence about blind channels counts once for each place.
+    place_length = 0.15,
+    /// The power on the reach of each place that is visited.
+    support = 0.6,
+    /// The same in closed loop, where the policy keeps what it is shown within reach.
+    support_in_loop = 0.15,
+    /// The same where the reference has shown the region's edges to be limits.
+    firm_support = 1.5,
+    /// The least share of contacts that no edge of the region explains.
+    stray_contacts = 0.06,
+    /// How much the reach usually falls ahead of a contact at an edge.
+    usual_edge = 0.3,
+    /// The factor on `new_obstacle` for a device whose blind channels are known to drift.
+    obstacle_if_drifting = 0.01,
+    /// The likelihood of a stall while the policy is shown the truth.
+    stall_floor = 0.02,
+    /// The prior probability of an obstacle that the reference did not have, at a place where the plant is held up.
+    new_obstacle = 1e-3,
+    /// The number of particles for each blind channel.
+    offset_particles = 1024.0,
+    /// The most rows between two updates by the dynamics.
+    update_rows = 32.0,
+    /// The probability that the actuators change in an episode, and that they are then put right.
+    actuator_change = 0.003,
+    /// The finest offset that the particles resolve.
+    offset_kernel = 0.02,
+    /// The plant has changed when its dynamics fail in this share of new places.
+    most_failing = 0.4,
+    /// It has also changed when the steps that hold have this many times the noise's variance.
+    most_step_misfit = 3.0,
+    /// In closed loop, a correction does not begin for a drift below this, however well the dynamics resolve it.
+    least_drift_in_loop = 0.02,
+
     // The model's discrepancy.
 
     /// The factor on the standard errors by which a drift must stand out from the discrepancy.

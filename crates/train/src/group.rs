@@ -94,6 +94,7 @@ pub fn fit(episodes: &[&EpisodeSummary], members: &GroupColumns, norms: &ColumnN
         unpadded: UNPADDED,
         jumps,
         nonlinear: None,
+        dynamics: None,
         tuning: Default::default(),
     }
 }

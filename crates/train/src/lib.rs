@@ -6,7 +6,7 @@
 //!    result is the `training_set`.
 //! 4. `group` fits each group's observation model: `residuals` regresses the features by a `design`, with `regress` and
 //!    `modes`; `scatter` fits a Student-t to the held-out residuals; `row_models` and `breaks` model rows.
-//! 5. [`networks`] adds a neural likelihood where that lowers the held-out error.
+//! 5. [`networks`] adds the plant's `dynamics` or a neural likelihood, where that lowers the held-out error.
 //! 6. `validate` runs the estimator on held-out segments, and turns off correction where it does harm.
 //! 7. `baseline` fits the statistics that tell a sensor fault from a change in the process.
 //!
@@ -17,6 +17,7 @@ mod breaks;
 pub mod coupling;
 mod design;
 mod drifted;
+mod dynamics;
 pub mod families;
 pub mod fit;
 mod group;

@@ -153,7 +153,7 @@ impl ControlLoop {
     pub fn push(&mut self, row: &[f64], time: Option<f64>) -> Result<CorrectedObservation<'_>> {
         let time = self.when(time)?;
         let whole = row.to_vec();
-        self.call(move |stepper| stepper.complete(&[]).and_then(|()| stepper.corrector.push(time, &whole).map(drop)))??;
+        self.call(move |stepper| stepper.push(time, &whole))??;
         (self.state.time, self.state.awaits_action) = (Some(time), false);
         row.clone_into(&mut self.row);
         self.correct();

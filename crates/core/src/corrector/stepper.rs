@@ -42,11 +42,27 @@ impl LearnerUpdate {
 
 impl Stepper {
     pub fn new(corrector: Corrector, waiting: Option<PendingObservation>) -> Self {
-        Self { corrector, waiting, last_revision: None }
+        let mut stepper = Self { corrector, waiting, last_revision: None };
+        stepper.presume_loop(stepper.waiting.is_some());
+        stepper
+    }
+
+    /// Unless the settings say, steps are taken to be in closed loop, and whole rows to be from a log.
+    fn presume_loop(&mut self, is_stepped: bool) {
+        let setup = &mut self.corrector.setup;
+        setup.is_closed_loop = setup.closed_loop.unwrap_or(is_stepped);
+    }
+
+    /// Takes a whole row, after any that is waiting.
+    pub fn push(&mut self, time: f64, row: &[f64]) -> Result<()> {
+        self.complete(&[])?;
+        self.presume_loop(false);
+        self.corrector.push(time, row).map(drop)
     }
 
     /// Takes a row of the right length whose actions are NaN. `last_action` is empty if it is not known.
     pub fn step(&mut self, time: f64, row: Vec<f64>, last_action: &[f64]) -> Result<LearnerUpdate> {
+        self.presume_loop(true);
         self.complete(last_action)?;
         if self.corrector.setup.model.roles().actions.is_empty() {
             self.corrector.push(time, &row)?;

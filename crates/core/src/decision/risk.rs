@@ -71,10 +71,10 @@ fn log_bayes_factor(value: f64, alone: f64, residual: f64, given: f64) -> f64 {
     0.5 * (tails + 1.0) * surprise.ln() - 0.5 * (alone / given).ln()
 }
 
-/// What a network adds to a channel's coupling: the logarithm of the factor by which it shrinks the discrepancy.
+/// What a network or the dynamics add to a channel's coupling: the log of the factor by which the discrepancy shrinks.
 fn network_coupling(group: &Group, channel: usize) -> f64 {
     let with = group.discrepancy.error(channel).bias.powi(2);
-    group.nonlinear.as_ref().map_or(0.0, |nonlinear| 0.5 * (nonlinear.unaided[channel] / with).ln().max(0.0))
+    group.unaided().map_or(0.0, |without| 0.5 * (without[channel] / with).ln().max(0.0))
 }
 
 /// The largest log Bayes factor that the other columns can give for a channel. Slow trends correlate by
@@ -214,7 +214,7 @@ impl<'a> GroupEvidence<'a> {
         let departure = self.estimates[channel].departure;
         let brought_along = self.brought_along(channel);
         // A network cannot leave a channel out, so it would let two that move together vouch for one another.
-        let by_network = self.group.nonlinear.as_ref().map(|_| {
+        let by_network = self.group.unaided().map(|_| {
             let given = self.group.discrepancy.one_episode[channel].bias.powi(2);
             let shown = log_bayes_factor(levels.value(channel), alone(&self.healthy.level), departure.bias, given);
             shown.min((1.0 - brought_along) * f64::from(TAILS) * network_coupling(self.group, channel))

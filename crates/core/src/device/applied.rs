@@ -49,6 +49,11 @@ impl Applied {
         Drift { bias: -self.shift / (1.0 + self.stretch), log_gain: -self.stretch.ln_1p() }
     }
 
+    /// The corrected value of a reading, both in sigmas.
+    pub fn to(self, scaled: f64) -> f64 {
+        scaled + self.shift + self.stretch * scaled
+    }
+
     /// The most that it moves a reading within `range` sigmas of the mean.
     fn largest(self, range: f64) -> f64 {
         self.shift.abs() + self.stretch.abs() * range

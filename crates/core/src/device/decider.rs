@@ -156,7 +156,7 @@ impl Decider {
         let is_presumed = self.presumes || policy.presumes || is_supplied || tracker.mix(channel).is_some();
         let own = &mut self.channels[channel];
         let goes_on = own.state.cause != Cause::None || own.state.drift != Drift::NONE;
-        let estimate = marginal.worth_undoing(setup.tuning(), policy.tolerance, goes_on, is_presumed);
+        let estimate = marginal.worth_undoing(setup.tuning(), setup.least_correction(channel), goes_on, is_presumed);
         own.can_be_undone = marginal.can_be_undone(setup.tuning());
         if !goes_on {
             own.since = age;
@@ -222,7 +222,10 @@ impl Decider {
             GroupEvidence::new(group, baseline, healthy, &self.moving, &tracker.screen, estimates)
         }));
         let threshold = if self.moved.is_some() { CHANGE_ENDS } else { 1.0 };
-        let is_changed = tracker.process_changed || evidence.iter().any(|group| group.change() > threshold);
+        // `Some` where the dynamics alone judge the rows: whether the plant has been blocked.
+        let is_blocked = tracker.in_loop(setup).map(|state| state.has_been_blocked());
+        let is_changed = tracker.is_machine_changed()
+            || is_blocked.is_none() && evidence.iter().any(|group| group.change() > threshold);
         let mut is_revised = is_changed != self.moved.is_some();
         if is_revised {
             self.moved = is_changed.then(|| moved(&evidence));
@@ -234,22 +237,30 @@ impl Decider {
             if rows > 0.0 {
                 *scatter += baseline.scales.rate(rows) * (evidence.scatter() - *scatter);
             }
-            unexplained += f64::from(evidence.is_scattered(*scatter));
+            unexplained += f64::from(is_blocked.is_none() && evidence.is_scattered(*scatter));
             let departs = group.channels().iter().any(|&channel| estimates[channel].departs());
             let risks = (departs && !is_changed).then(|| (evidence.risks(*scatter), evidence.risks_if_presumed()));
             for (place, &channel) in group.channels().iter().enumerate() {
                 let own = &mut self.channels[channel];
+                // A limit does not move, so meeting it in the wrong place vouches for a blind channel's correction.
+                let is_blind = group.blind().contains(&place);
+                let is_shown =
+                    is_blind && is_blocked.is_some_and(|blocked| blocked || estimates[channel].is_established);
                 let review = ChannelReview {
                     estimate: estimates[channel],
                     risks: risks.as_ref().map(|(alone, presumed)| Risks {
-                        alone: if own.with_machine.is_some() { f64::INFINITY } else { alone[place] },
-                        presumed: presumed[place],
+                        alone: match own.with_machine {
+                            Some(_) => f64::INFINITY,
+                            None if is_shown => 0.0,
+                            None => alone[place],
+                        },
+                        presumed: if is_blocked.is_some() { 0.0 } else { presumed[place] },
                     }),
                     prior_odds,
                     tolerance: setup.policies[channel].tolerance,
                     is_confirmed: own.is_confirmed,
                     can_be_undone: own.can_be_undone,
-                    is_absent: tracker.screen.stale[channel] > 0.0,
+                    is_absent: is_blocked.is_none() && tracker.screen.stale[channel] > 0.0,
                 };
                 unexplained += review.unexplained(tuning);
                 is_revised |= own.state.update(&review, rows / whole, tuning);
@@ -267,7 +278,7 @@ impl Decider {
         if self.recurrence.is_due(round) && tracker.rows_in_round >= TRIAL_SHARE * whole {
             let estimated = groups.iter().flat_map(|group| group.channels());
             let biases = estimated.map(|&channel| estimates[channel].estimate.bias).collect();
-            let is_sound = !is_changed && evidence.iter().all(GroupEvidence::is_sound);
+            let is_sound = !is_changed && (is_blocked.is_some() || evidence.iter().all(GroupEvidence::is_sound));
             if let Some(trial) = self.recurrence.try_round(round, biases, is_sound, tuning)
                 && setup.learns_fleet
             {

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::setup::Setup;
 use crate::calibration::{Drift, Interval};
 use crate::estimate::anchoring::AnchorObservation;
+use crate::estimate::dynamics::DynamicsLikelihood;
 use crate::estimate::filter::{Boundary, Filter, SegmentPosterior};
 use crate::estimate::forecasting::EpisodePrior;
 use crate::estimate::network::NetworkLikelihoods;
@@ -60,7 +61,14 @@ pub struct SegmentStats {
     pub start: SegmentStart,
     pub stage: usize,
     pub summaries: Vec<SummaryStats>,
+    pub likelihoods: RowLikelihoods,
+}
+
+/// The likelihoods that need a segment's rows, and not only its summary statistics.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RowLikelihoods {
     pub networks: NetworkLikelihoods,
+    pub dynamics: Option<Box<DynamicsLikelihood>>,
 }
 
 /// Compares an episode's estimate with the forecast that was made before it.
@@ -159,12 +167,13 @@ impl Estimator {
         time: ReadoutTime,
         last: bool,
     ) -> Vec<SegmentPosterior> {
-        let &SegmentStats { start, stage, ref summaries, ref networks } = segment;
+        let &SegmentStats { start, stage, ref summaries, ref likelihoods } = segment;
         let crate::observation::ObservationModel { groups, norms, .. } = setup.observation();
         let measure = |(index, (filter, group)): (usize, (&mut Filter, &Group))| {
             let stage = &group.stages(start)[stage];
-            let network = networks.get(index).and_then(Option::as_ref);
-            filter.update(group, &SegmentInput { stage, norms, summaries, network, time }, last)
+            let network = likelihoods.networks.get(index).and_then(Option::as_ref);
+            let dynamics = likelihoods.dynamics.as_deref();
+            filter.update(group, &SegmentInput { stage, norms, summaries, network, dynamics, time }, last)
         };
         self.filters.iter_mut().zip(groups).enumerate().map(measure).collect()
     }

@@ -139,10 +139,13 @@ impl Device {
         &self.applier
     }
 
-    /// The mean and the standard deviation of a channel's drift.
+    /// The estimate of a channel's drift, which is its mean or the mode that is committed to, and its root mean
+    /// square error.
     pub fn drift(&self, channel: usize) -> (Drift, Drift) {
         let marginal = self.marginal(channel);
-        (marginal.mean(), marginal.std_dev())
+        let (mean, std_dev) = (marginal.mean(), marginal.std_dev());
+        let Some(bias) = marginal.committed else { return (mean, std_dev) };
+        (Drift { bias, ..mean }, Drift { bias: std_dev.bias.hypot(bias - mean.bias), ..std_dev })
     }
 
     /// A counter that rises whenever [`Device::drift`] may have changed.
@@ -222,7 +225,7 @@ impl Device {
             self.review(setup, events);
         }
         if learn && !is_passed_over {
-            let is_refreshed = self.tracker.observe(setup, row, row_weight);
+            let is_refreshed = self.tracker.observe(setup, row, row_weight, &self.applier.decided);
             let scales = setup.model.baseline().scales;
             self.decider.moving.add(scales, &observation.norms, &self.tracker.screen, row_weight);
             if is_refreshed {
@@ -405,6 +408,7 @@ impl Device {
             novelty: self.tracker.novelty.overall,
             fit: journaled.estimator.score(&by_group),
             diagnostics: self.tracker.smc.as_mut().and_then(|smc| smc.diagnostics.take()),
+            by_dynamics: self.tracker.by_dynamics,
         };
         self.alarm_monitor.after_episode(setup, report.in_conformal_set(), last_row, events);
         events.push(DeviceEvent::Episode(Box::new(report)));

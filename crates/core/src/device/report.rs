@@ -33,6 +33,9 @@ pub struct EpisodeReport {
     pub fit: ForecastScore,
     /// `None` on the linear path.
     pub diagnostics: Option<Diagnostics>,
+    /// Whether the plant's dynamics gave its last measurement.
+    #[serde(default)]
+    pub by_dynamics: bool,
 }
 
 impl EpisodeReport {

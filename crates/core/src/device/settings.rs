@@ -53,6 +53,8 @@ pub struct CorrectionSettings {
     pub interval: f64,
     /// For `run` on finished logs: correct each row using all of its device's rows, including later ones.
     pub hindsight: bool,
+    /// A policy acts on the corrected values as they come. By default, true only in Python's `Corrector.step`.
+    pub closed_loop: Option<bool>,
 }
 
 impl Default for CorrectionSettings {
@@ -65,6 +67,7 @@ impl Default for CorrectionSettings {
             max_correction_sigmas: None,
             interval: 0.9,
             hindsight: false,
+            closed_loop: None,
         }
     }
 }

@@ -47,6 +47,10 @@ pub struct Setup {
     pub learns_fleet: bool,
     /// Whether devices record what hindsight needs.
     pub hindsight: bool,
+    /// Whether a policy acts on the corrected values.
+    pub is_closed_loop: bool,
+    /// The same as the settings state it, if they do.
+    pub closed_loop: Option<bool>,
     pub domains: Domains,
     pub silence: SilenceLimits,
 }
@@ -120,6 +124,8 @@ impl Setup {
             prior: fleet_stats(model, &settings.fleet).prior(""),
             learns_fleet: false,
             hindsight: false,
+            is_closed_loop: all.closed_loop == Some(true),
+            closed_loop: all.closed_loop,
             domains: Domains::new(model),
             silence: SilenceLimits::new(model, &settings.alarms),
         }
@@ -147,6 +153,20 @@ impl Setup {
     pub fn standard_error(&self, channel: usize, drift: (Drift, Drift), reading: f64) -> f64 {
         let norms = &self.observation().norms;
         Marginal::standard_error(drift, (reading - norms.mean[channel]) / norms.sigma[channel]) * norms.sigma[channel]
+    }
+
+    /// The smallest drift for which a correction begins, in sigmas. A policy feels drifts that nobody would attend to,
+    /// so in closed loop the dynamics correct whatever they clearly resolve.
+    pub fn least_correction(&self, channel: usize) -> f64 {
+        let tuning = self.tuning();
+        let least = tuning.least_drift.min(0.2 * self.policies[channel].tolerance);
+        match self.places[channel] {
+            Some((group, place)) if self.is_closed_loop && self.observation().dynamics().is_some() => {
+                let resolved = self.observation().groups[group].discrepancy.detectable(place);
+                least.min(resolved.bias.max(tuning.least_drift_in_loop))
+            }
+            _ => least,
+        }
     }
 
     /// The channel's tolerance, in its own units.

@@ -7,6 +7,8 @@ use super::anchor_filter::AnchorFilter;
 use super::anchor_state::AnchorState;
 use super::anchoring::{AnchorObservation, AnchorUpdate};
 use super::beam::Beam;
+use super::dynamics::cloud::PriorComponent;
+use super::dynamics::{has_changed_actuators, offsets};
 use super::forecasting::{EpisodePrior, ForecastState};
 use super::hypothesis::{BIAS, Hypothesis, NORMAL_BIAS, Transition, entries, entry, merge, pair_in};
 use super::likelihood::Likelihood;
@@ -59,10 +61,14 @@ pub struct Filter {
     cleared: Vec<bool>,
     /// Whether every hypothesis keeps the drift of the segment before, which the smoother needs.
     linked: bool,
-    /// Whether the last segment was learned without a network.
+    /// Whether the last segment was learned from the summary statistics alone.
     unaided: bool,
     /// Whether any unit's normal may be other than zero, from an anchor in this run or an earlier one.
     has_normals: bool,
+    /// The probability that a dense regime moves only the blind channels' biases.
+    confined_share: f64,
+    /// The probability that the actuators had changed, in the last segment that the dynamics judged.
+    pub changed_actuators: f64,
 }
 
 /// What lies between two segments.
@@ -82,11 +88,13 @@ pub struct SegmentPosterior {
     pub misfit: f64,
     /// The probability that logging began late, so that the segment is no opening.
     pub began_late: f64,
+    /// The probability that the actuators have changed, if the dynamics judged the segment.
+    pub changed_actuators: Option<f64>,
 }
 
-/// The variance that a channel's discrepancy regains while its group's network gives no likelihood.
+/// The variance that a channel's discrepancy regains while its group's network or dynamics give no likelihood.
 fn unaided(group: &Group, channel: usize, is_silent: bool) -> f64 {
-    if is_silent && let Some(nonlinear) = &group.nonlinear { nonlinear.unaided[channel] } else { 0.0 }
+    if is_silent && let Some(variances) = group.unaided() { variances[channel] } else { 0.0 }
 }
 
 impl Filter {
@@ -102,6 +110,8 @@ impl Filter {
             linked,
             unaided: false,
             has_normals: false,
+            confined_share: 0.5,
+            changed_actuators: 0.0,
         }
     }
 
@@ -117,6 +127,9 @@ impl Filter {
             )),
         };
         self.beam = beam.normalised();
+        if !group.blind().is_empty() {
+            self.beam = Beam::new(&offsets::with_confined(self.beam.hypotheses(), group.blind(), self.confined_share));
+        }
         self.segments += 1;
         if !matches!(boundary, Boundary::Seam) {
             self.anchored.fill(false);
@@ -277,13 +290,13 @@ impl Filter {
             anchored: &self.anchored,
         };
         let further = &segment.further();
-        let mut weighted =
-            HypothesisSearch { beam: &mut self.beam, primary: &measurement, further, proposer, last }.run();
+        let primary: &dyn Likelihood = segment.dynamics.map_or(&measurement, |dynamics| &dynamics.steps);
+        let mut weighted = HypothesisSearch { beam: &mut self.beam, primary, further, proposer, last }.run();
         // A hypothesis whose arithmetic has broken down is no evidence, and must not spoil the others.
         weighted.retain(|one| one.log_weight.is_finite() && one.mean().iter().all(|value| value.is_finite()));
         if weighted.is_empty() {
             let marginals = self.prior_marginals(group, time);
-            return SegmentPosterior { marginals, misfit: f64::MAX, began_late: 0.0 };
+            return SegmentPosterior { marginals, misfit: f64::MAX, began_late: 0.0, changed_actuators: None };
         }
         let mut shares: Vec<f64> = weighted.iter().map(|one| one.log_weight).collect();
         softmax(&mut shares);
@@ -292,7 +305,7 @@ impl Filter {
         }
         let extra_variance = |channel: usize| {
             let usual = time.extra_variance + unaided(group, channel, !segment.is_aided());
-            let unseen = usual + measurement.extra_variance(channel);
+            let unseen = if segment.dynamics.is_some() { usual } else { usual + measurement.extra_variance(channel) };
             // A channel that is absent now is still known from before.
             let significance = if measurement.observed[channel].stats.present { unseen } else { usual };
             ExtraVariance { significance, unseen }
@@ -304,24 +317,44 @@ impl Filter {
             episodes: &self.episodes.clone(),
             prior_odds: self.forecasting.transitions.prior_odds(&group.tuning),
         };
-        let mut posterior = SegmentPosterior { marginals: readout.healthy(), misfit: 0.0, began_late: 0.0 };
-        if segment.is_aided() {
+        let mut posterior =
+            SegmentPosterior { marginals: readout.healthy(), misfit: 0.0, began_late: 0.0, changed_actuators: None };
+        if segment.network.is_some() {
             posterior.marginals.iter_mut().for_each(|marginal| marginal.scale *= group.tuning.network_variance);
+        } else if segment.dynamics.is_some() {
+            // The dynamics' errors were measured without a margin, and they do not rest on a device's memories.
+            posterior.marginals.iter_mut().for_each(|marginal| marginal.scale = 1.0);
         }
         for (one, &weight) in weighted.iter().zip(&shares) {
             readout.add(&mut posterior.marginals, &one.hypothesis, weight, one.mean(), |entry| one.variance(entry));
-            let late = one.update.fits.iter().filter(|fit| measurement.model(fit.candidate).began_late);
+            let late = one.update.fits.iter().filter(|fit| primary.model(fit.candidate).began_late);
             posterior.began_late += weight * late.map(|fit| fit.share).sum::<f64>();
             posterior.misfit += weight * one.update.best().solved.noise;
         }
+        if segment.dynamics.is_some() {
+            let changed = |one: &WeightedHypothesis| -> f64 {
+                one.update.fits.iter().filter(|fit| has_changed_actuators(fit.candidate)).map(|fit| fit.share).sum()
+            };
+            posterior.changed_actuators =
+                Some(weighted.iter().zip(&shares).map(|(one, share)| share * changed(one)).sum());
+        }
         if last {
+            self.changed_actuators = posterior.changed_actuators.unwrap_or(self.changed_actuators);
             let hypotheses = self.learn(&measurement, weighted, shares);
             self.forecasting.learn(&hypotheses, Readout { prior_odds: 1.0, ..readout });
+            self.confined_share = offsets::confined_share(&hypotheses);
             self.beam = Beam::new(&hypotheses);
             self.anchored.fill(false);
             self.unaided = !segment.is_aided();
         }
         posterior
+    }
+
+    /// The prior for the biases of the blind channels, given the segment's `steps`.
+    pub fn offset_prior(&self, group: &Group, steps: &dyn Likelihood) -> Vec<PriorComponent> {
+        let mut hypotheses = self.beam.hypotheses();
+        hypotheses.extend(offsets::jumps(&hypotheses, group, &self.forecasting.transitions));
+        offsets::prior(hypotheses, group, steps)
     }
 
     /// The posterior from the summary statistics alone, under a broad prior in which every channel was just redrawn.

@@ -84,7 +84,7 @@ impl ForecastState {
         has_last: bool,
     ) -> Beam {
         let EpisodePrior { prior, settings, gap, .. } = episode;
-        let var = prior.var(settings);
+        let var = prior.var(group.blind(), settings);
         let drifts = entries(group.layout.channels, BIAS);
         if self.regressors.is_empty() {
             self.regressors = Vector::zeros(drifts.len() * (settings.order - 1)).push(1.0);

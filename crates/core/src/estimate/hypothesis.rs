@@ -63,7 +63,7 @@ pub enum ChannelFault {
     Ramp,
     /// A disturbance of the process that looks like drift for one segment.
     Transient,
-    /// Just repaired: only its memories are still uncertain.
+    /// Just repaired, or spared by a dense regime: only its memories are still uncertain.
     Repaired,
 }
 
@@ -76,7 +76,7 @@ impl ChannelFault {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Hypothesis<State = Gaussian> {
     pub regime: Regime,
-    /// By rising channel. Empty unless the regime is sparse.
+    /// By rising channel. In a dense regime, it lists only the channels that are spared.
     pub faults: Vec<(usize, ChannelFault)>,
     pub weight: f64,
     pub state: State,
@@ -129,7 +129,7 @@ impl Hypothesis {
     }
 
     pub fn holds_off(&self, channel: usize) -> bool {
-        self.regime != Regime::Sparse || self.fault(channel).is_some_and(ChannelFault::is_drift)
+        self.fault(channel).map_or(self.regime != Regime::Sparse, ChannelFault::is_drift)
     }
 
     /// The variances of a channel's pair of slots from `slot` on.
@@ -176,6 +176,15 @@ impl Hypothesis {
             (0..channels).for_each(|channel| self.add_process_noise(group, channel, BIAS, size));
         }
         Self { regime, faults: Vec::new(), ..self }
+    }
+
+    /// The same dense hypothesis with no drift but the biases of the `blind` channels.
+    pub fn confined_to(mut self, blind: &[usize]) -> Self {
+        let is_spared = |channel: usize| !blind.contains(&channel);
+        self.reset(is_spared);
+        self.state.clear(|entry| entry % SLOTS == LOG_GAIN);
+        let spared = (0..self.channels()).filter(|&channel| is_spared(channel));
+        Self { faults: spared.map(|channel| (channel, ChannelFault::Repaired)).collect(), ..self }
     }
 
     /// `θ ~ N(0, size²)` for every channel, whatever it was.

@@ -23,6 +23,8 @@ pub struct Marginal {
     pub anchored: Option<Drift>,
     /// See [`Tuning::hidden_share`].
     pub hidden_share: f64,
+    /// The bias to apply in place of the mean, where a policy must be shown one mode of the posterior.
+    pub committed: Option<f64>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -91,11 +93,17 @@ impl Marginal {
     }
 
     /// The mean if it is worth correcting, and otherwise no drift. To protect healthy data the threshold is high,
-    /// unless the correction `goes_on` from before or the sensor is `presumed` to drift.
-    pub fn worth_undoing(&self, tuning: &Tuning, tolerance: f64, goes_on: bool, presumed: bool) -> Drift {
+    /// unless the correction `goes_on` from before or the sensor is `presumed` to drift. No correction begins below `least`.
+    pub fn worth_undoing(&self, tuning: &Tuning, least: f64, goes_on: bool, presumed: bool) -> Drift {
         let mean = self.mean();
-        let least = if goes_on || self.anchored.is_some() { 0.0 } else { tuning.least_drift.min(0.2 * tolerance) };
         let bar = if goes_on || presumed { tuning.ends_at } else { tuning.begins_at };
+        if let Some(bias) = self.committed {
+            let mode = Drift { bias, log_gain: if self.p_drift() > bar { mean.log_gain } else { 0.0 } };
+            // Particles never give exactly zero.
+            let least = if self.p_drift() > bar && goes_on { 0.0 } else { least };
+            return if mode.size() > least { mode } else { Drift::NONE };
+        }
+        let least = if goes_on || self.anchored.is_some() { 0.0 } else { least };
         if self.p_drift() > bar && mean.size() > least { mean } else { Drift::NONE }
     }
 

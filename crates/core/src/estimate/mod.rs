@@ -16,8 +16,8 @@
 //! learn   e_step       expected sufficient statistics, from which `forecast` makes the next prior
 //! ```
 //!
-//! The residual `r` comes from a `Likelihood`: always that of the summary statistics (`measurement`), and then any that
-//! [segment] lists, such as a [network]'s. `search` skips the updates of hypotheses that cannot matter. Anchors are
+//! The residual `r` comes from a `Likelihood`: that of the summary statistics (`measurement`) or of the plant's
+//! [dynamics], and then any that [segment] lists, such as a [network]'s. `search` skips the updates of hypotheses that cannot matter. Anchors are
 //! linear observations of `θ` ([anchoring]), and [smoother] is the backward pass for hindsight.
 
 pub mod anchor_filter;
@@ -26,6 +26,8 @@ pub mod anchoring;
 mod autoregression;
 mod beam;
 pub mod censored;
+pub mod drift_likelihood;
+pub mod dynamics;
 mod e_step;
 pub mod filter;
 pub mod forecasting;

@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::drift_likelihood::DriftLikelihood;
+use super::dynamics::DynamicsLikelihood;
 use super::likelihood::Likelihood;
-use super::network::NetworkLikelihood;
 use crate::observation::Stage;
 use crate::observation::norms::ColumnNorms;
 use crate::observation::summary::SummaryStats;
@@ -21,19 +22,21 @@ pub struct SegmentInput<'a> {
     pub stage: &'a Stage,
     pub norms: &'a ColumnNorms,
     pub summaries: &'a [SummaryStats],
-    pub network: Option<&'a NetworkLikelihood>,
+    pub network: Option<&'a DriftLikelihood>,
+    /// Its steps take the place of the summary statistics, which would confirm whatever a policy is shown.
+    pub dynamics: Option<&'a DynamicsLikelihood>,
     pub time: ReadoutTime,
 }
 
 impl SegmentInput<'_> {
-    /// The likelihoods that are applied, in this order, after that of the summary statistics.
+    /// The likelihoods that are applied, in this order, after that of the summary statistics or of the steps.
     pub fn further(&self) -> Vec<&dyn Likelihood> {
-        let sources = [self.network.map(|network| network as &dyn Likelihood)];
-        sources.into_iter().flatten().collect()
+        let sources = [self.network, self.dynamics.and_then(|dynamics| dynamics.places.as_ref())];
+        sources.into_iter().flatten().map(|source| source as &dyn Likelihood).collect()
     }
 
-    /// Whether a network contributes. Its group's discrepancy and intervals were calibrated with it.
+    /// Whether a network or the dynamics contribute. The group's discrepancy was calibrated with them.
     pub fn is_aided(&self) -> bool {
-        self.network.is_some()
+        self.network.is_some() || self.dynamics.is_some()
     }
 }

@@ -17,7 +17,7 @@ use crate::observation::residual::ResidualModel;
 const MOST_ROUNDS: usize = 6;
 /// The rounds end once the noise factor moves by less than this ratio.
 const SETTLED: f64 = 1.6;
-/// A mode with a smaller share adds nothing to the covariance.
+/// A mode with a smaller share adds nothing to the covariance, unless there are very many modes.
 const NEGLIGIBLE: f64 = 1e-3;
 
 /// How the residual varies with some entries of `x`; it does not vary with the others.
@@ -141,8 +141,9 @@ pub fn solve(
         let mut average = vec![0.0; inside];
         add_columns(&mut average, whitened.as_slice(), &shares);
         let mean = -Vector::from_vec(dots(&cross, &pull_of(&average)));
+        let least = NEGLIGIBLE.min(0.05 / shares.len() as f64);
         let likely =
-            shares.iter().enumerate().filter(|(_, share)| (NEGLIGIBLE..1.0 - NEGLIGIBLE * NEGLIGIBLE).contains(*share));
+            shares.iter().enumerate().filter(|(_, share)| (least..1.0 - NEGLIGIBLE * NEGLIGIBLE).contains(*share));
         let mut apart = Vec::with_capacity(inside * likely.clone().count());
         for (mode, share) in likely {
             apart.extend(column(&whitened, mode).iter().zip(&average).map(|(own, mean)| (own - mean) * share.sqrt()));

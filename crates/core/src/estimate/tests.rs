@@ -133,6 +133,7 @@ impl World {
             free_gain: vec![true; channels],
             shares_gain: false,
             nonlinear: None,
+            dynamics: None,
             tuning: Default::default(),
             hint,
             openings: vec![stage],
@@ -228,8 +229,14 @@ fn intervals_are_calibrated_on_data_drawn_from_the_model() {
             filter.predict(&world.group, Boundary::Episode(episode_prior));
             let stage = &world.group.openings[0];
             let norms = &world.norms;
-            let segment =
-                SegmentInput { stage, norms, summaries: &summaries, network: None, time: ReadoutTime::default() };
+            let segment = SegmentInput {
+                stage,
+                norms,
+                summaries: &summaries,
+                network: None,
+                dynamics: None,
+                time: ReadoutTime::default(),
+            };
             let marginals = filter.update(&world.group, &segment, true).marginals;
             // The filter needs the first episodes to learn that this device's sensors change every time.
             if episode < 5 {

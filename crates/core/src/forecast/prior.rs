@@ -28,7 +28,7 @@ impl GroupPrior {
         Self { transitions, moments, channels, var: OnceLock::new() }
     }
 
-    pub fn var(&self, settings: &FleetSettings) -> &Var {
-        self.var.get_or_init(|| Var::fit(&self.moments, self.channels, settings))
+    pub fn var(&self, blind: &[usize], settings: &FleetSettings) -> &Var {
+        self.var.get_or_init(|| Var::fit_with_blind(&self.moments, self.channels, blind, settings))
     }
 }

@@ -4,13 +4,15 @@
 //! [stages](Stage), those are one measurement of the calibration: healthy statistics follow [residual] models whose
 //! error was measured on held-out reference data. So the evidence never grows as if rows were independent.
 //!
-//! Where validation shows that it pays, a group also has a [network], which gives a second likelihood.
+//! Where validation shows that it pays, a group also has a [network], which gives a second likelihood, or the
+//! plant's [dynamics], whose likelihood takes the place of the statistics'.
 //!
 //! Columns are numbered with the channels first, then the inputs, which are the actions and the trusted channels.
 
 pub mod breaks;
 pub mod coupling;
 pub mod discrepancy;
+pub mod dynamics;
 pub mod features;
 pub mod jumps;
 pub mod network;
@@ -69,6 +71,10 @@ impl ObservationModel {
         self.openings.lengths.last().map_or(1.0, |&length| length as f64)
     }
 
+    pub fn dynamics(&self) -> Option<&dynamics::Dynamics> {
+        self.groups.first()?.dynamics.as_ref()
+    }
+
     pub fn schedule(&self, start: SegmentStart) -> &Schedule {
         match start {
             SegmentStart::Opening => &self.openings,
@@ -97,6 +103,9 @@ pub struct Group {
     pub unpadded: f64,
     pub jumps: Vec<jumps::JumpTest>,
     pub nonlinear: Option<network::CalibratedNetwork>,
+    /// Only a model's sole group has them, and then it has no network.
+    #[serde(default)]
+    pub dynamics: Option<dynamics::Dynamics>,
     /// The constants in force, which the model sets when it is loaded.
     #[serde(skip)]
     pub tuning: Arc<Tuning>,
@@ -105,6 +114,17 @@ pub struct Group {
 impl Group {
     pub fn channels(&self) -> &[usize] {
         &self.columns[..self.layout.channels]
+    }
+
+    /// The places of the channels that the dynamics ignore.
+    pub fn blind(&self) -> &[usize] {
+        self.dynamics.as_ref().map_or(&[], dynamics::Dynamics::blind)
+    }
+
+    /// With a network or dynamics: the variance of each bias's discrepancy under the summary statistics alone.
+    pub fn unaided(&self) -> Option<&[f64]> {
+        let of_network = self.nonlinear.as_ref().map(|network| network.unaided.as_slice());
+        of_network.or(self.dynamics.as_ref().map(|dynamics| dynamics.unaided.as_slice()))
     }
 
     /// Picks the group's own values from those of all the model's columns.

@@ -26,6 +26,20 @@ pub struct ResidualModel {
 }
 
 impl ResidualModel {
+    /// A model that is the only candidate, with a first mode that is certain.
+    pub fn plain(weights: Matrix, centres: Matrix, degrees_of_freedom: f64) -> Self {
+        Self {
+            weights,
+            centres,
+            log_mode_shares: vec![0.0],
+            half_log_det: 0.0,
+            degrees_of_freedom,
+            prior_weight: 1.0,
+            remembers: false,
+            began_late: false,
+        }
+    }
+
     /// The weights of `count` features from `first` on, column after column.
     pub fn columns(&self, first: usize, count: usize) -> &[f64] {
         let rows = self.weights.nrows();

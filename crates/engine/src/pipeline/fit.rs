@@ -18,8 +18,9 @@ impl Pipeline {
             })
         };
         let cross_talk = MixingTerm::CrossTalk { rank: gains.cross_talk };
-        // A model is linear if its network could not be trained, whichever method was asked for.
-        let mut methods = observation.groups.iter().filter_map(|group| Some(group.nonlinear.as_ref()?.method));
+        // A model is linear if its network or its dynamics could not be trained, whichever method was asked for.
+        let networks = observation.groups.iter().filter_map(|group| Some(group.nonlinear.as_ref()?.method));
+        let mut methods = networks.chain(observation.dynamics().map(|_| Method::Dynamics));
         let rules = [
             (gains.blocks.iter().all(has_block), "gains.blocks"),
             (gains.cross_talk == 0 || parts().any(|(_, part)| *part == cross_talk), "gains.cross_talk"),

@@ -216,6 +216,8 @@ impl OutputSchemas {
     fn method(&self, report: &EpisodeReport) -> String {
         let mut networks = self.model.observation().groups.iter().filter_map(|group| group.nonlinear.as_ref());
         let name = match networks.next() {
+            None if report.by_dynamics => "dynamics",
+            None if self.model.observation().dynamics().is_some() => "linear_fallback",
             None => "linear",
             Some(_) if report.diagnostics.is_none() => "linear_fallback",
             Some(network) => network.name(),

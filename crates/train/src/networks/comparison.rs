@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::calibration::{NetworkCalibration, adopt};
 use crate::baseline;
+use crate::dynamics::{self, CalibratedDynamics};
 use crate::families::Family;
 use crate::training_set::TrainingSet;
 use crate::validate::{self, ChannelErrors};
@@ -27,12 +28,15 @@ const DRIFTS: [Family; 3] = [Family::Step, Family::Wander, Family::Fresh];
 #[derive(Clone, Default, Serialize)]
 pub struct MethodChoice {
     pub channels: Vec<String>,
-    /// `linear`, `bayes_forl` or `aforl`.
+    /// `linear`, `dynamics`, `bayes_forl` or `aforl`.
     pub method: &'static str,
     pub network: Option<NetworkKind>,
+    /// The channels that the dynamics ignore, whose offsets show only at the plant's limits.
+    pub blind: Vec<String>,
     pub why: String,
-    /// The error that is left of drift put on held-out episodes, in sigmas, without and with the network.
+    /// The error that is left of drift put on held-out episodes, in sigmas, by each method that was tried.
     pub linear_error: Option<f64>,
+    pub dynamics_error: Option<f64>,
     pub network_error: Option<f64>,
 }
 
@@ -100,6 +104,44 @@ impl<'a> Comparison<'a> {
         with < EARNED * without
     }
 
+    /// The linear model of the kept episodes, and its scores.
+    fn linear(&self) -> &(ObservationModel, ComparisonScores) {
+        self.linear.get_or_init(|| {
+            let observation = self.set.observation(self.kept);
+            let scores = self.score(&observation);
+            (observation, scores)
+        })
+    }
+
+    /// Tries the dynamics of the model's sole group. Returns their errors on healthy rows, or why they are not kept.
+    pub fn try_dynamics(
+        &self,
+        measured: &CalibratedDynamics,
+        method: Method,
+        choice: &mut MethodChoice,
+    ) -> Result<ChannelErrors, String> {
+        let (linear, before) = self.linear();
+        let mut observation = linear.clone();
+        dynamics::adopt(&mut observation, measured);
+        let after = self.score(&observation);
+        let channels = linear.groups[0].channels();
+        let [without, with] = [before, &after].map(|scores| scores.error(channels));
+        let [harm_before, harm] = [before, &after].map(|scores| root_mean_square(&scores.healthy, channels));
+        (choice.linear_error, choice.dynamics_error) = (Some(without), Some(with));
+        let compared = format!(
+            "of drift put on held-out episodes, it leaves {} sigma with the dynamics, and {} without",
+            short(with),
+            short(without)
+        );
+        if method == Method::Auto && (with > EARNED * without || harm > harm_before + MORE_HARM) {
+            return Err(format!("the dynamics do not earn their cost: {compared}"));
+        }
+        choice.why = if method == Method::Auto { compared } else { format!("it was asked for; {compared}") };
+        choice.method = "dynamics";
+        choice.blind = measured.dynamics.blind().iter().map(|&place| choice.channels[place].clone()).collect();
+        Ok(after.healthy)
+    }
+
     /// The best candidate and its errors on healthy rows, or why none is kept. Records the comparison in `choice`.
     pub fn select(
         &self,
@@ -108,11 +150,7 @@ impl<'a> Comparison<'a> {
         method: Method,
         choice: &mut MethodChoice,
     ) -> Result<(NetworkCalibration, ChannelErrors), String> {
-        let (linear, before) = self.linear.get_or_init(|| {
-            let observation = self.set.observation(self.kept);
-            let scores = self.score(&observation);
-            (observation, scores)
-        });
+        let (linear, before) = self.linear();
         let channels = linear.groups[group].channels();
         let with = |measured: &NetworkCalibration| {
             let mut observation = linear.clone();

@@ -18,6 +18,7 @@ pub mod trainer;
 
 use rayon::prelude::*;
 
+use crate::dynamics::{self, CalibratedDynamics};
 use crate::training_set::TrainingSet;
 use crate::validate::{self, ChannelErrors, Fold};
 use calibration::{NetworkCalibration, adopt, share_left};
@@ -104,7 +105,19 @@ pub fn choose(
         let group = &observation.groups[index];
         let channels = group.channels().iter().map(|&channel| set.roles.channels[channel].clone()).collect();
         let mut choice = MethodChoice { channels, method: "linear", ..MethodChoice::default() };
+        if matches!(settings.method, Method::Auto | Method::Dynamics) {
+            let tried = dynamics_of(set, group, &folds[0])
+                .and_then(|measured| Ok((comparison.try_dynamics(&measured, settings.method, &mut choice)?, measured)));
+            match tried {
+                Ok((trial, measured)) => {
+                    dynamics::adopt(observation, &measured);
+                    return (vec![choice], vec![trial]);
+                }
+                Err(why) => choice.why = why,
+            }
+        }
         let candidates = match settings.method {
+            Method::Dynamics => Err(choice.why.clone()),
             Method::Linear => Err("it was asked for".to_owned()),
             _ if !members.declared.regulated.is_empty() => {
                 Err("a network would take a regulated channel's level for evidence".to_owned())
@@ -122,6 +135,18 @@ pub fn choose(
         choices.push(choice);
     }
     (choices, trials)
+}
+
+fn dynamics_of(set: &TrainingSet<'_>, group: &Group, fold: &Fold) -> Result<CalibratedDynamics, String> {
+    match () {
+        () if set.roles.actions.is_empty() => Err("dynamics need actions".to_owned()),
+        () if set.groups.len() > 1 => Err("dynamics need all channels in one group".to_owned()),
+        () if !set.groups[0].declared.regulated.is_empty() => {
+            Err("a regulated channel's controller is inside the plant, and acts on the raw reading".to_owned())
+        }
+        () if !validate::suffices(set, &fold.kept) => Err("the reference has too few whole episodes".to_owned()),
+        () => dynamics::fit(set, group, fold),
+    }
 }
 
 /// Trains for at most `most_steps`, or fewer if the settings or the data allow no more.

@@ -19,7 +19,7 @@ pub fn settle(
     let mut estimates: Vec<Drift> = Vec::with_capacity(pieces.len());
     for Piece { marginal, .. } in pieces {
         let goes_on = estimates.last().is_some_and(|&last| last != Drift::NONE);
-        estimates.push(marginal.worth_undoing(setup.tuning(), tolerance, goes_on, presumed));
+        estimates.push(marginal.worth_undoing(setup.tuning(), setup.least_correction(channel), goes_on, presumed));
     }
     let mut settled = Vec::with_capacity(pieces.len());
     let mut later = Cause::None;

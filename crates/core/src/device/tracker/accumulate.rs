@@ -12,6 +12,7 @@ impl Tracker {
             && self.crossing.is_none()
             && self.unmixer.is_none()
             && self.smc.is_none()
+            && self.dynamics.is_none()
             && self.journaled.recorder.is_none()
             && self.journaled.sufficient_stats.is_empty()
     }

@@ -2,12 +2,14 @@
 
 mod accumulate;
 mod cutting;
+mod dynamics;
 mod smc;
 
 use serde::{Deserialize, Serialize};
 
+use super::applied::Applied;
 use super::crossing::BreakCrossing;
-use super::estimator::{FilterOp, SegmentStats};
+use super::estimator::{FilterOp, RowLikelihoods, SegmentStats};
 use super::journaled::JournaledFilter;
 use super::setup::Setup;
 use super::unmixer::{Unmixer, UnmixingRow};
@@ -21,9 +23,10 @@ use crate::observation::jumps::BlockMeans;
 use crate::observation::norms::RowWeight;
 use crate::observation::novelty::NoveltyScore;
 use crate::observation::screen::Screen;
-use crate::observation::summary::{PackedStats, Summary};
+use crate::observation::summary::{PackedStats, Summary, SummaryStats};
 use crate::observation::{INFORMATIVE_SHARE, ObservationModel, SegmentStart};
 use crate::tuning::Tuning;
+use dynamics::{DynamicsContext, DynamicsState};
 use smc::SmcStates;
 
 /// Only this many first stages can show that logging began after the episode did.
@@ -45,6 +48,8 @@ pub struct Tracker {
     pub process_changed: bool,
     /// The last measurement was too unlike the reference to use, so the marginals are the prior's.
     pub abstaining: bool,
+    /// The dynamics judged the last measurement, and not the summary statistics.
+    pub by_dynamics: bool,
     /// The variance of the last residual, as a multiple of the reference's.
     pub misfit: f64,
     pub novelty: NoveltyScore,
@@ -57,6 +62,7 @@ pub struct Tracker {
     pub crossing: Option<BreakCrossing>,
     pub unmixer: Option<Box<Unmixer>>,
     pub smc: Option<Box<SmcStates>>,
+    pub dynamics: Option<Box<DynamicsState>>,
     summary: Summary,
     blocks: BlockMeans,
     segment: Option<OpenSegment>,
@@ -81,7 +87,7 @@ struct OpenSegment {
 struct MeasuredStage {
     stage: usize,
     summaries: PackedStats,
-    networks: NetworkLikelihoods,
+    likelihoods: RowLikelihoods,
 }
 
 impl Tracker {
@@ -93,6 +99,7 @@ impl Tracker {
             revision: 0,
             process_changed: false,
             abstaining: false,
+            by_dynamics: false,
             misfit: 1.0,
             novelty: NoveltyScore::default(),
             noisy: vec![0; observation.norms.mean.len()],
@@ -102,6 +109,7 @@ impl Tracker {
             crossing: None,
             unmixer: observation.coupling.as_ref().map(|coupling| Box::new(Unmixer::new(coupling))),
             smc: SmcStates::new(setup, seed),
+            dynamics: DynamicsState::new(setup, seed),
             summary: Summary::default(),
             blocks: BlockMeans::default(),
             segment: None,
@@ -117,6 +125,9 @@ impl Tracker {
         self.journaled.apply(setup, FilterOp::Round(supplied));
         (self.rows_in_round, self.jumps) = (0.0, 0);
         self.open(setup, SegmentStart::Opening);
+        if let Some(state) = &mut self.dynamics {
+            state.awaits_start = true;
+        }
         self.adopt_prior(setup.observation());
     }
 
@@ -128,6 +139,7 @@ impl Tracker {
         self.noisy.fill(0);
         self.journaled.apply(setup, FilterOp::Forget);
         self.begin_episode(setup, None);
+        self.with_dynamics(setup, DynamicsState::finish);
         self.open(setup, SegmentStart::Window);
     }
 
@@ -161,25 +173,67 @@ impl Tracker {
 
     /// Reads the posterior again after an anchor.
     pub fn reconsider(&mut self, setup: &Setup) {
+        self.with_dynamics(setup, |state, context| {
+            state.forget_prior();
+            state.update(context);
+        });
         if !self.measure_again(setup, false) {
             self.adopt_prior(setup.observation());
         }
     }
 
-    /// Measures the open segment's latest stage again, and returns whether it has one.
-    fn measure_again(&mut self, setup: &Setup, update_networks: bool) -> bool {
+    /// Measures the open segment's latest stage again, and returns whether it has one. With `renews`, the likelihoods
+    /// of the rows are first brought up to date.
+    fn measure_again(&mut self, setup: &Setup, renews: bool) -> bool {
         let Some(&OpenSegment { start, ref measured, .. }) = self.segment.as_ref() else { return false };
         let Some(&MeasuredStage { stage, ref summaries, .. }) = measured.first() else { return false };
         let summaries = summaries.unpack();
-        if update_networks && let Some(smc) = &mut self.smc {
-            smc.update(setup, &self.journaled, &self.marginals, start, stage, &summaries);
+        if renews {
+            self.renew_likelihoods(setup, start, stage, &summaries);
         }
-        self.measure(setup, SegmentStats { start, stage, summaries, networks: self.networks() }, false);
+        self.measure(setup, SegmentStats { start, stage, summaries, likelihoods: self.likelihoods() }, false);
         true
     }
 
-    fn networks(&self) -> NetworkLikelihoods {
-        self.smc.as_ref().map_or_else(NetworkLikelihoods::new, |smc| smc.networks.clone())
+    fn renew_likelihoods(&mut self, setup: &Setup, start: SegmentStart, stage: usize, summaries: &[SummaryStats]) {
+        if let Some(smc) = &mut self.smc {
+            smc.update(setup, &self.journaled, &self.marginals, start, stage, summaries);
+        }
+        self.with_dynamics(setup, DynamicsState::update);
+    }
+
+    fn likelihoods(&self) -> RowLikelihoods {
+        RowLikelihoods {
+            networks: self.smc.as_ref().map_or_else(NetworkLikelihoods::new, |smc| smc.networks.clone()),
+            dynamics: self.dynamics.as_ref().and_then(|state| state.likelihood.clone()),
+        }
+    }
+
+    /// `None` if the model has no dynamics.
+    #[inline(always)]
+    fn with_dynamics<T>(
+        &mut self,
+        setup: &Setup,
+        work: impl FnOnce(&mut DynamicsState, DynamicsContext<'_>) -> T,
+    ) -> Option<T> {
+        let state = self.dynamics.as_deref_mut()?;
+        let group = &setup.observation().groups[0];
+        let filter = &self.journaled.estimator.filters[0];
+        Some(work(
+            state,
+            DynamicsContext { setup, group, dynamics: group.dynamics.as_ref()?, filter, marginals: &self.marginals },
+        ))
+    }
+
+    /// Whether the rows are unlike the reference's in a way that no drift explains.
+    pub fn is_machine_changed(&self) -> bool {
+        self.process_changed || self.dynamics.as_ref().is_some_and(|state| state.has_changed_actuators)
+    }
+
+    /// The dynamics' state, if they alone judge the rows. In closed loop, levels and textures show the policy's
+    /// response to our own output, and not the machine.
+    pub fn in_loop(&self, setup: &Setup) -> Option<&DynamicsState> {
+        self.dynamics.as_deref().filter(|_| setup.is_closed_loop)
     }
 
     /// Learns what the open segment showed. The next row will not follow on from the last.
@@ -189,9 +243,9 @@ impl Tracker {
         self.restart_blocks(setup.observation());
     }
 
-    /// Takes a row, and returns whether the posterior was refreshed.
+    /// Takes a row that was shown with `applied`, and returns whether the posterior was refreshed.
     #[inline(always)]
-    pub fn observe(&mut self, setup: &Setup, row: &[f64], row_weight: RowWeight) -> bool {
+    pub fn observe(&mut self, setup: &Setup, row: &[f64], row_weight: RowWeight, applied: &[Applied]) -> bool {
         let observation = setup.observation();
         self.screen.take(&observation.norms, row, row_weight);
         let finished = self.blocks.add(&self.screen);
@@ -207,12 +261,14 @@ impl Tracker {
         // Networks are updated between stages too.
         let Self { smc, screen, noisy, rows_in_round, .. } = self;
         let networks_due = smc.as_mut().is_some_and(|smc| smc.push(setup, screen, noisy, row_weight, *rows_in_round));
+        let is_regular = row_weight.regular;
+        let dynamics_due = self.with_dynamics(setup, |state, context| state.push(context, row, is_regular, applied));
         self.rows_in_round += row_weight.weight;
         let due = self.next_stage(observation).is_some_and(|length| self.summary.length >= length);
         if due {
             self.reach_stage(setup);
         }
-        due || networks_due && self.measure_again(setup, true) || jumped || crossed
+        due || (networks_due || dynamics_due == Some(true)) && self.measure_again(setup, true) || jumped || crossed
     }
 
     /// The length at which the open segment is next measured.
@@ -274,11 +330,9 @@ impl Tracker {
         if may_be_late && is_novel_as(SegmentStart::Opening) && !is_novel_as(SegmentStart::Window) {
             segment.start = SegmentStart::Window;
         }
-        if let Some(smc) = &mut self.smc {
-            smc.update(setup, &self.journaled, &self.marginals, segment.start, stage, &summaries);
-        }
+        self.renew_likelihoods(setup, segment.start, stage, &summaries);
         let stats =
-            SegmentStats { start: segment.start, stage, summaries: summaries.clone(), networks: self.networks() };
+            SegmentStats { start: segment.start, stage, summaries: summaries.clone(), likelihoods: self.likelihoods() };
         let began_late = self.measure(setup, stats, last);
         if may_be_late && began_late > setup.tuning().late_start {
             segment.start = SegmentStart::Window;
@@ -288,7 +342,7 @@ impl Tracker {
             segment.stage = stage + 1;
             segment.measured.truncate(1);
             let summaries = PackedStats::new(&summaries);
-            segment.measured.insert(0, MeasuredStage { stage, summaries, networks: self.networks() });
+            segment.measured.insert(0, MeasuredStage { stage, summaries, likelihoods: self.likelihoods() });
             self.segment = Some(segment);
         }
     }
@@ -299,9 +353,15 @@ impl Tracker {
         let Some(OpenSegment { start, measured, .. }) = self.segment.take() else { return };
         let lengths = &observation.schedule(start).lengths;
         let is_unspoiled = |measured: &MeasuredStage| lengths[measured.stage] as f64 <= self.summary.length - spoiled;
-        if let Some(MeasuredStage { stage, summaries, networks }) = measured.into_iter().find(is_unspoiled) {
-            let networks = if spoiled == 0.0 { self.networks() } else { networks };
-            self.measure(setup, SegmentStats { start, stage, summaries: summaries.unpack(), networks }, true);
+        match measured.into_iter().find(is_unspoiled) {
+            Some(MeasuredStage { stage, summaries, mut likelihoods }) => {
+                if spoiled == 0.0 {
+                    self.with_dynamics(setup, DynamicsState::update);
+                    likelihoods = self.likelihoods();
+                }
+                self.measure(setup, SegmentStats { start, stage, summaries: summaries.unpack(), likelihoods }, true);
+            }
+            None => drop(self.with_dynamics(setup, DynamicsState::finish)),
         }
     }
 
@@ -312,16 +372,24 @@ impl Tracker {
         let schedule = observation.schedule(start);
         self.novelty = schedule.novelty[stage].judge(summaries);
         self.is_informative = schedule.lengths[stage] as f64 >= INFORMATIVE_SHARE * observation.whole_episode();
-        if self.is_informative {
-            self.process_changed = self.novelty.overall > setup.tuning().most_novelty;
-            schedule.novelty[stage].mark_noisy(summaries, &mut self.noisy);
+        let is_in_loop = self.in_loop(setup).is_some();
+        self.by_dynamics = is_in_loop || segment.likelihoods.dynamics.is_some();
+        if let Some(state) = self.in_loop(setup) {
+            self.process_changed = state.is_changed(setup);
+            self.abstaining = segment.likelihoods.dynamics.is_none();
+        } else {
+            if self.is_informative {
+                self.process_changed = self.novelty.overall > setup.tuning().most_novelty;
+                schedule.novelty[stage].mark_noisy(summaries, &mut self.noisy);
+            }
+            self.abstaining = self.process_changed || !self.is_informative && is_novel(self.novelty, setup.tuning());
         }
-        self.abstaining = self.process_changed || !self.is_informative && is_novel(self.novelty, setup.tuning());
         let mut began_late = 0f64;
         if self.abstaining {
             self.adopt_prior(observation);
         } else {
-            self.journaled.now.time.extra_variance = extrapolation_error(setup, self.novelty, self.extrapolation);
+            self.journaled.now.time.extra_variance =
+                if is_in_loop { 0.0 } else { extrapolation_error(setup, self.novelty, self.extrapolation) };
             let time = self.journaled.now.time;
             self.misfit = 0.0;
             for (column, &noisy) in segment.summaries.iter_mut().zip(&self.noisy) {
@@ -336,10 +404,15 @@ impl Tracker {
             for (measured, group) in measured.into_iter().zip(&observation.groups) {
                 self.misfit = self.misfit.max(measured.misfit);
                 began_late = began_late.max(measured.began_late);
+                if let (Some(state), Some(probability)) = (&mut self.dynamics, measured.changed_actuators) {
+                    state.judge_actuators(probability);
+                }
                 adopt(&mut self.marginals, &mut self.screen, group.channels(), measured.marginals);
             }
+            self.commit(observation);
         }
         if last {
+            self.with_dynamics(setup, DynamicsState::finish);
             if let Some(smc) = &mut self.smc {
                 smc.release();
             }
@@ -347,6 +420,16 @@ impl Tracker {
             *lately += EXTRAPOLATION_RATE * (self.novelty.extrapolation - *lately);
         }
         began_late
+    }
+
+    /// Marks the blind channels' marginals with the mode that the policy is to be shown.
+    fn commit(&mut self, observation: &ObservationModel) {
+        let (Some(state), Some(dynamics)) = (&self.dynamics, observation.dynamics()) else { return };
+        for (&place, &apparent) in dynamics.blind().iter().zip(state.committed()) {
+            if let Some(marginal) = &mut self.marginals[observation.groups[0].columns[place]] {
+                marginal.committed = Some(apparent - self.journaled.estimator.filters[0].normal(place).bias);
+            }
+        }
     }
 
     fn adopt_prior(&mut self, observation: &ObservationModel) {

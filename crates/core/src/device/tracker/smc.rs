@@ -89,7 +89,7 @@ impl SmcStates {
             let linear = || {
                 let mut filter = journaled.estimator.filters[index].clone();
                 let stage = &group.stages(start)[stage];
-                let input = SegmentInput { stage, norms, summaries, network: None, time };
+                let input = SegmentInput { stage, norms, summaries, network: None, dynamics: None, time };
                 let unexpected = filter.unexpected(group, &input);
                 filter.update(group, &input, true);
                 let expected = filter.joint_posterior(group, time);

@@ -9,7 +9,8 @@ use super::newton::{LocalMaximum, NewtonOptimiser};
 use super::potential::Potential;
 use super::proposal::{FactoredNormal, fresh, fresh_sizes};
 use super::windows::WindowSample;
-use crate::estimate::network::{LikelihoodComponent, NetworkLikelihood};
+use crate::estimate::drift_likelihood::DriftLikelihood;
+use crate::estimate::network::{LikelihoodComponent, network_likelihood};
 use crate::forecast::conformal::MvNormal;
 use crate::numeric::kernels::Whitener;
 use crate::numeric::{Matrix, Random, Vector, softmax};
@@ -207,7 +208,7 @@ impl ModeSearch {
         context: &SmcContext<'_>,
         sample: &WindowSample,
         random: &mut Random,
-    ) -> Option<(NetworkLikelihood, Diagnostics)> {
+    ) -> Option<(DriftLikelihood, Diagnostics)> {
         let settings = context.particles;
         let calibration = context.nonlinear.calibration(sample.rows as f64);
         let potential = Potential::new(&context.nonlinear.network, &sample.windows, settings.forgetting);
@@ -284,12 +285,8 @@ impl ModeSearch {
             log_mass,
         };
         let components = modes.log_masses().into_iter().zip(modes.found).map(component).chain(remainder).collect();
-        let network = NetworkLikelihood::new(
-            components,
-            surprise.max(1.0).powi(2),
-            calibration.degrees_of_freedom,
-            settings.output,
-        )?;
+        let network =
+            network_likelihood(components, surprise.max(1.0).powi(2), calibration.degrees_of_freedom, settings.output)?;
         Some((network, diagnostics))
     }
 }

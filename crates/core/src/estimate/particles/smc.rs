@@ -8,7 +8,8 @@ use super::search::ModeSearch;
 use super::selector::AforlSelector;
 use super::settings::PointEstimate;
 use super::windows::WindowSample;
-use crate::estimate::network::{LikelihoodComponent, NetworkLikelihood};
+use crate::estimate::drift_likelihood::DriftLikelihood;
+use crate::estimate::network::{LikelihoodComponent, network_likelihood};
 use crate::numeric::Random;
 use crate::observation::network::{CalibratedNetwork, Method};
 
@@ -31,11 +32,7 @@ impl SmcState {
     }
 
     /// `None` if the network gives no likelihood, so that the filter uses the summary statistics alone.
-    pub fn update(
-        &mut self,
-        context: &SmcContext<'_>,
-        random: &mut Random,
-    ) -> Option<(NetworkLikelihood, Diagnostics)> {
+    pub fn update(&mut self, context: &SmcContext<'_>, random: &mut Random) -> Option<(DriftLikelihood, Diagnostics)> {
         let earlier = std::mem::replace(&mut self.updated_at, self.sample.rows);
         if self.sample.windows.is_empty() {
             return None;
@@ -52,8 +49,7 @@ impl SmcState {
         let drift = self.selector.estimate()?;
         let components = vec![LikelihoodComponent { drift, covariance: calibration.error.clone(), log_mass: 0.0 }];
         let temperature = context.particles.temperature;
-        let network =
-            NetworkLikelihood::new(components, temperature, calibration.degrees_of_freedom, PointEstimate::Mean)?;
+        let network = network_likelihood(components, temperature, calibration.degrees_of_freedom, PointEstimate::Mean)?;
         let (score_gap, excitation) = (Some(self.selector.score_gap), Some(self.selector.excitation));
         Some((network, Diagnostics { score_gap, excitation, ..Diagnostics::default() }))
     }

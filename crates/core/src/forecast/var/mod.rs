@@ -10,6 +10,9 @@ use crate::packed::PackedCovariance;
 
 /// The prior size of a step, as a share of [`FRESH_SIZE`]: for a bias, and for a log gain.
 const FIRST_STEP: [f64; 2] = [0.35, 0.2];
+/// The prior size of a blind channel's bias. Its evidence is weak, so too wide a prior would be slow to unlearn, and
+/// would let noise move the estimate meanwhile.
+const BLIND_SIZE: f64 = 0.4;
 /// How many observed steps the prior is worth.
 const PSEUDO_STEPS: f64 = 2.0;
 /// Weights are shrunk toward one that all channels share. These are the prior standard deviations of a channel's weight
@@ -44,9 +47,14 @@ impl Var {
     }
 
     pub fn fit(seen: &VarMoments, channels: usize, settings: &FleetSettings) -> Self {
+        Self::fit_with_blind(seen, channels, &[], settings)
+    }
+
+    /// The biases of `blind` channels get a narrower prior.
+    pub fn fit_with_blind(seen: &VarMoments, channels: usize, blind: &[usize], settings: &FleetSettings) -> Self {
         let size = 2 * channels;
         let steps = seen.steps() + PSEUDO_STEPS;
-        let mut moments = prior_moments(channels, settings.order);
+        let mut moments = prior_moments(channels, blind, settings.order);
         moments.add(1.0, &seen.0);
         let last = moments.0.nrows() - 1;
         let mean = moments.0.view((0, last), (size, 1)).column(0) / (steps + PSEUDO_STEPS);
@@ -82,7 +90,7 @@ impl Var {
 }
 
 /// The moments of a few steps of independent walks whose size is that of a fresh calibration.
-fn prior_moments(channels: usize, order: usize) -> VarMoments {
+fn prior_moments(channels: usize, blind: &[usize], order: usize) -> VarMoments {
     let size = 2 * channels;
     let all = VarMoments::size(channels, order);
     let entry = |row: usize, column: usize| {
@@ -91,7 +99,9 @@ fn prior_moments(channels: usize, order: usize) -> VarMoments {
         }
         let kind = row % size / channels;
         let kept = (1.0 - FIRST_STEP[kind].powi(2)).sqrt();
-        [FRESH_SIZE.bias, FRESH_SIZE.log_gain][kind].powi(2) * kept.powi((row / size).abs_diff(column / size) as i32)
+        let fresh =
+            if blind.contains(&(row % size)) { BLIND_SIZE } else { [FRESH_SIZE.bias, FRESH_SIZE.log_gain][kind] };
+        fresh.powi(2) * kept.powi((row / size).abs_diff(column / size) as i32)
     };
     VarMoments(PSEUDO_STEPS * Matrix::from_fn(all, all, entry))
 }

@@ -26,11 +26,13 @@ use layers::Dense;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Method {
-    /// A network is added where validation shows that it helps, and particles run only while the fit is ambiguous.
+    /// The plant's dynamics or a network are used where validation shows that they help.
     #[default]
     Auto,
-    /// No network.
+    /// Summary statistics alone.
     Linear,
+    /// The plant's response to its actions, which stays valid when a policy acts on the corrected values.
+    Dynamics,
     /// A network is added, and particles always run.
     BayesForl,
     /// A generator proposes windows, and the one whose calibration fits best is selected.

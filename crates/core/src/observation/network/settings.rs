@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::window::{Centre, Encoding};
 use super::{Method, NetworkKind};
 
-/// For `train`: whether and how a neural network is added to the observation model.
+/// For `train`: whether the plant's dynamics or a neural network are added to the observation model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct BeliefSettings {
@@ -59,7 +59,7 @@ impl BeliefSettings {
     /// For each rule: whether it holds, the setting's key, and what the setting must be.
     pub fn rules(&self) -> [(bool, &'static str, &'static str); 5] {
         let fits_aforl = self.method != Method::Aforl || self.kinds() == [NetworkKind::Mixture];
-        let fits_linear = self.method != Method::Linear || self.networks.is_empty();
+        let fits_linear = !matches!(self.method, Method::Linear | Method::Dynamics) || self.networks.is_empty();
         [
             ((3..=256).contains(&self.window), "belief.window", "from 3 to 256"),
             ((100..=1_000_000).contains(&self.steps), "belief.steps", "from 100 to 1000000"),
@@ -69,7 +69,7 @@ impl BeliefSettings {
                 "belief.networks",
                 "the mixture alone with the method aforl, which draws its candidates from one",
             ),
-            (fits_linear, "belief.networks", "empty with the method linear, which has no network"),
+            (fits_linear, "belief.networks", "empty with the methods linear and dynamics, which have no network"),
         ]
     }
 }

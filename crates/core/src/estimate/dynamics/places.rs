@@ -1,0 +1,209 @@
+//! The likelihood of the blind channels' offsets `b`, from the places where a segment's rows were.
+//!
+//! A reading `y` is at the true position `x = (y − b) / gain`. Evidence counts once for each place, however many rows
+//! are spent there. With `F` the region's reach, `ℓ` its length and `λ` its leeway, the factors are:
+//!
+//! ```text
+//! start     the density of the reference's first positions, at x
+//! visit     F(x)^support                                  for each cell of size 2ℓ
+//! contact   stray + (1 − stray) max(0, F(x) − F(x + λ u)) / usual_edge       for each cell and direction u in which the plant was blocked
+//! stall     1 − (1 − floor) exp(−|x − shown|² / 2ℓ²)      shown the truth, the policy would have moved on
+//! ```
+//!
+//! Contacts and stalls near one another form an *impasse*. A new obstacle there would explain them all, so together
+//! they give `p + (1 − p) Π factors`, where `p` is the probability of an obstacle at `x`.
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::observation::dynamics::region::{Position, Region, Stay, squared_distance};
+use crate::tuning::Tuning;
+
+/// An impasse, and an obstacle, reach this many lengths from their centre.
+const IMPASSE_LENGTHS: f64 = 3.0;
+/// Visits count once for each cell of this many lengths.
+const VISIT_LENGTHS: f64 = 2.0;
+/// Limits on what one segment keeps, which bound the time for a row.
+const MOST_VISITS: usize = 128;
+const MOST_SETBACKS: usize = 128;
+
+#[derive(Clone, Serialize, Deserialize)]
+enum Setback {
+    Contact { reading: Vec<f64>, direction: Vec<f64> },
+    Stall { reading: Vec<f64>, shown: Vec<f64> },
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Impasse {
+    /// The reading at which it began.
+    pub reading: Vec<f64>,
+    setbacks: Vec<Setback>,
+}
+
+/// Something that has blocked this device where the reference had no limit.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Obstacle {
+    pub position: Vec<f64>,
+    pub probability: f64,
+}
+
+/// How much of a segment's evidence has been weighed.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct EvidenceCount {
+    visits: usize,
+    /// For each impasse.
+    setbacks: Vec<usize>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Places {
+    /// `None` unless the segment began with its episode.
+    pub start: Option<Vec<f64>>,
+    visits: Vec<Vec<f64>>,
+    pub impasses: Vec<Impasse>,
+    /// The cells that have been counted, and the cells with a rounded direction.
+    counted: Vec<Vec<i32>>,
+    stay: Stay,
+    /// Whether the plant has been blocked during this stay.
+    is_blocked: bool,
+}
+
+impl Places {
+    pub fn count(&self) -> EvidenceCount {
+        let setbacks = self.impasses.iter().map(|impasse| impasse.setbacks.len()).collect();
+        EvidenceCount { visits: self.visits.len(), setbacks }
+    }
+
+    pub fn has_contact(&self) -> bool {
+        self.impasses.iter().flat_map(|impasse| &impasse.setbacks).any(|one| matches!(one, Setback::Contact { .. }))
+    }
+
+    fn is_new(&mut self, side: f64, reading: &[f64], direction: &[f64]) -> bool {
+        let cell = reading.iter().map(|value| (value / side).floor() as i32);
+        let key: SmallVec<[i32; 16]> = cell.chain(direction.iter().map(|along| along.round() as i32)).collect();
+        // The latest cell is the likeliest.
+        let is_new = !self.counted.iter().rev().any(|counted| counted[..] == key[..]);
+        if is_new {
+            self.counted.push(key.into_vec());
+        }
+        is_new
+    }
+
+    pub fn visit(&mut self, region: &Region, reading: &[f64]) {
+        self.is_blocked &= !self.stay.moves(reading, region.length);
+        if self.visits.len() < MOST_VISITS && self.is_new(VISIT_LENGTHS * region.length, reading, &[]) {
+            self.visits.push(reading.to_vec());
+        }
+    }
+
+    /// Returns whether the contact is new evidence.
+    pub fn contact(&mut self, region: &Region, reading: &[f64], direction: Vec<f64>) -> bool {
+        self.is_blocked = true;
+        let is_new = !self.is_full() && self.is_new(region.length, reading, &direction);
+        if is_new {
+            self.add(region, reading, Setback::Contact { reading: reading.to_vec(), direction });
+        }
+        is_new
+    }
+
+    /// Adds a stall if the plant has stayed for longer than healthy ones do, and returns whether it has. A mere pause
+    /// must not start a correction, so while the policy is shown the raw readings, the plant must also be blocked.
+    pub fn stall(&mut self, region: &Region, reading: &[f64], shown: &[f64]) -> bool {
+        let stalls = self.stay.rows > region.patience && (self.is_blocked || shown != reading) && !self.is_full();
+        if stalls {
+            self.stay.rows = 0;
+            self.add(region, reading, Setback::Stall { reading: reading.to_vec(), shown: shown.to_vec() });
+        }
+        stalls
+    }
+
+    fn is_full(&self) -> bool {
+        self.impasses.iter().map(|impasse| impasse.setbacks.len()).sum::<usize>() == MOST_SETBACKS
+    }
+
+    fn add(&mut self, region: &Region, reading: &[f64], setback: Setback) {
+        match self.impasses.iter_mut().rfind(|impasse| is_within_reach(region, &impasse.reading, reading)) {
+            Some(impasse) => impasse.setbacks.push(setback),
+            None => self.impasses.push(Impasse { reading: reading.to_vec(), setbacks: vec![setback] }),
+        }
+    }
+}
+
+pub fn is_within_reach(region: &Region, centre: &[f64], position: &[f64]) -> bool {
+    squared_distance(centre, position) < (IMPASSE_LENGTHS * region.length).powi(2)
+}
+
+pub struct PlaceLikelihood<'a> {
+    pub region: &'a Region,
+    pub places: &'a Places,
+    pub obstacles: &'a [Obstacle],
+    pub gains: &'a [f64],
+    pub tuning: &'a Tuning,
+    /// The power on each visit's reach.
+    pub support: f64,
+    /// The prior probability of an obstacle where none is known.
+    pub new_obstacle: f64,
+}
+
+impl PlaceLikelihood<'_> {
+    #[inline(always)]
+    pub fn position(&self, reading: &[f64], offsets: &[f64]) -> Position {
+        let mut position = Position::from_slice(reading);
+        position.iter_mut().zip(offsets).zip(self.gains).for_each(|((at, offset), gain)| *at = (*at - offset) / gain);
+        position
+    }
+
+    /// The logarithm of all factors.
+    pub fn total(&self, offsets: &[f64]) -> f64 {
+        let start = self.places.start.as_ref();
+        start.map_or(0.0, |reading| self.region.log_start(&self.position(reading, offsets)))
+            + self.since(&EvidenceCount::default(), offsets)
+    }
+
+    /// What the visits and setbacks after the `weighed` ones add to [`PlaceLikelihood::total`].
+    pub fn since(&self, weighed: &EvidenceCount, offsets: &[f64]) -> f64 {
+        let visits = if self.support > 0.0 { &self.places.visits[weighed.visits..] } else { &[] };
+        let reach = |reading: &Vec<f64>| self.region.reach(&self.position(reading, offsets));
+        // Taking products first saves most of the logarithms.
+        let visits: f64 = visits.chunks(16).map(|some| some.iter().map(reach).product::<f64>().ln()).sum();
+        let of_impasse = |(index, impasse): (usize, &Impasse)| {
+            let (old, new) = impasse.setbacks.split_at(weighed.setbacks.get(index).copied().unwrap_or(0));
+            if new.is_empty() {
+                return 0.0;
+            }
+            let obstacle = self.obstacle(impasse, offsets);
+            let before = (1.0 - obstacle) * self.setbacks(old, offsets);
+            ((obstacle + before * self.setbacks(new, offsets)) / (obstacle + before)).ln()
+        };
+        self.support * visits + self.places.impasses.iter().enumerate().map(of_impasse).sum::<f64>()
+    }
+
+    /// The posterior probability that an obstacle caused an impasse, given the offsets.
+    pub fn blame_on_obstacle(&self, impasse: &Impasse, offsets: &[f64]) -> f64 {
+        let obstacle = self.obstacle(impasse, offsets);
+        obstacle / (obstacle + (1.0 - obstacle) * self.setbacks(&impasse.setbacks, offsets))
+    }
+
+    /// The prior probability of an obstacle at an impasse.
+    fn obstacle(&self, impasse: &Impasse, offsets: &[f64]) -> f64 {
+        let position = self.position(&impasse.reading, offsets);
+        let near = self.obstacles.iter().filter(|known| is_within_reach(self.region, &known.position, &position));
+        near.map(|known| known.probability).fold(self.new_obstacle, f64::max)
+    }
+
+    fn setbacks(&self, setbacks: &[Setback], offsets: &[f64]) -> f64 {
+        let Self { region, tuning, .. } = self;
+        let factor = |setback: &Setback| match setback {
+            Setback::Contact { reading, direction } => {
+                let edge = region.edge(&self.position(reading, offsets), direction);
+                let stray = region.stray_contacts.max(tuning.stray_contacts);
+                stray + (1.0 - stray) * edge / tuning.usual_edge
+            }
+            Setback::Stall { reading, shown } => {
+                let error = squared_distance(&self.position(reading, offsets), shown) / region.length.powi(2);
+                1.0 - (1.0 - tuning.stall_floor) * (-0.5 * error).exp()
+            }
+        };
+        setbacks.iter().map(factor).product()
+    }
+}

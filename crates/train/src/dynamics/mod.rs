@@ -1,0 +1,168 @@
+//! Fits the plant's dynamics to the reference, where actions drive the channels.
+//!
+//! 1. `steps` fits each channel's next step with `splines`, and finds the blind channels.
+//! 2. `region` tabulates where those have been.
+//! 3. The drift is estimated on the healthy segments, for its `calibration` and to find the plant's contacts.
+
+mod calibration;
+mod region;
+mod splines;
+mod steps;
+
+use rand::RngExt;
+use rand_distr::StandardNormal;
+use rayon::prelude::*;
+
+use crate::group;
+use crate::training_set::TrainingSet;
+use crate::validate::Fold;
+use region::{Contact, Path};
+use undrift_core::calibration::Drift;
+use undrift_core::estimate::dynamics::fit::StepFit;
+use undrift_core::estimate::dynamics::plant::NormalEquations;
+use undrift_core::numeric::{Matrix, Vector, seeded, stable_hash};
+use undrift_core::observation::discrepancy::LEAST_BAR;
+use undrift_core::observation::dynamics::region::Stay;
+use undrift_core::observation::dynamics::{Actuator, Dynamics};
+use undrift_core::observation::norms::SamplingClock;
+use undrift_core::observation::{Group, ObservationModel};
+
+const FEWEST_STEPS: usize = 1000;
+/// The splines are fitted to this many steps over the number of channels, within these limits.
+const STEPS_FOR_ALL: usize = 64_000;
+const SAMPLED: [usize; 2] = [4000, 16_000];
+/// A run's fit starts from a forecast that misses by about this much. Without noise, that causes most of its error.
+const MISS: Drift = Drift { bias: 0.15, log_gain: 0.04 };
+/// A transient of the process is this many of one episode's standard errors.
+const TRANSIENT_ERRORS: f64 = 3.0;
+
+/// The dynamics, and the standard error of each channel's drift after one episode.
+#[derive(Clone)]
+pub struct CalibratedDynamics {
+    pub dynamics: Dynamics,
+    errors: Vec<Drift>,
+}
+
+/// One segment of the group's columns, in sigmas.
+struct SegmentSteps {
+    /// For each step between whole rows at the usual pace, the row before it and the channels after it.
+    steps: Vec<Vec<f64>>,
+    first: Vec<f64>,
+}
+
+fn segment_steps(set: &TrainingSet<'_>, group: &Group, index: usize) -> SegmentSteps {
+    let (segment, norms) = (set.plan.segments[index], &set.norms);
+    let scaled = |row: &[f64]| group.columns.iter().map(|&at| (row[at] - norms.mean[at]) / norms.sigma[at]).collect();
+    let rows: Vec<Vec<f64>> = segment.rows().map(scaled).collect();
+    let mut clock = SamplingClock::default();
+    let mut steps = Vec::new();
+    for (pair, seconds) in rows.windows(2).zip(segment.seconds.windows(2)) {
+        let step = [&pair[0], &pair[1][..group.layout.channels]].concat();
+        let is_regular = clock.advance(norms.pace, seconds[1] - seconds[0]).is_some_and(|weight| weight.regular);
+        if is_regular && step.iter().all(|value| value.is_finite()) {
+            steps.push(step);
+        }
+    }
+    SegmentSteps { steps, first: rows[0].clone() }
+}
+
+/// Fits the dynamics of the model's sole group to the kept segments, or says why there are none.
+pub fn fit(set: &TrainingSet<'_>, group: &Group, fold: &Fold) -> Result<CalibratedDynamics, String> {
+    let channels = group.layout.channels;
+    let segments = Vec::from_iter((0..set.summaries.len()).map(|index| segment_steps(set, group, index)));
+    let mut sample =
+        Vec::from_iter(fold.kept.iter().flat_map(|&at| &segments[at].steps).map(Vec::as_slice).enumerate());
+    if sample.len() < FEWEST_STEPS {
+        return Err(format!(
+            "dynamics need {FEWEST_STEPS} whole rows at a steady pace, and the reference has {}",
+            sample.len()
+        ));
+    }
+    sample.sort_by_cached_key(|(number, _)| stable_hash(&(*number as u64).to_le_bytes(), 0));
+    sample.truncate((STEPS_FOR_ALL / channels).clamp(SAMPLED[0], SAMPLED[1]));
+    let fitted = steps::fit(&Vec::from_iter(sample.into_iter().map(|(_, step)| step)), channels);
+
+    let actions = set.roles.channels.len()..set.roles.channels.len() + set.roles.actions.len();
+    let drives = |&(place, column): &(usize, &usize)| actions.contains(column) && fitted.is_felt[place];
+    let actuator =
+        |(place, &column): (usize, &usize)| Actuator { place, zero: -set.norms.mean[column] / set.norms.sigma[column] };
+    let actuators = Vec::from_iter(group.columns.iter().enumerate().filter(drives).map(actuator));
+    if actuators.is_empty() {
+        return Err("no action moves the channels' next step".to_owned());
+    }
+    let blind = Vec::from_iter((0..channels).filter(|&place| !fitted.is_felt[place]));
+    let mut dynamics = Dynamics {
+        steps: fitted.steps,
+        whitener: fitted.whitener,
+        usual_misfit: fitted.usual_misfit,
+        actuators,
+        region: None,
+        widening: 1.0,
+        model_error: Vector::zeros(2 * channels),
+        unaided: Vec::new(),
+    };
+    let position = |row: &Vec<f64>| Vec::from_iter(blind.iter().map(|&place| row[place]));
+    let paths: Vec<Path> = segments.iter().map(|one| one.steps.iter().map(position).collect()).collect();
+    if !blind.is_empty() {
+        let starts = segments.iter().map(|one| position(&one.first));
+        let starts = Vec::from_iter(starts.filter(|start| !set.plan.seamless && start.iter().all(|at| at.is_finite())));
+        let starts = Vec::from_iter(starts.iter().map(Vec::as_slice));
+        dynamics.region = Some(region::fit(blind.clone(), &paths, &starts, set.tuning.place_length));
+    }
+
+    // The splines have too few values to overfit, and contacts are rare, so the kept segments count too.
+    let follow = |segment| follow(&dynamics, group, segment, set.tuning.place_length);
+    let (equations, contacts): (Vec<_>, Vec<_>) = segments.par_iter().map(follow).unzip();
+    if let Some(region) = &mut dynamics.region {
+        region::judge_contacts(region, &Vec::from_iter(contacts.into_iter().flatten()), &paths);
+    }
+    let errors =
+        calibration::calibrate(&mut dynamics, &equations).ok_or("the dynamics failed on the reference's episodes")?;
+    Ok(CalibratedDynamics { dynamics, errors })
+}
+
+/// Fits the drift to a healthy segment as a run would, and collects a contact for each stay in which it was blocked.
+fn follow(dynamics: &Dynamics, group: &Group, segment: &SegmentSteps, length: f64) -> (NormalEquations, Vec<Contact>) {
+    undrift_runtime::interrupt::check();
+    let mut random = seeded(segment.steps.len() as u64, segment.first[0].to_bits());
+    let mut normal = || random.sample::<f64, _>(StandardNormal);
+    let miss =
+        |&is_free: &bool| Drift { bias: MISS.bias * normal(), log_gain: MISS.log_gain * normal() * f64::from(is_free) };
+    let mut fit = StepFit::new(dynamics, &Vec::from_iter(group.free_gain.iter().map(miss)), &group.free_gain, false);
+    let mut stay = Stay::default();
+    let mut contacts = Vec::new();
+    let mut was_blocked = false;
+    for step in &segment.steps {
+        let channels = &step[group.columns.len()..];
+        let position = Vec::from_iter(dynamics.blind().iter().map(|&place| channels[place]));
+        let is_new = stay.moves(if position.is_empty() { channels } else { &position }, length);
+        was_blocked &= !is_new;
+        if !fit.take(dynamics, step, is_new)
+            && !was_blocked
+            && let Some(direction) = fit.plant(dynamics).blocked_direction(step)
+        {
+            contacts.push(Contact { position, direction });
+            was_blocked = true;
+        }
+    }
+    (fit.equations(dynamics), contacts)
+}
+
+/// Puts the dynamics in the model's sole group, and narrows that group's errors to theirs.
+pub fn adopt(observation: &mut ObservationModel, CalibratedDynamics { dynamics, errors }: &CalibratedDynamics) {
+    let group = &mut observation.groups[0];
+    let discrepancy = &mut group.discrepancy;
+    // The dynamics' errors are those of single episodes, which leaves no persistent part to allow for.
+    let persistence = std::mem::replace(&mut discrepancy.bar, LEAST_BAR) / LEAST_BAR;
+    let unaided = (0..errors.len()).map(|place| (persistence * discrepancy.error(place).bias).powi(2)).collect();
+    let sizes = errors.iter().map(|error| error.bias).chain(errors.iter().map(|error| error.log_gain));
+    discrepancy.precision += Matrix::from_diagonal(&Vector::from_vec(sizes.map(|size| size.powi(-2)).collect()));
+    discrepancy.together = group::together(&discrepancy.precision);
+    discrepancy.one_episode.iter_mut().zip(errors).for_each(|(one, error)| *one = one.zip(*error, f64::min));
+    for stage in group.openings.iter_mut().chain(&mut group.windows) {
+        for (transient, error) in stage.transient.iter_mut().zip(errors) {
+            *transient = transient.zip(*error * TRANSIENT_ERRORS, f64::min);
+        }
+    }
+    group.dynamics = Some(Dynamics { unaided, ..dynamics.clone() });
+}
