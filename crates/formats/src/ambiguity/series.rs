@@ -112,7 +112,7 @@ impl SeriesSample {
                     sample.positions.push(chunk.origin.position(at));
                 }
             }
-            if taken >= MOST_OPENINGS * opening_rows(table) {
+            if taken >= timeline.rows_in_opening.min(MOST_OPENINGS * opening_rows(table)) {
                 break;
             }
         }

@@ -9,7 +9,7 @@ use arrow_schema::DataType;
 use chrono::MappedLocalTime;
 use rustc_hash::FxHashMap;
 
-use crate::read::InputTable;
+use crate::read::{InputTable, SCAN_ROWS};
 use crate::table::cells::strings;
 use crate::table::columns::Columns;
 use crate::table::episode_id::{EpisodeId, EpisodeIds};
@@ -18,7 +18,6 @@ use crate::table::normalise::keys;
 use crate::time::{Clock, zone};
 use undrift_core::error::Result;
 
-const SCAN_ROWS: usize = 65_536;
 /// A file's opening has at most so many rows, and about so many cells.
 const OPENING_ROWS: usize = 8192;
 const OPENING_CELLS: usize = 1 << 18;
@@ -41,6 +40,8 @@ pub struct Timeline {
     restart: Option<String>,
     /// The range of the stamps in the file's first rows, which are called its opening.
     pub opening: Option<RangeInclusive<i64>>,
+    /// How many rows of the whole file are in that range.
+    pub rows_in_opening: usize,
     /// Whether a device left that range and came back to it later in the file.
     pub returns: bool,
     /// Whether some times name no zone.
@@ -125,6 +126,8 @@ impl Timeline {
                 let first = || keys.stamps.iter().take(opening_rows(table)).flatten();
                 timeline.opening = first().min().zip(first().max()).map(|(from, until)| from..=until);
             }
+            let is_in_opening = |stamp: i64| timeline.opening.as_ref().is_some_and(|span| span.contains(&stamp));
+            timeline.rows_in_opening += keys.stamps.iter().flatten().filter(|&stamp| is_in_opening(stamp)).count();
             for (row, (device, stamp)) in keys.devices.as_string::<i32>().iter().zip(&keys.stamps).enumerate() {
                 let Some((mut device, stamp)) = device.zip(stamp) else { continue };
                 if let Some(tags) = &tags {
@@ -144,7 +147,6 @@ impl Timeline {
                 let before = to_seconds(latest.stamp);
                 let now = to_seconds(stamp);
                 let step = now - before;
-                let is_in_opening = |stamp| timeline.opening.as_ref().is_some_and(|span| span.contains(&stamp));
                 timeline.returns |= is_in_opening(stamp) && !is_in_opening(latest.stamp);
                 if clock.is_numeric() && (0.0..before / 10.0).contains(&now) {
                     timeline.restart.get_or_insert_with(place);

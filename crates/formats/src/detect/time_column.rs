@@ -4,11 +4,10 @@ use arrow_array::{ArrayRef, RecordBatch};
 use arrow_cast::cast;
 use arrow_schema::DataType;
 
-use super::time_spelling::may_be_epoch;
 use crate::table::cells::strings;
 use crate::table::header::{Ambiguity, Header};
 use crate::time::parts::{fraction_digits, has_time_word};
-use crate::time::spelling::{ParsedTime, dotted_clock, is_date_or_time};
+use crate::time::spelling::{ParsedTime, dotted_clock, epoch_seconds, is_date_or_time};
 use crate::values::text::{is_missing, loose, number, words};
 use TimeContent::{Dates, Instants, Numbers, Other, TimesOfDay};
 use undrift_core::text::listed;
@@ -153,8 +152,9 @@ fn with_fraction(all: &[TimeCandidate<'_>], time: &str) -> Option<String> {
 
 /// Asks about a column that looks like a time but was not chosen, since the rows' order would be used silently.
 fn unread_time(header: &Header, all: &[TimeCandidate<'_>]) -> Option<Ambiguity> {
-    let is_epoch =
-        |one: &TimeCandidate<'_>| one.moves_one_way() && one.numbers.iter().all(|&count| may_be_epoch(count));
+    let is_epoch = |one: &TimeCandidate<'_>| {
+        one.moves_one_way() && one.numbers.iter().all(|&count| epoch_seconds(count).is_some())
+    };
     let may_be_time = |one: &&TimeCandidate<'_>| match one.holds {
         Numbers => is_epoch(one),
         _ => one.varies && (one.has_colons || one.may_be_dotted_clock),

@@ -2,7 +2,7 @@
 
 use arrow_array::RecordBatch;
 
-use crate::read::InputTable;
+use crate::read::{InputTable, SCAN_ROWS};
 use crate::settings::input::InputSettings;
 use crate::settings::{DateOrder, TimeUnitSetting};
 use crate::table::cells::strings;
@@ -26,7 +26,6 @@ const EPOCH_UNITS: [(TimeUnitSetting, &str); 4] = [
 /// Dates that are written as one number, by its count of digits.
 const COMPACT_FORMATS: [(i32, &str); 3] = [(8, "%Y%m%d"), (12, "%Y%m%d%H%M"), (14, "%Y%m%d%H%M%S")];
 const FIRST_ROWS: usize = 1000;
-const SCAN_ROWS: usize = 65_536;
 
 pub struct TimeInference<'a> {
     pub tables: &'a [InputTable],
@@ -120,11 +119,6 @@ pub fn date_order<'a>(
         ))),
         (found, _) => Ok(found),
     }
-}
-
-/// Whether it could be a time since 1970, in one of the usual units.
-pub fn may_be_epoch(count: f64) -> bool {
-    EPOCH_UNITS.iter().any(|(unit, _)| is_epoch(count, *unit))
 }
 
 fn is_epoch(count: f64, unit: TimeUnitSetting) -> bool {

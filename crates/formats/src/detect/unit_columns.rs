@@ -1,22 +1,19 @@
 //! Finds the columns that hold another column's unit.
 
-use crate::read::InputTable;
+use crate::read::{InputTable, SCAN_ROWS};
 use crate::settings::input::InputSettings;
 use crate::table::cells::strings;
 use crate::table::header::{Ambiguity, Column};
 use crate::values::text::{is_missing, loose};
-use crate::values::units::are_same;
+use crate::values::units::{SUFFIXES, are_same};
 use undrift_core::error::Result;
-
-const SCAN_ROWS: usize = 65_536;
 
 /// A column such as `temp_unit` or `temp.unit` gives the unit of `temp` or `temp.value`, and must keep to one.
 pub fn read_unit_columns(table: &mut InputTable, settings: &InputSettings) -> Result<()> {
     let plain = |name: &str| loose(name).replace('.', "");
     let pair = |units: &Column| {
         let name = plain(&units.name);
-        let stem =
-            ["unit", "units", "uom"].iter().find_map(|word| name.strip_suffix(word)).filter(|stem| !stem.is_empty())?;
+        let stem = SUFFIXES.iter().find_map(|word| name.strip_suffix(word)).filter(|stem| !stem.is_empty())?;
         let is_subject = |column: &&Column| {
             column.mostly.is_numeric() && [stem, &format!("{stem}value")].contains(&plain(&column.name).as_str())
         };

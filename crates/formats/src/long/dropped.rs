@@ -6,14 +6,14 @@ use std::collections::{HashMap, HashSet};
 use arrow_array::{Array, RecordBatch, StringArray};
 use rustc_hash::FxHashMap;
 
-use super::names::{epoch_seconds, is_dated, is_time};
+use super::names::{is_dated, is_time};
 use super::readings::{ReadingBatch, ReadingValue, Readings};
 use crate::ambiguity::parallel::{SeriesPoint, runs_in_parallel};
 use crate::table::cells::strings;
 use crate::table::columns::{CHANNEL, DEVICE, EPISODE, stamps};
 use crate::table::header::{Ambiguity, Column, value_type_of};
 use crate::time::Clock;
-use crate::time::spelling::is_date_or_time;
+use crate::time::spelling::{epoch_seconds, is_date_or_time};
 use crate::values::text::{is_among, loose, number};
 use undrift_core::error::Result;
 
@@ -59,7 +59,7 @@ fn may_be_time(name: &str, cells: &[TimedCell], dates: &Clock) -> bool {
         None => is_date_or_time(text),
     };
     let is_same = |TimedCell { text, seconds }: &TimedCell| {
-        let own = epoch_seconds(text).or_else(|| Some(dates.parse(text, false)? as f64 / 1e9));
+        let own = number(text, false).and_then(epoch_seconds).or_else(|| Some(dates.parse(text, false)? as f64 / 1e9));
         own.is_some_and(|own| (own - seconds).abs() < 1e-3)
     };
     let mut at_each_time = HashMap::new();

@@ -284,12 +284,10 @@ impl Lists {
     /// Calls `take` for each row of the object in `fields`, with its number if it is from a list. Rejection precedes
     /// any call.
     pub fn each_row(&self, fields: &mut Fields, mut take: impl FnMut(&mut Fields, Option<usize>)) -> Parsed<()> {
-        if matches!(self, Self::None) || !fields.cells.iter().any(|field| list_in(fields, field).is_some()) {
-            take(fields, None);
-            return Ok(());
-        }
+        let has_lists =
+            !matches!(self, Self::None) && fields.cells.iter().any(|field| list_in(fields, field).is_some());
         let own = std::mem::take(&mut fields.cells);
-        let Some(rows) = self.unfold(&own, fields)? else {
+        let Some(rows) = (if has_lists { self.unfold(&own, fields)? } else { None }) else {
             fields.cells = own;
             take(fields, None);
             return Ok(());

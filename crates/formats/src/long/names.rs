@@ -1,7 +1,7 @@
 //! What historians and brokers call the columns of a long table. The lists are in [loose](crate::values::text::loose) spelling.
 
 use crate::time::parts::has_time_word;
-use crate::time::spelling::{EPOCHS, ParsedTime};
+use crate::time::spelling::{ParsedTime, epoch_seconds};
 use crate::values::text::{is_among, number, words};
 
 /// Names of the tag's column, the likeliest first.
@@ -45,16 +45,10 @@ pub fn is_time(name: &str) -> bool {
     has_time_word(&words(name)) || is_among(name, "t ts times timestamps") || name.ends_with("_at")
 }
 
-/// In seconds, if the text counts seconds, milliseconds, microseconds or nanoseconds since 1970.
-pub fn epoch_seconds(text: &str) -> Option<f64> {
-    let count = number(text, false)?;
-    [1.0, 1e3, 1e6, 1e9].into_iter().map(|ticks| count / ticks).find(|seconds| EPOCHS.contains(seconds))
-}
-
 /// Whether the text is a date, or a count since 1970.
 pub fn is_dated(text: &str) -> bool {
     match number(text, false) {
-        Some(_) => epoch_seconds(text).is_some(),
+        Some(count) => epoch_seconds(count).is_some(),
         None => ParsedTime::read(text).is_some_and(|parsed| parsed.has_date() && parsed.is_valid()),
     }
 }

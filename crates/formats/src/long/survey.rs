@@ -11,9 +11,9 @@ use super::dropped::DroppedColumns;
 use super::pivot::{self, MOST_HOLD, USUAL_HOLD};
 use super::readings::{ReadingBatch, ReadingValue, Readings};
 use crate::message::layout::EXTRA;
-use crate::read::InputTable;
 use crate::read::chunk::Chunk;
 use crate::read::limits::MOST_COLUMNS;
+use crate::read::{InputTable, SCAN_ROWS};
 use crate::settings::DurationSetting;
 use crate::settings::input::PerStep;
 use crate::table::cells::strings;
@@ -39,7 +39,6 @@ const MOST_RARE_CARRIED: usize = 64;
 const MOST_RARE_LEARNED: usize = 512;
 /// A tag's words are measurements, and not names of states, if this many distinct ones begin with a number.
 const FEWEST_MEASURED: usize = 4;
-const SCAN_ROWS: usize = 65_536;
 const SAMPLED: usize = 512;
 /// The steps that a grid is rounded up to, in seconds. Below one second, they are scaled by a power of ten.
 const ROUND: [f64; 16] =

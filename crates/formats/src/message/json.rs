@@ -80,7 +80,8 @@ fn value(payload: &[u8], parser: &mut Jiter<'_>, peek: Peek, depth: usize, field
         Peek::String => {
             return parser.known_str().map(|text| FieldValue::Text(fields.push_text(text))).map_err(invalid);
         }
-        Peek::Array => skip(parser, peek, depth + 1)?,
+        Peek::Array if depth + levels(&payload[start..]) > MOST_DEPTH => return too_deep(),
+        Peek::Array => parser.known_skip(peek).map_err(invalid)?,
         _ if is_long_integer(&payload[start..]) => parser.known_skip(peek).map_err(invalid)?,
         _ => {
             return match parser.known_number(peek).map_err(invalid)? {
@@ -105,25 +106,8 @@ fn is_long_integer(text: &[u8]) -> bool {
     digits.first_chunk::<19>().is_some_and(|digits| digits.iter().all(u8::is_ascii_digit))
 }
 
-fn skip(parser: &mut Jiter<'_>, peek: Peek, depth: usize) -> Parsed<()> {
-    match peek {
-        Peek::Array | Peek::Object if depth > MOST_DEPTH => return too_deep(),
-        Peek::Array => {
-            let mut item = parser.known_array().map_err(invalid)?;
-            while let Some(peek) = item {
-                skip(parser, peek, depth + 1)?;
-                item = parser.array_step().map_err(invalid)?;
-            }
-        }
-        Peek::Object => {
-            let mut more = parser.known_object().map_err(invalid)?.is_some();
-            while more {
-                let peek = parser.peek().map_err(invalid)?;
-                skip(parser, peek, depth + 1)?;
-                more = parser.next_key().map_err(invalid)?.is_some();
-            }
-        }
-        _ => parser.known_skip(peek).map_err(invalid)?,
-    }
-    Ok(())
+/// How many levels the list at the text's start has, counting itself.
+fn levels(text: &[u8]) -> usize {
+    let mut nesting = Nesting::default();
+    text.iter().map(|&byte| nesting.step(byte.into())).take_while(|&open| open > 0).max().unwrap_or(0)
 }

@@ -10,13 +10,12 @@ use std::collections::HashMap;
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, Int64Array};
 
-use crate::read::InputTable;
+use crate::read::{InputTable, SCAN_ROWS};
 use crate::table::columns::Columns;
 use crate::table::episode_id::{EpisodeId, EpisodeIds};
 use crate::table::normalise::{KeyColumns, keys};
 use undrift_core::error::Result;
 
-const SCAN_ROWS: usize = 65_536;
 /// This many episodes are enough to tell whether time starts again.
 const SAMPLED_EPISODES: usize = 4096;
 

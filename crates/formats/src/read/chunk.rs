@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
-use arrow_array::RecordBatch;
+use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow_schema::{Field, Schema};
 
 use crate::message::batch::{Message, Messages};
 use crate::table::rejects::{Reject, RejectReason};
@@ -32,6 +34,17 @@ impl Chunk {
     pub fn new(batch: RecordBatch, origin: ChunkOrigin) -> Self {
         Self { batch, origin, reject_reasons: BTreeMap::new(), malformed: Vec::new() }
     }
+}
+
+/// A batch of nullable columns. It has `rows` even if it has no columns.
+pub fn batch_of<'a>(
+    names: impl Iterator<Item = &'a String>,
+    columns: Vec<ArrayRef>,
+    rows: usize,
+) -> Result<RecordBatch> {
+    let fields = names.zip(&columns).map(|(name, column)| Field::new(name, column.data_type().clone(), true));
+    let schema = Arc::new(Schema::new(Vec::from_iter(fields)));
+    Ok(RecordBatch::try_new_with_options(schema, columns, &RecordBatchOptions::new().with_row_count(Some(rows)))?)
 }
 
 /// Cuts a batch into slices of at most `most_rows`. An error is passed on.

@@ -23,6 +23,8 @@ pub struct LocalFile {
     pub partition_values: Vec<PartitionValue>,
     /// The columns of the earlier results that its rows are added to.
     pub earlier: Option<Arc<Header>>,
+    /// Whether the scan of a text should digest it too, which saves a pass.
+    pub wants_digest: bool,
 }
 
 /// A column with one value for the whole file, which its path or its table's log gives.

@@ -14,23 +14,21 @@ mod unpack;
 mod xlsx;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
-
-use arrow_array::{RecordBatch, RecordBatchOptions};
-use arrow_schema::{Field, Schema};
 
 use crate::context::IoContext;
 use crate::message::layout::StreamLayout;
-use crate::table::header::{Ambiguity, Column, Header};
+use crate::table::header::{Column, Header};
 use binary::BinaryFormat;
-use chunk::{Chunk, Chunks, Projection};
+use chunk::{Chunk, Chunks, Projection, batch_of};
 use limits::check_width;
 use local::LocalFile;
 use partitions::PathColumns;
 use text::TextFile;
 use undrift_core::error::{Error, Result};
-use undrift_core::text::listed;
 use unpack::{FileContents, UnpackLimit, damaged};
+
+/// The size of the chunks in which a whole file is skimmed.
+pub const SCAN_ROWS: usize = 65_536;
 
 pub struct InputTable {
     pub file: LocalFile,
@@ -54,45 +52,35 @@ impl InputTable {
             let format = InputFormat::Messages(layout, io.clone().into());
             return Ok(Self { file, header, rows: None, format, partitions: PathColumns::default() });
         }
-        let mut table = guarded(&file.name.clone(), || Self::describe(file, io))?;
-        let Self { file, header, partitions, .. } = &mut table;
-        let mut names = std::collections::HashSet::new();
-        if let Some(Column { name, .. }) = header.columns.iter().find(|column| !names.insert(&column.name)) {
-            return Err(Error::failure(format!("{} has two columns named `{name}`. Rename one of them.", file.name)));
-        }
-        check_width(&file.name, header.columns.len())?;
-        *partitions = PathColumns::of(file, &header.columns, io.input.path_pattern.as_deref())?;
-        header.columns.extend(partitions.columns());
-        Ok(table)
+        guarded(&file.name.clone(), || Self::describe(file, io))
     }
 
-    /// Finds the format and the file's own columns.
+    /// Finds the format and the columns.
     fn describe(file: LocalFile, io: &IoContext) -> Result<Self> {
         let name = &file.name;
         let limit = UnpackLimit::of(&file.path, &io.input);
         let contents = FileContents::at(&file.path).unpacked(name, limit)?;
         let head = contents.head(8)?;
         let mut header = Header::new(name, Vec::new());
-        let partitions = PathColumns::default();
-        if let Some(format) = BinaryFormat::detect(name, &head)? {
-            let rows = binary::describe(&contents, &file, format, &mut header)?;
-            return Ok(Self { file, header, rows, format: InputFormat::Binary(format, contents), partitions });
-        }
-        let text = if head.starts_with(b"PK\x03\x04") {
-            let xlsx::Worksheet { contents, name: sheet, alternatives } =
-                xlsx::read(&contents, name, limit, &io.input)?;
-            let text = TextFile::open(contents, Some(&sheet), io, &mut header)?;
-            if !alternatives.is_empty() {
-                let others = listed(&alternatives);
-                let question =
-                    format!("{name} has data in the sheets {sheet} and {others}. Name one with input.sheet.");
-                header.ambiguities.push(Ambiguity::new(format!("input.sheet={sheet}"), question));
-            }
-            text
+        let (rows, format) = if let Some(format) = BinaryFormat::detect(name, &head)? {
+            (binary::describe(&contents, &file, format, &mut header)?, InputFormat::Binary(format, contents))
         } else {
-            TextFile::open(contents, None, io, &mut header)?
+            let text = if head.starts_with(b"PK\x03\x04") {
+                xlsx::open(&contents, limit, io, &mut header)?
+            } else {
+                let wants_digest = file.wants_digest && contents.path == file.path;
+                TextFile::open(contents, None, wants_digest, io, &mut header)?
+            };
+            (Some(text.rows), InputFormat::Text(text.into()))
         };
-        Ok(Self { file, header, rows: Some(text.rows), format: InputFormat::Text(text.into()), partitions })
+        let mut names = std::collections::HashSet::new();
+        if let Some(Column { name, .. }) = header.columns.iter().find(|column| !names.insert(&column.name)) {
+            return Err(Error::failure(format!("{} has two columns named `{name}`. Rename one of them.", file.name)));
+        }
+        check_width(name, header.columns.len())?;
+        let partitions = PathColumns::of(&file, &header.columns, io.input.path_pattern.as_deref())?;
+        header.columns.extend(partitions.columns());
+        Ok(Self { file, header, rows, format, partitions })
     }
 
     /// The format, in words for the user.
@@ -105,12 +93,9 @@ impl InputTable {
         }
     }
 
-    /// The file's [digest](crate::digest::of_file). Only uncompressed text has one, as a by-product of its scan.
+    /// The file's [digest](crate::digest::of_file), if it is uncompressed text and `wants_digest` was set.
     pub fn digest(&self) -> Option<u64> {
-        match &self.format {
-            InputFormat::Text(text) if text.source.contents.path == self.file.path => text.source.digest(),
-            _ => None,
-        }
+        if let InputFormat::Text(text) = &self.format { text.source.digest() } else { None }
     }
 
     /// Reads the projected columns, under the names that the header has now.
@@ -149,12 +134,7 @@ impl InputTable {
                 Some(partition) => partitions.column(partition, rows),
                 None => given[if given.len() == own { place } else { at }].clone(),
             };
-            let cells = Vec::from_iter(wanted.iter().enumerate().map(column));
-            let fields =
-                names.iter().zip(&cells).map(|(name, cells)| Field::new(name, cells.data_type().clone(), true));
-            let schema = Arc::new(Schema::new(Vec::from_iter(fields)));
-            let options = RecordBatchOptions::new().with_row_count(Some(rows));
-            Ok(Chunk { batch: RecordBatch::try_new_with_options(schema, cells, &options)?, ..chunk })
+            Ok(Chunk { batch: batch_of(names.iter(), wanted.iter().enumerate().map(column).collect(), rows)?, ..chunk })
         };
         let chunks = std::iter::from_fn(move || guarded(&name, || chunks.next().transpose()).transpose());
         Ok(Box::new(chunks.map(move |chunk| complete(chunk?))))

@@ -43,7 +43,8 @@ fn arbitrary_bytes_never_panic_a_parser() {
 fn open(bytes: &[u8]) -> (tempfile::NamedTempFile, InputTable) {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
-    let table = InputTable::open(LocalFile::at(file.path()), &IoContext::default()).unwrap();
+    let table = InputTable::open(LocalFile { wants_digest: true, ..LocalFile::at(file.path()) }, &IoContext::default())
+        .unwrap();
     (file, table)
 }
 

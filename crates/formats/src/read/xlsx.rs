@@ -5,11 +5,14 @@ use std::fs::File;
 use std::io::{BufReader, Write};
 
 use calamine::{DataRef, ExcelDateTime, Reader, SheetType, SheetVisible, Xlsx};
+use chrono::{NaiveDate, NaiveTime, TimeDelta};
 
 use super::limits::check_width;
 use super::local::no_room;
+use super::text::TextFile;
 use super::unpack::{FileContents, UnpackLimit, damaged};
-use crate::settings::input::InputSettings;
+use crate::context::IoContext;
+use crate::table::header::{Ambiguity, Header};
 use undrift_core::error::{Error, Result};
 use undrift_core::text::{listed, unknown_name};
 
@@ -19,14 +22,10 @@ const MOST_ROWS: u32 = 1 << 20;
 
 type Workbook = Xlsx<BufReader<File>>;
 
-pub struct Worksheet {
-    pub contents: FileContents,
-    pub name: String,
-    /// The other sheets that hold data, if none was asked for.
-    pub alternatives: Vec<String>,
-}
-
-pub fn read(contents: &FileContents, name: &str, limit: UnpackLimit, settings: &InputSettings) -> Result<Worksheet> {
+/// Opens the sheet that holds data, and fills in the file's `header`.
+pub fn open(contents: &FileContents, limit: UnpackLimit, io: &IoContext, header: &mut Header) -> Result<TextFile> {
+    let name = &header.name.clone();
+    let settings = &io.input;
     check_archive(contents, name, limit)?;
     let mut book = Workbook::new(BufReader::new(contents.open()?)).map_err(|cause| damaged(name, cause))?;
     let sheets = book.sheets_metadata().iter().filter(|sheet| sheet.typ == SheetType::WorkSheet);
@@ -44,10 +43,16 @@ pub fn read(contents: &FileContents, name: &str, limit: UnpackLimit, settings: &
         }
         None => {}
     }
-    let Some((first, alternatives)) = names.split_first() else { return Err(damaged(name, "it shows no sheet")) };
+    let Some((sheet, others)) = names.split_first() else { return Err(damaged(name, "it shows no sheet")) };
     let decimal = settings.decimal.unwrap_or('.');
-    let contents = FileContents::written(|text| copy(&mut book, name, first, decimal, limit, text))?;
-    Ok(Worksheet { contents, name: first.clone(), alternatives: alternatives.to_vec() })
+    let contents = FileContents::written(|text| copy(&mut book, name, sheet, decimal, limit, text))?;
+    let text = TextFile::open(contents, Some(sheet), false, io, header)?;
+    if !others.is_empty() {
+        let question =
+            format!("{name} has data in the sheets {sheet} and {}. Name one with input.sheet.", listed(others));
+        header.ambiguities.push(Ambiguity::new(format!("input.sheet={sheet}"), question));
+    }
+    Ok(text)
 }
 
 /// The sizes that an archive states may be false, so it is unpacked once and the bytes are counted.
@@ -127,19 +132,14 @@ fn csv_field(value: &DataRef<'_>, decimal: char) -> String {
 
 fn time_text(time: &ExcelDateTime) -> String {
     const DAY: i64 = 86_400_000;
-    let clock =
-        |ms: i64| format!("{:02}:{:02}:{:02}.{:03}", ms / 3_600_000, ms / 60_000 % 60, ms / 1000 % 60, ms % 1000);
-    let milliseconds = (time.as_f64() * DAY as f64).round() as i64;
-    if time.is_duration() || milliseconds < DAY {
-        return clock(milliseconds).trim_end_matches(".000").to_owned();
+    let ms = (time.as_f64() * DAY as f64).round() as i64;
+    if time.is_duration() || ms < DAY {
+        let clock = format!("{:02}:{:02}:{:02}.{:03}", ms / 3_600_000, ms / 60_000 % 60, ms / 1000 % 60, ms % 1000);
+        return clock.trim_end_matches(".000").to_owned();
     }
     // The workbook's own calendar gives the day, and rounding may carry into the next.
     let (year, month, day, hour, ..) = time.to_ymd_hms_milli();
-    let carries = hour >= 23 && milliseconds % DAY == 0;
-    let date = chrono::NaiveDate::from_ymd_opt(year.into(), month.into(), day.into());
-    let date = date.and_then(|date| if carries { date.succ_opt() } else { Some(date) });
-    date.map_or_else(
-        || "#VALUE!".to_owned(),
-        |date| format!("{date} {}", clock(milliseconds % DAY).trim_end_matches(".000")),
-    )
+    let since_midnight = TimeDelta::milliseconds(if hour >= 23 && ms % DAY == 0 { DAY } else { ms % DAY });
+    let date = NaiveDate::from_ymd_opt(year.into(), month.into(), day.into());
+    date.map_or_else(|| "#VALUE!".to_owned(), |date| (date.and_time(NaiveTime::MIN) + since_midnight).to_string())
 }

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::template::Template;
 use super::{DateOrder, DurationSetting, TimeSetting, TimeUnitSetting};
 use crate::long::names::value_type;
-use undrift_core::error::{Error, Result};
+use undrift_core::error::{Error, Result, check_rules};
 use undrift_core::model::Model;
 use undrift_core::model::special_values::Validity;
 
@@ -281,13 +281,11 @@ impl InputSettings {
         self.grid.as_ref().map(|grid| grid.duration("input.grid")).transpose()?;
         self.stale.as_ref().map(|stale| stale.duration("input.stale")).transpose()?;
         for (name, own) in &self.columns {
-            let rules = [
-                (own.angle.is_none_or(|turn| turn >= 0.0), "angle", "a full turn, such as 360, or 0 for no angle"),
-                (own.min.zip(own.max).is_none_or(|(min, max)| min <= max), "min", "at most its `max`"),
-            ];
-            if let Some((_, key, rule)) = rules.iter().find(|(holds, ..)| !holds) {
-                return Err(Error::usage(format!("the setting `input.columns.{name}.{key}` must be {rule}.")));
-            }
+            let [angle, min] = ["angle", "min"].map(|key| format!("input.columns.{name}.{key}"));
+            check_rules(&[
+                (own.angle.is_none_or(|turn| turn >= 0.0), &angle, "a full turn, such as 360, or 0 for no angle"),
+                (own.min.zip(own.max).is_none_or(|(min, max)| min <= max), &min, "at most its `max`"),
+            ])?;
         }
         Ok(())
     }

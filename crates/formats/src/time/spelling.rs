@@ -12,6 +12,11 @@ pub const SECOND: i64 = 1_000_000_000;
 /// The years 2000 to 2100, in seconds since 1970.
 pub const EPOCHS: std::ops::Range<f64> = 946_684_800.0..4_102_444_800.0;
 
+/// In seconds, if it is a count of seconds, milliseconds, microseconds or nanoseconds since 1970 within [`EPOCHS`].
+pub fn epoch_seconds(count: f64) -> Option<f64> {
+    [1.0, 1e3, 1e6, 1e9].into_iter().map(|ticks| count / ticks).find(|seconds| EPOCHS.contains(seconds))
+}
+
 /// By the order of the fields and the digits of the year. A month's name is moved to the front.
 const DATE_FORMATS: [(DateOrder, usize, &[&str]); 6] = [
     (DayFirst, 4, &["%d/%m/%Y/", "%b/%d/%Y/"]),

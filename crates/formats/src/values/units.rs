@@ -11,6 +11,8 @@ use super::text::{loose, number};
 use crate::settings::input::InputSettings;
 use crate::table::header::{Ambiguity, Column, Header};
 
+/// How the name of a column ends that holds another column's unit.
+pub const SUFFIXES: [&str; 3] = ["unit", "units", "uom"];
 /// The units that take a prefix, and those that do not, in canonical spelling.
 const SCALABLE: &str = "w wh v a ah va var pa bar hz j g m l n s ohm";
 const PLAIN: &str = "c f k % min h rpm ppm ppb psi";

@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 
 use super::tables::OutputTable;
 use crate::read;
-use crate::read::chunk::Projection;
 use crate::settings::input::InputSettings;
 use crate::table::header::Header;
 use crate::time::{self, Clock};
@@ -70,10 +69,7 @@ pub fn needs_nanoseconds(tables: &[read::InputTable], time: &str, settings: &Inp
             return Ok(true);
         }
         let parts = clock(&table.header, time, settings)?.parts;
-        let projection = |name: &str| {
-            if parts.iter().any(|part| part == name) { Projection::AsWritten } else { Projection::Nothing }
-        };
-        if let Some(chunk) = table.read(projection, FIRST_ROWS)?.next()
+        if let Some(chunk) = table.skim(&parts, FIRST_ROWS)?.next()
             && has_nanoseconds(&chunk?.batch, &table.header, time, settings)?
         {
             return Ok(true);

@@ -28,7 +28,8 @@ pub fn declared(head: &[u8], name: &str, label: Option<&str>) -> Result<Option<&
 }
 
 /// Counts the valid UTF-8 characters beyond ASCII, less the invalid sequences, so that one damaged byte does not decide.
-/// A statistical detector cannot do this job on logs, which have few words: chardetng reads `µm,µm` as Big5.
+/// A statistical detector cannot do this job on logs, which have few words: chardetng reads `µm,µm` as Big5 even
+/// with a Western hint, and one damaged byte makes both it and CED take UTF-8 for Windows-1252.
 #[derive(Default)]
 pub struct Utf8Vote {
     balance: i64,

@@ -20,10 +20,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
-use arrow_array::{RecordBatch, RecordBatchOptions};
-use arrow_schema::{Field, Schema};
-
-use super::chunk::{Chunk, ChunkOrigin, Chunks, Projection};
+use super::chunk::{Chunk, ChunkOrigin, Chunks, Projection, batch_of};
 use super::unpack::FileContents;
 use crate::context::IoContext;
 use crate::long::names::{is_tag, is_value};
@@ -62,9 +59,15 @@ enum Syntax {
 
 impl TextFile {
     /// Scans the file and fills in its `header`. `sheet` names the worksheet that the text is a copy of.
-    pub fn open(contents: FileContents, sheet: Option<&str>, io: &IoContext, header: &mut Header) -> Result<Self> {
+    pub fn open(
+        contents: FileContents,
+        sheet: Option<&str>,
+        wants_digest: bool,
+        io: &IoContext,
+        header: &mut Header,
+    ) -> Result<Self> {
         let label = if sheet.is_some() { Some("utf-8") } else { io.input.encoding.as_deref() };
-        let source = TextSource::new(contents, &header.name, label)?;
+        let source = TextSource::new(contents, &header.name, label, wants_digest)?;
         let unscanned = header.clone();
         let text = Self::of_source(source.clone(), sheet, io, header)?;
         if !source.revise_encoding() {
@@ -228,17 +231,13 @@ impl TextFile {
             return Ok(chunks);
         }
         let chunk = move |grid: CellGrid| {
-            let mut fields = Vec::new();
-            let mut arrays = Vec::new();
-            for ((place, column), projection) in &wanted {
+            let cells = |((place, column), projection): &((usize, Column), Projection)| {
                 let numbers =
                     if *projection == Projection::Numbers { grid.numbers(*place, column.decimal_comma) } else { None };
-                let cells = numbers.map_or_else(|| grid.texts(*place), Ok)?;
-                fields.push(Field::new(&column.name, cells.data_type().clone(), true));
-                arrays.push(cells);
-            }
-            let options = RecordBatchOptions::new().with_row_count(Some(grid.lines.len()));
-            let batch = RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), arrays, &options)?;
+                numbers.map_or_else(|| grid.texts(*place), Ok)
+            };
+            let names = wanted.iter().map(|((_, column), _)| &column.name);
+            let batch = batch_of(names, wanted.iter().map(cells).collect::<Result<_>>()?, grid.lines.len())?;
             let origin = ChunkOrigin::Lines { lines: grid.lines, text: grid.text };
             Ok(Chunk { malformed: grid.malformed, ..Chunk::new(batch, origin) })
         };
@@ -263,7 +262,9 @@ fn key_places(names: &[String], first_rows: &[TypeInference], io: &IoContext) ->
         let is_this = |other: &str| loose(other) == loose(&names[place]);
         let is_label = !first_rows[place].has_fractions() && !io.names.iter().any(|channel| is_this(channel));
         labels += usize::from(is_label);
-        let is_named = has_time_word(&words(&names[place])) || io.input.named_columns().chain(["t", "ts"]).any(is_this);
+        let is_named = has_time_word(&words(&names[place]))
+            || io.input.named_columns().chain(["t", "ts", "device", "episode"]).any(is_this)
+            || units::SUFFIXES.iter().any(|suffix| loose(&names[place]).ends_with(suffix));
         is_long || place == 0 || is_named || is_label && labels <= MOST_LABELS
     };
     (0..first_rows.len()).filter(is_key).collect()

@@ -1,8 +1,9 @@
-//! Reads a text file as blocks of UTF-8. The first pass over it also finds its encoding and its digest.
+//! Reads a text file as blocks of UTF-8. The first pass over it also finds its encoding, and may digest it.
 
 use std::fs::File;
 use std::io::{self, Cursor, Read, Seek, SeekFrom};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use encoding_rs::{Encoding, UTF_8};
 
@@ -32,23 +33,25 @@ pub struct TextSource {
     pub contents: FileContents,
     /// Unless it is declared, it is unset while all the text so far is ASCII.
     encoding: Mutex<Option<&'static Encoding>>,
-    /// Over the whole file, unless the encoding is declared.
+    /// The first pass feeds the whole file to these two. There is no vote if the encoding is declared.
     vote: Option<Mutex<Utf8Vote>>,
-    digest: OnceLock<u64>,
+    digester: Option<Mutex<Digester>>,
+    has_been_opened: AtomicBool,
     #[cfg(test)]
     pub bytes_read: std::sync::atomic::AtomicUsize,
 }
 
 impl TextSource {
     /// `label` is the name of the encoding, if the user gave one.
-    pub fn new(contents: FileContents, name: &str, label: Option<&str>) -> Result<Arc<Self>> {
+    pub fn new(contents: FileContents, name: &str, label: Option<&str>, wants_digest: bool) -> Result<Arc<Self>> {
         let declared = encoding::declared(&contents.head(1024)?, name, label)?;
         Ok(Arc::new(Self {
             name: name.to_owned(),
             contents,
             encoding: declared.into(),
             vote: declared.is_none().then(Mutex::default),
-            digest: OnceLock::new(),
+            digester: wants_digest.then(Mutex::default),
+            has_been_opened: false.into(),
             #[cfg(test)]
             bytes_read: 0.into(),
         }))
@@ -65,9 +68,9 @@ impl TextSource {
         locked(&self.encoding).replace(winner).unwrap_or(UTF_8) != winner
     }
 
-    /// `None` until the blocks have been read to their end.
+    /// It is complete after the first pass.
     pub fn digest(&self) -> Option<u64> {
-        self.digest.get().copied()
+        self.digester.as_ref().map(|digester| locked(digester).finish())
     }
 
     /// The text of the file's last `bytes`, for a file that is longer than that.
@@ -88,23 +91,21 @@ impl TextSource {
 struct RawFile {
     file: File,
     source: Arc<TextSource>,
-    digester: Option<Digester>,
+    is_first_pass: bool,
 }
 
 impl Read for RawFile {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.file.read(buffer)?;
         #[cfg(test)]
-        self.source.bytes_read.fetch_add(count, std::sync::atomic::Ordering::Relaxed);
-        match &mut self.digester {
-            Some(digester) if count == 0 && !buffer.is_empty() => _ = self.source.digest.set(digester.finish()),
-            Some(digester) => {
-                digester.update(&buffer[..count]);
-                if let Some(vote) = &self.source.vote {
-                    locked(vote).add(&buffer[..count]);
-                }
+        self.source.bytes_read.fetch_add(count, Ordering::Relaxed);
+        if self.is_first_pass {
+            if let Some(digester) = &self.source.digester {
+                locked(digester).update(&buffer[..count]);
             }
-            None => {}
+            if let Some(vote) = &self.source.vote {
+                locked(vote).add(&buffer[..count]);
+            }
         }
         Ok(count)
     }
@@ -122,19 +123,19 @@ pub struct TextBlocks {
 impl TextBlocks {
     /// Returns the first [`SAMPLE_BYTES`] of the text.
     pub fn sample(source: &Arc<TextSource>) -> Result<Vec<u8>> {
-        Self::new(source, None)?.read(Vec::new(), SAMPLE_BYTES)
+        Self::new(source, false)?.read(Vec::new(), SAMPLE_BYTES)
     }
 
     pub fn open(source: &Arc<TextSource>, offset: usize) -> Result<Self> {
-        let mut blocks = Self::new(source, source.digest().is_none().then(Digester::default))?;
+        let mut blocks = Self::new(source, !source.has_been_opened.swap(true, Ordering::Relaxed))?;
         blocks.read(Vec::new(), offset)?;
         Ok(blocks)
     }
 
-    fn new(source: &Arc<TextSource>, digester: Option<Digester>) -> Result<Self> {
+    fn new(source: &Arc<TextSource>, is_first_pass: bool) -> Result<Self> {
         let known = *locked(&source.encoding);
         let input =
-            encoding::decode(RawFile { file: source.contents.open()?, source: source.clone(), digester }, known);
+            encoding::decode(RawFile { file: source.contents.open()?, source: source.clone(), is_first_pass }, known);
         Ok(Self { source: source.clone(), input, is_decoded: known.is_some(), rest: Vec::new(), has_ended: false })
     }
 
