@@ -10,6 +10,16 @@ pub struct Connector {
     pub schemes: &'static [&'static str],
     pub input: Option<InputAccess>,
     pub output: Option<OutputAccess>,
+    pub settings: &'static [SettingsSection],
+}
+
+/// A section of the pipeline file that belongs to a connector, which finds it in `IoContext::connector_settings`.
+pub struct SettingsSection {
+    pub name: &'static str,
+    /// Whether it holds a client library's properties, whose keys have dots and whose values are all text.
+    pub holds_properties: bool,
+    /// Whether `check` may show this key's value. Every other value is taken for a secret.
+    pub is_public: fn(&str) -> bool,
 }
 
 #[derive(Clone, Copy)]

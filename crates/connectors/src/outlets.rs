@@ -4,7 +4,7 @@ use arrow_array::RecordBatch;
 
 use crate::connector::OutputAccess;
 use crate::registry::{self, CONNECTORS};
-use crate::sink::{Route, Sink, WriteOptions};
+use crate::sink::{Route, Sink, Transactions, WriteOptions};
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::IoContext;
 use undrift_formats::settings::{Delivery, OutputSettings};
@@ -51,12 +51,10 @@ impl Routes {
         }
         for connector in CONNECTORS {
             let Some(access) = connector.output else { continue };
-            let routes = match (access, &settings.webhook) {
-                (OutputAccess::Alarms(_), Some(url)) => {
-                    vec![Route { table: OutputTable::Alarms, address: url.clone() }]
-                }
-                _ => routes.extract_if(.., |route| connector.takes(&route.address)).collect(),
-            };
+            let mut routes = Vec::from_iter(routes.extract_if(.., |route| connector.takes(&route.address)));
+            if let (OutputAccess::Alarms(_), Some(url)) = (access, &settings.webhook) {
+                routes.push(Route { table: OutputTable::Alarms, address: url.clone() });
+            }
             if !routes.is_empty() {
                 this.groups.push(RouteGroup { access, routes });
             }
@@ -119,9 +117,9 @@ impl Outlets {
         Ok(Self { outlets, progress: io.progress.clone() })
     }
 
-    /// The sink whose commit decides whether a checkpoint counts.
-    pub fn transactional(&self) -> Option<&dyn Sink> {
-        self.outlets.iter().map(|outlet| &*outlet.sink).find(|sink| sink.is_transactional())
+    /// The transactions whose commit decides whether a checkpoint counts.
+    pub fn transactions(&self) -> Option<&dyn Transactions> {
+        self.outlets.iter().find_map(|outlet| outlet.sink.transactions())
     }
 
     /// Writes rows to the table's sinks, other than a pipe.
@@ -144,16 +142,14 @@ impl Outlets {
 
     /// Hands back the alarms that an earlier start could not deliver.
     pub fn resume(&self, undelivered: &[String]) {
-        match self.outlets.iter().find(|outlet| matches!(outlet.group.access, OutputAccess::Alarms(_))) {
-            Some(outlet) => outlet.sink.resume(undelivered),
-            None if undelivered.is_empty() => {}
-            None => self.progress.warn(
-                "webhook",
-                &format!(
-                    "output.webhook is no longer set, so the {} alarms that waited for it are only in the table.",
-                    undelivered.len()
-                ),
-            ),
+        if let Some(outlet) = self.outlets.iter().find(|outlet| matches!(outlet.group.access, OutputAccess::Alarms(_)))
+        {
+            outlet.sink.resume(undelivered);
+        } else if let count @ 1.. = undelivered.len() {
+            let message = format!(
+                "output.webhook is no longer set, so the {count} alarms that waited for it are only in the table."
+            );
+            self.progress.warn("webhook", &message);
         }
     }
 }

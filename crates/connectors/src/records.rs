@@ -14,7 +14,7 @@ use undrift_core::text::{listed, unknown_name};
 use undrift_formats::context::IoContext;
 use undrift_formats::read::chunk::{Chunk, Projection};
 use undrift_formats::table::columns::ONLY_DEVICE;
-use undrift_formats::table::header::{DuplicateName, Header};
+use undrift_formats::table::header::Header;
 use undrift_formats::table::normalise::reject;
 use undrift_formats::table::rejects::{Parsed, Reject, RejectReason, RowLocation, rejection, rejection_of};
 use undrift_formats::values::text::{is_missing, number, plain_integer};
@@ -76,6 +76,10 @@ pub fn misspells(name: &str, meant: &str) -> bool {
     meant.len() > 3 && strsim::damerau_levenshtein(&plain(name), meant) == 1
 }
 
+fn named_twice(header: &Header, column: &str) -> Error {
+    Error::failure(format!("{} has two columns named `{column}`. Rename one of them.", header.name))
+}
+
 impl RecordChunk {
     fn new(chunk: Chunk) -> Self {
         let columns = chunk.batch.schema_ref().fields().iter().zip(chunk.batch.columns());
@@ -88,11 +92,8 @@ impl Records {
     pub fn read(inputs: &[String]) -> Result<Self> {
         let open = |(place, file): (usize, ListedFile)| {
             let table = file.open(&IoContext::default())?;
-            if let Some(DuplicateName { first: name, .. }) = table.header.duplicates.first() {
-                return Err(Error::failure(format!(
-                    "{} has two columns named `{name}`. Rename one of them.",
-                    table.header.name
-                )));
+            if let Some(duplicate) = table.header.duplicates.first() {
+                return Err(named_twice(&table.header, &duplicate.first));
             }
             if let Some(ambiguity) = table.header.ambiguities.first() {
                 let cause = ambiguity.question.split(". ").next().unwrap_or("");
@@ -176,11 +177,7 @@ impl RecordFile {
                 )));
             }
             if known.contains(&plain(name).as_str()) && !seen.insert(plain(name)) {
-                return Err(Error::failure(format!(
-                    "{} has two columns named `{}`. Rename one of them.",
-                    self.name(),
-                    plain(name)
-                )));
+                return Err(named_twice(&self.header, &plain(name)));
             }
         }
         Ok(())

@@ -1,8 +1,11 @@
 //! The list of connectors, and the lookup of an address in it.
 
-use crate::connector::{Connector, InputAccess, OutputAccess, scheme};
+use crate::connector::{Connector, InputAccess, OutputAccess, SettingsSection, scheme};
+use crate::sink::{Route, Sink, WriteOptions};
 use crate::source::StreamInput;
 use undrift_core::error::{Error, Result};
+use undrift_formats::context::IoContext;
+use undrift_formats::write::tables::OutputTable;
 
 pub(crate) const CONNECTORS: &[Connector] = &[
     crate::files::CONNECTOR,
@@ -28,6 +31,18 @@ pub(crate) fn output(address: &str) -> OutputAccess {
         None | Some(OutputAccess::Alarms(_)) => crate::kafka::connector::OUTPUT,
         Some(access) => access,
     }
+}
+
+/// Opens a sink for one table outside any run, and so without transactions.
+pub fn sink(table: OutputTable, address: &str, io: &IoContext) -> Result<Box<dyn Sink>> {
+    let factory = output(address).factory();
+    factory.check(address)?;
+    let options = WriteOptions { output: &Default::default(), run: "", transaction_timeout: Default::default() };
+    factory.open(&[Route { table, address: address.to_owned() }], options, io)
+}
+
+pub fn settings_sections() -> impl Iterator<Item = &'static SettingsSection> {
+    CONNECTORS.iter().flat_map(|connector| connector.settings)
 }
 
 pub fn is_topic(address: &str) -> bool {

@@ -1,22 +1,35 @@
 //! The interface between a run and a destination of its rows.
 //!
-//! A start calls [`recover`](Sink::recover) and [`resume`](Sink::resume). Each checkpoint then takes
-//! [`begin`](Sink::begin), any number of [`write`](Sink::write)s, [`prepare`](Sink::prepare) and
-//! [`commit`](Sink::commit). A sink without transactions needs only `write` and `prepare`, and gets each row at least
-//! once. A transactional sink gets each row exactly once, because its commit decides whether the checkpoint counts.
+//! A start calls [`resume`](Sink::resume). Each checkpoint then takes any number of [`write`](Sink::write)s, and a
+//! [`prepare`](Sink::prepare). That delivers each row at least once. A sink with [`Transactions`] gets each row exactly
+//! once, because its commit decides whether the checkpoint counts.
 
 use std::time::Duration;
 
-use arrow_array::RecordBatch;
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, RecordBatch};
 
 use undrift_core::error::Result;
 use undrift_formats::context::IoContext;
-use undrift_formats::settings::{KafkaSettings, OutputSettings};
+use undrift_formats::settings::OutputSettings;
+use undrift_formats::write::json;
 use undrift_formats::write::tables::OutputTable;
 
 pub trait Sink: Send + Sync {
-    /// The epoch is part of the ids by which a reader recognises repeated rows.
-    fn write(&self, table: OutputTable, batch: &RecordBatch, epoch: u64) -> Result<()>;
+    /// Sends one JSON object to the table's address. Messages with the same key must keep their order.
+    fn send(&self, table: OutputTable, key: &str, message: &[u8]) -> Result<()>;
+
+    /// Sends each row as a message. The epoch is part of the ids by which a reader recognises repeated rows.
+    fn write(&self, table: OutputTable, batch: &RecordBatch, epoch: u64) -> Result<()> {
+        let text = json::lines(&json::with_ids(table, batch, epoch)?)?;
+        let devices = batch["device"].as_string::<i32>();
+        for (row, line) in text.split(|&byte| byte == b'\n').take(batch.num_rows()).enumerate() {
+            // An alarm about the whole fleet has no device, and a compacted topic requires a key.
+            let keys = if devices.is_valid(row) { devices } else { batch["id"].as_string() };
+            self.send(table, keys.value(row), line)?;
+        }
+        Ok(())
+    }
 
     /// Waits until the destination has all that was written. Only the sink of `output.webhook` may instead return
     /// undelivered alarms, which the checkpoint stores.
@@ -25,25 +38,22 @@ pub trait Sink: Send + Sync {
     /// Takes the undelivered alarms of the checkpoint that the run starts from.
     fn resume(&self, _undelivered: &[String]) {}
 
-    fn is_transactional(&self) -> bool {
-        false
+    /// `Some` if it was opened for exactly-once delivery.
+    fn transactions(&self) -> Option<&dyn Transactions> {
+        None
     }
+}
 
-    /// Opens a transaction.
-    fn begin(&self) -> Result<()> {
-        Ok(())
-    }
+/// All that a sink is sent between `begin` and `commit` is one transaction.
+pub trait Transactions {
+    fn begin(&self) -> Result<()>;
 
     /// Commits the transaction's rows and the checkpoint's number atomically.
-    fn commit(&self, _checkpoint: u64) -> Result<()> {
-        Ok(())
-    }
+    fn commit(&self, checkpoint: u64) -> Result<()>;
 
     /// The number of the last checkpoint whose transaction committed, if the destination knows one. Opening the sink
     /// must have fenced every earlier writer, so that the answer cannot change.
-    fn recover(&self) -> Result<Option<u64>> {
-        Ok(None)
-    }
+    fn recover(&self) -> Result<Option<u64>>;
 }
 
 /// Opens one connector's sink.
@@ -70,7 +80,6 @@ pub struct Route {
 #[derive(Clone, Copy)]
 pub struct WriteOptions<'a> {
     pub output: &'a OutputSettings,
-    pub kafka_output: &'a KafkaSettings,
     /// Names the run. It is the same at every start in one output folder.
     pub run: &'a str,
     pub transaction_timeout: Duration,

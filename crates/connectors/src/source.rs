@@ -4,6 +4,10 @@
 //! [told](Source::acknowledge) once that checkpoint has committed. A source that can replay is opened at the stored
 //! position after a crash, so each message counts exactly once. A source that cannot replay confirms messages to its
 //! broker only when it is told, so each counts at least once.
+//!
+//! To read a stream in parallel, open it once for each reader, with [filters](SplitFilter) that give every split to
+//! exactly one. [Merge](SourceFactory::merge) the positions of all readers for the checkpoint. Any other division of
+//! the splits can then go on from that position.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,7 +24,7 @@ use undrift_formats::message::partition::Partition;
 
 /// An open stream. It calls `Halt::wake` when it has new messages.
 pub trait Source: Send {
-    /// The parts of the stream that could be read independently. More may appear while it is read.
+    /// The splits that it reads. More may appear while it is read.
     fn splits(&self) -> Vec<Split>;
 
     /// Adds the messages that are available now, until `into` holds about `most`.
@@ -66,12 +70,15 @@ pub trait Source: Send {
 
 /// A part of a stream whose messages are in order.
 pub struct Split {
-    /// As in the envelopes of its messages.
+    /// As in the envelopes of its messages. `None` if the stream cannot be divided, and so must have one reader.
     pub partition: Option<Arc<Partition>>,
     /// About how many messages are waiting. A source that cannot replay must give zero, since a run may pass over a
     /// backlog in search of the first row and then open the source again.
     pub lag: i64,
 }
+
+/// Chooses one reader's splits, including those that appear later.
+pub type SplitFilter = Arc<dyn Fn(&Partition) -> bool + Send + Sync>;
 
 /// How far a stream has been read. Each connector stores a value under a name of its own, and nothing else looks
 /// inside that value. The values are durable: the rules for stored fields apply to their types.
@@ -117,6 +124,11 @@ pub trait SourceFactory: Sync {
     fn continues(&self, addresses: &[String], position: &SourcePosition) -> Result<bool>;
 
     fn open(&self, addresses: &[String], options: ReadOptions<'_>, io: &IoContext) -> Result<Box<dyn Source>>;
+
+    /// Joins the positions of all readers of one stream. The default is for a stream that cannot be divided.
+    fn merge(&self, positions: &[SourcePosition]) -> Result<SourcePosition> {
+        Ok(positions.first().cloned().unwrap_or_default())
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -126,6 +138,8 @@ pub struct ReadOptions<'a> {
     pub start: StartOffset,
     /// Whether the source ends once it has given what the stream holds now.
     pub is_bounded: bool,
+    /// `None` reads all splits. With a filter, the source's position covers only the splits that it reads.
+    pub splits: Option<&'a SplitFilter>,
 }
 
 /// Addresses of one connector that are read as one stream.
@@ -145,6 +159,10 @@ impl StreamInput {
 
     pub fn open(&self, options: ReadOptions<'_>, io: &IoContext) -> Result<Box<dyn Source>> {
         self.factory.open(&self.addresses, options, io)
+    }
+
+    pub fn merge(&self, positions: &[SourcePosition]) -> Result<SourcePosition> {
+        self.factory.merge(positions)
     }
 }
 

@@ -1,21 +1,23 @@
 //! A connector that lives in memory, driven through the registry and the traits alone.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use arrow_array::cast::AsArray;
 use arrow_array::{ArrayRef, RecordBatch, StringArray};
 use ciborium::cbor;
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 
 use crate::connector::{Connector, InputAccess, OutputAccess};
 use crate::files::input::InputFiles;
 use crate::outlets::{Outlets, Routes};
 use crate::registry;
-use crate::sink::{Route, Sink, SinkFactory, WriteOptions};
-use crate::source::{ReadOptions, Source, SourceFactory, SourcePosition, Split, StartOffset};
+use crate::sink::{Route, Sink, SinkFactory, Transactions, WriteOptions};
+use crate::source::{ReadOptions, Source, SourceFactory, SourcePosition, Split, SplitFilter, StartOffset};
 use undrift_core::error::Result;
 use undrift_formats::context::IoContext;
 use undrift_formats::message::batch::{Envelope, Messages};
+use undrift_formats::message::partition::Partition;
 use undrift_formats::settings::{Delivery, OutputSettings};
 use undrift_formats::write::tables::OutputTable;
 use undrift_runtime::halt::locked;
@@ -24,15 +26,20 @@ pub const CONNECTOR: Connector = Connector {
     schemes: &["memory://"],
     input: Some(InputAccess::Topics(&Memory)),
     output: Some(OutputAccess::Topics(&Memory)),
+    settings: &[],
 };
+/// Each is the only message of a split.
 const MESSAGES: [&str; 3] = [r#"{"time":1,"flow":0.5}"#, r#"{"time":2,"flow":0.6}"#, r#"{"time":3,"flow":0.7}"#];
-/// The rows of each committed transaction, with its checkpoint's number.
+/// The keys of each committed transaction, with its checkpoint's number.
 static COMMITTED: Mutex<Vec<(u64, Vec<String>)>> = Mutex::new(Vec::new());
 
 struct Memory;
-/// Holds the index of the next message.
-struct MemorySource(usize);
-/// Holds the rows of the open transaction.
+struct MemorySource {
+    partitions: Vec<Arc<Partition>>,
+    /// The numbers of those that have been read.
+    read: BTreeSet<i32>,
+}
+/// Holds the keys of the open transaction.
 struct MemorySink(Mutex<Vec<String>>);
 
 impl SourceFactory for Memory {
@@ -41,19 +48,27 @@ impl SourceFactory for Memory {
     }
 
     fn open(&self, _: &[String], options: ReadOptions<'_>, _: &IoContext) -> Result<Box<dyn Source>> {
-        Ok(Box::new(MemorySource(options.position.get("memory")?)))
+        let all = (0..3).map(|number| Arc::new(Partition { topic: "in".to_owned(), number }));
+        let partitions = all.filter(|partition| options.splits.is_none_or(|chooses| chooses(partition))).collect();
+        Ok(Box::new(MemorySource { partitions, read: options.position.get("memory")? }))
+    }
+
+    fn merge(&self, positions: &[SourcePosition]) -> Result<SourcePosition> {
+        let read = positions.iter().map(|position| position.get("memory")).collect::<Result<Vec<Vec<i32>>>>()?;
+        Ok(SourcePosition::new("memory", &read.concat()))
     }
 }
 
 impl Source for MemorySource {
     fn splits(&self) -> Vec<Split> {
-        vec![Split { partition: None, lag: (MESSAGES.len() - self.0) as i64 }]
+        let lag = |partition: &Partition| i64::from(!self.read.contains(&partition.number));
+        self.partitions.iter().map(|own| Split { partition: Some(own.clone()), lag: lag(own) }).collect()
     }
 
     fn read(&mut self, into: &mut Messages, most: usize) -> Result<()> {
-        for payload in MESSAGES[self.0..].iter().take(most) {
-            self.0 += 1;
-            into.push(Envelope { partition: None, offset: self.0 as i64, timestamp: None }, &[], payload.as_bytes());
+        for partition in self.partitions.iter().filter(|partition| self.read.insert(partition.number)).take(most) {
+            let envelope = Envelope { partition: Some(partition.clone()), offset: 0, timestamp: None };
+            into.push(envelope, &[], MESSAGES[partition.number as usize].as_bytes());
         }
         Ok(())
     }
@@ -63,7 +78,7 @@ impl Source for MemorySource {
     }
 
     fn position(&self) -> SourcePosition {
-        SourcePosition::new("memory", &self.0)
+        SourcePosition::new("memory", &self.read)
     }
 
     fn complete_until(&self) -> Option<i64> {
@@ -82,8 +97,8 @@ impl SinkFactory for Memory {
 }
 
 impl Sink for MemorySink {
-    fn write(&self, _: OutputTable, batch: &RecordBatch, _: u64) -> Result<()> {
-        locked(&self.0).extend(batch.column(0).as_string::<i32>().iter().flatten().map(str::to_owned));
+    fn send(&self, _: OutputTable, key: &str, _: &[u8]) -> Result<()> {
+        locked(&self.0).push(key.to_owned());
         Ok(())
     }
 
@@ -91,8 +106,14 @@ impl Sink for MemorySink {
         Ok(Vec::new())
     }
 
-    fn is_transactional(&self) -> bool {
-        true
+    fn transactions(&self) -> Option<&dyn Transactions> {
+        Some(self)
+    }
+}
+
+impl Transactions for MemorySink {
+    fn begin(&self) -> Result<()> {
+        Ok(())
     }
 
     fn commit(&self, checkpoint: u64) -> Result<()> {
@@ -111,23 +132,24 @@ fn each_message_reaches_the_sink_once_though_every_start_crashes() -> Result<()>
     let input = registry::topics(&["memory://in".to_owned()])?.unwrap();
     let to = Some("memory://out".to_owned());
     let output = &OutputSettings { to, delivery: Delivery::ExactlyOnce, ..OutputSettings::default() };
-    let options = WriteOptions { output, kafka_output: &io.kafka, run: "", transaction_timeout: Duration::ZERO };
+    let options = WriteOptions { output, run: "", transaction_timeout: Duration::ZERO };
     let mut position = SourcePosition::default();
     for checkpoint in 0..MESSAGES.len() as u64 {
         let outlets = Outlets::connect(options, &io)?;
-        let sink = outlets.transactional().unwrap();
+        let sink = outlets.transactions().unwrap();
         assert_eq!(sink.recover()?, checkpoint.checked_sub(1));
         assert!(input.continues(&position)?);
         let start = StartOffset::Beginning;
-        let mut source = input.open(ReadOptions { position: &position, start, is_bounded: true }, &io)?;
+        let mut source = input.open(ReadOptions { position: &position, start, is_bounded: true, splits: None }, &io)?;
         // The second transaction is never committed.
         for commits in [true, false] {
             let mut messages = Messages::default();
             source.read(&mut messages, 1)?;
             let payloads = messages.iter().map(|message| String::from_utf8_lossy(message.payload));
+            // A row's device is its message's key.
             let rows = Arc::new(StringArray::from_iter_values(payloads)) as ArrayRef;
             sink.begin()?;
-            outlets.send(OutputTable::Corrected, &RecordBatch::try_from_iter([("payload", rows)])?, checkpoint)?;
+            outlets.send(OutputTable::Corrected, &RecordBatch::try_from_iter([("device", rows)])?, checkpoint)?;
             if commits {
                 assert!(outlets.prepare(false)?.is_empty());
                 position = source.position();
@@ -137,6 +159,39 @@ fn each_message_reaches_the_sink_once_though_every_start_crashes() -> Result<()>
     }
     assert_eq!(Vec::from_iter(locked(&COMMITTED).iter().flat_map(|(_, rows)| rows.clone())), MESSAGES);
     Ok(())
+}
+
+#[test]
+fn readers_of_some_splits_merge_their_positions_and_another_reads_the_rest() {
+    let cluster = rdkafka::mocking::MockCluster::new(1).unwrap();
+    cluster.create_topic("in", 3, 1).unwrap();
+    let brokers = cluster.bootstrap_servers();
+    let producer: BaseProducer = rdkafka::ClientConfig::new().set("bootstrap.servers", &brokers).create().unwrap();
+    for (payload, number) in MESSAGES.into_iter().zip(0..) {
+        producer.send(BaseRecord::<str, str>::to("in").partition(number).payload(payload)).unwrap();
+    }
+    producer.flush(Duration::from_secs(60)).unwrap();
+    for address in ["memory://in".to_owned(), format!("kafka://{brokers}/in")] {
+        let input = registry::topics(&[address]).unwrap().unwrap();
+        let read = |position: &SourcePosition, splits: Option<&SplitFilter>, expected: &[&str]| {
+            let options = ReadOptions { position, start: StartOffset::Beginning, is_bounded: true, splits };
+            let mut source = input.open(options, &IoContext::default()).unwrap();
+            let mut messages = Messages::default();
+            let began = std::time::Instant::now();
+            while !source.has_ended() {
+                assert!(began.elapsed() < Duration::from_secs(60));
+                source.read(&mut messages, 10).unwrap();
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            assert_eq!(Vec::from_iter(messages.iter().map(|it| String::from_utf8_lossy(it.payload))), expected);
+            source.position()
+        };
+        let only = |number: i32| -> SplitFilter { Arc::new(move |partition| partition.number == number) };
+        // The second reader goes on from the first's position, and the third has no split.
+        let first = read(&SourcePosition::default(), Some(&only(0)), &MESSAGES[..1]);
+        let others = [read(&first, Some(&only(1)), &MESSAGES[1..2]), read(&first, Some(&only(7)), &[])];
+        read(&input.merge(&[&others[..], &[first]].concat()).unwrap(), None, &MESSAGES[2..]);
+    }
 }
 
 #[test]

@@ -89,10 +89,9 @@ impl Coordinator {
         interval: Option<Duration>,
         io: &IoContext,
     ) -> Self {
-        let (commit, ending, in_flight, whole, totals) = Default::default();
         Self {
             time: TICKS * committer.manifest.epoch,
-            is_transactional: committer.outlets.transactional().is_some(),
+            is_transactional: committer.outlets.transactions().is_some(),
             committer: Some(committer),
             urgent: urgent.into(),
             phase: Phase::Flowing,
@@ -101,12 +100,12 @@ impl Coordinator {
             io: io.clone(),
             feed,
             context,
-            commit,
-            ending,
-            in_flight,
             interval,
-            whole,
-            totals,
+            commit: None,
+            ending: None,
+            in_flight: VecDeque::new(),
+            whole: false,
+            totals: DeviceTotals::default(),
         }
     }
 
@@ -185,11 +184,9 @@ impl Coordinator {
         if self.io.halt.is_stop_requested() && self.feed.may_stop() {
             return Ok(self.drain(Some(EndReason::Stopped)));
         }
+        let can_commit = |committer: &Committer| committer.manifest.is_resumable || !committer.has_folder();
         let is_due = (Instant::now() >= self.next_checkpoint || self.feed.awaits_commit())
-            && self
-                .committer
-                .as_ref()
-                .is_some_and(|committer| committer.manifest.is_resumable || !committer.has_folder())
+            && self.committer.as_ref().is_some_and(can_commit)
             && self.feed.may_commit();
         // A report may only follow an epoch directly, so that a tick is left for the last report. An idle stream
         // therefore gets an empty epoch first.
@@ -244,11 +241,9 @@ impl Coordinator {
 
     fn await_commit(&mut self) -> Result<()> {
         if let Some(commit) = self.commit.take_if(|commit| commit.is_finished()) {
-            self.committer = Some(commit.join().map_err(|panic| Error::from_panic(&*panic))?);
+            let committer = self.committer.insert(commit.join().map_err(|panic| Error::from_panic(&*panic))?);
             self.io.halt.check()?;
-            if let Some(committer) = &self.committer {
-                self.feed.acknowledge(&committer.manifest.progress, false);
-            }
+            self.feed.acknowledge(&committer.manifest.progress, false);
         }
         Ok(())
     }
@@ -257,5 +252,47 @@ impl Coordinator {
     pub fn finish(self) -> FinalState {
         let committer = self.committer.or_else(|| self.commit?.join().ok());
         FinalState { committer, feed: self.feed, ending: self.ending, totals: self.totals }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::feed::progress::InputProgress;
+
+    /// Its broker sends nothing until it has had an acknowledgement.
+    struct BlockedFeed(std::sync::mpsc::Sender<()>);
+
+    impl Feed for BlockedFeed {
+        fn next(&mut self, _: &mut FeedContext) -> Result<FeedPoll> {
+            Ok(FeedPoll::Nothing)
+        }
+
+        fn awaits_commit(&self) -> bool {
+            true
+        }
+
+        fn progress(&mut self) -> InputProgress {
+            InputProgress::Nothing
+        }
+
+        fn acknowledge(&self, _: &InputProgress, _: bool) {
+            self.0.send(()).unwrap();
+        }
+    }
+
+    #[test]
+    fn a_feed_that_awaits_an_acknowledgement_gets_one_before_the_interval_is_over() {
+        let (folder, io) = (tempfile::tempdir().unwrap(), IoContext::default());
+        let committer = Committer::open(&Default::default(), folder.path(), &[], &io).unwrap();
+        let (sender, acknowledgements) = std::sync::mpsc::channel();
+        let feed = Box::new(BlockedFeed(sender));
+        let mut coordinator =
+            Coordinator::new(feed, FeedContext::default(), committer, Vec::new(), Some(LONGEST_INTERVAL), &io);
+        let is_acknowledged = |_| {
+            coordinator.step(u64::MAX, &Mutex::new(vec![WorkerReport::default()]), 1).unwrap();
+            acknowledgements.recv_timeout(Duration::from_millis(10)).is_ok()
+        };
+        assert!((0..3000).any(is_acknowledged));
     }
 }

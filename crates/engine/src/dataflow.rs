@@ -1,7 +1,6 @@
 //! The whole dataflow, from the coordinator's messages to the files and sinks.
 
 use std::rc::Rc;
-use std::sync::Arc;
 
 use timely::dataflow::operators::vec::Broadcast;
 use timely::dataflow::operators::{Concat, ConnectLoop, Feedback, OkErr};
@@ -12,7 +11,6 @@ use crate::operators::{AggregatorOutput, EpochStream, Learned, aggregate, estima
 use crate::outgoing::{print, send};
 use crate::protocol::{TICKS, WorkerMessage};
 use crate::state::WorkerState;
-use crate::worker_context::WorkerContext;
 
 /// Builds one worker's graph. The stream that it returns is empty, and its frontier shows how far the output has got.
 ///
@@ -20,19 +18,18 @@ use crate::worker_context::WorkerContext;
 pub fn connect<'scope>(
     messages: EpochStream<'scope, WorkerMessage>,
     state: &Rc<WorkerState>,
-    job: &Arc<WorkerContext>,
 ) -> EpochStream<'scope, ()> {
     // Each device takes its rows, with a prior from the fleet's sums of `LAG` epochs ago.
     let (feedback, fleet_updates) = messages.scope().feedback(TICKS * LAG);
-    let (tables, for_aggregator): (EpochStream<'scope, _>, _) =
-        estimate(messages, fleet_updates, state.clone(), job.clone()).ok_err(|output| match output {
+    let (tables, for_aggregator): (EpochStream<'scope, _>, _) = estimate(messages, fleet_updates, state.clone())
+        .ok_err(|output| match output {
             DeviceOutput::Table(batch) => Ok(batch),
             DeviceOutput::ForAggregator(input) => Err(input),
         });
 
     // The first worker puts the devices' alarms and sufficient statistics in order.
-    let (alarms, learned): (EpochStream<'scope, _>, EpochStream<'scope, _>) =
-        aggregate(for_aggregator, state.clone(), job.clone()).ok_err(|output| match output {
+    let (alarms, learned): (EpochStream<'scope, _>, EpochStream<'scope, _>) = aggregate(for_aggregator, state.clone())
+        .ok_err(|output| match output {
             AggregatorOutput::Alarms(batch) => Ok(batch),
             AggregatorOutput::Learned(time, learned) => Err((time, learned)),
         });
@@ -46,8 +43,9 @@ pub fn connect<'scope>(
 
     // Every table is staged in files, and some go to sinks as well.
     let tables = alarms.concat(tables);
+    let job = &state.job;
     let spec = &job.shared.spec;
     let sent = (!spec.sent.is_empty()).then(|| send(&tables, spec.sent.clone(), job.clone()));
     let printed = spec.printed.map(|table| print(&tables, table, job.clone()));
-    sent.into_iter().chain(printed).fold(stage_files(tables, state.clone(), job.clone()), Concat::concat)
+    sent.into_iter().chain(printed).fold(stage_files(tables, state.clone()), Concat::concat)
 }

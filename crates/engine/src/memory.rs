@@ -45,15 +45,11 @@ impl MemoryLimit {
         let (limit, remedy) = if used > self.bytes && self.is_chosen {
             (format!("its {megabytes} MB of memory"), "Raise run.memory_mb")
         } else if used > self.bytes {
-            (
-                format!("the {megabytes} MB of memory that are free for it"),
-                "Give its machine or its container more memory",
-            )
+            let limit = format!("the {megabytes} MB of memory that are free for it");
+            (limit, "Give its machine or its container more memory")
         } else if !can_allocate(HEADROOM) {
-            (
-                format!("the system lets it allocate, with {} MB of memory in use", used >> 20),
-                "Raise `ulimit -v` or `ulimit -d`",
-            )
+            let limit = format!("the system lets it allocate, with {} MB of memory in use", used >> 20);
+            (limit, "Raise `ulimit -v` or `ulimit -d`")
         } else {
             return Ok(());
         };
@@ -93,10 +89,7 @@ fn used() -> u64 {
 fn of_this_process<T>(read: impl FnOnce(&Process) -> T) -> Option<T> {
     let this = sysinfo::get_current_pid().ok()?;
     let mut system = System::new().ok()?;
-    system.refresh_processes_specifics(
-        ProcessesToUpdate::Some(&[this]),
-        false,
-        ProcessRefreshKind::nothing().with_memory(),
-    );
+    let memory = ProcessRefreshKind::nothing().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[this]), false, memory);
     system.process(this).map(read)
 }

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use timely::container::CapacityContainerBuilder;
@@ -14,7 +13,6 @@ use crate::devices::{AggregatorInput, DeviceOutput, TableBatch};
 use crate::fleet::{FleetUpdate, LAG};
 use crate::protocol::{Command, Pass, TICKS, WorkerMessage};
 use crate::state::WorkerState;
-use crate::worker_context::WorkerContext;
 use undrift_core::forecast::window::SumChange;
 use undrift_formats::write::tables::OutputTable;
 use undrift_runtime::halt::locked;
@@ -28,9 +26,9 @@ pub fn estimate<'scope>(
     messages: EpochStream<'scope, WorkerMessage>,
     fleet_updates: EpochStream<'scope, (u64, FleetUpdate)>,
     state: Rc<WorkerState>,
-    job: Arc<WorkerContext>,
 ) -> EpochStream<'scope, DeviceOutput> {
     let scope = messages.scope();
+    let job = state.job.clone();
     let by_device = Exchange::new(|message: &WorkerMessage| message.worker as u64);
     messages.binary_frontier(fleet_updates, by_device, Pipeline, "Devices", move |capability, info| {
         let again = scope.activator_for(info.address);
@@ -39,10 +37,8 @@ pub fn estimate<'scope>(
         let mut waiting = BTreeMap::<u64, VecDeque<WorkerMessage>>::new();
         move |(input, frontier), (fleet_updates, fleet_frontier), output| {
             input.for_each_stamp(|time, messages| {
-                waiting
-                    .entry(time.least().copied().unwrap_or(0))
-                    .or_default()
-                    .extend(messages.flat_map(std::mem::take));
+                let time = time.least().copied().unwrap_or(0);
+                waiting.entry(time).or_default().extend(messages.flat_map(std::mem::take));
             });
             fleet_updates.for_each(|_, updates| {
                 updates.drain(..).for_each(|(time, update)| state.receive(time / TICKS, update))
@@ -109,7 +105,6 @@ pub enum Learned {
 pub fn aggregate<'scope>(
     inputs: EpochStream<'scope, AggregatorInput>,
     state: Rc<WorkerState>,
-    job: Arc<WorkerContext>,
 ) -> EpochStream<'scope, AggregatorOutput> {
     inputs.unary_frontier(Exchange::new(|_: &AggregatorInput| 0), "Aggregator", move |_, _| {
         let mut waiting = BTreeMap::new();
@@ -119,7 +114,7 @@ pub fn aggregate<'scope>(
                 let (_, updates) = waiting.entry(*capability.time()).or_insert((capability, Vec::new()));
                 inputs.flat_map(std::mem::take).for_each(|input| match input {
                     AggregatorInput::Update(update) => updates.push(update),
-                    AggregatorInput::Report(report) => locked(&job.reports).push(*report),
+                    AggregatorInput::Report(report) => locked(&state.job.reports).push(*report),
                 });
             });
             while let Some(ready) = waiting.first_entry().filter(|ready| !frontier.less_equal(ready.key())) {
@@ -131,7 +126,7 @@ pub fn aggregate<'scope>(
                 session.give_iterator(learned.map(|learned| AggregatorOutput::Learned(time, learned)));
                 if state.pass() != Pass::Survey
                     && !aggregated.alarms.is_empty()
-                    && let Some(batch) = job.halt.ok_or_fail(job.shared.schemas.alarms(&aggregated.alarms))
+                    && let Some(batch) = state.job.halt.ok_or_fail(state.job.shared.schemas.alarms(&aggregated.alarms))
                 {
                     session.give(AggregatorOutput::Alarms(TableBatch::new(OutputTable::Alarms, batch)));
                 }
@@ -140,16 +135,11 @@ pub fn aggregate<'scope>(
     })
 }
 
-pub fn stage_files<'scope>(
-    tables: EpochStream<'scope, TableBatch>,
-    state: Rc<WorkerState>,
-    job: Arc<WorkerContext>,
-) -> EpochStream<'scope, ()> {
+pub fn stage_files<'scope>(tables: EpochStream<'scope, TableBatch>, state: Rc<WorkerState>) -> EpochStream<'scope, ()> {
     tables.unary::<NoOutput, _, _, _>(Pipeline, "Stage files", move |_, _| {
         move |input, _| {
-            input.for_each(|_, tables| {
-                tables.drain(..).for_each(|written| _ = job.halt.ok_or_fail(state.write(&written)))
-            })
+            let write = |batch: TableBatch| _ = state.job.halt.ok_or_fail(state.write(&batch));
+            input.for_each(|_, tables| tables.drain(..).for_each(write))
         }
     })
 }

@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
-use arrow_schema::{DataType, Field, Schema};
+use arrow_schema::{DataType, Field, Schema, TimeUnit};
 use serde::{Deserialize, Serialize};
 
 use undrift_core::error::Result;
 use undrift_core::model::roles::Roles;
+use undrift_formats::settings::OutputSettings;
 use undrift_formats::settings::input::InputSettings;
 use undrift_formats::table::columns::Columns;
 use undrift_formats::table::header::{Column, Header};
 use undrift_formats::table::wire::WireBatch;
+use undrift_formats::time::utc;
 use undrift_formats::write::style::OutputStyle;
 
 /// The input's columns and their roles, which decide the tables' columns.
@@ -34,12 +36,19 @@ impl InputSchema {
             RecordBatch::new_empty(Arc::new(Schema::new(fields))).into()
         };
         let settings = InputSettings { paths: Vec::new(), ..settings.clone() }.to_json().to_string();
-        Self {
-            roles,
-            settings,
-            style: OutputStyle::default(),
-            types: [batch(|column| &column.data_type), batch(|column| &column.mostly)],
-        }
+        let types = [batch(|column| &column.data_type), batch(|column| &column.mostly)];
+        Self { roles, types, settings, style: OutputStyle::default() }
+    }
+
+    /// Chooses the style of a new folder. Unless the settings decide, `needs_nanoseconds` looks at the first rows.
+    pub fn styled(
+        self,
+        output: &OutputSettings,
+        needs_nanoseconds: impl FnOnce(&Self) -> Result<bool>,
+    ) -> Result<Self> {
+        let counts_nanoseconds = self.columns().is_ok_and(|it| it.clock.data_type == utc(TimeUnit::Nanosecond));
+        let microseconds = counts_nanoseconds && !output.nanoseconds.map_or_else(|| needs_nanoseconds(&self), Ok)?;
+        Ok(Self { style: OutputStyle { microseconds, gathers_dates: output.by_date.is_none() }, ..self })
     }
 
     pub fn header(&self) -> Header {

@@ -111,7 +111,7 @@ impl Shared {
             hindsight,
             ..setup
         };
-        let checkpoints = CheckpointStore::folder_in(pipeline.output.dir.as_deref().unwrap_or(Path::new("")));
+        let checkpoints = CheckpointStore::of_run(pipeline.output.dir.as_deref().unwrap_or(Path::new(""))).folder;
         let earlier = spec.earlier_model.as_ref().map(|hash| CheckpointStore::model(&checkpoints, hash)).transpose()?;
         let sigmas = &model.observation().norms.sigma;
         let has_devices = columns.roles.device.is_some();
@@ -142,10 +142,8 @@ fn device_settings(pipeline: &Pipeline, model: &Model, columns: &Columns, progre
     settings.fleet.cohort =
         settings.fleet.cohort.or(learned.cohort.as_ref().filter(has).cloned()).filter(|name| !name.is_empty());
     if learned.order != 0 && learned.order != settings.fleet.order {
-        progress.note(&format!(
-            "The model learned with fleet.order = {}, so how sensors wander is learned anew.",
-            learned.order
-        ));
+        let order = learned.order;
+        progress.note(&format!("The model learned with fleet.order = {order}, so how sensors wander is learned anew."));
     }
     settings
 }
@@ -153,9 +151,7 @@ fn device_settings(pipeline: &Pipeline, model: &Model, columns: &Columns, progre
 fn cohort_place(name: &String, columns: &Columns) -> Result<usize> {
     let names: Vec<&String> = columns.carried.iter().map(|column| &column.name).collect();
     columns.place(name).or((columns.roles.device.as_ref() == Some(name)).then_some(DEVICE)).ok_or_else(|| {
-        Error::usage(format!(
-            "--cohort: {} Name a column of the logs that groups the devices.",
-            unknown_name("column", name, &names)
-        ))
+        let unknown = unknown_name("column", name, &names);
+        Error::usage(format!("--cohort: {unknown} Name a column of the logs that groups the devices."))
     })
 }

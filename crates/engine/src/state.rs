@@ -12,16 +12,15 @@ use crate::protocol::{Command, Pass, ReportRequest, TICKS, WorkerIndex};
 use crate::report::WorkerReport;
 use crate::shared::Shared;
 use crate::update::DeviceUpdate;
+use crate::worker_context::WorkerContext;
 use undrift_connectors::files::staging::StagingWriter;
 use undrift_core::error::Result;
 use undrift_core::files::sync;
 use undrift_core::store::cache::Cache;
 use undrift_core::store::version1;
-use undrift_runtime::monitor::Monitor;
 
 pub struct WorkerState {
-    shared: Arc<Shared>,
-    monitor: Arc<Monitor>,
+    pub job: Arc<WorkerContext>,
     worker: WorkerIndex,
     devices: RefCell<Devices>,
     /// Only the first worker's is used.
@@ -31,7 +30,8 @@ pub struct WorkerState {
 }
 
 impl WorkerState {
-    pub fn restore(shared: &Arc<Shared>, worker: WorkerIndex, monitor: &Arc<Monitor>) -> Result<Self> {
+    pub fn restore(job: &Arc<WorkerContext>, worker: WorkerIndex) -> Result<Self> {
+        let shared = &job.shared;
         let mut replica = Replica::new(shared.setup.fleet_stats());
         let mut aggregator = FleetAggregator::new(&shared.setup.fleet, shared.period.start);
         // Sufficient statistics are in their model's units, so a new model starts from its own.
@@ -53,8 +53,7 @@ impl WorkerState {
             aggregator: aggregator.into(),
             sink: StagingWriter::new(shared.rolling.clone(), worker.index).into(),
             fleet_has_changed: (!keeps_window).into(),
-            shared: shared.clone(),
-            monitor: monitor.clone(),
+            job: job.clone(),
             worker,
         };
         state.show_alarms();
@@ -83,7 +82,7 @@ impl WorkerState {
             return;
         }
         for (kind, count) in self.aggregator.borrow().open_alarms() {
-            self.monitor.open_alarms.get_or_create(&[("kind", kind.name().to_owned())]).set(count);
+            self.job.monitor.open_alarms.get_or_create(&[("kind", kind.name().to_owned())]).set(count);
         }
     }
 
@@ -108,17 +107,14 @@ impl WorkerState {
                     };
                     devices.sweep(shard, |_| true, check, emit)?;
                 }
-                devices.sweep(
-                    shard,
-                    |state| state.is_open() && state.heard_at < heard_before,
-                    DeviceState::end_episode,
-                    emit,
-                )
+                let is_idle = |state: &DeviceState| state.is_open() && state.heard_at < heard_before;
+                devices.sweep(shard, is_idle, DeviceState::end_episode, emit)
             }
             Command::Adopt { shard } => devices.sweep(shard, |_| true, DeviceState::adopt, emit),
             Command::Turn => {
                 devices.turn();
-                self.aggregator.replace(FleetAggregator::new(&self.shared.setup.fleet, self.shared.period.start));
+                let Shared { setup, period, .. } = &*self.job.shared;
+                self.aggregator.replace(FleetAggregator::new(&setup.fleet, period.start));
                 self.fleet_has_changed.set(true);
                 Ok(())
             }
@@ -130,13 +126,9 @@ impl WorkerState {
         }
     }
 
-    fn report(
-        &self,
-        devices: &mut Devices,
-        ReportRequest { whole, is_last }: ReportRequest,
-        time: u64,
-    ) -> Result<WorkerReport> {
-        let spec = &self.shared.spec;
+    fn report(&self, devices: &mut Devices, request: ReportRequest, time: u64) -> Result<WorkerReport> {
+        let ReportRequest { whole, is_last } = request;
+        let Shared { spec, rolling, checkpoints, .. } = &*self.job.shared;
         let mut report = devices.report(is_last);
         let name = |kind: &str| format!("{kind}-{}-{time}-{}.state", spec.attempt, self.worker.index);
         report.staged_files = self.sink.borrow_mut().close()?;
@@ -144,11 +136,11 @@ impl WorkerState {
             report.devices = devices.save(name("devices"), whole)?;
         }
         // Only the machine that wrote a file knows whether the shared folder has all of it.
-        if let Some(rolling) = &self.shared.rolling
+        if let Some(rolling) = rolling
             && self.worker.index >= spec.workers
         {
             report.staged_files.iter().try_for_each(|staged_file| sync(&rolling.staging.join(&staged_file.name)))?;
-            report.devices.iter().try_for_each(|blob| sync(&self.shared.checkpoints.join(&blob.name)))?;
+            report.devices.iter().try_for_each(|blob| sync(&checkpoints.join(&blob.name)))?;
         }
         if self.worker.index == 0 {
             self.aggregator.borrow_mut().report(&mut report, devices.pass != Pass::Survey);
@@ -164,7 +156,7 @@ impl WorkerState {
     }
 
     fn save_fleet(&self, name: String, replica: &Replica) -> Result<Blob> {
-        let mut writer = BlobWriter::create(&self.shared.checkpoints, name, self.worker)?;
+        let mut writer = BlobWriter::create(&self.job.shared.checkpoints, name, self.worker)?;
         writer.add("replica", replica)?;
         writer.add("intake", &*self.aggregator.borrow())?;
         writer.add("window", &Cache::new(&self.aggregator.borrow().window)?)?;

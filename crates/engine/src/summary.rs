@@ -160,9 +160,8 @@ impl RunSummary {
             error(item).unwrap_or(if item.kind == AlarmKind::ForecastMiss.name() { 0.0 } else { f64::MAX })
         };
         self.attention.sort_by(|a, b| {
-            urgency(b)
-                .total_cmp(&urgency(a))
-                .then_with(|| (&a.device, &a.channel, &a.kind).cmp(&(&b.device, &b.channel, &b.kind)))
+            let by_name = || (&a.device, &a.channel, &a.kind).cmp(&(&b.device, &b.channel, &b.kind));
+            urgency(b).total_cmp(&urgency(a)).then_with(by_name)
         });
     }
 }

@@ -64,14 +64,11 @@ impl WorkerContext {
 
     fn drive(self: &Arc<Self>, worker: &mut Worker) -> Result<()> {
         self.halt.register_thread();
-        let state = Rc::new(WorkerState::restore(
-            &self.shared,
-            WorkerIndex { index: worker.index(), peers: worker.peers() },
-            &self.monitor,
-        )?);
+        let index = WorkerIndex { index: worker.index(), peers: worker.peers() };
+        let state = Rc::new(WorkerState::restore(self, index)?);
         let mut input = CommandInput::new();
         let probe = ProbeHandle::new();
-        worker.dataflow(|scope| drop(connect(input.to_stream(scope), &state, self).probe_with(&probe)));
+        worker.dataflow(|scope| drop(connect(input.to_stream(scope), &state).probe_with(&probe)));
         self.monitor.started.store(true, Ordering::Relaxed);
         while !self.is_over.load(Ordering::SeqCst) && !self.halt.has_failed() {
             input.advance_to(self.time.load(Ordering::SeqCst));

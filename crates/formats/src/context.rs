@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use crate::settings::StreamSettings;
 use crate::settings::input::InputSettings;
-use crate::settings::{KafkaSettings, StreamSettings};
 use undrift_core::error::{Error, Result};
 use undrift_core::model::Model;
 use undrift_runtime::halt::Halt;
@@ -16,7 +16,8 @@ pub struct IoContext {
     /// The columns that the model names, or that settings outside `input` do.
     pub names: Vec<String>,
     pub stream: StreamSettings,
-    pub kafka: KafkaSettings,
+    /// The sections of the pipeline file that belong to connectors, by name.
+    pub connector_settings: serde_json::Value,
     pub halt: Halt,
     pub progress: Progress,
     pub monitor: Arc<Monitor>,

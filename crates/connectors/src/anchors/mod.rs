@@ -8,7 +8,7 @@ pub mod topic;
 use crate::registry;
 use crate::source::SourcePosition;
 use table::{AnchorTable, read_tables};
-use topic::{AnchorDecoder, AnchorTopics};
+use topic::{AnchorStream, AnchorTopics};
 use undrift_core::error::Result;
 use undrift_formats::context::IoContext;
 use undrift_formats::time::Clock;
@@ -24,11 +24,12 @@ pub fn read(
 ) -> Result<AnchorTable> {
     let tables = Vec::from_iter(inputs.iter().filter(|input| !registry::is_topic(input)).cloned());
     let mut anchors = read_tables(&tables, channels, clock, has_devices)?;
-    if let Some(mut topics) = AnchorTopics::open(inputs, &SourcePosition::default(), true, io)? {
-        let mut decoder = AnchorDecoder::new(&topics.name, channels, clock, has_devices, &[], io)?;
-        while !topics.source.has_ended() {
-            anchors.append(decoder.read(&mut *topics.source)?);
-            io.halt.wait_for(&topics.name, std::time::Duration::from_millis(1))?;
+    if let Some(topics) = AnchorTopics::open(inputs, &SourcePosition::default(), true, io)? {
+        let name = topics.name.clone();
+        let mut stream = AnchorStream::new(topics, channels, clock, has_devices, &[], io)?;
+        while !stream.source.has_ended() {
+            anchors.append(stream.read()?);
+            io.halt.wait_for(&name, std::time::Duration::from_millis(1))?;
         }
     }
     Ok(anchors)

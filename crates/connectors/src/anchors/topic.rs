@@ -34,12 +34,14 @@ impl AnchorTopics {
         io: &IoContext,
     ) -> Result<Option<Self>> {
         let Some(topics) = registry::topics(inputs)? else { return Ok(None) };
-        let source = topics.open(ReadOptions { position, start: StartOffset::Beginning, is_bounded }, io)?;
+        let source =
+            topics.open(ReadOptions { position, start: StartOffset::Beginning, is_bounded, splits: None }, io)?;
         Ok(Some(Self { name: topics.name(), source }))
     }
 }
 
-pub struct AnchorDecoder {
+pub struct AnchorStream {
+    pub source: Box<dyn Source>,
     decoder: Decoder,
     header: Header,
     ids: AnchorIds,
@@ -48,10 +50,10 @@ pub struct AnchorDecoder {
     has_devices: bool,
 }
 
-impl AnchorDecoder {
+impl AnchorStream {
     /// `channels`, `clock` and `has_devices` describe the logs. A message may withdraw one of the `earlier` anchors.
     pub fn new(
-        name: &str,
+        AnchorTopics { name, source }: AnchorTopics,
         channels: &[String],
         clock: &Clock,
         has_devices: bool,
@@ -78,19 +80,20 @@ impl AnchorDecoder {
             ..io.clone()
         };
         Ok(Self {
-            header: Header::new(name, layout.columns()),
+            header: Header::new(&name, layout.columns()),
             decoder: Decoder::new(layout, &own)?,
             ids: AnchorIds::of_stream(earlier.iter().copied()),
             channels: channels.to_vec(),
             clock: clock.clone(),
             has_devices,
+            source,
         })
     }
 
     /// Reads the anchors that have come since the last call.
-    pub fn read(&mut self, source: &mut dyn Source) -> Result<AnchorTable> {
+    pub fn read(&mut self) -> Result<AnchorTable> {
         let mut messages = Messages::default();
-        source.read(&mut messages, BATCH_MESSAGES)?;
+        self.source.read(&mut messages, BATCH_MESSAGES)?;
         if messages.is_empty() {
             return Ok(AnchorTable::default());
         }

@@ -66,42 +66,39 @@ pub fn is_claimed_by(root: &Path, attempt: &str) -> bool {
     fs::read_to_string(root.join(LOCK)).is_ok_and(|holder| holder == attempt)
 }
 
+/// The paths in a folder, or none if it cannot be read.
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
 /// The files in a table's folder and in its direct subfolders, except hidden ones.
 pub fn files(root: &Path, table: OutputTable) -> Vec<PathBuf> {
-    let entries = |folder: &Path| {
-        let found = fs::read_dir(folder).into_iter().flatten().flatten();
-        Vec::from_iter(
-            found.filter(|entry| !entry.file_name().to_string_lossy().starts_with('.')).map(|entry| entry.path()),
-        )
-    };
-    let within = |path: PathBuf| if path.is_dir() { entries(&path) } else { vec![path] };
-    entries(&root.join(table.name())).into_iter().flat_map(within).collect()
+    let is_shown = |path: &PathBuf| !path.file_name().is_some_and(|name| name.to_string_lossy().starts_with('.'));
+    let within = |path: PathBuf| if path.is_dir() { entries(&path).filter(is_shown).collect() } else { vec![path] };
+    entries(&root.join(table.name())).filter(is_shown).flat_map(within).collect()
+}
+
+/// `None` if `run.json` is not one that any release wrote.
+fn read_record(root: &Path) -> std::io::Result<Option<RunRecord>> {
+    fs::read(root.join(RECORD)).map(|bytes| serde_json::from_slice(&bytes).ok())
 }
 
 /// The description of the run in `run.json`. `None` if the run has committed nothing.
 pub fn committed<About: DeserializeOwned>(root: &Path) -> Result<Option<About>> {
-    let entries = Vec::from_iter(
-        fs::read_dir(root).map_err(|cause| Error::reading(root, cause))?.flatten().map(|entry| entry.path()),
-    );
+    fs::read_dir(root).map_err(|cause| Error::reading(root, cause))?;
     let path = root.join(RECORD);
-    let unknown = || {
-        Error::failure(format!(
-            "{} is damaged, or from a newer release. Restore it, or upgrade undrift.",
-            path.display()
-        ))
-    };
-    match fs::read(&path).map(|bytes| serde_json::from_slice::<RunRecord>(&bytes)) {
-        Ok(Ok(RunRecord { version: RECORD_VERSION, committed: false, .. })) => Ok(None),
-        Ok(Ok(RunRecord { version: RECORD_VERSION, about, .. })) => {
+    let advice = "Restore it, or upgrade undrift.";
+    let unknown = || Error::failure(format!("{} is damaged, or from a newer release. {advice}", path.display()));
+    match read_record(root) {
+        Ok(Some(RunRecord { version: RECORD_VERSION, committed: false, .. })) => Ok(None),
+        Ok(Some(RunRecord { version: RECORD_VERSION, about, .. })) => {
             serde_json::from_value(about).map_err(|_| unknown())
         }
         Ok(_) => Err(unknown()),
         Err(cause) if path.exists() => Err(Error::reading(&path, cause)),
-        Err(_) if entries.iter().all(|entry| [LOCK, STAGING, REPORT].iter().any(|own| entry.ends_with(own))) => {
-            Ok(None)
-        }
+        Err(_) if entries(root).all(|entry| [LOCK, STAGING, REPORT].iter().any(|own| entry.ends_with(own))) => Ok(None),
         Err(_) => {
-            let inner = entries.iter().find(|entry| entry.join(RECORD).exists());
+            let inner = entries(root).find(|entry| entry.join(RECORD).exists());
             let hint = inner.map_or(String::new(), |inner| format!(", such as {}", inner.display()));
             Err(Error::failure(format!(
                 "{} has no {RECORD}, so it holds no results. Name the --out folder of a run{hint}.",
@@ -159,80 +156,66 @@ impl OutputFolder {
             .map_err(unwritable)?;
         let folder = Self { root: root.to_owned(), is_new, is_locked: locking.is_ok(), _lock: lock };
         let whole = root.canonicalize().map_err(unwritable)?;
-        let is_inside = |input: &&PathBuf| {
-            input
-                .canonicalize()
-                .is_ok_and(|input| TABLES.iter().any(|table| input.starts_with(whole.join(table.name()))))
-        };
-        if let Some(input) = inputs.iter().find(is_inside) {
+        let is_in_table = |input: PathBuf| TABLES.iter().any(|table| input.starts_with(whole.join(table.name())));
+        if let Some(input) = inputs.iter().find(|input| input.canonicalize().is_ok_and(is_in_table)) {
             return Err(Error::usage(format!(
                 "the input {} lies where the results would go. Choose another --out.",
                 input.display()
             )));
         }
         // Not even `--overwrite` removes a file that undrift did not write.
-        match TABLES.iter().flat_map(|&table| folder.files(table)).find(|path| part_number(path).is_none()) {
+        let stray = folder.all_files().map(|(_, path)| path).find(|path| part_number(path).is_none());
+        match stray {
             Some(path) => Err(in_the_way(&path)),
-            None if root.join(RECORD).exists() && !folder.has_record() && !folder.has_signed_file() => {
-                Err(in_the_way(&root.join(RECORD)))
-            }
+            None if root.join(RECORD).exists() && !folder.is_own() => Err(in_the_way(&root.join(RECORD))),
             None => Ok(folder),
         }
     }
 
-    /// Whether the folder has a `run.json` that any release wrote.
-    fn has_record(&self) -> bool {
-        fs::read(self.root.join(RECORD)).is_ok_and(|bytes| serde_json::from_slice::<RunRecord>(&bytes).is_ok())
-    }
-
-    fn has_signed_file(&self) -> bool {
-        TABLES.iter().flat_map(|&table| self.files(table)).any(|path| is_written_by_undrift(&path) == Some(true))
+    /// Whether the folder has a `run.json` or a signed file that any release wrote.
+    fn is_own(&self) -> bool {
+        matches!(read_record(&self.root), Ok(Some(_)))
+            || self.all_files().any(|(_, path)| is_written_by_undrift(&path) == Some(true))
     }
 
     /// The tables' files. It fails unless undrift wrote them all. A file that cannot show a signature, such as CSV, is
     /// accepted only if the folder is undrift's.
     pub fn own_files(&self) -> Result<Vec<PathBuf>> {
-        let is_own_folder = self.has_record() || self.has_signed_file();
-        let mut own = Vec::new();
-        for table in TABLES {
-            for path in self.files(table) {
-                if part_number(&path).is_none()
-                    || !is_filed(&path, table)
-                    || !is_written_by_undrift(&path).unwrap_or(is_own_folder)
-                {
-                    return Err(in_the_way(&path));
-                }
-                own.push(path);
+        let is_own_folder = self.is_own();
+        let checked = |(table, path): (OutputTable, PathBuf)| {
+            let is_placed = part_number(&path).is_some() && is_filed(&path, table);
+            if is_placed && is_written_by_undrift(&path).unwrap_or(is_own_folder) {
+                Ok(path)
+            } else {
+                Err(in_the_way(&path))
             }
-        }
-        Ok(own)
+        };
+        self.all_files().map(checked).collect()
     }
 
-    fn files(&self, table: OutputTable) -> Vec<PathBuf> {
-        files(&self.root, table)
+    fn all_files(&self) -> impl Iterator<Item = (OutputTable, PathBuf)> {
+        TABLES.into_iter().flat_map(|table| files(&self.root, table).into_iter().map(move |path| (table, path)))
     }
 
     pub fn contents(&self) -> FolderContents {
-        let record = fs::read(self.root.join(RECORD)).map(|bytes| serde_json::from_slice::<RunRecord>(&bytes));
-        match record {
-            Ok(Ok(RunRecord { version: RECORD_VERSION, committed: false, .. })) => FolderContents::Nothing,
-            Ok(Ok(RunRecord { version: RECORD_VERSION, .. })) => FolderContents::Results,
-            Err(_) if TABLES.iter().all(|&table| self.files(table).is_empty()) => FolderContents::Nothing,
+        match read_record(&self.root) {
+            Ok(Some(RunRecord { version: RECORD_VERSION, committed: false, .. })) => FolderContents::Nothing,
+            Ok(Some(RunRecord { version: RECORD_VERSION, .. })) => FolderContents::Results,
+            Err(_) if self.all_files().next().is_none() => FolderContents::Nothing,
             _ => FolderContents::Foreign,
         }
     }
 
     pub fn lacks_a_table(&self) -> bool {
-        TABLES.iter().any(|&table| self.files(table).is_empty())
+        TABLES.iter().any(|&table| files(&self.root, table).is_empty())
     }
 
     /// Whether a published file is numbered beyond these pending files, so that a later checkpoint must have made it.
     pub fn has_file_beyond(&self, pending: &PendingFiles) -> bool {
-        let is_beyond = |table: OutputTable, path: &PathBuf| {
+        self.all_files().any(|(table, path)| {
             let is_placeholder = path.parent().is_some_and(|folder| folder.ends_with(table.name()));
-            part_number(path).is_some_and(|number| number >= pending.parts[table as usize].max(is_placeholder.into()))
-        };
-        TABLES.iter().any(|&table| self.files(table).iter().any(|path| is_beyond(table, path)))
+            part_number(&path).is_some_and(|number| number >= pending.parts[table as usize].max(is_placeholder.into()))
+        })
     }
 
     pub fn record(&self, committed: bool, about: Value) -> Result<()> {

@@ -38,7 +38,7 @@ use undrift_formats::values::units::ExpectedUnits;
 
 const FIRST_ROWS: usize = 256;
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct InputFiles {
     pub tables: Arc<Vec<InputTable>>,
     /// The user's settings, with all that has been inferred.
@@ -80,7 +80,8 @@ pub fn list(
 
 /// Copies a stream, up to its present end, to a temporary file.
 fn spool(stream: &StreamInput, start: StartOffset, model: Option<&Model>, io: &IoContext) -> Result<ListedFile> {
-    let mut source = stream.open(ReadOptions { position: &SourcePosition::default(), start, is_bounded: true }, io)?;
+    let position = &SourcePosition::default();
+    let mut source = stream.open(ReadOptions { position, start, is_bounded: true, splits: None }, io)?;
     let mut writer = SpoolWriter::new(LayoutHints::new(&io.input, model), io)?;
     while !source.has_ended() {
         let mut messages = Messages::default();
@@ -141,10 +142,8 @@ impl InputFiles {
     pub fn of(files: Vec<ListedFile>, io: &IoContext, model: Option<&Model>) -> Result<Self> {
         let settings = io.input.clone();
         let mut spellings = Spellings::default();
-        let trained = model
-            .map(Model::roles)
-            .into_iter()
-            .flat_map(|roles| roles.device.iter().chain(&roles.episode).chain([&roles.time]));
+        let trained = model.map(Model::roles).into_iter();
+        let trained = trained.flat_map(|roles| roles.device.iter().chain(&roles.episode).chain([&roles.time]));
         let named = io.names.iter().chain(trained).flat_map(|name| name.split(',').chain([name.as_str()]));
         settings.named_columns().chain(named).for_each(|name| spellings.learn(name));
         let mut tables = files.into_iter().map(|file| file.open(io)).collect::<Result<Vec<_>>>()?;
@@ -163,15 +162,8 @@ impl InputFiles {
         let has_commas = headers().flat_map(|header| &header.columns).any(|column| column.decimal_comma);
         let assumed = headers().flat_map(|header| if has_commas { &header.assumed_points[..] } else { &[] });
         let ambiguities = headers().flat_map(|header| &header.ambiguities).chain(assumed).cloned().collect();
-        let mut files = Self {
-            tables: Arc::new(tables),
-            settings,
-            long: None,
-            earlier: None,
-            notes,
-            ambiguities,
-            units: BTreeMap::new(),
-        };
+        let tables = Arc::new(tables);
+        let mut files = Self { tables, settings, notes, ambiguities, ..Self::default() };
         let all = Header::new(files.tables.first().map_or("the input", |table| &table.header.name), files.columns()?);
         files.settle_keys(&all, &io.names, model);
         files.settle_time(&all, &io.names, model)?;
@@ -207,13 +199,8 @@ impl InputFiles {
 
     fn settle_wide(&mut self, all: &Header, io: &IoContext, model: Option<&Model>) -> Result<()> {
         let codes = |name: &str| quality_columns::first_codes(&self.tables, name);
-        self.ambiguities.extend(quality_columns::settle(
-            all,
-            codes,
-            &mut self.settings,
-            model.is_some(),
-            &mut self.notes,
-        )?);
+        let about_quality = quality_columns::settle(all, codes, &mut self.settings, model.is_some(), &mut self.notes)?;
+        self.ambiguities.extend(about_quality);
         if self.has_readable_times()
             && let Ok(columns) = Columns::new(&self.headers(), keys(all, &self.settings, model), &self.settings)
         {
@@ -254,25 +241,20 @@ impl InputFiles {
         let is_present = |time: &String| parts(time).iter().all(|part| all.column(part).is_some());
         let time = match self.settings.time.clone().or(trained.clone().filter(is_present)) {
             Some(time) => time,
-            None => {
-                let found = self.find_time(all, taken)?;
-                match (found.as_str(), trained) {
-                    ("", Some(trained)) => trained,
-                    ("", None) => {
-                        self.notes.push(
-                            "There is no time column, so the rows' order is the time. If there is one, give --time."
-                                .to_owned(),
-                        );
-                        found
-                    }
-                    ("time", _) => found,
-                    _ => {
+            None => match (self.find_time(all, taken)?, trained) {
+                (found, Some(trained)) if found.is_empty() => trained,
+                (found, _) => {
+                    if found.is_empty() {
+                        let note =
+                            "There is no time column, so the rows' order is the time. If there is one, give --time.";
+                        self.notes.push(note.to_owned());
+                    } else if found != "time" {
                         let names = parts(&found).join("`, `");
                         self.notes.push(format!("The time is taken from `{names}`; --time names another column."));
-                        found
                     }
+                    found
                 }
-            }
+            },
         };
         let inference = TimeInference {
             tables: &self.tables,
@@ -309,11 +291,8 @@ impl InputFiles {
         }
         let survey = TagSurvey::of(&self.tables, &mut readings)?;
         let named = io.input.time.as_ref().or(model.map(|model| &model.roles().time));
-        self.ambiguities.extend(survey.ambiguities(
-            &mut readings,
-            named != self.settings.time.as_ref(),
-            model.is_some(),
-        )?);
+        let is_time_guessed = named != self.settings.time.as_ref();
+        self.ambiguities.extend(survey.ambiguities(&mut readings, is_time_guessed, model.is_some())?);
         survey.settle_grid(&mut readings, &mut self.notes);
         let header = survey.header(&mut readings, &io.names, model.is_some(), &mut self.notes)?;
         if !readings.dropped.is_empty() {

@@ -157,11 +157,8 @@ impl Listing {
                 }
             }
             if listing.reached == before {
-                let others = if listing.ignored.is_empty() {
-                    String::new()
-                } else {
-                    format!(" It holds {}.", listed(&listing.ignored))
-                };
+                let ignored = &listing.ignored;
+                let others = if ignored.is_empty() { String::new() } else { format!(" It holds {}.", listed(ignored)) };
                 return Err(Error::failure(format!(
                     "{input} holds no file of a kind that undrift reads.{others} Name the files, or a folder that has some."
                 )));
@@ -204,12 +201,19 @@ impl Listing {
     fn add_members(&mut self, table: &Arc<DeltaTable>, within: &str) -> Result<usize> {
         let files = table.files_at(within)?;
         let count = files.len();
-        self.reached += count;
-        let is_new = |file: &ListedFile| {
-            self.seen.insert(file.path.canonicalize().map_or_else(|_| (&file.name).into(), OsString::from))
-        };
-        self.files.extend(files.into_iter().map(ListedFile::of_member).filter(is_new));
+        files.into_iter().for_each(|file| self.add_file(ListedFile::of_member(file), true));
         Ok(count)
+    }
+
+    /// Lists a file on a disk or in a bucket, unless it has been listed before.
+    fn add_file(&mut self, file: ListedFile, is_read: bool) {
+        if !is_read {
+            return self.ignored.push(file.local.name);
+        }
+        self.reached += 1;
+        if self.seen.insert(file.path.canonicalize().map_or_else(|_| (&file.name).into(), OsString::from)) {
+            self.files.push(file);
+        }
     }
 
     /// Adds a path that the user wrote out, or one that a glob matches.
@@ -244,16 +248,15 @@ impl Listing {
             return Err(Error::usage(format!("there is no file {name}. For a topic, write kafka://{name}.")));
         }
         let kind = fs::metadata(path).map_err(unreadable)?;
-        if !kind.is_file() && !kind.is_dir() {
-            return self.spool(name, fs::File::open(path).map_err(unreadable)?);
-        }
-        let is_new = self.seen.insert(path.canonicalize().map_err(unreadable)?.into());
-        self.reached += usize::from(kind.is_file() || !is_new && !self.files.is_empty());
-        if !is_new {
+        if kind.is_file() {
+            self.add_file(ListedFile::at(path), true);
             return Ok(());
         }
-        if kind.is_file() {
-            self.files.push(ListedFile::at(path));
+        if !kind.is_dir() {
+            return self.spool(name, fs::File::open(path).map_err(unreadable)?);
+        }
+        if !self.seen.insert(path.canonicalize().map_err(unreadable)?.into()) {
+            self.reached += usize::from(!self.files.is_empty());
             return Ok(());
         }
         if let Some(table) = self.table_at(&TableRoot::Disk(path.to_owned()))? {
@@ -281,10 +284,10 @@ impl Listing {
         match found {
             Match::Folder(bucket, prefix, objects) => self.add_objects(&bucket, &prefix, objects),
             Match::Object(object) => {
-                let (prefix, name) = object.key.split_at(object.key.rfind('/').map_or(0, |slash| slash + 1));
-                if !self.add_from_table(&TableRoot::Bucket(object.bucket.clone(), prefix.to_owned()), Some(name))? {
+                let (folder, name) = TableRoot::holding_key(&object.bucket, &object.key);
+                if !self.add_from_table(&folder, Some(&name))? {
                     let is_read = object.bytes > 0 || object.address() == input;
-                    self.add_object(object, is_read);
+                    self.add_file(ListedFile::of_object(object), is_read);
                 }
                 Ok(())
             }
@@ -314,18 +317,9 @@ impl Listing {
         });
         let mut ranks = Vec::from_iter(objects.iter().map(|object| rank(&object.key, object.bytes)));
         ranks.extend(tables.values().map(|_| EndingRank::Table));
-        objects.into_iter().zip(is_read(&ranks)).for_each(|(object, is_read)| self.add_object(object, is_read));
+        let files = objects.into_iter().map(ListedFile::of_object);
+        files.zip(is_read(&ranks)).for_each(|(file, is_read)| self.add_file(file, is_read));
         Ok(())
-    }
-
-    fn add_object(&mut self, object: Object, is_read: bool) {
-        if !is_read {
-            return self.ignored.push(object.address());
-        }
-        self.reached += 1;
-        if self.seen.insert(object.address().into()) {
-            self.files.push(ListedFile::of_object(object));
-        }
     }
 
     fn spool(&mut self, name: String, mut pipe: impl std::io::Read) -> Result<()> {

@@ -11,4 +11,5 @@ pub mod staging;
 
 use crate::connector::{Connector, InputAccess};
 
-pub(crate) const CONNECTOR: Connector = Connector { schemes: &[""], input: Some(InputAccess::Paths), output: None };
+pub(crate) const CONNECTOR: Connector =
+    Connector { schemes: &[""], input: Some(InputAccess::Paths), output: None, settings: &[] };

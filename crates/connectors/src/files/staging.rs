@@ -60,6 +60,7 @@ impl DateSpread {
     }
 }
 
+#[derive(Default)]
 pub struct StagingWriter {
     /// `None` where the run has no folder.
     rolling: Option<RollingPolicy>,
@@ -74,8 +75,7 @@ pub struct StagingWriter {
 
 impl StagingWriter {
     pub fn new(rolling: Option<RollingPolicy>, writer: impl ToString) -> Self {
-        let (made, gathered, open, closed) = Default::default();
-        Self { rolling, writer: writer.to_string(), made, gathered, open, closed, spreads: Default::default() }
+        Self { rolling, writer: writer.to_string(), ..Self::default() }
     }
 
     pub fn write(&mut self, table: OutputTable, batch: &RecordBatch) -> Result<()> {
@@ -112,22 +112,18 @@ impl StagingWriter {
         for (day, rows) in days {
             let rows = if is_whole { batch.clone() } else { take_record_batch(batch, &UInt32Array::from(rows))? };
             let open = &mut self.open[table as usize];
-            let (staged_file, mut file) =
-                match open.iter().position(|(staged_file, _)| staged_file.day == day && staged_file.is_year == is_year)
-                {
-                    Some(place) => open.remove(place),
-                    None => {
-                        self.made += 1;
-                        let name = format!("{}-{}-{}.tmp", rolling.attempt, self.writer, self.made);
-                        let file = TableFile::with_group_bytes(
-                            &rolling.staging.join(&name),
-                            rows.schema(),
-                            rolling.format.for_table(table),
-                            rolling.group_bytes,
-                        )?;
-                        (StagedFile { table, day, is_year, name, bytes: 0, begun: now(), checksum: None }, file)
-                    }
-                };
+            let place = open.iter().position(|(staged, _)| staged.day == day && staged.is_year == is_year);
+            let (staged_file, mut file) = match place {
+                Some(place) => open.remove(place),
+                None => {
+                    self.made += 1;
+                    let name = format!("{}-{}-{}.tmp", rolling.attempt, self.writer, self.made);
+                    let path = rolling.staging.join(&name);
+                    let format = rolling.format.for_table(table);
+                    let file = TableFile::with_group_bytes(&path, rows.schema(), format, rolling.group_bytes)?;
+                    (StagedFile { table, day, is_year, name, bytes: 0, begun: now(), checksum: None }, file)
+                }
+            };
             file.write(&rows)?;
             let is_full = file.bytes() >= rolling.roll_bytes;
             open.push((staged_file, file));
@@ -219,26 +215,14 @@ mod tests {
     fn the_files_of_past_dates_do_not_pile_up_in_memory() {
         let (folder, group_bytes, rows) = (tempfile::tempdir().unwrap(), 1 << 20, 50_000);
         let (staging, attempt, format) = (folder.path().to_owned(), String::new(), FileFormat::Parquet);
-        let mut sink = StagingWriter::new(
-            Some(RollingPolicy {
-                staging,
-                attempt,
-                format,
-                by_date: true,
-                style: OutputStyle::default(),
-                roll_bytes: u64::MAX,
-                group_bytes,
-            }),
-            0,
-        );
+        let (style, roll_bytes) = (OutputStyle::default(), u64::MAX);
+        let rolling = RollingPolicy { staging, attempt, format, by_date: true, style, roll_bytes, group_bytes };
+        let mut sink = StagingWriter::new(Some(rolling), 0);
         for day in 0..6 {
             let times: ArrayRef = Arc::new(TimestampSecondArray::from(vec![86_400 * day; rows]));
             let values = Arc::new(Float64Array::from_iter_values((0..rows).map(|row| (row as f64).sin())));
-            sink.write(
-                OutputTable::Corrected,
-                &RecordBatch::try_from_iter([("time", times), ("value", values)]).unwrap(),
-            )
-            .unwrap();
+            let batch = RecordBatch::try_from_iter([("time", times), ("value", values)]).unwrap();
+            sink.write(OutputTable::Corrected, &batch).unwrap();
         }
         let held =
             |(_, file): &(_, TableFile)| if let TableFile::Parquet(file) = file { file.buffered_bytes() } else { 0 };

@@ -106,17 +106,14 @@ pub fn read(inputs: &[String], channels: &[String], sigmas: &[f64], has_devices:
 fn check_columns(file: &RecordFile, has_devices: bool) -> Result<()> {
     let spread = if file.has("channel") { "bias_sd" } else { "covariance" };
     file.check_spelling(&["channel", "channels", "log_gain", "log_gain_sd", "bias_sd", "covariance", "sample"])?;
-    let needed = [
-        ("device", has_devices, "A table of forecasts needs it under that name, whatever the logs call it."),
-        ("episode", true, "A table of forecasts needs it, to say which episode each is for."),
-        ("bias", true, "A table of forecasts needs it, in the channels' own units."),
-        (
-            spread,
-            !["sample", "bias_sd", "covariance"].iter().any(|column| file.has(column)),
-            "A table of forecasts needs `bias_sd` or `covariance`, or else samples that are numbered in `sample`.",
-        ),
-    ];
-    needed.iter().filter(|(_, applies, _)| *applies).try_for_each(|(column, _, remedy)| file.require(column, remedy))
+    if has_devices {
+        file.require("device", "A table of forecasts needs it under that name, whatever the logs call it.")?;
+    }
+    file.require("episode", "A table of forecasts needs it, to say which episode each is for.")?;
+    file.require("bias", "A table of forecasts needs it, in the channels' own units.")?;
+    let remedy = "A table of forecasts needs `bias_sd` or `covariance`, or else samples that are numbered in `sample`.";
+    let has_spread = ["sample", "bias_sd", "covariance"].iter().any(|column| file.has(column));
+    if has_spread { Ok(()) } else { file.require(spread, remedy) }
 }
 
 impl Forecasts {

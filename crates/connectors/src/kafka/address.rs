@@ -35,8 +35,8 @@ impl TopicAddress {
     }
 
     /// The brokers that all these topics are on.
-    pub fn common_brokers<'a>(addresses: impl IntoIterator<Item = &'a Self>, what: &str) -> Result<&'a str> {
-        let mut brokers = addresses.into_iter().map(|address| address.brokers.as_str());
+    pub fn common_brokers<'a>(addresses: &'a [Self], what: &str) -> Result<&'a str> {
+        let mut brokers = addresses.iter().map(|address| address.brokers.as_str());
         let first = brokers.next().unwrap_or_default();
         match brokers.find(|other| *other != first) {
             Some(other) => {

@@ -14,23 +14,25 @@ use rdkafka::message::Message;
 use rdkafka::producer::{DeliveryResult, ProducerContext};
 use serde_json::Value;
 
-use crate::retry::RetryPolicy;
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::{IoContext, resolve_secret};
-use undrift_formats::settings::KafkaSettings;
 use undrift_runtime::halt::{Halt, locked};
 use undrift_runtime::progress::Progress;
 
+/// The pipeline file's sections of properties: for every connection, and for the topics that are written.
+pub const SECTION: &str = "kafka";
+pub const OUTPUT_SECTION: &str = "kafka_output";
 /// How long a broker has to answer at the start, and a topic to appear.
-const FIRST_CONTACT: Duration = Duration::from_secs(10);
+pub const FIRST_CONTACT: Duration = Duration::from_secs(10);
 const TOPIC_APPEARS: Duration = Duration::from_secs(5);
 pub const REQUEST: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
+pub const CHECK_ADVERTISED: &str = "Check that the addresses which its brokers advertise can be reached from here.";
 
 pub type Properties = BTreeMap<String, String>;
 
 /// TOML reads `security.protocol` without quotes as a table in a table, so those are joined again.
-pub fn properties(settings: &KafkaSettings) -> Result<Properties> {
+pub fn properties(section: &str, io: &IoContext) -> Result<Properties> {
     fn add(key: &str, value: &Value, all: &mut Properties) -> Result<()> {
         let text = match value {
             Value::Object(table) => {
@@ -43,7 +45,8 @@ pub fn properties(settings: &KafkaSettings) -> Result<Properties> {
         Ok(())
     }
     let mut all = Properties::new();
-    settings.0.iter().try_for_each(|(key, value)| add(key, value, &mut all))?;
+    let mut given = io.connector_settings[section].as_object().into_iter().flatten();
+    given.try_for_each(|(key, value)| add(key, value, &mut all))?;
     Ok(all)
 }
 
@@ -99,21 +102,19 @@ impl ProducerContext for ClientEvents {
     type DeliveryOpaque = ();
 
     fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
-        match result {
-            Ok(_) => _ = self.delivered.fetch_add(1, Ordering::SeqCst),
-            Err((KafkaError::MessageProduction(RDKafkaErrorCode::MessageSizeTooLarge), message)) => {
-                self.halt.fail(Error::failure(format!(
-                    "the topic `{}` at {} refused a batch of messages that is larger than its max.message.bytes. Set kafka_output.message.max.bytes to that limit, or raise it, and the same command goes on from the last checkpoint.",
-                    message.topic(),
-                    self.brokers
-                )));
-            }
-            Err((cause, message)) => self.halt.fail(Error::failure(format!(
-                "the topic `{}` at {} did not take a message: {cause}. Mend that, and the same command goes on from the last checkpoint.",
-                message.topic(),
-                self.brokers
-            ))),
-        }
+        let Err((cause, message)) = result else {
+            self.delivered.fetch_add(1, Ordering::SeqCst);
+            return;
+        };
+        let problem = match cause {
+            KafkaError::MessageProduction(RDKafkaErrorCode::MessageSizeTooLarge) => "refused a batch of messages that is larger than its max.message.bytes. Set kafka_output.message.max.bytes to that limit, or raise it".to_owned(),
+            _ => format!("did not take a message: {cause}. Mend that"),
+        };
+        self.halt.fail(Error::failure(format!(
+            "the topic `{}` at {} {problem}, and the same command goes on from the last checkpoint.",
+            message.topic(),
+            self.brokers
+        )));
     }
 }
 
@@ -130,14 +131,10 @@ pub fn create<Made: FromClientConfigAndContext<ClientEvents>>(
             "`kafka.{key}` would overrule every topic's address. Leave it out, and write kafka://HOST:PORT,HOST:PORT/TOPIC."
         )));
     }
-    let mut config = ClientConfig::new();
     let usual = [("bootstrap.servers", brokers), ("client.id", "undrift"), ("reconnect.backoff.max.ms", "2000")];
     let given_pairs = given.iter().map(|(key, value)| (key.as_str(), value.as_str()));
-    for (key, value) in
-        usual.into_iter().chain(defaults.iter().copied()).chain(given_pairs).chain(fixed.iter().copied())
-    {
-        config.set(key, value);
-    }
+    let pairs = usual.into_iter().chain(defaults.iter().copied()).chain(given_pairs).chain(fixed.iter().copied());
+    let mut config = ClientConfig::from_iter(pairs.map(|(key, value)| (key.to_owned(), value.to_owned())));
     let is_debugging = given.contains_key("debug");
     config.set_log_level(if is_debugging { RDKafkaLogLevel::Debug } else { RDKafkaLogLevel::Emerg });
     let halt = io.halt.clone();
@@ -156,8 +153,18 @@ pub fn create<Made: FromClientConfigAndContext<ClientEvents>>(
     })
 }
 
-pub fn retry_policy(timeout: Duration, io: &IoContext) -> RetryPolicy<'_> {
-    RetryPolicy { peer: "Kafka", pause: RETRY_PAUSE, timeout, halt: &io.halt }
+/// Repeats a request while the run may wait, and `is_transient` holds for its error and the time since the first
+/// attempt. `give_up` words the last error.
+pub fn with_retries<T, E>(
+    halt: &Halt,
+    attempt: impl FnMut() -> std::result::Result<T, E>,
+    is_transient: impl Fn(&E, Duration) -> bool,
+    give_up: impl FnOnce(E) -> String,
+) -> Result<T> {
+    let began = Instant::now();
+    let may_retry = |error: &E| is_transient(error, began.elapsed()) && halt.check_outage("Kafka").is_ok();
+    let outcome = attempt.retry(std::iter::repeat(RETRY_PAUSE)).when(may_retry).call();
+    outcome.or_else(|error| halt.check_outage("Kafka").and(Err(Error::failure(give_up(error)))))
 }
 
 pub enum MetadataError {
@@ -197,7 +204,6 @@ pub fn broker_for(client: &Client<ClientEvents>, topic: &str) -> Option<i32> {
 /// As [`partitions`], but it retries, as the start of a run must. `serve` lets the client report its errors.
 pub fn first_contact(client: &Client<ClientEvents>, topic: &str, serve: impl Fn()) -> Result<Vec<i32>> {
     use RDKafkaErrorCode::{TopicAuthorizationFailed, UnknownTopicOrPartition};
-    let began = Instant::now();
     let context = client.context();
     let is_refused = || locked(&context.last_error).as_ref().is_some_and(|last| last.is_refusal);
     let attempt = || {
@@ -205,28 +211,26 @@ pub fn first_contact(client: &Client<ClientEvents>, topic: &str, serve: impl Fn(
         serve();
         answer
     };
-    let is_transient = |error: &MetadataError| match error {
-        MetadataError::Topic(UnknownTopicOrPartition) => began.elapsed() <= TOPIC_APPEARS,
-        MetadataError::Topic(code) => *code != TopicAuthorizationFailed && began.elapsed() <= FIRST_CONTACT,
-        MetadataError::NoAnswer(_) => !is_refused() && began.elapsed() <= FIRST_CONTACT,
+    let is_transient = |error: &MetadataError, elapsed| match error {
+        MetadataError::Topic(UnknownTopicOrPartition) => elapsed <= TOPIC_APPEARS,
+        MetadataError::Topic(code) => *code != TopicAuthorizationFailed && elapsed <= FIRST_CONTACT,
+        MetadataError::NoAnswer(_) => !is_refused() && elapsed <= FIRST_CONTACT,
     };
     let brokers = &context.brokers;
-    attempt.retry(std::iter::repeat(RETRY_PAUSE)).when(is_transient).call().map_err(|error| {
-        Error::failure(match error {
-            MetadataError::Topic(UnknownTopicOrPartition) => {
-                format!("Kafka at {brokers} has no topic `{topic}`. Check the name, or create the topic.")
-            }
-            MetadataError::Topic(code) => format!(
-                "the topic `{topic}` at {brokers} cannot be used: {code}. Check the topic, and this user's rights to it."
-            ),
-            MetadataError::NoAnswer(_) if is_refused() => format!(
-                "Kafka at {brokers} refuses the connection: {}. Check the user, the password and the certificates under `kafka`.",
-                context.last_error()
-            ),
-            MetadataError::NoAnswer(_) => format!(
-                "cannot reach Kafka at {brokers}: {}. Check the address, that the broker is up, and kafka.security.protocol.",
-                context.last_error()
-            ),
-        })
+    with_retries(&context.halt, attempt, is_transient, |error| match error {
+        MetadataError::Topic(UnknownTopicOrPartition) => {
+            format!("Kafka at {brokers} has no topic `{topic}`. Check the name, or create the topic.")
+        }
+        MetadataError::Topic(code) => format!(
+            "the topic `{topic}` at {brokers} cannot be used: {code}. Check the topic, and this user's rights to it."
+        ),
+        MetadataError::NoAnswer(_) if is_refused() => format!(
+            "Kafka at {brokers} refuses the connection: {}. Check the user, the password and the certificates under `kafka`.",
+            context.last_error()
+        ),
+        MetadataError::NoAnswer(_) => format!(
+            "cannot reach Kafka at {brokers}: {}. Check the address, that the broker is up, and kafka.security.protocol.",
+            context.last_error()
+        ),
     })
 }

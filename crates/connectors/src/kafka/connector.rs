@@ -1,18 +1,31 @@
 //! Kafka's entry in the registry.
 
 use super::address::{SCHEME, TopicAddress};
+use super::client::{OUTPUT_SECTION, SECTION};
 use super::offset::{POSITION, TopicOffsets};
 use super::sink::TopicSink;
 use super::source::TopicSource;
-use crate::connector::{Connector, InputAccess, OutputAccess};
+use crate::connector::{Connector, InputAccess, OutputAccess, SettingsSection};
 use crate::sink::{Route, Sink, SinkFactory, WriteOptions};
 use crate::source::{ReadOptions, Source, SourceFactory, SourcePosition};
 use undrift_core::error::Result;
 use undrift_formats::context::IoContext;
 
 pub const OUTPUT: OutputAccess = OutputAccess::Topics(&KafkaFactory);
-pub const CONNECTOR: Connector =
-    Connector { schemes: &[SCHEME], input: Some(InputAccess::Topics(&KafkaFactory)), output: Some(OUTPUT) };
+pub const CONNECTOR: Connector = Connector {
+    schemes: &[SCHEME],
+    input: Some(InputAccess::Topics(&KafkaFactory)),
+    output: Some(OUTPUT),
+    settings: &[
+        SettingsSection { name: SECTION, holds_properties: true, is_public },
+        SettingsSection { name: OUTPUT_SECTION, holds_properties: true, is_public },
+    ],
+};
+
+fn is_public(property: &str) -> bool {
+    ["security.protocol", "sasl.mechanism", "sasl.mechanisms", "group.id", "client.id"].contains(&property)
+        || property.ends_with(".ms")
+}
 
 struct KafkaFactory;
 
@@ -27,9 +40,18 @@ impl SourceFactory for KafkaFactory {
     }
 
     fn open(&self, addresses: &[String], options: ReadOptions<'_>, io: &IoContext) -> Result<Box<dyn Source>> {
-        let ReadOptions { position, start, is_bounded } = options;
-        let addresses = TopicAddress::parse_all(addresses)?;
-        Ok(Box::new(TopicSource::open(&addresses, position.get(POSITION)?, start, is_bounded, io)?))
+        Ok(Box::new(TopicSource::open(&TopicAddress::parse_all(addresses)?, options, io)?))
+    }
+
+    /// Each reader has its own partitions of the topics that are read, and all have the same offsets for other topics.
+    fn merge(&self, positions: &[SourcePosition]) -> Result<SourcePosition> {
+        let mut merged = TopicOffsets::new();
+        for position in positions {
+            for (topic, offsets) in position.get::<TopicOffsets>(POSITION)? {
+                merged.entry(topic).or_default().extend(offsets);
+            }
+        }
+        Ok(SourcePosition::new(POSITION, &merged))
     }
 }
 

@@ -10,15 +10,16 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::types::RDKafkaAdminOp;
 
-use super::client::{ClientEvents, Properties, REQUEST, broker_for, create, retry_policy};
+use super::client::{
+    CHECK_ADVERTISED, ClientEvents, FIRST_CONTACT, Properties, REQUEST, broker_for, create, with_retries,
+};
 use super::offset::TopicId;
-use undrift_core::error::{Error, Result};
+use undrift_core::error::Result;
 use undrift_formats::context::IoContext;
 
 /// An answer also vouches for what is fetched within this time of the question. Before a message of a new topic can
 /// come, a fetch of the old one must fail, and librdkafka then pauses for twice this time.
 const ANSWER_LASTS: Duration = Duration::from_millis(250);
-const FIRST_ANSWER: Duration = Duration::from_secs(10);
 
 /// A topic that is missing has no entry, and nor has any on a broker older than Kafka 2.8.
 type TopicIds = BTreeMap<String, TopicId>;
@@ -40,11 +41,8 @@ impl TopicIdCheck {
         let client = create(brokers, &[], &given, &[], io)?;
         let topics = topics.iter().filter_map(|topic| CString::new(topic.as_str()).ok()).collect();
         let mut this = Self { client, topics, broker: None, ids: TopicIds::new(), confirmed: Instant::now() };
-        this.ids = retry_policy(FIRST_ANSWER, io).call(|| this.describe(), |cause| {
-            Error::failure(format!(
-                "Kafka at {brokers} does not describe its topics: {cause}. Check that the addresses which its brokers advertise can be reached from here."
-            ))
-        })?;
+        let give_up = |cause| format!("Kafka at {brokers} does not describe its topics: {cause}. {CHECK_ADVERTISED}");
+        this.ids = with_retries(&io.halt, || this.describe(), |_, elapsed| elapsed <= FIRST_CONTACT, give_up)?;
         Ok(this)
     }
 

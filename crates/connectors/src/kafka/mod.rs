@@ -1,18 +1,18 @@
 //! Kafka, through librdkafka.
 //!
-//! The `source` assigns itself every partition, so there is no group to rebalance: the checkpoint alone says at which
+//! The `source` assigns itself its partitions, so there is no group to rebalance: the checkpoint alone says at which
 //! `offset` each `partition` is read. A thread polls the topics' `watermarks`, and their `identity` is checked before
-//! messages are handed on. The `sink` sends through a [producer], within the topics' size `limits`, and with or without
+//! messages are handed on. The `sink` sends through a `producer`, within the topics' size `limits`, and with or without
 //! `transactions`.
 
-pub mod address;
+mod address;
 mod client;
 pub mod connector;
 mod identity;
 mod limits;
 mod offset;
 mod partition;
-pub mod producer;
+mod producer;
 mod sink;
 mod source;
 mod transactions;

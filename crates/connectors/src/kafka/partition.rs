@@ -145,19 +145,11 @@ impl PartitionReader {
 
     /// Whether the broker's last answer spoke of messages that have not come yet.
     fn has_backlog(&self) -> bool {
-        let mut oldest = -1;
-        let mut end = -1;
+        use rdkafka::bindings::rd_kafka_get_watermark_offsets as cached_watermarks;
+        let (mut oldest, mut end) = (-1, -1);
         let client = self.consumer.client().native_ptr();
         // SAFETY: the client and the name outlive the call, which only reads what librdkafka has cached.
-        unsafe {
-            rdkafka::bindings::rd_kafka_get_watermark_offsets(
-                client,
-                self.topic.as_ptr(),
-                self.partition.number,
-                &mut oldest,
-                &mut end,
-            );
-        }
+        unsafe { cached_watermarks(client, self.topic.as_ptr(), self.partition.number, &mut oldest, &mut end) };
         !self.is_quiet && (end < 0 || end > self.position.next || self.state != ReaderState::Reading)
     }
 

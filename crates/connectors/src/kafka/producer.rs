@@ -1,7 +1,6 @@
 //! Sends messages, and knows when the broker has them all. It never gives one up: a full queue and
 //! an outage are waited out.
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -9,12 +8,11 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::{BaseRecord, Producer as _, ThreadedProducer};
 
 use super::address::TopicAddress;
-use super::client::{ClientEvents, Properties, create, first_contact, properties};
+use super::client::{ClientEvents, OUTPUT_SECTION, Properties, SECTION, create, first_contact, properties};
 use super::limits;
 use crate::sink::WriteOptions;
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::IoContext;
-use undrift_formats::settings::KafkaSettings;
 
 /// A wait this long is called an outage.
 const OUTAGE: Duration = Duration::from_secs(3);
@@ -37,25 +35,20 @@ const DEFAULTS: [(&str, &str); 5] = [
 ];
 
 pub struct Producer {
-    pub(super) inner: ThreadedProducer<ClientEvents>,
-    pub(super) given: Properties,
-    pub(super) io: IoContext,
+    pub inner: ThreadedProducer<ClientEvents>,
+    pub given: Properties,
+    pub io: IoContext,
     sent: AtomicU64,
-    /// The most bytes of a message, by topic.
-    limits: HashMap<String, usize>,
+    /// The most bytes of a message's key and payload, for each topic in the order given.
+    pub rooms: Vec<usize>,
 }
 
 impl Producer {
-    /// The properties in `own` override those in `io`. With `transactional`, the producer's id names that run.
-    pub fn connect(
-        topics: &[TopicAddress],
-        own: &KafkaSettings,
-        transactional: Option<WriteOptions<'_>>,
-        io: &IoContext,
-    ) -> Result<Self> {
+    /// With `transactional`, the producer's id names that run.
+    pub fn connect(topics: &[TopicAddress], transactional: Option<WriteOptions<'_>>, io: &IoContext) -> Result<Self> {
         let brokers = TopicAddress::common_brokers(topics, "output's topics")?;
-        let mut given = properties(&io.kafka)?;
-        given.extend(properties(own)?);
+        let mut given = properties(SECTION, io)?;
+        given.extend(properties(OUTPUT_SECTION, io)?);
         let mut defaults = DEFAULTS.to_vec();
         let mut fixed = vec![("delivery.report.only.error", "false")];
         let timeout = transactional.map(|options| options.transaction_timeout.as_millis().to_string());
@@ -82,21 +75,16 @@ impl Producer {
             Some(&limit) => limit.min(chosen.unwrap_or(LARGEST_MESSAGE)),
             None => chosen.unwrap_or(USUAL_LIMIT),
         };
-        let limits = topics.iter().map(|address| (address.topic.clone(), limit(&address.topic))).collect();
+        let rooms = topics.iter().map(|address| limit(&address.topic).saturating_sub(FRAMING)).collect();
         let batch = bytes("batch.size").unwrap_or(USUAL_LIMIT);
         if let Some(least) = told.values().min().filter(|&&least| least < batch) {
             given.insert("batch.size".to_owned(), least.to_string());
             inner = connect(&given)?;
         }
-        Ok(Self { inner, given, io: io.clone(), sent: 0.into(), limits })
+        Ok(Self { inner, given, io: io.clone(), sent: 0.into(), rooms })
     }
 
-    /// The most bytes of key and payload that a message to this topic may have.
-    pub fn room(&self, topic: &str) -> usize {
-        self.limits.get(topic).map_or(0, |limit| limit.saturating_sub(FRAMING))
-    }
-
-    pub(super) fn brokers(&self) -> &str {
+    pub fn brokers(&self) -> &str {
         &self.inner.context().brokers
     }
 
@@ -121,7 +109,7 @@ impl Producer {
         self.until(|| Ok(self.inner.context().delivered.load(Ordering::SeqCst) >= self.sent.load(Ordering::SeqCst)))
     }
 
-    pub(super) fn until(&self, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+    pub fn until(&self, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
         let IoContext { halt, progress, monitor, .. } = &self.io;
         let mut began = None;
         while !is_done()? {
@@ -129,10 +117,8 @@ impl Producer {
             if began.get_or_insert_with(Instant::now).elapsed() > OUTAGE
                 && !monitor.sink_is_down.swap(true, Ordering::Relaxed)
             {
-                progress.warn(
-                    "outage",
-                    &format!("{what} takes no messages: {}. Waiting.", self.inner.context().last_error()),
-                );
+                let why = self.inner.context().last_error();
+                progress.warn("outage", &format!("{what} takes no messages: {why}. Waiting."));
             }
             halt.wait_for(&what, Duration::from_millis(1))?;
         }

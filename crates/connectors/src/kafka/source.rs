@@ -11,12 +11,14 @@ use rdkafka::Offset;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 
 use super::address::TopicAddress;
-use super::client::{ClientEvents, create, first_contact, properties, retry_policy};
+use super::client::{
+    CHECK_ADVERTISED, ClientEvents, FIRST_CONTACT, SECTION, create, first_contact, properties, with_retries,
+};
 use super::identity::TopicIdCheck;
 use super::offset::{OffsetLoss, POSITION, PartitionExtent, TopicOffsets};
 use super::partition::PartitionReader;
-use super::watermarks::{HighWatermarks, Offsets, WatermarkPoller, offsets};
-use crate::source::{Source, SourcePosition, Split, StartOffset};
+use super::watermarks::{HighWatermarks, Offsets, WatermarkPoller, chosen, offsets};
+use crate::source::{ReadOptions, Source, SourcePosition, Split, SplitFilter, StartOffset};
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::IoContext;
 use undrift_formats::message::batch::{BATCH_BYTES, Messages};
@@ -47,6 +49,7 @@ pub struct TopicSource {
     /// Closing a consumer waits for its broker, and has nothing to save.
     consumer: ManuallyDrop<Arc<BaseConsumer<ClientEvents>>>,
     addresses: Vec<TopicAddress>,
+    splits: Option<SplitFilter>,
     readers: Vec<PartitionReader>,
     identity: TopicIdCheck,
     /// Whether the last request for the topics' ids got no answer.
@@ -67,16 +70,11 @@ pub struct TopicSource {
 }
 
 impl TopicSource {
-    /// `start` is for topics that `earlier` does not know.
-    pub fn open(
-        addresses: &[TopicAddress],
-        earlier: TopicOffsets,
-        start: StartOffset,
-        is_bounded: bool,
-        io: &IoContext,
-    ) -> Result<Self> {
+    pub fn open(addresses: &[TopicAddress], options: ReadOptions<'_>, io: &IoContext) -> Result<Self> {
+        let ReadOptions { position, start, is_bounded, splits } = options;
+        let earlier: TopicOffsets = position.get(POSITION)?;
         let brokers = TopicAddress::common_brokers(addresses, "input's topics")?;
-        let given = properties(&io.kafka)?;
+        let given = properties(SECTION, io)?;
         for (key, _) in FIXED.iter().filter(|(key, value)| given.get(*key).is_some_and(|asked| asked != value)) {
             io.progress
                 .note(&format!("`kafka.{key}` is not used: the checkpoint and stream.start decide what is read."));
@@ -95,16 +93,17 @@ impl TopicSource {
             {
                 return Err(OffsetLoss::Replaced.error(&Partition { topic: topic.clone(), number }, position));
             }
-            partitions.extend(numbers.into_iter().map(|number| (topic.clone(), number)));
+            partitions.extend(chosen(topic, numbers, splits));
         }
         partitions.sort();
         let identity = TopicIdCheck::learn(brokers, &topics, &given, io)?;
         let backlog = io.monitor.backlog();
         let growing = if is_bounded { Default::default() } else { Arc::downgrade(&backlog) };
         let mut this = Self {
-            watermarks: WatermarkPoller::begin(Arc::clone(&consumer), topics, growing, io.clone()),
+            watermarks: WatermarkPoller::begin(Arc::clone(&consumer), topics, splits.cloned(), growing, io.clone()),
             consumer,
             addresses: addresses.to_vec(),
+            splits: splits.cloned(),
             readers: Vec::new(),
             identity,
             is_unanswered: false,
@@ -126,8 +125,10 @@ impl TopicSource {
 
     /// Starts again from what has been handed on, as a restart would, and so finds out what has become of the topics.
     fn reopen(&mut self) -> Result<()> {
-        let fresh =
-            Self::open(&self.addresses, self.settled_offsets(), StartOffset::Beginning, self.is_bounded, &self.io)?;
+        let position = &self.position();
+        let splits = self.splits.as_ref();
+        let options = ReadOptions { position, start: StartOffset::Beginning, is_bounded: self.is_bounded, splits };
+        let fresh = Self::open(&self.addresses, options, &self.io)?;
         let stale = std::mem::replace(self, fresh).consumer;
         std::thread::spawn(move || drop(ManuallyDrop::into_inner(stale)));
         Ok(())
@@ -135,14 +136,12 @@ impl TopicSource {
 
     fn offsets(&self, partitions: &[(String, i32)], at: Offset) -> Result<Offsets> {
         // Only the start gives up. A partition that is added later waits out an outage.
-        let timeout = if self.readers.is_empty() { 2 * PATIENCE } else { Duration::MAX };
-        retry_policy(timeout, &self.io).call(|| offsets(&self.consumer, partitions, at), |cause| {
-            Error::failure(format!(
-                "Kafka at {} does not say what the topic `{}` holds: {cause}. Check that the addresses which its brokers advertise can be reached from here.",
-                self.consumer.context().brokers,
-                partitions[0].0
-            ))
-        })
+        let is_transient = |_: &_, elapsed| !self.readers.is_empty() || elapsed <= FIRST_CONTACT;
+        let give_up = |cause| {
+            let (brokers, topic) = (&self.consumer.context().brokers, &partitions[0].0);
+            format!("Kafka at {brokers} does not say what the topic `{topic}` holds: {cause}. {CHECK_ADVERTISED}")
+        };
+        with_retries(&self.io.halt, || offsets(&self.consumer, partitions, at), is_transient, give_up)
     }
 
     fn add(&mut self, partitions: &[(String, i32)], start: StartOffset) -> Result<()> {
@@ -168,16 +167,6 @@ impl TopicSource {
         }
         self.ends.extend(ends);
         Ok(())
-    }
-
-    /// What has been handed on. Topics that only an earlier start read keep their offsets.
-    fn settled_offsets(&self) -> TopicOffsets {
-        let mut topics = self.earlier.clone();
-        self.readers.iter().for_each(|reader| _ = topics.remove(&reader.partition.topic));
-        for PartitionReader { partition, settled, .. } in &self.readers {
-            topics.entry(partition.topic.clone()).or_default().insert(partition.number, *settled);
-        }
-        topics
     }
 
     /// Opens partitions that have been added, and advances `complete_until`. Returns whether there were new watermarks.
@@ -296,7 +285,10 @@ impl Source for TopicSource {
     }
 
     fn has_ended(&self) -> bool {
-        self.readers.iter().all(PartitionReader::has_ended) && self.is_settled() && self.failure.is_none()
+        self.is_bounded
+            && self.readers.iter().all(PartitionReader::has_ended)
+            && self.is_settled()
+            && self.failure.is_none()
     }
 
     fn fails_cleanly(&self) -> bool {
@@ -307,8 +299,14 @@ impl Source for TopicSource {
         self.complete_until
     }
 
+    /// Topics that only an earlier start read keep their offsets.
     fn position(&self) -> SourcePosition {
-        SourcePosition::new(POSITION, &self.settled_offsets())
+        let mut topics = self.earlier.clone();
+        self.addresses.iter().for_each(|address| _ = topics.remove(&address.topic));
+        for PartitionReader { partition, settled, .. } in &self.readers {
+            topics.entry(partition.topic.clone()).or_default().insert(partition.number, *settled);
+        }
+        SourcePosition::new(POSITION, &topics)
     }
 
     fn acknowledge(&self, position: &SourcePosition, is_last: bool) {

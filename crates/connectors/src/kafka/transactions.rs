@@ -13,20 +13,21 @@ use rdkafka::{Offset, TopicPartitionList};
 use super::client::{ClientEvents, create};
 use super::producer::Producer;
 use super::source::GROUP;
+use crate::sink::Transactions;
 use undrift_core::error::{Error, Result};
 
 const ATTEMPT: Duration = Duration::from_secs(5);
 /// A new cluster first has to create its log of transactions.
 const FENCING: Duration = Duration::from_secs(60);
 
-pub struct Transactions {
+pub struct KafkaTransactions {
     producer: Arc<Producer>,
     group: Arc<BaseConsumer<ClientEvents>>,
     /// The number is stored as an offset of this topic's first partition.
     topic: String,
 }
 
-impl Transactions {
+impl KafkaTransactions {
     /// Fences any earlier producer of this run, which ends its transaction one way or the other.
     pub fn open(producer: Arc<Producer>, run: &str, topic: &str) -> Result<Self> {
         let name = format!("{}-{run}", producer.given.get("group.id").map_or(GROUP, String::as_str));
@@ -60,9 +61,10 @@ impl Transactions {
         let mut list = TopicPartitionList::new();
         list.add_partition_offset(&self.topic, 0, offset).map(|()| list)
     }
+}
 
-    /// The number of the last checkpoint whose transaction committed, unless the broker has forgotten.
-    pub fn committed(&self) -> Result<Option<u64>> {
+impl Transactions for KafkaTransactions {
+    fn recover(&self) -> Result<Option<u64>> {
         let mut number = None;
         self.retry(|| {
             for entry in self.group.committed_offsets(self.marker(Offset::Invalid)?, ATTEMPT)?.elements() {
@@ -74,20 +76,16 @@ impl Transactions {
         Ok(number)
     }
 
-    pub fn begin(&self) -> Result<()> {
+    fn begin(&self) -> Result<()> {
         self.retry(|| self.producer.inner.begin_transaction())
     }
 
-    pub fn commit(&self, number: u64) -> Result<()> {
+    fn commit(&self, number: u64) -> Result<()> {
         let group =
             self.group.group_metadata().ok_or_else(|| Error::failure("Kafka's client has no consumer group."))?;
-        self.retry(|| {
-            self.producer.inner.send_offsets_to_transaction(
-                &self.marker(Offset::Offset(number as i64))?,
-                &group,
-                ATTEMPT,
-            )
-        })?;
-        self.retry(|| self.producer.inner.commit_transaction(ATTEMPT))
+        let producer = &self.producer.inner;
+        let offset = Offset::Offset(number as i64);
+        self.retry(|| producer.send_offsets_to_transaction(&self.marker(offset)?, &group, ATTEMPT))?;
+        self.retry(|| producer.commit_transaction(ATTEMPT))
     }
 }

@@ -14,8 +14,10 @@ use rdkafka::{Offset, TopicPartitionList};
 
 use super::client::{ClientEvents, REQUEST, partitions};
 use super::offset::TopicOffsets;
+use crate::source::SplitFilter;
 use undrift_core::error::Error;
 use undrift_formats::context::IoContext;
+use undrift_formats::message::partition::Partition;
 use undrift_formats::time::now;
 use undrift_runtime::halt::locked;
 use undrift_runtime::monitor::Backlog;
@@ -57,6 +59,10 @@ pub fn offsets(
     partitions: &[(String, i32)],
     at: Offset,
 ) -> KafkaResult<Offsets> {
+    // librdkafka refuses an empty list.
+    if partitions.is_empty() {
+        return Ok(Offsets::new());
+    }
     let mut asked = TopicPartitionList::new();
     partitions.iter().try_for_each(|(topic, number)| asked.add_partition_offset(topic, *number, at))?;
     let answer = consumer.offsets_for_times(asked, REQUEST)?;
@@ -70,11 +76,18 @@ pub fn offsets(
     Ok(found)
 }
 
+/// Those of a topic's partitions that the filter chooses.
+pub fn chosen(topic: &str, numbers: Vec<i32>, splits: Option<&SplitFilter>) -> Vec<(String, i32)> {
+    let all = numbers.into_iter().map(|number| Partition { topic: topic.to_owned(), number });
+    all.filter(|one| splits.is_none_or(|chooses| chooses(one))).map(|one| (one.topic, one.number)).collect()
+}
+
 impl WatermarkPoller {
     /// It keeps the end of the `backlog` up to date, also while nothing is being read.
     pub fn begin(
         consumer: Arc<BaseConsumer<ClientEvents>>,
         topics: Vec<String>,
+        splits: Option<SplitFilter>,
         backlog: Weak<Backlog>,
         io: IoContext,
     ) -> Self {
@@ -92,7 +105,7 @@ impl WatermarkPoller {
             let brokers = &consumer.context().brokers;
             while ended.recv_timeout(EVERY) == Err(RecvTimeoutError::Timeout) {
                 let asked_at = now();
-                let ends = ends(&consumer, &topics);
+                let ends = ends(&consumer, &topics, splits.as_ref());
                 let is_missing =
                     matches!(&ends, Err((_, KafkaError::MetadataFetch(RDKafkaErrorCode::UnknownTopicOrPartition))));
                 match (&ends, is_away) {
@@ -127,18 +140,22 @@ impl WatermarkPoller {
 
     pub fn commit(&self, position: TopicOffsets, wait: bool) {
         let (done, finished) = channel();
-        if self.commits.send(CommitRequest { position, _done: done }).is_ok() && wait {
+        if !position.is_empty() && self.commits.send(CommitRequest { position, _done: done }).is_ok() && wait {
             let _ = finished.recv_timeout(LAST_COMMIT);
         }
     }
 }
 
-fn ends<'a>(consumer: &BaseConsumer<ClientEvents>, topics: &'a [String]) -> Result<Offsets, (&'a String, KafkaError)> {
+fn ends<'a>(
+    consumer: &BaseConsumer<ClientEvents>,
+    topics: &'a [String],
+    splits: Option<&SplitFilter>,
+) -> Result<Offsets, (&'a String, KafkaError)> {
     let mut all = Offsets::new();
     for topic in topics {
         let found = partitions(consumer.client(), topic).map_err(KafkaError::from);
-        let named = found.map(|numbers| Vec::from_iter(numbers.into_iter().map(|number| (topic.clone(), number))));
-        all.extend(named.and_then(|named| offsets(consumer, &named, Offset::End)).map_err(|cause| (topic, cause))?);
+        let ends = found.and_then(|numbers| offsets(consumer, &chosen(topic, numbers, splits), Offset::End));
+        all.extend(ends.map_err(|cause| (topic, cause))?);
     }
     Ok(all)
 }
@@ -163,9 +180,9 @@ fn commit_all(consumer: &BaseConsumer<ClientEvents>, requests: &Receiver<CommitR
 fn commit(consumer: &BaseConsumer<ClientEvents>, position: &TopicOffsets) -> KafkaResult<()> {
     let mut list = TopicPartitionList::new();
     for (topic, offsets) in position {
-        offsets
-            .iter()
-            .try_for_each(|(&number, offset)| list.add_partition_offset(topic, number, Offset::Offset(offset.next)))?;
+        for (&number, offset) in offsets {
+            list.add_partition_offset(topic, number, Offset::Offset(offset.next))?;
+        }
     }
     consumer.commit(&list, CommitMode::Sync)
 }

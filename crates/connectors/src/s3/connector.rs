@@ -4,4 +4,4 @@ use super::{SCHEME, search};
 use crate::connector::{Connector, InputAccess};
 
 pub const CONNECTOR: Connector =
-    Connector { schemes: &[SCHEME], input: Some(InputAccess::Objects(search::find)), output: None };
+    Connector { schemes: &[SCHEME], input: Some(InputAccess::Objects(search::find)), output: None, settings: &[] };

@@ -303,11 +303,8 @@ impl Object {
             undrift_runtime::interrupt::check();
             let piece = piece.map_err(|cause| S3Error::transient(&cause))?;
             into.write_all(&piece).map_err(|cause| {
-                let folder = std::env::temp_dir();
-                S3Error::Other(format!(
-                    "no copy can be made in {} ({cause}). Make room, or set TMPDIR",
-                    folder.display()
-                ))
+                let folder = std::env::temp_dir().display().to_string();
+                S3Error::Other(format!("no copy can be made in {folder} ({cause}). Make room, or set TMPDIR"))
             })?;
             *done += piece.len() as u64;
         }

@@ -9,4 +9,5 @@ pub const CONNECTOR: Connector = Connector {
     schemes: &["-"],
     input: Some(InputAccess::Pipe { factory: &lines::StdinFactory, holds_messages: lines::is_json }),
     output: Some(OutputAccess::Pipe(&stdout::StdoutFactory)),
+    settings: &[],
 };

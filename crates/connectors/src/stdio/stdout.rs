@@ -1,8 +1,7 @@
 //! One table on standard output, as JSON Lines, CSV or an Arrow stream.
 
-use std::io::{Stdout, Write, stdout};
+use std::io::{BufWriter, Stdout, Write, stdout};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrow_array::RecordBatch;
 use arrow_ipc::writer::StreamWriter;
@@ -21,14 +20,20 @@ pub struct StdoutFactory;
 
 impl SinkFactory for StdoutFactory {
     fn open(&self, _: &[Route], options: WriteOptions<'_>, _: &IoContext) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(StdoutSink { format: options.output.stdout, has_header: false.into(), arrow: Mutex::default() }))
+        let state = StdoutState { text: BufWriter::new(stdout()), has_header: false, arrow: None };
+        Ok(Box::new(StdoutSink { format: options.output.stdout, state: state.into() }))
     }
 }
 
 struct StdoutSink {
     format: StdoutFormat,
-    has_header: AtomicBool,
-    arrow: Mutex<Option<ArrowOutput>>,
+    state: Mutex<StdoutState>,
+}
+
+struct StdoutState {
+    text: BufWriter<Stdout>,
+    has_header: bool,
+    arrow: Option<ArrowOutput>,
 }
 
 struct ArrowOutput {
@@ -41,31 +46,38 @@ fn closed(cause: impl std::fmt::Display) -> Error {
 }
 
 impl Sink for StdoutSink {
+    fn send(&self, _: OutputTable, _: &str, message: &[u8]) -> Result<()> {
+        let text = &mut locked(&self.state).text;
+        text.write_all(message).and_then(|()| text.write_all(b"\n")).map_err(closed)
+    }
+
     fn write(&self, _: OutputTable, batch: &RecordBatch, _: u64) -> Result<()> {
-        let mut arrow = locked(&self.arrow);
-        if self.format == StdoutFormat::Jsonl {
-            stdout().write_all(&json::lines(batch)?).map_err(closed)?;
-        } else if self.format == StdoutFormat::Csv {
-            stdout().write_all(&csv::lines(batch, !self.has_header.swap(true, Ordering::Relaxed))?).map_err(closed)?;
-        } else {
-            if arrow.is_none() {
+        let StdoutState { text, has_header, arrow } = &mut *locked(&self.state);
+        match self.format {
+            StdoutFormat::Jsonl => text.write_all(&json::lines(batch)?).map_err(closed)?,
+            StdoutFormat::Csv => {
+                text.write_all(&csv::lines(batch, !std::mem::replace(has_header, true))?).map_err(closed)?
+            }
+            StdoutFormat::Arrow if arrow.is_none() => {
                 let schema = ipc_schema(batch.schema_ref());
                 *arrow =
                     Some(ArrowOutput { writer: StreamWriter::try_new(stdout(), &schema).map_err(closed)?, schema });
             }
-            if let Some(ArrowOutput { writer, schema }) = &mut *arrow
-                && batch.num_rows() > 0
-            {
-                writer.write(&cast_to_schema(batch, schema)?).map_err(closed)?;
-            }
+            StdoutFormat::Arrow => {}
         }
-        stdout().flush().map_err(closed)
+        if let Some(ArrowOutput { writer, schema }) = arrow
+            && batch.num_rows() > 0
+        {
+            writer.write(&cast_to_schema(batch, schema)?).map_err(closed)?;
+        }
+        text.flush().map_err(closed)
     }
 
     fn prepare(&self, is_last: bool) -> Result<Vec<String>> {
-        if is_last && let Some(mut arrow) = locked(&self.arrow).take() {
+        let StdoutState { text, arrow, .. } = &mut *locked(&self.state);
+        if is_last && let Some(mut arrow) = arrow.take() {
             arrow.writer.finish().map_err(closed)?;
         }
-        Ok(Vec::new())
+        text.flush().map_err(closed).map(|()| Vec::new())
     }
 }

@@ -8,8 +8,10 @@ use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, BlockingRetryable, ExponentialBuilder};
 
+use crate::sink::Sink;
+use undrift_core::error::Error;
 use undrift_formats::context::IoContext;
-use undrift_formats::endpoint::Endpoint;
+use undrift_formats::write::tables::OutputTable;
 use undrift_runtime::halt::locked;
 
 /// The pause doubles from the first to the longest, both in an outage and between rounds of refused alarms.
@@ -23,6 +25,8 @@ const LAST_WAIT: Duration = Duration::from_secs(10);
 pub struct Webhook {
     queue: Arc<Mutex<AlarmQueue>>,
     poster: Thread,
+    /// Without an output folder, undelivered alarms cannot wait for the next start.
+    has_folder: bool,
     io: IoContext,
 }
 
@@ -67,9 +71,9 @@ impl AlarmQueue {
 }
 
 /// Posts the queue's alarms until the [`Webhook`], which holds the only other reference to the queue, is dropped.
-fn post_alarms(endpoint: &Endpoint, queue: &Arc<Mutex<AlarmQueue>>, io: &IoContext) {
+fn post_alarms(host: &str, post: impl Fn(&str) -> Result<u16, String>, queue: &Arc<Mutex<AlarmQueue>>, io: &IoContext) {
     let is_dropped = || Arc::strong_count(queue) == 1;
-    let warn = |problem: &str| io.progress.warn("webhook", &format!("The webhook at {} {problem}", endpoint.host));
+    let warn = |problem: &str| io.progress.warn("webhook", &format!("The webhook at {host} {problem}"));
     let backoff =
         ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_delay(LONGEST_PAUSE).without_max_times();
     let mut outage_pauses = backoff.build();
@@ -91,7 +95,7 @@ fn post_alarms(endpoint: &Endpoint, queue: &Arc<Mutex<AlarmQueue>>, io: &IoConte
             continue;
         };
         // Gives the status that accepts or refuses this alarm, or `None` once the run is over. An error is an outage.
-        let attempt = || match (!is_dropped()).then(|| endpoint.post(&alarm)).transpose()? {
+        let attempt = || match (!is_dropped()).then(|| post(&alarm)).transpose()? {
             answer @ (None | Some(200..300 | 400 | 409 | 413 | 415 | 422)) => Ok(answer),
             Some(status) => Err(format!("its status is {status}")),
         };
@@ -121,22 +125,39 @@ fn post_alarms(endpoint: &Endpoint, queue: &Arc<Mutex<AlarmQueue>>, io: &IoConte
 }
 
 impl Webhook {
-    pub fn start(endpoint: Endpoint, io: &IoContext) -> Self {
+    /// `post` gives the response's status, or why there is no response.
+    pub fn start(
+        host: String,
+        post: impl Fn(&str) -> Result<u16, String> + Send + 'static,
+        has_folder: bool,
+        io: &IoContext,
+    ) -> Self {
         let queue = Arc::<Mutex<AlarmQueue>>::default();
         let (poster_queue, poster_io) = (queue.clone(), io.clone());
-        let poster = thread::spawn(move || post_alarms(&endpoint, &poster_queue, &poster_io));
-        Self { queue, poster: poster.thread().clone(), io: io.clone() }
+        let poster = thread::spawn(move || post_alarms(&host, post, &poster_queue, &poster_io));
+        Self { queue, poster: poster.thread().clone(), has_folder, io: io.clone() }
     }
 
-    pub fn post(&self, alarms: impl Iterator<Item = String>) {
+    fn enqueue(&self, alarms: impl IntoIterator<Item = String>) {
         let mut queue = locked(&self.queue);
         queue.due.extend(alarms);
         self.io.monitor.webhook_waiting.set(queue.len() as i64);
         self.poster.unpark();
     }
+}
 
-    /// The alarms that have not been accepted. With `is_last`, it first waits while the endpoint keeps accepting some.
-    pub fn waiting(&self, is_last: bool) -> Vec<String> {
+impl Sink for Webhook {
+    fn send(&self, _: OutputTable, _: &str, alarm: &[u8]) -> Result<(), Error> {
+        self.enqueue([String::from_utf8_lossy(alarm).into_owned()]);
+        Ok(())
+    }
+
+    fn resume(&self, undelivered: &[String]) {
+        self.enqueue(undelivered.iter().cloned());
+    }
+
+    /// Gives the alarms that have not been accepted. With `is_last`, it first waits while the endpoint accepts some.
+    fn prepare(&self, is_last: bool) -> Result<Vec<String>, Error> {
         let mut count = usize::MAX;
         let mut last_progress = Instant::now();
         while is_last && !locked(&self.queue).due.is_empty() && last_progress.elapsed() < LAST_WAIT {
@@ -149,6 +170,28 @@ impl Webhook {
             thread::sleep(Duration::from_millis(10));
         }
         let queue = locked(&self.queue);
-        queue.refused.iter().chain(&queue.due).cloned().collect()
+        let mut undelivered = Vec::from_iter(queue.refused.iter().chain(&queue.due).cloned());
+        if is_last && !self.has_folder {
+            for alarm in undelivered.drain(..) {
+                self.io.progress.warn("webhook", &format!("The webhook has not taken this alarm: {alarm}"));
+            }
+        }
+        Ok(undelivered)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refused_alarm_is_kept_and_posted_again_after_a_growing_pause() {
+        let (sender, posts) = std::sync::mpsc::channel();
+        let refuse = move |_: &str| sender.send(Instant::now()).map(|()| 422).map_err(|cause| cause.to_string());
+        let webhook = Webhook::start(String::new(), refuse, true, &IoContext::default());
+        webhook.send(OutputTable::Alarms, "", b"{}").unwrap();
+        let [first, second, third] = [(); 3].map(|()| posts.recv_timeout(LONGEST_PAUSE).unwrap());
+        assert!(second - first >= FIRST_PAUSE && third - second >= 2 * FIRST_PAUSE);
+        assert_eq!(webhook.prepare(false).unwrap(), ["{}"]);
     }
 }

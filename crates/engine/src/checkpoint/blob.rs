@@ -61,11 +61,9 @@ impl BlobEntry<'_> {
 impl BlobWriter {
     pub fn create(folder: &Path, name: String, worker: WorkerIndex) -> Result<Self> {
         let path = folder.join(&name);
-        let mut file =
-            BufWriter::with_capacity(1 << 18, File::create(&path).map_err(|cause| Error::writing(&path, cause))?);
-        file.write_all(SEAL.signature)
-            .and_then(|()| file.write_all(&VERSION.to_le_bytes()))
-            .map_err(|cause| Error::writing(&path, cause))?;
+        let unwritable = |cause| Error::writing(&path, cause);
+        let mut file = BufWriter::with_capacity(1 << 18, File::create(&path).map_err(unwritable)?);
+        file.write_all(SEAL.signature).and_then(|()| file.write_all(&VERSION.to_le_bytes())).map_err(unwritable)?;
         Ok(Self { blob: Blob { name, entries: 0, worker, checksum: None }, path, file, buffer: Vec::new() })
     }
 
@@ -73,13 +71,12 @@ impl BlobWriter {
         self.buffer.clear();
         store::encode(value, &mut self.buffer)?;
         self.blob.entries += 1;
-        let write = |part: &[u8]| {
-            self.file.write_all(&(part.len() as u64).to_le_bytes()).and_then(|()| self.file.write_all(part))
-        };
-        [name.as_bytes(), &self.buffer]
-            .into_iter()
-            .try_for_each(write)
-            .map_err(|cause| Error::writing(&self.path, cause))
+        for part in [name.as_bytes(), &self.buffer] {
+            let written =
+                self.file.write_all(&(part.len() as u64).to_le_bytes()).and_then(|()| self.file.write_all(part));
+            written.map_err(|cause| Error::writing(&self.path, cause))?;
+        }
+        Ok(())
     }
 
     pub fn finish(self) -> Result<Blob> {
@@ -92,26 +89,22 @@ impl Blob {
     /// Gives `take` each entry. The blob's checksum must have been verified.
     pub fn read(&self, folder: &Path, mut take: impl FnMut(&str, BlobEntry<'_>) -> Result<()>) -> Result<()> {
         let path = &folder.join(&self.name);
-        let mut file = BufReader::with_capacity(1 << 18, File::open(path).map_err(|cause| damaged(path, cause))?);
+        let unreadable = |cause| damaged(path, cause);
+        let mut file = BufReader::with_capacity(1 << 18, File::open(path).map_err(unreadable)?);
         let mut version = [0; 4];
-        file.read_exact(&mut [0; SEAL.signature.len()])
-            .and_then(|()| file.read_exact(&mut version))
-            .map_err(|cause| damaged(path, cause))?;
+        file.read_exact(&mut [0; SEAL.signature.len()]).map_err(unreadable)?;
+        file.read_exact(&mut version).map_err(unreadable)?;
         let version = u32::from_le_bytes(version);
         let mut parts = <[Vec<u8>; 2]>::default();
         for _ in 0..self.entries {
             for part in &mut parts {
                 let mut length = [0; 8];
                 part.clear();
-                let read = file
-                    .read_exact(&mut length)
-                    .and_then(|()| file.by_ref().take(u64::from_le_bytes(length)).read_to_end(part));
-                read.map_err(|cause| damaged(path, cause))?;
+                file.read_exact(&mut length).map_err(unreadable)?;
+                file.by_ref().take(u64::from_le_bytes(length)).read_to_end(part).map_err(unreadable)?;
             }
-            take(
-                str::from_utf8(&parts[0]).map_err(|cause| damaged(path, cause))?,
-                BlobEntry { bytes: &parts[1], path, version },
-            )?;
+            let name = str::from_utf8(&parts[0]).map_err(|cause| damaged(path, cause))?;
+            take(name, BlobEntry { bytes: &parts[1], path, version })?;
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use undrift_connectors::files::folder::{OutputFolder, staging};
 use undrift_connectors::files::pending::StagedFile;
 use undrift_connectors::files::staging::RollingPolicy;
 use undrift_connectors::outlets::Outlets;
-use undrift_connectors::sink::Sink;
+use undrift_connectors::sink::Transactions;
 use undrift_core::error::{Error, Result};
 use undrift_core::files::{sync, sync_folder};
 use undrift_formats::context::IoContext;
@@ -64,13 +64,10 @@ impl Committer {
         outlets: Arc<Outlets>,
         io: &IoContext,
     ) -> Result<Self> {
+        let roll_after = pipeline.output.roll_after.as_ref();
         Ok(Self {
             rolling: rolling_policy(pipeline, &attempt, false),
-            roll_after: pipeline
-                .output
-                .roll_after
-                .as_ref()
-                .map_or(Ok(ROLL_AFTER), |span| span.duration("output.roll_after"))?,
+            roll_after: roll_after.map_or(Ok(ROLL_AFTER), |span| span.duration("output.roll_after"))?,
             keep: pipeline.checkpoint.keep,
             is_recorded: false,
             metadata: None,
@@ -81,7 +78,7 @@ impl Committer {
             manifest,
             outlets,
             attempt,
-            store: CheckpointStore::new(CheckpointStore::folder_in(&folder.root)),
+            store: CheckpointStore::of_run(&folder.root),
             folder,
         })
     }
@@ -114,7 +111,7 @@ impl Committer {
         self.manifest.show(&self.io.monitor);
         *locked(&self.io.monitor.committed) = Some(Instant::now());
         self.outlets.resume(&self.manifest.webhook);
-        self.outlets.transactional().map_or(Ok(()), Sink::begin)
+        self.outlets.transactions().map_or(Ok(()), Transactions::begin)
     }
 
     /// Writes a checkpoint, if anything has changed, and publishes the files that are due. The sinks must have been
@@ -183,7 +180,7 @@ impl Committer {
     }
 
     fn write(&mut self, is_last: bool) -> Result<()> {
-        let Some(sink) = self.outlets.transactional() else {
+        let Some(sink) = self.outlets.transactions() else {
             return self.store.write(&self.manifest, CommitStage::Committed);
         };
         self.store.write(&self.manifest, CommitStage::Prepared)?;

@@ -12,7 +12,7 @@ use crate::pipeline::Pipeline;
 use undrift_connectors::files::folder::{OutputFolder, staging};
 use undrift_connectors::files::pending::PendingFiles;
 use undrift_connectors::outlets::Outlets;
-use undrift_connectors::sink::Sink;
+use undrift_connectors::sink::Transactions;
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::IoContext;
 use undrift_formats::time::now;
@@ -40,20 +40,31 @@ fn refuse(refusal: RecoveryRefusal, root: &Path) -> Error {
     })
 }
 
+/// Lists the checkpoints that the user may have meant.
+fn not_a_checkpoint(path: &Path) -> Error {
+    let folder = [CheckpointStore::of_run(path).folder, path.to_owned()].into_iter().find(|folder| folder.is_dir());
+    let store = CheckpointStore::new(folder.unwrap_or_else(|| path.with_file_name("")));
+    let path_of = |number| store.path(number, CommitStage::Committed).display().to_string();
+    let mut kept = Vec::from_iter(store.numbers(CommitStage::Committed).map(path_of));
+    kept.sort();
+    let there = if kept.is_empty() {
+        "They are in the checkpoints folder of a run's results".to_owned()
+    } else {
+        format!("There are: {}", undrift_core::text::listed(&kept))
+    };
+    Error::usage(format!("--from-checkpoint {} is no checkpoint's file. {there}.", path.display()))
+}
+
 impl Committer {
     /// Opens and locks the folder. It removes no results, unless it starts from another folder's checkpoint.
     pub fn open(pipeline: &Pipeline, root: &Path, inputs: &[PathBuf], io: &IoContext) -> Result<Self> {
         let attempt = unique_name();
         let folder = OutputFolder::claim(root, &attempt, inputs)?;
-        let store = CheckpointStore::new(CheckpointStore::folder_in(root));
+        let store = CheckpointStore::of_run(root);
         if !folder.is_locked {
-            io.progress.warn(
-                "lock",
-                &format!(
-                    "The file system of {} has no locks, so nothing keeps a second run out of it.",
-                    root.display()
-                ),
-            );
+            let root = root.display();
+            let message = format!("The file system of {root} has no locks, so nothing keeps a second run out of it.");
+            io.progress.warn("lock", &message);
         }
         let latest = starting_point(folder.contents(), store.latest(), pipeline.output.overwrite);
         let latest = latest.map_err(|refusal| refuse(refusal, root))?;
@@ -83,7 +94,7 @@ impl Committer {
 
     fn recover(&mut self, latest: u64) -> Result<()> {
         let root = &self.folder.root;
-        let marker = self.outlets.transactional().map_or(Ok(None), Sink::recover)?;
+        let marker = self.outlets.transactions().map_or(Ok(None), Transactions::recover)?;
         let number = settle(latest, self.store.numbers(CommitStage::Prepared).max(), marker)
             .map_err(|refusal| refuse(refusal, root))?;
         if number != latest {
@@ -118,27 +129,7 @@ impl Committer {
     /// The new folder gets the states, and the rows that the old one had committed but not published.
     fn branch_from(&mut self, path: &Path) -> Result<()> {
         if path.is_dir() || !path.exists() {
-            let store = CheckpointStore::new(
-                [CheckpointStore::folder_in(path), path.to_owned()]
-                    .into_iter()
-                    .find(|folder| folder.is_dir())
-                    .unwrap_or_else(|| path.with_file_name("")),
-            );
-            let mut kept = Vec::from_iter(
-                store
-                    .numbers(CommitStage::Committed)
-                    .map(|number| store.path(number, CommitStage::Committed).display().to_string()),
-            );
-            kept.sort();
-            let there = if kept.is_empty() {
-                "They are in the checkpoints folder of a run's results".to_owned()
-            } else {
-                format!("There are: {}", undrift_core::text::listed(&kept))
-            };
-            return Err(Error::usage(format!(
-                "--from-checkpoint {} is no checkpoint's file. {there}.",
-                path.display()
-            )));
+            return Err(not_a_checkpoint(path));
         }
         let earlier = CheckpointStore::read(path)?;
         let source = CheckpointStore::new(path.with_file_name(""));
@@ -164,15 +155,11 @@ impl Committer {
         waiting.retain(|file| from.join(&file.name).exists());
         waiting.iter().try_for_each(|file| verify(&from.join(&file.name), file.checksum))?;
         waiting.iter().try_for_each(|file| undrift_core::files::copy(&from.join(&file.name), &to.join(&file.name)))?;
-        let pending = PendingFiles { waiting, ..PendingFiles::default() };
-        let origin = Some(path.display().to_string());
-        let run = self.manifest.run.clone();
-        let begun = self.manifest.begun;
         self.manifest = Manifest {
-            run,
-            begun,
-            origin,
-            pending,
+            run: self.manifest.run.clone(),
+            begun: self.manifest.begun,
+            origin: Some(path.display().to_string()),
+            pending: PendingFiles { waiting, ..PendingFiles::default() },
             before_change: None,
             webhook: Vec::new(),
             summary: None,

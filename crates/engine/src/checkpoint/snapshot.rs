@@ -56,7 +56,7 @@ impl Snapshot {
 
     fn attempt(root: &Path) -> Result<Self> {
         let recorded = folder::committed::<RecordedRun>(root)?;
-        let store = CheckpointStore::new(CheckpointStore::folder_in(root));
+        let store = CheckpointStore::of_run(root);
         let latest = if recorded.is_some() { store.latest() } else { None };
         let manifest = latest.and_then(|number| store.committed(number).ok());
         let RecordedRun { summary, basis } = recorded.unwrap_or_default();

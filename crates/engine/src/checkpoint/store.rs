@@ -9,7 +9,7 @@ use super::manifest::Manifest;
 use super::{SEAL, damaged};
 use undrift_connectors::files::folder::in_the_way;
 use undrift_core::error::{Error, Result};
-use undrift_core::files::{final_name, head, is_token, replace, sync_folder};
+use undrift_core::files::{copy, final_name, head, is_token, replace, sync_folder};
 use undrift_core::model::Model;
 use undrift_core::store::VERSION;
 use undrift_core::store::sealed::FrameError;
@@ -55,11 +55,8 @@ fn is_state_name(name: &str) -> bool {
 }
 
 fn needs(manifest: &Manifest) -> Vec<String> {
-    manifest
-        .blobs()
-        .map(|blob| blob.name.clone())
-        .chain(manifest.models().into_iter().map(|hash| model_name(hash)))
-        .collect()
+    let models = manifest.models().into_iter().map(|hash| model_name(hash));
+    manifest.blobs().map(|blob| blob.name.clone()).chain(models).collect()
 }
 
 pub fn verify(path: &Path, checksum: Option<u64>) -> Result<()> {
@@ -71,8 +68,9 @@ pub fn verify(path: &Path, checksum: Option<u64>) -> Result<()> {
 }
 
 impl CheckpointStore {
-    pub fn folder_in(root: &Path) -> PathBuf {
-        root.join("checkpoints")
+    /// The store in a run's output folder.
+    pub fn of_run(root: &Path) -> Self {
+        Self::new(root.join("checkpoints"))
     }
 
     pub fn new(folder: PathBuf) -> Self {
@@ -84,11 +82,8 @@ impl CheckpointStore {
     }
 
     fn names(&self) -> impl Iterator<Item = String> {
-        fs::read_dir(&self.folder)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(|entry| entry.file_name().into_string().ok())
+        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().into_string().ok())
     }
 
     pub fn numbers(&self, stage: CommitStage) -> impl Iterator<Item = u64> {
@@ -119,17 +114,15 @@ impl CheckpointStore {
 
     pub fn read(path: &Path) -> Result<Manifest> {
         let bytes = fs::read(path).map_err(|cause| Error::reading(path, cause))?;
+        let newer = |problem: String| {
+            let advice = "Unless it is damaged, it is from a newer release: upgrade undrift.";
+            Error::failure(format!("the checkpoint {} {problem}. {advice}", path.display()))
+        };
         SEAL.open(&bytes).map(|(manifest, _)| manifest).map_err(|error| match error {
             FrameError::Foreign => damaged(path, "it does not begin as a checkpoint does"),
             FrameError::Damaged => damaged(path, "it is cut short, or its checksum is wrong"),
-            FrameError::Newer(version) => Error::failure(format!(
-                "the checkpoint {} has format version {version}, and this undrift reads up to {VERSION}. Unless it is damaged, it is from a newer release: upgrade undrift.",
-                path.display()
-            )),
-            FrameError::Unreadable(cause) => Error::failure(format!(
-                "the checkpoint {} cannot be read: {cause}. Unless it is damaged, it is from a newer release: upgrade undrift.",
-                path.display()
-            )),
+            FrameError::Newer(it) => newer(format!("has format version {it}, and this undrift reads up to {VERSION}")),
+            FrameError::Unreadable(cause) => newer(format!("cannot be read: {cause}")),
         })
     }
 
@@ -155,15 +148,13 @@ impl CheckpointStore {
     /// Notes the files that each existing checkpoint needs, so that pruning keeps them.
     pub fn take_stock(&mut self, progress: &Progress) {
         for number in Vec::from_iter(self.numbers(CommitStage::Committed)) {
-            match self.committed(number) {
-                Ok(manifest) => _ = self.needs.insert(number, needs(&manifest)),
-                Err(_) => progress.warn(
-                    "checkpoint",
-                    &format!(
-                        "The earlier checkpoint {} is damaged, and is removed. The run does not need it.",
-                        self.path(number, CommitStage::Committed).display()
-                    ),
-                ),
+            if let Ok(manifest) = self.committed(number) {
+                self.needs.insert(number, needs(&manifest));
+            } else {
+                let path = self.path(number, CommitStage::Committed).display().to_string();
+                let message =
+                    format!("The earlier checkpoint {path} is damaged, and is removed. The run does not need it.");
+                progress.warn("checkpoint", &message);
             }
         }
     }
@@ -184,9 +175,7 @@ impl CheckpointStore {
 
     /// Copies the files that a manifest needs from another store.
     pub fn fetch(&self, manifest: &Manifest, from: &Self) -> Result<()> {
-        needs(manifest)
-            .iter()
-            .try_for_each(|name| undrift_core::files::copy(&from.folder.join(name), &self.folder.join(name)))
+        needs(manifest).iter().try_for_each(|name| copy(&from.folder.join(name), &self.folder.join(name)))
     }
 
     /// Keeps the last `keep` checkpoints and `also`, and removes undrift's other files. No worker may be saving

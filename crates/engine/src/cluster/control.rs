@@ -28,6 +28,7 @@ pub enum ControlMessage {
     /// This process has been asked to stop.
     Stop,
     Job(Box<JobSpec>),
+    /// From the first process, this means that the last checkpoint has been committed.
     Done(Box<RunSummary>),
     Failed(String),
 }
@@ -65,9 +66,8 @@ impl ControlChannel {
         let run = halt.clone();
         let halt = halt.clone();
         std::thread::spawn(move || {
-            while send(&beating, if run.is_stop_requested() { &ControlMessage::Stop } else { &ControlMessage::Alive })
-                .is_ok()
-            {
+            let beat = || if run.is_stop_requested() { ControlMessage::Stop } else { ControlMessage::Alive };
+            while send(&beating, &beat()).is_ok() {
                 std::thread::sleep(BEAT);
             }
         });

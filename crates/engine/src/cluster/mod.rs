@@ -4,12 +4,12 @@
 //! connections carry the rows. Each process also has a [control] channel to the first, since timely neither notices a
 //! frozen peer nor says why one has gone.
 
-mod control;
+pub mod control;
 mod sockets;
 
 use std::any::Any;
 use std::net::TcpListener;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
 use timely::communication::Hooks;
@@ -34,13 +34,6 @@ pub struct Cluster {
     halt: Halt,
 }
 
-/// What the first process tells the others.
-pub enum Instruction {
-    Work(Box<JobSpec>),
-    /// It has committed the last checkpoint.
-    Finish(Box<RunSummary>),
-}
-
 impl Cluster {
     /// Waits for the others. `None` for a run of one process.
     pub fn join(settings: &ClusterSettings, io: &IoContext) -> Result<Option<Self>> {
@@ -48,10 +41,8 @@ impl Cluster {
         let listener = roster.listen()?;
         let (sender, inbox) = channel();
         let halt = io.halt.clone();
-        io.progress.inform(
-            "cluster",
-            &format!("This is {} of {}; waiting for the others.", roster.name(roster.own), roster.hosts.len()),
-        );
+        let own = roster.name(roster.own);
+        io.progress.inform("cluster", &format!("This is {own} of {}; waiting for the others.", roster.hosts.len()));
         let mut channels = Vec::new();
         let mut keep = |peer: usize, socket| {
             ControlChannel::open(socket, roster.name(peer), sender.clone(), &halt).map(|open| channels.push(open))
@@ -71,13 +62,12 @@ impl Cluster {
         self.channels.iter().for_each(|channel| channel.send(&ControlMessage::Job(spec.clone().into())));
     }
 
-    /// Waits for the first process's next instruction.
-    pub fn listen(&self) -> Result<Instruction> {
+    /// Waits for the first process's next `Job` or `Done`.
+    pub fn listen(&self) -> Result<ControlMessage> {
         loop {
             match self.inbox.recv_timeout(Duration::from_millis(20)) {
-                Ok(ControlMessage::Job(spec)) => return Ok(Instruction::Work(spec)),
-                Ok(ControlMessage::Done(summary)) => return Ok(Instruction::Finish(summary)),
-                Ok(_) | Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => self.halt.check()?,
+                Ok(message) => return Ok(message),
+                Err(_) => self.halt.check()?,
             }
         }
     }

@@ -4,8 +4,9 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
+use backon::BlockingRetryable;
+
 use crate::pipeline::operation::ClusterSettings;
-use undrift_connectors::retry::RetryPolicy;
 use undrift_core::error::{Error, Result};
 use undrift_runtime::halt::Halt;
 
@@ -15,6 +16,7 @@ const FIRST_PORT: usize = 2101;
 const GATHERING: Duration = Duration::from_secs(60);
 const GREETING: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(20);
+const START_ALL: &str = "Start all processes within a minute, with the same --hosts.";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Purpose {
@@ -65,16 +67,15 @@ impl Roster {
                 self.hosts[peer].to_socket_addrs()?.map(|address| TcpStream::connect_timeout(&address, GREETING));
             let first = answers.next().unwrap_or_else(|| Err(std::io::Error::other("the name has no address")));
             let mut socket = first.or_else(|cause| answers.flatten().next().ok_or(cause))?;
-            socket
-                .set_nodelay(true)
-                .and_then(|()| socket.write_all(self.greeting(self.own, purpose).as_bytes()))
-                .map(|()| socket)
+            socket.set_nodelay(true)?;
+            socket.write_all(self.greeting(self.own, purpose).as_bytes()).map(|()| socket)
         };
         let name = self.name(peer);
-        RetryPolicy { peer: &name, pause: PAUSE, timeout: GATHERING, halt }.call(attempt, |cause| {
-            Error::failure(format!(
-                "cannot reach {name}: {cause}. Start all processes within a minute, with the same --hosts."
-            ))
+        let began = Instant::now();
+        let may_retry = |_: &std::io::Error| began.elapsed() <= GATHERING && halt.check_outage(&name).is_ok();
+        attempt.retry(std::iter::repeat(PAUSE)).when(may_retry).call().or_else(|cause| {
+            halt.check_outage(&name)?;
+            Err(Error::failure(format!("cannot reach {name}: {cause}. {START_ALL}")))
         })
     }
 
@@ -89,14 +90,10 @@ impl Roster {
         let began = Instant::now();
         let mut missing = Vec::from_iter(self.own + 1..self.hosts.len());
         while let Some(&first) = missing.first() {
-            let Some((greeting, socket)) =
-                listener.accept().and_then(|(socket, _)| Ok((greeting_on(&socket)?, socket))).ok()
-            else {
+            let call = listener.accept().and_then(|(socket, _)| Ok((greeting_on(&socket)?, socket)));
+            let Ok((greeting, socket)) = call else {
                 if began.elapsed() > GATHERING {
-                    return Err(Error::failure(format!(
-                        "{} has not called. Start all processes within a minute, with the same --hosts.",
-                        self.name(first)
-                    )));
+                    return Err(Error::failure(format!("{} has not called. {START_ALL}", self.name(first))));
                 }
                 halt.wait_for(&self.name(first), PAUSE)?;
                 continue;
@@ -120,10 +117,9 @@ impl Roster {
 /// Reads the greeting one byte at a time, so that nothing after it is consumed.
 fn greeting_on(socket: &TcpStream) -> std::io::Result<String> {
     let mut greeting = String::new();
-    socket
-        .set_nonblocking(false)
-        .and_then(|()| socket.set_nodelay(true))
-        .and_then(|()| socket.set_read_timeout(Some(GREETING)))?;
+    socket.set_nonblocking(false)?;
+    socket.set_nodelay(true)?;
+    socket.set_read_timeout(Some(GREETING))?;
     BufReader::with_capacity(1, socket.take(100)).read_line(&mut greeting)?;
     socket.set_read_timeout(None).map(|()| greeting)
 }

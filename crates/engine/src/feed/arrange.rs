@@ -21,34 +21,22 @@ const MOST_HELD: usize = 1 << 18;
 /// Rows are released this many times in the length of the window.
 const RELEASES: i64 = 8;
 
-/// Gives rows the key by which files are sorted: the episode's rank, then the stamp. The rank differs from `RowOrder`'s
-/// in two ways. A stream cannot be scanned to see whether its time starts again in each episode, so episodes rank
-/// whenever the time is numeric. And they always rank as they appear, even if their names are numbers.
-struct ArrivalKeys<'a> {
-    stamps: &'a [i64],
-    episodes: Option<EpisodeIds>,
-}
-
-impl<'a> ArrivalKeys<'a> {
-    fn new(rows: &'a RecordBatch, columns: &Columns) -> Result<Self> {
-        let by_episode = columns.clock.is_numeric() && columns.roles.episode.is_some();
-        Ok(Self {
-            stamps: stamps(rows),
-            episodes: by_episode.then(|| EpisodeIds::new(rows.column(EPISODE))).transpose()?,
-        })
-    }
-
-    fn of(&self, device: &[u32]) -> Vec<(SortKey, u32)> {
+/// Gives one device's rows the key by which files are sorted: the episode's rank, then the stamp. The rank differs from
+/// `RowOrder`'s in two ways. A stream cannot be scanned to see whether its time starts again in each episode, so
+/// episodes rank whenever the time is numeric. And they always rank as they appear, even if their names are numbers.
+fn arrival_keys(rows: &RecordBatch, columns: &Columns) -> Result<impl Fn(&[u32]) -> Vec<(SortKey, u32)>> {
+    let by_episode = columns.clock.is_numeric() && columns.roles.episode.is_some();
+    let episodes = by_episode.then(|| EpisodeIds::new(rows.column(EPISODE))).transpose()?;
+    let stamps = stamps(rows);
+    Ok(move |device: &[u32]| {
         let mut ranks = rustc_hash::FxHashMap::default();
-        let mut rank = |row: usize| {
+        let mut key = |row: usize| {
             let next = ranks.len() as i64;
-            self.episodes.as_ref().map_or(0, |ids| *ranks.entry(ids.get(row)).or_insert(next))
+            let episode = episodes.as_ref().map_or(0, |ids| *ranks.entry(ids.get(row)).or_insert(next));
+            SortKey { episode, stamp: stamps[row] }
         };
-        device
-            .iter()
-            .map(|&row| (SortKey { episode: rank(row as usize), stamp: self.stamps[row as usize] }, row))
-            .collect()
-    }
+        device.iter().map(|&row| (key(row as usize), row)).collect()
+    })
 }
 
 fn picked(rows: &RecordBatch, picks: Vec<u32>) -> Result<RecordBatch> {
@@ -57,19 +45,19 @@ fn picked(rows: &RecordBatch, picks: Vec<u32>) -> Result<RecordBatch> {
 
 /// Merges each device's partitions by time. Within a partition the order stands, so that nothing
 /// depends on where a batch ends.
-pub fn merge_partitions(rows: RecordBatch, columns: &Columns) -> Result<RecordBatch> {
-    let Some(ids) = rows.column_by_name(MESSAGE) else { return Ok(rows) };
-    if stamps(&rows).is_sorted() {
-        return Ok(rows);
+pub fn merge_partitions(rows: &RecordBatch, columns: &Columns) -> Result<RecordBatch> {
+    let Some(ids) = rows.column_by_name(MESSAGE) else { return Ok(rows.clone()) };
+    if stamps(rows).is_sorted() {
+        return Ok(rows.clone());
     }
     let partition =
         |row: u32| ids.as_string::<i32>().value(row as usize).rsplit_once(':').map(|(partition, _)| partition);
-    let keys = ArrivalKeys::new(&rows, columns)?;
+    let keys_of = arrival_keys(rows, columns)?;
     let mut picks = Vec::from_iter(0..rows.num_rows() as u32);
     for (_, own) in
-        by_device(&rows).into_iter().filter(|(_, own)| own.iter().any(|&row| partition(row) != partition(own[0])))
+        by_device(rows).into_iter().filter(|(_, own)| own.iter().any(|&row| partition(row) != partition(own[0])))
     {
-        let mut keyed = keys.of(&own);
+        let mut keyed = keys_of(&own);
         let mut reached = rustc_hash::FxHashMap::<_, SortKey>::default();
         for (key, row) in &mut keyed {
             *key = *reached.entry(partition(*row)).and_modify(|far| *far = (*far).max(*key)).or_insert(*key);
@@ -77,7 +65,7 @@ pub fn merge_partitions(rows: RecordBatch, columns: &Columns) -> Result<RecordBa
         keyed.sort_unstable();
         own.iter().zip(keyed).for_each(|(&place, (_, row))| picks[place as usize] = row);
     }
-    if picks.is_sorted() { Ok(rows) } else { picked(&rows, picks) }
+    if picks.is_sorted() { Ok(rows.clone()) } else { picked(rows, picks) }
 }
 
 /// Rows that wait for earlier ones of their device.
@@ -109,11 +97,11 @@ impl ReorderBuffer {
         );
         let due =
             read_at.partition_point(|time| now - time >= window).max(if count < MOST_HELD { 0 } else { count / 2 });
-        let keys = ArrivalKeys::new(&all, columns)?;
+        let keys_of = arrival_keys(&all, columns)?;
         let mut going = Vec::new();
         let mut stays = vec![true; count];
         for (_, own) in by_device(&all) {
-            let mut keyed = keys.of(&own);
+            let mut keyed = keys_of(&own);
             keyed.sort_unstable();
             keyed.truncate(keyed.iter().rposition(|&(_, row)| (row as usize) < due).map_or(0, |last| last + 1));
             keyed.iter().for_each(|&(_, row)| stays[row as usize] = false);

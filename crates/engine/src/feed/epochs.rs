@@ -62,12 +62,8 @@ impl Epochs {
     pub fn after(mut taken: u64, batches: Batches, sizes: EpochSizes) -> Result<Self> {
         let (mut batches, mut rest): (Batches, _) = (Box::new(batches.fuse()), None);
         while taken > 0 {
-            let changed = || {
-                Error::failure(
-                    "the input has fewer rows than the checkpoint has taken from it. Start again with --overwrite.",
-                )
-            };
-            let batch = batches.next().ok_or_else(changed)??;
+            let why = "the input has fewer rows than the checkpoint has taken from it. Start again with --overwrite.";
+            let batch = batches.next().ok_or_else(|| Error::failure(why))??;
             let passed = batch.num_rows().min(usize::try_from(taken).unwrap_or(usize::MAX));
             (taken, rest) = (taken - passed as u64, Some(batch.slice(passed, batch.num_rows() - passed)));
         }

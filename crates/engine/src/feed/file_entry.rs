@@ -22,10 +22,8 @@ pub struct FileEntry {
     pub(super) bytes: u64,
     /// In nanoseconds since 1970. While this and the size stand, the file is not read again.
     pub(super) modified: Option<u128>,
-    pub(super) digest: u64,
-    /// A first run has no entries to compare with, so it leaves the digest to [`FileEntry::complete`].
-    #[serde(skip)]
-    pub(super) lacks_digest: bool,
+    /// A first run has no entries to compare with, so it leaves this to [`FileEntry::complete`].
+    pub(super) digest: Option<u64>,
     /// Whether it has more than one line. A file of only a header is a prefix of every later file, and proves no
     /// growth.
     pub(super) has_lines: bool,
@@ -66,26 +64,25 @@ impl FileEntry {
         let modified = if is_on_disk { metadata.modified().ok() } else { None };
         let modified = modified.and_then(|time| Some(time.duration_since(UNIX_EPOCH).ok()?.as_nanos()));
         let same = old.filter(|old| modified.is_some() && (old.bytes, old.modified) == (bytes, modified));
-        let lacks_digest = known.is_empty();
         let digest = match same {
             Some(old) => old.digest,
-            None if lacks_digest => 0,
-            None => digest::of_file(&file.path).map_err(unreadable)?,
+            None if known.is_empty() => None,
+            None => Some(digest::of_file(&file.path).map_err(unreadable)?),
         };
         let has_lines = same.map_or_else(|| has_lines(&file.path), |old| Ok(old.has_lines)).map_err(unreadable)?;
         let stored = file.member.as_ref().map(DeltaFile::stored);
-        Ok(Self { path, bytes, modified, digest, lacks_digest, has_lines, etag, stored })
+        Ok(Self { path, bytes, modified, digest, has_lines, etag, stored })
     }
 
     /// Fills in a digest that is lacking, once the file has been opened. The scan of plain text has found it already,
     /// unless the file has grown since its size was noted.
     pub fn complete(&mut self, table: &InputTable) -> Result<()> {
-        if std::mem::take(&mut self.lacks_digest) {
+        if self.digest.is_none() {
             let path = &table.file.path;
             let unreadable = |cause| Error::reading(path, cause);
             self.digest = match table.digest() {
-                Some(digest) if path.metadata().map_err(unreadable)?.len() == self.bytes => digest,
-                _ => digest::of_beginnings(path, [self.bytes]).map_err(unreadable)?[0],
+                Some(digest) if path.metadata().map_err(unreadable)?.len() == self.bytes => Some(digest),
+                _ => Some(digest::of_beginnings(path, [self.bytes]).map_err(unreadable)?[0]),
             };
         }
         Ok(())
@@ -93,7 +90,7 @@ impl FileEntry {
 
     /// A key that is equal for files with the same rows. Folders such as `device=7` give equal files different rows,
     /// and so does any part of the path if `paths_matter`.
-    pub(super) fn rows(&self, paths_matter: bool) -> (u64, Vec<&str>) {
+    pub(super) fn rows(&self, paths_matter: bool) -> (Option<u64>, Vec<&str>) {
         let parts = self.path.rsplit(std::path::is_separator).skip(usize::from(!paths_matter));
         (self.digest, parts.filter(|folder| paths_matter || folder.contains('=')).collect())
     }

@@ -105,8 +105,8 @@ impl Feed for FileFeed {
             table.count(name, &rows[rows.len().min(old as usize)..])
         };
         let mut input = input.clone();
-        input.earlier_rows =
-            self.read.counts[0].accepted + self.read.counts[0].rejected + self.read.counts[0].unselected;
+        let done = &self.read.counts[0];
+        input.earlier_rows = done.accepted + done.rejected + done.unselected;
         let (batches, row_counts) = input.read(&self.scratch, self.sort_bytes, reject)?;
         let epochs = Epochs::after(self.read.rows, batches, self.sizes)?;
         self.progress.advance(self.read.rows as usize);
@@ -137,10 +137,6 @@ impl Feed for FileFeed {
     /// An input that is mostly rejected fails as a whole, so none of it is committed while it looks so.
     fn may_commit(&self) -> bool {
         self.failure().is_none()
-    }
-
-    fn may_stop(&self) -> bool {
-        true
     }
 
     fn progress(&mut self) -> InputProgress {

@@ -33,10 +33,10 @@ pub struct Inventory {
 fn first_grown<'a>(gained: &'a ListedFiles, known: &HashMap<&str, &FileEntry>) -> Result<Option<&'a ListedFile>> {
     let wholes = BTreeSet::from_iter(known.values().filter(|old| old.has_lines).map(|old| (old.bytes, old.digest)));
     for (entry, file) in gained {
-        let shorter = Vec::from_iter(wholes.range(..(entry.bytes, 0)));
+        let shorter = Vec::from_iter(wholes.range(..(entry.bytes, None)));
         let found = digest::of_beginnings(&file.path, shorter.iter().map(|old| old.0))
             .map_err(|cause| Error::reading(&file.path, cause))?;
-        if shorter.iter().zip(found).any(|(old, digest)| old.1 == digest) {
+        if shorter.iter().zip(found).any(|(old, digest)| old.1 == Some(digest)) {
             return Ok(Some(file));
         }
     }
@@ -49,12 +49,8 @@ impl Inventory {
     }
 
     /// Finds the files that have not been read to their end, and follows those that have been moved.
-    pub fn sort(
-        &mut self,
-        files: Vec<ListedFile>,
-        IoContext { input, progress, .. }: &IoContext,
-    ) -> Result<UnreadFiles> {
-        let inputs = &input.paths;
+    pub fn sort(&mut self, files: Vec<ListedFile>, io: &IoContext) -> Result<UnreadFiles> {
+        let IoContext { input, progress, .. } = io;
         let paths_matter = input.path_pattern.as_ref().is_some_and(|pattern| !pattern.is_empty());
         let known: HashMap<&str, &FileEntry> =
             self.done.iter().chain(&self.current).map(|entry| (entry.path.as_str(), entry)).collect();
@@ -64,7 +60,7 @@ impl Inventory {
         let in_place = |entry: &FileEntry| known.get(entry.path.as_str()).is_some_and(|old| old.digest == entry.digest);
         let staying: HashSet<&str> =
             listed.iter().filter(|(entry, _)| in_place(entry)).map(|(entry, _)| entry.path.as_str()).collect();
-        let mut away: HashMap<u64, &FileEntry> =
+        let mut away: HashMap<_, &FileEntry> =
             known.values().filter(|old| !staying.contains(old.path.as_str())).map(|old| (old.digest, *old)).collect();
         let mut found = HashMap::new();
         let mut gained = ListedFiles::new();
@@ -101,17 +97,15 @@ impl Inventory {
                 file.name
             )));
         }
-        let inputs = Vec::from_iter(inputs.iter().map(|input| whole_path(Path::new(input))));
+        let inputs = Vec::from_iter(input.paths.iter().map(|input| whole_path(Path::new(input))));
         if !known.is_empty() && found.is_empty() && !inputs.iter().any(|input| self.inputs.contains(input)) {
             return Err(Error::failure(
                 "the folder holds the results of another input. To add to them, name the earlier input as well; or choose another --out, or replace them with --overwrite.",
             ));
         }
         if !moved.is_empty() {
-            progress.note(&format!(
-                "Read before under another name, and not read again: {}.",
-                undrift_core::text::listed(&moved)
-            ));
+            let moved = undrift_core::text::listed(&moved);
+            progress.note(&format!("Read before under another name, and not read again: {moved}."));
         }
         let lost = |old: &FileEntry| {
             Error::failure(format!(

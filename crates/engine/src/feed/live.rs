@@ -12,7 +12,7 @@ use super::reject_rate::{BatchMessages, RejectRateMonitor};
 use super::{EndReason, EpochInput, Feed, FeedContext, FeedPoll};
 use crate::protocol::{Command, ListeningPeriod, SHARDS};
 use crate::shared::Shared;
-use undrift_connectors::anchors::topic::AnchorDecoder;
+use undrift_connectors::anchors::topic::AnchorStream;
 use undrift_connectors::source::{Source, SourcePosition};
 use undrift_core::error::Result;
 use undrift_formats::context::IoContext;
@@ -47,11 +47,6 @@ pub struct OpenStream {
     pub sample: Option<Messages>,
 }
 
-pub struct AnchorStream {
-    pub source: Box<dyn Source>,
-    pub decoder: AnchorDecoder,
-}
-
 /// The rows of some messages, which the stream's state does not count yet.
 struct DecodedBatch {
     rows: RecordBatch,
@@ -78,6 +73,8 @@ pub struct LiveFeed {
     breakage: Option<String>,
     /// The position in the last checkpoint.
     committed: SourcePosition,
+    /// Whether messages have come since `read.position` was taken.
+    has_moved: bool,
     /// The columns of the decoded rows, before any pivot.
     columns: Arc<Columns>,
     selection: Selection,
@@ -125,6 +122,7 @@ impl LiveFeed {
             withheld: None,
             breakage: None,
             committed: SourcePosition::default(),
+            has_moved: false,
             selection: Selection::new(&io.input, &columns)?,
             sizes: EpochSizes::new(&shared.setup, &columns),
             reorder: reorder.as_millis() as i64,
@@ -144,10 +142,10 @@ impl LiveFeed {
 
     /// Reads new anchors. No rows are read until the anchors from before the start are in.
     fn new_anchors(&mut self, context: &mut FeedContext) -> Result<Option<FeedPoll>> {
-        let Some(AnchorStream { source, decoder }) = &mut self.anchors else { return Ok(None) };
-        let (anchors, rejects) = context.anchor_log.enter(decoder.read(source.as_mut())?);
+        let Some(stream) = &mut self.anchors else { return Ok(None) };
+        let (anchors, rejects) = context.anchor_log.enter(stream.read()?);
         context.rejected.list(&rejects)?;
-        self.has_anchors |= source.lag() == 0;
+        self.has_anchors |= stream.source.lag() == 0;
         Ok(if anchors.is_empty() {
             (!self.has_anchors).then_some(FeedPoll::Nothing)
         } else {
@@ -177,17 +175,21 @@ impl LiveFeed {
     fn new_messages(&mut self) -> Result<Messages> {
         let mut messages = self.stream.sample.take().unwrap_or_default();
         if messages.is_empty() {
-            self.read.position = self.stream.source.position();
+            // A batch with which the stream begins to fail is withheld, and then the position before it is committed.
+            if self.has_moved && !self.io.stream.skip_rejected && !self.reject_rate.is_failing() {
+                self.read.position = self.stream.source.position();
+                self.has_moved = false;
+            }
             let most = self.stream.pivot.as_ref().map_or(MOST_MESSAGES, Pivot::most_readings).min(MOST_MESSAGES);
-            if let Err(error) =
-                self.stream.source.read(&mut messages, self.read.epoch_counter.rows(self.sizes).min(most))
-            {
+            let most = self.read.epoch_counter.rows(self.sizes).min(most);
+            if let Err(error) = self.stream.source.read(&mut messages, most) {
                 if !self.stream.source.fails_cleanly() || self.io.halt.is_stop_requested() {
                     return Err(error);
                 }
                 self.breakage = Some(error.to_string());
             }
         }
+        self.has_moved |= !messages.is_empty();
         Ok(messages)
     }
 
@@ -233,7 +235,7 @@ impl LiveFeed {
         self.io.monitor.rows_skipped.inc_by(row_counts.skipped);
         context.rejected.count(&self.stream.header.name, &rejects)?;
         self.read.epoch_counter.advance();
-        merge_partitions(rows, &self.columns).map(Some)
+        merge_partitions(&rows, &self.columns).map(Some)
     }
 
     /// Why the stream must stop, if it must.

@@ -64,13 +64,21 @@ pub enum EndReason {
 
 pub trait Feed: Send {
     /// Does the slow work that must come before the first epoch.
-    fn prepare(&mut self, context: &FeedContext) -> Result<()>;
+    fn prepare(&mut self, _: &FeedContext) -> Result<()> {
+        Ok(())
+    }
 
     fn next(&mut self, context: &mut FeedContext) -> Result<FeedPoll>;
 
-    /// Whether a checkpoint would now be of use, and whether stopping now would lose nothing.
-    fn may_commit(&self) -> bool;
-    fn may_stop(&self) -> bool;
+    /// Whether a checkpoint would now be of use.
+    fn may_commit(&self) -> bool {
+        true
+    }
+
+    /// Whether stopping now would lose nothing.
+    fn may_stop(&self) -> bool {
+        true
+    }
 
     /// Whether it gives nothing more until there has been a checkpoint.
     fn awaits_commit(&self) -> bool {
@@ -114,13 +122,14 @@ impl EpochInput {
 }
 
 /// Where a feed records anchors and rejected rows.
+#[derive(Default)]
 pub struct FeedContext {
     pub anchor_log: AnchorLog,
     pub rejected: RejectWriter,
 }
 
 /// The `rejected` table, or standard error where the run has no folder. Clones share it.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct RejectWriter {
     sink: Option<Arc<Mutex<StagingWriter>>>,
     /// The reject reasons that have been warned of. Only a stream warns, since its summary may be months away.

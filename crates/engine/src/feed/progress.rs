@@ -25,8 +25,16 @@ impl InputProgress {
     pub fn row_counts(&self) -> RowCounts {
         match self {
             Self::Nothing => RowCounts::default(),
-            Self::Files(read) => read.row_counts(),
-            Self::Stream(read) => read.row_counts(),
+            Self::Files(read) => {
+                let mut row_counts = read.counts[0].clone();
+                row_counts.add(&read.counts[1]);
+                row_counts
+            }
+            // Rows that are held back are not counted yet.
+            Self::Stream(read) => {
+                let held = if read.aligner.is_some() { 0 } else { read.held.rows() as u64 };
+                RowCounts { accepted: read.row_counts.accepted - held, ..read.row_counts.clone() }
+            }
         }
     }
 }
@@ -52,12 +60,6 @@ impl FileProgress {
     pub fn new(pass: Pass) -> Self {
         Self { pass, ..Self::default() }
     }
-
-    pub fn row_counts(&self) -> RowCounts {
-        let mut row_counts = self.counts[0].clone();
-        row_counts.add(&self.counts[1]);
-        row_counts
-    }
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -80,12 +82,4 @@ pub struct StreamProgress {
     /// The CUSUM of rejected rows, from `reject_rate`.
     #[serde(default)]
     pub(super) excess_rejected: u32,
-}
-
-impl StreamProgress {
-    /// Rows that are held back are not counted yet.
-    pub fn row_counts(&self) -> RowCounts {
-        let held = if self.aligner.is_some() { 0 } else { self.held.rows() as u64 };
-        RowCounts { accepted: self.row_counts.accepted - held, ..self.row_counts.clone() }
-    }
 }

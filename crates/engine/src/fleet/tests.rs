@@ -17,12 +17,8 @@ const WINDOW: usize = 10;
 const EPOCHS: u64 = 60;
 
 fn fleet_stats() -> FleetStats {
-    FleetStats::new(
-        &FleetSettings { window: WINDOW, ..FleetSettings::default() },
-        vec![1],
-        1,
-        &StoredFleetStats::default(),
-    )
+    let settings = FleetSettings { window: WINDOW, ..FleetSettings::default() };
+    FleetStats::new(&settings, vec![1], 1, &StoredFleetStats::default())
 }
 
 fn bytes(fleet_stats: &FleetStats) -> Vec<u8> {
@@ -38,16 +34,11 @@ fn random_stats(seed: u64) -> Vec<Vec<(String, String, SufficientStats)>> {
         numbers[device] += u64::from(!revised);
         let number = numbers[device] - if revised { random.random_range(0..numbers[device].min(12)) } else { 0 };
         let (mut sums, scores) = (vec![(SumKind::Episodes, vec![1 << 24])], vec![(0, random.random_range(29..34))]);
-        sums.extend(
-            random
-                .random_bool(0.3)
-                .then(|| (SumKind::Moments(0), (0..15).map(|_| random.random_range(-1i64 << 40..1 << 40)).collect())),
-        );
-        (
-            format!("cohort {}", device % 2),
-            format!("device {device}"),
-            SufficientStats { number, revised, sums, scores },
-        )
+        if random.random_bool(0.3) {
+            sums.push((SumKind::Moments(0), (0..15).map(|_| random.random_range(-1i64 << 40..1 << 40)).collect()));
+        }
+        let stats = SufficientStats { number, revised, sums, scores };
+        (format!("cohort {}", device % 2), format!("device {device}"), stats)
     };
     (0..EPOCHS).map(|_| (0..random.random_range(0..6)).map(|_| stats(&mut random)).collect()).collect()
 }
@@ -82,11 +73,9 @@ fn the_incremental_sums_equal_a_fresh_computation_after_every_epoch() {
                 all_stats.iter().for_each(|(cohort, device, stats)| {
                     window.take(&cohort.as_str().into(), device, stats.clone(), &mut changes)
                 });
-                changes
-                    .into_list()
-                    .into_iter()
-                    .filter(|_| worker.index() == 0)
-                    .for_each(|change| input.send((epoch, change)));
+                if worker.index() == 0 {
+                    changes.into_list().into_iter().for_each(|change| input.send((epoch, change)));
+                }
                 input.advance_to(epoch + 1);
             }
             drop(input);

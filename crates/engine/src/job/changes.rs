@@ -35,11 +35,8 @@ pub fn take_up(
 ) -> Result<()> {
     let manifest = &committer.manifest;
     let settings = pipeline.deciding_settings();
-    let keys: BTreeSet<&String> = settings
-        .keys()
-        .chain(manifest.settings.keys())
-        .filter(|key| settings.get(*key) != manifest.settings.get(*key))
-        .collect();
+    let is_different = |key: &&String| settings.get(*key) != manifest.settings.get(*key);
+    let keys = BTreeSet::from_iter(settings.keys().chain(manifest.settings.keys()).filter(is_different));
     let is_changed = manifest.schema.is_some() && (!keys.is_empty() || manifest.model != model.hash());
     if is_changed {
         let is_policy =
@@ -49,39 +46,14 @@ pub fn take_up(
             |key: &&String| format!("`{key}` was {}", manifest.settings.get(*key).map_or("not set", String::as_str));
         let fixed = Vec::from_iter(fixed.map(was));
         if !fixed.is_empty() {
-            return Err(refusal(
-                committer,
-                &format!("that were made with other settings, which cannot change in mid-run: {}", listed(&fixed)),
-            ));
+            let why = format!("that were made with other settings, which cannot change in mid-run: {}", listed(&fixed));
+            return Err(refusal(committer, &why));
         }
         if manifest.model != model.hash() {
-            if allowed < AllowedChange::Model || !manifest.is_resumable {
-                return Err(refusal(
-                    committer,
-                    "of another model. A new one is taken up only for rows that are new, on a stream or in files added since, and not with hindsight",
-                ));
-            }
-            let old = CheckpointStore::model(&committer.store.folder, &manifest.model)?;
-            let new = model.roles();
-            if [&old.roles().channels, &old.roles().actions, &old.roles().trusted]
-                != [&new.channels, &new.actions, &new.trusted]
-            {
-                let had = format!("the channels {}, and the values {}", listed(old.channels()), listed(&old.columns()));
-                return Err(refusal(
-                    committer,
-                    &format!(
-                        "of a model with other columns, so the devices' history cannot go over to this one. It had {had}, in that order"
-                    ),
-                ));
-            }
-            io.progress.inform(
-                "model",
-                &format!(
-                    "Taking up the model {} in place of {}. The devices keep their history.",
-                    model.hash(),
-                    manifest.model
-                ),
-            );
+            check_new_model(committer, model, allowed)?;
+            let (new, old) = (model.hash(), &manifest.model);
+            let message = format!("Taking up the model {new} in place of {old}. The devices keep their history.");
+            io.progress.inform("model", &message);
         }
         if !keys.is_empty() {
             io.progress.inform("settings", &format!("Taking up the changes to {}.", listed(&Vec::from_iter(&keys))));
@@ -93,6 +65,21 @@ pub fn take_up(
         if is_changed && committer.is_recorded { Some(manifest.number) } else { manifest.before_change };
     manifest.is_resumable = if manifest.schema.is_some() { manifest.is_resumable } else { is_resumable };
     (manifest.model, manifest.settings) = (model.hash().to_owned(), settings);
+    Ok(())
+}
+
+fn check_new_model(committer: &Committer, model: &Model, allowed: AllowedChange) -> Result<()> {
+    if allowed < AllowedChange::Model || !committer.manifest.is_resumable {
+        let why = "of another model. A new one is taken up only for rows that are new, on a stream or in files added since, and not with hindsight";
+        return Err(refusal(committer, why));
+    }
+    let earlier = CheckpointStore::model(&committer.store.folder, &committer.manifest.model)?;
+    let (old, new) = (earlier.roles(), model.roles());
+    if [&old.channels, &old.actions, &old.trusted] != [&new.channels, &new.actions, &new.trusted] {
+        let had = format!("the channels {}, and the values {}", listed(earlier.channels()), listed(&earlier.columns()));
+        let why = "of a model with other columns, so the devices' history cannot go over to this one";
+        return Err(refusal(committer, &format!("{why}. It had {had}, in that order")));
+    }
     Ok(())
 }
 

@@ -7,19 +7,19 @@ use rayon::prelude::*;
 use super::changes::{self, AllowedChange, refusal};
 use super::context::RunContext;
 use super::first_row::await_layout;
+use super::long_stream;
 use super::roles::roles_in;
-use super::{long_stream, style};
 use crate::checkpoint::committer::Committer;
 use crate::feed::Feed;
 use crate::feed::anchor_log::AnchorLog;
 use crate::feed::files::{FileFeed, FileSet};
 use crate::feed::inventory::{ListedFiles, UnreadFiles};
-use crate::feed::live::{AnchorStream, LiveFeed, OpenStream};
+use crate::feed::live::{LiveFeed, OpenStream};
 use crate::feed::progress::{FileProgress, InputProgress, StreamProgress};
 use crate::protocol::Pass;
 use crate::schema::InputSchema;
 use crate::shared::Shared;
-use undrift_connectors::anchors::topic::{AnchorDecoder, AnchorTopics};
+use undrift_connectors::anchors::topic::{AnchorStream, AnchorTopics};
 use undrift_connectors::files::folder::staging;
 use undrift_connectors::files::input::{self, InputFiles};
 use undrift_connectors::files::listing::ListedFile;
@@ -28,8 +28,10 @@ use undrift_connectors::source::{ReadOptions, SourcePosition, StartOffset, Strea
 use undrift_core::error::{Error, Result};
 use undrift_formats::context::IoContext;
 use undrift_formats::long::pivot;
+use undrift_formats::message::decoder::Decoder;
 use undrift_formats::settings::input::InputSettings;
 use undrift_formats::table::header::Header;
+use undrift_formats::write::style::{has_nanoseconds, needs_nanoseconds};
 
 pub enum InputKind {
     Files(Vec<ListedFile>),
@@ -91,12 +93,8 @@ impl InputKind {
             )),
         }?;
         if !is_unused && !opened.is_exhausted() {
-            let message = format!(
-                "Going on from checkpoint {}, after {} rows.",
-                committer.manifest.number,
-                committer.manifest.rows_in()
-            );
-            run.io.progress.inform("resumed", &message);
+            let (number, rows) = (committer.manifest.number, committer.manifest.rows_in());
+            run.io.progress.inform("resumed", &format!("Going on from checkpoint {number}, after {rows} rows."));
         }
         Ok(opened)
     }
@@ -123,7 +121,7 @@ fn open_stream(
     if read.layout.is_none() && read.start != pipeline.stream.start {
         (read.position, read.start) = (SourcePosition::default(), pipeline.stream.start.clone());
     }
-    let connect = |position: &SourcePosition| input.open(ReadOptions { position, start, is_bounded }, io);
+    let connect = |position: &SourcePosition| input.open(ReadOptions { position, start, is_bounded, splits: None }, io);
     let name = input.name();
     let mut source = connect(&read.position)?;
     let anchors = AnchorTopics::open(&pipeline.anchors.paths, &read.anchors, is_bounded, io)?;
@@ -138,8 +136,13 @@ fn open_stream(
             if sample.is_none() {
                 source = connect(&read.position)?;
             }
-            let schema = long_stream::infer_schema(run, &name, &layout, sample.as_ref())?;
-            committer.manifest.schema = Some(style::of_stream(run, schema, &layout, sample.as_ref())?);
+            let header = Header::new(&name, layout.columns());
+            let chunk = sample.clone().map(|sample| Decoder::new(layout.clone(), io)?.decode(sample)).transpose()?;
+            let rows = chunk.as_ref().map(|chunk| chunk.batch.clone());
+            let schema = long_stream::infer_schema(run, &header, chunk)?.styled(&pipeline.output, |known| {
+                rows.map_or(Ok(false), |rows| has_nanoseconds(&rows, &header, &known.roles.time, &known.settings()?))
+            });
+            committer.manifest.schema = Some(schema?);
             (read.layout.insert(layout).clone(), sample)
         }
     };
@@ -167,28 +170,22 @@ fn open_files(
         () => AllowedChange::Nothing,
     };
     changes::take_up(run, committer, allowed)?;
-    let obstacles = [
-        (pipeline.correction.hindsight && !gained.is_empty(), "of hindsight, which new files would change"),
-        (
-            !committer.manifest.is_resumable && (!gained.is_empty() || pipeline.fleet.save.is_some()),
-            "that were made with checkpoint.enabled=false, so nothing can be added to them",
-        ),
-        (
-            committer.is_recorded && committer.manifest.states_model.is_some() && committer.folder.lacks_a_table(),
-            "of which a table has been deleted",
-        ),
-    ];
-    if let Some((_, why)) = obstacles.iter().find(|(holds, _)| *holds && !is_new) {
-        return Err(refusal(committer, why));
+    if !is_new {
+        let Committer { manifest, folder, is_recorded, .. } = &*committer;
+        if pipeline.correction.hindsight && !gained.is_empty() {
+            return Err(refusal(committer, "of hindsight, which new files would change"));
+        } else if !manifest.is_resumable && (!gained.is_empty() || pipeline.fleet.save.is_some()) {
+            let why = "that were made with checkpoint.enabled=false, so nothing can be added to them";
+            return Err(refusal(committer, why));
+        } else if *is_recorded && manifest.states_model.is_some() && folder.lacks_a_table() {
+            return Err(refusal(committer, "of which a table has been deleted"));
+        }
     }
     if current.is_empty() {
         long_stream::write_all_from_now(run, committer)?;
     }
-    let queue = [current, gained]
-        .into_iter()
-        .filter(|listed| !listed.is_empty())
-        .map(|listed| open_file_set(run, committer, listed));
-    let queue = queue.collect::<Result<_>>()?;
+    let unread = [current, gained].into_iter().filter(|listed| !listed.is_empty());
+    let queue = unread.map(|listed| open_file_set(run, committer, listed)).collect::<Result<_>>()?;
     committer.manifest.progress = InputProgress::Files(read.clone());
     Ok(OpenedInput::Files { read, queue })
 }
@@ -213,7 +210,10 @@ fn open_file_set(
         Some(earlier) => earlier,
         None => {
             let roles = roles_in(&files.columns()?, model, &files.settings, &io.progress)?;
-            style::of_files(pipeline, InputSchema::new(&files.columns()?, roles, &files.settings), &files)?
+            let schema = InputSchema::new(&files.columns()?, roles, &files.settings);
+            schema.styled(&pipeline.output, |known| {
+                needs_nanoseconds(&files.tables, &known.roles.time, &files.settings)
+            })?
         }
     };
     files.earlier = committer.manifest.schema.replace(schema.clone()).map(|earlier| earlier.header());
@@ -230,15 +230,11 @@ fn open_file_set(
     let has = &source.columns;
     let unlike =
         has.schema.fields().iter().find(|field| !had.schema.fields()[..].contains(field)).map(|field| field.name());
-    match unlike.or((had.clock.data_type != has.clock.data_type).then_some(&has.roles.time)) {
-        Some(name) => Err(refusal(
-            committer,
-            &format!(
-                "whose files would not read as one table with the new ones, where the column `{name}` is new or of a wider type"
-            ),
-        )),
-        None => Ok(FileSet { entries, input: source }),
+    if let Some(name) = unlike.or((had.clock.data_type != has.clock.data_type).then_some(&has.roles.time)) {
+        let why = "whose files would not read as one table with the new ones";
+        return Err(refusal(committer, &format!("{why}, where the column `{name}` is new or of a wider type")));
     }
+    Ok(FileSet { entries, input: source })
 }
 
 impl OpenedInput {
@@ -276,13 +272,10 @@ impl OpenedInput {
             Self::Files { read, queue } => Box::new(FileFeed::new(read, queue, shared, staging(root), &io.progress)),
             Self::Stream { read, stream, anchors } => {
                 let has_devices = columns.roles.device.is_some();
-                let with_decoder = |AnchorTopics { name, source }| {
-                    let earlier = anchor_log.records();
-                    let decoder =
-                        AnchorDecoder::new(&name, run.model.channels(), &columns.clock, has_devices, &earlier, io);
-                    decoder.map(|decoder| AnchorStream { source, decoder })
-                };
-                Box::new(LiveFeed::new(read, stream, anchors.map(with_decoder).transpose()?, shared, io)?)
+                let earlier = anchor_log.records();
+                let listen =
+                    |topics| AnchorStream::new(topics, run.model.channels(), &columns.clock, has_devices, &earlier, io);
+                Box::new(LiveFeed::new(read, stream, anchors.map(listen).transpose()?, shared, io)?)
             }
         })
     }

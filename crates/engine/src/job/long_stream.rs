@@ -11,40 +11,33 @@ use crate::schema::InputSchema;
 use undrift_connectors::files::input::keys;
 use undrift_core::error::{Error, Result};
 use undrift_core::model::roles::Roles;
-use undrift_formats::context::IoContext;
 use undrift_formats::detect::quality_columns;
 use undrift_formats::long::detection;
 use undrift_formats::long::pivot::{self, Pivot};
 use undrift_formats::long::readings::Readings;
 use undrift_formats::long::survey::TagSurvey;
-use undrift_formats::message::batch::Messages;
-use undrift_formats::message::decoder::Decoder;
-use undrift_formats::message::layout::{EXTRA, MESSAGE, StreamLayout};
+use undrift_formats::message::layout::{EXTRA, MESSAGE};
 use undrift_formats::read::chunk::Chunk;
 use undrift_formats::settings::input::{InputSettings, PerStep};
-use undrift_formats::table::header::{Column, Header};
+use undrift_formats::table::header::{Ambiguity, Column, Header};
 use undrift_formats::table::normalise::Selection;
 use undrift_formats::values::units::ExpectedUnits;
 
-pub fn decoded(sample: &Messages, layout: &StreamLayout, io: &IoContext) -> Result<Chunk> {
-    Decoder::new(layout.clone(), io)?.decode(sample.clone())
+fn refuse(ambiguity: Option<Ambiguity>) -> Result<()> {
+    ambiguity.map_or(Ok(()), |ambiguity| Err(Error::failure(ambiguity.question)))
 }
 
 /// A stream's tags are not known beforehand. Those that the model or the settings name get columns. Its first
 /// messages, the `sample`, raise the questions that a file of them would.
 pub fn infer_schema(
     RunContext { model, io, .. }: &RunContext<'_>,
-    name: &str,
-    layout: &StreamLayout,
-    sample: Option<&Messages>,
+    header: &Header,
+    sample: Option<Chunk>,
 ) -> Result<InputSchema> {
-    let header = &Header::new(name, layout.columns());
     let mut settings = io.input.clone();
     let mut columns = header.columns.clone();
     if settings.is_long() {
-        detection::settle(header, &mut settings, &[], &mut Vec::new())
-            .map_or(Ok(()), |ambiguity| Err(Error::failure(ambiguity.question)))?;
-        let sample = sample.map(|sample| decoded(sample, layout, io)).transpose()?;
+        refuse(detection::settle(header, &mut settings, &[], &mut Vec::new()))?;
         if let (Some(sample), None) = (&sample, &io.input.quality) {
             let mut notes = Vec::new();
             quality_columns::find_quality_in(&sample.batch, &mut settings, &mut notes);
@@ -59,16 +52,10 @@ pub fn infer_schema(
             let mut ambiguities = survey.ambiguities(&mut readings, false, true)?;
             let units = survey.units();
             let tags = units.keys().map(|tag| Column::new(tag, DataType::Float64)).collect();
-            ambiguities.extend(
-                ExpectedUnits::new(Some(model.units()), &settings)
-                    .impose(&mut Header { units, ..Header::new(name, tags) }),
-            );
+            let mut wide = Header { units, ..Header::new(&header.name, tags) };
+            ambiguities.extend(ExpectedUnits::new(Some(model.units()), &settings).impose(&mut wide));
             let is_used = |tag: &String| model.roles().values().any(|value| value == tag);
-            if let Some(ambiguity) =
-                ambiguities.into_iter().find(|ambiguity| ambiguity.column.as_ref().is_none_or(is_used))
-            {
-                return Err(Error::failure(ambiguity.question));
-            }
+            refuse(ambiguities.into_iter().find(|ambiguity| ambiguity.column.as_ref().is_none_or(is_used)))?;
         }
         let roles = model.roles();
         let mut tags = Vec::<Column>::new();
@@ -82,14 +69,11 @@ pub fn infer_schema(
         columns = pivot::header(&header.name, &readings, tags).columns;
         settings = InputSettings { device: readings.columns.roles.device.clone().or(settings.device), ..settings };
     } else if let Some(sample) = sample {
-        let rows = decoded(sample, layout, io)?.batch;
         let mut notes = Vec::new();
-        let codes = |name: &str| Ok(quality_columns::codes_in(&rows, name));
+        let codes = |name: &str| Ok(quality_columns::codes_in(&sample.batch, name));
         let ambiguities = quality_columns::settle(header, codes, &mut settings, true, &mut notes)?;
         notes.iter().for_each(|note| io.progress.note(note));
-        if let Some(ambiguity) = ambiguities.into_iter().next() {
-            return Err(Error::failure(ambiguity.question));
-        }
+        refuse(ambiguities.into_iter().next())?;
     }
     Ok(InputSchema::new(&columns, roles_in(&columns, model, &settings, &io.progress)?, &settings))
 }
@@ -117,12 +101,8 @@ pub fn pivot(run: &RunContext<'_>, header: &Header, schema: &InputSchema) -> Res
     }
     let Roles { device, episode, time, .. } = schema.roles.clone();
     let named = Vec::from_iter(run.io.names.iter().filter(|name| wide.column(name).is_some()).cloned());
-    let mut readings = Readings::new(
-        std::slice::from_ref(header),
-        Roles { device, episode, time, ..Roles::default() },
-        &settings,
-        &named,
-    )?;
+    let keys = Roles { device, episode, time, ..Roles::default() };
+    let mut readings = Readings::new(std::slice::from_ref(header), keys, &settings, &named)?;
     readings.required_units = run.model.units().clone();
     readings.required_units.retain(|name, _| settings.columns.get(name).is_none_or(|own| own.unit.is_none()));
     let columns = Arc::new(schema.columns()?);

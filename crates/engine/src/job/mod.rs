@@ -7,13 +7,13 @@ mod input;
 mod long_stream;
 pub mod roles;
 mod side_inputs;
-mod style;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::checkpoint::committer::Committer;
-use crate::cluster::{Cluster, Instruction};
+use crate::cluster::Cluster;
+use crate::cluster::control::ControlMessage;
 use crate::coordinator::{Coordinator, FinalState};
 use crate::feed::{EndReason, EpochInput, FeedContext, RejectWriter};
 use crate::metadata::RunMetadata;
@@ -71,16 +71,13 @@ impl RunContext<'_> {
         let side_inputs = SideInputs::read(self, &opened, &shared, &committer.manifest)?;
         inputs.extend(side_inputs.paths.iter().cloned());
         pipeline.fleet.save.as_deref().map_or(Ok(()), |save| protect(save, &inputs))?;
-        let saved = |summary: &RunSummary| {
-            pipeline
-                .fleet
-                .save
-                .as_ref()
-                .is_none_or(|path| path.exists() && summary.saved_model == Some(path.display().to_string()))
+        let is_complete = |summary: &RunSummary| {
+            let is_saved = |path: &PathBuf| path.exists() && summary.saved_model == Some(path.display().to_string());
+            opened.is_exhausted() && !summary.stopped && pipeline.fleet.save.as_ref().is_none_or(is_saved)
         };
-        if let Some(summary) = committer.manifest.summary.clone().filter(|summary| {
-            opened.is_exhausted() && !summary.stopped && saved(summary) && committer.manifest.webhook.is_empty()
-        }) {
+        if committer.manifest.webhook.is_empty()
+            && let Some(summary) = committer.manifest.summary.clone().filter(is_complete)
+        {
             committer.confirm()?;
             return Ok(RunSummary { up_to_date: true, rows_earlier, ..summary });
         }
@@ -146,16 +143,15 @@ impl RunContext<'_> {
             );
         }
         // A stream's layout, and the first transaction, must be committed before any row is sent.
-        if opened.is_stream() || committer.outlets.transactional().is_some() {
+        if opened.is_stream() || committer.outlets.transactions().is_some() {
             committer.commit(false)?;
         }
         if committer.has_folder() {
             committer.folder.show_schemas(&shared.schemas, shared.spec.schema.style, &committer.manifest.pending)?;
         }
         if let Some(table) = shared.spec.printed {
-            committer
-                .outlets
-                .print(&arrow_array::RecordBatch::new_empty(shared.schemas.of(table)), committer.manifest.epoch)?;
+            let no_rows = arrow_array::RecordBatch::new_empty(shared.schemas.of(table));
+            committer.outlets.print(&no_rows, committer.manifest.epoch)?;
         }
         let context = FeedContext { anchor_log: side_inputs.anchor_log, rejected: RejectWriter::new(shared, io) };
         context.rejected.list(&side_inputs.rejects)?;
@@ -187,9 +183,8 @@ impl RunContext<'_> {
             progress.note(&note);
         }
         if let EndReason::Unusable(why) = ending {
-            let listed = committer
-                .publish_rejects()?
-                .map(|table| format!("They are listed in {}; nothing else", table.display()));
+            let table = committer.publish_rejects()?;
+            let listed = table.map(|table| format!("They are listed in {}; nothing else", table.display()));
             return Err(Error::failure(format!("{why} {} was written.", listed.as_deref().unwrap_or("Nothing"))));
         }
         if stopped && committer.has_folder() && !committer.manifest.is_resumable {
@@ -219,14 +214,8 @@ impl RunContext<'_> {
         committer.manifest.summary = Some(summary.clone());
         committer.commit(true)?;
         feed.acknowledge(&committer.manifest.progress, true);
-        if !committer.manifest.webhook.is_empty() {
-            progress.warn(
-                "webhook",
-                &format!(
-                    "The webhook has not taken {} alarms. The next start sends them.",
-                    committer.manifest.webhook.len()
-                ),
-            );
+        if let count @ 1.. = committer.manifest.webhook.len() {
+            progress.warn("webhook", &format!("The webhook has not taken {count} alarms. The next start sends them."));
         }
         if let EndReason::Broken(why) = ending { Err(Error::failure(why.clone())) } else { Ok(summary) }
     }
@@ -236,26 +225,23 @@ impl RunContext<'_> {
         let Self { pipeline, model, io, .. } = self;
         io.halt.arm();
         let spec = match cluster.listen()? {
-            Instruction::Work(spec) => *spec,
-            Instruction::Finish(summary) => return Ok(*summary),
+            ControlMessage::Job(spec) => *spec,
+            ControlMessage::Done(summary) => return Ok(*summary),
+            _ => return Err(lost()),
         };
-        let differences = [
-            (spec.model != model.hash(), "has another model than process 0. Give all the same file"),
-            (
-                spec.settings != digest::of_value(&pipeline.deciding_settings()),
-                "has other settings than process 0. Give all the same pipeline",
-            ),
-            (
-                !pipeline.output.dir.as_deref().is_some_and(|root| is_claimed_by(root, &spec.attempt)),
+        let differs = |how: &str| Err(Error::failure(format!("this process {how}.")));
+        if spec.model != model.hash() {
+            return differs("has another model than process 0. Give all the same file");
+        } else if spec.settings != digest::of_value(&pipeline.deciding_settings()) {
+            return differs("has other settings than process 0. Give all the same pipeline");
+        } else if !pipeline.output.dir.as_deref().is_some_and(|root| is_claimed_by(root, &spec.attempt)) {
+            return differs(
                 "does not see the output folder of process 0. Give all the same --out, on a shared file system",
-            ),
-        ];
-        if let Some((_, difference)) = differences.iter().find(|(differs, _)| *differs) {
-            return Err(Error::failure(format!("this process {difference}.")));
+            );
         }
         let shared = Arc::new(Shared::new(pipeline, model, spec, &io.progress)?);
         Arc::new(WorkerContext::new(shared, None, io)).execute(Some(cluster))?;
-        if let Instruction::Finish(summary) = cluster.listen()? { Ok(*summary) } else { Err(lost()) }
+        if let ControlMessage::Done(summary) = cluster.listen()? { Ok(*summary) } else { Err(lost()) }
     }
 }
 
@@ -275,8 +261,6 @@ fn protect(save: &Path, inputs: &[PathBuf]) -> Result<()> {
     }
     undrift_core::model::file::check_replaceable(save)?;
     let folder = save.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    std::fs::create_dir_all(folder)
-        .and_then(|()| tempfile::tempfile_in(folder))
-        .map(drop)
-        .map_err(|cause| Error::writing(save, cause))
+    let trial = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+    trial.map(drop).map_err(|cause| Error::writing(save, cause))
 }

@@ -14,16 +14,13 @@ pub fn roles_in(columns: &[Column], model: &Model, input: &InputSettings, progre
     let trained = model.roles();
     let time = input.time.clone().unwrap_or_else(|| trained.time.clone());
     let has = |name: &str| columns.iter().any(|column| column.name == name);
+    let keys = [&trained.device, &trained.episode, &input.device, &input.episode];
     let explained = |name: &String| {
         *name == time
             || time.split(',').any(|part| part.trim() == name)
             || [EXTRA, MESSAGE, ROW].contains(&name.as_str())
             || input.peers.as_deref().or(trained.peers()) == Some(name)
-            || [&trained.device, &trained.episode, &input.device, &input.episode]
-                .into_iter()
-                .flatten()
-                .chain(trained.values())
-                .any(|known| known == name)
+            || keys.into_iter().flatten().chain(trained.values()).any(|known| known == name)
     };
     let has_unexplained = columns.iter().any(|column| !explained(&column.name) && !column.data_type.is_floating());
     let choose = |asked: &Option<String>, trained: &Option<String>, usual: &str, otherwise: &str| match (asked, trained)

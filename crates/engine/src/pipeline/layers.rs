@@ -6,12 +6,12 @@ use std::path::Path;
 use serde_json::{Map, Value};
 
 use super::Pipeline;
+use undrift_connectors::registry;
 use undrift_core::error::{Error, Result};
 use undrift_core::settings_text::{from_toml, typed};
 use undrift_formats::settings::input::overlay;
 
 const PREFIX: &str = "UNDRIFT__";
-const KAFKA: [&str; 2] = ["kafka", "kafka_output"];
 const LARGEST_FILE: u64 = 1 << 20;
 
 pub struct SettingsLayers(Value);
@@ -28,7 +28,7 @@ impl SettingsLayers {
             let Some(key) = name.strip_prefix(PREFIX) else { continue };
             let path = split(key, "__");
             if let Some((section, property)) =
-                key.to_lowercase().split_once("__").filter(|(section, _)| KAFKA.contains(section))
+                key.to_lowercase().split_once("__").filter(|(section, _)| holds_properties(section))
             {
                 layers.set_property(section, &property.replace("__", ".").replace('_', "."), value);
                 continue;
@@ -89,27 +89,27 @@ impl SettingsLayers {
     pub fn assign(&mut self, assignment: &str) -> Result<()> {
         let wrong = || Error::usage(format!("--set {assignment} has no value. Write it as --set KEY=VALUE."));
         let (key, value) = assignment.split_once('=').ok_or_else(wrong)?;
-        match key.trim().split_once('.').filter(|(section, _)| KAFKA.contains(section)) {
+        match key.trim().split_once('.').filter(|(section, _)| holds_properties(section)) {
             Some((section, property)) => self.set_property(section, property.trim_matches('"'), value),
             None => self.set_text(&split(key.trim(), "."), value.trim(), &format!("--set {key}"))?,
         }
         Ok(())
     }
 
-    /// Sets one of librdkafka's properties. They are all text, so a password such as 007 stays as it is. The property
+    /// Sets a property of a client library. They are all text, so a password such as 007 stays as it is. The property
     /// is moved to the end, so that it overrides any other spelling of itself.
     fn set_property(&mut self, section: &str, property: &str, text: &str) {
-        self.0[section].as_object_mut().into_iter().for_each(|properties| _ = properties.shift_remove(property));
+        if let Some(properties) = self.0[section].as_object_mut() {
+            properties.shift_remove(property);
+        }
         self.set(&[section, property], text);
     }
 
     /// Takes the text as a TOML value if the setting accepts that, and else as a string or a list.
     fn set_text(&mut self, path: &[impl AsRef<str>], text: &str, place: &str) -> Result<()> {
-        let literal = from_toml(&format!("value = {text}"), place)
-            .ok()
-            .and_then(|mut table| table.get_mut("value").map(Value::take));
+        let parsed = |toml: &str| from_toml(&format!("value = {toml}"), place).ok().map(|mut it| it["value"].take());
+        let (literal, list) = (parsed(text), parsed(&format!("[{text}]")));
         let mut first_error = None;
-        let list = from_toml(&format!("value = [{text}]"), place).ok().map(|mut table| table["value"].take());
         for value in literal.into_iter().chain([text.into(), text.split(',').map(str::trim).collect()]).chain(list) {
             let mut trial = Self(self.0.clone());
             trial.set(path, value);
@@ -146,6 +146,10 @@ impl SettingsLayers {
         pipeline.check()?;
         Ok(pipeline)
     }
+}
+
+fn holds_properties(section: &str) -> bool {
+    registry::settings_sections().any(|own| own.name == section && own.holds_properties)
 }
 
 /// The section, what lies between, and the key. A channel's or a column's name may hold the separator.

@@ -14,11 +14,12 @@ use serde_json::{Value, json};
 
 use operation::{CheckpointSettings, ClusterSettings, LONGEST_INTERVAL, MOST_WORKERS, MonitorSettings, RunSettings};
 use undrift_connectors::outlets::Routes;
+use undrift_connectors::registry;
 use undrift_connectors::sink::WriteOptions;
 use undrift_core::device::settings::{
     AlarmSettings, AnchorSettings, CorrectionSettings, DeviceSettings, SettingsByChannel,
 };
-use undrift_core::error::{Error, Result};
+use undrift_core::error::{Error, Result, check_rules};
 use undrift_core::estimate::particles::settings::{AforlSettings, ParticleSettings};
 use undrift_core::forecast::settings::FleetSettings;
 use undrift_core::model::roles::EpisodeLimits;
@@ -147,17 +148,19 @@ impl Pipeline {
     }
 
     pub fn io_context(&self, halt: &Halt, progress: &Progress) -> IoContext {
-        let Self { input, stream, kafka, .. } = self.clone();
+        let Self { input, stream, .. } = self.clone();
+        let mut all = json!(self);
+        let connector_settings = registry::settings_sections().map(|own| (own.name, all[own.name].take())).collect();
         let values = self.train.channels.iter().chain(&self.train.actions).chain(&self.train.trusted);
         let names = values.chain(self.channels.keys()).chain(&self.fleet.cohort).cloned().collect();
         let monitor = Default::default();
-        IoContext { input, names, stream, kafka, halt: halt.clone(), progress: progress.clone(), monitor }
+        IoContext { input, names, stream, connector_settings, halt: halt.clone(), progress: progress.clone(), monitor }
     }
 
     /// A transaction lasts from one checkpoint to the next, so it is allowed two intervals and a minute.
     pub fn write_options<'a>(&'a self, run: &'a str) -> Result<WriteOptions<'a>> {
         let transaction_timeout = 2 * self.checkpoint.interval()?.unwrap_or(LONGEST_INTERVAL) + Duration::from_secs(60);
-        Ok(WriteOptions { output: &self.output, kafka_output: &self.kafka_output, run, transaction_timeout })
+        Ok(WriteOptions { output: &self.output, run, transaction_timeout })
     }
 
     pub fn device_settings(&self) -> DeviceSettings {
@@ -217,42 +220,23 @@ impl Pipeline {
             span.iter().try_for_each(|span| span.duration(key).map(drop))?;
         }
         self.input.check()?;
-        let rules = [
-            (
-                self.version.is_none_or(|version| version == VERSION),
-                "version",
-                "1 for this undrift; a later one needs a newer release",
-            ),
-            (
-                self.run.workers.is_none_or(|workers| (1..=MOST_WORKERS).contains(&workers)),
-                "run.workers",
-                "from 1 to 256",
-            ),
-            (
-                self.cluster.processes.is_none_or(|count| (1..=MOST_WORKERS).contains(&count)),
-                "cluster.processes",
-                "from 1 to 256",
-            ),
+        let is_current = self.version.is_none_or(|version| version == VERSION);
+        let is_in_range = |count: Option<usize>| count.is_none_or(|count| (1..=MOST_WORKERS).contains(&count));
+        let is_separator = |mark: char| mark.is_ascii() && !"\"\r\n".contains(mark);
+        check_rules(&[
+            (is_current, "version", "1 for this undrift; a later one needs a newer release"),
+            (is_in_range(self.run.workers), "run.workers", "from 1 to 256"),
+            (is_in_range(self.cluster.processes), "cluster.processes", "from 1 to 256"),
             (self.checkpoint.keep > 0, "checkpoint.keep", "above zero"),
-            (
-                self.checkpoint.interval()?.is_none_or(|interval| !interval.is_zero()),
-                "checkpoint.interval",
-                "above zero",
-            ),
+            (self.checkpoint.interval()? != Some(Duration::ZERO), "checkpoint.interval", "above zero"),
             (self.output.roll_mb != Some(0), "output.roll_mb", "above zero"),
             (self.run.memory_mb != Some(0), "run.memory_mb", "above zero"),
             (self.episodes.gap.is_none_or(|gap| gap > 0.0), "episodes.gap", "above zero"),
             (self.episodes.max_rows != Some(0), "episodes.max_rows", "above zero"),
-            (
-                self.input.separator.is_none_or(|mark| mark.is_ascii() && !"\"\r\n".contains(mark)),
-                "input.separator",
-                "one ASCII character, and no quote",
-            ),
+            (self.input.separator.is_none_or(is_separator), "input.separator", "one ASCII character, and no quote"),
             (self.input.decimal.is_none_or(|mark| ".,".contains(mark)), "input.decimal", "\".\" or \",\""),
-        ];
-        match rules.into_iter().chain(self.belief.rules()).find(|(holds, ..)| !holds) {
-            Some((_, key, rule)) => Err(Error::usage(format!("the setting `{key}` must be {rule}."))),
-            None => undrift_core::device::settings::check(&self.device_settings()),
-        }
+        ])?;
+        check_rules(&self.belief.rules())?;
+        undrift_core::device::settings::check(&self.device_settings())
     }
 }

@@ -40,13 +40,9 @@ pub fn shown(pipeline: &Pipeline) -> Value {
             hide(value);
         }
     }
-    for pointer in ["/kafka", "/kafka_output"] {
-        let properties = settings.pointer_mut(pointer).and_then(Value::as_object_mut).into_iter().flatten();
-        let is_plain = |name: &str| {
-            ["security.protocol", "sasl.mechanism", "sasl.mechanisms", "group.id", "client.id"].contains(&name)
-                || name.ends_with(".ms")
-        };
-        properties.filter(|(name, _)| !is_plain(name)).for_each(|(_, value)| hide(value));
+    for section in undrift_connectors::registry::settings_sections() {
+        let values = settings.get_mut(section.name).and_then(Value::as_object_mut).into_iter().flatten();
+        values.filter(|(key, _)| !(section.is_public)(key)).for_each(|(_, value)| hide(value));
     }
     settings
 }

@@ -126,33 +126,24 @@ fn check_times(file: &RecordFile, clock: &Clock) -> Result<()> {
     let other = Clock::plain(other_type);
     for column in TIMES {
         let fits = |clock: &Clock| file.rows().any(|record| matches!(time(record, column, clock), Ok(Some(_))));
-        if !fits(clock) && fits(&other) {
-            return Err(Error::failure(format!(
-                "{}: column `{column}` holds {found}, but the logs' times are {needed}. Write the anchors' times as the logs' are.",
-                file.name()
-            )));
-        }
-        if !fits(clock)
-            && let Some(record) = file.rows().find(|record| record.value(column).is_some())
-        {
-            return Err(Error::failure(format!(
-                "{}:{}: `{}` cannot be read as a time, nor can any other in column `{column}`. Write the anchors' times as the logs' are.",
-                file.name(),
-                record.place().position,
-                record.value(column).unwrap_or_default()
-            )));
-        }
+        let problem = match file.rows().find_map(|record| Some((record, record.value(column)?))) {
+            Some(_) if fits(clock) => continue,
+            Some(_) if fits(&other) => format!(": column `{column}` holds {found}, but the logs' times are {needed}"),
+            Some((record, text)) => {
+                let position = record.place().position;
+                format!(":{position}: `{text}` cannot be read as a time, nor can any other in column `{column}`")
+            }
+            None => continue,
+        };
+        return Err(Error::failure(format!("{}{problem}. Write the anchors' times as the logs' are.", file.name())));
     }
     Ok(())
 }
 
 fn time(record: Record<'_>, column: &str, clock: &Clock) -> Parsed<Option<f64>> {
-    let read = |text: &str| {
-        clock
-            .seconds_in(text, record.decimal_comma(column))
-            .ok_or_else(|| rejection_of(format!("`{column}` cannot be read"), text))
-    };
-    record.value(column).map(read).transpose()
+    let Some(text) = record.value(column) else { return Ok(None) };
+    let seconds = clock.seconds_in(text, record.decimal_comma(column));
+    seconds.map(Some).ok_or_else(|| rejection_of(format!("`{column}` cannot be read"), text))
 }
 
 fn fact(record: Record<'_>) -> Parsed<AnchorValue> {

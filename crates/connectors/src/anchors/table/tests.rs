@@ -67,15 +67,11 @@ fn every_kind_is_read_and_every_bad_row_is_rejected_with_its_reason() {
 
 #[test]
 fn times_and_devices_come_out_as_the_logs_have_them() {
+    let times = TimestampMicrosecondArray::from(vec![Some(1_800_000_000_123_000), None]).with_timezone("Asia/Tokyo");
     let file = parquet(vec![
         ("device", Arc::new(Float64Array::from(vec![Some(7.0), None]))),
         ("channel", Arc::new(StringArray::from(vec![Some("flow"), None]))),
-        (
-            "time",
-            Arc::new(
-                TimestampMicrosecondArray::from(vec![Some(1_800_000_000_123_000), None]).with_timezone("Asia/Tokyo"),
-            ),
-        ),
+        ("time", Arc::new(times)),
         ("kind", Arc::new(StringArray::from(vec!["replaced", "withdrawn"]))),
         ("id", Arc::new(StringArray::from(vec!["a", "a"]))),
     ]);
@@ -100,13 +96,8 @@ fn a_table_that_is_wrong_as_a_whole_is_an_error() {
     refused("device,channel,time,kind\na,flow,2026-01-01,replaced\n", counted(), "holds dates");
     refused("device,chanel,time,kind\na,flow,5,replaced\n", counted(), "Did you mean `chanel`");
     let two = csv("device,channel,time,kind\na,flow,5,replaced\nb,flow,5,replaced\n");
-    assert!(
-        read_tables(&inputs(&two), &channels(), &counted(), false)
-            .err()
-            .unwrap()
-            .to_string()
-            .contains("several devices")
-    );
+    let message = read_tables(&inputs(&two), &channels(), &counted(), false).err().unwrap().to_string();
+    assert!(message.contains("several devices"));
 }
 
 #[test]

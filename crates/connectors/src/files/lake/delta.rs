@@ -7,8 +7,8 @@ use std::sync::Arc;
 use arrow_schema::DataType;
 use serde::{Deserialize, Serialize};
 
-use super::actions::{self, Action, DataFile, DeltaMetadata, FileAction, Protocol};
-use super::root::{DELTA_LOG, TableRoot};
+use super::actions::{Action, DataFile, DeltaMetadata, FileAction, Protocol, read};
+use super::root::{DELTA_LOG, FileLocation, TableRoot};
 use undrift_core::error::{Error, Result};
 use undrift_formats::read::local::PartitionValue;
 use undrift_formats::table::header::Column;
@@ -19,12 +19,12 @@ const FEATURES: [&str; 6] =
 const NEWEST_READER_VERSION: u32 = 3;
 const WHOLE_NUMBERS: [&str; 4] = ["byte", "short", "integer", "long"];
 
-/// The names and sizes of the log's files.
+/// The log's files.
 #[derive(Default)]
 struct DeltaLog {
-    commits: BTreeMap<u64, (String, u64)>,
+    commits: BTreeMap<u64, FileLocation>,
     /// By version and number of parts.
-    checkpoints: BTreeMap<(u64, usize), Vec<(String, u64)>>,
+    checkpoints: BTreeMap<(u64, usize), Vec<FileLocation>>,
 }
 
 /// Files by their decoded paths.
@@ -68,9 +68,10 @@ impl DeltaLog {
         for (name, bytes) in root.entries(DELTA_LOG)? {
             let parts = Vec::from_iter(name.split('.'));
             let Ok(version) = parts[0].parse() else { continue };
+            let file = root.file(&format!("{DELTA_LOG}/{name}"), bytes);
             let count = match parts[1..] {
                 ["json"] => {
-                    log.commits.insert(version, (name, bytes));
+                    log.commits.insert(version, file);
                     continue;
                 }
                 ["checkpoint", "parquet"] | ["checkpoint", _, "json" | "parquet"] => 1,
@@ -78,17 +79,13 @@ impl DeltaLog {
                 _ => continue,
             };
             if bytes > 0 {
-                log.checkpoints.entry((version, count)).or_default().push((name, bytes));
+                log.checkpoints.entry((version, count)).or_default().push(file);
             }
         }
         // A checkpoint that lacks parts is still being written, or its writer has died.
         log.checkpoints.retain(|(_, count), parts| parts.len() >= *count);
         Ok(log)
     }
-}
-
-fn read(root: &TableRoot, (name, bytes): &(String, u64)) -> Result<Vec<Action>> {
-    actions::read(&root.file(&format!("{DELTA_LOG}/{name}"), *bytes))
 }
 
 /// The state of a table while its log is replayed.
@@ -112,11 +109,11 @@ impl LogReplay {
         }
     }
 
-    fn start_from(&mut self, root: &TableRoot, part: &(String, u64)) -> Result<()> {
-        let mut actions = read(root, part)?;
+    fn start_from(&mut self, root: &TableRoot, part: &FileLocation) -> Result<()> {
+        let mut actions = read(part)?;
         for sidecar in Vec::from_iter(actions.iter_mut().filter_map(|action| action.sidecar.take())) {
             let path = decoded(sidecar.path.rsplit('/').next().unwrap_or(""));
-            actions.extend(read(root, &(format!("_sidecars/{path}"), sidecar.size_in_bytes))?);
+            actions.extend(read(&root.file(&format!("{DELTA_LOG}/_sidecars/{path}"), sidecar.size_in_bytes))?);
         }
         self.apply(actions);
         Ok(())
@@ -162,7 +159,7 @@ impl DeltaTable {
         }
         for next in saved.map_or(0, |saved| saved.saturating_add(1))..=version {
             let commit = log.commits.get(&next).ok_or_else(|| lacks(&format!("version {next}")))?;
-            replay.apply(read(&root, commit)?);
+            replay.apply(read(commit)?);
         }
         let metadata = replay.metadata.ok_or_else(|| lacks("the table's schema"))?;
         check_protocol(&root, &replay.protocol.ok_or_else(|| lacks("the table's protocol"))?, &metadata)?;
@@ -190,11 +187,8 @@ impl DeltaTable {
         files.sort_by_key(|(_, add)| add.modification_time);
         let member = |(path, add): (&String, &FileAction)| {
             if add.deletion_vector.is_some() {
-                return Err(unsupported(
-                    &self.root,
-                    "deletion vectors",
-                    "Run REORG TABLE with APPLY (PURGE), or export",
-                ));
+                let remedy = "Run REORG TABLE with APPLY (PURGE), or export";
+                return Err(unsupported(&self.root, "deletion vectors", remedy));
             }
             if add.path.starts_with('/') || add.path.contains(":/") {
                 return Err(unsupported(&self.root, "files outside its folder, as a shallow clone has", "Export"));
@@ -236,18 +230,16 @@ impl DeltaTable {
         for next in version + 1..=self.version {
             let commit = self.log.commits.get(&next);
             let commit = commit.ok_or_else(|| self.cannot_follow(&format!("its log no longer has version {next}")))?;
-            let actions = read(&self.root, commit)?;
-            let mut removed = actions.iter().filter_map(|action| action.remove.as_ref()).peekable();
-            let removes = removed.peek().is_some();
-            let touches_old = removed.any(|gone| !new.files.contains_key(&decoded(&gone.path)));
-            let mut added = actions.iter().filter_map(|action| action.add.as_ref()).peekable();
-            let adds = added.peek().is_some();
-            let adds_rows = added.any(|add| add.data_change);
+            let actions = read(commit)?;
+            let removed = || actions.iter().filter_map(|action| action.remove.as_ref());
+            let added = || actions.iter().filter_map(|action| action.add.as_ref());
+            let touches_old = removed().any(|gone| !new.files.contains_key(&decoded(&gone.path)));
+            let adds_rows = added().any(|add| add.data_change);
             if touches_old && adds_rows {
                 return Err(self.cannot_follow(&format!("version {next} rewrote some of them")));
             }
             // A commit is skipped if it only compacts old rows, or only rewrites the metadata of some files.
-            if adds_rows || !adds || removes && !touches_old {
+            if adds_rows || added().count() == 0 || removed().count() > 0 && !touches_old {
                 new.apply(actions);
             }
         }

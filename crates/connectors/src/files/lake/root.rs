@@ -104,12 +104,14 @@ impl TableRoot {
                 let path = if path.file_name().is_some() { path.clone() } else { path.canonicalize().ok()? };
                 Some((Self::holding(&path), path.file_name()?.to_string_lossy().into_owned()))
             }
-            Self::Bucket(bucket, prefix) => {
-                let key = prefix.strip_suffix('/')?;
-                let (outer, name) = key.split_at(key.rfind('/').map_or(0, |slash| slash + 1));
-                Some((Self::Bucket(bucket.clone(), outer.to_owned()), name.to_owned()))
-            }
+            Self::Bucket(bucket, prefix) => Some(Self::holding_key(bucket, prefix.strip_suffix('/')?)),
         }
+    }
+
+    /// The folder that holds this key, and the key's last part.
+    pub fn holding_key(bucket: &Arc<Bucket>, key: &str) -> (Self, String) {
+        let (prefix, name) = key.split_at(key.rfind('/').map_or(0, |slash| slash + 1));
+        (Self::Bucket(bucket.clone(), prefix.to_owned()), name.to_owned())
     }
 
     pub fn holding(path: &Path) -> Self {
@@ -119,12 +121,9 @@ impl TableRoot {
     pub fn file(&self, path: &str, bytes: u64) -> FileLocation {
         match self {
             Self::Disk(root) => FileLocation::Disk(root.join(path)),
-            Self::Bucket(bucket, prefix) => FileLocation::Object(Object {
-                bucket: bucket.clone(),
-                key: format!("{prefix}{path}"),
-                bytes,
-                etag: None,
-            }),
+            Self::Bucket(bucket, prefix) => {
+                FileLocation::Object(Object { bucket: bucket.clone(), key: prefix.clone() + path, bytes, etag: None })
+            }
         }
     }
 
