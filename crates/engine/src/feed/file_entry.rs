@@ -23,7 +23,7 @@ pub struct FileEntry {
     /// In nanoseconds since 1970. While this and the size stand, the file is not read again.
     pub(super) modified: Option<u128>,
     /// A first run has no entries to compare with, so it leaves this to [`FileEntry::complete`].
-    pub(super) digest: Option<u64>,
+    pub(crate) digest: Option<u64>,
     /// Whether it has more than one line. A file of only a header is a prefix of every later file, and proves no
     /// growth.
     pub(super) has_lines: bool,

@@ -203,6 +203,7 @@ fn open_file_set(
         let header = std::sync::Arc::new(earlier.header());
         files.iter_mut().for_each(|file| file.local.earlier = Some(header.clone()));
     }
+    files.iter_mut().zip(&entries).for_each(|(file, entry)| file.local.wants_digest = entry.digest.is_none());
     let mut files = InputFiles::of(files, &io, Some(model))?;
     let opened = entries.par_iter_mut().zip(&files.tables[..]);
     pipeline.run.in_parallel(|| opened.try_for_each(|(entry, table)| entry.complete(table)))?;
