@@ -3,9 +3,8 @@
     pip install './python[gym]' gymnasium-robotics
     python examples/pointmaze.py
 
-undrift runs twice: alone, and with each episode's offset revealed after it has ended, as in the papers on this task.
-The position enters the ball's dynamics only at the walls, and the controller steers by what it is shown, so its logs
-look healthy under any offset until it is stuck. That leaves undrift alone next to nothing to go on.
+No offset is ever revealed to undrift. The position enters the ball's dynamics only at the walls, so undrift finds its
+offset from where the ball is blocked. A last run shows what undrift does to healthy sensors.
 """
 
 import argparse
@@ -71,17 +70,20 @@ class Controller:
         return np.asarray(np.clip(push, -1, 1), dtype=np.float32)
 
 
-def mean_return(env: Any, episodes: int, seed: int, reveals: bool) -> float:
-    controller, total = Controller(env, JITTER, seed), 0.0
+def figures(env: Any, episodes: int, seed: int) -> dict[str, float]:
+    """The mean return, the share of values that undrift changed, and how often its 90% intervals held the offsets."""
+    controller, total, changed, covered = Controller(env, JITTER, seed), 0.0, [], []
     for episode in range(episodes):
         seen, _ = env.reset(seed=1000 * seed + episode)
         has_ended = False
         while not has_ended:
             seen, reward, terminated, truncated, info = env.step(controller(seen))
             total, has_ended = total + float(reward), terminated or truncated
-        for axis in (0, 1) if reveals else ():
-            env.corrector.anchor("measured", f"observation_{axis}", gain=1, offset=info["offset"][axis])
-    return total / episodes
+            changed.append(seen["observation"] != info.get("raw_observation", seen["observation"]))
+        if isinstance(env, CorrectDrift):
+            biases = [env.corrector.posterior()[f"observation_{axis}"].bias for axis in (0, 1)]
+            covered += [bias.low <= offset <= bias.high for bias, offset in zip(biases, info.get("offset", [0, 0]))]
+    return {"returns": total / episodes, "changed": float(np.mean(changed)), "covered": float(np.mean(covered or 0))}
 
 
 def main() -> None:
@@ -108,12 +110,22 @@ def main() -> None:
         offset = [given.offset, given.offset, 0, 0]
         return InjectDrift(maze(), key="observation", offset=offset, persistence=given.persistence, seed=given.seed)
 
-    envs = {"exact": maze(), "drifted": drifting()}
-    envs |= {name: CorrectDrift(drifting(), model, key="observation") for name in ("alone", "revealed")}
-    returns = {name: mean_return(env, given.episodes, given.seed, name == "revealed") for name, env in envs.items()}
+    envs = {
+        "exact": maze(),
+        "drifted": drifting(),
+        "alone": CorrectDrift(drifting(), model, key="observation"),
+        "healthy": CorrectDrift(maze(), model, key="observation"),
+    }
+    found = {name: figures(env, given.episodes, given.seed) for name, env in envs.items()}
+    returns = {name: own["returns"] for name, own in found.items()}
     lost = returns["exact"] - returns["drifted"]
-    shares = {name: (returns[name] - returns["drifted"]) / lost for name in ("alone", "revealed") if lost}
-    print(json.dumps({"returns": returns, "recovered": shares}))
+    summary = {
+        "returns": returns,
+        "recovered": {"alone": (returns["alone"] - returns["drifted"]) / lost} if lost else {},
+        "covered": {"alone": found["alone"]["covered"]},
+        "changed": {"healthy": found["healthy"]["changed"]},
+    }
+    print(json.dumps(summary))
 
 
 if __name__ == "__main__":

@@ -77,6 +77,7 @@ def test_a_policy_acts_on_the_corrected_topic(fleet, tmp_path):
 @pytest.mark.services
 def test_the_wrapper_wins_back_return_in_pointmaze():
     """A short form of the published experiment."""
-    [found] = example("pointmaze.py", "--episodes", "20", "--reference-episodes", "40", "--method", "linear")
+    [found] = example("pointmaze.py", "--episodes", "20", "--reference-episodes", "40")
     assert found["returns"]["drifted"] < 0.8 * found["returns"]["exact"]
-    assert found["recovered"]["revealed"] > 0.5
+    assert found["recovered"]["alone"] > 0.8
+    assert found["changed"]["healthy"] < 0.001

@@ -98,3 +98,45 @@ def test_what_does_not_fit_is_refused(model):
     ]:
         with pytest.raises(undrift.UsageError, match=words):
             make()
+
+
+class SwingUp:
+    """Pumps energy into Gymnasium's pendulum, and then balances it."""
+
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+
+    def __call__(self, seen):
+        angle, rate = np.arctan2(seen[1], seen[0]), seen[2]
+        lack = 15 * (1 - np.cos(angle)) - rate**2 / 2
+        push = -6 * np.sin(angle) - 1.2 * rate if np.cos(angle) > 0.85 else 0.5 * lack * rate
+        return 2 * np.clip(np.clip(push, -1, 1) + 0.3 * self.random.standard_normal(1), -1, 1).astype("f4")
+
+
+def swung(env):
+    """The return of 25 episodes, and the share of the values that the wrapper changed."""
+    policy, total, changed = SwingUp(1), 0.0, []
+    for episode in range(25):
+        seen, _ = env.reset(seed=episode)
+        for _ in range(200):
+            seen, reward, _, _, info = env.step(policy(seen))
+            total += reward
+            changed.append(seen != info.get("raw_observation", seen))
+    return total, np.mean(changed)
+
+
+def test_the_defaults_win_back_a_pendulums_return_and_leave_a_weaker_motor_alone():
+    def pendulum(strength=1.0):
+        env = gymnasium.make("Pendulum-v1")
+        return gymnasium.wrappers.TransformAction(env, lambda torque: strength * torque, env.action_space)
+
+    def drifting():
+        return InjectDrift(pendulum(), offset=[0.2, 0.2, 0.5], log_gain=0.1, seed=0)
+
+    model = undrift.train(record(pendulum(), SwingUp(0), 100, seed=0), actions="action_0")
+    assert model.training["beliefs"][0]["method"] == "dynamics"
+    exact, drifted, corrected = (swung(env)[0] for env in (pendulum(), drifting(), CorrectDrift(drifting(), model)))
+    assert drifted < 1.5 * exact
+    assert corrected - drifted > 0.95 * (exact - drifted)
+    assert swung(CorrectDrift(pendulum(), model))[1] == 0
+    assert swung(CorrectDrift(pendulum(0.7), model))[1] < 0.001

@@ -14,6 +14,7 @@ mod decision;
 mod declared;
 mod dialects;
 mod doubts;
+mod dynamics;
 mod estimates;
 mod evaluate;
 mod fleet;

@@ -175,7 +175,7 @@ tuning! {
     new_obstacle = 1e-3,
     /// The number of particles for each blind channel.
     offset_particles = 1024.0,
-    /// The most rows between two updates by the dynamics.
+    /// In closed loop, the most rows between two updates.
     update_rows = 32.0,
     /// The probability that the actuators change in an episode, and that they are then put right.
     actuator_change = 0.003,

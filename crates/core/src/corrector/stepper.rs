@@ -1,14 +1,17 @@
 //! The learning side of a control loop.
 //!
 //! A row holds an observation and the action that was then taken, and a loop needs the corrected
-//! observation to choose that action. So each row waits here for one step.
+//! observation to choose that action. So each row waits here for one step, unless the model's dynamics
+//! were trained on rows that hold the action which led to them.
 
 use serde::{Deserialize, Serialize};
 
 use super::Corrector;
 use super::snapshot::CorrectionSnapshot;
 use crate::device::alarms::Alarm;
+use crate::device::setup::Setup;
 use crate::error::{Error, Result};
+use crate::observation::dynamics::ActionTiming;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PendingObservation {
@@ -61,10 +64,13 @@ impl Stepper {
     }
 
     /// Takes a row of the right length whose actions are NaN. `last_action` is empty if it is not known.
-    pub fn step(&mut self, time: f64, row: Vec<f64>, last_action: &[f64]) -> Result<LearnerUpdate> {
+    pub fn step(&mut self, time: f64, mut row: Vec<f64>, last_action: &[f64]) -> Result<LearnerUpdate> {
         self.presume_loop(true);
         self.complete(last_action)?;
-        if self.corrector.setup.model.roles().actions.is_empty() {
+        let Setup { model, policies, .. } = &self.corrector.setup;
+        let timing = model.observation().dynamics().map(|dynamics| dynamics.timing);
+        if model.roles().actions.is_empty() || timing == Some(ActionTiming::Previous) {
+            row[policies.len()..][..last_action.len()].copy_from_slice(last_action);
             self.corrector.push(time, &row)?;
         } else {
             self.waiting = Some(PendingObservation { time, row, frozen: self.corrector.frozen });

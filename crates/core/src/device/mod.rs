@@ -200,7 +200,7 @@ impl Device {
             && learn
             && (self.episode.is_none() || elapsed > pace.longest)
         {
-            self.tracker.cross(observation, BreakKind::new(self.episode.is_none(), elapsed / pace.typical));
+            self.tracker.cross(setup, BreakKind::new(self.episode.is_none(), elapsed / pace.typical));
         }
         if self.rows == 0 {
             // Rows from before the earlier run's end must not start from their own future.

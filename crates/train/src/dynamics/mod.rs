@@ -23,11 +23,15 @@ use undrift_core::estimate::dynamics::plant::NormalEquations;
 use undrift_core::numeric::{Matrix, Vector, seeded, stable_hash};
 use undrift_core::observation::discrepancy::LEAST_BAR;
 use undrift_core::observation::dynamics::region::Stay;
-use undrift_core::observation::dynamics::{Actuator, Dynamics};
+use undrift_core::observation::dynamics::{ActionTiming, Actuator, Dynamics};
 use undrift_core::observation::norms::SamplingClock;
 use undrift_core::observation::{Group, ObservationModel};
 
 const FEWEST_STEPS: usize = 1000;
+/// A pilot on this many steps finds which step a row's actions cause. The actions in a log depend on their own row, so
+/// they say something about the step into it too. That timing must therefore lower the product of the errors by a factor.
+const PILOT_STEPS: usize = 1500;
+const CLEARLY_BETTER: f64 = 0.7;
 /// The splines are fitted to this many steps over the number of channels, within these limits.
 const STEPS_FOR_ALL: usize = 64_000;
 const SAMPLED: [usize; 2] = [4000, 16_000];
@@ -50,14 +54,33 @@ struct SegmentSteps {
     first: Vec<f64>,
 }
 
-fn segment_steps(set: &TrainingSet<'_>, group: &Group, index: usize) -> SegmentSteps {
+/// The places of the actions among the group's columns.
+fn actions(set: &TrainingSet<'_>, group: &Group) -> impl Iterator<Item = usize> {
+    let actions = set.roles.channels.len()..set.roles.channels.len() + set.roles.actions.len();
+    (0..group.columns.len()).filter(move |&place| actions.contains(&group.columns[place]))
+}
+
+/// At most this many of the kept segments' steps, chosen at random.
+fn sample<'a>(segments: &'a [SegmentSteps], fold: &Fold, most: usize) -> Result<Vec<&'a [f64]>, String> {
+    let mut steps = Vec::from_iter(fold.kept.iter().flat_map(|&at| &segments[at].steps).enumerate());
+    if steps.len() < FEWEST_STEPS {
+        let count = steps.len();
+        return Err(format!(
+            "dynamics need {FEWEST_STEPS} whole rows at a steady pace to learn from, and there are {count}"
+        ));
+    }
+    steps.sort_by_cached_key(|(number, _)| stable_hash(&(*number as u64).to_le_bytes(), 0));
+    Ok(steps.into_iter().take(most).map(|(_, step)| step.as_slice()).collect())
+}
+
+fn segment_steps(set: &TrainingSet<'_>, group: &Group, index: usize, timing: ActionTiming) -> SegmentSteps {
     let (segment, norms) = (set.plan.segments[index], &set.norms);
     let scaled = |row: &[f64]| group.columns.iter().map(|&at| (row[at] - norms.mean[at]) / norms.sigma[at]).collect();
     let rows: Vec<Vec<f64>> = segment.rows().map(scaled).collect();
     let mut clock = SamplingClock::default();
     let mut steps = Vec::new();
     for (pair, seconds) in rows.windows(2).zip(segment.seconds.windows(2)) {
-        let step = [&pair[0], &pair[1][..group.layout.channels]].concat();
+        let step = timing.step(&pair[0], &pair[1], group.layout.channels, actions(set, group));
         let is_regular = clock.advance(norms.pace, seconds[1] - seconds[0]).is_some_and(|weight| weight.regular);
         if is_regular && step.iter().all(|value| value.is_finite()) {
             steps.push(step);
@@ -69,24 +92,22 @@ fn segment_steps(set: &TrainingSet<'_>, group: &Group, index: usize) -> SegmentS
 /// Fits the dynamics of the model's sole group to the kept segments, or says why there are none.
 pub fn fit(set: &TrainingSet<'_>, group: &Group, fold: &Fold) -> Result<CalibratedDynamics, String> {
     let channels = group.layout.channels;
-    let segments = Vec::from_iter((0..set.summaries.len()).map(|index| segment_steps(set, group, index)));
-    let mut sample =
-        Vec::from_iter(fold.kept.iter().flat_map(|&at| &segments[at].steps).map(Vec::as_slice).enumerate());
-    if sample.len() < FEWEST_STEPS {
-        return Err(format!(
-            "dynamics need {FEWEST_STEPS} whole rows at a steady pace, and the reference has {}",
-            sample.len()
-        ));
-    }
-    sample.sort_by_cached_key(|(number, _)| stable_hash(&(*number as u64).to_le_bytes(), 0));
-    sample.truncate((STEPS_FOR_ALL / channels).clamp(SAMPLED[0], SAMPLED[1]));
-    let fitted = steps::fit(&Vec::from_iter(sample.into_iter().map(|(_, step)| step)), channels);
+    let actions = actions(set, group);
+    let all = |timing| Vec::from_iter((0..set.summaries.len()).map(|index| segment_steps(set, group, index, timing)));
+    let (as_logged, as_streamed) = (all(ActionTiming::Next), all(ActionTiming::Previous));
+    let pilot =
+        |segments: &[SegmentSteps]| sample(segments, fold, PILOT_STEPS).map(|steps| steps::log_error(&steps, channels));
+    let (timing, segments) = match pilot(&as_streamed)? < pilot(&as_logged)? + CLEARLY_BETTER.ln() {
+        true => (ActionTiming::Previous, as_streamed),
+        false => (ActionTiming::Next, as_logged),
+    };
+    let fitted =
+        steps::fit(&sample(&segments, fold, (STEPS_FOR_ALL / channels).clamp(SAMPLED[0], SAMPLED[1]))?, channels);
 
-    let actions = set.roles.channels.len()..set.roles.channels.len() + set.roles.actions.len();
-    let drives = |&(place, column): &(usize, &usize)| actions.contains(column) && fitted.is_felt[place];
-    let actuator =
-        |(place, &column): (usize, &usize)| Actuator { place, zero: -set.norms.mean[column] / set.norms.sigma[column] };
-    let actuators = Vec::from_iter(group.columns.iter().enumerate().filter(drives).map(actuator));
+    let drives = |&place: &usize| fitted.is_felt[place];
+    let zero = |column: usize| -set.norms.mean[column] / set.norms.sigma[column];
+    let actuators =
+        Vec::from_iter(actions.filter(drives).map(|place| Actuator { place, zero: zero(group.columns[place]) }));
     if actuators.is_empty() {
         return Err("no action moves the channels' next step".to_owned());
     }
@@ -96,6 +117,7 @@ pub fn fit(set: &TrainingSet<'_>, group: &Group, fold: &Fold) -> Result<Calibrat
         whitener: fitted.whitener,
         usual_misfit: fitted.usual_misfit,
         actuators,
+        timing,
         region: None,
         widening: 1.0,
         model_error: Vector::zeros(2 * channels),

@@ -42,6 +42,13 @@ pub fn fit(steps: &[&[f64]], channels: usize) -> FittedSteps {
     FittedSteps { steps: joined(&basis, &fits), whitener, usual_misfit, is_felt }
 }
 
+/// The sum of the logarithms of the errors that a first fit leaves.
+pub fn log_error(steps: &[&[f64]], channels: usize) -> f64 {
+    let width = steps[0].len() - channels;
+    let basis = SplineBasis::new(&Vec::from_iter(steps.iter().map(|step| &step[..width])), &vec![1.0; steps.len()]);
+    fit_channels(&basis, steps, channels, &Vec::from_iter(0..width)).iter().map(|fit| fit.scale.ln()).sum()
+}
+
 fn fit_channels<'a>(
     basis: &'a SplineBasis,
     steps: &[&[f64]],

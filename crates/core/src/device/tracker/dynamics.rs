@@ -60,7 +60,7 @@ pub struct DynamicsState {
     /// `None` between segments.
     fit: Option<StepFit>,
     search: OffsetSearch,
-    /// The group's last row, in sigmas; empty unless it was whole and is of this segment.
+    /// The group's last row, in sigmas; empty unless it had all channels and is of this segment.
     last: Vec<f64>,
     stay: Stay,
     /// The moving share of new places in which the dynamics failed.
@@ -123,8 +123,11 @@ impl DynamicsState {
         let row: ByColumn = group.columns.iter().map(scaled).collect();
         let is_usable = |values: &[f64]| values.iter().all(|value| value.abs() < WILDEST);
         let channels = &row[..dynamics.channels()];
-        let step = (is_regular && !self.last.is_empty()).then(|| [&self.last, channels].concat());
-        row[..if is_usable(&row) { row.len() } else { 0 }].clone_into(&mut self.last);
+        let actions = dynamics.actuators.iter().map(|actuator| actuator.place);
+        let step = (is_regular && !self.last.is_empty())
+            .then(|| dynamics.timing.step(&self.last, &row, channels.len(), actions))
+            .filter(|step| dynamics.steps.axes.iter().all(|axis| is_usable(&[step[axis.column]])));
+        row[..if is_usable(channels) { row.len() } else { 0 }].clone_into(&mut self.last);
         let fit = self.fit.get_or_insert_with(|| {
             let expected = Vec::from_iter((0..channels.len()).map(|place| context.expected(place)));
             let marginals = dynamics.blind().iter().flat_map(|&place| &context.marginals[group.columns[place]]);
@@ -149,8 +152,8 @@ impl DynamicsState {
             }
         }
         self.rows_since_update += 1;
-        let mut is_due =
-            self.rows_since_update as f64 >= setup.tuning().update_rows || is_changed != self.is_changed(setup);
+        let mut is_due = setup.is_closed_loop && self.rows_since_update as f64 >= setup.tuning().update_rows
+            || is_changed != self.is_changed(setup);
         let Some(region) = &dynamics.region else { return is_due };
 
         let search = &mut self.search;

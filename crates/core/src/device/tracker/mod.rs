@@ -159,8 +159,11 @@ impl Tracker {
     }
 
     /// The next row comes after a break of this kind.
-    pub fn cross(&mut self, observation: &ObservationModel, kind: BreakKind) {
-        self.crossing = BreakCrossing::new(observation, kind, &self.screen, self.journaled.now);
+    pub fn cross(&mut self, setup: &Setup, kind: BreakKind) {
+        // In closed loop, a step across a break shows only where the policy had got to.
+        if self.in_loop(setup).is_none() {
+            self.crossing = BreakCrossing::new(setup.observation(), kind, &self.screen, self.journaled.now);
+        }
     }
 
     /// A sensor is about to be reset, so the rows so far are of another calibration than the next.

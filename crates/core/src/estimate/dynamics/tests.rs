@@ -10,7 +10,7 @@ use crate::forecast::conformal::MvNormal;
 use crate::numeric::{Matrix, Vector, seeded, softmax};
 use crate::observation::dynamics::region::{GridAxis, Region, RegionGrid};
 use crate::observation::dynamics::splines::{SplineAxis, SplineTerm, StepModel};
-use crate::observation::dynamics::{Actuator, Dynamics};
+use crate::observation::dynamics::{ActionTiming, Actuator, Dynamics};
 use crate::tuning::Tuning;
 
 const NOISE: f64 = 0.002;
@@ -29,6 +29,7 @@ fn swing() -> Dynamics {
         whitener: Matrix::identity(2, 2) / NOISE,
         usual_misfit: 2.0,
         actuators: vec![Actuator { place: 2, zero: 0.0 }],
+        timing: ActionTiming::Next,
         region: None,
         widening: 1.0,
         model_error: Vector::zeros(4),

@@ -25,6 +25,7 @@ pub struct Dynamics {
     /// well below the number of channels.
     pub usual_misfit: f64,
     pub actuators: Vec<Actuator>,
+    pub timing: ActionTiming,
     /// `None` if no channel is blind.
     pub region: Option<Region>,
     /// On held-out episodes, the estimated drift had the covariance `widening × the fit's own + diag(model_error²)`.
@@ -33,6 +34,32 @@ pub struct Dynamics {
     pub model_error: Vector,
     /// The variance of each bias's discrepancy while the dynamics give no likelihood.
     pub unaided: Vec<f64>,
+}
+
+/// Which step a row's actions cause.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ActionTiming {
+    /// They were taken after the row's readings, as in a log.
+    Next,
+    /// They led to the row's readings, as in a stream whose next action waits for the corrected row.
+    Previous,
+}
+
+impl ActionTiming {
+    /// The step between two rows: the first with the actions that caused the step, and then the second's channels.
+    pub fn step(
+        self,
+        before: &[f64],
+        after: &[f64],
+        channels: usize,
+        actions: impl Iterator<Item = usize>,
+    ) -> Vec<f64> {
+        let mut step = [before, &after[..channels]].concat();
+        if self == Self::Previous {
+            actions.for_each(|place| step[place] = after[place]);
+        }
+        step
+    }
 }
 
 /// An action that moves the channels.

@@ -93,10 +93,6 @@ impl StepModel {
             }
         }
     }
-
-    pub fn uses(&self, column: usize) -> bool {
-        self.axes.iter().any(|axis| axis.column == column)
-    }
 }
 
 #[cfg(test)]

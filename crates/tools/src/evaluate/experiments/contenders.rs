@@ -102,20 +102,9 @@ impl TrainedMethods {
         let [channels, actions] =
             [P::CHANNELS, P::ACTIONS].map(|names| names.iter().map(|&name| name.to_owned()).collect());
         let roles = Roles { episode: Some("episode".to_owned()), channels, actions, ..Roles::default() };
-        // The papers' methods see each state with the action that led to it. The default model gets logs as users
-        // give them, with the action that was then taken, and runs as Python's `Corrector` does.
-        let width = roles.values().count();
-        let with_next_action = |(device, values): &(usize, Vec<f64>)| {
-            let rows = Vec::from_iter(values.chunks_exact(width));
-            let row = |pair: &[&[f64]]| [&pair[0][..P::CHANNELS.len()], &pair[1][P::CHANNELS.len()..]].concat();
-            let last = [&rows[rows.len() - 1][..P::CHANNELS.len()], &vec![f64::NAN; P::ACTIONS.len()]].concat();
-            (*device, rows.windows(2).flat_map(row).chain(last).collect())
-        };
-        let as_users_log = Vec::from_iter(logs.iter().map(with_next_action));
         let train = |&training: &Training| {
-            let logs = if training == Training::Default { &as_users_log } else { &logs };
             let asked = Pipeline { belief: training.settings(&pipeline.belief), ..Pipeline::default() };
-            let model = in_memory(logs, &roles, &fit_settings(&asked));
+            let model = in_memory(&logs, &roles, &fit_settings(&asked));
             // The papers assume that the process does not change.
             let mut settings = pipeline.device_settings();
             settings.correction.mode = CorrectionMode::Correct;
@@ -164,14 +153,9 @@ impl TrainedMethods {
                 Box::new(BayesForl { nonlinear: nonlinear()?, options, random, state: None })
             }
             Contender::Aforl => Box::new(Aforl { nonlinear: nonlinear()?, random, state: None }),
-            Contender::Undrift(training, is_given_prior) => Box::new(Undrift {
-                setup,
-                device: Device::new(setup, &seed.to_string()),
-                is_given_prior,
-                waits_for_action: training == Training::Default,
-                waiting: None,
-                rows: 0.0,
-            }),
+            Contender::Undrift(_, is_given_prior) => {
+                Box::new(Undrift { setup, device: Device::new(setup, &seed.to_string()), is_given_prior, rows: 0.0 })
+            }
         })
     }
 }
@@ -180,20 +164,7 @@ struct Undrift<'a> {
     setup: &'a Setup,
     device: Device,
     is_given_prior: bool,
-    /// Whether a row is learned from only once the action that followed it is known.
-    waits_for_action: bool,
-    waiting: Option<Vec<f64>>,
     rows: f64,
-}
-
-impl Undrift<'_> {
-    /// Learns from the waiting row, if there is one, with these actions.
-    fn complete(&mut self, actions: &[f64]) {
-        if let Some(channels) = self.waiting.take() {
-            self.rows += 1.0;
-            self.device.push(self.setup, self.rows, &[&channels, actions].concat(), true, &mut Vec::new());
-        }
-    }
 }
 
 impl StateEstimator for Undrift<'_> {
@@ -209,27 +180,15 @@ impl StateEstimator for Undrift<'_> {
         let ColumnNorms { mean, sigma, .. } = &self.setup.observation().norms;
         let mut channels = row[..self.setup.policies.len()].to_vec();
         let row = Vec::from_iter(row.iter().enumerate().map(|(column, value)| value * sigma[column] + mean[column]));
-        let (readings, actions) = row.split_at(channels.len());
-        if self.waits_for_action {
-            self.complete(actions);
-        }
-        self.waiting = Some(readings.to_vec());
-        let mut preview = None;
-        if !self.waits_for_action {
-            self.complete(actions);
-        } else if !self.device.is_in_episode() {
-            // An episode's first row is corrected by its forecast, so a copy takes it at once.
-            let row = [readings, &vec![f64::NAN; actions.len()]].concat();
-            preview.insert(self.device.clone()).push(self.setup, self.rows + 1.0, &row, true, &mut Vec::new());
-        }
-        for (channel, value) in preview.as_ref().unwrap_or(&self.device).applier().corrected(&row) {
+        self.rows += 1.0;
+        self.device.push(self.setup, self.rows, &row, true, &mut Vec::new());
+        for (channel, value) in self.device.applier().corrected(&row) {
             channels[channel] = (value - mean[channel]) / sigma[channel];
         }
         channels
     }
 
     fn end(&mut self) -> Vec<RangeInclusive<f64>> {
-        self.complete(&vec![f64::NAN; self.setup.model.roles().actions.len()]);
         let posteriors = self.device.posteriors(self.setup);
         self.device.end_episode(self.setup, &mut Vec::new());
         let sigmas = &self.setup.observation().norms.sigma;
