@@ -13,6 +13,7 @@ use undrift_core::device::settings::SettingsByChannel;
 use undrift_core::model::Model;
 use undrift_core::model::contents::{Caveat, ChannelCard, ModelContents};
 use undrift_core::model::roles::{EpisodeLimits, Roles};
+use undrift_core::model::special_values::Angle;
 use undrift_core::numeric::{Moments, stable_hash};
 use undrift_core::observation::ObservationModel;
 use undrift_core::observation::coupling::Coupling;
@@ -40,6 +41,7 @@ pub struct FitSettings<'a> {
     pub shares_gain: bool,
     /// Segments with a suspected sensor fault are not left out.
     pub keep_all: bool,
+    pub angles: &'a [Angle],
 }
 
 /// Also returns what was left out, and each group's method. `moments` are each column's, over the whole reference.
@@ -104,8 +106,8 @@ fn prepare<'a>(
     let cards = survey.cards(settings.channels, &summaries, plan.lengths.openings.len());
     let groups = survey.groups(&cards);
     let tuning = Tuning::default().with(settings.tuning).unwrap_or_default();
-    let shares_gain = settings.shares_gain;
-    (TrainingSet { roles, limits, shares_gain, norms, plan: plan.clone(), summaries, groups, tuning }, cards)
+    let (shares_gain, angles) = (settings.shares_gain, settings.angles.to_vec());
+    (TrainingSet { roles, limits, shares_gain, angles, norms, plan: plan.clone(), summaries, groups, tuning }, cards)
 }
 
 /// Turns off correction, but not estimation, for a group with too few episodes. With fewer episodes than channels, the

@@ -9,6 +9,7 @@ use crate::replay::EpisodeSummary;
 use undrift_core::decision::baseline::Baseline;
 use undrift_core::model::contents::{ChannelCard, ModelContents};
 use undrift_core::model::roles::{EpisodeLimits, Roles};
+use undrift_core::model::special_values::Angle;
 use undrift_core::observation::norms::ColumnNorms;
 use undrift_core::observation::novelty::Novelty;
 use undrift_core::observation::summary::SummaryStats;
@@ -19,6 +20,7 @@ pub struct TrainingSet<'a> {
     pub roles: &'a Roles,
     pub limits: EpisodeLimits,
     pub shares_gain: bool,
+    pub angles: Vec<Angle>,
     pub norms: ColumnNorms,
     pub plan: SegmentPlan<'a>,
     pub summaries: Vec<EpisodeSummary>,

@@ -30,10 +30,13 @@ pub struct Angle {
     /// The column of an earlier angle that this one turns with, and its lead over that one. It is then unwrapped
     /// round that one, so that the two never differ by a whole turn.
     pub follows: Option<(usize, f64)>,
+    /// A gain error scales the angle as the sensor writes it, so such an angle is not unwrapped.
+    #[serde(default)]
+    pub has_gain: bool,
 }
 
 /// The angle that is the same as `value` and nearest to `centre`.
-fn nearest_turn(value: f64, centre: f64, turn: f64) -> f64 {
+pub fn nearest_turn(value: f64, centre: f64, turn: f64) -> f64 {
     value - turn * ((value - centre) / turn).round()
 }
 
@@ -73,7 +76,7 @@ impl SpecialValues {
                 row[*column] = f64::NAN;
             }
         }
-        for angle in &self.angles {
+        for angle in self.angles.iter().filter(|angle| !angle.has_gain) {
             let led = angle.follows.map(|(leader, lead)| row[leader] + lead).filter(|led| led.is_finite());
             row[angle.column] = nearest_turn(row[angle.column], led.unwrap_or(angle.centre), angle.turn);
         }

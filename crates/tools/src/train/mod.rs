@@ -22,6 +22,7 @@ use undrift_connectors::files::input::InputFiles;
 use undrift_core::error::{Error, Result};
 use undrift_core::model::Model;
 use undrift_core::model::roles::Roles;
+use undrift_core::model::special_values::Angle;
 use undrift_core::numeric::Moments;
 use undrift_engine::pipeline::Pipeline;
 use undrift_runtime::progress::Progress;
@@ -47,13 +48,9 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     }
     undrift_core::model::file::check_replaceable(path)?;
     let asked = &pipeline.input;
-    let mut pipeline = Pipeline { input: files.settings.clone(), ..pipeline.clone() };
-    let (mut reference, special, findings) = Reference::read(&files, &pipeline, &io)?;
+    let pipeline = &Pipeline { input: files.settings.clone(), ..pipeline.clone() };
+    let (mut reference, mut special, findings) = Reference::read(&files, pipeline, &io)?;
     let roles = reference.columns.roles.clone();
-    for name in special.angles.iter().filter_map(|angle| roles.channels.get(angle.column)) {
-        pipeline.channels.entry(name.clone()).or_default().offset_only = true;
-    }
-    let pipeline = &pipeline;
     if let Some(column) = roles.peers()
         && reference.sample.lacks(roles.peer_columns().len())
     {
@@ -61,29 +58,52 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
             "no device has two others with the same `{column}` at the same time, so there are no peers to learn from. Check that column, raise input.peers_within, or leave out --peers."
         )));
     }
-
-    progress.begin("Learning", None);
-    let removed = (0..reference.sample.moments.len()).map(|column| reference.sample.remove_outliers(column));
-    for (name, removed) in roles.values().zip(removed).filter(|(_, removed)| *removed > 0) {
-        progress.note(&format!("`{name}` has {removed} values far beyond all its others. They were left out; if they mean \"missing\", set input.columns.{name}.min and max."));
+    // This runs twice if dynamics are chosen for a plant with angles, since only dynamics can tell an angle's gain.
+    loop {
+        progress.begin("Learning", None);
+        let mut channels = pipeline.channels.clone();
+        for name in special.angles.iter().filter(|one| !one.has_gain).filter_map(|one| roles.channels.get(one.column)) {
+            channels.entry(name.clone()).or_default().offset_only = true;
+        }
+        let settings = FitSettings { channels: &channels, angles: &special.angles, ..fit_settings(pipeline) };
+        let columns = 0..reference.sample.moments.len();
+        let removed = Vec::from_iter(columns.map(|column| reference.sample.remove_outliers(column)));
+        let Reference { sample, columns, .. } = &reference;
+        check_sizes(&sample.moments, &roles)?;
+        let limits = pipeline.episodes.or(sample.propose_limits(roles.episode.is_some()));
+        let episodes = sample.episodes(roles.episode.is_none().then_some(limits));
+        let fit_coupling = || coupling::fit(&episodes, &sample.moments, &roles, &pipeline.gains, &channels);
+        let (coupling, filled) = pipeline.run.in_parallel(fit_coupling)?;
+        let episodes = coupling::with_values(&episodes, &filled);
+        let fit_model = || Ok(fit(&episodes, &sample.moments, &roles, limits, coupling, &settings));
+        let (mut contents, cleaned, choices) = pipeline.run.in_parallel(fit_model)?;
+        if contents.observation.dynamics().is_some() && free_gains(&mut special.angles, &roles, pipeline) {
+            reference = Reference::pass(files.with_roles(roles.clone())?, &special, pipeline, &io)?;
+            continue;
+        }
+        for (name, removed) in roles.values().zip(removed).filter(|(_, removed)| *removed > 0) {
+            progress.note(&format!("`{name}` has {removed} values far beyond all its others. They were left out; if they mean \"missing\", set input.columns.{name}.min and max."));
+        }
+        contents.reporting = reporting::measure(sample, &roles, &pipeline.input);
+        contents.time_kind = columns.clock.kind();
+        contents.reading = pipeline.input.remembered(asked);
+        contents.special_values = special;
+        contents.units =
+            roles.values().filter_map(|name| Some((name.clone(), files.units.get(name)?.clone()))).collect();
+        let model = Model::save(contents, path)?;
+        progress.end();
+        return TrainReport::new(&model, path, &reference, &cleaned, episodes.len(), choices, findings);
     }
-    let Reference { sample, columns, .. } = &reference;
-    check_sizes(&sample.moments, &roles)?;
-    let limits = pipeline.episodes.or(sample.propose_limits(roles.episode.is_some()));
-    let episodes = sample.episodes(roles.episode.is_none().then_some(limits));
-    let fit_coupling = || coupling::fit(&episodes, &sample.moments, &roles, &pipeline.gains, &pipeline.channels);
-    let (coupling, filled) = pipeline.run.in_parallel(fit_coupling)?;
-    let episodes = coupling::with_values(&episodes, &filled);
-    let fit_model = || Ok(fit(&episodes, &sample.moments, &roles, limits, coupling, &fit_settings(pipeline)));
-    let (mut contents, cleaned, choices) = pipeline.run.in_parallel(fit_model)?;
-    contents.reporting = reporting::measure(sample, &roles, &pipeline.input);
-    contents.time_kind = columns.clock.kind();
-    contents.reading = pipeline.input.remembered(asked);
-    contents.special_values = special;
-    contents.units = roles.values().filter_map(|name| Some((name.clone(), files.units.get(name)?.clone()))).collect();
-    let model = Model::save(contents, path)?;
-    progress.end();
-    TrainReport::new(&model, path, &reference, &cleaned, episodes.len(), choices, findings)
+}
+
+/// Gives a gain to each angle that is a channel and not declared `offset_only`. Returns whether that changed any.
+fn free_gains(angles: &mut [Angle], roles: &Roles, pipeline: &Pipeline) -> bool {
+    let is_free = |name: &String| pipeline.channels.get(name).is_none_or(|own| !own.offset_only);
+    let mut has_changed = false;
+    for angle in angles.iter_mut().filter(|angle| roles.channels.get(angle.column).is_some_and(is_free)) {
+        has_changed |= !std::mem::replace(&mut angle.has_gain, true);
+    }
+    has_changed
 }
 
 pub(crate) fn fit_settings(pipeline: &Pipeline) -> FitSettings<'_> {
@@ -93,6 +113,7 @@ pub(crate) fn fit_settings(pipeline: &Pipeline) -> FitSettings<'_> {
         tuning: &pipeline.tuning,
         shares_gain: pipeline.gains.shared,
         keep_all: pipeline.train.keep_all,
+        angles: &[],
     }
 }
 

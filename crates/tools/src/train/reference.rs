@@ -61,7 +61,7 @@ impl Reference {
         Ok((Self::pass(files.with_roles(kept)?, &special, pipeline, io)?, special, findings))
     }
 
-    fn pass(source: OrderedInput, special: &SpecialValues, pipeline: &Pipeline, io: &IoContext) -> Result<Self> {
+    pub fn pass(source: OrderedInput, special: &SpecialValues, pipeline: &Pipeline, io: &IoContext) -> Result<Self> {
         let columns = source.columns.clone();
         let calibrated = CalibratedPeriods::read(pipeline, &columns, io)?;
         let mut sample = ReferenceSample::new(columns.values.len());

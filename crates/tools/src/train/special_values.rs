@@ -59,7 +59,8 @@ pub fn collect(
                 (follows, closest) = (Some((leader.column, lead)), closeness);
             }
         }
-        special.angles.push(Angle { column, turn, low, centre: low + (centre - low).rem_euclid(turn), follows });
+        let centre = low + (centre - low).rem_euclid(turn);
+        special.angles.push(Angle { column, turn, low, centre, follows, has_gain: false });
         sources.push(source);
     }
     special

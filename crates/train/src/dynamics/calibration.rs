@@ -5,8 +5,11 @@ use undrift_core::estimate::dynamics::fit::ACTUATOR_ERROR;
 use undrift_core::estimate::dynamics::plant::NormalEquations;
 use undrift_core::numeric::kernels::Whitener;
 use undrift_core::numeric::{Matrix, Moments, Vector, quantile};
-use undrift_core::observation::dynamics::Dynamics;
+use undrift_core::observation::dynamics::{Dynamics, FitError};
 
+/// The errors are measured after each of these numbers of steps but the last, and at the segments' ends. The model's own
+/// errors have not averaged out early on.
+pub const STAGES: [usize; 4] = [2, 8, 32, 80];
 /// No drift counts as resolved more finely than this, and a blind channel's bias than `FINEST_BLIND`, in sigmas.
 const FINEST: f64 = 0.005;
 const FINEST_BLIND: f64 = 0.03;
@@ -30,14 +33,14 @@ fn scale(values: impl Iterator<Item = f64>) -> Option<f64> {
 }
 
 /// Entry by entry.
-fn estimates(dynamics: &Dynamics, segments: &[NormalEquations]) -> Vec<Vec<SegmentEstimate>> {
+fn estimates(dynamics: &Dynamics, widening: f64, segments: &[&NormalEquations]) -> Vec<Vec<SegmentEstimate>> {
     let channels = dynamics.channels();
     let actuators = vec![ACTUATOR_ERROR; 2 * dynamics.actuators.len()];
     let prior = [vec![FRESH_SIZE.bias; channels], vec![FRESH_SIZE.log_gain; channels], actuators].concat();
     let prior = Matrix::from_diagonal(&Vector::from_vec(prior).map(|size| size.powi(-2)));
     let mut estimates = vec![Vec::new(); 2 * channels];
     for equations in segments.iter().filter(|equations| equations.steps > 0.0) {
-        let widening = dynamics.widening * dynamics.misfit(equations).max(1.0);
+        let widening = widening * dynamics.misfit(equations).max(1.0);
         let precision = &equations.precision / widening;
         let covariance = Whitener::new(&precision + &prior).precision();
         let mean = &covariance * &equations.pull / widening;
@@ -50,19 +53,37 @@ fn estimates(dynamics: &Dynamics, segments: &[NormalEquations]) -> Vec<Vec<Segme
     estimates
 }
 
-/// Sets the dynamics' errors so that 90% intervals hold nine times in ten. Returns each channel's standard errors.
-pub fn calibrate(dynamics: &mut Dynamics, segments: &[NormalEquations]) -> Option<Vec<Drift>> {
+/// The errors with which 90% intervals hold nine times in ten, and the estimates that they give.
+fn fit_error(
+    dynamics: &Dynamics,
+    steps: usize,
+    segments: &[&NormalEquations],
+) -> Option<(FitError, Vec<Vec<SegmentEstimate>>)> {
+    let mut widening = 1.0;
     for _ in 0..ROUNDS {
         let ratio = |own: &Vec<SegmentEstimate>| {
             scale(own.iter().filter(|one| one.noise > 0.5 * one.std_dev).map(|one| one.value / one.noise))
         };
-        let mut ratios = Vec::from_iter(estimates(dynamics, segments).iter().filter_map(ratio));
-        dynamics.widening = (dynamics.widening * quantile(&mut ratios, AMONG_THE_BEST)?.powi(2)).max(1e-4);
+        let mut ratios = Vec::from_iter(estimates(dynamics, widening, segments).iter().filter_map(ratio));
+        widening = (widening * quantile(&mut ratios, AMONG_THE_BEST).unwrap_or(1.0).powi(2)).max(1e-4);
+    }
+    let estimates = estimates(dynamics, widening, segments);
+    let excess = |one: &SegmentEstimate| (one.value.powi(2) - (1.645 * one.std_dev).powi(2)).max(0.0).sqrt();
+    let model_error = estimates.iter().map(|own| scale(own.iter().map(excess))).collect::<Option<_>>()?;
+    Some((FitError { steps: steps as f64, widening, model_error: Vector::from_vec(model_error) }, estimates))
+}
+
+/// Sets the dynamics' errors from each segment's equations at each stage. Returns each channel's standard errors.
+pub fn calibrate(dynamics: &mut Dynamics, segments: &[Vec<NormalEquations>]) -> Option<Vec<Drift>> {
+    let mut at_end = Vec::new();
+    for (stage, &steps) in STAGES.iter().enumerate() {
+        let equations = Vec::from_iter(segments.iter().filter_map(|stages| stages.get(stage).or(stages.last())));
+        let (error, estimates) = fit_error(dynamics, if stage == 0 { 0 } else { steps }, &equations)?;
+        dynamics.fit_errors.push(error);
+        at_end = estimates;
     }
     let mut errors = Vec::new();
-    for (at, own) in estimates(dynamics, segments).iter().enumerate() {
-        let excess = |one: &SegmentEstimate| (one.value.powi(2) - (1.645 * one.std_dev).powi(2)).max(0.0).sqrt();
-        dynamics.model_error[at] = scale(own.iter().map(excess))?;
+    for own in &at_end {
         let unresolved = |one: &SegmentEstimate| (one.std_dev.powi(2) - one.noise.powi(2)).max(0.0).sqrt();
         let unresolved = Moments::from_iter(own.iter().map(unresolved)).mean;
         errors.push(scale(own.iter().map(|one| one.value))?.hypot(unresolved).max(FINEST));

@@ -16,14 +16,16 @@ use rayon::prelude::*;
 use crate::group;
 use crate::training_set::TrainingSet;
 use crate::validate::Fold;
+use calibration::STAGES;
 use region::{Contact, Path};
 use undrift_core::calibration::Drift;
 use undrift_core::estimate::dynamics::fit::StepFit;
 use undrift_core::estimate::dynamics::plant::NormalEquations;
+use undrift_core::model::special_values::nearest_turn;
 use undrift_core::numeric::{Matrix, Vector, seeded, stable_hash};
 use undrift_core::observation::discrepancy::LEAST_BAR;
 use undrift_core::observation::dynamics::region::Stay;
-use undrift_core::observation::dynamics::{ActionTiming, Actuator, Dynamics};
+use undrift_core::observation::dynamics::{ActionTiming, Actuator, Circle, Dynamics};
 use undrift_core::observation::norms::SamplingClock;
 use undrift_core::observation::{Group, ObservationModel};
 
@@ -45,6 +47,8 @@ const TRANSIENT_ERRORS: f64 = 3.0;
 pub struct CalibratedDynamics {
     pub dynamics: Dynamics,
     errors: Vec<Drift>,
+    /// The error of a pilot's predicted steps, as a share of the steps.
+    pub unexplained: f64,
 }
 
 /// One segment of the group's columns, in sigmas.
@@ -58,6 +62,15 @@ struct SegmentSteps {
 fn actions(set: &TrainingSet<'_>, group: &Group) -> impl Iterator<Item = usize> {
     let actions = set.roles.channels.len()..set.roles.channels.len() + set.roles.actions.len();
     (0..group.columns.len()).filter(move |&place| actions.contains(&group.columns[place]))
+}
+
+fn circles(set: &TrainingSet<'_>, group: &Group) -> Vec<Circle> {
+    let circle = |(place, &column): (usize, &usize)| {
+        let angle = set.angles.iter().find(|angle| angle.column == column)?;
+        let (mean, sigma) = (set.norms.mean[column], set.norms.sigma[column]);
+        Some(Circle { place, low: (angle.low - mean) / sigma, turn: angle.turn / sigma })
+    };
+    group.channels().iter().enumerate().filter_map(circle).collect()
 }
 
 /// At most this many of the kept segments' steps, chosen at random.
@@ -78,9 +91,15 @@ fn segment_steps(set: &TrainingSet<'_>, group: &Group, index: usize, timing: Act
     let scaled = |row: &[f64]| group.columns.iter().map(|&at| (row[at] - norms.mean[at]) / norms.sigma[at]).collect();
     let rows: Vec<Vec<f64>> = segment.rows().map(scaled).collect();
     let mut clock = SamplingClock::default();
+    let circles = circles(set, group);
     let mut steps = Vec::new();
     for (pair, seconds) in rows.windows(2).zip(segment.seconds.windows(2)) {
-        let step = timing.step(&pair[0], &pair[1], group.layout.channels, actions(set, group));
+        let mut step = timing.step(&pair[0], &pair[1], group.layout.channels, actions(set, group));
+        for circle in &circles {
+            let after = group.columns.len() + circle.place;
+            step[circle.place] = circle.wrap(step[circle.place]);
+            step[after] = nearest_turn(step[after], step[circle.place], circle.turn);
+        }
         let is_regular = clock.advance(norms.pace, seconds[1] - seconds[0]).is_some_and(|weight| weight.regular);
         if is_regular && step.iter().all(|value| value.is_finite()) {
             steps.push(step);
@@ -89,18 +108,27 @@ fn segment_steps(set: &TrainingSet<'_>, group: &Group, index: usize, timing: Act
     SegmentSteps { steps, first: rows[0].clone() }
 }
 
-/// Fits the dynamics of the model's sole group to the kept segments, or says why there are none.
-pub fn fit(set: &TrainingSet<'_>, group: &Group, fold: &Fold) -> Result<CalibratedDynamics, String> {
+/// Fits the dynamics of the model's sole group to the kept segments, or says why there are none. There are none if a pilot
+/// leaves more than the share `most_unexplained` of a typical step.
+pub fn fit(
+    set: &TrainingSet<'_>,
+    group: &Group,
+    fold: &Fold,
+    most_unexplained: f64,
+) -> Result<CalibratedDynamics, String> {
     let channels = group.layout.channels;
     let actions = actions(set, group);
     let all = |timing| Vec::from_iter((0..set.summaries.len()).map(|index| segment_steps(set, group, index, timing)));
     let (as_logged, as_streamed) = (all(ActionTiming::Next), all(ActionTiming::Previous));
-    let pilot =
-        |segments: &[SegmentSteps]| sample(segments, fold, PILOT_STEPS).map(|steps| steps::log_error(&steps, channels));
-    let (timing, segments) = match pilot(&as_streamed)? < pilot(&as_logged)? + CLEARLY_BETTER.ln() {
-        true => (ActionTiming::Previous, as_streamed),
-        false => (ActionTiming::Next, as_logged),
+    let pilot = |segments| sample(segments, fold, PILOT_STEPS).map(|steps| steps::unexplained(&steps, channels));
+    let (if_logged, if_streamed) = (pilot(&as_logged)?, pilot(&as_streamed)?);
+    let (timing, segments, unexplained) = match (if_streamed / if_logged).powi(channels as i32) < CLEARLY_BETTER {
+        true => (ActionTiming::Previous, as_streamed, if_streamed),
+        false => (ActionTiming::Next, as_logged, if_logged),
     };
+    if unexplained > most_unexplained {
+        return Err("a row and its actions say little about the next step".to_owned());
+    }
     let fitted =
         steps::fit(&sample(&segments, fold, (STEPS_FOR_ALL / channels).clamp(SAMPLED[0], SAMPLED[1]))?, channels);
 
@@ -119,8 +147,8 @@ pub fn fit(set: &TrainingSet<'_>, group: &Group, fold: &Fold) -> Result<Calibrat
         actuators,
         timing,
         region: None,
-        widening: 1.0,
-        model_error: Vector::zeros(2 * channels),
+        circles: circles(set, group),
+        fit_errors: Vec::new(),
         unaided: Vec::new(),
     };
     let position = |row: &Vec<f64>| Vec::from_iter(blind.iter().map(|&place| row[place]));
@@ -140,11 +168,17 @@ pub fn fit(set: &TrainingSet<'_>, group: &Group, fold: &Fold) -> Result<Calibrat
     }
     let errors =
         calibration::calibrate(&mut dynamics, &equations).ok_or("the dynamics failed on the reference's episodes")?;
-    Ok(CalibratedDynamics { dynamics, errors })
+    Ok(CalibratedDynamics { dynamics, errors, unexplained })
 }
 
-/// Fits the drift to a healthy segment as a run would, and collects a contact for each stay in which it was blocked.
-fn follow(dynamics: &Dynamics, group: &Group, segment: &SegmentSteps, length: f64) -> (NormalEquations, Vec<Contact>) {
+/// Fits the drift to a healthy segment as a run would. Returns the equations at each stage that it reaches and at its end,
+/// and a contact for each stay in which it was blocked.
+fn follow(
+    dynamics: &Dynamics,
+    group: &Group,
+    segment: &SegmentSteps,
+    length: f64,
+) -> (Vec<NormalEquations>, Vec<Contact>) {
     undrift_runtime::interrupt::check();
     let mut random = seeded(segment.steps.len() as u64, segment.first[0].to_bits());
     let mut normal = || random.sample::<f64, _>(StandardNormal);
@@ -154,7 +188,11 @@ fn follow(dynamics: &Dynamics, group: &Group, segment: &SegmentSteps, length: f6
     let mut stay = Stay::default();
     let mut contacts = Vec::new();
     let mut was_blocked = false;
-    for step in &segment.steps {
+    let mut equations = Vec::new();
+    for (taken, step) in segment.steps.iter().enumerate() {
+        if STAGES[..STAGES.len() - 1].contains(&taken) {
+            equations.push(fit.equations(dynamics));
+        }
         let channels = &step[group.columns.len()..];
         let position = Vec::from_iter(dynamics.blind().iter().map(|&place| channels[place]));
         let is_new = stay.moves(if position.is_empty() { channels } else { &position }, length);
@@ -167,11 +205,12 @@ fn follow(dynamics: &Dynamics, group: &Group, segment: &SegmentSteps, length: f6
             was_blocked = true;
         }
     }
-    (fit.equations(dynamics), contacts)
+    equations.push(fit.equations(dynamics));
+    (equations, contacts)
 }
 
 /// Puts the dynamics in the model's sole group, and narrows that group's errors to theirs.
-pub fn adopt(observation: &mut ObservationModel, CalibratedDynamics { dynamics, errors }: &CalibratedDynamics) {
+pub fn adopt(observation: &mut ObservationModel, CalibratedDynamics { dynamics, errors, .. }: &CalibratedDynamics) {
     let group = &mut observation.groups[0];
     let discrepancy = &mut group.discrepancy;
     // The dynamics' errors are those of single episodes, which leaves no persistent part to allow for.

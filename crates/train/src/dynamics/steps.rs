@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::splines::{ChannelFit, SplineBasis};
 use undrift_core::numeric::kernels::{Whitener, add_outer};
-use undrift_core::numeric::{Matrix, Vector, quantile};
+use undrift_core::numeric::{Matrix, Moments, Vector, quantile};
 use undrift_core::observation::dynamics::failure_bar;
 use undrift_core::observation::dynamics::splines::StepModel;
 
@@ -42,11 +42,20 @@ pub fn fit(steps: &[&[f64]], channels: usize) -> FittedSteps {
     FittedSteps { steps: joined(&basis, &fits), whitener, usual_misfit, is_felt }
 }
 
-/// The sum of the logarithms of the errors that a first fit leaves.
-pub fn log_error(steps: &[&[f64]], channels: usize) -> f64 {
+/// The error that a first fit leaves, as a share of the steps' standard deviation: the geometric mean over the channels.
+pub fn unexplained(steps: &[&[f64]], channels: usize) -> f64 {
     let width = steps[0].len() - channels;
     let basis = SplineBasis::new(&Vec::from_iter(steps.iter().map(|step| &step[..width])), &vec![1.0; steps.len()]);
-    fit_channels(&basis, steps, channels, &Vec::from_iter(0..width)).iter().map(|fit| fit.scale.ln()).sum()
+    let log_share = |(channel, fit): (usize, &ChannelFit<'_>)| {
+        let [changes, errors] = [
+            Moments::from_iter(steps.iter().map(|step| step[width + channel] - step[channel])).std_dev(),
+            // Not the median, which is zero for a reading that seldom changes.
+            fit.errors.iter().map(|error| error.abs()).sum::<f64>() / (0.8 * steps.len() as f64),
+        ];
+        if errors < changes { (errors / changes).max(1e-3).ln() } else { 0.0 }
+    };
+    let fits = fit_channels(&basis, steps, channels, &Vec::from_iter(0..width));
+    (fits.iter().enumerate().map(log_share).sum::<f64>() / channels as f64).exp()
 }
 
 fn fit_channels<'a>(

@@ -20,6 +20,10 @@ use undrift_core::text::short;
 
 /// A network is kept if it leaves at most this share of the error without it. The same rule decides on particles.
 const EARNED: f64 = 0.9;
+/// Dynamics take a network's place, so they must leave at most this share. But those that explain all but `NEARLY_EXACT`
+/// of a step are kept unless they lose clearly, since only they hold in closed loop.
+const EARNED_BY_DYNAMICS: f64 = 0.7;
+const NEARLY_EXACT: f64 = 0.2;
 /// A network may move healthy values this much more than the linear model does, in sigmas.
 const MORE_HARM: f64 = 0.02;
 const DRIFTS: [Family; 3] = [Family::Step, Family::Wander, Family::Fresh];
@@ -33,6 +37,8 @@ pub struct MethodChoice {
     pub network: Option<NetworkKind>,
     /// The channels that the dynamics ignore, whose offsets show only at the plant's limits.
     pub blind: Vec<String>,
+    /// The share of a typical step that a pilot of the dynamics did not predict.
+    pub unexplained_step: Option<f64>,
     pub why: String,
     /// The error that is left of drift put on held-out episodes, in sigmas, by each method that was tried.
     pub linear_error: Option<f64>,
@@ -133,7 +139,9 @@ impl<'a> Comparison<'a> {
             short(with),
             short(without)
         );
-        if method == Method::Auto && (with > EARNED * without || harm > harm_before + MORE_HARM) {
+        choice.unexplained_step = Some(measured.unexplained);
+        let most = if measured.unexplained < NEARLY_EXACT { EARNED.recip() } else { EARNED_BY_DYNAMICS };
+        if method == Method::Auto && (with > most * without || harm > harm_before + MORE_HARM) {
             return Err(format!("the dynamics do not earn their cost: {compared}"));
         }
         choice.why = if method == Method::Auto { compared } else { format!("it was asked for; {compared}") };

@@ -46,6 +46,8 @@ const PILOT_STEPS: usize = 300;
 const SUFFICIENT: f64 = 0.1;
 /// A pilot is promising if it would leave at most this share of the linear model's error.
 const PROMISING: f64 = 0.85;
+/// Dynamics are not tried if their pilot leaves more than this share of a step.
+const MOSTLY_NOISE: f64 = 0.7;
 
 /// One group's segments in one fold.
 struct TrainTestSplit<'a> {
@@ -106,7 +108,7 @@ pub fn choose(
         let channels = group.channels().iter().map(|&channel| set.roles.channels[channel].clone()).collect();
         let mut choice = MethodChoice { channels, method: "linear", ..MethodChoice::default() };
         if matches!(settings.method, Method::Auto | Method::Dynamics) {
-            let tried = dynamics_of(set, group, &folds[0])
+            let tried = dynamics_of(set, group, &folds[0], settings.method)
                 .and_then(|measured| Ok((comparison.try_dynamics(&measured, settings.method, &mut choice)?, measured)));
             match tried {
                 Ok((trial, measured)) => {
@@ -137,7 +139,12 @@ pub fn choose(
     (choices, trials)
 }
 
-fn dynamics_of(set: &TrainingSet<'_>, group: &Group, fold: &Fold) -> Result<CalibratedDynamics, String> {
+fn dynamics_of(
+    set: &TrainingSet<'_>,
+    group: &Group,
+    fold: &Fold,
+    method: Method,
+) -> Result<CalibratedDynamics, String> {
     match () {
         () if set.roles.actions.is_empty() => Err("dynamics need actions".to_owned()),
         () if set.groups.len() > 1 => Err("dynamics need all channels in one group".to_owned()),
@@ -145,7 +152,7 @@ fn dynamics_of(set: &TrainingSet<'_>, group: &Group, fold: &Fold) -> Result<Cali
             Err("a regulated channel's controller is inside the plant, and acts on the raw reading".to_owned())
         }
         () if !validate::suffices(set, &fold.kept) => Err("the reference has too few whole episodes".to_owned()),
-        () => dynamics::fit(set, group, fold),
+        () => dynamics::fit(set, group, fold, if method == Method::Auto { MOSTLY_NOISE } else { 1.0 }),
     }
 }
 

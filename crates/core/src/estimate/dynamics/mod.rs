@@ -71,7 +71,8 @@ impl Dynamics {
             let scaled = directions.columns(first, sizes.len()) * Matrix::from_diagonal(sizes);
             &scaled * scaled.transpose()
         };
-        let noise = (Matrix::from_diagonal(&(variances * self.widening)) + spread(0, &self.model_error))
+        let error = self.fit_errors.iter().rfind(|error| error.steps <= equations.steps)?;
+        let noise = (Matrix::from_diagonal(&(variances * error.widening)) + spread(0, &error.model_error))
             * self.misfit(equations).max(1.0)
             + spread(size, &Vector::repeat(2 * actuators, ACTUATOR_ERROR));
         let weakened = spread(size, &Vector::repeat(actuators, ACTUATOR_CHANGE.log_gain));

@@ -8,13 +8,14 @@
 //!
 //! `κ` and `α` are each actuator's log gain and offset. They belong to the machine, and are there so that a changed
 //! actuator is not taken for drift. The parameters `φ` are all of `b`, then all of `γ`, of `κ` and of `α`.
-//! A *step* is a whole row followed by the next row's channels.
+//! A *step* is a whole row followed by the next row's channels. For an angle, whole turns of the true value do not count.
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::special_values::nearest_turn;
 use crate::numeric::kernels::{add_columns, add_scaled, column, dot, gram};
 use crate::numeric::{Matrix, Vector};
-use crate::observation::dynamics::{Dynamics, failure_bar};
+use crate::observation::dynamics::{Circle, Dynamics, failure_bar};
 use crate::observation::norms::ByColumn;
 
 const DEGREES_OF_FREEDOM: f64 = 6.0;
@@ -64,6 +65,7 @@ impl<'a> DriftedPlant<'a> {
         let channels = self.dynamics.channels();
         let mut undone = ByColumn::from_slice(row);
         (0..channels).for_each(|at| undone[at] = (row[at] - self.point[at]) / self.gains[at]);
+        self.dynamics.circles.iter().for_each(|circle| undone[circle.place] = circle.wrap(undone[circle.place]));
         let offsets = &self.point[channels + self.gains.len()..];
         for ((actuator, gain), offset) in self.dynamics.actuators.iter().zip(&self.gains[channels..]).zip(offsets) {
             undone[actuator.place] = actuator.zero + gain * (row[actuator.place] - actuator.zero + offset);
@@ -73,7 +75,7 @@ impl<'a> DriftedPlant<'a> {
 
     /// A step's whitened error. Unless `jacobian` is empty, it gets the whitened derivatives of the prediction.
     pub fn error(&self, step: &[f64], jacobian: &mut Matrix) -> ByColumn {
-        let Dynamics { steps, whitener, actuators, .. } = self.dynamics;
+        let Dynamics { steps, whitener, actuators, circles, .. } = self.dynamics;
         let channels = self.dynamics.channels();
         let (before, after) = step.split_at(step.len() - channels);
         let state = self.undo(before);
@@ -85,8 +87,11 @@ impl<'a> DriftedPlant<'a> {
             let scaled: ByColumn = values.iter().zip(&self.gains).map(|(value, gain)| value * gain.min(1.0)).collect();
             add_columns(into, whitener.as_slice(), &scaled);
         };
-        let missed: ByColumn =
-            (0..channels).map(|at| (after[at] - before[at]) / self.gains[at] - expected[at]).collect();
+        let change = |at: usize| (after[at] - before[at]) / self.gains[at];
+        for &Circle { place, turn, .. } in circles {
+            expected[place] = nearest_turn(expected[place], change(place), turn);
+        }
+        let missed: ByColumn = (0..channels).map(|at| change(at) - expected[at]).collect();
         let mut error = ByColumn::from_elem(0.0, channels);
         whiten(&missed, &mut error);
         if jacobian.is_empty() {
@@ -104,7 +109,7 @@ impl<'a> DriftedPlant<'a> {
         for at in 0..channels {
             let by_value = by(at);
             add(at, -1.0 / self.gains[at], &by_value);
-            add(channels + at, -state[at], &by_value);
+            add(channels + at, (self.point[at] - before[at]) / self.gains[at], &by_value);
             add(channels + at, self.gains[at].min(1.0) * expected[at], column(whitener, at));
         }
         for (at, actuator) in actuators.iter().enumerate() {

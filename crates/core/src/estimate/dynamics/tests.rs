@@ -10,7 +10,7 @@ use crate::forecast::conformal::MvNormal;
 use crate::numeric::{Matrix, Vector, seeded, softmax};
 use crate::observation::dynamics::region::{GridAxis, Region, RegionGrid};
 use crate::observation::dynamics::splines::{SplineAxis, SplineTerm, StepModel};
-use crate::observation::dynamics::{ActionTiming, Actuator, Dynamics};
+use crate::observation::dynamics::{ActionTiming, Actuator, Circle, Dynamics};
 use crate::tuning::Tuning;
 
 const NOISE: f64 = 0.002;
@@ -31,8 +31,8 @@ fn swing() -> Dynamics {
         actuators: vec![Actuator { place: 2, zero: 0.0 }],
         timing: ActionTiming::Next,
         region: None,
-        widening: 1.0,
-        model_error: Vector::zeros(4),
+        circles: Vec::new(),
+        fit_errors: Vec::new(),
         unaided: Vec::new(),
     }
 }
@@ -52,6 +52,16 @@ fn the_jacobian_is_the_slope_of_the_error() {
             assert!(((error[channel] - other[channel]) / 1e-7 - jacobian[(channel, parameter)]).abs() < 1e-3);
         }
     }
+}
+
+#[test]
+fn an_angle_that_wraps_between_two_readings_makes_no_error() {
+    let turn = std::f64::consts::PI;
+    let dynamics = Dynamics { circles: vec![Circle { place: 0, low: -0.5 * turn, turn }], ..swing() };
+    let drift = Drift { bias: 0.4, log_gain: -0.1 };
+    let point = Vector::from_vec(vec![drift.bias, 0.0, drift.log_gain, 0.0, 0.0, 0.0]);
+    let step = [drift.observed(1.5), 2.0, 0.0, drift.observed(1.7 - turn), 2.0 - 0.3 * 3.0f64.sin()];
+    assert!(DriftedPlant::new(&dynamics, &point).misfit(&step) < 1e-6);
 }
 
 #[test]

@@ -26,14 +26,38 @@ pub struct Dynamics {
     pub usual_misfit: f64,
     pub actuators: Vec<Actuator>,
     pub timing: ActionTiming,
+    pub circles: Vec<Circle>,
     /// `None` if no channel is blind.
     pub region: Option<Region>,
-    /// On held-out episodes, the estimated drift had the covariance `widening × the fit's own + diag(model_error²)`.
-    /// The errors are of each bias, and then of each log gain.
-    pub widening: f64,
-    pub model_error: Vector,
+    /// By rising number of steps, from zero.
+    pub fit_errors: Vec<FitError>,
     /// The variance of each bias's discrepancy while the dynamics give no likelihood.
     pub unaided: Vec<f64>,
+}
+
+/// On healthy segments, the estimated drift had the covariance `widening × the fit's own + diag(model_error²)`.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FitError {
+    /// It holds from this many steps on.
+    pub steps: f64,
+    pub widening: f64,
+    /// Of each bias, and then of each log gain.
+    pub model_error: Vector,
+}
+
+/// A channel that is an angle, with its range in sigmas.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Circle {
+    pub place: usize,
+    pub low: f64,
+    pub turn: f64,
+}
+
+impl Circle {
+    /// The same angle within the range.
+    pub fn wrap(self, angle: f64) -> f64 {
+        self.low + (angle - self.low).rem_euclid(self.turn)
+    }
 }
 
 /// Which step a row's actions cause.
