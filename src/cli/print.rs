@@ -109,6 +109,11 @@ pub fn train(report: &TrainReport) -> String {
         let which = if report.beliefs.len() > 1 { format!(" for {}", listed(&choice.channels)) } else { String::new() };
         let network = choice.network.map_or_else(String::new, |kind| format!(" with a {}", kind.name()));
         text += &format!("Method{which}: {}{network}, since {}.\n", choice.method, choice.why);
+        text += match choice.action_timing {
+            Some("next") => "A row's actions were taken after its readings. Later rows must keep to that.\n",
+            Some(_) => "A row's actions led to its readings. Later rows must keep to that.\n",
+            None => "",
+        };
         if !choice.blind.is_empty() {
             let blind = listed(&choice.blind);
             text += &format!(

@@ -46,7 +46,7 @@ impl ControlLoop {
     /// `settings` are those of [`Corrector::with_settings`], as JSON.
     pub fn new(model: &Model, settings: &str, device: &str, cohort: &str, in_background: bool) -> Result<Self> {
         let corrector = Corrector::with_json(model, settings)?.for_device(device, cohort);
-        Self::resume(Stepper::new(corrector, None), ControlState { in_background, ..ControlState::default() })
+        Self::resume(Stepper::new(corrector, None, false), ControlState { in_background, ..ControlState::default() })
     }
 
     fn resume(stepper: Stepper, state: ControlState) -> Result<Self> {

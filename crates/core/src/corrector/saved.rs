@@ -42,6 +42,8 @@ struct StoredControlLoop {
     ended: Option<Vec<Posterior>>,
     anchors: usize,
     waiting: Option<PendingObservation>,
+    #[serde(default)]
+    is_closed_loop: bool,
     #[serde(rename = "place")]
     state: ControlState,
 }
@@ -58,6 +60,7 @@ pub fn write(Stepper { corrector, waiting, .. }: Stepper, state: ControlState) -
         ended: corrector.outbox.ended,
         anchors: corrector.anchors,
         waiting,
+        is_closed_loop: corrector.setup.is_closed_loop,
         state,
     };
     FRAMING.close(&stored).map(|(bytes, _)| bytes)
@@ -80,5 +83,6 @@ pub fn read(bytes: &[u8]) -> Result<(Stepper, ControlState)> {
     fresh.outbox.ended = ended;
     let device = stored.device.restore(&fresh.setup, "", stored.fingerprint == FINGERPRINT);
     let device = device.map_err(FrameError::Unreadable).map_err(refusal)?;
-    Ok((Stepper::new(Corrector { device, frozen, lateness, anchors, ..fresh }, stored.waiting), stored.state))
+    let corrector = Corrector { device, frozen, lateness, anchors, ..fresh };
+    Ok((Stepper::new(corrector, stored.waiting, stored.is_closed_loop), stored.state))
 }

@@ -44,9 +44,9 @@ impl LearnerUpdate {
 }
 
 impl Stepper {
-    pub fn new(corrector: Corrector, waiting: Option<PendingObservation>) -> Self {
+    pub fn new(corrector: Corrector, waiting: Option<PendingObservation>, is_stepped: bool) -> Self {
         let mut stepper = Self { corrector, waiting, last_revision: None };
-        stepper.presume_loop(stepper.waiting.is_some());
+        stepper.presume_loop(is_stepped);
         stepper
     }
 

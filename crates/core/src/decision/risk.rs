@@ -35,6 +35,8 @@ pub struct ChannelEstimate {
     pub is_presumed: bool,
     /// The user vouches that the process does not change, so no size is too large.
     pub is_unbounded: bool,
+    /// The group has dynamics, but they have not shown this estimate, so they cannot vouch for it.
+    pub is_unaided: bool,
 }
 
 impl ChannelEstimate {
@@ -72,20 +74,20 @@ fn log_bayes_factor(value: f64, alone: f64, residual: f64, given: f64) -> f64 {
 }
 
 /// What a network or the dynamics add to a channel's coupling: the log of the factor by which the discrepancy shrinks.
-fn network_coupling(group: &Group, channel: usize) -> f64 {
+fn aided_coupling(group: &Group, channel: usize) -> f64 {
     let with = group.discrepancy.error(channel).bias.powi(2);
     group.unaided().map_or(0.0, |without| 0.5 * (without[channel] / with).ln().max(0.0))
 }
 
 /// The largest log Bayes factor that the other columns can give for a channel. Slow trends correlate by
 /// chance, so it comes from how their changes moved together.
-fn most_evidence(group: &Group, healthy: &GroupBaseline, channel: usize) -> f64 {
-    f64::from(TAILS) * (healthy.coupling[channel] + network_coupling(group, channel))
+fn most_evidence(group: &Group, healthy: &GroupBaseline, channel: usize, is_aided: bool) -> f64 {
+    f64::from(TAILS) * (healthy.coupling[channel] + if is_aided { aided_coupling(group, channel) } else { 0.0 })
 }
 
 /// Whether a departure of this channel alone can ever be shown to be its sensor's.
 pub fn is_vouched_for(group: &Group, healthy: &GroupBaseline, channel: usize) -> bool {
-    most_evidence(group, healthy, channel) > group.tuning.loss_ratio.ln()
+    most_evidence(group, healthy, channel, true) > group.tuning.loss_ratio.ln()
 }
 
 impl<'a> GroupEvidence<'a> {
@@ -183,10 +185,13 @@ impl<'a> GroupEvidence<'a> {
 
     /// The risk that a channel changed in a way that sensors do not: `(texture / limit)⁸ + (size / limit)⁸`.
     fn unlike_drift(&self, channel: usize, lenience: f64) -> f64 {
+        (self.textures[channel] / (lenience * self.tuning.most_texture)).powi(TAILS) + self.too_large(channel)
+    }
+
+    pub fn too_large(&self, channel: usize) -> f64 {
         let ChannelEstimate { departure, is_unbounded, .. } = self.estimates[channel];
         let size = (departure.bias / self.tuning.most_bias).hypot(departure.log_gain / self.tuning.most_log_gain);
-        let texture = self.textures[channel] / (lenience * self.tuning.most_texture);
-        texture.powi(TAILS) + if is_unbounded { 0.0 } else { size.powi(TAILS) }
+        if is_unbounded { 0.0 } else { size.powi(TAILS) }
     }
 
     fn finely(&self, levels: &MarginalPoint) -> MarginalPoint {
@@ -213,11 +218,12 @@ impl<'a> GroupEvidence<'a> {
         let levels = self.levels(&[]);
         let departure = self.estimates[channel].departure;
         let brought_along = self.brought_along(channel);
-        // A network cannot leave a channel out, so it would let two that move together vouch for one another.
-        let by_network = self.group.unaided().map(|_| {
+        // Neither a network nor the dynamics can leave a channel out, so two that move together would vouch for each other.
+        let is_aided = self.group.unaided().is_some() && !self.estimates[channel].is_unaided;
+        let by_aid = is_aided.then(|| {
             let given = self.group.discrepancy.one_episode[channel].bias.powi(2);
             let shown = log_bayes_factor(levels.value(channel), alone(&self.healthy.level), departure.bias, given);
-            shown.min((1.0 - brought_along) * f64::from(TAILS) * network_coupling(self.group, channel))
+            shown.min((1.0 - brought_along) * f64::from(TAILS) * aided_coupling(self.group, channel))
         });
         // A level that did not move says nothing of a gain, which shows in how much the channel swings.
         let by_gain = self.healthy.activity.as_ref().and_then(|moments| {
@@ -226,8 +232,8 @@ impl<'a> GroupEvidence<'a> {
             if agrees { shown_by(moments, activities) } else { None }
         });
         let by_level = shown_by(&self.healthy.fine, self.finely(&levels));
-        let shown = [by_level, by_gain, by_network].into_iter().flatten().fold(f64::MIN, f64::max);
-        let shown = shown.min(most_evidence(self.group, self.healthy, channel));
+        let shown = [by_level, by_gain, by_aid].into_iter().flatten().fold(f64::MIN, f64::max);
+        let shown = shown.min(most_evidence(self.group, self.healthy, channel, is_aided));
         self.tuning.loss_ratio * (self.tuning.common_cause * brought_along - shown).exp()
     }
 

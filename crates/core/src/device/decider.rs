@@ -11,6 +11,7 @@ use crate::decision::moving::MovingStats;
 use crate::decision::recurrence::{Recurrence, is_most};
 use crate::decision::risk::{ChannelEstimate, GroupEvidence};
 use crate::decision::sequential::{ChannelReview, DecisionState, Risks};
+use crate::estimate::marginal::Marginal;
 use crate::forecast::sufficient_stats::SufficientStats;
 use crate::model::warm_start::DeviceSummary;
 use crate::packed::PerChannel;
@@ -175,16 +176,18 @@ impl Decider {
         own.can_be_undone |= supported != Drift::NONE && supported.log_gain > setup.tuning().weakest_gain.ln();
         let recent = own.with_machine.filter(|&seen| age < seen + 1.0);
         own.with_machine = recent.map(|seen| if estimate == supported { seen } else { age });
+        let is_established =
+            own.state.cause == Cause::Sensor || own.state.drift != Drift::NONE && supported == Drift::NONE;
         ChannelEstimate {
             estimate,
             supported,
             departure: estimate.beyond(supported),
             normal,
             since: own.since,
-            is_established: own.state.cause == Cause::Sensor
-                || own.state.drift != Drift::NONE && supported == Drift::NONE,
+            is_established,
             is_presumed,
             is_unbounded: policy.presumes,
+            is_unaided: tracker.is_unaided(setup, channel, is_established),
         }
     }
 
@@ -222,10 +225,9 @@ impl Decider {
             GroupEvidence::new(group, baseline, healthy, &self.moving, &tracker.screen, estimates)
         }));
         let threshold = if self.moved.is_some() { CHANGE_ENDS } else { 1.0 };
-        // `Some` where the dynamics alone judge the rows: whether the plant has been blocked.
-        let is_blocked = tracker.in_loop(setup).map(|state| state.has_been_blocked());
-        let is_changed = tracker.is_machine_changed()
-            || is_blocked.is_none() && evidence.iter().any(|group| group.change() > threshold);
+        let is_in_loop = tracker.in_loop(setup).is_some();
+        let is_changed =
+            tracker.is_machine_changed() || !is_in_loop && evidence.iter().any(|group| group.change() > threshold);
         let mut is_revised = is_changed != self.moved.is_some();
         if is_revised {
             self.moved = is_changed.then(|| moved(&evidence));
@@ -237,30 +239,33 @@ impl Decider {
             if rows > 0.0 {
                 *scatter += baseline.scales.rate(rows) * (evidence.scatter() - *scatter);
             }
-            unexplained += f64::from(is_blocked.is_none() && evidence.is_scattered(*scatter));
+            unexplained += f64::from(!is_in_loop && evidence.is_scattered(*scatter));
             let departs = group.channels().iter().any(|&channel| estimates[channel].departs());
             let risks = (departs && !is_changed).then(|| (evidence.risks(*scatter), evidence.risks_if_presumed()));
             for (place, &channel) in group.channels().iter().enumerate() {
                 let own = &mut self.channels[channel];
                 // A limit does not move, so meeting it in the wrong place vouches for a blind channel's correction.
-                let is_blind = group.blind().contains(&place);
-                let is_shown =
-                    is_blind && is_blocked.is_some_and(|blocked| blocked || estimates[channel].is_established);
+                let is_shown = is_in_loop && group.blind().contains(&place) && !estimates[channel].is_unaided;
+                let if_shown = || {
+                    let p_drift = tracker.marginals[channel].as_ref().map_or(0.0, Marginal::p_drift);
+                    tuning.loss_ratio * (1.0 - p_drift) / p_drift + evidence.too_large(place)
+                };
                 let review = ChannelReview {
                     estimate: estimates[channel],
                     risks: risks.as_ref().map(|(alone, presumed)| Risks {
                         alone: match own.with_machine {
                             Some(_) => f64::INFINITY,
-                            None if is_shown => 0.0,
+                            None if is_shown => if_shown(),
                             None => alone[place],
                         },
-                        presumed: if is_blocked.is_some() { 0.0 } else { presumed[place] },
+                        presumed: if is_in_loop { evidence.too_large(place) } else { presumed[place] },
                     }),
                     prior_odds,
                     tolerance: setup.policies[channel].tolerance,
                     is_confirmed: own.is_confirmed,
                     can_be_undone: own.can_be_undone,
-                    is_absent: is_blocked.is_none() && tracker.screen.stale[channel] > 0.0,
+                    // A plant that a wrong reading holds against a limit may read flat.
+                    is_absent: tracker.screen.stale[channel] > 0.0 && !(is_in_loop && estimates[channel].is_presumed),
                 };
                 unexplained += review.unexplained(tuning);
                 is_revised |= own.state.update(&review, rows / whole, tuning);
@@ -278,7 +283,7 @@ impl Decider {
         if self.recurrence.is_due(round) && tracker.rows_in_round >= TRIAL_SHARE * whole {
             let estimated = groups.iter().flat_map(|group| group.channels());
             let biases = estimated.map(|&channel| estimates[channel].estimate.bias).collect();
-            let is_sound = !is_changed && (is_blocked.is_some() || evidence.iter().all(GroupEvidence::is_sound));
+            let is_sound = !is_changed && (is_in_loop || evidence.iter().all(GroupEvidence::is_sound));
             if let Some(trial) = self.recurrence.try_round(round, biases, is_sound, tuning)
                 && setup.learns_fleet
             {

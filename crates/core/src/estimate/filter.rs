@@ -305,7 +305,11 @@ impl Filter {
         }
         let extra_variance = |channel: usize| {
             let usual = time.extra_variance + unaided(group, channel, !segment.is_aided());
-            let unseen = if segment.dynamics.is_some() { usual } else { usual + measurement.extra_variance(channel) };
+            if let Some(dynamics) = segment.dynamics {
+                let is_hidden = dynamics.has_steps && !dynamics.is_walled && group.blind().contains(&channel);
+                return ExtraVariance { significance: usual, unseen: usual + unaided(group, channel, is_hidden) };
+            }
+            let unseen = usual + measurement.extra_variance(channel);
             // A channel that is absent now is still known from before.
             let significance = if measurement.observed[channel].stats.present { unseen } else { usual };
             ExtraVariance { significance, unseen }

@@ -97,7 +97,8 @@ impl Marginal {
     pub fn worth_undoing(&self, tuning: &Tuning, least: f64, goes_on: bool, presumed: bool) -> Drift {
         let mean = self.mean();
         let bar = if goes_on || presumed { tuning.ends_at } else { tuning.begins_at };
-        if let Some(bias) = self.committed {
+        // The mode at zero stands for the null hypothesis, which anchors replace.
+        if let Some(bias) = self.committed.filter(|bias| self.anchored.is_none() || bias.abs() > least) {
             let mode = Drift { bias, log_gain: if self.p_drift() > bar { mean.log_gain } else { 0.0 } };
             // Particles never give exactly zero.
             let least = if self.p_drift() > bar && goes_on { 0.0 } else { least };

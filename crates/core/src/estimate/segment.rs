@@ -37,6 +37,6 @@ impl SegmentInput<'_> {
 
     /// Whether a network or the dynamics contribute. The group's discrepancy was calibrated with them.
     pub fn is_aided(&self) -> bool {
-        self.network.is_some() || self.dynamics.is_some()
+        self.network.is_some() || self.dynamics.is_some_and(|dynamics| dynamics.has_steps)
     }
 }

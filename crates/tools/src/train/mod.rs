@@ -58,7 +58,9 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
             "no device has two others with the same `{column}` at the same time, so there are no peers to learn from. Check that column, raise input.peers_within, or leave out --peers."
         )));
     }
-    // This runs twice if dynamics are chosen for a plant with angles, since only dynamics can tell an angle's gain.
+    // Only dynamics can tell an angle's gain. So if they are chosen, the fit is repeated with the angles as written; and if
+    // they are then lost, it is repeated as at first.
+    let mut refits = 0;
     loop {
         progress.begin("Learning", None);
         let mut channels = pipeline.channels.clone();
@@ -77,7 +79,9 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
         let episodes = coupling::with_values(&episodes, &filled);
         let fit_model = || Ok(fit(&episodes, &sample.moments, &roles, limits, coupling, &settings));
         let (mut contents, cleaned, choices) = pipeline.run.in_parallel(fit_model)?;
-        if contents.observation.dynamics().is_some() && free_gains(&mut special.angles, &roles, pipeline) {
+        let has_dynamics = contents.observation.dynamics().is_some();
+        if refits < 2 && set_gains(&mut special.angles, has_dynamics, &roles, pipeline) {
+            refits += 1;
             reference = Reference::pass(files.with_roles(roles.clone())?, &special, pipeline, &io)?;
             continue;
         }
@@ -96,12 +100,12 @@ pub fn train(pipeline: &Pipeline, progress: &Progress) -> Result<TrainReport> {
     }
 }
 
-/// Gives a gain to each angle that is a channel and not declared `offset_only`. Returns whether that changed any.
-fn free_gains(angles: &mut [Angle], roles: &Roles, pipeline: &Pipeline) -> bool {
+/// Sets `has_gain` for each angle that is a channel and not declared `offset_only`. Returns whether that changed any.
+fn set_gains(angles: &mut [Angle], has_gain: bool, roles: &Roles, pipeline: &Pipeline) -> bool {
     let is_free = |name: &String| pipeline.channels.get(name).is_none_or(|own| !own.offset_only);
     let mut has_changed = false;
     for angle in angles.iter_mut().filter(|angle| roles.channels.get(angle.column).is_some_and(is_free)) {
-        has_changed |= !std::mem::replace(&mut angle.has_gain, true);
+        has_changed |= std::mem::replace(&mut angle.has_gain, has_gain) != has_gain;
     }
     has_changed
 }

@@ -24,7 +24,7 @@ use undrift_core::estimate::dynamics::plant::NormalEquations;
 use undrift_core::model::special_values::nearest_turn;
 use undrift_core::numeric::{Matrix, Vector, seeded, stable_hash};
 use undrift_core::observation::discrepancy::LEAST_BAR;
-use undrift_core::observation::dynamics::region::Stay;
+use undrift_core::observation::dynamics::region::{Region, Stay};
 use undrift_core::observation::dynamics::{ActionTiming, Actuator, Circle, Dynamics};
 use undrift_core::observation::norms::SamplingClock;
 use undrift_core::observation::{Group, ObservationModel};
@@ -47,8 +47,18 @@ const TRANSIENT_ERRORS: f64 = 3.0;
 pub struct CalibratedDynamics {
     pub dynamics: Dynamics,
     errors: Vec<Drift>,
+    /// The region of the kept segments alone.
+    kept_region: Option<Region>,
     /// The error of a pilot's predicted steps, as a share of the steps.
     pub unexplained: f64,
+}
+
+impl CalibratedDynamics {
+    /// The same, with a region that the held-out segments have not shaped.
+    pub fn for_validation(&self) -> Self {
+        let dynamics = Dynamics { region: self.kept_region.clone(), ..self.dynamics.clone() };
+        Self { dynamics, ..self.clone() }
+    }
 }
 
 /// One segment of the group's columns, in sigmas.
@@ -153,22 +163,27 @@ pub fn fit(
     };
     let position = |row: &Vec<f64>| Vec::from_iter(blind.iter().map(|&place| row[place]));
     let paths: Vec<Path> = segments.iter().map(|one| one.steps.iter().map(position).collect()).collect();
-    if !blind.is_empty() {
-        let starts = segments.iter().map(|one| position(&one.first));
+    let region_of = |chosen: &[usize]| {
+        let starts = chosen.iter().map(|&at| position(&segments[at].first));
         let starts = Vec::from_iter(starts.filter(|start| !set.plan.seamless && start.iter().all(|at| at.is_finite())));
         let starts = Vec::from_iter(starts.iter().map(Vec::as_slice));
-        dynamics.region = Some(region::fit(blind.clone(), &paths, &starts, set.tuning.place_length));
-    }
+        let paths = Vec::from_iter(chosen.iter().map(|&at| paths[at].clone()));
+        (!blind.is_empty()).then(|| region::fit(blind.clone(), &paths, &starts, set.tuning.place_length))
+    };
+    let mut kept_region;
+    (dynamics.region, kept_region) =
+        rayon::join(|| region_of(&Vec::from_iter(0..segments.len())), || region_of(&fold.kept));
 
     // The splines have too few values to overfit, and contacts are rare, so the kept segments count too.
     let follow = |segment| follow(&dynamics, group, segment, set.tuning.place_length);
     let (equations, contacts): (Vec<_>, Vec<_>) = segments.par_iter().map(follow).unzip();
-    if let Some(region) = &mut dynamics.region {
-        region::judge_contacts(region, &Vec::from_iter(contacts.into_iter().flatten()), &paths);
+    let contacts = Vec::from_iter(contacts.into_iter().flatten());
+    for region in dynamics.region.iter_mut().chain(&mut kept_region) {
+        region::judge_contacts(region, &contacts, &paths);
     }
     let errors =
         calibration::calibrate(&mut dynamics, &equations).ok_or("the dynamics failed on the reference's episodes")?;
-    Ok(CalibratedDynamics { dynamics, errors, unexplained })
+    Ok(CalibratedDynamics { dynamics, errors, kept_region, unexplained })
 }
 
 /// Fits the drift to a healthy segment as a run would. Returns the equations at each stage that it reaches and at its end,

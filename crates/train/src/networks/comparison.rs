@@ -15,15 +15,16 @@ use undrift_core::decision::baseline::Baseline;
 use undrift_core::model::Model;
 use undrift_core::model::contents::ChannelCard;
 use undrift_core::observation::ObservationModel;
+use undrift_core::observation::dynamics::ActionTiming;
 use undrift_core::observation::network::{Method, NetworkKind};
 use undrift_core::text::short;
 
 /// A network is kept if it leaves at most this share of the error without it. The same rule decides on particles.
 const EARNED: f64 = 0.9;
 /// Dynamics take a network's place, so they must leave at most this share. But those that explain all but `NEARLY_EXACT`
-/// of a step are kept unless they lose clearly, since only they hold in closed loop.
+/// of a step are kept whatever their score, since the linear model owes its own to habits that a closed loop changes.
 const EARNED_BY_DYNAMICS: f64 = 0.7;
-const NEARLY_EXACT: f64 = 0.2;
+const NEARLY_EXACT: f64 = 0.1;
 /// A network may move healthy values this much more than the linear model does, in sigmas.
 const MORE_HARM: f64 = 0.02;
 const DRIFTS: [Family; 3] = [Family::Step, Family::Wander, Family::Fresh];
@@ -37,6 +38,8 @@ pub struct MethodChoice {
     pub network: Option<NetworkKind>,
     /// The channels that the dynamics ignore, whose offsets show only at the plant's limits.
     pub blind: Vec<String>,
+    /// With dynamics, whether a row's actions cause the `next` step or caused the `previous` one.
+    pub action_timing: Option<&'static str>,
     /// The share of a typical step that a pilot of the dynamics did not predict.
     pub unexplained_step: Option<f64>,
     pub why: String,
@@ -128,7 +131,7 @@ impl<'a> Comparison<'a> {
     ) -> Result<ChannelErrors, String> {
         let (linear, before) = self.linear();
         let mut observation = linear.clone();
-        dynamics::adopt(&mut observation, measured);
+        dynamics::adopt(&mut observation, &measured.for_validation());
         let after = self.score(&observation);
         let channels = linear.groups[0].channels();
         let [without, with] = [before, &after].map(|scores| scores.error(channels));
@@ -140,12 +143,19 @@ impl<'a> Comparison<'a> {
             short(without)
         );
         choice.unexplained_step = Some(measured.unexplained);
-        let most = if measured.unexplained < NEARLY_EXACT { EARNED.recip() } else { EARNED_BY_DYNAMICS };
-        if method == Method::Auto && (with > most * without || harm > harm_before + MORE_HARM) {
+        let is_exact = measured.unexplained < NEARLY_EXACT;
+        if method == Method::Auto
+            && (!is_exact && with > EARNED_BY_DYNAMICS * without || harm > harm_before + MORE_HARM)
+        {
             return Err(format!("the dynamics do not earn their cost: {compared}"));
         }
-        choice.why = if method == Method::Auto { compared } else { format!("it was asked for; {compared}") };
+        choice.why = match method {
+            Method::Auto if is_exact => format!("they predict each step almost exactly; {compared}"),
+            Method::Auto => compared,
+            _ => format!("it was asked for; {compared}"),
+        };
         choice.method = "dynamics";
+        choice.action_timing = Some(if measured.dynamics.timing == ActionTiming::Next { "next" } else { "previous" });
         choice.blind = measured.dynamics.blind().iter().map(|&place| choice.channels[place].clone()).collect();
         Ok(after.healthy)
     }

@@ -15,7 +15,7 @@ use crate::observation::Group;
 use crate::observation::dynamics::Dynamics;
 use crate::observation::dynamics::region::Stay;
 use crate::observation::norms::ByColumn;
-use crate::observation::screen::WILDEST;
+use crate::observation::screen::{Screen, WILDEST};
 
 /// The share by which one new place moves the share of those in which the dynamics fail.
 const FAILURE_RATE: f64 = 0.04;
@@ -31,6 +31,7 @@ pub struct DynamicsContext<'a> {
     pub filter: &'a Filter,
     /// By the model's channels.
     pub marginals: &'a [Option<Marginal>],
+    pub screen: &'a Screen,
 }
 
 impl DynamicsContext<'_> {
@@ -65,8 +66,9 @@ pub struct DynamicsState {
     stay: Stay,
     /// The moving share of new places in which the dynamics failed.
     failing: f64,
-    /// The mean squared whitened error of the segment's steps, for each channel.
+    /// The mean squared whitened error of the segment's steps, for each channel, and the same for the last segment.
     misfit: f64,
+    last_misfit: f64,
     rows_since_update: usize,
     has_telling_steps: bool,
 }
@@ -82,8 +84,7 @@ impl DynamicsState {
         self.failing > setup.tuning().most_failing || self.misfit > setup.tuning().most_step_misfit
     }
 
-    /// Whether the plant has been blocked in this segment. Only that shows a blind channel's sensor to be off, since
-    /// the machine may really have moved to another place.
+    /// Whether the plant has been blocked in this segment.
     pub fn has_been_blocked(&self) -> bool {
         self.search.places.has_contact()
     }
@@ -109,13 +110,13 @@ impl DynamicsState {
         self.last.clear();
         self.awaits_start = false;
         self.has_telling_steps = false;
-        (self.fit, self.likelihood, self.misfit) = (None, None, 0.0);
+        (self.fit, self.likelihood, self.last_misfit) = (None, None, self.misfit);
     }
 
     /// Takes a row that `is_regular` if it follows the last at the reference's pace, and that was shown with `applied`.
     /// Returns whether an update is due.
     pub fn push(&mut self, context: DynamicsContext<'_>, row: &[f64], is_regular: bool, applied: &[Applied]) -> bool {
-        let DynamicsContext { setup, group, dynamics, .. } = context;
+        let DynamicsContext { setup, group, dynamics, screen, .. } = context;
         let is_changed = self.is_changed(setup);
         let begins_episode = std::mem::take(&mut self.awaits_start);
         let norms = &setup.observation().norms;
@@ -123,18 +124,21 @@ impl DynamicsState {
         let row: ByColumn = group.columns.iter().map(scaled).collect();
         let is_usable = |values: &[f64]| values.iter().all(|value| value.abs() < WILDEST);
         let channels = &row[..dynamics.channels()];
+        // A collision looks like a spike in a speed, but never in a position.
+        let is_kept = |&place: &usize| screen.value[group.columns[place]] == screen.reading[group.columns[place]];
+        let is_whole = is_usable(channels) && dynamics.blind().iter().all(is_kept);
         let actions = dynamics.actuators.iter().map(|actuator| actuator.place);
         let step = (is_regular && !self.last.is_empty())
             .then(|| dynamics.timing.step(&self.last, &row, channels.len(), actions))
             .filter(|step| dynamics.steps.axes.iter().all(|axis| is_usable(&[step[axis.column]])));
-        row[..if is_usable(channels) { row.len() } else { 0 }].clone_into(&mut self.last);
+        row[..if is_whole { row.len() } else { 0 }].clone_into(&mut self.last);
         let fit = self.fit.get_or_insert_with(|| {
             let expected = Vec::from_iter((0..channels.len()).map(|place| context.expected(place)));
             let marginals = dynamics.blind().iter().flat_map(|&place| &context.marginals[group.columns[place]]);
             self.search.p_drift = marginals.map(Marginal::p_drift).fold(0.0, f64::max);
             StepFit::new(dynamics, &expected, &group.free_gain, self.has_changed_actuators)
         });
-        if !is_usable(channels) {
+        if !is_whole {
             return false;
         }
 
@@ -167,7 +171,7 @@ impl DynamicsState {
         if setup.is_closed_loop && !is_changed {
             let shown = |&place: &usize| applied[group.columns[place]].to(channels[place]);
             let shown = ByColumn::from_iter(region.channels.iter().map(shown));
-            is_due |= is_contact | (search.is_walled(region) && search.places.stall(region, &position, &shown));
+            is_due |= is_contact | search.watch_stay(region, &position, &shown);
         }
         is_due
     }
@@ -179,7 +183,8 @@ impl DynamicsState {
         self.likelihood = None;
         let Some(fit) = &mut self.fit else { return };
         let equations = fit.equations(dynamics);
-        self.misfit = dynamics.misfit(&equations) * dynamics.usual_misfit / dynamics.channels() as f64;
+        let channels = dynamics.channels() as f64;
+        self.misfit = equations.mean_square(dynamics.usual_misfit.max(self.last_misfit * channels)) / channels;
         // In open loop, the summary statistics serve where the dynamics have nothing to say.
         if self.is_changed(setup) || equations.steps == 0.0 && !setup.is_closed_loop {
             self.search.committed.clear();
@@ -194,6 +199,8 @@ impl DynamicsState {
         let prior = || filter.offset_prior(group, &steps);
         let places = context.search(|context| self.search.conclude(dynamics.channels(), context, prior));
         let places = places.and_then(|model| DriftLikelihood::new(vec![model], false));
-        self.likelihood = Some(Box::new(DynamicsLikelihood { steps, places }));
+        let is_walled = dynamics.region.as_ref().is_some_and(|region| self.search.is_walled(region));
+        self.likelihood =
+            Some(Box::new(DynamicsLikelihood { steps, places, has_steps: equations.steps > 0.0, is_walled }));
     }
 }

@@ -224,13 +224,28 @@ impl Tracker {
         let filter = &self.journaled.estimator.filters[0];
         Some(work(
             state,
-            DynamicsContext { setup, group, dynamics: group.dynamics.as_ref()?, filter, marginals: &self.marginals },
+            DynamicsContext {
+                setup,
+                group,
+                dynamics: group.dynamics.as_ref()?,
+                filter,
+                marginals: &self.marginals,
+                screen: &self.screen,
+            },
         ))
     }
 
     /// Whether the rows are unlike the reference's in a way that no drift explains.
     pub fn is_machine_changed(&self) -> bool {
         self.process_changed || self.dynamics.as_ref().is_some_and(|state| state.has_changed_actuators)
+    }
+
+    /// Whether the model has dynamics, but they have not shown a channel's estimate. They show a blind channel's only once
+    /// the plant has been blocked, since the machine may really have moved to another place.
+    pub fn is_unaided(&self, setup: &Setup, channel: usize, is_established: bool) -> bool {
+        let Some((state, (group, place))) = self.dynamics.as_deref().zip(setup.places[channel]) else { return false };
+        let is_blind = setup.observation().groups[group].blind().contains(&place);
+        !is_established && (!self.by_dynamics || is_blind && !state.has_been_blocked())
     }
 
     /// The dynamics' state, if they alone judge the rows. In closed loop, levels and textures show the policy's

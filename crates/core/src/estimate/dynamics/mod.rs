@@ -38,14 +38,15 @@ const ROUGH_ERROR: f64 = 0.02;
 pub struct DynamicsLikelihood {
     pub steps: DriftLikelihood,
     pub places: Option<DriftLikelihood>,
+    /// Without steps it rules out no drift, and without known limits no offset of a blind channel.
+    pub has_steps: bool,
+    pub is_walled: bool,
 }
 
 impl Dynamics {
     /// The steps' mean squared error, as a multiple of the reference's.
     pub fn misfit(&self, equations: &NormalEquations) -> f64 {
-        // A few steps fit too well, since the parameters absorb their errors.
-        let prior_steps = 8.0;
-        (prior_steps + equations.squares / self.usual_misfit) / (prior_steps + equations.steps)
+        equations.mean_square(self.usual_misfit) / self.usual_misfit
     }
 
     /// The whole segment as one measurement `V φ = estimate + noise`, where the rows of `V` are the excited directions
@@ -78,6 +79,7 @@ impl Dynamics {
         let weakened = spread(size, &Vector::repeat(actuators, ACTUATOR_CHANGE.log_gain));
         let shifted = spread(size + actuators, &Vector::repeat(actuators, ACTUATOR_CHANGE.bias));
         let rough = spread(0, &Vector::repeat(size, ROUGH_ERROR));
+        // `has_changed_actuators` depends on this order.
         let candidates = [
             (noise.clone(), (1.0 - p_changed) * (1.0 - ROUGH_PROBABILITY)),
             (&noise + &weakened, 0.5 * p_changed),

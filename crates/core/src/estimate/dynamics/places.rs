@@ -64,8 +64,10 @@ pub struct Places {
     /// The cells that have been counted, and the cells with a rounded direction.
     counted: Vec<Vec<i32>>,
     stay: Stay,
-    /// Whether the plant has been blocked during this stay.
+    /// These three are of the present stay. The last is what the policy was shown at its first stall.
     is_blocked: bool,
+    is_parked: bool,
+    first_shown: Option<Vec<f64>>,
 }
 
 impl Places {
@@ -90,7 +92,9 @@ impl Places {
     }
 
     pub fn visit(&mut self, region: &Region, reading: &[f64]) {
-        self.is_blocked &= !self.stay.moves(reading, region.length);
+        if self.stay.moves(reading, region.length) {
+            (self.is_blocked, self.is_parked, self.first_shown) = (false, false, None);
+        }
         if self.visits.len() < MOST_VISITS && self.is_new(VISIT_LENGTHS * region.length, reading, &[]) {
             self.visits.push(reading.to_vec());
         }
@@ -106,15 +110,28 @@ impl Places {
         is_new
     }
 
-    /// Adds a stall if the plant has stayed for longer than healthy ones do, and returns whether it has. A mere pause
-    /// must not start a correction, so while the policy is shown the raw readings, the plant must also be blocked.
+    /// Whether the plant has stayed for longer than healthy ones do. A mere pause must not start a correction, so unless
+    /// one is in force, the plant must also be blocked.
+    pub fn is_stalled(&self, region: &Region, is_corrected: bool) -> bool {
+        let is_held = self.is_blocked || is_corrected && !self.is_parked;
+        self.stay.rows > region.patience && is_held && !self.is_full()
+    }
+
+    /// Adds a stall, and returns true. But a plant that is not blocked, and stays whatever its policy is shown, is parked:
+    /// then the stalls of this stay are taken back.
     pub fn stall(&mut self, region: &Region, reading: &[f64], shown: &[f64]) -> bool {
-        let stalls = self.stay.rows > region.patience && (self.is_blocked || shown != reading) && !self.is_full();
-        if stalls {
-            self.stay.rows = 0;
+        self.stay.rows = 0;
+        let is_near = |one: &[f64], other: &[f64]| squared_distance(one, other) < (2.0 * region.length).powi(2);
+        let first_shown = self.first_shown.get_or_insert_with(|| shown.to_vec());
+        self.is_parked = !self.is_blocked && !is_near(first_shown, shown);
+        if self.is_parked {
+            let is_here = |one: &Setback| matches!(one, Setback::Stall { reading: at, .. } if is_near(at, reading));
+            self.impasses.iter_mut().for_each(|impasse| impasse.setbacks.retain(|one| !is_here(one)));
+            self.impasses.retain(|impasse| !impasse.setbacks.is_empty());
+        } else {
             self.add(region, reading, Setback::Stall { reading: reading.to_vec(), shown: shown.to_vec() });
         }
-        stalls
+        !self.is_parked
     }
 
     fn is_full(&self) -> bool {

@@ -19,6 +19,7 @@ use crate::observation::dynamics::{Circle, Dynamics, failure_bar};
 use crate::observation::norms::ByColumn;
 
 const DEGREES_OF_FREEDOM: f64 = 6.0;
+const PRIOR_STEPS: f64 = 8.0;
 /// The rows over which a failure is followed to find its direction. A contact shows in a speed before a position.
 const ROWS_AHEAD: usize = 5;
 
@@ -34,6 +35,12 @@ pub struct NormalEquations {
 impl NormalEquations {
     pub fn none(size: usize) -> Self {
         Self { precision: Matrix::zeros(size, size), pull: Vector::zeros(size), steps: 0.0, squares: 0.0 }
+    }
+
+    /// The steps' mean squared error, shrunk to an `expected` one. A few steps fit too well, since the parameters absorb
+    /// their errors.
+    pub fn mean_square(&self, expected: f64) -> f64 {
+        (PRIOR_STEPS * expected + self.squares) / (PRIOR_STEPS + self.steps)
     }
 }
 

@@ -83,6 +83,17 @@ impl OffsetSearch {
         region.is_walled || self.has_met_limits
     }
 
+    /// Takes the position of a plant whose policy is `shown` another. Returns whether the evidence has changed.
+    pub fn watch_stay(&mut self, region: &Region, reading: &[f64], shown: &[f64]) -> bool {
+        if !self.is_walled(region) || !self.places.is_stalled(region, shown != reading) {
+            return false;
+        }
+        if !self.places.stall(region, reading, shown) {
+            self.forget_prior();
+        }
+        true
+    }
+
     /// Weighs the evidence so far, and returns the likelihood for a group with this many channels. `prior` gives the
     /// filter's prior, if the particles must be drawn.
     pub fn conclude(

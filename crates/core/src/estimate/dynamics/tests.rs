@@ -105,6 +105,20 @@ fn corridor() -> Region {
 }
 
 #[test]
+fn the_stalls_of_a_plant_that_stays_whatever_it_is_shown_are_taken_back() {
+    let (region, mut places) = (corridor(), Places::default());
+    let mut stalls_in = |rows: usize, shown: f64| {
+        let mut stalls = |_: &usize| {
+            places.visit(&region, &[0.3]);
+            places.is_stalled(&region, true) && places.stall(&region, &[0.3], &[shown])
+        };
+        ((0..rows).filter(&mut stalls).count(), places.impasses.len())
+    };
+    assert_eq!(stalls_in(25, 0.9), (2, 1));
+    assert_eq!(stalls_in(100, 0.2), (0, 0));
+}
+
+#[test]
 fn the_particles_agree_with_a_sum_over_a_grid_and_a_repeated_contact_counts_once() {
     let region = corridor();
     let tuning = Tuning { offset_particles: 20_000.0, ..Tuning::default() };
