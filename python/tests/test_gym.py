@@ -1,5 +1,7 @@
 """The wrappers, on a small linear plant."""
 
+import pickle
+
 import gymnasium
 import numpy as np
 import pytest
@@ -107,7 +109,7 @@ class SwingUp:
         self.random = np.random.default_rng(seed)
 
     def __call__(self, seen):
-        angle, rate = np.arctan2(seen[1], seen[0]), seen[2]
+        angle, rate = seen if len(seen) == 2 else (np.arctan2(seen[1], seen[0]), seen[2])
         lack = 15 * (1 - np.cos(angle)) - rate**2 / 2
         push = -6 * np.sin(angle) - 1.2 * rate if np.cos(angle) > 0.85 else 0.5 * lack * rate
         return 2 * np.clip(np.clip(push, -1, 1) + 0.3 * self.random.standard_normal(1), -1, 1).astype("f4")
@@ -125,13 +127,17 @@ def swung(env):
     return total, np.mean(changed)
 
 
-def test_the_defaults_win_back_a_pendulums_return_and_leave_a_weaker_motor_alone():
+@pytest.mark.parametrize("offset", [[0.2, 0.2, 0.5], [0.3, 0.5]], ids=["cosine and sine", "an angle that wraps"])
+def test_the_defaults_win_back_a_pendulums_return_and_leave_a_weaker_motor_alone(offset):
     def pendulum(strength=1.0):
         env = gymnasium.make("Pendulum-v1")
+        if len(offset) == 2:
+            space = gymnasium.spaces.Box(-8, 8, (2,), np.float64)
+            env = gymnasium.wrappers.TransformObservation(env, lambda x: np.r_[np.arctan2(x[1], x[0]), x[2]], space)
         return gymnasium.wrappers.TransformAction(env, lambda torque: strength * torque, env.action_space)
 
     def drifting():
-        return InjectDrift(pendulum(), offset=[0.2, 0.2, 0.5], log_gain=0.1, seed=0)
+        return InjectDrift(pendulum(), offset=offset, log_gain=0.1, seed=0)
 
     model = undrift.train(record(pendulum(), SwingUp(0), 100, seed=0), actions="action_0")
     assert model.training["beliefs"][0]["method"] == "dynamics"
@@ -140,3 +146,12 @@ def test_the_defaults_win_back_a_pendulums_return_and_leave_a_weaker_motor_alone
     assert corrected - drifted > 0.95 * (exact - drifted)
     assert swung(CorrectDrift(pendulum(), model))[1] == 0
     assert swung(CorrectDrift(pendulum(0.7), model))[1] < 0.001
+
+    # A copy that is made between episodes is still in closed loop.
+    env = CorrectDrift(drifting(), model)
+    swung(env)
+    env.corrector.end_episode()
+    copy = CorrectDrift(drifting(), model)
+    swung(copy)
+    copy.corrector = pickle.loads(pickle.dumps(env.corrector))
+    assert swung(copy) == swung(env)

@@ -10,6 +10,7 @@ use crate::support::*;
 
 const NAMES: [&str; 3] = ["position", "speed", "load"];
 const CLOSED: &str = "[correction]\nclosed_loop = true\n";
+const CORRECTING: &str = "[correction]\nclosed_loop = true\nmode = 'correct'\n";
 const EPISODES: usize = 40;
 
 /// A cart on a rail with a buffer at each end. Its position enters the dynamics only there.
@@ -97,8 +98,8 @@ static TRAINED: LazyLock<(Vec<u8>, serde_json::Value)> = LazyLock::new(|| {
     (std::fs::read(folder.path("model")).unwrap(), report)
 });
 
-fn corrector() -> Corrector {
-    Corrector::with_settings(&Model::from_bytes(&TRAINED.0).unwrap(), CLOSED).unwrap().for_device("unit-000", "")
+fn corrector(settings: &str) -> Corrector {
+    Corrector::with_settings(&Model::from_bytes(&TRAINED.0).unwrap(), settings).unwrap().for_device("unit-000", "")
 }
 
 fn wandering(episode: usize) -> f64 {
@@ -110,7 +111,7 @@ fn train_chooses_the_dynamics_and_they_win_back_the_arrivals_with_nothing_reveal
     let choice = &TRAINED.1["beliefs"][0];
     assert!(choice["method"] == "dynamics" && choice["blind"] == serde_json::json!(["position"]), "{choice}");
     let [exact, drifted] = [USUAL.work(None, |_| 0.0), USUAL.work(None, wandering)].map(|work| work.arrivals);
-    let corrected = USUAL.work(Some(&mut corrector()), wandering);
+    let corrected = USUAL.work(Some(&mut corrector(CORRECTING)), wandering);
     assert!(drifted < 0.4 * exact, "{drifted} of {exact}");
     assert!(corrected.arrivals - drifted > 0.7 * (exact - drifted), "{} of {exact}", corrected.arrivals);
     assert!(corrected.covered >= 32, "{}", corrected.covered);
@@ -118,30 +119,51 @@ fn train_chooses_the_dynamics_and_they_win_back_the_arrivals_with_nothing_reveal
 
 #[test]
 fn a_healthy_plant_a_weak_actuator_and_a_new_obstacle_are_left_alone() {
-    assert_eq!(USUAL.work(Some(&mut corrector()), |_| 0.0).changed, 0);
+    for settings in [CLOSED, CORRECTING] {
+        assert_eq!(USUAL.work(Some(&mut corrector(settings)), |_| 0.0).changed, 0);
+    }
 
-    let mut watching = corrector();
+    let mut watching = corrector(CLOSED);
     assert_eq!(Rail { strength: 0.7, ..USUAL }.work(Some(&mut watching), |_| 0.0).changed, 0);
     let kinds = Vec::from_iter(watching.take_alarms().iter().map(|alarm| alarm.kind));
     assert!(kinds.contains(&AlarmKind::ProcessChange) && !kinds.contains(&AlarmKind::Drift), "{kinds:?}");
 
     let blocked = Rail { end: 1.0, ..USUAL };
-    let corrected = blocked.work(Some(&mut corrector()), |_| 0.0);
-    assert!(corrected.arrivals >= blocked.work(None, |_| 0.0).arrivals);
+    assert_eq!(blocked.work(Some(&mut corrector(CLOSED)), |_| 0.0).changed, 0);
+}
+
+#[test]
+fn by_default_a_cart_that_stops_short_is_not_corrected_and_its_interval_allows_for_the_offset() {
+    let work = USUAL.work(Some(&mut corrector(CLOSED)), |_| 0.5);
+    assert!(work.changed == 0 && work.covered >= 36, "{} and {}", work.changed, work.covered);
+}
+
+#[test]
+fn spikes_in_a_blind_channel_are_no_contacts() {
+    let mut corrector = corrector(CORRECTING);
+    for (at, row) in USUAL.work(None, |_| 0.0).rows.iter().enumerate() {
+        let row = [row[0] + if at % 30 == 10 { 2.5 } else { 0.0 }, row[1], row[2]];
+        assert_eq!(corrector.push((at / ROWS * 9 * ROWS + at) as f64, &row).unwrap().values, row, "row {at}");
+        if (at + 1) % ROWS == 0 {
+            corrector.end_episode();
+        }
+    }
 }
 
 #[test]
 fn a_run_with_the_setting_repeats_the_loop_across_a_restart_and_takes_an_anchor() {
-    let work = USUAL.work(Some(&mut corrector()), wandering);
+    let work = USUAL.work(Some(&mut corrector(&format!("{CORRECTING}[fleet]\nlearn = false"))), wandering);
+    assert!(work.changed > 1000);
     let (folder, log) = (Folder::new(), work.log());
     folder.write("model", &TRAINED.0);
-    let run = "run --input logs --model model --out out --set correction.closed_loop=true --set fleet.learn=false";
-    for (name, rows) in [("a", 0..1000), ("b", 1000..log.len())] {
+    let run = "run --input logs --model model --out out --set correction.closed_loop=true --set correction.mode=correct --set fleet.learn=false";
+    for (name, rows) in [("a", 0..12 * ROWS), ("b", 12 * ROWS..log.len())] {
         std::fs::create_dir_all(folder.path("logs")).unwrap();
         write_parquet(&folder.path(&format!("logs/{name}.parquet")), &log.picked(rows).batch());
         folder.undrift(run).ok();
     }
-    assert_eq!(bits(&folder.corrected("position")), bits(&work.corrected));
+    let [run, looped] = [bits(&folder.corrected("position")), bits(&work.corrected)];
+    assert!(run == looped, "from row {:?}", run.iter().zip(&looped).position(|(one, other)| one != other));
     assert!(folder.table("episodes").texts("method").iter().all(|method| method == "dynamics"));
 
     // A check at the start of an episode settles the offset before the cart has met a buffer.

@@ -167,12 +167,12 @@ tuning! {
     stray_contacts = 0.06,
     /// How much the reach usually falls ahead of a contact at an edge.
     usual_edge = 0.3,
-    /// The factor on `new_obstacle` for a device whose blind channels are known to drift.
-    obstacle_if_drifting = 0.01,
+    /// The factor on `new_obstacle` for a device whose blind channels are known to drift, and in the mode `correct`.
+    obstacle_if_drifting = 1e-3,
     /// The likelihood of a stall while the policy is shown the truth.
     stall_floor = 0.02,
     /// The prior probability of an obstacle that the reference did not have, at a place where the plant is held up.
-    new_obstacle = 1e-3,
+    new_obstacle = 0.01,
     /// The number of particles for each blind channel.
     offset_particles = 1024.0,
     /// In closed loop, the most rows between two updates.

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::hypothesis::{NORMAL_GAIN, SLOTS, apparent_in, is_log_gain};
-use super::likelihood::{Likelihood, Linearisation};
+use super::likelihood::{Likelihood, Linearisation, NEGLIGIBLE_SHARE};
 use super::solve::Jacobian;
 use crate::numeric::Vector;
 use crate::numeric::kernels::add_columns;
@@ -15,6 +15,7 @@ pub struct DriftLikelihood {
     /// Each acts on the biases and then the log gains.
     components: Vec<ResidualModel>,
     keeps_best_only: bool,
+    pub negligible_share: f64,
 }
 
 impl DriftLikelihood {
@@ -23,7 +24,11 @@ impl DriftLikelihood {
         let is_sound = |one: &ResidualModel| {
             one.weights.iter().chain(&one.centres).chain(&one.log_mode_shares).all(|value| value.is_finite())
         };
-        (!components.is_empty() && components.iter().all(is_sound)).then_some(Self { components, keeps_best_only })
+        (!components.is_empty() && components.iter().all(is_sound)).then_some(Self {
+            components,
+            keeps_best_only,
+            negligible_share: NEGLIGIBLE_SHARE,
+        })
     }
 }
 
@@ -61,6 +66,10 @@ impl Likelihood for DriftLikelihood {
 
     fn is_linear(&self) -> bool {
         true
+    }
+
+    fn negligible_share(&self) -> f64 {
+        self.negligible_share
     }
 
     fn keeps_best_only(&self) -> bool {

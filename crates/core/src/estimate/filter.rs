@@ -281,7 +281,9 @@ impl Filter {
     pub fn update(&mut self, group: &Group, segment: &SegmentInput<'_>, last: bool) -> SegmentPosterior {
         let SegmentInput { stage, time, .. } = *segment;
         let measurement = Measurement::new(group, stage, segment.norms, segment.summaries, &self.episodes);
+        let held_up = if segment.dynamics.is_some_and(|dynamics| dynamics.has_setbacks) { group.blind() } else { &[] };
         let proposer = Proposer {
+            held_up,
             group,
             transitions: &self.forecasting.transitions,
             transients: &stage.transient,
@@ -291,7 +293,12 @@ impl Filter {
         };
         let further = &segment.further();
         let primary: &dyn Likelihood = segment.dynamics.map_or(&measurement, |dynamics| &dynamics.steps);
-        let mut weighted = HypothesisSearch { beam: &mut self.beam, primary, further, proposer, last }.run();
+        // The places' likelihood has many modes, so its slope at one says nothing of the others.
+        let forced = match held_up {
+            [] => Vec::new(),
+            _ => offsets::jumps(&self.beam.hypotheses(), group, held_up, &self.forecasting.transitions),
+        };
+        let mut weighted = HypothesisSearch { beam: &mut self.beam, primary, further, proposer, forced, last }.run();
         // A hypothesis whose arithmetic has broken down is no evidence, and must not spoil the others.
         weighted.retain(|one| one.log_weight.is_finite() && one.mean().iter().all(|value| value.is_finite()));
         if weighted.is_empty() {
@@ -306,8 +313,7 @@ impl Filter {
         let extra_variance = |channel: usize| {
             let usual = time.extra_variance + unaided(group, channel, !segment.is_aided());
             if let Some(dynamics) = segment.dynamics {
-                let is_hidden = dynamics.has_steps && !dynamics.is_walled && group.blind().contains(&channel);
-                return ExtraVariance { significance: usual, unseen: usual + unaided(group, channel, is_hidden) };
+                return ExtraVariance { significance: usual, unseen: usual + dynamics.hidden[channel] };
             }
             let unseen = usual + measurement.extra_variance(channel);
             // A channel that is absent now is still known from before.
@@ -357,7 +363,8 @@ impl Filter {
     /// The prior for the biases of the blind channels, given the segment's `steps`.
     pub fn offset_prior(&self, group: &Group, steps: &dyn Likelihood) -> Vec<PriorComponent> {
         let mut hypotheses = self.beam.hypotheses();
-        hypotheses.extend(offsets::jumps(&hypotheses, group, &self.forecasting.transitions));
+        let channels = Vec::from_iter(0..group.layout.channels);
+        hypotheses.extend(offsets::jumps(&hypotheses, group, &channels, &self.forecasting.transitions));
         offsets::prior(hypotheses, group, steps)
     }
 

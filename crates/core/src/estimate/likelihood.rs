@@ -8,6 +8,8 @@ use super::solve::Jacobian;
 use crate::numeric::Vector;
 use crate::observation::residual::ResidualModel;
 
+pub const NEGLIGIBLE_SHARE: f64 = 1e-3;
+
 /// `r(θ) ≈ residual + jacobian × (θ − point)`.
 pub struct Linearisation {
     pub residual: Vector,
@@ -36,6 +38,11 @@ pub trait Likelihood {
     /// Whether `J(θ)` has a factor `exp(−log_gain)` for this channel, because its data are divided by its gain.
     fn has_gain_factor(&self, _channel: usize) -> bool {
         false
+    }
+
+    /// A candidate with a smaller share is left out of the covariance.
+    fn negligible_share(&self) -> f64 {
+        NEGLIGIBLE_SHARE
     }
 
     /// Whether an update keeps only the likeliest candidate, instead of their mixture.

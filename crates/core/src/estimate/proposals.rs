@@ -35,6 +35,8 @@ pub struct Proposer<'a> {
     pub first: bool,
     /// The channels whose drift an anchor has settled for this segment.
     pub anchored: &'a [bool],
+    /// The blind channels of a plant that has been held up. No transient of the process moves its limits.
+    pub held_up: &'a [usize],
 }
 
 pub struct Proposal {
@@ -128,7 +130,7 @@ impl Proposer<'_> {
             let (jump, class) = widened(self.transitions.size(Rate::JumpSize), best.size, tuning);
             let fault = parent.fault(channel).filter(|fault| fault.is_drift()).unwrap_or(ChannelFault::Jumped);
             add(fault, p_jump(channel) / tuning.size_class_rarity.powf(class), jump);
-            if parent.fault(channel).is_none() {
+            if parent.fault(channel).is_none() && !self.held_up.contains(&channel) {
                 let (transient, class) = widened(self.transients[channel], best.size, tuning);
                 // Sensors do fail grossly, but a process seldom goes far beyond its own record.
                 let rarity = tuning.size_class_rarity.powf(class.powf(tuning.transient_exponent));

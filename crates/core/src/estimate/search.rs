@@ -75,6 +75,8 @@ pub struct HypothesisSearch<'a> {
     pub primary: &'a dyn Likelihood,
     pub further: &'a [&'a dyn Likelihood],
     pub proposer: Proposer<'a>,
+    /// Jumps that are tried even if the residuals do not suggest them.
+    pub forced: Vec<Hypothesis>,
     /// The segment ends here, so a hypothesis that is skipped is lost.
     pub last: bool,
 }
@@ -113,6 +115,11 @@ impl HypothesisSearch<'_> {
         }
         self.beam.handicaps = handicaps;
         self.propose(&mut weighted, attainable, margin, &suited);
+        for jump in &self.forced {
+            if weighted.iter().all(|one| one.hypothesis.transition != jump.transition) {
+                weighted.push(self.update(jump.clone(), &usual));
+            }
+        }
         weighted
     }
 

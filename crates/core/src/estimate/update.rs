@@ -19,8 +19,6 @@ const SETTLED_PRODUCT: f64 = 0.03;
 const LONGEST_STRIDE: f64 = 0.6;
 /// No log gain goes beyond this, a factor of twenty.
 pub const WILDEST_LOG_GAIN: f64 = 3.0;
-/// A candidate with a smaller share is left out of the covariance.
-const NEGLIGIBLE: f64 = 1e-3;
 /// A residual is of ordinary size up to this multiple of the reference's variance.
 const ORDINARY_NOISE: f64 = 1.3;
 
@@ -42,6 +40,7 @@ pub struct Update {
     pub fits: Vec<CandidateUpdate>,
     /// The weighted mean of the fits' moves of the free entries.
     moved: Vector,
+    negligible_share: f64,
 }
 
 /// The update under one candidate.
@@ -89,11 +88,11 @@ impl Update {
         }
         let ordinary = |fit: &CandidateUpdate| likelihood.log_prior(fit.candidate) + fit.solved.ordinary;
         let attainable = fits.iter().map(ordinary).fold(log_evidence, f64::max);
-        Self { log_evidence, attainable, mean: centre, fits, moved }
+        Self { log_evidence, attainable, mean: centre, fits, moved, negligible_share: likelihood.negligible_share() }
     }
 
     fn likely(&self) -> impl Iterator<Item = &CandidateUpdate> {
-        self.fits.iter().filter(|fit| fit.share > NEGLIGIBLE)
+        self.fits.iter().filter(|fit| fit.share > self.negligible_share)
     }
 
     pub fn best(&self) -> &CandidateUpdate {

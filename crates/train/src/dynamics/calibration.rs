@@ -10,6 +10,10 @@ use undrift_core::observation::dynamics::{Dynamics, FitError};
 /// The errors are measured after each of these numbers of steps but the last, and at the segments' ends. The model's own
 /// errors have not averaged out early on.
 pub const STAGES: [usize; 4] = [2, 8, 32, 80];
+/// Before the last stage, the model error covers this share of the segments at this many standard deviations, since each
+/// that it misses would be corrected though it is healthy.
+const EARLY_SHARE: f64 = 0.99;
+const EARLY_REACH: f64 = 2.576;
 /// No drift counts as resolved more finely than this, and a blind channel's bias than `FINEST_BLIND`, in sigmas.
 const FINEST: f64 = 0.005;
 const FINEST_BLIND: f64 = 0.03;
@@ -69,7 +73,11 @@ fn fit_error(
     }
     let estimates = estimates(dynamics, widening, segments);
     let excess = |one: &SegmentEstimate| (one.value.powi(2) - (1.645 * one.std_dev).powi(2)).max(0.0).sqrt();
-    let model_error = estimates.iter().map(|own| scale(own.iter().map(excess))).collect::<Option<_>>()?;
+    let model_error = |own: &Vec<SegmentEstimate>| match steps < STAGES[STAGES.len() - 1] {
+        true => Some(quantile(&mut Vec::from_iter(own.iter().map(excess)), EARLY_SHARE)? / EARLY_REACH),
+        false => scale(own.iter().map(excess)),
+    };
+    let model_error = estimates.iter().map(model_error).collect::<Option<_>>()?;
     Some((FitError { steps: steps as f64, widening, model_error: Vector::from_vec(model_error) }, estimates))
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use undrift_core::numeric::quantile;
+use undrift_core::numeric::{Moments, quantile};
 use undrift_core::observation::dynamics::region::{GridAxis, LOG_DENSITY_STEP, Region, RegionGrid, Stay};
 
 const MOST_AXES: usize = 3;
@@ -40,7 +40,9 @@ pub fn fit(channels: Vec<usize>, paths: &[Path], starts: &[&[f64]], length: f64)
         path.iter().map(|position| if stay.moves(position, length) { 0 } else { stay.rows }).max().unwrap_or(0).into()
     };
     let patience = quantile(&mut Vec::from_iter(paths.iter().map(longest_stay)), PATIENT).unwrap_or(0.0) as u32;
-    Region { channels, grids, length, firmness: 0.0, patience, is_walled: false, stray_contacts: 0.0 }
+    let variance = |at: usize| Moments::from_iter(starts.iter().map(|start| start[at])).std_dev().powi(2);
+    let start_variances = (0..channels.len()).map(|at| if starts.len() > 1 { variance(at) } else { 1.0 }).collect();
+    Region { channels, grids, start_variances, length, firmness: 0.0, patience, is_walled: false, stray_contacts: 0.0 }
 }
 
 /// Judges the reference's contacts, of which each is at a new place.

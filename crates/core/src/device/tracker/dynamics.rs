@@ -39,12 +39,18 @@ impl DynamicsContext<'_> {
         self.marginals[self.group.columns[place]].as_ref().map_or(Drift::NONE, Marginal::mean)
     }
 
+    /// Whether the user vouches that the blind channels' departures are drift.
+    fn presumes(&self) -> bool {
+        self.dynamics.blind().iter().all(|&place| self.setup.policies[self.group.columns[place]].presumes)
+    }
+
     fn search<T>(&self, work: impl FnOnce(&SearchContext<'_>) -> T) -> Option<T> {
         let region = self.dynamics.region.as_ref()?;
         Some(work(&SearchContext {
             region,
             tuning: self.setup.tuning(),
             is_closed_loop: self.setup.is_closed_loop,
+            presumes: self.presumes(),
             gains: region.channels.iter().map(|&place| self.expected(place).log_gain.exp()).collect(),
         }))
     }
@@ -171,7 +177,7 @@ impl DynamicsState {
         if setup.is_closed_loop && !is_changed {
             let shown = |&place: &usize| applied[group.columns[place]].to(channels[place]);
             let shown = ByColumn::from_iter(region.channels.iter().map(shown));
-            is_due |= is_contact | search.watch_stay(region, &position, &shown);
+            is_due |= is_contact | search.watch_stay(region, &position, &shown, context.presumes());
         }
         is_due
     }
@@ -199,8 +205,15 @@ impl DynamicsState {
         let prior = || filter.offset_prior(group, &steps);
         let places = context.search(|context| self.search.conclude(dynamics.channels(), context, prior));
         let places = places.and_then(|model| DriftLikelihood::new(vec![model], false));
-        let is_walled = dynamics.region.as_ref().is_some_and(|region| self.search.is_walled(region));
-        self.likelihood =
-            Some(Box::new(DynamicsLikelihood { steps, places, has_steps: equations.steps > 0.0, is_walled }));
+        let mut hidden = vec![0.0; dynamics.channels()];
+        if let Some(region) = &dynamics.region {
+            region
+                .channels
+                .iter()
+                .zip(self.search.hidden(region))
+                .for_each(|(&place, variance)| hidden[place] = variance);
+        }
+        let (has_steps, has_setbacks) = (equations.steps > 0.0, !self.search.places.impasses.is_empty());
+        self.likelihood = Some(Box::new(DynamicsLikelihood { steps, places, has_steps, has_setbacks, hidden }));
     }
 }

@@ -31,16 +31,21 @@ const UNEXCITED: f64 = 1e-2;
 const ACTUATOR_CHANGE: Drift = Drift { bias: 0.6, log_gain: 0.3 };
 /// A plant without noise is resolved so finely that any new habit of the policy shows as an error of the model. With
 /// this probability, that error looks like a drift of this size.
-const ROUGH_PROBABILITY: f64 = 0.003;
+const ROUGH_PROBABILITY: f64 = 0.01;
 const ROUGH_ERROR: f64 = 0.02;
+/// A candidate with less than this share lies beyond the usual intervals, but its variance would swamp theirs.
+const TAIL_SHARE: f64 = 0.03;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct DynamicsLikelihood {
     pub steps: DriftLikelihood,
     pub places: Option<DriftLikelihood>,
-    /// Without steps it rules out no drift, and without known limits no offset of a blind channel.
+    /// Without steps, it rules out no drift.
     pub has_steps: bool,
-    pub is_walled: bool,
+    /// Whether the plant has been blocked or has stalled.
+    pub has_setbacks: bool,
+    /// For each channel, the variance of an offset that the places would not have shown.
+    pub hidden: Vec<f64>,
 }
 
 impl Dynamics {
@@ -92,7 +97,9 @@ impl Dynamics {
             let plain = ResidualModel::plain(inverse_root * directions.columns(0, size), centres, DEGREES_OF_FREEDOM);
             ResidualModel { half_log_det, prior_weight, ..plain }
         };
-        DriftLikelihood::new(candidates.map(candidate).into(), false)
+        let mut likelihood = DriftLikelihood::new(candidates.map(candidate).into(), false)?;
+        likelihood.negligible_share = TAIL_SHARE;
+        Some(likelihood)
     }
 }
 

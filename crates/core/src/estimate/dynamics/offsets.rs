@@ -5,7 +5,7 @@
 //! a twin that is *confined* to the offsets.
 
 use super::cloud::PriorComponent;
-use crate::estimate::hypothesis::{BIAS, ChannelFault, Hypothesis, NORMAL_BIAS, entry};
+use crate::estimate::hypothesis::{BIAS, ChannelFault, Hypothesis, NORMAL_BIAS, Transition, entry};
 use crate::estimate::likelihood::Likelihood;
 use crate::estimate::update::{Candidates, Update};
 use crate::forecast::Regime;
@@ -38,20 +38,21 @@ pub(in crate::estimate) fn confined_share(posterior: &[Hypothesis]) -> f64 {
     posterior.iter().map(|one| one.weight * share(one)).sum::<f64>().clamp(SWITCH, 1.0 - SWITCH)
 }
 
-/// The jumps of one channel that the filter may propose from its likeliest sparse hypothesis.
+/// The jumps of one of these channels that the filter may propose from its likeliest sparse hypothesis.
 pub(in crate::estimate) fn jumps(
     prior: &[Hypothesis],
     group: &Group,
+    channels: &[usize],
     transitions: &TransitionPrior,
 ) -> Vec<Hypothesis> {
     let Some(parent) = prior.iter().find(|hypothesis| hypothesis.regime == Regime::Sparse) else { return Vec::new() };
-    let jump = |channel: usize| {
+    let jump = |&channel: &usize| {
         let mut jumped = parent.clone().scaled(transitions.probability(Rate::Jump) * transitions.jump_shares[channel]);
         jumped.set_fault(channel, ChannelFault::Jumped);
         jumped.add_process_noise(group, channel, BIAS, transitions.size(Rate::JumpSize));
-        jumped
+        Hypothesis { transition: Transition::Jump(channel), ..jumped }
     };
-    (0..parent.channels()).map(jump).collect()
+    channels.iter().map(jump).collect()
 }
 
 /// Updates the hypotheses by the steps, and returns their mixture over the blind channels' apparent biases.

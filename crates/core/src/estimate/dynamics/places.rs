@@ -63,6 +63,7 @@ pub struct Places {
     pub impasses: Vec<Impasse>,
     /// The cells that have been counted, and the cells with a rounded direction.
     counted: Vec<Vec<i32>>,
+    pub has_paused: bool,
     stay: Stay,
     /// These three are of the present stay. The last is what the policy was shown at its first stall.
     is_blocked: bool,
@@ -110,11 +111,13 @@ impl Places {
         is_new
     }
 
-    /// Whether the plant has stayed for longer than healthy ones do. A mere pause must not start a correction, so unless
-    /// one is in force, the plant must also be blocked.
-    pub fn is_stalled(&self, region: &Region, is_corrected: bool) -> bool {
-        let is_held = self.is_blocked || is_corrected && !self.is_parked;
-        self.stay.rows > region.patience && is_held && !self.is_full()
+    /// Whether the plant has stayed for longer than healthy ones do. If it is neither blocked nor corrected, that is a mere
+    /// pause. A pause must last twice as long, and counts only if the user `presumes` drift.
+    pub fn is_stalled(&mut self, region: &Region, is_corrected: bool, presumes: bool) -> bool {
+        let is_pause = !self.is_blocked && !is_corrected;
+        let is_overdue = self.stay.rows > region.patience * if is_pause { 2 } else { 1 };
+        self.has_paused |= is_overdue && is_pause;
+        is_overdue && (presumes || !is_pause) && (self.is_blocked || !self.is_parked) && !self.is_full()
     }
 
     /// Adds a stall, and returns true. But a plant that is not blocked, and stays whatever its policy is shown, is parked:

@@ -22,6 +22,8 @@ pub struct SearchContext<'a> {
     pub region: &'a Region,
     pub tuning: &'a Tuning,
     pub is_closed_loop: bool,
+    /// Whether the mode is `correct`.
+    pub presumes: bool,
     /// The blind channels' estimated gains.
     pub gains: Vec<f64>,
 }
@@ -56,13 +58,14 @@ impl OffsetSearch {
     }
 
     fn likelihood<'a>(&'a self, context: &SearchContext<'a>) -> PlaceLikelihood<'a> {
-        let SearchContext { region, tuning, is_closed_loop, .. } = *context;
+        let SearchContext { region, tuning, is_closed_loop, presumes, .. } = *context;
         // A policy keeps what it is shown within the region, so in closed loop visits partly confirm the estimate.
         let support =
             if is_closed_loop { tuning.support_in_loop * f64::from(self.is_walled(region)) } else { tuning.support };
         // A firm edge cannot be crossed, whatever the policy does.
         let support = support + region.firmness * (tuning.firm_support - support);
-        let new_obstacle = tuning.new_obstacle * tuning.obstacle_if_drifting.powf(self.p_drift);
+        let new_obstacle =
+            tuning.new_obstacle * tuning.obstacle_if_drifting.powf(if presumes { 1.0 } else { self.p_drift });
         PlaceLikelihood {
             region,
             places: &self.places,
@@ -83,9 +86,17 @@ impl OffsetSearch {
         region.is_walled || self.has_met_limits
     }
 
+    /// The variance of each offset that might have gone unseen. A plant that moves freely between limits would have met
+    /// one in the wrong place. For any other, only the start tells.
+    pub fn hidden(&self, region: &Region) -> Vec<f64> {
+        let share = f64::from(!self.is_walled(region) || self.places.has_paused);
+        let of = |&variance: &f64| share * if self.places.start.is_some() { variance } else { 1.0 };
+        region.start_variances.iter().map(of).collect()
+    }
+
     /// Takes the position of a plant whose policy is `shown` another. Returns whether the evidence has changed.
-    pub fn watch_stay(&mut self, region: &Region, reading: &[f64], shown: &[f64]) -> bool {
-        if !self.is_walled(region) || !self.places.is_stalled(region, shown != reading) {
+    pub fn watch_stay(&mut self, region: &Region, reading: &[f64], shown: &[f64], presumes: bool) -> bool {
+        if !self.is_walled(region) || !self.places.is_stalled(region, shown != reading, presumes) {
             return false;
         }
         if !self.places.stall(region, reading, shown) {

@@ -101,7 +101,16 @@ fn corridor() -> Region {
     let distances = (0..120).map(|cell: i32| 2 * (20 - cell).max(cell - 99).max(0) as u8).collect();
     let axes = vec![GridAxis { coordinate: 0, low: -1.5, cells: 120 }];
     let grids = vec![RegionGrid { axes, cell: 0.025, distances, starts: vec![0; 120], rarest_start: 0 }];
-    Region { channels: vec![0], grids, length: 0.15, firmness: 0.0, patience: 10, is_walled: true, stray_contacts: 0.0 }
+    Region {
+        channels: vec![0],
+        grids,
+        start_variances: vec![0.3],
+        length: 0.15,
+        firmness: 0.0,
+        patience: 10,
+        is_walled: true,
+        stray_contacts: 0.0,
+    }
 }
 
 #[test]
@@ -110,7 +119,7 @@ fn the_stalls_of_a_plant_that_stays_whatever_it_is_shown_are_taken_back() {
     let mut stalls_in = |rows: usize, shown: f64| {
         let mut stalls = |_: &usize| {
             places.visit(&region, &[0.3]);
-            places.is_stalled(&region, true) && places.stall(&region, &[0.3], &[shown])
+            places.is_stalled(&region, true, false) && places.stall(&region, &[0.3], &[shown])
         };
         ((0..rows).filter(&mut stalls).count(), places.impasses.len())
     };

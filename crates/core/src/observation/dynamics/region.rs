@@ -15,6 +15,8 @@ pub struct Region {
     /// The blind channels' places in the group.
     pub channels: Vec<usize>,
     pub grids: Vec<RegionGrid>,
+    /// The variance of each coordinate of an episode's first position.
+    pub start_variances: Vec<f64>,
     /// The scale `ℓ` of a place, in sigmas.
     pub length: f64,
     /// How surely the region's edges are the plant's limits, from zero to one. It follows the share of its places in
