@@ -102,8 +102,9 @@ fn corrector(settings: &str) -> Corrector {
     Corrector::with_settings(&Model::from_bytes(&TRAINED.0).unwrap(), settings).unwrap().for_device("unit-000", "")
 }
 
+/// The reference never meets a buffer, so nothing is found until an offset drives the cart into one, as the first does.
 fn wandering(episode: usize) -> f64 {
-    0.7 * (episode as f64 / 3.0 + 1.0).sin()
+    -0.7 * (episode as f64 / 3.0 + 1.0).sin()
 }
 
 #[test]

@@ -69,10 +69,13 @@ impl Tracker {
     pub(super) fn watch_for_jumps(&mut self, setup: &Setup, finished: usize) -> bool {
         let observation = setup.observation();
         for size in 0..finished {
-            if !steps::is_calm(&self.blocks, observation, size, &self.screen)
+            let spoiled = DELAY * block_rows(size);
+            // In closed loop, the levels also step when the correction does. A sensor's step makes the dynamics fail.
+            if self.in_loop(setup).is_none_or(|state| state.steps_held <= spoiled)
+                && !steps::is_calm(&self.blocks, observation, size, &self.screen)
                 && let Some((group, jumps)) = steps::find(&self.blocks, observation, size, &self.screen, &self.noisy)
             {
-                self.cut(setup, DELAY * block_rows(size), FilterOp::Jump { group, jumps });
+                self.cut(setup, spoiled, FilterOp::Jump { group, jumps });
                 return true;
             }
         }

@@ -64,6 +64,8 @@ pub struct DynamicsState {
     pub awaits_start: bool,
     /// Both the fit and the filter have found that an actuator has clearly changed.
     pub has_changed_actuators: bool,
+    /// The number of rows since a step last failed or was missing.
+    pub steps_held: usize,
     /// `None` between segments.
     fit: Option<StepFit>,
     search: OffsetSearch,
@@ -144,6 +146,7 @@ impl DynamicsState {
             self.search.p_drift = marginals.map(Marginal::p_drift).fold(0.0, f64::max);
             StepFit::new(dynamics, &expected, &group.free_gain, self.has_changed_actuators)
         });
+        let steps_held = std::mem::take(&mut self.steps_held);
         if !is_whole {
             return false;
         }
@@ -154,6 +157,7 @@ impl DynamicsState {
         let mut blocked = None;
         if let Some(step) = step {
             let holds = fit.take(dynamics, &step, is_new);
+            self.steps_held = if holds { steps_held + 1 } else { 0 };
             if is_new {
                 self.failing += FAILURE_RATE * (f64::from(!holds) - self.failing);
             }
