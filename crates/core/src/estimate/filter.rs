@@ -296,7 +296,7 @@ impl Filter {
         // The places' likelihood has many modes, so its slope at one says nothing of the others.
         let forced = match held_up {
             [] => Vec::new(),
-            _ => offsets::jumps(&self.beam.hypotheses(), group, held_up, &self.forecasting.transitions),
+            _ => offsets::jumps(&self.beam.hypotheses(), group, held_up, 0, &self.forecasting.transitions),
         };
         let mut weighted = HypothesisSearch { beam: &mut self.beam, primary, further, proposer, forced, last }.run();
         // A hypothesis whose arithmetic has broken down is no evidence, and must not spoil the others.
@@ -364,7 +364,9 @@ impl Filter {
     pub fn offset_prior(&self, group: &Group, steps: &dyn Likelihood) -> Vec<PriorComponent> {
         let mut hypotheses = self.beam.hypotheses();
         let channels = Vec::from_iter(0..group.layout.channels);
-        hypotheses.extend(offsets::jumps(&hypotheses, group, &channels, &self.forecasting.transitions));
+        let jumps =
+            [0, 1].map(|class| offsets::jumps(&hypotheses, group, &channels, class, &self.forecasting.transitions));
+        hypotheses.extend(jumps.into_iter().flatten());
         offsets::prior(hypotheses, group, steps)
     }
 

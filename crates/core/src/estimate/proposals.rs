@@ -13,7 +13,7 @@ use crate::observation::features::ObservedStats;
 use crate::tuning::Tuning;
 
 /// Sizes have a power-law tail: each class is this much larger than the last.
-const LARGER: f64 = 4.0;
+pub const LARGER: f64 = 4.0;
 /// The largest standard deviation of a new log gain; beyond it, linearising fails.
 const WIDEST_LOG_GAIN: f64 = 1.0;
 /// The most channels that are proposed from one hypothesis.

@@ -92,9 +92,12 @@ impl DynamicsState {
         self.failing > setup.tuning().most_failing || self.misfit > setup.tuning().most_step_misfit
     }
 
-    /// Whether the plant has been blocked in this segment.
-    pub fn has_been_blocked(&self) -> bool {
-        self.search.places.has_contact()
+    /// Whether it is known where the plant is along a blind channel: it has been blocked, or its path fits the region in
+    /// one place, or it `was_located` and has not strayed since. A machine that had really gone elsewhere would hardly
+    /// retrace the region's shape.
+    pub fn has_located(&self, place: usize, was_located: bool) -> bool {
+        let OffsetSearch { places, pinned, strays, .. } = &self.search;
+        !strays && (was_located || places.has_contact() || pinned.contains(&place))
     }
 
     /// The biases of the blind channels that the policy is to be shown; empty in open loop.

@@ -241,11 +241,11 @@ impl Tracker {
     }
 
     /// Whether the model has dynamics, but they have not shown a channel's estimate. They show a blind channel's only once
-    /// the plant has been blocked, since the machine may really have moved to another place.
+    /// they have located the plant, since the machine may really have moved to another place.
     pub fn is_unaided(&self, setup: &Setup, channel: usize, is_established: bool) -> bool {
         let Some((state, (group, place))) = self.dynamics.as_deref().zip(setup.places[channel]) else { return false };
         let is_blind = setup.observation().groups[group].blind().contains(&place);
-        !is_established && (!self.by_dynamics || is_blind && !state.has_been_blocked())
+        !is_established && !self.by_dynamics || is_blind && !state.has_located(place, is_established)
     }
 
     /// The dynamics' state, if they alone judge the rows. In closed loop, levels and textures show the policy's

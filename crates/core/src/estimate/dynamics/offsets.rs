@@ -7,6 +7,7 @@
 use super::cloud::PriorComponent;
 use crate::estimate::hypothesis::{BIAS, ChannelFault, Hypothesis, NORMAL_BIAS, Transition, entry};
 use crate::estimate::likelihood::Likelihood;
+use crate::estimate::proposals::LARGER;
 use crate::estimate::update::{Candidates, Update};
 use crate::forecast::Regime;
 use crate::forecast::conformal::MvNormal;
@@ -38,18 +39,20 @@ pub(in crate::estimate) fn confined_share(posterior: &[Hypothesis]) -> f64 {
     posterior.iter().map(|one| one.weight * share(one)).sum::<f64>().clamp(SWITCH, 1.0 - SWITCH)
 }
 
-/// The jumps of one of these channels that the filter may propose from its likeliest sparse hypothesis.
+/// The jumps of one of these channels, in a size class, that the filter may propose from its likeliest sparse hypothesis.
 pub(in crate::estimate) fn jumps(
     prior: &[Hypothesis],
     group: &Group,
     channels: &[usize],
+    class: i32,
     transitions: &TransitionPrior,
 ) -> Vec<Hypothesis> {
     let Some(parent) = prior.iter().find(|hypothesis| hypothesis.regime == Regime::Sparse) else { return Vec::new() };
     let jump = |&channel: &usize| {
-        let mut jumped = parent.clone().scaled(transitions.probability(Rate::Jump) * transitions.jump_shares[channel]);
+        let probability = transitions.probability(Rate::Jump) * transitions.jump_shares[channel];
+        let mut jumped = parent.clone().scaled(probability / group.tuning.size_class_rarity.powi(class));
         jumped.set_fault(channel, ChannelFault::Jumped);
-        jumped.add_process_noise(group, channel, BIAS, transitions.size(Rate::JumpSize));
+        jumped.add_process_noise(group, channel, BIAS, transitions.size(Rate::JumpSize) * LARGER.powi(class));
         Hypothesis { transition: Transition::Jump(channel), ..jumped }
     };
     channels.iter().map(jump).collect()

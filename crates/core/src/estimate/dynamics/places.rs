@@ -23,6 +23,9 @@ use crate::tuning::Tuning;
 const IMPASSE_LENGTHS: f64 = 3.0;
 /// Visits count once for each cell of this many lengths.
 const VISIT_LENGTHS: f64 = 2.0;
+/// A path is pinned if a shift to either side, by half its offset or at least by `VISIT_LENGTHS`, lowers the sum of its log
+/// reaches by this much.
+const PINNED: f64 = 3.0;
 /// Limits on what one segment keeps, which bound the time for a row.
 const MOST_VISITS: usize = 128;
 const MOST_SETBACKS: usize = 128;
@@ -196,6 +199,25 @@ impl PlaceLikelihood<'_> {
             ((obstacle + before * self.setbacks(new, offsets)) / (obstacle + before)).ln()
         };
         self.support * visits + self.places.impasses.iter().enumerate().map(of_impasse).sum::<f64>()
+    }
+
+    fn reaches(&self, offsets: &[f64]) -> impl Iterator<Item = f64> {
+        self.places.visits.iter().map(move |reading| self.region.reach(&self.position(reading, offsets)))
+    }
+
+    pub fn mean_reach(&self, offsets: &[f64]) -> f64 {
+        self.reaches(offsets).sum::<f64>() / self.places.visits.len() as f64
+    }
+
+    /// Whether the path fits the region clearly better with these offsets than with others along this axis.
+    pub fn pins(&self, offsets: &[f64], axis: usize) -> bool {
+        let shift = (0.5 * offsets[axis].abs()).max(VISIT_LENGTHS * self.region.length);
+        let [below, at, above] = [-shift, 0.0, shift].map(|shift| {
+            let mut offsets = Position::from_slice(offsets);
+            offsets[axis] += shift;
+            self.reaches(&offsets).map(f64::ln).sum::<f64>()
+        });
+        below.max(above) < at - PINNED
     }
 
     /// The posterior probability that an obstacle caused an impasse, given the offsets.

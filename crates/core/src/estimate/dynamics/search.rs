@@ -14,6 +14,9 @@ const SUREST: f64 = 0.5;
 const FORGETTING: f64 = 0.02;
 const FAINT: f64 = 0.02;
 const MOST_OBSTACLES: usize = 16;
+/// A path fits the region, or strays from it, if its mean reach is above or below these.
+const FITTING_REACH: f64 = 0.8;
+const STRAYING_REACH: f64 = 0.5;
 /// The particles are drawn anew when a gain's estimate has moved by this share.
 const GAIN_MOVED: f64 = 0.05;
 
@@ -37,6 +40,10 @@ pub struct OffsetSearch {
     gains: Vec<f64>,
     /// In closed loop, the offsets that the policy is to be shown; otherwise empty.
     pub committed: Vec<f64>,
+    /// In open loop, the blind channels whose offsets the path's shape has pinned down.
+    pub pinned: Vec<usize>,
+    /// In open loop, whether no offset fits the path into the region.
+    pub strays: bool,
     /// The probability, before the segment, that a blind channel is off.
     pub p_drift: f64,
     /// These two outlast the segment.
@@ -129,6 +136,13 @@ impl OffsetSearch {
                 true => cloud.heaviest_mode(&self.committed, context.region.length),
                 false => cloud.clear_mean(),
             };
+        } else {
+            let (region, likelihood) = (context.region, self.likelihood(context));
+            let mode = cloud.heaviest_mode(&vec![0.0; self.gains.len()], region.length);
+            let reach = likelihood.mean_reach(&mode);
+            let pinned = (0..mode.len()).filter(|&axis| reach >= FITTING_REACH && likelihood.pins(&mode, axis));
+            self.pinned = pinned.map(|axis| region.channels[axis]).collect();
+            self.strays = reach < STRAYING_REACH;
         }
         self.cloud.insert(cloud).likelihood(&context.region.channels, channels, &mut random)
     }
@@ -157,6 +171,6 @@ impl OffsetSearch {
         self.obstacles.retain(|known| known.probability > FAINT);
         self.obstacles.sort_by(|a, b| b.probability.total_cmp(&a.probability));
         self.obstacles.truncate(MOST_OBSTACLES);
-        (self.places, self.cloud) = (Places::default(), None);
+        (self.places, self.cloud, self.pinned, self.strays) = (Places::default(), None, Vec::new(), false);
     }
 }

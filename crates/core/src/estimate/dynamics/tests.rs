@@ -128,6 +128,36 @@ fn the_stalls_of_a_plant_that_stays_whatever_it_is_shown_are_taken_back() {
 }
 
 #[test]
+fn only_a_path_that_retraces_the_region_pins_an_offset() {
+    // A square ring whose sides lie one from the centre.
+    let from_ring = |cell: usize| {
+        let [x, y] = [cell % 120, cell / 120].map(|at| (at as f64 - 59.5).abs());
+        (2.0 * (x.max(y) - 40.0).abs()) as u8
+    };
+    let axes = Vec::from_iter((0..2).map(|coordinate| GridAxis { coordinate, low: -1.5, cells: 120 }));
+    let grid = RegionGrid { axes, distances: (0..120 * 120).map(from_ring).collect(), ..corridor().grids.remove(0) };
+    let (region, tuning) = (Region { channels: vec![0, 1], grids: vec![grid], ..corridor() }, Tuning::default());
+    let pins = |path: fn(f64) -> [f64; 2]| {
+        let mut places = Places::default();
+        (-20..=20).map(|at| path(f64::from(at) / 20.0)).for_each(|[x, y]| places.visit(&region, &[x + 0.7, y]));
+        let (places, obstacles, gains) = (&places, &[], &[1.0; 2]);
+        let likelihood = PlaceLikelihood {
+            region: &region,
+            places,
+            obstacles,
+            gains,
+            tuning: &tuning,
+            support: 0.5,
+            new_obstacle: 0.0,
+        };
+        [0, 1].map(|axis| likelihood.mean_reach(&[0.7, 0.0]) > 0.8 && likelihood.pins(&[0.7, 0.0], axis))
+    };
+    assert_eq!(pins(|along| [1.0, 0.6 * along]), [true, false]);
+    assert_eq!(pins(|along| [1.0 + 2.0 * along.min(0.0), 1.0 - 2.0 * along.max(0.0)]), [true, true]);
+    assert_eq!(pins(|along| [along, along]), [false, false]);
+}
+
+#[test]
 fn the_particles_agree_with_a_sum_over_a_grid_and_a_repeated_contact_counts_once() {
     let region = corridor();
     let tuning = Tuning { offset_particles: 20_000.0, ..Tuning::default() };
