@@ -59,6 +59,8 @@ class Alarm:
     bias: Interval | None
     gain: Interval | None
     due_in: float | None
+    onset: float | None = None
+    """When an incident that is being raised is estimated to have begun, on the scale of the steps' `time`."""
     message: str
 
 

@@ -43,7 +43,7 @@ impl RunMetadata {
             sigma: norms.sigma[place],
             tolerance: setup.tolerance(place),
             estimated: setup.places[place].is_some(),
-            corrects: setup.policies[place].corrects,
+            corrects: setup.policies[place].corrects && !setup.policies[place].needs_anchors,
             caveat: model.cards()[place].caveat_in_words(),
             angle: model.special_values().angle(place).map(|angle| [angle.low, angle.low + angle.turn]),
         };

@@ -48,7 +48,10 @@ impl InputSchema {
     ) -> Result<Self> {
         let counts_nanoseconds = self.columns().is_ok_and(|it| it.clock.data_type == utc(TimeUnit::Nanosecond));
         let microseconds = counts_nanoseconds && !output.nanoseconds.map_or_else(|| needs_nanoseconds(&self), Ok)?;
-        Ok(Self { style: OutputStyle { microseconds, gathers_dates: output.by_date.is_none() }, ..self })
+        Ok(Self {
+            style: OutputStyle { microseconds, gathers_dates: output.by_date.is_none(), has_onset: true },
+            ..self
+        })
     }
 
     pub fn header(&self) -> Header {

@@ -79,7 +79,7 @@ impl ShiftDetector {
         }
         self.recent.retain(|_, (_, round)| self.rounds - *round <= AT_ONCE);
         let stamp = alarms.iter().map(|(record, _)| record.stamp).max().unwrap_or(0);
-        let mut written = Vec::from_iter(self.detect(cohort, stamp));
+        let mut written = Vec::from_iter(self.detect(cohort, stamp, &alarms));
         written.extend(alarms.into_iter().filter_map(|(record, _)| self.fold(record)));
         if let Some(Shift { raised, members, .. }) =
             self.shift.take_if(|shift| 2 * shift.members.len() < shift.most_members)
@@ -96,7 +96,7 @@ impl ShiftDetector {
     }
 
     /// Returns the alarm if a shift begins. A shift that is already open takes in any further kinds.
-    fn detect(&mut self, cohort: &str, stamp: i64) -> Option<AlarmRecord> {
+    fn detect(&mut self, cohort: &str, stamp: i64, alarms: &[(AlarmRecord, bool)]) -> Option<AlarmRecord> {
         let mut counts: BTreeMap<&ShiftKind, f64> = BTreeMap::new();
         self.recent.values().for_each(|(kind, _)| *counts.entry(kind).or_default() += 1.0);
         let is_shift = |&(kind, &count): &(&&ShiftKind, &f64)| {
@@ -122,9 +122,16 @@ impl ShiftDetector {
             let since = undrift_core::numeric::stable_hash(cohort.as_bytes(), stamp as u64);
             let channel = first.as_ref().map(|(channel, _)| channel.as_str());
             let alarm =
-                IncidentChange { raised: true, since_row: since }.alarm(AlarmKind::FleetShift, channel, message);
+                IncidentChange { raised: true, since_row: since }.alarm(AlarmKind::FleetShift, channel, None, message);
+            // It takes the median onset of the alarms that made it a shift.
+            let own = alarms.iter().filter(|(record, _)| {
+                record.alarm.raised && sensor(record).is_some() && kind_of(&record.alarm) == *first
+            });
+            let mut onsets = Vec::from_iter(own.filter_map(|(record, _)| record.onset));
+            onsets.sort_unstable();
+            let onset = Some(onsets.get(onsets.len() / 2).copied().unwrap_or(stamp));
             Shift {
-                raised: AlarmRecord { device: None, episode: None, stamp, due: None, alarm },
+                raised: AlarmRecord { device: None, episode: None, stamp, due: None, onset, alarm },
                 kinds: BTreeSet::new(),
                 members: BTreeMap::new(),
                 most_members: 0,

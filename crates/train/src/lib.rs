@@ -31,6 +31,7 @@ pub mod replay;
 mod residuals;
 mod row_models;
 mod scatter;
+mod sharp;
 mod spikes;
 pub mod suspects;
 mod training_set;

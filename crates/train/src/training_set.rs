@@ -2,10 +2,10 @@
 
 use rayon::prelude::*;
 
-use crate::breaks;
 use crate::group::{self, GroupColumns};
 use crate::plan::SegmentPlan;
 use crate::replay::EpisodeSummary;
+use crate::{breaks, sharp};
 use undrift_core::decision::baseline::Baseline;
 use undrift_core::model::contents::{ChannelCard, ModelContents};
 use undrift_core::model::roles::{EpisodeLimits, Roles};
@@ -57,6 +57,7 @@ impl TrainingSet<'_> {
         let channels = self.roles.channels.len();
         let lengths = &self.plan.lengths;
         let episodes: Vec<&EpisodeSummary> = chosen.iter().map(|&index| &self.summaries[index]).collect();
+        let segments = Vec::from_iter(chosen.iter().map(|&index| self.plan.segments[index]));
         let fit = |members: &GroupColumns| group::fit(&episodes, members, &self.norms, lengths);
         let groups = self.groups.par_iter().map(fit).map(|group| Group { shares_gain: self.shares_gain, ..group });
         let modelled = Vec::from_iter(self.groups.iter().flat_map(GroupColumns::channels).copied());
@@ -77,6 +78,7 @@ impl TrainingSet<'_> {
             groups: groups.collect(),
             spacing: breaks::spacing(&self.plan.segments),
             breaks: breaks::measure(&self.plan.segments, &self.norms, channels),
+            sharp_limits: sharp::limits(&segments, &self.norms, channels),
             coupling: None,
         }
     }

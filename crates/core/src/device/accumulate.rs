@@ -35,6 +35,9 @@ impl Device {
             self.move_to(setup, seconds);
             self.count_row(seconds, true);
         }
+        if let Some((watch, &last)) = self.tracker.sharp_steps.as_mut().zip(seconds[..taken].last()) {
+            watch.seconds = last;
+        }
         taken
     }
 }

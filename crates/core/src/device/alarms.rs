@@ -60,6 +60,9 @@ pub struct Alarm {
     pub gain: Option<Interval>,
     /// For [`AlarmKind::Due`]: the time until the tolerance is passed, in the units of the rows' time.
     pub due_in: Option<f64>,
+    /// When an incident that is being raised is estimated to have begun, on the scale of the rows' time.
+    #[serde(default)]
+    pub onset: Option<f64>,
     /// What happened, in plain words.
     pub message: String,
 }
@@ -72,11 +75,18 @@ pub struct IncidentChange {
 }
 
 impl IncidentChange {
-    /// An alarm without an estimate.
-    pub fn alarm(self, kind: AlarmKind, channel: Option<&str>, message: impl Into<String>) -> Alarm {
+    /// An alarm without an estimate. `onset` counts only if it is raised.
+    pub fn alarm(
+        self,
+        kind: AlarmKind,
+        channel: Option<&str>,
+        onset: impl Into<Option<f64>>,
+        message: impl Into<String>,
+    ) -> Alarm {
         let Self { raised, since_row } = self;
         let channel = channel.map(str::to_owned);
-        Alarm { kind, channel, raised, since_row, bias: None, gain: None, due_in: None, message: message.into() }
+        let onset = if raised { onset.into() } else { None };
+        Alarm { kind, channel, raised, since_row, bias: None, gain: None, due_in: None, onset, message: message.into() }
     }
 }
 

@@ -36,7 +36,7 @@ impl BreakCrossing {
         }
         let of = |(channel, &distribution): (usize, &StepDistribution)| {
             let size = step(self.before[channel], self.first[channel], scaled(channel));
-            (channel, BreakStep { size, distribution })
+            (channel, BreakStep { size, distribution, is_sharp: false })
         };
         let steps = model.breaks[&self.kind].iter().enumerate().map(of).filter(|(_, step)| step.size.abs() < WILDEST);
         (row + 1 >= self.row + SETTLING_ROWS as u64).then(|| steps.collect())

@@ -32,6 +32,10 @@ struct ChannelDecision {
     resumed_in: Option<u64>,
     can_be_undone: bool,
     is_confirmed: bool,
+    /// What anchors show or confirm.
+    known: Drift,
+    /// The start of the first segment in the present run of those that favoured a drift.
+    favoured_since: Option<f64>,
     /// The device's age when it last showed a departure that belongs to a known change of the machine.
     with_machine: Option<f64>,
 }
@@ -83,6 +87,17 @@ impl Decider {
     pub fn drift(&self, channel: usize) -> Drift {
         let own = &self.channels[channel];
         if own.can_be_undone { own.state.drift } else { Drift::NONE }
+    }
+
+    /// The same where the rows alone are not to be trusted.
+    pub fn known_drift(&self, channel: usize) -> Drift {
+        let own = &self.channels[channel];
+        if own.can_be_undone { own.known } else { Drift::NONE }
+    }
+
+    /// The start of the segment in which the channel's departure first showed.
+    pub fn favoured_since(&self, channel: usize) -> Option<f64> {
+        self.channels[channel].favoured_since
     }
 
     /// Whether any departure is being held back, because it may be the sensor's or the machine's.
@@ -172,6 +187,9 @@ impl Decider {
         }
         let supported = estimate.supported_by(confirmed.or(anchored), policy.tolerance);
         own.is_confirmed = confirmed.is_some();
+        own.known = confirmed.or(anchored).unwrap_or_default();
+        let is_favoured = estimate != Drift::NONE || marginal.parts.iter().map(|part| part.weight).sum::<f64>() > 0.5;
+        own.favoured_since = is_favoured.then(|| own.favoured_since.unwrap_or(tracker.segment_began));
         // A gain that an anchor supports may be undone even where the filter's own estimate may not.
         own.can_be_undone |= supported != Drift::NONE && supported.log_gain > setup.tuning().weakest_gain.ln();
         let recent = own.with_machine.filter(|&seen| age < seen + 1.0);

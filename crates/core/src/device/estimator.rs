@@ -153,7 +153,9 @@ impl Estimator {
             &FilterOp::Anchor { channel, anchor_observation, .. } => {
                 self.disturbed |= anchor_observation.resets();
                 if let Some((group, place)) = setup.places[channel] {
-                    self.filters[group].anchor(&groups[group], place, anchor_observation, time);
+                    let norms = &setup.observation().norms;
+                    let above_zero = groups[group].free_gain[place].then(|| norms.mean[channel] / norms.sigma[channel]);
+                    self.filters[group].anchor(&groups[group], place, anchor_observation, above_zero, time);
                 }
             }
         }

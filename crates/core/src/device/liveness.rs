@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::alarms::{Alarm, AlarmKind, Incident, Indication};
+use super::clock::DeviceClock;
 use super::event::DeviceEvent;
 use super::setup::Setup;
 use super::silence::{Pauses, SensorLimit};
@@ -38,27 +39,47 @@ struct Damping {
     cleared_at: u64,
 }
 
+/// The time this many rows ago, if they came at the reference's pace.
+fn rows_ago(setup: &Setup, now: &DeviceClock, rows: f64) -> f64 {
+    now.seconds - rows * setup.observation().norms.pace.typical
+}
+
 impl Liveness {
     /// `screen` has taken the row, whose `values` are as they were read.
     #[inline(always)]
-    pub fn after_row(&mut self, setup: &Setup, screen: &Screen, values: &[f64], row: u64, out: &mut Vec<DeviceEvent>) {
+    pub fn after_row(
+        &mut self,
+        setup: &Setup,
+        screen: &Screen,
+        values: &[f64],
+        now: &DeviceClock,
+        out: &mut Vec<DeviceEvent>,
+    ) {
         if self.is_alert || !screen.settled {
-            self.check(setup, screen, values, row, out);
+            self.check(setup, screen, values, now, out);
         }
     }
 
-    fn check(&mut self, setup: &Setup, screen: &Screen, values: &[f64], row: u64, events: &mut Vec<DeviceEvent>) {
+    fn check(
+        &mut self,
+        setup: &Setup,
+        screen: &Screen,
+        values: &[f64],
+        now: &DeviceClock,
+        events: &mut Vec<DeviceEvent>,
+    ) {
         self.absent.resize(values.len(), 0);
         self.rows_seen += 1;
         for sensor @ &SensorLimit { column, .. } in &setup.silence.sensors {
-            events.extend(self.check_stuck(setup, column, screen.flat[column], row).map(DeviceEvent::Alarm));
-            events.extend(self.check_silence(setup, sensor, values[column].is_finite(), row).map(DeviceEvent::Alarm));
+            events.extend(self.check_stuck(setup, column, screen.flat[column], now).map(DeviceEvent::Alarm));
+            events.extend(self.check_silence(setup, sensor, values[column].is_finite(), now).map(DeviceEvent::Alarm));
         }
         self.is_alert =
             self.stuck.iter().any(|(_, incident)| incident.is_open()) || self.absent.iter().any(|&rows| rows > 0);
     }
 
-    fn check_stuck(&mut self, setup: &Setup, column: usize, repeats: f64, row: u64) -> Option<Alarm> {
+    fn check_stuck(&mut self, setup: &Setup, column: usize, repeats: f64, now: &DeviceClock) -> Option<Alarm> {
+        let row = now.row;
         let limit = setup.observation().norms.flat_limit[column];
         let indication = match repeats {
             _ if repeats >= (2.0 * limit).max(LEAST_STUCK_ROWS) => Indication::Trouble,
@@ -84,10 +105,17 @@ impl Liveness {
         } else {
             format!("{name} is moving again.")
         };
-        Some(change.alarm(AlarmKind::Stuck, Some(name), message))
+        Some(change.alarm(AlarmKind::Stuck, Some(name), rows_ago(setup, now, repeats), message))
     }
 
-    fn check_silence(&mut self, setup: &Setup, sensor: &SensorLimit, reports: bool, row: u64) -> Option<Alarm> {
+    fn check_silence(
+        &mut self,
+        setup: &Setup,
+        sensor: &SensorLimit,
+        reports: bool,
+        now: &DeviceClock,
+    ) -> Option<Alarm> {
+        let row = now.row;
         let column = sensor.column;
         let absent = if reports { std::mem::take(&mut self.absent[column]) } else { self.absent[column] + 1 };
         if absent == 0 {
@@ -117,6 +145,6 @@ impl Liveness {
             ),
             false => format!("{name} is reporting again, after {absent} rows."),
         };
-        Some(change.alarm(AlarmKind::Silent, Some(name), message))
+        Some(change.alarm(AlarmKind::Silent, Some(name), rows_ago(setup, now, absent as f64 - 1.0), message))
     }
 }

@@ -85,6 +85,7 @@ pub struct Device {
 
 #[derive(Clone, Serialize, Deserialize)]
 struct OpenEpisode {
+    began: f64,
     rows: u64,
     off_pace: u64,
     sampling_clock: SamplingClock,
@@ -233,7 +234,7 @@ impl Device {
             } else if self.decider.moving.room(scales) == 0 {
                 self.review_block(setup, events);
             }
-            self.liveness.after_row(setup, &self.tracker.screen, observed, self.rows, events);
+            self.liveness.after_row(setup, &self.tracker.screen, observed, &self.tracker.journaled.now, events);
         }
         self.bound(setup, observed, events);
         if events.len() > earlier || !self.tracker.journaled.sufficient_stats.is_empty() {
@@ -326,7 +327,9 @@ impl Device {
         let suspected = corrected_before.iter().zip(&self.applier.decided).map(is_suspected).collect();
         let has_evidence = vec![false; observation.channels];
         let sampling_clock = SamplingClock::default();
-        self.episode = Some(OpenEpisode { rows: 0, off_pace: 0, sampling_clock, suspected, forecasts, has_evidence });
+        let began = self.tracker.journaled.now.seconds;
+        self.episode =
+            Some(OpenEpisode { began, rows: 0, off_pace: 0, sampling_clock, suspected, forecasts, has_evidence });
     }
 
     fn refreshed(&mut self, setup: &Setup, events: &mut Vec<DeviceEvent>) {
@@ -377,18 +380,20 @@ impl Device {
             }
             // Unmixing cannot be done by degrees, so a channel with bounds is only monitored while it is mixed.
             let mix = self.tracker.mix(channel);
-            let corrects =
-                policy.corrects && (mix.is_none() || policy.max_step.min(policy.max_correction).is_infinite());
+            let corrects = policy.corrects
+                && (mix.is_none() || !policy.needs_anchors && policy.max_step.min(policy.max_correction).is_infinite());
             self.applier.mix(channel, if corrects { mix } else { None });
             let policy = &Policy { corrects: corrects && !self.tracker.is_broken(setup, channel), ..*policy };
             let reach = setup.observation().norms.reach[channel];
-            let next = self.applier.decided[channel].next(self.decider.drift(channel), policy, reach, occasion);
+            let drift =
+                if policy.needs_anchors { self.decider.known_drift(channel) } else { self.decider.drift(channel) };
+            let next = self.applier.decided[channel].next(drift, policy, reach, occasion);
             self.applier.decide(setup, channel, next, self.rows, events);
         }
     }
 
     pub fn end_episode(&mut self, setup: &Setup, events: &mut Vec<DeviceEvent>) {
-        let Some(&OpenEpisode { rows, off_pace, .. }) = self.episode.as_ref() else { return };
+        let Some(&OpenEpisode { began, rows, off_pace, .. }) = self.episode.as_ref() else { return };
         let earlier = events.len();
         let last_row = self.rows - 1;
         self.tracker.pause(setup);
@@ -410,7 +415,7 @@ impl Device {
             diagnostics: self.tracker.smc.as_mut().and_then(|smc| smc.diagnostics.take()),
             by_dynamics: self.tracker.by_dynamics,
         };
-        self.alarm_monitor.after_episode(setup, report.in_conformal_set(), last_row, events);
+        self.alarm_monitor.after_episode(setup, report.in_conformal_set(), last_row, began, events);
         events.push(DeviceEvent::Episode(Box::new(report)));
         self.flush(events, earlier, last_row);
         self.episode = None;

@@ -150,6 +150,8 @@ pub type SettingsByChannel = BTreeMap<String, ChannelSettings>;
 #[derive(Clone, Copy)]
 pub struct Policy {
     pub corrects: bool,
+    /// Validation found that the rows mislead about this channel, so only what anchors show is corrected.
+    pub needs_anchors: bool,
     /// The user has stated that the process does not change.
     pub presumes: bool,
     pub apply: Apply,
@@ -163,13 +165,11 @@ impl Policy {
     /// `allowed` is what validation decided for the mode `auto`.
     pub fn new(all: &CorrectionSettings, own: &ChannelSettings, sigma: f64, allowed: bool) -> Self {
         let size = |own: Option<f64>, all: Option<f64>| own.map(|size| size / sigma).or(all).unwrap_or(f64::INFINITY);
+        let mode = own.mode.unwrap_or(all.mode);
         Self {
-            corrects: match own.mode.unwrap_or(all.mode) {
-                CorrectionMode::Auto => allowed,
-                CorrectionMode::Correct => true,
-                CorrectionMode::Monitor => false,
-            },
-            presumes: own.mode.unwrap_or(all.mode) == CorrectionMode::Correct,
+            corrects: mode != CorrectionMode::Monitor,
+            needs_anchors: mode == CorrectionMode::Auto && !allowed,
+            presumes: mode == CorrectionMode::Correct,
             apply: own.apply.unwrap_or(all.apply),
             tolerance: size(own.tolerance, Some(all.tolerance_sigmas)),
             max_step: size(own.max_step, all.max_step_sigmas),

@@ -1,14 +1,14 @@
-//! What is known of one channel from outside the hypotheses: its anchors, and a jump across a break in the rows.
+//! What is known of one channel from outside the hypotheses: its anchors, and jumps in its readings.
 //!
-//! Persistent model error cannot cause such a jump. But the jump alone does not say whether the sensor failed or was
-//! repaired, so it is accepted only while the channel's level agrees with it.
+//! Persistent model error cannot cause a jump, but a machine can. So a jump moves the estimate, and is no fact until
+//! an anchor has borne out one of this sensor's jumps. Without anchors, a jump does not even say whether the sensor
+//! failed or was repaired, so it is accepted only while the channel's level agrees with it.
 
 use serde::{Deserialize, Serialize};
 
-use super::anchor_filter::AnchorFilter;
+use super::anchor_filter::{AnchorFilter, StepCause};
 use super::anchoring::AnchorObservation;
 use super::readout::AnchorPrior;
-use crate::calibration::Drift;
 use crate::observation::breaks::BreakStep;
 use crate::observation::discrepancy::LEAST_BAR;
 
@@ -18,58 +18,84 @@ const REFUTING: f64 = 0.35;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct AnchorState {
-    filter: Option<AnchorFilter>,
-    /// The filter rests on a jump, and on no anchor.
-    unanchored: bool,
+    /// It follows the anchors, and the steps that look like repairs.
+    known: Option<AnchorFilter>,
+    /// It also follows the jumps since the last anchor, if there were any.
+    jumped: Option<AnchorFilter>,
+    /// The last anchor that came after a jump bore it out.
+    trusts_jumps: bool,
     /// A jump that the next segment is to confirm.
-    jump: Option<BreakStep>,
+    unconfirmed: Option<BreakStep>,
+    /// The last jump that a segment confirmed was sharp.
+    was_sharp: bool,
 }
 
 impl AnchorState {
-    pub fn filter(&self) -> Option<&AnchorFilter> {
-        self.filter.as_ref()
-    }
-
     pub fn anchor_prior(&self, age: f64) -> Option<AnchorPrior> {
-        self.filter.as_ref().map(|filter| AnchorPrior { is_fact: !self.unanchored, ..filter.anchor_prior(age) })
+        let known = self.known.as_ref().map(|filter| filter.anchor_prior(age));
+        let Some(jumped) = self.jumped.as_ref().map(|filter| filter.anchor_prior(age)) else { return known };
+        Some(if self.trusts_jumps {
+            jumped
+        } else {
+            AnchorPrior { fact: known.and_then(|known| known.fact), ..jumped }
+        })
     }
 
-    pub fn anchor(&mut self, age: f64, anchor: AnchorObservation) {
-        if self.unanchored {
-            self.filter = None;
+    /// `above_zero` is as in [`AnchorFilter::new`].
+    pub fn anchor(&mut self, age: f64, anchor: AnchorObservation, above_zero: Option<f64>) {
+        self.unconfirmed = None;
+        if self.known.is_none() || anchor == (AnchorObservation::Reset { replaced: true }) {
+            *self = Self::default();
         }
-        self.filter.get_or_insert_with(|| AnchorFilter::new(age)).anchor(age, anchor);
-        (self.unanchored, self.jump) = (false, None);
+        let known = self.known.get_or_insert_with(|| AnchorFilter::new(age, above_zero));
+        let without_jumps = known.anchor(age, anchor);
+        if let Some(mut jumped) = self.jumped.take().filter(|_| !anchor.resets()) {
+            self.trusts_jumps = jumped.anchor(age, anchor) > without_jumps;
+            if self.trusts_jumps {
+                *known = jumped;
+            }
+        }
     }
 
     pub fn cross(&mut self, age: f64, step: BreakStep) {
-        match &mut self.filter {
-            Some(filter) => filter.cross(age, step),
-            None if step.is_jump() => self.jump = Some(step),
-            None => {}
+        let Some(mut filter) = self.jumped.clone().or_else(|| self.known.clone()) else {
+            if step.is_jump() {
+                self.unconfirmed = Some(step);
+            }
+            return;
+        };
+        match filter.cross(age, step) {
+            StepCause::Process => {}
+            StepCause::Jump => self.jumped = Some(filter),
+            StepCause::Repair => (self.known, self.jumped) = (self.known.is_some().then_some(filter), None),
         }
-        self.filter.take_if(|filter| self.unanchored && filter.anchor_prior(age).mean.is_none());
     }
 
     pub fn needs_level(&self) -> bool {
-        self.jump.is_some() || self.unanchored && self.filter.is_some()
+        self.known.is_none() && (self.unconfirmed.is_some() || self.jumped.is_some())
     }
 
     /// `level` is the bias that a segment shows without memories, and `error` is the standard deviation of its
     /// discrepancy. Before the segment's `last` update, a jump can be confirmed but not refuted.
     pub fn check_level(&mut self, age: f64, level: f64, error: f64, last: bool) {
-        self.filter.take_if(|filter| last && level / filter.drift().bias < REFUTING);
-        let Some(jump) = (if last { self.jump.take() } else { self.jump }) else { return };
+        // The process does not step sharply, so such a step stands unless the level clearly contradicts it.
+        let stands = |bias: f64| (level - bias).abs() < level.abs().hypot(LEAST_BAR * error);
+        let is_refuted = |filter: &mut AnchorFilter| {
+            let bias = filter.anchor_prior(age).mean.unwrap_or_default().bias;
+            if self.was_sharp { !stands(bias) } else { level / bias < REFUTING }
+        };
+        if last {
+            self.jumped.take_if(is_refuted);
+        }
+        let Some(jump) = (if last { self.unconfirmed.take() } else { self.unconfirmed }) else { return };
         let (less, more) = (level.abs().min(jump.size.abs()), level.abs().max(jump.size.abs()));
-        if level * jump.size > 0.0 && less > (CONFIRMING * more).max(LEAST_BAR * error) {
+        let is_shown = level * jump.size > 0.0 && less > (CONFIRMING * more).max(LEAST_BAR * error);
+        if is_shown || jump.is_sharp && stands(jump.size) {
             let std_dev = jump.std_dev(jump.size);
-            let bias =
-                jump.size + (level - jump.size) * std_dev * std_dev / (std_dev * std_dev + (LEAST_BAR * error).powi(2));
-            self.anchor(
-                age,
-                AnchorObservation::Measured { drift: Drift { bias, log_gain: 0.0 }, error: 0.5 * std_dev },
-            );
-            self.unanchored = true;
+            let share = std_dev * std_dev / (std_dev * std_dev + (LEAST_BAR * error).powi(2));
+            let mut filter = AnchorFilter::new(age, None);
+            filter.jump(jump.size + share * (level - jump.size), 0.5 * std_dev);
+            (self.jumped, self.unconfirmed, self.was_sharp) = (Some(filter), None, jump.is_sharp);
         }
     }
 }

@@ -66,7 +66,7 @@ impl AnchorObservation {
         }
     }
 
-    fn scalars(self, expected: Drift) -> impl Iterator<Item = ScalarObservation> {
+    pub fn scalars(self, expected: Drift) -> impl Iterator<Item = ScalarObservation> {
         (0..2).filter_map(move |index| self.scalar(index, expected))
     }
 

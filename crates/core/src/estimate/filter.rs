@@ -3,7 +3,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::anchor_filter::AnchorFilter;
 use super::anchor_state::AnchorState;
 use super::anchoring::{AnchorObservation, AnchorUpdate};
 use super::beam::Beam;
@@ -190,7 +189,15 @@ impl Filter {
         hypotheses
     }
 
-    pub fn anchor(&mut self, group: &Group, channel: usize, anchor: AnchorObservation, time: ReadoutTime) {
+    /// `above_zero` is the channel's mean in sigmas, if its gain may drift about zero.
+    pub fn anchor(
+        &mut self,
+        group: &Group,
+        channel: usize,
+        anchor: AnchorObservation,
+        above_zero: Option<f64>,
+        time: ReadoutTime,
+    ) {
         if time.age < -FORGOTTEN_EPISODES {
             return;
         }
@@ -198,7 +205,7 @@ impl Filter {
         // The discrepancy may have moved the unit's normal since the last anchor, unless that was just now.
         let normal = healthy(group, channel, time.extra_variance, known).unseen;
         if group.tuning.track > 0.0 {
-            self.anchor_states.change(channel, |state| state.anchor(time.age, anchor));
+            self.anchor_states.change(channel, |state| state.anchor(time.age, anchor, above_zero));
         }
         if time.age < -STALE_EPISODES {
             return;
@@ -222,16 +229,12 @@ impl Filter {
         self.forecasting.is_supplied(channel)
     }
 
-    pub fn anchor_filter(&self, channel: usize) -> Option<&AnchorFilter> {
-        self.anchor_states.get(channel)?.filter()
-    }
-
     /// Takes the sufficient statistics of the segments since the last call.
     pub fn take_stats(&mut self) -> History {
         self.forecasting.take_stats()
     }
 
-    fn anchor_prior_of(&self, channel: usize, age: f64) -> Option<AnchorPrior> {
+    pub fn anchor_prior_of(&self, channel: usize, age: f64) -> Option<AnchorPrior> {
         self.anchor_states.get(channel)?.anchor_prior(age)
     }
 

@@ -86,6 +86,12 @@ impl Marginal {
         Drift { bias: of(|drift| drift.bias), log_gain: of(|drift| drift.log_gain) }
     }
 
+    /// For how many episodes the bias has been growing, if the likeliest part is a clear ramp: `bias / slope`.
+    pub fn ramp_age(&self) -> Option<f64> {
+        let MarginalComponent { mean, slope, .. } = self.parts.iter().max_by(|a, b| a.weight.total_cmp(&b.weight))?;
+        (slope.mean * mean.bias.signum() > 2.0 * slope.std_dev).then(|| mean.bias / slope.mean)
+    }
+
     /// The error that the uncertain calibration leaves in a reading; all in sigmas.
     pub fn standard_error((mean, std_dev): (Drift, Drift), reading: f64) -> f64 {
         let shrink = (-mean.log_gain).exp();

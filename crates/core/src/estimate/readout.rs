@@ -20,8 +20,8 @@ pub struct AnchorPrior {
     pub mean: Option<Drift>,
     pub std_dev: Drift,
     pub slope: Slope,
-    /// Whether it comes from an anchor or a supplied forecast, and not from a jump in the rows.
-    pub is_fact: bool,
+    /// The drift that anchors or a supplied forecast show. It leaves out jumps that only the rows have shown.
+    pub fact: Option<Drift>,
 }
 
 /// A channel's marginal before any hypothesis is added. The drift that could go unseen has the variance
@@ -37,7 +37,7 @@ pub fn healthy(group: &Group, channel: usize, extra_variance: f64, anchor: Optio
         unseen,
         scale: group.unpadded,
         discrepancy,
-        anchored: anchor.filter(|prior| prior.is_fact).and_then(|prior| prior.mean),
+        anchored: anchor.and_then(|prior| prior.fact),
         hidden_share: group.tuning.hidden_share,
         ..Marginal::default()
     }

@@ -13,7 +13,7 @@ pub const SETTLING_ROWS: usize = 4;
 /// A sensor that has been handled errs by this share of its step until it has settled.
 const UNSETTLED: f64 = 0.25;
 /// A jump is this many times the largest healthy step.
-const MARGIN: f64 = 1.25;
+pub const MARGIN: f64 = 1.25;
 
 /// The step from `before`, given the first value after the break and the last that settles it.
 pub fn step(before: f64, first: f64, settled: f64) -> f64 {
@@ -46,11 +46,12 @@ pub struct StepDistribution {
 /// Each channel's distribution, for the kinds of break that the reference had enough of.
 pub type Breaks = std::collections::BTreeMap<BreakKind, Vec<StepDistribution>>;
 
-/// One channel's step across one break.
+/// One channel's step across one break, or a [sharp](super::sharp) one anywhere.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct BreakStep {
     pub size: f64,
     pub distribution: StepDistribution,
+    pub is_sharp: bool,
 }
 
 impl BreakStep {
@@ -66,9 +67,14 @@ impl BreakStep {
             - 2.0 * (((self.size - change) / scale).powi(2) / 3.0).ln_1p()
     }
 
-    /// Whether the step is larger than any in the reference, by a margin.
+    /// The step's log density, given that the process made it.
+    pub fn log_process_density(self) -> f64 {
+        self.log_density(0.0, 0.0)
+    }
+
+    /// Whether the step is sharp, or larger by a margin than any in the reference.
     pub fn is_jump(self) -> bool {
-        self.size.abs() > (MARGIN * self.distribution.largest).max(SMALLEST_JUMP)
+        self.is_sharp || self.size.abs() > (MARGIN * self.distribution.largest).max(SMALLEST_JUMP)
     }
 
     /// The step's log density, given that the sensor jumped. A step that the reference could have made is never a jump.

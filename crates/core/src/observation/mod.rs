@@ -20,6 +20,7 @@ pub mod norms;
 pub mod novelty;
 pub mod residual;
 pub mod screen;
+pub mod sharp;
 pub mod summary;
 
 use std::sync::Arc;
@@ -46,6 +47,9 @@ pub struct ObservationModel {
     /// The usual time from the start of one episode to the start of the next.
     pub spacing: f64,
     pub breaks: breaks::Breaks,
+    /// For each channel, the score above which its step is [sharp]. Empty if no channel's steps are judged so.
+    #[serde(default)]
+    pub sharp_limits: Vec<f64>,
     pub coupling: Option<coupling::Coupling>,
 }
 

@@ -244,12 +244,17 @@ impl DeviceState {
                     records.corrections.push(record);
                 }
                 DeviceEvent::Alarm(alarm) if stamp < shared.period.end => {
-                    let due = alarm.due_in.map(|time| shared.schemas.columns.clock.later(stamp, time));
+                    let clock = &shared.schemas.columns.clock;
+                    let due = alarm.due_in.map(|time| clock.later(stamp, time));
+                    let is_same = |other: &mut AlarmRecord| {
+                        (other.alarm.kind, &other.alarm.channel) == (alarm.kind, &alarm.channel)
+                    };
+                    let raised = self.open_alarms.extract_if(.., is_same).last();
+                    let onset =
+                        alarm.onset.map(|onset| clock.later(stamp, (onset - clock.to_seconds()(stamp)).min(0.0)));
+                    let onset = onset.or(raised.and_then(|raised| raised.onset));
                     let device = Some(device.to_string());
-                    let record = AlarmRecord { device, episode: Some(open.id.clone()), stamp, due, alarm };
-                    self.open_alarms.retain(|other| {
-                        (other.alarm.kind, &other.alarm.channel) != (record.alarm.kind, &record.alarm.channel)
-                    });
+                    let record = AlarmRecord { device, episode: Some(open.id.clone()), stamp, due, onset, alarm };
                     self.open_alarms.extend(record.alarm.raised.then(|| record.clone()));
                     self.update.alarms.push((record, self.opened <= YOUNG_EPISODES));
                 }

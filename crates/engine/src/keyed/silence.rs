@@ -60,7 +60,8 @@ impl DeviceState {
     fn record_silence(&mut self, stamp: i64, message: &str, shared: &Shared, records: &mut OutputRecords) {
         self.has_changed = true;
         let change = IncidentChange { raised: self.presence.raised_at.is_some(), since_row: self.presence.incidents };
-        records.events.push(DeviceEvent::Alarm(change.alarm(AlarmKind::Silent, None, message)));
+        let onset = shared.schemas.columns.clock.to_seconds()(self.last_stamp().unwrap_or(stamp));
+        records.events.push(DeviceEvent::Alarm(change.alarm(AlarmKind::Silent, None, onset, message)));
         self.record_events_at(stamp, shared, records);
     }
 }

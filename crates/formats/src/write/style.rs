@@ -8,7 +8,7 @@ use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::{DataType, Schema, TimeUnit};
 use serde::{Deserialize, Serialize};
 
-use super::tables::OutputTable;
+use super::tables::{ONSET, OutputTable};
 use crate::read;
 use crate::settings::input::InputSettings;
 use crate::table::header::Header;
@@ -25,13 +25,20 @@ pub struct OutputStyle {
     pub microseconds: bool,
     /// If there are many dates with few rows each, they share one folder for each year.
     pub gathers_dates: bool,
+    /// The alarms have the column `onset`.
+    #[serde(default)]
+    pub has_onset: bool,
 }
 
 impl OutputStyle {
-    /// Converts undrift's own time columns to the style's unit. The input's other columns stay as they are.
+    /// Leaves out what the folder's table lacks, and converts undrift's own time columns to the style's unit.
     pub fn apply(self, table: OutputTable, batch: &RecordBatch) -> Result<RecordBatch> {
+        let mut batch = batch.clone();
+        if table == OutputTable::Alarms && !self.has_onset {
+            batch.remove_column(batch.schema_ref().index_of(ONSET)?);
+        }
         if !self.microseconds {
-            return Ok(batch.clone());
+            return Ok(batch);
         }
         let mut fields = batch.schema_ref().fields().to_vec();
         let mut columns = batch.columns().to_vec();

@@ -29,6 +29,8 @@ pub enum OutputTable {
     Rejected,
 }
 
+pub const ONSET: &str = "onset";
+
 pub const TABLES: [OutputTable; 6] = [
     OutputTable::Corrected,
     OutputTable::Corrections,
@@ -77,6 +79,9 @@ pub struct AlarmRecord {
     pub stamp: i64,
     /// When the tolerance is forecast to be passed.
     pub due: Option<i64>,
+    /// When the incident is estimated to have begun.
+    #[serde(default)]
+    pub onset: Option<i64>,
     pub alarm: Alarm,
 }
 
@@ -274,6 +279,7 @@ impl OutputSchemas {
         columns.extend(intervals(GAIN, rows, |row| row.alarm.gain));
         columns.push(("due", self.columns.clock.column(rows.iter().map(|row| row.due).collect())?));
         columns.push(("message", texts(rows, |row| &row.alarm.message)));
+        columns.push((ONSET, self.columns.clock.column(rows.iter().map(|row| row.onset).collect())?));
         batch(columns)
     }
 }

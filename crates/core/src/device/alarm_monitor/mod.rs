@@ -55,7 +55,12 @@ impl AlarmMonitor {
         let indication = if decider.moved.is_some() { Indication::Trouble } else { Indication::Calm };
         if let Some(change) = self.process.update(indication, row, 2 * whole) {
             let message = alarm_text::process_change(setup, decider.moved.as_deref());
-            events.push(DeviceEvent::Alarm(change.alarm(AlarmKind::ProcessChange, None, message)));
+            events.push(DeviceEvent::Alarm(change.alarm(
+                AlarmKind::ProcessChange,
+                None,
+                tracker.segment_began,
+                message,
+            )));
         }
         let sensors = tracker.marginals.iter().enumerate().filter_map(|(channel, marginal)| {
             let is_anchored = anchored.contains(&channel);
@@ -114,8 +119,15 @@ impl AlarmMonitor {
         events.extend(in_order.into_iter().flatten().map(DeviceEvent::Alarm));
     }
 
-    /// `inside` says whether the episode's estimate lay in the conformal set, if that was bounded.
-    pub fn after_episode(&mut self, setup: &Setup, inside: Option<bool>, row: u64, events: &mut Vec<DeviceEvent>) {
+    /// `inside` says whether the estimate of the episode that `began` then lay in the conformal set, if that was bounded.
+    pub fn after_episode(
+        &mut self,
+        setup: &Setup,
+        inside: Option<bool>,
+        row: u64,
+        began: f64,
+        events: &mut Vec<DeviceEvent>,
+    ) {
         let indication = match inside {
             Some(true) if setup.alarms.forecast_miss => Indication::Calm,
             Some(false) if setup.alarms.forecast_miss => Indication::Trouble,
@@ -127,7 +139,7 @@ impl AlarmMonitor {
             } else {
                 "The sensors move as forecast again."
             };
-            events.push(DeviceEvent::Alarm(change.alarm(AlarmKind::ForecastMiss, None, message)));
+            events.push(DeviceEvent::Alarm(change.alarm(AlarmKind::ForecastMiss, None, began, message)));
         }
     }
 

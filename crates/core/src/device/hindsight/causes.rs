@@ -39,7 +39,13 @@ pub fn settle(
             Cause::None => Cause::Uncorroborated,
             then => then,
         };
-        let drift = if later.is_sensor() { estimate } else { supported };
+        let drift = match later {
+            _ if later != Cause::Confirmed && setup.policies[channel].needs_anchors => {
+                marginal.anchored.unwrap_or_default()
+            }
+            _ if later.is_sensor() => estimate,
+            _ => supported,
+        };
         settled.push((later, if can_be_undone { drift } else { Drift::NONE }));
     }
     settled.reverse();

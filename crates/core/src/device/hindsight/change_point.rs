@@ -91,6 +91,7 @@ impl ChangePointSearch {
                     let step = BreakStep {
                         size: (score * error).copysign(now) * screen.gain[channel],
                         distribution: StepDistribution { scale: error, largest: 0.0 },
+                        is_sharp: false,
                     };
                     let row = self.locate(group, size, place, screen, step.size / screen.gain[channel]);
                     self.best[channel][side] = Some(ChangePoint { row, age, step, score });

@@ -118,9 +118,9 @@ impl Recorder {
         age: f64,
     ) {
         let Some((group, place)) = setup.places[channel] else { return };
-        let Some(filter) = estimator.filters[group].anchor_filter(place) else { return };
+        let Some(found) = estimator.filters[group].anchor_prior_of(place, age) else { return };
         let resets = anchor_observation.resets();
-        self.visits[channel].push(Visit { row, age, found: filter.anchor_prior(age), resets });
+        self.visits[channel].push(Visit { row, age, found, resets });
     }
 
     pub fn keep<'a>(&mut self, events: impl Iterator<Item = &'a DeviceEvent>, row: u64) {

@@ -63,7 +63,7 @@ impl Interpolation {
     pub fn new(visits: &[Visit], jumps: &[CandidateJump], end: f64) -> Self {
         // Before the first visit, the sensor is taken to have begun right.
         let slope = Slope { mean: 0.0, std_dev: RATE };
-        let unknown = AnchorPrior { is_fact: true, mean: None, std_dev: JUMP_SIZE, slope };
+        let unknown = AnchorPrior { fact: None, mean: None, std_dev: JUMP_SIZE, slope };
         let needs_start = visits.first().is_some_and(|first| first.row > 0 && !first.resets);
         let start = needs_start.then_some(Visit { row: 0, age: 0.0, found: unknown, resets: true });
         let visits: Vec<Visit> = start.into_iter().chain(visits.iter().copied()).collect();
@@ -126,7 +126,7 @@ impl VisitInterval {
             let step = jump.step;
             let (early, early_variance) = self.ramp(jump.age - self.from.age);
             let (late, late_variance) = self.ramp(self.until - jump.age);
-            let against = step.log_density(0.0, 0.0) - if jump.at_break { 0.0 } else { UNBROKEN.ln() };
+            let against = step.log_process_density() - if jump.at_break { 0.0 } else { UNBROKEN.ln() };
             let (before, variance) = (start + early, start_variance + early_variance);
             let (share, end) = arrive(late, late_variance);
             let shown = variance / (variance + step.std_dev(step.size).powi(2));
@@ -183,6 +183,7 @@ impl VisitInterval {
         // on the rows alone, so it is judged like any other departure.
         let is_fact = from.found.mean.or(last.mean).is_some();
         let off = is_fact && (mean != 0.0 || log_gain != 0.0) || mean * mean > 4.0 * apart + 0.01;
-        AnchorPrior { is_fact, mean: off.then_some(Drift { bias: mean, log_gain }), std_dev, slope: Slope::default() }
+        let mean = off.then_some(Drift { bias: mean, log_gain });
+        AnchorPrior { fact: mean.filter(|_| is_fact), mean, std_dev, slope: Slope::default() }
     }
 }

@@ -10,6 +10,7 @@ impl Tracker {
         self.screen.settled
             && self.summary.has_every_column()
             && self.crossing.is_none()
+            && self.sharp_steps.as_ref().is_none_or(|watch| !watch.is_settling())
             && self.unmixer.is_none()
             && self.smc.is_none()
             && self.dynamics.is_none()
@@ -42,13 +43,21 @@ impl Tracker {
         }
         let rows = scaled.chunks_exact(self.screen.value.len());
         let before = self.blocks.clone();
+        let observation = setup.observation();
         for (calm, row) in rows.clone().enumerate() {
+            let watch = self.sharp_steps.as_ref();
+            if watch.is_some_and(|watch| watch.may_step(&observation.norms, &observation.sharp_limits, row)) {
+                return calm;
+            }
             for size in 0..self.blocks.add_good(row) {
-                if self.may_jump(setup) && !steps::is_calm(&self.blocks, setup.observation(), size, &self.screen) {
+                if self.may_jump(setup) && !steps::is_calm(&self.blocks, observation, size, &self.screen) {
                     self.blocks = before;
                     rows.take(calm).for_each(|row| _ = self.blocks.add_good(row));
                     return calm;
                 }
+            }
+            if let Some(watch) = &mut self.sharp_steps {
+                watch.add_calm(row);
             }
         }
         rows.len()

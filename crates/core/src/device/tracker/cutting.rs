@@ -1,4 +1,4 @@
-//! Finds the steps that end a segment: between blocks of rows, or across a break.
+//! Finds the steps that end a segment: between blocks of rows, across a break, or sharply from one row to the next.
 
 use super::Tracker;
 use crate::device::estimator::{Estimator, FilterOp};
@@ -7,6 +7,7 @@ use crate::device::steps;
 use crate::observation::SegmentStart;
 use crate::observation::breaks::{BreakStep, SETTLING_ROWS};
 use crate::observation::jumps::{DELAY, Jump, block_rows};
+use crate::observation::sharp::SharpStep;
 
 impl Tracker {
     /// Whether this round may have another jump.
@@ -15,22 +16,51 @@ impl Tracker {
         self.jumps < setup.tuning().most_jumps as u32
     }
 
-    /// Gives the filter the steps across a break once they have settled. Returns whether the posterior was refreshed.
-    pub(super) fn finish_crossing(&mut self, setup: &Setup, row: &[f64]) -> bool {
+    /// Gives the filter the sharp steps and those across a break, once they have settled. Returns whether the
+    /// posterior was refreshed.
+    #[inline(always)]
+    pub(super) fn follow_steps(&mut self, setup: &Setup, row: &[f64]) -> bool {
+        let observation = setup.observation();
         let now = self.journaled.now;
-        let Some(crossing) = &mut self.crossing else { return false };
-        let Some(mut steps) = crossing.take(setup.observation(), row, now.row) else { return false };
-        if let Some(recorder) = &mut self.journaled.recorder {
-            recorder.cross(&steps, crossing.row, now.time.age);
+        let watch = self.sharp_steps.as_mut();
+        let sharp = watch.and_then(|watch| watch.add(&observation.norms, &observation.sharp_limits, now.seconds, row));
+        let crossed = self.crossing.as_mut().and_then(|crossing| crossing.take(observation, row, now.row));
+        (sharp.is_some() || crossed.is_some()) && self.take_steps(setup, crossed, sharp)
+    }
+
+    fn take_steps(
+        &mut self,
+        setup: &Setup,
+        crossed: Option<Vec<(usize, BreakStep)>>,
+        sharp: Option<SharpStep>,
+    ) -> bool {
+        let now = self.journaled.now;
+        let crossing = self.crossing.take_if(|_| crossed.is_some());
+        let mut steps = crossed.unwrap_or_default();
+        if let Some(SharpStep { channel, step, .. }) = sharp {
+            steps.retain(|(other, _)| *other != channel);
+            steps.push((channel, step));
         }
-        steps.retain(|(channel, _)| !crossing.settled.contains(channel));
-        let is_hole = !crossing.kind.between_episodes;
-        self.crossing = None;
-        let jumped = is_hole && self.may_jump(setup) && self.cut_at_jump(setup, &steps);
-        let anchored = |estimator: &Estimator| -> Vec<_> {
-            let filters =
-                setup.places.iter().flatten().map(|&(group, place)| estimator.filters[group].anchor_filter(place));
-            filters.map(|filter| filter.map(|filter| filter.drift())).collect()
+        // A regulated reading steps when its controller gains or loses control.
+        steps.retain(|&(channel, _)| !setup.model.cards()[channel].regulated);
+        if let Some(recorder) = &mut self.journaled.recorder {
+            let row =
+                crossing.as_ref().map_or((now.row + 1).saturating_sub(SETTLING_ROWS as u64), |crossing| crossing.row);
+            recorder.cross(&steps, row, now.time.age);
+        }
+        if let Some(crossing) = &crossing {
+            steps.retain(|(channel, _)| !crossing.settled.contains(channel));
+        }
+        let began = sharp.map(|sharp| sharp.seconds).or(crossing.as_ref().map(|crossing| crossing.seconds));
+        for (channel, _) in steps.iter().filter(|(_, step)| step.is_jump()) {
+            self.jumped_at.change(*channel, |time| *time = began);
+        }
+        let is_within_episode = crossing.is_none_or(|crossing| !crossing.kind.between_episodes);
+        let jumped = is_within_episode && self.may_jump(setup) && self.cut_at_jump(setup, &steps);
+        let anchored = |estimator: &Estimator| {
+            let of =
+                |&(group, place): &(usize, usize)| estimator.filters[group].anchor_prior_of(place, now.time.age)?.mean;
+            Vec::from_iter(setup.places.iter().flatten().map(of))
         };
         let before = anchored(&self.journaled.estimator);
         self.journaled.apply(setup, FilterOp::Cross(steps));
@@ -41,7 +71,7 @@ impl Tracker {
         moved
     }
 
-    /// Begins a new segment if a channel jumped across a hole in the rows, and returns whether one did.
+    /// Begins a new segment if a channel jumped within an episode, and returns whether one did.
     fn cut_at_jump(&mut self, setup: &Setup, steps: &[(usize, BreakStep)]) -> bool {
         let jump = |&(channel, step): &(usize, BreakStep)| {
             let (group, place) = setup.places[channel]?;
@@ -75,6 +105,12 @@ impl Tracker {
                 && !steps::is_calm(&self.blocks, observation, size, &self.screen)
                 && let Some((group, jumps)) = steps::find(&self.blocks, observation, size, &self.screen, &self.noisy)
             {
+                // A jump shows in full for the second time about two and a half blocks after it happened.
+                let ago = 0.5 * spoiled as f64 * observation.norms.pace.typical;
+                for jump in &jumps {
+                    let channel = observation.groups[group].columns[jump.channel];
+                    self.jumped_at.change(channel, |time| *time = Some(self.journaled.now.seconds - ago));
+                }
                 self.cut(setup, spoiled, FilterOp::Jump { group, jumps });
                 return true;
             }

@@ -23,8 +23,10 @@ use crate::observation::jumps::BlockMeans;
 use crate::observation::norms::RowWeight;
 use crate::observation::novelty::NoveltyScore;
 use crate::observation::screen::Screen;
+use crate::observation::sharp::SharpStepWatch;
 use crate::observation::summary::{PackedStats, Summary, SummaryStats};
 use crate::observation::{INFORMATIVE_SHARE, ObservationModel, SegmentStart};
+use crate::packed::PerChannel;
 use crate::tuning::Tuning;
 use dynamics::{DynamicsContext, DynamicsState};
 use smc::SmcStates;
@@ -60,6 +62,10 @@ pub struct Tracker {
     noisy: Vec<u32>,
     pub journaled: JournaledFilter,
     pub crossing: Option<BreakCrossing>,
+    pub sharp_steps: Option<SharpStepWatch>,
+    /// When the open segment began, and when each channel last jumped.
+    pub segment_began: f64,
+    pub jumped_at: PerChannel<Option<f64>>,
     pub unmixer: Option<Box<Unmixer>>,
     pub smc: Option<Box<SmcStates>>,
     pub dynamics: Option<Box<DynamicsState>>,
@@ -107,6 +113,11 @@ impl Tracker {
             is_informative: false,
             journaled: JournaledFilter::new(setup, seed),
             crossing: None,
+            // A plant's dynamics explain its steps far better.
+            sharp_steps: (!observation.sharp_limits.is_empty() && observation.dynamics().is_none())
+                .then(|| SharpStepWatch::new(&observation.norms)),
+            segment_began: 0.0,
+            jumped_at: PerChannel::default(),
             unmixer: observation.coupling.as_ref().map(|coupling| Box::new(Unmixer::new(coupling))),
             smc: SmcStates::new(setup, seed),
             dynamics: DynamicsState::new(setup, seed),
@@ -274,7 +285,7 @@ impl Tracker {
         if self.segment.is_none() {
             self.open_next_segment(setup);
         }
-        let crossed = self.crossing.is_some() && self.finish_crossing(setup, row);
+        let crossed = self.follow_steps(setup, row);
         self.summary.add(&observation.norms, &self.screen, row_weight);
         // Networks are updated between stages too.
         let Self { smc, screen, noisy, rows_in_round, .. } = self;
@@ -317,6 +328,7 @@ impl Tracker {
     fn open(&mut self, setup: &Setup, start: SegmentStart) {
         let observation = setup.observation();
         self.summary = Summary::new(observation.norms.mean.len());
+        self.segment_began = self.journaled.now.seconds;
         if let Some(smc) = &mut self.smc {
             smc.restart(observation);
         }
