@@ -105,6 +105,19 @@ pub fn train(report: &TrainReport) -> String {
         text += &format!("\nCannot vouch for:\n{caveats}");
     }
     text += "\n";
+    for ChannelReport { name, set_point, twin, .. } in &report.channels {
+        if let Some(value) = set_point {
+            text += &format!(
+                "A controller holds {name} at {}. While it reads that, its bias cannot be seen.\n",
+                short(*value)
+            );
+        }
+        if let Some(twin) = twin.as_ref().filter(|twin| name < *twin) {
+            text += &format!(
+                "{name} and {twin} measure the same quantity. If they disagree, other evidence must show which is wrong.\n"
+            );
+        }
+    }
     for choice in &report.beliefs {
         let which = if report.beliefs.len() > 1 { format!(" for {}", listed(&choice.channels)) } else { String::new() };
         let network = choice.network.map_or_else(String::new, |kind| format!(" with a {}", kind.name()));

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::calibration::Drift;
 use crate::error::{Error, Result};
 use crate::text::unknown_name;
 
@@ -215,6 +216,8 @@ tuning! {
     leaps = 1.0,
     /// 1 also tracks each anchored channel by its anchors alone; 0 does not.
     track = 1.0,
+    /// The factor on the variance by which anchors have found the rows' estimates to err; 0 ignores those errors.
+    row_doubt = 3.0,
 
     // What is applied and reported.
 
@@ -241,6 +244,11 @@ tuning! {
 }
 
 impl Tuning {
+    /// Whether so little of the signal is left that undoing the gain would mostly amplify errors.
+    pub fn is_dead(&self, drift: Drift) -> bool {
+        drift.log_gain <= self.weakest_gain.ln()
+    }
+
     pub fn with(&self, overrides: &TuningOverrides) -> Result<Self> {
         let Ok(Value::Object(mut values)) = serde_json::to_value(self) else { return Ok(self.clone()) };
         for (name, &value) in overrides {

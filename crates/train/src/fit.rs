@@ -2,13 +2,13 @@
 
 use rayon::prelude::*;
 
-use crate::grouping::{ChannelSurvey, Correlations, FEWEST_SEGMENTS, twins};
+use crate::grouping::{ChannelSurvey, Correlations, FEWEST_SEGMENTS};
 use crate::networks::comparison::MethodChoice;
 use crate::plan::plan;
 use crate::replay::{ReferenceEpisode, replay, values_of};
 use crate::suspects::CleanedReference;
 use crate::training_set::TrainingSet;
-use crate::{baseline, drifted, networks, norms, spikes, validate};
+use crate::{baseline, drifted, networks, norms, set_points, spikes, validate};
 use undrift_core::device::settings::SettingsByChannel;
 use undrift_core::model::Model;
 use undrift_core::model::contents::{Caveat, ChannelCard, ModelContents};
@@ -69,6 +69,10 @@ pub fn fit<'a>(
     let every: Vec<usize> = (0..set.summaries.len()).collect();
     let (mut observation, trials) = rayon::join(|| set.observation(&every), || validate::trials(&set, &cards));
     let (choices, of_networks) = networks::choose(&set, &mut observation, &cards, settings.belief);
+    // The dynamics show a bias wherever the reading is.
+    if observation.dynamics().is_some() {
+        cards.iter_mut().for_each(|card| card.set_point = None);
+    }
     validate::conclude(&trials.into_iter().chain(of_networks).collect::<Vec<_>>(), &mut cards);
     let contents = set.contents(cards, ObservationModel { coupling, ..observation }, baseline::fit(&set, &every));
     (contents, cleaned, choices)
@@ -102,8 +106,11 @@ fn prepare<'a>(
     let norms = norms::measure(episodes, moments, roles);
     let summaries: Vec<_> = plan.segments.par_iter().map(|&segment| replay(segment, &norms, &plan.lengths)).collect();
     let correlations = Correlations::new(&plan.segments, &norms);
-    let survey = ChannelSurvey { roles, moments, correlations, twins: twins(roles, settings.channels) };
-    let cards = survey.cards(settings.channels, &summaries, plan.lengths.openings.len());
+    let survey = ChannelSurvey::new(roles, moments, correlations, settings.channels);
+    let mut cards = survey.cards(settings.channels, &summaries, plan.lengths.openings.len());
+    for (channel, card) in cards.iter_mut().enumerate().filter(|(_, card)| card.corrects && !card.regulated) {
+        card.set_point = set_points::find(&plan.segments, &norms, roles, channel);
+    }
     let groups = survey.groups(&cards);
     let tuning = Tuning::default().with(settings.tuning).unwrap_or_default();
     let (shares_gain, angles) = (settings.shares_gain, settings.angles.to_vec());

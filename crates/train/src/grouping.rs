@@ -20,6 +20,8 @@ const COPY: f64 = 1e-9;
 const RELATED: f64 = 0.15;
 /// An input is a regulated channel's set point if their levels agree within this many sigmas.
 const SET_POINT: f64 = 1.0;
+/// Two channels measure the same quantity if they agree within this many sigmas.
+const TWINS: f64 = 0.15;
 const MOST_ROWS: usize = 20_000;
 
 /// Between every two columns: the correlation of their values, and the strongest of those between
@@ -58,27 +60,40 @@ impl Correlations {
     }
 }
 
-/// For each channel, the first channel that is declared to measure the same quantity, which may be itself.
-pub fn twins(roles: &Roles, settings: &SettingsByChannel) -> Vec<usize> {
-    let place = |name: &String| roles.channels.iter().position(|channel| channel == name);
-    let mut first: Vec<usize> = (0..roles.channels.len()).collect();
-    for (name, own) in settings {
-        for (a, b) in own.redundant_with.iter().filter_map(|other| place(name).zip(place(other))) {
-            let (kept, joined) = (first[a].min(first[b]), first[a].max(first[b]));
-            first.iter_mut().filter(|first| **first == joined).for_each(|first| *first = kept);
-        }
-    }
-    first
-}
-
 pub struct ChannelSurvey<'a> {
-    pub roles: &'a Roles,
-    pub moments: &'a [Moments],
-    pub correlations: Correlations,
-    pub twins: Vec<usize>,
+    roles: &'a Roles,
+    moments: &'a [Moments],
+    correlations: Correlations,
+    /// For each channel, the first channel that measures the same quantity, which may be itself.
+    twins: Vec<usize>,
 }
 
-impl ChannelSurvey<'_> {
+impl<'a> ChannelSurvey<'a> {
+    /// Channels are twins if they are declared so, or if they nearly agree without being copies.
+    pub fn new(
+        roles: &'a Roles,
+        moments: &'a [Moments],
+        correlations: Correlations,
+        settings: &SettingsByChannel,
+    ) -> Self {
+        let mut survey = Self { roles, moments, correlations, twins: (0..roles.channels.len()).collect() };
+        let place = |name: &String| roles.channels.iter().position(|channel| channel == name);
+        let declared = settings
+            .iter()
+            .flat_map(|(name, own)| own.redundant_with.iter().filter_map(|other| place(name).zip(place(other))));
+        let every_pair = (0..roles.channels.len()).flat_map(|a| (0..a).map(move |b| (a, b)));
+        let found = Vec::from_iter(every_pair.filter(|&(a, b)| survey.agrees(a, b, TWINS) && !survey.is_copy(a, b)));
+        for (a, b) in declared.chain(found) {
+            let (kept, joined) = (survey.twins[a].min(survey.twins[b]), survey.twins[a].max(survey.twins[b]));
+            survey.twins.iter_mut().filter(|first| **first == joined).for_each(|first| *first = kept);
+        }
+        survey
+    }
+
+    fn is_copy(&self, a: usize, b: usize) -> bool {
+        1.0 - self.correlations.values[(a, b)].abs() < COPY
+    }
+
     /// Each channel's declared properties, and its caveat if it is constant, scarce, a copy or unrelated.
     pub fn cards(&self, settings: &SettingsByChannel, summaries: &[EpisodeSummary], stages: usize) -> Vec<ChannelCard> {
         let channels = self.roles.channels.len();
@@ -88,8 +103,7 @@ impl ChannelSurvey<'_> {
             let present = whole.filter(|stats| stats[channel].present);
             // Of two copies, the earlier channel is the original; an input always is.
             let copies = |&other: &usize| {
-                1.0 - self.correlations.values[(channel, other)].abs() < COPY
-                    && (other >= channels || self.twins[other] != self.twins[channel])
+                self.is_copy(channel, other) && (other >= channels || self.twins[other] != self.twins[channel])
             };
             let original = (0..channel).chain(channels..self.moments.len()).find(copies);
             let moments = self.moments[channel];
@@ -100,10 +114,23 @@ impl ChannelSurvey<'_> {
                 None => None,
             };
             let own = settings.get(name).cloned().unwrap_or_default();
-            let redundant = self.twins.iter().filter(|&&first| first == self.twins[channel]).count() > 1;
+            let twins = Vec::from_iter(
+                (0..channels).filter(|&other| other != channel && self.twins[other] == self.twins[channel]),
+            );
+            let redundant = !twins.is_empty();
+            let twin = if let [twin] = twins[..] { Some(twin) } else { None };
             let (regulated, offset_only) = (own.regulated, own.offset_only);
             let corrects = caveat.is_none();
-            cards.push(ChannelCard { regulated, offset_only, redundant, corrects, harm: None, caveat });
+            cards.push(ChannelCard {
+                regulated,
+                offset_only,
+                redundant,
+                corrects,
+                harm: None,
+                caveat,
+                set_point: None,
+                twin,
+            });
         }
         let has_caveat = Vec::from_iter(cards.iter().map(|card| card.caveat.is_some()));
         let rows = self.moments.iter().map(|moments| moments.count).fold(1.0, f64::max).min(MOST_ROWS as f64);
@@ -155,19 +182,19 @@ impl ChannelSurvey<'_> {
         };
         let free_gain = columns.iter().map(|&channel| !cards[channel].offset_only).collect();
         let regulated: Vec<usize> = declared.regulated.iter().map(|&place| columns[place]).collect();
-        let is_set_point = |input: usize| regulated.iter().any(|&channel| self.is_set_point(input, channel));
+        // A set point predicts the reading and not the true value, so as a regressor it would hide any bias.
+        let is_set_point = |input: usize| regulated.iter().any(|&channel| self.agrees(input, channel, SET_POINT));
         // An input that never varied says nothing about the channels.
         let inputs = (cards.len()..self.moments.len()).filter(|&input| self.moments[input].std_dev() > 0.0);
         columns.extend(inputs.filter(|&input| !is_set_point(input)));
         GroupColumns { columns, free_gain, declared }
     }
 
-    /// Whether `E[(input − channel)²] < (SET_POINT σ)²`. A set point predicts the reading and not the true value, so as
-    /// a regressor it would hide any bias.
-    fn is_set_point(&self, input: usize, channel: usize) -> bool {
-        let (theirs, mine) = (self.moments[input], self.moments[channel]);
-        let together = 2.0 * self.correlations.values[(input, channel)] * theirs.std_dev() * mine.std_dev();
+    /// Whether `E[(other − channel)²] < (within × σ)²`, in their own units.
+    fn agrees(&self, other: usize, channel: usize, within: f64) -> bool {
+        let (theirs, mine) = (self.moments[other], self.moments[channel]);
+        let together = 2.0 * self.correlations.values[(other, channel)] * theirs.std_dev() * mine.std_dev();
         let apart = (theirs.mean - mine.mean).powi(2) + theirs.std_dev().powi(2) + mine.std_dev().powi(2) - together;
-        apart < (SET_POINT * mine.std_dev()).powi(2)
+        apart < (within * mine.std_dev()).powi(2)
     }
 }

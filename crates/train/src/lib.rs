@@ -31,6 +31,7 @@ pub mod replay;
 mod residuals;
 mod row_models;
 mod scatter;
+mod set_points;
 mod sharp;
 mod spikes;
 pub mod suspects;

@@ -37,6 +37,8 @@ pub struct ChannelEstimate {
     pub is_unbounded: bool,
     /// The group has dynamics, but they have not shown this estimate, so they cannot vouch for it.
     pub is_unaided: bool,
+    /// The place of its only twin, unless an anchor has checked that. Their disagreement does not say which is wrong.
+    pub unchecked_twin: Option<usize>,
 }
 
 impl ChannelEstimate {
@@ -185,7 +187,10 @@ impl<'a> GroupEvidence<'a> {
 
     /// The risk that a channel changed in a way that sensors do not: `(texture / limit)⁸ + (size / limit)⁸`.
     fn unlike_drift(&self, channel: usize, lenience: f64) -> f64 {
-        (self.textures[channel] / (lenience * self.tuning.most_texture)).powi(TAILS) + self.too_large(channel)
+        // A machine that had gone so far would hardly keep its dynamics, step for step.
+        let is_shown = self.group.dynamics.is_some() && !self.estimates[channel].is_unaided;
+        let size = self.too_large(channel) / if is_shown { self.tuning.lenience.powi(TAILS) } else { 1.0 };
+        (self.textures[channel] / (lenience * self.tuning.most_texture)).powi(TAILS) + size
     }
 
     pub fn too_large(&self, channel: usize) -> f64 {
@@ -211,7 +216,9 @@ impl<'a> GroupEvidence<'a> {
     fn uncorroborated(&self, channel: usize, blamed: &[usize]) -> f64 {
         let alone = |moments: &SecondMoments| moments.covariance[(channel, channel)] + self.tuning.change_variance;
         let shown_by = |moments: &SecondMoments, mut point: MarginalPoint| {
-            blamed.iter().filter(|&&other| other != channel).for_each(|&other| point.leave_out(other));
+            let twin =
+                self.estimates[channel].unchecked_twin.filter(|&twin| !blamed.contains(&twin) && !self.is_stale(twin));
+            blamed.iter().chain(&twin).filter(|&&other| other != channel).for_each(|&other| point.leave_out(other));
             let (residual, given) = point.given_others(channel)?;
             Some(log_bayes_factor(point.value(channel), alone(moments), residual, given))
         };
@@ -219,7 +226,8 @@ impl<'a> GroupEvidence<'a> {
         let departure = self.estimates[channel].departure;
         let brought_along = self.brought_along(channel);
         // Neither a network nor the dynamics can leave a channel out, so two that move together would vouch for each other.
-        let is_aided = self.group.unaided().is_some() && !self.estimates[channel].is_unaided;
+        let ChannelEstimate { is_unaided, unchecked_twin, .. } = self.estimates[channel];
+        let is_aided = self.group.unaided().is_some() && !is_unaided && unchecked_twin.is_none();
         let by_aid = is_aided.then(|| {
             let given = self.group.discrepancy.one_episode[channel].bias.powi(2);
             let shown = log_bayes_factor(levels.value(channel), alone(&self.healthy.level), departure.bias, given);

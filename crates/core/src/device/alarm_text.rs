@@ -76,6 +76,12 @@ impl SensorView<'_> {
         (is_clear && power.abs() > OTHER_UNIT.log10()).then_some(rounded)
     }
 
+    fn disputing_twin(&self) -> Option<&str> {
+        let Self { setup, tracker, decider, channel, .. } = *self;
+        let twin = setup.model.cards()[channel].twin?;
+        decider.twins_disagree(setup, tracker, channel, 1.0, 0.5).then(|| setup.model.name(twin))
+    }
+
     /// When the departure began: at a jump that came just before it showed or since, or where its ramp leads back to
     /// zero, or else with the segment in which it first showed.
     fn onset(&self) -> f64 {
@@ -129,6 +135,9 @@ pub fn suspect(sensor: &SensorView<'_>, change @ IncidentChange { raised, .. }: 
             format!("{name} is back within its tolerance, or part of a change of the machine.")
         }
         _ if !raised => format!("{name} no longer departs from the other channels."),
+        _ if let Some(twin) = sensor.disputing_twin() => format!(
+            "{name} and {twin} measure the same quantity and disagree, and nothing shows which is wrong. Their values pass through. Check either, and answer with an anchor."
+        ),
         Some(factor) => format!(
             "{name} reads about {} times what the other channels imply, as after a change of unit. Its values pass through. Convert them at the source, or train again in the new unit.",
             short(factor)

@@ -84,15 +84,15 @@ impl Decider {
     }
 
     /// What may be applied to the channel.
-    pub fn drift(&self, channel: usize) -> Drift {
+    pub fn drift(&self, setup: &Setup, channel: usize) -> Drift {
         let own = &self.channels[channel];
-        if own.can_be_undone { own.state.drift } else { Drift::NONE }
+        if own.can_be_undone && !setup.tuning().is_dead(own.state.drift) { own.state.drift } else { Drift::NONE }
     }
 
     /// The same where the rows alone are not to be trusted.
-    pub fn known_drift(&self, channel: usize) -> Drift {
-        let own = &self.channels[channel];
-        if own.can_be_undone { own.known } else { Drift::NONE }
+    pub fn known_drift(&self, setup: &Setup, channel: usize) -> Drift {
+        let known = self.channels[channel].known;
+        if setup.tuning().is_dead(known) { Drift::NONE } else { known }
     }
 
     /// The start of the segment in which the channel's departure first showed.
@@ -114,6 +114,28 @@ impl Decider {
     pub fn is_sure(&self, setup: &Setup, channel: usize) -> bool {
         let state = &self.channels[channel].state;
         self.holds_off(setup, channel) && (state.cause != Cause::Sensor || state.is_sure(setup.tuning()))
+    }
+
+    /// Whether a channel and its twin disagree by more than the tolerance, and nothing has shown which is wrong.
+    /// `share` is of the tolerance, and `probability` is how sure that must be.
+    pub fn twins_disagree(
+        &self,
+        setup: &Setup,
+        tracker: &Tracker,
+        channel: usize,
+        share: f64,
+        probability: f64,
+    ) -> bool {
+        let Some(twin) = unchecked_twin(setup, tracker, channel) else { return false };
+        let (Some(own), Some(other)) = (&tracker.marginals[channel], &tracker.marginals[twin]) else { return false };
+        let tolerance = share * setup.policies[channel].tolerance;
+        let apart = own.mean() - other.mean();
+        let is_settled =
+            tracker.has_anchor(setup, channel) || self.holds_off(setup, channel) || self.holds_off(setup, twin);
+        // The hypotheses that blame one exclude those that blame the other, so their probabilities add up.
+        !is_settled
+            && apart.bias.abs() + setup.tuning().working_range * apart.log_gain.abs() > tolerance
+            && own.beyond(setup.tuning(), tolerance) + other.beyond(setup.tuning(), tolerance) > probability
     }
 
     /// The drift that anchors or a supplied forecast show.
@@ -191,7 +213,7 @@ impl Decider {
         let is_favoured = estimate != Drift::NONE || marginal.parts.iter().map(|part| part.weight).sum::<f64>() > 0.5;
         own.favoured_since = is_favoured.then(|| own.favoured_since.unwrap_or(tracker.segment_began));
         // A gain that an anchor supports may be undone even where the filter's own estimate may not.
-        own.can_be_undone |= supported != Drift::NONE && supported.log_gain > setup.tuning().weakest_gain.ln();
+        own.can_be_undone |= supported != Drift::NONE && !setup.tuning().is_dead(supported);
         let recent = own.with_machine.filter(|&seen| age < seen + 1.0);
         own.with_machine = recent.map(|seen| if estimate == supported { seen } else { age });
         let is_established =
@@ -206,6 +228,7 @@ impl Decider {
             is_presumed,
             is_unbounded: policy.presumes,
             is_unaided: tracker.is_unaided(setup, channel, is_established),
+            unchecked_twin: unchecked_twin(setup, tracker, channel).and_then(|twin| Some(setup.places[twin]?.1)),
         }
     }
 
@@ -260,8 +283,16 @@ impl Decider {
             unexplained += f64::from(!is_in_loop && evidence.is_scattered(*scatter));
             let departs = group.channels().iter().any(|&channel| estimates[channel].departs());
             let risks = (departs && !is_changed).then(|| (evidence.risks(*scatter), evidence.risks_if_presumed()));
+            // A controller that holds a biased reading at its set point really does move the other channels.
+            let is_misled =
+                |channel: &usize| group.channels().contains(channel) && estimates[*channel].estimate != Drift::NONE;
+            let is_misled = tracker.at_set_point.iter().any(is_misled);
             for (place, &channel) in group.channels().iter().enumerate() {
                 let own = &mut self.channels[channel];
+                // A repaired sensor would be at its set point too, so a correction that rests on the rows ends.
+                if tracker.at_set_point.contains(&channel) {
+                    own.state.forfeit();
+                }
                 // A limit does not move, so meeting it in the wrong place vouches for a blind channel's correction.
                 let is_shown = is_in_loop && group.blind().contains(&place) && !estimates[channel].is_unaided;
                 let if_shown = || {
@@ -273,6 +304,7 @@ impl Decider {
                     risks: risks.as_ref().map(|(alone, presumed)| Risks {
                         alone: match own.with_machine {
                             Some(_) => f64::INFINITY,
+                            None if is_misled => f64::INFINITY,
                             None if is_shown => if_shown(),
                             None => alone[place],
                         },
@@ -310,6 +342,10 @@ impl Decider {
         }
         is_revised
     }
+}
+
+fn unchecked_twin(setup: &Setup, tracker: &Tracker, channel: usize) -> Option<usize> {
+    setup.model.cards()[channel].twin.filter(|&twin| !tracker.has_anchor(setup, twin))
 }
 
 fn moved(evidence: &[GroupEvidence<'_>]) -> Vec<usize> {

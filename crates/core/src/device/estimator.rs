@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::setup::Setup;
 use crate::calibration::{Drift, Interval};
+use crate::estimate::anchor_state::AnchoredChannel;
 use crate::estimate::anchoring::AnchorObservation;
 use crate::estimate::dynamics::DynamicsLikelihood;
 use crate::estimate::filter::{Boundary, Filter, SegmentPosterior};
@@ -155,7 +156,8 @@ impl Estimator {
                 if let Some((group, place)) = setup.places[channel] {
                     let norms = &setup.observation().norms;
                     let above_zero = groups[group].free_gain[place].then(|| norms.mean[channel] / norms.sigma[channel]);
-                    self.filters[group].anchor(&groups[group], place, anchor_observation, above_zero, time);
+                    let about = AnchoredChannel { above_zero, has_set_point: setup.set_point(channel).is_some() };
+                    self.filters[group].anchor(&groups[group], place, anchor_observation, about, time);
                 }
             }
         }

@@ -383,10 +383,14 @@ impl Device {
             let corrects = policy.corrects
                 && (mix.is_none() || !policy.needs_anchors && policy.max_step.min(policy.max_correction).is_infinite());
             self.applier.mix(channel, if corrects { mix } else { None });
-            let policy = &Policy { corrects: corrects && !self.tracker.is_broken(setup, channel), ..*policy };
+            let policy = &Policy { corrects, ..*policy };
             let reach = setup.observation().norms.reach[channel];
-            let drift =
-                if policy.needs_anchors { self.decider.known_drift(channel) } else { self.decider.drift(channel) };
+            let needs_anchors = policy.needs_anchors || self.tracker.is_broken(setup, channel);
+            let drift = if needs_anchors {
+                self.decider.known_drift(setup, channel)
+            } else {
+                self.decider.drift(setup, channel)
+            };
             let next = self.applier.decided[channel].next(drift, policy, reach, occasion);
             self.applier.decide(setup, channel, next, self.rows, events);
         }
@@ -432,7 +436,10 @@ impl Device {
     fn has_evidence_on(&self, setup: &Setup, channel: usize) -> bool {
         let has_evidence = self.learning && self.episode.as_ref().is_some_and(|episode| episode.has_evidence[channel]);
         let has_evidence = has_evidence || self.episode.is_none() && self.has_new_anchor;
-        has_evidence && !self.tracker.is_broken(setup, channel) && self.tracker.marginals[channel].is_some()
+        has_evidence
+            && (!self.tracker.at_set_point.contains(&channel) || self.decider.holds_off(setup, channel))
+            && !self.tracker.is_broken(setup, channel)
+            && self.tracker.marginals[channel].is_some()
     }
 
     pub fn posteriors(&self, setup: &Setup) -> Vec<Posterior> {
@@ -442,6 +449,7 @@ impl Device {
                 has_evidence: self.has_evidence_on(setup, channel),
                 holds_off: self.decider.holds_off(setup, channel),
                 cause: self.decider.cause(channel),
+                is_disputed: self.decider.twins_disagree(setup, &self.tracker, channel, 1.0, 0.5),
                 alarm: self.alarm_monitor.has_drifted(channel),
                 forecast: self.episode.as_ref().map(|episode| episode.forecasts[channel]),
             };

@@ -59,6 +59,8 @@ pub struct PosteriorContext {
     /// Whether the decision holds the sensor to be off, and what it puts a departure down to.
     pub holds_off: bool,
     pub cause: Cause,
+    /// It disagrees with its twin, and either may be wrong.
+    pub is_disputed: bool,
     pub has_evidence: bool,
     pub alarm: bool,
     pub forecast: Option<BiasForecast>,
@@ -74,7 +76,7 @@ pub fn posterior(setup: &Setup, channel: usize, marginal: &Marginal, known: Post
     let is_slight = || known.cause == Cause::None && p_drift > 0.5 && setup.is_vouched_for(channel) && !is_beyond();
     let verdict = match () {
         () if known.is_changed => Verdict::ProcessChange,
-        () if !known.holds_off && known.cause.is_suspect() && is_beyond() => Verdict::Suspect,
+        () if !known.holds_off && (known.is_disputed || known.cause.is_suspect() && is_beyond()) => Verdict::Suspect,
         () if !known.has_evidence => Verdict::Unknown,
         () if known.holds_off || is_slight() => Verdict::Drifted,
         () if known.cause.is_suspect() => Verdict::Unknown,

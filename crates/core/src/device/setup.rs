@@ -169,6 +169,16 @@ impl Setup {
         }
     }
 
+    /// Where a controller holds the channel, in sigmas, if `train` found that.
+    pub fn set_point(&self, channel: usize) -> Option<f64> {
+        self.model.cards()[channel].set_point
+    }
+
+    /// Whether it was declared or found to be. Such a reading steps when its controller gains or loses control.
+    pub fn is_regulated(&self, channel: usize) -> bool {
+        self.model.cards()[channel].regulated || self.set_point(channel).is_some()
+    }
+
     /// The channel's tolerance, in its own units.
     pub fn tolerance(&self, channel: usize) -> f64 {
         self.policies[channel].tolerance * self.observation().norms.sigma[channel]

@@ -188,6 +188,7 @@ impl AnchorFilter {
         AnchorPrior {
             mean: mean_if_off,
             fact: mean_if_off,
+            row_variance: 0.0,
             std_dev: known.zip(unseen, f64::hypot),
             slope: Slope { mean: mean[2], std_dev: std_dev(2) },
         }

@@ -9,12 +9,20 @@ use serde::{Deserialize, Serialize};
 use super::anchor_filter::{AnchorFilter, StepCause};
 use super::anchoring::AnchorObservation;
 use super::readout::AnchorPrior;
+use crate::calibration::Drift;
 use crate::observation::breaks::BreakStep;
 use crate::observation::discrepancy::LEAST_BAR;
+use crate::tuning::Tuning;
 
 /// A level confirms a jump if each is at least the first share of the other, and refutes it below the second.
 const CONFIRMING: f64 = 0.5;
 const REFUTING: f64 = 0.35;
+/// The share by which one anchor moves the variance of the rows' errors.
+const ROW_VARIANCE_RATE: f64 = 0.3;
+/// An anchor bears the rows out if their estimate leaves less than this share of its squared innovation.
+const BORNE_OUT: f64 = 0.25;
+/// The rows err by this many times its bias about a channel that has a set point.
+const HIDDEN_BIAS: f64 = 3.0;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct AnchorState {
@@ -28,12 +36,24 @@ pub struct AnchorState {
     unconfirmed: Option<BreakStep>,
     /// The last jump that a segment confirmed was sharp.
     was_sharp: bool,
+    /// See [`AnchorPrior::row_variance`].
+    row_variance: f64,
+}
+
+/// What an anchor must be told of its channel.
+#[derive(Clone, Copy)]
+pub struct AnchoredChannel {
+    /// Its mean in sigmas, if its gain may drift.
+    pub above_zero: Option<f64>,
+    /// A controller may hold its reading at a set point.
+    pub has_set_point: bool,
 }
 
 impl AnchorState {
     pub fn anchor_prior(&self, age: f64) -> Option<AnchorPrior> {
-        let known = self.known.as_ref().map(|filter| filter.anchor_prior(age));
-        let Some(jumped) = self.jumped.as_ref().map(|filter| filter.anchor_prior(age)) else { return known };
+        let of = |filter: &AnchorFilter| AnchorPrior { row_variance: self.row_variance, ..filter.anchor_prior(age) };
+        let known = self.known.as_ref().map(of);
+        let Some(jumped) = self.jumped.as_ref().map(of) else { return known };
         Some(if self.trusts_jumps {
             jumped
         } else {
@@ -41,19 +61,38 @@ impl AnchorState {
         })
     }
 
-    /// `above_zero` is as in [`AnchorFilter::new`].
-    pub fn anchor(&mut self, age: f64, anchor: AnchorObservation, above_zero: Option<f64>) {
+    /// `shown` is the drift that the rows have shown.
+    pub fn anchor(
+        &mut self,
+        age: f64,
+        anchor: AnchorObservation,
+        channel: AnchoredChannel,
+        shown: Drift,
+        tuning: &Tuning,
+    ) {
         self.unconfirmed = None;
+        if let Some(expected) = self.anchor_prior(age).filter(|_| self.known.is_some() && !anchor.resets()) {
+            let expected = expected.mean.unwrap_or_default();
+            let miss = |drift: Drift| anchor.scalar(0, drift).map_or(0.0, |scalar| scalar.innovation.powi(2));
+            // What the rows claimed beyond the anchors is their error, unless this anchor bears it out.
+            let error =
+                if miss(shown) < BORNE_OUT * miss(expected) { miss(shown) } else { (shown - expected).error().powi(2) };
+            self.row_variance += ROW_VARIANCE_RATE * (tuning.row_doubt * error - self.row_variance);
+        }
         if self.known.is_none() || anchor == (AnchorObservation::Reset { replaced: true }) {
             *self = Self::default();
         }
-        let known = self.known.get_or_insert_with(|| AnchorFilter::new(age, above_zero));
+        let known = self.known.get_or_insert_with(|| AnchorFilter::new(age, channel.above_zero));
         let without_jumps = known.anchor(age, anchor);
         if let Some(mut jumped) = self.jumped.take().filter(|_| !anchor.resets()) {
             self.trusts_jumps = jumped.anchor(age, anchor) > without_jumps;
             if self.trusts_jumps {
                 *known = jumped;
             }
+        }
+        // Such a reading shows all of its bias or none, according to whether the controller has control.
+        if channel.has_set_point {
+            self.row_variance = (HIDDEN_BIAS * known.anchor_prior(age).mean.unwrap_or_default().bias).powi(2);
         }
     }
 
@@ -69,6 +108,10 @@ impl AnchorState {
             StepCause::Jump => self.jumped = Some(filter),
             StepCause::Repair => (self.known, self.jumped) = (self.known.is_some().then_some(filter), None),
         }
+    }
+
+    pub fn has_anchor(&self) -> bool {
+        self.known.is_some()
     }
 
     pub fn needs_level(&self) -> bool {

@@ -50,7 +50,7 @@ impl EStep<'_> {
             transitions.count(Rate::ByClock, weight * f64::from(hypothesis.transition == Transition::ByClock), weight);
         }
         match hypothesis.transition {
-            Transition::Jump(channel) if !self.first => {
+            Transition::Jump(channel) if !self.first && hypothesis.regime == Regime::Sparse => {
                 transitions.count_jump(channel, weight * significance(channel));
                 transitions.count_size(Rate::JumpSize, squares(channel, BIAS), weight * significance(channel));
             }

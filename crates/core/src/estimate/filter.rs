@@ -3,13 +3,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::anchor_state::AnchorState;
+use super::anchor_state::{AnchorState, AnchoredChannel};
 use super::anchoring::{AnchorObservation, AnchorUpdate};
 use super::beam::Beam;
 use super::dynamics::cloud::PriorComponent;
 use super::dynamics::{has_changed_actuators, offsets};
 use super::forecasting::{EpisodePrior, ForecastState};
-use super::hypothesis::{BIAS, Hypothesis, NORMAL_BIAS, Transition, entries, entry, merge, pair_in};
+use super::hypothesis::{BIAS, Hypothesis, NORMAL_BIAS, Transition, drift_in, entries, entry, merge, pair_in};
 use super::likelihood::Likelihood;
 use super::marginal::Marginal;
 use super::measurement::Measurement;
@@ -189,13 +189,12 @@ impl Filter {
         hypotheses
     }
 
-    /// `above_zero` is the channel's mean in sigmas, if its gain may drift about zero.
     pub fn anchor(
         &mut self,
         group: &Group,
         channel: usize,
         anchor: AnchorObservation,
-        above_zero: Option<f64>,
+        about: AnchoredChannel,
         time: ReadoutTime,
     ) {
         if time.age < -FORGOTTEN_EPISODES {
@@ -205,7 +204,11 @@ impl Filter {
         // The discrepancy may have moved the unit's normal since the last anchor, unless that was just now.
         let normal = healthy(group, channel, time.extra_variance, known).unseen;
         if group.tuning.track > 0.0 {
-            self.anchor_states.change(channel, |state| state.anchor(time.age, anchor, above_zero));
+            let of = |one: &Hypothesis| {
+                drift_in(&one.state.mean, channel) * (one.weight * f64::from(one.holds_off(channel)))
+            };
+            let shown = self.beam.hypotheses().iter().map(of).fold(Drift::NONE, |sum, part| sum + part);
+            self.anchor_states.change(channel, |state| state.anchor(time.age, anchor, about, shown, &group.tuning));
         }
         if time.age < -STALE_EPISODES {
             return;
@@ -232,6 +235,10 @@ impl Filter {
     /// Takes the sufficient statistics of the segments since the last call.
     pub fn take_stats(&mut self) -> History {
         self.forecasting.take_stats()
+    }
+
+    pub fn has_anchor(&self, channel: usize) -> bool {
+        self.anchor_states.get(channel).is_some_and(AnchorState::has_anchor)
     }
 
     pub fn anchor_prior_of(&self, channel: usize, age: f64) -> Option<AnchorPrior> {

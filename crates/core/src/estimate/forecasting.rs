@@ -122,7 +122,8 @@ impl ForecastState {
         let pair = |of: &dyn Fn(usize) -> f64| Drift { bias: of(at), log_gain: of(channels.len() + at) };
         let mean = pair(&|k| mean[k]);
         let std_dev = pair(&|k| covariance[(k, k)].max(1e-12).sqrt());
-        let prior = AnchorPrior { mean: Some(mean), std_dev, slope: Default::default(), fact: Some(mean) };
+        let prior =
+            AnchorPrior { mean: Some(mean), std_dev, slope: Default::default(), fact: Some(mean), row_variance: 0.0 };
         (mean != Drift::NONE).then_some(prior)
     }
 

@@ -21,7 +21,7 @@
 //! linear observations of `θ` ([anchoring]), and [smoother] is the backward pass for hindsight.
 
 pub mod anchor_filter;
-mod anchor_state;
+pub mod anchor_state;
 pub mod anchoring;
 mod autoregression;
 mod beam;

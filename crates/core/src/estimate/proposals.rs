@@ -6,6 +6,7 @@ use super::likelihood::Likelihood;
 use super::predict::begin_ramp;
 use super::update::{CandidateUpdate, Candidates, Update};
 use crate::calibration::{Drift, JUMP_SIZE};
+use crate::forecast::Regime;
 use crate::forecast::transitions::{Rate, TransitionPrior};
 use crate::numeric::kernels::dot;
 use crate::observation::Group;
@@ -109,6 +110,7 @@ impl Proposer<'_> {
             .collect();
         likely.sort_by(|a, b| b.1.log_evidence.total_cmp(&a.1.log_evidence));
         let is_close = |best: &JumpFit| best.log_evidence > likely[0].1.log_evidence - 2.0 * OUTDONE;
+        let is_sparse = parent.regime == Regime::Sparse;
         let mut proposals = Vec::new();
         for &(channel, best) in likely.iter().take(MOST_CHANNELS).filter(|(_, best)| is_close(best)) {
             let mut add = |fault: ChannelFault, probability: f64, size: Drift| {
@@ -117,7 +119,9 @@ impl Proposer<'_> {
                     // The sensor is known not to have moved, so it is the unit that differs.
                     hypothesis.add_process_noise(self.group, channel, NORMAL_BIAS, size);
                 } else {
-                    hypothesis.set_fault(channel, fault);
+                    if is_sparse {
+                        hypothesis.set_fault(channel, fault);
+                    }
                     hypothesis.add_process_noise(self.group, channel, BIAS, size);
                     if fault.is_drift() {
                         hypothesis.transition = Transition::Jump(channel);
@@ -130,7 +134,7 @@ impl Proposer<'_> {
             let (jump, class) = widened(self.transitions.size(Rate::JumpSize), best.size, tuning);
             let fault = parent.fault(channel).filter(|fault| fault.is_drift()).unwrap_or(ChannelFault::Jumped);
             add(fault, p_jump(channel) / tuning.size_class_rarity.powf(class), jump);
-            if parent.fault(channel).is_none() && !self.held_up.contains(&channel) {
+            if is_sparse && parent.fault(channel).is_none() && !self.held_up.contains(&channel) {
                 let (transient, class) = widened(self.transients[channel], best.size, tuning);
                 // Sensors do fail grossly, but a process seldom goes far beyond its own record.
                 let rarity = tuning.size_class_rarity.powf(class.powf(tuning.transient_exponent));

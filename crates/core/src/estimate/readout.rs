@@ -22,6 +22,9 @@ pub struct AnchorPrior {
     pub slope: Slope,
     /// The drift that anchors or a supplied forecast show. It leaves out jumps that only the rows have shown.
     pub fact: Option<Drift>,
+    /// The variance of the rows' estimates about what this sensor's anchors then found. It measures how far the unit's
+    /// normal moves between anchors.
+    pub row_variance: f64,
 }
 
 /// A channel's marginal before any hypothesis is added. The drift that could go unseen has the variance
@@ -117,7 +120,7 @@ impl Readout<'_> {
         if weight < REPORTED {
             return;
         }
-        for (channel, significance) in self.significances(hypothesis, mean, |channel| self.anchored(channel)) {
+        for (channel, significance) in self.significances(hypothesis, mean, true) {
             let of = |slot: usize| variance(entry(channel, slot));
             // With no healthy channel to compare the others with, more of the discrepancy passes for drift.
             let dense = hypothesis.regime != Regime::Sparse && self.anchor_priors[channel].is_none();
@@ -136,7 +139,7 @@ impl Readout<'_> {
 
     /// How clearly the rows alone show some sensor to be off in this hypothesis: from 0 at even odds to 1.
     pub fn clear_fault(&self, hypothesis: &Hypothesis) -> f64 {
-        let significances = self.significances(hypothesis, &hypothesis.state.mean, |_| None);
+        let significances = self.significances(hypothesis, &hypothesis.state.mean, false);
         significances.iter().map(|(_, significance)| 2.0 * significance - 1.0).fold(0.0, f64::max)
     }
 
@@ -146,7 +149,7 @@ impl Readout<'_> {
 
     /// The significance of each channel that a hypothesis has off. It is one where an anchor prior has it off too.
     pub fn own_significances(&self, hypothesis: &Hypothesis) -> Vec<(usize, f64)> {
-        let mut significances = self.significances(hypothesis, &hypothesis.state.mean, |_| None);
+        let mut significances = self.significances(hypothesis, &hypothesis.state.mean, false);
         for (_, significance) in significances.iter_mut().filter(|(channel, _)| self.anchored(*channel).is_some()) {
             *significance = 1.0;
         }
@@ -184,14 +187,10 @@ impl Readout<'_> {
         MvNormal { mean, covariance: second }
     }
 
-    /// The significance of each channel's difference from its null hypothesis, `standing`. In a sparse hypothesis, each
-    /// fault must also be significant by itself.
-    fn significances(
-        &self,
-        hypothesis: &Hypothesis,
-        mean: &[f64],
-        standing: impl Fn(usize) -> Option<Drift>,
-    ) -> Vec<(usize, f64)> {
+    /// The significance of each channel's difference from its null hypothesis, which is no drift or the anchor prior.
+    /// A fault of a sparse hypothesis, or a difference from anchors, must also be significant by itself.
+    fn significances(&self, hypothesis: &Hypothesis, mean: &[f64], is_against_anchors: bool) -> Vec<(usize, f64)> {
+        let standing = |channel: usize| if is_against_anchors { self.anchored(channel) } else { None };
         let apart = |channel: usize| match (hypothesis.holds_off(channel), standing(channel)) {
             (false, None) => None,
             (off, standing) => Some((channel, drift_in(mean, channel) * f64::from(off) - standing.unwrap_or_default())),
@@ -201,8 +200,14 @@ impl Readout<'_> {
         let sparse = hypothesis.regime == Regime::Sparse;
         let sudden = |one: &(usize, Drift)| sparse && hypothesis.fault(one.0) != Some(ChannelFault::Ramp);
         let together = significance(self.group, &drifts, drifts.iter().any(sudden), extra_variance, self.prior_odds);
-        let alone = |one: &(usize, Drift)| {
-            if sparse { significance(self.group, &[*one], sudden(one), extra_variance, self.prior_odds) } else { 1.0 }
+        let alone = |one: &(usize, Drift)| match self.anchor_priors[one.0]
+            .filter(|prior| is_against_anchors && prior.row_variance > 0.0)
+        {
+            Some(prior) => {
+                significance(self.group, &[*one], true, |channel| extra_variance(channel) + prior.row_variance, 1.0)
+            }
+            None if sparse => significance(self.group, &[*one], sudden(one), extra_variance, self.prior_odds),
+            None => 1.0,
         };
         drifts.iter().map(|one| (one.0, together.min(alone(one)))).collect()
     }

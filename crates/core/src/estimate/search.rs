@@ -114,7 +114,7 @@ impl HypothesisSearch<'_> {
             }
         }
         self.beam.handicaps = handicaps;
-        self.propose(&mut weighted, attainable, margin, &suited);
+        self.propose(&mut weighted, attainable, margin, &suited, calm);
         for jump in &self.forced {
             if weighted.iter().all(|one| one.hypothesis.transition != jump.transition) {
                 weighted.push(self.update(jump.clone(), &usual));
@@ -170,12 +170,23 @@ impl HypothesisSearch<'_> {
         proposals
     }
 
-    /// Proposes jumps from the sparse hypotheses that led before and after the update, and then from whichever
-    /// proposal beat its parents. At a segment's end, also proposes ramps from the leader.
-    fn propose(&self, weighted: &mut Vec<WeightedHypothesis>, attainable: f64, margin: f64, suited: &Candidates) {
+    /// Proposes jumps from the sparse hypotheses that led before and after the update, from a dense leader that does not
+    /// fit, and then from whichever proposal beat its parents. At a segment's end, also proposes ramps from the leader.
+    fn propose(
+        &self,
+        weighted: &mut Vec<WeightedHypothesis>,
+        attainable: f64,
+        margin: f64,
+        suited: &Candidates,
+        is_calm: bool,
+    ) {
         let sparse = || (0..weighted.len()).filter(|&at| weighted[at].hypothesis.regime == Regime::Sparse);
         let mut parents: Vec<usize> = sparse().take(1).chain(best_of(sparse(), weighted)).collect();
         parents.dedup();
+        // Otherwise one sensor's failure would be explained best by all the others being right again.
+        if weighted[0].hypothesis.regime != Regime::Sparse && !is_calm {
+            parents.push(0);
+        }
         let mut lead_screen = None;
         for _ in 0..JUMPS_AT_ONCE {
             let worthwhile = heaviest(weighted) - margin;
@@ -191,7 +202,7 @@ impl HypothesisSearch<'_> {
                 for proposal in self.jumps(&weighted[parent], &screened, bar) {
                     weighted.push(self.update(proposal.hypothesis, &proposal.candidates));
                 }
-                if parent == 0 {
+                if parent == 0 && weighted[0].hypothesis.regime == Regime::Sparse {
                     lead_screen = Some(screened);
                 }
             }

@@ -48,7 +48,16 @@ pub struct ChannelCard {
     /// The error that validation put on its healthy values, in sigmas, if it could be validated.
     pub harm: Option<f64>,
     pub caveat: Option<Caveat>,
+    /// Where a controller was found to hold it, in sigmas.
+    #[serde(default)]
+    pub set_point: Option<f64>,
+    /// The other channel that measures the same quantity, if there is exactly one.
+    #[serde(default)]
+    pub twin: Option<usize>,
 }
+
+/// A reading within this many sigmas of its set point is at it.
+pub const AT_SET_POINT: f64 = 0.05;
 
 /// Why a channel's estimates cannot be relied on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -72,7 +81,7 @@ impl ChannelCard {
                     .to_owned()
             }
             None if !self.corrects => {
-                "correcting it did harm on held-out healthy logs, so it is only monitored".to_owned()
+                "correcting it did harm on held-out healthy logs, so only anchors correct it".to_owned()
             }
             None => return None,
         })

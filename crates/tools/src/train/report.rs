@@ -86,6 +86,10 @@ pub struct ChannelReport {
     pub validation_harm: Option<f64>,
     /// Why it cannot be vouched for, or is only monitored.
     pub caveat: Option<String>,
+    /// The value at which a controller was found to hold it.
+    pub set_point: Option<f64>,
+    /// The one other channel that measures the same quantity.
+    pub twin: Option<String>,
 }
 
 impl TrainReport {
@@ -121,6 +125,8 @@ impl TrainReport {
                 vouched_for: vouched_for[index],
                 validation_harm: card.harm,
                 caveat: card.caveat_in_words(),
+                set_point: card.set_point.map(|level| moments.mean + level * moments.std_dev()),
+                twin: card.twin.map(|twin| model.channels()[twin].clone()),
             }
         };
         let limits = model.roles().episode.is_none().then(|| model.episode_limits());

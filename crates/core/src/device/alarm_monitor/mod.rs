@@ -99,7 +99,11 @@ impl AlarmMonitor {
         };
         let of_drift = self.drift.change(channel, |incident| incident.update(indication, row, calm_rows));
 
-        let first_row = run_since(&mut self.suspect_since, channel, row, is_beyond && is_suspect);
+        let twins_disagree =
+            |share: f64, probability: f64| decider.twins_disagree(setup, tracker, channel, share, probability);
+        let is_in_doubt = is_beyond && is_suspect || !is_changed && twins_disagree(1.0, tuning.alarm_at);
+        let is_within = is_within && !twins_disagree(WELL_WITHIN, tuning.alarm_clears_at);
+        let first_row = run_since(&mut self.suspect_since, channel, row, is_in_doubt);
         let is_answered = self.has_drifted(channel) || self.process.is_open();
         let indication = match () {
             () if is_answered => Indication::Calm,

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::causes::settle;
 use super::plan::{Piece, pieces};
 use super::recorder::Recorder;
-use crate::calibration::Drift;
 use crate::calibration::anchor::AnchorValue;
+use crate::calibration::{Drift, Verdict};
 use crate::decision::Cause;
 use crate::device::Device;
 use crate::device::alarms::Alarm;
@@ -93,6 +93,12 @@ impl Device {
             let Some(pieces) = pieces(setup, &recorder, channel) else { continue };
             let mut applied = Applied::default();
             let mut last = None;
+            let is_unsettled = |channel: usize| {
+                recorder.visits[channel].is_empty()
+                    && recorder.causes[channel].iter().all(|(_, cause)| !cause.is_sensor())
+            };
+            let is_unsettled_pair =
+                is_unsettled(channel) && setup.model.cards()[channel].twin.is_some_and(is_unsettled);
             let presumed = self.decider.presumes || policy.presumes;
             let settled = settle(setup, channel, &pieces, &recorder.causes[channel], presumed);
             for (Piece { row, marginal }, &(_, drift)) in pieces.iter().zip(&settled) {
@@ -114,6 +120,7 @@ impl Device {
                     has_evidence: episode.has_evidence[channel],
                     holds_off: cause.holds_off(drift, policy.tolerance),
                     cause,
+                    is_disputed: causal.verdict == Verdict::Suspect && is_unsettled_pair,
                     alarm: causal.alarm,
                     forecast: Some(BiasForecast { bias: causal.forecast, conformal: causal.conformal }),
                 };

@@ -46,7 +46,7 @@ pub fn settle(
             _ if later.is_sensor() => estimate,
             _ => supported,
         };
-        settled.push((later, if can_be_undone { drift } else { Drift::NONE }));
+        settled.push((later, if can_be_undone && !setup.tuning().is_dead(drift) { drift } else { Drift::NONE }));
     }
     settled.reverse();
     settled

@@ -41,18 +41,29 @@ pub fn pieces(setup: &Setup, recorder: &Recorder, channel: usize) -> Option<Vec<
         }
     }
     let interpolation =
-        Interpolation::new(&recorder.visits[channel], &jumps(recorder, channel), segments.last()?.last_age);
+        Interpolation::new(&recorder.visits[channel], &jumps(setup, recorder, channel), segments.last()?.last_age);
     let mut jumps = interpolation.cuts();
     jumps.sort_unstable();
     let marginal = |known: Smoothed, extra_variance: f64, anchor_prior: Option<AnchorPrior>| {
         let mut marginal = healthy(group, place, extra_variance, anchor_prior);
         let estimate = known.estimate;
+        let row_variance = anchor_prior.map_or(0.0, |prior| prior.row_variance);
         let apart = |drift: Drift, anchored: Drift| {
-            significance(group, &[(place, drift - anchored)], known.p_ramp < 0.5, |_| extra_variance, 1.0)
+            significance(
+                group,
+                &[(place, drift - anchored)],
+                known.p_ramp < 0.5,
+                |_| extra_variance + row_variance,
+                1.0,
+            )
         };
         let anchored = anchor_prior.and_then(|anchor_prior| anchor_prior.mean);
         if known.probability > 1e-3 {
-            let significance = anchored.map_or(known.significance, |anchored| apart(estimate.mean, anchored));
+            let significance = match anchored {
+                Some(anchored) => apart(estimate.mean, anchored),
+                None if row_variance > 0.0 => apart(estimate.mean, Drift::NONE).min(known.significance),
+                None => known.significance,
+            };
             marginal.add(known.probability, significance, Some(estimate), Slope::default(), anchor_prior);
         }
         if let Some(anchored) = anchored {
@@ -118,8 +129,8 @@ fn normals_to_come(recorder: &Recorder, channel: usize) -> impl Iterator<Item = 
 }
 
 /// Every step that could be the sensor's, by rising row. One found at a break is listed once.
-fn jumps(recorder: &Recorder, channel: usize) -> Vec<CandidateJump> {
-    if recorder.visits[channel].is_empty() {
+fn jumps(setup: &Setup, recorder: &Recorder, channel: usize) -> Vec<CandidateJump> {
+    if recorder.visits[channel].is_empty() || setup.is_regulated(channel) {
         return Vec::new();
     }
     let located = recorder.segments.iter().flat_map(|segment| of_channel(&segment.steps, channel));

@@ -50,6 +50,7 @@ struct VisitInterval {
     /// What the next visit found, unless that was a reset.
     found: Option<AnchorPrior>,
     trajectories: Vec<Trajectory>,
+    row_variance: f64,
 }
 
 pub struct Interpolation(Vec<VisitInterval>);
@@ -63,17 +64,18 @@ impl Interpolation {
     pub fn new(visits: &[Visit], jumps: &[CandidateJump], end: f64) -> Self {
         // Before the first visit, the sensor is taken to have begun right.
         let slope = Slope { mean: 0.0, std_dev: RATE };
-        let unknown = AnchorPrior { fact: None, mean: None, std_dev: JUMP_SIZE, slope };
+        let unknown = AnchorPrior { fact: None, row_variance: 0.0, mean: None, std_dev: JUMP_SIZE, slope };
         let needs_start = visits.first().is_some_and(|first| first.row > 0 && !first.resets);
         let start = needs_start.then_some(Visit { row: 0, age: 0.0, found: unknown, resets: true });
         let visits: Vec<Visit> = start.into_iter().chain(visits.iter().copied()).collect();
+        let row_variance = visits.iter().map(|visit| visit.found.row_variance).fold(0.0, f64::max);
         let interval = |(index, &from): (usize, &Visit)| {
             let next = visits.get(index + 1);
             let up_to = |row: u64| jumps.partition_point(|jump| jump.row <= row);
             let jumps = &jumps[up_to(from.row)..up_to(next.map_or(u64::MAX, |next| next.row.max(from.row)))];
             let until = next.map_or(end, |next| next.age).max(from.age);
             let found = next.filter(|next| !next.resets).map(|next| next.found);
-            let mut interval = VisitInterval { from, until, found, trajectories: Vec::new() };
+            let mut interval = VisitInterval { from, until, found, trajectories: Vec::new(), row_variance };
             interval.weigh(jumps, next.filter(|next| next.resets).map(|next| next.row));
             interval
         };
@@ -184,6 +186,12 @@ impl VisitInterval {
         let is_fact = from.found.mean.or(last.mean).is_some();
         let off = is_fact && (mean != 0.0 || log_gain != 0.0) || mean * mean > 4.0 * apart + 0.01;
         let mean = off.then_some(Drift { bias: mean, log_gain });
-        AnchorPrior { fact: mean.filter(|_| is_fact), mean, std_dev, slope: Slope::default() }
+        AnchorPrior {
+            fact: mean.filter(|_| is_fact),
+            row_variance: self.row_variance,
+            mean,
+            std_dev,
+            slope: Slope::default(),
+        }
     }
 }

@@ -41,8 +41,7 @@ impl Tracker {
             steps.retain(|(other, _)| *other != channel);
             steps.push((channel, step));
         }
-        // A regulated reading steps when its controller gains or loses control.
-        steps.retain(|&(channel, _)| !setup.model.cards()[channel].regulated);
+        steps.retain(|&(channel, _)| !setup.is_regulated(channel));
         if let Some(recorder) = &mut self.journaled.recorder {
             let row =
                 crossing.as_ref().map_or((now.row + 1).saturating_sub(SETTLING_ROWS as u64), |crossing| crossing.row);

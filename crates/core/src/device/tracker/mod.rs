@@ -18,6 +18,7 @@ use crate::estimate::filter::Filter;
 use crate::estimate::marginal::Marginal;
 use crate::estimate::network::NetworkLikelihoods;
 use crate::forecast::supplied::SuppliedForecast;
+use crate::model::contents::AT_SET_POINT;
 use crate::observation::breaks::BreakKind;
 use crate::observation::jumps::BlockMeans;
 use crate::observation::norms::RowWeight;
@@ -60,6 +61,8 @@ pub struct Tracker {
     pub is_informative: bool,
     /// For each column, the number of consecutive updates in which its roughness said nothing about its gain.
     noisy: Vec<u32>,
+    /// The channels that the last measurement found at their set points, where a reading says nothing of its bias.
+    pub at_set_point: Vec<usize>,
     pub journaled: JournaledFilter,
     pub crossing: Option<BreakCrossing>,
     pub sharp_steps: Option<SharpStepWatch>,
@@ -110,6 +113,7 @@ impl Tracker {
             novelty: NoveltyScore::default(),
             noisy: vec![0; observation.norms.mean.len()],
             updates: 0,
+            at_set_point: Vec::new(),
             is_informative: false,
             journaled: JournaledFilter::new(setup, seed),
             crossing: None,
@@ -167,6 +171,11 @@ impl Tracker {
 
     pub fn is_supplied(&self, setup: &Setup, channel: usize) -> bool {
         setup.places[channel].is_some_and(|(group, place)| self.journaled.estimator.filters[group].is_supplied(place))
+    }
+
+    /// Whether an anchor has stated the channel's drift.
+    pub fn has_anchor(&self, setup: &Setup, channel: usize) -> bool {
+        setup.places[channel].is_some_and(|(group, place)| self.journaled.estimator.filters[group].has_anchor(place))
     }
 
     /// The next row comes after a break of this kind.
@@ -403,6 +412,13 @@ impl Tracker {
         self.novelty = schedule.novelty[stage].judge(summaries);
         self.is_informative = schedule.lengths[stage] as f64 >= INFORMATIVE_SHARE * observation.whole_episode();
         let is_in_loop = self.in_loop(setup).is_some();
+        let is_held = |&channel: &usize| {
+            let SummaryStats { present, level, marks: [.., low, high], .. } = summaries[channel];
+            // A reading that is held for part of a segment would show only part of its bias.
+            let reach = level + low - AT_SET_POINT..level + high + AT_SET_POINT;
+            present && setup.set_point(channel).is_some_and(|set_point| reach.contains(&set_point))
+        };
+        self.at_set_point = (0..observation.channels).filter(is_held).collect();
         self.by_dynamics = is_in_loop || segment.likelihoods.dynamics.is_some();
         if let Some(state) = self.in_loop(setup) {
             self.process_changed = state.is_changed(setup);
@@ -426,6 +442,7 @@ impl Tracker {
                 column.present &= noisy < setup.tuning().broken_looks as u32;
                 column.rough = if noisy == 0 { column.rough } else { None };
             }
+            self.at_set_point.iter().for_each(|&channel| segment.summaries[channel].present = false);
             let measured = match last {
                 true => self.journaled.apply(setup, FilterOp::Learn(segment)),
                 false => self.journaled.estimator.measure(setup, &segment, time, false),
