@@ -216,7 +216,7 @@ tuning! {
     leaps = 1.0,
     /// 1 also tracks each anchored channel by its anchors alone; 0 does not.
     track = 1.0,
-    /// The factor on the variance by which anchors have found the rows' estimates to err; 0 ignores those errors.
+    /// The factor on the squared error by which the rows did worse than a sensor's anchors; 0 ignores that.
     row_doubt = 3.0,
 
     // What is applied and reported.

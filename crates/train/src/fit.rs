@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use crate::grouping::{ChannelSurvey, Correlations, FEWEST_SEGMENTS};
+use crate::grouping::{ChannelSurvey, Correlations, FEWEST_SEGMENTS, twins};
 use crate::networks::comparison::MethodChoice;
 use crate::plan::plan;
 use crate::replay::{ReferenceEpisode, replay, values_of};
@@ -106,7 +106,7 @@ fn prepare<'a>(
     let norms = norms::measure(episodes, moments, roles);
     let summaries: Vec<_> = plan.segments.par_iter().map(|&segment| replay(segment, &norms, &plan.lengths)).collect();
     let correlations = Correlations::new(&plan.segments, &norms);
-    let survey = ChannelSurvey::new(roles, moments, correlations, settings.channels);
+    let survey = ChannelSurvey { roles, moments, correlations, twins: twins(roles, settings.channels) };
     let mut cards = survey.cards(settings.channels, &summaries, plan.lengths.openings.len());
     for (channel, card) in cards.iter_mut().enumerate().filter(|(_, card)| card.corrects && !card.regulated) {
         card.set_point = set_points::find(&plan.segments, &norms, roles, channel);

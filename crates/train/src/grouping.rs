@@ -60,40 +60,27 @@ impl Correlations {
     }
 }
 
-pub struct ChannelSurvey<'a> {
-    roles: &'a Roles,
-    moments: &'a [Moments],
-    correlations: Correlations,
-    /// For each channel, the first channel that measures the same quantity, which may be itself.
-    twins: Vec<usize>,
+/// For each channel, the first channel that is declared to measure the same quantity, which may be itself.
+pub fn twins(roles: &Roles, settings: &SettingsByChannel) -> Vec<usize> {
+    let place = |name: &String| roles.channels.iter().position(|channel| channel == name);
+    let mut first: Vec<usize> = (0..roles.channels.len()).collect();
+    for (name, own) in settings {
+        for (a, b) in own.redundant_with.iter().filter_map(|other| place(name).zip(place(other))) {
+            let (kept, joined) = (first[a].min(first[b]), first[a].max(first[b]));
+            first.iter_mut().filter(|first| **first == joined).for_each(|first| *first = kept);
+        }
+    }
+    first
 }
 
-impl<'a> ChannelSurvey<'a> {
-    /// Channels are twins if they are declared so, or if they nearly agree without being copies.
-    pub fn new(
-        roles: &'a Roles,
-        moments: &'a [Moments],
-        correlations: Correlations,
-        settings: &SettingsByChannel,
-    ) -> Self {
-        let mut survey = Self { roles, moments, correlations, twins: (0..roles.channels.len()).collect() };
-        let place = |name: &String| roles.channels.iter().position(|channel| channel == name);
-        let declared = settings
-            .iter()
-            .flat_map(|(name, own)| own.redundant_with.iter().filter_map(|other| place(name).zip(place(other))));
-        let every_pair = (0..roles.channels.len()).flat_map(|a| (0..a).map(move |b| (a, b)));
-        let found = Vec::from_iter(every_pair.filter(|&(a, b)| survey.agrees(a, b, TWINS) && !survey.is_copy(a, b)));
-        for (a, b) in declared.chain(found) {
-            let (kept, joined) = (survey.twins[a].min(survey.twins[b]), survey.twins[a].max(survey.twins[b]));
-            survey.twins.iter_mut().filter(|first| **first == joined).for_each(|first| *first = kept);
-        }
-        survey
-    }
+pub struct ChannelSurvey<'a> {
+    pub roles: &'a Roles,
+    pub moments: &'a [Moments],
+    pub correlations: Correlations,
+    pub twins: Vec<usize>,
+}
 
-    fn is_copy(&self, a: usize, b: usize) -> bool {
-        1.0 - self.correlations.values[(a, b)].abs() < COPY
-    }
-
+impl ChannelSurvey<'_> {
     /// Each channel's declared properties, and its caveat if it is constant, scarce, a copy or unrelated.
     pub fn cards(&self, settings: &SettingsByChannel, summaries: &[EpisodeSummary], stages: usize) -> Vec<ChannelCard> {
         let channels = self.roles.channels.len();
@@ -103,7 +90,8 @@ impl<'a> ChannelSurvey<'a> {
             let present = whole.filter(|stats| stats[channel].present);
             // Of two copies, the earlier channel is the original; an input always is.
             let copies = |&other: &usize| {
-                self.is_copy(channel, other) && (other >= channels || self.twins[other] != self.twins[channel])
+                1.0 - self.correlations.values[(channel, other)].abs() < COPY
+                    && (other >= channels || self.twins[other] != self.twins[channel])
             };
             let original = (0..channel).chain(channels..self.moments.len()).find(copies);
             let moments = self.moments[channel];
@@ -114,11 +102,7 @@ impl<'a> ChannelSurvey<'a> {
                 None => None,
             };
             let own = settings.get(name).cloned().unwrap_or_default();
-            let twins = Vec::from_iter(
-                (0..channels).filter(|&other| other != channel && self.twins[other] == self.twins[channel]),
-            );
-            let redundant = !twins.is_empty();
-            let twin = if let [twin] = twins[..] { Some(twin) } else { None };
+            let redundant = self.twins.iter().filter(|&&first| first == self.twins[channel]).count() > 1;
             let (regulated, offset_only) = (own.regulated, own.offset_only);
             let corrects = caveat.is_none();
             cards.push(ChannelCard {
@@ -129,10 +113,20 @@ impl<'a> ChannelSurvey<'a> {
                 harm: None,
                 caveat,
                 set_point: None,
-                twin,
+                twin: None,
             });
         }
         let has_caveat = Vec::from_iter(cards.iter().map(|card| card.caveat.is_some()));
+        for channel in (0..channels).filter(|&channel| !has_caveat[channel]) {
+            let twins =
+                (0..channels).filter(|&other| other != channel && !has_caveat[other] && self.are_twins(channel, other));
+            if let [twin] = Vec::from_iter(twins)[..] {
+                cards[channel].twin = Some(twin);
+            }
+        }
+        // A channel whose twin agrees with a third as well can be outvoted.
+        let twins = Vec::from_iter(cards.iter().map(|card| card.twin));
+        cards.iter_mut().for_each(|card| card.twin = card.twin.filter(|&twin| twins[twin].is_some()));
         let rows = self.moments.iter().map(|moments| moments.count).fold(1.0, f64::max).min(MOST_ROWS as f64);
         for (channel, card) in cards.iter_mut().enumerate().filter(|(_, card)| card.caveat.is_none()) {
             let threshold = RELATED.max(4.0 / rows.sqrt());
@@ -188,6 +182,11 @@ impl<'a> ChannelSurvey<'a> {
         let inputs = (cards.len()..self.moments.len()).filter(|&input| self.moments[input].std_dev() > 0.0);
         columns.extend(inputs.filter(|&input| !is_set_point(input)));
         GroupColumns { columns, free_gain, declared }
+    }
+
+    /// Whether two channels were declared or are found to measure the same quantity.
+    fn are_twins(&self, a: usize, b: usize) -> bool {
+        self.twins[a] == self.twins[b] || self.agrees(a, b, TWINS) || self.agrees(b, a, TWINS)
     }
 
     /// Whether `E[(other − channel)²] < (within × σ)²`, in their own units.

@@ -228,7 +228,7 @@ impl Decider {
             is_presumed,
             is_unbounded: policy.presumes,
             is_unaided: tracker.is_unaided(setup, channel, is_established),
-            unchecked_twin: unchecked_twin(setup, tracker, channel).and_then(|twin| Some(setup.places[twin]?.1)),
+            unchecked_twin: unchecked_twin(setup, tracker, channel).and_then(|twin| setup.place_beside(channel, twin)),
         }
     }
 

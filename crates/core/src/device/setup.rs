@@ -169,6 +169,12 @@ impl Setup {
         }
     }
 
+    /// The place of `other` in its group, if that is the channel's group too.
+    pub fn place_beside(&self, channel: usize, other: usize) -> Option<usize> {
+        let (group, place) = self.places[other]?;
+        (self.places[channel]?.0 == group).then_some(place)
+    }
+
     /// Where a controller holds the channel, in sigmas, if `train` found that.
     pub fn set_point(&self, channel: usize) -> Option<f64> {
         self.model.cards()[channel].set_point

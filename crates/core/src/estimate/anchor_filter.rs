@@ -204,7 +204,12 @@ impl AnchorFilter {
         }
         let passed = last.map_or(0.0, |last| (time - last).max(0.0));
         let unseen = (UNSEEN * passed).clamp(1e-3, 0.3);
-        let p_jump = if last.is_some() { unseen } else { 0.5 };
+        // A first anchor that finds an error is taken at its word, however small the error is.
+        let p_jump = match last {
+            Some(_) => unseen,
+            None if anchor.finds_healthy() => 0.5,
+            None => 1.0 - 2.0 * unseen,
+        };
         let weigh = |member: &mut Member| {
             REMEMBERED * member.weight.max(f64::MIN_POSITIVE).ln() + member.anchor(anchor, passed, p_jump, unseen)
         };

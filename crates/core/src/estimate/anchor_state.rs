@@ -17,10 +17,8 @@ use crate::tuning::Tuning;
 /// A level confirms a jump if each is at least the first share of the other, and refutes it below the second.
 const CONFIRMING: f64 = 0.5;
 const REFUTING: f64 = 0.35;
-/// The share by which one anchor moves the variance of the rows' errors.
-const ROW_VARIANCE_RATE: f64 = 0.3;
-/// An anchor bears the rows out if their estimate leaves less than this share of its squared innovation.
-const BORNE_OUT: f64 = 0.25;
+/// The share by which one anchor moves the moving mean of the rows' excess error.
+const ROW_EXCESS_RATE: f64 = 0.3;
 /// The rows err by this many times its bias about a channel that has a set point.
 const HIDDEN_BIAS: f64 = 3.0;
 
@@ -36,8 +34,8 @@ pub struct AnchorState {
     unconfirmed: Option<BreakStep>,
     /// The last jump that a segment confirmed was sharp.
     was_sharp: bool,
-    /// See [`AnchorPrior::row_variance`].
-    row_variance: f64,
+    /// The squared error of the rows' estimates, less that of the anchors' own forecasts, as later anchors found them.
+    row_excess: f64,
 }
 
 /// What an anchor must be told of its channel.
@@ -51,7 +49,8 @@ pub struct AnchoredChannel {
 
 impl AnchorState {
     pub fn anchor_prior(&self, age: f64) -> Option<AnchorPrior> {
-        let of = |filter: &AnchorFilter| AnchorPrior { row_variance: self.row_variance, ..filter.anchor_prior(age) };
+        let of =
+            |filter: &AnchorFilter| AnchorPrior { row_variance: self.row_excess.max(0.0), ..filter.anchor_prior(age) };
         let known = self.known.as_ref().map(of);
         let Some(jumped) = self.jumped.as_ref().map(of) else { return known };
         Some(if self.trusts_jumps {
@@ -73,11 +72,12 @@ impl AnchorState {
         self.unconfirmed = None;
         if let Some(expected) = self.anchor_prior(age).filter(|_| self.known.is_some() && !anchor.resets()) {
             let expected = expected.mean.unwrap_or_default();
-            let miss = |drift: Drift| anchor.scalar(0, drift).map_or(0.0, |scalar| scalar.innovation.powi(2));
-            // What the rows claimed beyond the anchors is their error, unless this anchor bears it out.
-            let error =
-                if miss(shown) < BORNE_OUT * miss(expected) { miss(shown) } else { (shown - expected).error().powi(2) };
-            self.row_variance += ROW_VARIANCE_RATE * (tuning.row_doubt * error - self.row_variance);
+            let miss = |drift: Drift| anchor.scalars(drift).map(|scalar| scalar.innovation.powi(2)).sum::<f64>();
+            // One reading cannot bear out a gain, so what the rows claimed of that counts as their error.
+            let is_reading = matches!(anchor, AnchorObservation::Reading { .. });
+            let unchecked = f64::from(is_reading) * (shown.log_gain - expected.log_gain).powi(2);
+            let excess = tuning.row_doubt * (miss(shown) + unchecked - miss(expected));
+            self.row_excess += ROW_EXCESS_RATE * (excess - self.row_excess);
         }
         if self.known.is_none() || anchor == (AnchorObservation::Reset { replaced: true }) {
             *self = Self::default();
@@ -92,7 +92,7 @@ impl AnchorState {
         }
         // Such a reading shows all of its bias or none, according to whether the controller has control.
         if channel.has_set_point {
-            self.row_variance = (HIDDEN_BIAS * known.anchor_prior(age).mean.unwrap_or_default().bias).powi(2);
+            self.row_excess = (HIDDEN_BIAS * known.anchor_prior(age).mean.unwrap_or_default().bias).powi(2);
         }
     }
 

@@ -22,8 +22,8 @@ pub struct AnchorPrior {
     pub slope: Slope,
     /// The drift that anchors or a supplied forecast show. It leaves out jumps that only the rows have shown.
     pub fact: Option<Drift>,
-    /// The variance of the rows' estimates about what this sensor's anchors then found. It measures how far the unit's
-    /// normal moves between anchors.
+    /// The variance that this sensor's anchors add to the discrepancy, because they have found the rows to mislead. That
+    /// happens where the unit's normal moves.
     pub row_variance: f64,
 }
 
