@@ -105,11 +105,16 @@ pub fn train(report: &TrainReport) -> String {
         text += &format!("\nCannot vouch for:\n{caveats}");
     }
     text += "\n";
-    for ChannelReport { name, set_point, twin, .. } in &report.channels {
+    for ChannelReport { name, set_point, follows, twin, .. } in &report.channels {
         if let Some(value) = set_point {
             text += &format!(
                 "A controller holds {name} at {}. While it reads that, its bias cannot be seen.\n",
                 short(*value)
+            );
+        }
+        if let Some(action) = follows {
+            text += &format!(
+                "{name} follows {action}, so it vouches for no other channel. If a controller acts on its reading, give --regulated.\n"
             );
         }
         if let Some(twin) = twin.as_ref().filter(|twin| name < *twin) {

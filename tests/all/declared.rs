@@ -53,6 +53,26 @@ fn a_reference_too_small_to_validate_only_monitors() {
 }
 
 #[test]
+fn an_anchor_corrects_a_channel_that_validation_only_monitors() {
+    let (folder, truth) = (Folder::new(), Log::healthy(1, 8, 53));
+    let log = truth.clone().biased("flow", 2 * ROWS..8 * ROWS, 3.0);
+    folder.train(&Log::reference().picked(0..10 * ROWS), "--method linear");
+    folder.write(
+        "anchors.csv",
+        format!("device,channel,time,kind,offset\nunit-000,flow,{},measured,3", log.time(4 * ROWS)),
+    );
+    for hindsight in ["", "--hindsight"] {
+        folder.run(&log, &format!("--anchors anchors.csv {hindsight}"));
+        let error = rms(&folder.corrected("flow")[4 * ROWS..], &truth.column("flow")[4 * ROWS..]);
+        assert!(error < 0.1, "{hindsight}: {error}");
+        assert_eq!(
+            folder.run(&log, &format!("--anchors anchors.csv --set correction.mode=monitor {hindsight}"))["rows_changed"],
+            0
+        );
+    }
+}
+
+#[test]
 fn a_channel_that_wanders_by_itself_is_left_alone() {
     let with_season = |log: Log, from: f64| {
         let mut random = seeded(53);
@@ -124,6 +144,18 @@ fn a_bias_inside_a_control_loop_shows_in_the_action() {
     folder.run(&oven(1, 61, 2.0, 3.0), "");
     let biases = folder.posteriors("heat").floats("bias");
     assert!(biases[4].abs() < 0.1 && (biases[14] - 3.0).abs() < 0.3, "{biases:?}");
+}
+
+#[test]
+fn a_bias_inside_an_undeclared_loop_is_not_corrected_in_its_neighbour() {
+    let (folder, log) = (Folder::new(), oven(1, 61, 2.0, 3.0));
+    write_parquet(&folder.path("reference.parquet"), &oven(6, 60, 2.0, 0.0).batch());
+    let report = folder.undrift("train reference.parquet --model model --actions set_point --json").ok().json();
+    assert_eq!(channel_in(&report, "heat")["follows"], "set_point");
+    folder.run(&log, "");
+    assert_eq!(bits(&folder.corrected("load")), bits(log.column("load")));
+    assert_eq!(folder.table("alarms").only("kind", "drift").only("channel", "load").len(), 0);
+    assert_eq!(folder.posteriors("load").texts("verdict")[14], "suspect");
 }
 
 #[test]

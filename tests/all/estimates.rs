@@ -291,3 +291,17 @@ fn a_coarse_clock_or_one_in_other_units_does_no_harm() {
         assert_untouched(&folder, &log, &[]);
     }
 }
+
+#[test]
+fn one_dead_sensor_does_not_clear_the_others_that_have_drifted() {
+    let (folder, end) = (Folder::with_model(), 16 * ROWS);
+    let biases = [0.8, -0.7, 0.9, -0.6];
+    let drifted =
+        CHANNELS.iter().zip(biases).fold(Log::healthy(1, 16, 730), |log, (name, bias)| log.biased(name, 0..end, bias));
+    folder
+        .run(&drifted.edited("power", 12 * ROWS..end, |_, value| 0.08 * value - 4.0), "--set correction.mode=correct");
+    for (name, bias) in CHANNELS.iter().zip(biases).take(3) {
+        let found = folder.posteriors(name).floats("bias");
+        assert!(found[11..].iter().all(|found| (found - bias).abs() < 0.15), "{name}: {found:?}");
+    }
+}

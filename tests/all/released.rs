@@ -197,6 +197,8 @@ fn anchors_that_were_used_still_hold_and_those_that_waited_are_used_or_withdrawn
         assert_near(&flow[11 * EPISODE_ROWS..], 0.0, 0.0);
         let alarms = folder.table("alarms").only("device", "station-1").only("kind", "drift");
         assert_eq!(alarms.texts("state"), ["raised", "cleared"]);
+        // Files of one table keep one set of columns.
+        assert!(alarms.0.column_by_name("onset").is_none());
 
         // Without the normal that an anchor taught, the second station's flow would look drifted again.
         assert_near(&taken_off(&folder, "station-2", "flow_m3h")[10 * EPISODE_ROWS..], 0.0, 0.0);

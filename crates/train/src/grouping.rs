@@ -22,6 +22,8 @@ const RELATED: f64 = 0.15;
 const SET_POINT: f64 = 1.0;
 /// Two channels measure the same quantity if they agree within this many sigmas.
 const TWINS: f64 = 0.15;
+/// A channel follows an action if they agree within this many.
+const FOLLOWS: f64 = 0.3;
 const MOST_ROWS: usize = 20_000;
 
 /// Between every two columns: the correlation of their values, and the strongest of those between
@@ -113,6 +115,7 @@ impl ChannelSurvey<'_> {
                 harm: None,
                 caveat,
                 set_point: None,
+                follows: None,
                 twin: None,
             });
         }
@@ -120,6 +123,8 @@ impl ChannelSurvey<'_> {
         for channel in (0..channels).filter(|&channel| !has_caveat[channel]) {
             let twins =
                 (0..channels).filter(|&other| other != channel && !has_caveat[other] && self.are_twins(channel, other));
+            let mut actions = channels..channels + self.roles.actions.len();
+            cards[channel].follows = actions.find(|&action| self.agrees(action, channel, FOLLOWS));
             if let [twin] = Vec::from_iter(twins)[..] {
                 cards[channel].twin = Some(twin);
             }

@@ -39,6 +39,10 @@ pub struct ChannelEstimate {
     pub is_unaided: bool,
     /// The place of its only twin, unless an anchor has checked that. Their disagreement does not say which is wrong.
     pub unchecked_twin: Option<usize>,
+    /// A controller keeps its reading in place whatever its bias, and no anchor has checked it. So it vouches for nothing.
+    pub is_unchecked_loop: bool,
+    /// The place of the set point that it follows.
+    pub follows: Option<usize>,
 }
 
 impl ChannelEstimate {
@@ -211,14 +215,29 @@ impl<'a> GroupEvidence<'a> {
         MarginalPoint::new(moments, self.group.columns.iter().map(of).collect())
     }
 
+    /// The columns that agree with a channel's usual value, and would do so even if its quantity had changed.
+    fn false_witnesses(&self, channel: usize) -> Vec<usize> {
+        let own = &self.estimates[channel];
+        let loops = self
+            .estimates
+            .iter()
+            .enumerate()
+            .filter(|&(other, estimate)| other != channel && estimate.is_unchecked_loop);
+        let of_loops = loops.flat_map(|(other, estimate)| estimate.follows.into_iter().chain([other]));
+        of_loops.filter(|&place| Some(place) != own.follows).chain(own.unchecked_twin).collect()
+    }
+
     /// The risk that the quantity really changed: `loss_ratio × exp(common_cause × brought_along − log Bayes factor)`.
     /// The `blamed` channels give no evidence.
     fn uncorroborated(&self, channel: usize, blamed: &[usize]) -> f64 {
         let alone = |moments: &SecondMoments| moments.covariance[(channel, channel)] + self.tuning.change_variance;
+        let false_witnesses = self.false_witnesses(channel);
         let shown_by = |moments: &SecondMoments, mut point: MarginalPoint| {
-            let twin =
-                self.estimates[channel].unchecked_twin.filter(|&twin| !blamed.contains(&twin) && !self.is_stale(twin));
-            blamed.iter().chain(&twin).filter(|&&other| other != channel).for_each(|&other| point.leave_out(other));
+            blamed
+                .iter()
+                .chain(&false_witnesses)
+                .filter(|&&other| other != channel)
+                .for_each(|&other| point.leave_out(other));
             let (residual, given) = point.given_others(channel)?;
             Some(log_bayes_factor(point.value(channel), alone(moments), residual, given))
         };
@@ -226,8 +245,8 @@ impl<'a> GroupEvidence<'a> {
         let departure = self.estimates[channel].departure;
         let brought_along = self.brought_along(channel);
         // Neither a network nor the dynamics can leave a channel out, so two that move together would vouch for each other.
-        let ChannelEstimate { is_unaided, unchecked_twin, .. } = self.estimates[channel];
-        let is_aided = self.group.unaided().is_some() && !is_unaided && unchecked_twin.is_none();
+        let is_aided =
+            self.group.unaided().is_some() && !self.estimates[channel].is_unaided && false_witnesses.is_empty();
         let by_aid = is_aided.then(|| {
             let given = self.group.discrepancy.one_episode[channel].bias.powi(2);
             let shown = log_bayes_factor(levels.value(channel), alone(&self.healthy.level), departure.bias, given);

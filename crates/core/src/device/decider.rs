@@ -188,6 +188,7 @@ impl Decider {
         self.channels[channel].is_confirmed = false;
         let Some(marginal) = &tracker.marginals[channel] else { return ChannelEstimate::default() };
         let policy = &setup.policies[channel];
+        let card = &setup.model.cards()[channel];
         let age = tracker.journaled.now.time.age;
         let anchored = self.anchored(tracker, channel);
         let is_supplied = tracker.is_supplied(setup, channel) && !self.is_resumed(tracker, channel);
@@ -227,6 +228,10 @@ impl Decider {
             is_established,
             is_presumed,
             is_unbounded: policy.presumes,
+            is_unchecked_loop: !card.regulated
+                && (card.follows.is_some() || card.set_point.is_some())
+                && !tracker.has_anchor(setup, channel),
+            follows: card.follows.and_then(|action| setup.place_beside(channel, action)),
             is_unaided: tracker.is_unaided(setup, channel, is_established),
             unchecked_twin: unchecked_twin(setup, tracker, channel).and_then(|twin| setup.place_beside(channel, twin)),
         }

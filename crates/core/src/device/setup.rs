@@ -169,10 +169,9 @@ impl Setup {
         }
     }
 
-    /// The place of `other` in its group, if that is the channel's group too.
-    pub fn place_beside(&self, channel: usize, other: usize) -> Option<usize> {
-        let (group, place) = self.places[other]?;
-        (self.places[channel]?.0 == group).then_some(place)
+    /// The place of another column in a channel's group, if it has one.
+    pub fn place_beside(&self, channel: usize, column: usize) -> Option<usize> {
+        self.observation().groups[self.places[channel]?.0].columns.iter().position(|&other| other == column)
     }
 
     /// Where a controller holds the channel, in sigmas, if `train` found that.

@@ -237,11 +237,11 @@ impl AnchorFilter {
     }
 
     /// Finds the likeliest cause of a step in the readings, and follows the step if that is the sensor.
-    pub fn cross(&mut self, time: f64, step: BreakStep) -> StepCause {
+    pub fn cross(&mut self, time: f64, step: BreakStep, p_repair: f64) -> StepCause {
         let mut now = self.at(time);
         let State { mean, covariance } = now.merged();
         let process = step.log_process_density();
-        let repaired = REPAIRED.ln() + step.log_density(-mean[0], covariance[(0, 0)]);
+        let repaired = p_repair.ln() + step.log_density(-mean[0], covariance[(0, 0)]);
         let jumped = step.log_jump_density() + JUMPED.ln();
         let cause = if repaired > process.max(jumped) {
             now.repair();

@@ -6,7 +6,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::anchor_filter::{AnchorFilter, StepCause};
+use super::anchor_filter::{AnchorFilter, REPAIRED, StepCause};
 use super::anchoring::AnchorObservation;
 use super::readout::AnchorPrior;
 use crate::calibration::Drift;
@@ -17,6 +17,8 @@ use crate::tuning::Tuning;
 /// A level confirms a jump if each is at least the first share of the other, and refutes it below the second.
 const CONFIRMING: f64 = 0.5;
 const REFUTING: f64 = 0.35;
+/// The prior probability of a repair at a break counts as much as this many breaks.
+const PRIOR_BREAKS: f64 = 5.0;
 /// The share by which one anchor moves the moving mean of the rows' excess error.
 const ROW_EXCESS_RATE: f64 = 0.3;
 /// The rows err by this many times its bias about a channel that has a set point.
@@ -24,12 +26,18 @@ const HIDDEN_BIAS: f64 = 3.0;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct AnchorState {
-    /// It follows the anchors, and the steps that look like repairs.
+    /// It follows the anchors alone.
     known: Option<AnchorFilter>,
-    /// It also follows the jumps since the last anchor, if there were any.
-    jumped: Option<AnchorFilter>,
+    /// It also follows the steps since the last anchor, if any looked like a repair or a jump.
+    stepped: Option<AnchorFilter>,
+    /// What those steps were.
+    was_repaired: bool,
+    has_jumped: bool,
     /// The last anchor that came after a jump bore it out.
     trusts_jumps: bool,
+    /// How many breaks the sensor has crossed, and how many repairs at them anchors have borne out.
+    breaks: f64,
+    repairs: f64,
     /// A jump that the next segment is to confirm.
     unconfirmed: Option<BreakStep>,
     /// The last jump that a segment confirmed was sharp.
@@ -52,12 +60,13 @@ impl AnchorState {
         let of =
             |filter: &AnchorFilter| AnchorPrior { row_variance: self.row_excess.max(0.0), ..filter.anchor_prior(age) };
         let known = self.known.as_ref().map(of);
-        let Some(jumped) = self.jumped.as_ref().map(of) else { return known };
-        Some(if self.trusts_jumps {
-            jumped
-        } else {
-            AnchorPrior { fact: known.and_then(|known| known.fact), ..jumped }
-        })
+        let Some(stepped) = self.stepped.as_ref().map(of) else { return known };
+        let fact = match () {
+            () if self.trusts_jumps || !self.has_jumped => stepped.fact,
+            () if self.was_repaired => None,
+            () => known.and_then(|known| known.fact),
+        };
+        Some(AnchorPrior { fact, ..stepped })
     }
 
     /// `shown` is the drift that the rows have shown.
@@ -83,13 +92,18 @@ impl AnchorState {
             *self = Self::default();
         }
         let known = self.known.get_or_insert_with(|| AnchorFilter::new(age, channel.above_zero));
-        let without_jumps = known.anchor(age, anchor);
-        if let Some(mut jumped) = self.jumped.take().filter(|_| !anchor.resets()) {
-            self.trusts_jumps = jumped.anchor(age, anchor) > without_jumps;
-            if self.trusts_jumps {
-                *known = jumped;
+        let without_steps = known.anchor(age, anchor);
+        if let Some(mut stepped) = self.stepped.take().filter(|_| !anchor.resets()) {
+            let is_borne_out = stepped.anchor(age, anchor) > without_steps;
+            if is_borne_out {
+                *known = stepped;
+                self.repairs += f64::from(self.was_repaired);
+            }
+            if self.has_jumped {
+                self.trusts_jumps = is_borne_out;
             }
         }
+        (self.was_repaired, self.has_jumped) = (false, false);
         // Such a reading shows all of its bias or none, according to whether the controller has control.
         if channel.has_set_point {
             self.row_excess = (HIDDEN_BIAS * known.anchor_prior(age).mean.unwrap_or_default().bias).powi(2);
@@ -97,16 +111,18 @@ impl AnchorState {
     }
 
     pub fn cross(&mut self, age: f64, step: BreakStep) {
-        let Some(mut filter) = self.jumped.clone().or_else(|| self.known.clone()) else {
+        let Some(mut filter) = self.stepped.clone().or_else(|| self.known.clone()) else {
             if step.is_jump() {
                 self.unconfirmed = Some(step);
             }
             return;
         };
-        match filter.cross(age, step) {
+        self.breaks += 1.0;
+        match filter.cross(age, step, (PRIOR_BREAKS * REPAIRED + self.repairs) / (PRIOR_BREAKS + self.breaks)) {
             StepCause::Process => {}
-            StepCause::Jump => self.jumped = Some(filter),
-            StepCause::Repair => (self.known, self.jumped) = (self.known.is_some().then_some(filter), None),
+            StepCause::Jump => (self.stepped, self.has_jumped) = (Some(filter), true),
+            StepCause::Repair if self.known.is_none() => *self = Self::default(),
+            StepCause::Repair => (self.stepped, self.was_repaired, self.has_jumped) = (Some(filter), true, false),
         }
     }
 
@@ -115,7 +131,7 @@ impl AnchorState {
     }
 
     pub fn needs_level(&self) -> bool {
-        self.known.is_none() && (self.unconfirmed.is_some() || self.jumped.is_some())
+        self.known.is_none() && (self.unconfirmed.is_some() || self.stepped.is_some())
     }
 
     /// `level` is the bias that a segment shows without memories, and `error` is the standard deviation of its
@@ -128,7 +144,7 @@ impl AnchorState {
             if self.was_sharp { !stands(bias) } else { level / bias < REFUTING }
         };
         if last {
-            self.jumped.take_if(is_refuted);
+            self.stepped.take_if(is_refuted);
         }
         let Some(jump) = (if last { self.unconfirmed.take() } else { self.unconfirmed }) else { return };
         let (less, more) = (level.abs().min(jump.size.abs()), level.abs().max(jump.size.abs()));
@@ -138,7 +154,8 @@ impl AnchorState {
             let share = std_dev * std_dev / (std_dev * std_dev + (LEAST_BAR * error).powi(2));
             let mut filter = AnchorFilter::new(age, None);
             filter.jump(jump.size + share * (level - jump.size), 0.5 * std_dev);
-            (self.jumped, self.unconfirmed, self.was_sharp) = (Some(filter), None, jump.is_sharp);
+            self.has_jumped = true;
+            (self.stepped, self.unconfirmed, self.was_sharp) = (Some(filter), None, jump.is_sharp);
         }
     }
 }

@@ -23,6 +23,8 @@ use crate::observation::jumps::Jump;
 
 /// A hypothesis with less weight than this keeps its regime and its faults.
 const BRANCHING: f64 = 0.02;
+/// The process makes a sharp step this much less often than another.
+const SHARP_BY_PROCESS: f64 = 0.01;
 
 /// Everything that decides the prior of a new episode.
 pub struct Prediction<'a> {
@@ -183,7 +185,7 @@ pub fn after_jump(hypotheses: &[Hypothesis], group: &Group, jump: Jump) -> Vec<H
         let branch = |probability: f64| hypothesis.clone().scaled(probability);
         let sparse = hypothesis.regime == Regime::Sparse;
         let before = drift_in(&hypothesis.state.mean, channel);
-        branches.push(branch(group.tuning.step_by_process));
+        branches.push(branch(group.tuning.step_by_process * if jump.is_sharp { SHARP_BY_PROCESS } else { 1.0 }));
         if hypothesis.weight < BRANCHING {
             continue;
         }

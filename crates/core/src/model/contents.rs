@@ -51,6 +51,9 @@ pub struct ChannelCard {
     /// Where a controller was found to hold it, in sigmas.
     #[serde(default)]
     pub set_point: Option<f64>,
+    /// The action that it was found to follow, as a reading follows a moving set point.
+    #[serde(default)]
+    pub follows: Option<usize>,
     /// The other channel that measures the same quantity, if there is exactly one.
     #[serde(default)]
     pub twin: Option<usize>,

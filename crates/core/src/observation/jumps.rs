@@ -39,6 +39,8 @@ pub struct Jump {
     /// In sigmas, with its standard error.
     pub size: f64,
     pub error: f64,
+    /// It is [sharp](super::sharp), so the process hardly made it.
+    pub is_sharp: bool,
 }
 
 impl JumpTest {
@@ -82,7 +84,8 @@ impl JumpTest {
             let squared = squared_score(channel);
             let information = precision[(channel, channel)];
             let alone = whole - squared < ORDINARY_REST * change.len() as f64 + DWARFED * squared;
-            let jump = Jump { channel, size: pull[channel] / information, error: information.sqrt().recip() };
+            let jump =
+                Jump { channel, size: pull[channel] / information, error: information.sqrt().recip(), is_sharp: false };
             let clear = squared > self.limits[channel].powi(2) && jump.size.abs() > SMALLEST_JUMP;
             (alone && clear && squared > best - TIED).then_some(jump)
         };

@@ -43,6 +43,7 @@ struct Settling {
     travel: Vec<f64>,
 }
 
+#[derive(Clone, Copy)]
 pub struct SharpStep {
     pub channel: usize,
     /// The time of the first row after it.

@@ -88,6 +88,8 @@ pub struct ChannelReport {
     pub caveat: Option<String>,
     /// The value at which a controller was found to hold it.
     pub set_point: Option<f64>,
+    /// The action that it follows, as a set point.
+    pub follows: Option<String>,
     /// The one other channel that measures the same quantity.
     pub twin: Option<String>,
 }
@@ -126,6 +128,7 @@ impl TrainReport {
                 validation_harm: card.harm,
                 caveat: card.caveat_in_words(),
                 set_point: card.set_point.map(|level| moments.mean + level * moments.std_dev()),
+                follows: card.follows.map(|action| model.name(action).to_owned()),
                 twin: card.twin.map(|twin| model.channels()[twin].clone()),
             }
         };

@@ -54,8 +54,9 @@ impl Tracker {
         for (channel, _) in steps.iter().filter(|(_, step)| step.is_jump()) {
             self.jumped_at.change(*channel, |time| *time = began);
         }
-        let is_within_episode = crossing.is_none_or(|crossing| !crossing.kind.between_episodes);
-        let jumped = is_within_episode && self.may_jump(setup) && self.cut_at_jump(setup, &steps);
+        // The episode's own prediction allows for an ordinary jump between episodes.
+        let cuts = sharp.is_some() || crossing.is_some_and(|crossing| !crossing.kind.between_episodes);
+        let jumped = cuts && self.may_jump(setup) && self.cut_at_jump(setup, &steps);
         let anchored = |estimator: &Estimator| {
             let of =
                 |&(group, place): &(usize, usize)| estimator.filters[group].anchor_prior_of(place, now.time.age)?.mean;
@@ -70,12 +71,12 @@ impl Tracker {
         moved
     }
 
-    /// Begins a new segment if a channel jumped within an episode, and returns whether one did.
+    /// Begins a new segment if a channel jumped, and returns whether one did.
     fn cut_at_jump(&mut self, setup: &Setup, steps: &[(usize, BreakStep)]) -> bool {
         let jump = |&(channel, step): &(usize, BreakStep)| {
             let (group, place) = setup.places[channel]?;
             let size = step.size / self.screen.gain[channel];
-            Some((group, Jump { channel: place, size, error: step.distribution.scale }))
+            Some((group, Jump { channel: place, size, error: step.distribution.scale, is_sharp: step.is_sharp }))
         };
         let all = Vec::from_iter(steps.iter().filter(|(_, step)| step.is_jump()).filter_map(jump));
         let Some(&(group, _)) = all.first() else { return false };
