@@ -134,11 +134,11 @@ impl AnchorState {
         self.known.is_none() && (self.unconfirmed.is_some() || self.stepped.is_some())
     }
 
-    /// `level` is the bias that a segment shows without memories, and `error` is the standard deviation of its
-    /// discrepancy. Before the segment's `last` update, a jump can be confirmed but not refuted.
-    pub fn check_level(&mut self, age: f64, level: f64, error: f64, last: bool) {
+    /// `level` is the bias that a segment shows without memories, and `error` and `scatter` are the standard deviations
+    /// of its discrepancy and of one episode's error. Before the segment's `last` update, a jump can be confirmed but not refuted.
+    pub fn check_level(&mut self, age: f64, level: f64, error: f64, scatter: f64, last: bool) {
         // The process does not step sharply, so such a step stands unless the level clearly contradicts it.
-        let stands = |bias: f64| (level - bias).abs() < level.abs().hypot(LEAST_BAR * error);
+        let stands = |bias: f64| (level - bias).abs() < level.abs().hypot(LEAST_BAR * error.hypot(scatter));
         let is_refuted = |filter: &mut AnchorFilter| {
             let bias = filter.anchor_prior(age).mean.unwrap_or_default().bias;
             if self.was_sharp { !stands(bias) } else { level / bias < REFUTING }

@@ -403,8 +403,9 @@ impl Filter {
         for channel in pending {
             let discrepancy = measurement.group.discrepancy.error(channel).bias.powi(2);
             let error = (discrepancy + time.extra_variance + measurement.extra_variance(channel)).sqrt();
+            let scatter = measurement.group.discrepancy.one_episode[channel].bias;
             if let Some(level) = measurement.level(channel, &known) {
-                self.anchor_states.change(channel, |state| state.check_level(time.age, level, error, last));
+                self.anchor_states.change(channel, |state| state.check_level(time.age, level, error, scatter, last));
             }
         }
     }
