@@ -73,6 +73,23 @@ fn an_anchor_corrects_a_channel_that_validation_only_monitors() {
 }
 
 #[test]
+fn rows_can_end_the_anchored_correction_of_a_monitored_channel_and_cannot_enlarge_it() {
+    let (folder, truth) = (Folder::new(), Log::healthy(1, 12, 53));
+    folder.train(&Log::reference().picked(0..10 * ROWS), "--method linear");
+    folder
+        .write("anchors.csv", format!("device,channel,time,kind,offset\nunit-000,flow,{},measured,1.5", truth.time(0)));
+    let log = truth.clone().biased("flow", 0..4 * ROWS, 1.5);
+    folder.run(&log, "--anchors anchors.csv");
+    assert!(rms(&folder.corrected("flow")[7 * ROWS..], &truth.column("flow")[7 * ROWS..]) < 0.1);
+
+    let log = log.biased("flow", 4 * ROWS..12 * ROWS, 4.0);
+    folder.run(&log.picked(0..8 * ROWS), "--anchors anchors.csv --save-model model");
+    let later = log.picked(8 * ROWS..12 * ROWS);
+    folder.run(&later, "--anchors anchors.csv");
+    assert!((rms(&folder.corrected("flow"), later.column("flow")) - 1.5).abs() < 0.1);
+}
+
+#[test]
 fn a_channel_that_wanders_by_itself_is_left_alone() {
     let with_season = |log: Log, from: f64| {
         let mut random = seeded(53);

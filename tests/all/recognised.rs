@@ -72,3 +72,14 @@ fn twins_that_disagree_are_both_suspect_until_one_is_checked() {
     let error = rms(&folder.corrected("b")[14 * ROWS..], &truth.column("b")[14 * ROWS..]);
     assert!(error < 0.15, "{error}");
 }
+
+#[test]
+fn a_calibration_from_long_before_does_not_say_which_twin_is_wrong() {
+    let folder = Folder::new();
+    folder.train(&counters(6, 712), "--method linear");
+    for seed in 714..720 {
+        let log = counters(1, seed).biased("a", 8 * ROWS..END, 0.7);
+        folder.write("anchors.csv", format!("device,channel,time,kind\nunit-000,,{},calibrated", log.time(0)));
+        assert_eq!(folder.run(&log, "--anchors anchors.csv")["rows_changed"], 0, "{seed}");
+    }
+}

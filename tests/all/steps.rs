@@ -21,6 +21,12 @@ fn rivers(devices: usize, seed: u64) -> Log {
     })
 }
 
+const HEADER: &str = "device,channel,time,kind,reference,uncertainty,received\n";
+
+fn reading(truth: &Log, row: usize) -> String {
+    format!("unit-000,stage,{},reading,{},0.01,\n", truth.time(row), truth.column("stage")[row])
+}
+
 /// The first row at or after each of a column's times.
 fn rows_of(alarms: &Table, column: &str, log: &Log) -> Vec<usize> {
     let times = arrow::compute::cast(&alarms.0[column], &DataType::Int64).unwrap();
@@ -51,16 +57,10 @@ fn a_step_is_corrected_only_once_an_anchor_has_borne_out_an_earlier_one() {
     let (folder, truth) = (Folder::new(), rivers(1, 701));
     folder.train(&rivers(8, 700), "--method linear");
     let (first, visit, second) = (2 * ROWS + 47, 4 * ROWS, 7 * ROWS + 20);
-    let reading = |row: usize, truth: &Log| {
-        format!("unit-000,stage,{},reading,{},0.01\n", truth.time(row), truth.column("stage")[row])
-    };
     let log = truth.clone().biased("stage", first..END, 0.9).biased("stage", second..END, 1.0);
     // In the second case the river did rise the first time.
     for (truth, is_followed) in [(truth.clone(), true), (truth.clone().biased("stage", first..END, 0.9), false)] {
-        folder.write(
-            "anchors.csv",
-            format!("device,channel,time,kind,reference,uncertainty\n{}{}", reading(0, &truth), reading(visit, &truth)),
-        );
+        folder.write("anchors.csv", HEADER.to_owned() + &reading(&truth, 0) + &reading(&truth, visit));
         folder.run(&log, "--anchors anchors.csv");
         let corrected = folder.corrected("stage");
         assert_eq!(bits(&corrected[..visit]), bits(&log.column("stage")[..visit]));
@@ -99,4 +99,47 @@ fn a_ramp_is_dated_long_before_its_alarm() {
     let alarm = folder.table("alarms").only("kind", "drift").only("state", "raised");
     let [onset, time] = ["onset", "time"].map(|column| rows_of(&alarm, column, &log)[0]);
     assert!(onset.abs_diff(began) <= 4 * ROWS && time > began + 10 * ROWS, "{onset} and {time}");
+}
+
+#[test]
+fn hindsight_leaves_a_real_step_that_no_visit_bears_out() {
+    let folder = Folder::new();
+    folder.train(&rivers(8, 700), "--method linear");
+    let truth = rivers(1, 701).biased("stage", 7 * ROWS + 20..END, 1.5);
+    for visits in [&[0, 4 * ROWS][..], &[0, 4 * ROWS, 10 * ROWS]] {
+        let lines = String::from_iter(visits.iter().map(|&row| reading(&truth, row)));
+        folder.write("anchors.csv", HEADER.to_owned() + &lines);
+        folder.run(&truth.clone().biased("stage", 0..END, 0.6), "--anchors anchors.csv --hindsight");
+        let error = rms(&folder.corrected("stage"), truth.column("stage"));
+        assert!(error < 0.1, "{visits:?}: {error}");
+    }
+}
+
+#[test]
+fn neither_a_calibration_that_is_reported_late_nor_the_end_of_a_frozen_spell_is_a_jump() {
+    let (folder, truth, at) = (Folder::new(), rivers(1, 701), 7 * ROWS + 20);
+    folder.train(&rivers(8, 700), "--method linear");
+    let visits = HEADER.to_owned() + &reading(&truth, 0) + &reading(&truth, 4 * ROWS);
+    let late = format!("unit-000,stage,{},calibrated,,,{}\n", truth.time(at), truth.time(9 * ROWS));
+    folder.write("anchors.csv", visits.clone() + &late);
+    let log = truth.clone().biased("stage", 2 * ROWS + 47..at, 0.9);
+    folder.run(&log, "--anchors anchors.csv");
+    assert_eq!(bits(&folder.corrected("stage")[9 * ROWS..]), bits(&log.column("stage")[9 * ROWS..]));
+
+    folder.write("anchors.csv", visits);
+    let truth = truth.biased("stage", at + 40..END, 0.8);
+    let log = truth.clone().biased("stage", 2 * ROWS + 47..END, 0.9);
+    let frozen = log.column("stage")[at];
+    folder.run(&log.edited("stage", at..at + 90, |_, _| frozen), "--anchors anchors.csv");
+    let error = rms(&folder.corrected("stage")[8 * ROWS..], &truth.column("stage")[8 * ROWS..]);
+    assert!(error < 0.15, "{error}");
+}
+
+#[test]
+fn an_anchor_from_before_the_first_row_dates_its_alarm_to_that_row() {
+    let (folder, log) = (Folder::with_model(), Log::healthy(1, 3, 704));
+    let later = log.picked(ROWS..3 * ROWS).biased("flow", 0..2 * ROWS, 2.0);
+    folder.write("anchors.csv", format!("device,channel,time,kind,offset\nunit-000,flow,{},measured,2", log.time(0)));
+    folder.run(&later, "--anchors anchors.csv");
+    assert_eq!(rows_of(&folder.table("alarms").only("kind", "drift"), "onset", &log), [ROWS]);
 }

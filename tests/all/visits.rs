@@ -58,3 +58,13 @@ fn the_gain_of_a_sensor_that_was_found_dead_is_not_undone_once_it_works_again() 
     folder.run(&log, "--anchors anchors.csv");
     assert!(folder.table("corrections").floats("gain").iter().all(|&gain| gain > 1.0 / 15.0));
 }
+
+#[test]
+fn a_sensor_that_jumps_after_a_real_change_was_answered_is_still_caught() {
+    let (folder, truth) = (Folder::with_model(), Log::healthy(1, 20, 724).biased("flow", 4 * ROWS..20 * ROWS, 2.0));
+    let anchors =
+        format!("unit-000,flow,{},calibrated\nunit-000,flow,{},not_drift", truth.time(0), truth.time(6 * ROWS));
+    folder.write("anchors.csv", format!("device,channel,time,kind\n{anchors}"));
+    folder.run(&truth.biased("flow", 12 * ROWS..20 * ROWS, 2.5), "--anchors anchors.csv");
+    assert!((folder.posteriors("flow").floats("bias")[14] - 2.5).abs() < 0.3);
+}

@@ -71,7 +71,7 @@ pub fn fit<'a>(
     let (choices, of_networks) = networks::choose(&set, &mut observation, &cards, settings.belief);
     // The dynamics show a bias wherever the reading is.
     if observation.dynamics().is_some() {
-        cards.iter_mut().for_each(|card| card.set_point = None);
+        cards.iter_mut().for_each(|card| (card.set_point, card.set_point_action) = (None, None));
     }
     validate::conclude(&trials.into_iter().chain(of_networks).collect::<Vec<_>>(), &mut cards);
     let contents = set.contents(cards, ObservationModel { coupling, ..observation }, baseline::fit(&set, &every));

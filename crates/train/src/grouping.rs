@@ -115,7 +115,7 @@ impl ChannelSurvey<'_> {
                 harm: None,
                 caveat,
                 set_point: None,
-                follows: None,
+                set_point_action: None,
                 twin: None,
             });
         }
@@ -124,7 +124,7 @@ impl ChannelSurvey<'_> {
             let twins =
                 (0..channels).filter(|&other| other != channel && !has_caveat[other] && self.are_twins(channel, other));
             let mut actions = channels..channels + self.roles.actions.len();
-            cards[channel].follows = actions.find(|&action| self.agrees(action, channel, FOLLOWS));
+            cards[channel].set_point_action = actions.find(|&action| self.agrees(action, channel, FOLLOWS));
             if let [twin] = Vec::from_iter(twins)[..] {
                 cards[channel].twin = Some(twin);
             }

@@ -71,12 +71,16 @@ impl Drift {
         Self { bias: part.undone(self.bias), log_gain: self.log_gain - part.log_gain }
     }
 
+    /// The nearest drift that lies between `known` and none.
+    pub fn within(self, known: Self) -> Self {
+        self.zip(known, |own, known| own.clamp(known.min(0.0), known.max(0.0)))
+    }
+
     /// How much of this estimate a `known` drift supports. It supports all of one that is within `tolerance`
     /// of it, or that lies between it and no correction.
     pub fn supported_by(self, known: Option<Self>, tolerance: f64) -> Self {
         let Some(known) = known else { return Self::NONE };
-        let nearest = self.zip(known, |own, known| own.clamp(known.min(0.0), known.max(0.0)));
-        if (self - nearest).size() <= tolerance { self } else { known }
+        if (self - self.within(known)).size() <= tolerance { self } else { known }
     }
 
     pub fn in_units(self, mean: f64, sigma: f64) -> Calibration {

@@ -37,12 +37,14 @@ pub struct ChannelEstimate {
     pub is_unbounded: bool,
     /// The group has dynamics, but they have not shown this estimate, so they cannot vouch for it.
     pub is_unaided: bool,
-    /// The place of its only twin, unless an anchor has checked that. Their disagreement does not say which is wrong.
-    pub unchecked_twin: Option<usize>,
-    /// A controller keeps its reading in place whatever its bias, and no anchor has checked it. So it vouches for nothing.
-    pub is_unchecked_loop: bool,
-    /// The place of the set point that it follows.
-    pub follows: Option<usize>,
+    /// The device's age when an anchor last spoke of this sensor.
+    pub checked_at: Option<f64>,
+    /// The place of its only twin.
+    pub twin: Option<usize>,
+    /// A controller keeps its reading in place, whatever its bias.
+    pub is_controlled: bool,
+    /// The place of the action that is its set point.
+    pub set_point: Option<usize>,
 }
 
 impl ChannelEstimate {
@@ -54,6 +56,11 @@ impl ChannelEstimate {
     pub fn departs(&self) -> bool {
         self.departure != Drift::NONE
     }
+}
+
+/// Whether an anchor of this age is recent enough to say anything about a departure that began at the age `since`.
+pub fn is_checked(anchored_at: Option<f64>, since: f64) -> bool {
+    anchored_at.is_some_and(|age| age > since - 1.0)
 }
 
 /// One group's moving statistics, compared with the filter's estimates. Lists are by place in the group.
@@ -218,13 +225,14 @@ impl<'a> GroupEvidence<'a> {
     /// The columns that agree with a channel's usual value, and would do so even if its quantity had changed.
     fn false_witnesses(&self, channel: usize) -> Vec<usize> {
         let own = &self.estimates[channel];
-        let loops = self
-            .estimates
-            .iter()
-            .enumerate()
-            .filter(|&(other, estimate)| other != channel && estimate.is_unchecked_loop);
-        let of_loops = loops.flat_map(|(other, estimate)| estimate.follows.into_iter().chain([other]));
-        of_loops.filter(|&place| Some(place) != own.follows).chain(own.unchecked_twin).collect()
+        let is_unchecked = |other: usize| !is_checked(self.estimates[other].checked_at, own.since);
+        let loops = (0..self.estimates.len()).filter(|&other| other != channel && self.estimates[other].is_controlled);
+        let of_loops = loops
+            .filter(|&other| is_unchecked(other))
+            .flat_map(|other| self.estimates[other].set_point.into_iter().chain([other]));
+        // Twins' disagreement does not say which is wrong, but a check of either does.
+        let twin = own.twin.filter(|&twin| is_unchecked(twin) && is_unchecked(channel));
+        of_loops.filter(|&place| Some(place) != own.set_point).chain(twin).collect()
     }
 
     /// The risk that the quantity really changed: `loss_ratio × exp(common_cause × brought_along − log Bayes factor)`.

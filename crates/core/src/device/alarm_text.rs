@@ -2,6 +2,7 @@
 
 use super::alarms::{Alarm, AlarmKind, IncidentChange};
 use super::decider::Decider;
+use super::onset;
 use super::setup::Setup;
 use super::tracker::Tracker;
 use crate::decision::Cause;
@@ -82,24 +83,17 @@ impl SensorView<'_> {
         decider.twins_disagree(setup, tracker, channel, 1.0, 0.5).then(|| setup.model.name(twin))
     }
 
-    /// When the departure began: at a jump that came just before it showed or since, or where its ramp leads back to
-    /// zero, or else with the segment in which it first showed.
-    fn onset(&self) -> f64 {
-        let now = self.tracker.journaled.now;
-        let spacing = self.setup.observation().spacing;
-        let shown = self.decider.favoured_since(self.channel).unwrap_or(self.tracker.segment_began);
-        let jumped = self.tracker.jumped_at.get(self.channel).copied().flatten();
-        let episode = spacing * self.tracker.journaled.estimator.usual_gap();
-        let ramp_began = || Some(now.seconds - (self.marginal.ramp_age()? * episode).min(now.time.age * spacing));
-        jumped.filter(|&time| time > shown - episode).unwrap_or_else(|| ramp_began().unwrap_or(shown).min(shown))
-    }
-
     pub fn alarm(&self, kind: AlarmKind, change: IncidentChange, message: String) -> Alarm {
         let bias = Some(self.setup.bias(self.channel, self.marginal));
         Alarm {
             bias,
             gain: Some(self.setup.gain(self.marginal)),
-            ..change.alarm(kind, Some(self.name()), self.onset(), message)
+            ..change.alarm(
+                kind,
+                Some(self.name()),
+                onset::of_departure(self.setup, self.tracker, self.decider, self.channel),
+                message,
+            )
         }
     }
 }
@@ -107,7 +101,7 @@ impl SensorView<'_> {
 pub fn drift(sensor: &SensorView<'_>, change @ IncidentChange { raised, .. }: IncidentChange) -> Alarm {
     let name = sensor.name();
     if let Some(mix) = sensor.tracker.mix(sensor.channel) {
-        return change.alarm(AlarmKind::Drift, Some(name), sensor.onset(), mix.complaint(name));
+        return change.alarm(AlarmKind::Drift, Some(name), sensor.tracker.segment_began(), mix.complaint(name));
     }
     let tolerance = short(sensor.setup.tolerance(sensor.channel));
     let message = match () {

@@ -126,9 +126,6 @@ impl Device {
         if let Some(crossing) = crossing.filter(|crossing| placed.resets() || placed.seconds >= crossing.seconds) {
             crossing.settled.extend(placed.anchor_observations.iter().map(|(channel, _)| *channel));
         }
-        if let Some(watch) = self.tracker.sharp_steps.as_mut().filter(|_| !late) {
-            placed.anchor_observations.iter().for_each(|&(channel, _)| watch.ignore(channel));
-        }
         self.tracker.journaled.anchor(setup, placed, late);
         self.confirm(setup, placed);
         Ok(())

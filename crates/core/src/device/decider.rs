@@ -9,7 +9,7 @@ use crate::calibration::Drift;
 use crate::decision::Cause;
 use crate::decision::moving::MovingStats;
 use crate::decision::recurrence::{Recurrence, is_most};
-use crate::decision::risk::{ChannelEstimate, GroupEvidence};
+use crate::decision::risk::{ChannelEstimate, GroupEvidence, is_checked};
 use crate::decision::sequential::{ChannelReview, DecisionState, Risks};
 use crate::estimate::marginal::Marginal;
 use crate::forecast::sufficient_stats::SufficientStats;
@@ -32,7 +32,7 @@ struct ChannelDecision {
     resumed_in: Option<u64>,
     can_be_undone: bool,
     is_confirmed: bool,
-    /// What anchors show or confirm.
+    /// The estimate, as far as anchors show or confirm it.
     known: Drift,
     /// The start of the first segment in the present run of those that favoured a drift.
     favoured_since: Option<f64>,
@@ -83,16 +83,15 @@ impl Decider {
         self.channels[channel].state.cause
     }
 
-    /// What may be applied to the channel.
-    pub fn drift(&self, setup: &Setup, channel: usize) -> Drift {
+    /// What may be applied to the channel. Where its rows are not to be trusted, that is at most what anchors show.
+    pub fn drift(&self, setup: &Setup, tracker: &Tracker, channel: usize) -> Drift {
         let own = &self.channels[channel];
-        if own.can_be_undone && !setup.tuning().is_dead(own.state.drift) { own.state.drift } else { Drift::NONE }
-    }
-
-    /// The same where the rows alone are not to be trusted.
-    pub fn known_drift(&self, setup: &Setup, channel: usize) -> Drift {
-        let known = self.channels[channel].known;
-        if setup.tuning().is_dead(known) { Drift::NONE } else { known }
+        let drift = match () {
+            () if setup.policies[channel].needs_anchors || tracker.is_broken(setup, channel) => own.known,
+            () if own.can_be_undone => own.state.drift,
+            () => Drift::NONE,
+        };
+        if setup.tuning().is_dead(drift) { Drift::NONE } else { drift }
     }
 
     /// The start of the segment in which the channel's departure first showed.
@@ -126,12 +125,14 @@ impl Decider {
         share: f64,
         probability: f64,
     ) -> bool {
-        let Some(twin) = unchecked_twin(setup, tracker, channel) else { return false };
+        let Some(twin) = setup.model.cards()[channel].twin else { return false };
         let (Some(own), Some(other)) = (&tracker.marginals[channel], &tracker.marginals[twin]) else { return false };
         let tolerance = share * setup.policies[channel].tolerance;
         let apart = own.mean() - other.mean();
-        let is_settled =
-            tracker.has_anchor(setup, channel) || self.holds_off(setup, channel) || self.holds_off(setup, twin);
+        let since = self.channels[channel].since.min(self.channels[twin].since);
+        let is_settled = [channel, twin]
+            .iter()
+            .any(|&one| is_checked(tracker.anchored_at(setup, one), since) || self.holds_off(setup, one));
         // The hypotheses that blame one exclude those that blame the other, so their probabilities add up.
         !is_settled
             && apart.bias.abs() + setup.tuning().working_range * apart.log_gain.abs() > tolerance
@@ -210,9 +211,9 @@ impl Decider {
         }
         let supported = estimate.supported_by(confirmed.or(anchored), policy.tolerance);
         own.is_confirmed = confirmed.is_some();
-        own.known = confirmed.or(anchored).unwrap_or_default();
+        own.known = estimate.within(confirmed.or(anchored.filter(|_| !is_supplied)).unwrap_or_default());
         let is_favoured = estimate != Drift::NONE || marginal.parts.iter().map(|part| part.weight).sum::<f64>() > 0.5;
-        own.favoured_since = is_favoured.then(|| own.favoured_since.unwrap_or(tracker.segment_began));
+        own.favoured_since = is_favoured.then(|| own.favoured_since.unwrap_or(tracker.segment_began()));
         // A gain that an anchor supports may be undone even where the filter's own estimate may not.
         own.can_be_undone |= supported != Drift::NONE && !setup.tuning().is_dead(supported);
         let recent = own.with_machine.filter(|&seen| age < seen + 1.0);
@@ -228,12 +229,11 @@ impl Decider {
             is_established,
             is_presumed,
             is_unbounded: policy.presumes,
-            is_unchecked_loop: !card.regulated
-                && (card.follows.is_some() || card.set_point.is_some())
-                && !tracker.has_anchor(setup, channel),
-            follows: card.follows.and_then(|action| setup.place_beside(channel, action)),
             is_unaided: tracker.is_unaided(setup, channel, is_established),
-            unchecked_twin: unchecked_twin(setup, tracker, channel).and_then(|twin| setup.place_beside(channel, twin)),
+            checked_at: if own.is_confirmed { Some(age) } else { tracker.anchored_at(setup, channel) },
+            twin: card.twin.and_then(|twin| setup.place_beside(channel, twin)),
+            is_controlled: setup.is_controlled(channel) || card.set_point_action.is_some(),
+            set_point: card.set_point_action.and_then(|action| setup.place_beside(channel, action)),
         }
     }
 
@@ -309,7 +309,7 @@ impl Decider {
                     risks: risks.as_ref().map(|(alone, presumed)| Risks {
                         alone: match own.with_machine {
                             Some(_) => f64::INFINITY,
-                            None if is_misled => f64::INFINITY,
+                            None if is_misled && !estimates[channel].is_established => f64::INFINITY,
                             None if is_shown => if_shown(),
                             None => alone[place],
                         },
@@ -347,10 +347,6 @@ impl Decider {
         }
         is_revised
     }
-}
-
-fn unchecked_twin(setup: &Setup, tracker: &Tracker, channel: usize) -> Option<usize> {
-    setup.model.cards()[channel].twin.filter(|&twin| !tracker.has_anchor(setup, twin))
 }
 
 fn moved(evidence: &[GroupEvidence<'_>]) -> Vec<usize> {

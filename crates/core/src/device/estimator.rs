@@ -27,6 +27,10 @@ const LONGEST_GAP: f64 = 64.0;
 /// The least share by which one gap moves the device's usual one.
 const GAP_RATE: f64 = 0.1;
 
+/// A step that is found within this many episodes after an anchor, or this many rows, came with that visit.
+const VISIT_EPISODES: f64 = 0.1;
+const VISIT_ROWS: f64 = 24.0;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub enum FilterOp {
     /// A prediction step: an episode begins, or an endless one has lasted for another episode's worth of rows.
@@ -41,7 +45,7 @@ pub enum FilterOp {
     },
     /// A segment has ended.
     Learn(SegmentStats),
-    /// Some channels' steps across a break.
+    /// Some channels' steps, which were sharp or across a break.
     Cross(Vec<(usize, BreakStep)>),
     Anchor {
         id: Option<String>,
@@ -100,6 +104,15 @@ pub struct Estimator {
     has_learned: bool,
 }
 
+/// Whether a step that is found now is already part of what the channel's last anchor says.
+fn is_just_anchored(setup: &Setup, filter: &Filter, place: usize, time: ReadoutTime) -> bool {
+    let observation = setup.observation();
+    let rows = VISIT_ROWS.max(VISIT_EPISODES * observation.whole_episode());
+    filter
+        .anchored_at(place)
+        .is_some_and(|age| (time.age - age) * observation.spacing < rows * observation.norms.pace.typical)
+}
+
 impl Estimator {
     pub fn new(setup: &Setup, seed: u64) -> Self {
         let groups = setup.observation().groups.iter();
@@ -127,11 +140,13 @@ impl Estimator {
             FilterOp::Forget => (self.filters, self.disturbed) = (Self::new(setup, self.seed).filters, true),
             FilterOp::Seam | FilterOp::Jump { .. } => {
                 for (index, (filter, members)) in self.filters.iter_mut().zip(groups).enumerate() {
-                    let boundary = match op {
-                        FilterOp::Jump { group, jumps } if *group == index => Boundary::Jump(jumps),
-                        _ => Boundary::Seam,
-                    };
-                    filter.predict(members, boundary);
+                    let mut own = Vec::new();
+                    if let FilterOp::Jump { group, jumps } = op
+                        && *group == index
+                    {
+                        own.extend(jumps.iter().filter(|jump| !is_just_anchored(setup, filter, jump.channel, time)));
+                    }
+                    filter.predict(members, if own.is_empty() { Boundary::Seam } else { Boundary::Jump(&own) });
                 }
             }
             FilterOp::Learn(segment) => {
@@ -147,7 +162,9 @@ impl Estimator {
             FilterOp::Cross(steps) => {
                 for &(channel, step) in steps {
                     let Some((group, place)) = setup.places[channel] else { continue };
-                    self.filters[group].cross(place, time.age, step);
+                    if !is_just_anchored(setup, &self.filters[group], place, time) {
+                        self.filters[group].cross(place, time.age, step);
+                    }
                 }
             }
             &FilterOp::Normal { group, place, normal } => self.filters[group].set_normal(&groups[group], place, normal),

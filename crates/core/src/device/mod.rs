@@ -24,6 +24,7 @@ mod journal;
 mod journaled;
 pub mod lateness;
 mod liveness;
+mod onset;
 pub mod report;
 pub mod settings;
 pub mod setup;
@@ -385,12 +386,7 @@ impl Device {
             self.applier.mix(channel, if corrects { mix } else { None });
             let policy = &Policy { corrects, ..*policy };
             let reach = setup.observation().norms.reach[channel];
-            let needs_anchors = policy.needs_anchors || self.tracker.is_broken(setup, channel);
-            let drift = if needs_anchors {
-                self.decider.known_drift(setup, channel)
-            } else {
-                self.decider.drift(setup, channel)
-            };
+            let drift = self.decider.drift(setup, &self.tracker, channel);
             let next = self.applier.decided[channel].next(drift, policy, reach, occasion);
             self.applier.decide(setup, channel, next, self.rows, events);
         }

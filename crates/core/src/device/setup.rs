@@ -179,8 +179,8 @@ impl Setup {
         self.model.cards()[channel].set_point
     }
 
-    /// Whether it was declared or found to be. Such a reading steps when its controller gains or loses control.
-    pub fn is_regulated(&self, channel: usize) -> bool {
+    /// Whether it was declared regulated or found to have a set point. Such a reading steps when its controller gains or loses control.
+    pub fn is_controlled(&self, channel: usize) -> bool {
         self.model.cards()[channel].regulated || self.set_point(channel).is_some()
     }
 

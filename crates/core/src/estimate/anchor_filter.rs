@@ -29,6 +29,8 @@ const FAR_FROM_ZERO: f64 = 20.0;
 const FORMLESS: f64 = 0.04;
 /// At each anchor the members' weights are raised to this power, so that a sensor may change its ways.
 const REMEMBERED: f64 = 0.9;
+/// A sensor is known to creep if its rate is this many standard deviations from zero.
+const CREEPS: f64 = 1.5;
 /// A lower gain is reported as this one, which is too low to be corrected.
 const LEAST_GAIN: f64 = 0.01;
 /// The probabilities at a break in the rows that the sensor was repaired, and that it jumped.
@@ -138,7 +140,7 @@ pub struct AnchorFilter {
     members: Vec<Member>,
     time: f64,
     /// When the last anchor was, and whether it found the sensor off.
-    anchored: Option<f64>,
+    pub anchored: Option<f64>,
     off: bool,
 }
 
@@ -183,8 +185,9 @@ impl AnchorFilter {
         let unseen = JUMP_SIZE * (UNSEEN * (time - self.anchored.unwrap_or(self.time))).clamp(0.0, 1.0).sqrt() * 0.5;
         let std_dev = |at: usize| covariance[(at, at)].max(0.0).sqrt();
         let known = Drift { bias: std_dev(0), log_gain: std_dev(1) / gain };
-        // A sensor that was found right is left alone, unless its predicted bias exceeds one standard deviation.
-        let mean_if_off = (self.off || drift.bias.abs() > known.bias && time > self.time).then_some(drift);
+        // A sensor that was found right is left alone, unless it is known to creep and has had time to.
+        let has_crept = mean[2].abs() > CREEPS * std_dev(2) && drift.bias.abs() > known.bias && time > self.time;
+        let mean_if_off = (self.off || has_crept).then_some(drift);
         AnchorPrior {
             mean: mean_if_off,
             fact: mean_if_off,

@@ -21,6 +21,12 @@ const REFUTING: f64 = 0.35;
 const PRIOR_BREAKS: f64 = 5.0;
 /// The share by which one anchor moves the moving mean of the rows' excess error.
 const ROW_EXCESS_RATE: f64 = 0.3;
+/// One anchor's excess error counts up to this many squared sigmas, so that a large drift still shows.
+const MOST_EXCESS: f64 = 0.5;
+/// An anchor settles what a jump was if its log Bayes factor is this far from zero.
+const DECISIVE: f64 = 3.0;
+/// The probability that a sharp step is a repair. Sensors are mostly serviced during a break in the rows.
+const SHARP_REPAIR: f64 = 0.001;
 /// The rows err by this many times its bias about a channel that has a set point.
 const HIDDEN_BIAS: f64 = 3.0;
 
@@ -86,7 +92,7 @@ impl AnchorState {
             let is_reading = matches!(anchor, AnchorObservation::Reading { .. });
             let unchecked = f64::from(is_reading) * (shown.log_gain - expected.log_gain).powi(2);
             let excess = tuning.row_doubt * (miss(shown) + unchecked - miss(expected));
-            self.row_excess += ROW_EXCESS_RATE * (excess - self.row_excess);
+            self.row_excess += ROW_EXCESS_RATE * (excess.clamp(-MOST_EXCESS, MOST_EXCESS) - self.row_excess);
         }
         if self.known.is_none() || anchor == (AnchorObservation::Reset { replaced: true }) {
             *self = Self::default();
@@ -94,12 +100,13 @@ impl AnchorState {
         let known = self.known.get_or_insert_with(|| AnchorFilter::new(age, channel.above_zero));
         let without_steps = known.anchor(age, anchor);
         if let Some(mut stepped) = self.stepped.take().filter(|_| !anchor.resets()) {
-            let is_borne_out = stepped.anchor(age, anchor) > without_steps;
+            let log_bayes_factor = stepped.anchor(age, anchor) - without_steps;
+            let is_borne_out = log_bayes_factor > if self.has_jumped { DECISIVE } else { 0.0 };
             if is_borne_out {
                 *known = stepped;
                 self.repairs += f64::from(self.was_repaired);
             }
-            if self.has_jumped {
+            if self.has_jumped && log_bayes_factor.abs() > DECISIVE {
                 self.trusts_jumps = is_borne_out;
             }
         }
@@ -117,8 +124,9 @@ impl AnchorState {
             }
             return;
         };
-        self.breaks += 1.0;
-        match filter.cross(age, step, (PRIOR_BREAKS * REPAIRED + self.repairs) / (PRIOR_BREAKS + self.breaks)) {
+        self.breaks += f64::from(!step.is_sharp);
+        let at_break = (PRIOR_BREAKS * REPAIRED + self.repairs) / (PRIOR_BREAKS + self.breaks);
+        match filter.cross(age, step, if step.is_sharp { SHARP_REPAIR } else { at_break }) {
             StepCause::Process => {}
             StepCause::Jump => (self.stepped, self.has_jumped) = (Some(filter), true),
             StepCause::Repair if self.known.is_none() => *self = Self::default(),
@@ -126,8 +134,9 @@ impl AnchorState {
         }
     }
 
-    pub fn has_anchor(&self) -> bool {
-        self.known.is_some()
+    /// The device's age at the last anchor.
+    pub fn anchored_at(&self) -> Option<f64> {
+        self.known.as_ref()?.anchored
     }
 
     pub fn needs_level(&self) -> bool {
@@ -135,7 +144,8 @@ impl AnchorState {
     }
 
     /// `level` is the bias that a segment shows without memories, and `error` and `scatter` are the standard deviations
-    /// of its discrepancy and of one episode's error. Before the segment's `last` update, a jump can be confirmed but not refuted.
+    /// of its discrepancy and of one episode's error. Before the segment's `last` update, a jump can be confirmed but
+    /// not refuted.
     pub fn check_level(&mut self, age: f64, level: f64, error: f64, scatter: f64, last: bool) {
         // The process does not step sharply, so such a step stands unless the level clearly contradicts it.
         let stands = |bias: f64| (level - bias).abs() < level.abs().hypot(LEAST_BAR * error.hypot(scatter));

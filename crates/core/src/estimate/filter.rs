@@ -237,8 +237,9 @@ impl Filter {
         self.forecasting.take_stats()
     }
 
-    pub fn has_anchor(&self, channel: usize) -> bool {
-        self.anchor_states.get(channel).is_some_and(AnchorState::has_anchor)
+    /// The device's age at a channel's last anchor.
+    pub fn anchored_at(&self, channel: usize) -> Option<f64> {
+        self.anchor_states.get(channel)?.anchored_at()
     }
 
     pub fn anchor_prior_of(&self, channel: usize, age: f64) -> Option<AnchorPrior> {

@@ -53,7 +53,7 @@ pub struct ChannelCard {
     pub set_point: Option<f64>,
     /// The action that it was found to follow, as a reading follows a moving set point.
     #[serde(default)]
-    pub follows: Option<usize>,
+    pub set_point_action: Option<usize>,
     /// The other channel that measures the same quantity, if there is exactly one.
     #[serde(default)]
     pub twin: Option<usize>,

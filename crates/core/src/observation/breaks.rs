@@ -12,6 +12,8 @@ use crate::numeric::log_normal;
 pub const SETTLING_ROWS: usize = 4;
 /// A sensor that has been handled errs by this share of its step until it has settled.
 const UNSETTLED: f64 = 0.25;
+/// The probability of a sharp step of the process, on the scale on which a sensor's jump has 0.005.
+const SHARP_PROCESS: f64 = 0.0005;
 /// A jump is this many times the largest healthy step.
 pub const MARGIN: f64 = 1.25;
 
@@ -69,7 +71,9 @@ impl BreakStep {
 
     /// The step's log density, given that the process made it.
     pub fn log_process_density(self) -> f64 {
-        self.log_density(0.0, 0.0)
+        // However sharp a step is, a machine can make it.
+        let least = if self.is_sharp { SHARP_PROCESS.ln() + self.log_jump_density() } else { f64::MIN };
+        self.log_density(0.0, 0.0).max(least)
     }
 
     /// Whether the step is sharp, or larger by a margin than any in the reference.

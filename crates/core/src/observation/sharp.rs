@@ -128,12 +128,19 @@ impl SharpStepWatch {
             let step = BreakStep { size, distribution: StepDistribution { scale, largest: 0.0 }, is_sharp: true };
             SharpStep { channel, seconds: settling.began, score: size.abs() / scale, step }
         };
-        let mut moved =
-            (0..self.last.len()).map(of).filter(|one| one.step.size.abs() > LEAST_SIZE && one.score > MOVED);
-        let (found, other) = (moved.next()?, moved.next());
+        let found = (0..limits.len())
+            .map(of)
+            .find(|one| one.step.size.abs() > LEAST_SIZE && one.score > limits[one.channel])?;
+        // Another column may follow a row or two later, or may have done so unseen.
+        let has_moved = |column: usize| {
+            let (before, after) = (settling.before[column], self.last[column]);
+            let noise = floored(self.noise[column], norms.rough_floor[column]) * settling.gap.sqrt();
+            before.is_nan() != after.is_nan() || (after - before).abs() > (MOVED * noise).max(LEAST_SIZE)
+        };
+        let is_alone = !(0..self.last.len()).any(|column| column != found.channel && has_moved(column));
         // A step to a value that then stays put is more likely a sensor getting stuck.
         let is_alive = settling.travel[found.channel] > 0.0 && found.step.size.abs() < WILDEST;
-        (other.is_none() && is_alive && found.score > *limits.get(found.channel)?).then_some(found)
+        (is_alone && is_alive).then_some(found)
     }
 }
 
@@ -165,6 +172,8 @@ mod tests {
     fn only_a_lasting_step_of_one_quiet_column_is_sharp() {
         let during = |row: f64, from: f64, until: f64| 0.3 * f64::from((from..until).contains(&row));
         assert_eq!(found(|row| [during(row, 100.0, 110.0), 0.0]), [(100.0, 0.3), (110.0, -0.3)]);
+        assert_eq!(found(|row| [during(row, 100.0, 300.0), during(row, 101.0, 300.0)]), []);
+        assert_eq!(found(|row| [during(row, 100.0, 300.0), if row == 99.0 { f64::NAN } else { 0.0 }]), []);
         // A spike, a step of both columns, a ramp over ten rows, and a step amid noise.
         assert_eq!(found(|row| [during(row, 100.0, 102.0), 0.0]), []);
         assert_eq!(found(|row| [during(row, 100.0, 300.0); 2]), []);

@@ -192,7 +192,10 @@ impl DeviceState {
             let is_drift = matches!(alarm.kind, AlarmKind::Drift | AlarmKind::Suspect | AlarmKind::Due);
             // The alarm may have been raised for a bias, before the channel was found to be mixed.
             let mixed = if is_drift { channel.and_then(|channel| self.processor.mixed(setup, channel)) } else { None };
-            let drifted = if is_drift && mixed.is_none() { channel } else { None };
+            // A suspect twin may have no bias of its own, and its message says why it is listed.
+            let is_twin = alarm.kind == AlarmKind::Suspect
+                && channel.is_some_and(|channel| setup.model.cards()[channel].twin.is_some());
+            let drifted = if is_drift && mixed.is_none() && !is_twin { channel } else { None };
             let plain = Attention::of(record);
             let bias = |channel: usize| match self.biases.get(channel) {
                 Some(&bias) if !self.is_open() => bias,

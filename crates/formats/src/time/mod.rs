@@ -287,7 +287,7 @@ impl Clock {
     pub fn later(&self, stamp: i64, seconds: f64) -> i64 {
         match self.data_type.is_floating() {
             true => float_stamp((self.to_seconds()(stamp) + seconds) * self.counts_per_second()).unwrap_or(stamp),
-            false => stamp.saturating_add((seconds * self.ticks_per_second() as f64) as i64),
+            false => stamp.saturating_add((seconds * self.ticks_per_second() as f64).round() as i64),
         }
     }
 

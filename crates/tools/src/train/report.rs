@@ -128,7 +128,7 @@ impl TrainReport {
                 validation_harm: card.harm,
                 caveat: card.caveat_in_words(),
                 set_point: card.set_point.map(|level| moments.mean + level * moments.std_dev()),
-                follows: card.follows.map(|action| model.name(action).to_owned()),
+                follows: card.set_point_action.map(|action| model.name(action).to_owned()),
                 twin: card.twin.map(|twin| model.channels()[twin].clone()),
             }
         };

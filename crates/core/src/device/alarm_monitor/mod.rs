@@ -58,7 +58,7 @@ impl AlarmMonitor {
             events.push(DeviceEvent::Alarm(change.alarm(
                 AlarmKind::ProcessChange,
                 None,
-                tracker.segment_began,
+                tracker.segment_began(),
                 message,
             )));
         }

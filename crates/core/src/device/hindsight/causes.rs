@@ -41,7 +41,7 @@ pub fn settle(
         };
         let drift = match later {
             _ if later != Cause::Confirmed && setup.policies[channel].needs_anchors => {
-                marginal.anchored.unwrap_or_default()
+                estimate.within(marginal.anchored.unwrap_or_default())
             }
             _ if later.is_sensor() => estimate,
             _ => supported,

@@ -130,7 +130,7 @@ fn normals_to_come(recorder: &Recorder, channel: usize) -> impl Iterator<Item = 
 
 /// Every step that could be the sensor's, by rising row. One found at a break is listed once.
 fn jumps(setup: &Setup, recorder: &Recorder, channel: usize) -> Vec<CandidateJump> {
-    if recorder.visits[channel].is_empty() || setup.is_regulated(channel) {
+    if recorder.visits[channel].is_empty() || setup.is_controlled(channel) {
         return Vec::new();
     }
     let located = recorder.segments.iter().flat_map(|segment| of_channel(&segment.steps, channel));

@@ -103,7 +103,7 @@ impl Recorder {
     pub fn cross(&mut self, steps: &[(usize, BreakStep)], row: u64, age: f64) {
         // A step within the process's own scatter is no evidence of a jump.
         for &(channel, step) in steps.iter().filter(|(_, step)| step.size.abs() > 2.0 * step.distribution.scale) {
-            self.breaks[channel].push(CandidateJump { row, age, step, at_break: true });
+            self.breaks[channel].push(CandidateJump { row, age, step, at_break: !step.is_sharp });
         }
     }
 

@@ -38,6 +38,7 @@ pub struct CandidateJump {
 struct Trajectory {
     share: f64,
     jump: Option<CandidateJump>,
+    is_repair: bool,
     before: f64,
     after: f64,
     end: f64,
@@ -122,7 +123,7 @@ impl VisitInterval {
         };
         let (ramp, variance) = self.ramp(time);
         let (share, end) = arrive(start + ramp, start_variance + variance);
-        self.trajectories.push(Trajectory { share, jump: None, before: end, after: end, end });
+        self.trajectories.push(Trajectory { share, jump: None, is_repair: false, before: end, after: end, end });
         // Regular rows step in many ways, so such a step is the sensor's only if a visit bears it out.
         for &jump in jumps.iter().filter(|jump| jump.at_break || self.found.is_some() || reset_row == Some(jump.row)) {
             let step = jump.step;
@@ -135,7 +136,14 @@ impl VisitInterval {
             let prior = if reset_row == Some(jump.row) { 1e3 } else { REPAIRED };
             let share = share + prior.ln() + step.log_density(-before, variance) - against;
             let repaired_from = before - shown * (step.size + before);
-            self.trajectories.push(Trajectory { share, jump: Some(jump), before: repaired_from, after: 0.0, end });
+            self.trajectories.push(Trajectory {
+                share,
+                jump: Some(jump),
+                is_repair: true,
+                before: repaired_from,
+                after: 0.0,
+                end,
+            });
             let whole = variance + late_variance + step.std_dev(step.size).powi(2);
             let (share, end) = arrive(before + step.size + late, whole);
             // A step needs to be beyond the process's own only if no visit bears it out.
@@ -147,7 +155,7 @@ impl VisitInterval {
             let rest = (end - before - step.size - late) / whole;
             let (before, after) = (before + rest * variance, end - late - rest * late_variance);
             let share = share + JUMPED.ln() + size - against;
-            self.trajectories.push(Trajectory { share, jump: Some(jump), before, after, end });
+            self.trajectories.push(Trajectory { share, jump: Some(jump), is_repair: false, before, after, end });
         }
         let mut shares: Vec<f64> = self.trajectories.iter().map(|trajectory| trajectory.share).collect();
         softmax(&mut shares);
@@ -185,13 +193,14 @@ impl VisitInterval {
         // on the rows alone, so it is judged like any other departure.
         let is_fact = from.found.mean.or(last.mean).is_some();
         let off = is_fact && (mean != 0.0 || log_gain != 0.0) || mean * mean > 4.0 * apart + 0.01;
+        // The same holds for a jump that no later visit has checked.
+        let checked = |trajectory: &Trajectory| match trajectory.jump {
+            Some(jump) if self.found.is_none() && !trajectory.is_repair && row >= jump.row => trajectory.before,
+            _ => of(trajectory),
+        };
+        let bias = self.trajectories.iter().map(|trajectory| trajectory.share * checked(trajectory)).sum();
+        let fact = (off && is_fact).then_some(Drift { bias, log_gain });
         let mean = off.then_some(Drift { bias: mean, log_gain });
-        AnchorPrior {
-            fact: mean.filter(|_| is_fact),
-            row_variance: self.row_variance,
-            mean,
-            std_dev,
-            slope: Slope::default(),
-        }
+        AnchorPrior { fact, row_variance: self.row_variance, mean, std_dev, slope: Slope::default() }
     }
 }

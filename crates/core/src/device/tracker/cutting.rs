@@ -22,8 +22,16 @@ impl Tracker {
     pub(super) fn follow_steps(&mut self, setup: &Setup, row: &[f64]) -> bool {
         let observation = setup.observation();
         let now = self.journaled.now;
-        let watch = self.sharp_steps.as_mut();
-        let sharp = watch.and_then(|watch| watch.add(&observation.norms, &observation.sharp_limits, now.seconds, row));
+        let mut sharp = None;
+        if let Some(watch) = &mut self.sharp_steps {
+            sharp = watch.add(&observation.norms, &observation.sharp_limits, now.seconds, row);
+            // A stuck reading steps when it comes free.
+            if !self.screen.settled {
+                (0..observation.channels)
+                    .filter(|&channel| self.screen.stale[channel] > 0.0)
+                    .for_each(|channel| watch.ignore(channel));
+            }
+        }
         let crossed = self.crossing.as_mut().and_then(|crossing| crossing.take(observation, row, now.row));
         (sharp.is_some() || crossed.is_some()) && self.take_steps(setup, crossed, sharp)
     }
@@ -41,7 +49,7 @@ impl Tracker {
             steps.retain(|(other, _)| *other != channel);
             steps.push((channel, step));
         }
-        steps.retain(|&(channel, _)| !setup.is_regulated(channel));
+        steps.retain(|&(channel, _)| !setup.is_controlled(channel));
         if let Some(recorder) = &mut self.journaled.recorder {
             let row =
                 crossing.as_ref().map_or((now.row + 1).saturating_sub(SETTLING_ROWS as u64), |crossing| crossing.row);

@@ -66,8 +66,8 @@ pub struct Tracker {
     pub journaled: JournaledFilter,
     pub crossing: Option<BreakCrossing>,
     pub sharp_steps: Option<SharpStepWatch>,
-    /// When the open segment began, and when each channel last jumped.
-    pub segment_began: f64,
+    segment_began: Option<f64>,
+    /// When each channel last jumped.
     pub jumped_at: PerChannel<Option<f64>>,
     pub unmixer: Option<Box<Unmixer>>,
     pub smc: Option<Box<SmcStates>>,
@@ -120,7 +120,7 @@ impl Tracker {
             // A plant's dynamics explain its steps far better.
             sharp_steps: (!observation.sharp_limits.is_empty() && observation.dynamics().is_none())
                 .then(|| SharpStepWatch::new(&observation.norms)),
-            segment_began: 0.0,
+            segment_began: None,
             jumped_at: PerChannel::default(),
             unmixer: observation.coupling.as_ref().map(|coupling| Box::new(Unmixer::new(coupling))),
             smc: SmcStates::new(setup, seed),
@@ -173,9 +173,15 @@ impl Tracker {
         setup.places[channel].is_some_and(|(group, place)| self.journaled.estimator.filters[group].is_supplied(place))
     }
 
-    /// Whether an anchor has stated the channel's drift.
-    pub fn has_anchor(&self, setup: &Setup, channel: usize) -> bool {
-        setup.places[channel].is_some_and(|(group, place)| self.journaled.estimator.filters[group].has_anchor(place))
+    /// The device's age when an anchor last stated the channel's drift.
+    pub fn anchored_at(&self, setup: &Setup, channel: usize) -> Option<f64> {
+        let (group, place) = setup.places[channel]?;
+        self.journaled.estimator.filters[group].anchored_at(place)
+    }
+
+    /// When the open segment began, or the present if none has yet.
+    pub fn segment_began(&self) -> f64 {
+        self.segment_began.unwrap_or(self.journaled.now.seconds)
     }
 
     /// The next row comes after a break of this kind.
@@ -337,7 +343,7 @@ impl Tracker {
     fn open(&mut self, setup: &Setup, start: SegmentStart) {
         let observation = setup.observation();
         self.summary = Summary::new(observation.norms.mean.len());
-        self.segment_began = self.journaled.now.seconds;
+        self.segment_began = Some(self.journaled.now.seconds);
         if let Some(smc) = &mut self.smc {
             smc.restart(observation);
         }
