@@ -12,8 +12,8 @@ use super::screen::WILDEST;
 /// No step is sharp below this score, or below this size in sigmas.
 pub const LEAST_SCORE: f64 = 20.0;
 const LEAST_SIZE: f64 = 0.1;
-/// Another column has moved too if its step has that size and this score.
-const MOVED: f64 = 5.0;
+/// Another column has moved too if its change over the settling rows has that size and this score.
+const MOVED: f64 = 10.0;
 /// The time constant of the noise, in rows.
 const NOISE_ROWS: f64 = 16.0;
 /// The least noise, as a multiple of the floor under the roughness. That is a quarter of the reference's mean step.

@@ -14,6 +14,8 @@ use crate::observation::breaks::BreakStep;
 const UNLIKELY: f64 = 0.02;
 /// A step in the middle of regular rows is this much less often a sensor's than one at a break.
 const UNBROKEN: f64 = 0.1;
+/// The factor on the rows' variance between two visits. A drift that both missed must have come and gone again.
+const BETWEEN_VISITS: f64 = 8.0;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Visit {
@@ -179,9 +181,10 @@ impl VisitInterval {
         let mean: f64 = self.trajectories.iter().map(|trajectory| trajectory.share * of(trajectory)).sum();
         let apart: f64 =
             self.trajectories.iter().map(|trajectory| trajectory.share * (of(trajectory) - mean).powi(2)).sum();
-        let gain = |anchor_prior: AnchorPrior| anchor_prior.mean.map_or(0.0, |drift| drift.log_gain);
+        let gain = |anchor_prior: AnchorPrior| anchor_prior.mean.map_or(1.0, |drift| drift.log_gain.exp());
         let last = self.found.unwrap_or(from.found);
-        let log_gain = line((from.age, gain(from.found)), (self.until, gain(last)));
+        // A gain about zero moves the bias in proportion, so both are interpolated on a linear scale.
+        let log_gain = line((from.age, gain(from.found)), (self.until, gain(last))).ln();
         // The variance of a bridge between the two visits, or of a random walk from the first.
         let (gone, left) = ((age - from.age).clamp(0.0, time), (self.until - age).clamp(0.0, time));
         let free = if self.found.is_some() { gone * left / time } else { gone };
@@ -201,6 +204,12 @@ impl VisitInterval {
         let bias = self.trajectories.iter().map(|trajectory| trajectory.share * checked(trajectory)).sum();
         let fact = (off && is_fact).then_some(Drift { bias, log_gain });
         let mean = off.then_some(Drift { bias: mean, log_gain });
-        AnchorPrior { fact, row_variance: self.row_variance, mean, std_dev, slope: Slope::default() }
+        AnchorPrior {
+            fact,
+            row_variance: self.row_variance * if self.found.is_some() { BETWEEN_VISITS } else { 1.0 },
+            mean,
+            std_dev,
+            slope: Slope::default(),
+        }
     }
 }
