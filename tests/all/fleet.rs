@@ -53,7 +53,8 @@ fn every_setting_of_the_forecast_gives_the_same_tables_at_any_number_of_workers(
             ["corrected", "corrections", "posteriors", "episodes", "alarms"].map(|name| folder.table(name))
         });
         assert!(one == two && one == three, "{flags}");
-        assert!(rms(&one[0].floats("flow"), fleet.healthy.column("flow")) < 0.15, "{flags}");
+        let error = rms(&one[0].floats("flow"), fleet.healthy.column("flow"));
+        assert!(error < 0.15, "{flags}: {error}");
         assert!(!seen.contains(&one[0].floats("flow")), "{flags} changed nothing");
         seen.push(one[0].floats("flow"));
     }

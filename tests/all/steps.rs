@@ -143,3 +143,19 @@ fn an_anchor_from_before_the_first_row_dates_its_alarm_to_that_row() {
     folder.run(&later, "--anchors anchors.csv");
     assert_eq!(rows_of(&folder.table("alarms").only("kind", "drift"), "onset", &log), [ROWS]);
 }
+
+#[test]
+fn a_sharp_step_that_the_other_channels_would_not_have_noticed_is_not_corrected() {
+    // Each episode's two levels are closely related, but they also differ by an amount that lasts.
+    let related = |devices: usize, seed: u64| {
+        let log = rivers(devices, seed);
+        let stage = log.column("stage").to_vec();
+        let apart = |row: usize| 0.4 * normal(&mut seeded(seed + (row / END) as u64));
+        log.edited("warmth", 0..stage.len(), |row, own| stage[row] + 0.3 * (own - 30.0) + apart(row))
+    };
+    let (folder, log) = (Folder::new(), related(1, 741).biased("stage", 5 * ROWS + 47..END, 1.2));
+    let report = folder.train(&related(12, 750), "--method linear");
+    assert_eq!(channel_in(&report, "stage")["vouched_for"], true);
+    assert_eq!(folder.run(&log, "")["rows_changed"], 0);
+    assert_eq!(folder.posteriors("stage").texts("verdict")[8], "suspect");
+}

@@ -304,12 +304,13 @@ impl Decider {
                     let p_drift = tracker.marginals[channel].as_ref().map_or(0.0, Marginal::p_drift);
                     tuning.loss_ratio * (1.0 - p_drift) / p_drift + evidence.too_large(place)
                 };
+                let rests_on_step = tracker.rests_on_step(setup, channel, estimates[channel].departure.bias);
                 let review = ChannelReview {
                     estimate: estimates[channel],
                     risks: risks.as_ref().map(|(alone, presumed)| Risks {
                         alone: match own.with_machine {
                             Some(_) => f64::INFINITY,
-                            None if is_misled && !estimates[channel].is_established => f64::INFINITY,
+                            None if (is_misled || rests_on_step) && !estimates[channel].is_established => f64::INFINITY,
                             None if is_shown => if_shown(),
                             None => alone[place],
                         },

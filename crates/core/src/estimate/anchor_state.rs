@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::anchor_filter::{AnchorFilter, REPAIRED, StepCause};
 use super::anchoring::AnchorObservation;
+use super::marginal::DiagonalGaussian;
 use super::readout::AnchorPrior;
 use crate::calibration::Drift;
 use crate::observation::breaks::BreakStep;
@@ -21,6 +22,8 @@ const REFUTING: f64 = 0.35;
 const PRIOR_BREAKS: f64 = 5.0;
 /// The share by which one anchor moves the moving mean of the rows' excess error.
 const ROW_EXCESS_RATE: f64 = 0.3;
+/// The rows' estimate may miss by this many of its own standard deviations.
+const ALLOWED: f64 = 2.0;
 /// One anchor's excess error counts up to this many squared sigmas, so that a large drift still shows.
 const MOST_EXCESS: f64 = 0.5;
 /// An anchor settles what a jump was if its log Bayes factor is this far from zero.
@@ -46,7 +49,7 @@ pub struct AnchorState {
     repairs: f64,
     /// A jump that the next segment is to confirm.
     unconfirmed: Option<BreakStep>,
-    /// The last jump that a segment confirmed was sharp.
+    /// The last jump that was followed was sharp.
     was_sharp: bool,
     /// The squared error of the rows' estimates, less that of the anchors' own forecasts, as later anchors found them.
     row_excess: f64,
@@ -81,17 +84,20 @@ impl AnchorState {
         age: f64,
         anchor: AnchorObservation,
         channel: AnchoredChannel,
-        shown: Drift,
+        shown: DiagonalGaussian,
         tuning: &Tuning,
     ) {
         self.unconfirmed = None;
         if let Some(expected) = self.anchor_prior(age).filter(|_| self.known.is_some() && !anchor.resets()) {
+            let DiagonalGaussian { mean: shown, variance } = shown;
             let expected = expected.mean.unwrap_or_default();
             let miss = |drift: Drift| anchor.scalars(drift).map(|scalar| scalar.innovation.powi(2)).sum::<f64>();
             // One reading cannot bear out a gain, so what the rows claimed of that counts as their error.
             let is_reading = matches!(anchor, AnchorObservation::Reading { .. });
             let unchecked = f64::from(is_reading) * (shown.log_gain - expected.log_gain).powi(2);
-            let excess = tuning.row_doubt * (miss(shown) + unchecked - miss(expected));
+            // The rows' estimate is a forecast from the last segment, so it may miss by as much as it allowed for.
+            let missed = (miss(shown) - ALLOWED * ALLOWED * variance.bias).max(0.0);
+            let excess = tuning.row_doubt * (missed + unchecked - miss(expected));
             self.row_excess += ROW_EXCESS_RATE * (excess.clamp(-MOST_EXCESS, MOST_EXCESS) - self.row_excess);
         }
         if self.known.is_none() || anchor == (AnchorObservation::Reset { replaced: true }) {
@@ -128,7 +134,7 @@ impl AnchorState {
         let at_break = (PRIOR_BREAKS * REPAIRED + self.repairs) / (PRIOR_BREAKS + self.breaks);
         match filter.cross(age, step, if step.is_sharp { SHARP_REPAIR } else { at_break }) {
             StepCause::Process => {}
-            StepCause::Jump => (self.stepped, self.has_jumped) = (Some(filter), true),
+            StepCause::Jump => (self.stepped, self.has_jumped, self.was_sharp) = (Some(filter), true, step.is_sharp),
             StepCause::Repair if self.known.is_none() => *self = Self::default(),
             StepCause::Repair => (self.stepped, self.was_repaired, self.has_jumped) = (Some(filter), true, false),
         }
@@ -137,6 +143,12 @@ impl AnchorState {
     /// The device's age at the last anchor.
     pub fn anchored_at(&self) -> Option<f64> {
         self.known.as_ref()?.anchored
+    }
+
+    /// Whether a sharp step stands that no anchor has checked.
+    pub fn has_unchecked_sharp_step(&self) -> bool {
+        let stands = self.stepped.is_some() && self.has_jumped && self.was_sharp && !self.trusts_jumps;
+        stands || self.unconfirmed.is_some_and(|step| step.is_sharp)
     }
 
     pub fn needs_level(&self) -> bool {

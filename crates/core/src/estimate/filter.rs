@@ -11,7 +11,7 @@ use super::dynamics::{has_changed_actuators, offsets};
 use super::forecasting::{EpisodePrior, ForecastState};
 use super::hypothesis::{BIAS, Hypothesis, NORMAL_BIAS, Transition, drift_in, entries, entry, merge, pair_in};
 use super::likelihood::Likelihood;
-use super::marginal::Marginal;
+use super::marginal::{DiagonalGaussian, Marginal};
 use super::measurement::Measurement;
 use super::memory::MemoryUpdate;
 use super::predict;
@@ -207,7 +207,10 @@ impl Filter {
             let of = |one: &Hypothesis| {
                 drift_in(&one.state.mean, channel) * (one.weight * f64::from(one.holds_off(channel)))
             };
-            let shown = self.beam.hypotheses().iter().map(of).fold(Drift::NONE, |sum, part| sum + part);
+            let hypotheses = self.beam.hypotheses();
+            let mean = hypotheses.iter().map(of).fold(Drift::NONE, |sum, part| sum + part);
+            let variance = hypotheses.first().map_or(Drift::NONE, |likeliest| likeliest.variance(channel, BIAS));
+            let shown = DiagonalGaussian { mean, variance };
             self.anchor_states.change(channel, |state| state.anchor(time.age, anchor, about, shown, &group.tuning));
         }
         if time.age < -STALE_EPISODES {
@@ -240,6 +243,10 @@ impl Filter {
     /// The device's age at a channel's last anchor.
     pub fn anchored_at(&self, channel: usize) -> Option<f64> {
         self.anchor_states.get(channel)?.anchored_at()
+    }
+
+    pub fn has_unchecked_sharp_step(&self, channel: usize) -> bool {
+        self.anchor_states.get(channel).is_some_and(AnchorState::has_unchecked_sharp_step)
     }
 
     pub fn anchor_prior_of(&self, channel: usize, age: f64) -> Option<AnchorPrior> {

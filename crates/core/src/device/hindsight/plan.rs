@@ -31,8 +31,13 @@ pub fn pieces(setup: &Setup, recorder: &Recorder, channel: usize) -> Option<Vec<
     let (group, place) = setup.places[channel]?;
     let group = &setup.observation().groups[group];
     let segments = &recorder.segments;
+    let interpolation =
+        Interpolation::new(&recorder.visits[channel], &jumps(setup, recorder, channel), segments.last()?.last_age);
     let mut smoothed = smoothed(segments, channel);
     for (known, (segment, shown)) in smoothed.iter_mut().zip(segments.iter().zip(normals_to_come(recorder, channel))) {
+        // The normal may have moved after this segment, which then showed none of it.
+        let anchored = interpolation.at(segment.rows.start, segment.first_age).and_then(|prior| prior.mean);
+        let shown = anchored.map_or(shown, |anchored| shown.within(known.estimate.mean - anchored));
         if shown.size() > MISTAKEN * known.estimate.mean.size() {
             known.estimate.mean = known.estimate.mean - shown;
             let variance = segment.extra_variance + (MISTAKEN * shown.size()).powi(2);
@@ -40,8 +45,6 @@ pub fn pieces(setup: &Setup, recorder: &Recorder, channel: usize) -> Option<Vec<
             known.significance = known.significance.min(revised);
         }
     }
-    let interpolation =
-        Interpolation::new(&recorder.visits[channel], &jumps(setup, recorder, channel), segments.last()?.last_age);
     let mut jumps = interpolation.cuts();
     jumps.sort_unstable();
     let marginal = |known: Smoothed, extra_variance: f64, anchor_prior: Option<AnchorPrior>| {

@@ -71,7 +71,11 @@ impl Interpolation {
         let needs_start = visits.first().is_some_and(|first| first.row > 0 && !first.resets);
         let start = needs_start.then_some(Visit { row: 0, age: 0.0, found: unknown, resets: true });
         let visits: Vec<Visit> = start.into_iter().chain(visits.iter().copied()).collect();
-        let row_variance = visits.iter().map(|visit| visit.found.row_variance).fold(0.0, f64::max);
+        // One visit may find the rows wrong by chance. If more do, the highest variance holds for the whole log.
+        let doubts =
+            Vec::from_iter(visits.iter().map(|visit| visit.found.row_variance).filter(|&variance| variance > 0.0));
+        let row_variance =
+            if doubts.len() >= visits.len().min(2) { doubts.into_iter().fold(0.0, f64::max) } else { 0.0 };
         let interval = |(index, &from): (usize, &Visit)| {
             let next = visits.get(index + 1);
             let up_to = |row: u64| jumps.partition_point(|jump| jump.row <= row);

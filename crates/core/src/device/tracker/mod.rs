@@ -38,6 +38,8 @@ const FIRST_STAGES: usize = 3;
 const EXTRAPOLATION_RATE: f64 = 0.25;
 /// The share of a segment's extrapolation that counts if the segments before it were within the reference.
 const ODD_SEGMENT_SHARE: f64 = 0.2;
+/// The levels plainly show a bias of this many times the smallest detectable one.
+const PLAINLY_SHOWN: f64 = 2.0;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Tracker {
@@ -179,6 +181,15 @@ impl Tracker {
         self.journaled.estimator.filters[group].anchored_at(place)
     }
 
+    /// Whether it takes a sharp step to show a bias of this size. A machine can step sharply too, and the other channels
+    /// cannot vouch for what they would not have noticed.
+    pub fn rests_on_step(&self, setup: &Setup, channel: usize, bias: f64) -> bool {
+        setup.places[channel].is_some_and(|(group, place)| {
+            self.journaled.estimator.filters[group].has_unchecked_sharp_step(place)
+                && bias.abs() < PLAINLY_SHOWN * setup.observation().groups[group].discrepancy.detectable(place).bias
+        })
+    }
+
     /// When the open segment began, or the present if none has yet.
     pub fn segment_began(&self) -> f64 {
         self.segment_began.unwrap_or(self.journaled.now.seconds)
@@ -186,9 +197,14 @@ impl Tracker {
 
     /// The next row comes after a break of this kind.
     pub fn cross(&mut self, setup: &Setup, kind: BreakKind) {
+        let observation = setup.observation();
+        // A machine may be reset between episodes, unless the reference has shown how it crosses such a break.
+        if let Some(watch) = self.sharp_steps.as_mut().filter(|_| !observation.breaks.contains_key(&kind)) {
+            (0..observation.channels).for_each(|channel| watch.ignore(channel));
+        }
         // In closed loop, a step across a break shows only where the policy had got to.
         if self.in_loop(setup).is_none() {
-            self.crossing = BreakCrossing::new(setup.observation(), kind, &self.screen, self.journaled.now);
+            self.crossing = BreakCrossing::new(observation, kind, &self.screen, self.journaled.now);
         }
     }
 
