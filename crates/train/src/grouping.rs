@@ -107,17 +107,7 @@ impl ChannelSurvey<'_> {
             let redundant = self.twins.iter().filter(|&&first| first == self.twins[channel]).count() > 1;
             let (regulated, offset_only) = (own.regulated, own.offset_only);
             let corrects = caveat.is_none();
-            cards.push(ChannelCard {
-                regulated,
-                offset_only,
-                redundant,
-                corrects,
-                harm: None,
-                caveat,
-                set_point: None,
-                set_point_action: None,
-                twin: None,
-            });
+            cards.push(ChannelCard { regulated, offset_only, redundant, corrects, caveat, ..ChannelCard::default() });
         }
         let has_caveat = Vec::from_iter(cards.iter().map(|card| card.caveat.is_some()));
         for channel in (0..channels).filter(|&channel| !has_caveat[channel]) {

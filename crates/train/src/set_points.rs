@@ -1,7 +1,7 @@
 //! Recognises a channel that a controller holds at a set point: the reading stays at one value, with some jitter,
 //! except while an action is at its limit.
 
-use crate::replay::{ReferenceEpisode, values_of};
+use crate::replay::ReferenceEpisode;
 use undrift_core::model::contents::AT_SET_POINT;
 use undrift_core::model::roles::Roles;
 use undrift_core::numeric::quantile;
@@ -17,8 +17,11 @@ const SATURATED_WHILE_HELD: f64 = 0.25;
 
 /// The channel's set point in sigmas, if it has one.
 pub fn find(episodes: &[ReferenceEpisode<'_>], norms: &ColumnNorms, roles: &Roles, channel: usize) -> Option<f64> {
-    let present = |column: usize| Vec::from_iter(values_of(episodes, column).filter(|value| value.is_finite()));
-    let mut values = if roles.actions.is_empty() { Vec::new() } else { present(channel) };
+    if roles.actions.is_empty() {
+        return None;
+    }
+    let present = |column: usize| Vec::from_iter(episodes.iter().flat_map(|episode| episode.present(column)));
+    let mut values = present(channel);
     let median = quantile(&mut values, 0.5)?;
     let is_near = |column: usize, value: f64, to: f64| (value - to).abs() < AT_SET_POINT * norms.sigma[column];
     let held = values.iter().filter(|&&value| is_near(channel, value, median)).count() as f64;
@@ -40,10 +43,8 @@ pub fn find(episodes: &[ReferenceEpisode<'_>], norms: &ColumnNorms, roles: &Role
     };
     let mut actions = roles.channels.len()..roles.channels.len() + roles.actions.len();
     let regulates = |action: usize| {
-        [0.01, 0.99]
-            .into_iter()
-            .filter_map(|share| quantile(&mut present(action), share))
-            .any(|limit| releases(action, limit))
+        let mut values = present(action);
+        [0.01, 0.99].into_iter().filter_map(|share| quantile(&mut values, share)).any(|limit| releases(action, limit))
     };
     actions.any(regulates).then(|| (median - norms.mean[channel]) / norms.sigma[channel])
 }

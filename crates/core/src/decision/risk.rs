@@ -42,7 +42,7 @@ pub struct ChannelEstimate {
     /// The place of its only twin.
     pub twin: Option<usize>,
     /// A controller keeps its reading in place, whatever its bias.
-    pub is_controlled: bool,
+    pub is_in_control_loop: bool,
     /// The place of the action that is its set point.
     pub set_point: Option<usize>,
 }
@@ -226,7 +226,8 @@ impl<'a> GroupEvidence<'a> {
     fn false_witnesses(&self, channel: usize) -> Vec<usize> {
         let own = &self.estimates[channel];
         let is_unchecked = |other: usize| !is_checked(self.estimates[other].checked_at, own.since);
-        let loops = (0..self.estimates.len()).filter(|&other| other != channel && self.estimates[other].is_controlled);
+        let loops =
+            (0..self.estimates.len()).filter(|&other| other != channel && self.estimates[other].is_in_control_loop);
         let of_loops = loops
             .filter(|&other| is_unchecked(other))
             .flat_map(|other| self.estimates[other].set_point.into_iter().chain([other]));

@@ -232,7 +232,7 @@ impl Decider {
             is_unaided: tracker.is_unaided(setup, channel, is_established),
             checked_at: if own.is_confirmed { Some(age) } else { tracker.anchored_at(setup, channel) },
             twin: card.twin.and_then(|twin| setup.place_beside(channel, twin)),
-            is_controlled: setup.is_controlled(channel) || card.set_point_action.is_some(),
+            is_in_control_loop: setup.is_controlled(channel) || card.set_point_action.is_some(),
             set_point: card.set_point_action.and_then(|action| setup.place_beside(channel, action)),
         }
     }

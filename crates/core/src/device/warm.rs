@@ -17,8 +17,8 @@ pub fn summarise(setup: &Setup, tracker: &Tracker, decider: &Decider, anchors: &
     let of = |channel: usize| {
         let marginal = tracker.marginals[channel].as_ref()?;
         // The next run applies what it is handed, so a departure that is held back must be found again.
-        let drift = (decider.drift(setup, tracker, channel) != Drift::NONE)
-            .then(|| (decider.drift(setup, tracker, channel), marginal.std_dev()));
+        let applied = decider.drift(setup, tracker, channel);
+        let drift = (applied != Drift::NONE).then(|| (applied, marginal.std_dev()));
         let normal = normals[channel];
         let is_anchored = decider.anchored(tracker, channel).is_some() || decider.cause(channel) == Cause::Confirmed;
         (drift.is_some() || normal != Drift::NONE).then_some(ChannelSummary { channel, drift, is_anchored, normal })

@@ -203,11 +203,11 @@ impl Filter {
         let known = self.anchor_prior_of(channel, time.age);
         // The discrepancy may have moved the unit's normal since the last anchor, unless that was just now.
         let normal = healthy(group, channel, time.extra_variance, known).unseen;
+        let hypotheses = self.beam.hypotheses();
         if group.tuning.track > 0.0 {
             let of = |one: &Hypothesis| {
                 drift_in(&one.state.mean, channel) * (one.weight * f64::from(one.holds_off(channel)))
             };
-            let hypotheses = self.beam.hypotheses();
             let mean = hypotheses.iter().map(of).fold(Drift::NONE, |sum, part| sum + part);
             let variance = hypotheses.first().map_or(Drift::NONE, |likeliest| likeliest.variance(channel, BIAS));
             let shown = DiagonalGaussian { mean, variance };
@@ -223,7 +223,7 @@ impl Filter {
         self.has_normals = true;
         let all_healthy = !self.cleared.contains(&false);
         let anchoring = AnchorUpdate { group, channel, anchor, normal, all_healthy };
-        self.beam = Beam::new(&anchoring.apply(self.beam.hypotheses()));
+        self.beam = Beam::new(&anchoring.apply(hypotheses));
     }
 
     /// Takes one channel's step across a break in the rows.

@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::breaks::{BreakStep, SETTLING_ROWS, StepDistribution, step};
-use super::norms::ColumnNorms;
+use super::norms::{ByColumn, ColumnNorms};
 use super::screen::WILDEST;
 
 /// No step is sharp below this score, or below this size in sigmas.
@@ -96,7 +96,7 @@ impl SharpStepWatch {
     /// Takes any row, in its own units. Returns a step once it has settled.
     pub fn add(&mut self, norms: &ColumnNorms, limits: &[f64], seconds: f64, row: &[f64]) -> Option<SharpStep> {
         let scale = |((value, mean), sigma): ((&f64, &f64), &f64)| (value - mean) / sigma;
-        let scaled: super::norms::ByColumn = row.iter().zip(&norms.mean).zip(&norms.sigma).map(scale).collect();
+        let scaled: ByColumn = row.iter().zip(&norms.mean).zip(&norms.sigma).map(scale).collect();
         let elapsed = seconds - std::mem::replace(&mut self.seconds, seconds);
         let gap = if elapsed <= norms.pace.longest { 1.0 } else { elapsed / norms.pace.typical };
         if elapsed < 0.0 || gap > LONGEST_GAP {

@@ -82,6 +82,7 @@ impl Interpolation {
             let jumps = &jumps[up_to(from.row)..up_to(next.map_or(u64::MAX, |next| next.row.max(from.row)))];
             let until = next.map_or(end, |next| next.age).max(from.age);
             let found = next.filter(|next| !next.resets).map(|next| next.found);
+            let row_variance = row_variance * if found.is_some() { BETWEEN_VISITS } else { 1.0 };
             let mut interval = VisitInterval { from, until, found, trajectories: Vec::new(), row_variance };
             interval.weigh(jumps, next.filter(|next| next.resets).map(|next| next.row));
             interval
@@ -208,12 +209,6 @@ impl VisitInterval {
         let bias = self.trajectories.iter().map(|trajectory| trajectory.share * checked(trajectory)).sum();
         let fact = (off && is_fact).then_some(Drift { bias, log_gain });
         let mean = off.then_some(Drift { bias: mean, log_gain });
-        AnchorPrior {
-            fact,
-            row_variance: self.row_variance * if self.found.is_some() { BETWEEN_VISITS } else { 1.0 },
-            mean,
-            std_dev,
-            slope: Slope::default(),
-        }
+        AnchorPrior { fact, row_variance: self.row_variance, mean, std_dev, slope: Slope::default() }
     }
 }
